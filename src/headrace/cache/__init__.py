@@ -1,0 +1,5 @@
+"""Who holds which KV page: page pools, and a radix tree of pages over them."""
+
+from headrace.cache.manager import CacheManager, Lease
+
+__all__ = ["CacheManager", "Lease"]

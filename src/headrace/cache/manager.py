@@ -1,0 +1,128 @@
+"""Lends pages to requests, from every group's pool at once, and finds prefixes that are already computed."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from headrace.cache.pool import PagePool
+from headrace.cache.tree import Node, RadixTree, prune
+from headrace.contract.cache import NULL_PAGE, Capacity
+
+
+@dataclass(slots=True)
+class Lease:
+    """The pages of one request. In group g it holds `pages[g][first[g]:]`; those before have left the window."""
+
+    pages: list[list[int]]
+    first: list[int]
+    salt: str
+    tip: Node  # the node of the last published page
+    published: int
+
+    @property
+    def length(self) -> int:
+        return len(self.pages[0])
+
+    def held(self, group: int) -> list[int]:
+        return self.pages[group][self.first[group] :]
+
+
+class CacheManager:
+    def __init__(self, capacity: Capacity, reuse_prefixes: bool = True) -> None:
+        self.page_size = capacity.page_size
+        self.pools = [PagePool(group, capacity.pages) for group in range(len(capacity.groups))]
+        self.tree = RadixTree(len(capacity.groups), capacity.page_size)
+        self._windows = [spec.window for spec in capacity.groups]
+        self._reuse_prefixes = reuse_prefixes
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def match(self, tokens: Sequence[int], salt: str, limit: int) -> list[Node]:
+        """The pages of the longest prefix, of at most `limit` tokens, from which every group can resume."""
+        path: list[Node] = []
+        usable = 0
+        unbroken_from = [0] * len(self.pools)
+        for node in self.tree.walk(tokens, salt, limit // self.page_size):
+            path.append(node)
+            resumable = True
+            for group, page in enumerate(node.pages):
+                if page == NULL_PAGE:
+                    unbroken_from[group] = len(path)
+                if unbroken_from[group] and unbroken_from[group] > self._first_read(group, len(path) * self.page_size):
+                    resumable = False
+            if resumable:
+                usable = len(path)
+        return path[:usable]
+
+    def acquire(self, prefix: list[Node], salt: str) -> Lease:
+        """Starts a lease on what `match` found."""
+        tip = prefix[-1] if prefix else self.tree.root
+        tip.pins += 1
+        lease = Lease([], [], salt, tip, len(prefix))
+        for group, pool in enumerate(self.pools):
+            lease.pages.append([node.pages[group] for node in prefix])
+            lease.first.append(self._first_read(group, len(prefix) * self.page_size))
+            for page in lease.held(group):
+                pool.share(page)
+        return lease
+
+    def has_room(self, lease: Lease, tokens: int, ahead: int, spare: int) -> bool:
+        """Whether the lease could reach `tokens` and leave `spare` pages, never running more than `ahead` ahead."""
+        for pool, window in zip(self.pools, self._windows, strict=True):
+            needed = self.pages_for(tokens) - lease.length
+            if window is not None:
+                needed = min(needed, self.pages_for(window + ahead) + 1)
+            if needed + spare > pool.available:
+                return False
+        return True
+
+    def grow(self, lease: Lease, tokens: int) -> bool:
+        """Extends the lease to cover `tokens`, in all groups or in none."""
+        missing = self.pages_for(tokens) - lease.length
+        if any(pool.available < missing for pool in self.pools):
+            return False
+        for pool, pages in zip(self.pools, lease.pages, strict=True):
+            pages.extend(pool.allocate() for _ in range(missing))
+        return True
+
+    def publish(self, lease: Lease, tokens: Sequence[int], length: int) -> None:
+        """Lets other requests find the full pages among the first `length` tokens."""
+        while self._reuse_prefixes and lease.published < length // self.page_size:
+            node = self.tree.child(lease.tip, tokens, lease.salt, lease.published)
+            for pool, pages in zip(self.pools, lease.pages, strict=True):
+                pool.publish(pages[lease.published], node)
+            lease.tip.pins -= 1
+            node.pins += 1
+            lease.tip = node
+            lease.published += 1
+
+    def slide(self, lease: Lease, position: int) -> None:
+        """Gives back the pages that no token from `position` on attends to. They must have been published first."""
+        for group, window in enumerate(self._windows):
+            if window is not None:
+                first = max(self._first_read(group, position), lease.first[group])
+                for page in lease.pages[group][lease.first[group] : first]:
+                    self.pools[group].release(page)
+                lease.first[group] = first
+
+    def release(self, lease: Lease) -> None:
+        for group, pool in enumerate(self.pools):
+            # Last page first, so that it is evicted first: a page is of no use without those before it.
+            for page in reversed(lease.held(group)):
+                pool.release(page)
+        lease.tip.pins -= 1
+        prune(lease.tip)
+
+    def flush(self) -> None:
+        for pool in self.pools:
+            pool.evict_all()
+
+    def audit(self, leases: Iterable[Lease]) -> None:
+        leases = list(leases)
+        for group, pool in enumerate(self.pools):
+            pool.audit(page for lease in leases for page in lease.held(group))
+
+    def _first_read(self, group: int, position: int) -> int:
+        """The first page that the token at `position` attends to."""
+        window = self._windows[group]
+        return 0 if window is None else max(0, position - window + 1) // self.page_size

@@ -1,0 +1,52 @@
+"""The radix tree: one node for each full page of tokens, under one root for all salts."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+
+from headrace.contract.cache import NULL_PAGE
+
+
+class Node:
+    __slots__ = ("children", "key", "pages", "parent", "pins")
+
+    def __init__(self, parent: Node | None, key: Hashable, groups: int) -> None:
+        self.parent = parent
+        self.key = key
+        self.children: dict[Hashable, Node] = {}
+        # One page in each group. Groups are evicted separately, so a node may hold only some.
+        self.pages = [NULL_PAGE] * groups
+        self.pins = 0  # leases that will add their next page below this node
+
+
+class RadixTree:
+    def __init__(self, groups: int, page_size: int) -> None:
+        self.root = Node(None, None, groups)
+        self._page_size = page_size
+
+    def walk(self, tokens: Sequence[int], salt: str, pages: int) -> Iterator[Node]:
+        """The nodes of the first `pages` pages of `tokens`, as far as the tree has them."""
+        node = self.root
+        for index in range(pages):
+            child = node.children.get(self._key(tokens, salt, index))
+            if child is None:
+                return
+            yield (node := child)
+
+    def child(self, parent: Node, tokens: Sequence[int], salt: str, index: int) -> Node:
+        """The node of page `index`, added if it is new."""
+        key = self._key(tokens, salt, index)
+        if key not in parent.children:
+            parent.children[key] = Node(parent, key, len(parent.pages))
+        return parent.children[key]
+
+    def _key(self, tokens: Sequence[int], salt: str, index: int) -> Hashable:
+        page = tuple(tokens[index * self._page_size : (index + 1) * self._page_size])
+        return page if index else (salt, page)
+
+
+def prune(node: Node) -> None:
+    """Removes `node` if nothing needs it any more, and then its ancestors likewise."""
+    while node.parent is not None and not (node.children or node.pins or any(node.pages)):
+        del node.parent.children[node.key]
+        node = node.parent

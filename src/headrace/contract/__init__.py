@@ -1,0 +1,1 @@
+"""The plain data and protocols through which the other packages meet."""

@@ -1,0 +1,28 @@
+"""What layers declare about their caches, and the sizes that scheduler and runner agree on."""
+
+from msgspec import Struct
+
+NULL_PAGE = 0
+"""No request ever holds this page, so the padding in a batch can write to it."""
+
+
+class CacheSpec(Struct, frozen=True):
+    """The keys and values that a layer keeps for each token. Layers with equal specs form a group and share pages."""
+
+    heads: int
+    head_size: int
+    window: int | None = None  # a token attends to this many, itself included; None is all
+
+
+class Capacity(Struct, frozen=True):
+    groups: tuple[CacheSpec, ...]
+    pages: int  # in each group's pool, numbered from 1
+    page_size: int
+    slots: int  # requests that can run at once
+    step_tokens: int  # the budget of one step
+    context: int  # prompt plus output of one request; never more than the pool holds
+    drafts: int = 0  # the most that one request verifies in a step
+
+    @property
+    def tokens(self) -> int:
+        return self.pages * self.page_size

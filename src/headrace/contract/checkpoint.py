@@ -1,0 +1,38 @@
+"""The JSON files of a checkpoint, which the front end and the model both read."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from headrace.contract.errors import StartupError
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """An absent file is empty: most of a checkpoint's files are optional."""
+    if not path.is_file():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, so that a BOM and UTF-16 are understood
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object.")
+    return content
+
+
+def read_config(folder: Path, overrides: str = "{}") -> dict[str, Any]:
+    """`config.json`, with the keys of `--json-model-override-args` laid over it."""
+    if not (folder / "config.json").is_file():
+        raise StartupError(f"{folder} has no config.json, so it is not a checkpoint in transformers' format.")
+    return read_json(folder / "config.json") | dict(json.loads(overrides))
+
+
+def read_shard_index(folder: Path) -> dict[str, str] | None:
+    """Which file holds each tensor, or None if the checkpoint is a single file."""
+    index = folder / "model.safetensors.index.json"
+    if not index.is_file():
+        return None
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise StartupError(f"{index} has no weight_map.")
+    return weight_map

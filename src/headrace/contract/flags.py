@@ -1,0 +1,75 @@
+"""The launch flags, under SGLang's names. The command line and `Engine(**flags)` are both read into this."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Positive = Annotated[int, Meta(ge=1)]
+Dtype = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
+LogLevel = Literal["debug", "info", "warning", "error", "critical"]
+
+
+def about(description: str) -> Meta:
+    return Meta(description=description)
+
+
+class Flags(Struct, frozen=True, kw_only=True):
+    # The model
+    model_path: Annotated[str, about("a folder, or a model's id on the Hugging Face Hub")]
+    tokenizer_path: Annotated[str | None, about("where the tokenizer is, if not with the model")] = None
+    revision: Annotated[str | None, about("a branch, tag or commit on the Hub")] = None
+    download_dir: Annotated[str | None, about("where downloads are cached")] = None
+    load_format: Annotated[Literal["auto", "safetensors", "dummy"], about("dummy makes random weights")] = "auto"
+    dtype: Annotated[Dtype, about("of the weights; auto keeps bfloat16, and is otherwise float16")] = "auto"
+    context_length: Annotated[Positive | None, about("the limit on prompt plus output; by default the model's")] = None
+    json_model_override_args: Annotated[str, about("a JSON object to lay over config.json")] = "{}"
+    trust_remote_code: Annotated[bool, about("permit a checkpoint's own code; no supported model has any")] = False
+    skip_tokenizer_init: Annotated[bool, about("take and give token ids only")] = False
+
+    # The device and its memory
+    device: Annotated[str | None, about("any torch device; by default a GPU if there is one")] = None
+    base_gpu_id: Annotated[int, Meta(ge=0), about("which GPU to use")] = 0
+    kernels: Annotated[Literal["auto", "reference"], about("reference runs plain torch, not our kernels")] = "auto"
+    mem_fraction_static: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None, about("the share of the device's memory for weights and KV cache")
+    ] = None
+    max_total_tokens: Annotated[Positive | None, about("the size of the KV cache")] = None
+    page_size: Annotated[Positive, about("tokens in a KV page; the CPU kernels round it up to a multiple of 16")] = 16
+    cuda_graph_max_bs_decode: Annotated[Positive, about("the largest batch that decodes in a CUDA graph")] = 256
+    disable_decode_cuda_graph: Annotated[bool, about("capture no CUDA graphs")] = False
+
+    # Scheduling
+    max_running_requests: Annotated[Positive | None, about("the largest batch; 256 on a GPU, 64 on a CPU")] = None
+    max_queued_requests: Annotated[Positive, about("waiting requests beyond which new ones get a 503")] = 65536
+    chunked_prefill_size: Annotated[
+        Annotated[int, Meta(ge=-1)] | None, about("tokens in a step; 8192 on a large GPU, 512 on a CPU; -1 is no limit")
+    ] = None
+    max_prefill_tokens: Annotated[Positive, about("an upper bound on the tokens in a step")] = 16384
+    schedule_policy: Annotated[Literal["fcfs", "lpm"], about("lpm admits the longest cached prefix first")] = "fcfs"
+    disable_radix_cache: Annotated[bool, about("reuse no prefixes")] = False
+    disable_overlap_schedule: Annotated[bool, about("wait for each step before planning the next")] = False
+    speculative_algorithm: Annotated[str | None, about("NGRAM drafts from the request's own text")] = None
+    speculative_num_draft_tokens: Annotated[
+        int, Meta(ge=2, le=32), about("tokens verified in a step: the drafts and the one before them")
+    ] = 5
+    random_seed: Annotated[int | None, about("seeds dummy weights and requests that bring no seed")] = None
+
+    # Requests
+    served_model_name: Annotated[str | None, about("the name in /v1/models; by default the model path")] = None
+    chat_template: Annotated[str | None, about("a Jinja file to use in place of the tokenizer's template")] = None
+    sampling_defaults: Annotated[
+        Literal["model", "openai"], about("openai makes chat ignore generation_config.json")
+    ] = "model"
+    allow_auto_truncate: Annotated[bool, about("cut a request that is too long, rather than refuse it")] = False
+    stream_interval: Annotated[Positive, about("tokens between streamed events")] = 1
+    incremental_streaming_output: Annotated[bool, about("stream only what is new from /generate and Engine")] = False
+    enable_cache_report: Annotated[bool, about("report cached tokens in usage, which is always done")] = True
+    weight_version: Annotated[str, about("a label that replies carry")] = "default"
+
+    # The server
+    host: Annotated[str, about("the address to listen on")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535), about("the port to listen on; 0 takes a free one")] = 30000
+    api_key: Annotated[str | None, about("a bearer token that every route but health demands")] = None
+    skip_server_warmup: Annotated[bool, about("generate no token before reporting ready")] = False
+    log_level: Annotated[LogLevel, about("the least severe messages to show")] = "info"
+    watchdog_timeout: Annotated[float, Meta(gt=0), about("seconds after which a step counts as hung")] = 300.0

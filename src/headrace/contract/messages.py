@@ -1,0 +1,101 @@
+"""What front end and engine say to each other, within a process or over a socket."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from headrace.contract.sampling import Constraint, LogprobQuery, SamplingParams, Score
+
+
+class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
+    id: int  # made by the front end, and never used twice
+    prompt: list[int]
+    sampling: SamplingParams
+    logprobs: LogprobQuery | None = None
+    constraint: Constraint | None = None
+    cache_salt: str = ""  # requests share cached pages only if their salts are equal
+    report_every: int = 0  # output tokens between reports; 0 reports only at the end
+
+
+class Abort(Struct, frozen=True, tag=True):
+    id: int
+
+
+class Call(Struct, frozen=True, tag=True):
+    """Asks for a `Reply` with the same id."""
+
+    id: int
+    method: Literal["load", "flush_cache"]
+
+
+class Stop(Struct, frozen=True, tag=True):
+    """Ends the loop."""
+
+
+Command = Submit | Abort | Call | Stop
+
+
+class Finish(Struct, frozen=True):
+    reason: Literal["stop", "length", "abort"]
+    message: str | None = None
+    status: int | None = None  # the HTTP status of an abort that the user did not ask for
+
+
+class Output(Struct, frozen=True, array_like=True):
+    """What is new in one request since its last report."""
+
+    id: int
+    tokens: list[int]
+    scores: list[Score] = []
+    prompt_scores: list[Score] = []
+    cached_tokens: int = 0
+    preemptions: int = 0
+    finish: Finish | None = None
+
+
+class Load(Struct, frozen=True):
+    """Tokens count whole pages, in the fullest pool."""
+
+    running: int
+    waiting: int
+    used_tokens: int
+    cached_tokens: int  # held by the prefix cache alone, and so free for the taking
+    preemptions: int
+    drafted_tokens: int
+    accepted_drafts: int
+
+
+class Reply(Struct, frozen=True):
+    id: int
+    ok: bool
+    load: Load
+
+
+class Report(Struct, frozen=True, tag=True):
+    """Sent at most once a step. An empty one tells that the engine is still advancing."""
+
+    outputs: list[Output] = []
+    replies: list[Reply] = []
+
+
+class Ready(Struct, frozen=True, tag=True):
+    """The engine is loaded, and this is what it settled on."""
+
+    device: str
+    dtype: str
+    kernels: str
+    vocab_size: int
+    context_length: int
+    page_size: int
+    max_total_tokens: int
+    max_running_requests: int
+    chunked_prefill_size: int
+
+
+class Failed(Struct, frozen=True, tag=True):
+    """The engine's last word."""
+
+    message: str
+
+
+Event = Ready | Report | Failed

@@ -1,0 +1,81 @@
+"""What goes down from the scheduler to the runner, and what comes back."""
+
+from typing import NamedTuple, Protocol
+
+from msgspec import Struct
+
+from headrace.contract.sampling import LogprobQuery, SamplingParams, Score
+
+
+class Join(Struct, frozen=True):
+    """A request takes a slot. After a preemption, `tokens` includes what it has generated."""
+
+    slot: int
+    tokens: list[int]
+    prompt_length: int
+    computed: int  # leading tokens whose keys and values its pages already hold
+    sampling: SamplingParams
+    logprobs: LogprobQuery | None
+
+
+class PageWrite(Struct, frozen=True, array_like=True):
+    """Sets a run of entries in one slot's page table."""
+
+    group: int
+    slot: int
+    first: int
+    pages: list[int]
+
+
+class PromptSpan(Struct, frozen=True):
+    """Tokens of a row, counted from the row's start, at which the prompt's next token is to be scored."""
+
+    row: int
+    first: int
+    count: int
+
+
+class Step(Struct, frozen=True):
+    """Row i computes the next `counts[i]` tokens of `slots[i]`, and samples after its last `samples[i]` of them.
+
+    A row with k + 1 samples verifies k drafts. Where a row starts is not said, since only the device knows.
+    """
+
+    slots: list[int]
+    counts: list[int]
+    samples: list[int]
+    longest: int  # no row will have more tokens computed than this
+    joins: list[Join] = []
+    page_writes: list[PageWrite] = []
+    prompt_spans: list[PromptSpan] = []
+
+
+class StepResult(Struct, frozen=True):
+    """Lists have an entry for each row, and dictionaries are keyed by row."""
+
+    tokens: list[list[int]]  # the accepted drafts and one token more; empty where nothing was sampled
+    drafts: dict[int, list[int]] = {}  # what now follows those tokens on the device, `Capacity.drafts` of them
+    promising: dict[int, int] = {}  # how many of the drafts are worth verifying
+    scores: dict[int, list[Score]] = {}  # one for each token
+    prompt_scores: dict[int, list[Score]] = {}
+
+
+class Masks(NamedTuple):
+    """The tokens that grammars allow. Samples are numbered through the step, row after row."""
+
+    samples: list[int]
+    bits: bytearray  # for each of them, one bit a token, lowest first, padded to whole 32-bit words
+
+
+class PendingResult(Protocol):
+    def ready(self) -> bool: ...
+
+    def wait(self) -> StepResult: ...
+
+
+class Runner(Protocol):
+    """Both calls only enqueue work, and the device does it in order."""
+
+    def forward(self, step: Step) -> None: ...
+
+    def sample(self, step: Step, masks: Masks | None) -> PendingResult: ...

@@ -1,0 +1,5 @@
+"""The one loop that drives a scheduler and a runner."""
+
+from headrace.engine.loop import EngineLoop
+
+__all__ = ["EngineLoop"]

@@ -1,0 +1,157 @@
+"""plan(n+1) → forward(n+1) → commit(n) → masks(n+1) → sample(n+1)
+
+Committing a step and building the masks of the next hide under that next step's forward pass.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
+
+from headrace.contract.messages import Abort, Call, Command, Finish, Output, Reply, Report, Stop, Submit
+from headrace.contract.step import Masks, PendingResult, Runner
+from headrace.engine.gate import Gate
+from headrace.grammar import GrammarCompiler, GrammarError, Matcher
+from headrace.scheduler import Plan, Request, Scheduler
+
+GATE_POLL_SECONDS = 0.002
+ABORTED = Finish("abort", "Aborted")
+
+
+class Flight(NamedTuple):
+    plan: Plan
+    result: PendingResult
+
+
+class EngineLoop:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        grammars: GrammarCompiler,
+        send: Callable[[Report], None],
+        overlap: bool = True,
+        heartbeat_seconds: float = 1.0,
+    ) -> None:
+        self._scheduler = scheduler
+        self._runner = runner
+        self._gate = Gate(grammars)
+        self._send = send
+        self._overlap = overlap
+        self._heartbeat_seconds = heartbeat_seconds
+        self._flight: Flight | None = None
+        self._matchers: dict[int, Matcher] = {}
+        self._refusals: list[Output] = []  # of requests that never reached the scheduler
+        self._replies: list[Reply] = []
+        self._last_report = time.monotonic()
+        self._stopped = False
+
+    def run(self, inbox: SimpleQueue[Sequence[Command]]) -> None:
+        try:
+            while not self._stopped:
+                self.turn(self._receive(inbox))
+        finally:
+            self._gate.close()
+
+    def turn(self, commands: Sequence[Command] = ()) -> None:
+        for command in commands:
+            self._obey(command)
+        self._open_gate()
+        plan = self._scheduler.plan()
+        if plan:
+            self._runner.forward(plan.step)
+        self._retire()
+        if plan:
+            self._flight = Flight(plan, self._runner.sample(plan.step, self._masks(plan)))
+            # Nothing is gained by running ahead of a result that is there, and preempting needs an idle device.
+            if not self._overlap or self._scheduler.starved or self._flight.result.ready():
+                self._retire()
+        self._report()
+
+    def _receive(self, inbox: SimpleQueue[Sequence[Command]]) -> list[Command]:
+        """All commands that have arrived. With nothing else to do, this blocks."""
+        commands: list[Command] = []
+        if self._scheduler.idle:
+            with suppress(Empty):
+                commands += inbox.get(timeout=GATE_POLL_SECONDS if self._gate else None)
+        while not inbox.empty():
+            commands += inbox.get()
+        return commands
+
+    def _obey(self, command: Command) -> None:
+        match command:
+            case Submit(constraint=None):
+                self._scheduler.add(Request(command))
+            case Submit():
+                self._gate.hold(command)
+            case Abort(request_id):
+                if self._gate.drop(request_id):
+                    self._refusals.append(Output(request_id, [], finish=ABORTED))
+                self._scheduler.abort(request_id, ABORTED)
+            case Call(call_id, "load"):
+                self._replies.append(Reply(call_id, True, self._scheduler.load()))
+            case Call(call_id, "flush_cache"):
+                self._retire()  # the step in flight may be the last that a finished request waits for
+                if self._scheduler.idle:
+                    self._scheduler.cache.flush()
+                self._replies.append(Reply(call_id, self._scheduler.idle, self._scheduler.load()))
+            case Stop():
+                self._stopped = True
+
+    def _open_gate(self) -> None:
+        for submit, outcome in self._gate.release():
+            if isinstance(outcome, Matcher):
+                self._matchers[submit.id] = outcome
+                self._scheduler.add(Request(submit))
+            else:
+                assert submit.constraint is not None
+                refusal = Finish("abort", f"{submit.constraint.kind} cannot be used: {outcome}", 400)
+                self._refusals.append(Output(submit.id, [], finish=refusal))
+
+    def _retire(self) -> None:
+        if self._flight is None:
+            return
+        plan, pending = self._flight
+        self._flight = None
+        result = pending.wait()
+        self._scheduler.commit(plan, result)
+        if self._matchers:
+            for request, tokens in zip(plan.requests, result.tokens, strict=True):
+                if tokens and request.finish is None and request.id in self._matchers:
+                    try:
+                        self._matchers[request.id].advance(tokens)
+                    except GrammarError as error:
+                        self._fail(request, error)
+
+    def _masks(self, plan: Plan) -> Masks | None:
+        if not self._matchers:
+            return None
+        masks = Masks([], bytearray())
+        first = 0
+        for request, samples in zip(plan.requests, plan.step.samples, strict=True):
+            if samples and request.finish is None and request.id in self._matchers:
+                try:
+                    for offset, mask in enumerate(self._matchers[request.id].masks(request.drafts[: samples - 1])):
+                        masks.samples.append(first + offset)
+                        masks.bits.extend(mask)
+                except GrammarError as error:
+                    self._fail(request, error)
+            first += samples
+        return masks if masks.samples else None
+
+    def _fail(self, request: Request, error: GrammarError) -> None:
+        self._scheduler.abort(request.id, Finish("abort", f"The grammar could not be followed: {error}", 400))
+
+    def _report(self) -> None:
+        outputs = self._refusals + self._scheduler.take_outputs()
+        if self._matchers:
+            for output in outputs:
+                if output.finish is not None:
+                    self._matchers.pop(output.id, None)
+        now = time.monotonic()
+        if outputs or self._replies or now - self._last_report >= self._heartbeat_seconds:
+            self._send(Report(outputs, self._replies))
+            self._refusals = []
+            self._replies = []
+            self._last_report = now

@@ -1,0 +1,81 @@
+"""Rotary position angles, with the scalings that stretch a model past the length it was trained on."""
+
+import math
+from typing import Annotated, Literal
+
+import torch
+from msgspec import Meta, Struct
+from torch import Tensor
+
+Positive = Annotated[float, Meta(gt=0)]
+
+
+class Rope(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The fields of transformers' `rope_parameters`. Any other could change the numbers, so it is refused."""
+
+    rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn"] = "default"
+    rope_theta: Positive
+    original_max_position_embeddings: int
+    factor: Positive = 1.0
+    # llama3
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    # YaRN
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    truncate: bool = True
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+
+    @property
+    def stretched_length(self) -> int:
+        stretches = self.rope_type in ("linear", "dynamic", "yarn")
+        return int(self.original_max_position_embeddings * (self.factor if stretches else 1))
+
+    def angles(self, head_size: int, length: int, device: torch.device) -> Tensor:
+        """[length, head_size] in float32: the cosines, then the sines."""
+        positions = torch.arange(length, dtype=torch.float32, device=device)[:, None]
+        turns = positions * self._frequencies(head_size, positions)
+        return torch.cat([turns.cos(), turns.sin()], dim=1).mul_(self._amplitude())
+
+    def _frequencies(self, head_size: int, positions: Tensor) -> Tensor:
+        exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
+        plain = (1.0 / torch.pow(self.rope_theta, exponents)).to(positions.device)
+        trained = self.original_max_position_embeddings
+        match self.rope_type:
+            case "default":
+                return plain
+            case "linear":
+                return plain / self.factor
+            case "dynamic":
+                # Each position takes the base for a sequence that ends with it, as when decoding token by token.
+                # So its angles do not depend on how the prompt was chunked, and its key can be cached.
+                growth = 1 + self.factor * ((positions + 1) / trained - 1).clamp(min=0)
+                base = self.rope_theta * growth ** (head_size / (head_size - 2))
+                return torch.where(positions < trained, plain, base.pow(exponents.to(base.device)).reciprocal())
+            case "llama3":
+                rotations = trained * plain / (2 * math.pi)
+                kept = (rotations - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)
+            case "yarn":
+                first, last = (self._pair_that_rotates(times, head_size) for times in (self.beta_fast, self.beta_slow))
+                if self.truncate:
+                    first, last = math.floor(first), math.ceil(last)
+                first, last = max(first, 0), min(last, head_size - 1)
+                kept = 1 - (torch.arange(head_size // 2, device=plain.device) - first) / ((last - first) or 0.001)
+        # Fast pairs keep their frequency, slow ones are divided by the factor, and those between are blended.
+        return torch.lerp(plain / self.factor, plain, kept.clamp(0, 1))
+
+    def _pair_that_rotates(self, times: float, head_size: int) -> float:
+        wavelength = self.original_max_position_embeddings / times
+        return head_size / 2 * math.log(wavelength / (2 * math.pi), self.rope_theta)
+
+    def _amplitude(self) -> float:
+        if self.rope_type != "yarn":
+            return 1.0
+        if self.attention_factor is not None:
+            return self.attention_factor
+        growth = 0.1 * math.log(max(self.factor, 1))
+        if self.mscale and self.mscale_all_dim:
+            return (1 + self.mscale * growth) / (1 + self.mscale_all_dim * growth)
+        return 1 + growth

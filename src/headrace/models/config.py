@@ -1,0 +1,85 @@
+"""The part of config.json that decoders have in common, under transformers' names."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from headrace.contract.errors import StartupError
+from headrace.layers import Rope
+
+Size = Annotated[int, Meta(ge=1)]
+LayerType = Literal["full_attention", "sliding_attention"]
+
+
+class DecoderConfig(Struct, frozen=True, kw_only=True):
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    hidden_act: Literal["silu", "swish"] = "silu"
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    sliding_window: int | None = None
+    use_sliding_window: bool = False
+    max_window_layers: int = 0
+    layer_types: list[LayerType] | None = None
+
+    max_position_embeddings: Size
+    original_max_position_embeddings: Size | None = None
+    partial_rotary_factor: float | None = None
+    rope_theta: float = 10000.0
+    rope_scaling: dict[str, Any] | None = None  # the old layout, beside `rope_theta`
+    rope_parameters: dict[str, Any] | None = None  # the new one, which includes it
+
+    def __post_init__(self) -> None:
+        if self.num_attention_heads % self.kv_heads:
+            raise ValueError(f"{self.num_attention_heads} query heads cannot share {self.kv_heads} KV heads evenly")
+        if self.head_size % 2:
+            raise ValueError(f"rotary positions need an even head size, not {self.head_size}")
+        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError(f"layer_types has {len(self.layer_types)} entries for {self.num_hidden_layers} layers")
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def rope(self, layer_type: LayerType) -> Rope:
+        saved = self._for_layer(self.rope_parameters, layer_type)
+        # A `rope_scaling` laid over a config of the new layout changes the scaling, and must not lose the base.
+        fields = {"rope_theta": saved.get("rope_theta", self.rope_theta)}
+        fields |= self._for_layer(self.rope_scaling, layer_type) or saved
+        kind = fields.setdefault("rope_type", fields.pop("type", "default"))
+        fields.pop("finetuned", None)  # a note that YaRN's authors left in their configs
+
+        trained = self.max_position_embeddings
+        if kind in ("llama3", "yarn"):
+            trained = self.original_max_position_embeddings or fields.get("original_max_position_embeddings", trained)
+        fields["original_max_position_embeddings"] = trained
+        if kind == "yarn":
+            fields.setdefault("factor", self.max_position_embeddings / trained)
+        if fields.pop("partial_rotary_factor", self.partial_rotary_factor or 1) != 1:
+            raise StartupError("config.json sets partial_rotary_factor, which this architecture does not have.")
+        try:
+            rope = msgspec.convert(fields, Rope)
+        except msgspec.ValidationError as error:
+            raise StartupError(f"The RoPE settings in config.json are not supported: {error}") from None
+        if kind != "default" and "factor" not in fields:
+            raise StartupError(f"The {kind} RoPE scaling in config.json has no factor.")
+        return rope
+
+    @staticmethod
+    def _for_layer(settings: dict[str, Any] | None, layer_type: LayerType) -> dict[str, Any]:
+        settings = settings or {}
+        settings = settings.get(layer_type) or settings
+        return {name: value for name, value in settings.items() if value is not None}

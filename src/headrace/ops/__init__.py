@@ -1,0 +1,31 @@
+"""One signature for each op, and three sets of kernels behind it: `reference`, `cpu` and `cuda`."""
+
+import logging
+
+import torch
+
+from headrace.ops.interface import Batch, HeadNorm, Matrix, Ops, PagedCache, SamplerTable
+from headrace.ops.reference import ReferenceOps
+
+__all__ = ["Batch", "HeadNorm", "Matrix", "Ops", "PagedCache", "SamplerTable", "select_ops"]
+
+logger = logging.getLogger(__name__)
+
+
+def select_ops(device: torch.device, dtype: torch.dtype, reference: bool = False) -> Ops:
+    """The fastest kernels that this machine can run on `device`."""
+    if device.type == "cuda" and not reference:
+        try:
+            from headrace.ops.cuda import CudaOps
+        except ImportError as error:
+            logger.warning("Running on plain torch, which is much slower: Triton is missing (%s).", error)
+        else:
+            return CudaOps(device, dtype)
+    if device.type == "cpu" and not reference:
+        from headrace.ops.cpu import BuildError, CpuOps
+
+        try:
+            return CpuOps(dtype)
+        except BuildError as error:
+            logger.warning("Running on plain torch, which is several times slower: %s", error)
+    return ReferenceOps(device, dtype)

@@ -1,0 +1,211 @@
+// Paged attention. A task is one KV head and a tile of the queries that share it, numbered token by token.
+//
+// Keys are folded into an online softmax in blocks at absolute positions, and a key that a query cannot see adds an
+// exact zero. So a query's result depends neither on its tile nor on where its prompt was cut into chunks.
+#include "cache.h"
+
+#define TILE_QUERIES 48
+#define BLOCK_KEYS 128
+#define BLOCK_RUNS (BLOCK_KEYS / KEY_RUN)
+#define PRODUCT_ROWS 6
+#define STRIPS (REGISTERS == 32 ? 4 : 2)  // vectors side by side in a product
+#define STRIP_WIDTH (STRIPS * LANES)
+#define LOWEST -1e30f  // a finite start for the running maximum, so that a fully masked block makes no NaN
+
+typedef struct {
+    Rows output;
+    Rows queries;
+    int64_t group;
+    double scale;
+    Cache cache;
+    Batch batch;
+} Attend;
+
+// The keys of one block that a tile can reach, from `start` to `end`, counted from the block's first.
+typedef struct {
+    int64_t start;
+    int64_t end;
+    const char *keys[BLOCK_RUNS];
+    const char *values[BLOCK_RUNS];
+} Block;
+
+typedef float Scores[BLOCK_KEYS];
+
+// sums[row][strip] += the sum over i below `depth` of left[row][i] * the vector at right[strip] + i * right_stride
+INLINE void accumulate(Floats sums[][STRIPS], const float *left, int64_t left_stride, const char *const *right,
+                       int64_t right_stride, int64_t depth, int rows, Format format) {
+    for (int64_t index = 0; index < depth; index++) {
+        Floats vectors[STRIPS];
+        UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+            const char *source = right[strip] + index * right_stride * format_size(format);
+            vectors[strip] = format == FLOAT32 ? load(source) : load_float16(source);
+        }
+        UNROLL for (int row = 0; row < rows; row++) {
+            Floats factor = splat(left[row * left_stride + index]);
+            UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+                sums[row][strip] = multiply_add(factor, vectors[strip], sums[row][strip]);
+            }
+        }
+    }
+}
+
+// Scores whole strips. Those of unreachable keys are junk, and are masked later.
+INLINE void score_keys(Scores *scores, const float *queries, int64_t size, const Block *block, int rows, Format format) {
+    for (int64_t first = block->start / STRIP_WIDTH * STRIP_WIDTH; first < block->end; first += STRIP_WIDTH) {
+        const char *keys[STRIPS];
+        Floats sums[PRODUCT_ROWS][STRIPS];
+        UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+            int64_t key = first + strip * LANES;
+            keys[strip] = block->keys[key / KEY_RUN] + key % KEY_RUN * format_size(format);
+            UNROLL for (int row = 0; row < rows; row++) sums[row][strip] = splat(0.0f);
+        }
+        accumulate(sums, queries, size, keys, KEY_RUN, size, rows, format);
+        UNROLL for (int row = 0; row < rows; row++) {
+            UNROLL for (int strip = 0; strip < STRIPS; strip++) store(&scores[row][first + strip * LANES], sums[row][strip]);
+        }
+    }
+}
+
+// Reads only reachable values: zero times the junk in the others could be NaN.
+INLINE void weigh_values(float *weighted, int64_t padded, Scores *weights, int64_t width, const Block *block, int rows,
+                         Format format) {
+    for (int64_t first = 0; first < width; first += STRIP_WIDTH) {
+        Floats sums[PRODUCT_ROWS][STRIPS];
+        UNROLL for (int row = 0; row < rows; row++) {
+            UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+                sums[row][strip] = load(weighted + row * padded + first + strip * LANES);
+            }
+        }
+        for (int64_t key = block->start, next; key < block->end; key = next) {
+            next = smaller(block->end, (key / KEY_RUN + 1) * KEY_RUN);
+            const char *values[STRIPS];
+            UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+                int64_t element = smaller(first + strip * LANES, width - LANES);  // a strip past the end repeats one
+                values[strip] = block->values[key / KEY_RUN] + (key % KEY_RUN * width + element) * format_size(format);
+            }
+            accumulate(sums, &weights[0][key], BLOCK_KEYS, values, width, next - key, rows, format);
+        }
+        UNROLL for (int row = 0; row < rows; row++) {
+            UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+                store(weighted + row * padded + first + strip * LANES, sums[row][strip]);
+            }
+        }
+    }
+}
+
+// Turns one query's scores into weights, given that it sees the keys from `start` to `end`. Returns the factor by which
+// what was summed before must shrink.
+INLINE float soften(float *scores, const Block *block, int32_t start, int32_t end, float *best, Floats *total) {
+    int64_t first = block->start / LANES * LANES;
+    Floats peak = splat(*best);
+    for (int32_t key = first; key < block->end; key += LANES) {
+        Floats score = load(scores + key);
+        if (key < start || key + LANES > end) {
+            Ints keys = lane_numbers() + key;
+            score = choose((keys >= start) & (keys < end), score, splat(-INFINITY));
+            store(scores + key, score);
+        }
+        peak = maximum(score, peak);
+    }
+    float new_best = max_lanes(peak);
+    float decay = exponential(splat(*best - new_best))[0];
+    Floats sum = *total * decay;
+    for (int64_t key = first; key < block->end; key += LANES) {
+        Floats weight = exponential(load(scores + key) - new_best);
+        store(scores + key, weight);
+        sum += weight;
+    }
+    *best = new_best;
+    *total = sum;
+    return decay;
+}
+
+INLINE Block find_block(const Cache *cache, int64_t slot, int64_t head, int64_t base, int64_t start, int64_t end) {
+    Block block = {larger(start - base, 0), smaller(end - base, BLOCK_KEYS)};
+    for (int64_t run = 0; run < BLOCK_RUNS; run++) {
+        // A run out of reach may have no page, so it stands for the nearest that has.
+        int64_t key = smaller(larger(run * KEY_RUN, block.start), block.end - 1) / KEY_RUN * KEY_RUN;
+        int64_t entry = entry_index(cache, slot, head, base + key);
+        block.keys[run] = key_at(cache, entry);
+        block.values[run] = value_at(cache, entry);
+    }
+    return block;
+}
+
+INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t first, int64_t count, Format format) {
+    const Cache *cache = &attend->cache;
+    int64_t size = cache->head_size;
+    int64_t padded = ceil_div(value_width(cache), STRIP_WIDTH) * STRIP_WIDTH;
+    int64_t row_start = attend->batch.starts[row];
+    int64_t starts[TILE_QUERIES], ends[TILE_QUERIES];  // the keys that each query sees
+    float *targets[TILE_QUERIES];
+    float best[TILE_QUERIES];
+    Floats totals[TILE_QUERIES];
+    float queries[count][size];
+    float weighted[count][padded] __attribute__((aligned(64)));
+    Scores scores[PRODUCT_ROWS] __attribute__((aligned(64)));
+
+    memset(weighted, 0, sizeof weighted);
+    for (int64_t query = 0; query < count; query++) {
+        int64_t token = row_start + (first + query) / attend->group;
+        int64_t column = (head * attend->group + (first + query) % attend->group) * size;
+        const float *source = row_of(attend->queries, token) + column;
+        for (int64_t element = 0; element < size; element++) queries[query][element] = source[element] * (float)attend->scale;
+        targets[query] = row_of(attend->output, token) + column;
+        ends[query] = attend->batch.positions[token] + 1;
+        starts[query] = cache->window ? larger(ends[query] - cache->window, 0) : 0;
+        best[query] = LOWEST;
+        totals[query] = splat(0.0f);
+    }
+
+    for (int64_t base = starts[0] / BLOCK_KEYS * BLOCK_KEYS; base < ends[count - 1]; base += BLOCK_KEYS) {
+        Block block = find_block(cache, attend->batch.slots[row_start], head, base, starts[0], ends[count - 1]);
+        for (int64_t top = 0; top < count; top += PRODUCT_ROWS) {
+            int rows = smaller(PRODUCT_ROWS, count - top);
+#define SCORE(n) score_keys(scores, queries[top], size, &block, n, format)
+            WITH_LITERAL_UP_TO_6(rows, SCORE)
+            for (int64_t query = top; query < top + rows; query++) {
+                float decay = soften(scores[query - top], &block, starts[query] - base, ends[query] - base,
+                                     &best[query], &totals[query]);
+                for (int64_t element = 0; element < padded; element += LANES) {
+                    store(&weighted[query][element], load(&weighted[query][element]) * decay);
+                }
+            }
+#define WEIGH(n) weigh_values(weighted[top], padded, scores, value_width(cache), &block, n, format)
+            WITH_LITERAL_UP_TO_6(rows, WEIGH)
+        }
+    }
+
+    for (int64_t query = 0; query < count; query++) {
+        float scale = 1.0f / sum_lanes(totals[query]);
+        for (int64_t element = 0; element < size; element++) targets[query][element] = weighted[query][element] * scale;
+    }
+}
+
+INLINE int64_t row_queries(const Attend *attend, int64_t row) {
+    return (attend->batch.starts[row + 1] - attend->batch.starts[row]) * attend->group;
+}
+
+static int64_t attend_count(const void *arguments, int64_t threads) {
+    const Attend *attend = arguments;
+    int64_t tiles = 0;
+    for (int64_t row = 0; row < attend->batch.rows; row++) tiles += ceil_div(row_queries(attend, row), TILE_QUERIES);
+    return tiles * attend->cache.heads;
+}
+
+static void attend_run(const void *arguments, int64_t task, int64_t tasks) {
+    const Attend *attend = arguments;
+    int64_t head = task % attend->cache.heads;
+    int64_t tile = (tasks - 1 - task) / attend->cache.heads;  // the last tile has the most keys, so it goes first
+    int64_t row = 0;
+    while (tile * TILE_QUERIES >= row_queries(attend, row)) tile -= ceil_div(row_queries(attend, row++), TILE_QUERIES);
+    int64_t first = tile * TILE_QUERIES;
+    int64_t count = smaller(TILE_QUERIES, row_queries(attend, row) - first);
+    if (attend->cache.format == FLOAT32) {
+        attend_tile(attend, row, head, first, count, FLOAT32);
+    } else {
+        attend_tile(attend, row, head, first, count, FLOAT16);
+    }
+}
+
+const Kernel attend = {attend_count, attend_run};

@@ -1,0 +1,44 @@
+// The KV cache, in float16 or float32. For each page and head:
+//   keys    [page size / KEY_RUN][element][KEY_RUN]   so that one vector holds an element of several keys
+//   values  [page size][element, padded to KEY_RUN]   so that one vector holds several elements of a value
+#pragma once
+
+#include "kernel.h"
+
+#define KEY_RUN 16
+
+typedef struct {
+    char *keys;
+    char *values;
+    int64_t format;
+    const int32_t *table;
+    int64_t table_stride;
+    int64_t page_size;
+    int64_t heads;
+    int64_t head_size;
+    int64_t window;  // 0 is none
+} Cache;
+
+typedef struct {
+    const int64_t *slots;
+    const int64_t *positions;
+    const int64_t *starts;
+    int64_t rows;
+} Batch;
+
+INLINE int64_t value_width(const Cache *cache) { return ceil_div(cache->head_size, KEY_RUN) * KEY_RUN; }
+
+// How many keys, of any head, precede this one in memory.
+INLINE int64_t entry_index(const Cache *cache, int64_t slot, int64_t head, int64_t position) {
+    int64_t page = cache->table[slot * cache->table_stride + position / cache->page_size];
+    return (page * cache->heads + head) * cache->page_size + position % cache->page_size;
+}
+
+// The key's first element. Each next one is KEY_RUN elements on.
+INLINE char *key_at(const Cache *cache, int64_t entry) {
+    return cache->keys + (entry / KEY_RUN * KEY_RUN * cache->head_size + entry % KEY_RUN) * format_size(cache->format);
+}
+
+INLINE char *value_at(const Cache *cache, int64_t entry) {
+    return cache->values + entry * value_width(cache) * format_size(cache->format);
+}

@@ -1,0 +1,67 @@
+// The passes between matrix products. A task is a run of tokens.
+#include "elementwise.h"
+
+#define TASK_ELEMENTS 8192  // less work than this is done sooner than it is handed over
+
+INLINE int64_t token_tasks(int64_t tokens, int64_t width) {
+    return smaller(tokens, ceil_div(tokens * width, TASK_ELEMENTS));
+}
+
+typedef struct {
+    Rows output;
+    Rows residual;
+    Rows update;
+    const float *weight;
+    double eps;
+    int64_t tokens;
+    int64_t width;
+} AddNorm;
+
+static int64_t add_norm_count(const void *arguments, int64_t threads) {
+    const AddNorm *norm = arguments;
+    return token_tasks(norm->tokens, norm->width);
+}
+
+static void add_norm_run(const void *arguments, int64_t task, int64_t tasks) {
+    const AddNorm *norm = arguments;
+    int64_t end = part_start(norm->tokens, task + 1, tasks);
+    for (int64_t token = part_start(norm->tokens, task, tasks); token < end; token++) {
+        float *residual = row_of(norm->residual, token);
+        if (norm->update.data) {
+            const float *update = row_of(norm->update, token);
+            for (int64_t column = 0; column < norm->width; column++) residual[column] += update[column];
+        }
+        rms_norm(row_of(norm->output, token), residual, norm->weight, norm->width, norm->eps);
+    }
+}
+
+const Kernel add_norm = {add_norm_count, add_norm_run};
+
+typedef struct {
+    Rows output;
+    Rows x;
+    int64_t tokens;
+    int64_t width;
+} Swiglu;
+
+static int64_t swiglu_count(const void *arguments, int64_t threads) {
+    const Swiglu *swiglu = arguments;
+    return token_tasks(swiglu->tokens, swiglu->width);
+}
+
+static void swiglu_run(const void *arguments, int64_t task, int64_t tasks) {
+    const Swiglu *swiglu = arguments;
+    int64_t width = swiglu->width;
+    int64_t end = part_start(swiglu->tokens, task + 1, tasks);
+    for (int64_t token = part_start(swiglu->tokens, task, tasks); token < end; token++) {
+        const float *x = row_of(swiglu->x, token);
+        float *output = row_of(swiglu->output, token);
+        for (int64_t column = 0; column < width; column += LANES) {
+            Floats gate = load_some(x + column, width - column, 0.0f);
+            Floats up = load_some(x + width + column, width - column, 0.0f);
+            store_some(output + column, width - column, gate / (1.0f + exponential(-gate)) * up);
+        }
+    }
+}
+
+const Kernel swiglu = {swiglu_count, swiglu_run};

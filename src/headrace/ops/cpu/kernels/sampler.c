@@ -1,0 +1,119 @@
+// Sampling with no sort, by the method that ops/cuda/sampler.py explains. A task is one sample.
+#include <stdbool.h>
+
+#include "kernel.h"
+
+#define GOLDEN 0x9E3779B9u
+#define SERIES_BELOW 0.25f
+
+typedef struct {
+    int32_t *output;
+    Rows logits;
+    Rows noisy;  // scratch, padded to whole vectors
+    int64_t samples;
+    int64_t vocab;
+    const int64_t *slots;
+    const int64_t *positions;
+    const float (*settings)[4];
+    const int64_t *seeds;
+} Sample;
+
+// Each lane's best score so far, and its token.
+typedef struct {
+    Floats scores;
+    Ints tokens;
+} Leaders;
+
+INLINE Leaders no_leaders(void) { return (Leaders){splat(-INFINITY), (Ints){0}}; }
+
+INLINE void challenge(Leaders *leaders, Floats scores, Ints tokens) {
+    Ints better = scores > leaders->scores;
+    leaders->scores = choose(better, scores, leaders->scores);
+    leaders->tokens = (better & tokens) | (~better & leaders->tokens);
+}
+
+// Returns `otherwise` if no score was above minus infinity.
+INLINE int32_t winner(Leaders leaders, int32_t otherwise) {
+    float best = max_lanes(leaders.scores);
+    int32_t token = INT32_MAX;
+    for (int lane = 0; lane < LANES; lane++) {
+        if (leaders.scores[lane] == best) token = smaller(token, leaders.tokens[lane]);
+    }
+    return best > -INFINITY ? token : otherwise;
+}
+
+INLINE Words mix(Words word) {
+    word = (word ^ word >> 16) * 0x85EBCA6Bu;
+    word = (word ^ word >> 13) * 0xC2B2AE35u;
+    return word ^ word >> 16;
+}
+
+INLINE Floats gumbel(Words inner, Words outer, Ints tokens) {
+    Words words = mix(mix((Words)tokens ^ inner) + outer);
+    Floats uniform = minimum((__builtin_convertvector(words, Floats) + 0.5f) * 0x1p-32f, splat(1.0f - 0x1p-24f));
+    // -log(1 - u), without losing the digits of a small u
+    Floats waiting = choose(uniform < SERIES_BELOW, log_ratio(uniform / (2.0f - uniform)), -logarithm(1.0f - uniform));
+    return -logarithm(waiting);
+}
+
+static int32_t draw(const Sample *sample, int64_t index) {
+    const float *logits = row_of(sample->logits, index);
+    float *noisy = row_of(sample->noisy, index);
+    int32_t vocab = sample->vocab;
+    int64_t slot = sample->slots[index];
+    float inverse_temperature = sample->settings[slot][0];
+    float top_k = sample->settings[slot][1];
+    float top_p = sample->settings[slot][2];
+    float min_p = sample->settings[slot][3];
+#define LOGITS(first) load_some(logits + first, vocab - first, -INFINITY)
+
+    Leaders leaders = no_leaders();
+    for (int32_t first = 0; first < vocab; first += LANES) challenge(&leaders, LOGITS(first), lane_numbers() + first);
+    if (inverse_temperature == 0) return winner(leaders, 0);
+    float peak = max_lanes(leaders.scores) * inverse_temperature;
+
+    uint64_t seed = sample->seeds[slot];
+    Words step = (Words){0} + (uint32_t)sample->positions[index];
+    Words inner = mix(mix((Words){0} + (uint32_t)seed) ^ mix(step + GOLDEN));
+    Words outer = mix(mix((uint32_t)(seed >> 32) ^ inner) + step);
+    Floats masses = splat(0.0f);
+    leaders = no_leaders();
+    for (int32_t first = 0; first < vocab; first += LANES) {
+        Floats scores = LOGITS(first) * inverse_temperature;
+        if (top_p < 1) masses += exponential(scores - peak);
+        scores += gumbel(inner, outer, lane_numbers() + first);
+        store(noisy + first, scores);
+        challenge(&leaders, scores, lane_numbers() + first);
+    }
+    int32_t candidate = winner(leaders, 0);
+
+    while (top_k < vocab || top_p < 1 || min_p > 0) {
+        float threshold = logits[candidate] * inverse_temperature;
+        Floats ranks = splat(0.0f);
+        Floats masses_above = splat(0.0f);
+        leaders = no_leaders();
+        for (int32_t first = 0; first < vocab; first += LANES) {
+            Ints tokens = lane_numbers() + first;
+            Floats scores = LOGITS(first) * inverse_temperature;
+            Ints above = (scores > threshold) | ((scores == threshold) & (tokens < candidate));
+            ranks += choose(above, splat(1.0f), splat(0.0f));
+            if (top_p < 1) masses_above += choose(above, exponential(scores - peak), splat(0.0f));
+            challenge(&leaders, choose(above, load(noisy + first), splat(-INFINITY)), tokens);
+        }
+        bool rejected = sum_lanes(ranks) >= top_k || sum_lanes(masses_above) > top_p * sum_lanes(masses) ||
+                        expf(threshold - peak) < min_p;
+        int32_t next = winner(leaders, candidate);
+        if (!rejected || next == candidate) break;
+        candidate = next;
+    }
+    return candidate;
+}
+
+static int64_t sample_count(const void *arguments, int64_t threads) { return ((const Sample *)arguments)->samples; }
+
+static void sample_run(const void *arguments, int64_t task, int64_t tasks) {
+    const Sample *sample = arguments;
+    sample->output[task] = draw(sample, task);
+}
+
+const Kernel sample = {sample_count, sample_run};

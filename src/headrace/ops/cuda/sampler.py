@@ -1,0 +1,123 @@
+"""Sampling with no sort.
+
+Every filter keeps a run of the best-ranked tokens. So draw from the whole vocabulary; if a filter rejects the winner,
+it rejects all that rank below it too, and the next candidate is the noisy best of those above it. Without filters this
+is one pass, and with them it is a few, since each pass leaves about half of what remained.
+"""
+
+import triton
+import triton.language as tl
+
+from headrace.ops.reference import noise
+
+GOLDEN = tl.constexpr(noise.GOLDEN)
+BELOW_ONE = tl.constexpr(noise.BELOW_ONE)
+SERIES_BELOW = tl.constexpr(1 / 64)  # under this, 1 - u loses more digits than the series for log(1 - u)
+
+
+@triton.jit
+def _mix(word: tl.tensor) -> tl.tensor:
+    word = (word ^ (word >> 16)) * 0x85EBCA6B
+    word = (word ^ (word >> 13)) * 0xC2B2AE35
+    return word ^ (word >> 16)
+
+
+@triton.jit
+def _gumbel(seed: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    step = position.to(tl.uint32)
+    inner = _mix(_mix(seed.to(tl.uint32)) ^ _mix(step + GOLDEN))
+    outer = _mix(_mix((seed >> 32).to(tl.uint32) ^ inner) + step)
+    words = _mix(_mix(tokens.to(tl.uint32) ^ inner) + outer)
+    uniform = tl.minimum((words.to(tl.float32) + 0.5) * 2.0**-32, BELOW_ONE)
+    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
+    return -tl.log(tl.where(uniform < SERIES_BELOW, series, -tl.log(1 - uniform)))
+
+
+@triton.jit
+def draw_blocks_kernel(
+    winners: tl.tensor,
+    summaries: tl.tensor,
+    logits: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    settings: tl.tensor,
+    seeds: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """For each sample and block of the vocabulary: its winner, and [noisy score, maximum, mass below that maximum]."""
+    sample = tl.program_id(0).to(tl.int64)
+    block = tl.program_id(1)
+    slot = tl.load(slots + sample)
+    inverse_temperature = tl.load(settings + slot * 4)
+    tokens = block * BLOCK + tl.arange(0, BLOCK)
+    scores = tl.load(logits + sample * VOCAB + tokens, tokens < VOCAB, float("-inf")).to(tl.float32)
+    index = sample * tl.num_programs(1) + block
+    if inverse_temperature > 0:
+        scores *= inverse_temperature
+        peak = tl.maximum(tl.max(scores), -3e38)  # finite even if the whole block is masked
+        tl.store(summaries + index * 3 + 1, peak)
+        tl.store(summaries + index * 3 + 2, tl.sum(tl.exp(scores - peak)))
+        scores += _gumbel(tl.load(seeds + slot), tl.load(positions + sample), tokens)
+    score, winner = tl.max(scores, 0, return_indices=True)
+    tl.store(summaries + index * 3, score)
+    tl.store(winners + index, tl.minimum(block * BLOCK + winner, VOCAB - 1))
+
+
+@triton.jit
+def filter_kernel(
+    output: tl.tensor,
+    winners: tl.tensor,
+    summaries: tl.tensor,
+    logits: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    settings: tl.tensor,
+    seeds: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    BLOCKS_PADDED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """For each sample: the best of the blocks' winners, then better-ranked candidates until one passes the filters."""
+    sample = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + sample)
+    inverse_temperature = tl.load(settings + slot * 4)
+    top_k = tl.load(settings + slot * 4 + 1)
+    top_p = tl.load(settings + slot * 4 + 2)
+    min_p = tl.load(settings + slot * 4 + 3)
+    blocks = tl.arange(0, BLOCKS_PADDED)
+    summary = summaries + (sample * BLOCKS + blocks) * 3
+    best_block = tl.argmax(tl.load(summary, blocks < BLOCKS, float("-inf")), 0)
+    candidate = tl.load(winners + sample * BLOCKS + tl.minimum(best_block, BLOCKS - 1))
+
+    searching = (inverse_temperature > 0) & ((top_k < VOCAB) | (top_p < 1) | (min_p > 0))
+    if searching:
+        peaks = tl.load(summary + 1, blocks < BLOCKS, float("-inf"))
+        peak = tl.max(peaks)
+        mass = tl.sum(tl.load(summary + 2, blocks < BLOCKS, 0.0) * tl.exp(peaks - peak))
+        seed = tl.load(seeds + slot)
+        position = tl.load(positions + sample)
+        row = logits + sample * VOCAB
+        while searching:
+            threshold = tl.load(row + candidate).to(tl.float32) * inverse_temperature
+            rank = 0
+            mass_above = 0.0
+            next_score = float("-inf")
+            next_candidate = candidate
+            for start in range(0, VOCAB, BLOCK):
+                tokens = start + tl.arange(0, BLOCK)
+                scores = tl.load(row + tokens, tokens < VOCAB, float("-inf")).to(tl.float32) * inverse_temperature
+                above = (scores > threshold) | ((scores == threshold) & (tokens < candidate))
+                count = tl.sum(above.to(tl.int32))
+                if count > 0:
+                    rank += count
+                    mass_above += tl.sum(tl.where(above, tl.exp(scores - peak), 0.0))
+                    noisy = tl.where(above, scores + _gumbel(seed, position, tokens), float("-inf"))
+                    score, winner = tl.max(noisy, 0, return_indices=True)
+                    next_candidate = tl.where(score > next_score, start + winner, next_candidate)
+                    next_score = tl.maximum(score, next_score)
+            rejected = (rank >= top_k) | ((top_p < 1) & (mass_above > top_p * mass)) | (tl.exp(threshold - peak) < min_p)
+            searching = rejected & (next_candidate != candidate)
+            candidate = tl.where(searching, next_candidate, candidate)
+    tl.store(output + sample, candidate)

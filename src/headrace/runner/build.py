@@ -1,0 +1,86 @@
+"""From flags and a checkpoint's folder to a runner that is ready for its first step."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
+
+from headrace.contract.checkpoint import read_config
+from headrace.contract.errors import StartupError
+from headrace.contract.flags import Flags
+from headrace.drafting import DRAFTERS
+from headrace.models import Checkpoint, declare_model, fill_randomly, load_weights
+from headrace.ops import select_ops
+from headrace.runner.memory import measure_memory, plan_capacity
+from headrace.runner.recordings import graph_shapes
+from headrace.runner.runner import ModelRunner
+
+logger = logging.getLogger(__name__)
+
+
+def build_runner(flags: Flags, folder: Path) -> ModelRunner:
+    """Call this on the thread that will run the steps, since it selects that thread's device."""
+    config = read_config(folder, flags.json_model_override_args)
+    checkpoint = None if flags.load_format == "dummy" else Checkpoint(folder)
+    if checkpoint and config.get("tie_word_embeddings") and not checkpoint.tie_head():
+        logger.warning("The config ties the head to the embedding, but the checkpoint's two differ. Keeping both.")
+        config["tie_word_embeddings"] = False
+
+    device = _select_device(flags)
+    ops = select_ops(device, _select_dtype(flags, config), reference=flags.kernels == "reference")
+    model = declare_model(config, ops)
+    make_drafter = DRAFTERS.get(flags.speculative_algorithm or "")
+    drafts = flags.speculative_num_draft_tokens - 1 if make_drafter else 0
+    capacity = plan_capacity(flags, model, ops, drafts, measure_memory(device))
+
+    with _progress("Loading weights", model.weight_bytes) as advance:
+        if checkpoint:
+            load_weights(model, checkpoint, advance)
+        else:
+            fill_randomly(model, flags.random_seed or 0, advance)
+
+    runner = ModelRunner(model, ops, capacity, make_drafter(drafts) if make_drafter else None)
+    if ops.records_ahead:
+        shapes = [] if flags.disable_decode_cuda_graph else graph_shapes(capacity, flags.cuda_graph_max_bs_decode)
+        started = time.perf_counter()
+        runner.warm_up(shapes)
+        logger.info("Compiled kernels and captured %d graphs in %.1f s.", len(shapes), time.perf_counter() - started)
+    return runner
+
+
+def _select_device(flags: Flags) -> torch.device:
+    name = flags.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+        if device.type == "cpu":
+            return torch.device("cpu")
+        if device.index is None:
+            device = torch.device(device.type, flags.base_gpu_id)
+        torch.empty(0, device=device)
+        module = torch.get_device_module(device)
+        if hasattr(module, "set_device"):
+            module.set_device(device)
+    except (RuntimeError, AssertionError, ImportError) as error:  # torch raises any of these, by the device
+        raise StartupError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from None
+    return device
+
+
+def _select_dtype(flags: Flags, config: dict[str, Any]) -> torch.dtype:
+    if flags.dtype == "auto":
+        return torch.bfloat16 if (config.get("dtype") or config.get("torch_dtype")) == "bfloat16" else torch.float16
+    dtype: torch.dtype = getattr(torch, flags.dtype)
+    return dtype
+
+
+@contextmanager
+def _progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
+    columns = (description, BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn())
+    with Progress(*columns, console=Console(stderr=True), disable=not logger.isEnabledFor(logging.INFO)) as progress:
+        yield partial(progress.advance, progress.add_task(description, total=total))

@@ -1,0 +1,129 @@
+"""Divides a device's memory between the weights, the working set and the KV cache."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from headrace.contract.cache import Capacity
+from headrace.contract.errors import StartupError
+from headrace.contract.flags import Flags
+from headrace.models import LanguageModel
+from headrace.ops import Ops
+from headrace.runner.runner import SCORING_BLOCK
+
+GIB = 2**30
+GPU_OVERHEAD = GIB  # graphs, cuBLAS workspaces, kernels and fragmentation
+HOST_SHARE = 0.5  # of what the weights leave: on a CPU, other programs need memory too
+LOGIT_COPIES = 4  # in float32, when logits are penalised, masked and scored
+
+logger = logging.getLogger(__name__)
+
+
+class Memory(NamedTuple):
+    free: int
+    total: int
+    shared_with_host: bool
+
+
+def measure_memory(device: torch.device) -> Memory:
+    module = torch.get_device_module(device)
+    if hasattr(module, "mem_get_info"):
+        module.empty_cache()
+        free, total = module.mem_get_info(device)
+        return Memory(free, total, shared_with_host=False)
+    host = psutil.virtual_memory()
+    free, total = host.available, host.total
+    with suppress(OSError, ValueError, KeyError):  # no cgroup, or a limit of "max"
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        usage = dict(line.split() for line in Path("/sys/fs/cgroup/memory.stat").read_text().splitlines())
+        free, total = min(free, limit - int(usage["anon"])), min(total, limit)
+    return Memory(free, total, shared_with_host=True)
+
+
+def plan_capacity(flags: Flags, model: LanguageModel, ops: Ops, drafts: int, memory: Memory) -> Capacity:
+    """Settles every size that the flags leave open, and logs the budget."""
+    on_cpu = ops.device.type == "cpu"
+    context = _context_length(flags, model)
+    slots = flags.max_running_requests or (64 if on_cpu else 256)
+    step_tokens = _step_tokens(flags, context, default=512 if on_cpu else 8192 if memory.total > 40 * GIB else 2048)
+    page_size = -(-flags.page_size // ops.page_multiple) * ops.page_multiple
+    if page_size != flags.page_size:
+        logger.warning("The %s kernels use pages of %d tokens, not %d.", ops.name, page_size, flags.page_size)
+
+    specs = [layer.spec for layer in model.attentions]
+    token_bytes = sum(2 * spec.heads * spec.head_size for spec in specs) * ops.cache_dtype.itemsize
+    working = _working_bytes(model, ops, step_tokens, slots, context, drafts) + (0 if on_cpu else GPU_OVERHEAD)
+    room = _cache_room(flags, memory, model.weight_bytes, working, page_size * token_bytes, ops.device)
+    pages = min(room // token_bytes // page_size, slots * -(-context // page_size))
+    if flags.max_total_tokens is not None:
+        if flags.max_total_tokens * token_bytes > room:
+            raise StartupError(
+                f"--max-total-tokens {flags.max_total_tokens} needs {size(flags.max_total_tokens * token_bytes)} of "
+                f"KV cache, but {size(room)} is left for it. Try {room // token_bytes} or fewer."
+            )
+        pages = max(1, flags.max_total_tokens // page_size)
+
+    tokens = pages * page_size
+    logger.info(
+        "Memory on %s: %s free of %s. Weights %s, working set %s, KV cache %s for %s tokens%s.",
+        *(ops.device, size(memory.free), size(memory.total), size(model.weight_bytes), size(working)),
+        *(size(tokens * token_bytes), f"{tokens:,}", ", taken only as it is used" if on_cpu else ""),
+    )
+    if tokens < context:
+        logger.warning("The context is limited to %d tokens, down from %d, by the size of the KV cache.", tokens, context)
+    return Capacity(tuple(dict.fromkeys(specs)), pages, page_size, slots, step_tokens, min(context, tokens), drafts)
+
+
+def size(count: float) -> str:
+    return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / 2**20:.1f} MiB"
+
+
+def _context_length(flags: Flags, model: LanguageModel) -> int:
+    if (flags.context_length or 0) > model.context_length:
+        raise StartupError(
+            f"--context-length {flags.context_length} is more than the model's {model.context_length}. To go further, "
+            "set rope_scaling or max_position_embeddings with --json-model-override-args."
+        )
+    return flags.context_length or model.context_length
+
+
+def _step_tokens(flags: Flags, context: int, default: int) -> int:
+    if flags.chunked_prefill_size is None:
+        return min(default, flags.max_prefill_tokens)
+    if flags.chunked_prefill_size <= 0:
+        return max(context, flags.max_prefill_tokens)
+    return min(flags.chunked_prefill_size, flags.max_prefill_tokens)
+
+
+def _working_bytes(model: LanguageModel, ops: Ops, step_tokens: int, slots: int, context: int, drafts: int) -> int:
+    config = model.config
+    token_activations = 8 * config.hidden_size + 6 * config.intermediate_size  # one layer's, twice for graphs
+    samples = max(min(slots * (1 + drafts), step_tokens), SCORING_BLOCK)
+    tables = context * (slots + config.head_size)  # tokens, and rotary angles
+    activations = step_tokens * token_activations * ops.activation_dtype.itemsize
+    return activations + 4 * (samples * config.vocab_size * LOGIT_COPIES + tables)
+
+
+def _cache_room(flags: Flags, memory: Memory, weights: int, working: int, least: int, device: torch.device) -> int:
+    room = memory.free - weights - working
+    if room < least:
+        raise StartupError(
+            f"The weights need {size(weights)} and the working set {size(working)}, but {device} has "
+            f"{size(memory.free)} free of {size(memory.total)}. Try a smaller model, a 16-bit --dtype, or a lower "
+            "--chunked-prefill-size or --max-running-requests."
+        )
+    if flags.mem_fraction_static is not None:
+        allowed = int(flags.mem_fraction_static * memory.total)
+        if allowed - weights < least:
+            raise StartupError(
+                f"The weights need {size(weights)}, but --mem-fraction-static {flags.mem_fraction_static} allows "
+                f"{size(allowed)} for them and the KV cache together. Raise it, or leave it out."
+            )
+        return min(room, allowed - weights)
+    if memory.shared_with_host and flags.max_total_tokens is None:
+        return max(least, int(room * HOST_SHARE))
+    return room

@@ -1,0 +1,58 @@
+"""A forward pass is recorded once for each shape, and replayed from then on."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+
+from headrace.contract.cache import Capacity
+from headrace.ops import Ops
+from headrace.runner.inputs import Shape
+
+KEPT_RECORDINGS = 128  # where they are made on first use
+LARGEST_MIXED_GRAPH = 2048  # past this many tokens the device is slower than the host that feeds it
+
+
+def graph_shapes(capacity: Capacity, largest_batch: int) -> list[Shape]:
+    """The padded shapes worth a graph, in the order to try them: rows of one token, then any mix."""
+    most_rows = min(largest_batch, capacity.slots, capacity.step_tokens)
+    batches = {1, 2, 4, *range(8, most_rows, 8), most_rows}
+    most_tokens = min(LARGEST_MIXED_GRAPH, capacity.step_tokens)
+    sizes = {8, 16, *range(32, 256, 32), *range(256, 1024, 64), *range(1024, most_tokens, 128), most_tokens}
+    return [
+        *(Shape(rows, rows, 1) for rows in sorted(batches) if rows <= most_rows),
+        *(Shape(tokens, min(tokens, capacity.slots), tokens) for tokens in sorted(sizes) if tokens <= most_tokens),
+    ]
+
+
+class Recordings:
+    def __init__(self, ops: Ops, forward: Callable[[Shape], Tensor]) -> None:
+        self._ops = ops
+        self._forward = forward
+        self._padded_shapes: list[Shape] = []
+        self._replays: OrderedDict[Shape, Callable[[], Tensor]] = OrderedDict()
+
+    def record_ahead(self, shapes: list[Shape], prepare: Callable[[Shape], None]) -> None:
+        self._padded_shapes = shapes
+        for shape in sorted(shapes, reverse=True):  # largest first, so that the others fit in its scratch memory
+            prepare(shape)
+            _, self._replays[shape] = self._ops.record(partial(self._forward, shape))
+
+    def fit(self, shape: Shape) -> Shape:
+        """The shape to pad a step to."""
+        for padded in self._padded_shapes:
+            if padded.tokens >= shape.tokens and padded.rows >= shape.rows and padded.widest >= shape.widest:
+                return padded
+        return shape
+
+    def run(self, shape: Shape) -> Tensor:
+        if replay := self._replays.get(shape):
+            self._replays.move_to_end(shape)
+            return replay()
+        if self._ops.records_ahead:
+            return self._forward(shape)
+        output, self._replays[shape] = self._ops.record(partial(self._forward, shape))
+        if len(self._replays) > KEPT_RECORDINGS:
+            self._replays.popitem(last=False)
+        return output

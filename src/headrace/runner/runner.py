@@ -1,0 +1,124 @@
+"""Turns steps into work on the device, without ever waiting for it."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.contract.cache import Capacity
+from headrace.contract.step import Masks, Step
+from headrace.drafting import Drafter
+from headrace.models import LanguageModel
+from headrace.ops import Batch, Ops
+from headrace.ops.transfer import upload
+from headrace.runner.inputs import Shape, StepInputs
+from headrace.runner.recordings import Recordings
+from headrace.runner.result import REJECTED, DeviceResult, Pending
+from headrace.runner.tables import SlotTables
+from headrace.sampling import Sampler, Samples, ScoreTensors, score
+
+SCORING_BLOCK = 256
+"""A prompt's logits exist for only this many positions at a time."""
+
+
+class ModelRunner:
+    _shape: Shape  # of the last forward pass
+    _hidden: Tensor  # and its output
+
+    def __init__(self, model: LanguageModel, ops: Ops, capacity: Capacity, drafter: Drafter | None) -> None:
+        self.model = model
+        self.ops = ops
+        self.capacity = capacity
+        self._drafter = drafter
+        self._tables = SlotTables(ops, capacity)
+        self._inputs = StepInputs(ops, capacity)
+        self._sampler = Sampler(ops, capacity.slots, model.config.vocab_size)
+        self._recordings = Recordings(ops, self._run_model)
+        self._provide_layers()
+
+    def warm_up(self, shapes: list[Shape]) -> None:
+        """Records `shapes` on nothing but padding, and compiles the sampler for plain and for adjusted logits."""
+        nothing = Step(slots=[], counts=[], samples=[], longest=0)
+        self._recordings.record_ahead(shapes, lambda shape: self._inputs.write(nothing, shape))
+        first = self.ops.zeros((1,), torch.int64)
+        for dtype in (self.ops.activation_dtype, torch.float32):
+            self._sampler.draw(self.ops.zeros((1, self.model.config.vocab_size), dtype), Samples([0], first, first, 0))
+
+    def forward(self, step: Step) -> None:
+        if step.joins:
+            self._tables.join(step.joins)
+            self._sampler.join(step.joins)
+        if step.page_writes:
+            self._tables.write_pages(step.page_writes)
+        self._shape = self._recordings.fit(Shape(sum(step.counts), len(step.counts), max(step.counts)))
+        self._inputs.write(step, self._shape)
+        self._hidden = self._recordings.run(self._shape)
+
+    def sample(self, step: Step, masks: Masks | None) -> Pending:
+        result = DeviceResult(prompt_scores=list(self._score_prompts(step)))
+        host_slots = [slot for slot, samples in zip(step.slots, step.samples, strict=True) for _ in range(samples)]
+        if count := len(host_slots):
+            tables, inputs = self._tables, self._inputs.sections(self._shape)
+            slots = inputs.sample_slots[:count]
+            positions = tables.computed.index_select(0, slots)
+            if self._drafter:
+                positions -= inputs.sample_lags[:count]
+            samples = Samples(host_slots, slots, positions, step.longest)
+
+            logits = self.model.head(self._hidden.index_select(0, inputs.sample_tokens[:count]))
+            logits = self._sampler.adjust(logits, samples, masks, tables.tokens)
+            result.tokens = drawn = self._sampler.draw(logits, samples)
+            result.scores = self._sampler.score(logits, samples, drawn)
+            if self._drafter:
+                result.tokens = self._verify(samples, drawn)
+            tables.tokens[slots, positions] = drawn
+            if self._drafter:
+                result.drafts = self._draft(self._drafter, step)
+        return Pending(step, result, self.ops.device)
+
+    def _run_model(self, shape: Shape) -> Tensor:
+        """This is what gets recorded, so all that changes from step to step must come from device memory."""
+        tables, inputs = self._tables, self._inputs.sections(shape)
+        positions = tables.computed.index_select(0, inputs.token_slots).add_(inputs.token_offsets)
+        token_ids = tables.tokens[inputs.token_slots, positions]
+        tables.computed.index_add_(0, inputs.row_slots, inputs.row_counts)
+        batch = Batch(inputs.token_slots, positions, inputs.row_starts, inputs.live_rows, shape.widest)
+        return self.model.decoder.forward(self.model.decoder.embedding.lookup(token_ids), batch)
+
+    def _verify(self, samples: Samples, drawn: Tensor) -> Tensor:
+        """Winds each slot back to its first draft that differs from the draw. What was drawn after it is rejected."""
+        computed = self._tables.computed
+        wrong = drawn != self._tables.tokens[samples.slots, samples.positions]
+        computed.scatter_reduce_(0, samples.slots, torch.where(wrong, samples.positions, samples.last_position), "amin")
+        return drawn.masked_fill(samples.positions > computed[samples.slots], REJECTED)
+
+    def _draft(self, drafter: Drafter, step: Step) -> Tensor:
+        tables, device = self._tables, self.ops.device
+        sampled = [slot for slot, samples in zip(step.slots, step.samples, strict=True) if samples]
+        slots = upload(sampled, np.int64, device)
+        lengths = tables.computed[slots] + 1
+        drafts, promising = drafter.propose(tables.tokens[slots, : step.longest + 1], lengths)
+        tables.tokens[slots[:, None], lengths[:, None] + torch.arange(self.capacity.drafts, device=device)] = drafts
+        return torch.cat([promising[:, None], drafts], dim=1)
+
+    def _score_prompts(self, step: Step) -> Iterator[tuple[int, ScoreTensors]]:
+        starts = list(accumulate(step.counts, initial=0)) if step.prompt_spans else []
+        for span in step.prompt_spans:
+            slot = step.slots[span.row]
+            row_position = self._tables.computed[slot] - step.counts[span.row]
+            for first in range(span.first, span.first + span.count, SCORING_BLOCK):
+                end = min(first + SCORING_BLOCK, span.first + span.count)
+                logits = self.model.head(self._hidden[starts[span.row] + first : starts[span.row] + end])
+                following = row_position + torch.arange(first + 1, end + 1, device=self.ops.device)
+                yield span.row, score(logits, self._tables.tokens[slot][following], self._sampler.queries[slot])
+
+    def _provide_layers(self) -> None:
+        capacity = self.capacity
+        rotations = {(layer.rope, layer.spec.head_size) for layer in self.model.attentions}
+        angles = {(rope, size): rope.angles(size, capacity.context, self.ops.device) for rope, size in rotations}
+        for layer in self.model.attentions:
+            table = self._tables.pages[capacity.groups.index(layer.spec)]
+            layer.cache = self.ops.new_cache(layer.spec, capacity.pages + 1, capacity.page_size, table)
+            layer.angles = angles[layer.rope, layer.spec.head_size]

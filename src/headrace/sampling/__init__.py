@@ -1,0 +1,6 @@
+"""From logits to tokens and logprobs, batched on the device."""
+
+from headrace.sampling.logprobs import ScoreTensors, score, to_scores
+from headrace.sampling.sampler import Sampler, Samples
+
+__all__ = ["Sampler", "Samples", "ScoreTensors", "score", "to_scores"]

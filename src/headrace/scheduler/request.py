@@ -1,0 +1,73 @@
+"""A request is a list of tokens, and how many of them are computed."""
+
+from collections.abc import Sequence
+
+from headrace.contract.messages import Finish, Output, Submit
+from headrace.contract.sampling import Score
+
+
+class Request:
+    def __init__(self, submit: Submit) -> None:
+        self.id = submit.id
+        self.sampling = submit.sampling
+        self.logprobs = submit.logprobs
+        self.cache_salt = submit.cache_salt
+        self.prompt_length = len(submit.prompt)
+        # Even a request for no tokens samples once, for the logprobs of what would come next.
+        self.max_length = self.prompt_length + max(1, submit.sampling.max_new_tokens)
+
+        self.tokens = list(submit.prompt)  # the committed ones
+        self.planned = 0  # at most this many are computed, once the steps in flight retire
+        self.unseen = 0  # at most this many tokens will those steps add
+        self.steps_in_flight = 0
+        self.drafts: list[int] = []  # what follows `tokens` on the device
+        self.promising = 0  # how many of those are worth verifying
+        self.finish: Finish | None = None
+
+        self.cached_tokens = 0
+        self.preemptions = 0
+        self.passed_over = 0  # times that a later arrival was admitted first
+        # The first position whose prediction of the prompt's next token is not yet planned to be scored.
+        prompt_from = submit.logprobs.prompt_from if submit.logprobs else None
+        self.score_from = (prompt_from or self.prompt_length) - 1
+
+        self._report_every = submit.report_every
+        self._reported = self.prompt_length
+        self._scores: list[Score] = []
+        self._prompt_scores: list[Score] = []
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from the cache: not the last, nor any whose logits are still wanted."""
+        return self.score_from if self.score_from < self.prompt_length - 1 else len(self.tokens) - 1
+
+    @property
+    def report_due(self) -> bool:
+        return self.finish is not None or 0 < self._report_every <= len(self.tokens) - self._reported
+
+    def commit(self, tokens: Sequence[int], scores: Sequence[Score], prompt_scores: Sequence[Score]) -> None:
+        """Takes tokens one at a time, so that accepted drafts never run past a stop."""
+        self._prompt_scores += prompt_scores
+        for index, token in enumerate(tokens):
+            if scores:
+                self._scores.append(scores[index])
+            if self.sampling.max_new_tokens == 0:
+                self.finish = Finish("length")
+                return
+            self.tokens.append(token)
+            if token in self.sampling.stop_ids:
+                self.finish = Finish("stop")
+                return
+            if len(self.tokens) == self.max_length:
+                self.finish = Finish("length")
+                return
+
+    def report(self) -> Output:
+        tokens = self.tokens[self._reported :]
+        output = Output(
+            self.id, tokens, self._scores, self._prompt_scores, self.cached_tokens, self.preemptions, self.finish
+        )
+        self._reported = len(self.tokens)
+        self._scores = []
+        self._prompt_scores = []
+        return output

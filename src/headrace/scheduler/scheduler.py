@@ -1,0 +1,237 @@
+"""Plans steps and commits their results. A step may be planned while the one before it is still in flight."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from headrace.cache import CacheManager, Lease
+from headrace.contract.cache import Capacity
+from headrace.contract.messages import Finish, Load, Output
+from headrace.contract.step import Join, PageWrite, PromptSpan, Step, StepResult
+from headrace.scheduler.queue import WaitingQueue
+from headrace.scheduler.request import Request
+
+
+class Plan(NamedTuple):
+    step: Step
+    requests: list[Request]  # one for each row
+
+
+class Seat(NamedTuple):
+    slot: int
+    lease: Lease
+
+
+@dataclass
+class Rows:
+    """A step under construction."""
+
+    budget: int
+    longest: int = 0
+    requests: list[Request] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    samples: list[int] = field(default_factory=list)
+    joins: list[Join] = field(default_factory=list)
+    page_writes: list[PageWrite] = field(default_factory=list)
+    prompt_spans: list[PromptSpan] = field(default_factory=list)
+
+    def plan(self) -> Plan:
+        step = Step(
+            self.slots, self.counts, self.samples, self.longest, self.joins, self.page_writes, self.prompt_spans
+        )
+        return Plan(step, self.requests)
+
+
+class Scheduler:
+    def __init__(
+        self, capacity: Capacity, policy: Literal["fcfs", "lpm"] = "fcfs", reuse_prefixes: bool = True
+    ) -> None:
+        self.cache = CacheManager(capacity, reuse_prefixes)
+        self.waiting = WaitingQueue(policy, self.cache)
+        self.running: dict[Request, Seat] = {}  # oldest first
+        self.starved = False  # a request lacks pages, and the next plan should come after the last commit
+        self._capacity = capacity
+        self._free_slots = list(reversed(range(capacity.slots)))
+        self._requests: dict[int, Request] = {}  # the unfinished ones
+        self._outputs: list[Output] = []
+        self._steps_in_flight = 0
+        self._preemptions = 0
+        self._drafted = 0
+        self._accepted = 0
+
+    @property
+    def idle(self) -> bool:
+        return not (self.running or self.waiting)
+
+    def add(self, request: Request) -> None:
+        self._requests[request.id] = request
+        self.waiting.append(request)
+
+    def abort(self, request_id: int, finish: Finish) -> None:
+        if request := self._requests.get(request_id):
+            request.finish = finish
+            self.waiting.discard(request)
+            self._report(request)
+            if request in self.running and not request.steps_in_flight:
+                self._unseat(request)
+
+    def take_outputs(self) -> list[Output]:
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def load(self) -> Load:
+        pool = min(self.cache.pools, key=lambda pool: pool.available)
+        return Load(
+            running=len(self.running),
+            waiting=len(self.waiting),
+            used_tokens=(pool.size - pool.available) * self.cache.page_size,
+            cached_tokens=pool.idle * self.cache.page_size,
+            preemptions=self._preemptions,
+            drafted_tokens=self._drafted,
+            accepted_drafts=self._accepted,
+        )
+
+    def plan(self) -> Plan | None:
+        """Running requests go first, oldest first. What is left of the budget admits waiting ones."""
+        rows = Rows(self._capacity.step_tokens)
+        self.starved = False
+        preemptions = self._preemptions
+        later = len(self.running)
+        for request, seat in list(self.running.items()):
+            later -= 1
+            if self._preemptions > preemptions and request not in self.running:
+                break
+            if request.finish is None and len(request.tokens) + request.unseen < request.max_length:
+                # One token is kept for each later request, so that none waits for another's prompt or drafts.
+                self._continue(rows, request, seat, rows.budget - later)
+        if not self.starved and self._preemptions == preemptions:
+            self._admit(rows)
+        if not rows.requests:
+            return None
+        self._steps_in_flight += 1
+        return rows.plan()
+
+    def commit(self, plan: Plan, result: StepResult) -> None:
+        self._steps_in_flight -= 1
+        self._drafted += sum(samples - 1 for samples in plan.step.samples if samples)
+        self._accepted += sum(len(tokens) - 1 for tokens in result.tokens if tokens)
+        rows = zip(plan.requests, plan.step.samples, result.tokens, strict=True)
+        for row, (request, samples, tokens) in enumerate(rows):
+            request.steps_in_flight -= 1
+            request.unseen -= samples
+            request.planned -= samples - len(tokens)
+            if request.finish is None:  # otherwise its end was seen a step late, and the row is dropped
+                request.commit(tokens, result.scores.get(row, ()), result.prompt_scores.get(row, ()))
+                request.drafts = result.drafts.get(row, [])
+                request.promising = result.promising.get(row, 0)
+                if request.report_due:
+                    self._report(request)
+            # A step in flight may still name its slot and pages, so they wait for that step to retire.
+            if request.finish is not None and not request.steps_in_flight:
+                self._unseat(request)
+
+    def _continue(self, rows: Rows, request: Request, seat: Seat, budget: int) -> None:
+        while not self._schedule(rows, request, seat, budget):
+            if self._steps_in_flight:
+                self.starved = True
+                return
+            if self._preempt_youngest() is request:
+                return
+
+    def _admit(self, rows: Rows) -> None:
+        candidates = self.waiting.candidates()
+        # Each running request must get a token in each step, so there are never more of them than the budget.
+        while rows.budget > 0 and self._free_slots and len(self.running) < self._capacity.step_tokens:
+            request = next(candidates, None)
+            if request is None:
+                return
+            prefix = self.cache.match(request.tokens, request.cache_salt, request.reusable)
+            lease = self.cache.acquire(prefix, request.cache_salt)
+            # A spare page for each running request keeps the newcomer from being preempted straight away.
+            if not self.cache.has_room(lease, len(request.tokens), self._capacity.step_tokens, len(self.running)):
+                self.cache.release(lease)
+                return
+            self.waiting.take(request)
+            self._seat(rows, request, lease)
+
+    def _seat(self, rows: Rows, request: Request, lease: Lease) -> None:
+        slot = self._free_slots.pop()
+        seat = self.running[request] = Seat(slot, lease)
+        request.planned = lease.length * self.cache.page_size
+        if not request.preemptions:
+            request.cached_tokens = request.planned
+        rows.joins.append(
+            Join(slot, list(request.tokens), request.prompt_length, request.planned, request.sampling, request.logprobs)
+        )
+        if lease.length:
+            rows.page_writes += (
+                PageWrite(group, slot, first, lease.held(group)) for group, first in enumerate(lease.first)
+            )
+        scheduled = self._schedule(rows, request, seat, rows.budget)
+        assert scheduled, "admission made sure of the room"
+
+    def _schedule(self, rows: Rows, request: Request, seat: Seat, budget: int) -> bool:
+        """Adds a row with as many of the request's tokens as the budget allows, unless pages are lacking."""
+        slot, lease = seat
+        committed = len(request.tokens)
+        length = committed + request.unseen
+        start = request.planned
+        count = min(length - start, budget)
+        samples = int(start + count == length)
+        if samples and self._capacity.drafts:
+            # How good the drafts of a step in flight are is not known yet. Verifying bad ones does no harm.
+            wanted = self._capacity.drafts if request.unseen else request.promising
+            drafts = min(wanted, budget - count, request.max_length - length - 1)
+            count += drafts
+            samples += drafts
+        end = start + count
+
+        covered = lease.length
+        if end > covered * self.cache.page_size:
+            # The device does steps in order, so no later step can write a page that an earlier one has yet to read.
+            self.cache.publish(lease, request.tokens, min(start, committed))
+            self.cache.slide(lease, min(start, committed - 1))
+            if not self.cache.grow(lease, end):
+                return False
+            rows.page_writes += (
+                PageWrite(group, slot, covered, pages[covered:]) for group, pages in enumerate(lease.pages)
+            )
+        # Published before they are computed: even a later row of this step reads them only after they are written.
+        self.cache.publish(lease, request.tokens, min(end, committed))
+
+        scored = min(end, request.prompt_length - 1) - request.score_from
+        if scored > 0:
+            rows.prompt_spans.append(PromptSpan(len(rows.slots), request.score_from - start, scored))
+            request.score_from += scored
+
+        request.planned = end
+        request.unseen += samples
+        request.steps_in_flight += 1
+        rows.requests.append(request)
+        rows.slots.append(slot)
+        rows.counts.append(count)
+        rows.samples.append(samples)
+        rows.budget -= count
+        rows.longest = max(rows.longest, end)
+        return True
+
+    def _preempt_youngest(self) -> Request:
+        request = next(reversed(self.running))
+        self._unseat(request)
+        request.promising = 0
+        request.preemptions += 1
+        self._preemptions += 1
+        self.waiting.prepend(request)
+        return request
+
+    def _unseat(self, request: Request) -> None:
+        """The one place where a slot and its pages are given back."""
+        slot, lease = self.running.pop(request)
+        self.cache.publish(lease, request.tokens, min(request.planned, len(request.tokens)))
+        self.cache.release(lease)
+        self._free_slots.append(slot)
+
+    def _report(self, request: Request) -> None:
+        self._outputs.append(request.report())
+        if request.finish is not None:
+            del self._requests[request.id]

@@ -1,0 +1,69 @@
+"""Each kernel set, beside its twin: the reference ops in float32, on the CPU."""
+
+import platform
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from headrace.ops import Ops, ReferenceOps
+from headrace.ops.cpu import CpuOps
+from headrace.ops.cpu.build import build
+
+CPU = torch.device("cpu")
+# Relative to the largest value: a few roundings in the least precise format that the kernels compute or store in.
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+OTHER_TARGETS = {"avx2": ["-march=haswell"], "portable": ["-march=x86-64"]}
+
+
+class Twins(NamedTuple):
+    ops: Ops
+    reference: Ops
+
+    def random(self, *shape, scale=1.0):
+        """Values that the kernels' weight format holds exactly."""
+        return (torch.randn(shape) * scale).to(self.ops.weight_dtype).float()
+
+    def put(self, tensor):
+        if tensor is None:
+            return None
+        return tensor.to(self.ops.device, self.ops.activation_dtype if tensor.is_floating_point() else None, copy=True)
+
+    def assert_close(self, actual, expected, dtype=None):
+        tolerance = TOLERANCES[dtype or self.ops.activation_dtype] * expected.abs().max().item()
+        torch.testing.assert_close(actual.float().cpu(), expected, rtol=0, atol=tolerance)
+
+
+def make_ops(kind, dtype):
+    if kind == "cpu":
+        return CpuOps(dtype)
+    if kind in OTHER_TARGETS:
+        if platform.machine() != "x86_64" or torch.backends.cpu.get_cpu_capability() == "DEFAULT":
+            pytest.skip("needs an x86 processor with AVX2")
+        return CpuOps(dtype, build(OTHER_TARGETS[kind]))
+    if kind == "interpreted" and torch.cuda.is_available():
+        pytest.skip("the kernels run on the GPU instead")
+    pytest.importorskip("triton")
+    from headrace.ops.cuda import CudaOps
+
+    return CudaOps(CPU if kind == "interpreted" else torch.device("cuda"), dtype)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        *(f"{kind}-{dtype}" for kind in ("cpu", *OTHER_TARGETS) for dtype in ("float32", "float16", "bfloat16")),
+        "interpreted-float32",
+        *(pytest.param(f"cuda-{dtype}", marks=pytest.mark.gpu) for dtype in ("float32", "float16", "bfloat16")),
+    ],
+)
+def twins(request):
+    kind, dtype = request.param.split("-")
+    ops = make_ops(kind, getattr(torch, dtype))
+    yield Twins(ops, ReferenceOps(CPU, torch.float32))
+    ops.close()
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)

@@ -1,0 +1,98 @@
+"""Rotating, storing and attending are tested together, since each kernel set lays out its cache in its own way."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from headrace.contract.cache import CacheSpec
+from headrace.ops import Batch, HeadNorm
+
+LONGEST = 704
+
+
+class Case(NamedTuple):
+    query_heads: int
+    kv_heads: int
+    head_size: int
+    window: int | None = None
+    page_size: int = 16
+    head_norm: bool = False
+
+
+CASES = [
+    Case(4, 1, 128, head_norm=True),
+    Case(6, 2, 24, window=37),
+    Case(1, 1, 6, window=200, page_size=48),
+    Case(19, 1, 80, head_norm=True),
+]
+# Each step is a list of (slot, tokens).
+STEPS = [[(0, 150), (2, 1), (1, 33)], [(1, 1), (0, 3), (2, 17)], [(0, 120), (1, 1)], [(0, 1)], [(2, 1), (0, 2), (1, 1)]]
+
+
+class Layer:
+    """One attention layer over a cache that starts out full of NaN, with its pages in random order."""
+
+    def __init__(self, ops, case, put, slots):
+        self.ops, self.put, self.case = ops, put, case
+        generator = torch.Generator().manual_seed(1)
+        width = -(-LONGEST // case.page_size)
+        table = 1 + torch.randperm(slots * width, generator=generator, dtype=torch.int32).view(slots, width)
+        spec = CacheSpec(case.kv_heads, case.head_size, case.window)
+        self.cache = ops.new_cache(spec, 1 + table.numel(), case.page_size, put(table))
+        self.cache.keys.fill_(torch.nan)
+        self.cache.values.fill_(torch.nan)
+        turns = torch.rand(LONGEST, case.head_size // 2, generator=generator) * 7
+        self.angles = torch.cat([turns.cos(), turns.sin()], 1).to(ops.device)
+        gains = (1 + torch.randn(2, case.head_size, generator=generator) / 4).bfloat16().float()
+        self.norm = HeadNorm(put(gains[0]), put(gains[1]), 0.01) if case.head_norm else None
+        self.lengths = [0] * slots
+
+    def step(self, rows, qkv):
+        slots = [slot for slot, count in rows for _ in range(count)]
+        positions = [self.lengths[slot] + offset for slot, count in rows for offset in range(count)]
+        starts = list(accumulate((count for _, count in rows), initial=0))
+        indices = (self.put(torch.tensor(values)) for values in (slots, positions, starts, [len(rows)]))
+        batch = Batch(*indices, widest=max(count for _, count in rows))
+        queries = self.ops.rotate_and_store(self.put(qkv), self.angles, self.norm, self.cache, batch)
+        output = self.ops.attend(queries, self.case.head_size**-0.5, self.cache, batch)
+        for slot, count in rows:
+            self.lengths[slot] += count
+            if self.case.window:  # as when the scheduler gives the pages away
+                self.cache.table[slot, : max(0, self.lengths[slot] - self.case.window + 1) // self.case.page_size] = 0
+        return output
+
+
+def compare(twins, case, steps, slots):
+    own = Layer(twins.ops, case, twins.put, slots)
+    twin = Layer(twins.reference, case, torch.clone, slots)
+    for rows in steps:
+        qkv = twins.random(sum(count for _, count in rows), (case.query_heads + 2 * case.kv_heads) * case.head_size)
+        twins.assert_close(own.step(rows, qkv), twin.step(rows, qkv), twins.ops.cache_dtype)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_attention_equals_its_twin_through_chunks_and_decoding(twins, case):
+    compare(twins, case, STEPS, slots=3)
+
+
+def test_attention_equals_its_twin_with_many_rows(twins):
+    prompts = [(slot, 1 + slot % 11) for slot in range(140)]
+    compare(twins, Case(2, 1, 16), [prompts, [(slot, 1) for slot in range(0, 140, 9)]], slots=140)
+
+
+@pytest.mark.parametrize("page_size", [1, 5])
+def test_attention_takes_any_page_size_that_the_kernels_allow(twins, page_size):
+    compare(twins, Case(2, 2, 16, 50, page_size * twins.ops.page_multiple), STEPS[:2], slots=3)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_cpu_attention_does_not_depend_on_where_a_prompt_is_cut(twins, case):
+    if twins.ops.name != "cpu":
+        pytest.skip("only the CPU kernels are batch-invariant")
+    qkv = twins.random(LONGEST, (case.query_heads + 2 * case.kv_heads) * case.head_size)
+    whole = Layer(twins.ops, case, twins.put, 1).step([(0, LONGEST)], qkv)
+    layer = Layer(twins.ops, case, twins.put, 1)
+    pieces = [layer.step([(0, len(piece))], piece) for piece in qkv.split([1, 126, 1, 1, 300, 7, 267, 1])]
+    assert torch.equal(torch.cat(pieces), whole)
