@@ -12,3 +12,12 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    from tests.support.tiny import save_tiny
+
+    folder = tmp_path_factory.mktemp("llama")
+    save_tiny(folder)
+    return folder

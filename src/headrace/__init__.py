@@ -1,0 +1,20 @@
+"""An LLM serving engine that speaks SGLang's APIs and installs with torch alone."""
+
+from typing import TYPE_CHECKING, Any
+
+from headrace.contract.errors import EngineError, RequestError, StartupError
+from headrace.contract.version import __version__
+
+if TYPE_CHECKING:
+    from headrace.launch.engine import Engine
+
+__all__ = ["Engine", "EngineError", "RequestError", "StartupError", "__version__"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use: the command line and the engine's own process have no need of it, and start sooner.
+    if name == "Engine":
+        from headrace.launch.engine import Engine
+
+        return Engine
+    raise AttributeError(f"module 'headrace' has no attribute {name!r}")

@@ -17,7 +17,7 @@ from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 from headrace.drafting import DRAFTERS
 from headrace.models import Checkpoint, declare_model, fill_randomly, load_weights
-from headrace.ops import select_ops
+from headrace.ops import Ops, select_ops
 from headrace.runner.memory import measure_memory, plan_capacity
 from headrace.runner.recordings import graph_shapes
 from headrace.runner.runner import ModelRunner
@@ -33,12 +33,11 @@ def build_runner(flags: Flags, folder: Path) -> ModelRunner:
         logger.warning("The config ties the head to the embedding, but the checkpoint's two differ. Keeping both.")
         config["tie_word_embeddings"] = False
 
-    device = _select_device(flags)
-    ops = select_ops(device, _select_dtype(flags, config), reference=flags.kernels == "reference")
+    ops = choose_ops(flags, config)
     model = declare_model(config, ops)
     make_drafter = DRAFTERS.get(flags.speculative_algorithm or "")
     drafts = flags.speculative_num_draft_tokens - 1 if make_drafter else 0
-    capacity = plan_capacity(flags, model, ops, drafts, measure_memory(device))
+    capacity = plan_capacity(flags, model, ops, drafts, measure_memory(ops.device))
 
     with _progress("Loading weights", model.weight_bytes) as advance:
         if checkpoint:
@@ -53,6 +52,10 @@ def build_runner(flags: Flags, folder: Path) -> ModelRunner:
         runner.warm_up(shapes)
         logger.info("Compiled kernels and captured %d graphs in %.1f s.", len(shapes), time.perf_counter() - started)
     return runner
+
+
+def choose_ops(flags: Flags, config: dict[str, Any]) -> Ops:
+    return select_ops(_select_device(flags), _select_dtype(flags, config), reference=flags.kernels == "reference")
 
 
 def _select_device(flags: Flags) -> torch.device:

@@ -17,9 +17,9 @@ MERGE_QUERIES = tl.constexpr(4)
 
 @triton.jit
 def _fold_keys(
-    state: tuple[tl.tensor, tl.tensor, tl.tensor],
-    tile: tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor],
-    cache: tuple[tl.tensor, tl.tensor, tl.tensor],
+    state: tl.tuple,
+    tile: tl.tuple,
+    cache: tl.tuple,
     start: tl.tensor,
     end: tl.tensor,
     scale: tl.tensor,
@@ -30,7 +30,7 @@ def _fold_keys(
     PAGE_SIZE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_HEAD: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+) -> tl.tuple:
     """Folds the keys from `start` to `end` into an online softmax. `scale` includes the change to base 2."""
     best, total, weighted = state
     queries, query_positions, first_key, key_end = tile
@@ -85,7 +85,7 @@ def _locate(
 
 
 @triton.jit
-def _start_softmax(BLOCK_QUERIES: tl.constexpr, BLOCK_HEAD: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _start_softmax(BLOCK_QUERIES: tl.constexpr, BLOCK_HEAD: tl.constexpr) -> tl.tuple:
     best = tl.full([BLOCK_QUERIES], LOWEST, tl.float32)
     return best, tl.zeros([BLOCK_QUERIES], tl.float32), tl.zeros([BLOCK_QUERIES, BLOCK_HEAD], tl.float32)
 

@@ -1,0 +1,3 @@
+from headrace.launch.cli import main
+
+main()

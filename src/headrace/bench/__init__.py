@@ -1,0 +1,1 @@
+"""`headrace bench`: standard workloads, run in this process or against any OpenAI-compatible server."""

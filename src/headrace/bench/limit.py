@@ -1,0 +1,89 @@
+"""How fast the hardware could run a workload: the least work that it takes, at ceilings measured on the spot."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from headrace.bench.workloads import Workload
+from headrace.models import LanguageModel
+from headrace.ops import Ops
+
+STREAMED_BYTES = 1 << 30  # far more than any cache holds
+TRIES = 5
+
+
+class Ceilings(NamedTuple):
+    hardware: str
+    bytes_per_second: float
+    flops_per_second: float
+
+
+def measure_ceilings(ops: Ops) -> Ceilings:
+    """Each is the better of what torch and our own kernels reach."""
+    on_cpu = ops.device.type == "cpu"
+    inputs, side = (512, 2048) if on_cpu else (8192, 8192)
+
+    def random(rows: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.randn(rows, inputs, dtype=dtype, device=ops.device)
+
+    weights = random(side, ops.activation_dtype)
+    square = ops.new_matrix(side, inputs)
+    ops.write_matrix(square, 0, weights)
+    x = random(side, ops.activation_dtype)
+    multiply = min(_fastest(ops, lambda: ops.linear(x, square)), _fastest(ops, lambda: x @ weights.T))
+
+    tall = ops.new_matrix(STREAMED_BYTES // inputs // ops.weight_dtype.itemsize, inputs)
+    for first in range(0, tall.outputs, side):
+        ops.write_matrix(tall, first, weights)
+    read = min(_fastest(ops, lambda: ops.linear(x[:1], tall)), _fastest(ops, tall.data.view(torch.float32).sum))
+    return Ceilings(_hardware(ops.device), STREAMED_BYTES / read, 2 * side * side * inputs / multiply)
+
+
+def least_seconds(workload: Workload, model: LanguageModel, ops: Ops, ceilings: Ceilings) -> float:
+    """One pass over all prompts, then one for each further token. A pass is bound by reading or by arithmetic.
+
+    Products and attention are bounded separately, and a shared prefix is read once for the whole batch.
+    """
+    config = model.config
+    head = config.vocab_size * config.hidden_size
+    weight_size = ops.weight_dtype.itemsize
+    body = model.weight_bytes // weight_size - head * (1 if config.tie_word_embeddings else 2)
+    key_bytes = 2 * config.num_hidden_layers * config.kv_heads * config.head_size * ops.cache_dtype.itemsize
+    pair_flops = 4 * config.num_hidden_layers * config.num_attention_heads * config.head_size
+
+    def bound(read: float, flops: float) -> float:
+        return max(read / ceilings.bytes_per_second, flops / ceilings.flops_per_second)
+
+    def one_pass(rows: list[tuple[int, int]]) -> float:
+        """Each row is the tokens that it has of its own, and how many of those are new."""
+        tokens = sum(new for _, new in rows)
+        keys = workload.shared + sum(own for own, _ in rows)
+        pairs = sum(new * (workload.shared + own - (new - 1) / 2) for own, new in rows)
+        products = bound((body + head) * weight_size, 2 * (tokens * body + len(rows) * head))
+        return products + bound(keys * key_bytes, pairs * pair_flops)
+
+    lengths = workload.lengths()
+    seconds = one_pass([(own, own) for own, _ in lengths])
+    for step in range(1, max(outputs for _, outputs in lengths)):
+        seconds += one_pass([(own + step, 1) for own, outputs in lengths if step < outputs])
+    return seconds
+
+
+def _fastest(ops: Ops, work: Callable[[], object]) -> float:
+    best = math.inf
+    for _ in range(TRIES):
+        start = time.perf_counter()
+        work()
+        if ops.device.type != "cpu":
+            torch.accelerator.synchronize(ops.device)
+        best = min(best, time.perf_counter() - start)
+    return best
+
+
+def _hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{torch.get_num_threads()} CPU threads, {torch.backends.cpu.get_cpu_capability()}" if device.type == "cpu" else device.type

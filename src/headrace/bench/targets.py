@@ -1,0 +1,100 @@
+"""What is measured: an engine in this process, or a server."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+import psutil
+
+from headrace.bench.workloads import Prompt
+from headrace.contract.errors import EngineError
+
+Trace = list[tuple[float, int]]
+"""For each event of one stream: the seconds since the start, and how many tokens had then arrived."""
+
+
+class Target(Protocol):
+    name: str
+    process: psutil.Process | None  # if it runs on this machine
+
+    def run(self, prompts: Sequence[Prompt], temperature: float) -> list[Trace]: ...
+
+
+class EngineTarget:
+    name = "in process"
+
+    def __init__(self, generate: Callable[..., Any]) -> None:
+        self.process: psutil.Process | None = psutil.Process()
+        self._generate = generate
+
+    def run(self, prompts: Sequence[Prompt], temperature: float) -> list[Trace]:
+        sampling = [
+            {"max_new_tokens": prompt.output_tokens, "temperature": temperature, "ignore_eos": True}
+            for prompt in prompts
+        ]
+        traces: list[Trace] = [[] for _ in prompts]
+        start = time.perf_counter()
+        for reply in self._generate(None, sampling, [prompt.token_ids for prompt in prompts], stream=True):
+            traces[reply["index"]].append((time.perf_counter() - start, reply["meta_info"]["completion_tokens"]))
+        return traces
+
+
+class ServerTarget:
+    def __init__(self, url: str, api_key: str | None) -> None:
+        self.name = url
+        self._base = url.rstrip("/").removesuffix("/v1") + "/v1"
+        key = api_key or os.environ.get("OPENAI_API_KEY")
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.process = _listener(url)
+
+    def run(self, prompts: Sequence[Prompt], temperature: float) -> list[Trace]:
+        try:
+            return asyncio.run(self._run(prompts, temperature))
+        except aiohttp.ClientError as error:
+            raise EngineError(f"{self.name} did not answer: {error}") from None
+
+    async def _run(self, prompts: Sequence[Prompt], temperature: float) -> list[Trace]:
+        options: dict[str, Any] = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout()}
+        async with aiohttp.ClientSession(headers=self._headers, **options) as session:
+            async with session.get(f"{self._base}/models", raise_for_status=True) as response:
+                model = (await response.json())["data"][0]["id"]
+            common = {"model": model, "temperature": temperature, "ignore_eos": True, "stream": True}
+            common["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+            start = time.perf_counter()
+            return await asyncio.gather(*(self._stream(session, common, prompt, start) for prompt in prompts))
+
+    async def _stream(self, session: aiohttp.ClientSession, common: dict[str, Any], prompt: Prompt, start: float) -> Trace:
+        body = {**common, "prompt": prompt.token_ids, "max_tokens": prompt.output_tokens}
+        trace: Trace = []
+        tokens = 0
+        async with session.post(f"{self._base}/completions", json=body) as response:
+            if response.status != 200:
+                raise EngineError(f"{self.name} answered {response.status}: {await response.text()}")
+            async for line in response.content:
+                if not line.startswith(b"data:") or b"{" not in line:
+                    continue
+                event = msgspec.json.decode(line.removeprefix(b"data:"))
+                if "error" in event:
+                    raise EngineError(f"{self.name} failed: {event['error']}")
+                # Where a server reports no running usage, an event with text counts as one token until the last.
+                has_text = any(choice.get("text") for choice in event["choices"])
+                tokens, before = (event.get("usage") or {}).get("completion_tokens", tokens + has_text), tokens
+                if tokens > before:
+                    trace.append((time.perf_counter() - start, tokens))
+        return trace
+
+
+def _listener(url: str) -> psutil.Process | None:
+    address = urlsplit(url)
+    if address.hostname in ("localhost", "127.0.0.1", "::1"):
+        with suppress(psutil.Error):
+            for connection in psutil.net_connections("tcp"):
+                if connection.status == "LISTEN" and connection.laddr[1:2] == (address.port,) and connection.pid:
+                    return psutil.Process(connection.pid)
+    return None

@@ -1,0 +1,195 @@
+"""The engine as a coroutine sees it. All of this runs on one event loop."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import Any, Literal
+
+import msgspec
+
+from headrace.contract.errors import EngineError, RequestError, StartupError
+from headrace.contract.flags import Flags
+from headrace.contract.messages import Abort, Call, Command, Event, Failed, Ready, Reply, Report
+from headrace.contract.version import __version__
+from headrace.frontend.completion import Completion
+from headrace.frontend.fields import SamplingFields
+from headrace.frontend.generation import Generation
+from headrace.frontend.request import GenerationRequest, Job, Validator
+from headrace.frontend.text import ModelText
+
+FLUSH_RETRY_SECONDS = 0.05
+
+
+class Frontend:
+    engine: Ready  # these two exist once `started` has returned
+    validator: Validator
+
+    def __init__(self, flags: Flags, text: ModelText, send: Callable[[Sequence[Command]], None]) -> None:
+        self.flags = flags
+        self.text = text
+        self.model_name = flags.served_model_name or flags.model_path
+        self.ready = False
+        self.failure: str | None = None
+        self.failed = asyncio.Event()
+        self._send = send
+        self._first_word = asyncio.Event()
+        self._active: dict[int, tuple[Completion, Generation]] = {}
+        self._calls: dict[int, asyncio.Future[Reply]] = {}
+        self._call_ids = count()
+        self._last_heard = time.monotonic()
+        self._watchdog: asyncio.TimerHandle | None = None
+
+    async def started(self) -> None:
+        await self._first_word.wait()
+        if self.failure is not None:
+            raise StartupError(self.failure)
+        if not self.flags.skip_server_warmup:
+            await self._probe()
+        self.ready = True
+
+    def deliver(self, event: Event) -> None:
+        """Takes a message from the engine."""
+        self._last_heard = time.monotonic()
+        match event:
+            case Report():
+                self._absorb(event)
+            case Ready():
+                self.engine = event
+                self.validator = Validator(self.flags, self.text, event)
+                self._first_word.set()
+            case Failed(message):
+                self.fail(message)
+
+    def fail(self, message: str) -> None:
+        """The engine is gone. Everyone who waits is told, and so is everyone who comes later."""
+        if self.failure is not None:
+            return
+        self.failure = message
+        for _, generation in self._active.values():
+            generation.fail(EngineError(message))
+        for call in self._calls.values():
+            if not call.done():
+                call.set_exception(EngineError(message))
+        self._active.clear()
+        self._first_word.set()
+        self.failed.set()
+
+    @contextmanager
+    def generate(self, jobs: Sequence[Job]) -> Iterator[Generation]:
+        """Leaving the block, for whatever reason, aborts what is unfinished and so frees its pages."""
+        if len(self._active) + len(jobs) > self.engine.max_running_requests + self.flags.max_queued_requests:
+            raise RequestError("The request queue is full.", 503)
+        tokenizer = self.text.tokenizer("text") if self.text.has_tokenizer else None
+        generation = Generation([Completion(index, job, tokenizer) for index, job in enumerate(jobs)])
+        self._ask([job.submit for job in jobs])
+        self._active.update((each.submit.id, (each, generation)) for each in generation.completions)
+        try:
+            yield generation
+        finally:
+            self._drop([job.submit.id for job in jobs])
+
+    def abort(self, rid_prefix: str) -> None:
+        """The requests end with what they have so far. An empty prefix matches all of them."""
+        self._send([Abort(key) for key, (each, _) in self._active.items() if each.rid.startswith(rid_prefix)])
+
+    async def flush_cache(self, timeout: float = 0.0) -> bool:
+        """Fails if requests are still running after `timeout` seconds."""
+        deadline = time.monotonic() + timeout
+        while not (await self._call("flush_cache")).ok:
+            if time.monotonic() >= deadline:
+                return False
+            await asyncio.sleep(FLUSH_RETRY_SECONDS)
+        return True
+
+    async def check_health(self) -> None:
+        """Raises unless the engine advances. A busy one is under the watchdog's eye, and an idle one is probed."""
+        if not self._active:
+            await self._probe()
+
+    def model_info(self) -> dict[str, Any]:
+        return {
+            "model_path": self.flags.model_path,
+            "tokenizer_path": self.flags.tokenizer_path or self.flags.model_path,
+            "served_model_name": self.model_name,
+            "is_generation": True,
+            "weight_version": self.flags.weight_version,
+            "preferred_sampling_params": None,
+            "model_type": self.text.config.get("model_type"),
+            "architectures": self.text.config.get("architectures"),
+            "has_image_understanding": False,
+            "has_audio_understanding": False,
+            "reasoning_parser": None,
+            "tool_call_parser": None,
+        }
+
+    async def server_info(self) -> dict[str, Any]:
+        load = (await self._call("load")).load
+        return {
+            **msgspec.structs.asdict(self.flags),
+            **msgspec.structs.asdict(self.engine),
+            **self.model_info(),
+            "api_key": self.flags.api_key and "<redacted>",
+            "tp_size": 1,
+            "dp_size": 1,
+            "status": "ready",
+            "version": __version__,
+            "max_total_num_tokens": self.engine.max_total_tokens,
+            "max_req_input_len": self.engine.context_length - 1,
+            "internal_states": [msgspec.structs.asdict(load)],
+        }
+
+    def _absorb(self, report: Report) -> None:
+        for output in report.outputs:
+            if (entry := self._active.get(output.id)) is None:
+                continue  # its client has left, or a stop string has ended it
+            completion, generation = entry
+            completion.absorb(output)
+            generation.notify(completion)
+            if output.finish is not None:
+                del self._active[output.id]
+            elif completion.finish is not None:
+                self._drop([output.id])
+        for reply in report.replies:
+            if (call := self._calls.get(reply.id)) and not call.done():
+                call.set_result(reply)
+
+    def _drop(self, keys: list[int]) -> None:
+        if aborts := [Abort(key) for key in keys if self._active.pop(key, None)]:
+            self._send(aborts)
+
+    async def _probe(self) -> None:
+        sampling = SamplingFields(max_new_tokens=1, temperature=0)
+        with self.generate(self.validator.jobs([GenerationRequest([0], sampling, "probe")])) as generation:
+            async for _ in generation.updates():
+                pass
+
+    async def _call(self, method: Literal["load", "flush_cache"]) -> Reply:
+        call_id = next(self._call_ids)
+        self._ask([Call(call_id, method)])
+        self._calls[call_id] = asyncio.get_running_loop().create_future()
+        try:
+            return await self._calls[call_id]
+        finally:
+            del self._calls[call_id]
+
+    def _ask(self, commands: Sequence[Command]) -> None:
+        """Sends commands that the engine must answer."""
+        if self.failure is not None:
+            raise EngineError(self.failure)
+        if not (self._active or self._calls):
+            self._last_heard = time.monotonic()  # it has had no reason to speak
+        self._send(commands)
+        if self._watchdog is None:
+            self._watchdog = asyncio.get_running_loop().call_later(self.flags.watchdog_timeout, self._watch)
+
+    def _watch(self) -> None:
+        self._watchdog = None
+        if not (self._active or self._calls):
+            return
+        timeout = self.flags.watchdog_timeout
+        if (remaining := self._last_heard + timeout - time.monotonic()) > 0:
+            self._watchdog = asyncio.get_running_loop().call_later(remaining, self._watch)
+        else:
+            self.fail(f"The engine hangs: no step has finished in {timeout:g} seconds (--watchdog-timeout).")

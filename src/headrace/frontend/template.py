@@ -1,0 +1,62 @@
+"""Renders chat messages with a checkpoint's Jinja template, in a sandbox, as transformers does."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from headrace.contract.errors import RequestError, StartupError
+
+RESERVED_VARIABLES = frozenset({"chat_template", "messages"})
+
+
+class GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's part for trainers. Here it is only its contents."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(
+            special_tokens,
+            raise_exception=_raise_exception,
+            strftime_now=lambda pattern: datetime.now().strftime(pattern),
+        )
+        try:
+            self._template = environment.from_string(source)
+        except TemplateError as error:
+            raise StartupError(f"The chat template is not valid Jinja: {error}") from None
+
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        if reserved := RESERVED_VARIABLES.intersection(variables):
+            raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.")
+        try:
+            defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+            return self._template.render(defaults | dict(variables), messages=messages)
+        except Exception as error:  # a template can raise whatever its expressions can
+            raise RequestError(f"The chat template refused these messages: {error}") from None

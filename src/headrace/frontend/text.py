@@ -1,0 +1,87 @@
+"""All that the front end takes from a checkpoint: the tokenizer, the chat template, EOS ids and sampling defaults."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from headrace.contract.checkpoint import read_config, read_json
+from headrace.contract.errors import RequestError, StartupError
+from headrace.contract.flags import Flags
+from headrace.frontend.chat import Message, normalize
+from headrace.frontend.fields import CommonSampling, parse
+from headrace.frontend.template import ChatTemplate
+from headrace.frontend.tokenizer import Tokenizer
+
+SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+DEFAULTED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+logger = logging.getLogger(__name__)
+
+
+class ModelText:
+    def __init__(self, flags: Flags, model_folder: Path, tokenizer_folder: Path) -> None:
+        self.config = read_config(model_folder, flags.json_model_override_args)
+        generation_config = read_json(model_folder / "generation_config.json")
+        tokenizer_config = read_json(tokenizer_folder / "tokenizer_config.json")
+        special_tokens = _special_tokens(read_json(tokenizer_folder / "special_tokens_map.json"))
+        special_tokens |= _special_tokens(tokenizer_config)
+
+        self._tokenizer = None if flags.skip_tokenizer_init else Tokenizer(tokenizer_folder, tokenizer_config)
+        source = _template_source(flags, tokenizer_folder, tokenizer_config)
+        self.template = ChatTemplate(source, special_tokens) if source else None
+        self.chat_defaults = _chat_defaults(generation_config) if flags.sampling_defaults == "model" else {}
+
+        declared = [self.config.get("eos_token_id"), generation_config.get("eos_token_id")]
+        if self._tokenizer and "eos_token" in special_tokens:
+            declared.append(self._tokenizer.token_id(special_tokens["eos_token"]))
+        listed = (token_id for entry in declared for token_id in (entry if isinstance(entry, list) else [entry]))
+        vocabulary = range(self.config.get("vocab_size") or 0)
+        self.eos_ids = frozenset(token_id for token_id in listed if token_id is not None and token_id in vocabulary)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer is not None
+
+    def tokenizer(self, needed_for: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError(f"{needed_for} needs the tokenizer, which --skip-tokenizer-init has left out.")
+        return self._tokenizer
+
+    def encode_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> list[int]:
+        tokenizer = self.tokenizer("messages")
+        if self.template is None:
+            raise RequestError("This model has no chat template. Use /v1/completions, or start with --chat-template.")
+        prompt = self.template.render(normalize(messages, self.template.source), variables)
+        return tokenizer.encode(prompt, add_special_tokens=False)  # the template has written them
+
+
+def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    tokens = {name: config[name] for name in SPECIAL_TOKENS if config.get(name)}
+    return {name: token["content"] if isinstance(token, dict) else token for name, token in tokens.items()}
+
+
+def _template_source(flags: Flags, folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:
+    path = Path(flags.chat_template).expanduser() if flags.chat_template else folder / "chat_template.jinja"
+    if flags.chat_template or path.is_file():
+        try:
+            return path.read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise StartupError(f"The chat template {path} cannot be read as a UTF-8 file: {error}") from None
+    source = tokenizer_config.get("chat_template")
+    if isinstance(source, list):
+        return next((entry["template"] for entry in source if entry["name"] == "default"), None)
+    return source
+
+
+def _chat_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {name: generation_config[name] for name in DEFAULTED if generation_config.get(name) is not None}
+    if defaults.get("top_k") == 0:  # transformers' spelling of no limit
+        defaults["top_k"] = -1
+    try:
+        parse(CommonSampling, defaults)
+    except RequestError as error:
+        raise StartupError(f"generation_config.json, {error}. --sampling-defaults openai ignores it.") from None
+    if defaults:
+        logger.info("Where a chat request is silent, generation_config.json decides: %s.", defaults)
+    return defaults

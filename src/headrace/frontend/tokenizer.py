@@ -1,0 +1,82 @@
+"""A checkpoint's tokenizer.json, without transformers. Tokens decode to bytes, which need no context."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from headrace.contract.errors import RequestError, StartupError
+
+SPACE = "\u2581"  # SentencePiece's
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level BPE spells each byte as a printable character: itself if it is one, or else the next unused from 256 on.
+PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+BYTE_OF = {chr(byte): byte for byte in PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(PRINTABLE)))
+}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+        """`config` is tokenizer_config.json."""
+        path = folder / "tokenizer.json"
+        if not path.is_file():
+            raise StartupError(
+                f"{folder} has no tokenizer.json. Name a folder that has with --tokenizer-path, or work in token ids "
+                "with --skip-tokenizer-init."
+            )
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        except Exception as error:  # tokenizers raises plain Exceptions
+            raise StartupError(f"{path} cannot be read: {error}") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+
+        decoder = repr(self._backend.decoder)
+        self._byte_level = "ByteLevel" in decoder
+        if not self._byte_level and SPACE not in decoder:
+            raise StartupError(f"{path} has the decoder {decoder}. Byte-level BPE and SentencePiece are supported.")
+        if not self._byte_level and config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast"):
+            self._follow_llama_settings(config)
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self._bytes: dict[int, bytes] = {}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)  # frees the GIL
+        except (TypeError, ValueError):
+            raise RequestError("The text is not valid Unicode: it holds a lone surrogate.") from None
+        return list(encoding.ids)
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return str(self._backend.decode(token_ids, skip_special_tokens))
+
+    def token_id(self, token: str) -> int | None:
+        token_id: int | None = self._backend.token_to_id(token)
+        return token_id
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Empty for an id that the model has but the tokenizer lacks."""
+        if (known := self._bytes.get(token_id)) is None:
+            known = self._bytes[token_id] = self._spell(self._backend.id_to_token(token_id) or "")
+        return known
+
+    def token_text(self, token_id: int) -> str:
+        return self.token_bytes(token_id).decode(errors="replace")
+
+    def _spell(self, token: str) -> bytes:
+        if self._byte_level:
+            spelled = all(character in BYTE_OF for character in token)  # an added token need not be
+            return bytes(BYTE_OF[character] for character in token) if spelled else token.encode()
+        if byte := BYTE_TOKEN.fullmatch(token):
+            return bytes.fromhex(byte[1])
+        return token.replace(SPACE, " ").encode()
+
+    def _follow_llama_settings(self, config: dict[str, Any]) -> None:
+        """For this class, transformers decides from the config where a leading space is added, whatever the file says."""
+        scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
+        self._backend.normalizer = None
+        self._backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(SPACE, scheme, split=False)

@@ -1,0 +1,1 @@
+"""Puts the parts together: `Engine`, the command line, and the engine's thread or process."""

@@ -1,0 +1,83 @@
+"""`headrace bench`"""
+
+import logging
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+import msgspec
+import torch
+
+from headrace.bench.limit import least_seconds, measure_ceilings
+from headrace.bench.measure import Result, measure
+from headrace.bench.options import BenchOptions
+from headrace.bench.report import report
+from headrace.bench.targets import EngineTarget, ServerTarget, Target
+from headrace.bench.workloads import HIGHEST_ID, WORKLOADS
+from headrace.contract.checkpoint import read_config
+from headrace.contract.errors import StartupError
+from headrace.contract.flags import Flags
+from headrace.launch.download import locate
+from headrace.launch.engine import Engine
+from headrace.launch.flags import option, resolve_flags
+from headrace.launch.logs import start_logging
+from headrace.models import declare_model
+from headrace.runner.build import choose_ops
+
+# With --url the server has its own flags. These still say how to reach it, and what to compute its limit for.
+CLIENT_FLAGS = frozenset({"model_path", "revision", "download_dir", "dtype", "device", "api_key", "log_level"})
+
+logger = logging.getLogger(__name__)
+
+
+def bench(options: BenchOptions, values: dict[str, Any]) -> None:
+    start_logging("info")
+    if options.urls and (unused := values.keys() - CLIENT_FLAGS):
+        raise StartupError(f"{option(min(unused))} has no effect with --url. Give it to the server.")
+    flags = resolve_flags(values) if "model_path" in values or not options.urls else None
+    config = _config(flags) if flags else {}
+    vocab_size = config.get("vocab_size", HIGHEST_ID)
+
+    if options.urls:
+        targets = [ServerTarget(url, values.get("api_key")) for url in options.urls]
+        results = _measure(options, targets, vocab_size, on_gpu=False)
+        is_local = all(target.process for target in targets)
+    else:
+        with Engine(**values | {"incremental_streaming_output": True}) as engine:
+            device = torch.device(engine.get_server_info()["device"])
+            results = _measure(options, [EngineTarget(engine.generate)], vocab_size, on_gpu=device.type != "cpu")
+            for result in results if device.type == "cuda" else ():
+                result.peak_device_bytes = torch.cuda.max_memory_reserved(device)
+        is_local = True
+
+    setting = {"model": flags and flags.model_path, "runs": options.runs}
+    if flags and is_local:  # the ceilings are this machine's
+        setting |= _add_limits(results, flags, config)
+    report(setting, results, options.json_path)
+
+
+def _config(flags: Flags) -> dict[str, Any]:
+    folder, _ = locate(msgspec.structs.replace(flags, load_format="dummy"))
+    return read_config(folder, flags.json_model_override_args)
+
+
+def _measure(options: BenchOptions, targets: Sequence[Target], vocab_size: int, on_gpu: bool) -> list[Result]:
+    results = []
+    for name in options.workloads or [name for name in WORKLOADS if name.startswith("G" if on_gpu else "C")]:
+        logger.info("%s: %s", name, WORKLOADS[name].about)
+        results += measure(name, targets, options.runs, vocab_size)
+    return results
+
+
+def _add_limits(results: list[Result], flags: Flags, config: dict[str, Any]) -> dict[str, Any]:
+    with closing(choose_ops(flags, config)) as ops:
+        ceilings = measure_ceilings(ops)
+        model = declare_model(config, ops)
+    for result in results:
+        result.limit_tokens_per_second = result.tokens / least_seconds(WORKLOADS[result.workload], model, ops, ceilings)
+        result.share_of_limit = result.tokens_per_second / result.limit_tokens_per_second
+    return {
+        "hardware": ceilings.hardware,
+        "read_gb_per_second": round(ceilings.bytes_per_second / 1e9, 1),
+        "gflop_per_second": round(ceilings.flops_per_second / 1e9),
+    }

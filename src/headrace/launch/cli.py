@@ -1,0 +1,57 @@
+"""The `headrace` command. Whatever is slow to import is imported only by the subcommand that needs it."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+from headrace.bench.options import BenchOptions, add_bench_options
+from headrace.contract.errors import EngineError, RequestError, StartupError
+from headrace.contract.version import __version__
+from headrace.launch.flags import add_flag_options, resolve_flags
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    values = vars(_parser().parse_args(arguments))
+    run = values.pop("run")
+    try:
+        if (model := values.pop("positional_model")) and values.setdefault("model_path", model) != model:
+            raise StartupError(f"The model is named twice, as {model} and as {values['model_path']}.")
+        run(values)
+    except (StartupError, EngineError, RequestError) as error:
+        sys.exit(f"headrace: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("headrace", description="An LLM serving engine that speaks SGLang's APIs.")
+    parser.add_argument("--version", action="version", version=f"headrace {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, run, about in (("serve", _serve, "serve a model over HTTP"), ("bench", _bench, "measure speed")):
+        command = commands.add_parser(name, help=about, description=about, usage=f"headrace {name} MODEL [options]")
+        command.set_defaults(run=run)
+        command.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model-path")
+        if run is _bench:
+            add_bench_options(command)
+        add_flag_options(command)
+    return parser
+
+
+def _serve(values: dict[str, Any]) -> None:
+    from headrace.launch.process import EngineProcess
+
+    flags = resolve_flags(values)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # uvicorn raises it again once it has drained
+    with closing(EngineProcess()) as process:
+        from headrace.launch.serve import serve
+
+        serve(flags, process)
+
+
+def _bench(values: dict[str, Any]) -> None:
+    from headrace.launch.bench import bench
+
+    bench(BenchOptions(**{name: values.pop(name) for name in BenchOptions._fields}), values)

@@ -1,0 +1,142 @@
+"""Reads flags from keywords or a command line. Each is honoured, warned about if it only tunes, or refused."""
+
+import argparse
+import difflib
+import json
+import logging
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from headrace.contract.errors import StartupError
+from headrace.contract.flags import Flags
+from headrace.launch.logs import start_logging
+
+ALIASES = {
+    "model": "model_path",
+    "cuda_graph_max_bs": "cuda_graph_max_bs_decode",
+    "disable_cuda_graph": "disable_decode_cuda_graph",
+    "tp": "tp_size",
+    "tensor_parallel_size": "tp_size",
+    "dp": "dp_size",
+    "data_parallel_size": "dp_size",
+    "ep": "ep_size",
+}
+# SGLang's flags that change only how fast it runs, each with its default.
+TUNING: dict[str, Any] = {
+    **dict.fromkeys(["attention_backend", "sampling_backend", "grammar_backend", "moe_runner_backend"]),
+    **dict.fromkeys(["schedule_conservativeness", "decode_log_interval", "speculative_draft_model_path"]),
+    **dict.fromkeys(["speculative_num_steps", "speculative_eagle_topk"]),
+    **dict.fromkeys(["enable_torch_compile", "enable_mixed_chunk"], False),
+}
+# Those that would change results or topology. Only the default is accepted.
+UNSUPPORTED: dict[str, Any] = {
+    **dict.fromkeys(["tp_size", "dp_size", "ep_size", "pp_size", "attn_dp_size", "nnodes"], 1),
+    **dict.fromkeys(["kv_cache_dtype", "tokenizer_mode", "model_impl"], "auto"),
+    **dict.fromkeys(["quantization", "lora_paths", "admin_api_key", "dist_init_addr", "allowed_origins", "config"]),
+    **dict.fromkeys(["tool_call_parser", "reasoning_parser", "default_chat_template_kwargs"]),
+    **dict.fromkeys(["preferred_sampling_params", "max_device_loras", "max_lora_rank", "lora_target_modules"]),
+    **dict.fromkeys(["is_embedding", "enable_multimodal", "enable_lora", "enable_dp_attention"], False),
+    **dict.fromkeys(["enable_priority_scheduling", "enable_hierarchical_cache", "enable_metrics"], False),
+    **dict.fromkeys(["enable_memory_saver", "enable_weights_cpu_backup", "log_requests"], False),
+    "enable_deterministic_inference": False,
+    "disaggregation_mode": "null",
+    "node_rank": 0,
+}
+UNBUILT_DRAFTERS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
+SUFFIXES = {"k": 1000, "K": 1000, "M": 1000**2, "Ki": 1024, "Mi": 1024**2}
+
+logger = logging.getLogger(__name__)
+
+
+def resolve_flags(given: Mapping[str, Any]) -> Flags:
+    """Also sets up logging, since that is a flag. None stands for a flag's default."""
+    values = {ALIASES.get(name, name): value for name, value in given.items() if value is not None}
+    ignored = [name for name in TUNING if values.pop(name, TUNING[name]) != TUNING[name]]
+    for name, default in UNSUPPORTED.items():
+        if str(value := values.pop(name, default)) != str(default):
+            shown = "" if value is True or name.endswith("key") else f" {value}"
+            raise StartupError(f"{option(name)}{shown} is not supported.")
+    if "model_path" not in values:
+        raise StartupError("Name a model: a folder, or an id on the Hugging Face Hub.")
+    flags = _convert(values)
+    start_logging(flags.log_level)
+    if ignored:
+        logger.warning("These flags tune SGLang, and have no effect here: %s.", ", ".join(map(option, ignored)))
+    _check_overrides(flags.json_model_override_args)
+    return msgspec.structs.replace(flags, speculative_algorithm=_drafter(flags.speculative_algorithm))
+
+
+def add_flag_options(parser: argparse.ArgumentParser) -> None:
+    """Options that are not given stay out of the namespace, so that `Flags` alone has the defaults."""
+
+    def add(name: str, is_switch: bool, **details: Any) -> None:
+        spellings = [option(name), *(option(alias) for alias, target in ALIASES.items() if target == name)]
+        action = "store_true" if is_switch else "store"
+        parser.add_argument(*spellings, dest=name, action=action, default=argparse.SUPPRESS, **details)
+
+    struct = inspect.type_info(Flags)
+    assert isinstance(struct, inspect.StructType)
+    for field in struct.fields:
+        assert isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema
+        kind, about = field.type.type, field.type.extra_json_schema["description"]
+        if isinstance(kind, inspect.BoolType):
+            add(field.name, True, help=about)
+        else:
+            about += "" if field.required or field.default is None else f" (default: {field.default})"
+            metavar = "|".join(map(str, kind.values)) if isinstance(kind, inspect.LiteralType) else "VALUE"
+            add(field.name, False, help=about, metavar=metavar)
+    for name, default in (TUNING | UNSUPPORTED).items():
+        add(name, default is False, help=argparse.SUPPRESS)
+
+
+def option(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _convert(values: dict[str, Any]) -> Flags:
+    converted = {}
+    kinds = {field.name: field.type for field in msgspec.structs.fields(Flags)}
+    for name, value in values.items():
+        if name not in kinds:
+            close = difflib.get_close_matches(name, kinds, n=1)
+            raise StartupError(f"There is no flag {name}." + (f" Did you mean {close[0]}?" if close else ""))
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        elif name.endswith(("_tokens", "_size", "_length")) and isinstance(value, str):
+            value = _token_count(value)
+        elif name == "json_model_override_args" and isinstance(value, dict):
+            value = json.dumps(value)
+        elif name == "log_level" and isinstance(value, str):
+            value = value.lower()
+        try:
+            converted[name] = msgspec.convert(value, kinds[name], strict=False)
+        except msgspec.ValidationError as error:
+            raise StartupError(f"{option(name)} cannot be {value!r}: {error}.") from None
+    return Flags(**converted)
+
+
+def _token_count(text: str) -> int | str:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kKM]|Ki|Mi)", text)
+    return round(float(match[1]) * SUFFIXES[match[2]]) if match else text
+
+
+def _check_overrides(text: str) -> None:
+    try:
+        msgspec.json.decode(text, type=dict)
+    except msgspec.DecodeError as error:
+        raise StartupError(f"--json-model-override-args must be a JSON object: {error}.") from None
+
+
+def _drafter(name: str | None) -> str | None:
+    name = name and name.upper()
+    if name in UNBUILT_DRAFTERS:
+        logger.warning("%s is not supported, so this runs without speculation. The text is the same.", name)
+        return None
+    if name not in (None, "NGRAM"):
+        raise StartupError(f"--speculative-algorithm {name} is unknown. NGRAM is supported.")
+    return name

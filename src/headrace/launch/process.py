@@ -1,0 +1,102 @@
+"""The engine in a process of its own, so that HTTP and text never hold its GIL.
+
+The two ends share a socket pair, and each message is MessagePack behind its length. The child ends when the socket
+closes, so it cannot outlive its parent.
+"""
+
+import asyncio
+import gc
+import importlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, BinaryIO
+
+from msgspec import msgpack
+
+from headrace.contract.messages import Command, Event, Failed
+from headrace.launch.logs import start_logging
+from headrace.launch.worker import Inbox, Start, run_engine
+
+HEADER_BYTES = 8
+
+
+def _frame(message: Any) -> bytes:
+    payload = msgpack.encode(message)
+    return len(payload).to_bytes(HEADER_BYTES) + payload
+
+
+class EngineProcess:
+    """The parent's end. The child starts importing torch at once, while the parent gets on with its own start."""
+
+    _writer: asyncio.StreamWriter
+
+    def __init__(self) -> None:
+        self._socket, childs_end = socket.socketpair()
+        with childs_end:
+            command = [sys.executable, "-m", __name__, str(childs_end.fileno())]
+            self._child = subprocess.Popen(command, pass_fds=[childs_end.fileno()], stdin=subprocess.DEVNULL)
+
+    async def run(self, start: Start, deliver: Callable[[Event], None]) -> None:
+        reader, self._writer = await asyncio.open_connection(sock=self._socket)
+        self._writer.write(_frame(start))
+        decoder = msgpack.Decoder(Event)
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while True:
+                size = int.from_bytes(await reader.readexactly(HEADER_BYTES))
+                deliver(decoder.decode(await reader.readexactly(size)))
+        status = await asyncio.to_thread(self._child.wait)
+        cause = "was killed, perhaps for want of memory" if status == -signal.SIGKILL else f"ended with status {status}"
+        deliver(Failed(f"The engine's process {cause}."))
+
+    def send(self, commands: Sequence[Command]) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(_frame(commands))
+
+    def close(self) -> None:
+        self._child.kill()  # it has nothing to save
+        self._child.wait()
+        self._socket.close()
+
+
+def _read_frame(stream: BinaryIO) -> bytes:
+    with suppress(ConnectionError):
+        size = int.from_bytes(stream.read(HEADER_BYTES))
+        if size and len(payload := stream.read(size)) == size:
+            return payload
+    os._exit(0)  # even if the engine's thread hangs
+
+
+def _listen(connection: socket.socket, start: Future[Start], inbox: Inbox) -> None:
+    stream = connection.makefile("rb")
+    start.set_result(msgpack.decode(_read_frame(stream), type=Start))
+    decoder = msgpack.Decoder(list[Command])
+    while True:
+        inbox.put(decoder.decode(_read_frame(stream)))
+
+
+def _run_child(connection: socket.socket) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # they reach the whole group, and the parent must drain first
+        signal.signal(number, signal.SIG_IGN)
+    start: Future[Start] = Future()
+    inbox: Inbox = SimpleQueue()
+    threading.Thread(target=_listen, args=(connection, start, inbox), daemon=True).start()
+    # What imports create lives for ever, so no collection need look at it: not now, and not between steps.
+    gc.disable()
+    importlib.import_module("headrace.runner")
+    gc.freeze()
+    gc.enable()
+    start_logging(start.result().flags.log_level)
+    run_engine(start.result(), inbox, lambda event: connection.sendall(_frame(event)))
+
+
+if __name__ == "__main__":
+    _run_child(socket.socket(fileno=int(sys.argv[1])))
+    os._exit(1)  # the engine only ever returns by failing

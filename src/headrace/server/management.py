@@ -1,0 +1,145 @@
+"""The routes that generate nothing: health, information, the cache, aborts and the tokenizer."""
+
+import time
+from functools import partial
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
+from pydantic import Field
+
+from headrace.contract.errors import RequestError
+from headrace.frontend import Frontend
+from headrace.frontend.chat import Message
+from headrace.frontend.fields import Fields, parse
+from headrace.server.wire import frontend_of, json_response, read_body
+
+router = APIRouter()
+
+
+class FlushQuery(Fields):
+    timeout: Annotated[float, Field(ge=0)] = 0.0
+
+
+class AbortBody(Fields):
+    rid: str = ""
+    abort_all: bool = False
+
+
+class TokenizeBody(Fields):
+    unsupported = frozenset({"tools"})
+
+    prompt: str | list[str] | None = None
+    messages: list[Message] | None = None
+    add_special_tokens: bool = True
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+
+class DetokenizeBody(Fields):
+    tokens: list[int] | list[list[int]]
+    skip_special_tokens: bool = True
+
+
+@router.get("/health")
+@router.get("/health_generate")
+async def health(request: Request) -> Response:
+    await frontend_of(request).check_health()
+    return Response()
+
+
+@router.get("/ready")
+async def ready() -> Response:
+    return Response()  # until it is, the guard answers
+
+
+@router.get("/model_info")
+@router.get("/get_model_info")
+async def model_info(request: Request) -> Response:
+    return json_response(frontend_of(request).model_info())
+
+
+@router.get("/server_info")
+@router.get("/get_server_info")
+async def server_info(request: Request) -> Response:
+    return json_response(await frontend_of(request).server_info())
+
+
+@router.get("/v1/models")
+async def list_models(request: Request) -> Response:
+    return json_response({"object": "list", "data": [_model_card(frontend_of(request))]})
+
+
+@router.get("/v1/models/{name:path}")
+async def get_model(request: Request, name: str) -> Response:
+    frontend = frontend_of(request)
+    if name != frontend.model_name:
+        raise RequestError(f"There is no model {name}. This server has {frontend.model_name}.", 404)
+    return json_response(_model_card(frontend))
+
+
+@router.get("/flush_cache")
+@router.post("/flush_cache")
+async def flush_cache(request: Request) -> Response:
+    if not await frontend_of(request).flush_cache(parse(FlushQuery, dict(request.query_params)).timeout):
+        raise RequestError("The cache was not flushed, because requests are running. Pass ?timeout= to wait for them.")
+    return PlainTextResponse("Cache flushed.\n")
+
+
+@router.post("/abort_request")
+async def abort_request(request: Request) -> Response:
+    body = await read_body(request, partial(parse, AbortBody))
+    if body.abort_all or body.rid:
+        frontend_of(request).abort("" if body.abort_all else body.rid)
+    return Response()
+
+
+@router.post("/tokenize")
+@router.post("/v1/tokenize")
+async def tokenize(request: Request) -> Response:
+    return json_response(await read_body(request, partial(_tokenize, frontend_of(request))))
+
+
+@router.post("/detokenize")
+@router.post("/v1/detokenize")
+async def detokenize(request: Request) -> Response:
+    return json_response(await read_body(request, partial(_detokenize, frontend_of(request))))
+
+
+def _model_card(frontend: Frontend) -> dict[str, Any]:
+    return {
+        "id": frontend.model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "headrace",
+        "root": frontend.flags.model_path,
+        "parent": None,
+        "max_model_len": frontend.engine.context_length,
+    }
+
+
+def _tokenize(frontend: Frontend, raw: Any) -> dict[str, Any]:
+    body = parse(TokenizeBody, raw)
+    encode = partial(frontend.text.tokenizer("/tokenize").encode, add_special_tokens=body.add_special_tokens)
+    limit = {"max_model_len": frontend.engine.context_length}
+    match body.prompt, body.messages:
+        case list(prompts), None:
+            batch = [encode(prompt) for prompt in prompts]
+            return {"tokens": batch, "count": [len(tokens) for tokens in batch], **limit}
+        case str(prompt), None:
+            tokens = encode(prompt)
+        case None, list(messages):
+            tokens = frontend.text.encode_chat(messages, body.chat_template_kwargs)
+        case _:
+            raise RequestError("Give either prompt or messages, and not both.")
+    return {"tokens": tokens, "count": len(tokens), **limit}
+
+
+def _detokenize(frontend: Frontend, raw: Any) -> dict[str, Any]:
+    body = parse(DetokenizeBody, raw)
+
+    def decode(tokens: Any) -> str:
+        frontend.validator.check_token_ids("tokens", tokens)
+        return frontend.text.tokenizer("/detokenize").decode(tokens, body.skip_special_tokens)
+
+    is_batch = bool(body.tokens) and isinstance(body.tokens[0], list)
+    return {"text": [decode(tokens) for tokens in body.tokens] if is_batch else decode(body.tokens)}

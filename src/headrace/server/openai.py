@@ -1,0 +1,133 @@
+"""What OpenAI's two completion routes have in common."""
+
+import json
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from headrace.contract.errors import RequestError
+from headrace.frontend import Frontend
+from headrace.frontend.completion import Completion
+from headrace.frontend.fields import CommonSampling, Count, Fields, SamplingFields, Seed, parse
+from headrace.frontend.request import GenerationRequest, Logprobs
+
+MAX_CHOICES = 128
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class NamedSchema(Fields):
+    json_schema: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def source(self) -> str:
+        if self.type != "json_schema":
+            return '{"type": "object"}' if self.type == "json_object" else ""
+        if self.json_schema is None:
+            raise RequestError("response_format.json_schema is missing.")
+        return json.dumps(self.json_schema.json_schema)
+
+
+class OpenAIBody(CommonSampling):
+    unsupported = frozenset({
+        "lora_path", "stop_regex", "priority", "session_params", "custom_logit_processor", "custom_params",
+        "return_hidden_states", "return_routed_experts", "return_original_logprob", "structural_tag",
+    })  # fmt: skip
+
+    model: str | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    seed: Seed | None = None
+    min_tokens: Count = 0
+    response_format: ResponseFormat | None = None
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    rid: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    cache_salt: str = ""
+    extra_key: str = ""
+    return_token_ids: bool = False
+
+    def sampling(self, max_tokens: int | None, defaults: Mapping[str, Any]) -> SamplingFields:
+        """What the body says comes first, then `defaults`, then the fields' own."""
+        if max_tokens is not None and self.min_tokens > max_tokens:
+            raise RequestError(f"min_tokens is {self.min_tokens}, but only {max_tokens} may be generated.")
+        fields = {name: getattr(self, name) for name in self.model_fields_set.intersection(CommonSampling.model_fields)}
+        if self.response_format and (schema := self.response_format.source()):
+            if self.json_schema:
+                raise RequestError("Only one of response_format and json_schema may be set.")
+            fields["json_schema"] = schema
+        lengths = {"max_new_tokens": max_tokens, "min_new_tokens": self.min_tokens}
+        return parse(SamplingFields, {**defaults, **fields, **lengths, "sampling_seed": self.seed})
+
+    def request(
+        self, prompt: str | list[int], field: str, sampling: SamplingFields, logprobs: Logprobs | None, suffix: str = ""
+    ) -> GenerationRequest:
+        partition = (self.cache_salt, self.extra_key)
+        return GenerationRequest(prompt, sampling, field, self.stream, logprobs, partition, self.rid + suffix)
+
+
+class OpenAIReplies(ABC):
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, body: OpenAIBody, frontend: Frontend) -> None:
+        self._options = body.stream_options
+        self._samples = body.n
+        self._metadata = {"weight_version": frontend.flags.weight_version}
+        self._envelope = {"id": body.rid, "created": int(time.time()), "model": body.model or frontend.model_name}
+        self._begun: dict[int, Completion] = {}
+
+    @abstractmethod
+    def whole_choice(self, completion: Completion) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def chunk_choices(self, completion: Completion, first: bool) -> list[dict[str, Any]]: ...
+
+    def whole(self, completions: list[Completion]) -> dict[str, Any]:
+        choices = [_choice(each, self.whole_choice(each), last=True) for each in completions]
+        contents = {"choices": choices, "usage": self._usage(completions), "metadata": self._metadata}
+        return {**self._envelope, "object": self.whole_object, **contents}
+
+    def events(self, completion: Completion) -> Iterable[Any]:
+        choices = self.chunk_choices(completion, first=completion.index not in self._begun)
+        self._begun[completion.index] = completion
+        usage = self._usage(self._begun.values()) if self._options.continuous_usage_stats else None
+        return [self._chunk([_choice(completion, choice, choice is choices[-1])], usage) for choice in choices]
+
+    def last_events(self, completions: list[Completion]) -> Iterable[Any]:
+        return [self._chunk([], self._usage(completions))] if self._options.include_usage else []
+
+    def _chunk(self, choices: list[dict[str, Any]], usage: dict[str, Any] | None) -> dict[str, Any]:
+        return {**self._envelope, "object": self.chunk_object, "choices": choices, "usage": usage}
+
+    def _usage(self, completions: Iterable[Completion]) -> dict[str, Any]:
+        """A prompt counts once, however many samples it has."""
+        prompts: dict[int, Completion] = {}
+        completion_tokens = 0
+        for each in completions:
+            prompts.setdefault(each.index // self._samples, each)
+            completion_tokens += len(each.token_ids)
+        prompt_tokens = sum(len(each.submit.prompt) for each in prompts.values())
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in prompts.values())},
+            "reasoning_tokens": 0,
+        }
+
+
+def _choice(completion: Completion, contents: dict[str, Any], last: bool) -> dict[str, Any]:
+    finish = completion.finish if last else None
+    ending = {"finish_reason": finish and finish.reason, "matched_stop": completion.matched if finish else None}
+    return {"index": completion.index, "logprobs": None, **ending, **contents}

@@ -1,0 +1,82 @@
+"""Runs a call's jobs and answers it, whole or as server-sent events, for as long as the client is there."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Any, Protocol
+
+import msgspec
+from fastapi import Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from headrace.contract.errors import EngineError, RequestError
+from headrace.frontend import Frontend
+from headrace.frontend.completion import Completion
+from headrace.frontend.generation import Generation
+from headrace.frontend.request import Job
+from headrace.server.wire import describe_error, json_response
+
+STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+DONE = b"data: [DONE]\n\n"
+
+
+class Replies(Protocol):
+    """How one protocol words its answers."""
+
+    def whole(self, completions: list[Completion]) -> Any: ...
+
+    def events(self, completion: Completion) -> Iterable[Any]:
+        """For a completion that has changed."""
+
+    def last_events(self, completions: list[Completion]) -> Iterable[Any]: ...
+
+
+class GenerationResponse(Response):
+    def __init__(self, frontend: Frontend, jobs: Sequence[Job], replies: Replies) -> None:
+        super().__init__()
+        self._frontend = frontend
+        self._jobs = jobs
+        self._replies = replies
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._frontend.generate(self._jobs) as generation:
+            watcher = asyncio.create_task(_watch_client(receive, generation))
+            try:
+                if self._jobs[0].request.stream:
+                    await self._stream(generation, send)
+                else:
+                    async for _ in generation.updates():
+                        pass
+                    await json_response(self._replies.whole(generation.completions))(scope, receive, send)
+            finally:
+                watcher.cancel()
+
+    async def _stream(self, generation: Generation, send: Send) -> None:
+        chunks = self._chunks(generation)
+        chunk = await anext(chunks)  # before the headers, so that a grammar that will not compile is still a 400
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        try:
+            while True:
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                chunk = await anext(chunks)
+        except StopAsyncIteration:
+            ending = _encode(self._replies.last_events(generation.completions))
+        except (RequestError, EngineError) as error:
+            ending = _encode([{"error": describe_error(error)}])
+        except ClientDisconnect:
+            return
+        await send({"type": "http.response.body", "body": ending + DONE})
+
+    async def _chunks(self, generation: Generation) -> AsyncIterator[bytes]:
+        async for changed in generation.updates():
+            yield _encode(event for completion in changed for event in self._replies.events(completion))
+
+
+def _encode(events: Iterable[Any]) -> bytes:
+    return b"".join(b"data: %b\n\n" % msgspec.json.encode(event) for event in events)
+
+
+async def _watch_client(receive: Receive, generation: Generation) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    generation.fail(ClientDisconnect())

@@ -1,0 +1,57 @@
+"""JSON bodies in, and JSON replies and errors out."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+from fastapi import Request, Response
+from pydantic_core import from_json
+
+from headrace.contract.errors import RequestError
+from headrace.frontend import Frontend
+
+MAX_BODY_BYTES = 256 << 20
+INLINE_BODY_BYTES = 32 << 10  # a larger body is parsed and tokenised on another thread, so that streams flow on
+ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 503: "ServiceUnavailableError"}
+
+Prepared = TypeVar("Prepared")
+
+
+def frontend_of(request: Request) -> Frontend:
+    frontend: Frontend = request.app.state.frontend
+    return frontend
+
+
+async def read_body(request: Request, prepare: Callable[[Any], Prepared]) -> Prepared:
+    """Hands the body's JSON to `prepare`. The content type is not looked at, since `curl -d` gets it wrong."""
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise RequestError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", 413)
+
+    def work() -> Prepared:
+        try:
+            raw = from_json(body.removeprefix(b"\xef\xbb\xbf") or b"{}")  # NaN passes, to be refused by its field
+        except ValueError as error:
+            raise RequestError(f"The body is not valid JSON in UTF-8: {error}") from None
+        return prepare(raw)
+
+    return work() if len(body) <= INLINE_BODY_BYTES else await asyncio.to_thread(work)
+
+
+def json_response(content: Any, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(content), status, media_type="application/json")
+
+
+def describe_error(error: Exception) -> dict[str, Any]:
+    status = error.status if isinstance(error, RequestError) else 503
+    return {"message": str(error), "type": ERROR_TYPES.get(status, "RequestError"), "param": None, "code": status}
+
+
+def error_response(path: str, error: Exception) -> Response:
+    """OpenAI's clients read the nested object. Under /v1, SGLang's read the same keys at the top."""
+    details = describe_error(error)
+    flat = {"object": "error", **details} if path.startswith("/v1/") else {}
+    return json_response({**flat, "error": details}, details["code"])

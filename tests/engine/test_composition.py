@@ -1,0 +1,104 @@
+"""The project's oracle: under any mix of features, a request gets what it would get alone."""
+
+import re
+from itertools import combinations
+
+import pytest
+
+from tests.support.engines import DEVICES, load_of, open_engine
+from tests.support.tiny import random_ids, save_tiny
+
+REGEX = r"((one|two) ){12,40}[0-9]{3}"
+SHARED = random_ids(48, seed=99)
+PROMPTS = [SHARED + random_ids(3 + 5 * index, seed=index) * 2 for index in range(10)]
+# Biased towards a few tokens, the model repeats itself, and so some drafts are right and some wrong.
+FEW_TOKENS = {"logit_bias": {97: 6.0, 98: 5.0}}
+SAMPLING = [
+    {"temperature": 0, "regex": REGEX},
+    {"temperature": 0.8, "regex": REGEX, "top_p": 0.95},
+    {"temperature": 0, **FEW_TOKENS, "frequency_penalty": 0.05, "repetition_penalty": 1.05},
+    {"temperature": 1.0, **FEW_TOKENS, "top_k": 5, "min_new_tokens": 20, "stop_token_ids": [98]},
+    {"temperature": 0.7, **FEW_TOKENS, "min_p": 0.02, "stop": "bbab"},
+]
+REQUESTS = [{"max_new_tokens": 70, "sampling_seed": index, **SAMPLING[index % 5]} for index in range(len(PROMPTS))]
+SCORING = {"return_logprob": True, "top_logprobs_num": 2, "logprob_start_len": [-1, 40] * 5}
+
+PLAIN = {"disable_radix_cache": True, "disable_overlap_schedule": True, "disable_cuda_graph": True}
+FEATURES = {
+    "drafts": {"speculative_algorithm": "NGRAM"},
+    "chunks": {"chunked_prefill_size": 23},
+    "cache": {"disable_radix_cache": False},
+    "preemption": {"max_total_tokens": 256},
+    "overlap": {"disable_overlap_schedule": False, "disable_cuda_graph": False},
+    "lpm": {"schedule_policy": "lpm", "max_running_requests": 3},
+}
+MODELS = {
+    "window": ("mistral", {"sliding_window": 100}),
+    "mixed-windows": ("qwen2", {"use_sliding_window": True, "sliding_window": 100, "max_window_layers": 1}),
+}
+
+
+@pytest.fixture(autouse=True)
+def results_arrive_late(monkeypatch):
+    """On a CPU a result is ready at once, and the loop would never run ahead of it as it does on a GPU."""
+    monkeypatch.setattr("headrace.runner.result.Pending.ready", lambda self: False)
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def folder(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp(request.param)
+    model_type, config = MODELS[request.param]
+    save_tiny(path, model_type, **config)
+    return path
+
+
+@pytest.fixture(scope="module")
+def alone(folder, device):
+    with open_engine(folder, device=device, **PLAIN) as engine:
+        return [
+            engine.generate(input_ids=prompt, sampling_params=sampling, **SCORING | {"logprob_start_len": start})
+            for prompt, sampling, start in zip(PROMPTS, REQUESTS, SCORING["logprob_start_len"], strict=True)
+        ]
+
+
+def run_together(folder, device, features):
+    flags = {name: value for feature in features for name, value in FEATURES[feature].items()}
+    with open_engine(folder, device=device, **PLAIN | flags) as engine:
+        return engine.generate(input_ids=PROMPTS, sampling_params=REQUESTS, **SCORING), load_of(engine)
+
+
+def logprobs(reply):
+    meta = reply["meta_info"]
+    top = [entry for row in meta["input_top_logprobs"][1:] + meta["output_top_logprobs"] for entry in row]
+    return [entry[0] for entry in meta["input_token_logprobs"][1:] + meta["output_token_logprobs"] + top]
+
+
+def assert_same(together, alone, device):
+    for actual, expected in zip(together, alone, strict=True):
+        assert actual["output_ids"] == expected["output_ids"]
+        assert actual["text"] == expected["text"]
+        assert actual["meta_info"]["finish_reason"] == expected["meta_info"]["finish_reason"]
+        # Bit for bit on a CPU. A GPU picks its kernels by the batch's shape.
+        assert logprobs(actual) == pytest.approx(logprobs(expected), rel=0, abs=0 if device == "cpu" else 1e-4)
+
+
+def test_drafts_grammars_windows_chunks_cache_hits_preemption_and_overlap_work_together(folder, device, alone):
+    together, load = run_together(folder, device, ["drafts", "chunks", "cache", "preemption", "overlap"])
+
+    assert_same(together, alone, device)
+    assert 0 < load["accepted_drafts"] < load["drafted_tokens"]
+    assert load["preemptions"] == sum(reply["meta_info"]["num_retractions"] for reply in together) > 0
+    assert any(reply["meta_info"]["cached_tokens"] for reply in together)
+    finished = [reply for reply in together[0::5] + together[1::5] if reply["meta_info"]["finish_reason"]["type"] == "stop"]
+    assert finished and all(re.fullmatch(REGEX, reply["text"]) for reply in finished)
+
+
+@pytest.mark.parametrize("pair", list(combinations(FEATURES, 2)), ids="+".join)
+def test_any_two_features_leave_the_answers_unchanged(folder, device, alone, pair):
+    together, _ = run_together(folder, device, pair)
+    assert_same(together, alone, device)

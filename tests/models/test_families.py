@@ -1,0 +1,109 @@
+"""Each family against transformers, through chunked prefill and cached decoding."""
+
+import copy
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+from headrace import StartupError
+from tests.support.engines import DEVICES, full_logprobs, open_engine
+from tests.support.tiny import VOCAB, edit_json, random_ids, reference_logprobs, save_tiny
+
+VARIANTS = {
+    "llama": ("llama", {}),
+    "llama-2": ("llama", {"num_key_value_heads": 6, "rms_norm_eps": 1e-2}),
+    "llama-tied-biased": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+    "mistral": ("mistral", {"sliding_window": None, "head_dim": 20}),
+    "mistral-window": ("mistral", {"sliding_window": 27}),
+    "qwen2": ("qwen2", {"num_key_value_heads": 1}),
+    "qwen2-mixed-windows": ("qwen2", {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 40, "tie_word_embeddings": True}),
+}
+TRAINED = {"original_max_position_embeddings": 64}
+SCALINGS = {
+    "default": {"rope_type": "default"},
+    "linear": {"rope_type": "linear", "factor": 3.0},
+    "llama3": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED},
+    "yarn": {"rope_type": "yarn", "factor": 16.0, **TRAINED},
+    "yarn-mscale": {"rope_type": "yarn", "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 0.7, "beta_fast": 4, **TRAINED},
+    "yarn-untruncated": {"rope_type": "yarn", "factor": 16.0, "attention_factor": 1.1, "truncate": False, **TRAINED},
+}
+
+
+def assert_equals_transformers(folder, model, prompt_length=90, **flags):
+    with open_engine(folder, chunked_prefill_size=37, **flags) as engine:
+        tokens, actual = full_logprobs(engine, random_ids(prompt_length), 30, VOCAB)
+    torch.testing.assert_close(actual, reference_logprobs(model, tokens[:-1]), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_float32_logprobs_are_within_a_thousandth_of_transformers(tmp_path, variant, device, kernels):
+    model_type, config = VARIANTS[variant]
+    assert_equals_transformers(tmp_path, save_tiny(tmp_path, model_type, **config), device=device, kernels=kernels)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("variant", ["llama", "mistral-window", "qwen2", "qwen3"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_error_in_16_bits_is_at_most_one_and_a_half_times_that_of_transformers(tmp_path, dtype, variant, device):
+    model_type, config = VARIANTS[variant]
+    model = save_tiny(tmp_path, model_type, **config)
+    with open_engine(tmp_path, dtype=dtype, device=device, chunked_prefill_size=37) as engine:
+        tokens, actual = full_logprobs(engine, random_ids(90), 60, VOCAB)
+    exact = reference_logprobs(model, tokens[:-1])
+    theirs = reference_logprobs(type(model).from_pretrained(tmp_path, dtype=dtype).to(device), tokens[:-1])
+    assert (actual - exact).norm() <= 1.5 * (theirs - exact).norm()
+
+
+@pytest.mark.parametrize("layout", ["rope_parameters", "rope_scaling", "rope_scaling with type", "by layer type"])
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_rope_scaling_equals_transformers_in_every_config_layout(tmp_path, scaling, layout):
+    parameters = SCALINGS[scaling] | {"rope_theta": 300.0}
+    model = save_tiny(tmp_path, rope_parameters=copy.deepcopy(parameters))
+    if layout == "by layer type":
+        edit_json(tmp_path / "config.json", rope_parameters={"full_attention": parameters})
+    elif layout != "rope_parameters":
+        old = dict(SCALINGS[scaling])
+        if layout.endswith("type"):
+            old["type"] = old.pop("rope_type")
+        edit_json(tmp_path / "config.json", remove=["rope_parameters"], rope_theta=300.0, rope_scaling=old)
+    assert_equals_transformers(tmp_path, model, prompt_length=200)
+
+
+def test_overriding_the_scaling_keeps_the_base_and_lengthens_the_context(tmp_path):
+    model = save_tiny(tmp_path, max_position_embeddings=64, rope_parameters=SCALINGS["yarn"] | {"rope_theta": 300.0})
+    edit_json(tmp_path / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 300.0})
+    assert_equals_transformers(tmp_path, model, 200, json_model_override_args={"rope_scaling": SCALINGS["yarn"]})
+
+
+def test_dynamic_scaling_equals_transformers_generating_past_the_trained_length(tmp_path):
+    parameters = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 300.0}
+    model = save_tiny(tmp_path, max_position_embeddings=64, rope_parameters=parameters)
+    with open_engine(tmp_path, chunked_prefill_size=37) as engine:
+        tokens, actual = full_logprobs(engine, random_ids(50), 150, VOCAB)
+    cache = DynamicCache()
+    with torch.no_grad():
+        feeds = [tokens[:50], *([token] for token in tokens[50:-1])]
+        logits = torch.cat([model(torch.tensor([feed]), past_key_values=cache).logits[0] for feed in feeds])
+    torch.testing.assert_close(actual, logits.log_softmax(-1), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"rope_parameters": {"rope_type": "longrope", "factor": 2}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2, "mrope_section": [1]}}, "mrope_section"),
+        ({"rope_parameters": {"rope_type": "linear"}}, "factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"num_key_value_heads": 4}, "4 KV heads"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+    ],
+)
+def test_a_setting_that_would_change_the_numbers_is_refused_by_name(tiny_llama, change, named):
+    with pytest.raises(StartupError, match=named):
+        open_engine(tiny_llama, json_model_override_args=change)

@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+from headrace import Engine
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+SMALL = {
+    "dtype": "float32",
+    "device": "cpu",
+    "max_total_tokens": 4096,
+    "max_running_requests": 32,
+    "chunked_prefill_size": 256,
+    "log_level": "warning",
+}
+
+
+def open_engine(folder, **flags):
+    return Engine(model_path=folder, **SMALL | flags)
+
+
+def load_of(engine):
+    return engine.get_server_info()["internal_states"][0]
+
+
+def greedy(tokens, **sampling):
+    return {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True, **sampling}
+
+
+def full_logprobs(engine, prompt, new_tokens, vocab):
+    """The ids of prompt and output, and the whole distribution after each but the last."""
+    scoring = {"return_logprob": True, "logprob_start_len": 0, "token_ids_logprob": list(range(vocab))}
+    reply = engine.generate(input_ids=prompt, sampling_params=greedy(new_tokens), **scoring)
+    rows = reply["meta_info"]["input_token_ids_logprobs"][1:] + reply["meta_info"]["output_token_ids_logprobs"]
+    return prompt + reply["output_ids"], torch.tensor([[entry[0] for entry in row] for row in rows])
