@@ -4,7 +4,10 @@ import pytest
 import torch
 
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which transformers may do
+
+from tests.support.engines import Valve
+from tests.support.tiny import save_tiny
 
 
 def pytest_collection_modifyitems(items):
@@ -16,8 +19,13 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
-    from tests.support.tiny import save_tiny
-
     folder = tmp_path_factory.mktemp("llama")
     save_tiny(folder)
     return folder
+
+
+@pytest.fixture
+def valve(monkeypatch):
+    valve = Valve(monkeypatch)
+    yield valve
+    valve.open.set()

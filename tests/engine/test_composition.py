@@ -5,7 +5,7 @@ from itertools import combinations
 
 import pytest
 
-from tests.support.engines import DEVICES, load_of, open_engine
+from tests.support.engines import load_of, open_engine
 from tests.support.tiny import random_ids, save_tiny
 
 REGEX = r"((one|two) ){12,40}[0-9]{3}"
@@ -42,11 +42,6 @@ MODELS = {
 def results_arrive_late(monkeypatch):
     """On a CPU a result is ready at once, and the loop would never run ahead of it as it does on a GPU."""
     monkeypatch.setattr("headrace.runner.result.Pending.ready", lambda self: False)
-
-
-@pytest.fixture(scope="module", params=DEVICES)
-def device(request):
-    return request.param
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -94,7 +89,9 @@ def test_drafts_grammars_windows_chunks_cache_hits_preemption_and_overlap_work_t
     assert 0 < load["accepted_drafts"] < load["drafted_tokens"]
     assert load["preemptions"] == sum(reply["meta_info"]["num_retractions"] for reply in together) > 0
     assert any(reply["meta_info"]["cached_tokens"] for reply in together)
-    finished = [reply for reply in together[0::5] + together[1::5] if reply["meta_info"]["finish_reason"]["type"] == "stop"]
+    finished = [
+        reply for reply in together[0::5] + together[1::5] if reply["meta_info"]["finish_reason"]["type"] == "stop"
+    ]
     assert finished and all(re.fullmatch(REGEX, reply["text"]) for reply in finished)
 
 

@@ -26,7 +26,14 @@ SCALINGS = {
     "linear": {"rope_type": "linear", "factor": 3.0},
     "llama3": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED},
     "yarn": {"rope_type": "yarn", "factor": 16.0, **TRAINED},
-    "yarn-mscale": {"rope_type": "yarn", "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 0.7, "beta_fast": 4, **TRAINED},
+    "yarn-mscale": {
+        "rope_type": "yarn",
+        "factor": 16.0,
+        "mscale": 1.0,
+        "mscale_all_dim": 0.7,
+        "beta_fast": 4,
+        **TRAINED,
+    },
     "yarn-untruncated": {"rope_type": "yarn", "factor": 16.0, "attention_factor": 1.1, "truncate": False, **TRAINED},
 }
 

@@ -43,3 +43,11 @@ def test_add_norm_equals_its_twin(twins, tokens, width, with_update):
 def test_swiglu_equals_its_twin(twins, tokens, width, scale):
     x = twins.random(tokens, 2 * width, scale=scale)
     twins.assert_close(twins.ops.swiglu(twins.put(x)), twins.reference.swiglu(x))
+
+
+def test_a_cpu_product_does_not_depend_on_the_other_rows(twins):
+    if twins.ops.name != "cpu":
+        pytest.skip("only the CPU kernels are batch-invariant")
+    x, matrix = twins.random(200, 700), make_matrix(twins.ops, twins.random(70, 700))
+    pieces = [twins.ops.linear(piece, matrix) for piece in x.split([*range(1, 15), 95])]
+    assert torch.equal(torch.cat(pieces), twins.ops.linear(x, matrix))

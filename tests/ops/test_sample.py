@@ -6,7 +6,15 @@ import torch
 from headrace.ops import ReferenceOps, SamplerTable
 
 # temperature, top_k, top_p, min_p
-FILTERS = [(0, 0, 1, 0), (1, 0, 1, 0), (0.6, 5, 1, 0), (1.5, 0, 0.4, 0), (1, 0, 1, 0.2), (2, 40, 0.9, 0.05), (1, 1, 1, 0)]
+FILTERS = [
+    (0, 0, 1, 0),
+    (1, 0, 1, 0),
+    (0.6, 5, 1, 0),
+    (1.5, 0, 0.4, 0),
+    (1, 0, 1, 0.2),
+    (2, 40, 0.9, 0.05),
+    (1, 1, 1, 0),
+]
 
 
 def draw(ops, logits, filters, seeds, positions):

@@ -1,8 +1,13 @@
+import threading
+import time
+
 import pytest
 import torch
 
 from headrace import Engine
+from headrace.runner import ModelRunner
 
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SMALL = {
     "dtype": "float32",
@@ -32,3 +37,32 @@ def full_logprobs(engine, prompt, new_tokens, vocab):
     reply = engine.generate(input_ids=prompt, sampling_params=greedy(new_tokens), **scoring)
     rows = reply["meta_info"]["input_token_ids_logprobs"][1:] + reply["meta_info"]["output_token_ids_logprobs"]
     return prompt + reply["output_ids"], torch.tensor([[entry[0] for entry in row] for row in rows])
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.01)
+
+
+class Valve:
+    """Stands before the runner's forward pass, and can slow it, hold it or break it."""
+
+    def __init__(self, monkeypatch):
+        self.open = threading.Event()
+        self.open.set()
+        self.delay = 0.0
+        self.error = None
+        self.steps = 0
+        forward = ModelRunner.forward
+
+        def guarded(runner, step):
+            self.open.wait()
+            time.sleep(self.delay)
+            if self.error:
+                raise self.error
+            self.steps += 1
+            forward(runner, step)
+
+        monkeypatch.setattr(ModelRunner, "forward", guarded)

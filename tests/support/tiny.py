@@ -47,7 +47,9 @@ def byte_tokenizer():
 def random_model(model_type="llama", **config):
     """Norms and biases are random too, and weights large enough that attention is far from uniform."""
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **SHAPE | config))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type, **SHAPE | config)
+    )
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "norm" in name:

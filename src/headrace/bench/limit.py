@@ -12,7 +12,8 @@ from headrace.models import LanguageModel
 from headrace.ops import Ops
 
 STREAMED_BYTES = 1 << 30  # far more than any cache holds
-TRIES = 5
+TRIES = 4
+REPEATS = 8  # back to back, so that waiting for the device is a small part
 
 
 class Ceilings(NamedTuple):
@@ -76,14 +77,19 @@ def _fastest(ops: Ops, work: Callable[[], object]) -> float:
     best = math.inf
     for _ in range(TRIES):
         start = time.perf_counter()
-        work()
+        for _ in range(REPEATS):
+            work()
         if ops.device.type != "cpu":
             torch.accelerator.synchronize(ops.device)
-        best = min(best, time.perf_counter() - start)
+        best = min(best, (time.perf_counter() - start) / REPEATS)
     return best
 
 
 def _hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"{torch.get_num_threads()} CPU threads, {torch.backends.cpu.get_cpu_capability()}" if device.type == "cpu" else device.type
+    return (
+        f"{torch.get_num_threads()} CPU threads, {torch.backends.cpu.get_cpu_capability()}"
+        if device.type == "cpu"
+        else device.type
+    )

@@ -27,7 +27,9 @@ def report(setting: dict[str, Any], results: list[Result], json_path: Path | Non
             "-" if result.share_of_limit is None else f"{result.share_of_limit:.0%}",
             " / ".join(f"{value:.1f}" for value in result.first_token_ms.values()),
             " / ".join(f"{value:.2f}" for value in result.inter_token_ms.values()) or "-",
-            " / ".join(f"{peak >> 20:,}" if peak else "-" for peak in (result.peak_host_bytes, result.peak_device_bytes)),
+            " / ".join(
+                f"{peak >> 20:,}" if peak else "-" for peak in (result.peak_host_bytes, result.peak_device_bytes)
+            ),
         )
     Console(width=max(LEAST_WIDTH, Console().width)).print(table)
     if json_path:

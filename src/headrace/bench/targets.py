@@ -69,7 +69,9 @@ class ServerTarget:
             start = time.perf_counter()
             return await asyncio.gather(*(self._stream(session, common, prompt, start) for prompt in prompts))
 
-    async def _stream(self, session: aiohttp.ClientSession, common: dict[str, Any], prompt: Prompt, start: float) -> Trace:
+    async def _stream(
+        self, session: aiohttp.ClientSession, common: dict[str, Any], prompt: Prompt, start: float
+    ) -> Trace:
         body = {**common, "prompt": prompt.token_ids, "max_tokens": prompt.output_tokens}
         trace: Trace = []
         tokens = 0

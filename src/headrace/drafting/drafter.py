@@ -5,7 +5,7 @@ from torch import Tensor
 
 class Drafter(Protocol):
     def propose(self, tokens: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """From each row's tokens, [R, n] and padded past `lengths`, to its drafts [R, k] and how many are promising [R].
+        """From tokens [R, n], padded past `lengths`, to drafts [R, k] and how many of them are promising [R].
 
         All k drafts must be in the vocabulary, promising or not. This runs on the device and must not wait for it.
         """

@@ -93,7 +93,9 @@ class SamplingFields(CommonSampling):
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
-            raise ValueError(f"min_new_tokens is {self.min_new_tokens}, but only {self.max_new_tokens} may be generated")
+            raise ValueError(
+                f"min_new_tokens is {self.min_new_tokens}, but only {self.max_new_tokens} may be generated"
+            )
         if sum(map(bool, (self.regex, self.ebnf, self.json_schema))) > 1:
             raise ValueError("only one of regex, ebnf and json_schema may be set")
         return self
@@ -111,7 +113,9 @@ def parse(model: type[Model], raw: Any) -> Model:
 
 def _explain(error: ValidationError) -> str:
     # A union fails once for each of its branches. The one that got furthest is the one that was meant.
-    problem = max(error.errors(include_url=False), key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
+    problem = max(
+        error.errors(include_url=False), key=lambda each: (len(each["loc"]), not each["type"].endswith("_type"))
+    )
     path = ".".join(str(part) for part in problem["loc"] if not _names_a_branch(part))
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "extra_forbidden":

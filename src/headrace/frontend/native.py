@@ -141,7 +141,9 @@ class NativeReplies:
         if earlier:
             parts = {name: earlier[name] + part for name, part in parts.items()}
         if completion.finish is None:
-            self._so_far[completion.index] = {} if self._incremental else {name: part[:] for name, part in parts.items()}
+            self._so_far[completion.index] = (
+                {} if self._incremental else {name: part[:] for name, part in parts.items()}
+            )
         return parts
 
     def _logprob_lists(
@@ -151,7 +153,9 @@ class NativeReplies:
             return [logprob, token_id, self._tokenizer and self._tokenizer.token_text(token_id)]
 
         own = zip(scores, token_ids, strict=False)  # a request for no tokens has a score, but no token
-        lists: dict[str, list[Any]] = {f"{side}_token_logprobs": [entry(s and s.logprob, token) for s, token in own]}
+        lists: dict[str, list[Any]] = {
+            f"{side}_token_logprobs": [entry(s.logprob if s else None, token) for s, token in own]
+        }
         if logprobs.top:
             lists[f"{side}_top_logprobs"] = [s and [entry(value, token) for token, value in s.top] for s in scores]
         if logprobs.token_ids:

@@ -76,7 +76,7 @@ class Tokenizer:
         return token.replace(SPACE, " ").encode()
 
     def _follow_llama_settings(self, config: dict[str, Any]) -> None:
-        """For this class, transformers decides from the config where a leading space is added, whatever the file says."""
+        """For this class transformers takes from the config where a leading space goes, whatever the file says."""
         scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
         self._backend.normalizer = None
         self._backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(SPACE, scheme, split=False)

@@ -131,7 +131,9 @@ class _Call:
             raise RequestError(f"{min(unknown)}: there is no such argument")
         if hasattr(input_ids, "tolist"):  # an array or a tensor
             input_ids = input_ids.tolist()
-        body = parse(GenerateBody, {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids} | fields)
+        body = parse(
+            GenerateBody, {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids} | fields
+        )
         self.streams = body.stream
         self._frontend = frontend
         self._replies = NativeReplies(body, frontend.flags, frontend.text)

@@ -4,7 +4,12 @@ from headrace.models.decoder import Decoder
 from headrace.models.llama import llama_like
 from headrace.models.registry import family
 
-DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+DEFAULTS = {
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 32,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
 
 
 @family("Qwen2ForCausalLM", **DEFAULTS)

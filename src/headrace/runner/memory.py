@@ -74,7 +74,9 @@ def plan_capacity(flags: Flags, model: LanguageModel, ops: Ops, drafts: int, mem
         *(size(tokens * token_bytes), f"{tokens:,}", ", taken only as it is used" if on_cpu else ""),
     )
     if tokens < context:
-        logger.warning("The context is limited to %d tokens, down from %d, by the size of the KV cache.", tokens, context)
+        logger.warning(
+            "The context is limited to %d tokens, down from %d, by the size of the KV cache.", tokens, context
+        )
     return Capacity(tuple(dict.fromkeys(specs)), pages, page_size, slots, step_tokens, min(context, tokens), drafts)
 
 

@@ -51,7 +51,9 @@ class Pending:
             sampling_rows = (row for row, count in enumerate(samples) if count)
             for row, proposal in zip(sampling_rows, next(arrived), strict=True):
                 promising[row], *drafts[row] = proposal
-        return StepResult(tokens, drafts, promising, self._scores(arrived, firsts, tokens), self._prompt_scores(arrived))
+        return StepResult(
+            tokens, drafts, promising, self._scores(arrived, firsts, tokens), self._prompt_scores(arrived)
+        )
 
     def _scores(self, arrived: Iterator[Any], firsts: list[int], tokens: list[list[int]]) -> dict[int, list[Score]]:
         by_sample: dict[int, Score] = {}

@@ -115,7 +115,11 @@ class CpuOps(ReferenceOps):
     def _empty(self, rows: int, columns: int) -> Tensor:
         # Rows have room for whole panels, and are an odd number of cache lines apart, so they share no cache set.
         stride = round_up(columns, 2 * CACHE_LINE) + CACHE_LINE
-        buffer = self._recording.allocate(rows * stride) if self._recording else torch.empty(rows * stride, dtype=torch.float32)
+        buffer = (
+            self._recording.allocate(rows * stride)
+            if self._recording
+            else torch.empty(rows * stride, dtype=torch.float32)
+        )
         return buffer.as_strided((rows, columns), (stride, 1))
 
     def _call(self, kernel: str, *arguments: Argument) -> None:

@@ -24,7 +24,7 @@ Arena = dict[int, list[NDArray[np.float32]]]
 
 class Recording(TorchDispatchMode):
     def __init__(self, native: Native, arena: Arena) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._native = native
         self._arena = arena
         self._free: Arena = defaultdict(list, {size: buffers[::-1] for size, buffers in arena.items()})

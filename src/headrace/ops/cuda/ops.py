@@ -3,12 +3,11 @@
 import math
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from headrace.contract.cache import CacheSpec
 from headrace.ops.cuda.attention import narrow_attention_kernel, wide_attention_kernel
 from headrace.ops.cuda.elementwise import add_norm_kernel, rotate_and_store_kernel, swiglu_kernel
 from headrace.ops.cuda.gemv import gemv_kernel
@@ -19,15 +18,8 @@ from headrace.ops.reference import ReferenceOps
 SMALLEST_DOT = 16  # tl.dot takes no smaller side
 SPLIT_PROGRAMS = 512  # narrow rows are split until there are about this many programs
 MAX_SPLITS = 16
-TILE_BYTES = 16384  # of keys, so that three stages of keys and values fit in any GPU's shared memory
+TILE_BYTES = 16384  # of keys, so that two stages of keys and values fit in any GPU's shared memory
 SAMPLER_BLOCK = 4096
-
-
-class Tiling(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
 
 
 def ceil_div(size: int, block: int) -> int:
@@ -53,14 +45,12 @@ class CudaOps(ReferenceOps):
         if x.shape[0] != 1:
             return super().linear(x, matrix, bias)
         output = x.new_empty(1, matrix.outputs)
-        rows, columns, warps = self.gemv_tiling(matrix)
+        columns = min(2048, next_power_of_two(matrix.inputs))
+        rows = 2 if columns > 1024 else 4
         gemv_kernel[(ceil_div(matrix.outputs, rows),)](
-            output, x, matrix.data, bias, matrix.outputs, matrix.inputs, rows, columns, num_warps=warps, **self._chain
+            output, x, matrix.data, bias, matrix.outputs, matrix.inputs, rows, columns, **self._chain
         )
         return output
-
-    def gemv_tiling(self, matrix: Matrix) -> tuple[int, int, int]:
-        return 4, min(1024, next_power_of_two(matrix.inputs)), 4
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         tokens, width = residual.shape
@@ -97,33 +87,29 @@ class CudaOps(ReferenceOps):
         tokens, rows = queries.shape[0], batch.starts.shape[0] - 1
         group = queries.shape[1] // (spec.heads * spec.head_size)
         block_head = max(SMALLEST_DOT, next_power_of_two(spec.head_size))
-        narrow, wide = self.attention_tilings(spec, group, block_head)
+        block = max(SMALLEST_DOT, min(64, TILE_BYTES // (block_head * self.cache_dtype.itemsize)))  # keys, wide queries
+        narrow = max(SMALLEST_DOT, next_power_of_two(group))
         output = torch.empty_like(queries)
         tensors = (output, queries, *_paging(cache, batch), batch.starts, scale * math.log2(math.e))
         shape = (spec.window or 0, group, spec.heads, spec.head_size, cache.page_size)
 
         budget = max(1, SPLIT_PROGRAMS // spec.heads)
-        partials = spec.heads * budget * narrow.queries
+        partials = spec.heads * budget * narrow
         narrow_attention_kernel[(max(rows, min(budget, rows * MAX_SPLITS)) * spec.heads,)](
             *tensors, batch.live_rows,
             queries.new_empty(partials * block_head, dtype=torch.float32),
             queries.new_empty(partials, dtype=torch.float32),
-            self._arrivals, *shape, narrow.queries, narrow.keys, block_head, budget, MAX_SPLITS,
-            num_warps=narrow.warps, num_stages=narrow.stages, **self._chain,
+            self._arrivals, *shape, narrow, block, block_head, budget, MAX_SPLITS,
+            num_stages=2, **self._chain,
         )  # fmt: skip
-        if batch.widest * group > narrow.queries:
+        if batch.widest * group > narrow:
             # Each wide row adds at most one partly filled tile.
-            tiles = tokens * group // wide.queries + min(rows, tokens * group // (narrow.queries + 1))
+            tiles = tokens * group // block + min(rows, tokens * group // (narrow + 1))
             wide_attention_kernel[(tiles * spec.heads,)](
-                *tensors, rows, *shape, wide.queries, wide.keys, block_head, narrow.queries, BLOCK_ROWS=128,
-                num_warps=wide.warps, num_stages=wide.stages, **self._chain,
+                *tensors, rows, *shape, block, block, block_head, narrow, BLOCK_ROWS=128,
+                num_stages=2, **self._chain,
             )  # fmt: skip
         return output
-
-    def attention_tilings(self, spec: CacheSpec, group: int, block_head: int) -> tuple[Tiling, Tiling]:
-        keys = max(SMALLEST_DOT, min(64, TILE_BYTES // (block_head * self.cache_dtype.itemsize)))
-        narrow = Tiling(max(SMALLEST_DOT, next_power_of_two(group)), keys, warps=4, stages=3)
-        return narrow, Tiling(2 * keys, keys, warps=4, stages=2)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplerTable) -> Tensor:
         samples, vocab = logits.shape

@@ -117,7 +117,9 @@ def filter_kernel(
                     score, winner = tl.max(noisy, 0, return_indices=True)
                     next_candidate = tl.where(score > next_score, start + winner, next_candidate)
                     next_score = tl.maximum(score, next_score)
-            rejected = (rank >= top_k) | ((top_p < 1) & (mass_above > top_p * mass)) | (tl.exp(threshold - peak) < min_p)
+            rejected = (
+                (rank >= top_k) | ((top_p < 1) & (mass_above > top_p * mass)) | (tl.exp(threshold - peak) < min_p)
+            )
             searching = rejected & (next_candidate != candidate)
             candidate = tl.where(searching, next_candidate, candidate)
     tl.store(output + sample, candidate)

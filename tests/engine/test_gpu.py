@@ -1,0 +1,70 @@
+"""What only a GPU can show."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from headrace.runner import ModelRunner
+from tests.support.engines import full_logprobs, greedy, open_engine
+from tests.support.tiny import random_ids, reference_logprobs
+
+pytestmark = pytest.mark.gpu
+SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_a_step_never_waits_for_the_device(tiny_llama, monkeypatch):
+    def forbidding_syncs(method):
+        def wrapped(*arguments):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                return method(*arguments)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+        return wrapped
+
+    monkeypatch.setattr(ModelRunner, "forward", forbidding_syncs(ModelRunner.forward))
+    monkeypatch.setattr(ModelRunner, "sample", forbidding_syncs(ModelRunner.sample))
+    everything = {"top_p": 0.9, "regex": "[ab]{30}", "presence_penalty": 1, "min_new_tokens": 2, "logit_bias": {97: 1}}
+    scoring = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2, "token_ids_logprob": [1]}
+    with open_engine(tiny_llama, device="cuda", speculative_algorithm="NGRAM") as engine:
+        replies = engine.generate(["ab" * 200, "a"], [everything, greedy(30)], **scoring)
+    assert [len(reply["output_ids"]) for reply in replies] == [31, 30]
+
+
+def test_steps_replay_graphs_and_run_no_python_model_code(tiny_llama, monkeypatch):
+    with open_engine(tiny_llama, device="cuda") as engine:
+        monkeypatch.setattr("headrace.models.decoder.Decoder.forward", None)
+        assert len(engine.generate(["a" * 300, "b", "c"], greedy(20))[0]["output_ids"]) == 20
+
+
+def test_shutdown_gives_the_gpus_memory_back(tiny_llama):
+    before = torch.cuda.memory_reserved()
+    with open_engine(tiny_llama, device="cuda", max_total_tokens=4_000_000):
+        assert torch.cuda.memory_reserved() - before > 2 << 30
+    assert torch.cuda.memory_reserved() - before < 128 << 20  # cuBLAS keeps its workspaces
+
+
+@pytest.mark.parametrize(("shape", "layers"), [("qwen3-0.6b", 28), ("llama-3.1-8b", 8)])
+def test_the_bf16_error_at_real_widths_is_at_most_one_and_a_half_times_that_of_transformers(tmp_path, shape, layers):
+    config = json.loads((SHAPES / shape / "config.json").read_text()) | {
+        "num_hidden_layers": layers,
+        "vocab_size": 1000,
+    }
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)).bfloat16().save_pretrained(tmp_path)
+    with open_engine(tmp_path, device="cuda", dtype="bfloat16", skip_tokenizer_init=True) as engine:
+        tokens, ours = full_logprobs(engine, random_ids(700), 100, vocab=1000)
+    exact, theirs = (
+        reference_logprobs(AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype).cuda(), tokens[:-1])
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    for name, part in {"prefill": slice(700), "decode": slice(700, None)}.items():
+        ratio = (ours - exact)[part].norm() / (theirs - exact)[part].norm()
+        print(f"{shape} {name}: {ratio:.2f} times the error of transformers")
+        assert ratio <= 1.5

@@ -1,0 +1,81 @@
+import ctypes
+import mmap
+from pathlib import Path
+
+import pytest
+import torch
+
+from headrace import StartupError
+from headrace.contract.checkpoint import read_config
+from headrace.contract.flags import Flags
+from headrace.models import declare_model
+from headrace.ops import ReferenceOps
+from headrace.runner import ModelRunner
+from headrace.runner.memory import GIB, Memory, plan_capacity
+from tests.support.engines import greedy, open_engine
+
+LLAMA_8B = Path(__file__).parents[2] / "benchmarks/shapes/llama-3.1-8b"
+WEIGHTS = 8_030_261_248 * 2  # by its model card
+TOKEN = 2 * 32 * 8 * 128 * 2
+
+
+def plan(free, total=80, **flags):
+    ops = ReferenceOps(torch.device("meta"), torch.bfloat16)
+    model = declare_model(read_config(LLAMA_8B), ops)
+    assert model.weight_bytes == WEIGHTS
+    return plan_capacity(Flags(model_path="", **flags), model, ops, 0, Memory(int(free * GIB), total * GIB, False))
+
+
+def test_the_cache_takes_what_the_weights_and_a_working_set_leave():
+    assert 1 * GIB < 78 * GIB - WEIGHTS - plan(78).tokens * TOKEN < 5 * GIB
+
+
+def test_mem_fraction_static_bounds_weights_and_cache_together():
+    assert WEIGHTS + plan(78, mem_fraction_static=0.5).tokens * TOKEN == pytest.approx(40 * GIB, abs=16 * TOKEN)
+
+
+def test_a_small_cache_lowers_the_context_and_says_so(caplog):
+    capacity = plan(23, total=24)
+    assert capacity.context == capacity.tokens < 131072
+    assert f"limited to {capacity.tokens} tokens" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("free", "flags", "message"),
+    [
+        (11.6, {}, r"weights need 15\.0 GiB .* 11\.6 GiB free"),
+        (78, {"mem_fraction_static": 0.1}, r"weights need 15\.0 GiB.* allows 8\.0 GiB"),
+        (78, {"max_total_tokens": 2**20}, r"needs 128\.0 GiB of KV cache"),
+        (78, {"context_length": 200_000}, "200000 is more than the model's 131072"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_the_numbers(free, flags, message):
+    with pytest.raises(StartupError, match=message):
+        plan(free, **flags)
+
+
+def test_a_model_too_large_for_this_machine_is_refused_before_anything_is_allocated():
+    with pytest.raises(StartupError, match=r"weights need \d{4}\.\d GiB"):
+        open_engine(
+            LLAMA_8B,
+            load_format="dummy",
+            skip_tokenizer_init=True,
+            json_model_override_args={"num_hidden_layers": 4000},
+        )
+
+
+def test_a_cpu_pool_is_touched_only_as_it_is_used(tiny_llama, monkeypatch):
+    caches = []
+    forward = ModelRunner.forward
+    monkeypatch.setattr(
+        ModelRunner,
+        "forward",
+        lambda runner, step: (caches.append(runner.model.attentions[0].cache), forward(runner, step)),
+    )
+    with open_engine(tiny_llama, max_total_tokens=1_000_000) as engine:
+        engine.generate("a" * 500, greedy(12))
+        keys = caches[0].keys
+        resident = (ctypes.c_ubyte * -(-keys.nbytes // mmap.PAGESIZE))()
+        assert ctypes.CDLL(None).mincore(ctypes.c_void_p(keys.data_ptr()), ctypes.c_size_t(keys.nbytes), resident) == 0
+    in_use = keys.nbytes * 513 / 1_000_000
+    assert in_use <= sum(page & 1 for page in resident) * mmap.PAGESIZE <= 2 * in_use

@@ -1,0 +1,70 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoTokenizer, LlamaTokenizer
+
+from headrace.contract.checkpoint import read_json
+from headrace.frontend.detokenizer import Detokenizer, StopScanner
+from headrace.frontend.tokenizer import Tokenizer
+from tests.support.tiny import VOCAB, edit_json
+
+
+def load(folder):
+    return Tokenizer(folder, read_json(folder / "tokenizer_config.json")), AutoTokenizer.from_pretrained(folder)
+
+
+def stream(tokenizer, token_ids, skip_special_tokens=False):
+    detokenizer = Detokenizer(tokenizer, skip_special_tokens)
+    return [*map(detokenizer.push, token_ids), detokenizer.flush()]
+
+
+@pytest.fixture(scope="module")
+def byte_level(tiny_llama):
+    return load(tiny_llama)
+
+
+@pytest.fixture(scope="module", params=[{"legacy": True}, {"legacy": False}, {"add_prefix_space": False}], ids=str)
+def sentencepiece(request, tmp_path_factory):
+    """Saved as Llama 2's is: with a normaliser that transformers replaces when it loads the file."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab", "▁ab"]
+    merges = [("▁", "a"), ("a", "b"), ("▁a", "b")]
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    LlamaTokenizer({piece: index for index, piece in enumerate(pieces)}, merges, add_bos_token=True).save_pretrained(
+        folder
+    )
+    spaces = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+    edit_json(folder / "tokenizer.json", pre_tokenizer=None, normalizer={"type": "Sequence", "normalizers": spaces})
+    edit_json(folder / "tokenizer_config.json", **request.param)
+    return load(folder)
+
+
+@given(st.lists(st.integers(0, VOCAB - 1), max_size=30), st.booleans())
+def test_any_ids_streamed_equal_a_one_shot_decode(byte_level, token_ids, skip):
+    ours, theirs = byte_level
+    assert "".join(stream(ours, token_ids, skip)) == theirs.decode(token_ids, skip_special_tokens=skip)
+
+
+@given(st.lists(st.sampled_from(["a", "b", " ", "界", "🙂", "\n", "<s>", "</s>"]), max_size=12).map("".join))
+def test_sentencepiece_ids_and_continuations_equal_transformers(sentencepiece, text):
+    ours, theirs = sentencepiece
+    token_ids = theirs.encode(text)
+    assert ours.encode(text) == token_ids
+    prompt = theirs.encode("b")  # a continuation keeps the space that it begins with
+    assert theirs.decode(prompt) + "".join(stream(ours, token_ids)) == theirs.decode(prompt + token_ids)
+
+
+def test_bytes_that_can_never_be_a_character_are_not_held_back(byte_level):
+    assert stream(byte_level[0], [0x80] * 500) == ["\ufffd"] * 500 + [""]
+
+
+@given(st.text("ab", max_size=20), st.text("ab", min_size=1, max_size=4), st.sets(st.integers(0, 20)), st.booleans())
+def test_text_stops_at_the_first_match_wherever_it_is_cut(text, stop, cuts, keep):
+    scanner, passed = StopScanner([stop], keep), ""
+    edges = sorted({0, *cuts, 20})
+    for start, end in zip(edges, edges[1:], strict=False):  # noqa: RUF007
+        passed += scanner.push(text[start:end])
+        if scanner.matched:
+            break
+    before, found, _ = text.partition(stop)
+    assert passed + scanner.flush() == before + (found if keep else "")
+    assert scanner.matched == (found or None)

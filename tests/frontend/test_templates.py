@@ -1,0 +1,92 @@
+import shutil
+
+import pytest
+from transformers import AutoTokenizer
+
+from headrace import RequestError
+from headrace.contract.flags import Flags
+from headrace.frontend import ModelText
+from headrace.frontend.chat import Message
+from headrace.launch.download import locate
+from tests.support.engines import SMOLLM
+from tests.support.tiny import BOS, TEMPLATE, edit_json
+
+CHAT = [
+    {"role": "system", "content": "Be <brief> & kind."},
+    {"role": "user", "content": "Héllo 🙂"},
+    {"role": "assistant", "content": "Hi."},
+    {"role": "user", "content": "Bye"},
+]
+FANCY = """{% for message in messages %}
+    {% if loop.index > 3 %}{% break %}{% endif %}
+    {% generation %}{{ message | tojson }}{% endgeneration %}{{ eos_token }}
+{% endfor %}
+{{ strftime_now("%Y") }}{{ mood }}{% if tools is not none %}tools{% endif %}
+"""
+
+
+def encode(model, messages, variables=None, **flags):
+    flags = Flags(model_path=str(model), **flags)
+    return ModelText(flags, *locate(flags)).encode_chat([Message(**message) for message in messages], variables or {})
+
+
+def reference(model, messages, **options):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, **options)["input_ids"]
+
+
+@pytest.fixture
+def folder(tiny_llama, tmp_path):
+    return shutil.copytree(tiny_llama, tmp_path / "copy")
+
+
+def test_a_real_template_gives_the_ids_of_transformers():
+    assert encode(SMOLLM, CHAT[1:]) == reference(SMOLLM, CHAT[1:])
+
+
+def test_a_template_in_its_own_file_writes_the_only_bos(folder):
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="TokenizersBackend", remove=["chat_template"])
+    assert encode(folder, CHAT) == reference(folder, CHAT)
+    assert encode(folder, CHAT).count(BOS) == 1
+
+
+@pytest.mark.parametrize(
+    "stored", [TEMPLATE, [{"name": "rag", "template": "x"}, {"name": "default", "template": TEMPLATE}]]
+)
+def test_a_template_in_an_older_tokenizer_config_is_found(folder, stored):
+    (folder / "chat_template.jinja").unlink()
+    edit_json(
+        folder / "tokenizer_config.json", chat_template=stored, bos_token={"__type": "AddedToken", "content": "<s>"}
+    )
+    assert encode(folder, CHAT) == reference(folder, CHAT)
+
+
+def test_a_template_from_the_flag_has_all_that_transformers_offers(tiny_llama, tmp_path):
+    (tmp_path / "fancy.jinja").write_text(FANCY, "utf-8-sig", newline="\r\n")
+    actual = encode(tiny_llama, CHAT, {"mood": "calm"}, chat_template=str(tmp_path / "fancy.jinja"))
+    assert actual == reference(tiny_llama, CHAT, chat_template=FANCY, mood="calm")
+
+
+def test_parts_null_content_and_the_developer_role_render_as_their_plain_forms(tiny_llama):
+    given = [
+        {"role": "developer", "content": [{"type": "text", "text": "Rules"}]},
+        {"role": "assistant", "content": None, "tool_calls": [], "refusal": None, "annotations": []},
+    ]
+    plain = [{"role": "system", "content": "Rules"}, {"role": "assistant", "content": ""}]
+    assert encode(tiny_llama, given) == reference(tiny_llama, plain)
+
+
+@pytest.mark.parametrize(
+    ("template", "variables", "message"),
+    [
+        ("{{ raise_exception('Roles must alternate') }}", {}, "Roles must alternate"),
+        ("{{ ''.__class__.__mro__ }}", {}, "unsafe"),
+        ("ok", {"chat_template": "x"}, "cannot set chat_template"),
+        (None, {}, "no chat template"),
+    ],
+)
+def test_a_template_that_cannot_render_gives_its_reason(folder, template, variables, message):
+    path = folder / "chat_template.jinja"
+    path.write_text(template) if template else path.unlink()
+    with pytest.raises(RequestError, match=message):
+        encode(folder, CHAT, variables)

@@ -1,0 +1,69 @@
+import pytest
+
+from headrace import StartupError
+from headrace.launch import cli
+from headrace.launch.flags import resolve_flags
+from tests.support.engines import open_engine
+
+
+@pytest.fixture
+def flags_of(monkeypatch):
+    def parse(line):
+        parsed = []
+        monkeypatch.setattr(cli, "_serve", lambda values: parsed.append(resolve_flags(values)))
+        cli.main(["serve", *line.split()])
+        return parsed[0]
+
+    return parse
+
+
+def test_sglangs_spellings_prefixes_and_suffixes_are_understood(flags_of):
+    flags = flags_of(
+        "--model m --tp 1 --mem-frac 0.5 --context-len 32Ki --max-total-tokens 32k --cuda-graph-max-bs 8 "
+        "--disable-cuda-graph --chunked-prefill-size -1 --speculative-algo ngram --kv-cache-dtype auto"
+    )
+    assert (flags.model_path, flags.mem_fraction_static, flags.context_length) == ("m", 0.5, 32768)
+    assert (flags.max_total_tokens, flags.cuda_graph_max_bs_decode, flags.chunked_prefill_size) == (32000, 8, -1)
+    assert flags.disable_decode_cuda_graph and flags.speculative_algorithm == "NGRAM"
+
+
+def test_flags_that_only_tune_get_one_warning(flags_of, caplog):
+    flags_of("m --attention-backend fa3 --enable-torch-compile")
+    [warning] = caplog.messages
+    assert "--attention-backend, --enable-torch-compile" in warning
+
+
+def test_a_drafter_that_is_not_built_warns_and_runs_without(flags_of, caplog):
+    assert flags_of("m --speculative-algorithm EAGLE3").speculative_algorithm is None
+    assert "EAGLE3 is not supported" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("m --tp 2", "--tp-size 2 is not supported"),
+        ("m --quantization fp8", "--quantization fp8 is not supported"),
+        ("m --enable-lora", "--enable-lora is not supported"),
+        ("m --dtype int8", "--dtype cannot be 'int8'"),
+        ("m --port many", "--port cannot be 'many'"),
+        ("m --mem-fraction-static nan", "--mem-fraction-static cannot be"),
+        ("m --json-model-override-args [", "must be a JSON object"),
+        ("m --speculative-algorithm GUESS", "GUESS is unknown"),
+        ("m --model other", "named twice"),
+        ("", "Name a model"),
+    ],
+)
+def test_a_bad_flag_ends_in_one_line(flags_of, line, message):
+    with pytest.raises(SystemExit, match=message):
+        flags_of(line)
+
+
+def test_a_misspelled_keyword_gets_a_suggestion():
+    with pytest.raises(StartupError, match="Did you mean context_length"):
+        resolve_flags({"model_path": "m", "context_lenght": 1})
+
+
+@pytest.mark.parametrize("device", ["nonsense", "cuda:99", "xpu"])
+def test_a_device_that_is_not_there_is_refused(tiny_llama, device):
+    with pytest.raises(StartupError, match=f"--device {device} cannot be used"):
+        open_engine(tiny_llama, device=device)

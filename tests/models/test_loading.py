@@ -1,0 +1,113 @@
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from headrace import StartupError
+from tests.models.test_families import assert_equals_transformers
+from tests.support.engines import greedy, open_engine
+from tests.support.tiny import edit_json, save_tiny
+
+EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+
+
+def edit_tensors(path, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda tensors: tensors.update({HEAD: tensors[EMBEDDING].clone()}),
+        lambda tensors: tensors.update({HEAD: tensors.pop(EMBEDDING)}),
+        lambda tensors: tensors.update({"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(6)}),
+    ],
+    ids=["both stored", "only the head stored", "with Llama 2's stored frequencies"],
+)
+def test_a_tied_checkpoint_loads_however_it_was_saved(tmp_path, change):
+    model = save_tiny(tmp_path, tie_word_embeddings=True)
+    edit_tensors(tmp_path / "model.safetensors", change)
+    assert_equals_transformers(tmp_path, model)
+
+
+def test_a_head_that_differs_is_kept_though_the_config_ties_it(tmp_path):
+    model = save_tiny(tmp_path)
+    edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+    assert_equals_transformers(tmp_path, type(model).from_pretrained(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tensors: tensors.pop(HEAD), f"lacks .*{HEAD}"),
+        (lambda tensors: tensors.update({"model.extra": torch.ones(1)}), "no place for: model.extra"),
+        (lambda tensors: tensors.update({NORM: torch.ones(71)}), rf"{NORM} has the shape \[71\].*\[72\]"),
+        (lambda tensors: tensors.update({NORM: torch.ones(72, dtype=torch.int8)}), f"{NORM} is stored as I8"),
+    ],
+)
+def test_a_tensor_that_is_missing_unused_or_misshapen_stops_the_load(tmp_path, change, message):
+    save_tiny(tmp_path)
+    edit_tensors(tmp_path / "model.safetensors", change)
+    with pytest.raises(StartupError, match=message):
+        open_engine(tmp_path)
+
+
+def test_the_index_alone_decides_which_tensors_count(tmp_path):
+    model = save_tiny(tmp_path, shard_size="250KB")
+    shards = sorted(tmp_path.glob("model-*.safetensors"))
+    assert len(shards) > 1
+    for stray in ("consolidated.safetensors", "model.safetensors"):
+        save_file({NORM: torch.zeros(72), "stray": torch.zeros(1)}, tmp_path / stray)
+    for shard in shards:
+        edit_tensors(shard, lambda tensors: tensors.setdefault(NORM, torch.zeros(72)))
+    assert_equals_transformers(tmp_path, model)
+
+    shards[1].unlink()
+    with pytest.raises(StartupError, match=shards[1].name):
+        open_engine(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("model.safetensors", lambda content: content[:-100], "damaged or incomplete"),
+        ("model.safetensors", None, "--load-format dummy"),
+        ("config.json", lambda content: content[:-5], "not valid JSON"),
+        ("config.json", None, "no config.json"),
+        ("tokenizer.json", lambda content: content[:-5], "cannot be read"),
+        ("tokenizer.json", None, "--skip-tokenizer-init"),
+        ("chat_template.jinja", lambda content: b"{% if", "not valid Jinja"),
+    ],
+)
+def test_a_damaged_or_absent_file_is_named(tmp_path, tiny_llama, name, damage, message):
+    path = shutil.copytree(tiny_llama, tmp_path / "copy") / name
+    path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    with pytest.raises(StartupError, match=message):
+        open_engine(path.parent)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_by_a_windows_editor_loads(tmp_path, encoding):
+    model = save_tiny(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text(), encoding, newline="\r\n")
+    assert_equals_transformers(tmp_path, model)
+
+
+def test_dummy_weights_need_only_a_config_and_follow_the_seed(tmp_path, tiny_llama):
+    shutil.copy(tiny_llama / "config.json", tmp_path)
+
+    def output(seed):
+        with open_engine(tmp_path, load_format="dummy", skip_tokenizer_init=True, random_seed=seed) as engine:
+            return engine.generate(input_ids=[1, 2, 3], sampling_params=greedy(8))["output_ids"]
+
+    assert output(1) == output(1) != output(2)
+
+
+def test_loading_shows_its_progress_and_the_budget(tiny_llama, capsys, caplog):
+    open_engine(tiny_llama, log_level="info").shutdown()
+    assert "Loading weights" in capsys.readouterr().err
+    assert "KV cache 2.2 MiB for 4,096 tokens" in caplog.text  # 3 layers of 2 x 2 x 12 floats a token

@@ -1,0 +1,34 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.engines import SMOLLM, open_engine
+from tests.support.tiny import reference_logprobs
+
+QUESTIONS = [
+    "What is the capital of France?",
+    "Write a haiku about 東京 🙂.",
+    "Write a Python function to reverse a list.",
+]
+
+
+@pytest.mark.parametrize("name", [SMOLLM, pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", marks=pytest.mark.slow)])
+def test_greedy_text_and_logprobs_equal_transformers(name):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+    replies = {}
+    for dtype in ("float32", "auto"):
+        with open_engine(name, dtype=dtype) as engine:
+            sampling = {"temperature": 0, "max_new_tokens": 40}
+            replies[dtype] = engine.generate(prompts, sampling, return_logprob=True, logprob_start_len=0)
+
+    for prompt, exact, default in zip(prompts, replies["float32"], replies["auto"], strict=True):
+        inputs = tokenizer(prompt, return_tensors="pt")
+        tokens = model.generate(**inputs, do_sample=False, max_new_tokens=40)[0].tolist()
+        text = tokenizer.decode(tokens[inputs.input_ids.shape[1] :], skip_special_tokens=True)
+        assert exact["text"] == default["text"] == text
+        entries = exact["meta_info"]["input_token_logprobs"][1:] + exact["meta_info"]["output_token_logprobs"]
+        expected = reference_logprobs(model, tokens)[range(len(tokens) - 1), tokens[1:]]
+        torch.testing.assert_close(torch.tensor([entry[0] for entry in entries]), expected, rtol=0, atol=1e-3)

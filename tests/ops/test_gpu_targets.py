@@ -1,0 +1,19 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most that a block may have, by NVIDIA's tables
+
+
+@pytest.mark.parametrize("capability", [90, *(pytest.param(each, marks=pytest.mark.slow) for each in (80, 89))])
+def test_the_triton_kernels_compile_and_fit_in_shared_memory(capability):
+    pytest.importorskip("triton")
+    command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py"), str(capability)]
+    output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
+    needed = json.loads(output.splitlines()[-1])
+    assert {"narrow_attention_kernel", "wide_attention_kernel", "filter_kernel"} < needed.keys()
+    assert max(needed.values()) <= SHARED_MEMORY[capability]

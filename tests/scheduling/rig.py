@@ -1,0 +1,54 @@
+from collections import defaultdict
+
+from headrace.contract.cache import CacheSpec, Capacity
+from headrace.contract.messages import Submit
+from headrace.contract.sampling import SamplingParams
+from headrace.engine import EngineLoop
+from headrace.grammar import GrammarCompiler
+from headrace.scheduler import Scheduler
+from tests.support.fake_runner import FakeRunner
+
+
+def capacity(windows=(None,), pages=64, page_size=4, slots=8, step_tokens=64, drafts=0):
+    groups = tuple(CacheSpec(1, 2, window) for window in windows)
+    return Capacity(groups, pages, page_size, slots, step_tokens, pages * page_size, drafts)
+
+
+def submit(request_id, prompt, new_tokens=1, **fields):
+    return Submit(request_id, list(prompt), SamplingParams(new_tokens), **fields)
+
+
+class Rig:
+    """The real loop and scheduler over the fake runner. Page ownership is audited after every turn."""
+
+    def __init__(self, capacity, policy="fcfs", reuse_prefixes=True, overlap=True, is_ready=lambda: False):
+        self.scheduler = Scheduler(capacity, policy, reuse_prefixes)
+        self.runner = FakeRunner(capacity, is_ready)
+        self.outputs = defaultdict(list)
+        self.finished = []
+        self.loop = EngineLoop(self.scheduler, self.runner, GrammarCompiler(str, 0, []), self.receive, overlap)
+
+    def receive(self, report):
+        for output in report.outputs:
+            assert output.id not in self.finished
+            self.outputs[output.id].append(output)
+            if output.finish:
+                self.finished.append(output.id)
+
+    def turn(self, *commands):
+        self.loop.turn(commands)
+        self.scheduler.cache.audit(seat.lease for seat in self.scheduler.running.values())
+
+    def drain(self, *commands):
+        self.turn(*commands)
+        for _ in range(20_000):
+            if self.scheduler.idle:
+                return
+            self.turn()
+        raise AssertionError("the scheduler makes no progress")
+
+    def tokens(self, request_id):
+        return [token for output in self.outputs[request_id] for token in output.tokens]
+
+    def cached(self, request_id):
+        return self.outputs[request_id][-1].cached_tokens

@@ -1,0 +1,102 @@
+import msgspec
+import pytest
+
+from headrace.contract.messages import Abort
+from headrace.contract.step import Step
+from headrace.scheduler.queue import LOOKAHEAD
+from tests.scheduling.rig import Rig, capacity, submit
+
+
+def prompt(token, pages=2):
+    return [token] * (4 * pages + 1)
+
+
+def test_a_long_prompt_is_chunked_beside_a_running_request():
+    rig = Rig(capacity(step_tokens=10))
+    rig.turn(submit(0, [1, 2], new_tokens=30))
+    rig.drain(submit(1, [3] * 20))
+    assert [step.counts for step in rig.runner.steps[:5]] == [[2], [1, 9], [1, 9], [1, 2], [1]]
+
+
+def test_a_step_is_planned_before_the_last_is_committed():
+    rig = Rig(capacity())
+    rig.turn(submit(0, [1], new_tokens=3, report_every=1))
+    rig.turn()
+    assert (len(rig.runner.steps), len(rig.tokens(0))) == (2, 1)
+    rig.drain()
+    assert len(rig.runner.steps) == 3  # a length stop is planned, and wastes no step
+
+
+def test_a_step_survives_serialisation():
+    rig = Rig(capacity())
+    rig.drain(submit(0, prompt(1)))
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(rig.runner.steps[0]), type=Step) == rig.runner.steps[0]
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    rig = Rig(capacity())
+    rig.drain(*(submit(index, [4] * 20 + [index]) for index in range(3)))
+    assert [step.counts for step in rig.runner.steps] == [[21, 1, 1]]
+
+
+def test_a_conversation_hits_its_earlier_output_too():
+    rig = Rig(capacity())
+    rig.drain(submit(0, prompt(1), new_tokens=12))
+    rig.drain(submit(1, prompt(1) + rig.tokens(0) + [2]))
+    assert rig.cached(1) == 20
+
+
+def test_the_least_recently_used_prefix_is_evicted_from_its_end():
+    rig = Rig(capacity(pages=6))
+    for index, token in enumerate([1, 2, 1, 3, 1, 2]):  # the fourth needs three pages, and two are free
+        rig.drain(submit(index, prompt(token)))
+    assert [rig.cached(index) for index in range(6)] == [0, 0, 8, 0, 8, 4]
+
+
+@pytest.mark.parametrize(("reuse", "salt", "cached"), [(True, "a", 8), (True, "b", 0), (False, "a", 0)])
+def test_a_hit_needs_the_cache_on_and_the_same_salt(reuse, salt, cached):
+    rig = Rig(capacity(), reuse_prefixes=reuse)
+    rig.drain(submit(0, prompt(1), cache_salt="a"))
+    rig.drain(submit(1, prompt(1), cache_salt=salt))
+    assert rig.cached(1) == cached
+
+
+@pytest.mark.parametrize(("policy", "order"), [("fcfs", [1, 2, 3]), ("lpm", [3, 2, 1])])
+def test_the_policy_orders_admission(policy, order):
+    rig = Rig(capacity(slots=1), policy)
+    rig.drain(submit(0, prompt(1, pages=4)))
+    rig.drain(submit(1, prompt(2)), submit(2, prompt(1, pages=1)), submit(3, prompt(1, pages=3)))
+    assert rig.finished[1:] == order
+
+
+def test_lpm_does_not_starve_a_request_with_no_hit():
+    rig = Rig(capacity(slots=1), "lpm")
+    rig.drain(submit(0, prompt(1)))
+    rig.drain(submit(1, prompt(2)), *(submit(index, prompt(1)) for index in range(2, 3 * LOOKAHEAD)))
+    assert rig.finished.index(1) <= LOOKAHEAD + 1
+
+
+def test_pages_outside_a_sliding_window_are_freed():
+    rig = Rig(capacity(windows=(8,), pages=30, step_tokens=8))
+    rig.turn(*(submit(index, [index] * 30, new_tokens=80) for index in range(4)))
+    most = 0
+    while not rig.scheduler.idle:
+        rig.turn()
+        most = max([most, *(len(seat.lease.held(0)) for seat in rig.scheduler.running.values())])
+    assert most <= 5  # a window, a chunk, and one for straddling; all of a request would be 28
+    assert rig.scheduler.load().preemptions == 0
+
+
+def test_the_youngest_request_is_the_one_preempted():
+    rig = Rig(capacity(pages=8))
+    rig.drain(submit(0, [1], new_tokens=24), submit(1, [2], new_tokens=24))
+    assert [rig.outputs[index][-1].preemptions for index in range(2)] == [0, 1]
+
+
+def test_an_aborted_request_keeps_its_slot_until_its_last_step_retires():
+    rig = Rig(capacity(slots=1))
+    rig.turn(submit(0, [1], new_tokens=50))
+    rig.turn(Abort(0), submit(1, [2]))
+    assert rig.finished == [0] and len(rig.runner.steps) == 1
+    rig.drain()
+    assert rig.finished == [0, 1]

@@ -1,0 +1,80 @@
+import random
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from headrace.contract.messages import Abort, Call, Submit
+from headrace.contract.sampling import LogprobQuery, SamplingParams
+from tests.scheduling.rig import Rig, capacity
+from tests.support.fake_runner import VOCAB, expected_next, expected_output
+
+capacities = st.builds(
+    capacity,
+    windows=st.sampled_from([(None,), (1,), (5,), (None, 6), (3, 9)]),
+    pages=st.integers(3, 14),
+    page_size=st.sampled_from([1, 2, 4]),
+    slots=st.integers(1, 6),
+    step_tokens=st.integers(1, 24),
+    drafts=st.sampled_from([0, 1, 3]),
+)
+
+
+def random_submit(rng, request_id, context, earlier):
+    """Most prompts begin like an earlier conversation."""
+    length = rng.randint(1, context - 1)
+    stem = rng.choice(earlier)[: rng.randint(0, context)] if earlier and rng.random() < 0.8 else []
+    prompt = (stem + rng.choices(range(VOCAB), k=length))[:length]
+    stop_ids = frozenset({0} if rng.random() < 0.3 else ())
+    sampling = SamplingParams(rng.randint(0, context - length), seed=rng.randrange(3), stop_ids=stop_ids)
+    logprobs = LogprobQuery(prompt_from=rng.randint(1, length)) if rng.random() < 0.3 else None
+    return Submit(request_id, prompt, sampling, logprobs, None, rng.choice(["", "", "salt"]), rng.randrange(3))
+
+
+def check_random_traffic(rig, rng, requests):
+    windows, context = rig.runner.windows, rig.runner.capacity.context
+    submits, expected, aborted = [], [], set()
+    while len(submits) < requests:
+        commands = []
+        while rng.random() < 0.4:
+            conversations = [each.prompt + output for each, output in zip(submits, expected, strict=True)]
+            submits.append(random_submit(rng, len(submits), context, conversations))
+            expected.append(expected_output(windows, submits[-1].prompt, submits[-1].sampling))
+            commands.append(submits[-1])
+        if submits and rng.random() < 0.08:
+            commands.append(Abort(rng.choice(submits).id))
+            aborted.add(commands[-1].id)
+        if rng.random() < 0.02:
+            commands.append(Call(0, "flush_cache"))
+        rig.turn(*commands)
+    rig.drain()
+
+    assert sorted(rig.finished) == list(range(len(submits)))
+    for each, output in zip(submits, expected, strict=True):
+        tokens, finish = rig.tokens(each.id), rig.outputs[each.id][-1].finish
+        if finish.reason == "abort":
+            assert each.id in aborted and tokens == output[: len(tokens)]
+            continue
+        assert tokens == output
+        assert finish.reason == ("stop" if output and output[-1] in each.sampling.stop_ids else "length")
+        scored = range(each.logprobs.prompt_from, len(each.prompt)) if each.logprobs else ()
+        scores = [score.logprob for report in rig.outputs[each.id] for score in report.prompt_scores]
+        assert scores == [expected_next(windows, each.prompt[:at], each.sampling.seed) for at in scored]
+
+    cache = rig.scheduler.cache
+    assert all(pool.available == pool.size for pool in cache.pools)
+    cache.flush()
+    assert not cache.tree.root.children and not cache.tree.root.pins
+
+
+@settings(max_examples=400, deadline=None)
+@given(capacities, st.sampled_from(["fcfs", "lpm"]), st.booleans(), st.sampled_from([0, 0, 0.5, 1]), st.integers())
+def test_every_request_gets_its_own_tokens_and_every_page_comes_back(capacity, policy, reuse, readiness, seed):
+    rng = random.Random(seed)
+    check_random_traffic(Rig(capacity, policy, reuse, is_ready=lambda: rng.random() < readiness), rng, requests=12)
+
+
+def test_nothing_leaks_from_200_mixed_requests_with_aborts_on_a_tiny_pool():
+    rig = Rig(capacity(windows=(None, 20), pages=5, page_size=16, step_tokens=24, drafts=2))
+    check_random_traffic(rig, random.Random(0), requests=200)
+    assert rig.scheduler.load().preemptions > 0
+    assert not rig.scheduler._requests

@@ -1,0 +1,150 @@
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from headrace.server import create_app
+from tests.server.routes import body_for, both_ways, every_route, whole
+from tests.support.engines import wait_until
+from tests.support.servers import serve_in_process
+
+KEY = "made-up-key"
+LONG = {"max_tokens": 500, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def short_context(tiny_llama):
+    with serve_in_process(tiny_llama, context_length=64) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def narrow(tiny_llama):
+    flags = {"max_running_requests": 3, "max_queued_requests": 4, "chunked_prefill_size": 8, "api_key": KEY}
+    with serve_in_process(tiny_llama, **flags) as client:
+        yield client
+
+
+def send_and_hold(server, path, body):
+    content = json.dumps(body)
+    connection = socket.create_connection(("127.0.0.1", server.port))
+    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(content)}\r\n\r\n"
+    connection.sendall((head + content).encode())
+    return connection
+
+
+@every_route
+@pytest.mark.parametrize("new", [1, 16])
+def test_a_request_is_served_in_full_if_it_fits_the_context_and_else_refused(short_context, path, new):
+    for length in (47, 48, 49, 63, 64, 65):
+        request = {"prompt": [1] * length, "max_tokens": new, "ignore_eos": True}
+        if length + new <= 64:
+            assert whole(short_context, path, **request)[1:] == ("length", new)
+            continue
+        response = short_context.post(path, json=body_for(path, **request) | {"stream": True})
+        assert response.status_code == 400
+        assert f"maximum context length is 64 tokens, but the request needs {length + new}" in response.text
+
+
+@pytest.mark.parametrize("path", ["/generate", "/v1/chat/completions"])
+def test_a_request_with_no_limit_runs_to_the_end_of_the_context(short_context, path):
+    assert whole(short_context, path, prompt=[1] * 40, max_tokens=None, ignore_eos=True)[1:] == ("length", 24)
+
+
+@both_ways
+def test_auto_truncation_cuts_the_prompt_and_clamps_the_budget(tiny_llama, ask):
+    with serve_in_process(tiny_llama, context_length=64, allow_auto_truncate=True) as server:
+        counts = [ask(server, "/generate", prompt=[1] * length, **LONG)[2] for length in (40, 100)]
+    assert counts == [24, 1]
+
+
+def test_a_request_larger_than_the_pool_is_refused_at_once(tiny_llama):
+    with serve_in_process(tiny_llama, context_length=256, max_total_tokens=128) as server:
+        for length, new in [(200, 1), (120, 24)]:
+            response = server.post("/generate", json=body_for("/generate", [1] * length, new))
+            assert response.status_code == 400 and "128 tokens" in response.text
+        assert whole(server, "/generate", prompt=[1] * 104, max_tokens=24, ignore_eos=True)[2] == 24
+
+
+@pytest.mark.parametrize("path", ["/generate", "/v1/chat/completions"])
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("when", ["queued", "in prefill", "in decode"])
+def test_a_client_that_leaves_frees_its_slots_and_pages(narrow, valve, path, stream, when):
+    valve.delay = 0.01
+    body = body_for(path, [1] * (500 if when == "in prefill" else 4), n=3, **LONG) | {
+        "stream": stream,
+        "cache_salt": f"{path}{stream}",
+    }
+    with send_and_hold(narrow, path, body):
+        wait_until(lambda: valve.steps > 3)
+        if when == "queued":
+            with send_and_hold(narrow, path, body):
+                wait_until(lambda: narrow.load()["waiting"] == 3)
+            wait_until(lambda: narrow.load()["waiting"] == 0)
+            assert narrow.load()["running"] == 3
+    left_at = valve.steps
+    wait_until(lambda: narrow.load().items() >= {"running": 0, "waiting": 0, "used_tokens": 0}.items())
+    assert valve.steps - left_at < 30
+
+
+def test_a_busy_server_refuses_a_flush_and_an_overflow_and_obeys_an_abort(narrow, valve):
+    valve.delay = 0.01
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(narrow.ask, "/v1/completions", **body_for("/v1/completions", n=6, rid="mine", **LONG))
+        wait_until(lambda: valve.steps > 3)
+        assert narrow.post("/flush_cache").status_code == 400
+        overflow = narrow.post("/generate", json=body_for("/generate", n=2))
+        assert (overflow.status_code, overflow.json()["error"]["message"]) == (503, "The request queue is full.")
+        for harmless in ({}, {"rid": ""}, {"rid": "other"}):
+            assert narrow.post("/abort_request", json=harmless).status_code == 200
+        assert narrow.load()["running"] == 3
+
+        flush = pool.submit(narrow.post, "/flush_cache?timeout=30")
+        narrow.post("/abort_request", json={"rid": "mine"})
+        assert [choice["finish_reason"] for choice in call.result()["choices"]] == ["abort"] * 6
+        assert flush.result().status_code == 200
+    assert narrow.load()["cached_tokens"] == 0
+
+
+def test_the_key_guards_every_route_but_health_and_is_never_shown(narrow):
+    paths = create_app(None).openapi()["paths"]
+    assert len(paths) > 15
+    with httpx.Client(base_url=narrow.base_url, headers={"Authorization": "Bearer wrong"}, trust_env=False) as stranger:
+        for path, methods in paths.items():
+            expected = 200 if path in ("/health", "/health_generate", "/ready") else 401
+            assert {stranger.request(method, path).status_code for method in methods} == {expected}
+    assert KEY not in narrow.get("/server_info").text
+
+
+@pytest.mark.parametrize(("fault", "message"), [("raises", "the device is on fire"), ("hangs", "hangs")])
+def test_when_a_step_fails_waiting_clients_hear_why_and_health_turns_503(tiny_llama, valve, fault, message):
+    with serve_in_process(tiny_llama, watchdog_timeout=2) as server, ThreadPoolExecutor() as pool:
+        valve.delay = 0.01
+        plain = pool.submit(server.post, "/generate", json=body_for("/generate", **LONG))
+        stream = pool.submit(server.events, "/v1/completions", **body_for("/v1/completions", **LONG))
+        wait_until(lambda: server.load()["running"] == 2)
+        steps = valve.steps
+        wait_until(lambda: valve.steps > steps + 3)
+        if fault == "raises":
+            valve.error = RuntimeError(message)
+        else:
+            valve.open.clear()
+
+        assert plain.result().status_code == 503 and message in plain.result().text
+        assert message in stream.result()[-1]["error"]["message"]
+        assert server.get("/health").status_code == 503
+        valve.open.set()
+
+
+def test_a_prefill_longer_than_the_watchdogs_patience_stays_healthy(tiny_llama, valve):
+    with (
+        serve_in_process(tiny_llama, watchdog_timeout=2, chunked_prefill_size=16) as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        valve.delay = 0.1
+        call = pool.submit(whole, server, "/generate", prompt=[1] * 480, max_tokens=1)
+        wait_until(lambda: valve.steps > 25)
+        assert server.get("/health").status_code == 200
+        assert call.result()[2] == 1

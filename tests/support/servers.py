@@ -1,0 +1,79 @@
+import json
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import httpx
+
+from headrace.launch.flags import option, resolve_flags
+from headrace.launch.serve import http_server, listen
+from headrace.launch.threads import EngineThreads
+from tests.support.engines import SMALL, wait_until
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+class Client(httpx.Client):
+    def __init__(self, port, key=None):
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        super().__init__(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=120, trust_env=False)
+        self.port = port
+        self.openai_url = f"http://127.0.0.1:{port}/v1"
+
+    def ask(self, path, **body):
+        response = self.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return strict_json(response.text)
+
+    def events(self, path, **body):
+        response = self.post(path, json=body | {"stream": True})
+        assert response.status_code == 200, response.text
+        assert response.headers["content-type"].startswith("text/event-stream")
+        *events, done, rest = response.text.split("\n\n")
+        assert (done, rest) == ("data: [DONE]", "")
+        return [strict_json(event.removeprefix("data: ")) for event in events]
+
+    def load(self):
+        return self.get("/server_info").json()["internal_states"][0]
+
+
+@contextmanager
+def serve_in_process(folder, **flags):
+    """Real HTTP over an engine in this process, where a test can get at its steps."""
+    threads = EngineThreads(resolve_flags({"model_path": folder, **SMALL, **flags}))
+    server = http_server(threads.frontend)
+    with listen("127.0.0.1", 0) as listener, Client(listener.getsockname()[1], flags.get("api_key")) as client:
+        serving = threads.submit(server.serve([listener]))
+        try:
+            yield client
+        finally:
+            server.should_exit = True
+            serving.result(30)
+            threads.close()
+
+
+def command(subcommand, model, *arguments, **flags):
+    options = [word for name, value in (SMALL | flags).items() for word in (option(name), str(value))]
+    return [sys.executable, "-m", "headrace", subcommand, str(model), *options, *arguments]
+
+
+@contextmanager
+def serve_as_users_do(arguments, log):
+    """Yields the process and a client, once the log says that the server is ready."""
+    with (
+        log.open("w") as file,
+        subprocess.Popen([*arguments, "--port", "0", "--log-level", "info"], stderr=file) as process,
+    ):
+        try:
+            wait_until(lambda: "ready to roll" in log.read_text() or process.poll() is not None, seconds=300)
+            assert process.poll() is None, log.read_text()
+            with Client(int(re.search(r"http://127.0.0.1:(\d+)", log.read_text())[1])) as client:
+                yield process, client
+        finally:
+            process.kill()
