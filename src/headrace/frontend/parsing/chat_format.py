@@ -1,0 +1,100 @@
+"""How one model writes its reasoning and its tool calls."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from headrace.contract.errors import RequestError, StartupError
+from headrace.frontend.parsing.declarations import ReasoningFormat, ToolFormat
+from headrace.frontend.parsing.formats import HERMES, REASONING_FORMATS, TOOL_FORMATS
+from headrace.frontend.parsing.grammar import answer_header, calls_rule, reasoning_rule, text_or_calls_rule
+from headrace.frontend.parsing.lark import Lark
+from headrace.frontend.parsing.parser import OutputParser
+from headrace.frontend.parsing.prompt import Start, find_start, turn_tags
+from headrace.frontend.parsing.reader import TAG
+from headrace.frontend.parsing.schema import Tool
+from headrace.frontend.tokenizer import Tokenizer
+
+Format = TypeVar("Format", ToolFormat, ReasoningFormat)
+
+TOOL_INSTRUCTIONS = """\
+You can call these functions, each described by a JSON schema:
+<tools>
+{tools}
+</tools>
+
+To call one, write its name and arguments as JSON between these tags, once for each call:
+<tool_call>
+{{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
+</tool_call>"""
+
+
+class ChatFormat:
+    def __init__(
+        self, template_source: str, tokenizer: Tokenizer, reasoning_parser: str = "auto", tool_call_parser: str = "auto"
+    ) -> None:
+        thinking = _select("--reasoning-parser", reasoning_parser, REASONING_FORMATS, template_source)
+        calls = _select("--tool-call-parser", tool_call_parser, TOOL_FORMATS, template_source)
+        if calls is None and tool_call_parser == "auto":
+            calls = HERMES
+        self.reasoning_parser = thinking.names[0] if thinking else None
+        self.tool_call_parser = calls.names[0] if calls else None
+        self._thinking = thinking
+        self._layouts = calls.layouts if calls else ()
+
+        added = tokenizer.added_tokens
+        special = {tag for tag, token_id in added.items() if token_id in tokenizer.special_ids}
+        markup = " ".join([thinking.markup if thinking else "", *(layout.markup for layout in self._layouts)])
+        tags = {tag: added[tag] for tag in TAG.findall(markup) if tag in added}
+        self._special = frozenset(special.intersection(tags))
+        self.marker_ids = frozenset(tags[tag] for tag in self._special)
+        # llguidance also takes an ordinary added token for a special one if it is in angle brackets.
+        self._grammar_tokens = {tag: tags[tag] for tag in tags if tag in special or tag.startswith("<")}
+        self._turn_tags = turn_tags(template_source, special, thinking)
+
+    def describe_tools(self, tools: Sequence[dict[str, Any]]) -> str:
+        """Text for the system message, for a template that ignores `tools`."""
+        return TOOL_INSTRUCTIONS.format(tools="\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))
+
+    def parser(
+        self, prompt: str, tools: Sequence[Tool], separate_reasoning: bool = True, constrained: bool = False
+    ) -> OutputParser:
+        """`constrained` says that a grammar shapes the content, which then comes through byte for byte."""
+        start = self._start(prompt)
+        return OutputParser(self._thinking, start, self._layouts, tools, self._special, separate_reasoning, constrained)
+
+    def tool_grammar(self, prompt: str, tools: Sequence[Tool], required: bool, parallel: bool) -> str | None:
+        """Lark source for the whole reply, or None if there is nothing to enforce."""
+        if required and not self._layouts:
+            raise RequestError("A tool call cannot be required, because the server has --tool-call-parser none.")
+        if not tools or not self._layouts or (parallel and not required and not any(tool.strict for tool in tools)):
+            return None
+        lark, start = Lark(self._grammar_tokens), self._start(prompt)
+        try:
+            if required:
+                body = calls_rule(lark, self._layouts, tools, parallel)
+            else:
+                enforced = [tool if tool.strict else Tool(tool.name, {}) for tool in tools]
+                header = answer_header(lark, self._thinking, start)
+                body = text_or_calls_rule(lark, self._layouts, enforced, parallel, header)
+        except RecursionError:
+            raise RequestError("A tool's schema is nested too deeply.") from None
+        return lark.source(f"{reasoning_rule(lark, self._thinking, start)} {body}")
+
+    def preamble(self, prompt: str) -> str | None:
+        """Lark source for what comes before the content, and then `@body`. None if nothing does."""
+        lark, start = Lark(self._grammar_tokens), self._start(prompt)
+        lead = f"{reasoning_rule(lark, self._thinking, start)} {answer_header(lark, self._thinking, start)}"
+        return lark.source(f"{lead} @body") if lead.strip() else None
+
+    def _start(self, prompt: str) -> Start:
+        return find_start(prompt, self._turn_tags, self._thinking)
+
+
+def _select(flag: str, name: str, formats: Sequence[Format], template_source: str) -> Format | None:
+    if name == "auto":
+        return next((each for each in formats if all(sign in template_source for sign in each.signs)), None)
+    named = {alias: each for each in formats for alias in each.names}
+    if name != "none" and name not in named:
+        raise StartupError(f"{flag} {name} is unknown. Choose from auto, none, {', '.join(sorted(named))}.")
+    return named.get(name)

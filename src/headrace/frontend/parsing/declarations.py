@@ -1,0 +1,103 @@
+"""The terms in which a format is declared. The parser and the grammars both work from these alone."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from headrace.frontend.parsing.events import CallArguments, CallStart, Event
+from headrace.frontend.parsing.lark import Lark
+from headrace.frontend.parsing.reader import Reader, Reading
+from headrace.frontend.parsing.schema import Tool, argument_types
+
+
+class NotACall(Exception):
+    """What began like a call is ordinary text. It is raised only before the call has started."""
+
+
+class Call:
+    """Where a syntax reports the call that it is reading."""
+
+    def __init__(self, tools: Mapping[str, Tool], emit: Callable[[Event], None], known_only: bool) -> None:
+        self.name = ""
+        self._tools = tools
+        self._emit = emit
+        self._known_only = known_only
+        self._keys = 0
+
+    def start(self, name: str) -> None:
+        if not name or (self._known_only and name not in self._tools):
+            raise NotACall
+        self.name = name
+        self._emit(CallStart(name))
+
+    def write(self, json_text: str) -> None:
+        self._emit(CallArguments(json_text))
+
+    def write_key(self, json_key: str) -> None:
+        self.write(f"{', ' if self._keys else '{'}{json_key}: ")
+        self._keys += 1
+
+    def close_keys(self) -> None:
+        self.write("}" if self._keys else "{}")
+
+    def types(self, key: str) -> set[str]:
+        tool = self._tools.get(self.name)
+        return argument_types(tool.parameters, key) if tool else set()
+
+
+class Syntax(Protocol):
+    """How one call spells its name and arguments."""
+
+    @property
+    def markup(self) -> str:
+        """Text that holds every tag of the syntax."""
+
+    def read(self, reader: Reader, call: Call) -> Reading[None]: ...
+
+    def rule(self, lark: Lark, tool: Tool) -> str: ...
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Calls are written as `trigger opening call (separator call)* closing`.
+
+    The grammar asks for exactly this. The parser needs the trigger, and ignores whitespace in the rest.
+    """
+
+    trigger: str
+    opening: str
+    call: Syntax
+    separator: str
+    closing: str
+    bare: bool = False  # the trigger is ordinary text, so it counts only before any content and for a known tool
+
+    @property
+    def markup(self) -> str:
+        return " ".join([self.trigger, self.opening, self.call.markup, self.separator, self.closing])
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    names: tuple[str, ...]
+    signs: tuple[str, ...]  # a chat template that has all of these writes this format
+    layouts: tuple[Layout, ...]
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    """A reply is written as `(opening reasoning closing gap)? answer content`."""
+
+    names: tuple[str, ...]
+    signs: tuple[str, ...]
+    opening: str = "<think>"
+    closing: str = "</think>"
+    gap: str = ""
+    answer: str = ""
+    ended_by_calls: bool = False  # the model may go from reasoning straight to a call
+    # Where a reply is a series of messages: the tags around a header, and the markup between two messages.
+    header: tuple[str, str] | None = None
+    framing: tuple[str, ...] = ()
+
+    @property
+    def markup(self) -> str:
+        return " ".join([self.opening, self.closing, self.gap, self.answer, *self.framing])

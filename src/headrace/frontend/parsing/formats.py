@@ -1,0 +1,144 @@
+"""Every format that is known. Detection takes the first row whose signs are all in the chat template."""
+
+from dataclasses import replace
+
+from headrace.frontend.parsing.declarations import Layout, ReasoningFormat, Syntax, ToolFormat
+from headrace.frontend.parsing.json_calls import Envelope, Headed
+from headrace.frontend.parsing.pythonic import Pythonic
+from headrace.frontend.parsing.tagged import Tagged
+
+
+def wrapped(trigger: str, opening: str, call: Syntax, closing: str, gap: str = "") -> Layout:
+    """Each call has markup of its own."""
+    return Layout(trigger, opening, call, closing + gap + trigger + opening, closing)
+
+
+def section(begin: str, call_begin: str, call: Syntax, call_end: str, end: str, gap: str = "") -> Layout:
+    """Each call has markup of its own, inside one section."""
+    return Layout(begin, call_begin, call, call_end + gap + call_begin, call_end + end)
+
+
+def array(trigger: str, call: Syntax, end: str = "") -> Layout:
+    return Layout(trigger, "[", call, ", ", "]" + end)
+
+
+def deepseek(tag: str) -> str:
+    """DeepSeek spells its tags with a full-width bar and SentencePiece's space."""
+    return "<\uff5c" + tag.replace(" ", "\u2581") + "\uff5c>"
+
+
+def deepseek_section(head: str, fence: str = "", gap: str = "") -> Layout:
+    begin, call_begin, call_end, end = map(
+        deepseek, ["tool calls begin", "tool call begin", "tool call end", "tool calls end"]
+    )
+    return section(begin, call_begin, Headed(head), fence + call_end, end, gap)
+
+
+def glm(gap: str) -> Layout:
+    call = Tagged(gap, "<arg_key>", f"</arg_key>{gap}<arg_value>", f"</arg_value>{gap}")
+    return wrapped("<tool_call>", "", call, "</tool_call>", gap)
+
+
+def harmony(trigger: str, head: str) -> Layout:
+    return wrapped(trigger, "", Headed(head), "", gap="<|end|><|start|>assistant")
+
+
+QWEN_PARAMETERS = Tagged(">\n", "<parameter=", ">\n", "\n</parameter>\n")
+
+HERMES = ToolFormat(
+    ("hermes", "qwen", "qwen25"),
+    ("<tool_call>",),
+    (wrapped("<tool_call>", "\n", Envelope(), "\n</tool_call>", gap="\n"),),
+)
+
+TOOL_FORMATS = (
+    ToolFormat(
+        ("gpt-oss",),
+        ("<|channel|>",),
+        (
+            harmony("<|channel|>commentary to=functions.", "{name} <|constrain|>json<|message|>"),
+            harmony("<|channel|>analysis to=functions.", "{name} <|constrain|>json<|message|>"),
+            replace(harmony(" to=functions.", "{name}<|channel|>commentary json<|message|>"), bare=True),
+        ),
+    ),
+    ToolFormat(
+        ("kimi_k2",),
+        ("<|tool_calls_section_begin|>",),
+        (
+            section(
+                "<|tool_calls_section_begin|>",
+                "<|tool_call_begin|>",
+                Headed("functions.{name}:{id}<|tool_call_argument_begin|>"),
+                "<|tool_call_end|>",
+                "<|tool_calls_section_end|>",
+            ),
+        ),
+    ),
+    ToolFormat(
+        ("deepseekv3",),
+        (deepseek("tool sep"), "```json"),
+        (deepseek_section("function" + deepseek("tool sep") + "{name}\n```json\n", fence="\n```", gap="\n"),),
+    ),
+    ToolFormat(("deepseekv31",), (deepseek("tool sep"),), (deepseek_section("{name}" + deepseek("tool sep")),)),
+    ToolFormat(("glm47",), ("</arg_key><arg_value>",), (glm(gap=""),)),
+    ToolFormat(("glm45", "glm"), ("<arg_key>",), (glm(gap="\n"),)),
+    ToolFormat(
+        ("qwen3_coder",),
+        ("<tool_call>", "<function=", "<parameter="),
+        (
+            wrapped("<tool_call>", "\n<function=", QWEN_PARAMETERS, "</function>\n</tool_call>", gap="\n"),
+            # After content, the model often leaves out the opening tag.
+            wrapped("<function=", "", QWEN_PARAMETERS, "</function>", gap="\n"),
+        ),
+    ),
+    ToolFormat(
+        ("mistral",),
+        ("[TOOL_CALLS]",),
+        (
+            array("[TOOL_CALLS]", Envelope()),
+            wrapped("[TOOL_CALLS]", "", Headed("{name}[ARGS]"), ""),
+            wrapped("[TOOL_CALLS]", "", Headed("{name}[CALL_ID]{id}[ARGS]"), ""),
+        ),
+    ),
+    ToolFormat(
+        ("granite",),
+        ("<|tool_call|>",),
+        # Granite 3.1 writes the second, though its template asks for the first.
+        (array("<|tool_call|>", Envelope()), array("<tool_call>", Envelope())),
+    ),
+    HERMES,
+    ToolFormat(
+        ("llama3",),
+        ("<|start_header_id|>", '"parameters": '),
+        (
+            Layout("", "", Envelope("parameters"), "; ", "", bare=True),
+            Layout("<|python_tag|>", "", Envelope("parameters"), "; ", ""),
+        ),
+    ),
+    ToolFormat(
+        ("pythonic",),
+        ("[func_name1(",),
+        (replace(array("", Pythonic()), bare=True), array("<|python_start|>", Pythonic(), "<|python_end|>")),
+    ),
+)
+
+REASONING_FORMATS = (
+    ReasoningFormat(
+        ("gpt-oss",),
+        ("<|channel|>",),
+        opening="<|channel|>analysis<|message|>",
+        closing="<|end|>",
+        gap="<|start|>assistant",
+        answer="<|channel|>final<|message|>",
+        header=("<|channel|>", "<|message|>"),
+        framing=("<|start|>assistant", "<|end|>", "<|return|>", "<|call|>"),
+    ),
+    ReasoningFormat(("kimi",), ("◁think▷",), opening="◁think▷", closing="◁/think▷"),
+    ReasoningFormat(("kimi_k2",), ("</think>", "<|im_middle|>"), ended_by_calls=True),
+    ReasoningFormat(("mistral",), ("[THINK]",), opening="[THINK]", closing="[/THINK]"),
+    ReasoningFormat(("glm45",), ("</think>", "[gMASK]"), opening="\n<think>"),
+    ReasoningFormat(("deepseek-r1",), ("</think>", deepseek("Assistant"), "```json"), gap="\n\n"),
+    ReasoningFormat(("deepseek-v3",), ("</think>", deepseek("Assistant"))),
+    ReasoningFormat(("qwen3",), ("</think>", "enable_thinking"), gap="\n\n"),
+    ReasoningFormat(("qwen3-thinking",), ("<think>",), gap="\n\n"),
+)

@@ -1,0 +1,48 @@
+"""Grammars for a whole reply, from the same declarations that the parser follows."""
+
+from collections.abc import Sequence
+
+from headrace.frontend.parsing.declarations import Layout, ReasoningFormat
+from headrace.frontend.parsing.lark import ANYTHING, Lark, either, quoted
+from headrace.frontend.parsing.prompt import Start
+from headrace.frontend.parsing.schema import Tool
+
+
+def reasoning_rule(lark: Lark, thinking: ReasoningFormat | None, start: Start) -> str:
+    """As much free reasoning as the prompt leaves room for."""
+    if thinking is None or start in (Start.ANSWER, Start.MID_ANSWER):
+        return ""
+    rest = f"{lark.up_to(lark.text_without([thinking.closing]), thinking.closing)} {lark.literal(thinking.gap)}"
+    if start is not Start.OPEN:
+        return rest
+    return f"({lark.up_to(lark.terminal(quoted('')), thinking.opening)} {rest})?"
+
+
+def answer_header(lark: Lark, thinking: ReasoningFormat | None, start: Start) -> str:
+    return lark.literal(thinking.answer) if thinking and start is not Start.MID_ANSWER else ""
+
+
+def calls_rule(lark: Lark, layouts: Sequence[Layout], tools: Sequence[Tool], parallel: bool) -> str:
+    """One call or more, and nothing else."""
+    return either(f"{lark.literal(each.trigger)} {_after_trigger(lark, each, tools, parallel)}" for each in layouts)
+
+
+def text_or_calls_rule(
+    lark: Lark, layouts: Sequence[Layout], tools: Sequence[Tool], parallel: bool, header: str
+) -> str:
+    """Free text, in which whatever the parser would take for the start of a call has to go on as one."""
+    marked, bare = [each for each in layouts if not each.bare], [each for each in layouts if each.bare]
+    text = lark.text_without(dict.fromkeys(layout.trigger for layout in marked))
+    if header:
+        return either([f"{header} {text}?", calls_rule(lark, layouts, tools, parallel)])
+    for layout in bare:
+        first = (layout.trigger + layout.opening).strip() or "{"
+        text = lark.terminal(f"{text} & ~(/\\s*/ {quoted(first)} {ANYTHING})")
+    options = [f"{lark.up_to(text, each.trigger)} {_after_trigger(lark, each, tools, parallel)}" for each in marked]
+    return either([f"{text}?", *options, *([calls_rule(lark, bare, tools, parallel)] if bare else [])])
+
+
+def _after_trigger(lark: Lark, layout: Layout, tools: Sequence[Tool], parallel: bool) -> str:
+    call = lark.rule(either(layout.call.rule(lark, tool) for tool in tools))
+    more = f"({lark.literal(layout.separator)} {call})*" if parallel else ""
+    return f"{lark.literal(layout.opening)} {call} {more} {lark.literal(layout.closing)}"

@@ -1,0 +1,122 @@
+"""Reads text that is still arriving.
+
+Each read is a generator that yields until the text so far decides its result. Code that is written with
+`yield from` therefore reads like a parser of the whole text, and cannot tell where that was cut.
+"""
+
+import re
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeVar
+
+from headrace.frontend.detokenizer import start_of_partial_match
+
+Result = TypeVar("Result")
+Reading = Generator[None, None, Result]
+Sink = Callable[[str], object]
+
+TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")  # whatever a tokenizer may hold as one added token
+BLANKS = re.compile(r"\s*")
+
+
+class CutOff(Exception):
+    """The text has ended, and a read needs more."""
+
+
+def discard(text: str) -> None:
+    """The sink for markup."""
+
+
+def words(markup: str) -> list[str]:
+    """Markup without its whitespace, on which models do not agree with their templates."""
+    return TAG.sub(r" \1 ", markup).split()
+
+
+class Reader:
+    """Keeps no more unread text than the longest marker, so that time is linear."""
+
+    def __init__(self) -> None:
+        self.ended = False
+        self.tape: list[str] | None = None  # while this is a list, it gets a copy of all that is read
+        self._text = ""
+        self._at = 0
+
+    @property
+    def unread(self) -> str:
+        return self._text[self._at :]
+
+    def feed(self, text: str) -> None:
+        self._text, self._at = self.unread + text, 0
+
+    def peek(self) -> Reading[str]:
+        while self._at == len(self._text):
+            yield from self._wait()
+        return self._text[self._at]
+
+    def character(self) -> Reading[str]:
+        yield from self.peek()
+        return self._take(self._at + 1)
+
+    def stream(self, run: re.Pattern[str], sink: Sink) -> Reading[str]:
+        """Reads a `run` of the form `[...]*`, and returns the character after it, which stays unread."""
+        while True:
+            yield from self.peek()
+            if (match := run.match(self._text, self._at)) and match.end() > self._at:
+                sink(self._take(match.end()))
+            if self._at < len(self._text):
+                return self._text[self._at]
+
+    def span(self, run: re.Pattern[str]) -> Reading[str]:
+        parts: list[str] = []
+        yield from self.stream(run, parts.append)
+        return "".join(parts)
+
+    def skip_blanks(self) -> Reading[str]:
+        return self.stream(BLANKS, discard)
+
+    def accept(self, *options: str) -> Reading[str | None]:
+        """Reads the longest of the options that comes next, if one does."""
+        while True:
+            ahead = self._text[self._at : self._at + max(map(len, options), default=0)]
+            found = max((option for option in options if ahead.startswith(option)), key=len, default=None)
+            undecided = any(option != ahead and option.startswith(ahead) for option in options)
+            if not undecided or (self.ended and found):
+                return None if found is None else self._take(self._at + len(found))
+            yield from self._wait()
+
+    def choose(self, *options: str) -> Reading[int | None]:
+        """Follows the options word by word while any fits. Returns the index of the first that was read whole."""
+        left = {index: words(option) for index, option in enumerate(options)}
+        while expected := [rest[0] for rest in left.values() if rest]:
+            yield from self.skip_blanks()
+            if (word := (yield from self.accept(*expected))) is None:
+                break
+            left = {index: rest[1:] for index, rest in left.items() if rest[:1] == [word]}
+        return next((index for index, rest in left.items() if not rest), None)
+
+    def until(self, markers: Sequence[str], sink: Sink) -> Reading[str]:
+        """Passes text on up to the first marker, and reads the longest marker that starts there."""
+        pattern = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
+        longest = max(map(len, markers), default=0)
+        while True:
+            offset = max(self._at, len(self._text) - longest)
+            tail = self._text[offset:]
+            safe = offset + min((start_of_partial_match(tail, marker) for marker in markers), default=len(tail))
+            match = pattern.search(self._text, self._at)
+            if match and match.start() >= safe and not self.ended:
+                match = None  # an earlier or a longer marker may yet be completed
+            if text := self._take(match.start() if match else safe):
+                sink(text)
+            if match:
+                return self._take(match.end())
+            yield from self._wait()
+
+    def _take(self, end: int) -> str:
+        text, self._at = self._text[self._at : end], end
+        if self.tape is not None:
+            self.tape.append(text)
+        return text
+
+    def _wait(self) -> Reading[None]:
+        if self.ended:
+            raise CutOff
+        yield
