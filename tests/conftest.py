@@ -6,7 +6,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which transformers may do
 
-from tests.support.engines import Valve
+from tests.support.engines import Script, Valve
 from tests.support.tiny import save_tiny
 
 
@@ -29,3 +29,8 @@ def valve(monkeypatch):
     valve = Valve(monkeypatch)
     yield valve
     valve.open.set()
+
+
+@pytest.fixture
+def script(monkeypatch):
+    return Script(monkeypatch)

@@ -7,14 +7,19 @@ from headrace.contract.version import __version__
 
 if TYPE_CHECKING:
     from headrace.launch.engine import Engine
+    from headrace.sampling import LogitsProcessor
 
-__all__ = ["Engine", "EngineError", "RequestError", "StartupError", "__version__"]
+__all__ = ["Engine", "EngineError", "LogitsProcessor", "RequestError", "StartupError", "__version__"]
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use: the command line and the engine's own process have no need of it, and start sooner.
+    # Imported on first use: the command line and the engine's own process start sooner without them.
     if name == "Engine":
         from headrace.launch.engine import Engine
 
         return Engine
+    if name == "LogitsProcessor":
+        from headrace.sampling import LogitsProcessor
+
+        return LogitsProcessor
     raise AttributeError(f"module 'headrace' has no attribute {name!r}")

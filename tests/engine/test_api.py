@@ -20,7 +20,14 @@ def is_idle(engine):
 
 
 def test_the_public_names_are_these():
-    assert headrace.__all__ == ["Engine", "EngineError", "RequestError", "StartupError", "__version__"]
+    assert headrace.__all__ == [
+        "Engine",
+        "EngineError",
+        "LogitsProcessor",
+        "RequestError",
+        "StartupError",
+        "__version__",
+    ]
     assert all(hasattr(headrace, name) for name in headrace.__all__)
 
 

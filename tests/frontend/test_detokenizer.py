@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer, LlamaTokenizer
 
 from headrace.contract.checkpoint import read_json
-from headrace.frontend.detokenizer import Detokenizer, StopScanner
+from headrace.frontend.detokenizer import Detokenizer
+from headrace.frontend.stops import StopScanner
 from headrace.frontend.tokenizer import Tokenizer
 from tests.support.tiny import VOCAB, edit_json
 
@@ -59,7 +60,7 @@ def test_bytes_that_can_never_be_a_character_are_not_held_back(byte_level):
 
 @given(st.text("ab", max_size=20), st.text("ab", min_size=1, max_size=4), st.sets(st.integers(0, 20)), st.booleans())
 def test_text_stops_at_the_first_match_wherever_it_is_cut(text, stop, cuts, keep):
-    scanner, passed = StopScanner([stop], keep), ""
+    scanner, passed = StopScanner([stop], [], keep), ""
     edges = sorted({0, *cuts, 20})
     for start, end in zip(edges, edges[1:], strict=False):  # noqa: RUF007
         passed += scanner.push(text[start:end])

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 from headrace import RequestError
 from headrace.contract.flags import Flags
 from headrace.frontend import ModelText
-from headrace.frontend.chat import Message
+from headrace.frontend.conversation import Conversation
 from headrace.launch.download import locate
 from tests.support.engines import SMOLLM
 from tests.support.tiny import BOS, TEMPLATE, edit_json
@@ -25,9 +25,10 @@ FANCY = """{% for message in messages %}
 """
 
 
-def encode(model, messages, variables=None, **flags):
-    flags = Flags(model_path=str(model), **flags)
-    return ModelText(flags, *locate(flags)).encode_chat([Message(**message) for message in messages], variables or {})
+def encode(model, messages, variables=None, chat_template=None, **fields):
+    flags = Flags(model_path=str(model), chat_template=chat_template)
+    conversation = Conversation(messages=messages, chat_template_kwargs=variables, **fields)
+    return ModelText(flags, *locate(flags)).chat().prepare(conversation, None, [])[0]
 
 
 def reference(model, messages, **options):

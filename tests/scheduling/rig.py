@@ -11,7 +11,7 @@ from tests.support.fake_runner import FakeRunner
 
 def capacity(windows=(None,), pages=64, page_size=4, slots=8, step_tokens=64, drafts=0):
     groups = tuple(CacheSpec(1, 2, window) for window in windows)
-    return Capacity(groups, pages, page_size, slots, step_tokens, pages * page_size, drafts)
+    return Capacity(groups, pages, page_size, slots, step_tokens, pages * page_size, drafts, step_drafts=8)
 
 
 def submit(request_id, prompt, new_tokens=1, **fields):
@@ -26,7 +26,7 @@ class Rig:
         self.runner = FakeRunner(capacity, is_ready)
         self.outputs = defaultdict(list)
         self.finished = []
-        self.loop = EngineLoop(self.scheduler, self.runner, GrammarCompiler(str, 0, []), self.receive, overlap)
+        self.loop = EngineLoop(self.scheduler, self.runner, GrammarCompiler(None), self.receive, overlap)
 
     def receive(self, report):
         for output in report.outputs:

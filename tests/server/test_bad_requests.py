@@ -1,12 +1,10 @@
 """After each bad request, a bystander's stream has finished unchanged."""
 
 import json
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from headrace.grammar import GrammarCompiler
 from tests.server.routes import body_for, every_route, streamed, whole
 from tests.support.engines import wait_until
 from tests.support.servers import strict_json
@@ -20,6 +18,8 @@ BAD_SAMPLING = [
     *({"json_schema": schema} for schema in ('{"type":"nope"}', '{"$ref":"#/$defs/nowhere"}', "{", "false")),
     *({name: "hot"} for name in FLOATS),
     {"regex": "[a"},
+    {"regex": "[^\\s\\S]"},
+    {"ebnf": 'start: "Lark"'},
     {"ebnf": "root ::= undefined"},
     {"regex": "a", "ebnf": 'root ::= "a"'},
     {"temperature": -1},
@@ -30,7 +30,11 @@ BAD_SAMPLING = [
     {"n": 0},
     {"stop": ["x"] * 33},
     {"stop": [1]},
-    {"stop_regex": "a"},
+    {"stop_regex": "(a"},
+    {"stop_regex": "a*"},
+    {"stop_regex": "(a{9999}){9999}"},
+    {"structural_tag": "{}"},
+    {"custom_params": {"a": 1}},
 ]
 
 
@@ -139,11 +143,42 @@ def test_a_deeply_nested_schema_is_served_or_refused(server):
 
 
 def test_a_grammar_that_takes_too_long_is_refused_while_others_are_served(server, monkeypatch):
-    release = threading.Event()
-    monkeypatch.setattr(GrammarCompiler, "_vocabulary", lambda self: release.wait())
-    monkeypatch.setattr("headrace.engine.gate.DEADLINE_SECONDS", 1)
+    whole(server, "/generate", regex="the first compile loads the vocabulary")
+    monkeypatch.setattr("headrace.grammar.trial.DEADLINE_SECONDS", 1)
     with ThreadPoolExecutor() as pool:
-        slow = pool.submit(refusal, server, "/generate", body_for("/generate", regex="slow"))
-        assert whole(server, "/generate", max_tokens=3, ignore_eos=True)[2] == 3
-        assert "did not compile within" in slow.result()
-    release.set()
+        slow = pool.submit(refusal, server, "/generate", body_for("/generate", regex="a?" * 100_000))
+        assert whole(server, "/generate", regex="yes")[0] == "yes"
+        assert "did not compile within 1 seconds" in slow.result()
+
+
+def test_a_schema_that_overflows_the_compilers_stack_is_refused(server):
+    chain = {f"a{at}": {"type": "object", "properties": {"x": {"$ref": f"#/$defs/a{at + 1}"}}} for at in range(3000)}
+    schema = json.dumps({"$defs": chain | {"a3000": {"type": "null"}}, "$ref": "#/$defs/a0"})
+    assert "too deeply nested" in refusal(server, "/generate", body_for("/generate", json_schema=schema))
+    assert whole(server, "/generate", regex="next")[0] == "next"
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        ({"text": "a b " * 500_000}, "maximum context length is 1024"),
+        ({"input_ids": [0.5] * 500_000}, "input_ids"),
+        ({"input_ids": [True, "5"]}, "input_ids"),
+        ({"text": "a", "sampling_params": {"logit_bias": dict.fromkeys(range(5000), 1)}}, "logit_bias"),
+        ({"text": "a", "sampling_params": {"n": 4000, "regex": "a" * 100_000}}, "Split it"),
+        (
+            {
+                "text": "a" * 800,
+                "return_logprob": True,
+                "logprob_start_len": 0,
+                "token_ids_logprob": [1] * 4096,
+                "sampling_params": {"n": 9},
+            },
+            "logprobs",
+        ),
+        ({"text": "a" * 800, "return_hidden_states": True, "sampling_params": {"n": 999}}, "return_hidden_states"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_request_that_would_take_too_much_memory_is_refused(server, body, named):
+    assert named in refusal(server, "/generate", body)

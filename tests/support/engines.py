@@ -6,6 +6,8 @@ import torch
 
 from headrace import Engine
 from headrace.runner import ModelRunner
+from headrace.sampling.sampler import Sampler
+from tests.support.tiny import EOS, byte_tokenizer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -66,3 +68,28 @@ class Valve:
             forward(runner, step)
 
         monkeypatch.setattr(ModelRunner, "forward", guarded)
+
+
+class Script:
+    """Makes every in-process tiny model write a given text and then EOS, as far as its grammar lets it."""
+
+    def __init__(self, monkeypatch):
+        self.token_ids = None
+        prompt_lengths = {}
+        join, adjust = Sampler.join, Sampler.adjust
+
+        def note_prompts(sampler, joins):
+            prompt_lengths.update({(id(sampler), each.slot): each.prompt_length for each in joins})
+            join(sampler, joins)
+
+        def favour(sampler, logits, samples, masks, tokens):
+            for row, slot in enumerate(samples.host_slots if self.token_ids else ()):
+                written = int(samples.positions[row]) - prompt_lengths[id(sampler), slot]
+                logits[row, self.token_ids[min(written, len(self.token_ids) - 1)]] += 1000
+            return adjust(sampler, logits, samples, masks, tokens)
+
+        monkeypatch.setattr(Sampler, "join", note_prompts)
+        monkeypatch.setattr(Sampler, "adjust", favour)
+
+    def say(self, text):
+        self.token_ids = [*byte_tokenizer().encode(text, add_special_tokens=False), EOS]

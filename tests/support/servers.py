@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import httpx
 
 from headrace.launch.flags import option, resolve_flags
-from headrace.launch.serve import http_server, listen
+from headrace.launch.serve import HttpServer, listen
 from headrace.launch.threads import EngineThreads
 from tests.support.engines import SMALL, wait_until
 
@@ -47,7 +47,7 @@ class Client(httpx.Client):
 def serve_in_process(folder, **flags):
     """Real HTTP over an engine in this process, where a test can get at its steps."""
     threads = EngineThreads(resolve_flags({"model_path": folder, **SMALL, **flags}))
-    server = http_server(threads.frontend)
+    server = HttpServer(threads.frontend)
     with listen("127.0.0.1", 0) as listener, Client(listener.getsockname()[1], flags.get("api_key")) as client:
         serving = threads.submit(server.serve([listener]))
         try:

@@ -48,6 +48,7 @@ class EngineTarget:
 class ServerTarget:
     def __init__(self, url: str, api_key: str | None) -> None:
         self.name = url
+        url = url if "://" in url else f"http://{url}"
         self._base = url.rstrip("/").removesuffix("/v1") + "/v1"
         key = api_key or os.environ.get("OPENAI_API_KEY")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}

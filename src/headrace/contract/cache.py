@@ -21,7 +21,8 @@ class Capacity(Struct, frozen=True):
     slots: int  # requests that can run at once
     step_tokens: int  # the budget of one step
     context: int  # prompt plus output of one request; never more than the pool holds
-    drafts: int = 0  # the most that one request verifies in a step
+    drafts: int = 0  # how many the drafter proposes for a request
+    step_drafts: int = 0  # the most that one step verifies in all, which bounds its logits
 
     @property
     def tokens(self) -> int:

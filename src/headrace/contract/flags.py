@@ -1,6 +1,6 @@
 """The launch flags, under SGLang's names. The command line and `Engine(**flags)` are both read into this."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -46,24 +46,30 @@ class Flags(Struct, frozen=True, kw_only=True):
     ] = None
     max_prefill_tokens: Annotated[Positive, about("an upper bound on the tokens in a step")] = 16384
     schedule_policy: Annotated[Literal["fcfs", "lpm"], about("lpm admits the longest cached prefix first")] = "fcfs"
+    enable_priority_scheduling: Annotated[bool, about("let requests set a priority; larger runs first")] = False
     disable_radix_cache: Annotated[bool, about("reuse no prefixes")] = False
     disable_overlap_schedule: Annotated[bool, about("wait for each step before planning the next")] = False
     speculative_algorithm: Annotated[str | None, about("NGRAM drafts from the request's own text")] = None
     speculative_num_draft_tokens: Annotated[
         int, Meta(ge=2, le=32), about("tokens verified in a step: the drafts and the one before them")
     ] = 5
+    enable_deterministic_inference: Annotated[bool, about("demand batch invariance, which the CPU kernels have")] = (
+        False
+    )
     random_seed: Annotated[int | None, about("seeds dummy weights and requests that bring no seed")] = None
 
     # Requests
     served_model_name: Annotated[str | None, about("the name in /v1/models; by default the model path")] = None
     chat_template: Annotated[str | None, about("a Jinja file to use in place of the tokenizer's template")] = None
+    reasoning_parser: Annotated[str, about("the format of the model's reasoning, or none")] = "auto"
+    tool_call_parser: Annotated[str, about("the format of the model's tool calls")] = "auto"
+    logits_processors: Annotated[dict[str, Any], about("processors that requests may name")] = {}
     sampling_defaults: Annotated[
         Literal["model", "openai"], about("openai makes chat ignore generation_config.json")
     ] = "model"
     allow_auto_truncate: Annotated[bool, about("cut a request that is too long, rather than refuse it")] = False
     stream_interval: Annotated[Positive, about("tokens between streamed events")] = 1
     incremental_streaming_output: Annotated[bool, about("stream only what is new from /generate and Engine")] = False
-    enable_cache_report: Annotated[bool, about("report cached tokens in usage, which is always done")] = True
     weight_version: Annotated[str, about("a label that replies carry")] = "default"
 
     # The server
@@ -72,4 +78,4 @@ class Flags(Struct, frozen=True, kw_only=True):
     api_key: Annotated[str | None, about("a bearer token that every route but health demands")] = None
     skip_server_warmup: Annotated[bool, about("generate no token before reporting ready")] = False
     log_level: Annotated[LogLevel, about("the least severe messages to show")] = "info"
-    watchdog_timeout: Annotated[float, Meta(gt=0), about("seconds after which a step counts as hung")] = 300.0
+    watchdog_timeout: Annotated[float, Meta(gt=0, le=1e9), about("seconds after which a step counts as hung")] = 300.0

@@ -4,7 +4,19 @@ from typing import Literal
 
 from msgspec import Struct
 
+from headrace.contract.flags import Flags
 from headrace.contract.sampling import Constraint, LogprobQuery, SamplingParams, Score
+
+
+class Start(Struct, frozen=True):
+    """What an engine is built from."""
+
+    flags: Flags
+    model_folder: str
+    tokenizer_folder: str
+    vocab_size: int
+    eos_ids: list[int]
+    thinking: tuple[list[int], list[int]] | None  # the tokens that open and close the model's reasoning
 
 
 class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -15,6 +27,7 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     constraint: Constraint | None = None
     cache_salt: str = ""  # requests share cached pages only if their salts are equal
     report_every: int = 0  # output tokens between reports; 0 reports only at the end
+    priority: int = 0  # larger runs first
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -76,6 +89,7 @@ class Report(Struct, frozen=True, tag=True):
 
     outputs: list[Output] = []
     replies: list[Reply] = []
+    seats: int | None = None  # how many requests run, if others have to wait
 
 
 class Ready(Struct, frozen=True, tag=True):
@@ -85,6 +99,8 @@ class Ready(Struct, frozen=True, tag=True):
     dtype: str
     kernels: str
     vocab_size: int
+    hidden_size: int
+    logits_processors: list[str]
     context_length: int
     page_size: int
     max_total_tokens: int

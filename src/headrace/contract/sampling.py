@@ -7,6 +7,9 @@ from msgspec import Struct
 LOGPROB_FLOOR = -9999.0
 """Stands in for minus infinity, which JSON cannot carry."""
 
+JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,32}"
+"""Between the tokens of constrained JSON. It is bounded, or a model can fill its whole budget with blanks."""
+
 
 class SamplingParams(Struct, frozen=True, omit_defaults=True):
     max_new_tokens: int
@@ -21,13 +24,18 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
     repetition_penalty: float = 1.0
     logit_bias: tuple[tuple[int, float], ...] = ()
     stop_ids: frozenset[int] = frozenset()  # EOS ids included
+    processors: tuple[str, ...] = ()  # by their registered names, in the order to apply them
+    processor_params: str = "{}"  # JSON
 
 
 class Constraint(Struct, frozen=True):
     """A grammar that the whole output must match."""
 
-    kind: Literal["regex", "json_schema", "ebnf"]
+    kind: Literal["regex", "json_schema", "ebnf", "lark"]
     source: str
+    field: str  # what the caller calls it, for error messages
+    preamble: str | None = None  # a Lark grammar for the whole output, in which the above is `@body`
+    alternative: str | None = None  # a Lark grammar that the whole output may match instead
 
 
 class LogprobQuery(Struct, frozen=True, omit_defaults=True):
@@ -36,6 +44,8 @@ class LogprobQuery(Struct, frozen=True, omit_defaults=True):
     top: int = 0
     token_ids: tuple[int, ...] = ()
     prompt_from: int | None = None  # at least 1: nothing predicts the first token
+    original: bool = False  # output logprobs are taken before the division by temperature
+    hidden: bool = False
 
 
 class Score(Struct, frozen=True, array_like=True):
@@ -44,3 +54,4 @@ class Score(Struct, frozen=True, array_like=True):
     logprob: float  # of the token that stands there
     top: list[tuple[int, float]]  # (token id, logprob), best first
     chosen: list[float]  # one for each of the query's `token_ids`
+    hidden: list[float] = []  # the final hidden state that the logits came from, if the query asks for it

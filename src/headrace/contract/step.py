@@ -2,8 +2,11 @@
 
 from typing import NamedTuple, Protocol
 
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
+from headrace.contract.messages import Finish
 from headrace.contract.sampling import LogprobQuery, SamplingParams, Score
 
 
@@ -48,6 +51,7 @@ class Step(Struct, frozen=True):
     joins: list[Join] = []
     page_writes: list[PageWrite] = []
     prompt_spans: list[PromptSpan] = []
+    drafts: dict[int, list[int]] = {}  # by row: drafts from the host, to verify in place of the drafter's
 
 
 class StepResult(Struct, frozen=True):
@@ -58,13 +62,14 @@ class StepResult(Struct, frozen=True):
     promising: dict[int, int] = {}  # how many of the drafts are worth verifying
     scores: dict[int, list[Score]] = {}  # one for each token
     prompt_scores: dict[int, list[Score]] = {}
+    failures: dict[int, Finish] = {}  # the row's request cannot go on after its tokens
 
 
 class Masks(NamedTuple):
     """The tokens that grammars allow. Samples are numbered through the step, row after row."""
 
     samples: list[int]
-    bits: bytearray  # for each of them, one bit a token, lowest first, padded to whole 32-bit words
+    bits: NDArray[np.int32]  # a row for each of them: one bit a token, lowest first
 
 
 class PendingResult(Protocol):

@@ -10,9 +10,10 @@ from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from headrace.contract.messages import Abort, Call, Command, Finish, Output, Reply, Report, Stop, Submit
-from headrace.contract.step import Masks, PendingResult, Runner
+from headrace.contract.step import PendingResult, Runner
+from headrace.engine.constraints import Constraints
 from headrace.engine.gate import Gate
-from headrace.grammar import GrammarCompiler, GrammarError, Matcher
+from headrace.grammar import GrammarCompiler, Matcher
 from headrace.scheduler import Plan, Request, Scheduler
 
 GATE_POLL_SECONDS = 0.002
@@ -41,10 +42,11 @@ class EngineLoop:
         self._overlap = overlap
         self._heartbeat_seconds = heartbeat_seconds
         self._flight: Flight | None = None
-        self._matchers: dict[int, Matcher] = {}
+        self._constraints = Constraints(scheduler)
         self._refusals: list[Output] = []  # of requests that never reached the scheduler
         self._replies: list[Reply] = []
         self._last_report = time.monotonic()
+        self._seats: int | None = None
         self._stopped = False
 
     def run(self, inbox: SimpleQueue[Sequence[Command]]) -> None:
@@ -63,7 +65,7 @@ class EngineLoop:
             self._runner.forward(plan.step)
         self._retire()
         if plan:
-            self._flight = Flight(plan, self._runner.sample(plan.step, self._masks(plan)))
+            self._flight = Flight(plan, self._runner.sample(plan.step, self._constraints.masks(plan)))
             # Nothing is gained by running ahead of a result that is there, and preempting needs an idle device.
             if not self._overlap or self._scheduler.starved or self._flight.result.ready():
                 self._retire()
@@ -102,11 +104,11 @@ class EngineLoop:
     def _open_gate(self) -> None:
         for submit, outcome in self._gate.release():
             if isinstance(outcome, Matcher):
-                self._matchers[submit.id] = outcome
-                self._scheduler.add(Request(submit))
+                self._scheduler.add(request := Request(submit))
+                self._constraints.add(request, outcome)
             else:
                 assert submit.constraint is not None
-                refusal = Finish("abort", f"{submit.constraint.kind} cannot be used: {outcome}", 400)
+                refusal = Finish("abort", f"{submit.constraint.field} cannot be used: {outcome}", 400)
                 self._refusals.append(Output(submit.id, [], finish=refusal))
 
     def _retire(self) -> None:
@@ -116,42 +118,16 @@ class EngineLoop:
         self._flight = None
         result = pending.wait()
         self._scheduler.commit(plan, result)
-        if self._matchers:
-            for request, tokens in zip(plan.requests, result.tokens, strict=True):
-                if tokens and request.finish is None and request.id in self._matchers:
-                    try:
-                        self._matchers[request.id].advance(tokens)
-                    except GrammarError as error:
-                        self._fail(request, error)
-
-    def _masks(self, plan: Plan) -> Masks | None:
-        if not self._matchers:
-            return None
-        masks = Masks([], bytearray())
-        first = 0
-        for request, samples in zip(plan.requests, plan.step.samples, strict=True):
-            if samples and request.finish is None and request.id in self._matchers:
-                try:
-                    for offset, mask in enumerate(self._matchers[request.id].masks(request.drafts[: samples - 1])):
-                        masks.samples.append(first + offset)
-                        masks.bits.extend(mask)
-                except GrammarError as error:
-                    self._fail(request, error)
-            first += samples
-        return masks if masks.samples else None
-
-    def _fail(self, request: Request, error: GrammarError) -> None:
-        self._scheduler.abort(request.id, Finish("abort", f"The grammar could not be followed: {error}", 400))
+        self._constraints.advance(plan, result)
 
     def _report(self) -> None:
         outputs = self._refusals + self._scheduler.take_outputs()
-        if self._matchers:
-            for output in outputs:
-                if output.finish is not None:
-                    self._matchers.pop(output.id, None)
+        self._constraints.forget(outputs)
         now = time.monotonic()
-        if outputs or self._replies or now - self._last_report >= self._heartbeat_seconds:
-            self._send(Report(outputs, self._replies))
+        seats = len(self._scheduler.running) if self._scheduler.waiting else None
+        if outputs or self._replies or seats != self._seats or now - self._last_report >= self._heartbeat_seconds:
+            self._send(Report(outputs, self._replies, seats))
+            self._seats = seats
             self._refusals = []
             self._replies = []
             self._last_report = now

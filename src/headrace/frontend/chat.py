@@ -1,65 +1,79 @@
-"""Chat messages as clients send them, and as templates expect them."""
+"""From a conversation to a prompt, and to the way that its reply is to be shaped and read."""
 
-import json
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
-from pydantic import AliasChoices, Field
-
-from headrace.frontend.fields import Fields
-
-
-class TextPart(Fields):
-    type: Literal["text"]
-    text: str
-
-
-class Function(Fields):
-    name: str
-    arguments: str | dict[str, Any] = ""
+from headrace.contract.errors import RequestError
+from headrace.contract.flags import Flags
+from headrace.frontend.conversation import Conversation, ToolSpec
+from headrace.frontend.history import normalize, spell_out_tools
+from headrace.frontend.parsing import ChatFormat, OutputParser
+from headrace.frontend.parsing.formats import REASONING_FORMATS
+from headrace.frontend.template import ChatTemplate
+from headrace.frontend.tokenizer import Tokenizer
 
 
-class ToolCall(Fields):
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: Function
+class ChatOutput(NamedTuple):
+    new_parser: Callable[[], OutputParser]
+    marker_ids: frozenset[int]
+    tool_grammar: str | None  # for the whole output
+    preamble: str | None  # what may come before the request's own grammar
 
 
-class Message(Fields):
-    """Other keys are ignored: clients send replies back with additions of their own."""
+class Chat:
+    def __init__(self, flags: Flags, template: ChatTemplate | None, tokenizer: Tokenizer) -> None:
+        self._template = template
+        self._tokenizer = tokenizer
+        spells_out = template is not None and not template.takes_tools and flags.tool_call_parser == "auto"
+        self.format = ChatFormat(
+            template.source if template else "",
+            tokenizer,
+            flags.reasoning_parser,
+            "hermes" if spells_out else flags.tool_call_parser,
+        )
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] = ""
-    name: str | None = None
-    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: list[ToolCall] = Field(default_factory=list)
-    tool_call_id: str | None = None
+    def thinking_markers(self) -> tuple[list[int], list[int]] | None:
+        """The tokens that open and close reasoning."""
+        for thinking in REASONING_FORMATS:
+            if self.format.reasoning_parser in thinking.names:
+                encode = partial(self._tokenizer.encode, add_special_tokens=False)
+                return encode(thinking.opening), encode(thinking.closing)
+        return None
 
+    def render(self, conversation: Conversation) -> str:
+        template = self._template
+        if template is None:
+            raise RequestError("This model has no chat template. Use /v1/completions, or start with --chat-template.")
+        if not conversation.messages:
+            raise RequestError("messages must hold at least one message.")
+        entries = normalize(conversation.messages, template.source)
+        tools = conversation.offered_tools()
+        if not template.takes_tools:
+            entries = spell_out_tools(entries, self.format.describe_tools(tools) if tools else "")
+        render = template.render_unfinished if conversation.continue_final_message else template.render
+        return render(entries, {**conversation.template_variables(), **({"tools": tools} if tools else {})})
 
-def normalize(messages: Sequence[Message], template_source: str) -> list[dict[str, Any]]:
-    """Content becomes a string, arguments a mapping, and a role that the template lacks the nearest that it has."""
-    knows_developer = "'developer'" in template_source or '"developer"' in template_source
-    normalized = []
-    for message in messages:
-        entry = message.model_dump(exclude_none=True)
-        if not isinstance(message.content, str):
-            entry["content"] = "\n".join(part.text for part in message.content)
-        if message.role == "developer" and not knows_developer:
-            entry["role"] = "system"
-        for call in entry["tool_calls"]:
-            call["function"]["arguments"] = _arguments(call["function"]["arguments"])
-        if not message.tool_calls:
-            del entry["tool_calls"]
-        normalized.append(entry)
-    return normalized
+    def prepare(
+        self, conversation: Conversation, token_ids: list[int] | None, constraints: Sequence[str]
+    ) -> tuple[list[int], ChatOutput]:
+        """`token_ids` bypass the template. `constraints` names the request's own grammar, if it has one."""
+        if token_ids is None:
+            prompt = self.render(conversation)
+            token_ids = self._tokenizer.encode(prompt, add_special_tokens=False)  # the template has written them
+        else:
+            prompt = self._tokenizer.decode([token_id for token_id in token_ids if 0 <= token_id < 2**31])
+        if constraints and conversation.demands_call:
+            raise RequestError(f"tool_choice demands a call, so the reply cannot follow {constraints[0]} too.")
 
-
-def _arguments(arguments: str | dict[str, Any]) -> dict[str, Any]:
-    """What is not a JSON object is kept as text under one key, so that one bad call does not end a conversation."""
-    if isinstance(arguments, dict):
-        return arguments
-    try:
-        parsed = json.loads(arguments or "{}")
-    except (ValueError, RecursionError):
-        parsed = None
-    return parsed if isinstance(parsed, dict) else {"raw_arguments": arguments}
+        tools = conversation.callable_tools()
+        parallel = conversation.parallel_tool_calls and not isinstance(conversation.tool_choice, ToolSpec)
+        # Beside a grammar for the content, the tools' grammar is the other thing that the model may write.
+        required = conversation.demands_call or bool(constraints)
+        verbatim = bool(constraints) and not tools
+        return token_ids, ChatOutput(
+            partial(self.format.parser, prompt, tools, conversation.separate_reasoning, verbatim),
+            self.format.marker_ids,
+            self.format.tool_grammar(prompt, tools, required, parallel) if tools else None,
+            self.format.preamble(prompt) if constraints else None,
+        )

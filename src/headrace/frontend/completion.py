@@ -1,12 +1,16 @@
 """One sample's output as it grows. A whole reply is the join of what `take` returns, so it equals the stream."""
 
 import time
+from itertools import groupby
 from typing import NamedTuple
 
+from headrace.contract.errors import RequestError
 from headrace.contract.messages import Finish, Output
 from headrace.contract.sampling import Score
-from headrace.frontend.detokenizer import Detokenizer, StopScanner
+from headrace.frontend.detokenizer import Detokenizer
+from headrace.frontend.parsing import CallStart, Event
 from headrace.frontend.request import Job
+from headrace.frontend.stops import StopScanner
 from headrace.frontend.tokenizer import Tokenizer
 
 
@@ -14,45 +18,73 @@ class Piece(NamedTuple):
     text: str
     token_ids: list[int]
     scores: list[Score]
+    events: list[Event]  # the text, told apart into reasoning, content and calls; only in a chat
 
 
 class Completion:
     def __init__(self, index: int, job: Job, tokenizer: Tokenizer | None) -> None:
         self.index = index
-        self.rid, self.request, self.submit = job
+        self.rid, self.request, self.submit, stop_patterns = job
         self.token_ids: list[int] = []  # with the token that stopped it
-        self.prompt_scores: list[Score] = []
         self.cached_tokens = 0
         self.preemptions = 0
         self.finish: Finish | None = None
         self.matched: int | str | None = None  # the stop token or string
+        self.hidden_states: list[list[float]] = []  # from the first position that was asked for
+        self.reasoning_tokens = 0
+        self.called_tools = False  # it has ended by itself, with calls that are complete
         self.started = time.perf_counter()
 
-        fields = self.request.sampling
-        self._detokenizer = Detokenizer(tokenizer, fields.skip_special_tokens) if tokenizer else None
-        self._stops = StopScanner(fields.stop, keep_stop=fields.no_stop_trim)
+        fields, chat = self.request.sampling, self.request.chat
+        markers = chat.marker_ids if chat else frozenset()
+        self._detokenizer = Detokenizer(tokenizer, fields.skip_special_tokens, markers) if tokenizer else None
+        self._stops = StopScanner(fields.stop, stop_patterns, keep_stop=fields.no_stop_trim)
+        self._parser = chat.new_parser() if chat else None
+        self._calls = 0
+        self._events: list[Event] = []
         self._text: list[str] = []
         self._scores: list[Score] = []
+        self._prompt_scores: list[Score] = []
         self._taken = 0
 
+    @property
+    def prompt_scores(self) -> list[Score]:
+        """Of the prompt's tokens after the first that the request wants listed."""
+        assert self.request.logprobs is not None
+        wanted = len(self.submit.prompt) - self.request.logprobs.start - 1
+        return self._prompt_scores[max(0, len(self._prompt_scores) - wanted) :]  # hidden states can call for more
+
     def absorb(self, output: Output) -> None:
-        self.prompt_scores += output.prompt_scores
         self.cached_tokens = output.cached_tokens
         self.preemptions = output.preemptions
         self.finish = output.finish
         if output.finish and output.finish.reason == "stop":
             self.matched = output.tokens[-1]
-        kept = self._decode(self._detokenizer, output.tokens) if self._detokenizer else len(output.tokens)
+        try:
+            kept = self._decode(self._detokenizer, output.tokens) if self._detokenizer else len(output.tokens)
+        except RequestError as error:
+            kept, self.finish = 0, Finish("abort", str(error), error.status)
         self.token_ids += output.tokens[:kept]
-        self._scores += output.scores[:kept] if output.tokens else output.scores
+        if self.submit.logprobs:
+            self._keep_scores(output.prompt_scores, output.scores[:kept] if output.tokens else output.scores)
 
     def take(self) -> Piece:
         """What is new since the last call."""
-        piece = Piece("".join(self._text), self.token_ids[self._taken :], self._scores)
+        piece = Piece("".join(self._text), self.token_ids[self._taken :], self._scores, _merged(self._events))
         self._text = []
+        self._events = []
         self._scores = []
         self._taken = len(self.token_ids)
         return piece
+
+    def _keep_scores(self, prompt_scores: list[Score], scores: list[Score]) -> None:
+        if self.request.logprobs:
+            self._prompt_scores += prompt_scores
+            self._scores += scores
+        if self.request.hidden_states:
+            self.hidden_states += (score.hidden for score in (*prompt_scores, *scores))
+            if self.request.hidden_states == "last":
+                del self.hidden_states[:-1]
 
     def _decode(self, detokenizer: Detokenizer, tokens: list[int]) -> int:
         """Returns how many of the tokens count: a stop string drops those after it."""
@@ -62,15 +94,43 @@ class Completion:
             if kept == len(tokens) and self.matched is not None and not self.request.sampling.no_stop_trim:
                 # The stop token's text is left out, unless it completes a stop string, which ranks first.
                 unfinished = detokenizer.flush()
-                text = unfinished + detokenizer.push(token)
-                self._text.append(stops.push(text if stops.would_match(text) else unfinished))
-                detokenizer.flush()
+                text = unfinished + detokenizer.push(token) + detokenizer.flush()
+                text = text if stops.would_match(text) else unfinished
             else:
-                self._text.append(stops.push(detokenizer.push(token)))
+                text = detokenizer.push(token)
+            self.reasoning_tokens += self._pass_on(stops.push(text))
             if stops.matched is not None:
+                self.finish, self.matched = Finish("stop"), stops.matched
                 break
-        if stops.matched is not None:
-            self.finish, self.matched = Finish("stop"), stops.matched
-        elif self.finish is not None:
-            self._text.append(stops.flush() + detokenizer.flush())
+        if self.finish is not None:
+            self._end("" if stops.matched is not None else stops.flush() + detokenizer.flush())
         return kept
+
+    def _pass_on(self, text: str) -> bool:
+        """Returns whether the text had a part in reasoning."""
+        self._text.append(text)
+        if self._parser is None:
+            return False
+        was_reasoning = self._parser.reasoning
+        self._note(self._parser.push(text))
+        return was_reasoning or self._parser.reasoning
+
+    def _end(self, rest: str) -> None:
+        self._pass_on(rest)
+        if self._parser is not None and self.finish is not None:
+            self._note(self._parser.finish())
+            self.called_tools = self.finish.reason == "stop" and self._calls > 0 and not self._parser.in_call
+
+    def _note(self, events: list[Event]) -> None:
+        self._events += events
+        self._calls += sum(isinstance(event, CallStart) for event in events)
+
+
+def _merged(events: list[Event]) -> list[Event]:
+    """Joins neighbours that are text of one kind."""
+    merged: list[Event] = []
+    for kind, run in groupby(events, key=type):
+        neighbours = list(run)
+        texts = (event.text for event in neighbours if not isinstance(event, CallStart))
+        merged += neighbours if kind is CallStart or len(neighbours) == 1 else [kind("".join(texts))]
+    return merged

@@ -1,7 +1,6 @@
 """Tokens to text, one token at a time, so that the result cannot depend on how tokens were grouped into steps."""
 
 import codecs
-from collections.abc import Sequence
 
 from headrace.frontend.tokenizer import Tokenizer
 
@@ -9,9 +8,10 @@ from headrace.frontend.tokenizer import Tokenizer
 class Detokenizer:
     """Holds back only the bytes of an unfinished character, which are three at most."""
 
-    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, markers: frozenset[int] = frozenset()) -> None:
+        """`markers` are special tokens that a parser must see, and so are never skipped."""
         self._tokenizer = tokenizer
-        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._skipped = tokenizer.special_ids - markers if skip_special_tokens else frozenset()
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def push(self, token_id: int) -> str:
@@ -19,35 +19,6 @@ class Detokenizer:
 
     def flush(self) -> str:
         return self._utf8.decode(b"", final=True)
-
-
-class StopScanner:
-    """Passes text on up to the first stop string, holding back whatever could be the start of one."""
-
-    def __init__(self, stops: Sequence[str], keep_stop: bool) -> None:
-        self.matched: str | None = None
-        self._stops = [stop for stop in stops if stop]
-        self._keep_stop = keep_stop
-        self._held = ""
-
-    def would_match(self, text: str) -> bool:
-        return any(stop in self._held + text for stop in self._stops)
-
-    def push(self, text: str) -> str:
-        if not self._stops:
-            return text
-        text = self._held + text
-        if found := [(start, len(stop), stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            start, length, self.matched = min(found)
-            self._held = ""
-            return text[: start + length if self._keep_stop else start]
-        safe = min(start_of_partial_match(text, stop) for stop in self._stops)
-        self._held = text[safe:]
-        return text[:safe]
-
-    def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
 
 
 def start_of_partial_match(text: str, marker: str) -> int:

@@ -1,9 +1,18 @@
 """The types and ranges of request fields. HTTP and Python requests pass through the same ones."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    StrictInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from headrace.contract.errors import RequestError
 
@@ -11,13 +20,21 @@ MAX_SEQUENCES = 4096  # in one call: prompts times n
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 128
-MAX_LISTED_TOKENS = 4096  # in stop_token_ids or token_ids_logprob
+MAX_LISTED_TOKENS = 4096  # in stop_token_ids, token_ids_logprob or logit_bias
+MAX_GRAMMAR_LENGTH = 1 << 20
+MAX_KEYS = 256  # in an object whose fields are known
 
+Item = TypeVar("Item")
+Many = Annotated[list[Item], Field(fail_fast=True)]  # or each of a million wrong items makes an error
+TokenIds = Many[StrictInt]
+Grammar = Annotated[str, Field(max_length=MAX_GRAMMAR_LENGTH)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-ListedTokens = Annotated[list[int], Field(max_length=MAX_LISTED_TOKENS)]
+ListedTokens = Annotated[TokenIds, Field(max_length=MAX_LISTED_TOKENS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Priority = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+HiddenStates = bool | Literal["last"]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 
 
@@ -33,6 +50,8 @@ class Fields(BaseModel):
     def _screen(cls, raw: Any) -> Any:
         if not isinstance(raw, Mapping):
             return raw
+        if len(raw) > MAX_KEYS:
+            raise ValueError(f"an object has {len(raw)} keys")
         for name in cls.unsupported.intersection(raw):
             if any(raw[name]) if isinstance(raw[name], list) else raw[name]:
                 raise ValueError(f"{name} is not supported")
@@ -55,19 +74,30 @@ class CommonSampling(Fields):
     repetition_penalty: Annotated[float, Field(gt=0, le=2)] = 1.0
     logit_bias: dict[int, float] = {}
     n: Annotated[int, Field(ge=1, le=MAX_SEQUENCES)] = 1
-    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS)] = []
+    stop: Annotated[Many[Stop], Field(max_length=MAX_STOPS)] = []
     stop_token_ids: ListedTokens = []
     ignore_eos: bool = False
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
-    regex: str = ""
-    ebnf: str = ""
-    json_schema: str = ""
+    regex: Grammar = ""
+    ebnf: Grammar = ""
+    json_schema: Grammar = ""
+    structural_tag: Grammar = ""
+    stop_regex: Annotated[Many[Stop], Field(max_length=MAX_STOPS)] = []
+    custom_params: dict[str, JsonValue] = {}
+    return_original_logprob: bool | None = None  # None leaves it to the environment
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", "stop_regex", mode="before")
     @classmethod
     def _list_stops(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _bound_biases(cls, biases: Any) -> Any:
+        if isinstance(biases, Mapping) and len(biases) > MAX_LISTED_TOKENS:
+            raise ValueError(f"it may have at most {MAX_LISTED_TOKENS} entries")
+        return biases
 
     @field_validator("top_k")
     @classmethod
@@ -82,7 +112,7 @@ class SamplingFields(CommonSampling):
 
     model_config = ConfigDict(extra="forbid")
     nullable = frozenset({"max_new_tokens"})
-    unsupported = frozenset({"stop_regex", "structural_tag", "custom_params", "beam_width", "return_original_logprob"})
+    unsupported = frozenset({"beam_width"})
 
     max_new_tokens: Count | None = 128  # None runs to the end of the context
     min_new_tokens: Count = 0
@@ -96,9 +126,13 @@ class SamplingFields(CommonSampling):
             raise ValueError(
                 f"min_new_tokens is {self.min_new_tokens}, but only {self.max_new_tokens} may be generated"
             )
-        if sum(map(bool, (self.regex, self.ebnf, self.json_schema))) > 1:
-            raise ValueError("only one of regex, ebnf and json_schema may be set")
+        if len(self.constraints) > 1:
+            raise ValueError(f"{' and '.join(self.constraints)} cannot be set together")
         return self
+
+    @property
+    def constraints(self) -> list[str]:
+        return [name for name in ("regex", "json_schema", "ebnf", "structural_tag") if getattr(self, name)]
 
 
 Model = TypeVar("Model", bound=BaseModel)

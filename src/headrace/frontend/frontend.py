@@ -11,13 +11,14 @@ import msgspec
 
 from headrace.contract.errors import EngineError, RequestError, StartupError
 from headrace.contract.flags import Flags
-from headrace.contract.messages import Abort, Call, Command, Event, Failed, Ready, Reply, Report
+from headrace.contract.messages import Abort, Call, Command, Event, Failed, Load, Ready, Reply, Report
 from headrace.contract.version import __version__
 from headrace.frontend.completion import Completion
 from headrace.frontend.fields import SamplingFields
 from headrace.frontend.generation import Generation
-from headrace.frontend.request import GenerationRequest, Job, Validator
+from headrace.frontend.request import GenerationRequest, Job
 from headrace.frontend.text import ModelText
+from headrace.frontend.validator import Validator
 
 FLUSH_RETRY_SECONDS = 0.05
 
@@ -37,6 +38,7 @@ class Frontend:
         self._first_word = asyncio.Event()
         self._active: dict[int, tuple[Completion, Generation]] = {}
         self._calls: dict[int, asyncio.Future[Reply]] = {}
+        self._seats = 0  # how many requests the engine can run now; any more are queued
         self._call_ids = count()
         self._last_heard = time.monotonic()
         self._watchdog: asyncio.TimerHandle | None = None
@@ -57,6 +59,8 @@ class Frontend:
                 self._absorb(event)
             case Ready():
                 self.engine = event
+                self._seats = event.max_running_requests
+                self.text.bound_by_context(event.context_length)
                 self.validator = Validator(self.flags, self.text, event)
                 self._first_word.set()
             case Failed(message):
@@ -79,7 +83,7 @@ class Frontend:
     @contextmanager
     def generate(self, jobs: Sequence[Job]) -> Iterator[Generation]:
         """Leaving the block, for whatever reason, aborts what is unfinished and so frees its pages."""
-        if len(self._active) + len(jobs) > self.engine.max_running_requests + self.flags.max_queued_requests:
+        if len(self._active) + len(jobs) > self._seats + self.flags.max_queued_requests:
             raise RequestError("The request queue is full.", 503)
         tokenizer = self.text.tokenizer("text") if self.text.has_tokenizer else None
         generation = Generation([Completion(index, job, tokenizer) for index, job in enumerate(jobs)])
@@ -90,9 +94,17 @@ class Frontend:
         finally:
             self._drop([job.submit.id for job in jobs])
 
-    def abort(self, rid_prefix: str) -> None:
-        """The requests end with what they have so far. An empty prefix matches all of them."""
-        self._send([Abort(key) for key, (each, _) in self._active.items() if each.rid.startswith(rid_prefix)])
+    async def complete(self, jobs: Sequence[Job]) -> list[Completion]:
+        with self.generate(jobs) as generation:
+            async for _ in generation.updates():
+                pass
+        return generation.completions
+
+    def abort(self, rid_prefix: str, abort_all: bool) -> None:
+        """The requests end with what they have so far."""
+        if abort_all or rid_prefix:
+            prefix = "" if abort_all else rid_prefix
+            self._send([Abort(key) for key, (each, _) in self._active.items() if each.rid.startswith(prefix)])
 
     async def flush_cache(self, timeout: float = 0.0) -> bool:
         """Fails if requests are still running after `timeout` seconds."""
@@ -108,7 +120,11 @@ class Frontend:
         if not self._active:
             await self._probe()
 
+    async def load(self) -> Load:
+        return (await self._call("load")).load
+
     def model_info(self) -> dict[str, Any]:
+        chat_format = self.text.chat().format if self.text.has_tokenizer else None
         return {
             "model_path": self.flags.model_path,
             "tokenizer_path": self.flags.tokenizer_path or self.flags.model_path,
@@ -120,12 +136,12 @@ class Frontend:
             "architectures": self.text.config.get("architectures"),
             "has_image_understanding": False,
             "has_audio_understanding": False,
-            "reasoning_parser": None,
-            "tool_call_parser": None,
+            "reasoning_parser": chat_format and chat_format.reasoning_parser,
+            "tool_call_parser": chat_format and chat_format.tool_call_parser,
         }
 
     async def server_info(self) -> dict[str, Any]:
-        load = (await self._call("load")).load
+        load = await self.load()
         return {
             **msgspec.structs.asdict(self.flags),
             **msgspec.structs.asdict(self.engine),
@@ -141,6 +157,7 @@ class Frontend:
         }
 
     def _absorb(self, report: Report) -> None:
+        self._seats = self.engine.max_running_requests if report.seats is None else report.seats
         for output in report.outputs:
             if (entry := self._active.get(output.id)) is None:
                 continue  # its client has left, or a stop string has ended it
@@ -160,10 +177,8 @@ class Frontend:
             self._send(aborts)
 
     async def _probe(self) -> None:
-        sampling = SamplingFields(max_new_tokens=1, temperature=0)
-        with self.generate(self.validator.jobs([GenerationRequest([0], sampling, "probe")])) as generation:
-            async for _ in generation.updates():
-                pass
+        sampling = SamplingFields(max_new_tokens=1, temperature=0, sampling_seed=0)  # it takes no seed from others
+        await self.complete(self.validator.jobs([GenerationRequest([0], sampling, "probe")]))
 
     async def _call(self, method: Literal["load", "flush_cache"]) -> Reply:
         call_id = next(self._call_ids)

@@ -14,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from headrace.contract.errors import RequestError, StartupError
 
 RESERVED_VARIABLES = frozenset({"chat_template", "messages"})
+CONTINUATION = "HEADRACE_CONTINUES_HERE "
 
 
 class GenerationTag(Extension):
@@ -51,6 +52,7 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except TemplateError as error:
             raise StartupError(f"The chat template is not valid Jinja: {error}") from None
+        self.takes_tools = self._probe_for_tools()
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         if reserved := RESERVED_VARIABLES.intersection(variables):
@@ -60,3 +62,20 @@ class ChatTemplate:
             return self._template.render(defaults | dict(variables), messages=messages)
         except Exception as error:  # a template can raise whatever its expressions can
             raise RequestError(f"The chat template refused these messages: {error}") from None
+
+    def render_unfinished(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        """Ends where the last message's content does, so that the model goes on with it."""
+        marked = {**messages[-1], "content": messages[-1]["content"] + CONTINUATION}
+        prompt = self.render([*messages[:-1], marked], {**variables, "add_generation_prompt": False})
+        before, mark, after = prompt.rpartition(CONTINUATION.strip())
+        if not mark:
+            raise RequestError("continue_final_message cannot be used: the template leaves that message out.")
+        return before if after.startswith(" ") else before.rstrip()  # as the template would trim it
+
+    def _probe_for_tools(self) -> bool:
+        function = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
+        try:
+            tools = [{"type": "function", "function": function}]
+            return "probe_tool" in self.render([{"role": "user", "content": "Hi"}], {"tools": tools})
+        except RequestError:
+            return "tools" in self.source

@@ -1,14 +1,15 @@
 """All that the front end takes from a checkpoint: the tokenizer, the chat template, EOS ids and sampling defaults."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from headrace.contract.checkpoint import read_config, read_json
 from headrace.contract.errors import RequestError, StartupError
 from headrace.contract.flags import Flags
-from headrace.frontend.chat import Message, normalize
+from headrace.contract.messages import Start
+from headrace.frontend.chat import Chat
 from headrace.frontend.fields import CommonSampling, parse
 from headrace.frontend.template import ChatTemplate
 from headrace.frontend.tokenizer import Tokenizer
@@ -29,31 +30,37 @@ class ModelText:
 
         self._tokenizer = None if flags.skip_tokenizer_init else Tokenizer(tokenizer_folder, tokenizer_config)
         source = _template_source(flags, tokenizer_folder, tokenizer_config)
-        self.template = ChatTemplate(source, special_tokens) if source else None
+        template = ChatTemplate(source, special_tokens) if source else None
+        self._chat = Chat(flags, template, self._tokenizer) if self._tokenizer else None
         self.chat_defaults = _chat_defaults(generation_config) if flags.sampling_defaults == "model" else {}
 
         declared = [self.config.get("eos_token_id"), generation_config.get("eos_token_id")]
         if self._tokenizer and "eos_token" in special_tokens:
             declared.append(self._tokenizer.token_id(special_tokens["eos_token"]))
         listed = (token_id for entry in declared for token_id in (entry if isinstance(entry, list) else [entry]))
-        vocabulary = range(self.config.get("vocab_size") or 0)
-        self.eos_ids = frozenset(token_id for token_id in listed if token_id is not None and token_id in vocabulary)
+        if not isinstance(vocab_size := self.config.get("vocab_size"), int):
+            raise StartupError(f"{self.config.get('architectures')} is not supported: config.json has no vocab_size.")
+        self.eos_ids = frozenset(token for token in listed if isinstance(token, int) and 0 <= token < vocab_size)
+        thinking = self._chat.thinking_markers() if self._chat else None
+        self.start = Start(flags, str(model_folder), str(tokenizer_folder), vocab_size, sorted(self.eos_ids), thinking)
 
     @property
     def has_tokenizer(self) -> bool:
         return self._tokenizer is not None
+
+    def bound_by_context(self, context_length: int) -> None:
+        if self._tokenizer:
+            self._tokenizer.context_length = context_length
 
     def tokenizer(self, needed_for: str) -> Tokenizer:
         if self._tokenizer is None:
             raise RequestError(f"{needed_for} needs the tokenizer, which --skip-tokenizer-init has left out.")
         return self._tokenizer
 
-    def encode_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> list[int]:
-        tokenizer = self.tokenizer("messages")
-        if self.template is None:
-            raise RequestError("This model has no chat template. Use /v1/completions, or start with --chat-template.")
-        prompt = self.template.render(normalize(messages, self.template.source), variables)
-        return tokenizer.encode(prompt, add_special_tokens=False)  # the template has written them
+    def chat(self) -> Chat:
+        self.tokenizer("Chat")
+        assert self._chat is not None
+        return self._chat
 
 
 def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:

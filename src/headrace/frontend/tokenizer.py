@@ -9,6 +9,7 @@ import tokenizers
 
 from headrace.contract.errors import RequestError, StartupError
 
+LEAST_TOKEN_LIMIT = 1 << 18
 SPACE = "\u2581"  # SentencePiece's
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level BPE spells each byte as a printable character: itself if it is one, or else the next unused from 256 on.
@@ -31,6 +32,8 @@ class Tokenizer:
             self._backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
         except Exception as error:  # tokenizers raises plain Exceptions
             raise StartupError(f"{path} cannot be read: {error}") from None
+        self.context_length = 0  # the engine's, once that is known
+        self._add_declared_tokens(config.get("added_tokens_decoder") or {}, path)
         self._backend.no_truncation()
         self._backend.no_padding()
 
@@ -42,9 +45,22 @@ class Tokenizer:
             self._follow_llama_settings(config)
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.added_tokens: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Tokenising takes 300 bytes a token, so a huge text is refused on the evidence of its start."""
+        most = max(LEAST_TOKEN_LIMIT, 2 * self.context_length)
+        length = 2 * most
+        while len(token_ids := self._encode(text[:length], add_special_tokens)) <= most:
+            if length >= len(text):
+                return token_ids
+            length *= 2
+        raise RequestError(
+            f"This model's maximum context length is {self.context_length} tokens, but the text has over {most}."
+        )
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
             [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)  # frees the GIL
         except (TypeError, ValueError):
@@ -64,6 +80,9 @@ class Tokenizer:
             known = self._bytes[token_id] = self._spell(self._backend.id_to_token(token_id) or "")
         return known
 
+    def vocabulary(self) -> list[bytes]:
+        return [self.token_bytes(token_id) for token_id in range(self._backend.get_vocab_size())]
+
     def token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace")
 
@@ -74,6 +93,16 @@ class Tokenizer:
         if byte := BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(byte[1])
         return token.replace(SPACE, " ").encode()
+
+    def _add_declared_tokens(self, declared: dict[str, dict[str, Any]], path: Path) -> None:
+        """The config may add tokens that the file lacks, and a fine-tuned model's EOS is often one of them."""
+        for token_id, token in sorted(declared.items(), key=lambda entry: int(entry[0])):
+            if self.token_id(token["content"]) is None:
+                self._backend.add_tokens(
+                    [tokenizers.AddedToken(**{key: token[key] for key in token.keys() - {"__type"}})]
+                )
+                if self.token_id(token["content"]) != int(token_id):
+                    raise StartupError(f"{path} and its config disagree on the id of {token['content']}.")
 
     def _follow_llama_settings(self, config: dict[str, Any]) -> None:
         """For this class transformers takes from the config where a leading space goes, whatever the file says."""

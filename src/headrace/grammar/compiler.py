@@ -1,60 +1,74 @@
 """Compiles grammars on other threads, so that running requests never wait for one."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
+from functools import cached_property
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance import LLMatcher, LLTokenizer
 
 from headrace.contract.sampling import Constraint
-from headrace.grammar.matcher import GrammarError, Matcher
+from headrace.grammar.matcher import Matcher
+from headrace.grammar.source import Vocabulary, compile_grammar
+from headrace.grammar.trial import Helper
 
-THREADS = 2
+THREADS = 4
 CACHED_GRAMMARS = 64
-JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,32}"  # bounded, or a model can fill its whole budget with blanks
 
 
 class GrammarCompiler:
-    def __init__(self, read_tokenizer: Callable[[], str], vocab_size: int, eos_ids: Sequence[int]) -> None:
-        """`read_tokenizer` gives the text of tokenizer.json. It is first called when a grammar needs it."""
-        self._read_tokenizer = read_tokenizer
-        self._vocab_size = vocab_size
-        self._eos_ids = list(eos_ids)
-        self._tokenizer: LLTokenizer | None = None
-        self._tokenizer_lock = threading.Lock()
-        self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="headrace-grammar")
-        self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
+    """Its methods are for the loop's thread alone."""
 
-    def start(self, constraint: Constraint, stop_ids: frozenset[int]) -> Future[Matcher]:
-        return self._threads.submit(lambda: Matcher(self._compiled(constraint).deep_copy(), self._eos_ids, stop_ids))
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="headrace-grammar")
+        self._compiled: OrderedDict[Constraint, Future[LLMatcher]] = OrderedDict()  # least recently used first
+        self._lock = threading.Lock()
+        self._helpers: set[Helper] = set()
+        self._idle_helpers: list[Helper] = []
+        self._closed = False
+
+    def start(self, constraint: Constraint) -> Future[LLMatcher]:
+        """Requests with one grammar share one compile, and its failure too."""
+        compiled = self._compiled.pop(constraint, None)
+        if compiled is None or compiled.cancelled():
+            compiled = self._threads.submit(self._compile, constraint)
+        self._compiled[constraint] = compiled
+        if len(self._compiled) > CACHED_GRAMMARS:
+            self._compiled.popitem(last=False)
+        return compiled
+
+    def matcher(self, compiled: LLMatcher, stop_ids: frozenset[int]) -> Matcher:
+        return Matcher(compiled.deep_copy(), self._vocabulary, stop_ids)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+        with self._lock:
+            self._closed = True
+            for helper in self._helpers:
+                helper.close()
 
     def _compile(self, constraint: Constraint) -> LLMatcher:
+        helper = self._take_helper()
         try:
-            limits = LLParserLimits(verbose_errors=False)
-            matcher = LLMatcher(self._vocabulary(), _translate(constraint), log_level=0, limits=limits)
-        except Exception as error:  # the GBNF converter raises plain Exceptions
-            raise GrammarError(str(error)) from error
-        matcher.compute_bitmask()  # some faults show only once a mask is built
-        if matcher.is_error():
-            raise GrammarError(matcher.get_error())
-        return matcher
+            with self._lock:
+                tokenizer = self._tokenizer  # the first time, the helper loads its own meanwhile
+            return compile_grammar(helper.check(constraint), tokenizer)
+        finally:
+            with self._lock:
+                self._idle_helpers.append(helper)
 
-    def _vocabulary(self) -> LLTokenizer:
-        with self._tokenizer_lock:
-            if self._tokenizer is None:
-                self._tokenizer = LLTokenizer(self._read_tokenizer(), self._vocab_size, self._eos_ids)
-            return self._tokenizer
+    def _take_helper(self) -> Helper:
+        with self._lock:
+            assert not self._closed
+            while self._idle_helpers:
+                if (helper := self._idle_helpers.pop()).alive:
+                    return helper
+                helper.close()
+                self._helpers.remove(helper)
+            self._helpers.add(helper := Helper(self._vocabulary))
+            return helper
 
-
-def _translate(constraint: Constraint) -> str:
-    match constraint.kind:
-        case "regex":
-            return LLMatcher.grammar_from_regex(constraint.source)
-        case "json_schema":
-            return LLMatcher.grammar_from_json_schema(constraint.source, {"whitespace_pattern": JSON_WHITESPACE})
-        case "ebnf":
-            return grammar_from("gbnf", constraint.source)
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        return self._vocabulary.load()

@@ -1,47 +1,62 @@
-"""Follows one request's output through its grammar, and says which tokens may come next."""
+"""Follows each request's output through its grammar, and says which tokens may come next."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
-from llguidance import LLMatcher
+import numpy as np
+from llguidance import LLExecutor, LLMatcher
+from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmask_par_with_draft_tokens
+from numpy.typing import NDArray
 
-
-class GrammarError(Exception):
-    """A grammar is invalid, or too complex to follow."""
+from headrace.grammar.source import Vocabulary, explain
 
 
 class Matcher:
-    def __init__(self, matcher: LLMatcher, eos_ids: Sequence[int], stop_ids: frozenset[int]) -> None:
-        self._matcher = matcher
-        self._stop_ids = stop_ids
-        self._ending_ids = stop_ids.union(eos_ids)
+    def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary, stop_ids: frozenset[int]) -> None:
+        self.inner = matcher
+        self.words = -(-vocabulary.size // 32)
+        self.eos_id = vocabulary.eos_ids[0]
+        self.other_stop_ids = stop_ids.difference(vocabulary.eos_ids)
 
-    def advance(self, tokens: Sequence[int]) -> None:
-        self._matcher.consume_tokens(list(tokens))
-        self._check()
+    @property
+    def error(self) -> str:
+        """Empty, unless it has failed. Then it stays so."""
+        return explain(self.inner.get_error()) if self.inner.is_error() else ""
 
-    def masks(self, drafts: Sequence[int]) -> list[bytearray]:
-        """A mask for the next position, and one after each draft. They end at the first draft that cannot be taken."""
-        masks = [self._mask()]
-        taken = 0
-        for draft in drafts:
-            allowed = masks[-1][draft >> 3] >> (draft & 7) & 1
-            if not allowed or draft in self._ending_ids:
-                break
-            self._matcher.consume_token(draft)
-            taken += 1
-            masks.append(self._mask())
-        if taken:
-            self._matcher.rollback(taken)
-        return masks
+    def advance(self, tokens: list[int]) -> list[int]:
+        """Returns the tokens that must come next, if the grammar leaves no choice."""
+        self.inner.consume_tokens(tokens)
+        return self.inner.compute_ff_tokens()
 
-    def _mask(self) -> bytearray:
-        mask = bytearray(self._matcher.compute_bitmask())
-        self._check()
-        if self._matcher.is_accepting():  # the output may end here, and any of the request's stop ids may end it
-            for token in self._stop_ids:
-                mask[token >> 3] |= 1 << (token & 7)
-        return mask
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise GrammarError(self._matcher.get_error())
+class MaskBuilder:
+    def build(self, rows: Sequence[tuple[Matcher, list[int]]]) -> NDArray[np.int32]:
+        """For each matcher and its drafts, a mask for the next position and one after each draft, on several threads.
+
+        Masks after a draft that the grammar forbids are arbitrary: that draft cannot be accepted.
+        """
+        plain, drafted, with_stops = [], [], []
+        first = 0
+        for matcher, drafts in rows:
+            if drafts:
+                drafted.append((matcher.inner, first, drafts))
+            else:
+                plain.append((matcher.inner, first))
+            if matcher.other_stop_ids:
+                with_stops.append((matcher, slice(first, first + 1 + len(drafts))))
+            first += 1 + len(drafts)
+
+        bits = np.empty((first, rows[0][0].words), np.int32)
+        if plain:
+            fill_next_token_bitmask_par(self._threads, plain, bits)
+        if drafted:
+            fill_next_token_bitmask_par_with_draft_tokens(self._threads, drafted, bits)
+        for matcher, span in with_stops:  # where the output may end, any of the request's stop ids may end it
+            may_end = bits[span, matcher.eos_id // 32] >> matcher.eos_id % 32 & 1
+            for token in matcher.other_stop_ids:
+                bits[span, token // 32] |= may_end << token % 32
+        return bits
+
+    @cached_property
+    def _threads(self) -> LLExecutor:
+        return LLExecutor()

@@ -1,10 +1,12 @@
 """`headrace.Engine`"""
 
 import asyncio
+import sys
 import time
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterator
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from typing import Any, NamedTuple, Self, TypeVar
 
 from rich.console import Console
@@ -13,8 +15,10 @@ from rich.progress import MofNCompleteColumn, Progress
 from headrace.contract.errors import EngineError, RequestError
 from headrace.frontend import Frontend
 from headrace.frontend.fields import parse
-from headrace.frontend.native import GenerateBody, NativeReplies
+from headrace.frontend.native import GenerateBody
+from headrace.frontend.replies import NativeReplies
 from headrace.frontend.request import Job
+from headrace.frontend.scoring import ScoreBody, ScoreResult
 from headrace.launch.flags import resolve_flags
 from headrace.launch.threads import EngineThreads
 
@@ -28,6 +32,21 @@ class FlushResult(NamedTuple):
     success: bool
 
 
+class TokenizerManager:
+    """The two attributes of SGLang's that evaluation harnesses read."""
+
+    def __init__(self, frontend: Frontend) -> None:
+        self.context_len = frontend.engine.context_length
+        self._folder = frontend.text.start.tokenizer_folder if frontend.text.has_tokenizer else None
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """transformers' own, so this alone needs that package."""
+        from transformers import AutoTokenizer
+
+        return self._folder and AutoTokenizer.from_pretrained(self._folder)
+
+
 class Engine:
     """Generates in this process. Keywords are the flags of `headrace serve`, in snake_case.
 
@@ -35,36 +54,61 @@ class Engine:
     """
 
     def __init__(self, **flags: Any) -> None:
-        self._threads = EngineThreads(resolve_flags(flags))
+        self._threads = EngineThreads(resolve_flags({"max_queued_requests": sys.maxsize} | flags))
         self._frontend = self._threads.frontend
+        self.tokenizer_manager = TokenizerManager(self._frontend)
         self._close = weakref.finalize(self, self._threads.close)
 
-    def generate(self, prompt: Any = None, sampling_params: Any = None, input_ids: Any = None, **fields: Any) -> Any:
+    def generate(
+        self,
+        prompt: Any = None,
+        sampling_params: Any = None,
+        input_ids: Any = None,
+        image_data: Any = None,
+        **fields: Any,
+    ) -> Any:
         """Takes the fields of /generate, with `prompt` in place of `text`, and returns what that route does.
 
         That is a dict, or a list of them for a batch or `n` > 1. With `stream=True` it is an iterator of dicts, and
         closing it aborts the request. Bad input raises `RequestError`, which is a `ValueError`.
         """
-        call = _Call(self._frontend, prompt, sampling_params, input_ids, fields)
-        return self._iterate(call.stream()) if call.streams else self._wait(call.whole(show_progress=True))
+        call = _Call(self._frontend, prompt, sampling_params, input_ids, fields | {"image_data": image_data})
+        if not call.streams:
+            return self._wait(call.whole(show_progress=True))
+        self._wait(_next_batch(batches := call.stream()))
+        return self._iterate(batches)
 
     async def async_generate(
-        self, prompt: Any = None, sampling_params: Any = None, input_ids: Any = None, **fields: Any
+        self,
+        prompt: Any = None,
+        sampling_params: Any = None,
+        input_ids: Any = None,
+        image_data: Any = None,
+        **fields: Any,
     ) -> Any:
         """As `generate`, with an async iterator for a stream. Cancelling it aborts the request."""
-        call = _Call(self._frontend, prompt, sampling_params, input_ids, fields)
+        call = _Call(self._frontend, prompt, sampling_params, input_ids, fields | {"image_data": image_data})
         if call.streams:
-            return self._iterate_async(call.stream())
+            await asyncio.wrap_future(self._threads.submit(_next_batch(batches := call.stream())))
+            return self._iterate_async(batches)
         return await asyncio.wrap_future(self._threads.submit(call.whole(show_progress=False)))
+
+    def score(
+        self, query: Any, items: Any, label_token_ids: Any, apply_softmax: bool = False, item_first: bool = False,
+        temperature: float = 1.0,
+    ) -> ScoreResult:  # fmt: skip
+        """For each item, the probability of each label as the token after query and item. It is /v1/score."""
+        fields = {"query": query, "items": items, "label_token_ids": label_token_ids, "temperature": temperature}
+        body = parse(ScoreBody, fields | {"apply_softmax": apply_softmax, "item_first": item_first})
+        return body.result(self._wait(self._frontend.complete(body.jobs(self._frontend.validator))))
 
     def abort_request(self, rid: str = "", abort_all: bool = False) -> None:
         """Requests whose ids start with `rid` end at once, and return what they have."""
 
         async def abort() -> None:
-            self._frontend.abort("" if abort_all else rid)
+            self._frontend.abort(rid, abort_all)
 
-        if rid or abort_all:
-            self._wait(abort())
+        self._wait(abort())
 
     def flush_cache(self) -> FlushResult:
         """Empties the prefix cache, unless requests are running."""
@@ -121,6 +165,15 @@ async def _next_batch(batches: AsyncIterator[list[Reply]]) -> list[Reply] | None
     return await anext(batches, None)
 
 
+def _plain(token_ids: Any) -> Any:
+    """Arrays and tensors, whole or as the items of a list, become lists and ints."""
+    if hasattr(token_ids, "tolist"):
+        return token_ids.tolist()
+    if isinstance(token_ids, list | tuple) and not all(type(item) is int for item in token_ids):
+        return [_plain(item) for item in token_ids]
+    return token_ids
+
+
 class _Call:
     """Is checked and tokenised on the caller's thread, and then runs on the front end's."""
 
@@ -129,18 +182,18 @@ class _Call:
     ) -> None:
         if unknown := fields.keys() - (GenerateBody.model_fields.keys() - {"text"}) - GenerateBody.unsupported:
             raise RequestError(f"{min(unknown)}: there is no such argument")
-        if hasattr(input_ids, "tolist"):  # an array or a tensor
-            input_ids = input_ids.tolist()
         body = parse(
-            GenerateBody, {"text": prompt, "sampling_params": sampling_params, "input_ids": input_ids} | fields
+            GenerateBody, {"text": prompt, "sampling_params": sampling_params, "input_ids": _plain(input_ids)} | fields
         )
         self.streams = body.stream
         self._frontend = frontend
         self._replies = NativeReplies(body, frontend.flags, frontend.text)
-        self._jobs: list[Job] = frontend.validator.jobs(body.requests())
+        self._jobs: list[Job] = frontend.validator.jobs(body.requests(), bounded=False)
 
     async def stream(self) -> AsyncGenerator[list[Reply], None]:
+        """Yields once, and nothing, as soon as the requests are submitted. If it is dropped, its loop closes it."""
         with self._frontend.generate(self._jobs) as generation:
+            yield []
             async for changed in generation.updates():
                 yield [self._replies.reply(completion) for completion in changed]
 

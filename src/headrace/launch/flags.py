@@ -33,17 +33,18 @@ TUNING: dict[str, Any] = {
     **dict.fromkeys(["speculative_num_steps", "speculative_eagle_topk"]),
     **dict.fromkeys(["enable_torch_compile", "enable_mixed_chunk"], False),
 }
+# SGLang needs these to allow what is always allowed here.
+ALWAYS_ON = ("enable_cache_report", "enable_custom_logit_processor", "enable_return_hidden_states")
 # Those that would change results or topology. Only the default is accepted.
 UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(["tp_size", "dp_size", "ep_size", "pp_size", "attn_dp_size", "nnodes"], 1),
     **dict.fromkeys(["kv_cache_dtype", "tokenizer_mode", "model_impl"], "auto"),
     **dict.fromkeys(["quantization", "lora_paths", "admin_api_key", "dist_init_addr", "allowed_origins", "config"]),
-    **dict.fromkeys(["tool_call_parser", "reasoning_parser", "default_chat_template_kwargs"]),
+    **dict.fromkeys(["default_chat_template_kwargs"]),
     **dict.fromkeys(["preferred_sampling_params", "max_device_loras", "max_lora_rank", "lora_target_modules"]),
     **dict.fromkeys(["is_embedding", "enable_multimodal", "enable_lora", "enable_dp_attention"], False),
-    **dict.fromkeys(["enable_priority_scheduling", "enable_hierarchical_cache", "enable_metrics"], False),
+    **dict.fromkeys(["enable_hierarchical_cache", "enable_metrics"], False),
     **dict.fromkeys(["enable_memory_saver", "enable_weights_cpu_backup", "log_requests"], False),
-    "enable_deterministic_inference": False,
     "disaggregation_mode": "null",
     "node_rank": 0,
 }
@@ -56,6 +57,8 @@ logger = logging.getLogger(__name__)
 def resolve_flags(given: Mapping[str, Any]) -> Flags:
     """Also sets up logging, since that is a flag. None stands for a flag's default."""
     values = {ALIASES.get(name, name): value for name, value in given.items() if value is not None}
+    for name in ALWAYS_ON:
+        values.pop(name, None)
     ignored = [name for name in TUNING if values.pop(name, TUNING[name]) != TUNING[name]]
     for name, default in UNSUPPORTED.items():
         if str(value := values.pop(name, default)) != str(default):
@@ -86,11 +89,13 @@ def add_flag_options(parser: argparse.ArgumentParser) -> None:
         kind, about = field.type.type, field.type.extra_json_schema["description"]
         if isinstance(kind, inspect.BoolType):
             add(field.name, True, help=about)
+        elif isinstance(kind, inspect.DictType):
+            add(field.name, False, help=about, nargs="+", metavar="NAME=MODULE:CLASS")
         else:
             about += "" if field.required or field.default is None else f" (default: {field.default})"
             metavar = "|".join(map(str, kind.values)) if isinstance(kind, inspect.LiteralType) else "VALUE"
             add(field.name, False, help=about, metavar=metavar)
-    for name, default in (TUNING | UNSUPPORTED).items():
+    for name, default in (TUNING | UNSUPPORTED | dict.fromkeys(ALWAYS_ON, False)).items():
         add(name, default is False, help=argparse.SUPPRESS)
 
 
@@ -111,6 +116,8 @@ def _convert(values: dict[str, Any]) -> Flags:
             value = _token_count(value)
         elif name == "json_model_override_args" and isinstance(value, dict):
             value = json.dumps(value)
+        elif name == "logits_processors" and isinstance(value, list):
+            value = dict(entry.partition("=")[::2] for entry in value)
         elif name == "log_level" and isinstance(value, str):
             value = value.lower()
         try:

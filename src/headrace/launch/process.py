@@ -21,9 +21,10 @@ from typing import Any, BinaryIO
 
 from msgspec import msgpack
 
-from headrace.contract.messages import Command, Event, Failed
+from headrace.contract.children import python_module
+from headrace.contract.messages import Command, Event, Failed, Start
 from headrace.launch.logs import start_logging
-from headrace.launch.worker import Inbox, Start, run_engine
+from headrace.launch.worker import Inbox, run_engine
 
 HEADER_BYTES = 8
 
@@ -41,8 +42,15 @@ class EngineProcess:
     def __init__(self) -> None:
         self._socket, childs_end = socket.socketpair()
         with childs_end:
-            command = [sys.executable, "-m", __name__, str(childs_end.fileno())]
-            self._child = subprocess.Popen(command, pass_fds=[childs_end.fileno()], stdin=subprocess.DEVNULL)
+            command, environment = python_module(__name__, str(childs_end.fileno()))
+            # In a session of its own, it does not hear the terminal's Ctrl-C.
+            self._child = subprocess.Popen(
+                command,
+                env=environment,
+                pass_fds=[childs_end.fileno()],
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,
+            )
 
     async def run(self, start: Start, deliver: Callable[[Event], None]) -> None:
         reader, self._writer = await asyncio.open_connection(sock=self._socket)
@@ -83,8 +91,7 @@ def _listen(connection: socket.socket, start: Future[Start], inbox: Inbox) -> No
 
 
 def _run_child(connection: socket.socket) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # they reach the whole group, and the parent must drain first
-        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager sends it to all, and the parent must drain first
     start: Future[Start] = Future()
     inbox: Inbox = SimpleQueue()
     threading.Thread(target=_listen, args=(connection, start, inbox), daemon=True).start()

@@ -3,8 +3,10 @@
 import asyncio
 import gc
 import logging
+import math
 import socket
 from collections.abc import Coroutine
+from types import FrameType
 from typing import Any
 
 import uvicorn
@@ -15,9 +17,9 @@ from headrace.contract.flags import Flags
 from headrace.frontend import Frontend, ModelText
 from headrace.launch.download import locate
 from headrace.launch.process import EngineProcess
-from headrace.launch.worker import Start
 from headrace.server import create_app
 
+BACKLOG = 4096
 LINGER_SECONDS = 2.0  # after the engine dies, so that clients and health checks hear why
 
 logger = logging.getLogger(__name__)
@@ -25,33 +27,54 @@ logger = logging.getLogger(__name__)
 
 def serve(flags: Flags, process: EngineProcess) -> None:
     with listen(flags.host, flags.port) as listener:  # first, so that a busy port is not found after a long load
-        model_folder, tokenizer_folder = locate(flags)
-        text = ModelText(flags, model_folder, tokenizer_folder)
+        text = ModelText(flags, *locate(flags))
         frontend = Frontend(flags, text, process.send)
-        start = Start(flags, str(model_folder), str(tokenizer_folder), sorted(text.eos_ids))
-        uvloop.run(_run(frontend, process.run(start, frontend.deliver), listener))
+        uvloop.run(_run(frontend, process.run(text.start, frontend.deliver), listener))
 
 
 def listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=4096)
+        return socket.create_server((host, port), family=family, backlog=BACKLOG)
     except OSError as error:
         raise StartupError(f"Cannot listen on {host}:{port}: {error.strerror}. Try another --port or --host.") from None
 
 
-def http_server(frontend: Frontend) -> uvicorn.Server:
-    app = create_app(frontend)
-    return uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, lifespan="off", backlog=4096))
+class HttpServer(uvicorn.Server):
+    """On SIGTERM or Ctrl-C it lets running requests finish. A second Ctrl-C ends them."""
+
+    def __init__(self, frontend: Frontend) -> None:
+        config = uvicorn.Config(
+            create_app(frontend),
+            log_level="warning",
+            access_log=False,
+            lifespan="off",
+            backlog=BACKLOG,
+            timeout_graceful_shutdown=math.ceil(frontend.flags.watchdog_timeout),
+        )
+        super().__init__(config)
+        self._frontend = frontend
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if unfinished := self.server_state.tasks:
+            logger.info("Finishing %d requests. Press Ctrl-C to end them now.", len(unfinished))
+        await super().shutdown(sockets)
+        if unfinished:
+            await asyncio.wait(unfinished, timeout=1)  # they have only their error left to send
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        if self.force_exit:
+            asyncio.get_running_loop().call_soon_threadsafe(self._frontend.fail, "The server is shutting down.")
 
 
 async def _run(frontend: Frontend, engine: Coroutine[Any, Any, None], listener: socket.socket) -> None:
-    server = http_server(frontend)
+    server = HttpServer(frontend)
     reading = asyncio.create_task(engine)
     watching = asyncio.create_task(_supervise(frontend, listener))
     watching.add_done_callback(lambda _: setattr(server, "should_exit", True))
     try:
-        await server.serve([listener])  # on SIGTERM or SIGINT, this lets running requests finish
+        await server.serve([listener])
     finally:
         reading.cancel()
     if watching.done():

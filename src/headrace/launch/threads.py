@@ -13,7 +13,7 @@ from headrace.contract.flags import Flags
 from headrace.contract.messages import Event, Stop
 from headrace.frontend import Frontend, ModelText
 from headrace.launch.download import locate
-from headrace.launch.worker import Inbox, Start, run_engine
+from headrace.launch.worker import Inbox, run_engine
 
 SHUT_DOWN = "The engine has been shut down."
 
@@ -22,9 +22,7 @@ Result = TypeVar("Result")
 
 class EngineThreads:
     def __init__(self, flags: Flags) -> None:
-        model_folder, tokenizer_folder = locate(flags)
-        text = ModelText(flags, model_folder, tokenizer_folder)
-        start = Start(flags, str(model_folder), str(tokenizer_folder), sorted(text.eos_ids))
+        text = ModelText(flags, *locate(flags))
         self._inbox: Inbox = SimpleQueue()
         self.frontend = Frontend(flags, text, self._inbox.put)
         self._loop = asyncio.new_event_loop()
@@ -34,7 +32,7 @@ class EngineThreads:
         self._threads = [
             threading.Thread(target=self._run_frontend, name="headrace-frontend", daemon=True),
             threading.Thread(
-                target=run_engine, args=(start, self._inbox, self._deliver), name="headrace-engine", daemon=True
+                target=run_engine, args=(text.start, self._inbox, self._deliver), name="headrace-engine", daemon=True
             ),
         ]
         for thread in self._threads:
@@ -42,7 +40,7 @@ class EngineThreads:
         try:
             self.submit(self.frontend.started()).result()
         except BaseException:
-            self.close()
+            self.close(wait=self.frontend.failure is not None)  # after Ctrl-C, the load ends in the background
             raise
 
     def submit(self, coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:
@@ -53,12 +51,12 @@ class EngineThreads:
                 raise EngineError(SHUT_DOWN)
             return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
         with self._lock:
             self._closed = True
         self._inbox.put([Stop()])
         self._loop.call_soon_threadsafe(self._closing.set)
-        for thread in self._threads:
+        for thread in self._threads if wait else ():
             if thread is not threading.current_thread():  # a garbage collection can close from any thread
                 thread.join(self.frontend.flags.watchdog_timeout)
 

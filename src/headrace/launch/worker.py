@@ -7,25 +7,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from queue import SimpleQueue
 
-from msgspec import Struct
-
 from headrace.contract.errors import StartupError
-from headrace.contract.flags import Flags
-from headrace.contract.messages import Command, Event, Failed, Ready
+from headrace.contract.messages import Command, Event, Failed, Ready, Start
 from headrace.engine import EngineLoop
-from headrace.grammar import GrammarCompiler
+from headrace.grammar import GrammarCompiler, Vocabulary
 from headrace.scheduler import Scheduler
 
 Inbox = SimpleQueue[Sequence[Command]]
 
 logger = logging.getLogger(__name__)
-
-
-class Start(Struct, frozen=True):
-    flags: Flags
-    model_folder: str
-    tokenizer_folder: str
-    eos_ids: list[int]
 
 
 def run_engine(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
@@ -43,16 +33,18 @@ def run_engine(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> Non
 
 
 def _serve(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
-    from headrace.runner import build_runner  # imports torch
+    from headrace.launch.processors import register_processors  # these import torch
+    from headrace.runner import build_runner
 
     flags = start.flags
-    runner = build_runner(flags, Path(start.model_folder))
-    ops, capacity, vocab_size = runner.ops, runner.capacity, runner.model.config.vocab_size
+    processors = register_processors(start)
+    runner = build_runner(flags, Path(start.model_folder), processors)
+    ops, capacity, vocab_size = runner.ops, runner.capacity, start.vocab_size
     tokenizer_file = Path(start.tokenizer_folder) / "tokenizer.json"
     loop = EngineLoop(
         Scheduler(capacity, flags.schedule_policy, reuse_prefixes=not flags.disable_radix_cache),
         runner,
-        GrammarCompiler(lambda: tokenizer_file.read_text("utf-8-sig"), vocab_size, start.eos_ids),
+        GrammarCompiler(Vocabulary(str(tokenizer_file), vocab_size, start.eos_ids)),
         send,
         overlap=not flags.disable_overlap_schedule,
         heartbeat_seconds=min(1.0, flags.watchdog_timeout / 10),
@@ -62,6 +54,8 @@ def _serve(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
         dtype=str(ops.weight_dtype).removeprefix("torch."),
         kernels=ops.name,
         vocab_size=vocab_size,
+        hidden_size=runner.model.config.hidden_size,
+        logits_processors=processors.names,
         context_length=capacity.context,
         page_size=capacity.page_size,
         max_total_tokens=capacity.tokens,

@@ -26,7 +26,7 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
 
-    sliding_window: int | None = None
+    sliding_window: Annotated[int, Meta(ge=0)] | None = None
     use_sliding_window: bool = False
     max_window_layers: int = 0
     layer_types: list[LayerType] | None = None

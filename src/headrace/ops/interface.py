@@ -56,6 +56,7 @@ class SamplerTable(NamedTuple):
 class Ops(ABC):
     name: ClassVar[str]
     page_multiple: ClassVar[int] = 1  # page sizes must be a multiple of this
+    batch_invariant: ClassVar[bool] = False  # a row's results do not depend on the rest of its batch
     records_ahead: ClassVar[bool] = False  # recording is slow, so do it at start-up for a few padded shapes
 
     device: torch.device
@@ -109,6 +110,10 @@ class Ops(ABC):
 
         Nothing in the cache outside a row's reach may affect it: such memory can hold anything, NaN included.
         """
+
+    @abstractmethod
+    def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
+        """In row `rows[i]`, sets to minus infinity each logit whose bit in `bits[i]`, int32 and lowest first, is 0."""
 
     @abstractmethod
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplerTable) -> Tensor:

@@ -21,11 +21,12 @@ from headrace.ops import Ops, select_ops
 from headrace.runner.memory import measure_memory, plan_capacity
 from headrace.runner.recordings import graph_shapes
 from headrace.runner.runner import ModelRunner
+from headrace.sampling import Processors
 
 logger = logging.getLogger(__name__)
 
 
-def build_runner(flags: Flags, folder: Path) -> ModelRunner:
+def build_runner(flags: Flags, folder: Path, processors: Processors) -> ModelRunner:
     """Call this on the thread that will run the steps, since it selects that thread's device."""
     config = read_config(folder, flags.json_model_override_args)
     checkpoint = None if flags.load_format == "dummy" else Checkpoint(folder)
@@ -34,6 +35,8 @@ def build_runner(flags: Flags, folder: Path) -> ModelRunner:
         config["tie_word_embeddings"] = False
 
     ops = choose_ops(flags, config)
+    if flags.enable_deterministic_inference and not ops.batch_invariant:
+        raise StartupError(f"--enable-deterministic-inference is not supported by the {ops.name} kernels.")
     model = declare_model(config, ops)
     make_drafter = DRAFTERS.get(flags.speculative_algorithm or "")
     drafts = flags.speculative_num_draft_tokens - 1 if make_drafter else 0
@@ -45,7 +48,7 @@ def build_runner(flags: Flags, folder: Path) -> ModelRunner:
         else:
             fill_randomly(model, flags.random_seed or 0, advance)
 
-    runner = ModelRunner(model, ops, capacity, make_drafter(drafts) if make_drafter else None)
+    runner = ModelRunner(model, ops, capacity, make_drafter(drafts) if make_drafter else None, processors)
     if ops.records_ahead:
         shapes = [] if flags.disable_decode_cuda_graph else graph_shapes(capacity, flags.cuda_graph_max_bs_decode)
         started = time.perf_counter()

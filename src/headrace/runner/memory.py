@@ -18,6 +18,7 @@ from headrace.runner.runner import SCORING_BLOCK
 GIB = 2**30
 GPU_OVERHEAD = GIB  # graphs, cuBLAS workspaces, kernels and fragmentation
 HOST_SHARE = 0.5  # of what the weights leave: on a CPU, other programs need memory too
+FORCED_DRAFTS = 64  # room in a step for a long run that a grammar forces, however few the slots
 LOGIT_COPIES = 4  # in float32, when logits are penalised, masked and scored
 
 logger = logging.getLogger(__name__)
@@ -56,7 +57,8 @@ def plan_capacity(flags: Flags, model: LanguageModel, ops: Ops, drafts: int, mem
 
     specs = [layer.spec for layer in model.attentions]
     token_bytes = sum(2 * spec.heads * spec.head_size for spec in specs) * ops.cache_dtype.itemsize
-    working = _working_bytes(model, ops, step_tokens, slots, context, drafts) + (0 if on_cpu else GPU_OVERHEAD)
+    step_drafts = slots * max(1, drafts) + FORCED_DRAFTS
+    working = _working_bytes(model, ops, step_tokens, slots, context, step_drafts) + (0 if on_cpu else GPU_OVERHEAD)
     room = _cache_room(flags, memory, model.weight_bytes, working, page_size * token_bytes, ops.device)
     pages = min(room // token_bytes // page_size, slots * -(-context // page_size))
     if flags.max_total_tokens is not None:
@@ -77,7 +79,9 @@ def plan_capacity(flags: Flags, model: LanguageModel, ops: Ops, drafts: int, mem
         logger.warning(
             "The context is limited to %d tokens, down from %d, by the size of the KV cache.", tokens, context
         )
-    return Capacity(tuple(dict.fromkeys(specs)), pages, page_size, slots, step_tokens, min(context, tokens), drafts)
+    return Capacity(
+        tuple(dict.fromkeys(specs)), pages, page_size, slots, step_tokens, min(context, tokens), drafts, step_drafts
+    )
 
 
 def size(count: float) -> str:
@@ -101,10 +105,10 @@ def _step_tokens(flags: Flags, context: int, default: int) -> int:
     return min(flags.chunked_prefill_size, flags.max_prefill_tokens)
 
 
-def _working_bytes(model: LanguageModel, ops: Ops, step_tokens: int, slots: int, context: int, drafts: int) -> int:
+def _working_bytes(model: LanguageModel, ops: Ops, step_tokens: int, slots: int, context: int, step_drafts: int) -> int:
     config = model.config
     token_activations = 8 * config.hidden_size + 6 * config.intermediate_size  # one layer's, twice for graphs
-    samples = max(min(slots * (1 + drafts), step_tokens), SCORING_BLOCK)
+    samples = max(min(slots + step_drafts, step_tokens), SCORING_BLOCK)
     tables = context * (slots + config.head_size)  # tokens, and rotary angles
     activations = step_tokens * token_activations * ops.activation_dtype.itemsize
     return activations + 4 * (samples * config.vocab_size * LOGIT_COPIES + tables)

@@ -12,7 +12,7 @@ from torch import Tensor
 from headrace.contract.sampling import Score
 from headrace.contract.step import Step, StepResult
 from headrace.ops.transfer import Download
-from headrace.sampling import ScoreTensors, to_scores
+from headrace.sampling import Processors, ScoreTensors, to_scores
 
 REJECTED = -1
 """Stands in for a token that was drawn after a wrong draft."""
@@ -27,12 +27,13 @@ class DeviceResult:
 
 
 class Pending:
-    def __init__(self, step: Step, result: DeviceResult, device: torch.device) -> None:
+    def __init__(self, step: Step, result: DeviceResult, processors: Processors, device: torch.device) -> None:
+        self._processors = processors
         self._step = step
         self._result = result
-        tensors = [tensor for tensor in (result.tokens, result.drafts) if tensor is not None]
-        tensors += (tensor for _, pair in (*result.scores, *result.prompt_scores) for tensor in pair)
-        self._download = Download(tensors, device)
+        wanted = [tensor for tensor in (result.tokens, result.drafts) if tensor is not None]
+        wanted += (tensor for _, tensors in (*result.scores, *result.prompt_scores) for tensor in tensors)
+        self._download = Download(wanted, device)
 
     def ready(self) -> bool:
         return self._download.ready()
@@ -43,22 +44,24 @@ class Pending:
         firsts = list(accumulate(samples, initial=0))
         drawn = [] if self._result.tokens is None else next(arrived)
         tokens = [drawn[first : first + count] for first, count in zip(firsts, samples, strict=False)]
+        if max(samples) > 1:
+            tokens = [[token for token in row if token != REJECTED] for row in tokens]
 
         drafts: dict[int, list[int]] = {}
         promising: dict[int, int] = {}
         if self._result.drafts is not None:
-            tokens = [[token for token in row if token != REJECTED] for row in tokens]
             sampling_rows = (row for row, count in enumerate(samples) if count)
             for row, proposal in zip(sampling_rows, next(arrived), strict=True):
                 promising[row], *drafts[row] = proposal
+        failures = self._processors.commit(self._step, tokens, drafts)
         return StepResult(
-            tokens, drafts, promising, self._scores(arrived, firsts, tokens), self._prompt_scores(arrived)
+            tokens, drafts, promising, self._scores(arrived, firsts, tokens), self._prompt_scores(arrived), failures
         )
 
     def _scores(self, arrived: Iterator[Any], firsts: list[int], tokens: list[list[int]]) -> dict[int, list[Score]]:
         by_sample: dict[int, Score] = {}
         for members, _ in self._result.scores:
-            by_sample.update(zip(members, to_scores(next(arrived), next(arrived)), strict=True))
+            by_sample.update(zip(members, to_scores(arrived), strict=True))
         return {
             row: [by_sample[first + index] for index in range(len(tokens[row]))]
             for row, first in enumerate(firsts[:-1] if by_sample else ())
@@ -68,5 +71,5 @@ class Pending:
     def _prompt_scores(self, arrived: Iterator[Any]) -> dict[int, list[Score]]:
         by_row: dict[int, list[Score]] = defaultdict(list)
         for row, _ in self._result.prompt_scores:
-            by_row[row] += to_scores(next(arrived), next(arrived))
+            by_row[row] += to_scores(arrived)
         return dict(by_row)

@@ -17,7 +17,7 @@ from headrace.runner.inputs import Shape, StepInputs
 from headrace.runner.recordings import Recordings
 from headrace.runner.result import REJECTED, DeviceResult, Pending
 from headrace.runner.tables import SlotTables
-from headrace.sampling import Sampler, Samples, ScoreTensors, score
+from headrace.sampling import Processors, Sampler, Samples, ScoreTensors, score
 
 SCORING_BLOCK = 256
 """A prompt's logits exist for only this many positions at a time."""
@@ -27,11 +27,14 @@ class ModelRunner:
     _shape: Shape  # of the last forward pass
     _hidden: Tensor  # and its output
 
-    def __init__(self, model: LanguageModel, ops: Ops, capacity: Capacity, drafter: Drafter | None) -> None:
+    def __init__(
+        self, model: LanguageModel, ops: Ops, capacity: Capacity, drafter: Drafter | None, processors: Processors
+    ) -> None:
         self.model = model
         self.ops = ops
         self.capacity = capacity
         self._drafter = drafter
+        self._processors = processors
         self._tables = SlotTables(ops, capacity)
         self._inputs = StepInputs(ops, capacity)
         self._sampler = Sampler(ops, capacity.slots, model.config.vocab_size)
@@ -43,13 +46,19 @@ class ModelRunner:
         nothing = Step(slots=[], counts=[], samples=[], longest=0)
         self._recordings.record_ahead(shapes, lambda shape: self._inputs.write(nothing, shape))
         first = self.ops.zeros((1,), torch.int64)
-        for dtype in (self.ops.activation_dtype, torch.float32):
-            self._sampler.draw(self.ops.zeros((1, self.model.config.vocab_size), dtype), Samples([0], first, first, 0))
+        vocab_size = self.model.config.vocab_size
+        logits = self.ops.zeros((1, vocab_size), self.ops.activation_dtype)
+        self.ops.mask(logits, first, self.ops.zeros((1, -(-vocab_size // 32)), torch.int32))
+        for each in (logits, logits.float()):
+            self._sampler.draw(each, Samples([0], first, first, 0))
 
     def forward(self, step: Step) -> None:
         if step.joins:
             self._tables.join(step.joins)
             self._sampler.join(step.joins)
+            self._processors.join(step.joins)
+        if step.drafts:
+            self._tables.write_drafts(step)
         if step.page_writes:
             self._tables.write_pages(step.page_writes)
         self._shape = self._recordings.fit(Shape(sum(step.counts), len(step.counts), max(step.counts)))
@@ -63,20 +72,22 @@ class ModelRunner:
             tables, inputs = self._tables, self._inputs.sections(self._shape)
             slots = inputs.sample_slots[:count]
             positions = tables.computed.index_select(0, slots)
-            if self._drafter:
+            verifies = max(step.samples) > 1
+            if verifies:
                 positions -= inputs.sample_lags[:count]
             samples = Samples(host_slots, slots, positions, step.longest)
 
-            logits = self.model.head(self._hidden.index_select(0, inputs.sample_tokens[:count]))
-            logits = self._sampler.adjust(logits, samples, masks, tables.tokens)
+            hidden = self._hidden.index_select(0, inputs.sample_tokens[:count])
+            logits = self._sampler.adjust(self.model.head(hidden), samples, masks, tables.tokens)
+            self._processors.apply(step, logits)
             result.tokens = drawn = self._sampler.draw(logits, samples)
-            result.scores = self._sampler.score(logits, samples, drawn)
-            if self._drafter:
+            result.scores = self._sampler.score(logits, hidden, samples, drawn)
+            if verifies:
                 result.tokens = self._verify(samples, drawn)
             tables.tokens[slots, positions] = drawn
             if self._drafter:
                 result.drafts = self._draft(self._drafter, step)
-        return Pending(step, result, self.ops.device)
+        return Pending(step, result, self._processors, self.ops.device)
 
     def _run_model(self, shape: Shape) -> Tensor:
         """This is what gets recorded, so all that changes from step to step must come from device memory."""
@@ -110,9 +121,10 @@ class ModelRunner:
             row_position = self._tables.computed[slot] - step.counts[span.row]
             for first in range(span.first, span.first + span.count, SCORING_BLOCK):
                 end = min(first + SCORING_BLOCK, span.first + span.count)
-                logits = self.model.head(self._hidden[starts[span.row] + first : starts[span.row] + end])
+                hidden = self._hidden[starts[span.row] + first : starts[span.row] + end]
                 following = row_position + torch.arange(first + 1, end + 1, device=self.ops.device)
-                yield span.row, score(logits, self._tables.tokens[slot][following], self._sampler.queries[slot])
+                token_ids = self._tables.tokens[slot][following]
+                yield span.row, score(self.model.head(hidden), hidden, token_ids, self._sampler.queries[slot])
 
     def _provide_layers(self) -> None:
         capacity = self.capacity

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from headrace.contract.cache import Capacity
-from headrace.contract.step import Join, PageWrite
+from headrace.contract.step import Join, PageWrite, Step
 from headrace.ops import Ops
 from headrace.ops.transfer import upload
 
@@ -28,6 +28,16 @@ class SlotTables:
             self.tokens[join.slot, : len(join.tokens)] = upload(join.tokens, np.int32, self._device)
         slots, computed = upload([(join.slot, join.computed) for join in joins], np.int64, self._device).unbind(1)
         self.computed[slots] = computed
+
+    def write_drafts(self, step: Step) -> None:
+        """A row's drafts are its last tokens. Call this before the step's own tokens count as computed."""
+        entries = [
+            (step.slots[row], offset, token)
+            for row, drafts in step.drafts.items()
+            for offset, token in enumerate(drafts, step.counts[row] - len(drafts))
+        ]
+        slots, offsets, tokens = upload(entries, np.int64, self._device).unbind(1)
+        self.tokens[slots, self.computed[slots] + offsets] = tokens.int()
 
     def write_pages(self, writes: Sequence[PageWrite]) -> None:
         _, slots, width = self.pages.shape

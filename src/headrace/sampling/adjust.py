@@ -4,19 +4,20 @@ Penalties keep no state: they count the tokens that stand before a sample in the
 speculation has nothing to roll back, and preemption nothing to replay.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.contract.sampling import SamplingParams
-from headrace.contract.step import Masks
 from headrace.ops.transfer import upload
 
+Ids = NDArray[np.int64]
+
 SUPPRESSED = -1e30
-"""Finite, so that a grammar which allows nothing but a stop still has a token to offer."""
+"""Finite, so that a grammar which allows nothing but suppressed tokens still has one to offer."""
 
 
 def penalize(logits: Tensor, rows: Tensor, params: Sequence[SamplingParams], outputs: Tensor, real: Tensor) -> None:
@@ -29,20 +30,20 @@ def penalize(logits: Tensor, rows: Tensor, params: Sequence[SamplingParams], out
     logits[rows] = torch.where(counts > 0, penalized, chosen)
 
 
-def suppress_stops(logits: Tensor, stops: Sequence[tuple[int, int, int]], positions: Tensor) -> None:
-    """Each of `stops` is a row, a stop id, and the first position at which that id may stand."""
-    rows, token_ids, earliest = upload(stops, np.int64, logits.device).unbind(1)
-    logits[rows, token_ids] = logits[rows, token_ids].masked_fill(positions[rows] < earliest, SUPPRESSED)
+def suppress_stops(logits: Tensor, stop_ids: Mapping[int, Ids], earliest: Sequence[int], positions: Tensor) -> None:
+    """By row: its stop ids, and the first position at which they may stand."""
+    rows, token_ids = _places(stop_ids, logits.device)
+    lengths = [len(ids) for ids in stop_ids.values()]
+    too_early = positions[rows] < upload(np.repeat(earliest, lengths), np.int64, logits.device)
+    chosen = logits[rows, token_ids]
+    logits[rows, token_ids] = torch.where(too_early, chosen.clamp(max=SUPPRESSED), chosen)
 
 
-def apply_masks(logits: Tensor, masks: Masks) -> None:
-    rows = upload(masks.samples, np.int64, logits.device)
-    packed = upload(np.frombuffer(masks.bits, np.uint8).reshape(len(masks.samples), -1, 1), np.uint8, logits.device)
-    bits = packed >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
-    logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -math.inf)
+def add_biases(logits: Tensor, token_ids: Mapping[int, Ids], biases: Sequence[NDArray[np.float32]]) -> None:
+    """By row: some token ids, and what to add to each."""
+    logits[_places(token_ids, logits.device)] += upload(np.concatenate(biases), np.float32, logits.device)
 
 
-def add_biases(logits: Tensor, biases: Sequence[tuple[int, int, float]]) -> None:
-    """Each of `biases` is a row, a token id and what to add."""
-    rows, token_ids = upload([bias[:2] for bias in biases], np.int64, logits.device).unbind(1)
-    logits[rows, token_ids] += upload([bias[2] for bias in biases], np.float32, logits.device)
+def _places(token_ids: Mapping[int, Ids], device: torch.device) -> tuple[Tensor, ...]:
+    rows = np.repeat(list(token_ids), [len(ids) for ids in token_ids.values()])
+    return upload((rows, np.concatenate(list(token_ids.values()))), np.int64, device).unbind(0)

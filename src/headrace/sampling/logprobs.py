@@ -1,4 +1,5 @@
-from collections.abc import Sequence
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,22 +13,24 @@ from headrace.ops.transfer import upload
 class ScoreTensors(NamedTuple):
     logprobs: Tensor  # [n, 1 + top + chosen]: of the token itself, of the best, and of those asked for
     top_ids: Tensor  # [n, top]
+    hidden: Tensor  # [n, hidden size or 0]
 
 
-def score(logits: Tensor, token_ids: Tensor, query: LogprobQuery) -> ScoreTensors:
-    """[n, vocabulary], [n]. All values come from one log-softmax, so a token has the same one in every list."""
+def score(logits: Tensor, hidden: Tensor, token_ids: Tensor, query: LogprobQuery) -> ScoreTensors:
+    """All values come from one log-softmax, so a token has the same one in every list."""
     logprobs = logits.log_softmax(-1, dtype=torch.float32)
     top_ids = logprobs.topk(query.top).indices
     columns = [token_ids[:, None].long(), top_ids]
     if query.token_ids:
         columns.append(upload(query.token_ids, np.int64, logits.device).expand(len(logits), -1))
     wanted = logprobs.gather(1, torch.cat(columns, dim=1))
-    return ScoreTensors(wanted.nan_to_num(nan=LOGPROB_FLOOR).clamp(min=LOGPROB_FLOOR), top_ids)
+    wanted = wanted.nan_to_num(nan=LOGPROB_FLOOR).clamp(min=LOGPROB_FLOOR)
+    return ScoreTensors(wanted, top_ids, hidden[:, : None if query.hidden else 0].clone())  # the next pass reuses it
 
 
-def to_scores(logprobs: Sequence[Any], top_ids: Sequence[Any]) -> list[Score]:
-    """From `ScoreTensors`, once they are lists."""
+def to_scores(arrived: Iterator[Any]) -> list[Score]:
+    """Takes the fields of one `ScoreTensors`, as lists."""
     return [
-        Score(values[0], list(zip(ids, values[1:], strict=False)), values[1 + len(ids) :])
-        for values, ids in zip(logprobs, top_ids, strict=True)
+        Score(values[0], list(zip(ids, values[1:], strict=False)), values[1 + len(ids) :], hidden)
+        for values, ids, hidden in zip(*islice(arrived, len(ScoreTensors._fields)), strict=True)
     ]

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from headrace.contract.sampling import LogprobQuery, SamplingParams
 from headrace.contract.step import Join, Masks
 from headrace.ops import Ops, SamplerTable
 from headrace.ops.transfer import upload
-from headrace.sampling.adjust import add_biases, apply_masks, penalize, suppress_stops
+from headrace.sampling.adjust import add_biases, penalize, suppress_stops
 from headrace.sampling.logprobs import ScoreTensors, score
 
 
@@ -25,11 +26,15 @@ class Samples(NamedTuple):
     last_position: int  # an upper bound on those
 
 
-class Adjusted(NamedTuple):
+class Adjusted:
     """A slot whose logits are changed before the draw."""
 
-    params: SamplingParams
-    prompt_length: int
+    def __init__(self, join: Join) -> None:
+        params = self.params = join.sampling
+        self.prompt_length = join.prompt_length
+        self.stop_ids = np.array(list(params.stop_ids if params.min_new_tokens else ()), np.int64)
+        self.bias_ids = np.array([token_id for token_id, _ in params.logit_bias], np.int64)
+        self.biases = np.array([bias for _, bias in params.logit_bias], np.float32)
 
 
 class Sampler:
@@ -48,8 +53,8 @@ class Sampler:
             settings.append((inverse_temperature, params.top_k or self._vocab_size, params.top_p, params.min_p))
             self._adjusted.pop(join.slot, None)
             self.queries.pop(join.slot, None)
-            if _penalizes(params) or params.min_new_tokens or params.logit_bias:
-                self._adjusted[join.slot] = Adjusted(params, join.prompt_length)
+            if _penalizes(params) or params.min_new_tokens or params.logit_bias or params.processors:
+                self._adjusted[join.slot] = Adjusted(join)
             if join.logprobs is not None:
                 self.queries[join.slot] = join.logprobs
         slots, seeds = self._upload([(join.slot, join.sampling.seed) for join in joins]).unbind(1)
@@ -57,9 +62,11 @@ class Sampler:
         self._table.seeds[slots] = seeds
 
     def adjust(self, logits: Tensor, samples: Samples, masks: Masks | None, tokens: Tensor) -> Tensor:
-        """Penalties, then masks, then biases. `tokens` is the token table. `logits` may be overwritten."""
+        """Masks, penalties and biases, partly in place. `tokens` is the token table."""
         adjusted = {row: self._adjusted[slot] for row, slot in enumerate(samples.host_slots) if slot in self._adjusted}
-        if not adjusted and masks is None:
+        if masks is not None:
+            self._ops.mask(logits, self._upload(masks.samples), upload(masks.bits, np.int32, logits.device))
+        if not adjusted:
             return logits
         logits = logits.float()
 
@@ -70,35 +77,33 @@ class Sampler:
             outputs = tokens[samples.slots[rows, None], columns.clamp(max=tokens.shape[1] - 1)]
             params = [each.params for each in penalized.values()]
             penalize(logits, rows, params, outputs, columns < samples.positions[rows, None])
-        stops = [
-            (row, token_id, prompt_length + params.min_new_tokens)
-            for row, (params, prompt_length) in adjusted.items()
-            if params.min_new_tokens
-            for token_id in params.stop_ids
-        ]
-        if stops:
-            suppress_stops(logits, stops, samples.positions)
-        if masks is not None:
-            apply_masks(logits, masks)
-        if biases := [(row, *bias) for row, each in adjusted.items() for bias in each.params.logit_bias]:
-            add_biases(logits, biases)
+        if held := {row: each for row, each in adjusted.items() if len(each.stop_ids)}:
+            earliest = [each.prompt_length + each.params.min_new_tokens for each in held.values()]
+            suppress_stops(logits, {row: each.stop_ids for row, each in held.items()}, earliest, samples.positions)
+        if biased := {row: each for row, each in adjusted.items() if len(each.biases)}:
+            biases = [each.biases for each in biased.values()]
+            add_biases(logits, {row: each.bias_ids for row, each in biased.items()}, biases)
         return logits
 
     def draw(self, logits: Tensor, samples: Samples) -> Tensor:
         return self._ops.sample(logits, samples.slots, samples.positions, self._table)
 
-    def score(self, logits: Tensor, samples: Samples, drawn: Tensor) -> list[tuple[list[int], ScoreTensors]]:
-        """Logprobs after temperature and before the filters, for groups of samples that ask the same."""
+    def score(
+        self, logits: Tensor, hidden: Tensor, samples: Samples, drawn: Tensor
+    ) -> list[tuple[list[int], ScoreTensors]]:
+        """Logprobs before the filters, for groups of samples that ask the same."""
         groups: dict[LogprobQuery, list[int]] = defaultdict(list)
         for row, slot in enumerate(samples.host_slots):
             if query := self.queries.get(slot):
-                groups[LogprobQuery(query.top, query.token_ids)].append(row)
+                groups[replace(query, prompt_from=None)].append(row)
         scored = []
         for query, members in groups.items():
             rows = self._upload(members)
-            inverse_temperature = self._table.settings[samples.slots[rows], :1]
-            tempered = logits[rows].float() * inverse_temperature.masked_fill(inverse_temperature == 0, 1.0)
-            scored.append((members, score(tempered, drawn[rows], query)))
+            chosen = logits[rows].float()
+            if not query.original:
+                inverse_temperature = self._table.settings[samples.slots[rows], :1]
+                chosen *= inverse_temperature.masked_fill(inverse_temperature == 0, 1.0)
+            scored.append((members, score(chosen, hidden[rows], drawn[rows], query)))
         return scored
 
     def _upload(self, integers: Sequence[int] | Sequence[tuple[int, int]]) -> Tensor:

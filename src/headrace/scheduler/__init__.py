@@ -1,7 +1,7 @@
 """Decides who runs in each step, and keeps the tokens that have been committed."""
 
-from headrace.scheduler.queue import WaitingQueue
+from headrace.scheduler.plan import Plan
 from headrace.scheduler.request import Request
-from headrace.scheduler.scheduler import Plan, Scheduler
+from headrace.scheduler.scheduler import Scheduler
 
-__all__ = ["Plan", "Request", "Scheduler", "WaitingQueue"]
+__all__ = ["Plan", "Request", "Scheduler"]

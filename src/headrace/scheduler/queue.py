@@ -13,38 +13,50 @@ LOOKAHEAD = 128
 
 
 class WaitingQueue:
+    """A line for each priority. The policy orders requests within the highest."""
+
     def __init__(self, policy: Literal["fcfs", "lpm"], cache: CacheManager) -> None:
         self._policy = policy
         self._cache = cache
-        self._requests: OrderedDict[Request, None] = OrderedDict()
+        self._lines: dict[int, OrderedDict[Request, None]] = {}  # none is empty
+        self._length = 0
 
     def __len__(self) -> int:
-        return len(self._requests)
+        return self._length
 
-    def append(self, request: Request) -> None:
-        self._requests[request] = None
+    @property
+    def top_priority(self) -> int:
+        return max(self._lines)
 
-    def prepend(self, request: Request) -> None:
-        self._requests[request] = None
-        self._requests.move_to_end(request, last=False)
+    def add(self, request: Request, first: bool = False) -> None:
+        line = self._lines.setdefault(request.priority, OrderedDict())
+        line[request] = None
+        line.move_to_end(request, last=not first)
+        self._length += 1
 
     def discard(self, request: Request) -> None:
-        self._requests.pop(request, None)
+        line = self._lines.get(request.priority)
+        if line and request in line:
+            del line[request]
+            self._length -= 1
+            if not line:
+                del self._lines[request.priority]
 
     def take(self, request: Request) -> None:
-        for earlier in self._requests:
+        for earlier in self._lines[request.priority]:
             if earlier is request:
                 break
             earlier.passed_over += 1
-        del self._requests[request]
+        self.discard(request)
 
     def candidates(self) -> Iterator[Request]:
         """Requests in the order of admission. The caller takes each before asking for the next, or stops."""
-        while self._requests:
+        while self._lines:
+            line = self._lines[self.top_priority]
             if self._policy == "fcfs":
-                yield next(iter(self._requests))
+                yield next(iter(line))
             else:
-                yield from sorted(islice(self._requests, LOOKAHEAD), key=self._rank)
+                yield from sorted(islice(line, LOOKAHEAD), key=self._rank)
 
     def _rank(self, request: Request) -> tuple[int, int]:
         if request.preemptions or request.passed_over >= LOOKAHEAD:

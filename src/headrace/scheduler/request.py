@@ -12,6 +12,7 @@ class Request:
         self.sampling = submit.sampling
         self.logprobs = submit.logprobs
         self.cache_salt = submit.cache_salt
+        self.priority = submit.priority
         self.prompt_length = len(submit.prompt)
         # Even a request for no tokens samples once, for the logprobs of what would come next.
         self.max_length = self.prompt_length + max(1, submit.sampling.max_new_tokens)
@@ -22,6 +23,7 @@ class Request:
         self.steps_in_flight = 0
         self.drafts: list[int] = []  # what follows `tokens` on the device
         self.promising = 0  # how many of those are worth verifying
+        self.forced: list[int] = []  # what its grammar says must come after the steps in flight
         self.finish: Finish | None = None
 
         self.cached_tokens = 0

@@ -1,45 +1,19 @@
 """Plans steps and commits their results. A step may be planned while the one before it is still in flight."""
 
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from headrace.cache import CacheManager, Lease
 from headrace.contract.cache import Capacity
 from headrace.contract.messages import Finish, Load, Output
-from headrace.contract.step import Join, PageWrite, PromptSpan, Step, StepResult
+from headrace.contract.step import Join, PageWrite, PromptSpan, StepResult
+from headrace.scheduler.plan import Plan, Rows
 from headrace.scheduler.queue import WaitingQueue
 from headrace.scheduler.request import Request
-
-
-class Plan(NamedTuple):
-    step: Step
-    requests: list[Request]  # one for each row
 
 
 class Seat(NamedTuple):
     slot: int
     lease: Lease
-
-
-@dataclass
-class Rows:
-    """A step under construction."""
-
-    budget: int
-    longest: int = 0
-    requests: list[Request] = field(default_factory=list)
-    slots: list[int] = field(default_factory=list)
-    counts: list[int] = field(default_factory=list)
-    samples: list[int] = field(default_factory=list)
-    joins: list[Join] = field(default_factory=list)
-    page_writes: list[PageWrite] = field(default_factory=list)
-    prompt_spans: list[PromptSpan] = field(default_factory=list)
-
-    def plan(self) -> Plan:
-        step = Step(
-            self.slots, self.counts, self.samples, self.longest, self.joins, self.page_writes, self.prompt_spans
-        )
-        return Plan(step, self.requests)
 
 
 class Scheduler:
@@ -48,13 +22,14 @@ class Scheduler:
     ) -> None:
         self.cache = CacheManager(capacity, reuse_prefixes)
         self.waiting = WaitingQueue(policy, self.cache)
-        self.running: dict[Request, Seat] = {}  # oldest first
-        self.starved = False  # a request lacks pages, and the next plan should come after the last commit
+        self.running: dict[Request, Seat] = {}  # by priority, then oldest first
+        self.starved = False  # someone may have to be preempted, so the next plan should come after the last commit
         self._capacity = capacity
         self._free_slots = list(reversed(range(capacity.slots)))
         self._requests: dict[int, Request] = {}  # the unfinished ones
         self._outputs: list[Output] = []
         self._steps_in_flight = 0
+        self._outranked = False  # a request that waits for room has a higher priority than one that runs
         self._preemptions = 0
         self._drafted = 0
         self._accepted = 0
@@ -65,7 +40,7 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         self._requests[request.id] = request
-        self.waiting.append(request)
+        self.waiting.add(request)
 
     def abort(self, request_id: int, finish: Finish) -> None:
         if request := self._requests.get(request_id):
@@ -92,9 +67,11 @@ class Scheduler:
         )
 
     def plan(self) -> Plan | None:
-        """Running requests go first, oldest first. What is left of the budget admits waiting ones."""
-        rows = Rows(self._capacity.step_tokens)
-        self.starved = False
+        """Running requests go first. What is left of the budget admits waiting ones."""
+        rows = Rows(self._capacity.step_tokens, self._capacity.step_drafts)
+        if self._outranked and not self._steps_in_flight:
+            self._preempt_last()
+        self.starved = self._outranked = False
         preemptions = self._preemptions
         later = len(self.running)
         for request, seat in list(self.running.items()):
@@ -124,6 +101,7 @@ class Scheduler:
                 request.commit(tokens, result.scores.get(row, ()), result.prompt_scores.get(row, ()))
                 request.drafts = result.drafts.get(row, [])
                 request.promising = result.promising.get(row, 0)
+                request.finish = request.finish or result.failures.get(row)
                 if request.report_due:
                     self._report(request)
             # A step in flight may still name its slot and pages, so they wait for that step to retire.
@@ -135,28 +113,35 @@ class Scheduler:
             if self._steps_in_flight:
                 self.starved = True
                 return
-            if self._preempt_youngest() is request:
+            if self._preempt_last() is request:
                 return
 
     def _admit(self, rows: Rows) -> None:
-        candidates = self.waiting.candidates()
         # Each running request must get a token in each step, so there are never more of them than the budget.
-        while rows.budget > 0 and self._free_slots and len(self.running) < self._capacity.step_tokens:
-            request = next(candidates, None)
-            if request is None:
+        most = min(self._capacity.slots, self._capacity.step_tokens)
+        candidates = self.waiting.candidates()
+        while len(self.running) < most:
+            if rows.budget == 0 or (request := next(candidates, None)) is None:
                 return
             prefix = self.cache.match(request.tokens, request.cache_salt, request.reusable)
             lease = self.cache.acquire(prefix, request.cache_salt)
             # A spare page for each running request keeps the newcomer from being preempted straight away.
             if not self.cache.has_room(lease, len(request.tokens), self._capacity.step_tokens, len(self.running)):
                 self.cache.release(lease)
-                return
+                break
             self.waiting.take(request)
             self._seat(rows, request, lease)
+        self.starved = self._outranked = bool(self.waiting) and self._outranks_last(self.waiting.top_priority)
+
+    def _outranks_last(self, priority: int) -> bool:
+        return bool(self.running) and priority > next(reversed(self.running)).priority
 
     def _seat(self, rows: Rows, request: Request, lease: Lease) -> None:
         slot = self._free_slots.pop()
+        jumps_ahead = self._outranks_last(request.priority)
         seat = self.running[request] = Seat(slot, lease)
+        if jumps_ahead:
+            self.running = dict(sorted(self.running.items(), key=lambda entry: -entry[0].priority))
         request.planned = lease.length * self.cache.page_size
         if not request.preemptions:
             request.cached_tokens = request.planned
@@ -178,10 +163,11 @@ class Scheduler:
         start = request.planned
         count = min(length - start, budget)
         samples = int(start + count == length)
-        if samples and self._capacity.drafts:
+        drafts = 0
+        if samples and (request.forced or self._capacity.drafts):
             # How good the drafts of a step in flight are is not known yet. Verifying bad ones does no harm.
-            wanted = self._capacity.drafts if request.unseen else request.promising
-            drafts = min(wanted, budget - count, request.max_length - length - 1)
+            wanted = len(request.forced) or (self._capacity.drafts if request.unseen else request.promising)
+            drafts = min(wanted, budget - count, rows.draft_budget, request.max_length - length - 1)
             count += drafts
             samples += drafts
         end = start + count
@@ -204,24 +190,22 @@ class Scheduler:
             rows.prompt_spans.append(PromptSpan(len(rows.slots), request.score_from - start, scored))
             request.score_from += scored
 
+        if drafts and request.forced:
+            rows.drafts[len(rows.slots)] = request.forced[:drafts]
+        rows.draft_budget -= drafts
+        rows.add(request, slot, count, samples, end)
         request.planned = end
         request.unseen += samples
         request.steps_in_flight += 1
-        rows.requests.append(request)
-        rows.slots.append(slot)
-        rows.counts.append(count)
-        rows.samples.append(samples)
-        rows.budget -= count
-        rows.longest = max(rows.longest, end)
         return True
 
-    def _preempt_youngest(self) -> Request:
+    def _preempt_last(self) -> Request:
         request = next(reversed(self.running))
         self._unseat(request)
         request.promising = 0
         request.preemptions += 1
         self._preemptions += 1
-        self.waiting.prepend(request)
+        self.waiting.add(request, first=True)
         return request
 
     def _unseat(self, request: Request) -> None:
@@ -230,6 +214,7 @@ class Scheduler:
         self.cache.publish(lease, request.tokens, min(request.planned, len(request.tokens)))
         self.cache.release(lease)
         self._free_slots.append(slot)
+        self._outranked = False
 
     def _report(self, request: Request) -> None:
         self._outputs.append(request.report())

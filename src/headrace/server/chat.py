@@ -1,5 +1,7 @@
 """/v1/chat/completions"""
 
+import uuid
+from dataclasses import replace
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -7,9 +9,12 @@ from pydantic import Field
 
 from headrace.contract.errors import RequestError
 from headrace.frontend import Frontend, ModelText
-from headrace.frontend.chat import Message
 from headrace.frontend.completion import Completion, Piece
-from headrace.frontend.fields import Count, TopLogprobs, parse
+from headrace.frontend.conversation import Conversation
+from headrace.frontend.fields import Count, Many, TokenIds, TopLogprobs, parse
+from headrace.frontend.native import GenerateBody
+from headrace.frontend.parsing import CallArguments, CallStart, Content, Event, Reasoning
+from headrace.frontend.replies import NativeReplies
 from headrace.frontend.request import GenerationRequest, Logprobs
 from headrace.server.openai import OpenAIBody, OpenAIReplies
 from headrace.server.respond import GenerationResponse
@@ -18,33 +23,87 @@ from headrace.server.wire import frontend_of, read_body
 router = APIRouter()
 
 
-class ChatBody(OpenAIBody):
-    unsupported = OpenAIBody.unsupported | {
-        "tools", "functions", "function_call", "reasoning_effort", "continue_final_message", "return_meta_info",
-        "audio", "prediction", "web_search_options",
-    }  # fmt: skip
+class ChatBody(OpenAIBody, Conversation):
+    unsupported = OpenAIBody.unsupported | {"functions", "function_call", "audio", "prediction", "web_search_options"}
 
-    messages: list[Message] = Field(default_factory=list)
-    input_ids: list[int] | None = None  # bypasses the template
+    input_ids: TokenIds | None = None  # bypasses the template
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    tool_choice: Literal["none", "auto"] = "none"
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    stream_reasoning: bool = True
+    modalities: Many[Literal["text"]] = Field(default_factory=list)
     return_prompt_token_ids: bool = False
+    return_meta_info: bool = False
 
     def chat_request(self, text: ModelText) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.")
+        if self.return_meta_info and self.stream:
+            raise RequestError("return_meta_info cannot be streamed.")
         budget = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         sampling = self.sampling(budget, text.chat_defaults)
         logprobs = Logprobs(self.top_logprobs) if self.logprobs else None
-        if self.input_ids is not None:
-            return self.request(self.input_ids, "input_ids", sampling, logprobs)
-        if not self.messages:
-            raise RequestError("messages must hold at least one message.")
-        return self.request(text.encode_chat(self.messages, self.chat_template_kwargs), "messages", sampling, logprobs)
+        token_ids, output = text.chat().prepare(self, self.input_ids, sampling.constraints)
+        field = "messages" if self.input_ids is None else "input_ids"
+        return replace(self.request(token_ids, field, sampling, logprobs), chat=output)
+
+
+class Deltas:
+    """Words one choice's events as OpenAI's deltas."""
+
+    def __init__(self, stream_reasoning: bool) -> None:
+        self._stream_reasoning = stream_reasoning
+        self._held_reasoning: list[str] = []
+        self._calls = 0
+
+    def of(self, events: list[Event], finished: bool) -> list[dict[str, Any]]:
+        deltas: list[dict[str, Any]] = []
+        for event in events:
+            if isinstance(event, Reasoning) and not self._stream_reasoning:
+                self._held_reasoning.append(event.text)
+            else:
+                deltas += (*self._release(), self._delta(event))
+        return [*deltas, *self._release()] if finished else deltas
+
+    def _release(self) -> list[dict[str, Any]]:
+        held, self._held_reasoning = self._held_reasoning, []
+        return [self._delta(Reasoning("".join(held)))] if held else []
+
+    def _delta(self, event: Event) -> dict[str, Any]:
+        match event:
+            case Content(text):
+                return {"content": text, "reasoning_content": None}
+            case Reasoning(text):
+                return {"content": None, "reasoning_content": text}
+            case CallStart(name):
+                self._calls += 1
+                call = _new_call(self._calls - 1, name)
+            case CallArguments(text):
+                call = {"index": self._calls - 1, "function": {"arguments": text}}
+        return {"content": None, "reasoning_content": None, "tool_calls": [call]}
+
+
+def _new_call(index: int, name: str) -> dict[str, Any]:
+    function = {"name": name, "arguments": ""}
+    return {"id": f"call_{uuid.uuid4().hex[:24]}", "index": index, "type": "function", "function": function}
+
+
+def _message(events: list[Event]) -> dict[str, Any]:
+    calls: list[dict[str, Any]] = []
+    for event in events:
+        if isinstance(event, CallStart):
+            calls.append(_new_call(len(calls), event.name))
+        elif isinstance(event, CallArguments):
+            calls[-1]["function"]["arguments"] += event.text
+    content = "".join(event.text for event in events if isinstance(event, Content))
+    reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
+    return {
+        "role": "assistant",
+        "content": content or (None if calls else ""),
+        "reasoning_content": reasoning or None,
+        "tool_calls": calls or None,
+    }
 
 
 class ChatReplies(OpenAIReplies):
@@ -54,24 +113,32 @@ class ChatReplies(OpenAIReplies):
     def __init__(self, body: ChatBody, frontend: Frontend) -> None:
         super().__init__(body, frontend)
         self._body = body
+        self._frontend = frontend
         self._tokenizer = frontend.text.tokenizer("Chat")
+        self._deltas: dict[int, Deltas] = {}
 
     def whole_choice(self, completion: Completion) -> dict[str, Any]:
         piece = completion.take()
-        message = {"role": "assistant", "content": piece.text, "reasoning_content": None, "tool_calls": None}
-        return {"message": message, **self._about_prompt(completion), **self._about_tokens(piece)}
+        choice = {"message": _message(piece.events), **self._about_prompt(completion), **self._about_tokens(piece)}
+        if self._body.return_meta_info:
+            native = NativeReplies(GenerateBody(text=""), self._frontend.flags, self._frontend.text)
+            choice["meta_info"] = native.reply_with(completion, piece)["meta_info"]
+        return choice
 
     def chunk_choices(self, completion: Completion, first: bool) -> list[dict[str, Any]]:
         piece = completion.take()
         choices: list[dict[str, Any]] = []
         if first:
+            self._deltas[completion.index] = Deltas(self._body.stream_reasoning)
             opening = {"role": "assistant", "content": "", "reasoning_content": None}
             choices.append({"delta": opening, **self._about_prompt(completion)})
+        finished = completion.finish is not None
+        choices += ({"delta": delta} for delta in self._deltas[completion.index].of(piece.events, finished))
         about_tokens = self._about_tokens(piece)
-        if piece.text or about_tokens:
-            choices.append({"delta": {"content": piece.text, "reasoning_content": None}, **about_tokens})
-        if completion.finish:
+        if finished or (about_tokens and not choices):
             choices.append({"delta": {"content": None, "reasoning_content": None}})
+        if about_tokens:
+            choices[-1] |= about_tokens
         return choices
 
     def _about_prompt(self, completion: Completion) -> dict[str, Any]:

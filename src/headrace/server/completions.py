@@ -10,7 +10,7 @@ from headrace.contract.sampling import Score
 from headrace.frontend import Frontend
 from headrace.frontend.completion import Completion
 from headrace.frontend.detokenizer import Detokenizer
-from headrace.frontend.fields import Count, TopLogprobs, parse
+from headrace.frontend.fields import Count, Many, TokenIds, TopLogprobs, parse
 from headrace.frontend.request import GenerationRequest, Logprobs
 from headrace.frontend.tokenizer import Tokenizer
 from headrace.server.openai import OpenAIBody, OpenAIReplies
@@ -23,11 +23,11 @@ router = APIRouter()
 class CompletionBody(OpenAIBody):
     unsupported = OpenAIBody.unsupported | {"suffix"}
 
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | TokenIds | Many[str] | Many[TokenIds]
     max_tokens: Count = 16
     logprobs: TopLogprobs | None = None
     echo: bool = False
-    best_of: int = 1
+    best_of: Count = 1
 
     @model_validator(mode="after")
     def _check_best_of(self) -> Self:

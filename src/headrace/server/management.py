@@ -10,8 +10,8 @@ from pydantic import Field
 
 from headrace.contract.errors import RequestError
 from headrace.frontend import Frontend
-from headrace.frontend.chat import Message
-from headrace.frontend.fields import Fields, parse
+from headrace.frontend.conversation import Conversation
+from headrace.frontend.fields import Fields, Many, TokenIds, parse
 from headrace.server.wire import frontend_of, json_response, read_body
 
 router = APIRouter()
@@ -26,17 +26,13 @@ class AbortBody(Fields):
     abort_all: bool = False
 
 
-class TokenizeBody(Fields):
-    unsupported = frozenset({"tools"})
-
-    prompt: str | list[str] | None = None
-    messages: list[Message] | None = None
+class TokenizeBody(Conversation):
+    prompt: str | Many[str] | None = None
     add_special_tokens: bool = True
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
 
 class DetokenizeBody(Fields):
-    tokens: list[int] | list[list[int]]
+    tokens: TokenIds | Many[TokenIds]
     skip_special_tokens: bool = True
 
 
@@ -64,6 +60,13 @@ async def server_info(request: Request) -> Response:
     return json_response(await frontend_of(request).server_info())
 
 
+@router.get("/get_load")
+async def get_load(request: Request) -> Response:
+    load = await frontend_of(request).load()
+    requests = {"num_reqs": load.running + load.waiting, "num_waiting_reqs": load.waiting}
+    return json_response([{"dp_rank": 0, **requests, "num_tokens": load.used_tokens}])
+
+
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
     return json_response({"object": "list", "data": [_model_card(frontend_of(request))]})
@@ -88,8 +91,7 @@ async def flush_cache(request: Request) -> Response:
 @router.post("/abort_request")
 async def abort_request(request: Request) -> Response:
     body = await read_body(request, partial(parse, AbortBody))
-    if body.abort_all or body.rid:
-        frontend_of(request).abort("" if body.abort_all else body.rid)
+    frontend_of(request).abort(body.rid, body.abort_all)
     return Response()
 
 
@@ -121,14 +123,14 @@ def _tokenize(frontend: Frontend, raw: Any) -> dict[str, Any]:
     body = parse(TokenizeBody, raw)
     encode = partial(frontend.text.tokenizer("/tokenize").encode, add_special_tokens=body.add_special_tokens)
     limit = {"max_model_len": frontend.engine.context_length}
-    match body.prompt, body.messages:
+    match body.prompt, body.messages or None:
         case list(prompts), None:
             batch = [encode(prompt) for prompt in prompts]
             return {"tokens": batch, "count": [len(tokens) for tokens in batch], **limit}
         case str(prompt), None:
             tokens = encode(prompt)
-        case None, list(messages):
-            tokens = frontend.text.encode_chat(messages, body.chat_template_kwargs)
+        case None, list():
+            tokens = encode(frontend.text.chat().render(body), add_special_tokens=False)
         case _:
             raise RequestError("Give either prompt or messages, and not both.")
     return {"tokens": tokens, "count": len(tokens), **limit}

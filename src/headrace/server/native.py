@@ -1,13 +1,16 @@
-"""/generate"""
+"""/generate and /v1/score"""
 
 from collections.abc import Iterable
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from headrace.frontend import Frontend
 from headrace.frontend.completion import Completion
 from headrace.frontend.fields import parse
-from headrace.frontend.native import GenerateBody, NativeReplies
+from headrace.frontend.native import GenerateBody
+from headrace.frontend.replies import NativeReplies
+from headrace.frontend.scoring import ScoreBody
 from headrace.server.respond import GenerationResponse
 from headrace.server.wire import frontend_of, read_body
 
@@ -31,5 +34,27 @@ async def generate(request: Request) -> Response:
         body = parse(GenerateBody, raw)
         replies = GenerateReplies(body, frontend.flags, frontend.text)
         return GenerationResponse(frontend, frontend.validator.jobs(body.requests()), replies)
+
+    return await read_body(request, prepare)
+
+
+class ScoreReplies(GenerateReplies):
+    def __init__(self, body: ScoreBody, frontend: Frontend) -> None:
+        self._scoring = body
+        self._model = body.model or frontend.model_name
+
+    def whole(self, completions: list[Completion]) -> dict[str, Any]:
+        scores, tokens = self._scoring.result(completions)
+        usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
+        return {"object": "scoring", "model": self._model, "scores": scores, "usage": usage}
+
+
+@router.post("/v1/score")
+async def score(request: Request) -> Response:
+    frontend = frontend_of(request)
+
+    def prepare(raw: Any) -> Response:
+        body = parse(ScoreBody, raw)
+        return GenerationResponse(frontend, body.jobs(frontend.validator), ScoreReplies(body, frontend))
 
     return await read_body(request, prepare)

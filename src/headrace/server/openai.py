@@ -7,13 +7,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from headrace.contract.errors import RequestError
 from headrace.frontend import Frontend
 from headrace.frontend.completion import Completion
-from headrace.frontend.fields import CommonSampling, Count, Fields, SamplingFields, Seed, parse
-from headrace.frontend.request import GenerationRequest, Logprobs
+from headrace.frontend.fields import (
+    CommonSampling,
+    Count,
+    Fields,
+    HiddenStates,
+    Many,
+    Priority,
+    SamplingFields,
+    Seed,
+    parse,
+)
+from headrace.frontend.request import GenerationRequest, Logprobs, processor_names
 
 MAX_CHOICES = 128
 
@@ -28,22 +38,27 @@ class NamedSchema(Fields):
 
 
 class ResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"]
+    model_config = ConfigDict(extra="allow")  # a structural tag's own fields
+
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: NamedSchema | None = None
 
-    def source(self) -> str:
-        if self.type != "json_schema":
-            return '{"type": "object"}' if self.type == "json_object" else ""
-        if self.json_schema is None:
-            raise RequestError("response_format.json_schema is missing.")
-        return json.dumps(self.json_schema.json_schema)
+    def constraint(self) -> dict[str, str]:
+        """As a field of `sampling_params`."""
+        match self.type, self.json_schema:
+            case "json_object", _:
+                return {"json_schema": '{"type": "object"}'}
+            case "json_schema", None:
+                raise RequestError("response_format.json_schema is missing.")
+            case "json_schema", NamedSchema(json_schema=schema):
+                return {"json_schema": json.dumps(schema)}
+            case "structural_tag", _:
+                return {"structural_tag": json.dumps(self.model_extra)}
+        return {}
 
 
 class OpenAIBody(CommonSampling):
-    unsupported = frozenset({
-        "lora_path", "stop_regex", "priority", "session_params", "custom_logit_processor", "custom_params",
-        "return_hidden_states", "return_routed_experts", "return_original_logprob", "structural_tag",
-    })  # fmt: skip
+    unsupported = frozenset({"lora_path", "session_params", "return_routed_experts"})
 
     model: str | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
@@ -56,24 +71,37 @@ class OpenAIBody(CommonSampling):
     cache_salt: str = ""
     extra_key: str = ""
     return_token_ids: bool = False
+    priority: Priority = 0
+    return_hidden_states: HiddenStates = False
+    custom_logit_processor: str | Many[str] = ""
 
     def sampling(self, max_tokens: int | None, defaults: Mapping[str, Any]) -> SamplingFields:
         """What the body says comes first, then `defaults`, then the fields' own."""
         if max_tokens is not None and self.min_tokens > max_tokens:
             raise RequestError(f"min_tokens is {self.min_tokens}, but only {max_tokens} may be generated.")
         fields = {name: getattr(self, name) for name in self.model_fields_set.intersection(CommonSampling.model_fields)}
-        if self.response_format and (schema := self.response_format.source()):
-            if self.json_schema:
-                raise RequestError("Only one of response_format and json_schema may be set.")
-            fields["json_schema"] = schema
+        if self.response_format and (constraint := self.response_format.constraint()):
+            if any(fields.get(name) for name in constraint):
+                raise RequestError(f"response_format and {min(constraint)} cannot be set together.")
+            fields |= constraint
         lengths = {"max_new_tokens": max_tokens, "min_new_tokens": self.min_tokens}
         return parse(SamplingFields, {**defaults, **fields, **lengths, "sampling_seed": self.seed})
 
     def request(
         self, prompt: str | list[int], field: str, sampling: SamplingFields, logprobs: Logprobs | None, suffix: str = ""
     ) -> GenerationRequest:
-        partition = (self.cache_salt, self.extra_key)
-        return GenerationRequest(prompt, sampling, field, self.stream, logprobs, partition, self.rid + suffix)
+        return GenerationRequest(
+            prompt=prompt,
+            sampling=sampling,
+            prompt_field=field,
+            stream=self.stream,
+            logprobs=logprobs,
+            cache_partition=(self.cache_salt, self.extra_key),
+            rid=self.rid + suffix,
+            priority=self.priority,
+            processors=processor_names(self.custom_logit_processor),
+            hidden_states="last" if self.return_hidden_states else False,
+        )
 
 
 class OpenAIReplies(ABC):
@@ -81,6 +109,8 @@ class OpenAIReplies(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(self, body: OpenAIBody, frontend: Frontend) -> None:
+        if (body.model or "").startswith(f"{frontend.model_name}:"):
+            raise RequestError(f"model {body.model} names an adapter, and adapters are not supported.")
         self._options = body.stream_options
         self._samples = body.n
         self._metadata = {"weight_version": frontend.flags.weight_version}
@@ -113,21 +143,27 @@ class OpenAIReplies(ABC):
     def _usage(self, completions: Iterable[Completion]) -> dict[str, Any]:
         """A prompt counts once, however many samples it has."""
         prompts: dict[int, Completion] = {}
-        completion_tokens = 0
+        completion_tokens = reasoning_tokens = 0
         for each in completions:
             prompts.setdefault(each.index // self._samples, each)
             completion_tokens += len(each.token_ids)
+            reasoning_tokens += each.reasoning_tokens
         prompt_tokens = sum(len(each.submit.prompt) for each in prompts.values())
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in prompts.values())},
-            "reasoning_tokens": 0,
+            "reasoning_tokens": reasoning_tokens,
+            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
         }
 
 
 def _choice(completion: Completion, contents: dict[str, Any], last: bool) -> dict[str, Any]:
-    finish = completion.finish if last else None
-    ending = {"finish_reason": finish and finish.reason, "matched_stop": completion.matched if finish else None}
-    return {"index": completion.index, "logprobs": None, **ending, **contents}
+    choice = {"index": completion.index, "logprobs": None, "finish_reason": None, "matched_stop": None, **contents}
+    if last and completion.finish:
+        choice["finish_reason"] = "tool_calls" if completion.called_tools else completion.finish.reason
+        choice["matched_stop"] = completion.matched
+        if completion.hidden_states:
+            choice["hidden_states"] = completion.hidden_states[-1]
+    return choice

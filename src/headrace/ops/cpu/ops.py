@@ -27,6 +27,7 @@ def round_up(size: int, multiple: int) -> int:
 class CpuOps(ReferenceOps):
     name = "cpu"
     page_multiple = KEY_RUN
+    batch_invariant = True
 
     def __init__(self, dtype: torch.dtype, library: Path | None = None) -> None:
         super().__init__(torch.device("cpu"), dtype)
@@ -87,6 +88,9 @@ class CpuOps(ReferenceOps):
         group = queries.shape[1] // (cache.spec.heads * cache.spec.head_size)
         self._call("attend", *_rows(output), *_rows(queries), group, float(scale), *_paging(cache, batch))
         return output
+
+    def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
+        self._call("mask", *_rows(logits), logits.shape[1], rows, bits, *bits.shape)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplerTable) -> Tensor:
         output = torch.empty(len(logits), dtype=torch.int32)

@@ -11,7 +11,7 @@ from torch import Tensor
 from headrace.ops.cuda.attention import narrow_attention_kernel, wide_attention_kernel
 from headrace.ops.cuda.elementwise import add_norm_kernel, rotate_and_store_kernel, swiglu_kernel
 from headrace.ops.cuda.gemv import gemv_kernel
-from headrace.ops.cuda.sampler import draw_blocks_kernel, filter_kernel
+from headrace.ops.cuda.sampler import draw_blocks_kernel, filter_kernel, mask_kernel
 from headrace.ops.interface import Batch, HeadNorm, Matrix, PagedCache, SamplerTable
 from headrace.ops.reference import ReferenceOps
 
@@ -110,6 +110,10 @@ class CudaOps(ReferenceOps):
                 num_stages=2, **self._chain,
             )  # fmt: skip
         return output
+
+    def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
+        vocab = logits.shape[1]
+        mask_kernel[(len(bits), ceil_div(vocab, SAMPLER_BLOCK))](logits, rows, bits, vocab, SAMPLER_BLOCK)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplerTable) -> Tensor:
         samples, vocab = logits.shape

@@ -95,6 +95,10 @@ class ReferenceOps(Ops):
                 output[block] = _attend_block(queries[block], scale, cache, slots[start], positions[start])
         return output
 
+    def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
+        allowed = bits[:, :, None] >> torch.arange(32, dtype=torch.int32, device=bits.device) & 1
+        logits[rows] = logits[rows].masked_fill_(allowed.flatten(1)[:, : logits.shape[1]] == 0, -math.inf)
+
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplerTable) -> Tensor:
         inverse_temperature, top_k, top_p, min_p = table.settings[slots, :, None].unbind(1)
         greedy = logits.argmax(-1)

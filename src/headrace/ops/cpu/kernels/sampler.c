@@ -117,3 +117,27 @@ static void sample_run(const void *arguments, int64_t task, int64_t tasks) {
 }
 
 const Kernel sample = {sample_count, sample_run};
+
+typedef struct {
+    Rows logits;
+    int64_t vocab;
+    const int64_t *rows;
+    const uint32_t *bits;
+    int64_t masks;
+    int64_t words;
+} Mask;
+
+static int64_t mask_count(const void *arguments, int64_t threads) { return ((const Mask *)arguments)->masks; }
+
+static void mask_run(const void *arguments, int64_t task, int64_t tasks) {
+    const Mask *mask = arguments;
+    float *logits = row_of(mask->logits, mask->rows[task]);
+    for (int64_t first = 0; first < mask->vocab; first += LANES) {
+        Words word = (Words){0} + (mask->bits[task * mask->words + first / 32] >> first % 32);
+        Ints allowed = (word >> (Words)lane_numbers() & 1) != 0;
+        Floats kept = load_some(logits + first, mask->vocab - first, 0.0f);
+        store_some(logits + first, mask->vocab - first, choose(allowed, kept, splat(-INFINITY)));
+    }
+}
+
+const Kernel mask = {mask_count, mask_run};

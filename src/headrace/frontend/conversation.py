@@ -1,0 +1,97 @@
+"""A chat as clients send it."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AliasChoices, Field, model_validator
+
+from headrace.frontend.fields import Fields, Many
+from headrace.frontend.parsing import Tool
+
+MAX_TOOLS = 1024
+
+
+class TextPart(Fields):
+    type: Literal["text"]
+    text: str
+
+
+class CalledFunction(Fields):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class ToolCall(Fields):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(Fields):
+    """Other keys are ignored: clients send replies back with additions of their own."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Many[TextPart] = ""
+    name: str | None = None
+    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: Many[ToolCall] = Field(default_factory=list)
+    tool_call_id: str | None = None
+
+
+class Function(Fields):
+    name: Annotated[str, Field(min_length=1, max_length=256)]
+    parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
+    strict: bool = False
+
+
+class ToolSpec(Fields):
+    type: Literal["function"] = "function"
+    function: Function
+    given: dict[str, Any]  # for the template: the order of its keys shows in the prompt
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_as_given(cls, raw: Any) -> Any:
+        return raw | {"given": raw} if isinstance(raw, dict) else raw
+
+
+class Conversation(Fields):
+    messages: Many[Message] = Field(default_factory=list)
+    tools: Annotated[Many[ToolSpec], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | ToolSpec = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    continue_final_message: bool = False
+    reasoning_effort: str | None = None
+    separate_reasoning: bool = True
+
+    @model_validator(mode="after")
+    def _check_tools(self) -> Self:
+        names = [tool.function.name for tool in self.tools]
+        if len(set(names)) < len(names):
+            raise ValueError("tools has two functions of one name")
+        if self.demands_call and not self.callable_tools():
+            raise ValueError("tool_choice demands a call, but tools does not have that function")
+        if self.continue_final_message and self.messages and self.messages[-1].role != "assistant":
+            raise ValueError("continue_final_message needs the last message to be the assistant's")
+        return self
+
+    @property
+    def demands_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    def offered_tools(self) -> list[dict[str, Any]]:
+        return [] if self.tool_choice == "none" else [tool.given for tool in self.tools]
+
+    def callable_tools(self) -> list[Tool]:
+        functions = [] if self.tool_choice == "none" else [tool.function for tool in self.tools]
+        if isinstance(self.tool_choice, ToolSpec):
+            functions = [function for function in functions if function.name == self.tool_choice.function.name]
+        return [Tool(function.name, function.parameters, function.strict) for function in functions]
+
+    def template_variables(self) -> dict[str, Any]:
+        """Templates call the switch for thinking by one of two names. The request's own kwargs come first."""
+        if self.reasoning_effort is None:
+            return self.chat_template_kwargs
+        thinks = self.reasoning_effort != "none"
+        effort = {"reasoning_effort": self.reasoning_effort} if thinks else {}
+        return {"enable_thinking": thinks, "thinking": thinks, **effort, **self.chat_template_kwargs}

@@ -1,0 +1,69 @@
+"""Puts messages into the form that a template expects."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from headrace.frontend.conversation import Message
+
+Entry = dict[str, Any]
+
+DEMANDED_ID_LENGTH = re.compile(r"id\s*\|\s*length\s*!=\s*(\d+)")  # Mistral's templates refuse any other
+
+
+def normalize(messages: Sequence[Message], template_source: str) -> list[Entry]:
+    """Content becomes a string, arguments a mapping, and a role that the template lacks the nearest that it has."""
+    knows_developer = "'developer'" in template_source or '"developer"' in template_source
+    id_length = int(demand[1]) if (demand := DEMANDED_ID_LENGTH.search(template_source)) else None
+    entries = []
+    for message in messages:
+        entry = message.model_dump(exclude_none=True)
+        if not isinstance(message.content, str):
+            entry["content"] = "\n".join(part.text for part in message.content)
+        if message.role == "developer" and not knows_developer:
+            entry["role"] = "system"
+        if message.reasoning_content is not None:
+            entry["thinking"] = message.reasoning_content  # gpt-oss's name for it
+        for call in entry["tool_calls"]:
+            call["function"]["arguments"] = _arguments(call["function"]["arguments"])
+        for holder, key in [(entry, "tool_call_id"), *((call, "id") for call in entry["tool_calls"])]:
+            if id_length and key in holder:
+                holder[key] = holder[key][-id_length:].rjust(id_length, "0")
+        if not message.tool_calls:
+            del entry["tool_calls"]
+        entries.append(entry)
+    return entries
+
+
+def spell_out_tools(entries: list[Entry], description: str) -> list[Entry]:
+    """For a template that knows no tools: they, their calls and their results become text, in the Hermes format."""
+    spelled: list[Entry] = []
+    last_role = None
+    for entry in entries:
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in entry.pop("tool_calls", ())]
+        parts = [entry["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+        content = "\n".join(filter(None, parts))
+        if entry["role"] != "tool":
+            spelled.append(entry | {"content": content})
+        elif last_role == "tool":  # some templates demand that user and assistant take turns
+            spelled[-1]["content"] += f"\n<tool_response>\n{content}\n</tool_response>"
+        else:
+            spelled.append({"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"})
+        last_role = entry["role"]
+    if not description:
+        return spelled
+    if spelled[0]["role"] == "system":
+        return [spelled[0] | {"content": f"{spelled[0]['content']}\n\n{description}"}, *spelled[1:]]
+    return [{"role": "system", "content": description}, *spelled]
+
+
+def _arguments(arguments: str | dict[str, Any]) -> dict[str, Any]:
+    """What is not a JSON object is kept as text under one key, so that one bad call does not end a conversation."""
+    if isinstance(arguments, dict):
+        return arguments
+    try:
+        parsed = json.loads(arguments or "{}")
+    except (ValueError, RecursionError):
+        parsed = None
+    return parsed if isinstance(parsed, dict) else {"raw_arguments": arguments}

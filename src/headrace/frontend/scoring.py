@@ -1,0 +1,53 @@
+"""/v1/score and `Engine.score`: the probabilities of some labels as the next token."""
+
+import math
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field
+
+from headrace.contract.errors import RequestError
+from headrace.frontend.completion import Completion
+from headrace.frontend.fields import Fields, ListedTokens, Many, SamplingFields, TokenIds
+from headrace.frontend.request import GenerationRequest, Job, Logprobs
+from headrace.frontend.validator import Validator
+
+
+class ScoreResult(NamedTuple):
+    scores: list[list[float]]  # [item][label]
+    prompt_tokens: int
+
+
+class ScoreBody(Fields):
+    model: str | None = None
+    query: str | TokenIds
+    items: str | Many[str] | Many[TokenIds]
+    label_token_ids: Annotated[ListedTokens, Field(min_length=1)]
+    apply_softmax: bool = False
+    item_first: bool = False
+    temperature: Annotated[float, Field(ge=1e-6)] = 1.0
+
+    def jobs(self, validator: Validator) -> list[Job]:
+        items: list[Any] = [self.items] if isinstance(self.items, str) else self.items
+        if not items or not isinstance(items[0], type(self.query)):
+            raise RequestError("items must have at least one entry, and be text if query is, or else token ids.")
+        validator.check_token_ids("label_token_ids", self.label_token_ids)
+        sampling = SamplingFields(max_new_tokens=0, temperature=self.temperature, return_original_logprob=False)
+        labels = Logprobs(token_ids=self.label_token_ids)
+        prompts = [item + self.query if self.item_first else self.query + item for item in items]
+        return validator.jobs(
+            [GenerationRequest(each, sampling, "query with items", logprobs=labels) for each in prompts]
+        )
+
+    def result(self, completions: list[Completion]) -> ScoreResult:
+        rows = []
+        for completion in completions:
+            if not (scores := completion.take().scores):
+                raise RequestError("The request was aborted.", 503)
+            rows.append(self._probabilities(scores[0].chosen))
+        return ScoreResult(rows, sum(len(completion.submit.prompt) for completion in completions))
+
+    def _probabilities(self, logprobs: list[float]) -> list[float]:
+        best = max(logprobs) if self.apply_softmax else 0.0
+        weights = [math.exp(logprob - best) for logprob in logprobs]
+        total = sum(weights) if self.apply_softmax else 1.0
+        return [weight / total for weight in weights]

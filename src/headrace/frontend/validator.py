@@ -1,0 +1,178 @@
+"""The checks on a request that depend on the model, and its translation for the engine."""
+
+import json
+import os
+import random
+from collections.abc import Collection, Sequence
+from itertools import count
+
+from msgspec.structs import replace
+
+from headrace.contract.errors import RequestError
+from headrace.contract.flags import Flags
+from headrace.contract.messages import Ready, Submit
+from headrace.contract.sampling import Constraint, LogprobQuery, SamplingParams
+from headrace.frontend.limits import CallSize
+from headrace.frontend.request import GenerationRequest, Job, Logprobs
+from headrace.frontend.stops import compile_stop_regex
+from headrace.frontend.structural import structural_grammar
+from headrace.frontend.text import ModelText
+
+GREEDY_BELOW = 1e-6
+SEED_STRIDE = 0x9E3779B97F4A7C15  # between the samples of one request
+LARGEST = 1e20  # a bias or temperature beyond this changes nothing more, and could overflow float32
+ORIGINAL_LOGPROB_VARIABLES = ("SGLANG_RETURN_ORIGINAL_LOGPROB", "RETURN_ORIGINAL_LOGPROB")
+
+
+class Validator:
+    """Safe to call from any thread."""
+
+    def __init__(self, flags: Flags, text: ModelText, engine: Ready) -> None:
+        self._flags = flags
+        self._text = text
+        self._engine = engine
+        self._ids = count()
+        self._seeds = random.Random(flags.random_seed)
+        settings = (os.environ.get(name, "").lower() for name in ORIGINAL_LOGPROB_VARIABLES)
+        self._original_logprobs = any(setting in ("1", "true", "yes") for setting in settings)
+
+    def jobs(self, requests: Sequence[GenerationRequest], bounded: bool = True) -> list[Job]:
+        """All the samples of the first request, then those of the second, and so on.
+
+        A call from this process need not be `bounded` in size: its caller spends only their own memory.
+        """
+        if len({request.sampling.n for request in requests}) > 1:
+            raise RequestError("n must be the same for every prompt of a batch.")
+        size = CallSize(self._engine.hidden_size)
+        if bounded:
+            size.check_sequences(sum(request.sampling.n for request in requests))
+        jobs = []
+        for request in requests:
+            jobs += self._jobs(request)
+            if bounded:
+                size.add(jobs[-1])
+        return jobs
+
+    def check_token_ids(self, name: str, token_ids: Collection[int]) -> None:
+        size = self._engine.vocab_size
+        if token_ids and not 0 <= min(token_ids) <= max(token_ids) < size:
+            wrong = next(token_id for token_id in token_ids if not 0 <= token_id < size)
+            raise RequestError(f"{name}: the token id {wrong} is outside the vocabulary, which is 0 to {size - 1}.")
+
+    def _jobs(self, request: GenerationRequest) -> list[Job]:
+        fields = request.sampling
+        prompt, budget = self._fit(self._prompt_ids(request), fields.max_new_tokens)
+        self._check_options(request)
+        constraint = self._constraint(request)
+        sampling = self._sampling(request, budget, constraint is not None)
+        logprobs = self._query(request, len(prompt))
+        stop_patterns = [compile_stop_regex(source) for source in fields.stop_regex if source]
+        # The front end must see tokens as they come if it streams them, or if it is the one to notice the stop.
+        interval = fields.stream_interval or self._flags.stream_interval
+        report_every = interval if request.stream else int(any(fields.stop) or any(stop_patterns))
+        salt = ascii(request.cache_partition) if any(request.cache_partition) else ""
+        seed = self._seeds.getrandbits(64) if fields.sampling_seed is None else fields.sampling_seed
+
+        jobs = []
+        for index in range(fields.n):
+            seeded = replace(sampling, seed=(seed + index * SEED_STRIDE + 2**63) % 2**64 - 2**63)
+            submit = Submit(next(self._ids), prompt, seeded, logprobs, constraint, salt, report_every, request.priority)
+            jobs.append(Job(f"{request.rid}_{index}" if fields.n > 1 else request.rid, request, submit, stop_patterns))
+        return jobs
+
+    def _check_options(self, request: GenerationRequest) -> None:
+        fields = request.sampling
+        self.check_token_ids("stop_token_ids", fields.stop_token_ids)
+        self.check_token_ids("logit_bias", fields.logit_bias)
+        if any(fields.stop) or any(fields.stop_regex):
+            self._text.tokenizer("stop" if any(fields.stop) else "stop_regex")
+        if request.priority and not self._flags.enable_priority_scheduling:
+            raise RequestError("priority needs the server to be started with --enable-priority-scheduling.")
+        known = self._engine.logits_processors
+        if any(name not in known for name in request.processors):
+            raise RequestError(f"custom_logit_processor must name registered processors: {', '.join(known)}.")
+        if len(set(request.processors)) < len(request.processors):
+            raise RequestError("custom_logit_processor names a processor twice.")
+        if fields.custom_params and not request.processors:
+            raise RequestError("custom_params has no effect without custom_logit_processor.")
+
+    def _prompt_ids(self, request: GenerationRequest) -> list[int]:
+        prompt = request.prompt
+        if isinstance(prompt, str):
+            prompt = self._text.tokenizer(request.prompt_field).encode(prompt)
+        if not prompt:
+            raise RequestError(f"{request.prompt_field} is empty, and the model needs at least one token.")
+        self.check_token_ids(request.prompt_field, prompt)
+        return prompt
+
+    def _fit(self, prompt: list[int], wanted: int | None) -> tuple[list[int], int]:
+        """The prompt and the number of tokens to generate, such that the two fit the context."""
+        limit = self._engine.context_length
+        needed = 1 if wanted is None else wanted
+        if len(prompt) + needed > limit:
+            if not self._flags.allow_auto_truncate:
+                raise RequestError(
+                    f"This model's maximum context length is {limit} tokens, but the request needs "
+                    f"{len(prompt) + needed}: {len(prompt)} in the prompt and {needed} to generate."
+                )
+            prompt = prompt[: max(1, limit - min(needed, 1))]
+        room = limit - len(prompt)
+        return prompt, room if wanted is None else min(wanted, room)
+
+    def _constraint(self, request: GenerationRequest) -> Constraint | None:
+        fields, chat = request.sampling, request.chat
+        tool_grammar = chat.tool_grammar if chat else None
+        if not fields.constraints and tool_grammar is None:
+            return None
+        name = next(iter(fields.constraints), "tools")
+        tokenizer = self._text.tokenizer(name)
+        if not self._text.eos_ids:
+            raise RequestError(f"{name} needs an EOS token to end the output with, and this model has none.")
+        preamble = chat.preamble if chat else None
+        match name:
+            case "regex" | "json_schema" | "ebnf":
+                return Constraint(name, getattr(fields, name), name, preamble, alternative=tool_grammar)
+            case "structural_tag":
+                source = structural_grammar(fields.structural_tag, tokenizer)
+                return Constraint("lark", source, name, preamble, alternative=tool_grammar)
+        assert tool_grammar is not None
+        return Constraint("lark", tool_grammar, name)
+
+    def _query(self, request: GenerationRequest, prompt_length: int) -> LogprobQuery | None:
+        if request.logprobs is None and not request.hidden_states:
+            return None
+        top, token_ids, start = request.logprobs or Logprobs()
+        self.check_token_ids("token_ids_logprob", token_ids)
+        if start > prompt_length:
+            raise RequestError(f"logprob_start_len is {start}, but the prompt has {prompt_length} tokens.")
+        if request.hidden_states is True:
+            start = 0
+        original = request.sampling.return_original_logprob
+        return LogprobQuery(
+            top=min(top, self._engine.vocab_size),
+            token_ids=tuple(token_ids),
+            prompt_from=start + 1 if 0 <= start < prompt_length else None,
+            original=self._original_logprobs if original is None else original,
+            hidden=bool(request.hidden_states),
+        )
+
+    def _sampling(self, request: GenerationRequest, budget: int, constrained: bool) -> SamplingParams:
+        fields = request.sampling
+        stop_ids = frozenset() if fields.ignore_eos else self._text.eos_ids.union(fields.stop_token_ids)
+        if constrained:  # a complete grammar allows nothing but EOS, so that ends the output even under ignore_eos
+            stop_ids |= self._text.eos_ids
+        return SamplingParams(
+            max_new_tokens=budget,
+            min_new_tokens=fields.min_new_tokens,
+            temperature=0.0 if fields.temperature < GREEDY_BELOW else min(fields.temperature, LARGEST),
+            top_k=fields.top_k if 0 < fields.top_k < self._engine.vocab_size else 0,
+            top_p=fields.top_p,
+            min_p=fields.min_p,
+            frequency_penalty=fields.frequency_penalty,
+            presence_penalty=fields.presence_penalty,
+            repetition_penalty=max(fields.repetition_penalty, 1 / LARGEST),
+            logit_bias=tuple((token, max(-LARGEST, min(bias, LARGEST))) for token, bias in fields.logit_bias.items()),
+            stop_ids=stop_ids,
+            processors=request.processors,
+            processor_params=json.dumps(fields.custom_params),
+        )

@@ -1,0 +1,63 @@
+"""From a request's constraint to an llguidance matcher."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from headrace.contract.sampling import JSON_WHITESPACE, Constraint
+
+
+class GrammarError(Exception):
+    """A grammar is invalid, or too costly to compile."""
+
+
+class Vocabulary(NamedTuple):
+    tokenizer_file: str
+    size: int  # the model's, which may be larger than the tokenizer's
+    eos_ids: list[int]
+
+    def load(self) -> LLTokenizer:
+        return LLTokenizer(Path(self.tokenizer_file).read_text("utf-8-sig"), self.size, self.eos_ids)
+
+
+def translate(constraint: Constraint) -> str:
+    """To llguidance's list of grammars, of which the first is the whole output's."""
+    try:
+        grammars = [{**_body(constraint), "name": "body"}]
+    except Exception as error:  # the GBNF converter raises plain Exceptions
+        raise GrammarError(str(error)) from error
+    if constraint.preamble is not None:
+        grammars.insert(0, {"name": "framed", "lark_grammar": constraint.preamble})
+    if constraint.alternative is not None:
+        either = {"lark_grammar": f"start: @{grammars[0]['name']} | @alternative"}
+        grammars = [either, {"name": "alternative", "lark_grammar": constraint.alternative}, *grammars]
+    return json.dumps({"grammars": grammars})
+
+
+def compile_grammar(grammar: str, tokenizer: LLTokenizer) -> LLMatcher:
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher.compute_bitmask()  # some faults show only once a mask is built
+    if matcher.is_error():
+        raise GrammarError(explain(matcher.get_error()))
+    return matcher
+
+
+def explain(error: str) -> str:
+    return "no text matches it" if error.startswith("NoExtension") else error.removesuffix("\n<non-verbose/>")
+
+
+def _body(constraint: Constraint) -> dict[str, Any]:
+    match constraint.kind:
+        case "json_schema":
+            translated = LLMatcher.grammar_from_json_schema(constraint.source, {"whitespace_pattern": JSON_WHITESPACE})
+        case "regex":
+            translated = grammar_from("regex", constraint.source)
+        case "ebnf":
+            return {"lark_grammar": gbnf_to_lark(constraint.source)}
+        case "lark":
+            return {"lark_grammar": constraint.source}
+    [grammar] = json.loads(translated)["grammars"]
+    return dict(grammar)

@@ -1,0 +1,44 @@
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from headrace.contract.step import Join, PageWrite, PromptSpan, Step
+from headrace.scheduler.request import Request
+
+
+class Plan(NamedTuple):
+    step: Step
+    requests: list[Request]  # one for each row
+
+    def drafts(self, row: int) -> list[int]:
+        """What the row verifies. Known once the step before has been committed."""
+        return self.step.drafts.get(row) or self.requests[row].drafts[: self.step.samples[row] - 1]
+
+
+@dataclass
+class Rows:
+    """A plan under construction."""
+
+    budget: int
+    draft_budget: int
+    longest: int = 0
+    requests: list[Request] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    samples: list[int] = field(default_factory=list)
+    joins: list[Join] = field(default_factory=list)
+    page_writes: list[PageWrite] = field(default_factory=list)
+    prompt_spans: list[PromptSpan] = field(default_factory=list)
+    drafts: dict[int, list[int]] = field(default_factory=dict)
+
+    def add(self, request: Request, slot: int, count: int, samples: int, end: int) -> None:
+        self.requests.append(request)
+        self.slots.append(slot)
+        self.counts.append(count)
+        self.samples.append(samples)
+        self.budget -= count
+        self.longest = max(self.longest, end)
+
+    def plan(self) -> Plan:
+        columns = (self.slots, self.counts, self.samples)
+        step = Step(*columns, self.longest, self.joins, self.page_writes, self.prompt_spans, self.drafts)
+        return Plan(step, self.requests)
