@@ -9,8 +9,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from headrace.contract.errors import EngineError, RequestError
 from headrace.contract.version import __version__
 from headrace.frontend import Frontend
-from headrace.server import chat, completions, management, native
-from headrace.server.wire import error_response, json_response
+from headrace.server import agents, chat, completions, management, native
+from headrace.server.wire import error_response, unauthorized
 
 OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready"})
 
@@ -28,15 +28,21 @@ class Guard:
 
     def _refusal(self, scope: Scope) -> Response | None:
         key = self._frontend.flags.api_key
-        if key and scope["path"] not in OPEN_PATHS and scope["method"] != "OPTIONS":
-            scheme, _, offered = Headers(scope=scope).get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(offered.encode("latin-1"), key.encode()):
-                return json_response({"error": "Unauthorized"}, 401)
+        is_open = scope["path"] in OPEN_PATHS or scope["method"] == "OPTIONS"
+        if key and not is_open and not _holds(Headers(scope=scope), key):
+            return unauthorized(scope["path"])
         if self._frontend.failure is not None:
             return error_response(scope["path"], EngineError(self._frontend.failure))
         if not self._frontend.ready:
             return error_response(scope["path"], RequestError("The server is starting.", 503))
         return None
+
+
+def _holds(headers: Headers, key: str) -> bool:
+    """Anthropic's clients send the key in x-api-key, and all others as a bearer token."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    offers = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return any(hmac.compare_digest(offer.encode("latin-1"), key.encode()) for offer in offers)
 
 
 async def _handle(request: Request, error: Exception) -> Response:
@@ -53,6 +59,6 @@ def create_app(frontend: Frontend) -> FastAPI:
     app.add_middleware(Guard, frontend)
     for kind in (RequestError, EngineError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _handle)
-    for routes in (chat, completions, native, management):
+    for routes in (chat, completions, agents, native, management):
         app.include_router(routes.router)
     return app

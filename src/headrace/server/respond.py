@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import msgspec
 from fastapi import Response
@@ -17,7 +17,6 @@ from headrace.frontend.request import Job
 from headrace.server.wire import describe_error, json_response
 
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-DONE = b"data: [DONE]\n\n"
 
 
 class Replies(Protocol):
@@ -32,6 +31,10 @@ class Replies(Protocol):
 
 
 class GenerationResponse(Response):
+    """Streams as SGLang and chat completions do. For another framing, override the three public members."""
+
+    terminator: ClassVar[bytes] = b"data: [DONE]\n\n"
+
     def __init__(self, frontend: Frontend, jobs: Sequence[Job], replies: Replies) -> None:
         super().__init__()
         self._frontend = frontend
@@ -51,6 +54,13 @@ class GenerationResponse(Response):
             finally:
                 watcher.cancel()
 
+    def frame(self, event: Any) -> bytes:
+        return b"data: %b\n\n" % msgspec.json.encode(event)
+
+    def failure_events(self, error: Exception) -> Iterable[Any]:
+        """For a failure after the headers have gone."""
+        return [{"error": describe_error(error)}]
+
     async def _stream(self, generation: Generation, send: Send) -> None:
         chunks = self._chunks(generation)
         chunk = await anext(chunks)  # before the headers, so that a grammar that will not compile is still a 400
@@ -60,20 +70,19 @@ class GenerationResponse(Response):
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
                 chunk = await anext(chunks)
         except StopAsyncIteration:
-            ending = _encode(self._replies.last_events(generation.completions))
+            ending = self._encode(self._replies.last_events(generation.completions))
         except (RequestError, EngineError) as error:
-            ending = _encode([{"error": describe_error(error)}])
+            ending = self._encode(self.failure_events(error))
         except ClientDisconnect:
             return
-        await send({"type": "http.response.body", "body": ending + DONE})
+        await send({"type": "http.response.body", "body": ending + self.terminator})
 
     async def _chunks(self, generation: Generation) -> AsyncIterator[bytes]:
         async for changed in generation.updates():
-            yield _encode(event for completion in changed for event in self._replies.events(completion))
+            yield self._encode(event for completion in changed for event in self._replies.events(completion))
 
-
-def _encode(events: Iterable[Any]) -> bytes:
-    return b"".join(b"data: %b\n\n" % msgspec.json.encode(event) for event in events)
+    def _encode(self, events: Iterable[Any]) -> bytes:
+        return b"".join(map(self.frame, events))
 
 
 async def _watch_client(receive: Receive, generation: Generation) -> None:

@@ -14,6 +14,8 @@ from headrace.frontend import Frontend
 MAX_BODY_BYTES = 256 << 20
 INLINE_BODY_BYTES = 32 << 10  # a larger body is parsed and tokenised on another thread, so that streams flow on
 ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 503: "ServiceUnavailableError"}
+ANTHROPIC_PATH = "/v1/messages"
+ANTHROPIC_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 
 Prepared = TypeVar("Prepared")
 
@@ -50,8 +52,22 @@ def describe_error(error: Exception) -> dict[str, Any]:
     return {"message": str(error), "type": ERROR_TYPES.get(status, "RequestError"), "param": None, "code": status}
 
 
+def anthropic_error(error: Exception) -> dict[str, Any]:
+    status = describe_error(error)["code"]
+    kind = ANTHROPIC_ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+
+
+def unauthorized(path: str) -> Response:
+    if path.startswith(ANTHROPIC_PATH):
+        return error_response(path, RequestError("The API key is missing or wrong.", 401))
+    return json_response({"error": "Unauthorized"}, 401)
+
+
 def error_response(path: str, error: Exception) -> Response:
     """OpenAI's clients read the nested object. Under /v1, SGLang's read the same keys at the top."""
     details = describe_error(error)
+    if path.startswith(ANTHROPIC_PATH):
+        return json_response(anthropic_error(error), details["code"])
     flat = {"object": "error", **details} if path.startswith("/v1/") else {}
     return json_response({**flat, "error": details}, details["code"])

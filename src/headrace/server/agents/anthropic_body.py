@@ -1,0 +1,208 @@
+"""The body of /v1/messages, restated as a chat completion."""
+
+import json
+import re
+from types import MappingProxyType
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from headrace.frontend.fields import MAX_STOPS, Count, Fields, Many, Stop
+from headrace.server.agents import receipts
+from headrace.server.agents.body import AgentBody, SchemaFormat, Tool, one_of, or_string
+from headrace.server.agents.transcript import Text, Transcript, joined
+
+# Claude Code opens its system prompt with this line. It changes between requests, so no prefix would ever be cached.
+BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+
+Texts = Annotated[Many[Annotated[Text, one_of({"text": Text})]], or_string("text")]
+Format = Annotated[SchemaFormat, one_of({"json_schema": SchemaFormat})]
+
+
+class ThinkingBlock(Fields):
+    thinking: str = ""
+    signature: str = ""
+
+
+class ToolUse(Fields):
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class ToolResult(Fields):
+    tool_use_id: str
+    content: Texts = Field(default_factory=list)
+    is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
+
+    def text(self) -> str:
+        """A tool message has no flag for a failure, so the text says it."""
+        return ("Error: " if self.is_error or self.status == "failed" else "") + joined(self.content)
+
+
+UserBlock = Annotated[Text | ToolResult, one_of({"text": Text, "tool_result": ToolResult})]
+AssistantBlock = Annotated[
+    Text | ThinkingBlock | ToolUse,
+    one_of({"text": Text, "thinking": ThinkingBlock, "redacted_thinking": ThinkingBlock, "tool_use": ToolUse}),
+]
+
+
+class OutputConfig(Fields):
+    unsupported = frozenset({"task_budget"})
+
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    format: Format | None = None
+
+
+class UserMessage(Fields):
+    content: Annotated[Many[UserBlock], or_string("text")]
+
+    def add_to(self, transcript: Transcript) -> None:
+        for block in self.content:
+            if isinstance(block, ToolResult):
+                transcript.answer(block.tool_use_id, block.text())
+            else:
+                transcript.say("user", block.text)
+
+
+class AssistantMessage(Fields):
+    content: Annotated[Many[AssistantBlock], or_string("text")]
+
+    def add_to(self, transcript: Transcript) -> None:
+        for block in self.content:
+            if isinstance(block, ThinkingBlock):
+                transcript.think(block.thinking or receipts.unpack(block.signature))
+            elif isinstance(block, ToolUse):
+                transcript.call(block.id, block.name, block.input)
+            elif block.text:
+                transcript.say("assistant", block.text)
+
+
+class SystemMessage(Fields):
+    content: Texts = Field(default_factory=list)
+    clear_at: Literal["never"] = "never"
+    output_config: OutputConfig = Field(default_factory=OutputConfig)  # its effort holds from here on
+
+    def add_to(self, transcript: Transcript) -> None:
+        transcript.instruct(joined(self.content))
+
+
+Message = Annotated[
+    UserMessage | AssistantMessage | SystemMessage,
+    one_of({"user": UserMessage, "assistant": AssistantMessage, "system": SystemMessage}, key="role"),
+]
+
+
+class ClientTool(Tool):
+    input_schema: dict[str, Any]
+    input_examples: Many[dict[str, Any]] = Field(default_factory=list)
+
+    def as_chat(self) -> dict[str, Any]:
+        examples = (f"Example input: {json.dumps(each, ensure_ascii=False)}" for each in self.input_examples)
+        return self.chat_tool(self.name, self.input_schema, *examples)
+
+
+class ToolChoice(Fields):
+    type: Literal["auto", "any", "none"] = "auto"
+    disable_parallel_tool_use: bool = False
+
+    def as_chat(self) -> str:
+        return "required" if self.type == "any" else self.type
+
+
+class NamedChoice(Fields):
+    name: str
+    disable_parallel_tool_use: bool = False
+
+    def as_chat(self) -> dict[str, Any]:
+        return {"type": "function", "function": {"name": self.name}}
+
+
+Choice = Annotated[
+    ToolChoice | NamedChoice, one_of({"auto": ToolChoice, "any": ToolChoice, "none": ToolChoice, "tool": NamedChoice})
+]
+
+
+class Thinking(Fields):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Count | None = None
+    display: str = "summarized"
+
+
+class KeepAll(Fields):
+    type: Literal["all"]
+
+
+class KeepThinking(Fields):
+    """The one edit that changes nothing. Claude Code sends it with every request."""
+
+    keep: Annotated[KeepAll, BeforeValidator(lambda raw: {"type": raw} if isinstance(raw, str) else raw)]
+
+
+class ContextManagement(Fields):
+    edits: Many[Annotated[KeepThinking, one_of({"clear_thinking_20251015": KeepThinking})]] = Field(
+        default_factory=list
+    )
+
+
+class CountTokensBody(AgentBody):
+    id_prefix = "msg_"
+    own_names = MappingProxyType({
+        "response_format": "output_config.format",
+        "json_schema": "output_config.format",
+        "continue_final_message": "A final assistant message",
+    })  # fmt: skip
+    unsupported = frozenset({
+        "container", "mcp_servers", "compaction", "thread", "resumption", "fallbacks",
+        "custom_logit_processor", "custom_params",  # the thinking budget takes their place
+    })  # fmt: skip
+
+    messages: Annotated[Many[Message], Field(min_length=1)]
+    system: Texts = Field(default_factory=list)
+    tools: Many[Annotated[ClientTool, one_of({"custom": ClientTool}, default="custom")]] = Field(default_factory=list)
+    tool_choice: Choice = Field(default_factory=ToolChoice)
+    thinking: Thinking | None = None
+    output_config: OutputConfig = Field(default_factory=OutputConfig)
+    output_format: Format | None = None  # the older spelling of output_config.format
+    context_management: ContextManagement | None = None
+
+    def chat_fields(self) -> dict[str, Any]:
+        transcript = Transcript()
+        transcript.instruct(BILLING_LINE.sub("", joined(self.system)))
+        for message in self.messages:
+            message.add_to(transcript)
+        messages = transcript.messages()
+        last = messages[-1] if messages else {}
+        output_format = self.output_config.format or self.output_format
+        return {
+            "messages": messages,
+            "continue_final_message": last.get("role") == "assistant" and "tool_calls" not in last,
+            "tools": [tool.as_chat() for tool in self.tools],
+            "tool_choice": self.tool_choice.as_chat(),
+            "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
+            "response_format": output_format and output_format.response_format(),
+            "reasoning_effort": self._effort(),
+        }
+
+    def _effort(self) -> str:
+        """Thinking is off unless it is asked for, since callers who did not ask read the text from the first block."""
+        if self.thinking and self.thinking.type == "disabled":
+            return "none"
+        configs = [
+            self.output_config,
+            *(each.output_config for each in self.messages if isinstance(each, SystemMessage)),
+        ]
+        return next((each.effort for each in reversed(configs) if each.effort), "medium" if self.thinking else "none")
+
+
+class MessagesBody(CountTokensBody):
+    max_tokens: Count
+    stop_sequences: Annotated[Many[Stop], Field(max_length=MAX_STOPS)] | None = None
+
+    def chat_fields(self) -> dict[str, Any]:
+        fields = super().chat_fields() | {"max_completion_tokens": self.max_tokens, "stop": self.stop_sequences}
+        if self.thinking and self.thinking.type != "disabled" and self.thinking.budget_tokens is not None:
+            fields["custom_logit_processor"] = "thinking_budget"
+            fields["custom_params"] = {"thinking_budget": self.thinking.budget_tokens}
+        return fields

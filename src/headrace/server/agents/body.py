@@ -1,0 +1,94 @@
+"""What the two bodies share. Each checks its own fields, then restates itself as a chat completion."""
+
+import re
+import uuid
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator
+
+from headrace.contract.errors import RequestError
+from headrace.frontend.fields import Fields, Many, parse
+from headrace.server.chat import ChatBody
+
+# These mean what they mean in a chat completion, so they are handed over as they came and are checked there.
+SHARED_WITH_CHAT = frozenset({
+    "model", "stream", "temperature", "top_p", "top_k", "min_p", "seed", "frequency_penalty", "presence_penalty",
+    "repetition_penalty", "logit_bias", "min_tokens", "stop", "stop_regex", "stop_token_ids", "ignore_eos", "regex",
+    "ebnf", "custom_logit_processor", "custom_params", "chat_template_kwargs", "rid", "cache_salt", "extra_key",
+    "priority", "lora_path",
+})  # fmt: skip
+
+
+class AgentBody(Fields):
+    model_config = ConfigDict(extra="allow")
+    id_prefix: ClassVar[str]
+    own_names: ClassVar[Mapping[str, str]]  # what this protocol calls the fields that the layers below name
+
+    n: Literal[1] = 1
+
+    @abstractmethod
+    def chat_fields(self) -> dict[str, Any]:
+        """The fields that need translating, under chat's names. None leaves one unset."""
+
+    def as_chat(self) -> ChatBody:
+        shared = {name: value for name, value in (self.model_extra or {}).items() if name in SHARED_WITH_CHAT}
+        translated = {name: value for name, value in self.chat_fields().items() if value is not None}
+        return parse(ChatBody, {"rid": self.id_prefix + uuid.uuid4().hex, **shared, **translated})
+
+    @contextmanager
+    def own_words(self) -> Iterator[None]:
+        """Errors from the block name the fields that the caller wrote, and not those that they were turned into."""
+        try:
+            yield
+        except RequestError as error:
+            names = rf"\b({'|'.join(map(re.escape, self.own_names))})\b"
+            # Only the first is the field's name. The rest of the message may quote the caller's own text.
+            message = re.sub(names, lambda found: self.own_names[found[0]], str(error), count=1)
+            raise RequestError(message, error.status) from None
+
+
+def one_of(kinds: Mapping[str, type[Fields]], default: str | None = None, key: str = "type") -> PlainValidator:
+    """A tagged union. Unlike pydantic's own, it allows a default tag and keeps the tag out of an error's path."""
+
+    def validate(raw: Any) -> Fields:
+        if not isinstance(raw, dict):
+            raise ValueError("Input should be an object")
+        kind = raw.get(key) or default
+        if kind is None:
+            raise ValueError(f"{key} is missing")
+        if not isinstance(kind, str) or kind not in kinds:
+            raise ValueError(f"the {key} {kind!a:.60} is not supported. This server takes {', '.join(kinds)}")
+        return kinds[kind].model_validate(raw)
+
+    return PlainValidator(validate)
+
+
+def or_string(part_type: str) -> BeforeValidator:
+    """Lets a string stand for a list of one text part."""
+    return BeforeValidator(lambda raw: [{"type": part_type, "text": raw}] if isinstance(raw, str) else raw)
+
+
+class Tool(Fields):
+    name: Annotated[str, Field(min_length=1, max_length=256)]
+    description: str | None = None
+    strict: bool = False
+    allowed_callers: Many[Literal["direct"]] = Field(default_factory=list)  # the others are hosted interpreters
+
+    def chat_tool(self, name: str, parameters: dict[str, Any] | None, *notes: str | None) -> dict[str, Any]:
+        """A template shows the model nothing but a description and a schema, so `notes` join the description."""
+        function: dict[str, Any] = {
+            "name": name,
+            "description": "\n\n".join(filter(None, (self.description, *notes))),
+            "parameters": parameters or {"type": "object", "properties": {}},  # some templates fail without them
+        }
+        return {"type": "function", "function": function | {"strict": True} if self.strict else function}
+
+
+class SchemaFormat(Fields):
+    json_schema: dict[str, Any] = Field(alias="schema")
+
+    def response_format(self) -> dict[str, Any]:
+        return {"type": "json_schema", "json_schema": {"schema": self.json_schema}}

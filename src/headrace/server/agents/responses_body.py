@@ -1,0 +1,167 @@
+"""The body of /v1/responses, restated as a chat completion."""
+
+from types import MappingProxyType
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from headrace.contract.errors import RequestError
+from headrace.frontend.fields import Count, Fields, Many, TopLogprobs
+from headrace.server.agents import receipts
+from headrace.server.agents.body import AgentBody, SchemaFormat, one_of, or_string
+from headrace.server.agents.responses_tools import (
+    CUSTOM_INPUT,
+    AllowedTools,
+    AnyTool,
+    ToolChoice,
+    ToolName,
+    chat_tool_fields,
+    flatten,
+)
+from headrace.server.agents.transcript import Text, Transcript, joined
+
+
+class Refusal(Text):
+    text: str = Field(alias="refusal")
+
+
+Part = Annotated[Text, one_of({"input_text": Text, "output_text": Text, "refusal": Refusal})]
+Parts = Annotated[Many[Part], or_string("input_text")]
+
+
+class Message(Fields):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Parts
+
+    def add_to(self, transcript: Transcript) -> None:
+        if self.role in ("system", "developer"):
+            transcript.instruct(joined(self.content))
+        else:
+            transcript.say(self.role, joined(self.content))
+
+
+class ReasoningItem(Fields):
+    content: Many[Text] = Field(default_factory=list)
+    encrypted_content: str = ""
+    summary: Many[Text] = Field(default_factory=list)
+
+    def add_to(self, transcript: Transcript) -> None:
+        transcript.think(joined(self.content) or receipts.unpack(self.encrypted_content) or joined(self.summary))
+
+
+class FunctionCall(ToolName):
+    call_id: str
+    arguments: str
+
+    def add_to(self, transcript: Transcript) -> None:
+        transcript.call(self.call_id, self.flat_name(), self.arguments)
+
+
+class CustomCall(ToolName):
+    call_id: str
+    input: str
+
+    def add_to(self, transcript: Transcript) -> None:
+        transcript.call(self.call_id, self.flat_name(), {CUSTOM_INPUT: self.input})
+
+
+class CallOutput(Fields):
+    call_id: str | None = None
+    output: Parts
+
+    def add_to(self, transcript: Transcript) -> None:
+        transcript.answer(self.call_id, joined(self.output))
+
+
+ITEMS: dict[str, type[Fields]] = {
+    "message": Message,
+    "reasoning": ReasoningItem,
+    "function_call": FunctionCall,
+    "function_call_output": CallOutput,
+    "custom_tool_call": CustomCall,
+    "custom_tool_call_output": CallOutput,
+}
+Item = Annotated[Message | ReasoningItem | FunctionCall | CustomCall | CallOutput, one_of(ITEMS, default="message")]
+Input = Annotated[
+    Many[Item], BeforeValidator(lambda raw: [{"role": "user", "content": raw}] if isinstance(raw, str) else raw)
+]
+
+
+class PlainFormat(Fields):
+    type: str
+
+    def response_format(self) -> dict[str, Any]:
+        return {"type": self.type}
+
+
+Format = Annotated[
+    PlainFormat | SchemaFormat, one_of({"text": PlainFormat, "json_object": PlainFormat, "json_schema": SchemaFormat})
+]
+
+
+class TextOptions(Fields):
+    format: Format | None = None
+
+
+class ReasoningOptions(Fields):
+    unsupported = frozenset({"experimental"})
+
+    effort: str | None = None
+
+
+class CacheOptions(Fields):
+    unsupported = frozenset({"prewarm"})
+
+
+class ResponsesBody(AgentBody):
+    id_prefix = "resp_"
+    own_names = MappingProxyType({"response_format": "text.format", "json_schema": "text.format"})
+    unsupported = frozenset({"context_management", "moderation"})
+
+    input: Input = Field(default_factory=list)
+    instructions: str = ""
+    max_output_tokens: Count | None = None
+    tools: Many[AnyTool] = Field(default_factory=list)
+    tool_choice: ToolChoice = Field(default_factory=AllowedTools)
+    parallel_tool_calls: bool = True
+    text: TextOptions = Field(default_factory=TextOptions)
+    reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
+    include: Many[str] = Field(default_factory=list)
+    top_logprobs: TopLogprobs = 0
+    truncation: Literal["disabled"] = "disabled"
+    prompt_cache_options: CacheOptions | None = None
+    previous_response_id: Any = None
+    conversation: Any = None
+    prompt: Any = None
+    background: bool = False
+
+    @field_validator("previous_response_id", "conversation", "prompt", "background")
+    @classmethod
+    def _refuse_state(cls, value: Any) -> Any:
+        if value:
+            raise ValueError("this server stores nothing. Send the whole conversation in input, and wait for the reply")
+        return value
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.top_logprobs > 0 or "message.output_text.logprobs" in self.include
+
+    def chat_fields(self) -> dict[str, Any]:
+        if self.wants_logprobs and self.tools:  # a token can lie across the edge between the text and a call
+            raise RequestError("Logprobs (top_logprobs, include) cannot go with tools here. Use /v1/chat/completions.")
+        transcript = Transcript()
+        transcript.instruct(self.instructions)
+        for item in self.input:
+            item.add_to(transcript)
+        if not (messages := transcript.messages()):
+            raise RequestError("input must hold at least one message.")
+        return {
+            "messages": messages,
+            "max_completion_tokens": self.max_output_tokens,
+            **chat_tool_fields(flatten(self.tools), self.tool_choice),
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "response_format": self.text.format and self.text.format.response_format(),
+            "reasoning_effort": self.reasoning.effort,
+            "logprobs": self.wants_logprobs,
+            "top_logprobs": self.top_logprobs,
+        }

@@ -1,0 +1,107 @@
+"""The tools of /v1/responses. A model knows only functions in one flat list, so the other kinds become those."""
+
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BeforeValidator, Field
+
+from headrace.contract.errors import RequestError
+from headrace.frontend.fields import Fields, Many
+from headrace.server.agents.body import Tool, one_of
+
+CUSTOM_INPUT = "input"  # the one parameter of the function that stands for a custom tool
+
+
+class FunctionTool(Tool):
+    unsupported = frozenset({"async"})
+
+    parameters: dict[str, Any] | None = None
+
+    def as_chat(self, name: str, note: str | None) -> dict[str, Any]:
+        return self.chat_tool(name, self.parameters, note)
+
+
+class InputFormat(Fields):
+    type: Literal["text", "grammar"] = "text"
+    syntax: str = ""
+    definition: str = ""
+
+
+class CustomTool(Tool):
+    """Takes free text instead of JSON."""
+
+    unsupported = frozenset({"async"})
+
+    format: InputFormat = Field(default_factory=InputFormat)
+
+    def as_chat(self, name: str, note: str | None) -> dict[str, Any]:
+        parameters = {"type": "object", "properties": {CUSTOM_INPUT: {"type": "string"}}, "required": [CUSTOM_INPUT]}
+        grammar = f"The {CUSTOM_INPUT} must follow this {self.format.syntax} grammar:\n{self.format.definition}"
+        return self.chat_tool(name, parameters, note, grammar if self.format.type == "grammar" else None)
+
+
+class Namespace(Fields):
+    name: str
+    description: str | None = None
+    tools: Many[Annotated[FunctionTool | CustomTool, one_of({"function": FunctionTool, "custom": CustomTool})]]
+
+
+AnyTool = Annotated[
+    FunctionTool | CustomTool | Namespace,
+    one_of({"function": FunctionTool, "custom": CustomTool, "namespace": Namespace}),
+]
+
+
+class ToolName(Fields):
+    name: str
+    namespace: str | None = None
+
+    def flat_name(self) -> str:
+        """What the model calls it. Templates and parsers are safe only with the characters of an identifier."""
+        return f"{self.namespace}__{self.name}" if self.namespace else self.name
+
+
+class Offer(NamedTuple):
+    """A tool as the model is offered it."""
+
+    tool: FunctionTool | CustomTool
+    namespace: Namespace | None
+
+    def identity(self) -> ToolName:
+        return ToolName(name=self.tool.name, namespace=self.namespace.name if self.namespace else None)
+
+    def as_chat(self) -> dict[str, Any]:
+        return self.tool.as_chat(self.identity().flat_name(), self.namespace.description if self.namespace else None)
+
+
+def flatten(tools: list[AnyTool]) -> list[Offer]:
+    offers = []
+    for tool in tools:
+        offers += [Offer(member, tool) for member in tool.tools] if isinstance(tool, Namespace) else [Offer(tool, None)]
+    return offers
+
+
+NamedTool = Annotated[ToolName, one_of({"function": ToolName, "custom": ToolName})]
+
+
+class AllowedTools(Fields):
+    mode: Literal["none", "auto", "required"] = "auto"
+    tools: Many[NamedTool] | None = None  # None is all of them
+
+
+ToolChoice = Annotated[
+    AllowedTools | ToolName,
+    one_of({"function": ToolName, "custom": ToolName, "allowed_tools": AllowedTools}),
+    BeforeValidator(lambda raw: {"type": "allowed_tools", "mode": raw} if isinstance(raw, str) else raw),
+]
+
+
+def chat_tool_fields(offers: list[Offer], choice: AllowedTools | ToolName) -> dict[str, Any]:
+    tools = [offer.as_chat() for offer in offers]
+    if isinstance(choice, ToolName):
+        return {"tools": tools, "tool_choice": {"type": "function", "function": {"name": choice.flat_name()}}}
+    if choice.tools is not None:
+        allowed = {each.flat_name() for each in choice.tools}
+        if unknown := allowed.difference(tool["function"]["name"] for tool in tools):
+            raise RequestError(f"tool_choice allows {min(unknown)}, which is not in tools.")
+        tools = [tool for tool in tools if tool["function"]["name"] in allowed]
+    return {"tools": tools, "tool_choice": choice.mode}

@@ -1,0 +1,96 @@
+"""/v1/responses, /v1/messages and /v1/messages/count_tokens"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from starlette.types import Receive, Scope, Send
+
+from headrace.contract.errors import RequestError
+from headrace.frontend import Frontend
+from headrace.frontend.fields import parse
+from headrace.frontend.request import GenerationRequest
+from headrace.server.agents.anthropic_body import CountTokensBody, MessagesBody
+from headrace.server.agents.anthropic_replies import MessageReplies
+from headrace.server.agents.blocks import BlockReplies
+from headrace.server.agents.body import AgentBody
+from headrace.server.agents.responses_body import ResponsesBody
+from headrace.server.agents.responses_replies import ResponseReplies
+from headrace.server.respond import GenerationResponse
+from headrace.server.wire import frontend_of, json_response, read_body
+
+router = APIRouter()
+
+
+class AgentResponse(GenerationResponse):
+    """In these streams each event is named after its type, and nothing follows the last."""
+
+    terminator = b""
+
+    def __init__(self, frontend: Frontend, body: AgentBody, request: GenerationRequest, replies: BlockReplies) -> None:
+        super().__init__(frontend, frontend.validator.jobs([request]), replies)
+        self._own_words = body.own_words
+        self._failed = replies.failed
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._own_words():  # a schema is refused only once the engine has tried to compile it
+            await super().__call__(scope, receive, send)
+
+    def frame(self, event: Any) -> bytes:
+        return b"event: %b\n%b" % (event["type"].encode(), super().frame(event))
+
+    def failure_events(self, error: Exception) -> Iterable[Any]:
+        return self._failed(error)
+
+
+@router.post("/v1/responses")
+async def responses(request: Request) -> Response:
+    frontend = frontend_of(request)
+
+    def prepare(raw: Any) -> Response:
+        body = parse(ResponsesBody, raw)
+        with body.own_words():
+            chat = body.as_chat()
+            replies = ResponseReplies(body, raw, chat.model or frontend.model_name, frontend.text.tokenizer("input"))
+            return AgentResponse(frontend, body, chat.chat_request(frontend.text), replies)
+
+    return await read_body(request, prepare)
+
+
+@router.post("/v1/messages")
+async def messages(request: Request) -> Response:
+    frontend = frontend_of(request)
+
+    def prepare(raw: Any) -> Response:
+        body = parse(MessagesBody, raw)
+        with body.own_words():
+            chat = body.as_chat()
+            fitted = _within_context(chat.chat_request(frontend.text), body.max_tokens, frontend)
+            return AgentResponse(frontend, body, fitted, MessageReplies(body, chat.model or frontend.model_name))
+
+    return await read_body(request, prepare)
+
+
+@router.post("/v1/messages/count_tokens")
+async def count_tokens(request: Request) -> Response:
+    def count(raw: Any) -> int:
+        body = parse(CountTokensBody, raw)
+        with body.own_words():
+            return len(body.as_chat().chat_request(frontend_of(request).text).prompt)
+
+    return json_response({"input_tokens": await read_body(request, count)})
+
+
+def _within_context(request: GenerationRequest, max_tokens: int, frontend: Frontend) -> GenerationRequest:
+    """Anthropic's max_tokens is mandatory, so agents send a huge one. It is a ceiling, and need not fit."""
+    length, limit = len(request.prompt), frontend.engine.context_length
+    if length + max_tokens <= limit:
+        return request
+    if length >= limit and not frontend.flags.allow_auto_truncate:
+        # On reading the first sentence, Claude Code compacts its conversation and tries again.
+        raise RequestError(
+            f"prompt is too long: {length} tokens > {limit - 1} maximum. "
+            f"This model's maximum context length is {limit} tokens."
+        )
+    return replace(request, sampling=request.sampling.model_copy(update={"max_new_tokens": None}))
