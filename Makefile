@@ -7,7 +7,7 @@ WORKERS ?= 2
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock
 
-.PHONY: run test test-all lint lock
+.PHONY: run test test-all test-clients lint lock
 
 run: $(VENV)/.runtime
 	$(BIN)/headrace serve $(MODEL) $(FLAGS)
@@ -15,8 +15,12 @@ run: $(VENV)/.runtime
 test: lint
 	$(BIN)/pytest -q -n $(WORKERS) -m "not slow"
 
-test-all: lint
-	$(BIN)/pytest -q -n $(WORKERS)
+test-all: lint test-clients
+	$(BIN)/pytest -q -n $(WORKERS) --ignore tests/clients
+
+# In one process of their own, so that they share a server and no other test sees the clients' packages.
+test-clients: $(VENV)/.clients
+	$(BIN)/pytest -q tests/clients
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -38,4 +42,9 @@ $(VENV)/.runtime: pyproject.toml requirements.lock | $(BIN)/pip
 
 $(VENV)/.test: $(VENV)/.runtime
 	$(INSTALL) --editable ".[test]"
+	@touch $@
+
+$(VENV)/.clients: tests/clients/requirements.txt | $(VENV)/.test
+	rm -rf $(VENV)/clients
+	$(INSTALL) --no-deps --target $(VENV)/clients --requirement $<
 	@touch $@

@@ -90,6 +90,20 @@ def test_dropping_a_stream_or_cancelling_a_call_frees_its_pages(engine, valve):
     assert valve.steps < 500
 
 
+def test_a_stream_is_submitted_before_it_is_read_and_aborted_if_it_never_is(engine, valve):
+    valve.delay = 0.02
+    stream = engine.generate("a", greedy(1000), stream=True, rid="early")
+    engine.abort_request("early")
+    assert list(stream)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
+    engine.generate("a", greedy(1000), stream=True)
+    wait_until(lambda: is_idle(engine))
+    assert valve.steps < 500
+
+
+def test_an_offline_batch_may_be_larger_than_a_call_over_http(engine):
+    assert len(engine.generate(input_ids=[[np.int64(1)]] * 5000, sampling_params=greedy(1))) == 5000
+
+
 def test_an_abort_returns_the_partial_output(engine, valve):
     valve.delay = 0.005
     with ThreadPoolExecutor() as pool:

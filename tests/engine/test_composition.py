@@ -5,8 +5,11 @@ from itertools import combinations
 
 import pytest
 
+from tests.engine.processors import Checksum
 from tests.support.engines import load_of, open_engine
 from tests.support.tiny import random_ids, save_tiny
+
+pytestmark = pytest.mark.usefixtures("results_arrive_late")
 
 REGEX = r"((one|two) ){12,40}[0-9]{3}"
 SHARED = random_ids(48, seed=99)
@@ -16,14 +19,31 @@ FEW_TOKENS = {"logit_bias": {97: 6.0, 98: 5.0}}
 SAMPLING = [
     {"temperature": 0, "regex": REGEX},
     {"temperature": 0.8, "regex": REGEX, "top_p": 0.95},
-    {"temperature": 0, **FEW_TOKENS, "frequency_penalty": 0.05, "repetition_penalty": 1.05},
+    {
+        "temperature": 0,
+        **FEW_TOKENS,
+        "frequency_penalty": 0.05,
+        "repetition_penalty": 1.05,
+        "custom_params": {"strength": 1},
+    },
     {"temperature": 1.0, **FEW_TOKENS, "top_k": 5, "min_new_tokens": 20, "stop_token_ids": [98]},
     {"temperature": 0.7, **FEW_TOKENS, "min_p": 0.02, "stop": "bbab"},
 ]
 REQUESTS = [{"max_new_tokens": 70, "sampling_seed": index, **SAMPLING[index % 5]} for index in range(len(PROMPTS))]
-SCORING = {"return_logprob": True, "top_logprobs_num": 2, "logprob_start_len": [-1, 40] * 5}
+SCORING = {"return_logprob": True, "top_logprobs_num": 2}
+OPTIONS = {
+    "logprob_start_len": [-1, 40] * 5,
+    "custom_logit_processor": [None, None, "checksum", None, None] * 2,
+    "priority": [0, 1, 0, 2, 0] * 2,
+}
 
-PLAIN = {"disable_radix_cache": True, "disable_overlap_schedule": True, "disable_cuda_graph": True}
+PLAIN = {
+    "logits_processors": {"checksum": Checksum},
+    "enable_priority_scheduling": True,
+    "disable_radix_cache": True,
+    "disable_overlap_schedule": True,
+    "disable_cuda_graph": True,
+}
 FEATURES = {
     "drafts": {"speculative_algorithm": "NGRAM"},
     "chunks": {"chunked_prefill_size": 23},
@@ -38,12 +58,6 @@ MODELS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def results_arrive_late(monkeypatch):
-    """On a CPU a result is ready at once, and the loop would never run ahead of it as it does on a GPU."""
-    monkeypatch.setattr("headrace.runner.result.Pending.ready", lambda self: False)
-
-
 @pytest.fixture(scope="module", params=MODELS)
 def folder(request, tmp_path_factory):
     path = tmp_path_factory.mktemp(request.param)
@@ -55,16 +69,17 @@ def folder(request, tmp_path_factory):
 @pytest.fixture(scope="module")
 def alone(folder, device):
     with open_engine(folder, device=device, **PLAIN) as engine:
+        options = [{name: values[index] for name, values in OPTIONS.items()} for index in range(len(PROMPTS))]
         return [
-            engine.generate(input_ids=prompt, sampling_params=sampling, **SCORING | {"logprob_start_len": start})
-            for prompt, sampling, start in zip(PROMPTS, REQUESTS, SCORING["logprob_start_len"], strict=True)
+            engine.generate(input_ids=prompt, sampling_params=sampling, **SCORING, **own)
+            for prompt, sampling, own in zip(PROMPTS, REQUESTS, options, strict=True)
         ]
 
 
 def run_together(folder, device, features):
     flags = {name: value for feature in features for name, value in FEATURES[feature].items()}
     with open_engine(folder, device=device, **PLAIN | flags) as engine:
-        return engine.generate(input_ids=PROMPTS, sampling_params=REQUESTS, **SCORING), load_of(engine)
+        return engine.generate(input_ids=PROMPTS, sampling_params=REQUESTS, **SCORING, **OPTIONS), load_of(engine)
 
 
 def logprobs(reply):

@@ -29,8 +29,16 @@ def test_a_step_never_waits_for_the_device(tiny_llama, monkeypatch):
 
     monkeypatch.setattr(ModelRunner, "forward", forbidding_syncs(ModelRunner.forward))
     monkeypatch.setattr(ModelRunner, "sample", forbidding_syncs(ModelRunner.sample))
-    everything = {"top_p": 0.9, "regex": "[ab]{30}", "presence_penalty": 1, "min_new_tokens": 2, "logit_bias": {97: 1}}
+    everything = {
+        "top_p": 0.9,
+        "regex": "[ab]{10}c{10}[ab]{10}",
+        "presence_penalty": 1,
+        "min_new_tokens": 2,
+        "logit_bias": {97: 1},
+    }
     scoring = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2, "token_ids_logprob": [1]}
+    everything["custom_params"] = {"ngram_size": 30, "token_ids": [1]}
+    scoring |= {"return_hidden_states": True, "custom_logit_processor": [["no_repeat_ngram", "banned_tokens"], None]}
     with open_engine(tiny_llama, device="cuda", speculative_algorithm="NGRAM") as engine:
         replies = engine.generate(["ab" * 200, "a"], [everything, greedy(30)], **scoring)
     assert [len(reply["output_ids"]) for reply in replies] == [31, 30]

@@ -91,3 +91,25 @@ def test_a_template_that_cannot_render_gives_its_reason(folder, template, variab
     path.write_text(template) if template else path.unlink()
     with pytest.raises(RequestError, match=message):
         encode(folder, CHAT, variables)
+
+
+@pytest.mark.parametrize("trim", ["", " | trim"])
+def test_continuing_the_final_message_equals_transformers(folder, trim):
+    (folder / "chat_template.jinja").write_text(TEMPLATE.replace("message.content", f"message.content{trim}"))
+    messages = [CHAT[1], {"role": "assistant", "content": "Well, "}]
+    expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(messages, continue_final_message=True)
+    assert encode(folder, messages, continue_final_message=True) == expected["input_ids"]
+
+
+def test_tools_reach_the_template_as_they_were_given(folder):
+    (folder / "chat_template.jinja").write_text("{{ tools | tojson(indent=1) }}" + TEMPLATE)
+    tools = [{"function": {"parameters": {"type": "object"}, "description": "<é>", "name": "f"}, "type": "function"}]
+    assert encode(folder, CHAT, tools=tools) == reference(folder, CHAT, tools=tools)
+
+
+def test_a_token_that_only_the_config_declares_is_one_token_and_can_be_eos(folder):
+    declared = {"264": {"content": "<|new|>", "special": True}}
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=declared, eos_token="<|new|>")
+    messages = [{"role": "user", "content": "a<|new|>"}]
+    assert encode(folder, messages) == reference(folder, messages)
+    assert 264 in ModelText(Flags(model_path=""), folder, folder).eos_ids

@@ -46,6 +46,12 @@ def test_an_engine_in_process_is_reported_as_a_table_and_as_json(tiny_llama, tmp
         assert result["peak_host_bytes"] > 0 and result["share_of_limit"] > 0
 
 
+def test_a_schema_can_be_measured_beside_none(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("headrace.bench.limit.STREAMED_BYTES", 1 << 24)
+    results = bench(tmp_path, tiny_llama, "--device", "cpu", "--workload", "C1", "--with-schema")
+    assert [result["target"] for result in results] == ["in process", "in process, schema"]
+
+
 def test_servers_are_measured_in_turns_with_the_shared_prefix_cached(tiny_llama, tmp_path):
     with serve_in_process(tiny_llama, api_key="key") as first, serve_in_process(tiny_llama) as second:
         urls = [first.openai_url, str(second.base_url)]

@@ -1,5 +1,6 @@
 """`headrace serve`, as a user starts it: two processes and a real socket."""
 
+import signal
 import socket
 import subprocess
 import sys
@@ -61,6 +62,32 @@ def test_sigterm_lets_a_stream_finish_and_leaves_no_process(tiny_llama, tmp_path
             assert b'"finish_reason":"length"' in response.read()
         assert process.wait(30) == 0 and has_ended(engine)
     assert "Traceback" not in (tmp_path / "log").read_text()
+
+
+def test_a_second_ctrl_c_ends_running_requests_with_an_error(tiny_llama, tmp_path):
+    arguments = command("serve", tiny_llama, max_running_requests=1)
+    with serve_as_users_do(arguments, tmp_path / "log") as (process, server):
+        body = body_for("/v1/completions", max_tokens=1000, n=128, ignore_eos=True, stream=True)
+        with server.stream("POST", "/v1/completions", json=body) as response:
+            process.send_signal(signal.SIGINT)
+            wait_until(lambda: "Finishing 1 requests" in (tmp_path / "log").read_text())
+            process.send_signal(signal.SIGINT)
+            assert b"shutting down" in response.read()
+        process.wait(30)
+    assert "Traceback" not in (tmp_path / "log").read_text()
+
+
+def test_a_processor_from_the_command_line_is_found_and_the_current_folder_is_not_imported(tiny_llama, tmp_path):
+    (tmp_path / "random.py").write_text("raise SystemExit('a checkpoint may hold such a file')")
+    _, _, _, *rest = command("serve", tiny_llama, "--logits-processors", "mine=tests.engine.processors:Checksum")
+    script = Path(sys.executable).with_name("headrace")
+    if not script.exists():
+        pytest.skip("the package is not installed")
+    with serve_as_users_do(["env", "-C", tmp_path, f"PYTHONPATH={ROOT}", script, *rest], tmp_path / "log") as (
+        _,
+        server,
+    ):
+        assert set(whole(server, "/v1/completions", custom_logit_processor="mine")[0]) <= set("ab")
 
 
 @pytest.mark.parametrize("victim", ["front end", "engine"])

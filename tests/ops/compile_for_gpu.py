@@ -42,6 +42,7 @@ def launch_everything(ops, window):
     ops.add_norm(values(2, 4096), values(2, 4096) if window else None, values(4096), 1e-6)
     ops.swiglu(values(2, 28672))
     ops.attend(ops.rotate_and_store(values(64, 6144), torch.zeros(64, 128), norm, cache, batch), 0.1, cache, batch)
+    ops.mask(values(2, 128256), indices, torch.zeros(2, 4008, dtype=torch.int32))
     ops.sample(values(2, 128256), indices, indices, SamplerTable(torch.zeros(2, 4), indices))
 
 

@@ -1,9 +1,10 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
-from headrace.ops import ReferenceOps, SamplerTable
+from headrace.ops import SamplerTable
 
 # temperature, top_k, top_p, min_p
 FILTERS = [
@@ -48,10 +49,12 @@ def test_the_sampler_stays_inside_the_vocabulary_whatever_the_logits(twins, pois
 
 @pytest.mark.parametrize("varying", ["seed", "position"])
 @pytest.mark.parametrize("chosen", FILTERS[1:-1], ids=str)
-def test_draws_follow_the_filtered_distribution(chosen, varying):
+def test_draws_follow_the_filtered_distribution(twins, chosen, varying):
     """Pearson's chi-square, against probabilities worked out from the filters' definitions."""
+    if twins.ops.name == "cuda" and twins.ops.device.type == "cpu":
+        pytest.skip("too many draws for Triton's interpreter")
     temperature, top_k, top_p, min_p = chosen
-    draws, logits = 20_000, torch.linspace(2, -2, 48)
+    draws, logits = 20_000, (24 - torch.arange(48)) / 8  # exact in any dtype
     probabilities = (logits.double() / temperature).softmax(0)
     kept = [
         rank < (top_k or 48) and probabilities[:rank].sum() <= top_p and probability >= min_p * probabilities[0]
@@ -61,8 +64,19 @@ def test_draws_follow_the_filtered_distribution(chosen, varying):
 
     counting, constant = torch.arange(draws), torch.full((draws,), 7)
     seeds, positions = (counting, constant) if varying == "seed" else (constant, counting)
-    ops = ReferenceOps(torch.device("cpu"), torch.float32)
-    observed = draw(ops, logits.expand(draws, -1), [chosen] * draws, seeds, positions).bincount(minlength=48)
+    observed = draw(twins.ops, logits.expand(draws, -1), [chosen] * draws, seeds, positions).bincount(minlength=48)
     assert observed[kept].sum() == draws
     statistic = ((observed[kept] - expected) ** 2 / expected).sum()
     assert torch.special.gammaincc(torch.tensor((len(expected) - 1) / 2).double(), statistic / 2) > 1e-3
+
+
+@pytest.mark.parametrize("vocab", [7, 4999])
+def test_a_mask_forbids_exactly_its_zero_bits(twins, vocab):
+    logits, rows = twins.random(4, vocab), torch.tensor([3, 1])
+    allowed = torch.rand(2, -(-vocab // 32) * 32) < 0.5
+    bits = torch.from_numpy(np.packbits(allowed.numpy(), axis=1, bitorder="little").view(np.int32))
+    expected = logits.clone()
+    expected[rows] = logits[rows].masked_fill(~allowed[:, :vocab], -math.inf)
+    for ops, own in ((twins.ops, twins.put(logits)), (twins.reference, logits)):
+        ops.mask(own, rows.to(ops.device), bits.to(ops.device))
+        assert torch.equal(own.float().cpu(), expected)

@@ -100,3 +100,12 @@ def test_an_aborted_request_keeps_its_slot_until_its_last_step_retires():
     assert rig.finished == [0] and len(rig.runner.steps) == 1
     rig.drain()
     assert rig.finished == [0, 1]
+
+
+@pytest.mark.parametrize("room", [{"slots": 1}, {"pages": 12}])
+def test_a_higher_priority_goes_first_and_preempts_for_room(room):
+    rig = Rig(capacity(**room))
+    rig.turn(submit(0, prompt(1, pages=6), new_tokens=20))
+    rig.drain(*(submit(index, prompt(index, pages=6), 20, priority=rank) for index, rank in [(2, -1), (3, 1), (4, 5)]))
+    assert rig.finished == [4, 3, 0, 2]
+    assert rig.scheduler.load().preemptions == rig.outputs[0][-1].preemptions == 1

@@ -27,7 +27,10 @@ def random_submit(rng, request_id, context, earlier):
     stop_ids = frozenset({0} if rng.random() < 0.3 else ())
     sampling = SamplingParams(rng.randint(0, context - length), seed=rng.randrange(3), stop_ids=stop_ids)
     logprobs = LogprobQuery(prompt_from=rng.randint(1, length)) if rng.random() < 0.3 else None
-    return Submit(request_id, prompt, sampling, logprobs, None, rng.choice(["", "", "salt"]), rng.randrange(3))
+    priority = rng.choice([0, 0, 0, 1, 2])
+    return Submit(
+        request_id, prompt, sampling, logprobs, None, rng.choice(["", "", "salt"]), rng.randrange(3), priority
+    )
 
 
 def check_random_traffic(rig, rng, requests):

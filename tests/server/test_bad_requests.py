@@ -113,6 +113,11 @@ def test_a_prompt_outside_the_vocabulary_is_refused(server, path, prompt):
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         ("/v1/chat/completions", {"input_ids": [1], "logprobs": True, "top_logprobs": 10**6}, "top_logprobs"),
         ("/v1/chat/completions", {"input_ids": [1], "response_format": {"type": "json_schema"}}, "json_schema"),
+        ("/generate", {"text": "a", "priority": 1}, "--enable-priority-scheduling"),
+        ("/v1/completions", {"prompt": "a", "model": "org/tiny:adapter"}, "adapter"),
+        ("/v1/chat/completions", {"input_ids": [1], "modalities": ["audio"]}, "modalities"),
+        ("/v1/score", {"query": "a", "items": [[1]], "label_token_ids": [1]}, "items"),
+        ("/v1/score", {"query": "a", "items": ["b"], "label_token_ids": [VOCAB]}, "label_token_ids"),
         ("/tokenize", {}, "prompt"),
         ("/detokenize", {"tokens": [[1], [-1]]}, "tokens"),
         ("/flush_cache?timeout=soon", {}, "timeout"),
@@ -182,3 +187,8 @@ def test_a_schema_that_overflows_the_compilers_stack_is_refused(server):
 )
 def test_a_request_that_would_take_too_much_memory_is_refused(server, body, named):
     assert named in refusal(server, "/generate", body)
+
+
+def test_a_stop_regex_that_backtracks_without_end_fails_only_its_request(server):
+    body = body_for("/generate", regex="a{60}!", stop_regex=r"(a|aa)+\1(?<!a)b")
+    assert "stop_regex takes too long" in refusal(server, "/generate", body)

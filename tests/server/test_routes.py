@@ -158,3 +158,22 @@ def test_the_checkpoints_sampling_defaults_lie_under_a_chat_requests_own(opinion
         assert text(server, "/generate", temperature=2) != text(server, "/generate", temperature=0)
     with serve_in_process(opinionated, sampling_defaults="openai") as server:
         assert text(server, temperature=2) != best
+
+
+def test_score_hidden_states_and_load_have_sglangs_shapes(server, openai):
+    reply = server.ask("/v1/score", query=[BOS], items=[[1], [2]], label_token_ids=[3, 4], apply_softmax=True)
+    expected = [reference_logprobs(random_model(), [BOS, item])[-1, 3:5].softmax(0).tolist() for item in (1, 2)]
+    assert (reply["object"], reply["usage"]["prompt_tokens"]) == ("scoring", 4)
+    assert reply["scores"] == [pytest.approx(row, abs=1e-4) for row in expected]
+    [choice] = openai.completions.create(model="m", prompt="a", extra_body={"return_hidden_states": True}).choices
+    assert len(choice.hidden_states) == 72
+    assert server.get("/get_load").json() == [{"dp_rank": 0, "num_reqs": 0, "num_waiting_reqs": 0, "num_tokens": 0}]
+
+
+def test_health_checks_do_not_change_what_a_random_seed_gives(tiny_llama):
+    texts = []
+    for checks in (0, 2):
+        with serve_in_process(tiny_llama, random_seed=1) as server:
+            assert all(server.get("/health").is_success for _ in range(checks))
+            texts.append(whole(server, "/generate", ignore_eos=True))
+    assert texts[0] == texts[1]

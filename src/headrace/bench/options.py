@@ -8,6 +8,7 @@ from headrace.bench.workloads import WORKLOADS
 class BenchOptions(NamedTuple):
     workloads: list[str] | None
     urls: list[str] | None
+    with_schema: bool
     runs: int
     json_path: Path | None
 
@@ -28,5 +29,6 @@ def add_bench_options(parser: argparse.ArgumentParser) -> None:
         "--url", dest="urls", nargs="+", metavar="URL",
         help="OpenAI-compatible servers to measure, in turns. MODEL then only gives the shape for the limit",
     )  # fmt: skip
+    parser.add_argument("--with-schema", action="store_true", help="also measure with a JSON schema on every request")
     parser.add_argument("--runs", type=_at_least_one, default=3, help="timed runs, after one to warm up (default: 3)")
     parser.add_argument("--json", dest="json_path", type=Path, metavar="FILE", help="write the results there too")

@@ -1,6 +1,7 @@
 """What is measured: an engine in this process, or a server."""
 
 import asyncio
+import json
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ import psutil
 from headrace.bench.workloads import Prompt
 from headrace.contract.errors import EngineError
 
+Schema = dict[str, Any] | None
 Trace = list[tuple[float, int]]
 """For each event of one stream: the seconds since the start, and how many tokens had then arrived."""
 
@@ -27,16 +29,15 @@ class Target(Protocol):
 
 
 class EngineTarget:
-    name = "in process"
-
-    def __init__(self, generate: Callable[..., Any]) -> None:
+    def __init__(self, generate: Callable[..., Any], schema: Schema) -> None:
+        self.name = "in process" + (", schema" if schema else "")
+        self._common = {"ignore_eos": True, "json_schema": schema and json.dumps(schema)}
         self.process: psutil.Process | None = psutil.Process()
         self._generate = generate
 
     def run(self, prompts: Sequence[Prompt], temperature: float) -> list[Trace]:
         sampling = [
-            {"max_new_tokens": prompt.output_tokens, "temperature": temperature, "ignore_eos": True}
-            for prompt in prompts
+            {"max_new_tokens": prompt.output_tokens, "temperature": temperature, **self._common} for prompt in prompts
         ]
         traces: list[Trace] = [[] for _ in prompts]
         start = time.perf_counter()
@@ -46,8 +47,9 @@ class EngineTarget:
 
 
 class ServerTarget:
-    def __init__(self, url: str, api_key: str | None) -> None:
-        self.name = url
+    def __init__(self, url: str, api_key: str | None, schema: Schema) -> None:
+        self.name = url + (", schema" if schema else "")
+        self._schema = schema
         url = url if "://" in url else f"http://{url}"
         self._base = url.rstrip("/").removesuffix("/v1") + "/v1"
         key = api_key or os.environ.get("OPENAI_API_KEY")
@@ -67,6 +69,11 @@ class ServerTarget:
                 model = (await response.json())["data"][0]["id"]
             common = {"model": model, "temperature": temperature, "ignore_eos": True, "stream": True}
             common["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+            if self._schema:
+                common["response_format"] = {
+                    "type": "json_schema",
+                    "json_schema": {"name": "x", "schema": self._schema},
+                }
             start = time.perf_counter()
             return await asyncio.gather(*(self._stream(session, common, prompt, start) for prompt in prompts))
 

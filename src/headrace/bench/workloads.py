@@ -54,3 +54,20 @@ WORKLOADS = {
     "C3": Workload("16 streams, 128 in, 128 out", _uniform(16, 128, 128)),
     "C4": Workload("16 share 512, add 32, get 32", _uniform(16, 32, 32), shared=512),
 }
+
+# An array too long for any workload to finish, so that every output token is under the grammar.
+RECORDS_SCHEMA = {
+    "type": "array",
+    "minItems": 1000,
+    "items": {
+        "type": "object",
+        "properties": {
+            "name": {"type": "string"},
+            "age": {"type": "integer", "minimum": 0, "maximum": 120},
+            "role": {"enum": ["admin", "member", "guest"]},
+            "active": {"type": "boolean"},
+        },
+        "required": ["name", "age", "role", "active"],
+        "additionalProperties": False,
+    },
+}

@@ -98,7 +98,8 @@ class Completion:
                 text = text if stops.would_match(text) else unfinished
             else:
                 text = detokenizer.push(token)
-            self.reasoning_tokens += self._pass_on(stops.push(text))
+            if self._pass_on(stops.push(text)):  # reasoning comes first, so all tokens so far were part of it
+                self.reasoning_tokens = len(self.token_ids) + kept
             if stops.matched is not None:
                 self.finish, self.matched = Finish("stop"), stops.matched
                 break

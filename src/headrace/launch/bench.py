@@ -13,7 +13,7 @@ from headrace.bench.measure import Result, measure
 from headrace.bench.options import BenchOptions
 from headrace.bench.report import report
 from headrace.bench.targets import EngineTarget, ServerTarget, Target
-from headrace.bench.workloads import HIGHEST_ID, WORKLOADS
+from headrace.bench.workloads import HIGHEST_ID, RECORDS_SCHEMA, WORKLOADS
 from headrace.contract.checkpoint import read_config
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
@@ -38,14 +38,16 @@ def bench(options: BenchOptions, values: dict[str, Any]) -> None:
     config = _config(flags) if flags else {}
     vocab_size = config.get("vocab_size", HIGHEST_ID)
 
+    schemas = [None, RECORDS_SCHEMA] if options.with_schema else [None]
     if options.urls:
-        targets = [ServerTarget(url, values.get("api_key")) for url in options.urls]
+        targets = [ServerTarget(url, values.get("api_key"), schema) for url in options.urls for schema in schemas]
         results = _measure(options, targets, vocab_size, on_gpu=False)
         is_local = all(target.process for target in targets)
     else:
         with Engine(**values | {"incremental_streaming_output": True}) as engine:
             device = torch.device(engine.get_server_info()["device"])
-            results = _measure(options, [EngineTarget(engine.generate)], vocab_size, on_gpu=device.type != "cpu")
+            engines = [EngineTarget(engine.generate, schema) for schema in schemas]
+            results = _measure(options, engines, vocab_size, on_gpu=device.type != "cpu")
             for result in results if device.type == "cuda" else ():
                 result.peak_device_bytes = torch.cuda.max_memory_reserved(device)
         is_local = True

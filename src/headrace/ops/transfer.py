@@ -1,7 +1,5 @@
 """Copies between host and device that make neither wait for the other."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, DTypeLike
@@ -19,16 +17,23 @@ def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
 
 
 class Download:
-    """Tensors on their way to the host."""
+    """Starts copies to the host. They may be read once `ready`, or after `wait`."""
 
-    def __init__(self, tensors: list[Tensor], device: torch.device) -> None:
-        self._tensors = [tensor.to("cpu", non_blocking=device.type == "cuda") for tensor in tensors]
-        self._arrived = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._arrived: torch.cuda.Event | None = None
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return tensor.to("cpu", non_blocking=self._device.type == "cuda")
+
+    def seal(self) -> None:
+        """Call this after the last copy has been started."""
+        if self._device.type == "cuda":
+            self._arrived = torch.cuda.current_stream(self._device).record_event()
 
     def ready(self) -> bool:
         return self._arrived is None or bool(self._arrived.query())
 
-    def wait(self) -> list[list[Any]]:
+    def wait(self) -> None:
         if self._arrived is not None:
             self._arrived.synchronize()
-        return [tensor.tolist() for tensor in self._tensors]

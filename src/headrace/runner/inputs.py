@@ -32,44 +32,51 @@ class Sections(NamedTuple):
     live_rows: Tensor
 
 
-def _spans(shape: Shape) -> list[slice]:
-    spans = []
+def _spans(shape: Shape) -> dict[str, slice]:
+    sizes = {"row_slots": shape.rows, "row_counts": shape.rows, "row_starts": shape.rows + 1, "live_rows": 1}
+    spans = {}
     first = 0
-    for size in [*[shape.tokens] * 5, shape.rows, shape.rows, shape.rows + 1, 1]:
-        spans.append(slice(first, first + size))
+    for name in Sections._fields:
+        size = sizes.get(name, shape.tokens)
+        spans[name] = slice(first, first + size)
         first += size + size % 2  # Triton compiles a kernel anew for a pointer that is not aligned to 16 bytes
     return spans
+
+
+def _length(spans: dict[str, slice]) -> int:
+    return int(max(span.stop for span in spans.values()))
 
 
 class StepInputs:
     def __init__(self, ops: Ops, capacity: Capacity) -> None:
         self._padding_slot = capacity.slots
-        size = _spans(Shape(capacity.step_tokens, capacity.slots, 0))[-1].stop
+        size = _length(_spans(Shape(capacity.step_tokens, capacity.slots, 0)))
         self._buffer = ops.zeros((size,), torch.int64)
 
     def sections(self, shape: Shape) -> Sections:
-        return Sections(*(self._buffer[span] for span in _spans(shape)))
+        return Sections(*(self._buffer[span] for span in _spans(shape).values()))
 
     def write(self, step: Step, shape: Shape) -> None:
         slots, counts, samples = (np.array(column, np.int64) for column in (step.slots, step.counts, step.samples))
         ends = counts.cumsum()
         tokens = counts.sum()
         lags = np.repeat(samples.cumsum(), samples) - np.arange(1, samples.sum() + 1)
-        contents_and_padding = (
-            (np.repeat(slots, counts), self._padding_slot),
-            (np.arange(tokens) - np.repeat(ends - counts, counts), 0),
-            (np.repeat(ends - 1, samples) - lags, 0),
-            (np.repeat(slots, samples), 0),
-            (lags, 0),
-            (slots, self._padding_slot),
-            (counts, 0),
-            (ends - counts, tokens),
-            (slots[:0], len(slots)),
-        )
+        contents = {
+            "token_slots": np.repeat(slots, counts),
+            "token_offsets": np.arange(tokens) - np.repeat(ends - counts, counts),
+            "sample_tokens": np.repeat(ends - 1, samples) - lags,
+            "sample_slots": np.repeat(slots, samples),
+            "sample_lags": lags,
+            "row_slots": slots,
+            "row_counts": counts,
+            "row_starts": ends - counts,
+            "live_rows": np.array([len(slots)]),
+        }
+        padding = {"token_slots": self._padding_slot, "row_slots": self._padding_slot, "row_starts": tokens}
         spans = _spans(shape)
-        packed = np.zeros(spans[-1].stop, np.int64)
-        for span, (contents, padding) in zip(spans, contents_and_padding, strict=True):
-            packed[span] = padding
-            packed[span.start : span.start + len(contents)] = contents
+        packed = np.zeros(_length(spans), np.int64)
+        for name, span in spans.items():
+            packed[span] = padding.get(name, 0)
+            packed[span][: len(contents[name])] = contents[name]
         device = self._buffer.device
         self._buffer[: len(packed)].copy_(stage(packed, np.int64, device), non_blocking=device.type == "cuda")

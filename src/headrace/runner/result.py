@@ -1,10 +1,8 @@
 """A step's results, from device tensors to a `StepResult`."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -12,7 +10,7 @@ from torch import Tensor
 from headrace.contract.sampling import Score
 from headrace.contract.step import Step, StepResult
 from headrace.ops.transfer import Download
-from headrace.sampling import Processors, ScoreTensors, to_scores
+from headrace.sampling import Processors, ScoreTensors
 
 REJECTED = -1
 """Stands in for a token that was drawn after a wrong draft."""
@@ -28,48 +26,52 @@ class DeviceResult:
 
 class Pending:
     def __init__(self, step: Step, result: DeviceResult, processors: Processors, device: torch.device) -> None:
-        self._processors = processors
         self._step = step
-        self._result = result
-        wanted = [tensor for tensor in (result.tokens, result.drafts) if tensor is not None]
-        wanted += (tensor for _, tensors in (*result.scores, *result.prompt_scores) for tensor in tensors)
-        self._download = Download(wanted, device)
+        self._processors = processors
+        download = self._download = Download(device)
+        self._result = DeviceResult(
+            tokens=None if result.tokens is None else download(result.tokens),
+            drafts=None if result.drafts is None else download(result.drafts),
+            scores=[(samples, ScoreTensors(*map(download, tensors))) for samples, tensors in result.scores],
+            prompt_scores=[(row, ScoreTensors(*map(download, tensors))) for row, tensors in result.prompt_scores],
+        )
+        download.seal()
 
     def ready(self) -> bool:
         return self._download.ready()
 
     def wait(self) -> StepResult:
-        arrived = iter(self._download.wait())
-        samples = self._step.samples
-        firsts = list(accumulate(samples, initial=0))
-        drawn = [] if self._result.tokens is None else next(arrived)
-        tokens = [drawn[first : first + count] for first, count in zip(firsts, samples, strict=False)]
-        if max(samples) > 1:
+        self._download.wait()
+        firsts = list(accumulate(self._step.samples, initial=0))
+        drawn = [] if self._result.tokens is None else self._result.tokens.tolist()
+        tokens = [drawn[first:end] for first, end in pairwise(firsts)]
+        if REJECTED in drawn:
             tokens = [[token for token in row if token != REJECTED] for row in tokens]
+        drafts, promising = self._drafts()
+        failures = self._processors.commit(self._step, tokens, drafts)
+        return StepResult(tokens, drafts, promising, self._scores(firsts, tokens), self._prompt_scores(), failures)
 
+    def _drafts(self) -> tuple[dict[int, list[int]], dict[int, int]]:
         drafts: dict[int, list[int]] = {}
         promising: dict[int, int] = {}
         if self._result.drafts is not None:
-            sampling_rows = (row for row, count in enumerate(samples) if count)
-            for row, proposal in zip(sampling_rows, next(arrived), strict=True):
+            sampling_rows = (row for row, samples in enumerate(self._step.samples) if samples)
+            for row, proposal in zip(sampling_rows, self._result.drafts.tolist(), strict=True):
                 promising[row], *drafts[row] = proposal
-        failures = self._processors.commit(self._step, tokens, drafts)
-        return StepResult(
-            tokens, drafts, promising, self._scores(arrived, firsts, tokens), self._prompt_scores(arrived), failures
-        )
+        return drafts, promising
 
-    def _scores(self, arrived: Iterator[Any], firsts: list[int], tokens: list[list[int]]) -> dict[int, list[Score]]:
+    def _scores(self, firsts: list[int], tokens: list[list[int]]) -> dict[int, list[Score]]:
         by_sample: dict[int, Score] = {}
-        for members, _ in self._result.scores:
-            by_sample.update(zip(members, to_scores(arrived), strict=True))
+        for samples, tensors in self._result.scores:
+            by_sample.update(zip(samples, tensors.to_scores(), strict=True))
         return {
             row: [by_sample[first + index] for index in range(len(tokens[row]))]
             for row, first in enumerate(firsts[:-1] if by_sample else ())
             if tokens[row] and first in by_sample
         }
 
-    def _prompt_scores(self, arrived: Iterator[Any]) -> dict[int, list[Score]]:
+    def _prompt_scores(self) -> dict[int, list[Score]]:
         by_row: dict[int, list[Score]] = defaultdict(list)
-        for row, _ in self._result.prompt_scores:
-            by_row[row] += to_scores(arrived)
+        for row, tensors in self._result.prompt_scores:
+            by_row[row] += tensors.to_scores()
         return dict(by_row)

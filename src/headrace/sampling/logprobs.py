@@ -1,6 +1,4 @@
-from collections.abc import Iterator
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +13,12 @@ class ScoreTensors(NamedTuple):
     top_ids: Tensor  # [n, top]
     hidden: Tensor  # [n, hidden size or 0]
 
+    def to_scores(self) -> list[Score]:
+        return [
+            Score(values[0], list(zip(ids, values[1:], strict=False)), values[1 + len(ids) :], hidden)
+            for values, ids, hidden in zip(*(tensor.tolist() for tensor in self), strict=True)
+        ]
+
 
 def score(logits: Tensor, hidden: Tensor, token_ids: Tensor, query: LogprobQuery) -> ScoreTensors:
     """All values come from one log-softmax, so a token has the same one in every list."""
@@ -26,11 +30,3 @@ def score(logits: Tensor, hidden: Tensor, token_ids: Tensor, query: LogprobQuery
     wanted = logprobs.gather(1, torch.cat(columns, dim=1))
     wanted = wanted.nan_to_num(nan=LOGPROB_FLOOR).clamp(min=LOGPROB_FLOOR)
     return ScoreTensors(wanted, top_ids, hidden[:, : None if query.hidden else 0].clone())  # the next pass reuses it
-
-
-def to_scores(arrived: Iterator[Any]) -> list[Score]:
-    """Takes the fields of one `ScoreTensors`, as lists."""
-    return [
-        Score(values[0], list(zip(ids, values[1:], strict=False)), values[1 + len(ids) :], hidden)
-        for values, ids, hidden in zip(*islice(arrived, len(ScoreTensors._fields)), strict=True)
-    ]

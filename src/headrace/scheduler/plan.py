@@ -30,13 +30,24 @@ class Rows:
     prompt_spans: list[PromptSpan] = field(default_factory=list)
     drafts: dict[int, list[int]] = field(default_factory=dict)
 
-    def add(self, request: Request, slot: int, count: int, samples: int, end: int) -> None:
+    def add(self, request: Request, slot: int, count: int, samples: int) -> None:
+        row, start, end = len(self.requests), request.planned, request.planned + count
         self.requests.append(request)
         self.slots.append(slot)
         self.counts.append(count)
         self.samples.append(samples)
         self.budget -= count
         self.longest = max(self.longest, end)
+        if samples > 1:
+            self.draft_budget -= samples - 1
+            if request.forced:
+                self.drafts[row] = request.forced[: samples - 1]
+        if (scored := min(end, request.prompt_length - 1) - request.score_from) > 0:
+            self.prompt_spans.append(PromptSpan(row, request.score_from - start, scored))
+            request.score_from += scored
+        request.planned = end
+        request.unseen += samples
+        request.steps_in_flight += 1
 
     def plan(self) -> Plan:
         columns = (self.slots, self.counts, self.samples)

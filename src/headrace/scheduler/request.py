@@ -47,6 +47,12 @@ class Request:
     def report_due(self) -> bool:
         return self.finish is not None or 0 < self._report_every <= len(self.tokens) - self._reported
 
+    def drafts_wanted(self, proposed: int) -> int:
+        """How many to verify after its last token, if the drafter proposes so many each time."""
+        # How good the drafts of a step in flight are is not known yet. Verifying bad ones does no harm.
+        wanted = len(self.forced) or (proposed if self.unseen else self.promising)
+        return min(wanted, self.max_length - len(self.tokens) - self.unseen - 1)
+
     def commit(self, tokens: Sequence[int], scores: Sequence[Score], prompt_scores: Sequence[Score]) -> None:
         """Takes tokens one at a time, so that accepted drafts never run past a stop."""
         self._prompt_scores += prompt_scores

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from headrace.cache import CacheManager, Lease
 from headrace.contract.cache import Capacity
 from headrace.contract.messages import Finish, Load, Output
-from headrace.contract.step import Join, PageWrite, PromptSpan, StepResult
+from headrace.contract.step import Join, PageWrite, StepResult
 from headrace.scheduler.plan import Plan, Rows
 from headrace.scheduler.queue import WaitingQueue
 from headrace.scheduler.request import Request
@@ -157,47 +157,34 @@ class Scheduler:
 
     def _schedule(self, rows: Rows, request: Request, seat: Seat, budget: int) -> bool:
         """Adds a row with as many of the request's tokens as the budget allows, unless pages are lacking."""
-        slot, lease = seat
-        committed = len(request.tokens)
-        length = committed + request.unseen
-        start = request.planned
-        count = min(length - start, budget)
-        samples = int(start + count == length)
-        drafts = 0
-        if samples and (request.forced or self._capacity.drafts):
-            # How good the drafts of a step in flight are is not known yet. Verifying bad ones does no harm.
-            wanted = len(request.forced) or (self._capacity.drafts if request.unseen else request.promising)
-            drafts = min(wanted, budget - count, rows.draft_budget, request.max_length - length - 1)
-            count += drafts
-            samples += drafts
-        end = start + count
-
-        covered = lease.length
-        if end > covered * self.cache.page_size:
-            # The device does steps in order, so no later step can write a page that an earlier one has yet to read.
-            self.cache.publish(lease, request.tokens, min(start, committed))
-            self.cache.slide(lease, min(start, committed - 1))
-            if not self.cache.grow(lease, end):
-                return False
-            rows.page_writes += (
-                PageWrite(group, slot, covered, pages[covered:]) for group, pages in enumerate(lease.pages)
-            )
+        uncomputed = len(request.tokens) + request.unseen - request.planned
+        count = min(uncomputed, budget)
+        samples = 0
+        if count == uncomputed:
+            drafts = min(request.drafts_wanted(self._capacity.drafts), budget - count, rows.draft_budget)
+            count, samples = count + drafts, 1 + drafts
+        end = request.planned + count
+        if end > seat.lease.length * self.cache.page_size and not self._grow(rows, request, seat, end):
+            return False
+        rows.add(request, seat.slot, count, samples)
         # Published before they are computed: even a later row of this step reads them only after they are written.
-        self.cache.publish(lease, request.tokens, min(end, committed))
-
-        scored = min(end, request.prompt_length - 1) - request.score_from
-        if scored > 0:
-            rows.prompt_spans.append(PromptSpan(len(rows.slots), request.score_from - start, scored))
-            request.score_from += scored
-
-        if drafts and request.forced:
-            rows.drafts[len(rows.slots)] = request.forced[:drafts]
-        rows.draft_budget -= drafts
-        rows.add(request, slot, count, samples, end)
-        request.planned = end
-        request.unseen += samples
-        request.steps_in_flight += 1
+        self._publish(request, seat.lease)
         return True
+
+    def _grow(self, rows: Rows, request: Request, seat: Seat, tokens: int) -> bool:
+        slot, lease = seat
+        # The device does steps in order, so no later step can write a page that an earlier one has yet to read.
+        self._publish(request, lease)
+        self.cache.slide(lease, min(request.planned, len(request.tokens) - 1))
+        first = lease.length
+        if not self.cache.grow(lease, tokens):
+            return False
+        rows.page_writes += (PageWrite(group, slot, first, pages[first:]) for group, pages in enumerate(lease.pages))
+        return True
+
+    def _publish(self, request: Request, lease: Lease) -> None:
+        """Offers the pages whose tokens are both committed and planned."""
+        self.cache.publish(lease, request.tokens, min(request.planned, len(request.tokens)))
 
     def _preempt_last(self) -> Request:
         request = next(reversed(self.running))
@@ -211,7 +198,7 @@ class Scheduler:
     def _unseat(self, request: Request) -> None:
         """The one place where a slot and its pages are given back."""
         slot, lease = self.running.pop(request)
-        self.cache.publish(lease, request.tokens, min(request.planned, len(request.tokens)))
+        self._publish(request, lease)
         self.cache.release(lease)
         self._free_slots.append(slot)
         self._outranked = False
