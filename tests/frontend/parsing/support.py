@@ -21,7 +21,7 @@ TAGS = """
     <|channel|> <|message|> <|constrain|> <|call|> <|return|>
 """.split()  # noqa: SIM905
 KINDS = ("plain", "added", "special")  # what the tags are to a tokenizer
-TEMPLATE = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}{% endfor %}<|turn|>assistant\n <|start|>"
+TEMPLATE = "{{ tools }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}{% endfor %}<|start|>"
 PROMPT = "<|turn|>user\nHello<|turn|>assistant\n"
 
 WEATHER = Tool(
@@ -55,7 +55,9 @@ def vocabulary(kind):
         return Tokenizer(Path(folder), {}), LLTokenizer(backend.to_str(), eos_token=backend.token_to_id(EOS))
 
 
-def chat_format(tools="hermes", reasoning="none", kind="added"):
+def chat_format(tools="hermes", reasoning=None, kind="added"):
+    """Harmony's calls and its reasoning come together."""
+    reasoning = reasoning or ("gpt-oss" if tools == "gpt-oss" else "none")
     return ChatFormat(TEMPLATE, vocabulary(kind)[0], reasoning, tools)
 
 

@@ -1,6 +1,7 @@
 """How one model writes its reasoning and its tool calls."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -41,6 +42,10 @@ class ChatFormat:
         self.tool_call_parser = calls.names[0] if calls else None
         self._thinking = thinking
         self._layouts = calls.layouts if calls else ()
+        if calls and not re.search(r"\btools\b", template_source):
+            # The model will be given `describe_tools`, and may follow either that or its training.
+            triggers = {layout.trigger for layout in calls.layouts}
+            self._layouts += tuple(layout for layout in HERMES.layouts if layout.trigger not in triggers)
 
         added = tokenizer.added_tokens
         special = {tag for tag, token_id in added.items() if token_id in tokenizer.special_ids}
@@ -79,13 +84,14 @@ class ChatFormat:
                 body = text_or_calls_rule(lark, self._layouts, enforced, parallel, header)
         except RecursionError:
             raise RequestError("A tool's schema is nested too deeply.") from None
-        return lark.source(f"{reasoning_rule(lark, self._thinking, start)} {body}")
+        return lark.source(f"{reasoning_rule(lark, self._thinking, start, exact_gap=False)} {body}")
 
     def preamble(self, prompt: str) -> str | None:
         """Lark source for what comes before the content, and then `@body`. None if nothing does."""
         lark, start = Lark(self._grammar_tokens), self._start(prompt)
-        lead = f"{reasoning_rule(lark, self._thinking, start)} {answer_header(lark, self._thinking, start)}"
-        return lark.source(f"{lead} @body") if lead.strip() else None
+        reasoning = reasoning_rule(lark, self._thinking, start, exact_gap=True)
+        header = answer_header(lark, self._thinking, start)
+        return lark.source(f"{reasoning} {header} @body") if reasoning or header else None
 
     def _start(self, prompt: str) -> Start:
         return find_start(prompt, self._turn_tags, self._thinking)

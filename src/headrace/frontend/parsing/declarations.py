@@ -6,7 +6,7 @@ from typing import Protocol
 
 from headrace.frontend.parsing.events import CallArguments, CallStart, Event
 from headrace.frontend.parsing.lark import Lark
-from headrace.frontend.parsing.reader import Reader, Reading
+from headrace.frontend.parsing.reader import TAG, Reader, Reading
 from headrace.frontend.parsing.schema import Tool, argument_types
 
 
@@ -17,15 +17,17 @@ class NotACall(Exception):
 class Call:
     """Where a syntax reports the call that it is reading."""
 
-    def __init__(self, tools: Mapping[str, Tool], emit: Callable[[Event], None], known_only: bool) -> None:
+    def __init__(self, layout: "Layout", tools: Mapping[str, Tool], emit: Callable[[Event], None], sure: bool) -> None:
+        """Unless the parser is `sure` that this is a call, only a known tool's name makes it one."""
         self.name = ""
+        self.layout = layout
         self._tools = tools
         self._emit = emit
-        self._known_only = known_only
+        self._sure = sure
         self._keys = 0
 
     def start(self, name: str) -> None:
-        if not name or (self._known_only and name not in self._tools):
+        if not name or not (self._sure or name in self._tools):
             raise NotACall
         self.name = name
         self._emit(CallStart(name))
@@ -69,11 +71,16 @@ class Layout:
     call: Syntax
     separator: str
     closing: str
-    bare: bool = False  # the trigger is ordinary text, so it counts only before any content and for a known tool
+    bare: str = ""  # how the text begins, if no marker announces it. Then it counts only before any content.
 
     @property
     def markup(self) -> str:
         return " ".join([self.trigger, self.opening, self.call.markup, self.separator, self.closing])
+
+    @property
+    def endings(self) -> list[str]:
+        """The tags that can only stand after a call."""
+        return [tag for tag in TAG.findall(self.separator + self.closing) if tag not in self.call.markup]
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ TOOL_FORMATS = (
         (
             harmony("<|channel|>commentary to=functions.", "{name} <|constrain|>json<|message|>"),
             harmony("<|channel|>analysis to=functions.", "{name} <|constrain|>json<|message|>"),
-            replace(harmony(" to=functions.", "{name}<|channel|>commentary json<|message|>"), bare=True),
+            replace(harmony(" to=functions.", "{name}<|channel|>commentary json<|message|>"), bare="to="),
         ),
     ),
     ToolFormat(
@@ -95,7 +95,7 @@ TOOL_FORMATS = (
         ("mistral",),
         ("[TOOL_CALLS]",),
         (
-            array("[TOOL_CALLS]", Envelope()),
+            array("[TOOL_CALLS]", Envelope(has_id=True)),
             wrapped("[TOOL_CALLS]", "", Headed("{name}[ARGS]"), ""),
             wrapped("[TOOL_CALLS]", "", Headed("{name}[CALL_ID]{id}[ARGS]"), ""),
         ),
@@ -111,14 +111,14 @@ TOOL_FORMATS = (
         ("llama3",),
         ("<|start_header_id|>", '"parameters": '),
         (
-            Layout("", "", Envelope("parameters"), "; ", "", bare=True),
+            Layout("", "", Envelope("parameters"), "; ", "", bare="{"),
             Layout("<|python_tag|>", "", Envelope("parameters"), "; ", ""),
         ),
     ),
     ToolFormat(
         ("pythonic",),
         ("[func_name1(",),
-        (replace(array("", Pythonic()), bare=True), array("<|python_start|>", Pythonic(), "<|python_end|>")),
+        (replace(array("", Pythonic()), bare="["), array("<|python_start|>", Pythonic(), "<|python_end|>")),
     ),
 )
 

@@ -7,12 +7,20 @@ from headrace.frontend.parsing.lark import ANYTHING, Lark, either, quoted
 from headrace.frontend.parsing.prompt import Start
 from headrace.frontend.parsing.schema import Tool
 
+LINE_BREAKS = r"/\n{1,2}/?"
 
-def reasoning_rule(lark: Lark, thinking: ReasoningFormat | None, start: Start) -> str:
-    """As much free reasoning as the prompt leaves room for."""
-    if thinking is None or start in (Start.ANSWER, Start.MID_ANSWER):
+
+def reasoning_rule(lark: Lark, thinking: ReasoningFormat | None, start: Start, exact_gap: bool) -> str:
+    """As much free reasoning as the prompt leaves room for.
+
+    Models differ in the line breaks that follow. Only an `exact_gap` can be told from content that starts with one.
+    """
+    if thinking is None or start is Start.MID_ANSWER:
         return ""
-    rest = f"{lark.up_to(lark.text_without([thinking.closing]), thinking.closing)} {lark.literal(thinking.gap)}"
+    if start is Start.ANSWER:
+        return "" if exact_gap else LINE_BREAKS
+    gap = lark.literal(thinking.gap) if exact_gap or thinking.gap.strip() else LINE_BREAKS
+    rest = f"{lark.up_to(lark.text_without([thinking.closing]), thinking.closing)} {gap}"
     if start is not Start.OPEN:
         return rest
     return f"({lark.up_to(lark.terminal(quoted('')), thinking.opening)} {rest})?"
@@ -34,15 +42,16 @@ def text_or_calls_rule(
     marked, bare = [each for each in layouts if not each.bare], [each for each in layouts if each.bare]
     text = lark.text_without(dict.fromkeys(layout.trigger for layout in marked))
     if header:
-        return either([f"{header} {text}?", calls_rule(lark, layouts, tools, parallel)])
+        return either([f"{header} {text}", calls_rule(lark, layouts, tools, parallel)])
     for layout in bare:
-        first = (layout.trigger + layout.opening).strip() or "{"
-        text = lark.terminal(f"{text} & ~(/\\s*/ {quoted(first)} {ANYTHING})")
+        text = lark.terminal(f"{text} & ~(/\\s*/ {quoted(layout.bare)} {ANYTHING})")
     options = [f"{lark.up_to(text, each.trigger)} {_after_trigger(lark, each, tools, parallel)}" for each in marked]
-    return either([f"{text}?", *options, *([calls_rule(lark, bare, tools, parallel)] if bare else [])])
+    return either([text, *options, *([calls_rule(lark, bare, tools, parallel)] if bare else [])])
 
 
 def _after_trigger(lark: Lark, layout: Layout, tools: Sequence[Tool], parallel: bool) -> str:
     call = lark.rule(either(layout.call.rule(lark, tool) for tool in tools))
     more = f"({lark.literal(layout.separator)} {call})*" if parallel else ""
-    return f"{lark.literal(layout.opening)} {call} {more} {lark.literal(layout.closing)}"
+    # A model that ends its last call with a line break must not be forced into another call by that.
+    closing = either(lark.literal(layout.closing + end) or quoted("") for end in ("", "\n"))
+    return f"{lark.literal(layout.opening)} {call} {more} {closing}"

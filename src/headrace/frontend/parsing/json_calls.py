@@ -14,7 +14,7 @@ BETWEEN_STRINGS = re.compile(r'[^"{}\[\]<`]*')
 SCALAR = re.compile(r"[\w.+-]*")
 CLOSER = {"{": "}", "[": "]"}
 ARGUMENT_KEYS = ("arguments", "parameters")
-CALL_ID = "/[A-Za-z0-9]{1,9}/"
+CALL_ID = "[A-Za-z0-9]{1,9}"
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Envelope:
     """`{"name": "f", "arguments": {...}}`. The keys are read in any order."""
 
     arguments_key: str = "arguments"
+    has_id: bool = False  # the model may add an "id" of its own choosing
     markup: str = ""
 
     def read(self, reader: Reader, call: Call) -> Reading[None]:
@@ -30,18 +31,18 @@ class Envelope:
         early: list[str] = []  # arguments that come before the name
         has_arguments = False
         while (yield from reader.skip_blanks()) == '"':
-            key = yield from read_string(reader)
+            key = yield from _read_string(reader)
             yield from reader.choose(":")
             first = yield from reader.skip_blanks()
             if key == "name" and first == '"' and not call.name:
-                call.start((yield from read_string(reader)))
+                call.start((yield from _read_string(reader)))
                 if early:
                     call.write("".join(early))
             elif key in ARGUMENT_KEYS and not has_arguments:
                 has_arguments = True
-                yield from copy_arguments(reader, call.write if call.name else early.append)
+                yield from _copy_arguments(reader, call.write if call.name else early.append)
             elif call.name or key in ("type", "id"):
-                yield from copy_value(reader, discard)
+                yield from _copy_value(reader, discard)
             else:
                 raise NotACall
             yield from reader.choose(",")
@@ -53,7 +54,8 @@ class Envelope:
 
     def rule(self, lark: Lark, tool: Tool) -> str:
         head = f'{{"name": {to_json(tool.name)}, "{self.arguments_key}": '
-        return f'{quoted(head)} {lark.json(whole_schema(tool), tool.strict)} "}}"'
+        tail = f'/, "id": "{CALL_ID}"/? "}}"' if self.has_id else '"}"'
+        return f"{quoted(head)} {lark.json(whole_schema(tool), tool.strict)} {tail}"
 
 
 @dataclass(frozen=True)
@@ -67,43 +69,46 @@ class Headed:
         yield from reader.choose(before)
         yield from reader.skip_blanks()
         name = yield from reader.span(re.compile(rf"[^\s<\[{{{re.escape(after[0])}]*"))
-        yield from reader.stream(re.compile("[^{]*"), discard)  # ids and content types vary, and tell nothing
+        ahead = yield from reader.find(["{", *call.layout.endings], discard)  # ids and content types tell nothing
         call.start(name)
-        yield from copy_value(reader, call.write)
+        if ahead == "{":
+            yield from _copy_value(reader, call.write)
+        else:
+            call.write("{}")
 
     def rule(self, lark: Lark, tool: Tool) -> str:
         parts = (lark.literal(part.replace("{name}", tool.name)) for part in self.markup.split("{id}"))
-        return f"{f' {CALL_ID} '.join(parts)} {lark.json(whole_schema(tool), tool.strict)}"
+        return f"{f' /{CALL_ID}/ '.join(parts)} {lark.json(whole_schema(tool), tool.strict)}"
 
 
-def copy_arguments(reader: Reader, sink: Sink) -> Reading[None]:
+def _copy_arguments(reader: Reader, sink: Sink) -> Reading[None]:
     """Some models write the object inside a string, or null for no arguments."""
     if (yield from reader.peek()) == "{":
-        yield from copy_value(reader, sink)
+        yield from _copy_value(reader, sink)
         return
     parts: list[str] = []
-    yield from copy_value(reader, parts.append)
+    yield from _copy_value(reader, parts.append)
     value = typed("".join(parts), set())
     value = typed(value, set()) if isinstance(value, str) else value
     sink(to_json(value) if isinstance(value, dict) else "{}")
 
 
-def copy_value(reader: Reader, sink: Sink) -> Reading[None]:
+def _copy_value(reader: Reader, sink: Sink) -> Reading[None]:
     first = yield from reader.peek()
     if first == '"':
-        yield from copy_string(reader, sink)
+        yield from _copy_string(reader, sink)
     elif first in CLOSER:
-        yield from copy_container(reader, sink)
+        yield from _copy_container(reader, sink)
     else:
         yield from reader.stream(SCALAR, sink)
 
 
-def copy_container(reader: Reader, sink: Sink) -> Reading[None]:
+def _copy_container(reader: Reader, sink: Sink) -> Reading[None]:
     closers: list[str] = []
     while True:
         ahead = yield from reader.stream(BETWEEN_STRINGS, sink)
         if ahead == '"':
-            yield from copy_string(reader, sink)
+            yield from _copy_string(reader, sink)
         elif ahead in CLOSER:
             closers.append(CLOSER[ahead])
             sink((yield from reader.character()))
@@ -115,7 +120,7 @@ def copy_container(reader: Reader, sink: Sink) -> Reading[None]:
                 return
 
 
-def copy_string(reader: Reader, sink: Sink) -> Reading[None]:
+def _copy_string(reader: Reader, sink: Sink) -> Reading[None]:
     sink((yield from reader.character()))
     while True:
         yield from reader.stream(INSIDE_STRING, sink)
@@ -131,9 +136,9 @@ def copy_string(reader: Reader, sink: Sink) -> Reading[None]:
             sink(to_json(character)[1:-1])  # a raw line break or tab
 
 
-def read_string(reader: Reader) -> Reading[str]:
+def _read_string(reader: Reader) -> Reading[str]:
     parts: list[str] = []
-    yield from copy_string(reader, parts.append)
+    yield from _copy_string(reader, parts.append)
     try:
         return str(literal("".join(parts))).encode(errors="replace").decode()
     except ValueError:

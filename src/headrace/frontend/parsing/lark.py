@@ -3,11 +3,11 @@
 import json
 from collections.abc import Iterable, Mapping
 
+from headrace.contract.sampling import JSON_WHITESPACE
 from headrace.frontend.parsing.reader import TAG
 from headrace.frontend.parsing.schema import Schema
 
 ANYTHING = "/(?s:.*)/"
-JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,32}"  # bounded, or a model can fill its whole budget with blanks
 
 
 def quoted(text: str) -> str:
@@ -52,7 +52,7 @@ class Lark:
         """The terminal `text`, and then `markup`."""
         first, *rest = self._pieces(markup)
         if first in self._token_ids:
-            return f"{text}? {self.literal(markup)}"
+            return f"{text} {self.literal(markup)}"
         # The lexer is greedy and never backs up. Unless it is told to stop, it takes the markup for more text.
         ending = self.rule(f"{text} {quoted(first)}", "" if rest else "[lazy]")
         return " ".join([ending, *map(self._piece, rest)])

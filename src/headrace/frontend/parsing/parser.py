@@ -1,41 +1,15 @@
 """The one parser, which turns a model's text into events by following the declarations of its formats."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import groupby
 
 from headrace.frontend.parsing.declarations import Call, Layout, NotACall, ReasoningFormat
 from headrace.frontend.parsing.events import CallStart, Content, Event, Reasoning
+from headrace.frontend.parsing.passage import Passage
 from headrace.frontend.parsing.prompt import Start
-from headrace.frontend.parsing.reader import BLANKS, TAG, CutOff, Reader, Reading, Sink, discard
+from headrace.frontend.parsing.reader import BLANKS, TAG, Reader, Reading, discard
 from headrace.frontend.parsing.schema import Tool
-
-
-class Passage:
-    """Reasoning or content, without the whitespace that only sets it apart from markup."""
-
-    def __init__(self, sink: Sink, trim_start: bool, trim_end: bool) -> None:
-        self.started = False
-        self.trim_start = trim_start
-        self._trim_end = trim_end
-        self._sink = sink
-        self._blanks: list[str] = []
-
-    def write(self, text: str) -> None:
-        if self.trim_start and not self.started:
-            self._blanks.clear()
-            text = text.lstrip()
-        body = text.rstrip() if self._trim_end else text
-        if body:
-            self._sink("".join([*self._blanks, body]))
-            self._blanks.clear()
-            self.started = True
-        self._blanks.append(text[len(body) :])
-
-    def flush(self) -> None:
-        if (blanks := "".join(self._blanks)) and (self.started or not self.trim_start):
-            self._sink(blanks)
-        self._blanks.clear()
 
 
 class OutputParser:
@@ -55,11 +29,12 @@ class OutputParser:
         self.reasoning = start in (Start.REASONING, Start.MID_REASONING)
         self.in_call = False
         self._thinking = thinking
-        self._layouts = layouts if tools and not constrained else ()
+        self._layouts = layouts if tools else ()
         self._tools = {tool.name: tool for tool in tools}
         self._special = special
         self._separate_reasoning = separate_reasoning
         self._constrained = constrained
+        self._bare = [layout for layout in self._layouts if layout.bare]
         self._triggers = {layout.trigger for layout in self._layouts if not layout.bare}
         self._stray = {*special, *(tag for layout in self._layouts for tag in TAG.findall(layout.markup))}
 
@@ -80,12 +55,10 @@ class OutputParser:
 
     def finish(self, cut_off: bool = False) -> list[Event]:
         """Half a marker is dropped. A lone `<` is taken for one only if the reply is known to be `cut_off`."""
-        self._reader.ended = True
-        with suppress(CutOff):
-            next(self._reading, None)
         if passage := self._passage:
             rest = self._reader.unread
-            if (len(rest) == 1 and not cut_off) or (self._constrained and not self.reasoning):
+            passage.write("".join(self._reader.tape or ()))
+            if not cut_off and (len(rest) == 1 or (self._constrained and not self.reasoning)):
                 passage.write(rest)
             passage.flush()
         self._passage = None
@@ -98,36 +71,34 @@ class OutputParser:
             if kind is CallStart:
                 events.extend(run)
             else:
-                join: Callable[[str], Event] = kind
-                events.append(join("".join(event.text for event in run if not isinstance(event, CallStart))))
+                events.append(kind("".join(event.text for event in run if not isinstance(event, CallStart))))
         self._events.clear()
         return events
 
     def _read_reply(self, start: Start) -> Reading[None]:
+        thinking = self._thinking
         marker = None
-        if (thinking := self._thinking) and start not in (Start.ANSWER, Start.MID_ANSWER):
-            if self.reasoning or (yield from self._read_opening(thinking)):
-                marker = yield from self._read_reasoning(thinking, start)
-            if self._constrained and thinking.answer:
-                yield from self._skip(thinking.answer)
+        if thinking and thinking.header and start is Start.MID_ANSWER:
+            self._content.started = True  # the header, where a bare call would stand, is in the prompt
+        if thinking and (self.reasoning or (start is Start.OPEN and (yield from self._read_opening(thinking)))):
+            marker = yield from self._read_reasoning(thinking, start)
         if self._constrained:
-            yield from self._reader.until([], self._content.write)
-        yield from self._read_content(marker)
+            header = thinking.answer if thinking and start is not Start.MID_ANSWER else ""
+            yield from self._read_constrained(marker, header)
+        else:
+            yield from self._read_content(marker)
 
     def _read_opening(self, thinking: ReasoningFormat) -> Reading[bool]:
-        blanks = Passage(self._content.write, trim_start=False, trim_end=True)
-        try:
-            yield from self._reader.stream(BLANKS, blanks.write)
-            opened = yield from self._reader.accept(thinking.opening.strip())
-        except CutOff:
-            blanks.flush()
-            if thinking.answer:  # the content has a header too, so this is markup either way
-                self._passage = None
-            raise
-        if not opened or not self._separate_reasoning:
-            blanks.flush()
+        if thinking.answer:  # the content has a header too, so this is markup either way
+            self._passage = None
+        taken = self._reader.tape = []
+        yield from self._reader.skip_blanks()
+        opened = yield from self._reader.accept(thinking.opening.strip())
+        self._reader.tape, self._passage = None, self._content
         if opened:
-            self._keep_tag(opened)
+            self._keep_tag("".join(taken))
+        else:
+            self._content.write("".join(taken))
         return opened is not None
 
     def _read_reasoning(self, thinking: ReasoningFormat, start: Start) -> Reading[str | None]:
@@ -153,56 +124,76 @@ class OutputParser:
             self._keep_tag(thinking.gap)
         return None
 
+    def _read_constrained(self, marker: str | None, header: str) -> Reading[None]:
+        """A grammar allows either calls or its own content, so after the first few characters nothing is markup."""
+        if self._layouts and not marker:
+            self._passage = None if header else self._content
+            yield from self._reader.stream(BLANKS, self._content.write)
+            marker = yield from self._reader.accept(*self._triggers)
+        if self._layouts and (yield from self._read_calls(marker)):
+            yield from self._read_content(None)
+        yield from self._skip(header)
+        yield from self._reader.until([], self._content.write)
+
     def _read_content(self, marker: str | None) -> Reading[None]:
         thinking = self._thinking
         markers = [*self._triggers, *self._stray]
         if thinking and thinking.header:
             markers += [thinking.opening, thinking.header[0], *thinking.framing]
-        bare = [layout for layout in self._layouts if layout.bare]
         while True:
-            if marker in self._triggers:
-                yield from self._read_calls([layout for layout in self._layouts if layout.trigger == marker])
-            elif thinking and thinking.header and marker == thinking.opening:
-                yield from self._read_reasoning(thinking, Start.REASONING)
-            elif thinking and thinking.header and marker == thinking.header[0]:
+            if thinking and thinking.header and marker == thinking.header[0]:
                 self._passage = None
                 yield from self._reader.until([thinking.header[1]], discard)
                 self._passage = self._content
-                bare = []  # a bare call would have been in the header
-            if bare and not self._content.started:
-                while (yield from self._read_calls(bare)) and not self._content.started:
+            elif thinking and thinking.header and marker == thinking.opening:
+                yield from self._read_reasoning(thinking, Start.REASONING)
+            elif marker in self._triggers:
+                yield from self._read_calls(marker)
+            elif self._bare and (not self._content.started or (thinking and marker in thinking.framing)):
+                while (yield from self._read_calls(None)) and not self._content.started:
                     pass
             marker = yield from self._reader.until(markers, self._content.write)
 
-    def _read_calls(self, layouts: Sequence[Layout]) -> Reading[bool]:
-        """Reads a run of calls in one of the layouts. If there is none after all, what was read is content."""
-        reader, bare = self._reader, layouts[0].bare
-        if bare:
+    def _read_calls(self, trigger: str | None) -> Reading[bool]:
+        """Reads the calls after a trigger, or bare ones. If there is none after all, what was read is content."""
+        reader = self._reader
+        if trigger:
+            layouts = [layout for layout in self._layouts if layout.trigger == trigger]
+            openings = [layout.opening for layout in layouts]
+        else:
+            layouts, openings = self._bare, [layout.trigger + layout.opening for layout in self._bare]
             yield from reader.stream(BLANKS, self._content.write)
-        self._passage, self.in_call = None, not bare
-        reader.tape = tape = []
-        found = False
+        if trigger or not self._constrained:
+            self._passage = None
+        self.in_call, found = trigger is not None, False
+        taken = reader.tape = [trigger or ""]
         with suppress(NotACall):
-            index = yield from reader.choose(
-                *(each.trigger + each.opening if bare else each.opening for each in layouts)
-            )
-            while index is not None:
-                layout, self.in_call = layouts[index], not bare
-                yield from layout.call.read(reader, Call(self._tools, self._emit_call, known_only=bare and not found))
-                found, self.in_call, self._content.trim_start = True, False, True
+            if (index := (yield from reader.choose(*openings))) is None:
+                raise NotACall
+            layout = layouts[index]
+            while True:
+                call = Call(layout, self._tools, self._emit, sure=found or bool(layout.trigger))
+                yield from layout.call.read(reader, call)
+                self.in_call, found = False, True
+                taken = []
                 if (yield from reader.choose(layout.closing, layout.separator)) != 1:
-                    index = None
-                reader.tape = tape = []
-        reader.tape, self.in_call = None, False
-        self._content.write(TAG.sub(lambda tag: "" if tag[0] in self._stray else tag[0], "".join(tape)))
+                    break
+                self.in_call, reader.tape = not layout.bare, taken
+        self.in_call, reader.tape = False, None
+        self._content.write("".join(part for part in TAG.split("".join(taken)) if self._is_content(part)))
         if found:
-            yield from reader.skip_blanks()  # if the reply ends here, the blanks before the calls go too
+            yield from reader.skip_blanks()
         self._passage = self._content
         return found
 
-    def _emit_call(self, event: Event) -> None:
-        self._reader.tape, self.in_call = None, True
+    def _emit(self, event: Event) -> None:
+        """From its first event on, a call can no longer turn out to be content."""
+        self.in_call, self._reader.tape, self._passage = True, None, None
+        self._content.interrupt()
         self._events.append(event)
+
+    def _is_content(self, text: str) -> bool:
+        return self._constrained or text not in self._stray
 
     def _skip(self, markup: str) -> Reading[str | None]:
         self._passage = None

@@ -7,8 +7,7 @@ from headrace.frontend.parsing.declarations import Call, NotACall
 from headrace.frontend.parsing.lark import Lark, either, quoted
 from headrace.frontend.parsing.reader import Reader, Reading, Sink
 from headrace.frontend.parsing.schema import Tool, properties, standalone
-from headrace.frontend.parsing.tagged import python_constants
-from headrace.frontend.parsing.values import to_json, typed
+from headrace.frontend.parsing.values import python_constants, to_json, typed
 
 NAME = re.compile(r"[\w.-]*")
 KEY = re.compile(r"""[^=,"'()\[\]{}]*""")
@@ -45,7 +44,7 @@ class Pythonic:
         first = later = '")"'
         for key, schema, required in reversed(listed):
             value = lark.json(standalone(schema, tool.parameters), tool.strict)
-            value = either([value, *python_constants(schema, tool.parameters)])
+            value = either([value, *map(quoted, python_constants(schema, tool.parameters))])
             argument = lark.rule(f"{quoted(f'{key}=')} {value} {later}")
             first = argument if required else lark.rule(f"{argument} | {first}")
             later = lark.rule(f'", " {argument}' if required else f'", " {argument} | {later}')

@@ -1,7 +1,8 @@
 """Reads text that is still arriving.
 
 Each read is a generator that yields until the text so far decides its result. Code that is written with
-`yield from` therefore reads like a parser of the whole text, and cannot tell where that was cut.
+`yield from` therefore reads like a parser of the whole text, and cannot tell where that was cut. When the text
+ends, the generator is simply not resumed.
 """
 
 import re
@@ -18,10 +19,6 @@ TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")  # whatever a tokenizer may hold
 BLANKS = re.compile(r"\s*")
 
 
-class CutOff(Exception):
-    """The text has ended, and a read needs more."""
-
-
 def discard(text: str) -> None:
     """The sink for markup."""
 
@@ -35,7 +32,6 @@ class Reader:
     """Keeps no more unread text than the longest marker, so that time is linear."""
 
     def __init__(self) -> None:
-        self.ended = False
         self.tape: list[str] | None = None  # while this is a list, it gets a copy of all that is read
         self._text = ""
         self._at = 0
@@ -49,7 +45,7 @@ class Reader:
 
     def peek(self) -> Reading[str]:
         while self._at == len(self._text):
-            yield from self._wait()
+            yield
         return self._text[self._at]
 
     def character(self) -> Reading[str]:
@@ -79,9 +75,9 @@ class Reader:
             ahead = self._text[self._at : self._at + max(map(len, options), default=0)]
             found = max((option for option in options if ahead.startswith(option)), key=len, default=None)
             undecided = any(option != ahead and option.startswith(ahead) for option in options)
-            if not undecided or (self.ended and found):
+            if not undecided:
                 return None if found is None else self._take(self._at + len(found))
-            yield from self._wait()
+            yield
 
     def choose(self, *options: str) -> Reading[int | None]:
         """Follows the options word by word while any fits. Returns the index of the first that was read whole."""
@@ -93,8 +89,8 @@ class Reader:
             left = {index: rest[1:] for index, rest in left.items() if rest[:1] == [word]}
         return next((index for index, rest in left.items() if not rest), None)
 
-    def until(self, markers: Sequence[str], sink: Sink) -> Reading[str]:
-        """Passes text on up to the first marker, and reads the longest marker that starts there."""
+    def find(self, markers: Sequence[str], sink: Sink) -> Reading[str]:
+        """Passes text on up to the first marker. Returns the longest that starts there, which stays unread."""
         pattern = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
         longest = max(map(len, markers), default=0)
         while True:
@@ -102,21 +98,21 @@ class Reader:
             tail = self._text[offset:]
             safe = offset + min((start_of_partial_match(tail, marker) for marker in markers), default=len(tail))
             match = pattern.search(self._text, self._at)
-            if match and match.start() >= safe and not self.ended:
+            if match and match.start() >= safe:
                 match = None  # an earlier or a longer marker may yet be completed
             if text := self._take(match.start() if match else safe):
                 sink(text)
             if match:
-                return self._take(match.end())
-            yield from self._wait()
+                return match[0]
+            yield
+
+    def until(self, markers: Sequence[str], sink: Sink) -> Reading[str]:
+        """Like `find`, but reads the marker too."""
+        marker = yield from self.find(markers, sink)
+        return self._take(self._at + len(marker))
 
     def _take(self, end: int) -> str:
         text, self._at = self._text[self._at : end], end
         if self.tape is not None:
             self.tape.append(text)
         return text
-
-    def _wait(self) -> Reading[None]:
-        if self.ended:
-            raise CutOff
-        yield

@@ -34,7 +34,7 @@ def type_of(value: Any) -> str:
 
 
 def alternatives(schema: Any, root: Schema) -> Iterator[Schema]:
-    """The plain schemas that a value may follow, with references and unions resolved. A malformed part is `{}`."""
+    """The plain schemas that a value may follow, with references and unions resolved."""
     pending, seen = [schema], set()
     while pending:
         schema = pending.pop()
@@ -80,21 +80,23 @@ def argument_types(parameters: Schema, key: str) -> set[str]:
 
 def properties(tool: Tool) -> list[tuple[str, Any, bool]] | None:
     """Each argument's name and schema, and whether it is required. None if the tool takes any arguments."""
-    schema = next(alternatives(tool.parameters, tool.parameters), {})
-    declared, required = schema.get("properties") or {}, schema.get("required") or []
-    if not isinstance(declared, dict) or not isinstance(required, list) or any(type(k) is not str for k in required):
-        raise RequestError(f"The schema of the tool {tool.name} needs an object in properties and names in required.")
+    schema = _without_nulls(next(alternatives(tool.parameters, tool.parameters), {}))
+    declared, required = schema.get("properties", {}), schema.get("required", [])
+    if schema.get("type", "object") != "object":
+        raise RequestError(f"The parameters of the tool {tool.name} must have the type object.")
+    if not isinstance(declared, dict) or not all(isinstance(value, dict | bool) for value in declared.values()):
+        raise RequestError(f"The properties of the tool {tool.name} must map names to schemas.")
+    if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
+        raise RequestError(f"The required arguments of the tool {tool.name} must be a list of names.")
     if "properties" not in schema and not required and schema.get("additionalProperties") is not False:
         return None
-    undeclared = {key: {} for key in required if key not in declared}
+    undeclared: Schema = {key: {} for key in required if key not in declared}
     return [(key, value, key in required) for key, value in (declared | undeclared).items()]
 
 
 def whole_schema(tool: Tool) -> Schema:
     """The schema of the arguments object. Where it is silent about other keys, a function has no use for them."""
     schema = {"type": "object"} | _without_nulls(tool.parameters)
-    if schema["type"] != "object":
-        raise RequestError(f"The parameters of the tool {tool.name} must have the type object.")
     listed = properties(tool)
     if listed is not None and schema.keys() <= PLAIN_OBJECT_KEYWORDS:
         return schema | {"properties": {key: value for key, value, _ in listed}, "additionalProperties": False}
@@ -131,4 +133,5 @@ def _follow(reference: str, root: Schema) -> Any:
         if isinstance(node, list):
             node = {str(index): item for index, item in enumerate(node)}
         node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
-    return node
+    # As it is no string, a grammar leaves the value to llguidance, which names the fault.
+    return {"type": "unresolved"} if node is None else node

@@ -9,7 +9,7 @@ from headrace.frontend.parsing.declarations import Call, NotACall
 from headrace.frontend.parsing.lark import ANYTHING, Lark, either, quoted
 from headrace.frontend.parsing.reader import Reader, Reading, words
 from headrace.frontend.parsing.schema import Schema, Tool, alternatives, listed_values, properties, standalone, types
-from headrace.frontend.parsing.values import to_json, typed
+from headrace.frontend.parsing.values import python_constants, to_json, typed
 
 NAME = re.compile(r"[^\s<>]*")
 KEY = re.compile(r"[^<>]*")
@@ -81,24 +81,13 @@ class Tagged:
         if allowed and "string" not in allowed:
             value = lark.json(standalone(schema, tool.parameters), tool.strict)
             # Templates that print values with Python's str() have taught models its spelling.
-            return f"{either([value, *python_constants(schema, tool.parameters)])} {ending}"
-        lark.json(standalone(schema, tool.parameters), tool.strict)  # unused, but refused if it is malformed
+            return f"{either([value, *map(quoted, python_constants(schema, tool.parameters))])} {ending}"
         free = lark.text_without(words(self.after_value))
         options = [lark.up_to(lark.terminal(text), self.after_value) for text in _texts(schema, tool.parameters, free)]
         if others := sorted(allowed - {"string"}):
             narrowed = standalone(schema, tool.parameters) | {"type": others}
             options.append(f"{lark.json(narrowed, tool.strict)} {ending}")
         return either(options)
-
-
-def python_constants(schema: Any, root: Schema) -> Iterator[str]:
-    """`True`, `False` and `None`, as far as the schema allows them."""
-    for alternative in alternatives(schema, root):
-        allowed = types(alternative, root)
-        values = listed_values(alternative) or [True, False, None]
-        for value in values:
-            if (isinstance(value, bool) and "boolean" in allowed) or (value is None and "null" in allowed):
-                yield quoted(str(value))
 
 
 def _texts(schema: Any, root: Schema, free: str) -> Iterator[str]:

@@ -2,9 +2,10 @@
 
 import ast
 import json
+from collections.abc import Iterator
 from typing import Any
 
-from headrace.frontend.parsing.schema import type_of
+from headrace.frontend.parsing.schema import Schema, alternatives, listed_values, type_of, types
 
 JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 
@@ -34,12 +35,20 @@ def literal(text: str) -> Any:
     return value
 
 
-def typed(text: str, types: set[str]) -> Any:
+def typed(text: str, allowed: set[str]) -> Any:
     """The value that unquoted text stands for. It stays a string unless it spells another type that is allowed."""
     try:
         value = literal(text)
     except ValueError:
         return text
-    if "string" in types:
-        return value if type_of(value) in types - {"string"} else text
+    if "string" in allowed:
+        return value if type_of(value) in allowed - {"string"} else text
     return value
+
+
+def python_constants(schema: Any, root: Schema) -> Iterator[str]:
+    """`True`, `False` and `None`, as far as the schema allows them."""
+    for alternative in alternatives(schema, root):
+        allowed = types(alternative, root) & {"boolean", "null"}
+        values = listed_values(alternative) or JSON_CONSTANTS.values()
+        yield from (str(value) for value in values if type_of(value) in allowed)
