@@ -53,9 +53,12 @@ class Envelope:
             call.write("{}")
 
     def rule(self, lark: Lark, tool: Tool) -> str:
-        head = f'{{"name": {to_json(tool.name)}, "{self.arguments_key}": '
+        # The lexer never backs up, so a longer lexeme would shut out a JSON reply that is allowed in the call's place.
+        # That reply's grammar also takes blanks for its own, so here they are optional.
+        name, key = quoted(to_json(tool.name)), quoted(to_json(self.arguments_key))
+        head = rf'"{{" "\"name\"" ":" " "? {name} "," " "? {key} ":" " "?'
         tail = f'/, "id": "{CALL_ID}"/? "}}"' if self.has_id else '"}"'
-        return f"{quoted(head)} {lark.json(whole_schema(tool), tool.strict)} {tail}"
+        return f"{head} {lark.json(whole_schema(tool), tool.strict)} {tail}"
 
 
 @dataclass(frozen=True)
