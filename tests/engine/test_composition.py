@@ -11,9 +11,9 @@ from tests.support.tiny import random_ids, save_tiny
 
 pytestmark = pytest.mark.usefixtures("results_arrive_late")
 
-REGEX = r"((one|two) ){12,40}[0-9]{3}"
+REGEX = r"((one|two) ){25,35}[0-9]{3}"
 SHARED = random_ids(48, seed=99)
-PROMPTS = [SHARED + random_ids(3 + 5 * index, seed=index) * 2 for index in range(10)]
+PROMPTS = [SHARED + random_ids(3 + 2 * index, seed=index) * 2 for index in range(10)]
 # Biased towards a few tokens, the model repeats itself, and so some drafts are right and some wrong.
 FEW_TOKENS = {"logit_bias": {97: 6.0, 98: 5.0}}
 SAMPLING = [
@@ -26,10 +26,10 @@ SAMPLING = [
         "repetition_penalty": 1.05,
         "custom_params": {"strength": 1},
     },
-    {"temperature": 1.0, **FEW_TOKENS, "top_k": 5, "min_new_tokens": 20, "stop_token_ids": [98]},
+    {"temperature": 1.0, **FEW_TOKENS, "top_k": 5, "min_new_tokens": 90, "stop_token_ids": [98]},
     {"temperature": 0.7, **FEW_TOKENS, "min_p": 0.02, "stop": "bbab"},
 ]
-REQUESTS = [{"max_new_tokens": 70, "sampling_seed": index, **SAMPLING[index % 5]} for index in range(len(PROMPTS))]
+REQUESTS = [{"max_new_tokens": 140, "sampling_seed": index, **SAMPLING[index % 5]} for index in range(len(PROMPTS))]
 SCORING = {"return_logprob": True, "top_logprobs_num": 2}
 OPTIONS = {
     "logprob_start_len": [-1, 40] * 5,
@@ -48,7 +48,7 @@ FEATURES = {
     "drafts": {"speculative_algorithm": "NGRAM"},
     "chunks": {"chunked_prefill_size": 23},
     "cache": {"disable_radix_cache": False},
-    "preemption": {"max_total_tokens": 256},
+    "preemption": {"max_total_tokens": 272},
     "overlap": {"disable_overlap_schedule": False, "disable_cuda_graph": False},
     "lpm": {"schedule_policy": "lpm", "max_running_requests": 3},
 }
@@ -79,6 +79,7 @@ def alone(folder, device):
 def run_together(folder, device, features):
     flags = {name: value for feature in features for name, value in FEATURES[feature].items()}
     with open_engine(folder, device=device, **PLAIN | flags) as engine:
+        engine.generate("a", {"regex": REGEX, "max_new_tokens": 1})  # with it compiled, all requests arrive at once
         return engine.generate(input_ids=PROMPTS, sampling_params=REQUESTS, **SCORING, **OPTIONS), load_of(engine)
 
 

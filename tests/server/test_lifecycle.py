@@ -153,7 +153,7 @@ def test_a_prefill_longer_than_the_watchdogs_patience_stays_healthy(tiny_llama, 
 def test_the_queue_is_capped_when_pages_and_not_slots_are_what_is_short(tiny_llama, valve):
     with serve_in_process(tiny_llama, max_total_tokens=600, max_queued_requests=1) as server:
         valve.delay = 0.01
-        first, second = (body_for("/generate", [token] * 400, 200, ignore_eos=True) for token in (1, 2))
+        first, second = (body_for("/generate", [token] * 300, 280, ignore_eos=True) for token in (1, 2))
         with send_and_hold(server, "/generate", first), send_and_hold(server, "/generate", second):
             wait_until(lambda: server.load().items() >= {"running": 1, "waiting": 1}.items())
             assert server.post("/generate", json=body_for("/generate")).status_code == 503

@@ -43,6 +43,8 @@ class Later:
 
 
 class FakeRunner:
+    mask_space = None
+
     def __init__(self, capacity, is_ready=lambda: False):
         self.capacity = capacity
         self.windows = [spec.window for spec in capacity.groups]

@@ -43,8 +43,8 @@ def measure(name: str, targets: Sequence[Target], runs: int, vocab_size: int) ->
     traces: list[list[Trace]] = [[] for _ in targets]
     rng = random.Random()  # seeded afresh, or a server would have these prompts cached from the last benchmark
     for run in range(1 + runs):
-        prompts = workload.prompts(rng, vocab_size)
         for target, result, kept in zip(targets, results, traces, strict=True):
+            prompts = workload.prompts(rng, vocab_size)
             with _watch_memory(target.process, result):
                 finished = _run(target, workload, prompts)
             if run:

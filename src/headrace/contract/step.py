@@ -81,6 +81,8 @@ class PendingResult(Protocol):
 class Runner(Protocol):
     """Both calls only enqueue work, and the device does it in order."""
 
+    mask_space: NDArray[np.int32]  # host memory for a step's masks, which the device can read without a further copy
+
     def forward(self, step: Step) -> None: ...
 
     def sample(self, step: Step, masks: Masks | None) -> PendingResult: ...

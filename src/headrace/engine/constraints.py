@@ -9,10 +9,10 @@ from headrace.scheduler import Plan, Request, Scheduler
 
 
 class Constraints:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, builder: MaskBuilder) -> None:
         self._scheduler = scheduler
         self._matchers: dict[int, Matcher] = {}
-        self._builder = MaskBuilder()
+        self._builder = builder
 
     def add(self, request: Request, matcher: Matcher) -> None:
         self._matchers[request.id] = matcher

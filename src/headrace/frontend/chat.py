@@ -9,7 +9,6 @@ from headrace.contract.flags import Flags
 from headrace.frontend.conversation import Conversation, ToolSpec
 from headrace.frontend.history import normalize, spell_out_tools
 from headrace.frontend.parsing import ChatFormat, OutputParser
-from headrace.frontend.parsing.formats import REASONING_FORMATS
 from headrace.frontend.template import ChatTemplate
 from headrace.frontend.tokenizer import Tokenizer
 
@@ -25,21 +24,8 @@ class Chat:
     def __init__(self, flags: Flags, template: ChatTemplate | None, tokenizer: Tokenizer) -> None:
         self._template = template
         self._tokenizer = tokenizer
-        spells_out = template is not None and not template.takes_tools and flags.tool_call_parser == "auto"
-        self.format = ChatFormat(
-            template.source if template else "",
-            tokenizer,
-            flags.reasoning_parser,
-            "hermes" if spells_out else flags.tool_call_parser,
-        )
-
-    def thinking_markers(self) -> tuple[list[int], list[int]] | None:
-        """The tokens that open and close reasoning."""
-        for thinking in REASONING_FORMATS:
-            if self.format.reasoning_parser in thinking.names:
-                encode = partial(self._tokenizer.encode, add_special_tokens=False)
-                return encode(thinking.opening), encode(thinking.closing)
-        return None
+        source, takes_tools = (template.source, template.takes_tools) if template else ("", True)
+        self.format = ChatFormat(source, tokenizer, flags.reasoning_parser, flags.tool_call_parser, takes_tools)
 
     def render(self, conversation: Conversation) -> str:
         template = self._template
@@ -70,9 +56,8 @@ class Chat:
         parallel = conversation.parallel_tool_calls and not isinstance(conversation.tool_choice, ToolSpec)
         # Beside a grammar for the content, the tools' grammar is the other thing that the model may write.
         required = conversation.demands_call or bool(constraints)
-        verbatim = bool(constraints) and not tools
         return token_ids, ChatOutput(
-            partial(self.format.parser, prompt, tools, conversation.separate_reasoning, verbatim),
+            partial(self.format.parser, prompt, tools, conversation.separate_reasoning, bool(constraints)),
             self.format.marker_ids,
             self.format.tool_grammar(prompt, tools, required, parallel) if tools else None,
             self.format.preamble(prompt) if constraints else None,

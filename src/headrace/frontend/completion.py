@@ -119,7 +119,7 @@ class Completion:
     def _end(self, rest: str) -> None:
         self._pass_on(rest)
         if self._parser is not None and self.finish is not None:
-            self._note(self._parser.finish())
+            self._note(self._parser.finish(cut_off=self.finish.reason != "stop"))
             self.called_tools = self.finish.reason == "stop" and self._calls > 0 and not self._parser.in_call
 
     def _note(self, events: list[Event]) -> None:

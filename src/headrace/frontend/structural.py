@@ -7,7 +7,7 @@ from pydantic_core import from_json
 
 from headrace.contract.errors import RequestError
 from headrace.frontend.fields import Fields, Many, parse
-from headrace.frontend.parsing.lark import Lark, either
+from headrace.frontend.parsing.lark import Lark, either, grammar_tokens
 from headrace.frontend.tokenizer import Tokenizer
 
 Markup = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -32,9 +32,7 @@ def structural_grammar(source: str, tokenizer: Tokenizer) -> str:
         tag = parse(StructuralTag, from_json(source))
     except ValueError as error:
         raise RequestError(f"structural_tag must be JSON with structures and triggers: {error}") from None
-    # llguidance also takes an ordinary added token for a special one if it is in angle brackets.
-    added = tokenizer.added_tokens.items()
-    lark = Lark({text: token for text, token in added if token in tokenizer.special_ids or text.startswith("<")})
+    lark = Lark(grammar_tokens(tokenizer))
     by_trigger: dict[str, list[str]] = {}
     for structure in tag.structures:
         trigger = min(filter(structure.begin.startswith, tag.triggers), key=len, default=None)

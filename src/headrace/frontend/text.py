@@ -41,7 +41,7 @@ class ModelText:
         if not isinstance(vocab_size := self.config.get("vocab_size"), int):
             raise StartupError(f"{self.config.get('architectures')} is not supported: config.json has no vocab_size.")
         self.eos_ids = frozenset(token for token in listed if isinstance(token, int) and 0 <= token < vocab_size)
-        thinking = self._chat.thinking_markers() if self._chat else None
+        thinking = self._chat.format.thinking_ids if self._chat else None
         self.start = Start(flags, str(model_folder), str(tokenizer_folder), vocab_size, sorted(self.eos_ids), thinking)
 
     @property

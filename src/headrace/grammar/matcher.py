@@ -14,7 +14,6 @@ from headrace.grammar.source import Vocabulary, explain
 class Matcher:
     def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary, stop_ids: frozenset[int]) -> None:
         self.inner = matcher
-        self.words = -(-vocabulary.size // 32)
         self.eos_id = vocabulary.eos_ids[0]
         self.other_stop_ids = stop_ids.difference(vocabulary.eos_ids)
 
@@ -30,6 +29,9 @@ class Matcher:
 
 
 class MaskBuilder:
+    def __init__(self, space: NDArray[np.int32]) -> None:
+        self._space = space  # each build overwrites the last
+
     def build(self, rows: Sequence[tuple[Matcher, list[int]]]) -> NDArray[np.int32]:
         """For each matcher and its drafts, a mask for the next position and one after each draft, on several threads.
 
@@ -46,7 +48,7 @@ class MaskBuilder:
                 with_stops.append((matcher, slice(first, first + 1 + len(drafts))))
             first += 1 + len(drafts)
 
-        bits = np.empty((first, rows[0][0].words), np.int32)
+        bits = self._space[:first]
         if plain:
             fill_next_token_bitmask_par(self._threads, plain, bits)
         if drafted:

@@ -1,6 +1,7 @@
 """From a request's constraint to an llguidance matcher."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,7 +47,10 @@ def compile_grammar(grammar: str, tokenizer: LLTokenizer) -> LLMatcher:
 
 
 def explain(error: str) -> str:
-    return "no text matches it" if error.startswith("NoExtension") else error.removesuffix("\n<non-verbose/>")
+    """Without the lines of Lark that it quotes, which are ours and not the caller's."""
+    if error.startswith("NoExtension"):
+        return "no text matches it"
+    return re.sub(r"(?m)^at \d+\(\d+\): |^ *\d* \|.*$|<non-verbose/>", "", error).strip()
 
 
 def _body(constraint: Constraint) -> dict[str, Any]:

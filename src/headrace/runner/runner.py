@@ -12,7 +12,7 @@ from headrace.contract.step import Masks, Step
 from headrace.drafting import Drafter
 from headrace.models import LanguageModel
 from headrace.ops import Batch, Ops
-from headrace.ops.transfer import upload
+from headrace.ops.transfer import stage, upload
 from headrace.runner.inputs import Shape, StepInputs
 from headrace.runner.recordings import Recordings
 from headrace.runner.result import REJECTED, DeviceResult, Pending
@@ -39,6 +39,8 @@ class ModelRunner:
         self._inputs = StepInputs(ops, capacity)
         self._sampler = Sampler(ops, capacity.slots, model.config.vocab_size)
         self._recordings = Recordings(ops, self._run_model)
+        shape = (capacity.slots + capacity.step_drafts, -(-model.config.vocab_size // 32))
+        self.mask_space = stage(np.empty(shape, np.int32), np.int32, ops.device).numpy()
         self._provide_layers()
 
     def warm_up(self, shapes: list[Shape]) -> None:
@@ -46,9 +48,8 @@ class ModelRunner:
         nothing = Step(slots=[], counts=[], samples=[], longest=0)
         self._recordings.record_ahead(shapes, lambda shape: self._inputs.write(nothing, shape))
         first = self.ops.zeros((1,), torch.int64)
-        vocab_size = self.model.config.vocab_size
-        logits = self.ops.zeros((1, vocab_size), self.ops.activation_dtype)
-        self.ops.mask(logits, first, self.ops.zeros((1, -(-vocab_size // 32)), torch.int32))
+        logits = self.ops.zeros((1, self.model.config.vocab_size), self.ops.activation_dtype)
+        self.ops.mask(logits, first, upload(self.mask_space[:1], np.int32, self.ops.device))
         for each in (logits, logits.float()):
             self._sampler.draw(each, Samples([0], first, first, 0))
 

@@ -16,7 +16,7 @@ from headrace.frontend.native import GenerateBody
 from headrace.frontend.parsing import CallArguments, CallStart, Content, Event, Reasoning
 from headrace.frontend.replies import NativeReplies
 from headrace.frontend.request import GenerationRequest, Logprobs
-from headrace.server.openai import OpenAIBody, OpenAIReplies
+from headrace.server.openai import OpenAIBody, OpenAIReplies, logprob_entry
 from headrace.server.respond import GenerationResponse
 from headrace.server.wire import frontend_of, read_body
 
@@ -148,18 +148,11 @@ class ChatReplies(OpenAIReplies):
     def _about_tokens(self, piece: Piece) -> dict[str, Any]:
         about: dict[str, Any] = {}
         if self._body.logprobs:
-            content = [
-                self._entry(token_id, score.logprob) | {"top_logprobs": [self._entry(*each) for each in score.top]}
-                for token_id, score in zip(piece.token_ids, piece.scores, strict=False)
-            ]
-            about["logprobs"] = {"content": content}
+            scored = zip(piece.token_ids, piece.scores, strict=False)
+            about["logprobs"] = {"content": [logprob_entry(self._tokenizer, *each) for each in scored]}
         if self._body.return_token_ids:
             about["response_token_ids"] = piece.token_ids
         return about
-
-    def _entry(self, token_id: int, logprob: float) -> dict[str, Any]:
-        spelled = self._tokenizer.token_bytes(token_id)
-        return {"token": spelled.decode(errors="replace"), "bytes": list(spelled), "logprob": logprob}
 
 
 @router.post("/v1/chat/completions")

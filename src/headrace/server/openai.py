@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import ConfigDict, Field
 
 from headrace.contract.errors import RequestError
+from headrace.contract.sampling import Score
 from headrace.frontend import Frontend
 from headrace.frontend.completion import Completion
 from headrace.frontend.fields import (
@@ -24,6 +25,7 @@ from headrace.frontend.fields import (
     parse,
 )
 from headrace.frontend.request import GenerationRequest, Logprobs, processor_names
+from headrace.frontend.tokenizer import Tokenizer
 
 MAX_CHOICES = 128
 
@@ -157,6 +159,14 @@ class OpenAIReplies(ABC):
             "reasoning_tokens": reasoning_tokens,
             "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
         }
+
+
+def logprob_entry(tokenizer: Tokenizer, token_id: int, score: Score) -> dict[str, Any]:
+    def entry(token_id: int, logprob: float) -> dict[str, Any]:
+        spelled = tokenizer.token_bytes(token_id)
+        return {"token": spelled.decode(errors="replace"), "bytes": list(spelled), "logprob": logprob}
+
+    return entry(token_id, score.logprob) | {"top_logprobs": [entry(*each) for each in score.top]}
 
 
 def _choice(completion: Completion, contents: dict[str, Any], last: bool) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Sequence
+from functools import partial
 from typing import Any, ClassVar, Protocol
 
 import msgspec
@@ -50,7 +51,10 @@ class GenerationResponse(Response):
                 else:
                     async for _ in generation.updates():
                         pass
-                    await json_response(self._replies.whole(generation.completions))(scope, receive, send)
+                    whole = partial(self._replies.whole, generation.completions)
+                    # A reply with logprobs can have millions of entries, and other streams must flow on meanwhile.
+                    reply = await asyncio.to_thread(whole) if self._jobs[0].submit.logprobs else whole()
+                    await json_response(reply)(scope, receive, send)
             finally:
                 watcher.cancel()
 

@@ -11,7 +11,7 @@ from pydantic_core import from_json
 from headrace.contract.errors import RequestError
 from headrace.frontend import Frontend
 
-MAX_BODY_BYTES = 256 << 20
+MAX_BODY_BYTES = 64 << 20
 INLINE_BODY_BYTES = 32 << 10  # a larger body is parsed and tokenised on another thread, so that streams flow on
 ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 503: "ServiceUnavailableError"}
 ANTHROPIC_PATH = "/v1/messages"

@@ -65,7 +65,7 @@ def test_the_parser_asks_to_see_the_special_tokens_of_its_own_formats():
 
 
 def test_a_model_whose_template_ignores_tools_may_answer_as_described_or_as_trained():
-    form = ChatFormat("{{ call.name }}<｜tool▁sep｜>", TOKENIZER)
+    form = ChatFormat("{{ call.name }}<｜tool▁sep｜>", TOKENIZER, takes_tools=False)
     tool = {"type": "function", "function": {"name": "get_time", "parameters": {}}}
     assert json.dumps(tool) in form.describe_tools([tool]) and "<tool_call>" in form.describe_tools([tool])
     for sample in ("hermes", "deepseekv31"):

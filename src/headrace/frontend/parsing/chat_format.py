@@ -1,15 +1,15 @@
 """How one model writes its reasoning and its tool calls."""
 
 import json
-import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from headrace.contract.errors import RequestError, StartupError
 from headrace.frontend.parsing.declarations import ReasoningFormat, ToolFormat
 from headrace.frontend.parsing.formats import HERMES, REASONING_FORMATS, TOOL_FORMATS
 from headrace.frontend.parsing.grammar import answer_header, calls_rule, reasoning_rule, text_or_calls_rule
-from headrace.frontend.parsing.lark import Lark
+from headrace.frontend.parsing.lark import Lark, grammar_tokens
 from headrace.frontend.parsing.parser import OutputParser
 from headrace.frontend.parsing.prompt import Start, find_start, turn_tags
 from headrace.frontend.parsing.reader import TAG
@@ -32,7 +32,12 @@ To call one, write its name and arguments as JSON between these tags, once for e
 
 class ChatFormat:
     def __init__(
-        self, template_source: str, tokenizer: Tokenizer, reasoning_parser: str = "auto", tool_call_parser: str = "auto"
+        self,
+        template_source: str,
+        tokenizer: Tokenizer,
+        reasoning_parser: str = "auto",
+        tool_call_parser: str = "auto",
+        takes_tools: bool = True,
     ) -> None:
         thinking = _select("--reasoning-parser", reasoning_parser, REASONING_FORMATS, template_source)
         calls = _select("--tool-call-parser", tool_call_parser, TOOL_FORMATS, template_source)
@@ -42,7 +47,7 @@ class ChatFormat:
         self.tool_call_parser = calls.names[0] if calls else None
         self._thinking = thinking
         self._layouts = calls.layouts if calls else ()
-        if calls and not re.search(r"\btools\b", template_source):
+        if calls and not takes_tools:
             # The model will be given `describe_tools`, and may follow either that or its training.
             triggers = {layout.trigger for layout in calls.layouts}
             self._layouts += tuple(layout for layout in HERMES.layouts if layout.trigger not in triggers)
@@ -53,9 +58,12 @@ class ChatFormat:
         tags = {tag: added[tag] for tag in TAG.findall(markup) if tag in added}
         self._special = frozenset(special.intersection(tags))
         self.marker_ids = frozenset(tags[tag] for tag in self._special)
-        # llguidance also takes an ordinary added token for a special one if it is in angle brackets.
-        self._grammar_tokens = {tag: tags[tag] for tag in tags if tag in special or tag.startswith("<")}
+        self._grammar_tokens = {tag: token for tag, token in grammar_tokens(tokenizer).items() if tag in tags}
         self._turn_tags = turn_tags(template_source, special, thinking)
+        self.thinking_ids: tuple[list[int], list[int]] | None = None  # the tokens that open and close reasoning
+        if thinking:
+            encode = partial(tokenizer.encode, add_special_tokens=False)
+            self.thinking_ids = encode(thinking.opening.strip()), encode(thinking.closing)
 
     def describe_tools(self, tools: Sequence[dict[str, Any]]) -> str:
         """Text for the system message, for a template that ignores `tools`."""

@@ -6,8 +6,15 @@ from collections.abc import Iterable, Mapping
 from headrace.contract.sampling import JSON_WHITESPACE
 from headrace.frontend.parsing.reader import TAG
 from headrace.frontend.parsing.schema import Schema
+from headrace.frontend.tokenizer import Tokenizer
 
 ANYTHING = "/(?s:.*)/"
+
+
+def grammar_tokens(tokenizer: Tokenizer) -> dict[str, int]:
+    """What llguidance takes for special tokens, which includes ordinary added ones in angle brackets."""
+    added = tokenizer.added_tokens.items()
+    return {tag: token_id for tag, token_id in added if token_id in tokenizer.special_ids or tag.startswith("<")}
 
 
 def quoted(text: str) -> str:

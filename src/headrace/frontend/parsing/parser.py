@@ -54,12 +54,11 @@ class OutputParser:
         return self._take_events()
 
     def finish(self, cut_off: bool = False) -> list[Event]:
-        """Half a marker is dropped. A lone `<` is taken for one only if the reply is known to be `cut_off`."""
+        """What could be half a marker is dropped if the reply is `cut_off`, and is otherwise text after all."""
         if passage := self._passage:
-            rest = self._reader.unread
             passage.write("".join(self._reader.tape or ()))
-            if not cut_off and (len(rest) == 1 or (self._constrained and not self.reasoning)):
-                passage.write(rest)
+            if not cut_off:
+                passage.write(self._reader.unread)
             passage.flush()
         self._passage = None
         return self._take_events()

@@ -11,6 +11,7 @@ from headrace.server.agents import receipts
 from headrace.server.agents.blocks import Block, BlockReplies, Json, arguments_of
 from headrace.server.agents.responses_body import ResponsesBody
 from headrace.server.agents.responses_tools import CUSTOM_INPUT, CustomTool, flatten
+from headrace.server.openai import logprob_entry
 from headrace.server.wire import describe_error
 
 ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -148,17 +149,12 @@ class ResponseReplies(BlockReplies):
         completion = self._completion
         end = len(self.scores) - isinstance(completion.matched, int)
         entries = [
-            self._entry(completion.token_ids[position], self.scores[position].logprob)
-            | {"top_logprobs": [self._entry(*each) for each in self.scores[position].top]}
+            logprob_entry(self._tokenizer, completion.token_ids[position], self.scores[position])
             for position in range(max(self._scored, completion.reasoning_tokens), end)
         ]
         self._scored = len(self.scores)
         self._logprobs.setdefault(block.index, []).extend(entries)
         return entries
-
-    def _entry(self, token_id: int, logprob: float) -> Json:
-        spelled = self._tokenizer.token_bytes(token_id)
-        return {"token": spelled.decode(errors="replace"), "bytes": list(spelled), "logprob": logprob}
 
 
 def _item_id(block: Block) -> str:
