@@ -7,8 +7,10 @@ end one event and one write to a socket: nothing is merged.
 """
 
 import asyncio
+import gc
 import multiprocessing
 import random
+import statistics
 import sys
 import time
 from collections.abc import Sequence
@@ -24,7 +26,8 @@ from headrace.launch.flags import resolve_flags
 from headrace.launch.serve import HttpServer, listen
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer and template
-TOKENS = 400
+TOKENS = 256
+RUNS = 3  # after one to warm up
 REQUESTS = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": TOKENS},
     "/v1/completions": {"prompt": "Hello", "max_tokens": TOKENS},
@@ -52,6 +55,21 @@ def fake_steps(request_ids: list[int]) -> list[bytes]:
     return [msgspec.msgpack.encode(Report(outputs)) for outputs in steps]
 
 
+async def measure(frontend: Frontend, submitted: list[int], url: str, body: dict[str, object], streams: int) -> float:
+    clients = multiprocessing.get_context("spawn").Process(target=run_clients, args=(url, body, streams))
+    clients.start()
+    while len(submitted) < streams:
+        await asyncio.sleep(0.05)
+    steps, decoder = fake_steps(submitted), msgspec.msgpack.Decoder(Event)
+    submitted.clear()
+    started = time.process_time()
+    for step in steps:
+        frontend.deliver(decoder.decode(step))
+        await asyncio.sleep(0.001)  # every stream writes its event before the next step
+    await asyncio.to_thread(clients.join)
+    return streams * TOKENS / (time.process_time() - started)
+
+
 async def main(streams: int) -> None:
     submitted: list[int] = []
 
@@ -62,23 +80,14 @@ async def main(streams: int) -> None:
     frontend = Frontend(flags, ModelText(flags, *locate(flags)), receive)
     frontend.deliver(Ready("none", "none", "fake", 49_152, 576, [], 8192, 16, 1 << 20, streams, 8192))
     await frontend.started()
-    server, decoder = HttpServer(frontend), msgspec.msgpack.Decoder(Event)
+    gc.freeze()  # as `headrace serve` does
+    server = HttpServer(frontend)
     with listen("127.0.0.1", 0) as listener:
         serving = asyncio.create_task(server.serve([listener]))
         for path, body in REQUESTS.items():
             url = f"http://127.0.0.1:{listener.getsockname()[1]}{path}"
-            clients = multiprocessing.get_context("spawn").Process(target=run_clients, args=(url, body, streams))
-            clients.start()
-            while len(submitted) < streams:
-                await asyncio.sleep(0.05)
-            steps = fake_steps(submitted)
-            submitted.clear()
-            started = time.process_time()
-            for step in steps:
-                frontend.deliver(decoder.decode(step))
-                await asyncio.sleep(0.001)  # every stream writes its event before the next step
-            await asyncio.to_thread(clients.join)
-            print(f"{path:22} {streams * TOKENS / (time.process_time() - started):8,.0f} tokens a second per core")
+            _, *rates = [await measure(frontend, submitted, url, body, streams) for _ in range(1 + RUNS)]
+            print(f"{path:22} {statistics.median(rates):8,.0f} tokens a second per core", [round(r) for r in rates])
         server.should_exit = True
         await serving
 

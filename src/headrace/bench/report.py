@@ -10,7 +10,7 @@ from rich.table import Table
 from headrace.bench.measure import Result
 from headrace.contract.errors import StartupError
 
-LEAST_WIDTH = 120  # so that a pipe's default of 80 columns does not cut the figures short
+LEAST_WIDTH = 150  # so that a pipe's default of 80 columns does not cut the figures short
 
 
 def report(setting: dict[str, Any], results: list[Result], json_path: Path | None) -> None:

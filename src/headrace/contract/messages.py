@@ -54,7 +54,7 @@ class Finish(Struct, frozen=True):
     status: int | None = None  # the HTTP status of an abort that the user did not ask for
 
 
-class Output(Struct, frozen=True, array_like=True):
+class Output(Struct, frozen=True, array_like=True, gc=False):
     """What is new in one request since its last report."""
 
     id: int

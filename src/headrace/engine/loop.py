@@ -64,12 +64,13 @@ class EngineLoop:
         if plan:
             self._runner.forward(plan.step)
         self._retire()
+        self._report()  # now, so that a front end in this process works while masks are built, which needs no GIL
         if plan:
             self._flight = Flight(plan, self._runner.sample(plan.step, self._constraints.masks(plan)))
             # Nothing is gained by running ahead of a result that is there, and preempting needs an idle device.
             if not self._overlap or self._scheduler.starved or self._flight.result.ready():
                 self._retire()
-        self._report()
+                self._report()
 
     def _receive(self, inbox: SimpleQueue[Sequence[Command]]) -> list[Command]:
         """All commands that have arrived. With nothing else to do, this blocks."""

@@ -1,7 +1,6 @@
 """One sample's output as it grows. A whole reply is the join of what `take` returns, so it equals the stream."""
 
 import time
-from itertools import groupby
 from typing import NamedTuple
 
 from headrace.contract.errors import RequestError
@@ -9,6 +8,7 @@ from headrace.contract.messages import Finish, Output
 from headrace.contract.sampling import Score
 from headrace.frontend.detokenizer import Detokenizer
 from headrace.frontend.parsing import CallStart, Event
+from headrace.frontend.parsing.events import merged
 from headrace.frontend.request import Job
 from headrace.frontend.stops import StopScanner
 from headrace.frontend.tokenizer import Tokenizer
@@ -40,7 +40,7 @@ class Completion:
         self._detokenizer = Detokenizer(tokenizer, fields.skip_special_tokens, markers) if tokenizer else None
         self._stops = StopScanner(fields.stop, stop_patterns, keep_stop=fields.no_stop_trim)
         self._parser = chat.new_parser() if chat else None
-        self._calls = 0
+        self._has_calls = False
         self._events: list[Event] = []
         self._text: list[str] = []
         self._scores: list[Score] = []
@@ -70,7 +70,7 @@ class Completion:
 
     def take(self) -> Piece:
         """What is new since the last call."""
-        piece = Piece("".join(self._text), self.token_ids[self._taken :], self._scores, _merged(self._events))
+        piece = Piece("".join(self._text), self.token_ids[self._taken :], self._scores, merged(self._events))
         self._text = []
         self._events = []
         self._scores = []
@@ -120,18 +120,8 @@ class Completion:
         self._pass_on(rest)
         if self._parser is not None and self.finish is not None:
             self._note(self._parser.finish(cut_off=self.finish.reason != "stop"))
-            self.called_tools = self.finish.reason == "stop" and self._calls > 0 and not self._parser.in_call
+            self.called_tools = self.finish.reason == "stop" and self._has_calls and not self._parser.in_call
 
     def _note(self, events: list[Event]) -> None:
         self._events += events
-        self._calls += sum(isinstance(event, CallStart) for event in events)
-
-
-def _merged(events: list[Event]) -> list[Event]:
-    """Joins neighbours that are text of one kind."""
-    merged: list[Event] = []
-    for kind, run in groupby(events, key=type):
-        neighbours = list(run)
-        texts = (event.text for event in neighbours if not isinstance(event, CallStart))
-        merged += neighbours if kind is CallStart or len(neighbours) == 1 else [kind("".join(texts))]
-    return merged
+        self._has_calls |= CallStart in map(type, events)

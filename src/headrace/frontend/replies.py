@@ -1,6 +1,7 @@
 """SGLang's own reply, which /generate and `Engine.generate` share."""
 
 import time
+from operator import iadd
 from typing import Any
 
 from headrace.contract.flags import Flags
@@ -19,8 +20,8 @@ class NativeReplies:
         self._flags = flags
         self._model_text = text
         self._tokenizer = text.tokenizer("return_text_in_logprobs") if body.return_text_in_logprobs else None
-        self._incremental = body.stream and flags.incremental_streaming_output
-        self._so_far: dict[int, dict[str, Any]] = {}  # for each unfinished completion, the parts that grow
+        self._cumulative = body.stream and not flags.incremental_streaming_output
+        self._so_far: dict[int, dict[str, Any]] = {}  # by completion
 
     def whole(self, completions: list[Completion]) -> dict[str, Any] | list[dict[str, Any]]:
         replies = [self.reply(completion) for completion in completions]
@@ -61,18 +62,18 @@ class NativeReplies:
         return self._body.is_batch or completion.request.sampling.n > 1
 
     def _grow(self, completion: Completion, piece: Piece) -> dict[str, Any]:
-        earlier = self._so_far.pop(completion.index, None)
+        """The parts of the reply that grow: all of them so far, or only what is new."""
+        is_first = completion.index not in self._so_far
         parts: dict[str, Any] = {"text": piece.text, "output_ids": piece.token_ids}
         if logprobs := completion.request.logprobs:
-            listed = completion.submit.prompt[logprobs.start :] if logprobs.start >= 0 and earlier is None else []
+            listed = completion.submit.prompt[logprobs.start :] if logprobs.start >= 0 and is_first else []
             parts |= self._logprob_lists("input", logprobs, listed, [None, *completion.prompt_scores] if listed else [])
             parts |= self._logprob_lists("output", logprobs, piece.token_ids, list(piece.scores))
-        if earlier:
-            parts = {name: earlier[name] + part for name, part in parts.items()}
-        if completion.finish is None:
-            self._so_far[completion.index] = (
-                {} if self._incremental else {name: part[:] for name, part in parts.items()}
-            )
+        so_far = self._so_far.setdefault(completion.index, {})
+        if self._cumulative:
+            for name, part in parts.items():
+                so_far[name] = part[:] if is_first else iadd(so_far[name], part)
+                parts[name] = so_far[name][:]  # the caller may keep it, or change it
         return parts
 
     def _logprob_lists(

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from headrace.grammar.source import Vocabulary, explain
 
+THREADS = 4  # most masks take microseconds, and waking more threads costs more than they save
+
 
 class Matcher:
     def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary, stop_ids: frozenset[int]) -> None:
@@ -61,4 +63,4 @@ class MaskBuilder:
 
     @cached_property
     def _threads(self) -> LLExecutor:
-        return LLExecutor()
+        return LLExecutor(THREADS)

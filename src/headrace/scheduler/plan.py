@@ -37,12 +37,13 @@ class Rows:
         self.counts.append(count)
         self.samples.append(samples)
         self.budget -= count
-        self.longest = max(self.longest, end)
+        if end > self.longest:
+            self.longest = end
         if samples > 1:
             self.draft_budget -= samples - 1
             if request.forced:
                 self.drafts[row] = request.forced[: samples - 1]
-        if (scored := min(end, request.prompt_length - 1) - request.score_from) > 0:
+        if request.logprobs and (scored := min(end, request.prompt_length - 1) - request.score_from) > 0:
             self.prompt_spans.append(PromptSpan(row, request.score_from - start, scored))
             request.score_from += scored
         request.planned = end

@@ -53,9 +53,10 @@ class Request:
         wanted = len(self.forced) or (proposed if self.unseen else self.promising)
         return min(wanted, self.max_length - len(self.tokens) - self.unseen - 1)
 
-    def commit(self, tokens: Sequence[int], scores: Sequence[Score], prompt_scores: Sequence[Score]) -> None:
+    def commit(self, tokens: Sequence[int], scores: list[Score] | None, prompt_scores: list[Score] | None) -> None:
         """Takes tokens one at a time, so that accepted drafts never run past a stop."""
-        self._prompt_scores += prompt_scores
+        if prompt_scores:
+            self._prompt_scores += prompt_scores
         for index, token in enumerate(tokens):
             if scores:
                 self._scores.append(scores[index])

@@ -90,18 +90,20 @@ class Scheduler:
 
     def commit(self, plan: Plan, result: StepResult) -> None:
         self._steps_in_flight -= 1
-        self._drafted += sum(samples - 1 for samples in plan.step.samples if samples)
-        self._accepted += sum(len(tokens) - 1 for tokens in result.tokens if tokens)
         rows = zip(plan.requests, plan.step.samples, result.tokens, strict=True)
         for row, (request, samples, tokens) in enumerate(rows):
             request.steps_in_flight -= 1
             request.unseen -= samples
-            request.planned -= samples - len(tokens)
+            if samples > 1:
+                request.planned -= samples - len(tokens)
+                self._drafted += samples - 1
+                self._accepted += max(0, len(tokens) - 1)
             if request.finish is None:  # otherwise its end was seen a step late, and the row is dropped
-                request.commit(tokens, result.scores.get(row, ()), result.prompt_scores.get(row, ()))
-                request.drafts = result.drafts.get(row, [])
-                request.promising = result.promising.get(row, 0)
-                request.finish = request.finish or result.failures.get(row)
+                request.commit(tokens, result.scores.get(row), result.prompt_scores.get(row))
+                if row in result.drafts:
+                    request.drafts, request.promising = result.drafts[row], result.promising[row]
+                if row in result.failures and request.finish is None:
+                    request.finish = result.failures[row]
                 if request.report_due:
                     self._report(request)
             # A step in flight may still name its slot and pages, so they wait for that step to retire.
@@ -158,17 +160,17 @@ class Scheduler:
     def _schedule(self, rows: Rows, request: Request, seat: Seat, budget: int) -> bool:
         """Adds a row with as many of the request's tokens as the budget allows, unless pages are lacking."""
         uncomputed = len(request.tokens) + request.unseen - request.planned
-        count = min(uncomputed, budget)
-        samples = 0
-        if count == uncomputed:
+        count, samples = (uncomputed, 1) if uncomputed <= budget else (budget, 0)
+        if samples and (request.forced or self._capacity.drafts):
             drafts = min(request.drafts_wanted(self._capacity.drafts), budget - count, rows.draft_budget)
             count, samples = count + drafts, 1 + drafts
         end = request.planned + count
         if end > seat.lease.length * self.cache.page_size and not self._grow(rows, request, seat, end):
             return False
         rows.add(request, seat.slot, count, samples)
-        # Published before they are computed: even a later row of this step reads them only after they are written.
-        self._publish(request, seat.lease)
+        if count > 1:  # a lone token can wait until the request next takes a page
+            # Published before they are computed: even a later row of this step reads them only once they are written.
+            self._publish(request, seat.lease)
         return True
 
     def _grow(self, rows: Rows, request: Request, seat: Seat, tokens: int) -> bool:

@@ -63,7 +63,9 @@ class Deltas:
             if isinstance(event, Reasoning) and not self._stream_reasoning:
                 self._held_reasoning.append(event.text)
             else:
-                deltas += (*self._release(), self._delta(event))
+                if self._held_reasoning:
+                    deltas += self._release()
+                deltas.append(self._delta(event))
         return [*deltas, *self._release()] if finished else deltas
 
     def _release(self) -> list[dict[str, Any]]:
@@ -133,7 +135,7 @@ class ChatReplies(OpenAIReplies):
             opening = {"role": "assistant", "content": "", "reasoning_content": None}
             choices.append({"delta": opening, **self._about_prompt(completion)})
         finished = completion.finish is not None
-        choices += ({"delta": delta} for delta in self._deltas[completion.index].of(piece.events, finished))
+        choices += [{"delta": delta} for delta in self._deltas[completion.index].of(piece.events, finished)]
         about_tokens = self._about_tokens(piece)
         if finished or (about_tokens and not choices):
             choices.append({"delta": {"content": None, "reasoning_content": None}})

@@ -1,7 +1,7 @@
 """Runs a call's jobs and answers it, whole or as server-sent events, for as long as the client is there."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, ClassVar, Protocol
 
@@ -66,24 +66,21 @@ class GenerationResponse(Response):
         return [{"error": describe_error(error)}]
 
     async def _stream(self, generation: Generation, send: Send) -> None:
-        chunks = self._chunks(generation)
-        chunk = await anext(chunks)  # before the headers, so that a grammar that will not compile is still a 400
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        begun = False
         try:
-            while True:
-                await send({"type": "http.response.body", "body": chunk, "more_body": True})
-                chunk = await anext(chunks)
-        except StopAsyncIteration:
+            async for changed in generation.updates():
+                chunk = self._encode([event for completion in changed for event in self._replies.events(completion)])
+                if not begun:  # only now, so that a grammar that will not compile is still a 400
+                    await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+                    begun = True
+                if chunk:
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
             ending = self._encode(self._replies.last_events(generation.completions))
-        except (RequestError, EngineError) as error:
+        except (RequestError, EngineError, ClientDisconnect) as error:
+            if not begun:
+                raise
             ending = self._encode(self.failure_events(error))
-        except ClientDisconnect:
-            return
         await send({"type": "http.response.body", "body": ending + self.terminator})
-
-    async def _chunks(self, generation: Generation) -> AsyncIterator[bytes]:
-        async for changed in generation.updates():
-            yield self._encode(event for completion in changed for event in self._replies.events(completion))
 
     def _encode(self, events: Iterable[Any]) -> bytes:
         return b"".join(map(self.frame, events))

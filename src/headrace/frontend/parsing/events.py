@@ -1,6 +1,7 @@
 """What a model's output turns out to be."""
 
 from dataclasses import dataclass
+from itertools import groupby
 
 
 @dataclass(frozen=True)
@@ -26,3 +27,16 @@ class CallArguments:
 
 
 Event = Reasoning | Content | CallStart | CallArguments
+
+
+def merged(events: list[Event]) -> list[Event]:
+    """A copy, with neighbouring texts of one kind joined."""
+    if len(events) < 2:
+        return events.copy()
+    joined: list[Event] = []
+    for kind, run in groupby(events, type):
+        if kind is CallStart:
+            joined.extend(run)
+        else:
+            joined.append(kind("".join(event.text for event in run if not isinstance(event, CallStart))))
+    return joined

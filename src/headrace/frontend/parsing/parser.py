@@ -2,10 +2,9 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from itertools import groupby
 
 from headrace.frontend.parsing.declarations import Call, Layout, NotACall, ReasoningFormat
-from headrace.frontend.parsing.events import CallStart, Content, Event, Reasoning
+from headrace.frontend.parsing.events import Content, Event, Reasoning, merged
 from headrace.frontend.parsing.passage import Passage
 from headrace.frontend.parsing.prompt import Start
 from headrace.frontend.parsing.reader import BLANKS, TAG, Reader, Reading, discard
@@ -64,13 +63,7 @@ class OutputParser:
         return self._take_events()
 
     def _take_events(self) -> list[Event]:
-        """With neighbouring texts of one kind joined."""
-        events: list[Event] = []
-        for kind, run in groupby(self._events, type):
-            if kind is CallStart:
-                events.extend(run)
-            else:
-                events.append(kind("".join(event.text for event in run if not isinstance(event, CallStart))))
+        events = merged(self._events)
         self._events.clear()
         return events
 

@@ -93,7 +93,12 @@ class Reader:
         """Passes text on up to the first marker. Returns the longest that starts there, which stays unread."""
         pattern = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
         longest = max(map(len, markers), default=0)
+        initials = {marker[0] for marker in markers}
         while True:
+            while initials.isdisjoint(self.unread):  # as for most tokens
+                if text := self._take(len(self._text)):
+                    sink(text)
+                yield
             offset = max(self._at, len(self._text) - longest)
             tail = self._text[offset:]
             safe = offset + min((start_of_partial_match(tail, marker) for marker in markers), default=len(tail))
