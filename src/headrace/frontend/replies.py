@@ -1,7 +1,6 @@
 """SGLang's own reply, which /generate and `Engine.generate` share."""
 
 import time
-from operator import iadd
 from typing import Any
 
 from headrace.contract.flags import Flags
@@ -72,7 +71,10 @@ class NativeReplies:
         so_far = self._so_far.setdefault(completion.index, {})
         if self._cumulative:
             for name, part in parts.items():
-                so_far[name] = part[:] if is_first else iadd(so_far[name], part)
+                if is_first:
+                    so_far[name] = part[:]
+                else:
+                    so_far[name] += part
                 parts[name] = so_far[name][:]  # the caller may keep it, or change it
         return parts
 
