@@ -29,4 +29,6 @@ class Faulty(LogitsProcessor):
     def apply(self, state, logits):
         if state == ("apply", 3):
             raise RuntimeError("out of order")
+        if state == ("sparse", 3):
+            return logits.to_sparse()
         return logits[:5] if state == ("shape", 3) else logits

@@ -6,7 +6,7 @@ import torch
 from headrace import RequestError, StartupError
 from tests.engine.processors import Checksum, Faulty
 from tests.support.engines import greedy, load_of, open_engine
-from tests.support.tiny import BOS, VOCAB, random_ids, random_model
+from tests.support.tiny import BOS, EOS, VOCAB, random_ids, random_model
 
 REGISTERED = {"checksum": "tests.engine.processors:Checksum", "faulty": Faulty()}
 
@@ -53,6 +53,7 @@ def test_each_prompt_picks_its_own_processors_and_several_apply_in_order(engine)
         ({}, 400, "faulty failed in init: KeyError"),
         ({"method": "advance"}, 500, "faulty failed in advance: RuntimeError: out of order"),
         ({"method": "apply"}, 500, "faulty failed in apply: RuntimeError: out of order"),
+        ({"method": "sparse"}, 500, "faulty failed in apply"),
         ({"method": "shape"}, 500, f"must return a tensor of {VOCAB} logits"),
     ],
 )
@@ -137,6 +138,11 @@ def test_a_thinking_budget_closes_reasoning_that_is_open(engine, prompt, start, 
         logit_bias={ord("x"): 100},
     )
     assert reply["text"].startswith(expected)
+
+
+def test_a_banned_word_does_not_ban_the_eos_token_that_spells_it(engine):
+    sampling = {"logit_bias": {EOS: 100}, "custom_params": {"words": ["s"]}}
+    assert engine.generate("a", sampling, custom_logit_processor="banned_words")["output_ids"] == [EOS]
 
 
 def test_an_entry_point_registers_a_processor(tiny_llama, tmp_path, monkeypatch, caplog):

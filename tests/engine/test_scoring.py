@@ -24,6 +24,11 @@ def test_scores_are_the_labels_next_token_probabilities(engine, item_first, appl
     assert result.prompt_tokens == 7
 
 
+def test_a_very_low_temperature_picks_the_likelier_label(engine):
+    worst, second_worst = reference_logprobs(random_model(), [1, 2])[-1].argsort()[:2].tolist()
+    assert engine.score([1], [[2]], [worst, second_worst], apply_softmax=True, temperature=1e-6).scores == [[0, 1]]
+
+
 def test_text_is_scored_as_one_string(engine):
     assert engine.score("o", "ne", [7]) == engine.score([BOS], [[257]], [7])
 

@@ -76,3 +76,15 @@ def test_a_grammar_is_compiled_once(engine, monkeypatch):
 def test_a_stop_id_may_end_the_output_only_where_the_grammar_may(engine):
     sampling = {"regex": "a{3,}", "temperature": 0, "stop_token_ids": [63], "logit_bias": {63: 100}}
     assert engine.generate("a", sampling)["output_ids"] == [97, 97, 97, 63]
+
+
+@pytest.mark.parametrize(
+    ("constraint", "text"),
+    [
+        ({"regex": r"<\|end\|>x</s>"}, "<|end|>x</s>"),
+        ({"json_schema": '{"const": "</s>"}'}, '"</s>"'),
+        ({"ebnf": r'root ::= "\u00e9\\u00e9"'}, "é\\u00e9"),
+    ],
+)
+def test_forced_text_that_reads_like_a_special_token_or_an_escape_is_written_out(engine, constraint, text):
+    assert engine.generate("a", greedy(40, **constraint))["text"] == text

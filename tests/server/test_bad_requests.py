@@ -192,3 +192,8 @@ def test_a_request_that_would_take_too_much_memory_is_refused(server, body, name
 def test_a_stop_regex_that_backtracks_without_end_fails_only_its_request(server):
     body = body_for("/generate", regex="a{60}!", stop_regex=r"(a|aa)+\1(?<!a)b")
     assert "stop_regex takes too long" in refusal(server, "/generate", body)
+
+
+def test_a_fault_in_reading_one_output_fails_only_that_request(server, monkeypatch):
+    monkeypatch.setattr("headrace.frontend.parsing.OutputParser.push", None)
+    assert "could not be read" in refusal(server, "/v1/chat/completions", body_for("/v1/chat/completions"), 500)

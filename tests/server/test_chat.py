@@ -191,6 +191,7 @@ def test_demanded_calls_validate_against_nested_schemas_that_share_a_name(ask, c
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [ADD], "tool_choice": {"type": "function", "function": {"name": "sub"}}}, "tool_choice"),
         ({"tools": [ADD], "tool_choice": "required", "response_format": {"type": "json_object"}}, "json_schema too"),
+        ({"tools": [{"type": "function", "function": {"name": "a:b"}}]}, "name"),
         ({"tools": [ADD, ADD]}, "two functions"),
         ({"tools": [{"type": "web_search"}]}, "tools.0"),
         (
@@ -233,7 +234,13 @@ def test_our_own_reply_is_valid_history(server, openai, script, reasoning_field)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "rendered"), [("", {}), ('{"a":', {"raw_arguments": '{"a":'}), ({"a": 1}, {"a": 1})]
+    ("arguments", "rendered"),
+    [
+        ("", {}),
+        ('{"a":', {"raw_arguments": '{"a":'}),
+        ({"a": 1}, {"a": 1}),
+        (r'{"a":"\ud83d"}', {"raw_arguments": r'{"a":"\ud83d"}'}),
+    ],
 )
 def test_past_arguments_always_render_as_a_mapping(server, arguments, rendered):
     message = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}

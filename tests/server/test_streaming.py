@@ -40,6 +40,7 @@ def test_invalid_bytes_keep_streaming(server):
         ({"stop": "wo th", "no_stop_trim": True}, "one two th"),
         ({"stop_regex": r"t\w+ t"}, "one "),
         ({"stop_regex": [r"two \d", r"(?<=tw)o\s"], "no_stop_trim": True}, "one two "),
+        ({"stop_regex": r"x{40} y{40} z{40}|wo"}, "one t"),
         ({"stop_regex": r"^two|e t.*s"}, "one two three"),
         ({"skip_special_tokens": False}, "one two three"),
         ({"skip_special_tokens": False, "no_stop_trim": True}, "one two three</s>"),
@@ -72,6 +73,12 @@ def test_ignore_eos_passes_over_stop_ids_and_says_where(server):
 def test_a_seed_works_on_every_route(server, path, ask):
     first, again, other = (ask(server, path, seed=seed, max_tokens=12, ignore_eos=True) for seed in (1, 1, 2))
     assert first == again != other
+
+
+def test_openai_routes_take_the_native_names_for_seed_and_interval(server):
+    body = {"prompt": "a", "max_tokens": 8, "ignore_eos": True}
+    [event] = server.events("/v1/completions", **body, sampling_seed=1, stream_interval=8)
+    assert event["choices"][0]["text"] == server.ask("/v1/completions", **body, seed=1)["choices"][0]["text"]
 
 
 def test_choices_that_end_at_different_times_each_finish_once(openai):

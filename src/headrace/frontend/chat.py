@@ -52,6 +52,11 @@ class Chat:
         if constraints and conversation.demands_call:
             raise RequestError(f"tool_choice demands a call, so the reply cannot follow {constraints[0]} too.")
 
+        if conversation.continue_final_message and (constraints or conversation.demands_call):
+            raise RequestError(
+                "continue_final_message cannot go with a grammar, which would start afresh in mid-reply."
+            )
+
         tools = conversation.callable_tools()
         parallel = conversation.parallel_tool_calls and not isinstance(conversation.tool_choice, ToolSpec)
         # Beside a grammar for the content, the tools' grammar is the other thing that the model may write.

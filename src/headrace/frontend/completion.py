@@ -1,7 +1,9 @@
 """One sample's output as it grows. A whole reply is the join of what `take` returns, so it equals the stream."""
 
+import logging
 import time
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from headrace.contract.errors import RequestError
 from headrace.contract.messages import Finish, Output
@@ -13,8 +15,10 @@ from headrace.frontend.request import Job
 from headrace.frontend.stops import StopScanner
 from headrace.frontend.tokenizer import Tokenizer
 
+logger = logging.getLogger(__name__)
 
-class Piece(NamedTuple):
+
+class Piece(Struct, frozen=True):
     text: str
     token_ids: list[int]
     scores: list[Score]
@@ -64,6 +68,9 @@ class Completion:
             kept = self._decode(self._detokenizer, output.tokens) if self._detokenizer else len(output.tokens)
         except RequestError as error:
             kept, self.finish = 0, Finish("abort", str(error), error.status)
+        except Exception as error:  # this runs for all requests in turn, and the others must not suffer
+            logger.exception("The output of request %s could not be read.", self.rid)
+            kept, self.finish = 0, Finish("abort", f"The output could not be read: {error!r}", 500)
         self.token_ids += output.tokens[:kept]
         if self.submit.logprobs:
             self._keep_scores(output.prompt_scores, output.scores[:kept] if output.tokens else output.scores)

@@ -38,7 +38,7 @@ class Message(Fields):
 
 
 class Function(Fields):
-    name: Annotated[str, Field(min_length=1, max_length=256)]
+    name: Annotated[str, Field(max_length=256, pattern=r"^[\w.-]+$")]  # what every format can spell
     parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
     strict: bool = False
 

@@ -12,13 +12,19 @@ class Detokenizer:
         """`markers` are special tokens that a parser must see, and so are never skipped."""
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids - markers if skip_special_tokens else frozenset()
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = b""
 
     def push(self, token_id: int) -> str:
-        return "" if token_id in self._skipped else self._utf8.decode(self._tokenizer.token_bytes(token_id))
+        if token_id in self._skipped:
+            return ""
+        data = self._held + self._tokenizer.token_bytes(token_id)
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._held = data[used:]
+        return text
 
     def flush(self) -> str:
-        return self._utf8.decode(b"", final=True)
+        held, self._held = self._held, b""
+        return held.decode(errors="replace")
 
 
 def start_of_partial_match(text: str, marker: str) -> int:

@@ -74,6 +74,8 @@ class CommonSampling(Fields):
     repetition_penalty: Annotated[float, Field(gt=0, le=2)] = 1.0
     logit_bias: dict[int, float] = {}
     n: Annotated[int, Field(ge=1, le=MAX_SEQUENCES)] = 1
+    sampling_seed: Seed | None = None
+    stream_interval: Annotated[int, Field(ge=1, lt=2**31)] | None = None
     stop: Annotated[Many[Stop], Field(max_length=MAX_STOPS)] = []
     stop_token_ids: ListedTokens = []
     ignore_eos: bool = False
@@ -116,8 +118,6 @@ class SamplingFields(CommonSampling):
 
     max_new_tokens: Count | None = 128  # None runs to the end of the context
     min_new_tokens: Count = 0
-    sampling_seed: Seed | None = None
-    stream_interval: Annotated[int, Field(ge=1, lt=2**31)] | None = None
     spaces_between_special_tokens: bool = True  # only slow tokenizers ever add any, here as in transformers
 
     @model_validator(mode="after")

@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from pydantic_core import from_json
+
 from headrace.frontend.conversation import Message
 
 Entry = dict[str, Any]
@@ -63,7 +65,7 @@ def _arguments(arguments: str | dict[str, Any]) -> dict[str, Any]:
     if isinstance(arguments, dict):
         return arguments
     try:
-        parsed = json.loads(arguments or "{}")
-    except (ValueError, RecursionError):
+        parsed = from_json(arguments or "{}")  # which, unlike json, refuses a lone surrogate
+    except (ValueError, TypeError):
         parsed = None
     return parsed if isinstance(parsed, dict) else {"raw_arguments": arguments}

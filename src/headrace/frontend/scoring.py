@@ -31,7 +31,9 @@ class ScoreBody(Fields):
         if not items or not isinstance(items[0], type(self.query)):
             raise RequestError("items must have at least one entry, and be text if query is, or else token ids.")
         validator.check_token_ids("label_token_ids", self.label_token_ids)
-        sampling = SamplingFields(max_new_tokens=0, temperature=self.temperature, return_original_logprob=False)
+        # Among the labels alone, tempering is left to the host: on the device it could push them all to the floor.
+        temperature = 1.0 if self.apply_softmax else self.temperature
+        sampling = SamplingFields(max_new_tokens=0, temperature=temperature, return_original_logprob=False)
         labels = Logprobs(token_ids=self.label_token_ids)
         prompts = [item + self.query if self.item_first else self.query + item for item in items]
         return validator.jobs(
@@ -47,7 +49,9 @@ class ScoreBody(Fields):
         return ScoreResult(rows, sum(len(completion.submit.prompt) for completion in completions))
 
     def _probabilities(self, logprobs: list[float]) -> list[float]:
-        best = max(logprobs) if self.apply_softmax else 0.0
-        weights = [math.exp(logprob - best) for logprob in logprobs]
-        total = sum(weights) if self.apply_softmax else 1.0
+        if not self.apply_softmax:
+            return [math.exp(logprob) for logprob in logprobs]
+        best = max(logprobs)
+        weights = [math.exp((logprob - best) / self.temperature) for logprob in logprobs]
+        total = sum(weights)
         return [weight / total for weight in weights]

@@ -17,7 +17,9 @@ SECONDS_PER_TOKEN = 0.001
 
 
 def compile_stop_regex(source: str) -> regex.Pattern[str]:
-    if math.prod(max(1, int(count)) for count in regex.findall(r"\{\s*([0-9]+)", source)) > MOST_REPEATS:
+    repeats = regex.findall(r"(\)?)\{([0-9]{1,9})", source)  # only those of a group can hold others
+    of_groups = math.prod(max(1, int(count)) for group, count in repeats if group)
+    if of_groups * max([1, *(int(count) for group, count in repeats if not group)]) > MOST_REPEATS:
         raise RequestError(f"stop_regex: the counts of its repeats multiply to more than {MOST_REPEATS}.")
     try:
         pattern = regex.compile(source, cache_pattern=False)

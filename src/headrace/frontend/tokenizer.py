@@ -46,6 +46,8 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self.added_tokens: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
+        bracketed = (token_id for text, token_id in self.added_tokens.items() if text[0] + text[-1] == "<>")
+        self.tag_ids = self.special_ids.union(bracketed)  # markup, not text
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -81,7 +83,10 @@ class Tokenizer:
         return known
 
     def vocabulary(self) -> list[bytes]:
-        return [self.token_bytes(token_id) for token_id in range(self._backend.get_vocab_size())]
+        """The bytes of each token. Tags, such as EOS and those around reasoning, are no text and have none."""
+        return [
+            b"" if each in self.tag_ids else self.token_bytes(each) for each in range(self._backend.get_vocab_size())
+        ]
 
     def token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace")

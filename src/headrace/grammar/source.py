@@ -2,6 +2,7 @@
 
 import json
 import re
+import uuid
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from headrace.contract.sampling import JSON_WHITESPACE, Constraint
+
+UNICODE_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")  # any other is matched only to pass it
 
 
 class GrammarError(Exception):
@@ -21,7 +24,21 @@ class Vocabulary(NamedTuple):
     eos_ids: list[int]
 
     def load(self) -> LLTokenizer:
-        return LLTokenizer(Path(self.tokenizer_file).read_text("utf-8-sig"), self.size, self.eos_ids)
+        """Tags that are tokens of their own get other names, and grammars refer to them by id.
+
+        Otherwise text that a grammar forces, and that reads like a tag, would be tokenised as the tag and then refused.
+        """
+        tokenizer = json.loads(Path(self.tokenizer_file).read_bytes())
+        names: dict[str, str] = {}
+        for token in tokenizer["added_tokens"]:
+            if token["special"] or (token["content"].startswith("<") and token["content"].endswith(">")):
+                token["content"] = names.setdefault(token["content"], f"<|{uuid.uuid4().hex}|>")
+        vocab = tokenizer["model"]["vocab"]
+        if isinstance(vocab, dict):
+            tokenizer["model"]["vocab"] = {names.get(token, token): token_id for token, token_id in vocab.items()}
+        else:
+            tokenizer["model"]["vocab"] = [[names.get(token, token), score] for token, score in vocab]
+        return LLTokenizer(json.dumps(tokenizer), self.size, self.eos_ids)
 
 
 def translate(constraint: Constraint) -> str:
@@ -56,12 +73,19 @@ def explain(error: str) -> str:
 def _body(constraint: Constraint) -> dict[str, Any]:
     match constraint.kind:
         case "json_schema":
-            translated = LLMatcher.grammar_from_json_schema(constraint.source, {"whitespace_pattern": JSON_WHITESPACE})
+            options: Any = {"whitespace_pattern": JSON_WHITESPACE, "coerce_one_of": True}
+            translated = LLMatcher.grammar_from_json_schema(constraint.source, options)
         case "regex":
             translated = grammar_from("regex", constraint.source)
         case "ebnf":
-            return {"lark_grammar": gbnf_to_lark(constraint.source)}
+            return {"lark_grammar": gbnf_to_lark(UNICODE_ESCAPE.sub(_unescape, constraint.source))}
         case "lark":
             return {"lark_grammar": constraint.source}
     [grammar] = json.loads(translated)["grammars"]
     return dict(grammar)
+
+
+def _unescape(escape: re.Match[str]) -> str:
+    """The converter mistranslates these escapes, but not the characters themselves."""
+    code = int(escape[1] or escape[2] or "0", 16)
+    return chr(code) if code >= 0x80 else escape[0]

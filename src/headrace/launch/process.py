@@ -56,10 +56,15 @@ class EngineProcess:
         reader, self._writer = await asyncio.open_connection(sock=self._socket)
         self._writer.write(_frame(start))
         decoder = msgpack.Decoder(Event)
-        with suppress(asyncio.IncompleteReadError, ConnectionError):
+        try:
             while True:
                 size = int.from_bytes(await reader.readexactly(HEADER_BYTES))
                 deliver(decoder.decode(await reader.readexactly(size)))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            pass  # the child has ended
+        except Exception as error:  # or every client would wait for the watchdog
+            deliver(Failed(f"A message from the engine could not be handled: {error!r}"))
+            raise
         status = await asyncio.to_thread(self._child.wait)
         cause = "was killed, perhaps for want of memory" if status == -signal.SIGKILL else f"ended with status {status}"
         deliver(Failed(f"The engine's process {cause}."))

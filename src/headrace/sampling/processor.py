@@ -100,12 +100,18 @@ class Processors:
                 if sample:
                     states = self._advance(names, states, drafts[sample - 1])
                 for name, state in zip(names, states, strict=True):
-                    changed = self._call(name, "apply", state, row)
-                    if not (isinstance(changed, Tensor) and changed.shape == row.shape):
-                        raise ProcessorError(name, "apply", TypeError(f"it must return a tensor of {len(row)} logits"))
-                    row.copy_(changed)
+                    self._apply_one(name, state, row)
         except ProcessorError as error:
             fold.failure = (sample, error.finish)
+
+    def _apply_one(self, name: str, state: Any, logits: Tensor) -> None:
+        changed = self._call(name, "apply", state, logits)
+        try:
+            if not (isinstance(changed, Tensor) and changed.shape == logits.shape):
+                raise TypeError(f"it must return a tensor of {len(logits)} logits")
+            logits.copy_(changed.detach())
+        except (TypeError, RuntimeError) as error:
+            raise ProcessorError(name, "apply", error) from error
 
     def _catch_up(self, fold: Fold) -> list[Any]:
         join, states = fold.join, fold.states

@@ -11,18 +11,15 @@ from headrace.frontend.fields import parse
 from headrace.frontend.native import GenerateBody
 from headrace.frontend.replies import NativeReplies
 from headrace.frontend.scoring import ScoreBody
-from headrace.server.respond import GenerationResponse
+from headrace.server.respond import GenerationResponse, Replies
 from headrace.server.wire import frontend_of, read_body
 
 router = APIRouter()
 
 
-class GenerateReplies(NativeReplies):
+class GenerateReplies(NativeReplies, Replies):
     def events(self, completion: Completion) -> Iterable[Any]:
         return [self.reply(completion)]
-
-    def last_events(self, completions: list[Completion]) -> Iterable[Any]:
-        return ()
 
 
 @router.post("/generate")
@@ -38,7 +35,7 @@ async def generate(request: Request) -> Response:
     return await read_body(request, prepare)
 
 
-class ScoreReplies(GenerateReplies):
+class ScoreReplies(Replies):
     def __init__(self, body: ScoreBody, frontend: Frontend) -> None:
         self._scoring = body
         self._model = body.model or frontend.model_name

@@ -87,7 +87,7 @@ class OpenAIBody(CommonSampling):
                 raise RequestError(f"response_format and {min(constraint)} cannot be set together.")
             fields |= constraint
         lengths = {"max_new_tokens": max_tokens, "min_new_tokens": self.min_tokens}
-        return parse(SamplingFields, {**defaults, **fields, **lengths, "sampling_seed": self.seed})
+        return parse(SamplingFields, {**defaults, "sampling_seed": self.seed, **fields, **lengths})
 
     def request(
         self, prompt: str | list[int], field: str, sampling: SamplingFields, logprobs: Logprobs | None, suffix: str = ""
@@ -117,6 +117,7 @@ class OpenAIReplies(ABC):
         self._samples = body.n
         self._metadata = {"weight_version": frontend.flags.weight_version}
         self._envelope = {"id": body.rid, "created": int(time.time()), "model": body.model or frontend.model_name}
+        self._chunk_envelope = self._envelope | {"object": self.chunk_object}
         self._begun: dict[int, Completion] = {}
 
     @abstractmethod
@@ -140,7 +141,7 @@ class OpenAIReplies(ABC):
         return [self._chunk([], self._usage(completions))] if self._options.include_usage else []
 
     def _chunk(self, choices: list[dict[str, Any]], usage: dict[str, Any] | None) -> dict[str, Any]:
-        return {**self._envelope, "object": self.chunk_object, "choices": choices, "usage": usage}
+        return {**self._chunk_envelope, "choices": choices, "usage": usage}
 
     def _usage(self, completions: Iterable[Completion]) -> dict[str, Any]:
         """A prompt counts once, however many samples it has."""

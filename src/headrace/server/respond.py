@@ -27,8 +27,10 @@ class Replies(Protocol):
 
     def events(self, completion: Completion) -> Iterable[Any]:
         """For a completion that has changed."""
+        return ()
 
-    def last_events(self, completions: list[Completion]) -> Iterable[Any]: ...
+    def last_events(self, completions: list[Completion]) -> Iterable[Any]:
+        return ()
 
 
 class GenerationResponse(Response):

@@ -136,6 +136,9 @@ def test_qwen3_coder_may_leave_out_its_opening_tag():
         ({"anyOf": [{"$ref": "#/$defs/Code"}, {"type": "null"}]}, "12", {"v": "12"}),
         ({"anyOf": [{"$ref": "#/$defs/Code"}, {"type": "null"}]}, "None", {"v": None}),
         ({"$ref": "#/$defs/Loop"}, "1", {"v": 1}),
+        ({"type": ["string", "null"]}, "None # so far", {"v": "None # so far"}),
+        ({}, "1,2", {"v": "1,2"}),
+        ({"type": "number"}, "1" * 320 + "+1j", {"v": "1" * 320 + "+1j"}),
         ({"$ref": "#/nowhere"}, "plain words", {"v": "plain words"}),
     ],
 )
@@ -215,3 +218,8 @@ def test_time_is_linear_in_the_length_of_the_output(name, start, repeated):
         return time.process_time() - began
 
     assert seconds(1600) < 16 * max(seconds(200), 0.002)  # the square would be 64 times
+
+
+def test_a_backslash_before_u_is_an_escape_only_with_four_digits():
+    call = r'<tool_call>{"name": "get_weather", "arguments": {"city": "C:\users\uab \u00e9"}}</tool_call>'
+    assert read(chat_format(), call) == Reply(calls=[("get_weather", {"city": "C:\\users\\uab é"})])

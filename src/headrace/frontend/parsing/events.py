@@ -1,26 +1,23 @@
 """What a model's output turns out to be."""
 
-from dataclasses import dataclass
 from itertools import groupby
 
+from msgspec import Struct
 
-@dataclass(frozen=True)
-class Reasoning:
+
+class Reasoning(Struct, frozen=True):
     text: str
 
 
-@dataclass(frozen=True)
-class Content:
+class Content(Struct, frozen=True):
     text: str
 
 
-@dataclass(frozen=True)
-class CallStart:
+class CallStart(Struct, frozen=True):
     name: str
 
 
-@dataclass(frozen=True)
-class CallArguments:
+class CallArguments(Struct, frozen=True):
     """A fragment of the latest call's arguments. Those of a complete call join to a JSON object."""
 
     text: str

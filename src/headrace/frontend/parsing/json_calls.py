@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from string import hexdigits
 
 from headrace.frontend.parsing.declarations import Call, NotACall
 from headrace.frontend.parsing.lark import Lark, quoted
@@ -133,8 +134,11 @@ def _copy_string(reader: Reader, sink: Sink) -> Reading[None]:
             return
         if character == "\\":
             escaped = yield from reader.character()
-            # Models write \' and \d, which JSON lacks.
-            sink(character + escaped if escaped in '"\\/bfnrtu' else to_json(character + escaped)[1:-1])
+            while escaped[0] == "u" and len(escaped) < 5 and (yield from reader.peek()) in hexdigits:
+                escaped += yield from reader.character()
+            # Models write \', \d and C:\users, which JSON lacks.
+            is_json = len(escaped) == 5 or escaped in '"\\/bfnrt'
+            sink(character + escaped if is_json else to_json(character + escaped)[1:-1])
         else:
             sink(to_json(character)[1:-1])  # a raw line break or tab
 

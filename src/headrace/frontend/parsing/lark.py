@@ -13,8 +13,7 @@ ANYTHING = "/(?s:.*)/"
 
 def grammar_tokens(tokenizer: Tokenizer) -> dict[str, int]:
     """What llguidance takes for special tokens, which includes ordinary added ones in angle brackets."""
-    added = tokenizer.added_tokens.items()
-    return {tag: token_id for tag, token_id in added if token_id in tokenizer.special_ids or tag.startswith("<")}
+    return {tag: token_id for tag, token_id in tokenizer.added_tokens.items() if token_id in tokenizer.tag_ids}
 
 
 def quoted(text: str) -> str:

@@ -2,12 +2,14 @@
 
 import ast
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from headrace.frontend.parsing.schema import Schema, alternatives, listed_values, type_of, types
 
 JSON_CONSTANTS = {"true": True, "false": False, "null": None}
+PLAINLY_A_VALUE = re.compile(r"""(?s)[\[{('"].*|[Tt]rue|[Ff]alse|None|null|-?\d+(\.\d+)?([eE][-+]?\d+)?""")
 
 
 class JsonConstants(ast.NodeTransformer):
@@ -30,13 +32,15 @@ def literal(text: str) -> Any:
         except ValueError:
             value = ast.literal_eval(JsonConstants().visit(ast.parse(text.strip(), mode="eval")))
         to_json(value)
-    except (SyntaxError, TypeError, RecursionError, MemoryError) as error:
+    except (SyntaxError, TypeError, OverflowError, RecursionError, MemoryError) as error:
         raise ValueError(text) from error
     return value
 
 
 def typed(text: str, allowed: set[str]) -> Any:
     """The value that unquoted text stands for. It stays a string unless it spells another type that is allowed."""
+    if (not allowed or "string" in allowed) and not PLAINLY_A_VALUE.fullmatch(text.strip()):
+        return text  # Python would also read `1,2`, `1_000` and `None # so far`
     try:
         value = literal(text)
     except ValueError:
