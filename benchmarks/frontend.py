@@ -2,8 +2,9 @@
 
     python benchmarks/frontend.py [STREAMS]
 
-A fake engine gives every stream one token a step, and the clients are another process, so each token costs the front
-end one event and one write to a socket: nothing is merged.
+A fake engine gives every stream one token a step, and the clients are another process. It runs in two ways. In lockstep
+it waits for the front end, so each token costs one event and one write to a socket. Running free, it waits for no one,
+as a real engine, and a front end that falls behind sends several tokens in an event.
 """
 
 import asyncio
@@ -27,7 +28,9 @@ from headrace.launch.serve import HttpServer, listen
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer and template
 TOKENS = 256
-RUNS = 3  # after one to warm up
+RUNS = 3
+FREE_RATE = 40_000  # tokens a second
+Body = dict[str, object]
 REQUESTS = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": TOKENS},
     "/v1/completions": {"prompt": "Hello", "max_tokens": TOKENS},
@@ -35,7 +38,7 @@ REQUESTS = {
 }
 
 
-def run_clients(url: str, body: dict[str, object], streams: int) -> None:
+def run_clients(url: str, body: Body, streams: int) -> None:
     async def read(session: aiohttp.ClientSession) -> None:
         async with session.post(url, json=body | {"stream": True}, raise_for_status=True) as response:
             async for _ in response.content.iter_any():
@@ -55,19 +58,21 @@ def fake_steps(request_ids: list[int]) -> list[bytes]:
     return [msgspec.msgpack.encode(Report(outputs)) for outputs in steps]
 
 
-async def measure(frontend: Frontend, submitted: list[int], url: str, body: dict[str, object], streams: int) -> float:
+async def measure(frontend: Frontend, submitted: list[int], url: str, body: Body, streams: int, free: bool) -> float:
     clients = multiprocessing.get_context("spawn").Process(target=run_clients, args=(url, body, streams))
     clients.start()
     while len(submitted) < streams:
         await asyncio.sleep(0.05)
     steps, decoder = fake_steps(submitted), msgspec.msgpack.Decoder(Event)
     submitted.clear()
-    started = time.process_time()
-    for step in steps:
+    started, spent = time.perf_counter(), time.process_time()
+    for index, step in enumerate(steps, 1):
         frontend.deliver(decoder.decode(step))
-        await asyncio.sleep(0.001)  # every stream writes its event before the next step
+        wait = started + index * streams / FREE_RATE - time.perf_counter() if free else 0.001
+        if wait > 0:
+            await asyncio.sleep(wait)
     await asyncio.to_thread(clients.join)
-    return streams * TOKENS / (time.process_time() - started)
+    return streams * TOKENS / (time.process_time() - spent)
 
 
 async def main(streams: int) -> None:
@@ -84,10 +89,12 @@ async def main(streams: int) -> None:
     server = HttpServer(frontend)
     with listen("127.0.0.1", 0) as listener:
         serving = asyncio.create_task(server.serve([listener]))
+        print(f"{'Tokens a second per core':24} {'lockstep':>9} {'free':>9}")
         for path, body in REQUESTS.items():
-            url = f"http://127.0.0.1:{listener.getsockname()[1]}{path}"
-            _, *rates = [await measure(frontend, submitted, url, body, streams) for _ in range(1 + RUNS)]
-            print(f"{path:22} {statistics.median(rates):8,.0f} tokens a second per core", [round(r) for r in rates])
+            call = (frontend, submitted, f"http://127.0.0.1:{listener.getsockname()[1]}{path}", body, streams)
+            await measure(*call, free=True)  # to warm up
+            rates = [[await measure(*call, free=free) for _ in range(RUNS)] for free in (False, True)]
+            print(f"{path:24}", *(f"{statistics.median(each):9,.0f}" for each in rates))
         server.should_exit = True
         await serving
 

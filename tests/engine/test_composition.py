@@ -52,6 +52,15 @@ FEATURES = {
     "overlap": {"disable_overlap_schedule": False, "disable_cuda_graph": False},
     "lpm": {"schedule_policy": "lpm", "max_running_requests": 3},
 }
+SETTINGS = [
+    pytest.param({"device": "cpu", "enable_deterministic_inference": True}, id="cpu"),
+    pytest.param({"device": "cuda"}, id="cuda", marks=pytest.mark.gpu),
+    pytest.param(
+        {"device": "cuda", "dtype": "bfloat16", "enable_deterministic_inference": True},
+        id="cuda-deterministic",
+        marks=pytest.mark.gpu,
+    ),
+]
 MODELS = {
     "window": ("mistral", {"sliding_window": 100}),
     "mixed-windows": ("qwen2", {"use_sliding_window": True, "sliding_window": 100, "max_window_layers": 1}),
@@ -66,9 +75,14 @@ def folder(request, tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="module", params=SETTINGS)
+def setting(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def alone(folder, device):
-    with open_engine(folder, device=device, **PLAIN) as engine:
+def alone(folder, setting):
+    with open_engine(folder, **setting, **PLAIN) as engine:
         options = [{name: values[index] for name, values in OPTIONS.items()} for index in range(len(PROMPTS))]
         return [
             engine.generate(input_ids=prompt, sampling_params=sampling, **SCORING, **own)
@@ -76,9 +90,9 @@ def alone(folder, device):
         ]
 
 
-def run_together(folder, device, features):
+def run_together(folder, setting, features):
     flags = {name: value for feature in features for name, value in FEATURES[feature].items()}
-    with open_engine(folder, device=device, **PLAIN | flags) as engine:
+    with open_engine(folder, **setting, **PLAIN | flags) as engine:
         engine.generate("a", {"regex": REGEX, "max_new_tokens": 1})  # with it compiled, all requests arrive at once
         return engine.generate(input_ids=PROMPTS, sampling_params=REQUESTS, **SCORING, **OPTIONS), load_of(engine)
 
@@ -89,19 +103,19 @@ def logprobs(reply):
     return [entry[0] for entry in meta["input_token_logprobs"][1:] + meta["output_token_logprobs"] + top]
 
 
-def assert_same(together, alone, device):
+def assert_same(together, alone, setting):
     for actual, expected in zip(together, alone, strict=True):
         assert actual["output_ids"] == expected["output_ids"]
         assert actual["text"] == expected["text"]
         assert actual["meta_info"]["finish_reason"] == expected["meta_info"]["finish_reason"]
-        # Bit for bit on a CPU. A GPU picks its kernels by the batch's shape.
-        assert logprobs(actual) == pytest.approx(logprobs(expected), rel=0, abs=0 if device == "cpu" else 1e-4)
+        tolerance = 0 if setting.get("enable_deterministic_inference") else 1e-4
+        assert logprobs(actual) == pytest.approx(logprobs(expected), rel=0, abs=tolerance)
 
 
-def test_drafts_grammars_windows_chunks_cache_hits_preemption_and_overlap_work_together(folder, device, alone):
-    together, load = run_together(folder, device, ["drafts", "chunks", "cache", "preemption", "overlap"])
+def test_drafts_grammars_windows_chunks_cache_hits_preemption_and_overlap_work_together(folder, setting, alone):
+    together, load = run_together(folder, setting, ["drafts", "chunks", "cache", "preemption", "overlap"])
 
-    assert_same(together, alone, device)
+    assert_same(together, alone, setting)
     assert 0 < load["accepted_drafts"] < load["drafted_tokens"]
     assert load["preemptions"] == sum(reply["meta_info"]["num_retractions"] for reply in together) > 0
     assert any(reply["meta_info"]["cached_tokens"] for reply in together)
@@ -112,6 +126,6 @@ def test_drafts_grammars_windows_chunks_cache_hits_preemption_and_overlap_work_t
 
 
 @pytest.mark.parametrize("pair", list(combinations(FEATURES, 2)), ids="+".join)
-def test_any_two_features_leave_the_answers_unchanged(folder, device, alone, pair):
-    together, _ = run_together(folder, device, pair)
-    assert_same(together, alone, device)
+def test_any_two_features_leave_the_answers_unchanged(folder, setting, alone, pair):
+    together, _ = run_together(folder, setting, pair)
+    assert_same(together, alone, setting)

@@ -76,3 +76,67 @@ def test_the_bf16_error_at_real_widths_is_at_most_one_and_a_half_times_that_of_t
         ratio = (ours - exact)[part].norm() / (theirs - exact)[part].norm()
         print(f"{shape} {name}: {ratio:.2f} times the error of transformers")
         assert ratio <= 1.5
+
+
+@pytest.mark.parametrize("shape", ["qwen3-0.6b", "llama-3.1-8b"])
+def test_deterministic_mode_gives_a_request_the_same_bits_in_any_company(shape):
+    flags = {
+        "device": "cuda",
+        "dtype": "bfloat16",
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "json_model_override_args": json.dumps({"num_hidden_layers": 3}),
+        "enable_deterministic_inference": True,
+        "max_running_requests": 256,
+        "max_total_tokens": 100_000,
+        "chunked_prefill_size": 8192,
+    }
+    prompt = random_ids(1500)
+    others = [prompt[: 1400 * (index % 2)] + random_ids(20 + index, seed=index + 1) for index in range(255)]
+
+    def run(engine, company, priority=None):
+        sampling = {"max_new_tokens": 200, "temperature": 0.8, "top_p": 0.9, "sampling_seed": 1, "ignore_eos": True}
+        scoring = {"return_logprob": True, "top_logprobs_num": 3}
+        meta = engine.generate(None, sampling, [*company, prompt], priority=priority, **scoring)[-1]["meta_info"]
+        return (meta["output_token_logprobs"], meta["output_top_logprobs"]), meta
+
+    with open_engine(SHAPES / shape, **flags) as engine:
+        alone, _ = run(engine, [])
+        after_a_hit, meta = run(engine, [])
+        assert after_a_hit == alone and meta["cached_tokens"] > 1400
+        engine.flush_cache()
+        assert run(engine, others)[0] == alone
+    with open_engine(SHAPES / shape, **flags | {"max_total_tokens": 2560, "chunked_prefill_size": 100}) as engine:
+        chunked_and_preempted, meta = run(engine, [random_ids(200, seed=seed) for seed in (1, 2, 3)])
+        assert chunked_and_preempted == alone and meta["num_retractions"] > 0
+
+
+def test_rows_that_share_a_prefix_get_the_logprobs_of_transformers(tiny_llama, monkeypatch):
+    groups = []
+    forward = ModelRunner.forward
+    monkeypatch.setattr(
+        ModelRunner, "forward", lambda self, step: (groups.append(len(step.shared)), forward(self, step))
+    )
+    prompts = [random_ids(400, seed=index % 2) + random_ids(1 + index, seed=index + 2) for index in range(30)]
+    with open_engine(tiny_llama, device="cuda") as engine:
+        replies = engine.generate(None, greedy(20), prompts, return_logprob=True)
+    assert max(groups) == 2
+    reference = AutoModelForCausalLM.from_pretrained(tiny_llama, dtype=torch.float32)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        logprobs, token_ids, _ = zip(*reply["meta_info"]["output_token_logprobs"], strict=True)
+        expected = reference_logprobs(reference, prompt + list(token_ids[:-1]))[len(prompt) - 1 :]
+        assert logprobs == pytest.approx(expected[range(20), token_ids].tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("flags", [{}, {"enable_deterministic_inference": True}, {"disable_cuda_graph": True}], ids=str)
+def test_no_kernel_is_compiled_after_start_up(tiny_llama, monkeypatch, flags):
+    from triton import knobs
+
+    with open_engine(tiny_llama, device="cuda", dtype="float16", chunked_prefill_size=4096, **flags) as engine:
+        compiled = []
+        monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
+        for rows in (1, 2, 3, 5, 17, 32):
+            sampling = [greedy(3), {"top_k": 2, "regex": "a{3}", "presence_penalty": 1}] * rows
+            prompts = [random_ids(1 + (rows > 2) * 7 * rows, seed=rows + index) for index in range(rows)]
+            engine.generate(None, sampling[:rows], prompts, return_logprob=True, logprob_start_len=0)
+    assert not compiled

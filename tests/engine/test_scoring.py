@@ -70,7 +70,9 @@ def test_scoring_a_32k_prompt_never_holds_more_than_a_block_of_logits(tmp_path, 
     heights = []
     call = Linear.__call__
     monkeypatch.setattr(
-        Linear, "__call__", lambda self, x: (heights.append(len(x) * (self.weight.rows == VOCAB)), call(self, x))[1]
+        Linear,
+        "__call__",
+        lambda self, x, **passes: heights.append(len(x) * (self.weight.rows == VOCAB)) or call(self, x, **passes),
     )
     with open_engine(tmp_path, device=device, max_total_tokens=33_000, chunked_prefill_size=8192) as engine:
         heights.clear()

@@ -41,7 +41,7 @@ def test_an_engine_in_process_is_reported_as_a_table_and_as_json(tiny_llama, tmp
     ]  # fmt: skip
     for result in results:
         assert f"{result['tokens_per_second']:,.1f}" in table
-        assert result["first_token_ms"].keys() == {"p50", "p90", "p99"}
+        assert result["first_token_ms"].keys() == {"p50", "p90", "p99", "max"}
         assert bool(result["inter_token_ms"]) == (result["counts"] == "output")
         assert result["peak_host_bytes"] > 0 and result["share_of_limit"] > 0
 

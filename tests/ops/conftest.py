@@ -29,6 +29,10 @@ class Twins(NamedTuple):
             return None
         return tensor.to(self.ops.device, self.ops.activation_dtype if tensor.is_floating_point() else None, copy=True)
 
+    def need_invariance(self):
+        if not self.ops.batch_invariant or (self.ops.name, self.ops.device) == ("cuda", CPU):
+            pytest.skip("these kernels are not batch-invariant, or run on NumPy's products")
+
     def assert_close(self, actual, expected, dtype=None):
         tolerance = TOLERANCES[dtype or self.ops.activation_dtype] * expected.abs().max().item()
         torch.testing.assert_close(actual.float().cpu(), expected, rtol=0, atol=tolerance)
@@ -41,12 +45,13 @@ def make_ops(kind, dtype):
         if platform.machine() != "x86_64" or torch.backends.cpu.get_cpu_capability() == "DEFAULT":
             pytest.skip("needs an x86 processor with AVX2")
         return CpuOps(dtype, build(OTHER_TARGETS[kind]))
-    if kind == "interpreted" and torch.cuda.is_available():
+    interpreted = kind.startswith("interpreted")
+    if interpreted and torch.cuda.is_available():
         pytest.skip("the kernels run on the GPU instead")
     pytest.importorskip("triton")
     from headrace.ops.cuda import CudaOps
 
-    return CudaOps(CPU if kind == "interpreted" else torch.device("cuda"), dtype)
+    return CudaOps(CPU if interpreted else torch.device("cuda"), dtype, batch_invariant=kind.endswith("invariant"))
 
 
 @pytest.fixture(
@@ -54,7 +59,9 @@ def make_ops(kind, dtype):
     params=[
         *(f"{kind}-{dtype}" for kind in ("cpu", *OTHER_TARGETS) for dtype in ("float32", "float16", "bfloat16")),
         "interpreted-float32",
+        pytest.param("interpreted_invariant-float32", marks=pytest.mark.slow),
         *(pytest.param(f"cuda-{dtype}", marks=pytest.mark.gpu) for dtype in ("float32", "float16", "bfloat16")),
+        *(pytest.param(f"cuda_invariant-{dtype}", marks=pytest.mark.gpu) for dtype in ("float32", "bfloat16")),
     ],
 )
 def twins(request):

@@ -1,13 +1,14 @@
 """Rotating, storing and attending are tested together, since each kernel set lays out its cache in its own way."""
 
-from itertools import accumulate
 from typing import NamedTuple
 
 import pytest
 import torch
 
-from headrace.contract.cache import CacheSpec
+from headrace.contract.cache import CacheSpec, Capacity
+from headrace.contract.step import SharedPrefix, Step
 from headrace.ops import Batch, HeadNorm
+from headrace.runner.inputs import Shape, StepInputs
 
 LONGEST = 704
 
@@ -22,10 +23,10 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case(4, 1, 128, head_norm=True),
+    Case(4, 1, 128, page_size=64, head_norm=True),
+    Case(19, 1, 80, head_norm=True),
     Case(6, 2, 24, window=37),
     Case(1, 1, 6, window=200, page_size=48),
-    Case(19, 1, 80, head_norm=True),
 ]
 # Each step is a list of (slot, tokens).
 STEPS = [[(0, 150), (2, 1), (1, 33)], [(1, 1), (0, 3), (2, 17)], [(0, 120), (1, 1)], [(0, 1)], [(2, 1), (0, 2), (1, 1)]]
@@ -48,15 +49,27 @@ class Layer:
         gains = (1 + torch.randn(2, case.head_size, generator=generator) / 4).bfloat16().float()
         self.norm = HeadNorm(put(gains[0]), put(gains[1]), 0.01) if case.head_norm else None
         self.lengths = [0] * slots
+        self.inputs = StepInputs(ops, Capacity((spec,), 0, 0, slots, 2048, LONGEST, step_drafts=2048))
 
-    def step(self, rows, qkv):
-        slots = [slot for slot, count in rows for _ in range(count)]
-        positions = [self.lengths[slot] + offset for slot, count in rows for offset in range(count)]
-        starts = list(accumulate((count for _, count in rows), initial=0))
-        indices = (self.put(torch.tensor(values)) for values in (slots, positions, starts, [len(rows)]))
-        batch = Batch(*indices, widest=max(count for _, count in rows))
+    def fork(self, slot, parent, length):
+        """As a cache hit does. What is left of the last page is copied, which no scheduler needs."""
+        whole, table = length // self.case.page_size, self.cache.table
+        table[slot, :whole] = table[parent, :whole]
+        for pool in (self.cache.keys, self.cache.values):
+            pool[table[slot, whole].long()] = pool[table[parent, whole].long()]
+        self.lengths[slot] = length
+
+    def step(self, rows, qkv, shared=(), attend=True):
+        slots, counts = zip(*rows, strict=True)
+        ends = [self.lengths[slot] + count for slot, count in rows]
+        shape = Shape(sum(counts), len(rows), max(counts))
+        self.inputs.write(Step(slots, counts, counts, ends, shared=shared), shape)
+        inputs = self.inputs.sections(shape)
+        positions = self.put(torch.tensor(self.lengths))[inputs.token_slots] + inputs.token_offsets
+        indices = (inputs.token_slots, positions, inputs.row_starts, inputs.row_order, inputs.live_rows)
+        batch = Batch(*indices, inputs.shared, shape.widest)
         queries = self.ops.rotate_and_store(self.put(qkv), self.angles, self.norm, self.cache, batch)
-        output = self.ops.attend(queries, self.case.head_size**-0.5, self.cache, batch)
+        output = self.ops.attend(queries, self.case.head_size**-0.5, self.cache, batch) if attend else None
         for slot, count in rows:
             self.lengths[slot] += count
             if self.case.window:  # as when the scheduler gives the pages away
@@ -87,10 +100,41 @@ def test_attention_takes_any_page_size_that_the_kernels_allow(twins, page_size):
     compare(twins, Case(2, 2, 16, 50, page_size * twins.ops.page_multiple), STEPS[:2], slots=3)
 
 
+def step_with_shared_prefixes(ops, put, case, values, hinted):
+    """Two families that branch off at different places, and strangers. Some rows are narrow and some wide."""
+    layer = Layer(ops, case, put, slots=24)
+    layer.step([(0, 650), (1, 210), (2, 30)], values[:890], attend=False)
+    for slot in range(3, 24):
+        layer.fork(slot, *((0, 590 + slot) if slot % 4 else (1, 200)))
+    rows = [(slot, {5: 3, 6: 35, 8: 20}.get(slot, 1)) for slot in reversed(range(24))]
+    families = [[0, *(slot for slot in range(3, 22) if slot % 4)], [8, 4, 1, 12]]
+    shared = [
+        SharedPrefix([23 - slot for slot in family], length)
+        for family, length in zip(families, (590, 200), strict=True)
+    ]
+    if hinted and ops.name == "cuda":  # these kernels read the prefix through its group's first row, and only there
+        layer.cache.table[families[0][1:], :2] = 0
+    return layer.step(rows, values[-sum(count for _, count in rows) :], shared if hinted else ())
+
+
+@pytest.mark.parametrize("case", [CASES[0], Case(6, 2, 24)], ids=str)
+def test_rows_that_share_a_prefix_get_what_they_would_get_apart(twins, case):
+    values = twins.random(1000, (case.query_heads + 2 * case.kv_heads) * case.head_size)
+    expected = step_with_shared_prefixes(twins.reference, torch.clone, case, values, hinted=False)
+    actual = step_with_shared_prefixes(twins.ops, twins.put, case, values, hinted=True)
+    twins.assert_close(actual, expected, twins.ops.cache_dtype)
+
+
+@pytest.mark.parametrize("case", CASES[:2], ids=str)
+def test_attention_does_not_depend_on_whether_a_prefix_is_shared(twins, case):
+    twins.need_invariance()
+    values = twins.random(1000, (case.query_heads + 2 * case.kv_heads) * case.head_size)
+    assert torch.equal(*(step_with_shared_prefixes(twins.ops, twins.put, case, values, each) for each in (False, True)))
+
+
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_cpu_attention_does_not_depend_on_where_a_prompt_is_cut(twins, case):
-    if twins.ops.name != "cpu":
-        pytest.skip("only the CPU kernels are batch-invariant")
+def test_attention_does_not_depend_on_where_a_prompt_is_cut(twins, case):
+    twins.need_invariance()
     qkv = twins.random(LONGEST, (case.query_heads + 2 * case.kv_heads) * case.head_size)
     whole = Layer(twins.ops, case, twins.put, 1).step([(0, LONGEST)], qkv)
     layer = Layer(twins.ops, case, twins.put, 1)

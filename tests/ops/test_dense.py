@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from headrace.ops import Norm
+
 
 def make_matrix(ops, weights):
     matrix = ops.new_matrix(*weights.shape)
@@ -28,26 +30,35 @@ def test_the_embedding_reads_back_exactly_what_was_written(twins):
 
 
 @pytest.mark.parametrize(("tokens", "width"), [(1, 6), (5, 100), (19, 1030)])
-@pytest.mark.parametrize("with_update", [False, True])
-def test_add_norm_equals_its_twin(twins, tokens, width, with_update):
-    residual, weight = twins.random(tokens, width), twins.random(width)
-    update = twins.random(tokens, width) if with_update else None
-    own_residual = twins.put(residual)
-    actual = twins.ops.add_norm(own_residual, twins.put(update), twins.put(weight), 0.01)
-    twins.assert_close(actual, twins.reference.add_norm(residual, update, weight, 0.01))
-    twins.assert_close(own_residual, residual)
+def test_the_norm_equals_torchs(twins, tokens, width):
+    x, weight = twins.random(tokens, width), twins.random(width)
+    actual = twins.ops.norm(twins.put(x), Norm(twins.put(weight), 0.01))
+    twins.assert_close(actual, torch.nn.functional.rms_norm(x, [width], weight, 0.01))
 
 
-@pytest.mark.parametrize(("tokens", "width", "scale"), [(1, 3, 1), (5, 100, 60), (19, 1030, 3)])
+@pytest.mark.parametrize("tokens", [1, 5, 300])
+@pytest.mark.parametrize(("outputs", "inputs", "scale"), [(6, 5, 1), (200, 100, 6), (2060, 256, 0.1)])
+@pytest.mark.parametrize("after", ["gated", "residual"])
 @pytest.mark.filterwarnings("ignore:overflow encountered")
-def test_swiglu_equals_its_twin(twins, tokens, width, scale):
-    x = twins.random(tokens, 2 * width, scale=scale)
-    twins.assert_close(twins.ops.swiglu(twins.put(x)), twins.reference.swiglu(x))
+def test_a_product_with_the_passes_around_it_equals_its_twin(twins, tokens, outputs, inputs, scale, after):
+    x, gains, residual = twins.random(tokens, inputs), twins.random(inputs), twins.random(tokens, outputs)
+    weights, bias = twins.random(outputs, inputs, scale=scale), twins.random(outputs)
+
+    def run(ops, put):
+        own = put(residual)
+        passes = {"gated": True} if after == "gated" else {"residual": own}
+        output = ops.linear(put(x), make_matrix(ops, weights), put(bias), norm=Norm(put(gains), 0.01), **passes)
+        return output if after == "gated" else own
+
+    twins.assert_close(run(twins.ops, twins.put), run(twins.reference, torch.clone))
 
 
-def test_a_cpu_product_does_not_depend_on_the_other_rows(twins):
-    if twins.ops.name != "cpu":
-        pytest.skip("only the CPU kernels are batch-invariant")
-    x, matrix = twins.random(200, 700), make_matrix(twins.ops, twins.random(70, 700))
-    pieces = [twins.ops.linear(piece, matrix) for piece in x.split([*range(1, 15), 95])]
-    assert torch.equal(torch.cat(pieces), twins.ops.linear(x, matrix))
+@pytest.mark.parametrize(("outputs", "inputs"), [(70, 700), (2048, 512)])
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_product_does_not_depend_on_the_other_rows(twins, outputs, inputs, gated):
+    twins.need_invariance()
+    x, matrix = twins.put(twins.random(4000, inputs)), make_matrix(twins.ops, twins.random(outputs, inputs))
+    norm = Norm(twins.put(twins.random(inputs)), 0.01)
+    pieces = x.split([*range(1, 15), 31, 64, 100, 200, 500, 1000, 2000])
+    together, *apart = (twins.ops.linear(each.clone(), matrix, norm=norm, gated=gated) for each in (x, *pieces))
+    assert torch.equal(torch.cat(apart), together)

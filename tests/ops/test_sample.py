@@ -80,3 +80,11 @@ def test_a_mask_forbids_exactly_its_zero_bits(twins, vocab):
     for ops, own in ((twins.ops, twins.put(logits)), (twins.reference, logits)):
         ops.mask(own, rows.to(ops.device), bits.to(ops.device))
         assert torch.equal(own.float().cpu(), expected)
+
+
+@pytest.mark.parametrize("vocab", [7, 17001])
+def test_log_softmax_equals_torchs_in_float64(twins, vocab):
+    logits = twins.random(3, vocab, scale=4)
+    logits[1, :-2] = -math.inf
+    actual = twins.ops.log_softmax(twins.put(logits)).cpu()
+    torch.testing.assert_close(actual, logits.double().log_softmax(-1).float(), rtol=0, atol=1e-5)

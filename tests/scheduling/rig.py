@@ -21,8 +21,8 @@ def submit(request_id, prompt, new_tokens=1, **fields):
 class Rig:
     """The real loop and scheduler over the fake runner. Page ownership is audited after every turn."""
 
-    def __init__(self, capacity, policy="fcfs", reuse_prefixes=True, overlap=True, is_ready=lambda: False):
-        self.scheduler = Scheduler(capacity, policy, reuse_prefixes)
+    def __init__(self, capacity, policy="fcfs", reuse_prefixes=True, overlap=True, is_ready=lambda: False, cost=None):
+        self.scheduler = Scheduler(capacity, policy, reuse_prefixes, cost)
         self.runner = FakeRunner(capacity, is_ready)
         self.outputs = defaultdict(list)
         self.finished = []

@@ -1,6 +1,7 @@
 import msgspec
 import pytest
 
+from headrace.contract.cache import Cost
 from headrace.contract.messages import Abort
 from headrace.contract.step import Step
 from headrace.scheduler.queue import LOOKAHEAD
@@ -16,6 +17,45 @@ def test_a_long_prompt_is_chunked_beside_a_running_request():
     rig.turn(submit(0, [1, 2], new_tokens=30))
     rig.drain(submit(1, [3] * 20))
     assert [step.counts for step in rig.runner.steps[:5]] == [[2], [1, 9], [1, 9], [1, 2], [1]]
+
+
+def test_a_chunk_shrinks_by_its_cost_only_while_others_decode():
+    def chunks(*running):
+        rig = Rig(capacity(pages=100, step_tokens=128), cost=Cost(token=0.001, pair=0.00002))
+        rig.turn(*running)
+        rig.drain(submit(1, [3] * 300))
+        return [(step.ends[-1] - step.counts[-1], step.counts[-1]) for step in rig.runner.steps[len(running) :]]
+
+    def seconds(start, count):
+        return sum(0.001 + 0.00002 * (position + 0.5) for position in range(start, start + count))
+
+    assert chunks() == [(0, 128), (128, 128), (256, 44)]
+    *paced, last = chunks(submit(0, [1], new_tokens=6))[:6]
+    assert all(seconds(start, count) <= 0.1 < seconds(start, count + 1) for start, count in paced)
+    assert sum(last) == 300
+
+
+def test_rows_are_grouped_by_the_prefixes_that_save_the_most():
+    system, essay, other = [1] * 8, [2] * 40, [3] * 12
+    prompts = [system + essay, other, system + essay, [4] * 9, other, system + [0] * 8, other + [1] * 4]
+    rig = Rig(capacity(step_tokens=128))
+    rig.drain(*(submit(index, [*tokens, index % 5], new_tokens=3) for index, tokens in enumerate(prompts)))
+    # Three rows share the system prompt, which would save 16 keys. Two of them share the essay too, which saves 48.
+    assert [(each.rows, each.length) for each in rig.runner.steps[1].shared] == [([0, 2], 48), ([1, 4, 6], 12)]
+
+
+@pytest.mark.parametrize("policy", ["fcfs", "lpm"])
+def test_a_step_does_not_read_the_prompts_of_those_who_wait(policy, monkeypatch):
+    rig = Rig(capacity(pages=40), policy)
+    rig.turn(submit(0, [1] * 60, new_tokens=60))
+    rig.turn(*(submit(index, [1] * 60 + [2] * 99) for index in range(1, 9)))
+    keys = []
+    key = rig.scheduler.cache.tree._key
+    monkeypatch.setattr(rig.scheduler.cache.tree, "_key", lambda *arguments: keys.append(0) or key(*arguments))
+    for _ in range(20):
+        rig.turn()
+    assert len(rig.scheduler.waiting) == 8
+    assert len(keys) == 5  # the running request's new pages
 
 
 def test_a_step_is_planned_before_the_last_is_committed():

@@ -3,6 +3,7 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from headrace.contract.cache import Cost
 from headrace.contract.messages import Abort, Call, Submit
 from headrace.contract.sampling import LogprobQuery, SamplingParams
 from tests.scheduling.rig import Rig, capacity
@@ -73,7 +74,9 @@ def check_random_traffic(rig, rng, requests):
 @given(capacities, st.sampled_from(["fcfs", "lpm"]), st.booleans(), st.sampled_from([0, 0, 0.5, 1]), st.integers())
 def test_every_request_gets_its_own_tokens_and_every_page_comes_back(capacity, policy, reuse, readiness, seed):
     rng = random.Random(seed)
-    check_random_traffic(Rig(capacity, policy, reuse, is_ready=lambda: rng.random() < readiness), rng, requests=12)
+    cost = rng.choice([None, Cost(token=0.01, pair=0.001)])
+    rig = Rig(capacity, policy, reuse, is_ready=lambda: rng.random() < readiness, cost=cost)
+    check_random_traffic(rig, rng, requests=12)
 
 
 def test_nothing_leaks_from_200_mixed_requests_with_aborts_on_a_tiny_pool():

@@ -68,17 +68,24 @@ class FakeRunner:
         assert sum(step.counts) <= self.capacity.step_tokens
         assert len(set(step.slots)) == len(step.slots) and max(step.slots) < self.capacity.slots
         for join in step.joins:
-            self.tokens[join.slot] = list(join.tokens)
+            self.tokens[join.slot] = join.tokens.tolist()
             self.computed[join.slot] = join.computed
             self.seeds[join.slot] = join.sampling.seed
         for write in step.page_writes:
             for index, page in enumerate(write.pages, write.first):
                 assert 1 <= page <= self.capacity.pages
                 self.tables[write.group, write.slot, index] = page
+        sharing = [row for prefix in step.shared for row in prefix.rows]
+        assert len(set(sharing)) == len(sharing)
+        assert sum(step.counts[row] for row in sharing) <= len(step.slots) + self.capacity.step_drafts
+        for prefix in step.shared:
+            slots = [step.slots[row] for row in prefix.rows]
+            assert min(self.computed[slot] for slot in slots) >= prefix.length
+            assert len({tuple(self.tokens[slot][: prefix.length]) for slot in slots}) == 1
         # As in a real layer, all rows write before any reads.
-        for slot, count in zip(step.slots, step.counts, strict=True):
+        for slot, count, end in zip(step.slots, step.counts, step.ends, strict=True):
             for position in range(self.computed[slot], self.computed[slot] + count):
-                assert position < min(len(self.tokens[slot]), step.longest, self.capacity.context)
+                assert position < min(len(self.tokens[slot]), end, self.capacity.context)
                 for group in range(len(self.windows)):
                     self.memory[self.address(group, slot, position)] = digest(group, self.tokens[slot][: position + 1])
             self.computed[slot] += count

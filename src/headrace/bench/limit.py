@@ -51,9 +51,8 @@ def least_seconds(workload: Workload, model: LanguageModel, ops: Ops, ceilings: 
     config = model.config
     head = config.vocab_size * config.hidden_size
     weight_size = ops.weight_dtype.itemsize
-    body = model.weight_bytes // weight_size - head * (1 if config.tie_word_embeddings else 2)
+    body = model.token_multiplies
     key_bytes = 2 * config.num_hidden_layers * config.kv_heads * config.head_size * ops.cache_dtype.itemsize
-    pair_flops = 4 * config.num_hidden_layers * config.num_attention_heads * config.head_size
 
     def bound(read: float, flops: float) -> float:
         return max(read / ceilings.bytes_per_second, flops / ceilings.flops_per_second)
@@ -64,7 +63,7 @@ def least_seconds(workload: Workload, model: LanguageModel, ops: Ops, ceilings: 
         keys = workload.shared + sum(own for own, _ in rows)
         pairs = sum(new * (workload.shared + own - (new - 1) / 2) for own, new in rows)
         products = bound((body + head) * weight_size, 2 * (tokens * body + len(rows) * head))
-        return products + bound(keys * key_bytes, pairs * pair_flops)
+        return products + bound(keys * key_bytes, 2 * pairs * model.pair_multiplies)
 
     lengths = workload.lengths()
     seconds = one_pass([(own, own) for own, _ in lengths])

@@ -15,7 +15,7 @@ from headrace.bench.targets import Target, Trace
 from headrace.bench.workloads import WORKLOADS, Prompt, Workload
 from headrace.contract.errors import EngineError
 
-PERCENTILES = (50, 90, 99)
+PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 MEMORY_POLL_SECONDS = 0.25
 
 
@@ -75,7 +75,7 @@ def _gaps(trace: Trace) -> Iterator[float]:
 
 
 def _percentiles(seconds: list[float]) -> dict[str, float]:
-    return {f"p{rank}": float(np.percentile(seconds, rank)) * 1000 for rank in PERCENTILES} if seconds else {}
+    return {name: float(np.percentile(seconds, rank)) * 1000 for name, rank in PERCENTILES.items()} if seconds else {}
 
 
 @contextmanager

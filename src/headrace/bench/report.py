@@ -7,16 +7,17 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from headrace.bench.measure import Result
+from headrace.bench.measure import PERCENTILES, Result
 from headrace.contract.errors import StartupError
 
-LEAST_WIDTH = 150  # so that a pipe's default of 80 columns does not cut the figures short
+LEAST_WIDTH = 170  # so that a pipe's default of 80 columns does not cut the figures short
 
 
 def report(setting: dict[str, Any], results: list[Result], json_path: Path | None) -> None:
     caption = ", ".join(f"{name} {value}" for name, value in setting.items() if value is not None)
     table = Table("", "Target", box=box.SIMPLE, caption=caption, caption_justify="left")
-    for heading in ("Tokens/s", "Of limit", "First token, ms\np50 / p90 / p99", "Between, ms\np50 / p90 / p99"):
+    ranks = " / ".join(PERCENTILES)
+    for heading in ("Tokens/s", "Of limit", f"First token, ms\n{ranks}", f"Between, ms\n{ranks}"):
         table.add_column(heading, justify="right")
     table.add_column("Peak MiB\nhost / device", justify="right")
     for result in results:

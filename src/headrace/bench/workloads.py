@@ -49,10 +49,14 @@ WORKLOADS = {
     "G2": Workload("one stream, 128 in, 256 out", _uniform(1, 128, 256)),
     "G3": Workload("prefill of 8 x 4,096", _uniform(8, 4096, 1)),
     "G4": Workload("256 share 4,096, add 64, get 128", _uniform(256, 64, 128), shared=4096),
+    "G5": Workload("32 streams beside a prompt of 32,768", lambda: [(128, 64)] * 32 + [(32_768, 1)]),
+    "G6": Workload("one stream over 130,816 cached, 128 in, 128 out", _uniform(1, 128, 128), shared=130_816),
     "C1": Workload("one stream, 128 in, 128 out", _uniform(1, 128, 128)),
     "C2": Workload("prefill of 512", _uniform(1, 512, 1)),
     "C3": Workload("16 streams, 128 in, 128 out", _uniform(16, 128, 128)),
     "C4": Workload("16 share 512, add 32, get 32", _uniform(16, 32, 32), shared=512),
+    "C5": Workload("one stream over 4,096 cached, 16 in, 128 out", _uniform(1, 16, 128), shared=4096),
+    "C6": Workload("prefill of 4,096", _uniform(1, 4096, 1)),
 }
 
 # An array too long for any workload to finish, so that every output token is under the grammar.

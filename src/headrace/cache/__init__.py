@@ -1,5 +1,6 @@
 """Who holds which KV page: page pools, and a radix tree of pages over them."""
 
 from headrace.cache.manager import CacheManager, Lease
+from headrace.cache.tree import Node
 
-__all__ = ["CacheManager", "Lease"]
+__all__ = ["CacheManager", "Lease", "Node"]

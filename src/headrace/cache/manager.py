@@ -1,14 +1,14 @@
 """Lends pages to requests, from every group's pool at once, and finds prefixes that are already computed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from headrace.cache.pool import PagePool
-from headrace.cache.tree import Node, RadixTree, prune
+from headrace.cache.tree import Node, RadixTree, Tokens, prune
 from headrace.contract.cache import NULL_PAGE, Capacity
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Lease:
     """The pages of one request. In group g it holds `pages[g][first[g]:]`; those before have left the window."""
 
@@ -34,24 +34,26 @@ class CacheManager:
         self._windows = [spec.window for spec in capacity.groups]
         self._reuse_prefixes = reuse_prefixes
 
+    @property
+    def available(self) -> int:
+        """Pages, over all groups."""
+        return sum(pool.available for pool in self.pools)
+
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
-    def match(self, tokens: Sequence[int], salt: str, limit: int) -> list[Node]:
+    def match(self, tokens: Tokens, salt: str, limit: int) -> list[Node]:
         """The pages of the longest prefix, of at most `limit` tokens, from which every group can resume."""
-        path: list[Node] = []
-        usable = 0
-        unbroken_from = [0] * len(self.pools)
-        for node in self.tree.walk(tokens, salt, limit // self.page_size):
-            path.append(node)
-            resumable = True
-            for group, page in enumerate(node.pages):
-                if page == NULL_PAGE:
-                    unbroken_from[group] = len(path)
-                if unbroken_from[group] and unbroken_from[group] > self._first_read(group, len(path) * self.page_size):
-                    resumable = False
-            if resumable:
-                usable = len(path)
+        path = list(self.tree.walk(tokens, salt, limit // self.page_size))
+        usable = len(path)
+        # A missing page rules out every end that would read it, so the next to try is just before that page.
+        while gaps := [
+            index
+            for group in range(len(self.pools))
+            for index in range(self._first_read(group, usable * self.page_size), usable)
+            if path[index].pages[group] == NULL_PAGE
+        ]:
+            usable = min(gaps)
         return path[:usable]
 
     def acquire(self, prefix: list[Node], salt: str) -> Lease:
@@ -85,7 +87,7 @@ class CacheManager:
             pages.extend(pool.allocate() for _ in range(missing))
         return True
 
-    def publish(self, lease: Lease, tokens: Sequence[int], length: int) -> None:
+    def publish(self, lease: Lease, tokens: Tokens, length: int) -> None:
         """Lets other requests find the full pages among the first `length` tokens."""
         while self._reuse_prefixes and lease.published < length // self.page_size:
             node = self.tree.child(lease.tip, tokens, lease.salt, lease.published)

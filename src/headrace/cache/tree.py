@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from array import array
+from collections.abc import Hashable, Iterator
+from typing import TypeAlias
 
 from headrace.contract.cache import NULL_PAGE
 
+Tokens: TypeAlias = "array[int]"
+
 
 class Node:
-    __slots__ = ("children", "key", "pages", "parent", "pins")
+    __slots__ = ("children", "depth", "key", "pages", "parent", "pins")
 
     def __init__(self, parent: Node | None, key: Hashable, groups: int) -> None:
         self.parent = parent
+        self.depth: int = parent.depth + 1 if parent else 0
         self.key = key
         self.children: dict[Hashable, Node] = {}
         # One page in each group. Groups are evicted separately, so a node may hold only some.
@@ -24,7 +29,7 @@ class RadixTree:
         self.root = Node(None, None, groups)
         self._page_size = page_size
 
-    def walk(self, tokens: Sequence[int], salt: str, pages: int) -> Iterator[Node]:
+    def walk(self, tokens: Tokens, salt: str, pages: int) -> Iterator[Node]:
         """The nodes of the first `pages` pages of `tokens`, as far as the tree has them."""
         node = self.root
         for index in range(pages):
@@ -33,15 +38,23 @@ class RadixTree:
                 return
             yield (node := child)
 
-    def child(self, parent: Node, tokens: Sequence[int], salt: str, index: int) -> Node:
+    def follow(self, node: Node, tokens: Tokens, salt: str, pages: int) -> Node:
+        """Where `walk` would end, given where it ended some time ago. This takes time only for what has changed."""
+        while node.parent is not None and node.parent.children.get(node.key) is not node:
+            node = node.parent
+        while node.depth < pages and (child := node.children.get(self._key(tokens, salt, node.depth))):
+            node = child
+        return node
+
+    def child(self, parent: Node, tokens: Tokens, salt: str, index: int) -> Node:
         """The node of page `index`, added if it is new."""
         key = self._key(tokens, salt, index)
         if key not in parent.children:
             parent.children[key] = Node(parent, key, len(parent.pages))
         return parent.children[key]
 
-    def _key(self, tokens: Sequence[int], salt: str, index: int) -> Hashable:
-        page = tuple(tokens[index * self._page_size : (index + 1) * self._page_size])
+    def _key(self, tokens: Tokens, salt: str, index: int) -> Hashable:
+        page = tokens[index * self._page_size : (index + 1) * self._page_size].tobytes()
         return page if index else (salt, page)
 
 

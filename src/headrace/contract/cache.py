@@ -14,6 +14,13 @@ class CacheSpec(Struct, frozen=True):
     window: int | None = None  # a token attends to this many, itself included; None is all
 
 
+class Cost(Struct, frozen=True):
+    """Roughly the seconds that prompts take."""
+
+    token: float  # for each token, outside attention
+    pair: float  # for each key that a token attends to
+
+
 class Capacity(Struct, frozen=True):
     groups: tuple[CacheSpec, ...]
     pages: int  # in each group's pool, numbered from 1

@@ -53,9 +53,9 @@ class Flags(Struct, frozen=True, kw_only=True):
     speculative_num_draft_tokens: Annotated[
         int, Meta(ge=2, le=32), about("tokens verified in a step: the drafts and the one before them")
     ] = 5
-    enable_deterministic_inference: Annotated[bool, about("demand batch invariance, which the CPU kernels have")] = (
-        False
-    )
+    enable_deterministic_inference: Annotated[
+        bool, about("make a request's results independent of its batch; on a CPU they always are")
+    ] = False
     random_seed: Annotated[int | None, about("seeds dummy weights and requests that bring no seed")] = None
 
     # Requests

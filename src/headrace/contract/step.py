@@ -14,11 +14,15 @@ class Join(Struct, frozen=True):
     """A request takes a slot. After a preemption, `tokens` includes what it has generated."""
 
     slot: int
-    tokens: list[int]
+    packed_tokens: bytes  # int32, since a list of a long prompt takes milliseconds to convert
     prompt_length: int
     computed: int  # leading tokens whose keys and values its pages already hold
     sampling: SamplingParams
     logprobs: LogprobQuery | None
+
+    @property
+    def tokens(self) -> NDArray[np.int32]:
+        return np.frombuffer(self.packed_tokens, np.int32)
 
 
 class PageWrite(Struct, frozen=True, array_like=True):
@@ -38,6 +42,13 @@ class PromptSpan(Struct, frozen=True):
     count: int
 
 
+class SharedPrefix(Struct, frozen=True):
+    """Rows that decode, and whose first `length` tokens are the same. A row is in at most one."""
+
+    rows: list[int]
+    length: int
+
+
 class Step(Struct, frozen=True):
     """Row i computes the next `counts[i]` tokens of `slots[i]`, and samples after its last `samples[i]` of them.
 
@@ -47,11 +58,12 @@ class Step(Struct, frozen=True):
     slots: list[int]
     counts: list[int]
     samples: list[int]
-    longest: int  # no row will have more tokens computed than this
+    ends: list[int]  # the row will have no more tokens computed than this
     joins: list[Join] = []
     page_writes: list[PageWrite] = []
     prompt_spans: list[PromptSpan] = []
     drafts: dict[int, list[int]] = {}  # by row: drafts from the host, to verify in place of the drafter's
+    shared: list[SharedPrefix] = []  # only a hint, so that attention can read those keys once
 
 
 class StepResult(Struct, frozen=True):

@@ -3,9 +3,12 @@
 import json
 import os
 import random
+from array import array
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from itertools import count
 
+import numpy as np
 from msgspec.structs import replace
 
 from headrace.contract.errors import RequestError
@@ -55,9 +58,11 @@ class Validator:
 
     def check_token_ids(self, name: str, token_ids: Collection[int]) -> None:
         size = self._engine.vocab_size
-        if token_ids and not 0 <= min(token_ids) <= max(token_ids) < size:
-            wrong = next(token_id for token_id in token_ids if not 0 <= token_id < size)
-            raise RequestError(f"{name}: the token id {wrong} is outside the vocabulary, which is 0 to {size - 1}.")
+        with suppress(OverflowError):  # an id is negative or huge
+            if np.frombuffer(array("I", token_ids), np.uint32).max(initial=0) < size:  # thrice as fast as min and max
+                return
+        wrong = next(token_id for token_id in token_ids if not 0 <= token_id < size)
+        raise RequestError(f"{name}: the token id {wrong} is outside the vocabulary, which is 0 to {size - 1}.")
 
     def _jobs(self, request: GenerationRequest) -> list[Job]:
         fields = request.sampling

@@ -1,8 +1,9 @@
 """`headrace bench`"""
 
+import gc
 import logging
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any
 
 import msgspec
@@ -41,10 +42,11 @@ def bench(options: BenchOptions, values: dict[str, Any]) -> None:
     schemas = [None, RECORDS_SCHEMA] if options.with_schema else [None]
     if options.urls:
         targets = [ServerTarget(url, values.get("api_key"), schema) for url in options.urls for schema in schemas]
-        results = _measure(options, targets, vocab_size, on_gpu=False)
+        with _frozen_heap():
+            results = _measure(options, targets, vocab_size, on_gpu=False)
         is_local = all(target.process for target in targets)
     else:
-        with Engine(**values | {"incremental_streaming_output": True}) as engine:
+        with Engine(**values | {"incremental_streaming_output": True}) as engine, _frozen_heap():
             device = torch.device(engine.get_server_info()["device"])
             engines = [EngineTarget(engine.generate, schema) for schema in schemas]
             results = _measure(options, engines, vocab_size, on_gpu=device.type != "cpu")
@@ -58,6 +60,16 @@ def bench(options: BenchOptions, values: dict[str, Any]) -> None:
     report(setting, results, options.json_path)
 
 
+@contextmanager
+def _frozen_heap() -> Iterator[None]:
+    """As under `headrace serve`. A full collection of what torch's import leaves stops all threads for 0.1 s."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 def _config(flags: Flags) -> dict[str, Any]:
     folder, _ = locate(msgspec.structs.replace(flags, load_format="dummy"))
     return read_config(folder, flags.json_model_override_args)
@@ -65,7 +77,7 @@ def _config(flags: Flags) -> dict[str, Any]:
 
 def _measure(options: BenchOptions, targets: Sequence[Target], vocab_size: int, on_gpu: bool) -> list[Result]:
     results = []
-    for name in options.workloads or [name for name in WORKLOADS if name.startswith("G" if on_gpu else "C")]:
+    for name in options.workloads or [f"{'G' if on_gpu else 'C'}{number}" for number in range(1, 5)]:
         logger.info("%s: %s", name, WORKLOADS[name].about)
         results += measure(name, targets, options.runs, vocab_size)
     return results

@@ -169,9 +169,12 @@ def _plain(token_ids: Any) -> Any:
     """Arrays and tensors, whole or as the items of a list, become lists and ints."""
     if hasattr(token_ids, "tolist"):
         return token_ids.tolist()
-    if isinstance(token_ids, list | tuple) and not all(type(item) is int for item in token_ids):
-        return [_plain(item) for item in token_ids]
-    return token_ids
+    if not isinstance(token_ids, list | tuple):
+        return token_ids
+    with suppress(TypeError):
+        if token_ids and type(token_ids[0]) is type(sum(token_ids)) is int:  # the quickest way to see that all are
+            return token_ids
+    return [_plain(item) for item in token_ids]
 
 
 class _Call:

@@ -42,7 +42,7 @@ def _serve(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
     ops, capacity, vocab_size = runner.ops, runner.capacity, start.vocab_size
     tokenizer_file = Path(start.tokenizer_folder) / "tokenizer.json"
     loop = EngineLoop(
-        Scheduler(capacity, flags.schedule_policy, reuse_prefixes=not flags.disable_radix_cache),
+        Scheduler(capacity, flags.schedule_policy, reuse_prefixes=not flags.disable_radix_cache, cost=runner.cost),
         runner,
         GrammarCompiler(Vocabulary(str(tokenizer_file), vocab_size, start.eos_ids)),
         send,

@@ -3,6 +3,6 @@
 from headrace.layers.attention import Attention
 from headrace.layers.blocks import Embedding, GatedMLP, Linear, RMSNorm
 from headrace.layers.rotary import Rope
-from headrace.layers.weights import Scope, Weight
+from headrace.layers.weights import MatrixWeight, Scope, Weight
 
-__all__ = ["Attention", "Embedding", "GatedMLP", "Linear", "RMSNorm", "Rope", "Scope", "Weight"]
+__all__ = ["Attention", "Embedding", "GatedMLP", "Linear", "MatrixWeight", "RMSNorm", "Rope", "Scope", "Weight"]

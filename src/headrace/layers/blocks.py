@@ -1,6 +1,21 @@
 from torch import Tensor
 
 from headrace.layers.weights import Scope
+from headrace.ops import Norm
+
+
+class RMSNorm:
+    def __init__(self, scope: Scope, size: int, eps: float) -> None:
+        self.ops = scope.ops
+        self.weight = scope.vector({"weight": size})
+        self.eps = eps
+
+    @property
+    def value(self) -> Norm:
+        return Norm(self.weight.value, self.eps)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.ops.norm(x, self.value)
 
 
 class Linear:
@@ -11,8 +26,14 @@ class Linear:
         self.weight = scope.matrix({f"{name}.weight": outputs for name, outputs in parts.items()}, inputs)
         self.bias = scope.vector({f"{name}.bias": outputs for name, outputs in parts.items()}) if bias else None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.linear(x, self.weight.value, self.bias.value if self.bias else None)
+    def __call__(
+        self, x: Tensor, *, norm: RMSNorm | None = None, gated: bool = False, residual: Tensor | None = None
+    ) -> Tensor:
+        """The keywords are those of `Ops.linear`."""
+        bias = self.bias.value if self.bias else None
+        return self.ops.linear(
+            x, self.weight.value, bias, norm=norm.value if norm else None, gated=gated, residual=residual
+        )
 
 
 class Embedding(Linear):
@@ -22,21 +43,11 @@ class Embedding(Linear):
         return self.ops.embed(token_ids, self.weight.value)
 
 
-class RMSNorm:
-    def __init__(self, scope: Scope, size: int, eps: float) -> None:
-        self.ops = scope.ops
-        self.weight = scope.vector({"weight": size})
-        self.eps = eps
-
-    def __call__(self, residual: Tensor, update: Tensor | None) -> Tensor:
-        """Adds the last block's output to the residual stream, in place, and norms the sum."""
-        return self.ops.add_norm(residual, update, self.weight.value, self.eps)
-
-
 class GatedMLP:
-    def __init__(self, gate_up: Linear, down: Linear) -> None:
+    def __init__(self, norm: RMSNorm, gate_up: Linear, down: Linear) -> None:
+        self.norm = norm
         self.gate_up = gate_up
         self.down = down
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.down.ops.swiglu(self.gate_up(x)))
+    def __call__(self, residual: Tensor) -> None:
+        self.down(self.gate_up(residual, norm=self.norm, gated=True), residual=residual)

@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from headrace.layers import Attention, Embedding, Linear, RMSNorm, Weight
+from headrace.layers import Attention, Embedding, Linear, MatrixWeight, RMSNorm, Weight
 from headrace.models.config import DecoderConfig
 from headrace.ops import Batch
 
 
 class DecoderLayer(NamedTuple):
-    attention_norm: RMSNorm
+    """Each block reads the residual stream through a norm of its own, and adds to it in place."""
+
     attention: Attention
-    mlp_norm: RMSNorm
-    mlp: Callable[[Tensor], Tensor]
+    mlp: Callable[[Tensor], None]
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,10 @@ class Decoder:
 
     def forward(self, embeddings: Tensor, batch: Batch) -> Tensor:
         """[T, hidden] -> [T, hidden]. `embeddings` becomes the residual stream, and is overwritten."""
-        residual, update = embeddings, None
         for layer in self.layers:
-            update = layer.attention(layer.attention_norm(residual, update), batch)
-            update = layer.mlp(layer.mlp_norm(residual, update))
-        return self.final_norm(residual, update)
+            layer.attention(embeddings, batch)
+            layer.mlp(embeddings)
+        return self.final_norm(embeddings)
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,19 @@ class LanguageModel:
     @property
     def weight_bytes(self) -> int:
         return sum(weight.nbytes for weight in self.weights)
+
+    @property
+    def token_multiplies(self) -> int:
+        """In the layers' products, for one token."""
+        outside = (self.head.weight, self.decoder.embedding.weight)
+        return sum(
+            each.rows * each.inputs for each in self.weights if isinstance(each, MatrixWeight) and each not in outside
+        )
+
+    @property
+    def pair_multiplies(self) -> int:
+        """In attention, for one query and one key."""
+        return sum(2 * attention.output.weight.inputs for attention in self.attentions)
 
     @property
     def context_length(self) -> int:

@@ -30,8 +30,9 @@ def llama_like(
     def norm(scope: Scope, size: int = hidden) -> RMSNorm:
         return RMSNorm(scope, size, config.rms_norm_eps)
 
-    def attention(scope: Scope, window: int | None) -> Attention:
+    def attention(scope: Scope, input_norm: RMSNorm, window: int | None) -> Attention:
         return Attention(
+            norm=input_norm,
             qkv=Linear(scope, {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}, hidden, qkv_bias),
             output=Linear(scope, {"o_proj": hidden}, query_width, output_bias),
             spec=CacheSpec(config.kv_heads, head_size, window),
@@ -41,10 +42,9 @@ def llama_like(
 
     def layer(scope: Scope, window: int | None) -> DecoderLayer:
         return DecoderLayer(
-            attention_norm=norm(scope / "input_layernorm"),
-            attention=attention(scope / "self_attn", window),
-            mlp_norm=norm(scope / "post_attention_layernorm"),
+            attention=attention(scope / "self_attn", norm(scope / "input_layernorm"), window),
             mlp=GatedMLP(
+                norm=norm(scope / "post_attention_layernorm"),
                 gate_up=Linear(scope / "mlp", {"gate_proj": inner, "up_proj": inner}, hidden, mlp_bias),
                 down=Linear(scope / "mlp", {"down_proj": hidden}, inner, mlp_bias),
             ),

@@ -4,23 +4,23 @@ import logging
 
 import torch
 
-from headrace.ops.interface import Batch, HeadNorm, Matrix, Ops, PagedCache, SamplerTable
+from headrace.ops.interface import Batch, HeadNorm, Matrix, Norm, Ops, PagedCache, SamplerTable, SharedPrefixes
 from headrace.ops.reference import ReferenceOps
 
-__all__ = ["Batch", "HeadNorm", "Matrix", "Ops", "PagedCache", "SamplerTable", "select_ops"]
+__all__ = ["Batch", "HeadNorm", "Matrix", "Norm", "Ops", "PagedCache", "SamplerTable", "SharedPrefixes", "select_ops"]
 
 logger = logging.getLogger(__name__)
 
 
-def select_ops(device: torch.device, dtype: torch.dtype, reference: bool = False) -> Ops:
-    """The fastest kernels that this machine can run on `device`."""
+def select_ops(device: torch.device, dtype: torch.dtype, reference: bool = False, batch_invariant: bool = False) -> Ops:
+    """The fastest kernels that this machine can run on `device`. Only a GPU's have a choice about batch invariance."""
     if device.type == "cuda" and not reference:
         try:
             from headrace.ops.cuda import CudaOps
         except ImportError as error:
             logger.warning("Running on plain torch, which is much slower: Triton is missing (%s).", error)
         else:
-            return CudaOps(device, dtype)
+            return CudaOps(device, dtype, batch_invariant)
     if device.type == "cpu" and not reference:
         from headrace.ops.cpu import BuildError, CpuOps
 

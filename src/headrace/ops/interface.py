@@ -28,14 +28,34 @@ class PagedCache(NamedTuple):
     page_size: int
 
 
+class SharedPrefixes(NamedTuple):
+    """Groups of rows that begin with the same tokens, all before their own. Kernels may read those keys just once."""
+
+    tokens: Tensor  # the tokens of all groups' rows, a group after the other
+    starts: Tensor  # [G + 1]; group g is from tokens[starts[g]] up to tokens[starts[g + 1]]
+    lengths: Tensor  # [G], of the prefixes
+    live_groups: Tensor  # [1], how many groups are not padding
+    row_lengths: Tensor  # [R], of each row's prefix, or 0
+    row_places: Tensor  # [R], where in `tokens` each row begins
+
+
 class Batch(NamedTuple):
     """Where the tokens of a step belong. Tensors are int64, and may be padded: padding is in no row."""
 
     slots: Tensor  # [T]
     positions: Tensor  # [T], consecutive within a row
     starts: Tensor  # [R + 1]; row r is the tokens from starts[r] up to starts[r + 1]
+    order: Tensor  # [R], the rows, those with about the most keys of their own first
     live_rows: Tensor  # [1], how many rows are not padding
+    shared: SharedPrefixes
     widest: int  # no row has more tokens
+
+
+class Norm(NamedTuple):
+    """An RMS norm."""
+
+    weight: Tensor
+    eps: float
 
 
 class HeadNorm(NamedTuple):
@@ -56,9 +76,9 @@ class SamplerTable(NamedTuple):
 class Ops(ABC):
     name: ClassVar[str]
     page_multiple: ClassVar[int] = 1  # page sizes must be a multiple of this
-    batch_invariant: ClassVar[bool] = False  # a row's results do not depend on the rest of its batch
     records_ahead: ClassVar[bool] = False  # recording is slow, so do it at start-up for a few padded shapes
 
+    batch_invariant = False  # a row's results do not depend on the rest of its batch
     device: torch.device
     weight_dtype: torch.dtype
     activation_dtype: torch.dtype  # also of vectors: norm weights and biases
@@ -83,16 +103,24 @@ class Ops(ABC):
         """[T] int32 -> [T, inputs]"""
 
     @abstractmethod
-    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        """[T, inputs] -> [T, outputs]"""
+    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
     @abstractmethod
-    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        """Adds `update` to `residual` in place, and returns the RMS norm of the sum."""
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        bias: Tensor | None = None,
+        *,
+        norm: Norm | None = None,
+        gated: bool = False,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """[T, inputs] -> [T, outputs], with the passes around the product, so that kernels can fuse them.
 
-    @abstractmethod
-    def swiglu(self, x: Tensor) -> Tensor:
-        """[T, gate and then up] -> silu(gate) * up"""
+        `norm` comes before it. After it, either `gated` turns the outputs' two halves into silu(first) * second, or
+        the outputs are added to `residual`, in place, and that is returned.
+        """
 
     @abstractmethod
     def rotate_and_store(
@@ -122,6 +150,10 @@ class Ops(ABC):
         The noise is Gumbel, and a pure function of seed, position and token (see `reference.noise`). Ranks break
         ties by the lower id. Whatever the logits hold, the result is inside the vocabulary.
         """
+
+    @abstractmethod
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        """[S, vocabulary], in any format -> the same in float32"""
 
     def record(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
         """Runs `forward`. Returns its output, and a cheaper way to run it again on the same input memory.

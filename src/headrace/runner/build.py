@@ -58,7 +58,8 @@ def build_runner(flags: Flags, folder: Path, processors: Processors) -> ModelRun
 
 
 def choose_ops(flags: Flags, config: dict[str, Any]) -> Ops:
-    return select_ops(_select_device(flags), _select_dtype(flags, config), reference=flags.kernels == "reference")
+    device, dtype = _select_device(flags), _select_dtype(flags, config)
+    return select_ops(device, dtype, flags.kernels == "reference", flags.enable_deterministic_inference)
 
 
 def _select_device(flags: Flags) -> torch.device:

@@ -1,15 +1,21 @@
 """A step's index arrays, packed into one copy to the device. Where each lies depends on the padded shape alone."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.contract.cache import Capacity
 from headrace.contract.step import Step
-from headrace.ops import Ops
+from headrace.ops import Ops, SharedPrefixes
 from headrace.ops.transfer import stage
+
+KEPT_LAYOUTS = 256
+
+Array = NDArray[np.int64]
 
 
 class Shape(NamedTuple):
@@ -29,54 +35,97 @@ class Sections(NamedTuple):
     row_slots: Tensor
     row_counts: Tensor
     row_starts: Tensor
+    row_order: Tensor
     live_rows: Tensor
+    shared: SharedPrefixes
 
 
-def _spans(shape: Shape) -> dict[str, slice]:
-    sizes = {"row_slots": shape.rows, "row_counts": shape.rows, "row_starts": shape.rows + 1, "live_rows": 1}
-    spans = {}
-    first = 0
-    for name in Sections._fields:
-        size = sizes.get(name, shape.tokens)
-        spans[name] = slice(first, first + size)
-        first += size + size % 2  # Triton compiles a kernel anew for a pointer that is not aligned to 16 bytes
-    return spans
-
-
-def _length(spans: dict[str, slice]) -> int:
-    return int(max(span.stop for span in spans.values()))
+class Layout(NamedTuple):
+    firsts: dict[str, int]
+    blank: Array  # the contents for a step of nothing but padding
+    sections: Sections
 
 
 class StepInputs:
     def __init__(self, ops: Ops, capacity: Capacity) -> None:
-        self._padding_slot = capacity.slots
-        size = _length(_spans(Shape(capacity.step_tokens, capacity.slots, 0)))
-        self._buffer = ops.zeros((size,), torch.int64)
+        self._capacity = capacity
+        largest = self._sizes(Shape(capacity.step_tokens, capacity.slots, 0))
+        self._buffer = ops.zeros((sum(largest.values()) + len(largest),), torch.int64)
+        self._layout = lru_cache(KEPT_LAYOUTS)(self._lay_out)
 
     def sections(self, shape: Shape) -> Sections:
-        return Sections(*(self._buffer[span] for span in _spans(shape).values()))
+        return self._layout(shape).sections
 
     def write(self, step: Step, shape: Shape) -> None:
-        slots, counts, samples = (np.array(column, np.int64) for column in (step.slots, step.counts, step.samples))
+        slots, counts, samples, keys = np.array((step.slots, step.counts, step.samples, step.ends), np.int64)
         ends = counts.cumsum()
-        tokens = counts.sum()
-        lags = np.repeat(samples.cumsum(), samples) - np.arange(1, samples.sum() + 1)
+        starts = ends - counts
+        lags = samples.cumsum().repeat(samples)
+        lags -= np.arange(1, len(lags) + 1)
         contents = {
-            "token_slots": np.repeat(slots, counts),
-            "token_offsets": np.arange(tokens) - np.repeat(ends - counts, counts),
-            "sample_tokens": np.repeat(ends - 1, samples) - lags,
-            "sample_slots": np.repeat(slots, samples),
+            "token_slots": slots.repeat(counts),
+            "token_offsets": _offsets(counts),
+            "sample_tokens": (ends - 1).repeat(samples) - lags,
+            "sample_slots": slots.repeat(samples),
             "sample_lags": lags,
             "row_slots": slots,
             "row_counts": counts,
-            "row_starts": ends - counts,
-            "live_rows": np.array([len(slots)]),
+            "row_starts": starts,
         }
-        padding = {"token_slots": self._padding_slot, "row_slots": self._padding_slot, "row_starts": tokens}
-        spans = _spans(shape)
-        packed = np.zeros(_length(spans), np.int64)
-        for name, span in spans.items():
-            packed[span] = padding.get(name, 0)
-            packed[span][: len(contents[name])] = contents[name]
+        if step.shared:
+            contents |= _describe_shared(step, starts, counts)
+            keys -= contents["row_lengths"]
+        contents["row_order"] = (-keys).argsort()
+
+        firsts, blank, _ = self._layout(shape)
+        packed = blank.copy()
+        packed[firsts["row_starts"] :][: shape.rows + 1] = counts.sum()
+        packed[firsts["live_rows"]] = len(slots)
+        for name, values in contents.items():
+            packed[firsts[name] : firsts[name] + len(values)] = values
         device = self._buffer.device
         self._buffer[: len(packed)].copy_(stage(packed, np.int64, device), non_blocking=device.type == "cuda")
+
+    def _sizes(self, shape: Shape) -> dict[str, int]:
+        tokens, rows, _ = shape
+        return {
+            **dict.fromkeys(("token_slots", "token_offsets", "sample_tokens", "sample_slots", "sample_lags"), tokens),
+            **dict.fromkeys(("row_slots", "row_counts", "row_order", "row_lengths", "row_places", "lengths"), rows),
+            **dict.fromkeys(("row_starts", "starts"), rows + 1),
+            **dict.fromkeys(("live_rows", "live_groups"), 1),
+            "tokens": min(tokens, rows + self._capacity.step_drafts),  # only rows that decode share
+        }
+
+    def _lay_out(self, shape: Shape) -> Layout:
+        firsts, views, length = {}, {}, 0
+        for name, size in self._sizes(shape).items():
+            firsts[name], views[name] = length, self._buffer[length : length + size]
+            length += size + size % 2  # Triton compiles a kernel anew for a pointer that is not aligned to 16 bytes
+        blank = np.zeros(length, np.int64)
+        for name in ("token_slots", "row_slots"):
+            blank[firsts[name] :][: len(views[name])] = self._capacity.slots
+        shared = SharedPrefixes(*(views.pop(name) for name in SharedPrefixes._fields))
+        return Layout(firsts, blank, Sections(**views, shared=shared))
+
+
+def _offsets(counts: Array) -> Array:
+    """0 to n - 1 for each count n, one run after the other."""
+    firsts: Array = (counts.cumsum() - counts).repeat(counts)
+    return np.arange(len(firsts)) - firsts
+
+
+def _describe_shared(step: Step, row_starts: Array, row_counts: Array) -> dict[str, Array]:
+    rows = np.concatenate([prefix.rows for prefix in step.shared])
+    sizes, lengths = np.array([(len(prefix.rows), prefix.length) for prefix in step.shared]).T
+    counts = row_counts[rows]
+    ends = counts.cumsum()
+    row_lengths, row_places = np.zeros((2, len(row_counts)), np.int64)
+    row_lengths[rows], row_places[rows] = lengths.repeat(sizes), ends - counts
+    return {
+        "tokens": row_starts[rows].repeat(counts) + _offsets(counts),
+        "starts": np.append(0, ends[sizes.cumsum() - 1]),
+        "lengths": lengths,
+        "live_groups": np.array([len(sizes)]),
+        "row_lengths": row_lengths,
+        "row_places": row_places,
+    }

@@ -13,6 +13,7 @@ from headrace.drafting import Drafter
 from headrace.models import LanguageModel
 from headrace.ops import Batch, Ops
 from headrace.ops.transfer import stage, upload
+from headrace.runner.cost import estimate_cost
 from headrace.runner.inputs import Shape, StepInputs
 from headrace.runner.recordings import Recordings
 from headrace.runner.result import REJECTED, DeviceResult, Pending
@@ -42,29 +43,33 @@ class ModelRunner:
         shape = (capacity.slots + capacity.step_drafts, -(-model.config.vocab_size // 32))
         self.mask_space = stage(np.empty(shape, np.int32), np.int32, ops.device).numpy()
         self._provide_layers()
+        self.cost = estimate_cost(model, ops, capacity.step_tokens)
 
     def warm_up(self, shapes: list[Shape]) -> None:
-        """Records `shapes` on nothing but padding, and compiles the sampler for plain and for adjusted logits."""
-        nothing = Step(slots=[], counts=[], samples=[], longest=0)
+        """Records `shapes`, and runs every other kernel that a step could need, all on nothing but padding."""
+        ops, capacity = self.ops, self.capacity
+        nothing = Step(slots=[], counts=[], samples=[], ends=[])
         self._recordings.record_ahead(shapes, lambda shape: self._inputs.write(nothing, shape))
-        first = self.ops.zeros((1,), torch.int64)
-        logits = self.ops.zeros((1, self.model.config.vocab_size), self.ops.activation_dtype)
-        self.ops.mask(logits, first, upload(self.mask_space[:1], np.int32, self.ops.device))
+        for tokens in _doublings(capacity.step_tokens):  # kernels are chosen by powers of two
+            if (shape := self._recordings.fit(Shape(tokens, min(tokens, capacity.slots), tokens))) not in shapes:
+                self._inputs.write(nothing, shape)
+                self._recordings.run(shape)
+        for samples in _doublings(max(capacity.slots + capacity.step_drafts, SCORING_BLOCK)):
+            logits = self.model.head(ops.zeros((samples, self.model.config.hidden_size), ops.activation_dtype))[:1]
+        first = ops.zeros((1,), torch.int64)
+        ops.mask(logits, first, upload(self.mask_space[:1], np.int32, ops.device))
         for each in (logits, logits.float()):
             self._sampler.draw(each, Samples([0], first, first, 0))
+            ops.log_softmax(each)
 
     def forward(self, step: Step) -> None:
-        if step.joins:
-            self._tables.join(step.joins)
-            self._sampler.join(step.joins)
-            self._processors.join(step.joins)
-        if step.drafts:
-            self._tables.write_drafts(step)
-        if step.page_writes:
-            self._tables.write_pages(step.page_writes)
+        self._tables.write(step)
         self._shape = self._recordings.fit(Shape(sum(step.counts), len(step.counts), max(step.counts)))
         self._inputs.write(step, self._shape)
         self._hidden = self._recordings.run(self._shape)
+        if step.joins:  # now that the device is busy
+            self._sampler.join(step.joins)
+            self._processors.join(step.joins)
 
     def sample(self, step: Step, masks: Masks | None) -> Pending:
         result = DeviceResult(prompt_scores=list(self._score_prompts(step)))
@@ -76,7 +81,7 @@ class ModelRunner:
             verifies = max(step.samples) > 1
             if verifies:
                 positions -= inputs.sample_lags[:count]
-            samples = Samples(host_slots, slots, positions, step.longest)
+            samples = Samples(host_slots, slots, positions, max(step.ends))
 
             hidden = self._hidden.index_select(0, inputs.sample_tokens[:count])
             logits = self._sampler.adjust(self.model.head(hidden), samples, masks, tables.tokens)
@@ -96,7 +101,15 @@ class ModelRunner:
         positions = tables.computed.index_select(0, inputs.token_slots).add_(inputs.token_offsets)
         token_ids = tables.tokens[inputs.token_slots, positions]
         tables.computed.index_add_(0, inputs.row_slots, inputs.row_counts)
-        batch = Batch(inputs.token_slots, positions, inputs.row_starts, inputs.live_rows, shape.widest)
+        batch = Batch(
+            inputs.token_slots,
+            positions,
+            inputs.row_starts,
+            inputs.row_order,
+            inputs.live_rows,
+            inputs.shared,
+            shape.widest,
+        )
         return self.model.decoder.forward(self.model.decoder.embedding.lookup(token_ids), batch)
 
     def _verify(self, samples: Samples, drawn: Tensor) -> Tensor:
@@ -111,7 +124,7 @@ class ModelRunner:
         sampled = [slot for slot, samples in zip(step.slots, step.samples, strict=True) if samples]
         slots = upload(sampled, np.int64, device)
         lengths = tables.computed[slots] + 1
-        drafts, promising = drafter.propose(tables.tokens[slots, : step.longest + 1], lengths)
+        drafts, promising = drafter.propose(tables.tokens[slots, : max(step.ends) + 1], lengths)
         tables.tokens[slots[:, None], lengths[:, None] + torch.arange(self.capacity.drafts, device=device)] = drafts
         return torch.cat([promising[:, None], drafts], dim=1)
 
@@ -125,7 +138,7 @@ class ModelRunner:
                 hidden = self._hidden[starts[span.row] + first : starts[span.row] + end]
                 following = row_position + torch.arange(first + 1, end + 1, device=self.ops.device)
                 token_ids = self._tables.tokens[slot][following]
-                yield span.row, score(self.model.head(hidden), hidden, token_ids, self._sampler.queries[slot])
+                yield span.row, score(self.ops, self.model.head(hidden), hidden, token_ids, self._sampler.queries[slot])
 
     def _provide_layers(self) -> None:
         capacity = self.capacity
@@ -135,3 +148,7 @@ class ModelRunner:
             table = self._tables.pages[capacity.groups.index(layer.spec)]
             layer.cache = self.ops.new_cache(layer.spec, capacity.pages + 1, capacity.page_size, table)
             layer.angles = angles[layer.rope, layer.spec.head_size]
+
+
+def _doublings(most: int) -> list[int]:
+    return [min(1 << power, most) for power in range((most - 1).bit_length() + 1)]

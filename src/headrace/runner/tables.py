@@ -1,14 +1,17 @@
 """The state of running requests, on the device and indexed by slot."""
 
-from collections.abc import Sequence
+import math
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from headrace.contract.cache import Capacity
-from headrace.contract.step import Join, PageWrite, Step
+from headrace.contract.step import Step
 from headrace.ops import Ops
 from headrace.ops.transfer import upload
+
+ALIGNMENT = 4  # in elements; Triton's kernels are compiled for pointers to 16 bytes
 
 
 class SlotTables:
@@ -17,20 +20,42 @@ class SlotTables:
     def __init__(self, ops: Ops, capacity: Capacity) -> None:
         self._device = ops.device
         slots = capacity.slots + 1
-        pages = -(-capacity.context // capacity.page_size)
         # After a slot's computed tokens stand the one that was drawn last, and then its drafts.
-        self.tokens = ops.zeros((slots, capacity.context + 1 + capacity.drafts), torch.int32)
-        self.computed = ops.zeros((slots,), torch.int64)
-        self.pages = ops.zeros((len(capacity.groups), slots, pages), torch.int32)
+        tokens_shape = (slots, capacity.context + 1 + capacity.drafts)
+        pages_shape = (len(capacity.groups), slots, _aligned(-(-capacity.context // capacity.page_size)))
+        sizes = [math.prod(pages_shape), 2 * slots, math.prod(tokens_shape)]
+        self._memory = ops.zeros((sum(sizes),), torch.int32)  # all in one, so that one copy can write to all
+        pages, computed, tokens = self._memory.split(sizes)
+        self.pages = pages.view(pages_shape)
+        self.computed = computed.view(torch.int64)
+        self.tokens = tokens.view(tokens_shape)
+        self._computed_at, self._tokens_at = sizes[0], sizes[0] + sizes[1]
 
-    def join(self, joins: Sequence[Join]) -> None:
-        for join in joins:
-            self.tokens[join.slot, : len(join.tokens)] = upload(join.tokens, np.int32, self._device)
-        slots, computed = upload([(join.slot, join.computed) for join in joins], np.int64, self._device).unbind(1)
-        self.computed[slots] = computed
+    def write(self, step: Step) -> None:
+        """Call this before the step's own tokens count as computed."""
+        _, slots, width = self.pages.shape
+        runs: list[tuple[int, ArrayLike]] = [
+            ((write.group * slots + write.slot) * width + write.first, write.pages) for write in step.page_writes
+        ]
+        for join in step.joins:
+            runs.append((self._computed_at + 2 * join.slot, np.array([join.computed], np.int64).view(np.int32)))
+            runs.append((self._tokens_at + join.slot * self.tokens.shape[1], join.tokens))
+        if runs:
+            self._write_runs(runs)
+        if step.drafts:
+            self._write_drafts(step)
 
-    def write_drafts(self, step: Step) -> None:
-        """A row's drafts are its last tokens. Call this before the step's own tokens count as computed."""
+    def _write_runs(self, runs: list[tuple[int, ArrayLike]]) -> None:
+        """Each is a place in memory, and the values from there on."""
+        values = [np.asarray(each, np.int32) for _, each in runs]
+        lengths = np.array([len(each) for each in values])
+        places = (np.array([place for place, _ in runs]) - lengths.cumsum() + lengths).repeat(lengths)
+        places += np.arange(count := len(places))
+        packed = upload(np.concatenate([places.view(np.int32), *values]), np.int32, self._device)
+        self._memory.index_copy_(0, packed[: 2 * count].view(torch.int64), packed[2 * count :])
+
+    def _write_drafts(self, step: Step) -> None:
+        """A row's drafts are its last tokens."""
         entries = [
             (step.slots[row], offset, token)
             for row, drafts in step.drafts.items()
@@ -39,13 +64,6 @@ class SlotTables:
         slots, offsets, tokens = upload(entries, np.int64, self._device).unbind(1)
         self.tokens[slots, self.computed[slots] + offsets] = tokens.int()
 
-    def write_pages(self, writes: Sequence[PageWrite]) -> None:
-        _, slots, width = self.pages.shape
-        places: list[int] = []
-        pages: list[int] = []
-        for write in writes:
-            first = (write.group * slots + write.slot) * width + write.first
-            places += range(first, first + len(write.pages))
-            pages += write.pages
-        entries = upload((places, pages), np.int64, self._device)
-        self.pages.view(-1)[entries[0]] = entries[1].int()
+
+def _aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT

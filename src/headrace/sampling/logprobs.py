@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from headrace.contract.sampling import LOGPROB_FLOOR, LogprobQuery, Score
+from headrace.ops import Ops
 from headrace.ops.transfer import upload
 
 
@@ -20,9 +21,9 @@ class ScoreTensors(NamedTuple):
         ]
 
 
-def score(logits: Tensor, hidden: Tensor, token_ids: Tensor, query: LogprobQuery) -> ScoreTensors:
+def score(ops: Ops, logits: Tensor, hidden: Tensor, token_ids: Tensor, query: LogprobQuery) -> ScoreTensors:
     """All values come from one log-softmax, so a token has the same one in every list."""
-    logprobs = logits.log_softmax(-1, dtype=torch.float32)
+    logprobs = ops.log_softmax(logits)
     top_ids = logprobs.topk(query.top).indices
     columns = [token_ids[:, None].long(), top_ids]
     if query.token_ids:

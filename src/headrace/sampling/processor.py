@@ -66,7 +66,7 @@ class Processors:
         for join in joins:
             self._folds.pop(join.slot, None)
             if join.sampling.processors:
-                self._folds[join.slot] = Fold(join, unseen=join.tokens[join.prompt_length :])
+                self._folds[join.slot] = Fold(join, unseen=join.tokens[join.prompt_length :].tolist())
 
     def apply(self, step: Step, logits: Tensor) -> None:
         """The step before must have been committed."""
@@ -116,7 +116,7 @@ class Processors:
     def _catch_up(self, fold: Fold) -> list[Any]:
         join, states = fold.join, fold.states
         if states is None:
-            params, prompt = join.sampling.processor_params, tuple(join.tokens[: join.prompt_length])
+            params, prompt = join.sampling.processor_params, tuple(join.tokens[: join.prompt_length].tolist())
             states = [self._call(name, "init", json.loads(params), prompt) for name in join.sampling.processors]
         for token_id in fold.unseen:
             states = self._advance(join.sampling.processors, states, token_id)

@@ -103,7 +103,7 @@ class Sampler:
             if not query.original:
                 inverse_temperature = self._table.settings[samples.slots[rows], :1]
                 chosen *= inverse_temperature.masked_fill(inverse_temperature == 0, 1.0)
-            scored.append((members, score(chosen, hidden[rows], drawn[rows], query)))
+            scored.append((members, score(self._ops, chosen, hidden[rows], drawn[rows], query)))
         return scored
 
     def _upload(self, integers: Sequence[int] | Sequence[tuple[int, int]]) -> Tensor:

@@ -1,7 +1,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from headrace.contract.step import Join, PageWrite, PromptSpan, Step
+from headrace.contract.step import Join, PageWrite, PromptSpan, SharedPrefix, Step
+from headrace.scheduler.pace import Pace
 from headrace.scheduler.request import Request
 
 
@@ -20,11 +21,12 @@ class Rows:
 
     budget: int
     draft_budget: int
-    longest: int = 0
+    pace: Pace
     requests: list[Request] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     samples: list[int] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)
     joins: list[Join] = field(default_factory=list)
     page_writes: list[PageWrite] = field(default_factory=list)
     prompt_spans: list[PromptSpan] = field(default_factory=list)
@@ -36,9 +38,8 @@ class Rows:
         self.slots.append(slot)
         self.counts.append(count)
         self.samples.append(samples)
+        self.ends.append(end)
         self.budget -= count
-        if end > self.longest:
-            self.longest = end
         if samples > 1:
             self.draft_budget -= samples - 1
             if request.forced:
@@ -50,7 +51,6 @@ class Rows:
         request.unseen += samples
         request.steps_in_flight += 1
 
-    def plan(self) -> Plan:
-        columns = (self.slots, self.counts, self.samples)
-        step = Step(*columns, self.longest, self.joins, self.page_writes, self.prompt_spans, self.drafts)
-        return Plan(step, self.requests)
+    def plan(self, shared: list[SharedPrefix]) -> Plan:
+        columns = (self.slots, self.counts, self.samples, self.ends)
+        return Plan(Step(*columns, self.joins, self.page_writes, self.prompt_spans, self.drafts, shared), self.requests)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Literal
 
-from headrace.cache import CacheManager
+from headrace.cache import CacheManager, Node
 from headrace.scheduler.request import Request
 
 LOOKAHEAD = 128
@@ -17,8 +17,11 @@ class WaitingQueue:
 
     def __init__(self, policy: Literal["fcfs", "lpm"], cache: CacheManager) -> None:
         self._policy = policy
-        self._cache = cache
-        self._lines: dict[int, OrderedDict[Request, None]] = {}  # none is empty
+        self._tree = cache.tree
+        self._page_size = cache.page_size
+        # None is empty. With each request stands the end of its prefix in the tree, as `lpm` last saw it.
+        self._lines: dict[int, OrderedDict[Request, Node]] = {}
+        self.version = 0  # changes whenever another request may have become the next
         self._length = 0
 
     def __len__(self) -> int:
@@ -30,15 +33,17 @@ class WaitingQueue:
 
     def add(self, request: Request, first: bool = False) -> None:
         line = self._lines.setdefault(request.priority, OrderedDict())
-        line[request] = None
+        line[request] = self._tree.root
         line.move_to_end(request, last=not first)
         self._length += 1
+        self.version += first or len(line) <= LOOKAHEAD
 
     def discard(self, request: Request) -> None:
         line = self._lines.get(request.priority)
         if line and request in line:
             del line[request]
             self._length -= 1
+            self.version += 1
             if not line:
                 del self._lines[request.priority]
 
@@ -61,4 +66,6 @@ class WaitingQueue:
     def _rank(self, request: Request) -> tuple[int, int]:
         if request.preemptions or request.passed_over >= LOOKAHEAD:
             return (0, 0)
-        return (1, -len(self._cache.match(request.tokens, request.cache_salt, request.reusable)))
+        line, pages = self._lines[request.priority], request.reusable // self._page_size
+        node = line[request] = self._tree.follow(line[request], request.tokens, request.cache_salt, pages)
+        return (1, -node.depth)

@@ -1,5 +1,6 @@
 """A request is a list of tokens, and how many of them are computed."""
 
+from array import array
 from collections.abc import Sequence
 
 from headrace.contract.messages import Finish, Output, Submit
@@ -17,7 +18,7 @@ class Request:
         # Even a request for no tokens samples once, for the logprobs of what would come next.
         self.max_length = self.prompt_length + max(1, submit.sampling.max_new_tokens)
 
-        self.tokens = list(submit.prompt)  # the committed ones
+        self.tokens = array("i", submit.prompt)  # the committed ones
         self.planned = 0  # at most this many are computed, once the steps in flight retire
         self.unseen = 0  # at most this many tokens will those steps add
         self.steps_in_flight = 0
@@ -42,6 +43,12 @@ class Request:
     def reusable(self) -> int:
         """How many tokens may come from the cache: not the last, nor any whose logits are still wanted."""
         return self.score_from if self.score_from < self.prompt_length - 1 else len(self.tokens) - 1
+
+    @property
+    def decoding(self) -> bool:
+        """It wants another step, and only for its newest token."""
+        length = len(self.tokens) + self.unseen
+        return self.finish is None and self.planned + 1 == length < self.max_length
 
     @property
     def report_due(self) -> bool:
@@ -72,11 +79,11 @@ class Request:
                 return
 
     def report(self) -> Output:
-        tokens = self.tokens[self._reported :]
+        tokens = self.tokens[self._reported :].tolist()
         output = Output(
             self.id, tokens, self._scores, self._prompt_scores, self.cached_tokens, self.preemptions, self.finish
         )
         self._reported = len(self.tokens)
-        self._scores = []
-        self._prompt_scores = []
+        if self.logprobs:
+            self._scores, self._prompt_scores = [], []
         return output

@@ -3,12 +3,14 @@
 from typing import Literal, NamedTuple
 
 from headrace.cache import CacheManager, Lease
-from headrace.contract.cache import Capacity
+from headrace.contract.cache import Capacity, Cost
 from headrace.contract.messages import Finish, Load, Output
-from headrace.contract.step import Join, PageWrite, StepResult
+from headrace.contract.step import Join, PageWrite, SharedPrefix, StepResult
+from headrace.scheduler.pace import Pace
 from headrace.scheduler.plan import Plan, Rows
 from headrace.scheduler.queue import WaitingQueue
 from headrace.scheduler.request import Request
+from headrace.scheduler.sharing import Member, find_shared
 
 
 class Seat(NamedTuple):
@@ -18,13 +20,21 @@ class Seat(NamedTuple):
 
 class Scheduler:
     def __init__(
-        self, capacity: Capacity, policy: Literal["fcfs", "lpm"] = "fcfs", reuse_prefixes: bool = True
+        self,
+        capacity: Capacity,
+        policy: Literal["fcfs", "lpm"] = "fcfs",
+        reuse_prefixes: bool = True,
+        cost: Cost | None = None,
     ) -> None:
         self.cache = CacheManager(capacity, reuse_prefixes)
         self.waiting = WaitingQueue(policy, self.cache)
         self.running: dict[Request, Seat] = {}  # by priority, then oldest first
         self.starved = False  # someone may have to be preempted, so the next plan should come after the last commit
         self._capacity = capacity
+        self._cost = cost
+        self._whole_group = next((index for index, spec in enumerate(capacity.groups) if not spec.window), None)
+        self._shared: tuple[list[Seat | None], list[SharedPrefix]] = ([], [])  # with the rows that it was found for
+        self._refused_at: tuple[int, int] | None = None  # the queue's version and the free pages, when none could join
         self._free_slots = list(reversed(range(capacity.slots)))
         self._requests: dict[int, Request] = {}  # the unfinished ones
         self._outputs: list[Output] = []
@@ -68,7 +78,8 @@ class Scheduler:
 
     def plan(self) -> Plan | None:
         """Running requests go first. What is left of the budget admits waiting ones."""
-        rows = Rows(self._capacity.step_tokens, self._capacity.step_drafts)
+        pace = Pace(self._cost if any(request.decoding for request in self.running) else None)
+        rows = Rows(self._capacity.step_tokens, self._capacity.step_drafts, pace)
         if self._outranked and not self._steps_in_flight:
             self._preempt_last()
         self.starved = self._outranked = False
@@ -86,7 +97,7 @@ class Scheduler:
         if not rows.requests:
             return None
         self._steps_in_flight += 1
-        return rows.plan()
+        return rows.plan(self._find_shared(rows))
 
     def commit(self, plan: Plan, result: StepResult) -> None:
         self._steps_in_flight -= 1
@@ -122,18 +133,39 @@ class Scheduler:
         # Each running request must get a token in each step, so there are never more of them than the budget.
         most = min(self._capacity.slots, self._capacity.step_tokens)
         candidates = self.waiting.candidates()
-        while len(self.running) < most:
-            if rows.budget == 0 or (request := next(candidates, None)) is None:
+        while len(self.running) < most and not self._still_refused():
+            if rows.budget == 0 or rows.pace.spent or (request := next(candidates, None)) is None:
                 return
             prefix = self.cache.match(request.tokens, request.cache_salt, request.reusable)
             lease = self.cache.acquire(prefix, request.cache_salt)
             # A spare page for each running request keeps the newcomer from being preempted straight away.
             if not self.cache.has_room(lease, len(request.tokens), self._capacity.step_tokens, len(self.running)):
                 self.cache.release(lease)
+                self._refused_at = (self.waiting.version, self.cache.available)
                 break
             self.waiting.take(request)
             self._seat(rows, request, lease)
         self.starved = self._outranked = bool(self.waiting) and self._outranks_last(self.waiting.top_priority)
+
+    def _still_refused(self) -> bool:
+        """Trying a request takes time in its length, so that is not done again at each step."""
+        version, available = self._refused_at or (None, 0)
+        return version == self.waiting.version and self.cache.available <= available
+
+    def _find_shared(self, rows: Rows) -> list[SharedPrefix]:
+        if self._whole_group is None or len(rows.requests) < 2:
+            return []
+        columns = zip(rows.requests, rows.counts, rows.samples, strict=True)
+        seats = [self.running[request] if count == samples else None for request, count, samples in columns]
+        if seats != self._shared[0]:
+            page_size = self.cache.page_size
+            members = [
+                Member(row, seat.lease.pages[self._whole_group], (len(request.tokens) - 1) // page_size)
+                for row, (request, seat) in enumerate(zip(rows.requests, seats, strict=True))
+                if seat
+            ]
+            self._shared = (seats, find_shared(members, page_size))
+        return self._shared[1]
 
     def _outranks_last(self, priority: int) -> bool:
         return bool(self.running) and priority > next(reversed(self.running)).priority
@@ -148,7 +180,14 @@ class Scheduler:
         if not request.preemptions:
             request.cached_tokens = request.planned
         rows.joins.append(
-            Join(slot, list(request.tokens), request.prompt_length, request.planned, request.sampling, request.logprobs)
+            Join(
+                slot,
+                request.tokens.tobytes(),
+                request.prompt_length,
+                request.planned,
+                request.sampling,
+                request.logprobs,
+            )
         )
         if lease.length:
             rows.page_writes += (
@@ -160,7 +199,8 @@ class Scheduler:
     def _schedule(self, rows: Rows, request: Request, seat: Seat, budget: int) -> bool:
         """Adds a row with as many of the request's tokens as the budget allows, unless pages are lacking."""
         uncomputed = len(request.tokens) + request.unseen - request.planned
-        count, samples = (uncomputed, 1) if uncomputed <= budget else (budget, 0)
+        count = 1 if uncomputed == 1 else rows.pace.grant(request.planned, min(uncomputed, budget))
+        samples = int(count == uncomputed)
         if samples and (request.forced or self._capacity.drafts):
             drafts = min(request.drafts_wanted(self._capacity.drafts), budget - count, rows.draft_budget)
             count, samples = count + drafts, 1 + drafts
@@ -204,6 +244,7 @@ class Scheduler:
         self.cache.release(lease)
         self._free_slots.append(slot)
         self._outranked = False
+        self._refused_at = None
 
     def _report(self, request: Request) -> None:
         self._outputs.append(request.report())

@@ -10,7 +10,7 @@ from headrace.contract.cache import CacheSpec
 from headrace.ops.cpu.build import build
 from headrace.ops.cpu.native import Argument, Native, usable_cores
 from headrace.ops.cpu.recording import Arena, Recording
-from headrace.ops.interface import Batch, HeadNorm, Matrix, PagedCache, SamplerTable
+from headrace.ops.interface import Batch, HeadNorm, Matrix, Norm, PagedCache, SamplerTable
 from headrace.ops.reference.ops import ReferenceOps, map_zeros
 
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
@@ -60,20 +60,29 @@ class CpuOps(ReferenceOps):
         self._call("embed", *_rows(output), *_matrix(matrix), token_ids, len(token_ids))
         return output
 
-    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        output = self._empty(len(x), matrix.outputs)
-        self._call("linear", *_rows(output), *_rows(x), len(x), *_matrix(matrix), bias)
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        output = self._empty(*x.shape)
+        self._call("norm", *_rows(output), *_rows(x), norm.weight, float(norm.eps), *x.shape)
         return output
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        output = self._empty(*residual.shape)
-        self._call("add_norm", *_rows(output), *_rows(residual), *_rows(update), weight, float(eps), *residual.shape)
-        return output
-
-    def swiglu(self, x: Tensor) -> Tensor:
-        output = self._empty(len(x), x.shape[1] // 2)
-        self._call("swiglu", *_rows(output), *_rows(x), *output.shape)
-        return output
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        bias: Tensor | None = None,
+        *,
+        norm: Norm | None = None,
+        gated: bool = False,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        x = self.norm(x, norm) if norm else x
+        output = self._empty(len(x), matrix.outputs) if residual is None else residual
+        self._call("linear", *_rows(output), *_rows(x), len(x), *_matrix(matrix), bias, residual is not None)
+        if not gated:
+            return output
+        activated = self._empty(len(x), matrix.outputs // 2)
+        self._call("swiglu", *_rows(activated), *_rows(output), *activated.shape)
+        return activated
 
     def rotate_and_store(
         self, qkv: Tensor, angles: Tensor, norm: HeadNorm | None, cache: PagedCache, batch: Batch
@@ -133,9 +142,7 @@ class CpuOps(ReferenceOps):
             self._native.run(self._native.encode(kernel, arguments))
 
 
-def _rows(tensor: Tensor | None) -> tuple[Argument, ...]:
-    if tensor is None:
-        return None, 0
+def _rows(tensor: Tensor) -> tuple[Argument, ...]:
     assert tensor.dtype == torch.float32 and tensor.stride(1) == 1
     return tensor, tensor.stride(0)
 

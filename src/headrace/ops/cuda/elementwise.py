@@ -7,10 +7,9 @@ from headrace.ops.cuda.chain import await_inputs
 
 
 @triton.jit
-def add_norm_kernel(
+def norm_kernel(
     output: tl.tensor,
-    residual: tl.tensor,
-    update: tl.tensor,
+    x: tl.tensor,
     weight: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
@@ -23,11 +22,13 @@ def add_norm_kernel(
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     gain = tl.load(weight + columns, inside).to(tl.float32)
     await_inputs(CHAINED)
-    x = tl.load(residual + offsets, inside, 0.0).to(tl.float32)
-    if update is not None:
-        x += tl.load(update + offsets, inside, 0.0).to(tl.float32)
-        tl.store(residual + offsets, x, inside)
-    tl.store(output + offsets, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain, inside)
+    row = tl.load(x + offsets, inside, 0.0).to(tl.float32)
+    tl.store(output + offsets, row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain, inside)
+
+
+@triton.jit
+def swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    return gate * tl.sigmoid(gate) * up
 
 
 @triton.jit
@@ -42,7 +43,7 @@ def swiglu_kernel(
     await_inputs(CHAINED)
     gate = tl.load(x + token * 2 * WIDTH + columns, inside).to(tl.float32)
     up = tl.load(x + token * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32)
-    tl.store(output + token * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    tl.store(output + token * WIDTH + columns, swiglu(gate, up), inside)
 
 
 @triton.jit
@@ -97,11 +98,12 @@ def rotate_and_store_kernel(
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     block = tl.program_id(0) % BLOCKS
     pairs = tl.arange(0, BLOCK_PAIRS)[None, :]
-    await_inputs(CHAINED)
     position = tl.load(positions + token)
+    page = tl.load(table + tl.load(slots + token) * table_stride + position // PAGE_SIZE).to(tl.int64)
     cos = tl.load(angles + position * HEAD_SIZE + pairs, pairs < HALF, 0.0)
     sin = tl.load(angles + position * HEAD_SIZE + HALF + pairs, pairs < HALF, 0.0)
     row = qkv + token * (QUERY_HEADS + 2 * KV_HEADS) * HEAD_SIZE + pairs
+    await_inputs(CHAINED)
 
     if block < QUERY_BLOCKS:
         heads = block * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
@@ -111,7 +113,6 @@ def rotate_and_store_kernel(
     else:
         heads = (block - QUERY_BLOCKS) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
         inside = (heads < KV_HEADS) & (pairs < HALF)
-        page = tl.load(table + tl.load(slots + token) * table_stride + position // PAGE_SIZE).to(tl.int64)
         cached = ((page * KV_HEADS + heads) * PAGE_SIZE + position % PAGE_SIZE) * HEAD_SIZE + pairs
         key = row + (QUERY_HEADS + heads) * HEAD_SIZE
         value = key + KV_HEADS * HEAD_SIZE

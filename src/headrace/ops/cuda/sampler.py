@@ -12,6 +12,7 @@ from headrace.ops.reference import noise
 
 GOLDEN = tl.constexpr(noise.GOLDEN)
 BELOW_ONE = tl.constexpr(noise.BELOW_ONE)
+FINITE = tl.constexpr(-3e38)  # a floor for maxima, in case all is masked
 SERIES_BELOW = tl.constexpr(1 / 64)  # under this, 1 - u loses more digits than the series for log(1 - u)
 
 
@@ -31,6 +32,11 @@ def _gumbel(seed: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tenso
     uniform = tl.minimum((words.to(tl.float32) + 0.5) * 2.0**-32, BELOW_ONE)
     series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
     return -tl.log(tl.where(uniform < SERIES_BELOW, series, -tl.log(1 - uniform)))
+
+
+@triton.jit
+def _filters(settings: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+    return (tl.load(settings + 1) < VOCAB) | (tl.load(settings + 2) < 1) | (tl.load(settings + 3) > 0)
 
 
 @triton.jit
@@ -55,9 +61,10 @@ def draw_blocks_kernel(
     index = sample * tl.num_programs(1) + block
     if inverse_temperature > 0:
         scores *= inverse_temperature
-        peak = tl.maximum(tl.max(scores), -3e38)  # finite even if the whole block is masked
-        tl.store(summaries + index * 3 + 1, peak)
-        tl.store(summaries + index * 3 + 2, tl.sum(tl.exp(scores - peak)))
+        if _filters(settings + slot * 4, VOCAB):
+            peak = tl.maximum(tl.max(scores), FINITE)
+            tl.store(summaries + index * 3 + 1, peak)
+            tl.store(summaries + index * 3 + 2, tl.sum(tl.exp(scores - peak)))
         scores += _gumbel(tl.load(seeds + slot), tl.load(positions + sample), tokens)
     score, winner = tl.max(scores, 0, return_indices=True)
     tl.store(summaries + index * 3, score)
@@ -91,7 +98,7 @@ def filter_kernel(
     best_block = tl.argmax(tl.load(summary, blocks < BLOCKS, float("-inf")), 0)
     candidate = tl.load(winners + sample * BLOCKS + tl.minimum(best_block, BLOCKS - 1))
 
-    searching = (inverse_temperature > 0) & ((top_k < VOCAB) | (top_p < 1) | (min_p > 0))
+    searching = (inverse_temperature > 0) & _filters(settings + slot * 4, VOCAB)
     if searching:
         peaks = tl.load(summary + 1, blocks < BLOCKS, float("-inf"))
         peak = tl.max(peaks)
@@ -134,3 +141,23 @@ def mask_kernel(logits: tl.tensor, rows: tl.tensor, bits: tl.tensor, VOCAB: tl.c
     words = tl.load(bits + index * ((VOCAB + 31) // 32) + tokens // 32, inside)
     row = logits + tl.load(rows + index) * VOCAB + tokens
     tl.store(row, tl.where((words >> (tokens % 32)) & 1 == 1, tl.load(row, inside), float("-inf")), inside)
+
+
+@triton.jit
+def log_softmax_kernel(output: tl.tensor, logits: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """One program for each row."""
+    row = tl.program_id(0).to(tl.int64) * VOCAB
+    peaks = tl.full([BLOCK], FINITE, tl.float32)
+    masses = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, VOCAB, BLOCK):
+        tokens = start + tl.arange(0, BLOCK)
+        scores = tl.load(logits + row + tokens, tokens < VOCAB, float("-inf")).to(tl.float32)
+        new_peaks = tl.maximum(peaks, scores)
+        masses = masses * tl.exp(peaks - new_peaks) + tl.exp(scores - new_peaks)
+        peaks = new_peaks
+    peak = tl.max(peaks)
+    log_mass = tl.log(tl.sum(masses * tl.exp(peaks - peak)))
+    for start in range(0, VOCAB, BLOCK):
+        tokens = start + tl.arange(0, BLOCK)
+        scores = tl.load(logits + row + tokens, tokens < VOCAB).to(tl.float32)
+        tl.store(output + row + tokens, scores - peak - log_mass, tokens < VOCAB)

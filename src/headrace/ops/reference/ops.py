@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.contract.cache import CacheSpec
-from headrace.ops.interface import Batch, HeadNorm, Matrix, Ops, PagedCache, SamplerTable
+from headrace.ops.interface import Batch, HeadNorm, Matrix, Norm, Ops, PagedCache, SamplerTable
 from headrace.ops.reference.noise import gumbel
 
 QUERY_BLOCK = 512  # bounds the attention scores that exist at once
@@ -53,17 +53,24 @@ class ReferenceOps(Ops):
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
         return matrix.data.index_select(0, token_ids)
 
-    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        return functional.linear(x, matrix.data, bias)
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return rms_norm(x, *norm).to(x.dtype)
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        if update is not None:
-            residual += update
-        return rms_norm(residual, weight, eps).to(residual.dtype)
-
-    def swiglu(self, x: Tensor) -> Tensor:
-        gate, up = x.float().chunk(2, dim=-1)
-        return (functional.silu(gate) * up).to(x.dtype)
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        bias: Tensor | None = None,
+        *,
+        norm: Norm | None = None,
+        gated: bool = False,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        output = functional.linear(self.norm(x, norm) if norm else x, matrix.data, bias)
+        if gated:
+            gate, up = output.float().chunk(2, dim=-1)
+            return (functional.silu(gate) * up).to(x.dtype)
+        return output if residual is None else residual.add_(output)
 
     def rotate_and_store(
         self, qkv: Tensor, angles: Tensor, norm: HeadNorm | None, cache: PagedCache, batch: Batch
@@ -113,6 +120,9 @@ class ReferenceOps(Ops):
         noisy = scaled + gumbel(table.seeds[slots], positions, logits.shape[1])
         drawn = noisy.masked_fill(rejected.scatter(1, order, rejected), -math.inf).argmax(-1)
         return torch.where(inverse_temperature[:, 0] > 0, drawn, greedy).int()
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(-1, dtype=torch.float32)
 
 
 def _attend_block(queries: Tensor, scale: float, cache: PagedCache, slot: int, position: int) -> Tensor:

@@ -9,33 +9,27 @@ INLINE int64_t token_tasks(int64_t tokens, int64_t width) {
 
 typedef struct {
     Rows output;
-    Rows residual;
-    Rows update;
+    Rows x;
     const float *weight;
     double eps;
     int64_t tokens;
     int64_t width;
-} AddNorm;
+} Norm;
 
-static int64_t add_norm_count(const void *arguments, int64_t threads) {
-    const AddNorm *norm = arguments;
+static int64_t norm_count(const void *arguments, int64_t threads) {
+    const Norm *norm = arguments;
     return token_tasks(norm->tokens, norm->width);
 }
 
-static void add_norm_run(const void *arguments, int64_t task, int64_t tasks) {
-    const AddNorm *norm = arguments;
+static void norm_run(const void *arguments, int64_t task, int64_t tasks) {
+    const Norm *norm = arguments;
     int64_t end = part_start(norm->tokens, task + 1, tasks);
     for (int64_t token = part_start(norm->tokens, task, tasks); token < end; token++) {
-        float *residual = row_of(norm->residual, token);
-        if (norm->update.data) {
-            const float *update = row_of(norm->update, token);
-            for (int64_t column = 0; column < norm->width; column++) residual[column] += update[column];
-        }
-        rms_norm(row_of(norm->output, token), residual, norm->weight, norm->width, norm->eps);
+        rms_norm(row_of(norm->output, token), row_of(norm->x, token), norm->weight, norm->width, norm->eps);
     }
 }
 
-const Kernel add_norm = {add_norm_count, add_norm_run};
+const Kernel norm = {norm_count, norm_run};
 
 typedef struct {
     Rows output;

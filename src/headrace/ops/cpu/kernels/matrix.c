@@ -107,6 +107,7 @@ typedef struct {
     int64_t tokens;
     Matrix matrix;
     const float *bias;
+    int64_t adds;  // to what the output holds
 } Linear;
 
 typedef struct {
@@ -115,6 +116,19 @@ typedef struct {
     const char *prefetch;  // moves on by `prefetch_step` bytes for each input
     int64_t prefetch_step;
 } Tile;
+
+static void finish_tile(const Linear *linear, Tile tile, int rows, Floats sums[][2]) {
+    for (int half = 0; half < 2; half++) {
+        int64_t first = tile.output + half * LANES;
+        int64_t count = linear->matrix.outputs - first;
+        Floats bias = linear->bias ? load_some(linear->bias + first, count, 0.0f) : splat(0.0f);
+        for (int row = 0; row < rows; row++) {
+            float *target = row_of(linear->output, tile.token + row) + first;
+            Floats result = sums[row][half] + bias;
+            store_some(target, count, linear->adds ? load_some(target, count, 0.0f) + result : result);
+        }
+    }
+}
 
 INLINE void multiply_tile(const Linear *linear, Tile tile, int rows, Format format) {
     const char *weights = locate(&linear->matrix, tile.output);
@@ -136,17 +150,9 @@ INLINE void multiply_tile(const Linear *linear, Tile tile, int rows, Format form
         }
     }
 
-    // Output rows are padded to whole panels, and the bias is not.
-    Floats bias[2] = {splat(0.0f), splat(0.0f)};
-    for (int half = 0; linear->bias && half < 2; half++) {
-        int64_t first = tile.output + half * LANES;
-        bias[half] = load_some(linear->bias + first, linear->matrix.outputs - first, 0.0f);
-    }
-    UNROLL for (int row = 0; row < rows; row++) {
-        float *target = row_of(linear->output, tile.token + row) + tile.output;
-        store(target, sums[row][0] + bias[0]);
-        store(target + LANES, sums[row][1] + bias[1]);
-    }
+    Floats results[TILE_ROWS][2];  // a copy, since `sums` stays in registers only while nothing takes its address
+    UNROLL for (int index = 0; index < 2 * rows; index++) results[index / 2][index % 2] = sums[index / 2][index % 2];
+    finish_tile(linear, tile, rows, results);
 }
 
 INLINE void multiply_rows(const Linear *linear, Tile tile, int rows, Format format) {

@@ -1,0 +1,116 @@
+"""Chooses how each linear layer is computed, and launches it."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from headrace.ops.cuda.elementwise import norm_kernel, swiglu_kernel
+from headrace.ops.cuda.gpu import Gpu, ceil_div, next_power_of_two
+from headrace.ops.cuda.products import gemv_kernel, matmul_kernel
+from headrace.ops.interface import Matrix, Norm
+
+PREFETCH_RUN = 64  # inputs; a program's threads divide this many evenly, into runs of whole 16 bytes
+
+
+class Tile(NamedTuple):
+    tokens: int
+    outputs: int
+    input_bytes: int
+    warps: int
+    stages: int
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.tokens + self.outputs) * self.input_bytes
+
+
+# From large to small.
+TILES = (
+    Tile(128, 256, 128, 8, 3),
+    Tile(128, 128, 128, 8, 4),
+    Tile(64, 128, 128, 4, 4),
+    Tile(64, 64, 256, 4, 4),
+    Tile(64, 32, 256, 4, 4),
+    Tile(64, 16, 512, 4, 3),
+)
+
+
+@cache
+def choose_tile(gpu: Gpu, tokens: int, outputs: int, inputs: int, batch_invariant: bool) -> Tile | None:
+    """None leaves the product to cuBLAS."""
+    if not batch_invariant and (tokens > 256 or outputs * inputs > gpu.cache_bytes // 4):
+        return None
+    for tile in TILES:
+        programs = ceil_div(tokens, tile.tokens) * ceil_div(outputs, tile.outputs)
+        if programs >= 0.7 * gpu.processors and tile.tokens < max(2 * tokens, 65):
+            return tile
+    return TILES[-1]
+
+
+class Dense:
+    def __init__(self, gpu: Gpu, batch_invariant: bool) -> None:
+        self._gpu = gpu
+        self._batch_invariant = batch_invariant
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        tokens, width = x.shape
+        output = torch.empty_like(x)
+        block = next_power_of_two(width)
+        warps = min(16, max(1, block // 256))
+        norm_kernel[(tokens,)](output, x, *norm, width, block, num_warps=warps, **self._gpu.chain)
+        return output
+
+    def linear(
+        self, x: Tensor, matrix: Matrix, bias: Tensor | None, norm: Norm | None, gated: bool, residual: Tensor | None
+    ) -> Tensor:
+        tokens = x.shape[0]
+        if tokens == 1 and not self._batch_invariant:
+            return self._gemv(x, matrix, bias, norm, gated, residual)
+        x = self.norm(x, norm) if norm else x
+        if tile := choose_tile(
+            self._gpu, next_power_of_two(tokens), matrix.outputs, matrix.inputs, self._batch_invariant
+        ):
+            return self._matmul(x, matrix, bias, gated, residual, tile)
+        if residual is not None:
+            return (residual if bias is None else residual.add_(bias)).addmm_(x, matrix.data.T)
+        output = functional.linear(x, matrix.data, bias)
+        return self._swiglu(output) if gated else output
+
+    def _gemv(
+        self, x: Tensor, matrix: Matrix, bias: Tensor | None, norm: Norm | None, gated: bool, residual: Tensor | None
+    ) -> Tensor:
+        output = _output(x, matrix, gated, residual)
+        columns = min(2048, next_power_of_two(matrix.inputs))
+        rows = 2 if columns > 1024 else 4
+        gemv_kernel[(ceil_div(matrix.outputs, rows),)](
+            output, x, matrix.data, bias, *(norm or (None, 0.0)), matrix.outputs, matrix.inputs,
+            gated, residual is not None, rows, columns, **self._gpu.chain,
+        )  # fmt: skip
+        return output
+
+    def _matmul(
+        self, x: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool, residual: Tensor | None, tile: Tile
+    ) -> Tensor:
+        gpu, output = self._gpu, _output(x, matrix, gated, residual)
+        tokens, columns = x.shape[0], tile.input_bytes // x.itemsize
+        ahead = min(matrix.inputs, gpu.cache_bytes // 4 // matrix.outputs // x.itemsize) // PREFETCH_RUN * PREFETCH_RUN
+        matmul_kernel[(ceil_div(tokens, tile.tokens) * ceil_div(matrix.outputs, tile.outputs),)](
+            output, x, matrix.data, bias, tokens, matrix.outputs, matrix.inputs, ahead, matrix.inputs % columns != 0,
+            gated, residual is not None, tile.tokens, tile.outputs, columns,
+            num_warps=tile.warps, num_stages=min(tile.stages, gpu.shared_bytes // tile.stage_bytes), **gpu.chain,
+        )  # fmt: skip
+        return output
+
+    def _swiglu(self, x: Tensor) -> Tensor:
+        tokens, width = x.shape[0], x.shape[1] // 2
+        output = x.new_empty(tokens, width)
+        block = min(1024, next_power_of_two(width))
+        swiglu_kernel[(tokens * ceil_div(width, block),)](output, x, width, block, **self._gpu.chain)
+        return output
+
+
+def _output(x: Tensor, matrix: Matrix, gated: bool, residual: Tensor | None) -> Tensor:
+    return x.new_empty(x.shape[0], matrix.outputs // 2 if gated else matrix.outputs) if residual is None else residual

@@ -1,0 +1,37 @@
+"""What launchers need to know of the card."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+SMALLEST_DOT = 16  # tl.dot takes no smaller side
+
+
+class Gpu(NamedTuple):
+    device: torch.device
+    processors: int
+    shared_bytes: int  # the most that a program may have
+    cache_bytes: int  # L2
+    hopper: bool  # or later: dependent launch, and the tensor memory accelerator
+
+    @property
+    def chain(self) -> dict[str, Any]:
+        """The launch options of a kernel that calls `await_inputs`."""
+        return {"CHAINED": True, "launch_pdl": True} if self.hopper else {"CHAINED": False}
+
+
+def describe(device: torch.device) -> Gpu:
+    if device.type != "cuda":  # Triton's interpreter
+        return Gpu(device, processors=8, shared_bytes=96 << 10, cache_bytes=0, hopper=False)
+    card = torch.cuda.get_device_properties(device)
+    shared_bytes = getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
+    hopper = not torch.version.hip and card.major >= 9
+    return Gpu(device, card.multi_processor_count, shared_bytes, card.L2_cache_size, hopper)
+
+
+def ceil_div(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def next_power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()

@@ -1,0 +1,134 @@
+"""Matrix products, with the passes around them fused in. Each output is one sum in the order of its inputs."""
+
+import triton
+import triton.language as tl
+
+from headrace.ops.cuda.chain import PREFETCHERS, await_inputs, prefetch
+from headrace.ops.cuda.elementwise import swiglu
+
+BAND = tl.constexpr(8)  # tiles of tokens that meet a tile of weights one after the other, while it is in L2
+
+
+@triton.jit
+def _weight_rows(columns: tl.tensor, outputs: tl.tensor, GATED: tl.constexpr) -> tl.tensor:
+    """Which row of the matrix each column of the product takes. A gate stands beside the value that it gates."""
+    columns = tl.minimum(columns, outputs - 1).to(tl.int64)
+    return columns // 2 + columns % 2 * (outputs // 2) if GATED else columns
+
+
+@triton.jit
+def _finish(
+    output: tl.tensor,
+    sums: tl.tensor,
+    bias: tl.tensor,
+    rows: tl.tensor,
+    tokens: tl.tensor,
+    first: tl.tensor,
+    outputs: tl.tensor,
+    GATED: tl.constexpr,
+    ADDS: tl.constexpr,
+) -> None:
+    """`sums` is a tile of the product: the given rows, and columns from `first` on."""
+    if bias is not None:
+        sums += tl.load(bias + _weight_rows(first + tl.arange(0, sums.shape[1]), outputs, GATED)).to(tl.float32)
+    if GATED:
+        gate, up = tl.split(tl.reshape(sums, [sums.shape[0], sums.shape[1] // 2, 2]))
+        sums = swiglu(gate, up)
+        first //= 2
+        outputs //= 2
+    columns = first + tl.arange(0, sums.shape[1])[None, :]
+    inside = (rows[:, None] < tokens) & (columns < outputs)
+    target = output + rows[:, None].to(tl.int64) * outputs + columns
+    if ADDS:
+        sums += tl.load(target, inside).to(tl.float32)
+    tl.store(target, sums, inside)
+
+
+@triton.jit
+def gemv_kernel(
+    output: tl.tensor,
+    x: tl.tensor,
+    matrix: tl.tensor,
+    bias: tl.tensor,
+    gains: tl.tensor,
+    eps: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    ADDS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """For one token, all the time goes to reading the weights. So each program can afford to norm the token itself."""
+    first = tl.program_id(0) * BLOCK_OUTPUTS
+    columns = tl.arange(0, BLOCK_INPUTS)[None, :]
+    weights = matrix + _weight_rows(first + tl.arange(0, BLOCK_OUTPUTS), OUTPUTS, GATED)[:, None] * INPUTS + columns
+    sums = tl.zeros([BLOCK_OUTPUTS, BLOCK_INPUTS], tl.float32)
+    squares = tl.zeros([1, BLOCK_INPUTS], tl.float32)
+    for start in tl.static_range(0, INPUTS, BLOCK_INPUTS):
+        inside = start + columns < INPUTS
+        tile = tl.load(weights + start, inside, 0.0, eviction_policy="evict_first")
+        if gains is not None:
+            gain = tl.load(gains + start + columns, inside, 0.0)
+        if start == 0:
+            await_inputs(CHAINED)
+        inputs = tl.load(x + start + columns, inside, 0.0).to(tl.float32)
+        if gains is not None:
+            squares += inputs * inputs
+            inputs *= gain.to(tl.float32)
+        sums += tile.to(tl.float32) * inputs
+    total = tl.sum(sums, 1)[None, :]
+    if gains is not None:
+        total *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+    _finish(output, total, bias, tl.arange(0, 1), 1, first, OUTPUTS, GATED, ADDS)
+
+
+@triton.jit(do_not_specialize=["tokens", "ahead"])
+def matmul_kernel(
+    output: tl.tensor,
+    x: tl.tensor,
+    matrix: tl.tensor,
+    bias: tl.tensor,
+    tokens: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    ahead: tl.tensor,
+    RAGGED: tl.constexpr,
+    GATED: tl.constexpr,
+    ADDS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """One program for each tile of the product. While it waits, it fetches the first `ahead` inputs of its weights."""
+    band_programs = BAND * tl.cdiv(outputs, BLOCK_OUTPUTS)
+    band_start = tl.program_id(0) // band_programs * BAND
+    band_height = tl.minimum(tl.cdiv(tokens, BLOCK_TOKENS) - band_start, BAND)
+    token_tile = band_start + tl.program_id(0) % band_programs % band_height
+    first = tl.program_id(0) % band_programs // band_height * BLOCK_OUTPUTS
+    if CHAINED and not RAGGED and BLOCK_OUTPUTS <= PREFETCHERS:  # noqa: SIM102
+        if (token_tile == 0) & (ahead > 0):
+            PIECES: tl.constexpr = PREFETCHERS // BLOCK_OUTPUTS
+            threads = tl.arange(0, PREFETCHERS)
+            pieces = _weight_rows(first + threads // PIECES, outputs, GATED) * inputs + threads % PIECES * (
+                ahead // PIECES
+            )
+            prefetch(matrix + pieces, ahead // PIECES * (matrix.dtype.element_ty.primitive_bitwidth // 8))
+
+    rows = token_tile * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
+    columns = tl.arange(0, BLOCK_INPUTS)[None, :]
+    lefts = x + tl.minimum(rows, tokens - 1).to(tl.int64)[:, None] * inputs + columns
+    rights = matrix + _weight_rows(first + tl.arange(0, BLOCK_OUTPUTS), outputs, GATED)[:, None] * inputs + columns
+    sums = tl.zeros([BLOCK_TOKENS, BLOCK_OUTPUTS], tl.float32)
+    await_inputs(CHAINED)
+    for start in range(0, inputs, BLOCK_INPUTS):
+        if RAGGED:
+            left = tl.load(lefts + start, start + columns < inputs, 0.0)
+            right = tl.load(rights + start, start + columns < inputs, 0.0)
+        else:
+            left = tl.load(lefts + start)
+            right = tl.load(rights + start)
+        sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
+    _finish(output, sums, bias, rows, tokens, first, outputs, GATED, ADDS)

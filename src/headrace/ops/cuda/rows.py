@@ -1,0 +1,185 @@
+"""Attention of each row to its own keys.
+
+A row whose queries fit one small tile is narrow, as in decoding. Reading the cache is then the cost, so its keys are
+split over several programs when rows are few. Other rows are wide, and are cut into large tiles. Both kernels find
+their rows and lengths in device memory, so one graph serves any mix of rows.
+"""
+
+import triton
+import triton.language as tl
+
+from headrace.ops.cuda.chain import await_inputs
+from headrace.ops.cuda.layout import find_tile, locate_queries
+from headrace.ops.cuda.prefixes import resume, row_prefix
+from headrace.ops.cuda.softmax import LOWEST, finish_softmax, fold_keys, start_softmax, store_softmax
+
+MERGE_QUERIES = tl.constexpr(4)
+
+
+@triton.jit
+def narrow_attention_kernel(
+    output: tl.tensor,
+    queries: tl.tensor,
+    storage: tl.tuple,
+    table: tl.tensor,
+    table_stride: tl.tensor,
+    slots: tl.tensor,
+    shared: tl.tuple,
+    prefix_partials: tl.tuple,
+    scale: tl.tensor,
+    positions: tl.tensor,
+    starts: tl.tensor,
+    order: tl.tensor,
+    live_rows: tl.tensor,
+    partials: tl.tuple,
+    arrivals: tl.tensor,
+    HEADS: tl.constexpr,
+    TILING: tl.constexpr,
+    PREFIX_TILING: tl.constexpr,
+    HEAD: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Programs are numbered by row, then split, then KV head. Long rows come first, so that short ones fill the end."""
+    KEYS: tl.constexpr = TILING.keys
+    kv_head = tl.program_id(0) % HEADS.kv
+    rows = tl.load(live_rows).to(tl.int32)
+    splits = tl.minimum(tl.maximum(TILING.budget // tl.maximum(rows, 1), 1), TILING.most_splits)
+    rank = tl.program_id(0) // HEADS.kv // splits
+    split = tl.program_id(0) // HEADS.kv % splits
+    row = tl.load(order + rank, rank < rows, 0)
+    row_start = tl.load(starts + row)
+    count = (tl.load(starts + row + 1) - row_start).to(tl.int32)
+    position = tl.load(positions + row_start).to(tl.int32)
+    pages = table + tl.load(slots + row_start) * table_stride
+    first_key = tl.maximum(position - HEADS.window + 1, 0) if HEADS.window else 0
+    parts = 0
+    if shared is not None:
+        first_key, parts, place = row_prefix(shared, row, HEADS, PREFIX_TILING)
+    key_end = position + count
+    base = first_key // KEYS * KEYS
+    span = tl.maximum(tl.cdiv(key_end - base, splits * KEYS), 1) * KEYS
+    used_splits = tl.maximum(tl.cdiv(key_end - base, span), tl.minimum(splits, parts))
+    await_inputs(CHAINED)
+    if (rank >= rows) | (count * HEADS.group > TILING.queries) | (split >= used_splits):
+        return
+
+    indices = tl.arange(0, TILING.queries)
+    real = indices < count * HEADS.group
+    offsets, inside = locate_queries(row_start + indices // HEADS.group, indices, kv_head, real, HEADS, HEAD)
+    tile = tl.load(queries + offsets, inside, 0.0)
+    state = start_softmax(TILING.queries, HEAD)
+    if shared is not None:
+        state = resume(state, prefix_partials, place, indices, real, kv_head, (split, parts, used_splits), HEADS)
+    start = base + split * span
+    cache = (storage[0], storage[1], storage[2], storage[3], pages, kv_head)
+    end = tl.minimum(start + span, key_end)
+    if TILING.plain:
+        plain_end = tl.maximum(start, tl.minimum(end, (position + 1) // KEYS * KEYS))
+        state = fold_keys(state, tile, None, cache, start, plain_end, scale, HEADS, KEYS)
+        start = plain_end
+    state = fold_keys(
+        state, tile, (position + indices // HEADS.group, first_key, key_end), cache, start, end, scale, HEADS, KEYS
+    )
+    if TILING.most_splits > 1:  # noqa: SIM102
+        if used_splits > 1:
+            # Each split leaves its state in memory, and whichever arrives last merges them all.
+            first_partial = (kv_head * TILING.budget + rank * splits) * TILING.queries
+            store_softmax(state, partials, first_partial + split * TILING.queries + indices, real)
+            tl.debug_barrier()
+            arrival = arrivals + rank * HEADS.kv + kv_head
+            if tl.atomic_add(arrival, 1, sem="acq_rel") == used_splits - 1:
+                tl.store(arrival, 0)
+                _merge_splits(
+                    output, partials, first_partial, used_splits, row_start, count, kv_head, HEADS, TILING, HEAD
+                )
+            return
+    tl.store(output + offsets, finish_softmax(state), inside)
+
+
+@triton.jit
+def _merge_splits(
+    output: tl.tensor,
+    partials: tl.tuple,
+    first_partial: tl.tensor,
+    used_splits: tl.tensor,
+    row_start: tl.tensor,
+    count: tl.tensor,
+    kv_head: tl.tensor,
+    HEADS: tl.constexpr,
+    TILING: tl.constexpr,
+    HEAD: tl.constexpr,
+) -> None:
+    """All splits of a few queries at once, since this is the one part that nothing else runs beside."""
+    sums, vectors = partials
+    splits = tl.arange(0, TILING.most_splits)[:, None]
+    for first in range(0, count * HEADS.group, MERGE_QUERIES):
+        indices = first + tl.arange(0, MERGE_QUERIES)
+        real = indices < count * HEADS.group
+        places = first_partial + splits * TILING.queries + indices[None, :]
+        written = (splits < used_splits) & real[None, :]
+        best = tl.load(sums + places * 2, written, LOWEST, cache_modifier=".cg")
+        total = tl.load(sums + places * 2 + 1, written, 0.0, cache_modifier=".cg")
+        elements = vectors + places[:, :, None] * HEAD + tl.arange(0, HEAD)[None, None, :]
+        weighted = tl.load(elements, written[:, :, None], 0.0, cache_modifier=".cg")
+        shares = tl.exp2(best - tl.max(best, 0)[None, :])
+        merged = (best, tl.sum(total * shares, 0), tl.sum(weighted * shares[:, :, None], 0))
+        offsets, inside = locate_queries(row_start + indices // HEADS.group, indices, kv_head, real, HEADS, HEAD)
+        tl.store(output + offsets, finish_softmax(merged), inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def wide_attention_kernel(
+    output: tl.tensor,
+    queries: tl.tensor,
+    storage: tl.tuple,
+    table: tl.tensor,
+    table_stride: tl.tensor,
+    slots: tl.tensor,
+    shared: tl.tuple,
+    prefix_partials: tl.tuple,
+    scale: tl.tensor,
+    positions: tl.tensor,
+    starts: tl.tensor,
+    rows: tl.tensor,
+    HEADS: tl.constexpr,
+    TILING: tl.constexpr,
+    PREFIX_TILING: tl.constexpr,
+    NARROW_QUERIES: tl.constexpr,
+    HEAD: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Programs are numbered by tile, then KV head. The last tile comes first, since it has the most keys."""
+    KEYS: tl.constexpr = TILING.keys
+    kv_head = tl.program_id(0) % HEADS.kv
+    number = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS.kv
+    row, first_query, tiles = find_tile(starts, rows, number, HEADS.group, NARROW_QUERIES, TILING.queries)
+    await_inputs(CHAINED)
+    if number >= tiles:
+        return
+
+    row_start = tl.load(starts + row)
+    size = (tl.load(starts + row + 1) - row_start).to(tl.int32) * HEADS.group
+    position = tl.load(positions + row_start).to(tl.int32)
+    indices = first_query + tl.arange(0, TILING.queries)
+    real = indices < size
+    offsets, inside = locate_queries(row_start + indices // HEADS.group, indices, kv_head, real, HEADS, HEAD)
+    tile = tl.load(queries + offsets, inside, 0.0)
+    earliest = position + first_query // HEADS.group
+    key_end = position + (tl.minimum(first_query + TILING.queries, size) - 1) // HEADS.group + 1
+    first_key = tl.maximum(earliest - HEADS.window + 1, 0) if HEADS.window else 0
+    reach = (position + indices // HEADS.group, first_key, key_end)
+    cache = (storage[0], storage[1], storage[2], storage[3], table + tl.load(slots + row_start) * table_stride, kv_head)
+
+    # Every query of the tile sees every key from `plain_start` to `plain_end`, so those need no mask.
+    state = start_softmax(TILING.queries, HEAD)
+    plain_start = 0
+    plain_end = (earliest + 1) // KEYS * KEYS
+    if shared is not None:
+        plain_start, parts, place = row_prefix(shared, row, HEADS, PREFIX_TILING)
+        state = resume(state, prefix_partials, place, indices, real, kv_head, (0, parts, 1), HEADS)
+    if HEADS.window:
+        plain_start = tl.minimum(tl.cdiv(tl.maximum(key_end - HEADS.window, 0), KEYS) * KEYS, plain_end)
+        state = fold_keys(state, tile, reach, cache, first_key // KEYS * KEYS, plain_start, scale, HEADS, KEYS)
+    state = fold_keys(state, tile, None, cache, plain_start, plain_end, scale, HEADS, KEYS)
+    state = fold_keys(state, tile, reach, cache, plain_end, key_end, scale, HEADS, KEYS)
+    tl.store(output + offsets, finish_softmax(state), inside)

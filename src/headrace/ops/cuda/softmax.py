@@ -1,0 +1,114 @@
+"""The online softmax that all attention kernels share. Its state is a maximum, a sum and a weighted sum, in base 2.
+
+Keys are folded in blocks at absolute positions. A block that a query cannot see leaves its state as it is, bit for bit,
+and so does storing the state and resuming from it.
+"""
+
+import triton
+import triton.language as tl
+
+LOWEST = tl.constexpr(-1e30)  # a finite start for the maximum, so that a fully masked block makes no NaN
+
+
+@triton.jit
+def start_softmax(QUERIES: tl.constexpr, HEAD: tl.constexpr) -> tl.tuple:
+    return (
+        tl.full([QUERIES], LOWEST, tl.float32),
+        tl.zeros([QUERIES], tl.float32),
+        tl.zeros([QUERIES, HEAD], tl.float32),
+    )
+
+
+@triton.jit
+def finish_softmax(state: tl.tuple) -> tl.tensor:
+    _, total, weighted = state
+    return weighted / tl.maximum(total, 1e-30)[:, None]
+
+
+@triton.jit
+def store_softmax(state: tl.tuple, partials: tl.tuple, places: tl.tensor, real: tl.tensor) -> None:
+    best, total, weighted = state
+    sums, vectors = partials
+    tl.store(sums + places * 2, best, real)
+    tl.store(sums + places * 2 + 1, total, real)
+    tl.store(vectors + places[:, None] * weighted.shape[1] + tl.arange(0, weighted.shape[1]), weighted, real[:, None])
+
+
+@triton.jit
+def merge_softmax(state: tl.tuple, partials: tl.tuple, places: tl.tensor, real: tl.tensor) -> tl.tuple:
+    """Folds in what `store_softmax` left."""
+    best, total, weighted = state
+    sums, vectors = partials
+    other_best = tl.load(sums + places * 2, real, LOWEST)
+    other_total = tl.load(sums + places * 2 + 1, real, 0.0)
+    other = tl.load(vectors + places[:, None] * weighted.shape[1] + tl.arange(0, weighted.shape[1]), real[:, None], 0.0)
+    new_best = tl.maximum(best, other_best)
+    own_share = tl.exp2(best - new_best)
+    other_share = tl.exp2(other_best - new_best)
+    weighted = weighted * own_share[:, None] + other * other_share[:, None]
+    return new_best, total * own_share + other_total * other_share, weighted
+
+
+@triton.jit
+def fold_keys(
+    state: tl.tuple,
+    queries: tl.tensor,
+    reach: tl.tuple,
+    cache: tl.tuple,
+    start: tl.tensor,
+    end: tl.tensor,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> tl.tuple:
+    """Folds in the keys from `start` to `end`. `scale` includes the change to base 2.
+
+    `reach` is the queries' positions, the first key that may be read, and the end of those. Without it, every query
+    sees every key.
+    """
+    best, total, weighted = state
+    keys, values, key_blocks, value_blocks, pages, kv_head = cache
+    SIZE: tl.constexpr = HEADS.size
+    PAGE: tl.constexpr = HEADS.page_size
+    WINDOW: tl.constexpr = HEADS.window
+    elements = tl.arange(0, queries.shape[1])[None, :]
+    for block in range(start, end, BLOCK_KEYS):
+        positions = block + tl.arange(0, BLOCK_KEYS)
+        inside = elements < SIZE
+        if reach is not None:
+            reachable = (positions >= reach[1]) & (positions < reach[2])
+            inside = inside & reachable[:, None]
+        if PAGE % BLOCK_KEYS == 0:
+            first = (tl.load(pages + block // PAGE) * HEADS.kv + kv_head) * PAGE + block % PAGE
+            offsets = first.to(tl.int64) * SIZE + (tl.arange(0, BLOCK_KEYS)[:, None] * SIZE + elements)
+        else:
+            if reach is not None:
+                page = tl.load(pages + positions // PAGE, reachable, 0)
+            else:
+                page = tl.load(pages + positions // PAGE)
+            offsets = ((page * HEADS.kv + kv_head) * PAGE + positions % PAGE).to(tl.int64)[:, None] * SIZE + elements
+        if reach is None and key_blocks is not None:
+            key = key_blocks.load([first, 0])
+            value = value_blocks.load([first, 0])
+        elif reach is None and queries.shape[1] == SIZE:
+            key = tl.load(keys + offsets)
+            value = tl.load(values + offsets)
+        else:
+            key = tl.load(keys + offsets, inside, 0.0)
+            value = tl.load(values + offsets, inside, 0.0)
+
+        scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
+        if reach is not None:
+            distance = reach[0][:, None] - positions[None, :]
+            visible = distance >= 0
+            if WINDOW:
+                visible = visible & (distance < WINDOW)
+            scores = tl.where(visible, scores, float("-inf"))
+        # Multiply-adds are spelled out, or the compiler might fuse one in this loop and not in another.
+        new_best = tl.maximum(best, tl.max(scores, 1) * scale)
+        weights = tl.exp2(tl.fma(scores, scale, -new_best[:, None]))
+        decay = tl.exp2(best - new_best)
+        total = tl.fma(total, decay, tl.sum(weights, 1))
+        weighted = tl.dot(weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee")
+        best = new_best
+    return best, total, weighted
