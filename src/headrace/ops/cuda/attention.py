@@ -79,9 +79,9 @@ class Attention:
             )
 
         narrow_attention_kernel[(max(rows, min(narrow.budget, rows * narrow.most_splits)) * heads.kv,)](
-            output, queries, _storage(cache, narrow), *common, batch.positions, batch.starts, batch.order, batch.live_rows,
-            self._partials(narrow.budget * narrow.queries, heads), self._arrivals, heads, narrow, prefix, head,
-            **self._options(narrow),
+            output, queries, _storage(cache, narrow), *common, batch.positions, batch.starts, batch.order,
+            batch.live_rows, self._partials(narrow.budget * narrow.queries, heads), self._arrivals,
+            heads, narrow, prefix, head, **self._options(narrow),
         )  # fmt: skip
         if batch.widest * group > narrow.queries:
             # Each wide row adds at most one partly filled tile.

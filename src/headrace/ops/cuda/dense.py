@@ -50,6 +50,12 @@ def choose_tile(gpu: Gpu, tokens: int, outputs: int, inputs: int, batch_invarian
     return TILES[-1]
 
 
+def choose_strip(outputs: int, inputs: int) -> tuple[int, int, int]:
+    """For one token: the rows of the matrix that a program takes, the columns that it reads at once, and its warps."""
+    columns = min(2048, next_power_of_two(inputs))
+    return (2 if columns > 1024 else 4), columns, 4
+
+
 class Dense:
     def __init__(self, gpu: Gpu, batch_invariant: bool) -> None:
         self._gpu = gpu
@@ -83,11 +89,10 @@ class Dense:
         self, x: Tensor, matrix: Matrix, bias: Tensor | None, norm: Norm | None, gated: bool, residual: Tensor | None
     ) -> Tensor:
         output = _output(x, matrix, gated, residual)
-        columns = min(2048, next_power_of_two(matrix.inputs))
-        rows = 2 if columns > 1024 else 4
+        rows, columns, warps = choose_strip(matrix.outputs, matrix.inputs)
         gemv_kernel[(ceil_div(matrix.outputs, rows),)](
             output, x, matrix.data, bias, *(norm or (None, 0.0)), matrix.outputs, matrix.inputs,
-            gated, residual is not None, rows, columns, **self._gpu.chain,
+            gated, residual is not None, rows, columns, num_warps=warps, **self._gpu.chain,
         )  # fmt: skip
         return output
 

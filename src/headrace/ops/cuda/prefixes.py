@@ -89,7 +89,7 @@ def prefix_attention_kernel(
             pages = table + tl.load(slots + tl.load(shared.tokens + first_place)) * table_stride
             state = fold_keys(
                 start_softmax(TILING.queries, HEAD), tl.load(queries + offsets, inside, 0.0), None,
-                (storage[0], storage[1], storage[2], storage[3], pages, kv_head), part * span, tl.minimum(part * span + span, length),
-                scale, HEADS, TILING.keys,
+                (storage[0], storage[1], storage[2], storage[3], pages, kv_head),
+                part * span, tl.minimum(part * span + span, length), scale, HEADS, TILING.keys,
             )  # fmt: skip
             store_softmax(state, partials, (indices * splits + part) * HEADS.kv + kv_head, real)
