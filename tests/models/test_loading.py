@@ -33,6 +33,14 @@ def test_a_tied_checkpoint_loads_however_it_was_saved(tmp_path, change):
     assert_equals_transformers(tmp_path, model)
 
 
+@pytest.mark.parametrize("elements", [50, 500])
+def test_tensors_that_are_read_in_many_pieces_load_whole(tmp_path, monkeypatch, elements):
+    monkeypatch.setattr("headrace.models.checkpoint.PIECE_ELEMENTS", elements)
+    model = save_tiny(tmp_path, attention_bias=True)
+    edit_tensors(tmp_path / "model.safetensors", lambda tensors: tensors.update({HEAD: tensors[HEAD].double()}))
+    assert_equals_transformers(tmp_path, model)
+
+
 def test_a_head_that_differs_is_kept_though_the_config_ties_it(tmp_path):
     model = save_tiny(tmp_path)
     edit_json(tmp_path / "config.json", tie_word_embeddings=True)

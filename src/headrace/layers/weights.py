@@ -26,7 +26,8 @@ class Weight(ABC):
     def nbytes(self) -> int: ...
 
     @abstractmethod
-    def write(self, name: str, tensor: Tensor) -> None: ...
+    def write(self, name: str, first: int, rows: Tensor) -> None:
+        """Sets the rows of one tensor from `first` on."""
 
 
 class MatrixWeight(Weight):
@@ -42,8 +43,8 @@ class MatrixWeight(Weight):
     def nbytes(self) -> int:
         return self.rows * self.inputs * self.ops.weight_dtype.itemsize
 
-    def write(self, name: str, tensor: Tensor) -> None:
-        self.ops.write_matrix(self.value, self._first_rows[name], tensor)
+    def write(self, name: str, first: int, rows: Tensor) -> None:
+        self.ops.write_matrix(self.value, self._first_rows[name] + first, rows)
 
 
 class VectorWeight(Weight):
@@ -58,9 +59,8 @@ class VectorWeight(Weight):
     def nbytes(self) -> int:
         return self.rows * self.ops.activation_dtype.itemsize
 
-    def write(self, name: str, tensor: Tensor) -> None:
-        first = self._first_rows[name]
-        self.value[first : first + len(tensor)].copy_(tensor)
+    def write(self, name: str, first: int, rows: Tensor) -> None:
+        self.value[self._first_rows[name] + first :][: len(rows)].copy_(rows)
 
 
 @dataclass(frozen=True)

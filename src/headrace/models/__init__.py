@@ -1,8 +1,9 @@
 """Model families, and loading their weights. A family registers itself when it is imported here."""
 
 from headrace.models import llama, mistral, qwen  # noqa: F401
+from headrace.models.checkpoint import Checkpoint
 from headrace.models.decoder import LanguageModel
-from headrace.models.loader import Checkpoint, fill_randomly, load_weights
+from headrace.models.loader import fill_randomly, load_weights
 from headrace.models.registry import declare_model
 
 __all__ = ["Checkpoint", "LanguageModel", "declare_model", "fill_randomly", "load_weights"]
