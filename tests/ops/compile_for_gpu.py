@@ -31,8 +31,8 @@ class AbsentDriver:
         return 0
 
 
-CARDS = {80: (108, 163 << 10, 40 << 20), 89: (128, 99 << 10, 72 << 20), 90: (132, 227 << 10, 50 << 20)}
-"""Processors, the shared memory that a block may have, and L2, by NVIDIA's tables: A100, RTX 4090 and H100."""
+CARDS = {80: (108, 163 << 10), 89: (128, 99 << 10), 90: (132, 227 << 10)}
+"""Processors, and the shared memory that a block may have, by NVIDIA's tables: A100, RTX 4090 and H100."""
 
 
 def launch_everything(ops, window):

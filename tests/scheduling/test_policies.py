@@ -19,7 +19,9 @@ def test_a_long_prompt_is_chunked_beside_a_running_request():
     assert [step.counts for step in rig.runner.steps[:5]] == [[2], [1, 9], [1, 9], [1, 2], [1]]
 
 
-def test_a_chunk_shrinks_by_its_cost_only_while_others_decode():
+def test_a_chunk_shrinks_by_its_cost_only_while_others_decode(monkeypatch):
+    monkeypatch.setattr("headrace.scheduler.pace.STEP_SECONDS", 0.1)
+
     def chunks(*running):
         rig = Rig(capacity(pages=100, step_tokens=128), cost=Cost(token=0.001, pair=0.00002))
         rig.turn(*running)

@@ -4,7 +4,7 @@ import math
 
 from headrace.contract.cache import Cost
 
-STEP_SECONDS = 0.1  # for prompts, in a step that others wait for
+STEP_SECONDS = 0.09  # for prompts, in a step that others wait for
 LEAST_TOKENS = 256  # in smaller chunks, too much of the time goes to reading the weights
 
 

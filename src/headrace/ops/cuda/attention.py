@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from headrace.ops.cuda.gpu import SMALLEST_DOT, Gpu, next_power_of_two
 from headrace.ops.cuda.layout import Heads
@@ -27,9 +26,7 @@ class Tiling(NamedTuple):
     stages: int = 2
     most_splits: int = 1
     budget: int = 1  # keys are split until a KV head has about this many programs
-    tma: bool = False
-    plain: bool = False
-    registers: int | None = None
+    registers: int | None = None  # the most for a thread
 
 
 class Tilings(NamedTuple):
@@ -45,10 +42,12 @@ def choose_tilings(gpu: Gpu, heads: Heads, itemsize: int, batch_invariant: bool)
     if batch_invariant:  # one tile for all, since the order of a row's sums follows from the tile's layout
         tiling = Tiling(max(side, _padded(heads.group)), side, budget=budget)
         return Tilings(tiling, tiling, tiling)
+    # Two such programs just fit a processor's registers, so one multiplies while the other takes its softmax.
+    paired = Tiling(128, 64, warps=8, registers=128) if gpu.hopper and (side, itemsize) == (64, 2) else None
     return Tilings(
         prefix=Tiling(side, side, most_splits=MOST_SPLITS, budget=budget),
-        narrow=Tiling(_padded(heads.group), side, most_splits=MOST_SPLITS, budget=2 * budget),
-        wide=Tiling(side, side),
+        narrow=Tiling(_padded(heads.group), side, most_splits=MOST_SPLITS, budget=4 * budget),
+        wide=paired or Tiling(side, side),
     )
 
 
@@ -61,10 +60,8 @@ class Attention:
     def __call__(self, queries: Tensor, scale: float, cache: PagedCache, batch: Batch) -> Tensor:
         spec, tokens, rows = cache.spec, queries.shape[0], batch.order.shape[0]
         group = queries.shape[1] // (spec.heads * spec.head_size)
-        heads, head = (
-            Heads(spec.heads, group, spec.head_size, cache.page_size, spec.window or 0),
-            _padded(spec.head_size),
-        )
+        heads = Heads(spec.heads, group, spec.head_size, cache.page_size, spec.window or 0)
+        head = _padded(spec.head_size)
         prefix, narrow, wide = choose_tilings(self._gpu, heads, cache.keys.itemsize, self._batch_invariant)
         output = torch.empty_like(queries)
 
@@ -72,14 +69,15 @@ class Attention:
         if rows >= FEWEST_SHARING_ROWS and not heads.window:
             shared = batch.shared
             prefix_partials = self._partials(max(prefix.budget * prefix.queries, len(shared.tokens) * group), heads)
-        common = (cache.table, cache.table.stride(0), batch.slots, shared, prefix_partials, scale * math.log2(math.e))
+        storage = (cache.keys, cache.values, cache.table, cache.table.stride(0))
+        common = (*storage, batch.slots, shared, prefix_partials, scale * math.log2(math.e))
         if shared:
             prefix_attention_kernel[(prefix.budget * heads.kv,)](
-                queries, _storage(cache, prefix), *common, heads, prefix, head, **self._options(prefix)
+                queries, *common, heads, prefix, head, **self._options(prefix)
             )
 
         narrow_attention_kernel[(max(rows, min(narrow.budget, rows * narrow.most_splits)) * heads.kv,)](
-            output, queries, _storage(cache, narrow), *common, batch.positions, batch.starts, batch.order,
+            output, queries, *common, batch.positions, batch.starts, batch.order,
             batch.live_rows, self._partials(narrow.budget * narrow.queries, heads), self._arrivals,
             heads, narrow, prefix, head, **self._options(narrow),
         )  # fmt: skip
@@ -87,7 +85,7 @@ class Attention:
             # Each wide row adds at most one partly filled tile.
             tiles = tokens * group // wide.queries + min(rows, tokens * group // (narrow.queries + 1))
             wide_attention_kernel[(tiles * heads.kv,)](
-                output, queries, _storage(cache, wide), *common, batch.positions, batch.starts, rows,
+                output, queries, *common, batch.positions, batch.starts, rows,
                 heads, wide, prefix, narrow.queries, head, **self._options(wide),
             )  # fmt: skip
         return output
@@ -100,16 +98,6 @@ class Attention:
 
     def _options(self, tiling: Tiling) -> dict[str, Any]:
         return {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": tiling.registers, **self._gpu.chain}
-
-
-def _storage(cache: PagedCache, tiling: Tiling) -> tuple[Any, ...]:
-    if not tiling.tma:
-        return cache.keys, cache.values, None, None
-    size = cache.spec.head_size
-    blocks = (
-        TensorDescriptor.from_tensor(each.view(-1, size), [tiling.keys, size]) for each in (cache.keys, cache.values)
-    )
-    return cache.keys, cache.values, *blocks
 
 
 def _padded(side: int) -> int:

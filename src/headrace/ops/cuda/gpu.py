@@ -11,8 +11,7 @@ class Gpu(NamedTuple):
     device: torch.device
     processors: int
     shared_bytes: int  # the most that a program may have
-    cache_bytes: int  # L2
-    hopper: bool  # or later: dependent launch, and the tensor memory accelerator
+    hopper: bool  # or later: dependent launch, and products that read shared memory directly
 
     @property
     def chain(self) -> dict[str, Any]:
@@ -22,11 +21,11 @@ class Gpu(NamedTuple):
 
 def describe(device: torch.device) -> Gpu:
     if device.type != "cuda":  # Triton's interpreter
-        return Gpu(device, processors=8, shared_bytes=96 << 10, cache_bytes=0, hopper=False)
+        return Gpu(device, processors=8, shared_bytes=96 << 10, hopper=False)
     card = torch.cuda.get_device_properties(device)
     shared_bytes = getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
     hopper = not torch.version.hip and card.major >= 9
-    return Gpu(device, card.multi_processor_count, shared_bytes, card.L2_cache_size, hopper)
+    return Gpu(device, card.multi_processor_count, shared_bytes, hopper)
 
 
 def ceil_div(size: int, block: int) -> int:

@@ -57,7 +57,8 @@ def resume(
 @triton.jit
 def prefix_attention_kernel(
     queries: tl.tensor,
-    storage: tl.tuple,
+    keys: tl.tensor,
+    values: tl.tensor,
     table: tl.tensor,
     table_stride: tl.tensor,
     slots: tl.tensor,
@@ -89,7 +90,7 @@ def prefix_attention_kernel(
             pages = table + tl.load(slots + tl.load(shared.tokens + first_place)) * table_stride
             state = fold_keys(
                 start_softmax(TILING.queries, HEAD), tl.load(queries + offsets, inside, 0.0), None,
-                (storage[0], storage[1], storage[2], storage[3], pages, kv_head),
+                (keys, values, pages, kv_head),
                 part * span, tl.minimum(part * span + span, length), scale, HEADS, TILING.keys,
             )  # fmt: skip
             store_softmax(state, partials, (indices * splits + part) * HEADS.kv + kv_head, real)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from headrace.ops.cuda.chain import PREFETCHERS, await_inputs, prefetch
+from headrace.ops.cuda.chain import await_inputs
 from headrace.ops.cuda.elementwise import swiglu
 
 BAND = tl.constexpr(8)  # tiles of tokens that meet a tile of weights one after the other, while it is in L2
@@ -84,7 +84,7 @@ def gemv_kernel(
     _finish(output, total, bias, tl.arange(0, 1), 1, first, OUTPUTS, GATED, ADDS)
 
 
-@triton.jit(do_not_specialize=["tokens", "ahead"])
+@triton.jit(do_not_specialize=["tokens"])
 def matmul_kernel(
     output: tl.tensor,
     x: tl.tensor,
@@ -93,7 +93,6 @@ def matmul_kernel(
     tokens: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
-    ahead: tl.tensor,
     RAGGED: tl.constexpr,
     GATED: tl.constexpr,
     ADDS: tl.constexpr,
@@ -102,33 +101,25 @@ def matmul_kernel(
     BLOCK_INPUTS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """One program for each tile of the product. While it waits, it fetches the first `ahead` inputs of its weights."""
+    """One program for each tile of the product."""
     band_programs = BAND * tl.cdiv(outputs, BLOCK_OUTPUTS)
     band_start = tl.program_id(0) // band_programs * BAND
     band_height = tl.minimum(tl.cdiv(tokens, BLOCK_TOKENS) - band_start, BAND)
     token_tile = band_start + tl.program_id(0) % band_programs % band_height
     first = tl.program_id(0) % band_programs // band_height * BLOCK_OUTPUTS
-    if CHAINED and not RAGGED and BLOCK_OUTPUTS <= PREFETCHERS:  # noqa: SIM102
-        if (token_tile == 0) & (ahead > 0):
-            PIECES: tl.constexpr = PREFETCHERS // BLOCK_OUTPUTS
-            threads = tl.arange(0, PREFETCHERS)
-            pieces = _weight_rows(first + threads // PIECES, outputs, GATED) * inputs + threads % PIECES * (
-                ahead // PIECES
-            )
-            prefetch(matrix + pieces, ahead // PIECES * (matrix.dtype.element_ty.primitive_bitwidth // 8))
-
     rows = token_tile * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     columns = tl.arange(0, BLOCK_INPUTS)[None, :]
-    lefts = x + tl.minimum(rows, tokens - 1).to(tl.int64)[:, None] * inputs + columns
+    real = rows[:, None] < tokens  # a mask, since many loads of one clamped row would queue up in L2
+    lefts = x + rows.to(tl.int64)[:, None] * inputs + columns
     rights = matrix + _weight_rows(first + tl.arange(0, BLOCK_OUTPUTS), outputs, GATED)[:, None] * inputs + columns
     sums = tl.zeros([BLOCK_TOKENS, BLOCK_OUTPUTS], tl.float32)
     await_inputs(CHAINED)
     for start in range(0, inputs, BLOCK_INPUTS):
         if RAGGED:
-            left = tl.load(lefts + start, start + columns < inputs, 0.0)
+            left = tl.load(lefts + start, real & (start + columns < inputs), 0.0)
             right = tl.load(rights + start, start + columns < inputs, 0.0)
         else:
-            left = tl.load(lefts + start)
+            left = tl.load(lefts + start, real, 0.0)
             right = tl.load(rights + start)
         sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
     _finish(output, sums, bias, rows, tokens, first, outputs, GATED, ADDS)

@@ -20,7 +20,8 @@ MERGE_QUERIES = tl.constexpr(4)
 def narrow_attention_kernel(
     output: tl.tensor,
     queries: tl.tensor,
-    storage: tl.tuple,
+    keys: tl.tensor,
+    values: tl.tensor,
     table: tl.tensor,
     table_stride: tl.tensor,
     slots: tl.tensor,
@@ -71,12 +72,8 @@ def narrow_attention_kernel(
     if shared is not None:
         state = resume(state, prefix_partials, place, indices, real, kv_head, (split, parts, used_splits), HEADS)
     start = base + split * span
-    cache = (storage[0], storage[1], storage[2], storage[3], pages, kv_head)
+    cache = (keys, values, pages, kv_head)
     end = tl.minimum(start + span, key_end)
-    if TILING.plain:
-        plain_end = tl.maximum(start, tl.minimum(end, (position + 1) // KEYS * KEYS))
-        state = fold_keys(state, tile, None, cache, start, plain_end, scale, HEADS, KEYS)
-        start = plain_end
     state = fold_keys(
         state, tile, (position + indices // HEADS.group, first_key, key_end), cache, start, end, scale, HEADS, KEYS
     )
@@ -131,7 +128,8 @@ def _merge_splits(
 def wide_attention_kernel(
     output: tl.tensor,
     queries: tl.tensor,
-    storage: tl.tuple,
+    keys: tl.tensor,
+    values: tl.tensor,
     table: tl.tensor,
     table_stride: tl.tensor,
     slots: tl.tensor,
@@ -168,7 +166,7 @@ def wide_attention_kernel(
     key_end = position + (tl.minimum(first_query + TILING.queries, size) - 1) // HEADS.group + 1
     first_key = tl.maximum(earliest - HEADS.window + 1, 0) if HEADS.window else 0
     reach = (position + indices // HEADS.group, first_key, key_end)
-    cache = (storage[0], storage[1], storage[2], storage[3], table + tl.load(slots + row_start) * table_stride, kv_head)
+    cache = (keys, values, table + tl.load(slots + row_start) * table_stride, kv_head)
 
     # Every query of the tile sees every key from `plain_start` to `plain_end`, so those need no mask.
     state = start_softmax(TILING.queries, HEAD)

@@ -67,7 +67,7 @@ def fold_keys(
     sees every key.
     """
     best, total, weighted = state
-    keys, values, key_blocks, value_blocks, pages, kv_head = cache
+    keys, values, pages, kv_head = cache
     SIZE: tl.constexpr = HEADS.size
     PAGE: tl.constexpr = HEADS.page_size
     WINDOW: tl.constexpr = HEADS.window
@@ -87,10 +87,7 @@ def fold_keys(
             else:
                 page = tl.load(pages + positions // PAGE)
             offsets = ((page * HEADS.kv + kv_head) * PAGE + positions % PAGE).to(tl.int64)[:, None] * SIZE + elements
-        if reach is None and key_blocks is not None:
-            key = key_blocks.load([first, 0])
-            value = value_blocks.load([first, 0])
-        elif reach is None and queries.shape[1] == SIZE:
+        if reach is None and queries.shape[1] == SIZE:
             key = tl.load(keys + offsets)
             value = tl.load(values + offsets)
         else:
