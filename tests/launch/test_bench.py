@@ -1,10 +1,13 @@
 import json
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from headrace.bench.limit import Ceilings, least_seconds
+from headrace.bench.measure import measure
+from headrace.bench.targets import EngineTarget
 from headrace.bench.workloads import WORKLOADS
 from headrace.contract.checkpoint import read_config
 from headrace.launch.cli import main
@@ -44,6 +47,23 @@ def test_an_engine_in_process_is_reported_as_a_table_and_as_json(tiny_llama, tmp
         assert result["first_token_ms"].keys() == {"p50", "p90", "p99", "max"}
         assert bool(result["inter_token_ms"]) == (result["counts"] == "output")
         assert result["peak_host_bytes"] > 0 and result["share_of_limit"] > 0
+
+
+def test_latencies_of_a_large_batch_in_process_come_from_the_requests_that_stream():
+    def generate(prompt, sampling, input_ids, stream):
+        for tokens in range(1, 33):
+            for index, each in enumerate(sampling):
+                if tokens % each.get("stream_interval", 1) == 0:
+                    clock.append(tokens)
+                    yield {"index": index, "meta_info": {"completion_tokens": tokens}}
+
+    clock = [0]
+    with patch("headrace.bench.targets.WATCHED", 4), patch("headrace.bench.targets.time") as time:
+        time.perf_counter = lambda: clock.pop() if clock else 0
+        with patch.dict(WORKLOADS, {"C4": WORKLOADS["C4"]._replace(shared=0)}):
+            (result,) = measure("C4", [EngineTarget(generate, None)], runs=1, vocab_size=100)
+    assert result.tokens_per_second == 16
+    assert result.first_token_ms["max"] == result.inter_token_ms["max"] == 1000
 
 
 def test_a_schema_can_be_measured_beside_none(tiny_llama, tmp_path, monkeypatch):

@@ -49,7 +49,7 @@ def measure(name: str, targets: Sequence[Target], runs: int, vocab_size: int) ->
                 finished = _run(target, workload, prompts)
             if run:
                 result.runs.append(tokens / max(trace[-1][0] for trace in finished))
-                kept += finished
+                kept += (trace for trace in finished if len(trace) > 1 or trace[0][1] == 1)  # those that streamed
 
     for result, kept in zip(results, traces, strict=True):
         result.tokens_per_second = statistics.median(result.runs)

@@ -16,6 +16,8 @@ import psutil
 from headrace.bench.workloads import Prompt
 from headrace.contract.errors import EngineError
 
+WATCHED = 32
+
 Schema = dict[str, Any] | None
 Trace = list[tuple[float, int]]
 """For each event of one stream: the seconds since the start, and how many tokens had then arrived."""
@@ -29,6 +31,8 @@ class Target(Protocol):
 
 
 class EngineTarget:
+    """An offline batch. Of a large one, only about `WATCHED` requests stream, which is enough to give latencies."""
+
     def __init__(self, generate: Callable[..., Any], schema: Schema) -> None:
         self.name = "in process" + (", schema" if schema else "")
         self._common = {"ignore_eos": True, "json_schema": schema and json.dumps(schema)}
@@ -39,6 +43,10 @@ class EngineTarget:
         sampling = [
             {"max_new_tokens": prompt.output_tokens, "temperature": temperature, **self._common} for prompt in prompts
         ]
+        stride = max(1, len(prompts) // WATCHED)
+        for index, prompt in enumerate(prompts):
+            if index % stride:
+                sampling[index]["stream_interval"] = prompt.output_tokens
         traces: list[Trace] = [[] for _ in prompts]
         start = time.perf_counter()
         for reply in self._generate(None, sampling, [prompt.token_ids for prompt in prompts], stream=True):
