@@ -70,8 +70,8 @@ def decoding_loop(load: Load, policy: Literal["fcfs", "lpm"]) -> EngineLoop:
     ids, rng = count(), np.random.default_rng(0)
 
     def submit(requests: int, prompt: int, new_tokens: int) -> None:
-        prompts = rng.integers(10_000, size=(requests, prompt)).tolist()
-        loop.turn([Submit(next(ids), each, SamplingParams(new_tokens)) for each in prompts])
+        prompts = rng.integers(10_000, size=(requests, prompt), dtype=np.int32)
+        loop.turn([Submit(next(ids), each.tobytes(), SamplingParams(new_tokens)) for each in prompts])
 
     submit(load.cached // 1000, 1000, 1)
     while not scheduler.idle:

@@ -1,3 +1,4 @@
+from array import array
 from collections import defaultdict
 
 from headrace.contract.cache import CacheSpec, Capacity
@@ -15,7 +16,7 @@ def capacity(windows=(None,), pages=64, page_size=4, slots=8, step_tokens=64, dr
 
 
 def submit(request_id, prompt, new_tokens=1, **fields):
-    return Submit(request_id, list(prompt), SamplingParams(new_tokens), **fields)
+    return Submit(request_id, array("i", prompt).tobytes(), SamplingParams(new_tokens), **fields)
 
 
 class Rig:

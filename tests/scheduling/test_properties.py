@@ -1,4 +1,5 @@
 import random
+from array import array
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -29,9 +30,12 @@ def random_submit(rng, request_id, context, earlier):
     sampling = SamplingParams(rng.randint(0, context - length), seed=rng.randrange(3), stop_ids=stop_ids)
     logprobs = LogprobQuery(prompt_from=rng.randint(1, length)) if rng.random() < 0.3 else None
     priority = rng.choice([0, 0, 0, 1, 2])
-    return Submit(
-        request_id, prompt, sampling, logprobs, None, rng.choice(["", "", "salt"]), rng.randrange(3), priority
-    )
+    salt = rng.choice(["", "", "salt"])
+    return Submit(request_id, array("i", prompt).tobytes(), sampling, logprobs, None, salt, rng.randrange(3), priority)
+
+
+def prompt_of(submit):
+    return array("i", submit.packed_prompt).tolist()
 
 
 def check_random_traffic(rig, rng, requests):
@@ -40,9 +44,9 @@ def check_random_traffic(rig, rng, requests):
     while len(submits) < requests:
         commands = []
         while rng.random() < 0.4:
-            conversations = [each.prompt + output for each, output in zip(submits, expected, strict=True)]
+            conversations = [prompt_of(each) + output for each, output in zip(submits, expected, strict=True)]
             submits.append(random_submit(rng, len(submits), context, conversations))
-            expected.append(expected_output(windows, submits[-1].prompt, submits[-1].sampling))
+            expected.append(expected_output(windows, prompt_of(submits[-1]), submits[-1].sampling))
             commands.append(submits[-1])
         if submits and rng.random() < 0.08:
             commands.append(Abort(rng.choice(submits).id))
@@ -60,9 +64,9 @@ def check_random_traffic(rig, rng, requests):
             continue
         assert tokens == output
         assert finish.reason == ("stop" if output and output[-1] in each.sampling.stop_ids else "length")
-        scored = range(each.logprobs.prompt_from, len(each.prompt)) if each.logprobs else ()
+        scored = range(each.logprobs.prompt_from, len(prompt_of(each))) if each.logprobs else ()
         scores = [score.logprob for report in rig.outputs[each.id] for score in report.prompt_scores]
-        assert scores == [expected_next(windows, each.prompt[:at], each.sampling.seed) for at in scored]
+        assert scores == [expected_next(windows, prompt_of(each)[:at], each.sampling.seed) for at in scored]
 
     cache = rig.scheduler.cache
     assert all(pool.available == pool.size for pool in cache.pools)

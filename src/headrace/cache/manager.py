@@ -44,7 +44,7 @@ class CacheManager:
 
     def match(self, tokens: Tokens, salt: str, limit: int) -> list[Node]:
         """The pages of the longest prefix, of at most `limit` tokens, from which every group can resume."""
-        path = list(self.tree.walk(tokens, salt, limit // self.page_size))
+        path = self.tree.walk(tokens, salt, limit // self.page_size)
         usable = len(path)
         # A missing page rules out every end that would read it, so the next to try is just before that page.
         while gaps := [

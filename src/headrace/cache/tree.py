@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import TypeAlias
 
 from headrace.contract.cache import NULL_PAGE
@@ -29,14 +29,17 @@ class RadixTree:
         self.root = Node(None, None, groups)
         self._page_size = page_size
 
-    def walk(self, tokens: Tokens, salt: str, pages: int) -> Iterator[Node]:
+    def walk(self, tokens: Tokens, salt: str, pages: int) -> list[Node]:
         """The nodes of the first `pages` pages of `tokens`, as far as the tree has them."""
-        node = self.root
-        for index in range(pages):
-            child = node.children.get(self._key(tokens, salt, index))
-            if child is None:
-                return
-            yield (node := child)
+        path: list[Node] = []
+        packed, width = tokens.tobytes(), self._page_size * tokens.itemsize
+        node = self.root.children.get(self._key(tokens, salt, 0))
+        for end in range(width, (pages + 1) * width, width):
+            if node is None:
+                break
+            path.append(node)
+            node = node.children.get(packed[end : end + width])
+        return path
 
     def follow(self, node: Node, tokens: Tokens, salt: str, pages: int) -> Node:
         """Where `walk` would end, given where it ended some time ago. This takes time only for what has changed."""

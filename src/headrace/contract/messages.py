@@ -21,7 +21,7 @@ class Start(Struct, frozen=True):
 
 class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     id: int  # made by the front end, and never used twice
-    prompt: list[int]
+    packed_prompt: bytes  # int32, so that the engine spends no time on converting it
     sampling: SamplingParams
     logprobs: LogprobQuery | None = None
     constraint: Constraint | None = None

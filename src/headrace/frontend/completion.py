@@ -28,7 +28,7 @@ class Piece(Struct, frozen=True):
 class Completion:
     def __init__(self, index: int, job: Job, tokenizer: Tokenizer | None) -> None:
         self.index = index
-        self.rid, self.request, self.submit, stop_patterns = job
+        self.rid, self.request, self.prompt, self.submit, stop_patterns = job
         self.token_ids: list[int] = []  # with the token that stopped it
         self.cached_tokens = 0
         self.preemptions = 0
@@ -55,7 +55,7 @@ class Completion:
     def prompt_scores(self) -> list[Score]:
         """Of the prompt's tokens after the first that the request wants listed."""
         assert self.request.logprobs is not None
-        wanted = len(self.submit.prompt) - self.request.logprobs.start - 1
+        wanted = len(self.prompt) - self.request.logprobs.start - 1
         return self._prompt_scores[max(0, len(self._prompt_scores) - wanted) :]  # hidden states can call for more
 
     def absorb(self, output: Output) -> None:

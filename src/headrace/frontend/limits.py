@@ -23,7 +23,7 @@ class CallSize:
     def add(self, job: Job) -> None:
         """Counts all the samples of the job's request."""
         request, submit, samples = job.request, job.submit, job.request.sampling.n
-        prompt, sampling, constraint = len(submit.prompt), submit.sampling, submit.constraint
+        prompt, sampling, constraint = len(job.prompt), submit.sampling, submit.constraint
         grammar = len(constraint.source) + len(constraint.alternative or "") if constraint else 0
         listed = 2 * len(sampling.logit_bias) + len(sampling.stop_ids) + len(sampling.processor_params)
         self._inputs += samples * (prompt + grammar + listed)

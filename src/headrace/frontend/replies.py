@@ -37,7 +37,7 @@ class NativeReplies:
         reply["meta_info"] = meta_info = {
             "id": completion.rid,
             "finish_reason": completion.finish and self._finish_reason(completion),
-            "prompt_tokens": len(completion.submit.prompt),
+            "prompt_tokens": len(completion.prompt),
             "completion_tokens": len(completion.token_ids),
             "cached_tokens": completion.cached_tokens,
             "reasoning_tokens": completion.reasoning_tokens,
@@ -52,7 +52,7 @@ class NativeReplies:
             if completion.request.hidden_states:
                 meta_info["hidden_states"] = _hidden_states(completion)
         if self._body.return_prompt_token_ids:
-            reply["prompt_token_ids"] = list(completion.submit.prompt)
+            reply["prompt_token_ids"] = list(completion.prompt)
         if self._body.stream and self._is_list(completion):
             reply["index"] = completion.index
         return reply
@@ -65,7 +65,7 @@ class NativeReplies:
         is_first = completion.index not in self._so_far
         parts: dict[str, Any] = {"text": piece.text, "output_ids": piece.token_ids}
         if logprobs := completion.request.logprobs:
-            listed = completion.submit.prompt[logprobs.start :] if logprobs.start >= 0 and is_first else []
+            listed = completion.prompt[logprobs.start :] if logprobs.start >= 0 and is_first else []
             parts |= self._logprob_lists("input", logprobs, listed, [None, *completion.prompt_scores] if listed else [])
             parts |= self._logprob_lists("output", logprobs, piece.token_ids, list(piece.scores))
         so_far = self._so_far.setdefault(completion.index, {})
@@ -109,7 +109,7 @@ class NativeReplies:
 
 def _hidden_states(completion: Completion) -> list[Any]:
     """The last vector, or else the prompt's vectors as one entry and then one for each token that was fed back."""
-    states, prompt_length = completion.hidden_states, len(completion.submit.prompt)
+    states, prompt_length = completion.hidden_states, len(completion.prompt)
     if completion.request.hidden_states == "last":
         return states[-1] if states else []
     return [states[:prompt_length], *states[prompt_length:]]

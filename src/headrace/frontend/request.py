@@ -38,6 +38,7 @@ class Job(NamedTuple):
 
     rid: str
     request: GenerationRequest
+    prompt: list[int]  # as the model gets it
     submit: Submit
     stop_patterns: list[Pattern[str]]
 

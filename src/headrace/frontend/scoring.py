@@ -46,7 +46,7 @@ class ScoreBody(Fields):
             if not (scores := completion.take().scores):
                 raise RequestError("The request was aborted.", 503)
             rows.append(self._probabilities(scores[0].chosen))
-        return ScoreResult(rows, sum(len(completion.submit.prompt) for completion in completions))
+        return ScoreResult(rows, sum(len(completion.prompt) for completion in completions))
 
     def _probabilities(self, logprobs: list[float]) -> list[float]:
         if not self.apply_softmax:

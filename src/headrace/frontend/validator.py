@@ -56,17 +56,22 @@ class Validator:
                 size.add(jobs[-1])
         return jobs
 
-    def check_token_ids(self, name: str, token_ids: Collection[int]) -> None:
+    def check_token_ids(self, name: str, token_ids: Collection[int]) -> bytes:
+        """Returns them packed, as 32 bits each."""
         size = self._engine.vocab_size
         with suppress(OverflowError):  # an id is negative or huge
-            if np.frombuffer(array("I", token_ids), np.uint32).max(initial=0) < size:  # thrice as fast as min and max
-                return
+            packed = array("I", token_ids).tobytes()
+            if np.frombuffer(packed, np.uint32).max(initial=0) < size:  # thrice as fast as min and max
+                return packed
         wrong = next(token_id for token_id in token_ids if not 0 <= token_id < size)
         raise RequestError(f"{name}: the token id {wrong} is outside the vocabulary, which is 0 to {size - 1}.")
 
     def _jobs(self, request: GenerationRequest) -> list[Job]:
         fields = request.sampling
-        prompt, budget = self._fit(self._prompt_ids(request), fields.max_new_tokens)
+        prompt = self._prompt_ids(request)
+        packed = self.check_token_ids(request.prompt_field, prompt)
+        prompt, budget = self._fit(prompt, fields.max_new_tokens)
+        packed = packed[: 4 * len(prompt)]
         self._check_options(request)
         constraint = self._constraint(request)
         sampling = self._sampling(request, budget, constraint is not None)
@@ -81,8 +86,9 @@ class Validator:
         jobs = []
         for index in range(fields.n):
             seeded = replace(sampling, seed=(seed + index * SEED_STRIDE + 2**63) % 2**64 - 2**63)
-            submit = Submit(next(self._ids), prompt, seeded, logprobs, constraint, salt, report_every, request.priority)
-            jobs.append(Job(f"{request.rid}_{index}" if fields.n > 1 else request.rid, request, submit, stop_patterns))
+            submit = Submit(next(self._ids), packed, seeded, logprobs, constraint, salt, report_every, request.priority)
+            rid = f"{request.rid}_{index}" if fields.n > 1 else request.rid
+            jobs.append(Job(rid, request, prompt, submit, stop_patterns))
         return jobs
 
     def _check_options(self, request: GenerationRequest) -> None:
@@ -107,7 +113,6 @@ class Validator:
             prompt = self._text.tokenizer(request.prompt_field).encode(prompt)
         if not prompt:
             raise RequestError(f"{request.prompt_field} is empty, and the model needs at least one token.")
-        self.check_token_ids(request.prompt_field, prompt)
         return prompt
 
     def _fit(self, prompt: list[int], wanted: int | None) -> tuple[list[int], int]:

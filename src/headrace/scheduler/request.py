@@ -14,11 +14,11 @@ class Request:
         self.logprobs = submit.logprobs
         self.cache_salt = submit.cache_salt
         self.priority = submit.priority
-        self.prompt_length = len(submit.prompt)
+        self.tokens = array("i", submit.packed_prompt)  # the committed ones
+        self.prompt_length = len(self.tokens)
         # Even a request for no tokens samples once, for the logprobs of what would come next.
         self.max_length = self.prompt_length + max(1, submit.sampling.max_new_tokens)
 
-        self.tokens = array("i", submit.prompt)  # the committed ones
         self.planned = 0  # at most this many are computed, once the steps in flight retire
         self.unseen = 0  # at most this many tokens will those steps add
         self.steps_in_flight = 0

@@ -145,7 +145,7 @@ class ChatReplies(OpenAIReplies):
 
     def _about_prompt(self, completion: Completion) -> dict[str, Any]:
         wanted = self._body.return_token_ids or self._body.return_prompt_token_ids
-        return {"prompt_token_ids": completion.submit.prompt} if wanted else {}
+        return {"prompt_token_ids": completion.prompt} if wanted else {}
 
     def _about_tokens(self, piece: Piece) -> dict[str, Any]:
         about: dict[str, Any] = {}

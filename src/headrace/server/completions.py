@@ -101,7 +101,7 @@ class CompletionReplies(OpenAIReplies):
 
     def _choice(self, completion: Completion, first: bool) -> dict[str, Any]:
         piece = completion.take()
-        prompt_ids = completion.submit.prompt
+        prompt_ids = completion.prompt
         echoed = self._prompt_text(completion) if first and self._body.echo else None
         choice: dict[str, Any] = {"text": (echoed or "") + piece.text}
         if self._body.logprobs is not None:
@@ -121,7 +121,7 @@ class CompletionReplies(OpenAIReplies):
 
     def _prompt_text(self, completion: Completion) -> str:
         prompt = completion.request.prompt
-        return prompt if isinstance(prompt, str) else self._text.tokenizer("echo").decode(completion.submit.prompt)
+        return prompt if isinstance(prompt, str) else self._text.tokenizer("echo").decode(completion.prompt)
 
 
 @router.post("/v1/completions")

@@ -151,7 +151,7 @@ class OpenAIReplies(ABC):
             prompts.setdefault(each.index // self._samples, each)
             completion_tokens += len(each.token_ids)
             reasoning_tokens += each.reasoning_tokens
-        prompt_tokens = sum(len(each.submit.prompt) for each in prompts.values())
+        prompt_tokens = sum(len(each.prompt) for each in prompts.values())
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,

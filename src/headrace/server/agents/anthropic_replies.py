@@ -84,7 +84,7 @@ def _delta(block: Block, delta_type: str, key: str, text: str) -> Json:
 def _usage(completion: Completion) -> Json:
     """Unlike OpenAI's, the counts of the input do not overlap: clients add them up."""
     return {
-        "input_tokens": len(completion.submit.prompt) - completion.cached_tokens,
+        "input_tokens": len(completion.prompt) - completion.cached_tokens,
         "cache_read_input_tokens": completion.cached_tokens,
         "cache_creation_input_tokens": 0,
         "output_tokens": len(completion.token_ids),

@@ -168,7 +168,7 @@ def _custom_input(call: Block) -> str:
 
 
 def _usage(completion: Completion) -> Json:
-    read, written = len(completion.submit.prompt), len(completion.token_ids)
+    read, written = len(completion.prompt), len(completion.token_ids)
     return {
         "input_tokens": read,
         "input_tokens_details": {"cached_tokens": completion.cached_tokens, "cache_write_tokens": 0},
