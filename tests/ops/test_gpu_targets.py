@@ -6,17 +6,35 @@ from pathlib import Path
 
 import pytest
 
+pytest.importorskip("triton")
+KERNELS = {"narrow_attention_kernel", "wide_attention_kernel", "prefix_attention_kernel", "matmul_kernel"}
+
+
+def run_without_interpreter(script, argument):
+    command = [sys.executable, "-m", f"tests.ops.{script}", json.dumps(argument)]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]).splitlines()[-1])
+
 
 @pytest.mark.parametrize("capability", [90, *(pytest.param(each, marks=pytest.mark.slow) for each in (80, 89))])
 def test_the_triton_kernels_compile_and_fit_in_shared_memory(capability):
-    pytest.importorskip("triton")
-    command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py"), str(capability)]
-    output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
-    needed = json.loads(output.splitlines()[-1])
-    assert {
-        "narrow_attention_kernel",
-        "wide_attention_kernel",
-        "prefix_attention_kernel",
-        "matmul_kernel",
-    } < needed.keys()
+    needed = run_without_interpreter("compile_for_gpu", capability)
+    assert needed.keys() > KERNELS
     assert max(needed.values()) <= 1
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {},
+        pytest.param({"disable_cuda_graph": True}, marks=pytest.mark.slow),
+        pytest.param(
+            {"enable_deterministic_inference": True, "speculative_algorithm": "NGRAM"}, marks=pytest.mark.slow
+        ),
+    ],
+    ids=str,
+)
+def test_start_up_asks_for_every_kernel_that_a_batch_of_any_size_needs(flags):
+    at_start, later = run_without_interpreter("foresee_kernels", flags)
+    assert set(at_start) > KERNELS
+    assert not later

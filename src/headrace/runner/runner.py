@@ -50,8 +50,10 @@ class ModelRunner:
         ops, capacity = self.ops, self.capacity
         nothing = Step(slots=[], counts=[], samples=[], ends=[])
         self._recordings.record_ahead(shapes, lambda shape: self._inputs.write(nothing, shape))
-        for tokens in _doublings(capacity.step_tokens):  # kernels are chosen by powers of two
-            if (shape := self._recordings.fit(Shape(tokens, min(tokens, capacity.slots), tokens))) not in shapes:
+        # Kernels are chosen by powers of two of the tokens, and by whether rows are few.
+        crowded = (Shape(tokens, min(tokens, capacity.slots), tokens) for tokens in _doublings(capacity.step_tokens))
+        for shape in map(self._recordings.fit, (*crowded, Shape(capacity.step_tokens, 1, capacity.step_tokens))):
+            if shape not in shapes:
                 self._inputs.write(nothing, shape)
                 self._recordings.run(shape)
         for samples in _doublings(max(capacity.slots + capacity.step_drafts, SCORING_BLOCK)):
