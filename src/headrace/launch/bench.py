@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import torch
 
-from headrace.bench.limit import least_seconds, measure_ceilings
+from headrace.bench.limit import Ceilings, least_seconds, measure_ceilings
 from headrace.bench.measure import Result, measure
 from headrace.bench.options import BenchOptions
 from headrace.bench.report import report
@@ -22,7 +22,8 @@ from headrace.launch.download import locate
 from headrace.launch.engine import Engine
 from headrace.launch.flags import option, resolve_flags
 from headrace.launch.logs import start_logging
-from headrace.models import declare_model
+from headrace.models import LanguageModel, declare_model
+from headrace.ops import Ops
 from headrace.runner.build import choose_ops
 
 # With --url the server has its own flags. These still say how to reach it, and what to compute its limit for.
@@ -40,11 +41,12 @@ def bench(options: BenchOptions, values: dict[str, Any]) -> None:
     vocab_size = config.get("vocab_size", HIGHEST_ID)
 
     schemas = [None, RECORDS_SCHEMA] if options.with_schema else [None]
-    if options.urls:
-        targets = [ServerTarget(url, values.get("api_key"), schema) for url in options.urls for schema in schemas]
+    servers = [ServerTarget(url, values.get("api_key"), schema) for url in options.urls or () for schema in schemas]
+    # The ceilings are this machine's. They come first, since a GPU lowers its clocks after heavy work.
+    limit = _measure_limit(flags, config) if flags and all(server.process for server in servers) else None
+    if servers:
         with _frozen_heap():
-            results = _measure(options, targets, vocab_size, on_gpu=False)
-        is_local = all(target.process for target in targets)
+            results = _measure(options, servers, vocab_size, on_gpu=False)
     else:
         with Engine(**values | {"incremental_streaming_output": True}) as engine, _frozen_heap():
             device = torch.device(engine.get_server_info()["device"])
@@ -52,11 +54,10 @@ def bench(options: BenchOptions, values: dict[str, Any]) -> None:
             results = _measure(options, engines, vocab_size, on_gpu=device.type != "cpu")
             for result in results if device.type == "cuda" else ():
                 result.peak_device_bytes = torch.cuda.max_memory_reserved(device)
-        is_local = True
 
     setting = {"model": flags and flags.model_path, "runs": options.runs}
-    if flags and is_local:  # the ceilings are this machine's
-        setting |= _add_limits(results, flags, config)
+    if limit:
+        setting |= _add_limits(results, *limit)
     report(setting, results, options.json_path)
 
 
@@ -83,10 +84,12 @@ def _measure(options: BenchOptions, targets: Sequence[Target], vocab_size: int, 
     return results
 
 
-def _add_limits(results: list[Result], flags: Flags, config: dict[str, Any]) -> dict[str, Any]:
+def _measure_limit(flags: Flags, config: dict[str, Any]) -> tuple[LanguageModel, Ops, Ceilings]:
     with closing(choose_ops(flags, config)) as ops:
-        ceilings = measure_ceilings(ops)
-        model = declare_model(config, ops)
+        return declare_model(config, ops), ops, measure_ceilings(ops)
+
+
+def _add_limits(results: list[Result], model: LanguageModel, ops: Ops, ceilings: Ceilings) -> dict[str, Any]:
     for result in results:
         result.limit_tokens_per_second = result.tokens / least_seconds(WORKLOADS[result.workload], model, ops, ceilings)
         result.share_of_limit = result.tokens_per_second / result.limit_tokens_per_second
