@@ -137,7 +137,7 @@ INLINE void multiply_tile(const Linear *linear, Tile tile, int rows, Format form
     Floats sums[TILE_ROWS][2];
     UNROLL for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = splat(0.0f);
 
-    for (const float *end = x + linear->matrix.inputs; x < end; x++) {
+    UNROLL_PARTLY for (const float *end = x + linear->matrix.inputs; x < end; x++) {
         Floats left, right;
         load_panel_row(format, weights, &left, &right);
         weights += PANEL * format_size(format);
