@@ -8,8 +8,9 @@
 #define TILE_ROWS (REGISTERS == 32 ? 12 : 6)  // two accumulators a row, and some registers to spare
 #define BLOCK_BYTES (256 << 10)               // the rows that meet each panel in turn should stay in L2
 #define MIN_BLOCK_ROWS 48                     // fewer, and reading the weights again costs more than that saves
-#define TASKS_PER_THREAD 4
-#define PREFETCH_BYTES 4096
+#define TASKS_PER_THREAD 2                    // each starts its stream of weights cold
+#define PAIRED_ROWS 2                         // so few take two panels at once, since two streams draw more from memory
+#define PREFETCH_BYTES 2048                   // over a tile's streams
 
 const int64_t panel_width = PANEL;
 
@@ -112,53 +113,63 @@ typedef struct {
 
 typedef struct {
     int64_t token;
-    int64_t output;
+    int64_t panel;
+    int64_t partner;       // how many panels on the second of a pair lies, or 0
     const char *prefetch;  // moves on by `prefetch_step` bytes for each input
     int64_t prefetch_step;
 } Tile;
 
-static void finish_tile(const Linear *linear, Tile tile, int rows, Floats sums[][2]) {
+static void finish_panel(const Linear *linear, int64_t token, int64_t panel, int rows, Floats sums[][2]) {
     for (int half = 0; half < 2; half++) {
-        int64_t first = tile.output + half * LANES;
+        int64_t first = panel * PANEL + half * LANES;
         int64_t count = linear->matrix.outputs - first;
         Floats bias = linear->bias ? load_some(linear->bias + first, count, 0.0f) : splat(0.0f);
         for (int row = 0; row < rows; row++) {
-            float *target = row_of(linear->output, tile.token + row) + first;
+            float *target = row_of(linear->output, token + row) + first;
             Floats result = sums[row][half] + bias;
             store_some(target, count, linear->adds ? load_some(target, count, 0.0f) + result : result);
         }
     }
 }
 
-INLINE void multiply_tile(const Linear *linear, Tile tile, int rows, Format format) {
-    const char *weights = locate(&linear->matrix, tile.output);
+INLINE void multiply_tile(const Linear *linear, Tile tile, int rows, int panels, Format format) {
+    const char *weights = locate(&linear->matrix, tile.panel * PANEL);
+    int64_t apart = tile.partner * panel_bytes(&linear->matrix);
     const float *x = row_of(linear->x, tile.token);
     int64_t stride = linear->x.stride;
-    Floats sums[TILE_ROWS][2];
-    UNROLL for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = splat(0.0f);
+    Floats sums[TILE_ROWS][2];  // the first panel's rows, then the second's
+    UNROLL for (int row = 0; row < panels * rows; row++) sums[row][0] = sums[row][1] = splat(0.0f);
 
     UNROLL_PARTLY for (const float *end = x + linear->matrix.inputs; x < end; x++) {
-        Floats left, right;
-        load_panel_row(format, weights, &left, &right);
-        weights += PANEL * format_size(format);
-        __builtin_prefetch(tile.prefetch, 0, 2);
-        tile.prefetch += tile.prefetch_step;
-        UNROLL for (int row = 0; row < rows; row++) {
-            Floats value = splat(x[row * stride]);
-            sums[row][0] = multiply_add(value, left, sums[row][0]);
-            sums[row][1] = multiply_add(value, right, sums[row][1]);
+        UNROLL for (int panel = 0; panel < panels; panel++) {
+            Floats left, right;
+            load_panel_row(format, weights + panel * apart, &left, &right);
+            __builtin_prefetch(tile.prefetch + panel * apart, 0, 2);
+            UNROLL for (int row = 0; row < rows; row++) {
+                Floats value = splat(x[row * stride]);
+                sums[panel * rows + row][0] = multiply_add(value, left, sums[panel * rows + row][0]);
+                sums[panel * rows + row][1] = multiply_add(value, right, sums[panel * rows + row][1]);
+            }
         }
+        weights += PANEL * format_size(format);
+        tile.prefetch += tile.prefetch_step;
     }
 
     Floats results[TILE_ROWS][2];  // a copy, since `sums` stays in registers only while nothing takes its address
-    UNROLL for (int index = 0; index < 2 * rows; index++) results[index / 2][index % 2] = sums[index / 2][index % 2];
-    finish_tile(linear, tile, rows, results);
+    UNROLL for (int row = 0; row < panels * rows; row++) results[row][0] = sums[row][0], results[row][1] = sums[row][1];
+    for (int panel = 0; panel < panels; panel++) {
+        finish_panel(linear, tile.token, tile.panel + panel * tile.partner, rows, results + panel * rows);
+    }
 }
 
 INLINE void multiply_rows(const Linear *linear, Tile tile, int rows, Format format) {
-#define FEW(n) multiply_tile(linear, tile, n, format)
-#define MANY(n) multiply_tile(linear, tile, TILE_ROWS - 6 + n, format)
-    if (TILE_ROWS == 6 || rows <= 6) {
+#define FEW(n) multiply_tile(linear, tile, n, 1, format)
+#define MANY(n) multiply_tile(linear, tile, TILE_ROWS - 6 + n, 1, format)
+    if (tile.partner && rows == 1) {
+        multiply_tile(linear, tile, 1, 2, format);
+    } else if (tile.partner) {
+        multiply_tile(linear, tile, PAIRED_ROWS, 2, format);
+    } else if (TILE_ROWS == 6 || rows <= 6) {
         WITH_LITERAL_UP_TO_6(rows, FEW)
     } else {
         WITH_LITERAL_UP_TO_6(rows - 6, MANY)
@@ -178,10 +189,15 @@ static int64_t row_blocks(const Linear *linear) {
     return ceil_div(linear->tokens, rows);
 }
 
+// How many panels tasks are made of. Any after those are their partners.
+static int64_t leading_panels(const Linear *linear) {
+    return ceil_div(linear->matrix.outputs, linear->tokens <= PAIRED_ROWS ? 2 * PANEL : PANEL);
+}
+
 // A task is a block of rows and a run of panels.
 static int64_t linear_count(const void *arguments, int64_t threads) {
     const Linear *linear = arguments;
-    return row_blocks(linear) * smaller(ceil_div(linear->matrix.outputs, PANEL), threads * TASKS_PER_THREAD);
+    return row_blocks(linear) * smaller(leading_panels(linear), threads * TASKS_PER_THREAD);
 }
 
 static void linear_run(const void *arguments, int64_t task, int64_t tasks) {
@@ -189,7 +205,7 @@ static void linear_run(const void *arguments, int64_t task, int64_t tasks) {
     const Matrix *matrix = &linear->matrix;
     int64_t blocks = row_blocks(linear);
     int64_t runs = tasks / blocks;
-    int64_t panels = ceil_div(matrix->outputs, PANEL);
+    int64_t panels = leading_panels(linear);
     int64_t all_tiles = ceil_div(linear->tokens, TILE_ROWS);
     int64_t first_tile = part_start(all_tiles, task / runs, blocks);
     int64_t tiles = part_start(all_tiles, task / runs + 1, blocks) - first_tile;
@@ -197,12 +213,14 @@ static void linear_run(const void *arguments, int64_t task, int64_t tasks) {
 
     int64_t end = part_start(panels, task % runs + 1, runs);
     for (int64_t panel = part_start(panels, task % runs, runs); panel < end; panel++) {
+        int64_t partner = (panel + panels) * PANEL < matrix->outputs ? panels : 0;
         // A lone tile reads a little ahead of itself. Several take turns at fetching the next panel.
-        const char *ahead = locate(matrix, panel * PANEL) + (tiles == 1 ? PREFETCH_BYTES : panel_bytes(matrix));
+        int64_t lead = tiles > 1 ? panel_bytes(matrix) : PREFETCH_BYTES / (partner ? 2 : 1);
+        const char *ahead = locate(matrix, panel * PANEL) + lead;
         for (int64_t index = 0; index < tiles; index++) {
             int64_t token = part_start(linear->tokens, first_tile + index, all_tiles);
             int64_t rows = part_start(linear->tokens, first_tile + index + 1, all_tiles) - token;
-            multiply(linear, (Tile){token, panel * PANEL, ahead + index * step * matrix->inputs, step}, rows);
+            multiply(linear, (Tile){token, panel, partner, ahead + index * step * matrix->inputs, step}, rows);
         }
     }
 }
