@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -105,7 +106,9 @@ class Checkpoint:
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
         raw = buffer[: shape[0] * row_bytes]
         with stored.path.open("rb") as file:
-            file.seek(stored.offset + first * row_bytes)
+            start = file.seek(stored.offset + first * row_bytes)
+            if hasattr(os, "posix_fadvise"):  # or the kernel would ask the disk for it a little at a time
+                os.posix_fadvise(file.fileno(), start, len(raw), os.POSIX_FADV_WILLNEED)
             if file.readinto(raw.numpy().data) != len(raw):
                 raise StartupError(f"{stored.path} became shorter while it was being read.")
         return Piece(name, first, raw.view(dtype).view(shape))
