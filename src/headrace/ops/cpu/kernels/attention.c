@@ -10,6 +10,7 @@
 #define PRODUCT_ROWS 6
 #define STRIPS (REGISTERS == 32 ? 4 : 2)  // vectors side by side in a product
 #define STRIP_WIDTH (STRIPS * LANES)
+#define STRIP_RUNS ((STRIP_WIDTH + KEY_RUN - 1) / KEY_RUN)
 #define LOWEST -1e30f  // a finite start for the running maximum, so that a fully masked block makes no NaN
 
 typedef struct {
@@ -32,13 +33,17 @@ typedef struct {
 typedef float Scores[BLOCK_KEYS];
 
 // sums[row][strip] += the sum over i below `depth` of left[row][i] * the vector at right[strip] + i * right_stride
+// Meanwhile it fetches what lies at the same offsets from 2 * STRIP_RUNS `later` places, if there are any.
 INLINE void accumulate(Floats sums[][STRIPS], const float *left, int64_t left_stride, const char *const *right,
-                       int64_t right_stride, int64_t depth, int rows, Format format) {
+                       int64_t right_stride, const char *const *later, int64_t depth, int rows, Format format) {
     for (int64_t index = 0; index < depth; index++) {
+        int64_t offset = index * right_stride * format_size(format);
+        if (later) {
+            UNROLL for (int run = 0; run < 2 * STRIP_RUNS; run++) __builtin_prefetch(later[run] + offset, 0, 2);
+        }
         Floats vectors[STRIPS];
         UNROLL for (int strip = 0; strip < STRIPS; strip++) {
-            const char *source = right[strip] + index * right_stride * format_size(format);
-            vectors[strip] = format == FLOAT32 ? load(source) : load_float16(source);
+            vectors[strip] = format == FLOAT32 ? load(right[strip] + offset) : load_float16(right[strip] + offset);
         }
         UNROLL for (int row = 0; row < rows; row++) {
             Floats factor = splat(left[row * left_stride + index]);
@@ -59,7 +64,13 @@ INLINE void score_keys(Scores *scores, const float *queries, int64_t size, const
             keys[strip] = block->keys[key / KEY_RUN] + key % KEY_RUN * format_size(format);
             UNROLL for (int row = 0; row < rows; row++) sums[row][strip] = splat(0.0f);
         }
-        accumulate(sums, queries, size, keys, KEY_RUN, size, rows, format);
+        // Runs are too short and scattered for the hardware to foresee: fetch their values, and the next keys.
+        const char *later[2 * STRIP_RUNS];
+        UNROLL for (int run = 0; run < STRIP_RUNS; run++) {
+            later[2 * run] = block->values[first / KEY_RUN + run];
+            later[2 * run + 1] = block->keys[smaller(first / KEY_RUN + run + STRIP_RUNS, BLOCK_RUNS - 1)];
+        }
+        accumulate(sums, queries, size, keys, KEY_RUN, later, size, rows, format);
         UNROLL for (int row = 0; row < rows; row++) {
             UNROLL for (int strip = 0; strip < STRIPS; strip++) store(&scores[row][first + strip * LANES], sums[row][strip]);
         }
@@ -83,7 +94,7 @@ INLINE void weigh_values(float *weighted, int64_t padded, Scores *weights, int64
                 int64_t element = smaller(first + strip * LANES, width - LANES);  // a strip past the end repeats one
                 values[strip] = block->values[key / KEY_RUN] + (key % KEY_RUN * width + element) * format_size(format);
             }
-            accumulate(sums, &weights[0][key], BLOCK_KEYS, values, width, next - key, rows, format);
+            accumulate(sums, &weights[0][key], BLOCK_KEYS, values, width, NULL, next - key, rows, format);
         }
         UNROLL for (int row = 0; row < rows; row++) {
             UNROLL for (int strip = 0; strip < STRIPS; strip++) {
