@@ -1,6 +1,6 @@
 """Draws docs/speed.svg from the tables of docs/performance.md that have a column "Times the peer".
 
-    python benchmarks/chart.py
+python benchmarks/chart.py
 """
 
 from collections.abc import Iterator

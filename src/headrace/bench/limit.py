@@ -12,8 +12,8 @@ from headrace.models import LanguageModel
 from headrace.ops import Ops
 
 STREAMED_BYTES = 1 << 30  # far more than any cache holds
-TRIES = 4
-REPEATS = 8  # back to back, so that waiting for the device is a small part
+CALLS = 32
+REPEATS = 8  # back to back on an accelerator, so that waiting for it is a small part
 
 
 class Ceilings(NamedTuple):
@@ -34,7 +34,8 @@ def measure_ceilings(ops: Ops) -> Ceilings:
     square = ops.new_matrix(side, inputs)
     ops.write_matrix(square, 0, weights)
     x = random(side, ops.activation_dtype)
-    multiply = min(_fastest(ops, lambda: ops.linear(x, square)), _fastest(ops, lambda: x @ weights.T))
+    sums = x.new_zeros(side, side)  # a new output would cost page faults
+    multiply = min(_fastest(ops, lambda: ops.linear(x, square, residual=sums)), _fastest(ops, lambda: x @ weights.T))
 
     tall = ops.new_matrix(STREAMED_BYTES // inputs // ops.weight_dtype.itemsize, inputs)
     for first in range(0, tall.outputs, side):
@@ -73,14 +74,14 @@ def least_seconds(workload: Workload, model: LanguageModel, ops: Ops, ceilings: 
 
 
 def _fastest(ops: Ops, work: Callable[[], object]) -> float:
-    best = math.inf
-    for _ in range(TRIES):
+    best, repeats = math.inf, 1 if ops.device.type == "cpu" else REPEATS
+    for _ in range(CALLS // repeats):
         start = time.perf_counter()
-        for _ in range(REPEATS):
+        for _ in range(repeats):
             work()
         if ops.device.type != "cpu":
             torch.accelerator.synchronize(ops.device)
-        best = min(best, (time.perf_counter() - start) / REPEATS)
+        best = min(best, (time.perf_counter() - start) / repeats)
     return best
 
 

@@ -22,8 +22,7 @@ from headrace.launch.download import locate
 from headrace.launch.engine import Engine
 from headrace.launch.flags import option, resolve_flags
 from headrace.launch.logs import start_logging
-from headrace.models import LanguageModel, declare_model
-from headrace.ops import Ops
+from headrace.models import declare_model
 from headrace.runner.build import choose_ops
 
 # With --url the server has its own flags. These still say how to reach it, and what to compute its limit for.
@@ -43,7 +42,7 @@ def bench(options: BenchOptions, values: dict[str, Any]) -> None:
     schemas = [None, RECORDS_SCHEMA] if options.with_schema else [None]
     servers = [ServerTarget(url, values.get("api_key"), schema) for url in options.urls or () for schema in schemas]
     # The ceilings are this machine's. They come first, since a GPU lowers its clocks after heavy work.
-    limit = _measure_limit(flags, config) if flags and all(server.process for server in servers) else None
+    ceilings = _measure_ceilings(flags, config) if flags and all(server.process for server in servers) else None
     if servers:
         with _frozen_heap():
             results = _measure(options, servers, vocab_size, on_gpu=False)
@@ -56,8 +55,8 @@ def bench(options: BenchOptions, values: dict[str, Any]) -> None:
                 result.peak_device_bytes = torch.cuda.max_memory_reserved(device)
 
     setting = {"model": flags and flags.model_path, "runs": options.runs}
-    if limit:
-        setting |= _add_limits(results, *limit)
+    if flags and ceilings:
+        setting |= _add_limits(results, flags, config, ceilings)
     report(setting, results, options.json_path)
 
 
@@ -84,12 +83,15 @@ def _measure(options: BenchOptions, targets: Sequence[Target], vocab_size: int, 
     return results
 
 
-def _measure_limit(flags: Flags, config: dict[str, Any]) -> tuple[LanguageModel, Ops, Ceilings]:
+def _measure_ceilings(flags: Flags, config: dict[str, Any]) -> Ceilings:
+    """With ops of its own, which take their matrices' memory with them."""
     with closing(choose_ops(flags, config)) as ops:
-        return declare_model(config, ops), ops, measure_ceilings(ops)
+        return measure_ceilings(ops)
 
 
-def _add_limits(results: list[Result], model: LanguageModel, ops: Ops, ceilings: Ceilings) -> dict[str, Any]:
+def _add_limits(results: list[Result], flags: Flags, config: dict[str, Any], ceilings: Ceilings) -> dict[str, Any]:
+    with closing(choose_ops(flags, config)) as ops:
+        model = declare_model(config, ops)
     for result in results:
         result.limit_tokens_per_second = result.tokens / least_seconds(WORKLOADS[result.workload], model, ops, ceilings)
         result.share_of_limit = result.tokens_per_second / result.limit_tokens_per_second
