@@ -38,7 +38,7 @@ def draw_panel(title: str, ratios: Ratios) -> Iterator[str]:
         for model, ratio in by_model.items():
             width = round(min(ratio, LONGEST) * UNIT)
             yield f'<rect x="{LABELS}" y="{y}" width="{width}" height="{BAR}" fill="{COLOURS[models.index(model)]}"/>'
-            yield f'<text x="{LABELS + width + 4}" y="{y + BAR - 2}">{"» " * (ratio > LONGEST)}{ratio:.2f}</text>'
+            yield f'<text x="{LABELS + width + 4}" y="{y + BAR - 2}">{"» " * (ratio > LONGEST)}{ratio:#.3g}</text>'
             y += BAR + 1
         y += BAR
     yield f'<path d="M{LABELS + UNIT} {TOP - 6}V{y - 6}" stroke="{TEXT}" stroke-dasharray="3"/>'
