@@ -41,7 +41,7 @@ def bench(options: BenchOptions, values: dict[str, Any]) -> None:
 
     schemas = [None, RECORDS_SCHEMA] if options.with_schema else [None]
     servers = [ServerTarget(url, values.get("api_key"), schema) for url in options.urls or () for schema in schemas]
-    # The ceilings are this machine's. They come first, since a GPU lowers its clocks after heavy work.
+    # The ceilings are this machine's. They come first, since a GPU can read slower after heavy work.
     ceilings = _measure_ceilings(flags, config) if flags and all(server.process for server in servers) else None
     if servers:
         with _frozen_heap():

@@ -126,7 +126,7 @@ class CpuOps(ReferenceOps):
         self._native.close()
 
     def _empty(self, rows: int, columns: int) -> Tensor:
-        # Rows have room for whole panels, and are an odd number of cache lines apart, so they share no cache set.
+        # Rows have room for whole vectors, and are an odd number of cache lines apart, so they share no cache set.
         stride = round_up(columns, 2 * CACHE_LINE) + CACHE_LINE
         buffer = (
             self._recording.allocate(rows * stride)
