@@ -62,8 +62,9 @@ class Layer:
     def step(self, rows, qkv, shared=(), attend=True):
         slots, counts = zip(*rows, strict=True)
         ends = [self.lengths[slot] + count for slot, count in rows]
-        shape = Shape(sum(counts), len(rows), max(counts))
-        self.inputs.write(Step(slots, counts, counts, ends, shared=shared), shape)
+        step = Step(slots, counts, [0] * len(rows), ends, shared=shared)
+        shape = Shape.of(step)
+        self.inputs.write(step, shape)
         inputs = self.inputs.sections(shape)
         positions = self.put(torch.tensor(self.lengths))[inputs.token_slots] + inputs.token_offsets
         indices = (inputs.token_slots, positions, inputs.row_starts, inputs.row_order, inputs.live_rows)

@@ -34,3 +34,7 @@ class Capacity(Struct, frozen=True):
     @property
     def tokens(self) -> int:
         return self.pages * self.page_size
+
+    @property
+    def step_samples(self) -> int:
+        return self.slots + self.step_drafts

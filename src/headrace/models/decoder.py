@@ -24,12 +24,15 @@ class Decoder:
     layers: list[DecoderLayer]
     final_norm: RMSNorm
 
-    def forward(self, embeddings: Tensor, batch: Batch) -> Tensor:
-        """[T, hidden] -> [T, hidden]. `embeddings` becomes the residual stream, and is overwritten."""
+    def forward(self, embeddings: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
+        """The last hidden states of the tokens `outputs`. `embeddings` becomes the residual stream."""
+        residual = embeddings
         for layer in self.layers:
-            layer.attention(embeddings, batch)
-            layer.mlp(embeddings)
-        return self.final_norm(embeddings)
+            layer.attention(residual, batch)
+            if layer is self.layers[-1]:  # the other tokens have left their keys, and nothing else of them is read
+                residual = self.embedding.ops.gather(residual, outputs)
+            layer.mlp(residual)
+        return self.final_norm(residual)
 
 
 @dataclass(frozen=True)

@@ -103,6 +103,10 @@ class Ops(ABC):
         """[T] int32 -> [T, inputs]"""
 
     @abstractmethod
+    def gather(self, x: Tensor, tokens: Tensor) -> Tensor:
+        """Those rows of an activation."""
+
+    @abstractmethod
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
     @abstractmethod

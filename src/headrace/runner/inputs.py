@@ -1,6 +1,7 @@
 """A step's index arrays, packed into one copy to the device. Where each lies depends on the padded shape alone."""
 
 from functools import lru_cache
+from operator import ge
 from typing import NamedTuple
 
 import numpy as np
@@ -22,16 +23,25 @@ class Shape(NamedTuple):
     tokens: int
     rows: int
     widest: int  # the tokens of the widest row
+    outputs: int  # tokens whose last hidden state is needed
+
+    @classmethod
+    def of(cls, step: Step) -> "Shape":
+        outputs = sum(step.samples) + sum(span.count for span in step.prompt_spans)
+        return cls(sum(step.counts), len(step.counts), max(step.counts), max(outputs, 1))
+
+    def holds(self, other: "Shape") -> bool:
+        return all(map(ge, self, other))
 
 
 class Sections(NamedTuple):
-    """All int64. Those that describe samples have room for one at each token."""
+    """All int64. The two that describe samples lie in the same place for every shape."""
 
-    token_slots: Tensor
-    token_offsets: Tensor  # within the row
-    sample_tokens: Tensor  # the token whose hidden state is sampled
     sample_slots: Tensor
     sample_lags: Tensor  # how many of the row's samples come after it
+    token_slots: Tensor
+    token_offsets: Tensor  # within the row
+    outputs: Tensor  # the tokens that are sampled after, and then those of the prompt spans
     row_slots: Tensor
     row_counts: Tensor
     row_starts: Tensor
@@ -49,7 +59,7 @@ class Layout(NamedTuple):
 class StepInputs:
     def __init__(self, ops: Ops, capacity: Capacity) -> None:
         self._capacity = capacity
-        largest = self._sizes(Shape(capacity.step_tokens, capacity.slots, 0))
+        largest = self._sizes(Shape(capacity.step_tokens, capacity.slots, 0, capacity.step_tokens))
         self._buffer = ops.zeros((sum(largest.values()) + len(largest),), torch.int64)
         self._layout = lru_cache(KEPT_LAYOUTS)(self._lay_out)
 
@@ -62,10 +72,11 @@ class StepInputs:
         starts = ends - counts
         lags = samples.cumsum().repeat(samples)
         lags -= np.arange(1, len(lags) + 1)
+        scored = [starts[span.row] + span.first + np.arange(span.count) for span in step.prompt_spans]
         contents = {
             "token_slots": slots.repeat(counts),
             "token_offsets": _offsets(counts),
-            "sample_tokens": (ends - 1).repeat(samples) - lags,
+            "outputs": np.concatenate([(ends - 1).repeat(samples) - lags, *scored]),
             "sample_slots": slots.repeat(samples),
             "sample_lags": lags,
             "row_slots": slots,
@@ -87,9 +98,11 @@ class StepInputs:
         self._buffer[: len(packed)].copy_(stage(packed, np.int64, device), non_blocking=device.type == "cuda")
 
     def _sizes(self, shape: Shape) -> dict[str, int]:
-        tokens, rows, _ = shape
+        tokens, rows, _, outputs = shape
         return {
-            **dict.fromkeys(("token_slots", "token_offsets", "sample_tokens", "sample_slots", "sample_lags"), tokens),
+            **dict.fromkeys(("sample_slots", "sample_lags"), self._capacity.step_samples),
+            **dict.fromkeys(("token_slots", "token_offsets"), tokens),
+            "outputs": outputs,
             **dict.fromkeys(("row_slots", "row_counts", "row_order", "row_lengths", "row_places", "lengths"), rows),
             **dict.fromkeys(("row_starts", "starts"), rows + 1),
             **dict.fromkeys(("live_rows", "live_groups"), 1),
@@ -102,7 +115,7 @@ class StepInputs:
             firsts[name], views[name] = length, self._buffer[length : length + size]
             length += size + size % 2  # Triton compiles a kernel anew for a pointer that is not aligned to 16 bytes
         blank = np.zeros(length, np.int64)
-        for name in ("token_slots", "row_slots"):
+        for name in ("sample_slots", "token_slots", "row_slots"):
             blank[firsts[name] :][: len(views[name])] = self._capacity.slots
         shared = SharedPrefixes(*(views.pop(name) for name in SharedPrefixes._fields))
         return Layout(firsts, blank, Sections(**views, shared=shared))

@@ -107,7 +107,7 @@ def _step_tokens(flags: Flags, context: int, default: int) -> int:
 
 def _working_bytes(model: LanguageModel, ops: Ops, step_tokens: int, slots: int, context: int, step_drafts: int) -> int:
     config = model.config
-    token_activations = 8 * config.hidden_size + 6 * config.intermediate_size  # one layer's, twice for graphs
+    token_activations = 9 * config.hidden_size + 6 * config.intermediate_size  # one layer's, twice for graphs
     samples = max(min(slots + step_drafts, step_tokens), SCORING_BLOCK)
     tables = context * (slots + config.head_size)  # tokens, and rotary angles
     activations = step_tokens * token_activations * ops.activation_dtype.itemsize

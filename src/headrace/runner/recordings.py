@@ -1,4 +1,4 @@
-"""A forward pass is recorded once for each shape, and replayed from then on."""
+"""A pass over a step is recorded once for each shape, and replayed from then on."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -14,6 +14,15 @@ KEPT_RECORDINGS = 128  # where they are made on first use
 LARGEST_MIXED_GRAPH = 2048  # past this many tokens the device is slower than the host that feeds it
 
 
+def decoding(rows: int) -> Shape:
+    return Shape(rows, rows, 1, rows)
+
+
+def mixed(tokens: int, capacity: Capacity) -> Shape:
+    """It holds any step of so many tokens."""
+    return Shape(tokens, min(tokens, capacity.slots), tokens, tokens)
+
+
 def graph_shapes(capacity: Capacity, largest_batch: int) -> list[Shape]:
     """The padded shapes worth a graph, in the order to try them: rows of one token, then any mix."""
     most_rows = min(largest_batch, capacity.slots, capacity.step_tokens)
@@ -21,8 +30,8 @@ def graph_shapes(capacity: Capacity, largest_batch: int) -> list[Shape]:
     most_tokens = min(LARGEST_MIXED_GRAPH, capacity.step_tokens)
     sizes = {8, 16, *range(32, 256, 32), *range(256, 1024, 64), *range(1024, most_tokens, 128), most_tokens}
     return [
-        *(Shape(rows, rows, 1) for rows in sorted(batches) if rows <= most_rows),
-        *(Shape(tokens, min(tokens, capacity.slots), tokens) for tokens in sorted(sizes) if tokens <= most_tokens),
+        *(decoding(rows) for rows in sorted(batches) if rows <= most_rows),
+        *(mixed(tokens, capacity) for tokens in sorted(sizes) if tokens <= most_tokens),
     ]
 
 
@@ -41,10 +50,8 @@ class Recordings:
 
     def fit(self, shape: Shape) -> Shape:
         """The shape to pad a step to."""
-        for padded in self._padded_shapes:
-            if padded.tokens >= shape.tokens and padded.rows >= shape.rows and padded.widest >= shape.widest:
-                return padded
-        return shape
+        tokens = shape.tokens
+        return next((each for each in self._padded_shapes if each.tokens >= tokens and each.holds(shape)), shape)
 
     def run(self, shape: Shape) -> Tensor:
         if replay := self._replays.get(shape):

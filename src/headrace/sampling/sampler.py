@@ -61,6 +61,10 @@ class Sampler:
         self._table.settings[slots] = upload(settings, np.float32, self._ops.device)
         self._table.seeds[slots] = seeds
 
+    def is_plain(self, slots: Sequence[int]) -> bool:
+        """None of them needs `adjust`, a logits processor or `score`."""
+        return self._adjusted.keys().isdisjoint(slots) and self.queries.keys().isdisjoint(slots)
+
     def adjust(self, logits: Tensor, samples: Samples, masks: Masks | None, tokens: Tensor) -> Tensor:
         """Masks, penalties and biases, partly in place. `tokens` is the token table."""
         adjusted = {row: self._adjusted[slot] for row, slot in enumerate(samples.host_slots) if slot in self._adjusted}
@@ -85,8 +89,8 @@ class Sampler:
             add_biases(logits, {row: each.bias_ids for row, each in biased.items()}, biases)
         return logits
 
-    def draw(self, logits: Tensor, samples: Samples) -> Tensor:
-        return self._ops.sample(logits, samples.slots, samples.positions, self._table)
+    def draw(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        return self._ops.sample(logits, slots, positions, self._table)
 
     def score(
         self, logits: Tensor, hidden: Tensor, samples: Samples, drawn: Tensor

@@ -60,6 +60,9 @@ class CpuOps(ReferenceOps):
         self._call("embed", *_rows(output), *_matrix(matrix), token_ids, len(token_ids))
         return output
 
+    def gather(self, x: Tensor, tokens: Tensor) -> Tensor:
+        return self._empty(len(tokens), x.shape[1]).copy_(super().gather(x, tokens))
+
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         output = self._empty(*x.shape)
         self._call("norm", *_rows(output), *_rows(x), norm.weight, float(norm.eps), *x.shape)

@@ -53,6 +53,9 @@ class ReferenceOps(Ops):
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
         return matrix.data.index_select(0, token_ids)
 
+    def gather(self, x: Tensor, tokens: Tensor) -> Tensor:
+        return x.index_select(0, tokens)
+
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(x, *norm).to(x.dtype)
 
