@@ -67,7 +67,7 @@ def main(capability):
 
     JITFunction.__getitem__ = compile_only
     cpu = torch.device("cpu")
-    gpu = Gpu(cpu, *CARDS[capability], hopper=capability >= 90)
+    gpu = Gpu(cpu, *CARDS[capability], hopper=capability >= 90, tma=capability >= 90)
     for window, batch_invariant in ((None, False), (4096, False), (None, True)):
         launch_everything(CudaOps(cpu, torch.bfloat16, batch_invariant, gpu), window)
     print(json.dumps(shared_memory))

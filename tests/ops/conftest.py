@@ -71,6 +71,11 @@ def twins(request):
     ops.close()
 
 
+@pytest.fixture(params=["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+def triton_float16(request):
+    return Twins(make_ops(request.param, torch.float16), ReferenceOps(CPU, torch.float32))
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)

@@ -35,7 +35,7 @@ class AbsentOps(CudaOps):
     record = Ops.record
 
     def __init__(self, device, dtype, reference, batch_invariant):
-        super().__init__(device, dtype, batch_invariant, Gpu(device, *CARDS[90], hopper=True))
+        super().__init__(device, dtype, batch_invariant, Gpu(device, *CARDS[90], hopper=True, tma=True))
 
     def sample(self, *arguments):
         return super().sample(*arguments).zero_()

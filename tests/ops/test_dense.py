@@ -53,6 +53,16 @@ def test_a_product_with_the_passes_around_it_equals_its_twin(twins, tokens, outp
     twins.assert_close(run(twins.ops, twins.put), run(twins.reference, torch.clone))
 
 
+@pytest.mark.parametrize(("tokens", "outputs"), [(200, 24_592), (1100, 3344)])
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_a_gated_product_with_tiles_for_all_processors_equals_its_twin(triton_float16, tokens, outputs, with_bias):
+    twins = triton_float16
+    x, weights = twins.random(tokens, 200), twins.random(outputs, 200, scale=0.1)
+    bias = twins.random(outputs) if with_bias else None
+    actual = twins.ops.linear(twins.put(x), make_matrix(twins.ops, weights), twins.put(bias), gated=True)
+    twins.assert_close(actual, twins.reference.linear(x, make_matrix(twins.reference, weights), bias, gated=True))
+
+
 @pytest.mark.parametrize(("outputs", "inputs"), [(70, 700), (2048, 512)])
 @pytest.mark.parametrize("gated", [False, True])
 def test_a_product_does_not_depend_on_the_other_rows(twins, outputs, inputs, gated):

@@ -19,7 +19,7 @@ def run_without_interpreter(script, argument):
 @pytest.mark.parametrize("capability", [90, *(pytest.param(each, marks=pytest.mark.slow) for each in (80, 89))])
 def test_the_triton_kernels_compile_and_fit_in_shared_memory(capability):
     needed = run_without_interpreter("compile_for_gpu", capability)
-    assert needed.keys() > KERNELS
+    assert needed.keys() > KERNELS and ("gated_kernel" in needed) == (capability == 90)
     assert max(needed.values()) <= 1
 
 

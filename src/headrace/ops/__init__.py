@@ -1,15 +1,51 @@
 """One signature for each op, and three sets of kernels behind it: `reference`, `cpu` and `cuda`."""
 
+import importlib
 import logging
+import threading
+from contextlib import suppress
 
 import torch
 
-from headrace.ops.interface import Batch, HeadNorm, Matrix, Norm, Ops, PagedCache, SamplerTable, SharedPrefixes
+from headrace.ops.interface import (
+    MANY_TOKENS,
+    Batch,
+    HeadNorm,
+    Matrix,
+    Norm,
+    Ops,
+    PagedCache,
+    SamplerTable,
+    SharedPrefixes,
+)
 from headrace.ops.reference import ReferenceOps
 
-__all__ = ["Batch", "HeadNorm", "Matrix", "Norm", "Ops", "PagedCache", "SamplerTable", "SharedPrefixes", "select_ops"]
+__all__ = [
+    "MANY_TOKENS",
+    "Batch",
+    "HeadNorm",
+    "Matrix",
+    "Norm",
+    "Ops",
+    "PagedCache",
+    "SamplerTable",
+    "SharedPrefixes",
+    "prepare_kernels",
+    "select_ops",
+]
 
 logger = logging.getLogger(__name__)
+
+
+def prepare_kernels(device: torch.device) -> None:
+    """Triton hashes its own binaries before its first launch. That half second can pass while the device is opened."""
+
+    def prepare() -> None:
+        with suppress(ImportError, AttributeError):
+            importlib.import_module("triton").runtime.cache.triton_key()
+
+    if device.type == "cuda":
+        threading.Thread(target=prepare, name="headrace-prepare", daemon=True).start()
 
 
 def select_ops(device: torch.device, dtype: torch.dtype, reference: bool = False, batch_invariant: bool = False) -> Ops:

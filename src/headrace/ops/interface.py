@@ -9,6 +9,9 @@ from torch import Tensor
 
 from headrace.contract.cache import CacheSpec
 
+MANY_TOKENS = 2048
+"""Kernels may be chosen by the power of two of the tokens, up to this one. So start-up can try every choice."""
+
 
 class Matrix(NamedTuple):
     """A weight of [outputs, inputs], in whatever layout the kernels that made it prefer."""

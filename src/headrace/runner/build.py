@@ -17,7 +17,7 @@ from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 from headrace.drafting import DRAFTERS
 from headrace.models import Checkpoint, declare_model, fill_randomly, load_weights
-from headrace.ops import Ops, select_ops
+from headrace.ops import Ops, prepare_kernels, select_ops
 from headrace.runner.memory import measure_memory, plan_capacity
 from headrace.runner.recordings import graph_shapes
 from headrace.runner.runner import ModelRunner
@@ -50,7 +50,10 @@ def build_runner(flags: Flags, folder: Path, processors: Processors) -> ModelRun
 
     runner = ModelRunner(model, ops, capacity, make_drafter(drafts) if make_drafter else None, processors)
     if ops.records_ahead:
-        shapes = [] if flags.disable_decode_cuda_graph else graph_shapes(capacity, flags.cuda_graph_max_bs_decode)
+        shapes = []
+        if not flags.disable_decode_cuda_graph:
+            layer_multiplies = model.token_multiplies / len(model.decoder.layers)
+            shapes = graph_shapes(capacity, flags.cuda_graph_max_bs_decode, layer_multiplies)
         started = time.perf_counter()
         runner.warm_up(shapes)
         logger.info("Compiled kernels and captured %d graphs in %.1f s.", len(shapes), time.perf_counter() - started)
@@ -68,6 +71,7 @@ def _select_device(flags: Flags) -> torch.device:
         device = torch.device(name)
         if device.type == "cpu":
             return torch.device("cpu")
+        prepare_kernels(device)
         if device.index is None:
             device = torch.device(device.type, flags.base_gpu_id)
         torch.empty(0, device=device)

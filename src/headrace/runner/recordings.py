@@ -11,7 +11,8 @@ from headrace.ops import Ops
 from headrace.runner.inputs import Shape
 
 KEPT_RECORDINGS = 128  # where they are made on first use
-LARGEST_MIXED_GRAPH = 2048  # past this many tokens the device is slower than the host that feeds it
+LARGEST_MIXED_GRAPH = 2048  # tokens
+HOST_BOUND_MULTIPLIES = 2e11  # in a layer; past this, an H100 is slower than the host that launches its kernels
 
 
 def decoding(rows: int) -> Shape:
@@ -23,11 +24,11 @@ def mixed(tokens: int, capacity: Capacity) -> Shape:
     return Shape(tokens, min(tokens, capacity.slots), tokens, tokens)
 
 
-def graph_shapes(capacity: Capacity, largest_batch: int) -> list[Shape]:
+def graph_shapes(capacity: Capacity, largest_batch: int, layer_multiplies: float) -> list[Shape]:
     """The padded shapes worth a graph, in the order to try them: rows of one token, then any mix."""
     most_rows = min(largest_batch, capacity.slots, capacity.step_tokens)
     batches = {1, 2, 4, *range(8, most_rows, 8), most_rows}
-    most_tokens = min(LARGEST_MIXED_GRAPH, capacity.step_tokens)
+    most_tokens = min(LARGEST_MIXED_GRAPH, capacity.step_tokens, int(HOST_BOUND_MULTIPLIES / layer_multiplies))
     sizes = {8, 16, *range(32, 256, 32), *range(256, 1024, 64), *range(1024, most_tokens, 128), most_tokens}
     return [
         *(decoding(rows) for rows in sorted(batches) if rows <= most_rows),

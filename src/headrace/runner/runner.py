@@ -10,7 +10,7 @@ from headrace.contract.cache import Capacity
 from headrace.contract.step import Masks, Step
 from headrace.drafting import Drafter
 from headrace.models import LanguageModel
-from headrace.ops import Batch, Ops
+from headrace.ops import MANY_TOKENS, Batch, Ops
 from headrace.ops.transfer import stage, upload
 from headrace.runner.cost import estimate_cost
 from headrace.runner.inputs import Shape, StepInputs
@@ -56,8 +56,8 @@ class ModelRunner:
         self._passes.record_ahead(shapes, prepare)
         self._draws.record_ahead([shape for shape in shapes if shape.widest == 1], prepare)
         # Kernels are chosen by powers of two of the tokens, and by whether rows are few.
-        crowded = [mixed(tokens, capacity) for tokens in _doublings(capacity.step_tokens)]
-        for shape in map(self._passes.fit, (*crowded, crowded[-1]._replace(rows=1))):
+        crowded = [mixed(tokens, capacity) for tokens in _doublings(min(capacity.step_tokens, MANY_TOKENS))]
+        for shape in map(self._passes.fit, (*crowded, mixed(capacity.step_tokens, capacity)._replace(rows=1))):
             if shape not in shapes:
                 prepare(shape)
                 self._passes.run(shape)

@@ -44,9 +44,11 @@ def choose_tilings(gpu: Gpu, heads: Heads, itemsize: int, batch_invariant: bool)
         return Tilings(tiling, tiling, tiling)
     # Two such programs just fit a processor's registers, so one multiplies while the other takes its softmax.
     paired = Tiling(128, 64, warps=8, registers=128) if gpu.hopper and (side, itemsize) == (64, 2) else None
+    # Where reading is the cost, small blocks and a deep pipeline keep the most reads in flight.
+    stages = 7 if side > SMALLEST_DOT else 2
     return Tilings(
         prefix=Tiling(side, side, most_splits=MOST_SPLITS, budget=budget),
-        narrow=Tiling(_padded(heads.group), side, most_splits=MOST_SPLITS, budget=4 * budget),
+        narrow=Tiling(_padded(heads.group), SMALLEST_DOT, 2, stages, most_splits=MOST_SPLITS, budget=4 * budget),
         wide=paired or Tiling(side, side),
     )
 

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from headrace.ops.cuda.elementwise import norm_kernel, swiglu_kernel
 from headrace.ops.cuda.gpu import Gpu, ceil_div, next_power_of_two
-from headrace.ops.cuda.products import gemv_kernel, matmul_kernel
-from headrace.ops.interface import Matrix, Norm
+from headrace.ops.cuda.products import gated_kernel, gemv_kernel, matmul_kernel
+from headrace.ops.interface import MANY_TOKENS, Matrix, Norm
 
 SMALL_MATRIX = 1 << 23  # elements; its product is so short that launching it is much of the time
 FEWEST_BUSY = 0.7  # of the processors; a tile that makes fewer programs is too large
@@ -37,11 +38,19 @@ TILES = (
     Tile(64, 32, 256, 4, 4),
     Tile(64, 16, 512, 4, 4),
 )
+GATED_TILE = Tile(128, 256, 128, 8, 3)
 
 
-def beats_cublas(tokens: int, outputs: int, inputs: int, gated: bool) -> bool:
-    """Our product is the slower at arithmetic, but it joins the chain of launches and saves SwiGLU's pass."""
-    return tokens <= (256 if outputs * inputs <= SMALL_MATRIX else 128) or (gated and tokens >= 2048 > inputs)
+def beats_cublas(tokens: int, outputs: int, inputs: int) -> bool:
+    """Our product is the slower at arithmetic, but it joins the chain of launches."""
+    return tokens <= (256 if outputs * inputs <= SMALL_MATRIX else 128)
+
+
+def suits_gated_kernel(gpu: Gpu, tokens: int, matrix: Matrix) -> bool:
+    """It is as fast as cuBLAS and saves SwiGLU's pass, given 16-bit rows that TMA can copy, and tiles for all."""
+    tiles = tokens // GATED_TILE.tokens * (matrix.outputs // GATED_TILE.outputs)
+    aligned = matrix.data.itemsize == 2 and matrix.inputs % 8 == matrix.outputs % 16 == 0
+    return gpu.tma and aligned and tokens > GATED_TILE.tokens and tiles >= 1.4 * gpu.processors
 
 
 @cache
@@ -82,8 +91,10 @@ class Dense:
         if tokens == 1 and not self._batch_invariant:
             return self._gemv(x, matrix, bias, norm, gated, residual)
         x = self.norm(x, norm) if norm else x
-        tokens = next_power_of_two(tokens)  # so that start-up can try every choice
-        if self._batch_invariant or beats_cublas(tokens, matrix.outputs, matrix.inputs, gated):
+        tokens = min(next_power_of_two(tokens), MANY_TOKENS)
+        if gated and not self._batch_invariant and suits_gated_kernel(self._gpu, tokens, matrix):
+            return self._gated(x, matrix, bias, GATED_TILE._replace(stages=4) if tokens <= 256 else GATED_TILE)
+        if self._batch_invariant or beats_cublas(tokens, matrix.outputs, matrix.inputs):
             return self._matmul(x, matrix, bias, gated, residual, choose_tile(self._gpu, tokens, matrix.outputs))
         if residual is not None:
             return (residual if bias is None else residual.add_(bias)).addmm_(x, matrix.data.T)
@@ -110,6 +121,17 @@ class Dense:
             output, x, matrix.data, bias, tokens, matrix.outputs, matrix.inputs, matrix.inputs % columns != 0,
             gated, residual is not None, tile.tokens, tile.outputs, columns,
             num_warps=tile.warps, num_stages=tile.stages, **self._gpu.chain,
+        )  # fmt: skip
+        return output
+
+    def _gated(self, x: Tensor, matrix: Matrix, bias: Tensor | None, tile: Tile) -> Tensor:
+        output = _output(x, matrix, gated=True, residual=None)
+        (tokens, width), columns = output.shape, tile.input_bytes // x.itemsize
+        gated_kernel[(self._gpu.processors,)](
+            TensorDescriptor.from_tensor(output, [tile.tokens, tile.outputs // 2]),
+            TensorDescriptor.from_tensor(x, [tile.tokens, columns]),
+            TensorDescriptor.from_tensor(matrix.data.view(2, width, -1), [2, tile.outputs // 2, columns]),
+            bias, tokens, width, matrix.inputs, num_warps=tile.warps, num_stages=tile.stages, **self._gpu.chain,
         )  # fmt: skip
         return output
 

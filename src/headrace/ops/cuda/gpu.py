@@ -12,6 +12,7 @@ class Gpu(NamedTuple):
     processors: int
     shared_bytes: int  # the most that a program may have
     hopper: bool  # or later: dependent launch, and products that read shared memory directly
+    tma: bool  # it copies whole tiles by descriptor, and has the shared memory for large ones
 
     @property
     def chain(self) -> dict[str, Any]:
@@ -21,11 +22,11 @@ class Gpu(NamedTuple):
 
 def describe(device: torch.device) -> Gpu:
     if device.type != "cuda":  # Triton's interpreter
-        return Gpu(device, processors=8, shared_bytes=96 << 10, hopper=False)
+        return Gpu(device, processors=8, shared_bytes=96 << 10, hopper=False, tma=True)
     card = torch.cuda.get_device_properties(device)
     shared_bytes = getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
     hopper = not torch.version.hip and card.major >= 9
-    return Gpu(device, card.multi_processor_count, shared_bytes, hopper)
+    return Gpu(device, card.multi_processor_count, shared_bytes, hopper, tma=hopper and shared_bytes >= 227 << 10)
 
 
 def ceil_div(size: int, block: int) -> int:

@@ -6,14 +6,21 @@ import triton.language as tl
 from headrace.ops.cuda.chain import await_inputs
 from headrace.ops.cuda.elementwise import swiglu
 
-BAND = tl.constexpr(8)  # tiles of tokens that meet a tile of weights one after the other, while it is in L2
-
 
 @triton.jit
 def _weight_rows(columns: tl.tensor, outputs: tl.tensor, GATED: tl.constexpr) -> tl.tensor:
     """Which row of the matrix each column of the product takes. A gate stands beside the value that it gates."""
     columns = tl.minimum(columns, outputs - 1).to(tl.int64)
     return columns // 2 + columns % 2 * (outputs // 2) if GATED else columns
+
+
+@triton.jit
+def locate_tile(tile: tl.tensor, token_tiles: tl.tensor, output_tiles: tl.tensor, BAND: tl.constexpr) -> tl.tuple:
+    """Numbers tiles so that BAND tiles of tokens meet a tile of weights one after the other, while it is in L2."""
+    band_start = tile // (BAND * output_tiles) * BAND
+    band_height = tl.minimum(token_tiles - band_start, BAND)
+    place = tile % (BAND * output_tiles)
+    return band_start + place % band_height, place // band_height
 
 
 @triton.jit
@@ -102,11 +109,10 @@ def matmul_kernel(
     CHAINED: tl.constexpr,
 ) -> None:
     """One program for each tile of the product."""
-    band_programs = BAND * tl.cdiv(outputs, BLOCK_OUTPUTS)
-    band_start = tl.program_id(0) // band_programs * BAND
-    band_height = tl.minimum(tl.cdiv(tokens, BLOCK_TOKENS) - band_start, BAND)
-    token_tile = band_start + tl.program_id(0) % band_programs % band_height
-    first = tl.program_id(0) % band_programs // band_height * BLOCK_OUTPUTS
+    token_tile, output_tile = locate_tile(
+        tl.program_id(0), tl.cdiv(tokens, BLOCK_TOKENS), tl.cdiv(outputs, BLOCK_OUTPUTS), 8
+    )
+    first = output_tile * BLOCK_OUTPUTS
     rows = token_tile * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     columns = tl.arange(0, BLOCK_INPUTS)[None, :]
     real = rows[:, None] < tokens  # a mask, since many loads of one clamped row would queue up in L2
@@ -123,3 +129,40 @@ def matmul_kernel(
             right = tl.load(rights + start)
         sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
     _finish(output, sums, bias, rows, tokens, first, outputs, GATED, ADDS)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def gated_kernel(
+    output: tl.tensor_descriptor,
+    x: tl.tensor_descriptor,
+    halves: tl.tensor_descriptor,
+    bias: tl.tensor,
+    tokens: tl.tensor,
+    width: tl.tensor,
+    inputs: tl.tensor,
+    CHAINED: tl.constexpr,
+) -> None:
+    """A large gated product. `halves` is the matrix as [2, width, inputs].
+
+    There is one program for each processor, and TMA fetches its next tile while it finishes the last.
+    """
+    BLOCK_TOKENS: tl.constexpr = output.block_shape[0]
+    BLOCK_WIDTH: tl.constexpr = output.block_shape[1]
+    BLOCK_INPUTS: tl.constexpr = x.block_shape[1]
+    token_tiles = tl.cdiv(tokens, BLOCK_TOKENS)
+    output_tiles = tl.cdiv(width, BLOCK_WIDTH)
+    await_inputs(CHAINED)
+    for tile in tl.range(tl.program_id(0), token_tiles * output_tiles, tl.num_programs(0), flatten=True):
+        token_tile, output_tile = locate_tile(tile, token_tiles, output_tiles, 16)
+        row = token_tile * BLOCK_TOKENS
+        first = output_tile * BLOCK_WIDTH
+        sums = tl.zeros([BLOCK_TOKENS, 2 * BLOCK_WIDTH], tl.float32)
+        for start in range(0, inputs, BLOCK_INPUTS):
+            weights = halves.load([0, first, start]).reshape(2 * BLOCK_WIDTH, BLOCK_INPUTS)
+            sums = tl.dot(x.load([row, start]), tl.trans(weights), sums)
+        gate, up = sums.reshape(BLOCK_TOKENS, 2, BLOCK_WIDTH).permute(0, 2, 1).split()
+        if bias is not None:
+            columns = first + tl.arange(0, BLOCK_WIDTH)
+            gate += tl.load(bias + columns, columns < width).to(tl.float32)
+            up += tl.load(bias + width + columns, columns < width).to(tl.float32)
+        output.store([row, first], swiglu(gate, up).to(output.dtype))
