@@ -129,3 +129,12 @@ def test_drafts_grammars_windows_chunks_cache_hits_preemption_and_overlap_work_t
 def test_any_two_features_leave_the_answers_unchanged(folder, setting, alone, pair):
     together, _ = run_together(folder, setting, pair)
     assert_same(together, alone, setting)
+
+
+def test_the_recorded_draw_gives_the_tokens_of_the_general_one(folder, setting):
+    sampling = [
+        {"max_new_tokens": 20 + seed, "temperature": seed % 2, "top_k": 9, "sampling_seed": seed} for seed in range(10)
+    ]
+    with open_engine(folder, **setting, chunked_prefill_size=23) as engine:
+        plain, scored = (engine.generate(None, sampling, PROMPTS, return_logprob=asked) for asked in (False, True))
+    assert [reply["output_ids"] for reply in plain] == [reply["output_ids"] for reply in scored]

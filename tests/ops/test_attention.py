@@ -35,21 +35,21 @@ STEPS = [[(0, 150), (2, 1), (1, 33)], [(1, 1), (0, 3), (2, 17)], [(0, 120), (1, 
 class Layer:
     """One attention layer over a cache that starts out full of NaN, with its pages in random order."""
 
-    def __init__(self, ops, case, put, slots):
+    def __init__(self, ops, case, put, slots, longest=LONGEST):
         self.ops, self.put, self.case = ops, put, case
         generator = torch.Generator().manual_seed(1)
-        width = -(-LONGEST // case.page_size)
+        width = -(-longest // case.page_size)
         table = 1 + torch.randperm(slots * width, generator=generator, dtype=torch.int32).view(slots, width)
         spec = CacheSpec(case.kv_heads, case.head_size, case.window)
         self.cache = ops.new_cache(spec, 1 + table.numel(), case.page_size, put(table))
         self.cache.keys.fill_(torch.nan)
         self.cache.values.fill_(torch.nan)
-        turns = torch.rand(LONGEST, case.head_size // 2, generator=generator) * 7
+        turns = torch.rand(longest, case.head_size // 2, generator=generator) * 7
         self.angles = torch.cat([turns.cos(), turns.sin()], 1).to(ops.device)
         gains = (1 + torch.randn(2, case.head_size, generator=generator) / 4).bfloat16().float()
         self.norm = HeadNorm(put(gains[0]), put(gains[1]), 0.01) if case.head_norm else None
         self.lengths = [0] * slots
-        self.inputs = StepInputs(ops, Capacity((spec,), 0, 0, slots, 2048, LONGEST, step_drafts=2048))
+        self.inputs = StepInputs(ops, Capacity((spec,), 0, 0, slots, 2048, longest, step_drafts=2048))
 
     def fork(self, slot, parent, length):
         """As a cache hit does. What is left of the last page is copied, which no scheduler needs."""
@@ -94,6 +94,18 @@ def test_attention_equals_its_twin_through_chunks_and_decoding(twins, case):
 def test_attention_equals_its_twin_with_many_rows(twins):
     prompts = [(slot, 1 + slot % 11) for slot in range(140)]
     compare(twins, Case(2, 1, 16), [prompts, [(slot, 1) for slot in range(0, 140, 9)]], slots=140)
+
+
+def test_one_very_long_row_equals_its_twin(twins):
+    qkv = twins.random(5001, 5 * 16, scale=2)
+
+    def last_step(ops, put):
+        layer = Layer(ops, Case(3, 1, 16), put, slots=1, longest=len(qkv))
+        for chunk in qkv[:-1].split(2000):
+            layer.step([(0, len(chunk))], chunk, attend=False)
+        return layer.step([(0, 1)], qkv[-1:])
+
+    twins.assert_close(last_step(twins.ops, twins.put), last_step(twins.reference, torch.clone), twins.ops.cache_dtype)
 
 
 @pytest.mark.parametrize("page_size", [1, 5])

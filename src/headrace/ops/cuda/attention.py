@@ -14,7 +14,6 @@ from headrace.ops.cuda.rows import narrow_attention_kernel, wide_attention_kerne
 from headrace.ops.interface import Batch, PagedCache
 
 TILE_BYTES = 16384  # of keys, so that two stages of keys and values fit in any GPU's shared memory
-MOST_SPLITS = 16
 MOST_PROGRAMS = 4096  # that narrow rows are split into
 FEWEST_SHARING_ROWS = 4  # a smaller batch would lose more by one more launch than it could gain
 
@@ -47,8 +46,8 @@ def choose_tilings(gpu: Gpu, heads: Heads, itemsize: int, batch_invariant: bool)
     # Where reading is the cost, small blocks and a deep pipeline keep the most reads in flight.
     stages = 7 if side > SMALLEST_DOT else 2
     return Tilings(
-        prefix=Tiling(side, side, most_splits=MOST_SPLITS, budget=budget),
-        narrow=Tiling(_padded(heads.group), SMALLEST_DOT, 2, stages, most_splits=MOST_SPLITS, budget=4 * budget),
+        prefix=Tiling(side, side, most_splits=16, budget=budget),
+        narrow=Tiling(_padded(heads.group), SMALLEST_DOT, 2, stages, most_splits=48, budget=4 * budget),
         wide=paired or Tiling(side, side),
     )
 

@@ -11,9 +11,11 @@ import triton.language as tl
 from headrace.ops.cuda.chain import await_inputs
 from headrace.ops.cuda.layout import find_tile, locate_queries
 from headrace.ops.cuda.prefixes import resume, row_prefix
-from headrace.ops.cuda.softmax import LOWEST, finish_softmax, fold_keys, start_softmax, store_softmax
+from headrace.ops.cuda.softmax import LOWEST, finish_softmax, fold_keys, join_softmax, start_softmax, store_softmax
 
 MERGE_QUERIES = tl.constexpr(4)
+MERGE_SPLITS = tl.constexpr(16)
+LONG_SPAN = tl.constexpr(256)  # keys; a row has more splits than are merged at once only if each gets so many
 
 
 @triton.jit
@@ -58,7 +60,8 @@ def narrow_attention_kernel(
         first_key, parts, place = row_prefix(shared, row, HEADS, PREFIX_TILING)
     key_end = position + count
     base = first_key // KEYS * KEYS
-    span = tl.maximum(tl.cdiv(key_end - base, splits * KEYS), 1) * KEYS
+    shortest = tl.minimum(tl.cdiv(key_end - base, MERGE_SPLITS), LONG_SPAN)
+    span = tl.maximum(tl.cdiv(tl.maximum(tl.cdiv(key_end - base, splits), shortest), KEYS), 1) * KEYS
     used_splits = tl.maximum(tl.cdiv(key_end - base, span), tl.minimum(splits, parts))
     await_inputs(CHAINED)
     if (rank >= rows) | (count * HEADS.group > TILING.queries) | (split >= used_splits):
@@ -106,20 +109,23 @@ def _merge_splits(
     TILING: tl.constexpr,
     HEAD: tl.constexpr,
 ) -> None:
-    """All splits of a few queries at once, since this is the one part that nothing else runs beside."""
+    """Many splits of a few queries at once, since this is the one part that nothing else runs beside."""
     sums, vectors = partials
-    splits = tl.arange(0, TILING.most_splits)[:, None]
     for first in range(0, count * HEADS.group, MERGE_QUERIES):
         indices = first + tl.arange(0, MERGE_QUERIES)
         real = indices < count * HEADS.group
-        places = first_partial + splits * TILING.queries + indices[None, :]
-        written = (splits < used_splits) & real[None, :]
-        best = tl.load(sums + places * 2, written, LOWEST, cache_modifier=".cg")
-        total = tl.load(sums + places * 2 + 1, written, 0.0, cache_modifier=".cg")
-        elements = vectors + places[:, :, None] * HEAD + tl.arange(0, HEAD)[None, None, :]
-        weighted = tl.load(elements, written[:, :, None], 0.0, cache_modifier=".cg")
-        shares = tl.exp2(best - tl.max(best, 0)[None, :])
-        merged = (best, tl.sum(total * shares, 0), tl.sum(weighted * shares[:, :, None], 0))
+        merged = start_softmax(MERGE_QUERIES, HEAD)
+        for first_split in range(0, used_splits, MERGE_SPLITS):
+            splits = first_split + tl.arange(0, MERGE_SPLITS)[:, None]
+            places = first_partial + splits * TILING.queries + indices[None, :]
+            written = (splits < used_splits) & real[None, :]
+            bests = tl.load(sums + places * 2, written, LOWEST, cache_modifier=".cg")
+            totals = tl.load(sums + places * 2 + 1, written, 0.0, cache_modifier=".cg")
+            elements = vectors + places[:, :, None] * HEAD + tl.arange(0, HEAD)[None, None, :]
+            weighted = tl.load(elements, written[:, :, None], 0.0, cache_modifier=".cg")
+            best = tl.max(bests, 0)
+            shares = tl.exp2(bests - best[None, :])
+            merged = join_softmax(merged, (best, tl.sum(totals * shares, 0), tl.sum(weighted * shares[:, :, None], 0)))
         offsets, inside = locate_queries(row_start + indices // HEADS.group, indices, kv_head, real, HEADS, HEAD)
         tl.store(output + offsets, finish_softmax(merged), inside)
 

@@ -37,11 +37,18 @@ def store_softmax(state: tl.tuple, partials: tl.tuple, places: tl.tensor, real: 
 @triton.jit
 def merge_softmax(state: tl.tuple, partials: tl.tuple, places: tl.tensor, real: tl.tensor) -> tl.tuple:
     """Folds in what `store_softmax` left."""
-    best, total, weighted = state
+    HEAD: tl.constexpr = state[2].shape[1]
     sums, vectors = partials
     other_best = tl.load(sums + places * 2, real, LOWEST)
     other_total = tl.load(sums + places * 2 + 1, real, 0.0)
-    other = tl.load(vectors + places[:, None] * weighted.shape[1] + tl.arange(0, weighted.shape[1]), real[:, None], 0.0)
+    other = tl.load(vectors + places[:, None] * HEAD + tl.arange(0, HEAD), real[:, None], 0.0)
+    return join_softmax(state, (other_best, other_total, other))
+
+
+@triton.jit
+def join_softmax(state: tl.tuple, other_state: tl.tuple) -> tl.tuple:
+    best, total, weighted = state
+    other_best, other_total, other = other_state
     new_best = tl.maximum(best, other_best)
     own_share = tl.exp2(best - new_best)
     other_share = tl.exp2(other_best - new_best)
