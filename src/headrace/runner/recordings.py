@@ -27,9 +27,9 @@ def mixed(tokens: int, capacity: Capacity) -> Shape:
 def graph_shapes(capacity: Capacity, largest_batch: int, layer_multiplies: float) -> list[Shape]:
     """The padded shapes worth a graph, in the order to try them: rows of one token, then any mix."""
     most_rows = min(largest_batch, capacity.slots, capacity.step_tokens)
-    batches = {1, 2, 4, *range(8, most_rows, 8), most_rows}
+    batches = {1, 2, 4, *range(8, 64, 8), *range(64, most_rows, 16), most_rows}
     most_tokens = min(LARGEST_MIXED_GRAPH, capacity.step_tokens, int(HOST_BOUND_MULTIPLIES / layer_multiplies))
-    sizes = {8, 16, *range(32, 256, 32), *range(256, 1024, 64), *range(1024, most_tokens, 128), most_tokens}
+    sizes = {8, 16, *range(32, 256, 32), *range(256, 512, 64), *range(512, most_tokens, 128), most_tokens}
     return [
         *(decoding(rows) for rows in sorted(batches) if rows <= most_rows),
         *(mixed(tokens, capacity) for tokens in sorted(sizes) if tokens <= most_tokens),
