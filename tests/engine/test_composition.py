@@ -135,6 +135,7 @@ def test_the_recorded_draw_gives_the_tokens_of_the_general_one(folder, setting):
     sampling = [
         {"max_new_tokens": 20 + seed, "temperature": seed % 2, "top_k": 9, "sampling_seed": seed} for seed in range(10)
     ]
+    sampling[3]["regex"] = sampling[4]["regex"] = REGEX
     with open_engine(folder, **setting, chunked_prefill_size=23) as engine:
         plain, scored = (engine.generate(None, sampling, PROMPTS, return_logprob=asked) for asked in (False, True))
     assert [reply["output_ids"] for reply in plain] == [reply["output_ids"] for reply in scored]

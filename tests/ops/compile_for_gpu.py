@@ -47,7 +47,7 @@ def launch_everything(ops, window):
         passes = {"norm": Norm(values(1024), 1e-6), "gated": True} if window else {"residual": values(tokens, 4096)}
         ops.linear(values(tokens, 1024), ops.new_matrix(4096, 1024), values(4096) if window else None, **passes)
     ops.attend(ops.rotate_and_store(values(64, 6144), torch.zeros(64, 128), norm, cache, batch), 0.1, cache, batch)
-    ops.mask(values(2, 128256), indices, torch.zeros(2, 4008, dtype=torch.int32))
+    ops.mask(values(2, 128256), indices.int(), torch.zeros(2, 4008, dtype=torch.int32))
     ops.sample(values(2, 128256), indices, indices, SamplerTable(torch.zeros(2, 4), indices))
     ops.log_softmax(values(2, 128256))
 

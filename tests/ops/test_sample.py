@@ -78,7 +78,7 @@ def test_a_mask_forbids_exactly_its_zero_bits(twins, vocab):
     expected = logits.clone()
     expected[rows] = logits[rows].masked_fill(~allowed[:, :vocab], -math.inf)
     for ops, own in ((twins.ops, twins.put(logits)), (twins.reference, logits)):
-        ops.mask(own, rows.to(ops.device), bits.to(ops.device))
+        ops.mask(own, torch.tensor([-1, 1, -1, 0], dtype=torch.int32, device=ops.device), bits.to(ops.device))
         assert torch.equal(own.float().cpu(), expected)
 
 

@@ -82,14 +82,15 @@ class Script:
             prompt_lengths.update({(id(sampler), each.slot): each.prompt_length for each in joins})
             join(sampler, joins)
 
-        def favour(sampler, logits, samples, masks, tokens):
+        def favour(sampler, logits, samples, tokens):
             for row, slot in enumerate(samples.host_slots if self.token_ids else ()):
                 written = int(samples.positions[row]) - prompt_lengths[id(sampler), slot]
                 logits[row, self.token_ids[min(written, len(self.token_ids) - 1)]] += 1000
-            return adjust(sampler, logits, samples, masks, tokens)
+            return adjust(sampler, logits, samples, tokens)
 
         monkeypatch.setattr(Sampler, "join", note_prompts)
         monkeypatch.setattr(Sampler, "adjust", favour)
+        monkeypatch.setattr(Sampler, "is_plain", lambda sampler, slots: False)
 
     def say(self, text):
         self.token_ids = [*byte_tokenizer().encode(text, add_special_tokens=False), EOS]

@@ -4,19 +4,19 @@ from collections.abc import Iterable, Iterator
 
 from headrace.contract.messages import Finish, Output
 from headrace.contract.step import Masks, StepResult
-from headrace.grammar import Matcher, MatcherPool
+from headrace.grammar import MaskBuilder, Matcher
 from headrace.scheduler import Plan, Request, Scheduler
 
 
 class Constraints:
-    def __init__(self, scheduler: Scheduler, pool: MatcherPool) -> None:
+    def __init__(self, scheduler: Scheduler, builder: MaskBuilder) -> None:
         self._scheduler = scheduler
         self._matchers: dict[int, Matcher] = {}
-        self._pool = pool
+        self._builder = builder
 
     def add(self, request: Request, matcher: Matcher) -> None:
         self._matchers[request.id] = matcher
-        request.forced = matcher.forced()
+        request.forced = matcher.advance([])
 
     def forget(self, outputs: Iterable[Output]) -> None:
         for output in outputs if self._matchers else ():
@@ -24,17 +24,15 @@ class Constraints:
                 self._matchers.pop(output.id, None)
 
     def advance(self, plan: Plan, result: StepResult) -> None:
-        rows = list(self._rows(plan))
-        self._pool.advance([(matcher, result.tokens[row]) for row, _, _, matcher in rows])
-        for _, _, request, matcher in rows:
-            request.forced = matcher.forced()
+        for row, _, request, matcher in self._rows(plan):
+            request.forced = matcher.advance(result.tokens[row])
 
     def masks(self, plan: Plan) -> Masks | None:
         """Call this once the step before `plan` has been committed."""
         samples: list[int] = []
         requests, rows = [], []
         for row, first, request, matcher in self._rows(plan):
-            drafts = plan.drafts(row) if plan.step.samples[row] > 1 else []
+            drafts = plan.drafts(row)
             samples += range(first, first + 1 + len(drafts))
             requests.append(request)
             rows.append((matcher, drafts))
@@ -44,7 +42,7 @@ class Constraints:
                 request.forced = request.forced[accepted + 1 :]
         if not rows:
             return None
-        bits = self._pool.masks(rows)
+        bits = self._builder.build(rows)
         for request, (matcher, _) in zip(requests, rows, strict=True):
             if error := matcher.error:
                 self._scheduler.abort(request.id, Finish("abort", f"The grammar could not be followed: {error}", 400))

@@ -13,7 +13,7 @@ from headrace.contract.messages import Abort, Call, Command, Finish, Output, Rep
 from headrace.contract.step import PendingResult, Runner
 from headrace.engine.constraints import Constraints
 from headrace.engine.gate import Gate
-from headrace.grammar import GrammarCompiler, Matcher, MatcherPool
+from headrace.grammar import GrammarCompiler, MaskBuilder, Matcher
 from headrace.scheduler import Plan, Request, Scheduler
 
 GATE_POLL_SECONDS = 0.002
@@ -42,7 +42,7 @@ class EngineLoop:
         self._overlap = overlap
         self._heartbeat_seconds = heartbeat_seconds
         self._flight: Flight | None = None
-        self._constraints = Constraints(scheduler, MatcherPool(runner.mask_space))
+        self._constraints = Constraints(scheduler, MaskBuilder(runner.mask_space))
         self._refusals: list[Output] = []  # of requests that never reached the scheduler
         self._replies: list[Reply] = []
         self._last_report = time.monotonic()

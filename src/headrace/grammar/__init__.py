@@ -1,7 +1,7 @@
 """Constrained output, through llguidance."""
 
 from headrace.grammar.compiler import GrammarCompiler
-from headrace.grammar.matcher import Matcher, MatcherPool
+from headrace.grammar.matcher import MaskBuilder, Matcher
 from headrace.grammar.source import Vocabulary
 
-__all__ = ["GrammarCompiler", "Matcher", "MatcherPool", "Vocabulary"]
+__all__ = ["GrammarCompiler", "MaskBuilder", "Matcher", "Vocabulary"]

@@ -1,6 +1,5 @@
 """Follows each request's output through its grammar, and says which tokens may come next."""
 
-import os
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from headrace.grammar.source import Vocabulary, explain
 
-THREADS = min(8, os.cpu_count() or 1)  # most masks take microseconds, and more threads cost more than they save
+THREADS = 4  # most masks take microseconds, and waking more threads costs more than they save
 
 
 class Matcher:
@@ -25,26 +24,18 @@ class Matcher:
         """Empty, unless it has failed. Then it stays so."""
         return explain(self.inner.get_error()) if self.inner.is_error() else ""
 
-    def forced(self) -> list[int]:
-        """The tokens that must come next, if the grammar leaves no choice."""
+    def advance(self, tokens: list[int]) -> list[int]:
+        """Returns the tokens that must come next, if the grammar leaves no choice."""
+        self.inner.consume_tokens(tokens)
         return self.inner.compute_ff_tokens()
 
 
-class MatcherPool:
-    """Works on a step's matchers together, on several threads."""
-
+class MaskBuilder:
     def __init__(self, space: NDArray[np.int32]) -> None:
-        self._space = space  # each step's masks overwrite the last
+        self._space = space  # each build overwrites the last
 
-    def advance(self, rows: Sequence[tuple[Matcher, list[int]]]) -> None:
-        if single := [(matcher.inner, tokens[0]) for matcher, tokens in rows if len(tokens) == 1]:
-            self._threads.consume_token_par(single)
-        for matcher, tokens in rows:
-            if len(tokens) > 1:
-                matcher.inner.consume_tokens(tokens)
-
-    def masks(self, rows: Sequence[tuple[Matcher, list[int]]]) -> NDArray[np.int32]:
-        """For each matcher and its drafts, a mask for the next position and one after each draft.
+    def build(self, rows: Sequence[tuple[Matcher, list[int]]]) -> NDArray[np.int32]:
+        """For each matcher and its drafts, a mask for the next position and one after each draft, on several threads.
 
         Masks after a draft that the grammar forbids are arbitrary: that draft cannot be accepted.
         """

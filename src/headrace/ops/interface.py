@@ -147,8 +147,11 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
-        """In row `rows[i]`, sets to minus infinity each logit whose bit in `bits[i]`, int32 and lowest first, is 0."""
+    def mask(self, logits: Tensor, numbers: Tensor, bits: Tensor) -> None:
+        """In row i, sets to minus infinity each logit whose bit in `bits[numbers[i]]`, lowest first, is 0.
+
+        Both are int32. A row with a negative number stays as it is.
+        """
 
     @abstractmethod
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplerTable) -> Tensor:

@@ -17,6 +17,7 @@ from headrace.ops.transfer import stage
 KEPT_LAYOUTS = 256
 
 Array = NDArray[np.int64]
+NO_CHANGES = np.empty((2, 0), np.int64)
 
 
 class Shape(NamedTuple):
@@ -30,6 +31,11 @@ class Shape(NamedTuple):
         outputs = sum(step.samples) + sum(span.count for span in step.prompt_spans)
         return cls(sum(step.counts), len(step.counts), max(step.counts), max(outputs, 1))
 
+    @property
+    def changes(self) -> int:
+        """The room for changes to the slot tables: enough for new pages, and for prompts that join uncut."""
+        return 2 * self.tokens + 32
+
     def holds(self, other: "Shape") -> bool:
         return all(map(ge, self, other))
 
@@ -41,6 +47,9 @@ class Sections(NamedTuple):
     sample_lags: Tensor  # how many of the row's samples come after it
     token_slots: Tensor
     token_offsets: Tensor  # within the row
+    token_drafts: Tensor  # from the host, or -1
+    change_places: Tensor
+    change_values: Tensor
     outputs: Tensor  # the tokens that are sampled after, and then those of the prompt spans
     row_slots: Tensor
     row_counts: Tensor
@@ -66,7 +75,7 @@ class StepInputs:
     def sections(self, shape: Shape) -> Sections:
         return self._layout(shape).sections
 
-    def write(self, step: Step, shape: Shape) -> None:
+    def write(self, step: Step, shape: Shape, changes: Array = NO_CHANGES) -> None:
         slots, counts, samples, keys = np.array((step.slots, step.counts, step.samples, step.ends), np.int64)
         ends = counts.cumsum()
         starts = ends - counts
@@ -82,6 +91,8 @@ class StepInputs:
             "row_slots": slots,
             "row_counts": counts,
             "row_starts": starts,
+            "change_places": changes[0],
+            "change_values": changes[1],
         }
         if step.shared:
             contents |= _describe_shared(step, starts, counts)
@@ -94,6 +105,9 @@ class StepInputs:
         packed[firsts["live_rows"]] = len(slots)
         for name, values in contents.items():
             packed[firsts[name] : firsts[name] + len(values)] = values
+        for row, drafts in step.drafts.items():  # they are the row's last tokens
+            end = firsts["token_drafts"] + ends[row]
+            packed[end - len(drafts) : end] = drafts
         device = self._buffer.device
         self._buffer[: len(packed)].copy_(stage(packed, np.int64, device), non_blocking=device.type == "cuda")
 
@@ -101,7 +115,8 @@ class StepInputs:
         tokens, rows, _, outputs = shape
         return {
             **dict.fromkeys(("sample_slots", "sample_lags"), self._capacity.step_samples),
-            **dict.fromkeys(("token_slots", "token_offsets"), tokens),
+            **dict.fromkeys(("token_slots", "token_offsets", "token_drafts"), tokens),
+            **dict.fromkeys(("change_places", "change_values"), shape.changes),
             "outputs": outputs,
             **dict.fromkeys(("row_slots", "row_counts", "row_order", "row_lengths", "row_places", "lengths"), rows),
             **dict.fromkeys(("row_starts", "starts"), rows + 1),
@@ -115,8 +130,9 @@ class StepInputs:
             firsts[name], views[name] = length, self._buffer[length : length + size]
             length += size + size % 2  # Triton compiles a kernel anew for a pointer that is not aligned to 16 bytes
         blank = np.zeros(length, np.int64)
-        for name in ("sample_slots", "token_slots", "row_slots"):
-            blank[firsts[name] :][: len(views[name])] = self._capacity.slots
+        padding = dict.fromkeys(("sample_slots", "token_slots", "row_slots"), self._capacity.slots)
+        for name, value in (padding | {"token_drafts": -1}).items():
+            blank[firsts[name] :][: len(views[name])] = value
         shared = SharedPrefixes(*(views.pop(name) for name in SharedPrefixes._fields))
         return Layout(firsts, blank, Sections(**views, shared=shared))
 

@@ -13,7 +13,7 @@ from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 from headrace.models import LanguageModel
 from headrace.ops import Ops
-from headrace.runner.runner import SCORING_BLOCK
+from headrace.runner.draws import SCORING_BLOCK
 
 GIB = 2**30
 GPU_OVERHEAD = GIB  # graphs, cuBLAS workspaces, kernels and fragmentation

@@ -15,6 +15,10 @@ LARGEST_MIXED_GRAPH = 2048  # tokens
 HOST_BOUND_MULTIPLIES = 2e11  # in a layer; past this, an H100 is slower than the host that launches its kernels
 
 
+def doublings(most: int) -> list[int]:
+    return [min(1 << power, most) for power in range((most - 1).bit_length() + 1)]
+
+
 def decoding(rows: int) -> Shape:
     return Shape(rows, rows, 1, rows)
 

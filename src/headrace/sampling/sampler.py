@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from headrace.contract.sampling import LogprobQuery, SamplingParams
-from headrace.contract.step import Join, Masks
+from headrace.contract.step import Join
 from headrace.ops import Ops, SamplerTable
 from headrace.ops.transfer import upload
 from headrace.sampling.adjust import add_biases, penalize, suppress_stops
@@ -65,11 +65,9 @@ class Sampler:
         """None of them needs `adjust`, a logits processor or `score`."""
         return self._adjusted.keys().isdisjoint(slots) and self.queries.keys().isdisjoint(slots)
 
-    def adjust(self, logits: Tensor, samples: Samples, masks: Masks | None, tokens: Tensor) -> Tensor:
-        """Masks, penalties and biases, partly in place. `tokens` is the token table."""
+    def adjust(self, logits: Tensor, samples: Samples, tokens: Tensor) -> Tensor:
+        """Penalties and biases, partly in place. `tokens` is the token table."""
         adjusted = {row: self._adjusted[slot] for row, slot in enumerate(samples.host_slots) if slot in self._adjusted}
-        if masks is not None:
-            self._ops.mask(logits, self._upload(masks.samples), upload(masks.bits, np.int32, logits.device))
         if not adjusted:
             return logits
         logits = logits.float()

@@ -101,8 +101,8 @@ class CpuOps(ReferenceOps):
         self._call("attend", *_rows(output), *_rows(queries), group, float(scale), *_paging(cache, batch))
         return output
 
-    def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
-        self._call("mask", *_rows(logits), logits.shape[1], rows, bits, *bits.shape)
+    def mask(self, logits: Tensor, numbers: Tensor, bits: Tensor) -> None:
+        self._call("mask", *_rows(logits), logits.shape[1], numbers, bits, len(logits), bits.shape[1])
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplerTable) -> Tensor:
         output = torch.empty(len(logits), dtype=torch.int32)

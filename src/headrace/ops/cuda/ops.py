@@ -66,9 +66,9 @@ class CudaOps(ReferenceOps):
     def attend(self, queries: Tensor, scale: float, cache: PagedCache, batch: Batch) -> Tensor:
         return self._attention(queries, scale, cache, batch)
 
-    def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
+    def mask(self, logits: Tensor, numbers: Tensor, bits: Tensor) -> None:
         vocab = logits.shape[1]
-        mask_kernel[(len(bits), ceil_div(vocab, SAMPLER_BLOCK))](logits, rows, bits, vocab, SAMPLER_BLOCK)
+        mask_kernel[(len(logits), ceil_div(vocab, SAMPLER_BLOCK))](logits, numbers, bits, vocab, SAMPLER_BLOCK)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplerTable) -> Tensor:
         if self.batch_invariant:  # the format decides the order of sums, and another row may have changed the format

@@ -133,13 +133,15 @@ def filter_kernel(
 
 
 @triton.jit
-def mask_kernel(logits: tl.tensor, rows: tl.tensor, bits: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """For each mask and block of the vocabulary."""
-    index = tl.program_id(0).to(tl.int64)
+def mask_kernel(
+    logits: tl.tensor, numbers: tl.tensor, bits: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """For each sample and block of the vocabulary."""
+    number = tl.load(numbers + tl.program_id(0)).to(tl.int64)
     tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = tokens < VOCAB
-    words = tl.load(bits + index * ((VOCAB + 31) // 32) + tokens // 32, inside)
-    row = logits + tl.load(rows + index) * VOCAB + tokens
+    inside = (tokens < VOCAB) & (number >= 0)
+    words = tl.load(bits + number * ((VOCAB + 31) // 32) + tokens // 32, inside)
+    row = logits + tl.program_id(0).to(tl.int64) * VOCAB + tokens
     tl.store(row, tl.where((words >> (tokens % 32)) & 1 == 1, tl.load(row, inside), float("-inf")), inside)
 
 

@@ -105,9 +105,11 @@ class ReferenceOps(Ops):
                 output[block] = _attend_block(queries[block], scale, cache, slots[start], positions[start])
         return output
 
-    def mask(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
-        allowed = bits[:, :, None] >> torch.arange(32, dtype=torch.int32, device=bits.device) & 1
-        logits[rows] = logits[rows].masked_fill_(allowed.flatten(1)[:, : logits.shape[1]] == 0, -math.inf)
+    def mask(self, logits: Tensor, numbers: Tensor, bits: Tensor) -> None:
+        numbers = numbers[: len(logits)]
+        words = bits[numbers.clamp(min=0)].masked_fill_(numbers[:, None] < 0, -1)
+        allowed = words[:, :, None] >> torch.arange(32, dtype=torch.int32, device=bits.device) & 1
+        logits.masked_fill_(allowed.flatten(1)[:, : logits.shape[1]] == 0, -math.inf)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplerTable) -> Tensor:
         inverse_temperature, top_k, top_p, min_p = table.settings[slots, :, None].unbind(1)

@@ -121,19 +121,21 @@ const Kernel sample = {sample_count, sample_run};
 typedef struct {
     Rows logits;
     int64_t vocab;
-    const int64_t *rows;
+    const int32_t *numbers;
     const uint32_t *bits;
-    int64_t masks;
+    int64_t samples;
     int64_t words;
 } Mask;
 
-static int64_t mask_count(const void *arguments, int64_t threads) { return ((const Mask *)arguments)->masks; }
+static int64_t mask_count(const void *arguments, int64_t threads) { return ((const Mask *)arguments)->samples; }
 
 static void mask_run(const void *arguments, int64_t task, int64_t tasks) {
     const Mask *mask = arguments;
-    float *logits = row_of(mask->logits, mask->rows[task]);
+    int64_t number = mask->numbers[task];
+    if (number < 0) return;
+    float *logits = row_of(mask->logits, task);
     for (int64_t first = 0; first < mask->vocab; first += LANES) {
-        Words word = (Words){0} + (mask->bits[task * mask->words + first / 32] >> first % 32);
+        Words word = (Words){0} + (mask->bits[number * mask->words + first / 32] >> first % 32);
         Ints allowed = (word >> (Words)lane_numbers() & 1) != 0;
         Floats kept = load_some(logits + first, mask->vocab - first, 0.0f);
         store_some(logits + first, mask->vocab - first, choose(allowed, kept, splat(-INFINITY)));
