@@ -8,6 +8,7 @@ from transformers import DynamicCache
 
 from headrace import StartupError
 from tests.support.engines import DEVICES, full_logprobs, open_engine
+from tests.support.sparse import SPARSE
 from tests.support.tiny import VOCAB, edit_json, random_ids, reference_logprobs, save_tiny
 
 VARIANTS = {
@@ -19,6 +20,7 @@ VARIANTS = {
     "qwen2": ("qwen2", {"num_key_value_heads": 1}),
     "qwen2-mixed-windows": ("qwen2", {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 40, "tie_word_embeddings": True}),
+    **SPARSE,
 }
 TRAINED = {"original_max_position_embeddings": 64}
 SCALINGS = {

@@ -5,6 +5,7 @@ It runs as a script, because the tests themselves import Triton in its interpret
 
 import json
 import sys
+from itertools import product
 
 import torch
 import triton
@@ -12,7 +13,22 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
 from headrace.contract.cache import CacheSpec
-from headrace.ops import Batch, HeadNorm, Norm, SamplerTable, SharedPrefixes
+from headrace.ops import (
+    Batch,
+    Code,
+    Encoding,
+    Experts,
+    Gating,
+    HeadNorm,
+    Norm,
+    Qkv,
+    Rotation,
+    Routing,
+    RoutingRule,
+    SamplerTable,
+    Scoring,
+    SharedPrefixes,
+)
 from headrace.ops.cuda import CudaOps
 from headrace.ops.cuda.gpu import Gpu
 
@@ -35,24 +51,56 @@ CARDS = {80: (108, 163 << 10), 89: (128, 99 << 10), 90: (132, 227 << 10)}
 """Processors, and the shared memory that a block may have, by NVIDIA's tables: A100, RTX 4090 and H100."""
 
 
-def launch_everything(ops, window):
-    def values(*shape):
-        return torch.zeros(shape, dtype=torch.bfloat16)
+INDICES = torch.zeros(64, dtype=torch.int64)
+BATCH = Batch(
+    INDICES, INDICES, INDICES[:5], INDICES[:4], INDICES[:1], SharedPrefixes(*[INDICES] * 6), 64, INDICES.int()
+)
+TABLE = torch.zeros(2, 32, dtype=torch.int32)
 
-    indices = torch.zeros(64, dtype=torch.int64)
-    batch = Batch(indices, indices, indices[:5], indices[:4], indices[:1], SharedPrefixes(*[indices] * 6), widest=64)
-    cache = ops.new_cache(CacheSpec(8, 128, window), 2, 16 if window else 64, torch.zeros(2, 32, dtype=torch.int32))
+
+def values(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16)
+
+
+def launch_dense(ops, window):
+    cache = ops.new_cache(CacheSpec(8, 128, window), 2, 16 if window else 64, TABLE)
     norm = HeadNorm(values(128), values(128), 1e-6) if window else None
     for tokens in (1, 16, 200, 4096):
         passes = {"norm": Norm(values(1024), 1e-6), "gated": True} if window else {"residual": values(tokens, 4096)}
         ops.linear(values(tokens, 1024), ops.new_matrix(4096, 1024), values(4096) if window else None, **passes)
-    ops.attend(ops.rotate_and_store(values(64, 6144), torch.zeros(64, 128), norm, cache, batch), 0.1, cache, batch)
-    ops.mask(values(2, 128256), indices.int(), torch.zeros(2, 4008, dtype=torch.int32))
-    ops.sample(values(2, 128256), indices, indices, SamplerTable(torch.zeros(2, 4), indices))
+    qkv, rotation = Qkv.split(values(64, 6144), cache.spec), Rotation(torch.zeros(64, 128))
+    ops.attend(ops.rotate_and_store(qkv, rotation, norm, cache, BATCH), 0.1, cache, BATCH)
+    ops.mask(values(2, 128256), INDICES.int(), torch.zeros(2, 4008, dtype=torch.int32))
+    ops.sample(values(2, 128256), INDICES, INDICES, SamplerTable(torch.zeros(2, 4), INDICES))
     ops.log_softmax(values(2, 128256))
 
 
-def main(capability):
+def launch_sparse(ops):
+    for spec, turning in ((CacheSpec(1, 64, latent=512), 64), (CacheSpec(8, 64, 128, chunked=True), 0)):
+        cache = ops.new_cache(spec, 2, 16, TABLE)
+        qkv = Qkv(values(64, 32, 64), values(64, spec.heads, 64), values(64, spec.heads, spec.value_size))
+        queries = ops.rotate_and_store(qkv, Rotation(torch.zeros(64, turning), True), None, cache, BATCH)
+        extra = {"latent_queries": values(64, 32 * 512)} if spec.latent else {"sinks": torch.zeros(32)}
+        ops.attend(queries, 0.1, cache, BATCH, **extra)
+    ops.linear_by_head(values(64, 4, 192)[:, :, :128], ops.new_matrix(512, 128, 4))
+    ops.norm(values(64, 2048)[:, :512], Norm(values(512), 1e-6, centers=True), in_place=True)
+
+    grouped = Routing(RoutingRule(8, Scoring.SIGMOID, True, 2.5, 4, 2, 2, shared=1), torch.zeros(32))
+    hashed = Routing(RoutingRule(6, Scoring.ROOT_SOFTPLUS, True, shared=1), table=TABLE)
+    for encoding, routing, gating, counts in (
+        (None, grouped, Gating(), (1, 16, 2048)),
+        (Encoding(Code.FP8, 128), hashed, Gating(weighs_inputs=True), (1, 2048)),
+        (Encoding(Code.FP4, 32), Routing(RoutingRule(4)), Gating(1.702, 7.0, 1.0), (16,)),
+    ):
+        stacks = ops.new_matrix(1536, 2048, 33, encoding), ops.new_matrix(2048, 768, 33, encoding)
+        for x in (values(tokens, 2048) for tokens in counts):
+            routes = ops.route(x, ops.new_matrix(32, 2048), None, routing, BATCH)
+            ops.experts(x, routes, Experts(*stacks, gating=gating), x)
+    for tokens, encoding in product((1, 4096), (Encoding(Code.INT8, 2048), Encoding(Code.INT4, 64, zeros=True))):
+        ops.linear(values(tokens, 2048), ops.new_matrix(4096, 2048, 1, encoding), gated=True)
+
+
+def main(capability, sparse):
     triton.runtime.driver.set_active(AbsentDriver(capability))
     shared_memory = {}
 
@@ -68,10 +116,12 @@ def main(capability):
     JITFunction.__getitem__ = compile_only
     cpu = torch.device("cpu")
     gpu = Gpu(cpu, *CARDS[capability], hopper=capability >= 90, tma=capability >= 90)
-    for window, batch_invariant in ((None, False), (4096, False), (None, True)):
-        launch_everything(CudaOps(cpu, torch.bfloat16, batch_invariant, gpu), window)
+    if sparse:
+        launch_sparse(CudaOps(cpu, torch.bfloat16, gpu=gpu))
+    for window, batch_invariant in () if sparse else ((None, False), (4096, False), (None, True)):
+        launch_dense(CudaOps(cpu, torch.bfloat16, batch_invariant, gpu), window)
     print(json.dumps(shared_memory))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(*json.loads(sys.argv[1]))

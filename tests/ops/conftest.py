@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from headrace.ops import Ops, ReferenceOps
+from headrace.ops import Ops, Quantized, ReferenceOps
 from headrace.ops.cpu import CpuOps
 from headrace.ops.cpu.build import build
 
@@ -36,6 +36,17 @@ class Twins(NamedTuple):
     def assert_close(self, actual, expected, dtype=None):
         tolerance = TOLERANCES[dtype or self.ops.activation_dtype] * expected.abs().max().item()
         torch.testing.assert_close(actual.float().cpu(), expected, rtol=0, atol=tolerance)
+
+
+def make_matrix(ops, *stack):
+    encoded = isinstance(stack[0], Quantized)
+    outputs, inputs = (stack[0].codes if encoded else stack[0]).shape
+    matrix = ops.new_matrix(outputs, inputs, len(stack), stack[0].encoding if encoded else None)
+    cut = outputs // 3  # as when projections are fused, a part begins in the middle of a panel
+    for index, rows in enumerate(stack):
+        for first, end in ((cut, outputs), (0, cut)):
+            ops.write_matrix(matrix, index * outputs + first, rows.rows(first, end) if encoded else rows[first:end])
+    return matrix
 
 
 def make_ops(kind, dtype):

@@ -17,9 +17,10 @@ from tests.ops.compile_for_gpu import CARDS, AbsentDriver
 from tests.support.engines import greedy, open_engine
 from tests.support.tiny import random_ids
 
-SHAPE = Path(__file__).parents[2] / "benchmarks/shapes/qwen3-0.6b"
+SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
+SMALLER = {"num_hidden_layers": 2, "vocab_size": 16384, "n_routed_experts": 16, "moe_intermediate_size": 128}
 FLAGS = {
-    "json_model_override_args": json.dumps({"num_hidden_layers": 1, "vocab_size": 16384}),
+    "json_model_override_args": json.dumps(SMALLER),
     "load_format": "dummy",
     "skip_tokenizer_init": True,
     "skip_server_warmup": True,
@@ -54,7 +55,7 @@ def main(flags):
         patch("headrace.runner.build.select_ops", AbsentOps),
         patch("torch.nn.functional.linear", lambda x, weight, bias: x.new_empty(len(x), len(weight))),
         patch("torch.Tensor.addmm_", lambda residual, *_: residual),
-        open_engine(SHAPE, **FLAGS | flags) as engine,
+        open_engine(SHAPES / flags.pop("shape", "qwen3-0.6b"), **FLAGS | flags) as engine,
     ):
         foreseen = len(variants)
         for rows, length in BATCHES:

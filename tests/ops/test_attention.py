@@ -7,7 +7,7 @@ import torch
 
 from headrace.contract.cache import CacheSpec, Capacity
 from headrace.contract.step import SharedPrefix, Step
-from headrace.ops import Batch, HeadNorm
+from headrace.ops import Batch, HeadNorm, Qkv, Rotation
 from headrace.runner.inputs import Shape, StepInputs
 
 LONGEST = 704
@@ -20,6 +20,16 @@ class Case(NamedTuple):
     window: int | None = None
     page_size: int = 16
     head_norm: bool = False
+    turning: int | None = None
+    interleaved: bool = False
+    chunked: bool = False
+    sinks: bool = False
+    latent: int = 0
+
+    @property
+    def width(self):
+        """Of the rows that `Layer.step` takes."""
+        return (self.query_heads + 2 * self.kv_heads) * self.head_size + (self.query_heads + 1) * self.latent
 
 
 CASES = [
@@ -27,6 +37,9 @@ CASES = [
     Case(19, 1, 80, head_norm=True),
     Case(6, 2, 24, window=37),
     Case(1, 1, 6, window=200, page_size=48),
+    Case(4, 2, 20, window=70, chunked=True, turning=0, sinks=True),
+    Case(2, 1, 20, head_norm=True, turning=12, interleaved=True, sinks=True),
+    Case(18, 1, 12, turning=8, latent=40),
 ]
 # Each step is a list of (slot, tokens).
 STEPS = [[(0, 150), (2, 1), (1, 33)], [(1, 1), (0, 3), (2, 17)], [(0, 120), (1, 1)], [(0, 1)], [(2, 1), (0, 2), (1, 1)]]
@@ -40,12 +53,16 @@ class Layer:
         generator = torch.Generator().manual_seed(1)
         width = -(-longest // case.page_size)
         table = 1 + torch.randperm(slots * width, generator=generator, dtype=torch.int32).view(slots, width)
-        spec = CacheSpec(case.kv_heads, case.head_size, case.window)
+        spec = CacheSpec(case.kv_heads, case.head_size, case.window, case.chunked, case.latent)
         self.cache = ops.new_cache(spec, 1 + table.numel(), case.page_size, put(table))
         self.cache.keys.fill_(torch.nan)
         self.cache.values.fill_(torch.nan)
-        turns = torch.rand(longest, case.head_size // 2, generator=generator) * 7
-        self.angles = torch.cat([turns.cos(), turns.sin()], 1).to(ops.device)
+        turns = (
+            torch.rand(longest, (case.head_size if case.turning is None else case.turning) // 2, generator=generator)
+            * 7
+        )
+        self.rotation = Rotation(torch.cat([turns.cos(), turns.sin()], 1).to(ops.device), case.interleaved)
+        self.sinks = (2 + torch.randn(case.query_heads, generator=generator)).to(ops.device) if case.sinks else None
         gains = (1 + torch.randn(2, case.head_size, generator=generator) / 4).bfloat16().float()
         self.norm = HeadNorm(put(gains[0]), put(gains[1]), 0.01) if case.head_norm else None
         self.lengths = [0] * slots
@@ -69,8 +86,15 @@ class Layer:
         positions = self.put(torch.tensor(self.lengths))[inputs.token_slots] + inputs.token_offsets
         indices = (inputs.token_slots, positions, inputs.row_starts, inputs.row_order, inputs.live_rows)
         batch = Batch(*indices, inputs.shared, shape.widest)
-        queries = self.ops.rotate_and_store(self.put(qkv), self.angles, self.norm, self.cache, batch)
-        output = self.ops.attend(queries, self.case.head_size**-0.5, self.cache, batch) if attend else None
+        case, fused, latent_queries = self.case, self.put(qkv), None
+        ordinary = (case.query_heads + 2 * case.kv_heads) * case.head_size
+        parts = Qkv.split(fused[:, :ordinary], self.cache.spec)
+        if case.latent:
+            parts = parts._replace(values=fused[:, None, -case.latent :])
+            latent_queries = self.put(qkv[:, ordinary : -case.latent].contiguous())
+        queries = self.ops.rotate_and_store(parts, self.rotation, self.norm, self.cache, batch)
+        scale, extras = (case.head_size + case.latent) ** -0.5, {"latent_queries": latent_queries, "sinks": self.sinks}
+        output = self.ops.attend(queries, scale, self.cache, batch, **extras) if attend else None
         for slot, count in rows:
             self.lengths[slot] += count
             if self.case.window:  # as when the scheduler gives the pages away
@@ -82,7 +106,7 @@ def compare(twins, case, steps, slots):
     own = Layer(twins.ops, case, twins.put, slots)
     twin = Layer(twins.reference, case, torch.clone, slots)
     for rows in steps:
-        qkv = twins.random(sum(count for _, count in rows), (case.query_heads + 2 * case.kv_heads) * case.head_size)
+        qkv = twins.random(sum(count for _, count in rows), case.width)
         twins.assert_close(own.step(rows, qkv), twin.step(rows, qkv), twins.ops.cache_dtype)
 
 
@@ -96,6 +120,7 @@ def test_attention_equals_its_twin_with_many_rows(twins):
     compare(twins, Case(2, 1, 16), [prompts, [(slot, 1) for slot in range(0, 140, 9)]], slots=140)
 
 
+@pytest.mark.slow
 def test_one_very_long_row_equals_its_twin(twins):
     qkv = twins.random(5001, 5 * 16, scale=2)
 
@@ -130,25 +155,25 @@ def step_with_shared_prefixes(ops, put, case, values, hinted):
     return layer.step(rows, values[-sum(count for _, count in rows) :], shared if hinted else ())
 
 
-@pytest.mark.parametrize("case", [CASES[0], Case(6, 2, 24)], ids=str)
+@pytest.mark.parametrize("case", [CASES[0], Case(6, 2, 24, sinks=True), Case(2, 1, 12, latent=24)], ids=str)
 def test_rows_that_share_a_prefix_get_what_they_would_get_apart(twins, case):
-    values = twins.random(1000, (case.query_heads + 2 * case.kv_heads) * case.head_size)
+    values = twins.random(1000, case.width)
     expected = step_with_shared_prefixes(twins.reference, torch.clone, case, values, hinted=False)
     actual = step_with_shared_prefixes(twins.ops, twins.put, case, values, hinted=True)
     twins.assert_close(actual, expected, twins.ops.cache_dtype)
 
 
-@pytest.mark.parametrize("case", CASES[:2], ids=str)
+@pytest.mark.parametrize("case", [*CASES[:2], *CASES[-2:]], ids=str)
 def test_attention_does_not_depend_on_whether_a_prefix_is_shared(twins, case):
     twins.need_invariance()
-    values = twins.random(1000, (case.query_heads + 2 * case.kv_heads) * case.head_size)
+    values = twins.random(1000, case.width)
     assert torch.equal(*(step_with_shared_prefixes(twins.ops, twins.put, case, values, each) for each in (False, True)))
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_attention_does_not_depend_on_where_a_prompt_is_cut(twins, case):
     twins.need_invariance()
-    qkv = twins.random(LONGEST, (case.query_heads + 2 * case.kv_heads) * case.head_size)
+    qkv = twins.random(LONGEST, case.width)
     whole = Layer(twins.ops, case, twins.put, 1).step([(0, LONGEST)], qkv)
     layer = Layer(twins.ops, case, twins.put, 1)
     pieces = [layer.step([(0, len(piece))], piece) for piece in qkv.split([1, 126, 1, 1, 300, 7, 267, 1])]

@@ -2,14 +2,7 @@ import pytest
 import torch
 
 from headrace.ops import Norm
-
-
-def make_matrix(ops, weights):
-    matrix = ops.new_matrix(*weights.shape)
-    cut = len(weights) // 3  # as when projections are fused, a part begins in the middle of a panel
-    ops.write_matrix(matrix, cut, weights[cut:])
-    ops.write_matrix(matrix, 0, weights[:cut])
-    return matrix
+from tests.ops.conftest import make_matrix
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 7, 13, 130])
@@ -34,6 +27,22 @@ def test_the_norm_equals_torchs(twins, tokens, width):
     x, weight = twins.random(tokens, width), twins.random(width)
     actual = twins.ops.norm(twins.put(x), Norm(twins.put(weight), 0.01))
     twins.assert_close(actual, torch.nn.functional.rms_norm(x, [width], weight, 0.01))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_centred_norm_of_some_columns_equals_torchs_layer_norm(twins, in_place):
+    x, weight = twins.random(5, 100) + 3, twins.random(70)
+    x = x.to(twins.ops.weight_dtype).float()
+    own, expected = twins.put(x), torch.nn.functional.layer_norm(x[:, 9:79], [70], weight, eps=0.01)
+    twins.assert_close(twins.ops.norm(own[:, 9:79], Norm(twins.put(weight), 0.01, centers=True), in_place), expected)
+    twins.assert_close(own, torch.cat([x[:, :9], expected, x[:, 79:]], dim=1) if in_place else x)
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_each_head_meets_its_own_matrix(twins, tokens):
+    x, weights = twins.random(tokens, 3, 90), twins.random(3, 67, 77)
+    actual = twins.ops.linear_by_head(twins.put(x)[:, :, :77], make_matrix(twins.ops, *weights))
+    twins.assert_close(actual, torch.einsum("thi,hoi->tho", x[:, :, :77], weights).flatten(1))
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 300])

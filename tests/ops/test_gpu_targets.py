@@ -18,8 +18,15 @@ def run_without_interpreter(script, argument):
 
 @pytest.mark.parametrize("capability", [90, *(pytest.param(each, marks=pytest.mark.slow) for each in (80, 89))])
 def test_the_triton_kernels_compile_and_fit_in_shared_memory(capability):
-    needed = run_without_interpreter("compile_for_gpu", capability)
+    needed = run_without_interpreter("compile_for_gpu", [capability, False])
     assert needed.keys() > KERNELS and ("gated_kernel" in needed) == (capability == 90)
+    assert max(needed.values()) <= 1
+
+
+@pytest.mark.parametrize("capability", [90, *(pytest.param(each, marks=pytest.mark.slow) for each in (80, 89))])
+def test_the_kernels_for_experts_latents_and_encodings_compile_and_fit_too(capability):
+    needed = run_without_interpreter("compile_for_gpu", [capability, True])
+    assert needed.keys() > KERNELS | {"route_kernel", "expert_gemv_kernel", "expert_matmul_kernel", "by_head_kernel"}
     assert max(needed.values()) <= 1
 
 
@@ -27,6 +34,7 @@ def test_the_triton_kernels_compile_and_fit_in_shared_memory(capability):
     "flags",
     [
         {},
+        {"shape": "deepseek-v2-lite"},
         pytest.param({"disable_cuda_graph": True}, marks=pytest.mark.slow),
         pytest.param(
             {"enable_deterministic_inference": True, "speculative_algorithm": "NGRAM"}, marks=pytest.mark.slow

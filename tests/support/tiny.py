@@ -52,10 +52,13 @@ def random_model(model_type="llama", **config):
     )
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if "norm" in name:
+            if "norm" in name and parameter.ndim == 1:
                 parameter.normal_(1, 0.2)
             else:
-                parameter.normal_(0, 0.2 if parameter.ndim == 1 else 1.3 * parameter.shape[1] ** -0.5)
+                parameter.normal_(0, 0.2 if parameter.ndim == 1 else 1.3 * parameter.shape[-1] ** -0.5)
+        for name, buffer in model.named_buffers():
+            if name.endswith("correction_bias"):
+                buffer.normal_(0, 0.1)
     return model.eval()
 
 

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -47,13 +48,16 @@ def measure_ceilings(ops: Ops) -> Ceilings:
 def least_seconds(workload: Workload, model: LanguageModel, ops: Ops, ceilings: Ceilings) -> float:
     """One pass over all prompts, then one for each further token. A pass is bound by reading or by arithmetic.
 
-    Products and attention are bounded separately, and a shared prefix is read once for the whole batch.
+    Products and attention are bounded separately, and a shared prefix is read once for the whole batch. Tokens are
+    taken to choose their experts at random.
     """
     config = model.config
     head = config.vocab_size * config.hidden_size
-    weight_size = ops.weight_dtype.itemsize
     body = model.token_multiplies
-    key_bytes = 2 * config.num_hidden_layers * config.kv_heads * config.head_size * ops.cache_dtype.itemsize
+    key_bytes = sum(attention.spec.token_elements for attention in model.attentions) * ops.cache_dtype.itemsize
+    matrix_bytes: Counter[float] = Counter()  # by the share of a stack that one token meets
+    for matrix in model.layer_matrices:
+        matrix_bytes[matrix.used / matrix.stacked] += matrix.nbytes
 
     def bound(read: float, flops: float) -> float:
         return max(read / ceilings.bytes_per_second, flops / ceilings.flops_per_second)
@@ -63,7 +67,8 @@ def least_seconds(workload: Workload, model: LanguageModel, ops: Ops, ceilings: 
         tokens = sum(new for _, new in rows)
         keys = workload.shared + sum(own for own, _ in rows)
         pairs = sum(new * (workload.shared + own - (new - 1) / 2) for own, new in rows)
-        products = bound((body + head) * weight_size, 2 * (tokens * body + len(rows) * head))
+        weights = sum(size * (1 - (1 - share) ** tokens) for share, size in matrix_bytes.items())
+        products = bound(weights + model.head.weight.nbytes, 2 * (tokens * body + len(rows) * head))
         return products + bound(keys * key_bytes, 2 * pairs * model.pair_multiplies)
 
     lengths = workload.lengths()

@@ -12,6 +12,16 @@ class CacheSpec(Struct, frozen=True):
     heads: int
     head_size: int
     window: int | None = None  # a token attends to this many, itself included; None is all
+    chunked: bool = False  # the window does not slide: a token sees back to the last multiple of it
+    latent: int = 0  # if set, values have this size, and are a part of the keys too
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.head_size
+
+    @property
+    def token_elements(self) -> int:
+        return self.heads * (self.head_size + self.value_size)
 
 
 class Cost(Struct, frozen=True):

@@ -24,7 +24,10 @@ def read_config(folder: Path, overrides: str = "{}") -> dict[str, Any]:
     """`config.json`, with the keys of `--json-model-override-args` laid over it."""
     if not (folder / "config.json").is_file():
         raise StartupError(f"{folder} has no config.json, so it is not a checkpoint in transformers' format.")
-    return read_json(folder / "config.json") | dict(json.loads(overrides))
+    config = read_json(folder / "config.json")
+    if "vocab_size" not in config and isinstance(text := config.get("text_config"), dict):  # it has other towers too
+        config = text | {name: value for name, value in config.items() if value is not None}
+    return config | dict(json.loads(overrides))
 
 
 def read_shard_index(folder: Path) -> dict[str, str] | None:

@@ -22,11 +22,13 @@ from headrace.launch.download import locate
 from headrace.launch.engine import Engine
 from headrace.launch.flags import option, resolve_flags
 from headrace.launch.logs import start_logging
-from headrace.models import declare_model
+from headrace.models import Checkpoint, declare_model
 from headrace.runner.build import choose_ops
 
 # With --url the server has its own flags. These still say how to reach it, and what to compute its limit for.
-CLIENT_FLAGS = frozenset({"model_path", "revision", "download_dir", "dtype", "device", "api_key", "log_level"})
+CLIENT_FLAGS = frozenset(
+    {"model_path", "quantization", "revision", "download_dir", "dtype", "device", "api_key", "log_level"}
+)
 
 logger = logging.getLogger(__name__)
 
@@ -90,8 +92,9 @@ def _measure_ceilings(flags: Flags, config: dict[str, Any]) -> Ceilings:
 
 
 def _add_limits(results: list[Result], flags: Flags, config: dict[str, Any], ceilings: Ceilings) -> dict[str, Any]:
+    checkpoint = Checkpoint(locate(flags)[0]) if config.get("quantization_config") else None  # it has the sizes
     with closing(choose_ops(flags, config)) as ops:
-        model = declare_model(config, ops)
+        model = declare_model(config, ops, checkpoint, flags.quantization)
     for result in results:
         result.limit_tokens_per_second = result.tokens / least_seconds(WORKLOADS[result.workload], model, ops, ceilings)
         result.share_of_limit = result.tokens_per_second / result.limit_tokens_per_second

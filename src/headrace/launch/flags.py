@@ -38,8 +38,8 @@ ALWAYS_ON = ("enable_cache_report", "enable_custom_logit_processor", "enable_ret
 # Those that would change results or topology. Only the default is accepted.
 UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(["tp_size", "dp_size", "ep_size", "pp_size", "attn_dp_size", "nnodes"], 1),
-    **dict.fromkeys(["kv_cache_dtype", "tokenizer_mode", "model_impl"], "auto"),
-    **dict.fromkeys(["quantization", "lora_paths", "admin_api_key", "dist_init_addr", "allowed_origins", "config"]),
+    **dict.fromkeys(["kv_cache_dtype", "tokenizer_mode"], "auto"),
+    **dict.fromkeys(["lora_paths", "admin_api_key", "dist_init_addr", "allowed_origins", "config"]),
     **dict.fromkeys(["default_chat_template_kwargs"]),
     **dict.fromkeys(["preferred_sampling_params", "max_device_loras", "max_lora_rank", "lora_target_modules"]),
     **dict.fromkeys(["is_embedding", "enable_multimodal", "enable_lora", "enable_dp_attention"], False),

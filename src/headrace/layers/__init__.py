@@ -1,8 +1,34 @@
 """The blocks that models are composed of. A block declares its weights and its cache, and calls ops."""
 
-from headrace.layers.attention import Attention
-from headrace.layers.blocks import Embedding, GatedMLP, Linear, RMSNorm
-from headrace.layers.rotary import Rope
+from headrace.layers.attention import Adjustment, Attention, CachedAttention, clipping
+from headrace.layers.blocks import Embedding, GatedMLP, LayerNorm, Linear, RMSNorm
+from headrace.layers.experts import FeedForward, Mixture, Router, SharedExperts
+from headrace.layers.latent import LatentAttention, LatentShape
+from headrace.layers.rotary import Rope, Rotary
+from headrace.layers.storage import Packing, Storage
 from headrace.layers.weights import MatrixWeight, Scope, Weight
 
-__all__ = ["Attention", "Embedding", "GatedMLP", "Linear", "MatrixWeight", "RMSNorm", "Rope", "Scope", "Weight"]
+__all__ = [
+    "Adjustment",
+    "Attention",
+    "CachedAttention",
+    "Embedding",
+    "FeedForward",
+    "GatedMLP",
+    "LatentAttention",
+    "LatentShape",
+    "LayerNorm",
+    "Linear",
+    "MatrixWeight",
+    "Mixture",
+    "Packing",
+    "RMSNorm",
+    "Rope",
+    "Rotary",
+    "Router",
+    "Scope",
+    "SharedExperts",
+    "Storage",
+    "Weight",
+    "clipping",
+]

@@ -1,39 +1,76 @@
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
 from torch import Tensor
 
 from headrace.contract.cache import CacheSpec
 from headrace.layers.blocks import Linear, RMSNorm
-from headrace.layers.rotary import Rope
-from headrace.ops import Batch, HeadNorm, PagedCache
+from headrace.layers.rotary import Rotary
+from headrace.layers.weights import VectorWeight
+from headrace.ops import Batch, HeadNorm, PagedCache, Qkv, Rotation
+
+Adjustment = Callable[[Qkv, Batch], None]
+"""Changes a family's queries, keys or values in place, before they are rotated."""
 
 
-class Attention:
-    """Causal grouped-query attention with rotary positions."""
+class CachedAttention(ABC):
+    """It takes the residual stream through a norm, and adds to it."""
 
     cache: PagedCache  # the runner provides both, once it knows how much memory there is
-    angles: Tensor
+    rotation: Rotation
 
-    def __init__(
-        self,
-        norm: RMSNorm,
-        qkv: Linear,
-        output: Linear,
-        spec: CacheSpec,
-        rope: Rope,
-        head_norms: tuple[RMSNorm, RMSNorm] | None,
-    ) -> None:
+    def __init__(self, qkv: Linear, output: Linear, spec: CacheSpec, rotary: Rotary, scale: float) -> None:
         self.ops = qkv.ops
-        self.norm = norm
         self.qkv = qkv
         self.output = output
         self.spec = spec
-        self.rope = rope
-        self.head_norms = head_norms
+        self.rotary = rotary
+        self.scale = scale
 
-    def __call__(self, residual: Tensor, batch: Batch) -> None:
-        head_norm = None
-        if self.head_norms:
-            query_norm, key_norm = self.head_norms
-            head_norm = HeadNorm(query_norm.weight.value, key_norm.weight.value, query_norm.eps)
-        qkv = self.qkv(residual, norm=self.norm)
-        queries = self.ops.rotate_and_store(qkv, self.angles, head_norm, self.cache, batch)
-        self.output(self.ops.attend(queries, self.spec.head_size**-0.5, self.cache, batch), residual=residual)
+    @property
+    @abstractmethod
+    def pair_multiplies(self) -> int:
+        """For one query token and one key."""
+
+    @abstractmethod
+    def __call__(self, norm: RMSNorm, residual: Tensor, batch: Batch) -> None: ...
+
+
+class Attention(CachedAttention):
+    """Causal grouped-query attention with rotary positions."""
+
+    def __init__(
+        self, qkv: Linear, output: Linear, spec: CacheSpec, rotary: Rotary, *, scale: float | None = None,
+        head_norms: tuple[RMSNorm, RMSNorm] | None = None, sinks: VectorWeight | None = None,
+        adjustments: Sequence[Adjustment] = (),
+    ) -> None:  # fmt: skip
+        super().__init__(qkv, output, spec, rotary, scale or spec.head_size**-0.5)
+        self.head_norms = head_norms
+        self.sinks = sinks
+        self.adjustments = adjustments
+
+    @property
+    def pair_multiplies(self) -> int:
+        return 2 * self.output.weight.inputs
+
+    def __call__(self, norm: RMSNorm, residual: Tensor, batch: Batch) -> None:
+        qkv = Qkv.split(self.qkv(residual, norm=norm), self.spec)
+        for adjust in self.adjustments:
+            adjust(qkv, batch)
+        queries = self.ops.rotate_and_store(qkv, self.rotation, self._head_norm(), self.cache, batch)
+        sinks = self.sinks.value if self.sinks else None
+        self.output(self.ops.attend(queries, self.scale, self.cache, batch, sinks=sinks), residual=residual)
+
+    def _head_norm(self) -> HeadNorm | None:
+        if self.head_norms is None:
+            return None
+        query_norm, key_norm = self.head_norms
+        return HeadNorm(query_norm.value.weight, key_norm.value.weight, query_norm.eps)
+
+
+def clipping(limit: float | None) -> list[Adjustment]:
+    def clip(qkv: Qkv, batch: Batch) -> None:
+        for part in qkv:
+            part.clamp_(-(limit or 0), limit)
+
+    return [] if limit is None else [clip]

@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from headrace.layers.weights import Scope
-from headrace.ops import Norm
+from headrace.ops import Batch, Norm
 
 
 class RMSNorm:
@@ -14,8 +14,16 @@ class RMSNorm:
     def value(self) -> Norm:
         return Norm(self.weight.value, self.eps)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.norm(x, self.value)
+    def __call__(self, x: Tensor, in_place: bool = False) -> Tensor:
+        return self.ops.norm(x, self.value, in_place)
+
+
+class LayerNorm(RMSNorm):
+    """With no bias."""
+
+    @property
+    def value(self) -> Norm:
+        return super().value._replace(centers=True)
 
 
 class Linear:
@@ -31,6 +39,8 @@ class Linear:
     ) -> Tensor:
         """The keywords are those of `Ops.linear`."""
         bias = self.bias.value if self.bias else None
+        if self.weight.order is not None:
+            x, norm = (norm(x) if norm else x).index_select(1, self.weight.order), None
         return self.ops.linear(
             x, self.weight.value, bias, norm=norm.value if norm else None, gated=gated, residual=residual
         )
@@ -44,10 +54,9 @@ class Embedding(Linear):
 
 
 class GatedMLP:
-    def __init__(self, norm: RMSNorm, gate_up: Linear, down: Linear) -> None:
-        self.norm = norm
-        self.gate_up = gate_up
-        self.down = down
+    def __init__(self, scope: Scope, hidden: int, inner: int, bias: bool = False) -> None:
+        self.gate_up = Linear(scope, {"gate_proj": inner, "up_proj": inner}, hidden, bias)
+        self.down = Linear(scope, {"down_proj": hidden}, inner, bias)
 
-    def __call__(self, residual: Tensor) -> None:
-        self.down(self.gate_up(residual, norm=self.norm, gated=True), residual=residual)
+    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor, batch: Batch) -> None:
+        self.down(self.gate_up(x, norm=norm, gated=True), residual=residual)

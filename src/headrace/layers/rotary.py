@@ -1,11 +1,13 @@
 """Rotary position angles, with the scalings that stretch a model past the length it was trained on."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import torch
 from msgspec import Meta, Struct
 from torch import Tensor
+
+from headrace.ops import Rotation
 
 Positive = Annotated[float, Meta(gt=0)]
 
@@ -32,6 +34,11 @@ class Rope(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def stretched_length(self) -> int:
         stretches = self.rope_type in ("linear", "dynamic", "yarn")
         return int(self.original_max_position_embeddings * (self.factor if stretches else 1))
+
+    @property
+    def latent_score_gain(self) -> float:
+        """Latent attention rotates only a part of each head, and so applies this to whole scores."""
+        return (1 + (self.mscale_all_dim or 0) * 0.1 * math.log(max(self.factor, 1))) ** 2
 
     def angles(self, head_size: int, length: int, device: torch.device) -> Tensor:
         """[length, head_size] in float32: the cosines, then the sines."""
@@ -79,3 +86,15 @@ class Rope(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         if self.mscale and self.mscale_all_dim:
             return (1 + self.mscale * growth) / (1 + self.mscale_all_dim * growth)
         return 1 + growth
+
+
+class Rotary(NamedTuple):
+    """How one layer turns its heads."""
+
+    rope: Rope
+    size: int  # the leading elements of a head that turn; it may be 0
+    interleaved: bool = False
+
+    def rotation(self, length: int, device: torch.device) -> Rotation:
+        angles = self.rope.angles(self.size, length, device) if self.size else torch.empty(length, 0, device=device)
+        return Rotation(angles, self.interleaved)

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from headrace.ops import Matrix, Ops
+from headrace.contract.errors import StartupError
+from headrace.layers.storage import Packing, Storage
+from headrace.ops import Encoding, Matrix, Ops, Quantized, quantize
 
 
 class Weight(ABC):
-    """One or more of a checkpoint's tensors, stacked along their first axis. Memory is taken at the first write."""
+    """One or more of a checkpoint's tensors, joined along their first axis. Memory is taken at the first write."""
 
     def __init__(self, ops: Ops, parts: dict[str, int], columns: tuple[int, ...]) -> None:
         self.ops = ops
         self.shapes = {name: (rows, *columns) for name, rows in parts.items()}
+        self.packings: dict[str, Packing] = {}  # for the parts that are not stored as they are named
         self.rows = sum(parts.values())
-        self._first_rows = {name: sum(list(parts.values())[:index]) for index, name in enumerate(parts)}
+        self._first_rows = dict(zip(parts, accumulate(parts.values(), initial=0), strict=False))
 
     @property
     @abstractmethod
@@ -27,40 +32,79 @@ class Weight(ABC):
 
     @abstractmethod
     def write(self, name: str, first: int, rows: Tensor) -> None:
-        """Sets the rows of one tensor from `first` on."""
+        """Sets the rows of one part from `first` on."""
+
+    def write_packed(self, name: str, rows: Quantized) -> None:
+        self.write(name, 0, rows.dequantize())
 
 
 class MatrixWeight(Weight):
-    def __init__(self, ops: Ops, parts: dict[str, int], inputs: int) -> None:
-        super().__init__(ops, parts, (inputs,))
+    """The parts form `stacked` equal matrices, of which a token meets `used`."""
+
+    def __init__(
+        self, scope: Scope, parts: dict[str, int], inputs: int, stacked: int = 1, used: int | None = None
+    ) -> None:
+        super().__init__(scope.ops, parts, (inputs,))
         self.inputs = inputs
+        self.stacked = stacked
+        self.used = used or stacked
+        self.order: Tensor | None = None  # in which its columns take the inputs, if not their own
+        found = {name: scope.storage.find(name, rows, inputs) for name, rows in parts.items()}
+        self.packings = {name: packing for name, packing in found.items() if packing}
+        encodings = {each.encoding if each else scope.storage.load_time_encoding(inputs) for each in found.values()}
+        # One product has one encoding, so parts that differ are all kept plain.
+        self.encoding: Encoding | None = encodings.pop() if len(encodings) == 1 and scope.encodes else None
+        self._written = False
+
+    @property
+    def outputs(self) -> int:
+        return self.rows // self.stacked
 
     @cached_property
     def value(self) -> Matrix:
-        return self.ops.new_matrix(self.rows, self.inputs)
+        return self.ops.new_matrix(self.outputs, self.inputs, self.stacked, self.encoding)
 
     @property
     def nbytes(self) -> int:
-        return self.rows * self.inputs * self.ops.weight_dtype.itemsize
+        dtype = self.ops.weight_dtype
+        return self.rows * (
+            self.encoding.row_bytes(self.inputs, dtype) if self.encoding else self.inputs * dtype.itemsize
+        )
 
     def write(self, name: str, first: int, rows: Tensor) -> None:
-        self.ops.write_matrix(self.value, self._first_rows[name] + first, rows)
+        encoded = quantize(rows.to(self.ops.device), self.encoding) if self.encoding else rows
+        self.ops.write_matrix(self.value, self._first_rows[name] + first, encoded)
+
+    def write_packed(self, name: str, rows: Quantized) -> None:
+        if self.encoding is None:
+            super().write_packed(name, rows)
+            return
+        if not self._written and self.stacked == 1:
+            self.order = rows.order
+        self._written = True
+        if not _same(rows.order, self.order):
+            raise StartupError(f"{name} takes its inputs in another order than the matrices that it is fused with.")
+        self.ops.write_matrix(self.value, self._first_rows[name], rows)
 
 
 class VectorWeight(Weight):
-    def __init__(self, ops: Ops, parts: dict[str, int]) -> None:
-        super().__init__(ops, parts, ())
+    def __init__(self, scope: Scope, parts: dict[str, int], dtype: torch.dtype | None = None) -> None:
+        super().__init__(scope.ops, parts, ())
+        self._dtype = dtype or scope.ops.activation_dtype
 
     @cached_property
     def value(self) -> Tensor:
-        return torch.empty(self.rows, dtype=self.ops.activation_dtype, device=self.ops.device)
+        return torch.empty(self.rows, dtype=self._dtype, device=self.ops.device)
 
     @property
     def nbytes(self) -> int:
-        return self.rows * self.ops.activation_dtype.itemsize
+        return self.rows * self._dtype.itemsize
 
     def write(self, name: str, first: int, rows: Tensor) -> None:
         self.value[self._first_rows[name] + first :][: len(rows)].copy_(rows)
+
+
+Declared = TypeVar("Declared", bound=Weight)
 
 
 @dataclass(frozen=True)
@@ -68,19 +112,32 @@ class Scope:
     """A prefix of tensor names. `scope / "mlp"` is a longer one, and all of them declare into the same list."""
 
     ops: Ops
+    storage: Storage = field(default_factory=Storage)
     prefix: str = ""
+    encodes: bool = True
     declared: list[Weight] = field(default_factory=list)
 
     def __truediv__(self, name: str | int) -> Scope:
-        return Scope(self.ops, f"{self.prefix}{name}.", self.declared)
+        return replace(self, prefix=f"{self.prefix}{name}.")
 
-    def matrix(self, parts: dict[str, int], inputs: int) -> MatrixWeight:
-        self.declared.append(weight := MatrixWeight(self.ops, self._named(parts), inputs))
+    @property
+    def plain(self) -> Scope:
+        """Its matrices are not quantised at load, and are dequantised if they are stored so."""
+        return replace(self, encodes=False)
+
+    def matrix(self, parts: dict[str, int], inputs: int, stacked: int = 1, used: int | None = None) -> MatrixWeight:
+        return self.declare(MatrixWeight(self, self.named(parts), inputs, stacked, used))
+
+    def vector(self, parts: dict[str, int], dtype: torch.dtype | None = None) -> VectorWeight:
+        return self.declare(VectorWeight(self, self.named(parts), dtype))
+
+    def declare(self, weight: Declared) -> Declared:
+        self.declared.append(weight)
         return weight
 
-    def vector(self, parts: dict[str, int]) -> VectorWeight:
-        self.declared.append(weight := VectorWeight(self.ops, self._named(parts)))
-        return weight
-
-    def _named(self, parts: dict[str, int]) -> dict[str, int]:
+    def named(self, parts: dict[str, int]) -> dict[str, int]:
         return {self.prefix + name: rows for name, rows in parts.items()}
+
+
+def _same(one: Tensor | None, other: Tensor | None) -> bool:
+    return one is other if one is None or other is None else torch.equal(one, other)

@@ -1,6 +1,6 @@
 """Model families, and loading their weights. A family registers itself when it is imported here."""
 
-from headrace.models import llama, mistral, qwen  # noqa: F401
+from headrace.models import dbrx, deepseek, ernie, glm, gpt_oss, granite, llama, llama4, longcat, mistral, olmoe, qwen  # noqa: F401
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.decoder import LanguageModel
 from headrace.models.loader import fill_randomly, load_weights

@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +19,11 @@ from headrace.contract.errors import StartupError
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 DERIVED = ".rotary_emb.inv_freq"  # older checkpoints store this, though it follows from the config
-FLOAT_FORMATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
+DTYPES = {
+    "F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64,
+    "I8": torch.int8, "U8": torch.uint8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu,
+}  # fmt: skip
 PIECE_ELEMENTS = 1 << 21
 READERS = 8  # a solid-state disk reaches its speed only with several reads in flight
 
@@ -27,8 +31,17 @@ READERS = 8  # a solid-state disk reaches its speed only with several reads in f
 class Stored(NamedTuple):
     path: Path
     offset: int
+    name: str  # in the file
     shape: tuple[int, ...]
     number_format: str
+    view: tuple[tuple[int, ...], tuple[Callable[[Tensor], Tensor], ...]] | None = None
+    """If its rows do not lie in order: the shape to read, and the steps from that to this."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.number_format not in DTYPES:
+            raise StartupError(f"{self.name} is stored as {self.number_format}, which is not supported.")
+        return DTYPES[self.number_format]
 
 
 class Piece(NamedTuple):
@@ -43,6 +56,7 @@ class Checkpoint:
     """The tensors of a folder. If it has an index, that alone says which count, and in which file."""
 
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         index = read_shard_index(folder)
         if index is None:
             if not (folder / "model.safetensors").is_file():
@@ -66,7 +80,7 @@ class Checkpoint:
         tensor, and mapping would keep the whole file resident beside the weights.
         """
         cuts = [(name, *cut) for name in names for cut in self._cut(name)]
-        size = max(math.prod(shape) * self._dtype(name).itemsize for name, _, shape in cuts)
+        size = max((math.prod(shape) * self.tensors[name].dtype.itemsize for name, _, shape in cuts), default=0)
         buffers = [torch.empty(size, dtype=torch.uint8, pin_memory=pinned) for _ in range(READERS)]
         reads: deque[Future[Piece]] = deque()
         with ThreadPoolExecutor(READERS) as readers:
@@ -75,6 +89,15 @@ class Checkpoint:
                     yield reads.popleft().result()
                 reads.append(readers.submit(self._read_piece, buffers[index % READERS], *cut))
             yield from (read.result() for read in reads)
+
+    def read_whole(self, names: Iterable[str], device: torch.device) -> Iterator[tuple[str, Tensor]]:
+        for name, first, rows in self.read(names, pinned=device.type == "cuda"):
+            if not first:
+                whole = torch.empty(self.tensors[name].shape, dtype=rows.dtype, device=device)
+            target, rows = torch.atleast_1d(whole, rows)
+            target[first : first + len(rows)] = rows
+            if first + len(rows) == len(target):
+                yield name, whole
 
     def tie_head(self) -> bool:
         """Makes head and embedding one tensor, unless both are stored and differ: transformers then keeps both."""
@@ -89,29 +112,28 @@ class Checkpoint:
             torch.equal(left.rows, right.rows) for left, right in zip(self.read([one]), self.read([other]), strict=True)
         )
 
-    def _dtype(self, name: str) -> torch.dtype:
-        number_format = self.tensors[name].number_format
-        if number_format not in FLOAT_FORMATS:
-            raise StartupError(f"{name} is stored as {number_format}, and quantised weights are not supported.")
-        return FLOAT_FORMATS[number_format]
-
     def _cut(self, name: str) -> list[tuple[int, tuple[int, ...]]]:
-        """The first row and the shape of each piece."""
-        rows, *row_shape = self.tensors[name].shape
+        """The first row and the stored shape of each piece."""
+        stored = self.tensors[name]
+        if stored.view or not stored.shape:
+            return [(0, stored.view[0] if stored.view else ())]
+        rows, *row_shape = stored.shape
         most = max(1, PIECE_ELEMENTS // math.prod(row_shape))
         return [(first, (min(most, rows - first), *row_shape)) for first in range(0, rows, most)]
 
     def _read_piece(self, buffer: Tensor, name: str, first: int, shape: tuple[int, ...]) -> Piece:
-        stored, dtype = self.tensors[name], self._dtype(name)
-        row_bytes = math.prod(shape[1:]) * dtype.itemsize
-        raw = buffer[: shape[0] * row_bytes]
+        stored = self.tensors[name]
+        raw = buffer[: math.prod(shape) * stored.dtype.itemsize]
         with stored.path.open("rb") as file:
-            start = file.seek(stored.offset + first * row_bytes)
+            start = file.seek(stored.offset + first * math.prod(shape[1:]) * stored.dtype.itemsize)
             if hasattr(os, "posix_fadvise"):  # or the kernel would ask the disk for it a little at a time
                 os.posix_fadvise(file.fileno(), start, len(raw), os.POSIX_FADV_WILLNEED)
             if file.readinto(raw.numpy().data) != len(raw):
                 raise StartupError(f"{stored.path} became shorter while it was being read.")
-        return Piece(name, first, raw.view(dtype).view(shape))
+        rows = raw.view(stored.dtype).view(shape)
+        for step in stored.view[1] if stored.view else ():
+            rows = step(rows)
+        return Piece(name, first, rows)
 
 
 def _read_header(path: Path) -> dict[str, Stored]:
@@ -122,7 +144,7 @@ def _read_header(path: Path) -> dict[str, Stored]:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             entries = {name: header[name] for name in checked.keys()}  # noqa: SIM118
             return {
-                name: Stored(path, file.tell() + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"])
+                name: Stored(path, file.tell() + entry["data_offsets"][0], name, tuple(entry["shape"]), entry["dtype"])
                 for name, entry in entries.items()
             }
     except (SafetensorError, OSError) as error:

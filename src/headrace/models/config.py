@@ -1,18 +1,22 @@
 """The part of config.json that decoders have in common, under transformers' names."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from headrace.contract.errors import StartupError
-from headrace.layers import Rope
+from headrace.layers import Rope, Rotary
 
 Size = Annotated[int, Meta(ge=1)]
-LayerType = Literal["full_attention", "sliding_attention"]
+Count = Annotated[int, Meta(ge=0)]
+LayerType = Literal["full_attention", "sliding_attention", "chunked_attention"]
 
 
 class DecoderConfig(Struct, frozen=True, kw_only=True):
+    SYNONYMS: ClassVar[dict[str, str]] = {}
+    """Other names that a family's configs have for these fields. A dot leads into an object."""
+
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
@@ -25,6 +29,7 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
+    num_nextn_predict_layers: Count | None = None  # stored after the others, to predict further tokens
 
     sliding_window: Annotated[int, Meta(ge=0)] | None = None
     use_sliding_window: bool = False
@@ -41,8 +46,6 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.num_attention_heads % self.kv_heads:
             raise ValueError(f"{self.num_attention_heads} query heads cannot share {self.kv_heads} KV heads evenly")
-        if self.head_size % 2:
-            raise ValueError(f"rotary positions need an even head size, not {self.head_size}")
         if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError(f"layer_types has {len(self.layer_types)} entries for {self.num_hidden_layers} layers")
 
@@ -54,7 +57,15 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
-    def rope(self, layer_type: LayerType) -> Rope:
+    def window(self, index: int) -> int | None:
+        """Of a layer, where `layer_types` lists them."""
+        slides = self.layer_types and self.layer_types[index] == "sliding_attention"
+        return (self.sliding_window or None) if slides else None
+
+    def rotary(self, layer_type: LayerType = "full_attention", size: int | None = None) -> Rotary:
+        """`size` is given by the families that turn only a part of each head."""
+        if (turning := self.head_size if size is None else size) % 2:
+            raise StartupError(f"Rotary positions need an even number of elements, not {turning}.")
         saved = self._for_layer(self.rope_parameters, layer_type)
         # A `rope_scaling` laid over a config of the new layout changes the scaling, and must not lose the base.
         fields = {"rope_theta": saved.get("rope_theta", self.rope_theta)}
@@ -68,7 +79,7 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
         fields["original_max_position_embeddings"] = trained
         if kind == "yarn":
             fields.setdefault("factor", self.max_position_embeddings / trained)
-        if fields.pop("partial_rotary_factor", self.partial_rotary_factor or 1) != 1:
+        if fields.pop("partial_rotary_factor", self.partial_rotary_factor or 1) != 1 and size is None:
             raise StartupError("config.json sets partial_rotary_factor, which this architecture does not have.")
         try:
             rope = msgspec.convert(fields, Rope)
@@ -76,10 +87,23 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
             raise StartupError(f"The RoPE settings in config.json are not supported: {error}") from None
         if kind != "default" and "factor" not in fields:
             raise StartupError(f"The {kind} RoPE scaling in config.json has no factor.")
-        return rope
+        return Rotary(rope, turning)
 
     @staticmethod
     def _for_layer(settings: dict[str, Any] | None, layer_type: LayerType) -> dict[str, Any]:
         settings = settings or {}
         settings = settings.get(layer_type) or settings
         return {name: value for name, value in settings.items() if value is not None}
+
+
+class MixtureConfig(DecoderConfig, frozen=True, kw_only=True):
+    SYNONYMS: ClassVar[dict[str, str]] = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts"}
+
+    num_experts: Size
+    num_experts_per_tok: Size
+    moe_intermediate_size: Size | None = None
+    norm_topk_prob: bool = False
+
+    @property
+    def expert_size(self) -> int:
+        return self.moe_intermediate_size or self.intermediate_size

@@ -1,38 +1,62 @@
 """The layer loop that all decoders share, and the model that puts an embedding before it and a head after."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from headrace.layers import Attention, Embedding, Linear, MatrixWeight, RMSNorm, Weight
+from headrace.layers import CachedAttention, Embedding, FeedForward, Linear, MatrixWeight, RMSNorm, Weight
 from headrace.models.config import DecoderConfig
 from headrace.ops import Batch
 
+Keep = Callable[[Tensor], Tensor]
+
+
+class Layer(Protocol):
+    @property
+    def attentions(self) -> Sequence[CachedAttention]: ...
+
+    def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
+        """May overwrite `residual`. After its last attention, `keep` picks the tokens that are still needed."""
+
 
 class DecoderLayer(NamedTuple):
-    """Each block reads the residual stream through a norm of its own, and adds to it in place."""
+    attention_norm: RMSNorm
+    attention: CachedAttention
+    mlp_norm: RMSNorm
+    mlp: FeedForward
 
-    attention: Attention
-    mlp: Callable[[Tensor], None]
+    @property
+    def attentions(self) -> Sequence[CachedAttention]:
+        return [self.attention]
+
+    def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
+        self.attention(self.attention_norm, residual, batch)
+        residual = keep(residual)
+        self.mlp(residual, self.mlp_norm, residual, batch)
+        return residual
 
 
 @dataclass(frozen=True)
 class Decoder:
     embedding: Embedding
-    layers: list[DecoderLayer]
+    layers: Sequence[Layer]
     final_norm: RMSNorm
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        embeddings = self.embedding.lookup(token_ids)
+        return embeddings if self.embedding_scale == 1 else embeddings.mul_(self.embedding_scale)
 
     def forward(self, embeddings: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
         """The last hidden states of the tokens `outputs`. `embeddings` becomes the residual stream."""
         residual = embeddings
-        for layer in self.layers:
-            layer.attention(residual, batch)
-            if layer is self.layers[-1]:  # the other tokens have left their keys, and nothing else of them is read
-                residual = self.embedding.ops.gather(residual, outputs)
-            layer.mlp(residual)
-        return self.final_norm(residual)
+        for layer in self.layers[:-1]:
+            residual = layer(residual, batch, lambda everything: everything)
+        return self.final_norm(self.layers[-1](residual, batch, partial(self.embedding.ops.gather, tokens=outputs)))
 
 
 @dataclass(frozen=True)
@@ -42,9 +66,17 @@ class LanguageModel:
     head: Linear
     weights: list[Weight]
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden if self.decoder.logit_scale == 1 else hidden * self.decoder.logit_scale)
+
     @property
-    def attentions(self) -> list[Attention]:
-        return [layer.attention for layer in self.decoder.layers]
+    def attentions(self) -> list[CachedAttention]:
+        return [attention for layer in self.decoder.layers for attention in layer.attentions]
+
+    @property
+    def layer_matrices(self) -> list[MatrixWeight]:
+        outside = (self.head.weight, self.decoder.embedding.weight)
+        return [each for each in self.weights if isinstance(each, MatrixWeight) and each not in outside]
 
     @property
     def weight_bytes(self) -> int:
@@ -53,17 +85,20 @@ class LanguageModel:
     @property
     def token_multiplies(self) -> int:
         """In the layers' products, for one token."""
-        outside = (self.head.weight, self.decoder.embedding.weight)
-        return sum(
-            each.rows * each.inputs for each in self.weights if isinstance(each, MatrixWeight) and each not in outside
-        )
+        return sum(each.used * each.outputs * each.inputs for each in self.layer_matrices)
 
     @property
     def pair_multiplies(self) -> int:
         """In attention, for one query and one key."""
-        return sum(2 * attention.output.weight.inputs for attention in self.attentions)
+        return sum(attention.pair_multiplies for attention in self.attentions)
+
+    @property
+    def token_activations(self) -> int:
+        """A generous bound on the elements that a pass holds at once for one token."""
+        widest = max(each.used * (each.outputs + each.inputs) for each in self.layer_matrices)
+        return 3 * max(widest, *(each.pair_multiplies for each in self.attentions)) + 6 * self.config.hidden_size
 
     @property
     def context_length(self) -> int:
-        stretched = min(attention.rope.stretched_length for attention in self.attentions)
+        stretched = min(attention.rotary.rope.stretched_length for attention in self.attentions)
         return max(self.config.max_position_embeddings, stretched)

@@ -1,6 +1,7 @@
 """Streams a checkpoint into a declared model. Every weight must be filled, and every tensor used."""
 
 from collections.abc import Callable, Iterable
+from itertools import islice
 
 import torch
 
@@ -13,20 +14,30 @@ DUMMY_DEVIATION = 0.02
 
 def load_weights(model: LanguageModel, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
     """`advance` is told the bytes that are filled. All is checked before anything is read."""
-    owners = {name: weight for weight in model.weights for name in weight.shapes}
-    if missing := owners.keys() - checkpoint.tensors.keys():
+    device, tensors = model.head.ops.device, checkpoint.tensors
+    plain = {name: weight for weight in model.weights for name in weight.shapes if name not in weight.packings}
+    packed = [(name, packing, weight) for weight in model.weights for name, packing in weight.packings.items()]
+    wanted = plain.keys() | {name for _, packing, _ in packed for name in packing.tensors}
+    if missing := wanted - tensors.keys():
         raise StartupError(f"The checkpoint lacks tensors that its config calls for: {_some(missing)}.")
-    if unused := checkpoint.tensors.keys() - owners.keys():
-        raise StartupError(f"The checkpoint has tensors that its config has no place for: {_some(unused)}.")
-    for name, weight in owners.items():
-        if (shape := checkpoint.tensors[name].shape) != (expected := weight.shapes[name]):
+    for name, weight in plain.items():
+        if (shape := tensors[name].shape) != (expected := weight.shapes[name]):
             raise StartupError(f"{name} has the shape {list(shape)}, but the config calls for {list(expected)}.")
+        if not tensors[name].dtype.is_floating_point or tensors[name].dtype.itemsize == 1:
+            raise StartupError(f"{name} is stored as {tensors[name].number_format}, which its config does not explain.")
+    if unused := {tensors[name].name for name in tensors.keys() - wanted}:
+        raise StartupError(f"The checkpoint has tensors that its config has no place for: {_some(unused)}.")
 
-    in_file_order = sorted(owners, key=checkpoint.tensors.__getitem__)
-    for name, first, rows in checkpoint.read(in_file_order, pinned=model.head.ops.device.type == "cuda"):
-        weight = owners[name]
+    for name, first, rows in checkpoint.read(sorted(plain, key=lambda name: tensors[name][:2]), device.type == "cuda"):
+        weight = plain[name]
         weight.write(name, first, rows)
         advance(len(rows) * weight.nbytes // weight.rows)
+
+    packed.sort(key=lambda entry: tensors[entry[1].tensors[0]][:2])
+    stream = checkpoint.read_whole([name for _, packing, _ in packed for name in packing.tensors], device)
+    for name, packing, weight in packed:
+        weight.write_packed(name, packing.unpack(dict(islice(stream, len(packing.tensors)))))
+        advance(weight.shapes[name][0] * weight.nbytes // weight.rows)
 
 
 def fill_randomly(model: LanguageModel, seed: int, advance: Callable[[int], None]) -> None:

@@ -1,13 +1,39 @@
-from headrace.layers import Scope
-from headrace.models.config import DecoderConfig
+from functools import partial
+from typing import Any
+
+from headrace.layers import Attention, Scope
+from headrace.models.checkpoint import Checkpoint
+from headrace.models.config import DecoderConfig, MixtureConfig
 from headrace.models.decoder import Decoder
-from headrace.models.llama import llama_like
+from headrace.models.layouts import rename
+from headrace.models.parts import grouped_attention, pre_norm_decoder, softmax_mixture
 from headrace.models.registry import family
 
+DEFAULTS: dict[str, Any] = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
 
-@family("MistralForCausalLM", max_position_embeddings=131072, num_key_value_heads=8, sliding_window=4096)
+
+@family("MistralForCausalLM", **DEFAULTS, sliding_window=4096)
 def mistral(config: DecoderConfig, scope: Scope) -> Decoder:
     """Llama with a sliding window: in every layer, unless the config lists the layers' types."""
-    kinds = config.layer_types or ["sliding_attention"] * config.num_hidden_layers
-    windows = [config.sliding_window if kind == "sliding_attention" else None for kind in kinds]
-    return llama_like(config, scope, windows=windows)
+    return pre_norm_decoder(config, scope, partial(_attention, config))
+
+
+def _adapt_mixtral(checkpoint: Checkpoint, config: MixtureConfig) -> None:
+    projections = {r"\.w1\.": ".gate_proj.", r"\.w3\.": ".up_proj.", r"\.w2\.": ".down_proj."}
+    rename(checkpoint, {"block_sparse_moe": "mlp", **projections})
+
+
+@family(
+    "MixtralForCausalLM", adapt=_adapt_mixtral, **DEFAULTS, rope_theta=1e6, rms_norm_eps=1e-5, num_experts_per_tok=2
+)
+def mixtral(config: MixtureConfig, scope: Scope) -> Decoder:
+    """Mistral with experts."""
+    return pre_norm_decoder(
+        config, scope, partial(_attention, config), lambda scope, _: softmax_mixture(config, scope, normalizes=True)
+    )
+
+
+def _attention(config: DecoderConfig, scope: Scope, index: int) -> Attention:
+    return grouped_attention(
+        config, scope, config.window(index) if config.layer_types else config.sliding_window or None
+    )

@@ -1,32 +1,99 @@
-from headrace.layers import Scope
-from headrace.models.config import DecoderConfig
-from headrace.models.decoder import Decoder
-from headrace.models.llama import llama_like
-from headrace.models.registry import family
+from typing import Any
 
-DEFAULTS = {
+from torch import Tensor
+
+from headrace.layers import Attention, FeedForward, Mixture, RMSNorm, Router, Scope
+from headrace.models.config import DecoderConfig, MixtureConfig, Size
+from headrace.models.decoder import Decoder
+from headrace.models.parts import dense_mlp, grouped_attention, head_norms, pre_norm_decoder, softmax_mixture
+from headrace.models.registry import family
+from headrace.ops import Batch, RoutingRule, Scoring
+
+DEFAULTS: dict[str, Any] = {
     "max_position_embeddings": 32768,
-    "num_key_value_heads": 32,
     "sliding_window": 4096,
     "max_window_layers": 28,
 }
 
 
-@family("Qwen2ForCausalLM", **DEFAULTS)
+class QwenMixtureConfig(MixtureConfig, frozen=True, kw_only=True):
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: list[int] | None = None
+    shared_expert_intermediate_size: Size = 5632
+    qkv_bias: bool = True
+
+    def is_sparse(self, index: int) -> bool:
+        return index not in (self.mlp_only_layers or ()) and (index + 1) % self.decoder_sparse_step == 0
+
+
+@family("Qwen2ForCausalLM", **DEFAULTS, num_key_value_heads=32)
 def qwen2(config: DecoderConfig, scope: Scope) -> Decoder:
     """Llama with a bias on queries, keys and values."""
-    return llama_like(config, scope, windows=_windows(config), qkv_bias=True)
+
+    def attention(scope: Scope, index: int) -> Attention:
+        return grouped_attention(
+            config, scope, _window(config, index, index >= config.max_window_layers), qkv_bias=True
+        )
+
+    return pre_norm_decoder(config, scope, attention)
 
 
-@family("Qwen3ForCausalLM", **DEFAULTS, head_dim=128)
+@family("Qwen3ForCausalLM", **DEFAULTS, num_key_value_heads=32, head_dim=128)
 def qwen3(config: DecoderConfig, scope: Scope) -> Decoder:
     """Llama with an RMS norm on each query and key head."""
-    bias = config.attention_bias
-    return llama_like(config, scope, windows=_windows(config), qkv_bias=bias, output_bias=bias, head_norm=True)
+    return pre_norm_decoder(
+        config, scope, lambda scope, index: _normed_attention(config, scope, index, index >= config.max_window_layers)
+    )
 
 
-def _windows(config: DecoderConfig) -> list[int | None]:
-    window = config.sliding_window if config.use_sliding_window else None
-    if config.layer_types:
-        return [window if kind == "sliding_attention" else None for kind in config.layer_types]
-    return [window if index >= config.max_window_layers else None for index in range(config.num_hidden_layers)]
+@family("Qwen2MoeForCausalLM", **DEFAULTS, num_key_value_heads=16)
+def qwen2_moe(config: QwenMixtureConfig, scope: Scope) -> Decoder:
+    """Qwen2 with experts, and a shared one that has a sigmoid gate of its own."""
+
+    def attention(scope: Scope, index: int) -> Attention:
+        window = _window(config, index, index % 2 == 0 and index < config.max_window_layers)
+        return grouped_attention(config, scope, window, qkv_bias=config.qkv_bias)
+
+    def mlp(scope: Scope, index: int) -> FeedForward:
+        if not config.is_sparse(index):
+            return dense_mlp(config, scope)
+        routed = softmax_mixture(config, scope, config.norm_topk_prob)
+        gate = Router(scope, "shared_expert_gate", 1, config.hidden_size, RoutingRule(1, Scoring.SIGMOID))
+        shared = Mixture(scope, gate, ["shared_expert"], config.shared_expert_intermediate_size)
+
+        def both(x: Tensor, norm: RMSNorm | None, residual: Tensor, batch: Batch) -> None:
+            x = norm(x) if norm else x
+            routed(x, None, residual, batch)
+            shared(x, None, residual, batch)
+
+        return both
+
+    return pre_norm_decoder(config, scope, attention, mlp)
+
+
+@family("Qwen3MoeForCausalLM", **DEFAULTS, num_key_value_heads=4)
+def qwen3_moe(config: QwenMixtureConfig, scope: Scope) -> Decoder:
+    """Qwen3 with experts."""
+
+    def mlp(scope: Scope, index: int) -> FeedForward:
+        return (
+            softmax_mixture(config, scope, config.norm_topk_prob)
+            if config.is_sparse(index)
+            else dense_mlp(config, scope)
+        )
+
+    return pre_norm_decoder(config, scope, lambda scope, index: _normed_attention(config, scope, index, True), mlp)
+
+
+def _normed_attention(config: DecoderConfig, scope: Scope, index: int, slides: bool) -> Attention:
+    bias, window = config.attention_bias, _window(config, index, slides)
+    return grouped_attention(
+        config, scope, window, qkv_bias=bias, output_bias=bias, head_norms=head_norms(config, scope)
+    )
+
+
+def _window(config: DecoderConfig, index: int, slides: bool) -> int | None:
+    """`slides` is the family's rule for a config that does not list the layers' types."""
+    if not config.use_sliding_window:
+        return None
+    return config.window(index) if config.layer_types else (config.sliding_window or None) if slides else None

@@ -1,47 +1,84 @@
 """Finds a checkpoint's family by the architecture that its config names."""
 
+import logging
 from collections.abc import Callable
-from typing import Any
+from functools import reduce
+from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 import msgspec
 
 from headrace.contract.errors import StartupError
 from headrace.layers import Linear, Scope
+from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import DecoderConfig
 from headrace.models.decoder import Decoder, LanguageModel
+from headrace.models.formats import choose_storage
+from headrace.models.layouts import drop_draft_layers, unstack_experts
 from headrace.ops import Ops
 
-Family = Callable[[DecoderConfig, Scope], Decoder]
+Compose = TypeVar("Compose", bound=Callable[[Any, Scope], Decoder])
+Adapt = Callable[[Checkpoint, Any], None]
 
-_FAMILIES: dict[str, tuple[Family, dict[str, Any]]] = {}  # filled at import, and only then
+
+class Family(NamedTuple):
+    compose: Callable[[Any, Scope], Decoder]
+    adapt: Adapt | None
+    defaults: dict[str, Any]
 
 
-def family(architecture: str, **defaults: Any) -> Callable[[Family], Family]:
-    """`defaults` are what transformers assumes for this family where config.json is silent."""
+_FAMILIES: dict[str, Family] = {}  # filled at import, and only then
 
-    def register(compose: Family) -> Family:
-        _FAMILIES[architecture] = (compose, defaults)
+logger = logging.getLogger(__name__)
+
+
+def family(*architectures: str, adapt: Adapt | None = None, **defaults: Any) -> Callable[[Compose], Compose]:
+    """Registers a function of a `config`, of the class that it is annotated with, and a scope.
+
+    `adapt` gives a checkpoint's tensors the names that the function declares. `defaults` are what transformers assumes
+    for this family where config.json is silent.
+    """
+
+    def register(compose: Compose) -> Compose:
+        _FAMILIES.update(dict.fromkeys(architectures, Family(compose, adapt, defaults)))
         return compose
 
     return register
 
 
-def declare_model(raw_config: dict[str, Any], ops: Ops) -> LanguageModel:
-    """A model whose weights are named and sized, but have no memory yet."""
+def declare_model(
+    raw_config: dict[str, Any], ops: Ops, checkpoint: Checkpoint | None = None, quantization: str | None = None
+) -> LanguageModel:
+    """A model whose weights are named and sized, but have no memory yet. The checkpoint takes the model's names."""
     architecture = next(iter(raw_config.get("architectures") or ()), None)
     if architecture not in _FAMILIES:
         raise StartupError(f"The architecture {architecture} is not supported. These are: {', '.join(_FAMILIES)}.")
-    if quantization := raw_config.get("quantization_config"):
-        raise StartupError(f"Quantised checkpoints are not supported, and config.json asks for {quantization}.")
-    compose, defaults = _FAMILIES[architecture]
+    compose, adapt, defaults = _FAMILIES[architecture]
+    config = _read_config(get_type_hints(compose)["config"], defaults, raw_config)
+    tied = config.tie_word_embeddings
+    if checkpoint:
+        if adapt:
+            adapt(checkpoint, config)
+        unstack_experts(checkpoint)
+        drop_draft_layers(checkpoint, config)
+        if tied and not (tied := checkpoint.tie_head()):
+            logger.warning("The config ties the head to the embedding, but the checkpoint's two differ. Keeping both.")
+
+    scope = Scope(ops, choose_storage(raw_config, checkpoint, quantization))
+    decoder = compose(config, scope / "model")
+    head = decoder.embedding if tied else Linear(scope.plain, {"lm_head": config.vocab_size}, config.hidden_size)
+    return LanguageModel(config, decoder, head, scope.declared)
+
+
+def _read_config(kind: type[DecoderConfig], defaults: dict[str, Any], raw: dict[str, Any]) -> DecoderConfig:
+    def follow(value: Any, name: str) -> Any:
+        return value.get(name) if isinstance(value, dict) else None
+
+    found = {
+        name: value
+        for path, name in kind.SYNONYMS.items()
+        if (value := reduce(follow, path.split("."), raw)) is not None
+    }
     try:
-        config = msgspec.convert(defaults | raw_config, DecoderConfig)
+        return msgspec.convert(defaults | raw | found, kind)
     except msgspec.ValidationError as error:
         raise StartupError(f"config.json is not supported: {error}") from None
-
-    scope = Scope(ops)
-    decoder = compose(config, scope / "model")
-    if config.tie_word_embeddings:
-        return LanguageModel(config, decoder, decoder.embedding, scope.declared)
-    head = Linear(scope, {"lm_head": config.vocab_size}, config.hidden_size)
-    return LanguageModel(config, decoder, head, scope.declared)

@@ -7,30 +7,47 @@ from contextlib import suppress
 
 import torch
 
+from headrace.ops.encoding import Code, Encoding, Quantized, quantize
 from headrace.ops.interface import (
     MANY_TOKENS,
     Batch,
+    Experts,
     HeadNorm,
     Matrix,
     Norm,
     Ops,
     PagedCache,
+    Qkv,
+    Rotation,
     SamplerTable,
     SharedPrefixes,
 )
 from headrace.ops.reference import ReferenceOps
+from headrace.ops.routing import Gating, Routes, Routing, RoutingRule, Scoring
 
 __all__ = [
     "MANY_TOKENS",
     "Batch",
+    "Code",
+    "Encoding",
+    "Experts",
+    "Gating",
     "HeadNorm",
     "Matrix",
     "Norm",
     "Ops",
     "PagedCache",
+    "Qkv",
+    "Quantized",
+    "Rotation",
+    "Routes",
+    "Routing",
+    "RoutingRule",
     "SamplerTable",
+    "Scoring",
     "SharedPrefixes",
     "prepare_kernels",
+    "quantize",
     "select_ops",
 ]
 

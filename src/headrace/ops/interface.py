@@ -8,17 +8,31 @@ import torch
 from torch import Tensor
 
 from headrace.contract.cache import CacheSpec
+from headrace.ops.encoding import Encoding, Quantized
+from headrace.ops.routing import Gating, Routes, Routing
 
 MANY_TOKENS = 2048
 """Kernels may be chosen by the power of two of the tokens, up to this one. So start-up can try every choice."""
 
 
 class Matrix(NamedTuple):
-    """A weight of [outputs, inputs], in whatever layout the kernels that made it prefer."""
+    """A weight of [outputs, inputs], or a stack of such, in whatever layout the kernels that made it prefer."""
 
     data: Tensor
     outputs: int
     inputs: int
+    stacked: int = 1
+    encoding: Encoding | None = None
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+
+
+class Experts(NamedTuple):
+    gate_up: Matrix
+    down: Matrix
+    gate_up_bias: Tensor | None = None  # one expert's after the other
+    down_bias: Tensor | None = None
+    gating: Gating = Gating()
 
 
 class PagedCache(NamedTuple):
@@ -52,6 +66,7 @@ class Batch(NamedTuple):
     live_rows: Tensor  # [1], how many rows are not padding
     shared: SharedPrefixes
     widest: int  # no row has more tokens
+    token_ids: Tensor | None = None  # [T] int32
 
 
 class Norm(NamedTuple):
@@ -59,6 +74,14 @@ class Norm(NamedTuple):
 
     weight: Tensor
     eps: float
+    centers: bool = False  # the mean is taken away first, as in LayerNorm
+
+
+class Rotation(NamedTuple):
+    """The first r elements of a head turn in pairs: i with i + r / 2, or with its neighbour if `interleaved`."""
+
+    angles: Tensor  # [positions, r] float32: the cosines, and then the sines
+    interleaved: bool = False
 
 
 class HeadNorm(NamedTuple):
@@ -67,6 +90,19 @@ class HeadNorm(NamedTuple):
     query_weight: Tensor
     key_weight: Tensor
     eps: float
+
+
+class Qkv(NamedTuple):
+    """Each is [T, heads, size], and may be strided along the first two axes."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+
+    @classmethod
+    def split(cls, fused: Tensor, spec: CacheSpec) -> "Qkv":
+        heads = fused.unflatten(1, (-1, spec.head_size))
+        return cls(*heads.split_with_sizes([heads.shape[1] - 2 * spec.heads, spec.heads, spec.heads], dim=1))
 
 
 class SamplerTable(NamedTuple):
@@ -88,11 +124,14 @@ class Ops(ABC):
     cache_dtype: torch.dtype
 
     @abstractmethod
-    def new_matrix(self, outputs: int, inputs: int) -> Matrix: ...
+    def new_matrix(self, outputs: int, inputs: int, stacked: int = 1, encoding: Encoding | None = None) -> Matrix: ...
 
     @abstractmethod
-    def write_matrix(self, matrix: Matrix, first: int, rows: Tensor) -> None:
-        """Sets the outputs from `first` on. `rows` is [n, inputs], of any dtype and on any device."""
+    def write_matrix(self, matrix: Matrix, first: int, rows: Tensor | Quantized) -> None:
+        """Sets the outputs from `first` on, which counts through a stack. They lie in one of its matrices.
+
+        `rows` has the matrix's encoding, or else is [n, inputs] of any dtype. It may be on any device.
+        """
 
     @abstractmethod
     def new_cache(self, spec: CacheSpec, pages: int, page_size: int, table: Tensor) -> PagedCache: ...
@@ -110,7 +149,8 @@ class Ops(ABC):
         """Those rows of an activation."""
 
     @abstractmethod
-    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+    def norm(self, x: Tensor, norm: Norm, in_place: bool = False) -> Tensor:
+        """`x` may be some columns of an activation."""
 
     @abstractmethod
     def linear(
@@ -130,20 +170,42 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def rotate_and_store(
-        self, qkv: Tensor, angles: Tensor, norm: HeadNorm | None, cache: PagedCache, batch: Batch
-    ) -> Tensor:
-        """Norms and rotates queries and keys, caches keys and values, and returns the queries. It may overwrite `qkv`.
+    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
+        """[T, heads, inputs], which may be strided -> [T, heads * outputs]. Each head has its own unencoded matrix."""
 
-        `qkv` is [T, (query heads + 2 KV heads) * head size]. `angles` is [positions, head size] in float32, the
-        cosines and then the sines. Element i of a head turns with element i + head size / 2.
+    @abstractmethod
+    def route(self, x: Tensor, matrix: Matrix, bias: Tensor | None, routing: Routing, batch: Batch) -> Routes:
+        """Scores the product, taken in float32, and chooses. Rows past the batch's tokens are padding."""
+
+    @abstractmethod
+    def experts(self, x: Tensor, routes: Routes, experts: Experts, residual: Tensor) -> None:
+        """Adds each token's weighted experts to `residual`, in the routes' order. An id past the stack is identity."""
+
+    @abstractmethod
+    def rotate_and_store(
+        self, qkv: Qkv, rotation: Rotation, norm: HeadNorm | None, cache: PagedCache, batch: Batch
+    ) -> Tensor:
+        """Norms and rotates queries and keys, and caches keys and values. It may overwrite `qkv`.
+
+        Returns the queries, [T, query heads * head size] or a view like `qkv`'s, for these kernels' `attend` alone.
         """
 
     @abstractmethod
-    def attend(self, queries: Tensor, scale: float, cache: PagedCache, batch: Batch) -> Tensor:
-        """Causal attention over the cache, [T, query heads * head size] in and out.
+    def attend(
+        self,
+        queries: Tensor,
+        scale: float,
+        cache: PagedCache,
+        batch: Batch,
+        *,
+        latent_queries: Tensor | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Causal attention over the cache -> [T, query heads * value size].
 
-        Nothing in the cache outside a row's reach may affect it: such memory can hold anything, NaN included.
+        With a latent cache, `latent_queries`, of the output's shape, meet the values and add to the scores. `sinks`
+        has for each query head, in float32, the score of one more key, whose value is zero.
+        Nothing in the cache outside a row's reach may affect the result: such memory can hold anything, NaN included.
         """
 
     @abstractmethod

@@ -30,14 +30,10 @@ def build_runner(flags: Flags, folder: Path, processors: Processors) -> ModelRun
     """Call this on the thread that will run the steps, since it selects that thread's device."""
     config = read_config(folder, flags.json_model_override_args)
     checkpoint = None if flags.load_format == "dummy" else Checkpoint(folder)
-    if checkpoint and config.get("tie_word_embeddings") and not checkpoint.tie_head():
-        logger.warning("The config ties the head to the embedding, but the checkpoint's two differ. Keeping both.")
-        config["tie_word_embeddings"] = False
-
     ops = choose_ops(flags, config)
     if flags.enable_deterministic_inference and not ops.batch_invariant:
         raise StartupError(f"--enable-deterministic-inference is not supported by the {ops.name} kernels.")
-    model = declare_model(config, ops)
+    model = declare_model(config, ops, checkpoint, flags.quantization)
     make_drafter = DRAFTERS.get(flags.speculative_algorithm or "")
     drafts = flags.speculative_num_draft_tokens - 1 if make_drafter else 0
     capacity = plan_capacity(flags, model, ops, drafts, measure_memory(ops.device))

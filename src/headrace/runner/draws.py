@@ -64,7 +64,7 @@ class Draws:
         config = model.config
         self.hidden = ops.zeros((capacity.step_tokens, config.hidden_size), ops.activation_dtype)  # of the outputs
         self.masks = MaskBuffer(capacity.step_samples, config.vocab_size, ops.device)
-        self._head = model.head
+        self._head = model.logits
         self._ops = ops
         self._capacity = capacity
         self._tables = tables

@@ -56,7 +56,7 @@ def plan_capacity(flags: Flags, model: LanguageModel, ops: Ops, drafts: int, mem
         logger.warning("The %s kernels use pages of %d tokens, not %d.", ops.name, page_size, flags.page_size)
 
     specs = [layer.spec for layer in model.attentions]
-    token_bytes = sum(2 * spec.heads * spec.head_size for spec in specs) * ops.cache_dtype.itemsize
+    token_bytes = sum(spec.token_elements for spec in specs) * ops.cache_dtype.itemsize
     step_drafts = slots * max(1, drafts) + FORCED_DRAFTS
     working = _working_bytes(model, ops, step_tokens, slots, context, step_drafts) + (0 if on_cpu else GPU_OVERHEAD)
     room = _cache_room(flags, memory, model.weight_bytes, working, page_size * token_bytes, ops.device)
@@ -107,10 +107,9 @@ def _step_tokens(flags: Flags, context: int, default: int) -> int:
 
 def _working_bytes(model: LanguageModel, ops: Ops, step_tokens: int, slots: int, context: int, step_drafts: int) -> int:
     config = model.config
-    token_activations = 9 * config.hidden_size + 6 * config.intermediate_size  # one layer's, twice for graphs
     samples = max(min(slots + step_drafts, step_tokens), SCORING_BLOCK)
     tables = context * (slots + config.head_size)  # tokens, and rotary angles
-    activations = step_tokens * token_activations * ops.activation_dtype.itemsize
+    activations = step_tokens * model.token_activations * ops.activation_dtype.itemsize
     return activations + 4 * (samples * config.vocab_size * LOGIT_COPIES + tables)
 
 

@@ -85,8 +85,9 @@ class ModelRunner:
             inputs.live_rows,
             inputs.shared,
             shape.widest,
+            token_ids,
         )
-        hidden = decoder.forward(decoder.embedding.lookup(token_ids), batch, inputs.outputs)
+        hidden = decoder.forward(decoder.embed(token_ids), batch, inputs.outputs)
         return self._draws.hidden[: shape.outputs].copy_(hidden)
 
     def _draft(self, drafter: Drafter, step: Step) -> Tensor:
@@ -100,9 +101,9 @@ class ModelRunner:
 
     def _provide_layers(self) -> None:
         capacity = self.capacity
-        rotations = {(layer.rope, layer.spec.head_size) for layer in self.model.attentions}
-        angles = {(rope, size): rope.angles(size, capacity.context, self.ops.device) for rope, size in rotations}
+        rotaries = {layer.rotary for layer in self.model.attentions}
+        rotations = {rotary: rotary.rotation(capacity.context, self.ops.device) for rotary in rotaries}
         for layer in self.model.attentions:
             table = self._tables.pages[capacity.groups.index(layer.spec)]
             layer.cache = self.ops.new_cache(layer.spec, capacity.pages + 1, capacity.page_size, table)
-            layer.angles = angles[layer.rope, layer.spec.head_size]
+            layer.rotation = rotations[layer.rotary]

@@ -1,5 +1,6 @@
 """Calls the C kernels. Each argument list follows the struct of that kernel, field for field."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -7,21 +8,18 @@ import torch
 from torch import Tensor
 
 from headrace.contract.cache import CacheSpec
+from headrace.ops.cpu.arguments import heads_of, linear_of, matrix_of, paging_of, rows_of
 from headrace.ops.cpu.build import build
+from headrace.ops.cpu.matrices import Matrices, round_up
 from headrace.ops.cpu.native import Argument, Native, usable_cores
 from headrace.ops.cpu.recording import Arena, Recording
-from headrace.ops.interface import Batch, HeadNorm, Matrix, Norm, PagedCache, SamplerTable
-from headrace.ops.reference.ops import ReferenceOps, map_zeros
+from headrace.ops.encoding import Encoding, Quantized
+from headrace.ops.interface import Batch, Experts, HeadNorm, Matrix, Norm, PagedCache, Qkv, Rotation, SamplerTable
+from headrace.ops.reference.ops import ReferenceOps
+from headrace.ops.routing import Routes, Routing
 
-FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 KEY_RUN = 16
 CACHE_LINE = 16  # in float32 elements
-HUGE_PAGE = 2 << 20
-SLAB = 64 * HUGE_PAGE
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 class CpuOps(ReferenceOps):
@@ -34,38 +32,32 @@ class CpuOps(ReferenceOps):
         self.activation_dtype = torch.float32
         self.cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
         self._native = Native(library or build(), usable_cores())
-        self._slab = torch.empty(0, dtype=torch.uint8)
+        self._matrices = Matrices(self._native, dtype)
         self._arena: Arena = {}
         self._recording: Recording | None = None
 
-    def new_matrix(self, outputs: int, inputs: int) -> Matrix:
-        # Matrices are carved from large slabs, so that small ones sit in huge pages too.
-        size = round_up(round_up(outputs, self._native.panel_width) * inputs * self.weight_dtype.itemsize, 64)
-        if len(self._slab) < size:
-            slab = map_zeros((max(size, SLAB) + HUGE_PAGE,), torch.uint8, huge_pages=True)
-            self._slab = slab[-slab.data_ptr() % HUGE_PAGE :]
-        data, self._slab = self._slab[:size], self._slab[size:]
-        return Matrix(data.view(self.weight_dtype), outputs, inputs)
+    def new_matrix(self, outputs: int, inputs: int, stacked: int = 1, encoding: Encoding | None = None) -> Matrix:
+        return self._matrices.allocate(outputs, inputs, stacked, encoding)
 
-    def write_matrix(self, matrix: Matrix, first: int, rows: Tensor) -> None:
-        self._call("pack", *_matrix(matrix), rows.to("cpu", self.weight_dtype).contiguous(), first, len(rows))
+    def write_matrix(self, matrix: Matrix, first: int, rows: Tensor | Quantized) -> None:
+        self._matrices.write(matrix, first, rows)
 
     def new_cache(self, spec: CacheSpec, pages: int, page_size: int, table: Tensor) -> PagedCache:
         keys = self.zeros((pages, spec.heads, page_size // KEY_RUN, spec.head_size, KEY_RUN), self.cache_dtype)
-        values = self.zeros((pages, spec.heads, page_size, round_up(spec.head_size, KEY_RUN)), self.cache_dtype)
+        values = self.zeros((pages, spec.heads, page_size, round_up(spec.value_size, KEY_RUN)), self.cache_dtype)
         return PagedCache(keys, values, table, spec, page_size)
 
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
         output = self._empty(len(token_ids), matrix.inputs)
-        self._call("embed", *_rows(output), *_matrix(matrix), token_ids, len(token_ids))
+        self._call("embed", *rows_of(output), *matrix_of(matrix), token_ids, len(token_ids))
         return output
 
     def gather(self, x: Tensor, tokens: Tensor) -> Tensor:
         return self._empty(len(tokens), x.shape[1]).copy_(super().gather(x, tokens))
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        output = self._empty(*x.shape)
-        self._call("norm", *_rows(output), *_rows(x), norm.weight, float(norm.eps), *x.shape)
+    def norm(self, x: Tensor, norm: Norm, in_place: bool = False) -> Tensor:
+        output = x if in_place else self._empty(*x.shape)
+        self._call("norm", *rows_of(output), *rows_of(x), norm.weight, float(norm.eps), norm.centers, *x.shape)
         return output
 
     def linear(
@@ -80,34 +72,76 @@ class CpuOps(ReferenceOps):
     ) -> Tensor:
         x = self.norm(x, norm) if norm else x
         output = self._empty(len(x), matrix.outputs) if residual is None else residual
-        self._call("linear", *_rows(output), *_rows(x), len(x), *_matrix(matrix), bias, residual is not None)
+        self._call("linear", *linear_of(output, x, matrix, bias, adds=residual is not None))
         if not gated:
             return output
         activated = self._empty(len(x), matrix.outputs // 2)
-        self._call("swiglu", *_rows(activated), *_rows(output), *activated.shape)
+        self._call("swiglu", *rows_of(activated), *rows_of(output), *activated.shape)
         return activated
 
-    def rotate_and_store(
-        self, qkv: Tensor, angles: Tensor, norm: HeadNorm | None, cache: PagedCache, batch: Batch
-    ) -> Tensor:
-        query_heads = qkv.shape[1] // cache.spec.head_size - 2 * cache.spec.heads
-        head_norm = norm or (None, None, 0.0)
-        self._call("rotate_and_store", *_rows(qkv), len(qkv), query_heads, angles, *head_norm, *_paging(cache, batch))
-        return qkv[:, : query_heads * cache.spec.head_size]
+    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
+        output = self._empty(len(x), stack.stacked * stack.outputs)
+        self._call("linear_by_head", *linear_of(output, x[:, 0], stack), x.stride(1), stack.stacked)
+        return output
 
-    def attend(self, queries: Tensor, scale: float, cache: PagedCache, batch: Batch) -> Tensor:
-        output = self._empty(*queries.shape)
-        group = queries.shape[1] // (cache.spec.heads * cache.spec.head_size)
-        self._call("attend", *_rows(output), *_rows(queries), group, float(scale), *_paging(cache, batch))
+    def route(self, x: Tensor, matrix: Matrix, bias: Tensor | None, routing: Routing, batch: Batch) -> Routes:
+        logits, rule = self.linear(x, matrix, bias), routing.rule
+        shape = (len(x), rule.top_k + rule.shared)
+        routes = Routes(self._integers(math.prod(shape)).view(shape), self._allocate(math.prod(shape)).view(shape))
+        self._call(
+            "route", *routes, *rows_of(logits), *logits.shape, batch.starts[-1:], batch.token_ids, routing.correction,
+            routing.table, *rule._replace(scale=float(rule.scale)),
+        )  # fmt: skip
+        return routes
+
+    def experts(self, x: Tensor, routes: Routes, experts: Experts, residual: Tensor) -> None:
+        count, (hidden, inner), stacked = routes.ids.numel(), experts.down[1:3], experts.down.stacked
+        *shape, weighs_inputs = experts.gating
+        pairs = (*routes, *routes.ids.shape, stacked, *map(self._integers, (stacked + 1, stacked + 1, count)))
+        rows, gate_up, gated = (self._empty(count, width) for width in (hidden, 2 * inner, inner))
+        self._call("sort_pairs", *pairs)
+        self._call("spread_pairs", *pairs, *rows_of(rows), *rows_of(x), hidden)
+        self._call("grouped_linear", *pairs, *linear_of(gate_up, rows, experts.gate_up, experts.gate_up_bias))
+        self._call("gate_pairs", *pairs, *rows_of(gated), *rows_of(gate_up), inner, *map(float, shape), weighs_inputs)
+        self._call("grouped_linear", *pairs, *linear_of(rows, gated, experts.down, experts.down_bias))
+        self._call("combine_pairs", *pairs, *rows_of(residual), *rows_of(rows), *rows_of(x), hidden, weighs_inputs)
+
+    def rotate_and_store(
+        self, qkv: Qkv, rotation: Rotation, norm: HeadNorm | None, cache: PagedCache, batch: Batch
+    ) -> Tensor:
+        self._call(
+            "rotate_and_store", *heads_of(qkv.queries), *heads_of(qkv.keys), *heads_of(qkv.values),
+            *qkv.queries.shape[:2], rotation.angles, rotation.angles.shape[1], rotation.interleaved,
+            *(norm or (None, None, 0.0)), *paging_of(cache, batch),
+        )  # fmt: skip
+        return qkv.queries
+
+    def attend(
+        self,
+        queries: Tensor,
+        scale: float,
+        cache: PagedCache,
+        batch: Batch,
+        *,
+        latent_queries: Tensor | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        tokens, heads, _ = queries.shape
+        output = self._empty(tokens, heads * cache.spec.value_size)
+        latent = (None, 0) if latent_queries is None else rows_of(latent_queries)
+        self._call(
+            "attend", *rows_of(output), *heads_of(queries), *latent, sinks, heads // cache.spec.heads, float(scale),
+            *paging_of(cache, batch),
+        )  # fmt: skip
         return output
 
     def mask(self, logits: Tensor, numbers: Tensor, bits: Tensor) -> None:
-        self._call("mask", *_rows(logits), logits.shape[1], numbers, bits, len(logits), bits.shape[1])
+        self._call("mask", *rows_of(logits), logits.shape[1], numbers, bits, len(logits), bits.shape[1])
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplerTable) -> Tensor:
         output = torch.empty(len(logits), dtype=torch.int32)
         noisy = self._empty(*logits.shape)
-        self._call("sample", output, *_rows(logits), *_rows(noisy), *logits.shape, slots, positions, *table)
+        self._call("sample", output, *rows_of(logits), *rows_of(noisy), *logits.shape, slots, positions, *table)
         return output
 
     def record(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
@@ -131,33 +165,16 @@ class CpuOps(ReferenceOps):
     def _empty(self, rows: int, columns: int) -> Tensor:
         # Rows have room for whole vectors, and are an odd number of cache lines apart, so they share no cache set.
         stride = round_up(columns, 2 * CACHE_LINE) + CACHE_LINE
-        buffer = (
-            self._recording.allocate(rows * stride)
-            if self._recording
-            else torch.empty(rows * stride, dtype=torch.float32)
-        )
-        return buffer.as_strided((rows, columns), (stride, 1))
+        return self._allocate(rows * stride).as_strided((rows, columns), (stride, 1))
+
+    def _integers(self, count: int) -> Tensor:
+        return self._allocate(count).view(torch.int32)
+
+    def _allocate(self, elements: int) -> Tensor:
+        return self._recording.allocate(elements) if self._recording else torch.empty(elements, dtype=torch.float32)
 
     def _call(self, kernel: str, *arguments: Argument) -> None:
         if self._recording:
             self._recording.add(kernel, arguments)
         else:
             self._native.run(self._native.encode(kernel, arguments))
-
-
-def _rows(tensor: Tensor) -> tuple[Argument, ...]:
-    assert tensor.dtype == torch.float32 and tensor.stride(1) == 1
-    return tensor, tensor.stride(0)
-
-
-def _matrix(matrix: Matrix) -> tuple[Argument, ...]:
-    return matrix.data, FORMATS[matrix.data.dtype], matrix.outputs, matrix.inputs
-
-
-def _paging(cache: PagedCache, batch: Batch) -> tuple[Argument, ...]:
-    spec = cache.spec
-    return (
-        *(cache.keys, cache.values, FORMATS[cache.keys.dtype], cache.table, cache.table.stride(0)),
-        *(cache.page_size, spec.heads, spec.head_size, spec.window or 0),
-        *(batch.slots, batch.positions, batch.starts, len(batch.starts) - 1),
-    )

@@ -36,19 +36,20 @@ class Tilings(NamedTuple):
 
 @cache
 def choose_tilings(gpu: Gpu, heads: Heads, itemsize: int, batch_invariant: bool) -> Tilings:
-    side = max(SMALLEST_DOT, min(64, TILE_BYTES // (_padded(heads.size) * itemsize)))
+    side = max(SMALLEST_DOT, min(64, TILE_BYTES // (_padded(heads.value_size) * itemsize)))
     budget = max(1, 2 * gpu.processors // heads.kv)
+    warps = 8 if heads.value_size > 256 else 4  # for the registers that their sums take
     if batch_invariant:  # one tile for all, since the order of a row's sums follows from the tile's layout
-        tiling = Tiling(max(side, _padded(heads.group)), side, budget=budget)
+        tiling = Tiling(max(side, _padded(heads.group)), side, warps, budget=budget)
         return Tilings(tiling, tiling, tiling)
     # Two such programs just fit a processor's registers, so one multiplies while the other takes its softmax.
     paired = Tiling(128, 64, warps=8, registers=128) if gpu.hopper and (side, itemsize) == (64, 2) else None
     # Where reading is the cost, small blocks and a deep pipeline keep the most reads in flight.
-    stages = 7 if side > SMALLEST_DOT else 2
+    pipeline = (2, 7) if side > SMALLEST_DOT else (warps, 3 if itemsize == 2 else 1)
     return Tilings(
-        prefix=Tiling(side, side, most_splits=16, budget=budget),
-        narrow=Tiling(_padded(heads.group), SMALLEST_DOT, 2, stages, most_splits=48, budget=4 * budget),
-        wide=paired or Tiling(side, side),
+        prefix=Tiling(side, side, warps, most_splits=16, budget=budget),
+        narrow=Tiling(_padded(heads.group), SMALLEST_DOT, *pipeline, most_splits=48, budget=4 * budget),
+        wide=paired or Tiling(side, side, warps),
     )
 
 
@@ -58,13 +59,14 @@ class Attention:
         self._batch_invariant = batch_invariant
         self._arrivals = torch.zeros(MOST_PROGRAMS, dtype=torch.int32, device=gpu.device)  # zero between launches
 
-    def __call__(self, queries: Tensor, scale: float, cache: PagedCache, batch: Batch) -> Tensor:
-        spec, tokens, rows = cache.spec, queries.shape[0], batch.order.shape[0]
-        group = queries.shape[1] // (spec.heads * spec.head_size)
-        heads = Heads(spec.heads, group, spec.head_size, cache.page_size, spec.window or 0)
-        head = _padded(spec.head_size)
+    def __call__(
+        self, queries: tuple[Tensor, ...], sinks: Tensor | None, scale: float, cache: PagedCache, batch: Batch
+    ) -> Tensor:
+        (tokens, width), rows = queries[0].shape, batch.order.shape[0]
+        heads = _describe(cache, width // cache.spec.head_size)
+        group, head = heads.group, _padded(heads.value_size)
         prefix, narrow, wide = choose_tilings(self._gpu, heads, cache.keys.itemsize, self._batch_invariant)
-        output = torch.empty_like(queries)
+        output = torch.empty_like(queries[-1])
 
         shared = prefix_partials = None
         if rows >= FEWEST_SHARING_ROWS and not heads.window:
@@ -78,7 +80,7 @@ class Attention:
             )
 
         narrow_attention_kernel[(max(rows, min(narrow.budget, rows * narrow.most_splits)) * heads.kv,)](
-            output, queries, *common, batch.positions, batch.starts, batch.order,
+            output, sinks, queries, *common, batch.positions, batch.starts, batch.order,
             batch.live_rows, self._partials(narrow.budget * narrow.queries, heads), self._arrivals,
             heads, narrow, prefix, head, **self._options(narrow),
         )  # fmt: skip
@@ -86,19 +88,30 @@ class Attention:
             # Each wide row adds at most one partly filled tile.
             tiles = tokens * group // wide.queries + min(rows, tokens * group // (narrow.queries + 1))
             wide_attention_kernel[(tiles * heads.kv,)](
-                output, queries, *common, batch.positions, batch.starts, rows,
+                output, sinks, queries, *common, batch.positions, batch.starts, rows,
                 heads, wide, prefix, narrow.queries, head, **self._options(wide),
             )  # fmt: skip
         return output
 
     def _partials(self, queries: int, heads: Heads) -> tuple[Tensor, Tensor]:
         """Room for the softmax states of so many queries for each KV head."""
-        shapes = ((queries * heads.kv, 2), (queries * heads.kv, _padded(heads.size)))
+        shapes = ((queries * heads.kv, 2), (queries * heads.kv, _padded(heads.value_size)))
         sums, vectors = (torch.empty(shape, dtype=torch.float32, device=self._gpu.device) for shape in shapes)
         return sums, vectors
 
     def _options(self, tiling: Tiling) -> dict[str, Any]:
         return {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": tiling.registers, **self._gpu.chain}
+
+
+def _describe(cache: PagedCache, query_heads: int) -> Heads:
+    spec = cache.spec
+    group = query_heads // spec.heads
+    if spec.latent:
+        group = max(size for size in range(1, SMALLEST_DOT + 1) if group % size == 0)
+    return Heads(
+        query_heads // group, group, spec.heads, spec.head_size, _padded(spec.head_size), spec.value_size,
+        bool(spec.latent), cache.page_size, spec.window or 0, spec.chunked,
+    )  # fmt: skip
 
 
 def _padded(side: int) -> int:

@@ -10,7 +10,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from headrace.ops.cuda.elementwise import norm_kernel, swiglu_kernel
 from headrace.ops.cuda.gpu import Gpu, ceil_div, next_power_of_two
-from headrace.ops.cuda.products import gated_kernel, gemv_kernel, matmul_kernel
+from headrace.ops.cuda.products import by_head_kernel, gated_kernel, gemv_kernel, matmul_kernel
+from headrace.ops.cuda.weights import arguments_of
 from headrace.ops.interface import MANY_TOKENS, Matrix, Norm
 
 SMALL_MATRIX = 1 << 23  # elements; its product is so short that launching it is much of the time
@@ -41,6 +42,17 @@ TILES = (
 GATED_TILE = Tile(128, 256, 128, 8, 3)
 
 
+def tuning_tokens(x: Tensor) -> int:
+    return min(next_power_of_two(x.shape[0]), MANY_TOKENS)
+
+
+def fit_encoding(tile: Tile, matrix: Matrix) -> Tile:
+    """Codes are decoded in registers, and then take a stage of their own. So does each table of theirs."""
+    if matrix.encoding is None:
+        return tile
+    return tile._replace(tokens=min(tile.tokens, 128), outputs=min(tile.outputs, 64), input_bytes=128, stages=2)
+
+
 def beats_cublas(tokens: int, outputs: int, inputs: int) -> bool:
     """Our product is the slower at arithmetic, but it joins the chain of launches."""
     return tokens <= (256 if outputs * inputs <= SMALL_MATRIX else 128)
@@ -67,7 +79,7 @@ def choose_tile(gpu: Gpu, tokens: int, outputs: int) -> Tile:
 def choose_strip(inputs: int) -> tuple[int, int, int]:
     """For one token: the rows of the matrix that a program takes, the columns that it reads at once, and its warps."""
     if inputs <= 1024:
-        return 8, min(512, next_power_of_two(inputs)), 4
+        return 8, min(512, next_power_of_two(max(2, inputs))), 4
     return (4, 2048, 8) if inputs <= 8192 else (2, 4096, 8)
 
 
@@ -76,50 +88,68 @@ class Dense:
         self._gpu = gpu
         self._batch_invariant = batch_invariant
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def norm(self, x: Tensor, norm: Norm, in_place: bool = False) -> Tensor:
         tokens, width = x.shape
-        output = torch.empty_like(x)
+        output = x if in_place else x.new_empty(tokens, width)
         block = next_power_of_two(width)
-        warps = min(16, max(1, block // 256))
-        norm_kernel[(tokens,)](output, x, *norm, width, block, num_warps=warps, **self._gpu.chain)
+        norm_kernel[(tokens,)](
+            output, x, *norm, output.stride(0), x.stride(0), width, block,
+            num_warps=min(16, max(1, block // 256)), **self._gpu.chain,
+        )  # fmt: skip
         return output
+
+    def by_head(self, x: Tensor, stack: Matrix) -> Tensor:
+        output, block = x.new_empty(len(x), stack.stacked * stack.outputs), 64
+        by_head_kernel[(ceil_div(len(x), block), ceil_div(stack.outputs, block), stack.stacked)](
+            output, x, *arguments_of(stack), len(x), *x.stride()[:2], stack.outputs, stack.inputs, block,
+            num_stages=2, **self._gpu.chain,
+        )  # fmt: skip
+        return output
+
+    def exact(self, x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+        """The product in float32."""
+        output = x.new_empty(len(x), matrix.outputs, dtype=torch.float32)
+        if len(x) == 1 and not self._batch_invariant:
+            return self._gemv(output, x, matrix, bias, None, False, False)
+        return self._matmul(output, x, matrix, bias, False, False)
 
     def linear(
         self, x: Tensor, matrix: Matrix, bias: Tensor | None, norm: Norm | None, gated: bool, residual: Tensor | None
     ) -> Tensor:
-        tokens = x.shape[0]
-        if tokens == 1 and not self._batch_invariant:
-            return self._gemv(x, matrix, bias, norm, gated, residual)
-        x = self.norm(x, norm) if norm else x
-        tokens = min(next_power_of_two(tokens), MANY_TOKENS)
-        if gated and not self._batch_invariant and suits_gated_kernel(self._gpu, tokens, matrix):
+        tokens, adds = tuning_tokens(x), residual is not None
+        alone = tokens == 1 and not self._batch_invariant
+        if norm and (norm.centers or not alone):
+            x, norm = self.norm(x, norm), None
+        if alone:
+            return self._gemv(_output(x, matrix, gated, residual), x, matrix, bias, norm, gated, adds)
+        may_choose = not (self._batch_invariant or matrix.encoding)
+        if may_choose and gated and suits_gated_kernel(self._gpu, tokens, matrix):
             return self._gated(x, matrix, bias, GATED_TILE._replace(stages=4) if tokens <= 256 else GATED_TILE)
-        if self._batch_invariant or beats_cublas(tokens, matrix.outputs, matrix.inputs):
-            return self._matmul(x, matrix, bias, gated, residual, choose_tile(self._gpu, tokens, matrix.outputs))
+        if not may_choose or beats_cublas(tokens, matrix.outputs, matrix.inputs):
+            return self._matmul(_output(x, matrix, gated, residual), x, matrix, bias, gated, adds)
         if residual is not None:
             return (residual if bias is None else residual.add_(bias)).addmm_(x, matrix.data.T)
         output = functional.linear(x, matrix.data, bias)
         return self._swiglu(output) if gated else output
 
     def _gemv(
-        self, x: Tensor, matrix: Matrix, bias: Tensor | None, norm: Norm | None, gated: bool, residual: Tensor | None
+        self, output: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None, norm: Norm | None, gated: bool, adds: bool
     ) -> Tensor:
-        output = _output(x, matrix, gated, residual)
         rows, columns, warps = choose_strip(matrix.inputs)
         gemv_kernel[(ceil_div(matrix.outputs, rows),)](
-            output, x, matrix.data, bias, *(norm or (None, 0.0)), matrix.outputs, matrix.inputs,
-            gated, residual is not None, rows, columns, num_warps=warps, **self._gpu.chain,
+            output, x, *arguments_of(matrix), bias, *(norm or (None, 0.0))[:2], matrix.outputs, matrix.inputs,
+            gated, adds, rows, columns, num_warps=warps, **self._gpu.chain,
         )  # fmt: skip
         return output
 
     def _matmul(
-        self, x: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool, residual: Tensor | None, tile: Tile
+        self, output: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool, adds: bool
     ) -> Tensor:
-        output = _output(x, matrix, gated, residual)
+        tile = fit_encoding(choose_tile(self._gpu, tuning_tokens(x), matrix.outputs), matrix)
         tokens, columns = x.shape[0], tile.input_bytes // x.itemsize
         matmul_kernel[(ceil_div(tokens, tile.tokens) * ceil_div(matrix.outputs, tile.outputs),)](
-            output, x, matrix.data, bias, tokens, matrix.outputs, matrix.inputs, matrix.inputs % columns != 0,
-            gated, residual is not None, tile.tokens, tile.outputs, columns,
+            output, x, *arguments_of(matrix), bias, tokens, matrix.outputs, matrix.inputs, matrix.inputs % columns != 0,
+            gated, adds, tile.tokens, tile.outputs, columns,
             num_warps=tile.warps, num_stages=tile.stages, **self._gpu.chain,
         )  # fmt: skip
         return output

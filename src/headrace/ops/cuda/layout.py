@@ -17,19 +17,47 @@ class Heads(NamedTuple):
 
     kv: int
     group: int  # query heads for each KV head
-    size: int
+    stored: int  # KV heads in the cache; a latent one counts as several, so that its group stays small
+    key_size: int
+    padded_key: int
+    value_size: int
+    latent: bool
     page_size: int
     window: int  # 0 for none
+    chunked: bool
 
 
 @triton.jit
-def locate_queries(
-    tokens: tl.tensor, indices: tl.tensor, kv_head: tl.tensor, real: tl.tensor, HEADS: tl.constexpr, HEAD: tl.constexpr
+def first_visible(positions: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
+    """In a layer with a window."""
+    return positions // HEADS.window * HEADS.window if HEADS.chunked else tl.maximum(positions - HEADS.window + 1, 0)
+
+
+@triton.jit
+def query_heads(tokens: tl.tensor, indices: tl.tensor, kv_head: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
+    """Numbered through the batch."""
+    return (tokens * HEADS.kv + kv_head) * HEADS.group + indices % HEADS.group
+
+
+@triton.jit
+def locate_heads(heads: tl.tensor, real: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr) -> tl.tuple:
+    """The offsets, [queries, PADDED], of a tile in an input or the output, and which of them exist."""
+    elements = tl.arange(0, PADDED)[None, :]
+    return heads[:, None] * SIZE + elements, real[:, None] & (elements < SIZE)
+
+
+@triton.jit
+def load_queries(
+    queries: tl.tuple, heads: tl.tensor, real: tl.tensor, HEADS: tl.constexpr, HEAD: tl.constexpr
 ) -> tl.tuple:
-    """The offsets, [queries, HEAD], of a tile in the input and the output, and which of them exist."""
-    elements = tl.arange(0, HEAD)[None, :]
-    heads = (tokens * HEADS.kv + kv_head) * HEADS.group + indices % HEADS.group
-    return heads[:, None] * HEADS.size + elements, real[:, None] & (elements < HEADS.size)
+    """The tile that meets the keys, and the one that meets latent values."""
+    offsets, inside = locate_heads(heads, real, HEADS.key_size, HEADS.padded_key)
+    tile = tl.load(queries[0] + offsets, inside, 0.0)
+    latent_tile = tile
+    if HEADS.latent:
+        offsets, inside = locate_heads(heads, real, HEADS.value_size, HEAD)
+        latent_tile = tl.load(queries[1] + offsets, inside, 0.0)
+    return tile, latent_tile
 
 
 @triton.jit

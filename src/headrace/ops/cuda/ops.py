@@ -9,11 +9,13 @@ from torch import Tensor
 
 from headrace.ops.cuda.attention import Attention
 from headrace.ops.cuda.dense import Dense
-from headrace.ops.cuda.elementwise import rotate_and_store_kernel
 from headrace.ops.cuda.gpu import Gpu, ceil_div, describe, next_power_of_two
+from headrace.ops.cuda.rotate import BLOCK_HEADS, Shapes, rotate_and_store_kernel
 from headrace.ops.cuda.sampler import draw_blocks_kernel, filter_kernel, log_softmax_kernel, mask_kernel
-from headrace.ops.interface import Batch, HeadNorm, Matrix, Norm, PagedCache, SamplerTable
+from headrace.ops.cuda.sparse import Sparse
+from headrace.ops.interface import Batch, Experts, HeadNorm, Matrix, Norm, PagedCache, Qkv, Rotation, SamplerTable
 from headrace.ops.reference import ReferenceOps
+from headrace.ops.routing import Routes, Routing
 
 SAMPLER_BLOCK = 4096
 
@@ -30,10 +32,11 @@ class CudaOps(ReferenceOps):
         self.batch_invariant = batch_invariant
         self._gpu = gpu or describe(device)
         self._dense = Dense(self._gpu, batch_invariant)
+        self._sparse = Sparse(self._gpu, batch_invariant)
         self._attention = Attention(self._gpu, batch_invariant)
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return self._dense.norm(x, norm)
+    def norm(self, x: Tensor, norm: Norm, in_place: bool = False) -> Tensor:
+        return self._dense.norm(x, norm, in_place)
 
     def linear(
         self,
@@ -47,24 +50,43 @@ class CudaOps(ReferenceOps):
     ) -> Tensor:
         return self._dense.linear(x, matrix, bias, norm, gated, residual)
 
+    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
+        return self._dense.by_head(x, stack)
+
+    def route(self, x: Tensor, matrix: Matrix, bias: Tensor | None, routing: Routing, batch: Batch) -> Routes:
+        return self._sparse.route(self._dense.exact(x, matrix, bias), routing, batch)
+
+    def experts(self, x: Tensor, routes: Routes, experts: Experts, residual: Tensor) -> None:
+        self._sparse.experts(x, routes, experts, residual)
+
     def rotate_and_store(
-        self, qkv: Tensor, angles: Tensor, norm: HeadNorm | None, cache: PagedCache, batch: Batch
+        self, qkv: Qkv, rotation: Rotation, norm: HeadNorm | None, cache: PagedCache, batch: Batch
     ) -> Tensor:
-        kv_heads, head_size = cache.spec.heads, cache.spec.head_size
-        query_heads = qkv.shape[1] // head_size - 2 * kv_heads
-        queries = qkv.new_empty(qkv.shape[0], query_heads * head_size)
-        block = 8
-        programs = qkv.shape[0] * (ceil_div(query_heads, block) + ceil_div(kv_heads, block))
-        rotate_and_store_kernel[(programs,)](
-            queries, qkv, angles, *(norm or (None, None, 0.0)),
-            cache.keys, cache.values, cache.table, cache.table.stride(0), batch.slots, batch.positions,
-            query_heads, kv_heads, head_size, cache.page_size, block, next_power_of_two(head_size // 2),
-            num_warps=2, **self._gpu.chain,
+        (tokens, heads, size), spec = qkv.queries.shape, cache.spec
+        queries = qkv.queries.new_empty(tokens, heads * size)
+        strides = (*qkv.queries.stride()[:2], *qkv.keys.stride()[:2], *qkv.values.stride()[:2])
+        turning = rotation.angles.shape[1]
+        blocks = ceil_div(heads, BLOCK_HEADS.value) + ceil_div(spec.heads, BLOCK_HEADS.value)
+        rotate_and_store_kernel[(tokens * blocks,)](
+            queries, tuple(qkv), rotation.angles, *(norm or (None, None, 0.0)),
+            cache.keys, cache.values, cache.table, cache.table.stride(0), batch.slots, batch.positions, strides,
+            Shapes(heads, spec.heads, size, spec.value_size, cache.page_size, turning, rotation.interleaved),
+            next_power_of_two(size // 2), next_power_of_two(spec.value_size), num_warps=2, **self._gpu.chain,
         )  # fmt: skip
         return queries
 
-    def attend(self, queries: Tensor, scale: float, cache: PagedCache, batch: Batch) -> Tensor:
-        return self._attention(queries, scale, cache, batch)
+    def attend(
+        self,
+        queries: Tensor,
+        scale: float,
+        cache: PagedCache,
+        batch: Batch,
+        *,
+        latent_queries: Tensor | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        parts = (queries,) if latent_queries is None else (queries, latent_queries)
+        return self._attention(parts, sinks, scale, cache, batch)
 
     def mask(self, logits: Tensor, numbers: Tensor, bits: Tensor) -> None:
         vocab = logits.shape[1]

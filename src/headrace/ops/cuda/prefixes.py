@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from headrace.ops.cuda.chain import await_inputs
-from headrace.ops.cuda.layout import find_tile, locate_queries
+from headrace.ops.cuda.layout import find_tile, load_queries, query_heads
 from headrace.ops.cuda.softmax import fold_keys, merge_softmax, start_softmax, store_softmax
 
 FEWEST_BLOCKS = tl.constexpr(4)  # in a split; with fewer, its state costs more than its keys
@@ -56,7 +56,7 @@ def resume(
 
 @triton.jit
 def prefix_attention_kernel(
-    queries: tl.tensor,
+    queries: tl.tuple,
     keys: tl.tensor,
     values: tl.tensor,
     table: tl.tensor,
@@ -86,11 +86,10 @@ def prefix_attention_kernel(
             indices = first_place * HEADS.group + found[1] + tl.arange(0, TILING.queries)
             real = indices < tl.load(shared.starts + group + 1) * HEADS.group
             tokens = tl.load(shared.tokens + indices // HEADS.group, real, 0)
-            offsets, inside = locate_queries(tokens, indices, kv_head, real, HEADS, HEAD)
+            tile = load_queries(queries, query_heads(tokens, indices, kv_head, HEADS), real, HEADS, HEAD)
             pages = table + tl.load(slots + tl.load(shared.tokens + first_place)) * table_stride
             state = fold_keys(
-                start_softmax(TILING.queries, HEAD), tl.load(queries + offsets, inside, 0.0), None,
-                (keys, values, pages, kv_head),
+                start_softmax(TILING.queries, HEAD), tile, None, (keys, values, pages, kv_head),
                 part * span, tl.minimum(part * span + span, length), scale, HEADS, TILING.keys,
             )  # fmt: skip
             store_softmax(state, partials, (indices * splits + part) * HEADS.kv + kv_head, real)

@@ -5,13 +5,7 @@ import triton.language as tl
 
 from headrace.ops.cuda.chain import await_inputs
 from headrace.ops.cuda.elementwise import swiglu
-
-
-@triton.jit
-def _weight_rows(columns: tl.tensor, outputs: tl.tensor, GATED: tl.constexpr) -> tl.tensor:
-    """Which row of the matrix each column of the product takes. A gate stands beside the value that it gates."""
-    columns = tl.minimum(columns, outputs - 1).to(tl.int64)
-    return columns // 2 + columns % 2 * (outputs // 2) if GATED else columns
+from headrace.ops.cuda.weights import load_weights, weight_rows
 
 
 @triton.jit
@@ -37,7 +31,7 @@ def _finish(
 ) -> None:
     """`sums` is a tile of the product: the given rows, and columns from `first` on."""
     if bias is not None:
-        sums += tl.load(bias + _weight_rows(first + tl.arange(0, sums.shape[1]), outputs, GATED)).to(tl.float32)
+        sums += tl.load(bias + weight_rows(first + tl.arange(0, sums.shape[1]), outputs, GATED)).to(tl.float32)
     if GATED:
         gate, up = tl.split(tl.reshape(sums, [sums.shape[0], sums.shape[1] // 2, 2]))
         sums = swiglu(gate, up)
@@ -52,10 +46,67 @@ def _finish(
 
 
 @triton.jit
+def multiply_token(
+    x: tl.tensor,
+    matrix: tl.tuple,
+    rows: tl.tensor,
+    gains: tl.tensor,
+    eps: tl.tensor,
+    FORM: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> tl.tensor:
+    """[1, rows]. It awaits `x` once the first weights are on their way, and norms it if there are `gains`."""
+    columns = tl.arange(0, BLOCK)[None, :]
+    sums = tl.zeros([rows.shape[0], BLOCK], tl.float32)
+    squares = tl.zeros([1, BLOCK], tl.float32)
+    for start in tl.static_range(0, INPUTS, BLOCK):
+        inside = start + columns < INPUTS
+        tile = load_weights(matrix, rows, start, INPUTS, FORM, BLOCK, True, "evict_first")
+        if gains is not None:
+            gain = tl.load(gains + start + columns, inside, 0.0)
+        if start == 0:
+            await_inputs(CHAINED)
+        inputs = tl.load(x + start + columns, inside, 0.0).to(tl.float32)
+        if gains is not None:
+            squares += inputs * inputs
+            inputs *= gain.to(tl.float32)
+        sums += tile.to(tl.float32) * inputs
+    total = tl.sum(sums, 1)[None, :]
+    if gains is not None:
+        total *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+    return total
+
+
+@triton.jit
+def multiply_tile(
+    tokens: tl.tensor,
+    real: tl.tensor,
+    matrix: tl.tuple,
+    rows: tl.tensor,
+    inputs: tl.tensor,
+    FORM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> tl.tensor:
+    """[tokens, rows]. `tokens` point at their inputs, and are masked: many loads of one clamped row queue up in L2."""
+    columns = tl.arange(0, BLOCK)[None, :]
+    lefts = tokens[:, None] + columns
+    sums = tl.zeros([tokens.shape[0], rows.shape[0]], tl.float32)
+    for start in range(0, inputs, BLOCK):
+        left = tl.load(lefts + start, real[:, None] & (start + columns < inputs) if RAGGED else real[:, None], 0.0)
+        right = load_weights(matrix, rows, start, inputs, FORM, BLOCK, RAGGED, "")
+        sums = tl.dot(left, tl.trans(right.to(left.dtype)), sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit
 def gemv_kernel(
     output: tl.tensor,
     x: tl.tensor,
-    matrix: tl.tensor,
+    matrix: tl.tuple,
+    FORM: tl.constexpr,
     bias: tl.tensor,
     gains: tl.tensor,
     eps: tl.tensor,
@@ -69,25 +120,8 @@ def gemv_kernel(
 ) -> None:
     """For one token, all the time goes to reading the weights. So each program can afford to norm the token itself."""
     first = tl.program_id(0) * BLOCK_OUTPUTS
-    columns = tl.arange(0, BLOCK_INPUTS)[None, :]
-    weights = matrix + _weight_rows(first + tl.arange(0, BLOCK_OUTPUTS), OUTPUTS, GATED)[:, None] * INPUTS + columns
-    sums = tl.zeros([BLOCK_OUTPUTS, BLOCK_INPUTS], tl.float32)
-    squares = tl.zeros([1, BLOCK_INPUTS], tl.float32)
-    for start in tl.static_range(0, INPUTS, BLOCK_INPUTS):
-        inside = start + columns < INPUTS
-        tile = tl.load(weights + start, inside, 0.0, eviction_policy="evict_first")
-        if gains is not None:
-            gain = tl.load(gains + start + columns, inside, 0.0)
-        if start == 0:
-            await_inputs(CHAINED)
-        inputs = tl.load(x + start + columns, inside, 0.0).to(tl.float32)
-        if gains is not None:
-            squares += inputs * inputs
-            inputs *= gain.to(tl.float32)
-        sums += tile.to(tl.float32) * inputs
-    total = tl.sum(sums, 1)[None, :]
-    if gains is not None:
-        total *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+    rows = weight_rows(first + tl.arange(0, BLOCK_OUTPUTS), OUTPUTS, GATED)
+    total = multiply_token(x, matrix, rows, gains, eps, FORM, INPUTS, BLOCK_INPUTS, CHAINED)
     _finish(output, total, bias, tl.arange(0, 1), 1, first, OUTPUTS, GATED, ADDS)
 
 
@@ -95,7 +129,8 @@ def gemv_kernel(
 def matmul_kernel(
     output: tl.tensor,
     x: tl.tensor,
-    matrix: tl.tensor,
+    matrix: tl.tuple,
+    FORM: tl.constexpr,
     bias: tl.tensor,
     tokens: tl.tensor,
     outputs: tl.tensor,
@@ -114,21 +149,39 @@ def matmul_kernel(
     )
     first = output_tile * BLOCK_OUTPUTS
     rows = token_tile * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
-    columns = tl.arange(0, BLOCK_INPUTS)[None, :]
-    real = rows[:, None] < tokens  # a mask, since many loads of one clamped row would queue up in L2
-    lefts = x + rows.to(tl.int64)[:, None] * inputs + columns
-    rights = matrix + _weight_rows(first + tl.arange(0, BLOCK_OUTPUTS), outputs, GATED)[:, None] * inputs + columns
-    sums = tl.zeros([BLOCK_TOKENS, BLOCK_OUTPUTS], tl.float32)
+    weights = weight_rows(first + tl.arange(0, BLOCK_OUTPUTS), outputs, GATED)
     await_inputs(CHAINED)
-    for start in range(0, inputs, BLOCK_INPUTS):
-        if RAGGED:
-            left = tl.load(lefts + start, real & (start + columns < inputs), 0.0)
-            right = tl.load(rights + start, start + columns < inputs, 0.0)
-        else:
-            left = tl.load(lefts + start, real, 0.0)
-            right = tl.load(rights + start)
-        sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
+    sums = multiply_tile(
+        x + rows.to(tl.int64) * inputs, rows < tokens, matrix, weights, inputs, FORM, BLOCK_INPUTS, RAGGED
+    )
     _finish(output, sums, bias, rows, tokens, first, outputs, GATED, ADDS)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def by_head_kernel(
+    output: tl.tensor,
+    x: tl.tensor,
+    stack: tl.tuple,
+    FORM: tl.constexpr,
+    tokens: tl.tensor,
+    TOKEN_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """One program for each square tile of each head's product."""
+    rows = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    head = tl.program_id(2)
+    weights = head * OUTPUTS + weight_rows(columns, OUTPUTS, False)
+    await_inputs(CHAINED)
+    sums = multiply_tile(
+        x + rows * TOKEN_STRIDE + head * HEAD_STRIDE, rows < tokens, stack, weights, INPUTS, FORM, BLOCK, True
+    )
+    target = output + (rows[:, None] * tl.num_programs(2) + head) * OUTPUTS + columns[None, :]
+    tl.store(target, sums, (rows[:, None] < tokens) & (columns[None, :] < OUTPUTS))
 
 
 @triton.jit(do_not_specialize=["tokens"])

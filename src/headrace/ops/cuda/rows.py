@@ -9,11 +9,10 @@ import triton
 import triton.language as tl
 
 from headrace.ops.cuda.chain import await_inputs
-from headrace.ops.cuda.layout import find_tile, locate_queries
+from headrace.ops.cuda.layout import find_tile, first_visible, load_queries, query_heads
 from headrace.ops.cuda.prefixes import resume, row_prefix
 from headrace.ops.cuda.softmax import LOWEST, finish_softmax, fold_keys, join_softmax, start_softmax, store_softmax
 
-MERGE_QUERIES = tl.constexpr(4)
 MERGE_SPLITS = tl.constexpr(16)
 LONG_SPAN = tl.constexpr(256)  # keys; a row has more splits than are merged at once only if each gets so many
 
@@ -21,7 +20,8 @@ LONG_SPAN = tl.constexpr(256)  # keys; a row has more splits than are merged at 
 @triton.jit
 def narrow_attention_kernel(
     output: tl.tensor,
-    queries: tl.tensor,
+    sinks: tl.tensor,
+    queries: tl.tuple,
     keys: tl.tensor,
     values: tl.tensor,
     table: tl.tensor,
@@ -54,7 +54,7 @@ def narrow_attention_kernel(
     count = (tl.load(starts + row + 1) - row_start).to(tl.int32)
     position = tl.load(positions + row_start).to(tl.int32)
     pages = table + tl.load(slots + row_start) * table_stride
-    first_key = tl.maximum(position - HEADS.window + 1, 0) if HEADS.window else 0
+    first_key = first_visible(position, HEADS) if HEADS.window else 0
     parts = 0
     if shared is not None:
         first_key, parts, place = row_prefix(shared, row, HEADS, PREFIX_TILING)
@@ -69,8 +69,8 @@ def narrow_attention_kernel(
 
     indices = tl.arange(0, TILING.queries)
     real = indices < count * HEADS.group
-    offsets, inside = locate_queries(row_start + indices // HEADS.group, indices, kv_head, real, HEADS, HEAD)
-    tile = tl.load(queries + offsets, inside, 0.0)
+    heads = query_heads(row_start + indices // HEADS.group, indices, kv_head, HEADS)
+    tile = load_queries(queries, heads, real, HEADS, HEAD)
     state = start_softmax(TILING.queries, HEAD)
     if shared is not None:
         state = resume(state, prefix_partials, place, indices, real, kv_head, (split, parts, used_splits), HEADS)
@@ -90,15 +90,16 @@ def narrow_attention_kernel(
             if tl.atomic_add(arrival, 1, sem="acq_rel") == used_splits - 1:
                 tl.store(arrival, 0)
                 _merge_splits(
-                    output, partials, first_partial, used_splits, row_start, count, kv_head, HEADS, TILING, HEAD
+                    output, sinks, partials, first_partial, used_splits, row_start, count, kv_head, HEADS, TILING, HEAD
                 )
             return
-    tl.store(output + offsets, finish_softmax(state), inside)
+    finish_softmax(state, output, sinks, heads, real, HEADS)
 
 
 @triton.jit
 def _merge_splits(
     output: tl.tensor,
+    sinks: tl.tensor,
     partials: tl.tuple,
     first_partial: tl.tensor,
     used_splits: tl.tensor,
@@ -110,6 +111,7 @@ def _merge_splits(
     HEAD: tl.constexpr,
 ) -> None:
     """Many splits of a few queries at once, since this is the one part that nothing else runs beside."""
+    MERGE_QUERIES: tl.constexpr = 4 if HEAD <= 128 else 1
     sums, vectors = partials
     for first in range(0, count * HEADS.group, MERGE_QUERIES):
         indices = first + tl.arange(0, MERGE_QUERIES)
@@ -126,14 +128,15 @@ def _merge_splits(
             best = tl.max(bests, 0)
             shares = tl.exp2(bests - best[None, :])
             merged = join_softmax(merged, (best, tl.sum(totals * shares, 0), tl.sum(weighted * shares[:, :, None], 0)))
-        offsets, inside = locate_queries(row_start + indices // HEADS.group, indices, kv_head, real, HEADS, HEAD)
-        tl.store(output + offsets, finish_softmax(merged), inside)
+        heads = query_heads(row_start + indices // HEADS.group, indices, kv_head, HEADS)
+        finish_softmax(merged, output, sinks, heads, real, HEADS)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def wide_attention_kernel(
     output: tl.tensor,
-    queries: tl.tensor,
+    sinks: tl.tensor,
+    queries: tl.tuple,
     keys: tl.tensor,
     values: tl.tensor,
     table: tl.tensor,
@@ -166,11 +169,11 @@ def wide_attention_kernel(
     position = tl.load(positions + row_start).to(tl.int32)
     indices = first_query + tl.arange(0, TILING.queries)
     real = indices < size
-    offsets, inside = locate_queries(row_start + indices // HEADS.group, indices, kv_head, real, HEADS, HEAD)
-    tile = tl.load(queries + offsets, inside, 0.0)
+    heads = query_heads(row_start + indices // HEADS.group, indices, kv_head, HEADS)
+    tile = load_queries(queries, heads, real, HEADS, HEAD)
     earliest = position + first_query // HEADS.group
     key_end = position + (tl.minimum(first_query + TILING.queries, size) - 1) // HEADS.group + 1
-    first_key = tl.maximum(earliest - HEADS.window + 1, 0) if HEADS.window else 0
+    first_key = first_visible(earliest, HEADS) if HEADS.window else 0
     reach = (position + indices // HEADS.group, first_key, key_end)
     cache = (keys, values, table + tl.load(slots + row_start) * table_stride, kv_head)
 
@@ -182,8 +185,8 @@ def wide_attention_kernel(
         plain_start, parts, place = row_prefix(shared, row, HEADS, PREFIX_TILING)
         state = resume(state, prefix_partials, place, indices, real, kv_head, (0, parts, 1), HEADS)
     if HEADS.window:
-        plain_start = tl.minimum(tl.cdiv(tl.maximum(key_end - HEADS.window, 0), KEYS) * KEYS, plain_end)
+        plain_start = tl.minimum(tl.cdiv(first_visible(key_end - 1, HEADS), KEYS) * KEYS, plain_end)
         state = fold_keys(state, tile, reach, cache, first_key // KEYS * KEYS, plain_start, scale, HEADS, KEYS)
     state = fold_keys(state, tile, None, cache, plain_start, plain_end, scale, HEADS, KEYS)
     state = fold_keys(state, tile, reach, cache, plain_end, key_end, scale, HEADS, KEYS)
-    tl.store(output + offsets, finish_softmax(state), inside)
+    finish_softmax(state, output, sinks, heads, real, HEADS)

@@ -7,6 +7,9 @@ and so does storing the state and resuming from it.
 import triton
 import triton.language as tl
 
+from headrace.ops.cuda.layout import first_visible, locate_heads
+
+LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e30)  # a finite start for the maximum, so that a fully masked block makes no NaN
 
 
@@ -20,9 +23,14 @@ def start_softmax(QUERIES: tl.constexpr, HEAD: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def finish_softmax(state: tl.tuple) -> tl.tensor:
-    _, total, weighted = state
-    return weighted / tl.maximum(total, 1e-30)[:, None]
+def finish_softmax(
+    state: tl.tuple, output: tl.tensor, sinks: tl.tensor, heads: tl.tensor, real: tl.tensor, HEADS: tl.constexpr
+) -> None:
+    best, total, weighted = state
+    if sinks is not None:
+        total += tl.exp2(tl.fma(tl.load(sinks + heads % (HEADS.kv * HEADS.group)), LOG2_E, -best))
+    offsets, inside = locate_heads(heads, real, HEADS.value_size, weighted.shape[1])
+    tl.store(output + offsets, weighted / tl.maximum(total, 1e-30)[:, None], inside)
 
 
 @triton.jit
@@ -57,9 +65,25 @@ def join_softmax(state: tl.tuple, other_state: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def _load_block(
+    pool: tl.tensor, entries: tl.tuple, reachable: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr
+) -> tl.tensor:
+    """Entries are the sum of two parts, so that only the first needs 64 bits."""
+    elements = tl.arange(0, PADDED)[None, :]
+    source = pool + (entries[0] * SIZE + (entries[1] * SIZE + elements))
+    if reachable is not None:
+        block = tl.load(source, (elements < SIZE) & reachable[:, None], 0.0)
+    elif SIZE < PADDED:
+        block = tl.load(source, elements < SIZE, 0.0)
+    else:
+        block = tl.load(source)
+    return block
+
+
+@triton.jit
 def fold_keys(
     state: tl.tuple,
-    queries: tl.tensor,
+    queries: tl.tuple,
     reach: tl.tuple,
     cache: tl.tuple,
     start: tl.tensor,
@@ -75,38 +99,33 @@ def fold_keys(
     """
     best, total, weighted = state
     keys, values, pages, kv_head = cache
-    SIZE: tl.constexpr = HEADS.size
     PAGE: tl.constexpr = HEADS.page_size
-    WINDOW: tl.constexpr = HEADS.window
-    elements = tl.arange(0, queries.shape[1])[None, :]
+    if HEADS.stored < HEADS.kv:
+        kv_head %= HEADS.stored
     for block in range(start, end, BLOCK_KEYS):
         positions = block + tl.arange(0, BLOCK_KEYS)
-        inside = elements < SIZE
+        reachable = None
         if reach is not None:
             reachable = (positions >= reach[1]) & (positions < reach[2])
-            inside = inside & reachable[:, None]
         if PAGE % BLOCK_KEYS == 0:
-            first = (tl.load(pages + block // PAGE) * HEADS.kv + kv_head) * PAGE + block % PAGE
-            offsets = first.to(tl.int64) * SIZE + (tl.arange(0, BLOCK_KEYS)[:, None] * SIZE + elements)
+            first = (tl.load(pages + block // PAGE) * HEADS.stored + kv_head) * PAGE + block % PAGE
+            entries = (first.to(tl.int64), tl.arange(0, BLOCK_KEYS)[:, None])
         else:
             if reach is not None:
                 page = tl.load(pages + positions // PAGE, reachable, 0)
             else:
                 page = tl.load(pages + positions // PAGE)
-            offsets = ((page * HEADS.kv + kv_head) * PAGE + positions % PAGE).to(tl.int64)[:, None] * SIZE + elements
-        if reach is None and queries.shape[1] == SIZE:
-            key = tl.load(keys + offsets)
-            value = tl.load(values + offsets)
-        else:
-            key = tl.load(keys + offsets, inside, 0.0)
-            value = tl.load(values + offsets, inside, 0.0)
+            entries = (((page * HEADS.stored + kv_head) * PAGE + positions % PAGE).to(tl.int64)[:, None], 0)
+        key = _load_block(keys, entries, reachable, HEADS.key_size, HEADS.padded_key)
+        value = _load_block(values, entries, reachable, HEADS.value_size, weighted.shape[1])
 
-        scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
+        scores = tl.dot(queries[0], tl.trans(key), input_precision="ieee")
+        if HEADS.latent:
+            scores = tl.dot(queries[1], tl.trans(value), scores, input_precision="ieee")
         if reach is not None:
-            distance = reach[0][:, None] - positions[None, :]
-            visible = distance >= 0
-            if WINDOW:
-                visible = visible & (distance < WINDOW)
+            visible = reach[0][:, None] - positions[None, :] >= 0
+            if HEADS.window:
+                visible = visible & (positions[None, :] >= first_visible(reach[0], HEADS)[:, None])
             scores = tl.where(visible, scores, float("-inf"))
         # Multiply-adds are spelled out, or the compiler might fuse one in this loop and not in another.
         new_best = tl.maximum(best, tl.max(scores, 1) * scale)

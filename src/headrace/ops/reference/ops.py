@@ -1,17 +1,18 @@
 import math
 import mmap
 from contextlib import suppress
-from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from headrace.contract.cache import CacheSpec
-from headrace.ops.interface import Batch, HeadNorm, Matrix, Norm, Ops, PagedCache, SamplerTable
+from headrace.ops.encoding import Encoding, Quantized
+from headrace.ops.interface import Batch, Experts, HeadNorm, Matrix, Norm, Ops, PagedCache, Qkv, Rotation, SamplerTable
+from headrace.ops.reference import attention, matrices
+from headrace.ops.reference.experts import choose_experts, run_experts
 from headrace.ops.reference.noise import gumbel
-
-QUERY_BLOCK = 512  # bounds the attention scores that exist at once
+from headrace.ops.routing import Routes, Routing
 
 
 def map_zeros(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool) -> Tensor:
@@ -34,15 +35,17 @@ class ReferenceOps(Ops):
         self.device = device
         self.weight_dtype = self.activation_dtype = self.cache_dtype = dtype
 
-    def new_matrix(self, outputs: int, inputs: int) -> Matrix:
-        return Matrix(torch.empty(outputs, inputs, dtype=self.weight_dtype, device=self.device), outputs, inputs)
+    def new_matrix(self, outputs: int, inputs: int, stacked: int = 1, encoding: Encoding | None = None) -> Matrix:
+        return matrices.allocate(outputs, inputs, stacked, encoding, self.weight_dtype, self.device)
 
-    def write_matrix(self, matrix: Matrix, first: int, rows: Tensor) -> None:
-        matrix.data[first : first + len(rows)].copy_(rows)
+    def write_matrix(self, matrix: Matrix, first: int, rows: Tensor | Quantized) -> None:
+        matrices.write(matrix, first, rows)
 
     def new_cache(self, spec: CacheSpec, pages: int, page_size: int, table: Tensor) -> PagedCache:
-        shape = (pages, spec.heads, page_size, spec.head_size)
-        keys, values = (self.zeros(shape, self.cache_dtype) for _ in range(2))
+        keys, values = (
+            self.zeros((pages, spec.heads, page_size, size), self.cache_dtype)
+            for size in (spec.head_size, spec.value_size)
+        )
         return PagedCache(keys, values, table, spec, page_size)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -56,8 +59,10 @@ class ReferenceOps(Ops):
     def gather(self, x: Tensor, tokens: Tensor) -> Tensor:
         return x.index_select(0, tokens)
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return rms_norm(x, *norm).to(x.dtype)
+    def norm(self, x: Tensor, norm: Norm, in_place: bool = False) -> Tensor:
+        centered = x.float() - x.float().mean(-1, keepdim=True) if norm.centers else x
+        output = rms_norm(centered, norm.weight, norm.eps)
+        return x.copy_(output) if in_place else output.to(x.dtype)
 
     def linear(
         self,
@@ -69,41 +74,49 @@ class ReferenceOps(Ops):
         gated: bool = False,
         residual: Tensor | None = None,
     ) -> Tensor:
-        output = functional.linear(self.norm(x, norm) if norm else x, matrix.data, bias)
+        output = functional.linear(self.norm(x, norm) if norm else x, matrices.read(matrix, x.dtype), bias)
         if gated:
             gate, up = output.float().chunk(2, dim=-1)
             return (functional.silu(gate) * up).to(x.dtype)
         return output if residual is None else residual.add_(output)
 
+    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
+        output = x.new_empty(len(x), stack.stacked, stack.outputs)
+        weights = stack.data.view(stack.stacked, stack.outputs, stack.inputs)
+        torch.bmm(x.transpose(0, 1), weights.transpose(1, 2), out=output.transpose(0, 1))
+        return output.flatten(1)
+
+    def route(self, x: Tensor, matrix: Matrix, bias: Tensor | None, routing: Routing, batch: Batch) -> Routes:
+        logits = functional.linear(x.float(), matrices.read(matrix, torch.float32))
+        return choose_experts(logits if bias is None else logits + bias, routing, batch)
+
+    def experts(self, x: Tensor, routes: Routes, experts: Experts, residual: Tensor) -> None:
+        residual += run_experts(x, routes, experts)
+
     def rotate_and_store(
-        self, qkv: Tensor, angles: Tensor, norm: HeadNorm | None, cache: PagedCache, batch: Batch
+        self, qkv: Qkv, rotation: Rotation, norm: HeadNorm | None, cache: PagedCache, batch: Batch
     ) -> Tensor:
-        heads = qkv.unflatten(1, (-1, cache.spec.head_size))
-        kv_heads = cache.spec.heads
-        queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        queries, keys, values = qkv
         if norm is not None:
             queries = rms_norm(queries, norm.query_weight, norm.eps)
             keys = rms_norm(keys, norm.key_weight, norm.eps)
-        cos, sin = angles[batch.positions, None].chunk(2, dim=-1)
+        attention.store(attention.rotate(keys, rotation, batch.positions), values, cache, batch)
+        return attention.rotate(queries, rotation, batch.positions).flatten(1).to(values.dtype)
 
-        def rotate(x: Tensor) -> Tensor:
-            first, second = x.float().chunk(2, dim=-1)
-            return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-
-        pages = cache.table[batch.slots, batch.positions // cache.page_size].long()
-        offsets = batch.positions % cache.page_size
-        cache.keys[pages, :, offsets] = rotate(keys).to(cache.keys.dtype)
-        cache.values[pages, :, offsets] = values.to(cache.values.dtype)
-        return rotate(queries).flatten(1).to(qkv.dtype)
-
-    def attend(self, queries: Tensor, scale: float, cache: PagedCache, batch: Batch) -> Tensor:
-        output = torch.zeros_like(queries)
-        slots, positions = batch.slots.tolist(), batch.positions.tolist()
-        for row_start, row_end in pairwise(batch.starts.tolist()):
-            for start in range(row_start, row_end, QUERY_BLOCK):
-                block = slice(start, min(start + QUERY_BLOCK, row_end))
-                output[block] = _attend_block(queries[block], scale, cache, slots[start], positions[start])
-        return output
+    def attend(
+        self,
+        queries: Tensor,
+        scale: float,
+        cache: PagedCache,
+        batch: Batch,
+        *,
+        latent_queries: Tensor | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        heads = queries.unflatten(1, (-1, cache.spec.head_size))
+        if latent_queries is not None:
+            heads = torch.cat([heads, latent_queries.unflatten(1, (-1, cache.spec.latent))], dim=2)
+        return attention.attend(heads, scale, cache, batch, sinks)
 
     def mask(self, logits: Tensor, numbers: Tensor, bits: Tensor) -> None:
         numbers = numbers[: len(logits)]
@@ -128,18 +141,3 @@ class ReferenceOps(Ops):
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1, dtype=torch.float32)
-
-
-def _attend_block(queries: Tensor, scale: float, cache: PagedCache, slot: int, position: int) -> Tensor:
-    end = position + len(queries)
-    window = cache.spec.window or end
-    key_positions = torch.arange(max(0, position - window + 1), end, device=queries.device)
-    pages = cache.table[slot, key_positions // cache.page_size].long()
-    keys = cache.keys[pages, :, key_positions % cache.page_size].float()  # [keys, KV heads, head size]
-    values = cache.values[pages, :, key_positions % cache.page_size].float()
-
-    grouped = queries.float().unflatten(1, (cache.spec.heads, -1, cache.spec.head_size))
-    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * scale
-    distance = torch.arange(position, end, device=queries.device)[:, None] - key_positions
-    weights = scores.masked_fill((distance < 0) | (distance >= window), -math.inf).softmax(-1)
-    return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)

@@ -15,7 +15,9 @@
 
 typedef struct {
     Rows output;
-    Rows queries;
+    Heads queries;
+    Rows latent_queries;
+    const float *sinks;
     int64_t group;
     double scale;
     Cache cache;
@@ -143,9 +145,34 @@ INLINE Block find_block(const Cache *cache, int64_t slot, int64_t head, int64_t 
     return block;
 }
 
+// A latent key is the cached key and then the value. This lays a block's out as keys are, in `space`.
+static void join_keys(const Cache *cache, Block *block, char *space) {
+    int64_t element_bytes = format_size(cache->format), width = value_width(cache);
+    int64_t key_bytes = cache->head_size * KEY_RUN * element_bytes;
+    int64_t first = block->start / KEY_RUN, last = (block->end - 1) / KEY_RUN;
+    for (int64_t run = 0; run < BLOCK_RUNS; run++) {
+        char *target = space + smaller(larger(run, first), last) * (key_bytes + cache->latent * KEY_RUN * element_bytes);
+        if (run >= first && run <= last) {
+            memcpy(target, block->keys[run], key_bytes);
+#define TRANSPOSE(type)                                                                        \
+    for (int64_t element = 0; element < cache->latent; element++) {                            \
+        UNROLL for (int key = 0; key < KEY_RUN; key++) {                                       \
+            ((type *)(target + key_bytes))[element * KEY_RUN + key] = ((const type *)block->values[run])[key * width + element]; \
+        }                                                                                      \
+    }
+            if (element_bytes == 4) {
+                TRANSPOSE(float)
+            } else {
+                TRANSPOSE(uint16_t)
+            }
+        }
+        block->keys[run] = target;
+    }
+}
+
 INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t first, int64_t count, Format format) {
     const Cache *cache = &attend->cache;
-    int64_t size = cache->head_size;
+    int64_t size = cache->head_size + cache->latent;
     int64_t padded = ceil_div(value_width(cache), STRIP_WIDTH) * STRIP_WIDTH;
     int64_t row_start = attend->batch.starts[row];
     int64_t starts[TILE_QUERIES], ends[TILE_QUERIES];  // the keys that each query sees
@@ -155,22 +182,29 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
     float queries[count][size];
     float weighted[count][padded] __attribute__((aligned(64)));
     Scores scores[PRODUCT_ROWS] __attribute__((aligned(64)));
+    char joined[cache->latent ? BLOCK_KEYS * size * format_size(format) : 1] __attribute__((aligned(64)));
 
     memset(weighted, 0, sizeof weighted);
     for (int64_t query = 0; query < count; query++) {
         int64_t token = row_start + (first + query) / attend->group;
-        int64_t column = (head * attend->group + (first + query) % attend->group) * size;
-        const float *source = row_of(attend->queries, token) + column;
-        for (int64_t element = 0; element < size; element++) queries[query][element] = source[element] * (float)attend->scale;
-        targets[query] = row_of(attend->output, token) + column;
+        int64_t query_head = head * attend->group + (first + query) % attend->group;
+        memcpy(queries[query], head_of(attend->queries, token, query_head), 4 * cache->head_size);
+        if (cache->latent) {
+            const float *latent = row_of(attend->latent_queries, token) + query_head * cache->latent;
+            memcpy(queries[query] + cache->head_size, latent, 4 * cache->latent);
+        }
+        for (int64_t element = 0; element < size; element++) queries[query][element] *= (float)attend->scale;
+        targets[query] = row_of(attend->output, token) + query_head * value_size(cache);
         ends[query] = attend->batch.positions[token] + 1;
-        starts[query] = cache->window ? larger(ends[query] - cache->window, 0) : 0;
-        best[query] = LOWEST;
+        starts[query] = first_visible(cache, ends[query] - 1);
+        best[query] = attend->sinks ? attend->sinks[query_head] : LOWEST;
         totals[query] = splat(0.0f);
+        totals[query][0] = attend->sinks ? 1.0f : 0.0f;
     }
 
     for (int64_t base = starts[0] / BLOCK_KEYS * BLOCK_KEYS; base < ends[count - 1]; base += BLOCK_KEYS) {
         Block block = find_block(cache, attend->batch.slots[row_start], head, base, starts[0], ends[count - 1]);
+        if (cache->latent) join_keys(cache, &block, joined);
         for (int64_t top = 0; top < count; top += PRODUCT_ROWS) {
             int rows = smaller(PRODUCT_ROWS, count - top);
 #define SCORE(n) score_keys(scores, queries[top], size, &block, n, format)
@@ -189,7 +223,7 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
 
     for (int64_t query = 0; query < count; query++) {
         float scale = 1.0f / sum_lanes(totals[query]);
-        for (int64_t element = 0; element < size; element++) targets[query][element] = weighted[query][element] * scale;
+        for (int64_t element = 0; element < value_size(cache); element++) targets[query][element] = weighted[query][element] * scale;
     }
 }
 

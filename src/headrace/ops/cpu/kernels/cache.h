@@ -17,6 +17,8 @@ typedef struct {
     int64_t heads;
     int64_t head_size;
     int64_t window;  // 0 is none
+    int64_t chunked;
+    int64_t latent;  // the size of values that are a part of the keys too, or 0
 } Cache;
 
 typedef struct {
@@ -26,7 +28,13 @@ typedef struct {
     int64_t rows;
 } Batch;
 
-INLINE int64_t value_width(const Cache *cache) { return ceil_div(cache->head_size, KEY_RUN) * KEY_RUN; }
+INLINE int64_t value_size(const Cache *cache) { return cache->latent ? cache->latent : cache->head_size; }
+INLINE int64_t value_width(const Cache *cache) { return ceil_div(value_size(cache), KEY_RUN) * KEY_RUN; }
+
+INLINE int64_t first_visible(const Cache *cache, int64_t position) {
+    if (!cache->window) return 0;
+    return cache->chunked ? position / cache->window * cache->window : larger(position + 1 - cache->window, 0);
+}
 
 // How many keys, of any head, precede this one in memory.
 INLINE int64_t entry_index(const Cache *cache, int64_t slot, int64_t head, int64_t position) {

@@ -12,6 +12,7 @@ typedef struct {
     Rows x;
     const float *weight;
     double eps;
+    int64_t centers;
     int64_t tokens;
     int64_t width;
 } Norm;
@@ -21,11 +22,21 @@ static int64_t norm_count(const void *arguments, int64_t threads) {
     return token_tasks(norm->tokens, norm->width);
 }
 
+static void center(float *target, const float *x, int64_t width) {
+    Floats sums = splat(0.0f);
+    for (int64_t column = 0; column < width; column += LANES) sums += load_some(x + column, width - column, 0.0f);
+    float mean = sum_lanes(sums) / width;
+    for (int64_t column = 0; column < width; column++) target[column] = x[column] - mean;
+}
+
 static void norm_run(const void *arguments, int64_t task, int64_t tasks) {
     const Norm *norm = arguments;
     int64_t end = part_start(norm->tokens, task + 1, tasks);
     for (int64_t token = part_start(norm->tokens, task, tasks); token < end; token++) {
-        rms_norm(row_of(norm->output, token), row_of(norm->x, token), norm->weight, norm->width, norm->eps);
+        float *output = row_of(norm->output, token);
+        const float *x = row_of(norm->x, token);
+        if (norm->centers) center(output, x, norm->width);
+        rms_norm(output, norm->centers ? output : x, norm->weight, norm->width, norm->eps);
     }
 }
 
@@ -48,13 +59,7 @@ static void swiglu_run(const void *arguments, int64_t task, int64_t tasks) {
     int64_t width = swiglu->width;
     int64_t end = part_start(swiglu->tokens, task + 1, tasks);
     for (int64_t token = part_start(swiglu->tokens, task, tasks); token < end; token++) {
-        const float *x = row_of(swiglu->x, token);
-        float *output = row_of(swiglu->output, token);
-        for (int64_t column = 0; column < width; column += LANES) {
-            Floats gate = load_some(x + column, width - column, 0.0f);
-            Floats up = load_some(x + width + column, width - column, 0.0f);
-            store_some(output + column, width - column, gate / (1.0f + exponential(-gate)) * up);
-        }
+        gate_row(row_of(swiglu->output, token), row_of(swiglu->x, token), width, (Gating){.slope = 1}, 1.0f);
     }
 }
 

@@ -11,3 +11,23 @@ INLINE void rms_norm(float *target, const float *x, const float *weight, int64_t
     float scale = 1.0f / sqrtf(sum_lanes(squares) / width + eps);
     for (int64_t column = 0; column < width; column++) target[column] = x[column] * scale * weight[column];
 }
+
+typedef struct {
+    double slope;
+    double limit;  // 0 is none
+    double shift;
+} Gating;
+
+// `x` is the gates and then what they gate, both yet to be multiplied by `weight`.
+INLINE void gate_row(float *target, const float *x, int64_t width, Gating gating, float weight) {
+    for (int64_t column = 0; column < width; column += LANES) {
+        Floats gate = load_some(x + column, width - column, 0.0f) * weight;
+        Floats up = load_some(x + width + column, width - column, 0.0f) * weight;
+        if (gating.limit) {
+            gate = minimum(gate, splat(gating.limit));
+            up = maximum(minimum(up, splat(gating.limit)), splat(-gating.limit));
+        }
+        Floats gated = gate / (1.0f + exponential(gate * -(float)gating.slope));
+        store_some(target + column, width - column, gated * (up + (float)gating.shift));
+    }
+}

@@ -3,7 +3,7 @@
 
 #include "vector.h"
 
-#define ARGUMENT_WORDS 23
+#define ARGUMENT_WORDS 39
 
 typedef struct {
     int64_t (*count)(const void *arguments, int64_t threads);
@@ -22,6 +22,17 @@ typedef struct {
 } Rows;
 
 INLINE float *row_of(Rows rows, int64_t index) { return rows.data + index * rows.stride; }
+
+// A float32 tensor of [tokens, heads, elements].
+typedef struct {
+    float *data;
+    int64_t stride;
+    int64_t head_stride;
+} Heads;
+
+INLINE float *head_of(Heads heads, int64_t token, int64_t head) {
+    return heads.data + token * heads.stride + head * heads.head_stride;
+}
 
 // Where part `index` begins, when `size` things are cut into `parts` that differ by at most one.
 INLINE int64_t part_start(int64_t size, int64_t index, int64_t parts) { return size * index / parts; }

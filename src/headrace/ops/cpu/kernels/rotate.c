@@ -3,10 +3,14 @@
 #include "elementwise.h"
 
 typedef struct {
-    Rows qkv;
+    Heads queries;
+    Heads keys;
+    Heads values;
     int64_t tokens;
     int64_t query_heads;
     const float *angles;
+    int64_t turning;  // elements of a head
+    int64_t interleaved;
     const float *query_weight;
     const float *key_weight;
     double eps;
@@ -14,19 +18,23 @@ typedef struct {
     Batch batch;
 } Rotate;
 
-INLINE void rotate_head(const Rotate *rotate, float *restrict head, const float *weight, const float *restrict angles) {
-    int64_t half = rotate->cache.head_size / 2;
-    if (weight) rms_norm(head, head, weight, 2 * half, rotate->eps);
-    for (int64_t pair = 0; pair < half; pair++) {
-        float first = head[pair];
-        float second = head[half + pair];
-        head[pair] = first * angles[pair] - second * angles[half + pair];
-        head[half + pair] = second * angles[pair] + first * angles[half + pair];
+// Pair i is the elements i * step and i * step + apart.
+INLINE void turn_pairs(float *restrict head, const float *restrict angles, int64_t pairs, int64_t step, int64_t apart) {
+    for (int64_t pair = 0; pair < pairs; pair++) {
+        float first = head[pair * step];
+        float second = head[pair * step + apart];
+        head[pair * step] = first * angles[pair] - second * angles[pairs + pair];
+        head[pair * step + apart] = second * angles[pair] + first * angles[pairs + pair];
     }
 }
 
-INLINE void store_head(const Cache *cache, char *target, int64_t stride, const float *head) {
-    int64_t size = cache->head_size;
+INLINE void rotate_head(const Rotate *rotate, float *head, const float *weight, const float *angles) {
+    int64_t pairs = rotate->turning / 2;
+    if (weight) rms_norm(head, head, weight, rotate->cache.head_size, rotate->eps);
+    rotate->interleaved ? turn_pairs(head, angles, pairs, 2, 1) : turn_pairs(head, angles, pairs, 1, pairs);
+}
+
+INLINE void store_head(const Cache *cache, char *target, int64_t stride, const float *head, int64_t size) {
     if (cache->format == FLOAT32) {
         for (int64_t element = 0; element < size; element++) ((float *)target)[element * stride] = head[element];
         return;
@@ -47,22 +55,20 @@ static int64_t rotate_count(const void *arguments, int64_t threads) {
 static void rotate_run(const void *arguments, int64_t task, int64_t tasks) {
     const Rotate *rotate = arguments;
     const Cache *cache = &rotate->cache;
-    int64_t size = cache->head_size;
     int64_t group = rotate->query_heads / cache->heads;
     int64_t head = task % cache->heads;
     int64_t first = task / cache->heads * KEY_RUN;
     for (int64_t token = first; token < smaller(first + KEY_RUN, rotate->tokens); token++) {
         int64_t position = rotate->batch.positions[token];
-        const float *angles = rotate->angles + position * size;
-        float *row = row_of(rotate->qkv, token);
+        const float *angles = rotate->angles + position * rotate->turning;
         for (int64_t query = head * group; query < (head + 1) * group; query++) {
-            rotate_head(rotate, row + query * size, rotate->query_weight, angles);
+            rotate_head(rotate, head_of(rotate->queries, token, query), rotate->query_weight, angles);
         }
-        float *key = row + (rotate->query_heads + head) * size;
+        float *key = head_of(rotate->keys, token, head);
         rotate_head(rotate, key, rotate->key_weight, angles);
         int64_t entry = entry_index(cache, rotate->batch.slots[token], head, position);
-        store_head(cache, key_at(cache, entry), KEY_RUN, key);
-        store_head(cache, value_at(cache, entry), 1, key + cache->heads * size);
+        store_head(cache, key_at(cache, entry), KEY_RUN, key, cache->head_size);
+        store_head(cache, value_at(cache, entry), 1, head_of(rotate->values, token, head), value_size(cache));
     }
 }
 

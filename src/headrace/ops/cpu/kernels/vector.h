@@ -33,10 +33,13 @@ typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));
+typedef int8_t Bytes __attribute__((vector_size(LANES)));
 
-typedef enum { FLOAT32, FLOAT16, BFLOAT16 } Format;
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8, FLOAT8, INT4, FLOAT4 } Format;
 
-INLINE int64_t format_size(Format format) { return format == FLOAT32 ? 4 : 2; }
+INLINE int64_t format_bits(Format format) { return format == FLOAT32 ? 32 : format < INT8 ? 16 : format < INT4 ? 8 : 4; }
+INLINE int64_t format_size(Format format) { return format_bits(format) / 8; }
 INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t ceil_div(int64_t size, int64_t block) { return (size + block - 1) / block; }
@@ -107,9 +110,7 @@ INLINE float max_lanes(Floats vector) {
 #endif
 }
 
-INLINE Floats load_float16(const void *source) {
-    Halves halves;
-    memcpy(&halves, source, sizeof halves);
+INLINE Floats from_float16(Halves halves) {
 #if LANES == 16
     return _mm512_cvtph_ps((__m256i)halves);
 #elif LANES == 8
@@ -122,6 +123,42 @@ INLINE Floats load_float16(const void *source) {
     return (Floats)((Words)magnitude | (bits & 0x8000) << 16);
 #endif
 }
+
+INLINE Floats load_float16(const void *source) {
+    Halves halves;
+    memcpy(&halves, source, sizeof halves);
+    return from_float16(halves);
+}
+
+// These two extend the sign. GCC's own conversion goes by halves, and is several times slower.
+INLINE Ints load_bytes_as_ints(const void *source) {
+#if LANES == 16
+    return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(source));
+#elif LANES == 8
+    return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(source));
+#else
+    Bytes bytes;
+    memcpy(&bytes, source, sizeof bytes);
+    return __builtin_convertvector(bytes, Ints);
+#endif
+}
+
+INLINE Halves load_bytes_as_halves(const void *source) {
+#if LANES == 16
+    return (Halves)_mm256_cvtepi8_epi16(_mm_loadu_si128(source));
+#elif LANES == 8
+    return (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64(source));
+#else
+    Bytes bytes;
+    memcpy(&bytes, source, sizeof bytes);
+    return (Halves)__builtin_convertvector(bytes, Shorts);
+#endif
+}
+
+// The bits of e4m3, moved into a float16, give the value over this.
+#define FLOAT8_FACTOR 256.0f
+
+INLINE Floats load_small_float8(const void *source) { return from_float16(load_bytes_as_halves(source) << 7 & 0xbfff); }
 
 // Rounds to nearest even, and saturates rather than make an infinity.
 INLINE Halves to_float16(Floats vector) {

@@ -1,0 +1,92 @@
+"""A mixture of experts: a router, and one stack of gated MLPs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headrace.contract.errors import StartupError
+from headrace.layers.blocks import GatedMLP, Linear, RMSNorm
+from headrace.layers.weights import Scope
+from headrace.ops import Batch, Experts, Gating, Routes, Routing, RoutingRule
+
+FeedForward = Callable[[Tensor, RMSNorm | None, Tensor, Batch], None]
+"""Takes its input through the norm, and adds its output to the second tensor, the residual stream."""
+
+
+class Router:
+    def __init__(
+        self, scope: Scope, name: str, experts: int, hidden: int, rule: RoutingRule, *, bias: bool = False,
+        correction: str | None = None,
+    ) -> None:  # fmt: skip
+        """`name` is its product's, and `correction` the tensor that sways the choice."""
+        group = experts // rule.groups
+        if experts % rule.groups or not rule.kept_groups <= rule.groups or group < rule.group_top:
+            raise StartupError(
+                f"{experts} experts cannot form {rule.groups} groups that {rule.kept_groups} are kept of."
+            )
+        if rule.top_k > rule.kept_groups * group:
+            raise StartupError(f"A token cannot go to {rule.top_k} of {rule.kept_groups * group} experts.")
+        self.rule = rule
+        self.product = Linear(scope.plain, {name: experts}, hidden, bias)
+        self.correction = scope.vector({correction: experts}, torch.float32) if correction else None
+
+    def __call__(self, x: Tensor, batch: Batch, shared: int) -> Routes:
+        product = self.product
+        routing = Routing(self.rule._replace(shared=shared), self.correction.value if self.correction else None)
+        return product.ops.route(x, product.weight.value, product.bias.value if product.bias else None, routing, batch)
+
+
+class SharedExperts(NamedTuple):
+    """An MLP that every token goes through."""
+
+    name: str
+    inner: int
+
+
+class Mixture:
+    """`names` are the routed experts'. Any further ones that the router scores pass their input through."""
+
+    def __init__(
+        self, scope: Scope, router: Router, names: list[str], inner: int, *, shared: SharedExperts | None = None,
+        bias: bool = False, gating: Gating | None = None,
+    ) -> None:  # fmt: skip
+        self.ops = scope.ops
+        self.router = router
+        self._gating = gating or Gating()
+        hidden = router.product.weight.inputs
+        self._folded = 0
+        self._shared = None
+        if shared and shared.inner == inner and _stored_alike(scope, shared.name, names[0], inner, hidden):
+            names, self._folded = [*names, shared.name], 1
+        elif shared:
+            self._shared = GatedMLP(scope / shared.name, hidden, shared.inner)
+
+        def parts(kind: str, projections: dict[str, int]) -> dict[str, int]:
+            return {f"{name}.{projection}.{kind}": rows for name in names for projection, rows in projections.items()}
+
+        gate_up, down = {"gate_proj": inner, "up_proj": inner}, {"down_proj": hidden}
+        used = min(router.rule.top_k + self._folded, len(names))
+        self._gate_up = scope.matrix(parts("weight", gate_up), hidden, len(names), used)
+        self._down = scope.matrix(parts("weight", down), inner, len(names), used)
+        self._biases = [scope.vector(parts("bias", each)) for each in (gate_up, down) if bias]
+
+    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor, batch: Batch) -> None:
+        x = norm(x) if norm else x
+        gate_up_bias, down_bias = [each.value for each in self._biases] or (None, None)
+        experts = Experts(self._gate_up.value, self._down.value, gate_up_bias, down_bias, self._gating)
+        self.ops.experts(x, self.router(x, batch, self._folded), experts, residual)
+        if self._shared:
+            self._shared(x, None, residual, batch)
+
+
+def _stored_alike(scope: Scope, one: str, other: str, inner: int, hidden: int) -> bool:
+    """Quantisers often leave shared experts alone, and a stack has one encoding."""
+
+    def encodings(name: str) -> list[object]:
+        shapes = {"gate_proj": (inner, hidden), "up_proj": (inner, hidden), "down_proj": (hidden, inner)}
+        found = (scope.storage.find(f"{scope.prefix}{name}.{part}.weight", *shape) for part, shape in shapes.items())
+        return [packing and packing.encoding for packing in found]
+
+    return encodings(one) == encodings(other)

@@ -1,0 +1,98 @@
+"""Multi-head latent attention, in absorbed form: keys and values are never expanded.
+
+A head's key is W_k c and its value W_v c, for the one latent c that a token caches. So W_k moves to the query, W_v to
+the output, and all heads attend to c itself, beside one small rotated key.
+"""
+
+from functools import cached_property
+from typing import NamedTuple
+
+from torch import Tensor
+
+from headrace.contract.cache import CacheSpec
+from headrace.layers.attention import CachedAttention
+from headrace.layers.blocks import Linear, RMSNorm
+from headrace.layers.rotary import Rotary
+from headrace.layers.weights import MatrixWeight, Scope
+from headrace.ops import Batch, Matrix, Qkv
+
+NORM_EPS = 1e-6  # whatever the model's other norms have
+
+
+class LatentShape(NamedTuple):
+    heads: int
+    query_rank: int | None  # None if queries are projected directly
+    rank: int
+    plain_size: int  # of the part of a query or key that is not rotated
+    value_size: int
+
+
+class Expansion(MatrixWeight):
+    """Each head's W_k and then its W_v, kept as two stacks. `gain` multiplies both."""
+
+    def __init__(self, scope: Scope, shape: LatentShape, gain: float) -> None:
+        rows = shape.heads * (shape.plain_size + shape.value_size)
+        super().__init__(scope.plain, scope.named({"kv_b_proj.weight": rows}), shape.rank)
+        self._shape = shape
+        self._gain = gain
+        self._pending: Tensor | None = None
+
+    @cached_property
+    def stacks(self) -> tuple[Matrix, Matrix]:
+        """The transposed W_k, and W_v."""
+        heads, _, rank, plain_size, value_size = self._shape
+        return self.ops.new_matrix(rank, plain_size, heads), self.ops.new_matrix(value_size, rank, heads)
+
+    def write(self, name: str, first: int, rows: Tensor) -> None:
+        """Pieces come in order, and can end inside a head."""
+        if self._pending is None:
+            self._pending = rows.new_empty(self.rows, self.inputs)
+        self._pending[first : first + len(rows)] = rows
+        if first + len(rows) == self.rows:
+            heads, self._pending = self._pending.unflatten(0, (self._shape.heads, -1)).float() * self._gain, None
+            keys, values = heads.split_with_sizes([self._shape.plain_size, self._shape.value_size], dim=1)
+            for stack, matrices in zip(self.stacks, (keys.transpose(1, 2), values), strict=True):
+                for head, matrix in enumerate(matrices):
+                    self.ops.write_matrix(stack, head * stack.outputs, matrix)
+
+
+class LatentAttention(CachedAttention):
+    def __init__(
+        self, scope: Scope, hidden: int, shape: LatentShape, rotary: Rotary, scale: float, latent_gain: float = 1.0
+    ) -> None:
+        query_width = shape.heads * (shape.plain_size + rotary.size)
+        first = {"q_a_proj": shape.query_rank} if shape.query_rank else {"q_proj": query_width}
+        super().__init__(
+            qkv=Linear(scope, first | {"kv_a_proj_with_mqa": shape.rank + rotary.size}, hidden),
+            output=Linear(scope, {"o_proj": hidden}, shape.heads * shape.value_size),
+            spec=CacheSpec(heads=1, head_size=rotary.size, latent=shape.rank),
+            rotary=rotary,
+            scale=scale,
+        )
+        self._shape = shape
+        self._query_up: tuple[RMSNorm, Linear] | None = None
+        if shape.query_rank:
+            norm = RMSNorm(scope / "q_a_layernorm", shape.query_rank, NORM_EPS)
+            self._query_up = norm, Linear(scope, {"q_b_proj": query_width}, shape.query_rank)
+        self._latent_norm = RMSNorm(scope / "kv_a_layernorm", shape.rank, NORM_EPS)
+        self._expansion = scope.declare(Expansion(scope, shape, latent_gain))
+
+    @property
+    def pair_multiplies(self) -> int:
+        return self._shape.heads * (2 * self._shape.rank + self.rotary.size)
+
+    def __call__(self, norm: RMSNorm, residual: Tensor, batch: Batch) -> None:
+        ops, shape, size = self.ops, self._shape, self.rotary.size
+        fused = self.qkv(residual, norm=norm)
+        queries, latents, keys = fused.split_with_sizes([fused.shape[1] - shape.rank - size, shape.rank, size], dim=1)
+        if self._query_up:
+            query_norm, query_up = self._query_up
+            queries = query_up(query_norm(queries))
+        plain, turning = queries.unflatten(1, (shape.heads, -1)).split_with_sizes([shape.plain_size, size], dim=2)
+
+        to_latent, from_latent = self._expansion.stacks
+        latent_queries = ops.linear_by_head(plain, to_latent)
+        qkv = Qkv(turning, keys[:, None], self._latent_norm(latents)[:, None])
+        rotated = ops.rotate_and_store(qkv, self.rotation, None, self.cache, batch)
+        mixed = ops.attend(rotated, self.scale, self.cache, batch, latent_queries=latent_queries)
+        self.output(ops.linear_by_head(mixed.unflatten(1, (shape.heads, -1)), from_latent), residual=residual)

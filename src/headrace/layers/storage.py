@@ -1,0 +1,31 @@
+"""How a checkpoint stores its matrices, as far as layers must know when they declare their weights."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from headrace.ops import Code, Encoding, Quantized
+
+INT4_GROUP = 64
+
+
+class Packing(NamedTuple):
+    """One matrix, stored as several tensors."""
+
+    encoding: Encoding
+    tensors: tuple[str, ...]
+    unpack: Callable[[Mapping[str, Tensor]], Quantized]  # from those, whole and on one device
+
+
+class Storage(NamedTuple):
+    find: Callable[[str, int, int], Packing | None] = lambda name, outputs, inputs: None
+    """From the name and shape that a matrix would have as one plain tensor. None if that is what it is."""
+
+    at_load: Code | None = None
+    """What plain matrices are quantised to."""
+
+    def load_time_encoding(self, inputs: int) -> Encoding | None:
+        if self.at_load == Code.INT4:
+            return Encoding(Code.INT4, INT4_GROUP, zeros=True)
+        return None if self.at_load is None else Encoding(self.at_load, inputs)

@@ -1,0 +1,104 @@
+from functools import partial
+from typing import Literal
+
+from headrace.contract.errors import StartupError
+from headrace.layers import FeedForward, LatentAttention, LatentShape, Router, Scope, SharedExperts
+from headrace.models.config import Count, MixtureConfig, Size
+from headrace.models.decoder import Decoder
+from headrace.models.parts import (
+    CORRECTION,
+    dense_mlp,
+    mixture,
+    pre_norm_decoder,
+)
+from headrace.models.registry import family
+from headrace.ops import RoutingRule, Scoring
+
+
+class GroupedMixtureConfig(MixtureConfig, frozen=True, kw_only=True):
+    first_k_dense_replace: Count = 0
+    moe_layer_freq: Literal[1] = 1
+    n_shared_experts: Count | None = None
+    n_group: Size | None = None
+    topk_group: Size | None = None
+    routed_scaling_factor: float = 1.0
+
+
+class LatentConfig(GroupedMixtureConfig, frozen=True, kw_only=True):
+    q_lora_rank: Size | None = 1536
+    kv_lora_rank: Size = 512
+    qk_nope_head_dim: Size = 128
+    qk_rope_head_dim: Size = 64
+    v_head_dim: Size = 128
+    rope_interleave: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.attention_bias or self.mlp_bias:
+            raise ValueError("attention_bias and mlp_bias are not supported for this architecture")
+
+
+class V2Config(LatentConfig, frozen=True, kw_only=True):
+    topk_method: Literal["greedy", "group_limited_greedy"] = "greedy"
+    scoring_func: Literal["softmax"] = "softmax"
+
+
+class V3Config(LatentConfig, frozen=True, kw_only=True):
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+
+
+@family("DeepseekV2ForCausalLM", max_position_embeddings=2048, n_shared_experts=2)
+def deepseek_v2(config: V2Config, scope: Scope) -> Decoder:
+    """Latent attention, and after the first layers shared and routed experts, perhaps from the best groups only."""
+    if config.norm_topk_prob:
+        raise StartupError(
+            "config.json sets norm_topk_prob, which DeepSeek-V2's code and transformers read differently."
+        )
+    rule = RoutingRule(config.num_experts_per_tok, scale=config.routed_scaling_factor)
+    if config.topk_method == "group_limited_greedy":
+        rule = rule._replace(groups=config.n_group or 1, kept_groups=config.topk_group or 1)
+    return pre_norm_decoder(
+        config,
+        scope,
+        lambda scope, _: latent_attention(config, scope),
+        partial(_mlp, config, rule, None),
+    )
+
+
+@family(
+    "DeepseekV3ForCausalLM", max_position_embeddings=4096, first_k_dense_replace=3, n_shared_experts=1, n_group=8,
+    topk_group=4, routed_scaling_factor=2.5, norm_topk_prob=True, num_nextn_predict_layers=1,
+)  # fmt: skip
+def deepseek_v3(config: V3Config, scope: Scope) -> Decoder:
+    """V2 with sigmoid scores and a correction. R1 and Kimi-K2 are this too."""
+    return pre_norm_decoder(
+        config, scope, lambda scope, _: latent_attention(config, scope), partial(sigmoid_mlp, config)
+    )
+
+
+def latent_attention(
+    config: LatentConfig, scope: Scope, query_gain: float = 1, latent_gain: float = 1
+) -> LatentAttention:
+    rotary = config.rotary(size=config.qk_rope_head_dim)._replace(interleaved=config.rope_interleave)
+    shape = LatentShape(
+        config.num_attention_heads, config.q_lora_rank, config.kv_lora_rank, config.qk_nope_head_dim, config.v_head_dim
+    )
+    scale = query_gain * rotary.rope.latent_score_gain * (shape.plain_size + rotary.size) ** -0.5
+    return LatentAttention(scope, config.hidden_size, shape, rotary, scale, latent_gain)
+
+
+def sigmoid_mlp(config: GroupedMixtureConfig, scope: Scope, index: int) -> FeedForward:
+    rule = RoutingRule(config.num_experts_per_tok, Scoring.SIGMOID, config.norm_topk_prob, config.routed_scaling_factor)
+    rule = rule._replace(groups=config.n_group or 1, kept_groups=config.topk_group or 1, group_top=2)
+    return _mlp(config, rule, CORRECTION, scope, index)
+
+
+def _mlp(
+    config: GroupedMixtureConfig, rule: RoutingRule, correction: str | None, scope: Scope, index: int
+) -> FeedForward:
+    if index < config.first_k_dense_replace:
+        return dense_mlp(config, scope)
+    router = Router(scope, "gate", config.num_experts, config.hidden_size, rule, correction=correction)
+    inner = config.expert_size * (config.n_shared_experts or 0)
+    return mixture(config, scope, router, shared=SharedExperts("shared_experts", inner) if inner else None)

@@ -1,0 +1,60 @@
+from typing import ClassVar, Literal
+
+from headrace.layers import (
+    FeedForward,
+    Router,
+    Scope,
+    SharedExperts,
+)
+from headrace.models.checkpoint import Checkpoint
+from headrace.models.config import Count, MixtureConfig, Size
+from headrace.models.decoder import Decoder
+from headrace.models.layouts import rename, split
+from headrace.models.parts import CORRECTION, dense_mlp, grouped_attention, mixture, pre_norm_decoder
+from headrace.models.registry import family
+from headrace.ops import RoutingRule
+
+
+class ErnieConfig(MixtureConfig, frozen=True, kw_only=True):
+    SYNONYMS: ClassVar[dict[str, str]] = {"moe_num_experts": "num_experts", "moe_k": "num_experts_per_tok"}
+
+    use_bias: Literal[False] = False
+    moe_num_shared_experts: Count = 2
+    moe_layer_start_index: int = 1
+    moe_layer_end_index: int = -1
+    moe_layer_interval: Size = 1
+
+    def is_sparse(self, index: int) -> bool:
+        last = self.num_hidden_layers if self.moe_layer_end_index == -1 else self.moe_layer_end_index
+        return self.moe_layer_start_index <= index <= last and (index + 1) % self.moe_layer_interval == 0
+
+
+def _adapt(checkpoint: Checkpoint, config: ErnieConfig) -> None:
+    rename(checkpoint, {r"(gate\.)?moe_statics\.": "gate."})
+    for name, stored in checkpoint.tensors.items():
+        if name.endswith("e_score_correction_bias"):
+            [checkpoint.tensors[name]] = split(stored, 1, (config.num_experts,))
+
+
+@family(
+    "Ernie4_5_MoeForCausalLM", adapt=_adapt, max_position_embeddings=131072, num_key_value_heads=4, rope_theta=5e5,
+    rms_norm_eps=1e-5, tie_word_embeddings=True,
+)  # fmt: skip
+def ernie_moe(config: ErnieConfig, scope: Scope) -> Decoder:
+    """Llama with interleaved rotation, shared experts, and a correction that sways the choice of the others."""
+    rotary = config.rotary()._replace(interleaved=True)
+
+    def mlp(scope: Scope, index: int) -> FeedForward:
+        if not config.is_sparse(index):
+            return dense_mlp(config, scope)
+        rule = RoutingRule(config.num_experts_per_tok, normalizes=True)
+        router = Router(scope, "gate", config.num_experts, config.hidden_size, rule, correction=CORRECTION)
+        inner = config.expert_size * config.moe_num_shared_experts
+        return mixture(config, scope, router, shared=SharedExperts("shared_experts", inner) if inner else None)
+
+    return pre_norm_decoder(
+        config,
+        scope,
+        lambda scope, _: grouped_attention(config, scope, rotary=rotary),
+        mlp,
+    )

@@ -1,0 +1,36 @@
+from functools import partial
+from typing import ClassVar
+
+from headrace.contract.errors import StartupError
+from headrace.layers import Attention, Scope
+from headrace.models.config import MixtureConfig
+from headrace.models.decoder import Decoder
+from headrace.models.deepseek import GroupedMixtureConfig, sigmoid_mlp
+from headrace.models.parts import grouped_attention, head_norms, pre_norm_decoder
+from headrace.models.registry import family
+
+
+class GlmConfig(GroupedMixtureConfig, frozen=True, kw_only=True):
+    SYNONYMS: ClassVar[dict[str, str]] = MixtureConfig.SYNONYMS | {
+        "rope_parameters.partial_rotary_factor": "partial_rotary_factor"
+    }
+
+    use_qk_norm: bool = False
+
+
+@family(
+    "Glm4MoeForCausalLM", max_position_embeddings=131072, num_key_value_heads=8, rms_norm_eps=1e-5,
+    partial_rotary_factor=0.5, first_k_dense_replace=1, n_shared_experts=1, norm_topk_prob=True,
+    num_nextn_predict_layers=1,
+)  # fmt: skip
+def glm4_moe(config: GlmConfig, scope: Scope) -> Decoder:
+    """DeepSeek-V3's experts, and grouped-query attention that turns a part of each head."""
+    if not 0 < (share := config.partial_rotary_factor or 1) <= 1:
+        raise StartupError(f"partial_rotary_factor cannot be {share}.")
+    rotary = config.rotary(size=int(config.head_size * share))
+
+    def attention(scope: Scope, index: int) -> Attention:
+        norms = head_norms(config, scope) if config.use_qk_norm else None
+        return grouped_attention(config, scope, qkv_bias=config.attention_bias, rotary=rotary, head_norms=norms)
+
+    return pre_norm_decoder(config, scope, attention, partial(sigmoid_mlp, config))

@@ -1,0 +1,83 @@
+import math
+from collections.abc import Sequence
+from typing import ClassVar, Literal, NamedTuple
+
+from torch import Tensor
+
+from headrace.layers import CachedAttention, Embedding, Mixture, RMSNorm, Router, Scope
+from headrace.models.config import Count, MixtureConfig
+from headrace.models.decoder import Decoder, DecoderLayer, Keep
+from headrace.models.deepseek import LatentConfig, latent_attention
+from headrace.models.parts import dense_mlp, mixture
+from headrace.models.registry import family
+from headrace.ops import Batch, RoutingRule
+
+
+class LongcatConfig(LatentConfig, frozen=True, kw_only=True):
+    SYNONYMS: ClassVar[dict[str, str]] = MixtureConfig.SYNONYMS | {
+        "num_layers": "num_hidden_layers",
+        "ffn_hidden_size": "intermediate_size",
+        "expert_ffn_hidden_size": "moe_intermediate_size",
+        "moe_topk": "num_experts_per_tok",
+    }
+
+    zero_expert_num: Count | None = 256
+    zero_expert_type: Literal["identity"] = "identity"
+    mla_scale_q_lora: bool = True
+    mla_scale_kv_lora: bool = True
+
+
+class ShortcutLayer(NamedTuple):
+    """Two dense layers. Experts read what the first one's MLP reads, and add to the stream after the second."""
+
+    first: DecoderLayer
+    second: DecoderLayer
+    experts: Mixture
+
+    @property
+    def attentions(self) -> Sequence[CachedAttention]:
+        return [self.first.attention, self.second.attention]
+
+    def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
+        self.first.attention(self.first.attention_norm, residual, batch)
+        shortcut = self.first.mlp_norm(residual)
+        self.first.mlp(shortcut, None, residual, batch)
+        residual = self.second(residual, batch, keep)
+        self.experts(keep(shortcut), None, residual, batch)
+        return residual
+
+
+@family(
+    "LongcatFlashForCausalLM",
+    max_position_embeddings=131072,
+    rope_theta=1e7,
+    rms_norm_eps=1e-5,
+    routed_scaling_factor=6.0,
+)
+def longcat_flash(config: LongcatConfig, scope: Scope) -> Decoder:
+    """Latent attention, and experts of which some do no work and pass their input through."""
+    hidden = config.hidden_size
+    query_gain = math.sqrt(hidden / config.q_lora_rank) if config.mla_scale_q_lora and config.q_lora_rank else 1
+    latent_gain = math.sqrt(hidden / config.kv_lora_rank) if config.mla_scale_kv_lora else 1
+
+    def half(scope: Scope, index: int) -> DecoderLayer:
+        return DecoderLayer(
+            RMSNorm(scope / "input_layernorm" / index, hidden, config.rms_norm_eps),
+            latent_attention(config, scope / "self_attn" / index, query_gain, latent_gain),
+            RMSNorm(scope / "post_attention_layernorm" / index, hidden, config.rms_norm_eps),
+            dense_mlp(config, scope / "mlps" / index),
+        )
+
+    def layer(scope: Scope) -> ShortcutLayer:
+        scored = config.num_experts + (config.zero_expert_num or 0)
+        rule = RoutingRule(config.num_experts_per_tok, scale=config.routed_scaling_factor)
+        router = Router(
+            scope / "mlp" / "router", "classifier", scored, hidden, rule, correction="e_score_correction_bias"
+        )
+        return ShortcutLayer(half(scope, 0), half(scope, 1), mixture(config, scope / "mlp", router))
+
+    return Decoder(
+        embedding=Embedding(scope.plain, {"embed_tokens": config.vocab_size}, hidden),
+        layers=[layer(scope / "layers" / index) for index in range(config.num_hidden_layers)],
+        final_norm=RMSNorm(scope / "norm", hidden, config.rms_norm_eps),
+    )

@@ -1,0 +1,91 @@
+"""Blocks under the names that most checkpoints give them, for families to compose."""
+
+from collections.abc import Callable
+from typing import Any
+
+from headrace.contract.cache import CacheSpec
+from headrace.layers import (
+    Attention,
+    CachedAttention,
+    Embedding,
+    FeedForward,
+    GatedMLP,
+    Linear,
+    Mixture,
+    RMSNorm,
+    Rotary,
+    Router,
+    Scope,
+)
+from headrace.models.config import DecoderConfig, MixtureConfig
+from headrace.models.decoder import Decoder, DecoderLayer
+from headrace.ops import RoutingRule
+
+CORRECTION = "gate.e_score_correction_bias"
+
+
+def pre_norm_decoder(
+    config: DecoderConfig,
+    scope: Scope,
+    attention: Callable[[Scope, int], CachedAttention],
+    mlp: Callable[[Scope, int], FeedForward] | None = None,
+    norm: type[RMSNorm] = RMSNorm,
+) -> Decoder:
+    """The blocks are made from their scope and their layer's index. By default the MLP is a dense SwiGLU."""
+    hidden, eps = config.hidden_size, config.rms_norm_eps
+
+    def layer(scope: Scope, index: int) -> DecoderLayer:
+        return DecoderLayer(
+            norm(scope / "input_layernorm", hidden, eps),
+            attention(scope / "self_attn", index),
+            norm(scope / "post_attention_layernorm", hidden, eps),
+            mlp(scope / "mlp", index) if mlp else dense_mlp(config, scope / "mlp"),
+        )
+
+    return Decoder(
+        embedding=Embedding(scope.plain, {"embed_tokens": config.vocab_size}, hidden),
+        layers=[layer(scope / "layers" / index, index) for index in range(config.num_hidden_layers)],
+        final_norm=norm(scope / "norm", hidden, eps),
+    )
+
+
+def grouped_attention(
+    config: DecoderConfig,
+    scope: Scope,
+    window: int | None = None,
+    *,
+    chunked: bool = False,
+    qkv_bias: bool = False,
+    output_bias: bool = False,
+    rotary: Rotary | None = None,
+    **options: Any,
+) -> Attention:
+    """`options` are those of `Attention`."""
+    query_width, kv_width = config.num_attention_heads * config.head_size, config.kv_heads * config.head_size
+    return Attention(
+        Linear(scope, {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}, config.hidden_size, qkv_bias),
+        Linear(scope, {"o_proj": config.hidden_size}, query_width, output_bias),
+        CacheSpec(config.kv_heads, config.head_size, window, chunked),
+        rotary or config.rotary("sliding_attention" if window else "full_attention"),
+        **options,
+    )
+
+
+def head_norms(config: DecoderConfig, scope: Scope) -> tuple[RMSNorm, RMSNorm]:
+    query, key = (RMSNorm(scope / name, config.head_size, config.rms_norm_eps) for name in ("q_norm", "k_norm"))
+    return query, key
+
+
+def dense_mlp(config: DecoderConfig, scope: Scope, bias: bool = False) -> GatedMLP:
+    return GatedMLP(scope, config.hidden_size, config.intermediate_size, bias)
+
+
+def mixture(config: MixtureConfig, scope: Scope, router: Router, **options: Any) -> Mixture:
+    """`options` are those of `Mixture`."""
+    names = [f"experts.{index}" for index in range(config.num_experts)]
+    return Mixture(scope, router, names, config.expert_size, **options)
+
+
+def softmax_mixture(config: MixtureConfig, scope: Scope, normalizes: bool) -> Mixture:
+    rule = RoutingRule(config.num_experts_per_tok, normalizes=normalizes)
+    return mixture(config, scope, Router(scope, "gate", config.num_experts, config.hidden_size, rule))

@@ -1,0 +1,43 @@
+"""The C kernels' structs, field for field."""
+
+import torch
+from torch import Tensor
+
+from headrace.ops.cpu.native import Argument
+from headrace.ops.interface import Batch, Matrix, PagedCache
+
+FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+FIRST_CODE = 3  # the formats go on with the values of `Code`
+
+Fields = tuple[Argument, ...]
+
+
+def rows_of(tensor: Tensor) -> Fields:
+    assert tensor.dtype == torch.float32 and tensor.stride(1) == 1
+    return tensor, tensor.stride(0)
+
+
+def heads_of(tensor: Tensor) -> Fields:
+    assert tensor.dtype == torch.float32 and tensor.stride(2) == 1
+    return tensor, *tensor.stride()[:2]
+
+
+def matrix_of(matrix: Matrix) -> Fields:
+    if matrix.encoding is None or matrix.scales is None:
+        return matrix.data, FORMATS[matrix.data.dtype], matrix.outputs, matrix.inputs, None, None, 0, 1
+    code, group, _ = matrix.encoding
+    tables = (matrix.scales, matrix.zeros, FORMATS[matrix.scales.dtype], group)
+    return matrix.data, FIRST_CODE + code, matrix.outputs, matrix.inputs, *tables
+
+
+def linear_of(output: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None = None, adds: bool = False) -> Fields:
+    return *rows_of(output), *rows_of(x), len(x), *matrix_of(matrix), bias, adds
+
+
+def paging_of(cache: PagedCache, batch: Batch) -> Fields:
+    spec = cache.spec
+    return (
+        *(cache.keys, cache.values, FORMATS[cache.keys.dtype], cache.table, cache.table.stride(0)),
+        *(cache.page_size, spec.heads, spec.head_size, spec.window or 0, spec.chunked, spec.latent),
+        *(batch.slots, batch.positions, batch.starts, len(batch.starts) - 1),
+    )

@@ -1,0 +1,202 @@
+// The product. Each output is one chain of multiply-adds in the order of the inputs, whatever tile it is in.
+#include <stdlib.h>
+
+#include "matrix.h"
+
+#define TILE_ROWS (REGISTERS == 32 ? 12 : 6)  // two accumulators a row, and some registers to spare
+#define BLOCK_BYTES (256 << 10)               // the rows that meet each panel in turn should stay in L2
+#define MIN_BLOCK_ROWS 48                     // fewer, and reading the weights again costs more than that saves
+#define TASKS_PER_THREAD 2                    // each starts its stream of weights cold
+#define PAIRED_ROWS 2                         // so few take two panels at once, since two streams draw more from memory
+#define PREFETCH_BYTES 2048                   // over a tile's streams
+
+typedef struct {
+    int64_t token;
+    int64_t panel;
+    int64_t partner;       // how many panels on the second of a pair lies, or 0
+    const char *prefetch;  // moves on by `prefetch_step` bytes for each input
+    int64_t prefetch_step;
+    const char *weights;  // the panel's, or what they were decoded to
+} Tile;
+
+static void finish_panel(const Linear *linear, int64_t token, int64_t panel, int rows, Floats sums[][2]) {
+    for (int half = 0; half < 2; half++) {
+        int64_t first = panel * PANEL + half * LANES;
+        int64_t count = linear->matrix.outputs - first;
+        Floats bias = linear->bias ? load_some(linear->bias + first, count, 0.0f) : splat(0.0f);
+        for (int row = 0; row < rows; row++) {
+            float *target = row_of(linear->output, token + row) + first;
+            Floats result = sums[row][half] + bias;
+            store_some(target, count, linear->adds ? load_some(target, count, 0.0f) + result : result);
+        }
+    }
+}
+
+INLINE void multiply_tile(const Linear *linear, Tile tile, int rows, int panels, Format format) {
+    const Matrix *matrix = &linear->matrix;
+    const char *weights = tile.weights;
+    int64_t apart = tile.partner * panel_bytes(matrix);
+    const float *x = row_of(linear->x, tile.token), *x_end = x + matrix->inputs;
+    int64_t stride = linear->x.stride;
+    Floats sums[TILE_ROWS][2];  // the first panel's rows, then the second's
+    UNROLL for (int row = 0; row < panels * rows; row++) sums[row][0] = sums[row][1] = splat(0.0f);
+
+    for (int64_t group = 0; x < x_end; group++) {
+        Decoder decoders[2];
+        UNROLL for (int panel = 0; format >= INT8 && panel < panels; panel++) {
+            decoders[panel] = group_decoder(matrix, tile.panel + panel * tile.partner, group, format);
+        }
+        const float *end = format < INT8 ? x_end : x + smaller(matrix->group, x_end - x);
+        UNROLL_PARTLY for (; x < end; x++) {
+            UNROLL for (int panel = 0; panel < panels; panel++) {
+                Floats halves[2];
+                decode_panel_row(format, weights + panel * apart, &decoders[panel], halves);
+                __builtin_prefetch(tile.prefetch + panel * apart, 0, 2);
+                UNROLL for (int row = 0; row < rows; row++) {
+                    Floats value = splat(x[row * stride]);
+                    sums[panel * rows + row][0] = multiply_add(value, halves[0], sums[panel * rows + row][0]);
+                    sums[panel * rows + row][1] = multiply_add(value, halves[1], sums[panel * rows + row][1]);
+                }
+            }
+            weights += input_bytes(format);
+            tile.prefetch += tile.prefetch_step;
+        }
+    }
+
+    Floats results[TILE_ROWS][2];  // a copy, since `sums` stays in registers only while nothing takes its address
+    UNROLL for (int row = 0; row < panels * rows; row++) results[row][0] = sums[row][0], results[row][1] = sums[row][1];
+    for (int panel = 0; panel < panels; panel++) {
+        finish_panel(linear, tile.token, tile.panel + panel * tile.partner, rows, results + panel * rows);
+    }
+}
+
+INLINE void multiply_rows(const Linear *linear, Tile tile, int rows, Format format) {
+#define FEW(n) multiply_tile(linear, tile, n, 1, format)
+#define MANY(n) multiply_tile(linear, tile, TILE_ROWS - 6 + n, 1, format)
+    if (tile.partner && rows == 1) {
+        multiply_tile(linear, tile, 1, 2, format);
+    } else if (tile.partner) {
+        multiply_tile(linear, tile, PAIRED_ROWS, 2, format);
+    } else if (format >= INT8) {
+        rows == 1 ? FEW(1) : FEW(PAIRED_ROWS);
+    } else if (TILE_ROWS == 6 || rows <= 6) {
+        WITH_LITERAL_UP_TO_6(rows, FEW)
+    } else {
+        WITH_LITERAL_UP_TO_6(rows - 6, MANY)
+    }
+}
+
+static __attribute__((noinline)) void multiply(const Linear *linear, Tile tile, int rows, Format format) {
+    switch (format) {
+        case BFLOAT16: return multiply_rows(linear, tile, rows, BFLOAT16);
+        case FLOAT16: return multiply_rows(linear, tile, rows, FLOAT16);
+        default: return multiply_rows(linear, tile, rows, FLOAT32);
+    }
+}
+
+#define WITH_LITERAL_CODE(format, BODY)   \
+    switch (format) {                     \
+        case INT8: BODY(INT8); break;     \
+        case FLOAT8: BODY(FLOAT8); break; \
+        case INT4: BODY(INT4); break;     \
+        default: BODY(FLOAT4); break;     \
+    }
+
+// For up to PAIRED_ROWS rows. More share the work of decoding: see `decode_panel`.
+static __attribute__((noinline)) void multiply_codes(const Linear *linear, Tile tile, int rows) {
+#define MULTIPLY(code) multiply_rows(linear, tile, rows, code)
+    WITH_LITERAL_CODE(linear->matrix.format, MULTIPLY)
+}
+
+INLINE void decode_panel(const Matrix *matrix, int64_t panel, float *target, Format format) {
+    for (int64_t first = 0; first < matrix->inputs; first += matrix->group) {
+        Decoder decoder = group_decoder(matrix, panel, first / matrix->group, format);
+        const char *source = panel_of(matrix, panel);
+        for (int64_t input = first, end = smaller(first + matrix->group, matrix->inputs); input < end; input++) {
+            Floats halves[2];
+            decode_panel_row(format, source + input * input_bytes(format), &decoder, halves);
+            store(target + input * PANEL, halves[0]);
+            store(target + input * PANEL + LANES, halves[1]);
+        }
+    }
+}
+
+static int64_t row_blocks(const Linear *linear) {
+    int64_t rows = larger(MIN_BLOCK_ROWS, BLOCK_BYTES / (4 * linear->matrix.inputs));
+    return ceil_div(linear->tokens, rows);
+}
+
+// How many panels tasks are made of. Any after those are their partners.
+static int64_t leading_panels(const Linear *linear) {
+    return ceil_div(linear->matrix.outputs, linear->tokens <= PAIRED_ROWS ? 2 * PANEL : PANEL);
+}
+
+// A task is a block of rows and a run of panels.
+static int64_t linear_count(const void *arguments, int64_t threads) {
+    const Linear *linear = arguments;
+    return row_blocks(linear) * smaller(leading_panels(linear), threads * TASKS_PER_THREAD);
+}
+
+static void linear_run(const void *arguments, int64_t task, int64_t tasks) {
+    const Linear *linear = arguments;
+    const Matrix *matrix = &linear->matrix;
+    int64_t blocks = row_blocks(linear);
+    int64_t runs = tasks / blocks;
+    int64_t panels = leading_panels(linear);
+    int64_t all_tiles = ceil_div(linear->tokens, TILE_ROWS);
+    int64_t first_tile = part_start(all_tiles, task / runs, blocks);
+    int64_t tiles = part_start(all_tiles, task / runs + 1, blocks) - first_tile;
+    int64_t step = input_bytes(matrix->format) / tiles;
+    int decodes = matrix->format >= INT8 && linear->tokens > PAIRED_ROWS;
+    float *decoded = decodes ? aligned_alloc(4 * PANEL, 4 * PANEL * matrix->inputs) : NULL;
+
+    int64_t end = part_start(panels, task % runs + 1, runs);
+    for (int64_t panel = part_start(panels, task % runs, runs); panel < end; panel++) {
+        int64_t partner = (panel + panels) * PANEL < matrix->outputs ? panels : 0;
+        // A lone tile reads a little ahead of itself. Several take turns at fetching the next panel.
+        int64_t lead = tiles > 1 ? panel_bytes(matrix) : PREFETCH_BYTES / (partner ? 2 : 1);
+        const char *ahead = panel_of(matrix, panel) + lead;
+        const char *weights = decodes ? (char *)decoded : panel_of(matrix, panel);
+#define DECODE(code) decode_panel(matrix, panel, decoded, code)
+        if (decodes) WITH_LITERAL_CODE(matrix->format, DECODE)
+        for (int64_t index = 0; index < tiles; index++) {
+            int64_t token = part_start(linear->tokens, first_tile + index, all_tiles);
+            int64_t rows = part_start(linear->tokens, first_tile + index + 1, all_tiles) - token;
+            Tile tile = {token, panel, partner, ahead + index * step * matrix->inputs, step, weights};
+            if (matrix->format >= INT8 && !decodes) {
+                multiply_codes(linear, tile, rows);
+            } else {
+                multiply(linear, tile, rows, decodes ? FLOAT32 : matrix->format);
+            }
+        }
+    }
+    free(decoded);
+}
+
+const Kernel linear = {linear_count, linear_run};
+
+void linear_part(const Linear *linear, int64_t part, int64_t parts) {
+    for (int64_t block = 0, blocks = row_blocks(linear); block < blocks; block++) {
+        linear_run(linear, block * parts + part, blocks * parts);
+    }
+}
+
+// A task is one head, whose inputs lie `head_stride` after the last one's.
+typedef struct {
+    Linear first;
+    int64_t head_stride;
+    int64_t heads;
+} ByHead;
+
+static int64_t by_head_count(const void *arguments, int64_t threads) { return ((const ByHead *)arguments)->heads; }
+
+static void by_head_run(const void *arguments, int64_t head, int64_t tasks) {
+    const ByHead *by_head = arguments;
+    Linear own = by_head->first;
+    own.output.data += head * own.matrix.outputs;
+    own.x.data += head * by_head->head_stride;
+    own.matrix = stacked(own.matrix, head);
+    linear_part(&own, 0, 1);
+}
+
+const Kernel linear_by_head = {by_head_count, by_head_run};

@@ -1,0 +1,57 @@
+"""Allocates and fills matrices in the layout of kernels/matrix.h."""
+
+import torch
+from torch import Tensor
+
+from headrace.ops.cpu.arguments import matrix_of
+from headrace.ops.cpu.native import Native
+from headrace.ops.encoding import Encoding, Quantized
+from headrace.ops.interface import Matrix
+from headrace.ops.reference.ops import map_zeros
+
+HUGE_PAGE = 2 << 20
+SLAB = 64 * HUGE_PAGE
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+class Matrices:
+    def __init__(self, native: Native, dtype: torch.dtype) -> None:
+        self._native = native
+        self._dtype = dtype
+        self._slab = torch.empty(0, dtype=torch.uint8)
+
+    def allocate(self, outputs: int, inputs: int, stacked: int, encoding: Encoding | None) -> Matrix:
+        rows = stacked * round_up(outputs, self._native.panel_width)
+        if encoding is None:
+            return Matrix(self._carve(rows * inputs, self._dtype), outputs, inputs, stacked)
+        codes = self._carve(rows * inputs * encoding.code.bits // 8, torch.uint8)
+        table = (rows * encoding.groups(inputs), encoding.scale_dtype(self._dtype))
+        scales, zeros = self._carve(*table), self._carve(*table) if encoding.zeros else None
+        return Matrix(codes, outputs, inputs, stacked, encoding, scales, zeros)
+
+    def write(self, matrix: Matrix, first: int, rows: Tensor | Quantized) -> None:
+        index, output = divmod(first, matrix.outputs)
+        first = index * round_up(matrix.outputs, self._native.panel_width) + output
+        if isinstance(rows, Tensor):
+            self._pack(matrix, first, rows)
+            return
+        self._pack(matrix, first, rows.codes)
+        for table, values in ((matrix.scales, rows.scales), (matrix.zeros, rows.zeros)):
+            if table is not None and values is not None:
+                self._pack(Matrix(table, matrix.outputs, values.shape[1]), first, values)
+
+    def _pack(self, matrix: Matrix, first: int, rows: Tensor) -> None:
+        rows = rows.to("cpu", matrix.data.dtype).contiguous()
+        self._native.run(self._native.encode("pack", (*matrix_of(matrix), rows, first, len(rows))))
+
+    def _carve(self, elements: int, dtype: torch.dtype) -> Tensor:
+        """From large slabs, so that small matrices sit in huge pages too."""
+        size = round_up(elements * dtype.itemsize, 64)
+        if len(self._slab) < size:
+            slab = map_zeros((max(size, SLAB) + HUGE_PAGE,), torch.uint8, huge_pages=True)
+            self._slab = slab[-slab.data_ptr() % HUGE_PAGE :]
+        data, self._slab = self._slab[:size], self._slab[size:]
+        return data.view(dtype)

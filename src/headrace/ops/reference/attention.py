@@ -1,0 +1,58 @@
+import math
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from headrace.ops.interface import Batch, PagedCache, Rotation
+
+QUERY_BLOCK = 512  # bounds the attention scores that exist at once
+
+
+def rotate(heads: Tensor, rotation: Rotation, positions: Tensor) -> Tensor:
+    size = rotation.angles.shape[1]
+    angles, heads = rotation.angles[positions, None], heads.float()
+    cos, sin = angles[..., : size // 2], angles[..., size // 2 :]
+    first, second = heads[..., : size // 2], heads[..., size // 2 : size]
+    if rotation.interleaved:
+        first, second = heads[..., 0:size:2], heads[..., 1:size:2]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, heads[..., size:]], dim=-1)
+
+
+def store(keys: Tensor, values: Tensor, cache: PagedCache, batch: Batch) -> None:
+    pages = cache.table[batch.slots, batch.positions // cache.page_size].long()
+    for pool, new in ((cache.keys, keys), (cache.values, values)):
+        pool[pages, :, batch.positions % cache.page_size] = new.to(pool.dtype)
+
+
+def attend(queries: Tensor, scale: float, cache: PagedCache, batch: Batch, sinks: Tensor | None) -> Tensor:
+    """`queries` is [T, heads, size]. For a latent cache, each ends in the part that meets the values."""
+    output = queries.new_zeros(len(queries), queries.shape[1] * cache.spec.value_size)
+    slots, positions = batch.slots.tolist(), batch.positions.tolist()
+    for row_start, row_end in pairwise(batch.starts.tolist()):
+        for start in range(row_start, row_end, QUERY_BLOCK):
+            block = slice(start, min(start + QUERY_BLOCK, row_end))
+            output[block] = _attend_block(queries[block], scale, cache, slots[start], positions[start], sinks)
+    return output
+
+
+def _attend_block(
+    queries: Tensor, scale: float, cache: PagedCache, slot: int, position: int, sinks: Tensor | None
+) -> Tensor:
+    spec, end = cache.spec, position + len(queries)
+    window = spec.window or end
+
+    positions = torch.arange(position, end, device=queries.device)[:, None]
+    first_keys = positions // window * window if spec.chunked else (positions - window + 1).clamp(min=0)
+    key_positions = torch.arange(int(first_keys[0]), end, device=queries.device)
+    pages = cache.table[slot, key_positions // cache.page_size].long()
+    keys = cache.keys[pages, :, key_positions % cache.page_size].float()  # [keys, KV heads, head size]
+    values = cache.values[pages, :, key_positions % cache.page_size].float()
+    if spec.latent:
+        keys = torch.cat([keys, values], dim=2)
+
+    scores = torch.einsum("qhgd,khd->hgqk", queries.float().unflatten(1, (spec.heads, -1)), keys) * scale
+    scores = scores.masked_fill((key_positions > positions) | (key_positions < first_keys), -math.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(spec.heads, -1, 1, 1).expand(-1, -1, len(queries), 1)], dim=3)
+    return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., : len(keys)], values).flatten(1)

@@ -1,0 +1,47 @@
+"""Matrices in plain rows, which the Triton kernels read too. Of two 4-bit codes, the first has a byte's low bits."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from headrace.ops.encoding import Encoding, Quantized
+from headrace.ops.interface import Matrix
+
+
+def allocate(
+    outputs: int, inputs: int, stacked: int, encoding: Encoding | None, dtype: torch.dtype, device: torch.device
+) -> Matrix:
+    def empty(columns: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(stacked * outputs, columns, dtype=dtype, device=device)
+
+    if encoding is None:
+        return Matrix(empty(inputs, dtype), outputs, inputs, stacked)
+    codes = empty(-(-inputs * encoding.code.bits // 8), torch.uint8)
+    scales = empty(encoding.groups(inputs), encoding.scale_dtype(dtype))
+    zeros = torch.empty_like(scales) if encoding.zeros else None
+    return Matrix(codes, outputs, inputs, stacked, encoding, scales, zeros)
+
+
+def write(matrix: Matrix, first: int, rows: Tensor | Quantized) -> None:
+    if isinstance(rows, Tensor):
+        matrix.data[first : first + len(rows)].copy_(rows)
+        return
+    codes = rows.codes
+    if rows.encoding.code.bits == 4:
+        codes = functional.pad(codes, (0, matrix.inputs % 2))
+        codes = codes[:, 0::2] | codes[:, 1::2] << 4
+    for target, source in ((matrix.data, codes), (matrix.scales, rows.scales), (matrix.zeros, rows.zeros)):
+        if target is not None and source is not None:
+            target[first : first + len(source)].copy_(source)
+
+
+def read(matrix: Matrix, dtype: torch.dtype, index: int = 0) -> Tensor:
+    """One matrix of a stack, as [outputs, inputs]."""
+    first, end = index * matrix.outputs, (index + 1) * matrix.outputs
+    if matrix.encoding is None or matrix.scales is None:
+        return matrix.data[first:end].to(dtype)
+    rows = Quantized(matrix.encoding, matrix.data, matrix.scales, matrix.zeros).rows(first, end)
+    if matrix.encoding.code.bits == 4:
+        pairs = torch.stack([rows.codes & 15, rows.codes >> 4], dim=2)
+        rows = rows._replace(codes=pairs.flatten(1)[:, : matrix.inputs])
+    return rows.dequantize().to(dtype)

@@ -1,0 +1,47 @@
+"""What the two ops of an expert layer take. E counts the experts that a router scores."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from torch import Tensor
+
+NO_EXPERT = -1
+
+
+class Scoring(IntEnum):
+    SOFTMAX = 0
+    SIGMOID = 1
+    ROOT_SOFTPLUS = 2
+
+
+class RoutingRule(NamedTuple):
+    """Experts are chosen by score plus correction, and weighed by score alone. Ties go to the lower id."""
+
+    top_k: int
+    scoring: Scoring = Scoring.SOFTMAX
+    normalizes: bool = False  # the chosen weights are divided by their sum
+    scale: float = 1.0  # and then multiplied by this
+    groups: int = 1  # the experts form so many equal runs,
+    kept_groups: int = 1  # of which only the best few are chosen from,
+    group_top: int = 1  # by the sum of a group's best one or two
+    shared: int = 0  # every token also goes to so many experts from E on, with a weight of 1
+
+
+class Routing(NamedTuple):
+    rule: RoutingRule
+    correction: Tensor | None = None  # [E] float32
+    table: Tensor | None = None  # [vocabulary, top_k] int32: the token's id chooses, and not the scores
+
+
+class Routes(NamedTuple):
+    ids: Tensor  # [T, top_k + shared] int32; padding has NO_EXPERT
+    weights: Tensor  # likewise, in float32
+
+
+class Gating(NamedTuple):
+    """gate * sigmoid(slope * gate) * (up + shift), with the gate below `limit` and `up` within it."""
+
+    slope: float = 1.0
+    limit: float = 0.0  # none
+    shift: float = 0.0
+    weighs_inputs: bool = False  # a route's weight multiplies gate and up, and not the expert's output
