@@ -83,7 +83,7 @@ async def main(streams: int) -> None:
 
     flags = resolve_flags({"model_path": MODEL, "load_format": "dummy", "skip_server_warmup": True})
     frontend = Frontend(flags, ModelText(flags, *locate(flags)), receive)
-    frontend.deliver(Ready("none", "none", "fake", 49_152, 576, [], 8192, 16, 1 << 20, streams, 8192))
+    frontend.deliver(Ready("none", "none", "fake", 49_152, 576, 0, [], 8192, 16, 1 << 20, streams, 8192))
     await frontend.started()
     gc.freeze()  # as `headrace serve` does
     server = HttpServer(frontend)

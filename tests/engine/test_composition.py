@@ -7,6 +7,7 @@ import pytest
 
 from tests.engine.processors import Checksum
 from tests.support.engines import load_of, open_engine
+from tests.support.sparse import SPARSE
 from tests.support.tiny import random_ids, save_tiny
 
 pytestmark = pytest.mark.usefixtures("results_arrive_late")
@@ -64,20 +65,25 @@ SETTINGS = [
 MODELS = {
     "window": ("mistral", {"sliding_window": 100}),
     "mixed-windows": ("qwen2", {"use_sliding_window": True, "sliding_window": 100, "max_window_layers": 1}),
+    "latent-experts": SPARSE["deepseek-v3"],
+    "chunks-experts": (SPARSE["llama4"][0], SPARSE["llama4"][1] | {"attention_chunk_size": 100}),
 }
+# Rounding to 8 bits would turn a last-bit difference into a large one, so these join only where results are exact.
+SMALLER = {"latent-experts": {"kv_cache_dtype": "fp8_e4m3"}, "chunks-experts": {"quantization": "int4"}}
 
 
 @pytest.fixture(scope="module", params=MODELS)
 def folder(request, tmp_path_factory):
-    path = tmp_path_factory.mktemp(request.param)
+    path = tmp_path_factory.mktemp("composition") / request.param
     model_type, config = MODELS[request.param]
     save_tiny(path, model_type, **config)
     return path
 
 
 @pytest.fixture(scope="module", params=SETTINGS)
-def setting(request):
-    return request.param
+def setting(request, folder):
+    exact = request.param.get("enable_deterministic_inference")
+    return request.param | (SMALLER.get(folder.name, {}) if exact else {})
 
 
 @pytest.fixture(scope="module")

@@ -3,8 +3,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.engines import SMOLLM, open_engine
+from tests.support.servers import serve_in_process
 from tests.support.tiny import reference_logprobs
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+LARGER = ["HuggingFaceTB/SmolLM2-360M-Instruct", GRANITE]
 QUESTIONS = [
     "What is the capital of France?",
     "Write a haiku about 東京 🙂.",
@@ -12,7 +15,7 @@ QUESTIONS = [
 ]
 
 
-@pytest.mark.parametrize("name", [SMOLLM, pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [SMOLLM, *(pytest.param(name, marks=pytest.mark.slow) for name in LARGER)])
 def test_greedy_text_and_logprobs_equal_transformers(name):
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -32,3 +35,16 @@ def test_greedy_text_and_logprobs_equal_transformers(name):
         entries = exact["meta_info"]["input_token_logprobs"][1:] + exact["meta_info"]["output_token_logprobs"]
         expected = reference_logprobs(model, tokens)[range(len(tokens) - 1), tokens[1:]]
         torch.testing.assert_close(torch.tensor([entry[0] for entry in entries]), expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_granite_calls_a_tool_with_no_parser_flag():
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tool = {"name": "get_weather", "description": "Get the current weather in a city", "parameters": parameters}
+    body = {"tools": [{"type": "function", "function": tool}], "temperature": 0, "max_tokens": 60}
+    with serve_in_process(GRANITE, dtype="auto") as client:
+        question = {"role": "user", "content": "What is the weather in Paris?"}
+        [choice] = client.ask("/v1/chat/completions", messages=[question], **body)["choices"]
+    [call] = choice["message"]["tool_calls"]
+    assert call["function"] == {"name": "get_weather", "arguments": '{"city": "Paris"}'}
+    assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", None)

@@ -77,6 +77,7 @@ def launch_dense(ops, window):
 
 def launch_sparse(ops):
     for spec, turning in ((CacheSpec(1, 64, latent=512), 64), (CacheSpec(8, 64, 128, chunked=True), 0)):
+        ops.cache_dtype = torch.bfloat16 if spec.latent else torch.float8_e4m3fn
         cache = ops.new_cache(spec, 2, 16, TABLE)
         qkv = Qkv(values(64, 32, 64), values(64, spec.heads, 64), values(64, spec.heads, spec.value_size))
         queries = ops.rotate_and_store(qkv, Rotation(torch.zeros(64, turning), True), None, cache, BATCH)
@@ -94,7 +95,8 @@ def launch_sparse(ops):
     ):
         stacks = ops.new_matrix(1536, 2048, 33, encoding), ops.new_matrix(2048, 768, 33, encoding)
         for x in (values(tokens, 2048) for tokens in counts):
-            routes = ops.route(x, ops.new_matrix(32, 2048), None, routing, BATCH)
+            ids = torch.empty(len(x), routing.rule.top_k + routing.rule.shared, dtype=torch.int32)
+            routes = ops.route(x, ops.new_matrix(32, 2048), None, routing, BATCH, ids)
             ops.experts(x, routes, Experts(*stacks, gating=gating), x)
     for tokens, encoding in product((1, 4096), (Encoding(Code.INT8, 2048), Encoding(Code.INT4, 64, zeros=True))):
         ops.linear(values(tokens, 2048), ops.new_matrix(4096, 2048, 1, encoding), gated=True)

@@ -133,6 +133,36 @@ def test_one_very_long_row_equals_its_twin(twins):
     twins.assert_close(last_step(twins.ops, twins.put), last_step(twins.reference, torch.clone), twins.ops.cache_dtype)
 
 
+@pytest.fixture
+def float8_twins(twins, monkeypatch):
+    for ops in twins:
+        monkeypatch.setattr(ops, "cache_dtype", torch.float8_e4m3fn)
+    return twins
+
+
+def test_a_float8_cache_rounds_as_torch_does_and_saturates(float8_twins):
+    twins = float8_twins
+    codes = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties = (codes[1:] + codes[:-1]) / 2
+    magnitudes = torch.cat(
+        [codes, ties, ties * (1 + 2**-6), ties * (1 - 2**-6), torch.tensor([470, 1e4, 1e-5] + [0] * 4)]
+    )
+    values = twins.put(torch.cat([magnitudes, -magnitudes])).float().cpu().view(-1, 64)
+    layer = Layer(twins.ops, Case(1, 1, 64), twins.put, slots=len(values))
+    # A row of one token attends to itself alone, and so gets its own value back.
+    output = layer.step([(slot, 1) for slot in range(len(values))], torch.nn.functional.pad(values, (128, 0)))
+    assert torch.equal(output.float().cpu(), values.clamp(-448, 448).to(torch.float8_e4m3fn).float())
+
+
+@pytest.mark.parametrize("case", [Case(4, 2, 24, turning=0), Case(2, 1, 12, turning=0, latent=40)], ids=str)
+def test_attention_over_a_float8_cache_equals_its_twin(float8_twins, case):
+    twins = float8_twins  # nothing turns, so that both round the same keys
+    own, twin = Layer(twins.ops, case, twins.put, 3), Layer(twins.reference, case, torch.clone, 3)
+    for rows in STEPS[:2]:
+        qkv = twins.random(sum(count for _, count in rows), case.width)
+        twins.assert_close(own.step(rows, qkv), twin.step(rows, qkv))
+
+
 @pytest.mark.parametrize("page_size", [1, 5])
 def test_attention_takes_any_page_size_that_the_kernels_allow(twins, page_size):
     compare(twins, Case(2, 2, 16, 50, page_size * twins.ops.page_multiple), STEPS[:2], slots=3)

@@ -20,7 +20,8 @@ def route(ops, put, x, weights, routing, live, token_ids=None):
 
     batch = Batch(None, None, moved(torch.tensor([0, 1, live])), None, None, None, 0, moved(token_ids))
     routing = Routing(routing.rule, moved(routing.correction), moved(routing.table))
-    return Routes(*(each.cpu() for each in ops.route(put(x), make_matrix(ops, weights), None, routing, batch)))
+    ids = moved(torch.empty(len(x), routing.rule.top_k + routing.rule.shared, dtype=torch.int32))
+    return Routes(*(each.cpu() for each in ops.route(put(x), make_matrix(ops, weights), None, routing, batch, ids)))
 
 
 @pytest.mark.parametrize("rule", RULES)

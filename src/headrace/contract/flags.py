@@ -35,6 +35,7 @@ class Flags(Struct, frozen=True, kw_only=True):
     mem_fraction_static: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None, about("the share of the device's memory for weights and KV cache")
     ] = None
+    kv_cache_dtype: Annotated[Literal["auto", "fp8_e4m3"], about("fp8_e4m3 halves the KV cache")] = "auto"
     max_total_tokens: Annotated[Positive | None, about("the size of the KV cache")] = None
     page_size: Annotated[Positive, about("tokens in a KV page; the CPU kernels round it up to a multiple of 16")] = 16
     cuda_graph_max_bs_decode: Annotated[Positive, about("the largest batch that decodes in a CUDA graph")] = 256

@@ -100,6 +100,7 @@ class Ready(Struct, frozen=True, tag=True):
     kernels: str
     vocab_size: int
     hidden_size: int
+    routed_experts: int  # of a token, over all layers
     logits_processors: list[str]
     context_length: int
     page_size: int

@@ -46,6 +46,7 @@ class LogprobQuery(Struct, frozen=True, omit_defaults=True):
     prompt_from: int | None = None  # at least 1: nothing predicts the first token
     original: bool = False  # output logprobs are taken before the division by temperature
     hidden: bool = False
+    experts: bool = False
 
 
 class Score(Struct, frozen=True, array_like=True):
@@ -55,3 +56,4 @@ class Score(Struct, frozen=True, array_like=True):
     top: list[tuple[int, float]]  # (token id, logprob), best first
     chosen: list[float]  # one for each of the query's `token_ids`
     hidden: list[float] = []  # the final hidden state that the logits came from, if the query asks for it
+    experts: bytes = b""  # likewise those that it was routed to: int32, [layers, top k]

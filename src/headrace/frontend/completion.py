@@ -49,6 +49,7 @@ class Completion:
         self._text: list[str] = []
         self._scores: list[Score] = []
         self._prompt_scores: list[Score] = []
+        self._experts: list[bytes] = []
         self._taken = 0
 
     @property
@@ -57,6 +58,14 @@ class Completion:
         assert self.request.logprobs is not None
         wanted = len(self.prompt) - self.request.logprobs.start - 1
         return self._prompt_scores[max(0, len(self._prompt_scores) - wanted) :]  # hidden states can call for more
+
+    @property
+    def routed_experts(self) -> bytes:
+        """From the first position that was asked for, to that of the last token but one."""
+        assert self.submit.logprobs is not None and self.request.experts_from is not None
+        first = (self.submit.logprobs.prompt_from or len(self.prompt)) - 1
+        end = len(self.prompt) + len(self.token_ids) - 1
+        return b"".join(self._experts[self.request.experts_from - first : end - first])
 
     def absorb(self, output: Output) -> None:
         self.cached_tokens = output.cached_tokens
@@ -88,6 +97,8 @@ class Completion:
         if self.request.logprobs:
             self._prompt_scores += prompt_scores
             self._scores += scores
+        if self.request.experts_from is not None:
+            self._experts += (score.experts for score in (*prompt_scores, *scores))
         if self.request.hidden_states:
             self.hidden_states += (score.hidden for score in (*prompt_scores, *scores))
             if self.request.hidden_states == "last":

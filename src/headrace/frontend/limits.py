@@ -1,17 +1,20 @@
 """Bounds on what one call may ask for in all. A small body can multiply, by its prompts and `n`, into gigabytes."""
 
 from headrace.contract.errors import RequestError
+from headrace.contract.messages import Ready
 from headrace.frontend.fields import MAX_SEQUENCES
 from headrace.frontend.request import Job
 
 MAX_INPUT_VALUES = 1 << 25  # prompt tokens, biases, stop ids and characters of grammars
 MAX_LOGPROBS = 1 << 23
 MAX_HIDDEN_VALUES = 1 << 24
+MAX_EXPERT_IDS = 1 << 26
 
 
 class CallSize:
-    def __init__(self, hidden_size: int) -> None:
-        self._hidden_size = hidden_size
+    def __init__(self, engine: Ready) -> None:
+        self._engine = engine
+        self._experts = 0
         self._inputs = 0
         self._logprobs = 0
         self._hidden_values = 0
@@ -39,6 +42,11 @@ class CallSize:
                 raise RequestError(
                     f"The call could return over {MAX_LOGPROBS} logprobs. Ask for fewer, or fewer tokens."
                 )
-            self._hidden_values += samples * positions * self._hidden_size * (request.hidden_states is True)
+            self._hidden_values += samples * positions * self._engine.hidden_size * (request.hidden_states is True)
             if self._hidden_values > MAX_HIDDEN_VALUES:
                 raise RequestError(f'return_hidden_states could return over {MAX_HIDDEN_VALUES} values. Try "last".')
+            self._experts += samples * positions * self._engine.routed_experts * query.experts
+            if self._experts > MAX_EXPERT_IDS:
+                raise RequestError(
+                    f"return_routed_experts could return over {MAX_EXPERT_IDS} ids. Ask for fewer tokens."
+                )

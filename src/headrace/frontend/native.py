@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from headrace.contract.errors import RequestError
 from headrace.frontend.fields import (
+    Count,
     Fields,
     HiddenStates,
     ListedTokens,
@@ -26,7 +27,7 @@ class GenerateBody(Fields):
 
     unsupported = frozenset({
         "lora_path", "image_data", "audio_data", "video_data", "input_embeds", "session_params",
-        "return_routed_experts", "routed_experts_start_len", "routed_dp_rank", "bootstrap_host", "bootstrap_port",
+        "routed_dp_rank", "bootstrap_host", "bootstrap_port",
         "bootstrap_room", "return_bytes", "return_entropy", "background",
     })  # fmt: skip
 
@@ -45,6 +46,8 @@ class GenerateBody(Fields):
     extra_key: str | Many[str | None] = ""
     priority: Priority | Many[Priority] = 0
     return_hidden_states: HiddenStates | Many[HiddenStates] = False
+    return_routed_experts: bool | Many[bool] = False
+    routed_experts_start_len: Count | Many[Count] = 0
     custom_logit_processor: str | Many[str | Many[str] | None] = ""  # for one prompt, a list names several
 
     @model_validator(mode="after")
@@ -80,6 +83,7 @@ class GenerateBody(Fields):
             Logprobs(top, token_ids or (), start) if wanted else None
             for wanted, (top, token_ids, start) in zip(spread("return_logprob"), queries, strict=True)
         ]
+        experts = zip(spread("return_routed_experts"), spread("routed_experts_start_len"), strict=True)
         processors = spread("custom_logit_processor") if self.is_batch else [self.custom_logit_processor]
         columns = {
             "prompt": prompts,
@@ -90,6 +94,7 @@ class GenerateBody(Fields):
             "priority": spread("priority"),
             "processors": map(processor_names, processors),
             "hidden_states": spread("return_hidden_states"),
+            "experts_from": [start if wanted else None for wanted, start in experts],
         }
         rows = (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
         return [GenerationRequest(**row, prompt_field=prompt_field, stream=self.stream) for row in rows]

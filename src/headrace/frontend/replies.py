@@ -1,5 +1,6 @@
 """SGLang's own reply, which /generate and `Engine.generate` share."""
 
+import base64
 import time
 from typing import Any
 
@@ -51,6 +52,8 @@ class NativeReplies:
             meta_info["e2e_latency"] = time.perf_counter() - completion.started
             if completion.request.hidden_states:
                 meta_info["hidden_states"] = _hidden_states(completion)
+            if completion.request.experts_from is not None:
+                meta_info["routed_experts"] = base64.b64encode(completion.routed_experts).decode()
         if self._body.return_prompt_token_ids:
             reply["prompt_token_ids"] = list(completion.prompt)
         if self._body.stream and self._is_list(completion):

@@ -30,6 +30,7 @@ class GenerationRequest:
     priority: int = 0
     processors: tuple[str, ...] = ()
     hidden_states: HiddenStates = False
+    experts_from: int | None = None  # the first position whose routed experts are wanted
     chat: ChatOutput | None = None
 
 

@@ -46,7 +46,7 @@ class Validator:
         """
         if len({request.sampling.n for request in requests}) > 1:
             raise RequestError("n must be the same for every prompt of a batch.")
-        size = CallSize(self._engine.hidden_size)
+        size = CallSize(self._engine)
         if bounded:
             size.check_sequences(sum(request.sampling.n for request in requests))
         jobs = []
@@ -149,7 +149,7 @@ class Validator:
         return Constraint("lark", tool_grammar, name)
 
     def _query(self, request: GenerationRequest, prompt_length: int) -> LogprobQuery | None:
-        if request.logprobs is None and not request.hidden_states:
+        if request.logprobs is None and not request.hidden_states and request.experts_from is None:
             return None
         top, token_ids, start = request.logprobs or Logprobs()
         self.check_token_ids("token_ids_logprob", token_ids)
@@ -157,6 +157,12 @@ class Validator:
             raise RequestError(f"logprob_start_len is {start}, but the prompt has {prompt_length} tokens.")
         if request.hidden_states is True:
             start = 0
+        if (first := request.experts_from) is not None:
+            if not self._engine.routed_experts:
+                raise RequestError("return_routed_experts needs a model with experts, and this one has none.")
+            if first > prompt_length:
+                raise RequestError(f"routed_experts_start_len is {first}, but the prompt has {prompt_length} tokens.")
+            start = first if start < 0 else min(start, first)
         original = request.sampling.return_original_logprob
         return LogprobQuery(
             top=min(top, self._engine.vocab_size),
@@ -164,6 +170,7 @@ class Validator:
             prompt_from=start + 1 if 0 <= start < prompt_length else None,
             original=self._original_logprobs if original is None else original,
             hidden=bool(request.hidden_states),
+            experts=request.experts_from is not None,
         )
 
     def _sampling(self, request: GenerationRequest, budget: int, constrained: bool) -> SamplingParams:

@@ -34,11 +34,16 @@ TUNING: dict[str, Any] = {
     **dict.fromkeys(["enable_torch_compile", "enable_mixed_chunk"], False),
 }
 # SGLang needs these to allow what is always allowed here.
-ALWAYS_ON = ("enable_cache_report", "enable_custom_logit_processor", "enable_return_hidden_states")
+ALWAYS_ON = (
+    "enable_cache_report",
+    "enable_custom_logit_processor",
+    "enable_return_hidden_states",
+    "enable_return_routed_experts",
+)
 # Those that would change results or topology. Only the default is accepted.
 UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(["tp_size", "dp_size", "ep_size", "pp_size", "attn_dp_size", "nnodes"], 1),
-    **dict.fromkeys(["kv_cache_dtype", "tokenizer_mode"], "auto"),
+    "tokenizer_mode": "auto",
     **dict.fromkeys(["lora_paths", "admin_api_key", "dist_init_addr", "allowed_origins", "config"]),
     **dict.fromkeys(["default_chat_template_kwargs"]),
     **dict.fromkeys(["preferred_sampling_params", "max_device_loras", "max_lora_rank", "lora_target_modules"]),

@@ -55,6 +55,7 @@ def _serve(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
         kernels=ops.name,
         vocab_size=vocab_size,
         hidden_size=runner.model.config.hidden_size,
+        routed_experts=len(runner.model.decoder.layers) * runner.model.decoder.top_k,
         logits_processors=processors.names,
         context_length=capacity.context,
         page_size=capacity.page_size,

@@ -32,10 +32,13 @@ class Router:
         self.product = Linear(scope.plain, {name: experts}, hidden, bias)
         self.correction = scope.vector({correction: experts}, torch.float32) if correction else None
 
-    def __call__(self, x: Tensor, batch: Batch, shared: int) -> Routes:
-        product = self.product
+    def __call__(self, x: Tensor, batch: Batch, ids: Tensor) -> Routes:
+        """Columns of `ids` past the top k are for shared experts."""
+        product, shared = self.product, ids.shape[1] - self.rule.top_k
         routing = Routing(self.rule._replace(shared=shared), self.correction.value if self.correction else None)
-        return product.ops.route(x, product.weight.value, product.bias.value if product.bias else None, routing, batch)
+        return product.ops.route(
+            x, product.weight.value, product.bias.value if product.bias else None, routing, batch, ids
+        )
 
 
 class SharedExperts(NamedTuple):
@@ -48,37 +51,53 @@ class SharedExperts(NamedTuple):
 class Mixture:
     """`names` are the routed experts'. Any further ones that the router scores pass their input through."""
 
+    chosen: Tensor  # [tokens, `routes`] int32, of the last pass; it exists after `reserve`
+
     def __init__(
-        self, scope: Scope, router: Router, names: list[str], inner: int, *, shared: SharedExperts | None = None,
-        bias: bool = False, gating: Gating | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        scope: Scope,
+        router: Router,
+        names: list[str],
+        inner: int,
+        *,
+        shared: "SharedExperts | Mixture | None" = None,
+        bias: bool = False,
+        gating: Gating | None = None,
+    ) -> None:
         self.ops = scope.ops
         self.router = router
         self._gating = gating or Gating()
         hidden = router.product.weight.inputs
-        self._folded = 0
-        self._shared = None
-        if shared and shared.inner == inner and _stored_alike(scope, shared.name, names[0], inner, hidden):
-            names, self._folded = [*names, shared.name], 1
-        elif shared:
-            self._shared = GatedMLP(scope / shared.name, hidden, shared.inner)
+        self.routes = router.rule.top_k  # of a token
+        self.beside: FeedForward | None = None
+        if not isinstance(shared, SharedExperts):
+            self.beside = shared
+        elif shared.inner == inner and _stored_alike(scope, shared.name, names[0], inner, hidden):
+            names, self.routes = [*names, shared.name], self.routes + 1
+        else:
+            self.beside = GatedMLP(scope / shared.name, hidden, shared.inner)
 
         def parts(kind: str, projections: dict[str, int]) -> dict[str, int]:
             return {f"{name}.{projection}.{kind}": rows for name in names for projection, rows in projections.items()}
 
         gate_up, down = {"gate_proj": inner, "up_proj": inner}, {"down_proj": hidden}
-        used = min(router.rule.top_k + self._folded, len(names))
+        used = min(self.routes, len(names))
         self._gate_up = scope.matrix(parts("weight", gate_up), hidden, len(names), used)
         self._down = scope.matrix(parts("weight", down), inner, len(names), used)
         self._biases = [scope.vector(parts("bias", each)) for each in (gate_up, down) if bias]
+
+    def reserve(self, tokens: int) -> None:
+        self.chosen = self.ops.zeros((tokens, self.routes), torch.int32)
+        if isinstance(self.beside, Mixture):
+            self.beside.reserve(tokens)
 
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor, batch: Batch) -> None:
         x = norm(x) if norm else x
         gate_up_bias, down_bias = [each.value for each in self._biases] or (None, None)
         experts = Experts(self._gate_up.value, self._down.value, gate_up_bias, down_bias, self._gating)
-        self.ops.experts(x, self.router(x, batch, self._folded), experts, residual)
-        if self._shared:
-            self._shared(x, None, residual, batch)
+        self.ops.experts(x, self.router(x, batch, self.chosen[: len(x)]), experts, residual)
+        if self.beside:
+            self.beside(x, None, residual, batch)
 
 
 def _stored_alike(scope: Scope, one: str, other: str, inner: int, hidden: int) -> bool:

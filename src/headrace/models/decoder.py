@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
-from headrace.layers import CachedAttention, Embedding, FeedForward, Linear, MatrixWeight, RMSNorm, Weight
+from headrace.layers import CachedAttention, Embedding, FeedForward, Linear, MatrixWeight, Mixture, RMSNorm, Weight
 from headrace.models.config import DecoderConfig
 from headrace.ops import Batch
 
@@ -17,6 +18,9 @@ Keep = Callable[[Tensor], Tensor]
 class Layer(Protocol):
     @property
     def attentions(self) -> Sequence[CachedAttention]: ...
+
+    @property
+    def mixture(self) -> Mixture | None: ...
 
     def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
         """May overwrite `residual`. After its last attention, `keep` picks the tokens that are still needed."""
@@ -31,6 +35,10 @@ class DecoderLayer(NamedTuple):
     @property
     def attentions(self) -> Sequence[CachedAttention]:
         return [self.attention]
+
+    @property
+    def mixture(self) -> Mixture | None:
+        return self.mlp if isinstance(self.mlp, Mixture) else None
 
     def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
         self.attention(self.attention_norm, residual, batch)
@@ -57,6 +65,21 @@ class Decoder:
         for layer in self.layers[:-1]:
             residual = layer(residual, batch, lambda everything: everything)
         return self.final_norm(self.layers[-1](residual, batch, partial(self.embedding.ops.gather, tokens=outputs)))
+
+    @property
+    def top_k(self) -> int:
+        """The experts that a token is routed to in a layer, or 0 if there are none."""
+        return max(layer.mixture.router.rule.top_k if layer.mixture else 0 for layer in self.layers)
+
+    def routed_experts(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        """[rows, layers * top_k], for those of the last pass's `outputs`. A dense layer has zeros."""
+        tokens, top_k = outputs[rows], self.top_k
+        dense = torch.zeros(len(rows), top_k, dtype=torch.int32, device=rows.device)
+        chosen = [
+            layer.mixture.chosen[rows if layer is self.layers[-1] else tokens, :top_k] if layer.mixture else dense
+            for layer in self.layers
+        ]
+        return torch.cat(chosen, dim=1)
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class ShortcutLayer(NamedTuple):
 
     first: DecoderLayer
     second: DecoderLayer
-    experts: Mixture
+    mixture: Mixture
 
     @property
     def attentions(self) -> Sequence[CachedAttention]:
@@ -43,7 +43,7 @@ class ShortcutLayer(NamedTuple):
         shortcut = self.first.mlp_norm(residual)
         self.first.mlp(shortcut, None, residual, batch)
         residual = self.second(residual, batch, keep)
-        self.experts(keep(shortcut), None, residual, batch)
+        self.mixture(keep(shortcut), None, residual, batch)
         return residual
 
 

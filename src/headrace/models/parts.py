@@ -86,6 +86,6 @@ def mixture(config: MixtureConfig, scope: Scope, router: Router, **options: Any)
     return Mixture(scope, router, names, config.expert_size, **options)
 
 
-def softmax_mixture(config: MixtureConfig, scope: Scope, normalizes: bool) -> Mixture:
+def softmax_mixture(config: MixtureConfig, scope: Scope, normalizes: bool, shared: Mixture | None = None) -> Mixture:
     rule = RoutingRule(config.num_experts_per_tok, normalizes=normalizes)
-    return mixture(config, scope, Router(scope, "gate", config.num_experts, config.hidden_size, rule))
+    return mixture(config, scope, Router(scope, "gate", config.num_experts, config.hidden_size, rule), shared=shared)

@@ -1,13 +1,11 @@
 from typing import Any
 
-from torch import Tensor
-
-from headrace.layers import Attention, FeedForward, Mixture, RMSNorm, Router, Scope
+from headrace.layers import Attention, FeedForward, Mixture, Router, Scope
 from headrace.models.config import DecoderConfig, MixtureConfig, Size
 from headrace.models.decoder import Decoder
 from headrace.models.parts import dense_mlp, grouped_attention, head_norms, pre_norm_decoder, softmax_mixture
 from headrace.models.registry import family
-from headrace.ops import Batch, RoutingRule, Scoring
+from headrace.ops import RoutingRule, Scoring
 
 DEFAULTS: dict[str, Any] = {
     "max_position_embeddings": 32768,
@@ -57,16 +55,9 @@ def qwen2_moe(config: QwenMixtureConfig, scope: Scope) -> Decoder:
     def mlp(scope: Scope, index: int) -> FeedForward:
         if not config.is_sparse(index):
             return dense_mlp(config, scope)
-        routed = softmax_mixture(config, scope, config.norm_topk_prob)
         gate = Router(scope, "shared_expert_gate", 1, config.hidden_size, RoutingRule(1, Scoring.SIGMOID))
         shared = Mixture(scope, gate, ["shared_expert"], config.shared_expert_intermediate_size)
-
-        def both(x: Tensor, norm: RMSNorm | None, residual: Tensor, batch: Batch) -> None:
-            x = norm(x) if norm else x
-            routed(x, None, residual, batch)
-            shared(x, None, residual, batch)
-
-        return both
+        return softmax_mixture(config, scope, config.norm_topk_prob, shared)
 
     return pre_norm_decoder(config, scope, attention, mlp)
 

@@ -121,7 +121,7 @@ class Ops(ABC):
     device: torch.device
     weight_dtype: torch.dtype
     activation_dtype: torch.dtype  # also of vectors: norm weights and biases
-    cache_dtype: torch.dtype
+    cache_dtype: torch.dtype  # it may be set to float8_e4m3fn, which saturates
 
     @abstractmethod
     def new_matrix(self, outputs: int, inputs: int, stacked: int = 1, encoding: Encoding | None = None) -> Matrix: ...
@@ -174,8 +174,10 @@ class Ops(ABC):
         """[T, heads, inputs], which may be strided -> [T, heads * outputs]. Each head has its own unencoded matrix."""
 
     @abstractmethod
-    def route(self, x: Tensor, matrix: Matrix, bias: Tensor | None, routing: Routing, batch: Batch) -> Routes:
-        """Scores the product, taken in float32, and chooses. Rows past the batch's tokens are padding."""
+    def route(
+        self, x: Tensor, matrix: Matrix, bias: Tensor | None, routing: Routing, batch: Batch, ids: Tensor
+    ) -> Routes:
+        """Scores the product, taken in float32, and chooses, into `ids`. Rows past the batch's tokens are padding."""
 
     @abstractmethod
     def experts(self, x: Tensor, routes: Routes, experts: Experts, residual: Tensor) -> None:

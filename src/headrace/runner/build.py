@@ -58,7 +58,10 @@ def build_runner(flags: Flags, folder: Path, processors: Processors) -> ModelRun
 
 def choose_ops(flags: Flags, config: dict[str, Any]) -> Ops:
     device, dtype = _select_device(flags), _select_dtype(flags, config)
-    return select_ops(device, dtype, flags.kernels == "reference", flags.enable_deterministic_inference)
+    ops = select_ops(device, dtype, flags.kernels == "reference", flags.enable_deterministic_inference)
+    if flags.kv_cache_dtype == "fp8_e4m3":
+        ops.cache_dtype = torch.float8_e4m3fn
+    return ops
 
 
 def _select_device(flags: Flags) -> torch.device:

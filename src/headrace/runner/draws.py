@@ -16,7 +16,7 @@ from headrace.runner.inputs import Shape, StepInputs
 from headrace.runner.recordings import Recordings, decoding, doublings
 from headrace.runner.result import REJECTED, DeviceResult
 from headrace.runner.tables import SlotTables
-from headrace.sampling import Processors, Sampler, Samples, ScoreTensors, score
+from headrace.sampling import Processors, Sampler, Samples, ScoreTensors, Traces, score
 
 SCORING_BLOCK = 256
 """A prompt's logits exist for only this many positions at a time."""
@@ -65,6 +65,7 @@ class Draws:
         self.hidden = ops.zeros((capacity.step_tokens, config.hidden_size), ops.activation_dtype)  # of the outputs
         self.masks = MaskBuffer(capacity.step_samples, config.vocab_size, ops.device)
         self._head = model.logits
+        self._decoder = model.decoder
         self._ops = ops
         self._capacity = capacity
         self._tables = tables
@@ -90,8 +91,10 @@ class Draws:
         self._sampler.join(joins)
         self._processors.join(joins)
 
-    def __call__(self, step: Step, masks: Masks | None) -> DeviceResult:
-        result = DeviceResult(prompt_scores=list(self._score_prompts(step)))
+    def __call__(self, step: Step, shape: Shape, masks: Masks | None) -> DeviceResult:
+        """`shape` is that of the step's forward pass."""
+        traces = Traces(self.hidden, partial(self._decoder.routed_experts, self._inputs.sections(shape).outputs))
+        result = DeviceResult(prompt_scores=list(self._score_prompts(step, traces)))
         if count := sum(step.samples):
             checked = masks is not None or max(step.samples) > 1
             if checked:
@@ -100,21 +103,21 @@ class Draws:
                 recordings = self._recordings[checked]
                 result.tokens = recordings.run(recordings.fit(decoding(count)))[:count]
             else:
-                self._draw_with_host(step, count, checked, result)
+                self._draw_with_host(step, count, checked, traces, result)
         return result
 
     def _draw(self, checked: bool, shape: Shape) -> Tensor:
         logits, slots, positions = self._begin(shape.outputs, checked)
         return self._end(self._sampler.draw(logits, slots, positions), slots, positions, checked)
 
-    def _draw_with_host(self, step: Step, count: int, checked: bool, result: DeviceResult) -> None:
+    def _draw_with_host(self, step: Step, count: int, checked: bool, traces: Traces, result: DeviceResult) -> None:
         logits, slots, positions = self._begin(count, checked)
         host_slots = [slot for slot, samples in zip(step.slots, step.samples, strict=True) for _ in range(samples)]
         samples = Samples(host_slots, slots, positions, max(step.ends))
         logits = self._sampler.adjust(logits, samples, self._tables.tokens)
         self._processors.apply(step, logits)
         drawn = self._sampler.draw(logits, slots, positions)
-        result.scores = self._sampler.score(logits, self.hidden[:count], samples, drawn)
+        result.scores = self._sampler.score(logits, traces, samples, drawn)
         result.tokens = self._end(drawn, slots, positions, checked)
 
     def _begin(self, count: int, checked: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -138,15 +141,15 @@ class Draws:
         tokens[slots, positions] = drawn
         return kept
 
-    def _score_prompts(self, step: Step) -> Iterator[tuple[int, ScoreTensors]]:
+    def _score_prompts(self, step: Step, traces: Traces) -> Iterator[tuple[int, ScoreTensors]]:
         outputs = sum(step.samples)
         for span in step.prompt_spans:
             slot = step.slots[span.row]
             span_position = self._tables.computed[slot] - step.counts[span.row] + span.first
             for first in range(0, span.count, SCORING_BLOCK):
                 end = min(first + SCORING_BLOCK, span.count)
-                hidden = self.hidden[outputs + first : outputs + end]
-                following = span_position + torch.arange(first + 1, end + 1, device=hidden.device)
-                token_ids = self._tables.tokens[slot][following]
-                yield span.row, score(self._ops, self._head(hidden), hidden, token_ids, self._sampler.queries[slot])
+                places = torch.arange(first, end, device=self.hidden.device)
+                token_ids = self._tables.tokens[slot][span_position + places + 1]
+                logits, query = self._head(self.hidden[outputs + first : outputs + end]), self._sampler.queries[slot]
+                yield span.row, score(self._ops, logits, token_ids, query, traces, outputs + places)
             outputs += span.count

@@ -20,6 +20,8 @@ from headrace.sampling import Processors
 
 
 class ModelRunner:
+    _shape: Shape  # of the last forward pass
+
     def __init__(
         self, model: LanguageModel, ops: Ops, capacity: Capacity, drafter: Drafter | None, processors: Processors
     ) -> None:
@@ -54,7 +56,7 @@ class ModelRunner:
                 self._passes.run(shape)
 
     def forward(self, step: Step) -> None:
-        shape = self._passes.fit(Shape.of(step))
+        shape = self._shape = self._passes.fit(Shape.of(step))
         changes = self._tables.changes(step)
         if changes.shape[1] > shape.changes:  # a long prompt has joined
             self._tables.apply(*upload(changes, np.int64, self.ops.device))
@@ -65,7 +67,7 @@ class ModelRunner:
             self._draws.join(step.joins)
 
     def sample(self, step: Step, masks: Masks | None) -> Pending:
-        result = self._draws(step, masks)
+        result = self._draws(step, self._shape, masks)
         if self._drafter and result.tokens is not None:
             result.drafts = self._draft(self._drafter, step)
         return Pending(step, result, self._processors, self.ops.device)
@@ -107,3 +109,5 @@ class ModelRunner:
             table = self._tables.pages[capacity.groups.index(layer.spec)]
             layer.cache = self.ops.new_cache(layer.spec, capacity.pages + 1, capacity.page_size, table)
             layer.rotation = rotations[layer.rotary]
+        for mixture in filter(None, (layer.mixture for layer in self.model.decoder.layers)):
+            mixture.reserve(capacity.step_tokens)

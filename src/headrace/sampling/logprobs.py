@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,19 +10,34 @@ from headrace.ops import Ops
 from headrace.ops.transfer import upload
 
 
+class Traces(NamedTuple):
+    """What else a forward pass can tell of its outputs."""
+
+    hidden: Tensor
+    routed_experts: Callable[[Tensor], Tensor]  # of the given ones
+
+
 class ScoreTensors(NamedTuple):
     logprobs: Tensor  # [n, 1 + top + chosen]: of the token itself, of the best, and of those asked for
     top_ids: Tensor  # [n, top]
     hidden: Tensor  # [n, hidden size or 0]
+    experts: Tensor  # [n, layers * top k or 0] int32
 
     def to_scores(self) -> list[Score]:
+        rows = zip(
+            self.logprobs.tolist(), self.top_ids.tolist(), self.hidden.tolist(), self.experts.numpy(), strict=True
+        )
         return [
-            Score(values[0], list(zip(ids, values[1:], strict=False)), values[1 + len(ids) :], hidden)
-            for values, ids, hidden in zip(*(tensor.tolist() for tensor in self), strict=True)
+            Score(
+                values[0], list(zip(ids, values[1:], strict=False)), values[1 + len(ids) :], hidden, experts.tobytes()
+            )
+            for values, ids, hidden, experts in rows
         ]
 
 
-def score(ops: Ops, logits: Tensor, hidden: Tensor, token_ids: Tensor, query: LogprobQuery) -> ScoreTensors:
+def score(
+    ops: Ops, logits: Tensor, token_ids: Tensor, query: LogprobQuery, traces: Traces, outputs: Tensor
+) -> ScoreTensors:
     """All values come from one log-softmax, so a token has the same one in every list."""
     logprobs = ops.log_softmax(logits)
     top_ids = logprobs.topk(query.top).indices
@@ -30,4 +46,6 @@ def score(ops: Ops, logits: Tensor, hidden: Tensor, token_ids: Tensor, query: Lo
         columns.append(upload(query.token_ids, np.int64, logits.device).expand(len(logits), -1))
     wanted = logprobs.gather(1, torch.cat(columns, dim=1))
     wanted = wanted.nan_to_num(nan=LOGPROB_FLOOR).clamp(min=LOGPROB_FLOOR)
-    return ScoreTensors(wanted, top_ids, hidden[:, : None if query.hidden else 0].clone())  # the next pass reuses it
+    nothing = top_ids[:, :0]
+    hidden = traces.hidden[outputs] if query.hidden else nothing
+    return ScoreTensors(wanted, top_ids, hidden, traces.routed_experts(outputs) if query.experts else nothing)

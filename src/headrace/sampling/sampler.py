@@ -14,7 +14,7 @@ from headrace.contract.step import Join
 from headrace.ops import Ops, SamplerTable
 from headrace.ops.transfer import upload
 from headrace.sampling.adjust import add_biases, penalize, suppress_stops
-from headrace.sampling.logprobs import ScoreTensors, score
+from headrace.sampling.logprobs import ScoreTensors, Traces, score
 
 
 class Samples(NamedTuple):
@@ -91,7 +91,7 @@ class Sampler:
         return self._ops.sample(logits, slots, positions, self._table)
 
     def score(
-        self, logits: Tensor, hidden: Tensor, samples: Samples, drawn: Tensor
+        self, logits: Tensor, traces: Traces, samples: Samples, drawn: Tensor
     ) -> list[tuple[list[int], ScoreTensors]]:
         """Logprobs before the filters, for groups of samples that ask the same."""
         groups: dict[LogprobQuery, list[int]] = defaultdict(list)
@@ -105,7 +105,7 @@ class Sampler:
             if not query.original:
                 inverse_temperature = self._table.settings[samples.slots[rows], :1]
                 chosen *= inverse_temperature.masked_fill(inverse_temperature == 0, 1.0)
-            scored.append((members, score(self._ops, chosen, hidden[rows], drawn[rows], query)))
+            scored.append((members, score(self._ops, chosen, drawn[rows], query, traces, rows)))
         return scored
 
     def _upload(self, integers: Sequence[int] | Sequence[tuple[int, int]]) -> Tensor:

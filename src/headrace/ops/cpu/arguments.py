@@ -6,7 +6,7 @@ from torch import Tensor
 from headrace.ops.cpu.native import Argument
 from headrace.ops.interface import Batch, Matrix, PagedCache
 
-FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 4}
 FIRST_CODE = 3  # the formats go on with the values of `Code`
 
 Fields = tuple[Argument, ...]

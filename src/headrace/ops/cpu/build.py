@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SOURCES = Path(__file__).parent / "kernels"
@@ -34,7 +35,12 @@ def build(target_flags: Sequence[str] = (NATIVE,)) -> Path:
         logger.info("Compiling the CPU kernels for this machine. This happens once.")
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
             unfinished = Path(scratch) / library.name
-            _run([*compiler, "-shared", "-o", str(unfinished), *map(str, sorted(SOURCES.glob("*.c"))), "-lm"])
+            objects = {source: f"{scratch}/{source.stem}.o" for source in sorted(SOURCES.glob("*.c"))}
+            with ThreadPoolExecutor(os.cpu_count()) as threads:
+                list(
+                    threads.map(_run, ([*compiler, "-c", str(source), "-o", name] for source, name in objects.items()))
+                )
+            _run([*compiler, "-shared", "-o", str(unfinished), *objects.values(), "-lm"])
             unfinished.replace(library)  # atomic, since another process may be building the same
     return library
 

@@ -1,6 +1,5 @@
 """Calls the C kernels. Each argument list follows the struct of that kernel, field for field."""
 
-import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -84,10 +83,11 @@ class CpuOps(ReferenceOps):
         self._call("linear_by_head", *linear_of(output, x[:, 0], stack), x.stride(1), stack.stacked)
         return output
 
-    def route(self, x: Tensor, matrix: Matrix, bias: Tensor | None, routing: Routing, batch: Batch) -> Routes:
+    def route(
+        self, x: Tensor, matrix: Matrix, bias: Tensor | None, routing: Routing, batch: Batch, ids: Tensor
+    ) -> Routes:
         logits, rule = self.linear(x, matrix, bias), routing.rule
-        shape = (len(x), rule.top_k + rule.shared)
-        routes = Routes(self._integers(math.prod(shape)).view(shape), self._allocate(math.prod(shape)).view(shape))
+        routes = Routes(ids, self._allocate(ids.numel()).view(ids.shape))
         self._call(
             "route", *routes, *rows_of(logits), *logits.shape, batch.starts[-1:], batch.token_ids, routing.correction,
             routing.table, *rule._replace(scale=float(rule.scale)),

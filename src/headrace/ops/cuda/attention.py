@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from headrace.ops.cuda.float8 import as_bytes
 from headrace.ops.cuda.gpu import SMALLEST_DOT, Gpu, next_power_of_two
 from headrace.ops.cuda.layout import Heads
 from headrace.ops.cuda.prefixes import prefix_attention_kernel
@@ -65,14 +66,14 @@ class Attention:
         (tokens, width), rows = queries[0].shape, batch.order.shape[0]
         heads = _describe(cache, width // cache.spec.head_size)
         group, head = heads.group, _padded(heads.value_size)
-        prefix, narrow, wide = choose_tilings(self._gpu, heads, cache.keys.itemsize, self._batch_invariant)
+        prefix, narrow, wide = choose_tilings(self._gpu, heads, queries[0].itemsize, self._batch_invariant)
         output = torch.empty_like(queries[-1])
 
         shared = prefix_partials = None
         if rows >= FEWEST_SHARING_ROWS and not heads.window:
             shared = batch.shared
             prefix_partials = self._partials(max(prefix.budget * prefix.queries, len(shared.tokens) * group), heads)
-        storage = (cache.keys, cache.values, cache.table, cache.table.stride(0))
+        storage = (as_bytes(cache.keys), as_bytes(cache.values), cache.table, cache.table.stride(0))
         common = (*storage, batch.slots, shared, prefix_partials, scale * math.log2(math.e))
         if shared:
             prefix_attention_kernel[(prefix.budget * heads.kv,)](

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from headrace.ops.cuda.attention import Attention
 from headrace.ops.cuda.dense import Dense
+from headrace.ops.cuda.float8 import as_bytes
 from headrace.ops.cuda.gpu import Gpu, ceil_div, describe, next_power_of_two
 from headrace.ops.cuda.rotate import BLOCK_HEADS, Shapes, rotate_and_store_kernel
 from headrace.ops.cuda.sampler import draw_blocks_kernel, filter_kernel, log_softmax_kernel, mask_kernel
@@ -53,8 +54,10 @@ class CudaOps(ReferenceOps):
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
         return self._dense.by_head(x, stack)
 
-    def route(self, x: Tensor, matrix: Matrix, bias: Tensor | None, routing: Routing, batch: Batch) -> Routes:
-        return self._sparse.route(self._dense.exact(x, matrix, bias), routing, batch)
+    def route(
+        self, x: Tensor, matrix: Matrix, bias: Tensor | None, routing: Routing, batch: Batch, ids: Tensor
+    ) -> Routes:
+        return self._sparse.route(self._dense.exact(x, matrix, bias), routing, batch, ids)
 
     def experts(self, x: Tensor, routes: Routes, experts: Experts, residual: Tensor) -> None:
         self._sparse.experts(x, routes, experts, residual)
@@ -69,7 +72,8 @@ class CudaOps(ReferenceOps):
         blocks = ceil_div(heads, BLOCK_HEADS.value) + ceil_div(spec.heads, BLOCK_HEADS.value)
         rotate_and_store_kernel[(tokens * blocks,)](
             queries, tuple(qkv), rotation.angles, *(norm or (None, None, 0.0)),
-            cache.keys, cache.values, cache.table, cache.table.stride(0), batch.slots, batch.positions, strides,
+            as_bytes(cache.keys), as_bytes(cache.values),
+            cache.table, cache.table.stride(0), batch.slots, batch.positions, strides,
             Shapes(heads, spec.heads, size, spec.value_size, cache.page_size, turning, rotation.interleaved),
             next_power_of_two(size // 2), next_power_of_two(spec.value_size), num_warps=2, **self._gpu.chain,
         )  # fmt: skip

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from headrace.ops.cuda.chain import await_inputs
+from headrace.ops.cuda.float8 import store_rounded
 
 BLOCK_HEADS = tl.constexpr(8)
 
@@ -57,8 +58,8 @@ def _rotate_heads(
         scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + eps)[:, None]
         first *= scale * tl.load(weight + first_elements, pairs < HALF, 0.0).to(tl.float32)
         second *= scale * tl.load(weight + second_elements, pairs < HALF, 0.0).to(tl.float32)
-    tl.store(target + pairs, first * cos - second * sin, inside)
-    tl.store(target + HALF + pairs, second * cos + first * sin, inside)
+    store_rounded(target + pairs, first * cos - second * sin, inside)
+    store_rounded(target + HALF + pairs, second * cos + first * sin, inside)
 
 
 @triton.jit
@@ -111,4 +112,4 @@ def rotate_and_store_kernel(
         value = tl.load(qkv[2] + token * STRIDES[4] + heads * STRIDES[5] + elements, inside)
         source = qkv[1] + token * STRIDES[2] + heads * STRIDES[3]
         _rotate_heads(source, keys + entries * SHAPES.head_size, real, pairs, cos, sin, key_weight, eps, SHAPES)
-        tl.store(values + entries * SHAPES.value_size + elements, value, inside)
+        store_rounded(values + entries * SHAPES.value_size + elements, value, inside)

@@ -7,6 +7,7 @@ and so does storing the state and resuming from it.
 import triton
 import triton.language as tl
 
+from headrace.ops.cuda.float8 import from_float8
 from headrace.ops.cuda.layout import first_visible, locate_heads
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -72,11 +73,13 @@ def _load_block(
     elements = tl.arange(0, PADDED)[None, :]
     source = pool + (entries[0] * SIZE + (entries[1] * SIZE + elements))
     if reachable is not None:
-        block = tl.load(source, (elements < SIZE) & reachable[:, None], 0.0)
+        block = tl.load(source, (elements < SIZE) & reachable[:, None], 0)
     elif SIZE < PADDED:
-        block = tl.load(source, elements < SIZE, 0.0)
+        block = tl.load(source, elements < SIZE, 0)
     else:
         block = tl.load(source)
+    if pool.dtype.element_ty == tl.uint8:
+        block = from_float8(block)
     return block
 
 
@@ -116,8 +119,8 @@ def fold_keys(
             else:
                 page = tl.load(pages + positions // PAGE)
             entries = (((page * HEADS.stored + kv_head) * PAGE + positions % PAGE).to(tl.int64)[:, None], 0)
-        key = _load_block(keys, entries, reachable, HEADS.key_size, HEADS.padded_key)
-        value = _load_block(values, entries, reachable, HEADS.value_size, weighted.shape[1])
+        key = _load_block(keys, entries, reachable, HEADS.key_size, HEADS.padded_key).to(queries[0].dtype)
+        value = _load_block(values, entries, reachable, HEADS.value_size, weighted.shape[1]).to(key.dtype)
 
         scores = tl.dot(queries[0], tl.trans(key), input_precision="ieee")
         if HEADS.latent:

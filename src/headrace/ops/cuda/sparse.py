@@ -1,6 +1,5 @@
 """Chooses how each expert layer is computed, and launches it. The host never learns the routes."""
 
-import torch
 from torch import Tensor
 
 from headrace.ops.cuda.dense import Tile, choose_strip, fit_encoding, tuning_tokens
@@ -21,10 +20,10 @@ class Sparse:
         self._gpu = gpu
         self._batch_invariant = batch_invariant
 
-    def route(self, logits: Tensor, routing: Routing, batch: Batch) -> Routes:
+    def route(self, logits: Tensor, routing: Routing, batch: Batch, ids: Tensor) -> Routes:
         (tokens, experts), rule = logits.shape, routing.rule
         width = rule.top_k + rule.shared
-        routes = Routes(logits.new_empty(tokens, width, dtype=torch.int32), logits.new_empty(tokens, width))
+        routes = Routes(ids, logits.new_empty(tokens, width))
         route_kernel[(tokens,)](
             *routes, logits, routing.correction, routing.table, None if routing.table is None else batch.token_ids,
             batch.starts, len(batch.starts) - 1, experts, rule._replace(scoring=int(rule.scoring)),  # type: ignore[arg-type]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from headrace.ops.cuda.float8 import from_float8
 from headrace.ops.encoding import Code
 from headrace.ops.interface import Matrix
 
@@ -48,15 +49,17 @@ def _load(
 
 @triton.jit
 def _decode(codes: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
-    """A small float's bits, moved into a float16, give its value over a power of two. That needs no FP8 hardware."""
     if CODE == INT8:
         values = codes.to(tl.int8, bitcast=True).to(tl.float32)
     elif CODE == INT4:
         values = codes.to(tl.float32)
-    else:
+    elif CODE == FP8:
+        values = from_float8(codes).to(tl.float32)
+    else:  # e2m1's bits, moved into a float16, give the value over 2^14
         bits = codes.to(tl.uint16)
-        bits = (bits & 0x80) << 8 | (bits & 0x7F) << 7 if CODE == FP8 else (bits & 8) << 12 | (bits & 7) << 9
-        values = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * (2.0**8 if CODE == FP8 else 2.0**14)
+        values = ((bits & 8) << 12 | (bits & 7) << 9).to(tl.uint16).to(tl.float16, bitcast=True).to(
+            tl.float32
+        ) * 2.0**14
     return values
 
 

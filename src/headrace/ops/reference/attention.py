@@ -22,7 +22,8 @@ def rotate(heads: Tensor, rotation: Rotation, positions: Tensor) -> Tensor:
 def store(keys: Tensor, values: Tensor, cache: PagedCache, batch: Batch) -> None:
     pages = cache.table[batch.slots, batch.positions // cache.page_size].long()
     for pool, new in ((cache.keys, keys), (cache.values, values)):
-        pool[pages, :, batch.positions % cache.page_size] = new.to(pool.dtype)
+        limit = torch.finfo(pool.dtype).max
+        pool[pages, :, batch.positions % cache.page_size] = new.float().clamp(-limit, limit).to(pool.dtype)
 
 
 def attend(queries: Tensor, scale: float, cache: PagedCache, batch: Batch, sinks: Tensor | None) -> Tensor:

@@ -86,9 +86,12 @@ class ReferenceOps(Ops):
         torch.bmm(x.transpose(0, 1), weights.transpose(1, 2), out=output.transpose(0, 1))
         return output.flatten(1)
 
-    def route(self, x: Tensor, matrix: Matrix, bias: Tensor | None, routing: Routing, batch: Batch) -> Routes:
+    def route(
+        self, x: Tensor, matrix: Matrix, bias: Tensor | None, routing: Routing, batch: Batch, ids: Tensor
+    ) -> Routes:
         logits = functional.linear(x.float(), matrices.read(matrix, torch.float32))
-        return choose_experts(logits if bias is None else logits + bias, routing, batch)
+        routes = choose_experts(logits if bias is None else logits + bias, routing, batch)
+        return routes._replace(ids=ids.copy_(routes.ids))
 
     def experts(self, x: Tensor, routes: Routes, experts: Experts, residual: Tensor) -> None:
         residual += run_experts(x, routes, experts)

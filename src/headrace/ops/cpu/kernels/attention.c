@@ -45,7 +45,7 @@ INLINE void accumulate(Floats sums[][STRIPS], const float *left, int64_t left_st
         }
         Floats vectors[STRIPS];
         UNROLL for (int strip = 0; strip < STRIPS; strip++) {
-            vectors[strip] = format == FLOAT32 ? load(right[strip] + offset) : load_float16(right[strip] + offset);
+            vectors[strip] = load_cached(right[strip] + offset, format);
         }
         UNROLL for (int row = 0; row < rows; row++) {
             Floats factor = splat(left[row * left_stride + index]);
@@ -145,26 +145,24 @@ INLINE Block find_block(const Cache *cache, int64_t slot, int64_t head, int64_t 
     return block;
 }
 
+INLINE void transpose_run(char *target, const char *values, int64_t size, int64_t width, int64_t bytes) {
+    for (int64_t element = 0; element < size; element++) {
+        UNROLL for (int key = 0; key < KEY_RUN; key++) {
+            memcpy(target + (element * KEY_RUN + key) * bytes, values + (key * width + element) * bytes, bytes);
+        }
+    }
+}
+
 // A latent key is the cached key and then the value. This lays a block's out as keys are, in `space`.
-static void join_keys(const Cache *cache, Block *block, char *space) {
-    int64_t element_bytes = format_size(cache->format), width = value_width(cache);
-    int64_t key_bytes = cache->head_size * KEY_RUN * element_bytes;
+INLINE void join_keys(const Cache *cache, Block *block, char *space, Format format) {
+    int64_t key_bytes = cache->head_size * KEY_RUN * format_size(format);
+    int64_t run_bytes = key_bytes + cache->latent * KEY_RUN * format_size(format);
     int64_t first = block->start / KEY_RUN, last = (block->end - 1) / KEY_RUN;
     for (int64_t run = 0; run < BLOCK_RUNS; run++) {
-        char *target = space + smaller(larger(run, first), last) * (key_bytes + cache->latent * KEY_RUN * element_bytes);
+        char *target = space + smaller(larger(run, first), last) * run_bytes;
         if (run >= first && run <= last) {
             memcpy(target, block->keys[run], key_bytes);
-#define TRANSPOSE(type)                                                                        \
-    for (int64_t element = 0; element < cache->latent; element++) {                            \
-        UNROLL for (int key = 0; key < KEY_RUN; key++) {                                       \
-            ((type *)(target + key_bytes))[element * KEY_RUN + key] = ((const type *)block->values[run])[key * width + element]; \
-        }                                                                                      \
-    }
-            if (element_bytes == 4) {
-                TRANSPOSE(float)
-            } else {
-                TRANSPOSE(uint16_t)
-            }
+            transpose_run(target + key_bytes, block->values[run], cache->latent, value_width(cache), format_size(format));
         }
         block->keys[run] = target;
     }
@@ -172,7 +170,7 @@ static void join_keys(const Cache *cache, Block *block, char *space) {
 
 INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t first, int64_t count, Format format) {
     const Cache *cache = &attend->cache;
-    int64_t size = cache->head_size + cache->latent;
+    int64_t size = cache->head_size + cache->latent, outputs = value_size(cache);
     int64_t padded = ceil_div(value_width(cache), STRIP_WIDTH) * STRIP_WIDTH;
     int64_t row_start = attend->batch.starts[row];
     int64_t starts[TILE_QUERIES], ends[TILE_QUERIES];  // the keys that each query sees
@@ -183,6 +181,7 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
     float weighted[count][padded] __attribute__((aligned(64)));
     Scores scores[PRODUCT_ROWS] __attribute__((aligned(64)));
     char joined[cache->latent ? BLOCK_KEYS * size * format_size(format) : 1] __attribute__((aligned(64)));
+    float score_scale = attend->scale;
 
     memset(weighted, 0, sizeof weighted);
     for (int64_t query = 0; query < count; query++) {
@@ -193,8 +192,8 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
             const float *latent = row_of(attend->latent_queries, token) + query_head * cache->latent;
             memcpy(queries[query] + cache->head_size, latent, 4 * cache->latent);
         }
-        for (int64_t element = 0; element < size; element++) queries[query][element] *= (float)attend->scale;
-        targets[query] = row_of(attend->output, token) + query_head * value_size(cache);
+        for (int64_t element = 0; element < size; element++) queries[query][element] *= score_scale;
+        targets[query] = row_of(attend->output, token) + query_head * outputs;
         ends[query] = attend->batch.positions[token] + 1;
         starts[query] = first_visible(cache, ends[query] - 1);
         best[query] = attend->sinks ? attend->sinks[query_head] : LOWEST;
@@ -204,7 +203,7 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
 
     for (int64_t base = starts[0] / BLOCK_KEYS * BLOCK_KEYS; base < ends[count - 1]; base += BLOCK_KEYS) {
         Block block = find_block(cache, attend->batch.slots[row_start], head, base, starts[0], ends[count - 1]);
-        if (cache->latent) join_keys(cache, &block, joined);
+        if (cache->latent) join_keys(cache, &block, joined, format);
         for (int64_t top = 0; top < count; top += PRODUCT_ROWS) {
             int rows = smaller(PRODUCT_ROWS, count - top);
 #define SCORE(n) score_keys(scores, queries[top], size, &block, n, format)
@@ -223,7 +222,7 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
 
     for (int64_t query = 0; query < count; query++) {
         float scale = 1.0f / sum_lanes(totals[query]);
-        for (int64_t element = 0; element < value_size(cache); element++) targets[query][element] = weighted[query][element] * scale;
+        for (int64_t element = 0; element < outputs; element++) targets[query][element] = weighted[query][element] * scale;
     }
 }
 
@@ -246,10 +245,10 @@ static void attend_run(const void *arguments, int64_t task, int64_t tasks) {
     while (tile * TILE_QUERIES >= row_queries(attend, row)) tile -= ceil_div(row_queries(attend, row++), TILE_QUERIES);
     int64_t first = tile * TILE_QUERIES;
     int64_t count = smaller(TILE_QUERIES, row_queries(attend, row) - first);
-    if (attend->cache.format == FLOAT32) {
-        attend_tile(attend, row, head, first, count, FLOAT32);
-    } else {
-        attend_tile(attend, row, head, first, count, FLOAT16);
+    switch (attend->cache.format) {
+        case FLOAT32: return attend_tile(attend, row, head, first, count, FLOAT32);
+        case FLOAT16: return attend_tile(attend, row, head, first, count, FLOAT16);
+        default: return attend_tile(attend, row, head, first, count, FLOAT8);
     }
 }
 

@@ -1,4 +1,4 @@
-// The KV cache, in float16 or float32. For each page and head:
+// The KV cache, in float32, float16 or e4m3. For each page and head:
 //   keys    [page size / KEY_RUN][element][KEY_RUN]   so that one vector holds an element of several keys
 //   values  [page size][element, padded to KEY_RUN]   so that one vector holds several elements of a value
 #pragma once
@@ -34,6 +34,11 @@ INLINE int64_t value_width(const Cache *cache) { return ceil_div(value_size(cach
 INLINE int64_t first_visible(const Cache *cache, int64_t position) {
     if (!cache->window) return 0;
     return cache->chunked ? position / cache->window * cache->window : larger(position + 1 - cache->window, 0);
+}
+
+INLINE Floats load_cached(const char *source, Format format) {
+    if (format == FLOAT8) return load_small_float8(source) * FLOAT8_FACTOR;
+    return format == FLOAT32 ? load(source) : load_float16(source);
 }
 
 // How many keys, of any head, precede this one in memory.

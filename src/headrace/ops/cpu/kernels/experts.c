@@ -17,7 +17,9 @@ typedef struct {
     int32_t *rows;    // of each pair
 } Pairs;
 
-INLINE int has_matrix(const Pairs *pairs, int64_t pair) { return pairs->ids[pair] >= 0 && pairs->ids[pair] < pairs->experts; }
+INLINE int has_matrix(const Pairs *pairs, int64_t pair) {
+    return pairs->ids[pair] >= 0 && pairs->ids[pair] < pairs->experts;
+}
 
 static int64_t one_task(const void *arguments, int64_t threads) { return 1; }
 static int64_t token_count(const void *arguments, int64_t threads) { return ((const Pairs *)arguments)->tokens; }
@@ -53,7 +55,8 @@ static void spread_run(const void *arguments, int64_t token, int64_t tasks) {
     const Spread *spread = arguments;
     const Pairs *pairs = &spread->pairs;
     for (int64_t pair = token * pairs->width; pair < (token + 1) * pairs->width; pair++) {
-        if (has_matrix(pairs, pair)) memcpy(row_of(spread->sorted, pairs->rows[pair]), row_of(spread->x, token), 4 * spread->size);
+        if (!has_matrix(pairs, pair)) continue;
+        memcpy(row_of(spread->sorted, pairs->rows[pair]), row_of(spread->x, token), 4 * spread->size);
     }
 }
 
@@ -101,7 +104,8 @@ static void gate_run(const void *arguments, int64_t token, int64_t tasks) {
     for (int64_t pair = token * pairs->width; pair < (token + 1) * pairs->width; pair++) {
         if (!has_matrix(pairs, pair)) continue;
         float weight = gate->weighs_inputs ? pairs->weights[pair] : 1.0f;
-        gate_row(row_of(gate->output, pairs->rows[pair]), row_of(gate->x, pairs->rows[pair]), gate->size, gate->gating, weight);
+        int64_t row = pairs->rows[pair];
+        gate_row(row_of(gate->output, row), row_of(gate->x, row), gate->size, gate->gating, weight);
     }
 }
 
@@ -119,12 +123,14 @@ typedef struct {
 static void combine_run(const void *arguments, int64_t token, int64_t tasks) {
     const Combine *combine = arguments;
     const Pairs *pairs = &combine->pairs;
+    int64_t size = combine->size;
     float *residual = row_of(combine->residual, token);
     for (int64_t pair = token * pairs->width; pair < (token + 1) * pairs->width; pair++) {
         if (pairs->ids[pair] < 0) continue;
-        const float *output = has_matrix(pairs, pair) ? row_of(combine->sorted, pairs->rows[pair]) : row_of(combine->x, token);
-        float weight = combine->weighs_inputs && has_matrix(pairs, pair) ? 1.0f : pairs->weights[pair];
-        for (int64_t column = 0; column < combine->size; column++) residual[column] += weight * output[column];
+        int computed = has_matrix(pairs, pair);
+        const float *output = computed ? row_of(combine->sorted, pairs->rows[pair]) : row_of(combine->x, token);
+        float weight = combine->weighs_inputs && computed ? 1.0f : pairs->weights[pair];
+        for (int64_t column = 0; column < size; column++) residual[column] += weight * output[column];
     }
 }
 

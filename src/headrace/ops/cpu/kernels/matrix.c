@@ -16,7 +16,9 @@ typedef struct {
 } Pack;
 
 // Tasks are runs of whole panels, since two outputs of a panel can share a byte.
-INLINE int64_t touched_panels(const Pack *pack) { return ceil_div(pack->first + pack->count, PANEL) - pack->first / PANEL; }
+INLINE int64_t touched_panels(const Pack *pack) {
+    return ceil_div(pack->first + pack->count, PANEL) - pack->first / PANEL;
+}
 
 static int64_t pack_count(const void *arguments, int64_t threads) {
     return smaller(touched_panels(arguments), threads * TASKS_PER_THREAD);
@@ -24,16 +26,16 @@ static int64_t pack_count(const void *arguments, int64_t threads) {
 
 static void pack_row(const Matrix *matrix, int64_t output, const char *source) {
     char *panel = panel_of(matrix, output / PANEL);
-    int64_t column = output % PANEL;
+    int64_t column = output % PANEL, inputs = matrix->inputs;
     if (matrix->format == BFLOAT16) column = column % LANES * 2 + column / LANES;
 #define COPY(type) \
-    for (int64_t input = 0; input < matrix->inputs; input++) ((type *)panel)[input * PANEL + column] = ((const type *)source)[input]
+    for (int64_t at = 0; at < inputs; at++) ((type *)panel)[at * PANEL + column] = ((const type *)source)[at]
     switch (format_bits(matrix->format)) {
         case 32: COPY(float); break;
         case 16: COPY(uint16_t); break;
         case 8: COPY(uint8_t); break;
         default:
-            for (int64_t input = 0, shift = column / LANES * 4; input < matrix->inputs; input++) {
+            for (int64_t input = 0, shift = column / LANES * 4; input < inputs; input++) {
                 uint8_t *pair = (uint8_t *)panel + input * LANES + column % LANES;
                 *pair = (*pair & ~(15 << shift)) | source[input] << shift;
             }

@@ -82,7 +82,7 @@ typedef struct {
 INLINE Decoder group_decoder(const Matrix *matrix, int64_t panel, int64_t group, Format format) {
     int64_t place = panel * table_bytes(matrix) + group * input_bytes(matrix->scale_format);
     Decoder decoder = {.offsets = {splat(format == INT4 ? 8.0f : 0.0f), splat(format == INT4 ? 8.0f : 0.0f)}};
-    Format scale_format = matrix->scale_format == FLOAT32 ? FLOAT32 : matrix->scale_format == FLOAT16 ? FLOAT16 : BFLOAT16;
+    Format scale_format = smaller(matrix->scale_format, BFLOAT16);  // which spares the compiler the other formats
     load_panel_row(scale_format, matrix->scales + place, decoder.scales);
     if (matrix->zeros) load_panel_row(scale_format, matrix->zeros + place, decoder.offsets);
     UNROLL for (int half = 0; half < 2; half++) {

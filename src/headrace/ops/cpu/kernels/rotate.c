@@ -40,9 +40,15 @@ INLINE void store_head(const Cache *cache, char *target, int64_t stride, const f
         return;
     }
     for (int64_t first = 0; first < size; first += LANES) {
-        Halves halves = to_float16(load_some(head + first, size - first, 0.0f));
+        Floats vector = load_some(head + first, size - first, 0.0f);
         int64_t count = smaller(LANES, size - first);
-        for (int lane = 0; lane < count; lane++) ((uint16_t *)target)[(first + lane) * stride] = halves[lane];
+        if (cache->format == FLOAT8) {
+            Words codes = to_float8(vector);
+            for (int lane = 0; lane < count; lane++) ((uint8_t *)target)[(first + lane) * stride] = codes[lane];
+        } else {
+            Halves halves = to_float16(vector);
+            for (int lane = 0; lane < count; lane++) ((uint16_t *)target)[(first + lane) * stride] = halves[lane];
+        }
     }
 }
 

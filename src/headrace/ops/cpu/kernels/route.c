@@ -60,7 +60,8 @@ static void keep_best_groups(const Route *route, float *merits) {
         for (int64_t other = 0; other < route->groups; other++) {
             rank += worth[other] > worth[group] || (worth[other] == worth[group] && other < group);
         }
-        for (int64_t member = 0; rank >= route->kept_groups && member < size; member++) merits[group * size + member] = -INFINITY;
+        if (rank < route->kept_groups) continue;
+        for (int64_t member = 0; member < size; member++) merits[group * size + member] = -INFINITY;
     }
 }
 
@@ -78,8 +79,9 @@ static void route_run(const void *arguments, int64_t token, int64_t tasks) {
     }
     if (route->kept_groups < route->groups) keep_best_groups(route, merits);
 
+    const int32_t *listed = route->table ? route->table + route->token_ids[token] * route->top_k : NULL;
     for (int64_t place = 0; place < route->top_k; place++) {
-        ids[place] = route->table ? route->table[route->token_ids[token] * route->top_k + place] : best_of(merits, route->experts);
+        ids[place] = listed ? listed[place] : best_of(merits, route->experts);
         merits[ids[place]] = -INFINITY;
         total += weights[place] = scores[ids[place]];
     }

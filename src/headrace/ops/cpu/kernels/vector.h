@@ -38,7 +38,7 @@ typedef int8_t Bytes __attribute__((vector_size(LANES)));
 
 typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8, FLOAT8, INT4, FLOAT4 } Format;
 
-INLINE int64_t format_bits(Format format) { return format == FLOAT32 ? 32 : format < INT8 ? 16 : format < INT4 ? 8 : 4; }
+INLINE int64_t format_bits(Format format) { return format >= INT4 ? 4 : format >= INT8 ? 8 : format ? 16 : 32; }
 INLINE int64_t format_size(Format format) { return format_bits(format) / 8; }
 INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -158,7 +158,9 @@ INLINE Halves load_bytes_as_halves(const void *source) {
 // The bits of e4m3, moved into a float16, give the value over this.
 #define FLOAT8_FACTOR 256.0f
 
-INLINE Floats load_small_float8(const void *source) { return from_float16(load_bytes_as_halves(source) << 7 & 0xbfff); }
+INLINE Floats load_small_float8(const void *source) {
+    return from_float16(load_bytes_as_halves(source) << 7 & 0xbfff);
+}
 
 // Rounds to nearest even, and saturates rather than make an infinity.
 INLINE Halves to_float16(Floats vector) {
@@ -174,6 +176,15 @@ INLINE Halves to_float16(Floats vector) {
     bits = (bits + 0xfff + (bits >> 13 & 1)) >> 13;
     return __builtin_convertvector(bits | ((Words)vector >> 16 & 0x8000), Halves);
 #endif
+}
+
+// To e4m3, in each lane's low byte. It rounds to nearest even, and saturates.
+INLINE Words to_float8(Floats vector) {
+    Floats magnitude = minimum((Floats)((Words)vector & 0x7fffffff), splat(448.0f));
+    Words bits = (Words)magnitude;
+    Words normal = (bits - (120 << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+    Words subnormal = (Words)(magnitude + 0x1p14f) & 15;  // the sum's last place is 2^-9
+    return (Words)choose(magnitude < 0x1p-6f, (Floats)subnormal, (Floats)normal) | ((Words)vector >> 24 & 0x80);
 }
 
 // e^x = 2^n * e^r with |r| <= ln 2 / 2, good to about an ulp. Anything below -87 gives exactly zero.
