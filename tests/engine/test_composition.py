@@ -65,7 +65,7 @@ SETTINGS = [
 MODELS = {
     "window": ("mistral", {"sliding_window": 100}),
     "mixed-windows": ("qwen2", {"use_sliding_window": True, "sliding_window": 100, "max_window_layers": 1}),
-    "latent-experts": SPARSE["deepseek-v3"],
+    "latent-experts": SPARSE["deepseek-v3.2"],
     "chunks-experts": (SPARSE["llama4"][0], SPARSE["llama4"][1] | {"attention_chunk_size": 100}),
 }
 # Rounding to 8 bits would turn a last-bit difference into a large one, so these join only where results are exact.
@@ -123,7 +123,8 @@ def test_drafts_grammars_windows_chunks_cache_hits_preemption_and_overlap_work_t
 
     assert_same(together, alone, setting)
     assert 0 < load["accepted_drafts"] < load["drafted_tokens"]
-    assert load["preemptions"] == sum(reply["meta_info"]["num_retractions"] for reply in together) > 0
+    # A request that a stop string has ended can still be preempted, before the engine hears of that.
+    assert load["preemptions"] >= sum(reply["meta_info"]["num_retractions"] for reply in together) > 0
     assert any(reply["meta_info"]["cached_tokens"] for reply in together)
     finished = [
         reply for reply in together[0::5] + together[1::5] if reply["meta_info"]["finish_reason"]["type"] == "stop"

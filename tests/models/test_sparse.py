@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from headrace import RequestError, StartupError
 from tests.models.test_families import assert_equals_transformers
 from tests.models.test_loading import edit_tensors
-from tests.support.engines import DEVICES, greedy, open_engine
+from tests.support.engines import DEVICES, greedy, load_of, open_engine
 from tests.support.sparse import SPARSE
 from tests.support.tiny import edit_json, random_ids, save_tiny
 
@@ -102,7 +102,7 @@ def test_the_routed_experts_are_those_of_transformers_through_chunks_hits_drafts
     flags = {"chunked_prefill_size": 23, "max_total_tokens": 240, "speculative_algorithm": "NGRAM"}
     with open_engine(tmp_path, device=device, **flags) as engine:
         replies = engine.generate(None, sampling, prompts, return_routed_experts=True, routed_experts_start_len=starts)
-    assert any(reply["meta_info"]["num_retractions"] for reply in replies)
+        assert load_of(engine)["preemptions"] == sum(reply["meta_info"]["num_retractions"] for reply in replies) > 0
     assert any(reply["meta_info"]["cached_tokens"] for reply in replies)
     for prompt, start, reply in zip(prompts, starts, replies, strict=True):
         actual = np.frombuffer(base64.b64decode(reply["meta_info"]["routed_experts"]), np.int32).reshape(-1, 3, 3)

@@ -83,6 +83,12 @@ def launch_sparse(ops):
         queries = ops.rotate_and_store(qkv, Rotation(torch.zeros(64, turning), True), None, cache, BATCH)
         extra = {"latent_queries": values(64, 32 * 512)} if spec.latent else {"sinks": torch.zeros(32)}
         ops.attend(queries, 0.1, cache, BATCH, **extra)
+    index = ops.new_cache(CacheSpec(1, 128, keys_only=True), 2, 16, TABLE)
+    qkv = Qkv(values(64, 64, 128), values(64, 1, 128), values(64, 1, 128))
+    queries = ops.rotate_and_store(qkv, Rotation(torch.zeros(64, 64)), None, index, BATCH)
+    selected = ops.select_keys(queries, values(64, 64), 2048, index, BATCH)
+    cache = ops.new_cache(CacheSpec(1, 64, latent=512), 2, 16, TABLE)
+    ops.attend(values(64, 32 * 64), 0.1, cache, BATCH, latent_queries=values(64, 32 * 512), selected=selected)
     ops.linear_by_head(values(64, 4, 192)[:, :, :128], ops.new_matrix(512, 128, 4))
     ops.norm(values(64, 2048)[:, :512], Norm(values(512), 1e-6, centers=True), in_place=True)
 

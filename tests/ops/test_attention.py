@@ -25,6 +25,7 @@ class Case(NamedTuple):
     chunked: bool = False
     sinks: bool = False
     latent: int = 0
+    budget: int = 0  # of keys that are selected
 
     @property
     def width(self):
@@ -94,6 +95,9 @@ class Layer:
             latent_queries = self.put(qkv[:, ordinary : -case.latent].contiguous())
         queries = self.ops.rotate_and_store(parts, self.rotation, self.norm, self.cache, batch)
         scale, extras = (case.head_size + case.latent) ** -0.5, {"latent_queries": latent_queries, "sinks": self.sinks}
+        if case.budget and attend:  # the queries are the indexer's too, and what would be values are its weights
+            weights = self.put(qkv[:, ordinary - case.query_heads : ordinary].contiguous())
+            extras["selected"] = self.ops.select_keys(queries, weights, case.budget, self.cache, batch)
         output = self.ops.attend(queries, scale, self.cache, batch, **extras) if attend else None
         for slot, count in rows:
             self.lengths[slot] += count
@@ -131,6 +135,17 @@ def test_one_very_long_row_equals_its_twin(twins):
         return layer.step([(0, 1)], qkv[-1:])
 
     twins.assert_close(last_step(twins.ops, twins.put), last_step(twins.reference, torch.clone), twins.ops.cache_dtype)
+
+
+@pytest.mark.parametrize("budget", [5, 140])
+def test_attention_to_selected_keys_equals_its_twin_also_where_they_tie(twins, budget):
+    case = Case(3, 1, 12, turning=0, latent=24, budget=budget)
+    own, twin = Layer(twins.ops, case, twins.put, 3), Layer(twins.reference, case, torch.clone, 3)
+    earlier, qkv = (torch.randint(-2, 3, (tokens, case.width)) / 2 for tokens in (152, 12))  # so every worth is exact
+    for layer in (own, twin):
+        layer.step([(0, 150), (1, 2)], earlier, attend=False)
+    rows = [(1, 7), (0, 4), (2, 1)]
+    twins.assert_close(own.step(rows, qkv), twin.step(rows, qkv), twins.ops.cache_dtype)
 
 
 @pytest.fixture

@@ -81,6 +81,10 @@ SPARSE = {
         "deepseek_v3",
         {**EXPERTS, **LATENT, **GROUPS, "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
     ),
+    "deepseek-v3.2": (
+        "deepseek_v32",
+        {**EXPERTS, **LATENT, **GROUPS, "index_topk": 29, "index_head_dim": 20, "index_n_heads": 30},
+    ),
     "longcat": (
         "longcat_flash",
         {

@@ -54,7 +54,7 @@ def least_seconds(workload: Workload, model: LanguageModel, ops: Ops, ceilings: 
     config = model.config
     head = config.vocab_size * config.hidden_size
     body = model.token_multiplies
-    key_bytes = sum(attention.spec.token_elements for attention in model.attentions) * ops.cache_dtype.itemsize
+    key_bytes = sum(reader.spec.token_elements for reader in model.readers) * ops.cache_dtype.itemsize
     matrix_bytes: Counter[float] = Counter()  # by the share of a stack that one token meets
     for matrix in model.layer_matrices:
         matrix_bytes[matrix.used / matrix.stacked] += matrix.nbytes

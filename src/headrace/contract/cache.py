@@ -14,10 +14,11 @@ class CacheSpec(Struct, frozen=True):
     window: int | None = None  # a token attends to this many, itself included; None is all
     chunked: bool = False  # the window does not slide: a token sees back to the last multiple of it
     latent: int = 0  # if set, values have this size, and are a part of the keys too
+    keys_only: bool = False
 
     @property
     def value_size(self) -> int:
-        return self.latent or self.head_size
+        return 0 if self.keys_only else self.latent or self.head_size
 
     @property
     def token_elements(self) -> int:

@@ -1,8 +1,9 @@
 """The blocks that models are composed of. A block declares its weights and its cache, and calls ops."""
 
-from headrace.layers.attention import Adjustment, Attention, CachedAttention, clipping
+from headrace.layers.attention import Adjustment, Attention, CachedAttention, CacheReader, clipping
 from headrace.layers.blocks import Embedding, GatedMLP, LayerNorm, Linear, RMSNorm
 from headrace.layers.experts import FeedForward, Mixture, Router, SharedExperts
+from headrace.layers.indexer import Indexer
 from headrace.layers.latent import LatentAttention, LatentShape
 from headrace.layers.rotary import Rope, Rotary
 from headrace.layers.storage import Packing, Storage
@@ -11,10 +12,12 @@ from headrace.layers.weights import MatrixWeight, Scope, Weight
 __all__ = [
     "Adjustment",
     "Attention",
+    "CacheReader",
     "CachedAttention",
     "Embedding",
     "FeedForward",
     "GatedMLP",
+    "Indexer",
     "LatentAttention",
     "LatentShape",
     "LayerNorm",

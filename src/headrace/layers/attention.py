@@ -7,30 +7,41 @@ from headrace.contract.cache import CacheSpec
 from headrace.layers.blocks import Linear, RMSNorm
 from headrace.layers.rotary import Rotary
 from headrace.layers.weights import VectorWeight
-from headrace.ops import Batch, HeadNorm, PagedCache, Qkv, Rotation
+from headrace.ops import Batch, HeadNorm, Ops, PagedCache, Qkv, Rotation
 
 Adjustment = Callable[[Qkv, Batch], None]
 """Changes a family's queries, keys or values in place, before they are rotated."""
 
 
-class CachedAttention(ABC):
-    """It takes the residual stream through a norm, and adds to it."""
+class CacheReader(ABC):
+    """It keeps keys of its own, and meets them with queries."""
 
     cache: PagedCache  # the runner provides both, once it knows how much memory there is
     rotation: Rotation
 
-    def __init__(self, qkv: Linear, output: Linear, spec: CacheSpec, rotary: Rotary, scale: float) -> None:
-        self.ops = qkv.ops
-        self.qkv = qkv
-        self.output = output
+    def __init__(self, ops: Ops, spec: CacheSpec, rotary: Rotary) -> None:
+        self.ops = ops
         self.spec = spec
         self.rotary = rotary
-        self.scale = scale
 
     @property
     @abstractmethod
     def pair_multiplies(self) -> int:
         """For one query token and one key."""
+
+
+class CachedAttention(CacheReader):
+    """It takes the residual stream through a norm, and adds to it."""
+
+    def __init__(self, qkv: Linear, output: Linear, spec: CacheSpec, rotary: Rotary, scale: float) -> None:
+        super().__init__(qkv.ops, spec, rotary)
+        self.qkv = qkv
+        self.output = output
+        self.scale = scale
+
+    @property
+    def readers(self) -> list[CacheReader]:
+        return [self]
 
     @abstractmethod
     def __call__(self, norm: RMSNorm, residual: Tensor, batch: Batch) -> None: ...

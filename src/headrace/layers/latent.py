@@ -10,8 +10,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from headrace.contract.cache import CacheSpec
-from headrace.layers.attention import CachedAttention
+from headrace.layers.attention import CachedAttention, CacheReader
 from headrace.layers.blocks import Linear, RMSNorm
+from headrace.layers.indexer import Indexer
 from headrace.layers.rotary import Rotary
 from headrace.layers.weights import MatrixWeight, Scope
 from headrace.ops import Batch, Matrix, Qkv
@@ -58,7 +59,14 @@ class Expansion(MatrixWeight):
 
 class LatentAttention(CachedAttention):
     def __init__(
-        self, scope: Scope, hidden: int, shape: LatentShape, rotary: Rotary, scale: float, latent_gain: float = 1.0
+        self,
+        scope: Scope,
+        hidden: int,
+        shape: LatentShape,
+        rotary: Rotary,
+        scale: float,
+        latent_gain: float = 1.0,
+        indexer: Indexer | None = None,
     ) -> None:
         query_width = shape.heads * (shape.plain_size + rotary.size)
         first = {"q_a_proj": shape.query_rank} if shape.query_rank else {"q_proj": query_width}
@@ -70,12 +78,17 @@ class LatentAttention(CachedAttention):
             scale=scale,
         )
         self._shape = shape
+        self._indexer = indexer
         self._query_up: tuple[RMSNorm, Linear] | None = None
         if shape.query_rank:
             norm = RMSNorm(scope / "q_a_layernorm", shape.query_rank, NORM_EPS)
             self._query_up = norm, Linear(scope, {"q_b_proj": query_width}, shape.query_rank)
         self._latent_norm = RMSNorm(scope / "kv_a_layernorm", shape.rank, NORM_EPS)
         self._expansion = scope.declare(Expansion(scope, shape, latent_gain))
+
+    @property
+    def readers(self) -> list[CacheReader]:
+        return [self, self._indexer] if self._indexer else [self]
 
     @property
     def pair_multiplies(self) -> int:
@@ -85,14 +98,17 @@ class LatentAttention(CachedAttention):
         ops, shape, size = self.ops, self._shape, self.rotary.size
         fused = self.qkv(residual, norm=norm)
         queries, latents, keys = fused.split_with_sizes([fused.shape[1] - shape.rank - size, shape.rank, size], dim=1)
+        selected = None
         if self._query_up:
             query_norm, query_up = self._query_up
-            queries = query_up(query_norm(queries))
+            queries = query_norm(queries)
+            selected = self._indexer(norm(residual), queries, batch) if self._indexer else None
+            queries = query_up(queries)
         plain, turning = queries.unflatten(1, (shape.heads, -1)).split_with_sizes([shape.plain_size, size], dim=2)
 
         to_latent, from_latent = self._expansion.stacks
         latent_queries = ops.linear_by_head(plain, to_latent)
         qkv = Qkv(turning, keys[:, None], self._latent_norm(latents)[:, None])
         rotated = ops.rotate_and_store(qkv, self.rotation, None, self.cache, batch)
-        mixed = ops.attend(rotated, self.scale, self.cache, batch, latent_queries=latent_queries)
+        mixed = ops.attend(rotated, self.scale, self.cache, batch, latent_queries=latent_queries, selected=selected)
         self.output(ops.linear_by_head(mixed.unflatten(1, (shape.heads, -1)), from_latent), residual=residual)

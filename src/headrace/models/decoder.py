@@ -8,7 +8,17 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from headrace.layers import CachedAttention, Embedding, FeedForward, Linear, MatrixWeight, Mixture, RMSNorm, Weight
+from headrace.layers import (
+    CachedAttention,
+    CacheReader,
+    Embedding,
+    FeedForward,
+    Linear,
+    MatrixWeight,
+    Mixture,
+    RMSNorm,
+    Weight,
+)
 from headrace.models.config import DecoderConfig
 from headrace.ops import Batch
 
@@ -97,6 +107,10 @@ class LanguageModel:
         return [attention for layer in self.decoder.layers for attention in layer.attentions]
 
     @property
+    def readers(self) -> list[CacheReader]:
+        return [reader for attention in self.attentions for reader in attention.readers]
+
+    @property
     def layer_matrices(self) -> list[MatrixWeight]:
         outside = (self.head.weight, self.decoder.embedding.weight)
         return [each for each in self.weights if isinstance(each, MatrixWeight) and each not in outside]
@@ -113,7 +127,7 @@ class LanguageModel:
     @property
     def pair_multiplies(self) -> int:
         """In attention, for one query and one key."""
-        return sum(attention.pair_multiplies for attention in self.attentions)
+        return sum(reader.pair_multiplies for reader in self.readers)
 
     @property
     def token_activations(self) -> int:

@@ -1,8 +1,8 @@
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from headrace.contract.errors import StartupError
-from headrace.layers import FeedForward, LatentAttention, LatentShape, Router, Scope, SharedExperts
+from headrace.layers import FeedForward, Indexer, LatentAttention, LatentShape, Router, Scope, SharedExperts
 from headrace.models.config import Count, MixtureConfig, Size
 from headrace.models.decoder import Decoder
 from headrace.models.parts import (
@@ -14,6 +14,16 @@ from headrace.models.parts import (
 from headrace.models.registry import family
 from headrace.ops import RoutingRule, Scoring
 
+V3_DEFAULTS: dict[str, Any] = {
+    "first_k_dense_replace": 3,
+    "n_shared_experts": 1,
+    "n_group": 8,
+    "topk_group": 4,
+    "routed_scaling_factor": 2.5,
+    "norm_topk_prob": True,
+    "num_nextn_predict_layers": 1,
+}
+
 
 class GroupedMixtureConfig(MixtureConfig, frozen=True, kw_only=True):
     first_k_dense_replace: Count = 0
@@ -22,6 +32,11 @@ class GroupedMixtureConfig(MixtureConfig, frozen=True, kw_only=True):
     n_group: Size | None = None
     topk_group: Size | None = None
     routed_scaling_factor: float = 1.0
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
+
+    def is_sparse(self, index: int) -> bool:
+        listed = (self.mlp_layer_types or [])[index : index + 1]
+        return listed == ["sparse"] if listed else index >= self.first_k_dense_replace
 
 
 class LatentConfig(GroupedMixtureConfig, frozen=True, kw_only=True):
@@ -48,6 +63,18 @@ class V3Config(LatentConfig, frozen=True, kw_only=True):
     scoring_func: Literal["sigmoid"] = "sigmoid"
 
 
+class V32Config(V3Config, frozen=True, kw_only=True):
+    q_lora_rank: Size = 1536
+    index_topk: Size = 2048
+    index_head_dim: Size = 128
+    index_n_heads: Size = 64
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.index_head_dim % 2 or self.index_head_dim < self.qk_rope_head_dim:
+            raise ValueError(f"index_head_dim must be even and at least qk_rope_head_dim, not {self.index_head_dim}")
+
+
 @family("DeepseekV2ForCausalLM", max_position_embeddings=2048, n_shared_experts=2)
 def deepseek_v2(config: V2Config, scope: Scope) -> Decoder:
     """Latent attention, and after the first layers shared and routed experts, perhaps from the best groups only."""
@@ -66,10 +93,7 @@ def deepseek_v2(config: V2Config, scope: Scope) -> Decoder:
     )
 
 
-@family(
-    "DeepseekV3ForCausalLM", max_position_embeddings=4096, first_k_dense_replace=3, n_shared_experts=1, n_group=8,
-    topk_group=4, routed_scaling_factor=2.5, norm_topk_prob=True, num_nextn_predict_layers=1,
-)  # fmt: skip
+@family("DeepseekV3ForCausalLM", **V3_DEFAULTS, max_position_embeddings=4096)
 def deepseek_v3(config: V3Config, scope: Scope) -> Decoder:
     """V2 with sigmoid scores and a correction. R1 and Kimi-K2 are this too."""
     return pre_norm_decoder(
@@ -77,15 +101,27 @@ def deepseek_v3(config: V3Config, scope: Scope) -> Decoder:
     )
 
 
+@family("DeepseekV32ForCausalLM", **V3_DEFAULTS, max_position_embeddings=163840)
+def deepseek_v32(config: V32Config, scope: Scope) -> Decoder:
+    """V3, where each token attends only to the keys that an indexer chooses."""
+
+    def attention(scope: Scope, index: int) -> LatentAttention:
+        sizes = (config.hidden_size, config.q_lora_rank, config.index_n_heads, config.index_head_dim)
+        indexer = Indexer(scope / "indexer", *sizes, config.rotary(size=config.qk_rope_head_dim), config.index_topk)
+        return latent_attention(config, scope, indexer=indexer)
+
+    return pre_norm_decoder(config, scope, attention, partial(sigmoid_mlp, config))
+
+
 def latent_attention(
-    config: LatentConfig, scope: Scope, query_gain: float = 1, latent_gain: float = 1
+    config: LatentConfig, scope: Scope, query_gain: float = 1, latent_gain: float = 1, indexer: Indexer | None = None
 ) -> LatentAttention:
     rotary = config.rotary(size=config.qk_rope_head_dim)._replace(interleaved=config.rope_interleave)
     shape = LatentShape(
         config.num_attention_heads, config.q_lora_rank, config.kv_lora_rank, config.qk_nope_head_dim, config.v_head_dim
     )
     scale = query_gain * rotary.rope.latent_score_gain * (shape.plain_size + rotary.size) ** -0.5
-    return LatentAttention(scope, config.hidden_size, shape, rotary, scale, latent_gain)
+    return LatentAttention(scope, config.hidden_size, shape, rotary, scale, latent_gain, indexer)
 
 
 def sigmoid_mlp(config: GroupedMixtureConfig, scope: Scope, index: int) -> FeedForward:
@@ -97,7 +133,7 @@ def sigmoid_mlp(config: GroupedMixtureConfig, scope: Scope, index: int) -> FeedF
 def _mlp(
     config: GroupedMixtureConfig, rule: RoutingRule, correction: str | None, scope: Scope, index: int
 ) -> FeedForward:
-    if index < config.first_k_dense_replace:
+    if not config.is_sparse(index):
         return dense_mlp(config, scope)
     router = Router(scope, "gate", config.num_experts, config.hidden_size, rule, correction=correction)
     inner = config.expert_size * (config.n_shared_experts or 0)

@@ -93,7 +93,7 @@ class HeadNorm(NamedTuple):
 
 
 class Qkv(NamedTuple):
-    """Each is [T, heads, size], and may be strided along the first two axes."""
+    """Each is [T, heads, size], and may be strided along the first two axes. A cache of keys alone ignores `values`."""
 
     queries: Tensor
     keys: Tensor
@@ -202,12 +202,22 @@ class Ops(ABC):
         *,
         latent_queries: Tensor | None = None,
         sinks: Tensor | None = None,
+        selected: Tensor | None = None,
     ) -> Tensor:
         """Causal attention over the cache -> [T, query heads * value size].
 
         With a latent cache, `latent_queries`, of the output's shape, meet the values and add to the scores. `sinks`
-        has for each query head, in float32, the score of one more key, whose value is zero.
+        has for each query head, in float32, the score of one more key, whose value is zero. With `selected`, from
+        `select_keys`, each token sees only those keys.
         Nothing in the cache outside a row's reach may affect the result: such memory can hold anything, NaN included.
+        """
+
+    @abstractmethod
+    def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
+        """[T, budget] int32: the positions of each token's best keys up to its own, in order. The rest is undefined.
+
+        The cache has one head. A key's worth is the sum, over query heads, of `weights` [T, heads] times the positive
+        part of the score. Ties go to the earlier key.
         """
 
     @abstractmethod

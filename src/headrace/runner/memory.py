@@ -55,7 +55,7 @@ def plan_capacity(flags: Flags, model: LanguageModel, ops: Ops, drafts: int, mem
     if page_size != flags.page_size:
         logger.warning("The %s kernels use pages of %d tokens, not %d.", ops.name, page_size, flags.page_size)
 
-    specs = [layer.spec for layer in model.attentions]
+    specs = [layer.spec for layer in model.readers]
     token_bytes = sum(spec.token_elements for spec in specs) * ops.cache_dtype.itemsize
     step_drafts = slots * max(1, drafts) + FORCED_DRAFTS
     working = _working_bytes(model, ops, step_tokens, slots, context, step_drafts) + (0 if on_cpu else GPU_OVERHEAD)

@@ -103,9 +103,9 @@ class ModelRunner:
 
     def _provide_layers(self) -> None:
         capacity = self.capacity
-        rotaries = {layer.rotary for layer in self.model.attentions}
+        rotaries = {layer.rotary for layer in self.model.readers}
         rotations = {rotary: rotary.rotation(capacity.context, self.ops.device) for rotary in rotaries}
-        for layer in self.model.attentions:
+        for layer in self.model.readers:
             table = self._tables.pages[capacity.groups.index(layer.spec)]
             layer.cache = self.ops.new_cache(layer.spec, capacity.pages + 1, capacity.page_size, table)
             layer.rotation = rotations[layer.rotary]

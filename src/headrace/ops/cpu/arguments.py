@@ -38,6 +38,6 @@ def paging_of(cache: PagedCache, batch: Batch) -> Fields:
     spec = cache.spec
     return (
         *(cache.keys, cache.values, FORMATS[cache.keys.dtype], cache.table, cache.table.stride(0)),
-        *(cache.page_size, spec.heads, spec.head_size, spec.window or 0, spec.chunked, spec.latent),
+        *(cache.page_size, spec.heads, spec.head_size, spec.window or 0, spec.chunked, spec.latent, spec.value_size),
         *(batch.slots, batch.positions, batch.starts, len(batch.starts) - 1),
     )

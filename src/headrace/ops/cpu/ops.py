@@ -125,15 +125,30 @@ class CpuOps(ReferenceOps):
         *,
         latent_queries: Tensor | None = None,
         sinks: Tensor | None = None,
+        selected: Tensor | None = None,
     ) -> Tensor:
         tokens, heads, _ = queries.shape
         output = self._empty(tokens, heads * cache.spec.value_size)
         latent = (None, 0) if latent_queries is None else rows_of(latent_queries)
         self._call(
-            "attend", *rows_of(output), *heads_of(queries), *latent, sinks, heads // cache.spec.heads, float(scale),
+            "attend", *rows_of(output), *heads_of(queries), *latent, sinks,
+            selected, 0 if selected is None else selected.shape[1], heads // cache.spec.heads, float(scale),
             *paging_of(cache, batch),
         )  # fmt: skip
         return output
+
+    def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
+        selected = self._integers(len(queries) * budget).view(-1, budget)
+        self._call(
+            "select_keys",
+            selected,
+            budget,
+            *heads_of(queries),
+            *rows_of(weights),
+            *weights.shape,
+            *paging_of(cache, batch),
+        )
+        return selected
 
     def mask(self, logits: Tensor, numbers: Tensor, bits: Tensor) -> None:
         self._call("mask", *rows_of(logits), logits.shape[1], numbers, bits, len(logits), bits.shape[1])

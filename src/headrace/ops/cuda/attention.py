@@ -12,9 +12,11 @@ from headrace.ops.cuda.gpu import SMALLEST_DOT, Gpu, next_power_of_two
 from headrace.ops.cuda.layout import Heads
 from headrace.ops.cuda.prefixes import prefix_attention_kernel
 from headrace.ops.cuda.rows import narrow_attention_kernel, wide_attention_kernel
+from headrace.ops.cuda.selection import select_keys_kernel, selected_attention_kernel, weigh_keys_kernel
 from headrace.ops.interface import Batch, PagedCache
 
 TILE_BYTES = 16384  # of keys, so that two stages of keys and values fit in any GPU's shared memory
+SELECTING_TOKENS = 128  # at once, since each needs room for a rank for every key of the longest context
 MOST_PROGRAMS = 4096  # that narrow rows are split into
 FEWEST_SHARING_ROWS = 4  # a smaller batch would lose more by one more launch than it could gain
 
@@ -73,8 +75,7 @@ class Attention:
         if rows >= FEWEST_SHARING_ROWS and not heads.window:
             shared = batch.shared
             prefix_partials = self._partials(max(prefix.budget * prefix.queries, len(shared.tokens) * group), heads)
-        storage = (as_bytes(cache.keys), as_bytes(cache.values), cache.table, cache.table.stride(0))
-        common = (*storage, batch.slots, shared, prefix_partials, scale * math.log2(math.e))
+        common = (*_storage(cache), batch.slots, shared, prefix_partials, scale * math.log2(math.e))
         if shared:
             prefix_attention_kernel[(prefix.budget * heads.kv,)](
                 queries, *common, heads, prefix, head, **self._options(prefix)
@@ -94,6 +95,35 @@ class Attention:
             )  # fmt: skip
         return output
 
+    def over_selected(
+        self, queries: tuple[Tensor, ...], sinks: Tensor | None, scale: float, cache: PagedCache, batch: Batch,
+        selected: Tensor,
+    ) -> Tensor:  # fmt: skip
+        heads = _describe(cache, queries[0].shape[1] // cache.spec.head_size)
+        tiling = choose_tilings(self._gpu, heads, queries[0].itemsize, False).narrow
+        output = torch.empty_like(queries[-1])
+        selected_attention_kernel[(len(output) * heads.kv,)](
+            output, sinks, queries, *_storage(cache), batch.slots, batch.positions, selected, scale * math.log2(math.e),
+            heads, tiling, selected.shape[1], _padded(heads.value_size), **self._options(tiling),
+        )  # fmt: skip
+        return output
+
+    def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
+        tokens, heads = weights.shape
+        keys, _, *table = _storage(cache)
+        selected = queries.new_empty(tokens, budget, dtype=torch.int32)
+        ranks = selected.new_empty(min(tokens, SELECTING_TOKENS), cache.table.shape[1] * cache.page_size)
+        for first in range(0, tokens, SELECTING_TOKENS):
+            count = min(SELECTING_TOKENS, tokens - first)
+            weigh_keys_kernel[(count, max(1, 2 * self._gpu.processors // count))](
+                ranks, ranks.stride(0), queries, weights, keys, *table, batch.slots, batch.positions, first,
+                _describe(cache, heads), budget, _padded(heads), 64, num_stages=2, **self._gpu.chain,
+            )  # fmt: skip
+            select_keys_kernel[(count,)](
+                selected, ranks, ranks.stride(0), batch.positions, first, budget, 4096, num_warps=16, **self._gpu.chain
+            )
+        return selected
+
     def _partials(self, queries: int, heads: Heads) -> tuple[Tensor, Tensor]:
         """Room for the softmax states of so many queries for each KV head."""
         shapes = ((queries * heads.kv, 2), (queries * heads.kv, _padded(heads.value_size)))
@@ -102,6 +132,10 @@ class Attention:
 
     def _options(self, tiling: Tiling) -> dict[str, Any]:
         return {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": tiling.registers, **self._gpu.chain}
+
+
+def _storage(cache: PagedCache) -> tuple[Any, ...]:
+    return as_bytes(cache.keys), as_bytes(cache.values), cache.table, cache.table.stride(0)
 
 
 def _describe(cache: PagedCache, query_heads: int) -> Heads:

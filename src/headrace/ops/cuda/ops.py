@@ -75,7 +75,7 @@ class CudaOps(ReferenceOps):
             as_bytes(cache.keys), as_bytes(cache.values),
             cache.table, cache.table.stride(0), batch.slots, batch.positions, strides,
             Shapes(heads, spec.heads, size, spec.value_size, cache.page_size, turning, rotation.interleaved),
-            next_power_of_two(size // 2), next_power_of_two(spec.value_size), num_warps=2, **self._gpu.chain,
+            next_power_of_two(size // 2), next_power_of_two(spec.value_size or 1), num_warps=2, **self._gpu.chain,
         )  # fmt: skip
         return queries
 
@@ -88,9 +88,15 @@ class CudaOps(ReferenceOps):
         *,
         latent_queries: Tensor | None = None,
         sinks: Tensor | None = None,
+        selected: Tensor | None = None,
     ) -> Tensor:
         parts = (queries,) if latent_queries is None else (queries, latent_queries)
+        if selected is not None:
+            return self._attention.over_selected(parts, sinks, scale, cache, batch, selected)
         return self._attention(parts, sinks, scale, cache, batch)
+
+    def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
+        return self._attention.select_keys(queries, weights, budget, cache, batch)
 
     def mask(self, logits: Tensor, numbers: Tensor, bits: Tensor) -> None:
         vocab = logits.shape[1]

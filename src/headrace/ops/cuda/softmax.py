@@ -66,7 +66,7 @@ def join_softmax(state: tl.tuple, other_state: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _load_block(
+def load_block(
     pool: tl.tensor, entries: tl.tuple, reachable: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr
 ) -> tl.tensor:
     """Entries are the sum of two parts, so that only the first needs 64 bits."""
@@ -81,6 +81,34 @@ def _load_block(
     if pool.dtype.element_ty == tl.uint8:
         block = from_float8(block)
     return block
+
+
+@triton.jit
+def fold_block(
+    state: tl.tuple,
+    queries: tl.tuple,
+    keys: tl.tensor,
+    values: tl.tensor,
+    entries: tl.tuple,
+    reachable: tl.tensor,
+    visible: tl.tensor,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+) -> tl.tuple:
+    best, total, weighted = state
+    key = load_block(keys, entries, reachable, HEADS.key_size, HEADS.padded_key).to(queries[0].dtype)
+    value = load_block(values, entries, reachable, HEADS.value_size, weighted.shape[1]).to(key.dtype)
+    scores = tl.dot(queries[0], tl.trans(key), input_precision="ieee")
+    if HEADS.latent:
+        scores = tl.dot(queries[1], tl.trans(value), scores, input_precision="ieee")
+    if visible is not None:
+        scores = tl.where(visible, scores, float("-inf"))
+    # Multiply-adds are spelled out, or the compiler might fuse one in this loop and not in another.
+    new_best = tl.maximum(best, tl.max(scores, 1) * scale)
+    weights = tl.exp2(tl.fma(scores, scale, -new_best[:, None]))
+    decay = tl.exp2(best - new_best)
+    total = tl.fma(total, decay, tl.sum(weights, 1))
+    return new_best, total, tl.dot(weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee")
 
 
 @triton.jit
@@ -100,7 +128,6 @@ def fold_keys(
     `reach` is the queries' positions, the first key that may be read, and the end of those. Without it, every query
     sees every key.
     """
-    best, total, weighted = state
     keys, values, pages, kv_head = cache
     PAGE: tl.constexpr = HEADS.page_size
     if HEADS.stored < HEADS.kv:
@@ -119,22 +146,10 @@ def fold_keys(
             else:
                 page = tl.load(pages + positions // PAGE)
             entries = (((page * HEADS.stored + kv_head) * PAGE + positions % PAGE).to(tl.int64)[:, None], 0)
-        key = _load_block(keys, entries, reachable, HEADS.key_size, HEADS.padded_key).to(queries[0].dtype)
-        value = _load_block(values, entries, reachable, HEADS.value_size, weighted.shape[1]).to(key.dtype)
-
-        scores = tl.dot(queries[0], tl.trans(key), input_precision="ieee")
-        if HEADS.latent:
-            scores = tl.dot(queries[1], tl.trans(value), scores, input_precision="ieee")
+        visible = None
         if reach is not None:
             visible = reach[0][:, None] - positions[None, :] >= 0
             if HEADS.window:
                 visible = visible & (positions[None, :] >= first_visible(reach[0], HEADS)[:, None])
-            scores = tl.where(visible, scores, float("-inf"))
-        # Multiply-adds are spelled out, or the compiler might fuse one in this loop and not in another.
-        new_best = tl.maximum(best, tl.max(scores, 1) * scale)
-        weights = tl.exp2(tl.fma(scores, scale, -new_best[:, None]))
-        decay = tl.exp2(best - new_best)
-        total = tl.fma(total, decay, tl.sum(weights, 1))
-        weighted = tl.dot(weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee")
-        best = new_best
-    return best, total, weighted
+        state = fold_block(state, queries, keys, values, entries, reachable, visible, scale, HEADS)
+    return state

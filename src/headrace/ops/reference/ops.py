@@ -49,7 +49,7 @@ class ReferenceOps(Ops):
         return PagedCache(keys, values, table, spec, page_size)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        if self.device.type == "cpu":
+        if self.device.type == "cpu" and all(shape):
             return map_zeros(shape, dtype, huge_pages=False)
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
@@ -115,11 +115,15 @@ class ReferenceOps(Ops):
         *,
         latent_queries: Tensor | None = None,
         sinks: Tensor | None = None,
+        selected: Tensor | None = None,
     ) -> Tensor:
         heads = queries.unflatten(1, (-1, cache.spec.head_size))
         if latent_queries is not None:
             heads = torch.cat([heads, latent_queries.unflatten(1, (-1, cache.spec.latent))], dim=2)
-        return attention.attend(heads, scale, cache, batch, sinks)
+        return attention.attend(heads, scale, cache, batch, sinks, selected)
+
+    def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
+        return attention.select_keys(queries.unflatten(1, (-1, cache.spec.head_size)), weights, budget, cache, batch)
 
     def mask(self, logits: Tensor, numbers: Tensor, bits: Tensor) -> None:
         numbers = numbers[: len(logits)]

@@ -18,6 +18,8 @@ typedef struct {
     Heads queries;
     Rows latent_queries;
     const float *sinks;
+    const int32_t *selected;  // if there are such, each token counts as a row
+    int64_t budget;
     int64_t group;
     double scale;
     Cache cache;
@@ -145,6 +147,27 @@ INLINE Block find_block(const Cache *cache, int64_t slot, int64_t head, int64_t 
     return block;
 }
 
+// The same for keys that are listed, which it copies to `space`.
+INLINE Block gather_block(const Cache *cache, int64_t slot, int64_t head, const int32_t *listed, int64_t count,
+                          char *space, Format format) {
+    Block block = {0, smaller(count, BLOCK_KEYS)};
+    int64_t bytes = format_size(format), key_size = cache->head_size, value_bytes = value_width(cache) * bytes;
+    char *values = space + BLOCK_KEYS * key_size * bytes;
+    for (int64_t run = 0; run < BLOCK_RUNS; run++) {
+        block.keys[run] = space + run * KEY_RUN * key_size * bytes;
+        block.values[run] = values + run * KEY_RUN * value_bytes;
+    }
+    for (int64_t key = 0; key < block.end; key++) {
+        int64_t entry = entry_index(cache, slot, head, listed[key]);
+        char *target = (char *)block.keys[key / KEY_RUN] + key % KEY_RUN * bytes, *source = key_at(cache, entry);
+        for (int64_t at = 0; at < key_size * KEY_RUN * bytes; at += KEY_RUN * bytes) {
+            memcpy(target + at, source + at, bytes);
+        }
+        memcpy(values + key * value_bytes, value_at(cache, entry), value_bytes);
+    }
+    return block;
+}
+
 INLINE void transpose_run(char *target, const char *values, int64_t size, int64_t width, int64_t bytes) {
     for (int64_t element = 0; element < size; element++) {
         UNROLL for (int key = 0; key < KEY_RUN; key++) {
@@ -155,14 +178,14 @@ INLINE void transpose_run(char *target, const char *values, int64_t size, int64_
 
 // A latent key is the cached key and then the value. This lays a block's out as keys are, in `space`.
 INLINE void join_keys(const Cache *cache, Block *block, char *space, Format format) {
-    int64_t key_bytes = cache->head_size * KEY_RUN * format_size(format);
-    int64_t run_bytes = key_bytes + cache->latent * KEY_RUN * format_size(format);
+    int64_t bytes = format_size(format), key_bytes = cache->head_size * KEY_RUN * bytes;
+    int64_t run_bytes = key_bytes + cache->latent * KEY_RUN * bytes;
     int64_t first = block->start / KEY_RUN, last = (block->end - 1) / KEY_RUN;
     for (int64_t run = 0; run < BLOCK_RUNS; run++) {
         char *target = space + smaller(larger(run, first), last) * run_bytes;
         if (run >= first && run <= last) {
             memcpy(target, block->keys[run], key_bytes);
-            transpose_run(target + key_bytes, block->values[run], cache->latent, value_width(cache), format_size(format));
+            transpose_run(target + key_bytes, block->values[run], cache->latent, value_width(cache), bytes);
         }
         block->keys[run] = target;
     }
@@ -170,9 +193,10 @@ INLINE void join_keys(const Cache *cache, Block *block, char *space, Format form
 
 INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t first, int64_t count, Format format) {
     const Cache *cache = &attend->cache;
-    int64_t size = cache->head_size + cache->latent, outputs = value_size(cache);
+    int64_t size = cache->head_size + cache->latent, outputs = cache->value_size;
     int64_t padded = ceil_div(value_width(cache), STRIP_WIDTH) * STRIP_WIDTH;
-    int64_t row_start = attend->batch.starts[row];
+    int64_t row_start = attend->selected ? row : attend->batch.starts[row];
+    int64_t slot = attend->batch.slots[row_start];
     int64_t starts[TILE_QUERIES], ends[TILE_QUERIES];  // the keys that each query sees
     float *targets[TILE_QUERIES];
     float best[TILE_QUERIES];
@@ -181,6 +205,7 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
     float weighted[count][padded] __attribute__((aligned(64)));
     Scores scores[PRODUCT_ROWS] __attribute__((aligned(64)));
     char joined[cache->latent ? BLOCK_KEYS * size * format_size(format) : 1] __attribute__((aligned(64)));
+    char gathered[attend->selected ? BLOCK_KEYS * (cache->head_size + padded) * format_size(format) : 1];
     float score_scale = attend->scale;
 
     memset(weighted, 0, sizeof weighted);
@@ -195,6 +220,7 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
         for (int64_t element = 0; element < size; element++) queries[query][element] *= score_scale;
         targets[query] = row_of(attend->output, token) + query_head * outputs;
         ends[query] = attend->batch.positions[token] + 1;
+        if (attend->selected) ends[query] = smaller(ends[query], attend->budget);
         starts[query] = first_visible(cache, ends[query] - 1);
         best[query] = attend->sinks ? attend->sinks[query_head] : LOWEST;
         totals[query] = splat(0.0f);
@@ -202,7 +228,9 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
     }
 
     for (int64_t base = starts[0] / BLOCK_KEYS * BLOCK_KEYS; base < ends[count - 1]; base += BLOCK_KEYS) {
-        Block block = find_block(cache, attend->batch.slots[row_start], head, base, starts[0], ends[count - 1]);
+        Block block = attend->selected ? gather_block(cache, slot, head, attend->selected + row * attend->budget + base,
+                                                      ends[0] - base, gathered, format)
+                                       : find_block(cache, slot, head, base, starts[0], ends[count - 1]);
         if (cache->latent) join_keys(cache, &block, joined, format);
         for (int64_t top = 0; top < count; top += PRODUCT_ROWS) {
             int rows = smaller(PRODUCT_ROWS, count - top);
@@ -222,18 +250,19 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
 
     for (int64_t query = 0; query < count; query++) {
         float scale = 1.0f / sum_lanes(totals[query]);
-        for (int64_t element = 0; element < outputs; element++) targets[query][element] = weighted[query][element] * scale;
+        for (int64_t at = 0; at < outputs; at++) targets[query][at] = weighted[query][at] * scale;
     }
 }
 
 INLINE int64_t row_queries(const Attend *attend, int64_t row) {
-    return (attend->batch.starts[row + 1] - attend->batch.starts[row]) * attend->group;
+    return (attend->selected ? 1 : attend->batch.starts[row + 1] - attend->batch.starts[row]) * attend->group;
 }
 
 static int64_t attend_count(const void *arguments, int64_t threads) {
     const Attend *attend = arguments;
     int64_t tiles = 0;
-    for (int64_t row = 0; row < attend->batch.rows; row++) tiles += ceil_div(row_queries(attend, row), TILE_QUERIES);
+    int64_t rows = attend->selected ? attend->batch.starts[attend->batch.rows] : attend->batch.rows;
+    for (int64_t row = 0; row < rows; row++) tiles += ceil_div(row_queries(attend, row), TILE_QUERIES);
     return tiles * attend->cache.heads;
 }
 

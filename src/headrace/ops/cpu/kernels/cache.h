@@ -19,6 +19,7 @@ typedef struct {
     int64_t window;  // 0 is none
     int64_t chunked;
     int64_t latent;  // the size of values that are a part of the keys too, or 0
+    int64_t value_size;
 } Cache;
 
 typedef struct {
@@ -28,8 +29,7 @@ typedef struct {
     int64_t rows;
 } Batch;
 
-INLINE int64_t value_size(const Cache *cache) { return cache->latent ? cache->latent : cache->head_size; }
-INLINE int64_t value_width(const Cache *cache) { return ceil_div(value_size(cache), KEY_RUN) * KEY_RUN; }
+INLINE int64_t value_width(const Cache *cache) { return ceil_div(cache->value_size, KEY_RUN) * KEY_RUN; }
 
 INLINE int64_t first_visible(const Cache *cache, int64_t position) {
     if (!cache->window) return 0;

@@ -1,0 +1,75 @@
+// Chooses the keys that each token attends to. A task is one token.
+#include <stdlib.h>
+
+#include "cache.h"
+
+#define STRIPS (KEY_RUN / LANES)
+
+typedef struct {
+    int32_t *selected;
+    int64_t budget;
+    Heads queries;
+    Rows weights;
+    int64_t tokens;
+    int64_t heads;
+    Cache cache;
+    Batch batch;
+} Select;
+
+// The worth of one run of keys, as words that are in the same order as the floats.
+static void weigh_run(const Select *select, int64_t token, const char *keys, uint32_t *ranks) {
+    int64_t size = select->cache.head_size, bytes = format_size(select->cache.format);
+    Floats elements[size][STRIPS], worth[STRIPS] = {0};
+    for (int64_t index = 0; index < size * STRIPS; index++) {
+        elements[index / STRIPS][index % STRIPS] = load_cached(keys + index * LANES * bytes, select->cache.format);
+    }
+    for (int64_t head = 0; head < select->heads; head++) {
+        const float *query = head_of(select->queries, token, head);
+        Floats scores[STRIPS] = {0}, weight = splat(row_of(select->weights, token)[head]);
+        for (int64_t element = 0; element < size; element++) {
+            UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+                scores[strip] = multiply_add(splat(query[element]), elements[element][strip], scores[strip]);
+            }
+        }
+        UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+            worth[strip] = multiply_add(weight, maximum(scores[strip], splat(0.0f)), worth[strip]);
+        }
+    }
+    UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+        Words bits = (Words)worth[strip] ^ ((Words)((Ints)worth[strip] >> 31) | 0x80000000);
+        memcpy(ranks + strip * LANES, &bits, sizeof bits);
+    }
+}
+
+static int64_t count_from(const uint32_t *ranks, int64_t keys, uint32_t least) {
+    int32_t count = 0;
+    for (int64_t key = 0; key < keys; key++) count += ranks[key] >= least;
+    return count;
+}
+
+static int64_t select_count(const void *arguments, int64_t threads) { return ((const Select *)arguments)->tokens; }
+
+static void select_run(const void *arguments, int64_t token, int64_t tasks) {
+    const Select *select = arguments;
+    int32_t *selected = select->selected + token * select->budget;
+    int64_t keys = select->batch.positions[token] + 1;
+    if (keys <= select->budget) {
+        for (int64_t key = 0; key < keys; key++) selected[key] = key;
+        return;
+    }
+    uint32_t *ranks = malloc(4 * (keys + KEY_RUN)), last = 0;
+    for (int64_t first = 0; first < keys; first += KEY_RUN) {
+        int64_t entry = entry_index(&select->cache, select->batch.slots[token], 0, first);
+        weigh_run(select, token, key_at(&select->cache, entry), ranks + first);
+    }
+    for (uint32_t bit = 1u << 31; bit; bit >>= 1) {  // finds the rank of the last key that fits the budget
+        if (count_from(ranks, keys, last | bit) >= select->budget) last |= bit;
+    }
+    int64_t ties = select->budget - (last == UINT32_MAX ? 0 : count_from(ranks, keys, last + 1));
+    for (int64_t key = 0; key < keys; key++) {
+        if (ranks[key] > last || (ranks[key] == last && ties-- > 0)) *selected++ = key;
+    }
+    free(ranks);
+}
+
+const Kernel select_keys = {select_count, select_run};
