@@ -19,15 +19,25 @@ WEIGHTS = 8_030_261_248 * 2  # by its model card
 TOKEN = 2 * 32 * 8 * 128 * 2
 
 
-def plan(free, total=80, **flags):
+def plan(free, total=80, config="{}", **flags):
     ops = ReferenceOps(torch.device("meta"), torch.bfloat16)
-    model = declare_model(read_config(LLAMA_8B), ops)
+    model = declare_model(read_config(LLAMA_8B, config), ops)
     assert model.weight_bytes == WEIGHTS
     return plan_capacity(Flags(model_path="", **flags), model, ops, 0, Memory(int(free * GIB), total * GIB, False))
 
 
 def test_the_cache_takes_what_the_weights_and_a_working_set_leave():
     assert 1 * GIB < 78 * GIB - WEIGHTS - plan(78).tokens * TOKEN < 5 * GIB
+
+
+def test_a_context_far_longer_than_the_cache_reserves_no_memory():
+    assert plan(78, config='{"max_position_embeddings": 10485760}').tokens == pytest.approx(plan(78).tokens, rel=0.02)
+
+
+@pytest.mark.parametrize(("named", "chosen"), [(None, "bfloat16"), ("bfloat16", "bfloat16"), ("float32", "float16")])
+def test_the_default_dtype_has_the_range_that_the_checkpoint_may_need(tiny_llama, named, chosen):
+    with open_engine(tiny_llama, dtype="auto", json_model_override_args={"dtype": named}) as engine:
+        assert engine.get_server_info()["dtype"] == chosen
 
 
 def test_mem_fraction_static_bounds_weights_and_cache_together():

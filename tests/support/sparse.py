@@ -32,7 +32,10 @@ SPARSE = {
         "qwen2_moe",
         {**EXPERTS, "num_experts": 7, "shared_expert_intermediate_size": 60, "mlp_only_layers": [1]},
     ),
-    "qwen3-moe": ("qwen3_moe", {**EXPERTS, "num_experts": 11, "norm_topk_prob": True, "head_dim": 20}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        {**EXPERTS, "num_experts": 11, "norm_topk_prob": True, "head_dim": 20, "shared_expert_intermediate_size": 0},
+    ),
     "olmoe": ("olmoe", {"num_experts": 7, "num_experts_per_tok": 3, "clip_qkv": 1.5}),
     "granite-moe": (
         "granitemoe",

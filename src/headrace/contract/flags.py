@@ -20,7 +20,7 @@ class Flags(Struct, frozen=True, kw_only=True):
     revision: Annotated[str | None, about("a branch, tag or commit on the Hub")] = None
     download_dir: Annotated[str | None, about("where downloads are cached")] = None
     load_format: Annotated[Literal["auto", "safetensors", "dummy"], about("dummy makes random weights")] = "auto"
-    dtype: Annotated[Dtype, about("of the weights; auto keeps bfloat16, and is otherwise float16")] = "auto"
+    dtype: Annotated[Dtype, about("of the weights; auto follows the config, with float16 for float32")] = "auto"
     quantization: Annotated[str | None, about("fp8, int8 or int4 quantises a 16-bit checkpoint as it loads")] = None
     model_impl: Annotated[Literal["auto", "native", "sglang"], about("all models run on our own code")] = "auto"
     context_length: Annotated[Positive | None, about("the limit on prompt plus output; by default the model's")] = None

@@ -1,7 +1,7 @@
 from typing import Any
 
 from headrace.layers import Attention, FeedForward, Mixture, Router, Scope
-from headrace.models.config import DecoderConfig, MixtureConfig, Size
+from headrace.models.config import Count, DecoderConfig, MixtureConfig, Size
 from headrace.models.decoder import Decoder
 from headrace.models.parts import dense_mlp, grouped_attention, head_norms, pre_norm_decoder, softmax_mixture
 from headrace.models.registry import family
@@ -17,7 +17,7 @@ DEFAULTS: dict[str, Any] = {
 class QwenMixtureConfig(MixtureConfig, frozen=True, kw_only=True):
     decoder_sparse_step: Size = 1
     mlp_only_layers: list[int] | None = None
-    shared_expert_intermediate_size: Size = 5632
+    shared_expert_intermediate_size: Count = 5632
     qkv_bias: bool = True
 
     def is_sparse(self, index: int) -> bool:
@@ -55,6 +55,8 @@ def qwen2_moe(config: QwenMixtureConfig, scope: Scope) -> Decoder:
     def mlp(scope: Scope, index: int) -> FeedForward:
         if not config.is_sparse(index):
             return dense_mlp(config, scope)
+        if not config.shared_expert_intermediate_size:
+            return softmax_mixture(config, scope, config.norm_topk_prob)
         gate = Router(scope, "shared_expert_gate", 1, config.hidden_size, RoutingRule(1, Scoring.SIGMOID))
         shared = Mixture(scope, gate, ["shared_expert"], config.shared_expert_intermediate_size)
         return softmax_mixture(config, scope, config.norm_topk_prob, shared)

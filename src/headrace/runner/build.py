@@ -84,7 +84,9 @@ def _select_device(flags: Flags) -> torch.device:
 
 def _select_dtype(flags: Flags, config: dict[str, Any]) -> torch.dtype:
     if flags.dtype == "auto":
-        return torch.bfloat16 if (config.get("dtype") or config.get("torch_dtype")) == "bfloat16" else torch.float16
+        # gpt-oss names none, and overflows float16.
+        named = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
+        return torch.bfloat16 if named == "bfloat16" else torch.float16
     dtype: torch.dtype = getattr(torch, flags.dtype)
     return dtype
 

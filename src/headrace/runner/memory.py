@@ -58,7 +58,8 @@ def plan_capacity(flags: Flags, model: LanguageModel, ops: Ops, drafts: int, mem
     specs = [layer.spec for layer in model.readers]
     token_bytes = sum(spec.token_elements for spec in specs) * ops.cache_dtype.itemsize
     step_drafts = slots * max(1, drafts) + FORCED_DRAFTS
-    working = _working_bytes(model, ops, step_tokens, slots, context, step_drafts) + (0 if on_cpu else GPU_OVERHEAD)
+    reachable = min(context, max(0, memory.free - model.weight_bytes) // token_bytes)  # the cache holds no more
+    working = _working_bytes(model, ops, step_tokens, slots, reachable, step_drafts) + (0 if on_cpu else GPU_OVERHEAD)
     room = _cache_room(flags, memory, model.weight_bytes, working, page_size * token_bytes, ops.device)
     pages = min(room // token_bytes // page_size, slots * -(-context // page_size))
     if flags.max_total_tokens is not None:

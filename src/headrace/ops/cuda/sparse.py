@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from headrace.ops.cuda.dense import Tile, choose_strip, fit_encoding, tuning_tokens
+from headrace.ops.cuda.dense import Tile, choose_strip, fit_encoding
 from headrace.ops.cuda.experts import combine_kernel, expert_gemv_kernel, expert_matmul_kernel
 from headrace.ops.cuda.gpu import Gpu, ceil_div, next_power_of_two
 from headrace.ops.cuda.route import route_kernel, sort_pairs_kernel
@@ -45,7 +45,7 @@ class Sparse:
         else:
             order, starts = routes.ids.new_empty(pairs), routes.ids.new_empty(stacked + 1)
             sort_pairs_kernel[(stacked + 1,)](order, starts, routes.ids, pairs, BLOCK, **self._gpu.chain)
-            crowded = tuning_tokens(x) * routes.ids.shape[1] >= MULTIPLYING_TILE.tokens * stacked
+            crowded = pairs >= MULTIPLYING_TILE.tokens * stacked
             for product in products:
                 self._matmul(routes, order, starts, MULTIPLYING_TILE if crowded else READING_TILE, *product)
         combine_kernel[(tokens, ceil_div(hidden, BLOCK))](
