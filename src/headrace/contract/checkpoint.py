@@ -30,9 +30,15 @@ def read_config(folder: Path, overrides: str = "{}") -> dict[str, Any]:
     return config | dict(json.loads(overrides))
 
 
+def weights_file(folder: Path, suffix: str = "") -> Path:
+    """ModelSlim gives its files names of its own."""
+    usual = folder / f"model.safetensors{suffix}"
+    return usual if usual.is_file() else min(folder.glob(f"quant_model_weight*.safetensors{suffix}"), default=usual)
+
+
 def read_shard_index(folder: Path) -> dict[str, str] | None:
     """Which file holds each tensor, or None if the checkpoint is a single file."""
-    index = folder / "model.safetensors.index.json"
+    index = weights_file(folder, ".index.json")
     if not index.is_file():
         return None
     weight_map = read_json(index).get("weight_map")

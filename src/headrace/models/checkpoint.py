@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from headrace.contract.checkpoint import read_shard_index
+from headrace.contract.checkpoint import read_shard_index, weights_file
 from headrace.contract.errors import StartupError
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -59,12 +59,12 @@ class Checkpoint:
         self.folder = folder
         index = read_shard_index(folder)
         if index is None:
-            if not (folder / "model.safetensors").is_file():
+            if not weights_file(folder).is_file():
                 raise StartupError(
                     f"{folder} has neither model.safetensors nor model.safetensors.index.json, and other formats are "
                     "not supported. To run on random weights, pass --load-format dummy."
                 )
-            tensors = _read_header(folder / "model.safetensors")
+            tensors = _read_header(weights_file(folder))
         else:
             shards = {file: _read_header(folder / file) for file in sorted(set(index.values()))}
             for name, file in index.items():

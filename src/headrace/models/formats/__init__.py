@@ -1,19 +1,92 @@
 """Quantised checkpoints. Each format is a reader that unpacks its tensors into one of the kernels' encodings."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+from headrace.contract.checkpoint import read_json
 from headrace.contract.errors import StartupError
-from headrace.layers import Storage
+from headrace.layers.storage import Packing, Storage
 from headrace.models.checkpoint import Checkpoint
+from headrace.models.formats import awq, compressed_tensors, fp8, gptq, modelopt, modelslim, mxfp4, w4afp8
+from headrace.models.formats.reading import Module, Reader, Settings
 from headrace.ops import Code
 
+
+class Format(NamedTuple):
+    reader: Callable[[Settings], Reader]
+    aliases: tuple[str, ...] = ()  # what else --quantization may call it
+    unread: tuple[str, ...] = ()  # kinds of tensor that add nothing to the weights
+
+
 AT_LOAD = {"fp8": Code.FP8, "int8": Code.INT8, "int4": Code.INT4}
+FORMATS = {
+    "fp8": Format(fp8.reader, ("w8a8_fp8",)),
+    "fbgemm_fp8": Format(fp8.reader, ("fp8",)),
+    "w8a8_int8": Format(fp8.reader),
+    "compressed-tensors": Format(compressed_tensors.reader, ("w8a8_int8", "w8a8_fp8"), ("weight_shape",)),
+    "awq": Format(awq.reader, ("awq_marlin", "moe_wna16")),
+    "gptq": Format(gptq.reader, ("gptq_marlin", "moe_wna16")),
+    "modelopt": Format(modelopt.reader, ("modelopt_fp4", "modelopt_fp8")),
+    "mxfp4": Format(mxfp4.reader),
+    "w4afp8": Format(w4afp8.reader),
+    "modelslim": Format(modelslim.reader, ("w8a8_int8", "ascend"), ("deq_scale", "quant_bias", "scale_bias")),
+}
+# Activations and the cache are not quantised with the checkpoint's scales.
+ACTIVATION_KINDS = (
+    "input_scale", "input_scale_ub", "input_global_scale", "input_zero_point", "input_offset", "activation_scale",
+    "output_scale", "output_zero_point", "q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale",
+    "q_zero_point", "k_zero_point", "v_zero_point", "kv_cache_scale", "kv_cache_offset",
+)  # fmt: skip
 
 
 def choose_storage(config: dict[str, Any], checkpoint: Checkpoint | None, quantization: str | None) -> Storage:
-    """`quantization` is the flag."""
-    if stored := config.get("quantization_config"):
-        raise StartupError(f"Quantised checkpoints are not supported, and config.json asks for {stored}.")
-    if quantization is not None and quantization not in AT_LOAD:
-        raise StartupError(f"--quantization {quantization} is unknown. These are supported: {', '.join(AT_LOAD)}.")
-    return Storage(at_load=AT_LOAD.get(quantization or ""))
+    """`quantization` is the flag. Tensors that the format has no use for are dropped from the checkpoint."""
+    settings = _settings(config, checkpoint)
+    if not settings:
+        if quantization is not None and quantization not in AT_LOAD:
+            raise StartupError(
+                f"--quantization {quantization} does not fit: the checkpoint is not quantised, and can be quantised at "
+                f"load only to {', '.join(AT_LOAD)}."
+            )
+        return Storage(at_load=AT_LOAD.get(quantization or ""))
+
+    method = str(settings.get("quant_method") or ("modelopt" if "quant_algo" in settings else None)).lower()
+    if method not in FORMATS:
+        raise StartupError(f"The quant_method {method} is not supported. These are: {', '.join(FORMATS)}.")
+    if checkpoint is None:
+        raise StartupError(
+            f"--load-format dummy cannot make up {method} weights. Pass --json-model-override-args "
+            f"""'{{"quantization_config": null}}' and --quantization with one of {", ".join(AT_LOAD)}."""
+        )
+    reader, aliases, unread = FORMATS[method]
+    if quantization not in (None, method, *aliases):
+        raise StartupError(
+            f"--quantization {quantization} contradicts the checkpoint, which is {method}. Leave it out."
+        )
+    read = reader(settings)
+    tensors, dropped = checkpoint.tensors, {*ACTIVATION_KINDS, *unread}
+    checkpoint.tensors = {name: stored for name, stored in tensors.items() if name.rpartition(".")[2] not in dropped}
+
+    def find(name: str, outputs: int, inputs: int) -> Packing | None:
+        if packing := read(Module(tensors, name.removesuffix(".weight"), outputs, inputs)):
+            checkpoint.tensors.update({each: tensors[each] for each in packing.tensors})  # it may need a dropped one
+        return packing
+
+    return Storage(find)
+
+
+def _settings(config: dict[str, Any], checkpoint: Checkpoint | None) -> Settings:
+    """From config.json, or from the file that the format's own tool writes beside it."""
+    settings = config.get("quantization_config") or config.get("compression_config") or {}
+    if not isinstance(settings, dict):
+        raise StartupError(f"quantization_config must be a JSON object, but is {settings}.")
+    if checkpoint is None:
+        return settings
+    if description := read_json(checkpoint.folder / "quant_model_description.json"):
+        return description | {"quant_method": "modelslim"}
+    if settings:
+        return settings
+    if nvidia := read_json(checkpoint.folder / "hf_quant_config.json").get("quantization"):
+        return {**nvidia, "quant_method": "modelopt"}
+    auto_gptq = read_json(checkpoint.folder / "quantize_config.json")
+    return auto_gptq and {"quant_method": "gptq"} | auto_gptq

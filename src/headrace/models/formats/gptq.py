@@ -1,0 +1,48 @@
+"""GPTQ: transposed, with a word holding several inputs of the weights, or several outputs of the zero points."""
+
+from headrace.contract.errors import StartupError
+from headrace.layers.storage import Packing
+from headrace.models.formats.reading import (
+    FLOATS,
+    Module,
+    Reader,
+    Settings,
+    Tensors,
+    ceil_div,
+    fields,
+    from_unsigned,
+    integer_code,
+    setting,
+    sort_by_group,
+)
+from headrace.ops import Quantized
+
+
+def reader(settings: Settings) -> Reader:
+    bits = setting(settings, "bits", 4, 8)
+    versions = {setting(settings, name, "gptq", "gptq_v2") for name in ("checkpoint_format", "format")}
+    shortfall = 0 if "gptq_v2" in versions else 1  # of the stored zero points
+    for name in ("is_marlin_format", "rotation", "adapter"):
+        setting(settings, name, None, False)
+    if any(overrides for overrides in (settings.get("dynamic") or {}).values()):
+        raise StartupError("GPTQ's dynamic may leave layers out, but settings for single layers are not supported.")
+
+    def read(module: Module) -> Packing | None:
+        if not module.get("qweight"):
+            return None
+        outputs, inputs = module.outputs, module.inputs
+        encoding = module.encoding(integer_code(bits), settings.get("group_size", 128), zeros=True)
+        module.take("qweight", ["I32"], (ceil_div(inputs * bits, 32), outputs))
+        module.take("qzeros", ["I32"], (encoding.groups(inputs), ceil_div(outputs * bits, 32)))
+        module.take("scales", FLOATS, (encoding.groups(inputs), outputs))
+        if module.get("g_idx") or settings.get("desc_act"):
+            module.take("g_idx", ["I32", "I64"], (inputs,))
+
+        def unpack(read: Tensors) -> Quantized:
+            zeros = (fields(read["qzeros"], bits)[:, :outputs] + shortfall) & (2**bits - 1)
+            rows = from_unsigned(encoding, fields(read["qweight"].t(), bits)[:, :inputs], read["scales"].t(), zeros.t())
+            return sort_by_group(rows, read["g_idx"], f"{module.stem}.g_idx") if "g_idx" in read else rows
+
+        return module.packing(encoding, unpack)
+
+    return read
