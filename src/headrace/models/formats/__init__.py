@@ -8,7 +8,7 @@ from headrace.contract.errors import StartupError
 from headrace.layers.storage import Packing, Storage
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.formats import awq, compressed_tensors, fp8, gptq, modelopt, modelslim, mxfp4, w4afp8
-from headrace.models.formats.reading import Module, Reader, Settings
+from headrace.models.formats.reading import FLOATS, Module, Reader, Settings
 from headrace.ops import Code
 
 
@@ -64,6 +64,8 @@ def choose_storage(config: dict[str, Any], checkpoint: Checkpoint | None, quanti
             f"--quantization {quantization} contradicts the checkpoint, which is {method}. Leave it out."
         )
     read = reader(settings)
+    if all(stored.number_format in FLOATS for stored in checkpoint.tensors.values()):
+        raise StartupError(f"The checkpoint is described as {method}, but has no quantised tensor.")
     tensors, dropped = checkpoint.tensors, {*ACTIVATION_KINDS, *unread}
     checkpoint.tensors = {name: stored for name, stored in tensors.items() if name.rpartition(".")[2] not in dropped}
 
