@@ -5,8 +5,9 @@ from headrace.ops import Code, Encoding, Norm, Quantized, quantize
 from tests.ops.conftest import make_matrix
 
 ENCODINGS = [
-    Encoding(Code.INT8, 200),
     Encoding(Code.INT8, 32, zeros=True),
+    Encoding(Code.FP8, 200),
+    Encoding(Code.INT8, 200),
     Encoding(Code.FP8, 128),
     Encoding(Code.INT4, 64),
     Encoding(Code.INT4, 24, zeros=True),

@@ -20,19 +20,21 @@ typedef struct {
 } Tile;
 
 static void finish_panel(const Linear *linear, int64_t token, int64_t panel, int rows, Floats sums[][2]) {
+    Decoder whole = {.scales = {splat(1.0f), splat(1.0f)}};
+    if (scales_sums(&linear->matrix)) whole = stored_decoder(&linear->matrix, panel, 0, linear->matrix.format);
     for (int half = 0; half < 2; half++) {
         int64_t first = panel * PANEL + half * LANES;
         int64_t count = linear->matrix.outputs - first;
         Floats bias = linear->bias ? load_some(linear->bias + first, count, 0.0f) : splat(0.0f);
         for (int row = 0; row < rows; row++) {
             float *target = row_of(linear->output, token + row) + first;
-            Floats result = sums[row][half] + bias;
+            Floats result = sums[row][half] * whole.scales[half] + bias;
             store_some(target, count, linear->adds ? load_some(target, count, 0.0f) + result : result);
         }
     }
 }
 
-INLINE void multiply_tile(const Linear *linear, Tile tile, int rows, int panels, Format format) {
+INLINE void multiply_tile(const Linear *linear, Tile tile, int rows, int panels, Format format, int decodes) {
     const Matrix *matrix = &linear->matrix;
     const char *weights = tile.weights;
     int64_t apart = tile.partner * panel_bytes(matrix);
@@ -43,14 +45,14 @@ INLINE void multiply_tile(const Linear *linear, Tile tile, int rows, int panels,
 
     for (int64_t group = 0; x < x_end; group++) {
         Decoder decoders[2];
-        UNROLL for (int panel = 0; format >= INT8 && panel < panels; panel++) {
+        UNROLL for (int panel = 0; decodes && panel < panels; panel++) {
             decoders[panel] = group_decoder(matrix, tile.panel + panel * tile.partner, group, format);
         }
-        const float *end = format < INT8 ? x_end : x + smaller(matrix->group, x_end - x);
+        const float *end = decodes ? x + smaller(matrix->group, x_end - x) : x_end;
         UNROLL_PARTLY for (; x < end; x++) {
             UNROLL for (int panel = 0; panel < panels; panel++) {
                 Floats halves[2];
-                decode_panel_row(format, weights + panel * apart, &decoders[panel], halves);
+                decode_panel_row(format, weights + panel * apart, decodes ? &decoders[panel] : NULL, halves);
                 __builtin_prefetch(tile.prefetch + panel * apart, 0, 2);
                 UNROLL for (int row = 0; row < rows; row++) {
                     Floats value = splat(x[row * stride]);
@@ -71,12 +73,14 @@ INLINE void multiply_tile(const Linear *linear, Tile tile, int rows, int panels,
 }
 
 INLINE void multiply_rows(const Linear *linear, Tile tile, int rows, Format format) {
-#define FEW(n) multiply_tile(linear, tile, n, 1, format)
-#define MANY(n) multiply_tile(linear, tile, TILE_ROWS - 6 + n, 1, format)
-    if (tile.partner && rows == 1) {
-        multiply_tile(linear, tile, 1, 2, format);
+#define FEW(n) multiply_tile(linear, tile, n, 1, format, format >= INT8)
+#define MANY(n) multiply_tile(linear, tile, TILE_ROWS - 6 + n, 1, format, 0)
+    if (tile.partner && rows == 1 && format_bits(format) == 8 && scales_sums(&linear->matrix)) {
+        multiply_tile(linear, tile, 1, 2, format, 0);
+    } else if (tile.partner && rows == 1) {
+        multiply_tile(linear, tile, 1, 2, format, format >= INT8);
     } else if (tile.partner) {
-        multiply_tile(linear, tile, PAIRED_ROWS, 2, format);
+        multiply_tile(linear, tile, PAIRED_ROWS, 2, format, format >= INT8);
     } else if (format >= INT8) {
         rows == 1 ? FEW(1) : FEW(PAIRED_ROWS);
     } else if (TILE_ROWS == 6 || rows <= 6) {

@@ -79,7 +79,7 @@ typedef struct {
     Floats offsets[2];
 } Decoder;
 
-INLINE Decoder group_decoder(const Matrix *matrix, int64_t panel, int64_t group, Format format) {
+INLINE Decoder stored_decoder(const Matrix *matrix, int64_t panel, int64_t group, Format format) {
     int64_t place = panel * table_bytes(matrix) + group * input_bytes(matrix->scale_format);
     Decoder decoder = {.offsets = {splat(format == INT4 ? 8.0f : 0.0f), splat(format == INT4 ? 8.0f : 0.0f)}};
     Format scale_format = smaller(matrix->scale_format, BFLOAT16);  // which spares the compiler the other formats
@@ -92,9 +92,20 @@ INLINE Decoder group_decoder(const Matrix *matrix, int64_t panel, int64_t group,
     return decoder;
 }
 
+// With one scale for an output and no zero point, it is the sum that is scaled, and not each weight.
+INLINE int scales_sums(const Matrix *matrix) {
+    return format_bits(matrix->format) == 8 && !matrix->zeros && matrix->group >= matrix->inputs;
+}
+
+INLINE Decoder group_decoder(const Matrix *matrix, int64_t panel, int64_t group, Format format) {
+    if (scales_sums(matrix)) return (Decoder){.scales = {splat(1.0f), splat(1.0f)}};
+    return stored_decoder(matrix, panel, group, format);
+}
+
+// With no decoder, codes are taken as they are.
 INLINE void decode_panel_row(Format format, const char *source, const Decoder *decoder, Floats weights[2]) {
     load_panel_row(format, source, weights);
-    if (format < INT8) return;
+    if (!decoder) return;
     UNROLL for (int half = 0; half < 2; half++) {
         weights[half] = multiply_add(weights[half], decoder->scales[half], decoder->offsets[half]);
     }
