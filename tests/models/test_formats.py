@@ -89,3 +89,15 @@ def test_what_would_change_the_numbers_is_refused_by_name(tmp_path, name, change
     edit_json(tmp_path / "config.json", quantization_config=quantized.FORMATS[name][0] | change)
     with pytest.raises(StartupError, match=named):
         open_engine(tmp_path, **flags)
+
+
+def test_a_bias_that_the_model_lacks_is_passed_over_only_if_it_is_zero(tmp_path):
+    model = save_quantized(tmp_path, "gptq")
+    stored = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    bias = stored["model.layers.0.self_attn.o_proj.bias"] = torch.zeros(model.config.hidden_size)
+    save_file(stored, tmp_path / "model.safetensors")
+    assert_equals_transformers(tmp_path, model)
+    bias[-1] = 1
+    save_file(stored, tmp_path / "model.safetensors")
+    with pytest.raises(StartupError, match=r"no place for: .*o_proj\.bias"):
+        open_engine(tmp_path)

@@ -21,7 +21,9 @@ class Flags(Struct, frozen=True, kw_only=True):
     download_dir: Annotated[str | None, about("where downloads are cached")] = None
     load_format: Annotated[Literal["auto", "safetensors", "dummy"], about("dummy makes random weights")] = "auto"
     dtype: Annotated[Dtype, about("of the weights; auto follows the config, with float16 for float32")] = "auto"
-    quantization: Annotated[str | None, about("fp8, int8 or int4 quantises a 16-bit checkpoint as it loads")] = None
+    quantization: Annotated[
+        str | None, about("fp8, int8 or int4 quantises at load; or name the checkpoint's own method")
+    ] = None
     model_impl: Annotated[Literal["auto", "native", "sglang"], about("all models run on our own code")] = "auto"
     context_length: Annotated[Positive | None, about("the limit on prompt plus output; by default the model's")] = None
     json_model_override_args: Annotated[str, about("a JSON object to lay over config.json")] = "{}"

@@ -83,7 +83,8 @@ class MatrixWeight(Weight):
             self.order = rows.order
         self._written = True
         if not _same(rows.order, self.order):
-            raise StartupError(f"{name} takes its inputs in another order than the matrices that it is fused with.")
+            others = "is an expert's" if self.stacked > 1 else "differs from that of the matrices that it is fused with"
+            raise StartupError(f"{name} has an order of inputs (act-order) that {others}, which is not supported.")
         self.ops.write_matrix(self.value, self._first_rows[name], rows)
 
 

@@ -25,6 +25,9 @@ def load_weights(model: LanguageModel, checkpoint: Checkpoint, advance: Callable
             raise StartupError(f"{name} has the shape {list(shape)}, but the config calls for {list(expected)}.")
         if not tensors[name].dtype.is_floating_point or tensors[name].dtype.itemsize == 1:
             raise StartupError(f"{name} is stored as {tensors[name].number_format}, which its config does not explain.")
+    # Older quantisers stored a bias of zeros for each matrix that had none.
+    spare = {name.removesuffix("weight") + "bias" for name, _, _ in packed} & (tensors.keys() - wanted)
+    wanted |= spare - {name for name, _, rows in checkpoint.read(spare) if rows.any()}
     if unused := {tensors[name].name for name in tensors.keys() - wanted}:
         raise StartupError(f"The checkpoint has tensors that its config has no place for: {_some(unused)}.")
 
