@@ -15,6 +15,15 @@ QUESTIONS = [
 ]
 
 
+def scored(reply):
+    entries = reply["meta_info"]["input_token_logprobs"] + reply["meta_info"]["output_token_logprobs"]
+    return [entry[1] for entry in entries], torch.tensor([entry[0] for entry in entries[1:]])
+
+
+def own_logprobs(model, ids):
+    return reference_logprobs(model, ids)[range(len(ids) - 1), ids[1:]]
+
+
 @pytest.mark.parametrize("name", [SMOLLM, *(pytest.param(name, marks=pytest.mark.slow) for name in LARGER)])
 def test_greedy_text_and_logprobs_equal_transformers(name):
     tokenizer = AutoTokenizer.from_pretrained(name)
@@ -31,10 +40,17 @@ def test_greedy_text_and_logprobs_equal_transformers(name):
         inputs = tokenizer(prompt, return_tensors="pt")
         tokens = model.generate(**inputs, do_sample=False, max_new_tokens=40)[0].tolist()
         text = tokenizer.decode(tokens[inputs.input_ids.shape[1] :], skip_special_tokens=True)
-        assert exact["text"] == default["text"] == text
-        entries = exact["meta_info"]["input_token_logprobs"][1:] + exact["meta_info"]["output_token_logprobs"]
-        expected = reference_logprobs(model, tokens)[range(len(tokens) - 1), tokens[1:]]
-        torch.testing.assert_close(torch.tensor([entry[0] for entry in entries]), expected, rtol=0, atol=1e-3)
+        assert exact["text"] == text
+        ids, logprobs = scored(exact)
+        assert ids == tokens
+        torch.testing.assert_close(logprobs, own_logprobs(model, ids), rtol=0, atol=1e-3)
+        if name != GRANITE:
+            assert default["text"] == text
+            continue
+        # Any rounding can change a choice of experts, and then the text. So this is the bound for 16 bits.
+        ids, logprobs = scored(default)
+        expected, halved = own_logprobs(model, ids), AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+        assert (logprobs - expected).norm() <= 1.5 * (own_logprobs(halved, ids) - expected).norm()
 
 
 @pytest.mark.slow
