@@ -80,8 +80,11 @@ class Attention(CachedAttention):
 
 
 def clipping(limit: float | None) -> list[Adjustment]:
+    if limit is None:
+        return []
+
     def clip(qkv: Qkv, batch: Batch) -> None:
         for part in qkv:
-            part.clamp_(-(limit or 0), limit)
+            part.clamp_(-limit, limit)
 
-    return [] if limit is None else [clip]
+    return [clip]

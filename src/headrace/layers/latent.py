@@ -96,13 +96,14 @@ class LatentAttention(CachedAttention):
 
     def __call__(self, norm: RMSNorm, residual: Tensor, batch: Batch) -> None:
         ops, shape, size = self.ops, self._shape, self.rotary.size
-        fused = self.qkv(residual, norm=norm)
+        x = norm(residual) if self._indexer else residual  # with no second reader, the product can take the norm
+        fused = self.qkv(x, norm=None if self._indexer else norm)
         queries, latents, keys = fused.split_with_sizes([fused.shape[1] - shape.rank - size, shape.rank, size], dim=1)
         selected = None
         if self._query_up:
             query_norm, query_up = self._query_up
             queries = query_norm(queries)
-            selected = self._indexer(norm(residual), queries, batch) if self._indexer else None
+            selected = self._indexer(x, queries, batch) if self._indexer else None
             queries = query_up(queries)
         plain, turning = queries.unflatten(1, (shape.heads, -1)).split_with_sizes([shape.plain_size, size], dim=2)
 

@@ -38,7 +38,7 @@ class Rope(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @property
     def latent_score_gain(self) -> float:
         """Latent attention rotates only a part of each head, and so applies this to whole scores."""
-        return (1 + (self.mscale_all_dim or 0) * 0.1 * math.log(max(self.factor, 1))) ** 2
+        return self._yarn_gain(self.mscale_all_dim or 0) ** 2
 
     def angles(self, head_size: int, length: int, device: torch.device) -> Tensor:
         """[length, head_size] in float32: the cosines, then the sines."""
@@ -82,10 +82,12 @@ class Rope(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             return 1.0
         if self.attention_factor is not None:
             return self.attention_factor
-        growth = 0.1 * math.log(max(self.factor, 1))
         if self.mscale and self.mscale_all_dim:
-            return (1 + self.mscale * growth) / (1 + self.mscale_all_dim * growth)
-        return 1 + growth
+            return self._yarn_gain(self.mscale) / self._yarn_gain(self.mscale_all_dim)
+        return self._yarn_gain(1)
+
+    def _yarn_gain(self, mscale: float) -> float:
+        return 1 + mscale * (0.1 * math.log(max(self.factor, 1)))
 
 
 class Rotary(NamedTuple):

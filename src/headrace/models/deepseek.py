@@ -2,14 +2,14 @@ from functools import partial
 from typing import Any, Literal
 
 from headrace.contract.errors import StartupError
-from headrace.layers import FeedForward, Indexer, LatentAttention, LatentShape, Router, Scope, SharedExperts
+from headrace.layers import FeedForward, Indexer, LatentAttention, LatentShape, Scope
 from headrace.models.config import Count, MixtureConfig, Size
 from headrace.models.decoder import Decoder
 from headrace.models.parts import (
     CORRECTION,
     dense_mlp,
-    mixture,
     pre_norm_decoder,
+    shared_mixture,
 )
 from headrace.models.registry import family
 from headrace.ops import RoutingRule, Scoring
@@ -135,6 +135,4 @@ def _mlp(
 ) -> FeedForward:
     if not config.is_sparse(index):
         return dense_mlp(config, scope)
-    router = Router(scope, "gate", config.num_experts, config.hidden_size, rule, correction=correction)
-    inner = config.expert_size * (config.n_shared_experts or 0)
-    return mixture(config, scope, router, shared=SharedExperts("shared_experts", inner) if inner else None)
+    return shared_mixture(config, scope, rule, correction, config.n_shared_experts or 0)

@@ -2,15 +2,13 @@ from typing import ClassVar, Literal
 
 from headrace.layers import (
     FeedForward,
-    Router,
     Scope,
-    SharedExperts,
 )
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import Count, MixtureConfig, Size
 from headrace.models.decoder import Decoder
 from headrace.models.layouts import rename, split
-from headrace.models.parts import CORRECTION, dense_mlp, grouped_attention, mixture, pre_norm_decoder
+from headrace.models.parts import CORRECTION, dense_mlp, grouped_attention, pre_norm_decoder, shared_mixture
 from headrace.models.registry import family
 from headrace.ops import RoutingRule
 
@@ -48,9 +46,7 @@ def ernie_moe(config: ErnieConfig, scope: Scope) -> Decoder:
         if not config.is_sparse(index):
             return dense_mlp(config, scope)
         rule = RoutingRule(config.num_experts_per_tok, normalizes=True)
-        router = Router(scope, "gate", config.num_experts, config.hidden_size, rule, correction=CORRECTION)
-        inner = config.expert_size * config.moe_num_shared_experts
-        return mixture(config, scope, router, shared=SharedExperts("shared_experts", inner) if inner else None)
+        return shared_mixture(config, scope, rule, CORRECTION, config.moe_num_shared_experts)
 
     return pre_norm_decoder(
         config,

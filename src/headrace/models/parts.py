@@ -16,6 +16,7 @@ from headrace.layers import (
     Rotary,
     Router,
     Scope,
+    SharedExperts,
 )
 from headrace.models.config import DecoderConfig, MixtureConfig
 from headrace.models.decoder import Decoder, DecoderLayer
@@ -84,6 +85,15 @@ def mixture(config: MixtureConfig, scope: Scope, router: Router, **options: Any)
     """`options` are those of `Mixture`."""
     names = [f"experts.{index}" for index in range(config.num_experts)]
     return Mixture(scope, router, names, config.expert_size, **options)
+
+
+def shared_mixture(
+    config: MixtureConfig, scope: Scope, rule: RoutingRule, correction: str | None, shared: int
+) -> Mixture:
+    """Every token also goes through `shared` experts, which are stored as one MLP."""
+    router = Router(scope, "gate", config.num_experts, config.hidden_size, rule, correction=correction)
+    experts = SharedExperts("shared_experts", shared * config.expert_size) if shared else None
+    return mixture(config, scope, router, shared=experts)
 
 
 def softmax_mixture(config: MixtureConfig, scope: Scope, normalizes: bool, shared: Mixture | None = None) -> Mixture:

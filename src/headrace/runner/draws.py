@@ -11,11 +11,12 @@ from headrace.contract.cache import Capacity
 from headrace.contract.step import Join, Masks, Step
 from headrace.models import LanguageModel
 from headrace.ops import Ops
+from headrace.ops.sizes import ceil_div, round_up
 from headrace.ops.transfer import stage
 from headrace.runner.inputs import Shape, StepInputs
 from headrace.runner.recordings import Recordings, decoding, doublings
 from headrace.runner.result import REJECTED, DeviceResult
-from headrace.runner.tables import SlotTables
+from headrace.runner.tables import ALIGNMENT, SlotTables
 from headrace.sampling import Processors, Sampler, Samples, ScoreTensors, Traces, score
 
 SCORING_BLOCK = 256
@@ -29,8 +30,8 @@ class MaskBuffer:
     """For each sample the number of its mask, and then the masks, so that one copy takes both to the device."""
 
     def __init__(self, samples: int, vocab_size: int, device: torch.device) -> None:
-        self._start = -(-samples // 4) * 4  # aligned to 16 bytes
-        words = -(-vocab_size // 32)
+        self._start = round_up(samples, ALIGNMENT)
+        words = ceil_div(vocab_size, 32)
         self._host = stage(np.empty(self._start + samples * words, np.int32), np.int32, device)
         self._device = self._host.to(device)
         self._host_numbers = self._host[: self._start].numpy()

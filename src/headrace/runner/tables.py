@@ -11,6 +11,7 @@ from torch import Tensor
 from headrace.contract.cache import Capacity
 from headrace.contract.step import Step
 from headrace.ops import Ops
+from headrace.ops.sizes import ceil_div, round_up
 
 ALIGNMENT = 4  # in elements; Triton's kernels are compiled for pointers to 16 bytes
 
@@ -22,7 +23,7 @@ class SlotTables:
         slots = capacity.slots + 1
         # After a slot's computed tokens stand the one that was drawn last, and then its drafts.
         tokens_shape = (slots, capacity.context + 1 + capacity.drafts)
-        pages_shape = (len(capacity.groups), slots, _aligned(-(-capacity.context // capacity.page_size)))
+        pages_shape = (len(capacity.groups), slots, round_up(ceil_div(capacity.context, capacity.page_size), ALIGNMENT))
         sizes = [ALIGNMENT, math.prod(pages_shape), 2 * slots, math.prod(tokens_shape)]
         self._memory = ops.zeros((sum(sizes),), torch.int32)  # all in one, so that one scatter can write to all
         _, pages, computed, tokens = self._memory.split(sizes)  # padding writes to place 0
@@ -61,7 +62,3 @@ class SlotTables:
 def _lower_halves(words: Tensor) -> Tensor:
     """int64 to int32 with no kernel."""
     return words.view(torch.int32)[::2]
-
-
-def _aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT

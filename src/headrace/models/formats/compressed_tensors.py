@@ -5,8 +5,9 @@ from functools import partial
 from headrace.contract.errors import StartupError
 from headrace.layers.storage import Packing
 from headrace.models.formats import reading
-from headrace.models.formats.reading import FLOATS, Module, Reader, Settings, Tensors, ceil_div, fields, setting
+from headrace.models.formats.reading import FLOATS, Module, Reader, Settings, Tensors, fields, setting
 from headrace.ops import Quantized
+from headrace.ops.sizes import ceil_div
 
 FORMATS = ("int", "float", "naive", "pack", "nvfp4-pack", "mxfp4-pack")
 

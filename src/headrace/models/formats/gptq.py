@@ -8,7 +8,6 @@ from headrace.models.formats.reading import (
     Reader,
     Settings,
     Tensors,
-    ceil_div,
     fields,
     from_unsigned,
     integer_code,
@@ -16,6 +15,7 @@ from headrace.models.formats.reading import (
     sort_by_group,
 )
 from headrace.ops import Quantized
+from headrace.ops.sizes import ceil_div
 
 
 def reader(settings: Settings) -> Reader:

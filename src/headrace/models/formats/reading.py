@@ -10,6 +10,7 @@ from headrace.contract.errors import StartupError
 from headrace.layers.storage import Packing
 from headrace.models.checkpoint import Stored
 from headrace.ops import Code, Encoding, Quantized
+from headrace.ops.sizes import ceil_div
 
 FLOATS = ("F32", "BF16", "F16")
 BYTE_CODES = {"F8_E4M3": Code.FP8, "I8": Code.INT8}
@@ -76,10 +77,6 @@ def setting(settings: Settings, name: str, *allowed: Any) -> Any:
             f"The checkpoint's quantisation has {name} = {value}. Only these are supported: {supported}."
         )
     return value
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 def fields(packed: Tensor, bits: int = 4) -> Tensor:

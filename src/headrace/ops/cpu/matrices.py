@@ -8,13 +8,10 @@ from headrace.ops.cpu.native import Native
 from headrace.ops.encoding import Encoding, Quantized
 from headrace.ops.interface import Matrix
 from headrace.ops.reference.ops import map_zeros
+from headrace.ops.sizes import round_up
 
 HUGE_PAGE = 2 << 20
 SLAB = 64 * HUGE_PAGE
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 class Matrices:

@@ -9,13 +9,14 @@ from torch import Tensor
 from headrace.contract.cache import CacheSpec
 from headrace.ops.cpu.arguments import heads_of, linear_of, matrix_of, paging_of, rows_of
 from headrace.ops.cpu.build import build
-from headrace.ops.cpu.matrices import Matrices, round_up
+from headrace.ops.cpu.matrices import Matrices
 from headrace.ops.cpu.native import Argument, Native, usable_cores
 from headrace.ops.cpu.recording import Arena, Recording
 from headrace.ops.encoding import Encoding, Quantized
 from headrace.ops.interface import Batch, Experts, HeadNorm, Matrix, Norm, PagedCache, Qkv, Rotation, SamplerTable
 from headrace.ops.reference.ops import ReferenceOps
 from headrace.ops.routing import Routes, Routing
+from headrace.ops.sizes import round_up
 
 KEY_RUN = 16
 CACHE_LINE = 16  # in float32 elements

@@ -9,10 +9,11 @@ from torch.nn import functional
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from headrace.ops.cuda.elementwise import norm_kernel, swiglu_kernel
-from headrace.ops.cuda.gpu import Gpu, ceil_div, next_power_of_two
+from headrace.ops.cuda.gpu import Gpu, next_power_of_two
 from headrace.ops.cuda.products import by_head_kernel, gated_kernel, gemv_kernel, matmul_kernel
 from headrace.ops.cuda.weights import arguments_of
 from headrace.ops.interface import MANY_TOKENS, Matrix, Norm
+from headrace.ops.sizes import ceil_div
 
 SMALL_MATRIX = 1 << 23  # elements; its product is so short that launching it is much of the time
 FEWEST_BUSY = 0.7  # of the processors; a tile that makes fewer programs is too large

@@ -29,9 +29,5 @@ def describe(device: torch.device) -> Gpu:
     return Gpu(device, card.multi_processor_count, shared_bytes, hopper, tma=hopper and shared_bytes >= 227 << 10)
 
 
-def ceil_div(size: int, block: int) -> int:
-    return -(-size // block)
-
-
 def next_power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()

@@ -10,13 +10,14 @@ from torch import Tensor
 from headrace.ops.cuda.attention import Attention
 from headrace.ops.cuda.dense import Dense
 from headrace.ops.cuda.float8 import as_bytes
-from headrace.ops.cuda.gpu import Gpu, ceil_div, describe, next_power_of_two
+from headrace.ops.cuda.gpu import Gpu, describe, next_power_of_two
 from headrace.ops.cuda.rotate import BLOCK_HEADS, Shapes, rotate_and_store_kernel
 from headrace.ops.cuda.sampler import draw_blocks_kernel, filter_kernel, log_softmax_kernel, mask_kernel
 from headrace.ops.cuda.sparse import Sparse
 from headrace.ops.interface import Batch, Experts, HeadNorm, Matrix, Norm, PagedCache, Qkv, Rotation, SamplerTable
 from headrace.ops.reference import ReferenceOps
 from headrace.ops.routing import Routes, Routing
+from headrace.ops.sizes import ceil_div
 
 SAMPLER_BLOCK = 4096
 

@@ -4,11 +4,12 @@ from torch import Tensor
 
 from headrace.ops.cuda.dense import Tile, choose_strip, fit_encoding
 from headrace.ops.cuda.experts import combine_kernel, expert_gemv_kernel, expert_matmul_kernel
-from headrace.ops.cuda.gpu import Gpu, ceil_div, next_power_of_two
+from headrace.ops.cuda.gpu import Gpu, next_power_of_two
 from headrace.ops.cuda.route import route_kernel, sort_pairs_kernel
 from headrace.ops.cuda.weights import arguments_of
 from headrace.ops.interface import Batch, Experts, Matrix
 from headrace.ops.routing import Gating, Routes, Routing
+from headrace.ops.sizes import ceil_div
 
 READING_TILE = Tile(64, 64, 256, 4, 3)
 MULTIPLYING_TILE = Tile(128, 256, 128, 8, 4)
