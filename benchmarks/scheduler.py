@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from headrace.contract.cache import CacheSpec, Capacity
+from headrace.contract.cache import Capacity
 from headrace.contract.messages import Submit
 from headrace.contract.sampling import SamplingParams
 from headrace.contract.step import Masks, Step, StepResult
@@ -64,7 +64,7 @@ def decoding_loop(load: Load, policy: Literal["fcfs", "lpm"]) -> EngineLoop:
     length = load.context + (RUNS + 1) * STEPS
     # With cached tokens, the pool soon has nothing free, so that pages come by eviction.
     pages = max(ROWS * (length + PAGE), load.cached) // PAGE
-    capacity = Capacity((CacheSpec(1, 2, None),), pages, PAGE, ROWS, 1 << 20, length)
+    capacity = Capacity((None,), pages, PAGE, ROWS, 1 << 20, length)
     scheduler = Scheduler(capacity, policy)
     loop = EngineLoop(scheduler, IdleRunner(), GrammarCompiler(Vocabulary("", 2, [])), lambda report: None)
     ids, rng = count(), np.random.default_rng(0)

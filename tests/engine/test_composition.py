@@ -66,10 +66,15 @@ MODELS = {
     "window": ("mistral", {"sliding_window": 100}),
     "mixed-windows": ("qwen2", {"use_sliding_window": True, "sliding_window": 100, "max_window_layers": 1}),
     "latent-experts": SPARSE["deepseek-v3.2"],
+    "history-streams": SPARSE["deepseek-v4"],
     "chunks-experts": (SPARSE["llama4"][0], SPARSE["llama4"][1] | {"attention_chunk_size": 100}),
 }
 # Rounding to 8 bits would turn a last-bit difference into a large one, so these join only where results are exact.
-SMALLER = {"latent-experts": {"kv_cache_dtype": "fp8_e4m3"}, "chunks-experts": {"quantization": "int4"}}
+SMALLER = {
+    "latent-experts": {"kv_cache_dtype": "fp8_e4m3"},
+    "history-streams": {"kv_cache_dtype": "fp8_e4m3", "quantization": "fp8"},
+    "chunks-experts": {"quantization": "int4"},
+}
 
 
 @pytest.fixture(scope="module", params=MODELS)

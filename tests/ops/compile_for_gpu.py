@@ -16,10 +16,12 @@ from headrace.contract.cache import CacheSpec
 from headrace.ops import (
     Batch,
     Code,
+    Compression,
     Encoding,
     Experts,
     Gating,
     HeadNorm,
+    Mixing,
     Norm,
     Qkv,
     Rotation,
@@ -104,8 +106,23 @@ def launch_sparse(ops):
             ids = torch.empty(len(x), routing.rule.top_k + routing.rule.shared, dtype=torch.int32)
             routes = ops.route(x, ops.new_matrix(32, 2048), None, routing, BATCH, ids)
             ops.experts(x, routes, Experts(*stacks, gating=gating), x)
-    for tokens, encoding in product((1, 4096), (Encoding(Code.INT8, 2048), Encoding(Code.INT4, 64, zeros=True))):
+    for tokens, encoding in product(
+        (1, 16, 32, 256, 4096), (Encoding(Code.INT8, 2048), Encoding(Code.INT4, 64, zeros=True))
+    ):
         ops.linear(values(tokens, 2048), ops.new_matrix(4096, 2048, 1, encoding), gated=True)
+
+
+def launch_history(ops):
+    ops.cache_dtype = torch.bfloat16
+    specs = ({"window": 128, "latent": 512}, {"window": 8, "latent": 2048}, {"latent": 512, "stride": 4})
+    window, recent, history = (ops.new_cache(CacheSpec(1, 0, **spec), 2, 16, TABLE) for spec in specs)
+    rotation, norm, queries = Rotation(torch.zeros(64, 64)), Norm(values(512), 1e-6), values(64, 32, 512)
+    ops.turn(queries, rotation, norm, BATCH)
+    ops.store(values(64, 512), window, BATCH)
+    ops.compress(recent, history, Compression(torch.zeros(4, 1024), norm, rotation), BATCH)
+    ops.attend(queries[:, :, :0], 0.1, window, BATCH, latent_queries=queries.flatten(1), history=history)
+    streams, mixing = values(64, 4 * 4096), Mixing(4, torch.zeros(3), torch.zeros(24), 1e-6, 1e-6, 20)
+    ops.mix_streams(streams, *ops.collapse_streams(streams, ops.new_matrix(24, 4 * 4096), mixing)[1:])
 
 
 def main(capability, sparse):
@@ -126,6 +143,7 @@ def main(capability, sparse):
     gpu = Gpu(cpu, *CARDS[capability], hopper=capability >= 90, tma=capability >= 90)
     if sparse:
         launch_sparse(CudaOps(cpu, torch.bfloat16, gpu=gpu))
+        launch_history(CudaOps(cpu, torch.bfloat16, gpu=gpu))
     for window, batch_invariant in () if sparse else ((None, False), (4096, False), (None, True)):
         launch_dense(CudaOps(cpu, torch.bfloat16, batch_invariant, gpu), window)
     print(json.dumps(shared_memory))

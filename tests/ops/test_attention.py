@@ -67,7 +67,7 @@ class Layer:
         gains = (1 + torch.randn(2, case.head_size, generator=generator) / 4).bfloat16().float()
         self.norm = HeadNorm(put(gains[0]), put(gains[1]), 0.01) if case.head_norm else None
         self.lengths = [0] * slots
-        self.inputs = StepInputs(ops, Capacity((spec,), 0, 0, slots, 2048, longest, step_drafts=2048))
+        self.inputs = StepInputs(ops, Capacity((case.window,), 0, 0, slots, 2048, longest, step_drafts=2048))
 
     def fork(self, slot, parent, length):
         """As a cache hit does. What is left of the last page is copied, which no scheduler needs."""

@@ -1,8 +1,9 @@
 import pytest
 import torch
+from torch.nn.functional import rms_norm
 
-from headrace.ops import Code, Encoding, Norm, Quantized, quantize
-from tests.ops.conftest import make_matrix
+from headrace.ops import Code, Encoding, Norm, Quantized, Routes, quantize
+from tests.ops.conftest import make_matrix, make_ops
 
 ENCODINGS = [
     Encoding(Code.INT8, 32, zeros=True),
@@ -35,12 +36,42 @@ def random_rows(encoding, outputs, inputs):
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
-@pytest.mark.parametrize(("tokens", "outputs", "inputs"), [(1, 78, 199), (2, 14, 128), (15, 78, 200)])
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs"), [(1, 78, 199), (1, 38, 1224), (2, 14, 128), (15, 78, 200), (520, 18, 200)]
+)
 def test_an_encoded_product_equals_that_of_the_weights_that_it_stands_for(twins, encoding, tokens, outputs, inputs):
     rows, weights = random_rows(encoding, outputs, inputs)
     x, bias = twins.random(tokens, inputs), twins.random(outputs)
     for ops, put in ((twins.ops, twins.put), (twins.reference, torch.clone)):
         twins.assert_close(ops.linear(put(x), make_matrix(ops, rows), put(bias)), x @ weights.T + bias)
+
+
+@pytest.mark.parametrize("encoding", [Encoding(Code.INT4, 64, zeros=True), Encoding(Code.INT4, 32)], ids=str)
+@pytest.mark.parametrize("inputs", [96, 4192])
+def test_one_token_in_16_bits_meets_4_bit_integers_as_exactly_as_their_weights(triton_float16, encoding, inputs):
+    twins, (rows, weights) = triton_float16, random_rows(encoding, 38, inputs)
+    x, gains = twins.random(1, inputs), twins.random(inputs)
+    x[0, 5], x[0, 32:64] = 300, 0
+    actual = twins.ops.linear(twins.put(x), make_matrix(twins.ops, rows), norm=Norm(twins.put(gains), 0.01))
+    twins.assert_close(actual, rms_norm(x, [inputs], gains, 0.01) @ weights.T)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("encoding", [None, Encoding(Code.FP8, 128), Encoding(Code.INT4, 64, zeros=True)], ids=str)
+def test_every_tile_of_experts_and_encoded_products_gives_the_same_bits(encoding):
+    from headrace.ops.cuda.tune import Layer
+
+    ops = make_ops("cuda_invariant", torch.bfloat16)
+    experts = Layer(2, 8, 256, 2048, encoding, encoding).make_up(ops)
+    x = torch.randn(1024, 256, dtype=torch.bfloat16, device="cuda")
+    weights, ids = torch.rand(len(x), 8, device="cuda").topk(2)
+
+    def first_row(tokens):
+        mixed = torch.zeros_like(x[:tokens])
+        ops.experts(x[:tokens], Routes(ids[:tokens].int(), weights[:tokens]), experts, mixed)
+        return torch.cat([mixed[0], ops.linear(x[:tokens], experts.gate_up._replace(stacked=1))[0]])
+
+    assert all(torch.equal(first_row(1 << power), first_row(1)) for power in range(4, 11))
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS[2:], ids=str)

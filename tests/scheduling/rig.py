@@ -1,7 +1,7 @@
 from array import array
 from collections import defaultdict
 
-from headrace.contract.cache import CacheSpec, Capacity
+from headrace.contract.cache import Capacity, fewest_window_pages
 from headrace.contract.messages import Submit
 from headrace.contract.sampling import SamplingParams
 from headrace.engine import EngineLoop
@@ -10,9 +10,12 @@ from headrace.scheduler import Scheduler
 from tests.support.fake_runner import FakeRunner
 
 
-def capacity(windows=(None,), pages=64, page_size=4, slots=8, step_tokens=64, drafts=0):
-    groups = tuple(CacheSpec(1, 2, window) for window in windows)
-    return Capacity(groups, pages, page_size, slots, step_tokens, pages * page_size, drafts, step_drafts=8)
+def capacity(windows=(None,), pages=64, page_size=4, slots=8, step_tokens=64, drafts=0, scarce_windows=False):
+    sizes = (page_size, slots, step_tokens)
+    if not scarce_windows:
+        return Capacity(tuple(windows), pages, *sizes, pages * page_size, drafts, step_drafts=8)
+    fewest = fewest_window_pages(windows, page_size, step_tokens)
+    return Capacity(tuple(windows), fewest + pages, *sizes, (fewest + pages) * page_size, drafts, 8, fewest)
 
 
 def submit(request_id, prompt, new_tokens=1, **fields):

@@ -18,6 +18,7 @@ capacities = st.builds(
     slots=st.integers(1, 6),
     step_tokens=st.integers(1, 24),
     drafts=st.sampled_from([0, 1, 3]),
+    scarce_windows=st.booleans(),
 )
 
 

@@ -47,7 +47,7 @@ class FakeRunner:
 
     def __init__(self, capacity, is_ready=lambda: False):
         self.capacity = capacity
-        self.windows = [spec.window for spec in capacity.groups]
+        self.windows = capacity.windows
         self.is_ready = is_ready
         self.steps = []
         self.tokens, self.computed, self.seeds = {}, {}, {}
@@ -73,7 +73,7 @@ class FakeRunner:
             self.seeds[join.slot] = join.sampling.seed
         for write in step.page_writes:
             for index, page in enumerate(write.pages, write.first):
-                assert 1 <= page <= self.capacity.pages
+                assert 1 <= page <= self.capacity.pool(self.windows[write.group])
                 self.tables[write.group, write.slot, index] = page
         sharing = [row for prefix in step.shared for row in prefix.rows]
         assert len(set(sharing)) == len(sharing)

@@ -25,6 +25,28 @@ DBRX = {
     "attn_config": {"kv_n_heads": 2, "clip_qkv": 1.5, "rope_theta": 10000.0},
     "ffn_config": {"ffn_hidden_size": 44, "moe_num_experts": 5, "moe_top_k": 2},
 }
+V4 = {
+    **EXPERTS,
+    "n_routed_experts": 7,
+    "num_key_value_heads": 1,
+    "head_dim": 40,
+    "qk_rope_head_dim": 12,
+    "q_lora_rank": 28,
+    "o_groups": 3,
+    "o_lora_rank": 10,
+    "sliding_window": 19,
+    "index_topk": 9,
+    "index_head_dim": 20,
+    "index_n_heads": 30,
+    "swiglu_limit": 1.5,
+    "hc_mult": 3,
+    "hc_sinkhorn_iters": 3,
+    "compress_rope_theta": 900.0,
+    "rope_parameters": YARN,
+    "layer_types": ["heavily_compressed_attention", "sliding_attention", "compressed_sparse_attention"],
+    "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 24},
+    "mlp_layer_types": ["hash_moe", "moe", "hash_moe"],
+}
 
 SPARSE = {
     "mixtral": ("mixtral", {"num_local_experts": 5, "sliding_window": 27}),
@@ -88,6 +110,7 @@ SPARSE = {
         "deepseek_v32",
         {**EXPERTS, **LATENT, **GROUPS, "index_topk": 29, "index_head_dim": 20, "index_n_heads": 30},
     ),
+    "deepseek-v4": ("deepseek_v4", V4),
     "longcat": (
         "longcat_flash",
         {

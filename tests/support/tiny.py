@@ -59,6 +59,8 @@ def random_model(model_type="llama", **config):
         for name, buffer in model.named_buffers():
             if name.endswith("correction_bias"):
                 buffer.normal_(0, 0.1)
+            elif name.endswith("tid2eid"):
+                buffer.copy_(torch.rand(len(buffer), model.config.n_routed_experts).topk(buffer.shape[1]).indices)
     return model.eval()
 
 

@@ -1,7 +1,5 @@
 """How fast the hardware could run a workload: the least work that it takes, at ceilings measured on the spot."""
 
-import math
-import time
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,11 +8,9 @@ import torch
 
 from headrace.bench.workloads import Workload
 from headrace.models import LanguageModel
-from headrace.ops import Ops
+from headrace.ops import Ops, best_time
 
 STREAMED_BYTES = 1 << 30  # far more than any cache holds
-CALLS = 32
-REPEATS = 8  # back to back on an accelerator, so that waiting for it is a small part
 
 
 class Ceilings(NamedTuple):
@@ -31,17 +27,20 @@ def measure_ceilings(ops: Ops) -> Ceilings:
     def random(rows: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.randn(rows, inputs, dtype=dtype, device=ops.device)
 
+    def fastest(*works: Callable[[], object]) -> float:
+        return min(best_time(work, ops.device, *((32, 1) if on_cpu else (4, 8))) for work in works)
+
     weights = random(side, ops.activation_dtype)
     square = ops.new_matrix(side, inputs)
     ops.write_matrix(square, 0, weights)
     x = random(side, ops.activation_dtype)
     sums = x.new_zeros(side, side)  # a new output would cost page faults
-    multiply = min(_fastest(ops, lambda: ops.linear(x, square, residual=sums)), _fastest(ops, lambda: x @ weights.T))
+    multiply = fastest(lambda: ops.linear(x, square, residual=sums), lambda: x @ weights.T)
 
     tall = ops.new_matrix(STREAMED_BYTES // inputs // ops.weight_dtype.itemsize, inputs)
     for first in range(0, tall.outputs, side):
         ops.write_matrix(tall, first, weights)
-    read = min(_fastest(ops, lambda: ops.linear(x[:1], tall)), _fastest(ops, tall.data.view(torch.float32).sum))
+    read = fastest(lambda: ops.linear(x[:1], tall), tall.data.view(torch.float32).sum)
     return Ceilings(_hardware(ops.device), STREAMED_BYTES / read, 2 * side * side * inputs / multiply)
 
 
@@ -54,7 +53,8 @@ def least_seconds(workload: Workload, model: LanguageModel, ops: Ops, ceilings: 
     config = model.config
     head = config.vocab_size * config.hidden_size
     body = model.token_multiplies
-    key_bytes = sum(reader.spec.token_elements for reader in model.readers) * ops.cache_dtype.itemsize
+    specs = [reader.spec for reader in model.readers]
+    key_bytes = sum(spec.entry_elements / spec.stride * ops.cache_format(spec).itemsize for spec in specs)
     matrix_bytes: Counter[float] = Counter()  # by the share of a stack that one token meets
     for matrix in model.layer_matrices:
         matrix_bytes[matrix.used / matrix.stacked] += matrix.nbytes
@@ -76,18 +76,6 @@ def least_seconds(workload: Workload, model: LanguageModel, ops: Ops, ceilings: 
     for step in range(1, max(outputs for _, outputs in lengths)):
         seconds += one_pass([(own + step, 1) for own, outputs in lengths if step < outputs])
     return seconds
-
-
-def _fastest(ops: Ops, work: Callable[[], object]) -> float:
-    best, repeats = math.inf, 1 if ops.device.type == "cpu" else REPEATS
-    for _ in range(CALLS // repeats):
-        start = time.perf_counter()
-        for _ in range(repeats):
-            work()
-        if ops.device.type != "cpu":
-            torch.accelerator.synchronize(ops.device)
-        best = min(best, (time.perf_counter() - start) / repeats)
-    return best
 
 
 def _hardware(device: torch.device) -> str:

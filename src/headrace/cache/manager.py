@@ -29,9 +29,9 @@ class Lease:
 class CacheManager:
     def __init__(self, capacity: Capacity, reuse_prefixes: bool = True) -> None:
         self.page_size = capacity.page_size
-        self.pools = [PagePool(group, capacity.pages) for group in range(len(capacity.groups))]
-        self.tree = RadixTree(len(capacity.groups), capacity.page_size)
-        self._windows = [spec.window for spec in capacity.groups]
+        self.pools = [PagePool(group, capacity.pool(window)) for group, window in enumerate(capacity.windows)]
+        self.tree = RadixTree(len(capacity.windows), capacity.page_size)
+        self._windows = capacity.windows
         self._reuse_prefixes = reuse_prefixes
 
     @property

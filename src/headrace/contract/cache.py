@@ -1,5 +1,7 @@
 """What layers declare about their caches, and the sizes that scheduler and runner agree on."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
 
 NULL_PAGE = 0
@@ -7,22 +9,27 @@ NULL_PAGE = 0
 
 
 class CacheSpec(Struct, frozen=True):
-    """The keys and values that a layer keeps for each token. Layers with equal specs form a group and share pages."""
+    """The keys and values that a layer keeps for each token. Layers with equal windows form a group and share pages."""
 
     heads: int
     head_size: int
     window: int | None = None  # a token attends to this many, itself included; None is all
     chunked: bool = False  # the window does not slide: a token sees back to the last multiple of it
-    latent: int = 0  # if set, values have this size, and are a part of the keys too
+    latent: int = 0  # if set, values have this size, and are a part of the keys too: all of them, if `head_size` is 0
     keys_only: bool = False
+    stride: int = 1  # an entry stands for so many tokens, and lies in the page of their last
+    exact: bool = False  # it has the format of activations, whatever other caches have
 
     @property
     def value_size(self) -> int:
         return 0 if self.keys_only else self.latent or self.head_size
 
     @property
-    def token_elements(self) -> int:
+    def entry_elements(self) -> int:
         return self.heads * (self.head_size + self.value_size)
+
+    def page_entries(self, page_size: int) -> int:
+        return -(-page_size // self.stride)
 
 
 class Cost(Struct, frozen=True):
@@ -33,14 +40,18 @@ class Cost(Struct, frozen=True):
 
 
 class Capacity(Struct, frozen=True):
-    groups: tuple[CacheSpec, ...]
-    pages: int  # in each group's pool, numbered from 1
+    windows: tuple[int | None, ...]  # one for each group
+    pages: int  # in a group's pool, numbered from 1
     page_size: int
     slots: int  # requests that can run at once
     step_tokens: int  # the budget of one step
     context: int  # prompt plus output of one request; never more than the pool holds
     drafts: int = 0  # how many the drafter proposes for a request
     step_drafts: int = 0  # the most that one step verifies in all, which bounds its logits
+    window_pages: int | None = None  # if the groups with a window have fewer
+
+    def pool(self, window: int | None) -> int:
+        return (window and self.window_pages) or self.pages
 
     @property
     def tokens(self) -> int:
@@ -49,3 +60,8 @@ class Capacity(Struct, frozen=True):
     @property
     def step_samples(self) -> int:
         return self.slots + self.step_drafts
+
+
+def fewest_window_pages(windows: Iterable[int | None], page_size: int, step_tokens: int) -> int:
+    """With so many in each group that has a window, one request can always go on."""
+    return 2 * ((max(window or 0 for window in windows) + step_tokens) // page_size + 2)

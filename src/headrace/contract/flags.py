@@ -80,7 +80,8 @@ class Flags(Struct, frozen=True, kw_only=True):
     # The server
     host: Annotated[str, about("the address to listen on")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), about("the port to listen on; 0 takes a free one")] = 30000
-    api_key: Annotated[str | None, about("a bearer token that every route but health demands")] = None
+    api_key: Annotated[str | None, about("a bearer token that every route but health and metrics demands")] = None
+    enable_metrics: Annotated[bool, about("serve Prometheus metrics at /metrics")] = False
     skip_server_warmup: Annotated[bool, about("generate no token before reporting ready")] = False
     log_level: Annotated[LogLevel, about("the least severe messages to show")] = "info"
     watchdog_timeout: Annotated[float, Meta(gt=0, le=1e9), about("seconds after which a step counts as hung")] = 300.0

@@ -34,11 +34,14 @@ class Abort(Struct, frozen=True, tag=True):
     id: int
 
 
+Method = Literal["load", "metrics", "flush_cache"]
+
+
 class Call(Struct, frozen=True, tag=True):
     """Asks for a `Reply` with the same id."""
 
     id: int
-    method: Literal["load", "flush_cache"]
+    method: Method
 
 
 class Stop(Struct, frozen=True, tag=True):
@@ -67,7 +70,7 @@ class Output(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Load(Struct, frozen=True):
-    """Tokens count whole pages, in the fullest pool."""
+    """Tokens count whole pages, in the fullest of the largest pools."""
 
     running: int
     waiting: int
@@ -82,6 +85,7 @@ class Reply(Struct, frozen=True):
     id: int
     ok: bool
     load: Load
+    expert_load: dict[int, list[int]] = {}  # only for "metrics"
 
 
 class Report(Struct, frozen=True, tag=True):

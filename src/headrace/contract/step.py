@@ -65,6 +65,11 @@ class Step(Struct, frozen=True):
     drafts: dict[int, list[int]] = {}  # by row: drafts from the host, to verify in place of the drafter's
     shared: list[SharedPrefix] = []  # only a hint, so that attention can read those keys once
 
+    @property
+    def outputs(self) -> int:
+        """The tokens whose last hidden state is needed."""
+        return sum(self.samples) + sum(span.count for span in self.prompt_spans)
+
 
 class StepResult(Struct, frozen=True):
     """Lists have an entry for each row, and dictionaries are keyed by row."""
@@ -91,10 +96,13 @@ class PendingResult(Protocol):
 
 
 class Runner(Protocol):
-    """Both calls only enqueue work, and the device does it in order."""
+    """`forward` and `sample` only enqueue work, and the device does it in order."""
 
     mask_space: NDArray[np.int32]  # host memory for a step's masks, which the device can read without a further copy
 
     def forward(self, step: Step) -> None: ...
 
     def sample(self, step: Step, masks: Masks | None) -> PendingResult: ...
+
+    def expert_load(self) -> dict[int, list[int]]:
+        """For each layer that has experts, the tokens that each has had."""

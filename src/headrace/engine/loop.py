@@ -94,6 +94,8 @@ class EngineLoop:
                 self._scheduler.abort(request_id, ABORTED)
             case Call(call_id, "load"):
                 self._replies.append(Reply(call_id, True, self._scheduler.load()))
+            case Call(call_id, "metrics"):
+                self._replies.append(Reply(call_id, True, self._scheduler.load(), self._runner.expert_load()))
             case Call(call_id, "flush_cache"):
                 self._retire()  # the step in flight may be the last that a finished request waits for
                 if self._scheduler.idle:

@@ -1,5 +1,6 @@
 """One sample's output as it grows. A whole reply is the join of what `take` returns, so it equals the stream."""
 
+import base64
 import logging
 import time
 
@@ -60,12 +61,12 @@ class Completion:
         return self._prompt_scores[max(0, len(self._prompt_scores) - wanted) :]  # hidden states can call for more
 
     @property
-    def routed_experts(self) -> bytes:
-        """From the first position that was asked for, to that of the last token but one."""
+    def routed_experts(self) -> str:
+        """In base64, from the first position that was asked for, to that of the last token but one."""
         assert self.submit.logprobs is not None and self.request.experts_from is not None
         first = (self.submit.logprobs.prompt_from or len(self.prompt)) - 1
         end = len(self.prompt) + len(self.token_ids) - 1
-        return b"".join(self._experts[self.request.experts_from - first : end - first])
+        return base64.b64encode(b"".join(self._experts[self.request.experts_from - first : end - first])).decode()
 
     def absorb(self, output: Output) -> None:
         self.cached_tokens = output.cached_tokens

@@ -5,19 +5,20 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from headrace.contract.errors import EngineError, RequestError, StartupError
 from headrace.contract.flags import Flags
-from headrace.contract.messages import Abort, Call, Command, Event, Failed, Load, Ready, Reply, Report
+from headrace.contract.messages import Abort, Call, Command, Event, Failed, Load, Method, Ready, Reply, Report
 from headrace.contract.version import __version__
 from headrace.frontend.completion import Completion
 from headrace.frontend.fields import SamplingFields
 from headrace.frontend.generation import Generation
 from headrace.frontend.request import GenerationRequest, Job
 from headrace.frontend.text import ModelText
+from headrace.frontend.totals import Totals
 from headrace.frontend.validator import Validator
 
 FLUSH_RETRY_SECONDS = 0.05
@@ -34,6 +35,7 @@ class Frontend:
         self.ready = False
         self.failure: str | None = None
         self.failed = asyncio.Event()
+        self.totals = Totals()
         self._send = send
         self._first_word = asyncio.Event()
         self._active: dict[int, tuple[Completion, Generation]] = {}
@@ -81,7 +83,7 @@ class Frontend:
         self.failed.set()
 
     @contextmanager
-    def generate(self, jobs: Sequence[Job]) -> Iterator[Generation]:
+    def generate(self, jobs: Sequence[Job], counted: bool = True) -> Iterator[Generation]:
         """Leaving the block, for whatever reason, aborts what is unfinished and so frees its pages."""
         if len(self._active) + len(jobs) > self._seats + self.flags.max_queued_requests:
             raise RequestError("The request queue is full.", 503)
@@ -93,9 +95,11 @@ class Frontend:
             yield generation
         finally:
             self._drop([job.submit.id for job in jobs])
+            for completion in generation.completions if counted else ():
+                self.totals.add(completion)
 
-    async def complete(self, jobs: Sequence[Job]) -> list[Completion]:
-        with self.generate(jobs) as generation:
+    async def complete(self, jobs: Sequence[Job], counted: bool = True) -> list[Completion]:
+        with self.generate(jobs, counted) as generation:
             async for _ in generation.updates():
                 pass
         return generation.completions
@@ -122,6 +126,10 @@ class Frontend:
 
     async def load(self) -> Load:
         return (await self._call("load")).load
+
+    async def measure(self) -> Reply:
+        """The load, with that of the experts."""
+        return await self._call("metrics")
 
     def model_info(self) -> dict[str, Any]:
         chat_format = self.text.chat().format if self.text.has_tokenizer else None
@@ -178,9 +186,9 @@ class Frontend:
 
     async def _probe(self) -> None:
         sampling = SamplingFields(max_new_tokens=1, temperature=0, sampling_seed=0)  # it takes no seed from others
-        await self.complete(self.validator.jobs([GenerationRequest([0], sampling, "probe")]))
+        await self.complete(self.validator.jobs([GenerationRequest([0], sampling, "probe")]), counted=False)
 
-    async def _call(self, method: Literal["load", "flush_cache"]) -> Reply:
+    async def _call(self, method: Method) -> Reply:
         call_id = next(self._call_ids)
         self._ask([Call(call_id, method)])
         self._calls[call_id] = asyncio.get_running_loop().create_future()

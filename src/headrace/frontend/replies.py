@@ -1,6 +1,5 @@
 """SGLang's own reply, which /generate and `Engine.generate` share."""
 
-import base64
 import time
 from typing import Any
 
@@ -53,7 +52,7 @@ class NativeReplies:
             if completion.request.hidden_states:
                 meta_info["hidden_states"] = _hidden_states(completion)
             if completion.request.experts_from is not None:
-                meta_info["routed_experts"] = base64.b64encode(completion.routed_experts).decode()
+                meta_info["routed_experts"] = completion.routed_experts
         if self._body.return_prompt_token_ids:
             reply["prompt_token_ids"] = list(completion.prompt)
         if self._body.stream and self._is_list(completion):

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
-import msgspec
 import torch
 
 from headrace.bench.limit import Ceilings, least_seconds, measure_ceilings
@@ -15,20 +14,14 @@ from headrace.bench.options import BenchOptions
 from headrace.bench.report import report
 from headrace.bench.targets import EngineTarget, ServerTarget, Target
 from headrace.bench.workloads import HIGHEST_ID, RECORDS_SCHEMA, WORKLOADS
-from headrace.contract.checkpoint import read_config
 from headrace.contract.errors import StartupError
-from headrace.contract.flags import Flags
-from headrace.launch.download import locate
 from headrace.launch.engine import Engine
 from headrace.launch.flags import option, resolve_flags
 from headrace.launch.logs import start_logging
-from headrace.models import Checkpoint, declare_model
-from headrace.runner.build import choose_ops
+from headrace.launch.outline import OUTLINE_FLAGS, Outline
 
 # With --url the server has its own flags. These still say how to reach it, and what to compute its limit for.
-CLIENT_FLAGS = frozenset(
-    {"model_path", "quantization", "revision", "download_dir", "dtype", "device", "api_key", "log_level"}
-)
+CLIENT_FLAGS = OUTLINE_FLAGS | {"api_key", "log_level"}
 
 logger = logging.getLogger(__name__)
 
@@ -37,14 +30,13 @@ def bench(options: BenchOptions, values: dict[str, Any]) -> None:
     start_logging("info")
     if options.urls and (unused := values.keys() - CLIENT_FLAGS):
         raise StartupError(f"{option(min(unused))} has no effect with --url. Give it to the server.")
-    flags = resolve_flags(values) if "model_path" in values or not options.urls else None
-    config = _config(flags) if flags else {}
-    vocab_size = config.get("vocab_size", HIGHEST_ID)
+    outline = Outline(resolve_flags(values)) if "model_path" in values or not options.urls else None
+    vocab_size = outline.config.get("vocab_size", HIGHEST_ID) if outline else HIGHEST_ID
 
     schemas = [None, RECORDS_SCHEMA] if options.with_schema else [None]
     servers = [ServerTarget(url, values.get("api_key"), schema) for url in options.urls or () for schema in schemas]
     # The ceilings are this machine's. They come first, since a GPU can read slower after heavy work.
-    ceilings = _measure_ceilings(flags, config) if flags and all(server.process for server in servers) else None
+    ceilings = _measure_ceilings(outline) if outline and all(server.process for server in servers) else None
     if servers:
         with _frozen_heap():
             results = _measure(options, servers, vocab_size, on_gpu=False)
@@ -56,9 +48,9 @@ def bench(options: BenchOptions, values: dict[str, Any]) -> None:
             for result in results if device.type == "cuda" else ():
                 result.peak_device_bytes = torch.cuda.max_memory_reserved(device)
 
-    setting = {"model": flags and flags.model_path, "runs": options.runs}
-    if flags and ceilings:
-        setting |= _add_limits(results, flags, config, ceilings)
+    setting = {"model": values.get("model_path"), "runs": options.runs}
+    if outline and ceilings:
+        setting |= _add_limits(results, outline, ceilings)
     report(setting, results, options.json_path)
 
 
@@ -72,11 +64,6 @@ def _frozen_heap() -> Iterator[None]:
         gc.unfreeze()
 
 
-def _config(flags: Flags) -> dict[str, Any]:
-    folder, _ = locate(msgspec.structs.replace(flags, load_format="dummy"))
-    return read_config(folder, flags.json_model_override_args)
-
-
 def _measure(options: BenchOptions, targets: Sequence[Target], vocab_size: int, on_gpu: bool) -> list[Result]:
     results = []
     for name in options.workloads or [f"{'G' if on_gpu else 'C'}{number}" for number in range(1, 5)]:
@@ -85,16 +72,15 @@ def _measure(options: BenchOptions, targets: Sequence[Target], vocab_size: int, 
     return results
 
 
-def _measure_ceilings(flags: Flags, config: dict[str, Any]) -> Ceilings:
+def _measure_ceilings(outline: Outline) -> Ceilings:
     """With ops of its own, which take their matrices' memory with them."""
-    with closing(choose_ops(flags, config)) as ops:
+    with closing(outline.open_ops()) as ops:
         return measure_ceilings(ops)
 
 
-def _add_limits(results: list[Result], flags: Flags, config: dict[str, Any], ceilings: Ceilings) -> dict[str, Any]:
-    checkpoint = Checkpoint(locate(flags)[0]) if config.get("quantization_config") else None  # it has the sizes
-    with closing(choose_ops(flags, config)) as ops:
-        model = declare_model(config, ops, checkpoint, flags.quantization)
+def _add_limits(results: list[Result], outline: Outline, ceilings: Ceilings) -> dict[str, Any]:
+    with closing(outline.open_ops()) as ops:
+        model = outline.declare(ops)
     for result in results:
         result.limit_tokens_per_second = result.tokens / least_seconds(WORKLOADS[result.workload], model, ops, ceilings)
         result.share_of_limit = result.tokens_per_second / result.limit_tokens_per_second

@@ -30,7 +30,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("headrace", description="An LLM serving engine that speaks SGLang's APIs.")
     parser.add_argument("--version", action="version", version=f"headrace {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, run, about in (("serve", _serve, "serve a model over HTTP"), ("bench", _bench, "measure speed")):
+    for name, run, about in (
+        ("serve", _serve, "serve a model over HTTP"),
+        ("bench", _bench, "measure speed"),
+        ("tune", _tune, "time the tiles of a model's experts on this GPU, and save the best"),
+    ):
         command = commands.add_parser(name, help=about, description=about, usage=f"headrace {name} MODEL [options]")
         command.set_defaults(run=run)
         command.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model-path")
@@ -55,3 +59,9 @@ def _bench(values: dict[str, Any]) -> None:
     from headrace.launch.bench import bench
 
     bench(BenchOptions(**{name: values.pop(name) for name in BenchOptions._fields}), values)
+
+
+def _tune(values: dict[str, Any]) -> None:
+    from headrace.launch.tune import tune
+
+    tune(values)

@@ -6,15 +6,14 @@ from headrace.contract.checkpoint import read_shard_index
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 
-MODEL_FILES = ["config.json", "generation_config.json"]
-WEIGHT_FILES = [
-    "model.safetensors",
-    "model.safetensors.index.json",
+MODEL_FILES = [
+    "config.json",
+    "generation_config.json",
     "hf_quant_config.json",
     "quantize_config.json",
     "quant_model_description.json",
-    "quant_model_weight*",
 ]
+WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "quant_model_weight*"]
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 
 

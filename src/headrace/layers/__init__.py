@@ -2,11 +2,13 @@
 
 from headrace.layers.attention import Adjustment, Attention, CachedAttention, CacheReader, clipping
 from headrace.layers.blocks import Embedding, GatedMLP, LayerNorm, Linear, RMSNorm
+from headrace.layers.compressed import CompressedAttention, Compressor, HeadShape, HistoryIndexer
 from headrace.layers.experts import FeedForward, Mixture, Router, SharedExperts
 from headrace.layers.indexer import Indexer
 from headrace.layers.latent import LatentAttention, LatentShape
 from headrace.layers.rotary import Rope, Rotary
 from headrace.layers.storage import Packing, Storage
+from headrace.layers.streams import Collapse, HyperConnection, StreamShape
 from headrace.layers.weights import MatrixWeight, Scope, Weight
 
 __all__ = [
@@ -14,9 +16,15 @@ __all__ = [
     "Attention",
     "CacheReader",
     "CachedAttention",
+    "Collapse",
+    "CompressedAttention",
+    "Compressor",
     "Embedding",
     "FeedForward",
     "GatedMLP",
+    "HeadShape",
+    "HistoryIndexer",
+    "HyperConnection",
     "Indexer",
     "LatentAttention",
     "LatentShape",
@@ -32,6 +40,7 @@ __all__ = [
     "Scope",
     "SharedExperts",
     "Storage",
+    "StreamShape",
     "Weight",
     "clipping",
 ]

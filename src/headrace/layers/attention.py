@@ -31,7 +31,7 @@ class CacheReader(ABC):
 
 
 class CachedAttention(CacheReader):
-    """It takes the residual stream through a norm, and adds to it."""
+    """It takes its input through a norm, and adds its output to the residual stream."""
 
     def __init__(self, qkv: Linear, output: Linear, spec: CacheSpec, rotary: Rotary, scale: float) -> None:
         super().__init__(qkv.ops, spec, rotary)
@@ -44,7 +44,7 @@ class CachedAttention(CacheReader):
         return [self]
 
     @abstractmethod
-    def __call__(self, norm: RMSNorm, residual: Tensor, batch: Batch) -> None: ...
+    def __call__(self, x: Tensor, norm: RMSNorm, residual: Tensor, batch: Batch) -> None: ...
 
 
 class Attention(CachedAttention):
@@ -64,8 +64,8 @@ class Attention(CachedAttention):
     def pair_multiplies(self) -> int:
         return 2 * self.output.weight.inputs
 
-    def __call__(self, norm: RMSNorm, residual: Tensor, batch: Batch) -> None:
-        qkv = Qkv.split(self.qkv(residual, norm=norm), self.spec)
+    def __call__(self, x: Tensor, norm: RMSNorm, residual: Tensor, batch: Batch) -> None:
+        qkv = Qkv.split(self.qkv(x, norm=norm), self.spec)
         for adjust in self.adjustments:
             adjust(qkv, batch)
         queries = self.ops.rotate_and_store(qkv, self.rotation, self._head_norm(), self.cache, batch)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headrace.contract.errors import StartupError
 from headrace.layers.blocks import GatedMLP, Linear, RMSNorm
-from headrace.layers.weights import Scope
+from headrace.layers.weights import IdWeight, Scope
 from headrace.ops import Batch, Experts, Gating, Routes, Routing, RoutingRule
 
 FeedForward = Callable[[Tensor, RMSNorm | None, Tensor, Batch], None]
@@ -18,9 +18,9 @@ FeedForward = Callable[[Tensor, RMSNorm | None, Tensor, Batch], None]
 class Router:
     def __init__(
         self, scope: Scope, name: str, experts: int, hidden: int, rule: RoutingRule, *, bias: bool = False,
-        correction: str | None = None,
+        correction: str | None = None, table: tuple[str, int] | None = None,
     ) -> None:  # fmt: skip
-        """`name` is its product's, and `correction` the tensor that sways the choice."""
+        """`name` is its product's. `correction` sways the choice, or else a `table` of so many tokens makes it."""
         group = experts // rule.groups
         if experts % rule.groups or not rule.kept_groups <= rule.groups or group < rule.group_top:
             raise StartupError(
@@ -29,13 +29,16 @@ class Router:
         if rule.top_k > rule.kept_groups * group:
             raise StartupError(f"A token cannot go to {rule.top_k} of {rule.kept_groups * group} experts.")
         self.rule = rule
+        self.experts = experts
         self.product = Linear(scope.plain, {name: experts}, hidden, bias)
         self.correction = scope.vector({correction: experts}, torch.float32) if correction else None
+        self.table = scope.declare(IdWeight(scope, *table, rule.top_k, experts)) if table else None
 
     def __call__(self, x: Tensor, batch: Batch, ids: Tensor) -> Routes:
         """Columns of `ids` past the top k are for shared experts."""
         product, shared = self.product, ids.shape[1] - self.rule.top_k
-        routing = Routing(self.rule._replace(shared=shared), self.correction.value if self.correction else None)
+        correction, table = (each.value if each else None for each in (self.correction, self.table))
+        routing = Routing(self.rule._replace(shared=shared), correction, table)
         return product.ops.route(
             x, product.weight.value, product.bias.value if product.bias else None, routing, batch, ids
         )
@@ -48,10 +51,40 @@ class SharedExperts(NamedTuple):
     inner: int
 
 
-class Mixture:
+class ExpertStack:
+    """Each token meets `used` of the experts."""
+
+    def __init__(
+        self, scope: Scope, names: list[str], hidden: int, inner: int, used: int, bias: bool, gating: Gating
+    ) -> None:
+        def parts(kind: str, projections: dict[str, int]) -> dict[str, int]:
+            return {f"{name}.{projection}.{kind}": rows for name in names for projection, rows in projections.items()}
+
+        gate_up, down = {"gate_proj": inner, "up_proj": inner}, {"down_proj": hidden}
+        self.ops = scope.ops
+        self.gate_up = scope.matrix(parts("weight", gate_up), hidden, len(names), used)
+        self.down = scope.matrix(parts("weight", down), inner, len(names), used)
+        self._biases = [scope.vector(parts("bias", each)) for each in (gate_up, down) if bias]
+        self._gating = gating
+
+    def apply(self, x: Tensor, routes: Routes, residual: Tensor) -> None:
+        gate_up_bias, down_bias = [each.value for each in self._biases] or (None, None)
+        experts = Experts(self.gate_up.value, self.down.value, gate_up_bias, down_bias, self._gating)
+        self.ops.experts(x, routes, experts, residual)
+
+
+class LoneExpert(ExpertStack):
+    """An MLP with a gating that only the experts' kernels have."""
+
+    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor, batch: Batch) -> None:
+        routes = Routes(x.new_zeros(len(x), 1, dtype=torch.int32), x.new_ones(len(x), 1, dtype=torch.float32))
+        self.apply(norm(x) if norm else x, routes, residual)
+
+
+class Mixture(ExpertStack):
     """`names` are the routed experts'. Any further ones that the router scores pass their input through."""
 
-    chosen: Tensor  # [tokens, `routes`] int32, of the last pass; it exists after `reserve`
+    chosen: Tensor  # [tokens, `routes`] int32, of the last pass; the runner provides it
 
     def __init__(
         self,
@@ -64,9 +97,7 @@ class Mixture:
         bias: bool = False,
         gating: Gating | None = None,
     ) -> None:
-        self.ops = scope.ops
         self.router = router
-        self._gating = gating or Gating()
         hidden = router.product.weight.inputs
         self.routes = router.rule.top_k  # of a token
         self.beside: FeedForward | None = None
@@ -74,28 +105,15 @@ class Mixture:
             self.beside = shared
         elif shared.inner == inner and _stored_alike(scope, shared.name, names[0], inner, hidden):
             names, self.routes = [*names, shared.name], self.routes + 1
+        elif gating:
+            self.beside = LoneExpert(scope, [shared.name], hidden, shared.inner, 1, bias, gating)
         else:
             self.beside = GatedMLP(scope / shared.name, hidden, shared.inner)
-
-        def parts(kind: str, projections: dict[str, int]) -> dict[str, int]:
-            return {f"{name}.{projection}.{kind}": rows for name in names for projection, rows in projections.items()}
-
-        gate_up, down = {"gate_proj": inner, "up_proj": inner}, {"down_proj": hidden}
-        used = min(self.routes, len(names))
-        self._gate_up = scope.matrix(parts("weight", gate_up), hidden, len(names), used)
-        self._down = scope.matrix(parts("weight", down), inner, len(names), used)
-        self._biases = [scope.vector(parts("bias", each)) for each in (gate_up, down) if bias]
-
-    def reserve(self, tokens: int) -> None:
-        self.chosen = self.ops.zeros((tokens, self.routes), torch.int32)
-        if isinstance(self.beside, Mixture):
-            self.beside.reserve(tokens)
+        super().__init__(scope, names, hidden, inner, min(self.routes, len(names)), bias, gating or Gating())
 
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor, batch: Batch) -> None:
         x = norm(x) if norm else x
-        gate_up_bias, down_bias = [each.value for each in self._biases] or (None, None)
-        experts = Experts(self._gate_up.value, self._down.value, gate_up_bias, down_bias, self._gating)
-        self.ops.experts(x, self.router(x, batch, self.chosen[: len(x)]), experts, residual)
+        self.apply(x, self.router(x, batch, self.chosen[: len(x)]), residual)
         if self.beside:
             self.beside(x, None, residual, batch)
 

@@ -94,9 +94,9 @@ class LatentAttention(CachedAttention):
     def pair_multiplies(self) -> int:
         return self._shape.heads * (2 * self._shape.rank + self.rotary.size)
 
-    def __call__(self, norm: RMSNorm, residual: Tensor, batch: Batch) -> None:
+    def __call__(self, x: Tensor, norm: RMSNorm, residual: Tensor, batch: Batch) -> None:
         ops, shape, size = self.ops, self._shape, self.rotary.size
-        x = norm(residual) if self._indexer else residual  # with no second reader, the product can take the norm
+        x = norm(x) if self._indexer else x  # with no second reader, the product can take the norm
         fused = self.qkv(x, norm=None if self._indexer else norm)
         queries, latents, keys = fused.split_with_sizes([fused.shape[1] - shape.rank - size, shape.rank, size], dim=1)
         selected = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,9 +16,13 @@ from headrace.contract.errors import StartupError
 from headrace.layers.storage import Packing, Storage
 from headrace.ops import Encoding, Matrix, Ops, Quantized, quantize
 
+DUMMY_DEVIATION = 0.02
+
 
 class Weight(ABC):
     """One or more of a checkpoint's tensors, joined along their first axis. Memory is taken at the first write."""
+
+    holds_ids = False
 
     def __init__(self, ops: Ops, parts: dict[str, int], columns: tuple[int, ...]) -> None:
         self.ops = ops
@@ -36,6 +41,13 @@ class Weight(ABC):
 
     def write_packed(self, name: str, rows: Quantized) -> None:
         self.write(name, 0, rows.dequantize())
+
+    def make_up(self, name: str, generator: torch.Generator) -> Tensor:
+        """Random values for one part."""
+        shape = self.shapes[name]
+        is_gain = len(shape) == 1 and name.endswith(".weight")
+        tensor = torch.empty(shape, dtype=self.ops.weight_dtype, device=self.ops.device)
+        return tensor.normal_(float(is_gain), DUMMY_DEVIATION, generator=generator)
 
 
 class MatrixWeight(Weight):
@@ -72,8 +84,11 @@ class MatrixWeight(Weight):
         )
 
     def write(self, name: str, first: int, rows: Tensor) -> None:
-        encoded = quantize(rows.to(self.ops.device), self.encoding) if self.encoding else rows
-        self.ops.write_matrix(self.value, self._first_rows[name] + first, encoded)
+        first += self._first_rows[name]
+        for piece in rows.tensor_split(list(range(self.outputs - first % self.outputs, len(rows), self.outputs))):
+            encoded = quantize(piece.to(self.ops.device), self.encoding) if self.encoding else piece
+            self.ops.write_matrix(self.value, first, encoded)
+            first += len(piece)
 
     def write_packed(self, name: str, rows: Quantized) -> None:
         if self.encoding is None:
@@ -89,20 +104,43 @@ class MatrixWeight(Weight):
 
 
 class VectorWeight(Weight):
-    def __init__(self, scope: Scope, parts: dict[str, int], dtype: torch.dtype | None = None) -> None:
-        super().__init__(scope.ops, parts, ())
+    """Or a small table of `columns`, which no product takes."""
+
+    def __init__(
+        self, scope: Scope, parts: dict[str, int], dtype: torch.dtype | None = None, columns: tuple[int, ...] = ()
+    ) -> None:
+        super().__init__(scope.ops, parts, columns)
         self._dtype = dtype or scope.ops.activation_dtype
+        self._shape = (self.rows, *columns)
 
     @cached_property
     def value(self) -> Tensor:
-        return torch.empty(self.rows, dtype=self._dtype, device=self.ops.device)
+        return torch.empty(self._shape, dtype=self._dtype, device=self.ops.device)
 
     @property
     def nbytes(self) -> int:
-        return self.rows * self._dtype.itemsize
+        return math.prod(self._shape) * self._dtype.itemsize
 
     def write(self, name: str, first: int, rows: Tensor) -> None:
         self.value[self._first_rows[name] + first :][: len(rows)].copy_(rows)
+
+
+class IdWeight(VectorWeight):
+    """A table of numbers below `count`."""
+
+    holds_ids = True
+
+    def __init__(self, scope: Scope, name: str, rows: int, columns: int, count: int) -> None:
+        super().__init__(scope, scope.named({name: rows}), torch.int32, (columns,))
+        self._count = count
+
+    def write(self, name: str, first: int, rows: Tensor) -> None:
+        if rows.min() < 0 or rows.max() >= self._count:
+            raise StartupError(f"{name} has ids from {rows.min()} to {rows.max()}, but there are only {self._count}.")
+        super().write(name, first, rows)
+
+    def make_up(self, name: str, generator: torch.Generator) -> Tensor:
+        return torch.randint(self._count, self.shapes[name], generator=generator, device=self.ops.device)
 
 
 Declared = TypeVar("Declared", bound=Weight)
@@ -131,6 +169,9 @@ class Scope:
 
     def vector(self, parts: dict[str, int], dtype: torch.dtype | None = None) -> VectorWeight:
         return self.declare(VectorWeight(self, self.named(parts), dtype))
+
+    def table(self, name: str, rows: int, columns: int) -> VectorWeight:
+        return self.declare(VectorWeight(self, self.named({name: rows}), torch.float32, (columns,)))
 
     def declare(self, weight: Declared) -> Declared:
         self.declared.append(weight)

@@ -62,7 +62,7 @@ def dbrx(config: DbrxConfig, scope: Scope) -> Decoder:
         raise StartupError(f"config.json sets moe_normalize_expert_weights to {power}, and only 1 is supported.")
 
     def attention(scope: Scope, index: int) -> Attention:
-        qkv = Linear(scope, {"Wqkv": hidden + spec.token_elements}, hidden)
+        qkv = Linear(scope, {"Wqkv": hidden + spec.entry_elements}, hidden)
         output = Linear(scope, {"out_proj": hidden}, hidden)
         return Attention(qkv, output, spec, config.rotary(), adjustments=clipping(config.clip_qkv))
 

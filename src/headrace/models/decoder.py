@@ -51,7 +51,7 @@ class DecoderLayer(NamedTuple):
         return self.mlp if isinstance(self.mlp, Mixture) else None
 
     def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
-        self.attention(self.attention_norm, residual, batch)
+        self.attention(residual, self.attention_norm, residual, batch)
         residual = keep(residual)
         self.mlp(residual, self.mlp_norm, residual, batch)
         return residual
@@ -61,9 +61,10 @@ class DecoderLayer(NamedTuple):
 class Decoder:
     embedding: Embedding
     layers: Sequence[Layer]
-    final_norm: RMSNorm
+    final_norm: Callable[[Tensor], Tensor]
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    streams: int = 1  # residual ones, side by side
 
     def embed(self, token_ids: Tensor) -> Tensor:
         embeddings = self.embedding.lookup(token_ids)
@@ -71,7 +72,7 @@ class Decoder:
 
     def forward(self, embeddings: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
         """The last hidden states of the tokens `outputs`. `embeddings` becomes the residual stream."""
-        residual = embeddings
+        residual = embeddings if self.streams == 1 else embeddings.repeat(1, self.streams)
         for layer in self.layers[:-1]:
             residual = layer(residual, batch, lambda everything: everything)
         return self.final_norm(self.layers[-1](residual, batch, partial(self.embedding.ops.gather, tokens=outputs)))
@@ -105,6 +106,12 @@ class LanguageModel:
     @property
     def attentions(self) -> list[CachedAttention]:
         return [attention for layer in self.decoder.layers for attention in layer.attentions]
+
+    @property
+    def mixtures(self) -> list[Mixture]:
+        """The layers' own, and then those that gate a shared expert."""
+        found = [layer.mixture for layer in self.decoder.layers if layer.mixture]
+        return found + [each.beside for each in found if isinstance(each.beside, Mixture)]
 
     @property
     def readers(self) -> list[CacheReader]:

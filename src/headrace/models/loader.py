@@ -9,8 +9,6 @@ from headrace.contract.errors import StartupError
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.decoder import LanguageModel
 
-DUMMY_DEVIATION = 0.02
-
 
 def load_weights(model: LanguageModel, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
     """`advance` is told the bytes that are filled. All is checked before anything is read."""
@@ -23,7 +21,7 @@ def load_weights(model: LanguageModel, checkpoint: Checkpoint, advance: Callable
     for name, weight in plain.items():
         if (shape := tensors[name].shape) != (expected := weight.shapes[name]):
             raise StartupError(f"{name} has the shape {list(shape)}, but the config calls for {list(expected)}.")
-        if not tensors[name].dtype.is_floating_point or tensors[name].dtype.itemsize == 1:
+        if tensors[name].dtype.is_floating_point == weight.holds_ids or tensors[name].dtype.itemsize == 1:
             raise StartupError(f"{name} is stored as {tensors[name].number_format}, which its config does not explain.")
     # Older quantisers stored a bias of zeros for each matrix that had none.
     spare = {name.removesuffix("weight") + "bias" for name, _, _ in packed} & (tensors.keys() - wanted)
@@ -47,10 +45,8 @@ def fill_randomly(model: LanguageModel, seed: int, advance: Callable[[int], None
     ops = model.head.ops
     generator = torch.Generator(ops.device).manual_seed(seed % 2**64)
     for weight in model.weights:
-        for name, shape in weight.shapes.items():
-            is_gain = len(shape) == 1 and name.endswith(".weight")
-            tensor = torch.empty(shape, dtype=ops.weight_dtype, device=ops.device)
-            weight.write(name, 0, tensor.normal_(float(is_gain), DUMMY_DEVIATION, generator=generator))
+        for name in weight.shapes:
+            weight.write(name, 0, weight.make_up(name, generator))
         advance(weight.nbytes)
 
 

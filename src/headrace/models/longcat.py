@@ -39,7 +39,7 @@ class ShortcutLayer(NamedTuple):
         return [self.first.attention, self.second.attention]
 
     def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
-        self.first.attention(self.first.attention_norm, residual, batch)
+        self.first.attention(residual, self.first.attention_norm, residual, batch)
         shortcut = self.first.mlp_norm(residual)
         self.first.mlp(shortcut, None, residual, batch)
         residual = self.second(residual, batch, keep)

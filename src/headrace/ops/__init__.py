@@ -11,9 +11,12 @@ from headrace.ops.encoding import Code, Encoding, Quantized, quantize
 from headrace.ops.interface import (
     MANY_TOKENS,
     Batch,
+    Collapsed,
+    Compression,
     Experts,
     HeadNorm,
     Matrix,
+    Mixing,
     Norm,
     Ops,
     PagedCache,
@@ -24,16 +27,20 @@ from headrace.ops.interface import (
 )
 from headrace.ops.reference import ReferenceOps
 from headrace.ops.routing import Gating, Routes, Routing, RoutingRule, Scoring
+from headrace.ops.timing import best_time
 
 __all__ = [
     "MANY_TOKENS",
     "Batch",
     "Code",
+    "Collapsed",
+    "Compression",
     "Encoding",
     "Experts",
     "Gating",
     "HeadNorm",
     "Matrix",
+    "Mixing",
     "Norm",
     "Ops",
     "PagedCache",
@@ -46,6 +53,7 @@ __all__ = [
     "SamplerTable",
     "Scoring",
     "SharedPrefixes",
+    "best_time",
     "prepare_kernels",
     "quantize",
     "select_ops",

@@ -105,6 +105,40 @@ class Qkv(NamedTuple):
         return cls(*heads.split_with_sizes([heads.shape[1] - 2 * spec.heads, spec.heads, spec.heads], dim=1))
 
 
+class Compression(NamedTuple):
+    """Makes one entry for each run of a history's stride. It pools that run's tokens, or the run before it as well.
+
+    A token has a series of values for each such entry, the later entry's first, and then as many gates. Each element
+    is weighed by a softmax of its gates. The sum is normed, and turned as if it stood at the run's start.
+    """
+
+    bias: Tensor  # [stride, series * size] float32, for the gates
+    norm: Norm
+    rotation: Rotation
+
+
+class Mixing(NamedTuple):
+    """Hyper-connections between n residual streams. A product of the normed streams gives three sets of logits.
+
+    Sigmoids of the first n weigh the streams for a block's input, and twice those of the next n its output for each
+    stream. The n x n after them say how much of each stream goes to each, after a softmax over the targets and
+    `rounds` of Sinkhorn's balancing. The product may have only the first set.
+    """
+
+    streams: int
+    scales: Tensor  # float32, one for each set
+    bias: Tensor  # float32, added after them
+    norm_eps: float
+    eps: float  # added to the first weights, to the softmax, and to each sum that divides
+    rounds: int
+
+
+class Collapsed(NamedTuple):
+    x: Tensor  # [T, width]
+    blank: Tensor  # zeros like it, for the block to add to
+    shares: Tensor  # [T, n + n * n] float32
+
+
 class SamplerTable(NamedTuple):
     """Indexed by slot."""
 
@@ -133,6 +167,9 @@ class Ops(ABC):
         `rows` has the matrix's encoding, or else is [n, inputs] of any dtype. It may be on any device.
         """
 
+    def cache_format(self, spec: CacheSpec) -> torch.dtype:
+        return self.activation_dtype if spec.exact else self.cache_dtype
+
     @abstractmethod
     def new_cache(self, spec: CacheSpec, pages: int, page_size: int, table: Tensor) -> PagedCache: ...
 
@@ -146,7 +183,7 @@ class Ops(ABC):
 
     @abstractmethod
     def gather(self, x: Tensor, tokens: Tensor) -> Tensor:
-        """Those rows of an activation."""
+        """Those rows of an activation, or those of the token ids."""
 
     @abstractmethod
     def norm(self, x: Tensor, norm: Norm, in_place: bool = False) -> Tensor:
@@ -184,6 +221,26 @@ class Ops(ABC):
         """Adds each token's weighted experts to `residual`, in the routes' order. An id past the stack is identity."""
 
     @abstractmethod
+    def collapse_streams(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
+        """`streams` is [T, n * width]. The product is taken in float32."""
+
+    @abstractmethod
+    def mix_streams(self, streams: Tensor, output: Tensor, shares: Tensor) -> None:
+        """In place: moves the streams into each other, and adds a block's output to each."""
+
+    @abstractmethod
+    def turn(self, heads: Tensor, rotation: Rotation, norm: Norm | None, batch: Batch, backwards: bool = False) -> None:
+        """Norms [T, heads, size] in place, and turns the last elements of each head, in pairs of neighbours."""
+
+    @abstractmethod
+    def store(self, values: Tensor, cache: PagedCache, batch: Batch) -> None:
+        """[T, size], which may be some columns of an activation, into a cache of values alone."""
+
+    @abstractmethod
+    def compress(self, recent: PagedCache, history: PagedCache, compression: Compression, batch: Batch) -> None:
+        """Each token that ends a run writes its entry. Both caches have values alone."""
+
+    @abstractmethod
     def rotate_and_store(
         self, qkv: Qkv, rotation: Rotation, norm: HeadNorm | None, cache: PagedCache, batch: Batch
     ) -> Tensor:
@@ -203,21 +260,23 @@ class Ops(ABC):
         latent_queries: Tensor | None = None,
         sinks: Tensor | None = None,
         selected: Tensor | None = None,
+        history: PagedCache | None = None,
     ) -> Tensor:
         """Causal attention over the cache -> [T, query heads * value size].
 
-        With a latent cache, `latent_queries`, of the output's shape, meet the values and add to the scores. `sinks`
-        has for each query head, in float32, the score of one more key, whose value is zero. With `selected`, from
-        `select_keys`, each token sees only those keys.
+        With a latent cache, `latent_queries`, of the output's shape, meet the values and add to the scores. If it has
+        values alone, `queries` is [T, heads, 0]. `sinks` has for each query head, in float32, the score of one more
+        key, whose value is zero. Beside the cache's window, a token may see the entries of a `history` that end at or
+        before it. With `selected`, from `select_keys`, it sees only those: of the history, or else of the cache.
         Nothing in the cache outside a row's reach may affect the result: such memory can hold anything, NaN included.
         """
 
     @abstractmethod
     def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
-        """[T, budget] int32: the positions of each token's best keys up to its own, in order. The rest is undefined.
+        """[T, budget] int32: the numbers of each token's best entries up to its own, in order. The rest is undefined.
 
-        The cache has one head. A key's worth is the sum, over query heads, of `weights` [T, heads] times the positive
-        part of the score. Ties go to the earlier key.
+        The cache has one head, with keys alone or values alone. A key's worth is the sum, over query heads, of
+        `weights` [T, heads] times the positive part of the score. Ties go to the earlier key.
         """
 
     @abstractmethod

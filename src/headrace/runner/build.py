@@ -44,7 +44,8 @@ def build_runner(flags: Flags, folder: Path, processors: Processors) -> ModelRun
         else:
             fill_randomly(model, flags.random_seed or 0, advance)
 
-    runner = ModelRunner(model, ops, capacity, make_drafter(drafts) if make_drafter else None, processors)
+    drafter = make_drafter(drafts) if make_drafter else None
+    runner = ModelRunner(model, ops, capacity, drafter, processors, counts_experts=flags.enable_metrics)
     if ops.records_ahead:
         shapes = []
         if not flags.disable_decode_cuda_graph:

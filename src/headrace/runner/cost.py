@@ -1,14 +1,11 @@
 """What a prompt's tokens cost on this device: the model's arithmetic, at the rate of one of its own products."""
 
-import time
-
 import torch
 
 from headrace.contract.cache import Cost
 from headrace.models import LanguageModel
-from headrace.ops import Ops
+from headrace.ops import Ops, best_time
 
-REPEATS = 4  # back to back, so that waiting for the device is a small part
 ATTENTION_EFFICIENCY = 0.55  # of a matrix product's rate
 
 
@@ -16,14 +13,6 @@ def estimate_cost(model: LanguageModel, ops: Ops, step_tokens: int) -> Cost:
     projection = model.attentions[0].qkv
     tokens = min(step_tokens, 64 if ops.device.type == "cpu" else 8192)
     x = torch.randn(tokens, projection.weight.inputs, dtype=ops.activation_dtype, device=ops.device)
-
-    def timed(repeats: int) -> float:
-        started = time.perf_counter()
-        for _ in range(repeats):
-            output = projection(x)
-        output[0, 0].item()  # waits for the device
-        return (time.perf_counter() - started) / repeats
-
-    timed(1)
-    seconds = min(timed(REPEATS), timed(REPEATS)) / (tokens * projection.weight.rows * projection.weight.inputs)
+    seconds = best_time(lambda: projection(x), ops.device, trials=3, repeats=3)
+    seconds /= tokens * projection.weight.rows * projection.weight.inputs
     return Cost(seconds * model.token_multiplies, seconds * model.pair_multiplies / ATTENTION_EFFICIENCY)

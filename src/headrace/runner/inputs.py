@@ -28,8 +28,7 @@ class Shape(NamedTuple):
 
     @classmethod
     def of(cls, step: Step) -> "Shape":
-        outputs = sum(step.samples) + sum(span.count for span in step.prompt_spans)
-        return cls(sum(step.counts), len(step.counts), max(step.counts), max(outputs, 1))
+        return cls(sum(step.counts), len(step.counts), max(step.counts), max(step.outputs, 1))
 
     @property
     def changes(self) -> int:

@@ -1,6 +1,7 @@
 """Divides a device's memory between the weights, the working set and the KV cache."""
 
 import logging
+from bisect import bisect_right
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from headrace.contract.cache import Capacity
+from headrace.contract.cache import CacheSpec, Capacity, fewest_window_pages
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 from headrace.models import LanguageModel
@@ -28,6 +29,38 @@ class Memory(NamedTuple):
     free: int
     total: int
     shared_with_host: bool
+
+
+class Pools(NamedTuple):
+    """Groups have equally many pages, unless those with a window would then take over half of the room.
+
+    A request needs few of theirs. The rest only serve prefix hits.
+    """
+
+    windows: tuple[int | None, ...]
+    whole_bytes: int  # of a page, in all layers that keep every token
+    window_bytes: int  # and in the others
+    fewest_window_pages: int
+
+    @classmethod
+    def of(cls, specs: list[CacheSpec], ops: Ops, page_size: int, step_tokens: int) -> "Pools":
+        page_bytes = [0, 0]
+        for spec in specs:
+            elements = spec.entry_elements * spec.page_entries(page_size)
+            page_bytes[spec.window is not None] += elements * ops.cache_format(spec).itemsize
+        windows = tuple(dict.fromkeys(spec.window for spec in specs))
+        return cls(windows, page_bytes[0], page_bytes[1], fewest_window_pages(windows, page_size, step_tokens))
+
+    def window_pages(self, pages: int, room: int) -> int:
+        if not (self.whole_bytes and self.window_bytes):
+            return pages
+        return min(pages, max(self.fewest_window_pages, room // 2 // self.window_bytes))
+
+    def nbytes(self, pages: int, room: int) -> int:
+        return pages * self.whole_bytes + self.window_pages(pages, room) * self.window_bytes
+
+    def most_pages(self, room: int) -> int:
+        return bisect_right(range(1, room + 1), room, key=lambda pages: self.nbytes(pages, room))
 
 
 def measure_memory(device: torch.device) -> Memory:
@@ -55,34 +88,33 @@ def plan_capacity(flags: Flags, model: LanguageModel, ops: Ops, drafts: int, mem
     if page_size != flags.page_size:
         logger.warning("The %s kernels use pages of %d tokens, not %d.", ops.name, page_size, flags.page_size)
 
-    specs = [layer.spec for layer in model.readers]
-    token_bytes = sum(spec.token_elements for spec in specs) * ops.cache_dtype.itemsize
+    pools = Pools.of([layer.spec for layer in model.readers], ops, page_size, step_tokens)
     step_drafts = slots * max(1, drafts) + FORCED_DRAFTS
-    reachable = min(context, max(0, memory.free - model.weight_bytes) // token_bytes)  # the cache holds no more
+    reachable = min(context, pools.most_pages(max(0, memory.free - model.weight_bytes)) * page_size)
     working = _working_bytes(model, ops, step_tokens, slots, reachable, step_drafts) + (0 if on_cpu else GPU_OVERHEAD)
-    room = _cache_room(flags, memory, model.weight_bytes, working, page_size * token_bytes, ops.device)
-    pages = min(room // token_bytes // page_size, slots * -(-context // page_size))
+    room = _cache_room(flags, memory, model.weight_bytes, working, pools.nbytes(1, 0), ops.device)
+    most = pools.most_pages(room)
+    pages = min(most, slots * -(-context // page_size))
     if flags.max_total_tokens is not None:
-        if flags.max_total_tokens * token_bytes > room:
-            raise StartupError(
-                f"--max-total-tokens {flags.max_total_tokens} needs {size(flags.max_total_tokens * token_bytes)} of "
-                f"KV cache, but {size(room)} is left for it. Try {room // token_bytes} or fewer."
-            )
         pages = max(1, flags.max_total_tokens // page_size)
+        if pages > most:
+            raise StartupError(
+                f"--max-total-tokens {flags.max_total_tokens} needs {size(pools.nbytes(pages, room))} of KV cache, "
+                f"but {size(room)} is left for it. Try {most * page_size} or fewer."
+            )
 
     tokens = pages * page_size
     logger.info(
         "Memory on %s: %s free of %s. Weights %s, working set %s, KV cache %s for %s tokens%s.",
         *(ops.device, size(memory.free), size(memory.total), size(model.weight_bytes), size(working)),
-        *(size(tokens * token_bytes), f"{tokens:,}", ", taken only as it is used" if on_cpu else ""),
+        *(size(pools.nbytes(pages, room)), f"{tokens:,}", ", taken only as it is used" if on_cpu else ""),
     )
     if tokens < context:
         logger.warning(
             "The context is limited to %d tokens, down from %d, by the size of the KV cache.", tokens, context
         )
-    return Capacity(
-        tuple(dict.fromkeys(specs)), pages, page_size, slots, step_tokens, min(context, tokens), drafts, step_drafts
-    )
+    sizes = (pages, page_size, slots, step_tokens, min(context, tokens), drafts, step_drafts)
+    return Capacity(pools.windows, *sizes, pools.window_pages(pages, room))
 
 
 def size(count: float) -> str:
@@ -111,7 +143,9 @@ def _working_bytes(model: LanguageModel, ops: Ops, step_tokens: int, slots: int,
     samples = max(min(slots + step_drafts, step_tokens), SCORING_BLOCK)
     tables = context * (slots + config.head_size)  # tokens, and rotary angles
     activations = step_tokens * model.token_activations * ops.activation_dtype.itemsize
-    return activations + 4 * (samples * config.vocab_size * LOGIT_COPIES + tables)
+    encoded = [each.rows * each.inputs for each in model.layer_matrices if each.encoding and each.stacked == 1]
+    decoded = max(encoded, default=0) * ops.weight_dtype.itemsize  # a GPU's kernels do that for a long step
+    return activations + decoded + 4 * (samples * config.vocab_size * LOGIT_COPIES + tables)
 
 
 def _cache_room(flags: Flags, memory: Memory, weights: int, working: int, least: int, device: torch.device) -> int:

@@ -12,6 +12,7 @@ from headrace.ops import MANY_TOKENS, Batch, Ops
 from headrace.ops.transfer import upload
 from headrace.runner.cost import estimate_cost
 from headrace.runner.draws import Draws
+from headrace.runner.expert_load import ExpertLoad
 from headrace.runner.inputs import Shape, StepInputs
 from headrace.runner.recordings import Recordings, doublings, mixed
 from headrace.runner.result import Pending
@@ -23,8 +24,9 @@ class ModelRunner:
     _shape: Shape  # of the last forward pass
 
     def __init__(
-        self, model: LanguageModel, ops: Ops, capacity: Capacity, drafter: Drafter | None, processors: Processors
-    ) -> None:
+        self, model: LanguageModel, ops: Ops, capacity: Capacity, drafter: Drafter | None, processors: Processors,
+        counts_experts: bool = False,
+    ) -> None:  # fmt: skip
         self.model = model
         self.ops = ops
         self.capacity = capacity
@@ -35,6 +37,8 @@ class ModelRunner:
         self._passes = Recordings(ops, self._run_model)
         self._draws = Draws(model, ops, capacity, self._tables, self._inputs, processors)
         self.mask_space = self._draws.masks.space
+        self._expert_load = ExpertLoad(model, ops, capacity.step_tokens)
+        self._counts_experts = counts_experts
         self._provide_layers()
         self.cost = estimate_cost(model, ops, capacity.step_tokens)
 
@@ -65,12 +69,17 @@ class ModelRunner:
         self._passes.run(shape)
         if step.joins:  # now that the device is busy
             self._draws.join(step.joins)
+        if self._counts_experts:
+            self._expert_load.count(sum(step.counts), step.outputs)
 
     def sample(self, step: Step, masks: Masks | None) -> Pending:
         result = self._draws(step, self._shape, masks)
         if self._drafter and result.tokens is not None:
             result.drafts = self._draft(self._drafter, step)
         return Pending(step, result, self._processors, self.ops.device)
+
+    def expert_load(self) -> dict[int, list[int]]:
+        return self._expert_load.read()
 
     def _run_model(self, shape: Shape) -> Tensor:
         """This gets recorded, so all that changes from step to step must come from device memory."""
@@ -106,8 +115,7 @@ class ModelRunner:
         rotaries = {layer.rotary for layer in self.model.readers}
         rotations = {rotary: rotary.rotation(capacity.context, self.ops.device) for rotary in rotaries}
         for layer in self.model.readers:
-            table = self._tables.pages[capacity.groups.index(layer.spec)]
-            layer.cache = self.ops.new_cache(layer.spec, capacity.pages + 1, capacity.page_size, table)
+            window = layer.spec.window
+            table = self._tables.pages[capacity.windows.index(window)]
+            layer.cache = self.ops.new_cache(layer.spec, capacity.pool(window) + 1, capacity.page_size, table)
             layer.rotation = rotations[layer.rotary]
-        for mixture in filter(None, (layer.mixture for layer in self.model.decoder.layers)):
-            mixture.reserve(capacity.step_tokens)

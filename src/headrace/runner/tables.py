@@ -23,7 +23,11 @@ class SlotTables:
         slots = capacity.slots + 1
         # After a slot's computed tokens stand the one that was drawn last, and then its drafts.
         tokens_shape = (slots, capacity.context + 1 + capacity.drafts)
-        pages_shape = (len(capacity.groups), slots, round_up(ceil_div(capacity.context, capacity.page_size), ALIGNMENT))
+        pages_shape = (
+            len(capacity.windows),
+            slots,
+            round_up(ceil_div(capacity.context, capacity.page_size), ALIGNMENT),
+        )
         sizes = [ALIGNMENT, math.prod(pages_shape), 2 * slots, math.prod(tokens_shape)]
         self._memory = ops.zeros((sum(sizes),), torch.int32)  # all in one, so that one scatter can write to all
         _, pages, computed, tokens = self._memory.split(sizes)  # padding writes to place 0

@@ -32,7 +32,7 @@ class Scheduler:
         self.starved = False  # someone may have to be preempted, so the next plan should come after the last commit
         self._capacity = capacity
         self._cost = cost
-        self._whole_group = next((index for index, spec in enumerate(capacity.groups) if not spec.window), None)
+        self._whole_group = capacity.windows.index(None) if None in capacity.windows else None
         self._shared: tuple[list[Seat | None], list[SharedPrefix]] = ([], [])  # with the rows that it was found for
         self._refused_at: tuple[int, int] | None = None  # the queue's version and the free pages, when none could join
         self._free_slots = list(reversed(range(capacity.slots)))
@@ -65,7 +65,7 @@ class Scheduler:
         return outputs
 
     def load(self) -> Load:
-        pool = min(self.cache.pools, key=lambda pool: pool.available)
+        pool = min(self.cache.pools, key=lambda pool: (-pool.size, pool.available))
         return Load(
             running=len(self.running),
             waiting=len(self.waiting),

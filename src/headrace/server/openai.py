@@ -60,7 +60,7 @@ class ResponseFormat(Fields):
 
 
 class OpenAIBody(CommonSampling):
-    unsupported = frozenset({"lora_path", "session_params", "return_routed_experts"})
+    unsupported = frozenset({"lora_path", "session_params"})
 
     model: str | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
@@ -75,6 +75,8 @@ class OpenAIBody(CommonSampling):
     return_token_ids: bool = False
     priority: Priority = 0
     return_hidden_states: HiddenStates = False
+    return_routed_experts: bool = False
+    routed_experts_start_len: Count = 0
     custom_logit_processor: str | Many[str] = ""
 
     def sampling(self, max_tokens: int | None, defaults: Mapping[str, Any]) -> SamplingFields:
@@ -103,6 +105,7 @@ class OpenAIBody(CommonSampling):
             priority=self.priority,
             processors=processor_names(self.custom_logit_processor),
             hidden_states="last" if self.return_hidden_states else False,
+            experts_from=self.routed_experts_start_len if self.return_routed_experts else None,
         )
 
 
@@ -129,7 +132,7 @@ class OpenAIReplies(ABC):
     def whole(self, completions: list[Completion]) -> dict[str, Any]:
         choices = [_choice(each, self.whole_choice(each), last=True) for each in completions]
         contents = {"choices": choices, "usage": self._usage(completions), "metadata": self._metadata}
-        return {**self._envelope, "object": self.whole_object, **contents}
+        return {**self._envelope, "object": self.whole_object, **contents, **_extension(completions[0])}
 
     def events(self, completion: Completion) -> Iterable[Any]:
         choices = self.chunk_choices(completion, first=completion.index not in self._begun)
@@ -138,7 +141,10 @@ class OpenAIReplies(ABC):
         return [self._chunk([_choice(completion, choice, choice is choices[-1])], usage) for choice in choices]
 
     def last_events(self, completions: list[Completion]) -> Iterable[Any]:
-        return [self._chunk([], self._usage(completions))] if self._options.include_usage else []
+        if extension := _extension(completions[0]):
+            yield self._chunk([], None) | extension
+        if self._options.include_usage:
+            yield self._chunk([], self._usage(completions))
 
     def _chunk(self, choices: list[dict[str, Any]], usage: dict[str, Any] | None) -> dict[str, Any]:
         return {**self._chunk_envelope, "choices": choices, "usage": usage}
@@ -177,4 +183,10 @@ def _choice(completion: Completion, contents: dict[str, Any], last: bool) -> dic
         choice["matched_stop"] = completion.matched
         if completion.hidden_states:
             choice["hidden_states"] = completion.hidden_states[-1]
+        if completion.index:  # SGLang has a place only for the first choice's, in the reply itself
+            choice |= _extension(completion)
     return choice
+
+
+def _extension(completion: Completion) -> dict[str, Any]:
+    return {} if completion.request.experts_from is None else {"sglext": {"routed_experts": completion.routed_experts}}

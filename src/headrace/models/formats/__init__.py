@@ -1,6 +1,7 @@
 """Quantised checkpoints. Each format is a reader that unpacks its tensors into one of the kernels' encodings."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from headrace.contract.checkpoint import read_json
@@ -41,7 +42,7 @@ ACTIVATION_KINDS = (
 
 def choose_storage(config: dict[str, Any], checkpoint: Checkpoint | None, quantization: str | None) -> Storage:
     """`quantization` is the flag. Tensors that the format has no use for are dropped from the checkpoint."""
-    settings = _settings(config, checkpoint)
+    settings = quantization_settings(config, checkpoint.folder if checkpoint else None)
     if not settings:
         if quantization is not None and quantization not in AT_LOAD:
             raise StartupError(
@@ -77,18 +78,18 @@ def choose_storage(config: dict[str, Any], checkpoint: Checkpoint | None, quanti
     return Storage(find)
 
 
-def _settings(config: dict[str, Any], checkpoint: Checkpoint | None) -> Settings:
+def quantization_settings(config: dict[str, Any], folder: Path | None) -> Settings:
     """From config.json, or from the file that the format's own tool writes beside it."""
     settings = config.get("quantization_config") or config.get("compression_config") or {}
     if not isinstance(settings, dict):
         raise StartupError(f"quantization_config must be a JSON object, but is {settings}.")
-    if checkpoint is None:
+    if folder is None:
         return settings
-    if description := read_json(checkpoint.folder / "quant_model_description.json"):
+    if description := read_json(folder / "quant_model_description.json"):
         return description | {"quant_method": "modelslim"}
     if settings:
         return settings
-    if nvidia := read_json(checkpoint.folder / "hf_quant_config.json").get("quantization"):
+    if nvidia := read_json(folder / "hf_quant_config.json").get("quantization"):
         return {**nvidia, "quant_method": "modelopt"}
-    auto_gptq = read_json(checkpoint.folder / "quantize_config.json")
+    auto_gptq = read_json(folder / "quantize_config.json")
     return auto_gptq and {"quant_method": "gptq"} | auto_gptq

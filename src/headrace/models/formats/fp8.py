@@ -2,7 +2,7 @@
 
 from headrace.contract.errors import StartupError
 from headrace.layers.storage import Packing
-from headrace.models.formats.reading import BYTE_CODES, Module, Reader, Settings, scaled_bytes, setting
+from headrace.models.formats.reading import BYTE_CODES, Module, Reader, Settings, microscaled_fp4, scaled_bytes, setting
 
 
 def reader(settings: Settings) -> Reader:
@@ -15,6 +15,8 @@ def reader(settings: Settings) -> Reader:
         if not module.holds("weight", *BYTE_CODES):
             return None
         scale = "weight_scale_inv" if module.get("weight_scale_inv") else "weight_scale"  # both multiply
+        if module.need("weight").shape == (module.outputs, module.inputs // 2):  # DeepSeek-V4's routed experts
+            return microscaled_fp4(module, "weight", scale)
         return scaled_bytes(module, scale, (block[0], block[1]) if block else None)
 
     return read

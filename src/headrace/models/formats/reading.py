@@ -146,7 +146,7 @@ def microscaled_fp4(module: Module, weight: str, scale: str) -> Packing:
     """MXFP4: a power of two for 32 inputs."""
     encoding = module.encoding(Code.FP4, 32)
     grid = (module.outputs, encoding.groups(module.inputs))
-    module.take(weight, ["U8"], (module.outputs, module.inputs // 2), (*grid, 16))
+    module.take(weight, ["U8", "I8"], (module.outputs, module.inputs // 2), (*grid, 16))
     module.take(scale, ["U8", "F8_E8M0"], grid)
 
     def unpack(read: Tensors) -> Quantized:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from headrace.ops.cpu.native import Argument
-from headrace.ops.interface import Batch, Matrix, PagedCache
+from headrace.ops.interface import Batch, Matrix, Norm, PagedCache, Rotation
 
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 4}
 FIRST_CODE = 3  # the formats go on with the values of `Code`
@@ -34,10 +34,21 @@ def linear_of(output: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None = N
     return *rows_of(output), *rows_of(x), len(x), *matrix_of(matrix), bias, adds
 
 
-def paging_of(cache: PagedCache, batch: Batch) -> Fields:
+def cache_of(cache: PagedCache) -> Fields:
     spec = cache.spec
     return (
-        *(cache.keys, cache.values, FORMATS[cache.keys.dtype], cache.table, cache.table.stride(0)),
-        *(cache.page_size, spec.heads, spec.head_size, spec.window or 0, spec.chunked, spec.latent, spec.value_size),
-        *(batch.slots, batch.positions, batch.starts, len(batch.starts) - 1),
+        *(cache.keys, cache.values, FORMATS[cache.keys.dtype], cache.table, cache.table.stride(0), cache.page_size),
+        *(spec.heads, spec.head_size, spec.window or 0, spec.chunked, spec.latent, spec.value_size, spec.stride),
     )
+
+
+def paging_of(cache: PagedCache, batch: Batch) -> Fields:
+    return *cache_of(cache), batch.slots, batch.positions, batch.starts, len(batch.starts) - 1
+
+
+def turning_of(norm: Norm | None, rotation: Rotation) -> Fields:
+    return *((norm.weight, float(norm.eps)) if norm else (None, 0.0)), rotation.angles, rotation.angles.shape[1]
+
+
+def streams_of(streams: Tensor, width: int, shares: Tensor) -> Fields:
+    return len(streams), width, streams.shape[1] // width, *rows_of(streams), *rows_of(shares)

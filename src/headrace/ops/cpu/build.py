@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from headrace.ops.folder import cache_folder
+
 SOURCES = Path(__file__).parent / "kernels"
 # Contraction is off so that the compiler cannot fuse a multiply-add in one tile shape and not in another.
 FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fPIC", "-pthread")
@@ -30,7 +32,7 @@ def build(target_flags: Sequence[str] = (NATIVE,)) -> Path:
     digest = hashlib.sha256(_run([*compiler, "-dM", "-E", "-x", "c", os.devnull]) + str(compiler).encode())
     for source in sorted(SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
-    library = _cache_folder() / f"kernels-{digest.hexdigest()[:16]}.so"
+    library = _writable_folder() / f"kernels-{digest.hexdigest()[:16]}.so"
     if not library.exists():
         logger.info("Compiling the CPU kernels for this machine. This happens once.")
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
@@ -45,8 +47,8 @@ def build(target_flags: Sequence[str] = (NATIVE,)) -> Path:
     return library
 
 
-def _cache_folder() -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "headrace"
+def _writable_folder() -> Path:
+    folder = cache_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:

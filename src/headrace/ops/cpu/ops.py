@@ -7,13 +7,35 @@ import torch
 from torch import Tensor
 
 from headrace.contract.cache import CacheSpec
-from headrace.ops.cpu.arguments import heads_of, linear_of, matrix_of, paging_of, rows_of
+from headrace.ops.cpu.arguments import (
+    cache_of,
+    heads_of,
+    linear_of,
+    matrix_of,
+    paging_of,
+    rows_of,
+    streams_of,
+    turning_of,
+)
 from headrace.ops.cpu.build import build
 from headrace.ops.cpu.matrices import Matrices
 from headrace.ops.cpu.native import Argument, Native, usable_cores
 from headrace.ops.cpu.recording import Arena, Recording
 from headrace.ops.encoding import Encoding, Quantized
-from headrace.ops.interface import Batch, Experts, HeadNorm, Matrix, Norm, PagedCache, Qkv, Rotation, SamplerTable
+from headrace.ops.interface import (
+    Batch,
+    Collapsed,
+    Compression,
+    Experts,
+    HeadNorm,
+    Matrix,
+    Mixing,
+    Norm,
+    PagedCache,
+    Qkv,
+    Rotation,
+    SamplerTable,
+)
 from headrace.ops.reference.ops import ReferenceOps
 from headrace.ops.routing import Routes, Routing
 from headrace.ops.sizes import round_up
@@ -43,8 +65,9 @@ class CpuOps(ReferenceOps):
         self._matrices.write(matrix, first, rows)
 
     def new_cache(self, spec: CacheSpec, pages: int, page_size: int, table: Tensor) -> PagedCache:
-        keys = self.zeros((pages, spec.heads, page_size // KEY_RUN, spec.head_size, KEY_RUN), self.cache_dtype)
-        values = self.zeros((pages, spec.heads, page_size, round_up(spec.value_size, KEY_RUN)), self.cache_dtype)
+        entries, dtype = spec.page_entries(page_size), self.cache_format(spec)
+        keys = self.zeros((pages, spec.heads, entries // KEY_RUN, spec.head_size, KEY_RUN), dtype)
+        values = self.zeros((pages, spec.heads, entries, round_up(spec.value_size, KEY_RUN)), dtype)
         return PagedCache(keys, values, table, spec, page_size)
 
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
@@ -53,7 +76,8 @@ class CpuOps(ReferenceOps):
         return output
 
     def gather(self, x: Tensor, tokens: Tensor) -> Tensor:
-        return self._empty(len(tokens), x.shape[1]).copy_(super().gather(x, tokens))
+        rows = super().gather(x, tokens)
+        return self._empty(*rows.shape).copy_(rows) if rows.is_floating_point() else rows
 
     def norm(self, x: Tensor, norm: Norm, in_place: bool = False) -> Tensor:
         output = x if in_place else self._empty(*x.shape)
@@ -107,6 +131,30 @@ class CpuOps(ReferenceOps):
         self._call("grouped_linear", *pairs, *linear_of(rows, gated, experts.down, experts.down_bias))
         self._call("combine_pairs", *pairs, *rows_of(residual), *rows_of(rows), *rows_of(x), hidden, weighs_inputs)
 
+    def collapse_streams(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
+        logits, (count, scales, bias, norm_eps, eps, rounds) = self.linear(streams, matrix), mixing
+        width = streams.shape[1] // count
+        x, blank, shares = (self._empty(len(streams), each) for each in (width, width, count + count * count))
+        self._call(
+            "collapse_streams", *streams_of(streams, width, shares), *rows_of(x), *rows_of(blank), *rows_of(logits),
+            matrix.outputs, scales, bias, float(norm_eps), float(eps), rounds,
+        )  # fmt: skip
+        return Collapsed(x, blank, shares)
+
+    def mix_streams(self, streams: Tensor, output: Tensor, shares: Tensor) -> None:
+        self._call("mix_streams", *streams_of(streams, output.shape[1], shares), *rows_of(output))
+
+    def turn(self, heads: Tensor, rotation: Rotation, norm: Norm | None, batch: Batch, backwards: bool = False) -> None:
+        self._call("turn", *heads.shape, *heads_of(heads), *turning_of(norm, rotation), batch.positions, backwards)
+
+    def store(self, values: Tensor, cache: PagedCache, batch: Batch) -> None:
+        self._call("store_values", len(values), *rows_of(values), *paging_of(cache, batch))
+
+    def compress(self, recent: PagedCache, history: PagedCache, compression: Compression, batch: Batch) -> None:
+        bias, norm, rotation = compression
+        caches = (*cache_of(recent), *paging_of(history, batch))
+        self._call("compress_runs", len(batch.positions), bias, *turning_of(norm, rotation), *caches)
+
     def rotate_and_store(
         self, qkv: Qkv, rotation: Rotation, norm: HeadNorm | None, cache: PagedCache, batch: Batch
     ) -> Tensor:
@@ -127,6 +175,7 @@ class CpuOps(ReferenceOps):
         latent_queries: Tensor | None = None,
         sinks: Tensor | None = None,
         selected: Tensor | None = None,
+        history: PagedCache | None = None,
     ) -> Tensor:
         tokens, heads, _ = queries.shape
         output = self._empty(tokens, heads * cache.spec.value_size)
@@ -134,7 +183,7 @@ class CpuOps(ReferenceOps):
         self._call(
             "attend", *rows_of(output), *heads_of(queries), *latent, sinks,
             selected, 0 if selected is None else selected.shape[1], heads // cache.spec.heads, float(scale),
-            *paging_of(cache, batch),
+            *paging_of(cache, batch), *(cache_of(history) if history else ()),
         )  # fmt: skip
         return output
 

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from headrace.ops.cuda.float8 import as_bytes
@@ -12,7 +13,7 @@ from headrace.ops.cuda.gpu import SMALLEST_DOT, Gpu, next_power_of_two
 from headrace.ops.cuda.layout import Heads
 from headrace.ops.cuda.prefixes import prefix_attention_kernel
 from headrace.ops.cuda.rows import narrow_attention_kernel, wide_attention_kernel
-from headrace.ops.cuda.selection import select_keys_kernel, selected_attention_kernel, weigh_keys_kernel
+from headrace.ops.cuda.selection import listed_attention_kernel, select_keys_kernel, weigh_keys_kernel
 from headrace.ops.interface import Batch, PagedCache
 
 TILE_BYTES = 16384  # of keys, so that two stages of keys and values fit in any GPU's shared memory
@@ -29,6 +30,8 @@ class Tiling(NamedTuple):
     most_splits: int = 1
     budget: int = 1  # keys are split until a KV head has about this many programs
     registers: int | None = None  # the most for a thread
+    merged_splits: int = 16  # at once, for
+    merged_queries: int = 4  # so many queries
 
 
 class Tilings(NamedTuple):
@@ -42,18 +45,21 @@ def choose_tilings(gpu: Gpu, heads: Heads, itemsize: int, batch_invariant: bool)
     side = max(SMALLEST_DOT, min(64, TILE_BYTES // (_padded(heads.value_size) * itemsize)))
     budget = max(1, 2 * gpu.processors // heads.kv)
     warps = 8 if heads.value_size > 256 else 4  # for the registers that their sums take
+    latent = Tiling(SMALLEST_DOT, 32, 4, 3) if heads.latent and (side, itemsize) == (SMALLEST_DOT, 2) else None
     if batch_invariant:  # one tile for all, since the order of a row's sums follows from the tile's layout
-        tiling = Tiling(max(side, _padded(heads.group)), side, warps, budget=budget)
+        tiling = (latent or Tiling(max(side, _padded(heads.group)), side, warps))._replace(budget=budget)
         return Tilings(tiling, tiling, tiling)
+    square = Tiling(64, 64, warps) if latent and gpu.tma else Tiling(side, side, warps)
     # Two such programs just fit a processor's registers, so one multiplies while the other takes its softmax.
     paired = Tiling(128, 64, warps=8, registers=128) if gpu.hopper and (side, itemsize) == (64, 2) else None
     # Where reading is the cost, small blocks and a deep pipeline keep the most reads in flight.
     pipeline = (2, 7) if side > SMALLEST_DOT else (warps, 3 if itemsize == 2 else 1)
-    return Tilings(
-        prefix=Tiling(side, side, warps, most_splits=16, budget=budget),
-        narrow=Tiling(_padded(heads.group), SMALLEST_DOT, *pipeline, most_splits=48, budget=4 * budget),
-        wide=paired or Tiling(side, side, warps),
-    )
+    narrow = Tiling(_padded(heads.group), SMALLEST_DOT, *pipeline, most_splits=48, budget=4 * budget)
+    if latent:  # a state is so large that few splits pay
+        narrow = latent._replace(most_splits=16, budget=budget, merged_splits=8)
+    elif heads.value_size > 128:
+        narrow = narrow._replace(merged_queries=1)
+    return Tilings(square._replace(most_splits=16, budget=budget), narrow, paired or square)
 
 
 class Attention:
@@ -65,8 +71,8 @@ class Attention:
     def __call__(
         self, queries: tuple[Tensor, ...], sinks: Tensor | None, scale: float, cache: PagedCache, batch: Batch
     ) -> Tensor:
-        (tokens, width), rows = queries[0].shape, batch.order.shape[0]
-        heads = _describe(cache, width // cache.spec.head_size)
+        tokens, rows = queries[0].shape[0], batch.order.shape[0]
+        heads = _describe(cache, queries[-1].shape[1] // cache.spec.value_size)
         group, head = heads.group, _padded(heads.value_size)
         prefix, narrow, wide = choose_tilings(self._gpu, heads, queries[0].itemsize, self._batch_invariant)
         output = torch.empty_like(queries[-1])
@@ -95,24 +101,30 @@ class Attention:
             )  # fmt: skip
         return output
 
-    def over_selected(
+    def over_listed(
         self, queries: tuple[Tensor, ...], sinks: Tensor | None, scale: float, cache: PagedCache, batch: Batch,
-        selected: Tensor,
+        selected: Tensor | None, history: PagedCache | None,
     ) -> Tensor:  # fmt: skip
-        heads = _describe(cache, queries[0].shape[1] // cache.spec.head_size)
+        count, listed = queries[-1].shape[1] // cache.spec.value_size, history or cache
+        heads = _describe(listed, count)
         tiling = choose_tilings(self._gpu, heads, queries[0].itemsize, False).narrow
         output = torch.empty_like(queries[-1])
-        selected_attention_kernel[(len(output) * heads.kv,)](
-            output, sinks, queries, *_storage(cache), batch.slots, batch.positions, selected, scale * math.log2(math.e),
-            heads, tiling, selected.shape[1], _padded(heads.value_size), **self._options(tiling),
+        listed_attention_kernel[(len(output) * heads.kv,)](
+            output, sinks, queries, _storage(cache) if history else None, _storage(listed), batch.slots,
+            batch.positions, selected, scale * math.log2(math.e), _describe(cache, count), heads, tiling,
+            0 if selected is None else selected.shape[1], _padded(heads.value_size), **self._options(tiling),
         )  # fmt: skip
         return output
 
     def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
         tokens, heads = weights.shape
-        keys, _, *table = _storage(cache)
+        if size := cache.spec.latent:  # the values are its keys
+            cache = cache._replace(keys=cache.values, spec=replace(cache.spec, head_size=size, latent=0))
+        (keys, _, *table), stride = _storage(cache), cache.spec.stride
         selected = queries.new_empty(tokens, budget, dtype=torch.int32)
-        ranks = selected.new_empty(min(tokens, SELECTING_TOKENS), cache.table.shape[1] * cache.page_size)
+        ranks = selected.new_empty(
+            min(tokens, SELECTING_TOKENS), cache.table.shape[1] * cache.spec.page_entries(cache.page_size)
+        )
         for first in range(0, tokens, SELECTING_TOKENS):
             count = min(SELECTING_TOKENS, tokens - first)
             weigh_keys_kernel[(count, max(1, 2 * self._gpu.processors // count))](
@@ -120,8 +132,9 @@ class Attention:
                 _describe(cache, heads), budget, _padded(heads), 64, num_stages=2, **self._gpu.chain,
             )  # fmt: skip
             select_keys_kernel[(count,)](
-                selected, ranks, ranks.stride(0), batch.positions, first, budget, 4096, num_warps=16, **self._gpu.chain
-            )
+                selected, ranks, ranks.stride(0), batch.positions, first, stride, budget, 4096,
+                num_warps=16, **self._gpu.chain,
+            )  # fmt: skip
         return selected
 
     def _partials(self, queries: int, heads: Heads) -> tuple[Tensor, Tensor]:
@@ -135,7 +148,9 @@ class Attention:
 
 
 def _storage(cache: PagedCache) -> tuple[Any, ...]:
-    return as_bytes(cache.keys), as_bytes(cache.values), cache.table, cache.table.stride(0)
+    """Where there are no keys, kernels read nothing, but need a pointer."""
+    keys = cache.keys if cache.spec.head_size else cache.values
+    return as_bytes(keys), as_bytes(cache.values), cache.table, cache.table.stride(0)
 
 
 def _describe(cache: PagedCache, query_heads: int) -> Heads:
@@ -145,7 +160,7 @@ def _describe(cache: PagedCache, query_heads: int) -> Heads:
         group = max(size for size in range(1, SMALLEST_DOT + 1) if group % size == 0)
     return Heads(
         query_heads // group, group, spec.heads, spec.head_size, _padded(spec.head_size), spec.value_size,
-        bool(spec.latent), cache.page_size, spec.window or 0, spec.chunked,
+        bool(spec.latent), cache.page_size, spec.window or 0, spec.chunked, spec.stride,
     )  # fmt: skip
 
 

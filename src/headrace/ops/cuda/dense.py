@@ -1,7 +1,6 @@
 """Chooses how each linear layer is computed, and launches it."""
 
 from functools import cache
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,24 +10,15 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from headrace.ops.cuda.elementwise import norm_kernel, swiglu_kernel
 from headrace.ops.cuda.gpu import Gpu, next_power_of_two
 from headrace.ops.cuda.products import by_head_kernel, gated_kernel, gemv_kernel, matmul_kernel
-from headrace.ops.cuda.weights import arguments_of
+from headrace.ops.cuda.tiles import Tile
+from headrace.ops.cuda.token import choose_strip
+from headrace.ops.cuda.weights import arguments_of, decode_kernel
 from headrace.ops.interface import MANY_TOKENS, Matrix, Norm
 from headrace.ops.sizes import ceil_div
 
 SMALL_MATRIX = 1 << 23  # elements; its product is so short that launching it is much of the time
+DECODING_TOKENS = {4: 512, 8: 1024}  # by bits: from here on a matrix is decoded once, and not for each tile of tokens
 FEWEST_BUSY = 0.7  # of the processors; a tile that makes fewer programs is too large
-
-
-class Tile(NamedTuple):
-    tokens: int
-    outputs: int
-    input_bytes: int
-    warps: int
-    stages: int
-
-    @property
-    def stage_bytes(self) -> int:
-        return (self.tokens + self.outputs) * self.input_bytes
 
 
 # From large to small. These, and the limits below, come from sweeps on an H100.
@@ -40,18 +30,18 @@ TILES = (
     Tile(64, 32, 256, 4, 4),
     Tile(64, 16, 512, 4, 4),
 )
+DECODING_TILES = (
+    Tile(128, 64, 256, 4, 3),
+    Tile(64, 64, 256, 4, 4),
+    Tile(32, 64, 512, 4, 4),
+    Tile(16, 64, 256, 4, 4),
+    Tile(16, 32, 512, 4, 4),
+)
 GATED_TILE = Tile(128, 256, 128, 8, 3)
 
 
 def tuning_tokens(x: Tensor) -> int:
     return min(next_power_of_two(x.shape[0]), MANY_TOKENS)
-
-
-def fit_encoding(tile: Tile, matrix: Matrix) -> Tile:
-    """Codes are decoded in registers, and then take a stage of their own. So does each table of theirs."""
-    if matrix.encoding is None:
-        return tile
-    return tile._replace(tokens=min(tile.tokens, 128), outputs=min(tile.outputs, 64), input_bytes=128, stages=2)
 
 
 def beats_cublas(tokens: int, outputs: int, inputs: int) -> bool:
@@ -67,21 +57,16 @@ def suits_gated_kernel(gpu: Gpu, tokens: int, matrix: Matrix) -> bool:
 
 
 @cache
-def choose_tile(gpu: Gpu, tokens: int, outputs: int) -> Tile:
-    shortest = TILES[-1].tokens
-    for tile in TILES:
+def choose_tile(gpu: Gpu, tokens: int, outputs: int, encoded: bool) -> Tile:
+    tiles = DECODING_TILES if encoded else TILES
+    shortest = tiles[-1].tokens
+    for tile in tiles:
         programs = ceil_div(tokens, tile.tokens) * ceil_div(outputs, tile.outputs)
         if programs >= FEWEST_BUSY * gpu.processors and tile.tokens <= max(tokens, shortest):
             break
-    stages = 8 if tokens <= shortest else tile.stages  # no weight is read twice, so all wait for memory
-    return tile._replace(stages=min(stages, gpu.shared_bytes // tile.stage_bytes))
-
-
-def choose_strip(inputs: int) -> tuple[int, int, int]:
-    """For one token: the rows of the matrix that a program takes, the columns that it reads at once, and its warps."""
-    if inputs <= 1024:
-        return 8, min(512, next_power_of_two(max(2, inputs))), 4
-    return (4, 2048, 8) if inputs <= 8192 else (2, 4096, 8)
+    if tokens <= shortest and not encoded:  # no weight is read twice, so all wait for memory
+        tile = tile._replace(stages=8)
+    return tile.within(gpu)
 
 
 class Dense:
@@ -123,6 +108,8 @@ class Dense:
             x, norm = self.norm(x, norm), None
         if alone:
             return self._gemv(_output(x, matrix, gated, residual), x, matrix, bias, norm, gated, adds)
+        if matrix.encoding and tokens >= DECODING_TOKENS[matrix.encoding.code.bits] and not self._batch_invariant:
+            matrix = _decoded(matrix, x.dtype)
         may_choose = not (self._batch_invariant or matrix.encoding)
         if may_choose and gated and suits_gated_kernel(self._gpu, tokens, matrix):
             return self._gated(x, matrix, bias, GATED_TILE._replace(stages=4) if tokens <= 256 else GATED_TILE)
@@ -136,17 +123,17 @@ class Dense:
     def _gemv(
         self, output: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None, norm: Norm | None, gated: bool, adds: bool
     ) -> Tensor:
-        rows, columns, warps = choose_strip(matrix.inputs)
-        gemv_kernel[(ceil_div(matrix.outputs, rows),)](
+        strip = choose_strip(x, matrix)
+        gemv_kernel[(ceil_div(matrix.outputs, strip.rows),)](
             output, x, *arguments_of(matrix), bias, *(norm or (None, 0.0))[:2], matrix.outputs, matrix.inputs,
-            gated, adds, rows, columns, num_warps=warps, **self._gpu.chain,
+            gated, adds, strip, num_warps=strip.warps, **self._gpu.chain,
         )  # fmt: skip
         return output
 
     def _matmul(
         self, output: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool, adds: bool
     ) -> Tensor:
-        tile = fit_encoding(choose_tile(self._gpu, tuning_tokens(x), matrix.outputs), matrix)
+        tile = choose_tile(self._gpu, tuning_tokens(x), matrix.outputs, matrix.encoding is not None)
         tokens, columns = x.shape[0], tile.input_bytes // x.itemsize
         matmul_kernel[(ceil_div(tokens, tile.tokens) * ceil_div(matrix.outputs, tile.outputs),)](
             output, x, *arguments_of(matrix), bias, tokens, matrix.outputs, matrix.inputs, matrix.inputs % columns != 0,
@@ -172,6 +159,15 @@ class Dense:
         block = min(1024, next_power_of_two(width))
         swiglu_kernel[(tokens * ceil_div(width, block),)](output, x, width, block, **self._gpu.chain)
         return output
+
+
+def _decoded(matrix: Matrix, dtype: torch.dtype) -> Matrix:
+    plain = matrix.data.new_empty(matrix.outputs, matrix.inputs, dtype=dtype)
+    rows, columns = 16, 512
+    decode_kernel[(ceil_div(matrix.outputs, rows), ceil_div(matrix.inputs, columns))](
+        plain, *arguments_of(matrix), matrix.outputs, matrix.inputs, rows, columns
+    )
+    return Matrix(plain, matrix.outputs, matrix.inputs)
 
 
 def _output(x: Tensor, matrix: Matrix, gated: bool, residual: Tensor | None) -> Tensor:

@@ -8,7 +8,8 @@ import triton.language as tl
 
 from headrace.ops.cuda.chain import await_inputs
 from headrace.ops.cuda.layout import find_tile
-from headrace.ops.cuda.products import multiply_tile, multiply_token
+from headrace.ops.cuda.products import multiply_tile
+from headrace.ops.cuda.token import multiply_token
 from headrace.ops.cuda.weights import weight_rows
 
 
@@ -55,13 +56,12 @@ def expert_gemv_kernel(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     GATING: tl.constexpr,
-    BLOCK_OUTPUTS: tl.constexpr,
-    BLOCK_INPUTS: tl.constexpr,
+    STRIP: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """For one token, nothing needs sorting. One program for each strip of outputs and each pair."""
     GATED: tl.constexpr = GATING is not None
-    first = tl.program_id(0) * BLOCK_OUTPUTS
+    first = tl.program_id(0) * STRIP.rows
     pair = tl.program_id(1)
     if GATED:  # the kernel before this one writes the ids
         await_inputs(CHAINED)
@@ -69,9 +69,9 @@ def expert_gemv_kernel(
     if (expert < 0) | (expert >= EXPERTS):
         await_inputs(CHAINED and not GATED)
         return
-    rows = expert * OUTPUTS + weight_rows(first + tl.arange(0, BLOCK_OUTPUTS), OUTPUTS, GATED)
+    rows = expert * OUTPUTS + weight_rows(first + tl.arange(0, STRIP.rows), OUTPUTS, GATED)
     token = x if GATED else x + pair * INPUTS
-    sums = multiply_token(token, stack, rows, None, 0.0, FORM, INPUTS, BLOCK_INPUTS, CHAINED and not GATED)
+    sums = multiply_token(token, stack, rows, None, 0.0, FORM, INPUTS, STRIP, CHAINED and not GATED)
     pairs = pair + tl.arange(0, 1)
     _finish(output, sums, bias, rows, shares, pairs, pairs >= 0, first, OUTPUTS, GATING)
 

@@ -12,9 +12,13 @@ def as_bytes(pool: Tensor) -> Tensor:
 
 @triton.jit
 def from_float8(codes: tl.tensor) -> tl.tensor:
-    """To float16. The same bits there give the value over 256."""
-    bits = codes.to(tl.uint16)
-    return ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
+    """To float16."""
+    if tl.target_info.cuda_capability_geq(8, 9):
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:  # the same bits there give the value over 256
+        bits = codes.to(tl.uint16)
+        values = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
+    return values
 
 
 @triton.jit

@@ -13,6 +13,7 @@ class Gpu(NamedTuple):
     shared_bytes: int  # the most that a program may have
     hopper: bool  # or later: dependent launch, and products that read shared memory directly
     tma: bool  # it copies whole tiles by descriptor, and has the shared memory for large ones
+    name: str = "interpreter"
 
     @property
     def chain(self) -> dict[str, Any]:
@@ -26,7 +27,8 @@ def describe(device: torch.device) -> Gpu:
     card = torch.cuda.get_device_properties(device)
     shared_bytes = getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
     hopper = not torch.version.hip and card.major >= 9
-    return Gpu(device, card.multi_processor_count, shared_bytes, hopper, tma=hopper and shared_bytes >= 227 << 10)
+    tma = hopper and shared_bytes >= 227 << 10
+    return Gpu(device, card.multi_processor_count, shared_bytes, hopper, tma, card.name)
 
 
 def next_power_of_two(size: int) -> int:

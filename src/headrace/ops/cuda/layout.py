@@ -25,12 +25,23 @@ class Heads(NamedTuple):
     page_size: int
     window: int  # 0 for none
     chunked: bool
+    stride: int
 
 
 @triton.jit
 def first_visible(positions: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
     """In a layer with a window."""
     return positions // HEADS.window * HEADS.window if HEADS.chunked else tl.maximum(positions - HEADS.window + 1, 0)
+
+
+@triton.jit
+def find_entries(
+    pages: tl.tensor, numbers: tl.tensor, real: tl.tensor, PAGE: tl.constexpr, STRIDE: tl.constexpr
+) -> tl.tensor:
+    """In a cache of one head. An entry lies in the page of its last token."""
+    positions = (numbers + 1) * STRIDE - 1
+    page = tl.load(pages + positions // PAGE, real, 0).to(tl.int64)
+    return page * ((PAGE + STRIDE - 1) // STRIDE) + positions % PAGE // STRIDE
 
 
 @triton.jit

@@ -11,10 +11,25 @@ from headrace.ops.cuda.attention import Attention
 from headrace.ops.cuda.dense import Dense
 from headrace.ops.cuda.float8 import as_bytes
 from headrace.ops.cuda.gpu import Gpu, describe, next_power_of_two
+from headrace.ops.cuda.history import BLOCK_ROWS, compress_kernel, store_kernel, turn_kernel, turning_of, values_of
 from headrace.ops.cuda.rotate import BLOCK_HEADS, Shapes, rotate_and_store_kernel
 from headrace.ops.cuda.sampler import draw_blocks_kernel, filter_kernel, log_softmax_kernel, mask_kernel
 from headrace.ops.cuda.sparse import Sparse
-from headrace.ops.interface import Batch, Experts, HeadNorm, Matrix, Norm, PagedCache, Qkv, Rotation, SamplerTable
+from headrace.ops.cuda.streams import collapse_kernel, mix_kernel
+from headrace.ops.interface import (
+    Batch,
+    Collapsed,
+    Compression,
+    Experts,
+    HeadNorm,
+    Matrix,
+    Mixing,
+    Norm,
+    PagedCache,
+    Qkv,
+    Rotation,
+    SamplerTable,
+)
 from headrace.ops.reference import ReferenceOps
 from headrace.ops.routing import Routes, Routing
 from headrace.ops.sizes import ceil_div
@@ -32,10 +47,10 @@ class CudaOps(ReferenceOps):
         """`device` is a CPU only in tests, which interpret the kernels or compile them for a `gpu` that is absent."""
         super().__init__(device, dtype)
         self.batch_invariant = batch_invariant
-        self._gpu = gpu or describe(device)
-        self._dense = Dense(self._gpu, batch_invariant)
-        self._sparse = Sparse(self._gpu, batch_invariant)
-        self._attention = Attention(self._gpu, batch_invariant)
+        self.gpu = gpu or describe(device)
+        self._dense = Dense(self.gpu, batch_invariant)
+        self.sparse = Sparse(self.gpu, batch_invariant)
+        self._attention = Attention(self.gpu, batch_invariant)
 
     def norm(self, x: Tensor, norm: Norm, in_place: bool = False) -> Tensor:
         return self._dense.norm(x, norm, in_place)
@@ -58,10 +73,49 @@ class CudaOps(ReferenceOps):
     def route(
         self, x: Tensor, matrix: Matrix, bias: Tensor | None, routing: Routing, batch: Batch, ids: Tensor
     ) -> Routes:
-        return self._sparse.route(self._dense.exact(x, matrix, bias), routing, batch, ids)
+        return self.sparse.route(self._dense.exact(x, matrix, bias), routing, batch, ids)
 
     def experts(self, x: Tensor, routes: Routes, experts: Experts, residual: Tensor) -> None:
-        self._sparse.experts(x, routes, experts, residual)
+        self.sparse.experts(x, routes, experts, residual)
+
+    def collapse_streams(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
+        logits, tokens, count = self._dense.exact(streams, matrix, None), len(streams), mixing.streams
+        width = streams.shape[1] // count
+        x, blank = (streams.new_empty(tokens, width) for _ in range(2))
+        collapsed = Collapsed(x, blank, logits.new_empty(tokens, count + count * count))
+        collapse_kernel[(tokens,)](
+            *collapsed, streams, logits, *mixing, matrix.outputs, width, *map(next_power_of_two, (count, width)),
+            num_warps=16 if width > 1024 else 4, **self.gpu.chain,
+        )  # fmt: skip
+        return collapsed
+
+    def mix_streams(self, streams: Tensor, output: Tensor, shares: Tensor) -> None:
+        (tokens, width), block = output.shape, 1024
+        count = streams.shape[1] // width
+        mix_kernel[(tokens, ceil_div(width, block))](
+            streams, output, shares, count, width, next_power_of_two(count), block, **self.gpu.chain
+        )
+
+    def turn(self, heads: Tensor, rotation: Rotation, norm: Norm | None, batch: Batch, backwards: bool = False) -> None:
+        tokens, count, size = heads.shape
+        turn_kernel[(tokens, ceil_div(count, BLOCK_ROWS.value))](
+            heads, batch.positions, *turning_of(norm, rotation), *heads.stride()[:2], count, size,
+            next_power_of_two(size), -1 if backwards else 1, **self.gpu.chain,
+        )  # fmt: skip
+
+    def store(self, values: Tensor, cache: PagedCache, batch: Batch) -> None:
+        tokens, size = values.shape
+        store_kernel[(tokens,)](
+            values, values_of(cache), batch.slots, batch.positions, values.stride(0), cache.page_size, size,
+            next_power_of_two(size), **self.gpu.chain,
+        )  # fmt: skip
+
+    def compress(self, recent: PagedCache, history: PagedCache, compression: Compression, batch: Batch) -> None:
+        (bias, norm, rotation), size = compression, history.spec.latent
+        compress_kernel[(len(batch.positions),)](
+            values_of(recent), values_of(history), batch.slots, batch.positions, bias, *turning_of(norm, rotation),
+            *bias.shape, history.page_size, size, next_power_of_two(size), **self.gpu.chain,
+        )  # fmt: skip
 
     def rotate_and_store(
         self, qkv: Qkv, rotation: Rotation, norm: HeadNorm | None, cache: PagedCache, batch: Batch
@@ -76,7 +130,7 @@ class CudaOps(ReferenceOps):
             as_bytes(cache.keys), as_bytes(cache.values),
             cache.table, cache.table.stride(0), batch.slots, batch.positions, strides,
             Shapes(heads, spec.heads, size, spec.value_size, cache.page_size, turning, rotation.interleaved),
-            next_power_of_two(size // 2), next_power_of_two(spec.value_size or 1), num_warps=2, **self._gpu.chain,
+            next_power_of_two(size // 2), next_power_of_two(spec.value_size or 1), num_warps=2, **self.gpu.chain,
         )  # fmt: skip
         return queries
 
@@ -90,10 +144,13 @@ class CudaOps(ReferenceOps):
         latent_queries: Tensor | None = None,
         sinks: Tensor | None = None,
         selected: Tensor | None = None,
+        history: PagedCache | None = None,
     ) -> Tensor:
-        parts = (queries,) if latent_queries is None else (queries, latent_queries)
-        if selected is not None:
-            return self._attention.over_selected(parts, sinks, scale, cache, batch, selected)
+        parts: tuple[Tensor, ...] = (queries,)
+        if latent_queries is not None:
+            parts = (queries if cache.spec.head_size else latent_queries, latent_queries)
+        if selected is not None or history:
+            return self._attention.over_listed(parts, sinks, scale, cache, batch, selected, history)
         return self._attention(parts, sinks, scale, cache, batch)
 
     def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
@@ -131,6 +188,7 @@ class CudaOps(ReferenceOps):
                 output = forward()
             finally:
                 graph.capture_end()
+        self._newest_graph = graph  # torch ends a pool with the last graph that uses it
 
         def replay() -> Tensor:
             graph.replay()

@@ -5,7 +5,8 @@ import triton.language as tl
 
 from headrace.ops.cuda.chain import await_inputs
 from headrace.ops.cuda.elementwise import swiglu
-from headrace.ops.cuda.weights import load_weights, weight_rows
+from headrace.ops.cuda.token import multiply_token
+from headrace.ops.cuda.weights import PLAIN, load_block_tables, load_columns, load_decoded, weight_rows
 
 
 @triton.jit
@@ -46,40 +47,6 @@ def _finish(
 
 
 @triton.jit
-def multiply_token(
-    x: tl.tensor,
-    matrix: tl.tuple,
-    rows: tl.tensor,
-    gains: tl.tensor,
-    eps: tl.tensor,
-    FORM: tl.constexpr,
-    INPUTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
-) -> tl.tensor:
-    """[1, rows]. It awaits `x` once the first weights are on their way, and norms it if there are `gains`."""
-    columns = tl.arange(0, BLOCK)[None, :]
-    sums = tl.zeros([rows.shape[0], BLOCK], tl.float32)
-    squares = tl.zeros([1, BLOCK], tl.float32)
-    for start in tl.static_range(0, INPUTS, BLOCK):
-        inside = start + columns < INPUTS
-        tile = load_weights(matrix, rows, start, INPUTS, FORM, BLOCK, True, "evict_first")
-        if gains is not None:
-            gain = tl.load(gains + start + columns, inside, 0.0)
-        if start == 0:
-            await_inputs(CHAINED)
-        inputs = tl.load(x + start + columns, inside, 0.0).to(tl.float32)
-        if gains is not None:
-            squares += inputs * inputs
-            inputs *= gain.to(tl.float32)
-        sums += tile.to(tl.float32) * inputs
-    total = tl.sum(sums, 1)[None, :]
-    if gains is not None:
-        total *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
-    return total
-
-
-@triton.jit
 def multiply_tile(
     tokens: tl.tensor,
     real: tl.tensor,
@@ -90,15 +57,31 @@ def multiply_tile(
     BLOCK: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tl.tensor:
-    """[tokens, rows]. `tokens` point at their inputs, and are masked: many loads of one clamped row queue up in L2."""
+    """[tokens, rows]. `tokens` point at their inputs, and are masked: many loads of one clamped row queue up in L2.
+
+    Tensor cores take only their left operand from registers, and want 64 rows of it. So the weights go there if they
+    are decoded, or if the tokens are few.
+    """
+    TURNED: tl.constexpr = FORM.code != PLAIN or tokens.shape[0] < 64
     columns = tl.arange(0, BLOCK)[None, :]
     lefts = tokens[:, None] + columns
-    sums = tl.zeros([tokens.shape[0], rows.shape[0]], tl.float32)
-    for start in range(0, inputs, BLOCK):
+    sums = tl.zeros([rows.shape[0], tokens.shape[0]] if TURNED else [tokens.shape[0], rows.shape[0]], tl.float32)
+    if FORM.code != PLAIN:  # the compiler fetches no load this narrow ahead of time
+        next_tables = load_block_tables(matrix, rows, 0, FORM, BLOCK)
+    for block in range(tl.cdiv(inputs, BLOCK)):
+        start = block * BLOCK
         left = tl.load(lefts + start, real[:, None] & (start + columns < inputs) if RAGGED else real[:, None], 0.0)
-        right = load_weights(matrix, rows, start, inputs, FORM, BLOCK, RAGGED, "")
-        sums = tl.dot(left, tl.trans(right.to(left.dtype)), sums, input_precision="ieee")
-    return sums
+        if FORM.code == PLAIN:
+            right = load_columns(matrix[0] + rows[:, None] * inputs, start + columns, inputs, RAGGED, "")
+        else:
+            tables = next_tables
+            if FORM.groups > 1:
+                next_tables = load_block_tables(matrix, rows, block + 1, FORM, BLOCK)
+            right = load_decoded(matrix, tables, rows, block, FORM, BLOCK).to(left.dtype)
+        if TURNED:
+            left, right = right, left
+        sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
+    return tl.trans(sums) if TURNED else sums
 
 
 @triton.jit
@@ -114,14 +97,13 @@ def gemv_kernel(
     INPUTS: tl.constexpr,
     GATED: tl.constexpr,
     ADDS: tl.constexpr,
-    BLOCK_OUTPUTS: tl.constexpr,
-    BLOCK_INPUTS: tl.constexpr,
+    STRIP: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """For one token, all the time goes to reading the weights. So each program can afford to norm the token itself."""
-    first = tl.program_id(0) * BLOCK_OUTPUTS
-    rows = weight_rows(first + tl.arange(0, BLOCK_OUTPUTS), OUTPUTS, GATED)
-    total = multiply_token(x, matrix, rows, gains, eps, FORM, INPUTS, BLOCK_INPUTS, CHAINED)
+    first = tl.program_id(0) * STRIP.rows
+    rows = weight_rows(first + tl.arange(0, STRIP.rows), OUTPUTS, GATED)
+    total = multiply_token(x, matrix, rows, gains, eps, FORM, INPUTS, STRIP, CHAINED)
     _finish(output, total, bias, tl.arange(0, 1), 1, first, OUTPUTS, GATED, ADDS)
 
 

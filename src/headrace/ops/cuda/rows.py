@@ -13,7 +13,6 @@ from headrace.ops.cuda.layout import find_tile, first_visible, load_queries, que
 from headrace.ops.cuda.prefixes import resume, row_prefix
 from headrace.ops.cuda.softmax import LOWEST, finish_softmax, fold_keys, join_softmax, start_softmax, store_softmax
 
-MERGE_SPLITS = tl.constexpr(16)
 LONG_SPAN = tl.constexpr(256)  # keys; a row has more splits than are merged at once only if each gets so many
 
 
@@ -60,7 +59,7 @@ def narrow_attention_kernel(
         first_key, parts, place = row_prefix(shared, row, HEADS, PREFIX_TILING)
     key_end = position + count
     base = first_key // KEYS * KEYS
-    shortest = tl.minimum(tl.cdiv(key_end - base, MERGE_SPLITS), LONG_SPAN)
+    shortest = tl.minimum(tl.cdiv(key_end - base, TILING.merged_splits), LONG_SPAN)
     span = tl.maximum(tl.cdiv(tl.maximum(tl.cdiv(key_end - base, splits), shortest), KEYS), 1) * KEYS
     used_splits = tl.maximum(tl.cdiv(key_end - base, span), tl.minimum(splits, parts))
     await_inputs(CHAINED)
@@ -111,14 +110,14 @@ def _merge_splits(
     HEAD: tl.constexpr,
 ) -> None:
     """Many splits of a few queries at once, since this is the one part that nothing else runs beside."""
-    MERGE_QUERIES: tl.constexpr = 4 if HEAD <= 128 else 1
+    MERGE_QUERIES: tl.constexpr = TILING.merged_queries
     sums, vectors = partials
     for first in range(0, count * HEADS.group, MERGE_QUERIES):
         indices = first + tl.arange(0, MERGE_QUERIES)
         real = indices < count * HEADS.group
         merged = start_softmax(MERGE_QUERIES, HEAD)
-        for first_split in range(0, used_splits, MERGE_SPLITS):
-            splits = first_split + tl.arange(0, MERGE_SPLITS)[:, None]
+        for first_split in range(0, used_splits, TILING.merged_splits):
+            splits = first_split + tl.arange(0, TILING.merged_splits)[:, None]
             places = first_partial + splits * TILING.queries + indices[None, :]
             written = (splits < used_splits) & real[None, :]
             bests = tl.load(sums + places * 2, written, LOWEST, cache_modifier=".cg")

@@ -4,17 +4,14 @@ import triton
 import triton.language as tl
 
 from headrace.ops.cuda.chain import await_inputs
-from headrace.ops.cuda.layout import load_queries, locate_heads, query_heads
-from headrace.ops.cuda.softmax import finish_softmax, fold_block, load_block, start_softmax
+from headrace.ops.cuda.layout import find_entries, first_visible, load_queries, locate_heads, query_heads
+from headrace.ops.cuda.softmax import finish_softmax, fold_block, fold_keys, load_block, start_softmax
 
 
 @triton.jit
-def _entries(
-    pages: tl.tensor, positions: tl.tensor, real: tl.tensor, kv_head: tl.tensor, HEADS: tl.constexpr
-) -> tl.tuple:
-    page = tl.load(pages + positions // HEADS.page_size, real, 0)
-    entries = (page * HEADS.stored + kv_head % HEADS.stored) * HEADS.page_size + positions % HEADS.page_size
-    return entries.to(tl.int64)[:, None], 0
+def _entries(pages: tl.tensor, numbers: tl.tensor, real: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
+    """As `load_block` takes them."""
+    return find_entries(pages, numbers, real, HEADS.page_size, HEADS.stride)[:, None], 0
 
 
 @triton.jit(do_not_specialize=["first_token"])
@@ -37,7 +34,7 @@ def weigh_keys_kernel(
 ) -> None:
     """The programs of a token take turns at its blocks of keys. Ranks are words in the same order as the floats."""
     token = first_token + tl.program_id(0).to(tl.int64)
-    end = tl.load(positions + token).to(tl.int32) + 1
+    end = (tl.load(positions + token).to(tl.int32) + 1) // HEADS.stride
     pages = table + tl.load(slots + token) * table_stride
     members = tl.arange(0, QUERIES)
     heads = token * HEADS.group + members
@@ -49,7 +46,7 @@ def weigh_keys_kernel(
     gains = tl.load(weights + heads, members < HEADS.group, 0.0).to(tl.float32)
     for block in range(tl.program_id(1) * KEYS, end, tl.num_programs(1) * KEYS):
         places = block + tl.arange(0, KEYS)
-        entries = _entries(pages, places, places < end, 0, HEADS)
+        entries = _entries(pages, places, places < end, HEADS)
         key = load_block(keys, entries, places < end, HEADS.key_size, HEADS.padded_key).to(tile.dtype)
         scores = tl.maximum(tl.dot(tile, tl.trans(key), input_precision="ieee"), 0.0)
         bits = tl.sum(scores * gains[:, None], 0).to(tl.int32, bitcast=True)
@@ -73,13 +70,14 @@ def select_keys_kernel(
     ranks_stride: tl.tensor,
     positions: tl.tensor,
     first_token: tl.tensor,
+    STRIDE: tl.constexpr,
     BUDGET: tl.constexpr,
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """One program for each token. It finds the rank of the last key that fits the budget by bisection."""
     token = first_token + tl.program_id(0).to(tl.int64)
-    end = tl.load(positions + token).to(tl.int32) + 1
+    end = (tl.load(positions + token).to(tl.int32) + 1) // STRIDE
     ranks += tl.program_id(0).to(tl.int64) * ranks_stride
     await_inputs(CHAINED)
     last = tl.full([], -(2**31), tl.int64)
@@ -100,37 +98,48 @@ def select_keys_kernel(
 
 
 @triton.jit
-def selected_attention_kernel(
+def listed_attention_kernel(
     output: tl.tensor,
     sinks: tl.tensor,
     queries: tl.tuple,
-    keys: tl.tensor,
-    values: tl.tensor,
-    table: tl.tensor,
-    table_stride: tl.tensor,
+    recent: tl.tuple,
+    listed: tl.tuple,
     slots: tl.tensor,
     positions: tl.tensor,
     selected: tl.tensor,
     scale: tl.tensor,
+    RECENT: tl.constexpr,
     HEADS: tl.constexpr,
     TILING: tl.constexpr,
     BUDGET: tl.constexpr,
     HEAD: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """One program for each token and KV head."""
+    """One program for each token and KV head. It sees its window of `recent`, and all of `listed` unless `selected`."""
     token = (tl.program_id(0) // HEADS.kv).to(tl.int64)
     kv_head = tl.program_id(0) % HEADS.kv
-    count = tl.minimum(tl.load(positions + token).to(tl.int32) + 1, BUDGET)
-    pages = table + tl.load(slots + token) * table_stride
+    position = tl.load(positions + token).to(tl.int32)
+    slot = tl.load(slots + token)
     members = tl.arange(0, TILING.queries)
     heads = query_heads(token, members, kv_head, HEADS)
     await_inputs(CHAINED)
     tile = load_queries(queries, heads, members < HEADS.group, HEADS, HEAD)
     state = start_softmax(TILING.queries, HEAD)
+    if recent is not None:
+        first = first_visible(position, RECENT)
+        reach = (position + tl.zeros_like(members), first, position + 1)
+        window = (recent[0], recent[1], recent[2] + slot * recent[3], kv_head)
+        start = first // TILING.keys * TILING.keys
+        state = fold_keys(state, tile, reach, window, start, position + 1, scale, RECENT, TILING.keys)
+    keys, values, table, table_stride = listed
+    count = (position + 1) // HEADS.stride
+    if selected is not None:
+        count = tl.minimum(count, BUDGET)
     for block in range(0, count, TILING.keys):
-        places = block + tl.arange(0, TILING.keys)
-        real = places < count
-        entries = _entries(pages, tl.load(selected + token * BUDGET + places, real, 0), real, kv_head, HEADS)
+        numbers = block + tl.arange(0, TILING.keys)
+        real = numbers < count
+        if selected is not None:
+            numbers = tl.load(selected + token * BUDGET + numbers, real, 0)
+        entries = _entries(table + slot * table_stride, numbers, real, HEADS)
         state = fold_block(state, tile, keys, values, entries, real, real[None, :], scale, HEADS)
     finish_softmax(state, output, sinks, heads, members < HEADS.group, HEADS)

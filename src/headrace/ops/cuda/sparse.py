@@ -1,25 +1,74 @@
 """Chooses how each expert layer is computed, and launches it. The host never learns the routes."""
 
+from typing import NamedTuple
+
 from torch import Tensor
 
-from headrace.ops.cuda.dense import Tile, choose_strip, fit_encoding
+from headrace.ops.cuda.dense import tuning_tokens
 from headrace.ops.cuda.experts import combine_kernel, expert_gemv_kernel, expert_matmul_kernel
 from headrace.ops.cuda.gpu import Gpu, next_power_of_two
 from headrace.ops.cuda.route import route_kernel, sort_pairs_kernel
+from headrace.ops.cuda.tiles import Tile, read_tiles
+from headrace.ops.cuda.token import choose_strip
 from headrace.ops.cuda.weights import arguments_of
 from headrace.ops.interface import Batch, Experts, Matrix
 from headrace.ops.routing import Gating, Routes, Routing
 from headrace.ops.sizes import ceil_div
 
-READING_TILE = Tile(64, 64, 256, 4, 3)
-MULTIPLYING_TILE = Tile(128, 256, 128, 8, 4)
 BLOCK = 1024
+# By the pairs that an expert gets on average. Most of them should fit one tile, and reading is the cost until the last.
+DEFAULT_TILES = (
+    (8, Tile(16, 64, 256, 4, 3)),
+    (16, Tile(32, 64, 256, 4, 3)),
+    (48, Tile(64, 128, 128, 4, 3)),
+    (96, Tile(128, 128, 128, 8, 3)),
+)
+MULTIPLYING_TILE = Tile(128, 256, 128, 8, 4)
+DECODING_TILE = Tile(256, 128, 128, 8, 4)
+
+
+class Product(NamedTuple):
+    """One of the two. The first has `gating`."""
+
+    output: Tensor
+    x: Tensor
+    stack: Matrix
+    bias: Tensor | None
+    gating: Gating | None
+
+    @staticmethod
+    def both(x: Tensor, routes: Routes, experts: Experts) -> "tuple[Product, Product]":
+        gated, outputs = (x.new_empty(routes.ids.numel(), width) for width in (experts.down.inputs, x.shape[1]))
+        return (
+            Product(gated, x, experts.gate_up, experts.gate_up_bias, experts.gating),
+            Product(outputs, gated, experts.down, experts.down_bias, None),
+        )
+
+    def name(self, routes: Routes) -> str:
+        """In a table of tiles. The two 16-bit formats are equally fast."""
+        stack, encoding = self.stack, self.stack.encoding
+        form = f"{encoding.code.name.lower()}/{encoding.group} by " if encoding else ""
+        shape = f"{routes.ids.shape[1]} of {stack.stacked}x{stack.outputs}x{stack.inputs}"
+        return f"{shape} {'gated' if self.gating else 'down'} {form}{8 * self.x.itemsize} bits"
+
+
+class Sorted(NamedTuple):
+    """Pairs, by expert."""
+
+    order: Tensor
+    starts: Tensor
+
+
+def default_tile(pairs: int, stack: Matrix) -> Tile:
+    fitting = (tile for most, tile in DEFAULT_TILES if pairs <= most * stack.stacked)
+    return next(fitting, DECODING_TILE if stack.encoding else MULTIPLYING_TILE)
 
 
 class Sparse:
     def __init__(self, gpu: Gpu, batch_invariant: bool) -> None:
         self._gpu = gpu
         self._batch_invariant = batch_invariant
+        self._tiles = read_tiles(gpu)
 
     def route(self, logits: Tensor, routing: Routing, batch: Batch, ids: Tensor) -> Routes:
         (tokens, experts), rule = logits.shape, routing.rule
@@ -34,40 +83,39 @@ class Sparse:
 
     def experts(self, x: Tensor, routes: Routes, experts: Experts, residual: Tensor) -> None:
         (tokens, hidden), stacked = x.shape, experts.down.stacked
-        pairs = routes.ids.numel()
-        gated, outputs = x.new_empty(pairs, experts.down.inputs), x.new_empty(pairs, hidden)
-        products = (
-            (gated, x, experts.gate_up, experts.gate_up_bias, experts.gating),
-            (outputs, gated, experts.down, experts.down_bias, None),
-        )
+        products = Product.both(x, routes, experts)
         if tokens == 1 and not self._batch_invariant:
             for product in products:
                 self._gemv(routes, *product)
         else:
-            order, starts = routes.ids.new_empty(pairs), routes.ids.new_empty(stacked + 1)
-            sort_pairs_kernel[(stacked + 1,)](order, starts, routes.ids, pairs, BLOCK, **self._gpu.chain)
-            crowded = pairs >= MULTIPLYING_TILE.tokens * stacked
+            pairs, about = self.sort(routes, stacked), tuning_tokens(x)
             for product in products:
-                self._matmul(routes, order, starts, MULTIPLYING_TILE if crowded else READING_TILE, *product)
+                tuned = self._tiles.get(product.name(routes), {}).get(about)
+                tile = tuned or default_tile(about * routes.ids.shape[1], product.stack)
+                self.multiply(routes, pairs, tile, product)
         combine_kernel[(tokens, ceil_div(hidden, BLOCK))](
-            residual, outputs, x, *routes, stacked, routes.ids.shape[1], hidden, experts.gating.weighs_inputs, BLOCK,
-            **self._gpu.chain,
+            residual, products[1].output, x, *routes, stacked, routes.ids.shape[1], hidden,
+            experts.gating.weighs_inputs, BLOCK, **self._gpu.chain,
         )  # fmt: skip
 
     def _gemv(
         self, routes: Routes, output: Tensor, x: Tensor, stack: Matrix, bias: Tensor | None, gating: Gating | None
     ) -> None:
-        rows, columns, warps = choose_strip(stack.inputs)
-        expert_gemv_kernel[(ceil_div(stack.outputs, rows), len(output))](
+        strip = choose_strip(x, stack)
+        expert_gemv_kernel[(ceil_div(stack.outputs, strip.rows), len(output))](
             output, x, *arguments_of(stack), bias, routes.weights, routes.ids,
-            stack.stacked, stack.outputs, stack.inputs, gating, rows, columns, num_warps=warps, **self._gpu.chain,
+            stack.stacked, stack.outputs, stack.inputs, gating, strip, num_warps=strip.warps, **self._gpu.chain,
         )  # fmt: skip
 
-    def _matmul(
-        self, routes: Routes, order: Tensor, starts: Tensor, tile: Tile,
-        output: Tensor, x: Tensor, stack: Matrix, bias: Tensor | None, gating: Gating | None,
-    ) -> None:  # fmt: skip
-        tile = fit_encoding(tile._replace(stages=min(tile.stages, self._gpu.shared_bytes // tile.stage_bytes)), stack)
+    def sort(self, routes: Routes, experts: int) -> Sorted:
+        count = routes.ids.numel()
+        pairs = Sorted(routes.ids.new_empty(count), routes.ids.new_empty(experts + 1))
+        block, warps = (BLOCK, 4) if tuning_tokens(routes.ids) <= 256 else (8 * BLOCK, 32)
+        sort_pairs_kernel[(experts + 1,)](*pairs, routes.ids, count, block, num_warps=warps, **self._gpu.chain)
+        return pairs
+
+    def multiply(self, routes: Routes, pairs: Sorted, tile: Tile, product: Product) -> None:
+        (order, starts), (output, x, stack, bias, gating), tile = pairs, product, tile.within(self._gpu)
         tiles = len(order) // tile.tokens + min(len(order), stack.stacked)  # each expert adds at most one partly filled
         expert_matmul_kernel[(tiles * ceil_div(stack.outputs, tile.outputs),)](
             output, x, *arguments_of(stack), bias, routes.weights, order, starts,

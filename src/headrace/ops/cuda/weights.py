@@ -1,5 +1,6 @@
 """Reads tiles of a matrix, plain or encoded. The layout is that of `reference.matrices`."""
 
+import math
 from typing import Any, NamedTuple
 
 import triton
@@ -11,22 +12,34 @@ from headrace.ops.interface import Matrix
 
 PLAIN = tl.constexpr(-1)
 INT8, FP8, INT4 = (tl.constexpr(int(code)) for code in (Code.INT8, Code.FP8, Code.INT4))
+LONGEST_RUN = 1 << 20
 
 
 class Form(NamedTuple):
     """A matrix's constants."""
 
-    code: int
-    group: int
-    zeros: bool
+    code: int = PLAIN.value
+    bits: int = 0
+    row_bytes: int = 0
+    groups: int = 0  # of a row
+    group: int = 0
+    run: int = 0  # the largest power of two of inputs whose aligned runs never leave a group
+    zeros: bool = False  # zero points are stored
+    shifted: bool = False  # they are, or the codes are integers, which are read with an offset
+
+
+def form_of(matrix: Matrix) -> Form:
+    if matrix.encoding is None:
+        return Form()
+    code, group, zeros = matrix.encoding
+    run = LONGEST_RUN if group >= matrix.inputs else math.gcd(group, LONGEST_RUN)
+    sizes = matrix.data.shape[1], matrix.encoding.groups(matrix.inputs)
+    return Form(int(code), code.bits, *sizes, group, run, zeros, zeros or code in (Code.INT8, Code.INT4))
 
 
 def arguments_of(matrix: Matrix) -> tuple[Any, ...]:
     """A kernel's `matrix` and `FORM`."""
-    if matrix.encoding is None:
-        return (matrix.data,), Form(PLAIN.value, 0, False)
-    code, group, zeros = matrix.encoding
-    return (matrix.data, matrix.scales, matrix.zeros)[: 2 + zeros], Form(int(code), group, zeros)
+    return tuple(part for part in (matrix.data, matrix.scales, matrix.zeros) if part is not None), form_of(matrix)
 
 
 @triton.jit
@@ -37,7 +50,7 @@ def weight_rows(columns: tl.tensor, outputs: tl.tensor, GATED: tl.constexpr) -> 
 
 
 @triton.jit
-def _load(
+def load_columns(
     source: tl.tensor, columns: tl.tensor, end: tl.tensor, RAGGED: tl.constexpr, EVICTION: tl.constexpr
 ) -> tl.tensor:
     if RAGGED:
@@ -48,52 +61,80 @@ def _load(
 
 
 @triton.jit
-def _decode(codes: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
-    if CODE == INT8:
-        values = codes.to(tl.int8, bitcast=True).to(tl.float32)
-    elif CODE == INT4:
-        values = codes.to(tl.float32)
-    elif CODE == FP8:
-        values = from_float8(codes).to(tl.float32)
-    else:  # e2m1's bits, moved into a float16, give the value over 2^14
-        bits = codes.to(tl.uint16)
-        values = ((bits & 8) << 12 | (bits & 7) << 9).to(tl.uint16).to(tl.float16, bitcast=True).to(
-            tl.float32
-        ) * 2.0**14
-    return values
+def load_tables(matrix: tl.tuple, rows: tl.tensor, columns: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    """The scales and zero points of those rows and columns, in float32. Past the end they are the last group's."""
+    places = rows if FORM.groups == 1 else rows * FORM.groups + tl.minimum(columns // FORM.group, FORM.groups - 1)
+    scales = tl.load(matrix[1] + places).to(tl.float32)
+    if FORM.zeros:
+        zeros = tl.load(matrix[2] + places).to(tl.float32)
+    else:
+        zeros = tl.full(scales.shape, 8.0 if FORM.code == INT4 else 0.0, tl.float32)
+    return scales, zeros
 
 
 @triton.jit
-def load_weights(
+def load_block_tables(
+    matrix: tl.tuple, rows: tl.tensor, block: tl.tensor, FORM: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tuple:
+    """Each is [rows, runs], for `load_decoded`."""
+    RUN: tl.constexpr = min(FORM.run, BLOCK)
+    return load_tables(matrix, rows[:, None], block * BLOCK + tl.arange(0, BLOCK // RUN)[None, :] * RUN, FORM)
+
+
+@triton.jit
+def decode(codes: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    """The values plus an offset, and that offset. An integer moves into a mantissa, since converting it is slow."""
+    bits = codes.to(tl.int32)
+    if FORM.code == INT8:
+        values, offset = (bits << 15 ^ 0x43C00000).to(tl.float32, bitcast=True), 384.0
+    elif FORM.code == INT4:
+        bits = tl.interleave(bits << 19, bits << 15) & 0x00780000 | 0x41800000
+        values, offset = bits.to(tl.float32, bitcast=True), 16.0
+    elif FORM.code == FP8:
+        values, offset = from_float8(codes).to(tl.float32), 0.0
+    else:  # e2m1's sign and three bits, moved into a float32, give the value over 2^126
+        bits = tl.interleave(bits << 28, bits << 24) >> 6 & ~0x7E3FFFFF
+        values, offset = bits.to(tl.float32, bitcast=True) * 2.0**126, 0.0
+    return values, offset
+
+
+@triton.jit
+def load_decoded(
     matrix: tl.tuple,
+    tables: tl.tuple,
     rows: tl.tensor,
-    start: tl.tensor,
-    inputs: tl.tensor,
+    block: tl.tensor,
     FORM: tl.constexpr,
     BLOCK: tl.constexpr,
-    RAGGED: tl.constexpr,
-    EVICTION: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, BLOCK], of the inputs from `start` on. Encoded weights come in float32, and are finite past the end."""
-    rows = rows[:, None]
-    columns = start + tl.arange(0, BLOCK)[None, :]
-    if FORM.code == PLAIN:
-        tile = _load(matrix[0] + rows * inputs, columns, inputs, RAGGED, EVICTION)
-    else:
-        if FORM.code < INT4:
-            codes = _load(matrix[0] + rows * inputs, columns, inputs, RAGGED, EVICTION)
-        else:
-            width = (inputs + 1) // 2
-            pairs = _load(
-                matrix[0] + rows * width, start // 2 + tl.arange(0, BLOCK // 2)[None, :], width, RAGGED, EVICTION
-            )
-            codes = tl.interleave(pairs & 15, pairs >> 4)
-        groups = (inputs + FORM.group - 1) // FORM.group
-        places = rows * groups + tl.minimum(columns // FORM.group, groups - 1)
-        tile = _decode(codes, FORM.code)
-        if FORM.zeros:
-            tile -= tl.load(matrix[2] + places).to(tl.float32)
-        elif FORM.code == INT4:
-            tile -= 8.0
-        tile *= tl.load(matrix[1] + places).to(tl.float32)
-    return tile
+    """[rows, BLOCK] in float32: that block of an encoded matrix's inputs. It is finite past the end."""
+    BYTES: tl.constexpr = BLOCK * FORM.bits // 8
+    places = block * BYTES + tl.arange(0, BYTES)[None, :]
+    codes = load_columns(
+        matrix[0] + rows[:, None] * FORM.row_bytes, places, FORM.row_bytes, FORM.row_bytes % BYTES != 0, ""
+    )
+    values, offset = decode(codes, FORM)
+    scales, zeros = tables
+    values = values.reshape(scales.shape[0], scales.shape[1], BLOCK // scales.shape[1]) * scales[:, :, None]
+    if FORM.shifted:
+        values -= ((zeros + offset) * scales)[:, :, None]
+    return values.reshape(rows.shape[0], BLOCK)
+
+
+@triton.jit
+def decode_kernel(
+    output: tl.tensor,
+    matrix: tl.tuple,
+    FORM: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+) -> None:
+    """Writes an encoded matrix out as a plain one."""
+    rows = weight_rows(tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS), OUTPUTS, False)
+    block = tl.program_id(1)
+    tables = load_block_tables(matrix, rows, block, FORM, BLOCK_INPUTS)
+    values = load_decoded(matrix, tables, rows, block, FORM, BLOCK_INPUTS)
+    columns = block * BLOCK_INPUTS + tl.arange(0, BLOCK_INPUTS)[None, :]
+    tl.store(output + rows[:, None] * INPUTS + columns, values, columns < INPUTS)

@@ -20,75 +20,72 @@ def rotate(heads: Tensor, rotation: Rotation, positions: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, heads[..., size:]], dim=-1)
 
 
-def store(keys: Tensor, values: Tensor, cache: PagedCache, batch: Batch) -> None:
-    pages = cache.table[batch.slots, batch.positions // cache.page_size].long()
-    for pool, new in ((cache.keys, keys), (cache.values, values)):
-        limit = torch.finfo(pool.dtype).max
-        pool[pages, :, batch.positions % cache.page_size] = (
-            new[..., : pool.shape[3]].float().clamp(-limit, limit).to(pool.dtype)
-        )
+def write(pool: Tensor, cache: PagedCache, slots: Tensor, positions: Tensor, new: Tensor) -> None:
+    """`new` is [positions, KV heads, size]."""
+    limit = torch.finfo(pool.dtype).max
+    pages, places = _locate(cache, slots, positions)
+    pool[pages, :, places] = new[..., : pool.shape[3]].float().clamp(-limit, limit).to(pool.dtype)
+
+
+def read(pool: Tensor, cache: PagedCache, slots: Tensor | int, positions: Tensor) -> Tensor:
+    """[positions, KV heads, size]"""
+    pages, places = _locate(cache, slots, positions)
+    return pool[pages, :, places].float()
 
 
 def attend(
-    queries: Tensor, scale: float, cache: PagedCache, batch: Batch, sinks: Tensor | None, selected: Tensor | None
-) -> Tensor:
+    queries: Tensor, scale: float, cache: PagedCache, history: PagedCache | None, batch: Batch, sinks: Tensor | None,
+    selected: Tensor | None,
+) -> Tensor:  # fmt: skip
     """`queries` is [T, heads, size]. For a latent cache, each ends in the part that meets the values."""
     output = queries.new_zeros(len(queries), queries.shape[1] * cache.spec.value_size)
-    for block, slot, position in _blocks(batch):
-        own = None if selected is None else selected[block]
-        output[block] = _attend_block(queries[block], scale, cache, slot, position, sinks, own)
+    for block, slot, positions in _blocks(batch):
+        listed = None if selected is None else selected[block]
+        parts = [_reach(cache, slot, positions, None if history else listed)]
+        if history:
+            parts.append(_reach(history, slot, positions, listed))
+        keys, values, visible = (torch.cat(each) for each in zip(*parts, strict=True))
+        scores = torch.einsum("qhgd,khd->hgqk", queries[block].float().unflatten(1, (cache.spec.heads, -1)), keys)
+        scores = (scores * scale).masked_fill(~visible.T, -math.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.view(len(scores), -1, 1, 1).expand(-1, -1, len(positions), 1)], dim=3)
+        output[block] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., : len(keys)], values).flatten(1)
     return output
 
 
 def select_keys(queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
     selected = torch.zeros(len(queries), budget, dtype=torch.int32, device=queries.device)
-    for block, slot, position in _blocks(batch):
-        positions = torch.arange(position + block.stop - block.start, device=queries.device)
-        keys = _read(cache.keys, cache, slot, positions)[:, 0]
-        worth = torch.einsum("qh,qhk->qk", weights[block].float(), (queries[block].float() @ keys.T).relu())
-        worth.masked_fill_(positions > positions[position:, None], -math.inf)
+    for block, slot, positions in _blocks(batch):
+        keys, _, visible = _reach(cache, slot, positions, None)
+        worth = torch.einsum("qh,qhk->qk", weights[block].float(), (queries[block].float() @ keys[:, 0].T).relu())
+        worth.masked_fill_(~visible.T, -math.inf)
         best = worth.argsort(dim=1, descending=True, stable=True)[:, :budget]
         selected[block, : best.shape[1]] = best.sort().values.int()
     return selected
 
 
-def _blocks(batch: Batch) -> Iterator[tuple[slice, int, int]]:
-    """Runs of one row's tokens, each with its slot and first position."""
-    slots, positions = batch.slots.tolist(), batch.positions.tolist()
+def _blocks(batch: Batch) -> Iterator[tuple[slice, int, Tensor]]:
+    """Runs of one row's tokens, each with its slot and positions."""
+    slots = batch.slots.tolist()
     for row_start, row_end in pairwise(batch.starts.tolist()):
         for start in range(row_start, row_end, QUERY_BLOCK):
-            yield slice(start, min(start + QUERY_BLOCK, row_end)), slots[start], positions[start]
+            block = slice(start, min(start + QUERY_BLOCK, row_end))
+            yield block, slots[start], batch.positions[block]
 
 
-def _read(pool: Tensor, cache: PagedCache, slot: int, positions: Tensor) -> Tensor:
-    """[positions, KV heads, size]"""
-    return pool[cache.table[slot, positions // cache.page_size].long(), :, positions % cache.page_size].float()
+def _locate(cache: PagedCache, slots: Tensor | int, positions: Tensor) -> tuple[Tensor, Tensor]:
+    return cache.table[slots, positions // cache.page_size].long(), positions % cache.page_size // cache.spec.stride
 
 
-def _attend_block(
-    queries: Tensor,
-    scale: float,
-    cache: PagedCache,
-    slot: int,
-    position: int,
-    sinks: Tensor | None,
-    selected: Tensor | None,
-) -> Tensor:
-    spec, end = cache.spec, position + len(queries)
+def _reach(cache: PagedCache, slot: int, positions: Tensor, listed: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The keys and values that any of the positions sees, and [keys, positions]: which does."""
+    spec, end = cache.spec, int(positions[-1]) + 1
     window = spec.window or end
-
-    positions = torch.arange(position, end, device=queries.device)[:, None]
-    first_keys = positions // window * window if spec.chunked else (positions - window + 1).clamp(min=0)
-    key_positions = torch.arange(int(first_keys[0]), end, device=queries.device)
-    keys, values = (_read(pool, cache, slot, key_positions) for pool in (cache.keys, cache.values))
-    if spec.latent:
-        keys = torch.cat([keys, values], dim=2)
-
-    scores = torch.einsum("qhgd,khd->hgqk", queries.float().unflatten(1, (spec.heads, -1)), keys) * scale
-    visible = (key_positions <= positions) & (key_positions >= first_keys)
-    if selected is not None:
-        visible &= torch.zeros_like(visible).scatter_(1, selected[:, :end].long(), True)
-    scores = scores.masked_fill(~visible, -math.inf)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.view(spec.heads, -1, 1, 1).expand(-1, -1, len(queries), 1)], dim=3)
-    return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., : len(keys)], values).flatten(1)
+    firsts = positions // window * window if spec.chunked else (positions - window + 1).clamp(min=0)
+    numbers = torch.arange(int(firsts[0]) // spec.stride, end // spec.stride, device=positions.device)
+    places = (numbers + 1) * spec.stride - 1
+    keys, values = (read(pool, cache, slot, places) for pool in (cache.keys, cache.values))
+    visible = (places[:, None] <= positions) & (places[:, None] >= firsts)
+    if listed is not None:
+        visible &= torch.zeros_like(visible).scatter_(0, listed.T[: len(numbers)].long(), True)
+    return torch.cat([keys, values], dim=2) if spec.latent else keys, values, visible

@@ -8,10 +8,26 @@ from torch.nn import functional
 
 from headrace.contract.cache import CacheSpec
 from headrace.ops.encoding import Encoding, Quantized
-from headrace.ops.interface import Batch, Experts, HeadNorm, Matrix, Norm, Ops, PagedCache, Qkv, Rotation, SamplerTable
+from headrace.ops.interface import (
+    Batch,
+    Collapsed,
+    Compression,
+    Experts,
+    HeadNorm,
+    Matrix,
+    Mixing,
+    Norm,
+    Ops,
+    PagedCache,
+    Qkv,
+    Rotation,
+    SamplerTable,
+)
 from headrace.ops.reference import attention, matrices
 from headrace.ops.reference.experts import choose_experts, run_experts
+from headrace.ops.reference.history import compress, turn
 from headrace.ops.reference.noise import gumbel
+from headrace.ops.reference.streams import collapse, mix
 from headrace.ops.routing import Routes, Routing
 
 
@@ -43,7 +59,7 @@ class ReferenceOps(Ops):
 
     def new_cache(self, spec: CacheSpec, pages: int, page_size: int, table: Tensor) -> PagedCache:
         keys, values = (
-            self.zeros((pages, spec.heads, page_size, size), self.cache_dtype)
+            self.zeros((pages, spec.heads, spec.page_entries(page_size), size), self.cache_format(spec))
             for size in (spec.head_size, spec.value_size)
         )
         return PagedCache(keys, values, table, spec, page_size)
@@ -96,6 +112,23 @@ class ReferenceOps(Ops):
     def experts(self, x: Tensor, routes: Routes, experts: Experts, residual: Tensor) -> None:
         residual += run_experts(x, routes, experts)
 
+    def collapse_streams(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
+        return collapse(streams, matrices.read(matrix, torch.float32), mixing)
+
+    def mix_streams(self, streams: Tensor, output: Tensor, shares: Tensor) -> None:
+        mix(streams, output, shares)
+
+    def turn(self, heads: Tensor, rotation: Rotation, norm: Norm | None, batch: Batch, backwards: bool = False) -> None:
+        heads.copy_(
+            turn(rms_norm(heads, norm.weight, norm.eps) if norm else heads, rotation, batch.positions, backwards)
+        )
+
+    def store(self, values: Tensor, cache: PagedCache, batch: Batch) -> None:
+        attention.write(cache.values, cache, batch.slots, batch.positions, values[:, None])
+
+    def compress(self, recent: PagedCache, history: PagedCache, compression: Compression, batch: Batch) -> None:
+        compress(recent, history, compression, batch)
+
     def rotate_and_store(
         self, qkv: Qkv, rotation: Rotation, norm: HeadNorm | None, cache: PagedCache, batch: Batch
     ) -> Tensor:
@@ -103,7 +136,8 @@ class ReferenceOps(Ops):
         if norm is not None:
             queries = rms_norm(queries, norm.query_weight, norm.eps)
             keys = rms_norm(keys, norm.key_weight, norm.eps)
-        attention.store(attention.rotate(keys, rotation, batch.positions), values, cache, batch)
+        for pool, new in ((cache.keys, attention.rotate(keys, rotation, batch.positions)), (cache.values, values)):
+            attention.write(pool, cache, batch.slots, batch.positions, new)
         return attention.rotate(queries, rotation, batch.positions).flatten(1).to(values.dtype)
 
     def attend(
@@ -116,14 +150,15 @@ class ReferenceOps(Ops):
         latent_queries: Tensor | None = None,
         sinks: Tensor | None = None,
         selected: Tensor | None = None,
+        history: PagedCache | None = None,
     ) -> Tensor:
-        heads = queries.unflatten(1, (-1, cache.spec.head_size))
+        heads = queries.unflatten(1, (-1, cache.spec.head_size)) if queries.ndim == 2 else queries
         if latent_queries is not None:
             heads = torch.cat([heads, latent_queries.unflatten(1, (-1, cache.spec.latent))], dim=2)
-        return attention.attend(heads, scale, cache, batch, sinks, selected)
+        return attention.attend(heads, scale, cache, history, batch, sinks, selected)
 
     def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
-        return attention.select_keys(queries.unflatten(1, (-1, cache.spec.head_size)), weights, budget, cache, batch)
+        return attention.select_keys(queries.reshape(*weights.shape, -1), weights, budget, cache, batch)
 
     def mask(self, logits: Tensor, numbers: Tensor, bits: Tensor) -> None:
         numbers = numbers[: len(logits)]

@@ -18,13 +18,30 @@ typedef struct {
     Heads queries;
     Rows latent_queries;
     const float *sinks;
-    const int32_t *selected;  // if there are such, each token counts as a row
+    const int32_t *selected;
     int64_t budget;
     int64_t group;
     double scale;
     Cache cache;
     Batch batch;
+    Cache history;  // all zeros if there is none
 } Attend;
+
+// Then each token counts as a row, and its keys are numbered through the list: its window's, and then the others.
+INLINE int lists_keys(const Attend *attend) { return attend->selected || attend->history.values; }
+
+INLINE const Cache *listed_cache(const Attend *attend) {
+    return attend->history.values ? &attend->history : &attend->cache;
+}
+
+INLINE int64_t window_keys(const Attend *attend, int64_t position) {
+    return attend->history.values ? position + 1 - first_visible(&attend->cache, position) : 0;
+}
+
+INLINE int64_t listed_keys(const Attend *attend, int64_t position) {
+    int64_t entries = (position + 1) / listed_cache(attend)->stride;
+    return window_keys(attend, position) + (attend->selected ? smaller(entries, attend->budget) : entries);
+}
 
 // The keys of one block that a tile can reach, from `start` to `end`, counted from the block's first.
 typedef struct {
@@ -147,10 +164,11 @@ INLINE Block find_block(const Cache *cache, int64_t slot, int64_t head, int64_t 
     return block;
 }
 
-// The same for keys that are listed, which it copies to `space`.
-INLINE Block gather_block(const Cache *cache, int64_t slot, int64_t head, const int32_t *listed, int64_t count,
-                          char *space, Format format) {
-    Block block = {0, smaller(count, BLOCK_KEYS)};
+// The same for a token's listed keys from `base` on, which it copies to `space`.
+INLINE Block gather_block(const Attend *attend, int64_t token, int64_t base, char *space, Format format) {
+    const Cache *cache = &attend->cache;
+    int64_t position = attend->batch.positions[token], recent = window_keys(attend, position);
+    Block block = {0, smaller(listed_keys(attend, position) - base, BLOCK_KEYS)};
     int64_t bytes = format_size(format), key_size = cache->head_size, value_bytes = value_width(cache) * bytes;
     char *values = space + BLOCK_KEYS * key_size * bytes;
     for (int64_t run = 0; run < BLOCK_RUNS; run++) {
@@ -158,7 +176,11 @@ INLINE Block gather_block(const Cache *cache, int64_t slot, int64_t head, const 
         block.values[run] = values + run * KEY_RUN * value_bytes;
     }
     for (int64_t key = 0; key < block.end; key++) {
-        int64_t entry = entry_index(cache, slot, head, listed[key]);
+        int64_t number = base + key - recent;
+        cache = number < 0 ? &attend->cache : listed_cache(attend);
+        if (number < 0) number += position + 1;
+        else if (attend->selected) number = attend->selected[token * attend->budget + number];
+        int64_t entry = numbered_entry(cache, attend->batch.slots[token], number);
         char *target = (char *)block.keys[key / KEY_RUN] + key % KEY_RUN * bytes, *source = key_at(cache, entry);
         for (int64_t at = 0; at < key_size * KEY_RUN * bytes; at += KEY_RUN * bytes) {
             memcpy(target + at, source + at, bytes);
@@ -195,7 +217,7 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
     const Cache *cache = &attend->cache;
     int64_t size = cache->head_size + cache->latent, outputs = cache->value_size;
     int64_t padded = ceil_div(value_width(cache), STRIP_WIDTH) * STRIP_WIDTH;
-    int64_t row_start = attend->selected ? row : attend->batch.starts[row];
+    int64_t row_start = lists_keys(attend) ? row : attend->batch.starts[row];
     int64_t slot = attend->batch.slots[row_start];
     int64_t starts[TILE_QUERIES], ends[TILE_QUERIES];  // the keys that each query sees
     float *targets[TILE_QUERIES];
@@ -205,7 +227,7 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
     float weighted[count][padded] __attribute__((aligned(64)));
     Scores scores[PRODUCT_ROWS] __attribute__((aligned(64)));
     char joined[cache->latent ? BLOCK_KEYS * size * format_size(format) : 1] __attribute__((aligned(64)));
-    char gathered[attend->selected ? BLOCK_KEYS * (cache->head_size + padded) * format_size(format) : 1];
+    char gathered[lists_keys(attend) ? BLOCK_KEYS * (cache->head_size + padded) * format_size(format) : 1];
     float score_scale = attend->scale;
 
     memset(weighted, 0, sizeof weighted);
@@ -219,18 +241,17 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
         }
         for (int64_t element = 0; element < size; element++) queries[query][element] *= score_scale;
         targets[query] = row_of(attend->output, token) + query_head * outputs;
-        ends[query] = attend->batch.positions[token] + 1;
-        if (attend->selected) ends[query] = smaller(ends[query], attend->budget);
-        starts[query] = first_visible(cache, ends[query] - 1);
+        int64_t position = attend->batch.positions[token];
+        starts[query] = lists_keys(attend) ? 0 : first_visible(cache, position);
+        ends[query] = lists_keys(attend) ? listed_keys(attend, position) : position + 1;
         best[query] = attend->sinks ? attend->sinks[query_head] : LOWEST;
         totals[query] = splat(0.0f);
         totals[query][0] = attend->sinks ? 1.0f : 0.0f;
     }
 
     for (int64_t base = starts[0] / BLOCK_KEYS * BLOCK_KEYS; base < ends[count - 1]; base += BLOCK_KEYS) {
-        Block block = attend->selected ? gather_block(cache, slot, head, attend->selected + row * attend->budget + base,
-                                                      ends[0] - base, gathered, format)
-                                       : find_block(cache, slot, head, base, starts[0], ends[count - 1]);
+        Block block = lists_keys(attend) ? gather_block(attend, row, base, gathered, format)
+                                         : find_block(cache, slot, head, base, starts[0], ends[count - 1]);
         if (cache->latent) join_keys(cache, &block, joined, format);
         for (int64_t top = 0; top < count; top += PRODUCT_ROWS) {
             int rows = smaller(PRODUCT_ROWS, count - top);
@@ -255,13 +276,13 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
 }
 
 INLINE int64_t row_queries(const Attend *attend, int64_t row) {
-    return (attend->selected ? 1 : attend->batch.starts[row + 1] - attend->batch.starts[row]) * attend->group;
+    return (lists_keys(attend) ? 1 : attend->batch.starts[row + 1] - attend->batch.starts[row]) * attend->group;
 }
 
 static int64_t attend_count(const void *arguments, int64_t threads) {
     const Attend *attend = arguments;
     int64_t tiles = 0;
-    int64_t rows = attend->selected ? attend->batch.starts[attend->batch.rows] : attend->batch.rows;
+    int64_t rows = lists_keys(attend) ? attend->batch.starts[attend->batch.rows] : attend->batch.rows;
     for (int64_t row = 0; row < rows; row++) tiles += ceil_div(row_queries(attend, row), TILE_QUERIES);
     return tiles * attend->cache.heads;
 }

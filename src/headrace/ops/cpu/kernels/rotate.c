@@ -18,38 +18,10 @@ typedef struct {
     Batch batch;
 } Rotate;
 
-// Pair i is the elements i * step and i * step + apart.
-INLINE void turn_pairs(float *restrict head, const float *restrict angles, int64_t pairs, int64_t step, int64_t apart) {
-    for (int64_t pair = 0; pair < pairs; pair++) {
-        float first = head[pair * step];
-        float second = head[pair * step + apart];
-        head[pair * step] = first * angles[pair] - second * angles[pairs + pair];
-        head[pair * step + apart] = second * angles[pair] + first * angles[pairs + pair];
-    }
-}
-
 INLINE void rotate_head(const Rotate *rotate, float *head, const float *weight, const float *angles) {
     int64_t pairs = rotate->turning / 2;
     if (weight) rms_norm(head, head, weight, rotate->cache.head_size, rotate->eps);
-    rotate->interleaved ? turn_pairs(head, angles, pairs, 2, 1) : turn_pairs(head, angles, pairs, 1, pairs);
-}
-
-INLINE void store_head(const Cache *cache, char *target, int64_t stride, const float *head, int64_t size) {
-    if (cache->format == FLOAT32) {
-        for (int64_t element = 0; element < size; element++) ((float *)target)[element * stride] = head[element];
-        return;
-    }
-    for (int64_t first = 0; first < size; first += LANES) {
-        Floats vector = load_some(head + first, size - first, 0.0f);
-        int64_t count = smaller(LANES, size - first);
-        if (cache->format == FLOAT8) {
-            Words codes = to_float8(vector);
-            for (int lane = 0; lane < count; lane++) ((uint8_t *)target)[(first + lane) * stride] = codes[lane];
-        } else {
-            Halves halves = to_float16(vector);
-            for (int lane = 0; lane < count; lane++) ((uint16_t *)target)[(first + lane) * stride] = halves[lane];
-        }
-    }
+    rotate->interleaved ? turn_pairs(head, angles, pairs, 2, 1, 1) : turn_pairs(head, angles, pairs, 1, pairs, 1);
 }
 
 // A task is one KV head, with its queries, for a run of tokens.

@@ -16,9 +16,24 @@ typedef struct {
     Batch batch;
 } Select;
 
+INLINE int64_t key_size(const Cache *cache) { return cache->head_size + cache->latent; }
+
+// The run of keys from `first` on, of which `count` exist. Values are first laid out as keys, in `space`.
+static const char *find_run(const Cache *cache, int64_t slot, int64_t first, int64_t count, char *space) {
+    if (!cache->latent) return key_at(cache, numbered_entry(cache, slot, first));
+    int64_t bytes = format_size(cache->format);
+    for (int64_t key = 0; key < KEY_RUN; key++) {
+        const char *value = value_at(cache, numbered_entry(cache, slot, first + smaller(key, count - 1)));
+        for (int64_t element = 0; element < cache->latent; element++) {
+            memcpy(space + (element * KEY_RUN + key) * bytes, value + element * bytes, bytes);
+        }
+    }
+    return space;
+}
+
 // The worth of one run of keys, as words that are in the same order as the floats.
 static void weigh_run(const Select *select, int64_t token, const char *keys, uint32_t *ranks) {
-    int64_t size = select->cache.head_size, bytes = format_size(select->cache.format);
+    int64_t size = key_size(&select->cache), bytes = format_size(select->cache.format);
     Floats elements[size][STRIPS], worth[STRIPS] = {0};
     for (int64_t index = 0; index < size * STRIPS; index++) {
         elements[index / STRIPS][index % STRIPS] = load_cached(keys + index * LANES * bytes, select->cache.format);
@@ -52,15 +67,16 @@ static int64_t select_count(const void *arguments, int64_t threads) { return ((c
 static void select_run(const void *arguments, int64_t token, int64_t tasks) {
     const Select *select = arguments;
     int32_t *selected = select->selected + token * select->budget;
-    int64_t keys = select->batch.positions[token] + 1;
+    int64_t keys = (select->batch.positions[token] + 1) / select->cache.stride;
     if (keys <= select->budget) {
         for (int64_t key = 0; key < keys; key++) selected[key] = key;
         return;
     }
     uint32_t *ranks = malloc(4 * (keys + KEY_RUN)), last = 0;
     for (int64_t first = 0; first < keys; first += KEY_RUN) {
-        int64_t entry = entry_index(&select->cache, select->batch.slots[token], 0, first);
-        weigh_run(select, token, key_at(&select->cache, entry), ranks + first);
+        char space[4 * KEY_RUN * key_size(&select->cache)];
+        const char *run = find_run(&select->cache, select->batch.slots[token], first, keys - first, space);
+        weigh_run(select, token, run, ranks + first);
     }
     for (uint32_t bit = 1u << 31; bit; bit >>= 1) {  // finds the rank of the last key that fits the budget
         if (count_from(ranks, keys, last | bit) >= select->budget) last |= bit;

@@ -1,0 +1,29 @@
+"""A model's shapes and formats without its weights, for the commands that measure."""
+
+import msgspec
+
+from headrace.contract.checkpoint import read_config
+from headrace.contract.flags import Flags
+from headrace.launch.download import locate
+from headrace.models import Checkpoint, LanguageModel, declare_model, quantization_settings
+from headrace.ops import Ops
+from headrace.runner.build import choose_ops
+
+OUTLINE_FLAGS = frozenset(
+    {"model_path", "revision", "download_dir", "json_model_override_args", "quantization", "dtype", "device"}
+)
+
+
+class Outline:
+    def __init__(self, flags: Flags) -> None:
+        self._flags = flags
+        self._folder, _ = locate(msgspec.structs.replace(flags, load_format="dummy"))
+        self.config = read_config(self._folder, flags.json_model_override_args)
+
+    def open_ops(self) -> Ops:
+        return choose_ops(self._flags, self.config)
+
+    def declare(self, ops: Ops) -> LanguageModel:
+        """Only the tensors of a quantised checkpoint say which matrices are encoded, so those are fetched."""
+        checkpoint = Checkpoint(locate(self._flags)[0]) if quantization_settings(self.config, self._folder) else None
+        return declare_model(self.config, ops, checkpoint, self._flags.quantization)

@@ -1,0 +1,129 @@
+"""Attention to a short window and to a compressed history, as in DeepSeek-V4. One head is both key and value.
+
+What a compressor has yet to pool lies in a cache with a window, like any keys. So prefix hits, chunks, preemption and
+rejected drafts need nothing of their own.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headrace.contract.cache import CacheSpec
+from headrace.layers.attention import CachedAttention, CacheReader
+from headrace.layers.blocks import Linear, RMSNorm
+from headrace.layers.rotary import Rotary
+from headrace.layers.weights import Scope
+from headrace.ops import Batch, Compression, Norm
+
+
+class HeadShape(NamedTuple):
+    hidden: int
+    query_rank: int
+    heads: int
+    size: int
+    eps: float
+
+
+class Unpooled(CacheReader):
+    pair_multiplies = 0
+
+
+class Compressor(CacheReader):
+    """Its cache is the history. With two `series`, an entry pools the run before its own too."""
+
+    def __init__(self, scope: Scope, shape: HeadShape, rotary: Rotary, stride: int, series: int) -> None:
+        super().__init__(scope.ops, CacheSpec(1, 0, latent=shape.size, stride=stride), rotary)
+        width = series * shape.size
+        self._heads = shape.heads
+        self._states = Linear(scope.plain, {"kv_proj": width, "gate_proj": width}, shape.hidden)
+        self._bias = scope.table("position_bias", stride, width)
+        self._norm = RMSNorm(scope / "kv_norm", shape.size, shape.eps)
+        self.recent = Unpooled(self.ops, CacheSpec(1, 0, series * stride, latent=2 * width, exact=True), rotary)
+
+    @property
+    def pair_multiplies(self) -> int:
+        return self._heads * self.spec.latent // self.spec.stride
+
+    def __call__(self, x: Tensor, batch: Batch) -> None:
+        self.ops.store(self._states(x), self.recent.cache, batch)
+        compression = Compression(self._bias.value, self._norm.value, self.rotation)
+        self.ops.compress(self.recent.cache, self.cache, compression, batch)
+
+
+class HistoryIndexer:
+    """Chooses `budget` entries for each token, by a small history of its own."""
+
+    def __init__(self, scope: Scope, shape: HeadShape, rotary: Rotary, stride: int, budget: int) -> None:
+        self.keys = Compressor(scope, shape, rotary, stride, series=2)
+        self._queries = Linear(scope, {"q_b_proj": shape.heads * shape.size}, shape.query_rank)
+        self._weights = Linear(scope.plain, {"scorer.weights_proj": shape.heads}, shape.hidden)
+        self._budget = budget
+
+    def __call__(self, x: Tensor, query_latents: Tensor, batch: Batch) -> Tensor:
+        keys = self.keys
+        keys(x, batch)
+        queries = self._queries(query_latents).unflatten(1, (-1, keys.spec.latent))
+        keys.ops.turn(queries, keys.rotation, None, batch)
+        return keys.ops.select_keys(queries, self._weights(x), self._budget, keys.cache, batch)
+
+
+class CompressedAttention(CachedAttention):
+    """Its output goes through a low rank in each of `groups` of heads."""
+
+    def __init__(
+        self, scope: Scope, shape: HeadShape, rotary: Rotary, window: int, groups: int, output_rank: int,
+        history: Compressor | None, indexer: HistoryIndexer | None,
+    ) -> None:  # fmt: skip
+        super().__init__(
+            qkv=Linear(scope, {"q_a_proj": shape.query_rank, "kv_proj": shape.size}, shape.hidden),
+            output=Linear(scope, {"o_b_proj": shape.hidden}, groups * output_rank),
+            spec=CacheSpec(1, 0, window, latent=shape.size),
+            rotary=rotary,
+            scale=shape.size**-0.5,
+        )
+        width = shape.heads * shape.size
+        self._shape = shape
+        self._history = history
+        self._indexer = indexer
+        self._query_norm = RMSNorm(scope / "q_a_norm", shape.query_rank, shape.eps)
+        self._query_up = Linear(scope, {"q_b_proj": width}, shape.query_rank)
+        self._head_norm = Norm(
+            torch.ones(shape.size, dtype=self.ops.activation_dtype, device=self.ops.device), shape.eps
+        )
+        self._key_norm = RMSNorm(scope / "kv_norm", shape.size, shape.eps)
+        self._sinks = scope.vector({"sinks": shape.heads}, torch.float32)
+        self._output_down = scope.plain.matrix({"o_a_proj.weight": groups * output_rank}, width // groups, groups)
+
+    @property
+    def readers(self) -> list[CacheReader]:
+        compressors = filter(None, (self._history, self._indexer.keys if self._indexer else None))
+        return [self, *(reader for each in compressors for reader in (each, each.recent))]
+
+    @property
+    def pair_multiplies(self) -> int:
+        """The window's cost does not grow."""
+        return 0
+
+    def __call__(self, x: Tensor, norm: RMSNorm, residual: Tensor, batch: Batch) -> None:
+        ops, shape, x = self.ops, self._shape, norm(x)
+        latents, keys = self.qkv(x).split_with_sizes([shape.query_rank, shape.size], dim=1)
+        ops.turn(keys[:, None], self.rotation, self._key_norm.value, batch)
+        ops.store(keys, self.cache, batch)
+        latents = self._query_norm(latents)
+        queries = self._query_up(latents)
+        heads = queries.unflatten(1, (shape.heads, -1))
+        ops.turn(heads, self.rotation, self._head_norm, batch)
+
+        if self._history:
+            self._history(x, batch)
+        mixed = ops.attend(
+            heads[:, :, :0], self.scale, self.cache, batch, latent_queries=queries, sinks=self._sinks.value,
+            selected=self._indexer(x, latents, batch) if self._indexer else None,
+            history=self._history.cache if self._history else None,
+        )  # fmt: skip
+        ops.turn(
+            mixed.unflatten(1, (shape.heads, -1)), self.rotation, None, batch, backwards=True
+        )  # values were turned
+        stack = self._output_down.value
+        self.output(ops.linear_by_head(mixed.unflatten(1, (stack.stacked, -1)), stack), residual=residual)

@@ -1,0 +1,92 @@
+// Heads that are keys and values at once, and the entries that are compressed from them. A task is one token.
+#include "cache.h"
+#include "elementwise.h"
+
+typedef struct {
+    const float *weight;  // of a norm, if there is one
+    double eps;
+    const float *angles;
+    int64_t turning;  // the last elements of a head
+} Turning;
+
+INLINE void turn_head(const Turning *turning, float *head, int64_t size, int64_t position, float way) {
+    if (turning->weight) rms_norm(head, head, turning->weight, size, turning->eps);
+    const float *angles = turning->angles + position * turning->turning;
+    turn_pairs(head + size - turning->turning, angles, turning->turning / 2, 2, 1, way);
+}
+
+// All three structs begin with the number of tokens.
+static int64_t token_count(const void *arguments, int64_t threads) { return *(const int64_t *)arguments; }
+
+typedef struct {
+    int64_t tokens;
+    int64_t heads;
+    int64_t size;
+    Heads x;
+    Turning turning;
+    const int64_t *positions;
+    int64_t backwards;
+} Turn;
+
+static void turn_run(const void *arguments, int64_t token, int64_t tasks) {
+    const Turn *turn = arguments;
+    for (int64_t head = 0; head < turn->heads; head++) {
+        float *x = head_of(turn->x, token, head);
+        turn_head(&turn->turning, x, turn->size, turn->positions[token], turn->backwards ? -1 : 1);
+    }
+}
+
+const Kernel turn = {token_count, turn_run};
+
+typedef struct {
+    int64_t tokens;
+    Rows values;
+    Cache cache;
+    Batch batch;
+} Store;
+
+static void store_run(const void *arguments, int64_t token, int64_t tasks) {
+    const Store *store = arguments;
+    const Cache *cache = &store->cache;
+    int64_t entry = numbered_entry(cache, store->batch.slots[token], store->batch.positions[token]);
+    store_head(cache, value_at(cache, entry), 1, row_of(store->values, token), cache->value_size);
+}
+
+const Kernel store_values = {token_count, store_run};
+
+typedef struct {
+    int64_t tokens;
+    const float *bias;
+    Turning turning;
+    Cache recent;  // in float32
+    Cache history;
+    Batch batch;
+} Compress;
+
+static void compress_run(const void *arguments, int64_t token, int64_t tasks) {
+    const Compress *compress = arguments;
+    const Cache *recent = &compress->recent, *history = &compress->history;
+    int64_t slot = compress->batch.slots[token], end = compress->batch.positions[token] + 1;
+    int64_t stride = history->stride, size = history->value_size, width = recent->value_size / 2;
+    if (end % stride) return;
+    int64_t start = end - width / size * stride;
+    float pooled[size];
+    for (int64_t column = 0; column < size; column += LANES) {
+        Floats best = splat(-1e30f), total = splat(0.0f), sum = splat(0.0f);
+        for (int64_t position = larger(start, 0); position < end; position++) {
+            int64_t element = (position - start) / stride * size + column;
+            const float *state = (const float *)value_at(recent, numbered_entry(recent, slot, position)) + element;
+            Floats gate = load_some(state + width, size - column, 0.0f);
+            gate += load_some(compress->bias + position % stride * width + element, size - column, 0.0f);
+            Floats peak = maximum(best, gate), decay = exponential(best - peak), weight = exponential(gate - peak);
+            total = total * decay + weight;
+            sum = sum * decay + weight * load_some(state, size - column, 0.0f);
+            best = peak;
+        }
+        store_some(pooled + column, size - column, sum / total);
+    }
+    turn_head(&compress->turning, pooled, size, end - stride, 1);
+    store_head(history, value_at(history, numbered_entry(history, slot, end / stride - 1)), 1, pooled, size);
+}
+
+const Kernel compress_runs = {token_count, compress_run};

@@ -1,0 +1,94 @@
+"""The sizes that a product is cut into, and the tables of those that were timed on a card.
+
+A table is a JSON file for one model of card. Some ship in `tables/`, and `headrace tune` writes to the cache folder.
+"""
+
+import logging
+import re
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from headrace.contract.errors import StartupError
+from headrace.ops.cuda.gpu import Gpu
+from headrace.ops.folder import cache_folder
+
+SHIPPED = Path(__file__).parent / "tables"
+SIDES = (16, 32, 64, 128, 256)
+ALLOWED = (SIDES, SIDES, (64, 128, 256, 512), (4, 8), range(1, 17))  # for each field of a tile
+
+logger = logging.getLogger(__name__)
+
+
+class Tile(NamedTuple):
+    tokens: int
+    outputs: int
+    input_bytes: int  # of one token
+    warps: int
+    stages: int
+
+    def within(self, gpu: Gpu) -> "Tile":
+        """With no more stages than shared memory holds."""
+        most = gpu.shared_bytes // ((self.tokens + self.outputs) * self.input_bytes)
+        return self._replace(stages=min(self.stages, most))
+
+
+Tiles = dict[str, dict[int, Tile]]
+"""By a product's name, and then by the power of two of the tokens."""
+
+
+class Table(msgspec.Struct):
+    version: Literal[1]
+    card: str
+    tiles: Tiles
+
+    def __post_init__(self) -> None:
+        for tile in (tile for sizes in self.tiles.values() for tile in sizes.values()):
+            if not all(size in allowed for size, allowed in zip(tile, ALLOWED, strict=True)):
+                raise ValueError(f"no kernel has the tile {list(tile)}")
+
+
+def read_tiles(gpu: Gpu) -> Tiles:
+    """The user's own come before those that ship."""
+    return _read(SHIPPED / _file_name(gpu)) | _read(_own_path(gpu))
+
+
+def save_tiles(gpu: Gpu, tiles: Tiles) -> Path:
+    """Adds to the user's table."""
+    path = _own_path(gpu)
+    merged = _load(path) | tiles
+    lines = [f"  {_json(name)}: {_json(merged[name])}" for name in sorted(merged)]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_suffix(".part")
+    unfinished.write_text(f'{{"version": 1, "card": {_json(gpu.name)}, "tiles": {{\n' + ",\n".join(lines) + "\n}}\n")
+    return unfinished.replace(path)
+
+
+def _read(path: Path) -> Tiles:
+    try:
+        return _load(path)
+    except StartupError as error:
+        logger.warning("%s Default tiles are used.", error)
+        return {}
+
+
+def _load(path: Path) -> Tiles:
+    try:
+        return msgspec.json.decode(path.read_text("utf-8-sig"), type=Table).tiles
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, UnicodeError, msgspec.DecodeError) as error:
+        raise StartupError(f"{path} is no table of tiles that this release reads ({error}). Move it away.") from None
+
+
+def _own_path(gpu: Gpu) -> Path:
+    return cache_folder() / "tables" / _file_name(gpu)
+
+
+def _file_name(gpu: Gpu) -> str:
+    return re.sub(r"\W+", "-", gpu.name.lower()) + ".json"
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()

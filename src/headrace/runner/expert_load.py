@@ -1,0 +1,37 @@
+"""Gives each expert layer the memory for its routes, and counts how many tokens each expert has had."""
+
+import numpy as np
+import torch
+
+from headrace.models import LanguageModel
+from headrace.ops import Ops
+from headrace.ops.sizes import round_up
+from headrace.ops.transfer import upload
+
+
+class ExpertLoad:
+    def __init__(self, model: LanguageModel, ops: Ops, step_tokens: int) -> None:
+        layers = model.decoder.layers
+        self._routed = {index: each.mixture for index, each in enumerate(layers) if each.mixture}
+        self._last = len(layers) - 1
+        self._widest = max((each.routes for each in model.mixtures), default=0)
+        self._ids = ops.zeros((len(model.mixtures), round_up(step_tokens, 4) * self._widest), torch.int32)
+        for memory, mixture in zip(self._ids, model.mixtures, strict=True):
+            mixture.chosen = memory[: step_tokens * mixture.routes].view(step_tokens, -1)
+        # The last column takes all that is no routed expert.
+        experts = max((each.router.experts for each in self._routed.values()), default=0)
+        self._counts = ops.zeros((len(self._routed), experts + 1), torch.int64)
+
+    def count(self, tokens: int, outputs: int) -> None:
+        """Adds the last pass. Its last layer took only the tokens whose outputs are needed."""
+        if not self._routed:
+            return
+        device, spare = self._ids.device, self._counts.shape[1] - 1
+        ends = [(outputs if index == self._last else tokens) * each.routes for index, each in self._routed.items()]
+        ids = self._ids[: len(ends), : tokens * self._widest].long()
+        stale = torch.arange(ids.shape[1], device=device) >= upload(ends, np.int64, device)[:, None]
+        self._counts.scatter_add_(1, ids.clamp_(0, spare).masked_fill_(stale, spare), torch.ones_like(ids))
+
+    def read(self) -> dict[int, list[int]]:
+        """By layer. This waits for the device."""
+        return dict(zip(self._routed, self._counts[:, :-1].tolist(), strict=True))
