@@ -67,6 +67,20 @@ def test_the_error_in_16_bits_is_at_most_one_and_a_half_times_that_of_transforme
     assert (actual - exact).norm() <= 1.5 * (theirs - exact).norm()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("variant", SPARSE)
+def test_with_experts_the_error_in_bfloat16_is_within_the_same_bound(tmp_path, variant, device):
+    """Over several prompts, since most of either error comes from the few tokens whose routes rounding changes."""
+    model_type, config = SPARSE[variant]
+    model = save_tiny(tmp_path, model_type, **config)
+    rounded = type(model).from_pretrained(tmp_path, dtype="bfloat16", experts_implementation="eager").to(device)
+    with open_engine(tmp_path, dtype="bfloat16", device=device, chunked_prefill_size=37) as engine:
+        runs = [full_logprobs(engine, random_ids(90, seed), 30, VOCAB) for seed in range(8)]
+    exact, theirs = (torch.cat([reference_logprobs(each, ids[:-1]) for ids, _ in runs]) for each in (model, rounded))
+    assert (torch.cat([actual for _, actual in runs]) - exact).norm() <= 1.5 * (theirs - exact).norm()
+
+
 @pytest.mark.parametrize("layout", ["rope_parameters", "rope_scaling", "rope_scaling with type", "by layer type"])
 @pytest.mark.parametrize("scaling", SCALINGS)
 def test_rope_scaling_equals_transformers_in_every_config_layout(tmp_path, scaling, layout):

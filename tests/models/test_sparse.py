@@ -8,7 +8,6 @@ import re
 import numpy as np
 import pytest
 import torch
-from openai import OpenAI
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
@@ -54,6 +53,16 @@ def test_llama_4_loads_from_the_checkpoint_that_has_a_vision_tower_too(tmp_path)
     config = {"architectures": ["Llama4ForConditionalGeneration"], "text_config": text_config, "vision_config": {}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert_equals_transformers(tmp_path, model)
+
+
+def test_what_transformers_5_17_saved_in_other_ways_loads_too(tmp_path):
+    model = save(tmp_path / "v3.2", "deepseek-v3.2")
+    edit_json(tmp_path / "v3.2/config.json", layer_types=["deepseek_sparse_attention"] * 3)
+    assert_equals_transformers(tmp_path / "v3.2", model)
+    model = save(tmp_path / "longcat", "longcat")
+    unused = {"model.layers.0.mlp.experts.8.gate_proj.weight": torch.ones(44, 72)}
+    edit_tensors(tmp_path / "longcat/model.safetensors", lambda all: all.update(unused))
+    assert_equals_transformers(tmp_path / "longcat", model)
 
 
 def test_a_layer_that_predicts_further_tokens_is_left_out_but_no_other(tmp_path):
@@ -162,10 +171,10 @@ def test_the_routed_experts_are_those_of_transformers_through_chunks_hits_drafts
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_openai_routes_give_the_routed_experts_of_each_choice(tmp_path, stream):
     model, prompt = save(tmp_path, "deepseek-v3"), random_ids(9)
-    extras = {"return_routed_experts": True, "routed_experts_start_len": 4, "return_token_ids": True}
-    with serve_in_process(tmp_path) as server, OpenAI(base_url=server.openai_url, api_key="none") as client:
-        reply = client.completions.create(model="", prompt=prompt, n=2, seed=1, stream=stream, extra_body=extras)
-        chunks = [each.model_dump() for each in (reply if stream else [reply])]
+    body = {"prompt": prompt, "n": 2, "seed": 1, "return_token_ids": True}
+    body |= {"return_routed_experts": True, "routed_experts_start_len": 4}
+    with serve_in_process(tmp_path) as server:
+        chunks = server.events("/v1/completions", **body) if stream else [server.ask("/v1/completions", **body)]
     for index in range(2):
         choices = [choice for chunk in chunks for choice in chunk["choices"] if choice["index"] == index]
         encoded = (choices if index else chunks)[-1]["sglext"]["routed_experts"]

@@ -10,7 +10,9 @@ from headrace.layers import Rope, Rotary
 
 Size = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
-LayerType = Literal["full_attention", "sliding_attention", "chunked_attention", "indexed_attention"]
+LayerType = Literal[
+    "full_attention", "sliding_attention", "chunked_attention", "indexed_attention", "deepseek_sparse_attention"
+]
 
 
 class DecoderConfig(Struct, frozen=True, kw_only=True):

@@ -5,9 +5,11 @@ from typing import ClassVar, Literal, NamedTuple
 from torch import Tensor
 
 from headrace.layers import CachedAttention, Embedding, Mixture, RMSNorm, Router, Scope
+from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import Count, MixtureConfig
 from headrace.models.decoder import Decoder, DecoderLayer, Keep
 from headrace.models.deepseek import LatentConfig, latent_attention
+from headrace.models.layouts import drop, unstack_experts
 from headrace.models.parts import dense_mlp, mixture
 from headrace.models.registry import family
 from headrace.ops import Batch, RoutingRule
@@ -47,8 +49,16 @@ class ShortcutLayer(NamedTuple):
         return residual
 
 
+def _adapt(checkpoint: Checkpoint, config: LongcatConfig) -> None:
+    """Some releases of transformers save a gate and an up projection for identity experts too, and never use them."""
+    unstack_experts(checkpoint)
+    identities = "|".join(str(config.num_experts + index) for index in range(config.zero_expert_num or 0))
+    drop(checkpoint, rf".*\.experts\.({identities})\.(gate|up)_proj\.")
+
+
 @family(
     "LongcatFlashForCausalLM",
+    adapt=_adapt,
     max_position_embeddings=131072,
     rope_theta=1e7,
     rms_norm_eps=1e-5,
