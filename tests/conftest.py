@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 
+os.environ["USE_HUB_KERNELS"] = "0"  # the reference is transformers' own plain code
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which transformers may do
 

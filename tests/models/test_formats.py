@@ -47,10 +47,8 @@ def assert_equals_transformers(folder, model, **flags):
     torch.testing.assert_close(actual, reference_logprobs(model, tokens[:-1]), rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("name", "model_type"),
-    [(name, kind) for name in quantized.FORMATS for kind in MODELS if kind == "llama" or "ordered" not in name],
-)
+@pytest.mark.parametrize("model_type", MODELS)
+@pytest.mark.parametrize("name", quantized.FORMATS)
 def test_float32_logprobs_are_within_a_thousandth_of_the_dequantised_model(tmp_path, name, model_type):
     assert_equals_transformers(tmp_path, save_quantized(tmp_path, name, model_type))
 

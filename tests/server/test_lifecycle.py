@@ -108,12 +108,12 @@ def test_a_busy_server_refuses_a_flush_and_an_overflow_and_obeys_an_abort(narrow
     assert narrow.load()["cached_tokens"] == 0
 
 
-def test_the_key_guards_every_route_but_health_and_is_never_shown(narrow):
+def test_the_key_guards_every_route_but_health_and_metrics_and_is_never_shown(narrow):
     paths = create_app(None).openapi()["paths"]
     assert len(paths) > 15
     with httpx.Client(base_url=narrow.base_url, headers={"Authorization": "Bearer wrong"}, trust_env=False) as stranger:
         for path, methods in paths.items():
-            expected = 200 if path in ("/health", "/health_generate", "/ready") else 401
+            expected = {"/health": 200, "/health_generate": 200, "/ready": 200, "/metrics": 404}.get(path, 401)
             assert {stranger.request(method, path).status_code for method in methods} == {expected}
     assert KEY not in narrow.get("/server_info").text
 

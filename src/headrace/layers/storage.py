@@ -16,6 +16,7 @@ class Packing(NamedTuple):
     encoding: Encoding
     tensors: tuple[str, ...]
     unpack: Callable[[Mapping[str, Tensor]], Quantized]  # from those, whole and on one device
+    reorders: bool = False  # it has an order of inputs of its own
 
 
 class Storage(NamedTuple):

@@ -64,8 +64,9 @@ class MatrixWeight(Weight):
         found = {name: scope.storage.find(name, rows, inputs) for name, rows in parts.items()}
         self.packings = {name: packing for name, packing in found.items() if packing}
         encodings = {each.encoding if each else scope.storage.load_time_encoding(inputs) for each in found.values()}
-        # One product has one encoding, so parts that differ are all kept plain.
-        self.encoding: Encoding | None = encodings.pop() if len(encodings) == 1 and scope.encodes else None
+        # One product has one encoding and one order of inputs, so parts that differ are all kept plain.
+        alike = len(encodings) == 1 and not (stacked > 1 and any(each.reorders for each in self.packings.values()))
+        self.encoding: Encoding | None = encodings.pop() if alike and scope.encodes else None
         self._written = False
 
     @property
@@ -98,7 +99,11 @@ class MatrixWeight(Weight):
             self.order = rows.order
         self._written = True
         if not _same(rows.order, self.order):
-            others = "is an expert's" if self.stacked > 1 else "differs from that of the matrices that it is fused with"
+            others = (
+                "its config does not declare"
+                if self.stacked > 1
+                else "differs from that of the matrices that it is fused with"
+            )
             raise StartupError(f"{name} has an order of inputs (act-order) that {others}, which is not supported.")
         self.ops.write_matrix(self.value, self._first_rows[name], rows)
 

@@ -275,7 +275,7 @@ class Ops(ABC):
     def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
         """[T, budget] int32: the numbers of each token's best entries up to its own, in order. The rest is undefined.
 
-        The cache has one head, with keys alone or values alone. A key's worth is the sum, over query heads, of
+        The cache has one head, and without keys its values serve. A key's worth is the sum, over query heads, of
         `weights` [T, heads] times the positive part of the score. Ties go to the earlier key.
         """
 

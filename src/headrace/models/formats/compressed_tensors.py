@@ -72,4 +72,4 @@ def _packed(module: Module, bits: int, group: int | None, zero: str) -> Packing:
         groups = read.get("weight_g_idx")
         return rows if groups is None else reading.sort_by_group(rows, groups, f"{module.stem}.weight_g_idx")
 
-    return module.packing(encoding, unpack)
+    return module.packing(encoding, unpack)._replace(reorders=module.get("weight_g_idx") is not None)

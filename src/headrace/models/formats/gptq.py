@@ -43,6 +43,6 @@ def reader(settings: Settings) -> Reader:
             rows = from_unsigned(encoding, fields(read["qweight"].t(), bits)[:, :inputs], read["scales"].t(), zeros.t())
             return sort_by_group(rows, read["g_idx"], f"{module.stem}.g_idx") if "g_idx" in read else rows
 
-        return module.packing(encoding, unpack)
+        return module.packing(encoding, unpack)._replace(reorders=bool(settings.get("desc_act")))
 
     return read

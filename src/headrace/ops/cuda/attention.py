@@ -118,8 +118,8 @@ class Attention:
 
     def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
         tokens, heads = weights.shape
-        if size := cache.spec.latent:  # the values are its keys
-            cache = cache._replace(keys=cache.values, spec=replace(cache.spec, head_size=size, latent=0))
+        if not cache.spec.head_size:
+            cache = cache._replace(keys=cache.values, spec=replace(cache.spec, head_size=cache.spec.latent, latent=0))
         (keys, _, *table), stride = _storage(cache), cache.spec.stride
         selected = queries.new_empty(tokens, budget, dtype=torch.int32)
         ranks = selected.new_empty(

@@ -30,8 +30,9 @@ def choose_strip(x: Tensor, matrix: Matrix) -> Strip:
     """From sweeps on an H100."""
     inputs, form, long = matrix.inputs, form_of(matrix), matrix.inputs > 8192
     if form.code == INT4.value and x.itemsize == 2 and inputs % FIXED_RUN.value == form.run % FIXED_RUN.value == 0:
-        warps = min(4, next_power_of_two(max(1, inputs // 1024)))
-        return Strip(4 if long else 16, 1024 * warps, warps, fixed_point=True)
+        warps = 2 if long else min(4, next_power_of_two(max(1, inputs // 1024)))
+        rows = 4 if long else 32 if 2048 < inputs <= 4096 < matrix.outputs else 16
+        return Strip(rows, 1024 * warps, warps, fixed_point=True)
     if inputs <= 1024 and inputs % 512:
         return Strip(8, min(256, next_power_of_two(max(8, inputs))), 1)
     if matrix.encoding:
@@ -185,6 +186,7 @@ def _multiply_fixed(
             peak = tl.maximum(peak, tl.abs(inputs))
         step = tl.max(peak, 2, keep_dims=True) * (1 / FIXED_PEAK)
         steps = tl.fdiv(1.0, step)
+        total = tl.sum(parts[0] + parts[1] + parts[2] + parts[3], 2, keep_dims=True)
         even = tl.zeros(sums.shape, tl.int32)
         odd = tl.zeros(sums.shape, tl.int32)  # these codes stay in their bytes' upper halves
         for word in tl.static_range(4):
@@ -193,6 +195,5 @@ def _multiply_fixed(
             for half in tl.static_range(2):
                 even = _dot_pair(_pick(fixed, 4 * half), _pick(fixed, 4 * half + 2), codes & 0x0F0F0F0F, even, half)
                 odd = _dot_pair(_pick(fixed, 4 * half + 1), _pick(fixed, 4 * half + 3), codes & ~0x0F0F0F0F, odd, half)
-        total = tl.sum(parts[0] + parts[1] + parts[2] + parts[3], 2, keep_dims=True)
         sums += ((even + (odd >> 4)).to(tl.float32) * step - zeros * total) * scales
     return tl.sum(sums, 0), squares

@@ -115,9 +115,11 @@ def load_decoded(
     )
     values, offset = decode(codes, FORM)
     scales, zeros = tables
-    values = values.reshape(scales.shape[0], scales.shape[1], BLOCK // scales.shape[1]) * scales[:, :, None]
-    if FORM.shifted:
-        values -= ((zeros + offset) * scales)[:, :, None]
+    values = values.reshape(scales.shape[0], scales.shape[1], BLOCK // scales.shape[1])
+    if FORM.shifted:  # spelled out, or the compiler would fuse one product in this tile and the other in that
+        values = tl.fma(values, scales[:, :, None], -((zeros + offset) * scales)[:, :, None])
+    else:
+        values *= scales[:, :, None]
     return values.reshape(rows.shape[0], BLOCK)
 
 

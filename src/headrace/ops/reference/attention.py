@@ -57,7 +57,9 @@ def select_keys(queries: Tensor, weights: Tensor, budget: int, cache: PagedCache
     selected = torch.zeros(len(queries), budget, dtype=torch.int32, device=queries.device)
     for block, slot, positions in _blocks(batch):
         keys, _, visible = _reach(cache, slot, positions, None)
-        worth = torch.einsum("qh,qhk->qk", weights[block].float(), (queries[block].float() @ keys[:, 0].T).relu())
+        worth = torch.einsum(
+            "qh,qhk->qk", weights[block].float(), (queries[block].float() @ keys[:, 0, : queries.shape[2]].T).relu()
+        )
         worth.masked_fill_(~visible.T, -math.inf)
         best = worth.argsort(dim=1, descending=True, stable=True)[:, :budget]
         selected[block, : best.shape[1]] = best.sort().values.int()

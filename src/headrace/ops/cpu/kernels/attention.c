@@ -219,7 +219,7 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
     int64_t padded = ceil_div(value_width(cache), STRIP_WIDTH) * STRIP_WIDTH;
     int64_t row_start = lists_keys(attend) ? row : attend->batch.starts[row];
     int64_t slot = attend->batch.slots[row_start];
-    int64_t starts[TILE_QUERIES], ends[TILE_QUERIES];  // the keys that each query sees
+    int64_t starts[TILE_QUERIES] = {0}, ends[TILE_QUERIES] = {0};  // the keys that each query sees
     float *targets[TILE_QUERIES];
     float best[TILE_QUERIES];
     Floats totals[TILE_QUERIES];

@@ -16,11 +16,11 @@ typedef struct {
     Batch batch;
 } Select;
 
-INLINE int64_t key_size(const Cache *cache) { return cache->head_size + cache->latent; }
+INLINE int64_t key_size(const Cache *cache) { return cache->head_size ? cache->head_size : cache->latent; }
 
 // The run of keys from `first` on, of which `count` exist. Values are first laid out as keys, in `space`.
 static const char *find_run(const Cache *cache, int64_t slot, int64_t first, int64_t count, char *space) {
-    if (!cache->latent) return key_at(cache, numbered_entry(cache, slot, first));
+    if (cache->head_size) return key_at(cache, numbered_entry(cache, slot, first));
     int64_t bytes = format_size(cache->format);
     for (int64_t key = 0; key < KEY_RUN; key++) {
         const char *value = value_at(cache, numbered_entry(cache, slot, first + smaller(key, count - 1)));
