@@ -53,6 +53,12 @@ def test_float32_logprobs_are_within_a_thousandth_of_the_dequantised_model(tmp_p
     assert_equals_transformers(tmp_path, save_quantized(tmp_path, name, model_type))
 
 
+def test_experts_that_must_be_dequantised_are_warned_of(tmp_path, caplog):
+    save_quantized(tmp_path, "gptq-ordered", next(kind for kind in MODELS if kind != "llama"))
+    open_engine(tmp_path).shutdown()
+    assert "kept dequantised, from model.layers.0.mlp.experts.0.gate_proj" in caplog.text
+
+
 def test_mxfp4_experts_equal_what_transformers_unpacks(tmp_path):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 

@@ -134,6 +134,13 @@ def test_deepseek_v4_loads_as_it_is_published_with_experts_in_4_bits_and_the_res
     assert_equals_transformers(tmp_path, model, prompt_length=270)
 
 
+def test_stretching_the_layers_with_a_history_lengthens_the_context_of_deepseek_v4(tmp_path):
+    save(tmp_path, "deepseek-v4")
+    yarn = {"rope_type": "yarn", "factor": 64, "original_max_position_embeddings": 64}
+    with open_engine(tmp_path, json_model_override_args={"rope_scaling": yarn}) as engine:
+        assert engine.get_server_info()["context_length"] == 4096
+
+
 def test_a_hash_table_that_names_no_expert_is_refused(tmp_path):
     save(tmp_path, "deepseek-v4")
     edit_tensors(tmp_path / "model.safetensors", lambda all: [all[name].add_(1) for name in all if "tid2eid" in name])

@@ -67,7 +67,7 @@ def test_a_table_that_cannot_be_read_is_passed_over_with_a_warning_and_never_ove
 
 def test_tuning_is_refused_where_it_would_change_nothing(tmp_path, tiny_llama):
     save_tiny(tmp_path, "mixtral", **SPARSE["mixtral"][1])
-    for arguments, cause in (([tiny_llama], "has none"), ([tmp_path], "Triton"), ([tmp_path, "--port", 1], "--port")):
+    for arguments, cause in (([tiny_llama], "has none"), ([tmp_path], "Triton")):
         with pytest.raises(SystemExit, match=cause):
             main(["tune", *map(str, arguments), "--device", "cpu"])
 

@@ -118,6 +118,15 @@ def test_lpm_does_not_starve_a_request_with_no_hit():
     assert rig.finished.index(1) <= LOOKAHEAD + 1
 
 
+def test_long_prompts_leave_the_last_windows_of_others_in_a_small_pool():
+    rig = Rig(capacity(windows=(None, 8), pages=300, step_tokens=24, scarce_windows=True))
+    system = [5] * 100
+    prompts = [prompt(1, 40), prompt(2, 40), system + prompt(3, 9), system + prompt(4, 9), prompt(6, 40)]
+    for number, tokens in enumerate([*prompts, prompt(1, 41), system + prompt(7, 1)]):
+        rig.drain(submit(number, tokens))
+    assert (rig.cached(5), rig.cached(6)) == (160, 100)
+
+
 def test_pages_outside_a_sliding_window_are_freed():
     rig = Rig(capacity(windows=(8,), pages=30, step_tokens=8))
     rig.turn(*(submit(index, [index] * 30, new_tokens=80) for index in range(4)))

@@ -17,6 +17,7 @@ class Lease:
     salt: str
     tip: Node  # the node of the last published page
     published: int
+    landmarks: tuple[int, ...]  # lengths in pages from which a later request is likely to resume
 
     @property
     def length(self) -> int:
@@ -56,11 +57,13 @@ class CacheManager:
             usable = min(gaps)
         return path[:usable]
 
-    def acquire(self, prefix: list[Node], salt: str) -> Lease:
-        """Starts a lease on what `match` found."""
+    def acquire(self, prefix: list[Node], tokens: Tokens, salt: str) -> Lease:
+        """Starts a lease on what `match` found. Its landmarks are that, its fork from the tree, and its end."""
         tip = prefix[-1] if prefix else self.tree.root
         tip.pins += 1
-        lease = Lease([], [], salt, tip, len(prefix))
+        whole = (len(tokens) - 1) // self.page_size
+        fork = self.tree.follow(tip, tokens, salt, whole).depth
+        lease = Lease([], [], salt, tip, len(prefix), (len(prefix), fork, whole))
         for group, pool in enumerate(self.pools):
             lease.pages.append([node.pages[group] for node in prefix])
             lease.first.append(self._first_read(group, len(prefix) * self.page_size))
@@ -103,11 +106,13 @@ class CacheManager:
         for group, window in enumerate(self._windows):
             if window is not None:
                 first = max(self._first_read(group, position), lease.first[group])
-                for page in lease.pages[group][lease.first[group] : first]:
-                    self.pools[group].release(page)
+                kept = [range(self._first_read(group, end * self.page_size), end) for end in lease.landmarks]
+                for index in range(lease.first[group], first):
+                    self.pools[group].release(lease.pages[group][index], spent=not any(index in each for each in kept))
                 lease.first[group] = first
 
     def release(self, lease: Lease) -> None:
+        self.slide(lease, lease.published * self.page_size)
         for group, pool in enumerate(self.pools):
             # Last page first, so that it is evicted first: a page is of no use without those before it.
             for page in reversed(lease.held(group)):

@@ -16,6 +16,7 @@ class PagePool:
         self._holders = [0] * (size + 1)
         self._nodes: dict[int, Node] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._spent: OrderedDict[int, None] = OrderedDict()  # those of them that are unlikely to be hit
 
     @property
     def idle(self) -> int:
@@ -33,13 +34,17 @@ class PagePool:
     def share(self, page: int) -> None:
         self._holders[page] += 1
         self._idle.pop(page, None)
+        self._spent.pop(page, None)
 
-    def release(self, page: int) -> None:
+    def release(self, page: int, spent: bool = False) -> None:
+        """A spent page is evicted before all others."""
         self._holders[page] -= 1
         if self._holders[page]:
             return
         if page in self._nodes:
             self._idle[page] = None
+            if spent:
+                self._spent[page] = None
         else:
             self._free.append(page)
 
@@ -58,12 +63,13 @@ class PagePool:
         holders = Counter(held)
         assert holders == {page: count for page, count in enumerate(self._holders) if count}
         assert sorted([*holders, *self._free, *self._idle]) == list(range(1, self.size + 1))
-        assert self._idle.keys() == self._nodes.keys() - holders.keys()
+        assert self._idle.keys() == self._nodes.keys() - holders.keys() >= self._spent.keys()
         assert all(node.pages[self._group] == page for page, node in self._nodes.items())
         assert self._nodes.keys().isdisjoint(self._free)
 
     def _evict(self) -> int:
-        page, _ = self._idle.popitem(last=False)
+        page, _ = (self._spent or self._idle).popitem(last=False)
+        self._idle.pop(page, None)
         node = self._nodes.pop(page)
         node.pages[self._group] = NULL_PAGE
         prune(node)

@@ -76,6 +76,7 @@ class Load(Struct, frozen=True):
     waiting: int
     used_tokens: int
     cached_tokens: int  # held by the prefix cache alone, and so free for the taking
+    usage: float  # the highest share of any pool that requests hold
     preemptions: int
     drafted_tokens: int
     accepted_drafts: int

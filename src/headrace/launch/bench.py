@@ -16,12 +16,12 @@ from headrace.bench.targets import EngineTarget, ServerTarget, Target
 from headrace.bench.workloads import HIGHEST_ID, RECORDS_SCHEMA, WORKLOADS
 from headrace.contract.errors import StartupError
 from headrace.launch.engine import Engine
-from headrace.launch.flags import option, resolve_flags
+from headrace.launch.flags import OUTLINE_FLAGS, option, resolve_flags
 from headrace.launch.logs import start_logging
-from headrace.launch.outline import OUTLINE_FLAGS, Outline
+from headrace.launch.outline import Outline
 
 # With --url the server has its own flags. These still say how to reach it, and what to compute its limit for.
-CLIENT_FLAGS = OUTLINE_FLAGS | {"api_key", "log_level"}
+CLIENT_FLAGS = OUTLINE_FLAGS | {"api_key"}
 
 logger = logging.getLogger(__name__)
 

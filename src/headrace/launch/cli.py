@@ -10,7 +10,7 @@ from typing import Any
 from headrace.bench.options import BenchOptions, add_bench_options
 from headrace.contract.errors import EngineError, RequestError, StartupError
 from headrace.contract.version import __version__
-from headrace.launch.flags import add_flag_options, resolve_flags
+from headrace.launch.flags import OUTLINE_FLAGS, add_flag_options, resolve_flags
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model-path")
         if run is _bench:
             add_bench_options(command)
-        add_flag_options(command)
+        add_flag_options(command, OUTLINE_FLAGS if run is _tune else None)
     return parser
 
 

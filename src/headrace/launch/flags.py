@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
@@ -53,6 +53,11 @@ UNSUPPORTED: dict[str, Any] = {
     "disaggregation_mode": "null",
     "node_rank": 0,
 }
+# What decides a model's shapes, its formats and its device.
+OUTLINE_FLAGS = frozenset(
+    {"model_path", "revision", "download_dir", "load_format", "json_model_override_args"}
+    | {"quantization", "dtype", "device", "base_gpu_id", "log_level"}
+)
 UNBUILT_DRAFTERS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
 SUFFIXES = {"k": 1000, "K": 1000, "M": 1000**2, "Ki": 1024, "Mi": 1024**2}
 
@@ -79,10 +84,12 @@ def resolve_flags(given: Mapping[str, Any]) -> Flags:
     return msgspec.structs.replace(flags, speculative_algorithm=_drafter(flags.speculative_algorithm))
 
 
-def add_flag_options(parser: argparse.ArgumentParser) -> None:
+def add_flag_options(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
     """Options that are not given stay out of the namespace, so that `Flags` alone has the defaults."""
 
     def add(name: str, is_switch: bool, **details: Any) -> None:
+        if only is not None and name not in only:
+            return
         spellings = [option(name), *(option(alias) for alias, target in ALIASES.items() if target == name)]
         action = "store_true" if is_switch else "store"
         parser.add_argument(*spellings, dest=name, action=action, default=argparse.SUPPRESS, **details)

@@ -9,10 +9,6 @@ from headrace.models import Checkpoint, LanguageModel, declare_model, quantizati
 from headrace.ops import Ops
 from headrace.runner.build import choose_ops
 
-OUTLINE_FLAGS = frozenset(
-    {"model_path", "revision", "download_dir", "json_model_override_args", "quantization", "dtype", "device"}
-)
-
 
 class Outline:
     def __init__(self, flags: Flags) -> None:
@@ -25,5 +21,6 @@ class Outline:
 
     def declare(self, ops: Ops) -> LanguageModel:
         """Only the tensors of a quantised checkpoint say which matrices are encoded, so those are fetched."""
-        checkpoint = Checkpoint(locate(self._flags)[0]) if quantization_settings(self.config, self._folder) else None
+        stored = self._flags.load_format != "dummy" and quantization_settings(self.config, self._folder)
+        checkpoint = Checkpoint(locate(self._flags)[0]) if stored else None
         return declare_model(self.config, ops, checkpoint, self._flags.quantization)

@@ -9,18 +9,14 @@ from rich.console import Console
 from rich.table import Table
 
 from headrace.contract.errors import StartupError
-from headrace.launch.flags import option, resolve_flags
-from headrace.launch.logs import start_logging
-from headrace.launch.outline import OUTLINE_FLAGS, Outline
+from headrace.launch.flags import resolve_flags
+from headrace.launch.outline import Outline
 from headrace.models import LanguageModel
 
 logger = logging.getLogger(__name__)
 
 
 def tune(values: dict[str, Any]) -> None:
-    start_logging("info")
-    if unused := values.keys() - OUTLINE_FLAGS:
-        raise StartupError(f"{option(min(unused))} has no effect on tuning.")
     outline = Outline(resolve_flags(values))
     with closing(outline.open_ops()) as ops:
         model = outline.declare(ops)

@@ -122,8 +122,7 @@ class CompressedAttention(CachedAttention):
             selected=self._indexer(x, latents, batch) if self._indexer else None,
             history=self._history.cache if self._history else None,
         )  # fmt: skip
-        ops.turn(
-            mixed.unflatten(1, (shape.heads, -1)), self.rotation, None, batch, backwards=True
-        )  # values were turned
+        # The values were turned with the keys, so this makes their positions relative.
+        ops.turn(mixed.unflatten(1, (shape.heads, -1)), self.rotation, None, batch, backwards=True)
         stack = self._output_down.value
         self.output(ops.linear_by_head(mixed.unflatten(1, (stack.stacked, -1)), stack), residual=residual)

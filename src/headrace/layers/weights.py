@@ -67,6 +67,7 @@ class MatrixWeight(Weight):
         # One product has one encoding and one order of inputs, so parts that differ are all kept plain.
         alike = len(encodings) == 1 and not (stacked > 1 and any(each.reorders for each in self.packings.values()))
         self.encoding: Encoding | None = encodings.pop() if alike and scope.encodes else None
+        self.expanded = bool(self.packings) and scope.encodes and not alike
         self._written = False
 
     @property

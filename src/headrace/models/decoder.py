@@ -144,5 +144,6 @@ class LanguageModel:
 
     @property
     def context_length(self) -> int:
-        stretched = min(attention.rotary.rope.stretched_length for attention in self.attentions)
+        far_seeing = [reader for reader in self.readers if not reader.spec.window] or self.readers
+        stretched = min(reader.rotary.rope.stretched_length for reader in far_seeing)
         return max(self.config.max_position_embeddings, stretched)

@@ -74,6 +74,8 @@ class V4Config(MixtureConfig, frozen=True, kw_only=True):
     layer_types: list[Kind] | None = None  # type: ignore[assignment]
     compress_ratios: list[Literal[0, 4, 128]] | None = None
     compress_rates: dict[Kind, Size] | None = None
+    compress_rate_csa: Size | None = None
+    compress_rate_hca: Size | None = None
     compress_rope_theta: float = 160000.0
     sliding_window: Size = 128
     qk_rope_head_dim: Size | None = None
@@ -111,6 +113,10 @@ class V4Config(MixtureConfig, frozen=True, kw_only=True):
         if self.compress_ratios:
             return KINDS[self.compress_ratios[index]]
         return SPARSE if index > 1 and index % 2 else HEAVY
+
+    def stride(self, kind: Kind) -> int:
+        older, default = (self.compress_rate_csa, 4) if kind == SPARSE else (self.compress_rate_hca, 128)
+        return older or (self.compress_rates or {}).get(kind, default)
 
     def hashes(self, index: int) -> bool:
         return self.mlp_layer_types[index] == "hash_moe" if self.mlp_layer_types else index < self.num_hash_layers
@@ -179,8 +185,7 @@ def deepseek_v4(config: V4Config, scope: Scope) -> Decoder:
 def _attention(config: V4Config, scope: Scope, kind: Kind) -> CompressedAttention:
     sizes = (config.hidden_size, config.q_lora_rank, config.num_attention_heads, config.head_size)
     shape = HeadShape(*sizes, config.rms_norm_eps)
-    stride = ({each: ratio for ratio, each in KINDS.items()} | (config.compress_rates or {}))[kind]
-    rotary = config.rotary_for(compresses=kind in (SPARSE, HEAVY))
+    stride, rotary = config.stride(kind), config.rotary_for(compresses=kind in (SPARSE, HEAVY))
     history = indexer = None
     if kind in (SPARSE, HEAVY):
         history = Compressor(scope / "compressor", shape, rotary, stride, series=2 if kind == SPARSE else 1)

@@ -18,7 +18,7 @@ from headrace.contract.flags import Flags
 from headrace.drafting import DRAFTERS
 from headrace.models import Checkpoint, declare_model, fill_randomly, load_weights
 from headrace.ops import Ops, prepare_kernels, select_ops
-from headrace.runner.memory import measure_memory, plan_capacity
+from headrace.runner.memory import measure_memory, plan_capacity, size
 from headrace.runner.recordings import graph_shapes
 from headrace.runner.runner import ModelRunner
 from headrace.sampling import Processors
@@ -34,6 +34,11 @@ def build_runner(flags: Flags, folder: Path, processors: Processors) -> ModelRun
     if flags.enable_deterministic_inference and not ops.batch_invariant:
         raise StartupError(f"--enable-deterministic-inference is not supported by the {ops.name} kernels.")
     model = declare_model(config, ops, checkpoint, flags.quantization)
+    if expanded := [each for each in model.layer_matrices if each.expanded]:
+        logger.warning(
+            "%s of weights are kept dequantised, from %s on: parts of one product differ in scheme or in act-order.",
+            *(size(sum(each.nbytes for each in expanded)), next(iter(expanded[0].shapes))),
+        )
     make_drafter = DRAFTERS.get(flags.speculative_algorithm or "")
     drafts = flags.speculative_num_draft_tokens - 1 if make_drafter else 0
     capacity = plan_capacity(flags, model, ops, drafts, measure_memory(ops.device))

@@ -71,6 +71,7 @@ class Scheduler:
             waiting=len(self.waiting),
             used_tokens=(pool.size - pool.available) * self.cache.page_size,
             cached_tokens=pool.idle * self.cache.page_size,
+            usage=max(1 - each.available / each.size for each in self.cache.pools),
             preemptions=self._preemptions,
             drafted_tokens=self._drafted,
             accepted_drafts=self._accepted,
@@ -137,7 +138,7 @@ class Scheduler:
             if rows.budget == 0 or rows.pace.spent or (request := next(candidates, None)) is None:
                 return
             prefix = self.cache.match(request.tokens, request.cache_salt, request.reusable)
-            lease = self.cache.acquire(prefix, request.cache_salt)
+            lease = self.cache.acquire(prefix, request.tokens, request.cache_salt)
             # A spare page for each running request keeps the newcomer from being preempted straight away.
             if not self.cache.has_room(lease, len(request.tokens), self._capacity.step_tokens, len(self.running)):
                 self.cache.release(lease)

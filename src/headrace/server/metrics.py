@@ -28,7 +28,7 @@ class Scrape:
             ("num_queue_reqs", "Requests that wait.", load.waiting),
             ("num_used_tokens", "Tokens of the KV cache that requests hold.", load.used_tokens),
             ("max_total_num_tokens", "Tokens that the KV cache has room for.", room),
-            ("token_usage", "The share of the KV cache that requests hold.", load.used_tokens / room),
+            ("token_usage", "The share of its fullest pool that requests hold.", load.usage),
         )
         counters = (
             ("num_requests", "Requests that have ended.", totals.requests),

@@ -17,6 +17,7 @@ from headrace.ops.folder import cache_folder
 SHIPPED = Path(__file__).parent / "tables"
 SIDES = (16, 32, 64, 128, 256)
 ALLOWED = (SIDES, SIDES, (64, 128, 256, 512), (4, 8), range(1, 17))  # for each field of a tile
+LARGEST_STAGE = 96 << 10
 
 logger = logging.getLogger(__name__)
 
@@ -28,10 +29,13 @@ class Tile(NamedTuple):
     warps: int
     stages: int
 
+    @property
+    def stage_bytes(self) -> int:
+        return (self.tokens + self.outputs) * self.input_bytes
+
     def within(self, gpu: Gpu) -> "Tile":
         """With no more stages than shared memory holds."""
-        most = gpu.shared_bytes // ((self.tokens + self.outputs) * self.input_bytes)
-        return self._replace(stages=min(self.stages, most))
+        return self._replace(stages=min(self.stages, gpu.shared_bytes // self.stage_bytes))
 
 
 Tiles = dict[str, dict[int, Tile]]
@@ -40,13 +44,14 @@ Tiles = dict[str, dict[int, Tile]]
 
 class Table(msgspec.Struct):
     version: Literal[1]
-    card: str
+    card: str  # for the reader; the file's name decides
     tiles: Tiles
 
     def __post_init__(self) -> None:
-        for tile in (tile for sizes in self.tiles.values() for tile in sizes.values()):
-            if not all(size in allowed for size, allowed in zip(tile, ALLOWED, strict=True)):
-                raise ValueError(f"no kernel has the tile {list(tile)}")
+        for tokens, tile in (entry for sizes in self.tiles.values() for entry in sizes.items()):
+            allowed = all(size in sizes for size, sizes in zip(tile, ALLOWED, strict=True))
+            if not (allowed and tokens.bit_count() == 1 and tile.stage_bytes <= LARGEST_STAGE):
+                raise ValueError(f"no kernel has the tile {list(tile)} for {tokens} tokens")
 
 
 def read_tiles(gpu: Gpu) -> Tiles:
@@ -59,10 +64,13 @@ def save_tiles(gpu: Gpu, tiles: Tiles) -> Path:
     path = _own_path(gpu)
     merged = _load(path) | tiles
     lines = [f"  {_json(name)}: {_json(merged[name])}" for name in sorted(merged)]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_suffix(".part")
-    unfinished.write_text(f'{{"version": 1, "card": {_json(gpu.name)}, "tiles": {{\n' + ",\n".join(lines) + "\n}}\n")
-    return unfinished.replace(path)
+    unfinished, head = path.with_suffix(".part"), f'{{"version": 1, "card": {_json(gpu.name)}, "tiles": {{\n'
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished.write_text(head + ",\n".join(lines) + "\n}}\n")
+        return unfinished.replace(path)
+    except OSError as error:
+        raise StartupError(f"The table cannot be saved: {error}. XDG_CACHE_HOME names another folder.") from None
 
 
 def _read(path: Path) -> Tiles:

@@ -116,7 +116,7 @@ class CacheOptions(Fields):
 class ResponsesBody(AgentBody):
     id_prefix = "resp_"
     own_names = MappingProxyType({"response_format": "text.format", "json_schema": "text.format"})
-    unsupported = frozenset({"context_management", "moderation"})
+    unsupported = frozenset({"context_management", "moderation", "return_routed_experts"})
 
     input: Input = Field(default_factory=list)
     instructions: str = ""
