@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from headrace.runner import ModelRunner
+from headrace.runner.generating import GeneratingRunner
 from tests.support.engines import full_logprobs, greedy, open_engine
 from tests.support.tiny import random_ids, reference_logprobs
 
@@ -27,8 +28,8 @@ def test_a_step_never_waits_for_the_device(tiny_llama, monkeypatch):
 
         return wrapped
 
-    monkeypatch.setattr(ModelRunner, "forward", forbidding_syncs(ModelRunner.forward))
-    monkeypatch.setattr(ModelRunner, "sample", forbidding_syncs(ModelRunner.sample))
+    monkeypatch.setattr(GeneratingRunner, "forward", forbidding_syncs(GeneratingRunner.forward))
+    monkeypatch.setattr(GeneratingRunner, "sample", forbidding_syncs(GeneratingRunner.sample))
     everything = {
         "top_p": 0.9,
         "regex": "[ab]{10}c{10}[ab]{10}",

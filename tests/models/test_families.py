@@ -117,11 +117,11 @@ def test_dynamic_scaling_equals_transformers_generating_past_the_trained_length(
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"rope_parameters": {"rope_type": "longrope", "factor": 2}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "longrope", "factor": 2}}, "short_factor"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2, "mrope_section": [1]}}, "mrope_section"),
         ({"rope_parameters": {"rope_type": "linear"}}, "factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"hidden_act": "mish"}, "hidden_act"),
         ({"num_key_value_heads": 4}, "4 KV heads"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),

@@ -14,6 +14,7 @@ from triton.runtime import JITFunction
 
 from headrace.contract.cache import CacheSpec
 from headrace.ops import (
+    Activation,
     Batch,
     Code,
     Compression,
@@ -29,6 +30,7 @@ from headrace.ops import (
     RoutingRule,
     SamplerTable,
     Scoring,
+    Shaping,
     SharedPrefixes,
 )
 from headrace.ops.cuda import CudaOps
@@ -68,10 +70,16 @@ def launch_dense(ops, window):
     cache = ops.new_cache(CacheSpec(8, 128, window), 2, 16 if window else 64, TABLE)
     norm = HeadNorm(values(128), values(128), 1e-6) if window else None
     for tokens in (1, 16, 200, 4096):
-        passes = {"norm": Norm(values(1024), 1e-6), "gated": True} if window else {"residual": values(tokens, 4096)}
+        passes = (
+            {"norm": Norm(values(1024), 1e-6), "activation": Activation.GELU_TANH, "gated": True}
+            if window
+            else {"residual": values(tokens, 4096)}
+        )
         ops.linear(values(tokens, 1024), ops.new_matrix(4096, 1024), values(4096) if window else None, **passes)
+    shaping = Shaping(50.0, torch.zeros(32)) if window else Shaping()
     qkv, rotation = Qkv.split(values(64, 6144), cache.spec), Rotation(torch.zeros(64, 128))
-    ops.attend(ops.rotate_and_store(qkv, rotation, norm, cache, BATCH), 0.1, cache, BATCH)
+    ops.attend(ops.rotate_and_store(qkv, rotation, norm, cache, BATCH), 0.1, cache, BATCH, shaping=shaping)
+    ops.average(values(64, 1024), INDICES, BATCH)
     ops.mask(values(2, 128256), INDICES.int(), torch.zeros(2, 4008, dtype=torch.int32))
     ops.sample(values(2, 128256), INDICES, INDICES, SamplerTable(torch.zeros(2, 4), INDICES))
     ops.log_softmax(values(2, 128256))

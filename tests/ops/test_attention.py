@@ -7,7 +7,7 @@ import torch
 
 from headrace.contract.cache import CacheSpec, Capacity
 from headrace.contract.step import SharedPrefix, Step
-from headrace.ops import Batch, HeadNorm, Qkv, Rotation
+from headrace.ops import Batch, HeadNorm, Qkv, Rotation, Shaping
 from headrace.runner.inputs import Shape, StepInputs
 
 LONGEST = 704
@@ -26,6 +26,9 @@ class Case(NamedTuple):
     sinks: bool = False
     latent: int = 0
     budget: int = 0  # of keys that are selected
+    cap: float = 0.0
+    sloped: bool = False
+    both_ways: bool = False
 
     @property
     def width(self):
@@ -40,6 +43,7 @@ CASES = [
     Case(1, 1, 6, window=200, page_size=48),
     Case(4, 2, 20, window=70, chunked=True, turning=0, sinks=True),
     Case(2, 1, 20, head_norm=True, turning=12, interleaved=True, sinks=True),
+    Case(4, 2, 20, cap=0.9, sloped=True),
     Case(18, 1, 12, turning=8, latent=40),
 ]
 # Each step is a list of (slot, tokens).
@@ -54,7 +58,7 @@ class Layer:
         generator = torch.Generator().manual_seed(1)
         width = -(-longest // case.page_size)
         table = 1 + torch.randperm(slots * width, generator=generator, dtype=torch.int32).view(slots, width)
-        spec = CacheSpec(case.kv_heads, case.head_size, case.window, case.chunked, case.latent)
+        spec = CacheSpec(case.kv_heads, case.head_size, case.window, case.chunked, case.latent, case.both_ways)
         self.cache = ops.new_cache(spec, 1 + table.numel(), case.page_size, put(table))
         self.cache.keys.fill_(torch.nan)
         self.cache.values.fill_(torch.nan)
@@ -66,6 +70,7 @@ class Layer:
         self.sinks = (2 + torch.randn(case.query_heads, generator=generator)).to(ops.device) if case.sinks else None
         gains = (1 + torch.randn(2, case.head_size, generator=generator) / 4).bfloat16().float()
         self.norm = HeadNorm(put(gains[0]), put(gains[1]), 0.01) if case.head_norm else None
+        self.slopes = (0.1 / 3 ** torch.arange(case.query_heads)).to(ops.device) if case.sloped else None
         self.lengths = [0] * slots
         self.inputs = StepInputs(ops, Capacity((case.window,), 0, 0, slots, 2048, longest, step_drafts=2048))
 
@@ -95,6 +100,7 @@ class Layer:
             latent_queries = self.put(qkv[:, ordinary : -case.latent].contiguous())
         queries = self.ops.rotate_and_store(parts, self.rotation, self.norm, self.cache, batch)
         scale, extras = (case.head_size + case.latent) ** -0.5, {"latent_queries": latent_queries, "sinks": self.sinks}
+        extras["shaping"] = Shaping(case.cap, self.slopes)
         if case.budget and attend:  # the queries are the indexer's too, and what would be values are its weights
             weights = self.put(qkv[:, ordinary - case.query_heads : ordinary].contiguous())
             extras["selected"] = self.ops.select_keys(queries, weights, case.budget, self.cache, batch)
@@ -117,6 +123,10 @@ def compare(twins, case, steps, slots):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_attention_equals_its_twin_through_chunks_and_decoding(twins, case):
     compare(twins, case, STEPS, slots=3)
+
+
+def test_attention_both_ways_equals_its_twin(twins):
+    compare(twins, Case(2, 2, 32, turning=0, both_ways=True), [[(0, 150), (2, 1), (1, 9), (3, 64)]], slots=4)
 
 
 def test_attention_equals_its_twin_with_many_rows(twins):

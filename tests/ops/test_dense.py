@@ -1,8 +1,14 @@
 import pytest
 import torch
+from transformers.activations import ACT2FN
 
-from headrace.ops import Norm
+from headrace.models import config
+from headrace.ops import Activation, Batch, Norm
 from tests.ops.conftest import make_matrix
+
+NAMES = ("gelu", "gelu_new", "quick_gelu", "relu", "relu2")
+ACTIVATIONS = {name: config.ACTIVATIONS[name] for name in NAMES} | {"tanh": Activation.TANH}
+GATED = {"activation": Activation.SILU, "gated": True}
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 7, 13, 130])
@@ -55,11 +61,37 @@ def test_a_product_with_the_passes_around_it_equals_its_twin(twins, tokens, outp
 
     def run(ops, put):
         own = put(residual)
-        passes = {"gated": True} if after == "gated" else {"residual": own}
+        passes = GATED if after == "gated" else {"residual": own}
         output = ops.linear(put(x), make_matrix(ops, weights), put(bias), norm=Norm(put(gains), 0.01), **passes)
         return output if after == "gated" else own
 
     twins.assert_close(run(twins.ops, twins.put), run(twins.reference, torch.clone))
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize(("tokens", "gated"), [(1, False), (3, True), (300, False)])
+@pytest.mark.filterwarnings("ignore:overflow encountered")
+def test_each_activation_equals_that_of_transformers(twins, name, tokens, gated):
+    x, weights = twins.random(tokens, 20), twins.random(38, 20) * 2.0 ** torch.randint(-5, 2, (38, 1))
+    first, second = (x @ weights.T).chunk(2, dim=1)
+    expected = ACT2FN[name](first) * second if gated else ACT2FN[name](x @ weights.T)
+    actual = twins.ops.linear(twins.put(x), make_matrix(twins.ops, weights), activation=ACTIVATIONS[name], gated=gated)
+    twins.assert_close(actual, expected)
+
+
+def test_a_norm_with_a_bias_adds_to_the_residual_stream(twins):
+    x, residual, gains, bias = twins.random(3, 70), twins.random(3, 70), twins.random(70), twins.random(70)
+    actual = twins.put(residual)
+    twins.ops.norm(twins.put(x), Norm(twins.put(gains), 0.01, True, twins.put(bias)), residual=actual)
+    twins.assert_close(actual, residual + torch.nn.functional.layer_norm(x, [70], gains, bias, 0.01))
+
+
+def test_each_row_is_averaged_alone(twins):
+    x, lengths = twins.random(75, 130), [1, 70, 4]
+    positions = twins.put(torch.cat([torch.arange(length) for length in lengths]))
+    batch = Batch(*[positions] * 5, None, 70)
+    actual = twins.ops.average(twins.put(x), twins.put(torch.tensor([0, 70, 74])), batch)
+    twins.assert_close(actual, torch.stack([each.mean(0) for each in x.split(lengths)]))
 
 
 @pytest.mark.parametrize(("tokens", "outputs"), [(200, 24_592), (1100, 3344)])
@@ -68,8 +100,8 @@ def test_a_gated_product_with_tiles_for_all_processors_equals_its_twin(triton_fl
     twins = triton_float16
     x, weights = twins.random(tokens, 200), twins.random(outputs, 200, scale=0.1)
     bias = twins.random(outputs) if with_bias else None
-    actual = twins.ops.linear(twins.put(x), make_matrix(twins.ops, weights), twins.put(bias), gated=True)
-    twins.assert_close(actual, twins.reference.linear(x, make_matrix(twins.reference, weights), bias, gated=True))
+    actual = twins.ops.linear(twins.put(x), make_matrix(twins.ops, weights), twins.put(bias), **GATED)
+    twins.assert_close(actual, twins.reference.linear(x, make_matrix(twins.reference, weights), bias, **GATED))
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(70, 700), (2048, 512)])
@@ -79,5 +111,7 @@ def test_a_product_does_not_depend_on_the_other_rows(twins, outputs, inputs, gat
     x, matrix = twins.put(twins.random(4000, inputs)), make_matrix(twins.ops, twins.random(outputs, inputs))
     norm = Norm(twins.put(twins.random(inputs)), 0.01)
     pieces = x.split([*range(1, 15), 31, 64, 100, 200, 500, 1000, 2000])
-    together, *apart = (twins.ops.linear(each.clone(), matrix, norm=norm, gated=gated) for each in (x, *pieces))
+    together, *apart = (
+        twins.ops.linear(each.clone(), matrix, norm=norm, **GATED if gated else {}) for each in (x, *pieces)
+    )
     assert torch.equal(torch.cat(apart), together)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from headrace.ops import Batch, Code, Encoding, Experts, Gating, Routes, Routing, RoutingRule, Scoring
+from headrace.ops import Activation, Batch, Code, Encoding, Experts, Gating, Routes, Routing, RoutingRule, Scoring
 from tests.ops.conftest import make_matrix
 from tests.ops.test_encodings import random_rows
 
@@ -102,6 +102,7 @@ def as_it_is(tensor):
         (1, 16, 16, Gating(weighs_inputs=True), None),
         (9, 37, 5, Gating(1.702, 0.8, 1.0), None),
         (9, 70, 40, Gating(weighs_inputs=True), Encoding(Code.FP8, 32)),
+        (9, 16, 16, Gating(activation=Activation.GELU), None),
         (400, 70, 40, Gating(), None),
     ],
 )

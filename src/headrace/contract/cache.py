@@ -16,6 +16,7 @@ class CacheSpec(Struct, frozen=True):
     window: int | None = None  # a token attends to this many, itself included; None is all
     chunked: bool = False  # the window does not slide: a token sees back to the last multiple of it
     latent: int = 0  # if set, values have this size, and are a part of the keys too: all of them, if `head_size` is 0
+    both_ways: bool = False  # a token sees its whole row, so nothing is kept from one layer to the next
     keys_only: bool = False
     stride: int = 1  # an entry stands for so many tokens, and lies in the page of their last
     exact: bool = False  # it has the format of activations, whatever other caches have
@@ -49,6 +50,7 @@ class Capacity(Struct, frozen=True):
     drafts: int = 0  # how many the drafter proposes for a request
     step_drafts: int = 0  # the most that one step verifies in all, which bounds its logits
     window_pages: int | None = None  # if the groups with a window have fewer
+    whole_prompts: bool = False  # a prompt is computed in one step, with no prefix from the cache
 
     def pool(self, window: int | None) -> int:
         return (window and self.window_pages) or self.pages

@@ -28,6 +28,7 @@ class Flags(Struct, frozen=True, kw_only=True):
     context_length: Annotated[Positive | None, about("the limit on prompt plus output; by default the model's")] = None
     json_model_override_args: Annotated[str, about("a JSON object to lay over config.json")] = "{}"
     trust_remote_code: Annotated[bool, about("permit a checkpoint's own code; no supported model has any")] = False
+    is_embedding: Annotated[bool, about("serve a decoder as an embedding model, if its files do not say so")] = False
     skip_tokenizer_init: Annotated[bool, about("take and give token ids only")] = False
 
     # The device and its memory

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from headrace.contract.flags import Flags
+from headrace.contract.pooling import Pooling
 from headrace.contract.sampling import Constraint, LogprobQuery, SamplingParams, Score
 
 
@@ -17,6 +18,7 @@ class Start(Struct, frozen=True):
     vocab_size: int
     eos_ids: list[int]
     thinking: tuple[list[int], list[int]] | None  # the tokens that open and close the model's reasoning
+    pooling: Pooling | None = None
 
 
 class Submit(Struct, frozen=True, tag=True, omit_defaults=True):

@@ -57,3 +57,4 @@ class Score(Struct, frozen=True, array_like=True):
     chosen: list[float]  # one for each of the query's `token_ids`
     hidden: list[float] = []  # the final hidden state that the logits came from, if the query asks for it
     experts: bytes = b""  # likewise those that it was routed to: int32, [layers, top k]
+    pooled: bytes = b""  # float32; a pooling model gives this alone

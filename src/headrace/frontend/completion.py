@@ -36,6 +36,7 @@ class Completion:
         self.finish: Finish | None = None
         self.matched: int | str | None = None  # the stop token or string
         self.hidden_states: list[list[float]] = []  # from the first position that was asked for
+        self.pooled = b""  # float32
         self.reasoning_tokens = 0
         self.called_tools = False  # it has ended by itself, with calls that are complete
         self.started = time.perf_counter()
@@ -84,6 +85,8 @@ class Completion:
         self.token_ids += output.tokens[:kept]
         if self.submit.logprobs:
             self._keep_scores(output.prompt_scores, output.scores[:kept] if output.tokens else output.scores)
+        elif output.scores:
+            self.pooled = output.scores[0].pooled
 
     def take(self) -> Piece:
         """What is new since the last call."""

@@ -87,7 +87,7 @@ class Frontend:
         """Leaving the block, for whatever reason, aborts what is unfinished and so frees its pages."""
         if len(self._active) + len(jobs) > self._seats + self.flags.max_queued_requests:
             raise RequestError("The request queue is full.", 503)
-        tokenizer = self.text.tokenizer("text") if self.text.has_tokenizer else None
+        tokenizer = self.text.tokenizer("text") if self.text.has_tokenizer and not self.text.pooling else None
         generation = Generation([Completion(index, job, tokenizer) for index, job in enumerate(jobs)])
         self._ask([job.submit for job in jobs])
         self._active.update((each.submit.id, (each, generation)) for each in generation.completions)
@@ -132,12 +132,12 @@ class Frontend:
         return await self._call("metrics")
 
     def model_info(self) -> dict[str, Any]:
-        chat_format = self.text.chat().format if self.text.has_tokenizer else None
+        chat_format = self.text.chat().format if self.text.has_tokenizer and not self.text.pooling else None
         return {
             "model_path": self.flags.model_path,
             "tokenizer_path": self.flags.tokenizer_path or self.flags.model_path,
             "served_model_name": self.model_name,
-            "is_generation": True,
+            "is_generation": self.text.pooling is None,
             "weight_version": self.flags.weight_version,
             "preferred_sampling_params": None,
             "model_type": self.text.config.get("model_type"),
@@ -186,7 +186,9 @@ class Frontend:
 
     async def _probe(self) -> None:
         sampling = SamplingFields(max_new_tokens=1, temperature=0, sampling_seed=0)  # it takes no seed from others
-        await self.complete(self.validator.jobs([GenerationRequest([0], sampling, "probe")]), counted=False)
+        request = GenerationRequest([0], sampling, "probe")
+        jobs = [self.validator.pooling_job(request, [0])] if self.text.pooling else self.validator.jobs([request])
+        await self.complete(jobs, counted=False)
 
     async def _call(self, method: Method) -> Reply:
         call_id = next(self._call_ids)

@@ -3,13 +3,15 @@
 import math
 from typing import Annotated, Any, NamedTuple
 
+import numpy as np
 from pydantic import Field
 
 from headrace.contract.errors import RequestError
 from headrace.frontend.completion import Completion
 from headrace.frontend.fields import Fields, ListedTokens, Many, SamplingFields, TokenIds
+from headrace.frontend.frontend import Frontend
+from headrace.frontend.pooling import PoolingFields, softmax
 from headrace.frontend.request import GenerationRequest, Job, Logprobs
-from headrace.frontend.validator import Validator
 
 
 class ScoreResult(NamedTuple):
@@ -21,32 +23,43 @@ class ScoreBody(Fields):
     model: str | None = None
     query: str | TokenIds
     items: str | Many[str] | Many[TokenIds]
-    label_token_ids: Annotated[ListedTokens, Field(min_length=1)]
+    label_token_ids: ListedTokens = Field(default_factory=list)  # a classifier has labels of its own
     apply_softmax: bool = False
     item_first: bool = False
     temperature: Annotated[float, Field(ge=1e-6)] = 1.0
 
-    def jobs(self, validator: Validator) -> list[Job]:
+    def jobs(self, frontend: Frontend) -> list[Job]:
         items: list[Any] = [self.items] if isinstance(self.items, str) else self.items
         if not items or not isinstance(items[0], type(self.query)):
             raise RequestError("items must have at least one entry, and be text if query is, or else token ids.")
+        prompts = [item + self.query if self.item_first else self.query + item for item in items]
+        if frontend.text.pooling and frontend.text.pooling.classifies:
+            if self.label_token_ids:
+                raise RequestError("label_token_ids has no effect: a classifier's head gives the scores.")
+            return PoolingFields().jobs(frontend, "query with items", prompts)
+        if not self.label_token_ids:
+            raise RequestError("label_token_ids must have at least one entry.")
+        validator = frontend.validator
         validator.check_token_ids("label_token_ids", self.label_token_ids)
         # Among the labels alone, tempering is left to the host: on the device it could push them all to the floor.
         temperature = 1.0 if self.apply_softmax else self.temperature
         sampling = SamplingFields(max_new_tokens=0, temperature=temperature, return_original_logprob=False)
         labels = Logprobs(token_ids=self.label_token_ids)
-        prompts = [item + self.query if self.item_first else self.query + item for item in items]
         return validator.jobs(
             [GenerationRequest(each, sampling, "query with items", logprobs=labels) for each in prompts]
         )
 
-    def result(self, completions: list[Completion]) -> ScoreResult:
+    def result(self, frontend: Frontend, completions: list[Completion]) -> ScoreResult:
+        tokens = sum(len(completion.prompt) for completion in completions)
+        if frontend.text.pooling:
+            logits = PoolingFields().vectors(frontend, completions) / np.float32(self.temperature)
+            return ScoreResult((softmax(logits) if self.apply_softmax else logits).tolist(), tokens)
         rows = []
         for completion in completions:
             if not (scores := completion.take().scores):
                 raise RequestError("The request was aborted.", 503)
             rows.append(self._probabilities(scores[0].chosen))
-        return ScoreResult(rows, sum(len(completion.prompt) for completion in completions))
+        return ScoreResult(rows, tokens)
 
     def _probabilities(self, logprobs: list[float]) -> list[float]:
         if not self.apply_softmax:

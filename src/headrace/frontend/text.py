@@ -9,6 +9,7 @@ from headrace.contract.checkpoint import read_config, read_json
 from headrace.contract.errors import RequestError, StartupError
 from headrace.contract.flags import Flags
 from headrace.contract.messages import Start
+from headrace.contract.pooling import read_pooling
 from headrace.frontend.chat import Chat
 from headrace.frontend.fields import CommonSampling, parse
 from headrace.frontend.template import ChatTemplate
@@ -28,7 +29,10 @@ class ModelText:
         special_tokens = _special_tokens(read_json(tokenizer_folder / "special_tokens_map.json"))
         special_tokens |= _special_tokens(tokenizer_config)
 
-        self._tokenizer = None if flags.skip_tokenizer_init else Tokenizer(tokenizer_folder, tokenizer_config)
+        self.pooling = read_pooling(model_folder, self.config, flags.is_embedding)
+        self._tokenizer = None
+        if not flags.skip_tokenizer_init:
+            self._tokenizer = Tokenizer(tokenizer_folder, tokenizer_config, generates=self.pooling is None)
         source = _template_source(flags, tokenizer_folder, tokenizer_config)
         template = ChatTemplate(source, special_tokens) if source else None
         self._chat = Chat(flags, template, self._tokenizer) if self._tokenizer else None
@@ -42,7 +46,8 @@ class ModelText:
             raise StartupError(f"{self.config.get('architectures')} is not supported: config.json has no vocab_size.")
         self.eos_ids = frozenset(token for token in listed if isinstance(token, int) and 0 <= token < vocab_size)
         thinking = self._chat.format.thinking_ids if self._chat else None
-        self.start = Start(flags, str(model_folder), str(tokenizer_folder), vocab_size, sorted(self.eos_ids), thinking)
+        folders = (str(model_folder), str(tokenizer_folder))
+        self.start = Start(flags, *folders, vocab_size, sorted(self.eos_ids), thinking, self.pooling)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -57,8 +62,14 @@ class ModelText:
             raise RequestError(f"{needed_for} needs the tokenizer, which --skip-tokenizer-init has left out.")
         return self._tokenizer
 
+    def check_generates(self) -> None:
+        if self.pooling:
+            routes = "/classify, /v1/classify or /v1/rerank" if self.pooling.classifies else "/v1/embeddings or /encode"
+            raise RequestError(f"This model generates no text. Use {routes}.")
+
     def chat(self) -> Chat:
         self.tokenizer("Chat")
+        self.check_generates()
         assert self._chat is not None
         return self._chat
 

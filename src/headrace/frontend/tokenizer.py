@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,8 @@ BYTE_OF = {chr(byte): byte for byte in PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
-        """`config` is tokenizer_config.json."""
+    def __init__(self, folder: Path, config: dict[str, Any], generates: bool = True) -> None:
+        """`config` is tokenizer_config.json. Only a model that `generates` needs its tokens as bytes."""
         path = folder / "tokenizer.json"
         if not path.is_file():
             raise StartupError(
@@ -39,7 +40,7 @@ class Tokenizer:
 
         decoder = repr(self._backend.decoder)
         self._byte_level = "ByteLevel" in decoder
-        if not self._byte_level and SPACE not in decoder:
+        if generates and not self._byte_level and SPACE not in decoder:
             raise StartupError(f"{path} has the decoder {decoder}. Byte-level BPE and SentencePiece are supported.")
         if not self._byte_level and config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast"):
             self._follow_llama_settings(config)
@@ -68,6 +69,24 @@ class Tokenizer:
         except (TypeError, ValueError):
             raise RequestError("The text is not valid Unicode: it holds a lone surrogate.") from None
         return list(encoding.ids)
+
+    def encode_inputs(self, inputs: Sequence[str | tuple[str, str]], cut: bool) -> list[tuple[list[int], int]]:
+        """Texts or pairs: their ids, and how many at the end have the second type. If `cut`, they fit the context."""
+        most = 2 * max(LEAST_TOKEN_LIMIT, 2 * self.context_length)  # characters; any more would be cut or refused
+        bounded = [each[:most] if isinstance(each, str) else (each[0][:most], each[1][:most]) for each in inputs]
+        try:
+            encodings = (self._cutting if cut else self._backend).encode_batch_fast(bounded)
+        except (TypeError, ValueError):
+            raise RequestError("The text is not valid Unicode: it holds a lone surrogate.") from None
+        pairs = zip(encodings, inputs, strict=True)
+        return [(each.ids, 0 if isinstance(given, str) else each.type_ids.count(1)) for each, given in pairs]
+
+    @cached_property
+    def _cutting(self) -> tokenizers.Tokenizer:
+        """It keeps the special tokens, and shortens the longer text of a pair first."""
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.enable_truncation(self.context_length)
+        return backend
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self._backend.decode(token_ids, skip_special_tokens))

@@ -24,6 +24,7 @@ from headrace.frontend.text import ModelText
 GREEDY_BELOW = 1e-6
 SEED_STRIDE = 0x9E3779B97F4A7C15  # between the samples of one request
 LARGEST = 1e20  # a bias or temperature beyond this changes nothing more, and could overflow float32
+POOLED = SamplingParams(max_new_tokens=0)
 ORIGINAL_LOGPROB_VARIABLES = ("SGLANG_RETURN_ORIGINAL_LOGPROB", "RETURN_ORIGINAL_LOGPROB")
 
 
@@ -44,6 +45,7 @@ class Validator:
 
         A call from this process need not be `bounded` in size: its caller spends only their own memory.
         """
+        self._text.check_generates()
         if len({request.sampling.n for request in requests}) > 1:
             raise RequestError("n must be the same for every prompt of a batch.")
         size = CallSize(self._engine)
@@ -55,6 +57,26 @@ class Validator:
             if bounded:
                 size.add(jobs[-1])
         return jobs
+
+    def pooling_job(self, request: GenerationRequest, token_ids: list[int], second_type: int = 0) -> Job:
+        """So many of the last tokens have the second type."""
+        name, limit = request.prompt_field, self._engine.context_length
+        if not token_ids:
+            raise RequestError(f"{name} is empty, and the model needs at least one token.")
+        if len(token_ids) > limit:
+            raise RequestError(
+                f"This model's maximum context length is {limit} tokens, but {name} has {len(token_ids)}. "
+                "Send truncate to cut it."
+            )
+        self._check_priority(request)
+        packed = self.check_token_ids(name, token_ids)
+        if second_type and self._text.config.get("type_vocab_size", 1) > 1:
+            typed = np.frombuffer(packed, np.int32).copy()
+            typed[-second_type:] += self._engine.vocab_size
+            packed = typed.tobytes()
+        salt = ascii(request.cache_partition) if any(request.cache_partition) else ""
+        submit = Submit(next(self._ids), packed, POOLED, cache_salt=salt, priority=request.priority)
+        return Job(request.rid, request, token_ids, submit, [])
 
     def check_token_ids(self, name: str, token_ids: Collection[int]) -> bytes:
         """Returns them packed, as 32 bits each."""
@@ -97,8 +119,7 @@ class Validator:
         self.check_token_ids("logit_bias", fields.logit_bias)
         if any(fields.stop) or any(fields.stop_regex):
             self._text.tokenizer("stop" if any(fields.stop) else "stop_regex")
-        if request.priority and not self._flags.enable_priority_scheduling:
-            raise RequestError("priority needs the server to be started with --enable-priority-scheduling.")
+        self._check_priority(request)
         known = self._engine.logits_processors
         if any(name not in known for name in request.processors):
             raise RequestError(f"custom_logit_processor must name registered processors: {', '.join(known)}.")
@@ -106,6 +127,10 @@ class Validator:
             raise RequestError("custom_logit_processor names a processor twice.")
         if fields.custom_params and not request.processors:
             raise RequestError("custom_params has no effect without custom_logit_processor.")
+
+    def _check_priority(self, request: GenerationRequest) -> None:
+        if request.priority and not self._flags.enable_priority_scheduling:
+            raise RequestError("priority needs the server to be started with --enable-priority-scheduling.")
 
     def _prompt_ids(self, request: GenerationRequest) -> list[int]:
         prompt = request.prompt

@@ -12,8 +12,12 @@ MODEL_FILES = [
     "hf_quant_config.json",
     "quantize_config.json",
     "quant_model_description.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "[0-9]_*/config.json",
 ]
-WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "quant_model_weight*"]
+WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "quant_model_weight*", "[0-9]_*/model.safetensors"]
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 
 

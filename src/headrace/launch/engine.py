@@ -7,15 +7,17 @@ import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterator
 from contextlib import ExitStack, suppress
 from functools import cached_property
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
+from pydantic import Field
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from headrace.contract.errors import EngineError, RequestError
 from headrace.frontend import Frontend
-from headrace.frontend.fields import parse
+from headrace.frontend.fields import Fields, Many, parse
 from headrace.frontend.native import GenerateBody
+from headrace.frontend.pooling import EncodeBody, PairsBody, native_replies
 from headrace.frontend.replies import NativeReplies
 from headrace.frontend.request import Job
 from headrace.frontend.scoring import ScoreBody, ScoreResult
@@ -26,6 +28,7 @@ PROGRESS_AFTER_SECONDS = 2.0
 
 Reply = dict[str, Any]
 Result = TypeVar("Result")
+Body = TypeVar("Body", bound=Fields)
 
 
 class FlushResult(NamedTuple):
@@ -94,13 +97,30 @@ class Engine:
         return await asyncio.wrap_future(self._threads.submit(call.whole(show_progress=False)))
 
     def score(
-        self, query: Any, items: Any, label_token_ids: Any, apply_softmax: bool = False, item_first: bool = False,
+        self, query: Any, items: Any, label_token_ids: Any = None, apply_softmax: bool = False, item_first: bool = False,
         temperature: float = 1.0,
     ) -> ScoreResult:  # fmt: skip
         """For each item, the probability of each label as the token after query and item. It is /v1/score."""
         fields = {"query": query, "items": items, "label_token_ids": label_token_ids, "temperature": temperature}
         body = parse(ScoreBody, fields | {"apply_softmax": apply_softmax, "item_first": item_first})
-        return body.result(self._wait(self._frontend.complete(body.jobs(self._frontend.validator))))
+        return body.result(self._frontend, self._wait(self._frontend.complete(body.jobs(self._frontend))))
+
+    def encode(self, prompt: Any = None, input_ids: Any = None, **fields: Any) -> Any:
+        """/encode: `{embedding, meta_info}`, or a list of them for a batch. A classifier gives its raw scores."""
+        body = _known(EncodeBody, {"text": prompt, "input_ids": _plain(input_ids)}, fields)
+        jobs = body.own_jobs(self._frontend, bounded=False)
+        return body.reply(self._frontend, self._wait(self._frontend.complete(jobs)))
+
+    async def async_encode(self, prompt: Any = None, input_ids: Any = None, **fields: Any) -> Any:
+        body = _known(EncodeBody, {"text": prompt, "input_ids": _plain(input_ids)}, fields)
+        running = self._threads.submit(self._frontend.complete(body.own_jobs(self._frontend, bounded=False)))
+        return body.reply(self._frontend, await asyncio.wrap_future(running))
+
+    def rerank(self, prompt: Any, **fields: Any) -> list[Reply]:
+        """Takes `[[query, document], …]`. As in SGLang, each reply has its score under `embedding`."""
+        body = _known(_Pairs, {"prompt": prompt}, fields)
+        completions = self._wait(self._frontend.complete(body.pair_jobs(self._frontend, body.prompt, bounded=False)))
+        return native_replies(body.scores(self._frontend, completions), completions)
 
     def abort_request(self, rid: str = "", abort_all: bool = False) -> None:
         """Requests whose ids start with `rid` end at once, and return what they have."""
@@ -177,17 +197,25 @@ def _plain(token_ids: Any) -> Any:
     return [_plain(item) for item in token_ids]
 
 
+class _Pairs(PairsBody):
+    prompt: Annotated[Many[tuple[str, str]], Field(min_length=1)]
+
+
+def _known(kind: type[Body], named: dict[str, Any], others: dict[str, Any]) -> Body:
+    """Unlike a body over HTTP, a call has no unknown keywords."""
+    if unknown := others.keys() - (kind.model_fields.keys() - named.keys()) - kind.unsupported:
+        raise RequestError(f"{min(unknown)}: there is no such argument")
+    return parse(kind, named | others)
+
+
 class _Call:
     """Is checked and tokenised on the caller's thread, and then runs on the front end's."""
 
     def __init__(
         self, frontend: Frontend, prompt: Any, sampling_params: Any, input_ids: Any, fields: dict[str, Any]
     ) -> None:
-        if unknown := fields.keys() - (GenerateBody.model_fields.keys() - {"text"}) - GenerateBody.unsupported:
-            raise RequestError(f"{min(unknown)}: there is no such argument")
-        body = parse(
-            GenerateBody, {"text": prompt, "sampling_params": sampling_params, "input_ids": _plain(input_ids)} | fields
-        )
+        named = {"text": prompt, "sampling_params": sampling_params, "input_ids": _plain(input_ids)}
+        body = _known(GenerateBody, named, fields)
         self.streams = body.stream
         self._frontend = frontend
         self._replies = NativeReplies(body, frontend.flags, frontend.text)

@@ -47,7 +47,7 @@ UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(["lora_paths", "admin_api_key", "dist_init_addr", "allowed_origins", "config"]),
     **dict.fromkeys(["default_chat_template_kwargs"]),
     **dict.fromkeys(["preferred_sampling_params", "max_device_loras", "max_lora_rank", "lora_target_modules"]),
-    **dict.fromkeys(["is_embedding", "enable_multimodal", "enable_lora", "enable_dp_attention"], False),
+    **dict.fromkeys(["enable_multimodal", "enable_lora", "enable_dp_attention"], False),
     "enable_hierarchical_cache": False,
     **dict.fromkeys(["enable_memory_saver", "enable_weights_cpu_backup", "log_requests"], False),
     "disaggregation_mode": "null",

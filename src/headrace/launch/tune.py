@@ -33,7 +33,7 @@ def _tune(model: LanguageModel) -> None:
     from headrace.ops.cuda.tiles import Tiles, save_tiles
     from headrace.ops.cuda.tune import Layer, tune
 
-    ops: Any = model.head.ops
+    ops: Any = model.ops
     save_tiles(ops.gpu, {})  # a table that cannot be written should fail before the wait
     tiles: Tiles = defaultdict(dict)
     table = Table("Product", "Tokens", "Tile", "Microseconds", "By default", box=None)

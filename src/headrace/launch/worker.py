@@ -38,7 +38,7 @@ def _serve(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
 
     flags = start.flags
     processors = register_processors(start)
-    runner = build_runner(flags, Path(start.model_folder), processors)
+    runner = build_runner(flags, Path(start.model_folder), processors, start.pooling)
     ops, capacity, vocab_size = runner.ops, runner.capacity, start.vocab_size
     tokenizer_file = Path(start.tokenizer_folder) / "tokenizer.json"
     loop = EngineLoop(

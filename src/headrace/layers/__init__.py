@@ -1,7 +1,7 @@
 """The blocks that models are composed of. A block declares its weights and its cache, and calls ops."""
 
 from headrace.layers.attention import Adjustment, Attention, CachedAttention, CacheReader, clipping
-from headrace.layers.blocks import Embedding, GatedMLP, LayerNorm, Linear, RMSNorm
+from headrace.layers.blocks import MLP, BiasedLayerNorm, Embedding, GatedMLP, LayerNorm, Linear, OffsetRMSNorm, RMSNorm
 from headrace.layers.compressed import CompressedAttention, Compressor, HeadShape, HistoryIndexer
 from headrace.layers.experts import FeedForward, Mixture, Router, SharedExperts
 from headrace.layers.indexer import Indexer
@@ -12,8 +12,10 @@ from headrace.layers.streams import Collapse, HyperConnection, StreamShape
 from headrace.layers.weights import MatrixWeight, Scope, Weight
 
 __all__ = [
+    "MLP",
     "Adjustment",
     "Attention",
+    "BiasedLayerNorm",
     "CacheReader",
     "CachedAttention",
     "Collapse",
@@ -32,6 +34,7 @@ __all__ = [
     "Linear",
     "MatrixWeight",
     "Mixture",
+    "OffsetRMSNorm",
     "Packing",
     "RMSNorm",
     "Rope",

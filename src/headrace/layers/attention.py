@@ -7,7 +7,7 @@ from headrace.contract.cache import CacheSpec
 from headrace.layers.blocks import Linear, RMSNorm
 from headrace.layers.rotary import Rotary
 from headrace.layers.weights import VectorWeight
-from headrace.ops import Batch, HeadNorm, Ops, PagedCache, Qkv, Rotation
+from headrace.ops import UNSHAPED, Batch, HeadNorm, Ops, PagedCache, Qkv, Rotation, Shaping
 
 Adjustment = Callable[[Qkv, Batch], None]
 """Changes a family's queries, keys or values in place, before they are rotated."""
@@ -31,7 +31,7 @@ class CacheReader(ABC):
 
 
 class CachedAttention(CacheReader):
-    """It takes its input through a norm, and adds its output to the residual stream."""
+    """It is called like a `FeedForward`."""
 
     def __init__(self, qkv: Linear, output: Linear, spec: CacheSpec, rotary: Rotary, scale: float) -> None:
         super().__init__(qkv.ops, spec, rotary)
@@ -44,33 +44,35 @@ class CachedAttention(CacheReader):
         return [self]
 
     @abstractmethod
-    def __call__(self, x: Tensor, norm: RMSNorm, residual: Tensor, batch: Batch) -> None: ...
+    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor: ...
 
 
 class Attention(CachedAttention):
-    """Causal grouped-query attention with rotary positions."""
+    """Grouped-query attention, with rotary positions unless the rotary's size is 0."""
 
     def __init__(
         self, qkv: Linear, output: Linear, spec: CacheSpec, rotary: Rotary, *, scale: float | None = None,
         head_norms: tuple[RMSNorm, RMSNorm] | None = None, sinks: VectorWeight | None = None,
-        adjustments: Sequence[Adjustment] = (),
+        adjustments: Sequence[Adjustment] = (), shaping: Shaping = UNSHAPED,
     ) -> None:  # fmt: skip
         super().__init__(qkv, output, spec, rotary, scale or spec.head_size**-0.5)
         self.head_norms = head_norms
         self.sinks = sinks
         self.adjustments = adjustments
+        self.shaping = shaping
 
     @property
     def pair_multiplies(self) -> int:
         return 2 * self.output.weight.inputs
 
-    def __call__(self, x: Tensor, norm: RMSNorm, residual: Tensor, batch: Batch) -> None:
+    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
         qkv = Qkv.split(self.qkv(x, norm=norm), self.spec)
         for adjust in self.adjustments:
             adjust(qkv, batch)
         queries = self.ops.rotate_and_store(qkv, self.rotation, self._head_norm(), self.cache, batch)
         sinks = self.sinks.value if self.sinks else None
-        self.output(self.ops.attend(queries, self.scale, self.cache, batch, sinks=sinks), residual=residual)
+        mixed = self.ops.attend(queries, self.scale, self.cache, batch, sinks=sinks, shaping=self.shaping)
+        return self.output(mixed, residual=residual)
 
     def _head_norm(self) -> HeadNorm | None:
         if self.head_norms is None:

@@ -1,21 +1,37 @@
+import torch
 from torch import Tensor
 
-from headrace.layers.weights import Scope
-from headrace.ops import Batch, Norm
+from headrace.layers.weights import Scope, VectorWeight
+from headrace.ops import Activation, Batch, Norm
 
 
 class RMSNorm:
     def __init__(self, scope: Scope, size: int, eps: float) -> None:
         self.ops = scope.ops
-        self.weight = scope.vector({"weight": size})
+        self.weight = self._declare(scope, size)
         self.eps = eps
 
     @property
     def value(self) -> Norm:
         return Norm(self.weight.value, self.eps)
 
-    def __call__(self, x: Tensor, in_place: bool = False) -> Tensor:
-        return self.ops.norm(x, self.value, in_place)
+    def __call__(self, x: Tensor, in_place: bool = False, residual: Tensor | None = None) -> Tensor:
+        return self.ops.norm(x, self.value, in_place, residual)
+
+    def _declare(self, scope: Scope, size: int) -> VectorWeight:
+        return scope.vector({"weight": size})
+
+
+class _OffsetWeight(VectorWeight):
+    def write(self, name: str, first: int, rows: Tensor) -> None:
+        super().write(name, first, rows.float() + 1)
+
+
+class OffsetRMSNorm(RMSNorm):
+    """Its gains are stored less one. In 16 bits the sum would lose most of their digits."""
+
+    def _declare(self, scope: Scope, size: int) -> VectorWeight:
+        return scope.declare(_OffsetWeight(scope, scope.named({"weight": size}), torch.float32))
 
 
 class LayerNorm(RMSNorm):
@@ -24,6 +40,16 @@ class LayerNorm(RMSNorm):
     @property
     def value(self) -> Norm:
         return super().value._replace(centers=True)
+
+
+class BiasedLayerNorm(LayerNorm):
+    def __init__(self, scope: Scope, size: int, eps: float) -> None:
+        super().__init__(scope, size, eps)
+        self.bias = scope.vector({"bias": size})
+
+    @property
+    def value(self) -> Norm:
+        return super().value._replace(bias=self.bias.value)
 
 
 class Linear:
@@ -35,14 +61,21 @@ class Linear:
         self.bias = scope.vector({f"{name}.bias": outputs for name, outputs in parts.items()}) if bias else None
 
     def __call__(
-        self, x: Tensor, *, norm: RMSNorm | None = None, gated: bool = False, residual: Tensor | None = None
-    ) -> Tensor:
+        self, x: Tensor, *, norm: RMSNorm | None = None, activation: Activation = Activation.NONE, gated: bool = False,
+        residual: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         """The keywords are those of `Ops.linear`."""
         bias = self.bias.value if self.bias else None
         if self.weight.order is not None:
             x, norm = (norm(x) if norm else x).index_select(1, self.weight.order), None
         return self.ops.linear(
-            x, self.weight.value, bias, norm=norm.value if norm else None, gated=gated, residual=residual
+            x,
+            self.weight.value,
+            bias,
+            norm=norm.value if norm else None,
+            activation=activation,
+            gated=gated,
+            residual=residual,
         )
 
 
@@ -53,10 +86,22 @@ class Embedding(Linear):
         return self.ops.embed(token_ids, self.weight.value)
 
 
-class GatedMLP:
-    def __init__(self, scope: Scope, hidden: int, inner: int, bias: bool = False) -> None:
-        self.gate_up = Linear(scope, {"gate_proj": inner, "up_proj": inner}, hidden, bias)
-        self.down = Linear(scope, {"down_proj": hidden}, inner, bias)
+class MLP:
+    """If it is `gated`, `up` has the gates and then what they gate."""
 
-    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor, batch: Batch) -> None:
-        self.down(self.gate_up(x, norm=norm, gated=True), residual=residual)
+    def __init__(self, up: Linear, down: Linear, activation: Activation, gated: bool = False) -> None:
+        self.up = up
+        self.down = down
+        self._activation = activation
+        self._gated = gated
+
+    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
+        return self.down(self.up(x, norm=norm, activation=self._activation, gated=self._gated), residual=residual)
+
+
+class GatedMLP(MLP):
+    def __init__(
+        self, scope: Scope, hidden: int, inner: int, bias: bool = False, activation: Activation = Activation.SILU
+    ) -> None:
+        up = Linear(scope, {"gate_proj": inner, "up_proj": inner}, hidden, bias)
+        super().__init__(up, Linear(scope, {"down_proj": hidden}, inner, bias), activation, gated=True)

@@ -105,8 +105,8 @@ class CompressedAttention(CachedAttention):
         """The window's cost does not grow."""
         return 0
 
-    def __call__(self, x: Tensor, norm: RMSNorm, residual: Tensor, batch: Batch) -> None:
-        ops, shape, x = self.ops, self._shape, norm(x)
+    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
+        ops, shape, x = self.ops, self._shape, norm(x) if norm else x
         latents, keys = self.qkv(x).split_with_sizes([shape.query_rank, shape.size], dim=1)
         ops.turn(keys[:, None], self.rotation, self._key_norm.value, batch)
         ops.store(keys, self.cache, batch)
@@ -125,4 +125,4 @@ class CompressedAttention(CachedAttention):
         # The values were turned with the keys, so this makes their positions relative.
         ops.turn(mixed.unflatten(1, (shape.heads, -1)), self.rotation, None, batch, backwards=True)
         stack = self._output_down.value
-        self.output(ops.linear_by_head(mixed.unflatten(1, (stack.stacked, -1)), stack), residual=residual)
+        return self.output(ops.linear_by_head(mixed.unflatten(1, (stack.stacked, -1)), stack), residual=residual)

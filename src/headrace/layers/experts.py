@@ -11,8 +11,8 @@ from headrace.layers.blocks import GatedMLP, Linear, RMSNorm
 from headrace.layers.weights import IdWeight, Scope
 from headrace.ops import Batch, Experts, Gating, Routes, Routing, RoutingRule
 
-FeedForward = Callable[[Tensor, RMSNorm | None, Tensor, Batch], None]
-"""Takes its input through the norm, and adds its output to the second tensor, the residual stream."""
+FeedForward = Callable[[Tensor, RMSNorm | None, Tensor | None, Batch], Tensor]
+"""Takes its input through the norm. Adds its output to the second tensor, the residual stream, or else returns it."""
 
 
 class Router:
@@ -67,18 +67,20 @@ class ExpertStack:
         self._biases = [scope.vector(parts("bias", each)) for each in (gate_up, down) if bias]
         self._gating = gating
 
-    def apply(self, x: Tensor, routes: Routes, residual: Tensor) -> None:
+    def apply(self, x: Tensor, routes: Routes, residual: Tensor | None) -> Tensor:
+        residual = x.new_zeros(x.shape) if residual is None else residual
         gate_up_bias, down_bias = [each.value for each in self._biases] or (None, None)
         experts = Experts(self.gate_up.value, self.down.value, gate_up_bias, down_bias, self._gating)
         self.ops.experts(x, routes, experts, residual)
+        return residual
 
 
 class LoneExpert(ExpertStack):
     """An MLP with a gating that only the experts' kernels have."""
 
-    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor, batch: Batch) -> None:
+    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
         routes = Routes(x.new_zeros(len(x), 1, dtype=torch.int32), x.new_ones(len(x), 1, dtype=torch.float32))
-        self.apply(norm(x) if norm else x, routes, residual)
+        return self.apply(norm(x) if norm else x, routes, residual)
 
 
 class Mixture(ExpertStack):
@@ -111,11 +113,10 @@ class Mixture(ExpertStack):
             self.beside = GatedMLP(scope / shared.name, hidden, shared.inner)
         super().__init__(scope, names, hidden, inner, min(self.routes, len(names)), bias, gating or Gating())
 
-    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor, batch: Batch) -> None:
+    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
         x = norm(x) if norm else x
-        self.apply(x, self.router(x, batch, self.chosen[: len(x)]), residual)
-        if self.beside:
-            self.beside(x, None, residual, batch)
+        residual = self.apply(x, self.router(x, batch, self.chosen[: len(x)]), residual)
+        return self.beside(x, None, residual, batch) if self.beside else residual
 
 
 def _stored_alike(scope: Scope, one: str, other: str, inner: int, hidden: int) -> bool:

@@ -94,10 +94,11 @@ class LatentAttention(CachedAttention):
     def pair_multiplies(self) -> int:
         return self._shape.heads * (2 * self._shape.rank + self.rotary.size)
 
-    def __call__(self, x: Tensor, norm: RMSNorm, residual: Tensor, batch: Batch) -> None:
+    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
         ops, shape, size = self.ops, self._shape, self.rotary.size
-        x = norm(x) if self._indexer else x  # with no second reader, the product can take the norm
-        fused = self.qkv(x, norm=None if self._indexer else norm)
+        if norm and self._indexer:  # with no second reader, the product can take the norm
+            x, norm = norm(x), None
+        fused = self.qkv(x, norm=norm)
         queries, latents, keys = fused.split_with_sizes([fused.shape[1] - shape.rank - size, shape.rank, size], dim=1)
         selected = None
         if self._query_up:
@@ -112,4 +113,4 @@ class LatentAttention(CachedAttention):
         qkv = Qkv(turning, keys[:, None], self._latent_norm(latents)[:, None])
         rotated = ops.rotate_and_store(qkv, self.rotation, None, self.cache, batch)
         mixed = ops.attend(rotated, self.scale, self.cache, batch, latent_queries=latent_queries, selected=selected)
-        self.output(ops.linear_by_head(mixed.unflatten(1, (shape.heads, -1)), from_latent), residual=residual)
+        return self.output(ops.linear_by_head(mixed.unflatten(1, (shape.heads, -1)), from_latent), residual=residual)

@@ -15,7 +15,7 @@ Positive = Annotated[float, Meta(gt=0)]
 class Rope(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The fields of transformers' `rope_parameters`. Any other could change the numbers, so it is refused."""
 
-    rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"] = "default"
     rope_theta: Positive
     original_max_position_embeddings: int
     factor: Positive = 1.0
@@ -29,6 +29,9 @@ class Rope(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     attention_factor: float | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
+    # LongRoPE, which also has `attention_factor`
+    short_factor: tuple[Positive, ...] = ()
+    long_factor: tuple[Positive, ...] = ()
 
     @property
     def stretched_length(self) -> int:
@@ -61,6 +64,10 @@ class Rope(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 growth = 1 + self.factor * ((positions + 1) / trained - 1).clamp(min=0)
                 base = self.rope_theta * growth ** (head_size / (head_size - 2))
                 return torch.where(positions < trained, plain, base.pow(exponents.to(base.device)).reciprocal())
+            case "longrope":
+                # transformers switches by the length of the sequence, which no cached key could foresee.
+                factors = self.long_factor if len(positions) > trained else self.short_factor
+                return plain / torch.tensor(factors, device=plain.device)
             case "llama3":
                 rotations = trained * plain / (2 * math.pi)
                 kept = (rotations - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)
@@ -78,10 +85,12 @@ class Rope(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return head_size / 2 * math.log(wavelength / (2 * math.pi), self.rope_theta)
 
     def _amplitude(self) -> float:
-        if self.rope_type != "yarn":
+        if self.rope_type not in ("yarn", "longrope"):
             return 1.0
         if self.attention_factor is not None:
             return self.attention_factor
+        if self.rope_type == "longrope":
+            return math.sqrt(1 + math.log(max(self.factor, 1), self.original_max_position_embeddings))
         if self.mscale and self.mscale_all_dim:
             return self._yarn_gain(self.mscale) / self._yarn_gain(self.mscale_all_dim)
         return self._yarn_gain(1)

@@ -39,7 +39,7 @@ class Collapse:
 class HyperConnection(Collapse):
     sets = 3
 
-    def around(self, block: Callable[[Tensor, Tensor], None], streams: Tensor) -> None:
+    def around(self, block: Callable[[Tensor, Tensor], object], streams: Tensor) -> None:
         """`block` takes its input, and what to add its output to."""
         x, output, shares = self.collapse(streams)
         block(x, output)

@@ -1,24 +1,26 @@
-"""Model families, and loading their weights. A family registers itself when it is imported here."""
+"""Model families, and loading their weights. A family registers itself when its file is imported."""
 
-from headrace.models import (  # noqa: F401
-    dbrx,
-    deepseek,
-    deepseek_v4,
-    ernie,
-    glm,
-    gpt_oss,
-    granite,
-    llama,
-    llama4,
-    longcat,
-    mistral,
-    olmoe,
-    qwen,
-)
+import importlib
+import pkgutil
+
 from headrace.models.checkpoint import Checkpoint
-from headrace.models.decoder import LanguageModel
 from headrace.models.formats import quantization_settings
+from headrace.models.heads import PoolingModel
 from headrace.models.loader import fill_randomly, load_weights
-from headrace.models.registry import declare_model
+from headrace.models.model import LanguageModel, Model
+from headrace.models.registry import declare_model, declare_pooling_model
 
-__all__ = ["Checkpoint", "LanguageModel", "declare_model", "fill_randomly", "load_weights", "quantization_settings"]
+for _module in pkgutil.iter_modules([f"{__path__[0]}/families"], f"{__name__}.families."):
+    importlib.import_module(_module.name)
+
+__all__ = [
+    "Checkpoint",
+    "LanguageModel",
+    "Model",
+    "PoolingModel",
+    "declare_model",
+    "declare_pooling_model",
+    "fill_randomly",
+    "load_weights",
+    "quantization_settings",
+]

@@ -7,12 +7,21 @@ from msgspec import Meta, Struct
 
 from headrace.contract.errors import StartupError
 from headrace.layers import Rope, Rotary
+from headrace.ops import Activation
 
 Size = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
 LayerType = Literal[
     "full_attention", "sliding_attention", "chunked_attention", "indexed_attention", "deepseek_sparse_attention"
 ]
+ACTIVATIONS = {
+    **dict.fromkeys(["silu", "swish"], Activation.SILU),
+    **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], Activation.GELU_TANH),
+    "gelu": Activation.GELU,
+    "quick_gelu": Activation.QUICK_GELU,
+    "relu": Activation.RELU,
+    "relu2": Activation.RELU_SQUARED,
+}
 
 
 class DecoderConfig(Struct, frozen=True, kw_only=True):
@@ -26,7 +35,7 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
-    hidden_act: Literal["silu", "swish"] = "silu"
+    hidden_act: str = "silu"
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     attention_bias: bool = False
@@ -46,10 +55,21 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
     rope_parameters: dict[str, Any] | None = None  # the new one, which includes it
 
     def __post_init__(self) -> None:
+        if self.hidden_act not in ACTIVATIONS:
+            raise ValueError(f"hidden_act is {self.hidden_act}, and not one of {', '.join(ACTIVATIONS)}")
         if self.num_attention_heads % self.kv_heads:
             raise ValueError(f"{self.num_attention_heads} query heads cannot share {self.kv_heads} KV heads evenly")
         if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError(f"layer_types has {len(self.layer_types)} entries for {self.num_hidden_layers} layers")
+
+    @property
+    def positions(self) -> int:
+        """That an input may take."""
+        return self.max_position_embeddings
+
+    @property
+    def activation(self) -> Activation:
+        return ACTIVATIONS[self.hidden_act]
 
     @property
     def kv_heads(self) -> int:
@@ -73,13 +93,15 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
         fields = {"rope_theta": saved.get("rope_theta", self.rope_theta)}
         fields |= self._for_layer(self.rope_scaling, layer_type) or saved
         kind = fields.setdefault("rope_type", fields.pop("type", "default"))
+        if "long_factor" in fields:  # Phi-3's configs have called it "su" and "yarn"
+            kind = fields["rope_type"] = "longrope"
         fields.pop("finetuned", None)  # a note that YaRN's authors left in their configs
 
         trained = self.max_position_embeddings
-        if kind in ("llama3", "yarn"):
+        if kind in ("llama3", "yarn", "longrope"):
             trained = self.original_max_position_embeddings or fields.get("original_max_position_embeddings", trained)
         fields["original_max_position_embeddings"] = trained
-        if kind == "yarn":
+        if kind in ("yarn", "longrope"):
             fields.setdefault("factor", self.max_position_embeddings / trained)
         if fields.pop("partial_rotary_factor", self.partial_rotary_factor or 1) != 1 and size is None:
             raise StartupError("config.json sets partial_rotary_factor, which this architecture does not have.")
@@ -89,6 +111,8 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
             raise StartupError(f"The RoPE settings in config.json are not supported: {error}") from None
         if kind != "default" and "factor" not in fields:
             raise StartupError(f"The {kind} RoPE scaling in config.json has no factor.")
+        if kind == "longrope" and {len(rope.short_factor), len(rope.long_factor)} != {turning // 2}:
+            raise StartupError(f"short_factor and long_factor in config.json need {turning // 2} entries each.")
         return Rotary(rope, turning)
 
     @staticmethod
@@ -101,6 +125,7 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
 class MixtureConfig(DecoderConfig, frozen=True, kw_only=True):
     SYNONYMS: ClassVar[dict[str, str]] = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts"}
 
+    hidden_act: Literal["silu", "swish"] = "silu"
     num_experts: Size
     num_experts_per_tok: Size
     moe_intermediate_size: Size | None = None

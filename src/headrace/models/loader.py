@@ -7,12 +7,12 @@ import torch
 
 from headrace.contract.errors import StartupError
 from headrace.models.checkpoint import Checkpoint
-from headrace.models.decoder import LanguageModel
+from headrace.models.model import Model
 
 
-def load_weights(model: LanguageModel, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
+def load_weights(model: Model, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
     """`advance` is told the bytes that are filled. All is checked before anything is read."""
-    device, tensors = model.head.ops.device, checkpoint.tensors
+    device, tensors = model.ops.device, checkpoint.tensors
     plain = {name: weight for weight in model.weights for name in weight.shapes if name not in weight.packings}
     packed = [(name, packing, weight) for weight in model.weights for name, packing in weight.packings.items()]
     wanted = plain.keys() | {name for _, packing, _ in packed for name in packing.tensors}
@@ -41,8 +41,8 @@ def load_weights(model: LanguageModel, checkpoint: Checkpoint, advance: Callable
         advance(weight.shapes[name][0] * weight.nbytes // weight.rows)
 
 
-def fill_randomly(model: LanguageModel, seed: int, advance: Callable[[int], None]) -> None:
-    ops = model.head.ops
+def fill_randomly(model: Model, seed: int, advance: Callable[[int], None]) -> None:
+    ops = model.ops
     generator = torch.Generator(ops.device).manual_seed(seed % 2**64)
     for weight in model.weights:
         for name in weight.shapes:

@@ -19,7 +19,8 @@ from headrace.layers import (
     SharedExperts,
 )
 from headrace.models.config import DecoderConfig, MixtureConfig
-from headrace.models.decoder import Decoder, DecoderLayer
+from headrace.models.decoder import Decoder
+from headrace.models.forms import DecoderLayer
 from headrace.ops import RoutingRule
 
 CORRECTION = "gate.e_score_correction_bias"
@@ -32,7 +33,7 @@ def pre_norm_decoder(
     mlp: Callable[[Scope, int], FeedForward] | None = None,
     norm: type[RMSNorm] = RMSNorm,
 ) -> Decoder:
-    """The blocks are made from their scope and their layer's index. By default the MLP is a dense SwiGLU."""
+    """The blocks are made from their scope and their layer's index. By default the MLP is a dense gated one."""
     hidden, eps = config.hidden_size, config.rms_norm_eps
 
     def layer(scope: Scope, index: int) -> DecoderLayer:
@@ -78,7 +79,7 @@ def head_norms(config: DecoderConfig, scope: Scope) -> tuple[RMSNorm, RMSNorm]:
 
 
 def dense_mlp(config: DecoderConfig, scope: Scope, bias: bool = False) -> GatedMLP:
-    return GatedMLP(scope, config.hidden_size, config.intermediate_size, bias)
+    return GatedMLP(scope, config.hidden_size, config.intermediate_size, bias, config.activation)
 
 
 def mixture(config: MixtureConfig, scope: Scope, router: Router, **options: Any) -> Mixture:

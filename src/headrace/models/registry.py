@@ -1,6 +1,7 @@
 """Finds a checkpoint's family by the architecture that its config names."""
 
 import logging
+import re
 from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple, TypeVar, get_type_hints
@@ -8,13 +9,18 @@ from typing import Any, NamedTuple, TypeVar, get_type_hints
 import msgspec
 
 from headrace.contract.errors import StartupError
+from headrace.contract.pooling import Pooling
 from headrace.layers import Linear, Scope
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import DecoderConfig
-from headrace.models.decoder import Decoder, LanguageModel
+from headrace.models.decoder import Decoder
 from headrace.models.formats import choose_storage
+from headrace.models.heads import PoolingModel, adapt_head, declare_head
 from headrace.models.layouts import drop_draft_layers, unstack_experts
+from headrace.models.model import LanguageModel
 from headrace.ops import Ops
+
+HEAD_ENDING = re.compile(r"(ForSequenceClassification|ForRewardModel|ForMaskedLM|Model)$")
 
 Compose = TypeVar("Compose", bound=Callable[[Any, Scope], Decoder])
 Adapt = Callable[[Checkpoint, Any], None]
@@ -49,24 +55,46 @@ def declare_model(
     raw_config: dict[str, Any], ops: Ops, checkpoint: Checkpoint | None = None, quantization: str | None = None
 ) -> LanguageModel:
     """A model whose weights are named and sized, but have no memory yet. The checkpoint takes the model's names."""
-    architecture = next(iter(raw_config.get("architectures") or ()), None)
-    if architecture not in _FAMILIES:
-        raise StartupError(f"The architecture {architecture} is not supported. These are: {', '.join(_FAMILIES)}.")
-    compose, adapt, defaults = _FAMILIES[architecture]
-    config = _read_config(get_type_hints(compose)["config"], defaults, raw_config)
+    compose, config = _prepare(raw_config, checkpoint)
     tied = config.tie_word_embeddings
+    if checkpoint and tied and not (tied := checkpoint.tie_head()):
+        logger.warning("The config ties the head to the embedding, but the checkpoint's two differ. Keeping both.")
+    scope = Scope(ops, choose_storage(raw_config, checkpoint, quantization))
+    decoder = compose(config, scope / "model")
+    head = decoder.embedding if tied else Linear(scope.plain, {"lm_head": config.vocab_size}, config.hidden_size)
+    return LanguageModel(config, decoder, scope.declared, head)
+
+
+def declare_pooling_model(
+    raw_config: dict[str, Any], ops: Ops, checkpoint: Checkpoint | None, quantization: str | None, pooling: Pooling
+) -> PoolingModel:
+    compose, config = _prepare(raw_config, checkpoint)
+    if checkpoint:
+        adapt_head(checkpoint, pooling)
+    scope = Scope(ops, choose_storage(raw_config, checkpoint, quantization))
+    decoder, head = compose(config, scope / "model"), declare_head(scope, raw_config, config.hidden_size, pooling)
+    return PoolingModel(config, decoder, scope.declared, pooling, head)
+
+
+def find_family(raw_config: dict[str, Any]) -> Family | None:
+    """A backbone is the same under any head."""
+    architecture = str(next(iter(raw_config.get("architectures") or ()), None))
+    stem = HEAD_ENDING.sub("", architecture)
+    return next(filter(None, map(_FAMILIES.get, (architecture, f"{stem}ForCausalLM", f"{stem}Model"))), None)
+
+
+def _prepare(raw_config: dict[str, Any], checkpoint: Checkpoint | None) -> tuple[Callable[[Any, Scope], Decoder], Any]:
+    if (found := find_family(raw_config)) is None:
+        architecture = next(iter(raw_config.get("architectures") or ()), None)
+        raise StartupError(f"The architecture {architecture} is not supported. These are: {', '.join(_FAMILIES)}.")
+    compose, adapt, defaults = found
+    config = _read_config(get_type_hints(compose)["config"], defaults, raw_config)
     if checkpoint:
         if adapt:
             adapt(checkpoint, config)
         unstack_experts(checkpoint)
         drop_draft_layers(checkpoint, config)
-        if tied and not (tied := checkpoint.tie_head()):
-            logger.warning("The config ties the head to the embedding, but the checkpoint's two differ. Keeping both.")
-
-    scope = Scope(ops, choose_storage(raw_config, checkpoint, quantization))
-    decoder = compose(config, scope / "model")
-    head = decoder.embedding if tied else Linear(scope.plain, {"lm_head": config.vocab_size}, config.hidden_size)
-    return LanguageModel(config, decoder, head, scope.declared)
+    return compose, config
 
 
 def _read_config(kind: type[DecoderConfig], defaults: dict[str, Any], raw: dict[str, Any]) -> DecoderConfig:

@@ -7,9 +7,11 @@ from contextlib import suppress
 
 import torch
 
+from headrace.ops.activation import Activation
 from headrace.ops.encoding import Code, Encoding, Quantized, quantize
 from headrace.ops.interface import (
     MANY_TOKENS,
+    UNSHAPED,
     Batch,
     Collapsed,
     Compression,
@@ -23,6 +25,7 @@ from headrace.ops.interface import (
     Qkv,
     Rotation,
     SamplerTable,
+    Shaping,
     SharedPrefixes,
 )
 from headrace.ops.reference import ReferenceOps
@@ -31,6 +34,8 @@ from headrace.ops.timing import best_time
 
 __all__ = [
     "MANY_TOKENS",
+    "UNSHAPED",
+    "Activation",
     "Batch",
     "Code",
     "Collapsed",
@@ -52,6 +57,7 @@ __all__ = [
     "RoutingRule",
     "SamplerTable",
     "Scoring",
+    "Shaping",
     "SharedPrefixes",
     "best_time",
     "prepare_kernels",

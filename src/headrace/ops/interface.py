@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from headrace.contract.cache import CacheSpec
+from headrace.ops.activation import Activation
 from headrace.ops.encoding import Encoding, Quantized
 from headrace.ops.routing import Gating, Routes, Routing
 
@@ -75,6 +76,7 @@ class Norm(NamedTuple):
     weight: Tensor
     eps: float
     centers: bool = False  # the mean is taken away first, as in LayerNorm
+    bias: Tensor | None = None
 
 
 class Rotation(NamedTuple):
@@ -103,6 +105,16 @@ class Qkv(NamedTuple):
     def split(cls, fused: Tensor, spec: CacheSpec) -> "Qkv":
         heads = fused.unflatten(1, (-1, spec.head_size))
         return cls(*heads.split_with_sizes([heads.shape[1] - 2 * spec.heads, spec.heads, spec.heads], dim=1))
+
+
+class Shaping(NamedTuple):
+    """What happens to attention's scaled scores before the softmax."""
+
+    cap: float = 0.0  # if set, a score s becomes cap * tanh(s / cap)
+    slopes: Tensor | None = None  # [query heads] float32: a score then falls by so much for each token of distance
+
+
+UNSHAPED = Shaping()
 
 
 class Compression(NamedTuple):
@@ -186,8 +198,12 @@ class Ops(ABC):
         """Those rows of an activation, or those of the token ids."""
 
     @abstractmethod
-    def norm(self, x: Tensor, norm: Norm, in_place: bool = False) -> Tensor:
-        """`x` may be some columns of an activation."""
+    def average(self, x: Tensor, lasts: Tensor, batch: Batch) -> Tensor:
+        """For each of the tokens `lasts`, the mean of `x` over its row, which ends there and begins at position 0."""
+
+    @abstractmethod
+    def norm(self, x: Tensor, norm: Norm, in_place: bool = False, residual: Tensor | None = None) -> Tensor:
+        """`x` may be some columns of an activation. With `residual`, the result is added to that, which is returned."""
 
     @abstractmethod
     def linear(
@@ -197,13 +213,14 @@ class Ops(ABC):
         bias: Tensor | None = None,
         *,
         norm: Norm | None = None,
+        activation: Activation = Activation.NONE,
         gated: bool = False,
         residual: Tensor | None = None,
     ) -> Tensor:
         """[T, inputs] -> [T, outputs], with the passes around the product, so that kernels can fuse them.
 
-        `norm` comes before it. After it, either `gated` turns the outputs' two halves into silu(first) * second, or
-        the outputs are added to `residual`, in place, and that is returned.
+        `norm` comes before it. After it comes either `activation`, or the outputs are added to `residual`, in place,
+        and that is returned. If `gated`, only the outputs' first half is activated, and then multiplies the second.
         """
 
     @abstractmethod
@@ -261,14 +278,16 @@ class Ops(ABC):
         sinks: Tensor | None = None,
         selected: Tensor | None = None,
         history: PagedCache | None = None,
+        shaping: Shaping = UNSHAPED,
     ) -> Tensor:
-        """Causal attention over the cache -> [T, query heads * value size].
+        """Attention over the cache -> [T, query heads * value size].
 
         With a latent cache, `latent_queries`, of the output's shape, meet the values and add to the scores. If it has
         values alone, `queries` is [T, heads, 0]. `sinks` has for each query head, in float32, the score of one more
         key, whose value is zero. Beside the cache's window, a token may see the entries of a `history` that end at or
         before it. With `selected`, from `select_keys`, it sees only those: of the history, or else of the cache.
-        Nothing in the cache outside a row's reach may affect the result: such memory can hold anything, NaN included.
+        Without either, there may be `shaping`. Nothing in the cache outside a row's reach may affect the result: such
+        memory can hold anything, NaN included.
         """
 
     @abstractmethod

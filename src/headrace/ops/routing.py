@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from headrace.ops.activation import Activation
+
 NO_EXPERT = -1
 
 
@@ -39,9 +41,10 @@ class Routes(NamedTuple):
 
 
 class Gating(NamedTuple):
-    """gate * sigmoid(slope * gate) * (up + shift), with the gate below `limit` and `up` within it."""
+    """activation(slope * gate) / slope * (up + shift), with the gate below `limit` and `up` within it."""
 
     slope: float = 1.0
     limit: float = 0.0  # none
     shift: float = 0.0
+    activation: Activation = Activation.SILU
     weighs_inputs: bool = False  # a route's weight multiplies gate and up, and not the expert's output

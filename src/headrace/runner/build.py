@@ -15,10 +15,13 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColu
 from headrace.contract.checkpoint import read_config
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
+from headrace.contract.pooling import Pooling
 from headrace.drafting import DRAFTERS
-from headrace.models import Checkpoint, declare_model, fill_randomly, load_weights
+from headrace.models import Checkpoint, PoolingModel, declare_model, declare_pooling_model, fill_randomly, load_weights
 from headrace.ops import Ops, prepare_kernels, select_ops
+from headrace.runner.generating import GeneratingRunner
 from headrace.runner.memory import measure_memory, plan_capacity, size
+from headrace.runner.pooling import PoolingRunner
 from headrace.runner.recordings import graph_shapes
 from headrace.runner.runner import ModelRunner
 from headrace.sampling import Processors
@@ -26,14 +29,17 @@ from headrace.sampling import Processors
 logger = logging.getLogger(__name__)
 
 
-def build_runner(flags: Flags, folder: Path, processors: Processors) -> ModelRunner:
+def build_runner(flags: Flags, folder: Path, processors: Processors, pooling: Pooling | None = None) -> ModelRunner:
     """Call this on the thread that will run the steps, since it selects that thread's device."""
     config = read_config(folder, flags.json_model_override_args)
     checkpoint = None if flags.load_format == "dummy" else Checkpoint(folder)
     ops = choose_ops(flags, config)
     if flags.enable_deterministic_inference and not ops.batch_invariant:
         raise StartupError(f"--enable-deterministic-inference is not supported by the {ops.name} kernels.")
-    model = declare_model(config, ops, checkpoint, flags.quantization)
+    if pooling and (flags.speculative_algorithm or flags.logits_processors):
+        raise StartupError("This model generates nothing, so it takes no drafts and no logits processors.")
+    sources = (config, ops, checkpoint, flags.quantization)
+    model = declare_pooling_model(*sources, pooling) if pooling else declare_model(*sources)
     if expanded := [each for each in model.layer_matrices if each.expanded]:
         logger.warning(
             "%s of weights are kept dequantised, from %s on: parts of one product differ in scheme or in act-order.",
@@ -49,13 +55,17 @@ def build_runner(flags: Flags, folder: Path, processors: Processors) -> ModelRun
         else:
             fill_randomly(model, flags.random_seed or 0, advance)
 
-    drafter = make_drafter(drafts) if make_drafter else None
-    runner = ModelRunner(model, ops, capacity, drafter, processors, counts_experts=flags.enable_metrics)
+    runner: ModelRunner
+    if isinstance(model, PoolingModel):
+        runner = PoolingRunner(model, capacity, flags.enable_metrics)
+    else:
+        drafter = make_drafter(drafts) if make_drafter else None
+        runner = GeneratingRunner(model, capacity, flags.enable_metrics, drafter, processors)
     if ops.records_ahead:
         shapes = []
         if not flags.disable_decode_cuda_graph:
             layer_multiplies = model.token_multiplies / len(model.decoder.layers)
-            shapes = graph_shapes(capacity, flags.cuda_graph_max_bs_decode, layer_multiplies)
+            shapes = graph_shapes(capacity, 1 if pooling else flags.cuda_graph_max_bs_decode, layer_multiplies)
         started = time.perf_counter()
         runner.warm_up(shapes)
         logger.info("Compiled kernels and captured %d graphs in %.1f s.", len(shapes), time.perf_counter() - started)

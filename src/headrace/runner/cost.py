@@ -3,13 +3,13 @@
 import torch
 
 from headrace.contract.cache import Cost
-from headrace.models import LanguageModel
+from headrace.models import Model
 from headrace.ops import Ops, best_time
 
 ATTENTION_EFFICIENCY = 0.55  # of a matrix product's rate
 
 
-def estimate_cost(model: LanguageModel, ops: Ops, step_tokens: int) -> Cost:
+def estimate_cost(model: Model, ops: Ops, step_tokens: int) -> Cost:
     projection = model.attentions[0].qkv
     tokens = min(step_tokens, 64 if ops.device.type == "cpu" else 8192)
     x = torch.randn(tokens, projection.weight.inputs, dtype=ops.activation_dtype, device=ops.device)

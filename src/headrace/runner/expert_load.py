@@ -3,14 +3,14 @@
 import numpy as np
 import torch
 
-from headrace.models import LanguageModel
+from headrace.models import Model
 from headrace.ops import Ops
 from headrace.ops.sizes import round_up
 from headrace.ops.transfer import upload
 
 
 class ExpertLoad:
-    def __init__(self, model: LanguageModel, ops: Ops, step_tokens: int) -> None:
+    def __init__(self, model: Model, ops: Ops, step_tokens: int) -> None:
         layers = model.decoder.layers
         self._routed = {index: each.mixture for index, each in enumerate(layers) if each.mixture}
         self._last = len(layers) - 1

@@ -12,7 +12,7 @@ import torch
 from headrace.contract.cache import CacheSpec, Capacity, fewest_window_pages
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
-from headrace.models import LanguageModel
+from headrace.models import LanguageModel, Model
 from headrace.ops import Ops
 from headrace.runner.draws import SCORING_BLOCK
 
@@ -45,7 +45,7 @@ class Pools(NamedTuple):
     @classmethod
     def of(cls, specs: list[CacheSpec], ops: Ops, page_size: int, step_tokens: int) -> "Pools":
         page_bytes = [0, 0]
-        for spec in specs:
+        for spec in [*(each for each in specs if not each.both_ways), *{each for each in specs if each.both_ways}]:
             elements = spec.entry_elements * spec.page_entries(page_size)
             page_bytes[spec.window is not None] += elements * ops.cache_format(spec).itemsize
         windows = tuple(dict.fromkeys(spec.window for spec in specs))
@@ -78,12 +78,17 @@ def measure_memory(device: torch.device) -> Memory:
     return Memory(free, total, shared_with_host=True)
 
 
-def plan_capacity(flags: Flags, model: LanguageModel, ops: Ops, drafts: int, memory: Memory) -> Capacity:
+def plan_capacity(flags: Flags, model: Model, ops: Ops, drafts: int, memory: Memory) -> Capacity:
     """Settles every size that the flags leave open, and logs the budget."""
     on_cpu = ops.device.type == "cpu"
     context = _context_length(flags, model)
-    slots = flags.max_running_requests or (64 if on_cpu else 256)
+    whole = model.whole_prompts
+    slots = flags.max_running_requests or (64 if on_cpu else 1024 if whole else 256)
     step_tokens = _step_tokens(flags, context, default=512 if on_cpu else 8192 if memory.total > 40 * GIB else 2048)
+    if whole and step_tokens < context:
+        if flags.chunked_prefill_size is not None:
+            raise StartupError(f"This model takes inputs whole, so --chunked-prefill-size must be at least {context}.")
+        step_tokens = context
     page_size = -(-flags.page_size // ops.page_multiple) * ops.page_multiple
     if page_size != flags.page_size:
         logger.warning("The %s kernels use pages of %d tokens, not %d.", ops.name, page_size, flags.page_size)
@@ -95,6 +100,8 @@ def plan_capacity(flags: Flags, model: LanguageModel, ops: Ops, drafts: int, mem
     room = _cache_room(flags, memory, model.weight_bytes, working, pools.nbytes(1, 0), ops.device)
     most = pools.most_pages(room)
     pages = min(most, slots * -(-context // page_size))
+    if whole:  # only two steps' inputs ever hold pages, and admission leaves a spare one for each
+        pages = min(pages, 2 * (step_tokens // page_size + slots))
     if flags.max_total_tokens is not None:
         pages = max(1, flags.max_total_tokens // page_size)
         if pages > most:
@@ -114,20 +121,20 @@ def plan_capacity(flags: Flags, model: LanguageModel, ops: Ops, drafts: int, mem
             "The context is limited to %d tokens, down from %d, by the size of the KV cache.", tokens, context
         )
     sizes = (pages, page_size, slots, step_tokens, min(context, tokens), drafts, step_drafts)
-    return Capacity(pools.windows, *sizes, pools.window_pages(pages, room))
+    return Capacity(pools.windows, *sizes, pools.window_pages(pages, room), whole)
 
 
 def size(count: float) -> str:
     return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / 2**20:.1f} MiB"
 
 
-def _context_length(flags: Flags, model: LanguageModel) -> int:
+def _context_length(flags: Flags, model: Model) -> int:
     if (flags.context_length or 0) > model.context_length:
         raise StartupError(
             f"--context-length {flags.context_length} is more than the model's {model.context_length}. To go further, "
             "set rope_scaling or max_position_embeddings with --json-model-override-args."
         )
-    return flags.context_length or model.context_length
+    return flags.context_length or model.default_context_length
 
 
 def _step_tokens(flags: Flags, context: int, default: int) -> int:
@@ -138,14 +145,15 @@ def _step_tokens(flags: Flags, context: int, default: int) -> int:
     return min(flags.chunked_prefill_size, flags.max_prefill_tokens)
 
 
-def _working_bytes(model: LanguageModel, ops: Ops, step_tokens: int, slots: int, context: int, step_drafts: int) -> int:
+def _working_bytes(model: Model, ops: Ops, step_tokens: int, slots: int, context: int, step_drafts: int) -> int:
     config = model.config
     samples = max(min(slots + step_drafts, step_tokens), SCORING_BLOCK)
+    logits = samples * config.vocab_size * LOGIT_COPIES if isinstance(model, LanguageModel) else 0
     tables = context * (slots + config.head_size)  # tokens, and rotary angles
     activations = step_tokens * model.token_activations * ops.activation_dtype.itemsize
     encoded = [each.rows * each.inputs for each in model.layer_matrices if each.encoding and each.stacked == 1]
     decoded = max(encoded, default=0) * ops.weight_dtype.itemsize  # a GPU's kernels do that for a long step
-    return activations + decoded + 4 * (samples * config.vocab_size * LOGIT_COPIES + tables)
+    return activations + decoded + 4 * (logits + tables)
 
 
 def _cache_room(flags: Flags, memory: Memory, weights: int, working: int, least: int, device: torch.device) -> int:

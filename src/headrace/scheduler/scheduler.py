@@ -26,7 +26,7 @@ class Scheduler:
         reuse_prefixes: bool = True,
         cost: Cost | None = None,
     ) -> None:
-        self.cache = CacheManager(capacity, reuse_prefixes)
+        self.cache = CacheManager(capacity, reuse_prefixes and not capacity.whole_prompts)
         self.waiting = WaitingQueue(policy, self.cache)
         self.running: dict[Request, Seat] = {}  # by priority, then oldest first
         self.starved = False  # someone may have to be preempted, so the next plan should come after the last commit
@@ -136,6 +136,8 @@ class Scheduler:
         candidates = self.waiting.candidates()
         while len(self.running) < most and not self._still_refused():
             if rows.budget == 0 or rows.pace.spent or (request := next(candidates, None)) is None:
+                return
+            if self._capacity.whole_prompts and len(request.tokens) > rows.budget:
                 return
             prefix = self.cache.match(request.tokens, request.cache_salt, request.reusable)
             lease = self.cache.acquire(prefix, request.tokens, request.cache_salt)

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from headrace.contract.errors import EngineError, RequestError
 from headrace.contract.version import __version__
 from headrace.frontend import Frontend
-from headrace.server import agents, chat, completions, management, metrics, native
+from headrace.server import agents, chat, completions, management, metrics, native, pooling
 from headrace.server.wire import error_response, unauthorized
 
 OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})
@@ -59,6 +59,6 @@ def create_app(frontend: Frontend) -> FastAPI:
     app.add_middleware(Guard, frontend)
     for kind in (RequestError, EngineError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _handle)
-    for routes in (chat, completions, agents, native, management, metrics):
+    for routes in (chat, completions, agents, native, pooling, management, metrics):
         app.include_router(routes.router)
     return app

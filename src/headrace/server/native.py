@@ -38,10 +38,11 @@ async def generate(request: Request) -> Response:
 class ScoreReplies(Replies):
     def __init__(self, body: ScoreBody, frontend: Frontend) -> None:
         self._scoring = body
+        self._frontend = frontend
         self._model = body.model or frontend.model_name
 
     def whole(self, completions: list[Completion]) -> dict[str, Any]:
-        scores, tokens = self._scoring.result(completions)
+        scores, tokens = self._scoring.result(self._frontend, completions)
         usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
         return {"object": "scoring", "model": self._model, "scores": scores, "usage": usage}
 
@@ -52,6 +53,6 @@ async def score(request: Request) -> Response:
 
     def prepare(raw: Any) -> Response:
         body = parse(ScoreBody, raw)
-        return GenerationResponse(frontend, body.jobs(frontend.validator), ScoreReplies(body, frontend))
+        return GenerationResponse(frontend, body.jobs(frontend), ScoreReplies(body, frontend))
 
     return await read_body(request, prepare)

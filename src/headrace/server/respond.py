@@ -17,6 +17,7 @@ from headrace.frontend.generation import Generation
 from headrace.frontend.request import Job
 from headrace.server.wire import describe_error, json_response
 
+INLINE_JOBS = 64
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
@@ -54,8 +55,9 @@ class GenerationResponse(Response):
                     async for _ in generation.updates():
                         pass
                     whole = partial(self._replies.whole, generation.completions)
-                    # A reply with logprobs can have millions of entries, and other streams must flow on meanwhile.
-                    reply = await asyncio.to_thread(whole) if self._jobs[0].submit.logprobs else whole()
+                    # Logprobs or vectors can have millions of entries, and other streams must flow on meanwhile.
+                    large = self._jobs[0].submit.logprobs or len(self._jobs) > INLINE_JOBS
+                    reply = await asyncio.to_thread(whole) if large else whole()
                     await json_response(reply)(scope, receive, send)
             finally:
                 watcher.cancel()

@@ -38,7 +38,8 @@ def cache_of(cache: PagedCache) -> Fields:
     spec = cache.spec
     return (
         *(cache.keys, cache.values, FORMATS[cache.keys.dtype], cache.table, cache.table.stride(0), cache.page_size),
-        *(spec.heads, spec.head_size, spec.window or 0, spec.chunked, spec.latent, spec.value_size, spec.stride),
+        *(spec.heads, spec.head_size, spec.window or 0, spec.chunked, spec.both_ways),
+        *(spec.latent, spec.value_size, spec.stride),
     )
 
 

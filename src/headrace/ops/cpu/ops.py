@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from headrace.contract.cache import CacheSpec
+from headrace.ops.activation import Activation
 from headrace.ops.cpu.arguments import (
     cache_of,
     heads_of,
@@ -23,6 +24,7 @@ from headrace.ops.cpu.native import Argument, Native, usable_cores
 from headrace.ops.cpu.recording import Arena, Recording
 from headrace.ops.encoding import Encoding, Quantized
 from headrace.ops.interface import (
+    UNSHAPED,
     Batch,
     Collapsed,
     Compression,
@@ -35,6 +37,7 @@ from headrace.ops.interface import (
     Qkv,
     Rotation,
     SamplerTable,
+    Shaping,
 )
 from headrace.ops.reference.ops import ReferenceOps
 from headrace.ops.routing import Routes, Routing
@@ -79,9 +82,15 @@ class CpuOps(ReferenceOps):
         rows = super().gather(x, tokens)
         return self._empty(*rows.shape).copy_(rows) if rows.is_floating_point() else rows
 
-    def norm(self, x: Tensor, norm: Norm, in_place: bool = False) -> Tensor:
-        output = x if in_place else self._empty(*x.shape)
-        self._call("norm", *rows_of(output), *rows_of(x), norm.weight, float(norm.eps), norm.centers, *x.shape)
+    def average(self, x: Tensor, lasts: Tensor, batch: Batch) -> Tensor:
+        output = self._empty(len(lasts), x.shape[1])
+        self._call("average", *rows_of(output), *output.shape, *rows_of(x), lasts, batch.positions)
+        return output
+
+    def norm(self, x: Tensor, norm: Norm, in_place: bool = False, residual: Tensor | None = None) -> Tensor:
+        adds = residual is not None
+        output = residual if residual is not None else x if in_place else self._empty(*x.shape)
+        self._call("norm", *rows_of(output), *rows_of(x), *norm._replace(eps=float(norm.eps)), adds, *x.shape)
         return output
 
     def linear(
@@ -91,16 +100,17 @@ class CpuOps(ReferenceOps):
         bias: Tensor | None = None,
         *,
         norm: Norm | None = None,
+        activation: Activation = Activation.NONE,
         gated: bool = False,
         residual: Tensor | None = None,
     ) -> Tensor:
         x = self.norm(x, norm) if norm else x
         output = self._empty(len(x), matrix.outputs) if residual is None else residual
         self._call("linear", *linear_of(output, x, matrix, bias, adds=residual is not None))
-        if not gated:
+        if not (activation or gated):
             return output
-        activated = self._empty(len(x), matrix.outputs // 2)
-        self._call("swiglu", *rows_of(activated), *rows_of(output), *activated.shape)
+        activated = self._empty(len(x), matrix.outputs // 2) if gated else output
+        self._call("activate_rows", *rows_of(activated), *rows_of(output), *activated.shape, activation, gated)
         return activated
 
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
@@ -121,13 +131,14 @@ class CpuOps(ReferenceOps):
 
     def experts(self, x: Tensor, routes: Routes, experts: Experts, residual: Tensor) -> None:
         count, (hidden, inner), stacked = routes.ids.numel(), experts.down[1:3], experts.down.stacked
-        *shape, weighs_inputs = experts.gating
+        *shape, activation, weighs_inputs = experts.gating
+        gating = (*map(float, shape), activation, weighs_inputs)
         pairs = (*routes, *routes.ids.shape, stacked, *map(self._integers, (stacked + 1, stacked + 1, count)))
         rows, gate_up, gated = (self._empty(count, width) for width in (hidden, 2 * inner, inner))
         self._call("sort_pairs", *pairs)
         self._call("spread_pairs", *pairs, *rows_of(rows), *rows_of(x), hidden)
         self._call("grouped_linear", *pairs, *linear_of(gate_up, rows, experts.gate_up, experts.gate_up_bias))
-        self._call("gate_pairs", *pairs, *rows_of(gated), *rows_of(gate_up), inner, *map(float, shape), weighs_inputs)
+        self._call("gate_pairs", *pairs, *rows_of(gated), *rows_of(gate_up), inner, *gating)
         self._call("grouped_linear", *pairs, *linear_of(rows, gated, experts.down, experts.down_bias))
         self._call("combine_pairs", *pairs, *rows_of(residual), *rows_of(rows), *rows_of(x), hidden, weighs_inputs)
 
@@ -176,6 +187,7 @@ class CpuOps(ReferenceOps):
         sinks: Tensor | None = None,
         selected: Tensor | None = None,
         history: PagedCache | None = None,
+        shaping: Shaping = UNSHAPED,
     ) -> Tensor:
         tokens, heads, _ = queries.shape
         output = self._empty(tokens, heads * cache.spec.value_size)
@@ -183,7 +195,7 @@ class CpuOps(ReferenceOps):
         self._call(
             "attend", *rows_of(output), *heads_of(queries), *latent, sinks,
             selected, 0 if selected is None else selected.shape[1], heads // cache.spec.heads, float(scale),
-            *paging_of(cache, batch), *(cache_of(history) if history else ()),
+            float(shaping.cap), shaping.slopes, *paging_of(cache, batch), *(cache_of(history) if history else ()),
         )  # fmt: skip
         return output
 

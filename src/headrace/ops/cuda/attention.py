@@ -14,7 +14,7 @@ from headrace.ops.cuda.layout import Heads
 from headrace.ops.cuda.prefixes import prefix_attention_kernel
 from headrace.ops.cuda.rows import narrow_attention_kernel, wide_attention_kernel
 from headrace.ops.cuda.selection import listed_attention_kernel, select_keys_kernel, weigh_keys_kernel
-from headrace.ops.interface import Batch, PagedCache
+from headrace.ops.interface import Batch, PagedCache, Shaping
 
 TILE_BYTES = 16384  # of keys, so that two stages of keys and values fit in any GPU's shared memory
 SELECTING_TOKENS = 128  # at once, since each needs room for a rank for every key of the longest context
@@ -69,16 +69,20 @@ class Attention:
         self._arrivals = torch.zeros(MOST_PROGRAMS, dtype=torch.int32, device=gpu.device)  # zero between launches
 
     def __call__(
-        self, queries: tuple[Tensor, ...], sinks: Tensor | None, scale: float, cache: PagedCache, batch: Batch
-    ) -> Tensor:
+        self, queries: tuple[Tensor, ...], sinks: Tensor | None, scale: float, cache: PagedCache, batch: Batch,
+        shaping: Shaping,
+    ) -> Tensor:  # fmt: skip
         tokens, rows = queries[0].shape[0], batch.order.shape[0]
         heads = _describe(cache, queries[-1].shape[1] // cache.spec.value_size)
         group, head = heads.group, _padded(heads.value_size)
         prefix, narrow, wide = choose_tilings(self._gpu, heads, queries[0].itemsize, self._batch_invariant)
         output = torch.empty_like(queries[-1])
+        heads = heads._replace(cap=float(shaping.cap), sloped=shaping.slopes is not None)
+        if shaping.slopes is not None:
+            queries = (*queries, shaping.slopes)
 
         shared = prefix_partials = None
-        if rows >= FEWEST_SHARING_ROWS and not heads.window:
+        if rows >= FEWEST_SHARING_ROWS and not (heads.window or heads.both_ways):
             shared = batch.shared
             prefix_partials = self._partials(max(prefix.budget * prefix.queries, len(shared.tokens) * group), heads)
         common = (*_storage(cache), batch.slots, shared, prefix_partials, scale * math.log2(math.e))
@@ -160,7 +164,7 @@ def _describe(cache: PagedCache, query_heads: int) -> Heads:
         group = max(size for size in range(1, SMALLEST_DOT + 1) if group % size == 0)
     return Heads(
         query_heads // group, group, spec.heads, spec.head_size, _padded(spec.head_size), spec.value_size,
-        bool(spec.latent), cache.page_size, spec.window or 0, spec.chunked, spec.stride,
+        bool(spec.latent), cache.page_size, spec.window or 0, spec.chunked, spec.stride, spec.both_ways,
     )  # fmt: skip
 
 

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from headrace.ops.cuda.elementwise import norm_kernel, swiglu_kernel
+from headrace.ops.cuda.elementwise import activate_kernel, average_kernel, norm_kernel
 from headrace.ops.cuda.gpu import Gpu, next_power_of_two
-from headrace.ops.cuda.products import by_head_kernel, gated_kernel, gemv_kernel, matmul_kernel
+from headrace.ops.cuda.products import Ending, by_head_kernel, gated_kernel, gemv_kernel, matmul_kernel
 from headrace.ops.cuda.tiles import Tile
 from headrace.ops.cuda.token import choose_strip
 from headrace.ops.cuda.weights import arguments_of, decode_kernel
@@ -50,7 +50,7 @@ def beats_cublas(tokens: int, outputs: int, inputs: int) -> bool:
 
 
 def suits_gated_kernel(gpu: Gpu, tokens: int, matrix: Matrix) -> bool:
-    """It is as fast as cuBLAS and saves SwiGLU's pass, given 16-bit rows that TMA can copy, and tiles for all."""
+    """It is as fast as cuBLAS and saves the gate's pass, given 16-bit rows that TMA can copy, and tiles for all."""
     tiles = tokens // GATED_TILE.tokens * (matrix.outputs // GATED_TILE.outputs)
     aligned = matrix.data.itemsize == 2 and matrix.inputs % 8 == matrix.outputs % 16 == 0
     return gpu.tma and aligned and tokens > GATED_TILE.tokens and tiles >= 1.4 * gpu.processors
@@ -74,12 +74,19 @@ class Dense:
         self._gpu = gpu
         self._batch_invariant = batch_invariant
 
-    def norm(self, x: Tensor, norm: Norm, in_place: bool = False) -> Tensor:
+    def average(self, x: Tensor, lasts: Tensor, positions: Tensor) -> Tensor:
+        output, block = x.new_empty(len(lasts), x.shape[1]), 128
+        average_kernel[(len(lasts), ceil_div(x.shape[1], block))](
+            output, x, lasts, positions, x.shape[1], 32, block, **self._gpu.chain
+        )
+        return output
+
+    def norm(self, x: Tensor, norm: Norm, in_place: bool = False, residual: Tensor | None = None) -> Tensor:
         tokens, width = x.shape
-        output = x if in_place else x.new_empty(tokens, width)
+        output = residual if residual is not None else x if in_place else x.new_empty(tokens, width)
         block = next_power_of_two(width)
         norm_kernel[(tokens,)](
-            output, x, *norm, output.stride(0), x.stride(0), width, block,
+            output, x, *norm, residual is not None, output.stride(0), x.stride(0), width, block,
             num_warps=min(16, max(1, block // 256)), **self._gpu.chain,
         )  # fmt: skip
         return output
@@ -96,68 +103,66 @@ class Dense:
         """The product in float32."""
         output = x.new_empty(len(x), matrix.outputs, dtype=torch.float32)
         if len(x) == 1 and not self._batch_invariant:
-            return self._gemv(output, x, matrix, bias, None, False, False)
-        return self._matmul(output, x, matrix, bias, False, False)
+            return self._gemv(output, x, matrix, bias, None, Ending())
+        return self._matmul(output, x, matrix, bias, Ending())
 
     def linear(
-        self, x: Tensor, matrix: Matrix, bias: Tensor | None, norm: Norm | None, gated: bool, residual: Tensor | None
+        self, x: Tensor, matrix: Matrix, bias: Tensor | None, norm: Norm | None, ending: Ending, residual: Tensor | None
     ) -> Tensor:
-        tokens, adds = tuning_tokens(x), residual is not None
+        tokens, gated = tuning_tokens(x), ending.gated
         alone = tokens == 1 and not self._batch_invariant
-        if norm and (norm.centers or not alone):
+        if norm and (norm.centers or norm.bias is not None or not alone):
             x, norm = self.norm(x, norm), None
         if alone:
-            return self._gemv(_output(x, matrix, gated, residual), x, matrix, bias, norm, gated, adds)
+            return self._gemv(_output(x, matrix, gated, residual), x, matrix, bias, norm, ending)
         if matrix.encoding and tokens >= DECODING_TOKENS[matrix.encoding.code.bits] and not self._batch_invariant:
             matrix = _decoded(matrix, x.dtype)
         may_choose = not (self._batch_invariant or matrix.encoding)
         if may_choose and gated and suits_gated_kernel(self._gpu, tokens, matrix):
-            return self._gated(x, matrix, bias, GATED_TILE._replace(stages=4) if tokens <= 256 else GATED_TILE)
+            return self._gated(x, matrix, bias, ending, GATED_TILE._replace(stages=4) if tokens <= 256 else GATED_TILE)
         if not may_choose or beats_cublas(tokens, matrix.outputs, matrix.inputs):
-            return self._matmul(_output(x, matrix, gated, residual), x, matrix, bias, gated, adds)
+            return self._matmul(_output(x, matrix, gated, residual), x, matrix, bias, ending)
         if residual is not None:
             return (residual if bias is None else residual.add_(bias)).addmm_(x, matrix.data.T)
         output = functional.linear(x, matrix.data, bias)
-        return self._swiglu(output) if gated else output
+        return self._activate(output, ending) if ending.activation or gated else output
 
     def _gemv(
-        self, output: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None, norm: Norm | None, gated: bool, adds: bool
+        self, output: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None, norm: Norm | None, ending: Ending
     ) -> Tensor:
         strip = choose_strip(x, matrix)
         gemv_kernel[(ceil_div(matrix.outputs, strip.rows),)](
             output, x, *arguments_of(matrix), bias, *(norm or (None, 0.0))[:2], matrix.outputs, matrix.inputs,
-            gated, adds, strip, num_warps=strip.warps, **self._gpu.chain,
+            ending, strip, num_warps=strip.warps, **self._gpu.chain,
         )  # fmt: skip
         return output
 
-    def _matmul(
-        self, output: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool, adds: bool
-    ) -> Tensor:
+    def _matmul(self, output: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None, ending: Ending) -> Tensor:
         tile = choose_tile(self._gpu, tuning_tokens(x), matrix.outputs, matrix.encoding is not None)
         tokens, columns = x.shape[0], tile.input_bytes // x.itemsize
         matmul_kernel[(ceil_div(tokens, tile.tokens) * ceil_div(matrix.outputs, tile.outputs),)](
             output, x, *arguments_of(matrix), bias, tokens, matrix.outputs, matrix.inputs, matrix.inputs % columns != 0,
-            gated, adds, tile.tokens, tile.outputs, columns,
-            num_warps=tile.warps, num_stages=tile.stages, **self._gpu.chain,
+            ending, tile.tokens, tile.outputs, columns, num_warps=tile.warps, num_stages=tile.stages, **self._gpu.chain,
         )  # fmt: skip
         return output
 
-    def _gated(self, x: Tensor, matrix: Matrix, bias: Tensor | None, tile: Tile) -> Tensor:
+    def _gated(self, x: Tensor, matrix: Matrix, bias: Tensor | None, ending: Ending, tile: Tile) -> Tensor:
         output = _output(x, matrix, gated=True, residual=None)
         (tokens, width), columns = output.shape, tile.input_bytes // x.itemsize
         gated_kernel[(self._gpu.processors,)](
             TensorDescriptor.from_tensor(output, [tile.tokens, tile.outputs // 2]),
             TensorDescriptor.from_tensor(x, [tile.tokens, columns]),
             TensorDescriptor.from_tensor(matrix.data.view(2, width, -1), [2, tile.outputs // 2, columns]),
-            bias, tokens, width, matrix.inputs, num_warps=tile.warps, num_stages=tile.stages, **self._gpu.chain,
+            bias, tokens, width, matrix.inputs, ending.activation,
+            num_warps=tile.warps, num_stages=tile.stages, **self._gpu.chain,
         )  # fmt: skip
         return output
 
-    def _swiglu(self, x: Tensor) -> Tensor:
-        tokens, width = x.shape[0], x.shape[1] // 2
-        output = x.new_empty(tokens, width)
+    def _activate(self, x: Tensor, ending: Ending) -> Tensor:
+        output = x.new_empty(len(x), x.shape[1] // 2) if ending.gated else x
+        tokens, width = output.shape
         block = min(1024, next_power_of_two(width))
-        swiglu_kernel[(tokens * ceil_div(width, block),)](output, x, width, block, **self._gpu.chain)
+        activate_kernel[(tokens * ceil_div(width, block),)](output, x, *ending[:2], width, block, **self._gpu.chain)
         return output
 
 

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from headrace.ops.cuda.chain import await_inputs
+from headrace.ops.cuda.elementwise import activate
 from headrace.ops.cuda.layout import find_tile
 from headrace.ops.cuda.products import multiply_tile
 from headrace.ops.cuda.token import multiply_token
@@ -37,7 +38,7 @@ def _finish(
         if GATING.limit > 0:
             gate = tl.minimum(gate, GATING.limit)
             up = tl.minimum(tl.maximum(up, -GATING.limit), GATING.limit)
-        sums = gate * tl.sigmoid(gate * GATING.slope) * (up + GATING.shift)
+        sums = activate(gate * GATING.slope, GATING.activation) * (1 / GATING.slope) * (up + GATING.shift)
         first //= 2
     columns = first + tl.arange(0, sums.shape[1])[None, :]
     tl.store(output + pairs[:, None].to(tl.int64) * WIDTH + columns, sums, real[:, None] & (columns < WIDTH))

@@ -26,6 +26,9 @@ class Heads(NamedTuple):
     window: int  # 0 for none
     chunked: bool
     stride: int
+    both_ways: bool
+    cap: float = 0.0
+    sloped: bool = False
 
 
 @triton.jit
@@ -61,14 +64,17 @@ def locate_heads(heads: tl.tensor, real: tl.tensor, SIZE: tl.constexpr, PADDED: 
 def load_queries(
     queries: tl.tuple, heads: tl.tensor, real: tl.tensor, HEADS: tl.constexpr, HEAD: tl.constexpr
 ) -> tl.tuple:
-    """The tile that meets the keys, and the one that meets latent values."""
+    """The tile that meets the keys, the one that meets latent values, and the slopes, which come last in `queries`."""
     offsets, inside = locate_heads(heads, real, HEADS.key_size, HEADS.padded_key)
     tile = tl.load(queries[0] + offsets, inside, 0.0)
     latent_tile = tile
     if HEADS.latent:
         offsets, inside = locate_heads(heads, real, HEADS.value_size, HEAD)
         latent_tile = tl.load(queries[1] + offsets, inside, 0.0)
-    return tile, latent_tile
+    slopes = 0.0
+    if HEADS.sloped:
+        slopes = tl.load(queries[1 + HEADS.latent] + heads % (HEADS.kv * HEADS.group))[:, None]
+    return tile, latent_tile, slopes
 
 
 @triton.jit

@@ -7,16 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headrace.ops.activation import Activation
 from headrace.ops.cuda.attention import Attention
 from headrace.ops.cuda.dense import Dense
 from headrace.ops.cuda.float8 import as_bytes
 from headrace.ops.cuda.gpu import Gpu, describe, next_power_of_two
 from headrace.ops.cuda.history import BLOCK_ROWS, compress_kernel, store_kernel, turn_kernel, turning_of, values_of
+from headrace.ops.cuda.products import Ending
 from headrace.ops.cuda.rotate import BLOCK_HEADS, Shapes, rotate_and_store_kernel
 from headrace.ops.cuda.sampler import draw_blocks_kernel, filter_kernel, log_softmax_kernel, mask_kernel
 from headrace.ops.cuda.sparse import Sparse
 from headrace.ops.cuda.streams import collapse_kernel, mix_kernel
 from headrace.ops.interface import (
+    UNSHAPED,
     Batch,
     Collapsed,
     Compression,
@@ -29,6 +32,7 @@ from headrace.ops.interface import (
     Qkv,
     Rotation,
     SamplerTable,
+    Shaping,
 )
 from headrace.ops.reference import ReferenceOps
 from headrace.ops.routing import Routes, Routing
@@ -52,8 +56,11 @@ class CudaOps(ReferenceOps):
         self.sparse = Sparse(self.gpu, batch_invariant)
         self._attention = Attention(self.gpu, batch_invariant)
 
-    def norm(self, x: Tensor, norm: Norm, in_place: bool = False) -> Tensor:
-        return self._dense.norm(x, norm, in_place)
+    def average(self, x: Tensor, lasts: Tensor, batch: Batch) -> Tensor:
+        return self._dense.average(x, lasts, batch.positions)
+
+    def norm(self, x: Tensor, norm: Norm, in_place: bool = False, residual: Tensor | None = None) -> Tensor:
+        return self._dense.norm(x, norm, in_place, residual)
 
     def linear(
         self,
@@ -62,10 +69,11 @@ class CudaOps(ReferenceOps):
         bias: Tensor | None = None,
         *,
         norm: Norm | None = None,
+        activation: Activation = Activation.NONE,
         gated: bool = False,
         residual: Tensor | None = None,
     ) -> Tensor:
-        return self._dense.linear(x, matrix, bias, norm, gated, residual)
+        return self._dense.linear(x, matrix, bias, norm, Ending(int(activation), gated, residual is not None), residual)
 
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
         return self._dense.by_head(x, stack)
@@ -145,13 +153,14 @@ class CudaOps(ReferenceOps):
         sinks: Tensor | None = None,
         selected: Tensor | None = None,
         history: PagedCache | None = None,
+        shaping: Shaping = UNSHAPED,
     ) -> Tensor:
         parts: tuple[Tensor, ...] = (queries,)
         if latent_queries is not None:
             parts = (queries if cache.spec.head_size else latent_queries, latent_queries)
         if selected is not None or history:
             return self._attention.over_listed(parts, sinks, scale, cache, batch, selected, history)
-        return self._attention(parts, sinks, scale, cache, batch)
+        return self._attention(parts, sinks, scale, cache, batch, shaping)
 
     def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
         return self._attention.select_keys(queries, weights, budget, cache, batch)

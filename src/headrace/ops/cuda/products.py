@@ -1,12 +1,22 @@
 """Matrix products, with the passes around them fused in. Each output is one sum in the order of its inputs."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from headrace.ops.cuda.chain import await_inputs
-from headrace.ops.cuda.elementwise import swiglu
+from headrace.ops.cuda.elementwise import activate
 from headrace.ops.cuda.token import multiply_token
 from headrace.ops.cuda.weights import PLAIN, load_block_tables, load_columns, load_decoded, weight_rows
+
+
+class Ending(NamedTuple):
+    """What follows a product."""
+
+    activation: int = 0
+    gated: bool = False
+    adds: bool = False
 
 
 @triton.jit
@@ -27,21 +37,22 @@ def _finish(
     tokens: tl.tensor,
     first: tl.tensor,
     outputs: tl.tensor,
-    GATED: tl.constexpr,
-    ADDS: tl.constexpr,
+    ENDING: tl.constexpr,
 ) -> None:
     """`sums` is a tile of the product: the given rows, and columns from `first` on."""
     if bias is not None:
-        sums += tl.load(bias + weight_rows(first + tl.arange(0, sums.shape[1]), outputs, GATED)).to(tl.float32)
-    if GATED:
+        sums += tl.load(bias + weight_rows(first + tl.arange(0, sums.shape[1]), outputs, ENDING.gated)).to(tl.float32)
+    if ENDING.gated:
         gate, up = tl.split(tl.reshape(sums, [sums.shape[0], sums.shape[1] // 2, 2]))
-        sums = swiglu(gate, up)
+        sums = activate(gate, ENDING.activation) * up
         first //= 2
         outputs //= 2
+    else:
+        sums = activate(sums, ENDING.activation)
     columns = first + tl.arange(0, sums.shape[1])[None, :]
     inside = (rows[:, None] < tokens) & (columns < outputs)
     target = output + rows[:, None].to(tl.int64) * outputs + columns
-    if ADDS:
+    if ENDING.adds:
         sums += tl.load(target, inside).to(tl.float32)
     tl.store(target, sums, inside)
 
@@ -95,16 +106,15 @@ def gemv_kernel(
     eps: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    GATED: tl.constexpr,
-    ADDS: tl.constexpr,
+    ENDING: tl.constexpr,
     STRIP: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """For one token, all the time goes to reading the weights. So each program can afford to norm the token itself."""
     first = tl.program_id(0) * STRIP.rows
-    rows = weight_rows(first + tl.arange(0, STRIP.rows), OUTPUTS, GATED)
+    rows = weight_rows(first + tl.arange(0, STRIP.rows), OUTPUTS, ENDING.gated)
     total = multiply_token(x, matrix, rows, gains, eps, FORM, INPUTS, STRIP, CHAINED)
-    _finish(output, total, bias, tl.arange(0, 1), 1, first, OUTPUTS, GATED, ADDS)
+    _finish(output, total, bias, tl.arange(0, 1), 1, first, OUTPUTS, ENDING)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -118,8 +128,7 @@ def matmul_kernel(
     outputs: tl.tensor,
     inputs: tl.tensor,
     RAGGED: tl.constexpr,
-    GATED: tl.constexpr,
-    ADDS: tl.constexpr,
+    ENDING: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
@@ -131,12 +140,12 @@ def matmul_kernel(
     )
     first = output_tile * BLOCK_OUTPUTS
     rows = token_tile * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
-    weights = weight_rows(first + tl.arange(0, BLOCK_OUTPUTS), outputs, GATED)
+    weights = weight_rows(first + tl.arange(0, BLOCK_OUTPUTS), outputs, ENDING.gated)
     await_inputs(CHAINED)
     sums = multiply_tile(
         x + rows.to(tl.int64) * inputs, rows < tokens, matrix, weights, inputs, FORM, BLOCK_INPUTS, RAGGED
     )
-    _finish(output, sums, bias, rows, tokens, first, outputs, GATED, ADDS)
+    _finish(output, sums, bias, rows, tokens, first, outputs, ENDING)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -175,6 +184,7 @@ def gated_kernel(
     tokens: tl.tensor,
     width: tl.tensor,
     inputs: tl.tensor,
+    ACTIVATION: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """A large gated product. `halves` is the matrix as [2, width, inputs].
@@ -200,4 +210,4 @@ def gated_kernel(
             columns = first + tl.arange(0, BLOCK_WIDTH)
             gate += tl.load(bias + columns, columns < width).to(tl.float32)
             up += tl.load(bias + width + columns, columns < width).to(tl.float32)
-        output.store([row, first], swiglu(gate, up).to(output.dtype))
+        output.store([row, first], (activate(gate, ACTIVATION) * up).to(output.dtype))

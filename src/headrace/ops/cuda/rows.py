@@ -17,6 +17,12 @@ LONG_SPAN = tl.constexpr(256)  # keys; a row has more splits than are merged at 
 
 
 @triton.jit
+def _last_seen(indices: tl.tensor, count: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
+    """By those queries of a row of `count` tokens, counted from its first."""
+    return indices * 0 + count - 1 if HEADS.both_ways else indices // HEADS.group
+
+
+@triton.jit
 def narrow_attention_kernel(
     output: tl.tensor,
     sinks: tl.tensor,
@@ -76,9 +82,8 @@ def narrow_attention_kernel(
     start = base + split * span
     cache = (keys, values, pages, kv_head)
     end = tl.minimum(start + span, key_end)
-    state = fold_keys(
-        state, tile, (position + indices // HEADS.group, first_key, key_end), cache, start, end, scale, HEADS, KEYS
-    )
+    reach = (position + _last_seen(indices, count, HEADS), first_key, key_end)
+    state = fold_keys(state, tile, reach, cache, start, end, scale, HEADS, KEYS)
     if TILING.most_splits > 1:  # noqa: SIM102
         if used_splits > 1:
             # Each split leaves its state in memory, and whichever arrives last merges them all.
@@ -164,16 +169,17 @@ def wide_attention_kernel(
         return
 
     row_start = tl.load(starts + row)
-    size = (tl.load(starts + row + 1) - row_start).to(tl.int32) * HEADS.group
+    count = (tl.load(starts + row + 1) - row_start).to(tl.int32)
+    size = count * HEADS.group
     position = tl.load(positions + row_start).to(tl.int32)
     indices = first_query + tl.arange(0, TILING.queries)
     real = indices < size
     heads = query_heads(row_start + indices // HEADS.group, indices, kv_head, HEADS)
     tile = load_queries(queries, heads, real, HEADS, HEAD)
-    earliest = position + first_query // HEADS.group
-    key_end = position + (tl.minimum(first_query + TILING.queries, size) - 1) // HEADS.group + 1
+    earliest = position + _last_seen(first_query, count, HEADS)
+    key_end = position + _last_seen(tl.minimum(first_query + TILING.queries, size) - 1, count, HEADS) + 1
     first_key = first_visible(earliest, HEADS) if HEADS.window else 0
-    reach = (position + indices // HEADS.group, first_key, key_end)
+    reach = (position + _last_seen(indices, count, HEADS), first_key, key_end)
     cache = (keys, values, table + tl.load(slots + row_start) * table_stride, kv_head)
 
     # Every query of the tile sees every key from `plain_start` to `plain_end`, so those need no mask.

@@ -141,5 +141,5 @@ def listed_attention_kernel(
         if selected is not None:
             numbers = tl.load(selected + token * BUDGET + numbers, real, 0)
         entries = _entries(table + slot * table_stride, numbers, real, HEADS)
-        state = fold_block(state, tile, keys, values, entries, real, real[None, :], scale, HEADS)
+        state = fold_block(state, tile, keys, values, entries, real, real[None, :], None, scale, HEADS)
     finish_softmax(state, output, sinks, heads, members < HEADS.group, HEADS)

@@ -7,6 +7,7 @@ and so does storing the state and resuming from it.
 import triton
 import triton.language as tl
 
+from headrace.ops.cuda.elementwise import hyperbolic_tangent
 from headrace.ops.cuda.float8 import from_float8
 from headrace.ops.cuda.layout import first_visible, locate_heads
 
@@ -92,6 +93,7 @@ def fold_block(
     entries: tl.tuple,
     reachable: tl.tensor,
     visible: tl.tensor,
+    positions: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
 ) -> tl.tuple:
@@ -101,6 +103,10 @@ def fold_block(
     scores = tl.dot(queries[0], tl.trans(key), input_precision="ieee")
     if HEADS.latent:
         scores = tl.dot(queries[1], tl.trans(value), scores, input_precision="ieee")
+    if HEADS.cap > 0:  # `scale` comes later
+        scores = hyperbolic_tangent(scores * (scale / (HEADS.cap * LOG2_E))) * (HEADS.cap * LOG2_E / scale)
+    if HEADS.sloped:  # a softmax cannot tell this from the distance
+        scores = tl.fma(queries[2] * (LOG2_E / scale), positions[None, :].to(tl.float32), scores)
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
     # Multiply-adds are spelled out, or the compiler might fuse one in this loop and not in another.
@@ -151,5 +157,5 @@ def fold_keys(
             visible = reach[0][:, None] - positions[None, :] >= 0
             if HEADS.window:
                 visible = visible & (positions[None, :] >= first_visible(reach[0], HEADS)[:, None])
-        state = fold_block(state, queries, keys, values, entries, reachable, visible, scale, HEADS)
+        state = fold_block(state, queries, keys, values, entries, reachable, visible, positions, scale, HEADS)
     return state

@@ -39,8 +39,9 @@ class Product(NamedTuple):
     @staticmethod
     def both(x: Tensor, routes: Routes, experts: Experts) -> "tuple[Product, Product]":
         gated, outputs = (x.new_empty(routes.ids.numel(), width) for width in (experts.down.inputs, x.shape[1]))
+        gating = experts.gating._replace(activation=int(experts.gating.activation))  # type: ignore[arg-type]
         return (
-            Product(gated, x, experts.gate_up, experts.gate_up_bias, experts.gating),
+            Product(gated, x, experts.gate_up, experts.gate_up_bias, gating),
             Product(outputs, gated, experts.down, experts.down_bias, None),
         )
 

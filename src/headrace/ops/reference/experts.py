@@ -38,7 +38,7 @@ def choose_experts(logits: Tensor, routing: Routing, batch: Batch) -> Routes:
 
 
 def run_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
-    slope, limit, shift, weighs_inputs = experts.gating
+    slope, limit, shift, activation, weighs_inputs = experts.gating
     outputs = x.new_zeros(*routes.ids.shape, x.shape[1], dtype=torch.float32)
     for expert in set(routes.ids.unique().tolist()) - {NO_EXPERT}:
         tokens, places = torch.where(routes.ids == expert)
@@ -50,7 +50,7 @@ def run_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
         gate, up = (inner * weights if weighs_inputs else inner).chunk(2, dim=1)
         if limit:
             gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        gated = gate * torch.sigmoid(slope * gate) * (up + shift)
+        gated = activation.apply(slope * gate) / slope * (up + shift)
         output = _project(gated.to(x.dtype), experts.down, experts.down_bias, expert)
         outputs[tokens, places] = output if weighs_inputs else output * weights
     return outputs.sum(1)

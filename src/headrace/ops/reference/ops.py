@@ -7,8 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.contract.cache import CacheSpec
+from headrace.ops.activation import Activation
 from headrace.ops.encoding import Encoding, Quantized
 from headrace.ops.interface import (
+    UNSHAPED,
     Batch,
     Collapsed,
     Compression,
@@ -22,6 +24,7 @@ from headrace.ops.interface import (
     Qkv,
     Rotation,
     SamplerTable,
+    Shaping,
 )
 from headrace.ops.reference import attention, matrices
 from headrace.ops.reference.experts import choose_experts, run_experts
@@ -75,9 +78,17 @@ class ReferenceOps(Ops):
     def gather(self, x: Tensor, tokens: Tensor) -> Tensor:
         return x.index_select(0, tokens)
 
-    def norm(self, x: Tensor, norm: Norm, in_place: bool = False) -> Tensor:
+    def average(self, x: Tensor, lasts: Tensor, batch: Batch) -> Tensor:
+        spans = zip((lasts - batch.positions[lasts]).tolist(), lasts.tolist(), strict=True)
+        return torch.stack([x[first : last + 1].float().mean(0) for first, last in spans]).to(x.dtype)
+
+    def norm(self, x: Tensor, norm: Norm, in_place: bool = False, residual: Tensor | None = None) -> Tensor:
         centered = x.float() - x.float().mean(-1, keepdim=True) if norm.centers else x
         output = rms_norm(centered, norm.weight, norm.eps)
+        if norm.bias is not None:
+            output += norm.bias
+        if residual is not None:
+            return residual.add_(output)
         return x.copy_(output) if in_place else output.to(x.dtype)
 
     def linear(
@@ -87,14 +98,15 @@ class ReferenceOps(Ops):
         bias: Tensor | None = None,
         *,
         norm: Norm | None = None,
+        activation: Activation = Activation.NONE,
         gated: bool = False,
         residual: Tensor | None = None,
     ) -> Tensor:
         output = functional.linear(self.norm(x, norm) if norm else x, matrices.read(matrix, x.dtype), bias)
         if gated:
             gate, up = output.float().chunk(2, dim=-1)
-            return (functional.silu(gate) * up).to(x.dtype)
-        return output if residual is None else residual.add_(output)
+            return (activation.apply(gate) * up).to(x.dtype)
+        return activation.apply(output) if residual is None else residual.add_(output)
 
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
         output = x.new_empty(len(x), stack.stacked, stack.outputs)
@@ -151,11 +163,12 @@ class ReferenceOps(Ops):
         sinks: Tensor | None = None,
         selected: Tensor | None = None,
         history: PagedCache | None = None,
+        shaping: Shaping = UNSHAPED,
     ) -> Tensor:
         heads = queries.unflatten(1, (-1, cache.spec.head_size)) if queries.ndim == 2 else queries
         if latent_queries is not None:
             heads = torch.cat([heads, latent_queries.unflatten(1, (-1, cache.spec.latent))], dim=2)
-        return attention.attend(heads, scale, cache, history, batch, sinks, selected)
+        return attention.attend(heads, scale, cache, history, batch, sinks, selected, shaping)
 
     def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
         return attention.select_keys(queries.reshape(*weights.shape, -1), weights, budget, cache, batch)

@@ -3,6 +3,7 @@
 // Keys are folded into an online softmax in blocks at absolute positions, and a key that a query cannot see adds an
 // exact zero. So a query's result depends neither on its tile nor on where its prompt was cut into chunks.
 #include "cache.h"
+#include "elementwise.h"
 
 #define TILE_QUERIES 48
 #define BLOCK_KEYS 128
@@ -22,6 +23,8 @@ typedef struct {
     int64_t budget;
     int64_t group;
     double scale;
+    double cap;  // 0 is none
+    const float *slopes;
     Cache cache;
     Batch batch;
     Cache history;  // all zeros if there is none
@@ -125,6 +128,14 @@ INLINE void weigh_values(float *weighted, int64_t padded, Scores *weights, int64
     }
 }
 
+// The query stands `position` keys after the block's first.
+INLINE void shape_scores(float *scores, const Block *block, float cap, float slope, int64_t position) {
+    for (int64_t key = block->start / LANES * LANES; key < block->end; key += LANES) {
+        Floats score = cap ? cap * hyperbolic_tangent(load(scores + key) / cap) : load(scores + key);
+        store(scores + key, score + slope * __builtin_convertvector(lane_numbers() + (int32_t)(key - position), Floats));
+    }
+}
+
 // Turns one query's scores into weights, given that it sees the keys from `start` to `end`. Returns the factor by which
 // what was summed before must shrink.
 INLINE float soften(float *scores, const Block *block, int32_t start, int32_t end, float *best, Floats *total) {
@@ -221,7 +232,7 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
     int64_t slot = attend->batch.slots[row_start];
     int64_t starts[TILE_QUERIES] = {0}, ends[TILE_QUERIES] = {0};  // the keys that each query sees
     float *targets[TILE_QUERIES];
-    float best[TILE_QUERIES];
+    float best[TILE_QUERIES], slopes[TILE_QUERIES];
     Floats totals[TILE_QUERIES];
     float queries[count][size];
     float weighted[count][padded] __attribute__((aligned(64)));
@@ -241,7 +252,8 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
         }
         for (int64_t element = 0; element < size; element++) queries[query][element] *= score_scale;
         targets[query] = row_of(attend->output, token) + query_head * outputs;
-        int64_t position = attend->batch.positions[token];
+        slopes[query] = attend->slopes ? attend->slopes[query_head] : 0;
+        int64_t position = attend->batch.positions[cache->both_ways ? attend->batch.starts[row + 1] - 1 : token];
         starts[query] = lists_keys(attend) ? 0 : first_visible(cache, position);
         ends[query] = lists_keys(attend) ? listed_keys(attend, position) : position + 1;
         best[query] = attend->sinks ? attend->sinks[query_head] : LOWEST;
@@ -258,6 +270,9 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
 #define SCORE(n) score_keys(scores, queries[top], size, &block, n, format)
             WITH_LITERAL_UP_TO_6(rows, SCORE)
             for (int64_t query = top; query < top + rows; query++) {
+                if (attend->cap || attend->slopes) {
+                    shape_scores(scores[query - top], &block, attend->cap, slopes[query], ends[query] - 1 - base);
+                }
                 float decay = soften(scores[query - top], &block, starts[query] - base, ends[query] - base,
                                      &best[query], &totals[query]);
                 for (int64_t element = 0; element < padded; element += LANES) {

@@ -18,6 +18,7 @@ typedef struct {
     int64_t head_size;
     int64_t window;  // 0 is none
     int64_t chunked;
+    int64_t both_ways;
     int64_t latent;  // the size of values that are a part of the keys too, or 0
     int64_t value_size;
     int64_t stride;  // the tokens that an entry stands for; only caches of values alone have more than 1

@@ -23,7 +23,7 @@ typedef struct {
 } Collapse;
 
 INLINE float exponential_of(float x) { return exponential(splat(x))[0]; }
-INLINE float sigmoid(float x) { return 1.0f / (1.0f + exponential_of(-x)); }
+INLINE float sigmoid(float x) { return sigmoids(splat(x))[0]; }
 
 // Divides each line of a square by its sum. Lines begin `apart` from each other, and their elements `step`.
 static void balance(float *square, int64_t side, int64_t apart, int64_t step, float eps) {

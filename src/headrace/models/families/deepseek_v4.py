@@ -23,7 +23,8 @@ from headrace.layers import (
 )
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import Count, MixtureConfig, Size
-from headrace.models.decoder import Decoder, Keep
+from headrace.models.decoder import Decoder
+from headrace.models.forms import Keep
 from headrace.models.layouts import drop, rename
 from headrace.models.parts import CORRECTION, mixture
 from headrace.models.registry import family

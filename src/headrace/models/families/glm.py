@@ -5,7 +5,7 @@ from headrace.contract.errors import StartupError
 from headrace.layers import Attention, Scope
 from headrace.models.config import MixtureConfig
 from headrace.models.decoder import Decoder
-from headrace.models.deepseek import GroupedMixtureConfig, sigmoid_mlp
+from headrace.models.families.deepseek import GroupedMixtureConfig, sigmoid_mlp
 from headrace.models.parts import grouped_attention, head_norms, pre_norm_decoder
 from headrace.models.registry import family
 

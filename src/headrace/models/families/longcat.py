@@ -7,8 +7,9 @@ from torch import Tensor
 from headrace.layers import CachedAttention, Embedding, Mixture, RMSNorm, Router, Scope
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import Count, MixtureConfig
-from headrace.models.decoder import Decoder, DecoderLayer, Keep
-from headrace.models.deepseek import LatentConfig, latent_attention
+from headrace.models.decoder import Decoder
+from headrace.models.families.deepseek import LatentConfig, latent_attention
+from headrace.models.forms import DecoderLayer, Keep
 from headrace.models.layouts import drop, unstack_experts
 from headrace.models.parts import dense_mlp, mixture
 from headrace.models.registry import family

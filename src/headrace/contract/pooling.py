@@ -1,0 +1,109 @@
+"""Whether a checkpoint gives one vector for each input, and how. The front end and the model both read this."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from headrace.contract.checkpoint import read_json
+from headrace.contract.errors import StartupError
+
+Mode = Literal["cls", "mean", "lasttoken"]
+ENCODERS = ("Bert", "Roberta", "XLMRoberta")
+CLASSIFIER_ENDINGS = ("ForSequenceClassification", "ForRewardModel")
+GENERATING_MODELS = ("ChatGLMModel",)  # whose names end like a bare backbone's
+OLDER_MODES = {"cls_token": "cls", "mean_tokens": "mean", "lasttoken": "lasttoken"}
+
+
+class Dense(Struct, frozen=True):
+    """A module of sentence-transformers."""
+
+    folder: str
+    in_features: int
+    out_features: int
+    bias: bool = True
+    activation_function: str = "Tanh"
+    use_residual: bool = False
+
+
+class Pooling(Struct, frozen=True):
+    mode: Mode
+    classifies: bool = False  # the vector is a head's raw scores
+    dense: tuple[Dense, ...] = ()
+    normalizes: bool = False
+    longest: int | None = None  # input, if the model was trained for less than it could take
+    lower_case: bool = False
+    prefix: str = ""  # of every text
+
+
+def read_pooling(folder: Path, config: dict[str, Any], is_embedding: bool) -> Pooling | None:
+    """None for a model that generates."""
+    architecture = str(next(iter(config.get("architectures") or ()), ""))
+    is_encoder = architecture.startswith(ENCODERS)
+    if architecture.endswith(CLASSIFIER_ENDINGS):
+        return Pooling("cls" if is_encoder else "lasttoken", classifies=True)
+    about = read_json(folder / "config_sentence_transformers.json")
+    if (folder / "modules.json").is_file() and about.get("model_type", "SentenceTransformer") == "SentenceTransformer":
+        return _read_modules(folder, about)
+    if is_embedding or is_encoder or (architecture.endswith("Model") and architecture not in GENERATING_MODELS):
+        return Pooling("mean" if is_encoder else "lasttoken", normalizes=True)
+    return None
+
+
+def _read_modules(folder: Path, about: dict[str, Any]) -> Pooling:
+    try:
+        modules = [
+            (each["type"].rpartition(".")[2], each["path"])
+            for each in json.loads((folder / "modules.json").read_bytes())
+        ]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise StartupError(f"{folder / 'modules.json'} is no list of modules: {error!r}") from None
+    normalizes = bool(modules) and modules[-1][0] == "Normalize"
+    kinds = [kind for kind, _ in modules]
+    if (
+        kinds[: len(kinds) - normalizes] != ["Transformer", "Pooling", *["Dense"] * kinds.count("Dense")]
+        or modules[0][1]
+    ):
+        raise StartupError(
+            f"modules.json lists {', '.join(kinds)}. Only a Transformer in the top folder, then Pooling, Dense modules "
+            "and Normalize are supported."
+        )
+    pooling, *dense = (_module_config(folder, path) for _, path in modules[1 : len(modules) - normalizes])
+    transformer = read_json(folder / "sentence_bert_config.json")
+    prefix = (about.get("prompts") or {}).get(about.get("default_prompt_name"), "")
+    if prefix and not pooling.get("include_prompt", True):
+        raise StartupError("A default prompt that is left out of the pooling (include_prompt) is not supported.")
+    fields = {
+        "mode": _mode(pooling),
+        "dense": dense,
+        "normalizes": normalizes,
+        "longest": transformer.get("max_seq_length") or _tokenizer_limit(folder),
+        "lower_case": transformer.get("do_lower_case", False),
+        "prefix": prefix,
+    }
+    try:
+        return msgspec.convert(fields, Pooling)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"The sentence-transformers modules in {folder} are not supported: {error}") from None
+
+
+def _module_config(folder: Path, path: str) -> dict[str, Any]:
+    if not (config := read_json(folder / path / "config.json")):
+        raise StartupError(f"modules.json names {path}, but {folder} has no {path}/config.json.")
+    return config | {"folder": path}
+
+
+def _mode(pooling: dict[str, Any]) -> str:
+    """Several at once are joined into a name that is refused."""
+    older = [
+        name.removeprefix("pooling_mode_") for name, on in pooling.items() if name.startswith("pooling_mode_") and on
+    ]
+    modes = pooling.get("pooling_mode") or [OLDER_MODES.get(name, name) for name in older] or "mean"
+    return modes if isinstance(modes, str) else "+".join(map(str, modes))
+
+
+def _tokenizer_limit(folder: Path) -> int | None:
+    limit = read_json(folder / "tokenizer_config.json").get("model_max_length")
+    return limit if isinstance(limit, int) and limit < 2**31 else None  # a huge one stands for none

@@ -1,0 +1,41 @@
+"""The runner of a model that gives one vector for each input."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.contract.cache import Capacity
+from headrace.contract.sampling import Score
+from headrace.contract.step import Masks, Step, StepResult
+from headrace.models import PoolingModel
+from headrace.ops.transfer import Download
+from headrace.runner.runner import ModelRunner
+
+
+class PendingVectors:
+    def __init__(self, step: Step, vectors: Tensor) -> None:
+        self._samples = step.samples
+        self._download = Download(vectors.device)
+        self._vectors = self._download(vectors[: step.outputs].to(torch.float32, copy=True))
+        self._download.seal()
+
+    def ready(self) -> bool:
+        return self._download.ready()
+
+    def wait(self) -> StepResult:
+        """Like a request for no tokens, an input ends with one sample, whose token is dropped."""
+        self._download.wait()
+        ended = (row for row, samples in enumerate(self._samples) if samples)
+        vectors = zip(ended, self._vectors.numpy(), strict=True)
+        scores = {row: [Score(0.0, [], [], pooled=vector.tobytes())] for row, vector in vectors}
+        return StepResult([[0] * samples for samples in self._samples], scores=scores)
+
+
+class PoolingRunner(ModelRunner):
+    def __init__(self, model: PoolingModel, capacity: Capacity, counts_experts: bool) -> None:
+        super().__init__(model, capacity, counts_experts)
+        self._outputs = self.ops.zeros((capacity.step_tokens, model.width), self.ops.activation_dtype)
+        self.mask_space = np.empty((0, 0), np.int32)
+
+    def sample(self, step: Step, masks: Masks | None) -> PendingVectors:
+        return PendingVectors(step, self._outputs)

@@ -1,0 +1,142 @@
+"""The routes of models that give one vector for each input."""
+
+import base64
+import time
+import uuid
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from headrace.contract.errors import RequestError
+from headrace.frontend import Frontend
+from headrace.frontend.completion import Completion
+from headrace.frontend.fields import Many, parse
+from headrace.frontend.pooling import (
+    EncodeBody,
+    Inputs,
+    PairsBody,
+    PoolingFields,
+    listed,
+    meta_info,
+    pooling_of,
+    sigmoid,
+    softmax,
+)
+from headrace.frontend.request import Job
+from headrace.server.respond import GenerationResponse, Replies
+from headrace.server.wire import frontend_of, read_body
+
+LANGCHAIN_HINT = " LangChain sends OpenAI's token ids unless it has check_embedding_ctx_length=False."
+
+router = APIRouter()
+
+
+class ListBody(PoolingFields):
+    input: Inputs
+
+    def envelope(self, frontend: Frontend, completions: list[Completion], data: list[Any]) -> dict[str, Any]:
+        tokens = sum(len(each.prompt) for each in completions)
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return {"object": "list", "model": self.model or frontend.model_name, "data": data, "usage": usage}
+
+
+class EmbeddingsBody(ListBody):
+    encoding_format: Literal["float", "base64"] = "float"
+
+    def own_jobs(self, frontend: Frontend) -> list[Job]:
+        try:
+            return self.jobs(frontend, "input", listed(self.input))
+        except RequestError as error:
+            raise RequestError(f"{error}{LANGCHAIN_HINT if 'vocabulary' in str(error) else ''}") from None
+
+    def reply(self, frontend: Frontend, completions: list[Completion]) -> dict[str, Any]:
+        vectors = self.vectors(frontend, completions).astype("<f4")
+        as_text = self.encoding_format == "base64"
+        values = [base64.b64encode(each.tobytes()).decode() for each in vectors] if as_text else vectors.tolist()
+        data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(values)]
+        return self.envelope(frontend, completions, data)
+
+
+class ClassifyBody(ListBody):
+    def own_jobs(self, frontend: Frontend) -> list[Job]:
+        if not pooling_of(frontend).classifies:
+            raise RequestError("This model has no head that classifies. Use /v1/embeddings.")
+        return self.jobs(frontend, "input", listed(self.input))
+
+    def reply(self, frontend: Frontend, completions: list[Completion]) -> dict[str, Any]:
+        logits, config = self.vectors(frontend, completions), frontend.text.config
+        independent = logits.shape[1] == 1 or config.get("problem_type") == "multi_label_classification"
+        names, rows = config.get("id2label") or {}, sigmoid(logits) if independent else softmax(logits)
+        data = [
+            {"index": index, "label": names.get(str(best), f"LABEL_{best}"), "probs": row, "num_classes": len(row)}
+            for index, (best, row) in enumerate(zip(logits.argmax(1).tolist(), rows.tolist(), strict=True))
+        ]
+        stamp = {"id": f"classify-{uuid.uuid4().hex}", "created": int(time.time())}
+        return stamp | self.envelope(frontend, completions, data)
+
+
+class RerankBody(PairsBody):
+    unsupported = PairsBody.unsupported | {"instruct"}
+
+    query: str
+    documents: Annotated[Many[str], Field(min_length=1)]
+    top_n: Annotated[int, Field(ge=1)] | None = None
+    return_documents: bool = True
+
+    def own_jobs(self, frontend: Frontend) -> list[Job]:
+        return self.pair_jobs(frontend, [(self.query, document) for document in self.documents])
+
+    def reply(self, frontend: Frontend, completions: list[Completion]) -> list[dict[str, Any]]:
+        ranked = sorted(enumerate(self.scores(frontend, completions)), key=lambda entry: -entry[1])[: self.top_n]
+        return [
+            {"score": score, "index": index, "meta_info": meta_info(completions[index])}
+            | ({"document": self.documents[index]} if self.return_documents else {})
+            for index, score in ranked
+        ]
+
+
+Body = EncodeBody | EmbeddingsBody | ClassifyBody | RerankBody
+
+
+class VectorReplies(Replies):
+    def __init__(self, body: Body, frontend: Frontend) -> None:
+        self._body = body
+        self._frontend = frontend
+
+    def whole(self, completions: list[Completion]) -> Any:
+        return self._body.reply(self._frontend, completions)
+
+
+async def _answer(kind: type[Body], request: Request) -> Response:
+    frontend = frontend_of(request)
+
+    def prepare(raw: Any) -> Response:
+        body: Body = parse(kind, raw)
+        return GenerationResponse(frontend, body.own_jobs(frontend), VectorReplies(body, frontend))
+
+    return await read_body(request, prepare)
+
+
+@router.post("/encode")
+@router.put("/encode")
+@router.post("/classify")
+@router.put("/classify")
+async def encode(request: Request) -> Response:
+    return await _answer(EncodeBody, request)
+
+
+@router.post("/v1/embeddings")
+async def embed(request: Request) -> Response:
+    return await _answer(EmbeddingsBody, request)
+
+
+@router.post("/v1/classify")
+async def classify(request: Request) -> Response:
+    return await _answer(ClassifyBody, request)
+
+
+@router.post("/v1/rerank")
+@router.put("/v1/rerank")
+async def rerank(request: Request) -> Response:
+    return await _answer(RerankBody, request)
