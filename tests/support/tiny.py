@@ -44,15 +44,15 @@ def byte_tokenizer():
     )
 
 
-def random_model(model_type="llama", **config):
+def random_model(model_type="llama", auto_class="AutoModelForCausalLM", **config):
     """Norms and biases are random too, and weights large enough that attention is far from uniform."""
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
+    model = getattr(transformers, auto_class).from_config(
         transformers.AutoConfig.for_model(model_type, **SHAPE | config)
     )
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if "norm" in name and parameter.ndim == 1:
+            if ("norm" in name or name.endswith("LayerNorm.weight")) and parameter.ndim == 1:
                 parameter.normal_(1, 0.2)
             else:
                 parameter.normal_(0, 0.2 if parameter.ndim == 1 else 1.3 * parameter.shape[-1] ** -0.5)

@@ -52,9 +52,12 @@ class PoolingFields(Fields):
         if len(rids) != len(inputs):
             raise RequestError(f"rid has {len(rids)} entries for {len(inputs)} inputs.")
         common: dict[str, Any] = {"cache_partition": (self.cache_salt,), "priority": self.priority}
+        encoded = self._encode(frontend, pooling, name, inputs)
+        if pooling.classifies and pooling.mode == "lasttoken":
+            encoded = [(_unpadded(ids, frontend.text.config.get("pad_token_id")), 0) for ids, _ in encoded]
         return [
             frontend.validator.pooling_job(GenerationRequest(ids, NO_SAMPLING, name, rid=rid, **common), ids, second)
-            for rid, (ids, second) in zip(rids, self._encode(frontend, pooling, name, inputs), strict=True)
+            for rid, (ids, second) in zip(rids, encoded, strict=True)
         ]
 
     def vectors(self, frontend: Frontend, completions: Sequence[Completion]) -> Vector:
@@ -138,6 +141,14 @@ class PairsBody(PoolingFields):
             raise RequestError(f"The config names the activation {kind}. Identity and Sigmoid are supported.")
         scores: list[float] = (sigmoid(logits) if kind == "Sigmoid" else logits)[:, 0].tolist()
         return scores
+
+
+def _unpadded(token_ids: list[int], padding_id: int | None) -> list[int]:
+    """transformers reads the last token that is not padding, and many models pad with their EOS."""
+    end = len(token_ids)
+    while end > 1 and token_ids[end - 1] == padding_id:
+        end -= 1
+    return token_ids[:end]
 
 
 def pooling_of(frontend: Frontend) -> Pooling:

@@ -97,8 +97,8 @@ class Engine:
         return await asyncio.wrap_future(self._threads.submit(call.whole(show_progress=False)))
 
     def score(
-        self, query: Any, items: Any, label_token_ids: Any = None, apply_softmax: bool = False, item_first: bool = False,
-        temperature: float = 1.0,
+        self, query: Any, items: Any, label_token_ids: Any = None, apply_softmax: bool = False,
+        item_first: bool = False, temperature: float = 1.0,
     ) -> ScoreResult:  # fmt: skip
         """For each item, the probability of each label as the token after query and item. It is /v1/score."""
         fields = {"query": query, "items": items, "label_token_ids": label_token_ids, "temperature": temperature}
@@ -106,7 +106,7 @@ class Engine:
         return body.result(self._frontend, self._wait(self._frontend.complete(body.jobs(self._frontend))))
 
     def encode(self, prompt: Any = None, input_ids: Any = None, **fields: Any) -> Any:
-        """/encode: `{embedding, meta_info}`, or a list of them for a batch. A classifier gives its raw scores."""
+        """/encode: `{embedding, meta_info}`, or a list of them. A classifier gives its raw scores."""
         body = _known(EncodeBody, {"text": prompt, "input_ids": _plain(input_ids)}, fields)
         jobs = body.own_jobs(self._frontend, bounded=False)
         return body.reply(self._frontend, self._wait(self._frontend.complete(jobs)))

@@ -1,0 +1,95 @@
+"""The routes of embedders, rerankers and classifiers."""
+
+import pytest
+import torch
+from openai import BadRequestError, OpenAI
+from torch.nn.functional import normalize
+
+from tests.support.pooling import TEXTS, pooled, run_alone, save_pooling
+from tests.support.servers import serve_in_process
+
+CLASSIFIER = "AutoModelForSequenceClassification"
+SHORT = {"max_position_embeddings": 200}
+
+
+@pytest.fixture(scope="module")
+def embedder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("embedder")
+    model, tokenizer = save_pooling(folder, "bert", is_matryoshka=True, **SHORT)
+    expected = torch.stack([pooled(model, tokenizer.encode(text), "mean") for text in TEXTS])
+    with serve_in_process(folder) as server, OpenAI(base_url=server.openai_url, api_key="none") as client:
+        yield server, client, expected
+
+
+@pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}, {"dimensions": 8}], ids=str)
+def test_openais_client_gets_vectors_that_are_cut_and_then_normalised(embedder, options):
+    _, client, expected = embedder
+    reply = client.embeddings.create(model="any", input=TEXTS, **options)
+    actual = torch.tensor([each.embedding for each in reply.data])
+    torch.testing.assert_close(actual, normalize(expected[:, : options.get("dimensions")]), rtol=0, atol=1e-3)
+    assert [each.index for each in reply.data] == list(range(5)) and reply.usage.prompt_tokens > 200
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"encoding_format": "hex"}, "encoding_format"),
+        ({"dimensions": 0}, "dimensions"),
+        ({"dimensions": 99999}, "up to 72"),
+        ({"input": []}, "input is empty"),
+        ({"input": [[1], []]}, "input is empty"),
+        ({"input": "x" * 300}, "200 tokens"),
+        ({"input": ["a"] * 5000}, "4096"),
+        *(({"input": [[token]]}, "check_embedding_ctx_length=False") for token in (-1, 270, 2**63)),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_bad_input_is_a_400_that_names_the_cause(embedder, options, named):
+    with pytest.raises(BadRequestError, match=named):
+        embedder[1].embeddings.create(**{"model": "any", "input": "a"} | options)
+
+
+def test_encode_answers_one_text_with_an_object_and_a_batch_with_a_list(embedder):
+    server, _, expected = embedder
+    one, many = server.ask("/encode", text=TEXTS[0], rid="r"), server.ask("/encode", text=TEXTS[:1])
+    assert one["meta_info"] == {"id": "r", "prompt_tokens": 3} and many[0]["embedding"] == one["embedding"]
+    assert one["embedding"] == pytest.approx(normalize(expected)[0].tolist(), abs=1e-3)
+    assert server.get("/health").status_code == 200 and not server.get("/model_info").json()["is_generation"]
+
+
+def test_a_route_that_does_not_suit_the_model_says_which_does(embedder, server):
+    chat = {"messages": [{"role": "user", "content": "a"}]}
+    for asked, path, body, hint in (
+        (embedder[0], "/generate", {"text": "a"}, "/v1/embeddings"),
+        (embedder[0], "/v1/chat/completions", chat, "/v1/embeddings"),
+        (embedder[0], "/v1/classify", {"input": "a"}, "/v1/embeddings"),
+        (embedder[0], "/v1/rerank", {"query": "a", "documents": ["b"]}, "cross-encoder"),
+        (server, "/v1/embeddings", {"input": "a"}, "--is-embedding"),
+    ):
+        reply = asked.post(path, json=body)
+        assert reply.status_code == 400 and hint in reply.text
+
+
+def test_rerank_gives_the_best_documents_first_with_the_activation_that_the_config_names(tmp_path):
+    sigmoid = {"sbert_ce_default_activation_function": "torch.nn.modules.activation.Sigmoid"}
+    model, tokenizer = save_pooling(
+        tmp_path, "xlm-roberta", CLASSIFIER, num_labels=1, type_vocab_size=1, **sigmoid, **SHORT
+    )
+    scores = torch.stack([run_alone(model, tokenizer.encode("q", text)).logits[0, 0] for text in TEXTS]).sigmoid()
+    with serve_in_process(tmp_path) as server:
+        ranked = server.ask("/v1/rerank", query="q", documents=TEXTS, top_n=3)
+    best = scores.topk(3)
+    assert [(each["index"], each["document"]) for each in ranked] == [(at, TEXTS[at]) for at in best.indices.tolist()]
+    assert [each["score"] for each in ranked] == pytest.approx(best.values.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("problem", [None, "multi_label_classification"])
+def test_classify_names_the_likeliest_label(tmp_path, problem):
+    labels = {0: "bad", 1: "fair", 2: "good"}
+    model, tokenizer = save_pooling(tmp_path, "bert", CLASSIFIER, id2label=labels, problem_type=problem, **SHORT)
+    logits = run_alone(model, tokenizer.encode("one")).logits[0]
+    with serve_in_process(tmp_path) as server:
+        (entry,), raw = server.ask("/v1/classify", input="one")["data"], server.ask("/classify", text="one")
+    assert raw["embedding"] == pytest.approx(logits.tolist(), abs=1e-3)
+    assert entry["probs"] == pytest.approx((logits.sigmoid() if problem else logits.softmax(0)).tolist(), abs=1e-3)
+    assert (entry["label"], entry["num_classes"]) == (labels[int(logits.argmax())], 3)
