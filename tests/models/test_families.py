@@ -1,15 +1,18 @@
 """Each family against transformers, through chunked prefill and cached decoding."""
 
 import copy
+import json
 
 import pytest
 import torch
-from transformers import DynamicCache
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, Gemma3Config, Gemma3ForConditionalGeneration
 
 from headrace import StartupError
-from tests.support.engines import DEVICES, full_logprobs, open_engine
+from tests.support.dense import DENSE, GEMMA3
+from tests.support.engines import DEVICES, full_logprobs, greedy, open_engine
 from tests.support.sparse import SPARSE
-from tests.support.tiny import VOCAB, edit_json, random_ids, reference_logprobs, save_tiny
+from tests.support.tiny import SHAPE, VOCAB, edit_json, random_ids, reference_logprobs, save_tiny
 
 VARIANTS = {
     "llama": ("llama", {}),
@@ -20,6 +23,7 @@ VARIANTS = {
     "qwen2": ("qwen2", {"num_key_value_heads": 1}),
     "qwen2-mixed-windows": ("qwen2", {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 40, "tie_word_embeddings": True}),
+    **DENSE,
     **SPARSE,
 }
 TRAINED = {"original_max_position_embeddings": 64}
@@ -55,7 +59,9 @@ def test_float32_logprobs_are_within_a_thousandth_of_transformers(tmp_path, vari
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("variant", ["llama", "mistral-window", "qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    "variant", ["llama", "mistral-window", "qwen2", "qwen3", "gemma2", "gemma3", "command-r-plus", "persimmon", "gpt2"]
+)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_the_error_in_16_bits_is_at_most_one_and_a_half_times_that_of_transformers(tmp_path, dtype, variant, device):
     model_type, config = VARIANTS[variant]
@@ -114,6 +120,87 @@ def test_dynamic_scaling_equals_transformers_generating_past_the_trained_length(
     torch.testing.assert_close(actual, logits.log_softmax(-1), rtol=0, atol=1e-3)
 
 
+def test_gemma3_in_the_old_config_layout_scales_only_its_global_layers_and_keeps_its_context(tmp_path):
+    model = save_tiny(tmp_path, "gemma3_text", **copy.deepcopy(GEMMA3))
+    old = {"rope_theta": 900.0, "rope_local_base_freq": 70.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    edit_json(tmp_path / "config.json", remove=["rope_parameters", "layer_types"], sliding_window_pattern=2, **old)
+    assert_equals_transformers(tmp_path, model)
+    with open_engine(tmp_path, max_total_tokens=10000) as engine:
+        assert engine.get_server_info()["max_req_input_len"] == SHAPE["max_position_embeddings"] - 1
+
+
+@pytest.mark.parametrize("published_names", [True, False])
+def test_the_text_half_of_gemma3_with_vision_equals_transformers(tmp_path, published_names):
+    text = save_tiny(tmp_path, "gemma3_text", **copy.deepcopy(GEMMA3))
+    vision = {"hidden_size": 12, "intermediate_size": 20, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = Gemma3Config(text_config=text.config, vision_config=vision, mm_tokens_per_image=49)
+    model = Gemma3ForConditionalGeneration(config).eval()
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.save_pretrained(tmp_path, save_original_format=published_names)
+    assert_equals_transformers(tmp_path, model)
+
+
+def test_longrope_takes_its_long_factors_only_if_a_longer_context_is_asked_for(tmp_path):
+    model = save_tiny(tmp_path, "phi3", **copy.deepcopy(DENSE["phi4-mini"][1]))
+    saved = json.loads((tmp_path / "config.json").read_text())["rope_parameters"]
+    old = {"type": "su", "short_factor": saved["short_factor"], "long_factor": saved["long_factor"]}
+    edit_json(
+        tmp_path / "config.json", ["rope_parameters"], rope_theta=300.0, rope_scaling=old, partial_rotary_factor=0.5
+    )
+    with open_engine(tmp_path) as engine:
+        assert engine.get_server_info()["max_req_input_len"] == 169
+    assert_equals_transformers(tmp_path, model, prompt_length=200, context_length=500)
+
+
+def test_exaone_loads_under_its_publishers_names(tmp_path):
+    model = save_tiny(
+        tmp_path, "exaone", rms_norm_eps=0.05, hidden_act="gelu", rope_parameters=dict(SCALINGS["llama3"])
+    )
+    assert "transformer.h.2.mlp.c_fc_1.weight" in load_file(tmp_path / "model.safetensors")
+    published = {"num_layers": 3, "layer_norm_epsilon": 0.05, "activation_function": "gelu"}
+    usual = ["num_hidden_layers", "rms_norm_eps", "hidden_act"]
+    edit_json(tmp_path / "config.json", remove=usual, architectures=["ExaoneForCausalLM"], **published)
+    assert_equals_transformers(tmp_path, model)
+
+
+def test_gpt2_loads_with_no_prefix_and_with_stored_masks(tmp_path):
+    model, file = save_tiny(tmp_path, "gpt2"), tmp_path / "model.safetensors"
+    tensors = {name.removeprefix("transformer."): tensor.clone() for name, tensor in load_file(file).items()}
+    masks = {"h.0.attn.bias": torch.ones(1, 1, 9, 9).tril(), "h.0.attn.masked_bias": torch.tensor(-1e4)}
+    save_file(tensors | masks, file)
+    assert_equals_transformers(tmp_path, model)
+
+
+@pytest.mark.slow
+def test_distilgpt2_writes_and_scores_as_in_transformers():
+    name, prompt = "distilbert/distilgpt2", "The water ran down the channel to the mill, and"
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    with open_engine(name) as engine:
+        reply = engine.generate(prompt, greedy(30), return_logprob=True, logprob_start_len=0)
+    inputs = tokenizer(prompt, return_tensors="pt")
+    tokens = model.generate(**inputs, do_sample=False, max_new_tokens=30)[0].tolist()
+    assert prompt + reply["text"] == tokenizer.decode(tokens)
+    entries = reply["meta_info"]["input_token_logprobs"][1:] + reply["meta_info"]["output_token_logprobs"]
+    expected = reference_logprobs(model, tokens)[range(len(tokens) - 1), tokens[1:]]
+    torch.testing.assert_close(torch.tensor([entry[0] for entry in entries]), expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("variant", "setting", "value"),
+    [
+        ("gemma3", "use_bidirectional_attention", True),
+        ("gemma3", "attn_logit_softcapping", 50.0),
+        ("minicpm3", "attention_bias", True),
+        ("gpt2", "add_cross_attention", True),
+    ],
+)
+def test_a_setting_that_a_family_cannot_honour_is_refused_by_name(tmp_path, variant, setting, value):
+    model_type, config = DENSE[variant]
+    save_tiny(tmp_path, model_type, **config)
+    with pytest.raises(StartupError, match=setting):
+        open_engine(tmp_path, json_model_override_args={setting: value})
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [
@@ -124,7 +211,7 @@ def test_dynamic_scaling_equals_transformers_generating_past_the_trained_length(
         ({"hidden_act": "mish"}, "hidden_act"),
         ({"num_key_value_heads": 4}, "4 KV heads"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        ({"architectures": ["UnheardOfForCausalLM"]}, "UnheardOfForCausalLM"),
     ],
 )
 def test_a_setting_that_would_change_the_numbers_is_refused_by_name(tiny_llama, change, named):

@@ -1,6 +1,6 @@
 """The blocks that models are composed of. A block declares its weights and its cache, and calls ops."""
 
-from headrace.layers.attention import Adjustment, Attention, CachedAttention, CacheReader, clipping
+from headrace.layers.attention import Adjustment, Attention, CachedAttention, CacheReader, clipping, head_layer_norms
 from headrace.layers.blocks import MLP, BiasedLayerNorm, Embedding, GatedMLP, LayerNorm, Linear, OffsetRMSNorm, RMSNorm
 from headrace.layers.compressed import CompressedAttention, Compressor, HeadShape, HistoryIndexer
 from headrace.layers.experts import FeedForward, Mixture, Router, SharedExperts
@@ -46,4 +46,5 @@ __all__ = [
     "StreamShape",
     "Weight",
     "clipping",
+    "head_layer_norms",
 ]

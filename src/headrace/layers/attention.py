@@ -2,6 +2,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
+from torch.nn import functional
 
 from headrace.contract.cache import CacheSpec
 from headrace.layers.blocks import Linear, RMSNorm
@@ -66,7 +67,7 @@ class Attention(CachedAttention):
         return 2 * self.output.weight.inputs
 
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
-        qkv = Qkv.split(self.qkv(x, norm=norm), self.spec)
+        qkv = self._split(self.qkv(x, norm=norm))
         for adjust in self.adjustments:
             adjust(qkv, batch)
         queries = self.ops.rotate_and_store(qkv, self.rotation, self._head_norm(), self.cache, batch)
@@ -74,11 +75,26 @@ class Attention(CachedAttention):
         mixed = self.ops.attend(queries, self.scale, self.cache, batch, sinks=sinks, shaping=self.shaping)
         return self.output(mixed, residual=residual)
 
+    def _split(self, fused: Tensor) -> Qkv:
+        return Qkv.split(fused, self.spec)
+
     def _head_norm(self) -> HeadNorm | None:
         if self.head_norms is None:
             return None
         query_norm, key_norm = self.head_norms
         return HeadNorm(query_norm.value.weight, key_norm.value.weight, query_norm.eps)
+
+
+def head_layer_norms(gains: Sequence[VectorWeight], eps: float, biases: Sequence[VectorWeight] = ()) -> Adjustment:
+    """A LayerNorm on each head. The queries' weight comes first, then the keys'; each is for one head or for all."""
+
+    def norm(qkv: Qkv, batch: Batch) -> None:
+        for index, heads in enumerate((qkv.queries, qkv.keys)):
+            size = heads.shape[2]
+            normed = functional.layer_norm(heads.float(), (size,), eps=eps).mul_(gains[index].value.view(-1, size))
+            heads.copy_(normed.add_(biases[index].value.view(-1, size)) if biases else normed)
+
+    return norm
 
 
 def clipping(limit: float | None) -> list[Adjustment]:

@@ -115,6 +115,16 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
             raise StartupError(f"short_factor and long_factor in config.json need {turning // 2} entries each.")
         return Rotary(rope, turning)
 
+    def partial_rotary(self) -> Rotary:
+        """For the families where `partial_rotary_factor` says how much of each head turns."""
+        nested = self._for_layer(self.rope_parameters, "full_attention")
+        nested |= self._for_layer(self.rope_scaling, "full_attention")
+        share = nested.get("partial_rotary_factor", self.partial_rotary_factor)
+        share = 1 if share is None else share
+        if not isinstance(share, int | float) or not 0 < share <= 1:
+            raise StartupError(f"partial_rotary_factor must be above 0 and at most 1, not {share!r}.")
+        return self.rotary(size=int(self.head_size * share))
+
     @staticmethod
     def _for_layer(settings: dict[str, Any] | None, layer_type: LayerType) -> dict[str, Any]:
         settings = settings or {}

@@ -1,10 +1,14 @@
 """Blocks under the names that most checkpoints give them, for families to compose."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
+
+from msgspec import structs
 
 from headrace.contract.cache import CacheSpec
 from headrace.layers import (
+    MLP,
     Attention,
     CachedAttention,
     Embedding,
@@ -20,7 +24,7 @@ from headrace.layers import (
 )
 from headrace.models.config import DecoderConfig, MixtureConfig
 from headrace.models.decoder import Decoder
-from headrace.models.forms import DecoderLayer
+from headrace.models.forms import DecoderLayer, Layer
 from headrace.ops import RoutingRule
 
 CORRECTION = "gate.e_score_correction_bias"
@@ -44,11 +48,32 @@ def pre_norm_decoder(
             mlp(scope / "mlp", index) if mlp else dense_mlp(config, scope / "mlp"),
         )
 
+    return decoder_of(config, scope, layer, norm)
+
+
+def decoder_of(
+    config: DecoderConfig, scope: Scope, layer: Callable[[Scope, int], Layer], norm: type[RMSNorm] = RMSNorm
+) -> Decoder:
+    """An embedding, the layers and a last norm."""
     return Decoder(
-        embedding=Embedding(scope.plain, {"embed_tokens": config.vocab_size}, hidden),
+        embedding=Embedding(scope.plain, {"embed_tokens": config.vocab_size}, config.hidden_size),
         layers=[layer(scope / "layers" / index, index) for index in range(config.num_hidden_layers)],
-        final_norm=norm(scope / "norm", hidden, eps),
+        final_norm=norm(scope / "norm", config.hidden_size, config.rms_norm_eps),
     )
+
+
+def scaled_decoder(
+    config: DecoderConfig, scope: Scope, attention: Callable[[Scope, int], CachedAttention],
+    mlp: Callable[[Scope, int], FeedForward], *, embeddings: float, blocks: float, logits: float,
+) -> Decoder:  # fmt: skip
+    """A pre-norm decoder with a multiplier on its embeddings, on each block's output and on its logits.
+
+    The blocks are left as they are. Instead the whole residual stream is kept at 1 / `blocks` times its size, which
+    only the norms' epsilon can tell.
+    """
+    rescaled = structs.replace(config, rms_norm_eps=config.rms_norm_eps / blocks**2)
+    decoder = pre_norm_decoder(rescaled, scope, attention, mlp)
+    return replace(decoder, embedding_scale=embeddings / blocks, logit_scale=logits)
 
 
 def grouped_attention(
@@ -73,13 +98,25 @@ def grouped_attention(
     )
 
 
-def head_norms(config: DecoderConfig, scope: Scope) -> tuple[RMSNorm, RMSNorm]:
-    query, key = (RMSNorm(scope / name, config.head_size, config.rms_norm_eps) for name in ("q_norm", "k_norm"))
+def head_norms(config: DecoderConfig, scope: Scope, norm: type[RMSNorm] = RMSNorm) -> tuple[RMSNorm, RMSNorm]:
+    query, key = (norm(scope / name, config.head_size, config.rms_norm_eps) for name in ("q_norm", "k_norm"))
     return query, key
 
 
 def dense_mlp(config: DecoderConfig, scope: Scope, bias: bool = False) -> GatedMLP:
     return GatedMLP(scope, config.hidden_size, config.intermediate_size, bias, config.activation)
+
+
+def fused_mlp(config: DecoderConfig, scope: Scope) -> MLP:
+    """A gated one whose gates and what they gate are stored as one matrix."""
+    hidden, inner = config.hidden_size, config.intermediate_size
+    up, down = Linear(scope, {"gate_up_proj": 2 * inner}, hidden), Linear(scope, {"down_proj": hidden}, inner)
+    return MLP(up, down, config.activation, gated=True)
+
+
+def ungated_mlp(config: DecoderConfig, scope: Scope, up: str, down: str, bias: bool) -> MLP:
+    hidden, inner = config.hidden_size, config.intermediate_size
+    return MLP(Linear(scope, {up: inner}, hidden, bias), Linear(scope, {down: hidden}, inner, bias), config.activation)
 
 
 def mixture(config: MixtureConfig, scope: Scope, router: Router, **options: Any) -> Mixture:

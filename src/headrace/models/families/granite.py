@@ -1,25 +1,34 @@
-from dataclasses import replace
+from collections.abc import Callable
 
-from msgspec import structs
-
-from headrace.layers import (
-    Attention,
-    Scope,
-)
+from headrace.layers import Attention, FeedForward, Scope
 from headrace.layers.rotary import Positive
 from headrace.models.checkpoint import Checkpoint
-from headrace.models.config import MixtureConfig
+from headrace.models.config import DecoderConfig, MixtureConfig
 from headrace.models.decoder import Decoder
 from headrace.models.layouts import rename
-from headrace.models.parts import grouped_attention, pre_norm_decoder, softmax_mixture
+from headrace.models.parts import dense_mlp, grouped_attention, scaled_decoder, softmax_mixture
 from headrace.models.registry import family
 
 
-class GraniteMixtureConfig(MixtureConfig, frozen=True, kw_only=True):
+class GraniteConfig(DecoderConfig, frozen=True, kw_only=True):
     embedding_multiplier: float = 1.0
     attention_multiplier: Positive = 1.0
     residual_multiplier: Positive = 1.0
     logits_scaling: Positive = 1.0
+
+
+class GraniteMixtureConfig(MixtureConfig, frozen=True, kw_only=True):
+    # A Struct can take fields from only one base.
+    embedding_multiplier: float = 1.0
+    attention_multiplier: Positive = 1.0
+    residual_multiplier: Positive = 1.0
+    logits_scaling: Positive = 1.0
+
+
+@family("GraniteForCausalLM", max_position_embeddings=2048)
+def granite(config: GraniteConfig, scope: Scope) -> Decoder:
+    """Llama with four multipliers."""
+    return _multiplied(config, scope, lambda scope, _: dense_mlp(config, scope, config.mlp_bias))
 
 
 def _adapt(checkpoint: Checkpoint, config: GraniteMixtureConfig) -> None:
@@ -29,18 +38,18 @@ def _adapt(checkpoint: Checkpoint, config: GraniteMixtureConfig) -> None:
 
 @family("GraniteMoeForCausalLM", adapt=_adapt, max_position_embeddings=2048)
 def granite_moe(config: GraniteMixtureConfig, scope: Scope) -> Decoder:
-    """Mixtral with four multipliers.
+    """Granite with Mixtral's experts."""
+    return _multiplied(config, scope, lambda scope, _: softmax_mixture(config, scope, normalizes=True))
 
-    Each block's output is to be multiplied by m. Instead the whole residual stream is kept at 1 / m times its size,
-    which only the norms' epsilon can tell.
-    """
-    bias, stream = config.attention_bias, 1 / config.residual_multiplier
 
+def _multiplied(
+    config: GraniteConfig | GraniteMixtureConfig, scope: Scope, mlp: Callable[[Scope, int], FeedForward]
+) -> Decoder:
     def attention(scope: Scope, index: int) -> Attention:
+        bias = config.attention_bias
         return grouped_attention(config, scope, qkv_bias=bias, output_bias=bias, scale=config.attention_multiplier)
 
-    rescaled = structs.replace(config, rms_norm_eps=config.rms_norm_eps * stream**2)
-    decoder = pre_norm_decoder(
-        rescaled, scope, attention, lambda scope, _: softmax_mixture(config, scope, normalizes=True)
-    )
-    return replace(decoder, embedding_scale=config.embedding_multiplier * stream, logit_scale=1 / config.logits_scaling)
+    return scaled_decoder(
+        config, scope, attention, mlp,
+        embeddings=config.embedding_multiplier, blocks=config.residual_multiplier, logits=1 / config.logits_scaling,
+    )  # fmt: skip
