@@ -1,0 +1,81 @@
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from headrace.contract.cache import CacheSpec
+from headrace.contract.errors import StartupError
+from headrace.layers import Attention, Linear, Scope
+from headrace.models.checkpoint import HEAD, Checkpoint
+from headrace.models.config import Count, DecoderConfig, Size
+from headrace.models.decoder import Decoder
+from headrace.models.parts import pre_norm_decoder
+from headrace.models.registry import family
+from headrace.ops import Shaping
+
+SECOND_VOCABULARY = 125696  # the first generation has 64,000 tokens
+WIDTH_OF_13B = 5120
+
+
+class BaichuanConfig(DecoderConfig, frozen=True, kw_only=True):
+    """Both generations and both sizes share a name, and each ships its own code. Only their shapes tell them apart."""
+
+    max_position_embeddings: Count = 0
+    model_max_length: Size = 4096
+    norm_head: bool | None = None  # in no published config; it overrules the vocabulary
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.has_alibi and (self.rope_scaling or self.rope_parameters):
+            raise ValueError("this model has ALiBi, to which rope_scaling and rope_parameters do not apply")
+
+    @property
+    def positions(self) -> int:
+        return self.max_position_embeddings or self.model_max_length
+
+    @property
+    def has_alibi(self) -> bool:
+        return self.hidden_size == WIDTH_OF_13B or not self.max_position_embeddings
+
+
+def alibi_slopes(heads: int) -> list[float]:
+    """A geometric series for a power of two of the heads. The others fall between its first terms."""
+    whole = 1 << (heads.bit_length() - 1)
+    steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (heads - whole), 2)]
+    return [2 ** (-4 * step / whole) for step in steps]
+
+
+def normalize_head(checkpoint: Checkpoint, config: DecoderConfig, axis: int) -> None:
+    """The head will be read with unit length along `axis`. A model that pools may have none."""
+    if config.tie_word_embeddings:
+        raise StartupError("A normalised head cannot be the embedding, but config.json sets tie_word_embeddings.")
+    if not (stored := {name for name in checkpoint.tensors if name.startswith("lm_head.")}):
+        return
+    if stored != {HEAD}:
+        raise StartupError(f"A normalised head must be one plain matrix, but it is {', '.join(sorted(stored))}.")
+
+    def normalize(matrix: Tensor) -> Tensor:
+        return functional.normalize(matrix.float(), dim=axis)
+
+    head = checkpoint.tensors[HEAD]
+    raw_shape, steps = head.view or (head.shape, ())
+    checkpoint.tensors[HEAD] = head._replace(view=(raw_shape, (*steps, normalize)))
+
+
+def _adapt(checkpoint: Checkpoint, config: BaichuanConfig) -> None:
+    if config.vocab_size >= SECOND_VOCABULARY if config.norm_head is None else config.norm_head:
+        normalize_head(checkpoint, config, axis=1)
+
+
+@family("BaichuanForCausalLM", adapt=_adapt)
+def baichuan(config: BaichuanConfig, scope: Scope) -> Decoder:
+    """Llama with one projection for queries, keys and values. At 13B, ALiBi takes the place of rotary positions."""
+    hidden, heads = config.hidden_size, config.num_attention_heads
+    spec, width = CacheSpec(config.kv_heads, config.head_size), heads * config.head_size
+    rotary = config.rotary(size=0 if config.has_alibi else None)
+    slopes = torch.tensor(alibi_slopes(heads), device=scope.ops.device) if config.has_alibi else None
+
+    def attention(scope: Scope, index: int) -> Attention:
+        qkv = Linear(scope, {"W_pack": width + spec.entry_elements}, hidden)
+        return Attention(qkv, Linear(scope, {"o_proj": hidden}, width), spec, rotary, shaping=Shaping(slopes=slopes))
+
+    return pre_norm_decoder(config, scope, attention)

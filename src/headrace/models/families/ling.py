@@ -1,0 +1,56 @@
+from typing import Literal
+
+from headrace.contract.cache import CacheSpec
+from headrace.layers import Attention, FeedForward, Linear, Scope
+from headrace.models.checkpoint import Checkpoint
+from headrace.models.config import Count, MixtureConfig
+from headrace.models.decoder import Decoder
+from headrace.models.families.baichuan import normalize_head
+from headrace.models.layouts import rename
+from headrace.models.parts import dense_mlp, pre_norm_decoder, shared_mixture
+from headrace.models.registry import family
+from headrace.ops import RoutingRule
+
+
+class LingConfig(MixtureConfig, frozen=True, kw_only=True):
+    num_shared_experts: Count | None = None
+    first_k_dense_replace: Count = 0
+    norm_head: bool = False
+    use_qkv_bias: bool = False
+    use_bias: bool = False
+    norm_softmax: bool = False
+    # These belong to Ling 2, whose routing differs.
+    score_function: Literal["softmax"] | None = None
+    n_group: Literal[0, 1] | None = None
+    routed_scaling_factor: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, supported in {"use_bias": False, "norm_softmax": False, "routed_scaling_factor": 1}.items():
+            if getattr(self, name) != supported:
+                raise ValueError(f"{name} is {getattr(self, name)}, and not {supported}")
+
+
+def _adapt(checkpoint: Checkpoint, config: LingConfig) -> None:
+    rename(checkpoint, {r"\bword_embeddings\.": "embed_tokens.", r"\.attention\.": ".self_attn."})
+    if config.norm_head:
+        normalize_head(checkpoint, config, axis=0)  # over the vocabulary, unlike Baichuan's
+
+
+@family("BailingMoeForCausalLM", adapt=_adapt, norm_topk_prob=True)
+def ling(config: LingConfig, scope: Scope) -> Decoder:
+    """Mixtral with shared experts, and one projection for queries, keys and values."""
+    hidden, top_k = config.hidden_size, config.num_experts_per_tok
+    spec, width = CacheSpec(config.kv_heads, config.head_size), config.num_attention_heads * config.head_size
+    rule = RoutingRule(top_k, normalizes=config.norm_topk_prob and top_k > 1)
+
+    def attention(scope: Scope, index: int) -> Attention:
+        qkv = Linear(scope, {"query_key_value": width + spec.entry_elements}, hidden, config.use_qkv_bias)
+        return Attention(qkv, Linear(scope, {"dense": hidden}, width), spec, config.rotary())
+
+    def mlp(scope: Scope, index: int) -> FeedForward:
+        if index < config.first_k_dense_replace:
+            return dense_mlp(config, scope)
+        return shared_mixture(config, scope, rule, None, config.num_shared_experts or 0)
+
+    return pre_norm_decoder(config, scope, attention, mlp)
