@@ -6,6 +6,11 @@ from typing import Any
 
 from headrace.contract.errors import StartupError
 
+PICKLED = "pytorch_model.bin"
+OLDER_VOCABULARIES = (
+    "tokenizer.model", "sentencepiece.bpe.model", "tiktoken.model", "vocab.json", "merges.txt", "vocab.txt",
+)  # fmt: skip
+
 
 def read_json(path: Path) -> dict[str, Any]:
     """An absent file is empty: most of a checkpoint's files are optional."""
@@ -31,6 +36,15 @@ def read_config(folder: Path, overrides: str = "{}") -> dict[str, Any]:
 
 
 def weights_file(folder: Path, suffix: str = "") -> Path:
+    """It may not exist. Pickled weights count only where there are no safetensors."""
+    return _safetensors_file(folder, suffix) if has_safetensors(folder) else folder / f"{PICKLED}{suffix}"
+
+
+def has_safetensors(folder: Path) -> bool:
+    return any(_safetensors_file(folder, suffix).is_file() for suffix in ("", ".index.json"))
+
+
+def _safetensors_file(folder: Path, suffix: str) -> Path:
     """ModelSlim gives its files names of its own."""
     usual = folder / f"model.safetensors{suffix}"
     return usual if usual.is_file() else min(folder.glob(f"quant_model_weight*.safetensors{suffix}"), default=usual)

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from headrace.contract.checkpoint import read_shard_index
+from headrace.contract.checkpoint import OLDER_VOCABULARIES, PICKLED, has_safetensors, read_config, read_shard_index
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
+from headrace.contract.pooling import read_pooling
 
 MODEL_FILES = [
     "config.json",
@@ -19,6 +20,7 @@ MODEL_FILES = [
 ]
 WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "quant_model_weight*", "[0-9]_*/model.safetensors"]
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+OLDER_TOKENIZER_FILES = [*OLDER_VOCABULARIES, "added_tokens.json", "config.json"]
 
 
 def locate(flags: Flags) -> tuple[Path, Path]:
@@ -29,12 +31,31 @@ def locate(flags: Flags) -> tuple[Path, Path]:
         model = _fetch(flags.model_path, files, flags.revision, flags.download_dir)
     else:
         model = _fetch(flags.model_path, files + WEIGHT_FILES, flags.revision, flags.download_dir)
-        shards = set((read_shard_index(model) or {}).values())
+        _complete_weights(flags, model)
+    source, revision, tokenizer = flags.model_path, flags.revision, model
+    if flags.tokenizer_path and not own_tokenizer:
+        source, revision = flags.tokenizer_path, None
+        tokenizer = _fetch(source, TOKENIZER_FILES, revision, flags.download_dir)
+    if not flags.skip_tokenizer_init and not (tokenizer / "tokenizer.json").is_file():
+        tokenizer = _fetch(source, TOKENIZER_FILES + OLDER_TOKENIZER_FILES, revision, flags.download_dir)
+    return model, tokenizer
+
+
+def _complete_weights(flags: Flags, model: Path) -> None:
+    """Fetches pickled weights for each folder that has no safetensors, and then the shards that an index names."""
+    pooling = read_pooling(model, read_config(model, flags.json_model_override_args), flags.is_embedding)
+    for part in map(Path, ["", *(module.folder for module in (pooling.dense if pooling else ()))]):
+        if not has_safetensors(model / part):
+            if flags.load_format == "safetensors":
+                raise StartupError(
+                    f"{model / part} has no safetensors, and --load-format safetensors permits nothing else. "
+                    f"--load-format auto reads {PICKLED} too."
+                )
+            pickled = [str(part / PICKLED), str(part / f"{PICKLED}.index.json")]
+            _fetch(flags.model_path, pickled, flags.revision, flags.download_dir)
+        shards = {str(part / shard) for shard in (read_shard_index(model / part) or {}).values()}
         if not all((model / shard).exists() for shard in shards):
-            model = _fetch(flags.model_path, sorted(shards), flags.revision, flags.download_dir)
-    if own_tokenizer or flags.tokenizer_path is None:
-        return model, model
-    return model, _fetch(flags.tokenizer_path, TOKENIZER_FILES, None, flags.download_dir)
+            _fetch(flags.model_path, sorted(shards), flags.revision, flags.download_dir)
 
 
 def _fetch(source: str, files: list[str], revision: str | None, cache: str | None) -> Path:

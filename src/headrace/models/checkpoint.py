@@ -13,8 +13,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from headrace.contract.checkpoint import read_shard_index, weights_file
+from headrace.contract.checkpoint import has_safetensors, read_shard_index, weights_file
 from headrace.contract.errors import StartupError
+from headrace.models.pickled import read_pickled
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -36,6 +37,7 @@ class Stored(NamedTuple):
     number_format: str
     view: tuple[tuple[int, ...], tuple[Callable[[Tensor], Tensor], ...]] | None = None
     """If its rows do not lie in order: the shape to read, and the steps from that to this."""
+    held: Tensor | None = None  # from a pickle: the bytes that `offset` counts in, in place of the file's
 
     @property
     def dtype(self) -> torch.dtype:
@@ -61,8 +63,8 @@ class Checkpoint:
         if index is None:
             if not weights_file(folder).is_file():
                 raise StartupError(
-                    f"{folder} has neither model.safetensors nor model.safetensors.index.json, and other formats are "
-                    "not supported. To run on random weights, pass --load-format dummy."
+                    f"{folder} has no model.safetensors, no pytorch_model.bin and no index of either. Other formats "
+                    "are not supported. To run on random weights, pass --load-format dummy."
                 )
             tensors = _read_header(weights_file(folder))
         else:
@@ -124,21 +126,37 @@ class Checkpoint:
     def _read_piece(self, buffer: Tensor, name: str, first: int, shape: tuple[int, ...]) -> Piece:
         stored = self.tensors[name]
         raw = buffer[: math.prod(shape) * stored.dtype.itemsize]
-        with stored.path.open("rb") as file:
-            start = file.seek(stored.offset + first * math.prod(shape[1:]) * stored.dtype.itemsize)
-            if hasattr(os, "posix_fadvise"):  # or the kernel would ask the disk for it a little at a time
-                os.posix_fadvise(file.fileno(), start, len(raw), os.POSIX_FADV_WILLNEED)
-            if file.readinto(raw.numpy().data) != len(raw):
-                raise StartupError(f"{stored.path} became shorter while it was being read.")
+        start = stored.offset + first * math.prod(shape[1:]) * stored.dtype.itemsize
+        if stored.held is None:
+            _read_into(raw, stored.path, start)
+        else:
+            raw.numpy()[:] = stored.held[start : start + len(raw)].numpy()  # torch would refuse in inference mode
         rows = raw.view(stored.dtype).view(shape)
         for step in stored.view[1] if stored.view else ():
             rows = step(rows)
         return Piece(name, first, rows)
 
 
+def _read_into(raw: Tensor, path: Path, start: int) -> None:
+    with path.open("rb") as file:
+        file.seek(start)
+        if hasattr(os, "posix_fadvise"):  # or the kernel would ask the disk for it a little at a time
+            os.posix_fadvise(file.fileno(), start, len(raw), os.POSIX_FADV_WILLNEED)
+        if file.readinto(raw.numpy().data) != len(raw):
+            raise StartupError(f"{path} became shorter while it was being read.")
+
+
+def _held(path: Path, name: str, tensor: Tensor) -> Stored:
+    number_format = next((key for key, dtype in DTYPES.items() if dtype == tensor.dtype), str(tensor.dtype))
+    flat = tensor.as_strided((tensor.numel(),), (1,))  # a lone element counts as contiguous whatever its stride
+    return Stored(path, 0, name, tuple(tensor.shape), number_format, held=flat.view(torch.uint8))
+
+
 def _read_header(path: Path) -> dict[str, Stored]:
     if not path.is_file():
         raise StartupError(f"The index names the shard {path.name}, but {path.parent} does not have it.")
+    if path.suffix == ".bin" and not has_safetensors(path.parent):
+        return {name: _held(path, name, tensor) for name, tensor in read_pickled(path).items()}
     try:
         with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
