@@ -12,6 +12,7 @@ from headrace.contract.messages import Start
 from headrace.contract.pooling import read_pooling
 from headrace.frontend.chat import Chat
 from headrace.frontend.fields import CommonSampling, parse
+from headrace.frontend.older_tokenizers import with_tokenizer_json
 from headrace.frontend.template import ChatTemplate
 from headrace.frontend.tokenizer import Tokenizer
 
@@ -25,6 +26,8 @@ class ModelText:
     def __init__(self, flags: Flags, model_folder: Path, tokenizer_folder: Path) -> None:
         self.config = read_config(model_folder, flags.json_model_override_args)
         generation_config = read_json(model_folder / "generation_config.json")
+        if not flags.skip_tokenizer_init:
+            tokenizer_folder = with_tokenizer_json(tokenizer_folder)
         tokenizer_config = read_json(tokenizer_folder / "tokenizer_config.json")
         special_tokens = _special_tokens(read_json(tokenizer_folder / "special_tokens_map.json"))
         special_tokens |= _special_tokens(tokenizer_config)
@@ -41,6 +44,8 @@ class ModelText:
         declared = [self.config.get("eos_token_id"), generation_config.get("eos_token_id")]
         if self._tokenizer and "eos_token" in special_tokens:
             declared.append(self._tokenizer.token_id(special_tokens["eos_token"]))
+        if self._tokenizer:  # a converted tokenizer lists those that only its publisher's code knew
+            declared += map(self._tokenizer.token_id, tokenizer_config.get("stop_tokens") or ())
         listed = (token_id for entry in declared for token_id in (entry if isinstance(entry, list) else [entry]))
         if not isinstance(vocab_size := self.config.get("vocab_size"), int):
             raise StartupError(f"{self.config.get('architectures')} is not supported: config.json has no vocab_size.")
