@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 Positive = Annotated[int, Meta(ge=1)]
 Dtype = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
+ModelImpl = Literal["auto", "native", "sglang", "transformers"]
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 
 
@@ -24,10 +25,10 @@ class Flags(Struct, frozen=True, kw_only=True):
     quantization: Annotated[
         str | None, about("fp8, int8 or int4 quantises at load; or name the checkpoint's own method")
     ] = None
-    model_impl: Annotated[Literal["auto", "native", "sglang"], about("all models run on our own code")] = "auto"
+    model_impl: Annotated[ModelImpl, about("whose modelling code runs; auto takes ours where there is some")] = "auto"
     context_length: Annotated[Positive | None, about("the limit on prompt plus output; by default the model's")] = None
     json_model_override_args: Annotated[str, about("a JSON object to lay over config.json")] = "{}"
-    trust_remote_code: Annotated[bool, about("permit a checkpoint's own code; no supported model has any")] = False
+    trust_remote_code: Annotated[bool, about("let transformers run a checkpoint's own code")] = False
     is_embedding: Annotated[bool, about("serve a decoder as an embedding model, if its files do not say so")] = False
     skip_tokenizer_init: Annotated[bool, about("take and give token ids only")] = False
 

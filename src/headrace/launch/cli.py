@@ -33,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, run, about in (
         ("serve", _serve, "serve a model over HTTP"),
         ("bench", _bench, "measure speed"),
+        ("check", _check, "compare a model's logprobs with those of transformers"),
         ("tune", _tune, "time the tiles of a model's experts on this GPU, and save the best"),
     ):
         command = commands.add_parser(name, help=about, description=about, usage=f"headrace {name} MODEL [options]")
@@ -59,6 +60,13 @@ def _bench(values: dict[str, Any]) -> None:
     from headrace.launch.bench import bench
 
     bench(BenchOptions(**{name: values.pop(name) for name in BenchOptions._fields}), values)
+
+
+def _check(values: dict[str, Any]) -> None:
+    from headrace.launch.check import check
+
+    if not check(values):
+        sys.exit(1)
 
 
 def _tune(values: dict[str, Any]) -> None:

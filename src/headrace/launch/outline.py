@@ -9,7 +9,7 @@ from headrace.contract.pooling import read_pooling
 from headrace.launch.download import locate
 from headrace.models import Checkpoint, LanguageModel, declare_model, quantization_settings
 from headrace.ops import Ops
-from headrace.runner.build import choose_ops
+from headrace.runner.build import choose_ops, takes_general_route
 
 
 class Outline:
@@ -21,6 +21,8 @@ class Outline:
             raise StartupError("This command is for models that generate, and this one gives a vector for each input.")
 
     def open_ops(self) -> Ops:
+        if takes_general_route(self._flags, self.config):
+            raise StartupError("This command is for native families, and this model runs on transformers' code.")
         return choose_ops(self._flags, self.config)
 
     def declare(self, ops: Ops) -> LanguageModel:

@@ -7,20 +7,23 @@ from headrace.models.checkpoint import Checkpoint
 from headrace.models.formats import quantization_settings
 from headrace.models.heads import PoolingModel
 from headrace.models.loader import fill_randomly, load_weights
-from headrace.models.model import LanguageModel, Model
-from headrace.models.registry import declare_model, declare_pooling_model
+from headrace.models.model import Generative, LanguageModel, Model, Runnable
+from headrace.models.registry import declare_model, declare_pooling_model, find_family
 
 for _module in pkgutil.iter_modules([f"{__path__[0]}/families"], f"{__name__}.families."):
     importlib.import_module(_module.name)
 
 __all__ = [
     "Checkpoint",
+    "Generative",
     "LanguageModel",
     "Model",
     "PoolingModel",
+    "Runnable",
     "declare_model",
     "declare_pooling_model",
     "fill_randomly",
+    "find_family",
     "load_weights",
     "quantization_settings",
 ]

@@ -1,9 +1,12 @@
-"""A decoder with its weights, and the head that follows it."""
+"""What the runner needs of a model, and how a decoder with its weights and its head provides that."""
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 from headrace.layers import (
@@ -19,8 +22,98 @@ from headrace.models.decoder import Decoder
 from headrace.ops import Batch, Ops
 
 
+class Sizes(NamedTuple):
+    vocab: int
+    hidden: int
+    head: int
+    layers: int
+    top_k: int = 0  # the experts that are reported for a token in a layer
+
+
+class Runnable(ABC):
+    """All but `run` and `trial_product` are known before the weights have memory."""
+
+    recordable: ClassVar[bool] = True  # a pass never reads a tensor's value on the host
+
+    @property
+    @abstractmethod
+    def ops(self) -> Ops: ...
+
+    @property
+    @abstractmethod
+    def sizes(self) -> Sizes: ...
+
+    @property
+    @abstractmethod
+    def readers(self) -> Sequence[CacheReader]: ...
+
+    @property
+    @abstractmethod
+    def weight_bytes(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def token_multiplies(self) -> int:
+        """In the layers' products, for one token."""
+
+    @property
+    @abstractmethod
+    def token_activations(self) -> int:
+        """A generous bound on the elements that a pass holds at once for one token."""
+
+    @property
+    @abstractmethod
+    def context_length(self) -> int: ...
+
+    @abstractmethod
+    def run(self, token_ids: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
+        """A vector for each of the tokens `outputs`."""
+
+    @abstractmethod
+    def trial_product(self, tokens: int) -> tuple[Callable[[], Tensor], int]:
+        """A typical product of the layers, for timing, and its multiplies for one token."""
+
+    @property
+    def default_context_length(self) -> int:
+        return self.context_length
+
+    @property
+    def whole_prompts(self) -> bool:
+        return False
+
+    @property
+    def pair_multiplies(self) -> int:
+        """In attention, for one query and one key."""
+        return sum(reader.pair_multiplies for reader in self.readers)
+
+    @property
+    def layer_mixtures(self) -> dict[int, Mixture]:
+        """By the number of the layer."""
+        return {}
+
+    @property
+    def mixtures(self) -> list[Mixture]:
+        """The layers' own, and then those that gate a shared expert."""
+        found = list(self.layer_mixtures.values())
+        return found + [each.beside for each in found if isinstance(each.beside, Mixture)]
+
+    @property
+    def layer_matrices(self) -> list[MatrixWeight]:
+        """Those that our kernels multiply by."""
+        return []
+
+
+class Generative(Runnable):
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def routed_experts(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        """[rows, layers * top_k], for those of the last pass's `outputs`."""
+
+
 @dataclass(frozen=True)
-class Model(ABC):
+class Model(Runnable):
     config: DecoderConfig
     decoder: Decoder
     weights: list[Weight]
@@ -33,19 +126,26 @@ class Model(ABC):
     def forward(self, embeddings: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
         """A vector for each of the tokens `outputs`."""
 
+    def run(self, token_ids: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
+        return self.forward(self.decoder.embed(token_ids, batch), batch, outputs)
+
+    def trial_product(self, tokens: int) -> tuple[Callable[[], Tensor], int]:
+        projection, ops = self.attentions[0].qkv, self.ops
+        x = torch.randn(tokens, projection.weight.inputs, dtype=ops.activation_dtype, device=ops.device)
+        return lambda: projection(x), projection.weight.rows * projection.weight.inputs
+
     @property
-    def whole_prompts(self) -> bool:
-        return False
+    def sizes(self) -> Sizes:
+        config, decoder = self.config, self.decoder
+        return Sizes(config.vocab_size, config.hidden_size, config.head_size, len(decoder.layers), decoder.top_k)
 
     @property
     def attentions(self) -> list[CachedAttention]:
         return [attention for layer in self.decoder.layers for attention in layer.attentions]
 
     @property
-    def mixtures(self) -> list[Mixture]:
-        """The layers' own, and then those that gate a shared expert."""
-        found = [layer.mixture for layer in self.decoder.layers if layer.mixture]
-        return found + [each.beside for each in found if isinstance(each.beside, Mixture)]
+    def layer_mixtures(self) -> dict[int, Mixture]:
+        return {index: layer.mixture for index, layer in enumerate(self.decoder.layers) if layer.mixture}
 
     @property
     def readers(self) -> list[CacheReader]:
@@ -63,17 +163,10 @@ class Model(ABC):
 
     @property
     def token_multiplies(self) -> int:
-        """In the layers' products, for one token."""
         return sum(each.used * each.outputs * each.inputs for each in self.layer_matrices)
 
     @property
-    def pair_multiplies(self) -> int:
-        """In attention, for one query and one key."""
-        return sum(reader.pair_multiplies for reader in self.readers)
-
-    @property
     def token_activations(self) -> int:
-        """A generous bound on the elements that a pass holds at once for one token."""
         widest = max(each.used * (each.outputs + each.inputs) for each in self.layer_matrices)
         return 3 * max(widest, *(each.pair_multiplies for each in self.attentions)) + 6 * self.config.hidden_size
 
@@ -93,7 +186,7 @@ class Model(ABC):
 
 
 @dataclass(frozen=True)
-class LanguageModel(Model):
+class LanguageModel(Model, Generative):
     head: Linear
 
     def forward(self, embeddings: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
@@ -103,3 +196,6 @@ class LanguageModel(Model):
         scale, cap = self.decoder.logit_scale / (self.decoder.logit_cap or 1), self.decoder.logit_cap
         logits = self.head(hidden if scale == 1 else hidden * scale)
         return logits.tanh_().mul_(cap) if cap else logits
+
+    def routed_experts(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        return self.decoder.routed_experts(outputs, rows)

@@ -17,7 +17,17 @@ from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 from headrace.contract.pooling import Pooling
 from headrace.drafting import DRAFTERS
-from headrace.models import Checkpoint, PoolingModel, declare_model, declare_pooling_model, fill_randomly, load_weights
+from headrace.models import (
+    Checkpoint,
+    Generative,
+    PoolingModel,
+    declare_model,
+    declare_pooling_model,
+    fill_randomly,
+    find_family,
+    load_weights,
+)
+from headrace.models.general import GeneralModel
 from headrace.ops import Ops, prepare_kernels, select_ops
 from headrace.runner.generating import GeneratingRunner
 from headrace.runner.memory import measure_memory, plan_capacity, size
@@ -26,34 +36,26 @@ from headrace.runner.recordings import graph_shapes
 from headrace.runner.runner import ModelRunner
 from headrace.sampling import Processors
 
+Declared = tuple[Generative | PoolingModel, Callable[[], None]]
+"""A model whose weights have no memory yet, and what loads them."""
+
 logger = logging.getLogger(__name__)
 
 
 def build_runner(flags: Flags, folder: Path, processors: Processors, pooling: Pooling | None = None) -> ModelRunner:
     """Call this on the thread that will run the steps, since it selects that thread's device."""
     config = read_config(folder, flags.json_model_override_args)
-    checkpoint = None if flags.load_format == "dummy" else Checkpoint(folder)
     ops = choose_ops(flags, config)
     if flags.enable_deterministic_inference and not ops.batch_invariant:
         raise StartupError(f"--enable-deterministic-inference is not supported by the {ops.name} kernels.")
     if pooling and (flags.speculative_algorithm or flags.logits_processors):
         raise StartupError("This model generates nothing, so it takes no drafts and no logits processors.")
-    sources = (config, ops, checkpoint, flags.quantization)
-    model = declare_pooling_model(*sources, pooling) if pooling else declare_model(*sources)
-    if expanded := [each for each in model.layer_matrices if each.expanded]:
-        logger.warning(
-            "%s of weights are kept dequantised, from %s on: parts of one product differ in scheme or in act-order.",
-            *(size(sum(each.nbytes for each in expanded)), next(iter(expanded[0].shapes))),
-        )
+    declare = _declare_general if takes_general_route(flags, config) else _declare_native
+    model, load = declare(flags, folder, config, ops, pooling)
     make_drafter = DRAFTERS.get(flags.speculative_algorithm or "")
     drafts = flags.speculative_num_draft_tokens - 1 if make_drafter else 0
     capacity = plan_capacity(flags, model, ops, drafts, measure_memory(ops.device))
-
-    with _progress("Loading weights", model.weight_bytes) as advance:
-        if checkpoint:
-            load_weights(model, checkpoint, advance)
-        else:
-            fill_randomly(model, flags.random_seed or 0, advance)
+    load()
 
     runner: ModelRunner
     if isinstance(model, PoolingModel):
@@ -63,13 +65,42 @@ def build_runner(flags: Flags, folder: Path, processors: Processors, pooling: Po
         runner = GeneratingRunner(model, capacity, flags.enable_metrics, drafter, processors)
     if ops.records_ahead:
         shapes = []
-        if not flags.disable_decode_cuda_graph:
-            layer_multiplies = model.token_multiplies / len(model.decoder.layers)
+        if model.recordable and not flags.disable_decode_cuda_graph:
+            layer_multiplies = model.token_multiplies / model.sizes.layers
             shapes = graph_shapes(capacity, 1 if pooling else flags.cuda_graph_max_bs_decode, layer_multiplies)
         started = time.perf_counter()
         runner.warm_up(shapes)
         logger.info("Compiled kernels and captured %d graphs in %.1f s.", len(shapes), time.perf_counter() - started)
     return runner
+
+
+def takes_general_route(flags: Flags, config: dict[str, Any]) -> bool:
+    return flags.model_impl == "transformers" or (flags.model_impl == "auto" and find_family(config) is None)
+
+
+def _declare_general(flags: Flags, folder: Path, config: dict[str, Any], ops: Ops, pooling: Pooling | None) -> Declared:
+    model = GeneralModel(flags, folder, config, ops, pooling)
+    return model, model.load
+
+
+def _declare_native(flags: Flags, folder: Path, config: dict[str, Any], ops: Ops, pooling: Pooling | None) -> Declared:
+    checkpoint = None if flags.load_format == "dummy" else Checkpoint(folder)
+    sources = (config, ops, checkpoint, flags.quantization)
+    model = declare_pooling_model(*sources, pooling) if pooling else declare_model(*sources)
+    if expanded := [each for each in model.layer_matrices if each.expanded]:
+        logger.warning(
+            "%s of weights are kept dequantised, from %s on: parts of one product differ in scheme or in act-order.",
+            *(size(sum(each.nbytes for each in expanded)), next(iter(expanded[0].shapes))),
+        )
+
+    def load() -> None:
+        with _progress("Loading weights", model.weight_bytes) as advance:
+            if checkpoint:
+                load_weights(model, checkpoint, advance)
+            else:
+                fill_randomly(model, flags.random_seed or 0, advance)
+
+    return model, load
 
 
 def choose_ops(flags: Flags, config: dict[str, Any]) -> Ops:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headrace.contract.cache import Capacity
 from headrace.contract.step import Join, Masks, Step
-from headrace.models import LanguageModel
+from headrace.models import Generative
 from headrace.ops import Ops
 from headrace.ops.sizes import ceil_div, round_up
 from headrace.ops.transfer import stage
@@ -55,25 +55,27 @@ class Draws:
 
     def __init__(
         self,
-        model: LanguageModel,
+        model: Generative,
         ops: Ops,
         capacity: Capacity,
         tables: SlotTables,
         inputs: StepInputs,
         processors: Processors,
     ) -> None:
-        config = model.config
-        self.hidden = ops.zeros((capacity.step_tokens, config.hidden_size), ops.activation_dtype)  # of the outputs
-        self.masks = MaskBuffer(capacity.step_samples, config.vocab_size, ops.device)
+        sizes = model.sizes
+        self.hidden = ops.zeros((capacity.step_tokens, sizes.hidden), ops.activation_dtype)  # of the outputs
+        self.masks = MaskBuffer(capacity.step_samples, sizes.vocab, ops.device)
         self._head = model.logits
-        self._decoder = model.decoder
+        self._routed_experts = model.routed_experts
         self._ops = ops
         self._capacity = capacity
         self._tables = tables
         self._inputs = inputs
         self._processors = processors
-        self._sampler = Sampler(ops, capacity.slots + 1, config.vocab_size)
-        self._recordings = {checked: Recordings(ops, partial(self._draw, checked)) for checked in (False, True)}
+        self._sampler = Sampler(ops, capacity.slots + 1, sizes.vocab)
+        self._recordings = {
+            checked: Recordings(ops, partial(self._draw, checked), model.recordable) for checked in (False, True)
+        }
 
     def warm_up(self, shapes: list[Shape], prepare: Callable[[Shape], None]) -> None:
         most = self._capacity.step_samples
@@ -94,7 +96,7 @@ class Draws:
 
     def __call__(self, step: Step, shape: Shape, masks: Masks | None) -> DeviceResult:
         """`shape` is that of the step's forward pass."""
-        traces = Traces(self.hidden, partial(self._decoder.routed_experts, self._inputs.sections(shape).outputs))
+        traces = Traces(self.hidden, partial(self._routed_experts, self._inputs.sections(shape).outputs))
         result = DeviceResult(prompt_scores=list(self._score_prompts(step, traces)))
         if count := sum(step.samples):
             checked = masks is not None or max(step.samples) > 1

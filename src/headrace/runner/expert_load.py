@@ -3,17 +3,16 @@
 import numpy as np
 import torch
 
-from headrace.models import Model
+from headrace.models import Runnable
 from headrace.ops import Ops
 from headrace.ops.sizes import round_up
 from headrace.ops.transfer import upload
 
 
 class ExpertLoad:
-    def __init__(self, model: Model, ops: Ops, step_tokens: int) -> None:
-        layers = model.decoder.layers
-        self._routed = {index: each.mixture for index, each in enumerate(layers) if each.mixture}
-        self._last = len(layers) - 1
+    def __init__(self, model: Runnable, ops: Ops, step_tokens: int) -> None:
+        self._routed = model.layer_mixtures
+        self._last = model.sizes.layers - 1
         self._widest = max((each.routes for each in model.mixtures), default=0)
         self._ids = ops.zeros((len(model.mixtures), round_up(step_tokens, 4) * self._widest), torch.int32)
         for memory, mixture in zip(self._ids, model.mixtures, strict=True):

@@ -7,7 +7,7 @@ from torch import Tensor
 from headrace.contract.cache import Capacity
 from headrace.contract.step import Masks, Step
 from headrace.drafting import Drafter
-from headrace.models import LanguageModel
+from headrace.models import Generative
 from headrace.ops.transfer import upload
 from headrace.runner.draws import Draws
 from headrace.runner.inputs import Shape
@@ -18,7 +18,7 @@ from headrace.sampling import Processors
 
 class GeneratingRunner(ModelRunner):
     def __init__(
-        self, model: LanguageModel, capacity: Capacity, counts_experts: bool, drafter: Drafter | None,
+        self, model: Generative, capacity: Capacity, counts_experts: bool, drafter: Drafter | None,
         processors: Processors,
     ) -> None:  # fmt: skip
         super().__init__(model, capacity, counts_experts)

@@ -12,7 +12,7 @@ import torch
 from headrace.contract.cache import CacheSpec, Capacity, fewest_window_pages
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
-from headrace.models import LanguageModel, Model
+from headrace.models import Generative, Runnable
 from headrace.ops import Ops
 from headrace.runner.draws import SCORING_BLOCK
 
@@ -78,7 +78,7 @@ def measure_memory(device: torch.device) -> Memory:
     return Memory(free, total, shared_with_host=True)
 
 
-def plan_capacity(flags: Flags, model: Model, ops: Ops, drafts: int, memory: Memory) -> Capacity:
+def plan_capacity(flags: Flags, model: Runnable, ops: Ops, drafts: int, memory: Memory) -> Capacity:
     """Settles every size that the flags leave open, and logs the budget."""
     on_cpu = ops.device.type == "cpu"
     context = _context_length(flags, model)
@@ -128,7 +128,7 @@ def size(count: float) -> str:
     return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / 2**20:.1f} MiB"
 
 
-def _context_length(flags: Flags, model: Model) -> int:
+def _context_length(flags: Flags, model: Runnable) -> int:
     if (flags.context_length or 0) > model.context_length:
         raise StartupError(
             f"--context-length {flags.context_length} is more than the model's {model.context_length}. To go further, "
@@ -145,11 +145,10 @@ def _step_tokens(flags: Flags, context: int, default: int) -> int:
     return min(flags.chunked_prefill_size, flags.max_prefill_tokens)
 
 
-def _working_bytes(model: Model, ops: Ops, step_tokens: int, slots: int, context: int, step_drafts: int) -> int:
-    config = model.config
+def _working_bytes(model: Runnable, ops: Ops, step_tokens: int, slots: int, context: int, step_drafts: int) -> int:
     samples = max(min(slots + step_drafts, step_tokens), SCORING_BLOCK)
-    logits = samples * config.vocab_size * LOGIT_COPIES if isinstance(model, LanguageModel) else 0
-    tables = context * (slots + config.head_size)  # tokens, and rotary angles
+    logits = samples * model.sizes.vocab * LOGIT_COPIES if isinstance(model, Generative) else 0
+    tables = context * (slots + model.sizes.head)  # tokens, and rotary angles
     activations = step_tokens * model.token_activations * ops.activation_dtype.itemsize
     encoded = [each.rows * each.inputs for each in model.layer_matrices if each.encoding and each.stacked == 1]
     decoded = max(encoded, default=0) * ops.weight_dtype.itemsize  # a GPU's kernels do that for a long step

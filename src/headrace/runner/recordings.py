@@ -41,8 +41,9 @@ def graph_shapes(capacity: Capacity, largest_batch: int, layer_multiplies: float
 
 
 class Recordings:
-    def __init__(self, ops: Ops, forward: Callable[[Shape], Tensor]) -> None:
+    def __init__(self, ops: Ops, forward: Callable[[Shape], Tensor], recordable: bool = True) -> None:
         self._ops = ops
+        self._recordable = recordable
         self._forward = forward
         self._padded_shapes: list[Shape] = []
         self._replays: OrderedDict[Shape, Callable[[], Tensor]] = OrderedDict()
@@ -62,7 +63,7 @@ class Recordings:
         if replay := self._replays.get(shape):
             self._replays.move_to_end(shape)
             return replay()
-        if self._ops.records_ahead:
+        if self._ops.records_ahead or not self._recordable:
             return self._forward(shape)
         output, self._replays[shape] = self._ops.record(partial(self._forward, shape))
         if len(self._replays) > KEPT_RECORDINGS:

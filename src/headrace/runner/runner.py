@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headrace.contract.cache import CacheSpec, Capacity
 from headrace.contract.step import Masks, PendingResult, Step
-from headrace.models import Model
+from headrace.models import Runnable
 from headrace.ops import MANY_TOKENS, Batch, PagedCache
 from headrace.ops.transfer import upload
 from headrace.runner.cost import estimate_cost
@@ -26,13 +26,13 @@ class ModelRunner(ABC):
     _outputs: Tensor  # where a pass leaves its vectors
     _shape: Shape  # of the last pass
 
-    def __init__(self, model: Model, capacity: Capacity, counts_experts: bool) -> None:
+    def __init__(self, model: Runnable, capacity: Capacity, counts_experts: bool) -> None:
         self.model = model
         self.ops = ops = model.ops
         self.capacity = capacity
         self._tables = SlotTables(ops, capacity)
         self._inputs = StepInputs(ops, capacity)
-        self._passes = Recordings(ops, self._run_model)
+        self._passes = Recordings(ops, self._run_model, model.recordable)
         self._expert_load = ExpertLoad(model, ops, capacity.step_tokens)
         self._counts_experts = counts_experts
         self._provide_layers()
@@ -68,7 +68,7 @@ class ModelRunner(ABC):
 
     def _run_model(self, shape: Shape) -> Tensor:
         """This gets recorded, so all that changes from step to step must come from device memory."""
-        tables, inputs, decoder = self._tables, self._inputs.sections(shape), self.model.decoder
+        tables, inputs = self._tables, self._inputs.sections(shape)
         tables.apply(inputs.change_places, inputs.change_values)
         positions = tables.computed.index_select(0, inputs.token_slots).add_(inputs.token_offsets)
         token_ids = tables.read_tokens(inputs.token_slots, positions, inputs.token_drafts)
@@ -83,7 +83,7 @@ class ModelRunner(ABC):
             shape.widest,
             token_ids,
         )
-        vectors = self.model.forward(decoder.embed(token_ids, batch), batch, inputs.outputs)
+        vectors = self.model.run(token_ids, batch, inputs.outputs)
         return self._outputs[: shape.outputs].copy_(vectors)
 
     def _pad(self, shape: Shape) -> None:

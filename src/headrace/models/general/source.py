@@ -1,0 +1,76 @@
+"""Has transformers build a checkpoint's model. Nothing imports it before a `Source` is made."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from headrace.contract.checkpoint import read_json
+from headrace.contract.errors import StartupError
+from headrace.contract.flags import Flags
+
+
+class Source:
+    def __init__(self, flags: Flags, folder: Path) -> None:
+        overrides = json.loads(flags.json_model_override_args)
+        raw = read_json(folder / "config.json") | overrides
+        named = next(iter(raw.get("architectures") or ()), None)
+        self.name = str(named or raw.get("model_type"))
+        try:
+            import transformers
+        except ImportError as error:
+            raise StartupError(
+                f"This needs transformers' code for {self.name}, but {error}. Run `pip install 'transformers>=5.27'`."
+            ) from None
+        self.transformers = transformers
+        self._folder = folder
+        self._trusted = flags.trust_remote_code  # never None, for which transformers would ask at the terminal
+        if named and not hasattr(transformers, self.name):
+            if "AutoModelForCausalLM" not in (raw.get("auto_map") or {}):
+                raise self.refusal(f"transformers {transformers.__version__} does not have it")
+            if not self._trusted:
+                raise self.refusal("it needs the checkpoint's own code. Read that, and then pass --trust-remote-code")
+        with self.refusing("its config cannot be read"):
+            self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=self._trusted)
+            if overrides:
+                self.config = type(self.config).from_dict(raw | {"name_or_path": str(folder)})
+        if getattr(self.config, "is_encoder_decoder", False):
+            raise self.refusal("it has an encoder beside its decoder")
+
+    def refusal(self, reason: str) -> StartupError:
+        return StartupError(f"The architecture {self.name} is not supported through transformers: {reason}.")
+
+    @contextmanager
+    def refusing(self, reason: str) -> Iterator[None]:
+        """Around code that is not ours, and may raise anything."""
+        try:
+            yield
+        except StartupError:
+            raise
+        except Exception as error:
+            first_line = str(error).strip().partition("\n")[0]
+            raise self.refusal(f"{reason} ({type(error).__name__}: {first_line})") from error
+
+    def make_up(self, dtype: torch.dtype, device: torch.device, **options: Any) -> Any:
+        """With random weights, or on the meta device with none."""
+        with self.refusing("it cannot be built as a causal language model"), device:
+            return self.transformers.AutoModelForCausalLM.from_config(
+                deepcopy(self.config), **self._options(dtype), **options
+            ).eval()
+
+    def load(self, dtype: torch.dtype, device: torch.device) -> Any:
+        with self.refusing("its weights cannot be loaded"):
+            module, report = self.transformers.AutoModelForCausalLM.from_pretrained(
+                self._folder, config=deepcopy(self.config), output_loading_info=True, **self._options(dtype)
+            )
+            if missing := sorted(report["missing_keys"]):  # transformers would leave them random
+                raise StartupError(f"The checkpoint lacks tensors that its config calls for: {', '.join(missing[:4])}.")
+            return module.to(device).eval()
+
+    def _options(self, dtype: torch.dtype) -> dict[str, Any]:
+        # Only eager attention has every architecture's soft cap and sinks.
+        return {"dtype": dtype, "trust_remote_code": self._trusted, "attn_implementation": "eager"}
