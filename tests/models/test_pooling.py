@@ -125,9 +125,16 @@ def test_a_decoder_embeds_by_its_last_token_through_chunks_and_cache_hits(tmp_pa
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("model_type", ["bert", "xlm-roberta", "llama", "qwen2"])
+@pytest.mark.parametrize("model_type", ["bert", "xlm-roberta", "llama", "qwen2", "gemma2"])
 def test_a_classifier_gives_the_logits_of_transformers(tmp_path, model_type, device):
-    model, tokenizer = save_pooling(tmp_path, model_type, CLASSIFIER, num_labels=3, max_position_embeddings=200)
+    model, tokenizer = save_pooling(
+        tmp_path,
+        model_type,
+        CLASSIFIER,
+        num_labels=3,
+        max_position_embeddings=200,
+        **({"head_dim": 20} if model_type == "gemma2" else {}),
+    )
     expected = [run_alone(model, tokenizer.encode(f"Q{text}")).logits[0] for text in TEXTS]
     with open_engine(tmp_path, device=device) as engine:
         assert_close(vectors(engine.encode([f"Q{text}" for text in TEXTS])), expected)
@@ -147,6 +154,28 @@ def test_a_cross_encoder_scores_pairs_as_transformers_does(tmp_path, model_type,
     with open_engine(tmp_path, device=device) as engine:
         replies = engine.rerank([["which?", text] for text in TEXTS])
     assert_close(vectors(replies), [run_alone(model, each.pop("input_ids"), **each).logits[0, 0] for each in encoded])
+
+
+@pytest.mark.parametrize(
+    "said", [{"is_causal": False}, {"auto_map": {"AutoModel": "modeling_qwen.Qwen2Model"}}], ids=str
+)
+def test_a_decoder_attends_both_ways_if_its_config_says_so(tmp_path, said):
+    model, tokenizer = save_pooling(tmp_path, "qwen2", max_position_embeddings=200)
+    edit_json(tmp_path / "config.json", **said)
+    with open_engine(tmp_path) as engine:
+        actual = vectors(engine.encode(TEXTS))
+    unmasked = (
+        model(torch.tensor([ids]), attention_mask=torch.zeros(1, 1, len(ids), len(ids)))
+        for ids in map(tokenizer.encode, TEXTS)
+    )
+    assert_close(actual, [normalize(each.last_hidden_state[0, -1].detach(), dim=0) for each in unmasked])
+
+
+@pytest.mark.parametrize(("model_type", "flags"), [("llama", {}), ("mistral", {"is_embedding": True})])
+def test_attention_both_ways_is_refused_with_generation_or_a_window(tmp_path, model_type, flags):
+    save_pooling(tmp_path, model_type, "AutoModelForCausalLM", sliding_window=9)
+    with pytest.raises(StartupError, match="both ways"):
+        open_engine(tmp_path, json_model_override_args={"is_causal": False}, **flags)
 
 
 def test_a_reward_model_that_pads_with_its_eos_scores_the_token_before_it(tmp_path):

@@ -110,7 +110,7 @@ def save_plain(folder, architecture, plain, forward):
 def chatglm(folder, rope=None, **changes):
     """transformers' GLM is glm-4-9b under other names. `rope` are its `rope_parameters`."""
     config = {
-        "padded_vocab_size": VOCAB, "vocab_size": VOCAB, "hidden_size": HIDDEN, "ffn_hidden_size": INNER,
+        "padded_vocab_size": VOCAB, "hidden_size": HIDDEN, "ffn_hidden_size": INNER,
         "num_layers": LAYERS, "num_attention_heads": HEADS, "multi_query_attention": True,
         "multi_query_group_num": KV_HEADS, "kv_channels": 20, "layernorm_epsilon": 1e-2, "seq_length": 1024,
         "add_qkv_bias": True, "add_bias_linear": False, "rmsnorm": True, "post_layer_norm": True,

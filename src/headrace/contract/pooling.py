@@ -13,7 +13,7 @@ from headrace.contract.errors import StartupError
 Mode = Literal["cls", "mean", "lasttoken"]
 ENCODERS = ("Bert", "Roberta", "XLMRoberta")
 CLASSIFIER_ENDINGS = ("ForSequenceClassification", "ForRewardModel")
-GENERATING_MODELS = ("ChatGLMModel",)  # whose names end like a bare backbone's
+GENERATING_ENDINGS = ("LMHeadModel", "ChatGLMModel")  # which end like a bare backbone's
 OLDER_MODES = {"cls_token": "cls", "mean_tokens": "mean", "lasttoken": "lasttoken"}
 
 
@@ -47,7 +47,7 @@ def read_pooling(folder: Path, config: dict[str, Any], is_embedding: bool) -> Po
     about = read_json(folder / "config_sentence_transformers.json")
     if (folder / "modules.json").is_file() and about.get("model_type", "SentenceTransformer") == "SentenceTransformer":
         return _read_modules(folder, about)
-    if is_embedding or is_encoder or (architecture.endswith("Model") and architecture not in GENERATING_MODELS):
+    if is_embedding or is_encoder or (architecture.endswith("Model") and not architecture.endswith(GENERATING_ENDINGS)):
         return Pooling("mean" if is_encoder else "lasttoken", normalizes=True)
     return None
 

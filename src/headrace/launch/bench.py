@@ -36,7 +36,9 @@ def bench(options: BenchOptions, values: dict[str, Any]) -> None:
     schemas = [None, RECORDS_SCHEMA] if options.with_schema else [None]
     servers = [ServerTarget(url, values.get("api_key"), schema) for url in options.urls or () for schema in schemas]
     # The ceilings are this machine's. They come first, since a GPU can read slower after heavy work.
-    ceilings = _measure_ceilings(outline) if outline and all(server.process for server in servers) else None
+    ceilings = None
+    if outline and outline.is_native and all(server.process for server in servers):
+        ceilings = _measure_ceilings(outline)
     if servers:
         with _frozen_heap():
             results = _measure(options, servers, vocab_size, on_gpu=False)

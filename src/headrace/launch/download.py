@@ -26,7 +26,7 @@ OLDER_TOKENIZER_FILES = [*OLDER_VOCABULARIES, "added_tokens.json", "config.json"
 def locate(flags: Flags) -> tuple[Path, Path]:
     """The folders of the model and of the tokenizer."""
     own_tokenizer = flags.tokenizer_path in (None, flags.model_path)
-    files = MODEL_FILES + (TOKENIZER_FILES if own_tokenizer else [])
+    files = MODEL_FILES + (TOKENIZER_FILES if own_tokenizer else []) + (["*.py"] if flags.trust_remote_code else [])
     if flags.load_format == "dummy":
         model = _fetch(flags.model_path, files, flags.revision, flags.download_dir)
     else:

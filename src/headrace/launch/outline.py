@@ -20,8 +20,12 @@ class Outline:
         if read_pooling(self._folder, self.config, flags.is_embedding):
             raise StartupError("This command is for models that generate, and this one gives a vector for each input.")
 
+    @property
+    def is_native(self) -> bool:
+        return not takes_general_route(self._flags, self.config)
+
     def open_ops(self) -> Ops:
-        if takes_general_route(self._flags, self.config):
+        if not self.is_native:
             raise StartupError("This command is for native families, and this model runs on transformers' code.")
         return choose_ops(self._flags, self.config)
 

@@ -26,6 +26,7 @@ DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu,
 }  # fmt: skip
 PIECE_ELEMENTS = 1 << 21
+LARGEST_BUFFER = 64 << 20  # bytes; a tensor that must be read whole, and is larger, gets memory of its own
 READERS = 8  # a solid-state disk reaches its speed only with several reads in flight
 
 
@@ -82,14 +83,18 @@ class Checkpoint:
         tensor, and mapping would keep the whole file resident beside the weights.
         """
         cuts = [(name, *cut) for name in names for cut in self._cut(name)]
-        size = max((math.prod(shape) * self.tensors[name].dtype.itemsize for name, _, shape in cuts), default=0)
+        sizes = [math.prod(shape) * self.tensors[name].dtype.itemsize for name, _, shape in cuts]
+        size = max((each for each in sizes if each <= LARGEST_BUFFER), default=0)
         buffers = [torch.empty(size, dtype=torch.uint8, pin_memory=pinned) for _ in range(READERS)]
         reads: deque[Future[Piece]] = deque()
         with ThreadPoolExecutor(READERS) as readers:
             for index, cut in enumerate(cuts):
                 if len(reads) == READERS:
                     yield reads.popleft().result()
-                reads.append(readers.submit(self._read_piece, buffers[index % READERS], *cut))
+                buffer = (
+                    buffers[index % READERS] if sizes[index] <= size else torch.empty(sizes[index], dtype=torch.uint8)
+                )
+                reads.append(readers.submit(self._read_piece, buffer, *cut))
             yield from (read.result() for read in reads)
 
     def read_whole(self, names: Iterable[str], device: torch.device) -> Iterator[tuple[str, Tensor]]:

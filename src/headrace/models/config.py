@@ -42,6 +42,8 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
     mlp_bias: bool = False
     num_nextn_predict_layers: Count | None = None  # stored after the others, to predict further tokens
 
+    is_causal: bool | None = None
+    auto_map: dict[str, Any] | None = None
     sliding_window: Annotated[int, Meta(ge=0)] | None = None
     use_sliding_window: bool = False
     max_window_layers: int = 0
@@ -61,6 +63,13 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
             raise ValueError(f"{self.num_attention_heads} query heads cannot share {self.kv_heads} KV heads evenly")
         if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError(f"layer_types has {len(self.layer_types)} entries for {self.num_hidden_layers} layers")
+
+    @property
+    def both_ways(self) -> bool:
+        """gte-Qwen2 says so only by naming its own code."""
+        if self.is_causal is None:
+            return (self.auto_map or {}).get("AutoModel") == "modeling_qwen.Qwen2Model"
+        return not self.is_causal
 
     @property
     def positions(self) -> int:

@@ -92,7 +92,7 @@ def grouped_attention(
     return Attention(
         Linear(scope, {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}, config.hidden_size, qkv_bias),
         Linear(scope, {"o_proj": config.hidden_size}, query_width, output_bias),
-        CacheSpec(config.kv_heads, config.head_size, window, chunked),
+        CacheSpec(config.kv_heads, config.head_size, window, chunked, both_ways=config.both_ways),
         rotary or config.rotary("sliding_attention" if window else "full_attention"),
         **options,
     )

@@ -52,6 +52,8 @@ def build_runner(flags: Flags, folder: Path, processors: Processors, pooling: Po
         raise StartupError("This model generates nothing, so it takes no drafts and no logits processors.")
     declare = _declare_general if takes_general_route(flags, config) else _declare_native
     model, load = declare(flags, folder, config, ops, pooling)
+    if any(reader.spec.both_ways and (reader.spec.window or not pooling) for reader in model.readers):
+        raise StartupError("The config asks for attention both ways, which needs a pooling model with no window.")
     make_drafter = DRAFTERS.get(flags.speculative_algorithm or "")
     drafts = flags.speculative_num_draft_tokens - 1 if make_drafter else 0
     capacity = plan_capacity(flags, model, ops, drafts, measure_memory(ops.device))

@@ -1,9 +1,6 @@
 from functools import partial
-from typing import ClassVar
 
-from headrace.contract.errors import StartupError
 from headrace.layers import Attention, Scope
-from headrace.models.config import MixtureConfig
 from headrace.models.decoder import Decoder
 from headrace.models.families.deepseek import GroupedMixtureConfig, sigmoid_mlp
 from headrace.models.parts import grouped_attention, head_norms, pre_norm_decoder
@@ -11,10 +8,6 @@ from headrace.models.registry import family
 
 
 class GlmConfig(GroupedMixtureConfig, frozen=True, kw_only=True):
-    SYNONYMS: ClassVar[dict[str, str]] = MixtureConfig.SYNONYMS | {
-        "rope_parameters.partial_rotary_factor": "partial_rotary_factor"
-    }
-
     use_qk_norm: bool = False
 
 
@@ -25,9 +18,7 @@ class GlmConfig(GroupedMixtureConfig, frozen=True, kw_only=True):
 )  # fmt: skip
 def glm4_moe(config: GlmConfig, scope: Scope) -> Decoder:
     """DeepSeek-V3's experts, and grouped-query attention that turns a part of each head."""
-    if not 0 < (share := config.partial_rotary_factor or 1) <= 1:
-        raise StartupError(f"partial_rotary_factor cannot be {share}.")
-    rotary = config.rotary(size=int(config.head_size * share))
+    rotary = config.partial_rotary()
 
     def attention(scope: Scope, index: int) -> Attention:
         norms = head_norms(config, scope) if config.use_qk_norm else None

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from headrace.ops.folder import cache_folder
+from headrace.contract.folder import cache_folder
 
 SOURCES = Path(__file__).parent / "kernels"
 # Contraction is off so that the compiler cannot fuse a multiply-add in one tile shape and not in another.

@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from headrace.contract.errors import StartupError
+from headrace.contract.folder import cache_folder
 from headrace.ops.cuda.gpu import Gpu
-from headrace.ops.folder import cache_folder
 
 SHIPPED = Path(__file__).parent / "tables"
 SIDES = (16, 32, 64, 128, 256)

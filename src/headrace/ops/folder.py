@@ -1,9 +1,0 @@
-"""Where compiled kernels and tuned tiles are kept between launches."""
-
-import os
-from pathlib import Path
-
-
-def cache_folder() -> Path:
-    """It may not exist."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "headrace"
