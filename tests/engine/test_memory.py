@@ -13,6 +13,7 @@ from headrace.ops import ReferenceOps
 from headrace.runner import ModelRunner
 from headrace.runner.memory import GIB, Memory, plan_capacity
 from tests.support.engines import greedy, open_engine
+from tests.support.tiny import save_tiny
 
 LLAMA_8B = Path(__file__).parents[2] / "benchmarks/shapes/llama-3.1-8b"
 WEIGHTS = 8_030_261_248 * 2  # by its model card
@@ -51,6 +52,12 @@ def test_a_context_far_longer_than_the_cache_reserves_no_memory():
 def test_the_default_dtype_has_the_range_that_the_checkpoint_may_need(tiny_llama, named, chosen):
     with open_engine(tiny_llama, dtype="auto", json_model_override_args={"dtype": named}) as engine:
         assert engine.get_server_info()["dtype"] == chosen
+
+
+def test_gemma_never_gets_float16_by_default(tmp_path):
+    save_tiny(tmp_path, "gemma2", head_dim=20)
+    with open_engine(tmp_path, dtype="auto") as engine:
+        assert engine.get_server_info()["dtype"] == "bfloat16"
 
 
 def test_mem_fraction_static_bounds_weights_and_cache_together():

@@ -30,12 +30,17 @@ class Dense(Struct, frozen=True):
 
 class Pooling(Struct, frozen=True):
     mode: Mode
-    classifies: bool = False  # the vector is a head's raw scores
+    labels: int = 0  # if there are any, the vector is a head's raw scores
+    has_types: bool = False  # the second text of a pair has embeddings of its own
     dense: tuple[Dense, ...] = ()
     normalizes: bool = False
     longest: int | None = None  # input, if the model was trained for less than it could take
     lower_case: bool = False
     prefix: str = ""  # of every text
+
+    @property
+    def classifies(self) -> bool:
+        return self.labels > 0
 
 
 def read_pooling(folder: Path, config: dict[str, Any], is_embedding: bool) -> Pooling | None:
@@ -43,7 +48,9 @@ def read_pooling(folder: Path, config: dict[str, Any], is_embedding: bool) -> Po
     architecture = str(next(iter(config.get("architectures") or ()), ""))
     is_encoder = architecture.startswith(ENCODERS)
     if architecture.endswith(CLASSIFIER_ENDINGS):
-        return Pooling("cls" if is_encoder else "lasttoken", classifies=True)
+        labels = len(config.get("id2label") or ()) or config.get("num_labels", 2)
+        has_types = is_encoder and config.get("type_vocab_size", 2) > 1
+        return Pooling("cls" if is_encoder else "lasttoken", 1 if "Reward" in architecture else labels, has_types)
     about = read_json(folder / "config_sentence_transformers.json")
     if (folder / "modules.json").is_file() and about.get("model_type", "SentenceTransformer") == "SentenceTransformer":
         return _read_modules(folder, about)

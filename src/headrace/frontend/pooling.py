@@ -1,7 +1,9 @@
 """Requests for one vector for each input, and what becomes of the vectors. HTTP and `Engine` share them."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -12,6 +14,7 @@ from headrace.contract.errors import RequestError
 from headrace.contract.pooling import Pooling
 from headrace.frontend.completion import Completion
 from headrace.frontend.fields import MAX_SEQUENCES, Fields, Many, Priority, SamplingFields, TokenIds
+from headrace.frontend.frame import Framed
 from headrace.frontend.frontend import Frontend
 from headrace.frontend.request import GenerationRequest, Job
 
@@ -54,7 +57,7 @@ class PoolingFields(Fields):
         common: dict[str, Any] = {"cache_partition": (self.cache_salt,), "priority": self.priority}
         encoded = self._encode(frontend, pooling, name, inputs)
         if pooling.classifies and pooling.mode == "lasttoken":
-            encoded = [(_unpadded(ids, frontend.text.config.get("pad_token_id")), 0) for ids, _ in encoded]
+            encoded = (Framed(_unpadded(ids, frontend.text.config.get("pad_token_id"))) for ids, _ in encoded)
         return [
             frontend.validator.pooling_job(GenerationRequest(ids, NO_SAMPLING, name, rid=rid, **common), ids, second)
             for rid, (ids, second) in zip(rids, encoded, strict=True)
@@ -72,16 +75,25 @@ class PoolingFields(Fields):
             vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
         return vectors
 
-    def _encode(
-        self, frontend: Frontend, pooling: Pooling, name: str, inputs: Sequence[Any]
-    ) -> list[tuple[list[int], int]]:
-        cut, limit = self.truncate or frontend.flags.allow_auto_truncate, frontend.engine.context_length
+    def _encode(self, frontend: Frontend, pooling: Pooling, name: str, inputs: Sequence[Any]) -> Iterator[Framed]:
+        """Lazily, so that the first input that is too long ends the work."""
+        cut = self.truncate or frontend.flags.allow_auto_truncate
+        limit = frontend.engine.context_length if cut else None
         if isinstance(inputs[0], list):  # the last id is what pooling reads, or a closing special token
-            return [(each[: limit - 1] + each[-1:] if cut and len(each) > limit else each, 0) for each in inputs]
+            yield from (Framed(each[:-1][: limit and limit - 1] + each[-1:]) for each in inputs)
+            return
+        tokenizer = frontend.text.tokenizer(name)
         if isinstance(inputs[0], str):
-            inputs = [pooling.prefix + each for each in inputs]
-            inputs = [each.lower() for each in inputs] if pooling.lower_case else inputs
-        return frontend.text.tokenizer(name).encode_inputs(inputs, cut)
+            texts, frame = [pooling.prefix + each for each in inputs], tokenizer.frame(1)
+            texts = [each.lower() for each in texts] if pooling.lower_case else texts
+            yield from (frame.around((each,), limit) for each in tokenizer.encode_each(texts, cut))
+            return
+        frame = tokenizer.frame(2)
+        frame = frame._replace(typed=frame.typed and pooling.has_types)
+        for query, pairs in groupby(inputs, key=itemgetter(0)):
+            [first] = tokenizer.encode_each([query], cut)
+            for second in tokenizer.encode_each([document for _, document in pairs], cut):
+                yield frame.around((first, second), limit)
 
     def _check_dimensions(self, frontend: Frontend, pooling: Pooling) -> None:
         if self.dimensions is None:
@@ -126,21 +138,23 @@ class PairsBody(PoolingFields):
     """For a cross-encoder."""
 
     def pair_jobs(self, frontend: Frontend, pairs: Sequence[tuple[str, str]], bounded: bool = True) -> list[Job]:
-        if not (frontend.text.pooling and frontend.text.pooling.classifies):
+        if not frontend.text.pooling or frontend.text.pooling.labels != 1:
             raise RequestError("Reranking needs a cross-encoder: a classifier with one score.")
+        if (kind := _rerank_activation(frontend)) not in ("Identity", "Sigmoid"):
+            raise RequestError(f"The config names the activation {kind}. Identity and Sigmoid are supported.")
         return self.jobs(frontend, "query with a document", pairs, bounded)
 
     def scores(self, frontend: Frontend, completions: Sequence[Completion]) -> list[float]:
-        """The raw logits, unless the config names an activation as sentence-transformers writes it."""
-        logits, config = self.vectors(frontend, completions), frontend.text.config
-        if logits.shape[1] != 1:
-            raise RequestError(f"Reranking needs one score, and this model has {logits.shape[1]} labels.")
-        named = (config.get("sentence_transformers") or {}).get("activation_fn")
-        kind = (named or config.get("sbert_ce_default_activation_function") or "Identity").rpartition(".")[2]
-        if kind not in ("Identity", "Sigmoid"):
-            raise RequestError(f"The config names the activation {kind}. Identity and Sigmoid are supported.")
-        scores: list[float] = (sigmoid(logits) if kind == "Sigmoid" else logits)[:, 0].tolist()
+        logits = self.vectors(frontend, completions)[:, 0]
+        scores: list[float] = (sigmoid(logits) if _rerank_activation(frontend) == "Sigmoid" else logits).tolist()
         return scores
+
+
+def _rerank_activation(frontend: Frontend) -> str:
+    """As sentence-transformers writes it, today or before."""
+    config = frontend.text.config
+    named = (config.get("sentence_transformers") or {}).get("activation_fn")
+    return str(named or config.get("sbert_ce_default_activation_function") or "Identity").rpartition(".")[2]
 
 
 def _unpadded(token_ids: list[int], padding_id: int | None) -> list[int]:

@@ -1,16 +1,17 @@
 """A checkpoint's tokenizer.json, without transformers. Tokens decode to bytes, which need no context."""
 
 import re
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from headrace.contract.errors import RequestError, StartupError
+from headrace.frontend.frame import Frame
 
 LEAST_TOKEN_LIMIT = 1 << 18
+BATCH_CHARACTERS = 1 << 18
 SPACE = "\u2581"  # SentencePiece's
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level BPE spells each byte as a printable character: itself if it is one, or else the next unused from 256 on.
@@ -55,7 +56,7 @@ class Tokenizer:
         """Tokenising takes 300 bytes a token, so a huge text is refused on the evidence of its start."""
         most = max(LEAST_TOKEN_LIMIT, 2 * self.context_length)
         length = 2 * most
-        while len(token_ids := self._encode(text[:length], add_special_tokens)) <= most:
+        while len(token_ids := self._encode_all([text[:length]], add_special_tokens)[0]) <= most:
             if length >= len(text):
                 return token_ids
             length *= 2
@@ -63,30 +64,39 @@ class Tokenizer:
             f"This model's maximum context length is {self.context_length} tokens, but the text has over {most}."
         )
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def _encode_all(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         try:
-            [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)  # frees the GIL
+            encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)  # frees the GIL
         except (TypeError, ValueError):
             raise RequestError("The text is not valid Unicode: it holds a lone surrogate.") from None
-        return list(encoding.ids)
+        return [each.ids for each in encodings]
 
-    def encode_inputs(self, inputs: Sequence[str | tuple[str, str]], cut: bool) -> list[tuple[list[int], int]]:
-        """Texts or pairs: their ids, and how many at the end have the second type. If `cut`, they fit the context."""
-        most = 2 * max(LEAST_TOKEN_LIMIT, 2 * self.context_length)  # characters; any more would be cut or refused
-        bounded = [each[:most] if isinstance(each, str) else (each[0][:most], each[1][:most]) for each in inputs]
-        try:
-            encodings = (self._cutting if cut else self._backend).encode_batch_fast(bounded)
-        except (TypeError, ValueError):
-            raise RequestError("The text is not valid Unicode: it holds a lone surrogate.") from None
-        pairs = zip(encodings, inputs, strict=True)
-        return [(each.ids, 0 if isinstance(given, str) else each.type_ids.count(1)) for each, given in pairs]
+    def encode_each(self, texts: Sequence[str], cut: bool) -> Iterator[list[int]]:
+        """With no special tokens, a few at a time. If they will be `cut`, only the start of a huge one is read."""
+        waiting: list[str] = []
+        characters = 0
+        for text in texts:
+            if characters + len(text) > BATCH_CHARACTERS:
+                yield from self._encode_all(waiting, False)
+                waiting, characters = [], 0
+            if len(text) > BATCH_CHARACTERS and not cut:
+                yield self.encode(text, add_special_tokens=False)
+            else:
+                waiting.append(text[: max(BATCH_CHARACTERS, 16 * self.context_length)])
+                characters += len(text)
+        yield from self._encode_all(waiting, False)
 
-    @cached_property
-    def _cutting(self) -> tokenizers.Tokenizer:
-        """It keeps the special tokens, and shortens the longer text of a pair first."""
-        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
-        backend.enable_truncation(self.context_length)
-        return backend
+    def frame(self, texts: int) -> Frame:
+        """The special tokens around one text, or a pair."""
+        probe = self._backend.encode("a", "a" if texts == 2 else None)
+        specials: list[list[int]] = [[] for _ in range(texts + 1)]
+        place = 0
+        for token_id, text in zip(probe.ids, probe.sequence_ids, strict=True):
+            if text is None:
+                specials[place].append(token_id)
+            else:
+                place = text + 1
+        return Frame(specials, typed=texts == 2 and probe.type_ids[-1] == 1)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self._backend.decode(token_ids, skip_special_tokens))

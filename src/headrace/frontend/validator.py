@@ -70,7 +70,7 @@ class Validator:
             )
         self._check_priority(request)
         packed = self.check_token_ids(name, token_ids)
-        if second_type and self._text.config.get("type_vocab_size", 1) > 1:
+        if second_type:
             typed = np.frombuffer(packed, np.int32).copy()
             typed[-second_type:] += self._engine.vocab_size
             packed = typed.tobytes()

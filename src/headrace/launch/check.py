@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.contract.checkpoint import read_config
+from headrace.contract.checkpoint import OLDER_VOCABULARIES, read_config
 from headrace.contract.errors import StartupError
 from headrace.contract.pooling import read_pooling
 from headrace.launch.download import locate
@@ -56,7 +56,9 @@ def check(values: dict[str, Any]) -> bool:
     if read_pooling(folder, config, flags.is_embedding):
         raise StartupError("This command is for models that generate, and this one gives a vector for each input.")
     source = Source(flags, folder)
-    has_text = not flags.skip_tokenizer_init and (tokenizer_folder / "tokenizer.json").is_file()
+    has_text = not flags.skip_tokenizer_init and any(
+        (tokenizer_folder / name).is_file() for name in ("tokenizer.json", *OLDER_VOCABULARIES)
+    )
 
     with Engine(**values | {"skip_tokenizer_init": not has_text}) as engine:
         info, vocabulary = engine.get_server_info(), range(config["vocab_size"])

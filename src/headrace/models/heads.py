@@ -76,7 +76,7 @@ def declare_head(scope: Scope, config: dict[str, Any], hidden: int, pooling: Poo
     if not pooling.classifies:
         widths = [hidden, *(module.out_features for module in pooling.dense)]
         return [_dense(scope, module, width) for module, width in zip(pooling.dense, widths, strict=False)]
-    architecture, labels = config["architectures"][0], len(config.get("id2label") or ()) or config.get("num_labels", 2)
+    architecture, labels = config["architectures"][0], pooling.labels
     if architecture.startswith("Bert"):
         return [stage("pooler.dense", hidden, Activation.TANH), stage("classifier", labels)]
     if "Roberta" in architecture:

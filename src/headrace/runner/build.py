@@ -135,7 +135,8 @@ def _select_dtype(flags: Flags, config: dict[str, Any]) -> torch.dtype:
     if flags.dtype == "auto":
         # gpt-oss names none, and overflows float16.
         named = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
-        return torch.bfloat16 if named == "bfloat16" else torch.float16
+        overflows = str(config.get("model_type")).startswith("gemma")  # whatever its config names
+        return torch.bfloat16 if named == "bfloat16" or overflows else torch.float16
     dtype: torch.dtype = getattr(torch, flags.dtype)
     return dtype
 
