@@ -42,6 +42,11 @@ def read_config(folder: Path, overrides: str = "{}") -> dict[str, Any]:
     return config | dict(json.loads(overrides))
 
 
+def named_architecture(config: dict[str, Any]) -> Any:
+    """The first that the config lists, or None."""
+    return next(iter(config.get("architectures") or ()), None)
+
+
 def weights_file(folder: Path, suffix: str = "") -> Path:
     """It may not exist. Pickled weights count only where there are no safetensors."""
     return _safetensors_file(folder, suffix) if has_safetensors(folder) else folder / f"{PICKLED}{suffix}"

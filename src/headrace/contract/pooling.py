@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from headrace.contract.checkpoint import read_json
+from headrace.contract.checkpoint import named_architecture, read_json
 from headrace.contract.errors import StartupError
 
 Mode = Literal["cls", "mean", "lasttoken"]
@@ -45,7 +45,7 @@ class Pooling(Struct, frozen=True):
 
 def read_pooling(folder: Path, config: dict[str, Any], is_embedding: bool) -> Pooling | None:
     """None for a model that generates."""
-    architecture = str(next(iter(config.get("architectures") or ()), ""))
+    architecture = str(named_architecture(config))
     is_encoder = architecture.startswith(ENCODERS)
     if architecture.endswith(CLASSIFIER_ENDINGS):
         labels = len(config.get("id2label") or ()) or config.get("num_labels", 2)
@@ -57,6 +57,11 @@ def read_pooling(folder: Path, config: dict[str, Any], is_embedding: bool) -> Po
     if is_embedding or is_encoder or (architecture.endswith("Model") and not architecture.endswith(GENERATING_ENDINGS)):
         return Pooling("mean" if is_encoder else "lasttoken", normalizes=True)
     return None
+
+
+def require_generation(folder: Path, config: dict[str, Any], is_embedding: bool) -> None:
+    if read_pooling(folder, config, is_embedding):
+        raise StartupError("This command is for models that generate, and this one gives a vector for each input.")
 
 
 def _read_modules(folder: Path, about: dict[str, Any]) -> Pooling:

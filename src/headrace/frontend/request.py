@@ -33,6 +33,10 @@ class GenerationRequest:
     experts_from: int | None = None  # the first position whose routed experts are wanted
     chat: ChatOutput | None = None
 
+    @property
+    def cache_salt(self) -> str:
+        return ascii(self.cache_partition) if any(self.cache_partition) else ""
+
 
 class Job(NamedTuple):
     """One sample of a request, checked and ready for the engine."""

@@ -74,8 +74,7 @@ class Validator:
             typed = np.frombuffer(packed, np.int32).copy()
             typed[-second_type:] += self._engine.vocab_size
             packed = typed.tobytes()
-        salt = ascii(request.cache_partition) if any(request.cache_partition) else ""
-        submit = Submit(next(self._ids), packed, POOLED, cache_salt=salt, priority=request.priority)
+        submit = Submit(next(self._ids), packed, POOLED, cache_salt=request.cache_salt, priority=request.priority)
         return Job(request.rid, request, token_ids, submit, [])
 
     def check_token_ids(self, name: str, token_ids: Collection[int]) -> bytes:
@@ -102,7 +101,7 @@ class Validator:
         # The front end must see tokens as they come if it streams them, or if it is the one to notice the stop.
         interval = fields.stream_interval or self._flags.stream_interval
         report_every = interval if request.stream else int(any(fields.stop) or any(stop_patterns))
-        salt = ascii(request.cache_partition) if any(request.cache_partition) else ""
+        salt = request.cache_salt
         seed = self._seeds.getrandbits(64) if fields.sampling_seed is None else fields.sampling_seed
 
         jobs = []

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headrace.contract.checkpoint import OLDER_VOCABULARIES, read_config
 from headrace.contract.errors import StartupError
-from headrace.contract.pooling import read_pooling
+from headrace.contract.pooling import require_generation
 from headrace.launch.download import locate
 from headrace.launch.engine import Engine
 from headrace.launch.flags import resolve_flags
@@ -53,8 +53,7 @@ def check(values: dict[str, Any]) -> bool:
         raise StartupError("Random weights cannot be compared. Leave out --load-format dummy.")
     folder, tokenizer_folder = locate(flags)
     config = read_config(folder, flags.json_model_override_args)
-    if read_pooling(folder, config, flags.is_embedding):
-        raise StartupError("This command is for models that generate, and this one gives a vector for each input.")
+    require_generation(folder, config, flags.is_embedding)
     source = Source(flags, folder)
     has_text = not flags.skip_tokenizer_init and any(
         (tokenizer_folder / name).is_file() for name in ("tokenizer.json", *OLDER_VOCABULARIES)

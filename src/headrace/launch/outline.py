@@ -5,7 +5,7 @@ import msgspec
 from headrace.contract.checkpoint import read_config
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
-from headrace.contract.pooling import read_pooling
+from headrace.contract.pooling import require_generation
 from headrace.launch.download import locate
 from headrace.models import Checkpoint, LanguageModel, declare_model, quantization_settings
 from headrace.ops import Ops
@@ -17,8 +17,7 @@ class Outline:
         self._flags = flags
         self._folder, _ = locate(msgspec.structs.replace(flags, load_format="dummy"))
         self.config = read_config(self._folder, flags.json_model_override_args)
-        if read_pooling(self._folder, self.config, flags.is_embedding):
-            raise StartupError("This command is for models that generate, and this one gives a vector for each input.")
+        require_generation(self._folder, self.config, flags.is_embedding)
 
     @property
     def is_native(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from headrace.contract.checkpoint import named_architecture
 from headrace.contract.errors import StartupError
 from headrace.contract.pooling import Dense, Pooling
 from headrace.layers import Linear, Scope
@@ -76,7 +77,7 @@ def declare_head(scope: Scope, config: dict[str, Any], hidden: int, pooling: Poo
     if not pooling.classifies:
         widths = [hidden, *(module.out_features for module in pooling.dense)]
         return [_dense(scope, module, width) for module, width in zip(pooling.dense, widths, strict=False)]
-    architecture, labels = config["architectures"][0], pooling.labels
+    architecture, labels = named_architecture(config), pooling.labels
     if architecture.startswith("Bert"):
         return [stage("pooler.dense", hidden, Activation.TANH), stage("classifier", labels)]
     if "Roberta" in architecture:

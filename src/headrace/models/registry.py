@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 import msgspec
 
+from headrace.contract.checkpoint import named_architecture
 from headrace.contract.errors import StartupError
 from headrace.contract.pooling import Pooling
 from headrace.layers import Linear, Scope
@@ -78,14 +79,14 @@ def declare_pooling_model(
 
 def find_family(raw_config: dict[str, Any]) -> Family | None:
     """A backbone is the same under any head."""
-    architecture = str(next(iter(raw_config.get("architectures") or ()), None))
+    architecture = str(named_architecture(raw_config))
     stem = HEAD_ENDING.sub("", architecture)
     return next(filter(None, map(_FAMILIES.get, (architecture, f"{stem}ForCausalLM", f"{stem}Model"))), None)
 
 
 def _prepare(raw_config: dict[str, Any], checkpoint: Checkpoint | None) -> tuple[Callable[[Any, Scope], Decoder], Any]:
     if (found := find_family(raw_config)) is None:
-        architecture = next(iter(raw_config.get("architectures") or ()), None)
+        architecture = named_architecture(raw_config)
         raise StartupError(f"The architecture {architecture} is not supported. These are: {', '.join(_FAMILIES)}.")
     compose, adapt, defaults = found
     config = _read_config(get_type_hints(compose)["config"], defaults, raw_config)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from headrace.contract.checkpoint import read_json
+from headrace.contract.checkpoint import named_architecture, read_json
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 
@@ -18,7 +18,7 @@ class Source:
     def __init__(self, flags: Flags, folder: Path) -> None:
         overrides = json.loads(flags.json_model_override_args)
         raw = read_json(folder / "config.json") | overrides
-        named = next(iter(raw.get("architectures") or ()), None)
+        named = named_architecture(raw)
         self.name = str(named or raw.get("model_type"))
         try:
             import transformers
