@@ -31,6 +31,9 @@ def assert_close(actual, expected):
         ("roberta", {"pooling_mode": "cls"}, "cls"),
         ("qwen3", {"pooling_mode_lasttoken": True}, "lasttoken"),
         ("mistral", {"pooling_mode": "mean"}, "mean"),
+        ("bert", {"pooling_mode_max_tokens": True}, "max"),
+        ("bert", {"pooling_mode_mean_sqrt_len_tokens": True}, "root"),
+        ("qwen3", {"pooling_mode_weightedmean_tokens": True}, "weighted"),
     ],
     ids=str,
 )
@@ -53,10 +56,25 @@ def test_the_error_in_bfloat16_is_at_most_one_and_a_half_times_that_of_transform
         assert (vectors(engine.encode(input_ids=inputs)) - exact).norm() <= 1.5 * (theirs - exact).norm()
 
 
-def test_on_a_cpu_a_vector_has_the_same_bits_in_any_batch(tmp_path):
+@pytest.mark.parametrize("mode", ["mean", "max", "mean_sqrt_len_tokens", "weightedmean"])
+def test_on_a_cpu_a_vector_has_the_same_bits_in_any_batch_and_in_a_replay(tmp_path, mode):
     save_pooling(tmp_path, "xlm-roberta", max_position_embeddings=200)
+    save_modules(tmp_path, {"pooling_mode": mode})
+    texts = [*TEXTS, "two", "six", "ten"]
     with open_engine(tmp_path) as engine:
-        assert torch.equal(vectors(engine.encode(TEXTS)), vectors([engine.encode(text) for text in TEXTS]))
+        assert torch.equal(vectors(engine.encode(texts)), vectors([engine.encode(text) for text in texts]))
+
+
+@pytest.mark.parametrize("file_adds_it", [False, True])
+def test_add_eos_token_ends_a_text_with_one_eos_whatever_the_tokenizers_file_does(tmp_path, file_adds_it):
+    model, tokenizer = save_pooling(tmp_path, "qwen2", max_position_embeddings=50)
+    if not file_adds_it:
+        edit_json(tmp_path / "tokenizer.json", post_processor=None)
+    edit_json(tmp_path / "tokenizer_config.json", add_eos_token=True, eos_token={"content": "</s>"})
+    with open_engine(tmp_path) as engine:
+        actual = vectors(engine.encode(TEXTS, truncate=True))
+    inputs = [[*tokenizer.encode(text)[not file_adds_it : -1][:49], EOS] for text in TEXTS]
+    assert_close(actual, [normalize(pooled(model, ids, "lasttoken"), dim=0) for ids in inputs])
 
 
 def test_dense_normalize_lower_case_and_a_default_prompt_follow_the_files(tmp_path):
@@ -73,7 +91,7 @@ def test_dense_normalize_lower_case_and_a_default_prompt_follow_the_files(tmp_pa
 @pytest.mark.parametrize(
     ("pooling", "named"),
     [
-        ({"pooling_mode": "max"}, "max"),
+        ({"pooling_mode": "median"}, "median"),
         ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": True}, "cls.mean"),
     ],
 )

@@ -8,7 +8,7 @@ import torch
 from headrace import StartupError
 from tests.support import plain
 from tests.support.engines import DEVICES, full_logprobs, open_engine
-from tests.support.tiny import VOCAB, random_ids
+from tests.support.tiny import EOS, VOCAB, byte_tokenizer, random_ids
 
 VARIANTS = {
     "chatglm3": plain.chatglm,
@@ -60,6 +60,15 @@ def test_internlm2_rewards_are_the_value_head_at_the_last_token(tmp_path, device
         actual = torch.tensor([reply["embedding"] for reply in engine.encode(input_ids=prompts)])
     with torch.no_grad():
         torch.testing.assert_close(actual, torch.stack([reference(ids)[-1] for ids in prompts]), rtol=0, atol=1e-3)
+
+
+def test_internlm2_scores_a_text_at_one_reward_token_and_adds_no_bos(tmp_path):
+    reference = plain.internlm2(tmp_path, reward=True)
+    with open_engine(tmp_path, json_model_override_args={"reward_token_id": EOS}) as engine:
+        actual = torch.tensor([reply["embedding"] for reply in engine.encode(["<s>one", "<s>one</s>"])])
+    with torch.no_grad():
+        expected = reference([*byte_tokenizer().encode("<s>one", add_special_tokens=False), EOS])[-1]
+    torch.testing.assert_close(actual, expected.expand(2, 1), rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize(

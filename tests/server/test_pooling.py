@@ -64,6 +64,8 @@ def test_a_route_that_does_not_suit_the_model_says_which_does(embedder, server):
         (embedder[0], "/v1/chat/completions", chat, "/v1/embeddings"),
         (embedder[0], "/v1/classify", {"input": "a"}, "/v1/embeddings"),
         (embedder[0], "/v1/rerank", {"query": "a", "documents": ["b"]}, "cross-encoder"),
+        (embedder[0], "/v1/rerank", {"query": "a", "documents": ["b"], "instruct": "c"}, "instruct"),
+        (server, "/v1/rerank", {"query": 'a "yes"', "documents": ['b "no"']}, "--chat-template"),
         (server, "/v1/embeddings", {"input": "a"}, "--is-embedding"),
     ):
         reply = asked.post(path, json=body)
@@ -81,6 +83,24 @@ def test_rerank_gives_the_best_documents_first_with_the_activation_that_the_conf
     best = scores.topk(3)
     assert [(each["index"], each["document"]) for each in ranked] == [(at, TEXTS[at]) for at in best.indices.tolist()]
     assert [each["score"] for each in ranked] == pytest.approx(best.values.tolist(), abs=1e-3)
+
+
+def test_a_decoder_reranks_by_the_odds_of_yes_against_no(tmp_path):
+    model, tokenizer = save_pooling(tmp_path, "qwen3", "AutoModelForCausalLM", vocab_size=300)
+    tokenizer.add_tokens(["yes", "no"])
+    question = 'Say "yes" or "no". %s Query: %s Document: %s Answer:'
+    slots = ("{{ instruct | default('Does it fit?') }}", "{{ messages[0].content }}", "{{ messages[1].content }}")
+    tokenizer.chat_template = question % slots
+    tokenizer.save_pretrained(tmp_path)
+    answers = tokenizer.convert_tokens_to_ids(["yes", "no"])
+    with serve_in_process(tmp_path) as server:
+        for instruct in (None, "Is it long?"):
+            prompts = [tokenizer.encode(question % (instruct or "Does it fit?", "q", text)) for text in TEXTS]
+            scores = torch.stack([run_alone(model, ids).logits[0, -1, answers].softmax(0)[0] for ids in prompts])
+            ranked, best = server.ask("/v1/rerank", query="q", documents=TEXTS, instruct=instruct), scores.topk(5)
+            assert [each["index"] for each in ranked] == best.indices.tolist()
+            assert [each["score"] for each in ranked] == pytest.approx(best.values.tolist(), abs=1e-4)
+        assert "truncate" in server.post("/v1/rerank", json={"query": "q", "documents": ["a"], "truncate": True}).text
 
 
 @pytest.mark.parametrize("problem", [None, "multi_label_classification"])

@@ -50,7 +50,15 @@ def run_alone(model, token_ids, **more):
 
 def pooled(model, token_ids, mode):
     hidden = run_alone(model, token_ids).last_hidden_state[0].float().cpu()
-    return {"cls": hidden[0], "mean": hidden.mean(0), "lasttoken": hidden[-1]}[mode]
+    weights = torch.arange(1.0, len(hidden) + 1)
+    return {
+        "cls": hidden[0],
+        "mean": hidden.mean(0),
+        "lasttoken": hidden[-1],
+        "max": hidden.amax(0),
+        "root": hidden.sum(0) / len(hidden) ** 0.5,
+        "weighted": weights @ hidden / weights.sum(),
+    }[mode]
 
 
 def vectors(replies):

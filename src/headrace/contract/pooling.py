@@ -6,15 +6,16 @@ from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from headrace.contract.checkpoint import named_architecture, read_json
 from headrace.contract.errors import StartupError
 
-Mode = Literal["cls", "mean", "lasttoken"]
+Mode = Literal["cls", "lasttoken", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"]
 ENCODERS = ("Bert", "Roberta", "XLMRoberta")
 CLASSIFIER_ENDINGS = ("ForSequenceClassification", "ForRewardModel")
 GENERATING_ENDINGS = ("LMHeadModel", "ChatGLMModel")  # which end like a bare backbone's
-OLDER_MODES = {"cls_token": "cls", "mean_tokens": "mean", "lasttoken": "lasttoken"}
+OLDER_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max", "weightedmean_tokens": "weightedmean"}
 
 
 class Dense(Struct, frozen=True):
@@ -37,6 +38,8 @@ class Pooling(Struct, frozen=True):
     longest: int | None = None  # input, if the model was trained for less than it could take
     lower_case: bool = False
     prefix: str = ""  # of every text
+    eos_token: str | None = None  # it ends every text, even if tokenizer.json does not add it
+    reward_token_id: int | None = None  # it ends every text, and no other token is added
 
     @property
     def classifies(self) -> bool:
@@ -45,6 +48,17 @@ class Pooling(Struct, frozen=True):
 
 def read_pooling(folder: Path, config: dict[str, Any], is_embedding: bool) -> Pooling | None:
     """None for a model that generates."""
+    if (pooling := _detect(folder, config, is_embedding)) is None:
+        return None
+    settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    eos = settings.get("eos_token") if settings.get("add_eos_token") else None
+    reward = config.get("reward_token_id")
+    if not isinstance(reward, int | None):
+        raise StartupError(f"config.json has the reward_token_id {reward!r}, which is no token id.")
+    return replace(pooling, eos_token=eos.get("content") if isinstance(eos, dict) else eos, reward_token_id=reward)
+
+
+def _detect(folder: Path, config: dict[str, Any], is_embedding: bool) -> Pooling | None:
     architecture = str(named_architecture(config))
     is_encoder = architecture.startswith(ENCODERS)
     if architecture.endswith(CLASSIFIER_ENDINGS):

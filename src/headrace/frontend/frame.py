@@ -15,6 +15,11 @@ class Frame(NamedTuple):
     specials: list[list[int]]  # before, between and after the texts
     typed: bool  # the second text, and what closes it, have the second type
 
+    def closed_by(self, token_id: int) -> "Frame":
+        before, *closings = self.specials
+        closed = [each if each[-1:] == [token_id] else [*each, token_id] for each in closings]
+        return self._replace(specials=[before, *closed])
+
     def around(self, texts: tuple[list[int], ...], limit: int | None) -> Framed:
         if limit is not None:
             room = max(0, limit - sum(map(len, self.specials)))

@@ -14,9 +14,10 @@ from headrace.contract.errors import RequestError
 from headrace.contract.pooling import Pooling
 from headrace.frontend.completion import Completion
 from headrace.frontend.fields import MAX_SEQUENCES, Fields, Many, Priority, SamplingFields, TokenIds
-from headrace.frontend.frame import Framed
+from headrace.frontend.frame import Frame, Framed
 from headrace.frontend.frontend import Frontend
 from headrace.frontend.request import GenerationRequest, Job
+from headrace.frontend.tokenizer import Tokenizer
 
 NO_SAMPLING = SamplingFields.model_construct(max_new_tokens=0)
 
@@ -49,19 +50,22 @@ class PoolingFields(Fields):
         self._check_dimensions(frontend, pooling)
         if bounded and len(inputs) > MAX_SEQUENCES:
             raise RequestError(f"{name} has {len(inputs)} entries, and one call may have {MAX_SEQUENCES}.")
-        rids = self.rid
-        if isinstance(rids, str):
-            rids = [f"{rids}_{index}" for index in range(len(inputs))] if len(inputs) > 1 else [rids]
-        if len(rids) != len(inputs):
-            raise RequestError(f"rid has {len(rids)} entries for {len(inputs)} inputs.")
         common: dict[str, Any] = {"cache_partition": (self.cache_salt,), "priority": self.priority}
         encoded = self._encode(frontend, pooling, name, inputs)
         if pooling.classifies and pooling.mode == "lasttoken":
             encoded = (Framed(_unpadded(ids, frontend.text.config.get("pad_token_id"))) for ids, _ in encoded)
         return [
             frontend.validator.pooling_job(GenerationRequest(ids, NO_SAMPLING, name, rid=rid, **common), ids, second)
-            for rid, (ids, second) in zip(rids, encoded, strict=True)
+            for rid, (ids, second) in zip(self.rids(len(inputs)), encoded, strict=True)
         ]
+
+    def rids(self, inputs: int) -> list[str]:
+        rids = self.rid
+        if isinstance(rids, str):
+            rids = [f"{rids}_{index}" for index in range(inputs)] if inputs > 1 else [rids]
+        if len(rids) != inputs:
+            raise RequestError(f"rid has {len(rids)} entries for {inputs} inputs.")
+        return rids
 
     def vectors(self, frontend: Frontend, completions: Sequence[Completion]) -> Vector:
         """[inputs, width]"""
@@ -84,12 +88,12 @@ class PoolingFields(Fields):
             return
         tokenizer = frontend.text.tokenizer(name)
         if isinstance(inputs[0], str):
-            texts, frame = [pooling.prefix + each for each in inputs], tokenizer.frame(1)
+            texts, frame = [pooling.prefix + each for each in inputs], _frame(tokenizer, pooling, 1)
             texts = [each.lower() for each in texts] if pooling.lower_case else texts
-            yield from (frame.around((each,), limit) for each in tokenizer.encode_each(texts, cut))
+            for each in tokenizer.encode_each(texts, cut):
+                yield frame.around((each[:-1] if each[-1:] == [pooling.reward_token_id] else each,), limit)
             return
-        frame = tokenizer.frame(2)
-        frame = frame._replace(typed=frame.typed and pooling.has_types)
+        frame = _frame(tokenizer, pooling, 2)
         for query, pairs in groupby(inputs, key=itemgetter(0)):
             [first] = tokenizer.encode_each([query], cut)
             for second in tokenizer.encode_each([document for _, document in pairs], cut):
@@ -139,7 +143,10 @@ class PairsBody(PoolingFields):
 
     def pair_jobs(self, frontend: Frontend, pairs: Sequence[tuple[str, str]], bounded: bool = True) -> list[Job]:
         if not frontend.text.pooling or frontend.text.pooling.labels != 1:
-            raise RequestError("Reranking needs a cross-encoder: a classifier with one score.")
+            raise RequestError(
+                "This needs a cross-encoder: a classifier with one score. /v1/rerank also takes a model that answers "
+                "yes or no."
+            )
         if (kind := _rerank_activation(frontend)) not in ("Identity", "Sigmoid"):
             raise RequestError(f"The config names the activation {kind}. Identity and Sigmoid are supported.")
         return self.jobs(frontend, "query with a document", pairs, bounded)
@@ -148,6 +155,17 @@ class PairsBody(PoolingFields):
         logits = self.vectors(frontend, completions)[:, 0]
         scores: list[float] = (sigmoid(logits) if _rerank_activation(frontend) == "Sigmoid" else logits).tolist()
         return scores
+
+
+def _frame(tokenizer: Tokenizer, pooling: Pooling, texts: int) -> Frame:
+    if pooling.reward_token_id is not None:  # the chat template has written the others
+        return Frame([*([] for _ in range(texts)), [pooling.reward_token_id]], typed=False)
+    frame = tokenizer.frame(texts)
+    if pooling.eos_token:
+        if (eos := tokenizer.token_id(pooling.eos_token)) is None:
+            raise RequestError(f"add_eos_token is set, but the tokenizer has no {pooling.eos_token}.", 500)
+        frame = frame.closed_by(eos)
+    return frame._replace(typed=frame.typed and pooling.has_types)
 
 
 def _rerank_activation(frontend: Frontend) -> str:

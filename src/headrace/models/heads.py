@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from headrace.contract.checkpoint import named_architecture
@@ -49,14 +50,38 @@ class PoolingModel(Model):
 
     def forward(self, embeddings: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
         """`outputs` are the inputs' last tokens."""
-        if self.pooling.mode == "mean":
-            vectors = self.ops.average(self.decoder.forward(embeddings, batch, None), outputs, batch)
-        else:
+        if self.pooling.mode in ("cls", "lasttoken"):
             pooled = outputs - batch.positions.index_select(0, outputs) if self.pooling.mode == "cls" else outputs
             vectors = self.decoder.forward(embeddings, batch, pooled)
-        for linear, activation in self.head:
-            vectors = linear(vectors, activation=activation)
+        else:
+            vectors = self._reduce(self.decoder.forward(embeddings, batch, None), outputs, batch)
+        for stage in self.head:
+            if self.pooling.classifies and stage is self.head[-1] and vectors.itemsize == 2:
+                return _unrounded(stage.linear, vectors)
+            vectors = stage.linear(vectors, activation=stage.activation)
         return vectors
+
+    def _reduce(self, hidden: Tensor, lasts: Tensor, batch: Batch) -> Tensor:
+        """[tokens, width] -> [inputs, width]"""
+        if self.pooling.mode == "mean":
+            return self.ops.average(hidden, lasts, batch)
+        if self.pooling.mode == "max":  # rows count from 1 here, and padding comes after them all
+            rows = torch.bucketize(torch.arange(len(hidden), device=hidden.device), batch.starts, right=True)
+            peaks = hidden.new_zeros(len(batch.starts) + 1, hidden.shape[1])
+            peaks.scatter_reduce_(0, rows[:, None].expand_as(hidden), hidden, "amax", include_self=False)
+            return peaks.index_select(0, rows.index_select(0, lasts))
+        counts = batch.positions[:, None].float() + 1  # in float32, since these products could overflow float16
+        lengths = counts.index_select(0, lasts)
+        if self.pooling.mode == "weightedmean":
+            return (self.ops.average(hidden * counts, lasts, batch) * 2 / (lengths + 1)).to(hidden.dtype)
+        return (self.ops.average(hidden, lasts, batch) * lengths.sqrt()).to(hidden.dtype)
+
+
+def _unrounded(linear: Linear, x: Tensor) -> Tensor:
+    """In 16 bits, close scores would tie. In float64, the order of a sum, which follows the batch, does not show."""
+    labels = torch.arange(linear.weight.outputs, dtype=torch.int32, device=x.device)
+    scores = x.double() @ linear.ops.embed(labels, linear.weight.value).double().T
+    return (scores + linear.bias.value if linear.bias else scores).float()
 
 
 def adapt_head(checkpoint: Checkpoint, pooling: Pooling) -> None:

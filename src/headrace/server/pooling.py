@@ -12,6 +12,7 @@ from headrace.contract.errors import RequestError
 from headrace.frontend import Frontend
 from headrace.frontend.completion import Completion
 from headrace.frontend.fields import Many, parse
+from headrace.frontend.judging import judged_scores, judging_jobs
 from headrace.frontend.pooling import (
     EncodeBody,
     Inputs,
@@ -77,18 +78,22 @@ class ClassifyBody(ListBody):
 
 
 class RerankBody(PairsBody):
-    unsupported = PairsBody.unsupported | {"instruct"}
-
     query: str
+    instruct: str | None = None
     documents: Annotated[Many[str], Field(min_length=1)]
     top_n: Annotated[int, Field(ge=1)] | None = None
     return_documents: bool = True
 
     def own_jobs(self, frontend: Frontend) -> list[Job]:
+        if not frontend.text.pooling:
+            return judging_jobs(frontend, self, self.query, self.documents, self.instruct)
+        if self.instruct:
+            raise RequestError("instruct is for a model that answers yes or no, launched without --is-embedding.")
         return self.pair_jobs(frontend, [(self.query, document) for document in self.documents])
 
     def reply(self, frontend: Frontend, completions: list[Completion]) -> list[dict[str, Any]]:
-        ranked = sorted(enumerate(self.scores(frontend, completions)), key=lambda entry: -entry[1])[: self.top_n]
+        scores = self.scores(frontend, completions) if frontend.text.pooling else judged_scores(completions)
+        ranked = sorted(enumerate(scores), key=lambda entry: -entry[1])[: self.top_n]
         return [
             {"score": score, "index": index, "meta_info": meta_info(completions[index])}
             | ({"document": self.documents[index]} if self.return_documents else {})

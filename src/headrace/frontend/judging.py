@@ -1,0 +1,73 @@
+"""Reranking by a model that generates: its template asks whether a document fits, and it answers yes or no."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from headrace.contract.errors import RequestError
+from headrace.frontend.chat import Chat
+from headrace.frontend.completion import Completion
+from headrace.frontend.conversation import Conversation, Message
+from headrace.frontend.fields import SamplingFields
+from headrace.frontend.frontend import Frontend
+from headrace.frontend.limits import CallSize
+from headrace.frontend.pooling import PoolingFields, sigmoid
+from headrace.frontend.request import GenerationRequest, Job, Logprobs
+
+NAME = "query with a document"
+ANSWERS = ("yes", "no")
+PROBES = ("HEADRACE_QUERY", "HEADRACE_DOCUMENT")
+
+
+def judging_jobs(
+    frontend: Frontend, fields: PoolingFields, query: str, documents: Sequence[str], instruct: str | None
+) -> list[Job]:
+    chat, tokenizer, limit = frontend.text.chat(), frontend.text.tokenizer("query"), frontend.engine.context_length
+    _check_template(chat, instruct)
+    answers = [tokenizer.encode(each, add_special_tokens=False) for each in ANSWERS]
+    if any(len(each) != 1 for each in answers):
+        raise RequestError("Reranking by yes or no needs a tokenizer in which each is one token.")
+    if fields.truncate or fields.dimensions:
+        raise RequestError("truncate and dimensions are not for a model that answers yes or no.")
+    CallSize(frontend.engine).check_sequences(len(documents))
+    sampling = SamplingFields(max_new_tokens=0, temperature=1.0, return_original_logprob=False)
+    logprobs = Logprobs(token_ids=[each[0] for each in answers])
+
+    def request(rid: str, document: str) -> GenerationRequest:
+        prompt = tokenizer.encode(_question(chat, (query, document), instruct))
+        if len(prompt) > limit:  # cutting it would lose the end of the question
+            raise RequestError(f"This model's maximum context length is {limit} tokens, but {NAME} has {len(prompt)}.")
+        options: dict[str, Any] = {"rid": rid, "cache_partition": (fields.cache_salt,), "priority": fields.priority}
+        return GenerationRequest(prompt, sampling, NAME, logprobs=logprobs, **options)
+
+    return frontend.validator.jobs(list(map(request, fields.rids(len(documents)), documents)))
+
+
+def judged_scores(completions: Sequence[Completion]) -> list[float]:
+    """The probability of yes, among the two answers."""
+    taken = [completion.take().scores for completion in completions]
+    if not all(taken):
+        raise RequestError("The request was aborted.", 503)
+    yes, no = np.array([each[0].chosen for each in taken]).T
+    scores: list[float] = sigmoid(yes - no).tolist()
+    return scores
+
+
+def _question(chat: Chat, texts: tuple[str, str], instruct: str | None) -> str:
+    messages = [Message(role="user", content=text) for text in texts]
+    return chat.render(Conversation(messages=messages, chat_template_kwargs={"instruct": instruct} if instruct else {}))
+
+
+def _check_template(chat: Chat, instruct: str | None) -> None:
+    try:
+        question = _question(chat, PROBES, None)
+    except RequestError:  # there is none, or it wants user and assistant to take turns
+        question = ""
+    if not all(part in question for part in (*PROBES, *(f'"{each}"' for each in ANSWERS))):
+        raise RequestError(
+            'Reranking needs a cross-encoder, or a --chat-template that asks for "yes" or "no" about two messages: '
+            "the query and a document."
+        )
+    if instruct and instruct not in _question(chat, PROBES, instruct):
+        raise RequestError("instruct would have no effect: the chat template does not write it.")
