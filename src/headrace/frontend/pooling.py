@@ -147,13 +147,13 @@ class PairsBody(PoolingFields):
                 "This needs a cross-encoder: a classifier with one score. /v1/rerank also takes a model that answers "
                 "yes or no."
             )
-        if (kind := _rerank_activation(frontend)) not in ("Identity", "Sigmoid"):
+        if (kind := rerank_activation(frontend.text.config)) not in ("Identity", "Sigmoid"):
             raise RequestError(f"The config names the activation {kind}. Identity and Sigmoid are supported.")
         return self.jobs(frontend, "query with a document", pairs, bounded)
 
     def scores(self, frontend: Frontend, completions: Sequence[Completion]) -> list[float]:
-        logits = self.vectors(frontend, completions)[:, 0]
-        scores: list[float] = (sigmoid(logits) if _rerank_activation(frontend) == "Sigmoid" else logits).tolist()
+        logits, kind = self.vectors(frontend, completions)[:, 0], rerank_activation(frontend.text.config)
+        scores: list[float] = (sigmoid(logits) if kind == "Sigmoid" else logits).tolist()
         return scores
 
 
@@ -168,9 +168,8 @@ def _frame(tokenizer: Tokenizer, pooling: Pooling, texts: int) -> Frame:
     return frame._replace(typed=frame.typed and pooling.has_types)
 
 
-def _rerank_activation(frontend: Frontend) -> str:
+def rerank_activation(config: dict[str, Any]) -> str:
     """As sentence-transformers writes it, today or before."""
-    config = frontend.text.config
     named = (config.get("sentence_transformers") or {}).get("activation_fn")
     return str(named or config.get("sbert_ce_default_activation_function") or "Identity").rpartition(".")[2]
 
