@@ -55,7 +55,7 @@ def judged_scores(completions: Sequence[Completion]) -> list[float]:
 
 
 def _question(chat: Chat, texts: tuple[str, str], instruct: str | None) -> str:
-    messages = [Message(role="user", content=text) for text in texts]
+    messages = [Message.model_construct(role="user", content=text) for text in texts]
     return chat.render(Conversation(messages=messages, chat_template_kwargs={"instruct": instruct} if instruct else {}))
 
 

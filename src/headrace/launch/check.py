@@ -26,7 +26,7 @@ class Gap(NamedTuple):
     @classmethod
     def between(cls, one: Scores, other: Scores) -> "Gap":
         gaps = (one.values - other.values).abs()
-        same_best = None if one.best is None else float((one.best == other.best).float().mean())
+        same_best = None if one.best is None or other.best is None else float(one.best.eq(other.best).float().mean())
         return cls(float(gaps.mean()), float(gaps.max()), same_best)
 
 
