@@ -28,7 +28,7 @@ FANCY = """{% for message in messages %}
 def encode(model, messages, variables=None, chat_template=None, **fields):
     flags = Flags(model_path=str(model), chat_template=chat_template)
     conversation = Conversation(messages=messages, chat_template_kwargs=variables, **fields)
-    return ModelText(flags, *locate(flags)).chat().prepare(conversation, None, [])[0]
+    return ModelText(flags, *locate(flags)).chat().prepare(conversation, None, [])[0].token_ids
 
 
 def reference(model, messages, **options):

@@ -45,17 +45,20 @@ def byte_tokenizer():
 
 
 def random_model(model_type="llama", auto_class="AutoModelForCausalLM", **config):
-    """Norms and biases are random too, and weights large enough that attention is far from uniform."""
     torch.manual_seed(0)
-    model = getattr(transformers, auto_class).from_config(
-        transformers.AutoConfig.for_model(model_type, **SHAPE | config)
-    )
+    config = transformers.AutoConfig.for_model(model_type, **SHAPE | config)
+    return randomize(getattr(transformers, auto_class).from_config(config))
+
+
+def randomize(model):
+    """Norms and biases are random too, and weights large enough that attention is far from uniform."""
     with torch.no_grad():
         for name, parameter in model.named_parameters():
+            inputs = parameter[0].numel() if parameter.ndim > 3 else parameter.shape[-1]  # a convolution's
             if ("norm" in name or name.endswith("LayerNorm.weight")) and parameter.ndim == 1:
                 parameter.normal_(1, 0.2)
             else:
-                parameter.normal_(0, 0.2 if parameter.ndim == 1 else 1.3 * parameter.shape[-1] ** -0.5)
+                parameter.normal_(0, 0.2 if parameter.ndim == 1 else 1.3 * inputs**-0.5)
         for name, buffer in model.named_buffers():
             if name.endswith("correction_bias"):
                 buffer.normal_(0, 0.1)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from headrace.cache.pool import PagePool
-from headrace.cache.tree import Node, RadixTree, Tokens, prune
+from headrace.cache.tree import Node, RadixTree, Salts, Tokens, prune
 from headrace.contract.cache import NULL_PAGE, Capacity
 
 
@@ -14,7 +14,7 @@ class Lease:
 
     pages: list[list[int]]
     first: list[int]
-    salt: str
+    salts: Salts
     tip: Node  # the node of the last published page
     published: int
     landmarks: tuple[int, ...]  # lengths in pages from which a later request is likely to resume
@@ -43,9 +43,9 @@ class CacheManager:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
-    def match(self, tokens: Tokens, salt: str, limit: int) -> list[Node]:
+    def match(self, tokens: Tokens, salts: Salts, limit: int) -> list[Node]:
         """The pages of the longest prefix, of at most `limit` tokens, from which every group can resume."""
-        path = self.tree.walk(tokens, salt, limit // self.page_size)
+        path = self.tree.walk(tokens, salts, limit // self.page_size)
         usable = len(path)
         # A missing page rules out every end that would read it, so the next to try is just before that page.
         while gaps := [
@@ -57,13 +57,13 @@ class CacheManager:
             usable = min(gaps)
         return path[:usable]
 
-    def acquire(self, prefix: list[Node], tokens: Tokens, salt: str) -> Lease:
+    def acquire(self, prefix: list[Node], tokens: Tokens, salts: Salts) -> Lease:
         """Starts a lease on what `match` found. Its landmarks are that, its fork from the tree, and its end."""
         tip = prefix[-1] if prefix else self.tree.root
         tip.pins += 1
         whole = (len(tokens) - 1) // self.page_size
-        fork = self.tree.follow(tip, tokens, salt, whole).depth
-        lease = Lease([], [], salt, tip, len(prefix), (len(prefix), fork, whole))
+        fork = self.tree.follow(tip, tokens, salts, whole).depth
+        lease = Lease([], [], salts, tip, len(prefix), (len(prefix), fork, whole))
         for group, pool in enumerate(self.pools):
             lease.pages.append([node.pages[group] for node in prefix])
             lease.first.append(self._first_read(group, len(prefix) * self.page_size))
@@ -93,7 +93,7 @@ class CacheManager:
     def publish(self, lease: Lease, tokens: Tokens, length: int) -> None:
         """Lets other requests find the full pages among the first `length` tokens."""
         while self._reuse_prefixes and lease.published < length // self.page_size:
-            node = self.tree.child(lease.tip, tokens, lease.salt, lease.published)
+            node = self.tree.child(lease.tip, tokens, lease.salts, lease.published)
             for pool, pages in zip(self.pools, lease.pages, strict=True):
                 pool.publish(pages[lease.published], node)
             lease.tip.pins -= 1

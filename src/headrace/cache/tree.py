@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import TypeAlias
 
 from headrace.contract.cache import NULL_PAGE
 
 Tokens: TypeAlias = "array[int]"
+Salts: TypeAlias = Mapping[int, Hashable]
+"""By page: what its keys depend on beside its tokens and the pages before. The first page always has one."""
 
 
 class Node:
@@ -29,36 +31,36 @@ class RadixTree:
         self.root = Node(None, None, groups)
         self._page_size = page_size
 
-    def walk(self, tokens: Tokens, salt: str, pages: int) -> list[Node]:
+    def walk(self, tokens: Tokens, salts: Salts, pages: int) -> list[Node]:
         """The nodes of the first `pages` pages of `tokens`, as far as the tree has them."""
         path: list[Node] = []
         packed, width = tokens.tobytes(), self._page_size * tokens.itemsize
-        node = self.root.children.get(self._key(tokens, salt, 0))
-        for end in range(width, (pages + 1) * width, width):
-            if node is None:
+        node = self.root
+        for index in range(pages):
+            page = packed[index * width : (index + 1) * width]
+            if (child := node.children.get((salts[index], page) if index in salts else page)) is None:
                 break
-            path.append(node)
-            node = node.children.get(packed[end : end + width])
+            path.append(node := child)
         return path
 
-    def follow(self, node: Node, tokens: Tokens, salt: str, pages: int) -> Node:
+    def follow(self, node: Node, tokens: Tokens, salts: Salts, pages: int) -> Node:
         """Where `walk` would end, given where it ended some time ago. This takes time only for what has changed."""
         while node.parent is not None and node.parent.children.get(node.key) is not node:
             node = node.parent
-        while node.depth < pages and (child := node.children.get(self._key(tokens, salt, node.depth))):
+        while node.depth < pages and (child := node.children.get(self._key(tokens, salts, node.depth))):
             node = child
         return node
 
-    def child(self, parent: Node, tokens: Tokens, salt: str, index: int) -> Node:
+    def child(self, parent: Node, tokens: Tokens, salts: Salts, index: int) -> Node:
         """The node of page `index`, added if it is new."""
-        key = self._key(tokens, salt, index)
+        key = self._key(tokens, salts, index)
         if key not in parent.children:
             parent.children[key] = Node(parent, key, len(parent.pages))
         return parent.children[key]
 
-    def _key(self, tokens: Tokens, salt: str, index: int) -> Hashable:
+    def _key(self, tokens: Tokens, salts: Salts, index: int) -> Hashable:
         page = tokens[index * self._page_size : (index + 1) * self._page_size].tobytes()
-        return page if index else (salt, page)
+        return (salts[index], page) if index in salts else page
 
 
 def prune(node: Node) -> None:

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from headrace.contract.composite import flatten
 from headrace.contract.errors import StartupError
 
-TEXT_DEFAULTS = {"gemma3_text": {"vocab_size": 262208}}  # a text_config may leave out what has its default
 PICKLED = "pytorch_model.bin"
 OLDER_VOCABULARIES = (
     "tokenizer.model", "sentencepiece.bpe.model", "tiktoken.model", "vocab.json", "merges.txt", "vocab.txt",
@@ -30,13 +30,7 @@ def read_config(folder: Path, overrides: str = "{}") -> dict[str, Any]:
     """`config.json`, with the keys of `--json-model-override-args` laid over it."""
     if not (folder / "config.json").is_file():
         raise StartupError(f"{folder} has no config.json, so it is not a checkpoint in transformers' format.")
-    config = read_json(folder / "config.json")
-    if "vocab_size" not in config and isinstance(text := config.get("text_config"), dict):  # it has other towers too
-        config = (
-            TEXT_DEFAULTS.get(str(text.get("model_type")), {})
-            | text
-            | {name: value for name, value in config.items() if value is not None}
-        )
+    config = flatten(read_json(folder / "config.json"))
     if "padded_vocab_size" in config:  # ChatGLM's name for it
         config["vocab_size"] = config["padded_vocab_size"]
     return config | dict(json.loads(overrides))

@@ -79,6 +79,20 @@ class Flags(Struct, frozen=True, kw_only=True):
     incremental_streaming_output: Annotated[bool, about("stream only what is new from /generate and Engine")] = False
     weight_version: Annotated[str, about("a label that replies carry")] = "default"
 
+    # Images and audio
+    enable_multimodal: Annotated[bool | None, about("load the model's towers; by default, if it has any")] = None
+    allowed_local_media_path: Annotated[str | None, about("a folder whose files requests may name")] = None
+    allowed_media_domains: Annotated[
+        list[str], about("hosts, or host:port, to fetch from though their addresses are not public")
+    ] = []
+    limit_mm_data_per_request: Annotated[
+        dict[Literal["image", "audio", "video"], Annotated[int, Meta(ge=0)]],
+        about('JSON such as {"image": 4}; by default 64 of each'),
+    ] = {}
+    max_media_bytes: Annotated[Positive, about("the size of one file")] = 32 << 20
+    max_image_pixels: Annotated[Positive, about("width times height of one image")] = 64 << 20
+    media_fetch_timeout: Annotated[float, Meta(gt=0, le=1e9), about("seconds for a URL, redirects included")] = 10.0
+
     # The server
     host: Annotated[str, about("the address to listen on")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), about("the port to listen on; 0 takes a free one")] = 30000

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from headrace.contract.flags import Flags
+from headrace.contract.media import Medium
 from headrace.contract.pooling import Pooling
 from headrace.contract.sampling import Constraint, LogprobQuery, SamplingParams, Score
 
@@ -19,6 +20,7 @@ class Start(Struct, frozen=True):
     eos_ids: list[int]
     thinking: tuple[list[int], list[int]] | None  # the tokens that open and close the model's reasoning
     pooling: Pooling | None = None
+    takes_media: bool = False
 
 
 class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -30,6 +32,7 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     cache_salt: str = ""  # requests share cached pages only if their salts are equal
     report_every: int = 0  # output tokens between reports; 0 reports only at the end
     priority: int = 0  # larger runs first
+    media: tuple[Medium, ...] = ()  # in the prompt's order
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -114,6 +117,7 @@ class Ready(Struct, frozen=True, tag=True):
     max_total_tokens: int
     max_running_requests: int
     chunked_prefill_size: int
+    whole_media: bool = False  # a medium's tokens must fit in one step
 
 
 class Failed(Struct, frozen=True, tag=True):

@@ -6,6 +6,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from headrace.contract.media import Medium
 from headrace.contract.messages import Finish
 from headrace.contract.sampling import LogprobQuery, SamplingParams, Score
 
@@ -19,6 +20,7 @@ class Join(Struct, frozen=True):
     computed: int  # leading tokens whose keys and values its pages already hold
     sampling: SamplingParams
     logprobs: LogprobQuery | None
+    media: tuple[Medium, ...] = ()  # with their features
 
     @property
     def tokens(self) -> NDArray[np.int32]:

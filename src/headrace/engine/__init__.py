@@ -1,5 +1,6 @@
 """The one loop that drives a scheduler and a runner."""
 
+from headrace.engine.encoder import Encoder
 from headrace.engine.loop import EngineLoop
 
-__all__ = ["EngineLoop"]
+__all__ = ["Encoder", "EngineLoop"]

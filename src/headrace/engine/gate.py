@@ -1,39 +1,108 @@
-"""Holds back requests that are not ready to be scheduled, because their grammar is still compiling."""
+"""Holds back requests that are not ready to be scheduled: their grammar is compiling, or their media being encoded."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
-from headrace.contract.messages import Submit
+from msgspec.structs import replace
+
+from headrace.contract.errors import RequestError
+from headrace.contract.media import Features
+from headrace.contract.messages import Finish, Submit
+from headrace.engine.encoder import Encoder
 from headrace.grammar import GrammarCompiler, Matcher
 
 
+class Held(NamedTuple):
+    submit: Submit
+    grammar: Future[Any] | None
+    features: list[Future[Features]]
+
+    @property
+    def waits(self) -> list[Future[Any]]:
+        return [self.grammar, *self.features] if self.grammar else self.features
+
+
 class Gate:
-    def __init__(self, compiler: GrammarCompiler) -> None:
+    def __init__(self, compiler: GrammarCompiler, encoder: Encoder | None, most_encoded: int) -> None:
+        """Features are large, so only `most_encoded` unfinished requests have theirs at a time."""
         self._compiler = compiler
-        self._held: dict[Future[Any], dict[int, Submit]] = {}  # by what they wait for, then by id
+        self._encoder = encoder
+        self._most_encoded = most_encoded
+        self._unencoded: dict[int, Submit] = {}  # by id
+        self._encoded: set[int] = set()
+        self._held: dict[Future[Any], dict[int, Held]] = {}  # by the next thing that they wait for, then by id
+        self._waiters: Counter[Future[Any]] = Counter()
 
     def __bool__(self) -> bool:
-        return bool(self._held)
+        return bool(self._held or self._unencoded)
 
     def hold(self, submit: Submit) -> None:
-        assert submit.constraint is not None
-        self._held.setdefault(self._compiler.start(submit.constraint), {})[submit.id] = submit
+        if submit.media:
+            self._unencoded[submit.id] = submit
+        else:
+            self._start(submit)
 
     def drop(self, request_id: int) -> bool:
-        for compiling, submits in self._held.items():
-            if submits.pop(request_id, None):
-                if not submits:
-                    compiling.cancel()
-                    del self._held[compiling]
+        for group in self._held.values():
+            if held := group.pop(request_id, None):
+                self._leave(held)
                 return True
-        return False
+        return self._unencoded.pop(request_id, None) is not None
 
-    def release(self) -> Iterator[tuple[Submit, Matcher | BaseException]]:
-        """The requests whose wait is over, each with its matcher or with why it has none."""
-        for done in [compiling for compiling in self._held if compiling.done()]:
-            for submit in self._held.pop(done).values():
-                yield submit, done.exception() or self._compiler.matcher(done.result(), submit.sampling.stop_ids)
+    def forget(self, finished: Iterable[int]) -> None:
+        if self._encoded:
+            self._encoded.difference_update(finished)
+
+    def release(self) -> Iterator[tuple[Submit, Matcher | Finish | None]]:
+        """The requests whose wait is over, each with its matcher if it has a grammar, or with why it is refused."""
+        while self._unencoded and len(self._encoded) < self._most_encoded:
+            submit = self._unencoded.pop(max(self._unencoded.values(), key=lambda each: each.priority).id)
+            self._encoded.add(submit.id)
+            self._start(submit)
+        for done in [future for future in self._held if future.done()]:
+            for held in self._held.pop(done).values():
+                if pending := next((each for each in held.waits if not each.done()), None):
+                    self._held.setdefault(pending, {})[held.submit.id] = held
+                else:
+                    self._leave(held)
+                    yield self._outcome(held)
 
     def close(self) -> None:
         self._compiler.close()
+        if self._encoder:
+            self._encoder.close()
+
+    def _start(self, submit: Submit) -> None:
+        grammar = self._compiler.start(submit.constraint) if submit.constraint else None
+        features = []
+        if submit.media:
+            assert self._encoder is not None
+            features = [self._encoder.start(medium) for medium in submit.media]
+            self._encoder.trim()
+        held = Held(submit, grammar, features)
+        self._waiters.update(held.waits)
+        self._held.setdefault(held.waits[0], {})[submit.id] = held
+
+    def _leave(self, held: Held) -> None:
+        for future in held.waits:
+            self._waiters[future] -= 1
+            if not self._waiters[future]:
+                del self._waiters[future]
+                future.cancel()
+
+    def _outcome(self, held: Held) -> tuple[Submit, Matcher | Finish | None]:
+        submit, grammar, features = held
+        for medium, encoding in zip(submit.media, features, strict=True):
+            if error := encoding.exception():
+                status = error.status if isinstance(error, RequestError) else 500
+                return submit, Finish("abort", f"The {medium.modality} could not be encoded: {error}", status)
+        if features:
+            pairs = zip(submit.media, features, strict=True)
+            submit = replace(submit, media=tuple(replace(each, upload=None, features=f.result()) for each, f in pairs))
+        if grammar is None or submit.constraint is None:
+            return submit, None
+        if error := grammar.exception():
+            return submit, Finish("abort", f"{submit.constraint.field} cannot be used: {error}", 400)
+        return submit, self._compiler.matcher(grammar.result(), submit.sampling.stop_ids)

@@ -12,8 +12,9 @@ from typing import NamedTuple
 from headrace.contract.messages import Abort, Call, Command, Finish, Output, Reply, Report, Stop, Submit
 from headrace.contract.step import PendingResult, Runner
 from headrace.engine.constraints import Constraints
+from headrace.engine.encoder import Encoder
 from headrace.engine.gate import Gate
-from headrace.grammar import GrammarCompiler, MaskBuilder, Matcher
+from headrace.grammar import GrammarCompiler, MaskBuilder
 from headrace.scheduler import Plan, Request, Scheduler
 
 GATE_POLL_SECONDS = 0.002
@@ -34,10 +35,11 @@ class EngineLoop:
         send: Callable[[Report], None],
         overlap: bool = True,
         heartbeat_seconds: float = 1.0,
+        encoder: Encoder | None = None,
     ) -> None:
         self._scheduler = scheduler
         self._runner = runner
-        self._gate = Gate(grammars)
+        self._gate = Gate(grammars, encoder, most_encoded=2 * scheduler.slots)
         self._send = send
         self._overlap = overlap
         self._heartbeat_seconds = heartbeat_seconds
@@ -84,7 +86,7 @@ class EngineLoop:
 
     def _obey(self, command: Command) -> None:
         match command:
-            case Submit(constraint=None):
+            case Submit(constraint=None, media=()):
                 self._scheduler.add(Request(command))
             case Submit():
                 self._gate.hold(command)
@@ -106,13 +108,12 @@ class EngineLoop:
 
     def _open_gate(self) -> None:
         for submit, outcome in self._gate.release():
-            if isinstance(outcome, Matcher):
-                self._scheduler.add(request := Request(submit))
+            if isinstance(outcome, Finish):
+                self._refusals.append(Output(submit.id, [], finish=outcome))
+                continue
+            self._scheduler.add(request := Request(submit))
+            if outcome is not None:
                 self._constraints.add(request, outcome)
-            else:
-                assert submit.constraint is not None
-                refusal = Finish("abort", f"{submit.constraint.field} cannot be used: {outcome}", 400)
-                self._refusals.append(Output(submit.id, [], finish=refusal))
 
     def _retire(self) -> None:
         if self._flight is None:
@@ -126,6 +127,7 @@ class EngineLoop:
     def _report(self) -> None:
         outputs = self._refusals + self._scheduler.take_outputs()
         self._constraints.forget(outputs)
+        self._gate.forget(output.id for output in outputs if output.finish)
         now = time.monotonic()
         seats = len(self._scheduler.running) if self._scheduler.waiting else None
         if outputs or self._replies or seats != self._seats or now - self._last_report >= self._heartbeat_seconds:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from headrace.contract.errors import RequestError
 from headrace.contract.flags import Flags
+from headrace.frontend.attachments import TEXT_ONLY, Attachments, Prompt
 from headrace.frontend.conversation import Conversation, ToolSpec
-from headrace.frontend.history import normalize, spell_out_tools
+from headrace.frontend.history import STAND_INS, normalize, spell_out_tools
 from headrace.frontend.parsing import ChatFormat, OutputParser
 from headrace.frontend.template import ChatTemplate
 from headrace.frontend.tokenizer import Tokenizer
@@ -21,7 +22,10 @@ class ChatOutput(NamedTuple):
 
 
 class Chat:
-    def __init__(self, flags: Flags, template: ChatTemplate | None, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, flags: Flags, template: ChatTemplate | None, tokenizer: Tokenizer, attachments: Attachments | None
+    ) -> None:
+        self._attachments = attachments
         self._template = template
         self._tokenizer = tokenizer
         source, takes_tools = (template.source, template.takes_tools) if template else ("", True)
@@ -35,18 +39,34 @@ class Chat:
             raise RequestError("messages must hold at least one message.")
         entries = normalize(conversation.messages, template.source)
         tools = conversation.offered_tools()
+        if self._attachments:
+            self._attachments.check(conversation.attachments())
+            entries, tools = _escaped([entries, tools], self._attachments.escape)
+            if not template.takes_parts:
+                notations = self._attachments.speller.notations
+                inline = {ord(STAND_INS[modality]): each.inline or each.marker for modality, each in notations.items()}
+                entries = [entry | {"content": entry["content"].translate(inline)} for entry in entries]
+        elif conversation.attachments():
+            raise RequestError(TEXT_ONLY)
         if not template.takes_tools:
             entries = spell_out_tools(entries, self.format.describe_tools(tools) if tools else "")
         render = template.render_unfinished if conversation.continue_final_message else template.render
         return render(entries, {**conversation.template_variables(), **({"tools": tools} if tools else {})})
 
+    def encode(self, conversation: Conversation, prompt: str | list[int]) -> Prompt:
+        """`prompt` is the conversation, rendered. The template has written its special tokens."""
+        if attachments := conversation.attachments():
+            if self._attachments is None:
+                raise RequestError(TEXT_ONLY)
+            return self._attachments.bind(prompt, attachments, add_special_tokens=False)
+        return Prompt(self._tokenizer.encode(prompt, add_special_tokens=False) if isinstance(prompt, str) else prompt)
+
     def prepare(
         self, conversation: Conversation, token_ids: list[int] | None, constraints: Sequence[str]
-    ) -> tuple[list[int], ChatOutput]:
+    ) -> tuple[Prompt, ChatOutput]:
         """`token_ids` bypass the template. `constraints` names the request's own grammar, if it has one."""
         if token_ids is None:
             prompt = self.render(conversation)
-            token_ids = self._tokenizer.encode(prompt, add_special_tokens=False)  # the template has written them
         else:
             prompt = self._tokenizer.decode([token_id for token_id in token_ids if 0 <= token_id < 2**31])
         if constraints and conversation.demands_call:
@@ -61,9 +81,17 @@ class Chat:
         parallel = conversation.parallel_tool_calls and not isinstance(conversation.tool_choice, ToolSpec)
         # Beside a grammar for the content, the tools' grammar is the other thing that the model may write.
         required = conversation.demands_call or bool(constraints)
-        return token_ids, ChatOutput(
+        return self.encode(conversation, prompt if token_ids is None else token_ids), ChatOutput(
             partial(self.format.parser, prompt, tools, conversation.separate_reasoning, bool(constraints)),
             self.format.marker_ids,
             self.format.tool_grammar(prompt, tools, required, parallel) if tools else None,
             self.format.preamble(prompt) if constraints else None,
         )
+
+
+def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {_escaped(key, escape): _escaped(each, escape) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_escaped(each, escape) for each in value]
+    return escape(value) if isinstance(value, str) else value

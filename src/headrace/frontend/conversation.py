@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
+from headrace.frontend.attachments import Attachment
 from headrace.frontend.fields import Fields, Many
 from headrace.frontend.parsing import Tool
 
@@ -13,6 +14,46 @@ MAX_TOOLS = 1024
 class TextPart(Fields):
     type: Literal["text"]
     text: str
+
+
+class Address(Fields):
+    url: str
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+
+Addressed = Annotated[Address, BeforeValidator(lambda raw: {"url": raw} if isinstance(raw, str) else raw)]
+
+
+class ImagePart(Fields):
+    type: Literal["image_url"]
+    image_url: Addressed
+
+    def attachment(self) -> Attachment:
+        return Attachment("image", self.image_url.url, self.image_url.detail == "low")
+
+
+class AudioUrlPart(Fields):
+    type: Literal["audio_url"]
+    audio_url: Addressed
+
+    def attachment(self) -> Attachment:
+        return Attachment("audio", self.audio_url.url)
+
+
+class Audio(Fields):
+    data: str  # base64 of a file, which says its format itself
+
+
+class AudioPart(Fields):
+    type: Literal["input_audio"]
+    input_audio: Audio
+
+    def attachment(self) -> Attachment:
+        data = self.input_audio.data
+        return Attachment("audio", data if data.startswith("data:") else f"data:;base64,{data}")
+
+
+Part = Annotated[TextPart | ImagePart | AudioUrlPart | AudioPart, Field(discriminator="type")]
 
 
 class CalledFunction(Fields):
@@ -30,7 +71,7 @@ class Message(Fields):
     """Other keys are ignored: clients send replies back with additions of their own."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Many[TextPart] = ""
+    content: str | Many[Part] = ""
     name: str | None = None
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: Many[ToolCall] = Field(default_factory=list)
@@ -78,6 +119,10 @@ class Conversation(Fields):
     @property
     def demands_call(self) -> bool:
         return self.tool_choice not in ("auto", "none")
+
+    def attachments(self) -> list[Attachment]:
+        parts = (part for message in self.messages if not isinstance(message.content, str) for part in message.content)
+        return [part.attachment() for part in parts if not isinstance(part, TextPart)]
 
     def offered_tools(self) -> list[dict[str, Any]]:
         return [] if self.tool_choice == "none" else [tool.given for tool in self.tools]

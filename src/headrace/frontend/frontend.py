@@ -46,6 +46,8 @@ class Frontend:
         self._watchdog: asyncio.TimerHandle | None = None
 
     async def started(self) -> None:
+        if self.text.start.takes_media:  # while the engine loads
+            await asyncio.to_thread(self.text.open_processor)
         await self._first_word.wait()
         if self.failure is not None:
             raise StartupError(self.failure)
@@ -142,8 +144,8 @@ class Frontend:
             "preferred_sampling_params": None,
             "model_type": self.text.config.get("model_type"),
             "architectures": self.text.config.get("architectures"),
-            "has_image_understanding": False,
-            "has_audio_understanding": False,
+            "has_image_understanding": self.text.takes("image"),
+            "has_audio_understanding": self.text.takes("audio"),
             "reasoning_parser": chat_format and chat_format.reasoning_parser,
             "tool_call_parser": chat_format and chat_format.tool_call_parser,
         }

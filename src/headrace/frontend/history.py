@@ -3,14 +3,18 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 from pydantic_core import from_json
 
-from headrace.frontend.conversation import Message
+from headrace.contract.media import Modality
+from headrace.frontend.conversation import Message, Part, TextPart
 
 Entry = dict[str, Any]
 
+STAND_INS: dict[Modality, str] = {"image": "\ufdd1", "audio": "\ufdd2"}  # noncharacters, for media within a content
+STAND_IN = re.compile(f"([{''.join(STAND_INS.values())}])")
 DEMANDED_ID_LENGTH = re.compile(r"id\s*\|\s*length\s*!=\s*(\d+)")  # Mistral's templates refuse any other
 
 
@@ -20,9 +24,8 @@ def normalize(messages: Sequence[Message], template_source: str) -> list[Entry]:
     id_length = int(demand[1]) if (demand := DEMANDED_ID_LENGTH.search(template_source)) else None
     entries = []
     for message in messages:
-        entry = message.model_dump(exclude_none=True)
-        if not isinstance(message.content, str):
-            entry["content"] = "\n".join(part.text for part in message.content)
+        entry: Entry = {"role": message.role, "content": _content(message)}
+        entry |= message.model_dump(exclude_none=True, exclude={"content"})
         if message.role == "developer" and not knows_developer:
             entry["role"] = "system"
         if message.reasoning_content is not None:
@@ -58,6 +61,24 @@ def spell_out_tools(entries: list[Entry], description: str) -> list[Entry]:
     if spelled[0]["role"] == "system":
         return [spelled[0] | {"content": f"{spelled[0]['content']}\n\n{description}"}, *spelled[1:]]
     return [{"role": "system", "content": description}, *spelled]
+
+
+def as_parts(content: str) -> list[dict[str, str]]:
+    """The form in which the templates of multimodal models take a message."""
+    modalities = {stand_in: modality for modality, stand_in in STAND_INS.items()}
+    pieces = filter(None, STAND_IN.split(content)) if content else [""]
+    return [{"type": modalities[each]} if each in modalities else {"type": "text", "text": each} for each in pieces]
+
+
+def _content(message: Message) -> str:
+    if isinstance(message.content, str):
+        return STAND_IN.sub("\ufffd", message.content)
+    runs = groupby(message.content, key=lambda part: isinstance(part, TextPart))
+    return "".join(("\n" if is_text else "").join(map(_spelling, parts)) for is_text, parts in runs)
+
+
+def _spelling(part: Part) -> str:
+    return STAND_IN.sub("\ufffd", part.text) if isinstance(part, TextPart) else STAND_INS[part.attachment().modality]
 
 
 def _arguments(arguments: str | dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from headrace.frontend.fields import MAX_SEQUENCES
 from headrace.frontend.request import Job
 
 MAX_INPUT_VALUES = 1 << 25  # prompt tokens, biases, stop ids and characters of grammars
+MAX_MEDIA_BYTES = 1 << 30
 MAX_LOGPROBS = 1 << 23
 MAX_HIDDEN_VALUES = 1 << 24
 MAX_EXPERT_IDS = 1 << 26
@@ -16,6 +17,7 @@ class CallSize:
         self._engine = engine
         self._experts = 0
         self._inputs = 0
+        self._media_bytes = 0
         self._logprobs = 0
         self._hidden_values = 0
 
@@ -34,6 +36,9 @@ class CallSize:
             raise RequestError(
                 f"The call's prompts, biases and grammars, times n, exceed {MAX_INPUT_VALUES}. Split it."
             )
+        self._media_bytes += samples * sum(len(each.upload.data) for each in submit.media if each.upload)
+        if self._media_bytes > MAX_MEDIA_BYTES:
+            raise RequestError(f"The call's images and audio, times n, exceed {MAX_MEDIA_BYTES >> 20} MiB. Split it.")
 
         if query := submit.logprobs:
             positions = sampling.max_new_tokens + prompt - (query.prompt_from or prompt)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from headrace.contract.errors import RequestError
+from headrace.frontend.attachments import spread_media
 from headrace.frontend.fields import (
     Count,
     Fields,
@@ -26,7 +27,7 @@ class GenerateBody(Fields):
     """Most fields are one value for all prompts, or a list with one for each."""
 
     unsupported = frozenset({
-        "lora_path", "image_data", "audio_data", "video_data", "input_embeds", "session_params",
+        "lora_path", "video_data", "input_embeds", "session_params",
         "routed_dp_rank", "bootstrap_host", "bootstrap_port",
         "bootstrap_room", "return_bytes", "return_entropy", "background",
     })  # fmt: skip
@@ -34,6 +35,8 @@ class GenerateBody(Fields):
     text: str | Many[str] | None = None
     input_ids: TokenIds | Many[TokenIds] | None = None
     sampling_params: SamplingFields | Many[SamplingFields] = Field(default_factory=SamplingFields)
+    image_data: Any = None
+    audio_data: Any = None
     stream: bool = False
     rid: str | Many[str] | None = None
     return_logprob: bool | Many[bool] = False
@@ -94,6 +97,7 @@ class GenerateBody(Fields):
             "priority": spread("priority"),
             "processors": map(processor_names, processors),
             "hidden_states": spread("return_hidden_states"),
+            "attachments": spread_media(self.image_data, self.audio_data, len(prompts) if self.is_batch else None),
             "experts_from": [start if wanted else None for wanted, start in experts],
         }
         rows = (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from regex import Pattern
 
+from headrace.contract.media import Medium
 from headrace.contract.messages import Submit
+from headrace.frontend.attachments import Attachment
 from headrace.frontend.chat import ChatOutput
 from headrace.frontend.fields import HiddenStates, SamplingFields
 
@@ -32,6 +34,8 @@ class GenerationRequest:
     hidden_states: HiddenStates = False
     experts_from: int | None = None  # the first position whose routed experts are wanted
     chat: ChatOutput | None = None
+    attachments: Sequence[Attachment] = ()  # for the prompt's markers
+    media: tuple[Medium, ...] = ()  # or, if the prompt is spelled out already, those
 
     @property
     def cache_salt(self) -> str:

@@ -12,6 +12,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from headrace.contract.errors import RequestError, StartupError
+from headrace.frontend.history import STAND_IN, as_parts
 
 RESERVED_VARIABLES = frozenset({"chat_template", "messages"})
 CONTINUATION = "HEADRACE_CONTINUES_HERE "
@@ -52,6 +53,8 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except TemplateError as error:
             raise StartupError(f"The chat template is not valid Jinja: {error}") from None
+        self.takes_strings = self._shows("probe text")
+        self.takes_parts = self._shows([{"type": "text", "text": "probe text"}])
         self.takes_tools = self._probe_for_tools()
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
@@ -59,7 +62,7 @@ class ChatTemplate:
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.")
         try:
             defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-            return self._template.render(defaults | dict(variables), messages=messages)
+            return self._template.render(defaults | dict(variables), messages=[*map(self._shaped, messages)])
         except Exception as error:  # a template can raise whatever its expressions can
             raise RequestError(f"The chat template refused these messages: {error}") from None
 
@@ -71,6 +74,19 @@ class ChatTemplate:
         if not mark:
             raise RequestError("continue_final_message cannot be used: the template leaves that message out.")
         return before if after.startswith(" ") else before.rstrip()  # as the template would trim it
+
+    def _shaped(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
+        if self.takes_parts and (STAND_IN.search(message["content"]) or not self.takes_strings):
+            return {**message, "content": as_parts(message["content"])}
+        return message
+
+    def _shows(self, content: Any) -> bool:
+        """The text itself, and not Python's spelling of the list that holds it."""
+        try:
+            prompt = self._template.render(messages=[{"role": "user", "content": content}], add_generation_prompt=True)
+        except Exception:
+            return False
+        return "probe text" in prompt and "'probe text'" not in prompt
 
     def _probe_for_tools(self) -> bool:
         function = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}}

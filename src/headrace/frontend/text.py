@@ -1,15 +1,17 @@
 """All that the front end takes from a checkpoint: the tokenizer, the chat template, EOS ids and sampling defaults."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from headrace.contract.checkpoint import read_config, read_json
 from headrace.contract.errors import RequestError, StartupError
 from headrace.contract.flags import Flags
+from headrace.contract.media import Modality, Speller
 from headrace.contract.messages import Start
 from headrace.contract.pooling import read_pooling
+from headrace.frontend.attachments import TEXT_ONLY, Attachment, Attachments, Prompt
 from headrace.frontend.chat import Chat
 from headrace.frontend.fields import CommonSampling, parse
 from headrace.frontend.older_tokenizers import with_tokenizer_json
@@ -23,7 +25,10 @@ logger = logging.getLogger(__name__)
 
 
 class ModelText:
-    def __init__(self, flags: Flags, model_folder: Path, tokenizer_folder: Path) -> None:
+    def __init__(
+        self, flags: Flags, model_folder: Path, tokenizer_folder: Path,
+        open_speller: Callable[[], Speller] | None = None, trusted: bool = False,
+    ) -> None:  # fmt: skip
         self.config = read_config(model_folder, flags.json_model_override_args)
         generation_config = read_json(model_folder / "generation_config.json")
         if not flags.skip_tokenizer_init:
@@ -36,9 +41,12 @@ class ModelText:
         self._tokenizer = None
         if not flags.skip_tokenizer_init:
             self._tokenizer = Tokenizer(tokenizer_folder, tokenizer_config, generates=self.pooling is None)
+        self._attachments = None
+        if open_speller and self._tokenizer:
+            self._attachments = Attachments(flags, self._tokenizer, open_speller, trusted)
         source = _template_source(flags, tokenizer_folder, tokenizer_config)
         template = ChatTemplate(source, special_tokens) if source else None
-        self._chat = Chat(flags, template, self._tokenizer) if self._tokenizer else None
+        self._chat = Chat(flags, template, self._tokenizer, self._attachments) if self._tokenizer else None
         self.chat_defaults = _chat_defaults(generation_config) if flags.sampling_defaults == "model" else {}
 
         declared = [self.config.get("eos_token_id"), generation_config.get("eos_token_id")]
@@ -52,11 +60,25 @@ class ModelText:
         self.eos_ids = frozenset(token for token in listed if isinstance(token, int) and 0 <= token < vocab_size)
         thinking = self._chat.format.thinking_ids if self._chat else None
         folders = (str(model_folder), str(tokenizer_folder))
-        self.start = Start(flags, *folders, vocab_size, sorted(self.eos_ids), thinking, self.pooling)
+        self.start = Start(
+            flags, *folders, vocab_size, sorted(self.eos_ids), thinking, self.pooling, bool(open_speller)
+        )
 
     @property
     def has_tokenizer(self) -> bool:
         return self._tokenizer is not None
+
+    def open_processor(self) -> Speller | None:
+        """The first call takes seconds, if the model has one."""
+        return self._attachments.speller if self._attachments else None
+
+    def takes(self, modality: Modality) -> bool:
+        return (speller := self.open_processor()) is not None and modality in speller.notations
+
+    def bind(self, prompt: str | list[int], attachments: Sequence[Attachment]) -> Prompt:
+        if self._attachments is None:
+            raise RequestError(TEXT_ONLY)
+        return self._attachments.bind(prompt, attachments, add_special_tokens=True)
 
     def bound_by_context(self, context_length: int) -> None:
         if self._tokenizer:
@@ -91,7 +113,7 @@ def _template_source(flags: Flags, folder: Path, tokenizer_config: Mapping[str, 
             return path.read_text("utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise StartupError(f"The chat template {path} cannot be read as a UTF-8 file: {error}") from None
-    source = tokenizer_config.get("chat_template")
+    source = read_json(folder / "chat_template.json").get("chat_template") or tokenizer_config.get("chat_template")
     if isinstance(source, list):
         return next((entry["template"] for entry in source if entry["name"] == "default"), None)
     return source

@@ -13,6 +13,7 @@ from headrace.frontend.frame import Frame
 LEAST_TOKEN_LIMIT = 1 << 18
 BATCH_CHARACTERS = 1 << 18
 SPACE = "\u2581"  # SentencePiece's
+UNMATCH = "\ufdd0\ufdd0"  # two noncharacters; inside a special token's spelling, they make it ordinary text
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level BPE spells each byte as a printable character: itself if it is one, or else the next unused from 256 on.
 PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -51,6 +52,11 @@ class Tokenizer:
         bracketed = (token_id for text, token_id in self.added_tokens.items() if text[0] + text[-1] == "<>")
         self.tag_ids = self.special_ids.union(bracketed)  # markup, not text
         self._bytes: dict[int, bytes] = {}
+
+    def allow_unmatching(self) -> None:
+        """Special tokens are found before the text is normalised, so that step can take `UNMATCH` out again."""
+        steps = [tokenizers.normalizers.Replace(UNMATCH, ""), self._backend.normalizer]
+        self._backend.normalizer = tokenizers.normalizers.Sequence([step for step in steps if step is not None])
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Tokenising takes 300 bytes a token, so a huge text is refused on the evidence of its start."""

@@ -13,8 +13,10 @@ from msgspec.structs import replace
 
 from headrace.contract.errors import RequestError
 from headrace.contract.flags import Flags
+from headrace.contract.media import Medium
 from headrace.contract.messages import Ready, Submit
 from headrace.contract.sampling import Constraint, LogprobQuery, SamplingParams
+from headrace.frontend.attachments import Prompt
 from headrace.frontend.limits import CallSize
 from headrace.frontend.request import GenerationRequest, Job, Logprobs
 from headrace.frontend.stops import compile_stop_regex
@@ -74,7 +76,8 @@ class Validator:
             typed = np.frombuffer(packed, np.int32).copy()
             typed[-second_type:] += self._engine.vocab_size
             packed = typed.tobytes()
-        submit = Submit(next(self._ids), packed, POOLED, cache_salt=request.cache_salt, priority=request.priority)
+        salt, media = self._partition(request, request.media, len(token_ids))
+        submit = Submit(next(self._ids), packed, POOLED, cache_salt=salt, priority=request.priority, media=media)
         return Job(request.rid, request, token_ids, submit, [])
 
     def check_token_ids(self, name: str, token_ids: Collection[int]) -> bytes:
@@ -89,7 +92,7 @@ class Validator:
 
     def _jobs(self, request: GenerationRequest) -> list[Job]:
         fields = request.sampling
-        prompt = self._prompt_ids(request)
+        prompt, media = self._prompt(request)
         packed = self.check_token_ids(request.prompt_field, prompt)
         prompt, budget = self._fit(prompt, fields.max_new_tokens)
         packed = packed[: 4 * len(prompt)]
@@ -101,13 +104,15 @@ class Validator:
         # The front end must see tokens as they come if it streams them, or if it is the one to notice the stop.
         interval = fields.stream_interval or self._flags.stream_interval
         report_every = interval if request.stream else int(any(fields.stop) or any(stop_patterns))
-        salt = request.cache_salt
+        salt, media = self._partition(request, media, len(prompt))
         seed = self._seeds.getrandbits(64) if fields.sampling_seed is None else fields.sampling_seed
 
         jobs = []
         for index in range(fields.n):
             seeded = replace(sampling, seed=(seed + index * SEED_STRIDE + 2**63) % 2**64 - 2**63)
-            submit = Submit(next(self._ids), packed, seeded, logprobs, constraint, salt, report_every, request.priority)
+            submit = Submit(
+                next(self._ids), packed, seeded, logprobs, constraint, salt, report_every, request.priority, media
+            )
             rid = f"{request.rid}_{index}" if fields.n > 1 else request.rid
             jobs.append(Job(rid, request, prompt, submit, stop_patterns))
         return jobs
@@ -131,13 +136,35 @@ class Validator:
         if request.priority and not self._flags.enable_priority_scheduling:
             raise RequestError("priority needs the server to be started with --enable-priority-scheduling.")
 
-    def _prompt_ids(self, request: GenerationRequest) -> list[int]:
+    def _partition(
+        self, request: GenerationRequest, media: tuple[Medium, ...], length: int
+    ) -> tuple[str, tuple[Medium, ...]]:
+        """The cache's salt, and the media under keys that no other salt shares, given that they fit."""
+        salt = request.cache_salt
+        if not media:
+            return salt, media
+        if media[-1].span.stop > length:
+            raise RequestError(
+                f"This model's maximum context length is {self._engine.context_length} tokens, and cutting the prompt "
+                f"to fit would cut its {media[-1].modality}."
+            )
+        longest = max(len(medium.span) for medium in media)
+        if self._engine.whole_media and longest > self._engine.chunked_prefill_size:
+            raise RequestError(f"This model takes an image whole, so --chunked-prefill-size must be {longest} or more.")
+        keyed = tuple(replace(medium, key=medium.key + salt.encode()) for medium in media)
+        if (speller := self._text.open_processor()) and speller.adapts_decoder:
+            salt += str(sorted({medium.modality for medium in media}))
+        return salt, keyed
+
+    def _prompt(self, request: GenerationRequest) -> Prompt:
         prompt = request.prompt
+        if request.attachments:
+            return self._text.bind(prompt, request.attachments)
         if isinstance(prompt, str):
             prompt = self._text.tokenizer(request.prompt_field).encode(prompt)
         if not prompt:
             raise RequestError(f"{request.prompt_field} is empty, and the model needs at least one token.")
-        return prompt
+        return Prompt(prompt, request.media)
 
     def _fit(self, prompt: list[int], wanted: int | None) -> tuple[list[int], int]:
         """The prompt and the number of tokens to generate, such that the two fit the context."""

@@ -17,9 +17,11 @@ MODEL_FILES = [
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
     "[0-9]_*/config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
 ]
 WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "quant_model_weight*", "[0-9]_*/model.safetensors"]
-TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.j*"]
 OLDER_TOKENIZER_FILES = [*OLDER_VOCABULARIES, "added_tokens.json", "config.json"]
 
 

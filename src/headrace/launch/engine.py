@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterator
 from contextlib import ExitStack, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
 from pydantic import Field
@@ -90,7 +90,10 @@ class Engine:
         **fields: Any,
     ) -> Any:
         """As `generate`, with an async iterator for a stream. Cancelling it aborts the request."""
-        call = _Call(self._frontend, prompt, sampling_params, input_ids, fields | {"image_data": image_data})
+        prepare = partial(
+            _Call, self._frontend, prompt, sampling_params, input_ids, fields | {"image_data": image_data}
+        )
+        call = prepare() if image_data is None and "audio_data" not in fields else await asyncio.to_thread(prepare)
         if call.streams:
             await asyncio.wrap_future(self._threads.submit(_next_batch(batches := call.stream())))
             return self._iterate_async(batches)

@@ -7,6 +7,8 @@ import logging
 import os
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -47,7 +49,7 @@ UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(["lora_paths", "admin_api_key", "dist_init_addr", "allowed_origins", "config"]),
     **dict.fromkeys(["default_chat_template_kwargs"]),
     **dict.fromkeys(["preferred_sampling_params", "max_device_loras", "max_lora_rank", "lora_target_modules"]),
-    **dict.fromkeys(["enable_multimodal", "enable_lora", "enable_dp_attention"], False),
+    **dict.fromkeys(["enable_lora", "enable_dp_attention"], False),
     "enable_hierarchical_cache": False,
     **dict.fromkeys(["enable_memory_saver", "enable_weights_cpu_backup", "log_requests"], False),
     "disaggregation_mode": "null",
@@ -80,6 +82,8 @@ def resolve_flags(given: Mapping[str, Any]) -> Flags:
     start_logging(flags.log_level)
     if ignored:
         logger.warning("These flags tune SGLang, and have no effect here: %s.", ", ".join(map(option, ignored)))
+    if (folder := flags.allowed_local_media_path) is not None and not (folder and Path(folder).expanduser().is_dir()):
+        raise StartupError(f"--allowed-local-media-path {folder} is not a folder.")
     _check_overrides(flags.json_model_override_args)
     return msgspec.structs.replace(flags, speculative_algorithm=_drafter(flags.speculative_algorithm))
 
@@ -91,8 +95,8 @@ def add_flag_options(parser: argparse.ArgumentParser, only: Collection[str] | No
         if only is not None and name not in only:
             return
         spellings = [option(name), *(option(alias) for alias, target in ALIASES.items() if target == name)]
-        action = "store_true" if is_switch else "store"
-        parser.add_argument(*spellings, dest=name, action=action, default=argparse.SUPPRESS, **details)
+        details.setdefault("action", "store_true" if is_switch else "store")
+        parser.add_argument(*spellings, dest=name, default=argparse.SUPPRESS, **details)
 
     struct = inspect.type_info(Flags)
     assert isinstance(struct, inspect.StructType)
@@ -101,10 +105,14 @@ def add_flag_options(parser: argparse.ArgumentParser, only: Collection[str] | No
         kind, about = field.type.type, field.type.extra_json_schema["description"]
         if isinstance(kind, inspect.BoolType):
             add(field.name, True, help=about)
-        elif isinstance(kind, inspect.DictType):
+        elif kind == inspect.type_info(bool | None):
+            add(field.name, True, help=about, action=argparse.BooleanOptionalAction)
+        elif isinstance(kind, inspect.ListType):
+            add(field.name, False, help=about, nargs="+", metavar="VALUE")
+        elif field.name == "logits_processors":
             add(field.name, False, help=about, nargs="+", metavar="NAME=MODULE:CLASS")
         else:
-            about += "" if field.required or field.default is None else f" (default: {field.default})"
+            about += "" if field.default in (None, msgspec.NODEFAULT) else f" (default: {field.default})"
             metavar = "|".join(map(str, kind.values)) if isinstance(kind, inspect.LiteralType) else "VALUE"
             add(field.name, False, help=about, metavar=metavar)
     for name, default in (TUNING | UNSUPPORTED | dict.fromkeys(ALWAYS_ON, False)).items():
@@ -124,12 +132,15 @@ def _convert(values: dict[str, Any]) -> Flags:
             raise StartupError(f"There is no flag {name}." + (f" Did you mean {close[0]}?" if close else ""))
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
-        elif name.endswith(("_tokens", "_size", "_length")) and isinstance(value, str):
+        elif name.endswith(("_tokens", "_size", "_length", "_bytes", "_pixels")) and isinstance(value, str):
             value = _token_count(value)
         elif name == "json_model_override_args" and isinstance(value, dict):
             value = json.dumps(value)
         elif name == "logits_processors" and isinstance(value, list):
             value = dict(entry.partition("=")[::2] for entry in value)
+        elif name == "limit_mm_data_per_request" and isinstance(value, str):
+            with suppress(ValueError):
+                value = json.loads(value)
         elif name == "log_level" and isinstance(value, str):
             value = value.lower()
         try:

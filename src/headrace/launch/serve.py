@@ -14,9 +14,9 @@ import uvloop
 
 from headrace.contract.errors import EngineError, StartupError
 from headrace.contract.flags import Flags
-from headrace.frontend import Frontend, ModelText
-from headrace.launch.download import locate
+from headrace.frontend import Frontend
 from headrace.launch.process import EngineProcess
+from headrace.launch.text import open_text
 from headrace.server import create_app
 
 BACKLOG = 4096
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 def serve(flags: Flags, process: EngineProcess) -> None:
     with listen(flags.host, flags.port) as listener:  # first, so that a busy port is not found after a long load
-        text = ModelText(flags, *locate(flags))
+        text = open_text(flags, trusted=False)
         frontend = Frontend(flags, text, process.send)
         uvloop.run(_run(frontend, process.run(text.start, frontend.deliver), listener))
 

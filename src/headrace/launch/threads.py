@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from headrace.contract.errors import EngineError
 from headrace.contract.flags import Flags
 from headrace.contract.messages import Event, Stop
-from headrace.frontend import Frontend, ModelText
-from headrace.launch.download import locate
+from headrace.frontend import Frontend
+from headrace.launch.text import open_text
 from headrace.launch.worker import Inbox, run_engine
 
 SHUT_DOWN = "The engine has been shut down."
@@ -22,7 +22,8 @@ Result = TypeVar("Result")
 
 class EngineThreads:
     def __init__(self, flags: Flags) -> None:
-        text = ModelText(flags, *locate(flags))
+        text = open_text(flags, trusted=True)
+        text.open_processor()  # now, since two threads must not import transformers at once
         self._inbox: Inbox = SimpleQueue()
         self.frontend = Frontend(flags, text, self._inbox.put)
         self._loop = asyncio.new_event_loop()

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from queue import SimpleQueue
 
+from headrace.contract.checkpoint import read_config
 from headrace.contract.errors import StartupError
 from headrace.contract.messages import Command, Event, Failed, Ready, Start
-from headrace.engine import EngineLoop
+from headrace.engine import Encoder, EngineLoop
 from headrace.grammar import GrammarCompiler, Vocabulary
 from headrace.scheduler import Scheduler
 
@@ -34,20 +35,30 @@ def run_engine(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> Non
 
 def _serve(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
     from headrace.launch.processors import register_processors  # these import torch
-    from headrace.runner import build_runner
+    from headrace.runner import build_runner, choose_ops
 
     flags = start.flags
     processors = register_processors(start)
-    runner = build_runner(flags, Path(start.model_folder), processors, start.pooling)
-    ops, capacity, vocab_size = runner.ops, runner.capacity, start.vocab_size
+    folder = Path(start.model_folder)
+    ops = choose_ops(flags, read_config(folder, flags.json_model_override_args))
+    encoder = media = None
+    if start.takes_media:  # first, so that the cache is given only the memory that the towers leave
+        from headrace.media import load_tower
+
+        tower = load_tower(flags, folder, ops)
+        encoder, media = Encoder(tower), tower.spec
+    whole_media = bool(media and media.both_ways)
+    runner = build_runner(flags, folder, ops, processors, start.pooling, media)
+    capacity, vocab_size = runner.capacity, start.vocab_size
     tokenizer_file = Path(start.tokenizer_folder) / "tokenizer.json"
     loop = EngineLoop(
-        Scheduler(capacity, flags.schedule_policy, reuse_prefixes=not flags.disable_radix_cache, cost=runner.cost),
+        Scheduler(capacity, flags.schedule_policy, not flags.disable_radix_cache, runner.cost, whole_media),
         runner,
         GrammarCompiler(Vocabulary(str(tokenizer_file), vocab_size, start.eos_ids)),
         send,
         overlap=not flags.disable_overlap_schedule,
         heartbeat_seconds=min(1.0, flags.watchdog_timeout / 10),
+        encoder=encoder,
     )
     ready = Ready(
         device=str(ops.device),
@@ -62,6 +73,7 @@ def _serve(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
         max_total_tokens=capacity.tokens,
         max_running_requests=capacity.slots,
         chunked_prefill_size=capacity.step_tokens,
+        whole_media=whole_media,
     )
     logger.info("Running in %s on %s, with the %s kernels.", ready.dtype, ready.device, ready.kernels)
     send(ready)

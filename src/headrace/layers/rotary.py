@@ -32,6 +32,9 @@ class Rope(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     # LongRoPE, which also has `attention_factor`
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()
+    # M-RoPE: how many pairs turn by time, by row and by column
+    mrope_section: tuple[int, ...] = ()
+    mrope_interleaved: bool = False
 
     @property
     def stretched_length(self) -> int:
@@ -105,6 +108,14 @@ class Rotary(NamedTuple):
     rope: Rope
     size: int  # the leading elements of a head that turn; it may be 0
     interleaved: bool = False
+
+    @property
+    def axes(self) -> list[int]:
+        """For each pair, which of a token's three positions it turns by. Empty if there is only one."""
+        sections = self.rope.mrope_section
+        if not self.rope.mrope_interleaved:
+            return [axis for axis, pairs in enumerate(sections) for _ in range(pairs)]
+        return [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(sum(sections))]
 
     def rotation(self, length: int, device: torch.device) -> Rotation:
         angles = self.rope.angles(self.size, length, device) if self.size else torch.empty(length, 0, device=device)

@@ -104,6 +104,8 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
         kind = fields.setdefault("rope_type", fields.pop("type", "default"))
         if "long_factor" in fields:  # Phi-3's configs have called it "su" and "yarn"
             kind = fields["rope_type"] = "longrope"
+        if kind == "mrope":
+            kind = fields["rope_type"] = "default"
         fields.pop("finetuned", None)  # a note that YaRN's authors left in their configs
 
         trained = self.max_position_embeddings
@@ -122,6 +124,8 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
             raise StartupError(f"The {kind} RoPE scaling in config.json has no factor.")
         if kind == "longrope" and {len(rope.short_factor), len(rope.long_factor)} != {turning // 2}:
             raise StartupError(f"short_factor and long_factor in config.json need {turning // 2} entries each.")
+        if rope.mrope_section and (len(rope.mrope_section) != 3 or 2 * sum(rope.mrope_section) != turning):
+            raise StartupError(f"mrope_section in config.json needs three entries that add up to {turning // 2}.")
         return Rotary(rope, turning)
 
     def partial_rotary(self) -> Rotary:

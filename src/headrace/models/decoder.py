@@ -31,13 +31,19 @@ class Decoder:
 
     def embed(self, token_ids: Tensor, batch: Batch) -> Tensor:
         embeddings = self.embedder(token_ids, batch) if self.embedder else self.embedding.lookup(token_ids)
-        return embeddings if self.embedding_scale == 1 else embeddings.mul_(self.embedding_scale)
+        if self.embedding_scale != 1:
+            embeddings.mul_(self.embedding_scale)
+        if batch.media:
+            torch.where(batch.media.present, batch.media.features[:, 0], embeddings, out=embeddings)
+        return embeddings
 
     def forward(self, embeddings: Tensor, batch: Batch, outputs: Tensor | None) -> Tensor:
         """The last hidden states of the tokens `outputs`, or of all. `embeddings` becomes the residual stream."""
         residual = embeddings if self.streams == 1 else embeddings.repeat(1, self.streams)
-        for layer in self.layers[:-1]:
+        for depth, layer in enumerate(self.layers[:-1], start=1):
             residual = layer(residual, batch, unchanged)
+            if batch.media and depth < batch.media.features.shape[1]:
+                residual.add_(batch.media.features[:, depth])
         keep = unchanged if outputs is None else partial(self.embedding.ops.gather, tokens=outputs)
         return self.final_norm(self.layers[-1](residual, batch, keep))
 

@@ -3,12 +3,13 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from headrace.contract.media import MediaSpec
 from headrace.layers import (
     CachedAttention,
     CacheReader,
@@ -34,6 +35,7 @@ class Runnable(ABC):
     """All but `run` and `trial_product` are known before the weights have memory."""
 
     recordable: ClassVar[bool] = True  # a pass never reads a tensor's value on the host
+    media: MediaSpec | None = None  # if towers feed it
 
     @property
     @abstractmethod
@@ -117,6 +119,7 @@ class Model(Runnable):
     config: DecoderConfig
     decoder: Decoder
     weights: list[Weight]
+    media: MediaSpec | None = field(default=None, kw_only=True)
 
     @property
     def ops(self) -> Ops:
@@ -168,7 +171,8 @@ class Model(Runnable):
     @property
     def token_activations(self) -> int:
         widest = max(each.used * (each.outputs + each.inputs) for each in self.layer_matrices)
-        return 3 * max(widest, *(each.pair_multiplies for each in self.attentions)) + 6 * self.config.hidden_size
+        streams = 6 + (2 * self.media.depth if self.media else 0)
+        return 3 * max(widest, *(each.pair_multiplies for each in self.attentions)) + streams * self.config.hidden_size
 
     @property
     def context_length(self) -> int:

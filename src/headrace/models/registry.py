@@ -9,10 +9,12 @@ from typing import Any, NamedTuple, TypeVar, get_type_hints
 import msgspec
 
 from headrace.contract.checkpoint import named_architecture
+from headrace.contract.composite import DECODERS, decoder_architecture
 from headrace.contract.errors import StartupError
 from headrace.contract.pooling import Pooling
 from headrace.layers import Linear, Scope
 from headrace.models.checkpoint import Checkpoint
+from headrace.models.composite import keep_language
 from headrace.models.config import DecoderConfig
 from headrace.models.decoder import Decoder
 from headrace.models.formats import choose_storage
@@ -58,7 +60,8 @@ def declare_model(
     """A model whose weights are named and sized, but have no memory yet. The checkpoint takes the model's names."""
     compose, config = _prepare(raw_config, checkpoint)
     tied = config.tie_word_embeddings
-    if checkpoint and tied and not (tied := checkpoint.tie_head()):
+    # Beside towers, the language model's own config often says so by mistake.
+    if checkpoint and tied and not (tied := checkpoint.tie_head()) and named_architecture(raw_config) not in DECODERS:
         logger.warning("The config ties the head to the embedding, but the checkpoint's two differ. Keeping both.")
     scope = Scope(ops, choose_storage(raw_config, checkpoint, quantization))
     decoder = compose(config, scope / "model")
@@ -81,7 +84,8 @@ def find_family(raw_config: dict[str, Any]) -> Family | None:
     """A backbone is the same under any head."""
     architecture = str(named_architecture(raw_config))
     stem = HEAD_ENDING.sub("", architecture)
-    return next(filter(None, map(_FAMILIES.get, (architecture, f"{stem}ForCausalLM", f"{stem}Model"))), None)
+    names = (architecture, decoder_architecture(architecture, raw_config) or f"{stem}ForCausalLM", f"{stem}Model")
+    return next(filter(None, map(_FAMILIES.get, names)), None)
 
 
 def _prepare(raw_config: dict[str, Any], checkpoint: Checkpoint | None) -> tuple[Callable[[Any, Scope], Decoder], Any]:
@@ -91,6 +95,8 @@ def _prepare(raw_config: dict[str, Any], checkpoint: Checkpoint | None) -> tuple
     compose, adapt, defaults = found
     config = _read_config(get_type_hints(compose)["config"], defaults, raw_config)
     if checkpoint:
+        if named_architecture(raw_config) in DECODERS:
+            keep_language(checkpoint)
         if adapt:
             adapt(checkpoint, config)
         unstack_experts(checkpoint)

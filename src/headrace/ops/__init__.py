@@ -27,6 +27,7 @@ from headrace.ops.interface import (
     SamplerTable,
     Shaping,
     SharedPrefixes,
+    Spliced,
 )
 from headrace.ops.reference import ReferenceOps
 from headrace.ops.routing import Gating, Routes, Routing, RoutingRule, Scoring
@@ -59,6 +60,7 @@ __all__ = [
     "Scoring",
     "Shaping",
     "SharedPrefixes",
+    "Spliced",
     "best_time",
     "prepare_kernels",
     "quantize",

@@ -57,6 +57,14 @@ class SharedPrefixes(NamedTuple):
     row_places: Tensor  # [R], where in `tokens` each row begins
 
 
+class Spliced(NamedTuple):
+    """What towers have made of the images and audio among a step's tokens."""
+
+    features: Tensor  # [T, depth, hidden size]; zeros for text
+    present: Tensor  # [T, 1] bool
+    company: Tensor  # [T]: a bit for each of `MODALITIES` that the token's prompt has anywhere
+
+
 class Batch(NamedTuple):
     """Where the tokens of a step belong. Tensors are int64, and may be padded: padding is in no row."""
 
@@ -68,6 +76,9 @@ class Batch(NamedTuple):
     shared: SharedPrefixes
     widest: int  # no row has more tokens
     token_ids: Tensor | None = None  # [T] int32
+    media: Spliced | None = None
+    angles: Tensor | None = None  # [T, r]: what `rotate_and_store` turns each token by, in place of its position's
+    ahead: Tensor | None = None  # [T]: the later tokens of its row that `attend` also shows to each; a run ends as one
 
 
 class Norm(NamedTuple):

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColu
 from headrace.contract.checkpoint import read_config
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
+from headrace.contract.media import MediaSpec
 from headrace.contract.pooling import Pooling
 from headrace.drafting import DRAFTERS
 from headrace.models import (
@@ -36,27 +38,34 @@ from headrace.runner.recordings import graph_shapes
 from headrace.runner.runner import ModelRunner
 from headrace.sampling import Processors
 
+TOWER_WORKING_BYTES = 4 << 30  # left free for the activations of one image
+
 Declared = tuple[Generative | PoolingModel, Callable[[], None]]
 """A model whose weights have no memory yet, and what loads them."""
 
 logger = logging.getLogger(__name__)
 
 
-def build_runner(flags: Flags, folder: Path, processors: Processors, pooling: Pooling | None = None) -> ModelRunner:
-    """Call this on the thread that will run the steps, since it selects that thread's device."""
+def build_runner(
+    flags: Flags, folder: Path, ops: Ops, processors: Processors, pooling: Pooling | None, media: MediaSpec | None
+) -> ModelRunner:
     config = read_config(folder, flags.json_model_override_args)
-    ops = choose_ops(flags, config)
     if flags.enable_deterministic_inference and not ops.batch_invariant:
         raise StartupError(f"--enable-deterministic-inference is not supported by the {ops.name} kernels.")
     if pooling and (flags.speculative_algorithm or flags.logits_processors):
         raise StartupError("This model generates nothing, so it takes no drafts and no logits processors.")
-    declare = _declare_general if takes_general_route(flags, config) else _declare_native
-    model, load = declare(flags, folder, config, ops, pooling)
+    if takes_general_route(flags, config):
+        model, load = _declare_general(flags, folder, config, ops, pooling)
+    else:
+        model, load = _declare_native(flags, folder, config, ops, pooling, media)
     if any(reader.spec.both_ways and (reader.spec.window or not pooling) for reader in model.readers):
         raise StartupError("The config asks for attention both ways, which needs a pooling model with no window.")
     make_drafter = DRAFTERS.get(flags.speculative_algorithm or "")
     drafts = flags.speculative_num_draft_tokens - 1 if make_drafter else 0
-    capacity = plan_capacity(flags, model, ops, drafts, measure_memory(ops.device))
+    memory = measure_memory(ops.device)
+    if media:
+        memory = memory._replace(free=memory.free - min(TOWER_WORKING_BYTES, memory.total // 16))
+    capacity = plan_capacity(flags, model, ops, drafts, memory)
     load()
 
     runner: ModelRunner
@@ -85,10 +94,13 @@ def _declare_general(flags: Flags, folder: Path, config: dict[str, Any], ops: Op
     return model, model.load
 
 
-def _declare_native(flags: Flags, folder: Path, config: dict[str, Any], ops: Ops, pooling: Pooling | None) -> Declared:
+def _declare_native(
+    flags: Flags, folder: Path, config: dict[str, Any], ops: Ops, pooling: Pooling | None, media: MediaSpec | None
+) -> Declared:
     checkpoint = None if flags.load_format == "dummy" else Checkpoint(folder)
     sources = (config, ops, checkpoint, flags.quantization)
     model = declare_pooling_model(*sources, pooling) if pooling else declare_model(*sources)
+    model = replace(model, media=media)
     if expanded := [each for each in model.layer_matrices if each.expanded]:
         logger.warning(
             "%s of weights are kept dequantised, from %s on: parts of one product differ in scheme or in act-order.",
@@ -106,6 +118,7 @@ def _declare_native(flags: Flags, folder: Path, config: dict[str, Any], ops: Ops
 
 
 def choose_ops(flags: Flags, config: dict[str, Any]) -> Ops:
+    """Call this on the thread that will run the steps, since it selects that thread's device."""
     device, dtype = _select_device(flags), _select_dtype(flags, config)
     ops = select_ops(device, dtype, flags.kernels == "reference", flags.enable_deterministic_inference)
     if flags.kv_cache_dtype == "fp8_e4m3":

@@ -15,6 +15,7 @@ from headrace.ops.transfer import upload
 from headrace.runner.cost import estimate_cost
 from headrace.runner.expert_load import ExpertLoad
 from headrace.runner.inputs import Shape, StepInputs
+from headrace.runner.media import MediaInputs
 from headrace.runner.recordings import Recordings, doublings, mixed
 from headrace.runner.tables import SlotTables
 
@@ -32,6 +33,7 @@ class ModelRunner(ABC):
         self.capacity = capacity
         self._tables = SlotTables(ops, capacity)
         self._inputs = StepInputs(ops, capacity)
+        self._media = MediaInputs(model, capacity, model.media) if model.media else None
         self._passes = Recordings(ops, self._run_model, model.recordable)
         self._expert_load = ExpertLoad(model, ops, capacity.step_tokens)
         self._counts_experts = counts_experts
@@ -59,6 +61,8 @@ class ModelRunner(ABC):
             self._tables.apply(*upload(changes, np.int64, self.ops.device))
             changes = changes[:, :0]
         self._inputs.write(step, shape, changes)
+        if self._media:
+            self._media.write(step, shape.tokens)
         self._passes.run(shape)
         if self._counts_experts:
             self._expert_load.count(sum(step.counts), step.outputs)
@@ -83,7 +87,7 @@ class ModelRunner(ABC):
             shape.widest,
             token_ids,
         )
-        vectors = self.model.run(token_ids, batch, inputs.outputs)
+        vectors = self.model.run(token_ids, self._media.add_to(batch) if self._media else batch, inputs.outputs)
         return self._outputs[: shape.outputs].copy_(vectors)
 
     def _pad(self, shape: Shape) -> None:

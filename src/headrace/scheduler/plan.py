@@ -22,6 +22,7 @@ class Rows:
     budget: int
     draft_budget: int
     pace: Pace
+    closed: bool = False  # to waiting requests
     requests: list[Request] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)

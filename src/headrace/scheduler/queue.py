@@ -67,5 +67,5 @@ class WaitingQueue:
         if request.preemptions or request.passed_over >= LOOKAHEAD:
             return (0, 0)
         line, pages = self._lines[request.priority], request.reusable // self._page_size
-        node = line[request] = self._tree.follow(line[request], request.tokens, request.cache_salt, pages)
+        node = line[request] = self._tree.follow(line[request], request.tokens, request.salts, pages)
         return (1, -node.depth)

@@ -1,8 +1,9 @@
 """A request is a list of tokens, and how many of them are computed."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
+from headrace.contract.cache import Capacity
 from headrace.contract.messages import Finish, Output, Submit
 from headrace.contract.sampling import Score
 
@@ -12,7 +13,9 @@ class Request:
         self.id = submit.id
         self.sampling = submit.sampling
         self.logprobs = submit.logprobs
-        self.cache_salt = submit.cache_salt
+        self.media = submit.media
+        self.salts: dict[int, Hashable] = {0: submit.cache_salt}
+        self.uncut: list[range] = []  # positions that must be computed in one step
         self.priority = submit.priority
         self.tokens = array("i", submit.packed_prompt)  # the committed ones
         self.prompt_length = len(self.tokens)
@@ -53,6 +56,23 @@ class Request:
     @property
     def report_due(self) -> bool:
         return self.finish is not None or 0 < self._report_every <= len(self.tokens) - self._reported
+
+    def divide(self, capacity: Capacity, whole_media: bool) -> None:
+        """Notes which pages depend on media, and where no chunk may end."""
+        for medium in self.media:
+            page = medium.span.start // capacity.page_size
+            self.salts[page] = (self.salts.get(page), medium.span.start, medium.key)
+        if capacity.whole_prompts:
+            self.uncut = [range(self.prompt_length)]
+        elif whole_media:
+            self.uncut = [medium.span for medium in self.media]
+
+    def chunk(self, start: int, count: int, budget: int) -> int:
+        """`count` tokens from `start` on, or as near to that as may be computed alone: 0 if `budget` is too small."""
+        for span in self.uncut:
+            if span.start < start + count < span.stop:
+                return span.stop - start if span.stop - start <= budget else max(0, span.start - start)
+        return count
 
     def drafts_wanted(self, proposed: int) -> int:
         """How many to verify after its last token, if the drafter proposes so many each time."""

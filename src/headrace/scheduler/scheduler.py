@@ -25,6 +25,7 @@ class Scheduler:
         policy: Literal["fcfs", "lpm"] = "fcfs",
         reuse_prefixes: bool = True,
         cost: Cost | None = None,
+        whole_media: bool = False,
     ) -> None:
         self.cache = CacheManager(capacity, reuse_prefixes and not capacity.whole_prompts)
         self.waiting = WaitingQueue(policy, self.cache)
@@ -32,6 +33,7 @@ class Scheduler:
         self.starved = False  # someone may have to be preempted, so the next plan should come after the last commit
         self._capacity = capacity
         self._cost = cost
+        self._whole_media = whole_media
         self._whole_group = capacity.windows.index(None) if None in capacity.windows else None
         self._shared: tuple[list[Seat | None], list[SharedPrefix]] = ([], [])  # with the rows that it was found for
         self._refused_at: tuple[int, int] | None = None  # the queue's version and the free pages, when none could join
@@ -45,10 +47,15 @@ class Scheduler:
         self._accepted = 0
 
     @property
+    def slots(self) -> int:
+        return self._capacity.slots
+
+    @property
     def idle(self) -> bool:
         return not (self.running or self.waiting)
 
     def add(self, request: Request) -> None:
+        request.divide(self._capacity, self._whole_media)
         self._requests[request.id] = request
         self.waiting.add(request)
 
@@ -135,12 +142,12 @@ class Scheduler:
         most = min(self._capacity.slots, self._capacity.step_tokens)
         candidates = self.waiting.candidates()
         while len(self.running) < most and not self._still_refused():
-            if rows.budget == 0 or rows.pace.spent or (request := next(candidates, None)) is None:
+            if rows.budget == 0 or rows.closed or rows.pace.spent or (request := next(candidates, None)) is None:
                 return
-            if self._capacity.whole_prompts and len(request.tokens) > rows.budget:
+            prefix = self.cache.match(request.tokens, request.salts, request.reusable)
+            if not request.chunk(len(prefix) * self.cache.page_size, 1, rows.budget):
                 return
-            prefix = self.cache.match(request.tokens, request.cache_salt, request.reusable)
-            lease = self.cache.acquire(prefix, request.tokens, request.cache_salt)
+            lease = self.cache.acquire(prefix, request.tokens, request.salts)
             # A spare page for each running request keeps the newcomer from being preempted straight away.
             if not self.cache.has_room(lease, len(request.tokens), self._capacity.step_tokens, len(self.running)):
                 self.cache.release(lease)
@@ -190,6 +197,7 @@ class Scheduler:
                 request.planned,
                 request.sampling,
                 request.logprobs,
+                request.media,
             )
         )
         if lease.length:
@@ -203,6 +211,9 @@ class Scheduler:
         """Adds a row with as many of the request's tokens as the budget allows, unless pages are lacking."""
         uncomputed = len(request.tokens) + request.unseen - request.planned
         count = 1 if uncomputed == 1 else rows.pace.grant(request.planned, min(uncomputed, budget))
+        if request.uncut and not (count := request.chunk(request.planned, count, budget)):
+            rows.closed = True  # or newcomers could keep it short of budget for ever
+            return True
         samples = int(count == uncomputed)
         if samples and (request.forced or self._capacity.drafts):
             drafts = min(request.drafts_wanted(self._capacity.drafts), budget - count, rows.draft_budget)

@@ -1,4 +1,5 @@
 import hmac
+from concurrent.futures import ThreadPoolExecutor
 
 from fastapi import FastAPI, Request, Response
 from starlette.datastructures import Headers
@@ -13,6 +14,7 @@ from headrace.server import agents, chat, completions, management, metrics, nati
 from headrace.server.wire import error_response, unauthorized
 
 OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})
+MEDIA_THREADS = 256  # so many, since one may spend its time waiting for a slow URL
 
 
 class Guard:
@@ -56,6 +58,7 @@ async def _handle(request: Request, error: Exception) -> Response:
 def create_app(frontend: Frontend) -> FastAPI:
     app = FastAPI(title="Headrace", version=__version__, docs_url=None, redoc_url=None)
     app.state.frontend = frontend
+    app.state.media_threads = ThreadPoolExecutor(MEDIA_THREADS, "headrace-media")
     app.add_middleware(Guard, frontend)
     for kind in (RequestError, EngineError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _handle)

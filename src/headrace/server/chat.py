@@ -44,9 +44,9 @@ class ChatBody(OpenAIBody, Conversation):
         budget = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         sampling = self.sampling(budget, text.chat_defaults)
         logprobs = Logprobs(self.top_logprobs) if self.logprobs else None
-        token_ids, output = text.chat().prepare(self, self.input_ids, sampling.constraints)
+        (token_ids, media), output = text.chat().prepare(self, self.input_ids, sampling.constraints)
         field = "messages" if self.input_ids is None else "input_ids"
-        return replace(self.request(token_ids, field, sampling, logprobs), chat=output)
+        return replace(self.request(token_ids, field, sampling, logprobs), chat=output, media=media)
 
 
 class Deltas:

@@ -130,7 +130,8 @@ def _tokenize(frontend: Frontend, raw: Any) -> dict[str, Any]:
         case str(prompt), None:
             tokens = encode(prompt)
         case None, list():
-            tokens = encode(frontend.text.chat().render(body), add_special_tokens=False)
+            chat = frontend.text.chat()
+            tokens = chat.encode(body, chat.render(body)).token_ids
         case _:
             raise RequestError("Give either prompt or messages, and not both.")
     return {"tokens": tokens, "count": len(tokens), **limit}

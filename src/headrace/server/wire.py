@@ -40,6 +40,8 @@ async def read_body(request: Request, prepare: Callable[[Any], Prepared]) -> Pre
             raise RequestError(f"The body is not valid JSON in UTF-8: {error}") from None
         return prepare(raw)
 
+    if frontend_of(request).text.start.takes_media:  # then even a small body can have a URL to wait for
+        return await asyncio.get_running_loop().run_in_executor(request.app.state.media_threads, work)
     return work() if len(body) <= INLINE_BODY_BYTES else await asyncio.to_thread(work)
 
 

@@ -7,11 +7,9 @@ from msgspec import structs
 
 from headrace.layers import Attention, OffsetRMSNorm, Rotary, Scope
 from headrace.layers.rotary import Positive
-from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import DecoderConfig, Size
 from headrace.models.decoder import Decoder
 from headrace.models.forms import SandwichLayer
-from headrace.models.layouts import drop, rename
 from headrace.models.parts import decoder_of, dense_mlp, grouped_attention, head_norms
 from headrace.models.registry import family
 from headrace.ops import Shaping
@@ -80,14 +78,9 @@ def gemma2(config: GemmaConfig, scope: Scope) -> Decoder:
     return _gemma(config, scope, partial(_attention, config, shaping=shaping))
 
 
-def _adapt(checkpoint: Checkpoint, config: Gemma3Config) -> None:
-    drop(checkpoint, r"(model\.)?(vision_tower|multi_modal_projector)\.")
-    rename(checkpoint, {r"^language_model\.": "", r"^model\.language_model\.": "model."})
-
-
 @family(
-    "Gemma3ForCausalLM", "Gemma3ForConditionalGeneration", adapt=_adapt, **DEFAULTS, vocab_size=262208,
-    max_position_embeddings=131072, rope_theta=1e6, sliding_window_pattern=6,
+    "Gemma3ForCausalLM", **DEFAULTS, vocab_size=262208, max_position_embeddings=131072, rope_theta=1e6,
+    sliding_window_pattern=6,
 )  # fmt: skip
 def gemma3(config: Gemma3Config, scope: Scope) -> Decoder:
     """The text model: Gemma 2 with a norm on each query and key head, and a RoPE of their own for windowed layers."""

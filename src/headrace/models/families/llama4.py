@@ -4,7 +4,7 @@ from headrace.layers import Attention, FeedForward, GatedMLP, RMSNorm, Router, S
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import MixtureConfig, Size
 from headrace.models.decoder import Decoder
-from headrace.models.layouts import drop, rename, unstack_experts
+from headrace.models.layouts import rename, unstack_experts
 from headrace.models.parts import grouped_attention, mixture, pre_norm_decoder
 from headrace.models.registry import family
 from headrace.ops import Batch, Gating, Norm, Qkv, RoutingRule, Scoring
@@ -55,13 +55,12 @@ class UnitNorm(RMSNorm):
 
 
 def _adapt(checkpoint: Checkpoint, config: Llama4Config) -> None:
-    drop(checkpoint, r"(model\.)?(vision_model|multi_modal_projector)\.")
-    rename(checkpoint, {r"^language_model\.": "", r"\.feed_forward\.": ".mlp."})
+    rename(checkpoint, {r"\.feed_forward\.": ".mlp."})
     unstack_experts(checkpoint, transposed=True)
 
 
 @family(
-    "Llama4ForCausalLM", "Llama4ForConditionalGeneration", adapt=_adapt, max_position_embeddings=131072,
+    "Llama4ForCausalLM", adapt=_adapt, max_position_embeddings=131072,
     num_key_value_heads=8, head_dim=128, rope_theta=5e5, rms_norm_eps=1e-5, num_experts_per_tok=1,
 )  # fmt: skip
 def llama4(config: Llama4Config, scope: Scope) -> Decoder:

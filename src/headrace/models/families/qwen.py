@@ -1,8 +1,12 @@
 from typing import Any
 
+from msgspec import structs
+
 from headrace.layers import Attention, FeedForward, Mixture, Router, Scope
+from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import Count, DecoderConfig, MixtureConfig, Size
 from headrace.models.decoder import Decoder
+from headrace.models.layouts import unstack_experts
 from headrace.models.parts import dense_mlp, grouped_attention, head_norms, pre_norm_decoder, softmax_mixture
 from headrace.models.registry import family
 from headrace.ops import RoutingRule, Scoring
@@ -76,6 +80,18 @@ def qwen3_moe(config: QwenMixtureConfig, scope: Scope) -> Decoder:
         )
 
     return pre_norm_decoder(config, scope, lambda scope, index: _normed_attention(config, scope, index, True), mlp)
+
+
+def _transpose_experts(checkpoint: Checkpoint, config: QwenMixtureConfig) -> None:
+    """The publisher stores them as [inputs, outputs], and transformers saves them the other way."""
+    stacks = (stored for name, stored in checkpoint.tensors.items() if name.endswith(".experts.down_proj"))
+    unstack_experts(checkpoint, transposed=any(stored.shape[1:2] != (config.hidden_size,) for stored in stacks))
+
+
+@family("Qwen3VLMoeForConditionalGeneration", adapt=_transpose_experts, **DEFAULTS, num_key_value_heads=16)
+def qwen3_vl_moe(config: QwenMixtureConfig, scope: Scope) -> Decoder:
+    """Its routers always normalise their weights."""
+    return qwen3_moe(structs.replace(config, norm_topk_prob=True), scope)
 
 
 def _normed_attention(config: DecoderConfig, scope: Scope, index: int, slides: bool) -> Attention:

@@ -171,7 +171,7 @@ class CpuOps(ReferenceOps):
     ) -> Tensor:
         self._call(
             "rotate_and_store", *heads_of(qkv.queries), *heads_of(qkv.keys), *heads_of(qkv.values),
-            *qkv.queries.shape[:2], rotation.angles, rotation.angles.shape[1], rotation.interleaved,
+            *qkv.queries.shape[:2], rotation.angles, batch.angles, rotation.angles.shape[1], rotation.interleaved,
             *(norm or (None, None, 0.0)), *paging_of(cache, batch),
         )  # fmt: skip
         return qkv.queries
@@ -195,7 +195,8 @@ class CpuOps(ReferenceOps):
         self._call(
             "attend", *rows_of(output), *heads_of(queries), *latent, sinks,
             selected, 0 if selected is None else selected.shape[1], heads // cache.spec.heads, float(scale),
-            float(shaping.cap), shaping.slopes, *paging_of(cache, batch), *(cache_of(history) if history else ()),
+            float(shaping.cap), shaping.slopes, batch.ahead, *paging_of(cache, batch),
+            *(cache_of(history) if history else ()),
         )  # fmt: skip
         return output
 

@@ -92,7 +92,7 @@ class Attention:
             )
 
         narrow_attention_kernel[(max(rows, min(narrow.budget, rows * narrow.most_splits)) * heads.kv,)](
-            output, sinks, queries, *common, batch.positions, batch.starts, batch.order,
+            output, sinks, queries, *common, batch.positions, batch.ahead, batch.starts, batch.order,
             batch.live_rows, self._partials(narrow.budget * narrow.queries, heads), self._arrivals,
             heads, narrow, prefix, head, **self._options(narrow),
         )  # fmt: skip
@@ -100,7 +100,7 @@ class Attention:
             # Each wide row adds at most one partly filled tile.
             tiles = tokens * group // wide.queries + min(rows, tokens * group // (narrow.queries + 1))
             wide_attention_kernel[(tiles * heads.kv,)](
-                output, sinks, queries, *common, batch.positions, batch.starts, rows,
+                output, sinks, queries, *common, batch.positions, batch.ahead, batch.starts, rows,
                 heads, wide, prefix, narrow.queries, head, **self._options(wide),
             )  # fmt: skip
         return output

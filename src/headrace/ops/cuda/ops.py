@@ -131,13 +131,14 @@ class CudaOps(ReferenceOps):
         (tokens, heads, size), spec = qkv.queries.shape, cache.spec
         queries = qkv.queries.new_empty(tokens, heads * size)
         strides = (*qkv.queries.stride()[:2], *qkv.keys.stride()[:2], *qkv.values.stride()[:2])
-        turning = rotation.angles.shape[1]
+        angles = rotation.angles if batch.angles is None else batch.angles
+        turning = (angles.shape[1], rotation.interleaved, batch.angles is not None)
         blocks = ceil_div(heads, BLOCK_HEADS.value) + ceil_div(spec.heads, BLOCK_HEADS.value)
         rotate_and_store_kernel[(tokens * blocks,)](
-            queries, tuple(qkv), rotation.angles, *(norm or (None, None, 0.0)),
+            queries, tuple(qkv), angles, *(norm or (None, None, 0.0)),
             as_bytes(cache.keys), as_bytes(cache.values),
             cache.table, cache.table.stride(0), batch.slots, batch.positions, strides,
-            Shapes(heads, spec.heads, size, spec.value_size, cache.page_size, turning, rotation.interleaved),
+            Shapes(heads, spec.heads, size, spec.value_size, cache.page_size, *turning),
             next_power_of_two(size // 2), next_power_of_two(spec.value_size or 1), num_warps=2, **self.gpu.chain,
         )  # fmt: skip
         return queries

@@ -22,6 +22,7 @@ class Shapes(NamedTuple):
     page_size: int
     turning: int  # elements of a head
     interleaved: bool
+    own_angles: bool  # there is a row of angles for each token, and not for each position
 
 
 @triton.jit
@@ -94,8 +95,9 @@ def rotate_and_store_kernel(
     pairs = tl.arange(0, BLOCK_PAIRS)[None, :]
     position = tl.load(positions + token)
     page = tl.load(table + tl.load(slots + token) * table_stride + position // SHAPES.page_size).to(tl.int64)
-    cos = tl.load(angles + position * SHAPES.turning + pairs, pairs < TURNING, 1.0)
-    sin = tl.load(angles + position * SHAPES.turning + TURNING + pairs, pairs < TURNING, 0.0)
+    angles += (token if SHAPES.own_angles else position) * SHAPES.turning
+    cos = tl.load(angles + pairs, pairs < TURNING, 1.0)
+    sin = tl.load(angles + TURNING + pairs, pairs < TURNING, 0.0)
     await_inputs(CHAINED)
 
     if block < QUERY_BLOCKS:

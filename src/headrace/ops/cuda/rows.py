@@ -23,6 +23,17 @@ def _last_seen(indices: tl.tensor, count: tl.tensor, HEADS: tl.constexpr) -> tl.
 
 
 @triton.jit
+def _further(
+    ahead: tl.tensor, row_start: tl.tensor, count: tl.tensor, indices: tl.tensor, HEADS: tl.constexpr
+) -> tl.tensor:
+    """How many keys those queries see beyond their own."""
+    further = 0
+    if ahead is not None:
+        further = tl.load(ahead + row_start + tl.minimum(indices // HEADS.group, count - 1)).to(tl.int32)
+    return further
+
+
+@triton.jit
 def narrow_attention_kernel(
     output: tl.tensor,
     sinks: tl.tensor,
@@ -36,6 +47,7 @@ def narrow_attention_kernel(
     prefix_partials: tl.tuple,
     scale: tl.tensor,
     positions: tl.tensor,
+    ahead: tl.tensor,
     starts: tl.tensor,
     order: tl.tensor,
     live_rows: tl.tensor,
@@ -82,7 +94,8 @@ def narrow_attention_kernel(
     start = base + split * span
     cache = (keys, values, pages, kv_head)
     end = tl.minimum(start + span, key_end)
-    reach = (position + _last_seen(indices, count, HEADS), first_key, key_end)
+    further = _further(ahead, row_start, count, indices, HEADS)
+    reach = (position + _last_seen(indices, count, HEADS), first_key, key_end, further)
     state = fold_keys(state, tile, reach, cache, start, end, scale, HEADS, KEYS)
     if TILING.most_splits > 1:  # noqa: SIM102
         if used_splits > 1:
@@ -150,6 +163,7 @@ def wide_attention_kernel(
     prefix_partials: tl.tuple,
     scale: tl.tensor,
     positions: tl.tensor,
+    ahead: tl.tensor,
     starts: tl.tensor,
     rows: tl.tensor,
     HEADS: tl.constexpr,
@@ -177,9 +191,11 @@ def wide_attention_kernel(
     heads = query_heads(row_start + indices // HEADS.group, indices, kv_head, HEADS)
     tile = load_queries(queries, heads, real, HEADS, HEAD)
     earliest = position + _last_seen(first_query, count, HEADS)
-    key_end = position + _last_seen(tl.minimum(first_query + TILING.queries, size) - 1, count, HEADS) + 1
+    last_query = tl.minimum(first_query + TILING.queries, size) - 1
+    key_end = position + _last_seen(last_query, count, HEADS) + _further(ahead, row_start, count, last_query, HEADS) + 1
     first_key = first_visible(earliest, HEADS) if HEADS.window else 0
-    reach = (position + _last_seen(indices, count, HEADS), first_key, key_end)
+    further = _further(ahead, row_start, count, indices, HEADS)
+    reach = (position + _last_seen(indices, count, HEADS), first_key, key_end, further)
     cache = (keys, values, table + tl.load(slots + row_start) * table_stride, kv_head)
 
     # Every query of the tile sees every key from `plain_start` to `plain_end`, so those need no mask.

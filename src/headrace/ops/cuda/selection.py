@@ -127,7 +127,7 @@ def listed_attention_kernel(
     state = start_softmax(TILING.queries, HEAD)
     if recent is not None:
         first = first_visible(position, RECENT)
-        reach = (position + tl.zeros_like(members), first, position + 1)
+        reach = (position + tl.zeros_like(members), first, position + 1, 0)
         window = (recent[0], recent[1], recent[2] + slot * recent[3], kv_head)
         start = first // TILING.keys * TILING.keys
         state = fold_keys(state, tile, reach, window, start, position + 1, scale, RECENT, TILING.keys)

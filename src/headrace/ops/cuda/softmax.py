@@ -131,8 +131,8 @@ def fold_keys(
 ) -> tl.tuple:
     """Folds in the keys from `start` to `end`. `scale` includes the change to base 2.
 
-    `reach` is the queries' positions, the first key that may be read, and the end of those. Without it, every query
-    sees every key.
+    `reach` is the queries' positions, the first key that may be read, the end of those, and how far each query sees
+    beyond its position. Without it, every query sees every key.
     """
     keys, values, pages, kv_head = cache
     PAGE: tl.constexpr = HEADS.page_size
@@ -154,7 +154,7 @@ def fold_keys(
             entries = (((page * HEADS.stored + kv_head) * PAGE + positions % PAGE).to(tl.int64)[:, None], 0)
         visible = None
         if reach is not None:
-            visible = reach[0][:, None] - positions[None, :] >= 0
+            visible = (reach[0] + reach[3])[:, None] - positions[None, :] >= 0
             if HEADS.window:
                 visible = visible & (positions[None, :] >= first_visible(reach[0], HEADS)[:, None])
         state = fold_block(state, queries, keys, values, entries, reachable, visible, positions, scale, HEADS)

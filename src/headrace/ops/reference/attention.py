@@ -10,9 +10,9 @@ from headrace.ops.interface import Batch, PagedCache, Rotation, Shaping
 QUERY_BLOCK = 512  # bounds the attention scores that exist at once
 
 
-def rotate(heads: Tensor, rotation: Rotation, positions: Tensor) -> Tensor:
+def rotate(heads: Tensor, rotation: Rotation, positions: Tensor, own_angles: Tensor | None = None) -> Tensor:
     size = rotation.angles.shape[1]
-    angles, heads = rotation.angles[positions, None], heads.float()
+    angles, heads = (rotation.angles[positions] if own_angles is None else own_angles)[:, None], heads.float()
     cos, sin = angles[..., : size // 2], angles[..., size // 2 :]
     first, second = heads[..., : size // 2], heads[..., size // 2 : size]
     if rotation.interleaved:
@@ -41,7 +41,8 @@ def attend(
     output = queries.new_zeros(len(queries), queries.shape[1] * cache.spec.value_size)
     for block, slot, positions in _blocks(batch, cache.spec.both_ways):
         listed = None if selected is None else selected[block]
-        parts = [_reach(cache, slot, positions, None if history else listed)]
+        lasts = positions if batch.ahead is None else positions + batch.ahead[block]
+        parts = [_reach(cache, slot, positions, None if history else listed, lasts)]
         if history:
             parts.append(_reach(history, slot, positions, listed))
         keys, values, visible = (torch.cat(each) for each in zip(*parts, strict=True))
@@ -90,15 +91,18 @@ def _locate(cache: PagedCache, slots: Tensor | int, positions: Tensor) -> tuple[
     return cache.table[slots, positions // cache.page_size].long(), positions % cache.page_size // cache.spec.stride
 
 
-def _reach(cache: PagedCache, slot: int, positions: Tensor, listed: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """The keys and values that any of the positions sees, and [keys, positions]: which does."""
-    spec, end = cache.spec, int(positions[-1]) + 1
+def _reach(
+    cache: PagedCache, slot: int, positions: Tensor, listed: Tensor | None, lasts: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The keys and values that any of the positions sees, up to itself or `lasts`, and [keys, positions]: who does."""
+    lasts = positions if lasts is None else lasts
+    spec, end = cache.spec, int(lasts[-1]) + 1
     window = spec.window or end
     firsts = positions // window * window if spec.chunked else (positions - window + 1).clamp(min=0)
     numbers = torch.arange(int(firsts[0]) // spec.stride, end // spec.stride, device=positions.device)
     places = (numbers + 1) * spec.stride - 1
     keys, values = (read(pool, cache, slot, places) for pool in (cache.keys, cache.values))
-    visible = (places[:, None] <= positions) & (places[:, None] >= firsts)
+    visible = (places[:, None] <= lasts) & (places[:, None] >= firsts)
     if listed is not None:
         visible &= torch.zeros_like(visible).scatter_(0, listed.T[: len(numbers)].long(), True)
     return torch.cat([keys, values], dim=2) if spec.latent else keys, values, visible

@@ -148,9 +148,10 @@ class ReferenceOps(Ops):
         if norm is not None:
             queries = rms_norm(queries, norm.query_weight, norm.eps)
             keys = rms_norm(keys, norm.key_weight, norm.eps)
-        for pool, new in ((cache.keys, attention.rotate(keys, rotation, batch.positions)), (cache.values, values)):
+        queries, keys = (attention.rotate(each, rotation, batch.positions, batch.angles) for each in (queries, keys))
+        for pool, new in ((cache.keys, keys), (cache.values, values)):
             attention.write(pool, cache, batch.slots, batch.positions, new)
-        return attention.rotate(queries, rotation, batch.positions).flatten(1).to(values.dtype)
+        return queries.flatten(1).to(values.dtype)
 
     def attend(
         self,

@@ -25,6 +25,7 @@ typedef struct {
     double scale;
     double cap;  // 0 is none
     const float *slopes;
+    const int64_t *ahead;
     Cache cache;
     Batch batch;
     Cache history;  // all zeros if there is none
@@ -256,6 +257,7 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
         int64_t position = attend->batch.positions[cache->both_ways ? attend->batch.starts[row + 1] - 1 : token];
         starts[query] = lists_keys(attend) ? 0 : first_visible(cache, position);
         ends[query] = lists_keys(attend) ? listed_keys(attend, position) : position + 1;
+        if (attend->ahead) ends[query] += attend->ahead[token];
         best[query] = attend->sinks ? attend->sinks[query_head] : LOWEST;
         totals[query] = splat(0.0f);
         totals[query][0] = attend->sinks ? 1.0f : 0.0f;

@@ -9,6 +9,7 @@ typedef struct {
     int64_t tokens;
     int64_t query_heads;
     const float *angles;
+    const float *own_angles;  // by token, in place of those
     int64_t turning;  // elements of a head
     int64_t interleaved;
     const float *query_weight;
@@ -38,7 +39,8 @@ static void rotate_run(const void *arguments, int64_t task, int64_t tasks) {
     int64_t first = task / cache->heads * KEY_RUN;
     for (int64_t token = first; token < smaller(first + KEY_RUN, rotate->tokens); token++) {
         int64_t position = rotate->batch.positions[token];
-        const float *angles = rotate->angles + position * rotate->turning;
+        const float *angles = rotate->own_angles ? rotate->own_angles + token * rotate->turning
+                                                 : rotate->angles + position * rotate->turning;
         for (int64_t query = head * group; query < (head + 1) * group; query++) {
             rotate_head(rotate, head_of(rotate->queries, token, query), rotate->query_weight, angles);
         }

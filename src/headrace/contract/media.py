@@ -1,0 +1,76 @@
+"""Images and audio on their way from a request to the decoder: first as files, and then as features."""
+
+from collections.abc import Mapping
+from typing import Literal, Protocol
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+Modality = Literal["image", "audio"]
+MODALITIES: tuple[Modality, ...] = ("image", "audio")
+
+
+class Upload(Struct, frozen=True):
+    """A file, and all else that decides its features. It is far smaller than what a processor makes of it."""
+
+    modality: Modality
+    data: bytes
+    low_detail: bool = False
+    alone: bool = True  # its prompt has no other of this modality; some families give it more tokens then
+
+
+class Features(Struct, frozen=True):
+    vectors: bytes  # [tokens, depth, hidden size], in the format of activations
+    packed_grid: bytes = b""  # [tokens, 3] int32: time, row and column, where rotary positions have those axes
+
+
+class Medium(Struct, frozen=True):
+    """One image or sound in a prompt. It has its upload until it is encoded, and its features from then on."""
+
+    key: bytes  # a digest of the upload
+    modality: Modality
+    packed_places: bytes  # int32, ascending: the tokens whose embeddings its features replace
+    upload: Upload | None
+    features: Features | None = None
+
+    @property
+    def places(self) -> NDArray[np.int32]:
+        return np.frombuffer(self.packed_places, np.int32)
+
+    @property
+    def span(self) -> range:
+        return range(int(self.places[0]), int(self.places[-1]) + 1)
+
+
+class MediaSpec(Struct, frozen=True):
+    """How a model's decoder takes features."""
+
+    depth: int = 1  # vectors for a token: the first is its embedding, and each other is added after one more layer
+    both_ways: bool = False  # a medium's tokens all see each other, so no chunk may end among them
+
+
+class Notation(Struct, frozen=True):
+    """How a family's prompts write one modality."""
+
+    marker: str  # stands for a whole medium, until that is spelled out
+    placeholder: str  # the token whose embedding a feature replaces
+    inline: str = ""  # what to put in a message if the template knows only text; by default the marker
+    pattern: str = ""  # a regular expression, if prompts have other spellings of the marker too
+
+
+class Speller(Protocol):
+    """What the front end needs of a family's processor. Any thread may call it."""
+
+    @property
+    def notations(self) -> Mapping[Modality, Notation]: ...
+
+    @property
+    def adapts_decoder(self) -> bool:
+        """The modalities that a prompt has change what is computed for all its tokens, even those before them."""
+
+    def spell(self, upload: Upload, number: int) -> str:
+        """What replaces the marker of a prompt's medium of that number, from 0. A bad file raises `RequestError`."""
+
+    def save(self, modality: Modality, given: object) -> bytes:
+        """A file of what a Python caller has in memory."""

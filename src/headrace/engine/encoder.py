@@ -1,0 +1,40 @@
+"""Turns uploads into features beside the loop, so that no step waits for a tower, and keeps the recent ones."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from headrace.contract.media import Features, Medium, Upload
+
+CACHE_BYTES = 1 << 30
+LEAST_BYTES = 1 << 20  # that an entry counts for, which bounds their number
+THREADS = 4  # some prepare their pixels while another has the tower
+
+
+class Encoder:
+    """Only the loop's thread calls this."""
+
+    def __init__(self, encode: Callable[[Upload, int], Features]) -> None:
+        """`encode` is told how many tokens the features must fill."""
+        self._encode = encode
+        self._threads = ThreadPoolExecutor(THREADS, "headrace-encoder")
+        self._known: OrderedDict[bytes, Future[Features]] = OrderedDict()  # least recently used first
+
+    def start(self, medium: Medium) -> Future[Features]:
+        assert medium.upload is not None
+        known = self._known.pop(medium.key, None)
+        if known is None or known.cancelled() or (known.done() and known.exception()):
+            known = self._threads.submit(self._encode, medium.upload, len(medium.places))
+        self._known[medium.key] = known
+        return known
+
+    def trim(self) -> None:
+        """Forgets failures, and the oldest features beyond the budget."""
+        room = CACHE_BYTES
+        for key, known in reversed([entry for entry in self._known.items() if entry[1].done()]):
+            failed = known.cancelled() or known.exception()
+            if failed or (room := room - max(LEAST_BYTES, len(known.result().vectors))) < 0:
+                del self._known[key]
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)

@@ -1,0 +1,168 @@
+"""Gets the bytes that a request points at, and nothing that its sender should not be able to reach."""
+
+import asyncio
+import base64
+import ipaddress
+import socket
+import stat
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import unquote, unquote_to_bytes
+
+import aiohttp
+from aiohttp.abc import AbstractResolver, ResolveResult
+from yarl import URL
+
+from headrace.contract.errors import RequestError
+from headrace.contract.flags import Flags
+from headrace.contract.version import __version__
+
+MOST_REDIRECTS = 5
+REDIRECTS = (301, 302, 303, 307, 308)
+LONGEST_PATH = 4096
+HEADERS = {"User-Agent": f"headrace/{__version__}", "Accept-Encoding": "identity"}
+EMBEDDING_IPV4 = tuple(map(ipaddress.ip_network, ("::ffff:0:0/96", "64:ff9b::/96")))
+
+
+def is_public(address: str) -> bool:
+    parsed = ipaddress.ip_address(address)
+    if isinstance(parsed, ipaddress.IPv6Address):
+        embeds = any(parsed in network for network in EMBEDDING_IPV4)
+        parsed = ipaddress.IPv4Address(int(parsed) & 0xFFFFFFFF) if embeds else parsed.sixtofour or parsed
+    return parsed.is_global and not (
+        parsed.is_multicast or parsed.is_reserved or getattr(parsed, "is_site_local", False)
+    )
+
+
+class Pinned(AbstractResolver):
+    """Answers with the addresses that were checked, since a second look-up could give others."""
+
+    def __init__(self, addresses: list[ResolveResult]) -> None:
+        self._addresses = addresses
+
+    async def resolve(self, host: str, port: int = 0, family: int = socket.AF_INET) -> list[ResolveResult]:
+        return self._addresses
+
+    async def close(self) -> None:
+        pass
+
+
+class Fetcher:
+    def __init__(self, flags: Flags, trusted: bool) -> None:
+        """A `trusted` caller is this process itself, which can read any file and reach any address anyway."""
+        self._flags = flags
+        self._trusted = trusted
+        allowed = flags.allowed_local_media_path
+        self._folder = None if allowed is None else Path(allowed).expanduser().resolve()
+        self._hosts = {host.lower() for host in flags.allowed_media_domains}
+
+    def fetch(self, sources: Sequence[str | bytes | Path]) -> list[bytes | RequestError]:
+        """Blocks until each has come or failed."""
+
+        async def fetch_all() -> list[bytes | RequestError]:
+            return await asyncio.gather(*map(self._fetch, sources))
+
+        with ThreadPoolExecutor(1) as thread:  # the caller's thread may be running a loop
+            return thread.submit(lambda: asyncio.run(fetch_all())).result()
+
+    async def _fetch(self, source: str | bytes | Path) -> bytes | RequestError:
+        try:
+            if isinstance(source, str) and source[:8].lower().startswith(("http://", "https://")):
+                async with asyncio.timeout(self._flags.media_fetch_timeout):
+                    return await self._download(URL(source))
+            data = self._read(source) if isinstance(source, Path) else self._decode(source)
+            self._check_size(len(data))
+            return data
+        except RequestError as error:
+            return error
+        except TimeoutError:
+            return RequestError(f"it did not come within {self._flags.media_fetch_timeout:g} s (--media-fetch-timeout)")
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            return RequestError(f"it cannot be fetched ({error})")
+
+    def _decode(self, source: str | bytes) -> bytes:
+        if isinstance(source, bytes):
+            return source
+        scheme = source[:7].lower()
+        if scheme == "file://":
+            return self._read(Path(unquote(source[7:].removeprefix("localhost"))))
+        if scheme.startswith("data:"):
+            header, _, payload = source.partition(",")
+            if not header.lower().endswith(";base64"):
+                return unquote_to_bytes(payload)
+            if (data := _from_base64(unquote(payload))) is None:
+                raise RequestError("its data URI is not valid base64")
+            return data
+        if "://" in source[:32]:
+            raise RequestError("a URL must begin with http://, https://, file:// or data:")
+        # A JPEG's base64 begins with a slash, but none has a dot, as the name of nearly every file does.
+        if (data := _from_base64(source)) is not None and not self._names_file(source):
+            return data
+        if len(source) > LONGEST_PATH:
+            raise RequestError("it is not valid base64")
+        return self._read(Path(source))
+
+    def _names_file(self, source: str) -> bool:
+        with suppress(OSError):
+            return len(source) <= LONGEST_PATH and self._may_read(Path(source)) and Path(source).is_file()
+        return False
+
+    def _may_read(self, path: Path) -> bool:
+        return self._trusted or (self._folder is not None and path.resolve().is_relative_to(self._folder))
+
+    def _read(self, path: Path) -> bytes:
+        path = path.expanduser() if self._trusted else path
+        if not self._may_read(path):
+            raise RequestError("a local file must lie in the folder that --allowed-local-media-path names")
+        if not stat.S_ISREG((status := path.stat()).st_mode):
+            raise RequestError("it is not a regular file")
+        self._check_size(status.st_size)
+        return path.read_bytes()
+
+    async def _download(self, url: URL) -> bytes:
+        for _ in range(MOST_REDIRECTS + 1):
+            connector = aiohttp.TCPConnector(resolver=Pinned(await self._resolve(url)))
+            async with (
+                aiohttp.ClientSession(connector=connector, headers=HEADERS, auto_decompress=False) as session,
+                session.get(url, allow_redirects=False) as response,
+            ):
+                if response.status in REDIRECTS and "Location" in response.headers:
+                    url = url.join(URL(response.headers["Location"]))
+                    continue
+                if response.status != 200:
+                    raise RequestError(f"{url.host} answered with the status {response.status}")
+                self._check_size(response.content_length or 0)
+                data = bytearray()
+                async for chunk in response.content.iter_any():
+                    data += chunk
+                    self._check_size(len(data))
+                return bytes(data)
+        raise RequestError(f"it is redirected more than {MOST_REDIRECTS} times")
+
+    async def _resolve(self, url: URL) -> list[ResolveResult]:
+        host, port = url.raw_host, url.port
+        if url.scheme not in ("http", "https") or not host or port is None:
+            raise RequestError("it leads to a URL that is not http or https")
+        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        allowed = self._trusted or not self._hosts.isdisjoint((host, f"{host}:{port}"))
+        if not (allowed or all(is_public(str(address[0])) for *_, address in found)):
+            raise RequestError(f"{host}:{port} is not a public address, and --allowed-media-domains does not list it")
+        return [
+            ResolveResult(hostname=host, host=str(address[0]), port=port, family=family, proto=proto, flags=0)
+            for family, _, proto, _, address in found
+        ]
+
+    def _check_size(self, size: int) -> None:
+        if size > self._flags.max_media_bytes:
+            raise RequestError(f"it is larger than {self._flags.max_media_bytes} bytes (--max-media-bytes)", 413)
+
+
+def _from_base64(text: str) -> bytes | None:
+    """In either alphabet, with or without padding and line breaks."""
+    compact = "".join(text.split()).rstrip("=").replace("-", "+").replace("_", "/")
+    try:
+        return base64.b64decode(compact + "=" * (-len(compact) % 4), validate=True)
+    except ValueError:
+        return None

@@ -1,0 +1,48 @@
+"""Opens the front end's side of a checkpoint, and decides whether its towers are used."""
+
+import logging
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from headrace.contract.checkpoint import named_architecture, read_config
+from headrace.contract.composite import DECODERS
+from headrace.contract.errors import StartupError
+from headrace.contract.flags import Flags
+from headrace.contract.media import Speller
+from headrace.frontend import ModelText
+from headrace.launch.download import locate
+
+logger = logging.getLogger(__name__)
+
+
+def open_text(flags: Flags, trusted: bool) -> ModelText:
+    """`trusted` requests come from this process, and may name any file or address."""
+    model, tokenizer = locate(flags)
+    architecture = named_architecture(read_config(model, flags.json_model_override_args))
+    if not (architecture in DECODERS if flags.enable_multimodal is None else flags.enable_multimodal):
+        return ModelText(flags, model, tokenizer)
+    if obstacle := _obstacle(flags, architecture):
+        if flags.enable_multimodal:
+            raise StartupError(f"--enable-multimodal cannot be used: {obstacle}.")
+        logger.warning("This model will take only text: %s.", obstacle)
+        return ModelText(flags, model, tokenizer)
+    return ModelText(flags, model, tokenizer, partial(_open_speller, flags, model), trusted)
+
+
+def _obstacle(flags: Flags, architecture: str) -> str | None:
+    if architecture not in DECODERS:
+        return f"{architecture} has no towers that are supported"
+    if flags.model_impl == "transformers":
+        return "--model-impl transformers runs only a language model"
+    if flags.skip_tokenizer_init:
+        return "media need the tokenizer, which --skip-tokenizer-init leaves out"
+    if not (find_spec("transformers") and find_spec("PIL")):
+        return "media need two more packages. Run `pip install 'headrace[media]'`"
+    return None
+
+
+def _open_speller(flags: Flags, folder: Path) -> Speller:
+    from headrace.media import open_processor  # which imports torch and transformers
+
+    return open_processor(flags, folder)

@@ -1,0 +1,12 @@
+"""Processors and towers, mostly transformers' own. Importing this imports that package, and so takes seconds."""
+
+import importlib
+import pkgutil
+
+from headrace.media.registry import load_tower, open_processor
+from headrace.media.tower import Tower
+
+for _module in pkgutil.iter_modules([f"{__path__[0]}/families"], f"{__name__}.families."):
+    importlib.import_module(_module.name)
+
+__all__ = ["Tower", "load_tower", "open_processor"]

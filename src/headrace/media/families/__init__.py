@@ -1,0 +1,1 @@
+"""A file for each family, with its processor and its tower."""

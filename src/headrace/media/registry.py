@@ -1,0 +1,64 @@
+"""Finds a checkpoint's processor and tower by the architecture that its config names."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import transformers
+
+from headrace.contract.checkpoint import named_architecture, read_config
+from headrace.contract.errors import StartupError
+from headrace.contract.flags import Flags
+from headrace.media.processor import Origin, Processor
+from headrace.media.tower import Tower
+from headrace.ops import Ops
+
+Kind = TypeVar("Kind", bound=type[Tower])
+
+_TOWERS: dict[str, type[Tower]] = {}  # filled at import, and only then
+
+
+def tower(*architectures: str) -> Callable[[Kind], Kind]:
+    def register(kind: Kind) -> Kind:
+        _TOWERS.update(dict.fromkeys(architectures, kind))
+        return kind
+
+    return register
+
+
+def open_processor(flags: Flags, folder: Path) -> Processor:
+    with _refusing("The model's processor cannot be read"):
+        return _find(flags, folder).processor_class(Origin(flags, folder))
+
+
+def load_tower(flags: Flags, folder: Path, ops: Ops) -> Tower:
+    processor = open_processor(flags, folder)
+    with _refusing("The model's towers cannot be loaded"):
+        return _find(flags, folder)(Origin(flags, folder), processor, ops.device, ops.activation_dtype)
+
+
+def _find(flags: Flags, folder: Path) -> type[Tower]:
+    architecture = named_architecture(read_config(folder, flags.json_model_override_args))
+    if architecture not in _TOWERS:
+        raise StartupError(f"The towers of {architecture} are not supported.")
+    return _TOWERS[architecture]
+
+
+@contextmanager
+def _refusing(failure: str) -> Iterator[None]:
+    """Around code that is not ours, which may raise anything, and would report the language model as missing."""
+    logs = transformers.logging
+    verbosity, shows_progress = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    logs.set_verbosity_error()
+    logs.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:
+        reason = str(error) if isinstance(error, StartupError) else f"{type(error).__name__}: {error}"
+        first_line = reason.strip().partition("\n")[0].rstrip(".")
+        raise StartupError(f"{failure}: {first_line}. --no-enable-multimodal serves text alone.") from error
+    finally:
+        logs.set_verbosity(verbosity)
+        if shows_progress:
+            logs.enable_progress_bar()

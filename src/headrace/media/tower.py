@@ -1,0 +1,90 @@
+"""A family's work on the device: from a processor's tensors to the features that replace embeddings."""
+
+import threading
+from typing import Any, ClassVar
+
+import torch
+import transformers
+from torch import Tensor
+
+from headrace.contract.errors import RequestError, StartupError
+from headrace.contract.media import Features, MediaSpec, Modality, Upload
+from headrace.media.processor import Inputs, Origin, Processor, TransformersProcessor
+from headrace.models import Checkpoint
+from headrace.models.composite import language_name
+
+
+class Tower:
+    """By default it is transformers' model of the architecture, with next to nothing left of the language model."""
+
+    processor_class: ClassVar[type[Processor]] = TransformersProcessor
+
+    def __init__(self, origin: Origin, processor: Processor, device: torch.device, dtype: torch.dtype) -> None:
+        self.processor = processor
+        self.device = device
+        self.dtype = dtype
+        self._turn = threading.Lock()  # one medium at a time, which bounds memory and keeps results batch-invariant
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # so that steps go on meanwhile
+        with torch.cuda.stream(self._stream):
+            tensors = None if origin.flags.load_format == "dummy" else self.read(Checkpoint(origin.folder))
+            self.module = self.build(origin.config(), tensors).to(device).eval()
+
+    @property
+    def spec(self) -> MediaSpec:
+        return MediaSpec()
+
+    def read(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
+        names = [name for name in checkpoint.tensors if not language_name(name)]
+        if packed := next((name for name in names if checkpoint.tensors[name].dtype.itemsize == 1), None):
+            raise StartupError(f"{packed} is quantised, and only the language model may be")
+        return dict(checkpoint.read_whole(names, torch.device("cpu")))
+
+    def build(self, config: dict[str, Any], tensors: dict[str, Tensor] | None) -> Any:
+        """A module of `self.dtype`. Without `tensors`, its weights are random."""
+        settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(config | {"quantization_config": None})
+        text = settings.get_text_config()
+        text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None
+        return load_module(getattr(transformers, config["architectures"][0]), settings, tensors, self.dtype).model
+
+    def vectors(self, modality: Modality, inputs: Inputs) -> Tensor:
+        """[tokens, hidden size] or [tokens, depth, hidden size]"""
+        return torch.cat([*self.module.get_image_features(**inputs, return_dict=True).pooler_output])
+
+    def grid(self, inputs: Inputs) -> Tensor | None:
+        """[tokens, 3], for a decoder whose rotary positions have three axes."""
+        return None
+
+    def __call__(self, upload: Upload, tokens: int) -> Features:
+        inputs = self.processor.inputs(upload)
+        with self._turn, torch.inference_mode(), torch.cuda.stream(self._stream):
+            try:
+                vectors = self.vectors(upload.modality, {name: self._place(each) for name, each in inputs.items()})
+            except torch.OutOfMemoryError:
+                raise RequestError("the device has no memory left for one of this size.", 413) from None
+            if not vectors.isfinite().all():
+                raise ValueError("its features are not finite. Try --dtype bfloat16 or float32.")
+            vectors = vectors.to(self.dtype).contiguous().cpu()
+        if len(vectors) != tokens:
+            raise ValueError(f"the tower gave {len(vectors)} features for the processor's {tokens} tokens.")
+        grid = self.grid(inputs)
+        packed_grid = b"" if grid is None else grid.int().numpy().tobytes()
+        return Features(vectors.view(torch.uint8).numpy().tobytes(), packed_grid)
+
+    def _place(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return value.to(self.device).to(self.dtype) if value.is_floating_point() else value.to(self.device)
+
+
+def load_module(kind: Any, settings: Any, tensors: dict[str, Tensor] | None, dtype: torch.dtype) -> Any:
+    """A model of transformers', which knows the older names of its tensors. It may lack only a language model's."""
+    if tensors is None:
+        return kind._from_config(settings, dtype=dtype)
+    module, report = kind.from_pretrained(
+        None, config=settings, state_dict=tensors, dtype=dtype, output_loading_info=True
+    )
+    if missing := sorted(name for name in report["missing_keys"] if not language_name(name)):
+        raise StartupError(f"the checkpoint lacks tensors that its config calls for: {', '.join(missing[:4])}")
+    if unused := sorted(report["unexpected_keys"]):
+        raise StartupError(f"the checkpoint has tensors that its config has no place for: {', '.join(unused[:4])}")
+    return module

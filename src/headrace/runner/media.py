@@ -1,0 +1,120 @@
+"""Gives each step's tokens their features, and the rotary positions and the reach that media change."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from headrace.contract.cache import Capacity
+from headrace.contract.media import MODALITIES, MediaSpec, Medium
+from headrace.contract.step import Step
+from headrace.models import Runnable
+from headrace.ops import Batch, Spliced
+from headrace.ops.transfer import stage
+
+# What the device is told of each token. All are 0 in a prompt without media.
+AHEAD, SOURCE, COMPANY, SHIFTS = 0, 1, 2, slice(3, 6)
+MARKS = 6
+
+Marks = NDArray[np.int64]
+
+
+class Prompt(NamedTuple):
+    """As far as its last medium."""
+
+    marks: Marks  # [MARKS, tokens]
+    later: Marks  # [MARKS], for every token after those
+    media: Sequence[Medium]
+
+    @classmethod
+    def of(cls, media: Sequence[Medium], spec: MediaSpec) -> "Prompt":
+        marks = np.zeros((MARKS, media[-1].span.stop + 1), np.int64)
+        marks[COMPANY] = sum({1 << MODALITIES.index(medium.modality) for medium in media})
+        for medium in media:
+            assert medium.features is not None
+            places, span = medium.places, medium.span
+            marks[SOURCE, places] = 1
+            if spec.both_ways:
+                marks[AHEAD, span.start : span.stop] = np.arange(len(span))[::-1]
+            if medium.features.packed_grid:
+                # A medium's positions count from where it starts, and text goes on after the largest of them.
+                grid = np.frombuffer(medium.features.packed_grid, np.int32).reshape(-1, 3)
+                marks[SHIFTS, places] += grid.T - (places - span.start)
+                marks[SHIFTS, span.stop :] += grid.max() + 1 - len(span)
+        return cls(marks[:, :-1], marks[:, -1].copy(), media)
+
+    def vectors(self, start: int, end: int) -> list[NDArray[np.uint8]]:
+        """Of the tokens between those positions."""
+        found = []
+        for medium in self.media:
+            assert medium.features is not None
+            first, last = medium.places.searchsorted((start, end))
+            found.append(np.frombuffer(medium.features.vectors, np.uint8).reshape(len(medium.places), -1)[first:last])
+        return found
+
+
+class MediaInputs:
+    def __init__(self, model: Runnable, capacity: Capacity, spec: MediaSpec) -> None:
+        ops = model.ops
+        self._spec = spec
+        self._prompts: dict[int, Prompt] = {}  # by slot, until their last medium is computed
+        self._later = np.zeros((MARKS, capacity.slots), np.int64)
+        self._marks = ops.zeros((MARKS * capacity.step_tokens,), torch.int64)
+        self._marked = False
+        # The first stays zero, for the tokens of text.
+        self._features = ops.zeros((1 + capacity.step_tokens, spec.depth, model.sizes.hidden), ops.activation_dtype)
+        self._turner = next((reader for reader in model.readers if reader.rotary.axes), None)
+        if self._turner:
+            self._axes = torch.tensor(2 * self._turner.rotary.axes, device=ops.device)  # for cosines, and for sines
+
+    def write(self, step: Step, tokens: int) -> None:
+        """`tokens` includes the padding."""
+        for join in step.joins:
+            self._prompts.pop(join.slot, None)
+            self._later[:, join.slot] = 0
+            if join.media:
+                prompt = self._prompts[join.slot] = Prompt.of(join.media, self._spec)
+                self._later[:, join.slot] = prompt.later
+        later = self._later[:, step.slots]
+        if later.any():
+            marks = np.zeros((MARKS, tokens), np.int64)
+            marks[:, : sum(step.counts)] = later.repeat(step.counts, axis=1)
+            if self._prompts:
+                self._write_prompts(step, marks)
+            self._copy(marks, self._marks.view(torch.uint8))
+            self._marked = True
+        elif self._marked:
+            self._marks.zero_()
+            self._marked = False
+
+    def add_to(self, batch: Batch) -> Batch:
+        """This gets recorded."""
+        marks = self._marks[: MARKS * len(batch.positions)].view(MARKS, -1)
+        angles = None
+        if self._turner:
+            positions = (marks[SHIFTS] + batch.positions).index_select(0, self._axes)
+            angles = self._turner.rotation.angles.gather(0, positions.T).contiguous()
+        spliced = Spliced(self._features.index_select(0, marks[SOURCE]), marks[SOURCE, :, None] > 0, marks[COMPANY])
+        return batch._replace(media=spliced, angles=angles, ahead=marks[AHEAD] if self._spec.both_ways else None)
+
+    def _write_prompts(self, step: Step, marks: Marks) -> None:
+        vectors = []
+        first = 0
+        for slot, count, end in zip(step.slots, step.counts, step.ends, strict=True):
+            if prompt := self._prompts.get(slot):
+                own = prompt.marks[:, end - count : end]  # no draft is in flight yet, so `end` is exact
+                marks[:, first : first + own.shape[1]] = own
+                vectors += prompt.vectors(end - count, end)
+                if end >= prompt.marks.shape[1]:
+                    del self._prompts[slot]
+            first += count
+        marks[SOURCE] *= marks[SOURCE].cumsum()
+        if vectors:
+            self._copy(np.concatenate(vectors), self._features[1:].view(-1).view(torch.uint8))
+
+    @staticmethod
+    def _copy(values: NDArray[np.generic], target: torch.Tensor) -> None:
+        raw = stage(values.reshape(-1).view(np.uint8), np.uint8, target.device)
+        target[: len(raw)].copy_(raw, non_blocking=target.is_cuda)
