@@ -12,12 +12,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
-from headrace.contract.cache import CacheSpec
+from headrace.contract.cache import RECURRENT, CacheSpec
 from headrace.ops import (
     Activation,
     Batch,
     Code,
     Compression,
+    DeltaRule,
     Encoding,
     Experts,
     Gating,
@@ -133,6 +134,14 @@ def launch_history(ops):
     ops.mix_streams(streams, *ops.collapse_streams(streams, ops.new_matrix(24, 4 * 4096), mixing)[1:])
 
 
+def launch_recurrent(ops):
+    cache = ops.new_cache(CacheSpec(16, 4, RECURRENT, latent=512, exact=True, state=32 * 128 * 128), 2, 16, TABLE)
+    rule = DeltaRule(torch.zeros(4, 16, 512), torch.zeros(32), torch.zeros(32), 128, 128)
+    inputs, output_gates = values(64, 16, 768).tensor_split([512], dim=2)
+    ops.gate(ops.recur(inputs, values(64, 16, 4), rule, cache, BATCH), output_gates, Norm(values(128), 1e-6), True)
+    ops.gate(values(64, 4096), values(64, 32, 256)[:, 1::2])
+
+
 def main(capability, sparse):
     triton.runtime.driver.set_active(AbsentDriver(capability))
     shared_memory = {}
@@ -152,6 +161,7 @@ def main(capability, sparse):
     if sparse:
         launch_sparse(CudaOps(cpu, torch.bfloat16, gpu=gpu))
         launch_history(CudaOps(cpu, torch.bfloat16, gpu=gpu))
+        launch_recurrent(CudaOps(cpu, torch.bfloat16, gpu=gpu))
     for window, batch_invariant in () if sparse else ((None, False), (4096, False), (None, True)):
         launch_dense(CudaOps(cpu, torch.bfloat16, batch_invariant, gpu), window)
     print(json.dumps(shared_memory))

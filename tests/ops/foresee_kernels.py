@@ -19,6 +19,7 @@ from tests.support.tiny import random_ids
 
 SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
 SMALLER = {"num_hidden_layers": 2, "vocab_size": 16384, "n_routed_experts": 16, "moe_intermediate_size": 128}
+SMALLER |= {"full_attention_interval": 2}
 FLAGS = {
     "json_model_override_args": json.dumps(SMALLER),
     "load_format": "dummy",

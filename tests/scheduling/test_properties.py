@@ -1,10 +1,11 @@
 import random
 from array import array
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.contract.cache import Cost
+from headrace.contract.cache import RECURRENT, Cost
 from headrace.contract.messages import Abort, Call, Submit
 from headrace.contract.sampling import LogprobQuery, SamplingParams
 from tests.scheduling.rig import Rig, capacity
@@ -12,7 +13,7 @@ from tests.support.fake_runner import VOCAB, expected_next, expected_output
 
 capacities = st.builds(
     capacity,
-    windows=st.sampled_from([(None,), (1,), (5,), (None, 6), (3, 9)]),
+    windows=st.sampled_from([(None,), (1,), (5,), (None, 6), (3, 9), (RECURRENT,), (RECURRENT, None), (4, RECURRENT)]),
     pages=st.integers(3, 14),
     page_size=st.sampled_from([1, 2, 4]),
     slots=st.integers(1, 6),
@@ -75,7 +76,7 @@ def check_random_traffic(rig, rng, requests):
     assert not cache.tree.root.children and not cache.tree.root.pins
 
 
-@settings(max_examples=400, deadline=None)
+@settings(max_examples=600, deadline=None)
 @given(capacities, st.sampled_from(["fcfs", "lpm"]), st.booleans(), st.sampled_from([0, 0, 0.5, 1]), st.integers())
 def test_every_request_gets_its_own_tokens_and_every_page_comes_back(capacity, policy, reuse, readiness, seed):
     rng = random.Random(seed)
@@ -84,8 +85,9 @@ def test_every_request_gets_its_own_tokens_and_every_page_comes_back(capacity, p
     check_random_traffic(rig, rng, requests=12)
 
 
-def test_nothing_leaks_from_200_mixed_requests_with_aborts_on_a_tiny_pool():
-    rig = Rig(capacity(windows=(None, 20), pages=5, page_size=16, step_tokens=24, drafts=2))
+@pytest.mark.parametrize("window", [20, RECURRENT])
+def test_nothing_leaks_from_200_mixed_requests_with_aborts_on_a_tiny_pool(window):
+    rig = Rig(capacity(windows=(None, window), pages=5, page_size=16, step_tokens=24, drafts=2))
     check_random_traffic(rig, random.Random(0), requests=200)
     assert rig.scheduler.load().preemptions > 0
     assert not rig.scheduler._requests

@@ -1,11 +1,12 @@
 """A runner with no model. Its next token is a hash of what it reads through the page tables.
 
 Each cache entry records whose prefix it belongs to, so a page that is stale, shared wrongly or given away too early
-changes the tokens.
+changes the tokens. A recurrent state is the tokens that have gone into it.
 """
 
 import zlib
 
+from headrace.contract.cache import NULL_PAGE, RECURRENT
 from headrace.contract.sampling import Score
 from headrace.contract.step import StepResult
 
@@ -17,8 +18,9 @@ def digest(*values):
 
 
 def next_token(windows, entries_of, position, seed):
-    seen = [[entries_of(group, at) for at in range(max(0, position - (window or 10**9) + 1), position + 1)]
-            for group, window in enumerate(windows)]  # fmt: skip
+    reaches = [1 if window == RECURRENT else window or 10**9 for window in windows]
+    seen = [[entries_of(group, at) for at in range(max(0, position - reach + 1), position + 1)]
+            for group, reach in enumerate(reaches)]  # fmt: skip
     return digest(seen, seed) % VOCAB
 
 
@@ -53,15 +55,44 @@ class FakeRunner:
         self.tokens, self.computed, self.seeds = {}, {}, {}
         self.tables = {}  # (group, slot, index) -> page
         self.memory = {}  # (group, page, offset) -> entry
+        self.states = {}  # page -> the state at its end
+        self.outputs = {}  # (slot, position) -> what the recurrent group gave in the last step
 
     def address(self, group, slot, position):
         index, offset = divmod(position, self.capacity.page_size)
         return group, self.tables[group, slot, index], offset
 
     def predict(self, slot, position):
-        return next_token(
-            self.windows, lambda group, at: self.memory[self.address(group, slot, at)], position, self.seeds[slot]
-        )
+        def read(group, at):
+            recurs = self.windows[group] == RECURRENT
+            return self.outputs[slot, at] if recurs else self.memory[self.address(group, slot, at)]
+
+        return next_token(self.windows, read, position, self.seeds[slot])
+
+    def resume(self, group, slot):
+        start = self.computed[slot]
+        boundary = start - start % self.capacity.page_size
+        state = self.states[self.address(group, slot, boundary - 1)[1]] if boundary else []
+        return state + [self.memory[self.address(group, slot, at)] for at in range(boundary, start)]
+
+    def recur(self, group, step):
+        """As in a real layer, rows run in no order, so none may depend on what another writes."""
+        self.outputs, written = {}, []
+        states = [self.resume(group, slot) for slot in step.slots]
+        for slot, count, state in zip(step.slots, step.counts, states, strict=True):
+            pages = set()
+            for position in range(self.computed[slot], self.computed[slot] + count):
+                state = [*state, self.tokens[slot][position]]
+                self.outputs[slot, position] = digest(group, state)
+                _, page, offset = address = self.address(group, slot, position)
+                if page != NULL_PAGE:
+                    pages.add(page)
+                    self.memory[address] = state[-1]
+                    if offset == self.capacity.page_size - 1:
+                        self.states[page] = state
+            written += pages
+        assert len(set(written)) == len(written)
+        assert states == [self.resume(group, slot) for slot in step.slots]
 
     def forward(self, step):
         self.steps.append(step)
@@ -73,7 +104,8 @@ class FakeRunner:
             self.seeds[join.slot] = join.sampling.seed
         for write in step.page_writes:
             for index, page in enumerate(write.pages, write.first):
-                assert 1 <= page <= self.capacity.pool(self.windows[write.group])
+                window = self.windows[write.group]
+                assert (window != RECURRENT) <= page <= self.capacity.pool(window)
                 self.tables[write.group, write.slot, index] = page
         sharing = [row for prefix in step.shared for row in prefix.rows]
         assert len(set(sharing)) == len(sharing)
@@ -82,11 +114,13 @@ class FakeRunner:
             slots = [step.slots[row] for row in prefix.rows]
             assert min(self.computed[slot] for slot in slots) >= prefix.length
             assert len({tuple(self.tokens[slot][: prefix.length]) for slot in slots}) == 1
+        if RECURRENT in self.windows:
+            self.recur(self.windows.index(RECURRENT), step)
         # As in a real layer, all rows write before any reads.
         for slot, count, end in zip(step.slots, step.counts, step.ends, strict=True):
             for position in range(self.computed[slot], self.computed[slot] + count):
                 assert position < min(len(self.tokens[slot]), end, self.capacity.context)
-                for group in range(len(self.windows)):
+                for group in (group for group, window in enumerate(self.windows) if window != RECURRENT):
                     self.memory[self.address(group, slot, position)] = digest(group, self.tokens[slot][: position + 1])
             self.computed[slot] += count
 

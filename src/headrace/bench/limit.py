@@ -53,7 +53,8 @@ def least_seconds(workload: Workload, model: LanguageModel, ops: Ops, ceilings: 
     config = model.config
     head = config.vocab_size * config.hidden_size
     body = model.token_multiplies
-    specs = [reader.spec for reader in model.readers]
+    specs = [reader.spec for reader in model.readers if not reader.spec.state]
+    state_bytes = 4 * sum(reader.spec.state for reader in model.readers)
     key_bytes = sum(spec.entry_elements / spec.stride * ops.cache_format(spec).itemsize for spec in specs)
     matrix_bytes: Counter[float] = Counter()  # by the share of a stack that one token meets
     for matrix in model.layer_matrices:
@@ -69,7 +70,7 @@ def least_seconds(workload: Workload, model: LanguageModel, ops: Ops, ceilings: 
         pairs = sum(new * (workload.shared + own - (new - 1) / 2) for own, new in rows)
         weights = sum(size * (1 - (1 - share) ** tokens) for share, size in matrix_bytes.items())
         products = bound(weights + model.head.weight.nbytes, 2 * (tokens * body + len(rows) * head))
-        return products + bound(keys * key_bytes, 2 * pairs * model.pair_multiplies)
+        return products + bound(keys * key_bytes + len(rows) * state_bytes, 2 * pairs * model.pair_multiplies)
 
     lengths = workload.lengths()
     seconds = one_pass([(own, own) for own, _ in lengths])

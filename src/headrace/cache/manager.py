@@ -3,14 +3,19 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
+
 from headrace.cache.pool import PagePool
 from headrace.cache.tree import Node, RadixTree, Salts, Tokens, prune
-from headrace.contract.cache import NULL_PAGE, Capacity
+from headrace.contract.cache import NULL_PAGE, RECURRENT, RESUMING_PAGES, Capacity
 
 
 @dataclass(slots=True, eq=False)
 class Lease:
-    """The pages of one request. In group g it holds `pages[g][first[g]:]`; those before have left the window."""
+    """The pages of one request. In group g it holds `pages[g][first[g]:]`; those before have left the window.
+
+    In a recurrent group, those from which nothing will resume are the null page.
+    """
 
     pages: list[list[int]]
     first: list[int]
@@ -24,7 +29,7 @@ class Lease:
         return len(self.pages[0])
 
     def held(self, group: int) -> list[int]:
-        return self.pages[group][self.first[group] :]
+        return list(filter(None, self.pages[group][self.first[group] :]))
 
 
 class CacheManager:
@@ -32,7 +37,9 @@ class CacheManager:
         self.page_size = capacity.page_size
         self.pools = [PagePool(group, capacity.pool(window)) for group, window in enumerate(capacity.windows)]
         self.tree = RadixTree(len(capacity.windows), capacity.page_size)
-        self._windows = capacity.windows
+        self._recurrent = capacity.windows.index(RECURRENT) if RECURRENT in capacity.windows else None
+        self._windows = [self.page_size + 1 if window == RECURRENT else window for window in capacity.windows]
+        self._unwritten: set[Node] = set()  # those whose states the step under construction may be the one to write
         self._reuse_prefixes = reuse_prefixes
 
     @property
@@ -48,14 +55,20 @@ class CacheManager:
         path = self.tree.walk(tokens, salts, limit // self.page_size)
         usable = len(path)
         # A missing page rules out every end that would read it, so the next to try is just before that page.
-        while gaps := [
-            index
-            for group in range(len(self.pools))
-            for index in range(self._first_read(group, usable * self.page_size), usable)
-            if path[index].pages[group] == NULL_PAGE
-        ]:
-            usable = min(gaps)
+        for index in reversed(range(usable)):
+            if NULL_PAGE in (pages := path[index].pages) and any(
+                page == NULL_PAGE and index >= self._first_read(group, usable * self.page_size)
+                for group, page in enumerate(pages)
+            ):
+                usable = index
         return path[:usable]
+
+    def begin_step(self) -> None:
+        self._unwritten.clear()
+
+    def is_ready(self, prefix: list[Node]) -> bool:
+        """Unlike keys, a state cannot be read in the step that writes it."""
+        return not prefix or prefix[-1] not in self._unwritten
 
     def acquire(self, prefix: list[Node], tokens: Tokens, salts: Salts) -> Lease:
         """Starts a lease on what `match` found. Its landmarks are that, its fork from the tree, and its end."""
@@ -71,31 +84,47 @@ class CacheManager:
                 pool.share(page)
         return lease
 
+    def foresee(self, lease: Lease, tokens: Tokens, later: Tokens) -> None:
+        """Adds the landmark where a request that is yet to start will fork. A state cannot be had after the fact."""
+        if self._recurrent is not None:
+            shortest = min(len(tokens), len(later) - 1)
+            differs = np.append(np.not_equal(tokens[:shortest], later[:shortest]), True)
+            lease.landmarks += (int(differs.argmax()) // self.page_size,)
+
     def has_room(self, lease: Lease, tokens: int, ahead: int, spare: int) -> bool:
         """Whether the lease could reach `tokens` and leave `spare` pages, never running more than `ahead` ahead."""
-        for pool, window in zip(self.pools, self._windows, strict=True):
+        for group, (pool, window) in enumerate(zip(self.pools, self._windows, strict=True)):
             needed = self.pages_for(tokens) - lease.length
-            if window is not None:
+            if group == self._recurrent:
+                needed = min(needed, RESUMING_PAGES)
+            elif window is not None:
                 needed = min(needed, self.pages_for(window + ahead) + 1)
             if needed + spare > pool.available:
                 return False
         return True
 
-    def grow(self, lease: Lease, tokens: int) -> bool:
-        """Extends the lease to cover `tokens`, in all groups or in none."""
-        missing = self.pages_for(tokens) - lease.length
-        if any(pool.available < missing for pool in self.pools):
+    def grow(self, lease: Lease, tokens: int, drafts: int) -> bool:
+        """Extends the lease to cover `tokens`, in all groups or in none. The last `drafts` may be taken back."""
+        length, end = lease.length, self.pages_for(tokens)
+        firsts = [length] * len(self.pools)
+        if self._recurrent is not None:
+            firsts[self._recurrent] = max(length, self._first_read(self._recurrent, tokens - drafts))
+        if any(pool.available < end - first for pool, first in zip(self.pools, firsts, strict=True)):
             return False
-        for pool, pages in zip(self.pools, lease.pages, strict=True):
-            pages.extend(pool.allocate() for _ in range(missing))
+        for pool, pages, first in zip(self.pools, lease.pages, firsts, strict=True):
+            pages += [NULL_PAGE] * (first - length) + [pool.allocate() for _ in range(first, end)]
+            for landmark in lease.landmarks if self._reuse_prefixes else ():
+                if length < landmark <= first and pages[landmark - 1] == NULL_PAGE and pool.available:
+                    pages[landmark - 1] = pool.allocate()
         return True
 
     def publish(self, lease: Lease, tokens: Tokens, length: int) -> None:
         """Lets other requests find the full pages among the first `length` tokens."""
         while self._reuse_prefixes and lease.published < length // self.page_size:
             node = self.tree.child(lease.tip, tokens, lease.salts, lease.published)
-            for pool, pages in zip(self.pools, lease.pages, strict=True):
-                pool.publish(pages[lease.published], node)
+            for group, (pool, pages) in enumerate(zip(self.pools, lease.pages, strict=True)):
+                if pool.publish(pages[lease.published], node) and group == self._recurrent:
+                    self._unwritten.add(node)
             lease.tip.pins -= 1
             node.pins += 1
             lease.tip = node
@@ -108,7 +137,8 @@ class CacheManager:
                 first = max(self._first_read(group, position), lease.first[group])
                 kept = [range(self._first_read(group, end * self.page_size), end) for end in lease.landmarks]
                 for index in range(lease.first[group], first):
-                    self.pools[group].release(lease.pages[group][index], spent=not any(index in each for each in kept))
+                    if page := lease.pages[group][index]:
+                        self.pools[group].release(page, spent=not any(index in each for each in kept))
                 lease.first[group] = first
 
     def release(self, lease: Lease) -> None:

@@ -48,11 +48,12 @@ class PagePool:
         else:
             self._free.append(page)
 
-    def publish(self, page: int, node: Node) -> None:
+    def publish(self, page: int, node: Node) -> bool:
         """Offers a held page to the tree. If the node has one already, this page stays private."""
-        if node.pages[self._group] == NULL_PAGE:
+        if taken := node.pages[self._group] == NULL_PAGE != page:
             node.pages[self._group] = page
             self._nodes[page] = node
+        return taken
 
     def evict_all(self) -> None:
         while self._idle:

@@ -7,6 +7,14 @@ from msgspec import Struct
 NULL_PAGE = 0
 """No request ever holds this page, so the padding in a batch can write to it."""
 
+RECURRENT = -1
+"""The window of layers that carry a state. Their page has its tokens' inputs, and the state after the last of them.
+
+So a row needs the page that it starts in and the one before. Most other entries of its page table are the null page.
+"""
+RECURRENT_CHUNK = 16  # with such layers, the page size is a multiple of this
+RESUMING_PAGES = 2
+
 
 class CacheSpec(Struct, frozen=True):
     """The keys and values that a layer keeps for each token. Layers with equal windows form a group and share pages."""
@@ -20,6 +28,7 @@ class CacheSpec(Struct, frozen=True):
     keys_only: bool = False
     stride: int = 1  # an entry stands for so many tokens, and lies in the page of their last
     exact: bool = False  # it has the format of activations, whatever other caches have
+    state: int = 0  # float32 elements in each page, if the window is RECURRENT
 
     @property
     def value_size(self) -> int:
@@ -66,4 +75,7 @@ class Capacity(Struct, frozen=True):
 
 def fewest_window_pages(windows: Iterable[int | None], page_size: int, step_tokens: int) -> int:
     """With so many in each group that has a window, one request can always go on."""
-    return 2 * ((max(window or 0 for window in windows) + step_tokens) // page_size + 2)
+    return 2 * max(
+        RESUMING_PAGES if window == RECURRENT else (window + step_tokens) // page_size + 2
+        for window in {each for each in windows if each} or {0}
+    )

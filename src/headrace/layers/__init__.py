@@ -1,11 +1,20 @@
 """The blocks that models are composed of. A block declares its weights and its cache, and calls ops."""
 
-from headrace.layers.attention import Adjustment, Attention, CachedAttention, CacheReader, clipping, head_layer_norms
+from headrace.layers.attention import (
+    Adjustment,
+    Attention,
+    CachedAttention,
+    CacheReader,
+    GatedAttention,
+    clipping,
+    head_layer_norms,
+)
 from headrace.layers.blocks import MLP, BiasedLayerNorm, Embedding, GatedMLP, LayerNorm, Linear, OffsetRMSNorm, RMSNorm
 from headrace.layers.compressed import CompressedAttention, Compressor, HeadShape, HistoryIndexer
 from headrace.layers.experts import FeedForward, Mixture, Router, SharedExperts
 from headrace.layers.indexer import Indexer
 from headrace.layers.latent import LatentAttention, LatentShape
+from headrace.layers.recurrent import DeltaShape, GatedDeltaNet
 from headrace.layers.rotary import Rope, Rotary
 from headrace.layers.storage import Packing, Storage
 from headrace.layers.streams import Collapse, HyperConnection, StreamShape
@@ -21,8 +30,11 @@ __all__ = [
     "Collapse",
     "CompressedAttention",
     "Compressor",
+    "DeltaShape",
     "Embedding",
     "FeedForward",
+    "GatedAttention",
+    "GatedDeltaNet",
     "GatedMLP",
     "HeadShape",
     "HistoryIndexer",

@@ -67,13 +67,15 @@ class Attention(CachedAttention):
         return 2 * self.output.weight.inputs
 
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
-        qkv = self._split(self.qkv(x, norm=norm))
+        return self.output(self._attend(self.qkv(x, norm=norm), batch), residual=residual)
+
+    def _attend(self, fused: Tensor, batch: Batch) -> Tensor:
+        qkv = self._split(fused)
         for adjust in self.adjustments:
             adjust(qkv, batch)
         queries = self.ops.rotate_and_store(qkv, self.rotation, self._head_norm(), self.cache, batch)
         sinks = self.sinks.value if self.sinks else None
-        mixed = self.ops.attend(queries, self.scale, self.cache, batch, sinks=sinks, shaping=self.shaping)
-        return self.output(mixed, residual=residual)
+        return self.ops.attend(queries, self.scale, self.cache, batch, sinks=sinks, shaping=self.shaping)
 
     def _split(self, fused: Tensor) -> Qkv:
         return Qkv.split(fused, self.spec)
@@ -83,6 +85,19 @@ class Attention(CachedAttention):
             return None
         query_norm, key_norm = self.head_norms
         return HeadNorm(query_norm.value.weight, key_norm.value.weight, query_norm.eps)
+
+
+class GatedAttention(Attention):
+    """Each query head is followed by as many gates, whose sigmoids multiply the head's output."""
+
+    def _attend(self, fused: Tensor, batch: Batch) -> Tensor:
+        mixed = super()._attend(fused, batch)
+        self.ops.gate(mixed, Qkv.split(fused, self.spec).queries[:, 1::2])
+        return mixed
+
+    def _split(self, fused: Tensor) -> Qkv:
+        qkv = super()._split(fused)
+        return qkv._replace(queries=qkv.queries[:, ::2])
 
 
 def head_layer_norms(gains: Sequence[VectorWeight], eps: float, biases: Sequence[VectorWeight] = ()) -> Adjustment:

@@ -25,7 +25,7 @@ from headrace.layers import (
 from headrace.models.config import DecoderConfig, MixtureConfig
 from headrace.models.decoder import Decoder
 from headrace.models.forms import DecoderLayer, Layer
-from headrace.ops import RoutingRule
+from headrace.ops import RoutingRule, Scoring
 
 CORRECTION = "gate.e_score_correction_bias"
 
@@ -132,6 +132,14 @@ def shared_mixture(
     router = Router(scope, "gate", config.num_experts, config.hidden_size, rule, correction=correction)
     experts = SharedExperts("shared_experts", shared * config.expert_size) if shared else None
     return mixture(config, scope, router, shared=experts)
+
+
+def gated_shared_expert(config: MixtureConfig, scope: Scope, size: int) -> Mixture | None:
+    """Every token goes through it, weighed by a sigmoid gate of its own. There is none if `size` is 0."""
+    if not size:
+        return None
+    gate = Router(scope, "shared_expert_gate", 1, config.hidden_size, RoutingRule(1, Scoring.SIGMOID))
+    return Mixture(scope, gate, ["shared_expert"], size)
 
 
 def softmax_mixture(config: MixtureConfig, scope: Scope, normalizes: bool, shared: Mixture | None = None) -> Mixture:

@@ -8,6 +8,7 @@ from contextlib import suppress
 import torch
 
 from headrace.ops.activation import Activation
+from headrace.ops.delta import DeltaRule
 from headrace.ops.encoding import Code, Encoding, Quantized, quantize
 from headrace.ops.interface import (
     MANY_TOKENS,
@@ -41,6 +42,7 @@ __all__ = [
     "Code",
     "Collapsed",
     "Compression",
+    "DeltaRule",
     "Encoding",
     "Experts",
     "Gating",

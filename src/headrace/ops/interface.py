@@ -9,6 +9,7 @@ from torch import Tensor
 
 from headrace.contract.cache import CacheSpec
 from headrace.ops.activation import Activation
+from headrace.ops.delta import DeltaRule
 from headrace.ops.encoding import Encoding, Quantized
 from headrace.ops.routing import Gating, Routes, Routing
 
@@ -44,6 +45,7 @@ class PagedCache(NamedTuple):
     table: Tensor  # [slots, pages of a sequence] int32, shared by the layer's group
     spec: CacheSpec
     page_size: int
+    states: Tensor | None = None  # [pages, the spec's state] float32
 
 
 class SharedPrefixes(NamedTuple):
@@ -267,6 +269,22 @@ class Ops(ABC):
     @abstractmethod
     def compress(self, recent: PagedCache, history: PagedCache, compression: Compression, batch: Batch) -> None:
         """Each token that ends a run writes its entry. Both caches have values alone."""
+
+    @abstractmethod
+    def recur(self, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch) -> Tensor:
+        """Both are [T, key heads, n], and may be strided -> [T, value heads * value size].
+
+        A row takes the state of the page before its first, and goes again through its first page's earlier tokens. It
+        caches its gates as keys, its inputs as values, and the state at each page's end, unless the page is null. No
+        row may read what another writes.
+        """
+
+    @abstractmethod
+    def gate(self, x: Tensor, gates: Tensor, norm: Norm | None = None, swish: bool = False) -> None:
+        """In place: norms each head of `x`, and multiplies by the sigmoids of `gates`, or with `swish` by their SiLUs.
+
+        `gates` is [T, parts, whole heads], and may be strided.
+        """
 
     @abstractmethod
     def rotate_and_store(

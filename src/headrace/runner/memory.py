@@ -1,6 +1,7 @@
 """Divides a device's memory between the weights, the working set and the KV cache."""
 
 import logging
+import math
 from bisect import bisect_right
 from contextlib import suppress
 from pathlib import Path
@@ -9,11 +10,12 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from headrace.contract.cache import CacheSpec, Capacity, fewest_window_pages
+from headrace.contract.cache import RECURRENT, RECURRENT_CHUNK, RESUMING_PAGES, CacheSpec, Capacity, fewest_window_pages
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 from headrace.models import Generative, Runnable
 from headrace.ops import Ops
+from headrace.ops.sizes import round_up
 from headrace.runner.draws import SCORING_BLOCK
 
 GIB = 2**30
@@ -47,7 +49,7 @@ class Pools(NamedTuple):
         page_bytes = [0, 0]
         for spec in [*(each for each in specs if not each.both_ways), *{each for each in specs if each.both_ways}]:
             elements = spec.entry_elements * spec.page_entries(page_size)
-            page_bytes[spec.window is not None] += elements * ops.cache_format(spec).itemsize
+            page_bytes[spec.window is not None] += elements * ops.cache_format(spec).itemsize + 4 * spec.state
         windows = tuple(dict.fromkeys(spec.window for spec in specs))
         return cls(windows, page_bytes[0], page_bytes[1], fewest_window_pages(windows, page_size, step_tokens))
 
@@ -89,14 +91,14 @@ def plan_capacity(flags: Flags, model: Runnable, ops: Ops, drafts: int, memory: 
         if flags.chunked_prefill_size is not None:
             raise StartupError(f"This model takes inputs whole, so --chunked-prefill-size must be at least {context}.")
         step_tokens = context
-    page_size = -(-flags.page_size // ops.page_multiple) * ops.page_multiple
-    if page_size != flags.page_size:
-        logger.warning("The %s kernels use pages of %d tokens, not %d.", ops.name, page_size, flags.page_size)
+    specs = [layer.spec for layer in model.readers]
+    page_size = _page_size(flags, specs, ops)
 
-    pools = Pools.of([layer.spec for layer in model.readers], ops, page_size, step_tokens)
+    pools = Pools.of(specs, ops, page_size, step_tokens)
     step_drafts = slots * max(1, drafts) + FORCED_DRAFTS
     reachable = min(context, pools.most_pages(max(0, memory.free - model.weight_bytes)) * page_size)
     working = _working_bytes(model, ops, step_tokens, slots, reachable, step_drafts) + (0 if on_cpu else GPU_OVERHEAD)
+    working += _replay_bytes(specs, ops, slots, page_size)
     room = _cache_room(flags, memory, model.weight_bytes, working, pools.nbytes(1, 0), ops.device)
     most = pools.most_pages(room)
     pages = min(most, slots * -(-context // page_size))
@@ -120,8 +122,12 @@ def plan_capacity(flags: Flags, model: Runnable, ops: Ops, drafts: int, memory: 
         logger.warning(
             "The context is limited to %d tokens, down from %d, by the size of the KV cache.", tokens, context
         )
+    window_pages = pools.window_pages(pages, room)
+    # Admission leaves a spare page for each request but the last.
+    if RECURRENT in pools.windows and (seats := (window_pages + 1) // (RESUMING_PAGES + 1)) < slots:
+        logger.info("The recurrent states have room for about %d requests at once.", seats)
     sizes = (pages, page_size, slots, step_tokens, min(context, tokens), drafts, step_drafts)
-    return Capacity(pools.windows, *sizes, pools.window_pages(pages, room), whole)
+    return Capacity(pools.windows, *sizes, window_pages, whole)
 
 
 def size(count: float) -> str:
@@ -135,6 +141,14 @@ def _context_length(flags: Flags, model: Runnable) -> int:
             "set rope_scaling or max_position_embeddings with --json-model-override-args."
         )
     return flags.context_length or model.default_context_length
+
+
+def _page_size(flags: Flags, specs: list[CacheSpec], ops: Ops) -> int:
+    multiple = math.lcm(ops.page_multiple, *(RECURRENT_CHUNK for spec in specs if spec.state))
+    page_size = round_up(flags.page_size, multiple)
+    if page_size != flags.page_size:
+        logger.warning("The %s kernels use pages of %d tokens, not %d.", ops.name, page_size, flags.page_size)
+    return page_size
 
 
 def _step_tokens(flags: Flags, context: int, default: int) -> int:
@@ -153,6 +167,12 @@ def _working_bytes(model: Runnable, ops: Ops, step_tokens: int, slots: int, cont
     encoded = [each.rows * each.inputs for each in model.layer_matrices if each.encoding and each.stacked == 1]
     decoded = max(encoded, default=0) * ops.weight_dtype.itemsize  # a GPU's kernels do that for a long step
     return activations + decoded + 4 * (logits + tables)
+
+
+def _replay_bytes(specs: list[CacheSpec], ops: Ops, slots: int, page_size: int) -> int:
+    """A recurrent layer runs each row from the start of its page to the end of a chunk."""
+    widest = max((spec.entry_elements for spec in specs if spec.state), default=0)
+    return 2 * slots * (page_size + RECURRENT_CHUNK) * widest * ops.activation_dtype.itemsize
 
 
 def _cache_room(flags: Flags, memory: Memory, weights: int, working: int, least: int, device: torch.device) -> int:

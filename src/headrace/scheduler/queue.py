@@ -31,6 +31,10 @@ class WaitingQueue:
     def top_priority(self) -> int:
         return max(self._lines)
 
+    @property
+    def first(self) -> Request:
+        return next(iter(self._lines[self.top_priority]))
+
     def add(self, request: Request, first: bool = False) -> None:
         line = self._lines.setdefault(request.priority, OrderedDict())
         line[request] = self._tree.root
@@ -57,11 +61,10 @@ class WaitingQueue:
     def candidates(self) -> Iterator[Request]:
         """Requests in the order of admission. The caller takes each before asking for the next, or stops."""
         while self._lines:
-            line = self._lines[self.top_priority]
             if self._policy == "fcfs":
-                yield next(iter(line))
+                yield self.first
             else:
-                yield from sorted(islice(line, LOOKAHEAD), key=self._rank)
+                yield from sorted(islice(self._lines[self.top_priority], LOOKAHEAD), key=self._rank)
 
     def _rank(self, request: Request) -> tuple[int, int]:
         if request.preemptions or request.passed_over >= LOOKAHEAD:

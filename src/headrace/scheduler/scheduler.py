@@ -88,6 +88,7 @@ class Scheduler:
         """Running requests go first. What is left of the budget admits waiting ones."""
         pace = Pace(self._cost if any(request.decoding for request in self.running) else None)
         rows = Rows(self._capacity.step_tokens, self._capacity.step_drafts, pace)
+        self.cache.begin_step()
         if self._outranked and not self._steps_in_flight:
             self._preempt_last()
         self.starved = self._outranked = False
@@ -138,22 +139,34 @@ class Scheduler:
                 return
 
     def _admit(self, rows: Rows) -> None:
+        early: list[Request] = []  # their prefixes will be there after this step, and their places are kept
+        self._admit_ready(rows, early)
+        for request in reversed(early):
+            self.waiting.add(request, first=True)
+
+    def _admit_ready(self, rows: Rows, early: list[Request]) -> None:
         # Each running request must get a token in each step, so there are never more of them than the budget.
         most = min(self._capacity.slots, self._capacity.step_tokens)
         candidates = self.waiting.candidates()
-        while len(self.running) < most and not self._still_refused():
+        while (admitted := len(self.running) + len(early)) < most and not self._still_refused():
             if rows.budget == 0 or rows.closed or rows.pace.spent or (request := next(candidates, None)) is None:
                 return
             prefix = self.cache.match(request.tokens, request.salts, request.reusable)
             if not request.chunk(len(prefix) * self.cache.page_size, 1, rows.budget):
                 return
+            if not self.cache.is_ready(prefix):
+                self.waiting.discard(request)
+                early.append(request)
+                continue
             lease = self.cache.acquire(prefix, request.tokens, request.salts)
             # A spare page for each running request keeps the newcomer from being preempted straight away.
-            if not self.cache.has_room(lease, len(request.tokens), self._capacity.step_tokens, len(self.running)):
+            if not self.cache.has_room(lease, len(request.tokens), self._capacity.step_tokens, admitted):
                 self.cache.release(lease)
                 self._refused_at = (self.waiting.version, self.cache.available)
                 break
             self.waiting.take(request)
+            if self.waiting:
+                self.cache.foresee(lease, request.tokens, self.waiting.first.tokens)
             self._seat(rows, request, lease)
         self.starved = self._outranked = bool(self.waiting) and self._outranks_last(self.waiting.top_priority)
 
@@ -214,26 +227,27 @@ class Scheduler:
         if request.uncut and not (count := request.chunk(request.planned, count, budget)):
             rows.closed = True  # or newcomers could keep it short of budget for ever
             return True
-        samples = int(count == uncomputed)
+        samples, drafts = int(count == uncomputed), 0
         if samples and (request.forced or self._capacity.drafts):
             drafts = min(request.drafts_wanted(self._capacity.drafts), budget - count, rows.draft_budget)
-            count, samples = count + drafts, 1 + drafts
-        end = request.planned + count
-        if end > seat.lease.length * self.cache.page_size and not self._grow(rows, request, seat, end):
-            return False
-        rows.add(request, seat.slot, count, samples)
-        if count > 1:  # a lone token can wait until the request next takes a page
+        end, covered = request.planned + count, seat.lease.length * self.cache.page_size
+        if end + drafts > covered and not self._grow(rows, request, seat, end + drafts, drafts):
+            drafts = 0  # they are not worth a preemption
+            if end > covered and not self._grow(rows, request, seat, end, drafts):
+                return False
+        rows.add(request, seat.slot, count + drafts, samples + drafts)
+        if count + drafts > 1:  # a lone token can wait until the request next takes a page
             # Published before they are computed: even a later row of this step reads them only once they are written.
             self._publish(request, seat.lease)
         return True
 
-    def _grow(self, rows: Rows, request: Request, seat: Seat, tokens: int) -> bool:
+    def _grow(self, rows: Rows, request: Request, seat: Seat, tokens: int, drafts: int) -> bool:
         slot, lease = seat
         # The device does steps in order, so no later step can write a page that an earlier one has yet to read.
         self._publish(request, lease)
-        self.cache.slide(lease, min(request.planned, len(request.tokens) - 1))
+        self.cache.slide(lease, min(request.planned, len(request.tokens)))  # its next row starts no earlier
         first = lease.length
-        if not self.cache.grow(lease, tokens):
+        if not self.cache.grow(lease, tokens, drafts):
             return False
         rows.page_writes += (PageWrite(group, slot, first, pages[first:]) for group, pages in enumerate(lease.pages))
         return True

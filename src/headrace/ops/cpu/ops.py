@@ -22,6 +22,7 @@ from headrace.ops.cpu.build import build
 from headrace.ops.cpu.matrices import Matrices
 from headrace.ops.cpu.native import Argument, Native, usable_cores
 from headrace.ops.cpu.recording import Arena, Recording
+from headrace.ops.delta import DeltaRule
 from headrace.ops.encoding import Encoding, Quantized
 from headrace.ops.interface import (
     UNSHAPED,
@@ -71,7 +72,7 @@ class CpuOps(ReferenceOps):
         entries, dtype = spec.page_entries(page_size), self.cache_format(spec)
         keys = self.zeros((pages, spec.heads, entries // KEY_RUN, spec.head_size, KEY_RUN), dtype)
         values = self.zeros((pages, spec.heads, entries, round_up(spec.value_size, KEY_RUN)), dtype)
-        return PagedCache(keys, values, table, spec, page_size)
+        return PagedCache(keys, values, table, spec, page_size, self.zeros((pages, spec.state), torch.float32))
 
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
         output = self._empty(len(token_ids), matrix.inputs)
@@ -165,6 +166,18 @@ class CpuOps(ReferenceOps):
         bias, norm, rotation = compression
         caches = (*cache_of(recent), *paging_of(history, batch))
         self._call("compress_runs", len(batch.positions), bias, *turning_of(norm, rotation), *caches)
+
+    def recur(self, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch) -> Tensor:
+        output = self._empty(len(inputs), len(rule.bias) * rule.value_size)
+        self._call(
+            "recur", *rows_of(output), *heads_of(inputs), *heads_of(gates), len(rule.taps), *rule, cache.states,
+            *paging_of(cache, batch),
+        )  # fmt: skip
+        return output
+
+    def gate(self, x: Tensor, gates: Tensor, norm: Norm | None = None, swish: bool = False) -> None:
+        norming = (norm.weight, float(norm.eps), len(norm.weight)) if norm else (None, 0.0, 0)
+        self._call("gate_heads", *rows_of(x), *heads_of(gates), *gates.shape, *norming, swish)
 
     def rotate_and_store(
         self, qkv: Qkv, rotation: Rotation, norm: HeadNorm | None, cache: PagedCache, batch: Batch

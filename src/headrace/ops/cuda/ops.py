@@ -11,13 +11,16 @@ from headrace.ops.activation import Activation
 from headrace.ops.cuda.attention import Attention
 from headrace.ops.cuda.dense import Dense
 from headrace.ops.cuda.float8 import as_bytes
+from headrace.ops.cuda.gate import gate
 from headrace.ops.cuda.gpu import Gpu, describe, next_power_of_two
 from headrace.ops.cuda.history import BLOCK_ROWS, compress_kernel, store_kernel, turn_kernel, turning_of, values_of
 from headrace.ops.cuda.products import Ending
+from headrace.ops.cuda.recurrent import recur
 from headrace.ops.cuda.rotate import BLOCK_HEADS, Shapes, rotate_and_store_kernel
 from headrace.ops.cuda.sampler import draw_blocks_kernel, filter_kernel, log_softmax_kernel, mask_kernel
 from headrace.ops.cuda.sparse import Sparse
 from headrace.ops.cuda.streams import collapse_kernel, mix_kernel
+from headrace.ops.delta import DeltaRule
 from headrace.ops.interface import (
     UNSHAPED,
     Batch,
@@ -124,6 +127,12 @@ class CudaOps(ReferenceOps):
             values_of(recent), values_of(history), batch.slots, batch.positions, bias, *turning_of(norm, rotation),
             *bias.shape, history.page_size, size, next_power_of_two(size), **self.gpu.chain,
         )  # fmt: skip
+
+    def recur(self, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch) -> Tensor:
+        return recur(self.gpu, inputs, gates, rule, cache, batch)
+
+    def gate(self, x: Tensor, gates: Tensor, norm: Norm | None = None, swish: bool = False) -> None:
+        gate(self.gpu, x, gates, norm, swish)
 
     def rotate_and_store(
         self, qkv: Qkv, rotation: Rotation, norm: HeadNorm | None, cache: PagedCache, batch: Batch

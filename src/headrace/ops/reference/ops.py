@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from headrace.contract.cache import CacheSpec
 from headrace.ops.activation import Activation
+from headrace.ops.delta import DeltaRule
 from headrace.ops.encoding import Encoding, Quantized
 from headrace.ops.interface import (
     UNSHAPED,
@@ -30,6 +31,7 @@ from headrace.ops.reference import attention, matrices
 from headrace.ops.reference.experts import choose_experts, run_experts
 from headrace.ops.reference.history import compress, turn
 from headrace.ops.reference.noise import gumbel
+from headrace.ops.reference.recurrent import recur
 from headrace.ops.reference.streams import collapse, mix
 from headrace.ops.routing import Routes, Routing
 
@@ -65,7 +67,7 @@ class ReferenceOps(Ops):
             self.zeros((pages, spec.heads, spec.page_entries(page_size), size), self.cache_format(spec))
             for size in (spec.head_size, spec.value_size)
         )
-        return PagedCache(keys, values, table, spec, page_size)
+        return PagedCache(keys, values, table, spec, page_size, self.zeros((pages, spec.state), torch.float32))
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self.device.type == "cpu" and all(shape):
@@ -140,6 +142,13 @@ class ReferenceOps(Ops):
 
     def compress(self, recent: PagedCache, history: PagedCache, compression: Compression, batch: Batch) -> None:
         compress(recent, history, compression, batch)
+
+    def recur(self, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch) -> Tensor:
+        return recur(inputs, gates, rule, cache, batch)
+
+    def gate(self, x: Tensor, gates: Tensor, norm: Norm | None = None, swish: bool = False) -> None:
+        heads = rms_norm(x.unflatten(1, (-1, len(norm.weight))), norm.weight, norm.eps) if norm else x
+        x.copy_(heads.flatten(1) * (functional.silu if swish else torch.sigmoid)(gates.flatten(1).float()))
 
     def rotate_and_store(
         self, qkv: Qkv, rotation: Rotation, norm: HeadNorm | None, cache: PagedCache, batch: Batch
