@@ -16,6 +16,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from headrace import StartupError
 from headrace.contract.flags import Flags
+from headrace.frontend.conversation import Conversation
 from headrace.frontend.text import ModelText
 from tests.support.engines import greedy, open_engine
 from tests.support.tiny import random_model
@@ -31,6 +32,7 @@ TEXTS += ["".join(random.Random(seed).choices([*CHARACTERS, *" ".join(CORPUS).sp
 PIECES = 400
 OTHERS = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 GLM4 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|" + OTHERS
+GROK = GLM4.replace("{1,3}", "")
 KIMI_WORD = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]%s"
     r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]%s(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
@@ -74,9 +76,26 @@ def train_pieces(path, **changes):
     return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
 
 
-def train_ranks(path, pattern):
+def made_up_ranks():
     """Its merges cross the pattern's splits, so a wrong pattern shows. No merge leads to the last token."""
-    ranks = bpe_train(" ".join(CORPUS), PIECES - 1, r"[\s\S]{1,12}", visualise=None) | {b" philosophy": PIECES - 1}
+    return bpe_train(" ".join(CORPUS), PIECES - 1, r"[\s\S]{1,12}", visualise=None) | {b" philosophy": PIECES - 1}
+
+
+def save_groks(folder, pattern=GROK, **changes):
+    """Special tokens come before the others and after them."""
+    ranks = {token: rank + 7 for token, rank in made_up_ranks().items()}
+    special = {"<|pad|>": 0, "<|separator|>": 1, "<|eos|>": 2, "<|reserved_3|>": 3, "<|control1|>": PIECES + 7}
+    content = {
+        "regular_tokens": [{"bytes": list(token), "token": rank} for token, rank in reversed(ranks.items())],
+        "special_tokens": [{"bytes": list(token.encode()), "token": rank} for token, rank in special.items()],
+        "word_split": "V1",
+    }
+    (folder / "tokenizer.tok.json").write_text(json.dumps(content | changes))
+    return tiktoken.Encoding("tiny", pat_str=pattern, mergeable_ranks=ranks, special_tokens=special)
+
+
+def train_ranks(path, pattern):
+    ranks = made_up_ranks()
     path.write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranks.items()))
     return tiktoken.Encoding("tiny", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
 
@@ -146,6 +165,38 @@ def test_kimis_ranks_give_tiktokens_ids_and_its_special_tokens_keep_theirs(folde
     assert tokenizer.encode("[BOS]one[EOS]") == [PIECES, *reference.encode("one"), PIECES + 9]
     assert tokenizer.vocabulary()[:PIECES] == [reference.decode_single_token_bytes(each) for each in range(PIECES)]
     assert load(folder).eos_ids == {PIECES + 9}
+
+
+@pytest.mark.parametrize("own", [{}, {"pat_str": GLM4}], ids=["usual pattern", "own pattern"])
+def test_groks_file_gives_tiktokens_ids_and_bytes(folder, own):
+    reference = save_groks(folder, own.get("pat_str", GROK), **own)
+    tokenizer, marked = assert_encodes_like(reference, folder), "<|pad|>one<|control1|> two<|eos|>"
+    assert tokenizer.encode(marked) == reference.encode(marked, allowed_special="all")
+    assert tokenizer.vocabulary()[7:-1] == reference.decode_tokens_bytes(range(7, PIECES + 7))
+
+
+def test_grok_chats_in_its_publishers_format_and_stops_at_the_end_of_a_turn(folder):
+    save_groks(folder)
+    turns = [("system", " Be brief. "), ("user", "One?\n"), ("assistant", "Two. "), ("user", "Three?")]
+    text, messages = load(folder), [{"role": role, "content": content} for role, content in turns]
+    spoken = ["System: Be brief.", "Human: One?", "Assistant: Two. ", "Human: Three?", "Assistant:"]
+    assert text.chat().render(Conversation(messages=messages)) == "<|separator|>\n\n".join(spoken)
+    assert text.eos_ids == {1, 2}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"word_split": "V2"}, "word_split V2"),
+        ({"special_tokens": [{"bytes": 5, "token": 0}]}, "malformed"),
+        ({"regular_tokens": []}, "lacks a token"),
+        ({"pat_str": "("}, "pattern"),
+    ],
+)
+def test_a_file_of_groks_that_cannot_be_followed_is_refused(folder, changes, message):
+    save_groks(folder, **changes)
+    with pytest.raises(StartupError, match=message):
+        load(folder)
 
 
 @pytest.mark.parametrize("config", [{}, {"add_bos_token": True, "legacy": False}])

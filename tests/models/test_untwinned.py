@@ -1,11 +1,15 @@
 """The families that transformers lacks against plain references, through chunked prefill and cached decoding."""
 
+import fnmatch
 from functools import partial
 
 import pytest
 import torch
 
 from headrace import StartupError
+from headrace.contract.flags import Flags
+from headrace.launch.download import locate
+from headrace.models import checkpoint
 from tests.support import plain
 from tests.support.engines import DEVICES, full_logprobs, open_engine
 from tests.support.tiny import EOS, VOCAB, byte_tokenizer, random_ids
@@ -60,6 +64,44 @@ def test_internlm2_rewards_are_the_value_head_at_the_last_token(tmp_path, device
         actual = torch.tensor([reply["embedding"] for reply in engine.encode(input_ids=prompts)])
     with torch.no_grad():
         torch.testing.assert_close(actual, torch.stack([reference(ids)[-1] for ids in prompts]), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("piece", [1 << 21, 7 * plain.HIDDEN], ids=["whole", "pieces across slices"])
+def test_grok_loads_from_files_that_are_split_for_eight_ranks(tmp_path, monkeypatch, piece):
+    monkeypatch.setattr(checkpoint, "PIECE_ELEMENTS", piece)
+    reference = plain.grok(tmp_path, moe_intermediate_size=40)
+    plain.slice_for_ranks(tmp_path, 8)
+    with open_engine(tmp_path, load_format="safetensors") as engine:
+        tokens, actual = full_logprobs(engine, random_ids(40), 5, VOCAB)
+    torch.testing.assert_close(actual, reference(tokens[:-1]).log_softmax(-1), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("lost", "message"),
+    [("*2-TP-003*", "TP-003.safetensors has its slice"), ("*TP-007*", "has the shape"), ("*4-TP-common*", "lacks")],
+)
+def test_a_missing_file_of_groks_is_noticed(tmp_path, lost, message):
+    plain.grok(tmp_path, moe_intermediate_size=40)
+    plain.slice_for_ranks(tmp_path, 8)
+    for path in tmp_path.glob(lost):
+        path.unlink()
+    with pytest.raises(StartupError, match=message):
+        open_engine(tmp_path)
+
+
+def test_all_of_groks_files_are_fetched_and_its_tokenizer_may_be_named_as_a_file(tmp_path, monkeypatch):
+    names = ["pytorch_model-00000-TP-common.safetensors", "pytorch_model-00006-TP-007.safetensors"]
+    names += ["config.json", "tokenizer.tok.json"]
+
+    def download(source, allow_patterns, **_):
+        for name in (name for pattern in allow_patterns for name in fnmatch.filter(names, pattern)):
+            (tmp_path / name).write_text("{}")
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert locate(Flags(model_path="xai-org/grok-2")) == (tmp_path, tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == set(names)
+    assert locate(Flags(model_path=str(tmp_path), tokenizer_path=str(tmp_path / names[-1]))) == (tmp_path, tmp_path)
 
 
 def test_internlm2_scores_a_text_at_one_reward_token_and_adds_no_bos(tmp_path):

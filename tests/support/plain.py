@@ -7,7 +7,7 @@ import json
 import re
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch.nn import functional
 from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
@@ -246,6 +246,19 @@ def xverse(folder, architecture="XverseForCausalLM", **changes):
         return plain.linear("lm_head", plain.norm("model.norm", x), VOCAB)
 
     return save_plain(folder, architecture, plain, forward)
+
+
+def slice_for_ranks(folder, ranks):
+    """As Grok-2 is published: a file for each rank and each of the experts' projections, and no index."""
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    for number, (kind, axis) in enumerate({".w1.": 0, ".w2.": 1, ".w3.": 0}.items(), 1):
+        sliced = {name: tensors.pop(name).chunk(ranks, axis) for name in list(tensors) if kind in name}
+        for rank in range(ranks):
+            own = {name: slices[rank].clone().contiguous() for name, slices in sliced.items()}
+            save_file(own, folder / f"pytorch_model-{number:05}-TP-{rank:03}.safetensors")
+    for number, names in ((0, list(tensors)[:5]), (4, list(tensors)[5:])):
+        save_file({name: tensors[name] for name in names}, folder / f"pytorch_model-{number:05}-TP-common.safetensors")
 
 
 def grok(folder, **changes):

@@ -8,8 +8,11 @@ from headrace.contract.composite import flatten
 from headrace.contract.errors import StartupError
 
 PICKLED = "pytorch_model.bin"
+SLICED = "pytorch_model-*-TP-*.safetensors"  # with no index: for each rank of tensor parallelism, or common to all
+GROK_VOCABULARY = "tokenizer.tok.json"
 OLDER_VOCABULARIES = (
     "tokenizer.model", "sentencepiece.bpe.model", "tiktoken.model", "vocab.json", "merges.txt", "vocab.txt",
+    GROK_VOCABULARY,
 )  # fmt: skip
 
 
@@ -47,7 +50,8 @@ def weights_file(folder: Path, suffix: str = "") -> Path:
 
 
 def has_safetensors(folder: Path) -> bool:
-    return any(_safetensors_file(folder, suffix).is_file() for suffix in ("", ".index.json"))
+    usual = (_safetensors_file(folder, suffix) for suffix in ("", ".index.json"))
+    return any(path.is_file() for path in usual) or any(folder.glob(SLICED))
 
 
 def _safetensors_file(folder: Path, suffix: str) -> Path:

@@ -2,7 +2,15 @@
 
 from pathlib import Path
 
-from headrace.contract.checkpoint import OLDER_VOCABULARIES, PICKLED, has_safetensors, read_config, read_shard_index
+from headrace.contract.checkpoint import (
+    GROK_VOCABULARY,
+    OLDER_VOCABULARIES,
+    PICKLED,
+    SLICED,
+    has_safetensors,
+    read_config,
+    read_shard_index,
+)
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 from headrace.contract.pooling import read_pooling
@@ -20,7 +28,13 @@ MODEL_FILES = [
     "preprocessor_config.json",
     "processor_config.json",
 ]
-WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "quant_model_weight*", "[0-9]_*/model.safetensors"]
+WEIGHT_FILES = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "quant_model_weight*",
+    "[0-9]_*/model.safetensors",
+    SLICED,
+]
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.j*"]
 OLDER_TOKENIZER_FILES = [*OLDER_VOCABULARIES, "added_tokens.json", "config.json"]
 
@@ -37,6 +51,8 @@ def locate(flags: Flags) -> tuple[Path, Path]:
     source, revision, tokenizer = flags.model_path, flags.revision, model
     if flags.tokenizer_path and not own_tokenizer:
         source, revision = flags.tokenizer_path, None
+        if Path(source).name == GROK_VOCABULARY:  # its publisher's command names the file
+            source = str(Path(source).parent)
         tokenizer = _fetch(source, TOKENIZER_FILES, revision, flags.download_dir)
     if not flags.skip_tokenizer_init and not (tokenizer / "tokenizer.json").is_file():
         tokenizer = _fetch(source, TOKENIZER_FILES + OLDER_TOKENIZER_FILES, revision, flags.download_dir)

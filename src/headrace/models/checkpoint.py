@@ -9,11 +9,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from headrace.contract.checkpoint import has_safetensors, read_shard_index, weights_file
+from headrace.contract.checkpoint import SLICED, has_safetensors, read_shard_index, weights_file
 from headrace.contract.errors import StartupError
 from headrace.models.pickled import read_pickled
 
@@ -39,6 +41,7 @@ class Stored(NamedTuple):
     view: tuple[tuple[int, ...], tuple[Callable[[Tensor], Tensor], ...]] | None = None
     """If its rows do not lie in order: the shape to read, and the steps from that to this."""
     held: Tensor | None = None  # from a pickle: the bytes that `offset` counts in, in place of the file's
+    slices: tuple["Stored", ...] = ()  # if it was split among files: its equal parts, by rows or else by columns
 
     @property
     def dtype(self) -> torch.dtype:
@@ -61,7 +64,9 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         index = read_shard_index(folder)
-        if index is None:
+        if index is None and not weights_file(folder).is_file() and (files := sorted(folder.glob(SLICED))):
+            tensors = _read_sliced(files)
+        elif index is None:
             if not weights_file(folder).is_file():
                 raise StartupError(
                     f"{folder} has no model.safetensors, no pytorch_model.bin and no index of either. Other formats "
@@ -131,23 +136,38 @@ class Checkpoint:
     def _read_piece(self, buffer: Tensor, name: str, first: int, shape: tuple[int, ...]) -> Piece:
         stored = self.tensors[name]
         raw = buffer[: math.prod(shape) * stored.dtype.itemsize]
-        start = stored.offset + first * math.prod(shape[1:]) * stored.dtype.itemsize
-        if stored.held is None:
-            _read_into(raw, stored.path, start)
-        else:
-            raw.numpy()[:] = stored.held[start : start + len(raw)].numpy()  # torch would refuse in inference mode
+        # Through numpy, since torch would refuse to write in inference mode.
+        _read_rows(raw.numpy().reshape(*shape[:1] or (1,), math.prod(shape[1:]) * stored.dtype.itemsize), stored, first)
         rows = raw.view(stored.dtype).view(shape)
         for step in stored.view[1] if stored.view else ():
             rows = step(rows)
         return Piece(name, first, rows)
 
 
-def _read_into(raw: Tensor, path: Path, start: int) -> None:
+def _read_rows(target: NDArray[np.uint8], stored: Stored, first: int) -> None:
+    """`target` is [rows, bytes of a row]."""
+    if not stored.slices:
+        raw, start = target.reshape(-1), stored.offset + first * target.shape[1]
+        if stored.held is None:
+            _read_into(raw, stored.path, start)
+        else:
+            raw[:] = stored.held[start : start + len(raw)].numpy()
+    elif (height := stored.slices[0].shape[0]) < stored.shape[0]:
+        for rows in np.split(target, range(height - first % height, len(target), height)):
+            _read_rows(rows, stored.slices[first // height], first % height)
+            first += len(rows)
+    else:
+        for part, columns in zip(stored.slices, np.hsplit(target, len(stored.slices)), strict=True):
+            _read_rows(block := np.empty(columns.shape, np.uint8), part, first)
+            columns[:] = block
+
+
+def _read_into(raw: NDArray[np.uint8], path: Path, start: int) -> None:
     with path.open("rb") as file:
         file.seek(start)
         if hasattr(os, "posix_fadvise"):  # or the kernel would ask the disk for it a little at a time
             os.posix_fadvise(file.fileno(), start, len(raw), os.POSIX_FADV_WILLNEED)
-        if file.readinto(raw.numpy().data) != len(raw):
+        if file.readinto(raw.data) != len(raw):
             raise StartupError(f"{path} became shorter while it was being read.")
 
 
@@ -155,6 +175,17 @@ def _held(path: Path, name: str, tensor: Tensor) -> Stored:
     number_format = next((key for key, dtype in DTYPES.items() if dtype == tensor.dtype), str(tensor.dtype))
     flat = tensor.as_strided((tensor.numel(),), (1,))  # a lone element counts as contiguous whatever its stride
     return Stored(path, 0, name, tuple(tensor.shape), number_format, held=flat.view(torch.uint8))
+
+
+def _read_sliced(files: list[Path]) -> dict[str, Stored]:
+    """A rank's slice of a tensor is named `name@rank`. Only the family knows along which axis they join."""
+    tensors: dict[str, Stored] = {}
+    for path in files:
+        rank = path.stem.rpartition("-")[2]
+        for name, stored in _read_header(path).items():
+            if (earlier := tensors.setdefault(name if rank == "common" else f"{name}@{rank}", stored)) is not stored:
+                raise StartupError(f"Both {earlier.path.name} and {path.name} hold {name}.")
+    return tensors
 
 
 def _read_header(path: Path) -> dict[str, Stored]:

@@ -54,9 +54,28 @@ def unstack_experts(checkpoint: Checkpoint, transposed: bool = False, interleave
                 checkpoint.tensors[f"{stem}.{index}.{part}_proj.{kind or 'weight'}"] = stored
 
 
+def join_slices(checkpoint: Checkpoint, by_columns: str) -> None:
+    """Undoes a split for tensor parallelism. Tensors whose names have no match for `by_columns` were split by rows."""
+    found: dict[str, dict[str, Stored]] = {}
+    for key in sorted(checkpoint.tensors):
+        name, _, rank = key.partition("@")
+        if rank:
+            found.setdefault(name, {})[rank] = checkpoint.tensors.pop(key)
+    ranks = {rank for slices in found.values() for rank in slices}
+    for name, slices in found.items():
+        if missing := ranks - slices.keys():
+            raise StartupError(f"No file that ends in -TP-{min(missing)}.safetensors has its slice of {name}.")
+        first, *_ = parts = tuple(slices.values())
+        if len({(part.shape, part.number_format) for part in parts}) > 1 or len(first.shape) != 2:
+            raise StartupError(f"The slices of {name} are not matrices of one shape and format.")
+        rows, columns = first.shape
+        shape = (rows, columns * len(parts)) if re.search(by_columns, name) else (rows * len(parts), columns)
+        checkpoint.tensors[name] = first._replace(shape=shape, slices=parts)
+
+
 def split(stored: Stored, count: int, shape: tuple[int, ...]) -> list[Stored]:
     """Into so many tensors of that shape, which lie one after the other."""
-    if stored.view or count * math.prod(shape) != math.prod(stored.shape):
+    if stored.view or stored.slices or count * math.prod(shape) != math.prod(stored.shape):
         raise StartupError(f"{stored.name} has the shape {list(stored.shape)}, not that of {count} x {list(shape)}.")
     size = math.prod(shape) * stored.dtype.itemsize
     return [stored._replace(offset=stored.offset + index * size, shape=shape) for index in range(count)]

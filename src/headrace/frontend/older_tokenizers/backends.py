@@ -14,22 +14,31 @@ Added = Mapping[int, Mapping[str, Any]]  # as in added_tokens_decoder
 PROBE = "The 12 people said: it's naïve.\nprint(x[0]) 你好世界"
 
 
-def from_ranks(path: Path, pattern: str, added: Added) -> Tokenizer:
-    """Each line of the file is a token's bytes in base64, then its rank, which is also its id."""
-    character = {byte: spelling for spelling, byte in BYTE_OF.items()}
+def read_ranks(path: Path) -> dict[int, bytes]:
+    """Each line of the file is a token's bytes in base64, then its rank."""
     try:
         lines = (line.split() for line in path.read_bytes().splitlines() if line)
         ranks = {int(rank): base64.b64decode(token, validate=True) for token, rank in lines}
-        tokens = ["".join(map(character.__getitem__, ranks[rank])) for rank in range(len(ranks))]
+        return {rank: ranks[rank] for rank in range(len(ranks))}
     except (ValueError, KeyError):
         raise StartupError(f"{path.name} is damaged, or is no file of tiktoken ranks") from None
-    if not BYTE_OF.keys() <= set(tokens):
-        raise StartupError(f"{path.name} lacks a token for some byte")
+
+
+def from_ranks(ranks: Mapping[int, bytes], pattern: str, added: Added) -> Tokenizer:
+    """A token's rank is also its id."""
+    character = {byte: spelling for spelling, byte in BYTE_OF.items()}
+    tokens = {rank: "".join(map(character.__getitem__, ranks[rank])) for rank in sorted(ranks)}
+    if not BYTE_OF.keys() <= set(tokens.values()):
+        raise StartupError("it lacks a token for some byte")
+    try:
+        words = Regex(pattern)
+    except Exception as error:  # tokenizers raises plain Exceptions
+        raise StartupError(f"its pattern for words is not valid ({error})") from None
     # tiktoken takes a whole word that is in the vocabulary without merging.
-    backend = _bpe(tokens, _merges(tokens), added, ignore_merges=True)
+    backend = _bpe(tokens, _merges(list(tokens.values())), added, ignore_merges=True)
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(Regex(pattern), "isolated"),
+            pre_tokenizers.Split(words, "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
@@ -43,7 +52,7 @@ def from_sentencepiece(path: Path, added: Added, appended: Iterable[str] = ()) -
     if model.trainer_spec.model_type != model.trainer_spec.BPE:
         raise StartupError(f"{path.name} is not of the BPE kind, as its publisher's is")
     pieces, kinds = model.pieces, model.SentencePiece
-    tokens = [each.piece for each in pieces]
+    tokens = {index: each.piece for index, each in enumerate(pieces)}
     special = {index: each.piece for index, each in enumerate(pieces) if each.type in (kinds.CONTROL, kinds.UNKNOWN)}
     special |= dict(enumerate(appended, len(pieces)))
     added = {index: {"content": token, "special": True} for index, token in special.items()} | dict(added)
@@ -97,11 +106,11 @@ def _merges(tokens: list[str]) -> list[tuple[str, str]]:
     return [(left, right) for left, right in halves if left in known and right in known]
 
 
-def _bpe(tokens: list[str], merges: list[tuple[str, str]], added: Added, **options: Any) -> Tokenizer:
+def _bpe(tokens: dict[int, str], merges: list[tuple[str, str]], added: Added, **options: Any) -> Tokenizer:
     """Added tokens go into the vocabulary too: only so can their ids be chosen."""
-    gaps = (index for index in range(len(tokens), max(added, default=0)) if index not in added)
+    gaps = (index for index in range(max([*tokens, *added])) if index not in tokens and index not in added)
     added = {index: {"content": f"<|reserved_token_{index}|>"} for index in gaps} | dict(added)
-    spellings = dict(enumerate(tokens)) | {index: token["content"] for index, token in added.items()}
+    spellings = tokens | {index: token["content"] for index, token in added.items()}
     vocabulary = {spelling: index for index, spelling in spellings.items()}
     if len(vocabulary) != len(spellings):
         twice = next(spelling for index, spelling in spellings.items() if vocabulary[spelling] != index)

@@ -8,22 +8,32 @@ from typing import Any
 
 from tokenizers import Tokenizer, processors
 
-from headrace.contract.checkpoint import read_json
+from headrace.contract.checkpoint import GROK_VOCABULARY, read_json
 from headrace.contract.errors import StartupError
-from headrace.frontend.older_tokenizers.backends import Added, from_ranks, from_sentencepiece
+from headrace.frontend.older_tokenizers.backends import Added, from_ranks, from_sentencepiece, read_ranks
 
 Config = dict[str, Any]
 
 CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 LEAD = r"[^\r\n\p{L}\p{N}]?"
-NOT_WORDS = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+SIGNS_AND_SPACES = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+NOT_WORDS = rf"\p{{N}}{{1,3}}|{SIGNS_AND_SPACES}"
 UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 GLM4_PATTERN = rf"{CONTRACTION}|{LEAD}\p{{L}}+|{NOT_WORDS}"
+GROK_PATTERN = rf"{CONTRACTION}|{LEAD}\p{{L}}+|\p{{N}}|{SIGNS_AND_SPACES}"
 KIMI_PATTERN = rf"\p{{Han}}+|{LEAD}{UPPER}*{LOWER}+{CONTRACTION}?|{LEAD}{UPPER}+{LOWER}*{CONTRACTION}?|{NOT_WORDS}"
 # The publisher spells the last two without brackets, and so they would be found in "philosophy" and "people".
 CHATGLM_TOKENS = ("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>")
 CHATGLM_ROLES = ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
+GROK_TEMPLATE = r"""
+{%- for message in messages -%}
+    {%- set speaker = {"system": "System", "user": "Human", "assistant": "Assistant"}[message.role] -%}
+    {{- speaker + ": " + (message.content if speaker == "Assistant" else message.content | trim) -}}
+    {{- "<|separator|>\n\n" -}}
+{%- endfor -%}
+{{- "Assistant:" if add_generation_prompt -}}
+"""
 
 
 def llama_like(source: Path, config: Config, added: Added) -> Tokenizer:
@@ -55,11 +65,28 @@ def chatglm(source: Path, config: Config, added: Added) -> Tokenizer:
 
 
 def glm4(source: Path, config: Config, added: Added) -> Tokenizer:
-    return _framed(from_ranks(_file(source, "tokenizer.model"), GLM4_PATTERN, added), ["[gMASK]", "<sop>"])
+    return _framed(from_ranks(read_ranks(_file(source, "tokenizer.model")), GLM4_PATTERN, added), ["[gMASK]", "<sop>"])
 
 
 def kimi(source: Path, config: Config, added: Added) -> Tokenizer:
-    return from_ranks(_file(source, "tiktoken.model"), KIMI_PATTERN, added)
+    return from_ranks(read_ranks(_file(source, "tiktoken.model")), KIMI_PATTERN, added)
+
+
+def grok(source: Path, config: Config, added: Added) -> Tokenizer:
+    """The file comes with no config. Its publisher's server supplies the template and the EOS."""
+    content = read_json(source / GROK_VOCABULARY)
+    try:
+        ranks, special = (
+            {int(entry["token"]): bytes(iter(entry["bytes"])) for entry in content[kind]}
+            for kind in ("regular_tokens", "special_tokens")
+        )
+        own = {index: {"content": token.decode(), "special": True} for index, token in special.items()}
+    except (ValueError, TypeError, KeyError) as error:
+        raise StartupError(f"{GROK_VOCABULARY} is malformed ({error!r})") from None
+    if content.get("word_split") != "V1":
+        raise StartupError(f"{GROK_VOCABULARY} has the word_split {content.get('word_split')}, and only V1 is known")
+    config |= {"eos_token": "<|eos|>", "stop_tokens": ["<|separator|>"], "chat_template": GROK_TEMPLATE} | config
+    return from_ranks(ranks, content.get("pat_str", GROK_PATTERN), own | dict(added))
 
 
 # Each may amend the config. A module is named where others use the class's name too.
@@ -80,6 +107,8 @@ def convert_published(source: Path, config: Config, target: Path) -> bool:
     reference = classes if isinstance(classes, str) else next(filter(None, classes or ()), "")
     name = reference.rpartition("--")[2] or config.get("tokenizer_class") or ""  # a repository may come first
     build = PUBLISHED.get(name) or PUBLISHED.get(name.rpartition(".")[2])
+    if (source / GROK_VOCABULARY).is_file():
+        build = grok
     if build is None:
         if reference:
             raise StartupError(f"it is the checkpoint's own code ({name}), whose rules are not known")

@@ -9,7 +9,7 @@ from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import MixtureConfig
 from headrace.models.decoder import Decoder
 from headrace.models.forms import SandwichLayer
-from headrace.models.layouts import rename
+from headrace.models.layouts import join_slices, rename
 from headrace.models.parts import decoder_of, grouped_attention
 from headrace.models.registry import family
 from headrace.ops import Activation, Batch, Gating, Routes, RoutingRule, Shaping
@@ -57,6 +57,7 @@ class CappedRouter(Router):
 
 
 def _adapt(checkpoint: Checkpoint, config: GrokConfig) -> None:
+    join_slices(checkpoint, by_columns=r"\.(w2|down_proj|o_proj)\.")
     rename(checkpoint, {r"\.w1\.": ".gate_proj.", r"\.w3\.": ".up_proj.", r"\.w2\.": ".down_proj."})
 
 
