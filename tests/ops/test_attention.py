@@ -29,6 +29,7 @@ class Case(NamedTuple):
     cap: float = 0.0
     sloped: bool = False
     both_ways: bool = False
+    picture: int = 0  # each row begins with 2 tokens of text, then so many that see each other, and has its own angles
 
     @property
     def width(self):
@@ -92,6 +93,10 @@ class Layer:
         positions = self.put(torch.tensor(self.lengths))[inputs.token_slots] + inputs.token_offsets
         indices = (inputs.token_slots, positions, inputs.row_starts, inputs.row_order, inputs.live_rows)
         batch = Batch(*indices, inputs.shared, shape.widest)
+        if self.case.picture:
+            ahead = torch.cat([(self.case.picture + 1 - torch.arange(count)).clamp(0) for count in counts])
+            ahead[torch.cat([torch.arange(count) for count in counts]) < 2] = 0
+            batch = batch._replace(ahead=self.put(ahead), angles=self.rotation.angles[3 * positions % LONGEST])
         case, fused, latent_queries = self.case, self.put(qkv), None
         ordinary = (case.query_heads + 2 * case.kv_heads) * case.head_size
         parts = Qkv.split(fused[:, :ordinary], self.cache.spec)
@@ -127,6 +132,14 @@ def test_attention_equals_its_twin_through_chunks_and_decoding(twins, case):
 
 def test_attention_both_ways_equals_its_twin(twins):
     compare(twins, Case(2, 2, 32, turning=0, both_ways=True), [[(0, 150), (2, 1), (1, 9), (3, 64)]], slots=4)
+
+
+@pytest.mark.parametrize(
+    "case", [Case(2, 1, 32, picture=140), Case(6, 2, 24, window=37, picture=90), Case(2, 2, 16, picture=3)], ids=str
+)
+def test_attention_within_a_picture_equals_its_twin(twins, case):
+    length = case.picture + 2
+    compare(twins, case, [[(0, length + 70), (1, length)], [(1, length + 1), (0, 1)]], slots=2)
 
 
 def test_attention_equals_its_twin_with_many_rows(twins):

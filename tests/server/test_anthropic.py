@@ -248,10 +248,10 @@ def saying(*blocks):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        (saying(IMAGE), "messages.0.content.0: the type 'image' is not supported"),
+        (saying(IMAGE), "takes only text"),
         (
             saying({"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}),
-            "content.0.content.0: the type 'image'",
+            "takes only text",
         ),
         (saying({"type": "tool_use", "id": "a", "name": "f", "input": {}}), "the type 'tool_use'"),
         (saying({"type": "text"}), "messages.0.content.0.text: "),

@@ -265,7 +265,7 @@ def test_logprobs_cover_the_text_and_nothing_else(server, openai, script, ask):
         ({"tools": [WEATHER], "tool_choice": {"type": "file_search"}}, "tool_choice: the type 'file_search'"),
         ({"tools": [WEATHER], "top_logprobs": 1}, "top_logprobs"),
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"input": [{"role": "user", "content": [IMAGE]}]}, "input.0.content.0: the type 'input_image' is not"),
+        ({"input": [{"role": "user", "content": [IMAGE]}]}, "takes only text"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input.0: the type 'item_reference' is not"),
         ({"input": [USER, {"type": "function_call", "name": "f", "arguments": ""}]}, "input.1.call_id: "),
         ({"input": [7]}, "input.0: "),

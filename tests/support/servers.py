@@ -46,7 +46,7 @@ class Client(httpx.Client):
 @contextmanager
 def serve_in_process(folder, **flags):
     """Real HTTP over an engine in this process, where a test can get at its steps."""
-    threads = EngineThreads(resolve_flags({"model_path": folder, **SMALL, **flags}))
+    threads = EngineThreads(resolve_flags({"model_path": folder, **SMALL, **flags}), trusted=False)
     server = HttpServer(threads.frontend)
     with listen("127.0.0.1", 0) as listener, Client(listener.getsockname()[1], flags.get("api_key")) as client:
         serving = threads.submit(server.serve([listener]))

@@ -21,8 +21,8 @@ Result = TypeVar("Result")
 
 
 class EngineThreads:
-    def __init__(self, flags: Flags) -> None:
-        text = open_text(flags, trusted=True)
+    def __init__(self, flags: Flags, trusted: bool = True) -> None:
+        text = open_text(flags, trusted)
         text.open_processor()  # now, since two threads must not import transformers at once
         self._inbox: Inbox = SimpleQueue()
         self.frontend = Frontend(flags, text, self._inbox.put)

@@ -10,13 +10,35 @@ from pydantic import BeforeValidator, Field
 from headrace.frontend.fields import MAX_STOPS, Count, Fields, Many, Stop
 from headrace.server.agents import receipts
 from headrace.server.agents.body import AgentBody, SchemaFormat, Tool, one_of, or_string
-from headrace.server.agents.transcript import Text, Transcript, joined
+from headrace.server.agents.transcript import Image, Text, Transcript, joined
 
 # Claude Code opens its system prompt with this line. It changes between requests, so no prefix would ever be cached.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 Texts = Annotated[Many[Annotated[Text, one_of({"text": Text})]], or_string("text")]
 Format = Annotated[SchemaFormat, one_of({"json_schema": SchemaFormat})]
+
+
+class Base64Source(Fields):
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:;base64,{self.data}"
+
+
+class UrlSource(Fields):
+    url: str
+
+
+class ImageBlock(Image):
+    source: Annotated[Base64Source | UrlSource, one_of({"base64": Base64Source, "url": UrlSource})]
+
+    def address(self) -> dict[str, str]:
+        return {"url": self.source.url}
+
+
+SHOWN: dict[str, type[Fields]] = {"text": Text, "image": ImageBlock}
 
 
 class ThinkingBlock(Fields):
@@ -32,16 +54,19 @@ class ToolUse(Fields):
 
 class ToolResult(Fields):
     tool_use_id: str
-    content: Texts = Field(default_factory=list)
+    content: Annotated[Many[Annotated[Text | Image, one_of(SHOWN)]], or_string("text")] = Field(default_factory=list)
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
-    def text(self) -> str:
+    def parts(self) -> list[Text | Image]:
         """A tool message has no flag for a failure, so the text says it."""
-        return ("Error: " if self.is_error or self.status == "failed" else "") + joined(self.content)
+        if not (self.is_error or self.status == "failed"):
+            return self.content
+        texts = [part for part in self.content if isinstance(part, Text)]
+        return [Text(text=f"Error: {joined(texts)}"), *(part for part in self.content if isinstance(part, Image))]
 
 
-UserBlock = Annotated[Text | ToolResult, one_of({"text": Text, "tool_result": ToolResult})]
+UserBlock = Annotated[Text | Image | ToolResult, one_of(SHOWN | {"tool_result": ToolResult})]
 AssistantBlock = Annotated[
     Text | ThinkingBlock | ToolUse,
     one_of({"text": Text, "thinking": ThinkingBlock, "redacted_thinking": ThinkingBlock, "tool_use": ToolUse}),
@@ -61,9 +86,9 @@ class UserMessage(Fields):
     def add_to(self, transcript: Transcript) -> None:
         for block in self.content:
             if isinstance(block, ToolResult):
-                transcript.answer(block.tool_use_id, block.text())
+                transcript.answer(block.tool_use_id, block.parts())
             else:
-                transcript.say("user", block.text)
+                transcript.say("user", [block])
 
 
 class AssistantMessage(Fields):
@@ -76,7 +101,7 @@ class AssistantMessage(Fields):
             elif isinstance(block, ToolUse):
                 transcript.call(block.id, block.name, block.input)
             elif block.text:
-                transcript.say("assistant", block.text)
+                transcript.say("assistant", [block])
 
 
 class SystemMessage(Fields):

@@ -18,14 +18,26 @@ from headrace.server.agents.responses_tools import (
     chat_tool_fields,
     flatten,
 )
-from headrace.server.agents.transcript import Text, Transcript, joined
+from headrace.server.agents.transcript import Image, Text, Transcript, joined
 
 
 class Refusal(Text):
     text: str = Field(alias="refusal")
 
 
-Part = Annotated[Text, one_of({"input_text": Text, "output_text": Text, "refusal": Refusal})]
+class InputImage(Image):
+    unsupported = frozenset({"file_id"})
+
+    image_url: str
+    detail: str = "auto"
+
+    def address(self) -> dict[str, str]:
+        return {"url": self.image_url, "detail": self.detail}
+
+
+Part = Annotated[
+    Text | Image, one_of({"input_text": Text, "output_text": Text, "refusal": Refusal, "input_image": InputImage})
+]
 Parts = Annotated[Many[Part], or_string("input_text")]
 
 
@@ -34,10 +46,13 @@ class Message(Fields):
     content: Parts
 
     def add_to(self, transcript: Transcript) -> None:
-        if self.role in ("system", "developer"):
-            transcript.instruct(joined(self.content))
+        texts = [part for part in self.content if isinstance(part, Text)]
+        if self.role not in ("system", "developer"):
+            transcript.say(self.role, self.content)
+        elif len(texts) == len(self.content):
+            transcript.instruct(joined(texts))
         else:
-            transcript.say(self.role, joined(self.content))
+            raise RequestError(f"input: a {self.role} message cannot hold an image.")
 
 
 class ReasoningItem(Fields):
@@ -70,7 +85,7 @@ class CallOutput(Fields):
     output: Parts
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.answer(self.call_id, joined(self.output))
+        transcript.answer(self.call_id, self.output)
 
 
 ITEMS: dict[str, type[Fields]] = {

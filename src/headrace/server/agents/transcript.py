@@ -1,6 +1,7 @@
 """Both protocols give a conversation as a run of small items. Chat templates want whole turns."""
 
-from collections.abc import Iterable
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from headrace.frontend.fields import Fields
@@ -8,6 +9,12 @@ from headrace.frontend.fields import Fields
 
 class Text(Fields):
     text: str
+
+
+class Image(Fields):
+    @abstractmethod
+    def address(self) -> dict[str, str]:
+        """As `image_url` in a chat completion."""
 
 
 def joined(parts: Iterable[Text]) -> str:
@@ -24,29 +31,37 @@ class Transcript:
         # Many templates refuse or drop a system message that is not the first. Moving it to the front would change
         # the start of the prompt and lose the cached prefix, so it stays where it is, in the user's voice.
         if text:
-            self.say("user" if self._turns and self._turns[-1]["role"] != "system" else "system", text)
+            self.say("user" if self._turns and self._turns[-1]["role"] != "system" else "system", [Text(text=text)])
 
-    def say(self, role: str, text: str) -> None:
-        self._turn(role)["content"].append(text)
+    def say(self, role: str, parts: Sequence[Text | Image]) -> None:
+        self._turn(role)["content"] += parts
 
     def think(self, text: str) -> None:
         if text:
-            self._turn("assistant").setdefault("reasoning_content", []).append(text)
+            turn = self._turn("assistant")
+            turn["reasoning_content"] = "\n".join(filter(None, (turn.get("reasoning_content"), text)))
 
     def call(self, call_id: str, name: str, arguments: str | dict[str, Any]) -> None:
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._turn("assistant").setdefault("tool_calls", []).append(call)
 
-    def answer(self, call_id: str | None, text: str) -> None:
-        self._turns.append({"role": "tool", "tool_call_id": call_id, "content": [text]})
+    def answer(self, call_id: str | None, parts: Sequence[Text | Image]) -> None:
+        self._turns.append({"role": "tool", "tool_call_id": call_id, "content": parts})
 
     def messages(self) -> list[dict[str, Any]]:
-        return [
-            turn | {key: "\n".join(filter(None, turn[key])) for key in ("content", "reasoning_content") if key in turn}
-            for turn in self._turns
-        ]
+        return [turn | {"content": _chat_parts(turn["content"])} for turn in self._turns]
 
     def _turn(self, role: str) -> dict[str, Any]:
         if not self._turns or self._turns[-1]["role"] != role:
             self._turns.append({"role": role, "content": []})
         return self._turns[-1]
+
+
+def _chat_parts(parts: Sequence[Text | Image]) -> list[dict[str, Any]]:
+    return [
+        {"type": "image_url", "image_url": part.address()}
+        if isinstance(part, Image)
+        else {"type": "text", "text": part.text}
+        for part in parts
+        if isinstance(part, Image) or part.text
+    ]
