@@ -77,7 +77,7 @@ def launch_dense(ops, window):
             else {"residual": values(tokens, 4096)}
         )
         ops.linear(values(tokens, 1024), ops.new_matrix(4096, 1024), values(4096) if window else None, **passes)
-    shaping = Shaping(50.0, torch.zeros(32)) if window else Shaping()
+    shaping = Shaping(50.0, torch.zeros(32), 1024) if window else Shaping()
     qkv, rotation = Qkv.split(values(64, 6144), cache.spec), Rotation(torch.zeros(64, 128))
     ops.attend(ops.rotate_and_store(qkv, rotation, norm, cache, BATCH), 0.1, cache, BATCH, shaping=shaping)
     ops.average(values(64, 1024), INDICES, BATCH)

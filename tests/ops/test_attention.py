@@ -28,6 +28,7 @@ class Case(NamedTuple):
     budget: int = 0  # of keys that are selected
     cap: float = 0.0
     sloped: bool = False
+    sharpens_after: int = 0
     both_ways: bool = False
     picture: int = 0  # each row begins with 2 tokens of text, then so many that see each other, and has its own angles
 
@@ -44,7 +45,7 @@ CASES = [
     Case(1, 1, 6, window=200, page_size=48),
     Case(4, 2, 20, window=70, chunked=True, turning=0, sinks=True),
     Case(2, 1, 20, head_norm=True, turning=12, interleaved=True, sinks=True),
-    Case(4, 2, 20, cap=0.9, sloped=True),
+    Case(4, 2, 20, cap=0.9, sloped=True, sharpens_after=5),
     Case(18, 1, 12, turning=8, latent=40),
 ]
 # Each step is a list of (slot, tokens).
@@ -105,7 +106,7 @@ class Layer:
             latent_queries = self.put(qkv[:, ordinary : -case.latent].contiguous())
         queries = self.ops.rotate_and_store(parts, self.rotation, self.norm, self.cache, batch)
         scale, extras = (case.head_size + case.latent) ** -0.5, {"latent_queries": latent_queries, "sinks": self.sinks}
-        extras["shaping"] = Shaping(case.cap, self.slopes)
+        extras["shaping"] = Shaping(case.cap, self.slopes, case.sharpens_after)
         if case.budget and attend:  # the queries are the indexer's too, and what would be values are its weights
             weights = self.put(qkv[:, ordinary - case.query_heads : ordinary].contiguous())
             extras["selected"] = self.ops.select_keys(queries, weights, case.budget, self.cache, batch)

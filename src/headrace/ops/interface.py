@@ -125,6 +125,7 @@ class Shaping(NamedTuple):
 
     cap: float = 0.0  # if set, a score s becomes cap * tanh(s / cap)
     slopes: Tensor | None = None  # [query heads] float32: a score then falls by so much for each token of distance
+    sharpens_after: int = 0  # if set, a query at a later position p multiplies its capped scores by log p / log of this
 
 
 UNSHAPED = Shaping()

@@ -208,7 +208,7 @@ class CpuOps(ReferenceOps):
         self._call(
             "attend", *rows_of(output), *heads_of(queries), *latent, sinks,
             selected, 0 if selected is None else selected.shape[1], heads // cache.spec.heads, float(scale),
-            float(shaping.cap), shaping.slopes, batch.ahead, *paging_of(cache, batch),
+            float(shaping.cap), shaping.slopes, shaping.sharpens_after, batch.ahead, *paging_of(cache, batch),
             *(cache_of(history) if history else ()),
         )  # fmt: skip
         return output

@@ -77,9 +77,12 @@ class Attention:
         group, head = heads.group, _padded(heads.value_size)
         prefix, narrow, wide = choose_tilings(self._gpu, heads, queries[0].itemsize, self._batch_invariant)
         output = torch.empty_like(queries[-1])
-        heads = heads._replace(cap=float(shaping.cap), sloped=shaping.slopes is not None)
-        if shaping.slopes is not None:
-            queries = (*queries, shaping.slopes)
+        cap, slopes, sharpens_after = shaping
+        heads = heads._replace(cap=float(cap), sloped=slopes is not None, sharpens_after=sharpens_after)
+        if slopes is not None:
+            queries = (*queries, slopes)
+        if sharpens_after:
+            queries = (*queries, batch.positions)
 
         shared = prefix_partials = None
         if rows >= FEWEST_SHARING_ROWS and not (heads.window or heads.both_ways):

@@ -29,6 +29,7 @@ class Heads(NamedTuple):
     both_ways: bool
     cap: float = 0.0
     sloped: bool = False
+    sharpens_after: int = 0
 
 
 @triton.jit
@@ -64,7 +65,10 @@ def locate_heads(heads: tl.tensor, real: tl.tensor, SIZE: tl.constexpr, PADDED: 
 def load_queries(
     queries: tl.tuple, heads: tl.tensor, real: tl.tensor, HEADS: tl.constexpr, HEAD: tl.constexpr
 ) -> tl.tuple:
-    """The tile that meets the keys, the one that meets latent values, and the slopes, which come last in `queries`."""
+    """The tile that meets the keys, the one that meets latent values, the slopes and the sharpness.
+
+    `queries` has a source for each that the layer uses, in that order. The last is the tokens' positions.
+    """
     offsets, inside = locate_heads(heads, real, HEADS.key_size, HEADS.padded_key)
     tile = tl.load(queries[0] + offsets, inside, 0.0)
     latent_tile = tile
@@ -74,7 +78,12 @@ def load_queries(
     slopes = 0.0
     if HEADS.sloped:
         slopes = tl.load(queries[1 + HEADS.latent] + heads % (HEADS.kv * HEADS.group))[:, None]
-    return tile, latent_tile, slopes
+    sharpness = 1.0
+    if HEADS.sharpens_after:
+        positions = tl.load(queries[1 + HEADS.latent + HEADS.sloped] + heads // (HEADS.kv * HEADS.group), real, 0)
+        start = tl.full(positions.shape, HEADS.sharpens_after, tl.float32)
+        sharpness = (tl.log2(tl.maximum(positions.to(tl.float32), start)) / tl.log2(start))[:, None]
+    return tile, latent_tile, slopes, sharpness
 
 
 @triton.jit

@@ -105,6 +105,8 @@ def fold_block(
         scores = tl.dot(queries[1], tl.trans(value), scores, input_precision="ieee")
     if HEADS.cap > 0:  # `scale` comes later
         scores = hyperbolic_tangent(scores * (scale / (HEADS.cap * LOG2_E))) * (HEADS.cap * LOG2_E / scale)
+    if HEADS.sharpens_after:
+        scores *= queries[3]
     if HEADS.sloped:  # a softmax cannot tell this from the distance
         scores = tl.fma(queries[2] * (LOG2_E / scale), positions[None, :].to(tl.float32), scores)
     if visible is not None:

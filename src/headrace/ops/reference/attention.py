@@ -71,6 +71,8 @@ def _shape(scores: Tensor, positions: Tensor, shaping: Shaping) -> Tensor:
     """`scores` is [KV heads, group, queries, keys], and its last key is the last query's own."""
     if shaping.cap:
         scores = shaping.cap * torch.tanh(scores / shaping.cap)
+    if start := shaping.sharpens_after:
+        scores = scores * (positions[:, None].clamp(min=start).log() / math.log(start))
     if shaping.slopes is None:
         return scores
     keys = positions[-1] + torch.arange(1 - scores.shape[3], 1, device=scores.device)

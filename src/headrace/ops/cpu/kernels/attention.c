@@ -25,6 +25,7 @@ typedef struct {
     double scale;
     double cap;  // 0 is none
     const float *slopes;
+    int64_t sharpens_after;  // 0 is never
     const int64_t *ahead;
     Cache cache;
     Batch batch;
@@ -129,10 +130,14 @@ INLINE void weigh_values(float *weighted, int64_t padded, Scores *weights, int64
     }
 }
 
+INLINE float sharpness_at(const Attend *attend, int64_t position) {
+    return attend->sharpens_after && position > attend->sharpens_after ? log(position) / log(attend->sharpens_after) : 1;
+}
+
 // The query stands `position` keys after the block's first.
-INLINE void shape_scores(float *scores, const Block *block, float cap, float slope, int64_t position) {
+INLINE void shape_scores(float *scores, const Block *block, float cap, float sharpness, float slope, int64_t position) {
     for (int64_t key = block->start / LANES * LANES; key < block->end; key += LANES) {
-        Floats score = cap ? cap * hyperbolic_tangent(load(scores + key) / cap) : load(scores + key);
+        Floats score = sharpness * (cap ? cap * hyperbolic_tangent(load(scores + key) / cap) : load(scores + key));
         store(scores + key, score + slope * __builtin_convertvector(lane_numbers() + (int32_t)(key - position), Floats));
     }
 }
@@ -233,7 +238,7 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
     int64_t slot = attend->batch.slots[row_start];
     int64_t starts[TILE_QUERIES] = {0}, ends[TILE_QUERIES] = {0};  // the keys that each query sees
     float *targets[TILE_QUERIES];
-    float best[TILE_QUERIES], slopes[TILE_QUERIES];
+    float best[TILE_QUERIES], sharpness[TILE_QUERIES], slopes[TILE_QUERIES];
     Floats totals[TILE_QUERIES];
     float queries[count][size];
     float weighted[count][padded] __attribute__((aligned(64)));
@@ -255,6 +260,7 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
         targets[query] = row_of(attend->output, token) + query_head * outputs;
         slopes[query] = attend->slopes ? attend->slopes[query_head] : 0;
         int64_t position = attend->batch.positions[cache->both_ways ? attend->batch.starts[row + 1] - 1 : token];
+        sharpness[query] = sharpness_at(attend, position);
         starts[query] = lists_keys(attend) ? 0 : first_visible(cache, position);
         ends[query] = lists_keys(attend) ? listed_keys(attend, position) : position + 1;
         if (attend->ahead) ends[query] += attend->ahead[token];
@@ -272,8 +278,9 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
 #define SCORE(n) score_keys(scores, queries[top], size, &block, n, format)
             WITH_LITERAL_UP_TO_6(rows, SCORE)
             for (int64_t query = top; query < top + rows; query++) {
-                if (attend->cap || attend->slopes) {
-                    shape_scores(scores[query - top], &block, attend->cap, slopes[query], ends[query] - 1 - base);
+                if (attend->cap || attend->slopes || attend->sharpens_after) {
+                    shape_scores(scores[query - top], &block, attend->cap, sharpness[query], slopes[query],
+                                 ends[query] - 1 - base);
                 }
                 float decay = soften(scores[query - top], &block, starts[query] - base, ends[query] - base,
                                      &best[query], &totals[query]);
