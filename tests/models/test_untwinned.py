@@ -41,7 +41,8 @@ VARIANTS = {
     "grok-2": plain.grok,
     "grok-stacked-mlp": partial(plain.grok, moe_intermediate_size=plain.INNER, rope_rotate_half_dims=True),
     "grok-experts-alone": partial(
-        plain.grok, residual_moe=False, attn_logit_softcapping=-1.0, final_logit_softcapping=-1
+        plain.grok, residual_moe=False, attn_logit_softcapping=-1.0, final_logit_softcapping=-1,
+        attn_temperature_len=-1,
     ),
 }  # fmt: skip
 
@@ -55,6 +56,14 @@ def test_float32_logprobs_are_within_a_thousandth_of_the_reference(tmp_path, var
         tokens, actual = full_logprobs(engine, random_ids(90), 30, VOCAB)
     with torch.no_grad():
         torch.testing.assert_close(actual, reference(tokens[:-1]).log_softmax(-1)[:, :VOCAB], rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_groks_attention_sharpens_past_the_published_length(tmp_path, device):
+    reference = plain.grok(tmp_path, attn_temperature_len=1024, max_position_embeddings=131072)
+    with open_engine(tmp_path, device=device, max_total_tokens=2048) as engine:
+        tokens, actual = full_logprobs(engine, random_ids(1400), 5, VOCAB)
+    torch.testing.assert_close(actual, reference(tokens[:-1]).log_softmax(-1), rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -127,7 +136,7 @@ def test_internlm2_scores_a_text_at_one_reward_token_and_adds_no_bos(tmp_path):
         ("ling", {"use_bias": True}, "use_bias"),
         ("ling", {"score_function": "sigmoid"}, "score_function"),
         ("ling", {"routed_scaling_factor": 2.5}, "routed_scaling_factor"),
-        ("grok-2", {"max_position_embeddings": 1026}, "attn_temperature_len.*1025"),
+        ("grok-2", {"attn_temperature_len": 1}, "attn_temperature_len"),
         ("grok-2", {"rope_type": "yarn_log"}, "rope_type"),
         ("grok-2", {"sliding_window_size": 64}, "sliding_window_size"),
     ],

@@ -4,6 +4,7 @@ A writer takes a folder and changes to config.json. It returns a function from t
 """
 
 import json
+import math
 import re
 
 import torch
@@ -262,13 +263,13 @@ def slice_for_ranks(folder, ranks):
 
 
 def grok(folder, **changes):
-    """The caps are low and the epsilon is high, so that each of them shows in the logits."""
+    """The caps and the temperature's length are low and the epsilon is high, so that each shows in the logits."""
     config = SHAPE | {
         "num_local_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 44, "residual_moe": True,
         "head_dim": 20, "rms_norm_eps": 0.1, "embedding_multiplier_scale": 8.5, "output_multiplier_scale": 0.5,
         "attn_logit_softcapping": 2.0, "router_logit_softcapping": 1.5, "final_logit_softcapping": 3,
         "rope_theta": 208533496, "rope_type": "original", "scaling_factor": 16.0,
-        "original_max_position_embeddings": 64, "attn_temperature_len": 1024, "sliding_window_size": -1,
+        "original_max_position_embeddings": 64, "attn_temperature_len": 11, "sliding_window_size": -1,
     } | changes  # fmt: skip
     plain, share = Plain(config), 0.5 if config.get("rope_rotate_half_dims") else 1
     geglu = {"activation": functional.gelu, "parts": ("w1", "w3", "w2")}
@@ -277,11 +278,16 @@ def grok(folder, **changes):
         cap = config[f"{kind}_logit_softcapping"]
         return cap * torch.tanh(logits / cap) if cap > 0 else logits
 
+    def shaped(scores):
+        start = config["attn_temperature_len"]
+        factors = [math.log(position, start) if 0 < start < position else 1 for position in range(scores.shape[1])]
+        return capped("attn", scores) * torch.tensor(factors)[:, None]
+
     def forward(ids):
         x = plain.embed("model.embed_tokens", ids) * 8.5
         for layer in (f"model.layers.{index}" for index in range(LAYERS)):
             qkv = plain.projections(f"{layer}.self_attn", plain.norm(f"{layer}.pre_attn_norm", x), 20)
-            mixed = attend(qkv, 208533496.0, share, lambda scores: capped("attn", scores))
+            mixed = attend(qkv, 208533496.0, share, shaped)
             x = x + plain.norm(f"{layer}.post_attn_norm", plain.linear(f"{layer}.self_attn.o_proj", mixed, HIDDEN))
             normed, moe = plain.norm(f"{layer}.pre_moe_norm", x), f"{layer}.block_sparse_moe"
             logits = capped("router", plain.linear(f"{moe}.gate", normed, 5))

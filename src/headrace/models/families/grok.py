@@ -33,13 +33,8 @@ class GrokConfig(MixtureConfig, frozen=True, kw_only=True):
         super().__post_init__()
         if self.rope_scaling or (self.rope_parameters or {}).get("factor"):
             raise ValueError("rope_scaling or rope_parameters scales the positions, which Grok does not do")
-        # Past that position the scores grow after they are capped, so scaling the queries would not be the same.
-        if 0 < (length := self.attn_temperature_len) < self.positions - 1:
-            raise ValueError(
-                f"attn_temperature_len sharpens attention after position {length}, which the kernels cannot do. With "
-                f"--json-model-override-args, set max_position_embeddings to {length + 1} for exact answers, or "
-                "attn_temperature_len to -1 to go further without it"
-            )
+        if self.attn_temperature_len == 1:
+            raise ValueError("attn_temperature_len is the base of a logarithm, and so cannot be 1")
 
 
 class CappedRouter(Router):
@@ -70,7 +65,8 @@ def grok(config: GrokConfig, scope: Scope) -> Decoder:
     """
     hidden, eps = config.hidden_size, config.rms_norm_eps
     rotary = config.rotary(size=config.head_size // 2 if config.rope_rotate_half_dims else None)
-    shaping, gating = Shaping(cap=max(config.attn_logit_softcapping, 0.0)), Gating(activation=Activation.GELU)
+    shaping = Shaping(cap=max(config.attn_logit_softcapping, 0.0), sharpens_after=max(config.attn_temperature_len, 0))
+    gating = Gating(activation=Activation.GELU)
     experts = [f"block_sparse_moe.experts.{index}" for index in range(config.num_experts)]
     dense = SharedExperts("mlp", config.intermediate_size) if config.residual_moe else None
 
