@@ -162,6 +162,19 @@ def test_a_classifier_gives_the_logits_of_transformers(tmp_path, model_type, dev
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_a_heads_scores_are_not_rounded_to_16_bits(tmp_path, device):
+    """Beside such a bias, bfloat16 has steps of 4."""
+    model, tokenizer = save_pooling(tmp_path, "bert", CLASSIFIER, num_labels=3, max_position_embeddings=200)
+    model.classifier.bias.data.fill_(512)
+    model.save_pretrained(tmp_path)
+    kernels = "reference" if device == "cpu" else "auto"  # which have activations of 16 bits
+    with open_engine(tmp_path, device=device, dtype="bfloat16", kernels=kernels) as engine:
+        actual = vectors(engine.encode(TEXTS))
+    expected = torch.cat([run_alone(model, tokenizer.encode(text)).logits for text in TEXTS])
+    assert (actual - expected).abs().max() < (expected.bfloat16() - expected).abs().max() / 10
+
+
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("model_type", "types"), [("bert", 2), ("xlm-roberta", 1)])
 def test_a_cross_encoder_scores_pairs_as_transformers_does(tmp_path, model_type, types, device):
     sizes = {"num_labels": 1, "type_vocab_size": types, "max_position_embeddings": 200}

@@ -34,7 +34,7 @@ class PendingVectors:
 class PoolingRunner(ModelRunner):
     def __init__(self, model: PoolingModel, capacity: Capacity, counts_experts: bool) -> None:
         super().__init__(model, capacity, counts_experts)
-        self._outputs = self.ops.zeros((capacity.step_tokens, model.width), self.ops.activation_dtype)
+        self._outputs = self.ops.zeros((capacity.step_tokens, model.width), torch.float32)
         self.mask_space = np.empty((0, 0), np.int32)
 
     def sample(self, step: Step, masks: Masks | None) -> PendingVectors:
