@@ -1,11 +1,19 @@
+import re
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from huggingface_hub import snapshot_download
+from PIL import Image, ImageDraw
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 from tests.support.engines import SMOLLM, open_engine
 from tests.support.servers import serve_in_process
-from tests.support.tiny import reference_logprobs
+from tests.support.tiny import edit_json, reference_logprobs
+from tests.support.vision import data_uri
 
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LARGER = ["HuggingFaceTB/SmolLM2-360M-Instruct", GRANITE]
 QUESTIONS = [
@@ -64,3 +72,44 @@ def test_granite_calls_a_tool_with_no_parser_flag():
     [call] = choice["message"]["tool_calls"]
     assert call["function"] == {"name": "get_weather", "arguments": '{"city": "Paris"}'}
     assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", None)
+
+
+def test_smolvlm_describes_a_picture_as_transformers_does(tmp_path):
+    """Its processor is set to one tile, since the usual seventeen take a CPU a minute. A slow test has those."""
+    folder = Path(snapshot_download(SMOLVLM, allow_patterns=["*.json", "model.safetensors"]))
+    for file in folder.iterdir():
+        (tmp_path / file.name).symlink_to(file)
+    (tmp_path / "preprocessor_config.json").unlink()
+    shutil.copy(folder / "preprocessor_config.json", tmp_path)
+    edit_json(tmp_path / "preprocessor_config.json", do_image_splitting=False)
+    check_description(tmp_path)
+
+
+@pytest.mark.slow
+def test_smolvlm_describes_a_tiled_picture_as_transformers_does():
+    check_description(SMOLVLM)
+
+
+def check_description(source):
+    image = Image.new("RGB", (400, 300), "white")
+    ImageDraw.Draw(image).ellipse((110, 60, 290, 240), "red")
+    question = {"type": "text", "text": "Describe this image in one sentence."}
+    with serve_in_process(source) as client:
+        messages = [{"role": "user", "content": [{"type": "image_url", "image_url": data_uri(image)}, question]}]
+        reply = client.ask("/v1/chat/completions", messages=messages, temperature=0, max_tokens=20, logprobs=True)
+    [choice] = reply["choices"]
+
+    processor = AutoProcessor.from_pretrained(source)
+    model = AutoModelForImageTextToText.from_pretrained(source, dtype=torch.float32)
+    shown = [{"role": "user", "content": [{"type": "image"}, question]}]
+    text = processor.apply_chat_template(shown, add_generation_prompt=True)
+    inputs = processor(text=text, images=[image], return_tensors="pt")
+    output = model.generate(
+        **inputs, do_sample=False, max_new_tokens=20, output_logits=True, return_dict_in_generate=True
+    )
+    length = inputs["input_ids"].shape[1]
+    assert reply["usage"]["prompt_tokens"] == length
+    assert choice["message"]["content"] == processor.decode(output.sequences[0, length:], skip_special_tokens=True)
+    assert {"red", "circle"} <= set(re.findall(r"\w+", choice["message"]["content"].lower()))
+    logprobs = torch.tensor([entry["logprob"] for entry in choice["logprobs"]["content"]])
+    torch.testing.assert_close(logprobs, torch.cat(output.logits).log_softmax(-1).amax(-1), rtol=0, atol=1e-3)

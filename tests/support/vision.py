@@ -68,6 +68,10 @@ class Twin:
         processor.chat_template = template(marker)
         self.model.save_pretrained(folder)
         processor.save_pretrained(folder)
+        if isinstance(
+            processor.image_processor, transformers.PilBackend
+        ):  # it prefers torchvision, where that is there
+            processor.image_processor = transformers.AutoImageProcessor.from_pretrained(folder)
 
     def logprobs(self, text, images, output_ids):
         """The prompt's ids, and the distribution before each token of the output."""

@@ -15,9 +15,10 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from headrace.contract.errors import EngineError, RequestError
 from headrace.frontend import Frontend
+from headrace.frontend.completion import Completion
 from headrace.frontend.fields import Fields, Many, parse
 from headrace.frontend.native import GenerateBody
-from headrace.frontend.pooling import EncodeBody, PairsBody, native_replies
+from headrace.frontend.pooling import EncodeBody, PairsBody, is_batch, native_replies
 from headrace.frontend.replies import NativeReplies
 from headrace.frontend.request import Job
 from headrace.frontend.scoring import ScoreBody, ScoreResult
@@ -111,13 +112,12 @@ class Engine:
     def encode(self, prompt: Any = None, input_ids: Any = None, **fields: Any) -> Any:
         """/encode: `{embedding, meta_info}`, or a list of them. A classifier gives its raw scores."""
         body = _known(EncodeBody, {"text": prompt, "input_ids": _plain(input_ids)}, fields)
-        jobs = body.own_jobs(self._frontend, bounded=False)
-        return body.reply(self._frontend, self._wait(self._frontend.complete(jobs)))
+        return self._wait(_encode(self._frontend, body, body.own_jobs(self._frontend, bounded=False)))
 
     async def async_encode(self, prompt: Any = None, input_ids: Any = None, **fields: Any) -> Any:
         body = _known(EncodeBody, {"text": prompt, "input_ids": _plain(input_ids)}, fields)
-        running = self._threads.submit(self._frontend.complete(body.own_jobs(self._frontend, bounded=False)))
-        return body.reply(self._frontend, await asyncio.wrap_future(running))
+        jobs = await asyncio.to_thread(body.own_jobs, self._frontend, bounded=False)
+        return await asyncio.wrap_future(self._threads.submit(_encode(self._frontend, body, jobs)))
 
     def rerank(self, prompt: Any, **fields: Any) -> list[Reply]:
         """Takes `[[query, document], …]`. As in SGLang, each reply has its score under `embedding`."""
@@ -182,6 +182,16 @@ class Engine:
 
         with suppress(EngineError):
             self._threads.submit(close())
+
+
+async def _encode(frontend: Frontend, body: EncodeBody, jobs: list[Job]) -> Reply | list[Reply]:
+    """Making Python floats of the vectors takes as long as a GPU does to compute them, so that is done meanwhile."""
+    values: dict[Completion, list[float]] = {}
+    with frontend.generate(jobs) as generation:
+        async for finished in generation.updates():
+            values.update(zip(finished, body.vectors(frontend, finished).tolist(), strict=True))
+    replies = native_replies([values[each] for each in generation.completions], generation.completions)
+    return replies if is_batch(body.given) else replies[0]
 
 
 async def _next_batch(batches: AsyncIterator[list[Reply]]) -> list[Reply] | None:
