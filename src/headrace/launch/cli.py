@@ -33,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, run, about in (
         ("serve", _serve, "serve a model over HTTP"),
         ("bench", _bench, "measure speed"),
-        ("check", _check, "compare a model's logprobs with those of transformers"),
+        ("check", _check, "compare a model's outputs with those of transformers"),
         ("tune", _tune, "time the tiles of a model's experts on this GPU, and save the best"),
     ):
         command = commands.add_parser(name, help=about, description=about, usage=f"headrace {name} MODEL [options]")
