@@ -26,7 +26,7 @@ def layer(ops: Ops, rows: int, count: int) -> Callable[[], Tensor]:
         cache = ops.new_cache(SPEC, 1 + 2 * rows, PAGE, table)
         bounds, unshared = torch.arange(rows + 1) * count, SharedPrefixes(*[numbers] * 6)
         batch = Batch(numbers.repeat_interleave(count), positions, bounds, numbers, numbers[-1:] + 1, unshared, count)
-        rule = DeltaRule(torch.randn(4, 16, 512), torch.randn(32), torch.randn(32), 128, 128)
+        rule = DeltaRule(torch.randn(4, 16, 512).bfloat16(), torch.randn(32), torch.randn(32), 128, 128)
         projected, gates = (torch.randn(rows * count, 16, size).bfloat16() for size in (768, 4))
         norm = Norm(torch.ones(128).bfloat16(), 1e-6)
 

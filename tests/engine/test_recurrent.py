@@ -111,3 +111,22 @@ def test_the_bf16_error_at_real_widths_is_at_most_one_and_a_half_times_that_of_t
     ratio = (ours - exact).norm() / (theirs - exact).norm()
     print(f"{ratio:.2f} times the error of transformers")
     assert ratio <= 1.5
+
+
+@pytest.mark.gpu
+def test_at_the_published_shape_a_request_has_the_same_bits_in_any_company():
+    flags = {"device": "cuda", "dtype": "bfloat16", "load_format": "dummy", "skip_tokenizer_init": True}
+    flags |= {"json_model_override_args": {"num_hidden_layers": 4}, "enable_deterministic_inference": True}
+    prompt = random_ids(1500)
+    others = [prompt[: 1400 * (index % 2)] + random_ids(20 + index, seed=index + 1) for index in range(30)]
+
+    def run(engine, company):
+        sampling = greedy(60, temperature=0.8, sampling_seed=1)
+        meta = engine.generate(None, sampling, [*company, prompt], **SCORING)[-1]["meta_info"]
+        return meta["output_token_logprobs"], meta["output_top_logprobs"], meta["cached_tokens"]
+
+    with open_engine(PUBLISHED, **flags, chunked_prefill_size=1000, max_total_tokens=16384) as engine:
+        *alone, _ = run(engine, [])
+        assert run(engine, []) == (*alone, 1488)
+        engine.flush_cache()
+        assert run(engine, others) == (*alone, 1392)

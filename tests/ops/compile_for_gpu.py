@@ -136,7 +136,7 @@ def launch_history(ops):
 
 def launch_recurrent(ops):
     cache = ops.new_cache(CacheSpec(16, 4, RECURRENT, latent=512, exact=True, state=32 * 128 * 128), 2, 16, TABLE)
-    rule = DeltaRule(torch.zeros(4, 16, 512), torch.zeros(32), torch.zeros(32), 128, 128)
+    rule = DeltaRule(values(4, 16, 512), torch.zeros(32), torch.zeros(32), 128, 128)
     inputs, output_gates = values(64, 16, 768).tensor_split([512], dim=2)
     ops.gate(ops.recur(inputs, values(64, 16, 4), rule, cache, BATCH), output_gates, Norm(values(128), 1e-6), True)
     ops.gate(values(64, 4096), values(64, 32, 256)[:, 1::2])

@@ -36,8 +36,9 @@ def run_steps(ops, put, case, steps):
     tokens = torch.randn(SLOTS, 1 if case.repeats else LONGEST, case.key_heads, width + 2 * case.group)
     tokens[..., width : width + case.group] += 9 * case.repeats
     tokens = tokens.bfloat16().float().expand(-1, LONGEST, -1, -1)
-    weights = torch.randn(case.taps, case.key_heads, width), torch.linspace(-5, 2, heads), torch.randn(heads)
-    rule = DeltaRule(*(each.to(ops.device) for each in weights), case.key_size, case.value_size)
+    taps = put(torch.randn(case.taps, case.key_heads, width).bfloat16().float())
+    log_rates, bias = torch.linspace(-5, 2, heads, device=ops.device), torch.randn(heads).to(ops.device)
+    rule = DeltaRule(taps, log_rates, bias, case.key_size, case.value_size)
 
     table = 1 + torch.randperm(SLOTS * LONGEST // case.page_size, dtype=torch.int32).view(SLOTS, -1)
     table[0, : 48 // case.page_size - 1] = NULL_PAGE

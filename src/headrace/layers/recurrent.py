@@ -38,7 +38,7 @@ class _Taps(VectorWeight):
 
     def __init__(self, scope: Scope, shape: DeltaShape) -> None:
         channels = torch.arange(shape.key_heads * sum(shape.head_inputs)).view(shape.key_heads, -1)
-        super().__init__(scope, scope.named({"weight": channels.numel()}), torch.float32, (1, shape.taps))
+        super().__init__(scope, scope.named({"weight": channels.numel()}), columns=(1, shape.taps))
         self._places = torch.cat([part.flatten() for part in channels.split_with_sizes(shape.head_inputs, dim=1)])
         self._shape = (shape.taps, *channels.shape)
 

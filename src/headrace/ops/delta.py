@@ -18,7 +18,7 @@ class DeltaRule(NamedTuple):
         S += sigmoid(b) * k (v - Sᵀk)ᵀ
     """
 
-    taps: Tensor  # [taps, key heads, inputs] float32; the last meets the token itself
+    taps: Tensor  # [taps, key heads, inputs]; the last meets the token itself
     log_rates: Tensor  # [value heads] float32
     bias: Tensor  # likewise
     key_size: int

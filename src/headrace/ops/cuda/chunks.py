@@ -4,11 +4,10 @@ Chunks lie at absolute positions, and a row is run from the start of its first p
 depends on no later one, so the bits are the same wherever rows are cut.
 
 With G the summed logarithms of a chunk's decays, D[i, j] = exp(G[i] - G[j]) for j <= i, and S the state before it,
-token i adds the outer product of its key and U[i] to the state, where
+token i adds the outer product of its key and U[i] to the state. The chunk's mixer W and its scores A give
 
-    U = W (V - exp(G) K S)    and    W = (I + strengths * strictly_lower(K Kᵀ * D))⁻¹ diag(strengths).
-
-The outputs are exp(G) Q S + (Q Kᵀ * D) U.
+    U = W (V - exp(G) K S)          W = (I + strengths * strictly_lower(K Kᵀ * D))⁻¹ diag(strengths)
+    outputs = exp(G) Q S + A U      A = Q Kᵀ * D
 """
 
 from typing import NamedTuple
@@ -25,6 +24,9 @@ CHUNK = tl.constexpr(cache.RECURRENT_CHUNK)
 HALVINGS = tl.constexpr(cache.RECURRENT_CHUNK.bit_length() - 1)
 NULL_PAGE = tl.constexpr(cache.NULL_PAGE)
 LENGTH_EPS = tl.constexpr(delta.LENGTH_EPS)
+QUERIES, KEYS, VALUES = (
+    tl.constexpr(part) for part in range(3)
+)  # a key head's parts; each head of its group has values
 
 
 class Sizes(NamedTuple):
@@ -33,17 +35,16 @@ class Sizes(NamedTuple):
     key_heads: int
     group: int  # value heads for each key head
     key_size: int
-    padded_key: int
     value_size: int
-    padded_value: int
+    padded: int  # it holds either
     taps: int
     page: int
 
 
 @triton.jit
-def first_chunk(rows: tl.tensor, firsts: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
-    """The place of a row's chunks in scratch memory. Each row has room for the most that its tokens could span."""
-    return firsts // CHUNK + rows * (SIZES.page // CHUNK + 1)
+def first_chunk(rows: tl.tensor, firsts: tl.tensor, room: tl.tensor) -> tl.tensor:
+    """The place of a row's chunks in scratch memory. `room` is for those that it does not fill."""
+    return firsts // CHUNK + rows * room
 
 
 @triton.jit
@@ -53,74 +54,87 @@ def tile_of(pool: tl.tensor, number: tl.tensor, WIDTH: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def _find_row(starts: tl.tensor, rows: tl.tensor, chunk: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
+def open_row(batch: tl.tuple, row: tl.tensor) -> tl.tuple:
+    """Its first token, the positions where it starts and ends, and its page table."""
+    slots, positions, starts, table, table_stride = batch
+    first = tl.load(starts + row).to(tl.int32)
+    count = tl.load(starts + row + 1).to(tl.int32) - first
+    start = tl.load(positions + first, count > 0, 0).to(tl.int32)
+    return first, start, start + count, table + tl.load(slots + first, count > 0, 0) * table_stride
+
+
+@triton.jit
+def _open_chunk(batch: tl.tuple, rows: tl.tensor, room: tl.tensor, chunk: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
+    """Counted from the chunk's first token: where position 0 is, and where the row starts and ends.
+
+    Then what its first token is in the batch, what it is in its page, that page, and the page of the token before.
+    """
     row = 0
-    for first in range(1, rows, SEARCH_BLOCK):
-        later = first + tl.arange(0, SEARCH_BLOCK)
-        begun = first_chunk(later, tl.load(starts + later, later < rows, 0), SIZES) <= chunk
+    for block in range(1, rows, SEARCH_BLOCK):
+        later = block + tl.arange(0, SEARCH_BLOCK)
+        begun = first_chunk(later, tl.load(batch[2] + later, later < rows, 0), room) <= chunk
         row += tl.sum((begun & (later < rows)).to(tl.int32))
-    return row
+    first, start, end, pages = open_row(batch, row)
+    begin = start - start % SIZES.page + (chunk - first_chunk(row, first, room)) * CHUNK
+    page = tl.load(pages + begin // SIZES.page, begin < end, NULL_PAGE).to(tl.int64)
+    before = tl.load(pages + (begin - 1) // SIZES.page, (begin > 0) & (begin < end), NULL_PAGE).to(tl.int64)
+    return -begin, start - begin, end - begin, (first + begin - start).to(tl.int64), begin % SIZES.page, page, before
 
 
 @triton.jit
-def _entries(row: tl.tuple, positions: tl.tensor, wanted: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
-    """The tokens' entries in the cache, and which of them have a page."""
-    pages, key_head = row[:2]
-    page = tl.load(pages + positions // SIZES.page, wanted, NULL_PAGE).to(tl.int64)
-    return (page * SIZES.key_heads + key_head) * SIZES.page + positions % SIZES.page, page != NULL_PAGE
-
-
-@triton.jit
-def _locate(source: tl.tuple, row: tl.tuple, positions: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
-    """Where the tokens' inputs or gates begin, in the batch or else in the cache, and which tokens exist."""
-    fresh, token_stride, head_stride, kept, width = source
-    _, key_head, start, end, shift = row
-    entries, _ = _entries(row, positions, (positions >= 0) & (positions < start), SIZES)
-    fresh += (positions + shift).to(tl.int64) * token_stride + key_head * head_stride
-    return tl.where(positions >= start, fresh, kept + entries * width), (positions >= 0) & (positions < end)
-
-
-@triton.jit
-def _convolve(
-    source: tl.tuple,
-    taps: tl.tensor,
-    row: tl.tuple,
-    positions: tl.tensor,
-    keeping: tl.tuple,
-    first: tl.tensor,
-    SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
+def _read(
+    source: tl.tuple, chunk: tl.tuple, key_head: tl.tensor, tokens: tl.tensor, columns: tl.tensor, inside: tl.tensor,
     SIZES: tl.constexpr,
-) -> tl.tensor:
-    """Of SIZE inputs from `first` on, which it also caches. Tokens past the row's end give zeros."""
+) -> tl.tuple:  # fmt: skip
+    """Inputs or gates, from the batch or else from the cache, and where they are to be cached, if they are."""
+    fresh, token_stride, head_stride, kept, width = source
+    origin, start, end, token, place, page, before = chunk
+    fresh += token * token_stride + key_head * head_stride
+    own = kept + ((page * SIZES.key_heads + key_head) * SIZES.page + place) * width
+    earlier = (
+        kept + ((before * SIZES.key_heads + key_head) * SIZES.page + (place + SIZES.page - 1) % SIZES.page) * width
+    )
+    cached = tl.where(tokens < 0, earlier + (tokens + 1) * width, own + tokens * width) + columns
+    inside &= (tokens >= origin) & (tokens < end)
+    found = tl.load(tl.where(tokens < start, cached, fresh + tokens * token_stride + columns), inside, 0.0)
+    return found, cached, inside & (tokens >= start) & (page != NULL_PAGE)
+
+
+@triton.jit(do_not_specialize=["rows", "room"])
+def convolve_kernel(
+    parts: tl.tensor,
+    inputs: tl.tuple,
+    taps: tl.tensor,
+    batch: tl.tuple,
+    rows: tl.tensor,
+    room: tl.tensor,
+    SIZES: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """One program for each chunk, key head and part. Tokens past the row's end give zeros."""
     TAPS: tl.constexpr = SIZES.taps
-    WIDTH: tl.constexpr = 2 * SIZES.key_size + SIZES.group * SIZES.value_size
-    inside = tl.arange(0, PADDED)[None, :] < SIZE
-    columns = first + tl.arange(0, PADDED)[None, :]
-    mixed = tl.zeros([CHUNK, PADDED], tl.float32)
+    PARTS: tl.constexpr = VALUES + SIZES.group
+    part = tl.program_id(0) % PARTS
+    key_head = tl.program_id(0) // PARTS % SIZES.key_heads
+    chunk = _open_chunk(batch, rows, room, tl.program_id(0) // (PARTS * SIZES.key_heads), SIZES)
+    await_inputs(CHAINED)
+    if chunk[2] <= 0:
+        return
+    tokens = tl.arange(0, CHUNK)[:, None]
+    elements = tl.arange(0, SIZES.padded)[None, :]
+    # Taps are loaded for every token, or their thin tile would decide the layout of all the arithmetic.
+    inside = (elements < tl.where(part < VALUES, SIZES.key_size, SIZES.value_size)) & (tokens < chunk[2])
+    columns = part * SIZES.key_size + tl.maximum(part - VALUES, 0) * (SIZES.value_size - SIZES.key_size) + elements
+    mixed = tl.zeros([CHUNK, elements.shape[1]], tl.float32)
     for tap in tl.static_range(TAPS):
-        places, exist = _locate(source, row, positions + (tap + 1 - TAPS), SIZES)
-        inputs = tl.load(places[:, None] + columns, exist[:, None] & inside, 0.0)
-        weights = tl.load(taps + (tap * SIZES.key_heads + row[1]) * WIDTH + columns, inside, 0.0)
-        mixed += inputs.to(tl.float32) * weights
-    tl.store(source[3] + keeping[0][:, None] * WIDTH + columns, inputs, keeping[1][:, None] & inside)
-    return tl.where(exist[:, None], mixed * tl.sigmoid(mixed), 0.0)
-
-
-@triton.jit
-def _gate(
-    source: tl.tuple, row: tl.tuple, positions: tl.tensor, keeping: tl.tuple, index: tl.tensor, SIZES: tl.constexpr
-) -> tl.tensor:
-    """One of the tokens' gates, which it also caches."""
-    places, exist = _locate(source, row, positions, SIZES)
-    gates = tl.load(places + index, exist, 0.0)
-    tl.store(source[3] + keeping[0] * (2 * SIZES.group) + index, gates, keeping[1])
-    return gates.to(tl.float32)
-
-
-@triton.jit
-def _unit(x: tl.tensor) -> tl.tensor:
-    return x * tl.rsqrt(tl.sum(x * x, 1) + LENGTH_EPS)[:, None]
+        found, cached, keeps = _read(inputs, chunk, key_head, tokens + (tap + 1 - TAPS), columns, inside, SIZES)
+        weights = tl.load(taps + (tap * SIZES.key_heads + key_head) * inputs[4] + columns, inside, 0.0)
+        mixed += found.to(tl.float32) * weights.to(tl.float32)
+    tl.store(cached, found, keeps)
+    mixed *= tl.sigmoid(mixed)
+    if part < VALUES:
+        mixed *= tl.rsqrt(tl.sum(mixed * mixed, 1) + LENGTH_EPS)[:, None]
+    tl.store(tile_of(parts, tl.program_id(0), SIZES.padded), mixed)
 
 
 @triton.jit
@@ -143,60 +157,41 @@ def _invert(lower: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     return inverse
 
 
-@triton.jit(do_not_specialize=["rows"])
-def prepare_chunks_kernel(
+@triton.jit(do_not_specialize=["rows", "room"])
+def solve_kernel(
     scratch: tl.tuple,
-    inputs: tl.tuple,
     gates: tl.tuple,
-    rule: tl.tuple,
-    table: tl.tensor,
-    table_stride: tl.tensor,
+    log_rates: tl.tensor,
+    bias: tl.tensor,
     batch: tl.tuple,
     rows: tl.tensor,
+    room: tl.tensor,
     SIZES: tl.constexpr,
     PRECISION: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """One program for each key head and place for a chunk."""
-    all_queries, all_keys, all_values, all_mixers, all_scores, all_sums = scratch
-    taps, log_rates, bias = rule
-    slots, all_positions, starts = batch
-    chunk = tl.program_id(0) // SIZES.key_heads
-    key_head = tl.program_id(0) % SIZES.key_heads
-    number = _find_row(starts, rows, chunk, SIZES)
-    first = tl.load(starts + number).to(tl.int32)
-    count = tl.load(starts + number + 1).to(tl.int32) - first
-    start = tl.load(all_positions + first, count > 0, 0).to(tl.int32)
-    pages = table + tl.load(slots + first, count > 0, 0) * table_stride
-    begin = start - start % SIZES.page + (chunk - first_chunk(number, first, SIZES)) * CHUNK
+    """One program for each chunk and value head."""
+    parts, mixers, all_scores, all_sums = scratch
+    tile = tl.program_id(0)
+    head = tile % (SIZES.key_heads * SIZES.group)
+    chunk = _open_chunk(batch, rows, room, tile // (SIZES.key_heads * SIZES.group), SIZES)
+    rate = tl.exp(tl.load(log_rates + head))
+    offset = tl.load(bias + head)
     await_inputs(CHAINED)
-    if begin >= start + count:
+    if chunk[2] <= 0:
         return
-    row = (pages, key_head, start, start + count, first - start)
-    positions = begin + tl.arange(0, CHUNK)
-    keeping = _entries(row, positions, (positions >= start) & (positions < start + count), SIZES)
+    tokens = tl.arange(0, CHUNK)
+    columns = head % SIZES.group + tl.arange(0, 2)[None, :] * SIZES.group
+    found, cached, keeps = _read(gates, chunk, head // SIZES.group, tokens[:, None], columns, columns >= 0, SIZES)
+    queries = tl.load(tile_of(parts, tile // SIZES.group * (VALUES + SIZES.group) + QUERIES, SIZES.padded))
+    keys = tl.load(tile_of(parts, tile // SIZES.group * (VALUES + SIZES.group) + KEYS, SIZES.padded))
+    tl.store(cached, found, keeps)
 
-    queries = _convolve(inputs, taps, row, positions, keeping, 0, SIZES.key_size, SIZES.padded_key, SIZES)
-    keys = _convolve(inputs, taps, row, positions, keeping, SIZES.key_size, SIZES.key_size, SIZES.padded_key, SIZES)
-    queries = _unit(queries).to(all_keys.dtype.element_ty)
-    keys = _unit(keys).to(all_keys.dtype.element_ty)
-    tl.store(tile_of(all_queries, tl.program_id(0), SIZES.padded_key), queries)
-    tl.store(tile_of(all_keys, tl.program_id(0), SIZES.padded_key), keys)
-    scores = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
-    overlaps = tl.dot(keys, tl.trans(keys), input_precision=PRECISION)
-    causal = positions[:, None] >= positions[None, :]
-
-    for member in range(SIZES.group):
-        head = key_head * SIZES.group + member
-        tile = tl.program_id(0) * SIZES.group + member
-        offset = 2 * SIZES.key_size + member * SIZES.value_size
-        values = _convolve(inputs, taps, row, positions, keeping, offset, SIZES.value_size, SIZES.padded_value, SIZES)
-        tl.store(tile_of(all_values, tile, SIZES.padded_value), values)
-        strengths = tl.sigmoid(_gate(gates, row, positions, keeping, member, SIZES))
-        steps = _softplus(_gate(gates, row, positions, keeping, SIZES.group + member, SIZES) + tl.load(bias + head))
-        sums = tl.cumsum(steps, 0) * -tl.exp(tl.load(log_rates + head))
-        decays = tl.exp(tl.where(causal, sums[:, None] - sums[None, :], float("-inf")))
-        mixer = _invert(strengths[:, None] * overlaps * decays, PRECISION) * strengths[None, :]
-        tl.store(tile_of(all_mixers, tile, CHUNK), mixer)
-        tl.store(tile_of(all_scores, tile, CHUNK), scores * decays)
-        tl.store(all_sums + tile * CHUNK + tl.arange(0, CHUNK), sums)
+    strengths, steps = found.to(tl.float32).split()
+    strengths = tl.sigmoid(strengths)
+    sums = tl.cumsum(_softplus(steps + offset), 0) * -rate
+    decays = tl.exp(tl.where(tokens[:, None] >= tokens[None, :], sums[:, None] - sums[None, :], float("-inf")))
+    overlaps = tl.dot(keys, tl.trans(keys), input_precision=PRECISION) * decays
+    tl.store(tile_of(all_scores, tile, CHUNK), tl.dot(queries, tl.trans(keys), input_precision=PRECISION) * decays)
+    tl.store(tile_of(mixers, tile, CHUNK), _invert(strengths[:, None] * overlaps, PRECISION) * strengths[None, :])
+    tl.store(all_sums + tile * CHUNK + tokens, sums)

@@ -1,7 +1,9 @@
 """The gated delta rule in matrix form: chunks are prepared side by side, and then each state passes through its own.
 
-Every batch takes these two kernels, with the same tiles, so they are always batch-invariant.
+Every batch takes these kernels, with the same tiles, so they are always batch-invariant.
 """
+
+from typing import Any
 
 import torch
 import triton
@@ -9,43 +11,61 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.ops.cuda.chain import await_inputs
-from headrace.ops.cuda.chunks import CHUNK, NULL_PAGE, Sizes, first_chunk, prepare_chunks_kernel, tile_of
+from headrace.ops.cuda.chunks import (
+    CHUNK,
+    KEYS,
+    NULL_PAGE,
+    QUERIES,
+    VALUES,
+    Sizes,
+    convolve_kernel,
+    first_chunk,
+    open_row,
+    solve_kernel,
+    tile_of,
+)
 from headrace.ops.cuda.gpu import SMALLEST_DOT, Gpu, next_power_of_two
 from headrace.ops.delta import DeltaRule
 from headrace.ops.interface import Batch, PagedCache
 
-STRIP = 64  # value elements in a program's part of a state
-PREPARE_WARPS = 4
-SCAN_WARPS = 4
+STRIP_BYTES = 128  # of a token's values, in a program's part of a state
 SCAN_STAGES = 3
 
 
 def recur(gpu: Gpu, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch) -> Tensor:
     (tokens, key_heads, _), heads, rows, chunk = inputs.shape, len(rule.bias), len(batch.starts) - 1, CHUNK.value
-    key, value = (max(SMALLEST_DOT, next_power_of_two(size)) for size in (rule.key_size, rule.value_size))
+    padded = next_power_of_two(max(SMALLEST_DOT, rule.key_size, rule.value_size))
     sizes = Sizes(
-        key_heads, heads // key_heads, rule.key_size, key, rule.value_size, value, len(rule.taps), cache.page_size
+        key_heads, heads // key_heads, rule.key_size, rule.value_size, padded, len(rule.taps), cache.page_size
     )
-    chunks = tokens // chunk + rows * (cache.page_size // chunk + 1)
-    widths = (key_heads * key, key_heads * key, heads * value, heads * chunk, heads * chunk)
+    room = cache.page_size // chunk + (batch.widest > 1)
+    chunks, parts, strip = (
+        tokens // chunk + rows * room,
+        2 * key_heads + heads,
+        min(STRIP_BYTES // inputs.itemsize, padded),
+    )
     scratch = (
-        *(inputs.new_empty(chunks * chunk, width) for width in widths),
-        inputs.new_empty(chunks * chunk, heads, dtype=torch.float32),
+        inputs.new_empty(chunks, parts, chunk, padded),
+        *(inputs.new_empty(chunks, heads, chunk, chunk) for _ in range(2)),
+        inputs.new_empty(chunks, heads, chunk, dtype=torch.float32),
     )
-    sources = (
-        (fresh, *map(tl.constexpr, fresh.stride()[:2]), kept, tl.constexpr(kept.shape[3]))
-        for fresh, kept in ((inputs, cache.values), (gates, cache.keys))
+    output = inputs.new_empty(tokens, heads * rule.value_size)
+    paging = (batch.slots, batch.positions, batch.starts, cache.table, cache.table.stride(0))
+    convolve_kernel[(chunks * parts,)](
+        scratch[0], _source(inputs, cache.values), rule.taps, paging, rows, room, sizes, num_stages=1, **gpu.chain
     )
-    paging = (cache.table, cache.table.stride(0), (batch.slots, batch.positions, batch.starts))
-    precision = "ieee" if inputs.dtype == torch.float32 else "tf32"
-    prepare_chunks_kernel[(chunks * key_heads,)](
-        scratch, *sources, rule[:3], *paging, rows, sizes, precision, num_warps=PREPARE_WARPS, num_stages=1, **gpu.chain
-    )
-    output, strip = inputs.new_empty(tokens, heads * rule.value_size), min(STRIP, value)
-    scan_chunks_kernel[(rows * heads * (value // strip),)](
-        output, scratch, cache.states, *paging, sizes, strip, SCAN_STAGES, num_warps=SCAN_WARPS, **gpu.chain
+    solve_kernel[(chunks * heads,)](
+        scratch, _source(gates, cache.keys), rule.log_rates, rule.bias, paging, rows, room, sizes,
+        "ieee" if inputs.dtype == torch.float32 else "tf32", num_warps=1, num_stages=1, **gpu.chain,
+    )  # fmt: skip
+    scan_kernel[(rows * heads * (padded // strip),)](
+        output, scratch, cache.states, paging, room, sizes, strip, SCAN_STAGES, **gpu.chain
     )
     return output
+
+
+def _source(fresh: Tensor, kept: Tensor) -> tuple[Any, ...]:
+    return fresh, *map(tl.constexpr, fresh.stride()[:2]), kept, tl.constexpr(kept.shape[3])
 
 
 @triton.jit
@@ -53,35 +73,37 @@ def _pass_chunk(
     state: tl.tensor, scratch: tl.tuple, tile: tl.tensor, elements: tl.tensor, SIZES: tl.constexpr
 ) -> tl.tuple:
     """The state after a chunk, and its outputs. Both are transposed, so that a product is the next's left side."""
-    all_queries, all_keys, all_values, all_mixers, all_scores, all_sums = scratch
+    parts, mixers, all_scores, all_sums = scratch
     tokens = tl.arange(0, CHUNK)[None, :]
-    queries = tl.load(tile_of(all_queries, tile // SIZES.group, SIZES.padded_key))
-    keys = tl.load(tile_of(all_keys, tile // SIZES.group, SIZES.padded_key))
-    values = tl.load(all_values + (tile.to(tl.int64) * CHUNK + tokens) * SIZES.padded_value + elements)
-    mixer = tl.load(tile_of(all_mixers, tile, CHUNK))
-    scores = tl.load(tile_of(all_scores, tile, CHUNK))
+    first = tile // SIZES.group * (VALUES + SIZES.group)
+    queries = tl.load(tile_of(parts, first + QUERIES, SIZES.padded))
+    keys = tl.load(tile_of(parts, first + KEYS, SIZES.padded))
+    values = parts + (first + VALUES + tile % SIZES.group).to(tl.int64) * (CHUNK * SIZES.padded)
+    values = tl.load(values + (tokens * SIZES.padded + elements))
+    mixer = tl.trans(tl.load(tile_of(mixers, tile, CHUNK)))
+    scores = tl.trans(tl.load(tile_of(all_scores, tile, CHUNK)))
     sums = tl.load(all_sums + tile * CHUNK + tokens)
     total = tl.load(all_sums + tile * CHUNK + CHUNK - 1)
 
     rounded = state.to(keys.dtype)
-    recalled = tl.dot(rounded, tl.trans(keys), input_precision="ieee")
-    outputs = tl.dot(rounded, tl.trans(queries), input_precision="ieee")
     decays = tl.exp(sums)
-    misses = tl.fma(recalled, -decays, values.to(tl.float32))
-    changes = tl.dot(misses.to(keys.dtype), tl.trans(mixer), input_precision="ieee")
-    outputs = tl.dot(changes.to(keys.dtype), tl.trans(scores), outputs * decays, input_precision="ieee")
+    # The values go straight into a product, since only such loads are made ahead of time.
+    changes = tl.dot(values, mixer, input_precision="ieee")
+    recalled = tl.dot(rounded, tl.trans(keys), input_precision="ieee") * -decays
+    outputs = tl.dot(rounded, tl.trans(queries), input_precision="ieee") * decays
+    changes = tl.dot(recalled.to(keys.dtype), mixer, changes, input_precision="ieee")
+    outputs = tl.dot(changes.to(keys.dtype), scores, outputs, input_precision="ieee")
     lasting = (changes * tl.exp(total - sums)).to(keys.dtype)
     return tl.dot(lasting, keys, state * tl.exp(total), input_precision="ieee"), outputs * SIZES.key_size**-0.5
 
 
-@triton.jit
-def scan_chunks_kernel(
+@triton.jit(do_not_specialize=["room"])
+def scan_kernel(
     output: tl.tensor,
     scratch: tl.tuple,
     states: tl.tensor,
-    table: tl.tensor,
-    table_stride: tl.tensor,
     batch: tl.tuple,
+    room: tl.tensor,
     SIZES: tl.constexpr,
     STRIP: tl.constexpr,
     STAGES: tl.constexpr,
@@ -89,26 +111,21 @@ def scan_chunks_kernel(
 ) -> None:
     """One program for each row, value head and strip. A page's states are [value heads, value size, key size]."""
     HEADS: tl.constexpr = SIZES.key_heads * SIZES.group
-    STRIPS: tl.constexpr = SIZES.padded_value // STRIP
+    STRIPS: tl.constexpr = SIZES.padded // STRIP
     PAGE_ELEMENTS: tl.constexpr = HEADS * SIZES.value_size * SIZES.key_size
-    slots, all_positions, starts = batch
     row = tl.program_id(0) // (HEADS * STRIPS)
     head = tl.program_id(0) // STRIPS % HEADS
-    first = tl.load(starts + row).to(tl.int32)
-    count = tl.load(starts + row + 1).to(tl.int32) - first
-    start = tl.load(all_positions + first, count > 0, 0).to(tl.int32)
-    pages = table + tl.load(slots + first, count > 0, 0) * table_stride
+    first, start, end, pages = open_row(batch, row)
     boundary = start - start % SIZES.page
-    end = start + count
 
     elements = tl.program_id(0) % STRIPS * STRIP + tl.arange(0, STRIP)[:, None]
-    across = tl.arange(0, SIZES.padded_key)[None, :]
+    across = tl.arange(0, SIZES.padded)[None, :]
     inside = (elements < SIZES.value_size) & (across < SIZES.key_size)
     states += head * SIZES.value_size * SIZES.key_size
     offsets = elements * SIZES.key_size + across
     before = tl.load(pages + boundary // SIZES.page - 1, boundary > 0, NULL_PAGE).to(tl.int64)
     state = tl.load(states + before * PAGE_ELEMENTS + offsets, inside & (boundary > 0), 0.0)
-    chunk = first_chunk(row, first, SIZES) - boundary // CHUNK
+    chunk = first_chunk(row, first, room) - boundary // CHUNK
     await_inputs(CHAINED)
     for index in tl.range(boundary // CHUNK, tl.cdiv(end, CHUNK), num_stages=STAGES):
         reached = (index + 1) * CHUNK
