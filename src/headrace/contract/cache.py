@@ -13,7 +13,7 @@ RECURRENT = -1
 So a row needs the page that it starts in and the one before. Most other entries of its page table are the null page.
 """
 RECURRENT_CHUNK = 16  # with such layers, the page size is a multiple of this
-RESUMING_PAGES = 2
+RESUMING_PAGES = 2  # those that a row needs
 
 
 class CacheSpec(Struct, frozen=True):

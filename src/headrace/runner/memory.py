@@ -41,7 +41,7 @@ class Pools(NamedTuple):
 
     windows: tuple[int | None, ...]
     whole_bytes: int  # of a page, in all layers that keep every token
-    window_bytes: int  # and in the others
+    window_bytes: int  # and in the others, recurrent ones too
     fewest_window_pages: int
 
     @classmethod

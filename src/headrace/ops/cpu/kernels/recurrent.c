@@ -61,8 +61,8 @@ static void convolve(const Recur *recur, Row row, int64_t position, int64_t firs
     memset(target, 0, ceil_div(size, LANES) * sizeof(Floats));
     for (int64_t tap = larger(0, recur->tap_count - 1 - position); tap < recur->tap_count; tap++) {
         const float *x = inputs_at(recur, row, position + tap + 1 - recur->tap_count) + first;
-        const float *weights = recur->taps + (tap * recur->cache.heads + row.key_head) * recur->cache.value_size + first;
-        for (int64_t at = 0; at < size; at++) target[at] += x[at] * weights[at];
+        const float *taps = recur->taps + (tap * recur->cache.heads + row.key_head) * recur->cache.value_size + first;
+        for (int64_t at = 0; at < size; at++) target[at] += x[at] * taps[at];
     }
     for (int64_t at = 0; at < size; at += LANES) store(target + at, activate(load(target + at), SILU));
 }
@@ -77,13 +77,17 @@ INLINE void advance(Strip *restrict state, int64_t key_size, const float *query,
                     float decay, float strength) {
     Strip change = {0}, output = {0};
     for (int64_t at = 0; at < key_size; at++) {
-        UNROLL for (int v = 0; v < STRIP_VECTORS; v++) change[v] = multiply_add(state[at][v], splat(key[at]), change[v]);
+        UNROLL for (int part = 0; part < STRIP_VECTORS; part++) {
+            change[part] = multiply_add(state[at][part], splat(key[at]), change[part]);
+        }
     }
-    UNROLL for (int v = 0; v < STRIP_VECTORS; v++) change[v] = (load(values + v * LANES) - change[v] * decay) * strength;
+    UNROLL for (int part = 0; part < STRIP_VECTORS; part++) {
+        change[part] = (load(values + part * LANES) - change[part] * decay) * strength;
+    }
     for (int64_t at = 0; at < key_size; at++) {
-        UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
-            state[at][v] = multiply_add(change[v], splat(key[at]), state[at][v] * decay);
-            output[v] = multiply_add(state[at][v], splat(query[at]), output[v]);
+        UNROLL for (int part = 0; part < STRIP_VECTORS; part++) {
+            state[at][part] = multiply_add(change[part], splat(key[at]), state[at][part] * decay);
+            output[part] = multiply_add(state[at][part], splat(query[at]), output[part]);
         }
     }
     memcpy(values, output, sizeof output);
