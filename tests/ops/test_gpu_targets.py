@@ -35,6 +35,7 @@ def test_the_kernels_for_experts_latents_and_encodings_compile_and_fit_too(capab
     [
         {},
         {"shape": "deepseek-v2-lite"},
+        pytest.param({"shape": "qwen3-next-80b-a3b"}, marks=pytest.mark.slow),
         pytest.param({"disable_cuda_graph": True}, marks=pytest.mark.slow),
         pytest.param(
             {"enable_deterministic_inference": True, "speculative_algorithm": "NGRAM"}, marks=pytest.mark.slow

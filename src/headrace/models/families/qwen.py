@@ -2,14 +2,20 @@ from typing import Any
 
 from msgspec import structs
 
-from headrace.layers import Attention, FeedForward, Mixture, Router, Scope
+from headrace.layers import Attention, FeedForward, Scope
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import Count, DecoderConfig, MixtureConfig, Size
 from headrace.models.decoder import Decoder
 from headrace.models.layouts import unstack_experts
-from headrace.models.parts import dense_mlp, grouped_attention, head_norms, pre_norm_decoder, softmax_mixture
+from headrace.models.parts import (
+    dense_mlp,
+    gated_shared_expert,
+    grouped_attention,
+    head_norms,
+    pre_norm_decoder,
+    softmax_mixture,
+)
 from headrace.models.registry import family
-from headrace.ops import RoutingRule, Scoring
 
 DEFAULTS: dict[str, Any] = {
     "max_position_embeddings": 32768,
@@ -59,10 +65,7 @@ def qwen2_moe(config: QwenMixtureConfig, scope: Scope) -> Decoder:
     def mlp(scope: Scope, index: int) -> FeedForward:
         if not config.is_sparse(index):
             return dense_mlp(config, scope)
-        if not config.shared_expert_intermediate_size:
-            return softmax_mixture(config, scope, config.norm_topk_prob)
-        gate = Router(scope, "shared_expert_gate", 1, config.hidden_size, RoutingRule(1, Scoring.SIGMOID))
-        shared = Mixture(scope, gate, ["shared_expert"], config.shared_expert_intermediate_size)
+        shared = gated_shared_expert(config, scope, config.shared_expert_intermediate_size)
         return softmax_mixture(config, scope, config.norm_topk_prob, shared)
 
     return pre_norm_decoder(config, scope, attention, mlp)
