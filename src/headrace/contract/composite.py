@@ -6,6 +6,7 @@ DECODERS = {
     "Idefics3ForConditionalGeneration": "LlamaForCausalLM",
     "SmolVLMForConditionalGeneration": "LlamaForCausalLM",
     "Qwen2VLForConditionalGeneration": "Qwen2ForCausalLM",
+    "GmeQwen2VL": "Qwen2ForCausalLM",
     "Qwen2_5_VLForConditionalGeneration": "Qwen2ForCausalLM",
     "Qwen3VLForConditionalGeneration": "Qwen3ForCausalLM",
     "Qwen3VLMoeForConditionalGeneration": "Qwen3MoeForCausalLM",
@@ -38,14 +39,19 @@ TEXT_DEFAULTS: dict[str, dict[str, Any]] = {  # a nested config may leave out wh
     "mistral": {"vocab_size": 32000},
     "qwen2": {"vocab_size": 151936},
     "deepseek_v2": {"vocab_size": 102400},
+    "clip_text_model": {"vocab_size": 49408, "eos_token_id": 49407, "projection_dim": 512},
 }
-OUTER_FIELDS = ("architectures", "auto_map", "model_type", "dtype", "torch_dtype", "eos_token_id", "pad_token_id")
+OUTER_FIELDS = (
+    "architectures", "auto_map", "model_type", "dtype", "torch_dtype", "eos_token_id", "pad_token_id", "projection_dim"
+)  # fmt: skip
 
 
 def flatten(config: dict[str, Any]) -> dict[str, Any]:
     """Lifts the language model's settings to the top, where a model without towers has them."""
     if not config.get("architectures") and config.get("model_type") in UNNAMED:
         config = config | {"architectures": [UNNAMED[config["model_type"]]]}
+    if isinstance(older := config.get("text_config_dict"), dict):  # CLIP's, which with its defaults replaces the other
+        config = config | {"text_config": older | {"model_type": "clip_text_model"}}
     if not isinstance(text := config.get("text_config") or config.get("language_config"), dict):
         return config
     outer = {name: value for name, value in config.items() if value is not None}

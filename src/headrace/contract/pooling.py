@@ -40,6 +40,7 @@ class Pooling(Struct, frozen=True):
     prefix: str = ""  # of every text
     eos_token: str | None = None  # it ends every text, even if tokenizer.json does not add it
     reward_token_id: int | None = None  # it ends every text, and no other token is added
+    template: str | None = None  # the name of a chat template that stands before the tokenizer's
 
     @property
     def classifies(self) -> bool:

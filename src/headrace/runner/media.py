@@ -63,8 +63,9 @@ class MediaInputs:
         self._later = np.zeros((MARKS, capacity.slots), np.int64)
         self._marks = ops.zeros((MARKS * capacity.step_tokens,), torch.int64)
         self._marked = False
+        width = spec.vector_width or model.sizes.hidden
         # The first stays zero, for the tokens of text.
-        self._features = ops.zeros((1 + capacity.step_tokens, spec.depth, model.sizes.hidden), ops.activation_dtype)
+        self._features = ops.zeros((1 + capacity.step_tokens, spec.depth, width), ops.activation_dtype)
         self._turner = next((reader for reader in model.readers if reader.rotary.axes), None)
         if self._turner:
             self._axes = torch.tensor(2 * self._turner.rotary.axes, device=ops.device)  # for cosines, and for sines
