@@ -121,7 +121,7 @@ def test_truncation_is_on_request_and_keeps_the_special_tokens(tmp_path):
             engine.encode("x" * 58)
         replies = [
             engine.encode("x" * 58, truncate=True),
-            engine.encode(None, tokenizer.encode("x" * 58), truncate=True),
+            engine.encode(input_ids=tokenizer.encode("x" * 58), truncate=True),
         ]
     assert_close(
         vectors(replies), [pooled(model, tokenizer.encode("x" * 58, truncation=True, max_length=50), "lasttoken")] * 2

@@ -9,6 +9,7 @@ from headrace.contract.errors import StartupError
 
 PICKLED = "pytorch_model.bin"
 SLICED = "pytorch_model-*-TP-*.safetensors"  # with no index: for each rank of tensor parallelism, or common to all
+OWN_CODE = {"modeling_gme_qwen2vl.GmeQwen2VL": "GmeQwen2VL"}  # by `auto_map`: it is not the architecture that it lists
 GROK_VOCABULARY = "tokenizer.tok.json"
 OLDER_VOCABULARIES = (
     "tokenizer.model", "sentencepiece.bpe.model", "tiktoken.model", "vocab.json", "merges.txt", "vocab.txt",
@@ -40,8 +41,9 @@ def read_config(folder: Path, overrides: str = "{}") -> dict[str, Any]:
 
 
 def named_architecture(config: dict[str, Any]) -> Any:
-    """The first that the config lists, or None."""
-    return next(iter(config.get("architectures") or ()), None)
+    """Usually the first that the config lists, or None."""
+    code = str((config.get("auto_map") or {}).get("AutoModel")).rpartition("--")[2]  # a repository may come first
+    return OWN_CODE.get(code) or next(iter(config.get("architectures") or ()), None)
 
 
 def weights_file(folder: Path, suffix: str = "") -> Path:

@@ -15,6 +15,8 @@ Mode = Literal["cls", "lasttoken", "max", "mean", "mean_sqrt_len_tokens", "weigh
 ENCODERS = ("Bert", "Roberta", "XLMRoberta")
 CLASSIFIER_ENDINGS = ("ForSequenceClassification", "ForRewardModel")
 GENERATING_ENDINGS = ("LMHeadModel", "ChatGLMModel")  # which end like a bare backbone's
+CLIP_FOLDER = "0_CLIPModel"  # where sentence-transformers keeps that checkpoint, below its own files
+OLDER_CLIP_EOS = 2  # no tokenizer's; transformers takes it to mean the highest id
 OLDER_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max", "weightedmean_tokens": "weightedmean"}
 
 
@@ -41,6 +43,8 @@ class Pooling(Struct, frozen=True):
     eos_token: str | None = None  # it ends every text, even if tokenizer.json does not add it
     reward_token_id: int | None = None  # it ends every text, and no other token is added
     template: str | None = None  # the name of a chat template that stands before the tokenizer's
+    read_token: int | Literal["highest"] | None = None  # a text counts only as far as the first of these
+    projection: int | None = None  # the width of the space that texts share with images, if each has its own tower
 
     @property
     def classifies(self) -> bool:
@@ -66,9 +70,13 @@ def _detect(folder: Path, config: dict[str, Any], is_embedding: bool) -> Pooling
         labels = len(config.get("id2label") or ()) or config.get("num_labels", 2)
         has_types = is_encoder and config.get("type_vocab_size", 2) > 1
         return Pooling("cls" if is_encoder else "lasttoken", 1 if "Reward" in architecture else labels, has_types)
-    about = read_json(folder / "config_sentence_transformers.json")
-    if (folder / "modules.json").is_file() and about.get("model_type", "SentenceTransformer") == "SentenceTransformer":
-        return _read_modules(folder, about)
+    if architecture == "CLIPModel":
+        return _clip(folder, config)
+    if architecture == "GmeQwen2VL":
+        plain = Pooling("lasttoken", normalizes=True, longest=config.get("max_length", 1800))
+        return replace(_read_modules(folder, first="MultiModalTransformer") or plain, template="gme-qwen2-vl")
+    if listed := _read_modules(folder):
+        return listed
     if is_embedding or is_encoder or (architecture.endswith("Model") and not architecture.endswith(GENERATING_ENDINGS)):
         return Pooling("mean" if is_encoder else "lasttoken", normalizes=True)
     return None
@@ -79,16 +87,35 @@ def require_generation(folder: Path, config: dict[str, Any], is_embedding: bool)
         raise StartupError("This command is for models that generate, and this one gives a vector for each input.")
 
 
-def _read_modules(folder: Path, about: dict[str, Any]) -> Pooling:
+def _clip(folder: Path, config: dict[str, Any]) -> Pooling:
+    kinds = [kind for kind, _ in _list_modules(folder.parent if folder.name == CLIP_FOLDER else folder) or ()]
+    if kinds[1:] not in ([], ["Normalize"]):
+        raise StartupError(f"modules.json lists {', '.join(kinds)}. After CLIP, only Normalize is supported.")
+    eos, width = config.get("eos_token_id"), config.get("projection_dim")
+    if not (isinstance(eos, int) and isinstance(width, int) and width > 0):
+        raise StartupError(f"CLIP needs one eos_token_id and a projection_dim, and config.json has {eos} and {width}.")
+    read_token: Any = "highest" if eos == OLDER_CLIP_EOS else eos
+    return Pooling("lasttoken", normalizes=len(kinds) != 1, read_token=read_token, projection=width)
+
+
+def _list_modules(folder: Path) -> list[tuple[str, str]] | None:
+    """Each one's class and folder."""
+    if not (path := folder / "modules.json").is_file():
+        return None
     try:
-        modules = [
-            (each["type"].rpartition(".")[2], each["path"])
-            for each in json.loads((folder / "modules.json").read_bytes())
-        ]
+        return [(each["type"].rpartition(".")[2], each["path"]) for each in json.loads(path.read_bytes())]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise StartupError(f"{folder / 'modules.json'} is no list of modules: {error!r}") from None
+        raise StartupError(f"{path} is no list of modules: {error!r}") from None
+
+
+def _read_modules(folder: Path, first: str = "Transformer") -> Pooling | None:
+    """None unless it is an embedder of sentence-transformers. `first` is a publisher's class for the Transformer."""
+    about = read_json(folder / "config_sentence_transformers.json")
+    is_embedder = about.get("model_type", "SentenceTransformer") == "SentenceTransformer"
+    if not is_embedder or (modules := _list_modules(folder)) is None:
+        return None
     normalizes = bool(modules) and modules[-1][0] == "Normalize"
-    kinds = [kind for kind, _ in modules]
+    kinds = ["Transformer" if kind == first else kind for kind, _ in modules]
     if (
         kinds[: len(kinds) - normalizes] != ["Transformer", "Pooling", *["Dense"] * kinds.count("Dense")]
         or modules[0][1]

@@ -1,9 +1,7 @@
 """Requests for one vector for each input, and what becomes of the vectors. HTTP and `Engine` share them."""
 
 import uuid
-from collections.abc import Iterator, Sequence
-from itertools import groupby
-from operator import itemgetter
+from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -12,16 +10,16 @@ from pydantic import Field, model_validator
 
 from headrace.contract.errors import RequestError
 from headrace.contract.pooling import Pooling
+from headrace.frontend.attachments import spread_media
 from headrace.frontend.completion import Completion
 from headrace.frontend.fields import MAX_SEQUENCES, Fields, Many, Priority, SamplingFields, TokenIds
-from headrace.frontend.frame import Frame, Framed
 from headrace.frontend.frontend import Frontend
+from headrace.frontend.limits import CallSize
+from headrace.frontend.pooling_inputs import Input, InputEncoder, Marked
 from headrace.frontend.request import GenerationRequest, Job
-from headrace.frontend.tokenizer import Tokenizer
 
 NO_SAMPLING = SamplingFields.model_construct(max_new_tokens=0)
 
-Input = str | list[int] | tuple[str, str]
 Inputs = str | TokenIds | Many[str] | Many[TokenIds]
 Vector = NDArray[np.float32]
 
@@ -51,13 +49,15 @@ class PoolingFields(Fields):
         if bounded and len(inputs) > MAX_SEQUENCES:
             raise RequestError(f"{name} has {len(inputs)} entries, and one call may have {MAX_SEQUENCES}.")
         common: dict[str, Any] = {"cache_partition": (self.cache_salt,), "priority": self.priority}
-        encoded = self._encode(frontend, pooling, name, inputs)
-        if pooling.classifies and pooling.mode == "lasttoken":
-            encoded = (Framed(_unpadded(ids, frontend.text.config.get("pad_token_id"))) for ids, _ in encoded)
-        return [
-            frontend.validator.pooling_job(GenerationRequest(ids, NO_SAMPLING, name, rid=rid, **common), ids, second)
-            for rid, (ids, second) in zip(self.rids(len(inputs)), encoded, strict=True)
-        ]
+        limit = frontend.engine.context_length if self.truncate or frontend.flags.allow_auto_truncate else None
+        encoded = InputEncoder(frontend.text, pooling, name, limit)(inputs)
+        jobs, size = [], CallSize(frontend.engine)
+        for rid, (token_ids, second_type, media) in zip(self.rids(len(inputs)), encoded, strict=True):
+            request = GenerationRequest(token_ids, NO_SAMPLING, name, rid=rid, media=media, **common)
+            jobs.append(frontend.validator.pooling_job(request, token_ids, second_type))
+            if bounded and media:
+                size.add(jobs[-1])
+        return jobs
 
     def rids(self, inputs: int) -> list[str]:
         rids = self.rid
@@ -79,31 +79,11 @@ class PoolingFields(Fields):
             vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
         return vectors
 
-    def _encode(self, frontend: Frontend, pooling: Pooling, name: str, inputs: Sequence[Any]) -> Iterator[Framed]:
-        """Lazily, so that the first input that is too long ends the work."""
-        cut = self.truncate or frontend.flags.allow_auto_truncate
-        limit = frontend.engine.context_length if cut else None
-        if isinstance(inputs[0], list):  # the last id is what pooling reads, or a closing special token
-            yield from (Framed(each[:-1][: limit and limit - 1] + each[-1:]) for each in inputs)
-            return
-        tokenizer = frontend.text.tokenizer(name)
-        if isinstance(inputs[0], str):
-            texts, frame = [pooling.prefix + each for each in inputs], _frame(tokenizer, pooling, 1)
-            texts = [each.lower() for each in texts] if pooling.lower_case else texts
-            for each in tokenizer.encode_each(texts, cut):
-                yield frame.around((each[:-1] if each[-1:] == [pooling.reward_token_id] else each,), limit)
-            return
-        frame = _frame(tokenizer, pooling, 2)
-        for query, pairs in groupby(inputs, key=itemgetter(0)):
-            [first] = tokenizer.encode_each([query], cut)
-            for second in tokenizer.encode_each([document for _, document in pairs], cut):
-                yield frame.around((first, second), limit)
-
     def _check_dimensions(self, frontend: Frontend, pooling: Pooling) -> None:
         if self.dimensions is None:
             return
         config = frontend.text.config
-        width = pooling.dense[-1].out_features if pooling.dense else frontend.engine.hidden_size
+        width = pooling.dense[-1].out_features if pooling.dense else pooling.projection or frontend.engine.hidden_size
         sizes = config.get("matryoshka_dimensions")
         if pooling.classifies or not (sizes or config.get("is_matryoshka")):
             raise RequestError(
@@ -117,11 +97,17 @@ class PoolingFields(Fields):
 class EncodeBody(PoolingFields):
     """/encode and /classify"""
 
+    unsupported = PoolingFields.unsupported - {"image_data", "audio_data"}
+
     text: str | Many[str] | None = None
     input_ids: TokenIds | Many[TokenIds] | None = None
+    image_data: Any = None
+    audio_data: Any = None
 
     @model_validator(mode="after")
     def _check_one_input(self) -> Self:
+        if self.text is None and self.input_ids is None and self.image_data is not None:
+            self.text = [""] * len(self.image_data) if isinstance(self.image_data, list) else ""
         if (self.text is None) == (self.input_ids is None) or self.text == []:
             raise ValueError("give either text or input_ids, with at least one entry")
         return self
@@ -131,7 +117,13 @@ class EncodeBody(PoolingFields):
         return self.input_ids if self.text is None else self.text
 
     def own_jobs(self, frontend: Frontend, bounded: bool = True) -> list[Job]:
-        return self.jobs(frontend, "input_ids" if self.text is None else "text", listed(self.given), bounded)
+        inputs = listed(self.given)
+        if self.image_data is not None or self.audio_data is not None:
+            media = spread_media(self.image_data, self.audio_data, len(inputs) if is_batch(self.given) else None)
+            if not all(each or own for each, own in zip(inputs, media, strict=True)):
+                raise RequestError("An input has neither text nor an entry in image_data.")
+            inputs = [Marked(each, own) if own else each for each, own in zip(inputs, media, strict=True)]
+        return self.jobs(frontend, "input_ids" if self.text is None else "text", inputs, bounded)
 
     def reply(self, frontend: Frontend, completions: Sequence[Completion]) -> Any:
         replies = native_replies(self.vectors(frontend, completions).tolist(), completions)
@@ -157,29 +149,10 @@ class PairsBody(PoolingFields):
         return scores
 
 
-def _frame(tokenizer: Tokenizer, pooling: Pooling, texts: int) -> Frame:
-    if pooling.reward_token_id is not None:  # the chat template has written the others
-        return Frame([*([] for _ in range(texts)), [pooling.reward_token_id]], typed=False)
-    frame = tokenizer.frame(texts)
-    if pooling.eos_token:
-        if (eos := tokenizer.token_id(pooling.eos_token)) is None:
-            raise RequestError(f"add_eos_token is set, but the tokenizer has no {pooling.eos_token}.", 500)
-        frame = frame.closed_by(eos)
-    return frame._replace(typed=frame.typed and pooling.has_types)
-
-
 def rerank_activation(config: dict[str, Any]) -> str:
     """As sentence-transformers writes it, today or before."""
     named = (config.get("sentence_transformers") or {}).get("activation_fn")
     return str(named or config.get("sbert_ce_default_activation_function") or "Identity").rpartition(".")[2]
-
-
-def _unpadded(token_ids: list[int], padding_id: int | None) -> list[int]:
-    """transformers reads the last token that is not padding, and many models pad with their EOS."""
-    end = len(token_ids)
-    while end > 1 and token_ids[end - 1] == padding_id:
-        end -= 1
-    return token_ids[:end]
 
 
 def pooling_of(frontend: Frontend) -> Pooling:

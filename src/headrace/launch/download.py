@@ -1,5 +1,7 @@
 """Finds a checkpoint on disk, or fetches from the Hub just the files that will be read."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from headrace.contract.checkpoint import (
@@ -13,7 +15,7 @@ from headrace.contract.checkpoint import (
 )
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
-from headrace.contract.pooling import read_pooling
+from headrace.contract.pooling import CLIP_FOLDER, read_pooling
 
 MODEL_FILES = [
     "config.json",
@@ -38,28 +40,33 @@ WEIGHT_FILES = [
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.j*"]
 OLDER_TOKENIZER_FILES = [*OLDER_VOCABULARIES, "added_tokens.json", "config.json"]
 
+Fetch = Callable[[list[str]], Path]
+
 
 def locate(flags: Flags) -> tuple[Path, Path]:
     """The folders of the model and of the tokenizer."""
     own_tokenizer = flags.tokenizer_path in (None, flags.model_path)
     files = MODEL_FILES + (TOKENIZER_FILES if own_tokenizer else []) + (["*.py"] if flags.trust_remote_code else [])
-    if flags.load_format == "dummy":
-        model = _fetch(flags.model_path, files, flags.revision, flags.download_dir)
-    else:
-        model = _fetch(flags.model_path, files + WEIGHT_FILES, flags.revision, flags.download_dir)
-        _complete_weights(flags, model)
-    source, revision, tokenizer = flags.model_path, flags.revision, model
-    if flags.tokenizer_path and not own_tokenizer:
-        source, revision = flags.tokenizer_path, None
+    files += [] if flags.load_format == "dummy" else WEIGHT_FILES
+    fetch = partial(_fetch, flags.model_path, flags.revision, flags.download_dir)
+    model = fetch(files)
+    if not (model / "config.json").is_file() and (model / CLIP_FOLDER).is_dir():
+        fetch = partial(fetch, within=CLIP_FOLDER)
+        model = fetch(files)
+    if flags.load_format != "dummy":
+        _complete_weights(flags, model, fetch)
+    tokenizer = model
+    if (source := flags.tokenizer_path) and not own_tokenizer:
         if Path(source).name == GROK_VOCABULARY:  # its publisher's command names the file
             source = str(Path(source).parent)
-        tokenizer = _fetch(source, TOKENIZER_FILES, revision, flags.download_dir)
+        fetch = partial(_fetch, source, None, flags.download_dir)
+        tokenizer = fetch(TOKENIZER_FILES)
     if not flags.skip_tokenizer_init and not (tokenizer / "tokenizer.json").is_file():
-        tokenizer = _fetch(source, TOKENIZER_FILES + OLDER_TOKENIZER_FILES, revision, flags.download_dir)
+        tokenizer = fetch(TOKENIZER_FILES + OLDER_TOKENIZER_FILES)
     return model, tokenizer
 
 
-def _complete_weights(flags: Flags, model: Path) -> None:
+def _complete_weights(flags: Flags, model: Path, fetch: Fetch) -> None:
     """Fetches pickled weights for each folder that has no safetensors, and then the shards that an index names."""
     pooling = read_pooling(model, read_config(model, flags.json_model_override_args), flags.is_embedding)
     for part in map(Path, ["", *(module.folder for module in (pooling.dense if pooling else ()))]):
@@ -69,17 +76,17 @@ def _complete_weights(flags: Flags, model: Path) -> None:
                     f"{model / part} has no safetensors, and --load-format safetensors permits nothing else. "
                     f"--load-format auto reads {PICKLED} too."
                 )
-            pickled = [str(part / PICKLED), str(part / f"{PICKLED}.index.json")]
-            _fetch(flags.model_path, pickled, flags.revision, flags.download_dir)
+            fetch([str(part / PICKLED), str(part / f"{PICKLED}.index.json")])
         shards = {str(part / shard) for shard in (read_shard_index(model / part) or {}).values()}
         if not all((model / shard).exists() for shard in shards):
-            _fetch(flags.model_path, sorted(shards), flags.revision, flags.download_dir)
+            fetch(sorted(shards))
 
 
-def _fetch(source: str, files: list[str], revision: str | None, cache: str | None) -> Path:
+def _fetch(source: str, revision: str | None, cache: str | None, files: list[str], within: str = "") -> Path:
+    """`within` is the source's folder that has the files."""
     folder = Path(source).expanduser()
     if folder.is_dir():
-        return folder
+        return folder / within
     if folder.exists():
         raise StartupError(f"{source} is a file. Name the folder that holds config.json.")
     if source.startswith(("/", ".", "~")):
@@ -87,8 +94,9 @@ def _fetch(source: str, files: list[str], revision: str | None, cache: str | Non
 
     from huggingface_hub import errors, snapshot_download  # slow to import, and a folder does not need it
 
+    patterns = [str(Path(within, each)) for each in files]
     try:
-        return Path(snapshot_download(source, revision=revision, cache_dir=cache, allow_patterns=files))
+        return Path(snapshot_download(source, revision=revision, cache_dir=cache, allow_patterns=patterns), within)
     except errors.GatedRepoError:
         raise StartupError(f"{source} is gated. Accept its terms on the Hub, then run `hf auth login`.") from None
     except (OSError, ValueError) as error:

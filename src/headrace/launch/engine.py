@@ -109,13 +109,15 @@ class Engine:
         body = parse(ScoreBody, fields | {"apply_softmax": apply_softmax, "item_first": item_first})
         return body.result(self._frontend, self._wait(self._frontend.complete(body.jobs(self._frontend))))
 
-    def encode(self, prompt: Any = None, input_ids: Any = None, **fields: Any) -> Any:
+    def encode(self, prompt: Any = None, image_data: Any = None, *, input_ids: Any = None, **fields: Any) -> Any:
         """/encode: `{embedding, meta_info}`, or a list of them. A classifier gives its raw scores."""
-        body = _known(EncodeBody, {"text": prompt, "input_ids": _plain(input_ids)}, fields)
+        body = _known(EncodeBody, {"text": prompt, "image_data": image_data, "input_ids": _plain(input_ids)}, fields)
         return self._wait(_encode(self._frontend, body, body.own_jobs(self._frontend, bounded=False)))
 
-    async def async_encode(self, prompt: Any = None, input_ids: Any = None, **fields: Any) -> Any:
-        body = _known(EncodeBody, {"text": prompt, "input_ids": _plain(input_ids)}, fields)
+    async def async_encode(
+        self, prompt: Any = None, image_data: Any = None, *, input_ids: Any = None, **fields: Any
+    ) -> Any:
+        body = _known(EncodeBody, {"text": prompt, "image_data": image_data, "input_ids": _plain(input_ids)}, fields)
         jobs = await asyncio.to_thread(body.own_jobs, self._frontend, bounded=False)
         return await asyncio.wrap_future(self._threads.submit(_encode(self._frontend, body, jobs)))
 

@@ -5,7 +5,7 @@ import re
 from headrace.models.checkpoint import Checkpoint
 
 NESTED = re.compile(r"(?:model\.)?(?:language_model|text_model|language|llm)\.(?:model\.)?")
-PLAIN = re.compile(r"lm_head\.|model\.(layers|embed_tokens|norm|mtp)\.")
+PLAIN = re.compile(r"lm_head\.|text_projection\.|model\.(layers|embed_tokens|norm|mtp)\.")
 
 
 def language_name(name: str) -> str | None:

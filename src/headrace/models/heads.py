@@ -48,6 +48,12 @@ class PoolingModel(Model):
     def default_context_length(self) -> int:
         return min(super().default_context_length, self.pooling.longest or self.context_length)
 
+    def run(self, token_ids: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
+        if not (batch.media and self.media and self.media.vector_width):
+            return super().run(token_ids, batch, outputs)
+        present, features = (each.index_select(0, outputs) for each in (batch.media.present, batch.media.features))
+        return torch.where(present, features[:, 0], super().run(token_ids, batch._replace(media=None), outputs))
+
     def forward(self, embeddings: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
         """`outputs` are the inputs' last tokens."""
         if self.pooling.mode in ("cls", "lasttoken"):
@@ -99,6 +105,8 @@ def declare_head(scope: Scope, config: dict[str, Any], hidden: int, pooling: Poo
     def stage(name: str, outputs: int, activation: Activation = Activation.NONE, bias: bool = True) -> Stage:
         return Stage(Linear(scope.plain, {name: outputs}, hidden, bias), activation)
 
+    if pooling.projection:
+        return [stage("model.text_projection", pooling.projection, bias=False)]
     if not pooling.classifies:
         widths = [hidden, *(module.out_features for module in pooling.dense)]
         return [_dense(scope, module, width) for module, width in zip(pooling.dense, widths, strict=False)]

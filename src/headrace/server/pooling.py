@@ -24,6 +24,7 @@ from headrace.frontend.pooling import (
     sigmoid,
     softmax,
 )
+from headrace.frontend.pooling_inputs import Item
 from headrace.frontend.request import Job
 from headrace.server.respond import GenerationResponse, Replies
 from headrace.server.wire import frontend_of, read_body
@@ -34,7 +35,7 @@ router = APIRouter()
 
 
 class ListBody(PoolingFields):
-    input: Inputs
+    input: Inputs | Many[Item]
 
     def envelope(self, frontend: Frontend, completions: list[Completion], data: list[Any]) -> dict[str, Any]:
         tokens = sum(len(each.prompt) for each in completions)
@@ -49,7 +50,7 @@ class EmbeddingsBody(ListBody):
         try:
             return self.jobs(frontend, "input", listed(self.input))
         except RequestError as error:
-            raise RequestError(f"{error}{LANGCHAIN_HINT if 'vocabulary' in str(error) else ''}") from None
+            raise RequestError(f"{error}{LANGCHAIN_HINT if 'vocabulary' in str(error) else ''}", error.status) from None
 
     def reply(self, frontend: Frontend, completions: list[Completion]) -> dict[str, Any]:
         vectors = self.vectors(frontend, completions).astype("<f4")
