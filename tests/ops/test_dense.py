@@ -79,6 +79,12 @@ def test_each_activation_equals_that_of_transformers(twins, name, tokens, gated)
     twins.assert_close(actual, expected)
 
 
+def test_gates_can_be_applied_apart_from_their_product(twins):
+    x = twins.random(5, 74)
+    actual = twins.ops.activate_gated(twins.put(x), Activation.SILU)
+    twins.assert_close(actual, ACT2FN["silu"](x[:, :37]) * x[:, 37:])
+
+
 def test_a_norm_with_a_bias_adds_to_the_residual_stream(twins):
     x, residual, gains, bias = twins.random(3, 70), twins.random(3, 70), twins.random(70), twins.random(70)
     actual = twins.put(residual)

@@ -60,6 +60,7 @@ class Capacity(Struct, frozen=True):
     step_drafts: int = 0  # the most that one step verifies in all, which bounds its logits
     window_pages: int | None = None  # if the groups with a window have fewer
     whole_prompts: bool = False  # a prompt is computed in one step, with no prefix from the cache
+    attended_bytes: int = 0  # for the keys and values of media that layers attend to
 
     def pool(self, window: int | None) -> int:
         return (window and self.window_pages) or self.pages

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from headrace.contract.composite import flatten
+from headrace.contract.composite import ADAPTER_CONFIG, ADAPTER_FOLDERS, flatten
 from headrace.contract.errors import StartupError
 
 PICKLED = "pytorch_model.bin"
@@ -37,6 +37,9 @@ def read_config(folder: Path, overrides: str = "{}") -> dict[str, Any]:
     config = flatten(read_json(folder / "config.json"))
     if "padded_vocab_size" in config:  # ChatGLM's name for it
         config["vocab_size"] = config["padded_vocab_size"]
+    for name in ADAPTER_FOLDERS.get(str(named_architecture(config)), ()):
+        if adapter := read_json(folder / name / ADAPTER_CONFIG):
+            config.setdefault("adapters", {})[name] = adapter
     return config | dict(json.loads(overrides))
 
 

@@ -36,6 +36,7 @@ UNNAMED = {"multi_modality": "MultiModalityCausalLM", "deepseek_vl_v2": "Deepsee
 TEXT_DEFAULTS: dict[str, dict[str, Any]] = {  # a nested config may leave out what has its default
     "gemma3_text": {"vocab_size": 262208},
     "llama": {"vocab_size": 32000},
+    "mllama_text_model": {"vocab_size": 128256},
     "mistral": {"vocab_size": 32000},
     "qwen2": {"vocab_size": 151936},
     "deepseek_v2": {"vocab_size": 102400},
@@ -44,6 +45,8 @@ TEXT_DEFAULTS: dict[str, dict[str, Any]] = {  # a nested config may leave out wh
 OUTER_FIELDS = (
     "architectures", "auto_map", "model_type", "dtype", "torch_dtype", "eos_token_id", "pad_token_id", "projection_dim"
 )  # fmt: skip
+ADAPTER_FOLDERS = {"Phi4MultimodalForCausalLM": ("vision-lora", "speech-lora")}  # they are a part of the model
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def flatten(config: dict[str, Any]) -> dict[str, Any]:

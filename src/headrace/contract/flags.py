@@ -91,6 +91,7 @@ class Flags(Struct, frozen=True, kw_only=True):
     ] = {}
     max_media_bytes: Annotated[Positive, about("the size of one file")] = 32 << 20
     max_image_pixels: Annotated[Positive, about("width times height of one image")] = 64 << 20
+    max_audio_seconds: Annotated[Positive, about("the length of one sound")] = 600
     media_fetch_timeout: Annotated[float, Meta(gt=0, le=1e9), about("seconds for a URL, redirects included")] = 10.0
 
     # The server

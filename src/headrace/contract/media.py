@@ -1,6 +1,6 @@
 """Images and audio on their way from a request to the decoder: first as files, and then as features."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, Protocol
 
 import numpy as np
@@ -18,11 +18,18 @@ class Upload(Struct, frozen=True):
     data: bytes
     low_detail: bool = False
     alone: bool = True  # its prompt has no other of this modality; some families give it more tokens then
+    beside_images: bool = False  # it is a sound, and its prompt has an image; some families project it otherwise then
 
 
 class Features(Struct, frozen=True):
     vectors: bytes  # [tokens, depth, hidden size], in the format of activations
     packed_grid: bytes = b""  # [tokens, 3] int32: time, row and column, where rotary positions have those axes
+    attended: bytes = b""  # [n, hidden size], in the format of activations, for a decoder with cross-attention
+    padding: int = 0  # so many of the last of those stand for no part of the medium
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.vectors) + len(self.attended)
 
 
 class Medium(Struct, frozen=True):
@@ -49,6 +56,7 @@ class MediaSpec(Struct, frozen=True):
     depth: int = 1  # vectors for a token: the first is its embedding, and each other is added after one more layer
     both_ways: bool = False  # a medium's tokens all see each other, so no chunk may end among them
     vector_width: int | None = None  # if a medium is an input of its own, whose one feature is that input's vector
+    attended: bool = False  # there are features outside the sequence too, needed for as long as a request runs
 
 
 class Notation(Struct, frozen=True):
@@ -66,9 +74,8 @@ class Speller(Protocol):
     @property
     def notations(self) -> Mapping[Modality, Notation]: ...
 
-    @property
-    def adapts_decoder(self) -> bool:
-        """The modalities that a prompt has change what is computed for all its tokens, even those before them."""
+    def prefix_salt(self, media: Sequence[Medium]) -> str:
+        """What it is about a prompt's media that changes the computation for all its tokens, even those before them."""
 
     def spell(self, upload: Upload, number: int) -> str:
         """What replaces the marker of a prompt's medium of that number, from 0. A bad file raises `RequestError`."""

@@ -33,7 +33,7 @@ class Encoder:
         room = CACHE_BYTES
         for key, known in reversed([entry for entry in self._known.items() if entry[1].done()]):
             failed = known.cancelled() or known.exception()
-            if failed or (room := room - max(LEAST_BYTES, len(known.result().vectors))) < 0:
+            if failed or (room := room - max(LEAST_BYTES, known.result().nbytes)) < 0:
                 del self._known[key]
 
     def close(self) -> None:

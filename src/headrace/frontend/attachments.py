@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from headrace.contract.errors import RequestError
 from headrace.contract.flags import Flags
@@ -132,7 +133,8 @@ class Attachments:
                 if isinstance(data, RequestError):
                     raise data
             seen[modality] += 1
-            yield Upload(modality, data, low_detail, alone=counts[modality] == 1)
+            beside_images = modality != "image" and "image" in counts
+            yield Upload(modality, data, low_detail, counts[modality] == 1, beside_images)
 
     def _spell_out(
         self, prompt: str | list[int], modality: Modality, group: list[Spelled], attachments: Sequence[Attachment]
@@ -158,7 +160,7 @@ class Attachments:
         for number, ((upload, _), own) in enumerate(zip(group, np.split(places, ends[:-1]), strict=True)):
             if not len(own):
                 raise RequestError(f"{modality.capitalize()} {number + 1} is too small to make a token.")
-            key = hashlib.sha256(repr((modality, upload.low_detail, upload.alone)).encode() + upload.data)
+            key = hashlib.sha256(repr(replace(upload, data=b"")).encode() + upload.data)
             yield Medium(key.digest(), modality, own.tobytes(), upload)
 
     def _id(self, token: str) -> int:

@@ -71,7 +71,7 @@ class Validator:
                 "Send truncate to cut it."
             )
         self._check_priority(request)
-        packed = self.check_token_ids(name, token_ids)
+        packed = self._pack(name, token_ids, request.media)
         if second_type:
             typed = np.frombuffer(packed, np.int32).copy()
             typed[-second_type:] += self._engine.vocab_size
@@ -90,10 +90,28 @@ class Validator:
         wrong = next(token_id for token_id in token_ids if not 0 <= token_id < size)
         raise RequestError(f"{name}: the token id {wrong} is outside the vocabulary, which is 0 to {size - 1}.")
 
+    def _unlisted(self, prompt: list[int], media: Sequence[Medium]) -> list[int]:
+        """The places of placeholders that lie past the vocabulary, so that the model never predicts them."""
+        past = (each for each in media if prompt[each.span.start] >= self._engine.vocab_size)
+        return [place for each in past for place in each.places.tolist()]
+
+    def _pack(self, name: str, prompt: list[int], media: Sequence[Medium]) -> bytes:
+        """A feature replaces a placeholder's embedding, so the engine can be given any id in its place."""
+        if unlisted := self._unlisted(prompt, media):
+            prompt = prompt.copy()
+            for place in unlisted:
+                prompt[place] = 0
+        return self.check_token_ids(name, prompt)
+
+    def _check_scored(self, request: GenerationRequest, prompt: list[int], media: Sequence[Medium]) -> None:
+        last = max(self._unlisted(prompt, media), default=0)
+        if request.logprobs and 0 <= request.logprobs.start < last:
+            raise RequestError(f"This model gives an image no logprob, so logprob_start_len must be at least {last}.")
+
     def _jobs(self, request: GenerationRequest) -> list[Job]:
         fields = request.sampling
         prompt, media = self._prompt(request)
-        packed = self.check_token_ids(request.prompt_field, prompt)
+        packed = self._pack(request.prompt_field, prompt, media)
         prompt, budget = self._fit(prompt, fields.max_new_tokens)
         packed = packed[: 4 * len(prompt)]
         self._check_options(request)
@@ -105,6 +123,7 @@ class Validator:
         interval = fields.stream_interval or self._flags.stream_interval
         report_every = interval if request.stream else int(any(fields.stop) or any(stop_patterns))
         salt, media = self._partition(request, media, len(prompt))
+        self._check_scored(request, prompt, media)
         seed = self._seeds.getrandbits(64) if fields.sampling_seed is None else fields.sampling_seed
 
         jobs = []
@@ -152,8 +171,8 @@ class Validator:
         if self._engine.whole_media and longest > self._engine.chunked_prefill_size:
             raise RequestError(f"This model takes an image whole, so --chunked-prefill-size must be {longest} or more.")
         keyed = tuple(replace(medium, key=medium.key + salt.encode()) for medium in media)
-        if (speller := self._text.open_processor()) and speller.adapts_decoder:
-            salt += str(sorted({medium.modality for medium in media}))
+        if speller := self._text.open_processor():
+            salt += speller.prefix_salt(media)
         return salt, keyed
 
     def _prompt(self, request: GenerationRequest) -> Prompt:

@@ -10,9 +10,11 @@ from headrace.contract.checkpoint import (
     PICKLED,
     SLICED,
     has_safetensors,
+    named_architecture,
     read_config,
     read_shard_index,
 )
+from headrace.contract.composite import ADAPTER_CONFIG, ADAPTER_FOLDERS, ADAPTER_WEIGHTS
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 from headrace.contract.pooling import CLIP_FOLDER, read_pooling
@@ -29,6 +31,7 @@ MODEL_FILES = [
     "[0-9]_*/config.json",
     "preprocessor_config.json",
     "processor_config.json",
+    f"*-lora/{ADAPTER_CONFIG}",
 ]
 WEIGHT_FILES = [
     "model.safetensors",
@@ -68,7 +71,10 @@ def locate(flags: Flags) -> tuple[Path, Path]:
 
 def _complete_weights(flags: Flags, model: Path, fetch: Fetch) -> None:
     """Fetches pickled weights for each folder that has no safetensors, and then the shards that an index names."""
-    pooling = read_pooling(model, read_config(model, flags.json_model_override_args), flags.is_embedding)
+    config = read_config(model, flags.json_model_override_args)
+    if adapters := [f"{name}/{ADAPTER_WEIGHTS}" for name in ADAPTER_FOLDERS.get(str(named_architecture(config)), ())]:
+        _fetch(flags.model_path, adapters, flags.revision, flags.download_dir)
+    pooling = read_pooling(model, config, flags.is_embedding)
     for part in map(Path, ["", *(module.folder for module in (pooling.dense if pooling else ()))]):
         if not has_safetensors(model / part):
             if flags.load_format == "safetensors":

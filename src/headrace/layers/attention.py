@@ -67,9 +67,9 @@ class Attention(CachedAttention):
         return 2 * self.output.weight.inputs
 
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
-        return self.output(self._attend(self.qkv(x, norm=norm), batch), residual=residual)
+        return self.output(self.attend(self.qkv(x, norm=norm), batch), residual=residual)
 
-    def _attend(self, fused: Tensor, batch: Batch) -> Tensor:
+    def attend(self, fused: Tensor, batch: Batch) -> Tensor:
         qkv = self._split(fused)
         for adjust in self.adjustments:
             adjust(qkv, batch)
@@ -90,8 +90,8 @@ class Attention(CachedAttention):
 class GatedAttention(Attention):
     """Each query head is followed by as many gates, whose sigmoids multiply the head's output."""
 
-    def _attend(self, fused: Tensor, batch: Batch) -> Tensor:
-        mixed = super()._attend(fused, batch)
+    def attend(self, fused: Tensor, batch: Batch) -> Tensor:
+        mixed = super().attend(fused, batch)
         self.ops.gate(mixed, Qkv.split(fused, self.spec).queries[:, 1::2])
         return mixed
 

@@ -3,7 +3,7 @@
 import json
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +12,9 @@ import transformers
 from headrace.contract.checkpoint import read_json
 from headrace.contract.errors import RequestError
 from headrace.contract.flags import Flags
-from headrace.contract.media import Modality, Notation, Upload
+from headrace.contract.media import Medium, Modality, Notation, Upload
 from headrace.media.images import open_image, save_image
+from headrace.media.sounds import open_sound, save_sound
 
 KEPT_SPELLINGS = 4096
 AT_ONCE = 8  # files that are open for spelling, each of which can take hundreds of megabytes
@@ -40,10 +41,11 @@ class Processor(ABC):
     """The front end spells with one, and the engine has another for its tower. So only files travel between them."""
 
     notations: Mapping[Modality, Notation]
-    adapts_decoder = False
+    sampling_rate = 16000  # of the sounds that `process` is given
 
     def __init__(self, origin: Origin) -> None:
         self._most_pixels = origin.flags.max_image_pixels
+        self._most_seconds = origin.flags.max_audio_seconds
         self._spellings: dict[Hashable, str] = {}
         self._turns = threading.Semaphore(AT_ONCE)
 
@@ -53,10 +55,15 @@ class Processor(ABC):
 
     def open(self, upload: Upload) -> Any:
         """Anything that has a `size`."""
+        if upload.modality == "audio":
+            return open_sound(upload, self.sampling_rate, self._most_seconds)
         return open_image(upload, self._most_pixels)
 
     def save(self, modality: Modality, given: object) -> bytes:
-        return save_image(given)
+        return save_sound(given, self.sampling_rate) if modality == "audio" else save_image(given)
+
+    def prefix_salt(self, media: Sequence[Medium]) -> str:
+        return ""
 
     def spell(self, upload: Upload, number: int) -> str:
         with self._turns:

@@ -1,7 +1,7 @@
 """A family's work on the device: from a processor's tensors to the features that replace embeddings."""
 
 import threading
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import transformers
@@ -12,6 +12,11 @@ from headrace.contract.media import Features, MediaSpec, Modality, Upload
 from headrace.media.processor import Inputs, Origin, Processor, TransformersProcessor
 from headrace.models import Checkpoint
 from headrace.models.composite import language_name
+
+
+class Attended(NamedTuple):
+    vectors: Tensor  # [n, hidden size]
+    padding: int  # so many of the last stand for no part of the medium
 
 
 class Tower:
@@ -54,21 +59,29 @@ class Tower:
         """[tokens, 3], for a decoder whose rotary positions have three axes."""
         return None
 
+    def attended(self, inputs: Inputs) -> Attended:
+        """For a decoder with cross-attention."""
+        return Attended(torch.empty(0), 0)
+
     def __call__(self, upload: Upload, tokens: int) -> Features:
         inputs = self.processor.inputs(upload)
         with self._turn, torch.inference_mode(), torch.cuda.stream(self._stream):
             try:
-                vectors = self.vectors(upload.modality, {name: self._place(each) for name, each in inputs.items()})
+                placed = {name: self._place(each) for name, each in inputs.items()}
+                vectors, attended = self.vectors(upload.modality, placed), self.attended(placed)
             except torch.OutOfMemoryError:
                 raise RequestError("the device has no memory left for one of this size.", 413) from None
-            if not vectors.isfinite().all():
-                raise ValueError("its features are not finite. Try --dtype bfloat16 or float32.")
-            vectors = vectors.to(self.dtype).contiguous().cpu()
+            packed, packed_attended = self._pack(vectors), self._pack(attended.vectors)
         if len(vectors) != tokens:
             raise ValueError(f"the tower gave {len(vectors)} features for the processor's {tokens} tokens.")
         grid = self.grid(inputs)
         packed_grid = b"" if grid is None else grid.int().numpy().tobytes()
-        return Features(vectors.view(torch.uint8).numpy().tobytes(), packed_grid)
+        return Features(packed, packed_grid, packed_attended, attended.padding)
+
+    def _pack(self, vectors: Tensor) -> bytes:
+        if not vectors.isfinite().all():
+            raise ValueError("its features are not finite. Try --dtype bfloat16 or float32.")
+        return vectors.to(self.dtype).contiguous().cpu().view(torch.uint8).numpy().tobytes()
 
     def _place(self, value: Any) -> Any:
         if not isinstance(value, Tensor):

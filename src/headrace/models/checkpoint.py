@@ -81,6 +81,12 @@ class Checkpoint:
             tensors = {name: shards[file][name] for name, file in index.items()}
         self.tensors = {name: stored for name, stored in tensors.items() if not name.endswith(DERIVED)}
 
+    def include(self, file: str) -> None:
+        """The tensors of one more file in the folder."""
+        if not (self.folder / file).is_file():
+            raise StartupError(f"{self.folder} has no {file}.")
+        self.tensors |= _read_header(self.folder / file)
+
     def read(self, names: Iterable[str], pinned: bool = False) -> Iterator[Piece]:
         """A piece is valid until the next is asked for.
 

@@ -12,6 +12,7 @@ from headrace.ops.activation import Activation
 from headrace.ops.delta import DeltaRule
 from headrace.ops.encoding import Encoding, Quantized
 from headrace.ops.routing import Gating, Routes, Routing
+from headrace.ops.views import Viewers
 
 MANY_TOKENS = 2048
 """Kernels may be chosen by the power of two of the tokens, up to this one. So start-up can try every choice."""
@@ -65,6 +66,7 @@ class Spliced(NamedTuple):
     features: Tensor  # [T, depth, hidden size]; zeros for text
     present: Tensor  # [T, 1] bool
     company: Tensor  # [T]: a bit for each of `MODALITIES` that the token's prompt has anywhere
+    viewers: Viewers | None = None  # a pass that has any is not recorded
 
 
 class Batch(NamedTuple):
@@ -236,6 +238,10 @@ class Ops(ABC):
         `norm` comes before it. After it comes either `activation`, or the outputs are added to `residual`, in place,
         and that is returned. If `gated`, only the outputs' first half is activated, and then multiplies the second.
         """
+
+    @abstractmethod
+    def activate_gated(self, x: Tensor, activation: Activation) -> Tensor:
+        """How a `gated` linear ends, for outputs that are a sum of several products."""
 
     @abstractmethod
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:

@@ -13,6 +13,8 @@ from headrace.contract.step import Step
 from headrace.models import Runnable
 from headrace.ops import Batch, Spliced
 from headrace.ops.transfer import stage
+from headrace.ops.views import Viewers
+from headrace.runner.views import Views
 
 # What the device is told of each token. All are 0 in a prompt without media.
 AHEAD, SOURCE, COMPANY, SHIFTS = 0, 1, 2, slice(3, 6)
@@ -66,12 +68,16 @@ class MediaInputs:
         width = spec.vector_width or model.sizes.hidden
         # The first stays zero, for the tokens of text.
         self._features = ops.zeros((1 + capacity.step_tokens, spec.depth, width), ops.activation_dtype)
+        self._views = Views(ops, model.sizes.hidden, capacity.attended_bytes) if spec.attended else None
+        self.viewers: Viewers | None = None  # of the last step; they cannot be recorded
         self._turner = next((reader for reader in model.readers if reader.rotary.axes), None)
         if self._turner:
             self._axes = torch.tensor(2 * self._turner.rotary.axes, device=ops.device)  # for cosines, and for sines
 
     def write(self, step: Step, tokens: int) -> None:
         """`tokens` includes the padding."""
+        if self._views:
+            self.viewers = self._views.of(step)
         for join in step.joins:
             self._prompts.pop(join.slot, None)
             self._later[:, join.slot] = 0
@@ -97,7 +103,8 @@ class MediaInputs:
         if self._turner:
             positions = (marks[SHIFTS] + batch.positions).index_select(0, self._axes)
             angles = self._turner.rotation.angles.gather(0, positions.T).contiguous()
-        spliced = Spliced(self._features.index_select(0, marks[SOURCE]), marks[SOURCE, :, None] > 0, marks[COMPANY])
+        features = self._features.index_select(0, marks[SOURCE])
+        spliced = Spliced(features, marks[SOURCE, :, None] > 0, marks[COMPANY], self.viewers)
         return batch._replace(media=spliced, angles=angles, ahead=marks[AHEAD] if self._spec.both_ways else None)
 
     def _write_prompts(self, step: Step, marks: Marks) -> None:

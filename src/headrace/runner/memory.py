@@ -22,6 +22,7 @@ GIB = 2**30
 GPU_OVERHEAD = GIB  # graphs, cuBLAS workspaces, kernels and fragmentation
 HOST_SHARE = 0.5  # of what the weights leave: on a CPU, other programs need memory too
 FORCED_DRAFTS = 64  # room in a step for a long run that a grammar forces, however few the slots
+ATTENDED_SHARE = 0.25  # of the room for caches, for the keys and values of media that layers attend to
 LOGIT_COPIES = 4  # in float32, when logits are penalised, masked and scored
 
 logger = logging.getLogger(__name__)
@@ -84,7 +85,7 @@ def plan_capacity(flags: Flags, model: Runnable, ops: Ops, drafts: int, memory: 
     """Settles every size that the flags leave open, and logs the budget."""
     on_cpu = ops.device.type == "cpu"
     context = _context_length(flags, model)
-    whole = model.whole_prompts
+    whole, attends = model.whole_prompts, model.media and model.media.attended
     slots = flags.max_running_requests or (64 if on_cpu else 1024 if whole else 256)
     step_tokens = _step_tokens(flags, context, default=512 if on_cpu else 8192 if memory.total > 40 * GIB else 2048)
     if whole and step_tokens < context:
@@ -99,6 +100,8 @@ def plan_capacity(flags: Flags, model: Runnable, ops: Ops, drafts: int, memory: 
     reachable = min(context, pools.most_pages(max(0, memory.free - model.weight_bytes)) * page_size)
     working = _working_bytes(model, ops, step_tokens, slots, reachable, step_drafts) + (0 if on_cpu else GPU_OVERHEAD)
     working += _replay_bytes(specs, ops, slots, page_size)
+    attended = int(ATTENDED_SHARE * max(0, memory.free - model.weight_bytes - working)) if attends else 0
+    working += attended
     room = _cache_room(flags, memory, model.weight_bytes, working, pools.nbytes(1, 0), ops.device)
     most = pools.most_pages(room)
     pages = min(most, slots * -(-context // page_size))
@@ -127,7 +130,7 @@ def plan_capacity(flags: Flags, model: Runnable, ops: Ops, drafts: int, memory: 
     if RECURRENT in pools.windows and (seats := (window_pages + 1) // (RESUMING_PAGES + 1)) < slots:
         logger.info("The recurrent states have room for about %d requests at once.", seats)
     sizes = (pages, page_size, slots, step_tokens, min(context, tokens), drafts, step_drafts)
-    return Capacity(pools.windows, *sizes, window_pages, whole)
+    return Capacity(pools.windows, *sizes, window_pages, whole, attended)
 
 
 def size(count: float) -> str:

@@ -63,7 +63,10 @@ class ModelRunner(ABC):
         self._inputs.write(step, shape, changes)
         if self._media:
             self._media.write(step, shape.tokens)
-        self._passes.run(shape)
+        if self._media and self._media.viewers:
+            self._run_model(shape)
+        else:
+            self._passes.run(shape)
         if self._counts_experts:
             self._expert_load.count(sum(step.counts), step.outputs)
 

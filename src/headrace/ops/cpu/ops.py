@@ -108,11 +108,16 @@ class CpuOps(ReferenceOps):
         x = self.norm(x, norm) if norm else x
         output = self._empty(len(x), matrix.outputs) if residual is None else residual
         self._call("linear", *linear_of(output, x, matrix, bias, adds=residual is not None))
-        if not (activation or gated):
-            return output
-        activated = self._empty(len(x), matrix.outputs // 2) if gated else output
-        self._call("activate_rows", *rows_of(activated), *rows_of(output), *activated.shape, activation, gated)
-        return activated
+        if gated:
+            return self.activate_gated(output, activation)
+        if activation:
+            self._call("activate_rows", *rows_of(output), *rows_of(output), *output.shape, activation, False)
+        return output
+
+    def activate_gated(self, x: Tensor, activation: Activation) -> Tensor:
+        output = self._empty(len(x), x.shape[1] // 2)
+        self._call("activate_rows", *rows_of(output), *rows_of(x), *output.shape, activation, True)
+        return output
 
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
         output = self._empty(len(x), stack.stacked * stack.outputs)

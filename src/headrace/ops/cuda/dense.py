@@ -125,7 +125,7 @@ class Dense:
         if residual is not None:
             return (residual if bias is None else residual.add_(bias)).addmm_(x, matrix.data.T)
         output = functional.linear(x, matrix.data, bias)
-        return self._activate(output, ending) if ending.activation or gated else output
+        return self.activate(output, ending) if ending.activation or gated else output
 
     def _gemv(
         self, output: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None, norm: Norm | None, ending: Ending
@@ -158,7 +158,7 @@ class Dense:
         )  # fmt: skip
         return output
 
-    def _activate(self, x: Tensor, ending: Ending) -> Tensor:
+    def activate(self, x: Tensor, ending: Ending) -> Tensor:
         output = x.new_empty(len(x), x.shape[1] // 2) if ending.gated else x
         tokens, width = output.shape
         block = min(1024, next_power_of_two(width))

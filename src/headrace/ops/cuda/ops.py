@@ -78,6 +78,9 @@ class CudaOps(ReferenceOps):
     ) -> Tensor:
         return self._dense.linear(x, matrix, bias, norm, Ending(int(activation), gated, residual is not None), residual)
 
+    def activate_gated(self, x: Tensor, activation: Activation) -> Tensor:
+        return self._dense.activate(x, Ending(int(activation), True, False))
+
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
         return self._dense.by_head(x, stack)
 

@@ -106,9 +106,12 @@ class ReferenceOps(Ops):
     ) -> Tensor:
         output = functional.linear(self.norm(x, norm) if norm else x, matrices.read(matrix, x.dtype), bias)
         if gated:
-            gate, up = output.float().chunk(2, dim=-1)
-            return (activation.apply(gate) * up).to(x.dtype)
+            return self.activate_gated(output, activation)
         return activation.apply(output) if residual is None else residual.add_(output)
+
+    def activate_gated(self, x: Tensor, activation: Activation) -> Tensor:
+        gate, up = x.float().chunk(2, dim=-1)
+        return (activation.apply(gate) * up).to(x.dtype)
 
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
         output = x.new_empty(len(x), stack.stacked, stack.outputs)
