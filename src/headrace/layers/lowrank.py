@@ -1,0 +1,26 @@
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from headrace.layers.blocks import Linear
+from headrace.layers.weights import Scope
+
+
+class LowRank:
+    """A projection, and adapters that correct it. All tokens go through all of them, so a pass can be recorded."""
+
+    def __init__(self, scope: Scope, base: Linear, ranks: Mapping[str, int]) -> None:
+        """`ranks` is by the adapter's name."""
+        inputs, outputs = base.weight.inputs, base.weight.outputs
+        down, up = scope.plain / "lora_A", scope.plain / "lora_B"
+        self._base = base
+        self._adapters = [
+            (Linear(down, {name: rank}, inputs), Linear(up, {name: outputs}, rank)) for name, rank in ranks.items()
+        ]
+
+    def __call__(self, x: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
+        """`shares` is [T, adapters]: what each token takes of each correction."""
+        output = self._base(x, residual=residual)
+        for (down, up), share in zip(self._adapters, shares.split(1, dim=1), strict=True):
+            up(down(x).mul_(share), residual=output)
+        return output

@@ -1,0 +1,96 @@
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
+
+import torch
+from msgspec import Meta, Struct
+from torch import Tensor
+
+from headrace.contract.composite import ADAPTER_WEIGHTS
+from headrace.contract.media import MODALITIES
+from headrace.layers import MLP, Attention, Scope
+from headrace.layers.lowrank import LowRank
+from headrace.models.checkpoint import Checkpoint
+from headrace.models.config import DecoderConfig, Size
+from headrace.models.decoder import Decoder
+from headrace.models.families.phi import phi3
+from headrace.models.forms import DecoderLayer, Keep, Layer
+from headrace.models.layouts import rename
+from headrace.models.registry import family
+from headrace.ops import Batch
+
+Empty = Annotated[dict[str, Any], Meta(max_length=0)]
+
+
+class Adapter(Struct, frozen=True):
+    r: Size
+    lora_alpha: float
+    use_rslora: Literal[False] = False
+    alpha_pattern: Empty | None = None
+
+
+class Phi4Config(DecoderConfig, frozen=True, kw_only=True):
+    SYNONYMS: ClassVar[dict[str, str]] = {"adapters.vision-lora": "vision_lora", "adapters.speech-lora": "speech_lora"}
+
+    vision_lora: Adapter | None = None
+    speech_lora: Adapter | None = None
+    adapters: dict[str, Any] = {}  # noqa: RUF012
+
+    @property
+    def by_name(self) -> dict[str, Adapter]:
+        return {name: each for name, each in (("vision", self.vision_lora), ("speech", self.speech_lora)) if each}
+
+    def shares(self) -> list[list[float]]:
+        """By a token's company: the scale of each adapter. With an image, a sound takes the vision adapter too."""
+        image = 1 << MODALITIES.index("image")
+        chosen = [None, *("vision" if company & image else "speech" for company in range(1, 1 << len(MODALITIES)))]
+        return [[each.lora_alpha / each.r * (name == own) for name, each in self.by_name.items()] for own in chosen]
+
+
+class AdaptedLayer:
+    """Each projection of a layer is corrected by the adapter that a token's prompt calls for."""
+
+    mixture = None
+
+    def __init__(self, config: Phi4Config, scope: Scope, plain: Layer, shares: Tensor) -> None:
+        assert isinstance(plain, DecoderLayer) and isinstance(plain.attention, Attention) and isinstance(plain.mlp, MLP)
+        ranks = {name: each.r for name, each in config.by_name.items()}
+        self.attentions = [plain.attention]
+        self._plain = plain
+        self._shares = shares
+        self._activation = config.activation
+        self._qkv = LowRank(scope / "self_attn.qkv_proj", plain.attention.qkv, ranks)
+        self._output = LowRank(scope / "self_attn.o_proj", plain.attention.output, ranks)
+        self._up = LowRank(scope / "mlp.gate_up_proj", plain.mlp.up, ranks)
+        self._down = LowRank(scope / "mlp.down_proj", plain.mlp.down, ranks)
+
+    def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
+        if batch.media is None:
+            return self._plain(residual, batch, keep)
+        plain, [attention] = self._plain, self.attentions
+        shares = self._shares.index_select(0, batch.media.company)
+        self._output(attention.attend(self._qkv(plain.attention_norm(residual), shares), batch), shares, residual)
+        residual, shares = keep(residual), keep(shares)
+        inner = attention.ops.activate_gated(self._up(plain.mlp_norm(residual), shares), self._activation)
+        return self._down(inner, shares, residual)
+
+
+def gather_adapters(checkpoint: Checkpoint, config: Phi4Config) -> None:
+    """The publisher's checkpoint has them among its tensors, and transformers' in folders of their own."""
+    for folder in config.adapters:
+        checkpoint.include(f"{folder}/{ADAPTER_WEIGHTS}")
+        rename(checkpoint, {r"(\.lora_[AB])\.weight$": rf"\1.{folder.removesuffix('-lora')}.weight"})
+    rename(checkpoint, {r"^base_model\.model\.": "", r"\.base_layer\.": "."})
+
+
+@family(
+    "Phi4MultimodalForCausalLM", "Phi4MMForCausalLM", adapt=gather_adapters, max_position_embeddings=131072,
+    original_max_position_embeddings=4096, rms_norm_eps=1e-5,
+)  # fmt: skip
+def phi4_multimodal(config: Phi4Config, scope: Scope) -> Decoder:
+    """Phi-4-mini, with a low-rank adapter for prompts with images and one for those with only sounds."""
+    decoder = phi3(config, scope)
+    if not config.by_name:
+        return decoder
+    shares = torch.tensor(config.shares(), dtype=scope.ops.activation_dtype, device=scope.ops.device)
+    layers = [AdaptedLayer(config, scope / "layers" / index, each, shares) for index, each in enumerate(decoder.layers)]
+    return replace(decoder, layers=layers)
