@@ -1,0 +1,76 @@
+from collections.abc import Sequence
+from typing import Literal
+
+from torch import Tensor
+
+from headrace.layers import CachedAttention, Embedding, Linear, RMSNorm, Scope
+from headrace.layers.cross import CrossAttention
+from headrace.models.config import Count, DecoderConfig
+from headrace.models.decoder import Decoder
+from headrace.models.forms import DecoderLayer, Keep, Layer
+from headrace.models.parts import dense_mlp, grouped_attention, head_norms
+from headrace.models.registry import family
+from headrace.ops import Batch
+
+EXTRA_EMBEDDINGS = 8  # of tokens that the head never predicts, such as the image's
+
+
+class MllamaConfig(DecoderConfig, frozen=True, kw_only=True):
+    cross_attention_layers: tuple[Count, ...] = (3, 8, 13, 18, 23, 28, 33, 38)
+    tie_word_embeddings: Literal[False] = False
+
+
+class CrossLayer:
+    """Attention to images and an MLP, each behind a gate. The tokens of a prompt without images pass it by."""
+
+    attentions: Sequence[CachedAttention] = ()
+    mixture = None
+
+    def __init__(self, config: MllamaConfig, scope: Scope) -> None:
+        hidden, eps, inner = config.hidden_size, config.rms_norm_eps, scope / "cross_attn"
+        query_width, kv_width = config.num_attention_heads * config.head_size, config.kv_heads * config.head_size
+        self._ops = scope.ops
+        self._attention_norm = RMSNorm(scope / "input_layernorm", hidden, eps)
+        self._attention = CrossAttention(
+            Linear(inner, {"q_proj": query_width}, hidden),
+            Linear(inner, {"k_proj": kv_width, "v_proj": kv_width}, hidden),
+            Linear(inner, {"o_proj": hidden}, query_width),
+            head_norms(config, inner),
+        )
+        self._mlp_norm = RMSNorm(scope / "post_attention_layernorm", hidden, eps)
+        self._mlp = dense_mlp(config, scope / "mlp")
+        self._gates = scope.vector({"cross_attn_attn_gate": 1, "cross_attn_mlp_gate": 1})
+
+    def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
+        if batch.media and (viewers := batch.media.viewers):
+            attention_gate, mlp_gate = self._gates.value.tanh()
+            x = self._ops.gather(residual, viewers.tokens)
+            x += self._attention(x, self._attention_norm, viewers.views).mul_(attention_gate)
+            x += self._mlp(x, self._mlp_norm, None, batch).mul_(mlp_gate * viewers.following)
+            residual.index_copy_(0, viewers.tokens, x)
+        return keep(residual)
+
+
+@family(
+    "MllamaForCausalLM", hidden_size=4096, intermediate_size=14336, num_hidden_layers=40, num_attention_heads=32,
+    num_key_value_heads=8, max_position_embeddings=131072, rms_norm_eps=1e-5, rope_theta=500000.0,
+)  # fmt: skip
+def mllama(config: MllamaConfig, scope: Scope) -> Decoder:
+    """Llama 3.2 Vision: Llama, with layers between its own that attend to images."""
+    hidden, eps = config.hidden_size, config.rms_norm_eps
+
+    def layer(scope: Scope, index: int) -> Layer:
+        if index in config.cross_attention_layers:
+            return CrossLayer(config, scope)
+        return DecoderLayer(
+            RMSNorm(scope / "input_layernorm", hidden, eps),
+            grouped_attention(config, scope / "self_attn"),
+            RMSNorm(scope / "post_attention_layernorm", hidden, eps),
+            dense_mlp(config, scope / "mlp"),
+        )
+
+    return Decoder(
+        embedding=Embedding(scope.plain, {"embed_tokens": config.vocab_size + EXTRA_EMBEDDINGS}, hidden),
+        layers=[layer(scope / "layers" / index, index) for index in range(config.num_hidden_layers)],
+        final_norm=RMSNorm(scope / "norm", hidden, eps),
+    )
