@@ -20,7 +20,7 @@ class GrammarError(Exception):
 
 class Vocabulary(NamedTuple):
     tokenizer_file: str
-    size: int  # the model's, which may be larger than the tokenizer's
+    size: int  # the model's, which may be larger than the tokenizer's, or lack tokens that only prompts have
     eos_ids: list[int]
 
     def load(self) -> LLTokenizer:
@@ -29,6 +29,7 @@ class Vocabulary(NamedTuple):
         Otherwise text that a grammar forces, and that reads like a tag, would be tokenised as the tag and then refused.
         """
         tokenizer = json.loads(Path(self.tokenizer_file).read_bytes())
+        tokenizer["added_tokens"] = [each for each in tokenizer["added_tokens"] if each["id"] < self.size]
         names: dict[str, str] = {}
         for token in tokenizer["added_tokens"]:
             if token["special"] or (token["content"].startswith("<") and token["content"].endswith(">")):
