@@ -12,8 +12,9 @@ from torch.nn.functional import normalize
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from headrace import RequestError, StartupError
+from headrace.launch.check import check
 from tests.models.test_pooling import assert_close
-from tests.support.engines import DEVICES, open_engine
+from tests.support.engines import DEVICES, SMALL, open_engine
 from tests.support.pooling import vectors
 from tests.support.servers import serve_in_process
 from tests.support.tiny import edit_json, randomize
@@ -159,6 +160,12 @@ def test_from_the_hub_the_files_of_that_folder_are_fetched(tmp_path, monkeypatch
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     with open_engine("someone/clip") as engine:
         assert_close(encode(engine, INPUTS), [*map(clip.features, INPUTS)])
+
+
+def test_headrace_check_compares_its_vectors_for_text(tmp_path, capsys):
+    Clip(tmp_path)
+    assert check({"model_path": tmp_path, **SMALL})
+    assert "embeddings of 64 inputs" in capsys.readouterr().out
 
 
 def test_it_runs_on_dummy_weights_in_bfloat16(tmp_path):

@@ -152,10 +152,12 @@ class PoolingTrial(Trial):
             config = deepcopy(self.source.config)
             model = self._auto_class.from_pretrained(self._folder, config=config, dtype=dtype, **self._options)
             model = model.to(device).eval()
+            run = model.get_text_features if self._pooling.projection else model
             outputs = (
-                model(**{name: torch.tensor([ids], device=device) for name, ids in each.items()})
-                for each in self._inputs
+                run(**{name: torch.tensor([ids], device=device) for name, ids in each.items()}) for each in self._inputs
             )
+            if self._pooling.projection:  # pooled already, so each is like an input of one token
+                return Scores(self._embeddings([each.pooler_output for each in outputs]).cpu())
             if not self._pooling.classifies:
                 return Scores(self._embeddings([each.last_hidden_state[0] for each in outputs]).cpu())
             logits = torch.cat([each.logits for each in outputs]).float().cpu()
