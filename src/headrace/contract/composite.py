@@ -27,6 +27,7 @@ DECODERS = {
     "MiniCPMO": "Qwen2ForCausalLM",
     "KimiVLForConditionalGeneration": "DeepseekV3ForCausalLM",
     "DeepseekVL2ForCausalLM": "DeepseekV2ForCausalLM",
+    "DeepseekVLV2ForCausalLM": "DeepseekV2ForCausalLM",  # as its publisher's code saves it
     "CLIPModel": "CLIPTextModel",
 }
 """The usual language model of each architecture. A family that is registered under the outer name comes first."""

@@ -17,7 +17,7 @@ class Upload(Struct, frozen=True):
     modality: Modality
     data: bytes
     low_detail: bool = False
-    alone: bool = True  # its prompt has no other of this modality; some families give it more tokens then
+    among_few: bool = False  # its prompt has no more of this modality than the notation's `few`
     beside_images: bool = False  # it is a sound, and its prompt has an image; some families project it otherwise then
 
 
@@ -66,6 +66,7 @@ class Notation(Struct, frozen=True):
     placeholder: str  # the token whose embedding a feature replaces
     inline: str = ""  # what to put in a message if the template knows only text; by default the marker
     pattern: str = ""  # a regular expression, if prompts have other spellings of the marker too
+    few: int = 0  # in a prompt with at most so many, each is given more tokens
 
 
 class Speller(Protocol):

@@ -134,7 +134,8 @@ class Attachments:
                     raise data
             seen[modality] += 1
             beside_images = modality != "image" and "image" in counts
-            yield Upload(modality, data, low_detail, counts[modality] == 1, beside_images)
+            among_few = counts[modality] <= self.speller.notations[modality].few
+            yield Upload(modality, data, low_detail, among_few, beside_images)
 
     def _spell_out(
         self, prompt: str | list[int], modality: Modality, group: list[Spelled], attachments: Sequence[Attachment]

@@ -9,4 +9,12 @@ NAMED_TEMPLATES = {
         "{% endfor %}<|im_end|>\n"
         "{% endfor %}<|im_start|>assistant\n<|endoftext|>"
     ),
+    "deepseek-vl2": (
+        "{{ bos_token }}{% for message in messages %}{% set content = message.content | trim %}"
+        "{% if message.role == 'assistant' %}{{ '<|Assistant|>: ' + content + eos_token }}"
+        "{% elif message.role == 'user' %}{{ '<|User|>: ' + content + '\n\n' }}"
+        "{% elif content %}{{ content + '\n\n' }}{% endif %}"
+        "{% endfor %}{% if add_generation_prompt %}<|Assistant|>:{% endif %}"
+    ),
 }
+USUAL_TEMPLATES = {"deepseek_vl_v2": NAMED_TEMPLATES["deepseek-vl2"]}  # by model_type, where a checkpoint has none

@@ -14,7 +14,7 @@ from headrace.contract.pooling import read_pooling
 from headrace.frontend.attachments import TEXT_ONLY, Attachment, Attachments, Prompt
 from headrace.frontend.chat import Chat
 from headrace.frontend.fields import CommonSampling, parse
-from headrace.frontend.named_templates import NAMED_TEMPLATES
+from headrace.frontend.named_templates import NAMED_TEMPLATES, USUAL_TEMPLATES
 from headrace.frontend.older_tokenizers import with_tokenizer_json
 from headrace.frontend.template import ChatTemplate
 from headrace.frontend.tokenizer import Tokenizer
@@ -47,6 +47,7 @@ class ModelText:
             self._attachments = Attachments(flags, self._tokenizer, open_speller, trusted)
         name = flags.chat_template or (self.pooling and self.pooling.template) or ""
         source = NAMED_TEMPLATES.get(name) or _template_source(flags, tokenizer_folder, tokenizer_config)
+        source = source or USUAL_TEMPLATES.get(str(self.config.get("model_type")))
         template = ChatTemplate(source, special_tokens) if source else None
         self._chat = Chat(flags, template, self._tokenizer, self._attachments) if self._tokenizer else None
         self.templated = self._chat if template else None  # unlike `chat`, also for a model that generates nothing

@@ -33,7 +33,7 @@ class Origin(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    spelling: str  # it must depend on nothing but the medium's size, and on whether it is alone
+    spelling: str  # it must depend on nothing but the medium's size, and on whether it is among few
     inputs: Inputs
 
 
@@ -68,7 +68,7 @@ class Processor(ABC):
     def spell(self, upload: Upload, number: int) -> str:
         with self._turns:
             content = self.open(upload)
-            key = (upload.modality, content.size, upload.alone)
+            key = (upload.modality, content.size, upload.among_few)
             if (spelling := self._spellings.get(key)) is None:
                 if len(self._spellings) >= KEPT_SPELLINGS:
                     self._spellings.clear()
