@@ -4,6 +4,7 @@
     python benchmarks/embeddings.py benchmarks/shapes/bge-large --random-with TOKENIZER
 
 On a GPU both run in bfloat16, and on a CPU in float32. The peer has its default batch of 32 and one of 256.
+It returns an array, and Headrace is timed both with that and with the lists of its replies.
 """
 
 import argparse
@@ -33,7 +34,8 @@ def compare(model: str, texts: list[str], runs: int) -> None:
     peer = SentenceTransformer(model, model_kwargs={"dtype": dtype})
     with headrace.Engine(model_path=model, dtype=dtype, log_level="warning") as engine:
         sides: dict[str, Callable[[list[str]], object]] = {
-            "Headrace": lambda texts: engine.encode(texts, truncate=True),
+            "Headrace": lambda texts: engine.encode(texts, truncate=True, convert_to_numpy=True),
+            "Headrace, as lists": lambda texts: engine.encode(texts, truncate=True),
             "sentence-transformers, 32": peer.encode,
             "sentence-transformers, 256": lambda texts: peer.encode(texts, batch_size=256),
         }

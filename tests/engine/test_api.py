@@ -145,10 +145,10 @@ def test_without_a_tokenizer_ids_go_in_and_out(tiny_llama, engine, device):
 
 def test_a_long_batch_shows_a_progress_bar(tiny_llama, monkeypatch, capsys):
     with open_engine(tiny_llama, log_level="info") as engine:
-        monkeypatch.setattr("headrace.launch.engine.PROGRESS_AFTER_SECONDS", 600)
+        monkeypatch.setattr("headrace.launch.calls.PROGRESS_AFTER_SECONDS", 600)
         engine.generate(["a", "b", "c"], greedy(2))
         assert "Generating" not in capsys.readouterr().err
-        monkeypatch.setattr("headrace.launch.engine.PROGRESS_AFTER_SECONDS", 0)
+        monkeypatch.setattr("headrace.launch.calls.PROGRESS_AFTER_SECONDS", 0)
         engine.generate(["a", "b", "c"], greedy(2))
         assert "3/3" in capsys.readouterr().err
 

@@ -45,6 +45,14 @@ def test_a_packed_batch_gets_the_vectors_of_its_texts_alone(tmp_path, model_type
     assert_close(vectors(replies), [pooled(model, tokenizer.encode(text), mode) for text in TEXTS * 3])
 
 
+def test_encode_gives_an_array_on_request(tmp_path):
+    model, tokenizer = save_pooling(tmp_path, "bert", max_position_embeddings=200)
+    expected = normalize(torch.stack([pooled(model, tokenizer.encode(text), "mean") for text in TEXTS]))
+    with open_engine(tmp_path) as engine:
+        assert_close(torch.from_numpy(engine.encode(TEXTS, convert_to_numpy=True)), [*expected])
+        assert_close(torch.from_numpy(engine.encode(TEXTS[1], convert_to_numpy=True))[None], [expected[1]])
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_error_in_bfloat16_is_at_most_one_and_a_half_times_that_of_transformers(tmp_path, device):
     model, _ = save_pooling(tmp_path, "bert", max_position_embeddings=200)

@@ -73,7 +73,7 @@ def _complete_weights(flags: Flags, model: Path, fetch: Fetch) -> None:
     """Fetches pickled weights for each folder that has no safetensors, and then the shards that an index names."""
     config = read_config(model, flags.json_model_override_args)
     if adapters := [f"{name}/{ADAPTER_WEIGHTS}" for name in ADAPTER_FOLDERS.get(str(named_architecture(config)), ())]:
-        _fetch(flags.model_path, adapters, flags.revision, flags.download_dir)
+        fetch(adapters)
     pooling = read_pooling(model, config, flags.is_embedding)
     for part in map(Path, ["", *(module.folder for module in (pooling.dense if pooling else ()))]):
         if not has_safetensors(model / part):

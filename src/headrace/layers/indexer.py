@@ -2,7 +2,7 @@ from torch import Tensor
 
 from headrace.contract.cache import CacheSpec
 from headrace.layers.attention import CacheReader
-from headrace.layers.blocks import LayerNorm, Linear
+from headrace.layers.blocks import BiasedLayerNorm, Linear
 from headrace.layers.rotary import Rotary
 from headrace.layers.weights import Scope
 from headrace.ops import Batch, Qkv
@@ -22,8 +22,7 @@ class Indexer(CacheReader):
         super().__init__(scope.ops, CacheSpec(heads=1, head_size=size, keys_only=True), rotary)
         self._queries = Linear(scope, {"wq_b": heads * size}, query_rank)
         self._key = Linear(scope, {"wk": size}, hidden)
-        self._key_norm = LayerNorm(scope / "k_norm", size, NORM_EPS)
-        self._key_bias = scope.vector({"k_norm.bias": size})
+        self._key_norm = BiasedLayerNorm(scope / "k_norm", size, NORM_EPS)
         self._weights = Linear(scope.plain, {"weights_proj": heads}, hidden)
         self._budget = budget
 
@@ -33,6 +32,6 @@ class Indexer(CacheReader):
 
     def __call__(self, x: Tensor, query_latents: Tensor, batch: Batch) -> Tensor:
         queries = self._queries(query_latents).unflatten(1, (-1, self.spec.head_size))
-        keys = self._key_norm(self._key(x)).add_(self._key_bias.value)[:, None]
+        keys = self._key_norm(self._key(x))[:, None]
         rotated = self.ops.rotate_and_store(Qkv(queries, keys, keys), self.rotation, None, self.cache, batch)
         return self.ops.select_keys(rotated, self._weights(x), self._budget, self.cache, batch)

@@ -10,8 +10,8 @@ import torch
 from headrace.ops.activation import Activation
 from headrace.ops.delta import DeltaRule
 from headrace.ops.encoding import Code, Encoding, Quantized, quantize
-from headrace.ops.interface import (
-    MANY_TOKENS,
+from headrace.ops.interface import MANY_TOKENS, Ops
+from headrace.ops.operands import (
     UNSHAPED,
     Batch,
     Collapsed,
@@ -21,7 +21,6 @@ from headrace.ops.interface import (
     Matrix,
     Mixing,
     Norm,
-    Ops,
     PagedCache,
     Qkv,
     Rotation,

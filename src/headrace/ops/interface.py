@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -11,167 +11,26 @@ from headrace.contract.cache import CacheSpec
 from headrace.ops.activation import Activation
 from headrace.ops.delta import DeltaRule
 from headrace.ops.encoding import Encoding, Quantized
-from headrace.ops.routing import Gating, Routes, Routing
-from headrace.ops.views import Viewers
+from headrace.ops.operands import (
+    UNSHAPED,
+    Batch,
+    Collapsed,
+    Compression,
+    Experts,
+    HeadNorm,
+    Matrix,
+    Mixing,
+    Norm,
+    PagedCache,
+    Qkv,
+    Rotation,
+    SamplerTable,
+    Shaping,
+)
+from headrace.ops.routing import Routes, Routing
 
 MANY_TOKENS = 2048
 """Kernels may be chosen by the power of two of the tokens, up to this one. So start-up can try every choice."""
-
-
-class Matrix(NamedTuple):
-    """A weight of [outputs, inputs], or a stack of such, in whatever layout the kernels that made it prefer."""
-
-    data: Tensor
-    outputs: int
-    inputs: int
-    stacked: int = 1
-    encoding: Encoding | None = None
-    scales: Tensor | None = None
-    zeros: Tensor | None = None
-
-
-class Experts(NamedTuple):
-    gate_up: Matrix
-    down: Matrix
-    gate_up_bias: Tensor | None = None  # one expert's after the other
-    down_bias: Tensor | None = None
-    gating: Gating = Gating()
-
-
-class PagedCache(NamedTuple):
-    """One layer's keys and values. The first axis is the page; the others are up to the kernels."""
-
-    keys: Tensor
-    values: Tensor
-    table: Tensor  # [slots, pages of a sequence] int32, shared by the layer's group
-    spec: CacheSpec
-    page_size: int
-    states: Tensor | None = None  # [pages, the spec's state] float32
-
-
-class SharedPrefixes(NamedTuple):
-    """Groups of rows that begin with the same tokens, all before their own. Kernels may read those keys just once."""
-
-    tokens: Tensor  # the tokens of all groups' rows, a group after the other
-    starts: Tensor  # [G + 1]; group g is from tokens[starts[g]] up to tokens[starts[g + 1]]
-    lengths: Tensor  # [G], of the prefixes
-    live_groups: Tensor  # [1], how many groups are not padding
-    row_lengths: Tensor  # [R], of each row's prefix, or 0
-    row_places: Tensor  # [R], where in `tokens` each row begins
-
-
-class Spliced(NamedTuple):
-    """What towers have made of the images and audio among a step's tokens."""
-
-    features: Tensor  # [T, depth, hidden size]; zeros for text
-    present: Tensor  # [T, 1] bool
-    company: Tensor  # [T]: a bit for each of `MODALITIES` that the token's prompt has anywhere
-    viewers: Viewers | None = None  # a pass that has any is not recorded
-
-
-class Batch(NamedTuple):
-    """Where the tokens of a step belong. Tensors are int64, and may be padded: padding is in no row."""
-
-    slots: Tensor  # [T]
-    positions: Tensor  # [T], consecutive within a row
-    starts: Tensor  # [R + 1]; row r is the tokens from starts[r] up to starts[r + 1]
-    order: Tensor  # [R], the rows, those with about the most keys of their own first
-    live_rows: Tensor  # [1], how many rows are not padding
-    shared: SharedPrefixes
-    widest: int  # no row has more tokens
-    token_ids: Tensor | None = None  # [T] int32
-    media: Spliced | None = None
-    angles: Tensor | None = None  # [T, r]: what `rotate_and_store` turns each token by, in place of its position's
-    ahead: Tensor | None = None  # [T]: the later tokens of its row that `attend` also shows to each; a run ends as one
-
-
-class Norm(NamedTuple):
-    """An RMS norm."""
-
-    weight: Tensor
-    eps: float
-    centers: bool = False  # the mean is taken away first, as in LayerNorm
-    bias: Tensor | None = None
-
-
-class Rotation(NamedTuple):
-    """The first r elements of a head turn in pairs: i with i + r / 2, or with its neighbour if `interleaved`."""
-
-    angles: Tensor  # [positions, r] float32: the cosines, and then the sines
-    interleaved: bool = False
-
-
-class HeadNorm(NamedTuple):
-    """An RMS norm over each query and key head."""
-
-    query_weight: Tensor
-    key_weight: Tensor
-    eps: float
-
-
-class Qkv(NamedTuple):
-    """Each is [T, heads, size], and may be strided along the first two axes. A cache of keys alone ignores `values`."""
-
-    queries: Tensor
-    keys: Tensor
-    values: Tensor
-
-    @classmethod
-    def split(cls, fused: Tensor, spec: CacheSpec) -> "Qkv":
-        heads = fused.unflatten(1, (-1, spec.head_size))
-        return cls(*heads.split_with_sizes([heads.shape[1] - 2 * spec.heads, spec.heads, spec.heads], dim=1))
-
-
-class Shaping(NamedTuple):
-    """What happens to attention's scaled scores before the softmax."""
-
-    cap: float = 0.0  # if set, a score s becomes cap * tanh(s / cap)
-    slopes: Tensor | None = None  # [query heads] float32: a score then falls by so much for each token of distance
-    sharpens_after: int = 0  # if set, a query at a later position p multiplies its capped scores by log p / log of this
-
-
-UNSHAPED = Shaping()
-
-
-class Compression(NamedTuple):
-    """Makes one entry for each run of a history's stride. It pools that run's tokens, or the run before it as well.
-
-    A token has a series of values for each such entry, the later entry's first, and then as many gates. Each element
-    is weighed by a softmax of its gates. The sum is normed, and turned as if it stood at the run's start.
-    """
-
-    bias: Tensor  # [stride, series * size] float32, for the gates
-    norm: Norm
-    rotation: Rotation
-
-
-class Mixing(NamedTuple):
-    """Hyper-connections between n residual streams. A product of the normed streams gives three sets of logits.
-
-    Sigmoids of the first n weigh the streams for a block's input, and twice those of the next n its output for each
-    stream. The n x n after them say how much of each stream goes to each, after a softmax over the targets and
-    `rounds` of Sinkhorn's balancing. The product may have only the first set.
-    """
-
-    streams: int
-    scales: Tensor  # float32, one for each set
-    bias: Tensor  # float32, added after them
-    norm_eps: float
-    eps: float  # added to the first weights, to the softmax, and to each sum that divides
-    rounds: int
-
-
-class Collapsed(NamedTuple):
-    x: Tensor  # [T, width]
-    blank: Tensor  # zeros like it, for the block to add to
-    shares: Tensor  # [T, n + n * n] float32
-
-
-class SamplerTable(NamedTuple):
-    """Indexed by slot."""
-
-    settings: Tensor  # [slots, 4] float32: 1 / temperature or 0 for greedy, top_k, top_p, min_p
-    seeds: Tensor  # [slots] int64
 
 
 class Ops(ABC):

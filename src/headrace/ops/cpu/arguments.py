@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from headrace.ops.cpu.native import Argument
-from headrace.ops.interface import Batch, Matrix, Norm, PagedCache, Rotation
+from headrace.ops.operands import Batch, Matrix, Norm, PagedCache, Rotation
 
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 4}
 FIRST_CODE = 3  # the formats go on with the values of `Code`

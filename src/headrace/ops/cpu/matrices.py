@@ -6,7 +6,7 @@ from torch import Tensor
 from headrace.ops.cpu.arguments import matrix_of
 from headrace.ops.cpu.native import Native
 from headrace.ops.encoding import Encoding, Quantized
-from headrace.ops.interface import Matrix
+from headrace.ops.operands import Matrix
 from headrace.ops.reference.ops import map_zeros
 from headrace.ops.sizes import round_up
 

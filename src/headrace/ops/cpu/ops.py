@@ -24,7 +24,7 @@ from headrace.ops.cpu.native import Argument, Native, usable_cores
 from headrace.ops.cpu.recording import Arena, Recording
 from headrace.ops.delta import DeltaRule
 from headrace.ops.encoding import Encoding, Quantized
-from headrace.ops.interface import (
+from headrace.ops.operands import (
     UNSHAPED,
     Batch,
     Collapsed,

@@ -14,7 +14,7 @@ from headrace.ops.cuda.layout import Heads
 from headrace.ops.cuda.prefixes import prefix_attention_kernel
 from headrace.ops.cuda.rows import narrow_attention_kernel, wide_attention_kernel
 from headrace.ops.cuda.selection import listed_attention_kernel, select_keys_kernel, weigh_keys_kernel
-from headrace.ops.interface import Batch, PagedCache, Shaping
+from headrace.ops.operands import Batch, PagedCache, Shaping
 
 TILE_BYTES = 16384  # of keys, so that two stages of keys and values fit in any GPU's shared memory
 SELECTING_TOKENS = 128  # at once, since each needs room for a rank for every key of the longest context

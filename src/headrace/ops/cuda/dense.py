@@ -13,7 +13,8 @@ from headrace.ops.cuda.products import Ending, by_head_kernel, gated_kernel, gem
 from headrace.ops.cuda.tiles import Tile
 from headrace.ops.cuda.token import choose_strip
 from headrace.ops.cuda.weights import arguments_of, decode_kernel
-from headrace.ops.interface import MANY_TOKENS, Matrix, Norm
+from headrace.ops.interface import MANY_TOKENS
+from headrace.ops.operands import Matrix, Norm
 from headrace.ops.sizes import ceil_div
 
 SMALL_MATRIX = 1 << 23  # elements; its product is so short that launching it is much of the time

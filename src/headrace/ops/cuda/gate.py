@@ -6,7 +6,7 @@ from torch import Tensor
 
 from headrace.ops.cuda.chain import await_inputs
 from headrace.ops.cuda.gpu import Gpu, next_power_of_two
-from headrace.ops.interface import Norm
+from headrace.ops.operands import Norm
 from headrace.ops.sizes import ceil_div
 
 BLOCK_ELEMENTS = 2048

@@ -9,7 +9,7 @@ from headrace.ops.cuda.chain import await_inputs
 from headrace.ops.cuda.float8 import as_bytes, store_rounded
 from headrace.ops.cuda.layout import find_entries
 from headrace.ops.cuda.softmax import LOWEST
-from headrace.ops.interface import Norm, PagedCache, Rotation
+from headrace.ops.operands import Norm, PagedCache, Rotation
 
 BLOCK_ROWS = tl.constexpr(8)
 

@@ -21,7 +21,7 @@ from headrace.ops.cuda.sampler import draw_blocks_kernel, filter_kernel, log_sof
 from headrace.ops.cuda.sparse import Sparse
 from headrace.ops.cuda.streams import collapse_kernel, mix_kernel
 from headrace.ops.delta import DeltaRule
-from headrace.ops.interface import (
+from headrace.ops.operands import (
     UNSHAPED,
     Batch,
     Collapsed,

@@ -26,7 +26,7 @@ from headrace.ops.cuda.chunks import (
 )
 from headrace.ops.cuda.gpu import SMALLEST_DOT, Gpu, next_power_of_two
 from headrace.ops.delta import DeltaRule
-from headrace.ops.interface import Batch, PagedCache
+from headrace.ops.operands import Batch, PagedCache
 
 STRIP_BYTES = 128  # of a token's values, in a program's part of a state
 SCAN_STAGES = 3

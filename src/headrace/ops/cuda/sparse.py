@@ -11,7 +11,7 @@ from headrace.ops.cuda.route import route_kernel, sort_pairs_kernel
 from headrace.ops.cuda.tiles import Tile, read_tiles
 from headrace.ops.cuda.token import choose_strip
 from headrace.ops.cuda.weights import arguments_of
-from headrace.ops.interface import Batch, Experts, Matrix
+from headrace.ops.operands import Batch, Experts, Matrix
 from headrace.ops.routing import Gating, Routes, Routing
 from headrace.ops.sizes import ceil_div
 

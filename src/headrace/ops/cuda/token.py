@@ -13,7 +13,7 @@ from torch import Tensor
 from headrace.ops.cuda.chain import await_inputs
 from headrace.ops.cuda.gpu import next_power_of_two
 from headrace.ops.cuda.weights import INT4, PLAIN, decode, form_of, load_columns, load_tables
-from headrace.ops.interface import Matrix
+from headrace.ops.operands import Matrix
 
 FIXED_RUN = tl.constexpr(32)  # inputs
 FIXED_PEAK = tl.constexpr(32000.0)  # what a run's largest input becomes

@@ -13,7 +13,8 @@ from headrace.ops.cuda.ops import CudaOps
 from headrace.ops.cuda.sparse import Product, Sorted, default_tile
 from headrace.ops.cuda.tiles import Tile
 from headrace.ops.encoding import Encoding
-from headrace.ops.interface import MANY_TOKENS, Experts, Matrix
+from headrace.ops.interface import MANY_TOKENS
+from headrace.ops.operands import Experts, Matrix
 from headrace.ops.routing import Routes
 from headrace.ops.timing import best_time
 

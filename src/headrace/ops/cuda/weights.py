@@ -8,7 +8,7 @@ import triton.language as tl
 
 from headrace.ops.cuda.float8 import from_float8
 from headrace.ops.encoding import Code
-from headrace.ops.interface import Matrix
+from headrace.ops.operands import Matrix
 
 PLAIN = tl.constexpr(-1)
 INT8, FP8, INT4 = (tl.constexpr(int(code)) for code in (Code.INT8, Code.FP8, Code.INT4))

@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from headrace.ops.interface import Batch, PagedCache, Rotation, Shaping
+from headrace.ops.operands import Batch, PagedCache, Rotation, Shaping
 
 QUERY_BLOCK = 512  # bounds the attention scores that exist at once
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.ops.interface import Batch, Experts, Matrix
+from headrace.ops.operands import Batch, Experts, Matrix
 from headrace.ops.reference import matrices
 from headrace.ops.routing import NO_EXPERT, Routes, Routing, Scoring
 

@@ -3,7 +3,7 @@ import math
 import torch
 from torch import Tensor
 
-from headrace.ops.interface import Batch, Compression, PagedCache, Rotation
+from headrace.ops.operands import Batch, Compression, PagedCache, Rotation
 from headrace.ops.reference.attention import read, write
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.ops.encoding import Encoding, Quantized
-from headrace.ops.interface import Matrix
+from headrace.ops.operands import Matrix
 
 
 def allocate(

@@ -10,7 +10,8 @@ from headrace.contract.cache import CacheSpec
 from headrace.ops.activation import Activation
 from headrace.ops.delta import DeltaRule
 from headrace.ops.encoding import Encoding, Quantized
-from headrace.ops.interface import (
+from headrace.ops.interface import Ops
+from headrace.ops.operands import (
     UNSHAPED,
     Batch,
     Collapsed,
@@ -20,7 +21,6 @@ from headrace.ops.interface import (
     Matrix,
     Mixing,
     Norm,
-    Ops,
     PagedCache,
     Qkv,
     Rotation,

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from headrace.contract.cache import NULL_PAGE
 from headrace.ops.delta import LENGTH_EPS, DeltaRule
-from headrace.ops.interface import Batch, PagedCache
+from headrace.ops.operands import Batch, PagedCache
 from headrace.ops.reference.attention import read, write
 
 

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from headrace.ops.interface import Collapsed, Mixing
+from headrace.ops.operands import Collapsed, Mixing
 
 
 def collapse(streams: Tensor, weights: Tensor, mixing: Mixing) -> Collapsed:
