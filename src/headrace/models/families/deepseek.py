@@ -2,12 +2,13 @@ from functools import partial
 from typing import Any, Literal
 
 from headrace.contract.errors import StartupError
-from headrace.layers import FeedForward, Indexer, LatentAttention, LatentShape, Scope
+from headrace.layers import CachedAttention, FeedForward, Indexer, LatentAttention, LatentShape, Scope
 from headrace.models.config import Count, MixtureConfig, Size
 from headrace.models.decoder import Decoder
 from headrace.models.parts import (
     CORRECTION,
     dense_mlp,
+    grouped_attention,
     pre_norm_decoder,
     shared_mixture,
 )
@@ -22,6 +23,15 @@ V3_DEFAULTS: dict[str, Any] = {
     "routed_scaling_factor": 2.5,
     "norm_topk_prob": True,
     "num_nextn_predict_layers": 1,
+}
+VL2_DEFAULTS: dict[str, Any] = {
+    "num_hidden_layers": 30,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 32,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "moe_intermediate_size": 1407,
+    "max_position_embeddings": 2048,
 }
 
 
@@ -75,6 +85,22 @@ class V32Config(V3Config, frozen=True, kw_only=True):
             raise ValueError(f"index_head_dim must be even and at least qk_rope_head_dim, not {self.index_head_dim}")
 
 
+class VL2Config(LatentConfig, frozen=True, kw_only=True):
+    use_mla: bool = True
+    # Without latent attention, its sizes are null or 0.
+    kv_lora_rank: Size | None = 512  # type: ignore[assignment]
+    qk_nope_head_dim: Count = 128
+    qk_rope_head_dim: Count = 64
+    v_head_dim: Count = 128
+    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "greedy"
+    scoring_func: Literal["softmax", "sigmoid"] = "softmax"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.use_mla and not all((self.kv_lora_rank, self.qk_nope_head_dim, self.qk_rope_head_dim, self.v_head_dim)):
+            raise ValueError("use_mla needs kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim and v_head_dim")
+
+
 @family("DeepseekV2ForCausalLM", max_position_embeddings=2048, n_shared_experts=2)
 def deepseek_v2(config: V2Config, scope: Scope) -> Decoder:
     """Latent attention, and after the first layers shared and routed experts, perhaps from the best groups only."""
@@ -111,6 +137,21 @@ def deepseek_v32(config: V32Config, scope: Scope) -> Decoder:
         return latent_attention(config, scope, indexer=indexer)
 
     return pre_norm_decoder(config, scope, attention, partial(sigmoid_mlp, config))
+
+
+@family("DeepseekVL2ForCausalLM", "DeepseekVLV2ForCausalLM", **VL2_DEFAULTS)
+def deepseek_vl2(config: VL2Config, scope: Scope) -> Decoder:
+    """The small size is V2. The large one routes as V3 does, and the tiny one attends as Llama does."""
+    scoring = Scoring.SIGMOID if config.scoring_func == "sigmoid" else Scoring.SOFTMAX
+    top_k, corrected = config.num_experts_per_tok, config.topk_method == "noaux_tc"
+    rule = RoutingRule(top_k, scoring, config.norm_topk_prob and top_k > 1, config.routed_scaling_factor)
+    if config.topk_method != "greedy":
+        rule = rule._replace(groups=config.n_group or 1, kept_groups=config.topk_group or 1, group_top=1 + corrected)
+
+    def attention(scope: Scope, index: int) -> CachedAttention:
+        return latent_attention(config, scope) if config.use_mla else grouped_attention(config, scope)
+
+    return pre_norm_decoder(config, scope, attention, partial(_mlp, config, rule, CORRECTION if corrected else None))
 
 
 def latent_attention(
