@@ -1,8 +1,13 @@
 """DeepSeek-VL2's tiles and prompt, beyond what every family is tested for."""
 
+import math
+
 import pytest
 import torch
 
+from headrace.contract.composite import flatten
+from headrace.models import declare_model
+from headrace.ops import ReferenceOps
 from tests.media.families import CASES
 from tests.support.engines import open_engine
 from tests.support.servers import serve_in_process
@@ -35,3 +40,16 @@ def test_a_chat_gets_the_prompt_of_the_publishers_code(tiny):
     with serve_in_process(folder) as server:
         reply = server.ask("/tokenize", messages=[{"role": role, "content": content} for role, content in turns])
     assert reply["tokens"] == reference.logprobs(text, [picture(70, 41)], [0])[0]
+
+
+def test_the_large_size_has_the_layers_and_heads_that_its_config_leaves_out():
+    language = {
+        "model_type": "deepseek_v2", "hidden_size": 2560, "intermediate_size": 12288, "vocab_size": 129280,
+        "n_routed_experts": 72, "num_experts_per_tok": 6, "moe_intermediate_size": 1536, "n_shared_experts": 2,
+        "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, "topk_method": "noaux_tc", "q_lora_rank": None,
+        "scoring_func": "sigmoid", "norm_topk_prob": True, "routed_scaling_factor": 2.0,
+    }  # fmt: skip
+    config = flatten({"model_type": "deepseek_vl_v2", "language_config": language})
+    model = declare_model(config, ReferenceOps(torch.device("cpu"), torch.bfloat16))
+    parameters = sum(math.prod(shape) for weight in model.weights for shape in weight.shapes.values())
+    assert round(parameters / 1e9) == 27  # as its paper says
