@@ -1,0 +1,7 @@
+from headrace.media.families.qwen import Qwen2VL
+from headrace.media.registry import tower
+
+
+@tower("Glm4vMoeForConditionalGeneration")
+class Glm4V(Qwen2VL):
+    """Another ViT, whose tokens are placed as Qwen2-VL's are."""
