@@ -1,9 +1,9 @@
 """The part of config.json that decoders have in common, under transformers' names."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from headrace.contract.errors import StartupError
 from headrace.layers import Rope, Rotary
@@ -127,6 +127,12 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
         if rope.mrope_section and (len(rope.mrope_section) != 3 or 2 * sum(rope.mrope_section) != turning):
             raise StartupError(f"mrope_section in config.json needs three entries that add up to {turning // 2}.")
         return Rotary(rope, turning)
+
+    def with_axes(self, sections: tuple[int, int, int], interleaved: bool = False) -> Self:
+        """For a family whose positions always have three axes, though a config or a scaling laid over it be silent."""
+        saved, scaling = (self._for_layer(each, "full_attention") for each in (self.rope_parameters, self.rope_scaling))
+        axes = {"mrope_section": saved.get("mrope_section", sections), "mrope_interleaved": interleaved}
+        return structs.replace(self, rope_scaling=axes | (scaling or saved))
 
     def partial_rotary(self) -> Rotary:
         """For the families where `partial_rotary_factor` says how much of each head turns."""

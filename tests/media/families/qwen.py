@@ -10,6 +10,7 @@ TOKENS = {
 }  # fmt: skip
 VIT = {"depth": 3, "num_heads": 2, "patch_size": 4}
 MERGED = VIT | {"hidden_size": 24, "intermediate_size": 44, "out_hidden_size": TEXT["hidden_size"]}
+WINDOWED = MERGED | {"window_size": 16, "fullatt_block_indexes": [1]}
 DEEP = MERGED | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 25}
 ROPE = {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [1, 2, 3]}
 QWEN3 = {"head_dim": 24, "rope_parameters": ROPE | {"mrope_section": [6, 3, 3], "mrope_interleaved": True}}
@@ -30,9 +31,7 @@ def save(folder, name, vision, text):
 
 CASES = {
     "qwen2_vl": partial(save, name="Qwen2VL", vision=VIT | {"embed_dim": 24, "hidden_size": 72}, text={}),
-    "qwen2_5_vl": partial(
-        save, name="Qwen2_5_VL", vision=MERGED | {"window_size": 16, "fullatt_block_indexes": [1]}, text={}
-    ),
+    "qwen2_5_vl": partial(save, name="Qwen2_5_VL", vision=WINDOWED, text={}),
     "qwen3_vl": partial(save, name="Qwen3VL", vision=DEEP, text=QWEN3),
     "qwen3_vl_moe": partial(save, name="Qwen3VLMoe", vision=DEEP, text=QWEN3 | EXPERTS),
 }

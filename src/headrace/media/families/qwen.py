@@ -1,15 +1,36 @@
+from typing import ClassVar
+
 import torch
+import transformers
+from PIL import Image
 from torch import Tensor
 
-from headrace.contract.media import MediaSpec, Modality
-from headrace.media.processor import Inputs
+from headrace.contract.media import MediaSpec, Modality, Notation, Upload
+from headrace.media.processor import Inputs, Origin, Prepared, Processor
 from headrace.media.registry import tower
 from headrace.media.tower import Tower
+
+PATCH = "<|image_pad|>"
+
+
+class QwenProcessor(Processor):
+    """Early Qwen2.5-VL checkpoints name a class for their images that transformers has since dropped."""
+
+    def __init__(self, origin: Origin) -> None:
+        super().__init__(origin)
+        self._images = transformers.Qwen2VLImageProcessor.from_pretrained(origin.folder)
+        self.notations = {"image": Notation(PATCH, PATCH)}
+
+    def process(self, content: Image.Image, upload: Upload) -> Prepared:
+        made = self._images([content], return_tensors="pt")
+        return Prepared(PATCH * (len(made["pixel_values"]) // self._images.merge_size**2), dict(made))
 
 
 @tower("Qwen2VLForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration")
 class Qwen2VL(Tower):
     """A ViT at the image's own resolution. The decoder turns each token by its row and its column."""
+
+    processor_class: ClassVar[type[Processor]] = QwenProcessor
 
     def grid(self, inputs: Inputs) -> Tensor:
         [[frames, rows, columns]] = inputs["image_grid_thw"].tolist()

@@ -1,4 +1,5 @@
 from functools import partial
+from typing import Any
 
 from headrace.layers import Attention, Scope
 from headrace.models.decoder import Decoder
@@ -6,16 +7,17 @@ from headrace.models.families.deepseek import GroupedMixtureConfig, sigmoid_mlp
 from headrace.models.parts import grouped_attention, head_norms, pre_norm_decoder
 from headrace.models.registry import family
 
+DEFAULTS: dict[str, Any] = {
+    "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "partial_rotary_factor": 0.5, "first_k_dense_replace": 1,
+    "n_shared_experts": 1, "norm_topk_prob": True, "num_nextn_predict_layers": 1,
+}  # fmt: skip
+
 
 class GlmConfig(GroupedMixtureConfig, frozen=True, kw_only=True):
     use_qk_norm: bool = False
 
 
-@family(
-    "Glm4MoeForCausalLM", max_position_embeddings=131072, num_key_value_heads=8, rms_norm_eps=1e-5,
-    partial_rotary_factor=0.5, first_k_dense_replace=1, n_shared_experts=1, norm_topk_prob=True,
-    num_nextn_predict_layers=1,
-)  # fmt: skip
+@family("Glm4MoeForCausalLM", **DEFAULTS, max_position_embeddings=131072)
 def glm4_moe(config: GlmConfig, scope: Scope) -> Decoder:
     """DeepSeek-V3's experts, and grouped-query attention that turns a part of each head."""
     rotary = config.partial_rotary()
@@ -25,3 +27,9 @@ def glm4_moe(config: GlmConfig, scope: Scope) -> Decoder:
         return grouped_attention(config, scope, qkv_bias=config.attention_bias, rotary=rotary, head_norms=norms)
 
     return pre_norm_decoder(config, scope, attention, partial(sigmoid_mlp, config))
+
+
+@family("Glm4vMoeForConditionalGeneration", **DEFAULTS, max_position_embeddings=65536, attention_bias=True)
+def glm4v_moe(config: GlmConfig, scope: Scope) -> Decoder:
+    """GLM-4.5, with Qwen2-VL's three axes of position."""
+    return glm4_moe(config.with_axes((8, 12, 12)), scope)

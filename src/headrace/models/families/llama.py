@@ -1,11 +1,18 @@
+from typing import Any
+
 from headrace.layers import Scope
 from headrace.models.config import DecoderConfig
 from headrace.models.decoder import Decoder
 from headrace.models.parts import dense_mlp, grouped_attention, pre_norm_decoder
 from headrace.models.registry import family
 
+# Beside towers, a config leaves out whatever equals these.
+SIZES: dict[str, Any] = {
+    "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32
+}  # fmt: skip
 
-@family("LlamaForCausalLM", max_position_embeddings=2048)
+
+@family("LlamaForCausalLM", **SIZES, max_position_embeddings=2048)
 def llama(config: DecoderConfig, scope: Scope) -> Decoder:
     """Pre-norm layers of rotary grouped-query attention and SwiGLU."""
     bias = config.attention_bias

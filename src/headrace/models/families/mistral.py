@@ -5,11 +5,16 @@ from headrace.layers import Attention, Scope
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import DecoderConfig, MixtureConfig
 from headrace.models.decoder import Decoder
+from headrace.models.families.llama import SIZES
 from headrace.models.layouts import rename
 from headrace.models.parts import grouped_attention, pre_norm_decoder, softmax_mixture
 from headrace.models.registry import family
 
-DEFAULTS: dict[str, Any] = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
+DEFAULTS: dict[str, Any] = SIZES | {
+    "intermediate_size": 14336,
+    "max_position_embeddings": 131072,
+    "num_key_value_heads": 8,
+}
 
 
 @family("MistralForCausalLM", **DEFAULTS, sliding_window=4096)

@@ -1,3 +1,4 @@
+import re
 from typing import Any
 
 from msgspec import structs
@@ -6,7 +7,8 @@ from headrace.layers import Attention, FeedForward, Scope
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import Count, DecoderConfig, MixtureConfig, Size
 from headrace.models.decoder import Decoder
-from headrace.models.layouts import unstack_experts
+from headrace.models.families.llama import SIZES
+from headrace.models.layouts import rename, unstack_experts
 from headrace.models.parts import (
     dense_mlp,
     gated_shared_expert,
@@ -22,6 +24,8 @@ DEFAULTS: dict[str, Any] = {
     "sliding_window": 4096,
     "max_window_layers": 28,
 }
+QWEN3_VL = DEFAULTS | {"max_position_embeddings": 128000, "rope_theta": 5e5}
+QWEN3_SECTIONS = (24, 20, 20)
 
 
 class QwenMixtureConfig(MixtureConfig, frozen=True, kw_only=True):
@@ -34,7 +38,7 @@ class QwenMixtureConfig(MixtureConfig, frozen=True, kw_only=True):
         return index not in (self.mlp_only_layers or ()) and (index + 1) % self.decoder_sparse_step == 0
 
 
-@family("Qwen2ForCausalLM", **DEFAULTS, num_key_value_heads=32)
+@family("Qwen2ForCausalLM", **DEFAULTS | SIZES | {"intermediate_size": 22016}, num_key_value_heads=32)
 def qwen2(config: DecoderConfig, scope: Scope) -> Decoder:
     """Llama with a bias on queries, keys and values."""
 
@@ -85,16 +89,35 @@ def qwen3_moe(config: QwenMixtureConfig, scope: Scope) -> Decoder:
     return pre_norm_decoder(config, scope, lambda scope, index: _normed_attention(config, scope, index, True), mlp)
 
 
+@family(
+    "Qwen2VLForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration", **DEFAULTS | {"max_window_layers": 80},
+    num_key_value_heads=8, rms_norm_eps=1e-5, rope_theta=1e6,
+)  # fmt: skip
+def qwen2_vl(config: DecoderConfig, scope: Scope) -> Decoder:
+    """Qwen2, where some pairs of each head turn by a token's row in its image, and some by its column."""
+    return qwen2(config.with_axes((16, 24, 24)), scope)
+
+
+@family("Qwen3VLForConditionalGeneration", **QWEN3_VL, num_key_value_heads=32, head_dim=128)
+def qwen3_vl(config: DecoderConfig, scope: Scope) -> Decoder:
+    """Qwen3, where the pairs take the three axes in turn."""
+    return qwen3(config.with_axes(QWEN3_SECTIONS, interleaved=True), scope)
+
+
 def _transpose_experts(checkpoint: Checkpoint, config: QwenMixtureConfig) -> None:
     """The publisher stores them as [inputs, outputs], and transformers saves them the other way."""
-    stacks = (stored for name, stored in checkpoint.tensors.items() if name.endswith(".experts.down_proj"))
-    unstack_experts(checkpoint, transposed=any(stored.shape[1:2] != (config.hidden_size,) for stored in stacks))
+    flipped = {(config.hidden_size, 2 * config.expert_size), (config.expert_size, config.hidden_size)}
+    shapes = {stored.shape[1:] for name, stored in checkpoint.tensors.items() if re.search(r"experts\.\w+_proj$", name)}
+    # The scales of FP8 blocks lie as their weights do, so they pass for weights meanwhile.
+    rename(checkpoint, {r"^(.*\.experts\.\w+_proj)_scale_inv$": r"scales.\1"})
+    unstack_experts(checkpoint, transposed=shapes == flipped)
+    rename(checkpoint, {r"^scales\.(.*)": r"\1_scale_inv"})
 
 
-@family("Qwen3VLMoeForConditionalGeneration", adapt=_transpose_experts, **DEFAULTS, num_key_value_heads=16)
+@family("Qwen3VLMoeForConditionalGeneration", adapt=_transpose_experts, **QWEN3_VL, num_key_value_heads=16)
 def qwen3_vl_moe(config: QwenMixtureConfig, scope: Scope) -> Decoder:
     """Its routers always normalise their weights."""
-    return qwen3_moe(structs.replace(config, norm_topk_prob=True), scope)
+    return qwen3_moe(structs.replace(config, norm_topk_prob=True).with_axes(QWEN3_SECTIONS, interleaved=True), scope)
 
 
 def _normed_attention(config: DecoderConfig, scope: Scope, index: int, slides: bool) -> Attention:
