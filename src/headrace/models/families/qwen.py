@@ -24,7 +24,9 @@ DEFAULTS: dict[str, Any] = {
     "sliding_window": 4096,
     "max_window_layers": 28,
 }
-QWEN3_VL = DEFAULTS | {"max_position_embeddings": 128000, "rope_theta": 5e5}
+QWEN2: dict[str, Any] = DEFAULTS | SIZES | {"intermediate_size": 22016}
+QWEN2_VL: dict[str, Any] = DEFAULTS | {"max_window_layers": 80, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
+QWEN3_VL: dict[str, Any] = DEFAULTS | {"max_position_embeddings": 128000, "rope_theta": 5e5}
 QWEN3_SECTIONS = (24, 20, 20)
 
 
@@ -38,7 +40,7 @@ class QwenMixtureConfig(MixtureConfig, frozen=True, kw_only=True):
         return index not in (self.mlp_only_layers or ()) and (index + 1) % self.decoder_sparse_step == 0
 
 
-@family("Qwen2ForCausalLM", **DEFAULTS | SIZES | {"intermediate_size": 22016}, num_key_value_heads=32)
+@family("Qwen2ForCausalLM", **QWEN2, num_key_value_heads=32)
 def qwen2(config: DecoderConfig, scope: Scope) -> Decoder:
     """Llama with a bias on queries, keys and values."""
 
@@ -89,10 +91,7 @@ def qwen3_moe(config: QwenMixtureConfig, scope: Scope) -> Decoder:
     return pre_norm_decoder(config, scope, lambda scope, index: _normed_attention(config, scope, index, True), mlp)
 
 
-@family(
-    "Qwen2VLForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration", **DEFAULTS | {"max_window_layers": 80},
-    num_key_value_heads=8, rms_norm_eps=1e-5, rope_theta=1e6,
-)  # fmt: skip
+@family("Qwen2VLForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration", **QWEN2_VL, num_key_value_heads=8)
 def qwen2_vl(config: DecoderConfig, scope: Scope) -> Decoder:
     """Qwen2, where some pairs of each head turn by a token's row in its image, and some by its column."""
     return qwen2(config.with_axes((16, 24, 24)), scope)
