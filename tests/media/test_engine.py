@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -10,9 +11,10 @@ import torch
 from PIL import Image
 
 from headrace import RequestError, StartupError
+from headrace.launch.check import check
 from headrace.media import Tower
 from tests.media.families import CASES
-from tests.support.engines import greedy, load_of, open_engine, wait_until
+from tests.support.engines import SMALL, greedy, load_of, open_engine, wait_until
 from tests.support.vision import ask, data_uri, file_of, picture
 
 PICTURE = picture(70, 41)
@@ -98,6 +100,9 @@ def test_an_image_is_encoded_once_for_all_prompts_of_one_salt(engine, towers):
     assert towers.runs == 1
     engine.generate(QUESTION, greedy(2), image_data=image, cache_salt="another tenant")
     assert towers.runs == 2
+    assert engine.flush_cache().success
+    engine.generate(QUESTION, greedy(2), image_data=image)
+    assert towers.runs == 3
 
 
 def test_text_is_served_while_a_tower_works_and_the_waiting_request_can_be_aborted(engine, towers):
@@ -105,6 +110,7 @@ def test_text_is_served_while_a_tower_works_and_the_waiting_request_can_be_abort
     stream = engine.generate(QUESTION, greedy(2), image_data=picture(50, 50, seed=8), stream=True, rid="slow")
     wait_until(lambda: towers.runs)
     assert len(engine.generate("Text", greedy(4))["output_ids"]) == 4
+    assert load_of(engine)["waiting"] == 1 and not engine.flush_cache().success
     engine.abort_request("slow")
     assert [reply["meta_info"]["finish_reason"]["type"] for reply in stream] == ["abort"]
 
@@ -133,7 +139,7 @@ def test_images_work_with_grammars_drafts_and_preemption(family, tmp_path):
     with open_engine(tmp_path, disable_radix_cache=True) as engine:
         calls = zip(texts, sampling, images, strict=True)
         alone = [engine.generate(text, own, image_data=image, return_logprob=True) for text, own, image in calls]
-    crowded = {"max_total_tokens": 320, "chunked_prefill_size": 27, "max_running_requests": 3}
+    crowded = {"max_total_tokens": 320, "chunked_prefill_size": 28, "max_running_requests": 3}
     with open_engine(tmp_path, **crowded, speculative_algorithm="NGRAM") as engine:
         together = engine.generate(texts, sampling, image_data=images, return_logprob=True)
         assert load_of(engine)["preemptions"] > 0
@@ -169,3 +175,44 @@ def test_the_switch_for_towers_is_honoured(tiny_qwen, tiny_llama, engine):
             logprobs(without, PICTURE)
     with pytest.raises(StartupError, match="LlamaForCausalLM has no towers"):
         open_engine(tiny_llama, enable_multimodal=True)
+
+
+def test_a_failed_towers_tensors_are_not_kept(engine, monkeypatch):
+    held = []
+
+    def fail(tower, modality, inputs):
+        held.append(weakref.ref(activations := torch.ones(3)))
+        raise torch.OutOfMemoryError(len(activations))
+
+    monkeypatch.setattr(Tower, "vectors", fail)
+    with pytest.raises(RequestError, match="no memory left"):
+        logprobs(engine, picture(50, 50, seed=10))
+    assert held[0]() is None
+
+
+def test_a_request_with_an_image_keeps_its_priority(tiny_qwen):
+    with open_engine(tiny_qwen[0], max_running_requests=1, enable_priority_scheduling=True) as engine:
+        low = engine.generate([QUESTION] * 3, greedy(900), image_data=PICTURE, stream=True)
+        next(low)
+        engine.generate(QUESTION, greedy(1), image_data=PICTURE, priority=9)
+        load = load_of(engine)
+        assert (load["running"] + load["waiting"], load["preemptions"]) == (3, 1)
+
+
+def test_an_image_that_could_never_share_a_step_is_refused(tmp_path):
+    marker = CASES["gemma3"](tmp_path).marker
+    with (
+        open_engine(tmp_path, chunked_prefill_size=25, max_running_requests=4) as engine,
+        pytest.raises(RequestError, match="--chunked-prefill-size must be at least 28"),
+    ):
+        logprobs(engine, PICTURE, marker)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl"])
+def test_headrace_check_compares_the_towers_too(family, tmp_path, capsys, monkeypatch):
+    CASES[family](tmp_path)
+    assert check({"model_path": tmp_path, **SMALL})
+    assert "after a picture" in capsys.readouterr().out
+    vectors = Tower.vectors
+    monkeypatch.setattr(Tower, "vectors", lambda *arguments: vectors(*arguments).flip(0))
+    assert not check({"model_path": tmp_path, **SMALL})

@@ -22,7 +22,9 @@ def served(request, device, tmp_path_factory):
     """Chunks are short, so that they end within images."""
     folder = tmp_path_factory.mktemp(request.param)
     reference = CASES[request.param](folder)
-    with open_engine(folder, device=device, chunked_prefill_size=29, speculative_algorithm="NGRAM") as engine:
+    with open_engine(
+        folder, device=device, chunked_prefill_size=29, max_running_requests=5, speculative_algorithm="NGRAM"
+    ) as engine:
         yield engine, reference
 
 

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from headrace.frontend.fetch import is_public
-from tests.support.engines import greedy
+from tests.support.engines import greedy, wait_until
 from tests.support.servers import serve_in_process
 from tests.support.vision import data_uri, file_of, picture
 
@@ -98,6 +98,24 @@ def test_what_is_allowed_gives_the_answer_of_the_same_bytes_sent_inline(allowing
     expected = show(allowing, data_uri(PICTURE))
     assert len(expected) == 3
     assert [show(allowing, source) for source in sources] == [expected] * len(sources)
+
+
+def test_a_batch_fetches_an_image_that_its_prompts_share_once(allowing, listed):
+    before, source = listed.hits, f"http://{listed.name}/picture"
+    assert len(allowing.ask("/generate", text=["<|image_pad|>"] * 5, image_data=source, sampling_params=greedy(1))) == 5
+    assert listed.hits == before + 1
+
+
+def test_text_is_served_while_every_thread_for_media_waits(tiny_qwen, listed, monkeypatch):
+    monkeypatch.setattr("headrace.server.app.MEDIA_THREADS", 1)
+    with serve_in_process(tiny_qwen[0], allowed_media_domains=[listed.name], media_fetch_timeout=3) as client:
+        before = listed.hits
+        waiting = threading.Thread(target=show, args=(client, f"http://{listed.name}/dripping"))
+        waiting.start()
+        wait_until(lambda: listed.hits > before)
+        assert client.ask("/generate", text="Hi", sampling_params=greedy(1))["output_ids"]
+        assert waiting.is_alive()
+        waiting.join()
 
 
 def test_each_redirect_is_checked(allowing, listed, unlisted, folder):

@@ -32,8 +32,10 @@ def opened(data, most_pixels=10**6, **options):
         (file_of(PICTURE, "GIF", save_all=True, append_images=[picture(60, 40, seed=1)]), PIXELS, 8),
         (file_of(Image.fromarray(GREY)), GREY[..., None], 0),
         (file_of(Image.fromarray(GREY.astype(np.uint16) * 257)), GREY[..., None], 0),
+        (save_image(Image.fromarray(GREY).convert("I")), GREY[..., None], 0),
+        (file_of(PICTURE, exif=b"Exif\0\0junk"), PIXELS, 0),
     ],
-    ids=["png", "bmp", "webp", "jpeg", "cmyk", "animated gif", "grey", "16-bit grey"],
+    ids=["png", "bmp", "webp", "jpeg", "cmyk", "animated gif", "grey", "16-bit grey", "32-bit grey", "bad exif"],
 )
 def test_each_format_gives_its_picture_in_rgb(data, expected, loss):
     assert opened(data).shape == PIXELS.shape

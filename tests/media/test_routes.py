@@ -99,6 +99,7 @@ def test_a_typed_marker_stays_text(server, tiny_qwen, role):
         ([{"type": "image_url", "image_url": "data:image/png;base64,@"}], "not valid base64"),
         ([image_part(picture(900, 2))], "aspect ratio"),
         ([image_part(ONE, detail="most")], "detail"),
+        ([image_part(ONE, max_dynamic_patch=2)], "max_dynamic_patch is not supported"),
         ([{"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}], "takes no audio"),
         ([{"type": "video_url", "video_url": {"url": "data:,"}}], "video_url"),
     ],
@@ -107,6 +108,12 @@ def test_bad_media_are_refused_with_the_cause(server, parts, cause):
     response = server.post("/v1/chat/completions", json={"messages": user(*parts)})
     assert response.status_code == 400
     assert cause in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/score", "/v1/chat/completions"])
+def test_a_route_without_image_data_refuses_it(server, path):
+    body = {"prompt": "a", "query": "a", "items": "b", "label_token_ids": [1], "messages": user(text_part("a"))}
+    assert "image_data is not supported" in server.post(path, json=body | {"image_data": data_uri(ONE)}).text
 
 
 def test_the_server_says_what_it_understands(server):

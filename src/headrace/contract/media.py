@@ -54,7 +54,7 @@ class MediaSpec(Struct, frozen=True):
     """How a model's decoder takes features."""
 
     depth: int = 1  # vectors for a token: the first is its embedding, and each other is added after one more layer
-    both_ways: bool = False  # a medium's tokens all see each other, so no chunk may end among them
+    both_ways: bool = False  # a medium's adjacent tokens all see each other, so no chunk may end among them
     vector_width: int | None = None  # if a medium is an input of its own, whose one feature is that input's vector
     attended: bool = False  # there are features outside the sequence too, needed for as long as a request runs
 

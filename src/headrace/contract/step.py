@@ -66,6 +66,7 @@ class Step(Struct, frozen=True):
     prompt_spans: list[PromptSpan] = []
     drafts: dict[int, list[int]] = {}  # by row: drafts from the host, to verify in place of the drafter's
     shared: list[SharedPrefix] = []  # only a hint, so that attention can read those keys once
+    vacated: list[int] = []  # slots whose requests had media, and left before these joins
 
     @property
     def outputs(self) -> int:

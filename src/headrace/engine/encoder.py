@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from headrace.contract.errors import RequestError
 from headrace.contract.media import Features, Medium, Upload
 
 CACHE_BYTES = 1 << 30
@@ -24,13 +25,12 @@ class Encoder:
         assert medium.upload is not None
         known = self._known.pop(medium.key, None)
         if known is None or known.cancelled() or (known.done() and known.exception()):
-            known = self._threads.submit(self._encode, medium.upload, len(medium.places))
+            known = self._threads.submit(self._attempt, medium.upload, len(medium.places))
         self._known[medium.key] = known
         return known
 
-    def trim(self) -> None:
-        """Forgets failures, and the oldest features beyond the budget."""
-        room = CACHE_BYTES
+    def trim(self, room: int = CACHE_BYTES) -> None:
+        """Forgets failures, and the oldest features beyond so many bytes."""
         for key, known in reversed([entry for entry in self._known.items() if entry[1].done()]):
             failed = known.cancelled() or known.exception()
             if failed or (room := room - max(LEAST_BYTES, known.result().nbytes)) < 0:
@@ -38,3 +38,11 @@ class Encoder:
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
+
+    def _attempt(self, upload: Upload, tokens: int) -> Features:
+        """A future keeps its error, so that must not be one whose traceback holds the tower's tensors."""
+        try:
+            return self._encode(upload, tokens)
+        except Exception as error:
+            failure = RequestError(str(error), error.status if isinstance(error, RequestError) else 500)
+        raise failure

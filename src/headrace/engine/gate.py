@@ -26,21 +26,21 @@ class Held(NamedTuple):
 
 class Gate:
     def __init__(self, compiler: GrammarCompiler, encoder: Encoder | None, most_encoded: int) -> None:
-        """Features are large, so only `most_encoded` unfinished requests have theirs at a time."""
+        """Features are large, so only `most_encoded` unfinished requests have theirs, and any that outrank them."""
         self._compiler = compiler
         self._encoder = encoder
         self._most_encoded = most_encoded
-        self._unencoded: dict[int, Submit] = {}  # by id
-        self._encoded: set[int] = set()
+        self._unencoded: dict[int, dict[int, Submit]] = {}  # by priority, then by id
+        self._encoded: dict[int, int] = {}  # their priorities
         self._held: dict[Future[Any], dict[int, Held]] = {}  # by the next thing that they wait for, then by id
         self._waiters: Counter[Future[Any]] = Counter()
 
-    def __bool__(self) -> bool:
-        return bool(self._held or self._unencoded)
+    def __len__(self) -> int:
+        return sum(map(len, self._unencoded.values())) + sum(map(len, self._held.values()))
 
     def hold(self, submit: Submit) -> None:
         if submit.media:
-            self._unencoded[submit.id] = submit
+            self._unencoded.setdefault(submit.priority, {})[submit.id] = submit
         else:
             self._start(submit)
 
@@ -49,18 +49,23 @@ class Gate:
             if held := group.pop(request_id, None):
                 self._leave(held)
                 return True
-        return self._unencoded.pop(request_id, None) is not None
+        for priority, queue in self._unencoded.items():
+            if request_id in queue:
+                self._unqueue(priority, request_id)
+                return True
+        return False
 
     def forget(self, finished: Iterable[int]) -> None:
-        if self._encoded:
-            self._encoded.difference_update(finished)
+        for request_id in finished if self._encoded else ():
+            self._encoded.pop(request_id, None)
+
+    def flush(self) -> None:
+        if self._encoder:
+            self._encoder.trim(0)
 
     def release(self) -> Iterator[tuple[Submit, Matcher | Finish | None]]:
         """The requests whose wait is over, each with its matcher if it has a grammar, or with why it is refused."""
-        while self._unencoded and len(self._encoded) < self._most_encoded:
-            submit = self._unencoded.pop(max(self._unencoded.values(), key=lambda each: each.priority).id)
-            self._encoded.add(submit.id)
-            self._start(submit)
+        self._start_encoding()
         for done in [future for future in self._held if future.done()]:
             for held in self._held.pop(done).values():
                 if pending := next((each for each in held.waits if not each.done()), None):
@@ -73,6 +78,21 @@ class Gate:
         self._compiler.close()
         if self._encoder:
             self._encoder.close()
+
+    def _start_encoding(self) -> None:
+        while self._unencoded:
+            priority = max(self._unencoded)
+            if sum(each >= priority for each in self._encoded.values()) >= self._most_encoded:
+                return
+            submit = self._unqueue(priority, next(iter(self._unencoded[priority])))
+            self._encoded[submit.id] = priority
+            self._start(submit)
+
+    def _unqueue(self, priority: int, request_id: int) -> Submit:
+        submit = self._unencoded[priority].pop(request_id)
+        if not self._unencoded[priority]:
+            del self._unencoded[priority]
+        return submit
 
     def _start(self, submit: Submit) -> None:
         grammar = self._compiler.start(submit.constraint) if submit.constraint else None
@@ -96,8 +116,8 @@ class Gate:
         submit, grammar, features = held
         for medium, encoding in zip(submit.media, features, strict=True):
             if error := encoding.exception():
-                status = error.status if isinstance(error, RequestError) else 500
-                return submit, Finish("abort", f"The {medium.modality} could not be encoded: {error}", status)
+                assert isinstance(error, RequestError)
+                return submit, Finish("abort", f"The {medium.modality} could not be encoded: {error}", error.status)
         if features:
             pairs = zip(submit.media, features, strict=True)
             submit = replace(submit, media=tuple(replace(each, upload=None, features=f.result()) for each, f in pairs))

@@ -9,7 +9,9 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from headrace.contract.messages import Abort, Call, Command, Finish, Output, Reply, Report, Stop, Submit
+from msgspec.structs import replace
+
+from headrace.contract.messages import Abort, Call, Command, Finish, Load, Output, Reply, Report, Stop, Submit
 from headrace.contract.step import PendingResult, Runner
 from headrace.engine.constraints import Constraints
 from headrace.engine.encoder import Encoder
@@ -95,16 +97,21 @@ class EngineLoop:
                     self._refusals.append(Output(request_id, [], finish=ABORTED))
                 self._scheduler.abort(request_id, ABORTED)
             case Call(call_id, "load"):
-                self._replies.append(Reply(call_id, True, self._scheduler.load()))
+                self._replies.append(Reply(call_id, True, self._load()))
             case Call(call_id, "metrics"):
-                self._replies.append(Reply(call_id, True, self._scheduler.load(), self._runner.expert_load()))
+                self._replies.append(Reply(call_id, True, self._load(), self._runner.expert_load()))
             case Call(call_id, "flush_cache"):
                 self._retire()  # the step in flight may be the last that a finished request waits for
-                if self._scheduler.idle:
+                if idle := self._scheduler.idle and not self._gate:
                     self._scheduler.cache.flush()
-                self._replies.append(Reply(call_id, self._scheduler.idle, self._scheduler.load()))
+                    self._gate.flush()
+                self._replies.append(Reply(call_id, idle, self._load()))
             case Stop():
                 self._stopped = True
+
+    def _load(self) -> Load:
+        load = self._scheduler.load()
+        return replace(load, waiting=load.waiting + len(self._gate))
 
     def _open_gate(self) -> None:
         for submit, outcome in self._gate.release():

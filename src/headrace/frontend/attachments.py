@@ -1,12 +1,12 @@
 """Binds a request's images and audio to their places in its prompt."""
 
 import hashlib
-import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,8 +44,9 @@ def spread_media(images: Any, sounds: Any, batch: int | None) -> list[list[Attac
 def _attachment(modality: Modality, source: Any) -> Attachment:
     if not isinstance(source, dict):
         return Attachment(modality, source)
-    if not isinstance(source.get("url"), str) or source.get("detail") not in (None, "auto", "low", "high"):
-        raise RequestError(f"An object in {modality}_data has a url, and may have a detail of auto, low or high.")
+    others = {name for name, value in source.items() if value is not None} - {"url", "detail"}
+    if others or not isinstance(source.get("url"), str) or source.get("detail") not in (None, "auto", "low", "high"):
+        raise RequestError(f"An object in {modality}_data has a url, and at most a detail of auto, low or high.")
     return Attachment(modality, source["url"], source.get("detail") == "low")
 
 
@@ -88,6 +89,22 @@ class Attachments:
                     f"The prompt has {count} {modality} inputs, and --limit-mm-data-per-request allows {most}."
                 )
 
+    def fetch(self, prompts: Sequence[Sequence[Attachment]]) -> list[list[Attachment]]:
+        """Puts bytes in the place of each address. Those that several prompts name are fetched once."""
+        named: dict[str | Path, str] = {}  # with what to call it in an error
+        for attachments in prompts:
+            self.check(attachments)
+            seen = Counter[Modality]()
+            for modality, source, _ in attachments:
+                seen[modality] += 1
+                if isinstance(source, str | Path):
+                    named.setdefault(source, f"{modality.capitalize()} {seen[modality]}")
+        files = self._fetcher.fetch(named) if named else {}
+        return [
+            [each._replace(source=files[each.source]) if isinstance(each.source, str | Path) else each for each in own]
+            for own in prompts
+        ]
+
     def bind(self, prompt: str | list[int], attachments: Sequence[Attachment], add_special_tokens: bool) -> Prompt:
         """The prompt has a marker for each attachment. In token ids, they may be spelled out already."""
         self.check(attachments)
@@ -103,7 +120,10 @@ class Attachments:
             prompt = self._spell_out(prompt, modality, group, attachments)
         token_ids = self._tokenizer.encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
         media = [medium for modality, group in groups.items() for medium in self._place(token_ids, modality, group)]
-        return Prompt(token_ids, tuple(sorted(media, key=lambda medium: medium.span.start)))
+        media.sort(key=lambda medium: medium.span.start)
+        if any(one.span.stop > other.span.start for one, other in pairwise(media)):
+            raise RequestError("The prompt has one medium's placeholders among those of another.")
+        return Prompt(token_ids, tuple(media))
 
     @cached_property
     def _reserved(self) -> re.Pattern[str]:
@@ -123,15 +143,10 @@ class Attachments:
             )
 
     def _uploads(self, attachments: Sequence[Attachment]) -> Iterator[Upload]:
-        sources = [each.source for each in attachments]
-        sources = [Path(source) if isinstance(source, os.PathLike) else source for source in sources]
-        fetched = iter(self._fetcher.fetch([source for source in sources if isinstance(source, str | bytes | Path)]))
         counts, seen = Counter(each.modality for each in attachments), Counter[Modality]()
-        for (modality, _, low_detail), source in zip(attachments, sources, strict=True):
+        for modality, source, low_detail in self.fetch([attachments])[0]:
             with _naming(modality, seen[modality]):
-                data = next(fetched) if isinstance(source, str | bytes | Path) else self.speller.save(modality, source)
-                if isinstance(data, RequestError):
-                    raise data
+                data = source if isinstance(source, bytes) else self.speller.save(modality, source)
             seen[modality] += 1
             beside_images = modality != "image" and "image" in counts
             among_few = counts[modality] <= self.speller.notations[modality].few

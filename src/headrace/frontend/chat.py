@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from headrace.contract.errors import RequestError
 from headrace.contract.flags import Flags
-from headrace.frontend.attachments import TEXT_ONLY, Attachments, Prompt
+from headrace.frontend.attachments import TEXT_ONLY, Attachment, Attachments, Prompt
 from headrace.frontend.conversation import Conversation, ToolSpec
 from headrace.frontend.history import STAND_INS, normalize, spell_out_tools
 from headrace.frontend.parsing import ChatFormat, OutputParser
@@ -53,9 +53,9 @@ class Chat:
         render = template.render_unfinished if conversation.continue_final_message else template.render
         return render(entries, {**conversation.template_variables(), **({"tools": tools} if tools else {})})
 
-    def encode(self, conversation: Conversation, prompt: str | list[int]) -> Prompt:
-        """`prompt` is the conversation, rendered. The template has written its special tokens."""
-        if attachments := conversation.attachments():
+    def encode(self, prompt: str | list[int], attachments: Sequence[Attachment]) -> Prompt:
+        """`prompt` is a rendered conversation. The template has written its special tokens."""
+        if attachments:
             if self._attachments is None:
                 raise RequestError(TEXT_ONLY)
             return self._attachments.bind(prompt, attachments, add_special_tokens=False)
@@ -81,7 +81,7 @@ class Chat:
         parallel = conversation.parallel_tool_calls and not isinstance(conversation.tool_choice, ToolSpec)
         # Beside a grammar for the content, the tools' grammar is the other thing that the model may write.
         required = conversation.demands_call or bool(constraints)
-        return self.encode(conversation, prompt if token_ids is None else token_ids), ChatOutput(
+        return self.encode(prompt if token_ids is None else token_ids, conversation.attachments()), ChatOutput(
             partial(self.format.parser, prompt, tools, conversation.separate_reasoning, bool(constraints)),
             self.format.marker_ids,
             self.format.tool_grammar(prompt, tools, required, parallel) if tools else None,

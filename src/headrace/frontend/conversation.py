@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from headrace.frontend.attachments import Attachment
-from headrace.frontend.fields import Fields, Many
+from headrace.frontend.fields import TILING_FIELDS, Fields, Many
 from headrace.frontend.parsing import Tool
 
 MAX_TOOLS = 1024
@@ -17,6 +17,8 @@ class TextPart(Fields):
 
 
 class Address(Fields):
+    unsupported = TILING_FIELDS
+
     url: str
     detail: Literal["auto", "low", "high", "original"] = "auto"
 
@@ -25,6 +27,8 @@ Addressed = Annotated[Address, BeforeValidator(lambda raw: {"url": raw} if isins
 
 
 class ImagePart(Fields):
+    unsupported = TILING_FIELDS
+
     type: Literal["image_url"]
     image_url: Addressed
 

@@ -5,9 +5,9 @@ import base64
 import ipaddress
 import socket
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes
 
@@ -18,12 +18,17 @@ from yarl import URL
 from headrace.contract.errors import RequestError
 from headrace.contract.flags import Flags
 from headrace.contract.version import __version__
+from headrace.frontend.fields import MAX_MEDIA_BYTES
 
+SCHEMES = ("http://", "https://")
+AT_ONCE = 16  # downloads of one call
 MOST_REDIRECTS = 5
 REDIRECTS = (301, 302, 303, 307, 308)
 LONGEST_PATH = 4096
 HEADERS = {"User-Agent": f"headrace/{__version__}", "Accept-Encoding": "identity"}
 EMBEDDING_IPV4 = tuple(map(ipaddress.ip_network, ("::ffff:0:0/96", "64:ff9b::/96")))
+
+Source = str | Path
 
 
 def is_public(address: str) -> bool:
@@ -58,33 +63,54 @@ class Fetcher:
         self._folder = None if allowed is None else Path(allowed).expanduser().resolve()
         self._hosts = {host.lower() for host in flags.allowed_media_domains}
 
-    def fetch(self, sources: Sequence[str | bytes | Path]) -> list[bytes | RequestError]:
-        """Blocks until each has come or failed."""
+    def fetch(self, sources: Mapping[Source, str]) -> dict[Source, bytes]:
+        """Blocks until all have come, or one has failed. Each has the name by which an error calls it."""
+        urls = {source: name for source, name in sources.items() if str(source)[:8].lower().startswith(SCHEMES)}
+        files: dict[Source, bytes] = {}
+        for source in sources.keys() - urls.keys():
+            with self._naming(sources[source]):
+                self._keep(files, source, self._read(source) if isinstance(source, Path) else self._decode(source))
+        if urls:  # on a loop of its own: the caller's thread may run one, and `asyncio.run` would wait for a slow DNS
+            with ThreadPoolExecutor(1) as thread, closing(asyncio.new_event_loop()) as loop:
+                thread.submit(loop.run_until_complete, self._download_all(urls, files)).result()
+        return files
 
-        async def fetch_all() -> list[bytes | RequestError]:
-            return await asyncio.gather(*map(self._fetch, sources))
+    async def _download_all(self, urls: Mapping[Source, str], files: dict[Source, bytes]) -> None:
+        """Over HTTP all share one deadline. A trusted caller's batch may be of any size, so there each has its own."""
+        turns, seconds = asyncio.Semaphore(AT_ONCE), self._flags.media_fetch_timeout
 
-        with ThreadPoolExecutor(1) as thread:  # the caller's thread may be running a loop
-            return thread.submit(lambda: asyncio.run(fetch_all())).result()
+        async def download(url: Source) -> None:
+            with self._naming(urls[url]):
+                async with asyncio.timeout(None if self._trusted else seconds), turns, asyncio.timeout(seconds):
+                    self._keep(files, url, await self._download(URL(str(url))))
 
-    async def _fetch(self, source: str | bytes | Path) -> bytes | RequestError:
         try:
-            if isinstance(source, str) and source[:8].lower().startswith(("http://", "https://")):
-                async with asyncio.timeout(self._flags.media_fetch_timeout):
-                    return await self._download(URL(source))
-            data = self._read(source) if isinstance(source, Path) else self._decode(source)
-            self._check_size(len(data))
-            return data
-        except RequestError as error:
-            return error
-        except TimeoutError:
-            return RequestError(f"it did not come within {self._flags.media_fetch_timeout:g} s (--media-fetch-timeout)")
-        except (aiohttp.ClientError, OSError, ValueError) as error:
-            return RequestError(f"it cannot be fetched ({error})")
+            async with asyncio.TaskGroup() as downloads:
+                for url in urls:
+                    downloads.create_task(download(url))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
 
-    def _decode(self, source: str | bytes) -> bytes:
-        if isinstance(source, bytes):
-            return source
+    def _keep(self, files: dict[Source, bytes], source: Source, data: bytes) -> None:
+        self._check_size(len(data))
+        files[source] = data
+        if not self._trusted and sum(map(len, files.values())) > MAX_MEDIA_BYTES:
+            raise RequestError(f"with it the call's files exceed {MAX_MEDIA_BYTES >> 20} MiB", 413)
+
+    @contextmanager
+    def _naming(self, name: str) -> Iterator[None]:
+        try:
+            yield
+            return
+        except RequestError as error:
+            cause, status = str(error), error.status
+        except TimeoutError:
+            cause, status = f"it did not come within {self._flags.media_fetch_timeout:g} s (--media-fetch-timeout)", 400
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            cause, status = f"it cannot be fetched ({error})", 400
+        raise RequestError(f"{name} cannot be used: {cause}.", status)
+
+    def _decode(self, source: str) -> bytes:
         scheme = source[:7].lower()
         if scheme == "file://":
             return self._read(Path(unquote(source[7:].removeprefix("localhost"))))

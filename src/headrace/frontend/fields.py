@@ -17,12 +17,18 @@ from pydantic import (
 from headrace.contract.errors import RequestError
 
 MAX_SEQUENCES = 4096  # in one call: prompts times n
+MAX_MEDIA_BYTES = 1 << 30  # in one call
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 128
 MAX_LISTED_TOKENS = 4096  # in stop_token_ids, token_ids_logprob or logit_bias
 MAX_GRAMMAR_LENGTH = 1 << 20
 MAX_KEYS = 256  # in an object whose fields are known
+MEDIA_FIELDS = frozenset({"image_data", "audio_data", "video_data"})
+TILING_FIELDS = frozenset({
+    "min_dynamic_patch", "max_dynamic_patch", "image_max_dynamic_patch", "min_pixels", "max_pixels",
+    "mm_processor_kwargs", "images_config",
+})  # fmt: skip
 
 Item = TypeVar("Item")
 Many = Annotated[list[Item], Field(fail_fast=True)]  # or each of a million wrong items makes an error

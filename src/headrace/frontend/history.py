@@ -46,7 +46,7 @@ def spell_out_tools(entries: list[Entry], description: str) -> list[Entry]:
     spelled: list[Entry] = []
     last_role = None
     for entry in entries:
-        calls = [json.dumps(call["function"], ensure_ascii=False) for call in entry.pop("tool_calls", ())]
+        calls = [_text(json.dumps(call["function"], ensure_ascii=False)) for call in entry.pop("tool_calls", ())]
         parts = [entry["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
         content = "\n".join(filter(None, parts))
         if entry["role"] != "tool":
@@ -56,7 +56,7 @@ def spell_out_tools(entries: list[Entry], description: str) -> list[Entry]:
         else:
             spelled.append({"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"})
         last_role = entry["role"]
-    if not description:
+    if not (description := _text(description)):
         return spelled
     if spelled[0]["role"] == "system":
         return [spelled[0] | {"content": f"{spelled[0]['content']}\n\n{description}"}, *spelled[1:]]
@@ -72,13 +72,17 @@ def as_parts(content: str) -> list[dict[str, str]]:
 
 def _content(message: Message) -> str:
     if isinstance(message.content, str):
-        return STAND_IN.sub("\ufffd", message.content)
+        return _text(message.content)
     runs = groupby(message.content, key=lambda part: isinstance(part, TextPart))
     return "".join(("\n" if is_text else "").join(map(_spelling, parts)) for is_text, parts in runs)
 
 
+def _text(typed: str) -> str:
+    return STAND_IN.sub("\ufffd", typed)
+
+
 def _spelling(part: Part) -> str:
-    return STAND_IN.sub("\ufffd", part.text) if isinstance(part, TextPart) else STAND_INS[part.attachment().modality]
+    return _text(part.text) if isinstance(part, TextPart) else STAND_INS[part.attachment().modality]
 
 
 def _arguments(arguments: str | dict[str, Any]) -> dict[str, Any]:

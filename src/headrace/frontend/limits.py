@@ -2,11 +2,10 @@
 
 from headrace.contract.errors import RequestError
 from headrace.contract.messages import Ready
-from headrace.frontend.fields import MAX_SEQUENCES
+from headrace.frontend.fields import MAX_MEDIA_BYTES, MAX_SEQUENCES
 from headrace.frontend.request import Job
 
 MAX_INPUT_VALUES = 1 << 25  # prompt tokens, biases, stop ids and characters of grammars
-MAX_MEDIA_BYTES = 1 << 30
 MAX_LOGPROBS = 1 << 23
 MAX_HIDDEN_VALUES = 1 << 24
 MAX_EXPERT_IDS = 1 << 26

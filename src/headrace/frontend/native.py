@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from headrace.contract.errors import RequestError
 from headrace.frontend.attachments import spread_media
 from headrace.frontend.fields import (
+    TILING_FIELDS,
     Count,
     Fields,
     HiddenStates,
@@ -26,7 +27,7 @@ Start = Annotated[int, Field(ge=-1)]
 class GenerateBody(Fields):
     """Most fields are one value for all prompts, or a list with one for each."""
 
-    unsupported = frozenset({
+    unsupported = TILING_FIELDS.union({
         "lora_path", "video_data", "input_embeds", "session_params",
         "routed_dp_rank", "bootstrap_host", "bootstrap_port",
         "bootstrap_room", "return_bytes", "return_entropy", "background",

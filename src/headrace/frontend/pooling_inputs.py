@@ -14,6 +14,7 @@ from headrace.contract.pooling import Pooling
 from headrace.frontend.attachments import TEXT_ONLY, Attachment, Prompt
 from headrace.frontend.conversation import Conversation
 from headrace.frontend.fields import Fields
+from headrace.frontend.fitting import check_uncut
 from headrace.frontend.frame import Frame
 from headrace.frontend.text import ModelText
 from headrace.frontend.tokenizer import Tokenizer
@@ -93,7 +94,7 @@ class InputEncoder:
                 yield Encoded(*frame.around((first, second), self._limit))
 
     def _marked(self, inputs: list[Marked]) -> Iterator[Encoded]:
-        for prompt, attachments in inputs:
+        for (prompt, _), attachments in zip(inputs, self._text.fetch([own for _, own in inputs]), strict=True):
             if self._pooling.projection:
                 yield self._alone(prompt, attachments)
             elif isinstance(prompt, str):
@@ -108,9 +109,10 @@ class InputEncoder:
             return
         after_text = chat.render(Item(text=PROBE).conversation(PROBE)).rpartition(PROBE)[2]
         closing = len(self._closed(self._tokenizer.encode(after_text, add_special_tokens=False)))
-        for item in items:
-            conversation = item.conversation(self._worded(item.text))
-            token_ids, media = chat.encode(conversation, chat.render(conversation))
+        conversations = [item.conversation(self._worded(item.text)) for item in items]
+        fetched = self._text.fetch([each.attachments() for each in conversations])
+        for conversation, attachments in zip(conversations, fetched, strict=True):
+            token_ids, media = chat.encode(chat.render(conversation), attachments)
             yield self._cut(Prompt(self._closed(token_ids), media), closing)
 
     def _alone(self, prompt: str | list[int], attachments: Sequence[Attachment]) -> Encoded:
@@ -129,11 +131,7 @@ class InputEncoder:
         if self._limit is None or len(token_ids) <= self._limit:
             return Encoded(token_ids, media=media)
         start = max(0, self._limit - closing)
-        if media and media[-1].span.stop > start:
-            raise RequestError(
-                f"This model's maximum context length is {self._limit} tokens, and cutting {self._name} to fit would "
-                f"cut its {media[-1].modality}."
-            )
+        check_uncut(media, start, self._limit)
         return Encoded(token_ids[:start] + token_ids[len(token_ids) - closing :], media=media)
 
     def _as_far_as_read(self, encoded: Encoded) -> Encoded:

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from headrace.contract.errors import RequestError
 from headrace.frontend.completion import Completion
-from headrace.frontend.fields import Fields, ListedTokens, Many, SamplingFields, TokenIds
+from headrace.frontend.fields import MEDIA_FIELDS, Fields, ListedTokens, Many, SamplingFields, TokenIds
 from headrace.frontend.frontend import Frontend
 from headrace.frontend.pooling import PoolingFields, softmax
 from headrace.frontend.request import GenerationRequest, Job, Logprobs
@@ -20,6 +20,8 @@ class ScoreResult(NamedTuple):
 
 
 class ScoreBody(Fields):
+    unsupported = MEDIA_FIELDS
+
     model: str | None = None
     query: str | TokenIds
     items: str | Many[str] | Many[TokenIds]

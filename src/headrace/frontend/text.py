@@ -79,6 +79,10 @@ class ModelText:
     def takes(self, modality: Modality) -> bool:
         return (speller := self.open_processor()) is not None and modality in speller.notations
 
+    def fetch(self, prompts: Sequence[Sequence[Attachment]]) -> Sequence[Sequence[Attachment]]:
+        """The attachments of all a call's prompts, each with its file."""
+        return self._attachments.fetch(prompts) if self._attachments and any(prompts) else prompts
+
     def bind(self, prompt: str | list[int], attachments: Sequence[Attachment]) -> Prompt:
         if self._attachments is None:
             raise RequestError(TEXT_ONLY)

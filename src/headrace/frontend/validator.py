@@ -16,7 +16,8 @@ from headrace.contract.flags import Flags
 from headrace.contract.media import Medium
 from headrace.contract.messages import Ready, Submit
 from headrace.contract.sampling import Constraint, LogprobQuery, SamplingParams
-from headrace.frontend.attachments import Prompt
+from headrace.frontend.attachments import Attachment, Prompt
+from headrace.frontend.fitting import check_uncut, check_whole, salted, unlisted_places, with_listed_ids
 from headrace.frontend.limits import CallSize
 from headrace.frontend.request import GenerationRequest, Job, Logprobs
 from headrace.frontend.stops import compile_stop_regex
@@ -54,8 +55,10 @@ class Validator:
         if bounded:
             size.check_sequences(sum(request.sampling.n for request in requests))
         jobs = []
-        for request in requests:
-            jobs += self._jobs(request)
+        for request, attachments in zip(
+            requests, self._text.fetch([each.attachments for each in requests]), strict=True
+        ):
+            jobs += self._jobs(request, attachments)
             if bounded:
                 size.add(jobs[-1])
         return jobs
@@ -76,7 +79,8 @@ class Validator:
             typed = np.frombuffer(packed, np.int32).copy()
             typed[-second_type:] += self._engine.vocab_size
             packed = typed.tobytes()
-        salt, media = self._partition(request, request.media, len(token_ids))
+        check_whole(request.media, self._engine)
+        salt, media = salted(request.cache_salt, request.media, self._text.open_processor())
         submit = Submit(next(self._ids), packed, POOLED, cache_salt=salt, priority=request.priority, media=media)
         return Job(request.rid, request, token_ids, submit, [])
 
@@ -90,27 +94,12 @@ class Validator:
         wrong = next(token_id for token_id in token_ids if not 0 <= token_id < size)
         raise RequestError(f"{name}: the token id {wrong} is outside the vocabulary, which is 0 to {size - 1}.")
 
-    def _unlisted(self, prompt: list[int], media: Sequence[Medium]) -> list[int]:
-        """The places of placeholders that lie past the vocabulary, so that the model never predicts them."""
-        past = (each for each in media if prompt[each.span.start] >= self._engine.vocab_size)
-        return [place for each in past for place in each.places.tolist()]
-
     def _pack(self, name: str, prompt: list[int], media: Sequence[Medium]) -> bytes:
-        """A feature replaces a placeholder's embedding, so the engine can be given any id in its place."""
-        if unlisted := self._unlisted(prompt, media):
-            prompt = prompt.copy()
-            for place in unlisted:
-                prompt[place] = 0
-        return self.check_token_ids(name, prompt)
+        return self.check_token_ids(name, with_listed_ids(prompt, media, self._engine.vocab_size))
 
-    def _check_scored(self, request: GenerationRequest, prompt: list[int], media: Sequence[Medium]) -> None:
-        last = max(self._unlisted(prompt, media), default=0)
-        if request.logprobs and 0 <= request.logprobs.start < last:
-            raise RequestError(f"This model gives an image no logprob, so logprob_start_len must be at least {last}.")
-
-    def _jobs(self, request: GenerationRequest) -> list[Job]:
+    def _jobs(self, request: GenerationRequest, attachments: Sequence[Attachment]) -> list[Job]:
         fields = request.sampling
-        prompt, media = self._prompt(request)
+        prompt, media = self._prompt(request, attachments)
         packed = self._pack(request.prompt_field, prompt, media)
         prompt, budget = self._fit(prompt, fields.max_new_tokens)
         packed = packed[: 4 * len(prompt)]
@@ -122,8 +111,8 @@ class Validator:
         # The front end must see tokens as they come if it streams them, or if it is the one to notice the stop.
         interval = fields.stream_interval or self._flags.stream_interval
         report_every = interval if request.stream else int(any(fields.stop) or any(stop_patterns))
-        salt, media = self._partition(request, media, len(prompt))
-        self._check_scored(request, prompt, media)
+        self._check_media(request, prompt, media)
+        salt, media = salted(request.cache_salt, media, self._text.open_processor())
         seed = self._seeds.getrandbits(64) if fields.sampling_seed is None else fields.sampling_seed
 
         jobs = []
@@ -155,30 +144,17 @@ class Validator:
         if request.priority and not self._flags.enable_priority_scheduling:
             raise RequestError("priority needs the server to be started with --enable-priority-scheduling.")
 
-    def _partition(
-        self, request: GenerationRequest, media: tuple[Medium, ...], length: int
-    ) -> tuple[str, tuple[Medium, ...]]:
-        """The cache's salt, and the media under keys that no other salt shares, given that they fit."""
-        salt = request.cache_salt
-        if not media:
-            return salt, media
-        if media[-1].span.stop > length:
-            raise RequestError(
-                f"This model's maximum context length is {self._engine.context_length} tokens, and cutting the prompt "
-                f"to fit would cut its {media[-1].modality}."
-            )
-        longest = max(len(medium.span) for medium in media)
-        if self._engine.whole_media and longest > self._engine.chunked_prefill_size:
-            raise RequestError(f"This model takes an image whole, so --chunked-prefill-size must be {longest} or more.")
-        keyed = tuple(replace(medium, key=medium.key + salt.encode()) for medium in media)
-        if speller := self._text.open_processor():
-            salt += speller.prefix_salt(media)
-        return salt, keyed
+    def _check_media(self, request: GenerationRequest, prompt: list[int], media: Sequence[Medium]) -> None:
+        check_uncut(media, len(prompt), self._engine.context_length)
+        check_whole(media, self._engine)
+        last = max(unlisted_places(prompt, media, self._engine.vocab_size), default=0)
+        if request.logprobs and 0 <= request.logprobs.start < last:
+            raise RequestError(f"This model gives an image no logprob, so logprob_start_len must be at least {last}.")
 
-    def _prompt(self, request: GenerationRequest) -> Prompt:
+    def _prompt(self, request: GenerationRequest, attachments: Sequence[Attachment]) -> Prompt:
         prompt = request.prompt
-        if request.attachments:
-            return self._text.bind(prompt, request.attachments)
+        if attachments:
+            return self._text.bind(prompt, attachments)
         if isinstance(prompt, str):
             prompt = self._text.tokenizer(request.prompt_field).encode(prompt)
         if not prompt:

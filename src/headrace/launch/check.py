@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from headrace.contract.checkpoint import OLDER_VOCABULARIES, read_config
+from headrace.contract.checkpoint import OLDER_VOCABULARIES, named_architecture, read_config
+from headrace.contract.composite import DECODERS
 from headrace.contract.errors import StartupError
 from headrace.contract.pooling import read_pooling
 from headrace.launch.download import locate
@@ -42,7 +43,7 @@ def check(values: dict[str, Any]) -> bool:
     )
     sources = (flags, folder, tokenizer_folder if has_text else None, config)
     pooling = read_pooling(folder, config, flags.is_embedding)
-    trial = PoolingTrial(*sources, pooling) if pooling else GeneratingTrial(*sources)
+    trial = PoolingTrial(*sources, pooling) if pooling else _generating_trial(config)(*sources)
     _require_memory(trial)
 
     with Engine(**values | {"skip_tokenizer_init": not has_text}) as engine:
@@ -70,6 +71,16 @@ def check(values: dict[str, Any]) -> bool:
         print(f"{label:<32}{row.mean:>10.2e}{row.largest:>10.2e}{share}")
     print(f"{'Within' if within else 'Outside'} bounds: {bound}.")
     return within
+
+
+def _generating_trial(config: dict[str, Any]) -> type[GeneratingTrial]:
+    if named_architecture(config) not in DECODERS:
+        return GeneratingTrial
+    try:
+        from headrace.launch.picture_trial import PictureTrial
+    except ImportError as error:
+        raise StartupError(f"This model has towers, and {error}. Run `pip install 'headrace[media]'`.") from None
+    return PictureTrial
 
 
 def _require_memory(trial: Trial) -> None:

@@ -37,8 +37,8 @@ def _obstacle(flags: Flags, architecture: str) -> str | None:
         return "--model-impl transformers runs only a language model"
     if flags.skip_tokenizer_init:
         return "media need the tokenizer, which --skip-tokenizer-init leaves out"
-    if not (find_spec("transformers") and find_spec("PIL")):
-        return "media need two more packages. Run `pip install 'headrace[media]'`"
+    if missing := [name for name in ("transformers", "PIL", "soundfile", "soxr") if not find_spec(name)]:
+        return f"media need {', '.join(missing)}. Run `pip install 'headrace[media]'`"
     return None
 
 

@@ -92,14 +92,17 @@ class GeneratingTrial(Trial):
 
     @torch.no_grad()
     def plain_scores(self, dtype: torch.dtype, device: torch.device) -> Scores:
-        model, logprobs, best = self.source.load(dtype, device), [], []
-        for sequence in self._sequences:
-            ids = torch.tensor(sequence)
-            logits = model(input_ids=ids[None, :-1].to(device), use_cache=False).logits[0]
-            whole = logits.float().log_softmax(-1).cpu()
-            logprobs.append(torch.cat([whole.gather(1, ids[1:, None]), whole[:, self._compared]], dim=1))
-            best.append(whole.argmax(-1))
-        return Scores(torch.cat(logprobs), torch.cat(best))
+        return self.score_with(self.source.load(dtype, device))
+
+    def score_with(self, model: Any) -> Scores:
+        inputs = (torch.tensor([sequence[:-1]], device=model.device) for sequence in self._sequences)
+        logits = torch.cat([model(input_ids=each, use_cache=False).logits[0] for each in inputs])
+        return self.scored(logits, [token_id for sequence in self._sequences for token_id in sequence[1:]])
+
+    def scored(self, logits: Tensor, following: list[int]) -> Scores:
+        whole = logits.float().log_softmax(-1).cpu()
+        own = whole.gather(1, torch.tensor(following)[:, None])
+        return Scores(torch.cat([own, whole[:, self._compared]], dim=1), whole.argmax(-1))
 
 
 class PoolingTrial(Trial):

@@ -1,6 +1,7 @@
 """From an image as people have it to upright RGB pixels."""
 
 import io
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -52,8 +53,12 @@ def _check_size(image: Image.Image, most_pixels: int) -> None:
 
 def _as_seen(image: Image.Image) -> Image.Image:
     """As a viewer shows it: turned as EXIF says, and on white where it is transparent."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # grey in 16 bits, which Pillow would clip
+    image.load()
+    with suppress(Exception):  # viewers ignore an EXIF block that is damaged
+        image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16") or (
+        image.mode == "I" and np.asarray(image).max() > 255
+    ):  # Pillow would clip this grey
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -92,11 +92,7 @@ class TransformersProcessor(Processor):
         return transformers.PROCESSOR_MAPPING[transformers.CONFIG_MAPPING[origin.config()["model_type"]]]
 
     def load(self, origin: Origin) -> Any:
-        """Without its part for video, which needs torchvision."""
-        kind = self.backend_class(origin)
-        parts = [name for name in kind.get_attributes() if name != "video_processor"]
-        stills = type(kind.__name__, (kind,), {"get_attributes": classmethod(lambda _: parts)})
-        return stills.from_pretrained(origin.folder, trust_remote_code=False)  # type: ignore[attr-defined]
+        return load_without_video(self.backend_class(origin), origin.folder)
 
     def process(self, content: Any, upload: Upload) -> Prepared:
         made = self.backend(
@@ -107,3 +103,10 @@ class TransformersProcessor(Processor):
         )
         [[replaced]] = made.pop("text_replacement_offsets")
         return Prepared(replaced["replacement"], {name: each for name, each in made.items() if name not in OF_TEXT})
+
+
+def load_without_video(kind: Any, folder: Path) -> Any:
+    """One of transformers' processors. Its part for video needs torchvision."""
+    parts = [name for name in kind.get_attributes() if name != "video_processor"]
+    stills: Any = type(kind.__name__, (kind,), {"get_attributes": classmethod(lambda _: parts)})
+    return stills.from_pretrained(folder, trust_remote_code=False)

@@ -23,7 +23,7 @@ MARKS = 6
 Marks = NDArray[np.int64]
 
 
-class Prompt(NamedTuple):
+class MarkedPrompt(NamedTuple):
     """As far as its last medium."""
 
     marks: Marks  # [MARKS, tokens]
@@ -31,15 +31,16 @@ class Prompt(NamedTuple):
     media: Sequence[Medium]
 
     @classmethod
-    def of(cls, media: Sequence[Medium], spec: MediaSpec) -> "Prompt":
+    def of(cls, media: Sequence[Medium], spec: MediaSpec) -> "MarkedPrompt":
         marks = np.zeros((MARKS, media[-1].span.stop + 1), np.int64)
         marks[COMPANY] = sum({1 << MODALITIES.index(medium.modality) for medium in media})
         for medium in media:
             assert medium.features is not None
             places, span = medium.places, medium.span
             marks[SOURCE, places] = 1
-            if spec.both_ways:
-                marks[AHEAD, span.start : span.stop] = np.arange(len(span))[::-1]
+            if spec.both_ways:  # within each run of its tokens, since text may stand between an image's crops
+                for run in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1):
+                    marks[AHEAD, run] = run[-1] - run
             if medium.features.packed_grid:
                 # A medium's positions count from where it starts, and text goes on after the largest of them.
                 grid = np.frombuffer(medium.features.packed_grid, np.int32).reshape(-1, 3)
@@ -61,7 +62,7 @@ class MediaInputs:
     def __init__(self, model: Runnable, capacity: Capacity, spec: MediaSpec) -> None:
         ops = model.ops
         self._spec = spec
-        self._prompts: dict[int, Prompt] = {}  # by slot, until their last medium is computed
+        self._prompts: dict[int, MarkedPrompt] = {}  # by slot, until their last medium is computed
         self._later = np.zeros((MARKS, capacity.slots), np.int64)
         self._marks = ops.zeros((MARKS * capacity.step_tokens,), torch.int64)
         self._marked = False
@@ -78,11 +79,12 @@ class MediaInputs:
         """`tokens` includes the padding."""
         if self._views:
             self.viewers = self._views.of(step)
+        for slot in step.vacated:
+            self._prompts.pop(slot, None)
+            self._later[:, slot] = 0
         for join in step.joins:
-            self._prompts.pop(join.slot, None)
-            self._later[:, join.slot] = 0
             if join.media:
-                prompt = self._prompts[join.slot] = Prompt.of(join.media, self._spec)
+                prompt = self._prompts[join.slot] = MarkedPrompt.of(join.media, self._spec)
                 self._later[:, join.slot] = prompt.later
         later = self._later[:, step.slots]
         if later.any():

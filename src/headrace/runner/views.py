@@ -85,11 +85,13 @@ class Views:
         self._media: dict[int, Sequence[Medium]] = {}  # by slot
 
     def of(self, step: Step) -> Viewers | None:
-        self._media.update((join.slot, join.media) for join in step.joins)
+        for slot in step.vacated:
+            del self._media[slot]
+        self._media.update((join.slot, join.media) for join in step.joins if join.media)
         found: list[Stretch] = []
         first = 0
         for slot, count, end in zip(step.slots, step.counts, step.ends, strict=True):
-            if media := self._media[slot]:  # once drafts make `end` inexact, the row is past its media anyway
+            if media := self._media.get(slot):  # once drafts make `end` inexact, the row is past its media anyway
                 found += stretches(media, range(end - count, end), first)
             first += count
         if not found:

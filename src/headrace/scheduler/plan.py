@@ -52,6 +52,7 @@ class Rows:
         request.unseen += samples
         request.steps_in_flight += 1
 
-    def plan(self, shared: list[SharedPrefix]) -> Plan:
+    def plan(self, shared: list[SharedPrefix], vacated: list[int]) -> Plan:
         columns = (self.slots, self.counts, self.samples, self.ends)
-        return Plan(Step(*columns, self.joins, self.page_writes, self.prompt_spans, self.drafts, shared), self.requests)
+        step = Step(*columns, self.joins, self.page_writes, self.prompt_spans, self.drafts, shared, vacated)
+        return Plan(step, self.requests)

@@ -39,6 +39,7 @@ class Scheduler:
         self._refused_at: tuple[int, int] | None = None  # the queue's version and the free pages, when none could join
         self._free_slots = list(reversed(range(capacity.slots)))
         self._requests: dict[int, Request] = {}  # the unfinished ones
+        self._vacated: list[int] = []
         self._outputs: list[Output] = []
         self._steps_in_flight = 0
         self._outranked = False  # a request that waits for room has a higher priority than one that runs
@@ -106,7 +107,8 @@ class Scheduler:
         if not rows.requests:
             return None
         self._steps_in_flight += 1
-        return rows.plan(self._find_shared(rows))
+        vacated, self._vacated = self._vacated, []
+        return rows.plan(self._find_shared(rows), vacated)
 
     def commit(self, plan: Plan, result: StepResult) -> None:
         self._steps_in_flight -= 1
@@ -271,6 +273,8 @@ class Scheduler:
         self._publish(request, lease)
         self.cache.release(lease)
         self._free_slots.append(slot)
+        if request.media:
+            self._vacated.append(slot)
         self._outranked = False
         self._refused_at = None
 

@@ -131,7 +131,7 @@ def _tokenize(frontend: Frontend, raw: Any) -> dict[str, Any]:
             tokens = encode(prompt)
         case None, list():
             chat = frontend.text.chat()
-            tokens = chat.encode(body, chat.render(body)).token_ids
+            tokens = chat.encode(chat.render(body), body.attachments()).token_ids
         case _:
             raise RequestError("Give either prompt or messages, and not both.")
     return {"tokens": tokens, "count": len(tokens), **limit}

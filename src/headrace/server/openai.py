@@ -14,6 +14,8 @@ from headrace.contract.sampling import Score
 from headrace.frontend import Frontend
 from headrace.frontend.completion import Completion
 from headrace.frontend.fields import (
+    MEDIA_FIELDS,
+    TILING_FIELDS,
     CommonSampling,
     Count,
     Fields,
@@ -60,7 +62,7 @@ class ResponseFormat(Fields):
 
 
 class OpenAIBody(CommonSampling):
-    unsupported = frozenset({"lora_path", "session_params"})
+    unsupported = MEDIA_FIELDS | TILING_FIELDS | {"lora_path", "session_params"}
 
     model: str | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1

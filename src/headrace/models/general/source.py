@@ -27,6 +27,7 @@ class Source:
                 f"This needs transformers' code for {self.name}, but {error}. Run `pip install 'transformers>=5.27'`."
             ) from None
         self.transformers = transformers
+        self._auto_class = transformers.AutoModelForCausalLM
         self._folder = folder
         self._trusted = flags.trust_remote_code  # never None, for which transformers would ask at the terminal
         if named and not hasattr(transformers, self.name):
@@ -40,6 +41,11 @@ class Source:
                 self.config = type(self.config).from_dict(raw | {"name_or_path": str(folder)})
         if getattr(self.config, "is_encoder_decoder", False):
             raise self.refusal("it has an encoder beside its decoder")
+
+    def admit_towers(self) -> None:
+        """From now on the whole model is built, and not only its language model."""
+        if type(self.config) in self.transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            self._auto_class = self.transformers.AutoModelForImageTextToText
 
     def refusal(self, reason: str) -> StartupError:
         return StartupError(f"The architecture {self.name} is not supported through transformers: {reason}.")
@@ -58,13 +64,11 @@ class Source:
     def make_up(self, dtype: torch.dtype, device: torch.device, **options: Any) -> Any:
         """With random weights, or on the meta device with none."""
         with self.refusing("it cannot be built as a causal language model"), device:
-            return self.transformers.AutoModelForCausalLM.from_config(
-                deepcopy(self.config), **self._options(dtype), **options
-            ).eval()
+            return self._auto_class.from_config(deepcopy(self.config), **self._options(dtype), **options).eval()
 
     def load(self, dtype: torch.dtype, device: torch.device) -> Any:
         with self.refusing("its weights cannot be loaded"):
-            module, report = self.transformers.AutoModelForCausalLM.from_pretrained(
+            module, report = self._auto_class.from_pretrained(
                 self._folder, config=deepcopy(self.config), output_loading_info=True, **self._options(dtype)
             )
             if missing := sorted(report["missing_keys"]):  # transformers would leave them random
