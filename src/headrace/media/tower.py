@@ -1,6 +1,7 @@
 """A family's work on the device: from a processor's tensors to the features that replace embeddings."""
 
 import threading
+from contextlib import nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -65,7 +66,9 @@ class Tower:
 
     def __call__(self, upload: Upload, tokens: int) -> Features:
         inputs = self.processor.inputs(upload)
-        with self._turn, torch.inference_mode(), torch.cuda.stream(self._stream):
+        # Left to itself, cuDNN rounds a float32 convolution's inputs to 10 bits.
+        exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if self._stream else nullcontext()
+        with self._turn, torch.inference_mode(), torch.cuda.stream(self._stream), exact:
             try:
                 placed = {name: self._place(each) for name, each in inputs.items()}
                 vectors, attended = self.vectors(upload.modality, placed), self.attended(placed)
