@@ -1,8 +1,10 @@
+import torch
 import transformers
 from PIL import Image
+from torch import Tensor
 
-from headrace.contract.media import Notation, Upload
-from headrace.media.processor import Origin, Prepared, Processor
+from headrace.contract.media import Modality, Notation, Upload
+from headrace.media.processor import Inputs, Origin, Prepared, Processor
 from headrace.media.registry import tower
 from headrace.media.tower import Tower
 
@@ -20,6 +22,8 @@ class Mistral3Processor(Processor):
         self.notations = {"image": Notation(PATCH, PATCH)}
 
     def process(self, content: Image.Image, upload: Upload) -> Prepared:
+        if max(content.size) > (most := self._images.size.longest_edge) * min(content.size):
+            raise ValueError(f"one side is over {most} times the other")
         made = self._images([content], patch_size=self._token_side, return_tensors="pt")
         rows, columns = (length // self._token_side for length in made["pixel_values"].shape[-2:])
         return Prepared(ROW_END.join([PATCH * columns] * rows) + IMAGE_END, dict(made))
@@ -30,3 +34,11 @@ class Mistral3(Tower):
     """Pixtral's ViT at the image's own resolution, with neighbouring patches merged into one token."""
 
     processor_class = Mistral3Processor
+
+    def vectors(self, modality: Modality, inputs: Inputs) -> Tensor:
+        """transformers' own method fails on an image of one token."""
+        states = self.module.vision_tower(**inputs, output_hidden_states=True).hidden_states
+        chosen = self.module.config.vision_feature_layer
+        [features] = torch.cat([states[index] for index in (chosen if isinstance(chosen, list) else [chosen])], dim=-1)
+        vectors: Tensor = self.module.multi_modal_projector(features, inputs["image_sizes"])
+        return vectors
