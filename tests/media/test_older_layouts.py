@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from safetensors.torch import save_file
 from headrace.contract.composite import flatten
 from headrace.models import declare_model
 from headrace.ops import select_ops
-from tests.media.families import CASES, qwen
+from tests.media.families import CASES, gemma, qwen
 from tests.support.engines import open_engine
 from tests.support.quantized import FORMATS, eight_bits
 from tests.support.tiny import edit_json
@@ -165,6 +166,13 @@ def test_llava_may_have_no_image_token_in_its_authors_layout(tmp_path):
         reply, logprobs = ask(engine, "Is <image> red?", IMAGES[:1], twin.vocab)
     _, expected = twin.logprobs("Is <image> red?", IMAGES[:1], reply["output_ids"])
     torch.testing.assert_close(logprobs, expected, atol=1e-3, rtol=0)
+
+
+def test_gemma_pans_and_scans_if_its_processor_settings_say_so(tmp_path):
+    cropping = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 20, "pan_and_scan_max_num_crops": 3}
+    twin = gemma.save(tmp_path, **cropping)
+    twin.processor = partial(twin.processor, **cropping)
+    assert_matches(tmp_path, twin)
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2"])

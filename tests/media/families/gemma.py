@@ -3,11 +3,11 @@ import transformers
 from tests.support.vision import SIGLIP, TEXT, Twin, tokenizer_with
 
 
-def save(folder):
+def save(folder, **cropping):
     """The window is narrower than an image, so a token sees further ahead than back."""
     names = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
     tokenizer = tokenizer_with(**names)
-    images = transformers.Gemma3ImageProcessorPil(size={"height": 40, "width": 40})
+    images = transformers.Gemma3ImageProcessorPil(size={"height": 40, "width": 40}, **cropping)
     layers = ["sliding_attention", "full_attention", "sliding_attention"]
     config = transformers.Gemma3Config(
         text_config=TEXT | {"head_dim": 24, "sliding_window": 19, "layer_types": layers},

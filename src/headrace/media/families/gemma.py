@@ -5,8 +5,13 @@ from headrace.media.tower import Tower
 
 
 class Gemma3Processor(TransformersProcessor):
+    """With `do_pan_and_scan` in its settings, crops of a long image follow it, each with tokens of its own."""
+
     def __init__(self, origin: Origin) -> None:
         super().__init__(origin)
+        # The processor's own defaults would hide the checkpoint's settings.
+        saved, defaults = self.backend.image_processor.to_dict(), self.backend.images_kwargs
+        self.backend.images_kwargs = defaults | {name: saved[name] for name in defaults if saved.get(name) is not None}
         self.notations = {"image": Notation(self.backend.boi_token, self.backend.tokenizer.image_token)}
 
 
