@@ -36,3 +36,10 @@ def test_chatml_llava_puts_a_line_break_after_each_image(tmp_path):
     twin.processor.tokenizer.add_bos_token = False  # as in Yi's and Qwen's
     twin.processor.tokenizer.backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
     assert prompt_ids(tmp_path, chat_template="chatml-llava") == spelled(twin, text)
+
+
+def test_a_template_may_leave_the_first_token_to_the_processor(tmp_path):
+    twin = CASES["llava_next"](tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(twin.processor.chat_template.replace("{{ bos_token }}", ""))
+    text = "user: <image>What?<|end|>assistant: Red.<|end|>user: Why?<|end|>assistant: "
+    assert prompt_ids(tmp_path) == spelled(twin, text)

@@ -23,8 +23,11 @@ class ChatOutput(NamedTuple):
 
 class Chat:
     def __init__(
-        self, flags: Flags, template: ChatTemplate | None, tokenizer: Tokenizer, attachments: Attachments | None
-    ) -> None:
+        self, flags: Flags, template: ChatTemplate | None, tokenizer: Tokenizer, attachments: Attachments | None,
+        implied_bos: str | None,
+    ) -> None:  # fmt: skip
+        """If there is an `implied_bos`, a prompt that does not start with it gets the tokenizer's special tokens."""
+        self._implied_bos = implied_bos
         self._attachments = attachments
         self._template = template
         self._tokenizer = tokenizer
@@ -54,12 +57,13 @@ class Chat:
         return render(entries, {**conversation.template_variables(), **({"tools": tools} if tools else {})})
 
     def encode(self, prompt: str | list[int], attachments: Sequence[Attachment]) -> Prompt:
-        """`prompt` is a rendered conversation. The template has written its special tokens."""
+        """`prompt` is a rendered conversation."""
+        adds = bool(self._implied_bos and isinstance(prompt, str) and not prompt.startswith(self._implied_bos))
         if attachments:
             if self._attachments is None:
                 raise RequestError(TEXT_ONLY)
-            return self._attachments.bind(prompt, attachments, add_special_tokens=False)
-        return Prompt(self._tokenizer.encode(prompt, add_special_tokens=False) if isinstance(prompt, str) else prompt)
+            return self._attachments.bind(prompt, attachments, add_special_tokens=adds)
+        return Prompt(self._tokenizer.encode(prompt, add_special_tokens=adds) if isinstance(prompt, str) else prompt)
 
     def prepare(
         self, conversation: Conversation, token_ids: list[int] | None, constraints: Sequence[str]

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from headrace.contract.checkpoint import read_config, read_json
+from headrace.contract.checkpoint import named_architecture, read_config, read_json
+from headrace.contract.composite import DECODERS
 from headrace.contract.errors import RequestError, StartupError
 from headrace.contract.flags import Flags
 from headrace.contract.media import Modality, Speller
@@ -49,7 +50,10 @@ class ModelText:
         source = NAMED_TEMPLATES.get(name) or _template_source(flags, tokenizer_folder, tokenizer_config)
         source = source or USUAL_TEMPLATES.get(str(self.config.get("model_type")))
         template = ChatTemplate(source, special_tokens) if source else None
-        self._chat = Chat(flags, template, self._tokenizer, self._attachments) if self._tokenizer else None
+        # Templates beside towers are written for transformers' processors, which add a BOS that is left out.
+        implies_bos = named_architecture(self.config) in DECODERS and not self.pooling
+        bos = special_tokens.get("bos_token") if implies_bos else None
+        self._chat = Chat(flags, template, self._tokenizer, self._attachments, bos) if self._tokenizer else None
         self.templated = self._chat if template else None  # unlike `chat`, also for a model that generates nothing
         self.chat_defaults = _chat_defaults(generation_config) if flags.sampling_defaults == "model" else {}
 

@@ -22,7 +22,7 @@ def open_text(flags: Flags, trusted: bool) -> ModelText:
     architecture = named_architecture(read_config(model, flags.json_model_override_args))
     if not (architecture in DECODERS if flags.enable_multimodal is None else flags.enable_multimodal):
         return ModelText(flags, model, tokenizer)
-    if obstacle := _obstacle(flags, architecture):
+    if obstacle := _obstacle(flags, model, architecture):
         if flags.enable_multimodal:
             raise StartupError(f"--enable-multimodal cannot be used: {obstacle}.")
         logger.warning("This model will take only text: %s.", obstacle)
@@ -30,9 +30,11 @@ def open_text(flags: Flags, trusted: bool) -> ModelText:
     return ModelText(flags, model, tokenizer, partial(_open_speller, flags, model), trusted)
 
 
-def _obstacle(flags: Flags, architecture: str) -> str | None:
+def _obstacle(flags: Flags, folder: Path, architecture: str) -> str | None:
     if architecture not in DECODERS:
         return f"{architecture} has no towers that are supported"
+    if architecture.endswith("ForConditionalGeneration") and not any(folder.glob("*processor_config.json")):
+        return "it has no preprocessor_config.json"  # as after a fine-tuning on text
     if flags.model_impl == "transformers":
         return "--model-impl transformers runs only a language model"
     if flags.skip_tokenizer_init:

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-CALL_BYTES = 48 * 8  # sizeof(Call)
+CALL_BYTES = 64 * 8  # sizeof(Call)
 
 Argument = Tensor | int | float | None
 

@@ -3,7 +3,7 @@
 
 #include "vector.h"
 
-#define ARGUMENT_WORDS 47
+#define ARGUMENT_WORDS 63
 
 typedef struct {
     int64_t (*count)(const void *arguments, int64_t threads);
