@@ -98,6 +98,10 @@ class Flags(Struct, frozen=True, kw_only=True):
     host: Annotated[str, about("the address to listen on")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), about("the port to listen on; 0 takes a free one")] = 30000
     api_key: Annotated[str | None, about("a bearer token that every route but health and metrics demands")] = None
+    admin_api_key: Annotated[
+        str | None, about("a bearer token for the routes of weights, adapters and memory; or $SGLANG_ADMIN_API_KEY")
+    ] = None
+    allow_admin_without_key: Annotated[bool, about("open those routes to whoever may generate")] = False
     enable_metrics: Annotated[bool, about("serve Prometheus metrics at /metrics")] = False
     skip_server_warmup: Annotated[bool, about("generate no token before reporting ready")] = False
     log_level: Annotated[LogLevel, about("the least severe messages to show")] = "info"

@@ -1,11 +1,12 @@
 """What front end and engine say to each other, within a process or over a socket."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from headrace.contract.flags import Flags
 from headrace.contract.media import Medium
+from headrace.contract.orders import Order
 from headrace.contract.pooling import Pooling
 from headrace.contract.sampling import Constraint, LogprobQuery, SamplingParams, Score
 
@@ -49,11 +50,18 @@ class Call(Struct, frozen=True, tag=True):
     method: Method
 
 
+class Errand(Struct, frozen=True, tag=True):
+    """Asks for an order to be carried out, and for a `Reply` with the same id."""
+
+    id: int
+    order: Order
+
+
 class Stop(Struct, frozen=True, tag=True):
     """Ends the loop."""
 
 
-Command = Submit | Abort | Call | Stop
+Command = Submit | Abort | Call | Errand | Stop
 
 
 class Finish(Struct, frozen=True):
@@ -92,6 +100,8 @@ class Reply(Struct, frozen=True):
     ok: bool
     load: Load
     expert_load: dict[int, list[int]] = {}  # only for "metrics"
+    result: Any = None  # of an errand, as plain data
+    refusal: str | None = None  # why an errand was not carried out
 
 
 class Report(Struct, frozen=True, tag=True):

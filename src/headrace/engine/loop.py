@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from headrace.contract.messages import Abort, Call, Command, Finish, Load, Output, Reply, Report, Stop, Submit
+from headrace.contract.messages import Abort, Call, Command, Errand, Finish, Load, Output, Reply, Report, Stop, Submit
 from headrace.contract.step import PendingResult, Runner
 from headrace.engine.constraints import Constraints
 from headrace.engine.encoder import Encoder
+from headrace.engine.errands import Errands
 from headrace.engine.gate import Gate
 from headrace.grammar import GrammarCompiler, MaskBuilder
 from headrace.scheduler import Plan, Request, Scheduler
@@ -39,6 +40,7 @@ class EngineLoop:
         heartbeat_seconds: float = 1.0,
         encoder: Encoder | None = None,
     ) -> None:
+        self.errands = Errands()
         self._scheduler = scheduler
         self._runner = runner
         self._gate = Gate(grammars, encoder, most_encoded=2 * scheduler.slots)
@@ -81,7 +83,7 @@ class EngineLoop:
         commands: list[Command] = []
         if self._scheduler.idle:
             with suppress(Empty):
-                commands += inbox.get(timeout=GATE_POLL_SECONDS if self._gate else None)
+                commands += inbox.get(timeout=GATE_POLL_SECONDS if self._gate or self.errands else None)
         while not inbox.empty():
             commands += inbox.get()
         return commands
@@ -106,6 +108,9 @@ class EngineLoop:
                     self._scheduler.cache.flush()
                     self._gate.flush()
                 self._replies.append(Reply(call_id, idle, self._load()))
+            case Errand():
+                self._retire()
+                self.errands.start(command)
             case Stop():
                 self._stopped = True
 
@@ -135,6 +140,8 @@ class EngineLoop:
         outputs = self._refusals + self._scheduler.take_outputs()
         self._constraints.forget(outputs)
         self._gate.forget(output.id for output in outputs if output.finish)
+        for errand_id, result, refusal in self.errands.finished() if self.errands else ():
+            self._replies.append(Reply(errand_id, refusal is None, self._load(), result=result, refusal=refusal))
         now = time.monotonic()
         seats = len(self._scheduler.running) if self._scheduler.waiting else None
         if outputs or self._replies or seats != self._seats or now - self._last_report >= self._heartbeat_seconds:

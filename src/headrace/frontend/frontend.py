@@ -11,7 +11,8 @@ import msgspec
 
 from headrace.contract.errors import EngineError, RequestError, StartupError
 from headrace.contract.flags import Flags
-from headrace.contract.messages import Abort, Call, Command, Event, Failed, Load, Method, Ready, Reply, Report
+from headrace.contract.messages import Abort, Call, Command, Errand, Event, Failed, Load, Method, Ready, Reply, Report
+from headrace.contract.orders import Order
 from headrace.contract.version import __version__
 from headrace.frontend.completion import Completion
 from headrace.frontend.fields import SamplingFields
@@ -121,6 +122,13 @@ class Frontend:
             await asyncio.sleep(FLUSH_RETRY_SECONDS)
         return True
 
+    async def order(self, order: Order) -> Any:
+        """Has the engine carry it out between two steps. Returns its result, or raises its refusal."""
+        reply = await self._reply_to(Errand(next(self._call_ids), order))
+        if reply.refusal is not None:
+            raise RequestError(reply.refusal)
+        return reply.result
+
     async def check_health(self) -> None:
         """Raises unless the engine advances. A busy one is under the watchdog's eye, and an idle one is probed."""
         if not self._active:
@@ -157,6 +165,7 @@ class Frontend:
             **msgspec.structs.asdict(self.engine),
             **self.model_info(),
             "api_key": self.flags.api_key and "<redacted>",
+            "admin_api_key": self.flags.admin_api_key and "<redacted>",
             "tp_size": 1,
             "dp_size": 1,
             "status": "ready",
@@ -193,13 +202,15 @@ class Frontend:
         await self.complete(jobs, counted=False)
 
     async def _call(self, method: Method) -> Reply:
-        call_id = next(self._call_ids)
-        self._ask([Call(call_id, method)])
-        self._calls[call_id] = asyncio.get_running_loop().create_future()
+        return await self._reply_to(Call(next(self._call_ids), method))
+
+    async def _reply_to(self, command: Call | Errand) -> Reply:
+        self._ask([command])
+        self._calls[command.id] = asyncio.get_running_loop().create_future()
         try:
-            return await self._calls[call_id]
+            return await self._calls[command.id]
         finally:
-            del self._calls[call_id]
+            del self._calls[command.id]
 
     def _ask(self, commands: Sequence[Command]) -> None:
         """Sends commands that the engine must answer."""

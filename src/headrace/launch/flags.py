@@ -46,7 +46,7 @@ ALWAYS_ON = (
 UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(["tp_size", "dp_size", "ep_size", "pp_size", "attn_dp_size", "nnodes"], 1),
     "tokenizer_mode": "auto",
-    **dict.fromkeys(["lora_paths", "admin_api_key", "dist_init_addr", "allowed_origins", "config"]),
+    **dict.fromkeys(["lora_paths", "dist_init_addr", "allowed_origins", "config"]),
     **dict.fromkeys(["default_chat_template_kwargs"]),
     **dict.fromkeys(["preferred_sampling_params", "max_device_loras", "max_lora_rank", "lora_target_modules"]),
     **dict.fromkeys(["enable_lora", "enable_dp_attention"], False),
@@ -74,10 +74,12 @@ def resolve_flags(given: Mapping[str, Any]) -> Flags:
     ignored = [name for name in TUNING if values.pop(name, TUNING[name]) != TUNING[name]]
     for name, default in UNSUPPORTED.items():
         if str(value := values.pop(name, default)) != str(default):
-            shown = "" if value is True or name.endswith("key") else f" {value}"
+            shown = "" if value is True else f" {value}"
             raise StartupError(f"{option(name)}{shown} is not supported.")
     if "model_path" not in values:
         raise StartupError("Name a model: a folder, or an id on the Hugging Face Hub.")
+    if admin_key := os.environ.get("SGLANG_ADMIN_API_KEY"):
+        values.setdefault("admin_api_key", admin_key)
     flags = _convert(values)
     start_logging(flags.log_level)
     if ignored:

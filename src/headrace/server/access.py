@@ -1,0 +1,35 @@
+"""Who may call what. There is one header for a key, so each route demands one key or none."""
+
+import hmac
+from collections.abc import Collection
+
+from fastapi import Response
+from starlette.datastructures import Headers
+from starlette.types import Scope
+
+from headrace.contract.errors import RequestError
+from headrace.contract.flags import Flags
+from headrace.server.wire import error_response, unauthorized
+
+OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})
+OPERATOR_PATHS = frozenset({"/flush_cache", "/abort_request"})  # these take the admin key only if there is one
+NO_ADMIN_KEY = "This route needs a server that was started with --admin-api-key, or with --allow-admin-without-key."
+
+
+def refuse_access(scope: Scope, flags: Flags, admin_paths: Collection[str]) -> Response | None:
+    path = scope["path"]
+    if path in OPEN_PATHS or scope["method"] == "OPTIONS":
+        return None
+    key = flags.api_key
+    if path in admin_paths or path in OPERATOR_PATHS:
+        key = flags.admin_api_key or key
+    if path in admin_paths and not (flags.admin_api_key or flags.allow_admin_without_key):
+        return error_response(path, RequestError(NO_ADMIN_KEY, 403))
+    return unauthorized(path) if key and not _holds(Headers(scope=scope), key) else None
+
+
+def _holds(headers: Headers, key: str) -> bool:
+    """Anthropic's clients send the key in x-api-key, and all others as a bearer token."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    offers = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return any(hmac.compare_digest(offer.encode("latin-1"), key.encode()) for offer in offers)
