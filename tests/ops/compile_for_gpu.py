@@ -18,6 +18,7 @@ from headrace.ops import (
     Batch,
     Code,
     Compression,
+    Correction,
     DeltaRule,
     Encoding,
     Experts,
@@ -27,6 +28,7 @@ from headrace.ops import (
     Norm,
     Qkv,
     Rotation,
+    Routes,
     Routing,
     RoutingRule,
     SamplerTable,
@@ -142,6 +144,21 @@ def launch_recurrent(ops):
     ops.gate(values(64, 4096), values(64, 32, 256)[:, 1::2])
 
 
+def launch_corrections(ops):
+    def correction(tokens, routes, inputs, rank, outputs):
+        assignment = ops.assign(torch.zeros(tokens, routes, dtype=torch.int32), 8)
+        return Correction(ops.new_matrix(rank, inputs, 8), ops.new_matrix(outputs, rank, 8), assignment)
+
+    for tokens, (rank, gated) in product((16, 4096), ((48, False), (32, True))):
+        activation = Activation.SILU if gated else Activation.NONE
+        ops.correct(values(tokens, 9216), values(tokens, 4096), correction(tokens, 1, 4096, rank, 9216), activation, gated)
+    for tokens in (1, 16):
+        corrections = correction(tokens, 2, 512, 32, 512), correction(tokens, 2, 256, 16, 512)
+        experts = Experts(ops.new_matrix(512, 512, 4), ops.new_matrix(512, 256, 4), None, None, Gating(), *corrections)
+        routes = Routes(torch.zeros(tokens, 2, dtype=torch.int32), torch.zeros(tokens, 2))
+        ops.experts(values(tokens, 512), routes, experts, values(tokens, 512))
+
+
 def main(capability, sparse):
     triton.runtime.driver.set_active(AbsentDriver(capability))
     shared_memory = {}
@@ -162,6 +179,7 @@ def main(capability, sparse):
         launch_sparse(CudaOps(cpu, torch.bfloat16, gpu=gpu))
         launch_history(CudaOps(cpu, torch.bfloat16, gpu=gpu))
         launch_recurrent(CudaOps(cpu, torch.bfloat16, gpu=gpu))
+        launch_corrections(CudaOps(cpu, torch.bfloat16, gpu=gpu))
     for window, batch_invariant in () if sparse else ((None, False), (4096, False), (None, True)):
         launch_dense(CudaOps(cpu, torch.bfloat16, batch_invariant, gpu), window)
     print(json.dumps(shared_memory))

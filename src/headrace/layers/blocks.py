@@ -1,6 +1,7 @@
 import torch
 from torch import Tensor
 
+from headrace.layers.adapters import LookupFactors
 from headrace.layers.weights import Scope, VectorWeight
 from headrace.ops import Activation, Batch, Norm
 
@@ -58,6 +59,7 @@ class Linear:
     def __init__(self, scope: Scope, parts: dict[str, int], inputs: int, bias: bool = False) -> None:
         self.ops = scope.ops
         self.weight = scope.matrix({f"{name}.weight": outputs for name, outputs in parts.items()}, inputs)
+        self.weight.adaptable = scope.adapts
         self.bias = scope.vector({f"{name}.bias": outputs for name, outputs in parts.items()}) if bias else None
 
     def __call__(
@@ -65,6 +67,15 @@ class Linear:
         residual: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         """The keywords are those of `Ops.linear`."""
+        if not ((factors := self.weight.factors) and factors.active):
+            return self._multiply(x, norm, activation, gated, residual)
+        correction, x = factors.correction(), norm(x) if norm else x
+        output = self._multiply(x, None, Activation.NONE, False, residual)
+        return self.ops.correct(output, x, correction, activation, gated)
+
+    def _multiply(
+        self, x: Tensor, norm: RMSNorm | None, activation: Activation, gated: bool, residual: Tensor | None
+    ) -> Tensor:
         bias = self.bias.value if self.bias else None
         if self.weight.order is not None:
             x, norm = (norm(x) if norm else x).index_select(1, self.weight.order), None
@@ -82,8 +93,14 @@ class Linear:
 class Embedding(Linear):
     """Called like any `Linear`, it is the head that is tied to it."""
 
+    def __init__(self, scope: Scope, parts: dict[str, int], inputs: int) -> None:
+        super().__init__(scope, parts, inputs)
+        self.selection = scope.selection
+        self.lookup_factors: LookupFactors | None = None
+
     def lookup(self, token_ids: Tensor) -> Tensor:
-        return self.ops.embed(token_ids, self.weight.value)
+        embeddings, factors = self.ops.embed(token_ids, self.weight.value), self.lookup_factors
+        return factors.correct(embeddings, token_ids) if factors and factors.active else embeddings
 
 
 class MLP:

@@ -9,7 +9,7 @@ from torch import Tensor
 from headrace.contract.errors import StartupError
 from headrace.layers.blocks import GatedMLP, Linear, RMSNorm
 from headrace.layers.weights import IdWeight, Scope
-from headrace.ops import Batch, Experts, Gating, Routes, Routing, RoutingRule
+from headrace.ops import Batch, Correction, Experts, Gating, Routes, Routing, RoutingRule
 
 FeedForward = Callable[[Tensor, RMSNorm | None, Tensor | None, Batch], Tensor]
 """Takes its input through the norm. Adds its output to the second tensor, the residual stream, or else returns it."""
@@ -30,7 +30,7 @@ class Router:
             raise StartupError(f"A token cannot go to {rule.top_k} of {rule.kept_groups * group} experts.")
         self.rule = rule
         self.experts = experts
-        self.product = Linear(scope.plain, {name: experts}, hidden, bias)
+        self.product = Linear(scope.plain.fixed, {name: experts}, hidden, bias)
         self.correction = scope.vector({correction: experts}, torch.float32) if correction else None
         self.table = scope.declare(IdWeight(scope, *table, rule.top_k, experts)) if table else None
 
@@ -64,15 +64,23 @@ class ExpertStack:
         self.ops = scope.ops
         self.gate_up = scope.matrix(parts("weight", gate_up), hidden, len(names), used)
         self.down = scope.matrix(parts("weight", down), inner, len(names), used)
+        self.gate_up.adaptable = self.down.adaptable = scope.adapts
         self._biases = [scope.vector(parts("bias", each)) for each in (gate_up, down) if bias]
         self._gating = gating
 
     def apply(self, x: Tensor, routes: Routes, residual: Tensor | None) -> Tensor:
         residual = x.new_zeros(x.shape) if residual is None else residual
         gate_up_bias, down_bias = [each.value for each in self._biases] or (None, None)
-        experts = Experts(self.gate_up.value, self.down.value, gate_up_bias, down_bias, self._gating)
-        self.ops.experts(x, routes, experts, residual)
+        stacks = (self.gate_up.value, self.down.value, gate_up_bias, down_bias)
+        self.ops.experts(x, routes, Experts(*stacks, self._gating, *self._corrections(routes)), residual)
         return residual
+
+    def _corrections(self, routes: Routes) -> tuple[Correction | None, Correction | None]:
+        first, second = self.gate_up.factors, self.down.factors
+        if not ((either := first or second) and either.active):
+            return None, None
+        assignment = either.assign_routes(routes.ids)
+        return first.correction(assignment) if first else None, second.correction(assignment) if second else None
 
 
 class LoneExpert(ExpertStack):

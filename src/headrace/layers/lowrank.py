@@ -12,7 +12,7 @@ class LowRank:
     def __init__(self, scope: Scope, base: Linear, ranks: Mapping[str, int]) -> None:
         """`ranks` is by the adapter's name."""
         inputs, outputs = base.weight.inputs, base.weight.outputs
-        down, up = scope.plain / "lora_A", scope.plain / "lora_B"
+        down, up = scope.plain.fixed / "lora_A", scope.plain.fixed / "lora_B"
         self._base = base
         self._adapters = [
             (Linear(down, {name: rank}, inputs), Linear(up, {name: outputs}, rank)) for name, rank in ranks.items()

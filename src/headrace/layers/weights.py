@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from headrace.contract.errors import StartupError
+from headrace.layers.adapters import Factors, Selection
 from headrace.layers.storage import Packing, Storage
 from headrace.ops import Encoding, Matrix, Ops, Quantized, quantize
 
@@ -69,6 +70,8 @@ class MatrixWeight(Weight):
         self.encoding: Encoding | None = encodings.pop() if alike and scope.encodes else None
         self.expanded = bool(self.packings) and scope.encodes and not alike
         self._written = False
+        self.adaptable = False  # the block that multiplies by it would apply `factors`
+        self.factors: Factors | None = None
 
     @property
     def outputs(self) -> int:
@@ -161,6 +164,8 @@ class Scope:
     prefix: str = ""
     encodes: bool = True
     declared: list[Weight] = field(default_factory=list)
+    adapts: bool = True
+    selection: Selection = field(default_factory=Selection)
 
     def __truediv__(self, name: str | int) -> Scope:
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -169,6 +174,11 @@ class Scope:
     def plain(self) -> Scope:
         """Its matrices are not quantised at load, and are dequantised if they are stored so."""
         return replace(self, encodes=False)
+
+    @property
+    def fixed(self) -> Scope:
+        """Its products take no adapters, since their rows are not the tokens that `selection` describes."""
+        return replace(self, adapts=False)
 
     def matrix(self, parts: dict[str, int], inputs: int, stacked: int = 1, used: int | None = None) -> MatrixWeight:
         return self.declare(MatrixWeight(self, self.named(parts), inputs, stacked, used))

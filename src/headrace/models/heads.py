@@ -103,7 +103,7 @@ def adapt_head(checkpoint: Checkpoint, pooling: Pooling) -> None:
 
 def declare_head(scope: Scope, config: dict[str, Any], hidden: int, pooling: Pooling) -> list[Stage]:
     def stage(name: str, outputs: int, activation: Activation = Activation.NONE, bias: bool = True) -> Stage:
-        return Stage(Linear(scope.plain, {name: outputs}, hidden, bias), activation)
+        return Stage(Linear(scope.plain.fixed, {name: outputs}, hidden, bias), activation)
 
     if pooling.projection:
         return [stage("model.text_projection", pooling.projection, bias=False)]
@@ -129,7 +129,7 @@ def _dense(scope: Scope, module: Dense, width: int) -> Stage:
             f"{module.folder} is not supported. A Dense module must take {width} features, have no residual, and use "
             f"one of {', '.join(TORCH_ACTIVATIONS)}."
         )
-    return Stage(Linear(scope.plain, {f"{_name(module)}.linear": module.out_features}, width, module.bias), activation)
+    return Stage(Linear(scope.plain.fixed, {f"{_name(module)}.linear": module.out_features}, width, module.bias), activation)
 
 
 def _name(module: Dense) -> str:

@@ -12,10 +12,13 @@ from headrace.ops.delta import DeltaRule
 from headrace.ops.encoding import Code, Encoding, Quantized, quantize
 from headrace.ops.interface import MANY_TOKENS, Ops
 from headrace.ops.operands import (
+    RANK_MULTIPLE,
     UNSHAPED,
+    Assignment,
     Batch,
     Collapsed,
     Compression,
+    Correction,
     Experts,
     HeadNorm,
     Matrix,
@@ -35,12 +38,15 @@ from headrace.ops.timing import best_time
 
 __all__ = [
     "MANY_TOKENS",
+    "RANK_MULTIPLE",
     "UNSHAPED",
     "Activation",
+    "Assignment",
     "Batch",
     "Code",
     "Collapsed",
     "Compression",
+    "Correction",
     "DeltaRule",
     "Encoding",
     "Experts",

@@ -13,9 +13,11 @@ from headrace.ops.delta import DeltaRule
 from headrace.ops.encoding import Encoding, Quantized
 from headrace.ops.operands import (
     UNSHAPED,
+    Assignment,
     Batch,
     Collapsed,
     Compression,
+    Correction,
     Experts,
     HeadNorm,
     Matrix,
@@ -101,6 +103,17 @@ class Ops(ABC):
     @abstractmethod
     def activate_gated(self, x: Tensor, activation: Activation) -> Tensor:
         """How a `gated` linear ends, for outputs that are a sum of several products."""
+
+    @abstractmethod
+    def assign(self, ids: Tensor, stacked: int) -> Assignment:
+        """For stacks of so many matrices. Some other op must come between this one and the `correct` that uses it."""
+
+    @abstractmethod
+    def correct(
+        self, output: Tensor, x: Tensor, correction: Correction, activation: Activation = Activation.NONE,
+        gated: bool = False,
+    ) -> Tensor:  # fmt: skip
+        """Adds the correction of `x` to its product, `output`, in place, and then ends as `linear` does."""
 
     @abstractmethod
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:

@@ -9,6 +9,8 @@ from headrace.ops.encoding import Encoding
 from headrace.ops.routing import Gating
 from headrace.ops.views import Viewers
 
+RANK_MULTIPLE = 16
+
 
 class Matrix(NamedTuple):
     """A weight of [outputs, inputs], or a stack of such, in whatever layout the kernels that made it prefer."""
@@ -22,12 +24,30 @@ class Matrix(NamedTuple):
     zeros: Tensor | None = None
 
 
+class Assignment(NamedTuple):
+    """Which matrix of a stack each row takes."""
+
+    ids: Tensor  # [T, rows of a token] int32, counted from 1; 0 is none
+    order: Tensor | None = None  # for kernels that sort the rows by id
+    starts: Tensor | None = None
+
+
+class Correction(NamedTuple):
+    """Two unencoded stacks. A row's product gains its input times its matrix of `down`, times its matrix of `up`."""
+
+    down: Matrix  # its outputs are a multiple of `RANK_MULTIPLE`
+    up: Matrix
+    assignment: Assignment
+
+
 class Experts(NamedTuple):
     gate_up: Matrix
     down: Matrix
     gate_up_bias: Tensor | None = None  # one expert's after the other
     down_bias: Tensor | None = None
     gating: Gating = Gating()
+    gate_up_correction: Correction | None = None  # with a row for each route; one that has no matrix has the id 0
+    down_correction: Correction | None = None
 
 
 class PagedCache(NamedTuple):

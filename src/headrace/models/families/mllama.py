@@ -61,7 +61,7 @@ def mllama(config: MllamaConfig, scope: Scope) -> Decoder:
 
     def layer(scope: Scope, index: int) -> Layer:
         if index in config.cross_attention_layers:
-            return CrossLayer(config, scope)
+            return CrossLayer(config, scope.fixed)
         return DecoderLayer(
             RMSNorm(scope / "input_layernorm", hidden, eps),
             grouped_attention(config, scope / "self_attn"),

@@ -29,6 +29,7 @@ from headrace.ops.operands import (
     Batch,
     Collapsed,
     Compression,
+    Correction,
     Experts,
     HeadNorm,
     Matrix,
@@ -108,11 +109,14 @@ class CpuOps(ReferenceOps):
         x = self.norm(x, norm) if norm else x
         output = self._empty(len(x), matrix.outputs) if residual is None else residual
         self._call("linear", *linear_of(output, x, matrix, bias, adds=residual is not None))
-        if gated:
-            return self.activate_gated(output, activation)
-        if activation:
-            self._call("activate_rows", *rows_of(output), *rows_of(output), *output.shape, activation, False)
-        return output
+        return self._activate(output, activation, gated)
+
+    def correct(
+        self, output: Tensor, x: Tensor, correction: Correction, activation: Activation = Activation.NONE,
+        gated: bool = False,
+    ) -> Tensor:  # fmt: skip
+        self._correct(output, x, correction)
+        return self._activate(output, activation, gated)
 
     def activate_gated(self, x: Tensor, activation: Activation) -> Tensor:
         output = self._empty(len(x), x.shape[1] // 2)
@@ -144,8 +148,10 @@ class CpuOps(ReferenceOps):
         self._call("sort_pairs", *pairs)
         self._call("spread_pairs", *pairs, *rows_of(rows), *rows_of(x), hidden)
         self._call("grouped_linear", *pairs, *linear_of(gate_up, rows, experts.gate_up, experts.gate_up_bias))
+        self._correct(gate_up, rows, experts.gate_up_correction, places=pairs[-1])
         self._call("gate_pairs", *pairs, *rows_of(gated), *rows_of(gate_up), inner, *gating)
         self._call("grouped_linear", *pairs, *linear_of(rows, gated, experts.down, experts.down_bias))
+        self._correct(rows, gated, experts.down_correction, places=pairs[-1])
         self._call("combine_pairs", *pairs, *rows_of(residual), *rows_of(rows), *rows_of(x), hidden, weighs_inputs)
 
     def collapse_streams(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
@@ -257,6 +263,19 @@ class CpuOps(ReferenceOps):
 
     def close(self) -> None:
         self._native.close()
+
+    def _activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        if gated:
+            return self.activate_gated(x, activation)
+        if activation:
+            self._call("activate_rows", *rows_of(x), *rows_of(x), *x.shape, activation, False)
+        return x
+
+    def _correct(self, output: Tensor, x: Tensor, correction: Correction | None, places: Argument = None) -> None:
+        if correction:
+            low, ids = self._empty(len(x), correction.down.outputs), correction.assignment.ids
+            self._call("chosen_linear", *linear_of(low, x, correction.down), ids, places)
+            self._call("chosen_linear", *linear_of(output, low, correction.up, adds=True), ids, places)
 
     def _empty(self, rows: int, columns: int) -> Tensor:
         # Rows have room for whole vectors, and are an odd number of cache lines apart, so they share no cache set.

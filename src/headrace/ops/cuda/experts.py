@@ -19,6 +19,7 @@ def _finish(
     output: tl.tensor,
     sums: tl.tensor,
     bias: tl.tensor,
+    gains: tl.tensor,
     rows: tl.tensor,
     shares: tl.tensor,
     pairs: tl.tensor,
@@ -31,6 +32,8 @@ def _finish(
     WIDTH: tl.constexpr = OUTPUTS if GATING is None else OUTPUTS // 2
     if bias is not None:
         sums += tl.load(bias + rows).to(tl.float32)
+    if gains is not None:
+        sums += tl.load(gains + pairs[:, None].to(tl.int64) * OUTPUTS + rows[None, :] % OUTPUTS, real[:, None], 0.0)
     if GATING is not None:
         if GATING.weighs_inputs:
             sums *= tl.load(shares + pairs, real, 0.0)[:, None]
@@ -51,6 +54,7 @@ def expert_gemv_kernel(
     stack: tl.tuple,
     FORM: tl.constexpr,
     bias: tl.tensor,
+    gains: tl.tensor,
     shares: tl.tensor,
     ids: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -74,7 +78,7 @@ def expert_gemv_kernel(
     token = x if GATED else x + pair * INPUTS
     sums = multiply_token(token, stack, rows, None, 0.0, FORM, INPUTS, STRIP, CHAINED and not GATED)
     pairs = pair + tl.arange(0, 1)
-    _finish(output, sums, bias, rows, shares, pairs, pairs >= 0, first, OUTPUTS, GATING)
+    _finish(output, sums, bias, gains, rows, shares, pairs, pairs >= 0, first, OUTPUTS, GATING)
 
 
 @triton.jit
@@ -84,6 +88,7 @@ def expert_matmul_kernel(
     stack: tl.tuple,
     FORM: tl.constexpr,
     bias: tl.tensor,
+    gains: tl.tensor,
     shares: tl.tensor,
     order: tl.tensor,
     starts: tl.tensor,
@@ -112,7 +117,7 @@ def expert_matmul_kernel(
     tokens = x + (pairs // ROUTES if GATED else pairs).to(tl.int64) * INPUTS
     rows = expert.to(tl.int64) * OUTPUTS + weight_rows(first + tl.arange(0, BLOCK_OUTPUTS), OUTPUTS, GATED)
     sums = multiply_tile(tokens, real, stack, rows, INPUTS, FORM, BLOCK_INPUTS, INPUTS % BLOCK_INPUTS != 0)
-    _finish(output, sums, bias, rows, shares, pairs, real, first, OUTPUTS, GATING)
+    _finish(output, sums, bias, gains, rows, shares, pairs, real, first, OUTPUTS, GATING)
 
 
 @triton.jit

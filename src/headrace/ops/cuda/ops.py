@@ -14,6 +14,7 @@ from headrace.ops.cuda.float8 import as_bytes
 from headrace.ops.cuda.gate import gate
 from headrace.ops.cuda.gpu import Gpu, describe, next_power_of_two
 from headrace.ops.cuda.history import BLOCK_ROWS, compress_kernel, store_kernel, turn_kernel, turning_of, values_of
+from headrace.ops.cuda.lowrank import correct
 from headrace.ops.cuda.products import Ending
 from headrace.ops.cuda.recurrent import recur
 from headrace.ops.cuda.rotate import BLOCK_HEADS, Shapes, rotate_and_store_kernel
@@ -23,9 +24,11 @@ from headrace.ops.cuda.streams import collapse_kernel, mix_kernel
 from headrace.ops.delta import DeltaRule
 from headrace.ops.operands import (
     UNSHAPED,
+    Assignment,
     Batch,
     Collapsed,
     Compression,
+    Correction,
     Experts,
     HeadNorm,
     Matrix,
@@ -80,6 +83,15 @@ class CudaOps(ReferenceOps):
 
     def activate_gated(self, x: Tensor, activation: Activation) -> Tensor:
         return self._dense.activate(x, Ending(int(activation), True, False))
+
+    def assign(self, ids: Tensor, stacked: int) -> Assignment:
+        return Assignment(ids, *self.sparse.sort(ids, stacked + 1))
+
+    def correct(
+        self, output: Tensor, x: Tensor, correction: Correction, activation: Activation = Activation.NONE,
+        gated: bool = False,
+    ) -> Tensor:  # fmt: skip
+        return correct(self.gpu, self.batch_invariant, output, x, correction, Ending(int(activation), gated))
 
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
         return self._dense.by_head(x, stack)

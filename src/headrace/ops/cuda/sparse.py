@@ -7,11 +7,13 @@ from torch import Tensor
 from headrace.ops.cuda.dense import tuning_tokens
 from headrace.ops.cuda.experts import combine_kernel, expert_gemv_kernel, expert_matmul_kernel
 from headrace.ops.cuda.gpu import Gpu, next_power_of_two
+from headrace.ops.cuda.lowrank import correct
+from headrace.ops.cuda.products import Ending
 from headrace.ops.cuda.route import route_kernel, sort_pairs_kernel
 from headrace.ops.cuda.tiles import Tile, read_tiles
 from headrace.ops.cuda.token import choose_strip
 from headrace.ops.cuda.weights import arguments_of
-from headrace.ops.operands import Batch, Experts, Matrix
+from headrace.ops.operands import Batch, Correction, Experts, Matrix
 from headrace.ops.routing import Gating, Routes, Routing
 from headrace.ops.sizes import ceil_div
 
@@ -35,14 +37,15 @@ class Product(NamedTuple):
     stack: Matrix
     bias: Tensor | None
     gating: Gating | None
+    correction: Correction | None
 
     @staticmethod
     def both(x: Tensor, routes: Routes, experts: Experts) -> "tuple[Product, Product]":
         gated, outputs = (x.new_empty(routes.ids.numel(), width) for width in (experts.down.inputs, x.shape[1]))
         gating = experts.gating._replace(activation=int(experts.gating.activation))  # type: ignore[arg-type]
         return (
-            Product(gated, x, experts.gate_up, experts.gate_up_bias, gating),
-            Product(outputs, gated, experts.down, experts.down_bias, None),
+            Product(gated, x, experts.gate_up, experts.gate_up_bias, gating, experts.gate_up_correction),
+            Product(outputs, gated, experts.down, experts.down_bias, None, experts.down_correction),
         )
 
     def name(self, routes: Routes) -> str:
@@ -87,9 +90,9 @@ class Sparse:
         products = Product.both(x, routes, experts)
         if tokens == 1 and not self._batch_invariant:
             for product in products:
-                self._gemv(routes, *product)
+                self._gemv(routes, product)
         else:
-            pairs, about = self.sort(routes, stacked), tuning_tokens(x)
+            pairs, about = self.sort(routes.ids, stacked), tuning_tokens(x)
             for product in products:
                 tuned = self._tiles.get(product.name(routes), {}).get(about)
                 tile = tuned or default_tile(about * routes.ids.shape[1], product.stack)
@@ -99,27 +102,33 @@ class Sparse:
             experts.gating.weighs_inputs, BLOCK, **self._gpu.chain,
         )  # fmt: skip
 
-    def _gemv(
-        self, routes: Routes, output: Tensor, x: Tensor, stack: Matrix, bias: Tensor | None, gating: Gating | None
-    ) -> None:
+    def _gains(self, product: Product) -> Tensor | None:
+        """What a correction adds to each pair's product. It comes first, since the gating is fused."""
+        if product.correction is None:
+            return None
+        gains = product.x.new_zeros(len(product.output), product.stack.outputs)
+        return correct(self._gpu, self._batch_invariant, gains, product.x, product.correction, Ending())
+
+    def _gemv(self, routes: Routes, product: Product) -> None:
+        output, x, stack, bias, gating, _ = product
         strip = choose_strip(x, stack)
         expert_gemv_kernel[(ceil_div(stack.outputs, strip.rows), len(output))](
-            output, x, *arguments_of(stack), bias, routes.weights, routes.ids,
+            output, x, *arguments_of(stack), bias, self._gains(product), routes.weights, routes.ids,
             stack.stacked, stack.outputs, stack.inputs, gating, strip, num_warps=strip.warps, **self._gpu.chain,
         )  # fmt: skip
 
-    def sort(self, routes: Routes, experts: int) -> Sorted:
-        count = routes.ids.numel()
-        pairs = Sorted(routes.ids.new_empty(count), routes.ids.new_empty(experts + 1))
-        block, warps = (BLOCK, 4) if tuning_tokens(routes.ids) <= 256 else (8 * BLOCK, 32)
-        sort_pairs_kernel[(experts + 1,)](*pairs, routes.ids, count, block, num_warps=warps, **self._gpu.chain)
+    def sort(self, ids: Tensor, experts: int) -> Sorted:
+        count = ids.numel()
+        pairs = Sorted(ids.new_empty(count), ids.new_empty(experts + 1))
+        block, warps = (BLOCK, 4) if tuning_tokens(ids) <= 256 else (8 * BLOCK, 32)
+        sort_pairs_kernel[(experts + 1,)](*pairs, ids, count, block, num_warps=warps, **self._gpu.chain)
         return pairs
 
     def multiply(self, routes: Routes, pairs: Sorted, tile: Tile, product: Product) -> None:
-        (order, starts), (output, x, stack, bias, gating), tile = pairs, product, tile.within(self._gpu)
+        (order, starts), (output, x, stack, bias, gating, _), tile = pairs, product, tile.within(self._gpu)
         tiles = len(order) // tile.tokens + min(len(order), stack.stacked)  # each expert adds at most one partly filled
         expert_matmul_kernel[(tiles * ceil_div(stack.outputs, tile.outputs),)](
-            output, x, *arguments_of(stack), bias, routes.weights, order, starts,
+            output, x, *arguments_of(stack), bias, self._gains(product), routes.weights, order, starts,
             stack.stacked, stack.outputs, stack.inputs, gating, routes.ids.shape[1],
             tile.tokens, tile.outputs, tile.input_bytes // x.itemsize,
             num_warps=tile.warps, num_stages=tile.stages, **self._gpu.chain,

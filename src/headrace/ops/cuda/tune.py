@@ -92,7 +92,7 @@ def _trials(ops: CudaOps, x: Tensor, experts: Experts, width: int) -> Iterator[T
     stacked = experts.down.stacked
     weights, ids = torch.rand(len(x), max(stacked, width), device=ops.device).topk(width)
     routes = Routes(ids.int(), weights)
-    pairs = ops.sparse.sort(routes, stacked)
+    pairs = ops.sparse.sort(routes.ids, stacked)
     return (Trial(routes, pairs, product) for product in Product.both(x, routes, experts))
 
 

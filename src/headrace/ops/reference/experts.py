@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.ops.operands import Batch, Experts, Matrix
+from headrace.ops.operands import Batch, Correction, Experts, Matrix
 from headrace.ops.reference import matrices
 from headrace.ops.routing import NO_EXPERT, Routes, Routing, Scoring
 
@@ -47,17 +47,23 @@ def run_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
             outputs[tokens, places] = x[tokens] * weights
             continue
         inner = _project(x[tokens], experts.gate_up, experts.gate_up_bias, expert)
+        inner += _correction(x[tokens], experts.gate_up_correction, tokens, places)
         gate, up = (inner * weights if weighs_inputs else inner).chunk(2, dim=1)
         if limit:
             gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
         gated = activation.apply(slope * gate) / slope * (up + shift)
         output = _project(gated.to(x.dtype), experts.down, experts.down_bias, expert)
+        output += _correction(gated, experts.down_correction, tokens, places)
         outputs[tokens, places] = output if weighs_inputs else output * weights
     return outputs.sum(1)
 
 
 def _ranked(merits: Tensor) -> Tensor:
     return merits.argsort(dim=1, descending=True, stable=True)
+
+
+def _correction(x: Tensor, correction: Correction | None, tokens: Tensor, places: Tensor) -> Tensor | float:
+    return matrices.low_rank(x, correction, correction.assignment.ids[tokens, places]) if correction else 0.0
 
 
 def _project(x: Tensor, stack: Matrix, bias: Tensor | None, expert: int) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.ops.encoding import Encoding, Quantized
-from headrace.ops.operands import Matrix
+from headrace.ops.operands import Correction, Matrix
 
 
 def allocate(
@@ -45,3 +45,12 @@ def read(matrix: Matrix, dtype: torch.dtype, index: int = 0) -> Tensor:
         pairs = torch.stack([rows.codes & 15, rows.codes >> 4], dim=2)
         rows = rows._replace(codes=pairs.flatten(1)[:, : matrix.inputs])
     return rows.dequantize().to(dtype)
+
+
+def low_rank(x: Tensor, correction: Correction, ids: Tensor) -> Tensor:
+    """What the product of each row gains, in float32."""
+    gains = x.new_zeros(len(x), correction.up.outputs, dtype=torch.float32)
+    for each in set(ids.tolist()) - {0}:
+        down, up = (read(stack, torch.float32, each - 1) for stack in (correction.down, correction.up))
+        gains[ids == each] = x[ids == each].float() @ down.T @ up.T
+    return gains

@@ -13,9 +13,11 @@ from headrace.ops.encoding import Encoding, Quantized
 from headrace.ops.interface import Ops
 from headrace.ops.operands import (
     UNSHAPED,
+    Assignment,
     Batch,
     Collapsed,
     Compression,
+    Correction,
     Experts,
     HeadNorm,
     Matrix,
@@ -112,6 +114,16 @@ class ReferenceOps(Ops):
     def activate_gated(self, x: Tensor, activation: Activation) -> Tensor:
         gate, up = x.float().chunk(2, dim=-1)
         return (activation.apply(gate) * up).to(x.dtype)
+
+    def assign(self, ids: Tensor, stacked: int) -> Assignment:
+        return Assignment(ids)
+
+    def correct(
+        self, output: Tensor, x: Tensor, correction: Correction, activation: Activation = Activation.NONE,
+        gated: bool = False,
+    ) -> Tensor:  # fmt: skip
+        output += matrices.low_rank(x, correction, correction.assignment.ids.flatten())
+        return self.activate_gated(output, activation) if gated else output.copy_(activation.apply(output))
 
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
         output = x.new_empty(len(x), stack.stacked, stack.outputs)
