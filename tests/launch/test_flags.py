@@ -43,7 +43,7 @@ def test_a_drafter_that_is_not_built_warns_and_runs_without(flags_of, caplog):
     [
         ("m --tp 2", "--tp-size 2 is not supported"),
         ("m --model-impl other", "--model-impl cannot be"),
-        ("m --enable-lora", "--enable-lora is not supported"),
+        ("m --max-lora-rank 8", "--max-lora-rank has no effect without --enable-lora"),
         ("m --dtype int8", "--dtype cannot be 'int8'"),
         ("m --port many", "--port cannot be 'many'"),
         ("m --mem-fraction-static nan", "--mem-fraction-static cannot be"),

@@ -151,7 +151,9 @@ def launch_corrections(ops):
 
     for tokens, (rank, gated) in product((16, 4096), ((48, False), (32, True))):
         activation = Activation.SILU if gated else Activation.NONE
-        ops.correct(values(tokens, 9216), values(tokens, 4096), correction(tokens, 1, 4096, rank, 9216), activation, gated)
+        ops.correct(
+            values(tokens, 9216), values(tokens, 4096), correction(tokens, 1, 4096, rank, 9216), activation, gated
+        )
     for tokens in (1, 16):
         corrections = correction(tokens, 2, 512, 32, 512), correction(tokens, 2, 256, 16, 512)
         experts = Experts(ops.new_matrix(512, 512, 4), ops.new_matrix(512, 256, 4), None, None, Gating(), *corrections)

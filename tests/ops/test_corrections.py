@@ -55,7 +55,11 @@ def test_corrections_of_a_real_models_size_are_right_on_a_gpu(tokens):
 
 def test_a_rows_correction_has_the_same_bits_in_any_batch(twins):
     twins.need_invariance()
-    x, weights, ids = twins.random(1100, 700), twins.random(90, 700, scale=0.04), torch.randint(4, (1100,)).sort().values
+    x, weights, ids = (
+        twins.random(1100, 700),
+        twins.random(90, 700, scale=0.04),
+        torch.randint(4, (1100,)).sort().values,
+    )
     factors = random_factors(twins, 3, 700, 32, 90)
     whole = corrected(twins, x, weights, factors, ids, ENDINGS["gated"])
     for rows in ([1099], [700, 3, 1000, 400, 401]):

@@ -48,6 +48,7 @@ OUTER_FIELDS = (
 )  # fmt: skip
 ADAPTER_FOLDERS = {"Phi4MultimodalForCausalLM": ("vision-lora", "speech-lora")}  # they are a part of the model
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PICKLED_ADAPTER = "adapter_model.bin"
 
 
 def flatten(config: dict[str, Any]) -> dict[str, Any]:

@@ -79,6 +79,15 @@ class Flags(Struct, frozen=True, kw_only=True):
     incremental_streaming_output: Annotated[bool, about("stream only what is new from /generate and Engine")] = False
     weight_version: Annotated[str, about("a label that replies carry")] = "default"
 
+    # Adapters
+    enable_lora: Annotated[bool, about("make room for LoRA adapters; --lora-paths implies it")] = False
+    lora_paths: Annotated[list[str | dict[str, Any]], about("adapters to load at start, each as name=path")] = []
+    max_device_loras: Annotated[Positive, about("adapters on the device, and so in one batch")] = 8
+    max_lora_rank: Annotated[Positive | None, about("by default the largest in --lora-paths, or else 16")] = None
+    lora_target_modules: Annotated[
+        list[str], about("such as q_proj, or all; by default those of --lora-paths, or else the dense projections")
+    ] = []
+
     # Images and audio
     enable_multimodal: Annotated[bool | None, about("load the model's towers; by default, if it has any")] = None
     allowed_local_media_path: Annotated[str | None, about("a folder whose files requests may name")] = None

@@ -34,6 +34,7 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     report_every: int = 0  # output tokens between reports; 0 reports only at the end
     priority: int = 0  # larger runs first
     media: tuple[Medium, ...] = ()  # in the prompt's order
+    adapter: str | None = None  # its name
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -128,6 +129,7 @@ class Ready(Struct, frozen=True, tag=True):
     max_running_requests: int
     chunked_prefill_size: int
     whole_media: bool = False  # a medium's tokens must fit in one step
+    adapters: dict[str, str] = {}  # their paths, by name
 
 
 class Failed(Struct, frozen=True, tag=True):

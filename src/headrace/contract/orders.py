@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from headrace.contract.adapters import LoadAdapter, UnloadAdapter
+
 PauseMode = Literal["abort", "retract", "in_place"]
 
 
@@ -15,4 +17,4 @@ class Continue(Struct, frozen=True, tag=True):
     pass
 
 
-Order = Pause | Continue
+Order = Pause | Continue | LoadAdapter | UnloadAdapter

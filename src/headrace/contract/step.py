@@ -6,6 +6,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from headrace.contract.adapters import Adapter
 from headrace.contract.media import Medium
 from headrace.contract.messages import Finish
 from headrace.contract.sampling import LogprobQuery, SamplingParams, Score
@@ -21,6 +22,7 @@ class Join(Struct, frozen=True):
     sampling: SamplingParams
     logprobs: LogprobQuery | None
     media: tuple[Medium, ...] = ()  # with their features
+    adapter: int = 0  # its place on the device; 0 is none
 
     @property
     def tokens(self) -> NDArray[np.int32]:
@@ -67,6 +69,7 @@ class Step(Struct, frozen=True):
     drafts: dict[int, list[int]] = {}  # by row: drafts from the host, to verify in place of the drafter's
     shared: list[SharedPrefix] = []  # only a hint, so that attention can read those keys once
     vacated: list[int] = []  # slots whose requests had media, and left before these joins
+    adapters: dict[int, Adapter] = {}  # by place: those to bring to the device first
 
     @property
     def outputs(self) -> int:

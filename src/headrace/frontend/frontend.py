@@ -14,6 +14,7 @@ from headrace.contract.flags import Flags
 from headrace.contract.messages import Abort, Call, Command, Errand, Event, Failed, Load, Method, Ready, Reply, Report
 from headrace.contract.orders import Order
 from headrace.contract.version import __version__
+from headrace.frontend.adapters import AdapterNames
 from headrace.frontend.completion import Completion
 from headrace.frontend.fields import SamplingFields
 from headrace.frontend.generation import Generation
@@ -37,6 +38,7 @@ class Frontend:
         self.failure: str | None = None
         self.failed = asyncio.Event()
         self.totals = Totals()
+        self.adapters = AdapterNames(flags, self.order)
         self._send = send
         self._first_word = asyncio.Event()
         self._active: dict[int, tuple[Completion, Generation]] = {}
@@ -66,7 +68,8 @@ class Frontend:
                 self.engine = event
                 self._seats = event.max_running_requests
                 self.text.bound_by_context(event.context_length)
-                self.validator = Validator(self.flags, self.text, event)
+                self.adapters.paths = event.adapters
+                self.validator = Validator(self.flags, self.text, event, self.adapters)
                 self._first_word.set()
             case Failed(message):
                 self.fail(message)
@@ -166,6 +169,7 @@ class Frontend:
             **self.model_info(),
             "api_key": self.flags.api_key and "<redacted>",
             "admin_api_key": self.flags.admin_api_key and "<redacted>",
+            "adapters": self.adapters.paths,
             "tp_size": 1,
             "dp_size": 1,
             "status": "ready",

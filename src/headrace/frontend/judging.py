@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from headrace.contract.errors import RequestError
+from headrace.frontend.adapters import AdapterChoice
 from headrace.frontend.chat import Chat
 from headrace.frontend.completion import Completion
 from headrace.frontend.conversation import Conversation, Message
@@ -34,14 +35,15 @@ def judging_jobs(
     sampling = SamplingFields(max_new_tokens=0, temperature=1.0, return_original_logprob=False)
     logprobs = Logprobs(token_ids=[each[0] for each in answers])
 
-    def request(rid: str, document: str) -> GenerationRequest:
+    def request(rid: str, adapter: AdapterChoice, document: str) -> GenerationRequest:
         prompt = tokenizer.encode(_question(chat, (query, document), instruct))
         if len(prompt) > limit:  # cutting it would lose the end of the question
             raise RequestError(f"This model's maximum context length is {limit} tokens, but {NAME} has {len(prompt)}.")
         options: dict[str, Any] = {"rid": rid, "cache_partition": (fields.cache_salt,), "priority": fields.priority}
-        return GenerationRequest(prompt, sampling, NAME, logprobs=logprobs, **options)
+        return GenerationRequest(prompt, sampling, NAME, logprobs=logprobs, adapter=adapter, **options)
 
-    return frontend.validator.jobs(list(map(request, fields.rids(len(documents)), documents)))
+    count = len(documents)
+    return frontend.validator.jobs(list(map(request, fields.rids(count), fields.adapters(count), documents)))
 
 
 def judged_scores(completions: Sequence[Completion]) -> list[float]:

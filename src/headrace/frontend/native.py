@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from headrace.contract.errors import RequestError
+from headrace.frontend.adapters import AdapterChoice
 from headrace.frontend.attachments import spread_media
 from headrace.frontend.fields import (
     TILING_FIELDS,
@@ -28,7 +29,7 @@ class GenerateBody(Fields):
     """Most fields are one value for all prompts, or a list with one for each."""
 
     unsupported = TILING_FIELDS.union({
-        "lora_path", "video_data", "input_embeds", "session_params",
+        "video_data", "input_embeds", "session_params",
         "routed_dp_rank", "bootstrap_host", "bootstrap_port",
         "bootstrap_room", "return_bytes", "return_entropy", "background",
     })  # fmt: skip
@@ -48,6 +49,7 @@ class GenerateBody(Fields):
     return_prompt_token_ids: bool = False
     cache_salt: str | Many[str | None] = ""
     extra_key: str | Many[str | None] = ""
+    lora_path: str | Many[str | None] = ""
     priority: Priority | Many[Priority] = 0
     return_hidden_states: HiddenStates | Many[HiddenStates] = False
     return_routed_experts: bool | Many[bool] = False
@@ -95,6 +97,7 @@ class GenerateBody(Fields):
             "logprobs": logprobs,
             "cache_partition": zip(spread("cache_salt"), spread("extra_key"), strict=True),
             "rid": rids,
+            "adapter": map(AdapterChoice, spread("lora_path")),
             "priority": spread("priority"),
             "processors": map(processor_names, processors),
             "hidden_states": spread("return_hidden_states"),

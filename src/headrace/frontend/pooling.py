@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 
 from headrace.contract.errors import RequestError
 from headrace.contract.pooling import Pooling
+from headrace.frontend.adapters import AdapterChoice
 from headrace.frontend.attachments import spread_media
 from headrace.frontend.completion import Completion
 from headrace.frontend.fields import MAX_SEQUENCES, Fields, Many, Priority, SamplingFields, TokenIds
@@ -33,9 +34,10 @@ def listed(given: Any) -> list[Any]:
 
 
 class PoolingFields(Fields):
-    unsupported = frozenset({"lora_path", "image_data", "audio_data", "video_data", "input_embeds"})
+    unsupported = frozenset({"image_data", "audio_data", "video_data", "input_embeds"})
 
     model: str | None = None
+    lora_path: str | Many[str | None] = ""
     rid: str | Many[str] = Field(default_factory=lambda: uuid.uuid4().hex)
     truncate: bool = False
     dimensions: Annotated[int, Field(ge=1)] | None = None
@@ -52,8 +54,9 @@ class PoolingFields(Fields):
         limit = frontend.engine.context_length if self.truncate or frontend.flags.allow_auto_truncate else None
         encoded = InputEncoder(frontend.text, pooling, name, limit)(inputs)
         jobs, size = [], CallSize(frontend.engine)
-        for rid, (token_ids, second_type, media) in zip(self.rids(len(inputs)), encoded, strict=True):
-            request = GenerationRequest(token_ids, NO_SAMPLING, name, rid=rid, media=media, **common)
+        columns = (self.rids(len(inputs)), self.adapters(len(inputs)), encoded)
+        for rid, adapter, (token_ids, second_type, media) in zip(*columns, strict=True):
+            request = GenerationRequest(token_ids, NO_SAMPLING, name, rid=rid, media=media, adapter=adapter, **common)
             jobs.append(frontend.validator.pooling_job(request, token_ids, second_type))
             if bounded and media:
                 size.add(jobs[-1])
@@ -66,6 +69,12 @@ class PoolingFields(Fields):
         if len(rids) != inputs:
             raise RequestError(f"rid has {len(rids)} entries for {inputs} inputs.")
         return rids
+
+    def adapters(self, inputs: int) -> list[AdapterChoice]:
+        names = self.lora_path if isinstance(self.lora_path, list) else [self.lora_path] * inputs
+        if len(names) != inputs:
+            raise RequestError(f"lora_path has {len(names)} entries for {inputs} inputs.")
+        return [AdapterChoice(name, self.model) for name in names]
 
     def vectors(self, frontend: Frontend, completions: Sequence[Completion]) -> Vector:
         """[inputs, width]"""

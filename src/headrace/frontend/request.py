@@ -9,6 +9,7 @@ from regex import Pattern
 
 from headrace.contract.media import Medium
 from headrace.contract.messages import Submit
+from headrace.frontend.adapters import AdapterChoice
 from headrace.frontend.attachments import Attachment
 from headrace.frontend.chat import ChatOutput
 from headrace.frontend.fields import HiddenStates, SamplingFields
@@ -36,6 +37,7 @@ class GenerationRequest:
     chat: ChatOutput | None = None
     attachments: Sequence[Attachment] = ()  # for the prompt's markers
     media: tuple[Medium, ...] = ()  # or, if the prompt is spelled out already, those
+    adapter: AdapterChoice = field(default_factory=AdapterChoice)
 
     @property
     def cache_salt(self) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from headrace.contract.errors import RequestError
+from headrace.frontend.adapters import AdapterChoice
 from headrace.frontend.completion import Completion
 from headrace.frontend.fields import MEDIA_FIELDS, Fields, ListedTokens, Many, SamplingFields, TokenIds
 from headrace.frontend.frontend import Frontend
@@ -23,6 +24,7 @@ class ScoreBody(Fields):
     unsupported = MEDIA_FIELDS
 
     model: str | None = None
+    lora_path: str = ""
     query: str | TokenIds
     items: str | Many[str] | Many[TokenIds]
     label_token_ids: ListedTokens = Field(default_factory=list)  # a classifier has labels of its own
@@ -38,7 +40,7 @@ class ScoreBody(Fields):
         if frontend.text.pooling and frontend.text.pooling.classifies:
             if self.label_token_ids:
                 raise RequestError("label_token_ids has no effect: a classifier's head gives the scores.")
-            return PoolingFields().jobs(frontend, "query with items", prompts)
+            return PoolingFields(model=self.model, lora_path=self.lora_path).jobs(frontend, "query with items", prompts)
         if not self.label_token_ids:
             raise RequestError("label_token_ids must have at least one entry.")
         validator = frontend.validator
@@ -46,9 +48,12 @@ class ScoreBody(Fields):
         # Among the labels alone, tempering is left to the host: on the device it could push them all to the floor.
         temperature = 1.0 if self.apply_softmax else self.temperature
         sampling = SamplingFields(max_new_tokens=0, temperature=temperature, return_original_logprob=False)
-        labels = Logprobs(token_ids=self.label_token_ids)
+        labels, adapter = Logprobs(token_ids=self.label_token_ids), AdapterChoice(self.lora_path, self.model)
         return validator.jobs(
-            [GenerationRequest(each, sampling, "query with items", logprobs=labels) for each in prompts]
+            [
+                GenerationRequest(each, sampling, "query with items", logprobs=labels, adapter=adapter)
+                for each in prompts
+            ]
         )
 
     def result(self, frontend: Frontend, completions: list[Completion]) -> ScoreResult:

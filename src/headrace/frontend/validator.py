@@ -16,6 +16,7 @@ from headrace.contract.flags import Flags
 from headrace.contract.media import Medium
 from headrace.contract.messages import Ready, Submit
 from headrace.contract.sampling import Constraint, LogprobQuery, SamplingParams
+from headrace.frontend.adapters import AdapterNames
 from headrace.frontend.attachments import Attachment, Prompt
 from headrace.frontend.fitting import check_uncut, check_whole, salted, unlisted_places, with_listed_ids
 from headrace.frontend.limits import CallSize
@@ -34,10 +35,11 @@ ORIGINAL_LOGPROB_VARIABLES = ("SGLANG_RETURN_ORIGINAL_LOGPROB", "RETURN_ORIGINAL
 class Validator:
     """Safe to call from any thread."""
 
-    def __init__(self, flags: Flags, text: ModelText, engine: Ready) -> None:
+    def __init__(self, flags: Flags, text: ModelText, engine: Ready, adapters: AdapterNames) -> None:
         self._flags = flags
         self._text = text
         self._engine = engine
+        self._adapters = adapters
         self._ids = count()
         self._seeds = random.Random(flags.random_seed)
         settings = (os.environ.get(name, "").lower() for name in ORIGINAL_LOGPROB_VARIABLES)
@@ -81,7 +83,10 @@ class Validator:
             packed = typed.tobytes()
         check_whole(request.media, self._engine)
         salt, media = salted(request.cache_salt, request.media, self._text.open_processor())
-        submit = Submit(next(self._ids), packed, POOLED, cache_salt=salt, priority=request.priority, media=media)
+        priority, adapter = request.priority, self._adapters.resolve(request.adapter)
+        submit = Submit(
+            next(self._ids), packed, POOLED, cache_salt=salt, priority=priority, media=media, adapter=adapter
+        )
         return Job(request.rid, request, token_ids, submit, [])
 
     def check_token_ids(self, name: str, token_ids: Collection[int]) -> bytes:
@@ -98,7 +103,7 @@ class Validator:
         return self.check_token_ids(name, with_listed_ids(prompt, media, self._engine.vocab_size))
 
     def _jobs(self, request: GenerationRequest, attachments: Sequence[Attachment]) -> list[Job]:
-        fields = request.sampling
+        fields, adapter = request.sampling, self._adapters.resolve(request.adapter)
         prompt, media = self._prompt(request, attachments)
         packed = self._pack(request.prompt_field, prompt, media)
         prompt, budget = self._fit(prompt, fields.max_new_tokens)
@@ -119,8 +124,9 @@ class Validator:
         for index in range(fields.n):
             seeded = replace(sampling, seed=(seed + index * SEED_STRIDE + 2**63) % 2**64 - 2**63)
             submit = Submit(
-                next(self._ids), packed, seeded, logprobs, constraint, salt, report_every, request.priority, media
-            )
+                next(self._ids), packed, seeded, logprobs, constraint, salt, report_every, request.priority, media,
+                adapter,
+            )  # fmt: skip
             rid = f"{request.rid}_{index}" if fields.n > 1 else request.rid
             jobs.append(Job(rid, request, prompt, submit, stop_patterns))
         return jobs

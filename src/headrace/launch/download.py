@@ -14,7 +14,7 @@ from headrace.contract.checkpoint import (
     read_config,
     read_shard_index,
 )
-from headrace.contract.composite import ADAPTER_CONFIG, ADAPTER_FOLDERS, ADAPTER_WEIGHTS
+from headrace.contract.composite import ADAPTER_CONFIG, ADAPTER_FOLDERS, ADAPTER_WEIGHTS, PICKLED_ADAPTER
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 from headrace.contract.pooling import CLIP_FOLDER, read_pooling
@@ -67,6 +67,13 @@ def locate(flags: Flags) -> tuple[Path, Path]:
     if not flags.skip_tokenizer_init and not (tokenizer / "tokenizer.json").is_file():
         tokenizer = fetch(TOKENIZER_FILES + OLDER_TOKENIZER_FILES)
     return model, tokenizer
+
+
+def locate_adapter(source: str, cache: str | None) -> Path:
+    if Path(source).is_file():
+        raise StartupError(f"{source} is a file. Name the folder that holds {ADAPTER_CONFIG}.")
+    folder = _fetch(source, None, cache, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
+    return folder if (folder / ADAPTER_WEIGHTS).is_file() else _fetch(source, None, cache, [PICKLED_ADAPTER])
 
 
 def _complete_weights(flags: Flags, model: Path, fetch: Fetch) -> None:

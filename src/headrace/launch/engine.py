@@ -1,6 +1,7 @@
 """`headrace.Engine`"""
 
 import asyncio
+import os
 import sys
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterator
@@ -12,6 +13,7 @@ from pydantic import Field
 
 from headrace.contract.errors import EngineError
 from headrace.frontend import Frontend
+from headrace.frontend.adapters import AdapterResult, LoadBody, UnloadBody
 from headrace.frontend.fields import Many, parse
 from headrace.frontend.pooling import PairsBody, native_replies
 from headrace.frontend.scoring import ScoreBody, ScoreResult
@@ -92,11 +94,13 @@ class Engine:
 
     def score(
         self, query: Any, items: Any, label_token_ids: Any = None, apply_softmax: bool = False,
-        item_first: bool = False, temperature: float = 1.0,
+        item_first: bool = False, temperature: float = 1.0, lora_path: str | None = None,
     ) -> ScoreResult:  # fmt: skip
         """For each item, the probability of each label as the token after query and item. It is /v1/score."""
         fields = {"query": query, "items": items, "label_token_ids": label_token_ids, "temperature": temperature}
-        body = parse(ScoreBody, fields | {"apply_softmax": apply_softmax, "item_first": item_first})
+        body = parse(
+            ScoreBody, fields | {"apply_softmax": apply_softmax, "item_first": item_first, "lora_path": lora_path}
+        )
         return body.result(self._frontend, self._wait(self._frontend.complete(body.jobs(self._frontend))))
 
     def encode(
@@ -133,6 +137,17 @@ class Engine:
     def flush_cache(self) -> FlushResult:
         """Empties the prefix cache, unless requests are running."""
         return FlushResult(self._wait(self._frontend.flush_cache()))
+
+    def load_lora_adapter(
+        self, lora_name: str, lora_path: str | os.PathLike[str], pinned: bool = False
+    ) -> AdapterResult:
+        """From a folder that PEFT saved, or an id on the Hub. A refusal is in the result, and is not raised."""
+        body = parse(LoadBody, {"lora_name": lora_name, "lora_path": os.fspath(lora_path), "pinned": pinned})
+        return self._wait(self._frontend.adapters.change(body))
+
+    def unload_lora_adapter(self, lora_name: str) -> AdapterResult:
+        """Requests that are under way keep it to their end."""
+        return self._wait(self._frontend.adapters.change(parse(UnloadBody, {"lora_name": lora_name})))
 
     def get_model_info(self) -> Reply:
         return self._frontend.model_info()

@@ -22,6 +22,7 @@ ALIASES = {
     "model": "model_path",
     "cuda_graph_max_bs": "cuda_graph_max_bs_decode",
     "disable_cuda_graph": "disable_decode_cuda_graph",
+    "max_loras_per_batch": "max_device_loras",
     "tp": "tp_size",
     "tensor_parallel_size": "tp_size",
     "dp": "dp_size",
@@ -46,10 +47,10 @@ ALWAYS_ON = (
 UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(["tp_size", "dp_size", "ep_size", "pp_size", "attn_dp_size", "nnodes"], 1),
     "tokenizer_mode": "auto",
-    **dict.fromkeys(["lora_paths", "dist_init_addr", "allowed_origins", "config"]),
+    **dict.fromkeys(["dist_init_addr", "allowed_origins", "config"]),
     **dict.fromkeys(["default_chat_template_kwargs"]),
-    **dict.fromkeys(["preferred_sampling_params", "max_device_loras", "max_lora_rank", "lora_target_modules"]),
-    **dict.fromkeys(["enable_lora", "enable_dp_attention"], False),
+    **dict.fromkeys(["preferred_sampling_params"]),
+    **dict.fromkeys(["enable_dp_attention"], False),
     "enable_hierarchical_cache": False,
     **dict.fromkeys(["enable_memory_saver", "enable_weights_cpu_backup", "log_requests"], False),
     "disaggregation_mode": "null",
@@ -80,7 +81,11 @@ def resolve_flags(given: Mapping[str, Any]) -> Flags:
         raise StartupError("Name a model: a folder, or an id on the Hugging Face Hub.")
     if admin_key := os.environ.get("SGLANG_ADMIN_API_KEY"):
         values.setdefault("admin_api_key", admin_key)
+    if values.get("lora_paths"):
+        values["enable_lora"] = True
     flags = _convert(values)
+    if not flags.enable_lora and (idle := values.keys() & {"max_device_loras", "max_lora_rank", "lora_target_modules"}):
+        raise StartupError(f"{option(min(idle))} has no effect without --enable-lora.")
     start_logging(flags.log_level)
     if ignored:
         logger.warning("These flags tune SGLang, and have no effect here: %s.", ", ".join(map(option, ignored)))
@@ -143,6 +148,8 @@ def _convert(values: dict[str, Any]) -> Flags:
         elif name == "limit_mm_data_per_request" and isinstance(value, str):
             with suppress(ValueError):
                 value = json.loads(value)
+        elif name == "lora_paths":
+            value = _adapter_entries(value)
         elif name == "log_level" and isinstance(value, str):
             value = value.lower()
         try:
@@ -150,6 +157,13 @@ def _convert(values: dict[str, Any]) -> Flags:
         except msgspec.ValidationError as error:
             raise StartupError(f"{option(name)} cannot be {value!r}: {error}.") from None
     return Flags(**converted)
+
+
+def _adapter_entries(given: Any) -> Any:
+    """Python may also give the paths by name, and as objects."""
+    if isinstance(given, Mapping):
+        given = [{"lora_name": name, "lora_path": path} for name, path in given.items()]
+    return msgspec.to_builtins(given, enc_hook=str)
 
 
 def _token_count(text: str) -> int | str:

@@ -34,13 +34,16 @@ def run_engine(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> Non
 
 
 def _serve(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
-    from headrace.launch.processors import register_processors  # these import torch
+    from headrace.launch.adapters import AdapterLibrary  # these import torch
+    from headrace.launch.processors import register_processors
     from headrace.runner import build_runner, choose_ops
 
     flags = start.flags
     processors = register_processors(start)
     folder = Path(start.model_folder)
-    ops = choose_ops(flags, read_config(folder, flags.json_model_override_args))
+    config = read_config(folder, flags.json_model_override_args)
+    ops = choose_ops(flags, config)
+    library = AdapterLibrary(start, config) if flags.enable_lora else None
     encoder = media = None
     if start.takes_media:  # first, so that the cache is given only the memory that the towers leave
         from headrace.media import load_tower
@@ -48,11 +51,14 @@ def _serve(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
         tower = load_tower(flags, folder, ops)
         encoder, media = Encoder(tower), tower.spec
     whole_media = bool(media and media.both_ways)
-    runner = build_runner(flags, folder, ops, processors, start.pooling, media)
+    runner = build_runner(
+        flags, folder, ops, processors, start.pooling, media, library.wanted_room() if library else None
+    )
     capacity, vocab_size = runner.capacity, start.vocab_size
     tokenizer_file = Path(start.tokenizer_folder) / "tokenizer.json"
+    scheduler = Scheduler(capacity, flags.schedule_policy, not flags.disable_radix_cache, runner.cost, whole_media)
     loop = EngineLoop(
-        Scheduler(capacity, flags.schedule_policy, not flags.disable_radix_cache, runner.cost, whole_media),
+        scheduler,
         runner,
         GrammarCompiler(Vocabulary(str(tokenizer_file), vocab_size, start.eos_ids)),
         send,
@@ -60,6 +66,8 @@ def _serve(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
         heartbeat_seconds=min(1.0, flags.watchdog_timeout / 10),
         encoder=encoder,
     )
+    if library and runner.adapters:
+        loop.errands.handlers |= library.open(runner.adapters.room, scheduler)
     ready = Ready(
         device=str(ops.device),
         dtype=str(ops.weight_dtype).removeprefix("torch."),
@@ -74,10 +82,13 @@ def _serve(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
         max_running_requests=capacity.slots,
         chunked_prefill_size=capacity.step_tokens,
         whole_media=whole_media,
+        adapters=library.paths if library else {},
     )
     logger.info("Running in %s on %s, with the %s kernels.", ready.dtype, ready.device, ready.kernels)
     send(ready)
     try:
         loop.run(inbox)
     finally:
+        if library:
+            library.close()
         ops.close()

@@ -1,5 +1,6 @@
 """The blocks that models are composed of. A block declares its weights and its cache, and calls ops."""
 
+from headrace.layers.adapters import Selection
 from headrace.layers.attention import (
     Adjustment,
     Attention,
@@ -53,6 +54,7 @@ __all__ = [
     "Rotary",
     "Router",
     "Scope",
+    "Selection",
     "SharedExperts",
     "Storage",
     "StreamShape",

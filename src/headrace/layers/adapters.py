@@ -51,9 +51,7 @@ class Factors:
     Fused parts have `rank` rows of `down` each, so `up` is block-diagonal, and kernels need know nothing of parts.
     """
 
-    def __init__(
-        self, ops: Ops, selection: Selection, places: int, shape: tuple[int, int, int], rank: int
-    ) -> None:
+    def __init__(self, ops: Ops, selection: Selection, places: int, shape: tuple[int, int, int], rank: int) -> None:
         self._ops = ops
         self._selection = selection
         self._places = places

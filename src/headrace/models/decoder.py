@@ -44,8 +44,12 @@ class Decoder:
             residual = layer(residual, batch, unchanged)
             if batch.media and depth < batch.media.features.shape[1]:
                 residual.add_(batch.media.features[:, depth])
-        keep = unchanged if outputs is None else partial(self.embedding.ops.gather, tokens=outputs)
+        keep = unchanged if outputs is None else partial(self._keep, batch, outputs)
         return self.final_norm(self.layers[-1](residual, batch, keep))
+
+    def _keep(self, batch: Batch, outputs: Tensor, x: Tensor) -> Tensor:
+        self.embedding.selection.narrow(batch.slots, outputs)
+        return self.embedding.ops.gather(x, outputs)
 
     @property
     def top_k(self) -> int:

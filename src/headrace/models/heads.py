@@ -129,7 +129,9 @@ def _dense(scope: Scope, module: Dense, width: int) -> Stage:
             f"{module.folder} is not supported. A Dense module must take {width} features, have no residual, and use "
             f"one of {', '.join(TORCH_ACTIVATIONS)}."
         )
-    return Stage(Linear(scope.plain.fixed, {f"{_name(module)}.linear": module.out_features}, width, module.bias), activation)
+    return Stage(
+        Linear(scope.plain.fixed, {f"{_name(module)}.linear": module.out_features}, width, module.bias), activation
+    )
 
 
 def _name(module: Dense) -> str:

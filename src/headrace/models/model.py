@@ -16,6 +16,7 @@ from headrace.layers import (
     Linear,
     MatrixWeight,
     Mixture,
+    Selection,
     Weight,
 )
 from headrace.models.config import DecoderConfig
@@ -80,6 +81,10 @@ class Runnable(ABC):
         return self.context_length
 
     @property
+    def selection(self) -> Selection:
+        return Selection()
+
+    @property
     def whole_prompts(self) -> bool:
         return False
 
@@ -125,12 +130,17 @@ class Model(Runnable):
     def ops(self) -> Ops:
         return self.decoder.embedding.ops
 
+    @property
+    def selection(self) -> Selection:
+        return self.decoder.embedding.selection
+
     @abstractmethod
     def forward(self, embeddings: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
         """A vector for each of the tokens `outputs`."""
 
     def run(self, token_ids: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
-        return self.forward(self.decoder.embed(token_ids, batch), batch, outputs)
+        with self.selection.of(batch.slots):
+            return self.forward(self.decoder.embed(token_ids, batch), batch, outputs)
 
     def trial_product(self, tokens: int) -> tuple[Callable[[], Tensor], int]:
         projection, ops = self.attentions[0].qkv, self.ops

@@ -88,6 +88,11 @@ def find_family(raw_config: dict[str, Any]) -> Family | None:
     return next(filter(None, map(_FAMILIES.get, names)), None)
 
 
+def adapt_checkpoint(raw_config: dict[str, Any], checkpoint: Checkpoint) -> None:
+    """Gives its tensors the names that the family declares."""
+    _prepare(raw_config, checkpoint)
+
+
 def _prepare(raw_config: dict[str, Any], checkpoint: Checkpoint | None) -> tuple[Callable[[Any, Scope], Decoder], Any]:
     if (found := find_family(raw_config)) is None:
         architecture = named_architecture(raw_config)

@@ -22,6 +22,7 @@ from headrace.drafting import DRAFTERS
 from headrace.models import (
     Checkpoint,
     Generative,
+    Model,
     PoolingModel,
     declare_model,
     declare_pooling_model,
@@ -29,8 +30,10 @@ from headrace.models import (
     find_family,
     load_weights,
 )
+from headrace.models.adapters import AdapterRoom, Room
 from headrace.models.general import GeneralModel
 from headrace.ops import Ops, prepare_kernels, select_ops
+from headrace.runner.adapters import DeviceAdapters
 from headrace.runner.generating import GeneratingRunner
 from headrace.runner.memory import measure_memory, plan_capacity, size
 from headrace.runner.pooling import PoolingRunner
@@ -47,8 +50,9 @@ logger = logging.getLogger(__name__)
 
 
 def build_runner(
-    flags: Flags, folder: Path, ops: Ops, processors: Processors, pooling: Pooling | None, media: MediaSpec | None
-) -> ModelRunner:
+    flags: Flags, folder: Path, ops: Ops, processors: Processors, pooling: Pooling | None, media: MediaSpec | None,
+    room: Room | None = None,
+) -> ModelRunner:  # fmt: skip
     config = read_config(folder, flags.json_model_override_args)
     if flags.enable_deterministic_inference and not ops.batch_invariant:
         raise StartupError(f"--enable-deterministic-inference is not supported by the {ops.name} kernels.")
@@ -65,6 +69,9 @@ def build_runner(
     memory = measure_memory(ops.device)
     if media:
         memory = memory._replace(free=memory.free - min(TOWER_WORKING_BYTES, memory.total // 16))
+    if adapters := AdapterRoom(model, room) if room and isinstance(model, Model) else None:
+        logger.info("Keeping %s for %d adapters of rank %d.", size(adapters.nbytes), *adapters.room[:2])
+        memory = memory._replace(free=memory.free - adapters.nbytes)
     capacity = plan_capacity(flags, model, ops, drafts, memory)
     load()
 
@@ -74,6 +81,8 @@ def build_runner(
     else:
         drafter = make_drafter(drafts) if make_drafter else None
         runner = GeneratingRunner(model, capacity, flags.enable_metrics, drafter, processors)
+    if adapters:
+        runner.adapters = DeviceAdapters(model, adapters, capacity.slots)
     if ops.records_ahead:
         shapes = []
         if model.recordable and not flags.disable_decode_cuda_graph:

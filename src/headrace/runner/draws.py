@@ -65,7 +65,7 @@ class Draws:
         sizes = model.sizes
         self.hidden = ops.zeros((capacity.step_tokens, sizes.hidden), ops.activation_dtype)  # of the outputs
         self.masks = MaskBuffer(capacity.step_samples, sizes.vocab, ops.device)
-        self._head = model.logits
+        self._model = model
         self._routed_experts = model.routed_experts
         self._ops = ops
         self._capacity = capacity
@@ -83,7 +83,8 @@ class Draws:
         for recordings in self._recordings.values():
             recordings.record_ahead([decoding(count) for count in counts], lambda _: prepare(ANY_SHAPE))
         for samples in doublings(max(most, SCORING_BLOCK)):
-            logits = self._head(self.hidden[:samples])[:1]
+            hidden = self.hidden[:samples]
+            logits = self._head(hidden, self._ops.zeros((len(hidden),), torch.int64))[:1]
         self._ops.mask(logits, self.masks.numbers, self.masks.bits)
         first = self._ops.zeros((1,), torch.int64)
         for each in (logits, logits.float()):
@@ -109,6 +110,10 @@ class Draws:
                 self._draw_with_host(step, count, checked, traces, result)
         return result
 
+    def _head(self, hidden: Tensor, slots: Tensor) -> Tensor:
+        with self._model.selection.of(slots):
+            return self._model.logits(hidden)
+
     def _draw(self, checked: bool, shape: Shape) -> Tensor:
         logits, slots, positions = self._begin(shape.outputs, checked)
         return self._end(self._sampler.draw(logits, slots, positions), slots, positions, checked)
@@ -128,7 +133,7 @@ class Draws:
         inputs = self._inputs.sections(ANY_SHAPE)
         slots = inputs.sample_slots[:count]
         positions = self._tables.computed.index_select(0, slots)
-        logits = self._head(self.hidden[:count])
+        logits = self._head(self.hidden[:count], slots)
         if checked:
             positions -= inputs.sample_lags[:count]
             self._ops.mask(logits, self.masks.numbers, self.masks.bits)
@@ -153,6 +158,7 @@ class Draws:
                 end = min(first + SCORING_BLOCK, span.count)
                 places = torch.arange(first, end, device=self.hidden.device)
                 token_ids = self._tables.tokens[slot][span_position + places + 1]
-                logits, query = self._head(self.hidden[outputs + first : outputs + end]), self._sampler.queries[slot]
+                logits = self._head(self.hidden[outputs + first : outputs + end], torch.full_like(places, slot))
+                query = self._sampler.queries[slot]
                 yield span.row, score(self._ops, logits, token_ids, query, traces, outputs + places)
             outputs += span.count

@@ -12,6 +12,7 @@ from headrace.contract.step import Masks, PendingResult, Step
 from headrace.models import Runnable
 from headrace.ops import MANY_TOKENS, Batch, PagedCache
 from headrace.ops.transfer import upload
+from headrace.runner.adapters import DeviceAdapters
 from headrace.runner.cost import estimate_cost
 from headrace.runner.expert_load import ExpertLoad
 from headrace.runner.inputs import Shape, StepInputs
@@ -31,6 +32,7 @@ class ModelRunner(ABC):
         self.model = model
         self.ops = ops = model.ops
         self.capacity = capacity
+        self.adapters: DeviceAdapters | None = None  # set before any pass
         self._tables = SlotTables(ops, capacity)
         self._inputs = StepInputs(ops, capacity)
         self._media = MediaInputs(model, capacity, model.media) if model.media else None
@@ -61,6 +63,8 @@ class ModelRunner(ABC):
             self._tables.apply(*upload(changes, np.int64, self.ops.device))
             changes = changes[:, :0]
         self._inputs.write(step, shape, changes)
+        if self.adapters:
+            self.adapters.write(step)
         if self._media:
             self._media.write(step, shape.tokens)
         if self._media and self._media.viewers:

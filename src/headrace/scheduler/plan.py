@@ -1,6 +1,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from headrace.contract.adapters import Adapter
 from headrace.contract.step import Join, PageWrite, PromptSpan, SharedPrefix, Step
 from headrace.scheduler.pace import Pace
 from headrace.scheduler.request import Request
@@ -52,7 +53,7 @@ class Rows:
         request.unseen += samples
         request.steps_in_flight += 1
 
-    def plan(self, shared: list[SharedPrefix], vacated: list[int]) -> Plan:
+    def plan(self, shared: list[SharedPrefix], vacated: list[int], adapters: dict[int, Adapter]) -> Plan:
         columns = (self.slots, self.counts, self.samples, self.ends)
-        step = Step(*columns, self.joins, self.page_writes, self.prompt_spans, self.drafts, shared, vacated)
+        step = Step(*columns, self.joins, self.page_writes, self.prompt_spans, self.drafts, shared, vacated, adapters)
         return Plan(step, self.requests)

@@ -1,15 +1,19 @@
 """The requests that wait for a slot, and the policies that order them."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from typing import Literal
 
 from headrace.cache import CacheManager, Node
 from headrace.scheduler.request import Request
 
 LOOKAHEAD = 128
-"""`lpm` ranks only this many requests, and passes over none more often, so its cost and unfairness are bounded."""
+"""`lpm` ranks only this many requests, and none is passed over more often, so cost and unfairness are bounded."""
+
+
+def may_be_passed(request: Request) -> bool:
+    return request.passed_over < LOOKAHEAD
 
 
 class WaitingQueue:
@@ -51,8 +55,9 @@ class WaitingQueue:
             if not line:
                 del self._lines[request.priority]
 
-    def take(self, request: Request) -> None:
-        for earlier in self._lines[request.priority]:
+    def take(self, request: Request, aside: Iterable[Request]) -> None:
+        """Those `aside` came before it, and will be put back."""
+        for earlier in chain(aside, self._lines[request.priority]):
             if earlier is request:
                 break
             earlier.passed_over += 1
@@ -67,7 +72,7 @@ class WaitingQueue:
                 yield from sorted(islice(self._lines[self.top_priority], LOOKAHEAD), key=self._rank)
 
     def _rank(self, request: Request) -> tuple[int, int]:
-        if request.preemptions or request.passed_over >= LOOKAHEAD:
+        if request.preemptions or not may_be_passed(request):
             return (0, 0)
         line, pages = self._lines[request.priority], request.reusable // self._page_size
         node = line[request] = self._tree.follow(line[request], request.tokens, request.salts, pages)

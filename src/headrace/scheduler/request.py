@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Hashable, Sequence
 
+from headrace.contract.adapters import Adapter
 from headrace.contract.cache import Capacity
 from headrace.contract.messages import Finish, Output, Submit
 from headrace.contract.sampling import Score
@@ -14,6 +15,8 @@ class Request:
         self.sampling = submit.sampling
         self.logprobs = submit.logprobs
         self.media = submit.media
+        self.adapter_name = submit.adapter
+        self.adapter: Adapter | None = None
         self.salts: dict[int, Hashable] = {0: submit.cache_salt}
         self.uncut: list[range] = []  # positions that must be computed in one step
         self.priority = submit.priority
@@ -56,6 +59,11 @@ class Request:
     @property
     def report_due(self) -> bool:
         return self.finish is not None or 0 < self._report_every <= len(self.tokens) - self._reported
+
+    def adopt(self, adapter: Adapter) -> None:
+        """All its pages depend on the adapter's content, whatever that is called."""
+        self.adapter = adapter
+        self.salts[0] = (self.salts[0], adapter.digest)
 
     def divide(self, capacity: Capacity, whole_media: bool) -> None:
         """Notes which pages depend on media, and where no chunk may end."""

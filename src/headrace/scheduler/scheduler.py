@@ -7,8 +7,9 @@ from headrace.contract.cache import Capacity, Cost
 from headrace.contract.messages import Finish, Load, Output
 from headrace.contract.step import Join, PageWrite, SharedPrefix, StepResult
 from headrace.scheduler.pace import Pace
+from headrace.scheduler.places import AdapterPlaces
 from headrace.scheduler.plan import Plan, Rows
-from headrace.scheduler.queue import WaitingQueue
+from headrace.scheduler.queue import WaitingQueue, may_be_passed
 from headrace.scheduler.request import Request
 from headrace.scheduler.sharing import Member, find_shared
 
@@ -29,6 +30,7 @@ class Scheduler:
     ) -> None:
         self.cache = CacheManager(capacity, reuse_prefixes and not capacity.whole_prompts)
         self.waiting = WaitingQueue(policy, self.cache)
+        self.adapters = AdapterPlaces()
         self.running: dict[Request, Seat] = {}  # by priority, then oldest first
         self.starved = False  # someone may have to be preempted, so the next plan should come after the last commit
         self._capacity = capacity
@@ -59,6 +61,8 @@ class Scheduler:
         request.divide(self._capacity, self._whole_media)
         self._requests[request.id] = request
         self.waiting.add(request)
+        if refusal := self.adapters.provide(request):
+            self.abort(request.id, refusal)
 
     def abort(self, request_id: int, finish: Finish) -> None:
         if request := self._requests.get(request_id):
@@ -108,7 +112,7 @@ class Scheduler:
             return None
         self._steps_in_flight += 1
         vacated, self._vacated = self._vacated, []
-        return rows.plan(self._find_shared(rows), vacated)
+        return rows.plan(self._find_shared(rows), vacated, self.adapters.take_arrivals())
 
     def commit(self, plan: Plan, result: StepResult) -> None:
         self._steps_in_flight -= 1
@@ -141,7 +145,7 @@ class Scheduler:
                 return
 
     def _admit(self, rows: Rows) -> None:
-        early: list[Request] = []  # their prefixes will be there after this step, and their places are kept
+        early: list[Request] = []  # they wait for their prefixes or their adapters, and keep their turns
         self._admit_ready(rows, early)
         for request in reversed(early):
             self.waiting.add(request, first=True)
@@ -153,6 +157,12 @@ class Scheduler:
         while (admitted := len(self.running) + len(early)) < most and not self._still_refused():
             if rows.budget == 0 or rows.closed or rows.pace.spent or (request := next(candidates, None)) is None:
                 return
+            if not self.adapters.has_room(request.adapter):
+                if not may_be_passed(request) or self._outranks_last(request.priority):
+                    break
+                self.waiting.discard(request)
+                early.append(request)
+                continue
             prefix = self.cache.match(request.tokens, request.salts, request.reusable)
             if not request.chunk(len(prefix) * self.cache.page_size, 1, rows.budget):
                 return
@@ -166,7 +176,7 @@ class Scheduler:
                 self.cache.release(lease)
                 self._refused_at = (self.waiting.version, self.cache.available)
                 break
-            self.waiting.take(request)
+            self.waiting.take(request, early)
             if self.waiting:
                 self.cache.foresee(lease, request.tokens, self.waiting.first.tokens)
             self._seat(rows, request, lease)
@@ -213,6 +223,7 @@ class Scheduler:
                 request.sampling,
                 request.logprobs,
                 request.media,
+                self.adapters.claim(request.adapter),
             )
         )
         if lease.length:
@@ -273,6 +284,7 @@ class Scheduler:
         self._publish(request, lease)
         self.cache.release(lease)
         self._free_slots.append(slot)
+        self.adapters.release(request.adapter)
         if request.media:
             self._vacated.append(slot)
         self._outranked = False

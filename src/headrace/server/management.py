@@ -69,15 +69,15 @@ async def get_load(request: Request) -> Response:
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
-    return json_response({"object": "list", "data": [_model_card(frontend_of(request))]})
+    return json_response({"object": "list", "data": _model_cards(frontend_of(request))})
 
 
 @router.get("/v1/models/{name:path}")
 async def get_model(request: Request, name: str) -> Response:
     frontend = frontend_of(request)
-    if name != frontend.model_name:
+    if (card := next((each for each in _model_cards(frontend) if each["id"] == name), None)) is None:
         raise RequestError(f"There is no model {name}. This server has {frontend.model_name}.", 404)
-    return json_response(_model_card(frontend))
+    return json_response(card)
 
 
 @router.get("/flush_cache")
@@ -107,8 +107,9 @@ async def detokenize(request: Request) -> Response:
     return json_response(await read_body(request, partial(_detokenize, frontend_of(request))))
 
 
-def _model_card(frontend: Frontend) -> dict[str, Any]:
-    return {
+def _model_cards(frontend: Frontend) -> list[dict[str, Any]]:
+    """The base model, and then its adapters."""
+    base = {
         "id": frontend.model_name,
         "object": "model",
         "created": int(time.time()),
@@ -117,6 +118,8 @@ def _model_card(frontend: Frontend) -> dict[str, Any]:
         "parent": None,
         "max_model_len": frontend.engine.context_length,
     }
+    adapters = frontend.adapters.paths.items()
+    return [base, *(base | {"id": name, "root": path, "parent": frontend.model_name} for name, path in adapters)]
 
 
 def _tokenize(frontend: Frontend, raw: Any) -> dict[str, Any]:

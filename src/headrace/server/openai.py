@@ -12,6 +12,7 @@ from pydantic import ConfigDict, Field
 from headrace.contract.errors import RequestError
 from headrace.contract.sampling import Score
 from headrace.frontend import Frontend
+from headrace.frontend.adapters import AdapterChoice
 from headrace.frontend.completion import Completion
 from headrace.frontend.fields import (
     MEDIA_FIELDS,
@@ -62,9 +63,10 @@ class ResponseFormat(Fields):
 
 
 class OpenAIBody(CommonSampling):
-    unsupported = MEDIA_FIELDS | TILING_FIELDS | {"lora_path", "session_params"}
+    unsupported = MEDIA_FIELDS | TILING_FIELDS | {"session_params"}
 
     model: str | None = None
+    lora_path: str = ""
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     seed: Seed | None = None
     min_tokens: Count = 0
@@ -105,6 +107,7 @@ class OpenAIBody(CommonSampling):
             cache_partition=(self.cache_salt, self.extra_key),
             rid=self.rid + suffix,
             priority=self.priority,
+            adapter=AdapterChoice(self.lora_path, self.model),
             processors=processor_names(self.custom_logit_processor),
             hidden_states="last" if self.return_hidden_states else False,
             experts_from=self.routed_experts_start_len if self.return_routed_experts else None,
@@ -116,8 +119,6 @@ class OpenAIReplies(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(self, body: OpenAIBody, frontend: Frontend) -> None:
-        if (body.model or "").startswith(f"{frontend.model_name}:"):
-            raise RequestError(f"model {body.model} names an adapter, and adapters are not supported.")
         self._options = body.stream_options
         self._samples = body.n
         self._metadata = {"weight_version": frontend.flags.weight_version}

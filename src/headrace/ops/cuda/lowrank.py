@@ -83,9 +83,10 @@ def shrink_kernel(
 
 @triton.jit
 def _load_low(low: tl.tensor, rows: tl.tensor, real: tl.tensor, first: tl.tensor, CUT: tl.constexpr) -> tl.tensor:
-    source = low + rows[:, None] * (CUT.splits * CUT.rank) + first + tl.arange(0, CUT.block_rank)[None, :]
+    SPLITS: tl.constexpr = CUT.splits
+    source = low + rows[:, None] * (SPLITS * CUT.rank) + first + tl.arange(0, CUT.block_rank)[None, :]
     total = tl.load(source, real[:, None], 0.0)
-    for split in tl.static_range(1, CUT.splits):
+    for split in tl.static_range(1, SPLITS):
         total += tl.load(source + split * CUT.rank, real[:, None], 0.0)
     return total
 
@@ -130,11 +131,17 @@ def expand_kernel(
     tl.store(result + rows[:, None] * WIDTH + columns[None, :], sums, inside)
 
 
-def correct(gpu: Gpu, batch_invariant: bool, output: Tensor, x: Tensor, correction: Correction, ending: Ending) -> Tensor:
+def correct(
+    gpu: Gpu, batch_invariant: bool, output: Tensor, x: Tensor, correction: Correction, ending: Ending
+) -> Tensor:
     down, up, (ids, order, starts) = correction
     rows, rank = len(output), down.outputs
     result = output.new_empty(rows, up.outputs // 2) if ending.gated else output
-    few, width, block_inputs = batch_invariant or tuning_tokens(ids) <= FEW_TOKENS, result.shape[1], BLOCK_BYTES // x.itemsize
+    few, width, block_inputs = (
+        batch_invariant or tuning_tokens(ids) <= FEW_TOKENS,
+        result.shape[1],
+        BLOCK_BYTES // x.itemsize,
+    )
     split_inputs = min(down.inputs, max(SHORTEST_SPLIT, ceil_div(down.inputs, MOST_SPLITS))) if few else down.inputs
     split_inputs = round_up(split_inputs, block_inputs)
     cut = Cut(
@@ -145,7 +152,7 @@ def correct(gpu: Gpu, batch_invariant: bool, output: Tensor, x: Tensor, correcti
     tiles = rows // cut.block_rows + min(rows, cut.groups)  # each id adds at most one that is partly filled
     low = x.new_empty(rows, cut.splits, rank, dtype=torch.float32)
     shrink_kernel[(tiles * cut.splits * rank // cut.block_rank,)](
-        low, x, down.data, order, starts, cut, num_stages=4, **gpu.chain
+        low, x, down.data, order, starts, cut, num_stages=4 if few else 3, **gpu.chain
     )
     expand_kernel[(tiles * ceil_div(width, cut.block_outputs),)](
         result, output, low, up.data, order, starts, cut, ending,

@@ -1,0 +1,94 @@
+"""Loads and unloads adapters, on a thread beside the loop."""
+
+import logging
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from headrace.contract.adapters import Adapter, LoadAdapter, UnloadAdapter, first_adapters
+from headrace.contract.errors import RequestError, StartupError
+from headrace.contract.messages import Start
+from headrace.engine.errands import Handler
+from headrace.launch.download import locate_adapter
+from headrace.models.adapters import AdapterRoom, Room
+from headrace.models.peft import PeftReader, Update
+from headrace.runner.build import takes_general_route
+from headrace.scheduler import Scheduler
+from headrace.scheduler.places import AdapterPlaces
+
+DEFAULT_RANK = 16
+
+logger = logging.getLogger(__name__)
+
+
+class AdapterLibrary:
+    """Those of --lora-paths are read first, since the room that the model makes for adapters follows from them."""
+
+    _room: AdapterRoom  # these two exist once it is open
+    _places: AdapterPlaces
+
+    def __init__(self, start: Start, config: dict[str, Any]) -> None:
+        flags = self._flags = start.flags
+        if takes_general_route(flags, config):
+            raise StartupError("Adapters need one of our own families, and this model runs on transformers' code.")
+        self.paths: dict[str, str] = {}
+        self._reader = PeftReader(Path(start.model_folder), config, start.pooling, flags.load_format != "dummy")
+        self._thread = ThreadPoolExecutor(1, "headrace-adapters")  # one, so that orders take effect in their order
+        self._first = [(order, self._read(order, StartupError)) for order in first_adapters(flags)]
+
+    def wanted_room(self) -> Room:
+        flags, pairs = self._flags, [entry for _, update in self._first for entry in update.pairs.items()]
+        rank = flags.max_lora_rank or max((len(pair.down) for _, pair in pairs), default=DEFAULT_RANK)
+        return Room(flags.max_device_loras, rank, flags.lora_target_modules, {name for name, _ in pairs})
+
+    def open(self, room: AdapterRoom, scheduler: Scheduler) -> dict[type, Handler]:
+        self._room = room
+        self._places = scheduler.adapters = AdapterPlaces(room.room.places)
+        while self._first:
+            self._add(*self._first.pop(0), StartupError)
+        return {
+            LoadAdapter: lambda order: self._thread.submit(self._load, order),
+            UnloadAdapter: lambda order: self._thread.submit(self._unload, order),
+        }
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _load(self, order: LoadAdapter) -> dict[str, str]:
+        self._add(order, self._read(order, RequestError), RequestError)
+        return self.paths
+
+    def _unload(self, order: UnloadAdapter) -> dict[str, str]:
+        """Requests that the scheduler has already keep their adapter to their end."""
+        if order.lora_name not in self.paths:
+            raise RequestError(f"No adapter named {order.lora_name} is loaded.")
+        self._places.named = {name: each for name, each in self._places.named.items() if name != order.lora_name}
+        self.paths = {name: self.paths[name] for name in self._places.named}
+        return self.paths
+
+    def _read(self, order: LoadAdapter, failure: type[Exception]) -> Update:
+        with _refusing(order, failure):
+            return self._reader.read(locate_adapter(order.lora_path, self._flags.download_dir))
+
+    def _add(self, order: LoadAdapter, update: Update, failure: type[Exception]) -> None:
+        named, most = self._places.named, self._flags.max_device_loras
+        with _refusing(order, failure):
+            if order.lora_name in named:
+                raise StartupError("An adapter has that name already. Unload it first.")
+            if order.pinned and sum(each.pinned for each in named.values()) + 1 >= most:
+                raise StartupError(f"Pinning it would leave others none of the {most} places of --max-device-loras.")
+            adapter = Adapter(update.digest, order.pinned, self._room.lay_out(update.pairs))
+        self._places.named = {**named, order.lora_name: adapter}
+        self.paths = self.paths | {order.lora_name: order.lora_path}
+        logger.info("Loaded the adapter %s from %s.", order.lora_name, order.lora_path)
+
+
+@contextmanager
+def _refusing(order: LoadAdapter, failure: type[Exception]) -> Iterator[None]:
+    """No file, however odd, and no lack of host memory may end an engine that is serving."""
+    try:
+        yield
+    except Exception as error:
+        raise failure(f"The adapter {order.lora_name} cannot be loaded. {error}") from error

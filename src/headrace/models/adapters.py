@@ -1,0 +1,138 @@
+"""Gives a model's products room for adapters, and lays each adapter out to fit that room."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from itertools import accumulate
+from typing import NamedTuple
+
+from torch import Tensor
+
+from headrace.contract.errors import StartupError
+from headrace.layers import MatrixWeight
+from headrace.layers.adapters import Factors, LookupFactors
+from headrace.models.checkpoint import HEAD
+from headrace.models.model import LanguageModel, Model
+from headrace.models.peft import Pair
+
+ALL = "all"
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+
+Laid = dict[Factors, tuple[Tensor, Tensor]]
+"""An adapter on the host, ready to be copied."""
+
+
+class Room(NamedTuple):
+    places: int  # adapters on the device at once
+    rank: int
+    modules: Collection[str]  # as --lora-target-modules names them
+    weights: Collection[str]  # or else, those like these; with neither, all projections but the experts'
+
+
+class Part(NamedTuple):
+    """Where one weight's pair lies in the factors of its product."""
+
+    factors: Factors
+    matrix: int  # of a stack
+    first_rank: int
+    first_output: int
+    outputs: int
+
+
+class AdapterRoom:
+    """It must be made before the model's first pass is recorded. It takes memory only in `allocate`."""
+
+    def __init__(self, model: Model, room: Room) -> None:
+        self._model = model
+        self.room = room
+        self._kinds = set(map(_kind, room.weights))
+        self._parts: dict[str, Part] = {}
+        self.factors: list[Factors] = []
+
+        embedding = model.decoder.embedding
+        [(table, (vocab, hidden))] = embedding.weight.shapes.items()
+        products = [(each, list(each.shapes)) for each in adaptable_matrices(model)]
+        products += [(model.head.weight, [HEAD])] if isinstance(model, LanguageModel) else []
+        self._adaptable = {table, *(name for _, names in products for name in names)}
+        self._check_modules()
+        for weight, names in products:
+            if any(self._wants(name, by_default=weight.stacked == 1 and name != HEAD) for name in names):
+                widths = [rows for rows, _ in weight.shapes.values()][: len(names) // weight.stacked]
+                shape = (weight.stacked, weight.outputs, weight.inputs)
+                weight.factors = Factors(model.ops, model.selection, room.places, shape, len(widths) * room.rank)
+                self._add(weight.factors, names, widths)
+        if self._wants(table, by_default=False):
+            shape = (1, hidden, vocab)
+            embedding.lookup_factors = LookupFactors(model.ops, model.selection, room.places, shape, room.rank)
+            self._add(embedding.lookup_factors, [table], [hidden])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self.factors)
+
+    def lay_out(self, pairs: Mapping[str, Pair]) -> Laid:
+        """Safe to call from any thread."""
+        parts = {name: self._find(name, pair) for name, pair in pairs.items()}
+        laid = {factors: factors.blank() for factors in {part.factors for part in parts.values()}}
+        for name, (factors, matrix, first_rank, first_output, outputs) in parts.items():
+            (down, up), (own_down, own_up, source) = laid[factors], pairs[name]
+            ranks = slice(first_rank, first_rank + len(own_down))
+            targets = down[matrix, ranks], up[matrix, first_output : first_output + outputs, ranks]
+            for target, own in zip(targets, (own_down, own_up), strict=True):
+                if not target.copy_(own).isfinite().all():
+                    raise StartupError(f"Its factors for {source} are not finite in {target.dtype}.")
+        return laid
+
+    def write(self, place: int, adapter: Laid) -> None:
+        for factors in self.factors:
+            factors.write(place, adapter.get(factors))
+
+    def _find(self, name: str, pair: Pair) -> Part:
+        if name not in self._adaptable:
+            known = any(name in weight.shapes for weight in self._model.weights)
+            reason = "cannot take an adapter" if known else "this model does not have"
+            raise StartupError(f"It corrects {pair.source}, which {reason}.")
+        if (part := self._parts.get(name)) is None:
+            raise StartupError(f"It corrects {pair.source}, so --lora-target-modules must include {_module(name)}.")
+        if (rank := len(pair.down)) > self.room.rank:
+            raise StartupError(f"It has the rank {rank} for {pair.source}, but --max-lora-rank is {self.room.rank}.")
+        if (shape := [len(pair.up), pair.down.shape[1]]) != (expected := [part.outputs, part.factors.inputs]):
+            raise StartupError(f"Its factors for {pair.source} fit a matrix of {shape}, but the model's is {expected}.")
+        return part
+
+    def _add(self, factors: Factors, names: list[str], widths: list[int]) -> None:
+        self.factors.append(factors)
+        firsts = list(accumulate(widths, initial=0))
+        for number, name in enumerate(names):
+            matrix, index = divmod(number, len(widths))
+            self._parts[name] = Part(factors, matrix, index * self.room.rank, firsts[index], widths[index])
+
+    def _wants(self, name: str, by_default: bool) -> bool:
+        if modules := self.room.modules:
+            return ALL in modules or any(each in modules for each in _spellings(_module(name)))
+        return _kind(name) in self._kinds if self._kinds else by_default
+
+    def _check_modules(self) -> None:
+        present = set(map(_module, self._adaptable))
+        if unknown := set(self.room.modules) - {ALL, *(each for module in present for each in _spellings(module))}:
+            raise StartupError(
+                f"--lora-target-modules names {min(unknown)}, but this model has only {', '.join(sorted(present))}."
+            )
+
+
+def adaptable_matrices(model: Model) -> list[MatrixWeight]:
+    return [each for each in model.layer_matrices if each.adaptable]
+
+
+def _module(name: str) -> str:
+    return name.split(".")[-2]
+
+
+def _kind(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".", name)
+
+
+def _spellings(module: str) -> Iterator[str]:
+    """Fused projections go by either name, whichever a family stores."""
+    yield module
+    yield from FUSED.get(module, ())
+    yield from (fused for fused, parts in FUSED.items() if module in parts)
