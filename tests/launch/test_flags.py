@@ -33,9 +33,17 @@ def test_flags_that_only_tune_get_one_warning(flags_of, caplog):
     assert "--attention-backend, --enable-torch-compile" in warning
 
 
-def test_a_drafter_that_is_not_built_warns_and_runs_without(flags_of, caplog):
-    assert flags_of("m --speculative-algorithm EAGLE3").speculative_algorithm is None
-    assert "EAGLE3 is not supported" in caplog.text
+def test_a_recipe_for_a_tree_of_drafts_warns_and_drafts_a_chain(flags_of, caplog):
+    flags = flags_of(
+        "m --speculative-algorithm EAGLE3 --speculative-draft-model-path head --speculative-num-steps 3 "
+        "--speculative-eagle-topk 4 --speculative-num-draft-tokens 64"
+    )
+    [warning] = caplog.messages
+    assert flags.speculative_num_draft_tokens == 4 and "drafts a chain" in warning
+
+
+def test_eagle_without_a_head_is_the_models_own_mtp_layer(flags_of):
+    assert flags_of("m --speculative-algorithm EAGLE").speculative_algorithm == "NEXTN"
 
 
 @pytest.mark.parametrize(
@@ -49,6 +57,8 @@ def test_a_drafter_that_is_not_built_warns_and_runs_without(flags_of, caplog):
         ("m --mem-fraction-static nan", "--mem-fraction-static cannot be"),
         ("m --json-model-override-args [", "must be a JSON object"),
         ("m --speculative-algorithm GUESS", "GUESS is unknown"),
+        ("m --speculative-algorithm EAGLE3", "needs a --speculative-draft-model-path"),
+        ("m --speculative-algorithm NGRAM --speculative-draft-model-path other", "takes no"),
         ("m --model other", "named twice"),
         ("", "Name a model"),
     ],

@@ -134,9 +134,9 @@ class FakeRunner:
             ]
         for row, (slot, samples) in enumerate(zip(step.slots, step.samples, strict=True)):
             result.tokens.append(self.verify(slot, samples) if samples else [])
-            if samples and self.capacity.drafts:
-                result.drafts[row] = self.draft(slot)
-                result.promising[row] = digest(self.tokens[slot]) % (self.capacity.drafts + 1)
+            if row in step.proposing:
+                result.drafts[row] = self.draft(slot, step.depth)
+                result.promising[row] = digest(self.tokens[slot]) % (step.depth + 1)
         return Later(result, self.is_ready())
 
     def verify(self, slot, samples):
@@ -150,9 +150,11 @@ class FakeRunner:
         self.computed[slot] = len(tokens) - 1
         return drawn
 
-    def draft(self, slot):
-        """Right about two times in three."""
+    def draft(self, slot, depth):
+        """Right about two times in three. Like a draft model, it writes to the cache at each token that it reads."""
         tokens = self.tokens[slot]
-        for _ in range(self.capacity.drafts):
+        for _ in range(depth):
+            for group in range(len(self.windows)):
+                self.memory[self.address(group, slot, len(tokens) - 1)] = "a drafter's"
             tokens.append(expected_next(self.windows, tokens, self.seeds[slot]) if digest(tokens) % 3 else 0)
-        return tokens[-self.capacity.drafts :]
+        return tokens[-depth:]

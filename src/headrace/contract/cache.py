@@ -28,6 +28,7 @@ class CacheSpec(Struct, frozen=True):
     keys_only: bool = False
     stride: int = 1  # an entry stands for so many tokens, and lies in the page of their last
     exact: bool = False  # it has the format of activations, whatever other caches have
+    skips_first: bool = False  # no later token attends to position 0; only without a window
     state: int = 0  # float32 elements in each page, if the window is RECURRENT
 
     @property
@@ -43,10 +44,15 @@ class CacheSpec(Struct, frozen=True):
 
 
 class Cost(Struct, frozen=True):
-    """Roughly the seconds that prompts take."""
+    """Roughly the seconds that tokens take."""
 
     token: float  # for each token, outside attention
     pair: float  # for each key that a token attends to
+    # The rest is measured only if there is a drafter.
+    sample: float = 0.0  # the arithmetic of a token and its logits
+    reading: float = 0.0  # all the weights, once
+    used_share: float = 1.0  # of the weights, that one token meets
+    draft_share: float = 0.0  # what a draft model's pass takes, against the target's
 
 
 class Capacity(Struct, frozen=True):
@@ -56,7 +62,7 @@ class Capacity(Struct, frozen=True):
     slots: int  # requests that can run at once
     step_tokens: int  # the budget of one step
     context: int  # prompt plus output of one request; never more than the pool holds
-    drafts: int = 0  # how many the drafter proposes for a request
+    drafts: int = 0  # the most that the drafter proposes for a request
     step_drafts: int = 0  # the most that one step verifies in all, which bounds its logits
     window_pages: int | None = None  # if the groups with a window have fewer
     whole_prompts: bool = False  # a prompt is computed in one step, with no prefix from the cache

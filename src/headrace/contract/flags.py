@@ -56,14 +56,22 @@ class Flags(Struct, frozen=True, kw_only=True):
     enable_priority_scheduling: Annotated[bool, about("let requests set a priority; larger runs first")] = False
     disable_radix_cache: Annotated[bool, about("reuse no prefixes")] = False
     disable_overlap_schedule: Annotated[bool, about("wait for each step before planning the next")] = False
-    speculative_algorithm: Annotated[str | None, about("NGRAM drafts from the request's own text")] = None
-    speculative_num_draft_tokens: Annotated[
-        int, Meta(ge=2, le=32), about("tokens verified in a step: the drafts and the one before them")
-    ] = 5
     enable_deterministic_inference: Annotated[
         bool, about("make a request's results independent of its batch; on a CPU they always are")
     ] = False
     random_seed: Annotated[int | None, about("seeds dummy weights and requests that bring no seed")] = None
+
+    # Speculation
+    speculative_algorithm: Annotated[str | None, about("NGRAM, STANDALONE, EAGLE, EAGLE3 or NEXTN")] = None
+    speculative_draft_model_path: Annotated[str | None, about("the draft model or head: a folder, or a Hub id")] = None
+    speculative_draft_model_revision: Annotated[str | None, about("its branch, tag or commit on the Hub")] = None
+    speculative_num_steps: Annotated[
+        Annotated[int, Meta(ge=1, le=31)] | None, about("drafts in every step; by default their number adapts")
+    ] = None
+    speculative_num_draft_tokens: Annotated[
+        Annotated[int, Meta(ge=2)] | None, about("the most tokens verified in a step: the drafts and one more")
+    ] = None
+    speculative_eagle_topk: Annotated[Positive, about("above 1 it only warns, since drafts are chains")] = 1
 
     # Requests
     served_model_name: Annotated[str | None, about("the name in /v1/models; by default the model path")] = None

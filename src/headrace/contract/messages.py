@@ -71,6 +71,15 @@ class Finish(Struct, frozen=True):
     status: int | None = None  # the HTTP status of an abort that the user did not ask for
 
 
+class Drafts(Struct, frozen=True, array_like=True, gc=False):
+    steps: int = 0  # that verified any number of drafts: all that sampled, but for a request's first
+    proposed: int = 0
+    accepted: int = 0
+
+    def plus(self, proposed: int, accepted: int) -> "Drafts":
+        return Drafts(self.steps + 1, self.proposed + proposed, self.accepted + accepted)
+
+
 class Output(Struct, frozen=True, array_like=True, gc=False):
     """What is new in one request since its last report."""
 
@@ -81,6 +90,7 @@ class Output(Struct, frozen=True, array_like=True, gc=False):
     cached_tokens: int = 0
     preemptions: int = 0
     finish: Finish | None = None
+    drafts: Drafts | None = None  # so far, if there is a drafter
 
 
 class Load(Struct, frozen=True):
@@ -94,6 +104,7 @@ class Load(Struct, frozen=True):
     preemptions: int
     drafted_tokens: int
     accepted_drafts: int
+    avg_spec_accept_length: float = 0.0  # tokens from a step of one request, if there is a drafter
 
 
 class Reply(Struct, frozen=True):

@@ -70,6 +70,8 @@ class Step(Struct, frozen=True):
     shared: list[SharedPrefix] = []  # only a hint, so that attention can read those keys once
     vacated: list[int] = []  # slots whose requests had media, and left before these joins
     adapters: dict[int, Adapter] = {}  # by place: those to bring to the device first
+    proposing: list[int] = []  # rows to draft for once they have sampled; their pages reach `depth` past their ends
+    depth: int = 0
 
     @property
     def outputs(self) -> int:
@@ -81,7 +83,7 @@ class StepResult(Struct, frozen=True):
     """Lists have an entry for each row, and dictionaries are keyed by row."""
 
     tokens: list[list[int]]  # the accepted drafts and one token more; empty where nothing was sampled
-    drafts: dict[int, list[int]] = {}  # what now follows those tokens on the device, `Capacity.drafts` of them
+    drafts: dict[int, list[int]] = {}  # what now follows those tokens on the device, `Step.depth` of them
     promising: dict[int, int] = {}  # how many of the drafts are worth verifying
     scores: dict[int, list[Score]] = {}  # one for each token
     prompt_scores: dict[int, list[Score]] = {}

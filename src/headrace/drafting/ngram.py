@@ -1,19 +1,34 @@
 """Drafts by looking back: what followed the last time that the text ended as it does now."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
+
+from headrace.ops.transfer import upload
 
 LONGEST_MATCH = 6
 SHORTEST_MATCH = 2  # after one matching token, a guess is wrong too often to be worth its cost
 
 
 class NgramDrafter:
-    def __init__(self, drafts: int) -> None:
-        self._drafts = drafts
+    def __init__(self, tokens: Tensor, computed: Tensor) -> None:
+        """Both are the runner's tables, by slot."""
+        self._tokens = tokens
+        self._computed = computed
 
-    def propose(self, tokens: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    def propose(self, slots: Sequence[int], longest: int, depth: int) -> Tensor:
+        rows = upload(slots, np.int64, self._tokens.device)
+        lengths = self._computed[rows, None] + 1
+        drafts, promising = self._look_back(self._tokens[rows, :longest], lengths, depth)
+        self._tokens[rows[:, None], lengths + torch.arange(depth, device=rows.device)] = drafts
+        return torch.cat([promising, drafts], dim=1)
+
+    @staticmethod
+    def _look_back(tokens: Tensor, lengths: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+        """`tokens` is [R, n], and padded past `lengths`, [R, 1]."""
         width = tokens.shape[1]
-        lengths = lengths[:, None]
         ends = torch.arange(1, width + 1, device=tokens.device)
         backwards = torch.arange(1, LONGEST_MATCH + 1, device=tokens.device)
         suffix = tokens.gather(1, (lengths - backwards).clamp(min=0))  # the last token first
@@ -31,6 +46,6 @@ class NgramDrafter:
         best = (matched * (width + 1) + ends).argmax(1, keepdim=True)
         source = (best + 1).minimum(lengths - 1)
         # A continuation that runs into the row's end is a loop, and goes round again.
-        offsets = torch.arange(self._drafts, device=tokens.device) % (lengths - source)
-        promising = (matched.gather(1, best)[:, 0] >= SHORTEST_MATCH) * self._drafts
+        offsets = torch.arange(depth, device=tokens.device) % (lengths - source)
+        promising = (matched.gather(1, best) >= SHORTEST_MATCH) * depth
         return tokens.gather(1, source + offsets), promising

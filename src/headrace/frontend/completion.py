@@ -7,7 +7,7 @@ import time
 from msgspec import Struct
 
 from headrace.contract.errors import RequestError
-from headrace.contract.messages import Finish, Output
+from headrace.contract.messages import Drafts, Finish, Output
 from headrace.contract.sampling import Score
 from headrace.frontend.detokenizer import Detokenizer
 from headrace.frontend.parsing import CallStart, Event
@@ -33,6 +33,7 @@ class Completion:
         self.token_ids: list[int] = []  # with the token that stopped it
         self.cached_tokens = 0
         self.preemptions = 0
+        self.drafts: Drafts | None = None
         self.finish: Finish | None = None
         self.matched: int | str | None = None  # the stop token or string
         self.hidden_states: list[list[float]] = []  # from the first position that was asked for
@@ -72,6 +73,7 @@ class Completion:
     def absorb(self, output: Output) -> None:
         self.cached_tokens = output.cached_tokens
         self.preemptions = output.preemptions
+        self.drafts = output.drafts
         self.finish = output.finish
         if output.finish and output.finish.reason == "stop":
             self.matched = output.tokens[-1]

@@ -49,6 +49,14 @@ class NativeReplies:
             meta_info["output_token_logprobs_length"] = len(completion.token_ids)
         if completion.finish:
             meta_info["e2e_latency"] = time.perf_counter() - completion.started
+            if drafts := completion.drafts:
+                meta_info |= {
+                    "spec_verify_ct": drafts.steps,
+                    "spec_num_proposed_drafts": drafts.proposed,
+                    "spec_num_correct_drafts": drafts.accepted,
+                    "spec_accept_rate": drafts.accepted / max(1, drafts.proposed),
+                    "spec_accept_length": len(completion.token_ids) / drafts.steps,
+                }
             if completion.request.hidden_states:
                 meta_info["hidden_states"] = _hidden_states(completion)
             if completion.request.experts_from is not None:

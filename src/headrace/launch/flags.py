@@ -17,12 +17,14 @@ from msgspec import inspect
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 from headrace.launch.logs import start_logging
+from headrace.launch.speculation import settle_speculation
 
 ALIASES = {
     "model": "model_path",
     "cuda_graph_max_bs": "cuda_graph_max_bs_decode",
     "disable_cuda_graph": "disable_decode_cuda_graph",
     "max_loras_per_batch": "max_device_loras",
+    "speculative_draft_model": "speculative_draft_model_path",
     "tp": "tp_size",
     "tensor_parallel_size": "tp_size",
     "dp": "dp_size",
@@ -32,8 +34,7 @@ ALIASES = {
 # SGLang's flags that change only how fast it runs, each with its default.
 TUNING: dict[str, Any] = {
     **dict.fromkeys(["attention_backend", "sampling_backend", "grammar_backend", "moe_runner_backend"]),
-    **dict.fromkeys(["schedule_conservativeness", "decode_log_interval", "speculative_draft_model_path"]),
-    **dict.fromkeys(["speculative_num_steps", "speculative_eagle_topk"]),
+    **dict.fromkeys(["schedule_conservativeness", "decode_log_interval"]),
     **dict.fromkeys(["enable_torch_compile", "enable_mixed_chunk"], False),
 }
 # SGLang needs these to allow what is always allowed here.
@@ -61,7 +62,6 @@ OUTLINE_FLAGS = frozenset(
     {"model_path", "revision", "download_dir", "load_format", "json_model_override_args"}
     | {"quantization", "dtype", "device", "base_gpu_id", "log_level"}
 )
-UNBUILT_DRAFTERS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
 SUFFIXES = {"k": 1000, "K": 1000, "M": 1000**2, "Ki": 1024, "Mi": 1024**2}
 
 logger = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ def resolve_flags(given: Mapping[str, Any]) -> Flags:
     if (folder := flags.allowed_local_media_path) is not None and not (folder and Path(folder).expanduser().is_dir()):
         raise StartupError(f"--allowed-local-media-path {folder} is not a folder.")
     _check_overrides(flags.json_model_override_args)
-    return msgspec.structs.replace(flags, speculative_algorithm=_drafter(flags.speculative_algorithm))
+    return settle_speculation(flags)
 
 
 def add_flag_options(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
@@ -176,13 +176,3 @@ def _check_overrides(text: str) -> None:
         msgspec.json.decode(text, type=dict)
     except msgspec.DecodeError as error:
         raise StartupError(f"--json-model-override-args must be a JSON object: {error}.") from None
-
-
-def _drafter(name: str | None) -> str | None:
-    name = name and name.upper()
-    if name in UNBUILT_DRAFTERS:
-        logger.warning("%s is not supported, so this runs without speculation. The text is the same.", name)
-        return None
-    if name not in (None, "NGRAM"):
-        raise StartupError(f"--speculative-algorithm {name} is unknown. NGRAM is supported.")
-    return name

@@ -12,6 +12,7 @@ from headrace.contract.errors import StartupError
 from headrace.contract.messages import Command, Event, Failed, Ready, Start
 from headrace.engine import Encoder, EngineLoop
 from headrace.grammar import GrammarCompiler, Vocabulary
+from headrace.launch.speculation import fetch_drafter
 from headrace.scheduler import Scheduler
 
 Inbox = SimpleQueue[Sequence[Command]]
@@ -38,7 +39,7 @@ def _serve(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
     from headrace.launch.processors import register_processors
     from headrace.runner import build_runner, choose_ops
 
-    flags = start.flags
+    flags = fetch_drafter(start.flags)
     processors = register_processors(start)
     folder = Path(start.model_folder)
     config = read_config(folder, flags.json_model_override_args)
@@ -56,7 +57,8 @@ def _serve(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
     )
     capacity, vocab_size = runner.capacity, start.vocab_size
     tokenizer_file = Path(start.tokenizer_folder) / "tokenizer.json"
-    scheduler = Scheduler(capacity, flags.schedule_policy, not flags.disable_radix_cache, runner.cost, whole_media)
+    reuses, fixed_drafts = not flags.disable_radix_cache, flags.speculative_num_steps is not None
+    scheduler = Scheduler(capacity, flags.schedule_policy, reuses, runner.cost, whole_media, fixed_drafts)
     loop = EngineLoop(
         scheduler,
         runner,

@@ -44,8 +44,16 @@ class Decoder:
             residual = layer(residual, batch, unchanged)
             if batch.media and depth < batch.media.features.shape[1]:
                 residual.add_(batch.media.features[:, depth])
+            if batch.taps and depth in batch.taps:
+                batch.taps[depth].copy_(residual)
         keep = unchanged if outputs is None else partial(self._keep, batch, outputs)
-        return self.final_norm(self.layers[-1](residual, batch, keep))
+        last = self.layers[-1]
+        if not batch.taps or len(self.layers) not in batch.taps:
+            return self.final_norm(last(residual, batch, keep))
+        hidden = batch.taps[len(self.layers)].copy_(self.final_norm(last(residual, batch, unchanged)))
+        if last.mixture and outputs is not None:  # its routes are read as those of the outputs alone
+            last.mixture.chosen[: len(outputs)].copy_(last.mixture.chosen[outputs])
+        return keep(hidden)
 
     def _keep(self, batch: Batch, outputs: Tensor, x: Tensor) -> Tensor:
         self.embedding.selection.narrow(batch.slots, outputs)

@@ -2,15 +2,25 @@
 
 from collections.abc import Callable, Iterable
 from itertools import islice
+from typing import Protocol
 
 import torch
 
 from headrace.contract.errors import StartupError
+from headrace.layers import Weight
 from headrace.models.checkpoint import Checkpoint
-from headrace.models.model import Model
+from headrace.ops import Ops
 
 
-def load_weights(model: Model, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
+class Weighted(Protocol):
+    @property
+    def ops(self) -> Ops: ...
+
+    @property
+    def weights(self) -> list[Weight]: ...
+
+
+def load_weights(model: Weighted, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
     """`advance` is told the bytes that are filled. All is checked before anything is read."""
     device, tensors = model.ops.device, checkpoint.tensors
     plain = {name: weight for weight in model.weights for name in weight.shapes if name not in weight.packings}
@@ -41,7 +51,7 @@ def load_weights(model: Model, checkpoint: Checkpoint, advance: Callable[[int], 
         advance(weight.shapes[name][0] * weight.nbytes // weight.rows)
 
 
-def fill_randomly(model: Model, seed: int, advance: Callable[[int], None]) -> None:
+def fill_randomly(model: Weighted, seed: int, advance: Callable[[int], None]) -> None:
     ops = model.ops
     generator = torch.Generator(ops.device).manual_seed(seed % 2**64)
     for weight in model.weights:

@@ -98,7 +98,7 @@ def _prepare(raw_config: dict[str, Any], checkpoint: Checkpoint | None) -> tuple
         architecture = named_architecture(raw_config)
         raise StartupError(f"The architecture {architecture} is not supported. These are: {', '.join(_FAMILIES)}.")
     compose, adapt, defaults = found
-    config = _read_config(get_type_hints(compose)["config"], defaults, raw_config)
+    config = convert_config(get_type_hints(compose)["config"], defaults, raw_config)
     if checkpoint:
         if named_architecture(raw_config) in DECODERS:
             keep_language(checkpoint)
@@ -109,7 +109,7 @@ def _prepare(raw_config: dict[str, Any], checkpoint: Checkpoint | None) -> tuple
     return compose, config
 
 
-def _read_config(kind: type[DecoderConfig], defaults: dict[str, Any], raw: dict[str, Any]) -> DecoderConfig:
+def convert_config(kind: type[DecoderConfig], defaults: dict[str, Any], raw: dict[str, Any]) -> DecoderConfig:
     def follow(value: Any, name: str) -> Any:
         return value.get(name) if isinstance(value, dict) else None
 

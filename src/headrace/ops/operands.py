@@ -95,6 +95,7 @@ class Batch(NamedTuple):
     media: Spliced | None = None
     angles: Tensor | None = None  # [T, r]: what `rotate_and_store` turns each token by, in place of its position's
     ahead: Tensor | None = None  # [T]: the later tokens of its row that `attend` also shows to each; a run ends as one
+    taps: dict[int, Tensor] | None = None  # for the stream after so many layers; after all, it is normed as well
 
 
 class Norm(NamedTuple):

@@ -18,7 +18,7 @@ from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 from headrace.contract.media import MediaSpec
 from headrace.contract.pooling import Pooling
-from headrace.drafting import DRAFTERS
+from headrace.drafting import DraftModel, declare_draft_model
 from headrace.models import (
     Checkpoint,
     Generative,
@@ -64,23 +64,24 @@ def build_runner(
         model, load = _declare_native(flags, folder, config, ops, pooling, media)
     if any(reader.spec.both_ways and (reader.spec.window or not pooling) for reader in model.readers):
         raise StartupError("The config asks for attention both ways, which needs a pooling model with no window.")
-    make_drafter = DRAFTERS.get(flags.speculative_algorithm or "")
-    drafts = flags.speculative_num_draft_tokens - 1 if make_drafter else 0
+    draft_model, draft_checkpoint = declare_draft_model(flags, model, folder, config)
+    drafts = (flags.speculative_num_draft_tokens or 1) - 1
     memory = measure_memory(ops.device)
     if media:
         memory = memory._replace(free=memory.free - min(TOWER_WORKING_BYTES, memory.total // 16))
     if adapters := AdapterRoom(model, room) if room and isinstance(model, Model) else None:
         logger.info("Keeping %s for %d adapters of rank %d.", size(adapters.nbytes), *adapters.room[:2])
         memory = memory._replace(free=memory.free - adapters.nbytes)
-    capacity = plan_capacity(flags, model, ops, drafts, memory)
+    capacity = plan_capacity(flags, model, ops, drafts, memory, draft_model)
     load()
+    if draft_model:
+        _load("Loading the drafter", draft_model, draft_checkpoint, flags)
 
     runner: ModelRunner
     if isinstance(model, PoolingModel):
         runner = PoolingRunner(model, capacity, flags.enable_metrics)
     else:
-        drafter = make_drafter(drafts) if make_drafter else None
-        runner = GeneratingRunner(model, capacity, flags.enable_metrics, drafter, processors)
+        runner = GeneratingRunner(model, capacity, flags.enable_metrics, draft_model, processors)
     if adapters:
         runner.adapters = DeviceAdapters(model, adapters, capacity.slots)
     if ops.records_ahead:
@@ -115,15 +116,15 @@ def _declare_native(
             "%s of weights are kept dequantised, from %s on: parts of one product differ in scheme or in act-order.",
             *(size(sum(each.nbytes for each in expanded)), next(iter(expanded[0].shapes))),
         )
+    return model, partial(_load, "Loading weights", model, checkpoint, flags)
 
-    def load() -> None:
-        with _progress("Loading weights", model.weight_bytes) as advance:
-            if checkpoint:
-                load_weights(model, checkpoint, advance)
-            else:
-                fill_randomly(model, flags.random_seed or 0, advance)
 
-    return model, load
+def _load(description: str, model: Model | DraftModel, checkpoint: Checkpoint | None, flags: Flags) -> None:
+    with _progress(description, model.weight_bytes) as advance:
+        if checkpoint:
+            load_weights(model, checkpoint, advance)
+        else:
+            fill_randomly(model, flags.random_seed or 0, advance)
 
 
 def choose_ops(flags: Flags, config: dict[str, Any]) -> Ops:

@@ -1,7 +1,11 @@
 """What a prompt's tokens cost on this device: the model's arithmetic, at the rate of one of its own products."""
 
+from msgspec.structs import replace
+from torch import Tensor
+
 from headrace.contract.cache import Cost
-from headrace.models import Runnable
+from headrace.drafting import DraftModel
+from headrace.models import Generative, Runnable
 from headrace.ops import Ops, best_time
 
 ATTENTION_EFFICIENCY = 0.55  # of a matrix product's rate
@@ -12,3 +16,17 @@ def estimate_cost(model: Runnable, ops: Ops, step_tokens: int) -> Cost:
     product, multiplies = model.trial_product(tokens)
     seconds = best_time(product, ops.device, trials=3, repeats=3) / (tokens * multiplies)
     return Cost(seconds * model.token_multiplies, seconds * model.pair_multiplies / ATTENTION_EFFICIENCY)
+
+
+def add_draft_cost(cost: Cost, model: Generative, draft_model: DraftModel | None, hidden: Tensor) -> Cost:
+    """Weights are read at the rate of the head for one token's `hidden`, since the head is too large for a cache."""
+    head, layers = model.sizes.vocab * model.sizes.hidden, model.token_multiplies
+    seconds = best_time(lambda: model.logits(hidden), model.ops.device, trials=3, repeats=3)
+    idle = sum((each.stacked - each.used) * each.outputs * each.inputs for each in model.layer_matrices)
+    return replace(
+        cost,
+        sample=cost.token * (1 + head / layers),
+        reading=seconds * model.weight_bytes / (head * model.ops.weight_dtype.itemsize),
+        used_share=(layers + head) / (layers + head + idle),
+        draft_share=draft_model.token_multiplies / (layers + head) if draft_model else 0.0,
+    )

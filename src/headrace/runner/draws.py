@@ -72,7 +72,7 @@ class Draws:
         self._tables = tables
         self._inputs = inputs
         self._processors = processors
-        self._sampler = Sampler(ops, capacity.slots + 1, sizes.vocab)
+        self.sampler = Sampler(ops, capacity.slots + 1, sizes.vocab)
         self._recordings = {
             checked: Recordings(ops, partial(self._draw, checked), model.recordable) for checked in (False, True)
         }
@@ -88,11 +88,11 @@ class Draws:
         self._ops.mask(logits, self.masks.numbers, self.masks.bits)
         first = self._ops.zeros((1,), torch.int64)
         for each in (logits, logits.float()):
-            self._sampler.draw(each, first, first)
+            self.sampler.draw(each, first, first)
             self._ops.log_softmax(each)
 
     def join(self, joins: Sequence[Join]) -> None:
-        self._sampler.join(joins)
+        self.sampler.join(joins)
         self._processors.join(joins)
 
     def __call__(self, step: Step, shape: Shape, masks: Masks | None) -> DeviceResult:
@@ -103,7 +103,7 @@ class Draws:
             checked = masks is not None or max(step.samples) > 1
             if checked:
                 self.masks.upload(masks)
-            if self._sampler.is_plain(step.slots):
+            if self.sampler.is_plain(step.slots):
                 recordings = self._recordings[checked]
                 result.tokens = recordings.run(recordings.fit(decoding(count)))[:count]
             else:
@@ -116,16 +116,16 @@ class Draws:
 
     def _draw(self, checked: bool, shape: Shape) -> Tensor:
         logits, slots, positions = self._begin(shape.outputs, checked)
-        return self._end(self._sampler.draw(logits, slots, positions), slots, positions, checked)
+        return self._end(self.sampler.draw(logits, slots, positions), slots, positions, checked)
 
     def _draw_with_host(self, step: Step, count: int, checked: bool, traces: Traces, result: DeviceResult) -> None:
         logits, slots, positions = self._begin(count, checked)
         host_slots = [slot for slot, samples in zip(step.slots, step.samples, strict=True) for _ in range(samples)]
         samples = Samples(host_slots, slots, positions, max(step.ends))
-        logits = self._sampler.adjust(logits, samples, self._tables.tokens)
+        logits = self.sampler.adjust(logits, samples, self._tables.tokens)
         self._processors.apply(step, logits)
-        drawn = self._sampler.draw(logits, slots, positions)
-        result.scores = self._sampler.score(logits, traces, samples, drawn)
+        drawn = self.sampler.draw(logits, slots, positions)
+        result.scores = self.sampler.score(logits, traces, samples, drawn)
         result.tokens = self._end(drawn, slots, positions, checked)
 
     def _begin(self, count: int, checked: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -159,6 +159,6 @@ class Draws:
                 places = torch.arange(first, end, device=self.hidden.device)
                 token_ids = self._tables.tokens[slot][span_position + places + 1]
                 logits = self._head(self.hidden[outputs + first : outputs + end], torch.full_like(places, slot))
-                query = self._sampler.queries[slot]
+                query = self.sampler.queries[slot]
                 yield span.row, score(self._ops, logits, token_ids, query, traces, outputs + places)
             outputs += span.count

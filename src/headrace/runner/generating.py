@@ -1,14 +1,14 @@
 """The runner of a model that generates."""
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from headrace.contract.cache import Capacity
 from headrace.contract.step import Masks, Step
-from headrace.drafting import Drafter
+from headrace.drafting import Drafter, DraftModel, NgramDrafter
 from headrace.models import Generative
-from headrace.ops.transfer import upload
+from headrace.ops import Batch
+from headrace.runner.chains import ChainDrafter
+from headrace.runner.cost import add_draft_cost
 from headrace.runner.draws import Draws
 from headrace.runner.inputs import Shape
 from headrace.runner.result import Pending
@@ -18,19 +18,25 @@ from headrace.sampling import Processors
 
 class GeneratingRunner(ModelRunner):
     def __init__(
-        self, model: Generative, capacity: Capacity, counts_experts: bool, drafter: Drafter | None,
+        self, model: Generative, capacity: Capacity, counts_experts: bool, draft_model: DraftModel | None,
         processors: Processors,
     ) -> None:  # fmt: skip
-        super().__init__(model, capacity, counts_experts)
-        self._drafter = drafter
+        super().__init__(model, capacity, counts_experts, draft_model.readers if draft_model else ())
+        self.draft_model = draft_model
         self._processors = processors
         self._draws = Draws(model, self.ops, capacity, self._tables, self._inputs, processors)
         self._outputs = self._draws.hidden
         self.mask_space = self._draws.masks.space
+        self._chains = draft_model and ChainDrafter(draft_model, capacity, self._tables, self._draws.sampler)
+        self._drafter: Drafter = self._chains or NgramDrafter(self._tables.tokens, self._tables.computed)
+        if capacity.drafts:
+            self.cost = add_draft_cost(self.cost, model, draft_model, self._outputs[:1])
 
     def warm_up(self, shapes: list[Shape]) -> None:
         super().warm_up(shapes)
         self._draws.warm_up(shapes, self._pad)
+        if self._chains:
+            self._chains.warm_up(records=bool(shapes))
 
     def forward(self, step: Step) -> None:
         super().forward(step)
@@ -39,15 +45,18 @@ class GeneratingRunner(ModelRunner):
 
     def sample(self, step: Step, masks: Masks | None) -> Pending:
         result = self._draws(step, self._shape, masks)
-        if self._drafter and result.tokens is not None:
-            result.drafts = self._draft(self._drafter, step)
+        if step.proposing and result.tokens is not None:
+            result.tokens = result.tokens.clone()  # it is a recording's output, and the drafter may replay another
+            slots = [step.slots[row] for row in step.proposing]
+            result.drafts = self._drafter.propose(slots, max(step.ends) + 1, step.depth)
         return Pending(step, result, self._processors, self.ops.device)
 
-    def _draft(self, drafter: Drafter, step: Step) -> Tensor:
-        tables, device = self._tables, self.ops.device
-        sampled = [slot for slot, samples in zip(step.slots, step.samples, strict=True) if samples]
-        slots = upload(sampled, np.int64, device)
-        lengths = tables.computed[slots] + 1
-        drafts, promising = drafter.propose(tables.tokens[slots, : max(step.ends) + 1], lengths)
-        tables.tokens[slots[:, None], lengths[:, None] + torch.arange(self.capacity.drafts, device=device)] = drafts
-        return torch.cat([promising[:, None], drafts], dim=1)
+    def _run_layers(self, token_ids: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
+        if (draft := self.draft_model) is None:
+            return super()._run_layers(token_ids, batch, outputs)
+        size = self.model.sizes.hidden
+        tapped = self._outputs.new_empty(len(token_ids), len(draft.taps) * size)
+        taps = {depth: tapped[:, index * size :][:, :size] for index, depth in enumerate(draft.taps)}
+        vectors = super()._run_layers(token_ids, batch._replace(taps=taps), outputs)
+        draft.follow(token_ids, tapped, batch)
+        return vectors

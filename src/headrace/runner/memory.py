@@ -13,6 +13,7 @@ import torch
 from headrace.contract.cache import RECURRENT, RECURRENT_CHUNK, RESUMING_PAGES, CacheSpec, Capacity, fewest_window_pages
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
+from headrace.drafting import DraftModel
 from headrace.models import Generative, Runnable
 from headrace.ops import Ops
 from headrace.ops.sizes import round_up
@@ -81,7 +82,9 @@ def measure_memory(device: torch.device) -> Memory:
     return Memory(free, total, shared_with_host=True)
 
 
-def plan_capacity(flags: Flags, model: Runnable, ops: Ops, drafts: int, memory: Memory) -> Capacity:
+def plan_capacity(
+    flags: Flags, model: Runnable, ops: Ops, drafts: int, memory: Memory, draft_model: DraftModel | None = None
+) -> Capacity:
     """Settles every size that the flags leave open, and logs the budget."""
     on_cpu = ops.device.type == "cpu"
     context = _context_length(flags, model)
@@ -92,17 +95,19 @@ def plan_capacity(flags: Flags, model: Runnable, ops: Ops, drafts: int, memory: 
         if flags.chunked_prefill_size is not None:
             raise StartupError(f"This model takes inputs whole, so --chunked-prefill-size must be at least {context}.")
         step_tokens = context
-    specs = [layer.spec for layer in model.readers]
+    parts = (model, draft_model) if draft_model else (model,)
+    specs = [layer.spec for part in parts for layer in part.readers]
+    weights = sum(part.weight_bytes for part in parts)
     page_size = _page_size(flags, specs, ops)
 
     pools = Pools.of(specs, ops, page_size, step_tokens)
     step_drafts = slots * max(1, drafts) + FORCED_DRAFTS
-    reachable = min(context, pools.most_pages(max(0, memory.free - model.weight_bytes)) * page_size)
+    reachable = min(context, pools.most_pages(max(0, memory.free - weights)) * page_size)
     working = _working_bytes(model, ops, step_tokens, slots, reachable, step_drafts) + (0 if on_cpu else GPU_OVERHEAD)
     working += _replay_bytes(specs, ops, slots, page_size)
-    attended = int(ATTENDED_SHARE * max(0, memory.free - model.weight_bytes - working)) if attends else 0
+    attended = int(ATTENDED_SHARE * max(0, memory.free - weights - working)) if attends else 0
     working += attended
-    room = _cache_room(flags, memory, model.weight_bytes, working, pools.nbytes(1, 0), ops.device)
+    room = _cache_room(flags, memory, weights, working, pools.nbytes(1, 0), ops.device)
     most = pools.most_pages(room)
     pages = min(most, slots * -(-context // page_size))
     if whole:  # only two steps' inputs ever hold pages, and admission leaves a spare one for each
@@ -118,7 +123,7 @@ def plan_capacity(flags: Flags, model: Runnable, ops: Ops, drafts: int, memory: 
     tokens = pages * page_size
     logger.info(
         "Memory on %s: %s free of %s. Weights %s, working set %s, KV cache %s for %s tokens%s.",
-        *(ops.device, size(memory.free), size(memory.total), size(model.weight_bytes), size(working)),
+        *(ops.device, size(memory.free), size(memory.total), size(weights), size(working)),
         *(size(pools.nbytes(pages, room)), f"{tokens:,}", ", taken only as it is used" if on_cpu else ""),
     )
     if tokens < context:

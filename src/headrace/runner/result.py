@@ -19,7 +19,7 @@ REJECTED = -1
 @dataclass
 class DeviceResult:
     tokens: Tensor | None = None  # [S]
-    drafts: Tensor | None = None  # [rows that sample, 1 + k]: how many are promising, then the drafts
+    drafts: Tensor | None = None  # [rows that propose, 1 + depth]: how many are promising, then the drafts
     scores: list[tuple[list[int], ScoreTensors]] = field(default_factory=list)  # with the samples that they are of
     prompt_scores: list[tuple[int, ScoreTensors]] = field(default_factory=list)  # with their row
 
@@ -55,8 +55,7 @@ class Pending:
         drafts: dict[int, list[int]] = {}
         promising: dict[int, int] = {}
         if self._result.drafts is not None:
-            sampling_rows = (row for row, samples in enumerate(self._step.samples) if samples)
-            for row, proposal in zip(sampling_rows, self._result.drafts.tolist(), strict=True):
+            for row, proposal in zip(self._step.proposing, self._result.drafts.tolist(), strict=True):
                 promising[row], *drafts[row] = proposal
         return drafts, promising
 

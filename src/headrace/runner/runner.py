@@ -1,6 +1,7 @@
 """Turns steps into work on the device, without ever waiting for it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from headrace.contract.cache import CacheSpec, Capacity
 from headrace.contract.step import Masks, PendingResult, Step
+from headrace.layers import CacheReader
 from headrace.models import Runnable
 from headrace.ops import MANY_TOKENS, Batch, PagedCache
 from headrace.ops.transfer import upload
@@ -28,11 +30,14 @@ class ModelRunner(ABC):
     _outputs: Tensor  # where a pass leaves its vectors
     _shape: Shape  # of the last pass
 
-    def __init__(self, model: Runnable, capacity: Capacity, counts_experts: bool) -> None:
+    def __init__(
+        self, model: Runnable, capacity: Capacity, counts_experts: bool, draft_readers: Sequence[CacheReader] = ()
+    ) -> None:
         self.model = model
         self.ops = ops = model.ops
         self.capacity = capacity
         self.adapters: DeviceAdapters | None = None  # set before any pass
+        self.readers = [*model.readers, *draft_readers]
         self._tables = SlotTables(ops, capacity)
         self._inputs = StepInputs(ops, capacity)
         self._media = MediaInputs(model, capacity, model.media) if model.media else None
@@ -94,15 +99,17 @@ class ModelRunner(ABC):
             shape.widest,
             token_ids,
         )
-        vectors = self.model.run(token_ids, self._media.add_to(batch) if self._media else batch, inputs.outputs)
-        return self._outputs[: shape.outputs].copy_(vectors)
+        return self._outputs[: shape.outputs].copy_(self._run_layers(token_ids, batch, inputs.outputs))
+
+    def _run_layers(self, token_ids: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
+        return self.model.run(token_ids, self._media.add_to(batch) if self._media else batch, outputs)
 
     def _pad(self, shape: Shape) -> None:
         self._inputs.write(Step(slots=[], counts=[], samples=[], ends=[]), shape)
 
     def _provide_layers(self) -> None:
         capacity = self.capacity
-        rotaries = {layer.rotary for layer in self.model.readers}
+        rotaries = {layer.rotary for layer in self.readers}
         rotations = {rotary: rotary.rotation(capacity.context, self.ops.device) for rotary in rotaries}
 
         def new_cache(spec: CacheSpec) -> PagedCache:
@@ -110,6 +117,6 @@ class ModelRunner(ABC):
             return self.ops.new_cache(spec, capacity.pool(spec.window) + 1, capacity.page_size, table)
 
         scratch = cache(new_cache)
-        for layer in self.model.readers:
+        for layer in self.readers:
             layer.cache = (scratch if layer.spec.both_ways else new_cache)(layer.spec)
             layer.rotation = rotations[layer.rotary]

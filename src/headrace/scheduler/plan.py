@@ -3,6 +3,7 @@ from typing import NamedTuple
 
 from headrace.contract.adapters import Adapter
 from headrace.contract.step import Join, PageWrite, PromptSpan, SharedPrefix, Step
+from headrace.scheduler.drafts import DraftLength
 from headrace.scheduler.pace import Pace
 from headrace.scheduler.request import Request
 
@@ -23,6 +24,7 @@ class Rows:
     budget: int
     draft_budget: int
     pace: Pace
+    length: DraftLength
     closed: bool = False  # to waiting requests
     requests: list[Request] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)
@@ -33,8 +35,17 @@ class Rows:
     page_writes: list[PageWrite] = field(default_factory=list)
     prompt_spans: list[PromptSpan] = field(default_factory=list)
     drafts: dict[int, list[int]] = field(default_factory=dict)
+    proposing: list[int] = field(default_factory=list)
 
-    def add(self, request: Request, slot: int, count: int, samples: int) -> None:
+    def drafts_for(self, request: Request, budget: int, room: int) -> tuple[int, int]:
+        """How many a row that samples verifies, and how many are then proposed. `room` is what its context has left."""
+        if not (request.forced or self.length.depth):
+            return 0, 0
+        allowed, depth = self.length.allowed(request.acceptance), self.length.depth
+        verified = min(request.drafts_wanted(allowed), budget, self.draft_budget)
+        return verified, depth if allowed and verified + depth <= room else 0
+
+    def add(self, request: Request, slot: int, count: int, samples: int, proposed: int) -> None:
         row, start, end = len(self.requests), request.planned, request.planned + count
         self.requests.append(request)
         self.slots.append(slot)
@@ -49,11 +60,17 @@ class Rows:
         if request.logprobs and (scored := min(end, request.prompt_length - 1) - request.score_from) > 0:
             self.prompt_spans.append(PromptSpan(row, request.score_from - start, scored))
             request.score_from += scored
+        if proposed:
+            self.proposing.append(row)
+        request.proposed = proposed
         request.planned = end
         request.unseen += samples
         request.steps_in_flight += 1
 
     def plan(self, shared: list[SharedPrefix], vacated: list[int], adapters: dict[int, Adapter]) -> Plan:
         columns = (self.slots, self.counts, self.samples, self.ends)
-        step = Step(*columns, self.joins, self.page_writes, self.prompt_spans, self.drafts, shared, vacated, adapters)
+        step = Step(
+            *columns, self.joins, self.page_writes, self.prompt_spans, self.drafts, shared, vacated, adapters,
+            self.proposing, self.length.depth,
+        )  # fmt: skip
         return Plan(step, self.requests)

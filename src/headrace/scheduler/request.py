@@ -5,8 +5,9 @@ from collections.abc import Hashable, Sequence
 
 from headrace.contract.adapters import Adapter
 from headrace.contract.cache import Capacity
-from headrace.contract.messages import Finish, Output, Submit
+from headrace.contract.messages import Drafts, Finish, Output, Submit
 from headrace.contract.sampling import Score
+from headrace.scheduler.acceptance import Acceptance
 
 
 class Request:
@@ -30,6 +31,9 @@ class Request:
         self.steps_in_flight = 0
         self.drafts: list[int] = []  # what follows `tokens` on the device
         self.promising = 0  # how many of those are worth verifying
+        self.proposed = 0  # how many its newest step was told to draft
+        self.acceptance = Acceptance()
+        self.verified = Drafts()
         self.forced: list[int] = []  # what its grammar says must come after the steps in flight
         self.finish: Finish | None = None
 
@@ -82,10 +86,10 @@ class Request:
                 return span.stop - start if span.stop - start <= budget else max(0, span.start - start)
         return count
 
-    def drafts_wanted(self, proposed: int) -> int:
-        """How many to verify after its last token, if the drafter proposes so many each time."""
+    def drafts_wanted(self, allowed: int) -> int:
+        """How many to verify after its last token, if so many of the drafter's are worth it."""
         # How good the drafts of a step in flight are is not known yet. Verifying bad ones does no harm.
-        wanted = len(self.forced) or (proposed if self.unseen else self.promising)
+        wanted = len(self.forced) or min(allowed, self.proposed if self.unseen else self.promising)
         return min(wanted, self.max_length - len(self.tokens) - self.unseen - 1)
 
     def commit(self, tokens: Sequence[int], scores: list[Score] | None, prompt_scores: list[Score] | None) -> None:
@@ -108,9 +112,8 @@ class Request:
 
     def report(self) -> Output:
         tokens = self.tokens[self._reported :].tolist()
-        output = Output(
-            self.id, tokens, self._scores, self._prompt_scores, self.cached_tokens, self.preemptions, self.finish
-        )
+        counts, drafts = (self.cached_tokens, self.preemptions), self.verified if self.verified.steps else None
+        output = Output(self.id, tokens, self._scores, self._prompt_scores, *counts, self.finish, drafts)
         self._reported = len(self.tokens)
         if self.logprobs:
             self._scores, self._prompt_scores = [], []

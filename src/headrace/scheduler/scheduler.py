@@ -6,6 +6,7 @@ from headrace.cache import CacheManager, Lease
 from headrace.contract.cache import Capacity, Cost
 from headrace.contract.messages import Finish, Load, Output
 from headrace.contract.step import Join, PageWrite, SharedPrefix, StepResult
+from headrace.scheduler.drafts import Speculation
 from headrace.scheduler.pace import Pace
 from headrace.scheduler.places import AdapterPlaces
 from headrace.scheduler.plan import Plan, Rows
@@ -27,6 +28,7 @@ class Scheduler:
         reuse_prefixes: bool = True,
         cost: Cost | None = None,
         whole_media: bool = False,
+        fixed_drafts: bool = False,
     ) -> None:
         self.cache = CacheManager(capacity, reuse_prefixes and not capacity.whole_prompts)
         self.waiting = WaitingQueue(policy, self.cache)
@@ -46,8 +48,7 @@ class Scheduler:
         self._steps_in_flight = 0
         self._outranked = False  # a request that waits for room has a higher priority than one that runs
         self._preemptions = 0
-        self._drafted = 0
-        self._accepted = 0
+        self._speculation = Speculation(capacity.drafts, None if fixed_drafts else cost)
 
     @property
     def slots(self) -> int:
@@ -85,14 +86,16 @@ class Scheduler:
             cached_tokens=pool.idle * self.cache.page_size,
             usage=max(1 - each.available / each.size for each in self.cache.pools),
             preemptions=self._preemptions,
-            drafted_tokens=self._drafted,
-            accepted_drafts=self._accepted,
+            drafted_tokens=self._speculation.totals.proposed,
+            accepted_drafts=self._speculation.totals.accepted,
+            avg_spec_accept_length=self._speculation.accept_length,
         )
 
     def plan(self) -> Plan | None:
         """Running requests go first. What is left of the budget admits waiting ones."""
         pace = Pace(self._cost if any(request.decoding for request in self.running) else None)
-        rows = Rows(self._capacity.step_tokens, self._capacity.step_drafts, pace)
+        length = self._speculation.length(self.running)
+        rows = Rows(self._capacity.step_tokens, self._capacity.step_drafts, pace, length)
         self.cache.begin_step()
         if self._outranked and not self._steps_in_flight:
             self._preempt_last()
@@ -122,12 +125,10 @@ class Scheduler:
             request.unseen -= samples
             if samples > 1:
                 request.planned -= samples - len(tokens)
-                self._drafted += samples - 1
-                self._accepted += max(0, len(tokens) - 1)
             if request.finish is None:  # otherwise its end was seen a step late, and the row is dropped
+                self._speculation.count(request, samples, len(tokens), forced=row in plan.step.drafts)
                 request.commit(tokens, result.scores.get(row), result.prompt_scores.get(row))
-                if row in result.drafts:
-                    request.drafts, request.promising = result.drafts[row], result.promising[row]
+                request.drafts, request.promising = result.drafts.get(row, []), result.promising.get(row, 0)
                 if row in result.failures and request.finish is None:
                     request.finish = result.failures[row]
                 if request.report_due:
@@ -240,15 +241,14 @@ class Scheduler:
         if request.uncut and not (count := request.chunk(request.planned, count, budget)):
             rows.closed = True  # or newcomers could keep it short of budget for ever
             return True
-        samples, drafts = int(count == uncomputed), 0
-        if samples and (request.forced or self._capacity.drafts):
-            drafts = min(request.drafts_wanted(self._capacity.drafts), budget - count, rows.draft_budget)
-        end, covered = request.planned + count, seat.lease.length * self.cache.page_size
-        if end + drafts > covered and not self._grow(rows, request, seat, end + drafts, drafts):
-            drafts = 0  # they are not worth a preemption
+        samples, end = int(count == uncomputed), request.planned + count
+        drafts, proposed = rows.drafts_for(request, budget - count, self._capacity.context - end) if samples else (0, 0)
+        covered, further = seat.lease.length * self.cache.page_size, drafts + proposed
+        if end + further > covered and not self._grow(rows, request, seat, end + further, further):
+            drafts = proposed = 0  # they are not worth a preemption
             if end > covered and not self._grow(rows, request, seat, end, drafts):
                 return False
-        rows.add(request, seat.slot, count + drafts, samples + drafts)
+        rows.add(request, seat.slot, count + drafts, samples + drafts, proposed)
         if count + drafts > 1:  # a lone token can wait until the request next takes a page
             # Published before they are computed: even a later row of this step reads them only once they are written.
             self._publish(request, seat.lease)

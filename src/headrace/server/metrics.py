@@ -29,6 +29,8 @@ class Scrape:
             ("num_used_tokens", "Tokens of the KV cache that requests hold.", load.used_tokens),
             ("max_total_num_tokens", "Tokens that the KV cache has room for.", room),
             ("token_usage", "The share of its fullest pool that requests hold.", load.usage),
+            ("spec_accept_length", "Tokens from one step of a request, with a drafter.", load.avg_spec_accept_length),
+            ("spec_accept_rate", "The share of drafts accepted.", load.accepted_drafts / max(1, load.drafted_tokens)),
         )
         counters = (
             ("num_requests", "Requests that have ended.", totals.requests),
@@ -37,6 +39,8 @@ class Scrape:
             ("cached_tokens", "Those of them that came from the prefix cache.", totals.cached_tokens),
             ("generation_tokens", "The tokens that they generated.", totals.generated_tokens),
             ("num_retracted_requests", "Preemptions.", load.preemptions),
+            ("spec_proposed_drafts", "Drafts that were verified.", load.drafted_tokens),
+            ("spec_correct_drafts", "Those of them that were accepted.", load.accepted_drafts),
         )
         for kind, rows in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             for name, about, value in rows:

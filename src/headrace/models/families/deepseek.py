@@ -1,10 +1,12 @@
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
 from headrace.contract.errors import StartupError
-from headrace.layers import CachedAttention, FeedForward, Indexer, LatentAttention, LatentShape, Scope
+from headrace.layers import CachedAttention, FeedForward, Indexer, LatentAttention, LatentShape, Linear, RMSNorm, Scope
 from headrace.models.config import Count, MixtureConfig, Size
 from headrace.models.decoder import Decoder
+from headrace.models.nextn import NextLayer, next_layer, pre_norm_layer
 from headrace.models.parts import (
     CORRECTION,
     dense_mlp,
@@ -152,6 +154,26 @@ def deepseek_vl2(config: VL2Config, scope: Scope) -> Decoder:
         return latent_attention(config, scope) if config.use_mla else grouped_attention(config, scope)
 
     return pre_norm_decoder(config, scope, attention, partial(_mlp, config, rule, CORRECTION if corrected else None))
+
+
+@next_layer("DeepseekV3ForCausalLM")
+def deepseek_v3_next(config: V3Config, scope: Scope) -> NextLayer:
+    return appended_layer(config, scope, partial(latent_attention, config))
+
+
+def appended_layer(
+    config: GroupedMixtureConfig, scope: Scope, attention: Callable[[Scope], CachedAttention]
+) -> NextLayer:
+    """An MTP layer that is numbered after the model's last."""
+    hidden, eps, index = config.hidden_size, config.rms_norm_eps, config.num_hidden_layers
+    scope = scope / "model" / "layers" / index
+    return NextLayer(
+        RMSNorm(scope / "enorm", hidden, eps),
+        RMSNorm(scope / "hnorm", hidden, eps),
+        Linear(scope, {"eh_proj": hidden}, 2 * hidden),
+        pre_norm_layer(config, scope, attention(scope / "self_attn"), sigmoid_mlp(config, scope / "mlp", index)),
+        RMSNorm(scope / "shared_head" / "norm", hidden, eps),
+    )
 
 
 def latent_attention(

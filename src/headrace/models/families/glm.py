@@ -3,7 +3,8 @@ from typing import Any
 
 from headrace.layers import Attention, Scope
 from headrace.models.decoder import Decoder
-from headrace.models.families.deepseek import GroupedMixtureConfig, sigmoid_mlp
+from headrace.models.families.deepseek import GroupedMixtureConfig, appended_layer, sigmoid_mlp
+from headrace.models.nextn import NextLayer, next_layer
 from headrace.models.parts import grouped_attention, head_norms, pre_norm_decoder
 from headrace.models.registry import family
 
@@ -20,16 +21,20 @@ class GlmConfig(GroupedMixtureConfig, frozen=True, kw_only=True):
 @family("Glm4MoeForCausalLM", **DEFAULTS, max_position_embeddings=131072)
 def glm4_moe(config: GlmConfig, scope: Scope) -> Decoder:
     """DeepSeek-V3's experts, and grouped-query attention that turns a part of each head."""
-    rotary = config.partial_rotary()
+    return pre_norm_decoder(config, scope, lambda scope, _: _attention(config, scope), partial(sigmoid_mlp, config))
 
-    def attention(scope: Scope, index: int) -> Attention:
-        norms = head_norms(config, scope) if config.use_qk_norm else None
-        return grouped_attention(config, scope, qkv_bias=config.attention_bias, rotary=rotary, head_norms=norms)
 
-    return pre_norm_decoder(config, scope, attention, partial(sigmoid_mlp, config))
+@next_layer("Glm4MoeForCausalLM")
+def glm4_moe_next(config: GlmConfig, scope: Scope) -> NextLayer:
+    return appended_layer(config, scope, partial(_attention, config))
 
 
 @family("Glm4vMoeForConditionalGeneration", **DEFAULTS, max_position_embeddings=65536, attention_bias=True)
 def glm4v_moe(config: GlmConfig, scope: Scope) -> Decoder:
     """GLM-4.5, with Qwen2-VL's three axes of position."""
     return glm4_moe(config.with_axes((8, 12, 12)), scope)
+
+
+def _attention(config: GlmConfig, scope: Scope) -> Attention:
+    norms, rotary = head_norms(config, scope) if config.use_qk_norm else None, config.partial_rotary()
+    return grouped_attention(config, scope, qkv_bias=config.attention_bias, rotary=rotary, head_norms=norms)

@@ -1,11 +1,27 @@
-from headrace.layers import Scope
+from headrace.layers import Linear, RMSNorm, Scope
 from headrace.models.config import DecoderConfig
 from headrace.models.decoder import Decoder
 from headrace.models.families.qwen import DEFAULTS, qwen2
+from headrace.models.nextn import NextLayer, next_layer, pre_norm_layer
+from headrace.models.parts import dense_mlp, grouped_attention
 from headrace.models.registry import family
 
 
 @family("MiMoForCausalLM", **DEFAULTS, num_key_value_heads=32)
 def mimo(config: DecoderConfig, scope: Scope) -> Decoder:
-    """Qwen2. Its `mtp_layers` predict further tokens, and are dropped like any family's."""
+    """Qwen2, with an MTP layer."""
     return qwen2(config, scope)
+
+
+@next_layer("MiMoForCausalLM")
+def mimo_next(config: DecoderConfig, scope: Scope) -> NextLayer:
+    hidden, eps, scope = config.hidden_size, config.rms_norm_eps, scope / "model" / "mtp_layers" / 0
+    attention = grouped_attention(config, scope / "self_attn", qkv_bias=True)
+    return NextLayer(
+        RMSNorm(scope / "token_layernorm", hidden, eps),
+        RMSNorm(scope / "hidden_layernorm", hidden, eps),
+        Linear(scope, {"input_proj": hidden}, 2 * hidden),
+        pre_norm_layer(config, scope, attention, dense_mlp(config, scope / "mlp")),
+        RMSNorm(scope / "final_layernorm", hidden, eps),
+        state_first=True,
+    )

@@ -39,7 +39,7 @@ def cache_of(cache: PagedCache) -> Fields:
     return (
         *(cache.keys, cache.values, FORMATS[cache.keys.dtype], cache.table, cache.table.stride(0), cache.page_size),
         *(spec.heads, spec.head_size, spec.window or 0, spec.chunked, spec.both_ways),
-        *(spec.latent, spec.value_size, spec.stride),
+        *(spec.latent, spec.value_size, spec.stride, spec.skips_first),
     )
 
 

@@ -19,6 +19,7 @@ from headrace.ops.operands import Batch, PagedCache, Shaping
 TILE_BYTES = 16384  # of keys, so that two stages of keys and values fit in any GPU's shared memory
 SELECTING_TOKENS = 128  # at once, since each needs room for a rank for every key of the longest context
 MOST_PROGRAMS = 4096  # that narrow rows are split into
+ENDLESS_WINDOW = 1 << 30  # only in a layer with a window do the kernels mask the start of a row
 FEWEST_SHARING_ROWS = 4  # a smaller batch would lose more by one more launch than it could gain
 
 
@@ -165,9 +166,10 @@ def _describe(cache: PagedCache, query_heads: int) -> Heads:
     group = query_heads // spec.heads
     if spec.latent:
         group = max(size for size in range(1, SMALLEST_DOT + 1) if group % size == 0)
+    window = spec.window or (ENDLESS_WINDOW if spec.skips_first else 0)
     return Heads(
         query_heads // group, group, spec.heads, spec.head_size, _padded(spec.head_size), spec.value_size,
-        bool(spec.latent), cache.page_size, spec.window or 0, spec.chunked, spec.stride, spec.both_ways,
+        bool(spec.latent), cache.page_size, window, spec.chunked, spec.stride, spec.both_ways, spec.skips_first,
     )  # fmt: skip
 
 

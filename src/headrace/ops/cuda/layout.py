@@ -27,6 +27,7 @@ class Heads(NamedTuple):
     chunked: bool
     stride: int
     both_ways: bool
+    skips_first: bool = False
     cap: float = 0.0
     sloped: bool = False
     sharpens_after: int = 0
@@ -35,7 +36,8 @@ class Heads(NamedTuple):
 @triton.jit
 def first_visible(positions: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
     """In a layer with a window."""
-    return positions // HEADS.window * HEADS.window if HEADS.chunked else tl.maximum(positions - HEADS.window + 1, 0)
+    first = positions // HEADS.window * HEADS.window if HEADS.chunked else tl.maximum(positions - HEADS.window + 1, 0)
+    return tl.minimum(positions, 1) if HEADS.skips_first else first
 
 
 @triton.jit

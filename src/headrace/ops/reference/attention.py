@@ -101,6 +101,8 @@ def _reach(
     spec, end = cache.spec, int(lasts[-1]) + 1
     window = spec.window or end
     firsts = positions // window * window if spec.chunked else (positions - window + 1).clamp(min=0)
+    if spec.skips_first:
+        firsts = positions.clamp(max=1)
     numbers = torch.arange(int(firsts[0]) // spec.stride, end // spec.stride, device=positions.device)
     places = (numbers + 1) * spec.stride - 1
     keys, values = (read(pool, cache, slot, places) for pool in (cache.keys, cache.values))

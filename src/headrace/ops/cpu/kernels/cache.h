@@ -22,6 +22,7 @@ typedef struct {
     int64_t latent;  // the size of values that are a part of the keys too, or 0
     int64_t value_size;
     int64_t stride;  // the tokens that an entry stands for; only caches of values alone have more than 1
+    int64_t skips_first;
 } Cache;
 
 typedef struct {
@@ -34,7 +35,7 @@ typedef struct {
 INLINE int64_t value_width(const Cache *cache) { return ceil_div(cache->value_size, KEY_RUN) * KEY_RUN; }
 
 INLINE int64_t first_visible(const Cache *cache, int64_t position) {
-    if (!cache->window) return 0;
+    if (!cache->window) return smaller(position, cache->skips_first);
     return cache->chunked ? position / cache->window * cache->window : larger(position + 1 - cache->window, 0);
 }
 

@@ -1,0 +1,85 @@
+"""From the flags to a drafter's layers, whose weights have no memory yet."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from headrace.contract.checkpoint import named_architecture, read_config
+from headrace.contract.errors import StartupError
+from headrace.contract.flags import Flags
+from headrace.drafting.drafter import DraftModel
+from headrace.drafting.eagle import Eagle, Eagle3, Eagle3Config, EagleConfig
+from headrace.drafting.nextn import NextN
+from headrace.drafting.standalone import Standalone
+from headrace.layers import Scope
+from headrace.models import Checkpoint, LanguageModel, Runnable, declare_model
+from headrace.models.formats import choose_storage
+from headrace.models.layouts import unstack_experts
+from headrace.models.nextn import NEXT_LAYERS
+from headrace.models.registry import convert_config
+
+MOST_PADDING = 0.02  # of a vocabulary; sizes that differ by more come from different tokenizers
+BORROWED = r".*\.(embed_tokens|shared_head\.head)\."  # an MTP layer's copies of the target's own
+
+
+class Declared(NamedTuple):
+    model: DraftModel | None = None
+    checkpoint: Checkpoint | None = None  # None for dummy weights
+
+
+def declare_draft_model(flags: Flags, target: Runnable, folder: Path, config: dict[str, Any]) -> Declared:
+    """`folder` and `config` are the target's. The draft model's path must be a folder by now."""
+    algorithm = flags.speculative_algorithm
+    if algorithm in (None, "NGRAM"):
+        return Declared()
+    if flags.speculative_draft_model_path:
+        folder = Path(flags.speculative_draft_model_path)
+        config = read_config(folder)
+    checkpoint = None if flags.load_format == "dummy" else Checkpoint(folder)
+    if algorithm == "STANDALONE":
+        return Declared(_standalone(target, config, checkpoint), checkpoint)
+    if not isinstance(target, LanguageModel):
+        raise StartupError(f"{algorithm} reads hidden states that the general route hides. Try NGRAM or STANDALONE.")
+    if algorithm == "NEXTN":
+        return Declared(_next_n(target, config, checkpoint, flags.quantization), checkpoint)
+    if algorithm == "EAGLE" and "draft_vocab_size" in config:
+        raise StartupError(f"{folder} holds an EAGLE3 head. Pass --speculative-algorithm EAGLE3.")
+    kinds: dict[str | None, tuple[Callable[..., DraftModel], type[EagleConfig]]]
+    kinds = {"EAGLE": (Eagle, EagleConfig), "EAGLE3": (Eagle3, Eagle3Config)}
+    head, kind = kinds[algorithm]
+    scope = Scope(target.ops, choose_storage(config, checkpoint, None))
+    return Declared(head(convert_config(kind, {}, config), scope, target, checkpoint), checkpoint)
+
+
+def _standalone(target: Runnable, config: dict[str, Any], checkpoint: Checkpoint | None) -> Standalone:
+    model, vocab = declare_model(config, target.ops, checkpoint), target.sizes.vocab
+    if abs(model.sizes.vocab - vocab) > MOST_PADDING * vocab:
+        raise StartupError(
+            f"The draft model has {model.sizes.vocab} tokens and the target {vocab}. They must share a tokenizer."
+        )
+    if any(reader.spec.both_ways for reader in model.readers):
+        raise StartupError("The draft model attends both ways, so it cannot generate.")
+    return Standalone(model, vocab)
+
+
+def _next_n(
+    target: LanguageModel, config: dict[str, Any], checkpoint: Checkpoint | None, quantization: str | None
+) -> NextN:
+    architecture = str(named_architecture(config))
+    if architecture not in NEXT_LAYERS:
+        raise StartupError(
+            f"{architecture} has no MTP layer that is supported, so name a drafter with "
+            f"--speculative-draft-model-path, or try NGRAM. These have one: {', '.join(NEXT_LAYERS)}."
+        )
+    if checkpoint:
+        unstack_experts(checkpoint)
+    scope = Scope(target.ops, choose_storage(config, checkpoint, quantization))
+    parts = NEXT_LAYERS[architecture](target.config, scope)
+    if checkpoint:
+        prefix = next(iter(parts.join.weight.shapes)).rsplit(".", 2)[0] + "."
+        own = (name for name in checkpoint.tensors if name.startswith(prefix) and not re.match(BORROWED, name))
+        checkpoint.tensors = {name: checkpoint.tensors[name] for name in own}
+        if not checkpoint.tensors:
+            raise StartupError(f"The checkpoint was saved without its MTP layer: it has no tensor {prefix}*.")
+    return NextN(parts, scope, target)

@@ -1,0 +1,81 @@
+"""One layer that reads a token together with the target's hidden state before it: EAGLE, EAGLE3 and MTP.
+
+Their authors count the pair of state i and token i + 1 as entry i. Here it lies at position i + 1, with the last token
+that it depends on. Rotary scores do not change under that shift, and position 0, which has no pair, is never seen.
+"""
+
+from abc import abstractmethod
+from typing import NamedTuple
+
+from msgspec.structs import replace
+from torch import Tensor
+
+from headrace.contract.cache import CacheSpec
+from headrace.drafting.drafter import DraftModel
+from headrace.layers import CachedAttention, CacheReader, Embedding, FeedForward, Mixture, RMSNorm, Rotary, Scope
+from headrace.ops import Batch, Ops
+
+
+class Block(NamedTuple):
+    attention: CachedAttention
+    mlp_norm: RMSNorm
+    mlp: FeedForward
+
+
+class States(CacheReader):
+    """The hidden state at each position, so that a row can start anywhere: after a hit, a chunk or a wrong draft."""
+
+    pair_multiplies = 0
+
+    def __init__(self, ops: Ops, size: int, rotary: Rotary) -> None:
+        super().__init__(ops, CacheSpec(1, 0, latent=size, exact=True), rotary)
+
+    def write(self, states: Tensor, batch: Batch) -> None:
+        self.ops.store(states, self.cache, batch)
+
+    def before(self, batch: Batch) -> Tensor:
+        cache, positions = self.cache, (batch.positions - 1).clamp_(min=0)
+        pages = cache.table[batch.slots, positions // cache.page_size]
+        entries = (positions % cache.page_size).add_(pages, alpha=cache.page_size)
+        return self.ops.gather(cache.values.flatten(0, 2), entries)[:, : self.spec.latent]
+
+
+class Head(DraftModel):
+    def __init__(self, scope: Scope, embedding: Embedding, layer: Block, taps: tuple[int, ...]) -> None:
+        layer.attention.spec = replace(layer.attention.spec, skips_first=True)
+        self.ops = scope.ops
+        self.weights = scope.declared
+        self.taps = taps
+        self._embedding = embedding
+        self._layer = layer
+        self._states = States(scope.ops, embedding.weight.inputs, layer.attention.rotary)
+        self.readers = [layer.attention, self._states]
+        mixtures = (layer.mlp, layer.mlp.beside) if isinstance(layer.mlp, Mixture) else ()
+        self.mixtures = [each for each in mixtures if isinstance(each, Mixture)]
+
+    def follow(self, token_ids: Tensor, tapped: Tensor, batch: Batch) -> None:
+        self._states.write(self._reduce(tapped), batch)
+        self._attend(token_ids, batch)  # for its keys and values
+
+    def predict(self, token_ids: Tensor, batch: Batch) -> Tensor:
+        residual = self._attend(token_ids, batch)
+        self._layer.mlp(residual, self._layer.mlp_norm, residual, batch)
+        state, logits = self._leave(residual)
+        self._states.write(state, batch)
+        return logits
+
+    def _attend(self, token_ids: Tensor, batch: Batch) -> Tensor:
+        x, norm, residual = self._enter(self._embedding.lookup(token_ids), self._states.before(batch))
+        return self._layer.attention(x, norm, residual, batch)
+
+    def _reduce(self, tapped: Tensor) -> Tensor:
+        """From the target's taps to a state."""
+        return tapped
+
+    @abstractmethod
+    def _enter(self, embeddings: Tensor, states: Tensor) -> tuple[Tensor, RMSNorm | None, Tensor]:
+        """What attention reads, the norm that it reads through, and the residual stream."""
+
+    @abstractmethod
+    def _leave(self, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The state that stands in for the target's, and the logits."""

@@ -1,0 +1,40 @@
+"""Some families store one more layer, which predicts the token after the next. Their files declare it here."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from headrace.layers import CachedAttention, FeedForward, Linear, RMSNorm, Scope
+from headrace.models.config import DecoderConfig
+from headrace.models.forms import DecoderLayer
+
+
+class NextLayer(NamedTuple):
+    token_norm: RMSNorm
+    state_norm: RMSNorm
+    join: Linear  # of those two side by side
+    layer: DecoderLayer
+    final_norm: RMSNorm
+    state_first: bool = False
+
+
+Compose = TypeVar("Compose", bound=Callable[[Any, Scope], NextLayer])
+
+NEXT_LAYERS: dict[str, Callable[[Any, Scope], NextLayer]] = {}  # filled at import, and only then
+
+
+def next_layer(architecture: str) -> Callable[[Compose], Compose]:
+    """Registers a function of the family's config and the root scope."""
+
+    def register(compose: Compose) -> Compose:
+        NEXT_LAYERS[architecture] = compose
+        return compose
+
+    return register
+
+
+def pre_norm_layer(
+    config: DecoderConfig, scope: Scope, attention: CachedAttention, mlp: FeedForward, norm: type[RMSNorm] = RMSNorm
+) -> DecoderLayer:
+    names = ("input_layernorm", "post_attention_layernorm")
+    first, second = (norm(scope / name, config.hidden_size, config.rms_norm_eps) for name in names)
+    return DecoderLayer(first, attention, second, mlp)
