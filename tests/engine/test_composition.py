@@ -5,6 +5,7 @@ from itertools import combinations
 
 import pytest
 
+from tests.drafting.heads import CASES
 from tests.engine.processors import Checksum
 from tests.support.engines import load_of, open_engine
 from tests.support.sparse import SPARSE
@@ -93,6 +94,10 @@ def setting(request, folder):
 
 @pytest.fixture(scope="module")
 def alone(folder, setting):
+    return run_alone(folder, setting)
+
+
+def run_alone(folder, setting):
     with open_engine(folder, **setting, **PLAIN) as engine:
         options = [{name: values[index] for name, values in OPTIONS.items()} for index in range(len(PROMPTS))]
         return [
@@ -141,6 +146,16 @@ def test_drafts_grammars_windows_chunks_cache_hits_preemption_and_overlap_work_t
 def test_any_two_features_leave_the_answers_unchanged(folder, setting, alone, pair):
     together, _ = run_together(folder, setting, pair)
     assert_same(together, alone, setting)
+
+
+@pytest.mark.parametrize("own_setting", SETTINGS)
+@pytest.mark.parametrize("drafter", ["standalone", "eagle", "eagle3-window", "deepseek-v3", "qwen3-next"])
+def test_each_draft_model_works_with_all_else_at_once(tmp_path, own_setting, drafter):
+    drafting = own_setting | CASES[drafter](tmp_path).flags
+    together, load = run_together(tmp_path, drafting, ["chunks", "cache", "preemption", "overlap"])
+
+    assert_same(together, run_alone(tmp_path, own_setting), own_setting)
+    assert 0 < load["accepted_drafts"] < load["drafted_tokens"] and load["preemptions"] > 0
 
 
 def test_the_recorded_draw_gives_the_tokens_of_the_general_one(folder, setting):

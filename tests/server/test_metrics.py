@@ -23,6 +23,8 @@ def test_the_metrics_follow_the_requests_and_need_no_key(tiny_llama, monkeypatch
         assert scrape(server) == {
             **dict.fromkeys(["num_running_reqs", "num_queue_reqs", "num_used_tokens", "token_usage"], 0),
             **dict.fromkeys(["num_aborted_requests_total", "num_retracted_requests_total"], 0),
+            **dict.fromkeys(["spec_accept_length", "spec_accept_rate"], 0),
+            **dict.fromkeys(["spec_proposed_drafts_total", "spec_correct_drafts_total"], 0),
             "max_total_num_tokens": 4096,
             "num_requests_total": 2,
             "prompt_tokens_total": 80,
