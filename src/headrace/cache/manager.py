@@ -151,8 +151,10 @@ class CacheManager:
         prune(lease.tip)
 
     def flush(self) -> None:
+        """Leases keep their pages, but under a root that no later request starts from."""
         for pool in self.pools:
             pool.evict_all()
+        self.tree.root = Node(None, None, len(self.pools))
 
     def audit(self, leases: Iterable[Lease]) -> None:
         leases = list(leases)

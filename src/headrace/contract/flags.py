@@ -44,6 +44,7 @@ class Flags(Struct, frozen=True, kw_only=True):
     page_size: Annotated[Positive, about("tokens in a KV page; the CPU kernels round it up to a multiple of 16")] = 16
     cuda_graph_max_bs_decode: Annotated[Positive, about("the largest batch that decodes in a CUDA graph")] = 256
     disable_decode_cuda_graph: Annotated[bool, about("capture no CUDA graphs")] = False
+    enable_weights_cpu_backup: Annotated[bool, about("keep the weights on the host while memory is released")] = False
 
     # Scheduling
     max_running_requests: Annotated[Positive | None, about("the largest batch; 256 on a GPU, 64 on a CPU")] = None
@@ -85,7 +86,7 @@ class Flags(Struct, frozen=True, kw_only=True):
     allow_auto_truncate: Annotated[bool, about("cut a request that is too long, rather than refuse it")] = False
     stream_interval: Annotated[Positive, about("tokens between streamed events")] = 1
     incremental_streaming_output: Annotated[bool, about("stream only what is new from /generate and Engine")] = False
-    weight_version: Annotated[str, about("a label that replies carry")] = "default"
+    weight_version: Annotated[str, about("a label that replies carry, until an update gives another")] = "default"
 
     # Adapters
     enable_lora: Annotated[bool, about("make room for LoRA adapters; --lora-paths implies it")] = False

@@ -116,12 +116,18 @@ class Reply(Struct, frozen=True):
     refusal: str | None = None  # why an errand was not carried out
 
 
+class Standing(Struct, frozen=True):
+    weight_version: str | None = None  # None while it is that of the flag
+    halted: bool = False  # on a trainer's order
+
+
 class Report(Struct, frozen=True, tag=True):
     """Sent at most once a step. An empty one tells that the engine is still advancing."""
 
     outputs: list[Output] = []
     replies: list[Reply] = []
     seats: int | None = None  # how many requests run, if others have to wait
+    standing: Standing | None = None  # if it has changed, which was after these outputs
 
 
 class Ready(Struct, frozen=True, tag=True):

@@ -21,6 +21,10 @@ class Encoder:
         self._threads = ThreadPoolExecutor(THREADS, "headrace-encoder")
         self._known: OrderedDict[bytes, Future[Features]] = OrderedDict()  # least recently used first
 
+    @property
+    def busy(self) -> bool:
+        return not all(known.done() for known in self._known.values())
+
     def start(self, medium: Medium) -> Future[Features]:
         assert medium.upload is not None
         known = self._known.pop(medium.key, None)

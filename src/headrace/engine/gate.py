@@ -38,6 +38,11 @@ class Gate:
     def __len__(self) -> int:
         return sum(map(len, self._unencoded.values())) + sum(map(len, self._held.values()))
 
+    @property
+    def encoding(self) -> bool:
+        """A tower may be running, if only for a request that has left."""
+        return bool(self._encoder and self._encoder.busy)
+
     def hold(self, submit: Submit) -> None:
         if submit.media:
             self._unencoded.setdefault(submit.priority, {})[submit.id] = submit

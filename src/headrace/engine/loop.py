@@ -11,12 +11,27 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from headrace.contract.messages import Abort, Call, Command, Errand, Finish, Load, Output, Reply, Report, Stop, Submit
+from headrace.contract.messages import (
+    Abort,
+    Call,
+    Command,
+    Errand,
+    Finish,
+    Load,
+    Output,
+    Reply,
+    Report,
+    Standing,
+    Stop,
+    Submit,
+)
+from headrace.contract.orders import Trainee
 from headrace.contract.step import PendingResult, Runner
 from headrace.engine.constraints import Constraints
 from headrace.engine.encoder import Encoder
 from headrace.engine.errands import Errands
 from headrace.engine.gate import Gate
+from headrace.engine.intermission import Intermission
 from headrace.grammar import GrammarCompiler, MaskBuilder
 from headrace.scheduler import Plan, Request, Scheduler
 
@@ -39,11 +54,15 @@ class EngineLoop:
         overlap: bool = True,
         heartbeat_seconds: float = 1.0,
         encoder: Encoder | None = None,
+        trainee: Trainee | None = None,
     ) -> None:
         self.errands = Errands()
         self._scheduler = scheduler
         self._runner = runner
         self._gate = Gate(grammars, encoder, most_encoded=2 * scheduler.slots)
+        self._intermission = Intermission(scheduler, self._gate, trainee, self._beat)
+        self.errands.handlers |= self._intermission.handlers
+        self._standing = Standing()
         self._send = send
         self._overlap = overlap
         self._heartbeat_seconds = heartbeat_seconds
@@ -65,8 +84,12 @@ class EngineLoop:
     def turn(self, commands: Sequence[Command] = ()) -> None:
         for command in commands:
             self._obey(command)
-        self._open_gate()
-        plan = self._scheduler.plan()
+        self._intermission.run_tasks()
+        self._admit()
+        plan = None
+        if not self._intermission.halted:
+            self._open_gate()
+            plan = self._scheduler.plan()
         if plan:
             self._runner.forward(plan.step)
         self._retire()
@@ -81,21 +104,25 @@ class EngineLoop:
     def _receive(self, inbox: SimpleQueue[Sequence[Command]]) -> list[Command]:
         """All commands that have arrived. With nothing else to do, this blocks."""
         commands: list[Command] = []
-        if self._scheduler.idle:
-            with suppress(Empty):
-                commands += inbox.get(timeout=GATE_POLL_SECONDS if self._gate or self.errands else None)
+        halted = self._intermission.halted
+        if halted or self._scheduler.idle:
+            polls = self.errands or (self._gate and not halted)
+            with suppress(Empty):  # requests that are paused still count on the heartbeat
+                commands += inbox.get(
+                    timeout=GATE_POLL_SECONDS if polls else self._heartbeat_seconds if halted else None
+                )
         while not inbox.empty():
             commands += inbox.get()
         return commands
 
     def _obey(self, command: Command) -> None:
         match command:
-            case Submit(constraint=None, media=()):
-                self._scheduler.add(Request(command))
             case Submit():
-                self._gate.hold(command)
+                if refusal := self._intermission.take(command):
+                    self._refusals.append(Output(command.id, [], finish=refusal))
+                self._admit()
             case Abort(request_id):
-                if self._gate.drop(request_id):
+                if self._intermission.deferred.pop(request_id, None) or self._gate.drop(request_id):
                     self._refusals.append(Output(request_id, [], finish=ABORTED))
                 self._scheduler.abort(request_id, ABORTED)
             case Call(call_id, "load"):
@@ -104,7 +131,8 @@ class EngineLoop:
                 self._replies.append(Reply(call_id, True, self._load(), self._runner.expert_load()))
             case Call(call_id, "flush_cache"):
                 self._retire()  # the step in flight may be the last that a finished request waits for
-                if idle := self._scheduler.idle and not self._gate:
+                halted = self._intermission.halted
+                if idle := not self._scheduler.running if halted else self._scheduler.idle and not self._gate:
                     self._scheduler.cache.flush()
                     self._gate.flush()
                 self._replies.append(Reply(call_id, idle, self._load()))
@@ -116,7 +144,14 @@ class EngineLoop:
 
     def _load(self) -> Load:
         load = self._scheduler.load()
-        return replace(load, waiting=load.waiting + len(self._gate))
+        return replace(load, waiting=load.waiting + len(self._gate) + len(self._intermission.deferred))
+
+    def _admit(self) -> None:
+        for submit in self._intermission.admit():
+            if submit.constraint is None and not submit.media:
+                self._scheduler.add(Request(submit))
+            else:
+                self._gate.hold(submit)
 
     def _open_gate(self) -> None:
         for submit, outcome in self._gate.release():
@@ -136,6 +171,10 @@ class EngineLoop:
         self._scheduler.commit(plan, result)
         self._constraints.advance(plan, result)
 
+    def _beat(self) -> None:
+        if time.monotonic() - self._last_report >= self._heartbeat_seconds:
+            self._report()
+
     def _report(self) -> None:
         outputs = self._refusals + self._scheduler.take_outputs()
         self._constraints.forget(outputs)
@@ -144,8 +183,11 @@ class EngineLoop:
             self._replies.append(Reply(errand_id, refusal is None, self._load(), result=result, refusal=refusal))
         now = time.monotonic()
         seats = len(self._scheduler.running) if self._scheduler.waiting else None
-        if outputs or self._replies or seats != self._seats or now - self._last_report >= self._heartbeat_seconds:
-            self._send(Report(outputs, self._replies, seats))
+        standing = self._intermission.standing
+        changed = seats != self._seats or standing != self._standing
+        if outputs or self._replies or changed or now - self._last_report >= self._heartbeat_seconds:
+            self._send(Report(outputs, self._replies, seats, standing if changed else None))
+            self._standing = standing
             self._seats = seats
             self._refusals = []
             self._replies = []

@@ -34,6 +34,8 @@ class Frontend:
         self.flags = flags
         self.text = text
         self.model_name = flags.served_model_name or flags.model_path
+        self.model_path = flags.model_path  # these two follow the updates of weights
+        self.weight_version = flags.weight_version
         self.ready = False
         self.failure: str | None = None
         self.failed = asyncio.Event()
@@ -44,6 +46,8 @@ class Frontend:
         self._active: dict[int, tuple[Completion, Generation]] = {}
         self._calls: dict[int, asyncio.Future[Reply]] = {}
         self._seats = 0  # how many requests the engine can run now; any more are queued
+        self._halted = False
+        self._probing = asyncio.Lock()
         self._call_ids = count()
         self._last_heard = time.monotonic()
         self._watchdog: asyncio.TimerHandle | None = None
@@ -127,6 +131,8 @@ class Frontend:
 
     async def order(self, order: Order) -> Any:
         """Has the engine carry it out between two steps. Returns its result, or raises its refusal."""
+        async with self._probing:  # or a pause would catch a probe, and health would wait with it
+            pass
         reply = await self._reply_to(Errand(next(self._call_ids), order))
         if reply.refusal is not None:
             raise RequestError(reply.refusal)
@@ -134,8 +140,9 @@ class Frontend:
 
     async def check_health(self) -> None:
         """Raises unless the engine advances. A busy one is under the watchdog's eye, and an idle one is probed."""
-        if not self._active:
-            await self._probe()
+        async with self._probing:
+            if not (self._active or self._calls):
+                await (self.load() if self._halted else self._probe())
 
     async def load(self) -> Load:
         return (await self._call("load")).load
@@ -147,11 +154,11 @@ class Frontend:
     def model_info(self) -> dict[str, Any]:
         chat_format = self.text.chat().format if self.text.has_tokenizer and not self.text.pooling else None
         return {
-            "model_path": self.flags.model_path,
+            "model_path": self.model_path,
             "tokenizer_path": self.flags.tokenizer_path or self.flags.model_path,
             "served_model_name": self.model_name,
             "is_generation": self.text.pooling is None,
-            "weight_version": self.flags.weight_version,
+            "weight_version": self.weight_version,
             "preferred_sampling_params": None,
             "model_type": self.text.config.get("model_type"),
             "architectures": self.text.config.get("architectures"),
@@ -185,12 +192,17 @@ class Frontend:
             if (entry := self._active.get(output.id)) is None:
                 continue  # its client has left, or a stop string has ended it
             completion, generation = entry
+            completion.weight_version = self.weight_version
             completion.absorb(output)
             generation.notify(completion)
             if output.finish is not None:
                 del self._active[output.id]
             elif completion.finish is not None:
                 self._drop([output.id])
+        if standing := report.standing:
+            self._halted = standing.halted
+            if standing.weight_version is not None:
+                self.weight_version = standing.weight_version
         for reply in report.replies:
             if (call := self._calls.get(reply.id)) and not call.done():
                 call.set_result(reply)

@@ -16,7 +16,6 @@ class NativeReplies:
 
     def __init__(self, body: GenerateBody, flags: Flags, text: ModelText) -> None:
         self._body = body
-        self._flags = flags
         self._model_text = text
         self._tokenizer = text.tokenizer("return_text_in_logprobs") if body.return_text_in_logprobs else None
         self._cumulative = body.stream and not flags.incremental_streaming_output
@@ -41,7 +40,7 @@ class NativeReplies:
             "completion_tokens": len(completion.token_ids),
             "cached_tokens": completion.cached_tokens,
             "reasoning_tokens": completion.reasoning_tokens,
-            "weight_version": self._flags.weight_version,
+            "weight_version": completion.weight_version,
             "num_retractions": completion.preemptions,
             **parts,
         }

@@ -4,15 +4,15 @@ import asyncio
 import os
 import sys
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
 from pydantic import Field
 
-from headrace.contract.errors import EngineError
-from headrace.frontend import Frontend
+from headrace.contract.errors import EngineError, RequestError
+from headrace.frontend import Frontend, rollouts
 from headrace.frontend.adapters import AdapterResult, LoadBody, UnloadBody
 from headrace.frontend.fields import Many, parse
 from headrace.frontend.pooling import PairsBody, native_replies
@@ -149,6 +149,70 @@ class Engine:
         """Requests that are under way keep it to their end."""
         return self._wait(self._frontend.adapters.change(parse(UnloadBody, {"lora_name": lora_name})))
 
+    def update_weights_from_disk(
+        self, model_path: Any, load_format: str | None = None, **fields: Any
+    ) -> tuple[bool, str, int]:
+        """Whether it succeeded, a message, and how many requests were paused. Running ones finish first."""
+        named = {"model_path": os.fspath(model_path), "load_format": load_format}
+        try:
+            reply = self._instruct(rollouts.UpdateFromDisk, named, fields)
+        except RequestError as error:
+            return False, str(error), 0
+        return True, reply["message"], reply["num_paused_requests"]
+
+    def update_weights_from_tensor(
+        self, named_tensors: Iterable[tuple[str, Any]] | Mapping[str, Any], load_format: str | None = None,
+        flush_cache: bool = True, **fields: Any,
+    ) -> tuple[bool, str]:  # fmt: skip
+        """Copies any of the model's tensors, named as in its checkpoint or as transformers has them in memory."""
+        pairs = list(named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors)
+        named = {"named_tensors": pairs, "load_format": load_format, "flush_cache": flush_cache}
+        return self._attempt(rollouts.UpdateFromTensors, named, fields)
+
+    def update_weights_from_distributed(
+        self, names: Any, dtypes: Any, shapes: Any, group_name: str = rollouts.GROUP, **fields: Any
+    ) -> tuple[bool, str]:
+        """Receives one broadcast from the group's rank 0 for each name, in order."""
+        named = {"names": list(names), "dtypes": list(map(str, dtypes)), "shapes": list(map(list, shapes))}
+        return self._attempt(rollouts.UpdateFromGroup, named | {"group_name": group_name}, fields)
+
+    def init_weights_update_group(
+        self, master_address: str, master_port: int, rank_offset: int, world_size: int,
+        group_name: str = rollouts.GROUP, backend: str = "nccl",
+    ) -> tuple[bool, str]:  # fmt: skip
+        """Returns once all ranks have joined. The engine's is `rank_offset`."""
+        place = {"master_address": master_address, "master_port": master_port, "rank_offset": rank_offset}
+        group = {"world_size": world_size, "group_name": group_name, "backend": backend}
+        return self._attempt(rollouts.InitGroup, place | group)
+
+    def destroy_weights_update_group(self, group_name: str = rollouts.GROUP) -> tuple[bool, str]:
+        return self._attempt(rollouts.DestroyGroup, {"group_name": group_name})
+
+    def begin_weight_update(self) -> tuple[bool, str]:
+        """Running requests finish, and new ones wait for `end_weight_update`, so none sees half of the new weights."""
+        return self._attempt(rollouts.BeginUpdate, {})
+
+    def end_weight_update(self) -> tuple[bool, str]:
+        return self._attempt(rollouts.EndUpdate, {})
+
+    def update_weight_version(self, new_version: str, abort_all_requests: bool = True) -> tuple[bool, str]:
+        named = {"new_version": new_version, "abort_all_requests": abort_all_requests}
+        return self._attempt(rollouts.UpdateVersion, named)
+
+    def pause_generation(self, mode: str = "abort") -> None:
+        """Requests end with what they have (abort), give up their pages (retract) or keep them (in_place)."""
+        self._instruct(rollouts.PauseGeneration, {"mode": mode})
+
+    def continue_generation(self) -> None:
+        self._instruct(rollouts.ContinueGeneration, {})
+
+    def release_memory_occupation(self, tags: Iterable[str] | None = None) -> None:
+        """Of kv_cache, weights and cuda_graph; by default all. Weights are lost without `enable_weights_cpu_backup`."""
+        self._instruct(rollouts.ReleaseMemory, {"tags": tags})
+
+    def resume_memory_occupation(self, tags: Iterable[str] | None = None) -> None:
+        self._instruct(rollouts.ResumeMemory, {"tags": tags})
+
     def get_model_info(self) -> Reply:
         return self._frontend.model_info()
 
@@ -164,6 +228,16 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
+
+    def _instruct(self, kind: type[rollouts.Instruction], named: Reply, others: Reply | None = None) -> Reply:
+        return self._wait(parse_call(kind, named, others or {}).carry_out(self._frontend))
+
+    def _attempt(self, kind: type[rollouts.Instruction], named: Reply, others: Reply | None = None) -> tuple[bool, str]:
+        """SGLang's callers expect a refusal as a result."""
+        try:
+            return True, self._instruct(kind, named, others)["message"]
+        except RequestError as error:
+            return False, str(error)
 
     def _wait(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
         future = self._threads.submit(coroutine)

@@ -41,6 +41,7 @@ TUNING: dict[str, Any] = {
 ALWAYS_ON = (
     "enable_cache_report",
     "enable_custom_logit_processor",
+    "enable_memory_saver",
     "enable_return_hidden_states",
     "enable_return_routed_experts",
 )
@@ -53,7 +54,7 @@ UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(["preferred_sampling_params"]),
     **dict.fromkeys(["enable_dp_attention"], False),
     "enable_hierarchical_cache": False,
-    **dict.fromkeys(["enable_memory_saver", "enable_weights_cpu_backup", "log_requests"], False),
+    "log_requests": False,
     "disaggregation_mode": "null",
     "node_rank": 0,
 }

@@ -10,8 +10,10 @@ from queue import SimpleQueue
 from headrace.contract.checkpoint import read_config
 from headrace.contract.errors import StartupError
 from headrace.contract.messages import Command, Event, Failed, Ready, Start
+from headrace.contract.orders import JoinGroup, LeaveGroup
 from headrace.engine import Encoder, EngineLoop
 from headrace.grammar import GrammarCompiler, Vocabulary
+from headrace.launch.download import locate
 from headrace.launch.speculation import fetch_drafter
 from headrace.scheduler import Scheduler
 
@@ -37,6 +39,7 @@ def run_engine(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> Non
 def _serve(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
     from headrace.launch.adapters import AdapterLibrary  # these import torch
     from headrace.launch.processors import register_processors
+    from headrace.rollouts import DeviceTrainee
     from headrace.runner import build_runner, choose_ops
 
     flags = fetch_drafter(start.flags)
@@ -45,7 +48,7 @@ def _serve(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
     config = read_config(folder, flags.json_model_override_args)
     ops = choose_ops(flags, config)
     library = AdapterLibrary(start, config) if flags.enable_lora else None
-    encoder = media = None
+    encoder = media = tower = None
     if start.takes_media:  # first, so that the cache is given only the memory that the towers leave
         from headrace.media import load_tower
 
@@ -59,6 +62,7 @@ def _serve(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
     tokenizer_file = Path(start.tokenizer_folder) / "tokenizer.json"
     reuses, fixed_drafts = not flags.disable_radix_cache, flags.speculative_num_steps is not None
     scheduler = Scheduler(capacity, flags.schedule_policy, reuses, runner.cost, whole_media, fixed_drafts)
+    trainee = DeviceTrainee(flags, folder, runner.model, tower, lambda wanted: locate(wanted)[0])
     loop = EngineLoop(
         scheduler,
         runner,
@@ -67,7 +71,9 @@ def _serve(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
         overlap=not flags.disable_overlap_schedule,
         heartbeat_seconds=min(1.0, flags.watchdog_timeout / 10),
         encoder=encoder,
+        trainee=trainee,
     )
+    loop.errands.handlers |= {JoinGroup: trainee.groups.join, LeaveGroup: trainee.groups.leave}
     if library and runner.adapters:
         loop.errands.handlers |= library.open(runner.adapters.room, scheduler)
     ready = Ready(

@@ -44,6 +44,10 @@ class Expansion(MatrixWeight):
         heads, _, rank, plain_size, value_size = self._shape
         return self.ops.new_matrix(rank, plain_size, heads), self.ops.new_matrix(value_size, rank, heads)
 
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return self.stacks
+
     def write(self, name: str, first: int, rows: Tensor) -> None:
         """Pieces come in order, and can end inside a head."""
         if self._pending is None:

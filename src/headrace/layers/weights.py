@@ -82,6 +82,11 @@ class MatrixWeight(Weight):
         return self.ops.new_matrix(self.outputs, self.inputs, self.stacked, self.encoding)
 
     @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        """Those that hold it."""
+        return (self.value,)
+
+    @property
     def nbytes(self) -> int:
         dtype = self.ops.weight_dtype
         return self.rows * (
@@ -102,14 +107,17 @@ class MatrixWeight(Weight):
         if not self._written and self.stacked == 1:
             self.order = rows.order
         self._written = True
+        self.check_order(name, rows)
+        self.ops.write_matrix(self.value, self._first_rows[name], rows)
+
+    def check_order(self, name: str, rows: Quantized) -> None:
         if not _same(rows.order, self.order):
             others = (
                 "its config does not declare"
                 if self.stacked > 1
-                else "differs from that of the matrices that it is fused with"
+                else "differs from that of the matrices that it is fused with, or that it replaces"
             )
             raise StartupError(f"{name} has an order of inputs (act-order) that {others}, which is not supported.")
-        self.ops.write_matrix(self.value, self._first_rows[name], rows)
 
 
 class VectorWeight(Weight):
@@ -143,9 +151,12 @@ class IdWeight(VectorWeight):
         super().__init__(scope, scope.named({name: rows}), torch.int32, (columns,))
         self._count = count
 
-    def write(self, name: str, first: int, rows: Tensor) -> None:
+    def check(self, name: str, rows: Tensor) -> None:
         if rows.min() < 0 or rows.max() >= self._count:
             raise StartupError(f"{name} has ids from {rows.min()} to {rows.max()}, but there are only {self._count}.")
+
+    def write(self, name: str, first: int, rows: Tensor) -> None:
+        self.check(name, rows)
         super().write(name, first, rows)
 
     def make_up(self, name: str, generator: torch.Generator) -> Tensor:

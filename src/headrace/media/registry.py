@@ -5,13 +5,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-import transformers
-
 from headrace.contract.checkpoint import named_architecture, read_config
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 from headrace.media.processor import Origin, Processor
 from headrace.media.tower import Tower
+from headrace.models.general.source import quietly
 from headrace.ops import Ops
 
 Kind = TypeVar("Kind", bound=type[Tower])
@@ -47,18 +46,11 @@ def _find(flags: Flags, folder: Path) -> type[Tower]:
 
 @contextmanager
 def _refusing(failure: str) -> Iterator[None]:
-    """Around code that is not ours, which may raise anything, and would report the language model as missing."""
-    logs = transformers.logging
-    verbosity, shows_progress = logs.get_verbosity(), logs.is_progress_bar_enabled()
-    logs.set_verbosity_error()
-    logs.disable_progress_bar()
+    """Around code that is not ours, which may raise anything."""
     try:
-        yield
+        with quietly():
+            yield
     except Exception as error:
         reason = str(error) if isinstance(error, StartupError) else f"{type(error).__name__}: {error}"
         first_line = reason.strip().partition("\n")[0].rstrip(".")
         raise StartupError(f"{failure}: {first_line}. --no-enable-multimodal serves text alone.") from error
-    finally:
-        logs.set_verbosity(verbosity)
-        if shows_progress:
-            logs.enable_progress_bar()

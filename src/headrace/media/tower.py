@@ -13,6 +13,7 @@ from headrace.contract.media import Features, MediaSpec, Modality, Upload
 from headrace.media.processor import Inputs, Origin, Processor, TransformersProcessor
 from headrace.models import Checkpoint
 from headrace.models.composite import language_name
+from headrace.models.general.source import quietly
 
 
 class Attended(NamedTuple):
@@ -27,6 +28,7 @@ class Tower:
 
     def __init__(self, origin: Origin, processor: Processor, device: torch.device, dtype: torch.dtype) -> None:
         self.processor = processor
+        self._origin = origin
         self.device = device
         self.dtype = dtype
         self._turn = threading.Lock()  # one medium at a time, which bounds memory and keeps results batch-invariant
@@ -38,6 +40,14 @@ class Tower:
     @property
     def spec(self) -> MediaSpec:
         return MediaSpec()
+
+    def uses(self, name: str) -> bool:
+        return not language_name(name)
+
+    def rebuild(self, checkpoint: Checkpoint) -> Any:
+        """Another module like its own, on the host."""
+        with quietly():
+            return self.build(self._origin.config(), self.read(checkpoint))
 
     def read(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
         names = [name for name in checkpoint.tensors if not language_name(name)]

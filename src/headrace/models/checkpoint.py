@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -40,7 +40,7 @@ class Stored(NamedTuple):
     number_format: str
     view: tuple[tuple[int, ...], tuple[Callable[[Tensor], Tensor], ...]] | None = None
     """If its rows do not lie in order: the shape to read, and the steps from that to this."""
-    held: Tensor | None = None  # from a pickle: the bytes that `offset` counts in, in place of the file's
+    held: Tensor | None = None  # if it is in memory: the bytes that `offset` counts in, in place of the file's
     slices: tuple["Stored", ...] = ()  # if it was split among files: its equal parts, by rows or else by columns
 
     @property
@@ -144,10 +144,39 @@ class Checkpoint:
         raw = buffer[: math.prod(shape) * stored.dtype.itemsize]
         # Through numpy, since torch would refuse to write in inference mode.
         _read_rows(raw.numpy().reshape(*shape[:1] or (1,), math.prod(shape[1:]) * stored.dtype.itemsize), stored, first)
-        rows = raw.view(stored.dtype).view(shape)
-        for step in stored.view[1] if stored.view else ():
-            rows = step(rows)
-        return Piece(name, first, rows)
+        return _piece(name, first, raw, stored, shape)
+
+
+class HeldCheckpoint(Checkpoint):
+    """Tensors that are in memory, on any device. They are read where they are."""
+
+    def __init__(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
+        self.folder = folder
+        self.tensors = {
+            name: _held(folder, name, tensor.contiguous())
+            for name, tensor in tensors.items()
+            if not name.endswith(DERIVED)
+        }
+
+    def include(self, file: str) -> None:
+        """Only what was given counts."""
+
+    def read(self, names: Iterable[str], pinned: bool = False) -> Iterator[Piece]:
+        for name in names:
+            stored = self.tensors[name]
+            if stored.held is None or stored.slices:  # it was added from a file
+                yield from super().read([name], pinned)
+                continue
+            for first, shape in self._cut(name):
+                start = stored.offset + first * math.prod(shape[1:]) * stored.dtype.itemsize
+                yield _piece(name, first, stored.held[start:], stored, shape)
+
+
+def _piece(name: str, first: int, raw: Tensor, stored: Stored, shape: tuple[int, ...]) -> Piece:
+    rows = raw[: math.prod(shape) * stored.dtype.itemsize].view(stored.dtype).view(shape)
+    for step in stored.view[1] if stored.view else ():
+        rows = step(rows)
+    return Piece(name, first, rows)
 
 
 def _read_rows(target: NDArray[np.uint8], stored: Stored, first: int) -> None:

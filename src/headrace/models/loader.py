@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 
 from headrace.contract.errors import StartupError
-from headrace.layers import Weight
+from headrace.layers.weights import IdWeight, MatrixWeight, Weight
 from headrace.models.checkpoint import Checkpoint
 from headrace.ops import Ops
 
@@ -21,34 +21,74 @@ class Weighted(Protocol):
 
 
 def load_weights(model: Weighted, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
-    """`advance` is told the bytes that are filled. All is checked before anything is read."""
-    device, tensors = model.ops.device, checkpoint.tensors
-    plain = {name: weight for weight in model.weights for name in weight.shapes if name not in weight.packings}
-    packed = [(name, packing, weight) for weight in model.weights for name, packing in weight.packings.items()]
-    wanted = plain.keys() | {name for _, packing, _ in packed for name in packing.tensors}
-    if missing := wanted - tensors.keys():
-        raise StartupError(f"The checkpoint lacks tensors that its config calls for: {_some(missing)}.")
-    for name, weight in plain.items():
-        if (shape := tensors[name].shape) != (expected := weight.shapes[name]):
-            raise StartupError(f"{name} has the shape {list(shape)}, but the config calls for {list(expected)}.")
-        if tensors[name].dtype.is_floating_point == weight.holds_ids or tensors[name].dtype.itemsize == 1:
-            raise StartupError(f"{name} is stored as {tensors[name].number_format}, which its config does not explain.")
-    # Older quantisers stored a bias of zeros for each matrix that had none.
-    spare = {name.removesuffix("weight") + "bias" for name, _, _ in packed} & (tensors.keys() - wanted)
-    wanted |= spare - {name for name, _, rows in checkpoint.read(spare) if rows.any()}
-    if unused := {tensors[name].name for name in tensors.keys() - wanted}:
-        raise StartupError(f"The checkpoint has tensors that its config has no place for: {_some(unused)}.")
+    """`advance` is told the bytes that are filled."""
+    Filling(model, checkpoint).run(advance)
 
-    for name, first, rows in checkpoint.read(sorted(plain, key=lambda name: tensors[name][:2]), device.type == "cuda"):
-        weight = plain[name]
-        weight.write(name, first, rows)
-        advance(len(rows) * weight.nbytes // weight.rows)
 
-    packed.sort(key=lambda entry: tensors[entry[1].tensors[0]][:2])
-    stream = checkpoint.read_whole([name for _, packing, _ in packed for name in packing.tensors], device)
-    for name, packing, weight in packed:
-        weight.write_packed(name, packing.unpack(dict(islice(stream, len(packing.tensors)))))
-        advance(weight.shapes[name][0] * weight.nbytes // weight.rows)
+class Filling:
+    """Making one checks names, shapes and formats. Unless it is `whole`, weights may be left out."""
+
+    def __init__(self, model: Weighted, checkpoint: Checkpoint, whole: bool = True) -> None:
+        self._checkpoint = checkpoint
+        self._device = model.ops.device
+        tensors = checkpoint.tensors
+        self._plain = {
+            name: weight
+            for weight in model.weights
+            for name in weight.shapes
+            if name not in weight.packings and (whole or name in tensors)
+        }
+        self._packed = [
+            (name, packing, weight)
+            for weight in model.weights
+            for name, packing in weight.packings.items()
+            if whole or any(each in tensors for each in packing.tensors)
+        ]
+        self._check()
+        self._packed.sort(key=lambda entry: tensors[entry[1].tensors[0]][:2])
+
+    def rehearse(self) -> None:
+        """For weights that are in use: reads the few tensors whose values could make `run` fail halfway."""
+        for name, weight in self._plain.items():
+            if isinstance(weight, IdWeight):
+                weight.check(name, next(self._checkpoint.read_whole([name], self._device))[1])
+        for name, packing, weight in self._packed:
+            may_reorder = any("g_idx" in each for each in packing.tensors)
+            if may_reorder and isinstance(weight, MatrixWeight) and weight.encoding:
+                parts = dict(self._checkpoint.read_whole(packing.tensors, self._device))
+                weight.check_order(name, packing.unpack(parts))
+
+    def run(self, advance: Callable[[int], None]) -> None:
+        checkpoint, device = self._checkpoint, self._device
+        in_order = sorted(self._plain, key=lambda name: checkpoint.tensors[name][:2])
+        for name, first, rows in checkpoint.read(in_order, device.type == "cuda"):
+            weight = self._plain[name]
+            weight.write(name, first, rows)
+            advance(len(rows) * weight.nbytes // weight.rows)
+
+        stream = checkpoint.read_whole([name for _, packing, _ in self._packed for name in packing.tensors], device)
+        for name, packing, weight in self._packed:
+            weight.write_packed(name, packing.unpack(dict(islice(stream, len(packing.tensors)))))
+            advance(weight.shapes[name][0] * weight.nbytes // weight.rows)
+
+    def _check(self) -> None:
+        tensors = self._checkpoint.tensors
+        wanted = self._plain.keys() | {name for _, packing, _ in self._packed for name in packing.tensors}
+        if missing := wanted - tensors.keys():
+            raise StartupError(f"The checkpoint lacks tensors that its config calls for: {some(missing)}.")
+        for name, weight in self._plain.items():
+            stored, expected = tensors[name], weight.shapes[name]
+            if stored.shape != expected:
+                raise StartupError(
+                    f"{name} has the shape {list(stored.shape)}, but the config calls for {list(expected)}."
+                )
+            if stored.dtype.is_floating_point == weight.holds_ids or stored.dtype.itemsize == 1:
+                raise StartupError(f"{name} is stored as {stored.number_format}, which its config does not explain.")
+        # Older quantisers stored a bias of zeros for each matrix that had none.
+        spare = {name.removesuffix("weight") + "bias" for name, _, _ in self._packed} & (tensors.keys() - wanted)
+        wanted |= spare - {name for name, _, rows in self._checkpoint.read(spare) if rows.any()}
+        if unused := {tensors[name].name for name in tensors.keys() - wanted}:
+            raise StartupError(f"The checkpoint has tensors that its config has no place for: {some(unused)}.")
 
 
 def fill_randomly(model: Weighted, seed: int, advance: Callable[[int], None]) -> None:
@@ -60,6 +100,6 @@ def fill_randomly(model: Weighted, seed: int, advance: Callable[[int], None]) ->
         advance(weight.nbytes)
 
 
-def _some(names: Iterable[str]) -> str:
+def some(names: Iterable[str]) -> str:
     ordered = sorted(names)
     return ", ".join(ordered[:4]) + (f" and {len(ordered) - 4} more" if len(ordered) > 4 else "")

@@ -89,7 +89,7 @@ def find_family(raw_config: dict[str, Any]) -> Family | None:
 
 
 def adapt_checkpoint(raw_config: dict[str, Any], checkpoint: Checkpoint) -> None:
-    """Gives its tensors the names that the family declares."""
+    """Gives its tensors the names that the family declares. It may hold only some of the model's."""
     _prepare(raw_config, checkpoint)
 
 

@@ -11,6 +11,7 @@ from headrace.contract.cache import CacheSpec
 from headrace.ops.activation import Activation
 from headrace.ops.delta import DeltaRule
 from headrace.ops.encoding import Encoding, Quantized
+from headrace.ops.holdings import Holdings
 from headrace.ops.operands import (
     UNSHAPED,
     Assignment,
@@ -45,6 +46,8 @@ class Ops(ABC):
     weight_dtype: torch.dtype
     activation_dtype: torch.dtype  # also of vectors: norm weights and biases
     cache_dtype: torch.dtype  # it may be set to float8_e4m3fn, which saturates
+    held_weights: Holdings  # what `new_matrix` has made, and whatever else should leave with the weights
+    held_caches: Holdings  # what `new_cache` has made
 
     @abstractmethod
     def new_matrix(self, outputs: int, inputs: int, stacked: int = 1, encoding: Encoding | None = None) -> Matrix: ...
@@ -231,6 +234,9 @@ class Ops(ABC):
         An output is valid until the next recording is made or replayed.
         """
         return forward(), forward
+
+    def drop_recordings(self) -> None:  # noqa: B027
+        """Frees those that would not survive a release of memory. Each is made anew when it is next replayed."""
 
     def close(self) -> None:  # noqa: B027
         """Gives back what is not a tensor."""

@@ -23,6 +23,10 @@ class Matrix(NamedTuple):
     scales: Tensor | None = None
     zeros: Tensor | None = None
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [each for each in (self.data, self.scales, self.zeros) if each is not None]
+
 
 class Assignment(NamedTuple):
     """Which matrix of a stack each row takes."""

@@ -73,6 +73,11 @@ class Scheduler:
             if request in self.running and not request.steps_in_flight:
                 self._unseat(request)
 
+    def retract(self) -> None:
+        """Preempts all that run. No step may be in flight."""
+        while self.running:
+            self._preempt_last()
+
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs = self._outputs, []
         return outputs

@@ -1,6 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -9,11 +9,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from headrace.contract.errors import EngineError, RequestError
 from headrace.contract.version import __version__
 from headrace.frontend import Frontend
-from headrace.server import adapters, agents, chat, completions, management, metrics, native, pooling
+from headrace.server import adapters, agents, chat, completions, management, metrics, native, pooling, rollouts
 from headrace.server.access import refuse_access
 from headrace.server.wire import error_response
 
-ADMIN_ROUTERS: tuple[APIRouter, ...] = (adapters.router,)  # their routes change what is served, and need the admin key
+ADMIN_ROUTERS = (adapters.router, rollouts.router)  # their routes change what is served, and need the admin key
 ADMIN_PATHS = frozenset(each.path for router in ADMIN_ROUTERS for each in router.routes if isinstance(each, APIRoute))
 MEDIA_THREADS = 256  # so many, since one may spend its time waiting for a slow URL
 

@@ -121,7 +121,6 @@ class OpenAIReplies(ABC):
     def __init__(self, body: OpenAIBody, frontend: Frontend) -> None:
         self._options = body.stream_options
         self._samples = body.n
-        self._metadata = {"weight_version": frontend.flags.weight_version}
         self._envelope = {"id": body.rid, "created": int(time.time()), "model": body.model or frontend.model_name}
         self._chunk_envelope = self._envelope | {"object": self.chunk_object}
         self._begun: dict[int, Completion] = {}
@@ -134,7 +133,8 @@ class OpenAIReplies(ABC):
 
     def whole(self, completions: list[Completion]) -> dict[str, Any]:
         choices = [_choice(each, self.whole_choice(each), last=True) for each in completions]
-        contents = {"choices": choices, "usage": self._usage(completions), "metadata": self._metadata}
+        metadata = {"weight_version": completions[0].weight_version}
+        contents = {"choices": choices, "usage": self._usage(completions), "metadata": metadata}
         return {**self._envelope, "object": self.whole_object, **contents, **_extension(completions[0])}
 
     def events(self, completion: Completion) -> Iterable[Any]:

@@ -40,6 +40,9 @@ class Mllama(Tower):
     def spec(self) -> MediaSpec:
         return MediaSpec(attended=True)
 
+    def uses(self, name: str) -> bool:
+        return language_name(name) in (None, EMBEDDING)
+
     def read(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
         """Also the embedding's last rows, which the image's token is among."""
         names = [name for name in checkpoint.tensors if language_name(name) == EMBEDDING]

@@ -109,7 +109,7 @@ def _transpose_experts(checkpoint: Checkpoint, config: QwenMixtureConfig) -> Non
     shapes = {stored.shape[1:] for name, stored in checkpoint.tensors.items() if re.search(r"experts\.\w+_proj$", name)}
     # The scales of FP8 blocks lie as their weights do, so they pass for weights meanwhile.
     rename(checkpoint, {r"^(.*\.experts\.\w+_proj)_scale_inv$": r"scales.\1"})
-    unstack_experts(checkpoint, transposed=shapes == flipped)
+    unstack_experts(checkpoint, transposed=any(shape in flipped and shape[::-1] not in flipped for shape in shapes))
     rename(checkpoint, {r"^scales\.(.*)": r"\1_scale_inv"})
 
 

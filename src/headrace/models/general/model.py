@@ -10,6 +10,7 @@ from torch import Tensor
 
 from headrace.contract.flags import Flags
 from headrace.contract.pooling import Pooling
+from headrace.models.checkpoint import Checkpoint
 from headrace.models.formats import quantization_settings
 from headrace.models.general import probe
 from headrace.models.general.attention import Call, PagedAttention, divert_attention
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 class GeneralModel(Generative):
     recordable = False
 
-    _module: Any  # from `load` on
+    module: Any  # from `load` on
     _batch: Batch  # of the pass under way
     _waiting: Iterator[PagedAttention]  # those that it has yet to call
 
@@ -49,15 +50,15 @@ class GeneralModel(Generative):
         if self._flags.load_format == "dummy":
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
                 torch.manual_seed((self._flags.random_seed or 0) % 2**64)
-                self._module = source.make_up(dtype, device)
+                self.module = source.make_up(dtype, device)
         else:
-            self._module = source.load(dtype, device)
-        self._module.requires_grad_(False)
+            self.module = source.load(dtype, device)
+        self.module.requires_grad_(False)
 
         sequences = probe.sequences(self)
         with source.refusing("a trial batch fails"):
-            plain = [self._module(input_ids=ids[None], use_cache=False).logits[0] for ids in sequences]
-            divert_attention(source.transformers, self._module, IMPLEMENTATION, self._attend)
+            plain = [self.module(input_ids=ids[None], use_cache=False).logits[0] for ids in sequences]
+            divert_attention(source.transformers, self.module, IMPLEMENTATION, self._attend)
             packed = probe.packed_logits(self, sequences)
         for ours, theirs in zip(packed, plain, strict=True):
             if not theirs.isfinite().all():
@@ -68,20 +69,26 @@ class GeneralModel(Generative):
                     f"in a packed batch its logprobs differ from the plain model's by {gap:.2g}, over {bound:.2g}"
                 )
 
+    def uses(self, name: str) -> bool:
+        return True
+
+    def rebuild(self, checkpoint: Checkpoint) -> Any:
+        return self._source.reload(self.module, dict(checkpoint.read_whole(checkpoint.tensors, torch.device("cpu"))))
+
     def run(self, token_ids: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
         self._batch, self._waiting = batch, iter(self.readers)
         inputs = {"input_ids": token_ids[None].long(), "position_ids": batch.positions[None]}
-        hidden: Tensor = self._module.get_decoder()(**inputs, use_cache=False).last_hidden_state[0]
+        hidden: Tensor = self.module.get_decoder()(**inputs, use_cache=False).last_hidden_state[0]
         return hidden.index_select(0, outputs)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Scales and caps are written into the whole model's `forward`, so that runs, with its backbone bypassed."""
-        backbone = self._module.get_decoder()
+        backbone = self.module.get_decoder()
         output = self._survey.output_class(last_hidden_state=hidden[None].to(self.ops.weight_dtype))
         backbone.forward = lambda *_, **__: output
         try:
             ids = torch.zeros(1, len(hidden), dtype=torch.int64, device=hidden.device)
-            logits: Tensor = self._module(input_ids=ids, use_cache=False).logits[0]
+            logits: Tensor = self.module(input_ids=ids, use_cache=False).logits[0]
         finally:
             del backbone.forward
         return logits.to(self.ops.activation_dtype).contiguous()
@@ -90,7 +97,7 @@ class GeneralModel(Generative):
         return torch.zeros(len(rows), 0, dtype=torch.int32, device=rows.device)
 
     def trial_product(self, tokens: int) -> tuple[Callable[[], Tensor], int]:
-        matrix = max((each for each in layer_matrices(self._module) if each.ndim == 2), key=Tensor.numel)
+        matrix = max((each for each in layer_matrices(self.module) if each.ndim == 2), key=Tensor.numel)
         x = torch.randn(tokens, matrix.shape[1], dtype=matrix.dtype, device=matrix.device)
         return lambda: torch.nn.functional.linear(x, matrix), matrix.numel()
 

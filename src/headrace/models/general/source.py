@@ -14,6 +14,22 @@ from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Keeps transformers from showing progress, and from reporting as missing what was left out on purpose."""
+    from transformers import logging as logs
+
+    verbosity, shows_progress = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    logs.set_verbosity_error()
+    logs.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logs.set_verbosity(verbosity)
+        if shows_progress:
+            logs.enable_progress_bar()
+
+
 class Source:
     def __init__(self, flags: Flags, folder: Path) -> None:
         overrides = json.loads(flags.json_model_override_args)
@@ -71,10 +87,20 @@ class Source:
             module, report = self._auto_class.from_pretrained(
                 self._folder, config=deepcopy(self.config), output_loading_info=True, **self._options(dtype)
             )
-            if missing := sorted(report["missing_keys"]):  # transformers would leave them random
-                raise StartupError(f"The checkpoint lacks tensors that its config calls for: {', '.join(missing[:4])}.")
-            return module.to(device).eval()
+            return _complete(module, report).to(device).eval()
+
+    def reload(self, like: Any, tensors: dict[str, torch.Tensor]) -> Any:
+        """Another module of that one's class and config, on the host."""
+        options = {"config": deepcopy(like.config), "dtype": like.dtype, "attn_implementation": "eager"}
+        with quietly():
+            return _complete(*type(like).from_pretrained(None, state_dict=tensors, output_loading_info=True, **options))
 
     def _options(self, dtype: torch.dtype) -> dict[str, Any]:
         # Only eager attention has every architecture's soft cap and sinks.
         return {"dtype": dtype, "trust_remote_code": self._trusted, "attn_implementation": "eager"}
+
+
+def _complete(module: Any, report: dict[str, Any]) -> Any:
+    if missing := sorted(report["missing_keys"]):  # transformers would leave them random
+        raise StartupError(f"The checkpoint lacks tensors that its config calls for: {', '.join(missing[:4])}.")
+    return module

@@ -63,17 +63,14 @@ class CpuOps(ReferenceOps):
         self._arena: Arena = {}
         self._recording: Recording | None = None
 
-    def new_matrix(self, outputs: int, inputs: int, stacked: int = 1, encoding: Encoding | None = None) -> Matrix:
+    def _allocate_matrix(self, outputs: int, inputs: int, stacked: int, encoding: Encoding | None) -> Matrix:
         return self._matrices.allocate(outputs, inputs, stacked, encoding)
 
     def write_matrix(self, matrix: Matrix, first: int, rows: Tensor | Quantized) -> None:
         self._matrices.write(matrix, first, rows)
 
-    def new_cache(self, spec: CacheSpec, pages: int, page_size: int, table: Tensor) -> PagedCache:
-        entries, dtype = spec.page_entries(page_size), self.cache_format(spec)
-        keys = self.zeros((pages, spec.heads, entries // KEY_RUN, spec.head_size, KEY_RUN), dtype)
-        values = self.zeros((pages, spec.heads, entries, round_up(spec.value_size, KEY_RUN)), dtype)
-        return PagedCache(keys, values, table, spec, page_size, self.zeros((pages, spec.state), torch.float32))
+    def _head_shapes(self, spec: CacheSpec, entries: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return (entries // KEY_RUN, spec.head_size, KEY_RUN), (entries, round_up(spec.value_size, KEY_RUN))
 
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
         output = self._empty(len(token_ids), matrix.inputs)

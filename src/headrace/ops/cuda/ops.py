@@ -1,8 +1,6 @@
 """Launches the Triton kernels. Storage and the embedding are torch's own."""
 
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +11,7 @@ from headrace.ops.cuda.dense import Dense
 from headrace.ops.cuda.float8 import as_bytes
 from headrace.ops.cuda.gate import gate
 from headrace.ops.cuda.gpu import Gpu, describe, next_power_of_two
+from headrace.ops.cuda.graphs import Graphs
 from headrace.ops.cuda.history import BLOCK_ROWS, compress_kernel, store_kernel, turn_kernel, turning_of, values_of
 from headrace.ops.cuda.lowrank import correct
 from headrace.ops.cuda.products import Ending
@@ -61,6 +60,7 @@ class CudaOps(ReferenceOps):
         self._dense = Dense(self.gpu, batch_invariant)
         self.sparse = Sparse(self.gpu, batch_invariant)
         self._attention = Attention(self.gpu, batch_invariant)
+        self._graphs = Graphs(device, dtype)
 
     def average(self, x: Tensor, lasts: Tensor, batch: Batch) -> Tensor:
         return self._dense.average(x, lasts, batch.positions)
@@ -214,34 +214,8 @@ class CudaOps(ReferenceOps):
         return output
 
     def record(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream):
-            # Other threads, another engine's among them, may go on using the GPU meanwhile.
-            graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
-            try:
-                output = forward()
-            finally:
-                graph.capture_end()
-        self._newest_graph = graph  # torch ends a pool with the last graph that uses it
+        graph = self._graphs.add(forward)
+        return graph.replay(), graph.replay
 
-        def replay() -> Tensor:
-            graph.replay()
-            return output
-
-        return replay(), replay
-
-    @cached_property
-    def _stream(self) -> torch.cuda.Stream:
-        """Captures need a stream of their own, and cuBLAS must have its workspaces there before the first."""
-        stream = torch.cuda.Stream(self.device)
-        with torch.cuda.stream(stream):
-            square = torch.zeros(64, 64, dtype=self.weight_dtype, device=self.device)
-            for bias in (None, square[0]):
-                torch.nn.functional.linear(square, square, bias)
-        stream.synchronize()
-        return stream
-
-    @cached_property
-    def _graph_pool(self) -> Any:
-        """Graphs never run at the same time, so they share their scratch memory."""
-        return torch.cuda.graph_pool_handle()
+    def drop_recordings(self) -> None:
+        self._graphs.drop()

@@ -10,6 +10,7 @@ from headrace.contract.cache import CacheSpec
 from headrace.ops.activation import Activation
 from headrace.ops.delta import DeltaRule
 from headrace.ops.encoding import Encoding, Quantized
+from headrace.ops.holdings import Holdings
 from headrace.ops.interface import Ops
 from headrace.ops.operands import (
     UNSHAPED,
@@ -57,19 +58,29 @@ class ReferenceOps(Ops):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.weight_dtype = self.activation_dtype = self.cache_dtype = dtype
+        self.held_weights, self.held_caches = Holdings(), Holdings()
 
     def new_matrix(self, outputs: int, inputs: int, stacked: int = 1, encoding: Encoding | None = None) -> Matrix:
-        return matrices.allocate(outputs, inputs, stacked, encoding, self.weight_dtype, self.device)
+        matrix = self._allocate_matrix(outputs, inputs, stacked, encoding)
+        self.held_weights.add(*matrix.tensors)
+        return matrix
 
     def write_matrix(self, matrix: Matrix, first: int, rows: Tensor | Quantized) -> None:
         matrices.write(matrix, first, rows)
 
     def new_cache(self, spec: CacheSpec, pages: int, page_size: int, table: Tensor) -> PagedCache:
-        keys, values = (
-            self.zeros((pages, spec.heads, spec.page_entries(page_size), size), self.cache_format(spec))
-            for size in (spec.head_size, spec.value_size)
-        )
-        return PagedCache(keys, values, table, spec, page_size, self.zeros((pages, spec.state), torch.float32))
+        shapes = self._head_shapes(spec, spec.page_entries(page_size))
+        keys, values = (self.zeros((pages, spec.heads, *shape), self.cache_format(spec)) for shape in shapes)
+        states = self.zeros((pages, spec.state), torch.float32)
+        self.held_caches.add(keys, values, states)
+        return PagedCache(keys, values, table, spec, page_size, states)
+
+    def _allocate_matrix(self, outputs: int, inputs: int, stacked: int, encoding: Encoding | None) -> Matrix:
+        return matrices.allocate(outputs, inputs, stacked, encoding, self.weight_dtype, self.device)
+
+    def _head_shapes(self, spec: CacheSpec, entries: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of one head's keys in a page, and of its values."""
+        return (entries, spec.head_size), (entries, spec.value_size)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self.device.type == "cpu" and all(shape):

@@ -1,0 +1,158 @@
+"""Stops the loop for a trainer: pauses, and the work on weights and memory that no step may overlap."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from headrace.contract.errors import RequestError
+from headrace.contract.messages import Finish, Standing, Submit
+from headrace.contract.orders import (
+    BeginUpdates,
+    Continue,
+    EndUpdates,
+    Pause,
+    Release,
+    Resume,
+    SetVersion,
+    Trainee,
+    UpdateWeights,
+)
+from headrace.engine.errands import Handler
+from headrace.engine.gate import Gate
+from headrace.scheduler import Scheduler
+
+RELEASED = Finish("abort", "The engine's memory is released. Call resume_memory_occupation first.", 503)
+
+
+class Task(NamedTuple):
+    work: Callable[[], Any]
+    needs: Future[Any] | None
+    outcome: Future[Any]
+
+
+class Intermission:
+    """Tasks run in the order of their arrival, each once the requests before it have ended or are paused."""
+
+    def __init__(self, scheduler: Scheduler, gate: Gate, trainee: Trainee | None, beat: Callable[[], None]) -> None:
+        """`beat` tells the watchdog that a long task advances."""
+        self._scheduler = scheduler
+        self._gate = gate
+        self._trainee = trainee
+        self._beat = beat
+        self._paused = False
+        self._between_updates = False
+        self._version: str | None = None
+        self._flushes = 0
+        self._tasks: deque[Task] = deque()
+        self.deferred: dict[int, Submit] = {}  # by id: requests that have arrived meanwhile
+
+    @property
+    def handlers(self) -> dict[type, Handler]:
+        handlers: dict[type, Handler] = {
+            Pause: self._pause,
+            Continue: self._continue,
+            SetVersion: self._set_version,
+            BeginUpdates: lambda _: self._queue(partial(self._bracket, True)),
+            EndUpdates: lambda _: self._queue(partial(self._bracket, False)),
+        }
+        if trainee := self._trainee:
+            handlers[UpdateWeights] = partial(self._fetch, trainee)
+            handlers[Release] = partial(self._ask_to_release, trainee)
+            handlers[Resume] = lambda order: self._queue(partial(trainee.resume, order.tags))
+        return handlers
+
+    @property
+    def halted(self) -> bool:
+        """No step may be planned."""
+        return self._paused or self._between_updates or self._released
+
+    @property
+    def standing(self) -> Standing:
+        return Standing(self._version, self.halted)
+
+    @property
+    def _released(self) -> bool:
+        return bool(self._trainee and self._trainee.released)
+
+    def take(self, submit: Submit) -> Finish | None:
+        """Refuses a request that nobody has announced a reason to wait for."""
+        if self._released and not (self._paused or self._between_updates or self._tasks):
+            return RELEASED
+        self.deferred[submit.id] = submit
+        return None
+
+    def run_tasks(self) -> None:
+        """With no step in flight, unless requests are running and not paused."""
+        while self._tasks and self._quiet() and ((needs := self._tasks[0].needs) is None or needs.done()):
+            work, _, outcome = self._tasks.popleft()
+            try:
+                outcome.set_result(work())
+            except RequestError as error:
+                outcome.set_exception(RequestError(str(error)))  # without the traceback, which holds tensors
+
+    def admit(self) -> Iterator[Submit]:
+        if not self.deferred or self._tasks or self.halted:
+            return
+        deferred, self.deferred = self.deferred, {}
+        for submit in deferred.values():
+            if submit.media and self._flushes:  # all that is kept of a medium goes by its key
+                stamp = self._flushes.to_bytes(8)
+                submit = replace(submit, media=tuple(replace(each, key=each.key + stamp) for each in submit.media))
+            yield submit
+
+    def _quiet(self) -> bool:
+        return (self.halted or (self._scheduler.idle and not self._gate)) and not self._gate.encoding
+
+    def _queue(self, work: Callable[[], Any], needs: Future[Any] | None = None) -> Future[Any]:
+        self._tasks.append(task := Task(work, needs, Future()))
+        return task.outcome
+
+    def _pause(self, order: Pause) -> None:
+        self._paused = True
+        if order.retract:
+            self._scheduler.retract()
+
+    def _continue(self, _: Continue) -> None:
+        self._paused = False
+
+    def _set_version(self, order: SetVersion) -> None:
+        self._version = order.version
+
+    def _bracket(self, opens: bool) -> None:
+        self._between_updates = opens
+
+    def _fetch(self, trainee: Trainee, order: UpdateWeights) -> Future[Any]:
+        fetched = trainee.fetch(order.source)
+        return self._queue(lambda: self._update(trainee.prepare(fetched.result()), order), fetched)
+
+    def _update(self, write: Callable[[Callable[[], None]], None], order: UpdateWeights) -> int:
+        if order.flush_cache:
+            self._flush()
+        write(self._beat)
+        if order.version is not None:
+            self._version = order.version
+        return len(self._scheduler.running) + len(self._scheduler.waiting) + len(self._gate)
+
+    def _ask_to_release(self, trainee: Trainee, order: Release) -> Future[Any]:
+        self._demand_free_pages()
+        return self._queue(partial(self._release, trainee, order))
+
+    def _release(self, trainee: Trainee, order: Release) -> None:
+        self._demand_free_pages()
+        self._flush()
+        trainee.release(order.tags)
+
+    def _demand_free_pages(self) -> None:
+        if self._scheduler.running or (not self.halted and (self._scheduler.waiting or self._gate)):
+            raise RequestError(
+                "Memory cannot be released while requests run. Wait for them, or pause with the mode abort or retract."
+            )
+
+    def _flush(self) -> None:
+        self._scheduler.cache.flush()
+        self._gate.flush()
+        self._flushes += 1

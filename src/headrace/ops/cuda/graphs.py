@@ -1,0 +1,66 @@
+"""CUDA graphs that can be dropped. Each is then captured anew when it is next replayed."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+
+class Graphs:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._device = device
+        self._dtype = dtype
+        self._all: WeakSet[Graph] = WeakSet()
+        self._pool: Any = None  # graphs never run at the same time, so they share their scratch memory
+        self._newest: torch.cuda.CUDAGraph | None = None  # torch ends a pool with the last graph that uses it
+
+    def add(self, forward: Callable[[], Tensor]) -> "Graph":
+        self._all.add(graph := Graph(self, forward))
+        return graph
+
+    def capture(self, forward: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+        if self._pool is None:
+            self._pool = torch.cuda.graph_pool_handle()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            # Other threads, another engine's among them, may go on using the GPU meanwhile.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                output = forward()
+            finally:
+                graph.capture_end()
+        self._newest = graph
+        return graph, output
+
+    def drop(self) -> None:
+        for graph in self._all:
+            graph.captured = None
+        self._pool = self._newest = None
+
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """Captures need a stream of their own, and cuBLAS must have its workspaces there before the first."""
+        stream = torch.cuda.Stream(self._device)
+        with torch.cuda.stream(stream):
+            square = torch.zeros(64, 64, dtype=self._dtype, device=self._device)
+            for bias in (None, square[0]):
+                torch.nn.functional.linear(square, square, bias)
+        stream.synchronize()
+        return stream
+
+
+class Graph:
+    def __init__(self, graphs: Graphs, forward: Callable[[], Tensor]) -> None:
+        self._graphs = graphs
+        self._forward = forward
+        self.captured: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
+
+    def replay(self) -> Tensor:
+        if self.captured is None:
+            self.captured = self._graphs.capture(self._forward)
+        graph, output = self.captured
+        graph.replay()
+        return output

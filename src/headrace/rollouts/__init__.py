@@ -1,0 +1,6 @@
+"""What a trainer needs of the device: new weights written in place, and the engine's memory while it trains."""
+
+from headrace.rollouts.groups import Groups
+from headrace.rollouts.trainee import DeviceTrainee
+
+__all__ = ["DeviceTrainee", "Groups"]

@@ -1,0 +1,102 @@
+"""New weights for a torch module: a tower, or a model on the general route."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from headrace.contract.errors import StartupError
+from headrace.contract.flags import Flags
+from headrace.models import Checkpoint
+from headrace.models.checkpoint import HeldCheckpoint
+from headrace.models.loader import some
+from headrace.rollouts.names import as_saved
+from headrace.rollouts.native import Write
+
+
+class Rebuildable(Protocol):
+    @property
+    def module(self) -> nn.Module: ...
+
+    def uses(self, name: str) -> bool:
+        """Whether one of a checkpoint's tensors may be the module's."""
+
+    def rebuild(self, checkpoint: Checkpoint) -> nn.Module:
+        """Another module like it, on the host, with the checkpoint's weights."""
+
+
+class ModuleWeights:
+    def __init__(self, owner: Rebuildable, flags: Flags) -> None:
+        self._owner = owner
+        self._flags = flags
+
+    def tensors(self) -> Iterator[Tensor]:
+        return self._owner.module.parameters()
+
+    def from_folder(self, folder: Path) -> Write:
+        return self._check(self._rebuilt(Checkpoint(folder)))
+
+    def from_tensors(self, tensors: Mapping[str, Tensor], folder: Path) -> Write:
+        state = self._owner.module.state_dict()
+        own, others = {}, {}
+        for name, tensor in tensors.items():
+            if not self._owner.uses(name):
+                continue
+            key = name if name in state else name.removeprefix("model.")
+            if key in state and state[key].shape == tensor.shape:
+                own[key] = tensor
+            else:
+                others[name] = tensor
+        return self._check((self._converted(others, folder) if others else {}) | own)
+
+    def _converted(self, tensors: Mapping[str, Tensor], folder: Path) -> dict[str, Tensor]:
+        """From a checkpoint's names. A module is built with NaN for all other tensors, which shows where these land."""
+        try:
+            stored = Checkpoint(folder).tensors
+        except StartupError:  # the weights were made up
+            stored = {}
+        if strange := {name: tensors[name] for name in tensors.keys() - stored.keys()}:
+            tensors = {name: tensors[name] for name in tensors.keys() - strange} | as_saved(
+                strange, self._flags, folder
+            )
+        if wrong := [name for name, each in tensors.items() if name not in stored or stored[name].shape != each.shape]:
+            raise StartupError(f"The model has no place for tensors of these names and shapes: {some(wrong)}.")
+        if faulty := [name for name, tensor in tensors.items() if tensor.isnan().any()]:
+            raise StartupError(f"These tensors hold NaN: {some(faulty)}.")
+        blanks = {
+            name: torch.full(each.shape, torch.nan, dtype=each.dtype)
+            for name, each in stored.items()
+            if self._owner.uses(name) and name not in tensors and each.dtype.is_floating_point
+        }
+        checkpoint = HeldCheckpoint(folder, blanks | dict(tensors))
+        checkpoint.tensors = stored | checkpoint.tensors
+        state = self._owner.module.state_dict()
+        return {
+            name: torch.where(new.isnan(), state[name].cpu(), new)
+            for name, new in self._rebuilt(checkpoint).items()
+            if new.is_floating_point() and not new.isnan().all()
+        }
+
+    def _rebuilt(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
+        try:
+            with torch.random.fork_rng([]):  # the generator may be a trainer's
+                return self._owner.rebuild(checkpoint).state_dict()
+        except Exception as error:  # not our code, which may raise anything
+            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            raise StartupError(f"The tensors do not fit the model: {reason}.") from None
+
+    def _check(self, tensors: dict[str, Tensor]) -> Write:
+        state = self._owner.module.state_dict()
+        for name, tensor in tensors.items():
+            if tensor.is_floating_point() != state[name].is_floating_point():
+                raise StartupError(f"{name} is {tensor.dtype}, which cannot stand for {state[name].dtype}.")
+        return partial(_copy, tensors, state)
+
+
+def _copy(tensors: dict[str, Tensor], state: dict[str, Tensor], advance: Callable[[int], None]) -> None:
+    for name, tensor in tensors.items():
+        state[name].copy_(tensor)
+        advance(tensor.nbytes)

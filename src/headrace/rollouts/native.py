@@ -1,0 +1,83 @@
+"""New weights for one of our own models. They take the path of a checkpoint at start-up, into the same memory."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headrace.contract.errors import StartupError
+from headrace.contract.flags import Flags
+from headrace.layers import MatrixWeight
+from headrace.models import Checkpoint, Model, PoolingModel
+from headrace.models.checkpoint import HEAD, HeldCheckpoint
+from headrace.models.formats import choose_storage
+from headrace.models.heads import adapt_head
+from headrace.models.loader import Filling, some
+from headrace.models.registry import adapt_checkpoint
+from headrace.rollouts.names import as_saved
+
+Write = Callable[[Callable[[int], None]], None]
+
+
+class NativeWeights:
+    def __init__(self, model: Model, flags: Flags, config: dict[str, Any]) -> None:
+        self._model = model
+        self._flags = flags
+        self._config = config
+
+    def tensors(self) -> Iterator[Tensor]:
+        """The large ones."""
+        return (each for weight in self._matrices() for matrix in weight.matrices for each in matrix.tensors)
+
+    def from_folder(self, folder: Path) -> Write:
+        return self._check(self._adapt(Checkpoint(folder)), whole=True)
+
+    def from_tensors(self, tensors: Mapping[str, Tensor], folder: Path) -> Write:
+        """`folder` has the checkpoint that was loaded last."""
+        checkpoint = self._adapt(HeldCheckpoint(folder, tensors))
+        declared = {name for weight in self._model.weights for name in weight.shapes}
+        declared |= {name for weight in self._matrices() for each in weight.packings.values() for name in each.tensors}
+        if strange := {each.name for name, each in checkpoint.tensors.items() if name not in declared}:
+            saved = as_saved({name: tensors[name] for name in strange & tensors.keys()}, self._flags, folder)
+            usual = {name: tensor for name, tensor in tensors.items() if name not in strange}
+            checkpoint = self._adapt(HeldCheckpoint(folder, usual | saved))
+        return self._check(checkpoint, whole=False)
+
+    def _matrices(self) -> list[MatrixWeight]:
+        return [weight for weight in self._model.weights if isinstance(weight, MatrixWeight)]
+
+    def _adapt(self, checkpoint: Checkpoint) -> Checkpoint:
+        adapt_checkpoint(self._config, checkpoint)
+        if isinstance(self._model, PoolingModel):
+            adapt_head(checkpoint, self._model.pooling)
+        elif not any(HEAD in weight.shapes for weight in self._model.weights) and not checkpoint.tie_head():
+            raise StartupError(f"This model's {HEAD} is its embedding, but the two that were given differ.")
+        return checkpoint
+
+    def _check(self, checkpoint: Checkpoint, whole: bool) -> Write:
+        self._check_packings(checkpoint, whole)
+        filling = Filling(self._model, checkpoint, whole)
+        filling.rehearse()
+        return filling.run
+
+    def _check_packings(self, checkpoint: Checkpoint, whole: bool) -> None:
+        """A matrix that came quantised must come so again, since its encoding is part of the recordings."""
+        given = {name.rpartition(".")[0] for name in checkpoint.tensors}
+        packed = {
+            name: (weight, packing)
+            for weight in self._matrices()
+            for name, packing in weight.packings.items()
+            if whole or name.rpartition(".")[0] in given
+        }
+        if not packed:
+            return
+        dtypes = {stored.dtype for stored in checkpoint.tensors.values()}
+        if dtypes <= {torch.float32, torch.bfloat16, torch.float16}:
+            raise StartupError(f"These were loaded quantised, and need their codes and scales: {some(packed)}.")
+        storage = choose_storage(self._config, checkpoint, self._flags.quantization)
+        for name, (weight, old) in packed.items():
+            new = storage.find(name, *weight.shapes[name])
+            if new is None or new._replace(unpack=old.unpack) != old:
+                raise StartupError(f"{name} is not quantised as it was when the engine started.")

@@ -1,0 +1,108 @@
+import json
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from headrace import RequestError
+from headrace.ops import ReferenceOps
+from headrace.ops.holdings import DeviceBlock
+from tests.media.families import CASES
+from tests.rollouts.support import PROMPT, assert_done, assert_serves
+from tests.support.engines import DEVICES, greedy, open_engine
+from tests.support.recurrent import save_recurrent
+from tests.support.tiny import random_ids
+from tests.support.vision import ask, picture
+
+QWEN = Path(__file__).parents[2] / "benchmarks/shapes/qwen3-0.6b"
+MIB = 1 << 20
+
+
+@pytest.fixture(params=[*DEVICES, "storages"])
+def place(request, monkeypatch):
+    """The last frees and allocates storages as on a GPU, but on the host."""
+    if request.param != "storages":
+        return {"device": request.param}
+    monkeypatch.setattr("headrace.rollouts.memory.HostBlock", DeviceBlock)
+    monkeypatch.setattr(ReferenceOps, "zeros", lambda _, shape, dtype: torch.zeros(shape, dtype=dtype))
+    return {"kernels": "reference"}
+
+
+def used(device):
+    return psutil.Process().memory_info().rss if device == "cpu" else torch.cuda.memory_reserved()
+
+
+def test_with_a_backup_the_answers_are_the_same_after_each_release(tmp_path, place):
+    save_recurrent(tmp_path)
+    prompts = [random_ids(20 + 9 * seed, seed) for seed in range(3)]
+    with open_engine(tmp_path, enable_weights_cpu_backup=True, enable_memory_saver=True, **place) as engine:
+        first = [reply["output_ids"] for reply in engine.generate(None, greedy(9), prompts)]
+        for tags in (None, ["kv_cache"], ["weights"], ["cuda_graph"]):
+            engine.release_memory_occupation(tags)
+            engine.resume_memory_occupation(tags)
+            replies = engine.generate(None, greedy(9), prompts)
+            assert [reply["output_ids"] for reply in replies] == first
+            assert not any(reply["meta_info"]["cached_tokens"] for reply in replies)
+
+
+def test_a_trainer_resumes_the_weights_then_sends_them_and_then_resumes_the_cache(old, new, place):
+    with open_engine(old[0], **place) as engine:
+        assert_serves(engine, old[1])
+        engine.release_memory_occupation()
+        engine.release_memory_occupation()
+        done, message = engine.update_weights_from_tensor(new[1].state_dict())
+        assert not done and "released" in message
+        engine.resume_memory_occupation(["weights"])
+        assert_done(engine.update_weights_from_tensor(new[1].state_dict()))
+        with pytest.raises(RequestError, match="resume_memory_occupation"):
+            engine.generate(input_ids=PROMPT)
+        engine.resume_memory_occupation(["kv_cache"])
+        assert_serves(engine, new[1])
+
+
+def test_a_tower_is_kept_for_a_trainer_that_sends_only_the_language_model(tmp_path, place):
+    reference = CASES["qwen2_vl"](tmp_path)
+    language = {name: each for name, each in reference.model.state_dict().items() if "visual" not in name}
+    question = (f"{reference.marker}What is this?", [picture(70, 41)], reference.vocab)
+    with open_engine(tmp_path, **place) as engine:
+        first = ask(engine, *question)[1]
+        engine.release_memory_occupation()
+        engine.resume_memory_occupation()
+        assert_done(engine.update_weights_from_tensor(language))
+        torch.testing.assert_close(ask(engine, *question)[1], first, rtol=0, atol=1e-4)
+
+
+def test_a_resume_that_finds_too_little_memory_can_be_tried_again(old, place, monkeypatch):
+    if place.get("device") == "cpu":
+        pytest.skip("the host's pages are taken only as they are used")
+    allocate, turns = DeviceBlock.allocate, iter(range(99))
+
+    def failing(block):
+        if next(turns) == 5:
+            raise torch.OutOfMemoryError
+        allocate(block)
+
+    monkeypatch.setattr(DeviceBlock, "allocate", failing)
+    with open_engine(old[0], enable_weights_cpu_backup=True, **place) as engine:
+        engine.release_memory_occupation()
+        with pytest.raises(RequestError, match="too little memory"):
+            engine.resume_memory_occupation()
+        engine.resume_memory_occupation()
+        assert_serves(engine, old[1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems take pages back only when they need them")
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_tag_gives_its_memory_back(device):
+    config = {"num_hidden_layers": 8, "hidden_size": 64, "intermediate_size": 8192, "vocab_size": 1000}
+    flags = {"load_format": "dummy", "skip_tokenizer_init": True, "json_model_override_args": json.dumps(config)}
+    # In float32, a layer has 6 MiB for its MLP and 1.5 MiB for attention, and 8 KiB for each token.
+    sizes = {"kv_cache": 8 * 1024 * 8 * 1024, "weights": 8 * 7.5 * MIB}
+    with open_engine(QWEN, device=device, **flags) as engine:
+        engine.generate(None, greedy(1), [random_ids(128, seed) for seed in range(8)])
+        for tag, size in sizes.items():
+            before = used(device)
+            engine.release_memory_occupation([tag])
+            assert before - used(device) > (0.95 if device == "cpu" else 0.5) * size  # a GPU's blocks are large
