@@ -23,9 +23,11 @@ def refuse_access(scope: Scope, flags: Flags, admin_paths: Collection[str]) -> R
     key = flags.api_key
     if path in admin_paths or path in OPERATOR_PATHS:
         key = flags.admin_api_key or key
+    if key and not _holds(Headers(scope=scope), key):
+        return unauthorized(path)
     if path in admin_paths and not (flags.admin_api_key or flags.allow_admin_without_key):
         return error_response(path, RequestError(NO_ADMIN_KEY, 403))
-    return unauthorized(path) if key and not _holds(Headers(scope=scope), key) else None
+    return None
 
 
 def _holds(headers: Headers, key: str) -> bool:
