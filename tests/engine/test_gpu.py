@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from headrace.runner import ModelRunner
 from headrace.runner.generating import GeneratingRunner
+from tests.drafting.heads import CASES
 from tests.support.engines import full_logprobs, greedy, open_engine
 from tests.support.tiny import random_ids, reference_logprobs
 
@@ -17,7 +18,12 @@ SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-def test_a_step_never_waits_for_the_device(tiny_llama, monkeypatch):
+@pytest.mark.parametrize("drafter", ["ngram", "eagle3", "deepseek-v3"])
+def test_a_step_never_waits_for_the_device(tiny_llama, tmp_path, monkeypatch, drafter):
+    folder, flags = tiny_llama, {"speculative_algorithm": "NGRAM"}
+    if drafter in CASES:
+        folder, flags = tmp_path, CASES[drafter](tmp_path).flags
+
     def forbidding_syncs(method):
         def wrapped(*arguments):
             torch.cuda.set_sync_debug_mode("error")
@@ -40,7 +46,7 @@ def test_a_step_never_waits_for_the_device(tiny_llama, monkeypatch):
     scoring = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2, "token_ids_logprob": [1]}
     everything["custom_params"] = {"ngram_size": 30, "token_ids": [1]}
     scoring |= {"return_hidden_states": True, "custom_logit_processor": [["no_repeat_ngram", "banned_tokens"], None]}
-    with open_engine(tiny_llama, device="cuda", speculative_algorithm="NGRAM") as engine:
+    with open_engine(folder, device="cuda", **flags) as engine:
         replies = engine.generate(["ab" * 200, "a"], [everything, greedy(30)], **scoring)
     assert [len(reply["output_ids"]) for reply in replies] == [31, 30]
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from headrace.contract.cache import CacheSpec, Capacity
 from headrace.contract.step import SharedPrefix, Step
@@ -30,6 +31,7 @@ class Case(NamedTuple):
     sloped: bool = False
     sharpens_after: int = 0
     both_ways: bool = False
+    skips_first: bool = False
     picture: int = 0  # each row begins with 2 tokens of text, then so many that see each other, and has its own angles
 
     @property
@@ -47,6 +49,7 @@ CASES = [
     Case(2, 1, 20, head_norm=True, turning=12, interleaved=True, sinks=True),
     Case(4, 2, 20, cap=0.9, sloped=True, sharpens_after=5),
     Case(18, 1, 12, turning=8, latent=40),
+    Case(4, 1, 24, skips_first=True),
 ]
 # Each step is a list of (slot, tokens).
 STEPS = [[(0, 150), (2, 1), (1, 33)], [(1, 1), (0, 3), (2, 17)], [(0, 120), (1, 1)], [(0, 1)], [(2, 1), (0, 2), (1, 1)]]
@@ -61,6 +64,7 @@ class Layer:
         width = -(-longest // case.page_size)
         table = 1 + torch.randperm(slots * width, generator=generator, dtype=torch.int32).view(slots, width)
         spec = CacheSpec(case.kv_heads, case.head_size, case.window, case.chunked, case.latent, case.both_ways)
+        spec = replace(spec, skips_first=case.skips_first)
         self.cache = ops.new_cache(spec, 1 + table.numel(), case.page_size, put(table))
         self.cache.keys.fill_(torch.nan)
         self.cache.values.fill_(torch.nan)

@@ -30,17 +30,13 @@ class NgramDrafter:
         """`tokens` is [R, n], and padded past `lengths`, [R, 1]."""
         width = tokens.shape[1]
         ends = torch.arange(1, width + 1, device=tokens.device)
-        backwards = torch.arange(1, LONGEST_MATCH + 1, device=tokens.device)
-        suffix = tokens.gather(1, (lengths - backwards).clamp(min=0))  # the last token first
+        later = torch.arange(LONGEST_MATCH - 1, -1, -1, dtype=torch.uint8, device=tokens.device)  # within a run
+        suffix = tokens.gather(1, (lengths - 1 - later).clamp_(min=0))
 
         # matched[r, i]: how many tokens before ends[i] equal those before the row's own end
-        padded = torch.nn.functional.pad(tokens, (LONGEST_MATCH - 1, 0), value=-1)
-        matching = ends < lengths
-        matched = torch.zeros_like(tokens)
-        for back in range(LONGEST_MATCH):
-            first = LONGEST_MATCH - 1 - back
-            matching &= padded[:, first : first + width] == suffix[:, back, None]
-            matched += matching
+        runs = torch.nn.functional.pad(tokens, (LONGEST_MATCH - 1, 0), value=-1).unfold(1, width, 1)
+        matched = torch.where(runs == suffix[:, :, None], LONGEST_MATCH, later[:, None]).amin(1)
+        matched = matched.int().mul_(ends < lengths)
 
         # The longest match wins, and of equals the latest.
         best = (matched * (width + 1) + ends).argmax(1, keepdim=True)

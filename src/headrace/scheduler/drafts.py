@@ -11,7 +11,8 @@ from headrace.scheduler.request import Request
 
 STEP_SECONDS = 5e-4  # what even the smallest step takes,
 PASS_SECONDS = 2e-5  # and the smallest pass of a drafter
-LEAST_GAIN = 1.02  # for which a longer draft is preferred
+VERIFYING = 1.05  # against a plain step, whose kernels are made for rows of one token
+LEAST_GAIN = 1.01  # for which a longer draft is preferred
 
 
 class DraftLength(NamedTuple):
@@ -27,10 +28,10 @@ class DraftLength(NamedTuple):
         best, best_speed, expected = 0, 1 / plain, 1.0
         for depth in range(1, most + 1):
             expected += rate**depth
-            speed = expected / (_seconds(cost, rows * (1 + depth)) + depth * drafting)
+            speed = expected / (VERIFYING * _seconds(cost, rows * (1 + depth)) + depth * drafting)
             if speed > LEAST_GAIN * best_speed:
                 best, best_speed = depth, speed
-        added = _seconds(cost, rows * (1 + best)) - plain
+        added = VERIFYING * _seconds(cost, rows * (1 + best)) - plain
         return cls(best, best_speed * added / best if best else 0.0)
 
     def allowed(self, acceptance: Acceptance) -> int:
