@@ -19,7 +19,7 @@ Thank you for your letter of last week. The harvest is in at last, and the barn 
 We mended the mill wheel on Monday, and the miller says that it has never run so smoothly. The river is high for the
 season, so the lower meadow is under water again, and the sheep have been moved up to the orchard. Your sister has begun
 to teach at the village school, where she has fourteen pupils and one stove. Father sends his regards, and asks whether
-you could bring some lamp oil and a new saw when you come home in the spring. We all miss you, Tom, and hope you are well.
+you could bring some lamp oil and a new saw when you come home in the spring. We all miss you, Tom.
 """
 TOPICS = ["rivers", "bread", "chess", "glaciers", "bees", "lighthouses", "paper", "comets"]
 FORMS = ["an essay", "a story", "a speech", "a lecture", "a diary entry", "a report", "a fable", "a review"]
@@ -35,17 +35,19 @@ def timed(engine: Engine, tokens: int, **prompts: Any) -> tuple[float, dict[str,
     best = {}
     for count in (1, tokens) * TRIALS:
         start = time.perf_counter()
-        replies = engine.generate(sampling_params={"max_new_tokens": count, "temperature": 0, "ignore_eos": True}, **prompts)
+        replies = engine.generate(
+            sampling_params={"max_new_tokens": count, "temperature": 0, "ignore_eos": True}, **prompts
+        )
         best[count] = min(time.perf_counter() - start, best.get(count, float("inf")))
     return best[tokens] - best[1], replies[0]["meta_info"]
 
 
-def eagle3(model: str | None) -> None:
+def eagle3(model: str | None, quantization: str) -> None:
     shape, tokens, steps = model or str(SHAPES / "llama-3.1-8b"), 129, []
     flags = {"load_format": "dummy", "skip_tokenizer_init": True, "max_running_requests": 1, "log_level": "warning"}
     flags |= {"context_length": 1024, "chunked_prefill_size": 16}  # so that there is little to compile
     head = {"speculative_algorithm": "EAGLE3", "speculative_draft_model_path": f"{shape}-eagle3"}
-    for drafter in ({}, head | {"speculative_num_steps": 4}):
+    for drafter in ({}, head | {"speculative_num_steps": 4, "speculative_draft_model_quantization": quantization}):
         with Engine(model_path=shape, **flags, **drafter) as engine:
             seconds, meta = timed(engine, tokens, input_ids=[list(range(500))])
         steps.append(seconds / meta.get("spec_verify_ct", tokens - 1))
@@ -75,5 +77,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("drafter", choices=["eagle3", "ngram"])
     parser.add_argument("--model", help="for eagle3, a shape with another beside it whose name ends in -eagle3")
+    parser.add_argument("--quantization", default="unquant", help="of the EAGLE3 head")
     arguments = parser.parse_args()
-    {"eagle3": eagle3, "ngram": ngram}[arguments.drafter](arguments.model)
+    if arguments.drafter == "eagle3":
+        eagle3(arguments.model, arguments.quantization)
+    else:
+        ngram(arguments.model)

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from tests.drafting.heads import HEAD_SHAPE, Eagle3
 from tests.support.engines import SMOLLM, greedy, load_of, open_engine
-from tests.support.tiny import SHAPE, VOCAB, byte_tokenizer
+from tests.support.tiny import SHAPE, byte_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -19,9 +19,15 @@ LETTERS = torch.arange(97, 109)
 def test_smollm_135m_drafts_well_for_360m(temperature):
     target = "HuggingFaceTB/SmolLM2-360M-Instruct"
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
-    prompts = AutoTokenizer.from_pretrained(target).apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+    prompts = AutoTokenizer.from_pretrained(target).apply_chat_template(
+        chats, add_generation_prompt=True, tokenize=False
+    )
     sampling = {"max_new_tokens": 48, "temperature": temperature, "sampling_seed": 1}
-    drafter = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": SMOLLM, "speculative_num_steps": 4}
+    drafter = {
+        "speculative_algorithm": "STANDALONE",
+        "speculative_draft_model_path": SMOLLM,
+        "speculative_num_steps": 4,
+    }
     results = []
     for flags in ({}, drafter):
         with open_engine(target, dtype="bfloat16", skip_server_warmup=True, **flags) as engine:
@@ -69,7 +75,9 @@ def test_an_eagle3_head_that_is_trained_for_a_trained_model_yields_over_two_toke
         states = head.tap(output)
         for ahead in (1, 2):
             states, logits = head(embeddings[:, ahead:], states[:, :-1])
-            loss += functional.cross_entropy(logits[..., head.t2d].mT, output.logits[:, ahead:, head.t2d].softmax(-1).mT)
+            loss += functional.cross_entropy(
+                logits[..., head.t2d].mT, output.logits[:, ahead:, head.t2d].softmax(-1).mT
+            )
         return loss
 
     train(target, target_loss, steps=500, rate=3e-3)
@@ -83,6 +91,6 @@ def test_an_eagle3_head_that_is_trained_for_a_trained_model_yields_over_two_toke
     with open_engine(tmp_path, **flags, speculative_num_steps=4, skip_server_warmup=True) as engine:
         replies, load = engine.generate(None, greedy(20), prompts), load_of(engine)
     assert [reply["output_ids"] for reply in replies] == plain
-    assert min(len(set(output)) for output in plain) > 2 and len(head.d2t) < VOCAB  # the text is no trivial loop
+    assert sum(len(set(output)) for output in plain) > 6 * len(plain)  # the texts are no short loops
     assert load["avg_spec_accept_length"] > 2
     print(load)

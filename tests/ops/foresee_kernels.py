@@ -5,6 +5,7 @@ Nothing is compiled or computed. It is a script, because the tests themselves im
 
 import json
 import sys
+import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
@@ -43,6 +44,15 @@ class AbsentOps(CudaOps):
         return super().sample(*arguments).zero_()
 
 
+def add_head(folder, flags):
+    """A small EAGLE3 head for the default shape."""
+    config = json.loads((SHAPES / "qwen3-0.6b/config.json").read_text()) | SMALLER
+    config |= {"num_hidden_layers": 1, "draft_vocab_size": 4000, "num_attention_heads": 32}
+    config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [0]}
+    (Path(folder) / "config.json").write_text(json.dumps(config))
+    return flags | {"speculative_draft_model_path": folder}
+
+
 def main(flags):
     variants = {}
 
@@ -66,4 +76,6 @@ def main(flags):
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))
+    given = json.loads(sys.argv[1])
+    with tempfile.TemporaryDirectory() as head:
+        main(add_head(head, given) if given.get("speculative_algorithm") == "EAGLE3" else given)

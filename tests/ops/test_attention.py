@@ -130,6 +130,12 @@ def compare(twins, case, steps, slots):
         twins.assert_close(own.step(rows, qkv), twin.step(rows, qkv), twins.ops.cache_dtype)
 
 
+@pytest.mark.parametrize("short_rows", [5, 13])
+def test_attention_equals_its_twin_with_tiles_for_rows_that_verify_drafts(twins, monkeypatch, short_rows):
+    monkeypatch.setattr(twins.ops, "short_rows", short_rows)
+    compare(twins, Case(4, 1, 24), [[(0, 150), (1, 2)], [(0, short_rows)], [(1, 40), (0, short_rows - 1)]], slots=2)
+
+
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_attention_equals_its_twin_through_chunks_and_decoding(twins, case):
     compare(twins, case, STEPS, slots=3)

@@ -8,6 +8,7 @@ import pytest
 
 pytest.importorskip("triton")
 KERNELS = {"narrow_attention_kernel", "wide_attention_kernel", "prefix_attention_kernel", "matmul_kernel"}
+EAGLE3 = {"speculative_algorithm": "EAGLE3", "speculative_num_steps": 4}
 
 
 def run_without_interpreter(script, argument):
@@ -37,6 +38,7 @@ def test_the_kernels_for_experts_latents_and_encodings_compile_and_fit_too(capab
         {"shape": "deepseek-v2-lite"},
         pytest.param({"shape": "qwen3-next-80b-a3b"}, marks=pytest.mark.slow),
         pytest.param({"disable_cuda_graph": True}, marks=pytest.mark.slow),
+        *(pytest.param(EAGLE3 | {"disable_cuda_graph": eager}, marks=pytest.mark.slow) for eager in (False, True)),
         pytest.param(
             {"enable_deterministic_inference": True, "speculative_algorithm": "NGRAM"}, marks=pytest.mark.slow
         ),

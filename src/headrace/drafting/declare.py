@@ -33,27 +33,31 @@ def declare_draft_model(flags: Flags, target: Runnable, folder: Path, config: di
     algorithm = flags.speculative_algorithm
     if algorithm in (None, "NGRAM"):
         return Declared()
+    asked = flags.speculative_draft_model_quantization
+    quantization = None if asked == "unquant" else asked
     if flags.speculative_draft_model_path:
         folder = Path(flags.speculative_draft_model_path)
         config = read_config(folder)
     checkpoint = None if flags.load_format == "dummy" else Checkpoint(folder)
     if algorithm == "STANDALONE":
-        return Declared(_standalone(target, config, checkpoint), checkpoint)
+        return Declared(_standalone(target, config, checkpoint, quantization), checkpoint)
     if not isinstance(target, LanguageModel):
         raise StartupError(f"{algorithm} reads hidden states that the general route hides. Try NGRAM or STANDALONE.")
     if algorithm == "NEXTN":
-        return Declared(_next_n(target, config, checkpoint, flags.quantization), checkpoint)
+        return Declared(_next_n(target, config, checkpoint, quantization or flags.quantization), checkpoint)
     if algorithm == "EAGLE" and "draft_vocab_size" in config:
         raise StartupError(f"{folder} holds an EAGLE3 head. Pass --speculative-algorithm EAGLE3.")
     kinds: dict[str | None, tuple[Callable[..., DraftModel], type[EagleConfig]]]
     kinds = {"EAGLE": (Eagle, EagleConfig), "EAGLE3": (Eagle3, Eagle3Config)}
     head, kind = kinds[algorithm]
-    scope = Scope(target.ops, choose_storage(config, checkpoint, None))
+    scope = Scope(target.ops, choose_storage(config, checkpoint, quantization))
     return Declared(head(convert_config(kind, {}, config), scope, target, checkpoint), checkpoint)
 
 
-def _standalone(target: Runnable, config: dict[str, Any], checkpoint: Checkpoint | None) -> Standalone:
-    model, vocab = declare_model(config, target.ops, checkpoint), target.sizes.vocab
+def _standalone(
+    target: Runnable, config: dict[str, Any], checkpoint: Checkpoint | None, quantization: str | None
+) -> Standalone:
+    model, vocab = declare_model(config, target.ops, checkpoint, quantization), target.sizes.vocab
     if abs(model.sizes.vocab - vocab) > MOST_PADDING * vocab:
         raise StartupError(
             f"The draft model has {model.sizes.vocab} tokens and the target {vocab}. They must share a tokenizer."

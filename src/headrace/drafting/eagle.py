@@ -111,7 +111,7 @@ class Eagle3(Head):
             embedding = Embedding(scope.plain, {"embed_tokens": vocab}, hidden)
         self._head = embedding if config.tie_word_embeddings else target.head
         if HEAD in stored or own_vocab != vocab or self._head.weight.inputs != hidden:
-            self._head = Linear(scope.plain, {"lm_head": own_vocab}, hidden)
+            self._head = Linear(scope, {"lm_head": own_vocab}, hidden)
         self.head = self._head.weight
         self._ids = scope.declare(TargetIds(scope, own_vocab, vocab)) if own_vocab != vocab else None
         self._join = Linear(scope, {"fc": hidden}, len(taps) * target.sizes.hidden, config.bias)

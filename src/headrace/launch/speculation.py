@@ -8,7 +8,7 @@ from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 from headrace.launch.download import locate
 
-MOST_DRAFTS = {"NGRAM": 8, "STANDALONE": 4, "EAGLE": 5, "EAGLE3": 5, "NEXTN": 3}
+MOST_DRAFTS = {"NGRAM": 7, "STANDALONE": 4, "EAGLE": 5, "EAGLE3": 5, "NEXTN": 3}
 LONGEST_CHAIN = 32  # tokens; a larger number was meant for a tree
 
 logger = logging.getLogger(__name__)

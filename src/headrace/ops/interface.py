@@ -42,6 +42,7 @@ class Ops(ABC):
     records_ahead: ClassVar[bool] = False  # recording is slow, so do it at start-up for a few padded shapes
 
     batch_invariant = False  # a row's results do not depend on the rest of its batch
+    short_rows = 1  # it may be set to the tokens of a row that verifies drafts, for kernels to be chosen by
     device: torch.device
     weight_dtype: torch.dtype
     activation_dtype: torch.dtype  # also of vectors: norm weights and biases

@@ -30,6 +30,7 @@ class GeneratingRunner(ModelRunner):
         self._chains = draft_model and ChainDrafter(draft_model, capacity, self._tables, self._draws.sampler)
         self._drafter: Drafter = self._chains or NgramDrafter(self._tables.tokens, self._tables.computed)
         if capacity.drafts:
+            self.ops.short_rows = 1 + capacity.drafts
             self.cost = add_draft_cost(self.cost, model, draft_model, self._outputs[:1])
 
     def warm_up(self, shapes: list[Shape]) -> None:

@@ -29,7 +29,7 @@ def mixed(tokens: int, capacity: Capacity) -> Shape:
 
 
 def graph_shapes(capacity: Capacity, largest_batch: int, layer_multiplies: float) -> list[Shape]:
-    """The padded shapes worth a graph, in the order to try them: rows of one token, then any mix."""
+    """The padded shapes worth a graph, in the order to try them: rows of one token, a row with drafts, any mix."""
     most_rows = min(largest_batch, capacity.slots, capacity.step_tokens)
     batches = {1, 2, 4, *range(8, 64, 8), *range(64, most_rows, 16), most_rows}
     host_bound = min(capacity.step_tokens, int(HOST_BOUND_MULTIPLIES / layer_multiplies))
@@ -37,8 +37,10 @@ def graph_shapes(capacity: Capacity, largest_batch: int, layer_multiplies: float
     # An encoder's steps are nearly all large, and it has no graphs for decoding to spend the start on.
     large = range(2 * LARGEST_MIXED_GRAPH, host_bound + 1, LARGEST_MIXED_GRAPH) if capacity.whole_prompts else ()
     sizes = {8, 16, *range(32, 256, 32), *range(256, 512, 64), *range(512, most_tokens, 128), most_tokens}
+    verified = min(1 + capacity.drafts, capacity.step_tokens)
     return [
         *(decoding(rows) for rows in sorted(batches) if rows <= most_rows),
+        *([mixed(verified, capacity)._replace(rows=1)] if verified > 1 else []),
         *(mixed(tokens, capacity) for tokens in sorted(sizes) if tokens <= most_tokens),
         *(mixed(tokens, capacity)._replace(outputs=min(tokens, capacity.slots)) for tokens in large),
     ]

@@ -19,7 +19,7 @@ from headrace.runner.cost import estimate_cost
 from headrace.runner.expert_load import ExpertLoad
 from headrace.runner.inputs import Shape, StepInputs
 from headrace.runner.media import MediaInputs
-from headrace.runner.recordings import Recordings, doublings, mixed
+from headrace.runner.recordings import Recordings, decoding, doublings, mixed
 from headrace.runner.tables import SlotTables
 
 
@@ -56,6 +56,8 @@ class ModelRunner(ABC):
         self._passes.record_ahead(shapes, self._pad)
         # Kernels are chosen by powers of two of the tokens, and by whether rows are few.
         crowded = [mixed(tokens, capacity) for tokens in doublings(min(capacity.step_tokens, MANY_TOKENS))]
+        if capacity.drafts:  # and then by whether any row has several
+            crowded.append(decoding(min(capacity.slots, capacity.step_tokens)))
         for shape in map(self._passes.fit, (*crowded, mixed(capacity.step_tokens, capacity)._replace(rows=1))):
             if shape not in shapes:
                 self._pad(shape)

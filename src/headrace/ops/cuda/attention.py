@@ -42,7 +42,8 @@ class Tilings(NamedTuple):
 
 
 @cache
-def choose_tilings(gpu: Gpu, heads: Heads, itemsize: int, batch_invariant: bool) -> Tilings:
+def choose_tilings(gpu: Gpu, heads: Heads, itemsize: int, batch_invariant: bool, short_rows: int = 1) -> Tilings:
+    """Only the narrow kernel splits keys, so its tile holds a row of `short_rows` tokens where it can."""
     side = max(SMALLEST_DOT, min(64, TILE_BYTES // (_padded(heads.value_size) * itemsize)))
     budget = max(1, 2 * gpu.processors // heads.kv)
     warps = 8 if heads.value_size > 256 else 4  # for the registers that their sums take
@@ -60,6 +61,8 @@ def choose_tilings(gpu: Gpu, heads: Heads, itemsize: int, batch_invariant: bool)
         narrow = latent._replace(most_splits=16, budget=budget, merged_splits=8)
     elif heads.value_size > 128:
         narrow = narrow._replace(merged_queries=1)
+    elif side == 64 and (queries := min(side, _padded(heads.group * short_rows))) > narrow.queries:
+        narrow = narrow._replace(queries=queries, warps=queries // SMALLEST_DOT)
     return Tilings(square._replace(most_splits=16, budget=budget), narrow, paired or square)
 
 
@@ -71,12 +74,13 @@ class Attention:
 
     def __call__(
         self, queries: tuple[Tensor, ...], sinks: Tensor | None, scale: float, cache: PagedCache, batch: Batch,
-        shaping: Shaping,
+        shaping: Shaping, short_rows: int,
     ) -> Tensor:  # fmt: skip
         tokens, rows = queries[0].shape[0], batch.order.shape[0]
         heads = _describe(cache, queries[-1].shape[1] // cache.spec.value_size)
         group, head = heads.group, _padded(heads.value_size)
-        prefix, narrow, wide = choose_tilings(self._gpu, heads, queries[0].itemsize, self._batch_invariant)
+        short_rows = short_rows if batch.widest > 1 else 1
+        prefix, narrow, wide = choose_tilings(self._gpu, heads, queries[0].itemsize, self._batch_invariant, short_rows)
         output = torch.empty_like(queries[-1])
         cap, slopes, sharpens_after = shaping
         heads = heads._replace(cap=float(cap), sloped=slopes is not None, sharpens_after=sharpens_after)

@@ -185,7 +185,7 @@ class CudaOps(ReferenceOps):
             parts = (queries if cache.spec.head_size else latent_queries, latent_queries)
         if selected is not None or history:
             return self._attention.over_listed(parts, sinks, scale, cache, batch, selected, history)
-        return self._attention(parts, sinks, scale, cache, batch, shaping)
+        return self._attention(parts, sinks, scale, cache, batch, shaping, self.short_rows)
 
     def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
         return self._attention.select_keys(queries, weights, budget, cache, batch)
