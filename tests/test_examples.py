@@ -60,6 +60,13 @@ def test_scoring_prints_the_log_likelihoods_of_transformers_and_the_right_labels
     assert re.fullmatch(r"Tiger: animal=(0\.9\d+|1\.000) fruit=0\.0\d+", tiger)
 
 
+def test_the_policy_gradient_loop_raises_its_reward_on_the_trainers_own_logprobs():
+    rounds = [dict(field.split("=") for field in line.split()) for line in run("policy_gradient")]
+    assert [each["version"] for each in rounds] == ["default", *map(str, range(1, 30))]
+    assert float(rounds[0]["reward"]) < 0.2 and float(rounds[-1]["reward"]) > 0.7
+    assert max(float(each["gap"]) for each in rounds) < 1e-3
+
+
 def test_structured_output_follows_the_schema_and_the_pattern(server):
     printed = run("openai_structured_output", OPENAI_BASE_URL=server.openai_url)
     assert printed == ["Person(age=34, city='Lima')", "Year: 1969"]

@@ -1,13 +1,14 @@
 """The project's oracle: under any mix of features, a request gets what it would get alone."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 
 import pytest
 
 from tests.drafting.heads import CASES
 from tests.engine.processors import Checksum
-from tests.support.engines import load_of, open_engine
+from tests.support.engines import load_of, open_engine, wait_until
 from tests.support.sparse import SPARSE
 from tests.support.tiny import random_ids, save_tiny
 
@@ -156,6 +157,25 @@ def test_each_draft_model_works_with_all_else_at_once(tmp_path, own_setting, dra
 
     assert_same(together, run_alone(tmp_path, own_setting), own_setting)
     assert 0 < load["accepted_drafts"] < load["drafted_tokens"] and load["preemptions"] > 0
+
+
+def test_pauses_releases_and_updates_to_the_same_weights_leave_the_answers_unchanged(folder, setting, alone, valve):
+    features = ["drafts", "chunks", "cache", "preemption", "overlap"]
+    flags = {name: value for feature in features for name, value in FEATURES[feature].items()}
+    with open_engine(folder, **setting, **PLAIN | flags) as engine, ThreadPoolExecutor() as threads:
+        valve.delay = 0.001
+        together = threads.submit(engine.generate, input_ids=PROMPTS, sampling_params=REQUESTS, **SCORING, **OPTIONS)
+        for mode in ("retract", "in_place", "retract"):
+            wait_until(lambda steps=valve.steps: valve.steps > steps + 5)
+            engine.pause_generation(mode)
+            if mode == "retract":
+                engine.release_memory_occupation()
+                engine.resume_memory_occupation()
+            done, _, paused = engine.update_weights_from_disk(folder)
+            assert done and paused
+            engine.continue_generation()
+        valve.delay = 0
+        assert_same(together.result(), alone, setting)
 
 
 def test_the_recorded_draw_gives_the_tokens_of_the_general_one(folder, setting):

@@ -5,12 +5,15 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from headrace import RequestError
 from headrace.ops import ReferenceOps
 from headrace.ops.holdings import DeviceBlock
+from tests.drafting import heads
 from tests.media.families import CASES
 from tests.rollouts.support import PROMPT, assert_done, assert_serves
+from tests.support.adapters import save_adapter
 from tests.support.engines import DEVICES, greedy, open_engine
 from tests.support.recurrent import save_recurrent
 from tests.support.tiny import random_ids
@@ -28,10 +31,6 @@ def place(request, monkeypatch):
     monkeypatch.setattr("headrace.rollouts.memory.HostBlock", DeviceBlock)
     monkeypatch.setattr(ReferenceOps, "zeros", lambda _, shape, dtype: torch.zeros(shape, dtype=dtype))
     return {"kernels": "reference"}
-
-
-def used(device):
-    return psutil.Process().memory_info().rss if device == "cpu" else torch.cuda.memory_reserved()
 
 
 def test_with_a_backup_the_answers_are_the_same_after_each_release(tmp_path, place):
@@ -74,6 +73,24 @@ def test_a_tower_is_kept_for_a_trainer_that_sends_only_the_language_model(tmp_pa
         torch.testing.assert_close(ask(engine, *question)[1], first, rtol=0, atol=1e-4)
 
 
+def test_a_drafter_and_adapters_are_kept_too(tmp_path, place):
+    drafting = heads.CASES["standalone"](tmp_path).flags | {"speculative_num_steps": 3}
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    save_adapter(model, tmp_path / "adapter")
+
+    def answers():
+        replies = engine.generate(None, greedy(30), [PROMPT, PROMPT], lora_path=[None, "tuned"])
+        return [(reply["output_ids"], reply["meta_info"]["spec_accept_length"]) for reply in replies]
+
+    with open_engine(tmp_path, lora_paths=[f"tuned={tmp_path / 'adapter'}"], **drafting, **place) as engine:
+        plain, tuned = first = answers()
+        assert plain[0] != tuned[0] and plain[1] > 1
+        engine.release_memory_occupation()
+        engine.resume_memory_occupation()
+        assert_done(engine.update_weights_from_tensor(model.state_dict()))
+        assert answers() == first
+
+
 def test_a_resume_that_finds_too_little_memory_can_be_tried_again(old, place, monkeypatch):
     if place.get("device") == "cpu":
         pytest.skip("the host's pages are taken only as they are used")
@@ -94,15 +111,29 @@ def test_a_resume_that_finds_too_little_memory_can_be_tried_again(old, place, mo
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems take pages back only when they need them")
-@pytest.mark.parametrize("device", DEVICES)
-def test_each_tag_gives_its_memory_back(device):
+def test_each_tag_gives_its_memory_back_on_a_cpu():
     config = {"num_hidden_layers": 8, "hidden_size": 64, "intermediate_size": 8192, "vocab_size": 1000}
     flags = {"load_format": "dummy", "skip_tokenizer_init": True, "json_model_override_args": json.dumps(config)}
     # In float32, a layer has 6 MiB for its MLP and 1.5 MiB for attention, and 8 KiB for each token.
     sizes = {"kv_cache": 8 * 1024 * 8 * 1024, "weights": 8 * 7.5 * MIB}
-    with open_engine(QWEN, device=device, **flags) as engine:
+    with open_engine(QWEN, **flags) as engine:
         engine.generate(None, greedy(1), [random_ids(128, seed) for seed in range(8)])
         for tag, size in sizes.items():
-            before = used(device)
+            before = psutil.Process().memory_info().rss
             engine.release_memory_occupation([tag])
-            assert before - used(device) > (0.95 if device == "cpu" else 0.5) * size  # a GPU's blocks are large
+            assert before - psutil.Process().memory_info().rss > 0.95 * size
+
+
+@pytest.mark.gpu
+def test_a_gpu_gets_its_memory_back_and_graphs_are_captured_once_more(old, monkeypatch):
+    flags = {"device": "cuda", "max_total_tokens": 4_000_000, "enable_weights_cpu_backup": True}
+    with open_engine(old[0], **flags) as engine:
+        expected = engine.generate(None, greedy(9), PROMPT)["output_ids"]
+        before = torch.cuda.memory_reserved()
+        engine.release_memory_occupation()
+        assert before - torch.cuda.memory_reserved() > 2 << 30
+        engine.resume_memory_occupation()
+        assert engine.generate(None, greedy(9), PROMPT)["output_ids"] == expected
+        engine.flush_cache()
+        monkeypatch.setattr("headrace.models.decoder.Decoder.forward", None)
+        assert engine.generate(None, greedy(9), PROMPT)["output_ids"] == expected

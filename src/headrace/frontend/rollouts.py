@@ -1,5 +1,6 @@
 """What a trainer asks for. Routes and `Engine` read their arguments into these."""
 
+from abc import abstractmethod
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
@@ -14,9 +15,9 @@ Name = Annotated[str, Field(min_length=1)]
 
 
 class Instruction(Fields):
+    @abstractmethod
     async def carry_out(self, frontend: Frontend) -> dict[str, Any]:
         """The reply's fields. It raises `RequestError` if it is refused."""
-        raise NotImplementedError
 
 
 class PauseGeneration(Instruction):

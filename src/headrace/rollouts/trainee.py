@@ -1,5 +1,6 @@
 """Takes new weights from wherever they come to the language model and its towers."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -23,8 +24,10 @@ from headrace.rollouts.native import NativeWeights, Write
 
 Fetched = Path | Mapping[str, Tensor]
 
-# A trainer changes these in passing, and the mathematics does not depend on them.
-INCIDENTAL = ("_token_id", "dtype", "_version", "_name_or_path", "use_cache", "dropout", "_coef", "_logits")
+# Settings that change in passing when a trainer saves. Whether a head is tied shows in the tensors.
+INCIDENTAL = re.compile(
+    r".*(_token_id|dtype|_version|_name_or_path|dropout|_pdrop|_coef|_logits)|use_cache|type|text_model_type|tie_.*"
+)
 
 
 class DeviceTrainee:
@@ -123,5 +126,5 @@ def _settings(config: dict[str, Any]) -> dict[str, Any]:
     """Those that two releases of transformers would write alike."""
     rope = config.get("rope_parameters") or config.get("rope_scaling")
     settings = config | (rope if isinstance(rope, dict) else {})
-    kept = (name for name in settings if not name.endswith(INCIDENTAL))
+    kept = (name for name in settings if not INCIDENTAL.fullmatch(name))
     return {name: settings[name] for name in kept if isinstance(settings[name], str | int | float)}
