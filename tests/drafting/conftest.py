@@ -1,1 +1,18 @@
+import pytest
+
+from headrace.scheduler import Scheduler
 from tests.engine.conftest import device, results_arrive_late  # noqa: F401
+
+
+@pytest.fixture
+def proposals(monkeypatch):
+    """Each request's settings, tokens and drafts, whenever it gets drafts."""
+    seen, commit = [], Scheduler.commit
+
+    def watched(scheduler, plan, result):
+        commit(scheduler, plan, result)
+        requests = (plan.requests[row] for row in result.drafts)
+        seen.extend((each.sampling, list(each.tokens), each.drafts) for each in requests if each.finish is None)
+
+    monkeypatch.setattr(Scheduler, "commit", watched)
+    return seen

@@ -5,7 +5,6 @@ import torch
 
 from headrace.contract.errors import StartupError
 from headrace.ops.reference.noise import gumbel
-from headrace.scheduler import Scheduler
 from tests.drafting.heads import CASES
 from tests.support.engines import greedy, load_of, open_engine
 from tests.support.tiny import VOCAB, edit_json, random_ids, save_tiny
@@ -16,20 +15,6 @@ SHARED = random_ids(32, seed=99)
 PROMPTS = [[5, 6], *(SHARED + random_ids(1 + 7 * index, seed=index) for index in range(4))]
 SAMPLING = [greedy(34, temperature=0.7 * (index % 2), sampling_seed=index) for index in range(len(PROMPTS))]
 CROWDED = {"chunked_prefill_size": 23, "max_total_tokens": 128, "max_running_requests": 5}
-
-
-@pytest.fixture
-def proposals(monkeypatch):
-    """Each request's settings, tokens and drafts, whenever it gets drafts."""
-    seen, commit = [], Scheduler.commit
-
-    def watched(scheduler, plan, result):
-        commit(scheduler, plan, result)
-        requests = (plan.requests[row] for row in result.drafts)
-        seen.extend((each.sampling, list(each.tokens), each.drafts) for each in requests if each.finish is None)
-
-    monkeypatch.setattr(Scheduler, "commit", watched)
-    return seen
 
 
 def drawing(sampling):
