@@ -34,7 +34,6 @@ def test_smollm_135m_drafts_well_for_360m(temperature):
             replies, load = engine.generate(prompts, sampling, return_logprob=True), load_of(engine)
         results.append([reply["meta_info"]["output_token_logprobs"] for reply in replies])
     assert results[0] == results[1]
-    print(load)
     assert load["avg_spec_accept_length"] > 2
 
 
@@ -93,4 +92,3 @@ def test_an_eagle3_head_that_is_trained_for_a_trained_model_yields_over_two_toke
     assert [reply["output_ids"] for reply in replies] == plain
     assert sum(len(set(output)) for output in plain) > 6 * len(plain)  # the texts are no short loops
     assert load["avg_spec_accept_length"] > 2
-    print(load)

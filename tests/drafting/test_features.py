@@ -16,8 +16,8 @@ PROMPTS = [random_ids(9 + 13 * seed, seed) for seed in range(3)]
 
 
 def scores(folder, flags, **request):
-    with open_engine(folder, chunked_prefill_size=23, **flags) as engine:
-        request = {"input_ids": PROMPTS} if not request else request
+    request = request or {"input_ids": PROMPTS}
+    with open_engine(folder, chunked_prefill_size=23, speculative_num_steps=3, **flags) as engine:
         replies = engine.generate(sampling_params=greedy(12), return_logprob=True, **request)
         assert bool(load_of(engine)["drafted_tokens"]) == ("speculative_algorithm" in flags)
     return [reply["meta_info"]["output_token_logprobs"] for reply in replies]
@@ -26,16 +26,23 @@ def scores(folder, flags, **request):
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        ("standalone", {"model_impl": "transformers", "speculative_draft_model_quantization": "int8"}),
+        ("standalone", {"speculative_draft_model_quantization": "int8"}),
         ("eagle3", {"speculative_draft_model_quantization": "fp8", "kv_cache_dtype": "fp8_e4m3", "dtype": "bfloat16"}),
         ("eagle3", {"load_format": "dummy"}),
         ("deepseek-v3", {"quantization": "fp8"}),
     ],
     ids=str,
 )
-def test_other_routes_and_formats_keep_their_answers(tmp_path, name, flags):
+def test_other_formats_keep_their_answers(tmp_path, name, flags):
     drafter = CASES[name](tmp_path).flags
     assert scores(tmp_path, flags | drafter) == scores(tmp_path, flags)
+
+
+def test_a_native_model_drafts_for_one_on_the_general_route(tmp_path):
+    """There, torch's products move with the batch by rounding, so only the tokens can be the same."""
+    drafter, general = CASES["standalone"](tmp_path).flags, {"model_impl": "transformers"}
+    for drafted, plain in zip(scores(tmp_path, general | drafter), scores(tmp_path, general), strict=True):
+        assert [entry[1] for entry in drafted] == [entry[1] for entry in plain]
 
 
 def test_adapters_on_the_embedding_and_head_that_a_drafter_borrows_keep_their_answers(tmp_path):

@@ -152,7 +152,7 @@ def test_any_two_features_leave_the_answers_unchanged(folder, setting, alone, pa
 @pytest.mark.parametrize("own_setting", SETTINGS)
 @pytest.mark.parametrize("drafter", ["standalone", "eagle", "eagle3-window", "deepseek-v3", "qwen3-next"])
 def test_each_draft_model_works_with_all_else_at_once(tmp_path, own_setting, drafter):
-    drafting = own_setting | CASES[drafter](tmp_path).flags
+    drafting = own_setting | CASES[drafter](tmp_path).flags | {"speculative_num_steps": 3}
     together, load = run_together(tmp_path, drafting, ["chunks", "cache", "preemption", "overlap"])
 
     assert_same(together, run_alone(tmp_path, own_setting), own_setting)

@@ -2,10 +2,10 @@
 
 import math
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Literal
 
 import torch
-from msgspec import Meta, Struct
+from msgspec import Struct
 from torch import Tensor
 
 from headrace.contract.cache import CacheSpec
@@ -21,7 +21,7 @@ from headrace.models.parts import dense_mlp
 
 class Tapping(Struct, frozen=True):
     use_aux_hidden_state: Literal[True] = True
-    eagle_aux_hidden_state_layer_ids: Annotated[list[Count], Meta(min_length=1)] | None = None  # read after these
+    eagle_aux_hidden_state_layer_ids: list[Count] | None = None  # read after these
 
 
 class EagleConfig(DecoderConfig, frozen=True, kw_only=True):

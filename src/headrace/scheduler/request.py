@@ -30,7 +30,7 @@ class Request:
         self.unseen = 0  # at most this many tokens will those steps add
         self.steps_in_flight = 0
         self.drafts: list[int] = []  # what follows `tokens` on the device
-        self.promising = 0  # how many of those are worth verifying
+        self.promising: int | None = None  # how many of those are worth verifying, if it has any
         self.proposed = 0  # how many its newest step was told to draft
         self.acceptance = Acceptance()
         self.verified = Drafts()
@@ -88,8 +88,9 @@ class Request:
 
     def drafts_wanted(self, allowed: int) -> int:
         """How many to verify after its last token, if so many of the drafter's are worth it."""
-        # How good the drafts of a step in flight are is not known yet. Verifying bad ones does no harm.
-        wanted = len(self.forced) or min(allowed, self.proposed if self.unseen else self.promising)
+        # How good the drafts of a step in flight are is not known yet, so the last ones must tell.
+        ready = self.proposed if self.unseen and self.promising != 0 else self.promising or 0
+        wanted = len(self.forced) or min(allowed, ready)
         return min(wanted, self.max_length - len(self.tokens) - self.unseen - 1)
 
     def commit(self, tokens: Sequence[int], scores: list[Score] | None, prompt_scores: list[Score] | None) -> None:

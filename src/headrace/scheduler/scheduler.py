@@ -128,12 +128,11 @@ class Scheduler:
         for row, (request, samples, tokens) in enumerate(rows):
             request.steps_in_flight -= 1
             request.unseen -= samples
-            if samples > 1:
-                request.planned -= samples - len(tokens)
+            request.planned -= samples - len(tokens) if samples > 1 else 0
             if request.finish is None:  # otherwise its end was seen a step late, and the row is dropped
                 self._speculation.count(request, samples, len(tokens), forced=row in plan.step.drafts)
                 request.commit(tokens, result.scores.get(row), result.prompt_scores.get(row))
-                request.drafts, request.promising = result.drafts.get(row, []), result.promising.get(row, 0)
+                request.drafts, request.promising = result.drafts.get(row, []), result.promising.get(row)
                 if row in result.failures and request.finish is None:
                     request.finish = result.failures[row]
                 if request.report_due:
@@ -277,7 +276,7 @@ class Scheduler:
     def _preempt_last(self) -> Request:
         request = next(reversed(self.running))
         self._unseat(request)
-        request.promising = 0
+        request.promising = None
         request.preemptions += 1
         self._preemptions += 1
         self.waiting.add(request, first=True)
