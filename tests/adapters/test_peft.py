@@ -1,11 +1,19 @@
 """Adapters against PEFT itself."""
 
+import copy
+from itertools import product
+
 import pytest
 import torch
 
+from tests.media.families import CASES
+from tests.models.test_formats import save_quantized
 from tests.support.adapters import PROJECTIONS, save_adapter
 from tests.support.engines import DEVICES, greedy, open_engine
+from tests.support.pooling import TEXTS, pooled, save_modules, save_pooling, vectors
+from tests.support.quantized import FORMATS
 from tests.support.tiny import VOCAB, random_ids, reference_logprobs, save_tiny
+from tests.support.vision import ask, picture
 
 VARIANTS = {
     "plain": {},
@@ -72,3 +80,56 @@ def test_a_family_takes_adapters_with_no_code_of_its_own(tmp_path, family, devic
     references = {name: save_adapter(model, tmp_path / name, seed, **settings) for seed, name in enumerate("ab")}
     with open_engine(tmp_path, device=device, lora_paths=[f"{name}={tmp_path / name}" for name in "ab"]) as engine:
         assert_batch_equals(engine, {None: model} | references)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("name", "model_type"), [("gptq-ordered", "llama"), (next(iter(FORMATS)), "qwen3_moe")])
+def test_adapters_over_a_quantised_base_equal_peft_over_its_dequantised_weights(tmp_path, name, model_type, device):
+    model = save_quantized(tmp_path, name, model_type)
+    reference = save_adapter(model, tmp_path / "a")
+    with open_engine(tmp_path, device=device, lora_paths={"a": tmp_path / "a"}) as engine:
+        assert_batch_equals(engine, {None: model, "a": reference})
+
+
+def test_an_adapter_from_when_each_expert_was_a_module_equals_the_weights_with_it_merged_in(tmp_path):
+    model, tensors = save_tiny(tmp_path, "mixtral", **MIXTURE), {}
+    merged = copy.deepcopy(model)
+    for layer, expert, name in product(range(3), range(5), ("w1", "w2", "w3")):
+        experts = merged.model.layers[layer].mlp.experts
+        gate, up = experts.gate_up_proj.data[expert].chunk(2)
+        weight = {"w1": gate, "w2": experts.down_proj.data[expert], "w3": up}[name]
+        down, up = torch.randn(4, weight.shape[1]) / 10, torch.randn(len(weight), 4) / 10
+        weight += 6 / 4 * up @ down
+        stem = f"base_model.model.model.layers.{layer}.block_sparse_moe.experts.{expert}.{name}"
+        tensors |= {f"{stem}.lora_A.weight": down, f"{stem}.lora_B.weight": up}
+    (folder := tmp_path / "a").mkdir()
+    torch.save(tensors, folder / "adapter_model.bin")
+    (folder / "adapter_config.json").write_text('\ufeff{"peft_type": "LORA", "r": 4, "lora_alpha": 6}\r\n')
+    with open_engine(tmp_path, lora_paths={"a": folder}) as engine:
+        assert_batch_equals(engine, {None: model, "a": merged})
+
+
+@pytest.mark.parametrize(
+    ("model_type", "mode", "targets"),
+    [("bert", "cls", ["query", "value", "dense"]), ("qwen3", "lasttoken", PROJECTIONS)],
+)
+def test_an_embedder_takes_adapters(tmp_path, model_type, mode, targets):
+    model, tokenizer = save_pooling(tmp_path, model_type)
+    save_modules(tmp_path, {"pooling_mode": mode})
+    adapted = save_adapter(model, tmp_path / "a", target_modules=targets, exclude_modules=["pooler.dense"])
+    token_ids = tokenizer(TEXTS[:3])["input_ids"]
+    with open_engine(tmp_path, lora_paths={"a": tmp_path / "a"}, chunked_prefill_size=1024) as engine:
+        actual = vectors(engine.encode(input_ids=token_ids, lora_path=["a", None, "a"]))
+    expected = [pooled(each, ids, mode) for each, ids in zip((adapted, model, adapted), token_ids, strict=True)]
+    torch.testing.assert_close(actual, torch.stack(expected), rtol=0, atol=1e-3)
+
+
+def test_an_adapter_of_the_language_model_serves_prompts_with_images_and_one_of_the_tower_is_refused(tmp_path):
+    twin = CASES["qwen2_vl"](tmp_path)
+    save_adapter(twin.model, tmp_path / "tower", target_modules=["q_proj", "qkv"])
+    twin.model = save_adapter(twin.model, tmp_path / "a", target_modules=r".*language_model.*_proj")
+    text, images = f"one {twin.marker} two", [picture(40, 30)]
+    with open_engine(tmp_path, lora_paths={"a": tmp_path / "a"}) as engine:
+        reply, actual = ask(engine, text, images, twin.vocab, lora_path="a")
+        assert "no part of the language model" in engine.load_lora_adapter("b", tmp_path / "tower").error_message
+    torch.testing.assert_close(actual, twin.logprobs(text, images, reply["output_ids"])[1], rtol=0, atol=1e-3)

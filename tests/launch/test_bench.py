@@ -13,6 +13,7 @@ from headrace.contract.checkpoint import read_config
 from headrace.launch.cli import main
 from headrace.models import declare_model
 from headrace.ops import ReferenceOps
+from headrace.runner.adapters import DeviceAdapters
 from tests.support.servers import serve_in_process
 
 SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
@@ -82,3 +83,12 @@ def test_servers_are_measured_in_turns_with_the_shared_prefix_cached(tiny_llama,
         results = bench(tmp_path, tiny_llama, "--workload", "c4", "--api-key", "key", "--url", *urls)
         assert [result["target"] for result in results] == urls
         assert first.load()["cached_tokens"] == second.load()["cached_tokens"] == 2 * (512 + 16 * 48)
+
+
+def test_made_up_adapters_are_given_to_the_requests_in_turns(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("headrace.bench.limit.STREAMED_BYTES", 1 << 24)
+    joins, write = [], DeviceAdapters.write
+    monkeypatch.setattr(DeviceAdapters, "write", lambda own, step: (joins.extend(step.joins), write(own, step)))
+    [result] = bench(tmp_path, tiny_llama, "--device", "cpu", "--workload", "C4", "--adapters", 3)
+    assert result["target"] == "in process, 3 adapters"
+    assert [(join.adapter, join.computed) for join in joins[-16:]] == [(1 + index % 3, 512) for index in range(16)]

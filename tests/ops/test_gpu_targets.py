@@ -28,6 +28,7 @@ def test_the_triton_kernels_compile_and_fit_in_shared_memory(capability):
 def test_the_kernels_for_experts_latents_and_encodings_compile_and_fit_too(capability):
     needed = run_without_interpreter("compile_for_gpu", [capability, True])
     assert needed.keys() > KERNELS | {"route_kernel", "expert_gemv_kernel", "expert_matmul_kernel", "by_head_kernel"}
+    assert needed.keys() > {"shrink_kernel", "expand_kernel"}
     assert max(needed.values()) <= 1
 
 
@@ -36,6 +37,7 @@ def test_the_kernels_for_experts_latents_and_encodings_compile_and_fit_too(capab
     [
         {},
         {"shape": "deepseek-v2-lite"},
+        {"shape": "deepseek-v2-lite", "enable_lora": True, "lora_target_modules": ["all"]},
         pytest.param({"shape": "qwen3-next-80b-a3b"}, marks=pytest.mark.slow),
         pytest.param({"disable_cuda_graph": True}, marks=pytest.mark.slow),
         *(pytest.param(EAGLE3 | {"disable_cuda_graph": eager}, marks=pytest.mark.slow) for eager in (False, True)),

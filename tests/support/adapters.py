@@ -4,6 +4,13 @@ import copy
 import warnings
 
 import torch
+from safetensors.torch import save_file
+
+from headrace.contract.checkpoint import read_config
+from headrace.models import declare_model
+from headrace.models.adapters import adaptable_matrices
+from headrace.models.checkpoint import EMBEDDING, HEAD
+from headrace.ops import ReferenceOps
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
@@ -21,3 +28,18 @@ def save_adapter(model, folder, seed=0, **settings):
                 parameter.normal_(0, 0.08)
         adapted.save_pretrained(folder)
     return adapted.eval()
+
+
+def save_full_adapter(model_folder, folder, seed):
+    """For whatever takes one, under the model's own names: experts, embedding and head too."""
+    model = declare_model(read_config(model_folder), ReferenceOps(torch.device("meta"), torch.float32))
+    shapes = {name: shape for weight in adaptable_matrices(model) for name, shape in weight.shapes.items()}
+    vocab, hidden = model.sizes[:2]
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    for name, (outputs, inputs) in (shapes | {EMBEDDING: (hidden, vocab), HEAD: (vocab, hidden)}).items():
+        for half, shape in (("A", (3, inputs)), ("B", (outputs, 3))):
+            tensors[name.replace(".weight", f".lora_{half}.weight")] = torch.randn(shape, generator=generator) / 12
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text('{"r": 3, "lora_alpha": 4}')
+    return folder

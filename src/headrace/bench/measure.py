@@ -60,7 +60,7 @@ def measure(name: str, targets: Sequence[Target], runs: int, vocab_size: int) ->
 
 def _run(target: Target, workload: Workload, prompts: list[Prompt]) -> list[Trace]:
     if workload.shared:
-        target.run([Prompt(prompts[0].token_ids[: workload.shared], 1)], workload.temperature)
+        target.run([Prompt(prompts[0].token_ids[: workload.shared], 1)] * target.caches, workload.temperature)
     traces = target.run(prompts, workload.temperature)
     for prompt, trace in zip(prompts, traces, strict=True):
         if (got := trace[-1][1] if trace else 0) != prompt.output_tokens:

@@ -9,6 +9,7 @@ class BenchOptions(NamedTuple):
     workloads: list[str] | None
     urls: list[str] | None
     with_schema: bool
+    adapters: int | None
     runs: int
     json_path: Path | None
 
@@ -30,5 +31,9 @@ def add_bench_options(parser: argparse.ArgumentParser) -> None:
         help="OpenAI-compatible servers to measure, in turns. MODEL then only gives the shape for the limit",
     )  # fmt: skip
     parser.add_argument("--with-schema", action="store_true", help="also measure with a JSON schema on every request")
+    parser.add_argument(
+        "--adapters", type=_at_least_one, metavar="N",
+        help="give the requests, in turns, N made-up adapters of --max-lora-rank, by default 16",
+    )  # fmt: skip
     parser.add_argument("--runs", type=_at_least_one, default=3, help="timed runs, after one to warm up (default: 3)")
     parser.add_argument("--json", dest="json_path", type=Path, metavar="FILE", help="write the results there too")

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import cycle, islice
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
@@ -26,6 +27,7 @@ Trace = list[tuple[float, int]]
 class Target(Protocol):
     name: str
     process: psutil.Process | None  # if it runs on this machine
+    caches: int  # prefixes are not shared between adapters, so each has a cache to be filled
 
     def run(self, prompts: Sequence[Prompt], temperature: float) -> list[Trace]: ...
 
@@ -33,8 +35,10 @@ class Target(Protocol):
 class EngineTarget:
     """An offline batch. Of a large one, only about `WATCHED` requests stream, which is enough to give latencies."""
 
-    def __init__(self, generate: Callable[..., Any], schema: Schema) -> None:
-        self.name = "in process" + (", schema" if schema else "")
+    def __init__(self, generate: Callable[..., Any], schema: Schema, adapters: Sequence[str] = ()) -> None:
+        self.name = "in process" + (", schema" if schema else "") + (f", {len(adapters)} adapters" if adapters else "")
+        self._adapters = adapters
+        self.caches = len(adapters) or 1
         self._common = {"ignore_eos": True, "json_schema": schema and json.dumps(schema)}
         self.process: psutil.Process | None = psutil.Process()
         self._generate = generate
@@ -48,13 +52,16 @@ class EngineTarget:
             if index % stride:
                 sampling[index]["stream_interval"] = prompt.output_tokens
         traces: list[Trace] = [[] for _ in prompts]
+        token_ids, adapters = [each.token_ids for each in prompts], list(islice(cycle(self._adapters), len(prompts)))
         start = time.perf_counter()
-        for reply in self._generate(None, sampling, [prompt.token_ids for prompt in prompts], stream=True):
+        for reply in self._generate(None, sampling, token_ids, stream=True, lora_path=adapters or None):
             traces[reply["index"]].append((time.perf_counter() - start, reply["meta_info"]["completion_tokens"]))
         return traces
 
 
 class ServerTarget:
+    caches = 1
+
     def __init__(self, url: str, api_key: str | None, schema: Schema) -> None:
         self.name = url + (", schema" if schema else "")
         self._schema = schema

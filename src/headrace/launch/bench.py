@@ -4,10 +4,13 @@ import gc
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
+from headrace.bench.adapters import make_up_adapters
 from headrace.bench.limit import Ceilings, least_seconds, measure_ceilings
 from headrace.bench.measure import Result, measure
 from headrace.bench.options import BenchOptions
@@ -15,6 +18,7 @@ from headrace.bench.report import report
 from headrace.bench.targets import EngineTarget, ServerTarget, Target
 from headrace.bench.workloads import HIGHEST_ID, RECORDS_SCHEMA, WORKLOADS
 from headrace.contract.errors import StartupError
+from headrace.launch.adapters import DEFAULT_RANK
 from headrace.launch.engine import Engine
 from headrace.launch.flags import OUTLINE_FLAGS, option, resolve_flags
 from headrace.launch.logs import start_logging
@@ -30,6 +34,10 @@ def bench(options: BenchOptions, values: dict[str, Any]) -> None:
     start_logging("info")
     if options.urls and (unused := values.keys() - CLIENT_FLAGS):
         raise StartupError(f"{option(min(unused))} has no effect with --url. Give it to the server.")
+    if options.adapters and (options.urls or "lora_paths" in values):
+        raise StartupError("--adapters makes up its own for an engine in this process: drop --url and --lora-paths.")
+    if options.adapters:
+        values = values | {"enable_lora": True}
     outline = Outline(resolve_flags(values)) if "model_path" in values or not options.urls else None
     vocab_size = outline.config.get("vocab_size", HIGHEST_ID) if outline else HIGHEST_ID
 
@@ -43,9 +51,11 @@ def bench(options: BenchOptions, values: dict[str, Any]) -> None:
         with _frozen_heap():
             results = _measure(options, servers, vocab_size, on_gpu=False)
     else:
-        with Engine(**values | {"incremental_streaming_output": True}) as engine, _frozen_heap():
+        assert outline is not None
+        engine, adapters = _start(outline, values | {"incremental_streaming_output": True}, options.adapters)
+        with engine, _frozen_heap():
             device = torch.device(engine.get_server_info()["device"])
-            engines = [EngineTarget(engine.generate, schema) for schema in schemas]
+            engines = [EngineTarget(engine.generate, schema, adapters) for schema in schemas]
             results = _measure(options, engines, vocab_size, on_gpu=device.type != "cpu")
             for result in results if device.type == "cuda" else ():
                 result.peak_device_bytes = torch.cuda.max_memory_reserved(device)
@@ -54,6 +64,17 @@ def bench(options: BenchOptions, values: dict[str, Any]) -> None:
     if outline and ceilings:
         setting |= _add_limits(results, outline, ceilings)
     report(setting, results, options.json_path)
+
+
+def _start(outline: Outline, values: dict[str, Any], adapters: int | None) -> tuple[Engine, list[str]]:
+    """With the names of the adapters that were made up for it."""
+    if not adapters:
+        return Engine(**values), []
+    rank = resolve_flags(values).max_lora_rank or DEFAULT_RANK
+    with TemporaryDirectory() as folder:
+        with closing(outline.open_ops()) as ops:
+            paths = make_up_adapters(Path(folder), outline.declare(ops), adapters, rank)
+        return Engine(**values, lora_paths=paths), list(paths)
 
 
 @contextmanager

@@ -1,0 +1,109 @@
+"""Paging, the prefix cache, and adapters that come and go."""
+
+import pytest
+
+from tests.adapters.test_peft import assert_batch_equals
+from tests.support.engines import DEVICES, Valve, greedy, open_engine
+from tests.support.servers import command, serve_as_users_do, serve_in_process
+from tests.support.tiny import random_ids, reference_logprobs
+
+PROMPT = random_ids(70)
+MESSAGES = [{"role": "user", "content": "one"}]
+
+
+def assert_follows(reply, reference):
+    expected = reference_logprobs(reference, PROMPT + reply["output_ids"])[len(PROMPT) - 1 :]
+    for row, (logprob, token, _) in zip(expected, reply["meta_info"]["output_token_logprobs"], strict=False):
+        assert logprob == pytest.approx(row[token].item(), abs=1e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_more_adapters_than_places_take_turns_and_leave_nothing_behind(shelf, device):
+    with open_engine(shelf.folder, device=device, lora_paths=shelf.paths("abcd"), max_device_loras=2) as engine:
+        assert_batch_equals(engine, shelf.references)
+
+
+def test_cached_pages_follow_an_adapters_content_and_not_its_name(shelf):
+    with open_engine(shelf.folder, lora_paths=shelf.paths("a")) as engine:
+
+        def cached(name, content):
+            reply = engine.generate(None, greedy(4), PROMPT, lora_path=name, return_logprob=True)
+            assert_follows(reply, shelf.references[content])
+            return reply["meta_info"]["cached_tokens"]
+
+        assert [cached(None, None), cached("a", "a"), cached("a", "a"), cached(None, None)] == [0, 0, 64, 64]
+        engine.unload_lora_adapter("a")
+        engine.load_lora_adapter("a", shelf.folder / "b")
+        engine.load_lora_adapter("again", shelf.folder / "a")
+        assert [cached("a", "b"), cached("again", "a")] == [0, 64]
+
+
+def test_a_running_request_keeps_its_adapter_while_the_name_is_given_to_another(shelf, monkeypatch):
+    valve = Valve(monkeypatch)
+    with open_engine(shelf.folder, lora_paths=shelf.paths("a"), max_device_loras=1) as engine:
+        valve.delay = 0.01
+        stream = engine.generate(None, greedy(400), PROMPT, lora_path="a", return_logprob=True, stream=True)
+        assert engine.unload_lora_adapter("a").success and engine.load_lora_adapter("a", shelf.folder / "b").success
+        assert engine.get_server_info()["internal_states"][0]["running"] == 1
+        valve.delay = 0
+        assert_follows(
+            engine.generate(None, greedy(4), PROMPT, lora_path="a", return_logprob=True), shelf.references["b"]
+        )
+        assert_follows(list(stream)[-1], shelf.references["a"])
+
+
+@pytest.fixture(scope="module")
+def server(shelf):
+    flags = {"served_model_name": "tiny:1b", "allow_admin_without_key": True}
+    with serve_in_process(shelf.folder, lora_paths=shelf.paths("ab"), **flags) as client:
+        yield client
+
+
+SCORE = {"query": "one", "items": ["two"], "label_token_ids": [5]}
+ROUTES = {
+    "/v1/completions": ({"prompt": "one", "max_tokens": 20, "temperature": 0}, "choices"),
+    "/v1/chat/completions": ({"messages": MESSAGES, "max_tokens": 20, "temperature": 0}, "choices"),
+    "/v1/messages": ({"messages": MESSAGES, "max_tokens": 20, "temperature": 0}, "content"),
+    "/v1/responses": ({"input": "one", "max_output_tokens": 20, "temperature": 0}, "output"),
+    "/v1/score": (SCORE, "scores"),
+}
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_a_route_takes_an_adapter_by_lora_path_or_by_the_models_name(server, path):
+    body, field = ROUTES[path]
+
+    def answer(**choice):
+        found = server.ask(path, **{"model": "tiny:1b"} | body | choice)[field]
+        return found[0]["content"] if field == "output" else found
+
+    adapted = answer(lora_path="a")
+    assert adapted not in (answer(), answer(lora_path="b"))
+    assert adapted == answer(model="tiny:1b:a") == answer(model="a") == answer(model="any:a", lora_path="b")
+    for choice in ({"model": "tiny:1b:z"}, {"model": "tiny:1b", "lora_path": "z"}):
+        response = server.post(path, json=body | choice)
+        assert response.status_code == 400 and "'z', which is not loaded" in response.text
+
+
+def test_models_lists_the_base_and_then_its_adapters(server, shelf):
+    cards = server.get("/v1/models").json()["data"]
+    assert [(card["id"], card["parent"]) for card in cards] == [("tiny:1b", None), ("a", "tiny:1b"), ("b", "tiny:1b")]
+    assert server.get("/v1/models/b").json()["root"] == str(shelf.folder / "b")
+
+
+def test_a_server_loads_and_unloads_for_whoever_has_the_admin_key(shelf, tmp_path):
+    first, second = (str(shelf.folder / name) for name in "ab")
+    arguments = command("serve", shelf.folder, "--lora-paths", f"a={first}", admin_api_key="secret")
+    with serve_as_users_do(arguments, tmp_path / "log") as (_, client):
+        loading = {"lora_name": "b", "lora_path": second}
+        asking = {"input_ids": PROMPT, "sampling_params": greedy(4), "lora_path": "b", "return_logprob": True}
+        assert client.post("/load_lora_adapter", json=loading).status_code == 401
+        client.headers["Authorization"] = "Bearer secret"
+        assert client.ask("/load_lora_adapter", **loading) == {
+            "success": True, "error_message": "", "loaded_adapters": {"a": first, "b": second},
+        }  # fmt: skip
+        assert_follows(client.ask("/generate", **asking), shelf.references["b"])
+        again = client.post("/load_lora_adapter", json=loading)
+        assert again.status_code == 400 and not again.json()["success"]
+        assert client.ask("/unload_lora_adapter", lora_name="b")["loaded_adapters"] == {"a": first}
+        assert client.post("/generate", json=asking).status_code == 400
