@@ -12,6 +12,8 @@ from tests.support.adapters import PROJECTIONS, save_adapter
 from tests.support.engines import DEVICES, greedy, open_engine
 from tests.support.pooling import TEXTS, pooled, save_modules, save_pooling, vectors
 from tests.support.quantized import FORMATS
+from tests.support.recurrent import QWEN3_NEXT
+from tests.support.sparse import SPARSE
 from tests.support.tiny import VOCAB, random_ids, reference_logprobs, save_tiny
 from tests.support.vision import ask, picture
 
@@ -40,6 +42,8 @@ FAMILIES = {
     "experts": ("mixtral", MIXTURE, EXPERTS | {"alpha_pattern": {"experts.down_proj": 3}}),
     "one product of experts": ("mixtral", MIXTURE, EXPERTS | {"target_parameters": ["experts.down_proj"]}),
     "interleaved experts": ("gpt_oss", MIXTURE | {"head_dim": 12, "intermediate_size": 72}, EXPERTS),
+    "transposed experts": (*SPARSE["llama4"], EXPERTS),
+    "recurrent": ("qwen3_next", QWEN3_NEXT, {"target_modules": ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj"]}),
     "latent, shared experts": (
         "deepseek_v3",
         LATENT | {"n_routed_experts": 6, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "v_head_dim": 10}
@@ -76,7 +80,7 @@ def test_adapters_of_every_kind_equal_peft_in_one_batch(tmp_path, device):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_takes_adapters_with_no_code_of_its_own(tmp_path, family, device):
     model_type, config, settings = FAMILIES[family]
-    model = save_tiny(tmp_path, model_type, attn_implementation="eager", **config)
+    model = save_tiny(tmp_path, model_type, **config | {"attn_implementation": "eager"})
     references = {name: save_adapter(model, tmp_path / name, seed, **settings) for seed, name in enumerate("ab")}
     with open_engine(tmp_path, device=device, lora_paths=[f"{name}={tmp_path / name}" for name in "ab"]) as engine:
         assert_batch_equals(engine, {None: model} | references)

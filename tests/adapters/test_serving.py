@@ -52,6 +52,17 @@ def test_a_running_request_keeps_its_adapter_while_the_name_is_given_to_another(
         assert_follows(list(stream)[-1], shelf.references["a"])
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_adapters_outlast_a_release_of_memory_and_an_update_of_the_base(shelf, device):
+    with open_engine(shelf.folder, device=device, lora_paths=shelf.paths("ab")) as engine:
+        references = {name: shelf.references[name] for name in (None, "a", "b")}
+        engine.generate(None, greedy(2), PROMPT, lora_path="a")
+        engine.release_memory_occupation()
+        engine.resume_memory_occupation()
+        assert engine.update_weights_from_disk(str(shelf.folder))[0]
+        assert_batch_equals(engine, references)
+
+
 @pytest.fixture(scope="module")
 def server(shelf):
     flags = {"served_model_name": "tiny:1b", "allow_admin_without_key": True}

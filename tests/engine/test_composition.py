@@ -8,6 +8,7 @@ import pytest
 
 from tests.drafting.heads import CASES
 from tests.engine.processors import Checksum
+from tests.support.adapters import save_full_adapter
 from tests.support.engines import load_of, open_engine, wait_until
 from tests.support.sparse import SPARSE
 from tests.support.tiny import random_ids, save_tiny
@@ -39,6 +40,7 @@ OPTIONS = {
     "custom_logit_processor": [None, None, "checksum", None, None] * 2,
     "priority": [0, 1, 0, 2, 0] * 2,
 }
+ADAPTERS = ["a", "b", None, "c", "a"] * 2
 
 PLAIN = {
     "logits_processors": {"checksum": Checksum},
@@ -98,9 +100,21 @@ def alone(folder, setting):
     return run_alone(folder, setting)
 
 
+def options_for(setting):
+    return OPTIONS | ({"lora_path": ADAPTERS} if "lora_paths" in setting else {})
+
+
+def with_adapters(folder, setting, tmp_path):
+    """There are more of them than places."""
+    paths = {name: save_full_adapter(folder, tmp_path / name, seed) for seed, name in enumerate("abc")}
+    return setting | {"lora_paths": paths, "max_device_loras": 2}
+
+
 def run_alone(folder, setting):
     with open_engine(folder, **setting, **PLAIN) as engine:
-        options = [{name: values[index] for name, values in OPTIONS.items()} for index in range(len(PROMPTS))]
+        options = [
+            {name: values[index] for name, values in options_for(setting).items()} for index in range(len(PROMPTS))
+        ]
         return [
             engine.generate(input_ids=prompt, sampling_params=sampling, **SCORING, **own)
             for prompt, sampling, own in zip(PROMPTS, REQUESTS, options, strict=True)
@@ -111,7 +125,9 @@ def run_together(folder, setting, features):
     flags = {name: value for feature in features for name, value in FEATURES[feature].items()}
     with open_engine(folder, **setting, **PLAIN | flags) as engine:
         engine.generate("a", {"regex": REGEX, "max_new_tokens": 1})  # with it compiled, all requests arrive at once
-        return engine.generate(input_ids=PROMPTS, sampling_params=REQUESTS, **SCORING, **OPTIONS), load_of(engine)
+        return engine.generate(input_ids=PROMPTS, sampling_params=REQUESTS, **SCORING, **options_for(setting)), load_of(
+            engine
+        )
 
 
 def logprobs(reply):
@@ -176,6 +192,37 @@ def test_pauses_releases_and_updates_to_the_same_weights_leave_the_answers_uncha
             engine.continue_generation()
         valve.delay = 0
         assert_same(together.result(), alone, setting)
+
+
+@pytest.fixture(scope="module")
+def adapted(folder, setting, tmp_path_factory):
+    own_setting = with_adapters(folder, setting, tmp_path_factory.mktemp("adapters"))
+    return own_setting, run_alone(folder, own_setting)
+
+
+@pytest.mark.parametrize(
+    "features",
+    [pytest.param(FEATURES, id="all"), *(pytest.param([name], id=name, marks=pytest.mark.slow) for name in FEATURES)],
+)
+def test_adapters_work_with_each_feature_and_with_all_at_once(folder, alone, adapted, features):
+    own_setting, adapted_alone = adapted
+    together, _ = run_together(folder, own_setting, features)
+
+    assert_same(together, adapted_alone, own_setting)
+    changed = [logprobs(one) != logprobs(other) for one, other in zip(together, alone, strict=True)]
+    assert all(differs for differs, name in zip(changed, ADAPTERS, strict=True) if name)
+    assert own_setting["device"] != "cpu" or changed == [name is not None for name in ADAPTERS]
+
+
+@pytest.mark.parametrize("own_setting", SETTINGS)
+@pytest.mark.parametrize("drafter", ["standalone", "eagle3-window", "qwen3-next"])
+def test_a_draft_model_leaves_the_answers_of_adapters_unchanged(tmp_path, own_setting, drafter):
+    flags = CASES[drafter](tmp_path).flags
+    own_setting = with_adapters(tmp_path, own_setting, tmp_path)
+    together, load = run_together(tmp_path, own_setting | flags, ["chunks", "cache", "preemption", "overlap"])
+
+    assert_same(together, run_alone(tmp_path, own_setting), own_setting)
+    assert load["drafted_tokens"] > 0
 
 
 def test_the_recorded_draw_gives_the_tokens_of_the_general_one(folder, setting):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from headrace.ops import Activation, Correction, Experts, Gating, Routes
-from tests.ops.conftest import make_matrix
+from tests.ops.conftest import Twins, make_matrix, make_ops
 
 ENDINGS = {"plain": (Activation.NONE, False), "activated": (Activation.GELU, False), "gated": (Activation.SILU, True)}
 
@@ -38,11 +38,14 @@ def test_each_row_gains_the_product_of_its_own_factors(twins, ending, tokens, in
     twins.assert_close(corrected(twins, x, weights, factors, ids, ENDINGS[ending]), expected)
 
 
+@pytest.mark.parametrize(("ending", "rank", "tokens"), [("plain", 48, 5), ("gated", 80, 5), ("gated", 32, 1100)])
+def test_triton_in_16_bits_takes_ranks_in_blocks_and_many_tokens_in_larger_tiles(triton_float16, ending, rank, tokens):
+    test_each_row_gains_the_product_of_its_own_factors(triton_float16, ending, tokens, 72, rank, 50)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [200, 3000])
 def test_corrections_of_a_real_models_size_are_right_on_a_gpu(tokens):
-    from tests.ops.conftest import Twins, make_ops
-
     twins = Twins(make_ops("cuda", torch.bfloat16), None)
     x, weights = twins.random(tokens, 4096), twins.random(9000, 4096, scale=1 / 64)
     down, up = factors = random_factors(twins, 8, 4096, 32, 9000)

@@ -51,6 +51,12 @@ def test_a_higher_priority_takes_the_place_of_a_lower_ones_adapter():
     assert rig.finished == [1, 0]
 
 
+def test_a_lower_priority_does_not_pass_only_to_be_preempted():
+    rig = rig_with(1)
+    rig.drain(submit(0, [1], 9, adapter="a", priority=1), submit(1, [2], adapter="b", priority=1), submit(2, [3], 20))
+    assert rig.finished == [0, 1, 2] and not rig.scheduler.load().preemptions
+
+
 def test_a_request_whose_adapter_was_unloaded_on_its_way_is_refused():
     rig = rig_with(1)
     rig.drain(submit(0, [1], adapter="gone"))

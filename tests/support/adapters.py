@@ -34,11 +34,11 @@ def save_full_adapter(model_folder, folder, seed):
     """For whatever takes one, under the model's own names: experts, embedding and head too."""
     model = declare_model(read_config(model_folder), ReferenceOps(torch.device("meta"), torch.float32))
     shapes = {name: shape for weight in adaptable_matrices(model) for name, shape in weight.shapes.items()}
-    vocab, hidden = model.sizes[:2]
+    shapes |= {EMBEDDING: model.decoder.embedding.weight.shapes[EMBEDDING][::-1], HEAD: model.sizes[:2]}
     generator, tensors = torch.Generator().manual_seed(seed), {}
-    for name, (outputs, inputs) in (shapes | {EMBEDDING: (hidden, vocab), HEAD: (vocab, hidden)}).items():
+    for name, (outputs, inputs) in shapes.items():
         for half, shape in (("A", (3, inputs)), ("B", (outputs, 3))):
-            tensors[name.replace(".weight", f".lora_{half}.weight")] = torch.randn(shape, generator=generator) / 12
+            tensors[name.removesuffix("weight") + f"lora_{half}.weight"] = torch.randn(shape, generator=generator) / 12
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text('{"r": 3, "lora_alpha": 4}')

@@ -14,7 +14,7 @@ from headrace.models.adapters import adaptable_matrices
 
 def make_up_adapters(folder: Path, model: Model, count: int, rank: int) -> dict[str, Path]:
     """Each corrects every projection of the layers, except the experts'. Returns their folders, by name."""
-    shapes = {}
+    shapes: dict[str, tuple[int, int]] = {}
     for weight in adaptable_matrices(model):
         for name, (outputs, inputs) in weight.shapes.items() if weight.stacked == 1 else ():
             module = name.removesuffix(".weight")

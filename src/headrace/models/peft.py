@@ -65,6 +65,8 @@ class PeftReader:
         if not found:
             raise StartupError("It has no LoRA factors: its targets match nothing.")
         shapes = {name: (*pair.down.shape[:-2], PROBE, PROBE) for name, pair in found.items()}
+        hidden = adapt_checkpoint(self._config, _StandIns(self._folder, {})).hidden_size
+        found = {name: _turned(pair, hidden) if pair.down.ndim == 3 else pair for name, pair in found.items()}
         pairs = {name: _own_part(name, stored, found[stored.name]) for name, stored in self._arrange(shapes).items()}
         self._check_copies(copies)
         digest = hashlib.sha256()
@@ -154,6 +156,13 @@ def _stack_name(config: PeftConfig, module: str, inner: bool, nested: bool) -> s
     if len(targeted) != 1:
         raise StartupError(f"It has one pair of factors for {module}, and target_parameters does not say for what.")
     return targeted[0]
+
+
+def _turned(stack: Pair, hidden: int) -> Pair:
+    """PEFT guesses which axis of a stack has the inputs. Where it guessed wrong, the factors are of the transpose."""
+    inputs, outputs = stack.down.shape[2], stack.up.shape[1]
+    right = hidden == (outputs if stack.source.endswith("down_proj") else inputs)
+    return stack if right else Pair(stack.up.mT, stack.down.mT, stack.source)
 
 
 def _own_part(name: str, stored: Stored, pair: Pair) -> Pair:

@@ -88,9 +88,10 @@ def find_family(raw_config: dict[str, Any]) -> Family | None:
     return next(filter(None, map(_FAMILIES.get, names)), None)
 
 
-def adapt_checkpoint(raw_config: dict[str, Any], checkpoint: Checkpoint) -> None:
+def adapt_checkpoint(raw_config: dict[str, Any], checkpoint: Checkpoint) -> DecoderConfig:
     """Gives its tensors the names that the family declares. It may hold only some of the model's."""
-    _prepare(raw_config, checkpoint)
+    config: DecoderConfig = _prepare(raw_config, checkpoint)[1]
+    return config
 
 
 def _prepare(raw_config: dict[str, Any], checkpoint: Checkpoint | None) -> tuple[Callable[[Any, Scope], Decoder], Any]:

@@ -162,16 +162,14 @@ class Scheduler:
         while (admitted := len(self.running) + len(early)) < most and not self._still_refused():
             if rows.budget == 0 or rows.closed or rows.pace.spent or (request := next(candidates, None)) is None:
                 return
-            if not self.adapters.has_room(request.adapter):
-                if not may_be_passed(request) or self._outranks_last(request.priority):
-                    break
-                self.waiting.discard(request)
-                early.append(request)
-                continue
-            prefix = self.cache.match(request.tokens, request.salts, request.reusable)
-            if not request.chunk(len(prefix) * self.cache.page_size, 1, rows.budget):
+            placed = self.adapters.has_room(request.adapter)
+            insists = not placed and (not may_be_passed(request) or self._outranks_last(request.priority))
+            if insists or (early and request.priority < early[0].priority):
+                break
+            prefix = self.cache.match(request.tokens, request.salts, request.reusable) if placed else []
+            if placed and not request.chunk(len(prefix) * self.cache.page_size, 1, rows.budget):
                 return
-            if not self.cache.is_ready(prefix):
+            if not (placed and self.cache.is_ready(prefix)):
                 self.waiting.discard(request)
                 early.append(request)
                 continue

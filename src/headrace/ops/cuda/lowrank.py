@@ -3,6 +3,7 @@
 The first product has so few outputs that its inputs are split among programs. The second adds the splits up, in order.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from headrace.ops.cuda.chain import await_inputs
 from headrace.ops.cuda.dense import tuning_tokens
 from headrace.ops.cuda.elementwise import activate
-from headrace.ops.cuda.gpu import SMALLEST_DOT, Gpu
+from headrace.ops.cuda.gpu import SMALLEST_DOT, Gpu, next_power_of_two
 from headrace.ops.cuda.layout import find_tile
 from headrace.ops.cuda.products import Ending
 from headrace.ops.operands import Correction
@@ -23,7 +24,8 @@ FEW_TOKENS = 1024  # with more, there are programs enough without splitting
 MOST_SPLITS = 8
 SHORTEST_SPLIT = 512
 BLOCK_BYTES = 256  # of a row's inputs
-WIDE = 4096  # outputs
+WIDE = 4096  # columns of a result
+WIDE_BLOCK = 256
 
 
 class Cut(NamedTuple):
@@ -38,8 +40,9 @@ class Cut(NamedTuple):
     split_inputs: int
     block_rows: int
     block_inputs: int
-    block_rank: int
     block_outputs: int
+    shrunk_ranks: int  # a block of them in the first kernel
+    expanded_ranks: int  # and in the second, where the last may be ragged
 
 
 @triton.jit
@@ -63,8 +66,8 @@ def shrink_kernel(
     CHAINED: tl.constexpr,
 ) -> None:
     """`low` is [rows, splits, rank]. One program for each block of ranks, each split and each tile."""
-    BLOCKS: tl.constexpr = CUT.rank // CUT.block_rank
-    ranks = tl.program_id(0) % BLOCKS * CUT.block_rank + tl.arange(0, CUT.block_rank)
+    BLOCKS: tl.constexpr = CUT.rank // CUT.shrunk_ranks
+    ranks = tl.program_id(0) % BLOCKS * CUT.shrunk_ranks + tl.arange(0, CUT.shrunk_ranks)
     split = tl.program_id(0) // BLOCKS % CUT.splits
     group, rows, real = _find_rows(order, starts, tl.program_id(0) // (BLOCKS * CUT.splits), CUT)
     await_inputs(CHAINED)
@@ -82,13 +85,19 @@ def shrink_kernel(
 
 
 @triton.jit
-def _load_low(low: tl.tensor, rows: tl.tensor, real: tl.tensor, first: tl.tensor, CUT: tl.constexpr) -> tl.tensor:
+def _load_low(low: tl.tensor, rows: tl.tensor, real: tl.tensor, ranks: tl.tensor, CUT: tl.constexpr) -> tl.tensor:
     SPLITS: tl.constexpr = CUT.splits
-    source = low + rows[:, None] * (SPLITS * CUT.rank) + first + tl.arange(0, CUT.block_rank)[None, :]
-    total = tl.load(source, real[:, None], 0.0)
+    source = low + rows[:, None] * (SPLITS * CUT.rank) + ranks[None, :]
+    inside = real[:, None] & (ranks[None, :] < CUT.rank)
+    total = tl.load(source, inside, 0.0)
     for split in tl.static_range(1, SPLITS):
-        total += tl.load(source + split * CUT.rank, real[:, None], 0.0)
+        total += tl.load(source + split * CUT.rank, inside, 0.0)
     return total
+
+
+@triton.jit
+def _load_up(up: tl.tensor, rows: tl.tensor, real: tl.tensor, ranks: tl.tensor, CUT: tl.constexpr) -> tl.tensor:
+    return tl.load(up + rows[:, None] * CUT.rank + ranks[None, :], real[:, None] & (ranks[None, :] < CUT.rank), 0.0)
 
 
 @triton.jit
@@ -108,54 +117,72 @@ def expand_kernel(
     BLOCKS: tl.constexpr = (WIDTH + CUT.block_outputs - 1) // CUT.block_outputs
     FIRST_WORKING: tl.constexpr = 0 if ENDING.gated or ENDING.activation != 0 else 1
     columns = tl.program_id(0) % BLOCKS * CUT.block_outputs + tl.arange(0, CUT.block_outputs)
+    ranks = tl.arange(0, CUT.expanded_ranks)
     group, rows, real = _find_rows(order, starts, tl.program_id(0) // BLOCKS, CUT)
+    weights = (group - 1) * CUT.outputs + columns
+    corrected = (group > 0) & (columns < WIDTH)
+    right = _load_up(up, weights, corrected, ranks, CUT)
+    if ENDING.gated:
+        gated_right = _load_up(up, weights + WIDTH, corrected, ranks, CUT)
     await_inputs(CHAINED)
     if group < FIRST_WORKING:
         return
     inside = real[:, None] & (columns[None, :] < WIDTH)
     source = output + rows[:, None] * CUT.outputs + columns[None, :]
-    weights = up + ((group - 1) * CUT.outputs + columns[:, None]) * CUT.rank + tl.arange(0, CUT.block_rank)[None, :]
-    exists = (group > 0) & (columns[:, None] < WIDTH)
     sums = tl.load(source, inside, 0.0).to(tl.float32)
     if ENDING.gated:
         gated = tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
-    for first in range(0, CUT.rank, CUT.block_rank):
-        left = _load_low(low, rows, real & (group > 0), first, CUT).to(up.dtype.element_ty)
-        sums = tl.dot(left, tl.trans(tl.load(weights + first, exists, 0.0)), sums, input_precision="ieee")
+    for first in range(0, CUT.rank, CUT.expanded_ranks):
+        left = _load_low(low, rows, real & (group > 0), first + ranks, CUT).to(right.dtype)
+        sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
+        right = _load_up(up, weights, corrected, first + CUT.expanded_ranks + ranks, CUT)
         if ENDING.gated:
-            right = tl.load(weights + WIDTH * CUT.rank + first, exists, 0.0)
-            gated = tl.dot(left, tl.trans(right), gated, input_precision="ieee")
+            gated = tl.dot(left, tl.trans(gated_right), gated, input_precision="ieee")
+            gated_right = _load_up(up, weights + WIDTH, corrected, first + CUT.expanded_ranks + ranks, CUT)
     sums = activate(sums, ENDING.activation)
     if ENDING.gated:
         sums *= gated
     tl.store(result + rows[:, None] * WIDTH + columns[None, :], sums, inside)
 
 
+def _cut(x: Tensor, rows: int, correction: Correction, gated: bool, few: bool) -> Cut:
+    down, up, _ = correction
+    narrow, block_inputs = x.itemsize == 2, BLOCK_BYTES // x.itemsize
+    split_inputs = min(down.inputs, max(SHORTEST_SPLIT, ceil_div(down.inputs, MOST_SPLITS))) if few else down.inputs
+    split_inputs = round_up(split_inputs, block_inputs)
+    return Cut(
+        groups=down.stacked + 1,
+        inputs=down.inputs,
+        rank=down.outputs,
+        outputs=up.outputs,
+        repeats=rows // len(x),
+        splits=ceil_div(down.inputs, split_inputs),
+        split_inputs=split_inputs,
+        block_rows=32 if few else 64,
+        block_inputs=block_inputs,
+        block_outputs=WIDE_BLOCK if few and narrow and gated and up.outputs > 2 * WIDE else WIDE_BLOCK // 2,
+        shrunk_ranks=math.gcd(down.outputs, 32),
+        expanded_ranks=min(next_power_of_two(down.outputs), 32 if gated else 64) if narrow else SMALLEST_DOT,
+    )
+
+
 def correct(
     gpu: Gpu, batch_invariant: bool, output: Tensor, x: Tensor, correction: Correction, ending: Ending
 ) -> Tensor:
-    down, up, (ids, order, starts) = correction
-    rows, rank = len(output), down.outputs
-    result = output.new_empty(rows, up.outputs // 2) if ending.gated else output
-    few, width, block_inputs = (
-        batch_invariant or tuning_tokens(ids) <= FEW_TOKENS,
-        result.shape[1],
-        BLOCK_BYTES // x.itemsize,
-    )
-    split_inputs = min(down.inputs, max(SHORTEST_SPLIT, ceil_div(down.inputs, MOST_SPLITS))) if few else down.inputs
-    split_inputs = round_up(split_inputs, block_inputs)
-    cut = Cut(
-        down.stacked + 1, down.inputs, rank, up.outputs, rows // len(x), ceil_div(down.inputs, split_inputs),
-        split_inputs, 32 if few else 64, block_inputs, SMALLEST_DOT * (1 if rank % 32 else 2),
-        256 if few and width > WIDE and x.itemsize == 2 else 128,
-    )  # fmt: skip
+    rows, (down, up, (ids, order, starts)) = len(output), correction
+    few = batch_invariant or tuning_tokens(ids) <= FEW_TOKENS
+    cut = _cut(x, rows, correction, ending.gated, few)
     tiles = rows // cut.block_rows + min(rows, cut.groups)  # each id adds at most one that is partly filled
-    low = x.new_empty(rows, cut.splits, rank, dtype=torch.float32)
-    shrink_kernel[(tiles * cut.splits * rank // cut.block_rank,)](
+    low = x.new_empty(rows, cut.splits, cut.rank, dtype=torch.float32)
+    result = output.new_empty(rows, cut.outputs // 2) if ending.gated else output
+    shrink_kernel[(tiles * cut.splits * cut.rank // cut.shrunk_ranks,)](
         low, x, down.data, order, starts, cut, num_stages=4 if few else 3, **gpu.chain
     )
-    expand_kernel[(tiles * ceil_div(width, cut.block_outputs),)](
+    # Left alone, the compiler takes so many registers for a wide block that a processor holds only one program.
+    crowded = gpu.hopper and cut.block_outputs == WIDE_BLOCK and cut.rank == cut.expanded_ranks
+    registers = {"maxnreg": 128} if crowded else {}
+    expand_kernel[(tiles * ceil_div(result.shape[1], cut.block_outputs),)](
         result, output, low, up.data, order, starts, cut, ending,
-        num_warps=cut.block_rows * cut.block_outputs // 1024, num_stages=1, **gpu.chain,
+        num_warps=cut.block_rows * cut.block_outputs // 1024, num_stages=1, **registers, **gpu.chain,
     )  # fmt: skip
     return result
