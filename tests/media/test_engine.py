@@ -129,7 +129,7 @@ def test_images_work_with_grammars_drafts_and_preemption(family, tmp_path):
     marker = CASES[family](tmp_path).marker
     schema = json.dumps({"type": "array", "items": {"const": "abcdefgh"}, "minItems": 30})
     texts = [f"{'Look. ' * index}{marker} Well?" for index in range(7)]
-    sampling = [{"max_new_tokens": 70, "sampling_seed": index, "ignore_eos": True} for index in range(7)]
+    sampling = [{"max_new_tokens": 190, "sampling_seed": index, "ignore_eos": True} for index in range(7)]
     sampling[1::2] = [each | {"json_schema": schema} for each in sampling[1::2]]
     images = [file_of(picture(30 + 9 * index, 40, seed=index % 3)) for index in range(7)]
 
