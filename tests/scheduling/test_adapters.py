@@ -51,6 +51,44 @@ def test_a_higher_priority_takes_the_place_of_a_lower_ones_adapter():
     assert rig.finished == [1, 0]
 
 
+@pytest.mark.parametrize("policy", ["fcfs", "lpm"])
+@pytest.mark.parametrize(("ahead", "passes"), [(7, True), (LOOKAHEAD - 1, True), (LOOKAHEAD, False)])
+def test_those_that_wait_for_a_place_keep_no_seat_and_only_so_many_are_looked_past(policy, ahead, passes):
+    rig = rig_with(1, policy=policy, slots=8)
+    rig.turn(submit(0, [1], new_tokens=20, adapter="a"))
+    rig.drain(*(submit(2 + number, [2], adapter="b") for number in range(ahead)), submit(1, [3]))
+    assert rig.finished[0] == (1 if passes else 0)
+
+
+def preempted(rig):
+    return {number for number, outputs in rig.outputs.items() if outputs[-1].preemptions}
+
+
+@pytest.mark.parametrize("slots", [5, 8])
+def test_none_is_preempted_for_a_place_that_an_equal_uses_or_that_is_pinned(slots):
+    rig = rig_with(2, pinned="c", slots=slots)
+    running = [("a", 5), ("a", 0), ("c", 0), (None, 0), (None, 0)]
+    rig.turn(*(submit(number, [1], 20, adapter=name, priority=rank) for number, (name, rank) in enumerate(running)))
+    rig.drain(submit(5, [2], adapter="b", priority=5), submit(6, [3], priority=3))
+    assert len(rig.finished) == 7 and not preempted(rig)
+
+
+@pytest.mark.parametrize("slots", [6, 8])
+def test_only_the_users_of_one_outranked_place_are_preempted(slots):
+    rig = rig_with(2, slots=slots)
+    running = [("a", 5), ("c", 1), ("c", 1), ("a", 0), (None, 0), (None, 0)]
+    rig.turn(*(submit(number, [1], 20, adapter=name, priority=rank) for number, (name, rank) in enumerate(running)))
+    rig.drain(submit(6, [2], adapter="b", priority=5))
+    assert rig.finished[0] == 6 and preempted(rig) == {1, 2}
+
+
+def test_a_request_behind_one_that_waits_for_a_place_still_preempts_for_a_seat():
+    rig = rig_with(1, slots=2)
+    rig.turn(submit(0, [1], 20, adapter="a", priority=5), submit(1, [1], 20))
+    rig.drain(submit(2, [2], adapter="b", priority=5), submit(3, [3], priority=5))
+    assert rig.finished[0] == 3 and preempted(rig) == {1}
+
+
 def test_a_lower_priority_does_not_pass_only_to_be_preempted():
     rig = rig_with(1)
     rig.drain(submit(0, [1], 9, adapter="a", priority=1), submit(1, [2], adapter="b", priority=1), submit(2, [3], 20))

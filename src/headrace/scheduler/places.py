@@ -30,6 +30,9 @@ class AdapterPlaces:
     def has_room(self, adapter: Adapter | None) -> bool:
         return adapter is None or adapter.digest in self._places or bool(self._empty or self._evictable())
 
+    def pinned(self) -> set[str]:
+        return {each.digest for each in self.named.values() if each.pinned}
+
     def claim(self, adapter: Adapter | None) -> int:
         """The device does steps in order, so a place can be overwritten as soon as its last user has left."""
         if adapter is None:
@@ -55,6 +58,7 @@ class AdapterPlaces:
     def _evictable(self) -> list[str]:
         """Those that have lost their names come first."""
         unused = [digest for digest in self._places if digest not in self._users]
-        loaded = self.named.values() if unused else ()
-        known, pinned = {each.digest for each in loaded}, {each.digest for each in loaded if each.pinned}
+        if not unused:
+            return []
+        known, pinned = {each.digest for each in self.named.values()}, self.pinned()
         return sorted((digest for digest in unused if digest not in pinned), key=known.__contains__)

@@ -1,11 +1,17 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from headrace.cache import Lease
 from headrace.contract.adapters import Adapter
 from headrace.contract.step import Join, PageWrite, PromptSpan, SharedPrefix, Step
 from headrace.scheduler.drafts import DraftLength
 from headrace.scheduler.pace import Pace
 from headrace.scheduler.request import Request
+
+
+class Seat(NamedTuple):
+    slot: int
+    lease: Lease
 
 
 class Plan(NamedTuple):

@@ -9,7 +9,7 @@ from headrace.cache import CacheManager, Node
 from headrace.scheduler.request import Request
 
 LOOKAHEAD = 128
-"""`lpm` ranks only this many requests, and none is passed over more often, so cost and unfairness are bounded."""
+"""Admission looks at only so many requests, and none is passed over more often, so cost and unfairness are bounded."""
 
 
 def may_be_passed(request: Request) -> bool:
@@ -38,6 +38,10 @@ class WaitingQueue:
     @property
     def first(self) -> Request:
         return next(iter(self._lines[self.top_priority]))
+
+    def front(self) -> Iterator[Request]:
+        """Those that may be admitted next, in the order of their turns."""
+        return islice(self._lines[self.top_priority], LOOKAHEAD)
 
     def add(self, request: Request, first: bool = False) -> None:
         line = self._lines.setdefault(request.priority, OrderedDict())
@@ -69,7 +73,7 @@ class WaitingQueue:
             if self._policy == "fcfs":
                 yield self.first
             else:
-                yield from sorted(islice(self._lines[self.top_priority], LOOKAHEAD), key=self._rank)
+                yield from sorted(self.front(), key=self._rank)
 
     def _rank(self, request: Request) -> tuple[int, int]:
         if request.preemptions or not may_be_passed(request):

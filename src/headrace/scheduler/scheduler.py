@@ -1,6 +1,6 @@
 """Plans steps and commits their results. A step may be planned while the one before it is still in flight."""
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from headrace.cache import CacheManager, Lease
 from headrace.contract.cache import Capacity, Cost
@@ -9,15 +9,11 @@ from headrace.contract.step import Join, PageWrite, SharedPrefix, StepResult
 from headrace.scheduler.drafts import Speculation
 from headrace.scheduler.pace import Pace
 from headrace.scheduler.places import AdapterPlaces
-from headrace.scheduler.plan import Plan, Rows
-from headrace.scheduler.queue import WaitingQueue, may_be_passed
+from headrace.scheduler.plan import Plan, Rows, Seat
+from headrace.scheduler.priorities import choose_victims, outranked_users, outranks_last
+from headrace.scheduler.queue import LOOKAHEAD, WaitingQueue, may_be_passed
 from headrace.scheduler.request import Request
 from headrace.scheduler.sharing import Member, find_shared
-
-
-class Seat(NamedTuple):
-    slot: int
-    lease: Lease
 
 
 class Scheduler:
@@ -46,7 +42,7 @@ class Scheduler:
         self._vacated: list[int] = []
         self._outputs: list[Output] = []
         self._steps_in_flight = 0
-        self._outranked = False  # a request that waits for room has a higher priority than one that runs
+        self._victims: list[Request] = []  # they run, and are in the way of a request of higher priority
         self._preemptions = 0
         self._speculation = Speculation(capacity.drafts, None if fixed_drafts else cost)
 
@@ -75,8 +71,8 @@ class Scheduler:
 
     def retract(self) -> None:
         """Preempts all that run. No step may be in flight."""
-        while self.running:
-            self._preempt_last()
+        for request in list(reversed(self.running)):
+            self._preempt(request)
 
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs = self._outputs, []
@@ -102,9 +98,9 @@ class Scheduler:
         length = self._speculation.length(self.running)
         rows = Rows(self._capacity.step_tokens, self._capacity.step_drafts, pace, length)
         self.cache.begin_step()
-        if self._outranked and not self._steps_in_flight:
-            self._preempt_last()
-        self.starved = self._outranked = False
+        victims, self._victims, self.starved = self._victims, [], False
+        for request in () if self._steps_in_flight else victims:
+            self._preempt(request)
         preemptions = self._preemptions
         later = len(self.running)
         for request, seat in list(self.running.items()):
@@ -146,7 +142,8 @@ class Scheduler:
             if self._steps_in_flight:
                 self.starved = True
                 return
-            if self._preempt_last() is request:
+            self._preempt(last := next(reversed(self.running)))
+            if last is request:
                 return
 
     def _admit(self, rows: Rows) -> None:
@@ -159,13 +156,18 @@ class Scheduler:
         # Each running request must get a token in each step, so there are never more of them than the budget.
         most = min(self._capacity.slots, self._capacity.step_tokens)
         candidates = self.waiting.candidates()
-        while (admitted := len(self.running) + len(early)) < most and not self._still_refused():
+        placeless = 0  # of `early`, those that wait for an adapter: no seat or page is kept for them
+        while (admitted := len(self.running) + len(early) - placeless) < most and not self._still_refused():
             if rows.budget == 0 or rows.closed or rows.pace.spent or (request := next(candidates, None)) is None:
                 return
-            placed = self.adapters.has_room(request.adapter)
-            insists = not placed and (not may_be_passed(request) or self._outranks_last(request.priority))
-            if insists or (early and request.priority < early[0].priority):
-                break
+            if placeless == LOOKAHEAD or (early and request.priority < early[0].priority):
+                return
+            if not (placed := self.adapters.has_room(request.adapter)):
+                # They are all of one priority, so if the first cannot take a place, none can.
+                takes_place = not placeless and outranked_users(request.priority, self.running, self.adapters)
+                if takes_place or not may_be_passed(request):
+                    break
+                placeless += 1
             prefix = self.cache.match(request.tokens, request.salts, request.reusable) if placed else []
             if placed and not request.chunk(len(prefix) * self.cache.page_size, 1, rows.budget):
                 return
@@ -183,7 +185,8 @@ class Scheduler:
             if self.waiting:
                 self.cache.foresee(lease, request.tokens, self.waiting.first.tokens)
             self._seat(rows, request, lease)
-        self.starved = self._outranked = bool(self.waiting) and self._outranks_last(self.waiting.top_priority)
+        self._victims = choose_victims(self.waiting, self.running, self.adapters)
+        self.starved = bool(self._victims)
 
     def _still_refused(self) -> bool:
         """Trying a request takes time in its length, so that is not done again at each step."""
@@ -205,12 +208,9 @@ class Scheduler:
             self._shared = (seats, find_shared(members, page_size))
         return self._shared[1]
 
-    def _outranks_last(self, priority: int) -> bool:
-        return bool(self.running) and priority > next(reversed(self.running)).priority
-
     def _seat(self, rows: Rows, request: Request, lease: Lease) -> None:
         slot = self._free_slots.pop()
-        jumps_ahead = self._outranks_last(request.priority)
+        jumps_ahead = outranks_last(request.priority, self.running)
         seat = self.running[request] = Seat(slot, lease)
         if jumps_ahead:
             self.running = dict(sorted(self.running.items(), key=lambda entry: -entry[0].priority))
@@ -271,14 +271,12 @@ class Scheduler:
         """Offers the pages whose tokens are both committed and planned."""
         self.cache.publish(lease, request.tokens, min(request.planned, len(request.tokens)))
 
-    def _preempt_last(self) -> Request:
-        request = next(reversed(self.running))
+    def _preempt(self, request: Request) -> None:
         self._unseat(request)
         request.promising = None
         request.preemptions += 1
         self._preemptions += 1
         self.waiting.add(request, first=True)
-        return request
 
     def _unseat(self, request: Request) -> None:
         """The one place where a slot and its pages are given back."""
@@ -289,7 +287,7 @@ class Scheduler:
         self.adapters.release(request.adapter)
         if request.media:
             self._vacated.append(slot)
-        self._outranked = False
+        self._victims = []
         self._refused_at = None
 
     def _report(self, request: Request) -> None:

@@ -1,0 +1,39 @@
+"""Who must give way to a request of higher priority. `running` is ordered by priority, then oldest first."""
+
+from collections.abc import Reversible
+
+from headrace.scheduler.places import AdapterPlaces
+from headrace.scheduler.queue import WaitingQueue, may_be_passed
+from headrace.scheduler.request import Request
+
+
+def outranks_last(priority: int, running: Reversible[Request]) -> bool:
+    return bool(running) and priority > next(reversed(running)).priority
+
+
+def outranked_users(priority: int, running: Reversible[Request], adapters: AdapterPlaces) -> list[Request]:
+    """All users of one unpinned place, the last first, if `priority` outranks each. The lowest and fewest go."""
+    if not outranks_last(priority, running):
+        return []
+    users: dict[str, list[Request]] = {}
+    for request in reversed(running):
+        if request.adapter:
+            users.setdefault(request.adapter.digest, []).append(request)
+    pinned = adapters.pinned()
+    outranked = (group for digest, group in users.items() if digest not in pinned and group[-1].priority < priority)
+    return min(outranked, key=lambda group: (group[-1].priority, len(group)), default=[])
+
+
+def choose_victims(waiting: WaitingQueue, running: Reversible[Request], adapters: AdapterPlaces) -> list[Request]:
+    """Those to preempt when admission has come to a stop: none, unless that helps a request which outranks them."""
+    if not (waiting and outranks_last(waiting.top_priority, running)):
+        return []
+    placeless = {request for request in waiting.front() if not adapters.has_room(request.adapter)}
+    if placeless and (users := outranked_users(waiting.top_priority, running, adapters)):
+        return users
+    for request in waiting.front():
+        if request not in placeless:
+            return [next(reversed(running))]
+        if not may_be_passed(request):
+            break
+    return []
