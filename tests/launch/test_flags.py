@@ -42,6 +42,13 @@ def test_a_recipe_for_a_tree_of_drafts_warns_and_drafts_a_chain(flags_of, caplog
     assert flags.speculative_num_draft_tokens == 4 and "drafts a chain" in warning
 
 
+@pytest.mark.parametrize("flag", ["path head", "revision v2", "quantization int4"])
+def test_a_drafters_flag_without_an_algorithm_gets_a_warning(flags_of, caplog, flag):
+    flags_of(f"m --speculative-draft-model-{flag}")
+    [warning] = caplog.messages
+    assert "runs without speculation" in warning
+
+
 def test_eagle_without_a_head_is_the_models_own_mtp_layer(flags_of):
     assert flags_of("m --speculative-algorithm EAGLE").speculative_algorithm == "NEXTN"
 
@@ -59,6 +66,9 @@ def test_eagle_without_a_head_is_the_models_own_mtp_layer(flags_of):
         ("m --speculative-algorithm GUESS", "GUESS is unknown"),
         ("m --speculative-algorithm EAGLE3", "needs a --speculative-draft-model-path"),
         ("m --speculative-algorithm NGRAM --speculative-draft-model-path other", "takes no"),
+        ("m --speculative-algorithm NGRAM --speculative-draft-model-quantization int4", "quantization has no effect"),
+        ("m --speculative-algorithm NGRAM --speculative-draft-model-revision v2", "revision has no effect"),
+        ("m --speculative-algorithm EAGLE --speculative-draft-model-revision v2", "revision has no effect"),
         ("m --model other", "named twice"),
         ("", "Name a model"),
     ],

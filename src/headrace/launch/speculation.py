@@ -17,8 +17,14 @@ logger = logging.getLogger(__name__)
 def settle_speculation(flags: Flags) -> Flags:
     """Afterwards `speculative_num_draft_tokens` is set exactly if there is a drafter."""
     path, steps, tokens = flags.speculative_draft_model_path, flags.speculative_num_steps, None
+    revision = flags.speculative_draft_model_revision
+    quantized = flags.speculative_draft_model_quantization != "unquant"
     if flags.speculative_algorithm:
         algorithm = _algorithm(flags.speculative_algorithm.upper(), path not in (None, flags.model_path), bool(path))
+        if quantized and algorithm == "NGRAM":
+            raise StartupError("--speculative-draft-model-quantization has no effect with NGRAM, which has no weights.")
+        if revision and algorithm in ("NGRAM", "NEXTN"):
+            raise StartupError(f"--speculative-draft-model-revision has no effect: {algorithm} fetches no draft model.")
         tokens = steps + 1 if steps else flags.speculative_num_draft_tokens or MOST_DRAFTS[algorithm] + 1
         tokens = min(tokens, LONGEST_CHAIN)
         if flags.speculative_eagle_topk > 1:
@@ -27,7 +33,7 @@ def settle_speculation(flags: Flags) -> Flags:
             logger.warning("--speculative-num-draft-tokens is taken as %d: the drafts, and one more.", tokens)
         path = None if algorithm == "NEXTN" else path
         flags = replace(flags, speculative_algorithm=algorithm, speculative_draft_model_path=path)
-    elif path or steps or flags.speculative_num_draft_tokens:
+    elif path or steps or revision or quantized or flags.speculative_num_draft_tokens:
         logger.warning("There is no --speculative-algorithm, so this runs without speculation.")
     return replace(flags, speculative_num_draft_tokens=tokens)
 
