@@ -93,6 +93,12 @@ def test_a_name_is_taken_once_and_one_place_stays_unpinned(engine, shelf):
     assert engine.unload_lora_adapter("first").success and not engine.unload_lora_adapter("first").success
 
 
+def test_an_adapter_cannot_have_the_base_models_name(engine, shelf):
+    assert_refused(engine, shelf.folder / "b", "base model is served under that name", name=str(shelf.folder))
+    with pytest.raises(StartupError, match="base model is served under that name"):
+        open_engine(shelf.folder, lora_paths=shelf.paths("a"), served_model_name="a")
+
+
 def test_a_router_takes_no_adapter(tmp_path):
     model = save_tiny(tmp_path, "mixtral", num_local_experts=3)
     save_adapter(model, tmp_path / "a", target_modules=["q_proj"], target_parameters=["gate.weight"])

@@ -1,9 +1,14 @@
 """Paging, the prefix cache, and adapters that come and go."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+from headrace import RequestError
+from headrace.runner import build
+from headrace.runner.memory import GIB, Memory
 from tests.adapters.test_peft import assert_batch_equals
-from tests.support.engines import DEVICES, Valve, greedy, open_engine
+from tests.support.engines import DEVICES, Valve, greedy, load_of, open_engine, wait_until
 from tests.support.servers import command, serve_as_users_do, serve_in_process
 from tests.support.tiny import random_ids, reference_logprobs
 
@@ -63,6 +68,32 @@ def test_adapters_outlast_a_release_of_memory_and_an_update_of_the_base(shelf, d
         assert_batch_equals(engine, references)
 
 
+def test_a_request_that_arrives_in_a_pause_needs_its_adapter_when_that_ends(shelf):
+    with ThreadPoolExecutor(1) as pool, open_engine(shelf.folder, lora_paths=shelf.paths("a")) as engine:
+        engine.pause_generation("in_place")
+        reply = pool.submit(engine.generate, None, greedy(2), PROMPT, lora_path="a")
+        wait_until(lambda: load_of(engine)["waiting"])
+        engine.unload_lora_adapter("a")
+        engine.continue_generation()
+        with pytest.raises(RequestError, match="has been unloaded"):
+            reply.result()
+
+
+def test_the_room_for_adapters_is_within_mem_fraction_static(shelf, monkeypatch):
+    monkeypatch.setattr(build, "measure_memory", lambda _: Memory(8 * GIB, 8 * GIB, False))
+
+    def cache_bytes(**flags):
+        with open_engine(shelf.folder, mem_fraction_static=0.001, max_total_tokens=None, **flags) as engine:
+            tokens = engine.get_server_info()["max_total_num_tokens"]
+        return tokens * token_bytes
+
+    config, attention = shelf.model.config, shelf.model.model.layers[0].self_attn
+    token_bytes = 4 * config.num_hidden_layers * 2 * attention.k_proj.out_features
+    factor_bytes = 4 * config.num_hidden_layers * 8 * 64 * sum(attention.o_proj.weight.shape)
+    adapted = cache_bytes(enable_lora=True, max_device_loras=8, max_lora_rank=64, lora_target_modules=["o_proj"])
+    assert cache_bytes() - adapted == pytest.approx(factor_bytes, abs=16 * token_bytes)
+
+
 @pytest.fixture(scope="module")
 def server(shelf):
     flags = {"served_model_name": "tiny:1b", "allow_admin_without_key": True}
@@ -100,6 +131,23 @@ def test_models_lists_the_base_and_then_its_adapters(server, shelf):
     cards = server.get("/v1/models").json()["data"]
     assert [(card["id"], card["parent"]) for card in cards] == [("tiny:1b", None), ("a", "tiny:1b"), ("b", "tiny:1b")]
     assert server.get("/v1/models/b").json()["root"] == str(shelf.folder / "b")
+
+
+def test_the_name_of_an_unloaded_adapter_does_not_become_one_for_the_base(server, shelf):
+    def complete(model):
+        return server.post("/v1/completions", json={"model": model, "prompt": "one", "max_tokens": 1})
+
+    assert complete("sql").status_code == 200
+    for _ in range(2):
+        server.ask("/load_lora_adapter", lora_name="sql", lora_path=str(shelf.folder / "b"))
+        assert complete("sql").status_code == 200
+        server.ask("/unload_lora_adapter", lora_name="sql")
+        assert complete("sql").status_code == 400 and "'sql', which is not loaded" in complete("sql").text
+
+
+def test_the_route_that_takes_pickles_names_the_one_to_use(server):
+    response = server.post("/load_lora_adapter_from_tensors", json={"lora_name": "new", "serialized_tensors": ""})
+    assert response.status_code == 400 and "use /load_lora_adapter." in response.json()["error_message"]
 
 
 def test_a_server_loads_and_unloads_for_whoever_has_the_admin_key(shelf, tmp_path):

@@ -47,6 +47,7 @@ class AdapterResult(NamedTuple):
 class AdapterNames:
     def __init__(self, flags: Flags, send: Callable[[LoadAdapter | UnloadAdapter], Awaitable[Any]]) -> None:
         self.paths: dict[str, str] = {}  # by name; it is replaced whole, since other threads read it
+        self._former: set[str] = set()  # as a `model`, these must not come to mean the base
         self._enabled = flags.enable_lora
         self._base = flags.served_model_name or flags.model_path
         self._send = send
@@ -68,7 +69,7 @@ class AdapterNames:
         """Without adapters, clients may call the model anything, such as llama3:8b."""
         if model == self._base:
             return None
-        if model in self.paths:
+        if model in self.paths or model in self._former:
             return model
         if model.startswith(f"{self._base}:"):
             return model.removeprefix(f"{self._base}:")
@@ -78,7 +79,9 @@ class AdapterNames:
         if not self._enabled:
             return AdapterResult(False, f"{NOT_ENABLED.capitalize()}.", {})
         try:
-            self.paths = await self._send(body.order())
+            paths = await self._send(body.order())
         except RequestError as error:
             return AdapterResult(False, str(error), dict(self.paths))
+        self._former |= self.paths.keys() - paths.keys()
+        self.paths = paths
         return AdapterResult(True, "", dict(self.paths))

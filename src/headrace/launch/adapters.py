@@ -75,6 +75,8 @@ class AdapterLibrary:
     def _add(self, order: LoadAdapter, update: Update, failure: type[Exception]) -> None:
         named, most = self._places.named, self._flags.max_device_loras
         with _refusing(order, failure):
+            if order.lora_name == (self._flags.served_model_name or self._flags.model_path):
+                raise StartupError("The base model is served under that name. Choose another.")
             if order.lora_name in named:
                 raise StartupError("An adapter has that name already. Unload it first.")
             if order.pinned and sum(each.pinned for each in named.values()) + 1 >= most:

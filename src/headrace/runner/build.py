@@ -71,8 +71,7 @@ def build_runner(
         memory = memory._replace(free=memory.free - min(TOWER_WORKING_BYTES, memory.total // 16))
     if adapters := AdapterRoom(model, room) if room and isinstance(model, Model) else None:
         logger.info("Keeping %s for %d adapters of rank %d.", size(adapters.nbytes), *adapters.room[:2])
-        memory = memory._replace(free=memory.free - adapters.nbytes)
-    capacity = plan_capacity(flags, model, ops, drafts, memory, draft_model)
+    capacity = plan_capacity(flags, model, ops, drafts, memory, draft_model, adapters.nbytes if adapters else 0)
     load()
     if draft_model:
         _load("Loading the drafter", draft_model, draft_checkpoint, flags)

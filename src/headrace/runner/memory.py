@@ -83,9 +83,10 @@ def measure_memory(device: torch.device) -> Memory:
 
 
 def plan_capacity(
-    flags: Flags, model: Runnable, ops: Ops, drafts: int, memory: Memory, draft_model: DraftModel | None = None
-) -> Capacity:
-    """Settles every size that the flags leave open, and logs the budget."""
+    flags: Flags, model: Runnable, ops: Ops, drafts: int, memory: Memory, draft_model: DraftModel | None = None,
+    adapter_bytes: int = 0,
+) -> Capacity:  # fmt: skip
+    """Settles every size that the flags leave open, and logs the budget. The room for adapters counts as weights."""
     on_cpu = ops.device.type == "cpu"
     context = _context_length(flags, model)
     whole, attends = model.whole_prompts, model.media and model.media.attended
@@ -97,7 +98,7 @@ def plan_capacity(
         step_tokens = context
     parts = (model, draft_model) if draft_model else (model,)
     specs = [layer.spec for part in parts for layer in part.readers]
-    weights = sum(part.weight_bytes for part in parts)
+    weights = sum(part.weight_bytes for part in parts) + adapter_bytes
     page_size = _page_size(flags, specs, ops)
 
     pools = Pools.of(specs, ops, page_size, step_tokens)
