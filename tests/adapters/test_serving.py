@@ -1,5 +1,6 @@
 """Paging, the prefix cache, and adapters that come and go."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,9 +9,11 @@ from headrace import RequestError
 from headrace.runner import build
 from headrace.runner.memory import GIB, Memory
 from tests.adapters.test_peft import assert_batch_equals
+from tests.rollouts.support import retrained
+from tests.support.adapters import save_adapter
 from tests.support.engines import DEVICES, Valve, greedy, load_of, open_engine, wait_until
 from tests.support.servers import command, serve_as_users_do, serve_in_process
-from tests.support.tiny import random_ids, reference_logprobs
+from tests.support.tiny import random_ids, reference_logprobs, save_tiny
 
 PROMPT = random_ids(70)
 MESSAGES = [{"role": "user", "content": "one"}]
@@ -66,6 +69,21 @@ def test_adapters_outlast_a_release_of_memory_and_an_update_of_the_base(shelf, d
         engine.resume_memory_occupation()
         assert engine.update_weights_from_disk(str(shelf.folder))[0]
         assert_batch_equals(engine, references)
+
+
+@pytest.mark.parametrize("change", ["update", "removal"])
+def test_an_adapter_with_the_served_embedding_loads_whatever_became_of_the_first_folder(tmp_path, caplog, change):
+    model, modules = save_tiny(tmp_path / "base"), ["embed_tokens", "lm_head"]
+    with open_engine(tmp_path / "base", enable_lora=True, lora_target_modules=modules) as engine:
+        if change == "update":
+            model = retrained(model)
+            assert engine.update_weights_from_tensor(model.state_dict())[0]
+        else:
+            shutil.rmtree(tmp_path / "base")
+        reference = save_adapter(model, tmp_path / "a", target_modules=modules)
+        assert engine.load_lora_adapter("a", tmp_path / "a").error_message == ""
+        assert "cannot be compared" in caplog.text
+        assert_follows(engine.generate(None, greedy(4), PROMPT, lora_path="a", return_logprob=True), reference)
 
 
 def test_a_request_that_arrives_in_a_pause_needs_its_adapter_when_that_ends(shelf):

@@ -57,7 +57,7 @@ class AdapterLibrary:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _load(self, order: LoadAdapter) -> dict[str, str]:
-        self._add(order, self._read(order, RequestError), RequestError)
+        self._add(order, self._read(order, RequestError, self._room.has_first_tables), RequestError)
         return self.paths
 
     def _unload(self, order: UnloadAdapter) -> dict[str, str]:
@@ -68,9 +68,9 @@ class AdapterLibrary:
         self.paths = {name: self.paths[name] for name in self._places.named}
         return self.paths
 
-    def _read(self, order: LoadAdapter, failure: type[Exception]) -> Update:
+    def _read(self, order: LoadAdapter, failure: type[Exception], base_is_current: bool = True) -> Update:
         with _refusing(order, failure):
-            return self._reader.read(locate_adapter(order.lora_path, self._flags.download_dir))
+            return self._reader.read(locate_adapter(order.lora_path, self._flags.download_dir), base_is_current)
 
     def _add(self, order: LoadAdapter, update: Update, failure: type[Exception]) -> None:
         named, most = self._places.named, self._flags.max_device_loras

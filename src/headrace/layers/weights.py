@@ -30,6 +30,7 @@ class Weight(ABC):
         self.shapes = {name: (rows, *columns) for name, rows in parts.items()}
         self.packings: dict[str, Packing] = {}  # for the parts that are not stored as they are named
         self.rows = sum(parts.values())
+        self.fillings = 0  # by checkpoints: the first, and then each update
         self._first_rows = dict(zip(parts, accumulate(parts.values(), initial=0), strict=False))
 
     @property

@@ -10,7 +10,7 @@ from torch import Tensor
 from headrace.contract.errors import StartupError
 from headrace.layers import MatrixWeight
 from headrace.layers.adapters import Factors, LookupFactors
-from headrace.models.checkpoint import HEAD
+from headrace.models.checkpoint import EMBEDDING, HEAD
 from headrace.models.model import LanguageModel, Model
 from headrace.models.peft import Pair
 
@@ -68,6 +68,11 @@ class AdapterRoom:
     @property
     def nbytes(self) -> int:
         return sum(each.nbytes for each in self.factors)
+
+    @property
+    def has_first_tables(self) -> bool:
+        """No update has written the embedding or the head."""
+        return all(each.fillings <= 1 for each in self._model.weights if each.shapes.keys() & {EMBEDDING, HEAD})
 
     def lay_out(self, pairs: Mapping[str, Pair]) -> Laid:
         """Safe to call from any thread."""

@@ -60,6 +60,8 @@ class Filling:
 
     def run(self, advance: Callable[[int], None]) -> None:
         checkpoint, device = self._checkpoint, self._device
+        for weight in {*self._plain.values(), *(weight for _, _, weight in self._packed)}:
+            weight.fillings += 1
         in_order = sorted(self._plain, key=lambda name: checkpoint.tensors[name][:2])
         for name, first, rows in checkpoint.read(in_order, device.type == "cuda"):
             weight = self._plain[name]

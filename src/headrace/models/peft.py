@@ -1,6 +1,7 @@
 """Reads the LoRA adapters that PEFT saves, and gives their factors the names of the weights that they correct."""
 
 import hashlib
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from functools import reduce
@@ -27,6 +28,8 @@ BASE_COPY = re.compile(r"(.+?)(?:\.base_layer)?\.weight")
 EXPERT = re.compile(r"\.experts\.(\d+)\.(gate|up|down)_proj\.weight$")
 STACKS = ("gate_up_proj", "down_proj")  # PEFT wraps a module of experts once for each, the first one innermost
 PROBE = 4  # the side of a matrix that stands in for a weight while a family arranges it
+
+logger = logging.getLogger(__name__)
 
 
 class Pair(NamedTuple):
@@ -58,7 +61,8 @@ class PeftReader:
         self._pooling = pooling
         self._has_weights = has_weights
 
-    def read(self, folder: Path) -> Update:
+    def read(self, folder: Path, base_is_current: bool = True) -> Update:
+        """`base_is_current` says that the embedding and the head in use are those of the base model's folder."""
         config, tensors = read_peft_config(folder), _read_tensors(folder)
         copies = {name: tensors.pop(name) for name in list(tensors) if not FACTOR.fullmatch(name)}
         found = dict(_pairs(config, tensors))
@@ -68,7 +72,7 @@ class PeftReader:
         hidden = adapt_checkpoint(self._config, _StandIns(self._folder, {})).hidden_size
         found = {name: _turned(pair, hidden) if pair.down.ndim == 3 else pair for name, pair in found.items()}
         pairs = {name: _own_part(name, stored, found[stored.name]) for name, stored in self._arrange(shapes).items()}
-        self._check_copies(copies)
+        self._check_copies(copies, base_is_current)
         digest = hashlib.sha256()
         for name, (down, up, _) in sorted(pairs.items()):
             for part in (f"{name} {len(down)}".encode(), down.contiguous().numpy().data, up.contiguous().numpy().data):
@@ -88,26 +92,37 @@ class PeftReader:
             adapt_head(checkpoint, self._pooling)
         return checkpoint
 
-    def _check_copies(self, copies: Mapping[str, Tensor]) -> None:
+    def _check_copies(self, copies: Mapping[str, Tensor], base_is_current: bool) -> None:
         """PEFT saves the embedding and the head beside their factors. They must still be the base model's."""
+        if not copies:
+            return
+        base = self._open_base() if base_is_current else None
         matches = {name: BASE_COPY.fullmatch(name) for name in copies}
         sources = {f"{match[1]}.weight" if match else name: name for name, match in matches.items()}
-        for name, stored in self._arrange(dict.fromkeys(sources, (PROBE, PROBE))).items() if copies else ():
+        for name, stored in self._arrange(dict.fromkeys(sources, (PROBE, PROBE))).items():
             if name not in (EMBEDDING, HEAD):
                 raise StartupError(f"It has the tensor {sources[stored.name]}, which is no LoRA factor.")
-            if self._has_weights and not self._base_has(name, copies[sources[stored.name]]):
+            if base is None:
+                logger.warning("An adapter's copy of %s is not used, and cannot be compared with the model's.", name)
+            elif not _has(base, name, copies[sources[stored.name]]):
                 raise StartupError(f"It replaces {stored.name} with other values, which is not supported.")
 
-    def _base_has(self, name: str, tensor: Tensor) -> bool:
-        """As far as a trainer in 16 bits would have kept it."""
-        base = self._adapt(Checkpoint(self._folder))
-        name = name if name in base.tensors else EMBEDDING if name == HEAD else HEAD
-        if name not in base.tensors or base.tensors[name].shape != tensor.shape:
-            return False
-        return all(
-            torch.allclose(tensor[first : first + len(rows)].float(), rows.float(), rtol=2**-8, atol=1e-7)
-            for _, first, rows in base.read([name])
-        )
+    def _open_base(self) -> Checkpoint | None:
+        try:
+            return self._adapt(Checkpoint(self._folder)) if self._has_weights else None
+        except (StartupError, OSError):  # its files have gone since the start
+            return None
+
+
+def _has(base: Checkpoint, name: str, tensor: Tensor) -> bool:
+    """As far as a trainer in 16 bits would have kept it."""
+    name = name if name in base.tensors else EMBEDDING if name == HEAD else HEAD
+    if name not in base.tensors or base.tensors[name].shape != tensor.shape:
+        return False
+    return all(
+        torch.allclose(tensor[first : first + len(rows)].float(), rows.float(), rtol=2**-8, atol=1e-7)
+        for _, first, rows in base.read([name])
+    )
 
 
 def _read_tensors(folder: Path) -> dict[str, Tensor]:
