@@ -133,3 +133,25 @@ def test_no_request_sees_only_some_of_the_updates_in_a_bracket(engine, threads, 
         assert_done(engine.update_weights_from_tensor([pair]))
     assert_done(engine.end_weight_update())
     assert errors(waiting.result(10), new[1]).max() < 1e-3
+
+
+@pytest.mark.parametrize("mode", ["retract", "in_place"])
+def test_a_request_aborted_after_an_update_carries_the_version_of_its_tokens(engine, threads, valve, old, new, mode):
+    running = start(engine, threads, valve)
+    engine.pause_generation(mode)
+    assert_done(engine.update_weights_from_disk(new[0], weight_version="1"))
+    engine.abort_request(abort_all=True)
+    reply = running.result(10)
+    assert errors(reply, old[1]).max() < 1e-3 and reply["meta_info"]["weight_version"] == "default"
+
+
+def test_a_request_that_waited_in_a_pause_is_refused_if_that_ends_with_the_memory_released(engine, threads):
+    engine.pause_generation("in_place")
+    waiting = threads.submit(ask, engine)
+    wait_until(lambda: load_of(engine)["waiting"])
+    engine.release_memory_occupation(["kv_cache"])
+    assert load_of(engine)["waiting"] == 1
+    engine.continue_generation()
+    with pytest.raises(RequestError, match="resume_memory_occupation") as refusal:
+        waiting.result(10)
+    assert refusal.value.status == 503

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from headrace.contract.errors import RequestError
-from headrace.contract.messages import Finish, Standing, Submit
+from headrace.contract.messages import Finish, Output, Standing, Submit
 from headrace.contract.orders import (
     BeginUpdates,
     Continue,
@@ -78,12 +78,12 @@ class Intermission:
     def _released(self) -> bool:
         return bool(self._trainee and self._trainee.released)
 
-    def take(self, submit: Submit) -> Finish | None:
-        """Refuses a request that nobody has announced a reason to wait for."""
-        if self._released and not (self._paused or self._between_updates or self._tasks):
-            return RELEASED
-        self.deferred[submit.id] = submit
-        return None
+    def refuse(self) -> list[Output]:
+        """Ends the deferred requests if memory is released, and nobody has announced a reason to wait for it."""
+        if not self._released or self._paused or self._between_updates or self._tasks:
+            return []
+        deferred, self.deferred = self.deferred, {}
+        return [Output(request_id, [], finish=RELEASED) for request_id in deferred]
 
     def run_tasks(self) -> None:
         """With no step in flight, unless requests are running and not paused."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
+from weakref import WeakSet
 
 from msgspec.structs import replace
 
@@ -68,6 +69,7 @@ class EngineLoop:
         self._heartbeat_seconds = heartbeat_seconds
         self._flight: Flight | None = None
         self._constraints = Constraints(scheduler, MaskBuilder(runner.mask_space))
+        self._requests: WeakSet[Request] = WeakSet()
         self._refusals: list[Output] = []  # of requests that never reached the scheduler
         self._replies: list[Reply] = []
         self._last_report = time.monotonic()
@@ -118,8 +120,7 @@ class EngineLoop:
     def _obey(self, command: Command) -> None:
         match command:
             case Submit():
-                if refusal := self._intermission.take(command):
-                    self._refusals.append(Output(command.id, [], finish=refusal))
+                self._intermission.deferred[command.id] = command
                 self._admit()
             case Abort(request_id):
                 if self._intermission.deferred.pop(request_id, None) or self._gate.drop(request_id):
@@ -147,9 +148,10 @@ class EngineLoop:
         return replace(load, waiting=load.waiting + len(self._gate) + len(self._intermission.deferred))
 
     def _admit(self) -> None:
+        self._refusals += self._intermission.refuse()
         for submit in self._intermission.admit():
             if submit.constraint is None and not submit.media:
-                self._scheduler.add(Request(submit))
+                self._schedule(submit)
             else:
                 self._gate.hold(submit)
 
@@ -158,9 +160,14 @@ class EngineLoop:
             if isinstance(outcome, Finish):
                 self._refusals.append(Output(submit.id, [], finish=outcome))
                 continue
-            self._scheduler.add(request := Request(submit))
+            request = self._schedule(submit)
             if outcome is not None:
                 self._constraints.add(request, outcome)
+
+    def _schedule(self, submit: Submit) -> Request:
+        self._requests.add(request := Request(submit))
+        self._scheduler.add(request)
+        return request
 
     def _retire(self) -> None:
         if self._flight is None:
@@ -177,13 +184,15 @@ class EngineLoop:
 
     def _report(self) -> None:
         outputs = self._refusals + self._scheduler.take_outputs()
+        standing = self._intermission.standing
+        if standing.weight_version != self._standing.weight_version:  # tokens count for the version they arrive under
+            outputs += [request.report() for request in self._requests if request.unreported]
         self._constraints.forget(outputs)
         self._gate.forget(output.id for output in outputs if output.finish)
         for errand_id, result, refusal in self.errands.finished() if self.errands else ():
             self._replies.append(Reply(errand_id, refusal is None, self._load(), result=result, refusal=refusal))
         now = time.monotonic()
         seats = len(self._scheduler.running) if self._scheduler.waiting else None
-        standing = self._intermission.standing
         changed = seats != self._seats or standing != self._standing
         if outputs or self._replies or changed or now - self._last_report >= self._heartbeat_seconds:
             self._send(Report(outputs, self._replies, seats, standing if changed else None))

@@ -34,7 +34,7 @@ class Completion:
         self.cached_tokens = 0
         self.preemptions = 0
         self.drafts: Drafts | None = None
-        self.weight_version = ""  # as of its latest output
+        self.weight_version = ""  # as of its latest token
         self.finish: Finish | None = None
         self.matched: int | str | None = None  # the stop token or string
         self.hidden_states: list[list[float]] = []  # from the first position that was asked for

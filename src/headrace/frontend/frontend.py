@@ -47,6 +47,7 @@ class Frontend:
         self._calls: dict[int, asyncio.Future[Reply]] = {}
         self._seats = 0  # how many requests the engine can run now; any more are queued
         self._halted = False
+        self._parting: str | None = None  # why no trainer can end a halt any more
         self._probing = asyncio.Lock()
         self._call_ids = count()
         self._last_heard = time.monotonic()
@@ -91,6 +92,11 @@ class Frontend:
         self._active.clear()
         self._first_word.set()
         self.failed.set()
+
+    def drain(self, message: str) -> None:
+        """From now on, requests that would wait for a trainer fail. The others run to their end."""
+        self._parting = message
+        self._end_halted()
 
     @contextmanager
     def generate(self, jobs: Sequence[Job], counted: bool = True) -> Iterator[Generation]:
@@ -192,7 +198,8 @@ class Frontend:
             if (entry := self._active.get(output.id)) is None:
                 continue  # its client has left, or a stop string has ended it
             completion, generation = entry
-            completion.weight_version = self.weight_version
+            if output.tokens or not completion.token_ids:
+                completion.weight_version = self.weight_version
             completion.absorb(output)
             generation.notify(completion)
             if output.finish is not None:
@@ -206,6 +213,13 @@ class Frontend:
         for reply in report.replies:
             if (call := self._calls.get(reply.id)) and not call.done():
                 call.set_result(reply)
+        self._end_halted()
+
+    def _end_halted(self) -> None:
+        if self._halted and self._parting is not None:
+            for _, generation in self._active.values():
+                generation.fail(EngineError(self._parting))
+            self._drop(list(self._active))
 
     def _drop(self, keys: list[int]) -> None:
         if aborts := [Abort(key) for key in keys if self._active.pop(key, None)]:

@@ -61,8 +61,12 @@ class Request:
         return self.finish is None and self.planned + 1 == length < self.max_length
 
     @property
+    def unreported(self) -> int:
+        return len(self.tokens) - self._reported
+
+    @property
     def report_due(self) -> bool:
-        return self.finish is not None or 0 < self._report_every <= len(self.tokens) - self._reported
+        return self.finish is not None or 0 < self._report_every <= self.unreported
 
     def adopt(self, adapter: Adapter) -> None:
         """All its pages depend on the adapter's content, whatever that is called."""
