@@ -1,6 +1,9 @@
 """Over HTTP, with the trainer in this process."""
 
+import signal
 import socket
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -11,12 +14,22 @@ from torch.distributed import distributed_c10d as c10d
 
 from headrace.server.app import ADMIN_PATHS
 from tests.rollouts.support import PROMPT
-from tests.support.engines import greedy, wait_until
+from tests.support.engines import SMALL, greedy, wait_until
 from tests.support.servers import Client, command, serve_as_users_do, serve_in_process
 from tests.support.tiny import reference_logprobs
 
 ADMIN, USER = "admin-key", "user-key"
 GENERATE = {"input_ids": PROMPT, "sampling_params": greedy(8), "return_logprob": True}
+JOIN_AND_LEAVE = """
+import threading, time, torch, headrace
+engine = headrace.Engine(model_path={folder!r}, **{flags!r})
+store = torch.distributed.TCPStore("127.0.0.1", 0, 2, True, wait_for_workers=False)
+place = ("127.0.0.1", store.port, 1, 2, "group", "gloo")
+threading.Thread(target=engine.init_weights_update_group, args=place, daemon=True).start()
+while store.num_keys() < 2:
+    time.sleep(0.01)
+engine.shutdown()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -133,6 +146,35 @@ def test_weights_arrive_from_a_group_which_outlives_an_update_that_is_refused(ad
     assert_serves(user, new[1], "5")
     assert admin.ask("/destroy_weights_update_group", group_name="first")["success"]
     assert "no group" in refusal(admin, "/destroy_weights_update_group", group_name="first")
+
+
+@pytest.mark.parametrize(("declared", "sent"), [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)])
+def test_a_broadcast_of_another_size_than_declared_is_refused(admin, user, old, new, declared, sent):
+    group = form_group(admin, name := str(declared))
+    assert broadcast(admin, group, name, old[1].state_dict(), weight_version="6")["success"]
+    tensors = {key: each.to(sent) for key, each in new[1].state_dict().items()}
+    reply = broadcast(admin, group, name, tensors, dtypes=[str(declared)] * len(tensors), weight_version="7")
+    assert not reply["success"] and "dtypes and shapes" in reply["message"]
+    assert_serves(user, old[1], "6")
+    assert broadcast(admin, group, name, new[1].state_dict(), weight_version="7")["success"]
+    assert_serves(user, new[1], "7")
+
+
+def test_python_exits_after_a_shutdown_although_a_join_was_pending(old, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", min(socket.if_nameindex())[1])
+    script = JOIN_AND_LEAVE.format(folder=str(old[0]), flags=SMALL | {"watchdog_timeout": 600})
+    assert subprocess.run([sys.executable, "-c", script], timeout=90).returncode == 0
+
+
+def test_sigterm_in_a_pause_ends_the_waiting_requests_and_the_server(old, tmp_path):
+    arguments = command("serve", old[0], "--allow-admin-without-key")
+    with ThreadPoolExecutor() as threads, serve_as_users_do(arguments, tmp_path / "log") as (process, client):
+        client.ask("/pause_generation", mode="retract")
+        waiting = threads.submit(client.post, "/generate", json=GENERATE)
+        wait_until(lambda: client.load()["waiting"])
+        process.terminate()
+        assert waiting.result(20).status_code == 503 and "shutting down" in waiting.result().text
+        assert process.wait(20) in (0, -signal.SIGTERM)
 
 
 def test_a_trainer_that_stops_halfway_leaves_the_old_weights_serving(old, new, monkeypatch):

@@ -42,4 +42,4 @@ def _serve(vocabulary: Vocabulary) -> None:
 
 
 if __name__ == "__main__":
-    _serve(msgspec.json.decode(sys.argv[1], type=Vocabulary))
+    _serve(msgspec.json.decode(sys.stdin.buffer.readline(), type=Vocabulary))

@@ -3,7 +3,6 @@
 import json
 import re
 import uuid
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
@@ -19,7 +18,7 @@ class GrammarError(Exception):
 
 
 class Vocabulary(NamedTuple):
-    tokenizer_file: str
+    tokenizer_json: bytes  # not its path, since a trainer may delete the folder before the first grammar comes
     size: int  # the model's, which may be larger than the tokenizer's, or lack tokens that only prompts have
     eos_ids: list[int]
 
@@ -28,7 +27,7 @@ class Vocabulary(NamedTuple):
 
         Otherwise text that a grammar forces, and that reads like a tag, would be tokenised as the tag and then refused.
         """
-        tokenizer = json.loads(Path(self.tokenizer_file).read_bytes())
+        tokenizer = json.loads(self.tokenizer_json)
         tokenizer["added_tokens"] = [each for each in tokenizer["added_tokens"] if each["id"] < self.size]
         names: dict[str, str] = {}
         for token in tokenizer["added_tokens"]:

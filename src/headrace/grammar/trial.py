@@ -21,9 +21,10 @@ DEADLINE_SECONDS = 10.0
 
 class Helper:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        arguments, environment = python_module("headrace.grammar", msgspec.json.encode(vocabulary).decode())
+        arguments, environment = python_module("headrace.grammar")
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         self._process = subprocess.Popen(arguments, env=environment, start_new_session=True, **pipes)
+        self._tell(vocabulary)
 
     @property
     def alive(self) -> bool:
@@ -31,10 +32,8 @@ class Helper:
 
     def check(self, constraint: Constraint) -> str:
         """Returns the grammar in llguidance's own format."""
-        assert self._process.stdin and self._process.stdout
-        with suppress(BrokenPipeError):
-            self._process.stdin.write(msgspec.json.encode((constraint, DEADLINE_SECONDS)) + b"\n")
-            self._process.stdin.flush()
+        assert self._process.stdout
+        self._tell((constraint, DEADLINE_SECONDS))
         if line := self._process.stdout.readline():
             compiles, text = json.loads(line)
             if compiles:
@@ -51,3 +50,9 @@ class Helper:
             with suppress(BrokenPipeError):
                 assert pipe
                 pipe.close()
+
+    def _tell(self, message: Any) -> None:
+        assert self._process.stdin
+        with suppress(BrokenPipeError):
+            self._process.stdin.write(msgspec.json.encode(message) + b"\n")
+            self._process.stdin.flush()

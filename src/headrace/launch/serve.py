@@ -20,6 +20,7 @@ from headrace.launch.text import open_text
 from headrace.server import create_app
 
 BACKLOG = 4096
+SHUTTING_DOWN = "The server is shutting down."
 LINGER_SECONDS = 2.0  # after the engine dies, so that clients and health checks hear why
 
 logger = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class HttpServer(uvicorn.Server):
-    """On SIGTERM or Ctrl-C it lets running requests finish. A second Ctrl-C ends them."""
+    """On SIGTERM or Ctrl-C it lets running requests finish, unless they are paused. A second Ctrl-C ends them."""
 
     def __init__(self, frontend: Frontend) -> None:
         config = uvicorn.Config(
@@ -56,6 +57,7 @@ class HttpServer(uvicorn.Server):
         self._frontend = frontend
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._frontend.drain(SHUTTING_DOWN)
         if unfinished := self.server_state.tasks:
             logger.info("Finishing %d requests. Press Ctrl-C to end them now.", len(unfinished))
         await super().shutdown(sockets)
@@ -65,7 +67,7 @@ class HttpServer(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         super().handle_exit(sig, frame)
         if self.force_exit:
-            asyncio.get_running_loop().call_soon_threadsafe(self._frontend.fail, "The server is shutting down.")
+            asyncio.get_running_loop().call_soon_threadsafe(self._frontend.fail, SHUTTING_DOWN)
 
 
 async def _run(frontend: Frontend, engine: Coroutine[Any, Any, None], listener: socket.socket) -> None:

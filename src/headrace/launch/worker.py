@@ -60,13 +60,14 @@ def _serve(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
     )
     capacity, vocab_size = runner.capacity, start.vocab_size
     tokenizer_file = Path(start.tokenizer_folder) / "tokenizer.json"
+    tokenizer_json = tokenizer_file.read_bytes() if tokenizer_file.is_file() else b""
     reuses, fixed_drafts = not flags.disable_radix_cache, flags.speculative_num_steps is not None
     scheduler = Scheduler(capacity, flags.schedule_policy, reuses, runner.cost, whole_media, fixed_drafts)
     trainee = DeviceTrainee(flags, folder, runner.model, tower, lambda wanted: locate(wanted)[0])
     loop = EngineLoop(
         scheduler,
         runner,
-        GrammarCompiler(Vocabulary(str(tokenizer_file), vocab_size, start.eos_ids)),
+        GrammarCompiler(Vocabulary(tokenizer_json, vocab_size, start.eos_ids)),
         send,
         overlap=not flags.disable_overlap_schedule,
         heartbeat_seconds=min(1.0, flags.watchdog_timeout / 10),
@@ -97,6 +98,7 @@ def _serve(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
     try:
         loop.run(inbox)
     finally:
+        trainee.groups.close()
         if library:
             library.close()
         ops.close()

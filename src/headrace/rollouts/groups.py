@@ -1,11 +1,14 @@
 """Process groups shared with trainers. torch.distributed is not told of them, since its default may be a trainer's."""
 
 import math
+import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -13,8 +16,36 @@ from torch import Tensor
 
 from headrace.contract.errors import RequestError
 from headrace.contract.orders import Broadcasts, JoinGroup, LeaveGroup
+from headrace.models.loader import some
 
 distributed: Any = torch.distributed  # what it has depends on how torch was built
+
+POLL_SECONDS = 0.01
+CLOSING_SECONDS = 1.0
+MARK = bytes.fromhex("9d3be671c458ffff")  # its end is a NaN in every float format
+
+
+class PollingStore(distributed.Store):  # type: ignore[misc]
+    """Its waits can be ended, which those of torch's stores cannot."""
+
+    def __init__(self, store: Any, timeout: timedelta, closed: threading.Event) -> None:
+        super().__init__()
+        self._store = store
+        self._timeout = timeout
+        self._closed = closed
+
+    def set(self, key: str, value: bytes) -> None:
+        self._store.set(key, value)
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return bytes(self._store.get(key))
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        deadline = time.monotonic() + (timeout or self._timeout).total_seconds()
+        while not self._store.check(keys):
+            if self._closed.wait(POLL_SECONDS) or time.monotonic() > deadline:
+                raise TimeoutError("the other ranks did not come in time")
 
 
 class Group:
@@ -25,29 +56,57 @@ class Group:
         self._order = order
         self._device = device if order.backend == "nccl" else torch.device("cpu")
         self._timeout = timeout
-        self._thread = ThreadPoolExecutor(1, "headrace-group")
+        self._closed = threading.Event()
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._store: PollingStore | None = None  # the backend does not keep it alive
         self._backend: Any = None
         self._stream: torch.cuda.Stream | None = None  # so that steps go on meanwhile
+        # Not an executor's, which Python would wait for at exit.
+        self._thread = threading.Thread(target=self._work, name="headrace-group", daemon=True)
+        self._thread.start()
 
     def join(self) -> Future[None]:
-        return self._thread.submit(self._attempt, "could not be joined", self._connect)
+        return self._submit(partial(self._attempt, "could not be joined", self._connect))
 
     def receive(self, layouts: dict[str, tuple[list[int], torch.dtype]]) -> Future[dict[str, Tensor]]:
-        return self._thread.submit(self._attempt, "has failed", partial(self._receive, layouts))
+        return self._submit(partial(self._attempt, "has failed", partial(self._receive, layouts)))
 
     def leave(self) -> Future[None]:
-        left = self._thread.submit(self._disconnect)
-        self._thread.shutdown(wait=False)
+        left = self._submit(self._disconnect)
+        self._jobs.put(None)
         return left
+
+    def close(self) -> None:
+        """Gives up a join that waits for other ranks. What cannot be interrupted is left behind."""
+        self._closed.set()
+        self.leave()
+        self._thread.join(CLOSING_SECONDS)
+
+    def _submit(self, work: Callable[[], Any]) -> Future[Any]:
+        outcome: Future[Any] = Future()
+        self._jobs.put((work, outcome))
+        return outcome
+
+    def _work(self) -> None:
+        for work, outcome in iter(self._jobs.get, None):
+            try:
+                outcome.set_result(work())
+            except Exception as error:
+                outcome.set_exception(error)
+            del work, outcome  # or the tensors would stay until the next job
 
     def _attempt(self, failure: str, work: Callable[[], Any]) -> Any:
         try:
             return work()
+        except RequestError as error:  # the group is still in step
+            refusal = str(error)
         except Exception as error:  # each backend has errors of its own
             reason = str(error).strip().partition("\n")[0]
-        self.failed = True
-        self._disconnect()
-        raise RequestError(f"The group {self._order.name} {failure}: {reason}")
+            refusal = f"The group {self._order.name} {failure}: {reason}"
+            self.failed = True
+        if self.failed:
+            self._disconnect()
+        raise RequestError(refusal)
 
     def _connect(self) -> None:
         name, rank, size = self._order.name, self._order.rank, self._order.size
@@ -56,7 +115,8 @@ class Group:
         for prefix in (name, f"{name}/", f"{self._device.type}/"):
             store = distributed.PrefixStore(prefix, store)
         if self._order.backend == "gloo":
-            self._backend = distributed.ProcessGroupGloo(store, rank, size, self._timeout)
+            self._store = PollingStore(store, self._timeout, self._closed)
+            self._backend = distributed.ProcessGroupGloo(self._store, rank, size, self._timeout)
             return
         torch.cuda.set_device(self._device)
         self._stream = torch.cuda.Stream(self._device)
@@ -66,17 +126,43 @@ class Group:
 
     def _receive(self, layouts: dict[str, tuple[list[int], torch.dtype]]) -> dict[str, Tensor]:
         """All arrive before any is written, so a trainer that dies halfway does no harm."""
+        if self._stream is None:
+            arrived = {name: self._receive_measured(*layout) for name, layout in layouts.items()}
+            if wrong := [name for name, tensor in arrived.items() if tensor is None]:
+                raise RequestError(
+                    f"These were not broadcast in the size that dtypes and shapes declare: {some(wrong)}. "
+                    "The old weights are still being served."
+                )
+            return {name: tensor for name, tensor in arrived.items() if tensor is not None}
         size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layouts.values())
-        crowded = self._stream is not None and 2 * size > torch.cuda.mem_get_info(self._device)[0]
+        crowded = 2 * size > torch.cuda.mem_get_info(self._device)[0]
         tensors = {}
         with torch.cuda.stream(self._stream):
             for name, (shape, dtype) in layouts.items():
                 tensor = torch.empty(shape, dtype=dtype, device=self._device)
                 self._backend.broadcast(tensor, 0).wait()
                 tensors[name] = tensor.cpu() if crowded else tensor
-        if self._stream is not None:
-            self._stream.synchronize()
+        self._stream.synchronize()
         return tensors
+
+    def _receive_measured(self, shape: list[int], dtype: torch.dtype) -> Tensor | None:
+        """None if another size came. gloo does not tell, so a mark on each side of the declared end does.
+
+        gloo ends the process if more comes than fits, so there is room for float32, in pages that stay untouched.
+        In a larger group there can be none, since a rank passes its whole buffer on.
+        """
+        size = math.prod(shape) * dtype.itemsize
+        room = max(size, 4 * math.prod(shape)) + len(MARK) if self._order.size == 2 else size
+        buffer = torch.empty(room, dtype=torch.uint8)
+        mark = torch.tensor(list(MARK), dtype=torch.uint8)
+        tail, beyond = buffer[size - min(len(MARK), size // 2) : size], buffer[size : size + len(MARK)]
+        tail_mark, beyond_mark = mark[len(MARK) - len(tail) :], mark[: len(beyond)]
+        tail.copy_(tail_mark)
+        beyond.copy_(beyond_mark)
+        self._backend.broadcast(buffer, 0).wait()
+        if (len(tail) and tail.equal(tail_mark)) or not beyond.equal(beyond_mark):
+            return None
+        return buffer[:size].view(dtype).view(shape)
 
     def _disconnect(self) -> None:
         backend, self._backend = self._backend, None
@@ -96,6 +182,8 @@ class Groups:
             raise RequestError(f"There is a group {order.name} already. Destroy it first.")
         if order.backend == "nccl" and not (self._device.type == "cuda" and distributed.is_nccl_available()):
             raise RequestError(f"The backend nccl cannot be used on {self._device}. Pass the backend gloo.")
+        if group:
+            group.leave()
         group = self._groups[order.name] = Group(order, self._device, self._timeout)
         return group.join()
 
@@ -109,6 +197,10 @@ class Groups:
             raise RequestError(f"There is no group {broadcasts.group}. Call init_weights_update_group first.")
         layouts = zip(broadcasts.shapes, map(_dtype, broadcasts.dtypes), strict=True)
         return group.receive(dict(zip(broadcasts.names, layouts, strict=True)))
+
+    def close(self) -> None:
+        while self._groups:
+            self._groups.popitem()[1].close()
 
 
 def _dtype(name: str) -> torch.dtype:
