@@ -137,3 +137,14 @@ def test_a_gpu_gets_its_memory_back_and_graphs_are_captured_once_more(old, monke
         engine.flush_cache()
         monkeypatch.setattr("headrace.models.decoder.Decoder.forward", None)
         assert engine.generate(None, greedy(9), PROMPT)["output_ids"] == expected
+
+
+@pytest.mark.parametrize("backup", [False, True])
+def test_a_resume_warns_only_if_it_leaves_the_weights_undefined(old, caplog, backup):
+    with open_engine(old[0], enable_weights_cpu_backup=backup) as engine:
+        engine.release_memory_occupation()
+        engine.resume_memory_occupation(["kv_cache"])
+        assert "undefined" not in caplog.text
+        engine.resume_memory_occupation()
+        engine.resume_memory_occupation()
+        assert caplog.text.count("weights are undefined") == (0 if backup else 1)

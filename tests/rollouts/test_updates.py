@@ -70,6 +70,9 @@ def test_an_update_that_fails_its_checks_leaves_the_old_weights_version_and_cach
         ({"model.nonsense.weight": torch.ones(3)}, "model.nonsense.weight"),
         ({NORM: torch.ones(73)}, NORM),
         ({NORM: torch.ones(72, dtype=torch.int64)}, NORM),
+        ({NORM: torch.tensor([1.0] * 71 + [torch.nan])}, f"NaN or infinity: {NORM}"),
+        ({NORM: torch.tensor([-torch.inf] + [1.0] * 71).bfloat16()}, "NaN or infinity"),
+        ({NORM: torch.tensor([1.0] * 71 + [torch.nan]).to(torch.float8_e4m3fn)}, "NaN or infinity"),
         ({NORM: [1.0] * 72}, "no plain tensor"),
         ({NORM: torch.ones(72, device="meta")}, "no plain tensor"),
     ]
@@ -150,3 +153,11 @@ def test_an_encoder_takes_new_weights(tmp_path):
         [actual] = vectors(engine.encode(input_ids=[PROMPT]))
     expected = pooled(model, PROMPT, "mean")
     torch.testing.assert_close(actual / actual.norm(), expected / expected.norm(), rtol=0, atol=1e-4)
+
+
+def test_the_first_grammar_needs_nothing_from_the_folder_that_the_engine_started_with(old, new, tmp_path):
+    first = shutil.copytree(old[0], tmp_path / "first")
+    with open_engine(first) as engine:
+        assert_done(engine.update_weights_from_disk(new[0]))
+        shutil.rmtree(first)
+        assert engine.generate("hi", {"regex": "ab{3}", "max_new_tokens": 9})["text"] == "abbb"

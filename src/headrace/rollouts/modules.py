@@ -64,8 +64,6 @@ class ModuleWeights:
             )
         if wrong := [name for name, each in tensors.items() if name not in stored or stored[name].shape != each.shape]:
             raise StartupError(f"The model has no place for tensors of these names and shapes: {some(wrong)}.")
-        if faulty := [name for name, tensor in tensors.items() if tensor.isnan().any()]:
-            raise StartupError(f"These tensors hold NaN: {some(faulty)}.")
         blanks = {
             name: torch.full(each.shape, torch.nan, dtype=each.dtype)
             for name, each in stored.items()

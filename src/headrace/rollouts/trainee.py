@@ -1,5 +1,6 @@
 """Takes new weights from wherever they come to the language model and its towers."""
 
+import logging
 import re
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,6 +18,7 @@ from headrace.contract.flags import Flags
 from headrace.contract.orders import Broadcasts, Folder, Source, Tag, Tensors
 from headrace.models import Model, Runnable
 from headrace.models.general import GeneralModel
+from headrace.models.loader import some
 from headrace.rollouts.groups import Groups
 from headrace.rollouts.memory import Occupation
 from headrace.rollouts.modules import ModuleWeights, Rebuildable
@@ -28,6 +30,9 @@ Fetched = Path | Mapping[str, Tensor]
 INCIDENTAL = re.compile(
     r".*(_token_id|dtype|_version|_name_or_path|dropout|_pdrop|_coef|_logits)|use_cache|type|text_model_type|tie_.*"
 )
+WIDENED_AT_ONCE = 1 << 24  # elements
+
+logger = logging.getLogger(__name__)
 
 
 class DeviceTrainee:
@@ -56,7 +61,13 @@ class DeviceTrainee:
         self._memory.release(tags)
 
     def resume(self, tags: Collection[Tag]) -> None:
+        undefined = "weights" in tags and "weights" in self.released and not self._flags.enable_weights_cpu_backup
         self._memory.resume(tags)
+        if undefined:
+            logger.warning(
+                "The weights are undefined, and replies are garbage, until all of them have been updated. "
+                "--enable-weights-cpu-backup would keep them."
+            )
 
     def fetch(self, source: Source) -> Future[Any]:
         match source:
@@ -98,6 +109,8 @@ class DeviceTrainee:
     def _from_tensors(self, tensors: Mapping[str, Tensor]) -> list[Write]:
         for device in {each.device for each in tensors.values() if each.is_cuda}:
             torch.cuda.synchronize(device)  # they may still be being written, on any stream
+        if faulty := [name for name, tensor in tensors.items() if not _is_finite(tensor)]:
+            raise StartupError(f"These tensors hold NaN or infinity: {some(faulty)}.")
         return [part.from_tensors(tensors, self._folder) for part in self._parts]
 
     def _write(self, writes: list[Write], folder: Path, beat: Callable[[], None]) -> None:
@@ -120,6 +133,17 @@ def _language(model: Runnable, flags: Flags, config: dict[str, Any]) -> NativeWe
 def _is_plain(tensor: Any) -> bool:
     """Not a shard, for one."""
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """A scalar may be infinite, since some models keep the bounds of a clamp so."""
+    if not tensor.is_floating_point() or not tensor.numel():
+        return True
+    if not tensor.dim():
+        return not tensor.float().isnan()
+    if tensor.itemsize == 1:  # torch reduces no 8-bit floats
+        return all(_is_finite(part.float()) for part in tensor.flatten().split(WIDENED_AT_ONCE))
+    return bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
