@@ -51,7 +51,7 @@ def test_an_engine_in_process_is_reported_as_a_table_and_as_json(tiny_llama, tmp
 
 
 def test_latencies_of_a_large_batch_in_process_come_from_the_requests_that_stream():
-    def generate(prompt, sampling, input_ids, stream):
+    def generate(prompt, sampling, input_ids, stream, lora_path):
         for tokens in range(1, 33):
             for index, each in enumerate(sampling):
                 if tokens % each.get("stream_interval", 1) == 0:
