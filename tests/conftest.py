@@ -7,7 +7,7 @@ os.environ["USE_HUB_KERNELS"] = "0"  # the reference is transformers' own plain 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which transformers may do
 
-from tests.support.engines import Script, Valve
+from tests.support.engines import DEVICES, Script, Valve
 from tests.support.tiny import save_tiny
 
 
@@ -16,6 +16,11 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def device(request):
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,7 @@
 import pytest
 
 from headrace.scheduler import Scheduler
-from tests.engine.conftest import device, results_arrive_late  # noqa: F401
+from tests.engine.conftest import results_arrive_late  # noqa: F401
 
 
 @pytest.fixture

@@ -1,11 +1,6 @@
 import pytest
 
-from tests.support.engines import DEVICES, open_engine
-
-
-@pytest.fixture(scope="module", params=DEVICES)
-def device(request):
-    return request.param
+from tests.support.engines import open_engine
 
 
 @pytest.fixture(scope="module")

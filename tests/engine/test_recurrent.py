@@ -11,13 +11,12 @@ from headrace.models import declare_model
 from headrace.ops import ReferenceOps
 from headrace.runner.memory import GIB, Memory, plan_capacity
 from tests.engine.test_composition import (
-    OPTIONS,
     PLAIN,
     PROMPTS,
-    REQUESTS,
     SCORING,
     SETTINGS,
     assert_same,
+    run_alone,
     run_together,
 )
 from tests.engine.test_gpu import SHAPES
@@ -44,12 +43,7 @@ def setting(request):
 
 @pytest.fixture(scope="module")
 def alone(folder, setting):
-    with open_engine(folder, **setting, **PLAIN) as engine:
-        options = [{name: values[index] for name, values in OPTIONS.items()} for index in range(len(PROMPTS))]
-        return [
-            engine.generate(input_ids=prompt, sampling_params=sampling, **SCORING, **own)
-            for prompt, sampling, own in zip(PROMPTS, REQUESTS, options, strict=True)
-        ]
+    return run_alone(folder, setting)
 
 
 def test_drafts_grammars_chunks_cache_hits_preemption_and_overlap_work_together(folder, setting, alone):

@@ -6,7 +6,7 @@ import torch
 from headrace import RequestError
 from headrace.runner.views import Store
 from tests.media.families import CASES
-from tests.support.engines import DEVICES, greedy, load_of, open_engine
+from tests.support.engines import greedy, load_of, open_engine
 from tests.support.vision import ask, picture
 
 IMAGE = "<|image|>"
@@ -26,11 +26,6 @@ ONE_IMAGE = 68 * (72 + 2 * 2 * 24) * 4  # bytes: features, and two layers' keys 
 def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mllama")
     return folder, CASES["mllama"](folder)
-
-
-@pytest.fixture(scope="module", params=DEVICES)
-def device(request):
-    return request.param
 
 
 @pytest.fixture(scope="module")

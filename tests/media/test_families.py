@@ -6,15 +6,10 @@ import pytest
 import torch
 
 from tests.media.families import CASES
-from tests.support.engines import DEVICES, open_engine
+from tests.support.engines import open_engine
 from tests.support.vision import ask, picture
 
 WIDE, TALL = picture(70, 41), picture(33, 90, seed=1)
-
-
-@pytest.fixture(scope="module", params=DEVICES)
-def device(request):
-    return request.param
 
 
 @pytest.fixture(scope="module", params=CASES)

@@ -13,7 +13,7 @@ from openai import OpenAI
 from headrace import RequestError, StartupError
 from headrace.media.families.phi_crops import Cropping
 from tests.media.families.phi import CASES, CONFORMER
-from tests.support.engines import DEVICES, greedy, open_engine
+from tests.support.engines import greedy, open_engine
 from tests.support.servers import serve_in_process
 from tests.support.tiny import edit_json
 from tests.support.vision import ask, picture
@@ -25,11 +25,6 @@ OPENING = "These words fill more than two pages of the cache. "
 def noise(seconds, seed=0):
     count = int(16000 * seconds)
     return (np.random.default_rng(seed).normal(0, 0.1, count) * np.sin(np.arange(count) / 900)).astype(np.float32)
-
-
-@pytest.fixture(scope="module", params=DEVICES)
-def device(request):
-    return request.param
 
 
 @pytest.fixture(scope="module", params=CASES)

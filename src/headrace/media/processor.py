@@ -85,14 +85,11 @@ class Processor(ABC):
 class TransformersProcessor(Processor):
     def __init__(self, origin: Origin) -> None:
         super().__init__(origin)
-        self.backend = self.load(origin)
+        self.backend = load_without_video(self.backend_class(origin), origin.folder)
         self.notations = {"image": Notation(self.backend.image_token, self.backend.image_token)}
 
     def backend_class(self, origin: Origin) -> Any:
         return transformers.PROCESSOR_MAPPING[transformers.CONFIG_MAPPING[origin.config()["model_type"]]]
-
-    def load(self, origin: Origin) -> Any:
-        return load_without_video(self.backend_class(origin), origin.folder)
 
     def process(self, content: Any, upload: Upload) -> Prepared:
         made = self.backend(

@@ -45,6 +45,18 @@ def take(tensors: dict[str, Tensor] | None, prefix: str) -> dict[str, Tensor] | 
     return {name.removeprefix(prefix): tensors.pop(name) for name in list(tensors) if name.startswith(prefix)}
 
 
+def from_timm(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """timm fuses a layer's three projections, and keeps its positions as a batch of one. transformers does neither."""
+    converted: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        if ".qkv." in name:
+            names = (name.replace("qkv", f"{part}_proj") for part in "qkv")
+            converted |= dict(zip(names, tensor.chunk(3), strict=True))
+        else:
+            converted[name] = tensor[0] if "position_embedding" in name else tensor
+    return converted
+
+
 def filled(module: Module, tensors: dict[str, Tensor] | None, dtype: torch.dtype) -> Module:
     """Without `tensors`, it keeps its random weights."""
     if tensors is not None:

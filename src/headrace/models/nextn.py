@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from headrace.layers import CachedAttention, FeedForward, Linear, RMSNorm, Scope
-from headrace.models.config import DecoderConfig
+from headrace.layers import Linear, RMSNorm, Scope
 from headrace.models.forms import DecoderLayer
 
 
@@ -30,11 +29,3 @@ def next_layer(architecture: str) -> Callable[[Compose], Compose]:
         return compose
 
     return register
-
-
-def pre_norm_layer(
-    config: DecoderConfig, scope: Scope, attention: CachedAttention, mlp: FeedForward, norm: type[RMSNorm] = RMSNorm
-) -> DecoderLayer:
-    names = ("input_layernorm", "post_attention_layernorm")
-    first, second = (norm(scope / name, config.hidden_size, config.rms_norm_eps) for name in names)
-    return DecoderLayer(first, attention, second, mlp)

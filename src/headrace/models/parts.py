@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from msgspec import structs
@@ -37,18 +38,25 @@ def pre_norm_decoder(
     mlp: Callable[[Scope, int], FeedForward] | None = None,
     norm: type[RMSNorm] = RMSNorm,
 ) -> Decoder:
+    return decoder_of(config, scope, partial(pre_norm_layer, config, attention=attention, mlp=mlp, norm=norm), norm)
+
+
+def pre_norm_layer(
+    config: DecoderConfig,
+    scope: Scope,
+    index: int,
+    attention: Callable[[Scope, int], CachedAttention],
+    mlp: Callable[[Scope, int], FeedForward] | None = None,
+    norm: type[RMSNorm] = RMSNorm,
+) -> DecoderLayer:
     """The blocks are made from their scope and their layer's index. By default the MLP is a dense gated one."""
     hidden, eps = config.hidden_size, config.rms_norm_eps
-
-    def layer(scope: Scope, index: int) -> DecoderLayer:
-        return DecoderLayer(
-            norm(scope / "input_layernorm", hidden, eps),
-            attention(scope / "self_attn", index),
-            norm(scope / "post_attention_layernorm", hidden, eps),
-            mlp(scope / "mlp", index) if mlp else dense_mlp(config, scope / "mlp"),
-        )
-
-    return decoder_of(config, scope, layer, norm)
+    return DecoderLayer(
+        norm(scope / "input_layernorm", hidden, eps),
+        attention(scope / "self_attn", index),
+        norm(scope / "post_attention_layernorm", hidden, eps),
+        mlp(scope / "mlp", index) if mlp else dense_mlp(config, scope / "mlp"),
+    )
 
 
 def decoder_of(

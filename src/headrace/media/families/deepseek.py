@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from headrace.contract.media import Modality, Notation, Upload
 from headrace.media.processor import Inputs, Origin, Prepared, Processor
-from headrace.media.published import GREY, Colour, cut, filled, normalized, read_settings, take
+from headrace.media.published import GREY, Colour, cut, filled, from_timm, normalized, read_settings, take
 from headrace.media.registry import tower
 from headrace.media.tower import Tower, load_module
 from headrace.models import Checkpoint
@@ -138,14 +138,7 @@ class DeepseekVL2(Tower):
     def read(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
         drop(checkpoint, r"vision\.attn_pool\.")  # SigLIP's head, which is stored and never run
         rename(checkpoint, FROM_TIMM)
-        tensors: dict[str, Tensor] = {}
-        for name, tensor in super().read(checkpoint).items():
-            if ".qkv." in name:
-                names = (name.replace("qkv", f"{part}_proj") for part in "qkv")
-                tensors |= dict(zip(names, tensor.chunk(3), strict=True))
-            else:
-                tensors[name] = tensor[0] if "position_embedding" in name else tensor
-        return tensors
+        return from_timm(super().read(checkpoint))
 
     def build(self, config: dict[str, Any], tensors: dict[str, Tensor] | None) -> Any:
         vision = self.processor.architecture.vision_config

@@ -12,6 +12,7 @@ from headrace.contract.checkpoint import read_json
 from headrace.contract.errors import StartupError
 from headrace.contract.media import Modality, Notation, Upload
 from headrace.media.processor import Inputs, Origin, Prepared, Processor
+from headrace.media.published import from_timm
 from headrace.media.registry import tower
 from headrace.media.tower import Tower, load_module
 from headrace.models import Checkpoint
@@ -24,6 +25,7 @@ AUTHORS_NAMES = {
     r"vision_tower\.pos_embed": "embeddings.position_embedding.weight",
     r"vision_tower\.patch_embed\.proj": "embeddings.patch_embedding",
     r"vision_tower\.norm": "post_layernorm",
+    r"\.attn\.qkv": ".self_attn.qkv",
     r"\.attn\.proj": ".self_attn.projection_layer",
     r"\.norm(\d)": r".layer_norm\1",
     r"aligner\.layers\.0": "aligner.fc1",
@@ -126,11 +128,4 @@ class AuthorsJanus(Janus):
     def read(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
         drop(checkpoint, r"gen_|vision_model\.vision_tower\.attn_pool")
         rename(checkpoint, AUTHORS_NAMES)
-        tensors: dict[str, Tensor] = {}
-        for name, tensor in super().read(checkpoint).items():
-            if ".attn.qkv." in name:
-                parts = zip("qkv", tensor.chunk(3), strict=True)
-                tensors |= {name.replace("attn.qkv", f"self_attn.{letter}_proj"): part for letter, part in parts}
-            else:
-                tensors[name] = tensor[0] if "position_embedding" in name else tensor
-        return tensors
+        return from_timm(super().read(checkpoint))

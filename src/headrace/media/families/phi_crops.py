@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.media.processor import Inputs
+from headrace.media.published import cut
 
 SHORTEST_SIDE = 10  # pixels, once an image is resized
 
@@ -85,4 +86,4 @@ class Cropping(Struct, frozen=True):
 
 
 def _crops(canvas: Tensor, side: int) -> Tensor:
-    return torch.cat([crop for row in canvas.split(side, dim=2) for crop in row.split(side, dim=3)])
+    return cut(canvas[0], side, side).flatten(0, 1)

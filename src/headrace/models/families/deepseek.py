@@ -6,12 +6,13 @@ from headrace.contract.errors import StartupError
 from headrace.layers import CachedAttention, FeedForward, Indexer, LatentAttention, LatentShape, Linear, RMSNorm, Scope
 from headrace.models.config import Count, MixtureConfig, Size
 from headrace.models.decoder import Decoder
-from headrace.models.nextn import NextLayer, next_layer, pre_norm_layer
+from headrace.models.nextn import NextLayer, next_layer
 from headrace.models.parts import (
     CORRECTION,
     dense_mlp,
     grouped_attention,
     pre_norm_decoder,
+    pre_norm_layer,
     shared_mixture,
 )
 from headrace.models.registry import family
@@ -171,7 +172,7 @@ def appended_layer(
         RMSNorm(scope / "enorm", hidden, eps),
         RMSNorm(scope / "hnorm", hidden, eps),
         Linear(scope, {"eh_proj": hidden}, 2 * hidden),
-        pre_norm_layer(config, scope, attention(scope / "self_attn"), sigmoid_mlp(config, scope / "mlp", index)),
+        pre_norm_layer(config, scope, index, lambda scope, _: attention(scope), partial(sigmoid_mlp, config)),
         RMSNorm(scope / "shared_head" / "norm", hidden, eps),
     )
 

@@ -2,8 +2,8 @@ from headrace.layers import Linear, RMSNorm, Scope
 from headrace.models.config import DecoderConfig
 from headrace.models.decoder import Decoder
 from headrace.models.families.qwen import DEFAULTS, qwen2
-from headrace.models.nextn import NextLayer, next_layer, pre_norm_layer
-from headrace.models.parts import dense_mlp, grouped_attention
+from headrace.models.nextn import NextLayer, next_layer
+from headrace.models.parts import grouped_attention, pre_norm_layer
 from headrace.models.registry import family
 
 
@@ -16,12 +16,11 @@ def mimo(config: DecoderConfig, scope: Scope) -> Decoder:
 @next_layer("MiMoForCausalLM")
 def mimo_next(config: DecoderConfig, scope: Scope) -> NextLayer:
     hidden, eps, scope = config.hidden_size, config.rms_norm_eps, scope / "model" / "mtp_layers" / 0
-    attention = grouped_attention(config, scope / "self_attn", qkv_bias=True)
     return NextLayer(
         RMSNorm(scope / "token_layernorm", hidden, eps),
         RMSNorm(scope / "hidden_layernorm", hidden, eps),
         Linear(scope, {"input_proj": hidden}, 2 * hidden),
-        pre_norm_layer(config, scope, attention, dense_mlp(config, scope / "mlp")),
+        pre_norm_layer(config, scope, 0, lambda scope, _: grouped_attention(config, scope, qkv_bias=True)),
         RMSNorm(scope / "final_layernorm", hidden, eps),
         state_first=True,
     )

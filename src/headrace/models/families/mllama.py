@@ -7,8 +7,8 @@ from headrace.layers import CachedAttention, Embedding, Linear, RMSNorm, Scope
 from headrace.layers.cross import CrossAttention
 from headrace.models.config import Count, DecoderConfig
 from headrace.models.decoder import Decoder
-from headrace.models.forms import DecoderLayer, Keep, Layer
-from headrace.models.parts import dense_mlp, grouped_attention, head_norms
+from headrace.models.forms import Keep, Layer
+from headrace.models.parts import dense_mlp, grouped_attention, head_norms, pre_norm_layer
 from headrace.models.registry import family
 from headrace.ops import Batch
 
@@ -62,12 +62,7 @@ def mllama(config: MllamaConfig, scope: Scope) -> Decoder:
     def layer(scope: Scope, index: int) -> Layer:
         if index in config.cross_attention_layers:
             return CrossLayer(config, scope.fixed)
-        return DecoderLayer(
-            RMSNorm(scope / "input_layernorm", hidden, eps),
-            grouped_attention(config, scope / "self_attn"),
-            RMSNorm(scope / "post_attention_layernorm", hidden, eps),
-            dense_mlp(config, scope / "mlp"),
-        )
+        return pre_norm_layer(config, scope, index, lambda scope, _: grouped_attention(config, scope))
 
     return Decoder(
         embedding=Embedding(scope.plain, {"embed_tokens": config.vocab_size + EXTRA_EMBEDDINGS}, hidden),

@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -10,8 +11,15 @@ from headrace.models.decoder import Decoder
 from headrace.models.families.qwen import QwenMixtureConfig
 from headrace.models.forms import DecoderLayer
 from headrace.models.layouts import drop
-from headrace.models.nextn import NextLayer, next_layer, pre_norm_layer
-from headrace.models.parts import decoder_of, dense_mlp, gated_shared_expert, head_norms, softmax_mixture
+from headrace.models.nextn import NextLayer, next_layer
+from headrace.models.parts import (
+    decoder_of,
+    dense_mlp,
+    gated_shared_expert,
+    head_norms,
+    pre_norm_layer,
+    softmax_mixture,
+)
 from headrace.models.registry import family
 
 
@@ -79,13 +87,12 @@ def qwen3_next(config: Qwen3NextConfig, scope: Scope) -> Decoder:
 @next_layer("Qwen3NextForCausalLM")
 def qwen3_next_next(config: Qwen3NextConfig, scope: Scope) -> NextLayer:
     hidden, eps, scope = config.hidden_size, config.rms_norm_eps, scope / "mtp"
-    layer = scope / "layers" / 0
-    blocks = (_attention(config, layer / "self_attn"), _mlp(config, layer / "mlp", 0))
+    blocks = (lambda scope, _: _attention(config, scope), partial(_mlp, config))
     return NextLayer(
         OffsetRMSNorm(scope / "pre_fc_norm_embedding", hidden, eps),
         OffsetRMSNorm(scope / "pre_fc_norm_hidden", hidden, eps),
         Linear(scope, {"fc": hidden}, 2 * hidden),
-        pre_norm_layer(config, layer, *blocks, OffsetRMSNorm),
+        pre_norm_layer(config, scope / "layers" / 0, 0, *blocks, OffsetRMSNorm),
         OffsetRMSNorm(scope / "norm", hidden, eps),
     )
 
