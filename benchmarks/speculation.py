@@ -42,16 +42,19 @@ def timed(engine: Engine, tokens: int, **prompts: Any) -> tuple[float, dict[str,
     return best[tokens] - best[1], replies[0]["meta_info"]
 
 
-def eagle3(model: str | None, quantization: str) -> None:
+def eagle3(model: str | None, quantizations: list[str | None]) -> None:
     shape, tokens, steps = model or str(SHAPES / "llama-3.1-8b"), 129, []
     flags = {"load_format": "dummy", "skip_tokenizer_init": True, "max_running_requests": 1, "log_level": "warning"}
     flags |= {"context_length": 1024, "chunked_prefill_size": 16}  # so that there is little to compile
     head = {"speculative_algorithm": "EAGLE3", "speculative_draft_model_path": f"{shape}-eagle3"}
-    for drafter in ({}, head | {"speculative_num_steps": 4, "speculative_draft_model_quantization": quantization}):
+    head |= {"speculative_num_steps": 4}
+    for drafter in ({}, *(head | {"speculative_draft_model_quantization": each} for each in quantizations)):
         with Engine(model_path=shape, **flags, **drafter) as engine:
             seconds, meta = timed(engine, tokens, input_ids=[list(range(500))])
         steps.append(seconds / meta.get("spec_verify_ct", tokens - 1))
-    print(f"plain {1e3 * steps[0]:.2f} ms, with 4 drafts {1e3 * steps[1]:.2f} ms: {steps[1] / steps[0]:.3f} steps")
+    print(f"plain: {1e3 * steps[0]:.2f} ms")
+    for quantization, step in zip(quantizations, steps[1:], strict=True):
+        print(f"4 drafts, {quantization or 'default'} head: {1e3 * step:.2f} ms, {step / steps[0]:.3f} plain steps")
 
 
 def ngram(model: str | None) -> None:
@@ -77,7 +80,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("drafter", choices=["eagle3", "ngram"])
     parser.add_argument("--model", help="for eagle3, a shape with another beside it whose name ends in -eagle3")
-    parser.add_argument("--quantization", default="unquant", help="of the EAGLE3 head")
+    parser.add_argument("--quantization", nargs="+", default=[None, "unquant"], help="of the EAGLE3 head")
     arguments = parser.parse_args()
     if arguments.drafter == "eagle3":
         eagle3(arguments.model, arguments.quantization)

@@ -92,3 +92,12 @@ def test_an_eagle3_head_that_is_trained_for_a_trained_model_yields_over_two_toke
     assert [reply["output_ids"] for reply in replies] == plain
     assert sum(len(set(output)) for output in plain) > 6 * len(plain)  # the texts are no short loops
     assert load["avg_spec_accept_length"] > 2
+
+    lengths = []
+    for quantization in ("unquant", None):
+        flags |= {"dtype": "bfloat16", "speculative_draft_model_quantization": quantization}
+        with open_engine(tmp_path, **flags, speculative_num_steps=4, skip_server_warmup=True) as engine:
+            engine.generate(None, greedy(20), prompts)
+            lengths.append(load_of(engine)["avg_spec_accept_length"])
+    print(lengths)
+    assert lengths[1] > 0.97 * lengths[0]  # the default, int8, costs hardly a draft

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from headrace.contract.errors import StartupError
 from headrace.ops.reference.noise import gumbel
@@ -41,6 +42,22 @@ def test_drafts_equal_the_references_through_chunks_hits_and_preemption(name, de
     assert len(proposals) > 40
     for sampling, tokens, drafts in proposals[::3]:
         assert drafts == propose(tokens, DEPTH, drawing(sampling)), f"after {len(tokens)} tokens"
+
+
+@pytest.mark.parametrize(("name", "held"), [("deepseek-v3", False), ("qwen3-next", True)])
+def test_an_update_of_the_weights_reaches_the_mtp_layer(name, held, tmp_path, proposals):
+    flags, propose = CASES[name](tmp_path)
+    with open_engine(tmp_path, load_format="dummy", **flags, speculative_num_steps=DEPTH) as engine:
+        if held:
+            result = engine.update_weights_from_tensor(list(load_file(tmp_path / "model.safetensors").items()))
+        else:
+            result = engine.update_weights_from_disk(str(tmp_path), load_format="auto")
+        assert result[0], result[1]
+        proposals.clear()
+        engine.generate(None, greedy(8), PROMPTS[1])
+    assert proposals
+    for sampling, tokens, drafts in proposals:
+        assert drafts == propose(tokens, DEPTH, drawing(sampling))
 
 
 def test_a_model_that_drafts_for_itself_is_always_right_even_when_it_samples(tiny_llama, device):

@@ -86,6 +86,7 @@ def launch_dense(ops, window):
     ops.mask(values(2, 128256), INDICES.int(), torch.zeros(2, 4008, dtype=torch.int32))
     ops.sample(values(2, 128256), INDICES, INDICES, SamplerTable(torch.zeros(2, 4), INDICES))
     ops.log_softmax(values(2, 128256))
+    ops.look_back(TABLE[:, :8], TABLE, INDICES, INDICES[:2], 2, 6)
 
 
 def launch_sparse(ops):
@@ -130,6 +131,7 @@ def launch_history(ops):
     rotation, norm, queries = Rotation(torch.zeros(64, 64)), Norm(values(512), 1e-6), values(64, 32, 512)
     ops.turn(queries, rotation, norm, BATCH)
     ops.store(values(64, 512), window, BATCH)
+    ops.recall(window, BATCH)
     ops.compress(recent, history, Compression(torch.zeros(4, 1024), norm, rotation), BATCH)
     ops.attend(queries[:, :, :0], 0.1, window, BATCH, latent_queries=queries.flatten(1), history=history)
     streams, mixing = values(64, 4 * 4096), Mixing(4, torch.zeros(3), torch.zeros(24), 1e-6, 1e-6, 20)

@@ -67,8 +67,9 @@ class Flags(Struct, frozen=True, kw_only=True):
     speculative_draft_model_path: Annotated[str | None, about("the draft model or head: a folder, or a Hub id")] = None
     speculative_draft_model_revision: Annotated[str | None, about("its branch, tag or commit on the Hub")] = None
     speculative_draft_model_quantization: Annotated[
-        Literal["fp8", "int8", "int4", "unquant"], about("quantises it at load, which changes only its drafts")
-    ] = "unquant"
+        Literal["fp8", "int8", "int4", "unquant"] | None,
+        about("quantises it at load, which changes only its drafts; by default, int8 for a 16-bit EAGLE head"),
+    ] = None
     speculative_num_steps: Annotated[
         Annotated[int, Meta(ge=1, le=31)] | None, about("drafts in every step; by default their number adapts")
     ] = None

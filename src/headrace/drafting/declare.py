@@ -1,6 +1,5 @@
 """From the flags to a drafter's layers, whose weights have no memory yet."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +19,7 @@ from headrace.models.nextn import NEXT_LAYERS
 from headrace.models.registry import convert_config
 
 MOST_PADDING = 0.02  # of a vocabulary; sizes that differ by more come from different tokenizers
-BORROWED = r".*\.(embed_tokens|shared_head\.head)\."  # an MTP layer's copies of the target's own
+HEAD_QUANTIZATION = "int8"  # a head is read once for each draft, and its rounding cannot change the text
 
 
 class Declared(NamedTuple):
@@ -34,7 +33,7 @@ def declare_draft_model(flags: Flags, target: Runnable, folder: Path, config: di
     if algorithm in (None, "NGRAM"):
         return Declared()
     asked = flags.speculative_draft_model_quantization
-    quantization = None if asked == "unquant" else asked
+    quantization: str | None = None if asked == "unquant" else asked
     if flags.speculative_draft_model_path:
         folder = Path(flags.speculative_draft_model_path)
         config = read_config(folder)
@@ -50,6 +49,8 @@ def declare_draft_model(flags: Flags, target: Runnable, folder: Path, config: di
     kinds: dict[str | None, tuple[Callable[..., DraftModel], type[EagleConfig]]]
     kinds = {"EAGLE": (Eagle, EagleConfig), "EAGLE3": (Eagle3, Eagle3Config)}
     head, kind = kinds[algorithm]
+    if asked is None and target.ops.weight_dtype.itemsize == 2 and "quantization_config" not in config:
+        quantization = HEAD_QUANTIZATION
     scope = Scope(target.ops, choose_storage(config, checkpoint, quantization))
     return Declared(head(convert_config(kind, {}, config), scope, target, checkpoint), checkpoint)
 
@@ -79,11 +80,7 @@ def _next_n(
     if checkpoint:
         unstack_experts(checkpoint)
     scope = Scope(target.ops, choose_storage(config, checkpoint, quantization))
-    parts = NEXT_LAYERS[architecture](target.config, scope)
-    if checkpoint:
-        prefix = next(iter(parts.join.weight.shapes)).rsplit(".", 2)[0] + "."
-        own = (name for name in checkpoint.tensors if name.startswith(prefix) and not re.match(BORROWED, name))
-        checkpoint.tensors = {name: checkpoint.tensors[name] for name in own}
-        if not checkpoint.tensors:
-            raise StartupError(f"The checkpoint was saved without its MTP layer: it has no tensor {prefix}*.")
-    return NextN(parts, scope, target)
+    layer = NextN(NEXT_LAYERS[architecture](target.config, scope), scope, target)
+    if checkpoint and not layer.select(checkpoint).tensors:
+        raise StartupError(f"The checkpoint was saved without its MTP layer: it has no tensor {layer.prefix}*.")
+    return layer

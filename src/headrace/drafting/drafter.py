@@ -11,8 +11,10 @@ from headrace.ops import Batch, Ops
 
 
 class Drafter(Protocol):
-    def propose(self, slots: Sequence[int], longest: int, depth: int) -> Tensor:
-        """Writes `depth` drafts after each slot's newest token, in the token table. No slot has over `longest` tokens.
+    def warm_up(self, records: bool) -> None: ...
+
+    def propose(self, slots: Sequence[int], depth: int) -> Tensor:
+        """Writes at least `depth` drafts after each slot's newest token, in the token table.
 
         Returns [slots, 1 + depth]: how many are promising, and then the drafts. All must be in the vocabulary,
         promising or not. This runs on the device and must not wait for it.

@@ -34,10 +34,7 @@ class States(CacheReader):
         self.ops.store(states, self.cache, batch)
 
     def before(self, batch: Batch) -> Tensor:
-        cache, positions = self.cache, (batch.positions - 1).clamp_(min=0)
-        pages = cache.table[batch.slots, positions // cache.page_size]
-        entries = (positions % cache.page_size).add_(pages, alpha=cache.page_size)
-        return self.ops.gather(cache.values.flatten(0, 2), entries)[:, : self.spec.latent]
+        return self.ops.recall(self.cache, batch)
 
 
 class Head(DraftModel):
@@ -55,18 +52,18 @@ class Head(DraftModel):
 
     def follow(self, token_ids: Tensor, tapped: Tensor, batch: Batch) -> None:
         self._states.write(self._reduce(tapped), batch)
-        self._attend(token_ids, batch)  # for its keys and values
+        x, norm, _ = self._read(token_ids, batch)
+        self._layer.attention.remember(x, norm, batch)
 
     def predict(self, token_ids: Tensor, batch: Batch) -> Tensor:
-        residual = self._attend(token_ids, batch)
+        residual = self._layer.attention(*self._read(token_ids, batch), batch)
         self._layer.mlp(residual, self._layer.mlp_norm, residual, batch)
         state, logits = self._leave(residual)
         self._states.write(state, batch)
         return logits
 
-    def _attend(self, token_ids: Tensor, batch: Batch) -> Tensor:
-        x, norm, residual = self._enter(self._embedding.lookup(token_ids), self._states.before(batch))
-        return self._layer.attention(x, norm, residual, batch)
+    def _read(self, token_ids: Tensor, batch: Batch) -> tuple[Tensor, RMSNorm | None, Tensor]:
+        return self._enter(self._embedding.lookup(token_ids), self._states.before(batch))
 
     def _reduce(self, tapped: Tensor) -> Tensor:
         """From the target's taps to a state."""

@@ -1,47 +1,40 @@
 """Drafts by looking back: what followed the last time that the text ended as it does now."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.ops.transfer import upload
+from headrace.ops import Ops
+from headrace.ops.transfer import stage
 
-LONGEST_MATCH = 6
-SHORTEST_MATCH = 2  # after one matching token, a guess is wrong too often to be worth its cost
+MATCH_SIZES = (2, 6)  # after one matching token, a guess is wrong too often to be worth its cost
+NO_SLOT = -1
 
 
 class NgramDrafter:
-    def __init__(self, tokens: Tensor, computed: Tensor) -> None:
-        """Both are the runner's tables, by slot."""
-        self._tokens = tokens
-        self._computed = computed
+    """Padding and further drafts cost next to nothing, so one recording serves every batch and depth."""
 
-    def propose(self, slots: Sequence[int], longest: int, depth: int) -> Tensor:
-        rows = upload(slots, np.int64, self._tokens.device)
-        lengths = self._computed[rows, None] + 1
-        drafts, promising = self._look_back(self._tokens[rows, :longest], lengths, depth)
-        self._tokens[rows[:, None], lengths + torch.arange(depth, device=rows.device)] = drafts
-        return torch.cat([promising, drafts], dim=1)
+    def __init__(self, ops: Ops, tokens: Tensor, computed: Tensor, most_drafts: int) -> None:
+        """Both tensors are the runner's tables, by slot."""
+        self._ops = ops
+        self._tables = tokens, computed
+        self._slots = torch.full((len(tokens),), NO_SLOT, device=ops.device)
+        self._proposals = ops.zeros((len(tokens), 1 + most_drafts), torch.int32)
+        self._run: Callable[[], Tensor] = self._search
 
-    @staticmethod
-    def _look_back(tokens: Tensor, lengths: Tensor, depth: int) -> tuple[Tensor, Tensor]:
-        """`tokens` is [R, n], and padded past `lengths`, [R, 1]."""
-        width = tokens.shape[1]
-        ends = torch.arange(1, width + 1, device=tokens.device)
-        later = torch.arange(LONGEST_MATCH - 1, -1, -1, dtype=torch.uint8, device=tokens.device)  # within a run
-        suffix = tokens.gather(1, (lengths - 1 - later).clamp_(min=0))
+    def warm_up(self, records: bool) -> None:
+        self._search()
+        if records:
+            _, self._run = self._ops.record(self._search)
 
-        # matched[r, i]: how many tokens before ends[i] equal those before the row's own end
-        runs = torch.nn.functional.pad(tokens, (LONGEST_MATCH - 1, 0), value=-1).unfold(1, width, 1)
-        matched = torch.where(runs == suffix[:, :, None], LONGEST_MATCH, later[:, None]).amin(1)
-        matched = matched.int().mul_(ends < lengths)
+    def propose(self, slots: Sequence[int], depth: int) -> Tensor:
+        rows = np.full(len(self._slots), NO_SLOT)
+        rows[: len(slots)] = slots
+        self._slots.copy_(stage(rows, np.int64, self._ops.device), non_blocking=self._slots.is_cuda)
+        return self._run()[: len(slots), : 1 + depth].clone()
 
-        # The longest match wins, and of equals the latest.
-        best = (matched * (width + 1) + ends).argmax(1, keepdim=True)
-        source = (best + 1).minimum(lengths - 1)
-        # A continuation that runs into the row's end is a loop, and goes round again.
-        offsets = torch.arange(depth, device=tokens.device) % (lengths - source)
-        promising = (matched.gather(1, best) >= SHORTEST_MATCH) * depth
-        return tokens.gather(1, source + offsets), promising
+    def _search(self) -> Tensor:
+        self._ops.look_back(self._proposals, *self._tables, self._slots, *MATCH_SIZES)
+        return self._proposals

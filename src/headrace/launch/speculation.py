@@ -18,7 +18,7 @@ def settle_speculation(flags: Flags) -> Flags:
     """Afterwards `speculative_num_draft_tokens` is set exactly if there is a drafter."""
     path, steps, tokens = flags.speculative_draft_model_path, flags.speculative_num_steps, None
     revision = flags.speculative_draft_model_revision
-    quantized = flags.speculative_draft_model_quantization != "unquant"
+    quantized = flags.speculative_draft_model_quantization not in (None, "unquant")
     if flags.speculative_algorithm:
         algorithm = _algorithm(flags.speculative_algorithm.upper(), path not in (None, flags.model_path), bool(path))
         if quantized and algorithm == "NGRAM":

@@ -63,7 +63,7 @@ def _serve(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
     tokenizer_json = tokenizer_file.read_bytes() if tokenizer_file.is_file() else b""
     reuses, fixed_drafts = not flags.disable_radix_cache, flags.speculative_num_steps is not None
     scheduler = Scheduler(capacity, flags.schedule_policy, reuses, runner.cost, whole_media, fixed_drafts)
-    trainee = DeviceTrainee(flags, folder, runner.model, tower, lambda wanted: locate(wanted)[0])
+    trainee = DeviceTrainee(flags, folder, runner.model, runner.draft_model, tower, lambda wanted: locate(wanted)[0])
     loop = EngineLoop(
         scheduler,
         runner,

@@ -47,6 +47,10 @@ class CachedAttention(CacheReader):
     @abstractmethod
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor: ...
 
+    def remember(self, x: Tensor, norm: RMSNorm | None, batch: Batch) -> None:
+        """Fills the caches, where no output is needed."""
+        self(x, norm, None, batch)
+
 
 class Attention(CachedAttention):
     """Grouped-query attention, with rotary positions unless the rotary's size is 0."""
@@ -69,13 +73,19 @@ class Attention(CachedAttention):
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
         return self.output(self.attend(self.qkv(x, norm=norm), batch), residual=residual)
 
+    def remember(self, x: Tensor, norm: RMSNorm | None, batch: Batch) -> None:
+        self._store(self.qkv(x, norm=norm), batch)
+
     def attend(self, fused: Tensor, batch: Batch) -> Tensor:
+        queries, sinks = self._store(fused, batch), self.sinks.value if self.sinks else None
+        return self.ops.attend(queries, self.scale, self.cache, batch, sinks=sinks, shaping=self.shaping)
+
+    def _store(self, fused: Tensor, batch: Batch) -> Tensor:
+        """Returns the queries."""
         qkv = self._split(fused)
         for adjust in self.adjustments:
             adjust(qkv, batch)
-        queries = self.ops.rotate_and_store(qkv, self.rotation, self._head_norm(), self.cache, batch)
-        sinks = self.sinks.value if self.sinks else None
-        return self.ops.attend(queries, self.scale, self.cache, batch, sinks=sinks, shaping=self.shaping)
+        return self.ops.rotate_and_store(qkv, self.rotation, self._head_norm(), self.cache, batch)
 
     def _split(self, fused: Tensor) -> Qkv:
         return Qkv.split(fused, self.spec)

@@ -150,6 +150,10 @@ class Ops(ABC):
         """[T, size], which may be some columns of an activation, into a cache of values alone."""
 
     @abstractmethod
+    def recall(self, cache: PagedCache, batch: Batch) -> Tensor:
+        """What `store` has kept for the position before each token's, or for position 0. The cache is exact."""
+
+    @abstractmethod
     def compress(self, recent: PagedCache, history: PagedCache, compression: Compression, batch: Batch) -> None:
         """Each token that ends a run writes its entry. Both caches have values alone."""
 
@@ -228,6 +232,17 @@ class Ops(ABC):
     @abstractmethod
     def log_softmax(self, logits: Tensor) -> Tensor:
         """[S, vocabulary], in any format -> the same in float32"""
+
+    @abstractmethod
+    def look_back(
+        self, proposals: Tensor, tokens: Tensor, computed: Tensor, slots: Tensor, shortest: int, longest: int
+    ) -> None:
+        """Drafts for each of `slots` that is not negative. Its text is its `computed` tokens and one more.
+
+        The drafts are what followed the longest earlier match with the text's end, of up to `longest` tokens, and of
+        equals the latest. At the text's end they go round again. They are written after it in `tokens`, and into
+        `proposals`, [slots, 1 + drafts] int32, after their number, or after 0 if the match is below `shortest`.
+        """
 
     def record(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
         """Runs `forward`. Returns its output, and a cheaper way to run it again on the same input memory.

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
+from headrace.drafting import NextN
 from headrace.layers import MatrixWeight
 from headrace.models import Checkpoint, Model, PoolingModel
 from headrace.models.checkpoint import HEAD, HeldCheckpoint
 from headrace.models.formats import choose_storage
 from headrace.models.heads import adapt_head
-from headrace.models.loader import Filling, some
+from headrace.models.loader import Filling, Weighted, some
 from headrace.models.registry import adapt_checkpoint
 from headrace.rollouts.names import as_saved
 
@@ -22,31 +23,31 @@ Write = Callable[[Callable[[int], None]], None]
 
 
 class NativeWeights:
-    def __init__(self, model: Model, flags: Flags, config: dict[str, Any]) -> None:
+    def __init__(self, model: Model, flags: Flags, config: dict[str, Any], next_layer: NextN | None = None) -> None:
+        """If an MTP layer drafts, it takes what an update has for it. Trainers often leave it out."""
         self._model = model
         self._flags = flags
         self._config = config
+        self._next_layer = next_layer
 
     def tensors(self) -> Iterator[Tensor]:
         """The large ones."""
-        return (each for weight in self._matrices() for matrix in weight.matrices for each in matrix.tensors)
+        return (each for weight in _matrices(self._model) for matrix in weight.matrices for each in matrix.tensors)
 
     def from_folder(self, folder: Path) -> Write:
-        return self._check(self._adapt(Checkpoint(folder)), whole=True)
+        return self._check(self._adapt(Checkpoint(folder)), Checkpoint(folder), whole=True)
 
     def from_tensors(self, tensors: Mapping[str, Tensor], folder: Path) -> Write:
         """`folder` has the checkpoint that was loaded last."""
         checkpoint = self._adapt(HeldCheckpoint(folder, tensors))
         declared = {name for weight in self._model.weights for name in weight.shapes}
-        declared |= {name for weight in self._matrices() for each in weight.packings.values() for name in each.tensors}
+        packings = (each for weight in self._model.weights for each in weight.packings.values())
+        declared |= {name for each in packings for name in each.tensors}
         if strange := {each.name for name, each in checkpoint.tensors.items() if name not in declared}:
             saved = as_saved({name: tensors[name] for name in strange & tensors.keys()}, self._flags, folder)
             usual = {name: tensor for name, tensor in tensors.items() if name not in strange}
             checkpoint = self._adapt(HeldCheckpoint(folder, usual | saved))
-        return self._check(checkpoint, whole=False)
-
-    def _matrices(self) -> list[MatrixWeight]:
-        return [weight for weight in self._model.weights if isinstance(weight, MatrixWeight)]
+        return self._check(checkpoint, HeldCheckpoint(folder, tensors), whole=False)
 
     def _adapt(self, checkpoint: Checkpoint) -> Checkpoint:
         adapt_checkpoint(self._config, checkpoint)
@@ -56,18 +57,29 @@ class NativeWeights:
             raise StartupError(f"This model's {HEAD} is its embedding, but the two that were given differ.")
         return checkpoint
 
-    def _check(self, checkpoint: Checkpoint, whole: bool) -> Write:
-        self._check_packings(checkpoint, whole)
-        filling = Filling(self._model, checkpoint, whole)
-        filling.rehearse()
-        return filling.run
+    def _check(self, adapted: Checkpoint, given: Checkpoint, whole: bool) -> Write:
+        fillings = [self._filling(self._model, adapted, whole)]
+        if self._next_layer and self._next_layer.select(given).tensors:
+            fillings.append(self._filling(self._next_layer, given, whole))
 
-    def _check_packings(self, checkpoint: Checkpoint, whole: bool) -> None:
+        def write(advance: Callable[[int], None]) -> None:
+            for filling in fillings:
+                filling.run(advance)
+
+        return write
+
+    def _filling(self, part: Weighted, checkpoint: Checkpoint, whole: bool) -> Filling:
+        self._check_packings(part, checkpoint, whole)
+        filling = Filling(part, checkpoint, whole)
+        filling.rehearse()
+        return filling
+
+    def _check_packings(self, part: Weighted, checkpoint: Checkpoint, whole: bool) -> None:
         """A matrix that came quantised must come so again, since its encoding is part of the recordings."""
         given = {name.rpartition(".")[0] for name in checkpoint.tensors}
         packed = {
             name: (weight, packing)
-            for weight in self._matrices()
+            for weight in _matrices(part)
             for name, packing in weight.packings.items()
             if whole or name.rpartition(".")[0] in given
         }
@@ -81,3 +93,7 @@ class NativeWeights:
             new = storage.find(name, *weight.shapes[name])
             if new is None or new._replace(unpack=old.unpack) != old:
                 raise StartupError(f"{name} is not quantised as it was when the engine started.")
+
+
+def _matrices(part: Weighted) -> list[MatrixWeight]:
+    return [weight for weight in part.weights if isinstance(weight, MatrixWeight)]

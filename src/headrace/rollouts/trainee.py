@@ -16,6 +16,7 @@ from headrace.contract.checkpoint import read_config
 from headrace.contract.errors import RequestError, StartupError
 from headrace.contract.flags import Flags
 from headrace.contract.orders import Broadcasts, Folder, Source, Tag, Tensors
+from headrace.drafting import DraftModel, NextN
 from headrace.models import Model, Runnable
 from headrace.models.general import GeneralModel
 from headrace.models.loader import some
@@ -37,8 +38,9 @@ logger = logging.getLogger(__name__)
 
 class DeviceTrainee:
     def __init__(
-        self, flags: Flags, folder: Path, model: Runnable, tower: Rebuildable | None, locate: Callable[[Flags], Path]
-    ) -> None:
+        self, flags: Flags, folder: Path, model: Runnable, draft_model: DraftModel | None, tower: Rebuildable | None,
+        locate: Callable[[Flags], Path],
+    ) -> None:  # fmt: skip
         """`locate` finds the folder of a model, and may download it."""
         self.groups = Groups(model.ops.device, flags.watchdog_timeout)
         self._flags = flags
@@ -47,7 +49,7 @@ class DeviceTrainee:
         self._device = model.ops.device
         self._locate = locate
         self._downloads = ThreadPoolExecutor(1, "headrace-download")
-        language = _language(model, flags, self._config)
+        language = _language(model, draft_model, flags, self._config)
         towers = [ModuleWeights(tower, flags)] if tower else []
         self._parts = [language, *towers]
         others = (tensor for each in towers for tensor in each.tensors())
@@ -123,9 +125,11 @@ class DeviceTrainee:
         self._folder = folder
 
 
-def _language(model: Runnable, flags: Flags, config: dict[str, Any]) -> NativeWeights | ModuleWeights:
+def _language(
+    model: Runnable, draft_model: DraftModel | None, flags: Flags, config: dict[str, Any]
+) -> NativeWeights | ModuleWeights:
     if isinstance(model, Model):
-        return NativeWeights(model, flags, config)
+        return NativeWeights(model, flags, config, draft_model if isinstance(draft_model, NextN) else None)
     assert isinstance(model, GeneralModel)
     return ModuleWeights(model, flags)
 

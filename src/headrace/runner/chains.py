@@ -42,7 +42,7 @@ class ChainDrafter:
             self._begin([])
             self._passes.run(shape)
 
-    def propose(self, slots: Sequence[int], longest: int, depth: int) -> Tensor:
+    def propose(self, slots: Sequence[int], depth: int) -> Tensor:
         count, shape = len(slots), self._passes.fit(decoding(len(slots)))
         self._begin(slots)
         for _ in range(depth):

@@ -27,8 +27,11 @@ class GeneratingRunner(ModelRunner):
         self._draws = Draws(model, self.ops, capacity, self._tables, self._inputs, processors)
         self._outputs = self._draws.hidden
         self.mask_space = self._draws.masks.space
-        self._chains = draft_model and ChainDrafter(draft_model, capacity, self._tables, self._draws.sampler)
-        self._drafter: Drafter = self._chains or NgramDrafter(self._tables.tokens, self._tables.computed)
+        self._drafter: Drafter = (
+            ChainDrafter(draft_model, capacity, self._tables, self._draws.sampler)
+            if draft_model
+            else NgramDrafter(self.ops, self._tables.tokens, self._tables.computed, capacity.drafts)
+        )
         if capacity.drafts:
             self.ops.short_rows = 1 + capacity.drafts
             self.cost = add_draft_cost(self.cost, model, draft_model, self._outputs[:1])
@@ -36,8 +39,8 @@ class GeneratingRunner(ModelRunner):
     def warm_up(self, shapes: list[Shape]) -> None:
         super().warm_up(shapes)
         self._draws.warm_up(shapes, self._pad)
-        if self._chains:
-            self._chains.warm_up(records=bool(shapes))
+        if self.capacity.drafts:
+            self._drafter.warm_up(records=bool(shapes))
 
     def forward(self, step: Step) -> None:
         super().forward(step)
@@ -49,7 +52,7 @@ class GeneratingRunner(ModelRunner):
         if step.proposing and result.tokens is not None:
             result.tokens = result.tokens.clone()  # it is a recording's output, and the drafter may replay another
             slots = [step.slots[row] for row in step.proposing]
-            result.drafts = self._drafter.propose(slots, max(step.ends) + 1, step.depth)
+            result.drafts = self._drafter.propose(slots, step.depth)
         return Pending(step, result, self._processors, self.ops.device)
 
     def _run_layers(self, token_ids: Tensor, batch: Batch, outputs: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ class Pending:
         promising: dict[int, int] = {}
         if self._result.drafts is not None:
             for row, proposal in zip(self._step.proposing, self._result.drafts.tolist(), strict=True):
-                promising[row], *drafts[row] = proposal
+                promising[row], drafts[row] = min(proposal[0], self._step.depth), proposal[1:]
         return drafts, promising
 
     def _scores(self, firsts: list[int], tokens: list[list[int]]) -> dict[int, list[Score]]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from headrace.contract.cache import CacheSpec, Capacity
 from headrace.contract.step import Masks, PendingResult, Step
+from headrace.drafting import DraftModel
 from headrace.layers import CacheReader
 from headrace.models import Runnable
 from headrace.ops import MANY_TOKENS, Batch, PagedCache
@@ -27,6 +28,7 @@ class ModelRunner(ABC):
     """The forward pass. What follows it depends on the model's head."""
 
     mask_space: NDArray[np.int32]
+    draft_model: DraftModel | None = None
     _outputs: Tensor  # where a pass leaves its vectors
     _shape: Shape  # of the last pass
 

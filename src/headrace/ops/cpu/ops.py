@@ -170,6 +170,11 @@ class CpuOps(ReferenceOps):
     def store(self, values: Tensor, cache: PagedCache, batch: Batch) -> None:
         self._call("store_values", len(values), *rows_of(values), *paging_of(cache, batch))
 
+    def recall(self, cache: PagedCache, batch: Batch) -> Tensor:
+        output = self._empty(len(batch.slots), cache.spec.latent)
+        self._call("recall_values", len(output), *rows_of(output), *paging_of(cache, batch))
+        return output
+
     def compress(self, recent: PagedCache, history: PagedCache, compression: Compression, batch: Batch) -> None:
         bias, norm, rotation = compression
         caches = (*cache_of(recent), *paging_of(history, batch))
@@ -242,6 +247,12 @@ class CpuOps(ReferenceOps):
         noisy = self._empty(*logits.shape)
         self._call("sample", output, *rows_of(logits), *rows_of(noisy), *logits.shape, slots, positions, *table)
         return output
+
+    def look_back(
+        self, proposals: Tensor, tokens: Tensor, computed: Tensor, slots: Tensor, shortest: int, longest: int
+    ) -> None:
+        sizes = len(slots), proposals.shape[1] - 1
+        self._call("look_back", proposals, *sizes, tokens, tokens.stride(0), computed, slots, shortest, longest)
 
     def record(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
         recording = self._recording = Recording(self._native, self._arena)

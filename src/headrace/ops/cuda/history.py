@@ -96,6 +96,28 @@ def store_kernel(
 
 
 @triton.jit
+def recall_kernel(
+    output: tl.tensor,
+    cache: tl.tuple,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    PAGE: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """One program for each token."""
+    token = tl.program_id(0).to(tl.int64)
+    values, table, table_stride = cache
+    elements = tl.arange(0, PADDED)
+    await_inputs(CHAINED)
+    position = tl.maximum(tl.load(positions + token) - 1, 0)
+    entry = find_entries(table + tl.load(slots + token) * table_stride, position, True, PAGE, 1)
+    row = tl.load(values + entry * SIZE + elements, elements < SIZE)
+    tl.store(output + token * SIZE + elements, row, elements < SIZE)
+
+
+@triton.jit
 def compress_kernel(
     recent: tl.tuple,
     history: tl.tuple,

@@ -12,7 +12,16 @@ from headrace.ops.cuda.float8 import as_bytes
 from headrace.ops.cuda.gate import gate
 from headrace.ops.cuda.gpu import Gpu, describe, next_power_of_two
 from headrace.ops.cuda.graphs import Graphs
-from headrace.ops.cuda.history import BLOCK_ROWS, compress_kernel, store_kernel, turn_kernel, turning_of, values_of
+from headrace.ops.cuda.history import (
+    BLOCK_ROWS,
+    compress_kernel,
+    recall_kernel,
+    store_kernel,
+    turn_kernel,
+    turning_of,
+    values_of,
+)
+from headrace.ops.cuda.lookback import look_back_kernel
 from headrace.ops.cuda.lowrank import correct
 from headrace.ops.cuda.products import Ending
 from headrace.ops.cuda.recurrent import recur
@@ -136,6 +145,15 @@ class CudaOps(ReferenceOps):
             next_power_of_two(size), **self.gpu.chain,
         )  # fmt: skip
 
+    def recall(self, cache: PagedCache, batch: Batch) -> Tensor:
+        tokens, size = len(batch.slots), cache.spec.latent
+        output = cache.values.new_empty(tokens, size)
+        recall_kernel[(tokens,)](
+            output, values_of(cache), batch.slots, batch.positions, cache.page_size, size, next_power_of_two(size),
+            **self.gpu.chain,
+        )  # fmt: skip
+        return output
+
     def compress(self, recent: PagedCache, history: PagedCache, compression: Compression, batch: Batch) -> None:
         (bias, norm, rotation), size = compression, history.spec.latent
         compress_kernel[(len(batch.positions),)](
@@ -212,6 +230,15 @@ class CudaOps(ReferenceOps):
         output = torch.empty_like(logits, dtype=torch.float32)
         log_softmax_kernel[(len(logits),)](output, logits, logits.shape[1], 2 * SAMPLER_BLOCK, num_warps=16)
         return output
+
+    def look_back(
+        self, proposals: Tensor, tokens: Tensor, computed: Tensor, slots: Tensor, shortest: int, longest: int
+    ) -> None:
+        drafts = proposals.shape[1] - 1
+        look_back_kernel[(len(slots),)](
+            proposals, tokens, tokens.stride(0), computed, slots, shortest, longest, drafts, next_power_of_two(drafts),
+            SAMPLER_BLOCK, num_warps=16,
+        )  # fmt: skip
 
     def record(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
         graph = self._graphs.add(forward)

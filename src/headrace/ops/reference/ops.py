@@ -33,6 +33,7 @@ from headrace.ops.operands import (
 from headrace.ops.reference import attention, matrices
 from headrace.ops.reference.experts import choose_experts, run_experts
 from headrace.ops.reference.history import compress, turn
+from headrace.ops.reference.lookback import look_back
 from headrace.ops.reference.noise import gumbel
 from headrace.ops.reference.recurrent import recur
 from headrace.ops.reference.streams import collapse, mix
@@ -166,6 +167,10 @@ class ReferenceOps(Ops):
     def store(self, values: Tensor, cache: PagedCache, batch: Batch) -> None:
         attention.write(cache.values, cache, batch.slots, batch.positions, values[:, None])
 
+    def recall(self, cache: PagedCache, batch: Batch) -> Tensor:
+        states = attention.read(cache.values, cache, batch.slots, (batch.positions - 1).clamp_(min=0))
+        return states[:, 0].to(cache.values.dtype)
+
     def compress(self, recent: PagedCache, history: PagedCache, compression: Compression, batch: Batch) -> None:
         compress(recent, history, compression, batch)
 
@@ -232,3 +237,11 @@ class ReferenceOps(Ops):
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1, dtype=torch.float32)
+
+    def look_back(
+        self, proposals: Tensor, tokens: Tensor, computed: Tensor, slots: Tensor, shortest: int, longest: int
+    ) -> None:
+        drafts = proposals.shape[1] - 1
+        for proposal, slot in zip(proposals, slots.tolist(), strict=True):
+            if slot >= 0:
+                proposal.copy_(look_back(tokens[slot, : computed[slot] + 1 + drafts], drafts, shortest, longest))

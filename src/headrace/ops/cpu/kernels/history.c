@@ -54,6 +54,15 @@ static void store_run(const void *arguments, int64_t token, int64_t tasks) {
 
 const Kernel store_values = {token_count, store_run};
 
+static void recall_run(const void *arguments, int64_t token, int64_t tasks) {
+    const Store *store = arguments;
+    const Cache *cache = &store->cache;
+    int64_t entry = numbered_entry(cache, store->batch.slots[token], larger(store->batch.positions[token] - 1, 0));
+    memcpy(row_of(store->values, token), value_at(cache, entry), cache->value_size * sizeof(float));
+}
+
+const Kernel recall_values = {token_count, recall_run};
+
 typedef struct {
     int64_t tokens;
     const float *bias;
