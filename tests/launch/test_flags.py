@@ -56,7 +56,11 @@ def test_eagle_without_a_head_is_the_models_own_mtp_layer(flags_of):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("m --tp 2", "--tp-size 2 is not supported"),
+        ("m --tp 4 --ep 3", "--ep 3 does not divide --tp 4. These do: 1, 2, 4."),
+        ("m --tp 4 --dp 3 --enable-dp-attention", "attention of 3 does not divide --tp 4"),
+        ("m --tp 4 --moe-dense-tp-size 2", "must be 1, or the 4 ranks"),
+        ("m --tp 2 --nnodes 2", "needs --dist-init-addr"),
+        ("m --hicache-ratio 3", "no effect without --enable-hierarchical-cache"),
         ("m --model-impl other", "--model-impl cannot be"),
         ("m --max-lora-rank 8", "--max-lora-rank has no effect without --enable-lora"),
         ("m --dtype int8", "--dtype cannot be 'int8'"),

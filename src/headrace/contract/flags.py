@@ -46,6 +46,35 @@ class Flags(Struct, frozen=True, kw_only=True):
     disable_decode_cuda_graph: Annotated[bool, about("capture no CUDA graphs")] = False
     enable_weights_cpu_backup: Annotated[bool, about("keep the weights on the host while memory is released")] = False
 
+    # Several devices
+    tp_size: Annotated[Positive, about("ranks that share each layer")] = 1
+    ep_size: Annotated[Positive, about("groups of those ranks, each with a part of the experts")] = 1
+    attn_dp_size: Annotated[Positive, about("groups of those ranks, each attending to requests of its own")] = 1
+    enable_dp_attention: Annotated[bool, about("take --dp, or else --tp, as --attn-dp-size")] = False
+    moe_dense_tp_size: Annotated[Positive | None, about("1 keeps dense MLPs whole on every rank")] = None
+    pp_size: Annotated[Positive, about("stages of a pipeline, each with --tp ranks and a part of the layers")] = 1
+    dp_size: Annotated[Positive, about("whole replicas behind this port")] = 1
+    gpu_id_step: Annotated[int, Meta(ge=0), about("from one rank's GPU to the next's; 0 shares one, slowly")] = 1
+    nnodes: Annotated[Positive, about("machines that the ranks are spread over")] = 1
+    node_rank: Annotated[int, Meta(ge=0), about("this machine's number; 0 serves HTTP")] = 0
+    dist_init_addr: Annotated[str | None, about("host:port on machine 0, where the ranks meet")] = None
+    dist_timeout: Annotated[float, Meta(gt=0, le=1e6), about("seconds to wait for the other ranks to come")] = 600.0
+    ray_address: Annotated[str | None, about("a Ray cluster to place the ranks on: host:port, or auto")] = None
+
+    # Pages in other places
+    enable_hierarchical_cache: Annotated[bool, about("keep evicted pages in the host's memory")] = False
+    hicache_ratio: Annotated[float, Meta(gt=0, le=1e6), about("that memory, against the KV cache's")] = 2.0
+    hicache_size: Annotated[Annotated[float, Meta(ge=0, le=1e6)] | None, about("or else in GB for each rank")] = None
+    disaggregation_mode: Annotated[
+        Literal["null", "prefill", "decode"], about("compute prompts for other servers, or take theirs")
+    ] = "null"
+    disaggregation_bootstrap_port: Annotated[
+        int, Meta(ge=0, le=65535), about("where decode servers find this prefill server; 0 takes a free one")
+    ] = 8998
+    disaggregation_timeout: Annotated[
+        float, Meta(gt=0, le=1e6), about("seconds after which either side gives up on the other")
+    ] = 30.0
+
     # Scheduling
     max_running_requests: Annotated[Positive | None, about("the largest batch; 256 on a GPU, 64 on a CPU")] = None
     max_queued_requests: Annotated[Positive, about("waiting requests beyond which new ones get a 503")] = 65536

@@ -22,6 +22,7 @@ class Start(Struct, frozen=True):
     thinking: tuple[list[int], list[int]] | None  # the tokens that open and close the model's reasoning
     pooling: Pooling | None = None
     takes_media: bool = False
+    neighbours: int = 1  # engines that share this machine, this one included
 
 
 class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -35,6 +36,7 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     priority: int = 0  # larger runs first
     media: tuple[Medium, ...] = ()  # in the prompt's order
     adapter: str | None = None  # its name
+    dp_rank: int | None = None  # where it must run: the replica times --attn-dp-size, plus the lane
 
 
 class Abort(Struct, frozen=True, tag=True):

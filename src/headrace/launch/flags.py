@@ -16,6 +16,7 @@ from msgspec import inspect
 
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
+from headrace.launch.layout import settle_layout
 from headrace.launch.logs import start_logging
 from headrace.launch.speculation import settle_speculation
 
@@ -30,33 +31,36 @@ ALIASES = {
     "dp": "dp_size",
     "data_parallel_size": "dp_size",
     "ep": "ep_size",
+    "expert_parallel_size": "ep_size",
+    "pipeline_parallel_size": "pp_size",
+    "nccl_init_addr": "dist_init_addr",
 }
 # SGLang's flags that change only how fast it runs, each with its default.
 TUNING: dict[str, Any] = {
     **dict.fromkeys(["attention_backend", "sampling_backend", "grammar_backend", "moe_runner_backend"]),
     **dict.fromkeys(["schedule_conservativeness", "decode_log_interval"]),
-    **dict.fromkeys(["enable_torch_compile", "enable_mixed_chunk"], False),
+    **dict.fromkeys(["moe_a2a_backend", "deepep_mode", "load_balance_method", "pp_max_micro_batch_size"]),
+    **dict.fromkeys(["hicache_write_policy", "hicache_io_backend", "hicache_mem_layout"]),
+    **dict.fromkeys(["disaggregation_transfer_backend", "disaggregation_ib_device"]),
+    **dict.fromkeys(["enable_torch_compile", "enable_mixed_chunk", "enable_two_batch_overlap"], False),
+    **dict.fromkeys(["enable_p2p_check", "disable_custom_all_reduce"], False),
 }
 # SGLang needs these to allow what is always allowed here.
 ALWAYS_ON = (
     "enable_cache_report",
     "enable_custom_logit_processor",
+    "enable_dp_lm_head",
     "enable_memory_saver",
     "enable_return_hidden_states",
     "enable_return_routed_experts",
 )
 # Those that would change results or topology. Only the default is accepted.
 UNSUPPORTED: dict[str, Any] = {
-    **dict.fromkeys(["tp_size", "dp_size", "ep_size", "pp_size", "attn_dp_size", "nnodes"], 1),
     "tokenizer_mode": "auto",
-    **dict.fromkeys(["dist_init_addr", "allowed_origins", "config"]),
+    **dict.fromkeys(["allowed_origins", "config"]),
     **dict.fromkeys(["default_chat_template_kwargs"]),
     **dict.fromkeys(["preferred_sampling_params"]),
-    **dict.fromkeys(["enable_dp_attention"], False),
-    "enable_hierarchical_cache": False,
     "log_requests": False,
-    "disaggregation_mode": "null",
-    "node_rank": 0,
 }
 # What decides a model's shapes, its formats and its device.
 OUTLINE_FLAGS = frozenset(
@@ -93,7 +97,9 @@ def resolve_flags(given: Mapping[str, Any]) -> Flags:
     if (folder := flags.allowed_local_media_path) is not None and not (folder and Path(folder).expanduser().is_dir()):
         raise StartupError(f"--allowed-local-media-path {folder} is not a folder.")
     _check_overrides(flags.json_model_override_args)
-    return settle_speculation(flags)
+    if not flags.enable_hierarchical_cache and (idle := values.keys() & {"hicache_ratio", "hicache_size"}):
+        raise StartupError(f"{option(min(idle))} has no effect without --enable-hierarchical-cache.")
+    return settle_layout(settle_speculation(flags))
 
 
 def add_flag_options(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:

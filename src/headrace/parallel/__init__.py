@@ -1,0 +1,1 @@
+"""The ranks that run one model together, and what passes between them."""
