@@ -18,7 +18,7 @@ from headrace.contract.sampling import SamplingParams
 from headrace.contract.step import Masks, Step, StepResult
 from headrace.engine import EngineLoop
 from headrace.grammar import GrammarCompiler, Vocabulary
-from headrace.scheduler import Scheduler
+from headrace.scheduler import Lanes, Scheduler
 
 ROWS = 64
 PAGE = 16
@@ -66,7 +66,7 @@ def decoding_loop(load: Load, policy: Literal["fcfs", "lpm"]) -> EngineLoop:
     pages = max(ROWS * (length + PAGE), load.cached) // PAGE
     capacity = Capacity((None,), pages, PAGE, ROWS, 1 << 20, length)
     scheduler = Scheduler(capacity, policy)
-    loop = EngineLoop(scheduler, IdleRunner(), GrammarCompiler(Vocabulary(b"", 2, [])), lambda report: None)
+    loop = EngineLoop(Lanes([scheduler]), [IdleRunner()], GrammarCompiler(Vocabulary(b"", 2, [])), lambda report: None)
     ids, rng = count(), np.random.default_rng(0)
 
     def submit(requests: int, prompt: int, new_tokens: int) -> None:

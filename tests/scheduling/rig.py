@@ -6,7 +6,7 @@ from headrace.contract.messages import Submit
 from headrace.contract.sampling import SamplingParams
 from headrace.engine import EngineLoop
 from headrace.grammar import GrammarCompiler
-from headrace.scheduler import Scheduler
+from headrace.scheduler import Lanes, Scheduler
 from tests.support.fake_runner import FakeRunner
 
 
@@ -30,7 +30,7 @@ class Rig:
         self.runner = FakeRunner(capacity, is_ready)
         self.outputs = defaultdict(list)
         self.finished = []
-        self.loop = EngineLoop(self.scheduler, self.runner, GrammarCompiler(None), self.receive, overlap)
+        self.loop = EngineLoop(Lanes([self.scheduler]), [self.runner], GrammarCompiler(None), self.receive, overlap)
 
     def receive(self, report):
         for output in report.outputs:

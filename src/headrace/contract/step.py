@@ -72,11 +72,17 @@ class Step(Struct, frozen=True):
     adapters: dict[int, Adapter] = {}  # by place: those to bring to the device first
     proposing: list[int] = []  # rows to draft for once they have sampled; their pages reach `depth` past their ends
     depth: int = 0
+    padded: tuple[int, int, int, int] | None = None  # the largest extent of all lanes; this one may then have no rows
 
     @property
     def outputs(self) -> int:
         """The tokens whose last hidden state is needed."""
         return sum(self.samples) + sum(span.count for span in self.prompt_spans)
+
+    @property
+    def extent(self) -> tuple[int, int, int, int]:
+        """Its tokens, its rows, the tokens of the widest row, and its outputs, of which a pass has at least one."""
+        return self.padded or (sum(self.counts), len(self.counts), max(self.counts), max(self.outputs, 1))
 
 
 class StepResult(Struct, frozen=True):
@@ -104,7 +110,10 @@ class PendingResult(Protocol):
 
 
 class Runner(Protocol):
-    """`forward` and `sample` only enqueue work, and the device does it in order."""
+    """`forward` and `sample` only enqueue work, and the device does it in order.
+
+    A pipeline of n stages may be given n steps before the first of them is sampled.
+    """
 
     mask_space: NDArray[np.int32]  # host memory for a step's masks, which the device can read without a further copy
 

@@ -1,18 +1,18 @@
 """Keeps the matchers of constrained requests in step with their tokens."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from headrace.contract.messages import Finish, Output
 from headrace.contract.step import Masks, StepResult
 from headrace.grammar import MaskBuilder, Matcher
-from headrace.scheduler import Plan, Request, Scheduler
+from headrace.scheduler import Lanes, Plan, Request
 
 
 class Constraints:
-    def __init__(self, scheduler: Scheduler, builder: MaskBuilder) -> None:
-        self._scheduler = scheduler
+    def __init__(self, lanes: Lanes, builders: Sequence[MaskBuilder]) -> None:
+        self._lanes = lanes
         self._matchers: dict[int, Matcher] = {}
-        self._builder = builder
+        self._builders = builders
 
     def add(self, request: Request, matcher: Matcher) -> None:
         self._matchers[request.id] = matcher
@@ -27,7 +27,7 @@ class Constraints:
         for row, _, request, matcher in self._rows(plan):
             request.forced = matcher.advance(result.tokens[row])
 
-    def masks(self, plan: Plan) -> Masks | None:
+    def masks(self, lane: int, plan: Plan) -> Masks | None:
         """Call this once the step before `plan` has been committed."""
         samples: list[int] = []
         requests, rows = [], []
@@ -42,10 +42,10 @@ class Constraints:
                 request.forced = request.forced[accepted + 1 :]
         if not rows:
             return None
-        bits = self._builder.build(rows)
+        bits = self._builders[lane].build(rows)
         for request, (matcher, _) in zip(requests, rows, strict=True):
             if error := matcher.error:
-                self._scheduler.abort(request.id, Finish("abort", f"The grammar could not be followed: {error}", 400))
+                self._lanes.abort(request.id, Finish("abort", f"The grammar could not be followed: {error}", 400))
         return Masks(samples, bits)
 
     def _rows(self, plan: Plan) -> Iterator[tuple[int, int, Request, Matcher]]:

@@ -23,7 +23,7 @@ from headrace.contract.orders import (
 )
 from headrace.engine.errands import Handler
 from headrace.engine.gate import Gate
-from headrace.scheduler import Scheduler
+from headrace.scheduler import Lanes
 
 RELEASED = Finish("abort", "The engine's memory is released. Call resume_memory_occupation first.", 503)
 
@@ -37,9 +37,9 @@ class Task(NamedTuple):
 class Intermission:
     """Tasks run in the order of their arrival, each once the requests before it have ended or are paused."""
 
-    def __init__(self, scheduler: Scheduler, gate: Gate, trainee: Trainee | None, beat: Callable[[], None]) -> None:
+    def __init__(self, lanes: Lanes, gate: Gate, trainee: Trainee | None, beat: Callable[[], None]) -> None:
         """`beat` tells the watchdog that a long task advances."""
-        self._scheduler = scheduler
+        self._lanes = lanes
         self._gate = gate
         self._trainee = trainee
         self._beat = beat
@@ -105,7 +105,7 @@ class Intermission:
             yield submit
 
     def _quiet(self) -> bool:
-        return (self.halted or (self._scheduler.idle and not self._gate)) and not self._gate.encoding
+        return (self.halted or (self._lanes.idle and not self._gate)) and not self._gate.encoding
 
     def _queue(self, work: Callable[[], Any], needs: Future[Any] | None = None) -> Future[Any]:
         self._tasks.append(task := Task(work, needs, Future()))
@@ -114,7 +114,7 @@ class Intermission:
     def _pause(self, order: Pause) -> None:
         self._paused = True
         if order.retract:
-            self._scheduler.retract()
+            self._lanes.retract()
 
     def _continue(self, _: Continue) -> None:
         self._paused = False
@@ -135,7 +135,7 @@ class Intermission:
         write(self._beat)
         if order.version is not None:
             self._version = order.version
-        return len(self._scheduler.running) + len(self._scheduler.waiting) + len(self._gate)
+        return self._lanes.running + self._lanes.waiting + len(self._gate)
 
     def _ask_to_release(self, trainee: Trainee, order: Release) -> Future[Any]:
         self._demand_free_pages()
@@ -147,12 +147,12 @@ class Intermission:
         trainee.release(order.tags)
 
     def _demand_free_pages(self) -> None:
-        if self._scheduler.running or (not self.halted and (self._scheduler.waiting or self._gate)):
+        if self._lanes.running or (not self.halted and (self._lanes.waiting or self._gate)):
             raise RequestError(
                 "Memory cannot be released while requests run. Wait for them, or pause with the mode abort or retract."
             )
 
     def _flush(self) -> None:
-        self._scheduler.cache.flush()
+        self._lanes.flush()
         self._gate.flush()
         self._flushes += 1

@@ -1,9 +1,11 @@
 """plan(n+1) → forward(n+1) → commit(n) → masks(n+1) → sample(n+1)
 
-Committing a step and building the masks of the next hide under that next step's forward pass.
+Committing a step and building the masks of the next hide under that next step's forward pass. A pipeline of
+p stages is filled first, so there the forward pass is that of step n+p.
 """
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -34,13 +36,14 @@ from headrace.engine.errands import Errands
 from headrace.engine.gate import Gate
 from headrace.engine.intermission import Intermission
 from headrace.grammar import GrammarCompiler, MaskBuilder
-from headrace.scheduler import Plan, Request, Scheduler
+from headrace.scheduler import Lanes, Plan, Request
 
 GATE_POLL_SECONDS = 0.002
 ABORTED = Finish("abort", "Aborted")
 
 
 class Flight(NamedTuple):
+    lane: int
     plan: Plan
     result: PendingResult
 
@@ -48,8 +51,8 @@ class Flight(NamedTuple):
 class EngineLoop:
     def __init__(
         self,
-        scheduler: Scheduler,
-        runner: Runner,
+        lanes: Lanes,
+        runners: Sequence[Runner],
         grammars: GrammarCompiler,
         send: Callable[[Report], None],
         overlap: bool = True,
@@ -58,17 +61,18 @@ class EngineLoop:
         trainee: Trainee | None = None,
     ) -> None:
         self.errands = Errands()
-        self._scheduler = scheduler
-        self._runner = runner
-        self._gate = Gate(grammars, encoder, most_encoded=2 * scheduler.slots)
-        self._intermission = Intermission(scheduler, self._gate, trainee, self._beat)
+        self._lanes = lanes
+        self._runners = runners
+        self._gate = Gate(grammars, encoder, most_encoded=2 * lanes.slots)
+        self._intermission = Intermission(lanes, self._gate, trainee, self._beat)
         self.errands.handlers |= self._intermission.handlers
         self._standing = Standing()
         self._send = send
         self._overlap = overlap
         self._heartbeat_seconds = heartbeat_seconds
-        self._flight: Flight | None = None
-        self._constraints = Constraints(scheduler, MaskBuilder(runner.mask_space))
+        self._unsampled: deque[list[Plan]] = deque()
+        self._flights: list[Flight] = []
+        self._constraints = Constraints(lanes, [MaskBuilder(runner.mask_space) for runner in runners])
         self._requests: WeakSet[Request] = WeakSet()
         self._refusals: list[Output] = []  # of requests that never reached the scheduler
         self._replies: list[Reply] = []
@@ -88,18 +92,23 @@ class EngineLoop:
             self._obey(command)
         self._intermission.run_tasks()
         self._admit()
-        plan = None
+        plans = []
         if not self._intermission.halted:
             self._open_gate()
-            plan = self._scheduler.plan()
-        if plan:
-            self._runner.forward(plan.step)
+            plans = self._lanes.plan()
+        if plans:
+            self._unsampled.append(plans)
+            for lane in reversed(range(len(plans))):  # the first is this process's own, and may wait for the others
+                self._runners[lane].forward(plans[lane].step)
         self._retire()
         self._report()  # now, so that a front end in this process works while masks are built, which needs no GIL
-        if plan:
-            self._flight = Flight(plan, self._runner.sample(plan.step, self._constraints.masks(plan)))
-            # Nothing is gained by running ahead of a result that is there, and preempting needs an idle device.
-            if not self._overlap or self._scheduler.starved or self._flight.result.ready():
+        if self._unsampled and self._lanes.starved:  # preempting needs an idle device
+            self._drain()
+            self._report()
+        elif self._unsampled and (len(self._unsampled) == self._lanes.stages or not plans):
+            self._sample()
+            # Nothing is gained by running ahead of a result that is there.
+            if not self._overlap or all(flight.result.ready() for flight in self._flights):
                 self._retire()
                 self._report()
 
@@ -107,7 +116,7 @@ class EngineLoop:
         """All commands that have arrived. With nothing else to do, this blocks."""
         commands: list[Command] = []
         halted = self._intermission.halted
-        if halted or self._scheduler.idle:
+        if halted or self._lanes.idle:
             polls = self.errands or (self._gate and not halted)
             with suppress(Empty):  # requests that are paused still count on the heartbeat
                 commands += inbox.get(
@@ -125,27 +134,31 @@ class EngineLoop:
             case Abort(request_id):
                 if self._intermission.deferred.pop(request_id, None) or self._gate.drop(request_id):
                     self._refusals.append(Output(request_id, [], finish=ABORTED))
-                self._scheduler.abort(request_id, ABORTED)
+                self._lanes.abort(request_id, ABORTED)
             case Call(call_id, "load"):
                 self._replies.append(Reply(call_id, True, self._load()))
             case Call(call_id, "metrics"):
-                self._replies.append(Reply(call_id, True, self._load(), self._runner.expert_load()))
+                self._replies.append(Reply(call_id, True, self._load(), self._expert_load()))
             case Call(call_id, "flush_cache"):
-                self._retire()  # the step in flight may be the last that a finished request waits for
+                self._drain()  # a step in flight may be the last that a finished request waits for
                 halted = self._intermission.halted
-                if idle := not self._scheduler.running if halted else self._scheduler.idle and not self._gate:
-                    self._scheduler.cache.flush()
+                if idle := not self._lanes.running if halted else self._lanes.idle and not self._gate:
+                    self._lanes.flush()
                     self._gate.flush()
                 self._replies.append(Reply(call_id, idle, self._load()))
             case Errand():
-                self._retire()
+                self._drain()
                 self.errands.start(command)
             case Stop():
                 self._stopped = True
 
     def _load(self) -> Load:
-        load = self._scheduler.load()
+        load = self._lanes.load()
         return replace(load, waiting=load.waiting + len(self._gate) + len(self._intermission.deferred))
+
+    def _expert_load(self) -> dict[int, list[int]]:
+        loads = [runner.expert_load() for runner in self._runners]
+        return {layer: list(map(sum, zip(*(load[layer] for load in loads), strict=True))) for layer in loads[0]}
 
     def _admit(self) -> None:
         self._refusals += self._intermission.refuse()
@@ -166,24 +179,37 @@ class EngineLoop:
 
     def _schedule(self, submit: Submit) -> Request:
         self._requests.add(request := Request(submit))
-        self._scheduler.add(request)
+        self._lanes.add(request, submit.dp_rank)
         return request
 
+    def _sample(self) -> None:
+        """The oldest step that has not been. The one before it must have retired."""
+        plans = self._unsampled.popleft()
+        self._lanes.sampling(plans)
+        for lane in reversed(range(len(plans))):
+            if (plan := plans[lane]).requests:
+                pending = self._runners[lane].sample(plan.step, self._constraints.masks(lane, plan))
+                self._flights.append(Flight(lane, plan, pending))
+
     def _retire(self) -> None:
-        if self._flight is None:
-            return
-        plan, pending = self._flight
-        self._flight = None
-        result = pending.wait()
-        self._scheduler.commit(plan, result)
-        self._constraints.advance(plan, result)
+        while self._flights:
+            lane, plan, pending = self._flights.pop()
+            result = pending.wait()
+            self._lanes.commit(lane, plan, result)
+            self._constraints.advance(plan, result)
+
+    def _drain(self) -> None:
+        self._retire()
+        while self._unsampled:
+            self._sample()
+            self._retire()
 
     def _beat(self) -> None:
         if time.monotonic() - self._last_report >= self._heartbeat_seconds:
             self._report()
 
     def _report(self) -> None:
-        outputs = self._refusals + self._scheduler.take_outputs()
+        outputs = self._refusals + self._lanes.take_outputs()
         standing = self._intermission.standing
         if standing.weight_version != self._standing.weight_version:  # tokens count for the version they arrive under
             outputs += [request.report() for request in self._requests if request.unreported]
@@ -192,7 +218,7 @@ class EngineLoop:
         for errand_id, result, refusal in self.errands.finished() if self.errands else ():
             self._replies.append(Reply(errand_id, refusal is None, self._load(), result=result, refusal=refusal))
         now = time.monotonic()
-        seats = len(self._scheduler.running) if self._scheduler.waiting else None
+        seats = self._lanes.running if self._lanes.waiting else None
         changed = seats != self._seats or standing != self._standing
         if outputs or self._replies or changed or now - self._last_report >= self._heartbeat_seconds:
             self._send(Report(outputs, self._replies, seats, standing if changed else None))

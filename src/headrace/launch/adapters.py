@@ -1,19 +1,24 @@
 """Loads and unloads adapters, on a thread beside the loop."""
 
 import logging
-from collections.abc import Iterator
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from headrace.contract.adapters import Adapter, LoadAdapter, UnloadAdapter, first_adapters
 from headrace.contract.errors import RequestError, StartupError
 from headrace.contract.messages import Start
 from headrace.engine.errands import Handler
 from headrace.launch.download import locate_adapter
-from headrace.models.adapters import AdapterRoom, Room
+from headrace.models.adapters import AdapterRoom, Laid, Room
 from headrace.models.peft import PeftReader, Update
+from headrace.parallel import Crew
 from headrace.runner.build import takes_general_route
 from headrace.scheduler import Scheduler
 from headrace.scheduler.places import AdapterPlaces
@@ -23,11 +28,16 @@ DEFAULT_RANK = 16
 logger = logging.getLogger(__name__)
 
 
+class Forget(Struct):
+    digest: str
+
+
 class AdapterLibrary:
     """Those of --lora-paths are read first, since the room that the model makes for adapters follows from them."""
 
-    _room: AdapterRoom  # these two exist once it is open
+    _room: AdapterRoom  # these exist once it is open
     _places: AdapterPlaces
+    _crew: Crew
 
     def __init__(self, start: Start, config: dict[str, Any]) -> None:
         flags = self._flags = start.flags
@@ -36,6 +46,8 @@ class AdapterLibrary:
         self.paths: dict[str, str] = {}
         self._reader = PeftReader(Path(start.model_folder), config, start.pooling, flags.load_format != "dummy")
         self._thread = ThreadPoolExecutor(1, "headrace-adapters")  # one, so that orders take effect in their order
+        self._keeping = threading.Lock()
+        self._kept: dict[str, list[Laid]] = {}  # on the other ranks, by digest: one for each that rank 0 still has
         self._first = [(order, self._read(order, StartupError)) for order in first_adapters(flags)]
 
     def wanted_room(self) -> Room:
@@ -43,15 +55,25 @@ class AdapterLibrary:
         rank = flags.max_lora_rank or max((len(pair.down) for _, pair in pairs), default=DEFAULT_RANK)
         return Room(flags.max_device_loras, rank, flags.lora_target_modules, {name for name, _ in pairs})
 
-    def open(self, room: AdapterRoom, scheduler: Scheduler) -> dict[type, Handler]:
-        self._room = room
-        self._places = scheduler.adapters = AdapterPlaces(room.room.places)
+    def open(self, room: AdapterRoom, schedulers: Sequence[Scheduler], crew: Crew) -> dict[type, Handler]:
+        """On rank 0."""
+        self._room, self._crew, self._places = room, crew, AdapterPlaces(room.room.places)
+        for scheduler in schedulers:
+            scheduler.adapters = self._places
         while self._first:
             self._add(*self._first.pop(0), StartupError)
         return {
             LoadAdapter: lambda order: self._thread.submit(self._load, order),
             UnloadAdapter: lambda order: self._thread.submit(self._unload, order),
         }
+
+    def follow(self, room: AdapterRoom) -> dict[type, Handler]:
+        """On the other ranks, each of which reads an adapter for itself."""
+        self._room, self._first = room, []
+        return {LoadAdapter: lambda order: self._thread.submit(self._keep, order), Forget: self._forget}
+
+    def factors(self, digest: str) -> Laid:
+        return self._kept[digest][0]
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
@@ -68,6 +90,18 @@ class AdapterLibrary:
         self.paths = {name: self.paths[name] for name in self._places.named}
         return self.paths
 
+    def _keep(self, order: LoadAdapter) -> str:
+        update = self._reader.read(locate_adapter(order.lora_path, self._flags.download_dir), base_is_current=False)
+        laid = self._room.lay_out(update.pairs)
+        with self._keeping:
+            self._kept.setdefault(update.digest, []).append(laid)
+        return update.digest
+
+    def _forget(self, order: Forget) -> None:
+        with self._keeping:
+            if kept := self._kept.get(order.digest):
+                kept.pop()
+
     def _read(self, order: LoadAdapter, failure: type[Exception], base_is_current: bool = True) -> Update:
         with _refusing(order, failure):
             return self._reader.read(locate_adapter(order.lora_path, self._flags.download_dir), base_is_current)
@@ -82,6 +116,9 @@ class AdapterLibrary:
             if order.pinned and sum(each.pinned for each in named.values()) + 1 >= most:
                 raise StartupError(f"Pinning it would leave others none of the {most} places of --max-device-loras.")
             adapter = Adapter(update.digest, order.pinned, self._room.lay_out(update.pairs))
+            weakref.finalize(adapter.factors, self._crew.postpone, Forget(update.digest))
+            if set(self._crew.ask(order, str).result()) - {update.digest}:
+                raise StartupError(f"{order.lora_path} is not the same on all machines.")
         self._places.named = {**named, order.lora_name: adapter}
         self.paths = self.paths | {order.lora_name: order.lora_path}
         logger.info("Loaded the adapter %s from %s.", order.lora_name, order.lora_path)

@@ -2,6 +2,7 @@
 
 import logging
 import pkgutil
+from collections.abc import Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,19 @@ def register_processors(start: Start) -> Processors:
         except StartupError as error:  # someone else's broken package must not keep the server down
             logger.warning("%s", error)
     return Processors(registry | {name: _instantiate(name, given) for name, given in flags.logits_processors.items()})
+
+
+def importable(processors: Mapping[str, Any]) -> dict[str, str]:
+    """As "module:Class", so that another process can make them."""
+
+    def spell(name: str, given: Any) -> str:
+        if isinstance(given, type) and given.__module__ != "__main__" and "<locals>" not in given.__qualname__:
+            return f"{given.__module__}:{given.__qualname__}"
+        if isinstance(given, str):
+            return given
+        raise StartupError(f"Other ranks must import the logits processor {name}, so give it as module:Class.")
+
+    return {name: spell(name, given) for name, given in processors.items()}
 
 
 def _instantiate(name: str, given: Any) -> LogitsProcessor[Any]:

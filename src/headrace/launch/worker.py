@@ -3,19 +3,27 @@
 import gc
 import logging
 import sys
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
 from queue import SimpleQueue
+from typing import TYPE_CHECKING
 
-from headrace.contract.checkpoint import read_config
+from msgspec.structs import replace
+
 from headrace.contract.errors import StartupError
-from headrace.contract.messages import Command, Event, Failed, Ready, Start
-from headrace.contract.orders import JoinGroup, LeaveGroup
+from headrace.contract.messages import Command, Event, Failed, Ready, Start, Stop
 from headrace.engine import Encoder, EngineLoop
 from headrace.grammar import GrammarCompiler, Vocabulary
-from headrace.launch.download import locate
-from headrace.launch.speculation import fetch_drafter
-from headrace.scheduler import Scheduler
+from headrace.launch.ranks import Ranks, gather_ranks
+from headrace.scheduler import Lanes, Scheduler
+
+if TYPE_CHECKING:
+    from headrace.launch.device import DeviceSide
+    from headrace.parallel import Crew
+
+CAUSE_SECONDS = 1.0  # for news of a lost rank, once a collective has failed
 
 Inbox = SimpleQueue[Sequence[Command]]
 
@@ -24,81 +32,99 @@ logger = logging.getLogger(__name__)
 
 def run_engine(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
     """Returns once told to stop, or after sending `Failed`. Either way its memory has been given back."""
+    lock, lost = threading.Lock(), threading.Event()
+
+    def tell(event: Event) -> None:
+        with lock:
+            send(event)
+
+    def lose_rank(message: str) -> None:
+        """On another thread, since this one may be waiting for that rank."""
+        tell(Failed(message))
+        lost.set()
+        inbox.put([Stop()])
+
     try:
-        _serve(start, inbox, send)
+        with gather_ranks(start.flags, lose_rank) as ranks:
+            try:
+                _serve(start, ranks, inbox, tell)
+            except RuntimeError:
+                if not (ranks.crew.others and lost.wait(CAUSE_SECONDS)):
+                    raise
     except StartupError as error:
-        send(Failed(str(error)))
+        tell(Failed(str(error)))
     except Exception as error:
         logger.exception("The engine has failed.")
-        send(Failed(f"The engine has failed: {type(error).__name__}: {error}"))
+        tell(Failed(f"The engine has failed: {type(error).__name__}: {error}"))
     gc.collect()
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch.cuda.empty_cache()
 
 
-def _serve(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
-    from headrace.launch.adapters import AdapterLibrary  # these import torch
-    from headrace.launch.processors import register_processors
-    from headrace.rollouts import DeviceTrainee
-    from headrace.runner import build_runner, choose_ops
+def _serve(start: Start, ranks: Ranks, inbox: Inbox, send: Callable[[Event], None]) -> None:
+    from headrace.launch.device import DeviceSide  # which imports torch
 
-    flags = fetch_drafter(start.flags)
-    processors = register_processors(start)
-    folder = Path(start.model_folder)
-    config = read_config(folder, flags.json_model_override_args)
-    ops = choose_ops(flags, config)
-    library = AdapterLibrary(start, config) if flags.enable_lora else None
-    encoder = media = tower = None
-    if start.takes_media:  # first, so that the cache is given only the memory that the towers leave
-        from headrace.media import load_tower
+    ranks.crew.tell(_for_followers(start))
+    with closing(DeviceSide(start, ranks.seat, ranks.meeting, ranks.world)) as side:
+        loop = _assemble(start, side, ranks.crew, send)
+        ready = _describe(start, side)
+        logger.info("Running in %s on %s, with the %s kernels.", ready.dtype, ready.device, ready.kernels)
+        send(ready)
+        loop.run(inbox)
 
-        tower = load_tower(flags, folder, ops)
-        encoder, media = Encoder(tower), tower.spec
-    whole_media = bool(media and media.both_ways)
-    runner = build_runner(
-        flags, folder, ops, processors, start.pooling, media, library.wanted_room() if library else None
-    )
-    capacity, vocab_size = runner.capacity, start.vocab_size
+
+def _for_followers(start: Start) -> Start:
+    """They need no keys, and have processors only if they draw for a lane."""
+    from headrace.launch.processors import importable
+
+    flags = start.flags
+    processors = importable(flags.logits_processors) if flags.attn_dp_size > 1 else {}
+    return replace(start, flags=replace(flags, api_key=None, admin_api_key=None, logits_processors=processors))
+
+
+def _assemble(start: Start, side: "DeviceSide", crew: "Crew", send: Callable[[Event], None]) -> EngineLoop:
+    from headrace.rollouts import SpreadTrainee
+    from headrace.runner import LaneRunner
+
+    flags, runner, layout = start.flags, side.runner, side.mesh.layout
+    reuses, fixed_drafts = not flags.disable_radix_cache, flags.speculative_num_steps is not None
+    options = (flags.schedule_policy, reuses, runner.cost, side.whole_media, fixed_drafts, layout.stages)
+    schedulers = [Scheduler(runner.capacity, *options) for _ in range(layout.lanes)]
+    runners = [LaneRunner(runner, crew, layout, lane) for lane in range(layout.lanes)]
     tokenizer_file = Path(start.tokenizer_folder) / "tokenizer.json"
     tokenizer_json = tokenizer_file.read_bytes() if tokenizer_file.is_file() else b""
-    reuses, fixed_drafts = not flags.disable_radix_cache, flags.speculative_num_steps is not None
-    scheduler = Scheduler(capacity, flags.schedule_policy, reuses, runner.cost, whole_media, fixed_drafts)
-    trainee = DeviceTrainee(flags, folder, runner.model, runner.draft_model, tower, lambda wanted: locate(wanted)[0])
+    trainee = SpreadTrainee(side.trainee, crew)
     loop = EngineLoop(
-        scheduler,
-        runner,
-        GrammarCompiler(Vocabulary(tokenizer_json, vocab_size, start.eos_ids)),
+        Lanes(schedulers),
+        runners if crew.others else [runner],
+        GrammarCompiler(Vocabulary(tokenizer_json, start.vocab_size, start.eos_ids)),
         send,
         overlap=not flags.disable_overlap_schedule,
         heartbeat_seconds=min(1.0, flags.watchdog_timeout / 10),
-        encoder=encoder,
+        encoder=Encoder(side.tower) if side.tower else None,
         trainee=trainee,
     )
-    loop.errands.handlers |= {JoinGroup: trainee.groups.join, LeaveGroup: trainee.groups.leave}
-    if library and runner.adapters:
-        loop.errands.handlers |= library.open(runner.adapters.room, scheduler)
-    ready = Ready(
+    loop.errands.handlers |= trainee.handlers
+    if side.library and runner.adapters:
+        loop.errands.handlers |= side.library.open(runner.adapters.room, schedulers, crew)
+    return loop
+
+
+def _describe(start: Start, side: "DeviceSide") -> Ready:
+    ops, sizes, capacity, lanes = side.ops, side.runner.model.sizes, side.runner.capacity, side.mesh.layout.lanes
+    return Ready(
         device=str(ops.device),
         dtype=str(ops.weight_dtype).removeprefix("torch."),
         kernels=ops.name,
-        vocab_size=vocab_size,
-        hidden_size=runner.model.sizes.hidden,
-        routed_experts=runner.model.sizes.layers * runner.model.sizes.top_k,
-        logits_processors=processors.names,
+        vocab_size=start.vocab_size,
+        hidden_size=sizes.hidden,
+        routed_experts=sizes.layers * sizes.top_k,
+        logits_processors=side.processors.names,
         context_length=capacity.context,
         page_size=capacity.page_size,
-        max_total_tokens=capacity.tokens,
-        max_running_requests=capacity.slots,
+        max_total_tokens=capacity.tokens * lanes,
+        max_running_requests=capacity.slots * lanes,
         chunked_prefill_size=capacity.step_tokens,
-        whole_media=whole_media,
-        adapters=library.paths if library else {},
+        whole_media=side.whole_media,
+        adapters=side.library.paths if side.library else {},
     )
-    logger.info("Running in %s on %s, with the %s kernels.", ready.dtype, ready.device, ready.kernels)
-    send(ready)
-    try:
-        loop.run(inbox)
-    finally:
-        trainee.groups.close()
-        if library:
-            library.close()
-        ops.close()

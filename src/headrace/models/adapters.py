@@ -17,8 +17,9 @@ from headrace.models.peft import Pair
 ALL = "all"
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
-Laid = dict[Factors, tuple[Tensor, Tensor]]
-"""An adapter on the host, ready to be copied."""
+
+class Laid(dict[Factors, tuple[Tensor, Tensor]]):
+    """An adapter on the host, ready to be copied."""
 
 
 class Room(NamedTuple):
@@ -77,7 +78,7 @@ class AdapterRoom:
     def lay_out(self, pairs: Mapping[str, Pair]) -> Laid:
         """Safe to call from any thread."""
         parts = {name: self._find(name, pair) for name, pair in pairs.items()}
-        laid = {factors: factors.blank() for factors in {part.factors for part in parts.values()}}
+        laid = Laid({factors: factors.blank() for factors in {part.factors for part in parts.values()}})
         for name, (factors, matrix, first_rank, first_output, outputs) in parts.items():
             (down, up), (own_down, own_up, source) = laid[factors], pairs[name]
             ranks = slice(first_rank, first_rank + len(own_down))

@@ -88,7 +88,9 @@ def prepare_kernels(device: torch.device) -> None:
         threading.Thread(target=prepare, name="headrace-prepare", daemon=True).start()
 
 
-def select_ops(device: torch.device, dtype: torch.dtype, reference: bool = False, batch_invariant: bool = False) -> Ops:
+def select_ops(
+    device: torch.device, dtype: torch.dtype, reference: bool = False, batch_invariant: bool = False, sharers: int = 1
+) -> Ops:
     """The fastest kernels that this machine can run on `device`. Only a GPU's have a choice about batch invariance."""
     if device.type == "cuda" and not reference:
         try:
@@ -101,7 +103,7 @@ def select_ops(device: torch.device, dtype: torch.dtype, reference: bool = False
         from headrace.ops.cpu import BuildError, CpuOps
 
         try:
-            return CpuOps(dtype)
+            return CpuOps(dtype, sharers=sharers)
         except BuildError as error:
             logger.warning("Running on plain torch, which is several times slower: %s", error)
     return ReferenceOps(device, dtype)

@@ -251,6 +251,10 @@ class Ops(ABC):
         """
         return forward(), forward
 
+    def interject(self, work: Callable[[], None]) -> None:
+        """Runs what no recording can hold. Within one, it is run again at this place in each replay."""
+        work()
+
     def drop_recordings(self) -> None:  # noqa: B027
         """Frees those that would not survive a release of memory. Each is made anew when it is next replayed."""
 

@@ -33,9 +33,10 @@ from headrace.models import (
 from headrace.models.adapters import AdapterRoom, Room
 from headrace.models.general import GeneralModel
 from headrace.ops import Ops, prepare_kernels, select_ops
+from headrace.parallel import Mesh
 from headrace.runner.adapters import DeviceAdapters
 from headrace.runner.generating import GeneratingRunner
-from headrace.runner.memory import measure_memory, plan_capacity, size
+from headrace.runner.memory import WHOLE_MACHINE, Share, measure_memory, plan_capacity, size
 from headrace.runner.pooling import PoolingRunner
 from headrace.runner.recordings import graph_shapes
 from headrace.runner.runner import ModelRunner
@@ -51,7 +52,7 @@ logger = logging.getLogger(__name__)
 
 def build_runner(
     flags: Flags, folder: Path, ops: Ops, processors: Processors, pooling: Pooling | None, media: MediaSpec | None,
-    room: Room | None = None,
+    room: Room | None, mesh: Mesh, share: Share,
 ) -> ModelRunner:  # fmt: skip
     config = read_config(folder, flags.json_model_override_args)
     if flags.enable_deterministic_inference and not ops.batch_invariant:
@@ -126,24 +127,26 @@ def _load(description: str, model: Model | DraftModel, checkpoint: Checkpoint | 
             fill_randomly(model, flags.random_seed or 0, advance)
 
 
-def choose_ops(flags: Flags, config: dict[str, Any]) -> Ops:
+def choose_ops(flags: Flags, config: dict[str, Any], share: Share = WHOLE_MACHINE) -> Ops:
     """Call this on the thread that will run the steps, since it selects that thread's device."""
-    device, dtype = _select_device(flags), _select_dtype(flags, config)
-    ops = select_ops(device, dtype, flags.kernels == "reference", flags.enable_deterministic_inference)
+    device, dtype = _select_device(flags, share.rank), _select_dtype(flags, config)
+    sharers = share.ranks * share.engines
+    ops = select_ops(device, dtype, flags.kernels == "reference", flags.enable_deterministic_inference, sharers)
     if flags.kv_cache_dtype == "fp8_e4m3":
         ops.cache_dtype = torch.float8_e4m3fn
     return ops
 
 
-def _select_device(flags: Flags) -> torch.device:
+def _select_device(flags: Flags, local_rank: int) -> torch.device:
     name = flags.device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         device = torch.device(name)
         if device.type == "cpu":
             return torch.device("cpu")
         prepare_kernels(device)
-        if device.index is None:
-            device = torch.device(device.type, flags.base_gpu_id)
+        first = flags.base_gpu_id if device.index is None else device.index
+        device = torch.device(device.type, first + local_rank * flags.gpu_id_step)
+        name = str(device) if local_rank else name
         torch.empty(0, device=device)
         module = torch.get_device_module(device)
         if hasattr(module, "set_device"):

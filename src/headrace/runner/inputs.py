@@ -28,7 +28,7 @@ class Shape(NamedTuple):
 
     @classmethod
     def of(cls, step: Step) -> "Shape":
-        return cls(sum(step.counts), len(step.counts), max(step.counts), max(step.outputs, 1))
+        return cls(*step.extent)
 
     @property
     def changes(self) -> int:

@@ -35,6 +35,17 @@ class Memory(NamedTuple):
     shared_with_host: bool
 
 
+class Share(NamedTuple):
+    """A rank's place among those that use its machine."""
+
+    rank: int = 0
+    ranks: int = 1  # of its engine
+    engines: int = 1
+
+
+WHOLE_MACHINE = Share()
+
+
 class Pools(NamedTuple):
     """Groups have equally many pages, unless those with a window would then take over half of the room.
 

@@ -54,8 +54,10 @@ class Fold:
 
 
 class Processors:
-    def __init__(self, registry: Mapping[str, LogitsProcessor[Any]]) -> None:
-        self._registry = registry
+    def __init__(self, registry: Mapping[str, LogitsProcessor[Any]] | None) -> None:
+        """With no `registry`, it leaves all logits alone: for a rank whose draws do not count."""
+        self._registry = registry or {}
+        self._counts = registry is not None
         self._folds: dict[int, Fold] = {}  # by slot
 
     @property
@@ -63,7 +65,7 @@ class Processors:
         return sorted(self._registry)
 
     def join(self, joins: Sequence[Join]) -> None:
-        for join in joins:
+        for join in joins if self._counts else ():
             self._folds.pop(join.slot, None)
             if join.sampling.processors:
                 self._folds[join.slot] = Fold(join, unseen=join.tokens[join.prompt_length :].tolist())

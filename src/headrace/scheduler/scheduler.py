@@ -1,5 +1,7 @@
 """Plans steps and commits their results. A step may be planned while the one before it is still in flight."""
 
+from collections import deque
+from itertools import chain, compress
 from typing import Literal
 
 from headrace.cache import CacheManager, Lease
@@ -25,7 +27,9 @@ class Scheduler:
         cost: Cost | None = None,
         whole_media: bool = False,
         fixed_drafts: bool = False,
+        stages: int = 1,
     ) -> None:
+        self.stages = stages
         self.cache = CacheManager(capacity, reuse_prefixes and not capacity.whole_prompts)
         self.waiting = WaitingQueue(policy, self.cache)
         self.adapters = AdapterPlaces()
@@ -42,6 +46,7 @@ class Scheduler:
         self._vacated: list[int] = []
         self._outputs: list[Output] = []
         self._steps_in_flight = 0
+        self._unsampled: deque[list[Request]] = deque()  # for each step within a pipeline, those that it will draw for
         self._victims: list[Request] = []  # they run, and are in the way of a request of higher priority
         self._preemptions = 0
         self._speculation = Speculation(capacity.drafts, None if fixed_drafts else cost)
@@ -54,12 +59,18 @@ class Scheduler:
     def idle(self) -> bool:
         return not (self.running or self.waiting)
 
-    def add(self, request: Request) -> None:
+    def prepare(self, request: Request) -> Finish | None:
+        """Settles the keys of a newcomer's pages, as any lane would. Returns a refusal if it cannot run."""
         request.divide(self._capacity, self._whole_media)
+        return self.adapters.provide(request)
+
+    def hit(self, request: Request) -> int:
+        """The pages that it would find here."""
+        return len(self.cache.match(request.tokens, request.salts, request.reusable))
+
+    def add(self, request: Request) -> None:
         self._requests[request.id] = request
         self.waiting.add(request)
-        if refusal := self.adapters.provide(request):
-            self.abort(request.id, refusal)
 
     def abort(self, request_id: int, finish: Finish) -> None:
         if request := self._requests.get(request_id):
@@ -102,8 +113,9 @@ class Scheduler:
         for request in () if self._steps_in_flight else victims:
             self._preempt(request)
         preemptions = self._preemptions
-        later = len(self.running)
-        for request, seat in list(self.running.items()):
+        due = self._due()
+        later = len(due)
+        for request, seat in due:
             later -= 1
             if self._preemptions > preemptions and request not in self.running:
                 break
@@ -115,8 +127,15 @@ class Scheduler:
         if not rows.requests:
             return None
         self._steps_in_flight += 1
+        if self.stages > 1:
+            self._unsampled.append(list(compress(rows.requests, rows.samples)))
         vacated, self._vacated = self._vacated, []
         return rows.plan(self._find_shared(rows), vacated, self.adapters.take_arrivals())
+
+    def sampling(self) -> None:
+        """The oldest step within the pipeline is being sampled, so its requests can go on."""
+        if self._unsampled:
+            self._unsampled.popleft()
 
     def commit(self, plan: Plan, result: StepResult) -> None:
         self._steps_in_flight -= 1
@@ -136,6 +155,15 @@ class Scheduler:
             # A step in flight may still name its slot and pages, so they wait for that step to retire.
             if request.finish is not None and not request.steps_in_flight:
                 self._unseat(request)
+
+    def _due(self) -> list[tuple[Request, Seat]]:
+        """In a pipeline, those that decode take turns in even shares. A prompt's chunks follow each other at once."""
+        if self.stages == 1:
+            return list(self.running.items())
+        busy = set(chain.from_iterable(self._unsampled))
+        decoding = [request for request in self.running if request.decoding and request not in busy]
+        busy.update(decoding[-(-len(self.running) // self.stages) :])
+        return [entry for entry in self.running.items() if entry[0] not in busy]
 
     def _continue(self, rows: Rows, request: Request, seat: Seat, budget: int) -> None:
         while not self._schedule(rows, request, seat, budget):

@@ -54,11 +54,12 @@ class CpuOps(ReferenceOps):
     page_multiple = KEY_RUN
     batch_invariant = True
 
-    def __init__(self, dtype: torch.dtype, library: Path | None = None) -> None:
+    def __init__(self, dtype: torch.dtype, library: Path | None = None, sharers: int = 1) -> None:
+        """The cores are divided among so many `sharers`."""
         super().__init__(torch.device("cpu"), dtype)
         self.activation_dtype = torch.float32
         self.cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
-        self._native = Native(library or build(), usable_cores())
+        self._native = Native(library or build(), max(1, usable_cores() // sharers))
         self._matrices = Matrices(self._native, dtype)
         self._arena: Arena = {}
         self._recording: Recording | None = None
@@ -253,6 +254,9 @@ class CpuOps(ReferenceOps):
     ) -> None:
         sizes = len(slots), proposals.shape[1] - 1
         self._call("look_back", proposals, *sizes, tokens, tokens.stride(0), computed, slots, shortest, longest)
+
+    def interject(self, work: Callable[[], None]) -> None:
+        self._recording.interject(work) if self._recording else work()
 
     def record(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
         recording = self._recording = Recording(self._native, self._arena)

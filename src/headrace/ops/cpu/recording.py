@@ -61,6 +61,12 @@ class Recording(TorchDispatchMode):
             self._calls.clear()
             self._segments[-1]()
 
+    def interject(self, work: Callable[[], None]) -> None:
+        self.end_segment()
+        self._segments.append(work)
+        with torch._C._DisableTorchDispatch():
+            work()
+
     def replay(self) -> None:
         for segment in self._segments:
             segment()

@@ -1,5 +1,9 @@
-"""CUDA graphs that can be dropped. Each is then captured anew when it is next replayed."""
+"""CUDA graphs that can be dropped. Each is then captured anew when it is next replayed.
 
+Work that no graph can hold cuts a recording into several graphs, and runs between them.
+"""
+
+import warnings
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -7,6 +11,8 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor
+
+Segments = list[Callable[[], None]]
 
 
 class Graphs:
@@ -16,29 +22,49 @@ class Graphs:
         self._all: WeakSet[Graph] = WeakSet()
         self._pool: Any = None  # graphs never run at the same time, so they share their scratch memory
         self._newest: torch.cuda.CUDAGraph | None = None  # torch ends a pool with the last graph that uses it
+        self._segments: Segments | None = None  # while capturing
 
     def add(self, forward: Callable[[], Tensor]) -> "Graph":
         self._all.add(graph := Graph(self, forward))
         return graph
 
-    def capture(self, forward: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+    def capture(self, forward: Callable[[], Tensor]) -> tuple[Segments, Tensor]:
         if self._pool is None:
             self._pool = torch.cuda.graph_pool_handle()
-        graph = torch.cuda.CUDAGraph()
+        segments = self._segments = []
         with torch.cuda.stream(self._stream):
-            # Other threads, another engine's among them, may go on using the GPU meanwhile.
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            self._begin(segments)
             try:
-                output = forward()
+                return segments, forward()
             finally:
-                graph.capture_end()
-        self._newest = graph
-        return graph, output
+                self._segments = None
+                self._end()
+
+    def interject(self, work: Callable[[], None]) -> None:
+        if self._segments is None:
+            work()
+            return
+        self._end()
+        self._segments.append(work)
+        self._begin(self._segments)
 
     def drop(self) -> None:
         for graph in self._all:
             graph.captured = None
         self._pool = self._newest = None
+
+    def _begin(self, segments: Segments) -> None:
+        graph = torch.cuda.CUDAGraph()
+        # Other threads, another engine's among them, may go on using the GPU meanwhile.
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        self._newest = graph
+        segments.append(graph.replay)
+
+    def _end(self) -> None:
+        assert self._newest is not None
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            self._newest.capture_end()
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream:
@@ -56,11 +82,12 @@ class Graph:
     def __init__(self, graphs: Graphs, forward: Callable[[], Tensor]) -> None:
         self._graphs = graphs
         self._forward = forward
-        self.captured: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
+        self.captured: tuple[Segments, Tensor] | None = None
 
     def replay(self) -> Tensor:
         if self.captured is None:
             self.captured = self._graphs.capture(self._forward)
-        graph, output = self.captured
-        graph.replay()
+        segments, output = self.captured
+        for segment in segments:
+            segment()
         return output

@@ -244,5 +244,8 @@ class CudaOps(ReferenceOps):
         graph = self._graphs.add(forward)
         return graph.replay(), graph.replay
 
+    def interject(self, work: Callable[[], None]) -> None:
+        self._graphs.interject(work)
+
     def drop_recordings(self) -> None:
         self._graphs.drop()

@@ -1,0 +1,69 @@
+"""Any rank but 0. It builds its part of the model, and then does as it is told."""
+
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import NoReturn
+
+from msgspec import json
+from msgspec.structs import replace
+
+from headrace.contract.errors import StartupError
+from headrace.contract.layout import Seat
+from headrace.contract.messages import Start
+from headrace.launch.download import locate
+from headrace.launch.logs import start_logging
+
+SWITCH_SECONDS = 1e-4  # rank 0 waits until the listening thread has had the GIL
+
+logger = logging.getLogger(__name__)
+
+
+def follow(seat: Seat) -> NoReturn:
+    """It ends its process."""
+    from headrace.launch.device import DeviceSide  # these import torch
+    from headrace.parallel import Hand, Meeting
+
+    sys.setswitchinterval(SWITCH_SECONDS)
+    try:
+        meeting = Meeting(seat)
+        world = meeting.gloo("world", range(seat.ranks))
+    except (RuntimeError, OSError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        sys.exit(f"headrace: Rank {seat.rank} could not meet the others at {seat.host}:{seat.port}: {cause}")
+    hand = Hand(world)
+    try:
+        start = _own_start(hand.expect(Start), seat)
+        start_logging("debug" if start.flags.log_level == "debug" else "error")  # rank 0 says the rest
+        side = DeviceSide(start, seat, meeting, world)
+        gc.freeze()
+        hand.serve(side.follower_handlers())
+    except StartupError as error:
+        hand.give_up(str(error))
+    except Exception as error:
+        logger.debug("Rank %d has failed.", seat.rank, exc_info=True)
+        hand.give_up(f"{type(error).__name__}: {error}")
+
+
+def _own_start(start: Start, seat: Seat) -> Start:
+    """Another machine may keep the model elsewhere, or have yet to download it."""
+    flags = replace(start.flags, **seat.own_flags)
+    if flags.model_path == start.flags.model_path and Path(start.model_folder).is_dir():
+        return replace(start, flags=flags)
+    model, tokenizer = locate(flags)
+    return replace(start, flags=flags, model_folder=str(model), tokenizer_folder=str(tokenizer))
+
+
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager sends it to all, and the server must drain first
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    follow(json.decode(sys.argv[1], type=Seat))

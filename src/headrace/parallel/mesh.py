@@ -1,0 +1,118 @@
+"""A rank's groups. torch.distributed is not told of them, since its default group may be a trainer's."""
+
+import socket
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from msgspec import msgpack
+
+from headrace.contract.flags import Flags
+from headrace.contract.layout import Layout, Place, Seat
+from headrace.ops import Ops
+from headrace.parallel.crew import FOR_EVER
+from headrace.parallel.group import Group, Link
+
+distributed: Any = torch.distributed  # what it has depends on how torch was built
+
+Value = TypeVar("Value")
+
+
+class Mesh(NamedTuple):
+    """A group of one rank is None. So the defaults describe a model on one device."""
+
+    layout: Layout = Layout()
+    place: Place = Place(0, 0, 0)
+    shards: Group | None = None  # this lane's ranks in this stage: they have the same tokens
+    lanes: Group | None = None  # one rank of each lane in this stage
+    inward: Link | None = None  # from the stage before, or from the last
+    onward: Link | None = None
+    expert_parts: int = 1  # the stage's ranks form so many runs, each with a run of the experts
+    whole_mlps: bool = False
+    world: Any = None
+
+    @property
+    def spreads_experts(self) -> bool:
+        """A token's experts may be on other ranks than its attention."""
+        return self.expert_parts > 1 or self.lanes is not None
+
+    @property
+    def within_lane(self) -> "Mesh":
+        """For a part that one lane runs by itself, in one stage."""
+        layout, place = Layout(shards=self.layout.shards), Place(0, 0, self.place.shard)
+        parts = self.expert_parts if self.lanes is None else min(self.expert_parts, layout.shards)
+        parts = parts if layout.shards % parts == 0 else 1
+        return Mesh(layout, place, self.shards, expert_parts=parts, whole_mlps=self.whole_mlps)
+
+    def least(self, values: Sequence[int]) -> list[int]:
+        """Of all ranks. It waits for them."""
+        tensor = torch.tensor(values, dtype=torch.int64)
+        if self.world:
+            self.world.allreduce(tensor, distributed.ReduceOp.MIN).wait()
+        return tensor.tolist()
+
+
+class Meeting:
+    """Where the ranks find each other. Rank 0 hosts it, on a socket that is listening already."""
+
+    def __init__(self, seat: Seat, listener: socket.socket | None = None) -> None:
+        self._seat = seat
+        self._timeout = timedelta(seconds=seat.timeout)
+        self._nccl: list[Any] = []
+        self._store = distributed.TCPStore(
+            seat.host, seat.port, is_master=listener is not None, timeout=self._timeout, wait_for_workers=False,
+            master_listen_fd=listener.detach() if listener else None,
+        )  # fmt: skip
+        self._store.set(f"arrived/{seat.rank}", "")
+
+    def absent(self) -> list[int]:
+        return [rank for rank in range(self._seat.ranks) if not self._store.check([f"arrived/{rank}"])]
+
+    def announce(self, value: Value | None, kind: type[Value]) -> Value:
+        """Rank 0's, once for each kind. The others wait for it."""
+        if self._seat.rank == 0:
+            self._store.set(kind.__name__, msgpack.encode(value))
+        return msgpack.decode(self._store.get(kind.__name__), type=kind)
+
+    def gloo(self, name: str, ranks: Sequence[int]) -> Any:
+        options = distributed.ProcessGroupGloo._Options()
+        options._devices = [distributed.ProcessGroupGloo.create_device(hostname=self._seat.own_address())]
+        options._timeout = self._timeout
+        backend = distributed.ProcessGroupGloo(*self._members(name, ranks), options)
+        backend._set_default_timeout(FOR_EVER)  # from here on, the watchdog judges what takes too long
+        return backend
+
+    def nccl(self, name: str, ranks: Sequence[int], device: torch.device) -> Any:
+        options = distributed.ProcessGroupNCCL.Options()
+        options._timeout = FOR_EVER
+        self._nccl.append(backend := distributed.ProcessGroupNCCL(*self._members(name, ranks), options))
+        backend.allreduce(torch.zeros(1, device=device)).wait()  # it connects at its first use, which no graph may be
+        return backend
+
+    def mesh(self, flags: Flags, ops: Ops, world: Any) -> Mesh:
+        layout, rank = Layout.of(flags), self._seat.rank
+        place, width = layout.place(rank), flags.tp_size
+
+        def connect(name: str, ranks: Sequence[int]) -> Any:
+            has_own_gpu = ops.device.type == "cuda" and flags.gpu_id_step > 0  # NCCL refuses two ranks on one
+            return self.nccl(name, ranks, ops.device) if has_own_gpu else self.gloo(name, ranks)
+
+        def group(name: str, first: int, count: int, step: int) -> Group | None:
+            return Group(ops, connect(name, range(first, first + count * step, step))) if count > 1 else None
+
+        shards = group("shards", rank - place.shard, layout.shards, 1)
+        lanes = group("lanes", rank - place.lane * layout.shards, layout.lanes, layout.shards)
+        before, links = (rank - width) % layout.ranks, {}
+        for sender in sorted({before, rank}) if layout.stages > 1 else ():  # in one order, or the ring would lock
+            links[sender] = Link(ops, connect("link", [sender, (sender + width) % layout.ranks]), layout.stages + 1)
+        options = (flags.ep_size, flags.moe_dense_tp_size == 1, world)
+        return Mesh(layout, place, shards, lanes, links.get(before), links.get(rank), *options)
+
+    def abort(self) -> None:
+        """Ends the kernels that wait for a rank that is gone."""
+        while self._nccl:
+            self._nccl.pop().abort()
+
+    def _members(self, name: str, ranks: Sequence[int]) -> tuple[Any, int, int]:
+        return distributed.PrefixStore(f"{name}/{ranks[0]}", self._store), ranks.index(self._seat.rank), len(ranks)

@@ -1,0 +1,95 @@
+"""A scheduler for each lane, with its own requests and pages. To the loop they are one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from headrace.contract.messages import Finish, Load, Output
+from headrace.contract.step import Step, StepResult
+from headrace.scheduler.plan import Plan
+from headrace.scheduler.request import Request
+from headrace.scheduler.scheduler import Scheduler
+
+TOLERATED_IMBALANCE = 4  # requests that a lane may have more than the emptiest, and still be chosen for its prefix
+IDLE = Plan(Step([], [], [], []), [])
+
+
+class Lanes:
+    def __init__(self, schedulers: Sequence[Scheduler]) -> None:
+        """They share their adapters' places, since a token may meet the experts of any lane."""
+        self.schedulers = schedulers
+        self.slots = sum(each.slots for each in schedulers)
+        self.stages = schedulers[0].stages
+
+    @property
+    def running(self) -> int:
+        return sum(len(each.running) for each in self.schedulers)
+
+    @property
+    def waiting(self) -> int:
+        return sum(len(each.waiting) for each in self.schedulers)
+
+    @property
+    def idle(self) -> bool:
+        return all(each.idle for each in self.schedulers)
+
+    @property
+    def starved(self) -> bool:
+        return any(each.starved for each in self.schedulers)
+
+    def add(self, request: Request, dp_rank: int | None = None) -> None:
+        refusal, count = self.schedulers[0].prepare(request), len(self.schedulers)
+        scheduler = self._choose(request) if dp_rank is None and count > 1 else self.schedulers[(dp_rank or 0) % count]
+        scheduler.add(request)
+        if refusal:
+            scheduler.abort(request.id, refusal)
+
+    def abort(self, request_id: int, finish: Finish) -> None:
+        for each in self.schedulers:
+            each.abort(request_id, finish)
+
+    def retract(self) -> None:
+        for each in self.schedulers:
+            each.retract()
+
+    def flush(self) -> None:
+        for each in self.schedulers:
+            each.cache.flush()
+
+    def take_outputs(self) -> list[Output]:
+        return [output for each in self.schedulers for output in each.take_outputs()]
+
+    def load(self) -> Load:
+        loads = [each.load() for each in self.schedulers]
+        sums: dict[str, Any] = {name: sum(getattr(load, name) for load in loads) for name in Load.__struct_fields__}
+        lengths = [load.avg_spec_accept_length for load in loads if load.avg_spec_accept_length]
+        mean_length = sum(lengths) / max(1, len(lengths))
+        return Load(**sums | {"usage": max(load.usage for load in loads), "avg_spec_accept_length": mean_length})
+
+    def plan(self) -> list[Plan]:
+        """One for each lane, or none at all. Lanes meet in each layer of experts, so their steps get one shape."""
+        plans = [each.plan() for each in self.schedulers]
+        planned = [plan for plan in plans if plan]
+        if len(plans) == 1 or not planned:
+            return planned
+        tokens, rows, widest, outputs = map(max, zip(*(plan.step.extent for plan in planned), strict=True))
+        adapters = {place: adapter for plan in planned for place, adapter in plan.step.adapters.items()}
+        common = {"padded": (tokens, rows, widest, outputs), "adapters": adapters}
+        return [Plan(replace(step, **common), requests) for step, requests in (plan or IDLE for plan in plans)]
+
+    def sampling(self, plans: Sequence[Plan]) -> None:
+        for scheduler, plan in zip(self.schedulers, plans, strict=True):
+            if plan.requests:
+                scheduler.sampling()
+
+    def commit(self, lane: int, plan: Plan, result: StepResult) -> None:
+        self.schedulers[lane].commit(plan, result)
+
+    def _choose(self, request: Request) -> Scheduler:
+        """Of those that are not much fuller than the rest, the one with the longest prefix, and then the emptiest."""
+        counts = {each: len(each.running) + len(each.waiting) for each in self.schedulers}
+        most = min(counts.values()) + TOLERATED_IMBALANCE
+        return max(
+            (each for each in counts if counts[each] <= most), key=lambda each: (each.hit(request), -counts[each])
+        )
