@@ -5,6 +5,7 @@ import sys
 from contextlib import contextmanager
 
 import httpx
+import psutil
 
 from headrace.launch.flags import option, resolve_flags
 from headrace.launch.serve import HttpServer, listen
@@ -24,7 +25,8 @@ class Client(httpx.Client):
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         super().__init__(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=120, trust_env=False)
         self.port = port
-        self.openai_url = f"http://127.0.0.1:{port}/v1"
+        self.url = f"http://127.0.0.1:{port}"
+        self.openai_url = f"{self.url}/v1"
 
     def ask(self, path, **body):
         response = self.post(path, json=body)
@@ -42,13 +44,17 @@ class Client(httpx.Client):
     def load(self):
         return self.get("/server_info").json()["internal_states"][0]
 
+    def health(self):
+        """Of each worker behind a router."""
+        return [worker["is_healthy"] for worker in self.get("/workers").json()["workers"]]
+
 
 @contextmanager
-def serve_in_process(folder, **flags):
+def serve_in_process(folder, port=0, **flags):
     """Real HTTP over an engine in this process, where a test can get at its steps."""
     threads = EngineThreads(resolve_flags({"model_path": folder, **SMALL, **flags}), trusted=False)
     server = HttpServer(threads.frontend)
-    with listen("127.0.0.1", 0) as listener, Client(listener.getsockname()[1], flags.get("api_key")) as client:
+    with listen("127.0.0.1", port) as listener, Client(listener.getsockname()[1], flags.get("api_key")) as client:
         serving = threads.submit(server.serve([listener]))
         try:
             yield client
@@ -58,22 +64,39 @@ def serve_in_process(folder, **flags):
             threads.close()
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def command(subcommand, model, *arguments, **flags):
     options = [word for name, value in (SMALL | flags).items() for word in (option(name), str(value))]
     return [sys.executable, "-m", "headrace", subcommand, str(model), *options, *arguments]
 
 
 @contextmanager
-def serve_as_users_do(arguments, log):
+def serve_as_users_do(arguments, log, ready="ready to roll"):
     """Yields the process and a client, once the log says that the server is ready."""
     with (
         log.open("w") as file,
         subprocess.Popen([*arguments, "--port", "0", "--log-level", "info"], stderr=file) as process,
     ):
         try:
-            wait_until(lambda: "ready to roll" in log.read_text() or process.poll() is not None, seconds=300)
+            wait_until(lambda: ready in log.read_text() or process.poll() is not None, seconds=300)
             assert process.poll() is None, log.read_text()
             with Client(int(re.search(r"http://127.0.0.1:(\d+)", log.read_text())[1])) as client:
                 yield process, client
         finally:
             process.kill()
+
+
+@contextmanager
+def route_as_users_do(arguments, log):
+    """Yields the process and a client, once all of the workers are up."""
+    route = [sys.executable, "-m", "headrace", "route", *map(str, arguments)]
+    with serve_as_users_do(route, log, ready="Routing at") as (process, client):
+        wait_until(lambda: all(client.health()))
+        yield process, client
+    assert "Traceback" not in log.read_text()

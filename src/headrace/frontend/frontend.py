@@ -129,6 +129,8 @@ class Frontend:
     async def flush_cache(self, timeout: float = 0.0) -> bool:
         """Fails if requests are still running after `timeout` seconds."""
         deadline = time.monotonic() + timeout
+        async with self._probing:  # a health check is no reason to refuse
+            pass
         while not (await self._call("flush_cache")).ok:
             if time.monotonic() >= deadline:
                 return False
@@ -153,6 +155,14 @@ class Frontend:
     async def load(self) -> Load:
         return (await self._call("load")).load
 
+    async def loads(self) -> dict[int, Load]:
+        """Of each replica that lives, by its first `dp_rank`."""
+        return self.loads_in(await self._call("load"))
+
+    def loads_in(self, reply: Reply) -> dict[int, Load]:
+        by_replica = reply.result or {0: reply.load}  # only a dispatcher gives a call a result
+        return {replica * self.flags.attn_dp_size: load for replica, load in by_replica.items()}
+
     async def measure(self) -> Reply:
         """The load, with that of the experts."""
         return await self._call("metrics")
@@ -175,7 +185,7 @@ class Frontend:
         }
 
     async def server_info(self) -> dict[str, Any]:
-        load = await self.load()
+        loads = await self.loads()
         return {
             **msgspec.structs.asdict(self.flags),
             **msgspec.structs.asdict(self.engine),
@@ -183,13 +193,11 @@ class Frontend:
             "api_key": self.flags.api_key and "<redacted>",
             "admin_api_key": self.flags.admin_api_key and "<redacted>",
             "adapters": self.adapters.paths,
-            "tp_size": 1,
-            "dp_size": 1,
             "status": "ready",
             "version": __version__,
             "max_total_num_tokens": self.engine.max_total_tokens,
             "max_req_input_len": self.engine.context_length - 1,
-            "internal_states": [msgspec.structs.asdict(load)],
+            "internal_states": [{"dp_rank": rank, **msgspec.structs.asdict(load)} for rank, load in loads.items()],
         }
 
     def _absorb(self, report: Report) -> None:

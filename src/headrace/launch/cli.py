@@ -4,20 +4,21 @@ import argparse
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 from headrace.bench.options import BenchOptions, add_bench_options
 from headrace.contract.errors import EngineError, RequestError, StartupError
 from headrace.contract.version import __version__
 from headrace.launch.flags import OUTLINE_FLAGS, add_flag_options, resolve_flags
+from headrace.routing.options import add_router_options, resolve_router_options
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     values = vars(_parser().parse_args(arguments))
     run = values.pop("run")
     try:
-        if (model := values.pop("positional_model")) and values.setdefault("model_path", model) != model:
+        if (model := values.pop("positional_model", None)) and values.setdefault("model_path", model) != model:
             raise StartupError(f"The model is named twice, as {model} and as {values['model_path']}.")
         run(values)
     except (StartupError, EngineError, RequestError) as error:
@@ -42,6 +43,10 @@ def _parser() -> argparse.ArgumentParser:
         if run is _bench:
             add_bench_options(command)
         add_flag_options(command, OUTLINE_FLAGS if run is _tune else None)
+    about = "spread requests over several servers"
+    command = commands.add_parser("route", help=about, description=about, usage="headrace route URL ... [options]")
+    command.set_defaults(run=_route)
+    add_router_options(command)
     return parser
 
 
@@ -50,10 +55,19 @@ def _serve(values: dict[str, Any]) -> None:
 
     flags = resolve_flags(values)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # uvicorn raises it again once it has drained
-    with closing(EngineProcess()) as process:
+    with ExitStack() as stack:
+        processes = [stack.enter_context(closing(EngineProcess())) for _ in range(flags.dp_size)]
         from headrace.launch.serve import serve
 
-        serve(flags, process)
+        serve(flags, processes)
+
+
+def _route(values: dict[str, Any]) -> None:
+    from headrace.launch.route import route
+
+    options = resolve_router_options(values)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    route(options)
 
 
 def _bench(values: dict[str, Any]) -> None:

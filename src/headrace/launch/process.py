@@ -73,8 +73,11 @@ class EngineProcess:
         if not self._writer.is_closing():
             self._writer.write(_frame(commands))
 
-    def close(self) -> None:
+    def kill(self) -> None:
         self._child.kill()  # it has nothing to save
+
+    def close(self) -> None:
+        self.kill()
         self._child.wait()
         self._socket.close()
 

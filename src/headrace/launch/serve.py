@@ -1,21 +1,23 @@
-"""`headrace serve`: HTTP and text in this process, and the engine in a child."""
+"""`headrace serve`: HTTP and text in this process, and each engine in a child."""
 
 import asyncio
 import gc
 import logging
 import math
 import socket
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from types import FrameType
 from typing import Any
 
 import uvicorn
 import uvloop
+from starlette.types import ASGIApp
 
 from headrace.contract.errors import EngineError, StartupError
 from headrace.contract.flags import Flags
 from headrace.frontend import Frontend
 from headrace.launch.process import EngineProcess
+from headrace.launch.replicas import connect
 from headrace.launch.text import open_text
 from headrace.server import create_app
 
@@ -26,11 +28,11 @@ LINGER_SECONDS = 2.0  # after the engine dies, so that clients and health checks
 logger = logging.getLogger(__name__)
 
 
-def serve(flags: Flags, process: EngineProcess) -> None:
+def serve(flags: Flags, processes: Sequence[EngineProcess]) -> None:
     with listen(flags.host, flags.port) as listener:  # first, so that a busy port is not found after a long load
-        text = open_text(flags, trusted=False)
-        frontend = Frontend(flags, text, process.send)
-        uvloop.run(_run(frontend, process.run(text.start, frontend.deliver), listener))
+        frontend, wirings = connect(flags, open_text(flags, trusted=False), processes)
+        engines = [process.run(*wiring) for process, wiring in zip(processes, wirings, strict=True)]
+        uvloop.run(_run(frontend, engines, listener))
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -41,19 +43,27 @@ def listen(host: str, port: int) -> socket.socket:
         raise StartupError(f"Cannot listen on {host}:{port}: {error.strerror}. Try another --port or --host.") from None
 
 
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def http_config(app: ASGIApp, draining_seconds: float) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        log_level="warning",
+        access_log=False,
+        lifespan="off",
+        backlog=BACKLOG,
+        timeout_graceful_shutdown=math.ceil(draining_seconds),
+    )
+
+
 class HttpServer(uvicorn.Server):
     """On SIGTERM or Ctrl-C it lets running requests finish, unless they are paused. A second Ctrl-C ends them."""
 
     def __init__(self, frontend: Frontend) -> None:
-        config = uvicorn.Config(
-            create_app(frontend),
-            log_level="warning",
-            access_log=False,
-            lifespan="off",
-            backlog=BACKLOG,
-            timeout_graceful_shutdown=math.ceil(frontend.flags.watchdog_timeout),
-        )
-        super().__init__(config)
+        super().__init__(http_config(create_app(frontend), frontend.flags.watchdog_timeout))
         self._frontend = frontend
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -70,15 +80,16 @@ class HttpServer(uvicorn.Server):
             asyncio.get_running_loop().call_soon_threadsafe(self._frontend.fail, SHUTTING_DOWN)
 
 
-async def _run(frontend: Frontend, engine: Coroutine[Any, Any, None], listener: socket.socket) -> None:
+async def _run(frontend: Frontend, engines: Sequence[Coroutine[Any, Any, None]], listener: socket.socket) -> None:
     server = HttpServer(frontend)
-    reading = asyncio.create_task(engine)
+    readers = list(map(asyncio.create_task, engines))
     watching = asyncio.create_task(_supervise(frontend, listener))
     watching.add_done_callback(lambda _: setattr(server, "should_exit", True))
     try:
         await server.serve([listener])
     finally:
-        reading.cancel()
+        for reader in readers:
+            reader.cancel()
     if watching.done():
         watching.result()
 
@@ -86,8 +97,7 @@ async def _run(frontend: Frontend, engine: Coroutine[Any, Any, None], listener: 
 async def _supervise(frontend: Frontend, listener: socket.socket) -> None:
     await frontend.started()
     gc.freeze()
-    host, port = listener.getsockname()[:2]
-    logger.info("Serving %s at http://%s:%d", frontend.model_name, f"[{host}]" if ":" in host else host, port)
+    logger.info("Serving %s at %s", frontend.model_name, url_of(listener))
     logger.info("The server is fired up and ready to roll!")  # scripts written for SGLang wait for these words
     await frontend.failed.wait()
     await asyncio.sleep(LINGER_SECONDS)

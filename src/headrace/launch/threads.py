@@ -1,17 +1,18 @@
-"""The engine in the caller's process: its loop on one thread, and the front end's event loop on another."""
+"""The engine in the caller's process: each replica's loop on a thread, and the front end's event loop on another."""
 
 import asyncio
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from headrace.contract.errors import EngineError
 from headrace.contract.flags import Flags
-from headrace.contract.messages import Event, Stop
-from headrace.frontend import Frontend
+from headrace.contract.messages import Command, Event, Ready, Stop
+from headrace.launch.replicas import Wiring, connect
 from headrace.launch.text import open_text
 from headrace.launch.worker import Inbox, run_engine
 
@@ -20,24 +21,31 @@ SHUT_DOWN = "The engine has been shut down."
 Result = TypeVar("Result")
 
 
+class ThreadLink:
+    def __init__(self) -> None:
+        self.inbox: Inbox = SimpleQueue()
+
+    def send(self, commands: Sequence[Command]) -> None:
+        self.inbox.put(commands)
+
+    def kill(self) -> None:
+        self.send([Stop()])  # a thread that hangs cannot be ended
+
+
 class EngineThreads:
     def __init__(self, flags: Flags, trusted: bool = True) -> None:
         text = open_text(flags, trusted)
         text.open_processor()  # now, since two threads must not import transformers at once
-        self._inbox: Inbox = SimpleQueue()
-        self.frontend = Frontend(flags, text, self._inbox.put)
+        self._links = [ThreadLink() for _ in range(flags.dp_size)]
+        self.frontend, wirings = connect(flags, text, self._links)
+        self._unstarted = zip(self._links, wirings, strict=True)
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
         self._lock = threading.Lock()  # no coroutine is submitted once closing has begun
         self._closed = False
-        self._threads = [
-            threading.Thread(target=self._run_frontend, name="headrace-frontend", daemon=True),
-            threading.Thread(
-                target=run_engine, args=(text.start, self._inbox, self._deliver), name="headrace-engine", daemon=True
-            ),
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._threads: list[threading.Thread] = []
+        self._spawn("headrace-frontend", self._run_frontend)
+        self._start_next_engine()
         try:
             self.submit(self.frontend.started()).result()
         except BaseException:
@@ -55,15 +63,29 @@ class EngineThreads:
     def close(self, wait: bool = True) -> None:
         with self._lock:
             self._closed = True
-        self._inbox.put([Stop()])
+        for link in self._links:
+            link.kill()
         self._loop.call_soon_threadsafe(self._closing.set)
         for thread in self._threads if wait else ():
             if thread is not threading.current_thread():  # a garbage collection can close from any thread
                 thread.join(self.frontend.flags.watchdog_timeout)
 
-    def _deliver(self, event: Event) -> None:
+    def _spawn(self, name: str, work: Callable[[], None]) -> None:
+        thread = threading.Thread(target=work, name=name, daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def _start_next_engine(self) -> None:
+        """One at a time, since loading imports modules and measures free memory."""
+        if not self._closed and (pair := next(self._unstarted, None)):
+            link, wiring = pair
+            self._spawn("headrace-engine", partial(run_engine, wiring.start, link.inbox, partial(self._relay, wiring)))
+
+    def _relay(self, wiring: Wiring, event: Event) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self.frontend.deliver, event)
+            self._loop.call_soon_threadsafe(wiring.deliver, event)
+        if isinstance(event, Ready):
+            self._start_next_engine()
 
     def _run_frontend(self) -> None:
         async def run() -> None:

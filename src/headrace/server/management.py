@@ -9,6 +9,7 @@ from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
 from headrace.contract.errors import RequestError
+from headrace.contract.messages import Load
 from headrace.frontend import Frontend
 from headrace.frontend.conversation import Conversation
 from headrace.frontend.fields import Fields, Many, TokenIds, parse
@@ -62,9 +63,8 @@ async def server_info(request: Request) -> Response:
 
 @router.get("/get_load")
 async def get_load(request: Request) -> Response:
-    load = await frontend_of(request).load()
-    requests = {"num_reqs": load.running + load.waiting, "num_waiting_reqs": load.waiting}
-    return json_response([{"dp_rank": 0, **requests, "num_tokens": load.used_tokens}])
+    loads = await frontend_of(request).loads()
+    return json_response([_load_row(rank, load) for rank, load in loads.items()])
 
 
 @router.get("/v1/models")
@@ -105,6 +105,11 @@ async def tokenize(request: Request) -> Response:
 @router.post("/v1/detokenize")
 async def detokenize(request: Request) -> Response:
     return json_response(await read_body(request, partial(_detokenize, frontend_of(request))))
+
+
+def _load_row(dp_rank: int, load: Load) -> dict[str, int]:
+    requests = {"num_reqs": load.running + load.waiting, "num_waiting_reqs": load.waiting}
+    return {"dp_rank": dp_rank, **requests, "num_tokens": load.used_tokens}
 
 
 def _model_cards(frontend: Frontend) -> list[dict[str, Any]]:

@@ -21,8 +21,8 @@ class Scrape:
         self._reply = reply
 
     def collect(self) -> Iterator[Metric]:
-        totals, load, room = self._frontend.totals, self._reply.load, self._frontend.engine.max_total_tokens
-        model = self._frontend.model_name
+        totals, load, model = self._frontend.totals, self._reply.load, self._frontend.model_name
+        room = self._frontend.engine.max_total_tokens * len(self._frontend.loads_in(self._reply))
         gauges = (
             ("num_running_reqs", "Requests that run.", load.running),
             ("num_queue_reqs", "Requests that wait.", load.waiting),

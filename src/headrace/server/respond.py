@@ -90,7 +90,11 @@ class GenerationResponse(Response):
         return b"".join(map(self.frame, events))
 
 
-async def _watch_client(receive: Receive, generation: Generation) -> None:
+async def client_leaves(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+async def _watch_client(receive: Receive, generation: Generation) -> None:
+    await client_leaves(receive)
     generation.fail(ClientDisconnect())

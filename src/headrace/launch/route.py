@@ -1,0 +1,32 @@
+"""`headrace route`"""
+
+import asyncio
+import logging
+import socket
+
+import uvicorn
+import uvloop
+
+from headrace.launch.logs import start_logging
+from headrace.launch.serve import http_config, listen, url_of
+from headrace.routing.options import RouterOptions
+from headrace.routing.router import Router
+from headrace.routing.workers import open_session
+
+logger = logging.getLogger(__name__)
+
+
+def route(options: RouterOptions) -> None:
+    start_logging(options.log_level)
+    with listen(options.host, options.port) as listener:
+        uvloop.run(run_router(options, listener))
+
+
+async def run_router(options: RouterOptions, listener: socket.socket) -> None:
+    """It listens at once, and answers 503 until a worker is up."""
+    async with open_session(options) as session, asyncio.TaskGroup() as tasks:
+        router = Router(options, session)
+        watching = tasks.create_task(router.watch())
+        logger.info("Routing at %s, to %d workers.", url_of(listener), len(router.workers))
+        await uvicorn.Server(http_config(router, options.shutdown_grace_period_secs)).serve([listener])
+        watching.cancel()

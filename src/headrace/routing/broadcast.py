@@ -1,0 +1,96 @@
+"""The routes that concern every worker, and how their replies become one."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from math import prod
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+
+from headrace.contract.errors import RequestError
+from headrace.routing.inquiry import Inquiry
+from headrace.routing.workers import Worker, WorkerLost
+from headrace.server.access import OPERATOR_PATHS
+from headrace.server.app import ADMIN_PATHS
+from headrace.server.wire import describe_error, error_response, json_response
+
+ORDER_PATHS = ADMIN_PATHS | OPERATOR_PATHS
+SURVEY_PATHS = frozenset({"/server_info", "/get_server_info", "/get_load"})
+RANK_FACTORS = ("dp_size", "pp_size", "tp_size")
+
+
+async def order(workers: Sequence[Worker], inquiry: Inquiry) -> Response:
+    """It succeeds only if it does on all of them."""
+    inquiries = dict.fromkeys(workers, inquiry)
+    if inquiry.path == "/init_weights_update_group":
+        inquiries |= await _with_own_ranks(workers, inquiry)
+    replies = await _ask(inquiries)
+    failed = {worker: reply for worker, reply in replies.items() if reply.status_code != 200}
+    if not failed:
+        return _success(list(replies.values()))
+    worker, reply = next(iter(failed.items()))
+    if not (obedient := [each.url for each in workers if each not in failed]):
+        return reply
+    said = bytes(reply.body).decode(errors="replace")
+    message = f"The workers now differ: {obedient} have carried this out, but {worker.url} has answered {said}"
+    error = describe_error(RequestError(message, reply.status_code))
+    return json_response(
+        {"success": False, "message": message, "error_message": message, "error": error}, reply.status_code
+    )
+
+
+async def survey(workers: Sequence[Worker], inquiry: Inquiry) -> Response:
+    """The first worker's reply, with the rows of all that answer."""
+    replies = await _ask(dict.fromkeys(workers, inquiry))
+    answers = {
+        worker.url: msgspec.json.decode(reply.body) for worker, reply in replies.items() if reply.status_code == 200
+    }
+    if not answers:
+        return replies[workers[0]]
+    if inquiry.path == "/get_load":
+        return json_response(_rows(answers))
+    states = _rows({url: info.get("internal_states", []) for url, info in answers.items()})
+    return json_response(next(iter(answers.values())) | {"internal_states": states})
+
+
+async def _ask(inquiries: Mapping[Worker, Inquiry]) -> dict[Worker, Response]:
+    async def ask(worker: Worker, inquiry: Inquiry) -> Response:
+        try:
+            return await worker.ask(inquiry)
+        except WorkerLost as error:
+            return error_response(inquiry.path, error)
+
+    return dict(zip(inquiries, await asyncio.gather(*map(ask, inquiries, inquiries.values())), strict=True))
+
+
+async def _with_own_ranks(workers: Sequence[Worker], inquiry: Inquiry) -> dict[Worker, Inquiry]:
+    """Each worker's ranks in a trainer's group follow those of the one before."""
+    first, size = inquiry.integer("rank_offset"), inquiry.integer("world_size")
+    if first is None or size is None:
+        raise RequestError("rank_offset and world_size must both be integers.")
+    infos = await asyncio.gather(*(worker.info(inquiry) for worker in workers))
+    if all(infos):
+        ranks = [prod(info.get(name, 1) for name in RANK_FACTORS) for info in infos]
+    elif size > first and (size - first) % len(workers) == 0:  # the admin key does not open /server_info
+        ranks = [(size - first) // len(workers)] * len(workers)
+    else:
+        raise RequestError(f"The ranks from {first} to {size - 1} cannot be shared by {len(workers)} workers.")
+    *offsets, end = accumulate(ranks, initial=first)
+    if end > size:
+        raise RequestError(f"The workers take the ranks {first} to {end - 1}, but world_size is {size}.")
+    return {worker: inquiry.with_fields(rank_offset=offset) for worker, offset in zip(workers, offsets, strict=True)}
+
+
+def _success(replies: list[Response]) -> Response:
+    if b'"num_paused_requests"' not in bytes(replies[0].body):
+        return replies[0]
+    bodies = [msgspec.json.decode(reply.body) for reply in replies]
+    return json_response(
+        bodies[0] | {"num_paused_requests": sum(each.get("num_paused_requests", 0) for each in bodies)}
+    )
+
+
+def _rows(by_url: Mapping[str, list[dict[str, Any]]]) -> list[dict[str, Any]]:
+    return [row | {"worker": url} for url, rows in by_url.items() for row in rows]

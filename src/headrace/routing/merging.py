@@ -1,0 +1,54 @@
+"""Makes one message of what each replica has said."""
+
+from collections.abc import Collection, Mapping
+from statistics import fmean
+
+from msgspec.structs import astuple, replace
+
+from headrace.contract.messages import Call, Errand, Load, Ready, Reply
+from headrace.contract.orders import UpdateWeights
+
+
+def merge_ready(readies: Collection[Ready]) -> Ready:
+    """One replica's limits. Devices may differ in free memory, and a request must fit wherever it goes."""
+    return replace(
+        next(iter(readies)),
+        context_length=min(each.context_length for each in readies),
+        max_total_tokens=min(each.max_total_tokens for each in readies),
+        max_running_requests=min(each.max_running_requests for each in readies),
+        chunked_prefill_size=min(each.chunked_prefill_size for each in readies),
+    )
+
+
+def merge_replies(question: Call | Errand, replies: Mapping[int, Reply]) -> Reply:
+    """`replies` are by replica. The result of a call is the load of each."""
+    replies = dict(sorted(replies.items()))
+    loads = {index: reply.load for index, reply in replies.items()}
+    merged = Reply(question.id, all(reply.ok for reply in replies.values()), _total(loads.values()))
+    if isinstance(question, Call):
+        return replace(merged, expert_load=_expert_totals(replies.values()), result=loads)
+    if not merged.ok:
+        return replace(merged, refusal=_refusal(replies))
+    results = [reply.result for reply in replies.values()]
+    return replace(merged, result=sum(results) if isinstance(question.order, UpdateWeights) else results[0])
+
+
+def _total(loads: Collection[Load]) -> Load:
+    lengths = [each.avg_spec_accept_length for each in loads if each.avg_spec_accept_length]
+    return replace(
+        Load(*map(sum, zip(*map(astuple, loads), strict=True))),
+        usage=fmean(each.usage for each in loads),
+        avg_spec_accept_length=fmean(lengths or [0.0]),
+    )
+
+
+def _expert_totals(replies: Collection[Reply]) -> dict[int, list[int]]:
+    tables = [reply.expert_load for reply in replies]
+    return {layer: list(map(sum, zip(*(each[layer] for each in tables), strict=True))) for layer in tables[0]}
+
+
+def _refusal(replies: Mapping[int, Reply]) -> str | None:
+    index, refusal = next((index, reply.refusal) for index, reply in replies.items() if not reply.ok)
+    if obedient := [index for index, reply in replies.items() if reply.ok]:
+        return f"The replicas now differ: {obedient} have carried this out, but {index} has refused. {refusal}"
+    return refusal

@@ -1,0 +1,92 @@
+"""Which worker gets a prompt. Prompts are bytes, of token ids or of text, so replicas and servers share these."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable, Mapping
+from itertools import count
+from typing import Generic, NamedTuple, TypeVar
+
+Worker = TypeVar("Worker", bound=Hashable)
+
+SMALLEST_BLOCK = 64  # bytes: a page of ids, and about as many tokens of text
+BLOCK_GROWTH = 64  # a block is this share of all before it, so even a megabyte has only hundreds
+REMEMBERED_BLOCKS = 1 << 17  # for each worker
+COMMON = 2  # a prefix is worth copying once what has branched off it is this many times its length
+
+
+class Balance(NamedTuple):
+    """A worker is overloaded if it exceeds the least loaded one both by so many requests and by that factor."""
+
+    requests: int = 8
+    factor: float = 1.5
+
+
+class Block(NamedTuple):
+    key: int  # of all bytes up to its end
+    end: int
+
+
+class RoundRobin(Generic[Worker]):
+    def __init__(self) -> None:
+        self._clock = count(1)
+        self._last_turn: dict[Worker, int] = defaultdict(int)
+
+    def choose(self, prompt: bytes, loads: Mapping[Worker, int]) -> Worker:
+        """`loads` has the workers that may be chosen, each with its unfinished requests."""
+        worker = min(loads, key=self._last_turn.__getitem__)
+        self._last_turn[worker] = next(self._clock)
+        return worker
+
+
+class CacheAware(RoundRobin[Worker]):
+    """Of the workers that are not overloaded, the one that was sent the longest prefix. Ties go by load, then in turn.
+
+    It never learns of evictions or restarts. That does no harm: if the worker has lost a prefix, any other is as cold.
+    """
+
+    def __init__(self, balance: Balance) -> None:
+        super().__init__()
+        self._balance = balance
+        # By key, the least recently used first: how many bytes have branched off at that block's end.
+        self._sent: dict[Worker, OrderedDict[int, int]] = defaultdict(OrderedDict)
+
+    def choose(self, prompt: bytes, loads: Mapping[Worker, int]) -> Worker:
+        blocks, least = _blocks(prompt), min(loads.values())
+        most = max(least + self._balance.requests, least * self._balance.factor)
+        depths = {worker: self._depth(worker, blocks) for worker, load in loads.items() if load <= most}
+        deepest = max(depths.values())
+        holders = [worker for worker, depth in depths.items() if depth == deepest]
+        if deepest and any(self._is_common(worker, blocks[deepest - 1]) for worker in holders):
+            holders = list(depths)  # or one system prompt would draw every conversation to one cache
+        lightest = min(loads[worker] for worker in holders)
+        tied = {worker: lightest for worker in holders if loads[worker] == lightest}
+        worker = super().choose(prompt, tied) if len(holders) > 1 else holders[0]
+        self._remember(worker, blocks, depths[worker])
+        return worker
+
+    def _depth(self, worker: Worker, blocks: list[Block]) -> int:
+        sent = self._sent[worker]
+        return next((depth for depth, block in enumerate(blocks) if block.key not in sent), len(blocks))
+
+    def _is_common(self, worker: Worker, block: Block) -> bool:
+        return self._sent[worker][block.key] >= COMMON * block.end
+
+    def _remember(self, worker: Worker, blocks: list[Block], depth: int) -> None:
+        sent = self._sent[worker]
+        if depth:
+            sent[blocks[depth - 1].key] += blocks[-1].end - blocks[depth - 1].end
+        for block in reversed(blocks):  # so that the end of a prompt is forgotten first
+            sent.setdefault(block.key, 0)
+            sent.move_to_end(block.key)
+        while len(sent) > REMEMBERED_BLOCKS:
+            sent.popitem(last=False)
+
+
+def _blocks(prompt: bytes) -> list[Block]:
+    """Only whole ones, since the next turn would fill the last differently."""
+    blocks: list[Block] = []
+    key = start = 0
+    while (end := start + max(SMALLEST_BLOCK, start // BLOCK_GROWTH)) <= len(prompt):
+        key = hash((key, prompt[start:end]))
+        blocks.append(Block(key, end))
+        start = end
+    return blocks

@@ -1,0 +1,146 @@
+"""The servers behind the router: their health, their load, and the connections to them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Collection, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
+
+import msgspec
+from aiohttp import ClientError, ClientResponse, ClientSession, ClientTimeout, DummyCookieJar, TCPConnector
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from yarl import URL
+
+from headrace.contract.errors import RequestError
+from headrace.routing.inquiry import OWN_HEADERS, Inquiry
+from headrace.routing.options import RouterOptions
+from headrace.routing.policy import Balance, CacheAware, RoundRobin
+
+KEEPALIVE_SECONDS = 2.0  # less than a worker's 5, so that no request meets a connection as it is being closed
+
+logger = logging.getLogger(__name__)
+
+
+class WorkerLost(RequestError):
+    def __init__(self, url: str, cause: str) -> None:
+        super().__init__(f"The worker {url} has failed: {cause}.", 503)
+
+
+def open_session(options: RouterOptions) -> ClientSession:
+    """Only connecting has a time limit, since a reply may take hours."""
+    return ClientSession(
+        connector=TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_SECONDS),
+        timeout=ClientTimeout(sock_connect=options.health_check_timeout_secs),
+        cookie_jar=DummyCookieJar(),
+        skip_auto_headers=("Accept-Encoding", "Content-Type"),
+        auto_decompress=False,
+    )
+
+
+def headers_of(response: ClientResponse) -> Headers:
+    pairs = ((name.lower(), value) for name, value in response.raw_headers)
+    return Headers(raw=[(name, value) for name, value in pairs if name.decode("latin-1") not in OWN_HEADERS])
+
+
+class Worker:
+    def __init__(self, url: str, role: str, session: ClientSession) -> None:
+        self.url = url
+        self.role = role
+        self.healthy = False
+        self.load = 0  # prompts that it has from this router
+        self.requests = 0  # these two count since the router's start
+        self.failures = 0
+        self.heard = 0.0  # when a reply last brought any bytes
+        self.bootstrap_port: int | None = None  # as it has told since it last came up
+        self._session = session
+        self._exchanges: set[asyncio.Timeout] = set()
+
+    @asynccontextmanager
+    async def open(self, inquiry: Inquiry) -> AsyncIterator[ClientResponse]:
+        """Leaving the block early closes the connection, and the worker then aborts the request."""
+        url = URL(self.url + inquiry.target, encoded=True)
+        try:
+            async with asyncio.timeout(None) as exchange:
+                self._exchanges.add(exchange)
+                try:
+                    async with self._session.request(
+                        inquiry.method, url, headers=inquiry.headers, data=inquiry.body or None, allow_redirects=False
+                    ) as response:
+                        yield response
+                finally:
+                    self._exchanges.remove(exchange)
+        except (ClientError, TimeoutError) as error:
+            cause = "it does not answer" if isinstance(error, TimeoutError) else "the connection to it is lost"
+            self.failures += 1
+            self._mark_down(cause)
+            raise WorkerLost(self.url, cause) from error
+
+    async def read(self, response: ClientResponse) -> Response:
+        body = await response.read()
+        self.heard = time.monotonic()
+        return Response(body, response.status, headers_of(response))
+
+    async def ask(self, inquiry: Inquiry) -> Response:
+        async with self.open(inquiry) as response:
+            return await self.read(response)
+
+    async def info(self, inquiry: Inquiry) -> dict[str, Any]:
+        """Its /server_info, or nothing if this client's key does not open that."""
+        with suppress(WorkerLost, msgspec.DecodeError):
+            if (reply := await self.ask(inquiry.get("/server_info"))).status_code == 200:
+                return msgspec.json.decode(reply.body, type=dict[str, Any])
+        return {}
+
+    async def watch(self, options: RouterOptions) -> None:
+        """One failed check stops new requests. Only silence ends those under way, since a worker may be draining."""
+        silences, timeout = 0, ClientTimeout(total=options.health_check_timeout_secs)
+        while True:
+            began, silent = time.monotonic(), False
+            try:
+                async with self._session.get(f"{self.url}/health", timeout=timeout, allow_redirects=False) as response:
+                    await response.read()
+                fault = None if response.status == 200 else f"its /health gives {response.status}"
+            except TimeoutError:
+                fault, silent = "it does not answer", self.heard < began
+            except ClientError:
+                fault = "it cannot be reached"
+            if fault:
+                self._mark_down(fault)
+            elif not self.healthy:
+                self.healthy = True
+                logger.info("The worker %s is up.", self.url)
+            silences = silences + 1 if silent else 0
+            for exchange in self._exchanges if silences >= options.health_failure_threshold else ():
+                if not exchange.expired():
+                    exchange.reschedule(0)
+            await asyncio.sleep(options.health_check_interval_secs)
+
+    def _mark_down(self, cause: str) -> None:
+        if self.healthy:
+            logger.warning("The worker %s is down: %s.", self.url, cause)
+        self.healthy, self.bootstrap_port = False, None
+
+
+class Pool:
+    """Workers that can stand in for each other."""
+
+    def __init__(self, urls: Collection[str], role: str, session: ClientSession, options: RouterOptions) -> None:
+        self.workers = [Worker(url, role, session) for url in urls]
+        balance = Balance(options.balance_abs_threshold, options.balance_rel_threshold)
+        self._policy: RoundRobin[Worker] = CacheAware(balance) if options.policy == "cache_aware" else RoundRobin()
+
+    def healthy(self, tried: Collection[Worker] = ()) -> list[Worker]:
+        return [worker for worker in self.workers if worker.healthy and worker not in tried]
+
+    @contextmanager
+    def lease(self, inquiry: Inquiry, candidates: Collection[Worker]) -> Iterator[Worker]:
+        """The load counts from the moment of choice, or a burst would all go to one worker."""
+        worker = self._policy.choose(inquiry.prompt, {each: each.load for each in candidates})
+        worker.load += (prompts := inquiry.batch_size or 1)
+        worker.requests += 1
+        try:
+            yield worker
+        finally:
+            worker.load -= prompts

@@ -1,0 +1,48 @@
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+from tests.support.engines import greedy, wait_until
+from tests.support.servers import Client
+from tests.support.tiny import random_ids
+
+WHOLES, TOKENS, PATIENCE = 4, 600, 10
+ONE_AT_A_TIME = ["--allow-admin-without-key", "--max-running-requests", "1"]  # what `survive` needs of a server
+
+
+def states(server):
+    return server.get("/server_info").json()["internal_states"]
+
+
+def unfinished(server):
+    return sum(state["running"] + state["waiting"] for state in states(server))
+
+
+def is_idle(server):
+    return not unfinished(server) and not any(state["used_tokens"] for state in states(server))
+
+
+def survive(server, kill):
+    """Kills one of two engines, each with a stream under way and whole replies queued. Returns the one error."""
+    bodies = [{"input_ids": random_ids(40, seed), "sampling_params": greedy(TOKENS)} for seed in range(WHOLES)]
+    expected = [server.ask("/generate", **body)["output_ids"] for body in bodies]
+    long = {"sampling_params": greedy(TOKENS, n=8), "stream": True}
+    with ThreadPoolExecutor(WHOLES) as threads, ExitStack() as stack:
+        streams = [
+            stack.enter_context(server.stream("POST", "/generate", json=long | {"input_ids": random_ids(40, seed)}))
+            for seed in (100, 101)
+        ]
+        server.ask("/pause_generation", mode="in_place")
+        before = unfinished(server)
+        wholes = [threads.submit(stack.enter_context(Client(server.port)).ask, "/generate", **each) for each in bodies]
+        wait_until(lambda: unfinished(server) == before + WHOLES)
+        server.ask("/continue_generation")
+        kill()
+        killed = time.monotonic()
+        endings = [json.loads(stream.read().split(b"\n\n")[-3].removeprefix(b"data: ")) for stream in streams]
+        assert [whole.result()["output_ids"] for whole in wholes] == expected
+        assert time.monotonic() - killed < PATIENCE
+    assert is_idle(server)
+    [error] = [ending["error"] for ending in endings if "error" in ending]
+    return error

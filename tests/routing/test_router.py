@@ -1,0 +1,113 @@
+"""The router in front of real servers."""
+
+import psutil
+import pytest
+
+from tests.routing.mocks import route_in_process
+from tests.routing.support import ONE_AT_A_TIME, is_idle, states, survive
+from tests.server.routes import body_for, both_ways, every_route
+from tests.support.engines import greedy, wait_until
+from tests.support.servers import Client, command, has_ended, route_as_users_do, serve_as_users_do, serve_in_process
+from tests.support.tiny import random_ids
+
+ADMIN, USER = "admin-key", "user-key"
+
+
+@pytest.fixture(scope="module")
+def workers(tiny_llama):
+    keys = {"api_key": USER, "admin_api_key": ADMIN}
+    with serve_in_process(tiny_llama, **keys) as first, serve_in_process(tiny_llama, **keys) as second:
+        yield first, second
+
+
+@pytest.fixture(scope="module")
+def router(workers):
+    with route_in_process(*(each.url for each in workers), "--health-check-interval-secs", 1, key=USER) as client:
+        yield client
+
+
+@every_route
+@both_ways
+def test_replies_are_those_of_one_server(router, workers, path, ask):
+    for seed in range(2):
+        assert ask(router, path, max_tokens=12, seed=seed) == ask(workers[0], path, max_tokens=12, seed=seed)
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body"),
+    [
+        ("GET", "/get_model_info", ""),
+        ("GET", "/v1/models/no%2Fsuch%20model", ""),
+        ("GET", "/flush_cache?timeout=soon", ""),
+        ("GET", "/nowhere", ""),
+        ("POST", "/tokenize", '{"prompt": "one"}'),
+        ("PUT", "/generate", '{"text": '),
+        ("POST", "/generate", "[1]"),
+        ("POST", "/generate", "[" * 100_000),
+        ("POST", "/v1/completions", '{"prompt": "a", "temperature": NaN}'),
+        ("POST", "/v1/messages/count_tokens", '{"messages": [{"role": "user", "content": "a"}]}'),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_other_routes_and_refusals_pass_through(router, workers, method, path, body):
+    routed, direct = (each.request(method, path, content=body) for each in (router, workers[0]))
+    assert (routed.status_code, routed.text) == (direct.status_code, direct.text)
+    assert routed.headers["content-type"] == direct.headers["content-type"]
+
+
+def test_a_conversation_returns_to_its_worker_and_a_flush_reaches_all(router, workers):
+    talks = [[{"role": "user", "content": f"{topic} " * 40}] for topic in ("red", "green", "blue", "grey")]
+    lengths = [
+        router.ask("/v1/chat/completions", messages=talk, max_tokens=1)["usage"]["prompt_tokens"] for talk in talks
+    ]
+    for talk, length in reversed(list(zip(talks, lengths, strict=True))):
+        longer = [*talk, {"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"}]
+        usage = router.ask("/v1/chat/completions", messages=longer, max_tokens=1)["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] == length // 16 * 16
+    assert [(each["worker"], each["cached_tokens"] > 0) for each in states(router)] == [(w.url, True) for w in workers]
+    with Client(router.port, ADMIN) as admin:
+        assert admin.post("/flush_cache").text.startswith("Cache flushed.")
+    assert [each.load()["cached_tokens"] for each in workers] == [0, 0]
+
+
+def test_keys_are_judged_by_the_workers_and_orders_reach_all(router, workers):
+    with Client(router.port) as stranger, Client(router.port, ADMIN) as admin:
+        assert stranger.get("/health").status_code == 200
+        assert f'worker_healthy{{role="regular",worker="{workers[1].url}"}} 1.0' in stranger.get("/metrics").text
+        for client, path in ((stranger, "/generate"), (router, "/update_weight_version")):
+            assert client.post(path, json={}).status_code == 401
+        assert stranger.get("/server_info").status_code == 401
+        assert admin.ask("/update_weight_version", new_version="7")["success"]
+    assert [each.get("/model_info").json()["weight_version"] for each in workers] == ["7", "7"]
+    assert [row["worker"] for row in router.get("/get_load").json()] == [each.url for each in workers]
+
+
+def test_a_client_that_leaves_its_stream_frees_the_worker(router, valve):
+    valve.delay = 0.02
+    with router.stream(
+        "POST", "/generate", json=body_for("/generate", max_tokens=1000, ignore_eos=True) | {"stream": True}
+    ):
+        assert not is_idle(router)
+    wait_until(lambda: is_idle(router), seconds=10)
+    assert valve.steps < 1000
+
+
+def test_a_worker_that_is_killed_under_load_fails_only_its_stream_and_may_come_back(tiny_llama, tmp_path):
+    arguments = command("serve", tiny_llama, *ONE_AT_A_TIME)
+    with (
+        serve_as_users_do(arguments, tmp_path / "doomed") as (process, doomed),
+        serve_in_process(tiny_llama, max_running_requests=1, allow_admin_without_key=True) as other,
+        route_as_users_do([doomed.url, other.url], tmp_path / "router") as (routing, router),
+    ):
+        [engine] = psutil.Process(process.pid).children()
+        assert not any("torch" in mapping.path for mapping in psutil.Process(routing.pid).memory_maps())
+        assert f"The worker {doomed.url} has failed" in survive(router, process.kill)["message"]
+        assert router.health() == [False, True]
+        wait_until(lambda: has_ended(engine))
+        with serve_in_process(tiny_llama, port=doomed.port) as reborn:
+            wait_until(lambda: all(router.health()))
+            for seed in (200, 201):
+                router.ask("/generate", input_ids=random_ids(40, seed), sampling_params=greedy(1))
+            assert reborn.load()["cached_tokens"] == 32
+        routing.terminate()
+        assert routing.wait(30) == 0
