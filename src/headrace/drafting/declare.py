@@ -13,10 +13,12 @@ from headrace.drafting.nextn import NextN
 from headrace.drafting.standalone import Standalone
 from headrace.layers import Scope
 from headrace.models import Checkpoint, LanguageModel, Runnable, declare_model
+from headrace.models.division import divide_blocks
 from headrace.models.formats import choose_storage
 from headrace.models.layouts import unstack_experts
 from headrace.models.nextn import NEXT_LAYERS
 from headrace.models.registry import convert_config
+from headrace.parallel import Mesh
 
 MOST_PADDING = 0.02  # of a vocabulary; sizes that differ by more come from different tokenizers
 HEAD_QUANTIZATION = "int8"  # a head is read once for each draft, and its rounding cannot change the text
@@ -27,8 +29,18 @@ class Declared(NamedTuple):
     checkpoint: Checkpoint | None = None  # None for dummy weights
 
 
-def declare_draft_model(flags: Flags, target: Runnable, folder: Path, config: dict[str, Any]) -> Declared:
-    """`folder` and `config` are the target's. The draft model's path must be a folder by now."""
+def declare_draft_model(flags: Flags, target: Runnable, folder: Path, config: dict[str, Any], mesh: Mesh) -> Declared:
+    """`folder` and `config` are the target's. The draft model's path must be a folder by now.
+
+    Each lane drafts by itself, in its first stage.
+    """
+    declared = _declare(flags, target, folder, config, mesh.within_lane)
+    if declared.model:
+        divide_blocks(declared.model.blocks, mesh.within_lane)
+    return declared
+
+
+def _declare(flags: Flags, target: Runnable, folder: Path, config: dict[str, Any], mesh: Mesh) -> Declared:
     algorithm = flags.speculative_algorithm
     if algorithm in (None, "NGRAM"):
         return Declared()
@@ -39,11 +51,11 @@ def declare_draft_model(flags: Flags, target: Runnable, folder: Path, config: di
         config = read_config(folder)
     checkpoint = None if flags.load_format == "dummy" else Checkpoint(folder)
     if algorithm == "STANDALONE":
-        return Declared(_standalone(target, config, checkpoint, quantization), checkpoint)
+        return Declared(_standalone(target, config, checkpoint, quantization, mesh), checkpoint)
     if not isinstance(target, LanguageModel):
         raise StartupError(f"{algorithm} reads hidden states that the general route hides. Try NGRAM or STANDALONE.")
     if algorithm == "NEXTN":
-        return Declared(_next_n(target, config, checkpoint, quantization or flags.quantization), checkpoint)
+        return Declared(_next_n(target, config, checkpoint, quantization or flags.quantization, mesh), checkpoint)
     if algorithm == "EAGLE" and "draft_vocab_size" in config:
         raise StartupError(f"{folder} holds an EAGLE3 head. Pass --speculative-algorithm EAGLE3.")
     kinds: dict[str | None, tuple[Callable[..., DraftModel], type[EagleConfig]]]
@@ -56,9 +68,9 @@ def declare_draft_model(flags: Flags, target: Runnable, folder: Path, config: di
 
 
 def _standalone(
-    target: Runnable, config: dict[str, Any], checkpoint: Checkpoint | None, quantization: str | None
+    target: Runnable, config: dict[str, Any], checkpoint: Checkpoint | None, quantization: str | None, mesh: Mesh
 ) -> Standalone:
-    model, vocab = declare_model(config, target.ops, checkpoint, quantization), target.sizes.vocab
+    model, vocab = declare_model(config, target.ops, checkpoint, quantization, mesh), target.sizes.vocab
     if abs(model.sizes.vocab - vocab) > MOST_PADDING * vocab:
         raise StartupError(
             f"The draft model has {model.sizes.vocab} tokens and the target {vocab}. They must share a tokenizer."
@@ -69,7 +81,7 @@ def _standalone(
 
 
 def _next_n(
-    target: LanguageModel, config: dict[str, Any], checkpoint: Checkpoint | None, quantization: str | None
+    target: LanguageModel, config: dict[str, Any], checkpoint: Checkpoint | None, quantization: str | None, mesh: Mesh
 ) -> NextN:
     architecture = str(named_architecture(config))
     if architecture not in NEXT_LAYERS:
@@ -79,7 +91,7 @@ def _next_n(
         )
     if checkpoint:
         unstack_experts(checkpoint)
-    scope = Scope(target.ops, choose_storage(config, checkpoint, quantization))
+    scope = Scope(target.ops, choose_storage(config, checkpoint, quantization), mesh=mesh)
     layer = NextN(NEXT_LAYERS[architecture](target.config, scope), scope, target)
     if checkpoint and not layer.select(checkpoint).tensors:
         raise StartupError(f"The checkpoint was saved without its MTP layer: it has no tensor {layer.prefix}*.")

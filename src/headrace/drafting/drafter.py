@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from headrace.layers import CacheReader, MatrixWeight, Mixture, Weight
+from headrace.layers import CacheReader, Divisible, MatrixWeight, Mixture, Weight
 from headrace.ops import Batch, Ops
 
 
@@ -29,6 +29,7 @@ class DraftModel(ABC):
 
     ops: Ops
     weights: list[Weight]  # without those that it borrows from the target
+    blocks: Sequence[Divisible]  # likewise
     readers: Sequence[CacheReader]
     mixtures: Sequence[Mixture]
     head: MatrixWeight

@@ -11,7 +11,7 @@ from torch import Tensor
 from headrace.contract.cache import CacheSpec
 from headrace.contract.errors import StartupError
 from headrace.drafting.head import Block, Head
-from headrace.layers import Attention, Embedding, Linear, RMSNorm, Scope, Weight
+from headrace.layers import Attention, Embedding, Linear, RMSNorm, Scope, Vocabulary, Weight
 from headrace.models import Checkpoint, LanguageModel
 from headrace.models.checkpoint import HEAD
 from headrace.models.config import Count, DecoderConfig, Size
@@ -111,7 +111,7 @@ class Eagle3(Head):
             embedding = Embedding(scope.plain, {"embed_tokens": vocab}, hidden)
         self._head = embedding if config.tie_word_embeddings else target.head
         if HEAD in stored or own_vocab != vocab or self._head.weight.inputs != hidden:
-            self._head = Linear(scope, {"lm_head": own_vocab}, hidden)
+            self._head = Vocabulary(scope, {"lm_head": own_vocab}, hidden)
         self.head = self._head.weight
         self._ids = scope.declare(TargetIds(scope, own_vocab, vocab)) if own_vocab != vocab else None
         self._join = Linear(scope, {"fc": hidden}, len(taps) * target.sizes.hidden, config.bias)
@@ -119,6 +119,8 @@ class Eagle3(Head):
         self._state_norm = RMSNorm(scope / "midlayer" / "hidden_norm", hidden, eps)
         self._final_norm = RMSNorm(scope / "norm", hidden, eps)
         super().__init__(scope, embedding, _layer(config, scope / "midlayer", 2 * hidden), taps)
+        own = dict.fromkeys(each for each in (embedding, self._head) if each.weight in self.weights)
+        self.blocks = [*self.blocks, *own]
 
     def _reduce(self, tapped: Tensor) -> Tensor:
         return self._join(tapped)

@@ -42,6 +42,7 @@ class Head(DraftModel):
         layer.attention.spec = replace(layer.attention.spec, skips_first=True)
         self.ops = scope.ops
         self.weights = scope.declared
+        self.blocks = [layer.attention, layer.mlp]
         self.taps = taps
         self._embedding = embedding
         self._layer = layer

@@ -14,6 +14,7 @@ class Standalone(DraftModel):
     def __init__(self, model: LanguageModel, target_vocab: int) -> None:
         self.ops = model.ops
         self.weights = model.weights
+        self.blocks = model.blocks
         self.readers = model.readers
         self.mixtures = model.mixtures
         self.head = model.head.weight

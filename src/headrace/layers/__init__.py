@@ -7,11 +7,23 @@ from headrace.layers.attention import (
     CachedAttention,
     CacheReader,
     GatedAttention,
+    HeadAdjustment,
+    HeadLayerNorms,
     clipping,
-    head_layer_norms,
 )
-from headrace.layers.blocks import MLP, BiasedLayerNorm, Embedding, GatedMLP, LayerNorm, Linear, OffsetRMSNorm, RMSNorm
+from headrace.layers.blocks import (
+    MLP,
+    BiasedLayerNorm,
+    Embedding,
+    GatedMLP,
+    LayerNorm,
+    Linear,
+    OffsetRMSNorm,
+    RMSNorm,
+    Vocabulary,
+)
 from headrace.layers.compressed import CompressedAttention, Compressor, HeadShape, HistoryIndexer
+from headrace.layers.division import Divisible
 from headrace.layers.experts import FeedForward, Mixture, Router, SharedExperts
 from headrace.layers.indexer import Indexer
 from headrace.layers.latent import LatentAttention, LatentShape
@@ -32,11 +44,14 @@ __all__ = [
     "CompressedAttention",
     "Compressor",
     "DeltaShape",
+    "Divisible",
     "Embedding",
     "FeedForward",
     "GatedAttention",
     "GatedDeltaNet",
     "GatedMLP",
+    "HeadAdjustment",
+    "HeadLayerNorms",
     "HeadShape",
     "HistoryIndexer",
     "HyperConnection",
@@ -58,7 +73,7 @@ __all__ = [
     "SharedExperts",
     "Storage",
     "StreamShape",
+    "Vocabulary",
     "Weight",
     "clipping",
-    "head_layer_norms",
 ]

@@ -90,9 +90,12 @@ class Factors:
     def correction(self, assignment: Assignment | None = None) -> Correction:
         return Correction(*self.matrices, assignment or self._selection.assignment(self._ops, self._places))
 
-    def assign_routes(self, experts: Tensor) -> Assignment:
-        """[tokens, routes] int32. An id outside the stack has no matrix to correct."""
-        places = self._selection.assignment(self._ops, self._places).ids
+    def token_places(self) -> Tensor:
+        """[tokens, 1] int32"""
+        return self._selection.assignment(self._ops, self._places).ids
+
+    def assign_routes(self, experts: Tensor, places: Tensor) -> Assignment:
+        """`experts` is [tokens, routes] int32. An id outside the stack has no matrix to correct."""
         corrected = (places > 0) & (experts >= 0) & (experts < self.stacked)
         return self._ops.assign(((places - 1) * self.stacked + 1 + experts) * corrected, self._places * self.stacked)
 

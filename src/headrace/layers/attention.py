@@ -1,17 +1,31 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
+from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import functional
 
 from headrace.contract.cache import CacheSpec
 from headrace.layers.blocks import Linear, RMSNorm
+from headrace.layers.division import Cut, Division, OwnHeads, head_divisions, stretch
 from headrace.layers.rotary import Rotary
 from headrace.layers.weights import VectorWeight
 from headrace.ops import UNSHAPED, Batch, HeadNorm, Ops, PagedCache, Qkv, Rotation, Shaping
+from headrace.parallel import Group, Mesh
 
 Adjustment = Callable[[Qkv, Batch], None]
 """Changes a family's queries, keys or values in place, before they are rotated."""
+
+
+class HeadAdjustment(ABC):
+    """An `Adjustment` that does not treat each head alike and by itself."""
+
+    @abstractmethod
+    def __call__(self, qkv: Qkv, batch: Batch) -> None: ...
+
+    @abstractmethod
+    def divide(self, shards: Group, own: OwnHeads, head_size: int) -> None: ...
 
 
 class CacheReader(ABC):
@@ -44,6 +58,19 @@ class CachedAttention(CacheReader):
     def readers(self) -> list[CacheReader]:
         return [self]
 
+    @property
+    @abstractmethod
+    def divisions(self) -> Sequence[Division]: ...
+
+    def divide(self, mesh: Mesh) -> None:
+        if mesh.shards:
+            self._keep_heads(mesh.shards)
+            self.output.keep_inputs(mesh.shards.share(self.output.weight.inputs), mesh.shards)
+
+    @abstractmethod
+    def _keep_heads(self, shards: Group) -> None:
+        """In all but the output's product."""
+
     @abstractmethod
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor: ...
 
@@ -69,6 +96,32 @@ class Attention(CachedAttention):
     @property
     def pair_multiplies(self) -> int:
         return 2 * self.output.weight.inputs
+
+    @property
+    def divisions(self) -> Sequence[Division]:
+        return head_divisions(self.output.weight.inputs // self.spec.head_size, self.spec.heads)
+
+    def _keep_heads(self, shards: Group) -> None:
+        size = self.spec.head_size
+        own = OwnHeads.of(shards, self.output.weight.inputs // size, self.spec.heads)
+        self.qkv.keep_outputs(self._rows_of(own))
+        self.spec = replace(self.spec, heads=len(own.kv))
+        if self.sinks:
+            self.sinks.keep_rows([own.queries])
+        if self.shaping.slopes is not None:
+            self.shaping = self.shaping._replace(slopes=Cut([own.queries]).of(self.shaping.slopes).clone())
+        for adjustment in self.adjustments:
+            if isinstance(adjustment, HeadAdjustment):
+                adjustment.divide(shards, own, size)
+
+    def _rows_of(self, own: OwnHeads) -> list[range]:
+        """In `qkv`, as `_split` reads it."""
+        size, keys = self.spec.head_size, self.qkv.weight.rows - self.spec.entry_elements
+        query_rows = size * keys // self.output.weight.inputs
+        return [
+            stretch(own.queries, query_rows),
+            *(stretch(own.kv, size, keys + part * self.spec.heads * size) for part in (0, 1)),
+        ]
 
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
         return self.output(self.attend(self.qkv(x, norm=norm), batch), residual=residual)
@@ -110,16 +163,27 @@ class GatedAttention(Attention):
         return qkv._replace(queries=qkv.queries[:, ::2])
 
 
-def head_layer_norms(gains: Sequence[VectorWeight], eps: float, biases: Sequence[VectorWeight] = ()) -> Adjustment:
+@dataclass
+class HeadLayerNorms(HeadAdjustment):
     """A LayerNorm on each head. The queries' weight comes first, then the keys'; each is for one head or for all."""
 
-    def norm(qkv: Qkv, batch: Batch) -> None:
+    gains: Sequence[VectorWeight]
+    eps: float
+    biases: Sequence[VectorWeight] = ()
+
+    def __call__(self, qkv: Qkv, batch: Batch) -> None:
+        gains, eps, biases = self.gains, self.eps, self.biases
         for index, heads in enumerate((qkv.queries, qkv.keys)):
             size = heads.shape[2]
             normed = functional.layer_norm(heads.float(), (size,), eps=eps).mul_(gains[index].value.view(-1, size))
             heads.copy_(normed.add_(biases[index].value.view(-1, size)) if biases else normed)
 
-    return norm
+    def divide(self, shards: Group, own: OwnHeads, head_size: int) -> None:
+        for weight, heads in (*zip(self.gains, own, strict=True), *zip(self.biases, own, strict=False)):
+            if len(next(iter(weight.shapes.values()))) == 2:  # a table
+                weight.keep_rows([heads])
+            elif weight.rows > head_size:
+                weight.keep_rows([stretch(heads, head_size)])
 
 
 def clipping(limit: float | None) -> list[Adjustment]:

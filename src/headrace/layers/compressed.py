@@ -4,6 +4,7 @@ What a compressor has yet to pool lies in a cache with a window, like any keys. 
 rejected drafts need nothing of their own.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,9 +13,11 @@ from torch import Tensor
 from headrace.contract.cache import CacheSpec
 from headrace.layers.attention import CachedAttention, CacheReader
 from headrace.layers.blocks import Linear, RMSNorm
+from headrace.layers.division import Division, stretch
 from headrace.layers.rotary import Rotary
 from headrace.layers.weights import Scope
 from headrace.ops import Batch, Compression, Norm
+from headrace.parallel import Group
 
 
 class HeadShape(NamedTuple):
@@ -104,6 +107,17 @@ class CompressedAttention(CachedAttention):
     def pair_multiplies(self) -> int:
         """The window's cost does not grow."""
         return 0
+
+    @property
+    def divisions(self) -> Sequence[Division]:
+        return [Division(self._shape.heads, "attention heads"), Division(self._output_down.stacked, "groups of heads")]
+
+    def _keep_heads(self, shards: Group) -> None:
+        own, stack = shards.share(self._shape.heads), self._output_down
+        self._query_up.keep_outputs([stretch(own, self._shape.size)])
+        self._sinks.keep_rows([own])
+        stack.keep_stack([shards.share(stack.rows)], stack.stacked // shards.size)
+        self._shape = self._shape._replace(heads=len(own))
 
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
         ops, shape, x = self.ops, self._shape, norm(x) if norm else x

@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.layers.blocks import Linear, RMSNorm
+from headrace.layers.division import Division, OwnHeads, head_divisions, stretch
 from headrace.ops.views import Source, View
+from headrace.parallel import Mesh
 
 BLOCK_TOKENS = 64  # whose scores may exist at once
 
@@ -36,6 +38,19 @@ class CrossAttention:
         self._heads = keys_values.weight.outputs // (2 * self._head_size)
         # torch's sums depend on how many queries it is given.
         self._block_tokens = 1 if queries.ops.batch_invariant else BLOCK_TOKENS
+
+    @property
+    def divisions(self) -> Sequence[Division]:
+        return head_divisions(self._queries.weight.rows // self._head_size, self._heads)
+
+    def divide(self, mesh: Mesh) -> None:
+        if shards := mesh.shards:
+            size = self._head_size
+            own = OwnHeads.of(shards, self._queries.weight.rows // size, self._heads)
+            self._queries.keep_outputs([stretch(own.queries, size)])
+            self._keys_values.keep_outputs([stretch(own.kv, size, part * self._heads * size) for part in (0, 1)])
+            self._output.keep_inputs(stretch(own.queries, size), shards)
+            self._heads = len(own.kv)
 
     def __call__(self, x: Tensor, norm: RMSNorm, views: Sequence[View]) -> Tensor:
         """`x` has the tokens of one view after those of the other."""

@@ -1,18 +1,23 @@
 """A mixture of experts: a router, and one stack of gated MLPs."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from headrace.contract.errors import StartupError
-from headrace.layers.blocks import GatedMLP, Linear, RMSNorm
+from headrace.layers.blocks import MLP, GatedMLP, Linear, RMSNorm
+from headrace.layers.dispatch import Dispatch
+from headrace.layers.division import Divisible, Division, stretch
 from headrace.layers.weights import IdWeight, Scope
 from headrace.ops import Batch, Correction, Experts, Gating, Routes, Routing, RoutingRule
+from headrace.parallel import Group, Mesh
 
-FeedForward = Callable[[Tensor, RMSNorm | None, Tensor | None, Batch], Tensor]
-"""Takes its input through the norm. Adds its output to the second tensor, the residual stream, or else returns it."""
+
+class FeedForward(Divisible, Protocol):
+    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
+        """Takes its input through the norm. Adds its output to the residual stream, or else returns it."""
 
 
 class Router:
@@ -68,18 +73,36 @@ class ExpertStack:
         self._biases = [scope.vector(parts("bias", each)) for each in (gate_up, down) if bias]
         self._gating = gating
 
-    def apply(self, x: Tensor, routes: Routes, residual: Tensor | None) -> Tensor:
+    def keep_units(self, shards: Group) -> None:
+        """Its output is then this rank's part of a sum."""
+        self._keep(range(self.down.stacked), shards.share(self.down.inputs))
+
+    def apply(self, x: Tensor, routes: Routes, places: Tensor | None, residual: Tensor | None = None) -> Tensor:
+        """`places` are those of the tokens' adapters."""
         residual = x.new_zeros(x.shape) if residual is None else residual
-        gate_up_bias, down_bias = [each.value for each in self._biases] or (None, None)
+        gate_up_bias, down_bias = [each.value if each.rows else None for each in self._biases] or (None, None)
         stacks = (self.gate_up.value, self.down.value, gate_up_bias, down_bias)
-        self.ops.experts(x, routes, Experts(*stacks, self._gating, *self._corrections(routes)), residual)
+        self.ops.experts(x, routes, Experts(*stacks, self._gating, *self._corrections(routes, places)), residual)
         return residual
 
-    def _corrections(self, routes: Routes) -> tuple[Correction | None, Correction | None]:
+    def _keep(self, experts: range, units: range) -> None:
+        inner, outputs = self.down.inputs, [stretch(experts, self.down.outputs)]
+        gated = [stretch(units, 1, half * inner) for half in stretch(experts, 2)]
+        self.gate_up.keep_stack(gated, len(experts))
+        self.down.keep_stack(outputs, len(experts))
+        self.down.keep_columns(units)
+        for bias, runs in zip(self._biases, (gated, [] if units.start else outputs), strict=False):
+            bias.keep_rows(runs)
+
+    def _places(self) -> Tensor | None:
+        either = self.gate_up.factors or self.down.factors
+        return either.token_places() if either and either.active else None
+
+    def _corrections(self, routes: Routes, places: Tensor | None) -> tuple[Correction | None, Correction | None]:
         first, second = self.gate_up.factors, self.down.factors
-        if not ((either := first or second) and either.active):
+        if places is None or not (either := first or second):
             return None, None
-        assignment = either.assign_routes(routes.ids)
+        assignment = either.assign_routes(routes.ids, places)
         return first.correction(assignment) if first else None, second.correction(assignment) if second else None
 
 
@@ -88,7 +111,7 @@ class LoneExpert(ExpertStack):
 
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
         routes = Routes(x.new_zeros(len(x), 1, dtype=torch.int32), x.new_ones(len(x), 1, dtype=torch.float32))
-        return self.apply(norm(x) if norm else x, routes, residual)
+        return self.apply(norm(x) if norm else x, routes, self._places(), residual)
 
 
 class Mixture(ExpertStack):
@@ -110,10 +133,13 @@ class Mixture(ExpertStack):
         self.router = router
         hidden = router.product.weight.inputs
         self.routes = router.rule.top_k  # of a token
-        self.beside: FeedForward | None = None
+        self.beside: MLP | LoneExpert | Mixture | None = None
+        self._dispatch: Dispatch | None = None
+        self._shards: Group | None = None
+        stays = scope.mesh.spreads_experts  # a shared expert is then no part of the stack
         if not isinstance(shared, SharedExperts):
             self.beside = shared
-        elif shared.inner == inner and _stored_alike(scope, shared.name, names[0], inner, hidden):
+        elif shared.inner == inner and not stays and _stored_alike(scope, shared.name, names[0], inner, hidden):
             names, self.routes = [*names, shared.name], self.routes + 1
         elif gating:
             self.beside = LoneExpert(scope, [shared.name], hidden, shared.inner, 1, bias, gating)
@@ -121,10 +147,38 @@ class Mixture(ExpertStack):
             self.beside = GatedMLP(scope / shared.name, hidden, shared.inner)
         super().__init__(scope, names, hidden, inner, min(self.routes, len(names)), bias, gating or Gating())
 
+    @property
+    def divisions(self) -> Sequence[Division]:
+        beside = self.beside and (self.beside.down.weight if isinstance(self.beside, MLP) else self.beside.down)
+        return [
+            Division(min(self.down.stacked, self.router.experts), "experts", "expert_parts"),
+            Division(self.down.inputs, "units of an expert", "expert_shards"),
+            *([Division(beside.inputs, "units of the shared experts")] if beside else []),
+        ]
+
+    def divide(self, mesh: Mesh) -> None:
+        experts, scored = self.down.stacked, self.router.experts
+        self._keep(mesh.own_experts(experts, mesh.place.lane), mesh.own_expert_units(self.down.inputs))
+        if mesh.spreads_experts or scored > experts:
+            self._dispatch = Dispatch(mesh, experts, scored, self.ops.device)
+        self._shards = mesh.shards
+        if self.beside and mesh.shards:
+            self.beside.keep_units(mesh.shards)
+
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
         x = norm(x) if norm else x
-        residual = self.apply(x, self.router(x, batch, self.chosen[: len(x)]), residual)
-        return self.beside(x, None, residual, batch) if self.beside else residual
+        routed = (x, self.router(x, batch, self.chosen[: len(x)]), self._places())
+        divided = self._dispatch or self._shards
+        total = (
+            self._dispatch(*routed, self.apply)
+            if self._dispatch
+            else self.apply(*routed, None if divided else residual)
+        )
+        if self.beside:
+            self.beside(x, None, total, batch)
+        if self._shards:
+            self._shards.sum(total)
+        return residual.add_(total) if divided and residual is not None else total
 
 
 def _stored_alike(scope: Scope, one: str, other: str, inner: int, hidden: int) -> bool:

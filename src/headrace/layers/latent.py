@@ -4,6 +4,7 @@ A head's key is W_k c and its value W_v c, for the one latent c that a token cac
 the output, and all heads attend to c itself, beside one small rotated key.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,10 +13,12 @@ from torch import Tensor
 from headrace.contract.cache import CacheSpec
 from headrace.layers.attention import CachedAttention, CacheReader
 from headrace.layers.blocks import Linear, RMSNorm
+from headrace.layers.division import Division, stretch
 from headrace.layers.indexer import Indexer
 from headrace.layers.rotary import Rotary
 from headrace.layers.weights import MatrixWeight, Scope
 from headrace.ops import Batch, Matrix, Qkv
+from headrace.parallel import Group
 
 NORM_EPS = 1e-6  # whatever the model's other norms have
 
@@ -43,6 +46,10 @@ class Expansion(MatrixWeight):
         """The transposed W_k, and W_v."""
         heads, _, rank, plain_size, value_size = self._shape
         return self.ops.new_matrix(rank, plain_size, heads), self.ops.new_matrix(value_size, rank, heads)
+
+    def keep_heads(self, heads: range) -> None:
+        self.keep_rows([stretch(heads, self._shape.plain_size + self._shape.value_size)])
+        self._shape = self._shape._replace(heads=len(heads))
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
@@ -97,6 +104,20 @@ class LatentAttention(CachedAttention):
     @property
     def pair_multiplies(self) -> int:
         return self._shape.heads * (2 * self._shape.rank + self.rotary.size)
+
+    @property
+    def divisions(self) -> Sequence[Division]:
+        return [Division(self._shape.heads, "attention heads")]
+
+    def _keep_heads(self, shards: Group) -> None:
+        """Every rank has the whole latent, and its cache."""
+        own, size = shards.share(self._shape.heads), self._shape.plain_size + self.rotary.size
+        if self._query_up:
+            self._query_up[1].keep_outputs([stretch(own, size)])
+        else:
+            self.qkv.keep_outputs([stretch(own, size), range(self._shape.heads * size, self.qkv.weight.rows)])
+        self._expansion.keep_heads(own)
+        self._shape = self._shape._replace(heads=len(own))
 
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
         ops, shape, size = self.ops, self._shape, self.rotary.size

@@ -4,10 +4,13 @@ from torch import Tensor
 
 from headrace.layers.blocks import Linear
 from headrace.layers.weights import Scope
+from headrace.parallel import Mesh
 
 
 class LowRank:
     """A projection, and adapters that correct it. All tokens go through all of them, so a pass can be recorded."""
+
+    divisions = ()
 
     def __init__(self, scope: Scope, base: Linear, ranks: Mapping[str, int]) -> None:
         """`ranks` is by the adapter's name."""
@@ -17,6 +20,14 @@ class LowRank:
         self._adapters = [
             (Linear(down, {name: rank}, inputs), Linear(up, {name: outputs}, rank)) for name, rank in ranks.items()
         ]
+
+    def divide(self, mesh: Mesh) -> None:
+        """As its projection, which has one part, has been divided."""
+        rows, columns = self._base.weight.cut(next(iter(self._base.weight.held)))
+        for down, up in self._adapters:
+            up.keep_outputs(rows)
+            if columns:
+                down.keep_inputs(columns, self._base.summed)
 
     def __call__(self, x: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
         """`shares` is [T, adapters]: what each token takes of each correction."""

@@ -1,17 +1,22 @@
 """Gated DeltaNet: in place of all earlier keys and values, a layer carries a state of fixed size."""
 
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from headrace.contract.cache import RECURRENT, CacheSpec
 from headrace.layers.attention import CachedAttention
 from headrace.layers.blocks import Linear, RMSNorm
+from headrace.layers.division import Division, stretch
 from headrace.layers.rotary import Rotary
 from headrace.layers.weights import Scope, VectorWeight
 from headrace.ops import Batch, DeltaRule
+from headrace.parallel import Group
 
 
 class DeltaShape(NamedTuple):
@@ -37,13 +42,25 @@ class _Taps(VectorWeight):
     """A checkpoint has the channels of all queries, then of all keys, then of all values. Here they go by key head."""
 
     def __init__(self, scope: Scope, shape: DeltaShape) -> None:
-        channels = torch.arange(shape.key_heads * sum(shape.head_inputs)).view(shape.key_heads, -1)
-        super().__init__(scope, scope.named({"weight": channels.numel()}), columns=(1, shape.taps))
-        self._places = torch.cat([part.flatten() for part in channels.split_with_sizes(shape.head_inputs, dim=1)])
-        self._shape = (shape.taps, *channels.shape)
+        super().__init__(
+            scope, scope.named({"weight": shape.key_heads * sum(shape.head_inputs)}), columns=(1, shape.taps)
+        )
+        self._delta = shape
+
+    def keep_heads(self, heads: range) -> None:
+        sizes = self._delta.head_inputs
+        firsts = accumulate((self._delta.key_heads * size for size in sizes), initial=0)
+        self.keep_rows(stretch(heads, size, first) for size, first in zip(sizes, firsts, strict=False))
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        width = sum(self._delta.head_inputs)
+        return self._delta.taps, self.rows // width, width
 
     def write(self, name: str, first: int, rows: Tensor) -> None:
-        self.value.flatten(1)[:, self._places[first : first + len(rows)]] = rows[:, 0].T.to(self.value)
+        channels = torch.arange(self.rows).view(self._shape[1:])
+        places = torch.cat([part.flatten() for part in channels.split_with_sizes(self._delta.head_inputs, dim=1)])
+        self.value.flatten(1)[:, places[first : first + len(rows)]] = rows[:, 0].T.to(self.value)
 
 
 class GatedDeltaNet(CachedAttention):
@@ -68,6 +85,18 @@ class GatedDeltaNet(CachedAttention):
         self._log_rates = scope.vector({"A_log": shape.value_heads}, torch.float32)
         self._bias = scope.vector({"dt_bias": shape.value_heads}, torch.float32)
         self._norm = RMSNorm(scope / "norm", shape.value_size, shape.eps)
+
+    @property
+    def divisions(self) -> Sequence[Division]:
+        return [Division(self._shape.key_heads, "key heads of linear attention")]
+
+    def _keep_heads(self, shards: Group) -> None:
+        for product in (self.qkv, self._gates):
+            product.keep_outputs([shards.share(product.weight.rows)])
+        for vector in (self._log_rates, self._bias):
+            vector.keep_rows([shards.share(vector.rows)])
+        self._taps.keep_heads(shards.share(self.spec.heads))
+        self.spec = replace(self.spec, heads=self.spec.heads // shards.size, state=self.spec.state // shards.size)
 
     @cached_property
     def _rule(self) -> DeltaRule:

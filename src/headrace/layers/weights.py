@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
@@ -14,8 +16,10 @@ from torch import Tensor
 
 from headrace.contract.errors import StartupError
 from headrace.layers.adapters import Factors, Selection
+from headrace.layers.division import Cut
 from headrace.layers.storage import Packing, Storage
 from headrace.ops import Encoding, Matrix, Ops, Quantized, quantize
+from headrace.parallel import ALONE, Mesh
 
 DUMMY_DEVIATION = 0.02
 
@@ -29,9 +33,34 @@ class Weight(ABC):
         self.ops = ops
         self.shapes = {name: (rows, *columns) for name, rows in parts.items()}
         self.packings: dict[str, Packing] = {}  # for the parts that are not stored as they are named
-        self.rows = sum(parts.values())
         self.fillings = 0  # by checkpoints: the first, and then each update
-        self._first_rows = dict(zip(parts, accumulate(parts.values(), initial=0), strict=False))
+        self._columns: range | None = None
+        self._hold({name: [range(rows)] for name, rows in parts.items()})
+
+    def keep_rows(self, runs: Iterable[range]) -> None:
+        """Leaves all others to other ranks. They count through the stored parts, and are in order."""
+        names, firsts = list(self.shapes), list(accumulate((rows for rows, *_ in self.shapes.values()), initial=0))
+        held: dict[str, list[range]] = {}
+        for run in runs:
+            for index in range(bisect_right(firsts, run.start) - 1, bisect_left(firsts, run.stop)):
+                first, end = firsts[index : index + 2]
+                held.setdefault(names[index], []).append(
+                    range(max(run.start, first) - first, min(run.stop, end) - first)
+                )
+        self._hold(held)
+
+    def cut(self, name: str) -> Cut:
+        """What this rank has of a part."""
+        return Cut(self.held[name], self._columns)
+
+    def wanted(self, name: str) -> Cut:
+        """What `write` must be given of it."""
+        return self.cut(name)
+
+    def _hold(self, held: dict[str, list[range]]) -> None:
+        self.held = held  # the rows of each part of which this rank has any
+        *firsts, self.rows = accumulate((sum(map(len, runs)) for runs in held.values()), initial=0)
+        self._first_rows = dict(zip(held, firsts, strict=True))
 
     @property
     @abstractmethod
@@ -39,10 +68,10 @@ class Weight(ABC):
 
     @abstractmethod
     def write(self, name: str, first: int, rows: Tensor) -> None:
-        """Sets the rows of one part from `first` on."""
+        """Sets the rows of one part from `first` on, which counts only those that are held."""
 
     def write_packed(self, name: str, rows: Quantized) -> None:
-        self.write(name, 0, rows.dequantize())
+        self.write(name, 0, self.wanted(name).of(rows.dequantize()))
 
     def make_up(self, name: str, generator: torch.Generator) -> Tensor:
         """Random values for one part."""
@@ -61,6 +90,7 @@ class MatrixWeight(Weight):
         super().__init__(scope.ops, parts, (inputs,))
         self.inputs = inputs
         self.stacked = stacked
+        self.is_stack = stacked > 1  # though a rank may keep only one of its matrices
         self.used = used or stacked
         self.order: Tensor | None = None  # in which its columns take the inputs, if not their own
         found = {name: scope.storage.find(name, rows, inputs) for name, rows in parts.items()}
@@ -70,9 +100,29 @@ class MatrixWeight(Weight):
         alike = len(encodings) == 1 and not (stacked > 1 and any(each.reorders for each in self.packings.values()))
         self.encoding: Encoding | None = encodings.pop() if alike and scope.encodes else None
         self.expanded = bool(self.packings) and scope.encodes and not alike
+        self._whole_encoding = self.encoding  # of rows as they are stored
         self._written = False
         self.adaptable = False  # the block that multiplies by it would apply `factors`
         self.factors: Factors | None = None
+
+    def keep_stack(self, runs: Iterable[range], stacked: int) -> None:
+        self.keep_rows(runs)
+        self.stacked, self.used = stacked, min(self.used, stacked)
+
+    def keep_columns(self, run: range) -> None:
+        """A group that the cut runs through becomes several, with one scale. If that cannot be, it is kept plain."""
+        if len(run) == self.inputs:
+            return
+        if encoding := self.encoding:
+            group = len(run) if encoding.group >= self.inputs else math.gcd(encoding.group, len(run))
+            splits_bytes = encoding.code.bits == 4 and group % 2 and group < len(run)
+            self.expanded = bool(splits_bytes) or any(each.reorders for each in self.packings.values())
+            self.encoding = None if self.expanded else encoding._replace(group=group)
+        self._columns, self.inputs = run, len(run)
+
+    def wanted(self, name: str) -> Cut:
+        """Whole rows are quantised, so that their codes do not depend on the layout."""
+        return Cut(self.held[name]) if self._whole_encoding else self.cut(name)
 
     @property
     def outputs(self) -> int:
@@ -97,25 +147,39 @@ class MatrixWeight(Weight):
     def write(self, name: str, first: int, rows: Tensor) -> None:
         first += self._first_rows[name]
         for piece in rows.tensor_split(list(range(self.outputs - first % self.outputs, len(rows), self.outputs))):
-            encoded = quantize(piece.to(self.ops.device), self.encoding) if self.encoding else piece
-            self.ops.write_matrix(self.value, first, encoded)
+            encoding = self._whole_encoding
+            own = self._narrow(quantize(piece.to(self.ops.device), encoding)) if encoding else piece.contiguous()
+            self.ops.write_matrix(self.value, first, own)
             first += len(piece)
 
     def write_packed(self, name: str, rows: Quantized) -> None:
-        if self.encoding is None:
+        if self._whole_encoding is None:
             super().write_packed(name, rows)
             return
-        if not self._written and self.stacked == 1:
-            self.order = rows.order
-        self._written = True
-        self.check_order(name, rows)
-        self.ops.write_matrix(self.value, self._first_rows[name], rows)
+        if self.encoding:
+            if not self._written and not self.is_stack:
+                self.order = rows.order
+            self._written = True
+            self.check_order(name, rows)
+        first = self._first_rows[name]
+        for run in self.held[name]:
+            self.ops.write_matrix(self.value, first, self._narrow(rows.rows(run.start, run.stop)))
+            first += len(run)
+
+    def _narrow(self, rows: Quantized) -> Quantized | Tensor:
+        if (run := self._columns) is None:
+            return rows
+        return (
+            rows.columns(run, self.encoding.group)
+            if self.encoding
+            else rows.dequantize()[:, run.start : run.stop].contiguous()
+        )
 
     def check_order(self, name: str, rows: Quantized) -> None:
         if not _same(rows.order, self.order):
             others = (
                 "its config does not declare"
-                if self.stacked > 1
+                if self.is_stack
                 else "differs from that of the matrices that it is fused with, or that it replaces"
             )
             raise StartupError(f"{name} has an order of inputs (act-order) that {others}, which is not supported.")
@@ -129,7 +193,11 @@ class VectorWeight(Weight):
     ) -> None:
         super().__init__(scope.ops, parts, columns)
         self._dtype = dtype or scope.ops.activation_dtype
-        self._shape = (self.rows, *columns)
+        self._row_shape = columns
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return self.rows, *self._row_shape
 
     @cached_property
     def value(self) -> Tensor:
@@ -178,6 +246,7 @@ class Scope:
     declared: list[Weight] = field(default_factory=list)
     adapts: bool = True
     selection: Selection = field(default_factory=Selection)
+    mesh: Mesh = ALONE  # that the model will be divided over
 
     def __truediv__(self, name: str | int) -> Scope:
         return replace(self, prefix=f"{self.prefix}{name}.")

@@ -10,6 +10,7 @@ from torch import Tensor
 from headrace.contract.errors import StartupError
 from headrace.layers import MatrixWeight
 from headrace.layers.adapters import Factors, LookupFactors
+from headrace.layers.division import Cut
 from headrace.models.checkpoint import EMBEDDING, HEAD
 from headrace.models.model import LanguageModel, Model
 from headrace.models.peft import Pair
@@ -36,7 +37,7 @@ class Part(NamedTuple):
     matrix: int  # of a stack
     first_rank: int
     first_output: int
-    outputs: int
+    cut: Cut
 
 
 class AdapterRoom:
@@ -46,6 +47,7 @@ class AdapterRoom:
         self._model = model
         self.room = room
         self._kinds = set(map(_kind, room.weights))
+        self._shapes: dict[str, list[int]] = {}  # of the weights that have room, on whichever rank
         self._parts: dict[str, Part] = {}
         self.factors: list[Factors] = []
 
@@ -56,15 +58,14 @@ class AdapterRoom:
         self._adaptable = {table, *(name for _, names in products for name in names)}
         self._check_modules()
         for weight, names in products:
-            if any(self._wants(name, by_default=weight.stacked == 1 and name != HEAD) for name in names):
-                widths = [rows for rows, _ in weight.shapes.values()][: len(names) // weight.stacked]
-                shape = (weight.stacked, weight.outputs, weight.inputs)
-                weight.factors = Factors(model.ops, model.selection, room.places, shape, len(widths) * room.rank)
-                self._add(weight.factors, names, widths)
+            if any(self._wants(name, by_default=not weight.is_stack and name != HEAD) for name in names):
+                self._make_room(weight, dict(zip(names, weight.shapes, strict=True)))
         if self._wants(table, by_default=False):
-            shape = (1, hidden, vocab)
-            embedding.lookup_factors = LookupFactors(model.ops, model.selection, room.places, shape, room.rank)
-            self._add(embedding.lookup_factors, [table], [hidden])
+            self._shapes[table] = [hidden, vocab]
+            if embedding.weight.rows:
+                shape = (1, hidden, vocab)
+                embedding.lookup_factors = LookupFactors(model.ops, model.selection, room.places, shape, room.rank)
+                self._add(embedding.lookup_factors, {table: Cut([range(hidden)])})
 
     @property
     def nbytes(self) -> int:
@@ -77,13 +78,15 @@ class AdapterRoom:
 
     def lay_out(self, pairs: Mapping[str, Pair]) -> Laid:
         """Safe to call from any thread."""
-        parts = {name: self._find(name, pair) for name, pair in pairs.items()}
+        for name, pair in pairs.items():
+            self._check_pair(name, pair)
+        parts = {name: self._parts[name] for name in pairs if name in self._parts}
         laid = Laid({factors: factors.blank() for factors in {part.factors for part in parts.values()}})
-        for name, (factors, matrix, first_rank, first_output, outputs) in parts.items():
+        for name, (factors, matrix, first_rank, first_output, cut) in parts.items():
             (down, up), (own_down, own_up, source) = laid[factors], pairs[name]
             ranks = slice(first_rank, first_rank + len(own_down))
-            targets = down[matrix, ranks], up[matrix, first_output : first_output + outputs, ranks]
-            for target, own in zip(targets, (own_down, own_up), strict=True):
+            targets = down[matrix, ranks], up[matrix, first_output : first_output + cut.height, ranks]
+            for target, own in zip(targets, (cut.columns_of(own_down), cut.rows_of(own_up)), strict=True):
                 if not target.copy_(own).isfinite().all():
                     raise StartupError(f"Its factors for {source} are not finite in {target.dtype}.")
         return laid
@@ -92,25 +95,32 @@ class AdapterRoom:
         for factors in self.factors:
             factors.write(place, adapter.get(factors))
 
-    def _find(self, name: str, pair: Pair) -> Part:
+    def _check_pair(self, name: str, pair: Pair) -> None:
         if name not in self._adaptable:
             known = any(name in weight.shapes for weight in self._model.weights)
             reason = "cannot take an adapter" if known else "this model does not have"
             raise StartupError(f"It corrects {pair.source}, which {reason}.")
-        if (part := self._parts.get(name)) is None:
+        if (expected := self._shapes.get(name)) is None:
             raise StartupError(f"It corrects {pair.source}, so --lora-target-modules must include {_module(name)}.")
         if (rank := len(pair.down)) > self.room.rank:
             raise StartupError(f"It has the rank {rank} for {pair.source}, but --max-lora-rank is {self.room.rank}.")
-        if (shape := [len(pair.up), pair.down.shape[1]]) != (expected := [part.outputs, part.factors.inputs]):
+        if (shape := [len(pair.up), pair.down.shape[1]]) != expected:
             raise StartupError(f"Its factors for {pair.source} fit a matrix of {shape}, but the model's is {expected}.")
-        return part
 
-    def _add(self, factors: Factors, names: list[str], widths: list[int]) -> None:
+    def _make_room(self, weight: MatrixWeight, parts: dict[str, str]) -> None:
+        """`parts` are the weight's, by the names that adapters know them under."""
+        self._shapes |= {name: list(weight.shapes[part]) for name, part in parts.items()}
+        if cuts := {name: weight.cut(part) for name, part in parts.items() if part in weight.held}:
+            shape, rank = (weight.stacked, weight.outputs, weight.inputs), len(cuts) // weight.stacked * self.room.rank
+            weight.factors = Factors(self._model.ops, self._model.selection, self.room.places, shape, rank)
+            self._add(weight.factors, cuts)
+
+    def _add(self, factors: Factors, cuts: dict[str, Cut]) -> None:
         self.factors.append(factors)
-        firsts = list(accumulate(widths, initial=0))
-        for number, name in enumerate(names):
-            matrix, index = divmod(number, len(widths))
-            self._parts[name] = Part(factors, matrix, index * self.room.rank, firsts[index], widths[index])
+        firsts = list(accumulate((cut.height for cut in cuts.values()), initial=0))
+        for number, (name, cut) in enumerate(cuts.items()):
+            matrix, index = divmod(number, len(cuts) // factors.stacked)
+            self._parts[name] = Part(factors, matrix, index * self.room.rank, firsts[index], cut)
 
     def _wants(self, name: str, by_default: bool) -> bool:
         if modules := self.room.modules:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from headrace.contract.checkpoint import SLICED, has_safetensors, read_shard_index, weights_file
 from headrace.contract.errors import StartupError
+from headrace.layers.division import Cut
 from headrace.models.pickled import read_pickled
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -58,6 +59,16 @@ class Piece(NamedTuple):
     rows: Tensor
 
 
+class Block(NamedTuple):
+    """What is read for one piece."""
+
+    name: str
+    first: int  # the piece's first row, among those that are wanted
+    start: int  # and among those that are stored
+    shape: tuple[int, ...]
+    cut: Cut | None
+
+
 class Checkpoint:
     """The tensors of a folder. If it has an index, that alone says which count, and in which file."""
 
@@ -87,25 +98,25 @@ class Checkpoint:
             raise StartupError(f"{self.folder} has no {file}.")
         self.tensors |= _read_header(self.folder / file)
 
-    def read(self, names: Iterable[str], pinned: bool = False) -> Iterator[Piece]:
-        """A piece is valid until the next is asked for.
+    def read(self, names: Iterable[str], pinned: bool = False, cuts: Mapping[str, Cut] = {}) -> Iterator[Piece]:
+        """A piece is valid until the next is asked for. Of a tensor in `cuts`, only that is read.
 
         Threads read ahead into a few buffers. safetensors' own reader holds the GIL and touches new memory for each
         tensor, and mapping would keep the whole file resident beside the weights.
         """
-        cuts = [(name, *cut) for name in names for cut in self._cut(name)]
-        sizes = [math.prod(shape) * self.tensors[name].dtype.itemsize for name, _, shape in cuts]
+        blocks = [block for name in names for block in self._blocks(name, cuts.get(name))]
+        sizes = [math.prod(block.shape) * self.tensors[block.name].dtype.itemsize for block in blocks]
         size = max((each for each in sizes if each <= LARGEST_BUFFER), default=0)
         buffers = [torch.empty(size, dtype=torch.uint8, pin_memory=pinned) for _ in range(READERS)]
         reads: deque[Future[Piece]] = deque()
         with ThreadPoolExecutor(READERS) as readers:
-            for index, cut in enumerate(cuts):
+            for index, block in enumerate(blocks):
                 if len(reads) == READERS:
                     yield reads.popleft().result()
                 buffer = (
                     buffers[index % READERS] if sizes[index] <= size else torch.empty(sizes[index], dtype=torch.uint8)
                 )
-                reads.append(readers.submit(self._read_piece, buffer, *cut))
+                reads.append(readers.submit(self._read_piece, buffer, block))
             yield from (read.result() for read in reads)
 
     def read_whole(self, names: Iterable[str], device: torch.device) -> Iterator[tuple[str, Tensor]]:
@@ -130,21 +141,29 @@ class Checkpoint:
             torch.equal(left.rows, right.rows) for left, right in zip(self.read([one]), self.read([other]), strict=True)
         )
 
-    def _cut(self, name: str) -> list[tuple[int, tuple[int, ...]]]:
-        """The first row and the stored shape of each piece."""
+    def _blocks(self, name: str, cut: Cut | None) -> Iterator[Block]:
         stored = self.tensors[name]
         if stored.view or not stored.shape:
-            return [(0, stored.view[0] if stored.view else ())]
+            yield Block(name, 0, 0, stored.view[0] if stored.view else (), cut)
+            return
         rows, *row_shape = stored.shape
-        most = max(1, PIECE_ELEMENTS // math.prod(row_shape))
-        return [(first, (min(most, rows - first), *row_shape)) for first in range(0, rows, most)]
+        most, first = max(1, PIECE_ELEMENTS // math.prod(row_shape)), 0
+        for run in cut.rows if cut else [range(rows)]:
+            for start in run[::most]:
+                yield Block(name, first + start - run.start, start, (min(most, run.stop - start), *row_shape), cut)
+            first += len(run)
 
-    def _read_piece(self, buffer: Tensor, name: str, first: int, shape: tuple[int, ...]) -> Piece:
-        stored = self.tensors[name]
-        raw = buffer[: math.prod(shape) * stored.dtype.itemsize]
+    def _read_piece(self, buffer: Tensor, block: Block) -> Piece:
+        stored, shape, columns = self.tensors[block.name], block.shape, block.cut and block.cut.columns
+        size = stored.dtype.itemsize
+        if columns and not (stored.view or stored.slices or stored.held is not None):
+            raw = buffer[: shape[0] * len(columns) * size].view(shape[0], -1)
+            _read_columns(raw.numpy(), stored, block.start, columns)
+            return Piece(block.name, block.first, raw.view(stored.dtype))
+        raw = buffer[: math.prod(shape) * size]
         # Through numpy, since torch would refuse to write in inference mode.
-        _read_rows(raw.numpy().reshape(*shape[:1] or (1,), math.prod(shape[1:]) * stored.dtype.itemsize), stored, first)
-        return _piece(name, first, raw, stored, shape)
+        _read_rows(raw.numpy().reshape(*shape[:1] or (1,), math.prod(shape[1:]) * size), stored, block.start)
+        return _piece(block, raw, stored)
 
 
 class HeldCheckpoint(Checkpoint):
@@ -161,22 +180,35 @@ class HeldCheckpoint(Checkpoint):
     def include(self, file: str) -> None:
         """Only what was given counts."""
 
-    def read(self, names: Iterable[str], pinned: bool = False) -> Iterator[Piece]:
+    def read(self, names: Iterable[str], pinned: bool = False, cuts: Mapping[str, Cut] = {}) -> Iterator[Piece]:
         for name in names:
             stored = self.tensors[name]
             if stored.held is None or stored.slices:  # it was added from a file
-                yield from super().read([name], pinned)
+                yield from super().read([name], pinned, cuts)
                 continue
-            for first, shape in self._cut(name):
-                start = stored.offset + first * math.prod(shape[1:]) * stored.dtype.itemsize
-                yield _piece(name, first, stored.held[start:], stored, shape)
+            for block in self._blocks(name, cuts.get(name)):
+                start = stored.offset + block.start * math.prod(block.shape[1:]) * stored.dtype.itemsize
+                yield _piece(block, stored.held[start:], stored)
 
 
-def _piece(name: str, first: int, raw: Tensor, stored: Stored, shape: tuple[int, ...]) -> Piece:
-    rows = raw[: math.prod(shape) * stored.dtype.itemsize].view(stored.dtype).view(shape)
+def _piece(block: Block, raw: Tensor, stored: Stored) -> Piece:
+    rows = raw[: math.prod(block.shape) * stored.dtype.itemsize].view(stored.dtype).view(block.shape)
     for step in stored.view[1] if stored.view else ():
         rows = step(rows)
-    return Piece(name, first, rows)
+    if block.cut:
+        rows = block.cut.of(rows) if stored.view else block.cut.columns_of(rows)
+    return Piece(block.name, block.first, rows)
+
+
+def _read_columns(target: NDArray[np.uint8], stored: Stored, first: int, columns: range) -> None:
+    """Through a mapping of just those rows, since a call for each would take far longer."""
+    size = stored.dtype.itemsize
+    width = stored.shape[1] * size
+    try:
+        rows = np.memmap(stored.path, np.uint8, "r", stored.offset + first * width, (len(target), width))
+    except ValueError:
+        raise StartupError(f"{stored.path} became shorter while it was being read.") from None
+    target[:] = rows[:, columns.start * size : columns.stop * size]
 
 
 def _read_rows(target: NDArray[np.uint8], stored: Stored, first: int) -> None:

@@ -28,32 +28,42 @@ class Decoder:
     logit_cap: float | None = None  # a logit l then becomes cap * tanh(l / cap)
     streams: int = 1  # residual ones, side by side
     embedder: Callable[[Tensor, Batch], Tensor] | None = None  # in place of looking the token ids up
+    stage: range | None = None  # the layers that this rank runs, if it is in a pipeline
+
+    @property
+    def own(self) -> range:
+        return self.stage or range(len(self.layers))
 
     def embed(self, token_ids: Tensor, batch: Batch) -> Tensor:
+        """The residual stream."""
         embeddings = self.embedder(token_ids, batch) if self.embedder else self.embedding.lookup(token_ids)
         if self.embedding_scale != 1:
             embeddings.mul_(self.embedding_scale)
         if batch.media:
             torch.where(batch.media.present, batch.media.features[:, 0], embeddings, out=embeddings)
-        return embeddings
+        return embeddings if self.streams == 1 else embeddings.repeat(1, self.streams)
 
-    def forward(self, embeddings: Tensor, batch: Batch, outputs: Tensor | None) -> Tensor:
-        """The last hidden states of the tokens `outputs`, or of all. `embeddings` becomes the residual stream."""
-        residual = embeddings if self.streams == 1 else embeddings.repeat(1, self.streams)
-        for depth, layer in enumerate(self.layers[:-1], start=1):
-            residual = layer(residual, batch, unchanged)
+    def advance(self, residual: Tensor, batch: Batch, layers: range) -> Tensor:
+        for depth in range(layers.start + 1, layers.stop + 1):
+            residual = self.layers[depth - 1](residual, batch, unchanged)
             if batch.media and depth < batch.media.features.shape[1]:
                 residual.add_(batch.media.features[:, depth])
             if batch.taps and depth in batch.taps:
                 batch.taps[depth].copy_(residual)
+        return residual
+
+    def forward(self, residual: Tensor, batch: Batch, outputs: Tensor | None) -> Tensor:
+        """The last hidden states of the tokens `outputs`, or of all. It overwrites `residual`."""
         keep = unchanged if outputs is None else partial(self._keep, batch, outputs)
-        last = self.layers[-1]
-        if not batch.taps or len(self.layers) not in batch.taps:
-            return self.final_norm(last(residual, batch, keep))
-        hidden = batch.taps[len(self.layers)].copy_(self.final_norm(last(residual, batch, unchanged)))
+        last, tap = self.layers[-1], (batch.taps or {}).get(len(self.layers))
+        if batch.passed is None:
+            residual = self.advance(residual, batch, range(len(self.layers) - 1))
+            if tap is None:
+                return self.final_norm(last(residual, batch, keep))
+            residual = last(residual, batch, unchanged)
         if last.mixture and outputs is not None:  # its routes are read as those of the outputs alone
             last.mixture.chosen[: len(outputs)].copy_(last.mixture.chosen[outputs])
-        return keep(hidden)
+        return self.final_norm(keep(residual)) if tap is None else keep(tap.copy_(self.final_norm(residual)))
 
     def _keep(self, batch: Batch, outputs: Tensor, x: Tensor) -> Tensor:
         self.embedding.selection.narrow(batch.slots, outputs)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from headrace.layers import (
     CachedAttention,
+    Divisible,
     FeedForward,
     Mixture,
     RMSNorm,
@@ -23,6 +24,9 @@ class Layer(Protocol):
 
     @property
     def mixture(self) -> Mixture | None: ...
+
+    @property
+    def blocks(self) -> Sequence[Divisible]: ...
 
     def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
         """May overwrite `residual`. After its last attention, `keep` picks the tokens that are still needed."""
@@ -44,6 +48,10 @@ class DecoderLayer:
     @property
     def mixture(self) -> Mixture | None:
         return self.mlp if isinstance(self.mlp, Mixture) else None
+
+    @property
+    def blocks(self) -> Sequence[Divisible]:
+        return [self.attention, self.mlp]
 
     def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
         self.attention(residual, self.attention_norm, residual, batch)

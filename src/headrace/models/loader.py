@@ -1,5 +1,6 @@
 """Streams a checkpoint into a declared model. Every weight must be filled, and every tensor used."""
 
+import zlib
 from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Protocol
@@ -45,6 +46,8 @@ class Filling:
             if whole or any(each in tensors for each in packing.tensors)
         ]
         self._check()
+        self._plain = {name: weight for name, weight in self._plain.items() if name in weight.held}
+        self._packed = [entry for entry in self._packed if entry[0] in entry[2].held]
         self._packed.sort(key=lambda entry: tensors[entry[1].tensors[0]][:2])
 
     def rehearse(self) -> None:
@@ -63,7 +66,8 @@ class Filling:
         for weight in {*self._plain.values(), *(weight for _, _, weight in self._packed)}:
             weight.fillings += 1
         in_order = sorted(self._plain, key=lambda name: checkpoint.tensors[name][:2])
-        for name, first, rows in checkpoint.read(in_order, device.type == "cuda"):
+        cuts = {name: weight.wanted(name) for name, weight in self._plain.items()}
+        for name, first, rows in checkpoint.read(in_order, device.type == "cuda", cuts):
             weight = self._plain[name]
             weight.write(name, first, rows)
             advance(len(rows) * weight.nbytes // weight.rows)
@@ -71,7 +75,7 @@ class Filling:
         stream = checkpoint.read_whole([name for _, packing, _ in self._packed for name in packing.tensors], device)
         for name, packing, weight in self._packed:
             weight.write_packed(name, packing.unpack(dict(islice(stream, len(packing.tensors)))))
-            advance(weight.shapes[name][0] * weight.nbytes // weight.rows)
+            advance(weight.cut(name).height * weight.nbytes // weight.rows)
 
     def _check(self) -> None:
         tensors = self._checkpoint.tensors
@@ -94,11 +98,12 @@ class Filling:
 
 
 def fill_randomly(model: Weighted, seed: int, advance: Callable[[int], None]) -> None:
-    ops = model.ops
-    generator = torch.Generator(ops.device).manual_seed(seed % 2**64)
+    """A tensor's values follow from its name, so all layouts make the same model."""
+    generator = torch.Generator(model.ops.device)
     for weight in model.weights:
-        for name in weight.shapes:
-            weight.write(name, 0, weight.make_up(name, generator))
+        for name in weight.held:
+            generator.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+            weight.write(name, 0, weight.wanted(name).of(weight.make_up(name, generator)))
         advance(weight.nbytes)
 
 

@@ -13,10 +13,11 @@ from headrace.contract.media import MediaSpec
 from headrace.layers import (
     CachedAttention,
     CacheReader,
-    Linear,
+    Divisible,
     MatrixWeight,
     Mixture,
     Selection,
+    Vocabulary,
     Weight,
 )
 from headrace.models.config import DecoderConfig
@@ -81,6 +82,11 @@ class Runnable(ABC):
         return self.context_length
 
     @property
+    def own_readers(self) -> Sequence[CacheReader]:
+        """Those that this rank runs."""
+        return self.readers
+
+    @property
     def selection(self) -> Selection:
         return Selection()
 
@@ -91,7 +97,7 @@ class Runnable(ABC):
     @property
     def pair_multiplies(self) -> int:
         """In attention, for one query and one key."""
-        return sum(reader.pair_multiplies for reader in self.readers)
+        return sum(reader.pair_multiplies for reader in self.own_readers)
 
     @property
     def layer_mixtures(self) -> dict[int, Mixture]:
@@ -140,7 +146,8 @@ class Model(Runnable):
 
     def run(self, token_ids: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
         with self.selection.of(batch.slots):
-            return self.forward(self.decoder.embed(token_ids, batch), batch, outputs)
+            residual = self.decoder.embed(token_ids, batch) if batch.passed is None else batch.passed
+            return self.forward(residual, batch, outputs)
 
     def trial_product(self, tokens: int) -> tuple[Callable[[], Tensor], int]:
         projection, ops = self.attentions[0].qkv, self.ops
@@ -163,6 +170,15 @@ class Model(Runnable):
     @property
     def readers(self) -> list[CacheReader]:
         return [reader for attention in self.attentions for reader in attention.readers]
+
+    @property
+    def own_readers(self) -> list[CacheReader]:
+        layers = (self.decoder.layers[index] for index in self.decoder.own)
+        return [reader for layer in layers for attention in layer.attentions for reader in attention.readers]
+
+    @property
+    def blocks(self) -> list[Divisible]:
+        return [self.decoder.embedding, *(block for layer in self.decoder.layers for block in layer.blocks)]
 
     @property
     def layer_matrices(self) -> list[MatrixWeight]:
@@ -201,7 +217,11 @@ class Model(Runnable):
 
 @dataclass(frozen=True)
 class LanguageModel(Model, Generative):
-    head: Linear
+    head: Vocabulary
+
+    @property
+    def blocks(self) -> list[Divisible]:
+        return super().blocks if self.head is self.decoder.embedding else [*super().blocks, self.head]
 
     def forward(self, embeddings: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
         return self.decoder.forward(embeddings, batch, outputs)

@@ -12,7 +12,7 @@ from headrace.contract.checkpoint import named_architecture
 from headrace.contract.composite import DECODERS, decoder_architecture
 from headrace.contract.errors import StartupError
 from headrace.contract.pooling import Pooling
-from headrace.layers import Linear, Scope
+from headrace.layers import Scope, Vocabulary
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.composite import keep_language
 from headrace.models.config import DecoderConfig
@@ -22,6 +22,7 @@ from headrace.models.heads import PoolingModel, adapt_head, declare_head
 from headrace.models.layouts import drop_draft_layers, unstack_experts
 from headrace.models.model import LanguageModel
 from headrace.ops import Ops
+from headrace.parallel import ALONE, Mesh
 
 HEAD_ENDING = re.compile(r"(ForSequenceClassification|ForRewardModel|ForMaskedLM|Model)$")
 
@@ -55,7 +56,11 @@ def family(*architectures: str, adapt: Adapt | None = None, **defaults: Any) -> 
 
 
 def declare_model(
-    raw_config: dict[str, Any], ops: Ops, checkpoint: Checkpoint | None = None, quantization: str | None = None
+    raw_config: dict[str, Any],
+    ops: Ops,
+    checkpoint: Checkpoint | None = None,
+    quantization: str | None = None,
+    mesh: Mesh = ALONE,
 ) -> LanguageModel:
     """A model whose weights are named and sized, but have no memory yet. The checkpoint takes the model's names."""
     compose, config = _prepare(raw_config, checkpoint)
@@ -63,19 +68,24 @@ def declare_model(
     # Beside towers, the language model's own config often says so by mistake.
     if checkpoint and tied and not (tied := checkpoint.tie_head()) and named_architecture(raw_config) not in DECODERS:
         logger.warning("The config ties the head to the embedding, but the checkpoint's two differ. Keeping both.")
-    scope = Scope(ops, choose_storage(raw_config, checkpoint, quantization))
+    scope = Scope(ops, choose_storage(raw_config, checkpoint, quantization), mesh=mesh)
     decoder = compose(config, scope / "model")
-    head = decoder.embedding if tied else Linear(scope.plain, {"lm_head": config.vocab_size}, config.hidden_size)
+    head = decoder.embedding if tied else Vocabulary(scope.plain, {"lm_head": config.vocab_size}, config.hidden_size)
     return LanguageModel(config, decoder, scope.declared, head)
 
 
 def declare_pooling_model(
-    raw_config: dict[str, Any], ops: Ops, checkpoint: Checkpoint | None, quantization: str | None, pooling: Pooling
+    raw_config: dict[str, Any],
+    ops: Ops,
+    checkpoint: Checkpoint | None,
+    quantization: str | None,
+    pooling: Pooling,
+    mesh: Mesh = ALONE,
 ) -> PoolingModel:
     compose, config = _prepare(raw_config, checkpoint)
     if checkpoint:
         adapt_head(checkpoint, pooling)
-    scope = Scope(ops, choose_storage(raw_config, checkpoint, quantization))
+    scope = Scope(ops, choose_storage(raw_config, checkpoint, quantization), mesh=mesh)
     decoder, head = compose(config, scope / "model"), declare_head(scope, raw_config, config.hidden_size, pooling)
     return PoolingModel(config, decoder, scope.declared, pooling, head)
 

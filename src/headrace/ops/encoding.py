@@ -56,6 +56,13 @@ class Quantized(NamedTuple):
         zeros = None if self.zeros is None else self.zeros[first:end]
         return self._replace(codes=self.codes[first:end], scales=self.scales[first:end], zeros=zeros)
 
+    def columns(self, run: range, group: int) -> Quantized:
+        """In groups of that size, none of which reaches across two of the present ones."""
+        groups = torch.arange(run.start, run.stop, group, device=self.codes.device) // self.encoding.group
+        zeros = None if self.zeros is None else self.zeros[:, groups]
+        codes = self.codes[:, run.start : run.stop].contiguous()
+        return Quantized(self.encoding._replace(group=group), codes, self.scales[:, groups], zeros)
+
     def dequantize(self) -> Tensor:
         """[outputs, inputs] in float32, with the inputs in order."""
         code, group, _ = self.encoding

@@ -100,6 +100,13 @@ class Batch(NamedTuple):
     angles: Tensor | None = None  # [T, r]: what `rotate_and_store` turns each token by, in place of its position's
     ahead: Tensor | None = None  # [T]: the later tokens of its row that `attend` also shows to each; a run ends as one
     taps: dict[int, Tensor] | None = None  # for the stream after so many layers; after all, it is normed as well
+    passed: Tensor | None = None  # the stream after all layers, if a pipeline has run them
+
+    def tapping(self, depths: tuple[int, ...], tapped: Tensor) -> "Batch":
+        """Into `tapped`, side by side."""
+        return (
+            self._replace(taps=dict(zip(depths, tapped.tensor_split(len(depths), 1), strict=True))) if depths else self
+        )
 
 
 class Norm(NamedTuple):

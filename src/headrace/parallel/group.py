@@ -13,6 +13,10 @@ from headrace.ops import Ops
 HOST = torch.device("cpu")
 
 
+def share(count: int, index: int, parts: int) -> range:
+    return range(count * index // parts, count * (index + 1) // parts)
+
+
 class Group:
     """Ranks that all make the same calls, with tensors of the same shapes."""
 
@@ -25,7 +29,7 @@ class Group:
 
     def share(self, count: int) -> range:
         """This rank's part of so many things."""
-        return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+        return share(count, self.rank, self.size)
 
     def sum(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """Over the ranks, in place. With `residual`, the result is added to that, which is returned."""

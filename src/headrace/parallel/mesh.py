@@ -1,5 +1,6 @@
 """A rank's groups. torch.distributed is not told of them, since its default group may be a trainer's."""
 
+import math
 import socket
 from collections.abc import Sequence
 from datetime import timedelta
@@ -12,7 +13,7 @@ from headrace.contract.flags import Flags
 from headrace.contract.layout import Layout, Place, Seat
 from headrace.ops import Ops
 from headrace.parallel.crew import FOR_EVER
-from headrace.parallel.group import Group, Link
+from headrace.parallel.group import Group, Link, share
 
 distributed: Any = torch.distributed  # what it has depends on how torch was built
 
@@ -41,9 +42,22 @@ class Mesh(NamedTuple):
     def within_lane(self) -> "Mesh":
         """For a part that one lane runs by itself, in one stage."""
         layout, place = Layout(shards=self.layout.shards), Place(0, 0, self.place.shard)
-        parts = self.expert_parts if self.lanes is None else min(self.expert_parts, layout.shards)
-        parts = parts if layout.shards % parts == 0 else 1
+        parts = math.gcd(self.expert_parts, layout.shards)
         return Mesh(layout, place, self.shards, expert_parts=parts, whole_mlps=self.whole_mlps)
+
+    def own_experts(self, experts: int, lane: int) -> range:
+        """Of this shard's counterpart in that lane."""
+        part = (lane * self.layout.shards + self.place.shard) // self._expert_shards
+        return share(experts, part, self.expert_parts)
+
+    def own_expert_units(self, inner: int) -> range:
+        """Ranks that have the same experts divide each of them."""
+        index = (self.place.lane * self.layout.shards + self.place.shard) % self._expert_shards
+        return share(inner, index, self._expert_shards)
+
+    @property
+    def _expert_shards(self) -> int:
+        return self.layout.lanes * self.layout.shards // self.expert_parts
 
     def least(self, values: Sequence[int]) -> list[int]:
         """Of all ranks. It waits for them."""

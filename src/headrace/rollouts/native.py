@@ -32,7 +32,13 @@ class NativeWeights:
 
     def tensors(self) -> Iterator[Tensor]:
         """The large ones."""
-        return (each for weight in _matrices(self._model) for matrix in weight.matrices for each in matrix.tensors)
+        return (
+            each
+            for weight in _matrices(self._model)
+            if weight.rows
+            for matrix in weight.matrices
+            for each in matrix.tensors
+        )
 
     def from_folder(self, folder: Path) -> Write:
         return self._check(self._adapt(Checkpoint(folder)), Checkpoint(folder), whole=True)

@@ -31,6 +31,7 @@ from headrace.models import (
     load_weights,
 )
 from headrace.models.adapters import AdapterRoom, Room
+from headrace.models.division import divide_model
 from headrace.models.general import GeneralModel
 from headrace.ops import Ops, prepare_kernels, select_ops
 from headrace.parallel import Mesh
@@ -60,34 +61,40 @@ def build_runner(
     if pooling and (flags.speculative_algorithm or flags.logits_processors):
         raise StartupError("This model generates nothing, so it takes no drafts and no logits processors.")
     if takes_general_route(flags, config):
+        if mesh.layout.ranks > 1:
+            raise StartupError("This model runs on transformers' code, which cannot be divided among ranks. Try --dp.")
         model, load = _declare_general(flags, folder, config, ops, pooling)
     else:
-        model, load = _declare_native(flags, folder, config, ops, pooling, media)
+        model, load = _declare_native(flags, folder, config, ops, pooling, media, mesh)
     if any(reader.spec.both_ways and (reader.spec.window or not pooling) for reader in model.readers):
         raise StartupError("The config asks for attention both ways, which needs a pooling model with no window.")
-    draft_model, draft_checkpoint = declare_draft_model(flags, model, folder, config)
+    draft_model, draft_checkpoint = declare_draft_model(flags, model, folder, config, mesh)
     drafts = (flags.speculative_num_draft_tokens or 1) - 1
     memory = measure_memory(ops.device)
-    if media:
+    if memory.shared_with_host or not flags.gpu_id_step:
+        memory = memory._replace(free=memory.free // (share.ranks * share.engines))
+    if media and not any(mesh.place):
         memory = memory._replace(free=memory.free - min(TOWER_WORKING_BYTES, memory.total // 16))
     if adapters := AdapterRoom(model, room) if room and isinstance(model, Model) else None:
         logger.info("Keeping %s for %d adapters of rank %d.", size(adapters.nbytes), *adapters.room[:2])
-    capacity = plan_capacity(flags, model, ops, drafts, memory, draft_model, adapters.nbytes if adapters else 0)
+    capacity = plan_capacity(flags, model, ops, drafts, memory, draft_model, adapters.nbytes if adapters else 0, mesh)
     load()
-    if draft_model:
+    if draft_model and mesh.place.stage == 0:
         _load("Loading the drafter", draft_model, draft_checkpoint, flags)
 
     runner: ModelRunner
-    if isinstance(model, PoolingModel):
-        runner = PoolingRunner(model, capacity, flags.enable_metrics)
+    if mesh.place.stage:
+        runner = ModelRunner(model, capacity, False, mesh, draft_model)
+    elif isinstance(model, PoolingModel):
+        runner = PoolingRunner(model, capacity, flags.enable_metrics, mesh)
     else:
-        runner = GeneratingRunner(model, capacity, flags.enable_metrics, draft_model, processors)
+        runner = GeneratingRunner(model, capacity, flags.enable_metrics, draft_model, processors, mesh)
     if adapters:
         runner.adapters = DeviceAdapters(model, adapters, capacity.slots)
     if ops.records_ahead:
         shapes = []
         if model.recordable and not flags.disable_decode_cuda_graph:
-            layer_multiplies = model.token_multiplies / model.sizes.layers
+            [layer_multiplies] = mesh.least([model.token_multiplies * mesh.layout.stages // model.sizes.layers])
             shapes = graph_shapes(capacity, 1 if pooling else flags.cuda_graph_max_bs_decode, layer_multiplies)
         started = time.perf_counter()
         runner.warm_up(shapes)
@@ -105,15 +112,22 @@ def _declare_general(flags: Flags, folder: Path, config: dict[str, Any], ops: Op
 
 
 def _declare_native(
-    flags: Flags, folder: Path, config: dict[str, Any], ops: Ops, pooling: Pooling | None, media: MediaSpec | None
+    flags: Flags,
+    folder: Path,
+    config: dict[str, Any],
+    ops: Ops,
+    pooling: Pooling | None,
+    media: MediaSpec | None,
+    mesh: Mesh,
 ) -> Declared:
     checkpoint = None if flags.load_format == "dummy" else Checkpoint(folder)
     sources = (config, ops, checkpoint, flags.quantization)
-    model = declare_pooling_model(*sources, pooling) if pooling else declare_model(*sources)
-    model = replace(model, media=media)
+    model = declare_pooling_model(*sources, pooling, mesh) if pooling else declare_model(*sources, mesh)
+    model = divide_model(replace(model, media=media), mesh)
     if expanded := [each for each in model.layer_matrices if each.expanded]:
         logger.warning(
-            "%s of weights are kept dequantised, from %s on: parts of one product differ in scheme or in act-order.",
+            "%s of weights are kept dequantised, from %s on: parts of one product differ in scheme or in act-order, "
+            "or ranks divide the inputs of one with act-order.",
             *(size(sum(each.nbytes for each in expanded)), next(iter(expanded[0].shapes))),
         )
     return model, partial(_load, "Loading weights", model, checkpoint, flags)

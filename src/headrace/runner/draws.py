@@ -13,6 +13,7 @@ from headrace.models import Generative
 from headrace.ops import Ops
 from headrace.ops.sizes import ceil_div, round_up
 from headrace.ops.transfer import stage
+from headrace.parallel import Group
 from headrace.runner.inputs import Shape, StepInputs
 from headrace.runner.recordings import Recordings, decoding, doublings
 from headrace.runner.result import REJECTED, DeviceResult
@@ -61,6 +62,7 @@ class Draws:
         tables: SlotTables,
         inputs: StepInputs,
         processors: Processors,
+        shards: Group | None,
     ) -> None:
         sizes = model.sizes
         self.hidden = ops.zeros((capacity.step_tokens, sizes.hidden), ops.activation_dtype)  # of the outputs
@@ -72,7 +74,7 @@ class Draws:
         self._tables = tables
         self._inputs = inputs
         self._processors = processors
-        self.sampler = Sampler(ops, capacity.slots + 1, sizes.vocab)
+        self.sampler = Sampler(ops, capacity.slots + 1, sizes.vocab, shards)
         self._recordings = {
             checked: Recordings(ops, partial(self._draw, checked), model.recordable) for checked in (False, True)
         }
@@ -153,7 +155,7 @@ class Draws:
         outputs = sum(step.samples)
         for span in step.prompt_spans:
             slot = step.slots[span.row]
-            span_position = self._tables.computed[slot] - step.counts[span.row] + span.first
+            span_position = step.ends[span.row] - step.counts[span.row] + span.first  # exact, within a prompt
             for first in range(0, span.count, SCORING_BLOCK):
                 end = min(first + SCORING_BLOCK, span.count)
                 places = torch.arange(first, end, device=self.hidden.device)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headrace.contract.cache import Capacity
 from headrace.contract.step import Step
-from headrace.ops import Ops, SharedPrefixes
+from headrace.ops import Batch, Ops, SharedPrefixes
 from headrace.ops.transfer import stage
 
 KEPT_LAYOUTS = 256
@@ -56,6 +56,10 @@ class Sections(NamedTuple):
     row_order: Tensor
     live_rows: Tensor
     shared: SharedPrefixes
+
+    def batch(self, token_ids: Tensor, positions: Tensor, shape: Shape) -> Batch:
+        rows = (self.row_starts, self.row_order, self.live_rows, self.shared)
+        return Batch(self.token_slots, positions, *rows, shape.widest, token_ids)
 
 
 class Layout(NamedTuple):

@@ -71,7 +71,7 @@ class MediaInputs:
         self._features = ops.zeros((1 + capacity.step_tokens, spec.depth, width), ops.activation_dtype)
         self._views = Views(ops, model.sizes.hidden, capacity.attended_bytes) if spec.attended else None
         self.viewers: Viewers | None = None  # of the last step; they cannot be recorded
-        self._turner = next((reader for reader in model.readers if reader.rotary.axes), None)
+        self._turner = next((reader for reader in model.own_readers if reader.rotary.axes), None)
         if self._turner:
             self._axes = torch.tensor(2 * self._turner.rotary.axes, device=ops.device)  # for cosines, and for sines
 

@@ -16,12 +16,14 @@ from headrace.contract.flags import Flags
 from headrace.drafting import DraftModel
 from headrace.models import Generative, Runnable
 from headrace.ops import Ops
-from headrace.ops.sizes import round_up
+from headrace.ops.sizes import ceil_div, round_up
+from headrace.parallel import ALONE, Mesh
 from headrace.runner.draws import SCORING_BLOCK
 
 GIB = 2**30
 GPU_OVERHEAD = GIB  # graphs, cuBLAS workspaces, kernels and fragmentation
 HOST_SHARE = 0.5  # of what the weights leave: on a CPU, other programs need memory too
+FEWEST_LANE_TOKENS = 512  # in a step; a rank's experts have room for those of all lanes
 FORCED_DRAFTS = 64  # room in a step for a long run that a grammar forces, however few the slots
 ATTENDED_SHARE = 0.25  # of the room for caches, for the keys and values of media that layers attend to
 LOGIT_COPIES = 4  # in float32, when logits are penalised, masked and scored
@@ -58,12 +60,14 @@ class Pools(NamedTuple):
     fewest_window_pages: int
 
     @classmethod
-    def of(cls, specs: list[CacheSpec], ops: Ops, page_size: int, step_tokens: int) -> "Pools":
+    def of(
+        cls, specs: list[CacheSpec], windows: tuple[int | None, ...], ops: Ops, page_size: int, step_tokens: int
+    ) -> "Pools":
+        """`specs` are this rank's, and `windows` the whole model's."""
         page_bytes = [0, 0]
         for spec in [*(each for each in specs if not each.both_ways), *{each for each in specs if each.both_ways}]:
             elements = spec.entry_elements * spec.page_entries(page_size)
             page_bytes[spec.window is not None] += elements * ops.cache_format(spec).itemsize + 4 * spec.state
-        windows = tuple(dict.fromkeys(spec.window for spec in specs))
         return cls(windows, page_bytes[0], page_bytes[1], fewest_window_pages(windows, page_size, step_tokens))
 
     def window_pages(self, pages: int, room: int) -> int:
@@ -95,28 +99,34 @@ def measure_memory(device: torch.device) -> Memory:
 
 def plan_capacity(
     flags: Flags, model: Runnable, ops: Ops, drafts: int, memory: Memory, draft_model: DraftModel | None = None,
-    adapter_bytes: int = 0,
+    adapter_bytes: int = 0, mesh: Mesh = ALONE,
 ) -> Capacity:  # fmt: skip
-    """Settles every size that the flags leave open, and logs the budget. The room for adapters counts as weights."""
+    """Settles every size that the flags leave open, and logs the budget. The room for adapters counts as weights.
+
+    The sizes are a lane's, and all ranks get the same.
+    """
     on_cpu = ops.device.type == "cpu"
     context = _context_length(flags, model)
     whole, attends = model.whole_prompts, model.media and model.media.attended
-    slots = flags.max_running_requests or (64 if on_cpu else 1024 if whole else 256)
-    step_tokens = _step_tokens(flags, context, default=512 if on_cpu else 8192 if memory.total > 40 * GIB else 2048)
+    lanes, [smallest] = mesh.layout.lanes, mesh.least([memory.total])
+    slots = ceil_div(flags.max_running_requests or 0, lanes) or (64 if on_cpu else 1024 if whole else 256)
+    usual = 512 if on_cpu else 8192 if smallest > 40 * GIB else 2048
+    step_tokens = _step_tokens(flags, context, default=max(usual // lanes, FEWEST_LANE_TOKENS))
     if whole and step_tokens < context:
         if flags.chunked_prefill_size is not None:
             raise StartupError(f"This model takes inputs whole, so --chunked-prefill-size must be at least {context}.")
         step_tokens = context
-    parts = (model, draft_model) if draft_model else (model,)
-    specs = [layer.spec for part in parts for layer in part.readers]
-    weights = sum(part.weight_bytes for part in parts) + adapter_bytes
-    page_size = _page_size(flags, specs, ops)
+    every_spec = [layer.spec for layer in (*model.readers, *(draft_model.readers if draft_model else ()))]
+    own_drafter = draft_model if mesh.place.stage == 0 else None
+    specs = [layer.spec for layer in (*model.own_readers, *(own_drafter.readers if own_drafter else ()))]
+    weights = model.weight_bytes + (own_drafter.weight_bytes if own_drafter else 0) + adapter_bytes
+    page_size = _page_size(flags, every_spec, ops)
 
-    pools = Pools.of(specs, ops, page_size, step_tokens)
+    pools = Pools.of(specs, tuple(dict.fromkeys(spec.window for spec in every_spec)), ops, page_size, step_tokens)
     step_drafts = slots * max(1, drafts) + FORCED_DRAFTS
     reachable = min(context, pools.most_pages(max(0, memory.free - weights)) * page_size)
-    working = _working_bytes(model, ops, step_tokens, slots, reachable, step_drafts) + (0 if on_cpu else GPU_OVERHEAD)
-    working += _replay_bytes(specs, ops, slots, page_size)
+    working = _working_bytes(model, ops, step_tokens, slots, reachable, step_drafts, lanes)
+    working += (0 if on_cpu else GPU_OVERHEAD) + _replay_bytes(specs, ops, slots, page_size)
     attended = int(ATTENDED_SHARE * max(0, memory.free - weights - working)) if attends else 0
     working += attended
     room = _cache_room(flags, memory, weights, working, pools.nbytes(1, 0), ops.device)
@@ -132,6 +142,7 @@ def plan_capacity(
                 f"but {size(room)} is left for it. Try {most * page_size} or fewer."
             )
 
+    [pages] = mesh.least([pages])
     tokens = pages * page_size
     logger.info(
         "Memory on %s: %s free of %s. Weights %s, working set %s, KV cache %s for %s tokens%s.",
@@ -142,7 +153,7 @@ def plan_capacity(
         logger.warning(
             "The context is limited to %d tokens, down from %d, by the size of the KV cache.", tokens, context
         )
-    window_pages = pools.window_pages(pages, room)
+    [window_pages] = mesh.least([pools.window_pages(pages, room)])
     # Admission leaves a spare page for each request but the last.
     if RECURRENT in pools.windows and (seats := (window_pages + 1) // (RESUMING_PAGES + 1)) < slots:
         logger.info("The recurrent states have room for about %d requests at once.", seats)
@@ -179,11 +190,14 @@ def _step_tokens(flags: Flags, context: int, default: int) -> int:
     return min(flags.chunked_prefill_size, flags.max_prefill_tokens)
 
 
-def _working_bytes(model: Runnable, ops: Ops, step_tokens: int, slots: int, context: int, step_drafts: int) -> int:
+def _working_bytes(
+    model: Runnable, ops: Ops, step_tokens: int, slots: int, context: int, step_drafts: int, lanes: int
+) -> int:
+    """A rank's experts may be sent the tokens of all `lanes`."""
     samples = max(min(slots + step_drafts, step_tokens), SCORING_BLOCK)
     logits = samples * model.sizes.vocab * LOGIT_COPIES if isinstance(model, Generative) else 0
     tables = context * (slots + model.sizes.head)  # tokens, and rotary angles
-    activations = step_tokens * model.token_activations * ops.activation_dtype.itemsize
+    activations = lanes * step_tokens * model.token_activations * ops.activation_dtype.itemsize
     encoded = [each.rows * each.inputs for each in model.layer_matrices if each.encoding and each.stacked == 1]
     decoded = max(encoded, default=0) * ops.weight_dtype.itemsize  # a GPU's kernels do that for a long step
     return activations + decoded + 4 * (logits + tables)

@@ -1,6 +1,5 @@
 """The runner of a model that gives one vector for each input."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,6 +8,7 @@ from headrace.contract.sampling import Score
 from headrace.contract.step import Masks, Step, StepResult
 from headrace.models import PoolingModel
 from headrace.ops.transfer import Download
+from headrace.parallel import Mesh
 from headrace.runner.runner import ModelRunner
 
 
@@ -32,10 +32,10 @@ class PendingVectors:
 
 
 class PoolingRunner(ModelRunner):
-    def __init__(self, model: PoolingModel, capacity: Capacity, counts_experts: bool) -> None:
-        super().__init__(model, capacity, counts_experts)
+    def __init__(self, model: PoolingModel, capacity: Capacity, counts_experts: bool, mesh: Mesh) -> None:
+        super().__init__(model, capacity, counts_experts, mesh)
         self._outputs = self.ops.zeros((capacity.step_tokens, model.width), torch.float32)
-        self.mask_space = np.empty((0, 0), np.int32)
 
     def sample(self, step: Step, masks: Masks | None) -> PendingVectors:
+        self._finish(step)
         return PendingVectors(step, self._outputs)

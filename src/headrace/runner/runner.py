@@ -1,61 +1,77 @@
 """Turns steps into work on the device, without ever waiting for it."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headrace.contract.cache import CacheSpec, Capacity
+from headrace.contract.cache import CacheSpec, Capacity, Cost
 from headrace.contract.step import Masks, PendingResult, Step
 from headrace.drafting import DraftModel
-from headrace.layers import CacheReader
-from headrace.models import Runnable
+from headrace.models import Model, Runnable
 from headrace.ops import MANY_TOKENS, Batch, PagedCache
 from headrace.ops.transfer import upload
+from headrace.parallel import Mesh
 from headrace.runner.adapters import DeviceAdapters
 from headrace.runner.cost import estimate_cost
 from headrace.runner.expert_load import ExpertLoad
 from headrace.runner.inputs import Shape, StepInputs
 from headrace.runner.media import MediaInputs
 from headrace.runner.recordings import Recordings, decoding, doublings, mixed
+from headrace.runner.stage import Stage
 from headrace.runner.tables import SlotTables
 
 
-class ModelRunner(ABC):
-    """The forward pass. What follows it depends on the model's head."""
+class ModelRunner:
+    """The forward pass. What follows it depends on the model's head, which only the first stage of a pipeline has."""
 
-    mask_space: NDArray[np.int32]
-    draft_model: DraftModel | None = None
+    cost: Cost
+    mask_space: NDArray[np.int32] = np.empty((0, 0), np.int32)
     _outputs: Tensor  # where a pass leaves its vectors
-    _shape: Shape  # of the last pass
+    _shape: Shape  # of that pass
 
     def __init__(
-        self, model: Runnable, capacity: Capacity, counts_experts: bool, draft_readers: Sequence[CacheReader] = ()
+        self,
+        model: Runnable,
+        capacity: Capacity,
+        counts_experts: bool,
+        mesh: Mesh,
+        draft_model: DraftModel | None = None,
     ) -> None:
         self.model = model
         self.ops = ops = model.ops
         self.capacity = capacity
         self.adapters: DeviceAdapters | None = None  # set before any pass
-        self.readers = [*model.readers, *draft_readers]
+        self._has_head = mesh.place.stage == 0
+        self.draft_model = draft_model if self._has_head else None
+        self.readers = [*model.own_readers, *(self.draft_model.readers if self.draft_model else ())]
         self._tables = SlotTables(ops, capacity)
         self._inputs = StepInputs(ops, capacity)
         self._media = MediaInputs(model, capacity, model.media) if model.media else None
         self._passes = Recordings(ops, self._run_model, model.recordable)
+        self._endings = Recordings(ops, self._end_pipeline)
         self._expert_load = ExpertLoad(model, ops, capacity.step_tokens)
         self._counts_experts = counts_experts
+        self._taps = draft_model.taps if draft_model else ()
+        self._stage = None
+        if mesh.layout.stages > 1:
+            assert isinstance(model, Model)
+            self._stage = Stage(model, mesh, capacity.step_tokens, self._taps)
         self._provide_layers()
-        self.cost = estimate_cost(model, ops, capacity.step_tokens)
+        ops.short_rows = 1 + capacity.drafts
+        if self._has_head:
+            self.cost = estimate_cost(model, ops, capacity.step_tokens)
 
-    @abstractmethod
-    def sample(self, step: Step, masks: Masks | None) -> PendingResult: ...
+    def sample(self, step: Step, masks: Masks | None) -> PendingResult:
+        raise NotImplementedError("This rank has no head.")
 
     def warm_up(self, shapes: list[Shape]) -> None:
         """Records `shapes`, and runs every other kernel that a step could need, all on nothing but padding."""
         capacity = self.capacity
-        self._passes.record_ahead(shapes, self._pad)
+        passes = [self._passes, self._endings] if self._stage and self._has_head else [self._passes]
+        for each in passes:
+            each.record_ahead(shapes, self._pad)
         # Kernels are chosen by powers of two of the tokens, and by whether rows are few.
         crowded = [mixed(tokens, capacity) for tokens in doublings(min(capacity.step_tokens, MANY_TOKENS))]
         if capacity.drafts:  # and then by whether any row has several
@@ -63,7 +79,8 @@ class ModelRunner(ABC):
         for shape in map(self._passes.fit, (*crowded, mixed(capacity.step_tokens, capacity)._replace(rows=1))):
             if shape not in shapes:
                 self._pad(shape)
-                self._passes.run(shape)
+                for each in passes:
+                    each.run(shape)
 
     def forward(self, step: Step) -> None:
         shape = self._shape = self._passes.fit(Shape.of(step))
@@ -76,37 +93,59 @@ class ModelRunner(ABC):
             self.adapters.write(step)
         if self._media:
             self._media.write(step, shape.tokens)
+        if self._stage and not self._has_head:
+            self._stage.receive(sum(step.counts), shape.tokens)
         if self._media and self._media.viewers:
             self._run_model(shape)
         else:
             self._passes.run(shape)
-        if self._counts_experts:
-            self._expert_load.count(sum(step.counts), step.outputs)
+        if self._stage:
+            self._stage.send(sum(step.counts))
 
     def expert_load(self) -> dict[int, list[int]]:
         return self._expert_load.read()
+
+    def _finish(self, step: Step) -> None:
+        """Afterwards the step's vectors are in `_outputs`. In a pipeline, later steps have gone in meanwhile."""
+        if self._stage:
+            shape = self._shape = self._passes.fit(Shape.of(step))
+            self._inputs.write(step, shape)
+            self._stage.receive(sum(step.counts), shape.tokens)
+            self._endings.run(shape)
+        if self._counts_experts:
+            self._expert_load.count(sum(step.counts), step.outputs)
 
     def _run_model(self, shape: Shape) -> Tensor:
         """This gets recorded, so all that changes from step to step must come from device memory."""
         tables, inputs = self._tables, self._inputs.sections(shape)
         tables.apply(inputs.change_places, inputs.change_values)
-        positions = tables.computed.index_select(0, inputs.token_slots).add_(inputs.token_offsets)
-        token_ids = tables.read_tokens(inputs.token_slots, positions, inputs.token_drafts)
-        tables.computed.index_add_(0, inputs.row_slots, inputs.row_counts)
-        batch = Batch(
-            inputs.token_slots,
-            positions,
-            inputs.row_starts,
-            inputs.row_order,
-            inputs.live_rows,
-            inputs.shared,
-            shape.widest,
-            token_ids,
-        )
-        return self._outputs[: shape.outputs].copy_(self._run_layers(token_ids, batch, inputs.outputs))
+        if self._stage and not self._has_head:
+            token_ids, positions = self._stage.tokens(shape.tokens)
+        else:
+            positions = tables.computed.index_select(0, inputs.token_slots).add_(inputs.token_offsets)
+            token_ids = tables.read_tokens(inputs.token_slots, positions, inputs.token_drafts)
+            tables.computed.index_add_(0, inputs.row_slots, inputs.row_counts)
+        batch = inputs.batch(token_ids, positions, shape)
+        with_media = self._media.add_to(batch) if self._media else batch
+        if self._stage:
+            return self._stage.run(token_ids, with_media)
+        size = len(self._taps) * self.model.sizes.hidden
+        tapped = self._outputs.new_empty(shape.tokens, size) if size else self._outputs[:0]
+        return self._conclude(token_ids, batch, with_media, tapped, shape)
 
-    def _run_layers(self, token_ids: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
-        return self.model.run(token_ids, self._media.add_to(batch) if self._media else batch, outputs)
+    def _end_pipeline(self, shape: Shape) -> Tensor:
+        """This gets recorded."""
+        assert self._stage is not None
+        token_ids, positions = self._stage.tokens(shape.tokens)
+        batch = self._inputs.sections(shape).batch(token_ids, positions, shape)
+        return self._conclude(token_ids, batch, *self._stage.returned(batch), shape)
+
+    def _conclude(self, token_ids: Tensor, plain: Batch, batch: Batch, tapped: Tensor, shape: Shape) -> Tensor:
+        """`batch` is the model's, and `plain` the drafter's."""
+        vectors = self.model.run(token_ids, batch.tapping(self._taps, tapped), self._inputs.sections(shape).outputs)
+        if self.draft_model:
+            self.draft_model.follow(token_ids, tapped, plain)
+        return self._outputs[: shape.outputs].copy_(vectors)
 
     def _pad(self, shape: Shape) -> None:
         self._inputs.write(Step(slots=[], counts=[], samples=[], ends=[]), shape)

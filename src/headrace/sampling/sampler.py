@@ -13,6 +13,7 @@ from headrace.contract.sampling import LogprobQuery, SamplingParams
 from headrace.contract.step import Join
 from headrace.ops import Ops, SamplerTable
 from headrace.ops.transfer import upload
+from headrace.parallel import Group
 from headrace.sampling.adjust import add_biases, penalize, suppress_stops
 from headrace.sampling.logprobs import ScoreTensors, Traces, score
 
@@ -38,7 +39,9 @@ class Adjusted:
 
 
 class Sampler:
-    def __init__(self, ops: Ops, slots: int, vocab_size: int) -> None:
+    def __init__(self, ops: Ops, slots: int, vocab_size: int, shards: Group | None = None) -> None:
+        """Of several `shards`, only the first has masks and processors, so its draws are those of all."""
+        self._shards = shards
         self.queries: dict[int, LogprobQuery] = {}  # by slot
         self._adjusted: dict[int, Adjusted] = {}
         self._ops = ops
@@ -88,7 +91,8 @@ class Sampler:
         return logits
 
     def draw(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
-        return self._ops.sample(logits, slots, positions, self._table)
+        drawn = self._ops.sample(logits, slots, positions, self._table)
+        return self._shards.broadcast(drawn) if self._shards else drawn
 
     def score(
         self, logits: Tensor, traces: Traces, samples: Samples, drawn: Tensor

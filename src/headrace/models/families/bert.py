@@ -53,7 +53,7 @@ class Embeddings:
         self._padding_id = padding_id
 
     def __call__(self, token_ids: Tensor, batch: Batch) -> Tensor:
-        vocabulary, positions = self.words.weight.rows, batch.positions
+        vocabulary, positions = self.words.size, batch.positions
         types, token_ids = token_ids // vocabulary, token_ids % vocabulary
         if self._padding_id is not None:  # positions start after it, and its tokens do not count
             real = (token_ids != self._padding_id).long()

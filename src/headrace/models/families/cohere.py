@@ -1,7 +1,7 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from headrace.layers import Attention, LayerNorm, Scope, head_layer_norms
+from headrace.layers import Attention, HeadLayerNorms, LayerNorm, Scope
 from headrace.models.config import DecoderConfig
 from headrace.models.decoder import Decoder
 from headrace.models.forms import ParallelLayer
@@ -26,7 +26,7 @@ def cohere(config: CohereConfig, scope: Scope) -> Decoder:
         if config.use_qk_norm:
             heads = {"q_norm.weight": config.num_attention_heads, "k_norm.weight": config.kv_heads}
             gains = [scope.table(name, count, config.head_size) for name, count in heads.items()]
-            norms = [head_layer_norms(gains, config.rms_norm_eps)]
+            norms = [HeadLayerNorms(gains, config.rms_norm_eps)]
         return grouped_attention(config, scope, qkv_bias=bias, output_bias=bias, rotary=rotary, adjustments=norms)
 
     def layer(scope: Scope, index: int) -> ParallelLayer:

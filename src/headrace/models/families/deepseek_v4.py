@@ -9,6 +9,7 @@ from headrace.layers import (
     Collapse,
     CompressedAttention,
     Compressor,
+    Divisible,
     Embedding,
     HeadShape,
     HistoryIndexer,
@@ -142,6 +143,10 @@ class V4Layer(NamedTuple):
     @property
     def attentions(self) -> Sequence[CachedAttention]:
         return [self.attention]
+
+    @property
+    def blocks(self) -> Sequence[Divisible]:
+        return [self.attention, self.mixture]
 
     def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
         self.attention_connection.around(lambda x, out: self.attention(x, self.attention_norm, out, batch), residual)

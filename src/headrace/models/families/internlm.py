@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -5,6 +6,7 @@ from torch import Tensor
 
 from headrace.contract.cache import CacheSpec
 from headrace.layers import Attention, Linear, Scope
+from headrace.layers.division import stretch
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import DecoderConfig
 from headrace.models.decoder import Decoder
@@ -39,6 +41,12 @@ class GroupedQkv(Linear):
         super().__init__(scope, {"wqkv": heads * config.head_size}, config.hidden_size, config.bias)
         groups = torch.arange(heads, device=self.ops.device).view(config.kv_heads, -1)
         self._heads = torch.cat([groups[:, :-2].flatten(), groups[:, -2], groups[:, -1]])
+
+    def keep_outputs(self, runs: Sequence[range]) -> None:
+        size = self.weight.rows // len(self._heads)
+        heads = torch.cat([self._heads[run.start // size : run.stop // size] for run in runs])
+        super().keep_outputs([stretch(range(head, head + 1), size) for head in sorted(heads.tolist())])
+        self._heads = heads.argsort().argsort()
 
     def __call__(self, x: Tensor, **options: Any) -> Tensor:
         heads = torch.unflatten(super().__call__(x, **options), 1, (len(self._heads), -1))

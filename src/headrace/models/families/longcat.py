@@ -4,7 +4,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 from torch import Tensor
 
-from headrace.layers import CachedAttention, Embedding, Mixture, RMSNorm, Router, Scope
+from headrace.layers import CachedAttention, Divisible, Embedding, Mixture, RMSNorm, Router, Scope
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import Count, MixtureConfig
 from headrace.models.decoder import Decoder
@@ -40,6 +40,10 @@ class ShortcutLayer(NamedTuple):
     @property
     def attentions(self) -> Sequence[CachedAttention]:
         return [self.first.attention, self.second.attention]
+
+    @property
+    def blocks(self) -> Sequence[Divisible]:
+        return [*self.first.blocks, *self.second.blocks, self.mixture]
 
     def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
         self.first.attention(residual, self.first.attention_norm, residual, batch)

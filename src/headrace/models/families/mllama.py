@@ -3,7 +3,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from headrace.layers import CachedAttention, Embedding, Linear, RMSNorm, Scope
+from headrace.layers import CachedAttention, Divisible, Embedding, Linear, RMSNorm, Scope
 from headrace.layers.cross import CrossAttention
 from headrace.models.config import Count, DecoderConfig
 from headrace.models.decoder import Decoder
@@ -40,6 +40,7 @@ class CrossLayer:
         self._mlp_norm = RMSNorm(scope / "post_attention_layernorm", hidden, eps)
         self._mlp = dense_mlp(config, scope / "mlp")
         self._gates = scope.vector({"cross_attn_attn_gate": 1, "cross_attn_mlp_gate": 1})
+        self.blocks: Sequence[Divisible] = [self._attention, self._mlp]
 
     def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
         if batch.media and (viewers := batch.media.viewers):

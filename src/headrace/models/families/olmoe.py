@@ -1,28 +1,47 @@
-from headrace.layers import Attention, RMSNorm, Scope, clipping
+from headrace.layers import Attention, HeadAdjustment, RMSNorm, Scope, clipping
+from headrace.layers.division import OwnHeads
 from headrace.models.config import MixtureConfig
 from headrace.models.decoder import Decoder
 from headrace.models.parts import grouped_attention, pre_norm_decoder, softmax_mixture
 from headrace.models.registry import family
 from headrace.ops import Batch, Qkv
+from headrace.parallel import Group
 
 
 class OlmoeConfig(MixtureConfig, frozen=True, kw_only=True):
     clip_qkv: float | None = None
 
 
+class WholeNorms(HeadAdjustment):
+    """An RMS norm over all queries of a token, and one over all its keys."""
+
+    def __init__(self, config: OlmoeConfig, scope: Scope) -> None:
+        heads = {"q_norm": config.num_attention_heads, "k_norm": config.kv_heads}
+        self._norms = [
+            RMSNorm(scope / name, count * config.head_size, config.rms_norm_eps) for name, count in heads.items()
+        ]
+        self._shards: Group | None = None
+
+    def divide(self, shards: Group, own: OwnHeads, head_size: int) -> None:
+        self._shards, self._own = shards, own
+
+    def __call__(self, qkv: Qkv, batch: Batch) -> None:
+        for index, (norm, heads) in enumerate(zip(self._norms, qkv, strict=False)):
+            if (shards := self._shards) is None:
+                norm(heads.flatten(1), in_place=True)
+                continue
+            gathered = shards.gather(heads)  # a head that several ranks have comes from the first of them
+            copies = gathered[:, 0].numel() // norm.weight.rows
+            whole = norm(gathered[::copies].transpose(0, 1).flatten(1).contiguous()).unflatten(1, (-1, heads.shape[2]))
+            heads.copy_(whole[:, self._own[index].start : self._own[index].stop])
+
+
 @family("OlmoeForCausalLM", max_position_embeddings=4096, rms_norm_eps=1e-5)
 def olmoe(config: OlmoeConfig, scope: Scope) -> Decoder:
-    """Llama with experts, and an RMS norm over all queries of a token, and one over all its keys."""
+    """Llama with experts, and norms that span the heads."""
 
     def attention(scope: Scope, index: int) -> Attention:
-        query_norm = RMSNorm(scope / "q_norm", config.num_attention_heads * config.head_size, config.rms_norm_eps)
-        key_norm = RMSNorm(scope / "k_norm", config.kv_heads * config.head_size, config.rms_norm_eps)
-
-        def norm(qkv: Qkv, batch: Batch) -> None:
-            query_norm(qkv.queries.flatten(1), in_place=True)
-            key_norm(qkv.keys.flatten(1), in_place=True)
-
-        bias, adjustments = config.attention_bias, [norm, *clipping(config.clip_qkv)]
+        bias, adjustments = config.attention_bias, [WholeNorms(config, scope), *clipping(config.clip_qkv)]
         return grouped_attention(config, scope, qkv_bias=bias, output_bias=bias, adjustments=adjustments)
 
     return pre_norm_decoder(

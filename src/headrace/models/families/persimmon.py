@@ -3,7 +3,8 @@ from typing import ClassVar
 from torch import Tensor
 
 from headrace.contract.cache import CacheSpec
-from headrace.layers import MLP, Attention, BiasedLayerNorm, Linear, Scope, head_layer_norms
+from headrace.layers import MLP, Attention, BiasedLayerNorm, HeadLayerNorms, Linear, Scope
+from headrace.layers.division import OwnHeads, stretch
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import DecoderConfig
 from headrace.models.decoder import Decoder
@@ -25,6 +26,9 @@ class HeadByHeadAttention(Attention):
     def _split(self, fused: Tensor) -> Qkv:
         return Qkv(*fused.unflatten(1, (-1, 3, self.spec.head_size)).unbind(2))
 
+    def _rows_of(self, own: OwnHeads) -> list[range]:
+        return [stretch(own.kv, 3 * self.spec.head_size)]
+
 
 def _adapt(checkpoint: Checkpoint, config: PersimmonConfig) -> None:
     rename(checkpoint, {r"(^|\.)final_layernorm\.": r"\1norm."})
@@ -43,7 +47,7 @@ def persimmon(config: PersimmonConfig, scope: Scope) -> Decoder:
         if config.qk_layernorm:
             gains = [scope.vector({f"{name}_layernorm.weight": size}) for name in "qk"]
             biases = [scope.vector({f"{name}_layernorm.bias": size}) for name in "qk"]
-            norms = [head_layer_norms(gains, config.rms_norm_eps, biases)]
+            norms = [HeadLayerNorms(gains, config.rms_norm_eps, biases)]
         qkv = Linear(scope, {"query_key_value": 3 * hidden}, hidden, bias=True)
         output = Linear(scope, {"dense": hidden}, hidden, bias=True)
         return HeadByHeadAttention(qkv, output, CacheSpec(config.num_attention_heads, size), rotary, adjustments=norms)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headrace.contract.composite import ADAPTER_WEIGHTS
 from headrace.contract.media import MODALITIES
-from headrace.layers import MLP, Attention, Scope
+from headrace.layers import MLP, Attention, Divisible, Scope
 from headrace.layers.lowrank import LowRank
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import DecoderConfig, Size
@@ -62,6 +62,7 @@ class AdaptedLayer:
         self._output = LowRank(scope / "self_attn.o_proj", plain.attention.output, ranks)
         self._up = LowRank(scope / "mlp.gate_up_proj", plain.mlp.up, ranks)
         self._down = LowRank(scope / "mlp.down_proj", plain.mlp.down, ranks)
+        self.blocks: list[Divisible] = [*plain.blocks, self._qkv, self._output, self._up, self._down]
 
     def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
         if batch.media is None:

@@ -1,7 +1,7 @@
 from functools import partial
 from typing import ClassVar
 
-from headrace.layers import Attention, BiasedLayerNorm, Scope, head_layer_norms
+from headrace.layers import Attention, BiasedLayerNorm, HeadLayerNorms, Scope
 from headrace.models.config import DecoderConfig
 from headrace.models.decoder import Decoder
 from headrace.models.forms import DecoderLayer, ParallelLayer
@@ -32,7 +32,7 @@ def stablelm(config: StableLmConfig, scope: Scope) -> Decoder:
                 scope.vector({f"{name}.norms.{head}.weight": config.head_size for head in range(heads)})
                 for name, heads in (("q_layernorm", config.num_attention_heads), ("k_layernorm", config.kv_heads))
             ]
-            norms = [head_layer_norms(gains, config.rms_norm_eps)]
+            norms = [HeadLayerNorms(gains, config.rms_norm_eps)]
         return grouped_attention(config, scope, qkv_bias=config.use_qkv_bias, rotary=rotary, adjustments=norms)
 
     def layer(scope: Scope, index: int) -> DecoderLayer:

@@ -1,0 +1,29 @@
+"""Ranks as real processes, but forked from one that has imported torch, so that a test need not wait for that."""
+
+import multiprocessing
+
+from headrace.launch.follower import follow
+from tests.support.engines import open_engine
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["headrace.launch.device", "headrace.launch.follower"])
+
+
+class Forked:
+    def __init__(self, seats):
+        self.processes = {seat.rank: CONTEXT.Process(target=follow, args=(seat,), daemon=True) for seat in seats}
+        for process in self.processes.values():
+            process.start()
+
+    def ended(self):
+        return {rank: f"with status {each.exitcode}" for rank, each in self.processes.items() if not each.is_alive()}
+
+    def close(self):
+        for process in self.processes.values():
+            process.kill()
+            process.join()
+
+
+def open_ranks(folder, **flags):
+    """On a GPU, they all share the first."""
+    return open_engine(folder, **{"gpu_id_step": 0} | flags)
