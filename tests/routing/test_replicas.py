@@ -1,9 +1,14 @@
 """--dp, with real engines."""
 
+import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import psutil
 import pytest
+import torch
+from torch.distributed import distributed_c10d as c10d
 
 from headrace.contract.errors import RequestError, StartupError
 from headrace.launch.flags import resolve_flags
@@ -48,16 +53,36 @@ def test_a_prompt_returns_to_the_replica_that_has_it(pair):
         assert pair.generate(input_ids=[*prompt, 1], sampling_params=greedy(1))["meta_info"]["cached_tokens"] == 32
 
 
-def test_tensors_reach_every_replica(pair):
-    old = random_model()
-    for version, model in (("1", retrained(old)), ("2", old)):
-        assert_done(pair.update_weights_from_tensor(model.state_dict(), weight_version=version))
-        replies = pair.generate(input_ids=PROMPTS, sampling_params=greedy(1), return_logprob=True)
-        assert all(loads(pair, "cached_tokens"))
-        for prompt, reply in zip(PROMPTS, replies, strict=True):
-            [(logprob, _, _)] = reply["meta_info"]["output_token_logprobs"]
-            assert logprob == pytest.approx(reference_logprobs(model, prompt)[-1].max().item(), abs=1e-3)
-            assert reply["meta_info"]["weight_version"] == version
+def assert_all_serve(engine, model, version):
+    replies = engine.generate(input_ids=PROMPTS, sampling_params=greedy(1), return_logprob=True)
+    assert all(loads(engine, "cached_tokens"))
+    for prompt, reply in zip(PROMPTS, replies, strict=True):
+        [(logprob, _, _)] = reply["meta_info"]["output_token_logprobs"]
+        assert logprob == pytest.approx(reference_logprobs(model, prompt)[-1].max().item(), abs=1e-3)
+        assert reply["meta_info"]["weight_version"] == version
+
+
+def test_broadcasts_and_tensors_reach_every_replica(pair, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", min(socket.if_nameindex())[1])  # the loopback
+    new = retrained(old := random_model())
+    tensors, timeout = new.state_dict(), timedelta(seconds=60)
+    listener = socket.create_server(("127.0.0.1", 0))
+    address = listener.getsockname()
+    with ThreadPoolExecutor() as threads:
+        joined = threads.submit(pair.init_weights_update_group, *address, 1, 3, "replicas", "gloo")
+        store = torch.distributed.TCPStore(*address, 3, True, timeout, master_listen_fd=listener.detach())
+        prefixed = c10d.PrefixStore("replicas", store)
+        group, _ = c10d._new_process_group_helper(3, 0, [], "gloo", prefixed, group_name="replicas", timeout=timeout)
+        assert_done(joined.result())
+        layouts = [each.dtype for each in tensors.values()], [each.shape for each in tensors.values()]
+        update = threads.submit(pair.update_weights_from_distributed, tensors, *layouts, "replicas", weight_version="1")
+        for tensor in tensors.values():
+            group.broadcast(tensor, 0).wait()
+        assert_done(update.result())
+    assert_done(pair.destroy_weights_update_group("replicas"))
+    assert_all_serve(pair, new, "1")
+    assert_done(pair.update_weights_from_tensor(old.state_dict(), weight_version="2"))
+    assert_all_serve(pair, old, "2")
 
 
 def test_no_replica_releases_its_memory_while_another_has_a_request(pair, valve):
@@ -88,6 +113,11 @@ def test_each_replica_is_given_gpus_of_its_own(tiny_llama):
     assert [(start.flags.base_gpu_id, start.neighbours) for start, _ in wirings] == [(1, 3), (5, 3), (9, 3)]
     with pytest.raises(StartupError, match="Use --base-gpu-id"):
         open_engine(tiny_llama, dp_size=2, device="cuda:1")
+
+
+def test_a_prefill_server_has_no_replicas(tiny_llama):
+    with pytest.raises(StartupError, match="A prefill server is one replica"):
+        open_engine(tiny_llama, dp_size=2, disaggregation_mode="prefill")
 
 
 def test_a_server_outlives_a_replica_that_is_killed_under_load_but_not_the_last(tiny_llama, tmp_path):

@@ -111,3 +111,13 @@ def test_a_worker_that_is_killed_under_load_fails_only_its_stream_and_may_come_b
             assert reborn.load()["cached_tokens"] == 32
         routing.terminate()
         assert routing.wait(30) == 0
+
+
+def test_no_bad_request_counts_against_a_worker(router):
+    for _ in range(3):
+        refused = router.post("/generate", content=b" " * (16 << 20), headers={"authorization": b"Bearer \xff"})
+        assert refused.status_code == 401
+    assert router.post("/generate", content=b" " * (65 << 20)).status_code == 413
+    assert router.post("/generate", content=b'{"\xff": ["\xff"], "text": ["\xff"]}').status_code == 400
+    failures = [line for line in router.get("/metrics").text.splitlines() if "failures_total{" in line]
+    assert [line.split()[-1] for line in failures] == ["0.0", "0.0"]
