@@ -8,6 +8,7 @@ import pytest
 
 from tests.drafting.heads import CASES
 from tests.engine.processors import Checksum
+from tests.pages.support import crowd_out
 from tests.support.adapters import save_full_adapter
 from tests.support.engines import load_of, open_engine, wait_until
 from tests.support.sparse import SPARSE
@@ -56,6 +57,12 @@ FEATURES = {
     "preemption": {"max_total_tokens": 272},
     "overlap": {"disable_overlap_schedule": False, "disable_cuda_graph": False},
     "lpm": {"schedule_policy": "lpm", "max_running_requests": 3},
+    "host": {
+        "disable_radix_cache": False,
+        "enable_hierarchical_cache": True,
+        "max_total_tokens": 272,
+        "hicache_ratio": 3,
+    },
 }
 SETTINGS = [
     pytest.param({"device": "cpu", "enable_deterministic_inference": True}, id="cpu"),
@@ -159,7 +166,21 @@ def test_drafts_grammars_windows_chunks_cache_hits_preemption_and_overlap_work_t
     assert finished and all(re.fullmatch(REGEX, reply["text"]) for reply in finished)
 
 
-@pytest.mark.parametrize("pair", list(combinations(FEATURES, 2)), ids="+".join)
+def test_pages_come_back_from_the_host_amid_all_else(folder, setting, alone):
+    flags = {name: value for feature in FEATURES.values() for name, value in feature.items()} | {"hicache_ratio": 20}
+    with open_engine(folder, **setting, **PLAIN | flags) as engine:
+        engine.generate(None, {"max_new_tokens": 1}, PROMPTS)
+        crowd_out(engine)
+        together = engine.generate(None, REQUESTS, PROMPTS, **SCORING, **OPTIONS)
+    assert_same(together, alone, setting)
+    assert any(reply["meta_info"]["cached_tokens_details"]["host"] for reply in together)
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [pytest.param(pair, marks=[pytest.mark.slow] * ("host" in pair)) for pair in combinations(FEATURES, 2)],
+    ids="+".join,
+)
 def test_any_two_features_leave_the_answers_unchanged(folder, setting, alone, pair):
     together, _ = run_together(folder, setting, pair)
     assert_same(together, alone, setting)
@@ -169,14 +190,14 @@ def test_any_two_features_leave_the_answers_unchanged(folder, setting, alone, pa
 @pytest.mark.parametrize("drafter", ["standalone", "eagle", "eagle3-window", "deepseek-v3", "qwen3-next"])
 def test_each_draft_model_works_with_all_else_at_once(tmp_path, own_setting, drafter):
     drafting = own_setting | CASES[drafter](tmp_path).flags | {"speculative_num_steps": 3}
-    together, load = run_together(tmp_path, drafting, ["chunks", "cache", "preemption", "overlap"])
+    together, load = run_together(tmp_path, drafting, ["chunks", "cache", "preemption", "overlap", "host"])
 
     assert_same(together, run_alone(tmp_path, own_setting), own_setting)
     assert 0 < load["accepted_drafts"] < load["drafted_tokens"] and load["preemptions"] > 0
 
 
 def test_pauses_releases_and_updates_to_the_same_weights_leave_the_answers_unchanged(folder, setting, alone, valve):
-    features = ["drafts", "chunks", "cache", "preemption", "overlap"]
+    features = ["drafts", "chunks", "cache", "preemption", "overlap", "host"]
     flags = {name: value for feature in features for name, value in FEATURES[feature].items()}
     with open_engine(folder, **setting, **PLAIN | flags) as engine, ThreadPoolExecutor() as threads:
         valve.delay = 0.001

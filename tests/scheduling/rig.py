@@ -3,6 +3,7 @@ from collections import defaultdict
 
 from headrace.contract.cache import Capacity, fewest_window_pages
 from headrace.contract.messages import Submit
+from headrace.contract.pages import HostRoom
 from headrace.contract.sampling import SamplingParams
 from headrace.engine import EngineLoop
 from headrace.grammar import GrammarCompiler
@@ -18,6 +19,10 @@ def capacity(windows=(None,), pages=64, page_size=4, slots=8, step_tokens=64, dr
     return Capacity(tuple(windows), fewest + pages, *sizes, (fewest + pages) * page_size, drafts, 8, fewest)
 
 
+def host_room(capacity, pages, step_pages=1000, keeps=True):
+    return HostRoom((pages,) * len(capacity.windows), step_pages, keeps)
+
+
 def submit(request_id, prompt, new_tokens=1, **fields):
     return Submit(request_id, array("i", prompt).tobytes(), SamplingParams(new_tokens), **fields)
 
@@ -25,12 +30,17 @@ def submit(request_id, prompt, new_tokens=1, **fields):
 class Rig:
     """The real loop and scheduler over the fake runner. Page ownership is audited after every turn."""
 
-    def __init__(self, capacity, policy="fcfs", reuse_prefixes=True, overlap=True, is_ready=lambda: False, cost=None):
-        self.scheduler = Scheduler(capacity, policy, reuse_prefixes, cost)
+    def __init__(
+        self, capacity, policy="fcfs", reuse_prefixes=True, overlap=True, is_ready=lambda: False, cost=None, host=None,
+        handoff=lambda lanes: None,
+    ):  # fmt: skip
+        self.scheduler = Scheduler(capacity, policy, reuse_prefixes, cost, host=host)
         self.runner = FakeRunner(capacity, is_ready)
         self.outputs = defaultdict(list)
         self.finished = []
-        self.loop = EngineLoop(Lanes([self.scheduler]), [self.runner], GrammarCompiler(None), self.receive, overlap)
+        lanes = Lanes([self.scheduler], [self.runner])
+        self.handoff = handoff(lanes)
+        self.loop = EngineLoop(lanes, [self.runner], GrammarCompiler(None), self.receive, overlap, handoff=self.handoff)
 
     def receive(self, report):
         for output in report.outputs:
@@ -41,7 +51,8 @@ class Rig:
 
     def turn(self, *commands):
         self.loop.turn(commands)
-        self.scheduler.cache.audit(seat.lease for seat in self.scheduler.running.values())
+        parcels = self.handoff.parcels() if self.handoff else ()
+        self.scheduler.cache.audit((seat.lease for seat in self.scheduler.running.values()), parcels)
 
     def drain(self, *commands):
         self.turn(*commands)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from headrace.contract.cache import RECURRENT, Cost
 from headrace.contract.messages import Abort, Call, Submit
 from headrace.contract.sampling import LogprobQuery, SamplingParams
-from tests.scheduling.rig import Rig, capacity
+from tests.scheduling.rig import Rig, capacity, host_room
 from tests.support.fake_runner import VOCAB, expected_next, expected_output
 
 capacities = st.builds(
@@ -57,7 +57,11 @@ def check_random_traffic(rig, rng, requests):
             commands.append(Call(0, "flush_cache"))
         rig.turn(*commands)
     rig.drain()
+    check_outcomes(rig, submits, expected, aborted)
 
+
+def check_outcomes(rig, submits, expected, aborted):
+    windows = rig.runner.windows
     assert sorted(rig.finished) == list(range(len(submits)))
     for each, output in zip(submits, expected, strict=True):
         tokens, finish = rig.tokens(each.id), rig.outputs[each.id][-1].finish
@@ -71,7 +75,7 @@ def check_random_traffic(rig, rng, requests):
         assert scores == [expected_next(windows, prompt_of(each)[:at], each.sampling.seed) for at in scored]
 
     cache = rig.scheduler.cache
-    assert all(pool.available == pool.size for pool in cache.pools)
+    assert all(pool.available == pool.size for pool in cache.pools + (cache.host.pools if cache.host else []))
     cache.flush()
     assert not cache.tree.root.children and not cache.tree.root.pins
 
@@ -81,13 +85,17 @@ def check_random_traffic(rig, rng, requests):
 def test_every_request_gets_its_own_tokens_and_every_page_comes_back(capacity, policy, reuse, readiness, seed):
     rng = random.Random(seed)
     cost = rng.choice([None, Cost(token=0.01, pair=0.001)])
-    rig = Rig(capacity, policy, reuse, is_ready=lambda: rng.random() < readiness, cost=cost)
+    host = host_room(capacity, rng.choice([1, 4, 40]), rng.choice([1, 3, 99])) if reuse and rng.random() < 0.7 else None
+    rig = Rig(capacity, policy, reuse, is_ready=lambda: rng.random() < readiness, cost=cost, host=host)
     check_random_traffic(rig, rng, requests=12)
 
 
 @pytest.mark.parametrize("window", [20, RECURRENT])
-def test_nothing_leaks_from_200_mixed_requests_with_aborts_on_a_tiny_pool(window):
-    rig = Rig(capacity(windows=(None, window), pages=5, page_size=16, step_tokens=24, drafts=2))
+@pytest.mark.parametrize("host_pages", [0, 60])
+def test_nothing_leaks_from_200_mixed_requests_with_aborts_on_a_tiny_pool(window, host_pages):
+    tiny = capacity(windows=(None, window), pages=5, page_size=16, step_tokens=24, drafts=2)
+    rig = Rig(tiny, host=host_room(tiny, host_pages, step_pages=2) if host_pages else None)
     check_random_traffic(rig, random.Random(0), requests=200)
     assert rig.scheduler.load().preemptions > 0
+    assert any(outputs[-1].host_tokens for outputs in rig.outputs.values()) == bool(host_pages)
     assert not rig.scheduler._requests

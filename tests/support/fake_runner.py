@@ -56,11 +56,25 @@ class FakeRunner:
         self.tables = {}  # (group, slot, index) -> page
         self.memory = {}  # (group, page, offset) -> entry
         self.states = {}  # page -> the state at its end
+        self.host = {}  # (group, host page) -> its entries and its state
         self.outputs = {}  # (slot, position) -> what the recurrent group gave in the last step
 
     def address(self, group, slot, position):
         index, offset = divmod(position, self.capacity.page_size)
         return group, self.tables[group, slot, index], offset
+
+    def move(self, moves):
+        offsets = range(self.capacity.page_size)
+        for group, spills in enumerate(moves.spills):
+            for copy, page in spills.items():
+                state = self.states.get(page) if self.windows[group] == RECURRENT else None
+                self.host[group, copy] = [self.memory[group, page, offset] for offset in offsets], state
+        for group, loads in enumerate(moves.loads):
+            for page, copy in loads.items():
+                entries, state = self.host[group, copy]
+                self.memory.update(zip([(group, page, offset) for offset in offsets], entries, strict=True))
+                if self.windows[group] == RECURRENT:
+                    self.states[page] = state
 
     def predict(self, slot, position):
         def read(group, at):

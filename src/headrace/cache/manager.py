@@ -1,13 +1,16 @@
 """Lends pages to requests, from every group's pool at once, and finds prefixes that are already computed."""
 
+from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
+from headrace.cache.host import HostTier
 from headrace.cache.pool import PagePool
 from headrace.cache.tree import Node, RadixTree, Salts, Tokens, prune
 from headrace.contract.cache import NULL_PAGE, RECURRENT, RESUMING_PAGES, Capacity
+from headrace.contract.pages import HostRoom, Parcel
 
 
 @dataclass(slots=True, eq=False)
@@ -33,10 +36,13 @@ class Lease:
 
 
 class CacheManager:
-    def __init__(self, capacity: Capacity, reuse_prefixes: bool = True) -> None:
+    def __init__(self, capacity: Capacity, reuse_prefixes: bool = True, host: HostRoom | None = None) -> None:
         self.page_size = capacity.page_size
-        self.pools = [PagePool(group, capacity.pool(window)) for group, window in enumerate(capacity.windows)]
-        self.tree = RadixTree(len(capacity.windows), capacity.page_size)
+        self.host = HostTier(host) if host else None
+        spill = self.host.spill if self.host and self.host.room.keeps else None
+        self.pools = [PagePool(group, capacity.pool(window), spill) for group, window in enumerate(capacity.windows)]
+        self._all_pools = self.pools + (self.host.pools if self.host else [])
+        self.tree = RadixTree(len(self._all_pools), capacity.page_size)
         self._recurrent = capacity.windows.index(RECURRENT) if RECURRENT in capacity.windows else None
         self._windows = [self.page_size + 1 if window == RECURRENT else window for window in capacity.windows]
         self._unwritten: set[Node] = set()  # those whose states the step under construction may be the one to write
@@ -47,18 +53,23 @@ class CacheManager:
         """Pages, over all groups."""
         return sum(pool.available for pool in self.pools)
 
+    def occupancy(self, pools: Iterable[PagePool]) -> tuple[int, int]:
+        """The tokens that are held and those that are idle, in the fullest of the largest."""
+        pool = min(pools, key=lambda pool: (-pool.size, pool.available))
+        return (pool.size - pool.available) * self.page_size, pool.idle * self.page_size
+
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
     def match(self, tokens: Tokens, salts: Salts, limit: int) -> list[Node]:
         """The pages of the longest prefix, of at most `limit` tokens, from which every group can resume."""
         path = self.tree.walk(tokens, salts, limit // self.page_size)
-        usable = len(path)
+        usable, groups = len(path), len(self.pools)
         # A missing page rules out every end that would read it, so the next to try is just before that page.
         for index in reversed(range(usable)):
-            if NULL_PAGE in (pages := path[index].pages) and any(
-                page == NULL_PAGE and index >= self._first_read(group, usable * self.page_size)
-                for group, page in enumerate(pages)
+            if NULL_PAGE in (pages := path[index].pages)[:groups] and any(
+                not any(pages[group::groups]) and index >= self.first_read(group, usable * self.page_size)
+                for group in range(groups)
             ):
                 usable = index
         return path[:usable]
@@ -71,7 +82,10 @@ class CacheManager:
         return not prefix or prefix[-1] not in self._unwritten
 
     def acquire(self, prefix: list[Node], tokens: Tokens, salts: Salts) -> Lease:
-        """Starts a lease on what `match` found. Its landmarks are that, its fork from the tree, and its end."""
+        """Starts a lease on what `match` found. Its landmarks are that, its fork from the tree, and its end.
+
+        What only the host has is missing from it until `restore`.
+        """
         tip = prefix[-1] if prefix else self.tree.root
         tip.pins += 1
         whole = (len(tokens) - 1) // self.page_size
@@ -79,10 +93,28 @@ class CacheManager:
         lease = Lease([], [], salts, tip, len(prefix), (len(prefix), fork, whole))
         for group, pool in enumerate(self.pools):
             lease.pages.append([node.pages[group] for node in prefix])
-            lease.first.append(self._first_read(group, len(prefix) * self.page_size))
+            lease.first.append(self.first_read(group, len(prefix) * self.page_size))
             for page in lease.held(group):
                 pool.share(page)
         return lease
+
+    def restore(self, lease: Lease, prefix: list[Node], most: int | None) -> tuple[list[int], bool]:
+        """Brings back missing pages at up to `most` places of a new lease. Returns those, and whether that was all."""
+        if (host := self.host) is None:
+            return [], True
+        columns = zip(lease.pages, lease.first, strict=True)
+        missing = [[at for at in range(first, len(pages)) if not pages[at]] for pages, first in columns]
+        places = sorted(set().union(*missing))
+        brought = places[:most]
+        # All are held first, or the pages that make room could take their places on the host.
+        held = [[host.hold(group, prefix[at]) for at in ats] for group, ats in enumerate(missing)]
+        for group, (pool, ats) in enumerate(zip(self.pools, missing, strict=True)):
+            for at in ats[: bisect_right(ats, max(brought, default=-1))]:
+                lease.pages[group][at] = pool.allocate()
+                pool.publish(lease.pages[group][at], prefix[at])
+                host.load(group, prefix[at])
+        host.release(held)
+        return brought, brought == places
 
     def foresee(self, lease: Lease, tokens: Tokens, later: Tokens) -> None:
         """Adds the landmark where a request that is yet to start will fork. A state cannot be had after the fact."""
@@ -99,7 +131,8 @@ class CacheManager:
                 needed = min(needed, RESUMING_PAGES)
             elif window is not None:
                 needed = min(needed, self.pages_for(window + ahead) + 1)
-            if needed + spare > pool.available:
+            missing = lease.pages[group][lease.first[group] :].count(NULL_PAGE)
+            if missing + needed + spare > pool.available:
                 return False
         return True
 
@@ -108,7 +141,7 @@ class CacheManager:
         length, end = lease.length, self.pages_for(tokens)
         firsts = [length] * len(self.pools)
         if self._recurrent is not None:
-            firsts[self._recurrent] = max(length, self._first_read(self._recurrent, tokens - drafts))
+            firsts[self._recurrent] = max(length, self.first_read(self._recurrent, tokens - drafts))
         if any(pool.available < end - first for pool, first in zip(self.pools, firsts, strict=True)):
             return False
         for pool, pages, first in zip(self.pools, lease.pages, firsts, strict=True):
@@ -134,8 +167,8 @@ class CacheManager:
         """Gives back the pages that no token from `position` on attends to. They must have been published first."""
         for group, window in enumerate(self._windows):
             if window is not None:
-                first = max(self._first_read(group, position), lease.first[group])
-                kept = [range(self._first_read(group, end * self.page_size), end) for end in lease.landmarks]
+                first = max(self.first_read(group, position), lease.first[group])
+                kept = [range(self.first_read(group, end * self.page_size), end) for end in lease.landmarks]
                 for index in range(lease.first[group], first):
                     if page := lease.pages[group][index]:
                         self.pools[group].release(page, spent=not any(index in each for each in kept))
@@ -152,16 +185,18 @@ class CacheManager:
 
     def flush(self) -> None:
         """Leases keep their pages, but under a root that no later request starts from."""
-        for pool in self.pools:
+        for pool in self._all_pools:
             pool.evict_all()
-        self.tree.root = Node(None, None, len(self.pools))
+        self.tree.root = Node(None, None, len(self._all_pools))
 
-    def audit(self, leases: Iterable[Lease]) -> None:
-        leases = list(leases)
+    def audit(self, leases: Iterable[Lease], parcels: Iterable[Parcel] = ()) -> None:
+        leases, parcels = list(leases), list(parcels)
+        for group, pool in enumerate(self.host.pools if self.host else ()):
+            pool.audit(page for parcel in parcels for page in parcel[group])
         for group, pool in enumerate(self.pools):
             pool.audit(page for lease in leases for page in lease.held(group))
 
-    def _first_read(self, group: int, position: int) -> int:
+    def first_read(self, group: int, position: int) -> int:
         """The first page that the token at `position` attends to."""
         window = self._windows[group]
         return 0 if window is None else max(0, position - window + 1) // self.page_size

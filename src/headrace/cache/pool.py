@@ -1,16 +1,18 @@
 """One group's pages. Each is free, held by leases, or idle: held by the tree alone until it is evicted."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from headrace.cache.tree import Node, prune
 from headrace.contract.cache import NULL_PAGE
 
 
 class PagePool:
-    def __init__(self, group: int, size: int) -> None:
+    def __init__(self, group: int, size: int, spill: Callable[[int, Node], None] | None = None) -> None:
+        """`spill` hears of each page that must make room, unless it is spent, while its node still has it."""
         self.size = size
         self._group = group
+        self._spill = spill
         # A stack with the low numbers on top, so that memory which was touched before is used again first.
         self._free = list(range(size, NULL_PAGE, -1))
         self._holders = [0] * (size + 1)
@@ -27,6 +29,8 @@ class PagePool:
         return len(self._free) + len(self._idle)
 
     def allocate(self) -> int:
+        if self._spill and not (self._free or self._spent):
+            self._spill(self._group, self._nodes[next(iter(self._idle))])
         page = self._free.pop() if self._free else self._evict()
         self._holders[page] = 1
         return page

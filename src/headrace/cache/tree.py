@@ -21,7 +21,7 @@ class Node:
         self.depth: int = parent.depth + 1 if parent else 0
         self.key = key
         self.children: dict[Hashable, Node] = {}
-        # One page in each group. Groups are evicted separately, so a node may hold only some.
+        # One page in each group, and then those on the host. They are evicted separately, so it may hold only some.
         self.pages = [NULL_PAGE] * groups
         self.pins = 0  # leases that will add their next page below this node
 

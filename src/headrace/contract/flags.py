@@ -63,7 +63,9 @@ class Flags(Struct, frozen=True, kw_only=True):
 
     # Pages in other places
     enable_hierarchical_cache: Annotated[bool, about("keep evicted pages in the host's memory")] = False
-    hicache_ratio: Annotated[float, Meta(gt=0, le=1e6), about("that memory, against the KV cache's")] = 2.0
+    hicache_ratio: Annotated[
+        Annotated[float, Meta(gt=0, le=1e6)] | None, about("that memory, against the KV cache's; 2 if there is room")
+    ] = None
     hicache_size: Annotated[Annotated[float, Meta(ge=0, le=1e6)] | None, about("or else in GB for each rank")] = None
     disaggregation_mode: Annotated[
         Literal["null", "prefill", "decode"], about("compute prompts for other servers, or take theirs")
@@ -74,6 +76,10 @@ class Flags(Struct, frozen=True, kw_only=True):
     disaggregation_timeout: Annotated[
         float, Meta(gt=0, le=1e6), about("seconds after which either side gives up on the other")
     ] = 30.0
+    disaggregation_prefill_networks: Annotated[
+        list[str],
+        about("where bootstrap_host may point; by default loopback, and private networks if --host is beyond"),
+    ] = []
 
     # Scheduling
     max_running_requests: Annotated[Positive | None, about("the largest batch; 256 on a GPU, 64 on a CPU")] = None

@@ -7,6 +7,7 @@ from msgspec import Struct
 from headrace.contract.flags import Flags
 from headrace.contract.media import Medium
 from headrace.contract.orders import Order
+from headrace.contract.pages import Bootstrap
 from headrace.contract.pooling import Pooling
 from headrace.contract.sampling import Constraint, LogprobQuery, SamplingParams, Score
 
@@ -37,6 +38,7 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     media: tuple[Medium, ...] = ()  # in the prompt's order
     adapter: str | None = None  # its name
     dp_rank: int | None = None  # where it must run: the replica times --attn-dp-size, plus the lane
+    bootstrap: Bootstrap | None = None  # if one server computes its prompt and another goes on
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -93,6 +95,7 @@ class Output(Struct, frozen=True, array_like=True, gc=False):
     preemptions: int = 0
     finish: Finish | None = None
     drafts: Drafts | None = None  # so far, if there is a drafter
+    host_tokens: int = 0  # those of `cached_tokens` that came from the host's memory
 
 
 class Load(Struct, frozen=True):
@@ -107,6 +110,8 @@ class Load(Struct, frozen=True):
     drafted_tokens: int
     accepted_drafts: int
     avg_spec_accept_length: float = 0.0  # tokens from a step of one request, if there is a drafter
+    host_used_tokens: int = 0  # held for transfers
+    host_cached_tokens: int = 0
 
 
 class Reply(Struct, frozen=True):
@@ -149,6 +154,7 @@ class Ready(Struct, frozen=True, tag=True):
     chunked_prefill_size: int
     whole_media: bool = False  # a medium's tokens must fit in one step
     adapters: dict[str, str] = {}  # their paths, by name
+    disaggregation_bootstrap_port: int = 0
 
 
 class Failed(Struct, frozen=True, tag=True):

@@ -1,7 +1,7 @@
-"""Holds back requests that are not ready to be scheduled: their grammar is compiling, or their media being encoded."""
+"""Holds back requests that are not ready to be scheduled: for their grammar, their media, or another server."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -11,26 +11,31 @@ from headrace.contract.errors import RequestError
 from headrace.contract.media import Features
 from headrace.contract.messages import Finish, Submit
 from headrace.engine.encoder import Encoder
+from headrace.engine.handoff import Handoff, Verdict
 from headrace.grammar import GrammarCompiler, Matcher
 
 
 class Held(NamedTuple):
     submit: Submit
-    grammar: Future[Any] | None
-    features: list[Future[Features]]
+    verdict: Verdict | None
+    grammar: Future[Any] | None = None
+    features: Sequence[Future[Features]] = ()
 
     @property
     def waits(self) -> list[Future[Any]]:
-        return [self.grammar, *self.features] if self.grammar else self.features
+        return [each for each in (self.verdict, self.grammar, *self.features) if each]
 
 
 class Gate:
-    def __init__(self, compiler: GrammarCompiler, encoder: Encoder | None, most_encoded: int) -> None:
+    def __init__(
+        self, compiler: GrammarCompiler, encoder: Encoder | None, handoff: Handoff | None, most_encoded: int
+    ) -> None:
         """Features are large, so only `most_encoded` unfinished requests have theirs, and any that outrank them."""
         self._compiler = compiler
         self._encoder = encoder
+        self._handoff = handoff
         self._most_encoded = most_encoded
-        self._unencoded: dict[int, dict[int, Submit]] = {}  # by priority, then by id
+        self._unencoded: dict[int, dict[int, Held]] = {}  # by priority, then by id
         self._encoded: dict[int, int] = {}  # their priorities
         self._held: dict[Future[Any], dict[int, Held]] = {}  # by the next thing that they wait for, then by id
         self._waiters: Counter[Future[Any]] = Counter()
@@ -44,10 +49,11 @@ class Gate:
         return bool(self._encoder and self._encoder.busy)
 
     def hold(self, submit: Submit) -> None:
+        held = Held(submit, self._handoff.enter(submit) if self._handoff is not None and submit.bootstrap else None)
         if submit.media:
-            self._unencoded.setdefault(submit.priority, {})[submit.id] = submit
+            self._unencoded.setdefault(submit.priority, {})[submit.id] = held
         else:
-            self._start(submit)
+            self._start(held)
 
     def drop(self, request_id: int) -> bool:
         for group in self._held.values():
@@ -61,8 +67,10 @@ class Gate:
         return False
 
     def forget(self, finished: Iterable[int]) -> None:
-        for request_id in finished if self._encoded else ():
+        for request_id in finished:
             self._encoded.pop(request_id, None)
+            if self._handoff is not None:
+                self._handoff.leave(request_id)
 
     def flush(self) -> None:
         if self._encoder:
@@ -89,24 +97,25 @@ class Gate:
             priority = max(self._unencoded)
             if sum(each >= priority for each in self._encoded.values()) >= self._most_encoded:
                 return
-            submit = self._unqueue(priority, next(iter(self._unencoded[priority])))
-            self._encoded[submit.id] = priority
-            self._start(submit)
+            held = self._unqueue(priority, next(iter(self._unencoded[priority])))
+            self._encoded[held.submit.id] = priority
+            self._start(held)
 
-    def _unqueue(self, priority: int, request_id: int) -> Submit:
-        submit = self._unencoded[priority].pop(request_id)
+    def _unqueue(self, priority: int, request_id: int) -> Held:
+        held = self._unencoded[priority].pop(request_id)
         if not self._unencoded[priority]:
             del self._unencoded[priority]
-        return submit
+        return held
 
-    def _start(self, submit: Submit) -> None:
+    def _start(self, held: Held) -> None:
+        submit = held.submit
         grammar = self._compiler.start(submit.constraint) if submit.constraint else None
         features = []
         if submit.media:
             assert self._encoder is not None
             features = [self._encoder.start(medium) for medium in submit.media]
             self._encoder.trim()
-        held = Held(submit, grammar, features)
+        held = held._replace(grammar=grammar, features=features)
         self._waiters.update(held.waits)
         self._held.setdefault(held.waits[0], {})[submit.id] = held
 
@@ -118,7 +127,11 @@ class Gate:
                 future.cancel()
 
     def _outcome(self, held: Held) -> tuple[Submit, Matcher | Finish | None]:
-        submit, grammar, features = held
+        submit, verdict, grammar, features = held
+        if verdict:
+            if isinstance(lane := verdict.result(), Finish):
+                return submit, lane
+            submit = replace(submit, dp_rank=lane)
         for medium, encoding in zip(submit.media, features, strict=True):
             if error := encoding.exception():
                 assert isinstance(error, RequestError)

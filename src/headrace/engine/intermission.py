@@ -46,6 +46,7 @@ class Intermission:
         self._paused = False
         self._between_updates = False
         self._version: str | None = None
+        self._unnamed_updates = 0
         self._flushes = 0
         self._tasks: deque[Task] = deque()
         self.deferred: dict[int, Submit] = {}  # by id: requests that have arrived meanwhile
@@ -73,6 +74,10 @@ class Intermission:
     @property
     def standing(self) -> Standing:
         return Standing(self._version, self.halted)
+
+    def weights(self) -> tuple[str | None, int]:
+        """Their version, and the updates that have given none since."""
+        return self._version, self._unnamed_updates
 
     @property
     def _released(self) -> bool:
@@ -120,7 +125,7 @@ class Intermission:
         self._paused = False
 
     def _set_version(self, order: SetVersion) -> None:
-        self._version = order.version
+        self._version, self._unnamed_updates = order.version, 0
 
     def _bracket(self, opens: bool) -> None:
         self._between_updates = opens
@@ -133,8 +138,9 @@ class Intermission:
         if order.flush_cache:
             self._flush()
         write(self._beat)
+        self._unnamed_updates += 1
         if order.version is not None:
-            self._version = order.version
+            self._set_version(SetVersion(order.version))
         return self._lanes.running + self._lanes.waiting + len(self._gate)
 
     def _ask_to_release(self, trainee: Trainee, order: Release) -> Future[Any]:

@@ -34,6 +34,7 @@ from headrace.engine.constraints import Constraints
 from headrace.engine.encoder import Encoder
 from headrace.engine.errands import Errands
 from headrace.engine.gate import Gate
+from headrace.engine.handoff import Handoff
 from headrace.engine.intermission import Intermission
 from headrace.grammar import GrammarCompiler, MaskBuilder
 from headrace.scheduler import Lanes, Plan, Request
@@ -59,13 +60,17 @@ class EngineLoop:
         heartbeat_seconds: float = 1.0,
         encoder: Encoder | None = None,
         trainee: Trainee | None = None,
+        handoff: Handoff | None = None,
     ) -> None:
         self.errands = Errands()
         self._lanes = lanes
         self._runners = runners
-        self._gate = Gate(grammars, encoder, most_encoded=2 * lanes.slots)
+        self._gate = Gate(grammars, encoder, handoff, most_encoded=2 * lanes.slots)
         self._intermission = Intermission(lanes, self._gate, trainee, self._beat)
         self.errands.handlers |= self._intermission.handlers
+        self._handoff = handoff
+        if handoff is not None:
+            handoff.weights = self._intermission.weights
         self._standing = Standing()
         self._send = send
         self._overlap = overlap
@@ -92,10 +97,13 @@ class EngineLoop:
             self._obey(command)
         self._intermission.run_tasks()
         self._admit()
+        if self._handoff:
+            self._handoff.advance()
         plans = []
         if not self._intermission.halted:
             self._open_gate()
             plans = self._lanes.plan()
+            self._lanes.move_pages()
         if plans:
             self._unsampled.append(plans)
             for lane in reversed(range(len(plans))):  # the first is this process's own, and may wait for the others
@@ -117,7 +125,7 @@ class EngineLoop:
         commands: list[Command] = []
         halted = self._intermission.halted
         if halted or self._lanes.idle:
-            polls = self.errands or (self._gate and not halted)
+            polls = self.errands or self._handoff or (self._gate and not halted)
             with suppress(Empty):  # requests that are paused still count on the heartbeat
                 commands += inbox.get(
                     timeout=GATE_POLL_SECONDS if polls else self._heartbeat_seconds if halted else None
@@ -163,7 +171,7 @@ class EngineLoop:
     def _admit(self) -> None:
         self._refusals += self._intermission.refuse()
         for submit in self._intermission.admit():
-            if submit.constraint is None and not submit.media:
+            if submit.constraint is None and submit.bootstrap is None and not submit.media:
                 self._schedule(submit)
             else:
                 self._gate.hold(submit)

@@ -32,6 +32,7 @@ class Completion:
         self.rid, self.request, self.prompt, self.submit, stop_patterns = job
         self.token_ids: list[int] = []  # with the token that stopped it
         self.cached_tokens = 0
+        self.host_tokens = 0
         self.preemptions = 0
         self.drafts: Drafts | None = None
         self.weight_version = ""  # as of its latest token
@@ -73,6 +74,7 @@ class Completion:
 
     def absorb(self, output: Output) -> None:
         self.cached_tokens = output.cached_tokens
+        self.host_tokens = output.host_tokens
         self.preemptions = output.preemptions
         self.drafts = output.drafts
         self.finish = output.finish

@@ -168,4 +168,6 @@ def _explain(error: ValidationError) -> str:
 
 
 def _names_a_branch(part: int | str) -> bool:
-    return isinstance(part, str) and ("[" in part or part in ("str", "int", "bool", "constrained-int"))
+    return isinstance(part, str) and (
+        "[" in part or part in ("str", "int", "bool", "constrained-int", "constrained-str")
+    )

@@ -11,7 +11,6 @@ from headrace.frontend.attachments import spread_media
 from headrace.frontend.fields import (
     TILING_FIELDS,
     Count,
-    Fields,
     HiddenStates,
     ListedTokens,
     Many,
@@ -21,17 +20,16 @@ from headrace.frontend.fields import (
     TopLogprobs,
 )
 from headrace.frontend.request import GenerationRequest, Logprobs, processor_names
+from headrace.frontend.routed import RoutedFields
 
 Start = Annotated[int, Field(ge=-1)]
 
 
-class GenerateBody(Fields):
+class GenerateBody(RoutedFields):
     """Most fields are one value for all prompts, or a list with one for each."""
 
     unsupported = TILING_FIELDS.union({
-        "video_data", "input_embeds", "session_params",
-        "routed_dp_rank", "bootstrap_host", "bootstrap_port",
-        "bootstrap_room", "return_bytes", "return_entropy", "background",
+        "video_data", "input_embeds", "session_params", "return_bytes", "return_entropy", "background",
     })  # fmt: skip
 
     text: str | Many[str] | None = None
@@ -105,7 +103,7 @@ class GenerateBody(Fields):
             "experts_from": [start if wanted else None for wanted, start in experts],
         }
         rows = (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
-        return [GenerationRequest(**row, prompt_field=prompt_field, stream=self.stream) for row in rows]
+        return self.routed([GenerationRequest(**row, prompt_field=prompt_field, stream=self.stream) for row in rows])
 
 
 def _is_nested(values: list[Any] | None) -> bool:

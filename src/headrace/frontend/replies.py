@@ -47,6 +47,8 @@ class NativeReplies:
         if completion.request.logprobs:
             meta_info["output_token_logprobs_length"] = len(completion.token_ids)
         if completion.finish:
+            on_device = completion.cached_tokens - completion.host_tokens
+            meta_info["cached_tokens_details"] = {"device": on_device, "host": completion.host_tokens}
             meta_info["e2e_latency"] = time.perf_counter() - completion.started
             if drafts := completion.drafts:
                 meta_info |= {

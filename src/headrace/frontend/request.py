@@ -21,6 +21,12 @@ class Logprobs(NamedTuple):
     start: int = -1  # the first prompt position to list; -1 is none
 
 
+class Meeting(NamedTuple):
+    host: str
+    port: int
+    room: int
+
+
 @dataclass(frozen=True)
 class GenerationRequest:
     prompt: str | list[int]
@@ -38,6 +44,8 @@ class GenerationRequest:
     attachments: Sequence[Attachment] = ()  # for the prompt's markers
     media: tuple[Medium, ...] = ()  # or, if the prompt is spelled out already, those
     adapter: AdapterChoice = field(default_factory=AdapterChoice)
+    dp_rank: int | None = None
+    meeting: Meeting | None = None  # of a prefill server and a decode server
 
     @property
     def cache_salt(self) -> str:

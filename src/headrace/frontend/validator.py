@@ -21,6 +21,7 @@ from headrace.frontend.attachments import Attachment, Prompt
 from headrace.frontend.fitting import check_uncut, check_whole, salted, unlisted_places, with_listed_ids
 from headrace.frontend.limits import CallSize
 from headrace.frontend.request import GenerationRequest, Job, Logprobs
+from headrace.frontend.routed import bootstrap_of, dp_rank_of, prefill_only
 from headrace.frontend.stops import compile_stop_regex
 from headrace.frontend.structural import structural_grammar
 from headrace.frontend.text import ModelText
@@ -28,7 +29,7 @@ from headrace.frontend.text import ModelText
 GREEDY_BELOW = 1e-6
 SEED_STRIDE = 0x9E3779B97F4A7C15  # between the samples of one request
 LARGEST = 1e20  # a bias or temperature beyond this changes nothing more, and could overflow float32
-POOLED = SamplingParams(max_new_tokens=0)
+NO_TOKENS = SamplingParams(max_new_tokens=0)
 ORIGINAL_LOGPROB_VARIABLES = ("SGLANG_RETURN_ORIGINAL_LOGPROB", "RETURN_ORIGINAL_LOGPROB")
 
 
@@ -85,7 +86,7 @@ class Validator:
         salt, media = salted(request.cache_salt, request.media, self._text.open_processor())
         priority, adapter = request.priority, self._adapters.resolve(request.adapter)
         submit = Submit(
-            next(self._ids), packed, POOLED, cache_salt=salt, priority=priority, media=media, adapter=adapter
+            next(self._ids), packed, NO_TOKENS, cache_salt=salt, priority=priority, media=media, adapter=adapter
         )
         return Job(request.rid, request, token_ids, submit, [])
 
@@ -119,13 +120,17 @@ class Validator:
         self._check_media(request, prompt, media)
         salt, media = salted(request.cache_salt, media, self._text.open_processor())
         seed = self._seeds.getrandbits(64) if fields.sampling_seed is None else fields.sampling_seed
+        dp_rank = dp_rank_of(request, self._flags)
+        bootstrap = request.meeting and bootstrap_of(request.meeting, self._flags, packed, salt, media)
+        if bootstrap and self._flags.disaggregation_mode == "prefill":
+            request, sampling, logprobs, constraint = prefill_only(request), NO_TOKENS, None, None
 
         jobs = []
         for index in range(fields.n):
             seeded = replace(sampling, seed=(seed + index * SEED_STRIDE + 2**63) % 2**64 - 2**63)
             submit = Submit(
                 next(self._ids), packed, seeded, logprobs, constraint, salt, report_every, request.priority, media,
-                adapter,
+                adapter, dp_rank, bootstrap,
             )  # fmt: skip
             rid = f"{request.rid}_{index}" if fields.n > 1 else request.rid
             jobs.append(Job(rid, request, prompt, submit, stop_patterns))

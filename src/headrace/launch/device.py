@@ -5,16 +5,20 @@ from pathlib import Path
 from typing import Any
 
 from headrace.contract.checkpoint import read_config
+from headrace.contract.errors import StartupError
 from headrace.contract.layout import Seat
 from headrace.contract.media import MediaSpec
 from headrace.contract.messages import Start
+from headrace.contract.pages import Moves, Shipment
+from headrace.contract.step import Runner
 from headrace.launch.adapters import AdapterLibrary
 from headrace.launch.download import locate
+from headrace.launch.pages import has_host_pages
 from headrace.launch.processors import register_processors
 from headrace.launch.speculation import fetch_drafter
 from headrace.parallel import ALONE, Meeting
 from headrace.rollouts import DeviceTrainee, FollowingTrainee
-from headrace.runner import Follower, build_runner, choose_ops
+from headrace.runner import Conveyor, Follower, TieredRunner, build_runner, choose_ops
 from headrace.runner.memory import Share
 from headrace.sampling import Processors
 
@@ -24,6 +28,7 @@ class DeviceSide:
         flags, folder = fetch_drafter(start.flags), Path(start.model_folder)
         config = read_config(folder, flags.json_model_override_args)
         share = Share(seat.local_rank, seat.local_ranks, start.neighbours)
+        self.flags = flags
         self.ops = ops = choose_ops(flags, config, share)
         self.mesh = mesh = meeting.mesh(flags, ops, world) if meeting else ALONE
         draws = mesh.place.stage == mesh.place.shard == 0
@@ -39,9 +44,16 @@ class DeviceSide:
             media = meeting.announce(media, MediaSpec)
         self.whole_media = bool(media and media.both_ways)
         room = self.library.wanted_room() if self.library else None
+        conveyor = Conveyor(ops) if has_host_pages(flags) else None
         self.runner = runner = build_runner(
             flags, folder, ops, self.processors, start.pooling, media, room, mesh, share
         )
+        if conveyor and runner.capacity.whole_prompts:
+            raise StartupError("This model reuses no prefixes, so it has no pages to keep on the host.")
+        if start.pooling and flags.disaggregation_mode != "null":
+            raise StartupError("This model generates nothing, so --disaggregation-mode has nothing to divide.")
+        self.tiered = TieredRunner(runner, conveyor, flags, mesh, share) if conveyor else None
+        self.stepper: Runner = self.tiered or runner  # what steps are given to
         self.trainee = DeviceTrainee(
             flags, folder, runner.model, runner.draft_model, self.tower, lambda wanted: locate(wanted)[0]
         )
@@ -53,11 +65,15 @@ class DeviceSide:
         handlers = FollowingTrainee(self.trainee, self._rank).handlers
         if self.library and self.runner.adapters:
             handlers |= self.library.follow(self.runner.adapters.room)
-        follower = Follower(self.runner, self.mesh.place.stage == 0, self.library.factors if self.library else None)
+        follower = Follower(self.stepper, self.mesh.place.stage == 0, self.library.factors if self.library else None)
+        if self.tiered:
+            handlers |= {Moves: self.tiered.move, Shipment: self.tiered.ship}
         return handlers | follower.handlers
 
     def close(self) -> None:
         self.trainee.groups.close()
         if self.library:
             self.library.close()
+        if self.tiered:
+            self.tiered.close()
         self.ops.close()

@@ -18,6 +18,7 @@ from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 from headrace.launch.layout import settle_layout
 from headrace.launch.logs import start_logging
+from headrace.launch.pages import check_page_flags
 from headrace.launch.speculation import settle_speculation
 
 ALIASES = {
@@ -97,9 +98,9 @@ def resolve_flags(given: Mapping[str, Any]) -> Flags:
     if (folder := flags.allowed_local_media_path) is not None and not (folder and Path(folder).expanduser().is_dir()):
         raise StartupError(f"--allowed-local-media-path {folder} is not a folder.")
     _check_overrides(flags.json_model_override_args)
-    if not flags.enable_hierarchical_cache and (idle := values.keys() & {"hicache_ratio", "hicache_size"}):
-        raise StartupError(f"{option(min(idle))} has no effect without --enable-hierarchical-cache.")
-    return settle_layout(settle_speculation(flags))
+    flags = settle_layout(settle_speculation(flags))
+    check_page_flags(flags, values)
+    return flags
 
 
 def add_flag_options(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from headrace.contract.errors import StartupError
 from headrace.contract.messages import Command, Event, Failed, Ready, Start, Stop
-from headrace.engine import Encoder, EngineLoop
+from headrace.engine import Encoder, EngineLoop, Handoff
 from headrace.grammar import GrammarCompiler, Vocabulary
 from headrace.launch.ranks import Ranks, gather_ranks
 from headrace.scheduler import Lanes, Scheduler
@@ -62,15 +62,18 @@ def run_engine(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> Non
 
 
 def _serve(start: Start, ranks: Ranks, inbox: Inbox, send: Callable[[Event], None]) -> None:
-    from headrace.launch.device import DeviceSide  # which imports torch
+    from headrace.launch.device import DeviceSide  # these import torch
+    from headrace.launch.handoff import open_handoff
 
     ranks.crew.tell(_for_followers(start))
     with closing(DeviceSide(start, ranks.seat, ranks.meeting, ranks.world)) as side:
-        loop = _assemble(start, side, ranks.crew, send)
-        ready = _describe(start, side)
-        logger.info("Running in %s on %s, with the %s kernels.", ready.dtype, ready.device, ready.kernels)
-        send(ready)
-        loop.run(inbox)
+        lanes = _lanes(start, side, ranks.crew)
+        with open_handoff(start, side, lanes) as (handoff, bootstrap_port):
+            loop = _assemble(start, side, ranks.crew, lanes, handoff, send)
+            ready = _describe(start, side, bootstrap_port)
+            logger.info("Running in %s on %s, with the %s kernels.", ready.dtype, ready.device, ready.kernels)
+            send(ready)
+            loop.run(inbox)
 
 
 def _for_followers(start: Start) -> Start:
@@ -82,35 +85,45 @@ def _for_followers(start: Start) -> Start:
     return replace(start, flags=replace(flags, api_key=None, admin_api_key=None, logits_processors=processors))
 
 
-def _assemble(start: Start, side: "DeviceSide", crew: "Crew", send: Callable[[Event], None]) -> EngineLoop:
+def _lanes(start: Start, side: "DeviceSide", crew: "Crew") -> Lanes:
+    from headrace.runner import LaneDepot
+
+    flags, runner, layout, tiered = start.flags, side.runner, side.mesh.layout, side.tiered
+    reuses, fixed_drafts = not flags.disable_radix_cache, flags.speculative_num_steps is not None
+    options = (flags.schedule_policy, reuses, runner.cost, side.whole_media, fixed_drafts, layout.stages)
+    schedulers = [Scheduler(runner.capacity, *options, tiered.room if tiered else None) for _ in range(layout.lanes)]
+    return Lanes(schedulers, [LaneDepot(tiered, crew, layout, lane) for lane in range(layout.lanes)] if tiered else ())
+
+
+def _assemble(
+    start: Start, side: "DeviceSide", crew: "Crew", lanes: Lanes, handoff: Handoff | None, send: Callable[[Event], None]
+) -> EngineLoop:
     from headrace.rollouts import SpreadTrainee
     from headrace.runner import LaneRunner
 
     flags, runner, layout = start.flags, side.runner, side.mesh.layout
-    reuses, fixed_drafts = not flags.disable_radix_cache, flags.speculative_num_steps is not None
-    options = (flags.schedule_policy, reuses, runner.cost, side.whole_media, fixed_drafts, layout.stages)
-    schedulers = [Scheduler(runner.capacity, *options) for _ in range(layout.lanes)]
-    runners = [LaneRunner(runner, crew, layout, lane) for lane in range(layout.lanes)]
+    runners = [LaneRunner(side.stepper, crew, layout, lane) for lane in range(layout.lanes)]
     tokenizer_file = Path(start.tokenizer_folder) / "tokenizer.json"
     tokenizer_json = tokenizer_file.read_bytes() if tokenizer_file.is_file() else b""
     trainee = SpreadTrainee(side.trainee, crew)
     loop = EngineLoop(
-        Lanes(schedulers),
-        runners if crew.others else [runner],
+        lanes,
+        runners if crew.others else [side.stepper],
         GrammarCompiler(Vocabulary(tokenizer_json, start.vocab_size, start.eos_ids)),
         send,
         overlap=not flags.disable_overlap_schedule,
         heartbeat_seconds=min(1.0, flags.watchdog_timeout / 10),
         encoder=Encoder(side.tower) if side.tower else None,
         trainee=trainee,
+        handoff=handoff,
     )
     loop.errands.handlers |= trainee.handlers
     if side.library and runner.adapters:
-        loop.errands.handlers |= side.library.open(runner.adapters.room, schedulers, crew)
+        loop.errands.handlers |= side.library.open(runner.adapters.room, lanes.schedulers, crew)
     return loop
 
 
-def _describe(start: Start, side: "DeviceSide") -> Ready:
+def _describe(start: Start, side: "DeviceSide", bootstrap_port: int) -> Ready:
     ops, sizes, capacity, lanes = side.ops, side.runner.model.sizes, side.runner.capacity, side.mesh.layout.lanes
     return Ready(
         device=str(ops.device),
@@ -127,4 +140,5 @@ def _describe(start: Start, side: "DeviceSide") -> Ready:
         chunked_prefill_size=capacity.step_tokens,
         whole_media=side.whole_media,
         adapters=side.library.paths if side.library else {},
+        disaggregation_bootstrap_port=bootstrap_port,
     )

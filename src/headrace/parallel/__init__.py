@@ -1,9 +1,11 @@
 """The ranks that run one model together, and what passes between them."""
 
+from headrace.parallel.bootstrap import StoreLine
+from headrace.parallel.courier import Courier
 from headrace.parallel.crew import Crew, Hand
 from headrace.parallel.group import Group, Link
 from headrace.parallel.mesh import Meeting, Mesh
 
 ALONE = Mesh()
 
-__all__ = ["ALONE", "Crew", "Group", "Hand", "Link", "Meeting", "Mesh"]
+__all__ = ["ALONE", "Courier", "Crew", "Group", "Hand", "Link", "Meeting", "Mesh", "StoreLine"]

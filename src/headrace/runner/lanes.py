@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace.contract.layout import Layout
+from headrace.contract.pages import Depot, Moves, Shipment
 from headrace.contract.step import Masks, PendingResult, Runner, Step, StepResult
 from headrace.parallel import Crew
 
@@ -70,6 +72,32 @@ class LaneRunner:
             return self._local.expert_load()
         load: dict[int, list[int]] = self._crew.ask(CountExperts(), dict[int, list[int]], [self._leader]).result()[0]
         return load
+
+
+class LaneDepot:
+    """Each rank keeps its own share of every host page."""
+
+    def __init__(self, local: Depot, crew: Crew, layout: Layout, lane: int) -> None:
+        self._local = None if lane else local
+        self._crew = crew
+        self._others = [rank for rank in layout.lane_ranks(lane) if rank]
+
+    def move(self, moves: Moves) -> None:
+        self._crew.tell(moves, self._others)
+        if self._local:
+            self._local.move(moves)
+
+    def ship(self, shipment: Shipment) -> Future[str | None]:
+        outcome: Future[str | None] = Future()
+        others = self._crew.ask(shipment, str | None, self._others)
+        own = self._local.ship(shipment) if self._local else None
+
+        def end(_: Future[Any]) -> None:
+            failures = ["a rank has ended"] if others.exception() else [own.result() if own else None, *others.result()]
+            outcome.set_result(next(filter(None, failures), None))
+
+        others.add_done_callback(lambda _: own.add_done_callback(end) if own else end(others))
+        return outcome
 
 
 class Follower:

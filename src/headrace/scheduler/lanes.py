@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from headrace.contract.messages import Finish, Load, Output
+from headrace.contract.pages import Depot
 from headrace.contract.step import Step, StepResult
 from headrace.scheduler.plan import Plan
 from headrace.scheduler.request import Request
@@ -16,9 +17,10 @@ IDLE = Plan(Step([], [], [], []), [])
 
 
 class Lanes:
-    def __init__(self, schedulers: Sequence[Scheduler]) -> None:
+    def __init__(self, schedulers: Sequence[Scheduler], depots: Sequence[Depot] = ()) -> None:
         """They share their adapters' places, since a token may meet the experts of any lane."""
         self.schedulers = schedulers
+        self.depots = depots  # one for each, if there are host pages
         self.slots = sum(each.slots for each in schedulers)
         self.stages = schedulers[0].stages
 
@@ -39,11 +41,15 @@ class Lanes:
         return any(each.starved for each in self.schedulers)
 
     def add(self, request: Request, dp_rank: int | None = None) -> None:
-        refusal, count = self.schedulers[0].prepare(request), len(self.schedulers)
-        scheduler = self._choose(request) if dp_rank is None and count > 1 else self.schedulers[(dp_rank or 0) % count]
-        scheduler.add(request)
+        lane, refusal = self.place(request, dp_rank)
+        self.schedulers[lane].add(request)
         if refusal:
-            scheduler.abort(request.id, refusal)
+            self.schedulers[lane].abort(request.id, refusal)
+
+    def place(self, request: Request, dp_rank: int | None, promised: Sequence[int] = ()) -> tuple[int, Finish | None]:
+        """Prepares a newcomer, and finds its lane. `promised` has the lane of each request that is on its way."""
+        refusal, count = self.schedulers[0].prepare(request), len(self.schedulers)
+        return self._choose(request, promised) if dp_rank is None and count > 1 else (dp_rank or 0) % count, refusal
 
     def abort(self, request_id: int, finish: Finish) -> None:
         for each in self.schedulers:
@@ -57,6 +63,12 @@ class Lanes:
         for each in self.schedulers:
             each.cache.flush()
 
+    def move_pages(self) -> None:
+        """Has the devices make the copies that the caches have decided on."""
+        for scheduler, depot in zip(self.schedulers, self.depots, strict=False):
+            if scheduler.cache.host and (moves := scheduler.cache.host.take_moves()):
+                depot.move(moves)
+
     def take_outputs(self) -> list[Output]:
         return [output for each in self.schedulers for output in each.take_outputs()]
 
@@ -65,7 +77,7 @@ class Lanes:
         sums: dict[str, Any] = {name: sum(getattr(load, name) for load in loads) for name in Load.__struct_fields__}
         lengths = [load.avg_spec_accept_length for load in loads if load.avg_spec_accept_length]
         mean_length = sum(lengths) / max(1, len(lengths))
-        return Load(**sums | {"usage": max(load.usage for load in loads), "avg_spec_accept_length": mean_length})
+        return replace(Load(**sums), usage=max(load.usage for load in loads), avg_spec_accept_length=mean_length)
 
     def plan(self) -> list[Plan]:
         """One for each lane, or none at all. Lanes meet in each layer of experts, so their steps get one shape."""
@@ -86,10 +98,9 @@ class Lanes:
     def commit(self, lane: int, plan: Plan, result: StepResult) -> None:
         self.schedulers[lane].commit(plan, result)
 
-    def _choose(self, request: Request) -> Scheduler:
+    def _choose(self, request: Request, promised: Sequence[int]) -> int:
         """Of those that are not much fuller than the rest, the one with the longest prefix, and then the emptiest."""
-        counts = {each: len(each.running) + len(each.waiting) for each in self.schedulers}
-        most = min(counts.values()) + TOLERATED_IMBALANCE
-        return max(
-            (each for each in counts if counts[each] <= most), key=lambda each: (each.hit(request), -counts[each])
-        )
+        schedulers = self.schedulers
+        counts = [len(each.running) + len(each.waiting) + promised.count(lane) for lane, each in enumerate(schedulers)]
+        lanes = (lane for lane, count in enumerate(counts) if count <= min(counts) + TOLERATED_IMBALANCE)
+        return max(lanes, key=lambda lane: (schedulers[lane].hit(request), -counts[lane]))

@@ -31,6 +31,7 @@ class Rows:
     draft_budget: int
     pace: Pace
     length: DraftLength
+    restorable: int | None  # pages of prefixes that may yet come back from the host
     closed: bool = False  # to waiting requests
     requests: list[Request] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)

@@ -38,6 +38,8 @@ class Request:
         self.finish: Finish | None = None
 
         self.cached_tokens = 0
+        self.host_tokens = 0
+        self.restored: set[int] = set()  # the places of the pages that came back from the host for it
         self.preemptions = 0
         self.passed_over = 0  # times that a later arrival was admitted first
         # The first position whose prediction of the prompt's next token is not yet planned to be scored.
@@ -118,7 +120,8 @@ class Request:
     def report(self) -> Output:
         tokens = self.tokens[self._reported :].tolist()
         counts, drafts = (self.cached_tokens, self.preemptions), self.verified if self.verified.steps else None
-        output = Output(self.id, tokens, self._scores, self._prompt_scores, *counts, self.finish, drafts)
+        scores = (self._scores, self._prompt_scores)
+        output = Output(self.id, tokens, *scores, *counts, self.finish, drafts, self.host_tokens)
         self._reported = len(self.tokens)
         if self.logprobs:
             self._scores, self._prompt_scores = [], []

@@ -4,9 +4,10 @@ from collections import deque
 from itertools import chain, compress
 from typing import Literal
 
-from headrace.cache import CacheManager, Lease
+from headrace.cache import CacheManager, Lease, Node
 from headrace.contract.cache import Capacity, Cost
 from headrace.contract.messages import Finish, Load, Output
+from headrace.contract.pages import HostRoom
 from headrace.contract.step import Join, PageWrite, SharedPrefix, StepResult
 from headrace.scheduler.drafts import Speculation
 from headrace.scheduler.pace import Pace
@@ -28,9 +29,10 @@ class Scheduler:
         whole_media: bool = False,
         fixed_drafts: bool = False,
         stages: int = 1,
+        host: HostRoom | None = None,
     ) -> None:
         self.stages = stages
-        self.cache = CacheManager(capacity, reuse_prefixes and not capacity.whole_prompts)
+        self.cache = CacheManager(capacity, reuse_prefixes and not capacity.whole_prompts, host)
         self.waiting = WaitingQueue(policy, self.cache)
         self.adapters = AdapterPlaces()
         self.running: dict[Request, Seat] = {}  # by priority, then oldest first
@@ -68,6 +70,9 @@ class Scheduler:
         """The pages that it would find here."""
         return len(self.cache.match(request.tokens, request.salts, request.reusable))
 
+    def has_begun(self, request_id: int) -> bool:
+        return request_id in self._requests and self._requests[request_id].planned > 0
+
     def add(self, request: Request) -> None:
         self._requests[request.id] = request
         self.waiting.add(request)
@@ -90,24 +95,28 @@ class Scheduler:
         return outputs
 
     def load(self) -> Load:
-        pool = min(self.cache.pools, key=lambda pool: (-pool.size, pool.available))
+        used, cached = self.cache.occupancy(self.cache.pools)
+        host_used, host_cached = self.cache.occupancy(self.cache.host.pools) if self.cache.host else (0, 0)
         return Load(
             running=len(self.running),
             waiting=len(self.waiting),
-            used_tokens=(pool.size - pool.available) * self.cache.page_size,
-            cached_tokens=pool.idle * self.cache.page_size,
+            used_tokens=used,
+            cached_tokens=cached,
             usage=max(1 - each.available / each.size for each in self.cache.pools),
             preemptions=self._preemptions,
             drafted_tokens=self._speculation.totals.proposed,
             accepted_drafts=self._speculation.totals.accepted,
             avg_spec_accept_length=self._speculation.accept_length,
+            host_used_tokens=host_used,
+            host_cached_tokens=host_cached,
         )
 
     def plan(self) -> Plan | None:
         """Running requests go first. What is left of the budget admits waiting ones."""
-        pace = Pace(self._cost if any(request.decoding for request in self.running) else None)
+        awaited, host = any(request.decoding for request in self.running), self.cache.host
+        pace, restorable = Pace(self._cost if awaited else None), host.room.step_pages if host and awaited else None
         length = self._speculation.length(self.running)
-        rows = Rows(self._capacity.step_tokens, self._capacity.step_drafts, pace, length)
+        rows = Rows(self._capacity.step_tokens, self._capacity.step_drafts, pace, length, restorable)
         self.cache.begin_step()
         victims, self._victims, self.starved = self._victims, [], False
         for request in () if self._steps_in_flight else victims:
@@ -209,12 +218,23 @@ class Scheduler:
                 self.cache.release(lease)
                 self._refused_at = (self.waiting.version, self.cache.available)
                 break
+            if not self._restore(rows, request, lease, prefix):
+                self.cache.release(lease)
+                return
             self.waiting.take(request, early)
             if self.waiting:
                 self.cache.foresee(lease, request.tokens, self.waiting.first.tokens)
             self._seat(rows, request, lease)
         self._victims = choose_victims(self.waiting, self.running, self.adapters)
         self.starved = bool(self._victims)
+
+    def _restore(self, rows: Rows, request: Request, lease: Lease, prefix: list[Node]) -> bool:
+        """Whether the prefix is on the device now. A long one takes several steps, so that it stalls no stream."""
+        places, whole = self.cache.restore(lease, prefix, rows.restorable)
+        request.restored.update(places)
+        if rows.restorable is not None:
+            rows.restorable -= len(places)
+        return whole
 
     def _still_refused(self) -> bool:
         """Trying a request takes time in its length, so that is not done again at each step."""
@@ -245,6 +265,7 @@ class Scheduler:
         request.planned = lease.length * self.cache.page_size
         if not request.preemptions:
             request.cached_tokens = request.planned
+            request.host_tokens = sum(place < lease.length for place in request.restored) * self.cache.page_size
         rows.joins.append(
             Join(
                 slot,

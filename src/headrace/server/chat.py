@@ -46,7 +46,8 @@ class ChatBody(OpenAIBody, Conversation):
         logprobs = Logprobs(self.top_logprobs) if self.logprobs else None
         (token_ids, media), output = text.chat().prepare(self, self.input_ids, sampling.constraints)
         field = "messages" if self.input_ids is None else "input_ids"
-        return replace(self.request(token_ids, field, sampling, logprobs), chat=output, media=media)
+        [request] = self.routed([self.request(token_ids, field, sampling, logprobs)])
+        return replace(request, chat=output, media=media)
 
 
 class Deltas:

@@ -40,8 +40,10 @@ class CompletionBody(OpenAIBody):
         logprobs = None if self.logprobs is None else Logprobs(self.logprobs, start=0 if self.echo else -1)
         given: Any = self.prompt
         if isinstance(given, str) or not given or isinstance(given[0], int):
-            return [self.request(given, "prompt", sampling, logprobs)]
-        return [self.request(prompt, "prompt", sampling, logprobs, f"_{index}") for index, prompt in enumerate(given)]
+            return self.routed([self.request(given, "prompt", sampling, logprobs)])
+        return self.routed(
+            [self.request(each, "prompt", sampling, logprobs, f"_{at}") for at, each in enumerate(given)]
+        )
 
 
 class LogprobTable:

@@ -28,6 +28,7 @@ from headrace.frontend.fields import (
     parse,
 )
 from headrace.frontend.request import GenerationRequest, Logprobs, processor_names
+from headrace.frontend.routed import RoutedFields
 from headrace.frontend.tokenizer import Tokenizer
 
 MAX_CHOICES = 128
@@ -62,7 +63,7 @@ class ResponseFormat(Fields):
         return {}
 
 
-class OpenAIBody(CommonSampling):
+class OpenAIBody(CommonSampling, RoutedFields):
     unsupported = MEDIA_FIELDS | TILING_FIELDS | {"session_params"}
 
     model: str | None = None
