@@ -8,7 +8,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.routing.support import is_idle
+from tests.routing.support import PREFILL, assert_pages_move, is_idle
 from tests.server.routes import both_ways, every_route
 from tests.support.engines import greedy, wait_until
 from tests.support.servers import Client, serve_in_process
@@ -73,3 +73,15 @@ def test_it_reads_each_workers_load_and_flushes_their_caches(router, workers):
     assert router.post("/flush_cache").status_code == 200
     states = [state for each in workers for state in each.get("/server_info").json()["internal_states"]]
     assert [state["cached_tokens"] for state in states] == [0, 0, 0] and all(map(is_idle, workers))
+
+
+def test_it_pairs_a_prefill_server_with_a_decode_server(installed_clients, tiny_llama, workers):
+    with (
+        serve_in_process(tiny_llama, **PREFILL) as prefill,
+        serve_in_process(tiny_llama, disaggregation_mode="decode") as decode,
+    ):
+        port = prefill.get("/server_info").json()["disaggregation_bootstrap_port"]
+        pair = ("--pd-disaggregation", "--prefill", prefill.url, port, "--decode", decode.url)
+        with sglang_router(installed_clients, 2, *pair) as router:
+            assert_pages_move(router, workers[0])
+            wait_until(lambda: is_idle(prefill) and is_idle(decode))

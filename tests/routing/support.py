@@ -9,6 +9,7 @@ from tests.support.tiny import random_ids
 
 WHOLES, TOKENS, PATIENCE = 4, 600, 10
 ONE_AT_A_TIME = ["--allow-admin-without-key", "--max-running-requests", "1"]  # what `survive` needs of a server
+PREFILL = {"disaggregation_mode": "prefill", "disaggregation_bootstrap_port": 0}
 
 
 def states(server):
@@ -20,7 +21,22 @@ def unfinished(server):
 
 
 def is_idle(server):
-    return not unfinished(server) and not any(state["used_tokens"] for state in states(server))
+    return not unfinished(server) and not any(
+        each["used_tokens"] or each["host_used_tokens"] for each in states(server)
+    )
+
+
+def assert_pages_move(router, alone):
+    """The prompts are new to the decode server, so all that it finds cached has come from the prefill server."""
+    batch = {"input_ids": [random_ids(70, seed) for seed in (0, 1)], "sampling_params": greedy(8)}
+    for reply, expected in zip(router.ask("/generate", **batch), alone.ask("/generate", **batch), strict=True):
+        assert (reply["output_ids"], reply["meta_info"]["cached_tokens"]) == (expected["output_ids"], 64)
+    chat = {"model": "any", "messages": [{"role": "user", "content": "a" * 70}], "n": 2, "seed": 1, "max_tokens": 8}
+    reply, expected = (each.ask("/v1/chat/completions", **chat) for each in (router, alone))
+    assert reply["choices"] == expected["choices"] and reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= 80
+    stream = {"input_ids": random_ids(70, 2), "sampling_params": greedy(8)}
+    reply, expected = (each.events("/generate", **stream)[-1] for each in (router, alone))
+    assert (reply["text"], reply["meta_info"]["cached_tokens"]) == (expected["text"], 64)
 
 
 def survive(server, kill):

@@ -21,6 +21,7 @@ from headrace.contract.messages import (
     Submit,
 )
 from headrace.contract.orders import JoinGroup, Pause
+from headrace.contract.pages import Bootstrap
 from headrace.contract.sampling import SamplingParams
 from headrace.routing.dispatcher import Dispatcher
 
@@ -74,10 +75,19 @@ async def test_only_a_request_that_has_produced_nothing_and_is_not_pinned_moves_
 
     rig.send([submit(4, dp_rank=1)])
     await asyncio.sleep(0)
-    assert "routed_dp_rank names replica 1" in rig.errors()[4]
+    assert "routed_dp_rank 1 names a replica that has failed" in rig.errors()[4]
     assert not any(isinstance(event, Failed) for event in rig.events)
     rig.hear(2, Failed("And the last."))
     assert rig.events[-1] == Failed("Replica 2 has failed. And the last.")
+
+
+@on_a_loop
+async def test_samples_that_await_the_same_pages_stay_together_and_await_none_after_a_move():
+    rig = Rig()
+    rig.send([submit(number, bootstrap=Bootstrap("127.0.0.1", 1, 2, "")) for number in range(20)])
+    assert list(map(len, rig.links)) == [20, 0]
+    rig.hear(0, Failed(""))
+    assert rig.links[1] == list(map(submit, range(20)))
 
 
 @on_a_loop

@@ -53,6 +53,13 @@ def test_a_prompt_returns_to_the_replica_that_has_it(pair):
         assert pair.generate(input_ids=[*prompt, 1], sampling_params=greedy(1))["meta_info"]["cached_tokens"] == 32
 
 
+def test_a_pinned_request_goes_to_its_replica_wherever_its_prefix_is(pair):
+    assert pair.flush_cache().success
+    for rank, cached in ((1, [0, 32]), (0, [32, 32])):
+        pair.generate(input_ids=PROMPTS[0], sampling_params=greedy(1), routed_dp_rank=rank)
+        assert loads(pair, "cached_tokens") == cached
+
+
 def assert_all_serve(engine, model, version):
     replies = engine.generate(input_ids=PROMPTS, sampling_params=greedy(1), return_logprob=True)
     assert all(loads(engine, "cached_tokens"))
@@ -115,11 +122,6 @@ def test_each_replica_is_given_gpus_of_its_own(tiny_llama):
         open_engine(tiny_llama, dp_size=2, device="cuda:1")
 
 
-def test_a_prefill_server_has_no_replicas(tiny_llama):
-    with pytest.raises(StartupError, match="A prefill server is one replica"):
-        open_engine(tiny_llama, dp_size=2, disaggregation_mode="prefill")
-
-
 def test_a_server_outlives_a_replica_that_is_killed_under_load_but_not_the_last(tiny_llama, tmp_path):
     arguments = command("serve", tiny_llama, "--enable-metrics", *ONE_AT_A_TIME, dp_size=2)
     with serve_as_users_do(arguments, tmp_path / "log") as (process, server):
@@ -133,6 +135,19 @@ def test_a_server_outlives_a_replica_that_is_killed_under_load_but_not_the_last(
         second.kill()
         assert process.wait(30) != 0 and has_ended(second)
     assert "Traceback" not in (tmp_path / "log").read_text()
+
+
+@pytest.mark.slow
+def test_a_replica_of_two_ranks_goes_whole_when_one_of_them_is_killed(tiny_llama, tmp_path):
+    arguments = command("serve", tiny_llama, dp_size=2, tp_size=2)
+    with serve_as_users_do(arguments, tmp_path / "log") as (process, server):
+        expected = server.ask("/generate", input_ids=PROMPTS, sampling_params=greedy(8))
+        leader, _ = psutil.Process(process.pid).children()
+        [follower] = leader.children()
+        follower.kill()
+        replies = server.ask("/generate", input_ids=PROMPTS, sampling_params=greedy(8))
+        assert [reply["output_ids"] for reply in replies] == [reply["output_ids"] for reply in expected]
+        wait_until(lambda: has_ended(leader), seconds=10)
 
 
 @pytest.mark.slow

@@ -27,8 +27,6 @@ def connect(flags: Flags, text: ModelText, links: Sequence[Link]) -> tuple[Front
         return frontend, [Wiring(text.start, frontend.deliver)]
     if flags.device and ":" in flags.device:
         raise StartupError(f"--device {flags.device} is one device, but --dp needs several. Use --base-gpu-id.")
-    if flags.disaggregation_mode == "prefill":
-        raise StartupError("A prefill server is one replica. Start one for each, and name all to `headrace route`.")
     dispatcher = Dispatcher(flags, links, lambda event: frontend.deliver(event))
     frontend = Frontend(flags, text, dispatcher.send)
     return frontend, [Wiring(_start(text.start, index), partial(dispatcher.hear, index)) for index in range(len(links))]

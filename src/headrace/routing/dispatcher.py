@@ -27,6 +27,7 @@ from headrace.contract.messages import (
     Submit,
 )
 from headrace.contract.orders import JoinGroup, Release
+from headrace.contract.pages import Bootstrap
 from headrace.routing.merging import merge_ready, merge_replies
 from headrace.routing.policy import Balance, CacheAware
 
@@ -88,10 +89,14 @@ class Dispatcher:
 
     def send(self, commands: Sequence[Command]) -> None:
         """Takes the front end's commands."""
+        homes: dict[Bootstrap, Replica | None] = {}  # a prompt's pages go to one replica, so all its samples must
         for command in commands if self._living else ():
             match command:
-                case Submit():
-                    self._place(command, may_move=command.dp_rank is None)
+                case Submit(bootstrap=None):
+                    self._place(command, self._choose(command))
+                case Submit(bootstrap=Bootstrap() as bootstrap):
+                    homes[bootstrap] = homes.get(bootstrap) or self._choose(command)
+                    self._place(command, homes[bootstrap])
                 case Abort(request_id):
                     for replica in self._living.values():
                         if request_id in replica.requests:
@@ -122,17 +127,18 @@ class Dispatcher:
             case Failed(message):
                 self._lose(replica, message)
 
-    def _place(self, submit: Submit, may_move: bool) -> None:
-        if submit.dp_rank is None:
-            candidates = [each for each in self._living.values() if not each.standing.halted] or self._living.values()
-            replica = self._policy.choose(_prompt(submit), {each: len(each.requests) for each in candidates})
-        elif (index := submit.dp_rank // self._layout.lanes) in self._living:
-            replica = self._living[index]
-        else:
-            self._end(submit.id, f"routed_dp_rank names replica {index}, which has failed.")
+    def _choose(self, submit: Submit) -> Replica | None:
+        if submit.dp_rank is not None:
+            return self._living.get(submit.dp_rank // self._layout.lanes)
+        candidates = [each for each in self._living.values() if not each.standing.halted] or self._living.values()
+        return self._policy.choose(_prompt(submit), {each: len(each.requests) for each in candidates})
+
+    def _place(self, submit: Submit, replica: Replica | None, may_move: bool = True) -> None:
+        if replica is None:
+            self._end(submit.id, f"routed_dp_rank {submit.dp_rank} names a replica that has failed.")
             return
         self._post(replica, submit)
-        replica.requests[submit.id] = submit if may_move else None
+        replica.requests[submit.id] = submit if may_move and submit.dp_rank is None else None
 
     def _poll(self, question: Call | Errand, then: Errand | None = None) -> None:
         self._polls[question.id] = Poll(question, {}, then)
@@ -230,7 +236,8 @@ class Dispatcher:
             if submit is None:
                 self._end(request_id, message)
             else:
-                self._place(submit, may_move=False)  # only once, since it may be what ended this replica
+                # Only once, since it may be what ended this replica. Pages that were on their way do not come again.
+                self._place(replace(submit, bootstrap=None), self._choose(submit), may_move=False)
         for poll_id in replica.questions:
             self._conclude(poll_id)
         self._report()

@@ -34,11 +34,13 @@ def add_router_options(parser: argparse.ArgumentParser) -> None:
         metavar = None if "choices" in details else "VALUE"
         parser.add_argument(name, help=about, default=argparse.SUPPRESS, metavar=metavar, **details)
 
-    urls: dict[str, Any] = {"nargs": "+", "default": [], "metavar": "URL"}
-    parser.add_argument("urls", help="servers of one model", **urls | {"nargs": "*"})
-    parser.add_argument("--worker-urls", action="extend", help="the same", **urls)
-    parser.add_argument("--prefill", action="append", help="a prefill server, and perhaps its bootstrap port", **urls)
-    parser.add_argument("--decode", action="extend", help="a decode server", **urls)
+    urls: dict[str, Any] = {"default": [], "metavar": "URL"}
+    parser.add_argument("urls", nargs="*", help="servers of one model", **urls)
+    parser.add_argument("--worker-urls", nargs="+", action="extend", help="the same", **urls)
+    parser.add_argument(
+        "--prefill", nargs="+", action="append", help="a prefill server, then any bootstrap port", **urls
+    )
+    parser.add_argument("--decode", nargs="+", action="extend", help="a decode server", **urls)
     parser.add_argument("--pd-disaggregation", action="store_true", help="implied by --prefill and --decode")
     add("--policy", "how a worker is chosen", choices=POLICIES)
     add("--balance-abs-threshold", "requests by which a worker may exceed the least loaded", type=_within(int, 0))
