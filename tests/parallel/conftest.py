@@ -1,5 +1,6 @@
 import pytest
 
+from tests.drafting.conftest import proposals  # noqa: F401
 from tests.support.ranks import Forked
 
 

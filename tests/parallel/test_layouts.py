@@ -7,7 +7,8 @@ import torch
 
 from headrace import StartupError
 from tests.models.test_families import VARIANTS
-from tests.support.engines import greedy
+from tests.models.test_untwinned import VARIANTS as UNTWINNED
+from tests.support.engines import full_logprobs, greedy
 from tests.support.ranks import open_ranks
 from tests.support.recurrent import save_recurrent
 from tests.support.sparse import EXPERTS, GROUPS, LATENT
@@ -38,6 +39,16 @@ EXPERT_LAYOUTS = {
     "lanes2-ep2-pp2": {"tp": 2, "ep": 2, "attn_dp_size": 2, "pp_size": 2},
 }
 CASES = [(family, name) for family in FAMILIES for name in LAYOUTS | ({} if family == "dense" else EXPERT_LAYOUTS)]
+UNUSUAL = {"llama-tied-biased", "qwen2-mixed-windows", "persimmon", "command-r-plus", "gpt2", "olmoe", "deepseek-v3.2"}
+UNUSUAL |= {
+    "deepseek-v2-lite",
+    "deepseek-v4",
+    "gpt-oss",
+    "longcat",
+    "internlm2-biased",
+    "baichuan2-13b",
+    "stablelm-12b",
+}
 
 
 def assert_equals_transformers(folder, model, lengths=(70, 3, 41), **flags):
@@ -67,10 +78,23 @@ def save_even(folder, variant):
     return save_tiny(folder, model_type, **config)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    "variant", [each if each in UNUSUAL else pytest.param(each, marks=pytest.mark.slow) for each in VARIANTS]
+)
 def test_every_family_can_be_divided(tmp_path, variant):
     model = save_even(tmp_path, variant)
     assert_equals_transformers(tmp_path, model, lengths=(45,), tp=2, pp_size=2)
+
+
+@pytest.mark.parametrize(
+    "variant", [each if each in UNUSUAL else pytest.param(each, marks=pytest.mark.slow) for each in UNTWINNED]
+)
+def test_the_families_that_transformers_lacks_can_be_divided_too(tmp_path, variant):
+    reference = UNTWINNED[variant](tmp_path)
+    with open_ranks(tmp_path, tp=2, pp_size=2) as engine:
+        tokens, actual = full_logprobs(engine, random_ids(45), 5, VOCAB)
+    with torch.no_grad():
+        torch.testing.assert_close(actual, reference(tokens[:-1]).log_softmax(-1)[:, :VOCAB], rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("variant", ["longcat", "gpt-oss", "llama4", "deepseek-v4", "qwen2-moe"])
@@ -80,7 +104,8 @@ def test_experts_of_every_kind_can_be_spread_over_lanes(tmp_path, variant):
 
 @pytest.mark.parametrize("layout", ["tp2-pp2", "lanes2"])
 def test_recurrent_layers_can_be_divided(tmp_path, layout):
-    assert_equals_transformers(tmp_path, save_recurrent(tmp_path), **LAYOUTS[layout])
+    model = save_recurrent(tmp_path, linear_num_key_heads=4, linear_num_value_heads=8)
+    assert_equals_transformers(tmp_path, model, **LAYOUTS[layout])
 
 
 @pytest.mark.parametrize(

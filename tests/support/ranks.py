@@ -1,6 +1,9 @@
 """Ranks as real processes, but forked from one that has imported torch, so that a test need not wait for that."""
 
 import multiprocessing
+import socket
+
+from torch.distributed import TCPStore
 
 from headrace.launch.follower import follow
 from tests.support.engines import open_engine
@@ -22,6 +25,13 @@ class Forked:
         for process in self.processes.values():
             process.kill()
             process.join()
+
+
+def loopback_store():
+    """As a trainer hosts one."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    return TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def open_ranks(folder, **flags):

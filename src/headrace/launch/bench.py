@@ -45,7 +45,7 @@ def bench(options: BenchOptions, values: dict[str, Any]) -> None:
     servers = [ServerTarget(url, values.get("api_key"), schema) for url in options.urls or () for schema in schemas]
     # The ceilings are this machine's. They come first, since a GPU can read slower after heavy work.
     ceilings = None
-    if outline and outline.is_native and all(server.process for server in servers):
+    if outline and outline.is_native and outline.on_one_device and all(server.process for server in servers):
         ceilings = _measure_ceilings(outline)
     if servers:
         with _frozen_heap():

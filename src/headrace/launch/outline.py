@@ -20,6 +20,10 @@ class Outline:
         require_generation(self._folder, self.config, flags.is_embedding)
 
     @property
+    def on_one_device(self) -> bool:
+        return self._flags.tp_size == self._flags.pp_size == self._flags.dp_size == 1
+
+    @property
     def is_native(self) -> bool:
         return not takes_general_route(self._flags, self.config)
 

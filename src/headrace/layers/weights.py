@@ -53,6 +53,10 @@ class Weight(ABC):
         """What this rank has of a part."""
         return Cut(self.held[name], self._columns)
 
+    def shares(self, name: str) -> bool:
+        """Other ranks have the rest of that part."""
+        return self.cut(name) != ([range(self.shapes[name][0])], None)
+
     def wanted(self, name: str) -> Cut:
         """What `write` must be given of it."""
         return self.cut(name)

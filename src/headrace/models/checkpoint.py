@@ -17,7 +17,7 @@ from torch import Tensor
 
 from headrace.contract.checkpoint import SLICED, has_safetensors, read_shard_index, weights_file
 from headrace.contract.errors import StartupError
-from headrace.layers.division import Cut
+from headrace.layers.division import Cut, stretch
 from headrace.models.pickled import read_pickled
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -43,6 +43,11 @@ class Stored(NamedTuple):
     """If its rows do not lie in order: the shape to read, and the steps from that to this."""
     held: Tensor | None = None  # if it is in memory: the bytes that `offset` counts in, in place of the file's
     slices: tuple["Stored", ...] = ()  # if it was split among files: its equal parts, by rows or else by columns
+
+    @property
+    def is_plain(self) -> bool:
+        """Its rows lie in order, in one file."""
+        return not (self.view or self.slices or self.held is not None)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -128,6 +133,13 @@ class Checkpoint:
             if first + len(rows) == len(target):
                 yield name, whole
 
+    def map(self, name: str) -> Tensor:
+        """On the host. Where it lies plainly in a file, only what is looked at gets read."""
+        stored = self.tensors[name]
+        if not stored.is_plain or len(stored.shape) != 2:
+            return next(self.read_whole([name], torch.device("cpu")))[1]
+        return torch.from_numpy(_map_rows(stored, 0, stored.shape[0])).view(stored.dtype)
+
     def tie_head(self) -> bool:
         """Makes head and embedding one tensor, unless both are stored and differ: transformers then keeps both."""
         if HEAD in self.tensors:
@@ -156,7 +168,7 @@ class Checkpoint:
     def _read_piece(self, buffer: Tensor, block: Block) -> Piece:
         stored, shape, columns = self.tensors[block.name], block.shape, block.cut and block.cut.columns
         size = stored.dtype.itemsize
-        if columns and not (stored.view or stored.slices or stored.held is not None):
+        if columns and stored.is_plain:
             raw = buffer[: shape[0] * len(columns) * size].view(shape[0], -1)
             _read_columns(raw.numpy(), stored, block.start, columns)
             return Piece(block.name, block.first, raw.view(stored.dtype))
@@ -202,13 +214,16 @@ def _piece(block: Block, raw: Tensor, stored: Stored) -> Piece:
 
 def _read_columns(target: NDArray[np.uint8], stored: Stored, first: int, columns: range) -> None:
     """Through a mapping of just those rows, since a call for each would take far longer."""
-    size = stored.dtype.itemsize
-    width = stored.shape[1] * size
+    run = stretch(columns, stored.dtype.itemsize)
+    target[:] = _map_rows(stored, first, len(target))[:, run.start : run.stop]
+
+
+def _map_rows(stored: Stored, first: int, count: int) -> NDArray[np.uint8]:
+    width = stored.shape[1] * stored.dtype.itemsize
     try:
-        rows = np.memmap(stored.path, np.uint8, "r", stored.offset + first * width, (len(target), width))
+        return np.memmap(stored.path, np.uint8, "c", stored.offset + first * width, (count, width))
     except ValueError:
         raise StartupError(f"{stored.path} became shorter while it was being read.") from None
-    target[:] = rows[:, columns.start * size : columns.stop * size]
 
 
 def _read_rows(target: NDArray[np.uint8], stored: Stored, first: int) -> None:

@@ -72,9 +72,15 @@ class Filling:
             weight.write(name, first, rows)
             advance(len(rows) * weight.nbytes // weight.rows)
 
-        stream = checkpoint.read_whole([name for _, packing, _ in self._packed for name in packing.tensors], device)
+        # Codes of 8 bits need no unpacking, so of those a rank touches only its own.
+        mapped = {
+            name for name, packing, weight in self._packed if packing.encoding.code.bits == 8 and weight.shares(name)
+        }
+        streamed = [each for name, packing, _ in self._packed if name not in mapped for each in packing.tensors]
+        stream = checkpoint.read_whole(streamed, device)
         for name, packing, weight in self._packed:
-            weight.write_packed(name, packing.unpack(dict(islice(stream, len(packing.tensors)))))
+            parts = ((each, checkpoint.map(each)) for each in packing.tensors) if name in mapped else stream
+            weight.write_packed(name, packing.unpack(dict(islice(parts, len(packing.tensors)))))
             advance(weight.cut(name).height * weight.nbytes // weight.rows)
 
     def _check(self) -> None:

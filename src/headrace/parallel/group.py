@@ -100,6 +100,9 @@ class Link:
         self._wire = _wire_device(ops, backend)
         self._most_underway = most_underway
         self._underway: deque[tuple[Any, Tensor]] = deque()
+        # NCCL connects at the first use, and makes the sender wait for that.
+        greeting = torch.zeros(1, device=self._wire)
+        self.receive(greeting) if backend.rank() else self.send(greeting)
 
     def send(self, x: Tensor) -> None:
         """It does not wait for the receiver, or a ring of stages would wait for itself."""
