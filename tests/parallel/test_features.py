@@ -1,5 +1,6 @@
 """What works on one device works under each layout."""
 
+import gc
 import shutil
 
 import pytest
@@ -124,6 +125,15 @@ def test_an_adapter_that_is_loaded_later_reaches_every_rank_and_outlives_its_fil
                 assert engine.unload_lora_adapter("late").success
     torch.testing.assert_close(results[3:], results[:3], rtol=0, atol=1e-3)
     assert results[0] != results[1]
+
+
+def test_an_adapter_that_one_rank_cannot_read_harms_no_other_with_its_content(tiny_llama, tmp_path, monkeypatch):
+    path = save_full_adapter(tiny_llama, tmp_path / "a", 0)
+    with open_ranks(tiny_llama, tp=2, lora_paths={"a": path}) as engine:
+        monkeypatch.chdir(tmp_path)  # of rank 0 alone
+        assert "Rank 1" in engine.load_lora_adapter("b", "./a").error_message
+        gc.collect()
+        assert len(engine.generate(None, greedy(2), SHARED, lora_path="a")["output_ids"]) == 2
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,8 @@ def old(tmp_path):
 
 
 @pytest.mark.parametrize("layout", [LAYOUTS["tp2-pp2"], EXPERT_LAYOUTS["lanes2-ep2"]], ids=str)
-def test_weights_come_from_disk_and_from_tensors_and_survive_a_release(tmp_path, old, device, layout):
+def test_weights_come_from_disk_and_from_tensors_and_survive_a_release(tmp_path, old, device, layout, monkeypatch):
+    monkeypatch.setattr("headrace.rollouts.spread.PIECE_BYTES", 10_000)
     new, newer = retrained(old, 1), retrained(old, 2)
     new.save_pretrained(tmp_path / "new")
     with open_ranks(tmp_path, device=device, **layout) as engine:
@@ -37,6 +38,7 @@ def test_weights_come_from_disk_and_from_tensors_and_survive_a_release(tmp_path,
 
 def test_each_rank_joins_the_trainers_group(tmp_path, old, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", min(socket.if_nameindex())[1])
+    monkeypatch.delattr("headrace.rollouts.spread.SpreadTrainee._hand_over")
     new, timeout = retrained(old).state_dict(), timedelta(seconds=60)
     store = loopback_store()
     with open_ranks(tmp_path, tp=2) as engine, ThreadPoolExecutor() as threads:

@@ -1,11 +1,11 @@
 """Loads and unloads adapters, on a thread beside the loop."""
 
 import logging
-import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +28,15 @@ DEFAULT_RANK = 16
 logger = logging.getLogger(__name__)
 
 
+class Keep(Struct):
+    """Its result is the adapter's digest."""
+
+    ticket: int
+    path: str
+
+
 class Forget(Struct):
-    digest: str
+    ticket: int
 
 
 class AdapterLibrary:
@@ -46,8 +53,8 @@ class AdapterLibrary:
         self.paths: dict[str, str] = {}
         self._reader = PeftReader(Path(start.model_folder), config, start.pooling, flags.load_format != "dummy")
         self._thread = ThreadPoolExecutor(1, "headrace-adapters")  # one, so that orders take effect in their order
-        self._keeping = threading.Lock()
-        self._kept: dict[str, list[Laid]] = {}  # on the other ranks, by digest: one for each that rank 0 still has
+        self._tickets = count()
+        self._kept: dict[int, tuple[str, Laid]] = {}  # on the other ranks, with digests: what rank 0 still has
         self._first = [(order, self._read(order, StartupError)) for order in first_adapters(flags)]
 
     def wanted_room(self) -> Room:
@@ -70,10 +77,13 @@ class AdapterLibrary:
     def follow(self, room: AdapterRoom) -> dict[type, Handler]:
         """On the other ranks, each of which reads an adapter for itself."""
         self._room, self._first = room, []
-        return {LoadAdapter: lambda order: self._thread.submit(self._keep, order), Forget: self._forget}
+        return {
+            Keep: lambda order: self._thread.submit(self._keep, order),
+            Forget: lambda order: self._kept.pop(order.ticket, None),
+        }
 
     def factors(self, digest: str) -> Laid:
-        return self._kept[digest][0]
+        return next(laid for known, laid in list(self._kept.values()) if known == digest)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
@@ -90,17 +100,10 @@ class AdapterLibrary:
         self.paths = {name: self.paths[name] for name in self._places.named}
         return self.paths
 
-    def _keep(self, order: LoadAdapter) -> str:
-        update = self._reader.read(locate_adapter(order.lora_path, self._flags.download_dir), base_is_current=False)
-        laid = self._room.lay_out(update.pairs)
-        with self._keeping:
-            self._kept.setdefault(update.digest, []).append(laid)
+    def _keep(self, order: Keep) -> str:
+        update = self._reader.read(locate_adapter(order.path, self._flags.download_dir), base_is_current=False)
+        self._kept[order.ticket] = update.digest, self._room.lay_out(update.pairs)
         return update.digest
-
-    def _forget(self, order: Forget) -> None:
-        with self._keeping:
-            if kept := self._kept.get(order.digest):
-                kept.pop()
 
     def _read(self, order: LoadAdapter, failure: type[Exception], base_is_current: bool = True) -> Update:
         with _refusing(order, failure):
@@ -116,8 +119,8 @@ class AdapterLibrary:
             if order.pinned and sum(each.pinned for each in named.values()) + 1 >= most:
                 raise StartupError(f"Pinning it would leave others none of the {most} places of --max-device-loras.")
             adapter = Adapter(update.digest, order.pinned, self._room.lay_out(update.pairs))
-            weakref.finalize(adapter.factors, self._crew.postpone, Forget(update.digest))
-            if set(self._crew.ask(order, str).result()) - {update.digest}:
+            weakref.finalize(adapter.factors, self._crew.postpone, Forget(ticket := next(self._tickets)))
+            if set(self._crew.ask(Keep(ticket, order.lora_path), str).result()) - {update.digest}:
                 raise StartupError(f"{order.lora_path} is not the same on all machines.")
         self._places.named = {**named, order.lora_name: adapter}
         self.paths = self.paths | {order.lora_name: order.lora_path}

@@ -117,6 +117,10 @@ class Runnable(ABC):
 
 
 class Generative(Runnable):
+    @property
+    def head_multiplies(self) -> int:
+        return self.sizes.vocab * self.sizes.hidden
+
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor: ...
 
@@ -218,6 +222,10 @@ class Model(Runnable):
 @dataclass(frozen=True)
 class LanguageModel(Model, Generative):
     head: Vocabulary
+
+    @property
+    def head_multiplies(self) -> int:
+        return self.head.weight.rows * self.head.weight.inputs
 
     @property
     def blocks(self) -> list[Divisible]:

@@ -102,7 +102,7 @@ class Link:
         self._underway: deque[tuple[Any, Tensor]] = deque()
         # NCCL connects at the first use, and makes the sender wait for that.
         greeting = torch.zeros(1, device=self._wire)
-        self.receive(greeting) if backend.rank() else self.send(greeting)
+        (self.receive if backend.rank() else self.send)(greeting)
 
     def send(self, x: Tensor) -> None:
         """It does not wait for the receiver, or a ring of stages would wait for itself."""

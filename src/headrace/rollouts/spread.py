@@ -6,10 +6,11 @@ from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
-import safetensors.torch
+import numpy as np
 import torch
 from msgspec import Struct
 from msgspec.structs import replace
+from torch import Tensor
 
 from headrace.contract.errors import RequestError
 from headrace.contract.orders import Broadcasts, Folder, JoinGroup, LeaveGroup, Release, Resume, Source, Tag, Tensors
@@ -17,6 +18,7 @@ from headrace.parallel import Crew
 from headrace.rollouts.trainee import DeviceTrainee
 
 BEAT_SECONDS = 0.1
+PIECE_BYTES = 64 << 20
 
 Handlers = dict[type, Callable[[Any], Any]]
 
@@ -27,10 +29,14 @@ class Fetch(Struct):
 
 
 class HandOver(Struct):
-    """One tensor, in the format of safetensors."""
+    """Some bytes of one tensor."""
 
     ticket: int
-    saved: bytes
+    name: str
+    dtype: str
+    shape: list[int]
+    first: int
+    data: bytes
 
 
 class Prepare(Struct):
@@ -48,6 +54,7 @@ class Discard(Struct):
 class Fetched(NamedTuple):
     ticket: int
     own: Any
+    handed_over: bool  # the other ranks have nothing of it yet
 
 
 class SpreadTrainee:
@@ -66,16 +73,19 @@ class SpreadTrainee:
 
     def fetch(self, source: Source) -> Future[Any]:
         own, ticket = self._local.fetch(source), next(self._tickets)
-        fetched = _both(own, self._crew.ask(Fetch(ticket, None if isinstance(source, Tensors) else source)), ticket)
+        shared = None if isinstance(source, Tensors) else source
+        fetched = _after(
+            own, self._crew.ask(Fetch(ticket, shared)), result=lambda: Fetched(ticket, own.result(), not shared)
+        )
         fetched.add_done_callback(lambda done: self._crew.postpone(Discard(ticket)) if done.exception() else None)
         return fetched
 
     def prepare(self, fetched: Fetched) -> Callable[[Callable[[], None]], None]:
-        ticket, own = fetched
+        ticket, own, handed_over = fetched
         try:
             write = self._local.prepare(own)
-            for name, tensor in own.items() if self._crew.others and isinstance(own, dict) else ():
-                self._crew.tell(HandOver(ticket, safetensors.torch.save({name: _apart(tensor)})))
+            for name, tensor in own.items() if self._crew.others and handed_over else ():
+                self._hand_over(ticket, name, tensor)
             self._crew.ask(Prepare(ticket)).result()
         except RequestError:
             self._crew.tell(Discard(ticket))
@@ -96,6 +106,12 @@ class SpreadTrainee:
             self._crew.ask(Release(frozenset(released))).result()  # all or none
             raise
 
+    def _hand_over(self, ticket: int, name: str, tensor: Tensor) -> None:
+        dtype, raw = str(tensor.dtype).removeprefix("torch."), _bytes_of(tensor)
+        for first in range(0, max(1, len(raw)), PIECE_BYTES):
+            data = raw[first : first + PIECE_BYTES].cpu().numpy().tobytes()
+            self._crew.tell(HandOver(ticket, name, dtype, list(tensor.shape), first, data))
+
     def _write(self, write: Callable[[Callable[[], None]], None], beat: Callable[[], None]) -> None:
         others = self._crew.ask(Write())
         write(beat)
@@ -106,10 +122,10 @@ class SpreadTrainee:
     def _join(self, order: JoinGroup) -> Future[Any]:
         if (last := order.rank + len(self._crew.others)) >= order.size:
             raise RequestError(f"This engine takes the ranks {order.rank} to {last}, but world_size is {order.size}.")
-        return _both(self._local.groups.join(order), self._crew.ask(order))
+        return _after(self._local.groups.join(order), self._crew.ask(order))
 
     def _leave(self, order: LeaveGroup) -> Future[Any]:
-        return _both(self._local.groups.leave(order), self._crew.ask(order))
+        return _after(self._local.groups.leave(order), self._crew.ask(order))
 
 
 class FollowingTrainee:
@@ -126,7 +142,7 @@ class FollowingTrainee:
         local = self._local
         return {
             Fetch: self._fetch,
-            HandOver: lambda order: self._fetches[order.ticket].result().update(safetensors.torch.load(order.saved)),
+            HandOver: self._take,
             Prepare: self._prepare,
             Write: lambda _: self._prepared.popitem()[1](lambda: None),
             Discard: self._discard,
@@ -138,7 +154,13 @@ class FollowingTrainee:
 
     def _fetch(self, order: Fetch) -> Future[Any]:
         fetch = self._fetches[order.ticket] = self._local.fetch(order.source or Tensors({}))
-        return _both(fetch, fetch)
+        return _after(fetch)
+
+    def _take(self, piece: HandOver) -> None:
+        tensors = self._fetches[piece.ticket].result()
+        if not piece.first:
+            tensors[piece.name] = torch.empty(piece.shape, dtype=getattr(torch, piece.dtype))
+        _bytes_of(tensors[piece.name]).numpy()[piece.first :][: len(piece.data)] = np.frombuffer(piece.data, np.uint8)
 
     def _prepare(self, order: Prepare) -> None:
         self._prepared = {order.ticket: self._local.prepare(self._fetches.pop(order.ticket).result())}
@@ -148,20 +170,21 @@ class FollowingTrainee:
         self._prepared.pop(order.ticket, None)
 
 
-def _both(own: Future[Any], others: Future[Any], ticket: int | None = None) -> Future[Any]:
-    """It ends when both have, and fails if either has. Only with a `ticket` does it have a result."""
+def _after(*futures: Future[Any], result: Callable[[], Any] = lambda: None) -> Future[Any]:
+    """It ends when all have, and fails if any has."""
     joint: Future[Any] = Future()
 
-    def end(_: Future[Any]) -> None:
-        if error := own.exception() or others.exception():
+    def proceed(_: object = None) -> None:
+        if pending := next((each for each in futures if not each.done()), None):
+            pending.add_done_callback(proceed)
+        elif error := next(filter(None, (each.exception() for each in futures)), None):
             joint.set_exception(error)
         else:
-            joint.set_result(None if ticket is None else Fetched(ticket, own.result()))
+            joint.set_result(result())
 
-    others.add_done_callback(lambda _: own.add_done_callback(end))
+    proceed()
     return joint
 
 
-def _apart(tensor: torch.Tensor) -> torch.Tensor:
-    """safetensors takes no view of a larger tensor."""
-    return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -72,7 +72,7 @@ def build_runner(
     drafts = (flags.speculative_num_draft_tokens or 1) - 1
     memory = measure_memory(ops.device)
     if memory.shared_with_host or not flags.gpu_id_step:
-        memory = memory._replace(free=memory.free // (share.ranks * share.engines))
+        memory = memory._replace(free=memory.free // share.sharers, sharers=share.sharers)
     if media and not any(mesh.place):
         memory = memory._replace(free=memory.free - min(TOWER_WORKING_BYTES, memory.total // 16))
     if adapters := AdapterRoom(model, room) if room and isinstance(model, Model) else None:
@@ -144,8 +144,7 @@ def _load(description: str, model: Model | DraftModel, checkpoint: Checkpoint | 
 def choose_ops(flags: Flags, config: dict[str, Any], share: Share = WHOLE_MACHINE) -> Ops:
     """Call this on the thread that will run the steps, since it selects that thread's device."""
     device, dtype = _select_device(flags, share.rank), _select_dtype(flags, config)
-    sharers = share.ranks * share.engines
-    ops = select_ops(device, dtype, flags.kernels == "reference", flags.enable_deterministic_inference, sharers)
+    ops = select_ops(device, dtype, flags.kernels == "reference", flags.enable_deterministic_inference, share.sharers)
     if flags.kv_cache_dtype == "fp8_e4m3":
         ops.cache_dtype = torch.float8_e4m3fn
     return ops

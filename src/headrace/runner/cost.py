@@ -20,7 +20,7 @@ def estimate_cost(model: Runnable, ops: Ops, step_tokens: int) -> Cost:
 
 def add_draft_cost(cost: Cost, model: Generative, draft_model: DraftModel | None, hidden: Tensor) -> Cost:
     """Weights are read at the rate of the head for one token's `hidden`, since the head is too large for a cache."""
-    head, layers = model.sizes.vocab * model.sizes.hidden, model.token_multiplies
+    head, layers = model.head_multiplies, model.token_multiplies
     seconds = best_time(lambda: model.logits(hidden), model.ops.device, trials=3, repeats=3)
     idle = sum((each.stacked - each.used) * each.outputs * each.inputs for each in model.layer_matrices)
     return replace(

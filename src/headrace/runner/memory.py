@@ -35,6 +35,7 @@ class Memory(NamedTuple):
     free: int
     total: int
     shared_with_host: bool
+    sharers: int = 1  # ranks on the device; `free` is one's part
 
 
 class Share(NamedTuple):
@@ -43,6 +44,10 @@ class Share(NamedTuple):
     rank: int = 0
     ranks: int = 1  # of its engine
     engines: int = 1
+
+    @property
+    def sharers(self) -> int:
+        return self.ranks * self.engines
 
 
 WHOLE_MACHINE = Share()
@@ -71,9 +76,10 @@ class Pools(NamedTuple):
         return cls(windows, page_bytes[0], page_bytes[1], fewest_window_pages(windows, page_size, step_tokens))
 
     def window_pages(self, pages: int, room: int) -> int:
-        if not (self.whole_bytes and self.window_bytes):
+        if not (None in self.windows and self.window_bytes):
             return pages
-        return min(pages, max(self.fewest_window_pages, room // 2 // self.window_bytes))
+        share = room // 2 if self.whole_bytes else room  # the other layers may all be in other stages
+        return min(pages, max(self.fewest_window_pages, share // self.window_bytes))
 
     def nbytes(self, pages: int, room: int) -> int:
         return pages * self.whole_bytes + self.window_pages(pages, room) * self.window_bytes
@@ -145,8 +151,9 @@ def plan_capacity(
     [pages] = mesh.least([pages])
     tokens = pages * page_size
     logger.info(
-        "Memory on %s: %s free of %s. Weights %s, working set %s, KV cache %s for %s tokens%s.",
-        *(ops.device, size(memory.free), size(memory.total), size(weights), size(working)),
+        "Memory on %s%s: %s free of %s. Weights %s, working set %s, KV cache %s for %s tokens%s.",
+        *(ops.device, f", for the first of {mesh.layout.ranks} ranks" if mesh.layout.ranks > 1 else ""),
+        *(size(memory.free), size(memory.total), size(weights), size(working)),
         *(size(pools.nbytes(pages, room)), f"{tokens:,}", ", taken only as it is used" if on_cpu else ""),
     )
     if tokens < context:
@@ -218,7 +225,7 @@ def _cache_room(flags: Flags, memory: Memory, weights: int, working: int, least:
             "--chunked-prefill-size or --max-running-requests."
         )
     if flags.mem_fraction_static is not None:
-        allowed = int(flags.mem_fraction_static * memory.total)
+        allowed = int(flags.mem_fraction_static * memory.total) // memory.sharers
         if allowed - weights < least:
             raise StartupError(
                 f"The weights need {size(weights)}, but --mem-fraction-static {flags.mem_fraction_static} allows "

@@ -249,3 +249,6 @@ class CudaOps(ReferenceOps):
 
     def drop_recordings(self) -> None:
         self._graphs.drop()
+
+    def close(self) -> None:
+        self._graphs.drop()  # NCCL ends no communicator while a graph refers to it
