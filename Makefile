@@ -15,7 +15,7 @@ run: $(VENV)/.runtime
 test: lint
 	$(BIN)/pytest -q -n $(WORKERS) -m "not slow"
 
-test-all: lint test-clients
+test-all: lint test-clients $(VENV)/.ray
 	$(BIN)/pytest -q -n $(WORKERS) --ignore tests/clients
 
 # In one process of their own, so that they share a server and no other test sees the clients' packages.
@@ -29,7 +29,7 @@ lint: $(VENV)/.test
 	$(BIN)/lint-imports
 
 # Pins what the environment holds now. torch pins its own CUDA packages, which differ by platform.
-lock: $(VENV)/.test
+lock: $(VENV)/.ray
 	$(BIN)/pip freeze --exclude-editable | grep -viE '^(nvidia|cuda)[-_]' | sed 's/+.*//' > requirements.lock
 
 $(BIN)/pip:
@@ -42,6 +42,11 @@ $(VENV)/.runtime: pyproject.toml requirements.lock | $(BIN)/pip
 
 $(VENV)/.test: $(VENV)/.runtime
 	$(INSTALL) --editable ".[test]"
+	@touch $@
+
+# Only slow tests start Ray. The example also needs Ray Data.
+$(VENV)/.ray: $(VENV)/.test
+	$(INSTALL) --editable ".[ray]" "ray[data]"
 	@touch $@
 
 $(VENV)/.clients: tests/clients/requirements.txt | $(VENV)/.test

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from headrace import Engine
 from tests.clients.reference import Reference
+from tests.machines.hosts import lone_host
 from tests.support.engines import SMOLLM
 from tests.support.servers import command, serve_as_users_do
 
@@ -21,10 +23,12 @@ def server(tmp_path_factory):
         yield client
 
 
-def run(name, **environment):
+def run(name, *arguments, host=None, **environment):
+    line = [sys.executable, EXAMPLES / f"{name}.py", *arguments]
+    if host:
+        return host.run(*line).splitlines()
     environment = os.environ | environment | {"no_proxy": "127.0.0.1"}
-    arguments = [sys.executable, EXAMPLES / f"{name}.py"]
-    return subprocess.check_output(arguments, env=environment, text=True, timeout=300).splitlines()
+    return subprocess.check_output(line, env=environment, text=True, timeout=300).splitlines()
 
 
 def test_every_example_is_run_here():
@@ -83,3 +87,16 @@ def test_the_anthropic_client_counts_streams_and_uses_the_tool(server):
     expected = Reference(SMOLLM).chat([{"role": "user", "content": "What is the capital of France?"}])
     assert (count, answer) == (f"Prompt tokens: {expected.prompt_tokens}", f"Answer: {expected.text}")
     assert use == "Tool use: get_temperature {'city': 'Oslo'}"
+
+
+@pytest.mark.slow
+def test_ray_data_completes_each_row_as_a_plain_engine_does(tiny_llama, tmp_path):
+    pytest.importorskip("ray.data", reason="needs Ray Data, which `make test-all` installs")
+    with lone_host(tmp_path) as host:
+        printed = run("ray_data_batch", tiny_llama, host=host)
+    countries = ["Egypt", "France", "Italy", "Japan", "Kenya", "Norway", "Peru", "Spain"]
+    prompts = [f"The capital of {country} is" for country in countries]
+    with Engine(model_path=tiny_llama) as engine:
+        replies = engine.generate(prompts, {"temperature": 0, "max_new_tokens": 8, "stop": "."})
+    assert len({reply["text"] for reply in replies}) > 1
+    assert sorted(printed) == [f"{prompt}: {reply['text']!r}" for prompt, reply in zip(prompts, replies, strict=True)]

@@ -4,8 +4,12 @@ A lane is the ranks, in every stage, that attend to the same requests. There is 
 """
 
 import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+import psutil
 from msgspec import Struct
 
 from headrace.contract.flags import Flags
@@ -51,6 +55,12 @@ class Seat(Struct, frozen=True):
     local_rank: int = 0  # among those on its machine, which decides its GPU
     local_ranks: int = 1
     own_flags: dict[str, Any] = {}  # that differ on its machine, such as paths
+    silence: int = 30  # seconds without a packet, after which another machine counts as gone
+
+    @classmethod
+    def first(cls, flags: Flags, host: str, port: int) -> "Seat":
+        silence = min(max(round(flags.watchdog_timeout / 10), 2), 3600)
+        return cls(0, Layout.of(flags).ranks, host, port, flags.dist_timeout, silence=silence)
 
     def own_address(self) -> str:
         """On the network that leads to the meeting. No packet is sent to find it."""
@@ -58,3 +68,28 @@ class Seat(Struct, frozen=True):
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect(address)
             return str(probe.getsockname()[0])
+
+    @contextmanager
+    def keeping_alive(self) -> Iterator[None]:
+        """Connections to other machines that are opened within it break after `silence`, as if they had been closed.
+
+        The kernel sends the probes and answers them, so no pause of a rank is taken for its end. torch has no option
+        for this, so its sockets are found among those of the process.
+        """
+        if self.host == LOOPBACK or sys.platform != "linux":
+            yield
+            return
+        before = _remote_connections()
+        yield
+        for descriptor, family, *_ in _remote_connections() - before:
+            with suppress(OSError), socket.fromfd(descriptor, family, socket.SOCK_STREAM) as connection:
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, self.silence // 2)
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * self.silence)
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+
+
+def _remote_connections() -> set[tuple[int, int, Any, Any]]:
+    connections = psutil.Process().net_connections("tcp")
+    ends = [(each.fd, each.family, each.laddr, each.raddr) for each in connections]
+    return {(fd, family, own, other) for fd, family, own, other in ends if own and other and own.ip != other.ip}

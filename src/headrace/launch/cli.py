@@ -55,6 +55,11 @@ def _serve(values: dict[str, Any]) -> None:
 
     flags = resolve_flags(values)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # uvicorn raises it again once it has drained
+    if flags.node_rank:
+        from headrace.launch.machine import run_machine
+
+        run_machine(flags, values.keys())
+        return
     with ExitStack() as stack:
         processes = [stack.enter_context(closing(EngineProcess())) for _ in range(flags.dp_size)]
         from headrace.launch.serve import serve

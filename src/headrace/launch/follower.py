@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import threading
-from pathlib import Path
 from typing import NoReturn
 
 from msgspec import json
@@ -15,6 +14,7 @@ from msgspec.structs import replace
 from headrace.contract.errors import StartupError
 from headrace.contract.layout import Seat
 from headrace.contract.messages import Start
+from headrace.launch.board import Board
 from headrace.launch.download import locate
 from headrace.launch.logs import start_logging
 
@@ -40,6 +40,8 @@ def follow(seat: Seat) -> NoReturn:
         start = _own_start(hand.expect(Start), seat)
         start_logging("debug" if start.flags.log_level == "debug" else "error")  # rank 0 says the rest
         side = DeviceSide(start, seat, meeting, world)
+        if start.flags.nnodes > 1 and seat.rank == 1:  # no rank gets this far before all do
+            Board(seat).note_ready()
         gc.freeze()
         hand.serve(side.follower_handlers())
     except StartupError as error:
@@ -51,9 +53,9 @@ def follow(seat: Seat) -> NoReturn:
 
 def _own_start(start: Start, seat: Seat) -> Start:
     """Another machine may keep the model elsewhere, or have yet to download it."""
+    if not seat.own_flags:
+        return start
     flags = replace(start.flags, **seat.own_flags)
-    if flags.model_path == start.flags.model_path and Path(start.model_folder).is_dir():
-        return replace(start, flags=flags)
     model, tokenizer = locate(flags)
     return replace(start, flags=flags, model_folder=str(model), tokenizer_folder=str(tokenizer))
 

@@ -1,5 +1,6 @@
 """Starts the processes of the other ranks, and meets them. None of this imports torch before they are on their way."""
 
+import logging
 import os
 import socket
 import subprocess
@@ -9,16 +10,21 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from msgspec import json
+from msgspec.structs import replace
 
 from headrace.contract.children import python_module
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 from headrace.contract.layout import LOOPBACK, Layout, Seat
+from headrace.launch.board import Board
+from headrace.launch.layout import host_and_port
 
 if TYPE_CHECKING:
     from headrace.parallel import Crew, Meeting
 
 POLL_SECONDS = 0.05
+
+logger = logging.getLogger(__name__)
 
 
 class Placement(Protocol):
@@ -65,20 +71,15 @@ class Ranks(NamedTuple):
     world: Any = None  # the Gloo group of all
 
 
-def node_seats(flags: Flags, host: str, port: int, own_flags: dict[str, Any]) -> list[Seat]:
-    """Of this machine."""
-    ranks = Layout.of(flags).ranks
-    count, meeting = ranks // flags.nnodes, (ranks, host, port, flags.dist_timeout)
-    return [Seat(flags.node_rank * count + index, *meeting, index, count, own_flags) for index in range(count)]
+def machine_seats(flags: Flags, host: str, port: int, own_flags: dict[str, Any]) -> list[Seat]:
+    first = Seat.first(flags, host, port)
+    count = first.ranks // flags.nnodes
+    seat = replace(first, local_ranks=count, own_flags=own_flags)
+    return [replace(seat, rank=flags.node_rank * count + index, local_rank=index) for index in range(count)]
 
 
 def meeting_address(flags: Flags) -> tuple[str, int]:
-    if flags.dist_init_addr is None:
-        return LOOPBACK, 0
-    host, _, port = flags.dist_init_addr.removeprefix("tcp://").rpartition(":")
-    if not (host and port.isdecimal() and 0 < int(port) < 65536):
-        raise StartupError(f"--dist-init-addr must be HOST:PORT, not {flags.dist_init_addr}.")
-    return host.strip("[]"), int(port)
+    return (LOOPBACK, 0) if flags.dist_init_addr is None else host_and_port(flags.dist_init_addr, "--dist-init-addr")
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -93,25 +94,56 @@ def listen(host: str, port: int) -> socket.socket:
 @contextmanager
 def gather_ranks(flags: Flags, fail: Callable[[str], None]) -> Iterator[Ranks]:
     """For rank 0. `fail` is called, on another thread, when any other rank ends."""
+    if flags.node_rank:
+        raise StartupError(
+            f"Only machine 0 takes requests. On this one, run `headrace serve` with --node-rank {flags.node_rank}."
+        )
     if Layout.of(flags).ranks == 1:
         from headrace.parallel import Crew
 
         yield Ranks(Seat(), Crew())
         return
     with ExitStack() as stack:
-        host, port = meeting_address(flags)
-        listener = stack.enter_context(listen(host, port))
-        seat, *others = node_seats(flags, host, listener.getsockname()[1], {})
-        placement = stack.enter_context(closing(Children(others)))
-        yield _meet(stack, seat, listener, placement, fail)
+        seat, listener, placement = (_place_by_ray if flags.ray_address else _place_here)(stack, flags)
+        from headrace.parallel import Crew, Meeting
+
+        meeting = Meeting(seat, listener)
+        board = stack.enter_context(Board(seat).hosting(flags)) if flags.nnodes > 1 else None
+        _await_ranks(seat, meeting, placement)
+
+        def lose(message: str) -> None:
+            if board:
+                board.end(message)
+            fail(message)
+            crew.close()  # so that the others end too, and no collective waits for them
+            meeting.abort()
+
+        world = meeting.gloo("world", range(seat.ranks))
+        crew = Crew(world, lose)
+        stack.callback(meeting.abort)
+        stack.callback(crew.close)
+        yield Ranks(seat, crew, meeting, world)
 
 
-def _meet(
-    stack: ExitStack, seat: Seat, listener: socket.socket, placement: Placement, fail: Callable[[str], None]
-) -> Ranks:
-    from headrace.parallel import Crew, Meeting
+def _place_here(stack: ExitStack, flags: Flags) -> tuple[Seat, socket.socket, Placement]:
+    host, port = meeting_address(flags)
+    listener = stack.enter_context(listen(host, port))
+    if flags.nnodes > 1:
+        logger.info("Waiting for the other machines at %s, port %d.", *listener.getsockname()[:2])
+    seat, *others = machine_seats(flags, host, listener.getsockname()[1], {})
+    return seat, listener, stack.enter_context(closing(Children(others)))
 
-    meeting, deadline = Meeting(seat, listener), time.monotonic() + seat.timeout
+
+def _place_by_ray(stack: ExitStack, flags: Flags) -> tuple[Seat, socket.socket, Placement]:
+    from headrace.launch.ray_placement import RayPlacement
+
+    placement = stack.enter_context(closing(RayPlacement(flags)))
+    listener = stack.enter_context(listen(placement.reserve(), 0))
+    return placement.start(listener.getsockname()[1]), listener, placement
+
+
+def _await_ranks(seat: Seat, meeting: "Meeting", placement: Placement) -> None:
+    deadline = time.monotonic() + seat.timeout
     while absent := meeting.absent():
         for rank, how in placement.ended().items():
             raise StartupError(f"Rank {rank} ended {how} before the ranks had met.")
@@ -121,14 +153,3 @@ def _meet(
                 f"(--dist-timeout): {', '.join(map(str, absent))}."
             )
         time.sleep(POLL_SECONDS)
-
-    def lose(message: str) -> None:
-        fail(message)
-        crew.close()  # so that the others end too, and no collective waits for them
-        meeting.abort()
-
-    world = meeting.gloo("world", range(seat.ranks))
-    crew = Crew(world, lose)
-    stack.callback(meeting.abort)
-    stack.callback(crew.close)
-    return Ranks(seat, crew, meeting, world)

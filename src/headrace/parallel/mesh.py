@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from msgspec import msgpack
 
+from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 from headrace.contract.layout import Layout, Place, Seat
 from headrace.ops import Ops
@@ -74,10 +75,11 @@ class Meeting:
         self._seat = seat
         self._timeout = timedelta(seconds=seat.timeout)
         self._nccl: list[Any] = []
-        self._store = distributed.TCPStore(
-            seat.host, seat.port, is_master=listener is not None, timeout=self._timeout, wait_for_workers=False,
-            master_listen_fd=listener.detach() if listener else None,
-        )  # fmt: skip
+        with seat.keeping_alive():
+            self._store = distributed.TCPStore(
+                seat.host, seat.port, is_master=listener is not None, timeout=self._timeout, wait_for_workers=False,
+                master_listen_fd=listener.detach() if listener else None,
+            )  # fmt: skip
         self._store.set(f"arrived/{seat.rank}", "")
 
     def absent(self) -> list[int]:
@@ -93,7 +95,8 @@ class Meeting:
         options = distributed.ProcessGroupGloo._Options()
         options._devices = [distributed.ProcessGroupGloo.create_device(hostname=self._seat.own_address())]
         options._timeout = self._timeout
-        backend = distributed.ProcessGroupGloo(*self._members(name, ranks), options)
+        with self._seat.keeping_alive():
+            backend = distributed.ProcessGroupGloo(*self._members(name, ranks), options)
         backend._set_default_timeout(FOR_EVER)  # from here on, the watchdog judges what takes too long
         return backend
 
@@ -107,9 +110,13 @@ class Meeting:
     def mesh(self, flags: Flags, ops: Ops, world: Any) -> Mesh:
         layout, rank = Layout.of(flags), self._seat.rank
         place, width = layout.place(rank), flags.tp_size
+        on_gpu = ops.device.type == "cuda"
+        has_own_gpu = on_gpu and flags.gpu_id_step > 0  # NCCL refuses two ranks on one
+        # These also wait for all. Unlike a wait at the store, that ends when a rank does, and outlasts any download.
+        self._agree(world, on_gpu, "a GPU (--device)")
+        self._agree(world, has_own_gpu, "a GPU of their own (--gpu-id-step)")
 
         def connect(name: str, ranks: Sequence[int]) -> Any:
-            has_own_gpu = ops.device.type == "cuda" and flags.gpu_id_step > 0  # NCCL refuses two ranks on one
             return self.nccl(name, ranks, ops.device) if has_own_gpu else self.gloo(name, ranks)
 
         def group(name: str, first: int, count: int, step: int) -> Group | None:
@@ -127,6 +134,13 @@ class Meeting:
         """Ends the kernels that wait for a rank that is gone."""
         while self._nccl:
             self._nccl.pop().abort()
+
+    def _agree(self, world: Any, has: bool, what: str) -> None:
+        """Machines choose their own devices, but all must connect in one way."""
+        count = torch.tensor([int(has)])
+        world.allreduce(count).wait()
+        if 0 < int(count) < self._seat.ranks:
+            raise StartupError(f"{int(count)} of the {self._seat.ranks} ranks have {what}. Either all must, or none.")
 
     def _members(self, name: str, ranks: Sequence[int]) -> tuple[Any, int, int]:
         return distributed.PrefixStore(f"{name}/{ranks[0]}", self._store), ranks.index(self._seat.rank), len(ranks)
