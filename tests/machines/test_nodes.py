@@ -79,6 +79,14 @@ def test_a_machine_reads_its_own_path_and_all_hear_why_it_cannot(model, here, cl
 
 
 @pytest.mark.slow
+def test_all_machines_exit_with_0_when_machine_0_is_terminated(model, here, closed_address):
+    first, second = (here.serve(machine(model, node_rank, closed_address)) for node_rank in range(2))
+    first.wait_for("ready to roll")
+    first.process.terminate()
+    assert first.last_words() == second.last_words() == (0, [])
+
+
+@pytest.mark.slow
 def test_a_machine_ends_with_an_error_when_machine_0_is_killed(model, here, closed_address):
     first, second = (here.serve(machine(model, node_rank, closed_address)) for node_rank in range(2))
     second.wait_for("ranks are ready")

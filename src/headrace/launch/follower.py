@@ -45,9 +45,11 @@ def follow(seat: Seat) -> NoReturn:
         gc.freeze()
         hand.serve(side.follower_handlers())
     except StartupError as error:
+        hand.await_echo()
         hand.give_up(str(error))
     except Exception as error:
-        logger.debug("Rank %d has failed.", seat.rank, exc_info=True)
+        hand.await_echo()
+        logger.exception("Rank %d has failed.", seat.rank)
         hand.give_up(f"{type(error).__name__}: {error}")
 
 

@@ -22,11 +22,13 @@ from typing import Any, BinaryIO
 from msgspec import msgpack
 
 from headrace.contract.children import python_module
-from headrace.contract.messages import Command, Event, Failed, Start
+from headrace.contract.layout import LOOPBACK
+from headrace.contract.messages import Command, Event, Failed, Start, Stop
 from headrace.launch.logs import start_logging
 from headrace.launch.worker import Inbox, run_engine
 
 HEADER_BYTES = 8
+STOP_SECONDS = 5.0
 
 
 def _frame(message: Any) -> bytes:
@@ -62,6 +64,12 @@ class EngineProcess:
                 deliver(decoder.decode(await reader.readexactly(size)))
         except (asyncio.IncompleteReadError, ConnectionError):
             pass  # the child has ended
+        except asyncio.CancelledError:
+            if start.flags.nnodes > 1:  # if it were just killed, the other machines would report a failure
+                self.send([Stop()])
+                with suppress(subprocess.TimeoutExpired):
+                    await asyncio.to_thread(self._child.wait, STOP_SECONDS)
+            raise
         except Exception as error:  # or every client would wait for the watchdog
             deliver(Failed(f"A message from the engine could not be handled: {error!r}"))
             raise
@@ -108,7 +116,11 @@ def _run_child(connection: socket.socket) -> None:
     importlib.import_module("headrace.runner")
     gc.freeze()
     gc.enable()
-    start_logging(start.result().flags.log_level)
+    flags = start.result().flags
+    start_logging(flags.log_level)
+    # NCCL chooses one interface for a process, and the ranks inherit this. No trainer elsewhere can reach this server.
+    if flags.host in (LOOPBACK, "localhost", "::1") and not (flags.dist_init_addr or flags.ray_address):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     run_engine(start.result(), inbox, lambda event: connection.sendall(_frame(event)))
 
 

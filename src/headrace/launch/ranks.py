@@ -44,8 +44,6 @@ class Children:
         self._children: dict[int, subprocess.Popen[bytes]] = {}
         for seat in seats:
             command, environment = python_module("headrace.launch.follower", json.encode(seat).decode())
-            if seat.host == LOOPBACK:
-                environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
             # In a session of its own, it does not hear the terminal's Ctrl-C.
             child = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, start_new_session=True)
             self._children[seat.rank] = child

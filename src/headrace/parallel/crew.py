@@ -25,7 +25,7 @@ LENGTH_BYTES = 8
 FRAME, REST = 0, 1  # tags
 FOR_EVER = timedelta(days=3650)
 PARTING = timedelta(seconds=1)
-ECHO_SECONDS = 0.5  # a rank's error may only follow from another's end, of which rank 0 should hear first
+ECHO_SECONDS = 0.5
 
 Result = TypeVar("Result")
 
@@ -200,9 +200,12 @@ class Hand:
                 outcome.set_exception(RequestError(str(error)))  # without the traceback, which holds tensors
             outcome.add_done_callback(partial(self._answer, letter.id))
 
+    def await_echo(self) -> None:
+        """An error may only follow from another rank's end, or be rank 0's too. Then this process ends meanwhile."""
+        self._listener.join(ECHO_SECONDS)
+
     def give_up(self, message: str) -> NoReturn:
         """It stays until it is dismissed, so that no other rank reports a broken connection in place of the cause."""
-        self._listener.join(ECHO_SECONDS)
         with suppress(RuntimeError):
             self._wire.send(Answer(None, refusal=message), [0])
         self._listener.join(10 * PARTING.total_seconds())

@@ -2,6 +2,7 @@
 
 import math
 import socket
+import threading
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
@@ -17,6 +18,8 @@ from headrace.parallel.crew import FOR_EVER
 from headrace.parallel.group import Group, Link, share
 
 distributed: Any = torch.distributed  # what it has depends on how torch was built
+
+ABORT_SECONDS = 5.0
 
 Value = TypeVar("Value")
 
@@ -131,9 +134,13 @@ class Meeting:
         return Mesh(layout, place, shards, lanes, links.get(before), links.get(rank), *options)
 
     def abort(self) -> None:
-        """Ends the kernels that wait for a rank that is gone."""
-        while self._nccl:
-            self._nccl.pop().abort()
+        """Ends the kernels that wait for a rank that is gone. Each abort then waits until its graphs are dropped."""
+        backends, self._nccl = self._nccl, []
+        threads = [threading.Thread(target=each.abort, name="headrace-abort", daemon=True) for each in backends]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join(ABORT_SECONDS)
 
     def _agree(self, world: Any, has: bool, what: str) -> None:
         """Machines choose their own devices, but all must connect in one way."""
