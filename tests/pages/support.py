@@ -2,7 +2,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import count
 
-from tests.drafting.heads import CASES
 from tests.support.engines import greedy, load_of, open_engine, wait_until
 from tests.support.recurrent import save_recurrent
 from tests.support.sparse import SPARSE
@@ -20,10 +19,6 @@ def sparse(name, **flags):
     return plain(save_tiny, SPARSE[name][0], flags=flags, **SPARSE[name][1])
 
 
-def drafted(name):
-    return lambda folder: CASES[name](folder).flags | {"speculative_num_steps": 3}
-
-
 # Each saves a model, and returns the flags that go with it.
 KINDS = {
     "dense": plain(),
@@ -31,8 +26,6 @@ KINDS = {
     "latent-fp8": sparse("deepseek-v3.2", kv_cache_dtype="fp8_e4m3"),
     "compressed": sparse("deepseek-v4"),
     "recurrent": plain(save_recurrent),
-    "eagle3-window": drafted("eagle3-window"),
-    "standalone": drafted("standalone"),
 }
 
 
@@ -41,9 +34,7 @@ def answer(engine, prompt=PROMPT, **fields):
 
 
 def outcome(reply):
-    """All that depends on the pages. Only the number of right drafts depends on a drafter's."""
-    meta = reply["meta_info"]
-    return meta["output_token_logprobs"], meta.get("spec_num_correct_drafts")
+    return reply["meta_info"]["output_token_logprobs"]
 
 
 def sources(reply):
@@ -81,6 +72,7 @@ def holds_nothing(load):
     return not (load["running"] or load["waiting"] or load["used_tokens"] or load["host_used_tokens"])
 
 
+TIERED = {"enable_hierarchical_cache": True, "max_total_tokens": 256, "hicache_ratio": 12}
 PREFILL = {"disaggregation_mode": "prefill", "disaggregation_bootstrap_port": 0}
 DECODE = {"disaggregation_mode": "decode"}
 

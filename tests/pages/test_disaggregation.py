@@ -158,6 +158,27 @@ def test_an_abort_on_the_decode_side_ends_the_prefill_sides_request(prefill, dec
     wait_until(lambda: holds_nothing(load_of(prefill)) and holds_nothing(load_of(decode)), seconds=10)
 
 
+def test_a_batch_of_more_prompts_than_the_host_has_room_for_is_handed_over_in_turns(tiny_llama, prefill):
+    def ask(engine, **fields):
+        return engine.generate(None, greedy(2), [random_ids(35, seed) for seed in range(200, 280)], **fields)
+
+    with open_engine(tiny_llama, **DECODE, hicache_ratio=0.3) as decode:
+        assert list(map(sources, hand_off(prefill, decode, ask)[1])) == [(0, 32)] * 80
+
+
+def test_the_number_of_peers_is_bounded_and_an_idle_one_gives_way(tiny_llama, prefill, listener, monkeypatch):
+    monkeypatch.setattr("headrace.engine.imports.MOST_LINES", 1)
+    with open_engine(tiny_llama, **DECODE) as decode, ThreadPoolExecutor() as threads:
+        hand_off(prefill, decode)
+        waiting = threads.submit(answer, decode, rid="waits", **meeting_at(listener))
+        wait_until(lambda: load_of(decode)["waiting"])
+        with pytest.raises(RequestError, match="other prefill servers already"):
+            answer(decode, **meeting(prefill.get_server_info()))
+        decode.abort_request("waits")
+        assert waiting.result(10)["meta_info"]["finish_reason"]["type"] == "abort"
+        listener.close()
+
+
 def test_a_host_outside_the_allowed_networks_is_refused_and_never_connected_to(tiny_llama, listener):
     with open_engine(tiny_llama, **DECODE, disaggregation_prefill_networks=["127.0.0.2"]) as decode:
         for prompt in (PROMPT, PROMPT[:3]):

@@ -4,13 +4,11 @@ import pytest
 
 from headrace import StartupError
 from tests.media.families import CASES as TOWERS
-from tests.pages.support import KINDS, PROMPT, answer, crowd_out, outcome, sources
+from tests.pages.support import KINDS, PROMPT, TIERED, answer, crowd_out, outcome, sources
 from tests.support.adapters import save_full_adapter
 from tests.support.engines import greedy, load_of, open_engine
 from tests.support.pooling import save_pooling
 from tests.support.vision import picture
-
-TIERED = {"enable_hierarchical_cache": True, "max_total_tokens": 256, "hicache_ratio": 12}
 
 
 @pytest.mark.parametrize("kind", KINDS)

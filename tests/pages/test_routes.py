@@ -88,6 +88,28 @@ def test_fields_that_cannot_be_honoured_are_refused(plain, path, fields, cause):
     assert plain.ask(path, **body, sampling_params=greedy(1), routed_dp_rank=0, bootstrap_room=None)
 
 
+@pytest.mark.slow
+def test_a_prefill_server_that_freezes_is_given_up_at_the_timeout_and_used_again_once_restarted(tiny_llama, tmp_path):
+    def cached(seed, paired=True):
+        body = {"input_ids": random_ids(100, seed), "sampling_params": greedy(2)} | meeting(info)
+        replies = at_once(lambda side: side and side.ask("/generate", **body), paired and prefill, decode)
+        return replies[1]["meta_info"]["cached_tokens"]
+
+    with serve_in_process(tiny_llama, **DECODE, disaggregation_timeout=3) as decode:
+        with serve_as_users_do(command("serve", tiny_llama, **PREFILL), tmp_path / "log") as (process, prefill):
+            info, [engine] = prefill.get("/server_info").json(), psutil.Process(process.pid).children()
+            assert cached(0) == 96
+            engine.suspend()
+            try:
+                started = time.monotonic()
+                assert cached(1, paired=False) == 0 and 3 < time.monotonic() - started < 10
+            finally:
+                engine.kill()
+        same_port = PREFILL | {"disaggregation_bootstrap_port": info["disaggregation_bootstrap_port"]}
+        with serve_as_users_do(command("serve", tiny_llama, **same_port), tmp_path / "log") as (_, prefill):
+            assert cached(2) == 96
+
+
 def test_when_a_prefill_server_is_killed_under_load_all_are_answered_and_nothing_is_left(
     tiny_llama, tmp_path, decode, plain
 ):

@@ -99,7 +99,7 @@ class Handoff(ABC):
     def _open(self, submit: Submit) -> Room | Finish:
         assert submit.bootstrap is not None
         request = Request(submit)
-        promised = [room.lane for room in self._joined.values() if not room.verdict.done()]
+        promised = (room.lane for room in self._joined.values() if not room.verdict.done())
         lane, refusal = self._lanes.place(request, submit.dp_rank, promised)
         cache, deadline = self._lanes.schedulers[lane].cache, time.monotonic() + self._timeout
         return refusal or Room(submit.bootstrap.room, submit.bootstrap.prompt, request, lane, cache, deadline)
@@ -117,9 +117,10 @@ class Handoff(ABC):
         version = f"{self._terms[WEIGHT_VERSION] if version is None else version}+{unnamed_updates}"
         return {**self._terms, WEIGHT_VERSION: version, "adapter": adapter, "prompt": room.prompt}
 
-    def _ship(self, room: Room, shipment: Shipment) -> None:
+    def _ship(self, room: Room, shipment: Shipment) -> Future[str | None]:
         self._lanes.move_pages()
         room.shipped = self._lanes.depots[room.lane].ship(shipment)
+        return room.shipped
 
     def _warn(self, room: Room, reason: str) -> None:
         """A peer that is down or set up wrongly fails every request, so most go to the debug log."""

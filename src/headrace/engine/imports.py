@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from headrace.cache import Node
@@ -10,6 +11,12 @@ from headrace.contract.messages import Finish, Submit
 from headrace.contract.pages import PREFILL, Accept, Line, Offer, Parcel, Quit, Shipment, Want
 from headrace.engine.handoff import Handoff, Room, Verdict, decided
 from headrace.scheduler import Lanes
+
+MOST_LINES = 256  # these two bound the threads that requests can start
+MOST_SHIPMENTS = 32
+NO_LINE = Finish(
+    "abort", f"bootstrap_host: this server is waiting for {MOST_LINES} other prefill servers already.", 503
+)
 
 
 @dataclass(eq=False)
@@ -29,13 +36,15 @@ class Importer(Handoff):
         self._lines: dict[tuple[str, int], Line] = {}
         self._awaited: dict[tuple[Line, int], Import] = {}  # by their rooms
         self._holding: list[Import] = []  # no longer awaited, but their parcels are still held
+        self._shipments: list[Future[str | None]] = []
 
     def __bool__(self) -> bool:
         return bool(self._awaited or self._holding)
 
     def enter(self, submit: Submit) -> Verdict:
         assert submit.bootstrap is not None
-        line = self._line(submit.bootstrap.host, submit.bootstrap.port)
+        if (line := self._line(submit.bootstrap.host, submit.bootstrap.port)) is None:
+            return decided(NO_LINE)
         if (entry := self._awaited.get((line, submit.bootstrap.room))) is None:
             if isinstance(room := self._open(submit), Finish):
                 return decided(room)
@@ -52,6 +61,7 @@ class Importer(Handoff):
                     self._end(entry, note.reason)
                 elif isinstance(note, Offer) and not entry.offer and note.end - 1 in entry.room.pages:
                     entry.offer, entry.room.pages = note, range(entry.room.pages.start, note.end)
+        self._shipments = [each for each in self._shipments if not each.done()]
         for entry in list(self._awaited.values()):
             self._await(entry)
         self._holding = [entry for entry in self._holding if self._holds(entry.room)]
@@ -65,11 +75,16 @@ class Importer(Handoff):
         for line in self._lines.values():
             line.close()
 
-    def _line(self, host: str, port: int) -> Line:
-        self._lines = {key: line for key, line in self._lines.items() if line.failure is None}
-        if (host, port) not in self._lines:
-            self._lines[host, port] = self._dial(host, port)
-        return self._lines[host, port]
+    def _line(self, host: str, port: int) -> Line | None:
+        self._lines = lines = {key: line for key, line in self._lines.items() if line.failure is None}
+        if (host, port) not in lines:
+            if len(lines) == MOST_LINES:
+                busy = {line for line, _ in self._awaited}
+                if not (idle := [key for key, line in lines.items() if line.connected and line not in busy]):
+                    return None
+                lines.pop(idle[0]).close()
+            lines[host, port] = self._dial(host, port)
+        return lines[host, port]
 
     def _ask(self, entry: Import) -> None:
         room, request = entry.room, entry.room.request
@@ -97,10 +112,15 @@ class Importer(Handoff):
             self._end(entry, None)
         elif not room.parcels.could_fit(room.pages):
             self._quit(entry, "the decode server has too few host pages; raise --hicache-ratio")
-        elif entry.offer and room.parcel is None and room.parcels.fits_now(room.pages):
+        elif entry.offer and room.parcel is None:
+            self._accept(room, line, entry.offer)
+
+    def _accept(self, room: Room, line: Line, offer: Offer) -> None:
+        if len(self._shipments) < MOST_SHIPMENTS and room.parcels.fits_now(room.pages):
             room.parcel = room.parcels.reserve(room.pages)
             line.send(PREFILL, Accept(room.number, line.own_address))
-            self._ship(room, Shipment(line.address, line.port, entry.offer.ticket, line.address, False, room.parcel))
+            shipment = Shipment(line.address, line.port, offer.ticket, line.address, False, room.parcel)
+            self._shipments.append(self._ship(room, shipment))
 
     def _land(self, entry: Import, failure: str | None) -> None:
         room = entry.room

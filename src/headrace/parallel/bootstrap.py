@@ -7,7 +7,6 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -15,13 +14,11 @@ from msgspec import DecodeError, msgpack
 
 from headrace.contract.errors import RequestError
 from headrace.contract.pages import PREFILL, Note
-from headrace.parallel.courier import CLOSING_SECONDS, first_line
+from headrace.parallel.stores import CLOSING_SECONDS, CONNECT_TIMEOUT, POLL_SECONDS, first_line, knock
 
 distributed: Any = torch.distributed  # what it has depends on how torch was built
 
-POLL_SECONDS = 0.002
 IDLE_SECONDS = 1.0  # between polls, once nobody has asked for notes for so long
-CONNECT_SECONDS = 5.0
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
@@ -90,7 +87,7 @@ class StoreLine:
         while self._outbox:
             mailbox, note = self._outbox.popleft()
             store.queue_push(mailbox, msgpack.encode((self._mailbox, note)))
-        for _ in range(store.queue_len(self._mailbox)):
+        while store.check([self._mailbox]):  # `queue_len` would hold the GIL for as long as the store hangs
             try:
                 self._inbox.append(msgpack.decode(store.queue_pop(self._mailbox, False), type=tuple[str, Note]))
             except DecodeError:
@@ -102,14 +99,13 @@ class StoreLine:
         if not (addresses := list(filter(self._allows, found))):
             raise RequestError(f"bootstrap_host {self.address} is not within --disaggregation-prefill-networks.")
         for address in addresses:
-            try:  # a store would keep trying a closed port until its timeout
-                with socket.create_connection((address, self.port), CONNECT_SECONDS) as probe:
-                    self.address, self.own_address = address, probe.getsockname()[0]
+            try:
+                self.address, self.own_address = address, knock(address, self.port)
                 break
             except OSError:
                 if address == addresses[-1]:
                     raise
-        return distributed.TCPStore(self.address, self.port, timeout=timedelta(seconds=CONNECT_SECONDS))
+        return distributed.TCPStore(self.address, self.port, timeout=CONNECT_TIMEOUT)
 
     def _allows(self, address: str) -> bool:
         return self._allowed is None or any(ipaddress.ip_address(address) in network for network in self._allowed)

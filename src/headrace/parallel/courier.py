@@ -4,8 +4,8 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from datetime import timedelta
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,39 +13,12 @@ from torch import Tensor
 
 from headrace.contract.layout import Seat
 from headrace.contract.pages import Shipment
+from headrace.parallel.stores import CLOSING_SECONDS, Doorstep, SharedStore, first_line, knock
 
 distributed: Any = torch.distributed  # what it has depends on how torch was built
 
-CLOSING_SECONDS = 1.0
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
-class Doorstep(distributed.Store):  # type: ignore[misc]
-    """Where two ranks leave their addresses. It remembers this one's, to clear it away."""
-
-    def __init__(self, shipment: Shipment, place: str, timeout: timedelta) -> None:
-        super().__init__()
-        store = distributed.TCPStore(shipment.host, shipment.port, timeout=timeout)
-        self._store = distributed.PrefixStore(f"{shipment.ticket}/{place}", store)
-        self._keys: list[str] = []
-
-    def set(self, key: str, value: bytes) -> None:
-        self._keys.append(key)
-        self._store.set(key, value)
-
-    def get(self, key: str) -> bytes:
-        return bytes(self._store.get(key))
-
-    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        self._store.wait(keys)
-
-    def clear(self) -> None:
-        with suppress(RuntimeError):  # its server has gone
-            for key in self._keys:
-                self._store.delete_key(key)
+WATCH_SECONDS = 0.5
+REMEMBERED_STORES = 256
 
 
 class Courier:
@@ -53,28 +26,31 @@ class Courier:
         """The rank at the other end has the same `place` in its lane."""
         self._place = place
         self._timeout = timedelta(seconds=timeout_seconds)
+        self._store_at = lru_cache(REMEMBERED_STORES)(SharedStore)
         self._threads: list[threading.Thread] = []
 
     def carry(
         self, shipment: Shipment, pages: Sequence[Tensor], settle: Callable[[], None], outcome: Future[str | None]
     ) -> None:
         """`settle` waits until the device has done with the pages."""
-        untouched = threading.Lock()  # taken by the first of two: the transfer, or the timer that gives it up
+        untouched = threading.Lock()  # taken by the first of two: the transfer, or the watcher that gives it up
+        connected, given_up = threading.Event(), threading.Event()
+        store = self._store_at(shipment.host, shipment.port)
 
-        def give_up() -> None:
-            if untouched.acquire(blocking=False):
-                outcome.set_result("the other side did not connect in time")
+        def watch() -> None:
+            if (failure := self._watch(shipment, connected)) and untouched.acquire(blocking=False):
+                given_up.set()
+                outcome.set_result(failure)
 
         def work() -> None:
             doorstep = failure = None
-            timer = threading.Timer(self._timeout.total_seconds(), give_up)  # a store that hangs has no timeout
-            timer.daemon = True
-            timer.start()
+            threading.Thread(target=watch, name="headrace-courier", daemon=True).start()
             try:
-                pair = self._connect(shipment, doorstep := Doorstep(shipment, self._place, self._timeout))
+                doorstep = Doorstep(store.connection(), f"{shipment.ticket}/{self._place}", given_up)
+                pair = self._connect(shipment, doorstep)
             except (RuntimeError, OSError) as error:
                 failure = first_line(error)
-            timer.cancel()
+            connected.set()
             if untouched.acquire(blocking=False):
                 outcome.set_result(failure or self._pass(pair, shipment.sends, pages, settle))
             if doorstep is not None:
@@ -90,6 +66,18 @@ class Courier:
         deadline = time.monotonic() + CLOSING_SECONDS
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
+
+    def _watch(self, shipment: Shipment, connected: threading.Event) -> str | None:
+        """Connecting cannot be interrupted, and may not notice that the prefill server hangs or has gone."""
+        deadline = time.monotonic() + self._timeout.total_seconds()
+        while not connected.wait(WATCH_SECONDS):
+            if time.monotonic() > deadline:
+                return "the other side did not connect in time"
+            try:
+                knock(shipment.host, shipment.port)
+            except OSError as error:
+                return first_line(error)
+        return None
 
     def _connect(self, shipment: Shipment, doorstep: Doorstep) -> Any:
         address = Seat(host=shipment.toward, port=shipment.port).own_address()

@@ -86,7 +86,7 @@ class TieredRunner:
         """Each group has the same multiple of its pages on the device."""
         capacity, keeps = self._runner.capacity, flags.enable_hierarchical_cache
         pools = [capacity.pool(window) for window in capacity.windows]
-        device_bytes = sum(shelf.page_bytes * pools[shelf.group] for shelf in self._prompt + self._late)
+        device_bytes = max(1, sum(each.page_bytes * pools[each.group] for each in self._prompt + self._late))
         free = measure_memory(torch.device("cpu")).free // (share.ranks * share.engines)
         free = max(0, free - device_bytes) if self._runner.ops.device.type == "cpu" else free  # yet to be touched
         ratio = flags.hicache_size * 1e9 / device_bytes if flags.hicache_size else flags.hicache_ratio

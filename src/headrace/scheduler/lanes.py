@@ -1,6 +1,7 @@
 """A scheduler for each lane, with its own requests and pages. To the loop they are one."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -46,7 +47,7 @@ class Lanes:
         if refusal:
             self.schedulers[lane].abort(request.id, refusal)
 
-    def place(self, request: Request, dp_rank: int | None, promised: Sequence[int] = ()) -> tuple[int, Finish | None]:
+    def place(self, request: Request, dp_rank: int | None, promised: Iterable[int] = ()) -> tuple[int, Finish | None]:
         """Prepares a newcomer, and finds its lane. `promised` has the lane of each request that is on its way."""
         refusal, count = self.schedulers[0].prepare(request), len(self.schedulers)
         return self._choose(request, promised) if dp_rank is None and count > 1 else (dp_rank or 0) % count, refusal
@@ -98,9 +99,9 @@ class Lanes:
     def commit(self, lane: int, plan: Plan, result: StepResult) -> None:
         self.schedulers[lane].commit(plan, result)
 
-    def _choose(self, request: Request, promised: Sequence[int]) -> int:
+    def _choose(self, request: Request, promised: Iterable[int]) -> int:
         """Of those that are not much fuller than the rest, the one with the longest prefix, and then the emptiest."""
-        schedulers = self.schedulers
-        counts = [len(each.running) + len(each.waiting) + promised.count(lane) for lane, each in enumerate(schedulers)]
+        schedulers, coming = self.schedulers, Counter(promised)
+        counts = [len(each.running) + len(each.waiting) + coming[lane] for lane, each in enumerate(schedulers)]
         lanes = (lane for lane, count in enumerate(counts) if count <= min(counts) + TOLERATED_IMBALANCE)
         return max(lanes, key=lambda lane: (schedulers[lane].hit(request), -counts[lane]))

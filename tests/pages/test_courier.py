@@ -1,0 +1,41 @@
+"""A transfer whose other side fails it while the two connect."""
+
+from concurrent.futures import Future
+
+import pytest
+import torch
+
+from headrace.contract.pages import Shipment
+from headrace.parallel import Courier
+from tests.support.engines import wait_until
+from tests.support.ranks import loopback_store
+
+
+def carry(port, sends, page, timeout=30):
+    shipment, outcome = Shipment("127.0.0.1", port, "ticket", "127.0.0.1", sends, []), Future()
+    Courier("place", timeout).carry(shipment, [page], lambda: None, outcome)
+    return outcome
+
+
+def test_a_transfer_leaves_nothing_in_the_store():
+    store, received = loopback_store(), torch.zeros(5)
+    outcomes = [carry(store.port, True, torch.arange(5.0)), carry(store.port, False, received)]
+    assert [each.result(10) for each in outcomes] == [None, None] and received.tolist() == [0, 1, 2, 3, 4]
+    wait_until(lambda: store.num_keys() == 0, seconds=10)
+
+
+def test_a_side_that_nobody_joins_gives_up_at_the_timeout():
+    store = loopback_store()
+    assert carry(store.port, False, torch.zeros(5), timeout=0.3).result(10)
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_store_that_goes_is_noticed_long_before_the_timeout(waits):
+    stores = [loopback_store()]
+    port = stores[0].port
+    if not waits:
+        stores.clear()
+    outcome = carry(port, False, torch.zeros(5))
+    wait_until(lambda: not stores or stores[0].num_keys())
+    stores.clear()
+    assert outcome.result(10)

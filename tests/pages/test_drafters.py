@@ -1,0 +1,79 @@
+"""A drafter's pages that arrive wrong leave the text as it is, so these look at the drafts themselves."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from headrace.contract.cache import CacheSpec, Capacity
+from headrace.contract.flags import Flags
+from headrace.contract.layout import Layout
+from headrace.contract.pages import Moves
+from headrace.contract.step import Step
+from headrace.ops import select_ops
+from headrace.parallel import Mesh
+from headrace.runner import Conveyor, TieredRunner
+from headrace.runner.memory import Share
+from tests.drafting.heads import CASES
+from tests.pages.support import TIERED, crowd_out, hand_off, open_pair, sources
+from tests.support.engines import greedy, open_engine
+from tests.support.tiny import random_ids
+
+pytestmark = pytest.mark.usefixtures("results_arrive_late")
+
+DEPTH = 3
+DRAFTING = {"speculative_num_steps": DEPTH, "chunked_prefill_size": 64}
+PROMPTS = [random_ids(50 + 16 * index, seed=50 + index) for index in range(3)]
+SETTINGS = [
+    pytest.param("standalone", {}, id="standalone", marks=pytest.mark.slow),
+    pytest.param("eagle3-window", {}, id="eagle3-window"),
+    pytest.param("standalone-window-fewer-ids", {"pp_size": 2}, id="standalone-window-pp2"),
+    pytest.param("eagle", {"tp": 2, "pp_size": 3}, id="eagle-tp2-pp3", marks=pytest.mark.slow),
+]
+
+
+def ask(engine, **fields):
+    return engine.generate(None, greedy(4), PROMPTS, **fields)
+
+
+def assert_drafted_as_the_reference_does(proposals, propose):
+    assert len(proposals) >= len(PROMPTS)
+    for _, tokens, drafts in proposals:
+        assert drafts == propose(tokens, DEPTH, lambda logits, _: int(logits.argmax()))
+
+
+@pytest.mark.parametrize(("drafter", "layout"), SETTINGS)
+def test_a_drafters_layers_come_back_from_the_host(tmp_path, proposals, drafter, layout):
+    flags, propose = CASES[drafter](tmp_path)
+    with open_engine(tmp_path, **flags, **layout, **DRAFTING, **TIERED | {"max_total_tokens": 512}) as engine:
+        ask(engine)
+        crowd_out(engine)
+        proposals.clear()
+        # Behind a new prompt, so that a pipeline has steps underway when the pages move.
+        replies = engine.generate(None, greedy(4), [random_ids(131, seed=60), *PROMPTS])
+    assert list(map(sources, replies)) == [(0, 0), (0, 48), (0, 64), (0, 80)]
+    assert_drafted_as_the_reference_does(proposals, propose)
+
+
+@pytest.mark.parametrize(("drafter", "layout"), SETTINGS)
+def test_a_drafters_layers_are_handed_over(tmp_path, proposals, drafter, layout):
+    flags, propose = CASES[drafter](tmp_path)
+    with open_pair(tmp_path, **flags, **layout, **DRAFTING) as (prefill, decode):
+        assert list(map(sources, hand_off(prefill, decode, ask)[1])) == [(0, 48), (0, 64), (0, 80)]
+    assert_drafted_as_the_reference_does(proposals, propose)
+
+
+def test_in_a_pipeline_a_page_moves_only_once_the_drafter_has_written_it():
+    ops, spec = select_ops(torch.device("cpu"), torch.float32, reference=True), CacheSpec(1, 8)
+    target, drafter = (SimpleNamespace(spec=spec, cache=ops.new_cache(spec, 3, 16, torch.empty(0))) for _ in range(2))
+    runner = SimpleNamespace(
+        ops=ops, capacity=Capacity((None,), 2, 16, 1, 16, 32), mask_space=None, expert_load=None,
+        readers=[target, drafter], draft_model=SimpleNamespace(readers=[drafter]),
+        forward=lambda _: target.cache.keys[1].fill_(5), sample=lambda *_: drafter.cache.keys[1].fill_(7),
+    )  # fmt: skip
+    tiered = TieredRunner(runner, Conveyor(ops), Flags(model_path=""), Mesh(Layout(stages=2)), Share())
+
+    tiered.forward(step := Step([0], [16], [0], [16]))
+    tiered.move(Moves(spills=[{1: 1}], loads=[{2: 1}]))
+    tiered.sample(step, None)
+    assert (target.cache.keys[2] == 5).all() and (drafter.cache.keys[2] == 7).all()
