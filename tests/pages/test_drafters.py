@@ -1,6 +1,7 @@
 """A drafter's pages that arrive wrong leave the text as it is, so these look at the drafts themselves."""
 
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -65,7 +66,8 @@ def test_a_drafters_layers_are_handed_over(tmp_path, proposals, drafter, layout)
 
 def test_in_a_pipeline_a_page_moves_only_once_the_drafter_has_written_it():
     ops, spec = select_ops(torch.device("cpu"), torch.float32, reference=True), CacheSpec(1, 8)
-    target, drafter = (SimpleNamespace(spec=spec, cache=ops.new_cache(spec, 3, 16, torch.empty(0))) for _ in range(2))
+    target, drafter = (Mock(spec=[], cache=ops.new_cache(spec, 3, 16, torch.empty(0))) for _ in range(2))
+    target.spec = drafter.spec = spec
     runner = SimpleNamespace(
         ops=ops, capacity=Capacity((None,), 2, 16, 1, 16, 32), mask_space=None, expert_load=None,
         readers=[target, drafter], draft_model=SimpleNamespace(readers=[drafter]),
