@@ -13,16 +13,9 @@ from openai import OpenAI
 
 from tests.server.routes import body_for, whole
 from tests.support.engines import SMOLLM, wait_until
-from tests.support.servers import command, serve_as_users_do
+from tests.support.servers import command, has_ended, serve_as_users_do
 
 ROOT = Path(__file__).parents[2]
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_real_model_answers_the_openai_client_and_then_sits_idle(tmp_path):

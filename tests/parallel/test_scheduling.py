@@ -2,13 +2,17 @@
 
 from collections import defaultdict
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from headrace.contract.adapters import Adapter
 from headrace.contract.messages import Abort
 from headrace.engine import EngineLoop
 from headrace.grammar import GrammarCompiler
 from headrace.scheduler import Lanes, Scheduler
+from headrace.scheduler.places import AdapterPlaces
+from headrace.scheduler.queue import LOOKAHEAD
 from tests.scheduling.rig import capacity, submit
 from tests.support.fake_runner import FakeRunner, expected_output
 
@@ -107,3 +111,18 @@ def test_a_request_goes_to_the_lane_with_its_prefix_unless_that_is_much_fuller()
     assert not rig.runners[0].steps and rig.outputs[1][-1].cached_tokens == 16
     rig.turn(*(submit(index, [*prefix, 2], 9) for index in range(2, 10)))
     assert [len(each.running) for each in rig.lanes.schedulers] == [2, 6]
+
+
+@pytest.mark.parametrize("waits_in", [0, 1])
+def test_another_lane_cannot_keep_the_only_adapters_place_for_ever(waits_in):
+    rig, places = Rig(capacity(), lanes=2, stages=1), AdapterPlaces(1)
+    places.named = {name: Adapter(name, False, None) for name in "ab"}
+    for scheduler in rig.lanes.schedulers:
+        scheduler.adapters = places
+    for number in range(LOOKAHEAD + 20):
+        name, lane = ("b", waits_in) if number == 1 else ("a", 1 - waits_in)
+        rig.turn(submit(number, [1], new_tokens=5, adapter=name, dp_rank=lane))
+        assert number > LOOKAHEAD or not rig.tokens(1)
+    assert len(rig.tokens(1)) == 5
+    rig.drain()
+    assert all(len(rig.tokens(number)) == 5 for number in range(LOOKAHEAD + 20))

@@ -65,8 +65,6 @@ def dp_rank_of(request: GenerationRequest, flags: Flags) -> int | None:
     ranks = flags.dp_size * flags.attn_dp_size
     if request.dp_rank is not None and request.dp_rank >= ranks:
         raise RequestError(f"routed_dp_rank is {request.dp_rank}, but this server has only 0 to {ranks - 1}.")
-    if request.dp_rank is None and request.meeting and request.sampling.n > 1 and flags.dp_size > 1:
-        return request.meeting.room % ranks  # the pages go to one replica, so all the samples must
     return request.dp_rank
 
 

@@ -61,7 +61,7 @@ class LaneRunner:
             self._local.forward(step)
 
     def sample(self, step: Step, masks: Masks | None) -> PendingResult:
-        self._crew.tell(Sample(), self._beside)
+        self._crew.tell(Sample([] if masks else None), self._beside)  # so that all replay the same recording
         if self._local:
             return self._local.sample(step, masks)
         self._crew.tell(Sample(masks.samples, masks.bits.tobytes()) if masks else Sample(), [self._leader])

@@ -10,6 +10,7 @@ from headrace.contract.messages import Finish, Load, Output
 from headrace.contract.pages import Depot
 from headrace.contract.step import Step, StepResult
 from headrace.scheduler.plan import Plan
+from headrace.scheduler.queue import LOOKAHEAD
 from headrace.scheduler.request import Request
 from headrace.scheduler.scheduler import Scheduler
 
@@ -24,6 +25,8 @@ class Lanes:
         self.depots = depots  # one for each, if there are host pages
         self.slots = sum(each.slots for each in schedulers)
         self.stages = schedulers[0].stages
+        self._placeless: Request | None = None  # the first in some lane's queue, whose adapter had no place
+        self._waited = 0  # steps, by that one
 
     @property
     def running(self) -> int:
@@ -82,6 +85,8 @@ class Lanes:
 
     def plan(self) -> list[Plan]:
         """One for each lane, or none at all. Lanes meet in each layer of experts, so their steps get one shape."""
+        if len(self.schedulers) > 1:
+            self._reserve_place()
         plans = [each.plan() for each in self.schedulers]
         planned = [plan for plan in plans if plan]
         if len(plans) == 1 or not planned:
@@ -98,6 +103,19 @@ class Lanes:
 
     def commit(self, lane: int, plan: Plan, result: StepResult) -> None:
         self.schedulers[lane].commit(plan, result)
+
+    def _reserve_place(self) -> None:
+        """A lane stops admitting for a request that has long lacked a place, but other lanes could still hold all."""
+        places = self.schedulers[0].adapters
+        firsts = [each.waiting.first for each in self.schedulers if each.waiting]
+        firsts = [request for request in firsts if request.priority == max(each.priority for each in firsts)]
+        places.awaited = None
+        if self._placeless not in firsts:
+            self._placeless = next((request for request in firsts if not places.has_room(request.adapter)), None)
+            self._waited = 0
+        self._waited += 1
+        if self._placeless and self._waited > LOOKAHEAD:
+            places.awaited = self._placeless.adapter
 
     def _choose(self, request: Request, promised: Iterable[int]) -> int:
         """Of those that are not much fuller than the rest, the one with the longest prefix, and then the emptiest."""

@@ -13,6 +13,7 @@ NO_ADAPTER = 0
 class AdapterPlaces:
     def __init__(self, count: int = 0) -> None:
         self.named: Mapping[str, Adapter] = {}  # the thread that loads adapters replaces it whole
+        self.awaited: Adapter | None = None  # if set, no newcomer may keep another unpinned one on the device
         self._empty = list(range(count, NO_ADAPTER, -1))
         self._places: OrderedDict[str, int] = OrderedDict()  # by digest, least recently used first
         self._users: Counter[str] = Counter()
@@ -28,7 +29,11 @@ class AdapterPlaces:
         return None
 
     def has_room(self, adapter: Adapter | None) -> bool:
-        return adapter is None or adapter.digest in self._places or bool(self._empty or self._evictable())
+        if adapter is None:
+            return True
+        if self.awaited and adapter.digest != self.awaited.digest and not adapter.pinned:
+            return False
+        return adapter.digest in self._places or bool(self._empty or self._evictable())
 
     def pinned(self) -> set[str]:
         return {each.digest for each in self.named.values() if each.pinned}

@@ -1,5 +1,6 @@
 """Plans steps and commits their results. A step may be planned while the one before it is still in flight."""
 
+import math
 from collections import deque
 from itertools import chain, compress
 from typing import Literal
@@ -169,10 +170,11 @@ class Scheduler:
         """In a pipeline, those that decode take turns in even shares. A prompt's chunks follow each other at once."""
         if self.stages == 1:
             return list(self.running.items())
-        busy = set(chain.from_iterable(self._unsampled))
-        decoding = [request for request in self.running if request.decoding and request not in busy]
-        busy.update(decoding[-(-len(self.running) // self.stages) :])
-        return [entry for entry in self.running.items() if entry[0] not in busy]
+        under_way = set(chain.from_iterable(self._unsampled))
+        decoding = [request for request in self.running if request.decoding and request not in under_way]
+        share = math.ceil(len(self.running) / self.stages)
+        skipped = under_way.union(decoding[share:])
+        return [(request, seat) for request, seat in self.running.items() if request not in skipped]
 
     def _continue(self, rows: Rows, request: Request, seat: Seat, budget: int) -> None:
         while not self._schedule(rows, request, seat, budget):
