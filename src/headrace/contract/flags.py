@@ -122,6 +122,8 @@ class Flags(Struct, frozen=True, kw_only=True):
     sampling_defaults: Annotated[
         Literal["model", "openai"], about("openai makes chat ignore generation_config.json")
     ] = "model"
+    default_chat_template_kwargs: Annotated[dict[str, Any], about("a JSON object, under each chat's own")] = {}
+    preferred_sampling_params: Annotated[dict[str, Any], about("a JSON object, under each request's own")] = {}
     allow_auto_truncate: Annotated[bool, about("cut a request that is too long, rather than refuse it")] = False
     stream_interval: Annotated[Positive, about("tokens between streamed events")] = 1
     incremental_streaming_output: Annotated[bool, about("stream only what is new from /generate and Engine")] = False

@@ -11,6 +11,7 @@ from headrace.bench.options import BenchOptions, add_bench_options
 from headrace.contract.errors import EngineError, RequestError, StartupError
 from headrace.contract.version import __version__
 from headrace.launch.flags import OUTLINE_FLAGS, add_flag_options, resolve_flags
+from headrace.launch.parser import Parser
 from headrace.routing.options import add_router_options, resolve_router_options
 
 
@@ -28,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("headrace", description="An LLM serving engine that speaks SGLang's APIs.")
+    parser = Parser("headrace", description="An LLM serving engine that speaks SGLang's APIs.")
     parser.add_argument("--version", action="version", version=f"headrace {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, run, about in (

@@ -59,8 +59,6 @@ ALWAYS_ON = (
 UNSUPPORTED: dict[str, Any] = {
     "tokenizer_mode": "auto",
     **dict.fromkeys(["allowed_origins", "config"]),
-    **dict.fromkeys(["default_chat_template_kwargs"]),
-    **dict.fromkeys(["preferred_sampling_params"]),
     "log_requests": False,
 }
 # What decides a model's shapes, its formats and its device.
@@ -68,6 +66,7 @@ OUTLINE_FLAGS = frozenset(
     {"model_path", "revision", "download_dir", "load_format", "json_model_override_args"}
     | {"quantization", "dtype", "device", "base_gpu_id", "log_level"}
 )
+JSON_FLAGS = frozenset({"limit_mm_data_per_request", "default_chat_template_kwargs", "preferred_sampling_params"})
 SUFFIXES = {"k": 1000, "K": 1000, "M": 1000**2, "Ki": 1024, "Mi": 1024**2}
 
 logger = logging.getLogger(__name__)
@@ -153,7 +152,7 @@ def _convert(values: dict[str, Any]) -> Flags:
             value = json.dumps(value)
         elif name == "logits_processors" and isinstance(value, list):
             value = dict(entry.partition("=")[::2] for entry in value)
-        elif name == "limit_mm_data_per_request" and isinstance(value, str):
+        elif name in JSON_FLAGS and isinstance(value, str):
             with suppress(ValueError):
                 value = json.loads(value)
         elif name == "lora_paths":

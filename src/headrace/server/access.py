@@ -11,14 +11,15 @@ from headrace.contract.errors import RequestError
 from headrace.contract.flags import Flags
 from headrace.server.wire import error_response, unauthorized
 
-OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})
+OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics", "/"})
+OPEN_FOLDER = "/playground/"  # the static files of the page at /
 OPERATOR_PATHS = frozenset({"/flush_cache", "/abort_request"})  # these take the admin key only if there is one
 NO_ADMIN_KEY = "This route needs a server that was started with --admin-api-key, or with --allow-admin-without-key."
 
 
 def refuse_access(scope: Scope, flags: Flags, admin_paths: Collection[str]) -> Response | None:
     path = scope["path"]
-    if path in OPEN_PATHS or scope["method"] == "OPTIONS":
+    if path in OPEN_PATHS or path.startswith(OPEN_FOLDER) or scope["method"] == "OPTIONS":
         return None
     key = flags.api_key
     if path in admin_paths or path in OPERATOR_PATHS:

@@ -9,7 +9,18 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from headrace.contract.errors import EngineError, RequestError
 from headrace.contract.version import __version__
 from headrace.frontend import Frontend
-from headrace.server import adapters, agents, chat, completions, management, metrics, native, pooling, rollouts
+from headrace.server import (
+    adapters,
+    agents,
+    chat,
+    completions,
+    management,
+    metrics,
+    native,
+    playground,
+    pooling,
+    rollouts,
+)
 from headrace.server.access import refuse_access
 from headrace.server.wire import error_response
 
@@ -54,7 +65,7 @@ def create_app(frontend: Frontend) -> FastAPI:
     app.add_middleware(Guard, frontend)
     for kind in (RequestError, EngineError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _handle)
-    for routes in (chat, completions, agents, native, pooling, management, metrics):
+    for routes in (chat, completions, agents, native, pooling, management, metrics, playground):
         app.include_router(routes.router)
     for router in ADMIN_ROUTERS:
         app.include_router(router)

@@ -15,6 +15,7 @@ MAX_BODY_BYTES = 64 << 20
 INLINE_BODY_BYTES = 32 << 10  # a larger body is parsed and tokenised on another thread, so that streams flow on
 MEDIA_KEYS = ("image_data", "audio_data", "image_url", "audio_url", "input_audio", "image", "source")  # of any route
 ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 503: "ServiceUnavailableError"}
+RETRY_SECONDS = 1
 ANTHROPIC_PATH = "/v1/messages"
 ANTHROPIC_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 
@@ -82,7 +83,9 @@ def unauthorized(path: str) -> Response:
 def error_response(path: str, error: Exception) -> Response:
     """OpenAI's clients read the nested object. Under /v1, SGLang's read the same keys at the top."""
     details = describe_error(error)
-    if path.startswith(ANTHROPIC_PATH):
-        return json_response(anthropic_error(error), details["code"])
     flat = {"object": "error", **details} if path.startswith("/v1/") else {}
-    return json_response({**flat, "error": details}, details["code"])
+    content = anthropic_error(error) if path.startswith(ANTHROPIC_PATH) else {**flat, "error": details}
+    response = json_response(content, details["code"])
+    if response.status_code == 503:
+        response.headers["Retry-After"] = str(RETRY_SECONDS)
+    return response

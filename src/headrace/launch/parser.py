@@ -1,0 +1,7 @@
+"""The command line's parser."""
+
+import argparse
+
+
+class Parser(argparse.ArgumentParser):
+    pass
