@@ -10,7 +10,7 @@ from headrace.frontend.attachments import TEXT_ONLY, Attachment, Attachments, Pr
 from headrace.frontend.conversation import Conversation, ToolSpec
 from headrace.frontend.history import STAND_INS, normalize, spell_out_tools
 from headrace.frontend.parsing import ChatFormat, OutputParser
-from headrace.frontend.template import ChatTemplate
+from headrace.frontend.template import ChatTemplate, check_variables
 from headrace.frontend.tokenizer import Tokenizer
 
 
@@ -31,6 +31,7 @@ class Chat:
         self._attachments = attachments
         self._template = template
         self._tokenizer = tokenizer
+        self._defaults = flags.default_chat_template_kwargs
         source, takes_tools = (template.source, template.takes_tools) if template else ("", True)
         self.format = ChatFormat(source, tokenizer, flags.reasoning_parser, flags.tool_call_parser, takes_tools)
 
@@ -54,7 +55,18 @@ class Chat:
         if not template.takes_tools:
             entries = spell_out_tools(entries, self.format.describe_tools(tools) if tools else "")
         render = template.render_unfinished if conversation.continue_final_message else template.render
-        return render(entries, {**conversation.template_variables(), **({"tools": tools} if tools else {})})
+        return render(entries, conversation.template_variables(self._defaults) | ({"tools": tools} if tools else {}))
+
+    def try_defaults(self) -> None:
+        """Raises if the template refuses a greeting with the default variables, and would take it without."""
+        assert self._template is not None
+        greeting = [{"role": "user", "content": "Hello"}]
+        try:
+            self._template.render(greeting, {})
+        except RequestError:
+            check_variables(self._defaults)
+        else:
+            self._template.render(greeting, self._defaults)
 
     def encode(self, prompt: str | list[int], attachments: Sequence[Attachment]) -> Prompt:
         """`prompt` is a rendered conversation."""

@@ -137,10 +137,12 @@ class Conversation(Fields):
             functions = [function for function in functions if function.name == self.tool_choice.function.name]
         return [Tool(function.name, function.parameters, function.strict) for function in functions]
 
-    def template_variables(self) -> dict[str, Any]:
-        """Templates call the switch for thinking by one of two names. The request's own kwargs come first."""
-        if self.reasoning_effort is None:
-            return self.chat_template_kwargs
-        thinks = self.reasoning_effort != "none"
-        effort = {"reasoning_effort": self.reasoning_effort} if thinks else {}
-        return {"enable_thinking": thinks, "thinking": thinks, **effort, **self.chat_template_kwargs}
+    def template_variables(self, defaults: dict[str, Any]) -> dict[str, Any]:
+        """The request's own kwargs come first, then its effort, then `defaults`."""
+        variables = dict(defaults)
+        if self.reasoning_effort is not None:
+            thinks = self.reasoning_effort != "none"  # templates call this switch by one of two names
+            variables |= {"enable_thinking": thinks, "thinking": thinks, "reasoning_effort": self.reasoning_effort}
+            if not thinks:
+                del variables["reasoning_effort"]
+        return variables | self.chat_template_kwargs

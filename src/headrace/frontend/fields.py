@@ -24,6 +24,7 @@ MAX_TOP_LOGPROBS = 128
 MAX_LISTED_TOKENS = 4096  # in stop_token_ids, token_ids_logprob or logit_bias
 MAX_GRAMMAR_LENGTH = 1 << 20
 MAX_KEYS = 256  # in an object whose fields are known
+CONSTRAINTS = ("regex", "json_schema", "ebnf", "structural_tag")
 MEDIA_FIELDS = frozenset({"image_data", "audio_data", "video_data"})
 TILING_FIELDS = frozenset({
     "min_dynamic_patch", "max_dynamic_patch", "image_max_dynamic_patch", "min_pixels", "max_pixels",
@@ -128,17 +129,13 @@ class SamplingFields(CommonSampling):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
-            raise ValueError(
-                f"min_new_tokens is {self.min_new_tokens}, but only {self.max_new_tokens} may be generated"
-            )
         if len(self.constraints) > 1:
             raise ValueError(f"{' and '.join(self.constraints)} cannot be set together")
         return self
 
     @property
     def constraints(self) -> list[str]:
-        return [name for name in ("regex", "json_schema", "ebnf", "structural_tag") if getattr(self, name)]
+        return [name for name in CONSTRAINTS if getattr(self, name)]
 
 
 Model = TypeVar("Model", bound=BaseModel)

@@ -103,7 +103,8 @@ class GenerateBody(RoutedFields):
             "experts_from": [start if wanted else None for wanted, start in experts],
         }
         rows = (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
-        return self.routed([GenerationRequest(**row, prompt_field=prompt_field, stream=self.stream) for row in rows])
+        common: dict[str, Any] = {"prompt_field": prompt_field, "route_defaults": {}, "stream": self.stream}
+        return self.routed([GenerationRequest(**row, **common) for row in rows])
 
 
 def _is_nested(values: list[Any] | None) -> bool:

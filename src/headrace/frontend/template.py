@@ -37,6 +37,11 @@ def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
+def check_variables(variables: Mapping[str, Any]) -> None:
+    if reserved := RESERVED_VARIABLES.intersection(variables):
+        raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.")
+
+
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source = source
@@ -58,8 +63,7 @@ class ChatTemplate:
         self.takes_tools = self._probe_for_tools()
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
-        if reserved := RESERVED_VARIABLES.intersection(variables):
-            raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.")
+        check_variables(variables)
         try:
             defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
             return self._template.render(defaults | dict(variables), messages=[*map(self._shaped, messages)])

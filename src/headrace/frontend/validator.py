@@ -18,6 +18,7 @@ from headrace.contract.messages import Ready, Submit
 from headrace.contract.sampling import Constraint, LogprobQuery, SamplingParams
 from headrace.frontend.adapters import AdapterNames
 from headrace.frontend.attachments import Attachment, Prompt
+from headrace.frontend.defaults import preferred_sampling, with_defaults
 from headrace.frontend.fitting import check_uncut, check_whole, salted, unlisted_places, with_listed_ids
 from headrace.frontend.limits import CallSize
 from headrace.frontend.request import GenerationRequest, Job, Logprobs
@@ -41,6 +42,7 @@ class Validator:
         self._text = text
         self._engine = engine
         self._adapters = adapters
+        self._preferred = preferred_sampling(flags)
         self._ids = count()
         self._seeds = random.Random(flags.random_seed)
         settings = (os.environ.get(name, "").lower() for name in ORIGINAL_LOGPROB_VARIABLES)
@@ -61,7 +63,7 @@ class Validator:
         for request, attachments in zip(
             requests, self._text.fetch([each.attachments for each in requests]), strict=True
         ):
-            jobs += self._jobs(request, attachments)
+            jobs += self._jobs(with_defaults(request, self._preferred), attachments)
             if bounded:
                 size.add(jobs[-1])
         return jobs

@@ -11,6 +11,7 @@ from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 from headrace.contract.media import Speller
 from headrace.frontend import ModelText
+from headrace.frontend.defaults import check_defaults
 from headrace.launch.download import locate
 
 logger = logging.getLogger(__name__)
@@ -18,6 +19,12 @@ logger = logging.getLogger(__name__)
 
 def open_text(flags: Flags, trusted: bool) -> ModelText:
     """`trusted` requests come from this process, and may name any file or address."""
+    text = _open(flags, trusted)
+    check_defaults(flags, text)
+    return text
+
+
+def _open(flags: Flags, trusted: bool) -> ModelText:
     model, tokenizer = locate(flags)
     architecture = named_architecture(read_config(model, flags.json_model_override_args))
     if not (architecture in DECODERS if flags.enable_multimodal is None else flags.enable_multimodal):

@@ -42,11 +42,12 @@ class ChatBody(OpenAIBody, Conversation):
         if self.return_meta_info and self.stream:
             raise RequestError("return_meta_info cannot be streamed.")
         budget = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        sampling = self.sampling(budget, text.chat_defaults)
+        sampling = self.sampling(budget)
+        defaults = text.chat_defaults | {"max_new_tokens": None}
         logprobs = Logprobs(self.top_logprobs) if self.logprobs else None
         (token_ids, media), output = text.chat().prepare(self, self.input_ids, sampling.constraints)
         field = "messages" if self.input_ids is None else "input_ids"
-        [request] = self.routed([self.request(token_ids, field, sampling, logprobs)])
+        [request] = self.routed([self.request(token_ids, field, sampling, defaults, logprobs)])
         return replace(request, chat=output, media=media)
 
 

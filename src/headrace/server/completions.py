@@ -17,6 +17,8 @@ from headrace.server.openai import OpenAIBody, OpenAIReplies
 from headrace.server.respond import GenerationResponse
 from headrace.server.wire import frontend_of, read_body
 
+DEFAULT_MAX_TOKENS = 16
+
 router = APIRouter()
 
 
@@ -24,7 +26,7 @@ class CompletionBody(OpenAIBody):
     unsupported = OpenAIBody.unsupported | {"suffix"}
 
     prompt: str | TokenIds | Many[str] | Many[TokenIds]
-    max_tokens: Count = 16
+    max_tokens: Count | None = None
     logprobs: TopLogprobs | None = None
     echo: bool = False
     best_of: Count = 1
@@ -36,13 +38,13 @@ class CompletionBody(OpenAIBody):
         return self
 
     def requests(self) -> list[GenerationRequest]:
-        sampling = self.sampling(self.max_tokens, defaults={})
+        sampling, defaults = self.sampling(self.max_tokens), {"max_new_tokens": DEFAULT_MAX_TOKENS}
         logprobs = None if self.logprobs is None else Logprobs(self.logprobs, start=0 if self.echo else -1)
         given: Any = self.prompt
         if isinstance(given, str) or not given or isinstance(given[0], int):
-            return self.routed([self.request(given, "prompt", sampling, logprobs)])
+            return self.routed([self.request(given, "prompt", sampling, defaults, logprobs)])
         return self.routed(
-            [self.request(each, "prompt", sampling, logprobs, f"_{at}") for at, each in enumerate(given)]
+            [self.request(each, "prompt", sampling, defaults, logprobs, f"_{at}") for at, each in enumerate(given)]
         )
 
 

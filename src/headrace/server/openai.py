@@ -70,7 +70,7 @@ class OpenAIBody(CommonSampling, RoutedFields):
     lora_path: str = ""
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     seed: Seed | None = None
-    min_tokens: Count = 0
+    min_tokens: Count | None = None
     response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
@@ -84,25 +84,25 @@ class OpenAIBody(CommonSampling, RoutedFields):
     routed_experts_start_len: Count = 0
     custom_logit_processor: str | Many[str] = ""
 
-    def sampling(self, max_tokens: int | None, defaults: Mapping[str, Any]) -> SamplingFields:
-        """What the body says comes first, then `defaults`, then the fields' own."""
-        if max_tokens is not None and self.min_tokens > max_tokens:
-            raise RequestError(f"min_tokens is {self.min_tokens}, but only {max_tokens} may be generated.")
+    def sampling(self, max_tokens: int | None) -> SamplingFields:
+        """Only what the body says is set."""
         fields = {name: getattr(self, name) for name in self.model_fields_set.intersection(CommonSampling.model_fields)}
         if self.response_format and (constraint := self.response_format.constraint()):
             if any(fields.get(name) for name in constraint):
                 raise RequestError(f"response_format and {min(constraint)} cannot be set together.")
             fields |= constraint
-        lengths = {"max_new_tokens": max_tokens, "min_new_tokens": self.min_tokens}
-        return parse(SamplingFields, {**defaults, "sampling_seed": self.seed, **fields, **lengths})
+        renamed = {"sampling_seed": self.seed, "max_new_tokens": max_tokens, "min_new_tokens": self.min_tokens}
+        return parse(SamplingFields, {name: value for name, value in renamed.items() if value is not None} | fields)
 
     def request(
-        self, prompt: str | list[int], field: str, sampling: SamplingFields, logprobs: Logprobs | None, suffix: str = ""
-    ) -> GenerationRequest:
+        self, prompt: str | list[int], field: str, sampling: SamplingFields, defaults: Mapping[str, Any],
+        logprobs: Logprobs | None, suffix: str = "",
+    ) -> GenerationRequest:  # fmt: skip
         return GenerationRequest(
             prompt=prompt,
             sampling=sampling,
             prompt_field=field,
+            route_defaults=defaults,
             stream=self.stream,
             logprobs=logprobs,
             cache_partition=(self.cache_salt, self.extra_key),

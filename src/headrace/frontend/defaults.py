@@ -1,0 +1,70 @@
+"""What the operator's flags say where a request is silent."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from headrace.contract.errors import RequestError, StartupError
+from headrace.contract.flags import Flags
+from headrace.frontend.fields import CONSTRAINTS, SamplingFields, parse
+from headrace.frontend.request import GenerationRequest
+from headrace.frontend.stops import compile_stop_regex
+from headrace.frontend.text import ModelText
+
+# These change the shape of a reply, or make sense only beside another field of the request.
+NEVER_PREFERRED = frozenset({"n", "custom_params", *CONSTRAINTS})
+
+
+def preferred_sampling(flags: Flags) -> dict[str, Any]:
+    fields = parse(SamplingFields, flags.preferred_sampling_params)
+    return {name: getattr(fields, name) for name in fields.model_fields_set}
+
+
+def with_defaults(request: GenerationRequest, preferred: Mapping[str, Any]) -> GenerationRequest:
+    """What the request says comes first, then what is `preferred`, then its route's defaults."""
+    if request.route_defaults is None:
+        return request
+    own = request.sampling.model_fields_set
+    defaults = {name: value for name, value in {**request.route_defaults, **preferred}.items() if name not in own}
+    fields = request.sampling.model_copy(update=defaults) if defaults else request.sampling
+    if fields.max_new_tokens is not None and fields.min_new_tokens > fields.max_new_tokens:
+        if "min_new_tokens" in own:
+            raise RequestError(
+                f"min_new_tokens, or min_tokens, is {fields.min_new_tokens}, but only {fields.max_new_tokens} may be "
+                "generated."
+            )
+        fields.min_new_tokens = fields.max_new_tokens  # a preferred least gives way
+    return replace(request, sampling=fields) if defaults else request
+
+
+def check_defaults(flags: Flags, text: ModelText) -> None:
+    """At the start, or a bad one would fail every request."""
+    checks = {"preferred_sampling_params": _check_sampling, "default_chat_template_kwargs": _check_template}
+    for name, check in checks.items():
+        try:
+            if given := getattr(flags, name):
+                check(given, text)
+        except RequestError as error:
+            raise StartupError(f"--{name.replace('_', '-')} cannot be used. {error}") from None
+
+
+def _check_sampling(given: Mapping[str, Any], text: ModelText) -> None:
+    text.check_generates()
+    fields, size = parse(SamplingFields, given), text.start.vocab_size
+    if refused := NEVER_PREFERRED & fields.model_fields_set:
+        raise RequestError(f"Only a request can set {min(refused)}.")
+    for name in ("stop_token_ids", "logit_bias"):
+        if wrong := [token_id for token_id in getattr(fields, name) if not 0 <= token_id < size]:
+            raise RequestError(f"{name}: the token id {wrong[0]} is outside the vocabulary, which is 0 to {size - 1}.")
+    if any(fields.stop) or any(fields.stop_regex):
+        text.tokenizer("A stop")
+    for source in filter(None, fields.stop_regex):
+        compile_stop_regex(source)
+    if given.get("max_new_tokens") is not None and fields.min_new_tokens > (fields.max_new_tokens or 0):
+        raise RequestError(f"min_new_tokens is {fields.min_new_tokens}, above max_new_tokens.")
+
+
+def _check_template(_: Mapping[str, Any], text: ModelText) -> None:
+    if text.templated is None:
+        raise RequestError("This model has no chat template.")
+    text.templated.try_defaults()
