@@ -10,6 +10,8 @@ def body_for(path, prompt="a", max_tokens=64, seed=None, **sampling):
     if path == "/generate":
         field = "text" if isinstance(prompt, str) else "input_ids"
         return {field: prompt, "sampling_params": {"max_new_tokens": max_tokens, "sampling_seed": seed, **sampling}}
+    if path == "/v1/responses":
+        return {"input": prompt, "max_output_tokens": max_tokens, "seed": seed, **sampling}
     common = {"max_tokens": max_tokens, "seed": seed, **sampling}
     if path == "/v1/completions":
         return {"prompt": prompt, **common}
