@@ -37,35 +37,40 @@ class Result:
 
 def measure(name: str, targets: Sequence[Target], runs: int, vocab_size: int) -> list[Result]:
     workload = WORKLOADS[name]
-    counts = "prompt" if workload.counts_prompt else "output"
-    tokens = sum(own if workload.counts_prompt else outputs for own, outputs in workload.lengths())
-    results = [Result(name, target.name, counts, tokens) for target in targets]
+    tokens = workload.tokens(workload.lengths())
+    results = [Result(name, target.name, workload.counts, tokens) for target in targets]
     traces: list[list[Trace]] = [[] for _ in targets]
     rng = random.Random()  # seeded afresh, or a server would have these prompts cached from the last benchmark
     for run in range(1 + runs):
         for target, result, kept in zip(targets, results, traces, strict=True):
             prompts = workload.prompts(rng, vocab_size)
             with _watch_memory(target.process, result):
-                finished = _run(target, workload, prompts)
+                finished = run_once(target, workload, prompts)
             if run:
                 result.runs.append(tokens / max(trace[-1][0] for trace in finished))
-                kept += (trace for trace in finished if len(trace) > 1 or trace[0][1] == 1)  # those that streamed
+                kept += filter(has_streamed, finished)
 
     for result, kept in zip(results, traces, strict=True):
         result.tokens_per_second = statistics.median(result.runs)
-        result.first_token_ms = _percentiles([trace[0][0] for trace in kept])
-        result.inter_token_ms = _percentiles([gap for trace in kept for gap in _gaps(trace)])
+        result.first_token_ms = percentiles([trace[0][0] for trace in kept])
+        result.inter_token_ms = percentiles([gap for trace in kept for gap in _gaps(trace)])
     return results
 
 
-def _run(target: Target, workload: Workload, prompts: list[Prompt]) -> list[Trace]:
+def run_once(target: Target, workload: Workload, prompts: list[Prompt]) -> list[Trace]:
     if workload.shared:
         target.run([Prompt(prompts[0].token_ids[: workload.shared], 1)] * target.caches, workload.temperature)
     traces = target.run(prompts, workload.temperature)
     for prompt, trace in zip(prompts, traces, strict=True):
-        if (got := trace[-1][1] if trace else 0) != prompt.output_tokens:
+        was_refused = not trace and prompt.arrival is not None
+        if not was_refused and (got := trace[-1][1] if trace else 0) != prompt.output_tokens:
             raise EngineError(f"{target.name} gave {got} tokens for {prompt.output_tokens}. Does it know ignore_eos?")
     return traces
+
+
+def has_streamed(trace: Trace) -> bool:
+    """Tokens that came all at once tell nothing of latency."""
+    return len(trace) > 1 or (len(trace) == 1 and trace[0][1] == 1)
 
 
 def _gaps(trace: Trace) -> Iterator[float]:
@@ -74,7 +79,7 @@ def _gaps(trace: Trace) -> Iterator[float]:
         yield from [(later - earlier) / max(1, has - had)] * (has - had)
 
 
-def _percentiles(seconds: list[float]) -> dict[str, float]:
+def percentiles(seconds: list[float]) -> dict[str, float]:
     return {name: float(np.percentile(seconds, rank)) * 1000 for name, rank in PERCENTILES.items()} if seconds else {}
 
 

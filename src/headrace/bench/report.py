@@ -1,5 +1,8 @@
+"""Results as a table in the terminal, and as files."""
+
 import dataclasses
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +11,15 @@ from rich.console import Console
 from rich.table import Table
 
 from headrace.bench.measure import PERCENTILES, Result
+from headrace.bench.plot import RANKS, plot
+from headrace.bench.sweep import Curve
 from headrace.contract.errors import StartupError
 
 LEAST_WIDTH = 170  # so that a pipe's default of 80 columns does not cut the figures short
 
 
 def report(setting: dict[str, Any], results: list[Result], json_path: Path | None) -> None:
-    caption = ", ".join(f"{name} {value}" for name, value in setting.items() if value is not None)
-    table = Table("", "Target", box=box.SIMPLE, caption=caption, caption_justify="left")
+    table = _table(setting)
     ranks = " / ".join(PERCENTILES)
     for heading in ("Tokens/s", "Of limit", f"First token, ms\n{ranks}", f"Between, ms\n{ranks}"):
         table.add_column(heading, justify="right")
@@ -32,10 +36,48 @@ def report(setting: dict[str, Any], results: list[Result], json_path: Path | Non
                 f"{peak >> 20:,}" if peak else "-" for peak in (result.peak_host_bytes, result.peak_device_bytes)
             ),
         )
-    Console(width=max(LEAST_WIDTH, Console().width)).print(table)
+    _publish(table, setting, results, json_path)
+
+
+def report_sweep(setting: dict[str, Any], curves: list[Curve], json_path: Path | None, plot_path: Path | None) -> None:
+    table = _table(setting)
+    ranks = " / ".join(RANKS)
+    latencies = (f"First token, ms\n{ranks}", f"Per output token, ms\n{ranks}")
+    for heading in ("Requests", "Refused", "Offered/s", "Served/s", "Tokens/s", *latencies):
+        table.add_column(heading, justify="right")
+    for curve in curves:
+        for point in curve.points:
+            table.add_row(
+                curve.workload,
+                curve.target,
+                f"{point.requests:,}",
+                f"{point.refused:,}",
+                f"{point.offered_per_second:,.2f}",
+                f"{point.served_per_second:,.2f}",
+                f"{point.tokens_per_second:,.1f}",
+                " / ".join(f"{ms:,.1f}" for rank, ms in point.first_token_ms.items() if rank in RANKS) or "-",
+                " / ".join(f"{ms:,.2f}" for rank, ms in point.per_output_token_ms.items() if rank in RANKS) or "-",
+            )
+        table.add_section()
+    _publish(table, setting, curves, json_path)
+    if plot_path:
+        _write("--plot", plot_path, plot(setting["model"] or "Latency against throughput", curves))
+
+
+def _table(setting: dict[str, Any]) -> Table:
+    caption = ", ".join(f"{name} {value}" for name, value in setting.items() if value is not None)
+    return Table("", "Target", box=box.SIMPLE, caption=caption, caption_justify="left")
+
+
+def _publish(table: Table, setting: dict[str, Any], results: Sequence[Result | Curve], json_path: Path | None) -> None:
+    Console(width=max(LEAST_WIDTH, Console().width), markup=False).print(table)
     if json_path:
         content = {**setting, "results": [dataclasses.asdict(result) for result in results]}
-        try:
-            json_path.write_text(json.dumps(content, indent=2) + "\n")
-        except OSError as error:
-            raise StartupError(f"--json {json_path} cannot be written: {error.strerror}.") from None
+        _write("--json", json_path, json.dumps(content, indent=2) + "\n")
+
+
+def _write(option: str, path: Path, text: str) -> None:
+    try:
+        path.write_text(text, "utf-8")
+    except OSError as error:
+        raise StartupError(f"{option} {path} cannot be written: {error.strerror}.") from None

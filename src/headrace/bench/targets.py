@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import cycle, islice
 from typing import Any, Protocol
 from urllib.parse import urlsplit
@@ -15,13 +16,18 @@ import msgspec
 import psutil
 
 from headrace.bench.workloads import Prompt
-from headrace.contract.errors import EngineError
+from headrace.contract.errors import EngineError, RequestError
 
 WATCHED = 32
+WATCHED_IN_SWEEP = 128  # enough for a 99th percentile
+OVERLOADED = (429, 503)
 
 Schema = dict[str, Any] | None
 Trace = list[tuple[float, int]]
-"""For each event of one stream: the seconds since the start, and how many tokens had then arrived."""
+"""For each event of one stream: the seconds since the start, and how many tokens had then arrived.
+
+It is empty for a request of a sweep that found the queue full.
+"""
 
 
 class Target(Protocol):
@@ -44,19 +50,47 @@ class EngineTarget:
         self._generate = generate
 
     def run(self, prompts: Sequence[Prompt], temperature: float) -> list[Trace]:
-        sampling = [
-            {"max_new_tokens": prompt.output_tokens, "temperature": temperature, **self._common} for prompt in prompts
-        ]
-        stride = max(1, len(prompts) // WATCHED)
-        for index, prompt in enumerate(prompts):
-            if index % stride:
-                sampling[index]["stream_interval"] = prompt.output_tokens
+        sampling = self._sampling(prompts, temperature, WATCHED)
         traces: list[Trace] = [[] for _ in prompts]
         token_ids, adapters = [each.token_ids for each in prompts], list(islice(cycle(self._adapters), len(prompts)))
         start = time.perf_counter()
         for reply in self._generate(None, sampling, token_ids, stream=True, lora_path=adapters or None):
             traces[reply["index"]].append((time.perf_counter() - start, reply["meta_info"]["completion_tokens"]))
         return traces
+
+    def _sampling(self, prompts: Sequence[Prompt], temperature: float, watched: int) -> list[dict[str, Any]]:
+        sampling = [
+            {"max_new_tokens": prompt.output_tokens, "temperature": temperature, **self._common} for prompt in prompts
+        ]
+        stride = max(1, len(prompts) // watched)
+        for index, prompt in enumerate(prompts):
+            if index % stride:
+                sampling[index]["stream_interval"] = prompt.output_tokens
+        return sampling
+
+
+class PacedEngineTarget(EngineTarget):
+    """Makes a call of `async_generate` for each request, at its time. Streams take the GIL from the engine's thread."""
+
+    def run(self, prompts: Sequence[Prompt], temperature: float) -> list[Trace]:
+        return asyncio.run(self._run(prompts, temperature))
+
+    async def _run(self, prompts: Sequence[Prompt], temperature: float) -> list[Trace]:
+        sampling = self._sampling(prompts, temperature, WATCHED_IN_SWEEP)
+        stream = partial(self._stream, time.perf_counter())
+        return await asyncio.gather(*map(stream, prompts, sampling, cycle(self._adapters or [None])))
+
+    async def _stream(self, start: float, prompt: Prompt, sampling: dict[str, Any], adapter: str | None) -> Trace:
+        await _arrive(prompt, start)
+        trace: Trace = []
+        try:
+            async for reply in await self._generate(None, sampling, prompt.token_ids, stream=True, lora_path=adapter):
+                if (tokens := reply["meta_info"]["completion_tokens"]) > (trace[-1][1] if trace else 0):
+                    trace.append((time.perf_counter() - start, tokens))
+        except RequestError as error:
+            if error.status not in OVERLOADED:
+                raise
+        return trace
 
 
 class ServerTarget:
@@ -78,7 +112,9 @@ class ServerTarget:
             raise EngineError(f"{self.name} did not answer: {error}") from None
 
     async def _run(self, prompts: Sequence[Prompt], temperature: float) -> list[Trace]:
-        options: dict[str, Any] = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout()}
+        # Between arrivals, a server may close an idle connection just as it is used again.
+        connector = aiohttp.TCPConnector(limit=0, force_close=prompts[0].arrival is not None)
+        options: dict[str, Any] = {"connector": connector, "timeout": aiohttp.ClientTimeout()}
         async with aiohttp.ClientSession(headers=self._headers, **options) as session:
             async with session.get(f"{self._base}/models", raise_for_status=True) as response:
                 model = (await response.json())["data"][0]["id"]
@@ -95,10 +131,13 @@ class ServerTarget:
     async def _stream(
         self, session: aiohttp.ClientSession, common: dict[str, Any], prompt: Prompt, start: float
     ) -> Trace:
+        await _arrive(prompt, start)
         body = {**common, "prompt": prompt.token_ids, "max_tokens": prompt.output_tokens}
         trace: Trace = []
         tokens = 0
         async with session.post(f"{self._base}/completions", json=body) as response:
+            if response.status in OVERLOADED and prompt.arrival is not None:
+                return []
             if response.status != 200:
                 raise EngineError(f"{self.name} answered {response.status}: {await response.text()}")
             async for line in response.content:
@@ -113,6 +152,11 @@ class ServerTarget:
                 if tokens > before:
                     trace.append((time.perf_counter() - start, tokens))
         return trace
+
+
+async def _arrive(prompt: Prompt, start: float) -> None:
+    if prompt.arrival:
+        await asyncio.sleep(start + prompt.arrival - time.perf_counter())
 
 
 def _listener(url: str) -> psutil.Process | None:

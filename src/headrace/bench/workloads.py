@@ -1,4 +1,4 @@
-"""The workloads. All requests of one arrive at once, and each generates exactly the tokens that it asks for."""
+"""The workloads. Outside a sweep all requests arrive at once. Each generates exactly the tokens that it asks for."""
 
 import random
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 LOWEST_ID = 100  # below this lie most vocabularies' special tokens
 HIGHEST_ID = 10_000
+MOST_ARRIVALS = 50_000  # at one rate of a sweep, whose prompts are all made before the clock starts
 
 Lengths = list[tuple[int, int]]  # for each request, its own prompt tokens and its output tokens
 
@@ -13,6 +14,7 @@ Lengths = list[tuple[int, int]]  # for each request, its own prompt tokens and i
 class Prompt(NamedTuple):
     token_ids: list[int]
     output_tokens: int
+    arrival: float | None = None  # in a sweep, the seconds after the start at which it is sent
 
 
 class Workload(NamedTuple):
@@ -22,9 +24,14 @@ class Workload(NamedTuple):
     temperature: float = 0.0
 
     @property
-    def counts_prompt(self) -> bool:
+    def counts(self) -> str:
         """A prefill workload is measured in prompt tokens, and any other in output tokens."""
-        return all(outputs == 1 for _, outputs in self.lengths())
+        return "prompt" if all(outputs == 1 for _, outputs in self.lengths()) else "output"
+
+    def tokens(self, lengths: Lengths) -> int:
+        """Those that it `counts`."""
+        of_prompts = self.counts == "prompt"
+        return sum(own if of_prompts else outputs for own, outputs in lengths)
 
     def prompts(self, rng: random.Random, vocab_size: int) -> list[Prompt]:
         ids = range(min(LOWEST_ID, vocab_size // 2), min(HIGHEST_ID, vocab_size))

@@ -13,9 +13,10 @@ import torch
 from headrace.bench.adapters import make_up_adapters
 from headrace.bench.limit import Ceilings, least_seconds, measure_ceilings
 from headrace.bench.measure import Result, measure
-from headrace.bench.options import BenchOptions
-from headrace.bench.report import report
-from headrace.bench.targets import EngineTarget, ServerTarget, Target
+from headrace.bench.options import DEFAULT_RUNS, DEFAULT_SECONDS, BenchOptions
+from headrace.bench.report import report, report_sweep
+from headrace.bench.sweep import sweep
+from headrace.bench.targets import EngineTarget, PacedEngineTarget, Schema, ServerTarget, Target
 from headrace.bench.workloads import HIGHEST_ID, RECORDS_SCHEMA, WORKLOADS
 from headrace.contract.errors import StartupError
 from headrace.launch.adapters import DEFAULT_RANK
@@ -32,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 def bench(options: BenchOptions, values: dict[str, Any]) -> None:
     start_logging("info")
+    options.check()
     if options.urls and (unused := values.keys() - CLIENT_FLAGS):
         raise StartupError(f"{option(min(unused))} has no effect with --url. Give it to the server.")
     if options.adapters and (options.urls or "lora_paths" in values):
@@ -40,30 +42,53 @@ def bench(options: BenchOptions, values: dict[str, Any]) -> None:
         values = values | {"enable_lora": True}
     outline = Outline(resolve_flags(values)) if "model_path" in values or not options.urls else None
     vocab_size = outline.config.get("vocab_size", HIGHEST_ID) if outline else HIGHEST_ID
+    servers = [
+        ServerTarget(url, values.get("api_key"), schema) for url in options.urls or () for schema in _schemas(options)
+    ]
+    targets = _open_targets(options, servers, outline, values)
+    setting = {"model": values.get("model_path")}
 
-    schemas = [None, RECORDS_SCHEMA] if options.with_schema else [None]
-    servers = [ServerTarget(url, values.get("api_key"), schema) for url in options.urls or () for schema in schemas]
+    if options.rates is not None:
+        seconds = options.seconds or DEFAULT_SECONDS
+        curves = []
+        with targets as (opened, device), _frozen_heap():
+            for name in options.workloads or ["C3" if device.type == "cpu" else "G1"]:
+                curves += sweep(name, opened, options.rates, seconds, vocab_size)
+        report_sweep(setting | {"seconds": seconds}, curves, options.json_path, options.plot_path)
+        return
+
     # The ceilings are this machine's. They come first, since a GPU can read slower after heavy work.
     ceilings = None
     if outline and outline.is_native and outline.on_one_device and all(server.process for server in servers):
         ceilings = _measure_ceilings(outline)
-    if servers:
-        with _frozen_heap():
-            results = _measure(options, servers, vocab_size, on_gpu=False)
-    else:
-        assert outline is not None
-        engine, adapters = _start(outline, values | {"incremental_streaming_output": True}, options.adapters)
-        with engine, _frozen_heap():
-            device = torch.device(engine.get_server_info()["device"])
-            engines = [EngineTarget(engine.generate, schema, adapters) for schema in schemas]
-            results = _measure(options, engines, vocab_size, on_gpu=device.type != "cpu")
-            for result in results if device.type == "cuda" else ():
-                result.peak_device_bytes = torch.cuda.max_memory_reserved(device)
-
-    setting = {"model": values.get("model_path"), "runs": options.runs}
+    setting["runs"] = runs = options.runs or DEFAULT_RUNS
+    with targets as (opened, device), _frozen_heap():
+        results = _measure(options.workloads, opened, runs, vocab_size, device)
     if outline and ceilings:
         setting |= _add_limits(results, outline, ceilings)
     report(setting, results, options.json_path)
+
+
+def _schemas(options: BenchOptions) -> list[Schema]:
+    return [None, RECORDS_SCHEMA] if options.with_schema else [None]
+
+
+@contextmanager
+def _open_targets(
+    options: BenchOptions, servers: Sequence[Target], outline: Outline | None, values: dict[str, Any]
+) -> Iterator[tuple[Sequence[Target], torch.device]]:
+    """The servers, or else an engine in this process, and the device that this process uses for them."""
+    if servers:
+        yield servers, torch.device("cpu")
+        return
+    assert outline is not None
+    engine, adapters = _start(outline, values | {"incremental_streaming_output": True}, options.adapters)
+    with engine:
+        if options.rates is None:
+            targets = [EngineTarget(engine.generate, schema, adapters) for schema in _schemas(options)]
+        else:
+            targets = [PacedEngineTarget(engine.async_generate, schema, adapters) for schema in _schemas(options)]
+        yield targets, torch.device(engine.get_server_info()["device"])
 
 
 def _start(outline: Outline, values: dict[str, Any], adapters: int | None) -> tuple[Engine, list[str]]:
@@ -87,11 +112,15 @@ def _frozen_heap() -> Iterator[None]:
         gc.unfreeze()
 
 
-def _measure(options: BenchOptions, targets: Sequence[Target], vocab_size: int, on_gpu: bool) -> list[Result]:
+def _measure(
+    names: list[str] | None, targets: Sequence[Target], runs: int, vocab_size: int, device: torch.device
+) -> list[Result]:
     results = []
-    for name in options.workloads or [f"{'G' if on_gpu else 'C'}{number}" for number in range(1, 5)]:
+    for name in names or [f"{'C' if device.type == 'cpu' else 'G'}{number}" for number in range(1, 5)]:
         logger.info("%s: %s", name, WORKLOADS[name].about)
-        results += measure(name, targets, options.runs, vocab_size)
+        results += measure(name, targets, runs, vocab_size)
+    for result in results if device.type == "cuda" else ():
+        result.peak_device_bytes = torch.cuda.max_memory_reserved(device)
     return results
 
 
