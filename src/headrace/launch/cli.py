@@ -12,6 +12,7 @@ from headrace.contract.errors import EngineError, RequestError, StartupError
 from headrace.contract.version import __version__
 from headrace.launch.flags import OUTLINE_FLAGS, add_flag_options, resolve_flags
 from headrace.launch.parser import Parser
+from headrace.launch.terminal.options import add_batch_options, add_chat_options
 from headrace.routing.options import add_router_options, resolve_router_options
 
 
@@ -34,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, run, about in (
         ("serve", _serve, "serve a model over HTTP"),
+        ("chat", _chat, "chat in the terminal, with a model or with a running server"),
         ("bench", _bench, "measure speed"),
         ("check", _check, "compare a model's outputs with those of transformers"),
         ("tune", _tune, "time the tiles of a model's experts on this GPU, and save the best"),
@@ -41,9 +43,17 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=about, description=about, usage=f"headrace {name} MODEL [options]")
         command.set_defaults(run=run)
         command.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model-path")
-        if run is _bench:
+        if run is _chat:
+            add_chat_options(command)
+        elif run is _bench:
             add_bench_options(command)
         add_flag_options(command, OUTLINE_FLAGS if run is _tune else None)
+    about = "answer a file of requests in OpenAI's batch format"
+    usage = "headrace batch IN.jsonl -o OUT.jsonl (--model MODEL | --url URL) [options]"
+    command = commands.add_parser("batch", help=about, description=about, usage=usage)
+    command.set_defaults(run=_batch)
+    add_batch_options(command)
+    add_flag_options(command)
     about = "spread requests over several servers"
     command = commands.add_parser("route", help=about, description=about, usage="headrace route URL ... [options]")
     command.set_defaults(run=_route)
@@ -74,6 +84,19 @@ def _route(values: dict[str, Any]) -> None:
     options = resolve_router_options(values)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     route(options)
+
+
+def _chat(values: dict[str, Any]) -> None:
+    from headrace.launch.terminal.chat import chat
+
+    chat(values)
+
+
+def _batch(values: dict[str, Any]) -> None:
+    from headrace.launch.terminal.batch import batch
+
+    if status := batch(values):
+        sys.exit(status)
 
 
 def _bench(values: dict[str, Any]) -> None:

@@ -14,21 +14,27 @@ UNREADABLE = "\udcff"
 codecs.register_error(__name__, lambda error: (UNREADABLE, getattr(error, "end", 0)))
 
 
-def open_user_text(path: Path) -> TextIO:
+def decode_user_text(raw: io.BufferedReader) -> TextIO:
     """Bytes that are not text come out as `UNREADABLE`, so that a reader can name their line and go on."""
+    return io.TextIOWrapper(raw, json.detect_encoding(raw.peek()[:4]), errors=__name__)
+
+
+def open_user_text(path: Path) -> TextIO:
     try:
-        raw = path.open("rb")
-        encoding = json.detect_encoding(raw.peek()[:4])
+        return decode_user_text(path.open("rb"))
     except OSError as error:
         raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
-    return io.TextIOWrapper(raw, encoding, errors=__name__)
 
 
 def read_user_text(path: Path) -> str:
-    """For a file that is of use only as a whole."""
     with open_user_text(path) as file:
-        text = file.read()
+        return whole_text(file, str(path))
+
+
+def whole_text(file: TextIO, name: str) -> str:
+    """For a file that is of use only as a whole."""
+    text = file.read()
     if (place := text.find(UNREADABLE)) >= 0:
         line = text.count("\n", 0, place) + 1
-        raise StartupError(f"Line {line} of {path} has bytes that are not text. Save the file as UTF-8.")
+        raise StartupError(f"Line {line} of {name} has bytes that are not text. Save the file as UTF-8.")
     return text
