@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.ops import SamplerTable
+from headrace.ops import NO_TOKEN, SamplerTable
 
 # temperature, top_k, top_p, min_p
 FILTERS = [
@@ -37,14 +37,26 @@ def test_the_sampler_draws_the_tokens_of_its_twin(twins, vocab):
     assert draw(twins.ops, logits, FILTERS, seeds, positions).tolist() == expected.tolist()
 
 
-@pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("poison", [math.inf, -math.inf])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_the_sampler_stays_inside_the_vocabulary_whatever_the_logits(twins, poison):
+def test_the_sampler_stays_inside_the_vocabulary_with_infinite_logits(twins, poison):
     logits = twins.random(2 * len(FILTERS), 1001)
     logits[::2] = poison
     logits[1::2, ::3] = poison
     tokens = draw(twins.ops, logits, FILTERS, torch.arange(len(FILTERS)), torch.arange(len(logits)))
     assert 0 <= tokens.min() <= tokens.max() < 1001
+
+
+@pytest.mark.parametrize("place", [0, 16999, slice(None)])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_row_with_a_nan_draws_no_token_and_leaves_the_others_alone(twins, place):
+    logits, count = twins.random(2 * len(FILTERS), 17000), len(FILTERS)
+    arguments = (FILTERS, torch.arange(count), torch.arange(len(logits)))
+    expected = draw(twins.reference, logits, *arguments)[:count].tolist() + [NO_TOKEN] * count
+    logits[count:, 5] = math.inf
+    logits[count:, place] = math.nan
+    for ops in (twins.ops, twins.reference):
+        assert draw(ops, logits, *arguments).tolist() == expected
 
 
 @pytest.mark.parametrize("varying", ["seed", "position"])

@@ -127,7 +127,8 @@ def test_a_server_outlives_a_replica_that_is_killed_under_load_but_not_the_last(
     with serve_as_users_do(arguments, tmp_path / "log") as (process, server):
         first, second = sorted(psutil.Process(process.pid).children(), key=lambda child: child.pid)
         assert [row["dp_rank"] for row in server.get("/get_load").json()] == [0, 1]
-        assert "} 8192.0\n" in server.get("/metrics").text
+        assert server.get("/metrics").text.count("} 4096.0\n") == 2
+        assert [row["dp_rank"] for row in server.get("/v1/loads?dp_rank=1").json()["loads"]] == [1]
         error = survive(server, first.kill)
         assert error["code"] == 503 and "Replica 0 has failed" in error["message"]
         assert [state["dp_rank"] for state in states(server)] == [1] and server.get("/health").status_code == 200

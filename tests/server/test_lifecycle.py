@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from headrace.server import create_app
 from tests.server.routes import body_for, both_ways, every_route, whole
 from tests.support.engines import wait_until
 from tests.support.servers import serve_in_process
@@ -109,7 +108,7 @@ def test_a_busy_server_refuses_a_flush_and_an_overflow_and_obeys_an_abort(narrow
 
 
 def test_the_key_guards_every_route_but_health_and_metrics_and_is_never_shown(narrow):
-    paths = create_app(None).openapi()["paths"]
+    paths = narrow.get("/openapi.json").json()["paths"]
     assert len(paths) > 15
     with httpx.Client(base_url=narrow.base_url, headers={"Authorization": "Bearer wrong"}, trust_env=False) as stranger:
         for path, methods in paths.items():

@@ -164,4 +164,11 @@ class Flags(Struct, frozen=True, kw_only=True):
     enable_metrics: Annotated[bool, about("serve Prometheus metrics at /metrics")] = False
     skip_server_warmup: Annotated[bool, about("generate no token before reporting ready")] = False
     log_level: Annotated[LogLevel, about("the least severe messages to show")] = "info"
+    log_requests: Annotated[bool, about("log each request, with its prompt and its answer")] = False
+    log_requests_level: Annotated[
+        int, Meta(ge=0, le=3), about("0 logs counts, 1 sampling too, 2 excerpts of the text too, and 3 all of it")
+    ] = 2
+    decode_log_interval: Annotated[
+        Annotated[int, Meta(ge=0)] | None, about("steps between lines on the load; 0 for none; by default 5 seconds")
+    ] = None
     watchdog_timeout: Annotated[float, Meta(gt=0, le=1e9), about("seconds after which a step counts as hung")] = 300.0

@@ -1,8 +1,11 @@
 """What front end and engine say to each other, within a process or over a socket."""
 
+from collections.abc import Callable, Collection, Iterable
+from statistics import fmean
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from headrace.contract.flags import Flags
 from headrace.contract.media import Medium
@@ -84,6 +87,13 @@ class Drafts(Struct, frozen=True, array_like=True, gc=False):
         return Drafts(self.steps + 1, self.proposed + proposed, self.accepted + accepted)
 
 
+class Ages(Struct, frozen=True, array_like=True, gc=False):
+    """Seconds before the report, so that the two ends need no common clock."""
+
+    admission: float
+    first_token: float
+
+
 class Output(Struct, frozen=True, array_like=True, gc=False):
     """What is new in one request since its last report."""
 
@@ -96,6 +106,7 @@ class Output(Struct, frozen=True, array_like=True, gc=False):
     finish: Finish | None = None
     drafts: Drafts | None = None  # so far, if there is a drafter
     host_tokens: int = 0  # those of `cached_tokens` that came from the host's memory
+    ages: Ages | None = None  # with the first of its tokens
 
 
 class Load(Struct, frozen=True):
@@ -112,6 +123,25 @@ class Load(Struct, frozen=True):
     avg_spec_accept_length: float = 0.0  # tokens from a step of one request, if there is a drafter
     host_used_tokens: int = 0  # held for transfers
     host_cached_tokens: int = 0
+    waiting_tokens: int = 0
+    compiling: int = 0  # of those that wait, the ones that wait for a grammar
+    adapters: int = 0  # that running requests use
+    throughput: float = 0.0  # tokens a second, of late
+    recent_prompt_tokens: int = 0
+    recent_cached_tokens: int = 0
+
+    @property
+    def cache_hit_rate(self) -> float:
+        return self.recent_cached_tokens / max(1, self.recent_prompt_tokens)
+
+    @classmethod
+    def total(cls, loads: Collection["Load"], usage: Callable[[Iterable[float]], float]) -> "Load":
+        lengths = [each.avg_spec_accept_length for each in loads if each.avg_spec_accept_length]
+        return replace(
+            cls(*map(sum, zip(*map(astuple, loads), strict=True))),
+            usage=usage(each.usage for each in loads),
+            avg_spec_accept_length=fmean(lengths or [0.0]),
+        )
 
 
 class Reply(Struct, frozen=True):

@@ -11,6 +11,10 @@ from headrace.contract.media import Medium
 from headrace.contract.messages import Finish
 from headrace.contract.sampling import LogprobQuery, SamplingParams, Score
 
+NOT_A_NUMBER = Finish(
+    "abort", "The model's output for this request is NaN. If it runs in float16, try --dtype bfloat16.", 500
+)
+
 
 class Join(Struct, frozen=True):
     """A request takes a slot. After a preemption, `tokens` includes what it has generated."""

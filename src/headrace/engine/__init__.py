@@ -5,5 +5,6 @@ from headrace.engine.exports import Exporter
 from headrace.engine.handoff import Handoff
 from headrace.engine.imports import Importer
 from headrace.engine.loop import EngineLoop
+from headrace.engine.meter import Meter
 
-__all__ = ["Encoder", "EngineLoop", "Exporter", "Handoff", "Importer"]
+__all__ = ["Encoder", "EngineLoop", "Exporter", "Handoff", "Importer", "Meter"]

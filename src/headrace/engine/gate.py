@@ -48,6 +48,11 @@ class Gate:
         """A tower may be running, if only for a request that has left."""
         return bool(self._encoder and self._encoder.busy)
 
+    @property
+    def compiling(self) -> int:
+        grammars = (held.grammar for group in self._held.values() for held in group.values())
+        return sum(not grammar.done() for grammar in grammars if grammar)
+
     def hold(self, submit: Submit) -> None:
         held = Held(submit, self._handoff.enter(submit) if self._handoff is not None and submit.bootstrap else None)
         if submit.media:

@@ -36,6 +36,7 @@ from headrace.engine.errands import Errands
 from headrace.engine.gate import Gate
 from headrace.engine.handoff import Handoff
 from headrace.engine.intermission import Intermission
+from headrace.engine.meter import Meter
 from headrace.grammar import GrammarCompiler, MaskBuilder
 from headrace.scheduler import Lanes, Plan, Request
 
@@ -61,6 +62,7 @@ class EngineLoop:
         encoder: Encoder | None = None,
         trainee: Trainee | None = None,
         handoff: Handoff | None = None,
+        meter: Meter | None = None,
     ) -> None:
         self.errands = Errands()
         self._lanes = lanes
@@ -72,6 +74,7 @@ class EngineLoop:
         if handoff is not None:
             handoff.weights = self._intermission.weights
         self._standing = Standing()
+        self._meter = meter or Meter()
         self._send = send
         self._overlap = overlap
         self._heartbeat_seconds = heartbeat_seconds
@@ -162,7 +165,8 @@ class EngineLoop:
 
     def _load(self) -> Load:
         load = self._lanes.load()
-        return replace(load, waiting=load.waiting + len(self._gate) + len(self._intermission.deferred))
+        waiting = load.waiting + len(self._gate) + len(self._intermission.deferred)
+        return replace(load, waiting=waiting, compiling=self._gate.compiling, throughput=self._meter.throughput)
 
     def _expert_load(self) -> dict[int, list[int]]:
         loads = [runner.expert_load() for runner in self._runners]
@@ -200,11 +204,18 @@ class EngineLoop:
                 self._flights.append(Flight(lane, plan, pending))
 
     def _retire(self) -> None:
+        if not self._flights:
+            return
+        tokens = 0
         while self._flights:
             lane, plan, pending = self._flights.pop()
             result = pending.wait()
             self._lanes.commit(lane, plan, result)
             self._constraints.advance(plan, result)
+            tokens += sum(map(len, result.tokens))
+        self._meter.count_step(tokens)
+        if self._meter.line_due:
+            self._meter.log(self._load())
 
     def _drain(self) -> None:
         self._retire()

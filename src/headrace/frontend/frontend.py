@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
+from itertools import count, product
 from typing import Any
 
 import msgspec
@@ -18,6 +18,7 @@ from headrace.frontend.adapters import AdapterNames
 from headrace.frontend.completion import Completion
 from headrace.frontend.fields import SamplingFields
 from headrace.frontend.generation import Generation
+from headrace.frontend.journal import Journal
 from headrace.frontend.request import GenerationRequest, Job
 from headrace.frontend.text import ModelText
 from headrace.frontend.totals import Totals
@@ -41,6 +42,9 @@ class Frontend:
         self.failed = asyncio.Event()
         self.totals = Totals()
         self.adapters = AdapterNames(flags, self.order)
+        self._keepers: list[Totals | Journal] = [self.totals] if flags.enable_metrics else []  # of each request's record
+        if flags.log_requests:
+            self._keepers.append(Journal(text, flags.log_requests_level))
         self._send = send
         self._first_word = asyncio.Event()
         self._active: dict[int, tuple[Completion, Generation]] = {}
@@ -107,12 +111,15 @@ class Frontend:
         generation = Generation([Completion(index, job, tokenizer) for index, job in enumerate(jobs)])
         self._ask([job.submit for job in jobs])
         self._active.update((each.submit.id, (each, generation)) for each in generation.completions)
+        records = list(product(self._keepers if counted else (), generation.completions))
         try:
+            for keeper, completion in records:
+                keeper.begin(completion)
             yield generation
         finally:
             self._drop([job.submit.id for job in jobs])
-            for completion in generation.completions if counted else ():
-                self.totals.add(completion)
+            for keeper, completion in records:
+                keeper.end(completion)
 
     async def complete(self, jobs: Sequence[Job], counted: bool = True) -> list[Completion]:
         with self.generate(jobs, counted) as generation:
@@ -175,7 +182,7 @@ class Frontend:
             "served_model_name": self.model_name,
             "is_generation": self.text.pooling is None,
             "weight_version": self.weight_version,
-            "preferred_sampling_params": None,
+            "preferred_sampling_params": self.flags.preferred_sampling_params or None,
             "model_type": self.text.config.get("model_type"),
             "architectures": self.text.config.get("architectures"),
             "has_image_understanding": self.text.takes("image"),
@@ -209,6 +216,8 @@ class Frontend:
             if output.tokens or not completion.token_ids:
                 completion.weight_version = self.weight_version
             completion.absorb(output)
+            if self.flags.enable_metrics:
+                self.totals.hear(completion, output)
             generation.notify(completion)
             if output.finish is not None:
                 del self._active[output.id]

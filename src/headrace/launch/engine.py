@@ -21,6 +21,9 @@ from headrace.launch.calls import EncodeCall, GenerateCall, Reply, parse_call
 from headrace.launch.flags import resolve_flags
 from headrace.launch.threads import EngineThreads
 
+# A program may hand over any number of prompts, and its terminal is its own.
+LIBRARY_DEFAULTS = {"max_queued_requests": sys.maxsize, "decode_log_interval": 0}
+
 Result = TypeVar("Result")
 
 
@@ -50,7 +53,7 @@ class Engine:
     """
 
     def __init__(self, **flags: Any) -> None:
-        self._threads = EngineThreads(resolve_flags({"max_queued_requests": sys.maxsize} | flags))
+        self._threads = EngineThreads(resolve_flags(LIBRARY_DEFAULTS | flags))
         self._frontend = self._threads.frontend
         self.tokenizer_manager = TokenizerManager(self._frontend)
         self._close = weakref.finalize(self, self._threads.close)

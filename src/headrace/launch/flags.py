@@ -39,7 +39,7 @@ ALIASES = {
 # SGLang's flags that change only how fast it runs, each with its default.
 TUNING: dict[str, Any] = {
     **dict.fromkeys(["attention_backend", "sampling_backend", "grammar_backend", "moe_runner_backend"]),
-    **dict.fromkeys(["schedule_conservativeness", "decode_log_interval"]),
+    "schedule_conservativeness": None,
     **dict.fromkeys(["moe_a2a_backend", "deepep_mode", "load_balance_method", "pp_max_micro_batch_size"]),
     **dict.fromkeys(["hicache_write_policy", "hicache_io_backend", "hicache_mem_layout"]),
     **dict.fromkeys(["disaggregation_transfer_backend", "disaggregation_ib_device"]),
@@ -59,7 +59,6 @@ ALWAYS_ON = (
 UNSUPPORTED: dict[str, Any] = {
     "tokenizer_mode": "auto",
     **dict.fromkeys(["allowed_origins", "config"]),
-    "log_requests": False,
 }
 # What decides a model's shapes, its formats and its device.
 OUTLINE_FLAGS = frozenset(

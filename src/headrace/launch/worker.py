@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from headrace.contract.errors import StartupError
 from headrace.contract.messages import Command, Event, Failed, Ready, Start, Stop
-from headrace.engine import Encoder, EngineLoop, Handoff
+from headrace.engine import Encoder, EngineLoop, Handoff, Meter
 from headrace.grammar import GrammarCompiler, Vocabulary
 from headrace.launch.ranks import Ranks, gather_ranks
 from headrace.scheduler import Lanes, Scheduler
@@ -116,6 +116,7 @@ def _assemble(
         encoder=Encoder(side.tower) if side.tower else None,
         trainee=trainee,
         handoff=handoff,
+        meter=Meter(flags.decode_log_interval),
     )
     loop.errands.handlers |= trainee.handlers
     if side.library and runner.adapters:

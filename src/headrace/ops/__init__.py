@@ -10,7 +10,7 @@ import torch
 from headrace.ops.activation import Activation
 from headrace.ops.delta import DeltaRule
 from headrace.ops.encoding import Code, Encoding, Quantized, quantize
-from headrace.ops.interface import MANY_TOKENS, Ops
+from headrace.ops.interface import MANY_TOKENS, NO_TOKEN, Ops
 from headrace.ops.operands import (
     RANK_MULTIPLE,
     UNSHAPED,
@@ -38,6 +38,7 @@ from headrace.ops.timing import best_time
 
 __all__ = [
     "MANY_TOKENS",
+    "NO_TOKEN",
     "RANK_MULTIPLE",
     "UNSHAPED",
     "Activation",

@@ -32,6 +32,7 @@ from headrace.ops.operands import (
 )
 from headrace.ops.routing import Routes, Routing
 
+NO_TOKEN = -2
 MANY_TOKENS = 2048
 """Kernels may be chosen by the power of two of the tokens, up to this one. So start-up can try every choice."""
 
@@ -226,7 +227,7 @@ class Ops(ABC):
         """[S, vocabulary] -> [S] int32: of the tokens that pass the filters, the one with the highest noisy logit.
 
         The noise is Gumbel, and a pure function of seed, position and token (see `reference.noise`). Ranks break
-        ties by the lower id. Whatever the logits hold, the result is inside the vocabulary.
+        ties by the lower id. A row with a NaN gives NO_TOKEN, and any other a token of the vocabulary.
         """
 
     @abstractmethod

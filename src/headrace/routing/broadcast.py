@@ -17,7 +17,7 @@ from headrace.server.app import ADMIN_PATHS
 from headrace.server.wire import describe_error, error_response, json_response
 
 ORDER_PATHS = ADMIN_PATHS | OPERATOR_PATHS
-SURVEY_PATHS = frozenset({"/server_info", "/get_server_info", "/get_load"})
+SURVEY_PATHS = frozenset({"/server_info", "/get_server_info", "/get_load", "/v1/loads"})
 RANK_FACTORS = ("dp_size", "pp_size", "tp_size")
 
 
@@ -51,8 +51,9 @@ async def survey(workers: Sequence[Worker], inquiry: Inquiry) -> Response:
         return replies[workers[0]]
     if inquiry.path == "/get_load":
         return json_response(_rows(answers))
-    states = _rows({url: info.get("internal_states", []) for url, info in answers.items()})
-    return json_response(next(iter(answers.values())) | {"internal_states": states})
+    key = "loads" if inquiry.path == "/v1/loads" else "internal_states"
+    rows = _rows({url: answer.get(key, []) for url, answer in answers.items()})
+    return json_response(next(iter(answers.values())) | {key: rows})
 
 
 async def _ask(inquiries: Mapping[Worker, Inquiry]) -> dict[Worker, Response]:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from statistics import fmean
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from headrace.contract.messages import Call, Errand, Load, Ready, Reply
 from headrace.contract.orders import UpdateWeights
@@ -24,22 +24,13 @@ def merge_replies(question: Call | Errand, replies: Mapping[int, Reply]) -> Repl
     """`replies` are by replica. The result of a call is the load of each."""
     replies = dict(sorted(replies.items()))
     loads = {index: reply.load for index, reply in replies.items()}
-    merged = Reply(question.id, all(reply.ok for reply in replies.values()), _total(loads.values()))
+    merged = Reply(question.id, all(reply.ok for reply in replies.values()), Load.total(loads.values(), usage=fmean))
     if isinstance(question, Call):
         return replace(merged, expert_load=_expert_totals(replies.values()), result=loads)
     if not merged.ok:
         return replace(merged, refusal=_refusal(replies))
     results = [reply.result for reply in replies.values()]
     return replace(merged, result=sum(results) if isinstance(question.order, UpdateWeights) else results[0])
-
-
-def _total(loads: Collection[Load]) -> Load:
-    lengths = [each.avg_spec_accept_length for each in loads if each.avg_spec_accept_length]
-    return replace(
-        Load(*map(sum, zip(*map(astuple, loads), strict=True))),
-        usage=fmean(each.usage for each in loads),
-        avg_spec_accept_length=fmean(lengths or [0.0]),
-    )
 
 
 def _expert_totals(replies: Collection[Reply]) -> dict[int, list[int]]:

@@ -67,6 +67,6 @@ class ChainDrafter:
         shared = SharedPrefixes(none[:count], none[: count + 1], none[:count], none[:1], none[:count], none[:count])
         rows = (self._rows[1, : count + 1], self._numbers[:count], self._rows[2, :1])
         logits = self._model.predict(token_ids, Batch(slots, positions, *rows, shared, 1, token_ids))
-        drawn = self._sampler.draw(logits, slots, positions.add_(1))
+        drawn = self._sampler.draw(logits, slots, positions.add_(1)).clamp(min=0)  # any draft will do for NO_TOKEN
         tokens[slots, positions] = drawn
         return drawn

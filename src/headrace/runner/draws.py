@@ -127,7 +127,7 @@ class Draws:
         logits = self.sampler.adjust(logits, samples, self._tables.tokens)
         self._processors.apply(step, logits)
         drawn = self.sampler.draw(logits, slots, positions)
-        result.scores = self.sampler.score(logits, traces, samples, drawn)
+        result.scores = self.sampler.score(logits, traces, samples, drawn.clamp(min=0))
         result.tokens = self._end(drawn, slots, positions, checked)
 
     def _begin(self, count: int, checked: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -148,7 +148,7 @@ class Draws:
             right = drawn == tokens[slots, positions]
             computed.scatter_reduce_(0, slots, positions.masked_fill(right, self._capacity.context), "amin")
             kept = drawn.masked_fill(positions > computed.index_select(0, slots), REJECTED)
-        tokens[slots, positions] = drawn
+        tokens[slots, positions] = drawn.clamp(min=0)  # the next step may run before a NO_TOKEN is seen
         return kept
 
     def _score_prompts(self, step: Step, traces: Traces) -> Iterator[tuple[int, ScoreTensors]]:

@@ -1,11 +1,12 @@
 """The runner of a model that gives one vector for each input."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from headrace.contract.cache import Capacity
 from headrace.contract.sampling import Score
-from headrace.contract.step import Masks, Step, StepResult
+from headrace.contract.step import NOT_A_NUMBER, Masks, Step, StepResult
 from headrace.models import PoolingModel
 from headrace.ops.transfer import Download
 from headrace.parallel import Mesh
@@ -25,10 +26,11 @@ class PendingVectors:
     def wait(self) -> StepResult:
         """Like a request for no tokens, an input ends with one sample, whose token is dropped."""
         self._download.wait()
-        ended = (row for row, samples in enumerate(self._samples) if samples)
-        vectors = zip(ended, self._vectors.numpy(), strict=True)
-        scores = {row: [Score(0.0, [], [], pooled=vector.tobytes())] for row, vector in vectors}
-        return StepResult([[0] * samples for samples in self._samples], scores=scores)
+        ended, vectors = [row for row, samples in enumerate(self._samples) if samples], self._vectors.numpy()
+        scores = {row: [Score(0.0, [], [], pooled=each.tobytes())] for row, each in zip(ended, vectors, strict=True)}
+        failures = {ended[index]: NOT_A_NUMBER for index in np.flatnonzero(np.isnan(vectors).any(1))}
+        tokens = [[] if row in failures else [0] * samples for row, samples in enumerate(self._samples)]
+        return StepResult(tokens, scores=scores, failures=failures)
 
 
 class PoolingRunner(ModelRunner):

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from headrace.contract.sampling import Score
-from headrace.contract.step import Step, StepResult
+from headrace.contract.step import NOT_A_NUMBER, Step, StepResult
+from headrace.ops import NO_TOKEN
 from headrace.ops.transfer import Download
 from headrace.sampling import Processors, ScoreTensors
 
@@ -47,8 +48,11 @@ class Pending:
         tokens = [drawn[first:end] for first, end in pairwise(firsts)]
         if REJECTED in drawn:
             tokens = [[token for token in row if token != REJECTED] for row in tokens]
+        broken = [row for row, each in enumerate(tokens) if NO_TOKEN in each] if NO_TOKEN in drawn else []
+        for row in broken:
+            del tokens[row][tokens[row].index(NO_TOKEN) :]
         drafts, promising = self._drafts()
-        failures = self._processors.commit(self._step, tokens, drafts)
+        failures = dict.fromkeys(broken, NOT_A_NUMBER) | self._processors.commit(self._step, tokens, drafts)
         return StepResult(tokens, drafts, promising, self._scores(firsts, tokens), self._prompt_scores(), failures)
 
     def _drafts(self) -> tuple[dict[int, list[int]], dict[int, int]]:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -77,11 +76,8 @@ class Lanes:
         return [output for each in self.schedulers for output in each.take_outputs()]
 
     def load(self) -> Load:
-        loads = [each.load() for each in self.schedulers]
-        sums: dict[str, Any] = {name: sum(getattr(load, name) for load in loads) for name in Load.__struct_fields__}
-        lengths = [load.avg_spec_accept_length for load in loads if load.avg_spec_accept_length]
-        mean_length = sum(lengths) / max(1, len(lengths))
-        return replace(Load(**sums), usage=max(load.usage for load in loads), avg_spec_accept_length=mean_length)
+        total = Load.total([each.load() for each in self.schedulers], usage=max)
+        return replace(total, adapters=self.schedulers[0].adapters.in_use)
 
     def plan(self) -> list[Plan]:
         """One for each lane, or none at all. Lanes meet in each layer of experts, so their steps get one shape."""

@@ -19,6 +19,10 @@ class AdapterPlaces:
         self._users: Counter[str] = Counter()
         self._arrivals: dict[int, Adapter] = {}
 
+    @property
+    def in_use(self) -> int:
+        return len(self._users)
+
     def provide(self, request: Request) -> Finish | None:
         """Gives it the adapter that it names, for good. Returns a refusal if there is none."""
         if request.adapter_name is None:

@@ -26,6 +26,7 @@ class WaitingQueue:
         # None is empty. With each request stands the end of its prefix in the tree, as `lpm` last saw it.
         self._lines: dict[int, OrderedDict[Request, Node]] = {}
         self.version = 0  # changes whenever another request may have become the next
+        self.tokens = 0  # of all that wait
         self._length = 0
 
     def __len__(self) -> int:
@@ -48,6 +49,7 @@ class WaitingQueue:
         line[request] = self._tree.root
         line.move_to_end(request, last=not first)
         self._length += 1
+        self.tokens += len(request.tokens)
         self.version += first or len(line) <= LOOKAHEAD
 
     def discard(self, request: Request) -> None:
@@ -55,6 +57,7 @@ class WaitingQueue:
         if line and request in line:
             del line[request]
             self._length -= 1
+            self.tokens -= len(request.tokens)
             self.version += 1
             if not line:
                 del self._lines[request.priority]

@@ -1,11 +1,12 @@
 """A request is a list of tokens, and how many of them are computed."""
 
+import time
 from array import array
 from collections.abc import Hashable, Sequence
 
 from headrace.contract.adapters import Adapter
 from headrace.contract.cache import Capacity
-from headrace.contract.messages import Drafts, Finish, Output, Submit
+from headrace.contract.messages import Ages, Drafts, Finish, Output, Submit
 from headrace.contract.sampling import Score
 from headrace.scheduler.acceptance import Acceptance
 
@@ -46,6 +47,8 @@ class Request:
         prompt_from = submit.logprobs.prompt_from if submit.logprobs else None
         self.score_from = (prompt_from or self.prompt_length) - 1
 
+        self._admitted_at = 0.0
+        self._first_token_at = 0.0
         self._report_every = submit.report_every
         self._reported = self.prompt_length
         self._scores: list[Score] = []
@@ -85,6 +88,11 @@ class Request:
         elif whole_media:
             self.uncut = [medium.span for medium in self.media]
 
+    def admit(self, host_tokens: int) -> None:
+        """It has its first seat, and all that is planned came from the cache."""
+        self.cached_tokens, self.host_tokens = self.planned, host_tokens
+        self._admitted_at = time.monotonic()
+
     def chunk(self, start: int, count: int, budget: int) -> int:
         """`count` tokens from `start` on, or as near to that as may be computed alone: 0 if `budget` is too small."""
         for span in self.uncut:
@@ -103,6 +111,8 @@ class Request:
         """Takes tokens one at a time, so that accepted drafts never run past a stop."""
         if prompt_scores:
             self._prompt_scores += prompt_scores
+        if not self._first_token_at and tokens:
+            self._first_token_at = time.monotonic()
         for index, token in enumerate(tokens):
             if scores:
                 self._scores.append(scores[index])
@@ -121,7 +131,11 @@ class Request:
         tokens = self.tokens[self._reported :].tolist()
         counts, drafts = (self.cached_tokens, self.preemptions), self.verified if self.verified.steps else None
         scores = (self._scores, self._prompt_scores)
-        output = Output(self.id, tokens, *scores, *counts, self.finish, drafts, self.host_tokens)
+        ages = None
+        if self._reported == self.prompt_length and self._first_token_at:
+            now = time.monotonic()
+            ages = Ages(now - self._admitted_at, now - self._first_token_at)
+        output = Output(self.id, tokens, *scores, *counts, self.finish, drafts, self.host_tokens, ages)
         self._reported = len(self.tokens)
         if self.logprobs:
             self._scores, self._prompt_scores = [], []

@@ -9,7 +9,7 @@ from headrace.cache import CacheManager, Lease, Node
 from headrace.contract.cache import Capacity, Cost
 from headrace.contract.messages import Finish, Load, Output
 from headrace.contract.pages import HostRoom
-from headrace.contract.step import Join, PageWrite, SharedPrefix, StepResult
+from headrace.contract.step import NOT_A_NUMBER, Join, PageWrite, SharedPrefix, StepResult
 from headrace.scheduler.drafts import Speculation
 from headrace.scheduler.pace import Pace
 from headrace.scheduler.places import AdapterPlaces
@@ -18,6 +18,8 @@ from headrace.scheduler.priorities import choose_victims, outranked_users, outra
 from headrace.scheduler.queue import LOOKAHEAD, WaitingQueue, may_be_passed
 from headrace.scheduler.request import Request
 from headrace.scheduler.sharing import Member, find_shared
+
+RECENT_PROMPTS = 100  # that the hit rate is taken over
 
 
 class Scheduler:
@@ -52,6 +54,7 @@ class Scheduler:
         self._unsampled: deque[list[Request]] = deque()  # for each step within a pipeline, those that it will draw for
         self._victims: list[Request] = []  # they run, and are in the way of a request of higher priority
         self._preemptions = 0
+        self._recent: deque[tuple[int, int]] = deque(maxlen=RECENT_PROMPTS)  # their tokens, and those that were cached
         self._speculation = Speculation(capacity.drafts, None if fixed_drafts else cost)
 
     @property
@@ -110,6 +113,9 @@ class Scheduler:
             avg_spec_accept_length=self._speculation.accept_length,
             host_used_tokens=host_used,
             host_cached_tokens=host_cached,
+            waiting_tokens=self.waiting.tokens,
+            recent_prompt_tokens=sum(length for length, _ in self._recent),
+            recent_cached_tokens=sum(hit for _, hit in self._recent),
         )
 
     def plan(self) -> Plan | None:
@@ -165,6 +171,8 @@ class Scheduler:
             # A step in flight may still name its slot and pages, so they wait for that step to retire.
             if request.finish is not None and not request.steps_in_flight:
                 self._unseat(request)
+        if NOT_A_NUMBER in result.failures.values():
+            self.cache.flush()  # a NaN can spread to earlier tokens of its tile, whose pages others might share
 
     def _due(self) -> list[tuple[Request, Seat]]:
         """In a pipeline, those that decode take turns in even shares. A prompt's chunks follow each other at once."""
@@ -266,8 +274,8 @@ class Scheduler:
             self.running = dict(sorted(self.running.items(), key=lambda entry: -entry[0].priority))
         request.planned = lease.length * self.cache.page_size
         if not request.preemptions:
-            request.cached_tokens = request.planned
-            request.host_tokens = sum(place < lease.length for place in request.restored) * self.cache.page_size
+            request.admit(sum(place < lease.length for place in request.restored) * self.cache.page_size)
+            self._recent.append((request.prompt_length, request.cached_tokens))
         rows.joins.append(
             Join(
                 slot,

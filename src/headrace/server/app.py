@@ -14,6 +14,7 @@ from headrace.server import (
     agents,
     chat,
     completions,
+    loads,
     management,
     metrics,
     native,
@@ -22,6 +23,7 @@ from headrace.server import (
     rollouts,
 )
 from headrace.server.access import refuse_access
+from headrace.server.spec import serve_spec
 from headrace.server.wire import error_response
 
 ADMIN_ROUTERS = (adapters.router, rollouts.router)  # their routes change what is served, and need the admin key
@@ -59,14 +61,16 @@ async def _handle(request: Request, error: Exception) -> Response:
 
 
 def create_app(frontend: Frontend) -> FastAPI:
-    app = FastAPI(title="Headrace", version=__version__, docs_url=None, redoc_url=None)
+    app = FastAPI(title="Headrace", version=__version__, openapi_url=None)
     app.state.frontend = frontend
     app.state.media_threads = ThreadPoolExecutor(MEDIA_THREADS, "headrace-media")
     app.add_middleware(Guard, frontend)
+    if frontend.flags.enable_metrics:
+        app.add_middleware(metrics.CountHttp, frontend.totals)
     for kind in (RequestError, EngineError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _handle)
-    for routes in (chat, completions, agents, native, pooling, management, metrics, playground):
-        app.include_router(routes.router)
-    for router in ADMIN_ROUTERS:
+    modules = (chat, completions, agents, native, pooling, management, loads, metrics, playground)
+    for router in (routers := [*(each.router for each in modules), *ADMIN_ROUTERS]):
         app.include_router(router)
+    serve_spec(app, routers)
     return app

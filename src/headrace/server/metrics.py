@@ -1,59 +1,74 @@
 """/metrics, under SGLang's names. All is read at the scrape, so gauges fall to zero when the engine idles."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+from typing import NamedTuple
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headrace.contract.errors import RequestError
-from headrace.contract.messages import Reply
+from headrace.contract.messages import Load, Reply
 from headrace.frontend import Frontend
+from headrace.frontend.totals import BOUNDS, Histogram, Totals
 from headrace.server.wire import frontend_of
+
+REPLICA_LABELS = ("engine_type", "tp_rank", "pp_rank", "dp_rank")
+UNROUTED = ("other", "other")  # a label's values must be few, and a client can make up any path or method
+
+Series = Mapping[tuple[str, ...], float | Histogram]  # by the values of their labels
 
 router = APIRouter()
 
 
+class Row(NamedTuple):
+    name: str
+    about: str
+    labels: tuple[str, ...]
+    series: Series
+
+
 class Scrape:
     def __init__(self, frontend: Frontend, reply: Reply) -> None:
-        self._frontend = frontend
-        self._reply = reply
+        self._model = frontend.model_name
+        self._rows = [*_replica_rows(frontend, reply), *_request_rows(frontend.totals)]
+        self._experts = reply.expert_load
 
     def collect(self) -> Iterator[Metric]:
-        totals, load, model = self._frontend.totals, self._reply.load, self._frontend.model_name
-        room = self._frontend.engine.max_total_tokens * len(self._frontend.loads_in(self._reply))
-        gauges = (
-            ("num_running_reqs", "Requests that run.", load.running),
-            ("num_queue_reqs", "Requests that wait.", load.waiting),
-            ("num_used_tokens", "Tokens of the KV cache that requests hold.", load.used_tokens),
-            ("max_total_num_tokens", "Tokens that the KV cache has room for.", room),
-            ("token_usage", "The share of its fullest pool that requests hold.", load.usage),
-            ("spec_accept_length", "Tokens from one step of a request, with a drafter.", load.avg_spec_accept_length),
-            ("spec_accept_rate", "The share of drafts accepted.", load.accepted_drafts / max(1, load.drafted_tokens)),
-        )
-        counters = (
-            ("num_requests", "Requests that have ended.", totals.requests),
-            ("num_aborted_requests", "Those that were aborted, or failed.", totals.aborted_requests),
-            ("prompt_tokens", "Their prompts' tokens.", totals.prompt_tokens),
-            ("cached_tokens", "Those of them that came from the prefix cache.", totals.cached_tokens),
-            ("generation_tokens", "The tokens that they generated.", totals.generated_tokens),
-            ("num_retracted_requests", "Preemptions.", load.preemptions),
-            ("spec_proposed_drafts", "Drafts that were verified.", load.drafted_tokens),
-            ("spec_correct_drafts", "Those of them that were accepted.", load.accepted_drafts),
-        )
-        for kind, rows in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
-            for name, about, value in rows:
-                family = kind(f"sglang:{name}", about, labels=["model_name"])
-                family.add_metric([model], value)
-                yield family
-        experts = CounterMetricFamily(
-            "sglang:expert_tokens", "Tokens that were routed to an expert.", labels=["model_name", "layer", "expert"]
-        )
-        for layer, counts in self._reply.expert_load.items():
-            for expert, count in enumerate(counts):
-                experts.add_metric([model, str(layer), str(expert)], count)
-        yield experts
+        """A name's ending tells its kind, as is Prometheus's custom."""
+        experts: Series = {
+            (str(layer), str(expert)): count
+            for layer, counts in self._experts.items()
+            for expert, count in enumerate(counts)
+        }
+        routed = Row("expert_tokens_total", "Tokens that were routed to an expert.", ("layer", "expert"), experts)
+        kinds = {"total": CounterMetricFamily, "seconds": HistogramMetricFamily}
+        for name, about, labels, series in (*self._rows, routed):
+            kind = kinds.get(name.rpartition("_")[2], GaugeMetricFamily)
+            family = kind(f"sglang:{name}", about, labels=["model_name", *labels])
+            for values, value in series.items():
+                family.add_metric([self._model, *values], *_buckets(value) if isinstance(value, Histogram) else [value])
+            yield family
+
+
+class CountHttp:
+    def __init__(self, app: ASGIApp, totals: Totals) -> None:
+        self._app = app
+        self._totals = totals
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_and_count(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                route = scope.get("route")
+                known = (route.path, scope["method"]) if route and scope["method"] in route.methods else UNROUTED
+                self._totals.http_requests[known] += 1
+                self._totals.http_responses[*known, str(message["status"])] += 1
+            await send(message)
+
+        await self._app(scope, receive, send_and_count)
 
 
 @router.get("/metrics")
@@ -63,3 +78,53 @@ async def metrics(request: Request) -> Response:
         raise RequestError("There are no metrics without --enable-metrics.", 404)
     scrape = Scrape(frontend, await frontend.measure())
     return Response(await asyncio.to_thread(generate_latest, scrape), media_type=CONTENT_TYPE_LATEST)
+
+
+def _replica_rows(frontend: Frontend, reply: Reply) -> Iterator[Row]:
+    def figures(load: Load) -> tuple[tuple[str, str, float], ...]:
+        return (
+            ("num_running_reqs", "Requests that run.", load.running),
+            ("num_queue_reqs", "Requests that wait.", load.waiting),
+            ("num_grammar_queue_reqs", "Those of them whose grammar is being compiled.", load.compiling),
+            ("num_used_tokens", "Tokens of the KV cache that requests hold.", load.used_tokens),
+            ("max_total_num_tokens", "Tokens that the KV cache has room for.", frontend.engine.max_total_tokens),
+            ("token_usage", "The share of its fullest pool that requests hold.", load.usage),
+            ("cache_hit_rate", "The share of the latest prompts' tokens that were cached.", load.cache_hit_rate),
+            ("gen_throughput", "Tokens a second, over the last few seconds.", load.throughput),
+            ("lora_pool_utilization", "The share of the adapters' places in use.", load.adapters / places),
+            ("spec_accept_length", "Tokens from one step of a request, with a drafter.", load.avg_spec_accept_length),
+            ("spec_accept_rate", "The share of drafts accepted.", load.accepted_drafts / max(1, load.drafted_tokens)),
+            ("num_retracted_requests_total", "Preemptions.", load.preemptions),
+            ("spec_proposed_drafts_total", "Drafts that were verified.", load.drafted_tokens),
+            ("spec_correct_drafts_total", "Those of them that were accepted.", load.accepted_drafts),
+        )
+
+    places, mode = frontend.flags.max_device_loras, frontend.flags.disaggregation_mode
+    role = "unified" if mode == "null" else mode
+    replicas = {(role, "0", "0", str(rank)): figures(load) for rank, load in frontend.loads_in(reply).items()}
+    for index, (name, about, _) in enumerate(figures(reply.load)):
+        yield Row(name, about, REPLICA_LABELS, {labels: each[index][2] for labels, each in replicas.items()})
+
+
+def _request_rows(totals: Totals) -> Iterator[Row]:
+    for name, about, field in (
+        ("num_requests_total", "Requests that have ended.", "requests"),
+        ("prompt_tokens_total", "Their prompts' tokens.", "prompt_tokens"),
+        ("generation_tokens_total", "The tokens that they generated.", "generated_tokens"),
+        ("time_to_first_token_seconds", "From a request's arrival to its first token.", "first_token"),
+        ("e2e_request_latency_seconds", "From its arrival to its end, unless it was aborted.", "latency"),
+    ):
+        series: Series = {(str(key).lower(),): getattr(tally, field) for key, tally in totals.by_streaming.items()}
+        yield Row(name, about, ("is_streaming",), series)
+    cached: Series = {(source,): count for source, count in totals.cached_tokens.items()}
+    yield Row("cached_tokens_total", "Prompts' tokens that came from the prefix cache.", ("cache_source",), cached)
+    yield Row("num_aborted_requests_total", "Requests that were aborted, or failed.", (), {(): totals.aborted_requests})
+    yield Row("queue_time_seconds", "From a request's arrival to its first step.", (), {(): totals.queue_time})
+    yield Row("inter_token_latency_seconds", "From one token to the next.", (), {(): totals.between_tokens})
+    http = ("endpoint", "method")
+    yield Row("http_requests_total", "HTTP requests that were answered.", http, dict(totals.http_requests))
+    yield Row("http_responses_total", "The same, by status.", (*http, "status_code"), dict(totals.http_responses))
+
+
+def _buckets(histogram: Histogram) -> tuple[list[tuple[str, int]], float]:
+    return list(zip([*map(str, BOUNDS), "+Inf"], accumulate(histogram.counts), strict=True)), histogram.sum

@@ -8,8 +8,10 @@ is one pass, and with them it is a few, since each pass leaves about half of wha
 import triton
 import triton.language as tl
 
+from headrace.ops import interface
 from headrace.ops.reference import noise
 
+NO_TOKEN = tl.constexpr(interface.NO_TOKEN)
 GOLDEN = tl.constexpr(noise.GOLDEN)
 BELOW_ONE = tl.constexpr(noise.BELOW_ONE)
 FINITE = tl.constexpr(-3e38)  # a floor for maxima, in case all is masked
@@ -58,6 +60,7 @@ def draw_blocks_kernel(
     inverse_temperature = tl.load(settings + slot * 4)
     tokens = block * BLOCK + tl.arange(0, BLOCK)
     scores = tl.load(logits + sample * VOCAB + tokens, tokens < VOCAB, float("-inf")).to(tl.float32)
+    broken = scores != scores
     index = sample * tl.num_programs(1) + block
     if inverse_temperature > 0:
         scores *= inverse_temperature
@@ -66,6 +69,7 @@ def draw_blocks_kernel(
             tl.store(summaries + index * 3 + 1, peak)
             tl.store(summaries + index * 3 + 2, tl.sum(tl.exp(scores - peak)))
         scores += _gumbel(tl.load(seeds + slot), tl.load(positions + sample), tokens)
+    scores = tl.where(broken, float("inf"), tl.minimum(scores, -FINITE))  # a NaN wins, and so is found
     score, winner = tl.max(scores, 0, return_indices=True)
     tl.store(summaries + index * 3, score)
     tl.store(winners + index, tl.minimum(block * BLOCK + winner, VOCAB - 1))
@@ -97,15 +101,17 @@ def filter_kernel(
     summary = summaries + (sample * BLOCKS + blocks) * 3
     best_block = tl.argmax(tl.load(summary, blocks < BLOCKS, float("-inf")), 0)
     candidate = tl.load(winners + sample * BLOCKS + tl.minimum(best_block, BLOCKS - 1))
+    row = logits + sample * VOCAB
+    logit = tl.load(row + candidate).to(tl.float32)
+    sound = logit == logit
 
-    searching = (inverse_temperature > 0) & _filters(settings + slot * 4, VOCAB)
+    searching = sound & (inverse_temperature > 0) & _filters(settings + slot * 4, VOCAB)
     if searching:
         peaks = tl.load(summary + 1, blocks < BLOCKS, float("-inf"))
         peak = tl.max(peaks)
         mass = tl.sum(tl.load(summary + 2, blocks < BLOCKS, 0.0) * tl.exp(peaks - peak))
         seed = tl.load(seeds + slot)
         position = tl.load(positions + sample)
-        row = logits + sample * VOCAB
         while searching:
             threshold = tl.load(row + candidate).to(tl.float32) * inverse_temperature
             rank = 0
@@ -129,7 +135,7 @@ def filter_kernel(
             )
             searching = rejected & (next_candidate != candidate)
             candidate = tl.where(searching, next_candidate, candidate)
-    tl.store(output + sample, candidate)
+    tl.store(output + sample, tl.where(sound, candidate, NO_TOKEN))
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from headrace.ops.activation import Activation
 from headrace.ops.delta import DeltaRule
 from headrace.ops.encoding import Encoding, Quantized
 from headrace.ops.holdings import Holdings
-from headrace.ops.interface import Ops
+from headrace.ops.interface import NO_TOKEN, Ops
 from headrace.ops.operands import (
     UNSHAPED,
     Assignment,
@@ -222,7 +222,8 @@ class ReferenceOps(Ops):
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplerTable) -> Tensor:
         inverse_temperature, top_k, top_p, min_p = table.settings[slots, :, None].unbind(1)
-        greedy = logits.argmax(-1)
+        broken = logits.isnan().any(-1)
+        greedy = logits.argmax(-1).masked_fill(broken, NO_TOKEN)
         if not inverse_temperature.any():
             return greedy.int()
         scaled = logits.float() * inverse_temperature
@@ -233,7 +234,7 @@ class ReferenceOps(Ops):
         rejected |= probabilities < min_p * probabilities[:, :1]
         noisy = scaled + gumbel(table.seeds[slots], positions, logits.shape[1])
         drawn = noisy.masked_fill(rejected.scatter(1, order, rejected), -math.inf).argmax(-1)
-        return torch.where(inverse_temperature[:, 0] > 0, drawn, greedy).int()
+        return torch.where((inverse_temperature[:, 0] > 0) & ~broken, drawn, greedy).int()
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1, dtype=torch.float32)

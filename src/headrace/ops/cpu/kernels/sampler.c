@@ -4,6 +4,7 @@
 #include "kernel.h"
 
 #define GOLDEN 0x9E3779B9u
+#define NO_TOKEN (-2)
 #define SERIES_BELOW 0.25f
 
 typedef struct {
@@ -68,7 +69,13 @@ static int32_t draw(const Sample *sample, int64_t index) {
 #define LOGITS(first) load_some(logits + first, vocab - first, -INFINITY)
 
     Leaders leaders = no_leaders();
-    for (int32_t first = 0; first < vocab; first += LANES) challenge(&leaders, LOGITS(first), lane_numbers() + first);
+    Ints broken = {0};
+    for (int32_t first = 0; first < vocab; first += LANES) {
+        Floats scores = LOGITS(first);
+        broken |= scores != scores;
+        challenge(&leaders, scores, lane_numbers() + first);
+    }
+    if (max_lanes(choose(broken, splat(1.0f), splat(0.0f))) > 0) return NO_TOKEN;
     if (inverse_temperature == 0) return winner(leaders, 0);
     float peak = max_lanes(leaders.scores) * inverse_temperature;
 
