@@ -11,7 +11,8 @@ from headrace.contract.flags import Flags
 from headrace.models import declare_model
 from headrace.ops import ReferenceOps
 from headrace.runner import ModelRunner
-from headrace.runner.memory import GIB, Memory, plan_capacity
+from headrace.runner.capacity import plan_capacity
+from headrace.runner.memory import GIB, Memory
 from tests.support.engines import greedy, open_engine
 from tests.support.tiny import save_tiny
 

@@ -9,7 +9,8 @@ from headrace.contract.checkpoint import read_config
 from headrace.contract.flags import Flags
 from headrace.models import declare_model
 from headrace.ops import ReferenceOps
-from headrace.runner.memory import GIB, Memory, plan_capacity
+from headrace.runner.capacity import plan_capacity
+from headrace.runner.memory import GIB, Memory
 from tests.engine.test_composition import (
     PLAIN,
     PROMPTS,

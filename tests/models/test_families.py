@@ -192,6 +192,9 @@ def test_distilgpt2_writes_and_scores_as_in_transformers():
         ("gemma3", "attn_logit_softcapping", 50.0),
         ("minicpm3", "attention_bias", True),
         ("gpt2", "add_cross_attention", True),
+        ("phi3-window", "is_causal", False),
+        ("minicpm3", "is_causal", False),
+        ("gpt2", "is_causal", False),
     ],
 )
 def test_a_setting_that_a_family_cannot_honour_is_refused_by_name(tmp_path, variant, setting, value):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from headrace.contract.checkpoint import read_json
 from headrace.contract.errors import StartupError
+from headrace.contract.quoting import some
 from headrace.media.processor import Origin
 
 Settings = TypeVar("Settings")
@@ -62,7 +63,7 @@ def filled(module: Module, tensors: dict[str, Tensor] | None, dtype: torch.dtype
     if tensors is not None:
         wanted = {name: tensor.shape for name, tensor in module.state_dict().items()}
         given = {name: tensor.shape for name, tensor in tensors.items()}
-        if wrong := sorted({name for name, _ in wanted.items() ^ given.items()}):
-            raise StartupError(f"these tensors are missing, unused or misshapen for the config: {', '.join(wrong[:4])}")
+        if wrong := {name for name, _ in wanted.items() ^ given.items()}:
+            raise StartupError(f"these tensors are missing, unused or misshapen for the config: {some(wrong)}")
         module.load_state_dict(tensors, assign=True)
     return module.to(dtype)

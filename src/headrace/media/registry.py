@@ -8,6 +8,7 @@ from typing import TypeVar
 from headrace.contract.checkpoint import named_architecture, read_config
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
+from headrace.contract.quoting import first_line
 from headrace.media.processor import Origin, Processor
 from headrace.media.tower import Tower
 from headrace.models.general.source import quietly
@@ -51,6 +52,6 @@ def _refusing(failure: str) -> Iterator[None]:
         with quietly():
             yield
     except Exception as error:
-        reason = str(error) if isinstance(error, StartupError) else f"{type(error).__name__}: {error}"
-        first_line = reason.strip().partition("\n")[0].rstrip(".")
-        raise StartupError(f"{failure}: {first_line}. --no-enable-multimodal serves text alone.") from error
+        kind = "" if isinstance(error, StartupError) else f"{type(error).__name__}: "
+        reason = kind + first_line(error).rstrip(".")
+        raise StartupError(f"{failure}: {reason}. --no-enable-multimodal serves text alone.") from error

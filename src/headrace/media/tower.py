@@ -10,6 +10,7 @@ from torch import Tensor
 
 from headrace.contract.errors import RequestError, StartupError
 from headrace.contract.media import Features, MediaSpec, Modality, Upload
+from headrace.contract.quoting import some
 from headrace.media.processor import Inputs, Origin, Processor, TransformersProcessor
 from headrace.models import Checkpoint
 from headrace.models.composite import language_name
@@ -109,8 +110,8 @@ def load_module(kind: Any, settings: Any, tensors: dict[str, Tensor] | None, dty
     module, report = kind.from_pretrained(
         None, config=settings, state_dict=tensors, dtype=dtype, output_loading_info=True
     )
-    if missing := sorted(name for name in report["missing_keys"] if not language_name(name)):
-        raise StartupError(f"the checkpoint lacks tensors that its config calls for: {', '.join(missing[:4])}")
-    if unused := sorted(report["unexpected_keys"]):
-        raise StartupError(f"the checkpoint has tensors that its config has no place for: {', '.join(unused[:4])}")
+    if missing := [name for name in report["missing_keys"] if not language_name(name)]:
+        raise StartupError(f"the checkpoint lacks tensors that its config calls for: {some(missing)}")
+    if unused := report["unexpected_keys"]:
+        raise StartupError(f"the checkpoint has tensors that its config has no place for: {some(unused)}")
     return module

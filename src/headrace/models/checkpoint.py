@@ -1,10 +1,9 @@
-"""Finds a folder's tensors, and reads them at the disk's speed."""
+"""Reads a checkpoint's tensors, at the disk's speed."""
 
-import json
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -12,48 +11,17 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from headrace.contract.checkpoint import SLICED, has_safetensors, read_shard_index, weights_file
 from headrace.contract.errors import StartupError
 from headrace.layers.division import Cut, stretch
-from headrace.models.pickled import read_pickled
+from headrace.models.stored import Stored, find_in_folder, find_in_memory, read_header
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
-DERIVED = ".rotary_emb.inv_freq"  # older checkpoints store this, though it follows from the config
-DTYPES = {
-    "F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64,
-    "I8": torch.int8, "U8": torch.uint8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64,
-    "F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu,
-}  # fmt: skip
 PIECE_ELEMENTS = 1 << 21
 LARGEST_BUFFER = 64 << 20  # bytes; a tensor that must be read whole, and is larger, gets memory of its own
 READERS = 8  # a solid-state disk reaches its speed only with several reads in flight
-
-
-class Stored(NamedTuple):
-    path: Path
-    offset: int
-    name: str  # in the file
-    shape: tuple[int, ...]
-    number_format: str
-    view: tuple[tuple[int, ...], tuple[Callable[[Tensor], Tensor], ...]] | None = None
-    """If its rows do not lie in order: the shape to read, and the steps from that to this."""
-    held: Tensor | None = None  # if it is in memory: the bytes that `offset` counts in, in place of the file's
-    slices: tuple["Stored", ...] = ()  # if it was split among files: its equal parts, by rows or else by columns
-
-    @property
-    def is_plain(self) -> bool:
-        """Its rows lie in order, in one file."""
-        return not (self.view or self.slices or self.held is not None)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        if self.number_format not in DTYPES:
-            raise StartupError(f"{self.name} is stored as {self.number_format}, which is not supported.")
-        return DTYPES[self.number_format]
 
 
 class Piece(NamedTuple):
@@ -75,33 +43,16 @@ class Block(NamedTuple):
 
 
 class Checkpoint:
-    """The tensors of a folder. If it has an index, that alone says which count, and in which file."""
-
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, tensors: dict[str, Stored] | None = None) -> None:
+        """By default, the tensors are those of the folder."""
         self.folder = folder
-        index = read_shard_index(folder)
-        if index is None and not weights_file(folder).is_file() and (files := sorted(folder.glob(SLICED))):
-            tensors = _read_sliced(files)
-        elif index is None:
-            if not weights_file(folder).is_file():
-                raise StartupError(
-                    f"{folder} has no model.safetensors, no pytorch_model.bin and no index of either. Other formats "
-                    "are not supported. To run on random weights, pass --load-format dummy."
-                )
-            tensors = _read_header(weights_file(folder))
-        else:
-            shards = {file: _read_header(folder / file) for file in sorted(set(index.values()))}
-            for name, file in index.items():
-                if name not in shards[file]:
-                    raise StartupError(f"The index says that {file} holds {name}, but it does not.")
-            tensors = {name: shards[file][name] for name, file in index.items()}
-        self.tensors = {name: stored for name, stored in tensors.items() if not name.endswith(DERIVED)}
+        self.tensors = find_in_folder(folder) if tensors is None else tensors
 
     def include(self, file: str) -> None:
         """The tensors of one more file in the folder."""
         if not (self.folder / file).is_file():
             raise StartupError(f"{self.folder} has no {file}.")
-        self.tensors |= _read_header(self.folder / file)
+        self.tensors |= read_header(self.folder / file)
 
     def read(self, names: Iterable[str], pinned: bool = False, cuts: Mapping[str, Cut] = {}) -> Iterator[Piece]:
         """A piece is valid until the next is asked for. Of a tensor in `cuts`, only that is read.
@@ -182,12 +133,7 @@ class HeldCheckpoint(Checkpoint):
     """Tensors that are in memory, on any device. They are read where they are."""
 
     def __init__(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
-        self.folder = folder
-        self.tensors = {
-            name: _held(folder, name, tensor.contiguous())
-            for name, tensor in tensors.items()
-            if not name.endswith(DERIVED)
-        }
+        super().__init__(folder, find_in_memory(folder, tensors))
 
     def include(self, file: str) -> None:
         """Only what was given counts."""
@@ -251,37 +197,3 @@ def _read_into(raw: NDArray[np.uint8], path: Path, start: int) -> None:
             os.posix_fadvise(file.fileno(), start, len(raw), os.POSIX_FADV_WILLNEED)
         if file.readinto(raw.data) != len(raw):
             raise StartupError(f"{path} became shorter while it was being read.")
-
-
-def _held(path: Path, name: str, tensor: Tensor) -> Stored:
-    number_format = next((key for key, dtype in DTYPES.items() if dtype == tensor.dtype), str(tensor.dtype))
-    flat = tensor.as_strided((tensor.numel(),), (1,))  # a lone element counts as contiguous whatever its stride
-    return Stored(path, 0, name, tuple(tensor.shape), number_format, held=flat.view(torch.uint8))
-
-
-def _read_sliced(files: list[Path]) -> dict[str, Stored]:
-    """A rank's slice of a tensor is named `name@rank`. Only the family knows along which axis they join."""
-    tensors: dict[str, Stored] = {}
-    for path in files:
-        rank = path.stem.rpartition("-")[2]
-        for name, stored in _read_header(path).items():
-            if (earlier := tensors.setdefault(name if rank == "common" else f"{name}@{rank}", stored)) is not stored:
-                raise StartupError(f"Both {earlier.path.name} and {path.name} hold {name}.")
-    return tensors
-
-
-def _read_header(path: Path) -> dict[str, Stored]:
-    if not path.is_file():
-        raise StartupError(f"The index names the shard {path.name}, but {path.parent} does not have it.")
-    if path.suffix == ".bin" and not has_safetensors(path.parent):
-        return {name: _held(path, name, tensor) for name, tensor in read_pickled(path).items()}
-    try:
-        with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            entries = {name: header[name] for name in checked.keys()}  # noqa: SIM118
-            return {
-                name: Stored(path, file.tell() + entry["data_offsets"][0], name, tuple(entry["shape"]), entry["dtype"])
-                for name, entry in entries.items()
-            }
-    except (SafetensorError, OSError) as error:
-        raise StartupError(f"{path} is damaged or incomplete: {error}") from None

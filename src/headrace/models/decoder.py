@@ -7,9 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from headrace.layers import (
-    Embedding,
-)
+from headrace.layers import Embedding
 from headrace.models.forms import Layer
 from headrace.ops import Batch
 

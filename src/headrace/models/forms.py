@@ -6,13 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from headrace.layers import (
-    CachedAttention,
-    Divisible,
-    FeedForward,
-    Mixture,
-    RMSNorm,
-)
+from headrace.layers import CachedAttention, Divisible, FeedForward, Mixture, RMSNorm
 from headrace.ops import Batch
 
 Keep = Callable[[Tensor], Tensor]

@@ -8,8 +8,9 @@ from functools import partial
 from torch import Tensor
 
 from headrace.contract.errors import StartupError
-from headrace.models.checkpoint import Checkpoint, Stored
+from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import DecoderConfig
+from headrace.models.stored import Stored
 
 STACKED = re.compile(r"(.*\.experts)\.(gate_up|gate|up|down)_proj(?:_(\w+))?")
 

@@ -1,13 +1,14 @@
 """Streams a checkpoint into a declared model. Every weight must be filled, and every tensor used."""
 
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import islice
 from typing import Protocol
 
 import torch
 
 from headrace.contract.errors import StartupError
+from headrace.contract.quoting import some
 from headrace.layers.weights import IdWeight, MatrixWeight, Weight
 from headrace.models.checkpoint import Checkpoint
 from headrace.ops import Ops
@@ -111,8 +112,3 @@ def fill_randomly(model: Weighted, seed: int, advance: Callable[[int], None]) ->
             generator.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
             weight.write(name, 0, weight.wanted(name).of(weight.make_up(name, generator)))
         advance(weight.nbytes)
-
-
-def some(names: Iterable[str]) -> str:
-    ordered = sorted(names)
-    return ", ".join(ordered[:4]) + (f" and {len(ordered) - 4} more" if len(ordered) > 4 else "")

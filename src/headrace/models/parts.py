@@ -106,6 +106,30 @@ def grouped_attention(
     )
 
 
+def fused_attention(
+    config: DecoderConfig,
+    scope: Scope,
+    qkv: str,
+    output: str,
+    window: int | None = None,
+    *,
+    qkv_bias: bool = False,
+    output_bias: bool = False,
+    rotary: Rotary | None = None,
+    **options: Any,
+) -> Attention:
+    """Its queries, keys and values are stored as the one matrix `qkv`. `options` are those of `Attention`."""
+    spec = CacheSpec(config.kv_heads, config.head_size, window)
+    hidden, query_width = config.hidden_size, config.num_attention_heads * config.head_size
+    return Attention(
+        Linear(scope, {qkv: query_width + spec.entry_elements}, hidden, qkv_bias),
+        Linear(scope, {output: hidden}, query_width, output_bias),
+        spec,
+        rotary or config.rotary(),
+        **options,
+    )
+
+
 def head_norms(config: DecoderConfig, scope: Scope, norm: type[RMSNorm] = RMSNorm) -> tuple[RMSNorm, RMSNorm]:
     query, key = (norm(scope / name, config.head_size, config.rms_norm_eps) for name in ("q_norm", "k_norm"))
     return query, key

@@ -16,11 +16,11 @@ from torch import Tensor
 from headrace.contract.composite import ADAPTER_WEIGHTS, PICKLED_ADAPTER
 from headrace.contract.errors import StartupError
 from headrace.contract.pooling import Pooling
-from headrace.models.checkpoint import EMBEDDING, HEAD, Checkpoint, Stored
-from headrace.models.heads import adapt_head
+from headrace.models.checkpoint import EMBEDDING, HEAD, Checkpoint
 from headrace.models.peft_config import PeftConfig, read_peft_config
 from headrace.models.pickled import read_pickled
-from headrace.models.registry import adapt_checkpoint
+from headrace.models.registry import adapt_checkpoint, family_config
+from headrace.models.stored import Stored
 
 PREFIX = "base_model.model."
 FACTOR = re.compile(r"(.+?)(\.base_layer)?\.lora_(?:embedding_([AB])|([AB])\.weight)")
@@ -45,14 +45,6 @@ class Update(NamedTuple):
     pairs: dict[str, Pair]  # by the model's name for the weight
 
 
-class _StandIns(Checkpoint):
-    """Tensors with nothing but names, to see what a family makes of those."""
-
-    def __init__(self, folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        self.folder = folder
-        self.tensors = {name: Stored(Path(), 0, name, shape, "F32") for name, shape in shapes.items()}
-
-
 class PeftReader:
     def __init__(self, folder: Path, config: dict[str, Any], pooling: Pooling | None, has_weights: bool) -> None:
         """All of this describes the base model."""
@@ -69,7 +61,7 @@ class PeftReader:
         if not found:
             raise StartupError("It has no LoRA factors: its targets match nothing.")
         shapes = {name: (*pair.down.shape[:-2], PROBE, PROBE) for name, pair in found.items()}
-        hidden = adapt_checkpoint(self._config, _StandIns(self._folder, {})).hidden_size
+        hidden = family_config(self._config).hidden_size
         found = {name: _turned(pair, hidden) if pair.down.ndim == 3 else pair for name, pair in found.items()}
         pairs = {name: _own_part(name, stored, found[stored.name]) for name, stored in self._arrange(shapes).items()}
         self._check_copies(copies, base_is_current)
@@ -80,17 +72,13 @@ class PeftReader:
         return Update(digest.hexdigest(), pairs)
 
     def _arrange(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Stored]:
-        adapted = self._adapt(_StandIns(self._folder, shapes)).tensors
+        """What the family makes of tensors that have nothing but those names and shapes."""
+        stand_ins = {name: Stored(Path(), 0, name, shape, "F32") for name, shape in shapes.items()}
+        adapted = adapt_checkpoint(self._config, Checkpoint(self._folder, stand_ins), self._pooling).tensors
         arranged = {name: stored for name, stored in adapted.items() if stored.path == Path()}
         if dropped := shapes.keys() - {stored.name for stored in arranged.values()}:
             raise StartupError(f"It corrects {min(dropped)}, which is no part of the language model that is served.")
         return arranged
-
-    def _adapt(self, checkpoint: Checkpoint) -> Checkpoint:
-        adapt_checkpoint(self._config, checkpoint)
-        if self._pooling:
-            adapt_head(checkpoint, self._pooling)
-        return checkpoint
 
     def _check_copies(self, copies: Mapping[str, Tensor], base_is_current: bool) -> None:
         """PEFT saves the embedding and the head beside their factors. They must still be the base model's."""
@@ -109,7 +97,9 @@ class PeftReader:
 
     def _open_base(self) -> Checkpoint | None:
         try:
-            return self._adapt(Checkpoint(self._folder)) if self._has_weights else None
+            return (
+                adapt_checkpoint(self._config, Checkpoint(self._folder), self._pooling) if self._has_weights else None
+            )
         except (StartupError, OSError):  # its files have gone since the start
             return None
 

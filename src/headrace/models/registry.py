@@ -63,13 +63,15 @@ def declare_model(
     mesh: Mesh = ALONE,
 ) -> LanguageModel:
     """A model whose weights are named and sized, but have no memory yet. The checkpoint takes the model's names."""
-    compose, config = _prepare(raw_config, checkpoint)
+    config = family_config(raw_config)
+    if checkpoint:
+        adapt_checkpoint(raw_config, checkpoint)
     tied = config.tie_word_embeddings
     # Beside towers, the language model's own config often says so by mistake.
     if checkpoint and tied and not (tied := checkpoint.tie_head()) and named_architecture(raw_config) not in DECODERS:
         logger.warning("The config ties the head to the embedding, but the checkpoint's two differ. Keeping both.")
     scope = Scope(ops, choose_storage(raw_config, checkpoint, quantization), mesh=mesh)
-    decoder = compose(config, scope / "model")
+    decoder = _compose(raw_config, config, scope)
     head = decoder.embedding if tied else Vocabulary(scope.plain, {"lm_head": config.vocab_size}, config.hidden_size)
     return LanguageModel(config, decoder, scope.declared, head)
 
@@ -82,11 +84,12 @@ def declare_pooling_model(
     pooling: Pooling,
     mesh: Mesh = ALONE,
 ) -> PoolingModel:
-    compose, config = _prepare(raw_config, checkpoint)
+    config = family_config(raw_config)
     if checkpoint:
-        adapt_head(checkpoint, pooling)
+        adapt_checkpoint(raw_config, checkpoint, pooling)
     scope = Scope(ops, choose_storage(raw_config, checkpoint, quantization), mesh=mesh)
-    decoder, head = compose(config, scope / "model"), declare_head(scope, raw_config, config.hidden_size, pooling)
+    decoder = _compose(raw_config, config, scope)
+    head = declare_head(scope, raw_config, config.hidden_size, pooling)
     return PoolingModel(config, decoder, scope.declared, pooling, head)
 
 
@@ -98,26 +101,23 @@ def find_family(raw_config: dict[str, Any]) -> Family | None:
     return next(filter(None, map(_FAMILIES.get, names)), None)
 
 
-def adapt_checkpoint(raw_config: dict[str, Any], checkpoint: Checkpoint) -> DecoderConfig:
-    """Gives its tensors the names that the family declares. It may hold only some of the model's."""
-    config: DecoderConfig = _prepare(raw_config, checkpoint)[1]
-    return config
+def family_config(raw_config: dict[str, Any]) -> DecoderConfig:
+    compose, _, defaults = _require_family(raw_config)
+    return convert_config(get_type_hints(compose)["config"], defaults, raw_config)
 
 
-def _prepare(raw_config: dict[str, Any], checkpoint: Checkpoint | None) -> tuple[Callable[[Any, Scope], Decoder], Any]:
-    if (found := find_family(raw_config)) is None:
-        architecture = named_architecture(raw_config)
-        raise StartupError(f"The architecture {architecture} is not supported. These are: {', '.join(_FAMILIES)}.")
-    compose, adapt, defaults = found
-    config = convert_config(get_type_hints(compose)["config"], defaults, raw_config)
-    if checkpoint:
-        if named_architecture(raw_config) in DECODERS:
-            keep_language(checkpoint)
-        if adapt:
-            adapt(checkpoint, config)
-        unstack_experts(checkpoint)
-        drop_draft_layers(checkpoint, config)
-    return compose, config
+def adapt_checkpoint(raw_config: dict[str, Any], checkpoint: Checkpoint, pooling: Pooling | None = None) -> Checkpoint:
+    """Gives its tensors the names that the family declares, in place. It may hold only some of the model's."""
+    config = family_config(raw_config)
+    if named_architecture(raw_config) in DECODERS:
+        keep_language(checkpoint)
+    if adapt := _require_family(raw_config).adapt:
+        adapt(checkpoint, config)
+    unstack_experts(checkpoint)
+    drop_draft_layers(checkpoint, config)
+    if pooling:
+        adapt_head(checkpoint, pooling)
+    return checkpoint
 
 
 def convert_config(kind: type[DecoderConfig], defaults: dict[str, Any], raw: dict[str, Any]) -> DecoderConfig:
@@ -133,3 +133,17 @@ def convert_config(kind: type[DecoderConfig], defaults: dict[str, Any], raw: dic
         return msgspec.convert(defaults | raw | found, kind)
     except msgspec.ValidationError as error:
         raise StartupError(f"config.json is not supported: {error}") from None
+
+
+def _require_family(raw_config: dict[str, Any]) -> Family:
+    if (found := find_family(raw_config)) is None:
+        architecture = named_architecture(raw_config)
+        raise StartupError(f"The architecture {architecture} is not supported. These are: {', '.join(_FAMILIES)}.")
+    return found
+
+
+def _compose(raw_config: dict[str, Any], config: DecoderConfig, scope: Scope) -> Decoder:
+    decoder = _require_family(raw_config).compose(config, scope / "model")
+    if config.both_ways and not all(each.spec.both_ways for layer in decoder.layers for each in layer.attentions):
+        raise StartupError(f"is_causal is false, but {named_architecture(raw_config)} attends only to earlier tokens.")
+    return decoder

@@ -9,14 +9,13 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from msgspec import DecodeError, msgpack
 
 from headrace.contract.errors import RequestError
 from headrace.contract.pages import PREFILL, Note
-from headrace.parallel.stores import CLOSING_SECONDS, CONNECT_TIMEOUT, POLL_SECONDS, first_line, knock
-
-distributed: Any = torch.distributed  # what it has depends on how torch was built
+from headrace.contract.quoting import first_line
+from headrace.parallel.mesh import distributed
+from headrace.parallel.stores import CLOSING_SECONDS, CONNECT_TIMEOUT, POLL_SECONDS, knock
 
 IDLE_SECONDS = 1.0  # between polls, once nobody has asked for notes for so long
 

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from headrace.contract.layout import Seat
 from headrace.contract.pages import Shipment
-from headrace.parallel.stores import CLOSING_SECONDS, Doorstep, SharedStore, first_line, knock
-
-distributed: Any = torch.distributed  # what it has depends on how torch was built
+from headrace.contract.quoting import first_line
+from headrace.parallel.mesh import distributed, gloo_options
+from headrace.parallel.stores import CLOSING_SECONDS, Doorstep, SharedStore, knock
 
 WATCH_SECONDS = 0.5
 REMEMBERED_STORES = 256
@@ -80,21 +80,24 @@ class Courier:
         return None
 
     def _connect(self, shipment: Shipment, doorstep: Doorstep) -> Any:
-        address = Seat(host=shipment.toward, port=shipment.port).own_address()
-        options = distributed.ProcessGroupGloo._Options()
-        options._devices = [distributed.ProcessGroupGloo.create_device(hostname=address)]
-        options._timeout, options._threads = self._timeout, 1
+        options = gloo_options(Seat(host=shipment.toward, port=shipment.port).own_address(), self._timeout)
+        options._threads = 1
         return distributed.ProcessGroupGloo(doorstep, int(shipment.sends), 2, options)
 
     def _pass(self, pair: Any, sends: bool, pages: Sequence[Tensor], settle: Callable[[], None]) -> str | None:
         """Gloo closes the pair on any failure, so nothing is written after this has returned."""
         post, peer = (pair.send, 0) if sends else (pair.recv, 1)
+        nothing, receipt = torch.empty(0), len(pages) + 1
         try:
             settle()
-            for work in [post([page], peer, tag) for tag, page in enumerate(pages)]:
+            works = [post([page], peer, tag) for tag, page in enumerate([*pages, nothing])]
+            if sends:  # it stays until it is told that all has come, or its leaving could cut that short
+                works.append(pair.recv([nothing], peer, receipt))
+            # If the peer dies, Gloo fails every message but one that is partly through. An empty one never is.
+            for work in reversed(works):
                 work.wait(self._timeout)
-            # The sender stays until it is told that all has come, or its leaving could cut that short.
-            (pair.recv if sends else pair.send)([torch.zeros(1)], peer, len(pages)).wait(self._timeout)
+            if not sends:
+                pair.send([nothing], peer, receipt).wait(self._timeout)
         except RuntimeError as error:
             return first_line(error)
         return None

@@ -71,6 +71,14 @@ class Mesh(NamedTuple):
         return tensor.tolist()
 
 
+def gloo_options(address: str, timeout: timedelta) -> Any:
+    """For a group that listens on that address alone."""
+    options = distributed.ProcessGroupGloo._Options()
+    options._devices = [distributed.ProcessGroupGloo.create_device(hostname=address)]
+    options._timeout = timeout
+    return options
+
+
 class Meeting:
     """Where the ranks find each other. Rank 0 hosts it, on a socket that is listening already."""
 
@@ -95,9 +103,7 @@ class Meeting:
         return msgpack.decode(self._store.get(kind.__name__), type=kind)
 
     def gloo(self, name: str, ranks: Sequence[int]) -> Any:
-        options = distributed.ProcessGroupGloo._Options()
-        options._devices = [distributed.ProcessGroupGloo.create_device(hostname=self._seat.own_address())]
-        options._timeout = self._timeout
+        options = gloo_options(self._seat.own_address(), self._timeout)
         with self._seat.keeping_alive():
             backend = distributed.ProcessGroupGloo(*self._members(name, ranks), options)
         backend._set_default_timeout(FOR_EVER)  # from here on, the watchdog judges what takes too long

@@ -1,23 +1,19 @@
-"""Connections to a prefill server's store. Any call on one may hang, so none is made on the loop's thread."""
+"""Connections to another program's store. Any call on one may hang, so none is made on the loop's thread."""
 
+import math
 import socket
 import threading
+import time
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-import torch
-
-distributed: Any = torch.distributed  # what it has depends on how torch was built
+from headrace.parallel.mesh import distributed
 
 POLL_SECONDS = 0.002
 KNOCK_SECONDS = 5.0
 CLOSING_SECONDS = 1.0
 CONNECT_TIMEOUT = timedelta(seconds=20)  # torch looks up the name of the address, and a resolver can be slow
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def knock(host: str, port: int) -> str:
@@ -46,17 +42,16 @@ class SharedStore:
             return self._store
 
 
-class Doorstep(distributed.Store):  # type: ignore[misc]
-    """Where two ranks leave their addresses. It waits by polling, since a wait would block the shared connection."""
+class PollingStore(distributed.Store):  # type: ignore[misc]
+    """Its waits can be ended, which those of torch's stores cannot, and they do not block a shared connection."""
 
-    def __init__(self, store: Any, name: str, given_up: threading.Event) -> None:
+    def __init__(self, store: Any, given_up: threading.Event, most_seconds: float = math.inf) -> None:
         super().__init__()
-        self._store = distributed.PrefixStore(name, store)
+        self._store = store
         self._given_up = given_up
-        self._keys: list[str] = []
+        self._most_seconds = most_seconds
 
     def set(self, key: str, value: bytes) -> None:
-        self._keys.append(key)
         self._store.set(key, value)
 
     def get(self, key: str) -> bytes:
@@ -64,9 +59,22 @@ class Doorstep(distributed.Store):  # type: ignore[misc]
         return bytes(self._store.get(key))
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        deadline = time.monotonic() + self._most_seconds
         while not self._store.check(keys):
-            if self._given_up.wait(POLL_SECONDS):
-                raise TimeoutError("the other side did not come")
+            if self._given_up.wait(POLL_SECONDS) or time.monotonic() > deadline:
+                raise TimeoutError("the other ranks did not come in time")
+
+
+class Doorstep(PollingStore):
+    """Where two ranks leave their addresses."""
+
+    def __init__(self, store: Any, name: str, given_up: threading.Event) -> None:
+        super().__init__(distributed.PrefixStore(name, store), given_up)
+        self._keys: list[str] = []
+
+    def set(self, key: str, value: bytes) -> None:
+        self._keys.append(key)
+        super().set(key, value)
 
     def clear(self) -> None:
         """Of this rank's own keys."""

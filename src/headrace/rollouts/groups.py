@@ -2,7 +2,6 @@
 
 import math
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -16,36 +15,11 @@ from torch import Tensor
 
 from headrace.contract.errors import RequestError
 from headrace.contract.orders import Broadcasts, JoinGroup, LeaveGroup
-from headrace.models.loader import some
+from headrace.contract.quoting import first_line, some
+from headrace.parallel.mesh import distributed
+from headrace.parallel.stores import CLOSING_SECONDS, PollingStore
 
-distributed: Any = torch.distributed  # what it has depends on how torch was built
-
-POLL_SECONDS = 0.01
-CLOSING_SECONDS = 1.0
 MARK = bytes.fromhex("9d3be671c458ffff")  # its end is a NaN in every float format
-
-
-class PollingStore(distributed.Store):  # type: ignore[misc]
-    """Its waits can be ended, which those of torch's stores cannot."""
-
-    def __init__(self, store: Any, timeout: timedelta, closed: threading.Event) -> None:
-        super().__init__()
-        self._store = store
-        self._timeout = timeout
-        self._closed = closed
-
-    def set(self, key: str, value: bytes) -> None:
-        self._store.set(key, value)
-
-    def get(self, key: str) -> bytes:
-        self.wait([key])
-        return bytes(self._store.get(key))
-
-    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        deadline = time.monotonic() + (timeout or self._timeout).total_seconds()
-        while not self._store.check(keys):
-            if self._closed.wait(POLL_SECONDS) or time.monotonic() > deadline:
-                raise TimeoutError("the other ranks did not come in time")
 
 
 class Group:
@@ -101,8 +75,7 @@ class Group:
         except RequestError as error:  # the group is still in step
             refusal = str(error)
         except Exception as error:  # each backend has errors of its own
-            reason = str(error).strip().partition("\n")[0]
-            refusal = f"The group {self._order.name} {failure}: {reason}"
+            refusal = f"The group {self._order.name} {failure}: {first_line(error)}"
             self.failed = True
         if self.failed:
             self._disconnect()
@@ -115,7 +88,7 @@ class Group:
         for prefix in (name, f"{name}/", f"{self._device.type}/"):
             store = distributed.PrefixStore(prefix, store)
         if self._order.backend == "gloo":
-            self._store = PollingStore(store, self._timeout, self._closed)
+            self._store = PollingStore(store, self._closed, self._timeout.total_seconds())
             self._backend = distributed.ProcessGroupGloo(self._store, rank, size, self._timeout)
             return
         torch.cuda.set_device(self._device)

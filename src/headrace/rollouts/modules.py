@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
+from headrace.contract.quoting import first_line, some
 from headrace.models import Checkpoint
 from headrace.models.checkpoint import HeldCheckpoint
-from headrace.models.loader import some
 from headrace.rollouts.names import as_saved
 from headrace.rollouts.native import Write
 
@@ -83,8 +83,7 @@ class ModuleWeights:
             with torch.random.fork_rng([]):  # the generator may be a trainer's
                 return self._owner.rebuild(checkpoint).state_dict()
         except Exception as error:  # not our code, which may raise anything
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
-            raise StartupError(f"The tensors do not fit the model: {reason}.") from None
+            raise StartupError(f"The tensors do not fit the model: {first_line(error).rstrip('.')}.") from None
 
     def _check(self, tensors: dict[str, Tensor]) -> Write:
         state = self._owner.module.state_dict()

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
+from headrace.contract.quoting import some
 from headrace.drafting import NextN
 from headrace.layers import MatrixWeight
 from headrace.models import Checkpoint, Model, PoolingModel
 from headrace.models.checkpoint import HEAD, HeldCheckpoint
 from headrace.models.formats import choose_storage
-from headrace.models.heads import adapt_head
-from headrace.models.loader import Filling, Weighted, some
+from headrace.models.loader import Filling, Weighted
 from headrace.models.registry import adapt_checkpoint
 from headrace.rollouts.names import as_saved
 
@@ -56,10 +56,10 @@ class NativeWeights:
         return self._check(checkpoint, HeldCheckpoint(folder, tensors), whole=False)
 
     def _adapt(self, checkpoint: Checkpoint) -> Checkpoint:
-        adapt_checkpoint(self._config, checkpoint)
         if isinstance(self._model, PoolingModel):
-            adapt_head(checkpoint, self._model.pooling)
-        elif not any(HEAD in weight.shapes for weight in self._model.weights) and not checkpoint.tie_head():
+            return adapt_checkpoint(self._config, checkpoint, self._model.pooling)
+        adapt_checkpoint(self._config, checkpoint)
+        if not any(HEAD in weight.shapes for weight in self._model.weights) and not checkpoint.tie_head():
             raise StartupError(f"This model's {HEAD} is its embedding, but the two that were given differ.")
         return checkpoint
 

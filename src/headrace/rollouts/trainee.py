@@ -16,10 +16,10 @@ from headrace.contract.checkpoint import read_config
 from headrace.contract.errors import RequestError, StartupError
 from headrace.contract.flags import Flags
 from headrace.contract.orders import Broadcasts, Folder, Source, Tag, Tensors
+from headrace.contract.quoting import some
 from headrace.drafting import DraftModel, NextN
 from headrace.models import Model, Runnable
 from headrace.models.general import GeneralModel
-from headrace.models.loader import some
 from headrace.rollouts.groups import Groups
 from headrace.rollouts.memory import Occupation
 from headrace.rollouts.modules import ModuleWeights, Rebuildable

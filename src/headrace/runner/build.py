@@ -18,6 +18,7 @@ from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 from headrace.contract.media import MediaSpec
 from headrace.contract.pooling import Pooling
+from headrace.contract.quoting import first_line
 from headrace.drafting import DraftModel, declare_draft_model
 from headrace.models import (
     Checkpoint,
@@ -36,8 +37,9 @@ from headrace.models.general import GeneralModel
 from headrace.ops import Ops, prepare_kernels, select_ops
 from headrace.parallel import Mesh
 from headrace.runner.adapters import DeviceAdapters
+from headrace.runner.capacity import plan_capacity
 from headrace.runner.generating import GeneratingRunner
-from headrace.runner.memory import WHOLE_MACHINE, Share, measure_memory, plan_capacity, size
+from headrace.runner.memory import WHOLE_MACHINE, Share, measure_memory, size
 from headrace.runner.pooling import PoolingRunner
 from headrace.runner.recordings import graph_shapes
 from headrace.runner.runner import ModelRunner
@@ -165,7 +167,7 @@ def _select_device(flags: Flags, local_rank: int) -> torch.device:
         if hasattr(module, "set_device"):
             module.set_device(device)
     except (RuntimeError, AssertionError, ImportError) as error:  # torch raises any of these, by the device
-        raise StartupError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from None
+        raise StartupError(f"--device {name} cannot be used: {first_line(error)}") from None
     return device
 
 

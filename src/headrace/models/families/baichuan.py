@@ -2,13 +2,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.contract.cache import CacheSpec
 from headrace.contract.errors import StartupError
-from headrace.layers import Attention, Linear, Scope
+from headrace.layers import Attention, Scope
 from headrace.models.checkpoint import HEAD, Checkpoint
 from headrace.models.config import Count, DecoderConfig, Size
 from headrace.models.decoder import Decoder
-from headrace.models.parts import pre_norm_decoder
+from headrace.models.parts import fused_attention, pre_norm_decoder
 from headrace.models.registry import family
 from headrace.ops import Shaping
 
@@ -69,13 +68,11 @@ def _adapt(checkpoint: Checkpoint, config: BaichuanConfig) -> None:
 @family("BaichuanForCausalLM", adapt=_adapt)
 def baichuan(config: BaichuanConfig, scope: Scope) -> Decoder:
     """Llama with one projection for queries, keys and values. At 13B, ALiBi takes the place of rotary positions."""
-    hidden, heads = config.hidden_size, config.num_attention_heads
-    spec, width = CacheSpec(config.kv_heads, config.head_size), heads * config.head_size
     rotary = config.rotary(size=0 if config.has_alibi else None)
-    slopes = torch.tensor(alibi_slopes(heads), device=scope.ops.device) if config.has_alibi else None
+    heads = config.num_attention_heads
+    shaping = Shaping(slopes=torch.tensor(alibi_slopes(heads), device=scope.ops.device) if config.has_alibi else None)
 
     def attention(scope: Scope, index: int) -> Attention:
-        qkv = Linear(scope, {"W_pack": width + spec.entry_elements}, hidden)
-        return Attention(qkv, Linear(scope, {"o_proj": hidden}, width), spec, rotary, shaping=Shaping(slopes=slopes))
+        return fused_attention(config, scope, "W_pack", "o_proj", rotary=rotary, shaping=shaping)
 
     return pre_norm_decoder(config, scope, attention)

@@ -2,14 +2,13 @@ from typing import ClassVar
 
 from msgspec import structs
 
-from headrace.contract.cache import CacheSpec
 from headrace.layers import MLP, Attention, BiasedLayerNorm, Linear, RMSNorm, Rotary, Scope
 from headrace.layers.rotary import Positive
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import DecoderConfig, Size
 from headrace.models.decoder import Decoder
 from headrace.models.layouts import drop, rename
-from headrace.models.parts import pre_norm_decoder
+from headrace.models.parts import fused_attention, pre_norm_decoder
 from headrace.models.registry import family
 from headrace.ops import Activation
 
@@ -89,11 +88,12 @@ def _adapt(checkpoint: Checkpoint, config: ChatGlmConfig) -> None:
 def chatglm(config: ChatGlmConfig, scope: Scope) -> Decoder:
     """Llama with fused projections, and rotary positions on half of each head, in pairs of neighbours."""
     hidden, inner, bias = config.hidden_size, config.intermediate_size, config.add_bias_linear
-    spec, width = CacheSpec(config.kv_heads, config.head_size), config.num_attention_heads * config.head_size
+    qkv_bias, rotary = bias or config.add_qkv_bias, config.half_rotary()
 
     def attention(scope: Scope, index: int) -> Attention:
-        qkv = Linear(scope, {"query_key_value": width + spec.entry_elements}, hidden, bias or config.add_qkv_bias)
-        return Attention(qkv, Linear(scope, {"dense": hidden}, width, bias), spec, config.half_rotary())
+        return fused_attention(
+            config, scope, "query_key_value", "dense", qkv_bias=qkv_bias, output_bias=bias, rotary=rotary
+        )
 
     def mlp(scope: Scope, index: int) -> MLP:
         up = Linear(scope, {"dense_h_to_4h": 2 * inner}, hidden, bias)

@@ -1,13 +1,12 @@
 from typing import Any, ClassVar
 
-from headrace.contract.cache import CacheSpec
 from headrace.contract.errors import StartupError
-from headrace.layers import Attention, LayerNorm, Linear, Scope, clipping
+from headrace.layers import Attention, LayerNorm, Scope, clipping
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import MixtureConfig
 from headrace.models.decoder import Decoder
 from headrace.models.layouts import rename, split, transpose
-from headrace.models.parts import pre_norm_decoder, softmax_mixture
+from headrace.models.parts import fused_attention, pre_norm_decoder, softmax_mixture
 from headrace.models.registry import family
 
 NAMES = {
@@ -57,14 +56,11 @@ def _adapt(checkpoint: Checkpoint, config: DbrxConfig) -> None:
 @family("DbrxForCausalLM", adapt=_adapt, max_position_embeddings=2048, num_key_value_heads=1, rms_norm_eps=1e-5)
 def dbrx(config: DbrxConfig, scope: Scope) -> Decoder:
     """Mixtral with LayerNorm, and one clipped projection for queries, keys and values."""
-    hidden, spec = config.hidden_size, CacheSpec(config.kv_heads, config.head_size)
     if (power := config.ffn_config.get("moe_normalize_expert_weights", 1)) not in (None, 1):
         raise StartupError(f"config.json sets moe_normalize_expert_weights to {power}, and only 1 is supported.")
 
     def attention(scope: Scope, index: int) -> Attention:
-        qkv = Linear(scope, {"Wqkv": hidden + spec.entry_elements}, hidden)
-        output = Linear(scope, {"out_proj": hidden}, hidden)
-        return Attention(qkv, output, spec, config.rotary(), adjustments=clipping(config.clip_qkv))
+        return fused_attention(config, scope, "Wqkv", "out_proj", adjustments=clipping(config.clip_qkv))
 
     return pre_norm_decoder(
         config, scope, attention, lambda scope, _: softmax_mixture(config, scope, normalizes=power == 1), LayerNorm

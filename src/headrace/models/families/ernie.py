@@ -1,9 +1,6 @@
 from typing import ClassVar, Literal
 
-from headrace.layers import (
-    FeedForward,
-    Scope,
-)
+from headrace.layers import FeedForward, Scope
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import Count, MixtureConfig, Size
 from headrace.models.decoder import Decoder
@@ -48,9 +45,4 @@ def ernie_moe(config: ErnieConfig, scope: Scope) -> Decoder:
         rule = RoutingRule(config.num_experts_per_tok, normalizes=True)
         return shared_mixture(config, scope, rule, CORRECTION, config.moe_num_shared_experts)
 
-    return pre_norm_decoder(
-        config,
-        scope,
-        lambda scope, _: grouped_attention(config, scope, rotary=rotary),
-        mlp,
-    )
+    return pre_norm_decoder(config, scope, lambda scope, _: grouped_attention(config, scope, rotary=rotary), mlp)

@@ -1,13 +1,12 @@
 from typing import Literal
 
-from headrace.contract.cache import CacheSpec
-from headrace.layers import Attention, FeedForward, Linear, Scope
+from headrace.layers import Attention, FeedForward, Scope
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import Count, MixtureConfig
 from headrace.models.decoder import Decoder
 from headrace.models.families.baichuan import normalize_head
 from headrace.models.layouts import rename
-from headrace.models.parts import dense_mlp, pre_norm_decoder, shared_mixture
+from headrace.models.parts import dense_mlp, fused_attention, pre_norm_decoder, shared_mixture
 from headrace.models.registry import family
 from headrace.ops import RoutingRule
 
@@ -40,13 +39,11 @@ def _adapt(checkpoint: Checkpoint, config: LingConfig) -> None:
 @family("BailingMoeForCausalLM", adapt=_adapt, norm_topk_prob=True)
 def ling(config: LingConfig, scope: Scope) -> Decoder:
     """Mixtral with shared experts, and one projection for queries, keys and values."""
-    hidden, top_k = config.hidden_size, config.num_experts_per_tok
-    spec, width = CacheSpec(config.kv_heads, config.head_size), config.num_attention_heads * config.head_size
+    top_k = config.num_experts_per_tok
     rule = RoutingRule(top_k, normalizes=config.norm_topk_prob and top_k > 1)
 
     def attention(scope: Scope, index: int) -> Attention:
-        qkv = Linear(scope, {"query_key_value": width + spec.entry_elements}, hidden, config.use_qkv_bias)
-        return Attention(qkv, Linear(scope, {"dense": hidden}, width), spec, config.rotary())
+        return fused_attention(config, scope, "query_key_value", "dense", qkv_bias=config.use_qkv_bias)
 
     def mlp(scope: Scope, index: int) -> FeedForward:
         if index < config.first_k_dense_replace:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headrace.contract.errors import StartupError
 from headrace.layers.storage import Packing
-from headrace.models.checkpoint import Stored
+from headrace.models.stored import Stored
 from headrace.ops import Code, Encoding, Quantized
 from headrace.ops.sizes import ceil_div
 

@@ -12,6 +12,7 @@ import torch
 from headrace.contract.checkpoint import named_architecture, read_json
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
+from headrace.contract.quoting import first_line, some
 
 
 @contextmanager
@@ -74,8 +75,7 @@ class Source:
         except StartupError:
             raise
         except Exception as error:
-            first_line = str(error).strip().partition("\n")[0]
-            raise self.refusal(f"{reason} ({type(error).__name__}: {first_line})") from error
+            raise self.refusal(f"{reason} ({type(error).__name__}: {first_line(error)})") from error
 
     def make_up(self, dtype: torch.dtype, device: torch.device, **options: Any) -> Any:
         """With random weights, or on the meta device with none."""
@@ -101,6 +101,6 @@ class Source:
 
 
 def _complete(module: Any, report: dict[str, Any]) -> Any:
-    if missing := sorted(report["missing_keys"]):  # transformers would leave them random
-        raise StartupError(f"The checkpoint lacks tensors that its config calls for: {', '.join(missing[:4])}.")
+    if missing := report["missing_keys"]:  # transformers would leave them random
+        raise StartupError(f"The checkpoint lacks tensors that its config calls for: {some(missing)}.")
     return module
