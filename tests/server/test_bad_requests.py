@@ -99,7 +99,7 @@ def test_a_prompt_outside_the_vocabulary_is_refused(server, path, prompt):
         ("/generate", {"text": "a", "lora_path": "adapter"}, "lora_path"),
         ("/generate", {"text": "a", "custom_logit_processor": "gASV"}, "custom_logit_processor"),
         ("/generate", "{", "not valid JSON"),
-        ("/generate", "[" * 5000, "not valid JSON"),
+        ("/generate", "[" * 5000, "more than 200 deep"),
         ("/generate", b'{"text": "\xff"}', "not valid JSON"),
         ("/generate", '{"text": "\\ud800"}', "not valid JSON"),
         ("/generate", "[]", "object"),

@@ -10,10 +10,11 @@ from headrace.contract.adapters import LoadAdapter, UnloadAdapter
 from headrace.contract.errors import RequestError
 from headrace.contract.flags import Flags
 from headrace.frontend.fields import Fields
+from headrace.frontend.limits import MAX_NAME_LENGTH
 
 NOT_ENABLED = "adapters need an engine that was started with --enable-lora or --lora-paths"
 
-Name = Annotated[str, Field(min_length=1, max_length=4096)]
+Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 
 
 class AdapterChoice(NamedTuple):

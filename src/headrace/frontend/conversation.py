@@ -2,13 +2,15 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, Field, model_validator
+from pydantic_core import to_json
 
 from headrace.frontend.attachments import Attachment
-from headrace.frontend.fields import TILING_FIELDS, Fields, Many
+from headrace.frontend.fields import TILING_FIELDS, Fields, Many, Verbatim, or_string
+from headrace.frontend.limits import MAX_GRAMMAR_LENGTH, MAX_MESSAGES, MAX_TOOLS
 from headrace.frontend.parsing import Tool
 
-MAX_TOOLS = 1024
+Detail = Literal["auto", "low", "high", "original"]
 
 
 class TextPart(Fields):
@@ -20,10 +22,10 @@ class Address(Fields):
     unsupported = TILING_FIELDS
 
     url: str
-    detail: Literal["auto", "low", "high", "original"] = "auto"
+    detail: Detail = "auto"
 
 
-Addressed = Annotated[Address, BeforeValidator(lambda raw: {"url": raw} if isinstance(raw, str) else raw)]
+Addressed = Annotated[Address, or_string(Address, lambda url: {"url": url})]
 
 
 class ImagePart(Fields):
@@ -88,19 +90,15 @@ class Function(Fields):
     strict: bool = False
 
 
-class ToolSpec(Fields):
+class ToolSpec(Verbatim):
+    """The template shows it as it came, with its keys in their order."""
+
     type: Literal["function"] = "function"
     function: Function
-    given: dict[str, Any]  # for the template: the order of its keys shows in the prompt
-
-    @model_validator(mode="before")
-    @classmethod
-    def _keep_as_given(cls, raw: Any) -> Any:
-        return raw | {"given": raw} if isinstance(raw, dict) else raw
 
 
 class Conversation(Fields):
-    messages: Many[Message] = Field(default_factory=list)
+    messages: Annotated[Many[Message], Field(max_length=MAX_MESSAGES)] = Field(default_factory=list)
     tools: Annotated[Many[ToolSpec], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | ToolSpec = "auto"
     parallel_tool_calls: bool = True
@@ -114,6 +112,8 @@ class Conversation(Fields):
         names = [tool.function.name for tool in self.tools]
         if len(set(names)) < len(names):
             raise ValueError("tools has two functions of one name")
+        if (size := sum(len(to_json(tool.given)) for tool in self.tools)) > MAX_GRAMMAR_LENGTH:
+            raise ValueError(f"tools has {size} bytes as JSON, and may have {MAX_GRAMMAR_LENGTH}")
         if self.demands_call and not self.callable_tools():
             raise ValueError("tool_choice demands a call, but tools does not have that function")
         if self.continue_final_message and self.messages and self.messages[-1].role != "assistant":

@@ -21,11 +21,11 @@ def preferred_sampling(flags: Flags) -> dict[str, Any]:
 
 
 def with_defaults(request: GenerationRequest, preferred: Mapping[str, Any]) -> GenerationRequest:
-    """What the request says comes first, then what is `preferred`, then its route's defaults."""
-    if request.route_defaults is None:
+    """What the request says comes first, then what is `preferred`, then the defaults of its route."""
+    if not request.takes_preferred:
         return request
     own = request.sampling.model_fields_set
-    defaults = {name: value for name, value in {**request.route_defaults, **preferred}.items() if name not in own}
+    defaults = {name: value for name, value in preferred.items() if name not in own}
     fields = request.sampling.model_copy(update=defaults) if defaults else request.sampling
     if fields.max_new_tokens is not None and fields.min_new_tokens > fields.max_new_tokens:
         if "min_new_tokens" in own:

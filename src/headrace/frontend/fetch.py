@@ -18,7 +18,7 @@ from yarl import URL
 from headrace.contract.errors import RequestError
 from headrace.contract.flags import Flags
 from headrace.contract.version import __version__
-from headrace.frontend.fields import MAX_MEDIA_BYTES
+from headrace.frontend.limits import MAX_MEDIA_BYTES
 
 SCHEMES = ("http://", "https://")
 AT_ONCE = 16  # downloads of one call
@@ -54,6 +54,10 @@ class Pinned(AbstractResolver):
         pass
 
 
+class Files(dict[Source, bytes]):
+    size = 0  # of them all
+
+
 class Fetcher:
     def __init__(self, flags: Flags, trusted: bool) -> None:
         """A `trusted` caller is this process itself, which can read any file and reach any address anyway."""
@@ -66,7 +70,7 @@ class Fetcher:
     def fetch(self, sources: Mapping[Source, str]) -> dict[Source, bytes]:
         """Blocks until all have come, or one has failed. Each has the name by which an error calls it."""
         urls = {source: name for source, name in sources.items() if str(source)[:8].lower().startswith(SCHEMES)}
-        files: dict[Source, bytes] = {}
+        files = Files()
         for source in sources.keys() - urls.keys():
             with self._naming(sources[source]):
                 self._keep(files, source, self._read(source) if isinstance(source, Path) else self._decode(source))
@@ -75,7 +79,7 @@ class Fetcher:
                 thread.submit(loop.run_until_complete, self._download_all(urls, files)).result()
         return files
 
-    async def _download_all(self, urls: Mapping[Source, str], files: dict[Source, bytes]) -> None:
+    async def _download_all(self, urls: Mapping[Source, str], files: Files) -> None:
         """Over HTTP all share one deadline. A trusted caller's batch may be of any size, so there each has its own."""
         turns, seconds = asyncio.Semaphore(AT_ONCE), self._flags.media_fetch_timeout
 
@@ -91,10 +95,11 @@ class Fetcher:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    def _keep(self, files: dict[Source, bytes], source: Source, data: bytes) -> None:
+    def _keep(self, files: Files, source: Source, data: bytes) -> None:
         self._check_size(len(data))
         files[source] = data
-        if not self._trusted and sum(map(len, files.values())) > MAX_MEDIA_BYTES:
+        files.size += len(data)
+        if not self._trusted and files.size > MAX_MEDIA_BYTES:
             raise RequestError(f"with it the call's files exceed {MAX_MEDIA_BYTES >> 20} MiB", 413)
 
     @contextmanager

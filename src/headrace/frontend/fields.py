@@ -1,39 +1,89 @@
 """The types and ranges of request fields. HTTP and Python requests pass through the same ones."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     JsonValue,
     StrictInt,
     ValidationError,
+    ValidationInfo,
+    WithJsonSchema,
     field_validator,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
+from pydantic_core import PydanticCustomError
 
 from headrace.contract.errors import RequestError
+from headrace.frontend.limits import (
+    MAX_GRAMMAR_LENGTH,
+    MAX_KEYS,
+    MAX_LISTED_TOKENS,
+    MAX_MEDIA,
+    MAX_NAME_LENGTH,
+    MAX_SEQUENCES,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+    MAX_TOP_LOGPROBS,
+)
 
-MAX_SEQUENCES = 4096  # in one call: prompts times n
-MAX_MEDIA_BYTES = 1 << 30  # in one call
-MAX_STOPS = 32
-MAX_STOP_LENGTH = 1024
-MAX_TOP_LOGPROBS = 128
-MAX_LISTED_TOKENS = 4096  # in stop_token_ids, token_ids_logprob or logit_bias
-MAX_GRAMMAR_LENGTH = 1 << 20
-MAX_KEYS = 256  # in an object whose fields are known
 CONSTRAINTS = ("regex", "json_schema", "ebnf", "structural_tag")
 MEDIA_FIELDS = frozenset({"image_data", "audio_data", "video_data"})
 TILING_FIELDS = frozenset({
     "min_dynamic_patch", "max_dynamic_patch", "image_max_dynamic_patch", "min_pixels", "max_pixels",
     "mm_processor_kwargs", "images_config",
 })  # fmt: skip
+QUOTED = 60  # characters of a bad key or value
+REMOTE = "remote"  # the context of a body that came over HTTP
+MEDIUM_SCHEMA = {
+    "type": ["string", "object", "null"],
+    "properties": {"url": {"type": "string"}, "detail": {"enum": ["auto", "low", "high", None]}},
+    "required": ["url"],
+}
+
+
+def _bound_batch(raw: Any, info: ValidationInfo) -> Any:
+    """Before any entry is looked at. A list of ids is no batch, but one prompt."""
+    if info.context == REMOTE and isinstance(raw, list) and len(raw) > MAX_SEQUENCES and not isinstance(raw[0], int):
+        sizes = {"entries": len(raw), "most": MAX_SEQUENCES}
+        raise PydanticCustomError("batch_size", "it has {entries} entries, and one call may have {most}", sizes)
+    return raw
+
+
+def _bound_media(raw: Any, info: ValidationInfo) -> Any:
+    if info.context == REMOTE and isinstance(raw, list):
+        count = len(raw) if len(raw) > MAX_MEDIA else sum(len(each) if isinstance(each, list) else 1 for each in raw)
+        if count > MAX_MEDIA:
+            raise ValueError(f"it has {count} entries, and one call may have {MAX_MEDIA}")
+    return raw
+
+
+def _bound_biases(raw: Any) -> Any:
+    if isinstance(raw, Mapping) and len(raw) > MAX_LISTED_TOKENS:
+        raise ValueError(f"it has {len(raw)} entries, and may have {MAX_LISTED_TOKENS}")
+    return raw
+
+
+def _or_list(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"anyOf": [MEDIUM_SCHEMA, {"type": "array", "items": schema, "maxItems": MAX_MEDIA}]}
+
+
+def or_string(kind: Any, expand: Callable[[str], Any], string: Any = str) -> BeforeValidator:
+    """For a field of that `kind`, lets such a `string` stand for what `expand` makes of it."""
+    return BeforeValidator(lambda raw: expand(raw) if isinstance(raw, str) else raw, string | kind)
+
 
 Item = TypeVar("Item")
 Many = Annotated[list[Item], Field(fail_fast=True)]  # or each of a million wrong items makes an error
+Batch = Annotated[Many[Item], BeforeValidator(_bound_batch), Field(json_schema_extra={"maxItems": MAX_SEQUENCES})]
 TokenIds = Many[StrictInt]
+Name = Annotated[str, Field(max_length=MAX_NAME_LENGTH)]
+Media = Annotated[Any, BeforeValidator(_bound_media), WithJsonSchema(_or_list(_or_list(MEDIUM_SCHEMA)))]
 Grammar = Annotated[str, Field(max_length=MAX_GRAMMAR_LENGTH)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
@@ -43,6 +93,13 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Priority = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 HiddenStates = bool | Literal["last"]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+StopList = Annotated[Many[Stop], Field(max_length=MAX_STOPS)]
+Stops = Annotated[StopList, or_string(StopList, lambda stop: [stop], Stop)]
+Biases = Annotated[
+    dict[int, float],
+    BeforeValidator(_bound_biases),
+    Field(json_schema_extra={"propertyNames": {"pattern": "^[0-9]+$"}, "maxProperties": MAX_LISTED_TOKENS}),
+]
 
 
 class Fields(BaseModel):
@@ -58,7 +115,7 @@ class Fields(BaseModel):
         if not isinstance(raw, Mapping):
             return raw
         if len(raw) > MAX_KEYS:
-            raise ValueError(f"an object has {len(raw)} keys")
+            raise ValueError(f"an object has {len(raw)} keys, and may have {MAX_KEYS}")
         for name in cls.unsupported.intersection(raw):
             if any(raw[name]) if isinstance(raw[name], list) else raw[name]:
                 raise ValueError(f"{name} is not supported")
@@ -69,21 +126,32 @@ class Fields(BaseModel):
         }
 
 
+class Verbatim(Fields):
+    """Also keeps the object as it came."""
+
+    given: SkipJsonSchema[dict[str, Any]]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_as_given(cls, raw: Any) -> Any:
+        return raw | {"given": raw} if isinstance(raw, dict) else raw
+
+
 class CommonSampling(Fields):
     """What `sampling_params` and OpenAI's bodies call by the same names."""
 
     temperature: Annotated[float, Field(ge=0)] = 1.0
-    top_k: int = -1
+    top_k: Annotated[int, Field(json_schema_extra={"minimum": -1, "not": {"const": 0}})] = -1
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Field(gt=0, le=2)] = 1.0
-    logit_bias: dict[int, float] = {}
+    logit_bias: Biases = {}
     n: Annotated[int, Field(ge=1, le=MAX_SEQUENCES)] = 1
     sampling_seed: Seed | None = None
     stream_interval: Annotated[int, Field(ge=1, lt=2**31)] | None = None
-    stop: Annotated[Many[Stop], Field(max_length=MAX_STOPS)] = []
+    stop: Stops = []
     stop_token_ids: ListedTokens = []
     ignore_eos: bool = False
     no_stop_trim: bool = False
@@ -92,21 +160,9 @@ class CommonSampling(Fields):
     ebnf: Grammar = ""
     json_schema: Grammar = ""
     structural_tag: Grammar = ""
-    stop_regex: Annotated[Many[Stop], Field(max_length=MAX_STOPS)] = []
+    stop_regex: Stops = []
     custom_params: dict[str, JsonValue] = {}
     return_original_logprob: bool | None = None  # None leaves it to the environment
-
-    @field_validator("stop", "stop_regex", mode="before")
-    @classmethod
-    def _list_stops(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
-
-    @field_validator("logit_bias", mode="before")
-    @classmethod
-    def _bound_biases(cls, biases: Any) -> Any:
-        if isinstance(biases, Mapping) and len(biases) > MAX_LISTED_TOKENS:
-            raise ValueError(f"it may have at most {MAX_LISTED_TOKENS} entries")
-        return biases
 
     @field_validator("top_k")
     @classmethod
@@ -141,9 +197,10 @@ class SamplingFields(CommonSampling):
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def parse(model: type[Model], raw: Any) -> Model:
+def parse(model: type[Model], raw: Any, remote: bool = False) -> Model:
+    """Only a `remote` caller's batch is bounded: one in this process spends their own memory."""
     try:
-        return model.model_validate(raw)
+        return model.model_validate(raw, context=REMOTE if remote else None)
     except ValidationError as error:
         raise RequestError(_explain(error)) from None
 
@@ -151,16 +208,17 @@ def parse(model: type[Model], raw: Any) -> Model:
 def _explain(error: ValidationError) -> str:
     # A union fails once for each of its branches. The one that got furthest is the one that was meant.
     problem = max(
-        error.errors(include_url=False), key=lambda each: (len(each["loc"]), not each["type"].endswith("_type"))
+        error.errors(include_url=False),
+        key=lambda each: (each["type"] == "batch_size", len(each["loc"]), not each["type"].endswith("_type")),
     )
-    path = ".".join(str(part) for part in problem["loc"] if not _names_a_branch(part))
+    path = ".".join(str(part)[:QUOTED] for part in problem["loc"] if not _names_a_branch(part))
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "extra_forbidden":
         message = "there is no such field"
     elif problem["type"] == "model_type":
         message = "Input should be an object"
     elif isinstance(problem["input"], int | float | str):
-        message += f" (got {problem['input']!a:.60})"
+        message += f" (got {problem['input']!a:.{QUOTED}})"
     return f"{path}: {message}" if path else message
 
 

@@ -8,8 +8,10 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from headrace.contract.errors import RequestError
 from headrace.contract.media import Modality
 from headrace.frontend.conversation import Message, Part, TextPart
+from headrace.frontend.limits import MAX_CONTAINERS, MAX_VALUES
 
 Entry = dict[str, Any]
 
@@ -22,6 +24,7 @@ def normalize(messages: Sequence[Message], template_source: str) -> list[Entry]:
     """Content becomes a string, arguments a mapping, and a role that the template lacks the nearest that it has."""
     knows_developer = "'developer'" in template_source or '"developer"' in template_source
     id_length = int(demand[1]) if (demand := DEMANDED_ID_LENGTH.search(template_source)) else None
+    _check_arguments(messages)
     entries = []
     for message in messages:
         entry: Entry = {"role": message.role, "content": _content(message)}
@@ -44,18 +47,12 @@ def normalize(messages: Sequence[Message], template_source: str) -> list[Entry]:
 def spell_out_tools(entries: list[Entry], description: str) -> list[Entry]:
     """For a template that knows no tools: they, their calls and their results become text, in the Hermes format."""
     spelled: list[Entry] = []
-    last_role = None
-    for entry in entries:
-        calls = [_text(json.dumps(call["function"], ensure_ascii=False)) for call in entry.pop("tool_calls", ())]
-        parts = [entry["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-        content = "\n".join(filter(None, parts))
-        if entry["role"] != "tool":
-            spelled.append(entry | {"content": content})
-        elif last_role == "tool":  # some templates demand that user and assistant take turns
-            spelled[-1]["content"] += f"\n<tool_response>\n{content}\n</tool_response>"
+    for are_results, run in groupby(entries, key=lambda entry: entry["role"] == "tool"):
+        if are_results:  # in one turn, since some templates demand that user and assistant take turns
+            results = (f"<tool_response>\n{_with_calls(entry)['content']}\n</tool_response>" for entry in run)
+            spelled.append({"role": "user", "content": "\n".join(results)})
         else:
-            spelled.append({"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"})
-        last_role = entry["role"]
+            spelled += map(_with_calls, run)
     if not (description := _text(description)):
         return spelled
     if spelled[0]["role"] == "system":
@@ -68,6 +65,12 @@ def as_parts(content: str) -> list[dict[str, str]]:
     modalities = {stand_in: modality for modality, stand_in in STAND_INS.items()}
     pieces = filter(None, STAND_IN.split(content)) if content else [""]
     return [{"type": modalities[each]} if each in modalities else {"type": "text", "text": each} for each in pieces]
+
+
+def _with_calls(entry: Entry) -> Entry:
+    calls = [_text(json.dumps(call["function"], ensure_ascii=False)) for call in entry.pop("tool_calls", ())]
+    parts = [entry["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+    return entry | {"content": "\n".join(filter(None, parts))}
 
 
 def _content(message: Message) -> str:
@@ -83,6 +86,14 @@ def _text(typed: str) -> str:
 
 def _spelling(part: Part) -> str:
     return _text(part.text) if isinstance(part, TextPart) else STAND_INS[part.attachment().modality]
+
+
+def _check_arguments(messages: Sequence[Message]) -> None:
+    """They are JSON inside of the body's strings, and so were not counted with it."""
+    given = (call.function.arguments for message in messages for call in message.tool_calls)
+    text = "".join(each for each in given if isinstance(each, str))
+    if text.count("[") + text.count("{") > MAX_CONTAINERS or text.count(",") >= MAX_VALUES:
+        raise RequestError(f"The arguments of past calls have over {MAX_CONTAINERS} brackets or {MAX_VALUES} values.")
 
 
 def _arguments(arguments: str | dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from headrace.frontend.completion import Completion
 from headrace.frontend.conversation import Conversation, Message
 from headrace.frontend.fields import SamplingFields
 from headrace.frontend.frontend import Frontend
-from headrace.frontend.limits import CallSize
 from headrace.frontend.pooling import PoolingFields, sigmoid
 from headrace.frontend.request import GenerationRequest, Job, Logprobs
 
@@ -31,7 +30,7 @@ def judging_jobs(
         raise RequestError("Reranking by yes or no needs a tokenizer in which each is one token.")
     if fields.truncate or fields.dimensions:
         raise RequestError("truncate and dimensions are not for a model that answers yes or no.")
-    CallSize(frontend.engine).check_sequences(len(documents))
+    size = frontend.validator.call_size()
     sampling = SamplingFields(max_new_tokens=0, temperature=1.0, return_original_logprob=False)
     logprobs = Logprobs(token_ids=[each[0] for each in answers])
 
@@ -39,6 +38,7 @@ def judging_jobs(
         prompt = tokenizer.encode(_question(chat, (query, document), instruct))
         if len(prompt) > limit:  # cutting it would lose the end of the question
             raise RequestError(f"This model's maximum context length is {limit} tokens, but {NAME} has {len(prompt)}.")
+        size.inputs.spend(len(prompt))  # now, since each prompt repeats the query
         options: dict[str, Any] = {"rid": rid, "cache_partition": (fields.cache_salt,), "priority": fields.priority}
         return GenerationRequest(prompt, sampling, NAME, logprobs=logprobs, adapter=adapter, **options)
 

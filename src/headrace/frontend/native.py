@@ -10,10 +10,13 @@ from headrace.frontend.adapters import AdapterChoice
 from headrace.frontend.attachments import spread_media
 from headrace.frontend.fields import (
     TILING_FIELDS,
+    Batch,
     Count,
     HiddenStates,
     ListedTokens,
     Many,
+    Media,
+    Name,
     Priority,
     SamplingFields,
     TokenIds,
@@ -32,27 +35,27 @@ class GenerateBody(RoutedFields):
         "video_data", "input_embeds", "session_params", "return_bytes", "return_entropy", "background",
     })  # fmt: skip
 
-    text: str | Many[str] | None = None
-    input_ids: TokenIds | Many[TokenIds] | None = None
-    sampling_params: SamplingFields | Many[SamplingFields] = Field(default_factory=SamplingFields)
-    image_data: Any = None
-    audio_data: Any = None
+    text: str | Batch[str] | None = None
+    input_ids: TokenIds | Batch[TokenIds] | None = None
+    sampling_params: SamplingFields | Batch[SamplingFields] = Field(default_factory=SamplingFields)
+    image_data: Media = None
+    audio_data: Media = None
     stream: bool = False
-    rid: str | Many[str] | None = None
+    rid: Name | Batch[Name] | None = None
     return_logprob: bool | Many[bool] = False
     logprob_start_len: Start | Many[Start] = -1
     top_logprobs_num: TopLogprobs | Many[TopLogprobs] = 0
-    token_ids_logprob: ListedTokens | Many[ListedTokens | None] = Field(default_factory=list)
+    token_ids_logprob: ListedTokens | Batch[ListedTokens | None] = Field(default_factory=list)
     return_text_in_logprobs: bool = False
     return_prompt_token_ids: bool = False
-    cache_salt: str | Many[str | None] = ""
-    extra_key: str | Many[str | None] = ""
-    lora_path: str | Many[str | None] = ""
+    cache_salt: Name | Batch[Name | None] = ""
+    extra_key: Name | Batch[Name | None] = ""
+    lora_path: Name | Batch[Name | None] = ""
     priority: Priority | Many[Priority] = 0
     return_hidden_states: HiddenStates | Many[HiddenStates] = False
     return_routed_experts: bool | Many[bool] = False
     routed_experts_start_len: Count | Many[Count] = 0
-    custom_logit_processor: str | Many[str | Many[str] | None] = ""  # for one prompt, a list names several
+    custom_logit_processor: str | Batch[str | Many[str] | None] = ""  # for one prompt, a list names several
 
     @model_validator(mode="after")
     def _check_prompt(self) -> Self:
@@ -103,7 +106,7 @@ class GenerateBody(RoutedFields):
             "experts_from": [start if wanted else None for wanted, start in experts],
         }
         rows = (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
-        common: dict[str, Any] = {"prompt_field": prompt_field, "route_defaults": {}, "stream": self.stream}
+        common: dict[str, Any] = {"prompt_field": prompt_field, "takes_preferred": True, "stream": self.stream}
         return self.routed([GenerationRequest(**row, **common) for row in rows])
 
 

@@ -13,15 +13,14 @@ from headrace.contract.pooling import Pooling
 from headrace.frontend.adapters import AdapterChoice
 from headrace.frontend.attachments import spread_media
 from headrace.frontend.completion import Completion
-from headrace.frontend.fields import MAX_SEQUENCES, Fields, Many, Priority, SamplingFields, TokenIds
+from headrace.frontend.fields import Batch, Fields, Media, Name, Priority, SamplingFields, TokenIds
 from headrace.frontend.frontend import Frontend
-from headrace.frontend.limits import CallSize
 from headrace.frontend.pooling_inputs import Input, InputEncoder, Marked
 from headrace.frontend.request import GenerationRequest, Job
 
 NO_SAMPLING = SamplingFields.model_construct(max_new_tokens=0)
 
-Inputs = str | TokenIds | Many[str] | Many[TokenIds]
+Inputs = str | TokenIds | Batch[str] | Batch[TokenIds]
 Vector = NDArray[np.float32]
 
 
@@ -36,29 +35,30 @@ def listed(given: Any) -> list[Any]:
 class PoolingFields(Fields):
     unsupported = frozenset({"image_data", "audio_data", "video_data", "input_embeds"})
 
-    model: str | None = None
-    lora_path: str | Many[str | None] = ""
-    rid: str | Many[str] = Field(default_factory=lambda: uuid.uuid4().hex)
+    model: Name | None = None
+    lora_path: Name | Batch[Name | None] = ""
+    rid: Name | Batch[Name] = Field(default_factory=lambda: uuid.uuid4().hex)
     truncate: bool = False
     dimensions: Annotated[int, Field(ge=1)] | None = None
-    cache_salt: str = ""
+    cache_salt: Name = ""
     priority: Priority = 0
 
     def jobs(self, frontend: Frontend, name: str, inputs: Sequence[Input], bounded: bool = True) -> list[Job]:
         """`name` is what the caller calls the inputs."""
         pooling = pooling_of(frontend)
         self._check_dimensions(frontend, pooling)
-        if bounded and len(inputs) > MAX_SEQUENCES:
-            raise RequestError(f"{name} has {len(inputs)} entries, and one call may have {MAX_SEQUENCES}.")
+        size = frontend.validator.call_size()
+        if bounded:
+            size.check_sequences(len(inputs))
         common: dict[str, Any] = {"cache_partition": (self.cache_salt,), "priority": self.priority}
         limit = frontend.engine.context_length if self.truncate or frontend.flags.allow_auto_truncate else None
         encoded = InputEncoder(frontend.text, pooling, name, limit)(inputs)
-        jobs, size = [], CallSize(frontend.engine)
+        jobs = []
         columns = (self.rids(len(inputs)), self.adapters(len(inputs)), encoded)
         for rid, adapter, (token_ids, second_type, media) in zip(*columns, strict=True):
             request = GenerationRequest(token_ids, NO_SAMPLING, name, rid=rid, media=media, adapter=adapter, **common)
             jobs.append(frontend.validator.pooling_job(request, token_ids, second_type))
-            if bounded and media:
+            if bounded:
                 size.add(jobs[-1])
         return jobs
 
@@ -108,10 +108,10 @@ class EncodeBody(PoolingFields):
 
     unsupported = PoolingFields.unsupported - {"image_data", "audio_data"}
 
-    text: str | Many[str] | None = None
-    input_ids: TokenIds | Many[TokenIds] | None = None
-    image_data: Any = None
-    audio_data: Any = None
+    text: str | Batch[str] | None = None
+    input_ids: TokenIds | Batch[TokenIds] | None = None
+    image_data: Media = None
+    audio_data: Media = None
 
     @model_validator(mode="after")
     def _check_one_input(self) -> Self:

@@ -1,7 +1,7 @@
 """The one request that every route comes down to."""
 
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -32,7 +32,7 @@ class GenerationRequest:
     prompt: str | list[int]
     sampling: SamplingFields
     prompt_field: str  # what the caller calls the prompt, for error messages
-    route_defaults: Mapping[str, Any] | None = None  # of sampling; with None, the operator's are left out too
+    takes_preferred: bool = False  # the operator's values, for the sampling fields that were not set
     stream: bool = False
     logprobs: Logprobs | None = None
     cache_partition: tuple[str, ...] = ()

@@ -11,7 +11,7 @@ from headrace.contract.errors import RequestError
 from headrace.contract.flags import Flags
 from headrace.contract.media import Medium
 from headrace.contract.pages import Bootstrap
-from headrace.frontend.fields import Count, Fields, Many
+from headrace.frontend.fields import Batch, Count, Fields, Many
 from headrace.frontend.request import GenerationRequest, Logprobs, Meeting
 
 DEFAULT_BOOTSTRAP_PORT = 8998
@@ -25,7 +25,7 @@ RoomNumber = Annotated[int, Field(ge=0, lt=ROOMS)]
 class RoutedFields(Fields):
     routed_dp_rank: Count | None = None
     data_parallel_rank: Count | None = None  # its older name
-    bootstrap_host: Host | Many[Host | None] | None = None
+    bootstrap_host: Host | Batch[Host | None] | None = None
     bootstrap_port: Port | Many[Port | None] | None = None
     bootstrap_room: RoomNumber | Many[RoomNumber | None] | None = None
 

@@ -9,10 +9,12 @@ from pydantic import Field
 from headrace.contract.errors import RequestError
 from headrace.frontend.adapters import AdapterChoice
 from headrace.frontend.completion import Completion
-from headrace.frontend.fields import MEDIA_FIELDS, Fields, ListedTokens, Many, SamplingFields, TokenIds
+from headrace.frontend.fields import MEDIA_FIELDS, Batch, Fields, ListedTokens, Name, SamplingFields, TokenIds
 from headrace.frontend.frontend import Frontend
 from headrace.frontend.pooling import PoolingFields, softmax
 from headrace.frontend.request import GenerationRequest, Job, Logprobs
+
+NAME = "query with items"
 
 
 class ScoreResult(NamedTuple):
@@ -23,24 +25,26 @@ class ScoreResult(NamedTuple):
 class ScoreBody(Fields):
     unsupported = MEDIA_FIELDS
 
-    model: str | None = None
-    lora_path: str = ""
+    model: Name | None = None
+    lora_path: Name = ""
     query: str | TokenIds
-    items: str | Many[str] | Many[TokenIds]
+    items: str | Batch[str] | Batch[TokenIds]
     label_token_ids: ListedTokens = Field(default_factory=list)  # a classifier has labels of its own
     apply_softmax: bool = False
     item_first: bool = False
     temperature: Annotated[float, Field(ge=1e-6)] = 1.0
 
-    def jobs(self, frontend: Frontend) -> list[Job]:
+    def jobs(self, frontend: Frontend, bounded: bool = False) -> list[Job]:
         items: list[Any] = [self.items] if isinstance(self.items, str) else self.items
         if not items or not isinstance(items[0], type(self.query)):
             raise RequestError("items must have at least one entry, and be text if query is, or else token ids.")
+        if bounded:  # before the query is copied for each item. A character counts as a token
+            frontend.validator.call_size().inputs.spend(len(items) * len(self.query))
         prompts = [item + self.query if self.item_first else self.query + item for item in items]
         if frontend.text.pooling and frontend.text.pooling.classifies:
             if self.label_token_ids:
                 raise RequestError("label_token_ids has no effect: a classifier's head gives the scores.")
-            return PoolingFields(model=self.model, lora_path=self.lora_path).jobs(frontend, "query with items", prompts)
+            return PoolingFields(model=self.model, lora_path=self.lora_path).jobs(frontend, NAME, prompts, bounded)
         if not self.label_token_ids:
             raise RequestError("label_token_ids must have at least one entry.")
         validator = frontend.validator
@@ -49,12 +53,8 @@ class ScoreBody(Fields):
         temperature = 1.0 if self.apply_softmax else self.temperature
         sampling = SamplingFields(max_new_tokens=0, temperature=temperature, return_original_logprob=False)
         labels, adapter = Logprobs(token_ids=self.label_token_ids), AdapterChoice(self.lora_path, self.model)
-        return validator.jobs(
-            [
-                GenerationRequest(each, sampling, "query with items", logprobs=labels, adapter=adapter)
-                for each in prompts
-            ]
-        )
+        requests = [GenerationRequest(each, sampling, NAME, logprobs=labels, adapter=adapter) for each in prompts]
+        return validator.jobs(requests, bounded)
 
     def result(self, frontend: Frontend, completions: list[Completion]) -> ScoreResult:
         tokens = sum(len(completion.prompt) for completion in completions)

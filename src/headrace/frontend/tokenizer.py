@@ -11,6 +11,7 @@ from headrace.contract.errors import RequestError, StartupError
 from headrace.frontend.frame import Frame
 
 LEAST_TOKEN_LIMIT = 1 << 18
+CHARACTERS_PER_TOKEN = 16  # more than any real text has, on average
 BATCH_CHARACTERS = 1 << 18
 SPACE = "\u2581"  # SentencePiece's
 UNMATCH = "\ufdd0\ufdd0"  # two noncharacters; inside a special token's spelling, they make it ordinary text
@@ -61,6 +62,11 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Tokenising takes 300 bytes a token, so a huge text is refused on the evidence of its start."""
         most = max(LEAST_TOKEN_LIMIT, 2 * self.context_length)
+        if len(text) > (longest := CHARACTERS_PER_TOKEN * most):
+            raise RequestError(
+                f"This model's maximum context length is {self.context_length} tokens, but the text has "
+                f"{len(text)} characters. At most {longest} are read."
+            )
         length = 2 * most
         while len(token_ids := self._encode_all([text[:length]], add_special_tokens)[0]) <= most:
             if length >= len(text):
@@ -88,7 +94,7 @@ class Tokenizer:
             if len(text) > BATCH_CHARACTERS and not cut:
                 yield self.encode(text, add_special_tokens=False)
             else:
-                waiting.append(text[: max(BATCH_CHARACTERS, 16 * self.context_length)])
+                waiting.append(text[: max(BATCH_CHARACTERS, CHARACTERS_PER_TOKEN * self.context_length)])
                 characters += len(text)
         yield from self._encode_all(waiting, False)
 

@@ -4,12 +4,14 @@ import json
 import os
 import random
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import count
 
 import numpy as np
 from msgspec.structs import replace
+from regex import Pattern
 
 from headrace.contract.errors import RequestError
 from headrace.contract.flags import Flags
@@ -18,9 +20,9 @@ from headrace.contract.messages import Ready, Submit
 from headrace.contract.sampling import Constraint, LogprobQuery, SamplingParams
 from headrace.frontend.adapters import AdapterNames
 from headrace.frontend.attachments import Attachment, Prompt
+from headrace.frontend.call_size import CallSize
 from headrace.frontend.defaults import preferred_sampling, with_defaults
 from headrace.frontend.fitting import check_uncut, check_whole, salted, unlisted_places, with_listed_ids
-from headrace.frontend.limits import CallSize
 from headrace.frontend.request import GenerationRequest, Job, Logprobs
 from headrace.frontend.routed import bootstrap_of, dp_rank_of, prefill_only
 from headrace.frontend.stops import compile_stop_regex
@@ -56,17 +58,20 @@ class Validator:
         self._text.check_generates()
         if len({request.sampling.n for request in requests}) > 1:
             raise RequestError("n must be the same for every prompt of a batch.")
-        size = CallSize(self._engine)
+        size = self.call_size()
         if bounded:
             size.check_sequences(sum(request.sampling.n for request in requests))
-        jobs = []
-        for request, attachments in zip(
-            requests, self._text.fetch([each.attachments for each in requests]), strict=True
-        ):
-            jobs += self._jobs(with_defaults(request, self._preferred), attachments)
+            size.stop_patterns.spend(len({source for each in requests for source in each.sampling.stop_regex}))
+        jobs, compile_once = [], cache(compile_stop_regex)
+        fetched = self._text.fetch([each.attachments for each in requests])
+        for request, attachments in zip(requests, fetched, strict=True):
+            jobs += self._jobs(with_defaults(request, self._preferred), attachments, compile_once)
             if bounded:
                 size.add(jobs[-1])
         return jobs
+
+    def call_size(self) -> CallSize:
+        return CallSize(self._flags, self._engine)
 
     def pooling_job(self, request: GenerationRequest, token_ids: list[int], second_type: int = 0) -> Job:
         """So many of the last tokens have the second type."""
@@ -105,7 +110,9 @@ class Validator:
     def _pack(self, name: str, prompt: list[int], media: Sequence[Medium]) -> bytes:
         return self.check_token_ids(name, with_listed_ids(prompt, media, self._engine.vocab_size))
 
-    def _jobs(self, request: GenerationRequest, attachments: Sequence[Attachment]) -> list[Job]:
+    def _jobs(
+        self, request: GenerationRequest, attachments: Sequence[Attachment], compile_stop: Callable[[str], Pattern[str]]
+    ) -> list[Job]:
         fields, adapter = request.sampling, self._adapters.resolve(request.adapter)
         prompt, media = self._prompt(request, attachments)
         packed = self._pack(request.prompt_field, prompt, media)
@@ -115,7 +122,7 @@ class Validator:
         constraint = self._constraint(request)
         sampling = self._sampling(request, budget, constraint is not None)
         logprobs = self._query(request, len(prompt))
-        stop_patterns = [compile_stop_regex(source) for source in fields.stop_regex if source]
+        stop_patterns = [compile_stop(source) for source in fields.stop_regex if source]
         # The front end must see tokens as they come if it streams them, or if it is the one to notice the stop.
         interval = fields.stream_interval or self._flags.stream_interval
         report_every = interval if request.stream else int(any(fields.stop) or any(stop_patterns))

@@ -4,21 +4,21 @@ import uuid
 from dataclasses import replace
 from typing import Any, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from pydantic import Field
 
 from headrace.contract.errors import RequestError
 from headrace.frontend import Frontend, ModelText
 from headrace.frontend.completion import Completion, Piece
 from headrace.frontend.conversation import Conversation
-from headrace.frontend.fields import Count, Many, TokenIds, TopLogprobs, parse
+from headrace.frontend.fields import Count, Many, TokenIds, TopLogprobs
 from headrace.frontend.native import GenerateBody
 from headrace.frontend.parsing import CallArguments, CallStart, Content, Event, Reasoning
 from headrace.frontend.replies import NativeReplies
 from headrace.frontend.request import GenerationRequest, Logprobs
+from headrace.server.bodies import takes
 from headrace.server.openai import OpenAIBody, OpenAIReplies, logprob_entry
 from headrace.server.respond import GenerationResponse
-from headrace.server.wire import frontend_of, read_body
 
 router = APIRouter()
 
@@ -42,12 +42,11 @@ class ChatBody(OpenAIBody, Conversation):
         if self.return_meta_info and self.stream:
             raise RequestError("return_meta_info cannot be streamed.")
         budget = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        sampling = self.sampling(budget)
-        defaults = text.chat_defaults | {"max_new_tokens": None}
+        sampling = self.sampling(budget, text.chat_defaults | {"max_new_tokens": None})
         logprobs = Logprobs(self.top_logprobs) if self.logprobs else None
         (token_ids, media), output = text.chat().prepare(self, self.input_ids, sampling.constraints)
         field = "messages" if self.input_ids is None else "input_ids"
-        [request] = self.routed([self.request(token_ids, field, sampling, defaults, logprobs)])
+        [request] = self.routed([self.request(token_ids, field, sampling, logprobs)])
         return replace(request, chat=output, media=media)
 
 
@@ -160,12 +159,7 @@ class ChatReplies(OpenAIReplies):
 
 
 @router.post("/v1/chat/completions")
-async def chat(request: Request) -> Response:
-    frontend = frontend_of(request)
-
-    def prepare(raw: Any) -> Response:
-        body = parse(ChatBody, raw)
-        jobs = frontend.validator.jobs([body.chat_request(frontend.text)])
-        return GenerationResponse(frontend, jobs, ChatReplies(body, frontend))
-
-    return await read_body(request, prepare)
+@takes(ChatBody)
+def chat(frontend: Frontend, body: ChatBody) -> Response:
+    jobs = frontend.validator.jobs([body.chat_request(frontend.text)])
+    return GenerationResponse(frontend, jobs, ChatReplies(body, frontend))

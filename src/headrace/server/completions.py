@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from pydantic import model_validator
 
 from headrace.contract.sampling import Score
 from headrace.frontend import Frontend
 from headrace.frontend.completion import Completion
 from headrace.frontend.detokenizer import Detokenizer
-from headrace.frontend.fields import Count, Many, TokenIds, TopLogprobs, parse
+from headrace.frontend.fields import Batch, Count, TokenIds, TopLogprobs
 from headrace.frontend.request import GenerationRequest, Logprobs
 from headrace.frontend.tokenizer import Tokenizer
+from headrace.server.bodies import takes
 from headrace.server.openai import OpenAIBody, OpenAIReplies
 from headrace.server.respond import GenerationResponse
-from headrace.server.wire import frontend_of, read_body
 
 DEFAULT_MAX_TOKENS = 16
 
@@ -25,7 +25,7 @@ router = APIRouter()
 class CompletionBody(OpenAIBody):
     unsupported = OpenAIBody.unsupported | {"suffix"}
 
-    prompt: str | TokenIds | Many[str] | Many[TokenIds]
+    prompt: str | TokenIds | Batch[str] | Batch[TokenIds]
     max_tokens: Count | None = None
     logprobs: TopLogprobs | None = None
     echo: bool = False
@@ -38,13 +38,13 @@ class CompletionBody(OpenAIBody):
         return self
 
     def requests(self) -> list[GenerationRequest]:
-        sampling, defaults = self.sampling(self.max_tokens), {"max_new_tokens": DEFAULT_MAX_TOKENS}
+        sampling = self.sampling(self.max_tokens, {"max_new_tokens": DEFAULT_MAX_TOKENS})
         logprobs = None if self.logprobs is None else Logprobs(self.logprobs, start=0 if self.echo else -1)
         given: Any = self.prompt
         if isinstance(given, str) or not given or isinstance(given[0], int):
-            return self.routed([self.request(given, "prompt", sampling, defaults, logprobs)])
+            return self.routed([self.request(given, "prompt", sampling, logprobs)])
         return self.routed(
-            [self.request(each, "prompt", sampling, defaults, logprobs, f"_{at}") for at, each in enumerate(given)]
+            [self.request(each, "prompt", sampling, logprobs, f"_{at}") for at, each in enumerate(given)]
         )
 
 
@@ -129,11 +129,6 @@ class CompletionReplies(OpenAIReplies):
 
 
 @router.post("/v1/completions")
-async def complete(request: Request) -> Response:
-    frontend = frontend_of(request)
-
-    def prepare(raw: Any) -> Response:
-        body = parse(CompletionBody, raw)
-        return GenerationResponse(frontend, frontend.validator.jobs(body.requests()), CompletionReplies(body, frontend))
-
-    return await read_body(request, prepare)
+@takes(CompletionBody)
+def complete(frontend: Frontend, body: CompletionBody) -> Response:
+    return GenerationResponse(frontend, frontend.validator.jobs(body.requests()), CompletionReplies(body, frontend))

@@ -9,11 +9,13 @@ from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
 from headrace.contract.errors import RequestError
-from headrace.contract.messages import Load
 from headrace.frontend import Frontend
 from headrace.frontend.conversation import Conversation
-from headrace.frontend.fields import Fields, Many, TokenIds, parse
-from headrace.server.wire import frontend_of, json_response, read_body
+from headrace.frontend.fields import Batch, Fields, TokenIds, parse
+from headrace.frontend.limits import MAX_TOKENIZED, Allowance
+from headrace.server.bodies import takes
+from headrace.server.spec import query_of
+from headrace.server.wire import frontend_of, json_response
 
 router = APIRouter()
 
@@ -28,12 +30,12 @@ class AbortBody(Fields):
 
 
 class TokenizeBody(Conversation):
-    prompt: str | Many[str] | None = None
+    prompt: str | Batch[str] | None = None
     add_special_tokens: bool = True
 
 
 class DetokenizeBody(Fields):
-    tokens: TokenIds | Many[TokenIds]
+    tokens: TokenIds | Batch[TokenIds]
     skip_special_tokens: bool = True
 
 
@@ -61,12 +63,6 @@ async def server_info(request: Request) -> Response:
     return json_response(await frontend_of(request).server_info())
 
 
-@router.get("/get_load")
-async def get_load(request: Request) -> Response:
-    loads = await frontend_of(request).loads()
-    return json_response([_load_row(rank, load) for rank, load in loads.items()])
-
-
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
     return json_response({"object": "list", "data": _model_cards(frontend_of(request))})
@@ -80,8 +76,8 @@ async def get_model(request: Request, name: str) -> Response:
     return json_response(card)
 
 
-@router.get("/flush_cache")
-@router.post("/flush_cache")
+@router.get("/flush_cache", openapi_extra=query_of(FlushQuery))
+@router.post("/flush_cache", openapi_extra=query_of(FlushQuery))
 async def flush_cache(request: Request) -> Response:
     if not await frontend_of(request).flush_cache(parse(FlushQuery, dict(request.query_params)).timeout):
         raise RequestError("The cache was not flushed, because requests are running. Pass ?timeout= to wait for them.")
@@ -89,27 +85,24 @@ async def flush_cache(request: Request) -> Response:
 
 
 @router.post("/abort_request")
-async def abort_request(request: Request) -> Response:
-    body = await read_body(request, partial(parse, AbortBody))
-    frontend_of(request).abort(body.rid, body.abort_all)
+@takes(AbortBody)
+async def abort_request(frontend: Frontend, body: AbortBody) -> Response:
+    frontend.abort(body.rid, body.abort_all)
     return Response()
 
 
 @router.post("/tokenize")
 @router.post("/v1/tokenize")
-async def tokenize(request: Request) -> Response:
-    return json_response(await read_body(request, partial(_tokenize, frontend_of(request))))
+@takes(TokenizeBody)
+def tokenize(frontend: Frontend, body: TokenizeBody) -> Response:
+    return json_response(_tokenize(frontend, body))
 
 
 @router.post("/detokenize")
 @router.post("/v1/detokenize")
-async def detokenize(request: Request) -> Response:
-    return json_response(await read_body(request, partial(_detokenize, frontend_of(request))))
-
-
-def _load_row(dp_rank: int, load: Load) -> dict[str, int]:
-    requests = {"num_reqs": load.running + load.waiting, "num_waiting_reqs": load.waiting}
-    return {"dp_rank": dp_rank, **requests, "num_tokens": load.used_tokens}
+@takes(DetokenizeBody)
+def detokenize(frontend: Frontend, body: DetokenizeBody) -> Response:
+    return json_response(_detokenize(frontend, body))
 
 
 def _model_cards(frontend: Frontend) -> list[dict[str, Any]]:
@@ -127,13 +120,15 @@ def _model_cards(frontend: Frontend) -> list[dict[str, Any]]:
     return [base, *(base | {"id": name, "root": path, "parent": frontend.model_name} for name, path in adapters)]
 
 
-def _tokenize(frontend: Frontend, raw: Any) -> dict[str, Any]:
-    body = parse(TokenizeBody, raw)
+def _tokenize(frontend: Frontend, body: TokenizeBody) -> dict[str, Any]:
     encode = partial(frontend.text.tokenizer("/tokenize").encode, add_special_tokens=body.add_special_tokens)
     limit = {"max_model_len": frontend.engine.context_length}
     match body.prompt, body.messages or None:
         case list(prompts), None:
-            batch = [encode(prompt) for prompt in prompts]
+            batch, allowance = [], Allowance(MAX_TOKENIZED, "tokens")
+            for prompt in prompts:
+                batch.append(encode(prompt))
+                allowance.spend(len(batch[-1]))
             return {"tokens": batch, "count": [len(tokens) for tokens in batch], **limit}
         case str(prompt), None:
             tokens = encode(prompt)
@@ -145,10 +140,11 @@ def _tokenize(frontend: Frontend, raw: Any) -> dict[str, Any]:
     return {"tokens": tokens, "count": len(tokens), **limit}
 
 
-def _detokenize(frontend: Frontend, raw: Any) -> dict[str, Any]:
-    body = parse(DetokenizeBody, raw)
+def _detokenize(frontend: Frontend, body: DetokenizeBody) -> dict[str, Any]:
+    allowance = Allowance(MAX_TOKENIZED, "tokens")
 
     def decode(tokens: Any) -> str:
+        allowance.spend(len(tokens))
         frontend.validator.check_token_ids("tokens", tokens)
         return frontend.text.tokenizer("/detokenize").decode(tokens, body.skip_special_tokens)
 

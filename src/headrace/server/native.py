@@ -3,16 +3,15 @@
 from collections.abc import Iterable
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from headrace.frontend import Frontend
 from headrace.frontend.completion import Completion
-from headrace.frontend.fields import parse
 from headrace.frontend.native import GenerateBody
 from headrace.frontend.replies import NativeReplies
 from headrace.frontend.scoring import ScoreBody
+from headrace.server.bodies import takes
 from headrace.server.respond import GenerationResponse, Replies
-from headrace.server.wire import frontend_of, read_body
 
 router = APIRouter()
 
@@ -24,15 +23,10 @@ class GenerateReplies(NativeReplies, Replies):
 
 @router.post("/generate")
 @router.put("/generate")
-async def generate(request: Request) -> Response:
-    frontend = frontend_of(request)
-
-    def prepare(raw: Any) -> Response:
-        body = parse(GenerateBody, raw)
-        replies = GenerateReplies(body, frontend.flags, frontend.text)
-        return GenerationResponse(frontend, frontend.validator.jobs(body.requests()), replies)
-
-    return await read_body(request, prepare)
+@takes(GenerateBody)
+def generate(frontend: Frontend, body: GenerateBody) -> Response:
+    replies = GenerateReplies(body, frontend.flags, frontend.text)
+    return GenerationResponse(frontend, frontend.validator.jobs(body.requests()), replies)
 
 
 class ScoreReplies(Replies):
@@ -48,11 +42,6 @@ class ScoreReplies(Replies):
 
 
 @router.post("/v1/score")
-async def score(request: Request) -> Response:
-    frontend = frontend_of(request)
-
-    def prepare(raw: Any) -> Response:
-        body = parse(ScoreBody, raw)
-        return GenerationResponse(frontend, body.jobs(frontend), ScoreReplies(body, frontend))
-
-    return await read_body(request, prepare)
+@takes(ScoreBody)
+def score(frontend: Frontend, body: ScoreBody) -> Response:
+    return GenerationResponse(frontend, body.jobs(frontend, bounded=True), ScoreReplies(body, frontend))

@@ -4,6 +4,7 @@ import json
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -22,16 +23,16 @@ from headrace.frontend.fields import (
     Fields,
     HiddenStates,
     Many,
+    Name,
     Priority,
     SamplingFields,
     Seed,
     parse,
 )
+from headrace.frontend.limits import MAX_CHOICES
 from headrace.frontend.request import GenerationRequest, Logprobs, processor_names
 from headrace.frontend.routed import RoutedFields
 from headrace.frontend.tokenizer import Tokenizer
-
-MAX_CHOICES = 128
 
 
 class StreamOptions(Fields):
@@ -66,17 +67,17 @@ class ResponseFormat(Fields):
 class OpenAIBody(CommonSampling, RoutedFields):
     unsupported = MEDIA_FIELDS | TILING_FIELDS | {"session_params"}
 
-    model: str | None = None
-    lora_path: str = ""
+    model: Name | None = None
+    lora_path: Name = ""
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     seed: Seed | None = None
     min_tokens: Count | None = None
     response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
-    rid: str = Field(default_factory=lambda: uuid.uuid4().hex)
-    cache_salt: str = ""
-    extra_key: str = ""
+    rid: Name = Field(default_factory=lambda: uuid.uuid4().hex)
+    cache_salt: Name = ""
+    extra_key: Name = ""
     return_token_ids: bool = False
     priority: Priority = 0
     return_hidden_states: HiddenStates = False
@@ -84,25 +85,25 @@ class OpenAIBody(CommonSampling, RoutedFields):
     routed_experts_start_len: Count = 0
     custom_logit_processor: str | Many[str] = ""
 
-    def sampling(self, max_tokens: int | None) -> SamplingFields:
-        """Only what the body says is set."""
+    def sampling(self, max_tokens: int | None, defaults: Mapping[str, Any]) -> SamplingFields:
+        """The route's `defaults` do not count as set, since the operator's come before them."""
         fields = {name: getattr(self, name) for name in self.model_fields_set.intersection(CommonSampling.model_fields)}
         if self.response_format and (constraint := self.response_format.constraint()):
             if any(fields.get(name) for name in constraint):
                 raise RequestError(f"response_format and {min(constraint)} cannot be set together.")
             fields |= constraint
         renamed = {"sampling_seed": self.seed, "max_new_tokens": max_tokens, "min_new_tokens": self.min_tokens}
-        return parse(SamplingFields, {name: value for name, value in renamed.items() if value is not None} | fields)
+        own = {name: value for name, value in renamed.items() if value is not None} | fields
+        return SamplingFields.model_construct(set(own), **vars(parse(SamplingFields, {**defaults, **own})))
 
     def request(
-        self, prompt: str | list[int], field: str, sampling: SamplingFields, defaults: Mapping[str, Any],
-        logprobs: Logprobs | None, suffix: str = "",
-    ) -> GenerationRequest:  # fmt: skip
+        self, prompt: str | list[int], field: str, sampling: SamplingFields, logprobs: Logprobs | None, suffix: str = ""
+    ) -> GenerationRequest:
         return GenerationRequest(
             prompt=prompt,
             sampling=sampling,
             prompt_field=field,
-            route_defaults=defaults,
+            takes_preferred=True,
             stream=self.stream,
             logprobs=logprobs,
             cache_partition=(self.cache_salt, self.extra_key),
@@ -115,16 +116,44 @@ class OpenAIBody(CommonSampling, RoutedFields):
         )
 
 
+class Usage:
+    """Running totals, since a stream can want them with every event. A prompt counts once, whatever `n` is."""
+
+    def __init__(self, samples: int) -> None:
+        self._samples = samples
+        self._firsts: dict[int, Completion] = {}  # by prompt, the sample that was heard of first
+        self._counted: dict[int, dict[str, int]] = {}  # by completion
+        self._totals = Counter[str]()
+
+    def after(self, changed: Iterable[Completion]) -> dict[str, Any]:
+        totals = self._totals
+        for each in changed:
+            counts = {"output": len(each.token_ids), "reasoning": each.reasoning_tokens}
+            if self._firsts.setdefault(each.index // self._samples, each) is each:
+                counts |= {"prompt": len(each.prompt), "cached": each.cached_tokens}
+            totals.subtract(self._counted.get(each.index, {}))
+            totals.update(counts)
+            self._counted[each.index] = counts
+        return {
+            "prompt_tokens": totals["prompt"],
+            "completion_tokens": totals["output"],
+            "total_tokens": totals["prompt"] + totals["output"],
+            "prompt_tokens_details": {"cached_tokens": totals["cached"]},
+            "reasoning_tokens": totals["reasoning"],
+            "completion_tokens_details": {"reasoning_tokens": totals["reasoning"]},
+        }
+
+
 class OpenAIReplies(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
     def __init__(self, body: OpenAIBody, frontend: Frontend) -> None:
         self._options = body.stream_options
-        self._samples = body.n
+        self._usage = Usage(body.n)
         self._envelope = {"id": body.rid, "created": int(time.time()), "model": body.model or frontend.model_name}
         self._chunk_envelope = self._envelope | {"object": self.chunk_object}
-        self._begun: dict[int, Completion] = {}
+        self._begun: set[int] = set()
 
     @abstractmethod
     def whole_choice(self, completion: Completion) -> dict[str, Any]: ...
@@ -135,41 +164,23 @@ class OpenAIReplies(ABC):
     def whole(self, completions: list[Completion]) -> dict[str, Any]:
         choices = [_choice(each, self.whole_choice(each), last=True) for each in completions]
         metadata = {"weight_version": completions[0].weight_version}
-        contents = {"choices": choices, "usage": self._usage(completions), "metadata": metadata}
+        contents = {"choices": choices, "usage": self._usage.after(completions), "metadata": metadata}
         return {**self._envelope, "object": self.whole_object, **contents, **_extension(completions[0])}
 
     def events(self, completion: Completion) -> Iterable[Any]:
         choices = self.chunk_choices(completion, first=completion.index not in self._begun)
-        self._begun[completion.index] = completion
-        usage = self._usage(self._begun.values()) if self._options.continuous_usage_stats else None
+        self._begun.add(completion.index)
+        usage = self._usage.after([completion]) if self._options.continuous_usage_stats else None
         return [self._chunk([_choice(completion, choice, choice is choices[-1])], usage) for choice in choices]
 
     def last_events(self, completions: list[Completion]) -> Iterable[Any]:
         if extension := _extension(completions[0]):
             yield self._chunk([], None) | extension
         if self._options.include_usage:
-            yield self._chunk([], self._usage(completions))
+            yield self._chunk([], self._usage.after(completions))
 
     def _chunk(self, choices: list[dict[str, Any]], usage: dict[str, Any] | None) -> dict[str, Any]:
         return {**self._chunk_envelope, "choices": choices, "usage": usage}
-
-    def _usage(self, completions: Iterable[Completion]) -> dict[str, Any]:
-        """A prompt counts once, however many samples it has."""
-        prompts: dict[int, Completion] = {}
-        completion_tokens = reasoning_tokens = 0
-        for each in completions:
-            prompts.setdefault(each.index // self._samples, each)
-            completion_tokens += len(each.token_ids)
-            reasoning_tokens += each.reasoning_tokens
-        prompt_tokens = sum(len(each.prompt) for each in prompts.values())
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in prompts.values())},
-            "reasoning_tokens": reasoning_tokens,
-            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
-        }
 
 
 def logprob_entry(tokenizer: Tokenizer, token_id: int, score: Score) -> dict[str, Any]:

@@ -5,14 +5,15 @@ import time
 import uuid
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from pydantic import Field
 
 from headrace.contract.errors import RequestError
 from headrace.frontend import Frontend
 from headrace.frontend.completion import Completion
-from headrace.frontend.fields import Many, parse
+from headrace.frontend.fields import Batch, Many
 from headrace.frontend.judging import judged_scores, judging_jobs
+from headrace.frontend.limits import MAX_SEQUENCES
 from headrace.frontend.pooling import (
     EncodeBody,
     Inputs,
@@ -26,8 +27,8 @@ from headrace.frontend.pooling import (
 )
 from headrace.frontend.pooling_inputs import Item
 from headrace.frontend.request import Job
+from headrace.server.bodies import takes
 from headrace.server.respond import GenerationResponse, Replies
-from headrace.server.wire import frontend_of, read_body
 
 LANGCHAIN_HINT = " LangChain sends OpenAI's token ids unless it has check_embedding_ctx_length=False."
 
@@ -35,7 +36,7 @@ router = APIRouter()
 
 
 class ListBody(PoolingFields):
-    input: Inputs | Many[Item]
+    input: Inputs | Batch[Item]
 
     def envelope(self, frontend: Frontend, completions: list[Completion], data: list[Any]) -> dict[str, Any]:
         tokens = sum(len(each.prompt) for each in completions)
@@ -81,7 +82,7 @@ class ClassifyBody(ListBody):
 class RerankBody(PairsBody):
     query: str
     instruct: str | None = None
-    documents: Annotated[Many[str], Field(min_length=1)]
+    documents: Annotated[Many[str], Field(min_length=1, max_length=MAX_SEQUENCES)]
     top_n: Annotated[int, Field(ge=1)] | None = None
     return_documents: bool = True
 
@@ -103,6 +104,13 @@ class RerankBody(PairsBody):
 
 
 Body = EncodeBody | EmbeddingsBody | ClassifyBody | RerankBody
+ROUTES: list[tuple[str, type[Body], list[str]]] = [
+    ("/encode", EncodeBody, ["POST", "PUT"]),
+    ("/classify", EncodeBody, ["POST", "PUT"]),
+    ("/v1/embeddings", EmbeddingsBody, ["POST"]),
+    ("/v1/classify", ClassifyBody, ["POST"]),
+    ("/v1/rerank", RerankBody, ["POST", "PUT"]),
+]
 
 
 class VectorReplies(Replies):
@@ -114,35 +122,10 @@ class VectorReplies(Replies):
         return self._body.reply(self._frontend, completions)
 
 
-async def _answer(kind: type[Body], request: Request) -> Response:
-    frontend = frontend_of(request)
-
-    def prepare(raw: Any) -> Response:
-        body: Body = parse(kind, raw)
-        return GenerationResponse(frontend, body.own_jobs(frontend), VectorReplies(body, frontend))
-
-    return await read_body(request, prepare)
+def pool(frontend: Frontend, body: Body) -> Response:
+    return GenerationResponse(frontend, body.own_jobs(frontend), VectorReplies(body, frontend))
 
 
-@router.post("/encode")
-@router.put("/encode")
-@router.post("/classify")
-@router.put("/classify")
-async def encode(request: Request) -> Response:
-    return await _answer(EncodeBody, request)
-
-
-@router.post("/v1/embeddings")
-async def embed(request: Request) -> Response:
-    return await _answer(EmbeddingsBody, request)
-
-
-@router.post("/v1/classify")
-async def classify(request: Request) -> Response:
-    return await _answer(ClassifyBody, request)
-
-
-@router.post("/v1/rerank")
-@router.put("/v1/rerank")
-async def rerank(request: Request) -> Response:
-    return await _answer(RerankBody, request)
+for _path, _kind, _methods in ROUTES:
+    for _method in _methods:
+        router.add_api_route(_path, takes(_kind)(pool), methods=[_method])

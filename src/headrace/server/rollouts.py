@@ -1,13 +1,11 @@
 """The routes of a trainer: weights, pauses and memory."""
 
-from functools import partial
-
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 
 from headrace.contract.errors import RequestError
-from headrace.frontend import rollouts
-from headrace.frontend.fields import parse
-from headrace.server.wire import describe_error, frontend_of, json_response, read_body
+from headrace.frontend import Frontend, rollouts
+from headrace.server.bodies import takes
+from headrace.server.wire import describe_error, json_response
 
 INSTRUCTIONS: dict[str, type[rollouts.Instruction]] = {
     "/update_weights_from_disk": rollouts.UpdateFromDisk,
@@ -26,12 +24,8 @@ INSTRUCTIONS: dict[str, type[rollouts.Instruction]] = {
 router = APIRouter()
 
 
-async def instruct(request: Request) -> Response:
-    try:
-        instruction = await read_body(request, partial(parse, INSTRUCTIONS[request.scope["route"].path]))
-        reply = await instruction.carry_out(frontend_of(request))
-    except RequestError as error:
-        return _refusal(error)
+async def instruct(frontend: Frontend, instruction: rollouts.Instruction) -> Response:
+    reply = await instruction.carry_out(frontend)
     return json_response({"success": True, **reply} if reply else None)
 
 
@@ -50,5 +44,5 @@ def _refusal(error: RequestError) -> Response:
     return json_response({"success": False, "message": str(error), "error": describe_error(error)}, error.status)
 
 
-for _path in INSTRUCTIONS:
-    router.add_api_route(_path, instruct, methods=["POST"])
+for _path, _kind in INSTRUCTIONS.items():
+    router.add_api_route(_path, takes(_kind, _refusal)(instruct), methods=["POST"])

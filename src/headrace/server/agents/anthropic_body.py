@@ -5,17 +5,19 @@ import re
 from types import MappingProxyType
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from headrace.frontend.fields import MAX_STOPS, Count, Fields, Many, Stop
+from headrace.frontend.fields import Count, Fields, Many, StopList, or_string
+from headrace.frontend.limits import MAX_MESSAGES, MAX_TOOLS
 from headrace.server.agents import receipts
-from headrace.server.agents.body import AgentBody, SchemaFormat, Tool, one_of, or_string
+from headrace.server.agents.body import AgentBody, SchemaFormat, Tool, one_of, or_text
 from headrace.server.agents.transcript import Image, Text, Transcript, joined
 
 # Claude Code opens its system prompt with this line. It changes between requests, so no prefix would ever be cached.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
-Texts = Annotated[Many[Annotated[Text, one_of({"text": Text})]], or_string("text")]
+TextBlock = Annotated[Text, one_of({"text": Text})]
+Texts = Annotated[Many[TextBlock], or_text(Many[TextBlock], "text")]
 Format = Annotated[SchemaFormat, one_of({"json_schema": SchemaFormat})]
 
 
@@ -39,6 +41,7 @@ class ImageBlock(Image):
 
 
 SHOWN: dict[str, type[Fields]] = {"text": Text, "image": ImageBlock}
+Shown = Annotated[Text | Image, one_of(SHOWN)]
 
 
 class ThinkingBlock(Fields):
@@ -54,7 +57,7 @@ class ToolUse(Fields):
 
 class ToolResult(Fields):
     tool_use_id: str
-    content: Annotated[Many[Annotated[Text | Image, one_of(SHOWN)]], or_string("text")] = Field(default_factory=list)
+    content: Annotated[Many[Shown], or_text(Many[Shown], "text")] = Field(default_factory=list)
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
@@ -81,7 +84,7 @@ class OutputConfig(Fields):
 
 
 class UserMessage(Fields):
-    content: Annotated[Many[UserBlock], or_string("text")]
+    content: Annotated[Many[UserBlock], or_text(Many[UserBlock], "text")]
 
     def add_to(self, transcript: Transcript) -> None:
         for block in self.content:
@@ -92,7 +95,7 @@ class UserMessage(Fields):
 
 
 class AssistantMessage(Fields):
-    content: Annotated[Many[AssistantBlock], or_string("text")]
+    content: Annotated[Many[AssistantBlock], or_text(Many[AssistantBlock], "text")]
 
     def add_to(self, transcript: Transcript) -> None:
         for block in self.content:
@@ -126,6 +129,9 @@ class ClientTool(Tool):
     def as_chat(self) -> dict[str, Any]:
         examples = (f"Example input: {json.dumps(each, ensure_ascii=False)}" for each in self.input_examples)
         return self.chat_tool(self.name, self.input_schema, *examples)
+
+
+AnyTool = Annotated[ClientTool, one_of({"custom": ClientTool}, default="custom")]
 
 
 class ToolChoice(Fields):
@@ -162,7 +168,7 @@ class KeepAll(Fields):
 class KeepThinking(Fields):
     """The one edit that changes nothing. Claude Code sends it with every request."""
 
-    keep: Annotated[KeepAll, BeforeValidator(lambda raw: {"type": raw} if isinstance(raw, str) else raw)]
+    keep: Annotated[KeepAll, or_string(KeepAll, lambda which: {"type": which}, Literal["all"])]
 
 
 class ContextManagement(Fields):
@@ -183,9 +189,9 @@ class CountTokensBody(AgentBody):
         "custom_logit_processor", "custom_params",  # the thinking budget takes their place
     })  # fmt: skip
 
-    messages: Annotated[Many[Message], Field(min_length=1)]
+    messages: Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: Texts = Field(default_factory=list)
-    tools: Many[Annotated[ClientTool, one_of({"custom": ClientTool}, default="custom")]] = Field(default_factory=list)
+    tools: Annotated[Many[AnyTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: Choice = Field(default_factory=ToolChoice)
     thinking: Thinking | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
@@ -223,7 +229,7 @@ class CountTokensBody(AgentBody):
 
 class MessagesBody(CountTokensBody):
     max_tokens: Count
-    stop_sequences: Annotated[Many[Stop], Field(max_length=MAX_STOPS)] | None = None
+    stop_sequences: StopList | None = None
 
     def chat_fields(self) -> dict[str, Any]:
         fields = super().chat_fields() | {"max_completion_tokens": self.max_tokens, "stop": self.stop_sequences}

@@ -5,12 +5,13 @@ import uuid
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Union
 
-from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic import BeforeValidator, ConfigDict, Field, GetJsonSchemaHandler, PlainValidator
+from pydantic_core import CoreSchema
 
 from headrace.contract.errors import RequestError
-from headrace.frontend.fields import Fields, Many, parse
+from headrace.frontend.fields import Fields, Many, or_string, parse
 from headrace.server.chat import ChatBody
 
 # These mean what they mean in a chat completion, so they are handed over as they came and are checked there.
@@ -50,6 +51,18 @@ class AgentBody(Fields):
             raise RequestError(message, error.status) from None
 
 
+class Tag(NamedTuple):
+    """How a branch of `one_of` is described."""
+
+    key: str
+    value: str
+    required: bool
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        tag = {"enum": [self.value] if self.required else [self.value, None]}
+        return {"allOf": [handler(schema)], "properties": {self.key: tag}, "required": [self.key] * self.required}
+
+
 def one_of(kinds: Mapping[str, type[Fields]], default: str | None = None, key: str = "type") -> PlainValidator:
     """A tagged union. Unlike pydantic's own, it allows a default tag and keeps the tag out of an error's path."""
 
@@ -63,12 +76,13 @@ def one_of(kinds: Mapping[str, type[Fields]], default: str | None = None, key: s
             raise ValueError(f"the {key} {kind!a:.60} is not supported. This server takes {', '.join(kinds)}")
         return kinds[kind].model_validate(raw)
 
-    return PlainValidator(validate)
+    branches = tuple(Annotated[kind, Tag(key, tag, tag != default)] for tag, kind in kinds.items())
+    return PlainValidator(validate, json_schema_input_type=Union[branches])  # noqa: UP007
 
 
-def or_string(part_type: str) -> BeforeValidator:
+def or_text(kind: Any, part_type: str) -> BeforeValidator:
     """Lets a string stand for a list of one text part."""
-    return BeforeValidator(lambda raw: [{"type": part_type, "text": raw}] if isinstance(raw, str) else raw)
+    return or_string(kind, lambda text: [{"type": part_type, "text": text}])
 
 
 class Tool(Fields):

@@ -3,12 +3,14 @@
 from types import MappingProxyType
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import Field, field_validator
 
 from headrace.contract.errors import RequestError
-from headrace.frontend.fields import Count, Fields, Many, TopLogprobs
+from headrace.frontend.conversation import Detail
+from headrace.frontend.fields import Count, Fields, Many, TopLogprobs, Verbatim, or_string
+from headrace.frontend.limits import MAX_MESSAGES, MAX_TOOLS
 from headrace.server.agents import receipts
-from headrace.server.agents.body import AgentBody, SchemaFormat, one_of, or_string
+from headrace.server.agents.body import AgentBody, SchemaFormat, one_of, or_text
 from headrace.server.agents.responses_tools import (
     CUSTOM_INPUT,
     AllowedTools,
@@ -29,7 +31,7 @@ class InputImage(Image):
     unsupported = frozenset({"file_id"})
 
     image_url: str
-    detail: str = "auto"
+    detail: Detail = "auto"
 
     def address(self) -> dict[str, str]:
         return {"url": self.image_url, "detail": self.detail}
@@ -38,7 +40,7 @@ class InputImage(Image):
 Part = Annotated[
     Text | Image, one_of({"input_text": Text, "output_text": Text, "refusal": Refusal, "input_image": InputImage})
 ]
-Parts = Annotated[Many[Part], or_string("input_text")]
+Parts = Annotated[Many[Part], or_text(Many[Part], "input_text")]
 
 
 class Message(Fields):
@@ -97,9 +99,8 @@ ITEMS: dict[str, type[Fields]] = {
     "custom_tool_call_output": CallOutput,
 }
 Item = Annotated[Message | ReasoningItem | FunctionCall | CustomCall | CallOutput, one_of(ITEMS, default="message")]
-Input = Annotated[
-    Many[Item], BeforeValidator(lambda raw: [{"role": "user", "content": raw}] if isinstance(raw, str) else raw)
-]
+Items = Annotated[Many[Item], Field(max_length=MAX_MESSAGES)]
+Input = Annotated[Items, or_string(Items, lambda text: [{"role": "user", "content": text}])]
 
 
 class PlainFormat(Fields):
@@ -128,7 +129,7 @@ class CacheOptions(Fields):
     unsupported = frozenset({"prewarm"})
 
 
-class ResponsesBody(AgentBody):
+class ResponsesBody(AgentBody, Verbatim):
     id_prefix = "resp_"
     own_names = MappingProxyType({"response_format": "text.format", "json_schema": "text.format"})
     unsupported = frozenset({"context_management", "moderation", "return_routed_experts"})
@@ -136,7 +137,7 @@ class ResponsesBody(AgentBody):
     input: Input = Field(default_factory=list)
     instructions: str = ""
     max_output_tokens: Count | None = None
-    tools: Many[AnyTool] = Field(default_factory=list)
+    tools: Annotated[Many[AnyTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: ToolChoice = Field(default_factory=AllowedTools)
     parallel_tool_calls: bool = True
     text: TextOptions = Field(default_factory=TextOptions)

@@ -34,11 +34,12 @@ ECHOED: Mapping[str, Any] = {  # a response repeats these fields of its request,
 class ResponseReplies(BlockReplies):
     _completion: Completion  # from `begun` on
 
-    def __init__(self, body: ResponsesBody, raw: Json, model: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, body: ResponsesBody, model: str, tokenizer: Tokenizer) -> None:
         super().__init__()
         self._body = body
         self._tokenizer = tokenizer
         self._offers = {offer.identity().flat_name(): offer for offer in flatten(body.tools)}
+        raw = body.given
         self._envelope = {name: default if raw.get(name) is None else raw[name] for name, default in ECHOED.items()}
         self._envelope |= {"object": "response", "created_at": int(time.time()), "model": model, "store": False}
         self._sequence = count()

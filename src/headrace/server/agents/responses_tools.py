@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from headrace.contract.errors import RequestError
-from headrace.frontend.fields import Fields, Many
+from headrace.frontend.fields import Fields, Many, Name, or_string
+from headrace.frontend.limits import MAX_GRAMMAR_LENGTH, MAX_TOOLS
 from headrace.server.agents.body import Tool, one_of
 
 CUSTOM_INPUT = "input"  # the one parameter of the function that stands for a custom tool
@@ -40,7 +41,7 @@ class CustomTool(Tool):
 
 
 class Namespace(Fields):
-    name: str
+    name: Name
     description: str | None = None
     tools: Many[Annotated[FunctionTool | CustomTool, one_of({"function": FunctionTool, "custom": CustomTool})]]
 
@@ -77,22 +78,26 @@ def flatten(tools: list[AnyTool]) -> list[Offer]:
     offers = []
     for tool in tools:
         offers += [Offer(member, tool) for member in tool.tools] if isinstance(tool, Namespace) else [Offer(tool, None)]
+    if len(offers) > MAX_TOOLS:
+        raise RequestError(f"tools has {len(offers)} functions with those in namespaces, and may have {MAX_TOOLS}.")
+    if sum(len(each.namespace.description or "") for each in offers if each.namespace) > MAX_GRAMMAR_LENGTH:
+        raise RequestError(f"tools has over {MAX_GRAMMAR_LENGTH} bytes, as each repeats its namespace's description.")
     return offers
 
 
+Mode = Literal["none", "auto", "required"]
 NamedTool = Annotated[ToolName, one_of({"function": ToolName, "custom": ToolName})]
 
 
 class AllowedTools(Fields):
-    mode: Literal["none", "auto", "required"] = "auto"
+    mode: Mode = "auto"
     tools: Many[NamedTool] | None = None  # None is all of them
 
 
-ToolChoice = Annotated[
-    AllowedTools | ToolName,
-    one_of({"function": ToolName, "custom": ToolName, "allowed_tools": AllowedTools}),
-    BeforeValidator(lambda raw: {"type": "allowed_tools", "mode": raw} if isinstance(raw, str) else raw),
+Choice = Annotated[
+    AllowedTools | ToolName, one_of({"function": ToolName, "custom": ToolName, "allowed_tools": AllowedTools})
 ]
+ToolChoice = Annotated[Choice, or_string(Choice, lambda mode: {"type": "allowed_tools", "mode": mode}, Mode)]
 
 
 def chat_tool_fields(offers: list[Offer], choice: AllowedTools | ToolName) -> dict[str, Any]:

@@ -4,12 +4,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from starlette.types import Receive, Scope, Send
 
 from headrace.contract.errors import RequestError
 from headrace.frontend import Frontend
-from headrace.frontend.fields import parse
 from headrace.frontend.request import GenerationRequest
 from headrace.server.agents.anthropic_body import CountTokensBody, MessagesBody
 from headrace.server.agents.anthropic_replies import MessageReplies
@@ -17,8 +16,9 @@ from headrace.server.agents.blocks import BlockReplies
 from headrace.server.agents.body import AgentBody
 from headrace.server.agents.responses_body import ResponsesBody
 from headrace.server.agents.responses_replies import ResponseReplies
+from headrace.server.bodies import takes
 from headrace.server.respond import GenerationResponse
-from headrace.server.wire import frontend_of, json_response, read_body
+from headrace.server.wire import json_response
 
 router = APIRouter()
 
@@ -45,41 +45,28 @@ class AgentResponse(GenerationResponse):
 
 
 @router.post("/v1/responses")
-async def responses(request: Request) -> Response:
-    frontend = frontend_of(request)
-
-    def prepare(raw: Any) -> Response:
-        body = parse(ResponsesBody, raw)
-        with body.own_words():
-            chat = body.as_chat()
-            replies = ResponseReplies(body, raw, chat.model or frontend.model_name, frontend.text.tokenizer("input"))
-            return AgentResponse(frontend, body, chat.chat_request(frontend.text), replies)
-
-    return await read_body(request, prepare)
+@takes(ResponsesBody)
+def responses(frontend: Frontend, body: ResponsesBody) -> Response:
+    with body.own_words():
+        chat = body.as_chat()
+        replies = ResponseReplies(body, chat.model or frontend.model_name, frontend.text.tokenizer("input"))
+        return AgentResponse(frontend, body, chat.chat_request(frontend.text), replies)
 
 
 @router.post("/v1/messages")
-async def messages(request: Request) -> Response:
-    frontend = frontend_of(request)
-
-    def prepare(raw: Any) -> Response:
-        body = parse(MessagesBody, raw)
-        with body.own_words():
-            chat = body.as_chat()
-            fitted = _within_context(chat.chat_request(frontend.text), body.max_tokens, frontend)
-            return AgentResponse(frontend, body, fitted, MessageReplies(body, chat.model or frontend.model_name))
-
-    return await read_body(request, prepare)
+@takes(MessagesBody)
+def messages(frontend: Frontend, body: MessagesBody) -> Response:
+    with body.own_words():
+        chat = body.as_chat()
+        fitted = _within_context(chat.chat_request(frontend.text), body.max_tokens, frontend)
+        return AgentResponse(frontend, body, fitted, MessageReplies(body, chat.model or frontend.model_name))
 
 
 @router.post("/v1/messages/count_tokens")
-async def count_tokens(request: Request) -> Response:
-    def count(raw: Any) -> int:
-        body = parse(CountTokensBody, raw)
-        with body.own_words():
-            return len(body.as_chat().chat_request(frontend_of(request).text).prompt)
-
-    return json_response({"input_tokens": await read_body(request, count)})
+@takes(CountTokensBody)
+def count_tokens(frontend: Frontend, body: CountTokensBody) -> Response:
+    with body.own_words():
+        return json_response({"input_tokens": len(body.as_chat().chat_request(frontend.text).prompt)})
 
 
 def _within_context(request: GenerationRequest, max_tokens: int, frontend: Frontend) -> GenerationRequest:

@@ -38,8 +38,7 @@ class Transcript:
 
     def think(self, text: str) -> None:
         if text:
-            turn = self._turn("assistant")
-            turn["reasoning_content"] = "\n".join(filter(None, (turn.get("reasoning_content"), text)))
+            self._turn("assistant").setdefault("reasoning_content", []).append(text)
 
     def call(self, call_id: str, name: str, arguments: str | dict[str, Any]) -> None:
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
@@ -49,12 +48,17 @@ class Transcript:
         self._turns.append({"role": "tool", "tool_call_id": call_id, "content": parts})
 
     def messages(self) -> list[dict[str, Any]]:
-        return [turn | {"content": _chat_parts(turn["content"])} for turn in self._turns]
+        return [*map(_chat_message, self._turns)]
 
     def _turn(self, role: str) -> dict[str, Any]:
         if not self._turns or self._turns[-1]["role"] != role:
             self._turns.append({"role": role, "content": []})
         return self._turns[-1]
+
+
+def _chat_message(turn: dict[str, Any]) -> dict[str, Any]:
+    reasoning = {"reasoning_content": "\n".join(turn["reasoning_content"])} if "reasoning_content" in turn else {}
+    return turn | {"content": _chat_parts(turn["content"])} | reasoning
 
 
 def _chat_parts(parts: Sequence[Text | Image]) -> list[dict[str, Any]]:
