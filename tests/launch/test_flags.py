@@ -1,3 +1,8 @@
+import subprocess
+import sys
+from unittest.mock import Mock
+
+import huggingface_hub.errors
 import pytest
 
 from headrace import StartupError
@@ -63,7 +68,12 @@ def test_eagle_without_a_head_is_the_models_own_mtp_layer(flags_of):
         ("m --hicache-ratio 3", "no effect without --enable-hierarchical-cache"),
         ("m --model-impl other", "--model-impl cannot be"),
         ("m --max-lora-rank 8", "--max-lora-rank has no effect without --enable-lora"),
-        ("m --dtype int8", "--dtype cannot be 'int8'"),
+        ("m --dtype bfloat61", "--dtype cannot be 'bfloat61'.* Did you mean bfloat16"),
+        ("m --kv-cache-dtype fp8_e5m2", "it is one of auto, fp8_e4m3"),
+        ("m --api-key=", "--api-key cannot be that"),
+        ("m --allowed-origins https://example.com/", "is not an origin"),
+        ("m --tokenizer-mode slow", "--tokenizer-mode slow is not supported"),
+        ("m --config nowhere.yaml", "Cannot read nowhere.yaml"),
         ("m --port many", "--port cannot be 'many'"),
         ("m --mem-fraction-static nan", "--mem-fraction-static cannot be"),
         ("m --json-model-override-args [", "must be a JSON object"),
@@ -80,6 +90,94 @@ def test_eagle_without_a_head_is_the_models_own_mtp_layer(flags_of):
 def test_a_bad_flag_ends_in_one_line(flags_of, line, message):
     with pytest.raises(SystemExit, match=message):
         flags_of(line)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("serve m --context-lenght 8", "There is no flag --context-lenght. Did you mean --context-length?"),
+        ("serve m --max_total_tokens 8", "Did you mean --max-total-tokens?"),
+        ("serve m -tp 2", "Did you mean --tp?"),
+        ("serve m --api-kee SECRET", "Did you mean --api-key?"),
+        ("serve m --api-kee=SECRET", "Did you mean --api-key?"),
+        ("serve m --a=SECRET", "ambiguous option: --a could match"),
+        ("serve m --api-key half SECRET", "belong to no flag"),
+        ("route --polcy round_robin", "Did you mean --policy?"),
+        ("srve m", "Did you mean serve?"),
+    ],
+)
+def test_a_typo_gets_a_suggestion_in_one_line_that_shows_no_value(capsys, line, message):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(line.split())
+    [said] = capsys.readouterr().err.splitlines()
+    assert message in said and "SECRET" not in said
+
+
+def test_help_is_grouped_and_imports_nothing_slow():
+    command = [sys.executable, "-X", "importtime", "-m", "headrace", "serve", "--help"]
+    finished = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "\nSpeculation:\n  --speculative-algorithm" in finished.stdout
+    imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
+    assert "msgspec" in imported and imported.isdisjoint({"torch", "fastapi", "pydantic", "numpy", "tokenizers"})
+
+
+CONFIG = """\
+# SGLang's spellings, and ours
+model-path: modèle
+
+tensor-parallel-size: 1
+max_total_tokens: 32k
+port: 8000
+revision: 1.10
+api-key: 007
+enable-metrics: true
+disable-radix-cache: false
+context-length: null
+allowed-origins: https://example.com
+lora-paths: [a=one, b=two]
+preferred-sampling-params: {temperature: 0.5}
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_config_file_equals_its_command_line_however_it_was_saved(flags_of, tmp_path, encoding, newline):
+    (path := tmp_path / "flags.yaml").write_text(CONFIG, encoding, newline=newline)
+    expected = flags_of(
+        "modèle --max-total-tokens 32000 --port 9000 --revision 1.10 --api-key 007 --enable-metrics --lora-paths a=one "
+        'b=two --allowed-origins https://example.com --preferred-sampling-params {"temperature":0.5}'
+    )
+    assert flags_of(f"--port 9000 --config {path}") == resolve_flags({"config": path, "port": 9000}) == expected
+    assert flags_of(f"other --config {path}").model_path == "other"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("tp: 1\ntp-size: 2", "Line 2 of .* sets tp-size a second time"),
+        ('port: 1\napi-key: "SECRET', "Line 2 of .* cannot be read"),
+        ("api-key: [SECRET]", "--api-key cannot be that"),
+        ("api-kee: SECRET", "Did you mean api_key"),
+        ("- port", "must look like `flag: value`"),
+        ("config: other.yaml", "Only one is read"),
+        ("port: [!!python/name:os.getcwd '']", "cannot be read"),
+        ("port: \x00", "is not YAML"),
+    ],
+)
+def test_a_bad_config_file_ends_in_one_line_that_shows_no_key(flags_of, tmp_path, text, message):
+    (path := tmp_path / "flags.yaml").write_text(text)
+    with pytest.raises(SystemExit, match=message) as ending:
+        flags_of(f"m --config {path}")
+    assert "SECRET" not in str(ending.value) and "\n" not in str(ending.value)
+
+
+def test_a_gated_model_ends_in_one_line(monkeypatch):
+    def refuse(*_, **__):
+        raise huggingface_hub.errors.GatedRepoError("401", response=Mock(headers={}))
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    with pytest.raises(StartupError, match=r"^org/model is gated\. .*hf auth login`\.$"):
+        open_engine("org/model")
 
 
 def test_a_misspelled_keyword_gets_a_suggestion():

@@ -2,7 +2,6 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 
 from tests.server.routes import body_for, both_ways, every_route, whole
@@ -107,14 +106,17 @@ def test_a_busy_server_refuses_a_flush_and_an_overflow_and_obeys_an_abort(narrow
     assert narrow.load()["cached_tokens"] == 0
 
 
-def test_the_key_guards_every_route_but_health_and_metrics_and_is_never_shown(narrow):
-    paths = narrow.get("/openapi.json").json()["paths"]
-    assert len(paths) > 15
-    with httpx.Client(base_url=narrow.base_url, headers={"Authorization": "Bearer wrong"}, trust_env=False) as stranger:
-        for path, methods in paths.items():
-            expected = {"/health": 200, "/health_generate": 200, "/ready": 200, "/metrics": 404}.get(path, 401)
-            assert {stranger.request(method, path).status_code for method in methods} == {expected}
-    assert KEY not in narrow.get("/server_info").text
+def test_a_client_that_does_not_read_stalls_nobody_and_its_events_merge(server, valve):
+    """Each event of /generate repeats all so far, so these thousand would come to over 100 MB."""
+    valve.delay = 0.001
+    body = body_for("/generate", max_tokens=1000, ignore_eos=True) | {"return_logprob": True, "top_logprobs_num": 10}
+    with server.stream("POST", "/generate", json=body | {"stream": True}) as unread:
+        assert whole(server, "/generate", max_tokens=5, ignore_eos=True)[2] == 5
+        wait_until(lambda: valve.steps >= 1000 and not server.load()["running"], seconds=120)
+        assert server.load()["used_tokens"] == 0
+        received = unread.read()
+    assert len(received) < 16 << 20  # the kernel's own buffers hold several
+    assert len(json.loads(received.split(b"data: ")[-2])["output_ids"]) == 1000
 
 
 @pytest.mark.parametrize(("fault", "message"), [("raises", "the device is on fire"), ("hangs", "hangs")])

@@ -108,7 +108,7 @@ def test_made_up_paths_and_methods_add_no_series(server):
     for index in range(3):
         server.get(f"/nowhere/{index}")
         server.get(f"/v1/models/{index}")
-    server.put("/generate")
+    server.delete("/generate")
     counts = {
         (each.labels["endpoint"], each.labels["status_code"]): each.value
         for each in samples(server)

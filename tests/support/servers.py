@@ -86,7 +86,7 @@ def serve_as_users_do(arguments, log, ready="ready to roll"):
         try:
             wait_until(lambda: ready in log.read_text() or process.poll() is not None, seconds=300)
             assert process.poll() is None, log.read_text()
-            with Client(int(re.search(r"http://127.0.0.1:(\d+)", log.read_text())[1])) as client:
+            with Client(int(re.search(r"https?://127.0.0.1:(\d+)", log.read_text())[1])) as client:
                 yield process, client
         finally:
             process.kill()

@@ -8,15 +8,23 @@ Positive = Annotated[int, Meta(ge=1)]
 Dtype = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
 ModelImpl = Literal["auto", "native", "sglang", "transformers"]
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
+LogFormat = Literal["text", "json"]
+Key = Annotated[str, Meta(min_length=1)]  # an empty one is most likely a variable that was not set
+
+SECRETS = ("api_key", "admin_api_key", "ssl_keyfile_password")
 
 
 def about(description: str) -> Meta:
     return Meta(description=description)
 
 
+def section(title: str) -> Meta:
+    """Marks the first flag of a group in --help."""
+    return Meta(title=title)
+
+
 class Flags(Struct, frozen=True, kw_only=True):
-    # The model
-    model_path: Annotated[str, about("a folder, or a model's id on the Hugging Face Hub")]
+    model_path: Annotated[str, section("The model"), about("a folder, or a model's id on the Hugging Face Hub")]
     tokenizer_path: Annotated[str | None, about("where the tokenizer is, if not with the model")] = None
     revision: Annotated[str | None, about("a branch, tag or commit on the Hub")] = None
     download_dir: Annotated[str | None, about("where downloads are cached")] = None
@@ -32,8 +40,9 @@ class Flags(Struct, frozen=True, kw_only=True):
     is_embedding: Annotated[bool, about("serve a decoder as an embedding model, if its files do not say so")] = False
     skip_tokenizer_init: Annotated[bool, about("take and give token ids only")] = False
 
-    # The device and its memory
-    device: Annotated[str | None, about("any torch device; by default a GPU if there is one")] = None
+    device: Annotated[
+        str | None, section("The device and its memory"), about("any torch device; by default a GPU if there is one")
+    ] = None
     base_gpu_id: Annotated[int, Meta(ge=0), about("which GPU to use")] = 0
     kernels: Annotated[Literal["auto", "reference"], about("reference runs plain torch, not our kernels")] = "auto"
     mem_fraction_static: Annotated[
@@ -46,8 +55,7 @@ class Flags(Struct, frozen=True, kw_only=True):
     disable_decode_cuda_graph: Annotated[bool, about("capture no CUDA graphs")] = False
     enable_weights_cpu_backup: Annotated[bool, about("keep the weights on the host while memory is released")] = False
 
-    # Several devices
-    tp_size: Annotated[Positive, about("ranks that share each layer")] = 1
+    tp_size: Annotated[Positive, section("Several devices"), about("ranks that share each layer")] = 1
     ep_size: Annotated[Positive, about("groups of those ranks, each with a part of the experts")] = 1
     attn_dp_size: Annotated[Positive, about("groups of those ranks, each attending to requests of its own")] = 1
     enable_dp_attention: Annotated[bool, about("take --dp, or else --tp, as --attn-dp-size")] = False
@@ -61,8 +69,9 @@ class Flags(Struct, frozen=True, kw_only=True):
     dist_timeout: Annotated[float, Meta(gt=0, le=1e6), about("seconds to wait for the other ranks to come")] = 600.0
     ray_address: Annotated[str | None, about("a Ray cluster to place the ranks on: host:port, or auto")] = None
 
-    # Pages in other places
-    enable_hierarchical_cache: Annotated[bool, about("keep evicted pages in the host's memory")] = False
+    enable_hierarchical_cache: Annotated[
+        bool, section("Pages in other places"), about("keep evicted pages in the host's memory")
+    ] = False
     hicache_ratio: Annotated[
         Annotated[float, Meta(gt=0, le=1e6)] | None, about("that memory, against the KV cache's; 2 if there is room")
     ] = None
@@ -81,8 +90,9 @@ class Flags(Struct, frozen=True, kw_only=True):
         about("where bootstrap_host may point; by default loopback, and private networks if --host is beyond"),
     ] = []
 
-    # Scheduling
-    max_running_requests: Annotated[Positive | None, about("the largest batch; 256 on a GPU, 64 on a CPU")] = None
+    max_running_requests: Annotated[
+        Positive | None, section("Scheduling"), about("the largest batch; 256 on a GPU, 64 on a CPU")
+    ] = None
     max_queued_requests: Annotated[Positive, about("waiting requests beyond which new ones get a 503")] = 65536
     chunked_prefill_size: Annotated[
         Annotated[int, Meta(ge=-1)] | None, about("tokens in a step; 8192 on a large GPU, 512 on a CPU; -1 is no limit")
@@ -97,8 +107,9 @@ class Flags(Struct, frozen=True, kw_only=True):
     ] = False
     random_seed: Annotated[int | None, about("seeds dummy weights and requests that bring no seed")] = None
 
-    # Speculation
-    speculative_algorithm: Annotated[str | None, about("NGRAM, STANDALONE, EAGLE, EAGLE3 or NEXTN")] = None
+    speculative_algorithm: Annotated[
+        str | None, section("Speculation"), about("NGRAM, STANDALONE, EAGLE, EAGLE3 or NEXTN")
+    ] = None
     speculative_draft_model_path: Annotated[str | None, about("the draft model or head: a folder, or a Hub id")] = None
     speculative_draft_model_revision: Annotated[str | None, about("its branch, tag or commit on the Hub")] = None
     speculative_draft_model_quantization: Annotated[
@@ -113,8 +124,9 @@ class Flags(Struct, frozen=True, kw_only=True):
     ] = None
     speculative_eagle_topk: Annotated[Positive, about("above 1 it only warns, since drafts are chains")] = 1
 
-    # Requests
-    served_model_name: Annotated[str | None, about("the name in /v1/models; by default the model path")] = None
+    served_model_name: Annotated[
+        str | None, section("Requests"), about("the name in /v1/models; by default the model path")
+    ] = None
     chat_template: Annotated[str | None, about("a Jinja file to use in place of the tokenizer's template")] = None
     reasoning_parser: Annotated[str, about("the format of the model's reasoning, or none")] = "auto"
     tool_call_parser: Annotated[str, about("the format of the model's tool calls")] = "auto"
@@ -129,8 +141,9 @@ class Flags(Struct, frozen=True, kw_only=True):
     incremental_streaming_output: Annotated[bool, about("stream only what is new from /generate and Engine")] = False
     weight_version: Annotated[str, about("a label that replies carry, until an update gives another")] = "default"
 
-    # Adapters
-    enable_lora: Annotated[bool, about("make room for LoRA adapters; --lora-paths implies it")] = False
+    enable_lora: Annotated[bool, section("Adapters"), about("make room for LoRA adapters; --lora-paths implies it")] = (
+        False
+    )
     lora_paths: Annotated[list[str | dict[str, Any]], about("adapters to load at start, each as name=path")] = []
     max_device_loras: Annotated[Positive, about("adapters on the device, and so in one batch")] = 8
     max_lora_rank: Annotated[Positive | None, about("by default the largest in --lora-paths, or else 16")] = None
@@ -138,8 +151,9 @@ class Flags(Struct, frozen=True, kw_only=True):
         list[str], about("such as q_proj, or all; by default those of --lora-paths, or else the dense projections")
     ] = []
 
-    # Images and audio
-    enable_multimodal: Annotated[bool | None, about("load the model's towers; by default, if it has any")] = None
+    enable_multimodal: Annotated[
+        bool | None, section("Images and audio"), about("load the model's towers; by default, if it has any")
+    ] = None
     allowed_local_media_path: Annotated[str | None, about("a folder whose files requests may name")] = None
     allowed_media_domains: Annotated[
         list[str], about("hosts, or host:port, to fetch from though their addresses are not public")
@@ -153,17 +167,24 @@ class Flags(Struct, frozen=True, kw_only=True):
     max_audio_seconds: Annotated[Positive, about("the length of one sound")] = 600
     media_fetch_timeout: Annotated[float, Meta(gt=0, le=1e9), about("seconds for a URL, redirects included")] = 10.0
 
-    # The server
-    host: Annotated[str, about("the address to listen on")] = "127.0.0.1"
+    host: Annotated[str, section("The server"), about("the address to listen on")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), about("the port to listen on; 0 takes a free one")] = 30000
-    api_key: Annotated[str | None, about("a bearer token that every route but health and metrics demands")] = None
+    api_key: Annotated[Key | None, about("a bearer token that every route but health and metrics demands")] = None
     admin_api_key: Annotated[
-        str | None, about("a bearer token for the routes of weights, adapters and memory; or $SGLANG_ADMIN_API_KEY")
+        Key | None, about("a bearer token for weights, adapters, memory and profiles; or $SGLANG_ADMIN_API_KEY")
     ] = None
     allow_admin_without_key: Annotated[bool, about("open those routes to whoever may generate")] = False
-    enable_metrics: Annotated[bool, about("serve Prometheus metrics at /metrics")] = False
+    allowed_origins: Annotated[list[str], about("sites whose pages may call this server, or *")] = []
+    ssl_certfile: Annotated[str | None, about("a certificate in PEM, to serve HTTPS with")] = None
+    ssl_keyfile: Annotated[str | None, about("its key, if that is in a file of its own")] = None
+    ssl_keyfile_password: Annotated[str | None, about("if the key is encrypted")] = None
+    ssl_ca_certs: Annotated[str | None, about("the authorities that complete its chain")] = None
     skip_server_warmup: Annotated[bool, about("generate no token before reporting ready")] = False
+    watchdog_timeout: Annotated[float, Meta(gt=0, le=1e9), about("seconds after which a step counts as hung")] = 300.0
+
+    enable_metrics: Annotated[bool, section("Metrics and logs"), about("serve Prometheus metrics at /metrics")] = False
     log_level: Annotated[LogLevel, about("the least severe messages to show")] = "info"
+    log_format: Annotated[LogFormat, about("json writes one object on each line")] = "text"
     log_requests: Annotated[bool, about("log each request, with its prompt and its answer")] = False
     log_requests_level: Annotated[
         int, Meta(ge=0, le=3), about("0 logs counts, 1 sampling too, 2 excerpts of the text too, and 3 all of it")
@@ -171,4 +192,3 @@ class Flags(Struct, frozen=True, kw_only=True):
     decode_log_interval: Annotated[
         Annotated[int, Meta(ge=0)] | None, about("steps between lines on the load; 0 for none; by default 5 seconds")
     ] = None
-    watchdog_timeout: Annotated[float, Meta(gt=0, le=1e9), about("seconds after which a step counts as hung")] = 300.0

@@ -85,6 +85,20 @@ class Resume(Struct, frozen=True, tag=True):
     tags: frozenset[Tag]
 
 
+class StartProfile(Struct, frozen=True, tag=True):
+    folder: str
+    name: str
+    first_step: int  # counted from the engine's start
+    steps: int | None  # after which it stops by itself
+    activities: frozenset[Literal["CPU", "GPU", "MEM"]]
+    with_stack: bool
+    record_shapes: bool
+
+
+class StopProfile(Struct, frozen=True, tag=True):
+    pass
+
+
 class Trainee(Protocol):
     """The device's side of the orders on weights and memory. Each method refuses with a `RequestError`."""
 
@@ -114,6 +128,8 @@ Order = (
     | LeaveGroup
     | Release
     | Resume
+    | StartProfile
+    | StopProfile
     | LoadAdapter
     | UnloadAdapter
 )

@@ -65,6 +65,7 @@ class EngineLoop:
         meter: Meter | None = None,
     ) -> None:
         self.errands = Errands()
+        self.after_step: Callable[[], None] = lambda: None
         self._lanes = lanes
         self._runners = runners
         self._gate = Gate(grammars, encoder, handoff, most_encoded=2 * lanes.slots)
@@ -216,6 +217,7 @@ class EngineLoop:
         self._meter.count_step(tokens)
         if self._meter.line_due:
             self._meter.log(self._load())
+        self.after_step()
 
     def _drain(self) -> None:
         self._retire()

@@ -17,7 +17,8 @@ logger = logging.getLogger(__name__)
 class Meter:
     def __init__(self, line_steps: int | None = 0) -> None:
         """There is a line every `line_steps`: never for 0, and every few seconds for None."""
-        self._line_steps, self._line_seconds = (LINE_STEPS, LINE_SECONDS) if line_steps is None else (line_steps, 0)
+        self._line_steps = LINE_STEPS if line_steps is None else line_steps
+        self._line_seconds = LINE_SECONDS if line_steps is None else 0.0
         self._tokens = 0
         self._marks: deque[tuple[float, int]] = deque(maxlen=round(WINDOW_SECONDS / MARK_SECONDS) + 1)  # time, tokens
         self._steps = 0  # since the last line

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from headrace.contract.errors import EngineError, RequestError, StartupError
-from headrace.contract.flags import Flags
+from headrace.contract.flags import SECRETS, Flags
 from headrace.contract.messages import Abort, Call, Command, Errand, Event, Failed, Load, Method, Ready, Reply, Report
 from headrace.contract.orders import Order
 from headrace.contract.version import __version__
@@ -42,7 +42,9 @@ class Frontend:
         self.failed = asyncio.Event()
         self.totals = Totals()
         self.adapters = AdapterNames(flags, self.order)
-        self._keepers: list[Totals | Journal] = [self.totals] if flags.enable_metrics else []  # of each request's record
+        self._keepers: list[Totals | Journal] = (
+            [self.totals] if flags.enable_metrics else []
+        )  # of each request's record
         if flags.log_requests:
             self._keepers.append(Journal(text, flags.log_requests_level))
         self._send = send
@@ -197,8 +199,7 @@ class Frontend:
             **msgspec.structs.asdict(self.flags),
             **msgspec.structs.asdict(self.engine),
             **self.model_info(),
-            "api_key": self.flags.api_key and "<redacted>",
-            "admin_api_key": self.flags.admin_api_key and "<redacted>",
+            **{name: getattr(self.flags, name) and "<redacted>" for name in SECRETS},
             "adapters": self.adapters.paths,
             "status": "ready",
             "version": __version__,

@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 
 from headrace.contract.messages import Output
@@ -42,8 +42,8 @@ class Totals:
         self.cached_tokens = {"device": 0, "host": 0}
         self.queue_time = Histogram()
         self.between_tokens = Histogram()
-        self.http_requests: dict[tuple[str, str], int] = defaultdict(int)  # by route and method
-        self.http_responses: dict[tuple[str, str, str], int] = defaultdict(int)  # and by status
+        self.http_requests: Counter[tuple[str, ...]] = Counter()  # by route and method
+        self.http_responses: Counter[tuple[str, ...]] = Counter()  # and by status
         self._last_token: dict[Completion, float | None] = {}  # when it came, for each request that counts
 
     def begin(self, completion: Completion) -> None:

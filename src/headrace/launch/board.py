@@ -10,11 +10,10 @@ import msgspec
 from msgspec import Struct, msgpack
 
 from headrace.contract.errors import StartupError
-from headrace.contract.flags import Flags
+from headrace.contract.flags import SECRETS, Flags
 from headrace.contract.layout import Seat
 from headrace.contract.version import __version__
 
-SECRETS = ("api_key", "admin_api_key")
 POLL_SECONDS = 0.1
 PARTING_SECONDS = 1.0  # the store ends with rank 0, which waits this long for the others to read why
 

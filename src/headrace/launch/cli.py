@@ -10,7 +10,7 @@ from typing import Any
 from headrace.bench.options import BenchOptions, add_bench_options
 from headrace.contract.errors import EngineError, RequestError, StartupError
 from headrace.contract.version import __version__
-from headrace.launch.flags import OUTLINE_FLAGS, add_flag_options, resolve_flags
+from headrace.launch.flags import OUTLINE_FLAGS, add_flag_options, resolve_flags, with_config
 from headrace.launch.parser import Parser
 from headrace.launch.terminal.options import add_batch_options, add_chat_options
 from headrace.routing.options import add_router_options, resolve_router_options
@@ -22,6 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         if (model := values.pop("positional_model", None)) and values.setdefault("model_path", model) != model:
             raise StartupError(f"The model is named twice, as {model} and as {values['model_path']}.")
+        if "config" in values:  # now, since a command looks at what is given. Its own options keep their Nones.
+            values = {name: value for name, value in values.items() if name != "config"} | with_config(values)
         run(values)
     except (StartupError, EngineError, RequestError) as error:
         sys.exit(f"headrace: {error}")

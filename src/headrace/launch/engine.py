@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple, Self, TypeVar
 from pydantic import Field
 
 from headrace.contract.errors import EngineError, RequestError
-from headrace.frontend import Frontend, rollouts
+from headrace.frontend import Frontend, profiles, rollouts
 from headrace.frontend.adapters import AdapterResult, LoadBody, UnloadBody
 from headrace.frontend.fields import Many, parse
 from headrace.frontend.pooling import PairsBody, native_replies
@@ -215,6 +215,15 @@ class Engine:
 
     def resume_memory_occupation(self, tags: Iterable[str] | None = None) -> None:
         self._instruct(rollouts.ResumeMemory, {"tags": tags})
+
+    def start_profile(self, **fields: Any) -> None:
+        """Takes the fields of /start_profile."""
+        if self._frontend.flags.dp_size > 1:
+            raise RequestError("A process has one profiler, so replicas can be profiled only under `headrace serve`.")
+        self._instruct(profiles.StartProfile, {}, fields)
+
+    def stop_profile(self) -> None:
+        self._instruct(profiles.StopProfile, {})
 
     def get_model_info(self) -> Reply:
         return self._frontend.model_info()

@@ -1,7 +1,6 @@
 """Reads flags from keywords or a command line. Each is honoured, warned about if it only tunes, or refused."""
 
 import argparse
-import difflib
 import json
 import logging
 import os
@@ -9,16 +8,17 @@ import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 from msgspec import inspect
 
 from headrace.contract.errors import StartupError
-from headrace.contract.flags import Flags
+from headrace.contract.flags import SECRETS, Flags
 from headrace.launch.layout import settle_layout
 from headrace.launch.logs import start_logging
 from headrace.launch.pages import check_page_flags
+from headrace.launch.parser import suggestion
 from headrace.launch.speculation import settle_speculation
 
 ALIASES = {
@@ -35,16 +35,20 @@ ALIASES = {
     "expert_parallel_size": "ep_size",
     "pipeline_parallel_size": "pp_size",
     "nccl_init_addr": "dist_init_addr",
+    "log_requests_format": "log_format",
 }
 # SGLang's flags that change only how fast it runs, each with its default.
 TUNING: dict[str, Any] = {
     **dict.fromkeys(["attention_backend", "sampling_backend", "grammar_backend", "moe_runner_backend"]),
-    "schedule_conservativeness": None,
+    **dict.fromkeys(["prefill_attention_backend", "decode_attention_backend", "mm_attention_backend"]),
+    **dict.fromkeys(["lora_backend", "fp8_gemm_runner_backend", "torch_compile_max_bs", "cuda_graph_max_bs_prefill"]),
+    **dict.fromkeys(["schedule_conservativeness", "num_continuous_decode_steps", "tokenizer_worker_num"]),
     **dict.fromkeys(["moe_a2a_backend", "deepep_mode", "load_balance_method", "pp_max_micro_batch_size"]),
     **dict.fromkeys(["hicache_write_policy", "hicache_io_backend", "hicache_mem_layout"]),
     **dict.fromkeys(["disaggregation_transfer_backend", "disaggregation_ib_device"]),
     **dict.fromkeys(["enable_torch_compile", "enable_mixed_chunk", "enable_two_batch_overlap"], False),
-    **dict.fromkeys(["enable_p2p_check", "disable_custom_all_reduce"], False),
+    **dict.fromkeys(["enable_p2p_check", "disable_custom_all_reduce", "enable_symm_mem", "enable_nccl_nvls"], False),
+    **dict.fromkeys(["disable_shared_experts_fusion", "disable_prefill_cuda_graph"], False),
 }
 # SGLang needs these to allow what is always allowed here.
 ALWAYS_ON = (
@@ -54,18 +58,17 @@ ALWAYS_ON = (
     "enable_memory_saver",
     "enable_return_hidden_states",
     "enable_return_routed_experts",
+    "sleep_on_idle",
 )
 # Those that would change results or topology. Only the default is accepted.
-UNSUPPORTED: dict[str, Any] = {
-    "tokenizer_mode": "auto",
-    **dict.fromkeys(["allowed_origins", "config"]),
-}
+UNSUPPORTED: dict[str, Any] = {"tokenizer_mode": "auto"}
 # What decides a model's shapes, its formats and its device.
 OUTLINE_FLAGS = frozenset(
     {"model_path", "revision", "download_dir", "load_format", "json_model_override_args"}
-    | {"quantization", "dtype", "device", "base_gpu_id", "log_level"}
+    | {"quantization", "dtype", "device", "base_gpu_id", "log_level", "log_format"}
 )
 JSON_FLAGS = frozenset({"limit_mm_data_per_request", "default_chat_template_kwargs", "preferred_sampling_params"})
+ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*A-Z]+")  # as a browser sends it
 SUFFIXES = {"k": 1000, "K": 1000, "M": 1000**2, "Ki": 1024, "Mi": 1024**2}
 
 logger = logging.getLogger(__name__)
@@ -73,7 +76,7 @@ logger = logging.getLogger(__name__)
 
 def resolve_flags(given: Mapping[str, Any]) -> Flags:
     """Also sets up logging, since that is a flag. None stands for a flag's default."""
-    values = {ALIASES.get(name, name): value for name, value in given.items() if value is not None}
+    values = with_config(given)
     for name in ALWAYS_ON:
         values.pop(name, None)
     ignored = [name for name in TUNING if values.pop(name, TUNING[name]) != TUNING[name]]
@@ -90,15 +93,28 @@ def resolve_flags(given: Mapping[str, Any]) -> Flags:
     flags = _convert(values)
     if not flags.enable_lora and (idle := values.keys() & {"max_device_loras", "max_lora_rank", "lora_target_modules"}):
         raise StartupError(f"{option(min(idle))} has no effect without --enable-lora.")
-    start_logging(flags.log_level)
+    start_logging(flags.log_level, flags.log_format)
     if ignored:
         logger.warning("These flags tune SGLang, and have no effect here: %s.", ", ".join(map(option, ignored)))
     if (folder := flags.allowed_local_media_path) is not None and not (folder and Path(folder).expanduser().is_dir()):
         raise StartupError(f"--allowed-local-media-path {folder} is not a folder.")
+    for origin in flags.allowed_origins:
+        if not ORIGIN.fullmatch(origin):
+            raise StartupError(f"--allowed-origins {origin} is not an origin, which looks like https://example.com.")
     _check_overrides(flags.json_model_override_args)
     flags = settle_layout(settle_speculation(flags))
     check_page_flags(flags, values)
     return flags
+
+
+def with_config(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags that are set, each under its one name. Those of a --config file lie under the others."""
+    values = {_name_of(key): value for key, value in given.items() if value is not None}
+    if (path := values.pop("config", None)) is None:
+        return values
+    from headrace.launch.config import read_config  # YAML is slow to import
+
+    return with_config(read_config(Path(path).expanduser(), _name_of)) | values
 
 
 def add_flag_options(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
@@ -109,13 +125,17 @@ def add_flag_options(parser: argparse.ArgumentParser, only: Collection[str] | No
             return
         spellings = [option(name), *(option(alias) for alias, target in ALIASES.items() if target == name)]
         details.setdefault("action", "store_true" if is_switch else "store")
-        parser.add_argument(*spellings, dest=name, default=argparse.SUPPRESS, **details)
+        group.add_argument(*spellings, dest=name, default=argparse.SUPPRESS, **details)
 
+    group: Any = parser
+    add("config", False, help="a YAML file of flags, under those given here", metavar="FILE")
     struct = inspect.type_info(Flags)
     assert isinstance(struct, inspect.StructType)
     for field in struct.fields:
         assert isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema
         kind, about = field.type.type, field.type.extra_json_schema["description"]
+        if title := field.type.extra_json_schema.get("title"):
+            group = parser.add_argument_group(title)
         if isinstance(kind, inspect.BoolType):
             add(field.name, True, help=about)
         elif kind == inspect.type_info(bool | None):
@@ -136,13 +156,20 @@ def option(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _name_of(key: str) -> str:
+    name = key.lstrip("-").replace("-", "_")
+    return ALIASES.get(name, name)
+
+
 def _convert(values: dict[str, Any]) -> Flags:
     converted = {}
     kinds = {field.name: field.type for field in msgspec.structs.fields(Flags)}
     for name, value in values.items():
         if name not in kinds:
-            close = difflib.get_close_matches(name, kinds, n=1)
-            raise StartupError(f"There is no flag {name}." + (f" Did you mean {close[0]}?" if close else ""))
+            raise StartupError(f"There is no flag {name}.{suggestion(name, kinds)}")
+        kind = get_args(kinds[name])[0]
+        if (get_origin(kind) is list or name == "logits_processors") and isinstance(value, str):
+            value = [value]
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         elif name.endswith(("_tokens", "_size", "_length", "_bytes", "_pixels")) and isinstance(value, str):
@@ -161,7 +188,11 @@ def _convert(values: dict[str, Any]) -> Flags:
         try:
             converted[name] = msgspec.convert(value, kinds[name], strict=False)
         except msgspec.ValidationError as error:
-            raise StartupError(f"{option(name)} cannot be {value!r}: {error}.") from None
+            shown = "that" if name in SECRETS else repr(value)
+            reason = f"{error}."
+            if get_origin(kind) is Literal:
+                reason = f"it is one of {', '.join(get_args(kind))}.{suggestion(str(value), get_args(kind))}"
+            raise StartupError(f"{option(name)} cannot be {shown}: {reason}") from None
     return Flags(**converted)
 
 

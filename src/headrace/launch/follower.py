@@ -38,7 +38,8 @@ def follow(seat: Seat) -> NoReturn:
     hand = Hand(world)
     try:
         start = _own_start(hand.expect(Start), seat)
-        start_logging("debug" if start.flags.log_level == "debug" else "error")  # rank 0 says the rest
+        level = "debug" if start.flags.log_level == "debug" else "error"  # rank 0 says the rest
+        start_logging(level, start.flags.log_format)
         side = DeviceSide(start, seat, meeting, world)
         if start.flags.nnodes > 1 and seat.rank == 1:  # no rank gets this far before all do
             Board(seat).note_ready()

@@ -1,10 +1,40 @@
+"""The log, as lines for people or as JSON for programs."""
+
+import json
 import logging
+from datetime import UTC, datetime
+
+from headrace.contract.flags import LogFormat
 
 
-def start_logging(level: str) -> None:
-    logger = logging.getLogger("headrace")
-    logger.setLevel(level.upper())
-    if not logger.hasHandlers():  # an application's own set-up comes first
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("[%(asctime)s] %(message)s", "%H:%M:%S"))
-        logger.addHandler(handler)
+class TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        severity = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        return f"[{self.formatTime(record, '%H:%M:%S')}] {severity}{record.message}"
+
+
+class JsonFormatter(logging.Formatter):
+    """A record's `fields` become keys. Its `event`, if it has one, stands for a message that only repeats them."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": getattr(record, "event", None) or record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry, default=str)
+
+
+def start_logging(level: str, form: LogFormat = "text") -> None:
+    logging.getLogger("headrace").setLevel(level.upper())
+    for logger in map(logging.getLogger, ("headrace", "uvicorn")):
+        if not logger.hasHandlers():  # an application's own set-up comes first
+            logger.addHandler(logging.StreamHandler())
+            logger.handlers[0].set_name(__name__)
+        for handler in logger.handlers:
+            if handler.name == __name__:
+                handler.setFormatter(JsonFormatter() if form == "json" else TextFormatter())

@@ -23,11 +23,21 @@ from headrace.launch.board import POLL_SECONDS, Board, Ending, Terms
 from headrace.launch.flags import option
 from headrace.launch.ranks import Children, machine_seats, meeting_address
 from headrace.launch.serve import http_config, listen, url_of
+from headrace.launch.tls import Tls
 
 # These apply to this machine's ranks. The second kind is machine 0's unless it is given here.
-OWN = ("model_path", "tokenizer_path", "download_dir", "device", "base_gpu_id", "gpu_id_step", "log_level")
+OWN = (
+    "model_path",
+    "tokenizer_path",
+    "download_dir",
+    "device",
+    "base_gpu_id",
+    "gpu_id_step",
+    "log_level",
+    "log_format",
+)
 OWN_IF_GIVEN = ("speculative_draft_model_path", "mem_fraction_static")
-FOR_THIS_PROCESS = ("node_rank", "dist_init_addr", "dist_timeout", "host", "port")
+FOR_THIS_PROCESS = ("node_rank", "dist_init_addr", "dist_timeout", "host", "port", *Tls._fields)
 SEATING = ("tp_size", "pp_size", "nnodes")  # even their defaults must agree, since they number the ranks
 HEALTH_PATHS = ("/health", "/health_generate", "/ready")
 KNOCK_SECONDS = 0.5
@@ -110,14 +120,14 @@ def _watch(board: Board, children: Children, ready: threading.Event) -> Ending:
 @contextmanager
 def _answering_probes(flags: Flags) -> Iterator[threading.Event]:
     """With 503 until the event is set."""
-    ready = threading.Event()
+    ready, tls = threading.Event(), Tls.of(flags)
 
     async def health(request: Request) -> Response:
         return Response(status_code=200 if ready.is_set() else 503)
 
-    server = uvicorn.Server(http_config(Starlette(routes=[Route(path, health) for path in HEALTH_PATHS]), 1))
+    server = uvicorn.Server(http_config(Starlette(routes=[Route(path, health) for path in HEALTH_PATHS]), 1, tls))
     with listen(flags.host, flags.port) as listener:
-        logger.info("This is machine %d. It answers only %s/health", flags.node_rank, url_of(listener))
+        logger.info("This is machine %d. It answers only %s/health", flags.node_rank, url_of(listener, tls))
         thread = threading.Thread(target=server.run, args=([listener],), name="headrace-health", daemon=True)
         thread.start()
         try:

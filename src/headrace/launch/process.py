@@ -117,7 +117,7 @@ def _run_child(connection: socket.socket) -> None:
     gc.freeze()
     gc.enable()
     flags = start.result().flags
-    start_logging(flags.log_level)
+    start_logging(flags.log_level, flags.log_format)
     # NCCL chooses one interface for a process, and the ranks inherit this. No trainer elsewhere can reach this server.
     if flags.host in (LOOPBACK, "localhost", "::1") and not (flags.dist_init_addr or flags.ray_address):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")

@@ -9,6 +9,7 @@ import uvloop
 
 from headrace.launch.logs import start_logging
 from headrace.launch.serve import http_config, listen, url_of
+from headrace.launch.tls import Tls
 from headrace.routing.options import RouterOptions
 from headrace.routing.router import Router
 from headrace.routing.workers import open_session
@@ -17,16 +18,17 @@ logger = logging.getLogger(__name__)
 
 
 def route(options: RouterOptions) -> None:
-    start_logging(options.log_level)
+    start_logging(options.log_level, options.log_format)
     with listen(options.host, options.port) as listener:
         uvloop.run(run_router(options, listener))
 
 
 async def run_router(options: RouterOptions, listener: socket.socket) -> None:
     """It listens at once, and answers 503 until a worker is up."""
+    tls = Tls.of(options)
     async with open_session(options) as session, asyncio.TaskGroup() as tasks:
         router = Router(options, session)
         watching = tasks.create_task(router.watch())
-        logger.info("Routing at %s, to %d workers.", url_of(listener), len(router.workers))
-        await uvicorn.Server(http_config(router, options.shutdown_grace_period_secs)).serve([listener])
+        logger.info("Routing at %s, to %d workers.", url_of(listener, tls), len(router.workers))
+        await uvicorn.Server(http_config(router, options.shutdown_grace_period_secs, tls)).serve([listener])
         watching.cancel()

@@ -6,6 +6,7 @@ import logging
 import math
 import socket
 from collections.abc import Coroutine, Sequence
+from ipaddress import ip_address
 from types import FrameType
 from typing import Any
 
@@ -19,9 +20,11 @@ from headrace.frontend import Frontend
 from headrace.launch.process import EngineProcess
 from headrace.launch.replicas import connect
 from headrace.launch.text import open_text
+from headrace.launch.tls import Tls
 from headrace.server import create_app
 
 BACKLOG = 4096
+PLAIN = Tls()
 SHUTTING_DOWN = "The server is shutting down."
 LINGER_SECONDS = 2.0  # after the engine dies, so that clients and health checks hear why
 
@@ -29,10 +32,13 @@ logger = logging.getLogger(__name__)
 
 
 def serve(flags: Flags, processes: Sequence[EngineProcess]) -> None:
+    tls = Tls.of(flags)
     with listen(flags.host, flags.port) as listener:  # first, so that a busy port is not found after a long load
+        if not (flags.api_key or ip_address(listener.getsockname()[0]).is_loopback):
+            logger.warning("Anyone who can reach %s can use this server. Set --api-key.", url_of(listener, tls))
         frontend, wirings = connect(flags, open_text(flags, trusted=False), processes)
         engines = [process.run(*wiring) for process, wiring in zip(processes, wirings, strict=True)]
-        uvloop.run(_run(frontend, engines, listener))
+        uvloop.run(_run(frontend, engines, listener, tls))
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -43,27 +49,29 @@ def listen(host: str, port: int) -> socket.socket:
         raise StartupError(f"Cannot listen on {host}:{port}: {error.strerror}. Try another --port or --host.") from None
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket, tls: Tls = PLAIN) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{tls.scheme}://[{host}]:{port}" if ":" in host else f"{tls.scheme}://{host}:{port}"
 
 
-def http_config(app: ASGIApp, draining_seconds: float) -> uvicorn.Config:
+def http_config(app: ASGIApp, draining_seconds: float, tls: Tls = PLAIN) -> uvicorn.Config:
     return uvicorn.Config(
         app,
+        log_config=None,
         log_level="warning",
         access_log=False,
         lifespan="off",
         backlog=BACKLOG,
         timeout_graceful_shutdown=math.ceil(draining_seconds),
+        **tls._asdict(),
     )
 
 
 class HttpServer(uvicorn.Server):
     """On SIGTERM or Ctrl-C it lets running requests finish, unless they are paused. A second Ctrl-C ends them."""
 
-    def __init__(self, frontend: Frontend) -> None:
-        super().__init__(http_config(create_app(frontend), frontend.flags.watchdog_timeout))
+    def __init__(self, frontend: Frontend, tls: Tls = PLAIN) -> None:
+        super().__init__(http_config(create_app(frontend), frontend.flags.watchdog_timeout, tls))
         self._frontend = frontend
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -80,10 +88,12 @@ class HttpServer(uvicorn.Server):
             asyncio.get_running_loop().call_soon_threadsafe(self._frontend.fail, SHUTTING_DOWN)
 
 
-async def _run(frontend: Frontend, engines: Sequence[Coroutine[Any, Any, None]], listener: socket.socket) -> None:
-    server = HttpServer(frontend)
+async def _run(
+    frontend: Frontend, engines: Sequence[Coroutine[Any, Any, None]], listener: socket.socket, tls: Tls
+) -> None:
+    server = HttpServer(frontend, tls)
     readers = list(map(asyncio.create_task, engines))
-    watching = asyncio.create_task(_supervise(frontend, listener))
+    watching = asyncio.create_task(_supervise(frontend, url_of(listener, tls)))
     watching.add_done_callback(lambda _: setattr(server, "should_exit", True))
     try:
         await server.serve([listener])
@@ -94,10 +104,10 @@ async def _run(frontend: Frontend, engines: Sequence[Coroutine[Any, Any, None]],
         watching.result()
 
 
-async def _supervise(frontend: Frontend, listener: socket.socket) -> None:
+async def _supervise(frontend: Frontend, url: str) -> None:
     await frontend.started()
     gc.freeze()
-    logger.info("Serving %s at %s", frontend.model_name, url_of(listener))
+    logger.info("Serving %s at %s", frontend.model_name, url)
     logger.info("The server is fired up and ready to roll!")  # scripts written for SGLang wait for these words
     await frontend.failed.wait()
     await asyncio.sleep(LINGER_SECONDS)

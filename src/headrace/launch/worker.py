@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from headrace.contract.errors import StartupError
+from headrace.contract.flags import SECRETS
 from headrace.contract.messages import Command, Event, Failed, Ready, Start, Stop
 from headrace.engine import Encoder, EngineLoop, Handoff, Meter
 from headrace.grammar import GrammarCompiler, Vocabulary
@@ -64,12 +65,18 @@ def run_engine(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> Non
 def _serve(start: Start, ranks: Ranks, inbox: Inbox, send: Callable[[Event], None]) -> None:
     from headrace.launch.device import DeviceSide  # these import torch
     from headrace.launch.handoff import open_handoff
+    from headrace.launch.profiler import Profiler
 
     ranks.crew.tell(_for_followers(start))
     with closing(DeviceSide(start, ranks.seat, ranks.meeting, ranks.world)) as side:
         lanes = _lanes(start, side, ranks.crew)
-        with open_handoff(start, side, lanes) as (handoff, bootstrap_port):
+        with (
+            open_handoff(start, side, lanes) as (handoff, bootstrap_port),
+            closing(Profiler(side.ops.device)) as profiler,
+        ):
             loop = _assemble(start, side, ranks.crew, lanes, handoff, send)
+            loop.errands.handlers |= profiler.handlers
+            loop.after_step = profiler.count_step
             ready = _describe(start, side, bootstrap_port)
             logger.info("Running in %s on %s, with the %s kernels.", ready.dtype, ready.device, ready.kernels)
             send(ready)
@@ -82,7 +89,7 @@ def _for_followers(start: Start) -> Start:
 
     flags = start.flags
     processors = importable(flags.logits_processors) if flags.attn_dp_size > 1 else {}
-    return replace(start, flags=replace(flags, api_key=None, admin_api_key=None, logits_processors=processors))
+    return replace(start, flags=replace(flags, **dict.fromkeys(SECRETS), logits_processors=processors))
 
 
 def _lanes(start: Start, side: "DeviceSide", crew: "Crew") -> Lanes:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, get_args
 from urllib.parse import urlsplit
 
 from headrace.contract.errors import StartupError
-from headrace.contract.flags import LogLevel
+from headrace.contract.flags import LogFormat, LogLevel
 from headrace.routing.policy import Balance
 
 POLICIES = ("cache_aware", "round_robin")
@@ -25,12 +25,18 @@ class RouterOptions(NamedTuple):
     shutdown_grace_period_secs: float = 300.0
     host: str = "127.0.0.1"
     port: int = 30000
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    ssl_keyfile_password: str | None = None
+    ssl_ca_certs: str | None = None
     log_level: str = "info"
+    log_format: LogFormat = "text"
 
 
 def add_router_options(parser: argparse.ArgumentParser) -> None:
     def add(name: str, about: str, **details: Any) -> None:
-        about += f" (default: {RouterOptions._field_defaults[name[2:].replace('-', '_')]})"
+        if (default := RouterOptions._field_defaults[name[2:].replace("-", "_")]) is not None:
+            about += f" (default: {default})"
         metavar = None if "choices" in details else "VALUE"
         parser.add_argument(name, help=about, default=argparse.SUPPRESS, metavar=metavar, **details)
 
@@ -52,7 +58,10 @@ def add_router_options(parser: argparse.ArgumentParser) -> None:
     add("--shutdown-grace-period-secs", "for running requests, after SIGTERM", type=_within(float, 0))
     add("--host", "the address to listen on")
     add("--port", "the port to listen on; 0 takes a free one", type=_within(int, 0, 65535))
+    for name in ("--ssl-certfile", "--ssl-keyfile", "--ssl-keyfile-password", "--ssl-ca-certs"):
+        add(name, "as for `headrace serve`")
     add("--log-level", "the least severe messages to show", choices=get_args(LogLevel))
+    add("--log-format", "json writes one object on each line", choices=get_args(LogFormat))
 
 
 def resolve_router_options(given: dict[str, Any]) -> RouterOptions:

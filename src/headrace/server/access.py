@@ -21,14 +21,23 @@ def refuse_access(scope: Scope, flags: Flags, admin_paths: Collection[str]) -> R
     path = scope["path"]
     if path in OPEN_PATHS or path.startswith(OPEN_FOLDER) or scope["method"] == "OPTIONS":
         return None
+    headers = Headers(scope=scope)
+    if _is_foreign(headers, flags.allowed_origins):
+        return error_response(path, RequestError("A page on another site needs --allowed-origins.", 403))
     key = flags.api_key
     if path in admin_paths or path in OPERATOR_PATHS:
         key = flags.admin_api_key or key
-    if key and not _holds(Headers(scope=scope), key):
+    if key and not _holds(headers, key):
         return unauthorized(path)
     if path in admin_paths and not (flags.admin_api_key or flags.allow_admin_without_key):
         return error_response(path, RequestError(NO_ADMIN_KEY, 403))
     return None
+
+
+def _is_foreign(headers: Headers, allowed: Collection[str]) -> bool:
+    """CORS only keeps a page from reading the reply. Any page could still make a server on loopback do the work."""
+    is_page = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+    return is_page and "*" not in allowed and headers.get("origin") not in allowed
 
 
 def _holds(headers: Headers, key: str) -> bool:

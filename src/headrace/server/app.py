@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -20,13 +21,14 @@ from headrace.server import (
     native,
     playground,
     pooling,
+    profiles,
     rollouts,
 )
 from headrace.server.access import refuse_access
 from headrace.server.spec import serve_spec
 from headrace.server.wire import error_response
 
-ADMIN_ROUTERS = (adapters.router, rollouts.router)  # their routes change what is served, and need the admin key
+ADMIN_ROUTERS = (adapters.router, rollouts.router, profiles.router)  # they change what is served, or write files
 ADMIN_PATHS = frozenset(each.path for router in ADMIN_ROUTERS for each in router.routes if isinstance(each, APIRoute))
 MEDIA_THREADS = 256  # so many, since one may spend its time waiting for a slow URL
 
@@ -67,6 +69,8 @@ def create_app(frontend: Frontend) -> FastAPI:
     app.add_middleware(Guard, frontend)
     if frontend.flags.enable_metrics:
         app.add_middleware(metrics.CountHttp, frontend.totals)
+    if origins := frontend.flags.allowed_origins:  # outermost, so that a page can read a refusal too
+        app.add_middleware(CORSMiddleware, origins, ["*"], ["*"], expose_headers=["Retry-After"])
     for kind in (RequestError, EngineError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _handle)
     modules = (chat, completions, agents, native, pooling, management, loads, metrics, playground)

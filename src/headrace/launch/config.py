@@ -1,0 +1,42 @@
+"""--config: flags from a YAML file, under those that are given directly."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from headrace.contract.errors import StartupError
+from headrace.launch.textfile import read_user_text
+
+TYPED_SCALARS = ("tag:yaml.org,2002:bool", "tag:yaml.org,2002:null")
+
+
+def read_config(path: Path, name_of: Callable[[str], str]) -> dict[str, Any]:
+    """`name_of` gives the one name of a flag that has several spellings."""
+    values: dict[str, Any] = {}
+    try:
+        for line, key, value in _entries(read_user_text(path)):
+            if (name := name_of(key)) == "config":
+                raise StartupError(f"Line {line} of {path} names another config file. Only one is read.")
+            if name in values:
+                raise StartupError(f"Line {line} of {path} sets {key} a second time.")
+            values[name] = value
+    except yaml.MarkedYAMLError as error:  # its own wording quotes the line, which may hold a key
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise StartupError(f"Line {line} of {path} cannot be read: {error.problem}.") from None
+    except yaml.YAMLError as error:
+        raise StartupError(f"{path} is not YAML: {str(error).splitlines()[0]}.") from None
+    return values
+
+
+def _entries(text: str) -> Iterator[tuple[int, str, Any]]:
+    """A plain value stays text, as on a command line. YAML would read a revision 1.10 as 1.1, and a key 007 as 7."""
+    loader = yaml.SafeLoader(text)
+    if (root := loader.get_single_node()) is None:
+        return
+    if not isinstance(root, yaml.MappingNode):
+        raise yaml.MarkedYAMLError(problem="it must look like `flag: value`", problem_mark=root.start_mark)
+    for key, node in root.value:
+        is_text = isinstance(node, yaml.ScalarNode) and node.tag not in TYPED_SCALARS
+        yield key.start_mark.line + 1, str(key.value), node.value if is_text else loader.construct_object(node, True)
