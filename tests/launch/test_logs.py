@@ -34,4 +34,5 @@ def test_a_prompt_is_logged_only_on_request(tiny_llama, caplog, flags, lines, sh
         caplog.clear()
         caplog.set_level(logging.DEBUG, "headrace")
         engine.generate(PROMPT, greedy(50))
+        engine.generate(PROMPT, greedy(1), no_logs=True)
     assert len(caplog.text.splitlines()) == lines and ("private" in caplog.text) == shown

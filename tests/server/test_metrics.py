@@ -46,6 +46,7 @@ def test_the_counters_follow_the_requests_and_the_gauges_fall_to_zero(server):
     wait_until(lambda: scrape(server)["num_requests_total"] == 2)
     assert scrape(server)["cache_hit_rate"] == 32 / 80
     server.get("/health").raise_for_status()  # its probe is no request
+    server.ask("/generate", **BODY, log_metrics=False)
     wait_until(lambda: not scrape(server)["num_running_reqs"])
     expected = {
         **dict.fromkeys(["num_running_reqs", "num_queue_reqs", "num_used_tokens", "token_usage"], 0),

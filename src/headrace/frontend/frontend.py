@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count, product
+from itertools import count
 from typing import Any
 
 import msgspec
@@ -105,7 +105,7 @@ class Frontend:
         self._end_halted()
 
     @contextmanager
-    def generate(self, jobs: Sequence[Job], counted: bool = True) -> Iterator[Generation]:
+    def generate(self, jobs: Sequence[Job]) -> Iterator[Generation]:
         """Leaving the block, for whatever reason, aborts what is unfinished and so frees its pages."""
         if len(self._active) + len(jobs) > self._seats + self.flags.max_queued_requests:
             raise RequestError("The request queue is full.", 503)
@@ -113,7 +113,7 @@ class Frontend:
         generation = Generation([Completion(index, job, tokenizer) for index, job in enumerate(jobs)])
         self._ask([job.submit for job in jobs])
         self._active.update((each.submit.id, (each, generation)) for each in generation.completions)
-        records = list(product(self._keepers if counted else (), generation.completions))
+        records = [(keeper, each) for keeper in self._keepers for each in generation.completions if keeper.wants(each)]
         try:
             for keeper, completion in records:
                 keeper.begin(completion)
@@ -123,8 +123,8 @@ class Frontend:
             for keeper, completion in records:
                 keeper.end(completion)
 
-    async def complete(self, jobs: Sequence[Job], counted: bool = True) -> list[Completion]:
-        with self.generate(jobs, counted) as generation:
+    async def complete(self, jobs: Sequence[Job]) -> list[Completion]:
+        with self.generate(jobs) as generation:
             async for _ in generation.updates():
                 pass
         return generation.completions
@@ -245,9 +245,9 @@ class Frontend:
 
     async def _probe(self) -> None:
         sampling = SamplingFields(max_new_tokens=1, temperature=0, sampling_seed=0)  # it takes no seed from others
-        request = GenerationRequest([0], sampling, "probe")
+        request = GenerationRequest([0], sampling, "probe", measured=False, logged=False)
         jobs = [self.validator.pooling_job(request, [0])] if self.text.pooling else self.validator.jobs([request])
-        await self.complete(jobs, counted=False)
+        await self.complete(jobs)
 
     async def _call(self, method: Method) -> Reply:
         return await self._reply_to(Call(next(self._call_ids), method))

@@ -19,6 +19,9 @@ class Journal:
         self._tokenizer = text.tokenizer("--log-requests") if text.has_tokenizer else None
         self._level = level
 
+    def wants(self, completion: Completion) -> bool:
+        return completion.request.logged
+
     def begin(self, completion: Completion) -> None:
         fields: dict[str, Any] = {"prompt_tokens": len(completion.prompt), "stream": completion.request.stream}
         if self._level >= WITH_SAMPLING:

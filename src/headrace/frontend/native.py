@@ -41,6 +41,8 @@ class GenerateBody(RoutedFields):
     image_data: Media = None
     audio_data: Media = None
     stream: bool = False
+    log_metrics: bool = True
+    no_logs: bool = False
     rid: Name | Batch[Name] | None = None
     return_logprob: bool | Many[bool] = False
     logprob_start_len: Start | Many[Start] = -1
@@ -107,6 +109,7 @@ class GenerateBody(RoutedFields):
         }
         rows = (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
         common: dict[str, Any] = {"prompt_field": prompt_field, "takes_preferred": True, "stream": self.stream}
+        common |= {"measured": self.log_metrics, "logged": not self.no_logs}
         return self.routed([GenerationRequest(**row, **common) for row in rows])
 
 

@@ -33,7 +33,7 @@ def listed(given: Any) -> list[Any]:
 
 
 class PoolingFields(Fields):
-    unsupported = frozenset({"image_data", "audio_data", "video_data", "input_embeds"})
+    unsupported = frozenset({"image_data", "audio_data", "video_data", "input_embeds", "no_logs"})
 
     model: Name | None = None
     lora_path: Name | Batch[Name | None] = ""

@@ -34,6 +34,8 @@ class GenerationRequest:
     prompt_field: str  # what the caller calls the prompt, for error messages
     takes_preferred: bool = False  # the operator's values, for the sampling fields that were not set
     stream: bool = False
+    measured: bool = True  # it counts in the metrics
+    logged: bool = True
     logprobs: Logprobs | None = None
     cache_partition: tuple[str, ...] = ()
     rid: str = field(default_factory=lambda: uuid.uuid4().hex)

@@ -46,6 +46,9 @@ class Totals:
         self.http_responses: Counter[tuple[str, ...]] = Counter()  # and by status
         self._last_token: dict[Completion, float | None] = {}  # when it came, for each request that counts
 
+    def wants(self, completion: Completion) -> bool:
+        return completion.request.measured
+
     def begin(self, completion: Completion) -> None:
         self._last_token[completion] = None
 

@@ -136,7 +136,7 @@ def _declare_native(
 
 
 def _load(description: str, model: Model | DraftModel, checkpoint: Checkpoint | None, flags: Flags) -> None:
-    with _progress(description, model.weight_bytes) as advance:
+    with _progress(description, model.weight_bytes, flags.log_format == "text") as advance:
         if checkpoint:
             load_weights(model, checkpoint, advance)
         else:
@@ -182,7 +182,8 @@ def _select_dtype(flags: Flags, config: dict[str, Any]) -> torch.dtype:
 
 
 @contextmanager
-def _progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
+def _progress(description: str, total: int, wanted: bool) -> Iterator[Callable[[int], None]]:
     columns = (description, BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn())
-    with Progress(*columns, console=Console(stderr=True), disable=not logger.isEnabledFor(logging.INFO)) as progress:
+    shown = wanted and logger.isEnabledFor(logging.INFO)
+    with Progress(*columns, console=Console(stderr=True), disable=not shown) as progress:
         yield partial(progress.advance, progress.add_task(description, total=total))
