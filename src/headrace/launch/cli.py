@@ -3,14 +3,23 @@
 import argparse
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
 from headrace.bench.options import BenchOptions, add_bench_options
 from headrace.contract.errors import EngineError, RequestError, StartupError
+from headrace.contract.flags import Flags
 from headrace.contract.version import __version__
-from headrace.launch.flags import OUTLINE_FLAGS, add_flag_options, resolve_flags, with_config
+from headrace.launch.flags import (
+    ALWAYS_ON,
+    OUTLINE_FLAGS,
+    TUNING,
+    UNSUPPORTED,
+    add_flag_options,
+    resolve_flags,
+    with_config,
+)
 from headrace.launch.parser import Parser
 from headrace.launch.terminal.options import add_batch_options, add_chat_options
 from headrace.routing.options import add_router_options, resolve_router_options
@@ -22,13 +31,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         if (model := values.pop("positional_model", None)) and values.setdefault("model_path", model) != model:
             raise StartupError(f"The model is named twice, as {model} and as {values['model_path']}.")
-        if "config" in values:  # now, since a command looks at what is given. Its own options keep their Nones.
-            values = {name: value for name, value in values.items() if name != "config"} | with_config(values)
+        if (path := values.pop("config", None)) is not None:  # now, since a command looks at what is given
+            values = _read_flags(path, values.keys()) | values
         run(values)
     except (StartupError, EngineError, RequestError) as error:
         sys.exit(f"headrace: {error}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+
+
+def _read_flags(path: str, given: Collection[str]) -> dict[str, Any]:
+    """A command's own options are always among those given, since the parser has their defaults."""
+    flags = with_config({"config": path})
+    if own := flags.keys() & set(given).difference(Flags.__struct_fields__, TUNING, ALWAYS_ON, UNSUPPORTED):
+        raise StartupError(
+            f"{path} sets {min(own)}, but may hold only the engine's flags. Give it on the command line."
+        )
+    return flags
 
 
 def _parser() -> argparse.ArgumentParser:

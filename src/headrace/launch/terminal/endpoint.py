@@ -92,7 +92,7 @@ def open_endpoint(url: str | None, values: dict[str, Any]) -> Iterator[Endpoint]
 
 
 def check_target(url: str | None, values: dict[str, Any]) -> None:
-    if url is None and not values.keys() & {"model_path", "config"}:
+    if url is None and "model_path" not in values:
         raise StartupError("Name a model to run, or give the --url of a server that is running.")
     if url is not None and (idle := values.keys() - {"api_key"}):
         named = "A model" if "model_path" in idle else option(min(idle))

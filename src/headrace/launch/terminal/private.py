@@ -19,11 +19,12 @@ from headrace.launch.replicas import connect
 from headrace.launch.serve import HttpServer, listen, url_of
 from headrace.launch.terminal.endpoint import Endpoint
 from headrace.launch.text import open_text
+from headrace.launch.tls import Tls
 
 # These concern a server that others reach.
 SERVE_ONLY = frozenset({
-    "host", "port", "api_key", "allow_admin_without_key", "allowed_origins", "ssl_certfile", "ssl_keyfile",
-    "enable_metrics", "node_rank", "disaggregation_mode",
+    "host", "port", "api_key", "allow_admin_without_key", "allowed_origins", "enable_metrics", "node_rank",
+    "disaggregation_mode", *Tls._fields,
 })  # fmt: skip
 
 
