@@ -149,5 +149,5 @@ async def expect(response, status):
 
 
 def open_session(url):
-    # A connection that has idled is not used again, or the server might close it just as a request goes out.
-    return aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(keepalive_timeout=1))
+    # On a busy machine a client can stall for longer than the server keeps an idle connection, so none is used twice.
+    return aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(force_close=True))
