@@ -11,6 +11,7 @@ from selenium.webdriver.common.by import By
 
 from tests.support.engines import wait_until
 
+HEADLESS = ["--headless", "--disable-gpu", "--disable-dev-shm-usage", "--force-prefers-reduced-motion"]
 OFFLINE = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -29,7 +30,7 @@ def chromium():
     options = ChromeOptions()
     options.binary_location = binary
     as_root = ["--no-sandbox"] if os.geteuid() == 0 else []
-    for argument in ("--headless", "--disable-gpu", "--disable-dev-shm-usage", *OFFLINE, *as_root):
+    for argument in (*HEADLESS, *OFFLINE, *as_root):
         options.add_argument(argument)
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
     with Chrome(options, ChromeService(driver)) as browser:
@@ -73,9 +74,11 @@ class Page:
     def set(self, **settings):
         for name, value in settings.items():
             field = self.unfold(name)
-            if field.tag_name != "select":
-                field.clear()
-            field.send_keys(str(value))
+            if field.tag_name == "select":
+                field.send_keys(value)
+            else:  # in one piece, as a paste: each key would cost a frame
+                self.browser.execute_script("arguments[0].value = ''; arguments[0].focus()", field)
+                self.browser.execute_cdp_cmd("Input.insertText", {"text": str(value)})
 
     def send(self, text):
         self.find("#prompt").send_keys(text, Keys.ENTER)

@@ -30,18 +30,20 @@ TEMPLATE = """\
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;</b>"
 TOOLS = '[{"type": "function", "function": {"name": "add"}}]'
 KEY = "sesame"
-PASTE = """
+TRANSFER = """
 const data = new DataTransfer();
 data.items.add(new File([Uint8Array.from(arguments[0])], "a.png", {type: "image/png"}));
-document.getElementById("prompt").dispatchEvent(new ClipboardEvent("paste", {clipboardData: data}));"""
+const paste = new ClipboardEvent("paste", {clipboardData: data});
+const drop = new DragEvent("drop", {dataTransfer: data, bubbles: true});
+document.getElementById("prompt").dispatchEvent({paste, drop}[arguments[1]]);"""
 
 
 def call(**arguments):
     return f"<tool_call>\n{json.dumps({'name': 'add', 'arguments': arguments})}\n</tool_call>"
 
 
-def paste(page, image):
-    page.browser.execute_script(PASTE, list(file_of(image)))
+def transfer(page, how, image):
+    page.browser.execute_script(TRANSFER, list(file_of(image)), how)
 
 
 @pytest.fixture(scope="module")
@@ -80,24 +82,27 @@ def test_only_the_pages_own_files_are_served_and_each_under_a_strict_policy(serv
 
 
 def test_a_reply_streams_in_and_the_next_request_carries_the_conversation(page, script, valve):
-    script.say("<think>Be brief.</think>Grüße, 世界")
+    valve.delay = 0.01
+    script.say("<think>Be brief.</think>Grüße,\n\n世界")
     page.set(system="Be kind.")
     page.ask("Hi" + Keys.SHIFT + Keys.ENTER + Keys.NULL + "there")
-    assert page.texts(".content") == ["Grüße, 世界"]
-    assert page.texts(".reasoning p") == []
+    assert page.texts(".content") == ["Grüße,\n\n世界"]
+    copy = "getSelection().selectAllChildren(arguments[0]); return getSelection().toString()"
+    assert page.browser.execute_script(copy, page.find(".content")) == "Grüße,\n\n世界"
+    assert page.texts(".reasoning .text") == []
     page.find(".reasoning summary").click()
-    assert page.texts(".reasoning p") == ["Be brief."]
+    assert page.texts(".reasoning .text") == ["Be brief."]
 
     page.ask("More")
     assert page.last_body()["messages"] == [
         {"role": "system", "content": "Be kind."},
         {"role": "user", "content": "Hi\nthere"},
-        {"role": "assistant", "content": "Grüße, 世界", "reasoning_content": "Be brief."},
+        {"role": "assistant", "content": "Grüße,\n\n世界", "reasoning_content": "Be brief."},
         {"role": "user", "content": "More"},
     ]
     script.say("Other")
     page.press(".again")
-    assert page.texts(".content") == ["Grüße, 世界", "Other"] and len(page.texts(".again")) == 1
+    assert page.texts(".content") == ["Grüße,\n\n世界", "Other"] and len(page.texts(".again")) == 1
     page.press("#new-chat")
     page.ask("Afresh")
     assert page.texts(".question p") == ["Afresh"] and len(page.last_body()["messages"]) == 2
@@ -108,7 +113,7 @@ def test_markup_stays_text_wherever_it_comes_from(page, script):
     page.set(tools=TOOLS)
     page.ask(MARKUP)
     page.find(".reasoning summary").click()
-    assert page.texts(".question p, .reasoning p, .content") == [MARKUP] * 3
+    assert page.texts(".question p, .reasoning .text, .content") == [MARKUP] * 3
     assert json.loads(page.texts(".arguments")[0]) == {"a": MARKUP}
     page.find("#show-tokens").click()
     assert page.texts(".tokens")[0].count(MARKUP) == 3
@@ -136,6 +141,7 @@ def test_typed_results_go_back_under_their_calls_ids(page, script):
     assert page.texts(".content") == ["Three."] and page.texts(".calls button") == []
 
 
+@pytest.mark.slow
 def test_a_call_that_is_cut_off_takes_no_result_and_is_not_sent_back(page, script):
     script.say(call(a="a long value"))
     page.set(tools=TOOLS, max_tokens=52)
@@ -146,26 +152,27 @@ def test_a_call_that_is_cut_off_takes_no_result_and_is_not_sent_back(page, scrip
     assert page.last_body()["messages"][1] == {"role": "assistant", "content": ""}
 
 
-def test_attached_and_pasted_images_reach_the_model(page, script, tmp_path):
+def test_attached_pasted_and_dropped_images_reach_the_model(page, script, tmp_path):
     script.say("Seen")
-    images = [picture(40, 30, seed) for seed in range(3)]
+    images = [picture(40, 30, seed) for seed in range(4)]
     for index in (0, 1):
         images[index].save(tmp_path / f"{index}.png")
     (tmp_path / "broken.png").write_text("no picture")
     page.find("#files").send_keys("\n".join(str(tmp_path / f"{name}.png") for name in (0, 1, "broken")))
     page.wait_for("#problem", "broken.png cannot be read as an image.")
     page.find(".attachment").click()
-    paste(page, images[2])
-    wait_until(lambda: len(page.find_all(".attachment")) == 2)
+    for count, how in ((2, "paste"), (3, "drop")):
+        transfer(page, how, images[count])
+        wait_until(lambda count=count: len(page.find_all(".attachment")) == count)
     page.ask("Look")
     *parts, text = page.last_body()["messages"][0]["content"]
     assert [part["image_url"]["url"] for part in parts] == [data_uri(image) for image in images[1:]]
     assert text == {"type": "text", "text": "Look"} and page.texts(".content") == ["Seen"]
-    assert [each.get_property("naturalWidth") for each in page.find_all(".question img")] == [40, 40]
+    assert [each.get_property("naturalWidth") for each in page.find_all(".question img")] == [40] * 3
 
 
 def test_a_model_without_eyes_is_offered_no_images(plain_page):
-    paste(plain_page, picture(40, 30))
+    transfer(plain_page, "paste", picture(40, 30))
     assert plain_page.texts("#problem, #attach, .attachment") == ["This model does not take images."]
 
 
@@ -184,6 +191,7 @@ def test_every_sampling_control_and_the_schema_are_sent_and_honoured(page, gifte
     assert re.fullmatch("[a-z]{20}", json.loads(page.texts(".content")[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("box", ["tools", "schema"])
 def test_the_server_accepts_each_example(page, box):
     page.set(max_tokens=2)
@@ -220,6 +228,7 @@ def test_tokens_show_transformers_probabilities_on_hover_and_on_focus(plain_page
         assert shares() == shown
 
 
+@pytest.mark.slow
 def test_a_sure_token_has_another_colour_than_a_guess_and_a_split_character_shows_once(plain_page):
     page = plain_page
     page.set(schema='{"type": "string", "pattern": "^é[a-z]$"}')
@@ -306,6 +315,7 @@ def test_the_key_is_asked_for_and_goes_only_into_a_header(browser, tiny_llama, s
         assert browser.current_url == f"{server.url}/" and KEY not in browser.page_source
 
 
+@pytest.mark.slow
 def test_a_phone_needs_no_sideways_scrolling_and_the_colours_follow_the_system(page, script):
     script.say("w" * 120)
     page.resize(340, 640)

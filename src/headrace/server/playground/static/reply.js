@@ -1,6 +1,7 @@
 // A model's turn, which grows with each chunk of its stream.
 
 import { Calls } from "./calls.js";
+import { appendToLines } from "./lines.js";
 import { instantiate } from "./templates.js";
 import { Tokens } from "./tokens.js";
 
@@ -41,13 +42,13 @@ export class Reply {
     const { reasoning_content: thought, content, tool_calls: calls } = choice.delta;
     if (thought) {
       this.#reasoning.hidden = false;
-      this.#thoughts.append(thought);
+      appendToLines(this.#thoughts, thought);
     }
     if ((content || calls) && !this.#answering) {
       this.#answering = true;
       this.#reasoning.open = false;
     }
-    if (content) this.#content.append(content);
+    if (content) appendToLines(this.#content, content);
     for (const call of calls ?? []) this.#calls.add(call);
     for (const token of choice.logprobs?.content ?? []) this.#tokens.add(token);
   }
@@ -71,8 +72,8 @@ export class Reply {
     const { asked, first, last } = this.#times;
     const count = this.#tokens.count;
     yield `${count} ${count === 1 ? "token" : "tokens"}`;
-    if (count > 1 && last > first) yield `${Math.round((1000 * (count - 1)) / (last - first))} a second`;
-    yield `first after ${Math.round(first - asked)} ms`;
+    if (count > 1 && last > first) yield `${Math.round((1000 * (count - 1)) / (last - first))} tokens/s`;
+    yield `${Math.round(first - asked)} ms to the first`;
     if (this.#usage) {
       yield `${this.#usage.prompt_tokens_details.cached_tokens} of ${this.#usage.prompt_tokens} prompt tokens cached`;
     }

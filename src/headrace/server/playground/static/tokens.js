@@ -1,5 +1,6 @@
 // A reply as the model wrote it, tags and all: tokens coloured by probability, each with its alternatives.
 
+import { appendToLines } from "./lines.js";
 import { instantiate } from "./templates.js";
 
 const GAP = 8; // pixels between the tooltip and its token, or the window's edge
@@ -30,7 +31,7 @@ export class Tokens {
     token.style.setProperty("--probability", Math.exp(entry.logprob).toFixed(4));
     token.tabIndex = this.count ? -1 : 0;
     this.#entries.set(token, entry);
-    this.#element.append(token);
+    appendToLines(this.#element, token);
   }
 
   /** A reply is one stop for the Tab key, at the token that was last visited. */
@@ -41,12 +42,9 @@ export class Tokens {
   }
 
   #move(event) {
-    const next = {
-      ArrowLeft: event.target.previousSibling,
-      ArrowRight: event.target.nextSibling,
-      Home: this.#element.firstChild,
-      End: this.#element.lastChild,
-    }[event.key];
+    const tokens = [...this.#entries.keys()];
+    const index = tokens.indexOf(event.target);
+    const next = tokens[{ ArrowLeft: index - 1, ArrowRight: index + 1, Home: 0, End: tokens.length - 1 }[event.key]];
     if (!next) return;
     event.preventDefault();
     next.focus();
