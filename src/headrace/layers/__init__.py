@@ -2,7 +2,6 @@
 
 from headrace.layers.adapters import Selection
 from headrace.layers.attention import (
-    Adjustment,
     Attention,
     CachedAttention,
     CacheReader,
@@ -29,13 +28,11 @@ from headrace.layers.indexer import Indexer
 from headrace.layers.latent import LatentAttention, LatentShape
 from headrace.layers.recurrent import DeltaShape, GatedDeltaNet
 from headrace.layers.rotary import Rope, Rotary
-from headrace.layers.storage import Packing, Storage
 from headrace.layers.streams import Collapse, HyperConnection, StreamShape
 from headrace.layers.weights import MatrixWeight, Scope, Weight
 
 __all__ = [
     "MLP",
-    "Adjustment",
     "Attention",
     "BiasedLayerNorm",
     "CacheReader",
@@ -63,7 +60,6 @@ __all__ = [
     "MatrixWeight",
     "Mixture",
     "OffsetRMSNorm",
-    "Packing",
     "RMSNorm",
     "Rope",
     "Rotary",
@@ -71,7 +67,6 @@ __all__ = [
     "Scope",
     "Selection",
     "SharedExperts",
-    "Storage",
     "StreamShape",
     "Vocabulary",
     "Weight",

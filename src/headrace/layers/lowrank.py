@@ -1,3 +1,5 @@
+"""Adapters that are a part of a checkpoint. Unlike those of `adapters.py`, they load like any other weights."""
+
 from collections.abc import Mapping
 
 from torch import Tensor

@@ -3,9 +3,9 @@
 from headrace.parallel.bootstrap import StoreLine
 from headrace.parallel.courier import Courier
 from headrace.parallel.crew import Crew, Hand
-from headrace.parallel.group import Group, Link
+from headrace.parallel.group import Group
 from headrace.parallel.mesh import Meeting, Mesh
 
 ALONE = Mesh()
 
-__all__ = ["ALONE", "Courier", "Crew", "Group", "Hand", "Link", "Meeting", "Mesh", "StoreLine"]
+__all__ = ["ALONE", "Courier", "Crew", "Group", "Hand", "Meeting", "Mesh", "StoreLine"]

@@ -1,7 +1,7 @@
 """Llama 4's images. They are tiled here, because transformers needs torchvision for that."""
 
 import math
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -17,11 +17,10 @@ from headrace.media.processor import Origin, Prepared, Processor
 from headrace.media.published import GREY, Colour, cut
 from headrace.media.registry import tower
 from headrace.media.tower import Tower, load_module
+from headrace.models.config import Size
 
 MARKER, PATCH = "<|image|>", "<|patch|>"
 RESAMPLINGS = {2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
-
-Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class Extent(NamedTuple):
@@ -30,8 +29,8 @@ class Extent(NamedTuple):
 
 
 class Square(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    height: Positive = 336
-    width: Positive = 336
+    height: Size = 336
+    width: Size = 336
 
     def __post_init__(self) -> None:
         if self.height != self.width:
@@ -42,7 +41,7 @@ class Tiling(msgspec.Struct, frozen=True):
     """The image processor's settings, under transformers' names."""
 
     size: Square = Square()
-    max_patches: Positive = 16  # tiles, that is
+    max_patches: Size = 16  # tiles, that is
     resize_to_max_canvas: bool = False
     resample: Literal[2, 3] = 2
     rescale_factor: float = 1 / 255
