@@ -28,7 +28,7 @@ NO_NETWORK = {
 def server(tmp_path_factory):
     log = tmp_path_factory.mktemp("server") / "log"
     arguments = [sys.executable, "-m", "headrace", "serve", SMOLLM, "--dtype", "float32", "--device", "cpu"]
-    with serve_as_users_do(arguments, log) as (_, client):
+    with serve_as_users_do([*arguments, "--enable-metrics"], log) as (_, client):
         yield client
     assert "Traceback" not in log.read_text()
 
