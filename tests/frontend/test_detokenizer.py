@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,9 +7,9 @@ from transformers import AutoTokenizer, LlamaTokenizer
 
 from headrace.contract.checkpoint import read_json
 from headrace.frontend.detokenizer import Detokenizer
-from headrace.frontend.stops import StopScanner
 from headrace.frontend.tokenizer import Tokenizer
-from tests.support.tiny import VOCAB, edit_json
+from tests.frontend.examples import examples
+from tests.support.tiny import BOS, END_OF_TURN, EOS, VOCAB, edit_json
 
 
 def load(folder):
@@ -39,12 +41,14 @@ def sentencepiece(request, tmp_path_factory):
     return load(folder)
 
 
+@examples(100)
 @given(st.lists(st.integers(0, VOCAB - 1), max_size=30), st.booleans())
 def test_any_ids_streamed_equal_a_one_shot_decode(byte_level, token_ids, skip):
     ours, theirs = byte_level
     assert "".join(stream(ours, token_ids, skip)) == theirs.decode(token_ids, skip_special_tokens=skip)
 
 
+@examples(100)
 @given(st.lists(st.sampled_from(["a", "b", " ", "界", "🙂", "\n", "<s>", "</s>"]), max_size=12).map("".join))
 def test_sentencepiece_ids_and_continuations_equal_transformers(sentencepiece, text):
     ours, theirs = sentencepiece
@@ -58,14 +62,26 @@ def test_bytes_that_can_never_be_a_character_are_not_held_back(byte_level):
     assert stream(byte_level[0], [0x80] * 500) == ["\ufffd"] * 500 + [""]
 
 
-@given(st.text("ab", max_size=20), st.text("ab", min_size=1, max_size=4), st.sets(st.integers(0, 20)), st.booleans())
-def test_text_stops_at_the_first_match_wherever_it_is_cut(text, stop, cuts, keep):
-    scanner, passed = StopScanner([stop], [], keep), ""
-    edges = sorted({0, *cuts, 20})
-    for start, end in zip(edges, edges[1:], strict=False):  # noqa: RUF007
-        passed += scanner.push(text[start:end])
-        if scanner.matched:
-            break
-    before, found, _ = text.partition(stop)
-    assert passed + scanner.flush() == before + (found if keep else "")
-    assert scanner.matched == (found or None)
+@examples(100)
+@given(
+    st.lists(
+        st.sampled_from([*"a\u00e9界🙂\ufffd".encode(), 0xC0, 0xED, 0xA0, 0xF4, 0x90, 0xFF, BOS, EOS]), max_size=20
+    )
+)
+def test_broken_characters_equal_a_one_shot_decode_and_come_at_most_three_bytes_late(byte_level, token_ids):
+    ours, theirs = byte_level
+    pieces = stream(ours, token_ids, skip_special_tokens=True)
+    assert "".join(pieces) == theirs.decode(token_ids, skip_special_tokens=True)
+    for count in range(len(token_ids)):
+        data = bytes(token_id for token_id in token_ids[:count] if token_id < 256)
+        assert len("".join(pieces[:count])) >= len(data[:-3].decode(errors="replace"))
+
+
+@examples(50)
+@given(st.lists(st.text(max_size=4) | st.sampled_from(["<s>", "</s>", "<|end|>"]), max_size=8))
+def test_any_text_comes_back_with_only_the_special_tokens_that_a_parser_needs(byte_level, parts):
+    ours, theirs = byte_level
+    detokenizer = Detokenizer(ours, skip_special_tokens=True, markers=frozenset({END_OF_TURN}))
+    text = "".join(parts)
+    assert "".join(map(detokenizer.push, theirs.encode(text))) == re.sub("</?s>", "", text)
+    assert detokenizer.flush() == ""

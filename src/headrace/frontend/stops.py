@@ -14,6 +14,8 @@ MOST_REPEATS = 10_000  # counted repeats are unrolled when a pattern is compiled
 # Patterns run on the thread that serves everyone. Each request starts with some processor time, and earns more.
 FIRST_SECONDS = 0.1
 SECONDS_PER_TOKEN = 0.001
+# These can fail only because the text ends, and the regex module does not call that a partial match.
+NEGATION = regex.compile(r"\\B|\(\?<?!")
 
 
 def compile_stop_regex(source: str) -> regex.Pattern[str]:
@@ -38,6 +40,7 @@ class StopScanner:
         self.matched: str | None = None
         self._stops = [stop for stop in stops if stop]
         self._patterns = patterns
+        self._negating = [pattern for pattern in patterns if NEGATION.search(pattern.pattern)]
         self._keep_stop = keep_stop
         self._passed = ""
         self._held = ""
@@ -55,7 +58,9 @@ class StopScanner:
             start, end = min(matches)
             self.matched, self._held = text[start:end], ""
             return text[: end if self._keep_stop else start]
-        starts = [start for start, _ in self._search(text, partial=True)]
+        begun = self._search(self._patterns, text, partial=True)
+        begun += self._search(self._negating, text.removesuffix("\n")[:-1], partial=True)  # `$` also precedes that \n
+        starts = [start for start, _ in begun]
         safe = min(starts + [start_of_partial_match(text, stop) for stop in self._stops], default=len(text))
         self._passed = (self._passed + text[:safe])[-LOOK_BEHIND:]
         self._held = text[safe:]
@@ -66,13 +71,14 @@ class StopScanner:
         return held
 
     def _matches(self, text: str) -> list[tuple[int, int]]:
+        """Of the strings, only the first to be complete: where one lies in another, tokens must not decide."""
         spans = [(start, start + len(stop)) for stop in self._stops if (start := text.find(stop)) >= 0]
-        return spans + self._search(text, partial=False)
+        return sorted(spans, key=lambda span: span[::-1])[:1] + self._search(self._patterns, text, partial=False)
 
-    def _search(self, text: str, partial: bool) -> list[tuple[int, int]]:
+    def _search(self, patterns: Sequence[regex.Pattern[str]], text: str, partial: bool) -> list[tuple[int, int]]:
         spans = []
         known = len(self._passed)
-        for pattern in self._patterns:
+        for pattern in patterns:
             started = time.thread_time()
             try:
                 match = pattern.search(self._passed + text, known, partial=partial, timeout=FIRST_SECONDS)

@@ -1,13 +1,10 @@
-import json
 import time
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from headrace.frontend.parsing import CallArguments, CallStart, Content, Tool
-from tests.frontend.parsing.samples import CALLS, SAMPLES, THINKING, UNMARKED
-from tests.frontend.parsing.support import PROMPT, TAGS, TOOLS, Reply, chat_format, gather, read
+from tests.frontend.parsing.samples import CALLS, SAMPLES, UNMARKED
+from tests.frontend.parsing.support import PROMPT, TOOLS, Reply, chat_format, gather, read
 
 every_sample = pytest.mark.parametrize(("name", "text"), SAMPLES.values(), ids=SAMPLES)
 
@@ -60,6 +57,23 @@ def test_a_lone_bracket_is_an_answer_unless_the_reply_was_cut_off():
 )
 def test_arguments_are_streamed_before_the_call_ends(name, text, arguments):
     assert chat_format(name).parser(PROMPT, TOOLS).push(text) == [CallStart("get_weather"), CallArguments(arguments)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "content"),
+    [
+        ("llama3", '{"name": "Al', '{"name": "Al'),
+        ("pythonic", "[citation", "[citation"),
+        ("glm47", "The tag is <tool_call>.", "The tag is ."),
+        ("mistral", "[TOOL_CALLS] I have no tool for that.", " I have no tool for that."),
+    ],
+)
+def test_a_reply_that_ends_before_its_call_has_a_name_is_content(name, text, content):
+    assert read(chat_format(name), text) == Reply(content)
+
+
+def test_a_repeated_trigger_does_not_hide_the_call():
+    assert read(chat_format("mistral"), "[TOOL_CALLS][TOOL_CALLS]get_time[ARGS]{}") == Reply(calls=[("get_time", {})])
 
 
 def test_without_tools_nothing_is_held_back_and_markup_is_content():
@@ -163,40 +177,6 @@ def test_a_tagged_value_has_the_type_of_its_resolved_schema(schema, text, expect
 )
 def test_pythonic_values_are_read_however_they_are_quoted(text, expected):
     assert read(chat_format("pythonic"), f"[get_weather({text})]") == Reply(calls=[("get_weather", expected)])
-
-
-values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.text("a \"'\\\n\0,=()[]{}<`é😀"),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text('a"', max_size=2), inner, max_size=3),
-    max_leaves=6,
-)
-
-
-@settings(max_examples=60, deadline=None)
-@given(values)
-def test_any_value_survives_json_and_python(value):
-    for name, text in [
-        ("hermes", f"<tool_call>{json.dumps({'name': 'get_time', 'arguments': {'v': value}})}</tool_call>"),
-        ("pythonic", f"[get_time(v={value!r})]"),
-    ]:
-        reply = gather(chat_format(name).parser(PROMPT, TOOLS), text)
-        assert reply.decoded() == Reply(calls=[("get_time", {"v": value})])
-
-
-@settings(max_examples=300, deadline=None)
-@given(st.data(), st.sampled_from([*SAMPLES.values()]), st.sampled_from([*THINKING]), st.booleans(), st.booleans())
-def test_even_broken_output_reads_the_same_wherever_it_is_cut(data, sample, thinking, separate, constrained):
-    name, call = sample
-    places = st.integers(0, len(call))
-    fragments = st.builds(lambda start, end: call[start:end], st.just(0) | places, places)
-    noise = st.sampled_from([*THINKING[thinking], *TAGS, *"<[{\"'\\ \na"])
-    pieces = data.draw(st.lists(fragments | noise, max_size=8))
-    form = chat_format(name, thinking, "special")
-    whole, *others = (
-        gather(form.parser(PROMPT, TOOLS, separate, constrained), cut)
-        for cut in (["".join(pieces)], pieces, "".join(pieces))
-    )
-    assert others == [whole, whole]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from headrace.frontend.parsing.declarations import Call, Layout, NotACall, Reaso
 from headrace.frontend.parsing.events import Content, Event, Reasoning, merged
 from headrace.frontend.parsing.passage import Passage
 from headrace.frontend.parsing.prompt import Start
-from headrace.frontend.parsing.reader import BLANKS, TAG, Reader, Reading, discard
+from headrace.frontend.parsing.reader import BLANKS, TAG, Reader, Reading, discard, words
 from headrace.frontend.parsing.schema import Tool
 
 
@@ -45,6 +45,7 @@ class OutputParser:
             trim_end=bool(self._layouts),
         )
         self._passage: Passage | None = self._content  # the one being read, or None inside markup
+        self._may_be_content = False  # what is being read began like a call, but has not yet proved to be one
         self._reading = self._read_reply(start)
 
     def push(self, text: str) -> list[Event]:
@@ -53,13 +54,14 @@ class OutputParser:
         return self._take_events()
 
     def finish(self, cut_off: bool = False) -> list[Event]:
-        """What could be half a marker is dropped if the reply is `cut_off`, and is otherwise text after all."""
+        """Half a marker, or a call with no name yet, is dropped if the reply is `cut_off`, and is otherwise text."""
+        taken, unread = self._reader.tape, "" if cut_off else self._reader.unread
+        if self._may_be_content and not (cut_off or self._constrained):
+            self._passage = self._content
         if passage := self._passage:
-            passage.write("".join(self._reader.tape or ()))
-            if not cut_off:
-                passage.write(self._reader.unread)
+            passage.write(self._without_markup("".join([*(taken or ()), unread]), passage))
             passage.flush()
-        self._passage = None
+        self._passage, self._may_be_content = None, False
         return self._take_events()
 
     def _take_events(self) -> list[Event]:
@@ -160,6 +162,11 @@ class OutputParser:
         self.in_call, found = trigger is not None, False
         taken = reader.tape = [trigger or ""]
         with suppress(NotACall):
+            self._may_be_content = True
+            yield from reader.skip_blanks()
+            # Mistral's tags begin as its array of calls does.
+            if (yield from reader.foresee(*self._stray.difference(*map(words, openings)))):
+                raise NotACall
             if (index := (yield from reader.choose(*openings))) is None:
                 raise NotACall
             layout = layouts[index]
@@ -170,9 +177,9 @@ class OutputParser:
                 taken = []
                 if (yield from reader.choose(layout.closing, layout.separator)) != 1:
                     break
-                self.in_call, reader.tape = not layout.bare, taken
-        self.in_call, reader.tape = False, None
-        self._content.write("".join(part for part in TAG.split("".join(taken)) if self._is_content(part)))
+                self.in_call, self._may_be_content, reader.tape = not layout.bare, True, taken
+        self.in_call, self._may_be_content, reader.tape = False, False, None
+        self._content.write(self._without_markup("".join(taken), self._content))
         if found:
             yield from reader.skip_blanks()
         self._passage = self._content
@@ -180,12 +187,14 @@ class OutputParser:
 
     def _emit(self, event: Event) -> None:
         """From its first event on, a call can no longer turn out to be content."""
-        self.in_call, self._reader.tape, self._passage = True, None, None
+        self.in_call, self._may_be_content, self._reader.tape, self._passage = True, False, None, None
         self._content.interrupt()
         self._events.append(event)
 
-    def _is_content(self, text: str) -> bool:
-        return self._constrained or text not in self._stray
+    def _without_markup(self, text: str, passage: Passage) -> str:
+        if self._constrained or passage is not self._content:
+            return text
+        return "".join(part for part in TAG.split(text) if part not in self._stray)
 
     def _skip(self, markup: str) -> Reading[str | None]:
         self._passage = None

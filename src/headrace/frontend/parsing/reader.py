@@ -69,15 +69,20 @@ class Reader:
     def skip_blanks(self) -> Reading[str]:
         return self.stream(BLANKS, discard)
 
-    def accept(self, *options: str) -> Reading[str | None]:
-        """Reads the longest of the options that comes next, if one does."""
+    def foresee(self, *options: str) -> Reading[str | None]:
+        """The longest of the options that comes next, if one does. It stays unread."""
         while True:
             ahead = self._text[self._at : self._at + max(map(len, options), default=0)]
             found = max((option for option in options if ahead.startswith(option)), key=len, default=None)
             undecided = any(option != ahead and option.startswith(ahead) for option in options)
             if not undecided:
-                return None if found is None else self._take(self._at + len(found))
+                return found
             yield
+
+    def accept(self, *options: str) -> Reading[str | None]:
+        """Like `foresee`, but reads it too."""
+        found = yield from self.foresee(*options)
+        return None if found is None else self._take(self._at + len(found))
 
     def choose(self, *options: str) -> Reading[int | None]:
         """Follows the options word by word while any fits. Returns the index of the first that was read whole."""

@@ -1,0 +1,74 @@
+import re
+from itertools import accumulate
+
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from headrace.contract.errors import RequestError
+from headrace.frontend.stops import StopScanner, compile_stop_regex
+from tests.frontend.examples import examples
+
+LETTERS = "ab \n界"
+tokens = st.lists(st.text(LETTERS, max_size=5), max_size=10)
+stop_lists = st.lists(st.text(LETTERS, max_size=4), max_size=3)
+
+atoms = st.sampled_from(["a", "b", " ", "ab", ".", r"\n", r"\s", r"\w", "[^a]"])
+anchors = st.just("") | st.sampled_from(r"^ $ \b \B (?m:^) (?<=a) (?<!b\s) (?=b) (?=\sa) (?!a) (?!$)".split())  # noqa: SIM905
+terms = st.builds("{}(?:{}){}".format, anchors, atoms, st.sampled_from(["", "", "+", "*", "?", "+?", "{2}"]))
+branches = st.builds(lambda parts, end: "".join(parts) + end, st.lists(terms, min_size=1, max_size=3), anchors)
+patterns = st.lists(branches, min_size=1, max_size=2).map("|".join)
+
+
+def scan(pieces, stops=(), compiled=(), keep=False):
+    """The text that is passed on, and what has matched."""
+    scanner, passed = StopScanner(stops, compiled, keep), ""
+    for piece in pieces:
+        foreseen = scanner.would_match(piece)
+        passed += scanner.push(piece)
+        assert foreseen == (scanner.matched is not None)
+        if foreseen:
+            break
+    return passed + scanner.flush(), scanner.matched
+
+
+@examples(300)
+@given(tokens, stop_lists, st.booleans())
+def test_text_ends_at_the_first_stop_to_be_complete_wherever_it_is_cut(pieces, stops, keep):
+    text = "".join(pieces)
+    expected = text, None
+    if found := [stop for stop in stops if stop and stop in text]:
+        first = min(found, key=lambda stop: (text.find(stop) + len(stop), -len(stop)))
+        expected = text[: text.find(first)] + first * keep, first
+    assert [scan(cut, stops, keep=keep) for cut in (pieces, [text], text)] == [expected] * 3
+
+
+def test_a_stop_inside_another_ends_the_text_even_if_one_token_holds_both():
+    assert scan(["a\n\nb"], ["a\n\nb", "\n"]) == ("a", "\n")
+
+
+@examples(100)
+@given(tokens, stop_lists)
+def test_only_what_could_begin_a_stop_is_held_back(pieces, stops):
+    scanner, passed = StopScanner(stops, [], keep_stop=False), ""
+    for piece, text in zip(pieces, accumulate(pieces), strict=True):
+        passed += scanner.push(piece)
+        if scanner.matched:
+            break
+        ends = [text[start:] for start in range(len(text))]
+        assert passed + next((end for end in ends if any(stop.startswith(end) for stop in stops)), "") == text
+
+
+@examples(300)
+@given(tokens, patterns, st.booleans())
+@example(["aa", "a"], r"aa\B", False)
+@example(["ba", "\n", "a"], "ba(?!$)", False)
+def test_a_pattern_stops_where_python_first_finds_it_in_the_text_so_far(pieces, source, keep):
+    try:
+        compiled = compile_stop_regex(source)
+    except RequestError:
+        assert re.search(source.replace(r"\B", r"(?!\b)"), "")  # before Python 3.14, \B fails in empty text
+        return
+    expected = "".join(pieces), None
+    if match := next(filter(None, (re.search(source, text) for text in accumulate(pieces))), None):
+        expected = match.string[: match.end() if keep else match.start()], match[0]
+    assert scan(pieces, compiled=[compiled], keep=keep) == expected
