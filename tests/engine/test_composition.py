@@ -147,7 +147,8 @@ def assert_same(together, alone, setting):
     for actual, expected in zip(together, alone, strict=True):
         assert actual["output_ids"] == expected["output_ids"]
         assert actual["text"] == expected["text"]
-        assert actual["meta_info"]["finish_reason"] == expected["meta_info"]["finish_reason"]
+        for name in ("finish_reason", "prompt_tokens", "completion_tokens"):
+            assert actual["meta_info"][name] == expected["meta_info"][name]
         tolerance = 0 if setting.get("enable_deterministic_inference") else 1e-4
         assert logprobs(actual) == pytest.approx(logprobs(expected), rel=0, abs=tolerance)
 

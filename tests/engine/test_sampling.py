@@ -3,7 +3,7 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tests.support.engines import greedy, open_engine
-from tests.support.tiny import EOS, VOCAB, random_ids, random_model, reference_logprobs
+from tests.support.tiny import EOS, VOCAB, likeliest_continuation, random_ids, random_model, reference_logprobs
 
 PROMPT = random_ids(40)
 
@@ -54,18 +54,10 @@ def test_a_seed_fixes_the_draw_and_sample_i_has_a_seed_of_its_own(engine):
 def test_penalties_and_biases_follow_their_definitions(
     tiny_llama, device, model, drafter, frequency, presence, repetition
 ):
-    expected = []
-    for _ in range(25):
-        with torch.no_grad():
-            logits = model(torch.tensor([PROMPT + expected])).logits[0, -1]
-        for token in set(expected):
-            logits[token] = logits[token] / repetition if logits[token] > 0 else logits[token] * repetition
-            logits[token] -= frequency * expected.count(token) + presence
-        logits[7] += 3.5
-        expected.append(int(logits.argmax()))
     penalties = {"frequency_penalty": frequency, "presence_penalty": presence, "repetition_penalty": repetition}
+    sampling = greedy(25, logit_bias={"7": 3.5}, **penalties)
     with open_engine(tiny_llama, device=device, speculative_algorithm=drafter) as engine:
-        assert ids(engine, greedy(25, logit_bias={"7": 3.5}, **penalties)) == expected
+        assert ids(engine, sampling) == likeliest_continuation(model, PROMPT, 25, sampling)
 
 
 def test_min_new_tokens_holds_off_eos_and_stop_ids(engine):
@@ -127,8 +119,11 @@ def test_drafts_never_run_past_a_stop(tiny_llama, engine, device, stop):
         ]
         replies = engine.generate(["abcabcabcabc"] * 29, sampling, return_logprob=True)
         metas = [reply.pop("meta_info") for reply in replies]
-        return replies, [(meta["finish_reason"], len(meta["output_token_logprobs"])) for meta in metas]
+        scores = torch.cat([values(meta["output_token_logprobs"]) for meta in metas])
+        return replies, [(meta["finish_reason"], meta["completion_tokens"]) for meta in metas], scores
 
     with open_engine(tiny_llama, device=device, speculative_algorithm="NGRAM") as drafting:
-        assert sweep(drafting) == sweep(engine)
+        (*drafted, drafted_scores), (*plain, plain_scores) = sweep(drafting), sweep(engine)
+        assert drafted == plain
+        torch.testing.assert_close(drafted_scores, plain_scores, rtol=0, atol=0 if device == "cpu" else 1e-4)
         assert drafting.get_server_info()["internal_states"][0]["accepted_drafts"] > 100

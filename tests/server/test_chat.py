@@ -97,11 +97,13 @@ def test_reasoning_text_and_parallel_calls_are_told_apart(ask, script):
     assert ask(tools=[ADD], tool_choice="none") == ("Two sums.", f"On it.\n{CALLS}", [], "stop")
 
 
-def test_a_call_that_is_cut_off_says_length_and_leaks_no_markup(ask, script):
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_call_that_is_cut_off_says_length_and_leaks_no_markup(ask, script, stride):
     script.say(CALLS)
-    for budget in range(12, 110, 7):
+    for budget in range(1, len(script.token_ids), stride):
         _, content, _, finish = ask(tools=[ADD], tool_choice="required", max_tokens=budget)
-        assert (content, finish) == ("", "length")
+        assert (content, finish) == ("", "length"), budget
+    assert ask(tools=[ADD], tool_choice="required", max_tokens=len(script.token_ids))[3] == "tool_calls"
 
 
 @pytest.mark.parametrize(("stop", "expected"), [("wo th", "one <t"), ("threes", "one <two three <tool")])

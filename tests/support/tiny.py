@@ -87,3 +87,19 @@ def reference_logprobs(model, token_ids):
     """[tokens, vocabulary]: row i is the distribution of token i + 1."""
     with torch.no_grad():
         return model(torch.tensor([token_ids], device=model.device)).logits[0].float().log_softmax(-1).cpu()
+
+
+def likeliest_continuation(model, prompt, length, sampling):
+    """With the penalties and the bias that `sampling` names, straight from their definitions."""
+    output, repetition = [], sampling.get("repetition_penalty", 1)
+    for _ in range(length):
+        with torch.no_grad():
+            logits = model(torch.tensor([prompt + output])).logits[0, -1]
+        for token in set(output):
+            logits[token] = logits[token] / repetition if logits[token] > 0 else logits[token] * repetition
+            logits[token] -= sampling.get("frequency_penalty", 0) * output.count(token)
+            logits[token] -= sampling.get("presence_penalty", 0)
+        for token, bias in sampling.get("logit_bias", {}).items():
+            logits[int(token)] += bias
+        output.append(int(logits.argmax()))
+    return output
