@@ -63,9 +63,9 @@ def _describe_api(app: FastAPI, routers: Sequence[APIRouter]) -> Json:
     bodies = {route.path: kind for route in routes if (kind := body_of(route.endpoint))}
     references, schemas = _describe_bodies(dict.fromkeys(bodies.values()))
     for path, operations in spec["paths"].items():
-        for operation in operations.values():
+        for method, operation in operations.items():
             operation["responses"] = RESPONSES
-            if kind := bodies.get(path):
+            if method != "get" and (kind := bodies.get(path)):
                 required = any(field.is_required() for field in kind.model_fields.values())  # no body is taken as {}
                 content = {"application/json": {"schema": references[kind]}}
                 operation["requestBody"] = {"required": required, "content": content}
