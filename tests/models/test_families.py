@@ -210,6 +210,7 @@ def test_a_setting_that_a_family_cannot_honour_is_refused_by_name(tmp_path, vari
         ({"rope_parameters": {"rope_type": "longrope", "factor": 2}}, "short_factor"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2, "mrope_section": [1]}}, "mrope_section"),
         ({"rope_parameters": {"rope_type": "linear"}}, "factor"),
+        ({"rope_parameters": {"rope_type": "spiral", "factor": 2}}, "spiral"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "mish"}, "hidden_act"),
         ({"num_key_value_heads": 4}, "4 KV heads"),

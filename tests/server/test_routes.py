@@ -1,5 +1,8 @@
 import json
 import shutil
+import time
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 from openai import NotFoundError
@@ -177,3 +180,11 @@ def test_health_checks_do_not_change_what_a_random_seed_gives(tiny_llama):
             assert all(server.get("/health").is_success for _ in range(checks))
             texts.append(whole(server, "/generate", ignore_eos=True))
     assert texts[0] == texts[1]
+
+
+def test_an_idle_connection_outlasts_the_five_seconds_for_which_openais_client_reuses_it(server):
+    with closing(HTTPConnection("127.0.0.1", server.port)) as connection:
+        for pause in (0, 6):
+            time.sleep(pause)
+            connection.request("GET", "/v1/models")
+            assert json.load(connection.getresponse())["data"]

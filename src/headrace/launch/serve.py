@@ -24,6 +24,7 @@ from headrace.launch.tls import Tls
 from headrace.server import create_app
 
 BACKLOG = 4096
+KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies reuse a connection, or a request could meet it as it closes
 PLAIN = Tls()
 SHUTTING_DOWN = "The server is shutting down."
 LINGER_SECONDS = 2.0  # after the engine dies, so that clients and health checks hear why
@@ -62,6 +63,7 @@ def http_config(app: ASGIApp, draining_seconds: float, tls: Tls = PLAIN) -> uvic
         access_log=False,
         lifespan="off",
         backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=math.ceil(draining_seconds),
         **tls._asdict(),
     )

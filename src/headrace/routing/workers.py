@@ -18,7 +18,7 @@ from headrace.routing.inquiry import OWN_HEADERS, Inquiry
 from headrace.routing.options import RouterOptions
 from headrace.routing.policy import Balance, CacheAware, RoundRobin
 
-KEEPALIVE_SECONDS = 2.0  # less than a worker's 5, so that no request meets a connection as it is being closed
+KEEPALIVE_SECONDS = 2.0  # less than uvicorn's usual 5, so that no request meets a connection as it is being closed
 
 logger = logging.getLogger(__name__)
 

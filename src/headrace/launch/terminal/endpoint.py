@@ -16,7 +16,7 @@ from headrace.launch.flags import option
 from headrace.launch.terminal.printable import one_line
 
 CONNECT_SECONDS = 10.0
-KEEPALIVE_SECONDS = 2.0  # less than a server's 5, so that no request meets a connection as it is being closed
+KEEPALIVE_SECONDS = 2.0  # less than uvicorn's usual 5, so that no request meets a connection as it is being closed
 UNAVAILABLE = 503
 
 
