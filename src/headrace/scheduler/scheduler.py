@@ -9,7 +9,7 @@ from headrace.cache import CacheManager, Lease, Node
 from headrace.contract.cache import Capacity, Cost
 from headrace.contract.messages import Finish, Load, Output
 from headrace.contract.pages import HostRoom
-from headrace.contract.step import NOT_A_NUMBER, Join, PageWrite, SharedPrefix, StepResult
+from headrace.contract.step import NOT_A_NUMBER, Join, PageWrite, StepResult
 from headrace.scheduler.drafts import Speculation
 from headrace.scheduler.pace import Pace
 from headrace.scheduler.places import AdapterPlaces
@@ -17,7 +17,7 @@ from headrace.scheduler.plan import Plan, Rows, Seat
 from headrace.scheduler.priorities import choose_victims, outranked_users, outranks_last
 from headrace.scheduler.queue import LOOKAHEAD, WaitingQueue, may_be_passed
 from headrace.scheduler.request import Request
-from headrace.scheduler.sharing import Member, find_shared
+from headrace.scheduler.sharing import Sharing
 
 RECENT_PROMPTS = 100  # that the hit rate is taken over
 
@@ -43,8 +43,7 @@ class Scheduler:
         self._capacity = capacity
         self._cost = cost
         self._whole_media = whole_media
-        self._whole_group = capacity.windows.index(None) if None in capacity.windows else None
-        self._shared: tuple[list[Seat | None], list[SharedPrefix]] = ([], [])  # with the rows that it was found for
+        self._sharing = Sharing(capacity)
         self._refused_at: tuple[int, int] | None = None  # the queue's version and the free pages, when none could join
         self._free_slots = list(reversed(range(capacity.slots)))
         self._requests: dict[int, Request] = {}  # the unfinished ones
@@ -146,7 +145,7 @@ class Scheduler:
         if self.stages > 1:
             self._unsampled.append(list(compress(rows.requests, rows.samples)))
         vacated, self._vacated = self._vacated, []
-        return rows.plan(self._find_shared(rows), vacated, self.adapters.take_arrivals())
+        return rows.plan(self._sharing.groups(rows, self.running), vacated, self.adapters.take_arrivals())
 
     def sampling(self) -> None:
         """The oldest step within the pipeline is being sampled, so its requests can go on."""
@@ -250,21 +249,6 @@ class Scheduler:
         """Trying a request takes time in its length, so that is not done again at each step."""
         version, available = self._refused_at or (None, 0)
         return version == self.waiting.version and self.cache.available <= available
-
-    def _find_shared(self, rows: Rows) -> list[SharedPrefix]:
-        if self._whole_group is None or len(rows.requests) < 2:
-            return []
-        columns = zip(rows.requests, rows.counts, rows.samples, strict=True)
-        seats = [self.running[request] if count == samples else None for request, count, samples in columns]
-        if seats != self._shared[0]:
-            page_size = self.cache.page_size
-            members = [
-                Member(row, seat.lease.pages[self._whole_group], (len(request.tokens) - 1) // page_size)
-                for row, (request, seat) in enumerate(zip(rows.requests, seats, strict=True))
-                if seat
-            ]
-            self._shared = (seats, find_shared(members, page_size))
-        return self._shared[1]
 
     def _seat(self, rows: Rows, request: Request, lease: Lease) -> None:
         slot = self._free_slots.pop()

@@ -5,10 +5,13 @@ Two leases that hold the same page at some index have the same tokens up to ther
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from headrace.contract.cache import Capacity
 from headrace.contract.step import SharedPrefix
+from headrace.scheduler.plan import Rows, Seat
+from headrace.scheduler.request import Request
 
 SHORTEST = 128  # tokens
 LEAST_SAVING = 4096  # keys that need not be read again; fewer would not pay for handing the result on to each row
@@ -21,7 +24,31 @@ class Member(NamedTuple):
     reach: int  # how many of them surely lie before the row's tokens
 
 
-def find_shared(members: Sequence[Member], page_size: int) -> list[SharedPrefix]:
+class Sharing:
+    """Most steps have the rows of the one before, so the last answer is kept."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self._page_size = capacity.page_size
+        self._whole_group = capacity.windows.index(None) if None in capacity.windows else None
+        self._seats: list[Seat | None] = []
+        self._groups: list[SharedPrefix] = []
+
+    def groups(self, rows: Rows, running: Mapping[Request, Seat]) -> list[SharedPrefix]:
+        if self._whole_group is None or len(rows.requests) < 2:
+            return []
+        columns = zip(rows.requests, rows.counts, rows.samples, strict=True)
+        seats = [running[request] if count == samples else None for request, count, samples in columns]
+        if seats != self._seats:
+            members = [
+                Member(row, seat.lease.pages[self._whole_group], (len(request.tokens) - 1) // self._page_size)
+                for row, (request, seat) in enumerate(zip(rows.requests, seats, strict=True))
+                if seat
+            ]
+            self._seats, self._groups = seats, _find_shared(members, self._page_size)
+        return self._groups
+
+
+def _find_shared(members: Sequence[Member], page_size: int) -> list[SharedPrefix]:
     """A row can be in one group. Where prefixes nest, this picks the levels that save the most."""
 
     def below(members: Sequence[Member], index: int, depth: int) -> list[SharedPrefix]:
