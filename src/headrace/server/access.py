@@ -11,15 +11,19 @@ from headrace.contract.errors import RequestError
 from headrace.contract.flags import Flags
 from headrace.server.wire import error_response, unauthorized
 
-OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics", "/"})
-OPEN_FOLDER = "/playground/"  # the static files of the page at /
+OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})
 OPERATOR_PATHS = frozenset({"/flush_cache", "/abort_request"})  # these take the admin key only if there is one
 NO_ADMIN_KEY = "This route needs a server that was started with --admin-api-key, or with --allow-admin-without-key."
 
 
+def is_page(path: str) -> bool:
+    """The playground is static files, which need neither a key nor an engine."""
+    return path == "/" or path.startswith("/playground/")
+
+
 def refuse_access(scope: Scope, flags: Flags, admin_paths: Collection[str]) -> Response | None:
     path = scope["path"]
-    if path in OPEN_PATHS or path.startswith(OPEN_FOLDER) or scope["method"] == "OPTIONS":
+    if path in OPEN_PATHS or is_page(path) or scope["method"] == "OPTIONS":
         return None
     headers = Headers(scope=scope)
     if _is_foreign(headers, flags.allowed_origins):
@@ -36,8 +40,8 @@ def refuse_access(scope: Scope, flags: Flags, admin_paths: Collection[str]) -> R
 
 def _is_foreign(headers: Headers, allowed: Collection[str]) -> bool:
     """CORS only keeps a page from reading the reply. Any page could still make a server on loopback do the work."""
-    is_page = headers.get("sec-fetch-site") in ("cross-site", "same-site")
-    return is_page and "*" not in allowed and headers.get("origin") not in allowed
+    from_elsewhere = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+    return from_elsewhere and "*" not in allowed and headers.get("origin") not in allowed
 
 
 def _holds(headers: Headers, key: str) -> bool:

@@ -24,7 +24,7 @@ from headrace.server import (
     profiles,
     rollouts,
 )
-from headrace.server.access import refuse_access
+from headrace.server.access import is_page, refuse_access
 from headrace.server.spec import serve_spec
 from headrace.server.wire import error_response
 
@@ -47,6 +47,8 @@ class Guard:
     def _refusal(self, scope: Scope) -> Response | None:
         if refusal := refuse_access(scope, self._frontend.flags, ADMIN_PATHS):
             return refusal
+        if is_page(scope["path"]):
+            return None
         if self._frontend.failure is not None:
             return error_response(scope["path"], EngineError(self._frontend.failure))
         if not self._frontend.ready:
