@@ -6,6 +6,8 @@ import subprocess
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from operator import itemgetter
 
 import psutil
 import pytest
@@ -298,6 +300,19 @@ def test_a_request_that_an_operator_aborts_is_sent_again(server, files, valve):
 
     threading.Thread(target=abort).start()
     assert files.run(server.url) == 0 and files.answers() == alone(server, lines)
+
+
+def test_by_default_the_engine_is_full_and_as_many_again_wait(server, files, valve):
+    seats = SMALL["max_running_requests"]
+    files.write(request(index, max_tokens=60) for index in range(2 * seats + 5))
+    valve.delay = 0.2
+    with ThreadPoolExecutor() as threads:
+        ending = threads.submit(files.run, server.url)
+        try:
+            wait_until(lambda: itemgetter("running", "waiting")(server.load()) == (seats, seats))
+        finally:
+            valve.delay = 0
+    assert ending.result() == 0
 
 
 def test_so_many_requests_are_in_flight_as_asked_and_no_more(files):

@@ -24,6 +24,8 @@ from headrace.launch.parser import Parser
 from headrace.launch.terminal.options import add_batch_options, add_chat_options
 from headrace.routing.options import add_router_options, resolve_router_options
 
+SHOW_CURSOR = "\x1b[?25h"
+
 
 def main(arguments: Sequence[str] | None = None) -> None:
     values = vars(_parser().parse_args(arguments))
@@ -37,6 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (StartupError, EngineError, RequestError) as error:
         sys.exit(f"headrace: {error}")
     except KeyboardInterrupt:
+        if sys.stderr.isatty():  # an engine that was ended as it loaded has left its progress bar's cursor hidden
+            print(SHOW_CURSOR, file=sys.stderr)
         sys.exit(128 + signal.SIGINT)
 
 
