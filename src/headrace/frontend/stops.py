@@ -15,7 +15,7 @@ MOST_REPEATS = 10_000  # counted repeats are unrolled when a pattern is compiled
 FIRST_SECONDS = 0.1
 SECONDS_PER_TOKEN = 0.001
 # These can fail only because the text ends, and the regex module does not call that a partial match.
-NEGATION = regex.compile(r"\\B|\(\?<?!")
+UNDECIDED_AT_END = regex.compile(r"\\[bB]|\(\?<?!")
 
 
 def compile_stop_regex(source: str) -> regex.Pattern[str]:
@@ -40,7 +40,7 @@ class StopScanner:
         self.matched: str | None = None
         self._stops = [stop for stop in stops if stop]
         self._patterns = patterns
-        self._negating = [pattern for pattern in patterns if NEGATION.search(pattern.pattern)]
+        self._undecided = [pattern for pattern in patterns if UNDECIDED_AT_END.search(pattern.pattern)]
         self._keep_stop = keep_stop
         self._passed = ""
         self._held = ""
@@ -59,7 +59,7 @@ class StopScanner:
             self.matched, self._held = text[start:end], ""
             return text[: end if self._keep_stop else start]
         begun = self._search(self._patterns, text, partial=True)
-        begun += self._search(self._negating, text.removesuffix("\n")[:-1], partial=True)  # `$` also precedes that \n
+        begun += self._search(self._undecided, text.removesuffix("\n")[:-1], partial=True)  # `$` also precedes that \n
         starts = [start for start, _ in begun]
         safe = min(starts + [start_of_partial_match(text, stop) for stop in self._stops], default=len(text))
         self._passed = (self._passed + text[:safe])[-LOOK_BEHIND:]
