@@ -70,7 +70,7 @@ def _panel(curves: Sequence[Curve], latency: str, colours: dict[str, str]) -> It
         return
     across = _linear_axis(max(point.tokens_per_second for point, _ in everything))
     up = _logarithmic_axis(min(value for _, value in everything), max(value for _, value in everything))
-    yield f'<text y="-12">{LATENCIES[latency]}</text>'
+    yield f'<text y="-12">{LATENCIES[latency]}, on a logarithmic scale</text>'
     yield from _grid(across, up, f"{curves[0].counts.capitalize()} tokens a second")
     for curve in curves:
         colour = colours[curve.target]
