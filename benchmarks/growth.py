@@ -4,18 +4,21 @@
 
 The routes, the front end, the scheduler and the runner are the real ones, in one process and with no sockets. The model
 is one tiny layer with a sliding window, so that its own cost is small and linear. Memory is the peak of Python's heap.
+Each figure is for the usual size, with the ratio at ten times that in brackets.
 """
 
 import asyncio
 import gc
 import json
 import sys
+import threading
 import time
 import tracemalloc
 import uuid
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from starlette.types import ASGIApp, Message
 
@@ -23,7 +26,7 @@ from headrace.launch.flags import resolve_flags
 from headrace.launch.threads import EngineThreads
 from headrace.server import create_app
 
-RUNS = 3
+RUNS = 2
 CHAT = "/v1/chat/completions"
 SHAPE = {
     "architectures": ["MistralForCausalLM"], "model_type": "mistral", "num_hidden_layers": 1, "hidden_size": 32,
@@ -33,7 +36,7 @@ SHAPE = {
 FLAGS = {
     "model_path": "HuggingFaceTB/SmolLM2-135M-Instruct",  # for its tokenizer and template
     "json_model_override_args": SHAPE, "load_format": "dummy", "device": "cpu", "max_total_tokens": 1 << 18,
-    "random_seed": 0, "log_level": "error",
+    "preferred_sampling_params": {"temperature": 0, "ignore_eos": True}, "log_level": "error",
 }  # fmt: skip
 
 Body = dict[str, Any]
@@ -47,11 +50,11 @@ class Dimension(NamedTuple):
 
 
 def chat(tokens: int = 1, **fields: Any) -> list[Body]:
-    return [{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": tokens, "ignore_eos": True, **fields}]
+    return [{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": tokens, **fields}]
 
 
 def generate(text: Any, tokens: int, **fields: Any) -> list[Body]:
-    return [{"text": text, "sampling_params": {"max_new_tokens": tokens, "ignore_eos": True}, **fields}]
+    return [{"text": text, "sampling_params": {"max_new_tokens": tokens}, **fields}]
 
 
 def turns(count: int) -> list[Body]:
@@ -104,24 +107,31 @@ async def post(app: ASGIApp, path: str, body: bytes) -> None:
     await app({"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}, inbox.get, send)
 
 
-def measure(threads: EngineThreads, app: ASGIApp, dimension: Dimension, size: int) -> tuple[float, int]:
-    """The least processor time of some runs, and the peak of memory in one more."""
+def clocks() -> np.ndarray:
+    """Seconds of processor time in the engine's thread, and in all others."""
+    [engine] = (each.ident for each in threading.enumerate() if each.name == "headrace-engine" and each.ident)
+    in_engine = time.clock_gettime(time.pthread_getcpuclockid(engine))
+    return np.array([in_engine, time.process_time() - in_engine])
 
-    async def run() -> float:
+
+def measure(threads: EngineThreads, app: ASGIApp, dimension: Dimension, size: int) -> np.ndarray:
+    """The least milliseconds on each clock in some runs, and the peak of MiB in one more."""
+
+    async def run() -> np.ndarray:
         bodies = [json.dumps(body).encode() for body in dimension.bodies(size)]
         await threads.frontend.flush_cache()
         gc.collect()
         tracemalloc.clear_traces()
-        started = time.process_time()
+        started = clocks()
         await asyncio.gather(*(post(app, dimension.path, body) for body in bodies))
-        return time.process_time() - started
+        return clocks() - started
 
-    seconds = min(threads.submit(run()).result() for _ in range(RUNS))
+    seconds = np.min([threads.submit(run()).result() for _ in range(RUNS)], axis=0)
     tracemalloc.start()
     threads.submit(run()).result()
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    return seconds, peak
+    return np.array([*seconds * 1e3, peak / 2**20])
 
 
 def main(words: list[str]) -> None:
@@ -129,14 +139,12 @@ def main(words: list[str]) -> None:
     threads = EngineThreads(resolve_flags(FLAGS), trusted=False)
     app = create_app(threads.frontend)
     gc.freeze()  # as `headrace serve` does
-    print("| Dimension | Usual size | ms | MiB | Time at ten times | Memory at ten times |\n|---|--:|--:|--:|--:|--:|")
+    print("| Dimension | Usual size | Engine, ms | The rest, ms | Memory, MiB |\n|---|--:|--:|--:|--:|")
     for dimension in DIMENSIONS:
         if not words or any(word in dimension.name for word in words):
             usual, tenfold = (measure(threads, app, dimension, factor * dimension.usual) for factor in (1, 10))
-            ratios = " | ".join(f"{large / small:.1f}" for small, large in zip(usual, tenfold, strict=True))
-            print(
-                f"| {dimension.name} | {dimension.usual:,} | {usual[0] * 1e3:.0f} | {usual[1] / 2**20:.2f} | {ratios} |"
-            )
+            cells = (f"{small:.3g} ({large / small:.1f})" for small, large in zip(usual, tenfold, strict=True))
+            print(f"| {dimension.name} | {dimension.usual:,} | {' | '.join(cells)} |")
     threads.close()
 
 

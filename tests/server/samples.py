@@ -43,11 +43,11 @@ FULL = {
             {"max_new_tokens": 2, "json_schema": json.dumps(SCHEMA), "n": 1},
         ],
         **SCORED,
-        **{"stream": True, "rid": ["a", "b"], "cache_salt": "s", "return_hidden_states": "last", "routed_dp_rank": 0},
+        "stream": True, "rid": ["a", "b"], "cache_salt": "s", "return_hidden_states": "last", "routed_dp_rank": 0,
     },
     "/v1/completions": {
-        **{"prompt": ["a", "b"], "max_tokens": 2, "echo": True, "logprobs": 1, "n": 2, "seed": 1, "model": "m"},
-        **{"stream": True, "stream_options": {"continuous_usage_stats": True}, "rid": "r", **BUDGET},
+        "prompt": ["a", "b"], "max_tokens": 2, "echo": True, "logprobs": 1, "n": 2, "seed": 1, "model": "m",
+        "stream": True, "stream_options": {"continuous_usage_stats": True}, "rid": "r", **BUDGET,
         "response_format": {
             "type": "structural_tag",
             "structures": [{"begin": "<a>", "schema": {"type": "null"}, "end": "</a>"}],
@@ -63,7 +63,7 @@ FULL = {
         ],
         "tools": [{"type": "function", "function": FUNCTION}],
         "tool_choice": {"type": "function", "function": {"name": "f"}},
-        **{"max_tokens": 2, "logprobs": True, "top_logprobs": 1, "reasoning_effort": "low", "suffix": None},
+        "max_tokens": 2, "logprobs": True, "top_logprobs": 1, "reasoning_effort": "low", "suffix": None,
         "chat_template_kwargs": {"enable_thinking": False},
     },
     "/v1/responses": {
@@ -74,8 +74,8 @@ FULL = {
             {"type": "function_call_output", "call_id": "1", "output": "b"},
         ],
         "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "f"}]}],
-        **{"tool_choice": "auto", "instructions": "i", "max_output_tokens": 2, "metadata": {"k": "v"}, "top_k": 5},
-        **{"text": {"format": {"type": "json_schema", "schema": {"type": "null"}}}, "stream": True},
+        "tool_choice": "auto", "instructions": "i", "max_output_tokens": 2, "metadata": {"k": "v"}, "top_k": 5,
+        "text": {"format": {"type": "json_schema", "schema": {"type": "null"}}}, "stream": True,
     },
     "/v1/messages": {
         "messages": [
@@ -87,7 +87,7 @@ FULL = {
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "b"}]},
         ],
         "tools": [{"name": "f", "input_schema": {"type": "object"}, "input_examples": [{"a": 1}]}],
-        **{"system": "s", "max_tokens": 2, "stop_sequences": ["x"], "tool_choice": {"type": "any"}},
+        "system": "s", "max_tokens": 2, "stop_sequences": ["x"], "tool_choice": {"type": "any"},
         "thinking": {"type": "enabled", "budget_tokens": 1},
         "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
     },

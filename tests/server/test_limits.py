@@ -32,6 +32,7 @@ STATED = {
     "Characters of one text": tokenizer.CHARACTERS_PER_TOKEN,
     "Messages": limits.MAX_MESSAGES,
     "Tools": limits.MAX_TOOLS,
+    "Bytes in the tools": limits.MAX_TOOL_COPIES,
     "Characters in a schema": limits.MAX_GRAMMAR_LENGTH,
     "Seconds to compile": trial.DEADLINE_SECONDS,
     "Bytes of memory": compiler.MEMORY_BYTES,
@@ -107,6 +108,11 @@ def tool(name, description=""):
     return {"type": "function", "function": {"name": f"f{name}", "description": description}}
 
 
+def referring(arguments):
+    schema = {"properties": {f"a{at}": {"$ref": "#/$defs/a"} for at in range(arguments)}, "$defs": {"a": {}}}
+    return {"function": {"name": "f", "strict": True, "parameters": schema}}
+
+
 def called(arguments):
     return {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
 
@@ -132,12 +138,14 @@ TOO_MUCH = {
     "model": (CHAT, lambda: {"model": "a" * 4097}, 400, "model: .* 4096"),
     "text tokens": ("/generate", lambda: {"text": "a " * 10**6}, 400, "over 262144"),
     "text characters": ("/generate", lambda: {"text": "a" * 60_000_000}, 400, "At most 4194304"),
+    "ids of a chat": (CHAT, lambda: {"input_ids": [1] * 262145}, 400, "input_ids has over 262144"),
     "messages": (CHAT, lambda: {"messages": HELLO * 16385}, 400, "messages: .* 16384"),
     "anthropic messages": ("/v1/messages", lambda: {"messages": HELLO * 16385}, 400, "messages: .* 16384"),
     "items": ("/v1/responses", lambda: {"input": HELLO * 16385}, 400, "input: .* 16384"),
     "past arguments": (CHAT, lambda: {"messages": [called(many("[]", 10**5))] * 150}, 400, "262144 brackets"),
     "tools": (CHAT, lambda: {"tools": [*map(tool, range(1025))]}, 400, "tools: .* 1024"),
     "size of tools": (CHAT, lambda: {"tools": [tool(0, "a" * 2**20)]}, 400, "tools .* 1048576"),
+    "references": (CHAT, lambda: {"tools": [referring(10_000)]}, 400, "times their arguments, over 8388608"),
     "namespaces": ("/v1/responses", lambda: {"tools": [namespace(600)] * 2}, 400, "1200 functions .* 1024"),
     "namespace's note": ("/v1/responses", lambda: {"tools": [namespace(1000, "a" * 10**7)]}, 400, "1048576"),
     "grammar": ("/generate", lambda: sampled(regex="a" * (2**20 + 1)), 400, "regex: .* 1048576"),
@@ -175,6 +183,7 @@ TOO_MUCH = {
     ),
     "detokenize": ("/detokenize", lambda: f'{{"tokens": {many("1", 2**22 + 1)}}}', 400, "4194304 tokens"),
 }
+COSTLY = frozenset({"values", "past arguments", "text characters", "detokenize"})
 
 
 def test_the_manual_states_each_limit_as_the_code_has_it():
@@ -186,7 +195,7 @@ def test_the_manual_states_each_limit_as_the_code_has_it():
     assert all(f"limits.{name}," in Path(__file__).read_text() for name in vars(limits) if name.startswith("MAX_"))
 
 
-@pytest.mark.parametrize("case", TOO_MUCH)
+@pytest.mark.parametrize("case", [pytest.param(case, marks=[pytest.mark.slow] * (case in COSTLY)) for case in TOO_MUCH])
 def test_a_call_past_a_limit_is_told_which(capped, bystander, case):
     path, change, status, pattern = TOO_MUCH[case]
     response = send(capped, path, change())
@@ -194,22 +203,26 @@ def test_a_call_past_a_limit_is_told_which(capped, bystander, case):
     assert re.search(pattern, response.json()["error"]["message"]) and len(response.content) < 1000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "change"),
     [
-        ("/generate", lambda: f'{{"text": "a", "other": {nested(199)}}}'),
         ("/generate", lambda: '{"text": "a"}'.ljust(64 << 20)),
-        ("/generate", lambda: {"other": ['\\"[{,\\' * 300_000] * 2}),  # brackets in a string are no lists
         ("/generate", lambda: sampled(4096) | {"rid": "a" * 4096}),
         ("/tokenize", lambda: {"prompt": None, "messages": HELLO * 16384}),
         ("/tokenize", lambda: {"prompt": None, "messages": HELLO, "tools": [*map(tool, range(1024))]}),
         (CHAT, lambda: {"n": 128, "stop": ["a" * 1024] * 32, "logprobs": True, "top_logprobs": 128}),
     ],
-    ids=["nesting", "body", "brackets", "batch", "messages", "tools", "choices"],
+    ids=["body", "batch", "messages", "tools", "choices"],
 )
 def test_a_call_at_a_limit_is_served(capped, bystander, path, change):
     response = send(capped, path, change())
     assert response.status_code == 200, response.text[:500]
+
+
+def test_the_deepest_nesting_and_any_brackets_within_strings_are_served(capped, bystander):
+    assert send(capped, "/generate", f'{{"text": "a", "other": {nested(199)}}}').status_code == 200
+    assert send(capped, "/generate", {"other": ['\\"[{,\\' * 300_000] * 2}).status_code == 200
 
 
 @pytest.mark.parametrize("door", ["capped", "routed"])
@@ -219,7 +232,7 @@ def test_a_chunked_body_is_refused_once_it_is_too_large(request, bystander, door
     assert response.status_code == 413 and "64 MiB" in response.text
 
 
-@pytest.mark.parametrize("case", ["batch", "nesting", "choices"])
+@pytest.mark.parametrize("case", ["batch of ids", "nesting", "choices"])
 def test_the_router_passes_a_refusal_on(routed, bystander, case):
     path, change, status, pattern = TOO_MUCH[case]
     response = send(routed, path, change())

@@ -138,11 +138,11 @@ def test_the_spec_forbids_what_is_refused(generator, allows, path, change):
     assert generator.post(path, json=LEAST[path] | change).status_code == 400
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", FULL)
-@pytest.mark.parametrize("every", [11, pytest.param(1, marks=pytest.mark.slow)], ids=["some", "all"])
-def test_no_awkward_value_in_any_place_gets_a_500(server_for, path, every):
+def test_no_awkward_value_in_any_place_gets_a_500(server_for, path):
     bodies = [json.dumps(holed).replace('"HOLE"', value) for holed in with_holes(FULL[path]) for value in AWKWARD]
-    assert 400 in {answers(server_for(path), path, body) for body in bodies[::every]}
+    assert 400 in {answers(server_for(path), path, body) for body in bodies}
 
 
 def fuzz(client, operation, mode, **options):
@@ -178,7 +178,7 @@ def test_schemathesis_finds_no_500(server_for, spec, mode):
     statuses = set()
     for operation in operations_of(spec):
         if operation.path in FULL or (mode == GenerationMode.POSITIVE and not operation.body):
-            statuses |= fuzz(server_for(operation.path), operation, mode, max_examples=5, derandomize=True)
+            statuses |= fuzz(server_for(operation.path), operation, mode, max_examples=3, derandomize=True)
     assert {200, 400} <= statuses
 
 

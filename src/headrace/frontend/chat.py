@@ -83,6 +83,9 @@ class Chat:
         """`token_ids` bypass the template. `constraints` names the request's own grammar, if it has one."""
         if token_ids is None:
             prompt = self.render(conversation)
+        elif len(token_ids) > (most := self._tokenizer.most_tokens):
+            limit = self._tokenizer.context_length
+            raise RequestError(f"This model's maximum context length is {limit} tokens, but input_ids has over {most}.")
         else:
             prompt = self._tokenizer.decode([token_id for token_id in token_ids if 0 <= token_id < 2**31])
         if constraints and conversation.demands_call:

@@ -11,6 +11,7 @@ MAX_KEYS = 256  # in an object whose fields are known
 MAX_NAME_LENGTH = 4096  # such a string is copied for each sequence, or into each event
 MAX_MESSAGES = 16384
 MAX_TOOLS = 1024
+MAX_TOOL_COPIES = 1 << 23  # bytes
 MAX_CHOICES = 128
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 1024

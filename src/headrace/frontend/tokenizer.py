@@ -59,9 +59,14 @@ class Tokenizer:
         steps = [tokenizers.normalizers.Replace(UNMATCH, ""), self._backend.normalizer]
         self._backend.normalizer = tokenizers.normalizers.Sequence([step for step in steps if step is not None])
 
+    @property
+    def most_tokens(self) -> int:
+        """Of one text."""
+        return max(LEAST_TOKEN_LIMIT, 2 * self.context_length)
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Tokenising takes 300 bytes a token, so a huge text is refused on the evidence of its start."""
-        most = max(LEAST_TOKEN_LIMIT, 2 * self.context_length)
+        most = self.most_tokens
         if len(text) > (longest := CHARACTERS_PER_TOKEN * most):
             raise RequestError(
                 f"This model's maximum context length is {self.context_length} tokens, but the text has "
