@@ -106,10 +106,13 @@ def test_every_headrace_command_parses(page, parser):
 
 @every_page
 def test_every_flag_is_ours_or_is_known_as_another_programs(page, parser):
+    """A page shows that a flag is another program's by a command of that program."""
     known = flags_of(parser).union(*map(script_flags, ROOT.glob("benchmarks/*.py")), *OTHER_PROGRAMS.values())
     prose = " ".join(token.content for token in tokens(page, "text", "code_inline", "code_block"))
-    ours = [word for words in commands(page) if "benchmarks/" in "".join(words[:2]) for word in words]
-    named = set(FLAG.findall(" ".join([prose, *ours])))
+    named = set(FLAG.findall(prose))
+    for words in commands(page):
+        is_ours = re.search("headrace|benchmarks/", " ".join(words[:3]))
+        (named if is_ours else known).update(FLAG.findall(" ".join(words)))
     families = {flag for flag in named if flag.endswith("*") and any(each.startswith(flag[:-1]) for each in known)}
     assert named - known - families == set()
 
