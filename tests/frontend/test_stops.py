@@ -14,10 +14,10 @@ stop_lists = st.lists(st.text(LETTERS, max_size=4), max_size=3)
 
 atoms = st.sampled_from(["a", "b", " ", "ab", ".", r"\n", r"\s", r"\w", "[^a]"])
 anchors = st.just("") | st.sampled_from(r"^ $ \b \B (?m:^) (?<=a) (?<!b\s) (?=b) (?=\sa) (?!a) (?!$)".split())  # noqa: SIM905
-# No anchor comes straight after a lazy repeat: there the regex module can overlook a partial match.
 repeats = st.sampled_from(["", "", "+", "*", "?", "{2}", "+?b", r"*?\s"])
-terms = st.builds("{}(?:{}){}".format, anchors, atoms, repeats)
-branches = st.builds(lambda parts, end: "".join(parts) + end, st.lists(terms, min_size=1, max_size=3), anchors)
+terms = st.lists(st.builds("(?:{}){}".format, atoms, repeats), min_size=1, max_size=3).map("".join)
+# Where anchors follow a lazy repeat or stand a character apart, the regex module can overlook a partial match.
+branches = st.builds("{}{}{}".format, anchors, terms, anchors)
 patterns = st.lists(branches, min_size=1, max_size=2).map("|".join)
 
 
@@ -64,6 +64,7 @@ def test_only_what_could_begin_a_stop_is_held_back(pieces, stops):
 @given(tokens, patterns, st.booleans())
 @example(["\n", "a"], r"\n\b", False)
 @example(["aa", "a"], r"aa\B", False)
+@example(["aa", "a"], r"\B.\B", False)
 @example(["ba", "\n", "a"], "ba(?!$)", False)
 def test_a_pattern_stops_where_python_first_finds_it_in_the_text_so_far(pieces, source, keep):
     try:

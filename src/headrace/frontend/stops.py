@@ -58,9 +58,10 @@ class StopScanner:
             start, end = min(matches)
             self.matched, self._held = text[start:end], ""
             return text[: end if self._keep_stop else start]
-        begun = self._search(self._patterns, text, partial=True)
-        begun += self._search(self._undecided, text.removesuffix("\n")[:-1], partial=True)  # `$` also precedes that \n
-        starts = [start for start, _ in begun]
+        starts = [start for start, _ in self._search(self._patterns, text, partial=True)]
+        if self._undecided:
+            sure = text.removesuffix("\n")[:-1]  # `$` also matches before a last line break
+            starts += [len(sure), *(start for start, _ in self._search(self._undecided, sure, partial=True))]
         safe = min(starts + [start_of_partial_match(text, stop) for stop in self._stops], default=len(text))
         self._passed = (self._passed + text[:safe])[-LOOK_BEHIND:]
         self._held = text[safe:]
