@@ -1,6 +1,7 @@
 import json
 import time
 from itertools import pairwise
+from unittest.mock import patch
 from xml.etree import ElementTree
 
 import numpy as np
@@ -70,6 +71,13 @@ def test_without_rates_each_target_is_swept_past_its_own_saturation():
         assert curve.saturation_per_second == pytest.approx(capacity)
         shares = [point.offered_per_second / capacity for point in curve.points]
         assert shares == pytest.approx([0.2, 0.4, 0.6, 0.8, 1, 1.2])
+
+
+@pytest.mark.parametrize(("seconds", "warns"), [(10, True), (100, False)])
+def test_a_sweep_that_is_short_beside_its_requests_warns(seconds, warns):
+    with patch("headrace.bench.sweep.logger") as logger:
+        sweep("C3", [Desks(100, first=5, gap=1)], [1], seconds, vocab_size=100)
+    assert logger.warning.called == warns
 
 
 def test_a_client_that_falls_behind_counts_the_delay_as_latency():

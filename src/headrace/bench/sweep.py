@@ -13,6 +13,7 @@ from headrace.contract.errors import EngineError
 
 SHARES = (0.2, 0.4, 0.6, 0.8, 1.0, 1.2)  # of the saturation, where no rates are given
 LEAST_GAIN = 1.1  # a burst that is twice as large and less than this much faster has saturated the target
+LEAST_SERVED = 0.8  # of the lowest rate, for a curve that starts below saturation
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +55,12 @@ def sweep(name: str, targets: Sequence[Target], rates: Sequence[float], seconds:
         for target, curve, rate in zip(targets, curves, turn, strict=True):
             logger.info("%s: %.3g requests a second", target.name, rate)
             curve.points.append(_offer(target, workload, *arrivals(rate, seconds), vocab_size))
+    for curve in curves:
+        if (share := curve.points[0].served_per_second / curve.points[0].offered_per_second) < LEAST_SERVED:
+            logger.warning(
+                "%s served only %.0f%% of the lowest rate. Either that is too high, or --seconds %g is short beside "
+                "the time that one request takes.", curve.target, 100 * share, seconds,
+            )  # fmt: skip
     return curves
 
 
