@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from headrace.contract.errors import StartupError
+from headrace.contract.quoting import first_line
 from headrace.launch.textfile import read_user_text
 
 TYPED_SCALARS = ("tag:yaml.org,2002:bool", "tag:yaml.org,2002:null")
@@ -26,7 +27,7 @@ def read_config(path: Path, name_of: Callable[[str], str]) -> dict[str, Any]:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise StartupError(f"Line {line} of {path} cannot be read: {error.problem}.") from None
     except yaml.YAMLError as error:
-        raise StartupError(f"{path} is not YAML: {str(error).splitlines()[0]}.") from None
+        raise StartupError(f"{path} is not YAML: {first_line(error)}.") from None
     return values
 
 

@@ -18,6 +18,7 @@ from headrace.contract.composite import ADAPTER_CONFIG, ADAPTER_FOLDERS, ADAPTER
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 from headrace.contract.pooling import CLIP_FOLDER, read_pooling
+from headrace.contract.quoting import first_line
 
 MODEL_FILES = [
     "config.json",
@@ -113,5 +114,5 @@ def _fetch(source: str, revision: str | None, cache: str | None, files: list[str
     except errors.GatedRepoError:
         raise StartupError(f"{source} is gated. Accept its terms on the Hub, then run `hf auth login`.") from None
     except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
+        reason = first_line(error)
         raise StartupError(f"{source} is not a folder, and could not be fetched from the Hub: {reason}") from None

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from headrace.contract.errors import StartupError
 from headrace.contract.layout import Seat
 from headrace.contract.messages import Start
+from headrace.contract.quoting import first_line
 from headrace.launch.board import Board
 from headrace.launch.download import locate
 from headrace.launch.logs import start_logging
@@ -33,7 +34,7 @@ def follow(seat: Seat) -> NoReturn:
         meeting = Meeting(seat)
         world = meeting.gloo("world", range(seat.ranks))
     except (RuntimeError, OSError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         sys.exit(f"headrace: Rank {seat.rank} could not meet the others at {seat.host}:{seat.port}: {cause}")
     hand = Hand(world)
     try:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from headrace.ops.sizes import ceil_div
+
 FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 CLIPPINGS = (1.0, 0.95, 0.9, 0.85, 0.8)  # of a group's range, tried when quantising to 4 bits
 
@@ -32,7 +34,7 @@ class Encoding(NamedTuple):
     zeros: bool = False  # zero points are stored
 
     def groups(self, inputs: int) -> int:
-        return -(-inputs // self.group)
+        return ceil_div(inputs, self.group)
 
     def scale_dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
         """Of zero points too. The groups of 4-bit codes are so small that their size counts."""
@@ -40,7 +42,7 @@ class Encoding(NamedTuple):
 
     def row_bytes(self, inputs: int, weight_dtype: torch.dtype) -> int:
         tables = (1 + self.zeros) * self.groups(inputs) * self.scale_dtype(weight_dtype).itemsize
-        return -(-inputs * self.code.bits // 8) + tables
+        return ceil_div(inputs * self.code.bits, 8) + tables
 
 
 class Quantized(NamedTuple):

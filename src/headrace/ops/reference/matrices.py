@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from headrace.ops.encoding import Encoding, Quantized
 from headrace.ops.operands import Correction, Matrix
+from headrace.ops.sizes import ceil_div
 
 
 def allocate(
@@ -16,7 +17,7 @@ def allocate(
 
     if encoding is None:
         return Matrix(empty(inputs, dtype), outputs, inputs, stacked)
-    codes = empty(-(-inputs * encoding.code.bits // 8), torch.uint8)
+    codes = empty(ceil_div(inputs * encoding.code.bits, 8), torch.uint8)
     scales = empty(encoding.groups(inputs), encoding.scale_dtype(dtype))
     zeros = torch.empty_like(scales) if encoding.zeros else None
     return Matrix(codes, outputs, inputs, stacked, encoding, scales, zeros)
