@@ -86,12 +86,12 @@ DIMENSIONS = [
     Dimension("Properties of a schema", 100, CHAT, lambda size: chat(8, response_format=formatted(size))),
     Dimension("Prompts in a batch", 128, "/generate", lambda size: generate([f"{at}" for at in range(size)], 8)),
     Dimension("`n`, with usage in each event", 12, CHAT, lambda size: chat(32, n=size, **USAGE)),
-    Dimension("Output tokens", 500, CHAT, chat),
-    Dimension("Output tokens, streamed", 500, CHAT, lambda size: chat(size, stream=True)),
-    Dimension("The same on `/generate`", 500, "/generate", lambda size: generate("Hello", size, stream=True)),
-    Dimension("Output tokens with logprobs", 200, CHAT, lambda size: chat(size, logprobs=True, top_logprobs=5)),
+    Dimension("Output tokens", 250, CHAT, chat),
+    Dimension("Output tokens, streamed", 250, CHAT, lambda size: chat(size, stream=True)),
+    Dimension("The same on `/generate`", 250, "/generate", lambda size: generate("Hello", size, stream=True)),
+    Dimension("Output tokens with logprobs", 100, CHAT, lambda size: chat(size, logprobs=True, top_logprobs=5)),
     Dimension("Top logprobs", 10, CHAT, lambda size: chat(100, logprobs=True, top_logprobs=size)),
-    Dimension("Prompt tokens with logprobs", 500, "/generate", lambda size: generate(" word" * size, 1, **SCORED)),
+    Dimension("Prompt tokens with logprobs", 250, "/generate", lambda size: generate(" word" * size, 1, **SCORED)),
     Dimension("Queued requests", 500, CHAT, lambda size: chat(4) * size),
 ]
 
@@ -143,7 +143,9 @@ def main(words: list[str]) -> None:
     for dimension in DIMENSIONS:
         if not words or any(word in dimension.name for word in words):
             usual, tenfold = (measure(threads, app, dimension, factor * dimension.usual) for factor in (1, 10))
-            cells = (f"{small:.3g} ({large / small:.1f})" for small, large in zip(usual, tenfold, strict=True))
+            cells = (
+                f"{float(f'{small:.3g}'):g} ({large / small:.1f})" for small, large in zip(usual, tenfold, strict=True)
+            )
             print(f"| {dimension.name} | {dimension.usual:,} | {' | '.join(cells)} |")
     threads.close()
 
