@@ -54,6 +54,12 @@ def test_a_drafters_flag_without_an_algorithm_gets_a_warning(flags_of, caplog, f
     assert "runs without speculation" in warning
 
 
+def test_an_algorithm_that_only_sglang_has_warns_and_runs_without(flags_of, caplog):
+    flags = flags_of("m --speculative-algorithm DFLASH --speculative-draft-model-path head")
+    [warning] = caplog.messages
+    assert flags.speculative_num_draft_tokens is None and "runs without speculation" in warning
+
+
 def test_eagle_without_a_head_is_the_models_own_mtp_layer(flags_of):
     assert flags_of("m --speculative-algorithm EAGLE").speculative_algorithm == "NEXTN"
 
@@ -135,7 +141,7 @@ disable-radix-cache: false
 context-length: null
 allowed-origins: https://example.com
 lora-paths: [a=one, b=two]
-preferred-sampling-params: {temperature: 0.5}
+preferred-sampling-params: {temperature: 5e-1}
 """
 
 
@@ -158,6 +164,10 @@ def test_a_config_file_equals_its_command_line_however_it_was_saved(flags_of, tm
         ('port: 1\napi-key: "SECRET', "Line 2 of .* cannot be read"),
         ("api-key: [SECRET]", "--api-key cannot be that"),
         ("api-kee: SECRET", "Did you mean api_key"),
+        ("api-key:", "gives api-key no value"),
+        ("api-key: #SECRET", "gives api-key no value"),
+        ("api-key: *SECRET", "undefined alias"),
+        ("lora-paths: [!!set {a}]", "not text, a number"),
         ("- port", "must look like `flag: value`"),
         ("config: other.yaml", "Only one is read"),
         ("port: [!!python/name:os.getcwd '']", "cannot be read"),

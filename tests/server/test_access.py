@@ -12,7 +12,7 @@ from headrace import StartupError
 from headrace.launch.flags import resolve_flags
 from headrace.launch.tls import Tls
 from tests.server.routes import body_for
-from tests.support.servers import Client, command, serve_as_users_do, serve_in_process
+from tests.support.servers import Client, command, route_as_users_do, serve_as_users_do, serve_in_process
 
 KEY, ADMIN_KEY, PASSWORD = "made-up-key", "made-up-admin-key", "made-up-password"
 FRIEND, STRANGER = "https://friend.example", "https://stranger.example"
@@ -73,6 +73,17 @@ def test_only_a_page_of_an_allowed_origin_may_call(server):
         for each in (preflight, reply):
             assert each.headers.get("Access-Control-Allow-Origin") == (origin if allowed else None)
     assert server.get("/v1/models", headers={"Sec-Fetch-Site": "same-origin"}).status_code == 200
+
+
+def test_over_plain_http_a_page_is_known_by_its_origin_through_a_router_too(server, tmp_path):
+    with route_as_users_do([server.url], tmp_path / "log") as (_, router):
+        router.headers["Authorization"] = f"Bearer {KEY}"
+        for target in (server, router):
+            replies = [target.get("/v1/loads", headers={"Origin": each}) for each in (target.url, FRIEND, STRANGER)]
+            assert [reply.status_code for reply in replies] == [200, 200, 403]
+            assert replies[1].headers["Access-Control-Allow-Origin"] == FRIEND
+            asking = {"Origin": FRIEND, "Access-Control-Request-Method": "GET"}
+            assert target.options("/v1/loads", headers=asking).status_code == 200
 
 
 def test_it_serves_https_with_an_encrypted_key(tiny_llama, tmp_path, certificate):

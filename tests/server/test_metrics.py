@@ -105,6 +105,14 @@ def test_a_requests_times_add_up_whether_or_not_it_streams(server, valve, stream
     assert first + between <= whole
 
 
+def test_each_prompt_of_a_batch_is_timed_to_its_own_end(server, valve):
+    valve.delay = 0.02
+    short, long = server.ask("/generate", input_ids=[[1], [2]], sampling_params=[greedy(1), greedy(20)])
+    seconds = [each["meta_info"]["e2e_latency"] for each in (short, long)]
+    assert seconds[1] - seconds[0] >= 10 * valve.delay
+    wait_until(lambda: scrape(server)["e2e_request_latency_seconds_sum"] == pytest.approx(sum(seconds)))
+
+
 def test_made_up_paths_and_methods_add_no_series(server):
     for index in range(3):
         server.get(f"/nowhere/{index}")

@@ -43,5 +43,6 @@ def test_a_profile_of_so_many_steps_stops_by_itself(tiny_llama, tmp_path):
         engine.generate(**BODY)
         wait_until(lambda: any(tmp_path.iterdir()))
         assert forward_passes(tmp_path) == 2
+        engine.stop_profile()  # no error, since another replica may have had no steps to count
         with torch.profiler.profile(), pytest.raises(RequestError, match="Another profiler"):
             engine.start_profile(output_dir=str(tmp_path))

@@ -14,6 +14,8 @@ from headrace.contract.pages import Bootstrap
 from headrace.contract.pooling import Pooling
 from headrace.contract.sampling import Constraint, LogprobQuery, SamplingParams, Score
 
+TOKEN_BYTES = 4  # in a packed prompt
+
 
 class Start(Struct, frozen=True):
     """What an engine is built from."""

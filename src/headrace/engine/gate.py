@@ -43,6 +43,9 @@ class Gate:
     def __len__(self) -> int:
         return sum(map(len, self._unencoded.values())) + sum(map(len, self._held.values()))
 
+    def __iter__(self) -> Iterator[Held]:
+        return (held for group in (*self._unencoded.values(), *self._held.values()) for held in group.values())
+
     @property
     def encoding(self) -> bool:
         """A tower may be running, if only for a request that has left."""
@@ -50,8 +53,7 @@ class Gate:
 
     @property
     def compiling(self) -> int:
-        grammars = (held.grammar for group in self._held.values() for held in group.values())
-        return sum(not grammar.done() for grammar in grammars if grammar)
+        return sum(not held.grammar.done() for held in self if held.grammar)
 
     def hold(self, submit: Submit) -> None:
         held = Held(submit, self._handoff.enter(submit) if self._handoff is not None and submit.bootstrap else None)

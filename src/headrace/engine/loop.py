@@ -15,6 +15,7 @@ from weakref import WeakSet
 from msgspec.structs import replace
 
 from headrace.contract.messages import (
+    TOKEN_BYTES,
     Abort,
     Call,
     Command,
@@ -129,6 +130,7 @@ class EngineLoop:
         commands: list[Command] = []
         halted = self._intermission.halted
         if halted or self._lanes.idle:
+            self._meter.rest()
             polls = self.errands or self._handoff or (self._gate and not halted)
             with suppress(Empty):  # requests that are paused still count on the heartbeat
                 commands += inbox.get(
@@ -166,8 +168,14 @@ class EngineLoop:
 
     def _load(self) -> Load:
         load = self._lanes.load()
-        waiting = load.waiting + len(self._gate) + len(self._intermission.deferred)
-        return replace(load, waiting=waiting, compiling=self._gate.compiling, throughput=self._meter.throughput)
+        held = [*(each.submit for each in self._gate), *self._intermission.deferred.values()]
+        return replace(
+            load,
+            waiting=load.waiting + len(held),
+            waiting_tokens=load.waiting_tokens + sum(len(each.packed_prompt) for each in held) // TOKEN_BYTES,
+            compiling=self._gate.compiling,
+            throughput=self._meter.throughput,
+        )
 
     def _expert_load(self) -> dict[int, list[int]]:
         loads = [runner.expert_load() for runner in self._runners]

@@ -8,8 +8,7 @@ from headrace.contract.messages import Load
 
 WINDOW_SECONDS = 3.0
 MARK_SECONDS = 0.1
-LINE_STEPS = 40  # by default a line waits for so many steps,
-LINE_SECONDS = 5.0  # and for so long, since a GPU can take a thousand steps a second
+LINE_SECONDS = 5.0  # and not a number of steps, since a GPU can take a thousand a second
 
 logger = logging.getLogger(__name__)
 
@@ -17,12 +16,11 @@ logger = logging.getLogger(__name__)
 class Meter:
     def __init__(self, line_steps: int | None = 0) -> None:
         """There is a line every `line_steps`: never for 0, and every few seconds for None."""
-        self._line_steps = LINE_STEPS if line_steps is None else line_steps
-        self._line_seconds = LINE_SECONDS if line_steps is None else 0.0
+        self._line_steps = line_steps
         self._tokens = 0
         self._marks: deque[tuple[float, int]] = deque(maxlen=round(WINDOW_SECONDS / MARK_SECONDS) + 1)  # time, tokens
-        self._steps = 0  # since the last line
-        self._last_line = -LINE_SECONDS
+        self._steps = 0  # since the last line or rest
+        self._first_step_at = 0.0  # of those
 
     @property
     def throughput(self) -> float:
@@ -32,19 +30,24 @@ class Meter:
 
     @property
     def line_due(self) -> bool:
-        return 0 < self._line_steps <= self._steps and time.monotonic() - self._last_line >= self._line_seconds
+        if self._line_steps is None:
+            return time.monotonic() - self._first_step_at >= LINE_SECONDS
+        return 0 < self._line_steps <= self._steps
+
+    def rest(self) -> None:
+        self._steps = 0
 
     def count_step(self, tokens: int) -> None:
         self._tokens += tokens
-        self._steps += 1
         now = time.monotonic()
+        if not self._steps:
+            self._first_step_at = now
+        self._steps += 1
         if not self._marks or now - self._marks[-1][0] >= MARK_SECONDS:
             self._marks.append((now, self._tokens))
 
     def log(self, load: Load) -> None:
-        self._steps, self._last_line = 0, time.monotonic()
-        if not (load.running or load.waiting):  # such as after a health probe
-            return
+        self._steps = 0
         figures = {
             "running": load.running,
             "waiting": load.waiting,

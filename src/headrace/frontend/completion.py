@@ -43,6 +43,7 @@ class Completion:
         self.reasoning_tokens = 0
         self.called_tools = False  # it has ended by itself, with calls that are complete
         self.started = time.perf_counter()
+        self._ended: float | None = None
 
         fields, chat = self.request.sampling, self.request.chat
         markers = chat.marker_ids if chat else frozenset()
@@ -56,6 +57,11 @@ class Completion:
         self._prompt_scores: list[Score] = []
         self._experts: list[bytes] = []
         self._taken = 0
+
+    @property
+    def seconds(self) -> float:
+        """To its own end, whenever its call ends or its client reads."""
+        return (self._ended or time.perf_counter()) - self.started
 
     @property
     def prompt_scores(self) -> list[Score]:
@@ -88,6 +94,8 @@ class Completion:
             logger.exception("The output of request %s could not be read.", self.rid)
             kept, self.finish = 0, Finish("abort", f"The output could not be read: {error!r}", 500)
         self.token_ids += output.tokens[:kept]
+        if self.finish is not None:
+            self._ended = time.perf_counter()
         if self.submit.logprobs:
             self._keep_scores(output.prompt_scores, output.scores[:kept] if output.tokens else output.scores)
         elif output.scores:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import time
 from typing import Any
 
 from headrace.frontend.completion import Completion
@@ -35,7 +34,7 @@ class Journal:
             "finish_reason": completion.finish.reason if completion.finish else "abort",
             "cached_tokens": completion.cached_tokens,
             "completion_tokens": len(completion.token_ids),
-            "seconds": round(time.perf_counter() - completion.started, 3),
+            "seconds": round(completion.seconds, 3),
         }
         if self._level >= WITH_EXCERPTS:
             fields["output"] = self._excerpt(completion.token_ids)

@@ -1,6 +1,5 @@
 """SGLang's own reply, which /generate and `Engine.generate` share."""
 
-import time
 from typing import Any
 
 from headrace.contract.flags import Flags
@@ -49,7 +48,7 @@ class NativeReplies:
         if completion.finish:
             on_device = completion.cached_tokens - completion.host_tokens
             meta_info["cached_tokens_details"] = {"device": on_device, "host": completion.host_tokens}
-            meta_info["e2e_latency"] = time.perf_counter() - completion.started
+            meta_info["e2e_latency"] = completion.seconds
             if drafts := completion.drafts:
                 meta_info |= {
                     "spec_verify_ct": drafts.steps,

@@ -1,6 +1,5 @@
 """What requests add up to, and how long they took."""
 
-import time
 from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
@@ -56,7 +55,7 @@ class Totals:
         """Tokens that are reported together share the time since the last report evenly."""
         if completion not in self._last_token:
             return
-        now, last, tokens = time.perf_counter(), self._last_token[completion], len(output.tokens)
+        now, last, tokens = completion.started + completion.seconds, self._last_token[completion], len(output.tokens)
         if ages := output.ages:
             last, tokens = now - ages.first_token, tokens - 1
             self.queue_time.observe(max(0.0, now - ages.admission - completion.started))
@@ -78,4 +77,4 @@ class Totals:
         if completion.finish is None or completion.finish.reason == "abort":
             self.aborted_requests += 1
         else:
-            tally.latency.observe(time.perf_counter() - completion.started)
+            tally.latency.observe(completion.seconds)

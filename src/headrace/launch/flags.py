@@ -114,7 +114,7 @@ def with_config(given: Mapping[str, Any]) -> dict[str, Any]:
         return values
     from headrace.launch.config import read_config  # YAML is slow to import
 
-    return with_config(read_config(Path(path).expanduser(), _name_of)) | values
+    return with_config(read_config(Path(path), _name_of)) | values
 
 
 def add_flag_options(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
@@ -177,7 +177,7 @@ def _convert(values: dict[str, Any]) -> Flags:
         elif name == "json_model_override_args" and isinstance(value, dict):
             value = json.dumps(value)
         elif name == "logits_processors" and isinstance(value, list):
-            value = dict(entry.partition("=")[::2] for entry in value)
+            value = dict(str(entry).partition("=")[::2] for entry in value)
         elif name in JSON_FLAGS and isinstance(value, str):
             with suppress(ValueError):
                 value = json.loads(value)

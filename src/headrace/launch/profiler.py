@@ -25,6 +25,7 @@ class Profiler:
         self._order: StartProfile | None = None
         self._recording: profile | None = None
         self._first_step = 0
+        self._ran_out = False  # the last one stopped by itself, which other replicas' may not have
 
     def count_step(self) -> None:
         self._steps += 1
@@ -35,6 +36,7 @@ class Profiler:
                 self._start_if_due(order)
             elif self._steps - self._first_step == order.steps:
                 self._stop()
+                self._ran_out = True
         except RequestError as error:  # nobody waits for an answer
             logger.warning("%s", error)
 
@@ -50,7 +52,7 @@ class Profiler:
             tempfile.TemporaryFile(dir=order.folder).close()
         except (OSError, ValueError) as error:
             raise RequestError(f"output_dir: nothing can be written there: {error}") from None
-        self._order = order
+        self._order, self._ran_out = order, False
         self._start_if_due(order)
 
     def _start_if_due(self, order: StartProfile) -> None:
@@ -74,9 +76,9 @@ class Profiler:
 
     def _stop(self, _: StopProfile | None = None) -> None:
         order, recording, self._order, self._recording = self._order, self._recording, None, None
-        if order is None:
+        if order is None and not self._ran_out:
             raise RequestError("No profile is under way. Call /start_profile first.")
-        if recording is None:
+        if order is None or recording is None:
             return
         recording.stop()
         path = Path(order.folder, f"{order.name}-{os.getpid()}.trace.json.gz")  # replicas share the folder

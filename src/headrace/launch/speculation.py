@@ -9,6 +9,7 @@ from headrace.contract.flags import Flags
 from headrace.launch.download import locate
 
 MOST_DRAFTS = {"NGRAM": 7, "STANDALONE": 4, "EAGLE": 5, "EAGLE3": 5, "NEXTN": 3}
+NOT_BUILT = ("DFLASH", "DFLY", "DSPARK", "FROZEN_KV_MTP", "UNO")  # SGLang has these too
 LONGEST_CHAIN = 32  # tokens; a larger number was meant for a tree
 
 logger = logging.getLogger(__name__)
@@ -19,7 +20,10 @@ def settle_speculation(flags: Flags) -> Flags:
     path, steps, tokens = flags.speculative_draft_model_path, flags.speculative_num_steps, None
     revision = flags.speculative_draft_model_revision
     quantized = flags.speculative_draft_model_quantization not in (None, "unquant")
-    if flags.speculative_algorithm:
+    if (flags.speculative_algorithm or "").upper() in NOT_BUILT:
+        logger.warning("There is no %s here, so this runs without speculation.", flags.speculative_algorithm)
+        flags = replace(flags, speculative_algorithm=None)
+    elif flags.speculative_algorithm:
         algorithm = _algorithm(flags.speculative_algorithm.upper(), path not in (None, flags.model_path), bool(path))
         if quantized and algorithm == "NGRAM":
             raise StartupError("--speculative-draft-model-quantization has no effect with NGRAM, which has no weights.")

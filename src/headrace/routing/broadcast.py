@@ -18,6 +18,7 @@ from headrace.server.wire import describe_error, error_response, json_response
 
 ORDER_PATHS = ADMIN_PATHS | OPERATOR_PATHS
 SURVEY_PATHS = frozenset({"/server_info", "/get_server_info", "/get_load", "/v1/loads"})
+CORS_HEADERS = ("access-control-", "vary")
 RANK_FACTORS = ("dp_size", "pp_size", "tp_size")
 
 
@@ -50,10 +51,10 @@ async def survey(workers: Sequence[Worker], inquiry: Inquiry) -> Response:
     if not answers:
         return replies[workers[0]]
     if inquiry.path == "/get_load":
-        return json_response(_rows(answers))
+        return _in_place_of(replies[workers[0]], _rows(answers))
     key = "loads" if inquiry.path == "/v1/loads" else "internal_states"
     rows = _rows({url: answer.get(key, []) for url, answer in answers.items()})
-    return json_response(next(iter(answers.values())) | {key: rows})
+    return _in_place_of(replies[workers[0]], next(iter(answers.values())) | {key: rows})
 
 
 async def _ask(inquiries: Mapping[Worker, Inquiry]) -> dict[Worker, Response]:
@@ -88,9 +89,15 @@ def _success(replies: list[Response]) -> Response:
     if b'"num_paused_requests"' not in bytes(replies[0].body):
         return replies[0]
     bodies = [msgspec.json.decode(reply.body) for reply in replies]
-    return json_response(
-        bodies[0] | {"num_paused_requests": sum(each.get("num_paused_requests", 0) for each in bodies)}
-    )
+    paused = sum(each.get("num_paused_requests", 0) for each in bodies)
+    return _in_place_of(replies[0], bodies[0] | {"num_paused_requests": paused})
+
+
+def _in_place_of(reply: Response, content: Any) -> Response:
+    """The workers decide which sites' pages may read it."""
+    merged = json_response(content)
+    merged.headers.update({name: value for name, value in reply.headers.items() if name.startswith(CORS_HEADERS)})
+    return merged
 
 
 def _rows(by_url: Mapping[str, list[dict[str, Any]]]) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from headrace.contract.flags import Flags
 from headrace.contract.layout import Layout
 from headrace.contract.messages import (
+    TOKEN_BYTES,
     Abort,
     Call,
     Command,
@@ -30,8 +31,6 @@ from headrace.contract.orders import JoinGroup, Release
 from headrace.contract.pages import Bootstrap
 from headrace.routing.merging import merge_ready, merge_replies
 from headrace.routing.policy import Balance, CacheAware
-
-TOKEN_BYTES = 4
 
 logger = logging.getLogger(__name__)
 

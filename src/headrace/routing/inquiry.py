@@ -11,7 +11,7 @@ from msgspec import Raw
 from starlette.requests import Request
 
 from headrace.contract.errors import RequestError
-from headrace.server.wire import MAX_BODY_BYTES
+from headrace.server.bodies import read_bytes
 
 # About one connection or one encoding of the body, and so not to be passed on in either direction.
 OWN_HEADERS = frozenset(
@@ -41,8 +41,10 @@ class Inquiry:
         if not path.startswith("/"):
             raise RequestError(f"Not Found: {request.method} {path}", 404)
         headers = [(name, value) for name, value in request.headers.items() if name not in OWN_HEADERS]
+        if "x-forwarded-host" not in request.headers:  # by which a worker knows the playground from another site
+            headers.append(("x-forwarded-host", request.headers.get("host", "")))
         target = f"{path}?{query}" if query else path
-        return cls(request.method, request.scope["path"], target, headers, await _body(request))
+        return cls(request.method, request.scope["path"], target, headers, await read_bytes(request))
 
     @cached_property
     def fields(self) -> dict[str, Raw]:
@@ -75,12 +77,3 @@ class Inquiry:
     def get(self, path: str) -> "Inquiry":
         """The router's own question, with this client's key."""
         return Inquiry("GET", path, path, self.headers)
-
-
-async def _body(request: Request) -> bytes:
-    chunks, size = [], 0
-    async for chunk in request.stream():
-        chunks.append(chunk)
-        if (size := size + len(chunk)) > MAX_BODY_BYTES:
-            raise RequestError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", 413)
-    return b"".join(chunks)

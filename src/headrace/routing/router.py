@@ -69,6 +69,8 @@ class Router:
 
     async def _answer(self, inquiry: Inquiry) -> Response | None:
         """None if any one worker can. An order goes on if its client leaves, so that the workers stay alike."""
+        if inquiry.method == "OPTIONS":
+            return None
         if inquiry.method == "GET" and inquiry.path == "/metrics":
             return Response(generate_latest(self), media_type=CONTENT_TYPE_LATEST)
         if inquiry.method == "GET" and inquiry.path == "/workers":

@@ -8,7 +8,15 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 import msgspec
-from aiohttp import ClientError, ClientResponse, ClientSession, ClientTimeout, DummyCookieJar, TCPConnector
+from aiohttp import (
+    ClientError,
+    ClientResponse,
+    ClientSession,
+    ClientSSLError,
+    ClientTimeout,
+    DummyCookieJar,
+    TCPConnector,
+)
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from yarl import URL
@@ -54,6 +62,7 @@ class Worker:
         self.failures = 0
         self.heard = 0.0  # when a reply last brought any bytes
         self.bootstrap_port: int | None = None  # as it has told since it last came up
+        self._fault: str | None = None  # the last that was logged
         self._session = session
         self._exchanges: set[asyncio.Timeout] = set()
 
@@ -104,6 +113,8 @@ class Worker:
                 fault = None if response.status == 200 else f"its /health gives {response.status}"
             except TimeoutError:
                 fault, silent = "it does not answer", self.heard < began
+            except ClientSSLError as error:
+                fault = f"its certificate is not trusted ({error.__cause__}). $SSL_CERT_FILE can name an authority"
             except ClientError:
                 fault = "it cannot be reached"
             if fault:
@@ -118,9 +129,9 @@ class Worker:
             await asyncio.sleep(options.health_check_interval_secs)
 
     def _mark_down(self, cause: str) -> None:
-        if self.healthy:
+        if self.healthy or cause != self._fault:
             logger.warning("The worker %s is down: %s.", self.url, cause)
-        self.healthy, self.bootstrap_port = False, None
+        self.healthy, self._fault, self.bootstrap_port = False, cause, None
 
 
 class Pool:

@@ -40,8 +40,12 @@ def refuse_access(scope: Scope, flags: Flags, admin_paths: Collection[str]) -> R
 
 def _is_foreign(headers: Headers, allowed: Collection[str]) -> bool:
     """CORS only keeps a page from reading the reply. Any page could still make a server on loopback do the work."""
-    from_elsewhere = headers.get("sec-fetch-site") in ("cross-site", "same-site")
-    return from_elsewhere and "*" not in allowed and headers.get("origin") not in allowed
+    origin = headers.get("origin")
+    if "*" in allowed or origin in allowed:
+        return False
+    if site := headers.get("sec-fetch-site"):  # browsers send it only over HTTPS, or to loopback
+        return site in ("cross-site", "same-site")
+    return origin is not None and origin.partition("://")[2] not in map(headers.get, ("host", "x-forwarded-host"))
 
 
 def _holds(headers: Headers, key: str) -> bool:
