@@ -12,7 +12,7 @@ from tests.media.families import CASES as TOWERS
 from tests.models.test_formats import save_quantized
 from tests.parallel.test_layouts import EXPERT_LAYOUTS, LAYOUTS, assert_equals_transformers
 from tests.support.adapters import save_full_adapter
-from tests.support.engines import greedy, load_of, open_engine
+from tests.support.engines import greedy, load_of, open_engine, wait_until
 from tests.support.pooling import TEXTS, pooled, save_modules, save_pooling, vectors
 from tests.support.ranks import open_ranks
 from tests.support.tiny import random_ids, save_tiny
@@ -68,7 +68,9 @@ def test_drafts_adapters_grammars_processors_and_preemption_give_what_one_proces
     with open_engine(tmp_path, **flags) as engine:
         expected = mixed_batch(engine)
     with open_ranks(tmp_path, **flags, **NAMED[layout]) as engine:
-        replies, load = mixed_batch(engine), load_of(engine)
+        replies = mixed_batch(engine)
+        wait_until(lambda: not load_of(engine)["running"])  # a GPU may still have the step after the last
+        load = load_of(engine)
     assert [reply["output_ids"] for reply in replies] == [reply["output_ids"] for reply in expected]
     torch.testing.assert_close(scores(replies), scores(expected), rtol=0, atol=1e-3)
     assert load["drafted_tokens"] and load["running"] == load["used_tokens"] == 0
