@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -9,6 +10,11 @@ if not torch.cuda.is_available():
 
 from tests.support.engines import DEVICES, Script, Valve
 from tests.support.tiny import save_tiny
+
+
+def pytest_configure():
+    """A shell starts a background job with Ctrl-C ignored, which the processes that tests interrupt would inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

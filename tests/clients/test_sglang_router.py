@@ -11,7 +11,7 @@ import pytest
 from tests.routing.support import PREFILL, assert_pages_move, is_idle
 from tests.server.routes import both_ways, every_route
 from tests.support.engines import greedy, wait_until
-from tests.support.servers import Client, serve_in_process
+from tests.support.servers import Client, running, serve_in_process
 from tests.support.tiny import random_ids
 
 pytestmark = pytest.mark.slow
@@ -35,13 +35,11 @@ def sglang_router(clients, workers, *arguments):
     port = free_port()
     places = ["--host", "127.0.0.1", "--port", port, "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
     command = [sys.executable, "-c", LAUNCH, clients, *places, "--worker-startup-check-interval", 1, *arguments]
-    with psutil.Popen(list(map(str, command))) as process, Client(port) as client:
-        try:
-            wait_until(is_up, seconds=120)
-            assert {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"} == {"127.0.0.1"}
-            yield client
-        finally:
-            process.kill()
+    with running(list(map(str, command))) as process, Client(port) as client:
+        wait_until(is_up, seconds=120)
+        sockets = psutil.Process(process.pid).net_connections()
+        assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
+        yield client
 
 
 @pytest.fixture(scope="module")

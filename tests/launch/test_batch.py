@@ -17,7 +17,7 @@ from headrace.launch.flags import option
 from tests.launch.terminal import HEADRACE, dead_url, stand_in
 from tests.support.engines import SMALL, wait_until
 from tests.support.pooling import save_pooling
-from tests.support.servers import has_ended, serve_in_process, strict_json
+from tests.support.servers import has_ended, running, serve_in_process, strict_json
 
 SOME_FAILED = 3
 ENGINE_FLAGS = [word for name, value in SMALL.items() for word in (option(name), str(value))]
@@ -169,7 +169,7 @@ def test_how_the_input_was_saved_changes_nothing_even_between_two_runs(files, en
 def test_a_killed_batch_takes_its_engine_along_and_resumes_with_no_line_lost_or_repeated(server, tiny_llama, files):
     files.write(lines := [request(index, max_tokens=1 + index % 40) for index in range(80)])
     arguments = [*HEADRACE, *files.arguments, "--model", str(tiny_llama), *ENGINE_FLAGS]
-    with subprocess.Popen([*arguments, "--concurrency", "1"]) as first:
+    with running([*arguments, "--concurrency", "1"]) as first:
         wait_until(lambda: files.count() >= 5 or first.poll() is not None, seconds=300)
         [engine] = psutil.Process(first.pid).children()
         first.kill()
@@ -250,13 +250,12 @@ def test_a_second_run_on_one_output_is_refused_and_ctrl_c_says_how_to_go_on(file
     files.write(lines := [request("a"), request("b")])
     released = threading.Event()
     with stand_in(lambda body: (body["prompt"] == "a and" or released.wait()) and echo(body)) as url:
-        with subprocess.Popen([*HEADRACE, *files.arguments, "--url", url], stderr=subprocess.PIPE, text=True) as first:
-            try:
-                wait_until(files.count, seconds=120)
-                assert "Another batch is writing" in files.run(url)
-            finally:
-                first.send_signal(signal.SIGINT)
-            assert first.stderr.read().endswith("Stopped at 1 of 2. The same command resumes from there.\n")
+        with running([*HEADRACE, *files.arguments, "--url", url], stderr=subprocess.PIPE, text=True) as first:
+            wait_until(files.count, seconds=120)
+            assert "Another batch is writing" in files.run(url)
+            first.send_signal(signal.SIGINT)
+            _, log = first.communicate(timeout=60)
+            assert log.endswith("Stopped at 1 of 2. The same command resumes from there.\n")
         released.set()
         assert first.returncode == 130 and files.run(url) == 0 and files.answers() == echoes(lines)
 
@@ -335,10 +334,10 @@ def test_so_many_requests_are_in_flight_as_asked_and_no_more(files):
 def test_an_engine_that_dies_ends_the_batch_in_one_line_with_no_error_row(tiny_llama, files):
     files.write(request(index, max_tokens=200) for index in range(500))
     arguments = [*HEADRACE, *files.arguments, "--model", str(tiny_llama), *ENGINE_FLAGS]
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+    with running(arguments, stderr=subprocess.PIPE, text=True) as process:
         wait_until(files.count, seconds=300)
         psutil.Process(process.pid).children()[0].kill()
-        log = process.stderr.read()
+        _, log = process.communicate(timeout=60)
     assert process.returncode == 1 and "was killed" in log.splitlines()[-1] and "Traceback" not in log
     assert 0 < len(files.answers()) == len(files.rows()) < 500
 
@@ -349,8 +348,8 @@ def test_memory_does_not_grow_with_the_input(files):
         files.write(request(index, prompt="x" * 50_000) for index in range(count))
         files.output.unlink(missing_ok=True)
         arguments = [*HEADRACE, *files.arguments, "--concurrency", "4", "--url"]
-        with stand_in(echo) as url, psutil.Popen([*arguments, url]) as process:
-            most = 0
+        with stand_in(echo) as url, running([*arguments, url]) as started:
+            process, most = psutil.Process(started.pid), 0
             while not has_ended(process):
                 most = max(most, process.memory_info().rss)
                 time.sleep(0.02)

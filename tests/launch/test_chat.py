@@ -17,7 +17,7 @@ from headrace.launch.cli import main
 from tests.launch.terminal import HEADRACE, dead_url, stand_in
 from tests.server.agents import requests_made, serve_for_agents
 from tests.support.engines import wait_until
-from tests.support.servers import command, has_ended
+from tests.support.servers import command, has_ended, running
 from tests.support.vision import data_uri, file_of, picture
 
 PROMPT = ">>> "
@@ -58,7 +58,7 @@ class Terminal:
 @contextmanager
 def terminal(arguments):
     ours, theirs = os.openpty()
-    with subprocess.Popen(
+    with running(
         arguments,
         stdin=theirs,
         stdout=theirs,
@@ -73,7 +73,6 @@ def terminal(arguments):
             screen.until(PROMPT)
             yield screen
         finally:
-            process.kill()
             os.close(ours)
 
 

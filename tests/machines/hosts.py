@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from tests.support.engines import wait_until
-from tests.support.servers import has_ended
+from tests.support.servers import has_ended, running
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 NAMESPACES = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
@@ -82,9 +82,7 @@ class Host:
         log = self._folder / f"{len(list(self._folder.iterdir()))}.log"
         with log.open("w") as file:
             command = [*self._enter, *command, "--port", "0", "--log-level", "info"]
-            process = subprocess.Popen(command, env=os.environ | RAY, stdout=file, stderr=file)
-        self._stack.enter_context(process)
-        self._stack.callback(process.kill)
+            process = self._stack.enter_context(running(command, env=os.environ | RAY, stdout=file, stderr=file))
         return Server(self, process, log)
 
     def processes(self, word):

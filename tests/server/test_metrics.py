@@ -2,7 +2,6 @@ import json
 import math
 import re
 import shutil
-import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from headrace.launch.serve import listen
 from tests.support.engines import greedy, wait_until
-from tests.support.servers import Client, serve_in_process
+from tests.support.servers import Client, running, serve_in_process
 from tests.support.tiny import random_ids
 
 DASHBOARD = json.loads((Path(__file__).parents[2] / "docs/grafana.json").read_text())
@@ -154,12 +153,11 @@ def test_prometheus_finds_numbers_for_each_query_of_the_dashboard(server, tmp_pa
     unanswered = [*QUERIES, *re.findall(r"label_values\((.+?),", json.dumps(DASHBOARD))]
     with (
         (log := tmp_path / "log").open("w") as file,
-        subprocess.Popen([*command, f"--web.listen-address=127.0.0.1:{port}"], cwd=tmp_path, stderr=file) as process,
+        running([*command, f"--web.listen-address=127.0.0.1:{port}"], cwd=tmp_path, stderr=file),
         Client(port) as prometheus,
     ):
         try:
             wait_until(lambda: "ready to receive web requests" in log.read_text())
             wait_until(all_answer, seconds=60)
         finally:
-            process.kill()
             assert unanswered == []

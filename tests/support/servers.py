@@ -77,19 +77,23 @@ def command(subcommand, model, *arguments, **flags):
 
 
 @contextmanager
-def serve_as_users_do(arguments, log, ready="ready to roll"):
-    """Yields the process and a client, once the log says that the server is ready."""
-    with (
-        log.open("w") as file,
-        subprocess.Popen([*arguments, "--port", "0", "--log-level", "info"], stderr=file) as process,
-    ):
+def running(arguments, **options):
+    """A process that is killed on the way out. Popen alone would wait for it, for ever if the test has failed."""
+    with subprocess.Popen(arguments, **options) as process:
         try:
-            wait_until(lambda: ready in log.read_text() or process.poll() is not None, seconds=300)
-            assert process.poll() is None, log.read_text()
-            with Client(int(re.search(r"https?://127.0.0.1:(\d+)", log.read_text())[1])) as client:
-                yield process, client
+            yield process
         finally:
             process.kill()
+
+
+@contextmanager
+def serve_as_users_do(arguments, log, ready="ready to roll"):
+    """Yields the process and a client, once the log says that the server is ready."""
+    with log.open("w") as file, running([*arguments, "--port", "0", "--log-level", "info"], stderr=file) as process:
+        wait_until(lambda: ready in log.read_text() or process.poll() is not None, seconds=300)
+        assert process.poll() is None, log.read_text()
+        with Client(int(re.search(r"https?://127.0.0.1:(\d+)", log.read_text())[1])) as client:
+            yield process, client
 
 
 @contextmanager
