@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from headrace.contract.errors import RequestError
 from headrace.contract.flags import Flags
-from headrace.frontend.attachments import TEXT_ONLY, Attachment, Attachments, Prompt
+from headrace.frontend.attachments import Attachment, Attachments, Prompt
 from headrace.frontend.conversation import Conversation, ToolSpec
 from headrace.frontend.history import STAND_INS, normalize, spell_out_tools
 from headrace.frontend.parsing import ChatFormat, OutputParser
@@ -24,11 +24,12 @@ class ChatOutput(NamedTuple):
 class Chat:
     def __init__(
         self, flags: Flags, template: ChatTemplate | None, tokenizer: Tokenizer, attachments: Attachments | None,
-        implied_bos: str | None,
+        implied_bos: str | None, text_only: str,
     ) -> None:  # fmt: skip
         """If there is an `implied_bos`, a prompt that does not start with it gets the tokenizer's special tokens."""
         self._implied_bos = implied_bos
         self._attachments = attachments
+        self._text_only = text_only  # the refusal of media, where there are no `attachments`
         self._template = template
         self._tokenizer = tokenizer
         self._defaults = flags.default_chat_template_kwargs
@@ -51,7 +52,7 @@ class Chat:
                 inline = {ord(STAND_INS[modality]): each.inline or each.marker for modality, each in notations.items()}
                 entries = [entry | {"content": entry["content"].translate(inline)} for entry in entries]
         elif conversation.attachments():
-            raise RequestError(TEXT_ONLY)
+            raise RequestError(self._text_only)
         if not template.takes_tools:
             entries = spell_out_tools(entries, self.format.describe_tools(tools) if tools else "")
         render = template.render_unfinished if conversation.continue_final_message else template.render
@@ -73,7 +74,7 @@ class Chat:
         adds = bool(self._implied_bos and isinstance(prompt, str) and not prompt.startswith(self._implied_bos))
         if attachments:
             if self._attachments is None:
-                raise RequestError(TEXT_ONLY)
+                raise RequestError(self._text_only)
             return self._attachments.bind(prompt, attachments, add_special_tokens=adds)
         return Prompt(self._tokenizer.encode(prompt, add_special_tokens=adds) if isinstance(prompt, str) else prompt)
 

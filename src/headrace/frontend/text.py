@@ -12,7 +12,7 @@ from headrace.contract.flags import Flags
 from headrace.contract.media import Modality, Speller
 from headrace.contract.messages import Start
 from headrace.contract.pooling import read_pooling
-from headrace.frontend.attachments import TEXT_ONLY, Attachment, Attachments, Prompt
+from headrace.frontend.attachments import Attachment, Attachments, Prompt
 from headrace.frontend.chat import Chat
 from headrace.frontend.fields import CommonSampling, parse
 from headrace.frontend.named_templates import NAMED_TEMPLATES, USUAL_TEMPLATES
@@ -22,6 +22,7 @@ from headrace.frontend.tokenizer import Tokenizer
 
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 DEFAULTED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+NO_TOWERS = "it has no towers, or they are not loaded (see --enable-multimodal)"
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +30,10 @@ logger = logging.getLogger(__name__)
 class ModelText:
     def __init__(
         self, flags: Flags, model_folder: Path, tokenizer_folder: Path,
-        open_speller: Callable[[], Speller] | None = None, trusted: bool = False,
+        open_speller: Callable[[], Speller] | None = None, trusted: bool = False, why_no_media: str = NO_TOWERS,
     ) -> None:  # fmt: skip
+        """Without `open_speller`, a caller who sends media is told `why_no_media`."""
+        self.text_only = f"This model takes only text: {why_no_media}."
         self.config = read_config(model_folder, flags.json_model_override_args)
         generation_config = read_json(model_folder / "generation_config.json")
         if not flags.skip_tokenizer_init:
@@ -53,7 +56,9 @@ class ModelText:
         # Templates beside towers are written for transformers' processors, which add a BOS that is left out.
         implies_bos = named_architecture(self.config) in DECODERS and not self.pooling
         bos = special_tokens.get("bos_token") if implies_bos else None
-        self._chat = Chat(flags, template, self._tokenizer, self._attachments, bos) if self._tokenizer else None
+        self._chat = None
+        if self._tokenizer:
+            self._chat = Chat(flags, template, self._tokenizer, self._attachments, bos, self.text_only)
         self.templated = self._chat if template else None  # unlike `chat`, also for a model that generates nothing
         self.chat_defaults = _chat_defaults(generation_config) if flags.sampling_defaults == "model" else {}
 
@@ -89,7 +94,7 @@ class ModelText:
 
     def bind(self, prompt: str | list[int], attachments: Sequence[Attachment]) -> Prompt:
         if self._attachments is None:
-            raise RequestError(TEXT_ONLY)
+            raise RequestError(self.text_only)
         return self._attachments.bind(prompt, attachments, add_special_tokens=True)
 
     def bound_by_context(self, context_length: int) -> None:
