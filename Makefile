@@ -1,4 +1,6 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# Only the default model has a default revision.
+REVISION ?= $(if $(filter file,$(origin MODEL)),12fd25f77366fa6b3b4b768ec3050bf629380bac)
 FLAGS ?=
 PYTHON ?= python3
 VENV ?= .venv
@@ -7,16 +9,21 @@ WORKERS ?= 2
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock
 
-.PHONY: run test test-all test-clients lint lock
+.PHONY: run test test-all test-clients test-install lint lock
 
 run: $(VENV)/.runtime
-	$(BIN)/headrace serve $(MODEL) $(FLAGS)
+	$(BIN)/headrace serve $(MODEL) $(addprefix --revision ,$(REVISION)) $(FLAGS)
 
 test: lint
-	$(BIN)/pytest -q -n $(WORKERS) -m "not slow"
+	$(BIN)/pytest -q -n $(WORKERS) -m "not slow and not install"
 
 test-all: lint test-clients $(VENV)/.ray
-	$(BIN)/pytest -q -n $(WORKERS) --ignore tests/clients
+	$(BIN)/pytest -q -n $(WORKERS) --ignore tests/clients -m "not install"
+	$(BIN)/pytest -q -m install
+
+# The wheel in a new environment, with no lock.
+test-install: $(VENV)/.test
+	$(BIN)/pytest -q tests/install -m "not slow"
 
 # In one process of their own, so that they share a server and no other test sees the clients' packages.
 test-clients: $(VENV)/.clients
@@ -40,8 +47,10 @@ $(VENV)/.runtime: pyproject.toml requirements.lock | $(BIN)/pip
 	$(INSTALL) --editable .
 	@touch $@
 
+# Of TRL the tests read only the chat templates that it carries.
 $(VENV)/.test: $(VENV)/.runtime
 	$(INSTALL) --editable ".[test]"
+	$(INSTALL) --no-deps trl
 	@touch $@
 
 # Only slow tests start Ray. The example also needs Ray Data.

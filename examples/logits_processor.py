@@ -1,8 +1,9 @@
 """A logits processor with state: it lets a reply use each token only so many times.
 
-Run: python examples/logits_processor.py
+Run: python examples/logits_processor.py [MODEL]
 """
 
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 import headrace
+
+MODEL = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Uses(NamedTuple):
@@ -41,9 +44,7 @@ PROMPT = "He said: no no no no no no no no no no no no"
 SAMPLING = {"temperature": 0, "max_new_tokens": 8}
 
 # A server takes it as `--logits-processors use_limit=your_module:UseLimit`.
-with headrace.Engine(
-    model_path="HuggingFaceTB/SmolLM2-135M-Instruct", logits_processors={"use_limit": UseLimit()}
-) as engine:
+with headrace.Engine(model_path=MODEL, logits_processors={"use_limit": UseLimit()}) as engine:
     print("no limit:", repr(engine.generate(PROMPT, SAMPLING)["text"]))
     for limit in (3, 1):
         sampling = SAMPLING | {"custom_params": {"limit": limit}}

@@ -1,13 +1,13 @@
 """Scores text without generating any: the logprobs of a prompt, and the probabilities of labels.
 
-Run: python examples/scoring.py
+Run: python examples/scoring.py [MODEL]
 """
 
-from tokenizers import Tokenizer
+import sys
 
 import headrace
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 SENTENCES = ["The cat sat on the mat.", "Mat the on sat cat the."]
 QUERY = "Lion: animal\nPear: fruit\nPlum: fruit\nHorse: animal\n"
 ITEMS = ["Banana:", "Tiger:"]
@@ -22,8 +22,8 @@ with headrace.Engine(model_path=MODEL) as engine:
         print(f"{sentence} log-likelihood={total:.3f}")
 
     # `score` makes a classifier of the model: how likely is each label as the token after the query and an item?
-    tokenizer = Tokenizer.from_pretrained(MODEL)
-    label_ids = [tokenizer.encode(label, add_special_tokens=False).ids[0] for label in LABELS]
+    tokenizer = engine.tokenizer_manager.tokenizer
+    label_ids = [tokenizer.encode(label, add_special_tokens=False)[0] for label in LABELS]
     result = engine.score(QUERY, ITEMS, label_ids, apply_softmax=True)  # so that an item's scores sum to 1
     for item, (animal, fruit) in zip(ITEMS, result.scores, strict=True):
         print(f"{item} animal={animal:.3f} fruit={fruit:.3f}")

@@ -113,6 +113,6 @@ def _fetch(source: str, revision: str | None, cache: str | None, files: list[str
         return Path(snapshot_download(source, revision=revision, cache_dir=cache, allow_patterns=patterns), within)
     except errors.GatedRepoError:
         raise StartupError(f"{source} is gated. Accept its terms on the Hub, then run `hf auth login`.") from None
-    except (OSError, ValueError) as error:
+    except Exception as error:  # its HTTP library's errors too, and which library that is depends on its version
         reason = first_line(error)
         raise StartupError(f"{source} is not a folder, and could not be fetched from the Hub: {reason}") from None
