@@ -1,10 +1,13 @@
+import json
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from headrace import StartupError
+from headrace.models import Checkpoint
 from tests.models.test_families import assert_equals_transformers
 from tests.support.engines import greedy, open_engine
 from tests.support.tiny import edit_json, save_tiny
@@ -67,8 +70,7 @@ def test_the_index_alone_decides_which_tensors_count(tmp_path):
     model = save_tiny(tmp_path, shard_size="250KB")
     shards = sorted(tmp_path.glob("model-*.safetensors"))
     assert len(shards) > 1
-    for stray in ("consolidated.safetensors", "model.safetensors"):
-        save_file({NORM: torch.zeros(72), "stray": torch.zeros(1)}, tmp_path / stray)
+    save_file({NORM: torch.zeros(72), "stray": torch.zeros(1)}, tmp_path / "consolidated.safetensors")
     for shard in shards:
         edit_tensors(shard, lambda tensors: tensors.setdefault(NORM, torch.zeros(72)))
     assert_equals_transformers(tmp_path, model)
@@ -76,6 +78,27 @@ def test_the_index_alone_decides_which_tensors_count(tmp_path):
     shards[1].unlink()
     with pytest.raises(StartupError, match=shards[1].name):
         open_engine(tmp_path)
+
+
+def test_of_several_saved_versions_the_one_that_transformers_chooses_is_read(tmp_path):
+    tensors = save_tiny(tmp_path, num_hidden_layers=1).state_dict()
+    names = ["named.safetensors", "model.safetensors", "model.safetensors.index.json"]
+    names += ["pytorch_model.bin", "pytorch_model.bin.index.json"]
+    for version, name in enumerate(names):
+        file = name
+        if name.endswith(".json"):
+            file = "shard-" + name.removesuffix(".index.json")
+            (tmp_path / name).write_text(json.dumps({"metadata": {}, "weight_map": dict.fromkeys(tensors, file)}))
+        (torch.save if ".bin" in name else save_file)(
+            tensors | {NORM: torch.full((72,), version + 0.0)}, tmp_path / file
+        )
+    edit_json(tmp_path / "config.json", transformers_weights=names[0])
+
+    for version, name in enumerate(names):
+        [(_, ours)] = Checkpoint(tmp_path).read_whole([NORM], torch.device("cpu"))
+        assert ours[0] == AutoModelForCausalLM.from_pretrained(tmp_path).get_parameter(NORM)[0] == version
+        (tmp_path / name).unlink()
+        edit_json(tmp_path / "config.json", remove=["transformers_weights"])
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,11 @@ class Rope(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return int(self.original_max_position_embeddings * (self.factor if stretches else 1))
 
     @property
+    def depends_on_length(self) -> bool:
+        """Past the original length, a token's frequencies depend on how long its sequence is."""
+        return self.rope_type in ("dynamic", "longrope")
+
+    @property
     def latent_score_gain(self) -> float:
         """Latent attention rotates only a part of each head, and so applies this to whole scores."""
         return self._yarn_gain(self.mscale_all_dim or 0) ** 2
@@ -116,6 +121,11 @@ class Rotary(NamedTuple):
         if not self.rope.mrope_interleaved:
             return [axis for axis, pairs in enumerate(sections) for _ in range(pairs)]
         return [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(sum(sections))]
+
+    @property
+    def by_token(self) -> bool:
+        """A position alone does not give its angles, so it takes `Batch.angles`."""
+        return self.size > 0 and (self.rope.depends_on_length or bool(self.rope.mrope_section))
 
     def rotation(self, length: int, device: torch.device) -> Rotation:
         angles = self.rope.angles(self.size, length, device) if self.size else torch.empty(length, 0, device=device)

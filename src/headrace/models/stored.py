@@ -45,7 +45,7 @@ class Stored(NamedTuple):
 
 
 def find_in_folder(folder: Path) -> dict[str, Stored]:
-    """If it has an index, that alone says which tensors count, and in which file."""
+    """If the weights are in shards, their index alone says which tensors count, and in which file."""
     if (index := read_shard_index(folder)) is not None:
         return _without_derived(_read_shards(folder, index))
     if weights_file(folder).is_file():
@@ -53,8 +53,8 @@ def find_in_folder(folder: Path) -> dict[str, Stored]:
     if files := sorted(folder.glob(SLICED)):
         return _without_derived(_read_sliced(files))
     raise StartupError(
-        f"{folder} has no model.safetensors, no pytorch_model.bin and no index of either. Other formats are not "
-        "supported. To run on random weights, pass --load-format dummy."
+        f"{folder} has no {weights_file(folder).name}, no pytorch_model.bin and no index of either. Other formats "
+        "are not supported. To run on random weights, pass --load-format dummy."
     )
 
 

@@ -1,6 +1,5 @@
 """Has transformers build a checkpoint's model. Nothing imports it before a `Source` is made."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -9,7 +8,7 @@ from typing import Any
 
 import torch
 
-from headrace.contract.checkpoint import named_architecture, read_json
+from headrace.contract.checkpoint import named_architecture, read_nested_config
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 from headrace.contract.quoting import first_line, some
@@ -33,8 +32,7 @@ def quietly() -> Iterator[None]:
 
 class Source:
     def __init__(self, flags: Flags, folder: Path) -> None:
-        overrides = json.loads(flags.json_model_override_args)
-        raw = read_json(folder / "config.json") | overrides
+        raw = read_nested_config(folder, flags.json_model_override_args)
         named = named_architecture(raw)
         self.name = str(named or raw.get("model_type"))
         try:
@@ -54,7 +52,7 @@ class Source:
                 raise self.refusal("it needs the checkpoint's own code. Read that, and then pass --trust-remote-code")
         with self.refusing("its config cannot be read"):
             self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=self._trusted)
-            if overrides:
+            if raw != read_nested_config(folder):
                 self.config = type(self.config).from_dict(raw | {"name_or_path": str(folder)})
         if getattr(self.config, "is_encoder_decoder", False):
             raise self.refusal("it has an encoder beside its decoder")
