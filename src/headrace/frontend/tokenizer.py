@@ -7,12 +7,16 @@ from typing import Any
 
 import tokenizers
 
+from headrace.contract.checkpoint import read_json
 from headrace.contract.errors import RequestError, StartupError
 from headrace.frontend.frame import Frame
 
 LEAST_TOKEN_LIMIT = 1 << 18
 CHARACTERS_PER_TOKEN = 16  # more than any real text has, on average
 BATCH_CHARACTERS = 1 << 18
+LEAST_PROMPT_TOKENS = 1024  # that are read of a prompt, however short the context
+# In transformers 4, for which their checkpoints were made, these take add_bos_token and add_eos_token from the config.
+BOS_EOS_CLASSES = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer", "GPTNeoXTokenizer")
 SPACE = "\u2581"  # SentencePiece's
 UNMATCH = "\ufdd0\ufdd0"  # two noncharacters; inside a special token's spelling, they make it ordinary text
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -45,8 +49,11 @@ class Tokenizer:
         self._byte_level = "ByteLevel" in decoder
         if generates and not self._byte_level and SPACE not in decoder:
             raise StartupError(f"{path} has the decoder {decoder}. Byte-level BPE and SentencePiece are supported.")
-        if not self._byte_level and config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast"):
+        class_name = (config.get("tokenizer_class") or "").removesuffix("Fast")
+        if not self._byte_level and class_name == "LlamaTokenizer":
             self._follow_llama_settings(config)
+        if class_name in BOS_EOS_CLASSES:
+            self._follow_bos_eos_settings(read_json(folder / "special_tokens_map.json") | config)
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self.added_tokens: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
@@ -77,7 +84,25 @@ class Tokenizer:
             if length >= len(text):
                 return token_ids
             length *= 2
-        raise RequestError(
+        raise self._too_long(most)
+
+    def fit(self, text: str, cut: bool) -> str:
+        """Refuses a prompt whose start alone is far past the context, or returns that start if it may be `cut`.
+
+        So a prompt costs time in proportion to the context. One that passes may still prove too long.
+        """
+        most = max(LEAST_PROMPT_TOKENS, 2 * self.context_length)
+        length = 4 * most  # hardly any text that fits is longer, so hardly any is tokenised twice
+        while length < len(text) and length <= CHARACTERS_PER_TOKEN * self.most_tokens:
+            if len(self._encode_all([text[:length]], False)[0]) > most:
+                if cut:
+                    return text[:length]
+                raise self._too_long(most)
+            length *= 2
+        return text
+
+    def _too_long(self, most: int) -> RequestError:
+        return RequestError(
             f"This model's maximum context length is {self.context_length} tokens, but the text has over {most}."
         )
 
@@ -93,6 +118,8 @@ class Tokenizer:
         waiting: list[str] = []
         characters = 0
         for text in texts:
+            if self.context_length and not cut:
+                self.fit(text, cut=False)
             if characters + len(text) > BATCH_CHARACTERS:
                 yield from self._encode_all(waiting, False)
                 waiting, characters = [], 0
@@ -154,6 +181,29 @@ class Tokenizer:
                 )
                 if self.token_id(token["content"]) != int(token_id):
                     raise StartupError(f"{path} and its config disagree on the id of {token['content']}.")
+
+    def _follow_bos_eos_settings(self, config: dict[str, Any]) -> None:
+        """Where the config is silent the file decides, since transformers 5 saves these settings only there."""
+        in_file = self.frame(1).specials
+        bos, eos = self._added_ids(config, "bos", in_file[0]), self._added_ids(config, "eos", in_file[1])
+        if [bos, eos] == in_file:
+            return
+        specials = [
+            {"id": name, "ids": ids, "tokens": [self._backend.id_to_token(each) for each in ids]}
+            for name, ids in (("BOS", bos), ("EOS", eos))
+        ]
+        self._backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single="BOS $A EOS", pair="BOS $A EOS BOS:1 $B:1 EOS:1", special_tokens=specials
+        )
+
+    def _added_ids(self, config: dict[str, Any], end: str, in_file: list[int]) -> list[int]:
+        adds, token = config.get(f"add_{end}_token"), config.get(f"{end}_token")
+        if adds is False:
+            return []
+        if not (adds and token):
+            return in_file
+        token_id = self.token_id(token["content"] if isinstance(token, dict) else token)
+        return in_file if token_id is None else [token_id]
 
     def _follow_llama_settings(self, config: dict[str, Any]) -> None:
         """For this class transformers takes from the config where a leading space goes, whatever the file says."""
