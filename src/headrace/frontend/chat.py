@@ -33,8 +33,7 @@ class Chat:
         self._template = template
         self._tokenizer = tokenizer
         self._defaults = flags.default_chat_template_kwargs
-        source, takes_tools = (template.source, template.takes_tools) if template else ("", True)
-        self.format = ChatFormat(source, tokenizer, flags.reasoning_parser, flags.tool_call_parser, takes_tools)
+        self.format = ChatFormat(template, tokenizer, flags.reasoning_parser, flags.tool_call_parser)
 
     def render(self, conversation: Conversation) -> str:
         template = self._template
@@ -98,6 +97,7 @@ class Chat:
             )
 
         tools = conversation.callable_tools()
+        self.format.check_readable(tools, conversation.separate_reasoning)
         parallel = conversation.parallel_tool_calls and not isinstance(conversation.tool_choice, ToolSpec)
         # Beside a grammar for the content, the tools' grammar is the other thing that the model may write.
         required = conversation.demands_call or bool(constraints)

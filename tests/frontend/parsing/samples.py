@@ -72,6 +72,7 @@ THINKING = {
     "deepseek-r1": ("<think>", "</think>\n\n"),
     "deepseek-v3": ("<think>", "</think>"),
     "glm45": ("\n<think>", "</think>"),
+    "gemma4": ("<|channel>thought", "<channel|>"),
     "kimi": ("◁think▷", "◁/think▷"),
     "kimi_k2": ("<think>", "</think>"),
     "mistral": ("[THINK]", "[/THINK]"),

@@ -10,6 +10,7 @@ import tokenizers
 from llguidance import LLMatcher, LLTokenizer
 
 from headrace.frontend.parsing import CallArguments, CallStart, ChatFormat, Content, Reasoning, Tool
+from headrace.frontend.template import ChatTemplate
 from headrace.frontend.tokenizer import Tokenizer
 
 EOS = "<|eos|>"
@@ -18,10 +19,11 @@ TAGS = """
     <|python_end|> [TOOL_CALLS] [ARGS] [CALL_ID] <arg_key> </arg_key> <arg_value> </arg_value> <｜tool▁calls▁begin｜>
     <｜tool▁calls▁end｜> <｜tool▁call▁begin｜> <｜tool▁call▁end｜> <｜tool▁sep｜> <|tool_calls_section_begin|>
     <|tool_calls_section_end|> <|tool_call_begin|> <|tool_call_end|> <|tool_call_argument_begin|> <|start|> <|end|>
-    <|channel|> <|message|> <|constrain|> <|call|> <|return|>
+    <|channel|> <|message|> <|constrain|> <|call|> <|return|> <|channel> <channel|>
 """.split()  # noqa: SIM905
 KINDS = ("plain", "added", "special")  # what the tags are to a tokenizer
-TEMPLATE = "{{ tools }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}{% endfor %}<|start|>"
+TURNS = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}{% endfor %}"
+TEMPLATE = ChatTemplate("{{ tools }}" + TURNS + "<|start|>", {})
 PROMPT = "<|turn|>user\nHello<|turn|>assistant\n"
 
 WEATHER = Tool(

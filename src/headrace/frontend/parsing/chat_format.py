@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from headrace.contract.errors import RequestError, StartupError
 from headrace.frontend.parsing.declarations import ReasoningFormat, ToolFormat
+from headrace.frontend.parsing.detection import Template, UnknownFormat, detect_reasoning_format, detect_tool_format
 from headrace.frontend.parsing.formats import HERMES, REASONING_FORMATS, TOOL_FORMATS
 from headrace.frontend.parsing.grammar import answer_header, calls_rule, reasoning_rule, text_or_calls_rule
 from headrace.frontend.parsing.lark import Lark, grammar_tokens
@@ -33,21 +34,29 @@ To call one, write its name and arguments as JSON between these tags, once for e
 class ChatFormat:
     def __init__(
         self,
-        template_source: str,
+        template: Template | None,
         tokenizer: Tokenizer,
         reasoning_parser: str = "auto",
         tool_call_parser: str = "auto",
-        takes_tools: bool = True,
     ) -> None:
-        thinking = _select("--reasoning-parser", reasoning_parser, REASONING_FORMATS, template_source)
-        calls = _select("--tool-call-parser", tool_call_parser, TOOL_FORMATS, template_source)
-        if calls is None and tool_call_parser == "auto":
-            calls = HERMES
+        thinking = _named("--reasoning-parser", reasoning_parser, REASONING_FORMATS)
+        calls = _named("--tool-call-parser", tool_call_parser, TOOL_FORMATS)
+        self._unknown_reasoning = self._unknown_calls = ""  # why detection failed
+        if template and reasoning_parser == "auto":
+            try:
+                thinking = detect_reasoning_format(template)
+            except UnknownFormat as cause:
+                self._unknown_reasoning = str(cause)
+        if tool_call_parser == "auto":
+            try:
+                calls = detect_tool_format(template) if template else HERMES
+            except UnknownFormat as cause:
+                self._unknown_calls = str(cause)
         self.reasoning_parser = thinking.names[0] if thinking else None
         self.tool_call_parser = calls.names[0] if calls else None
         self._thinking = thinking
         self._layouts = calls.layouts if calls else ()
-        if calls and not takes_tools:
+        if calls and template and not template.takes_tools:
             # The model will be given `describe_tools`, and may follow either that or its training.
             triggers = {layout.trigger for layout in calls.layouts}
             self._layouts += tuple(layout for layout in HERMES.layouts if layout.trigger not in triggers)
@@ -59,7 +68,7 @@ class ChatFormat:
         self._special = frozenset(special.intersection(tags))
         self.marker_ids = frozenset(tags[tag] for tag in self._special)
         self._grammar_tokens = {tag: token for tag, token in grammar_tokens(tokenizer).items() if tag in tags}
-        self._turn_tags = turn_tags(template_source, special, thinking)
+        self._turn_tags = turn_tags(template.source if template else "", special, thinking)
         self.thinking_ids: tuple[list[int], list[int]] | None = None  # the tokens that open and close reasoning
         if thinking:
             encode = partial(tokenizer.encode, add_special_tokens=False)
@@ -68,6 +77,19 @@ class ChatFormat:
     def describe_tools(self, tools: Sequence[dict[str, Any]]) -> str:
         """Text for the system message, for a template that ignores `tools`."""
         return TOOL_INSTRUCTIONS.format(tools="\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))
+
+    def check_readable(self, tools: Sequence[Tool], separate_reasoning: bool) -> None:
+        """Refuses a request whose calls or reasoning would come back as content."""
+        if tools and self._unknown_calls:
+            raise RequestError(
+                f"tools cannot be used, because {self._unknown_calls}. Leave them out, or start the server with "
+                "--tool-call-parser: the name of a format that the model follows, or none to get calls as content."
+            )
+        if separate_reasoning and self._unknown_reasoning:
+            raise RequestError(
+                f"Reasoning cannot be told from the answer, because {self._unknown_reasoning}. To get both as content, "
+                "send separate_reasoning: false, or start the server with --reasoning-parser none."
+            )
 
     def parser(
         self, prompt: str, tools: Sequence[Tool], separate_reasoning: bool = True, constrained: bool = False
@@ -105,10 +127,8 @@ class ChatFormat:
         return find_start(prompt, self._turn_tags, self._thinking)
 
 
-def _select(flag: str, name: str, formats: Sequence[Format], template_source: str) -> Format | None:
-    if name == "auto":
-        return next((each for each in formats if all(sign in template_source for sign in each.signs)), None)
+def _named(flag: str, name: str, formats: Sequence[Format]) -> Format | None:
     named = {alias: each for each in formats for alias in each.names}
-    if name != "none" and name not in named:
+    if name not in ("auto", "none") and name not in named:
         raise StartupError(f"{flag} {name} is unknown. Choose from auto, none, {', '.join(sorted(named))}.")
     return named.get(name)

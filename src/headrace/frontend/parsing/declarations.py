@@ -86,7 +86,7 @@ class Layout:
 @dataclass(frozen=True)
 class ToolFormat:
     names: tuple[str, ...]
-    signs: tuple[str, ...]  # a chat template that has all of these writes this format
+    signs: tuple[str, ...]  # texts that are all in a chat template of this format
     layouts: tuple[Layout, ...]
 
 

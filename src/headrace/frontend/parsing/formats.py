@@ -1,4 +1,4 @@
-"""Every format that is known. Detection takes the first row whose signs are all in the chat template."""
+"""Every format that is known. Of the rows that fit a chat template, detection takes the first."""
 
 from dataclasses import replace
 
@@ -133,6 +133,7 @@ REASONING_FORMATS = (
         header=("<|channel|>", "<|message|>"),
         framing=("<|start|>assistant", "<|end|>", "<|return|>", "<|call|>"),
     ),
+    ReasoningFormat(("gemma4",), ("<channel|>",), opening="<|channel>thought", closing="<channel|>"),
     ReasoningFormat(("kimi",), ("◁think▷",), opening="◁think▷", closing="◁/think▷"),
     ReasoningFormat(("kimi_k2",), ("</think>", "<|im_middle|>"), ended_by_calls=True),
     ReasoningFormat(("mistral",), ("[THINK]",), opening="[THINK]", closing="[/THINK]"),
@@ -141,4 +142,6 @@ REASONING_FORMATS = (
     ReasoningFormat(("deepseek-v3",), ("</think>", deepseek("Assistant"))),
     ReasoningFormat(("qwen3",), ("</think>", "enable_thinking"), gap="\n\n"),
     ReasoningFormat(("qwen3-thinking",), ("<think>",), gap="\n\n"),
+    # Phi-4-mini-reasoning, whose template does not mention the tags.
+    ReasoningFormat(("qwen3-thinking",), ("Your name is Phi, an AI math expert",), gap="\n\n"),
 )
