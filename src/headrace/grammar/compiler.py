@@ -7,10 +7,11 @@ from functools import cached_property
 
 from llguidance import LLMatcher, LLTokenizer
 
+from headrace.contract.helpers import Helpers
 from headrace.contract.sampling import Constraint
 from headrace.grammar.matcher import Matcher
-from headrace.grammar.source import Vocabulary, compile_grammar
-from headrace.grammar.trial import Helper
+from headrace.grammar.source import GrammarError, Vocabulary, compile_grammar
+from headrace.grammar.trial import try_grammar
 
 THREADS = 4
 CACHED_GRAMMARS = 64
@@ -24,14 +25,12 @@ class GrammarCompiler:
         self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="headrace-grammar")
         self._compiled: OrderedDict[Constraint, Future[LLMatcher]] = OrderedDict()  # least recently used first
         self._lock = threading.Lock()
-        self._helpers: set[Helper] = set()
-        self._idle_helpers: list[Helper] = []
-        self._closed = False
+        self._helpers = Helpers("headrace.grammar", vocabulary)
 
     def start(self, constraint: Constraint) -> Future[LLMatcher]:
-        """Requests with one grammar share one compile, and its failure too."""
+        """Requests with one grammar share one compile, and a verdict that it cannot be compiled too."""
         compiled = self._compiled.pop(constraint, None)
-        if compiled is None or compiled.cancelled():
+        if compiled is None or _has_no_verdict(compiled):
             compiled = self._threads.submit(self._compile, constraint)
         self._compiled[constraint] = compiled
         if len(self._compiled) > CACHED_GRAMMARS:
@@ -43,32 +42,19 @@ class GrammarCompiler:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        with self._lock:
-            self._closed = True
-            for helper in self._helpers:
-                helper.close()
+        self._helpers.close()
 
     def _compile(self, constraint: Constraint) -> LLMatcher:
-        helper = self._take_helper()
-        try:
-            with self._lock:
-                tokenizer = self._tokenizer  # the first time, the helper loads its own meanwhile
-            return compile_grammar(helper.check(constraint), tokenizer)
-        finally:
-            with self._lock:
-                self._idle_helpers.append(helper)
-
-    def _take_helper(self) -> Helper:
         with self._lock:
-            assert not self._closed
-            while self._idle_helpers:
-                if (helper := self._idle_helpers.pop()).alive:
-                    return helper
-                helper.close()
-                self._helpers.remove(helper)
-            self._helpers.add(helper := Helper(self._vocabulary))
-            return helper
+            tokenizer = self._tokenizer
+        return compile_grammar(try_grammar(self._helpers, constraint), tokenizer)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
+        self._helpers.prepare()  # it loads its own meanwhile
         return self._vocabulary.load()
+
+
+def _has_no_verdict(compiled: Future[LLMatcher]) -> bool:
+    """It has ended, for a reason that says nothing of the grammar."""
+    return compiled.cancelled() or (compiled.done() and not isinstance(compiled.exception(), GrammarError | None))
