@@ -29,7 +29,7 @@ class Piece(Struct, frozen=True):
 class Completion:
     def __init__(self, index: int, job: Job, tokenizer: Tokenizer | None) -> None:
         self.index = index
-        self.rid, self.request, self.prompt, self.submit, stop_patterns = job
+        self.rid, self.request, self.prompt, self.submit, stop_patterns, self.check = job
         self.token_ids: list[int] = []  # with the token that stopped it
         self.cached_tokens = 0
         self.host_tokens = 0

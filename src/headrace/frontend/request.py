@@ -13,6 +13,7 @@ from headrace.frontend.adapters import AdapterChoice
 from headrace.frontend.attachments import Attachment
 from headrace.frontend.chat import ChatOutput
 from headrace.frontend.fields import HiddenStates, SamplingFields
+from headrace.frontend.schemas import ReplyCheck
 
 
 class Logprobs(NamedTuple):
@@ -33,6 +34,8 @@ class GenerationRequest:
     sampling: SamplingFields
     prompt_field: str  # what the caller calls the prompt, for error messages
     takes_preferred: bool = False  # the operator's values, for the sampling fields that were not set
+    add_special_tokens: bool = True  # to a prompt of text
+    strict_schema: bool = False  # a `json_schema` that a grammar cannot enforce in full is refused
     stream: bool = False
     measured: bool = True  # it counts in the metrics
     logged: bool = True
@@ -63,6 +66,7 @@ class Job(NamedTuple):
     prompt: list[int]  # as the model gets it
     submit: Submit
     stop_patterns: list[Pattern[str]]
+    check: ReplyCheck | None = None  # of the finished answer
 
 
 def processor_names(given: str | list[Any] | None) -> tuple[str, ...]:

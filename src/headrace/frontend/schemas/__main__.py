@@ -1,0 +1,48 @@
+"""The helper process of `responses`, which validates replies."""
+
+import json
+from functools import lru_cache
+
+import jsonschema_rs
+
+from headrace.contract.helpers import serve
+
+MEMORY_BYTES = 1 << 30
+QUOTED = 300  # characters of a message, which may hold the whole reply
+DRAFTS = (jsonschema_rs.Draft202012Validator, jsonschema_rs.Draft7Validator, jsonschema_rs.Draft4Validator)
+
+
+@lru_cache(16)
+def _validator(source: str) -> jsonschema_rs.Validator:
+    """Many schemas name no draft, or one whose rules they break. They are read by the latest draft that they fit."""
+    schema = json.loads(source)
+    errors = []
+    for build in (jsonschema_rs.validator_for, *DRAFTS):
+        try:
+            return build(schema, validate_formats=False, offline=True)  # offline, it reads no URL and no file
+        except (ValueError, jsonschema_rs.ReferencingError) as error:
+            errors.append(error)
+            schema.pop("$schema", None)
+    raise errors[0]
+
+
+def _fault(question: tuple[str, str | None]) -> str | None:
+    source, reply = question
+    try:
+        validator = _validator(source)
+        if reply is not None:
+            validator.validate(json.loads(reply))
+    except jsonschema_rs.ValidationError as error:
+        return f"at {'/'.join(map(str, ['#', *error.instance_path]))[:QUOTED]}, {_shortened(error.message)}"
+    except (ValueError, RecursionError, jsonschema_rs.ReferencingError) as error:
+        return _shortened(str(error))
+    return None
+
+
+def _shortened(message: str) -> str:
+    """The rule that was broken stands at its end."""
+    return message if len(message) <= QUOTED else f"{message[: QUOTED // 2]}…{message[-QUOTED // 2 :]}"
+
+
+if __name__ == "__main__":
+    serve(_fault, tuple[str, str | None], MEMORY_BYTES)
