@@ -10,6 +10,7 @@ from headrace.runner import build
 from headrace.runner.memory import GIB, Memory
 from tests.adapters.test_peft import assert_batch_equals
 from tests.rollouts.support import retrained
+from tests.server.samples import LEAST, POOLING
 from tests.support.adapters import save_adapter
 from tests.support.engines import DEVICES, Valve, greedy, load_of, open_engine, wait_until
 from tests.support.servers import command, serve_as_users_do, serve_in_process
@@ -140,9 +141,22 @@ def test_a_route_takes_an_adapter_by_lora_path_or_by_the_models_name(server, pat
     adapted = answer(lora_path="a")
     assert adapted not in (answer(), answer(lora_path="b"))
     assert adapted == answer(model="tiny:1b:a") == answer(model="a") == answer(model="any:a", lora_path="b")
-    for choice in ({"model": "tiny:1b:z"}, {"model": "tiny:1b", "lora_path": "z"}):
-        response = server.post(path, json=body | choice)
-        assert response.status_code == 400 and "'z', which is not loaded" in response.text
+    assert answer() == answer(model=None) == answer(model="default")
+    response = server.post(path, json=body | {"model": "tiny:1b", "lora_path": "z"})
+    assert response.status_code == 400 and "'z', which is not loaded" in response.text
+
+
+@pytest.mark.parametrize(
+    "path",
+    [path for path in LEAST if path not in POOLING and path not in ("/abort_request", "/v1/messages/count_tokens")],
+)
+@pytest.mark.parametrize("mistyped", ["z", "tiny:1b:z", "tiny"])
+def test_a_mistyped_model_is_not_found_where_there_are_several(server, path, mistyped):
+    response = server.post(path, json=LEAST[path] | {"model": mistyped})
+    assert response.status_code == 404
+    assert (
+        response.json()["error"]["message"] == f"The model '{mistyped}' does not exist. This server has tiny:1b, a, b."
+    )
 
 
 def test_models_lists_the_base_and_then_its_adapters(server, shelf):
@@ -155,12 +169,11 @@ def test_the_name_of_an_unloaded_adapter_does_not_become_one_for_the_base(server
     def complete(model):
         return server.post("/v1/completions", json={"model": model, "prompt": "one", "max_tokens": 1})
 
-    assert complete("sql").status_code == 200
     for _ in range(2):
         server.ask("/load_lora_adapter", lora_name="sql", lora_path=str(shelf.folder / "b"))
         assert complete("sql").status_code == 200
         server.ask("/unload_lora_adapter", lora_name="sql")
-        assert complete("sql").status_code == 400 and "'sql', which is not loaded" in complete("sql").text
+        assert complete("sql").status_code == 404
 
 
 def test_the_route_that_takes_pickles_names_the_one_to_use(server):

@@ -23,8 +23,12 @@ BAD_SAMPLING = [
     {"ebnf": "root ::= undefined"},
     {"regex": "a", "ebnf": 'root ::= "a"'},
     {"temperature": -1},
-    {"top_p": 0},
-    {"top_k": 0},
+    {"top_p": -0.1},
+    {"top_k": -2},
+    {"allowed_token_ids": []},
+    {"allowed_token_ids": [VOCAB]},
+    {"bad_words": ["x"] * 129},
+    {"lark": "start: undefined"},
     {"repetition_penalty": 0},
     {"n": 5_000_000},
     {"n": 0},
@@ -114,7 +118,6 @@ def test_a_prompt_outside_the_vocabulary_is_refused(server, path, prompt):
         ("/v1/chat/completions", {"input_ids": [1], "logprobs": True, "top_logprobs": 10**6}, "top_logprobs"),
         ("/v1/chat/completions", {"input_ids": [1], "response_format": {"type": "json_schema"}}, "json_schema"),
         ("/generate", {"text": "a", "priority": 1}, "--enable-priority-scheduling"),
-        ("/v1/completions", {"prompt": "a", "model": "org/tiny:adapter"}, "adapter"),
         ("/v1/chat/completions", {"input_ids": [1], "modalities": ["audio"]}, "modalities"),
         ("/v1/score", {"query": "a", "items": [[1]], "label_token_ids": [1]}, "items"),
         ("/v1/score", {"query": "a", "items": ["b"], "label_token_ids": [VOCAB]}, "label_token_ids"),
@@ -131,7 +134,8 @@ def test_a_bad_field_is_named(server, path, body, named):
 @pytest.mark.parametrize(
     "extreme",
     [{"top_k": 2**31}, {"top_k": 2**70}, {"temperature": 1e308}, {"temperature": 2e-6}, {"top_p": 1e-300}, {"min_p": 1},
-     {"repetition_penalty": 1e-300}, {"logit_bias": {1: 1e308, 2: -1e308}, "temperature": 2e-6}],
+     {"repetition_penalty": 1e-300}, {"repetition_penalty": 1e308, "temperature": 2e-6},
+     {"logit_bias": {1: 1e308, 2: -1e308}, "temperature": 2e-6}],
     ids=str,
 )  # fmt: skip
 def test_an_extreme_but_valid_value_is_served(server, extreme):

@@ -49,6 +49,22 @@ def test_bad_input_is_a_400_that_names_the_cause(embedder, options, named):
         embedder[1].embeddings.create(**{"model": "any", "input": "a"} | options)
 
 
+def test_vllms_fields_turn_normalising_off_and_cut_the_input(embedder):
+    server, _, expected = embedder
+    raw = server.ask("/v1/embeddings", input=TEXTS[0], use_activation=False)["data"][0]["embedding"]
+    assert raw == pytest.approx(expected[0].tolist(), abs=1e-3)
+    cut, short = (server.ask("/v1/embeddings", input=text, truncate_prompt_tokens=5) for text in ("abcdef", "abc"))
+    assert cut == short and cut["usage"]["prompt_tokens"] == 5
+    assert server.ask("/v1/embeddings", input="x" * 300, truncate_prompt_tokens=-1)["usage"]["prompt_tokens"] == 200
+
+
+def test_any_embedder_takes_its_own_width_as_dimensions(tmp_path):
+    save_pooling(tmp_path, "bert", **SHORT)
+    with serve_in_process(tmp_path) as server:
+        assert server.ask("/v1/embeddings", input="a", dimensions=72) == server.ask("/v1/embeddings", input="a")
+        assert "is_matryoshka" in server.post("/v1/embeddings", json={"input": "a", "dimensions": 71}).text
+
+
 def test_encode_answers_one_text_with_an_object_and_a_batch_with_a_list(embedder):
     server, _, expected = embedder
     one, many = server.ask("/encode", text=TEXTS[0], rid="r"), server.ask("/encode", text=TEXTS[:1])
@@ -80,6 +96,8 @@ def test_rerank_gives_the_best_documents_first_with_the_activation_that_the_conf
     scores = torch.stack([run_alone(model, tokenizer.encode("q", text)).logits[0, 0] for text in TEXTS]).sigmoid()
     with serve_in_process(tmp_path) as server:
         ranked = server.ask("/v1/rerank", query="q", documents=TEXTS, top_n=3)
+        [raw] = server.ask("/v1/rerank", query="q", documents=TEXTS[0], top_n=0, use_activation=False)
+    assert raw["score"] == pytest.approx(scores[0].logit().item(), abs=1e-3)
     best = scores.topk(3)
     assert [(each["index"], each["document"]) for each in ranked] == [(at, TEXTS[at]) for at in best.indices.tolist()]
     assert [each["score"] for each in ranked] == pytest.approx(best.values.tolist(), abs=1e-3)
@@ -110,6 +128,7 @@ def test_classify_names_the_likeliest_label(tmp_path, problem):
     logits = run_alone(model, tokenizer.encode("one")).logits[0]
     with serve_in_process(tmp_path) as server:
         (entry,), raw = server.ask("/v1/classify", input="one")["data"], server.ask("/classify", text="one")
+        assert server.ask("/v1/classify", input="one", use_activation=False)["data"][0]["probs"] == raw["embedding"]
     assert raw["embedding"] == pytest.approx(logits.tolist(), abs=1e-3)
     assert entry["probs"] == pytest.approx((logits.sigmoid() if problem else logits.softmax(0)).tolist(), abs=1e-3)
     assert (entry["label"], entry["num_classes"]) == (labels[int(logits.argmax())], 3)

@@ -24,10 +24,12 @@ EXTREMES = [
     {"presence_penalty": 2},
     {"presence_penalty": -2},
     {"repetition_penalty": 2},
+    {"repetition_penalty": 5},
     {"repetition_penalty": 0.01},
     {"logit_bias": LETTERS | {"122": 100}},
     {"temperature": 2, "top_k": 1},
     {"temperature": 2, "top_p": 1e-6},
+    {"temperature": 2, "top_p": 0},
     {"temperature": 2, "min_p": 1},
 ]
 

@@ -119,11 +119,12 @@ def test_the_spec_allows_what_is_served(server_for, allows, samples):
     ("path", "change"),
     [
         ("/generate", {"text": ["a"] * 4097}),
-        ("/generate", {"sampling_params": {"top_k": 0}}),
+        ("/generate", {"sampling_params": {"top_k": -2}}),
         ("/generate", {"sampling_params": {"temprature": 1}}),
         ("/generate", {"sampling_params": {"logit_bias": {"a": 1}}}),
         ("/generate", {"input_embeds": [[1.0]]}),
         ("/v1/completions", {"prompt": None}),
+        ("/v1/completions", {"prompt_logprobs": 0}),
         ("/v1/completions", {"stop": ["a"] * 33}),
         ("/v1/chat/completions", {"messages": [{"role": "assistant", "reasoning": 1}]}),
         ("/v1/responses", {"top_p": 2}),

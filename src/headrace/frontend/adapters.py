@@ -1,7 +1,7 @@
 """Which adapters are loaded, and which of them a request asks for."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
@@ -13,6 +13,7 @@ from headrace.frontend.fields import Fields
 from headrace.frontend.limits import MAX_NAME_LENGTH
 
 NOT_ENABLED = "adapters need an engine that was started with --enable-lora or --lora-paths"
+UNNAMED = ("default", "unknown")  # what SGLang and its router put for a `model` that was left out
 
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 
@@ -32,6 +33,8 @@ class UnloadBody(Fields):
 
 
 class LoadBody(UnloadBody):
+    unsupported = frozenset({"load_inplace"})
+
     lora_path: Name
     pinned: bool = False
 
@@ -51,6 +54,7 @@ class AdapterNames:
         self._former: set[str] = set()  # as a `model`, these must not come to mean the base
         self._enabled = flags.enable_lora
         self._base = flags.served_model_name or flags.model_path
+        self._base_names = {self._base, flags.model_path, *UNNAMED}
         self._send = send
 
     async def change(self, body: UnloadBody) -> AdapterResult:
@@ -59,22 +63,31 @@ class AdapterNames:
 
     def resolve(self, choice: AdapterChoice) -> str | None:
         """`model` outranks `lora_path`."""
-        own = self._named_by(choice.model or self._base)
-        field, name = ("lora_path", choice.lora_path or None) if own is None else ("model", own)
-        if name is None or name in self.paths:
+        paths = self.paths
+        if choice.model and (name := self._named_by(choice.model, paths)) is not None:
+            if name not in paths:
+                listed = f"This server has {', '.join([self._base, *paths])}"
+                reason = listed if self._enabled else f"{listed}, and {NOT_ENABLED}"
+                raise RequestError(f"The model {choice.model!r:.200} does not exist. {reason}.", 404)
             return name
-        reason = f"which is not loaded. These are: {list(self.paths)}" if self._enabled else f"but {NOT_ENABLED}"
-        raise RequestError(f"{field} names the adapter {name!r:.200}, {reason}.")
+        if not choice.lora_path or choice.lora_path in paths:
+            return choice.lora_path or None
+        reason = f"which is not loaded. These are: {list(paths)}" if self._enabled else f"but {NOT_ENABLED}"
+        raise RequestError(f"lora_path names the adapter {choice.lora_path!r:.200}, {reason}.")
 
-    def _named_by(self, model: str) -> str | None:
-        """Without adapters, clients may call the model anything, such as llama3:8b."""
+    def _named_by(self, model: str, loaded: Collection[str]) -> str | None:
+        """The adapter that is meant, loaded or not. While there is none, the base may be called anything."""
         if model == self._base:
             return None
-        if model in self.paths or model in self._former:
+        if model in loaded or model in self._former:
             return model
+        if model in self._base_names:
+            return None
         if model.startswith(f"{self._base}:"):
             return model.removeprefix(f"{self._base}:")
-        return model.partition(":")[2] if self._enabled and ":" in model else None
+        if self._enabled and ":" in model:  # without adapters, it may be such as llama3:8b
+            return model.partition(":")[2]
+        return model if loaded else None
 
     async def _change(self, body: UnloadBody) -> AdapterResult:
         if not self._enabled:

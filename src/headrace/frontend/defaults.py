@@ -53,11 +53,13 @@ def _check_sampling(given: Mapping[str, Any], text: ModelText) -> None:
     fields, size = parse(SamplingFields, given), text.start.vocab_size
     if refused := NEVER_PREFERRED & fields.model_fields_set:
         raise RequestError(f"Only a request can set {min(refused)}.")
-    for name in ("stop_token_ids", "logit_bias"):
-        if wrong := [token_id for token_id in getattr(fields, name) if not 0 <= token_id < size]:
+    for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
+        if wrong := [token_id for token_id in getattr(fields, name) or () if not 0 <= token_id < size]:
             raise RequestError(f"{name}: the token id {wrong[0]} is outside the vocabulary, which is 0 to {size - 1}.")
     if any(fields.stop) or any(fields.stop_regex):
         text.tokenizer("A stop")
+    if any(fields.bad_words) or fields.max_thinking_tokens is not None:
+        text.tokenizer("bad_words" if any(fields.bad_words) else "max_thinking_tokens")
     for source in filter(None, fields.stop_regex):
         compile_stop_regex(source)
     if given.get("max_new_tokens") is not None and fields.min_new_tokens > (fields.max_new_tokens or 0):

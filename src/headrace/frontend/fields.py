@@ -1,6 +1,8 @@
 """The types and ranges of request fields. HTTP and Python requests pass through the same ones."""
 
+import json
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
@@ -13,7 +15,6 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     WithJsonSchema,
-    field_validator,
     model_validator,
 )
 from pydantic.json_schema import SkipJsonSchema
@@ -32,12 +33,17 @@ from headrace.frontend.limits import (
     MAX_TOP_LOGPROBS,
 )
 
-CONSTRAINTS = ("regex", "json_schema", "ebnf", "structural_tag")
+CONSTRAINTS = ("regex", "json_schema", "ebnf", "lark", "structural_tag")
 MEDIA_FIELDS = frozenset({"image_data", "audio_data", "video_data"})
 TILING_FIELDS = frozenset({
-    "min_dynamic_patch", "max_dynamic_patch", "image_max_dynamic_patch", "min_pixels", "max_pixels",
-    "mm_processor_kwargs", "images_config",
+    "min_dynamic_patch", "max_dynamic_patch", "image_max_dynamic_patch", "video_max_dynamic_patch", "min_pixels",
+    "max_pixels", "mm_processor_kwargs", "media_io_kwargs", "images_config", "video_config", "use_audio_in_video",
 })  # fmt: skip
+# SGLang's own layers set these, on requests that generate and on those that pool.
+INTERNAL_FIELDS = frozenset({"lora_id", "positional_embed_overrides", "background"})
+POSITION_FIELDS = dict.fromkeys(("decision_layout", "multi_item_delimiter_indices", "token_indices_to_pool"), ())
+NO_WATERMARK = ({}, {"enabled": False})
+MAX_BAD_WORDS = 128
 QUOTED = 60  # characters of a bad key or value
 REMOTE = "remote"  # the context of a body that came over HTTP
 MEDIUM_SCHEMA = {
@@ -86,7 +92,7 @@ Name = Annotated[str, Field(max_length=MAX_NAME_LENGTH)]
 Media = Annotated[Any, BeforeValidator(_bound_media), WithJsonSchema(_or_list(_or_list(MEDIUM_SCHEMA)))]
 Grammar = Annotated[str, Field(max_length=MAX_GRAMMAR_LENGTH)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
-Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]  # signed or not
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 ListedTokens = Annotated[TokenIds, Field(max_length=MAX_LISTED_TOKENS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -103,11 +109,24 @@ Biases = Annotated[
 
 
 class Fields(BaseModel):
-    """A null means the default. A field that is known but not supported is refused, unless it asks for nothing."""
+    """A null means the default. A field that is known but not supported is refused, unless it asks for nothing.
+
+    Both tables of such fields hold for subclasses too, except where one has a field of that name.
+    """
 
     model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
     nullable: ClassVar[frozenset[str]] = frozenset()
-    unsupported: ClassVar[frozenset[str]] = frozenset()
+    unsupported: ClassVar[frozenset[str]] = frozenset()  # where false, zero or empty asks for nothing
+    accepts_only: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # for the others, what does, beside null
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        kinds = [kind for kind in reversed(cls.__mro__) if issubclass(kind, Fields)]
+        tables = (kind.accepts_only.items() for kind in kinds)
+        cls.accepts_only = MappingProxyType(
+            {name: values for table in tables for name, values in table if name not in cls.model_fields}
+        )
+        cls.unsupported = frozenset(name for kind in kinds for name in kind.unsupported if name not in cls.model_fields)
 
     @model_validator(mode="before")
     @classmethod
@@ -116,14 +135,24 @@ class Fields(BaseModel):
             return raw
         if len(raw) > MAX_KEYS:
             raise ValueError(f"an object has {len(raw)} keys, and may have {MAX_KEYS}")
-        for name in cls.unsupported.intersection(raw):
-            if any(raw[name]) if isinstance(raw[name], list) else raw[name]:
-                raise ValueError(f"{name} is not supported")
-        return {
-            name: value
-            for name, value in raw.items()
-            if name not in cls.unsupported and (value is not None or name in cls.nullable)
-        }
+        kept = {}
+        for name, value in raw.items():
+            if name in cls.unsupported:
+                if any(_entries(value)):
+                    raise ValueError(f"{name} is not supported")
+            elif name in cls.accepts_only:
+                accepted = cls.accepts_only[name]
+                if any(each is not None and each not in accepted for each in _entries(value)):
+                    exception = f", except as {' or '.join(map(json.dumps, accepted))}" if accepted else ""
+                    raise ValueError(f"{name} is not supported{exception}")
+            elif value is not None or name in cls.nullable:
+                kept[name] = value
+        return kept
+
+
+def _entries(value: Any) -> list[Any]:
+    """A batch may have a value for each prompt."""
+    return value if isinstance(value, list) else [value]
 
 
 class Verbatim(Fields):
@@ -140,14 +169,19 @@ class Verbatim(Fields):
 class CommonSampling(Fields):
     """What `sampling_params` and OpenAI's bodies call by the same names."""
 
+    accepts_only = MappingProxyType({"watermark": NO_WATERMARK})
+
     temperature: Annotated[float, Field(ge=0)] = 1.0
-    top_k: Annotated[int, Field(json_schema_extra={"minimum": -1, "not": {"const": 0}})] = -1
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=-1)] = -1  # 0, too, is no limit
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
-    repetition_penalty: Annotated[float, Field(gt=0, le=2)] = 1.0
+    repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
     logit_bias: Biases = {}
+    allowed_token_ids: Annotated[TokenIds, Field(min_length=1)] | None = None
+    bad_words: Annotated[Many[Stop], Field(max_length=MAX_BAD_WORDS)] = []
+    max_thinking_tokens: Count | None = None
     n: Annotated[int, Field(ge=1, le=MAX_SEQUENCES)] = 1
     sampling_seed: Seed | None = None
     stream_interval: Annotated[int, Field(ge=1, lt=2**31)] | None = None
@@ -158,18 +192,12 @@ class CommonSampling(Fields):
     skip_special_tokens: bool = True
     regex: Grammar = ""
     ebnf: Grammar = ""
+    lark: Grammar = ""
     json_schema: Grammar = ""
     structural_tag: Grammar = ""
     stop_regex: Stops = []
     custom_params: dict[str, JsonValue] = {}
     return_original_logprob: bool | None = None  # None leaves it to the environment
-
-    @field_validator("top_k")
-    @classmethod
-    def _check_top_k(cls, top_k: int) -> int:
-        if top_k != -1 and top_k < 1:
-            raise ValueError("it must be -1, for no limit, or at least 1")
-        return top_k
 
 
 class SamplingFields(CommonSampling):
@@ -177,7 +205,8 @@ class SamplingFields(CommonSampling):
 
     model_config = ConfigDict(extra="forbid")
     nullable = frozenset({"max_new_tokens"})
-    unsupported = frozenset({"beam_width"})
+    unsupported = frozenset({"ebnf_full_assistant"})
+    accepts_only = MappingProxyType({"beam_width": (0, 1)})
 
     max_new_tokens: Count | None = 128  # None runs to the end of the context
     min_new_tokens: Count = 0

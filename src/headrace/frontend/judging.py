@@ -1,19 +1,17 @@
 """Reranking by a model that generates: its template asks whether a document fits, and it answers yes or no."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from headrace.contract.errors import RequestError
-from headrace.frontend.adapters import AdapterChoice
 from headrace.frontend.chat import Chat
 from headrace.frontend.completion import Completion
 from headrace.frontend.conversation import Conversation, Message
 from headrace.frontend.fields import SamplingFields
 from headrace.frontend.frontend import Frontend
 from headrace.frontend.pooling import PoolingFields, sigmoid
-from headrace.frontend.request import GenerationRequest, Job, Logprobs
+from headrace.frontend.request import Job
 
 NAME = "query with a document"
 ANSWERS = ("yes", "no")
@@ -28,22 +26,20 @@ def judging_jobs(
     answers = [tokenizer.encode(each, add_special_tokens=False) for each in ANSWERS]
     if any(len(each) != 1 for each in answers):
         raise RequestError("Reranking by yes or no needs a tokenizer in which each is one token.")
-    if fields.truncate or fields.dimensions:
-        raise RequestError("truncate and dimensions are not for a model that answers yes or no.")
+    if fields.use_activation is False:
+        raise RequestError("use_activation cannot be false for a model that answers yes or no.")
     size = frontend.validator.call_size()
     sampling = SamplingFields(max_new_tokens=0, temperature=1.0, return_original_logprob=False)
-    logprobs = Logprobs(token_ids=[each[0] for each in answers])
 
-    def request(rid: str, adapter: AdapterChoice, document: str) -> GenerationRequest:
+    def encode(document: str) -> list[int]:
         prompt = tokenizer.encode(_question(chat, (query, document), instruct))
         if len(prompt) > limit:  # cutting it would lose the end of the question
             raise RequestError(f"This model's maximum context length is {limit} tokens, but {NAME} has {len(prompt)}.")
         size.inputs.spend(len(prompt))  # now, since each prompt repeats the query
-        options: dict[str, Any] = {"rid": rid, "cache_partition": (fields.cache_salt,), "priority": fields.priority}
-        return GenerationRequest(prompt, sampling, NAME, logprobs=logprobs, adapter=adapter, **options)
+        return prompt
 
-    count = len(documents)
-    return frontend.validator.jobs(list(map(request, fields.rids(count), fields.adapters(count), documents)))
+    labels = [each[0] for each in answers]
+    return frontend.validator.jobs(fields.requests(NAME, map(encode, documents), len(documents), sampling, labels))
 
 
 def judged_scores(completions: Sequence[Completion]) -> list[float]:

@@ -1,6 +1,7 @@
 """SGLang's own request, which /generate and `Engine.generate` share."""
 
 import uuid
+from types import MappingProxyType
 from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
@@ -9,6 +10,9 @@ from headrace.contract.errors import RequestError
 from headrace.frontend.adapters import AdapterChoice
 from headrace.frontend.attachments import spread_media
 from headrace.frontend.fields import (
+    INTERNAL_FIELDS,
+    NO_WATERMARK,
+    POSITION_FIELDS,
     TILING_FIELDS,
     Batch,
     Count,
@@ -31,13 +35,19 @@ Start = Annotated[int, Field(ge=-1)]
 class GenerateBody(RoutedFields):
     """Most fields are one value for all prompts, or a list with one for each."""
 
-    unsupported = TILING_FIELDS.union({
-        "video_data", "input_embeds", "session_params", "return_bytes", "return_entropy", "background",
-    })  # fmt: skip
+    unsupported = TILING_FIELDS | INTERNAL_FIELDS | {
+        "video_data", "input_embeds", "session_params", "require_reasoning", "encoder_urls", "encoder_handoff",
+        "need_wait_for_mm_inputs", "num_items_assigned", "return_bytes", "return_entropy", "return_indexer_topk",
+        "return_sampling_mask", "return_flat_raw_sampling_mask", "return_flat_raw_top_logprobs",
+        "return_flat_raw_output_top_logprobs", "token_ids_logprob_rows",
+    }  # fmt: skip
+    accepts_only = MappingProxyType({**POSITION_FIELDS, "watermark": NO_WATERMARK, "bidir_prefix_len": (-1,)})
 
+    model: Name | None = None
     text: str | Batch[str] | None = None
     input_ids: TokenIds | Batch[TokenIds] | None = None
     sampling_params: SamplingFields | Batch[SamplingFields] = Field(default_factory=SamplingFields)
+    max_thinking_tokens: Count | None = None
     image_data: Media = None
     audio_data: Media = None
     stream: bool = False
@@ -94,13 +104,16 @@ class GenerateBody(RoutedFields):
         ]
         experts = zip(spread("return_routed_experts"), spread("routed_experts_start_len"), strict=True)
         processors = spread("custom_logit_processor") if self.is_batch else [self.custom_logit_processor]
+        sampling = spread("sampling_params")
+        if self.max_thinking_tokens is not None:
+            sampling = [each.model_copy(update={"max_thinking_tokens": self.max_thinking_tokens}) for each in sampling]
         columns = {
             "prompt": prompts,
-            "sampling": spread("sampling_params"),
+            "sampling": sampling,
             "logprobs": logprobs,
             "cache_partition": zip(spread("cache_salt"), spread("extra_key"), strict=True),
             "rid": rids,
-            "adapter": map(AdapterChoice, spread("lora_path")),
+            "adapter": [AdapterChoice(name, self.model) for name in spread("lora_path")],
             "priority": spread("priority"),
             "processors": map(processor_names, processors),
             "hidden_states": spread("return_hidden_states"),

@@ -1,22 +1,35 @@
 """Requests for one vector for each input, and what becomes of the vectors. HTTP and `Engine` share them."""
 
 import uuid
-from collections.abc import Sequence
-from typing import Annotated, Any, Self
+from collections.abc import Iterable, Sequence
+from types import MappingProxyType
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, model_validator
+from pydantic import AliasChoices, Field, PositiveInt, model_validator
 
 from headrace.contract.errors import RequestError
 from headrace.contract.pooling import Pooling
 from headrace.frontend.adapters import AdapterChoice
 from headrace.frontend.attachments import spread_media
 from headrace.frontend.completion import Completion
-from headrace.frontend.fields import Batch, Fields, Media, Name, Priority, SamplingFields, TokenIds
+from headrace.frontend.fields import (
+    INTERNAL_FIELDS,
+    MEDIA_FIELDS,
+    POSITION_FIELDS,
+    TILING_FIELDS,
+    Batch,
+    Fields,
+    Media,
+    Name,
+    Priority,
+    SamplingFields,
+    TokenIds,
+)
 from headrace.frontend.frontend import Frontend
 from headrace.frontend.pooling_inputs import Input, InputEncoder, Marked
-from headrace.frontend.request import GenerationRequest, Job
+from headrace.frontend.request import GenerationRequest, Job, Logprobs
 
 NO_SAMPLING = SamplingFields.model_construct(max_new_tokens=0)
 
@@ -33,15 +46,42 @@ def listed(given: Any) -> list[Any]:
 
 
 class PoolingFields(Fields):
-    unsupported = frozenset({"image_data", "audio_data", "video_data", "input_embeds", "no_logs"})
+    unsupported = MEDIA_FIELDS | TILING_FIELDS | {
+        "input_embeds", "embed_overrides", "return_pooled_hidden_states",
+        # vLLM's
+        "messages", "chat_template", "chat_template_kwargs", "add_generation_prompt", "continue_final_message",
+        "max_tokens_per_query", "max_tokens_per_doc",
+    }  # fmt: skip
+    accepts_only = MappingProxyType(
+        {"add_special_tokens": (True,), "padding": ("do_not_pad",), "truncation_side": ("right",)}
+    )
 
     model: Name | None = None
     lora_path: Name | Batch[Name | None] = ""
-    rid: Name | Batch[Name] = Field(default_factory=lambda: uuid.uuid4().hex)
+    rid: Name | Batch[Name] = Field(
+        default_factory=lambda: uuid.uuid4().hex, validation_alias=AliasChoices("rid", "request_id")
+    )
     truncate: bool = False
-    dimensions: Annotated[int, Field(ge=1)] | None = None
+    truncate_prompt_tokens: Literal[-1] | PositiveInt | None = None  # -1 is the context
+    dimensions: PositiveInt | None = None
+    # Whether to normalise an embedding, or to make probabilities of scores. None leaves it to the model and the route.
+    use_activation: bool | None = Field(None, validation_alias=AliasChoices("use_activation", "normalize"))
     cache_salt: Name = ""
+    extra_key: Name = ""
     priority: Priority = 0
+    log_metrics: bool = True
+    no_logs: bool = False
+
+    def requests(
+        self, name: str, prompts: Iterable[str | list[int]], count: int, sampling: SamplingFields, labels: Sequence[int]
+    ) -> list[GenerationRequest]:
+        """For a model that generates, to ask how likely some `labels` are after each of `count` prompts."""
+        for field in ("truncate", "truncate_prompt_tokens", "dimensions"):
+            if getattr(self, field):
+                raise RequestError(f"{field} is not for a model that generates.")
+        common = self._common() | {"logprobs": Logprobs(token_ids=labels)}
+        rows = zip(prompts, self._rids(count), self._adapters(count), strict=True)
+        return [GenerationRequest(each, sampling, name, rid=rid, adapter=own, **common) for each, rid, own in rows]
 
     def jobs(self, frontend: Frontend, name: str, inputs: Sequence[Input], bounded: bool = True) -> list[Job]:
         """`name` is what the caller calls the inputs."""
@@ -50,31 +90,15 @@ class PoolingFields(Fields):
         size = frontend.validator.call_size()
         if bounded:
             size.check_sequences(len(inputs))
-        common: dict[str, Any] = {"cache_partition": (self.cache_salt,), "priority": self.priority}
-        limit = frontend.engine.context_length if self.truncate or frontend.flags.allow_auto_truncate else None
-        encoded = InputEncoder(frontend.text, pooling, name, limit)(inputs)
+        common, encoded = self._common(), InputEncoder(frontend.text, pooling, name, self._limit(frontend))(inputs)
         jobs = []
-        columns = (self.rids(len(inputs)), self.adapters(len(inputs)), encoded)
+        columns = (self._rids(len(inputs)), self._adapters(len(inputs)), encoded)
         for rid, adapter, (token_ids, second_type, media) in zip(*columns, strict=True):
             request = GenerationRequest(token_ids, NO_SAMPLING, name, rid=rid, media=media, adapter=adapter, **common)
             jobs.append(frontend.validator.pooling_job(request, token_ids, second_type))
             if bounded:
                 size.add(jobs[-1])
         return jobs
-
-    def rids(self, inputs: int) -> list[str]:
-        rids = self.rid
-        if isinstance(rids, str):
-            rids = [f"{rids}_{index}" for index in range(inputs)] if inputs > 1 else [rids]
-        if len(rids) != inputs:
-            raise RequestError(f"rid has {len(rids)} entries for {inputs} inputs.")
-        return rids
-
-    def adapters(self, inputs: int) -> list[AdapterChoice]:
-        names = self.lora_path if isinstance(self.lora_path, list) else [self.lora_path] * inputs
-        if len(names) != inputs:
-            raise RequestError(f"lora_path has {len(names)} entries for {inputs} inputs.")
-        return [AdapterChoice(name, self.model) for name in names]
 
     def vectors(self, frontend: Frontend, completions: Sequence[Completion]) -> Vector:
         """[inputs, width]"""
@@ -83,16 +107,48 @@ class PoolingFields(Fields):
         vectors = np.frombuffer(b"".join(each.pooled for each in completions), np.float32).reshape(len(completions), -1)
         if not np.isfinite(vectors).all():
             raise RequestError("The model's output is not finite. Try --dtype bfloat16 or float32.", 500)
+        pooling, width = pooling_of(frontend), vectors.shape[1]
         vectors = vectors[:, : self.dimensions]
-        if pooling_of(frontend).normalizes or self.dimensions:
+        normalizes = pooling.normalizes or vectors.shape[1] < width
+        if self.use_activation is not None and not pooling.classifies:
+            normalizes = self.use_activation
+        if normalizes:
             vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
         return vectors
+
+    def _common(self) -> dict[str, Any]:
+        """What the requests of all inputs have."""
+        common = {"cache_partition": (self.cache_salt, self.extra_key), "priority": self.priority}
+        return common | {"measured": self.log_metrics, "logged": not self.no_logs}
+
+    def _rids(self, inputs: int) -> list[str]:
+        rids = self.rid
+        if isinstance(rids, str):
+            rids = [f"{rids}_{index}" for index in range(inputs)] if inputs > 1 else [rids]
+        if len(rids) != inputs:
+            raise RequestError(f"rid has {len(rids)} entries for {inputs} inputs.")
+        return rids
+
+    def _adapters(self, inputs: int) -> list[AdapterChoice]:
+        names = self.lora_path if isinstance(self.lora_path, list) else [self.lora_path] * inputs
+        if len(names) != inputs:
+            raise RequestError(f"lora_path has {len(names)} entries for {inputs} inputs.")
+        return [AdapterChoice(name, self.model) for name in names]
+
+    def _limit(self, frontend: Frontend) -> int | None:
+        """The tokens that inputs are cut to, if they are."""
+        context = frontend.engine.context_length
+        if self.truncate_prompt_tokens is not None:
+            return context if self.truncate_prompt_tokens == -1 else min(self.truncate_prompt_tokens, context)
+        return context if self.truncate or frontend.flags.allow_auto_truncate else None
 
     def _check_dimensions(self, frontend: Frontend, pooling: Pooling) -> None:
         if self.dimensions is None:
             return
         config = frontend.text.config
         width = pooling.dense[-1].out_features if pooling.dense else pooling.projection or frontend.engine.hidden_size
+        if self.dimensions == width and not pooling.classifies:
+            return
         sizes = config.get("matryoshka_dimensions")
         if pooling.classifies or not (sizes or config.get("is_matryoshka")):
             raise RequestError(
@@ -106,7 +162,13 @@ class PoolingFields(Fields):
 class EncodeBody(PoolingFields):
     """/encode and /classify"""
 
-    unsupported = PoolingFields.unsupported - {"image_data", "audio_data"}
+    unsupported = INTERNAL_FIELDS | {"is_cross_encoder_request", "return_prompt_token_ids", "embedding_max_tokens"}
+    accepts_only = MappingProxyType({
+        **POSITION_FIELDS,
+        "encoding_format": ("float",),
+        "embedding_truncate": ("NONE",),
+        "embedding_add_special_tokens": (True,),
+    })  # fmt: skip
 
     text: str | Batch[str] | None = None
     input_ids: TokenIds | Batch[TokenIds] | None = None
@@ -154,7 +216,8 @@ class PairsBody(PoolingFields):
 
     def scores(self, frontend: Frontend, completions: Sequence[Completion]) -> list[float]:
         logits, kind = self.vectors(frontend, completions)[:, 0], rerank_activation(frontend.text.config)
-        scores: list[float] = (sigmoid(logits) if kind == "Sigmoid" else logits).tolist()
+        activates = kind == "Sigmoid" if self.use_activation is None else self.use_activation
+        scores: list[float] = (sigmoid(logits) if activates else logits).tolist()
         return scores
 
 

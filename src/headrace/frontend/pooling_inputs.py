@@ -11,7 +11,7 @@ from pydantic import ConfigDict, model_validator
 from headrace.contract.errors import RequestError
 from headrace.contract.media import Medium
 from headrace.contract.pooling import Pooling
-from headrace.frontend.attachments import TEXT_ONLY, Attachment, Prompt
+from headrace.frontend.attachments import Attachment, Prompt
 from headrace.frontend.conversation import Conversation
 from headrace.frontend.fields import Fields
 from headrace.frontend.fitting import check_uncut
@@ -118,7 +118,7 @@ class InputEncoder:
     def _alone(self, prompt: str | list[int], attachments: Sequence[Attachment]) -> Encoded:
         """Where texts and images have a tower each, an image is a prompt of its one placeholder."""
         if (speller := self._text.open_processor()) is None:
-            raise RequestError(TEXT_ONLY)
+            raise RequestError(self._text.text_only)
         if prompt or len(attachments) > 1:
             raise RequestError("This model embeds a text or one image, never more in one input. Send each as its own.")
         placeholder = self._tokenizer.encode(speller.notations["image"].placeholder, add_special_tokens=False)

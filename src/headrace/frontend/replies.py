@@ -46,8 +46,7 @@ class NativeReplies:
         if completion.request.logprobs:
             meta_info["output_token_logprobs_length"] = len(completion.token_ids)
         if completion.finish:
-            on_device = completion.cached_tokens - completion.host_tokens
-            meta_info["cached_tokens_details"] = {"device": on_device, "host": completion.host_tokens}
+            meta_info["cached_tokens_details"] = cached_tokens_details(completion)
             meta_info["e2e_latency"] = completion.seconds
             if drafts := completion.drafts:
                 meta_info |= {
@@ -115,6 +114,10 @@ class NativeReplies:
                 stop_ids = self._model_text.eos_ids.union(completion.request.sampling.stop_token_ids)
                 passed = ({"position": at} for at, token in enumerate(completion.token_ids) if token in stop_ids)
                 return {"type": "length", "length": len(completion.token_ids), "ignored_stop": next(passed, None)}
+
+
+def cached_tokens_details(completion: Completion) -> dict[str, int]:
+    return {"device": completion.cached_tokens - completion.host_tokens, "host": completion.host_tokens}
 
 
 def _hidden_states(completion: Completion) -> list[Any]:

@@ -7,12 +7,11 @@ import numpy as np
 from pydantic import Field
 
 from headrace.contract.errors import RequestError
-from headrace.frontend.adapters import AdapterChoice
 from headrace.frontend.completion import Completion
-from headrace.frontend.fields import MEDIA_FIELDS, Batch, Fields, ListedTokens, Name, SamplingFields, TokenIds
+from headrace.frontend.fields import Batch, ListedTokens, SamplingFields, TokenIds
 from headrace.frontend.frontend import Frontend
 from headrace.frontend.pooling import PoolingFields, softmax
-from headrace.frontend.request import GenerationRequest, Job, Logprobs
+from headrace.frontend.request import Job
 
 NAME = "query with items"
 
@@ -22,11 +21,12 @@ class ScoreResult(NamedTuple):
     prompt_tokens: int
 
 
-class ScoreBody(Fields):
-    unsupported = MEDIA_FIELDS
+class ScoreBody(PoolingFields):
+    unsupported = frozenset({
+        "query_embed_overrides", "item_embed_overrides", "score_extraction_token", "return_token_logprobs",
+        "instruction",
+    })  # fmt: skip
 
-    model: Name | None = None
-    lora_path: Name = ""
     query: str | TokenIds
     items: str | Batch[str] | Batch[TokenIds]
     label_token_ids: ListedTokens = Field(default_factory=list)  # a classifier has labels of its own
@@ -34,7 +34,9 @@ class ScoreBody(Fields):
     item_first: bool = False
     temperature: Annotated[float, Field(ge=1e-6)] = 1.0
 
-    def jobs(self, frontend: Frontend, bounded: bool = False) -> list[Job]:
+    def own_jobs(self, frontend: Frontend, bounded: bool = False) -> list[Job]:
+        if self.use_activation is not None:
+            raise RequestError("use_activation is not supported here. Use apply_softmax.")
         items: list[Any] = [self.items] if isinstance(self.items, str) else self.items
         if not items or not isinstance(items[0], type(self.query)):
             raise RequestError("items must have at least one entry, and be text if query is, or else token ids.")
@@ -44,7 +46,7 @@ class ScoreBody(Fields):
         if frontend.text.pooling and frontend.text.pooling.classifies:
             if self.label_token_ids:
                 raise RequestError("label_token_ids has no effect: a classifier's head gives the scores.")
-            return PoolingFields(model=self.model, lora_path=self.lora_path).jobs(frontend, NAME, prompts, bounded)
+            return self.jobs(frontend, NAME, prompts, bounded)
         if not self.label_token_ids:
             raise RequestError("label_token_ids must have at least one entry.")
         validator = frontend.validator
@@ -52,14 +54,12 @@ class ScoreBody(Fields):
         # Among the labels alone, tempering is left to the host: on the device it could push them all to the floor.
         temperature = 1.0 if self.apply_softmax else self.temperature
         sampling = SamplingFields(max_new_tokens=0, temperature=temperature, return_original_logprob=False)
-        labels, adapter = Logprobs(token_ids=self.label_token_ids), AdapterChoice(self.lora_path, self.model)
-        requests = [GenerationRequest(each, sampling, NAME, logprobs=labels, adapter=adapter) for each in prompts]
-        return validator.jobs(requests, bounded)
+        return validator.jobs(self.requests(NAME, prompts, len(prompts), sampling, self.label_token_ids), bounded)
 
     def result(self, frontend: Frontend, completions: list[Completion]) -> ScoreResult:
         tokens = sum(len(completion.prompt) for completion in completions)
         if frontend.text.pooling:
-            logits = PoolingFields().vectors(frontend, completions) / np.float32(self.temperature)
+            logits = self.vectors(frontend, completions) / np.float32(self.temperature)
             return ScoreResult((softmax(logits) if self.apply_softmax else logits).tolist(), tokens)
         rows = []
         for completion in completions:

@@ -1,6 +1,5 @@
 """The checks on a request that depend on the model, and its translation for the engine."""
 
-import json
 import os
 import random
 from array import array
@@ -23,6 +22,7 @@ from headrace.frontend.attachments import Attachment, Prompt
 from headrace.frontend.call_size import CallSize
 from headrace.frontend.defaults import preferred_sampling, with_defaults
 from headrace.frontend.fitting import check_uncut, check_whole, salted, unlisted_places, with_listed_ids
+from headrace.frontend.processors import choose_processors
 from headrace.frontend.request import GenerationRequest, Job, Logprobs
 from headrace.frontend.routed import bootstrap_of, dp_rank_of, prefill_only
 from headrace.frontend.stops import compile_stop_regex
@@ -31,7 +31,7 @@ from headrace.frontend.text import ModelText
 
 GREEDY_BELOW = 1e-6
 SEED_STRIDE = 0x9E3779B97F4A7C15  # between the samples of one request
-LARGEST = 1e20  # a bias or temperature beyond this changes nothing more, and could overflow float32
+LARGEST = 1e20  # a bias, penalty or temperature beyond this changes nothing more, and could overflow float32
 NO_TOKENS = SamplingParams(max_new_tokens=0)
 ORIGINAL_LOGPROB_VARIABLES = ("SGLANG_RETURN_ORIGINAL_LOGPROB", "RETURN_ORIGINAL_LOGPROB")
 
@@ -149,16 +149,10 @@ class Validator:
         fields = request.sampling
         self.check_token_ids("stop_token_ids", fields.stop_token_ids)
         self.check_token_ids("logit_bias", fields.logit_bias)
+        self.check_token_ids("allowed_token_ids", fields.allowed_token_ids or ())
         if any(fields.stop) or any(fields.stop_regex):
             self._text.tokenizer("stop" if any(fields.stop) else "stop_regex")
         self._check_priority(request)
-        known = self._engine.logits_processors
-        if any(name not in known for name in request.processors):
-            raise RequestError(f"custom_logit_processor must name registered processors: {', '.join(known)}.")
-        if len(set(request.processors)) < len(request.processors):
-            raise RequestError("custom_logit_processor names a processor twice.")
-        if fields.custom_params and not request.processors:
-            raise RequestError("custom_params has no effect without custom_logit_processor.")
 
     def _check_priority(self, request: GenerationRequest) -> None:
         if request.priority and not self._flags.enable_priority_scheduling:
@@ -206,7 +200,7 @@ class Validator:
             raise RequestError(f"{name} needs an EOS token to end the output with, and this model has none.")
         preamble = chat.preamble if chat else None
         match name:
-            case "regex" | "json_schema" | "ebnf":
+            case "regex" | "json_schema" | "ebnf" | "lark":
                 return Constraint(name, getattr(fields, name), name, preamble, alternative=tool_grammar)
             case "structural_tag":
                 source = structural_grammar(fields.structural_tag, tokenizer)
@@ -244,6 +238,7 @@ class Validator:
         stop_ids = frozenset() if fields.ignore_eos else self._text.eos_ids.union(fields.stop_token_ids)
         if constrained:  # a complete grammar allows nothing but EOS, so that ends the output even under ignore_eos
             stop_ids |= self._text.eos_ids
+        processors = choose_processors(request, self._text, self._engine.logits_processors)
         return SamplingParams(
             max_new_tokens=budget,
             min_new_tokens=fields.min_new_tokens,
@@ -253,9 +248,9 @@ class Validator:
             min_p=fields.min_p,
             frequency_penalty=fields.frequency_penalty,
             presence_penalty=fields.presence_penalty,
-            repetition_penalty=max(fields.repetition_penalty, 1 / LARGEST),
+            repetition_penalty=max(1 / LARGEST, min(fields.repetition_penalty, LARGEST)),
             logit_bias=tuple((token, max(-LARGEST, min(bias, LARGEST))) for token, bias in fields.logit_bias.items()),
             stop_ids=stop_ids,
-            processors=request.processors,
-            processor_params=json.dumps(fields.custom_params),
+            processors=processors.names,
+            processor_params=processors.params,
         )

@@ -19,6 +19,11 @@ from headrace.frontend.replies import NativeReplies
 from headrace.frontend.request import Job
 
 PROGRESS_AFTER_SECONDS = 2.0
+# Keywords of SGLang's `Engine` that only help to route or trace a call, or qualify another that is refused.
+HINTS = frozenset({
+    "session_id", "routing_key", "disagg_prefill_dp_rank", "kv_hints", "mm_hashes", "mm_content_hashes",
+    "external_trace_header", "mm_routing_labels", "sampling_logprobs_mode", "embed_override_token_id",
+})  # fmt: skip
 
 Reply = dict[str, Any]
 Body = TypeVar("Body", bound=Fields)
@@ -38,7 +43,8 @@ def _plain(token_ids: Any) -> Any:
 
 def parse_call(kind: type[Body], named: dict[str, Any], others: dict[str, Any]) -> Body:
     """Unlike a body over HTTP, a call has no unknown keywords."""
-    if unknown := others.keys() - (kind.model_fields.keys() - named.keys()) - kind.unsupported:
+    known = (kind.model_fields.keys() - named.keys()).union(kind.unsupported, kind.accepts_only, HINTS)
+    if unknown := others.keys() - known:
         raise RequestError(f"{min(unknown)}: there is no such argument")
     return parse(kind, named | others)
 

@@ -97,14 +97,13 @@ class Engine:
 
     def score(
         self, query: Any, items: Any, label_token_ids: Any = None, apply_softmax: bool = False,
-        item_first: bool = False, temperature: float = 1.0, lora_path: str | None = None,
+        item_first: bool = False, temperature: float = 1.0, lora_path: str | None = None, **fields: Any,
     ) -> ScoreResult:  # fmt: skip
         """For each item, the probability of each label as the token after query and item. It is /v1/score."""
-        fields = {"query": query, "items": items, "label_token_ids": label_token_ids, "temperature": temperature}
-        body = parse(
-            ScoreBody, fields | {"apply_softmax": apply_softmax, "item_first": item_first, "lora_path": lora_path}
-        )
-        return body.result(self._frontend, self._wait(self._frontend.complete(body.jobs(self._frontend))))
+        named = {"query": query, "items": items, "label_token_ids": label_token_ids, "temperature": temperature}
+        named |= {"apply_softmax": apply_softmax, "item_first": item_first, "lora_path": lora_path}
+        body = parse_call(ScoreBody, named, fields)
+        return body.result(self._frontend, self._wait(self._frontend.complete(body.own_jobs(self._frontend))))
 
     def encode(
         self, prompt: Any = None, image_data: Any = None, *, input_ids: Any = None, convert_to_numpy: bool = False,

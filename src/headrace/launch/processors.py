@@ -12,7 +12,7 @@ from headrace.contract.errors import StartupError
 from headrace.contract.messages import Start
 from headrace.frontend.tokenizer import Tokenizer
 from headrace.sampling import LogitsProcessor, Processors
-from headrace.sampling.shipped import BannedTokens, BannedWords, NoRepeatNgram, ThinkingBudget
+from headrace.sampling.shipped import AllowedTokens, BadWords, BannedTokens, BannedWords, NoRepeatNgram, ThinkingBudget
 
 ENTRY_POINTS = "headrace.logits_processors"
 
@@ -26,6 +26,8 @@ def register_processors(start: Start) -> Processors:
         return Tokenizer(tokenizer_folder, read_json(tokenizer_folder / "tokenizer_config.json")).vocabulary()
 
     registry: dict[str, LogitsProcessor[Any]] = {
+        "allowed_token_ids": AllowedTokens(start.vocab_size),
+        "bad_words_ids": BadWords(start.vocab_size),
         "banned_tokens": BannedTokens(start.vocab_size),
         "no_repeat_ngram": NoRepeatNgram(),
     }

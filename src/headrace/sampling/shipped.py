@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from torch import Tensor
 
 from headrace.ops.transfer import upload
-from headrace.sampling.adjust import SUPPRESSED
+from headrace.sampling.adjust import SUPPRESSED, Ids
 from headrace.sampling.processor import LogitsProcessor
 
 Count = Annotated[int, Meta(ge=0)]
@@ -27,6 +27,11 @@ def suppress(logits: Tensor, token_ids: Collection[int]) -> Tensor:
     return logits
 
 
+def _check_ids(name: str, token_ids: Collection[int], vocab_size: int) -> None:
+    if max(token_ids, default=0) >= vocab_size:
+        raise ValueError(f"{name} has {max(token_ids)}, which is outside the vocabulary")
+
+
 class BannedTokens(LogitsProcessor[list[int]]):
     class Params(Struct):
         token_ids: list[Count]
@@ -36,12 +41,63 @@ class BannedTokens(LogitsProcessor[list[int]]):
 
     def init(self, params: Mapping[str, Any], prompt_ids: Sequence[int]) -> list[int]:
         token_ids = msgspec.convert(params, self.Params).token_ids
-        if max(token_ids, default=0) >= self._vocab_size:
-            raise ValueError(f"token_ids has {max(token_ids)}, which is outside the vocabulary")
+        _check_ids("token_ids", token_ids, self._vocab_size)
         return token_ids
 
     def apply(self, state: list[int], logits: Tensor) -> Tensor:
         return suppress(logits, state)
+
+
+class AllowedTokens(LogitsProcessor[Ids]):
+    """Unless a grammar leaves none of these tokens, no other is drawn: not even EOS."""
+
+    class Params(Struct):
+        allowed_token_ids: Annotated[set[Count], Meta(min_length=1)]
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+
+    def init(self, params: Mapping[str, Any], prompt_ids: Sequence[int]) -> Ids:
+        token_ids = msgspec.convert(params, self.Params).allowed_token_ids
+        _check_ids("allowed_token_ids", token_ids, self._vocab_size)
+        return np.fromiter(token_ids, np.int64)
+
+    def apply(self, state: Ids, logits: Tensor) -> Tensor:
+        ids = upload(state, np.int64, logits.device)
+        masked = logits.clamp(max=2 * SUPPRESSED)  # below an allowed token that another rule suppresses
+        masked[ids] = logits[ids]
+        return masked
+
+
+class Recent(NamedTuple):
+    endings: dict[tuple[int, ...], list[int]]  # the last tokens of the sequences, by what comes before
+    lengths: frozenset[int]  # of those keys
+    tail: tuple[int, ...]  # the end of the output, as far back as a key could reach
+
+
+class BadWords(LogitsProcessor[Recent]):
+    """As in vLLM, the output completes none of some sequences of tokens. The same text in other tokens may occur."""
+
+    class Params(Struct):
+        bad_words_ids: list[Annotated[list[Count], Meta(min_length=1)]]
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+
+    def init(self, params: Mapping[str, Any], prompt_ids: Sequence[int]) -> Recent:
+        endings: dict[tuple[int, ...], list[int]] = {}
+        for *before, last in msgspec.convert(params, self.Params).bad_words_ids:
+            if last < self._vocab_size:  # a tokenizer may have tokens that the model cannot write
+                endings.setdefault(tuple(before), []).append(last)
+        return Recent(endings, frozenset(map(len, endings)), ())
+
+    def advance(self, state: Recent, token_id: int) -> Recent:
+        return state._replace(tail=(*state.tail, token_id)[-max({1, *state.lengths}) :])
+
+    def apply(self, state: Recent, logits: Tensor) -> Tensor:
+        tail = state.tail
+        starts = (len(tail) - length for length in state.lengths if length <= len(tail))
+        return suppress(logits, [last for start in starts for last in state.endings.get(tail[start:], ())])
 
 
 class Spelling(NamedTuple):
@@ -157,5 +213,6 @@ class ThinkingBudget(LogitsProcessor[Thought]):
         begun = (count for count in range(1, len(self._closing)) if state.recent[-count:] == self._closing[:count])
         wanted = self._closing[max(begun, default=0)]
         forced = logits.clamp(max=SUPPRESSED)
-        forced[wanted : wanted + 1] = logits[wanted : wanted + 1]
+        own = logits[wanted : wanted + 1]
+        forced[wanted : wanted + 1] = own.masked_fill(own.isfinite(), 0)  # only a grammar's mask outranks the budget
         return forced

@@ -2,6 +2,7 @@
 
 import uuid
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any, Literal
 
 from fastapi import APIRouter, Response
@@ -11,7 +12,7 @@ from headrace.contract.errors import RequestError
 from headrace.frontend import Frontend, ModelText
 from headrace.frontend.completion import Completion, Piece
 from headrace.frontend.conversation import Conversation
-from headrace.frontend.fields import Count, Many, TokenIds, TopLogprobs
+from headrace.frontend.fields import TILING_FIELDS, Count, Many, TokenIds, TopLogprobs
 from headrace.frontend.native import GenerateBody
 from headrace.frontend.parsing import CallArguments, CallStart, Content, Event, Reasoning
 from headrace.frontend.replies import NativeReplies
@@ -23,8 +24,22 @@ from headrace.server.respond import GenerationResponse
 router = APIRouter()
 
 
-class ChatBody(OpenAIBody, Conversation):
-    unsupported = OpenAIBody.unsupported | {"functions", "function_call", "audio", "prediction", "web_search_options"}
+class TemplateFields(Conversation):
+    """What chats and /tokenize share."""
+
+    unsupported = TILING_FIELDS | {"functions", "task", "documents", "chat_template"}
+    accepts_only = MappingProxyType({"function_call": ("none", "auto")})
+
+
+class ChatBody(OpenAIBody, TemplateFields):
+    unsupported = frozenset({
+        "audio", "moderation", "doc_split_options", "return_input_ids_in_sglext", "return_output_ids_in_sglext",
+        "return_sampling_mask", "return_flat_raw_sampling_mask", "return_flat_raw_output_top_logprobs",
+        "require_reasoning",
+        # vLLM's
+        "echo", "add_special_tokens", "return_prompt_text",
+    })  # fmt: skip
+    accepts_only = MappingProxyType({"web_search_options": ()})
 
     input_ids: TokenIds | None = None  # bypasses the template
     max_tokens: Count | None = None
@@ -32,6 +47,7 @@ class ChatBody(OpenAIBody, Conversation):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     stream_reasoning: bool = True
+    include_reasoning: bool = True
     modalities: Many[Literal["text"]] = Field(default_factory=list)
     return_prompt_token_ids: bool = False
     return_meta_info: bool = False
@@ -122,7 +138,11 @@ class ChatReplies(OpenAIReplies):
 
     def whole_choice(self, completion: Completion) -> dict[str, Any]:
         piece = completion.take()
-        choice = {"message": _message(piece.events), **self._about_prompt(completion), **self._about_tokens(piece)}
+        choice = {
+            "message": _message(self._shown(piece)),
+            **self._about_prompt(completion),
+            **self._about_tokens(piece),
+        }
         if self._body.return_meta_info:
             native = NativeReplies(GenerateBody(text=""), self._frontend.flags, self._frontend.text)
             choice["meta_info"] = native.reply_with(completion, piece)["meta_info"]
@@ -136,13 +156,16 @@ class ChatReplies(OpenAIReplies):
             opening = {"role": "assistant", "content": "", "reasoning_content": None}
             choices.append({"delta": opening, **self._about_prompt(completion)})
         finished = completion.finish is not None
-        choices += [{"delta": delta} for delta in self._deltas[completion.index].of(piece.events, finished)]
+        choices += [{"delta": delta} for delta in self._deltas[completion.index].of(self._shown(piece), finished)]
         about_tokens = self._about_tokens(piece)
         if finished or (about_tokens and not choices):
             choices.append({"delta": {"content": None, "reasoning_content": None}})
         if about_tokens:
             choices[-1] |= about_tokens
         return choices
+
+    def _shown(self, piece: Piece) -> list[Event]:
+        return [event for event in piece.events if self._body.include_reasoning or not isinstance(event, Reasoning)]
 
     def _about_prompt(self, completion: Completion) -> dict[str, Any]:
         wanted = self._body.return_token_ids or self._body.return_prompt_token_ids
@@ -151,8 +174,8 @@ class ChatReplies(OpenAIReplies):
     def _about_tokens(self, piece: Piece) -> dict[str, Any]:
         about: dict[str, Any] = {}
         if self._body.logprobs:
-            scored = zip(piece.token_ids, piece.scores, strict=False)
-            about["logprobs"] = {"content": [logprob_entry(self._tokenizer, *each) for each in scored]}
+            scored, as_ids = zip(piece.token_ids, piece.scores, strict=False), self._body.return_tokens_as_token_ids
+            about["logprobs"] = {"content": [logprob_entry(self._tokenizer, *each, as_ids) for each in scored]}
         if self._body.return_token_ids:
             about["response_token_ids"] = piece.token_ids
         return about

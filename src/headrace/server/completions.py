@@ -1,10 +1,10 @@
 """/v1/completions"""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from types import MappingProxyType
+from typing import Any
 
 from fastapi import APIRouter, Response
-from pydantic import model_validator
 
 from headrace.contract.sampling import Score
 from headrace.frontend import Frontend
@@ -14,28 +14,23 @@ from headrace.frontend.fields import Batch, Count, TokenIds, TopLogprobs
 from headrace.frontend.request import GenerationRequest, Logprobs
 from headrace.frontend.tokenizer import Tokenizer
 from headrace.server.bodies import takes
-from headrace.server.openai import OpenAIBody, OpenAIReplies
+from headrace.server.openai import OpenAIBody, OpenAIReplies, id_as_token
 from headrace.server.respond import GenerationResponse
 
 DEFAULT_MAX_TOKENS = 16
+CONTINUATION_BYTES = range(0x80, 0xC0)  # of UTF-8
 
 router = APIRouter()
 
 
 class CompletionBody(OpenAIBody):
-    unsupported = OpenAIBody.unsupported | {"suffix"}
+    unsupported = frozenset({"suffix", "prompt_embeds"})
+    accepts_only = MappingProxyType({"add_special_tokens": (True,)})
 
     prompt: str | TokenIds | Batch[str] | Batch[TokenIds]
     max_tokens: Count | None = None
     logprobs: TopLogprobs | None = None
     echo: bool = False
-    best_of: Count = 1
-
-    @model_validator(mode="after")
-    def _check_best_of(self) -> Self:
-        if self.best_of > self.n:
-            raise ValueError("best_of above n is not supported. Ask for that many with n and logprobs, and choose")
-        return self
 
     def requests(self) -> list[GenerationRequest]:
         sampling = self.sampling(self.max_tokens, {"max_new_tokens": DEFAULT_MAX_TOKENS})
@@ -48,40 +43,75 @@ class CompletionBody(OpenAIBody):
         )
 
 
-class LogprobTable:
-    """One choice's logprobs in OpenAI's older layout. It follows the text, to know each token's offset in it."""
+class Offsets:
+    """Follows a text, to know where each token stands. One that splits a character stands at that character."""
 
     def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
         self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         self._detokenizer = Detokenizer(tokenizer, skip_special_tokens)
-        self._offset = 0
+        self._length = 0
+
+    def push(self, token_id: int) -> int:
+        spelled = b"" if token_id in self._skipped else self._tokenizer.token_bytes(token_id)
+        if spelled and spelled[0] not in CONTINUATION_BYTES:  # a character that is unfinished stays so, before it
+            self._length += len(self._detokenizer.flush())
+        offset = self._length
+        self._length += len(self._detokenizer.push(token_id))
+        return offset
+
+
+class LogprobTable:
+    """One choice's logprobs in OpenAI's older layout."""
+
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, as_ids: bool) -> None:
+        self._tokenizer = tokenizer
+        self._as_ids = as_ids
+        self._output = Offsets(tokenizer, skip_special_tokens)
+        self._echoed = 0  # characters
         self._rows: list[tuple[str, float | None, dict[str, float] | None, int]] = []
 
-    def extend(self, token_ids: Sequence[int], scores: Sequence[Score | None]) -> None:
-        spell = self._tokenizer.token_text
+    def extend(self, token_ids: Sequence[int], scores: Sequence[Score]) -> None:
         for token_id, score in zip(token_ids, scores, strict=False):
-            top: dict[str, float] = {}
-            for other, logprob in score.top if score else ():
-                top.setdefault(spell(other), logprob)  # two tokens can read alike, and the better must not be lost
-            self._rows.append((spell(token_id), score.logprob if score else None, top if score else None, self._offset))
-            self._offset += len(self._detokenizer.push(token_id))
+            self._add(token_id, score, self._echoed + self._output.push(token_id))
 
     def echo(self, prompt: str, token_ids: Sequence[int], scores: Sequence[Score]) -> None:
-        # The tokenizer may have put a BOS or a space before the prompt. Those are not echoed, and take no room.
-        follower = Detokenizer(self._tokenizer, skip_special_tokens=False)
-        pieces = [follower.push(token_id) for token_id in token_ids]
-        offset = min(0, len(prompt) - sum(map(len, pieces)))
-        self.extend(token_ids, [None, *scores])
-        for index, (token, logprob, top, _) in enumerate(self._rows):
-            self._rows[index] = (token, logprob, top, max(0, offset))
-            offset += len(pieces[index])
-        self._detokenizer.flush()
-        self._offset = len(prompt)
+        follower = Offsets(self._tokenizer, skip_special_tokens=False)
+        offsets = [follower.push(token_id) for token_id in token_ids]
+        # The tokenizer may have put a BOS or a space before the prompt, or an EOS after. Those take no room.
+        spelled = b"".join(map(self._tokenizer.token_bytes, token_ids)).decode(errors="replace")
+        before = spelled.rfind(prompt) if prompt in spelled else max(0, len(spelled) - len(prompt))
+        for token_id, score, offset in zip(token_ids, [None, *scores], offsets, strict=False):
+            self._add(token_id, score, max(0, min(offset - before, len(prompt))))
+        self._echoed = len(prompt)
 
     def take(self) -> dict[str, list[Any]]:
         rows, self._rows = self._rows, []
         names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
         return {name: [row[column] for row in rows] for column, name in enumerate(names)}
+
+    def _add(self, token_id: int, score: Score | None, offset: int) -> None:
+        token = self._spell(token_id)
+        if score is None:
+            self._rows.append((token, None, None, offset))
+            return
+        # Two tokens can have the same bytes. The spelling goes to the one that stands here, or else to the likelier.
+        owners = {token: token_id} if token_id in dict(score.top) else {}
+        top = {}
+        for other, logprob in score.top:
+            key = self._spell(other)
+            top[key if owners.setdefault(key, other) == other else id_as_token(other)] = logprob
+        self._rows.append((token, score.logprob, top, offset))
+
+    def _spell(self, token_id: int) -> str:
+        """As OpenAI does, which writes out the bytes of a token that splits a character."""
+        if self._as_ids:
+            return id_as_token(token_id)
+        spelled = self._tokenizer.token_bytes(token_id)
+        try:
+            return spelled.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + spelled.decode("ascii", "backslashreplace")
 
 
 class CompletionReplies(OpenAIReplies):
@@ -110,8 +140,8 @@ class CompletionReplies(OpenAIReplies):
         choice: dict[str, Any] = {"text": (echoed or "") + piece.text}
         if self._body.logprobs is not None:
             if first:
-                tokenizer = self._text.tokenizer("logprobs")
-                self._tables[completion.index] = LogprobTable(tokenizer, self._body.skip_special_tokens)
+                tokenizer, as_ids = self._text.tokenizer("logprobs"), self._body.return_tokens_as_token_ids
+                self._tables[completion.index] = LogprobTable(tokenizer, self._body.skip_special_tokens, as_ids)
             table = self._tables[completion.index]
             if echoed is not None:
                 table.echo(echoed, prompt_ids, completion.prompt_scores)

@@ -10,10 +10,11 @@ from pydantic import Field
 
 from headrace.contract.errors import RequestError
 from headrace.frontend import Frontend
-from headrace.frontend.conversation import Conversation
-from headrace.frontend.fields import Batch, Fields, TokenIds, parse
+from headrace.frontend.adapters import AdapterChoice
+from headrace.frontend.fields import Batch, Fields, Name, TokenIds, parse
 from headrace.frontend.limits import MAX_TOKENIZED, Allowance
 from headrace.server.bodies import takes
+from headrace.server.chat import TemplateFields
 from headrace.server.spec import query_of
 from headrace.server.wire import frontend_of, json_response
 
@@ -29,12 +30,16 @@ class AbortBody(Fields):
     abort_all: bool = False
 
 
-class TokenizeBody(Conversation):
+class TokenizeBody(TemplateFields):
+    unsupported = frozenset({"return_token_strs"})
+
+    model: Name | None = None
     prompt: str | Batch[str] | None = None
     add_special_tokens: bool = True
 
 
 class DetokenizeBody(Fields):
+    model: Name | None = None
     tokens: TokenIds | Batch[TokenIds]
     skip_special_tokens: bool = True
 
@@ -70,10 +75,10 @@ async def list_models(request: Request) -> Response:
 
 @router.get("/v1/models/{name:path}")
 async def get_model(request: Request, name: str) -> Response:
-    frontend = frontend_of(request)
-    if (card := next((each for each in _model_cards(frontend) if each["id"] == name), None)) is None:
-        raise RequestError(f"There is no model {name}. This server has {frontend.model_name}.", 404)
-    return json_response(card)
+    cards = {card["id"]: card for card in _model_cards(frontend_of(request))}
+    if name not in cards:
+        raise RequestError(f"The model {name!r:.200} does not exist. This server has {', '.join(cards)}.", 404)
+    return json_response(cards[name])
 
 
 @router.get("/flush_cache", openapi_extra=query_of(FlushQuery))
@@ -95,6 +100,7 @@ async def abort_request(frontend: Frontend, body: AbortBody) -> Response:
 @router.post("/v1/tokenize")
 @takes(TokenizeBody)
 def tokenize(frontend: Frontend, body: TokenizeBody) -> Response:
+    frontend.adapters.resolve(AdapterChoice(model=body.model))
     return json_response(_tokenize(frontend, body))
 
 
@@ -102,6 +108,7 @@ def tokenize(frontend: Frontend, body: TokenizeBody) -> Response:
 @router.post("/v1/detokenize")
 @takes(DetokenizeBody)
 def detokenize(frontend: Frontend, body: DetokenizeBody) -> Response:
+    frontend.adapters.resolve(AdapterChoice(model=body.model))
     return json_response(_detokenize(frontend, body))
 
 

@@ -44,4 +44,4 @@ class ScoreReplies(Replies):
 @router.post("/v1/score")
 @takes(ScoreBody)
 def score(frontend: Frontend, body: ScoreBody) -> Response:
-    return GenerationResponse(frontend, body.jobs(frontend, bounded=True), ScoreReplies(body, frontend))
+    return GenerationResponse(frontend, body.own_jobs(frontend, bounded=True), ScoreReplies(body, frontend))

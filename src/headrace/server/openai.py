@@ -1,14 +1,14 @@
 """What OpenAI's two completion routes have in common."""
 
-import json
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from types import MappingProxyType
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import AliasChoices, Field, model_validator
 
 from headrace.contract.errors import RequestError
 from headrace.contract.sampling import Score
@@ -16,6 +16,7 @@ from headrace.frontend import Frontend
 from headrace.frontend.adapters import AdapterChoice
 from headrace.frontend.completion import Completion
 from headrace.frontend.fields import (
+    CONSTRAINTS,
     MEDIA_FIELDS,
     TILING_FIELDS,
     CommonSampling,
@@ -30,71 +31,84 @@ from headrace.frontend.fields import (
     parse,
 )
 from headrace.frontend.limits import MAX_CHOICES
+from headrace.frontend.replies import cached_tokens_details
 from headrace.frontend.request import GenerationRequest, Logprobs, processor_names
 from headrace.frontend.routed import RoutedFields
 from headrace.frontend.tokenizer import Tokenizer
+from headrace.server.structured import Asked, StructuredFields
+
+UNSET = -1  # vLLM's spelling, for a seed or a budget
 
 
 class StreamOptions(Fields):
+    unsupported = frozenset({"include_internal_content"})
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class NamedSchema(Fields):
-    json_schema: dict[str, Any] = Field(alias="schema")
-
-
-class ResponseFormat(Fields):
-    model_config = ConfigDict(extra="allow")  # a structural tag's own fields
-
-    type: Literal["text", "json_object", "json_schema", "structural_tag"]
-    json_schema: NamedSchema | None = None
-
-    def constraint(self) -> dict[str, str]:
-        """As a field of `sampling_params`."""
-        match self.type, self.json_schema:
-            case "json_object", _:
-                return {"json_schema": '{"type": "object"}'}
-            case "json_schema", None:
-                raise RequestError("response_format.json_schema is missing.")
-            case "json_schema", NamedSchema(json_schema=schema):
-                return {"json_schema": json.dumps(schema)}
-            case "structural_tag", _:
-                return {"structural_tag": json.dumps(self.model_extra)}
-        return {}
-
-
-class OpenAIBody(CommonSampling, RoutedFields):
-    unsupported = MEDIA_FIELDS | TILING_FIELDS | {"session_params"}
+class OpenAIBody(CommonSampling, RoutedFields, StructuredFields):
+    unsupported = MEDIA_FIELDS | TILING_FIELDS | {
+        "session_params", "return_spec_tokens_details",
+        # vLLM's
+        "use_beam_search", "watermarking", "vllm_xargs", "kv_transfer_params", "ec_transfer_params",
+        "return_weight_versions", "return_token_offsets", "routed_experts_prompt_start",
+    }  # fmt: skip
+    accepts_only = MappingProxyType({
+        "prompt_logprobs": (),
+        "logprob_token_ids": (),
+        "truncate_prompt_tokens": (),
+        "repetition_detection": ({}, {"max_pattern_size": 0, "min_pattern_size": 0, "min_count": 0}),
+    })  # fmt: skip
 
     model: Name | None = None
     lora_path: Name = ""
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     seed: Seed | None = None
     min_tokens: Count | None = None
-    response_format: ResponseFormat | None = None
+    best_of: Count = 1
+    thinking_token_budget: Annotated[int, Field(ge=UNSET, lt=2**31)] = UNSET
+    include_stop_str_in_output: bool = False
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
-    rid: Name = Field(default_factory=lambda: uuid.uuid4().hex)
+    rid: Name = Field(default_factory=lambda: uuid.uuid4().hex, validation_alias=AliasChoices("rid", "request_id"))
     cache_salt: Name = ""
     extra_key: Name = ""
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    return_cached_tokens_details: bool = False
     priority: Priority = 0
     return_hidden_states: HiddenStates = False
     return_routed_experts: bool = False
     routed_experts_start_len: Count = 0
     custom_logit_processor: str | Many[str] = ""
 
+    @model_validator(mode="after")
+    def _check_best_of(self) -> Self:
+        if self.best_of > self.n:
+            raise ValueError("best_of above n is not supported. Ask for that many with n and logprobs, and choose")
+        return self
+
     def sampling(self, max_tokens: int | None, defaults: Mapping[str, Any]) -> SamplingFields:
         """The route's `defaults` do not count as set, since the operator's come before them."""
         fields = {name: getattr(self, name) for name in self.model_fields_set.intersection(CommonSampling.model_fields)}
-        if self.response_format and (constraint := self.response_format.constraint()):
-            if any(fields.get(name) for name in constraint):
-                raise RequestError(f"response_format and {min(constraint)} cannot be set together.")
-            fields |= constraint
-        renamed = {"sampling_seed": self.seed, "max_new_tokens": max_tokens, "min_new_tokens": self.min_tokens}
-        own = {name: value for name, value in renamed.items() if value is not None} | fields
+        renamed = {
+            "sampling_seed": None if self.seed == UNSET else self.seed,
+            "max_new_tokens": max_tokens,
+            "min_new_tokens": self.min_tokens,
+            "max_thinking_tokens": None if self.thinking_token_budget == UNSET else self.thinking_token_budget,
+        }
+        own = {name: value for name, value in renamed.items() if value is not None} | fields | self._grammar()
+        if self.include_stop_str_in_output:
+            own["no_stop_trim"] = True
         return SamplingFields.model_construct(set(own), **vars(parse(SamplingFields, {**defaults, **own})))
+
+    def _grammar(self) -> dict[str, str]:
+        """Several fields may ask for the same one."""
+        asked = self.grammars() | {name: Asked(name, source) for name in CONSTRAINTS if (source := getattr(self, name))}
+        if len(set(asked.values())) > 1:
+            raise RequestError(f"{' and '.join(asked)} cannot be set together.")
+        return dict(asked.values())
 
     def request(
         self, prompt: str | list[int], field: str, sampling: SamplingFields, logprobs: Logprobs | None, suffix: str = ""
@@ -150,6 +164,7 @@ class OpenAIReplies(ABC):
 
     def __init__(self, body: OpenAIBody, frontend: Frontend) -> None:
         self._options = body.stream_options
+        self._with_cache_details = body.return_cached_tokens_details
         self._usage = Usage(body.n)
         self._envelope = {"id": body.rid, "created": int(time.time()), "model": body.model or frontend.model_name}
         self._chunk_envelope = self._envelope | {"object": self.chunk_object}
@@ -162,19 +177,19 @@ class OpenAIReplies(ABC):
     def chunk_choices(self, completion: Completion, first: bool) -> list[dict[str, Any]]: ...
 
     def whole(self, completions: list[Completion]) -> dict[str, Any]:
-        choices = [_choice(each, self.whole_choice(each), last=True) for each in completions]
+        choices = [self._placed(each, self.whole_choice(each), last=True) for each in completions]
         metadata = {"weight_version": completions[0].weight_version}
         contents = {"choices": choices, "usage": self._usage.after(completions), "metadata": metadata}
-        return {**self._envelope, "object": self.whole_object, **contents, **_extension(completions[0])}
+        return {**self._envelope, "object": self.whole_object, **contents, **self._extension(completions[0])}
 
     def events(self, completion: Completion) -> Iterable[Any]:
         choices = self.chunk_choices(completion, first=completion.index not in self._begun)
         self._begun.add(completion.index)
         usage = self._usage.after([completion]) if self._options.continuous_usage_stats else None
-        return [self._chunk([_choice(completion, choice, choice is choices[-1])], usage) for choice in choices]
+        return [self._chunk([self._placed(completion, choice, choice is choices[-1])], usage) for choice in choices]
 
     def last_events(self, completions: list[Completion]) -> Iterable[Any]:
-        if extension := _extension(completions[0]):
+        if extension := self._extension(completions[0]):
             yield self._chunk([], None) | extension
         if self._options.include_usage:
             yield self._chunk([], self._usage.after(completions))
@@ -182,26 +197,36 @@ class OpenAIReplies(ABC):
     def _chunk(self, choices: list[dict[str, Any]], usage: dict[str, Any] | None) -> dict[str, Any]:
         return {**self._chunk_envelope, "choices": choices, "usage": usage}
 
+    def _placed(self, completion: Completion, contents: dict[str, Any], last: bool) -> dict[str, Any]:
+        """A choice, with its index and, if it is the `last` of its completion, how that ended."""
+        choice = {"index": completion.index, "logprobs": None, "finish_reason": None, "matched_stop": None, **contents}
+        if last and completion.finish:
+            choice["finish_reason"] = "tool_calls" if completion.called_tools else completion.finish.reason
+            choice["matched_stop"] = completion.matched
+            if completion.hidden_states:
+                choice["hidden_states"] = completion.hidden_states[-1]
+            if completion.index:  # SGLang has a place only for the first choice's, in the reply itself
+                choice |= self._extension(completion)
+        return choice
 
-def logprob_entry(tokenizer: Tokenizer, token_id: int, score: Score) -> dict[str, Any]:
+    def _extension(self, completion: Completion) -> dict[str, Any]:
+        extension: dict[str, Any] = {}
+        if completion.request.experts_from is not None:
+            extension["routed_experts"] = completion.routed_experts
+        if self._with_cache_details:
+            extension["cached_tokens_details"] = cached_tokens_details(completion)
+        return {"sglext": extension} if extension else {}
+
+
+def logprob_entry(tokenizer: Tokenizer, token_id: int, score: Score, as_ids: bool = False) -> dict[str, Any]:
     def entry(token_id: int, logprob: float) -> dict[str, Any]:
         spelled = tokenizer.token_bytes(token_id)
-        return {"token": spelled.decode(errors="replace"), "bytes": list(spelled), "logprob": logprob}
+        token = id_as_token(token_id) if as_ids else spelled.decode(errors="backslashreplace")
+        return {"token": token, "bytes": list(spelled), "logprob": logprob}
 
     return entry(token_id, score.logprob) | {"top_logprobs": [entry(*each) for each in score.top]}
 
 
-def _choice(completion: Completion, contents: dict[str, Any], last: bool) -> dict[str, Any]:
-    choice = {"index": completion.index, "logprobs": None, "finish_reason": None, "matched_stop": None, **contents}
-    if last and completion.finish:
-        choice["finish_reason"] = "tool_calls" if completion.called_tools else completion.finish.reason
-        choice["matched_stop"] = completion.matched
-        if completion.hidden_states:
-            choice["hidden_states"] = completion.hidden_states[-1]
-        if completion.index:  # SGLang has a place only for the first choice's, in the reply itself
-            choice |= _extension(completion)
-    return choice
-
-
-def _extension(completion: Completion) -> dict[str, Any]:
-    return {} if completion.request.experts_from is None else {"sglext": {"routed_experts": completion.routed_experts}}
+def id_as_token(token_id: int) -> str:
+    """As vLLM writes it."""
+    return f"token_id:{token_id}"

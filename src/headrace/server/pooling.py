@@ -3,15 +3,16 @@
 import base64
 import time
 import uuid
+from types import MappingProxyType
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Response
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from headrace.contract.errors import RequestError
 from headrace.frontend import Frontend
 from headrace.frontend.completion import Completion
-from headrace.frontend.fields import Batch, Many
+from headrace.frontend.fields import Batch, Count, Many, or_string
 from headrace.frontend.judging import judged_scores, judging_jobs
 from headrace.frontend.limits import MAX_SEQUENCES
 from headrace.frontend.pooling import (
@@ -32,6 +33,8 @@ from headrace.server.respond import GenerationResponse, Replies
 
 LANGCHAIN_HINT = " LangChain sends OpenAI's token ids unless it has check_embedding_ctx_length=False."
 
+Documents = Annotated[Many[str], Field(min_length=1, max_length=MAX_SEQUENCES)]
+
 router = APIRouter()
 
 
@@ -45,6 +48,8 @@ class ListBody(PoolingFields):
 
 
 class EmbeddingsBody(ListBody):
+    accepts_only = MappingProxyType({"embed_dtype": ("float32",), "endianness": ("native", "little")})
+
     encoding_format: Literal["float", "base64"] = "float"
 
     def own_jobs(self, frontend: Frontend) -> list[Job]:
@@ -71,6 +76,8 @@ class ClassifyBody(ListBody):
         logits, config = self.vectors(frontend, completions), frontend.text.config
         independent = logits.shape[1] == 1 or config.get("problem_type") == "multi_label_classification"
         names, rows = config.get("id2label") or {}, sigmoid(logits) if independent else softmax(logits)
+        if self.use_activation is False:
+            rows = logits
         data = [
             {"index": index, "label": names.get(str(best), f"LABEL_{best}"), "probs": row, "num_classes": len(row)}
             for index, (best, row) in enumerate(zip(logits.argmax(1).tolist(), rows.tolist(), strict=True))
@@ -81,9 +88,9 @@ class ClassifyBody(ListBody):
 
 class RerankBody(PairsBody):
     query: str
-    instruct: str | None = None
-    documents: Annotated[Many[str], Field(min_length=1, max_length=MAX_SEQUENCES)]
-    top_n: Annotated[int, Field(ge=1)] | None = None
+    instruct: str | None = Field(None, validation_alias=AliasChoices("instruct", "instruction"))
+    documents: Annotated[Documents, or_string(Documents, lambda document: [document])]
+    top_n: Count = 0  # all
     return_documents: bool = True
 
     def own_jobs(self, frontend: Frontend) -> list[Job]:
@@ -95,7 +102,7 @@ class RerankBody(PairsBody):
 
     def reply(self, frontend: Frontend, completions: list[Completion]) -> list[dict[str, Any]]:
         scores = self.scores(frontend, completions) if frontend.text.pooling else judged_scores(completions)
-        ranked = sorted(enumerate(scores), key=lambda entry: -entry[1])[: self.top_n]
+        ranked = sorted(enumerate(scores), key=lambda entry: -entry[1])[: self.top_n or None]
         return [
             {"score": score, "index": index, "meta_info": meta_info(completions[index])}
             | ({"document": self.documents[index]} if self.return_documents else {})

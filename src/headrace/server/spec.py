@@ -45,6 +45,7 @@ class BodySchemas(GenerateJsonSchema):
             if isinstance(field.validation_alias, AliasChoices):
                 properties |= dict.fromkeys(map(str, field.validation_alias.choices), properties[name])
         properties |= dict.fromkeys(sorted(kind.unsupported), UNSUPPORTED)
+        properties |= {name: UNSUPPORTED | {"enum": [None, *values]} for name, values in kind.accepts_only.items()}
         return described | {"maxProperties": MAX_KEYS}
 
     def field_title_should_be_set(self, schema: Any) -> bool:
