@@ -81,7 +81,7 @@ def test_a_request_that_names_no_processor_calls_none(engine, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "params", "message"),
     [
-        ("nope", {}, "must name registered processors: banned_tokens, banned_words, checksum"),
+        ("nope", {}, "must name registered processors: .*banned_tokens, banned_words, checksum"),
         ("banned_tokens", {}, "token_ids"),
         ("banned_tokens", {"token_ids": [-1]}, "token_ids"),
         ("banned_tokens", {"token_ids": [VOCAB]}, "outside the vocabulary"),

@@ -11,11 +11,11 @@ from openai.types.chat import completion_create_params as chat_create_params
 from headrace.contract.errors import RequestError
 from headrace.frontend.fields import parse
 from headrace.server.openai import StreamOptions
-from tests.server.agents import requests_made, serve_for_agents
+from tests.server.agents import serve_for_agents
 from tests.server.routes import body_for, every_route, streamed, whole
 from tests.server.samples import LEAST
 from tests.support.request_fields import BODIES, ignored, refused
-from tests.support.tiny import random_model
+from tests.support.tiny import BOS, random_model
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 PROMPT = [5, 6, 7]
@@ -173,10 +173,26 @@ def test_vllms_names_for_what_sglang_also_has_are_honoured(server, path):
     assert server.ask(path, **LEAST[path], request_id="mine")["id"] == "mine"
 
 
-def test_a_score_has_its_callers_id_and_salt(server):
-    with requests_made() as requests:
-        server.ask("/v1/score", **LEAST["/v1/score"], rid="mine", cache_salt="secret")
-    assert [(each.rid, each.cache_partition[0]) for each in requests] == [("mine", "secret")]
+def test_a_score_keeps_to_the_cache_of_its_salt(server):
+    prompt = list(range(50, 90))
+    server.ask("/v1/score", query=prompt, items=[[1]], label_token_ids=[1], cache_salt="secret")
+    usages = [server.ask(COMPLETE, prompt=prompt, max_tokens=1, cache_salt=salt)["usage"] for salt in ("", "secret")]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 32]
+
+
+def test_a_completion_can_go_without_the_tokenizers_special_tokens(server):
+    for adds, expected in [(True, [BOS, 97]), (False, [97])]:
+        reply = server.ask(COMPLETE, **LEAST[COMPLETE], add_special_tokens=adds, return_token_ids=True)
+        assert reply["choices"][0]["prompt_token_ids"] == expected
+
+
+def test_only_a_strict_schema_is_refused_for_what_no_grammar_enforces(server):
+    schema = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+    for strict, status in [(False, 200), (True, 400)]:
+        response_format = {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
+        assert (
+            server.post(CHAT, json=body_for(CHAT, max_tokens=1, response_format=response_format)).status_code == status
+        )
 
 
 def test_the_details_of_cached_tokens_are_where_sglangs_benchmark_reads_them(server):

@@ -32,7 +32,7 @@ def judging_jobs(
     sampling = SamplingFields(max_new_tokens=0, temperature=1.0, return_original_logprob=False)
 
     def encode(document: str) -> list[int]:
-        prompt = tokenizer.encode(_question(chat, (query, document), instruct))
+        prompt = tokenizer.encode(tokenizer.fit(_question(chat, (query, document), instruct), cut=False))
         if len(prompt) > limit:  # cutting it would lose the end of the question
             raise RequestError(f"This model's maximum context length is {limit} tokens, but {NAME} has {len(prompt)}.")
         size.inputs.spend(len(prompt))  # now, since each prompt repeats the query

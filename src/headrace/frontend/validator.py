@@ -25,6 +25,7 @@ from headrace.frontend.fitting import check_uncut, check_whole, salted, unlisted
 from headrace.frontend.processors import choose_processors
 from headrace.frontend.request import GenerationRequest, Job, Logprobs
 from headrace.frontend.routed import bootstrap_of, dp_rank_of, prefill_only
+from headrace.frontend.schemas import ResponseSchemas
 from headrace.frontend.stops import compile_stop_regex
 from headrace.frontend.structural import structural_grammar
 from headrace.frontend.text import ModelText
@@ -45,6 +46,7 @@ class Validator:
         self._engine = engine
         self._adapters = adapters
         self._preferred = preferred_sampling(flags)
+        self.schemas = ResponseSchemas()
         self._ids = count()
         self._seeds = random.Random(flags.random_seed)
         settings = (os.environ.get(name, "").lower() for name in ORIGINAL_LOGPROB_VARIABLES)
@@ -133,6 +135,10 @@ class Validator:
         bootstrap = request.meeting and bootstrap_of(request.meeting, self._flags, packed, salt, media)
         if bootstrap and self._flags.disaggregation_mode == "prefill":
             request, sampling, logprobs, constraint = prefill_only(request), NO_TOKENS, None, None
+        check = None
+        if constraint and constraint.kind == "json_schema":
+            grammar, check = self.schemas.read(constraint.source, request.strict_schema)
+            constraint = replace(constraint, source=grammar)
 
         jobs = []
         for index in range(fields.n):
@@ -142,7 +148,7 @@ class Validator:
                 adapter, dp_rank, bootstrap,
             )  # fmt: skip
             rid = f"{request.rid}_{index}" if fields.n > 1 else request.rid
-            jobs.append(Job(rid, request, prompt, submit, stop_patterns))
+            jobs.append(Job(rid, request, prompt, submit, stop_patterns, check))
         return jobs
 
     def _check_options(self, request: GenerationRequest) -> None:
@@ -167,10 +173,13 @@ class Validator:
 
     def _prompt(self, request: GenerationRequest, attachments: Sequence[Attachment]) -> Prompt:
         prompt = request.prompt
+        if isinstance(prompt, str):
+            cut = self._flags.allow_auto_truncate and not attachments
+            prompt = self._text.tokenizer(request.prompt_field).fit(prompt, cut)
         if attachments:
             return self._text.bind(prompt, attachments)
         if isinstance(prompt, str):
-            prompt = self._text.tokenizer(request.prompt_field).encode(prompt)
+            prompt = self._text.tokenizer(request.prompt_field).encode(prompt, request.add_special_tokens)
         if not prompt:
             raise RequestError(f"{request.prompt_field} is empty, and the model needs at least one token.")
         return Prompt(prompt, request.media)

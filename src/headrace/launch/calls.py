@@ -19,7 +19,7 @@ from headrace.frontend.replies import NativeReplies
 from headrace.frontend.request import Job
 
 PROGRESS_AFTER_SECONDS = 2.0
-# Keywords of SGLang's `Engine` that only help to route or trace a call, or qualify another that is refused.
+# Keywords of SGLang's `Engine` that change no result: they route or trace a call, or qualify a refused one.
 HINTS = frozenset({
     "session_id", "routing_key", "disagg_prefill_dp_rank", "kv_hints", "mm_hashes", "mm_content_hashes",
     "external_trace_header", "mm_routing_labels", "sampling_logprobs_mode", "embed_override_token_id",

@@ -1,7 +1,7 @@
 """/v1/completions"""
 
 from collections.abc import Sequence
-from types import MappingProxyType
+from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -25,22 +25,22 @@ router = APIRouter()
 
 class CompletionBody(OpenAIBody):
     unsupported = frozenset({"suffix", "prompt_embeds"})
-    accepts_only = MappingProxyType({"add_special_tokens": (True,)})
 
     prompt: str | TokenIds | Batch[str] | Batch[TokenIds]
     max_tokens: Count | None = None
     logprobs: TopLogprobs | None = None
     echo: bool = False
+    add_special_tokens: bool = True
 
     def requests(self) -> list[GenerationRequest]:
         sampling = self.sampling(self.max_tokens, {"max_new_tokens": DEFAULT_MAX_TOKENS})
         logprobs = None if self.logprobs is None else Logprobs(self.logprobs, start=0 if self.echo else -1)
         given: Any = self.prompt
         if isinstance(given, str) or not given or isinstance(given[0], int):
-            return self.routed([self.request(given, "prompt", sampling, logprobs)])
-        return self.routed(
-            [self.request(each, "prompt", sampling, logprobs, f"_{at}") for at, each in enumerate(given)]
-        )
+            requests = [self.request(given, "prompt", sampling, logprobs)]
+        else:
+            requests = [self.request(each, "prompt", sampling, logprobs, f"_{at}") for at, each in enumerate(given)]
+        return self.routed([replace(each, add_special_tokens=self.add_special_tokens) for each in requests])
 
 
 class Offsets:

@@ -118,6 +118,7 @@ class OpenAIBody(CommonSampling, RoutedFields, StructuredFields):
             sampling=sampling,
             prompt_field=field,
             takes_preferred=True,
+            strict_schema=self.strict_schema,
             stream=self.stream,
             logprobs=logprobs,
             cache_partition=(self.cache_salt, self.extra_key),

@@ -24,6 +24,7 @@ class Asked(NamedTuple):
 
 class NamedSchema(Fields):
     json_schema: dict[str, Any] | None = Field(None, alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(Fields):
@@ -90,6 +91,11 @@ class StructuredFields(Fields):
     guided_regex: str | None = None
     guided_choice: Choices | None = None
     guided_grammar: str | None = None
+
+    @property
+    def strict_schema(self) -> bool:
+        named = self.response_format and self.response_format.json_schema
+        return bool(named and named.strict)
 
     def grammars(self) -> dict[str, Asked]:
         """By the field that asks for each."""
