@@ -105,6 +105,14 @@ def test_an_image_is_encoded_once_for_all_prompts_of_one_salt(engine, towers):
     assert towers.runs == 3
 
 
+def test_an_image_is_decoded_once(engine, monkeypatch):
+    data, decoders, find = file_of(picture(51, 52, seed=11), "JPEG"), [], Image._getdecoder
+    monkeypatch.setattr(Image, "_getdecoder", lambda *arguments: decoders.append(arguments) or find(*arguments))
+    for text in (QUESTION, "Again: " + QUESTION):
+        engine.generate(text, greedy(1), image_data=data)
+    assert [name for _, name, *_ in decoders].count("jpeg") == 1
+
+
 def test_text_is_served_while_a_tower_works_and_the_waiting_request_can_be_aborted(engine, towers):
     towers.open.clear()
     stream = engine.generate(QUESTION, greedy(2), image_data=picture(50, 50, seed=8), stream=True, rid="slow")
@@ -118,7 +126,7 @@ def test_text_is_served_while_a_tower_works_and_the_waiting_request_can_be_abort
 def test_a_tower_that_fails_harms_only_its_request_and_is_tried_again(engine, towers):
     image = picture(50, 50, seed=9)
     towers.error = RuntimeError("it broke")
-    with pytest.raises(RequestError, match="image could not be encoded: it broke"):
+    with pytest.raises(RequestError, match="Image 1 could not be encoded: it broke"):
         logprobs(engine, image)
     towers.error = None
     assert logprobs(engine, image).isfinite().all()
@@ -151,6 +159,7 @@ def test_images_work_with_grammars_drafts_and_preemption(family, tmp_path):
     [
         ("No marker.", PICTURE, r"1 image inputs, but its prompt has 0 markers .* <\|image_pad\|>"),
         ([QUESTION] * 2, [PICTURE] * 3, "image_data has 3 entries, for 2 prompts"),
+        (2 * QUESTION, [PICTURE, file_of(PICTURE)[:300]], "Image 2 .* damaged or incomplete"),
         (QUESTION, 5, "Image 1 cannot be used"),
         (QUESTION, "absent.png", "No such file"),
     ],

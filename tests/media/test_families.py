@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from headrace.contract.media import Upload
 from tests.media.families import CASES
 from tests.support.engines import open_engine
-from tests.support.vision import ask, picture
+from tests.support.vision import ask, file_of, picture
 
 WIDE, TALL = picture(70, 41), picture(33, 90, seed=1)
 
@@ -39,6 +40,20 @@ def test_logprobs_match_the_reference_with_none_one_and_two_images(served):
         prompt, expected = reference.logprobs(text, images, reply["output_ids"])
         assert reply["prompt_token_ids"] == prompt
         torch.testing.assert_close(logprobs, expected, atol=1e-3, rtol=0)
+
+
+def test_a_reduced_image_gives_the_tokens_and_nearly_the_tensors_of_the_whole_one(served, monkeypatch):
+    """Huge is scaled down here, as the towers are, so a side that rounds to another pixel counts for much."""
+    monkeypatch.setattr("headrace.media.images.ORDINARY_PIXELS", 100_000)
+    monkeypatch.setattr("headrace.media.images.LEAST_REDUCED_SIDE", 96)
+    processor, image = served[0]._frontend.text.open_processor(), picture(1280, 768)
+    upload, spelling = processor.spell(Upload("image", file_of(image), among_few=True), 0)
+    whole, reduced = processor.process(image, upload), processor.inputs(upload)
+    assert upload.reduction > 1 and spelling.endswith(whole.spelling)
+    for name, expected in whole.inputs.items():
+        if torch.as_tensor(expected).is_floating_point():
+            assert reduced[name].shape == expected.shape
+            assert (reduced[name] - expected).abs().mean() < 0.1 * expected.std()
 
 
 def test_a_request_gets_the_same_answer_alone_in_a_batch_and_from_the_cache(served, device):

@@ -4,11 +4,11 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFile, ImageOps
 
 from headrace.contract.errors import RequestError
 from headrace.contract.media import Upload
-from headrace.media.images import open_image, save_image
+from headrace.media.images import blank_image, measure_image, open_image, save_image
 from tests.support.vision import file_of, picture
 
 PICTURE = picture(60, 40)
@@ -18,7 +18,11 @@ ORIENTATION = 0x0112
 
 
 def opened(data, most_pixels=10**6, **options):
-    return np.asarray(open_image(Upload("image", data, **options), most_pixels)).astype(int)
+    """The front end has counted its tokens from the header's size."""
+    upload = Upload("image", data, **options)
+    pixels = open_image(upload, most_pixels)
+    assert pixels.size == blank_image(measure_image(upload, most_pixels), upload).size
+    return np.asarray(pixels).astype(int)
 
 
 @pytest.mark.parametrize(
@@ -57,6 +61,39 @@ def test_a_photo_is_turned_as_its_exif_says(orientation, turns):
     data = file_of(PICTURE, "JPEG", exif=exif, quality=98, subsampling=0)
     for file in (data, save_image(Image.open(io.BytesIO(data)))):
         assert np.abs(opened(file) - np.rot90(PIXELS, turns)).mean() <= 2
+
+
+@pytest.mark.parametrize("orientation", range(10))
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_each_orientation_gives_the_pixels_that_pillow_does(kind, orientation):
+    exif = Image.Exif()
+    exif[ORIENTATION] = orientation
+    data = file_of(PICTURE, kind, exif=exif)
+    assert np.array_equal(opened(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+
+
+def test_a_png_may_have_its_exif_after_its_pixels():
+    exif = Image.Exif()
+    exif[ORIENTATION] = 8
+    data = file_of(PICTURE, exif=exif)
+    first, pixels, end = (data.index(name) - 4 for name in (b"eXIf", b"IDAT", b"IEND"))
+    assert np.array_equal(opened(data[:first] + data[pixels:end] + data[first:pixels] + data[end:]), np.rot90(PIXELS))
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP"])
+def test_measuring_decodes_nothing(kind, monkeypatch):
+    data, loads = file_of(PICTURE, kind), []
+    monkeypatch.setattr(ImageFile.ImageFile, "load", loads.append)
+    assert measure_image(Upload("image", data), 10**6) == (60, 40) and not loads
+
+
+@pytest.mark.parametrize("reduction", [2, 4, 8])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP"])
+def test_a_reduced_image_has_the_means_of_its_squares(kind, reduction):
+    data = file_of(picture(403, 301), kind, quality=98, subsampling=0)
+    squares = opened(data)[:296, :400].reshape(296 // reduction, reduction, 400 // reduction, reduction, 3)
+    reduced = opened(data, reduction=reduction)[: 296 // reduction, : 400 // reduction]
+    assert np.abs(reduced - squares.mean((1, 3))).mean() < 1
 
 
 def test_low_detail_fits_the_image_into_512_pixels():

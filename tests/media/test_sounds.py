@@ -10,7 +10,7 @@ import torch
 
 from headrace.contract.errors import RequestError
 from headrace.contract.media import Upload
-from headrace.media.sounds import open_sound, save_sound
+from headrace.media.sounds import measure_sound, open_sound, save_sound
 
 RATE = 16000
 
@@ -31,7 +31,11 @@ def streamed_flac(samples, rate):
 
 
 def heard(data, most_seconds=10):
-    return open_sound(Upload("audio", data), RATE, most_seconds)
+    """The front end has counted its tokens from the measured length."""
+    length = measure_sound(Upload("audio", data), RATE, most_seconds)
+    samples = open_sound(Upload("audio", data), RATE, most_seconds)
+    assert len(samples) == length
+    return samples
 
 
 def assert_is_the_tone(samples, within):
@@ -50,6 +54,19 @@ def assert_is_the_tone(samples, within):
 def test_a_stereo_file_at_any_rate_gives_the_mean_of_its_channels(kind, subtype, rate, within):
     stereo = np.stack([1.5 * tone(rate), 0.5 * tone(rate)], axis=1)
     assert_is_the_tone(heard(file_of(stereo, rate, kind, subtype)), within)
+
+
+@pytest.mark.parametrize("rate", [8000, 11025, 32000, 44100, 96000])
+@pytest.mark.parametrize(("kind", "subtype"), [("WAV", "PCM_16"), ("WAV", "IMA_ADPCM"), ("FLAC", None)])
+def test_the_header_gives_the_length_that_resampling_does(kind, subtype, rate):
+    for frames in (*range(1000, 1007), 70_001):
+        assert len(heard(file_of(np.zeros(frames), rate, kind, subtype))) >= frames * RATE // rate
+
+
+@pytest.mark.parametrize("kind", ["WAV", "MP3"])
+def test_a_recording_that_was_broken_off_is_heard_as_far_as_it_goes(kind):
+    data = file_of(tone(44100), 44100, kind)
+    assert RATE < len(heard(data[: len(data) // 2])) < 2 * RATE
 
 
 def test_a_pitch_that_the_rate_cannot_hold_is_removed_and_not_folded_down():

@@ -1,7 +1,7 @@
 """Images and audio on their way from a request to the decoder: first as files, and then as features."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 Modality = Literal["image", "audio"]
 MODALITIES: tuple[Modality, ...] = ("image", "audio")
+
+Samples = NDArray[np.float32]  # of one channel
 
 
 class Upload(Struct, frozen=True):
@@ -19,6 +21,12 @@ class Upload(Struct, frozen=True):
     low_detail: bool = False
     among_few: bool = False  # its prompt has no more of this modality than the notation's `few`
     beside_images: bool = False  # it is a sound, and its prompt has an image; some families project it otherwise then
+    reduction: int = 1  # a huge image's sides are divided by this as it is decoded
+
+
+class Spelled(NamedTuple):
+    upload: Upload  # with its reduction
+    text: str  # replaces its marker
 
 
 class Features(Struct, frozen=True):
@@ -78,8 +86,8 @@ class Speller(Protocol):
     def prefix_salt(self, media: Sequence[Medium]) -> str:
         """What it is about a prompt's media that changes the computation for all its tokens, even those before them."""
 
-    def spell(self, upload: Upload, number: int) -> str:
-        """What replaces the marker of a prompt's medium of that number, from 0. A bad file raises `RequestError`."""
+    def spell(self, upload: Upload, number: int) -> Spelled:
+        """For a prompt's medium of that number, from 0. A bad header raises `RequestError`."""
 
     def save(self, modality: Modality, given: object) -> bytes:
         """A file of what a Python caller has in memory."""

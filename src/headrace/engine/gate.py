@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from headrace.contract.errors import RequestError
-from headrace.contract.media import Features
+from headrace.contract.media import Features, Modality
 from headrace.contract.messages import Finish, Submit
 from headrace.engine.encoder import Encoder
 from headrace.engine.handoff import Handoff, Verdict
@@ -139,15 +139,19 @@ class Gate:
             if isinstance(lane := verdict.result(), Finish):
                 return submit, lane
             submit = replace(submit, dp_rank=lane)
+        numbers = Counter[Modality]()
         for medium, encoding in zip(submit.media, features, strict=True):
+            numbers[medium.modality] += 1
             if error := encoding.exception():
                 assert isinstance(error, RequestError)
-                return submit, Finish("abort", f"The {medium.modality} could not be encoded: {error}", error.status)
+                name = f"{medium.modality.capitalize()} {numbers[medium.modality]}"
+                return submit, Finish("abort", f"{name} could not be encoded: {str(error).rstrip('.')}.", error.status)
         if features:
             pairs = zip(submit.media, features, strict=True)
             submit = replace(submit, media=tuple(replace(each, upload=None, features=f.result()) for each, f in pairs))
         if grammar is None or submit.constraint is None:
             return submit, None
         if error := grammar.exception():
-            return submit, Finish("abort", f"{submit.constraint.field} cannot be used: {error}", 400)
+            status = error.status if isinstance(error, RequestError) else 400
+            return submit, Finish("abort", f"{submit.constraint.field} cannot be used: {error}", status)
         return submit, self._compiler.matcher(grammar.result(), submit.sampling.stop_ids)

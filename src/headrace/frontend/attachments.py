@@ -15,7 +15,8 @@ from msgspec.structs import replace
 
 from headrace.contract.errors import RequestError
 from headrace.contract.flags import Flags
-from headrace.contract.media import MODALITIES, Medium, Modality, Speller, Upload
+from headrace.contract.media import MODALITIES, Medium, Modality, Spelled, Speller, Upload
+from headrace.frontend.packages import lacking_packages
 from headrace.frontend.tokenizer import UNMATCH, Tokenizer
 
 MOST_MEDIA = 64  # of one modality in a prompt, unless --limit-mm-data-per-request says otherwise
@@ -55,11 +56,6 @@ class Prompt(NamedTuple):
     media: tuple[Medium, ...] = ()
 
 
-class Spelled(NamedTuple):
-    upload: Upload
-    text: str
-
-
 class Attachments:
     """All of this blocks, on the network too. Any thread may call it."""
 
@@ -70,11 +66,15 @@ class Attachments:
         self._tokenizer = tokenizer
         self._open_speller = open_speller
         self._fetcher = Fetcher(flags, trusted)
+        self._lacking = {modality: lacking_packages(modality) for modality in MODALITIES}
         tokenizer.allow_unmatching()
 
     @cached_property
     def speller(self) -> Speller:
         return self._open_speller()
+
+    def takes(self, modality: Modality) -> bool:
+        return modality in self.speller.notations and not self._lacking[modality]
 
     def escape(self, text: str) -> str:
         """A marker that someone has typed is then tokenised as the ordinary text that it is."""
@@ -84,6 +84,8 @@ class Attachments:
         for modality, count in Counter(each.modality for each in attachments).items():
             if modality not in self.speller.notations:
                 raise RequestError(f"This model takes no {modality} input.")
+            if lacking := self._lacking[modality]:
+                raise RequestError(f"This server takes no {modality} input: {lacking}.")
             if count > (most := self._limits.get(modality, MOST_MEDIA)):
                 raise RequestError(
                     f"The prompt has {count} {modality} inputs, and --limit-mm-data-per-request allows {most}."
@@ -115,7 +117,7 @@ class Attachments:
         for upload in self._uploads(attachments):
             group = groups[upload.modality]
             with _naming(upload.modality, len(group)):
-                group.append(Spelled(upload, self.speller.spell(upload, len(group))))
+                group.append(self.speller.spell(upload, len(group)))
         for modality, group in groups.items():
             prompt = self._spell_out(prompt, modality, group, attachments)
         token_ids = self._tokenizer.encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
@@ -176,7 +178,8 @@ class Attachments:
         for number, ((upload, _), own) in enumerate(zip(group, np.split(places, ends[:-1]), strict=True)):
             if not len(own):
                 raise RequestError(f"{modality.capitalize()} {number + 1} is too small to make a token.")
-            key = hashlib.sha256(repr(replace(upload, data=b"")).encode() + upload.data)
+            key = hashlib.sha256(repr(replace(upload, data=b"")).encode())
+            key.update(upload.data)
             yield Medium(key.digest(), modality, own.tobytes(), upload)
 
     def _id(self, token: str) -> int:

@@ -8,6 +8,7 @@ from headrace.contract.checkpoint import OLDER_VOCABULARIES, named_architecture,
 from headrace.contract.composite import DECODERS
 from headrace.contract.errors import StartupError
 from headrace.contract.pooling import read_pooling
+from headrace.frontend.packages import lacking_packages
 from headrace.launch.download import locate
 from headrace.launch.engine import Engine
 from headrace.launch.flags import resolve_flags
@@ -76,10 +77,10 @@ def check(values: dict[str, Any]) -> bool:
 def _generating_trial(config: dict[str, Any]) -> type[GeneratingTrial]:
     if named_architecture(config) not in DECODERS:
         return GeneratingTrial
-    try:
-        from headrace.launch.picture_trial import PictureTrial
-    except ImportError as error:
-        raise StartupError(f"This model has towers, and {error}. Run `pip install 'headrace[media]'`.") from None
+    if lacking := lacking_packages("image"):
+        raise StartupError(f"This model has towers, but {lacking}.")
+    from headrace.launch.picture_trial import PictureTrial
+
     return PictureTrial
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from headrace.contract.checkpoint import read_config
 from headrace.contract.errors import StartupError
 from headrace.contract.layout import Seat
-from headrace.contract.media import MediaSpec
+from headrace.contract.media import MediaSpec, Speller
 from headrace.contract.messages import Start
 from headrace.contract.pages import Moves, Shipment
 from headrace.contract.step import Runner
@@ -24,7 +24,9 @@ from headrace.sampling import Processors
 
 
 class DeviceSide:
-    def __init__(self, start: Start, seat: Seat, meeting: Meeting | None, world: Any) -> None:
+    def __init__(
+        self, start: Start, seat: Seat, meeting: Meeting | None, world: Any, speller: Speller | None = None
+    ) -> None:
         flags, folder = fetch_drafter(start.flags), Path(start.model_folder)
         config = read_config(folder, flags.json_model_override_args)
         share = Share(seat.local_rank, seat.local_ranks, start.neighbours)
@@ -38,7 +40,7 @@ class DeviceSide:
         if start.takes_media and not seat.rank:  # first, so that the cache gets only the memory that the towers leave
             from headrace.media import load_tower
 
-            self.tower = load_tower(flags, folder, ops)
+            self.tower = load_tower(flags, folder, ops, speller)
             media = self.tower.spec
         if start.takes_media and meeting:
             media = meeting.announce(media, MediaSpec)

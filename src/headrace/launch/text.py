@@ -2,17 +2,19 @@
 
 import logging
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 from headrace.contract.checkpoint import named_architecture, read_config
 from headrace.contract.composite import DECODERS
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
-from headrace.contract.media import Speller
+from headrace.contract.media import Modality, Speller
 from headrace.frontend import ModelText
 from headrace.frontend.defaults import check_defaults
+from headrace.frontend.packages import lacking_packages
 from headrace.launch.download import locate
+
+WITH_AUDIO = ("MiniCPMO", "Phi4MultimodalForCausalLM", "Phi4MMForCausalLM")
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +31,18 @@ def _open(flags: Flags, trusted: bool) -> ModelText:
     architecture = named_architecture(read_config(model, flags.json_model_override_args))
     if not (architecture in DECODERS if flags.enable_multimodal is None else flags.enable_multimodal):
         return ModelText(flags, model, tokenizer)
-    if obstacle := _obstacle(flags, model, architecture):
+    modalities: list[Modality] = ["image", "audio"] if architecture in WITH_AUDIO else ["image"]
+    lacking = {modality: reason for modality in modalities if (reason := lacking_packages(modality))}
+    obstacle = _obstacle(flags, model, architecture)
+    if not obstacle and len(lacking) == len(modalities):
+        obstacle = lacking_packages(*modalities)
+    if obstacle:
         if flags.enable_multimodal:
             raise StartupError(f"--enable-multimodal cannot be used: {obstacle}.")
         logger.warning("This model will take only text: %s.", obstacle)
-        return ModelText(flags, model, tokenizer)
+        return ModelText(flags, model, tokenizer, why_no_media=obstacle)
+    for modality, reason in lacking.items():
+        logger.warning("This model will take no %s input: %s.", modality, reason)
     return ModelText(flags, model, tokenizer, partial(_open_speller, flags, model), trusted)
 
 
@@ -46,8 +55,6 @@ def _obstacle(flags: Flags, folder: Path, architecture: str) -> str | None:
         return "--model-impl transformers runs only a language model"
     if flags.skip_tokenizer_init:
         return "media need the tokenizer, which --skip-tokenizer-init leaves out"
-    if missing := [name for name in ("transformers", "PIL", "soundfile", "soxr") if not find_spec(name)]:
-        return f"media need {', '.join(missing)}. Run `pip install 'headrace[media]'`"
     return None
 
 

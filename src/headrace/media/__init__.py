@@ -7,6 +7,10 @@ from headrace.media.registry import load_tower, open_processor
 from headrace.media.tower import Tower
 
 for _module in pkgutil.iter_modules([f"{__path__[0]}/families"], f"{__name__}.families."):
-    importlib.import_module(_module.name)
+    try:
+        importlib.import_module(_module.name)
+    except ModuleNotFoundError as _error:  # without Pillow, only the families that take audio are of any use
+        if _error.name != "PIL":
+            raise
 
 __all__ = ["Tower", "load_tower", "open_processor"]

@@ -1,23 +1,28 @@
 """A family's work on the host: the tokens that a medium takes in a prompt, and the tensors that its tower takes."""
 
-import json
-import threading
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import transformers
+from msgspec.structs import replace
+from torch import Tensor
 
-from headrace.contract.checkpoint import read_json
+from headrace.contract.checkpoint import read_nested_config
 from headrace.contract.errors import RequestError
 from headrace.contract.flags import Flags
-from headrace.contract.media import Medium, Modality, Notation, Upload
-from headrace.media.images import open_image, save_image
-from headrace.media.sounds import open_sound, save_sound
+from headrace.contract.media import Medium, Modality, Notation, Spelled, Upload
+from headrace.media.budget import MemoryBudget
 
 KEPT_SPELLINGS = 4096
-AT_ONCE = 8  # files that are open for spelling, each of which can take hundreds of megabytes
+BUDGET_BYTES = 1 << 29  # for all the media that are being decoded and processed
+WORKING_BYTES: dict[Modality, int] = {"image": 20, "audio": 64}  # that this takes for a pixel or a sample, roughly
+LEAST_BYTES = 1 << 27  # that it takes for any medium, since some families enlarge a small one
+SPARE_PIXELS = 1.5  # a reduced image keeps so many for each that its tower is given
 OF_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 Inputs = dict[str, Any]
@@ -29,7 +34,7 @@ class Origin(NamedTuple):
 
     def config(self) -> dict[str, Any]:
         """config.json, with its nesting."""
-        return read_json(self.folder / "config.json") | dict(json.loads(self.flags.json_model_override_args))
+        return read_nested_config(self.folder, self.flags.json_model_override_args)
 
 
 class Prepared(NamedTuple):
@@ -38,7 +43,10 @@ class Prepared(NamedTuple):
 
 
 class Processor(ABC):
-    """The front end spells with one, and the engine has another for its tower. So only files travel between them."""
+    """The front end spells a medium from its size alone, and only the tower's side decodes it.
+
+    Pillow and the packages for audio are imported on use, since either may be absent.
+    """
 
     notations: Mapping[Modality, Notation]
     sampling_rate = 16000  # of the sounds that `process` is given
@@ -46,40 +54,83 @@ class Processor(ABC):
     def __init__(self, origin: Origin) -> None:
         self._most_pixels = origin.flags.max_image_pixels
         self._most_seconds = origin.flags.max_audio_seconds
-        self._spellings: dict[Hashable, str] = {}
-        self._turns = threading.Semaphore(AT_ONCE)
+        self._budget = MemoryBudget(BUDGET_BYTES)
+        self._spellings: dict[Hashable, tuple[int, str]] = {}  # each with its reduction
 
     @abstractmethod
     def process(self, content: Any, upload: Upload) -> Prepared:
-        """`content` is what `open` gave."""
-
-    def open(self, upload: Upload) -> Any:
-        """Anything that has a `size`."""
-        if upload.modality == "audio":
-            return open_sound(upload, self.sampling_rate, self._most_seconds)
-        return open_image(upload, self._most_pixels)
+        """`content` is a Pillow image, or samples."""
 
     def save(self, modality: Modality, given: object) -> bytes:
-        return save_sound(given, self.sampling_rate) if modality == "audio" else save_image(given)
+        if modality == "audio":
+            from headrace.media.sounds import save_sound
+
+            return save_sound(given, self.sampling_rate)
+        from headrace.media.images import save_image
+
+        return save_image(given)
 
     def prefix_salt(self, media: Sequence[Medium]) -> str:
         return ""
 
-    def spell(self, upload: Upload, number: int) -> str:
-        with self._turns:
-            content = self.open(upload)
-            key = (upload.modality, content.size, upload.among_few)
-            if (spelling := self._spellings.get(key)) is None:
+    def spell(self, upload: Upload, number: int) -> Spelled:
+        size = self._measure(upload)
+        key = (replace(upload, data=b""), size)
+        if (known := self._spellings.get(key)) is None:
+            with self._reserve(upload.modality, math.prod(size)):
+                known = self._spellings.get(key) or self._spell_blank(upload, size)  # another may have come first
                 if len(self._spellings) >= KEPT_SPELLINGS:
                     self._spellings.clear()
-                try:
-                    spelling = self._spellings[key] = self.process(content, upload).spelling
-                except Exception as error:  # such as for an extreme aspect ratio
-                    raise RequestError(f"the model's processor refuses it ({error})") from None
-            return spelling
+                self._spellings[key] = known
+        reduction, text = known
+        return Spelled(replace(upload, reduction=reduction), text)
 
     def inputs(self, upload: Upload) -> Inputs:
-        return self.process(self.open(upload), upload).inputs
+        if upload.modality == "audio":
+            from headrace.media.sounds import open_sound
+
+            samples = open_sound(upload, self.sampling_rate, self._most_seconds)  # far smaller than their spectrum
+            with self._reserve("audio", len(samples)):
+                return self.process(samples, upload).inputs
+        from headrace.media.images import open_image
+
+        with self._reserve("image", math.prod(self._measure(upload))):
+            return self.process(open_image(upload, self._most_pixels), upload).inputs
+
+    def _measure(self, upload: Upload) -> tuple[int, ...]:
+        if upload.modality == "audio":
+            from headrace.media.sounds import measure_sound
+
+            return (measure_sound(upload, self.sampling_rate, self._most_seconds),)
+        from headrace.media.images import measure_image
+
+        return measure_image(upload, self._most_pixels)
+
+    def _reserve(self, modality: Modality, values: int) -> AbstractContextManager[None]:
+        return self._budget.reserve(max(LEAST_BYTES, values * WORKING_BYTES[modality]))
+
+    def _spell_blank(self, upload: Upload, size: tuple[int, ...]) -> tuple[int, str]:
+        try:
+            if upload.modality == "audio":
+                return 1, self.process(np.zeros(size, np.float32), upload).spelling
+            return self._spell_blank_image(upload, (size[0], size[1]))
+        except Exception as error:  # such as for an extreme aspect ratio
+            raise RequestError(f"the model's processor refuses it ({error})") from None
+
+    def _spell_blank_image(self, upload: Upload, size: tuple[int, int]) -> tuple[int, str]:
+        """At the strongest reduction after which the family would still shrink it, whatever its settings."""
+        from headrace.media.images import blank_image, possible_reductions
+
+        for reduction in possible_reductions(size):
+            spelling, inputs = self.process(blank_image(size, replace(upload, reduction=reduction)), upload)
+            if upload.low_detail or math.prod(size) / reduction**2 >= SPARE_PIXELS * _count_pixels(inputs):
+                return reduction, spelling
+        return 1, self.process(blank_image(size, upload), upload).spelling
+
+
+def _count_pixels(inputs: Inputs) -> int:
+    """Those that a tower is given, in all its views."""
+    return sum(each.numel() for each in inputs.values() if isinstance(each, Tensor) and each.is_floating_point()) // 3
 
 
 class TransformersProcessor(Processor):

@@ -1,17 +1,19 @@
 """For the families whose processor and tower exist only as their publisher's code, which is never run."""
 
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from headrace.contract.checkpoint import read_json
 from headrace.contract.errors import StartupError
 from headrace.contract.quoting import some
 from headrace.media.processor import Origin
+
+if TYPE_CHECKING:  # audio is served without Pillow
+    from PIL.Image import Image
 
 Settings = TypeVar("Settings")
 Module = TypeVar("Module", bound=nn.Module)
@@ -29,7 +31,7 @@ def read_settings(kind: type[Settings], origin: Origin, file: str = "config.json
         raise StartupError(f"{file} is not supported: {error}") from None
 
 
-def normalized(image: Image.Image, mean: Colour, deviation: Colour) -> Tensor:
+def normalized(image: "Image", mean: Colour, deviation: Colour) -> Tensor:
     """[3, height, width]"""
     return ((torch.from_numpy(np.array(image)) / 255 - torch.tensor(mean)) / torch.tensor(deviation)).permute(2, 0, 1)
 

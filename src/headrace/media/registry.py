@@ -8,6 +8,7 @@ from typing import TypeVar
 from headrace.contract.checkpoint import named_architecture, read_config
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
+from headrace.contract.media import Speller
 from headrace.contract.quoting import first_line
 from headrace.media.processor import Origin, Processor
 from headrace.media.tower import Tower
@@ -32,8 +33,9 @@ def open_processor(flags: Flags, folder: Path) -> Processor:
         return _find(flags, folder).processor_class(Origin(flags, folder))
 
 
-def load_tower(flags: Flags, folder: Path, ops: Ops) -> Tower:
-    processor = open_processor(flags, folder)
+def load_tower(flags: Flags, folder: Path, ops: Ops, opened: Speller | None = None) -> Tower:
+    """`opened` is the front end's processor, if that is in this process."""
+    processor = opened if isinstance(opened, Processor) else open_processor(flags, folder)
     with _refusing("The model's towers cannot be loaded"):
         return _find(flags, folder)(Origin(flags, folder), processor, ops.device, ops.activation_dtype)
 

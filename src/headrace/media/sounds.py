@@ -3,24 +3,23 @@
 import io
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import soundfile
 import soxr
-from numpy.typing import NDArray
 
 from headrace.contract.errors import RequestError
-from headrace.contract.media import Upload
+from headrace.contract.media import Samples, Upload
 
 FORMATS = ("WAV", "WAVEX", "RF64", "FLAC", "MP3", "OGG")
+ESTIMATED = ("MP3", "OGG")  # their headers need not give the length that is decoded
 RATES = range(1_000, 384_001)
 MOST_CHANNELS = 8
 BLOCK = 1 << 16  # frames; only the resampled mixture is held whole
 UNKNOWN_LENGTH = 2**63 - 1  # of a file that was written as a stream
 FLOAT_TAG = 3  # in a WAV file's header
-
-Samples = NDArray[np.float32]
 
 
 class _Stream(soundfile.SoundFile):  # type: ignore[misc]
@@ -29,19 +28,28 @@ class _Stream(soundfile.SoundFile):  # type: ignore[misc]
         return False
 
 
+def measure_sound(upload: Upload, rate: int, most_seconds: float) -> int:
+    """How many samples `open_sound` gives. It is decoded only if its header cannot be trusted, and is never held."""
+    with _open(upload, most_seconds) as file:
+        frames = file.frames
+        if file.format in ESTIMATED or frames == UNKNOWN_LENGTH:
+            frames = sum(map(len, _mixed_blocks(file, most_seconds)))
+        if not (samples := int(frames / (file.samplerate / rate) + 0.5)):  # as soxr rounds
+            raise RequestError("it has no samples")
+    return samples
+
+
 def open_sound(upload: Upload, rate: int, most_seconds: float) -> Samples:
     """The mean of its channels, with 1 as full scale."""
-    try:
-        file = _Stream(io.BytesIO(upload.data))
-    except soundfile.LibsndfileError as error:
-        raise RequestError(f"it is no readable WAV, FLAC, MP3 or Ogg file ({error.error_string.rstrip('.')})") from None
-    with file:
-        _check_header(file, most_seconds)  # before anything is decompressed
+    with _open(upload, most_seconds) as file:
         resampler = soxr.ResampleStream(file.samplerate, rate, num_channels=1)
-        pieces = [resampler.resample_chunk(block) for block in _mixed_blocks(file, most_seconds)]
+        pieces, frames = [], 0
+        for block in _mixed_blocks(file, most_seconds):
+            pieces.append(resampler.resample_chunk(block))
+            frames += len(block)
+        if file.format not in ESTIMATED and file.frames not in (frames, UNKNOWN_LENGTH):
+            raise RequestError(f"the file is damaged or incomplete (it has {frames} of its {file.frames} frames)")
     samples: Samples = np.concatenate([*pieces, resampler.resample_chunk(np.empty(0, np.float32), last=True)])
-    if not samples.size:
-        raise RequestError("it has no samples")
     if not np.isfinite(samples).all():
         raise RequestError("some of its samples are not finite numbers")
     return samples
@@ -68,6 +76,17 @@ def _wav(samples: Samples, rate: int) -> bytes:
     layout = struct.pack("<4sI2H2I2H", b"fmt ", 16, FLOAT_TAG, channels, rate, 4 * channels * rate, 4 * channels, 32)
     content = b"WAVE" + layout + struct.pack("<4sI", b"data", samples.nbytes) + samples.tobytes()
     return struct.pack("<4sI", b"RIFF", len(content)) + content
+
+
+@contextmanager
+def _open(upload: Upload, most_seconds: float) -> Iterator[soundfile.SoundFile]:
+    try:
+        file = _Stream(io.BytesIO(upload.data))
+    except soundfile.LibsndfileError as error:
+        raise RequestError(f"it is no readable WAV, FLAC, MP3 or Ogg file ({error.error_string.rstrip('.')})") from None
+    with file:
+        _check_header(file, most_seconds)  # before anything is decompressed
+        yield file
 
 
 def _check_header(file: soundfile.SoundFile, most_seconds: float) -> None:

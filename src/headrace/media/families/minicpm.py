@@ -1,18 +1,20 @@
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 from msgspec import Struct
-from PIL import Image
 from torch import Tensor, nn
 
-from headrace.contract.media import Modality, Notation, Upload
+from headrace.contract.media import Modality, Notation, Spelled, Upload
 from headrace.media.processor import Inputs, Origin, Prepared, Processor
 from headrace.media.published import GREY, Colour, cut, filled, normalized, read_settings, take
 from headrace.media.registry import tower
 from headrace.media.tower import Tower, load_module
 from headrace.models.config import Size
+
+if TYPE_CHECKING:  # audio is served without Pillow
+    from PIL.Image import Image
 
 MARKER = "(<image>./</image>)"
 RESAMPLER_HEAD = 128
@@ -89,12 +91,13 @@ class MiniCPMVProcessor(Processor):
             spelling += "\n".join([(slicing.slice_start + features + slicing.slice_end) * columns] * rows)
         return Prepared(spelling, inputs)
 
-    def spell(self, upload: Upload, number: int) -> str:
-        slicing = self._slicing
-        numbered = slicing.use_image_id and upload.modality == "image"
-        return (f"{slicing.im_id_start}{number}{slicing.im_id_end}" if numbered else "") + super().spell(upload, number)
+    def spell(self, upload: Upload, number: int) -> Spelled:
+        slicing, spelled = self._slicing, super().spell(upload, number)
+        if slicing.use_image_id and upload.modality == "image":
+            return spelled._replace(text=f"{slicing.im_id_start}{number}{slicing.im_id_end}{spelled.text}")
+        return spelled
 
-    def _pixels(self, image: Image.Image, width: int, height: int) -> Tensor:
+    def _pixels(self, image: "Image", width: int, height: int) -> Tensor:
         return normalized(image.resize((width, height)), self._slicing.norm_mean, self._slicing.norm_std)
 
 

@@ -7,12 +7,11 @@ from msgspec import Struct
 from torch import Tensor, nn
 from torch.nn import functional
 
-from headrace.contract.media import Modality, Notation, Upload
+from headrace.contract.media import Modality, Notation, Samples, Upload
 from headrace.media.families.minicpm import MiniCPMV, MiniCPMVProcessor
 from headrace.media.processor import Inputs, Origin, Prepared
 from headrace.media.published import filled, read_settings, take
 from headrace.media.registry import tower
-from headrace.media.sounds import Samples
 from headrace.media.tower import load_module
 from headrace.models import Checkpoint
 from headrace.models.config import Size

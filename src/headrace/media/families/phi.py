@@ -10,11 +10,10 @@ from torch import Tensor
 
 from headrace.contract.checkpoint import read_config, read_json
 from headrace.contract.errors import StartupError
-from headrace.contract.media import Medium, Modality, Notation, Upload
+from headrace.contract.media import Medium, Modality, Notation, Samples, Upload
 from headrace.media.families.phi_crops import Cropping
 from headrace.media.processor import Inputs, Origin, Prepared, Processor
 from headrace.media.registry import tower
-from headrace.media.sounds import Samples
 from headrace.media.tower import Tower
 from headrace.models import Checkpoint
 from headrace.models.layouts import rename

@@ -1,17 +1,19 @@
 """Cuts an image up for Phi-4-multimodal, whose image processor in transformers needs torchvision."""
 
 import math
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
 from msgspec import Struct
-from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
 from headrace.media.processor import Inputs
 from headrace.media.published import cut
+
+if TYPE_CHECKING:  # audio is served without Pillow
+    from PIL.Image import Image
 
 SHORTEST_SIDE = 10  # pixels, once an image is resized
 
@@ -53,7 +55,7 @@ class Cropping(Struct, frozen=True):
         grids = ((columns, rows) for columns in range(1, most + 1) for rows in range(1, most // columns + 1))
         return min(grids, key=rank)
 
-    def __call__(self, image: Image.Image) -> Inputs:
+    def __call__(self, image: "Image") -> Inputs:
         """An overview, and then the crops of a white canvas that has the image in its top left corner."""
         side, patch = self.size.height, self.patch_size
         columns, rows = self.grid(*image.size)
