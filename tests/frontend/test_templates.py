@@ -18,7 +18,7 @@ CHAT = [
     {"role": "user", "content": "Bye"},
 ]
 FANCY = """{% for message in messages %}
-    {% if loop.index > 3 %}{% break %}{% endif %}
+    {% if loop.index > 4 %}{% break %}{% endif %}
     {% generation %}{{ message | tojson }}{% endgeneration %}{{ eos_token }}
 {% endfor %}
 {{ strftime_now("%Y") }}{{ mood }}{% if tools is not none %}tools{% endif %}
@@ -26,7 +26,7 @@ FANCY = """{% for message in messages %}
 
 
 def encode(model, messages, variables=None, chat_template=None, **fields):
-    flags = Flags(model_path=str(model), chat_template=chat_template)
+    flags = Flags(model_path=str(model), chat_template=chat_template, tool_call_parser="hermes")
     conversation = Conversation(messages=messages, chat_template_kwargs=variables, **fields)
     return ModelText(flags, *locate(flags)).chat().prepare(conversation, None, [])[0].token_ids
 
@@ -82,7 +82,8 @@ def test_parts_null_content_and_the_developer_role_render_as_their_plain_forms(t
     [
         ("{{ raise_exception('Roles must alternate') }}", {}, "Roles must alternate"),
         ("{{ ''.__class__.__mro__ }}", {}, "unsafe"),
-        ("ok", {"chat_template": "x"}, "cannot set chat_template"),
+        (TEMPLATE, {"chat_template": "x"}, "cannot set chat_template"),
+        ("{{ messages[0].content[:3] }}", {}, "leaves a .* message out of the prompt"),
         (None, {}, "no chat template"),
     ],
 )

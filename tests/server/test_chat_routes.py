@@ -15,8 +15,7 @@ HI = [{"role": "user", "content": "hi"}]
 # As Qwen3's does, it leaves out a role that it does not know.
 TEMPLATE = """\
 {{ bos_token }}{{ tools or "" }}{% for message in messages if message.role in ("system", "user", "assistant", "tool") %}
-{% if message.role == "system" and strict %}{{ raise_exception("System role not supported") }}{% endif %}
-{% if needs_user and messages[0].role != "user" %}{{ messages[1].content.strip() }}{% endif %}
+{% if mood %}{{ raise_exception("Moods are not supported") }}{% endif %}
 {% if pries %}{{ "".__class__.__mro__ }}{% endif %}
 {{ message.role }}: CONTENT<|end|>{% endfor %}assistant:"""
 STYLES = {
@@ -76,18 +75,16 @@ def test_an_assistant_turn_without_content_renders_as_empty(server, reference, f
 
 @pytest.mark.parametrize("path", ROUTES)
 @pytest.mark.parametrize(
-    ("role", "variables", "reason"),
+    ("variables", "reason"),
     [
-        ("assistant", {"needs_user": True}, "The chat template refused these messages"),
-        ("system", {"strict": True}, "System role not supported"),
-        ("user", {"pries": True}, "unsafe"),
-        ("user", {"chat_template": "x"}, "cannot set chat_template"),
+        ({"mood": "calm"}, "The chat template refused these messages: Moods are not supported"),
+        ({"pries": True}, "unsafe"),
+        ({"chat_template": "x"}, "cannot set chat_template"),
     ],
-    ids=["only an assistant", "a refused role", "outside the sandbox", "another template"],
+    ids=["a refused variable", "outside the sandbox", "another template"],
 )
-def test_what_the_template_cannot_render_is_a_400_with_the_reason(server, path, role, variables, reason):
-    messages = [{"role": role, "content": "hi"}, *HI * (role == "system")]
-    assert reason in refusal(server, path, messages, chat_template_kwargs=variables)
+def test_what_the_template_cannot_render_is_a_400_with_the_reason(server, path, variables, reason):
+    assert reason in refusal(server, path, HI, chat_template_kwargs=variables)
 
 
 def test_a_chat_with_a_base_model_is_a_400_with_the_way_out(tiny_llama, tmp_path):

@@ -2,21 +2,33 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AfterValidator, AliasChoices, Field, field_validator, model_validator
 from pydantic_core import to_json
 
 from headrace.frontend.attachments import Attachment
-from headrace.frontend.fields import TILING_FIELDS, Fields, Many, Verbatim, or_string
+from headrace.frontend.fields import TILING_FIELDS, Count, Fields, Many, Verbatim, or_string
 from headrace.frontend.limits import MAX_GRAMMAR_LENGTH, MAX_MESSAGES, MAX_TOOL_COPIES, MAX_TOOLS
 from headrace.frontend.parsing import Tool
 from headrace.frontend.parsing.schema import alternatives
 
-Detail = Literal["auto", "low", "high", "original"]
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # each is some client's and some template's name for it
+
+Detail = Literal["auto", "low", "high", "original", "default"]
+Effort = Annotated[str | int | float, AfterValidator(lambda effort: "none" if effort == "off" else effort)]
 
 
 class TextPart(Fields):
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "input_text", "output_text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
+
+
+class ThinkingPart(Fields):
+    type: Literal["thinking", "reasoning", "redacted_thinking"]
+    thinking: str | Many[TextPart] = Field("", validation_alias=AliasChoices("thinking", "text"))
+
+    @property
+    def text(self) -> str:
+        return self.thinking if isinstance(self.thinking, str) else "\n".join(part.text for part in self.thinking)
 
 
 class Address(Fields):
@@ -60,7 +72,9 @@ class AudioPart(Fields):
         return Attachment("audio", data if data.startswith("data:") else f"data:;base64,{data}")
 
 
-Part = Annotated[TextPart | ImagePart | AudioUrlPart | AudioPart, Field(discriminator="type")]
+MediaPart = ImagePart | AudioUrlPart | AudioPart
+TypedPart = Annotated[TextPart | ThinkingPart | MediaPart, Field(discriminator="type")]
+Part = Annotated[TypedPart, or_string(TypedPart, lambda text: {"type": "text", "text": text})]
 
 
 class CalledFunction(Fields):
@@ -72,17 +86,6 @@ class ToolCall(Fields):
     id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
-
-
-class Message(Fields):
-    """Other keys are ignored: clients send replies back with additions of their own."""
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Many[Part] = ""
-    name: str | None = None
-    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: Many[ToolCall] = Field(default_factory=list)
-    tool_call_id: str | None = None
 
 
 class Function(Fields):
@@ -105,18 +108,116 @@ class ToolSpec(Verbatim):
     function: Function
 
 
+class Message(Fields):
+    """Other keys are ignored: clients send replies back with additions of their own."""
+
+    unsupported = frozenset({"audio"})
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | Many[Part] = ""
+    refusal: str = ""
+    name: str | None = None
+    reasoning_content: str | None = Field(None, validation_alias=AliasChoices(*REASONING_KEYS))
+    tool_calls: Many[ToolCall] = Field(default_factory=list)
+    function_call: CalledFunction | None = None  # OpenAI's older form of a call, whose result has the role `function`
+    tool_call_id: str | None = None
+    tools: Annotated[Many[ToolSpec], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
+    prefix: bool = Field(False, validation_alias=AliasChoices("prefix", "partial"))  # asks to continue this message
+
+    @field_validator("reasoning_content", mode="before")
+    @classmethod
+    def _only_text(cls, raw: Any) -> str | None:
+        """Under these names some clients keep records of their own."""
+        return raw if isinstance(raw, str) else None
+
+    @model_validator(mode="after")
+    def _check_role(self) -> Self:
+        if self.function_call and not self.tool_calls:
+            self.tool_calls = [ToolCall(function=self.function_call)]
+        if self.role == "function":
+            self.role = "tool"
+        if self.role != "assistant" and (self.tool_calls or self._thinking_parts()):
+            raise ValueError("only the assistant's messages can have tool_calls or a thinking part")
+        if self.tools and self.role not in ("system", "developer"):
+            raise ValueError("only a system or developer message can have tools")
+        return self
+
+    def shown_parts(self) -> list[TextPart | MediaPart]:
+        parts = [_text_part(self.content)] if isinstance(self.content, str) else self.content
+        shown = [part for part in parts if not isinstance(part, ThinkingPart)]
+        if not self.refusal:
+            return shown
+        return [*shown, _text_part(self.refusal)] if self.content else [_text_part(self.refusal)]
+
+    def past_reasoning(self) -> str | None:
+        """A client may send it both ways, so the parts count only where the field is empty."""
+        return self.reasoning_content or "\n".join(self._thinking_parts()) or self.reasoning_content
+
+    def _thinking_parts(self) -> list[str]:
+        parts = [] if isinstance(self.content, str) else self.content
+        return [part.text for part in parts if isinstance(part, ThinkingPart) and part.text]
+
+
+def _text_part(text: str) -> TextPart:
+    return TextPart.model_construct(type="text", text=text)
+
+
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Many[ToolSpec]
+
+
+class AllowedChoice(Fields):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class Thinking(Fields):
+    """As Anthropic's, DeepSeek's, Moonshot's and Z.ai's APIs take it."""
+
+    type: Literal["enabled", "adaptive", "disabled"] | None = None
+    effort: Effort | None = None
+    budget_tokens: Count | None = None
+    display: Literal["summarized"] = "summarized"  # reasoning is always sent
+    clear_thinking: bool | None = None
+    keep: Literal["all"] | None = None
+
+    def template_variables(self) -> dict[str, bool]:
+        """Whether the reasoning of past turns is shown, under both of the names that templates have for that."""
+        if self.clear_thinking is None and self.keep is None:
+            return {}
+        return {"clear_thinking": bool(self.clear_thinking), "preserve_thinking": not self.clear_thinking}
+
+
+class Reasoning(Fields):
+    """As OpenRouter takes it."""
+
+    unsupported = frozenset({"exclude"})
+
+    enabled: bool | None = Field(None, validation_alias=AliasChoices("enabled", "enable"))
+    effort: Effort | None = Field(None, validation_alias=AliasChoices("effort", "reasoning_effort"))
+    max_tokens: Count | None = None
+
+
 class Conversation(Fields):
     messages: Annotated[Many[Message], Field(max_length=MAX_MESSAGES)] = Field(default_factory=list)
     tools: Annotated[Many[ToolSpec], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | ToolSpec = "auto"
+    tool_choice: Literal["auto", "none", "required"] | ToolSpec | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     continue_final_message: bool = False
-    reasoning_effort: str | None = None
+    add_generation_prompt: bool = True
+    reasoning_effort: Effort | None = None
+    enable_thinking: bool | None = None
+    thinking: bool | Thinking | None = None
+    reasoning: bool | Reasoning | None = None
     separate_reasoning: bool = True
 
     @model_validator(mode="after")
     def _check_tools(self) -> Self:
+        self.tools = [*self.tools, *(tool for message in self.messages for tool in message.tools)]
+        if len(self.tools) > MAX_TOOLS:
+            raise ValueError(f"tools has {len(self.tools)} functions with those of messages, and may have {MAX_TOOLS}")
         names = [tool.function.name for tool in self.tools]
         if len(set(names)) < len(names):
             raise ValueError("tools has two functions of one name")
@@ -124,10 +225,25 @@ class Conversation(Fields):
             raise ValueError(f"tools has {size} bytes as JSON, and may have {MAX_GRAMMAR_LENGTH}")
         if (size := sum(tool.function.copied_bytes() for tool in self.tools)) > MAX_TOOL_COPIES:
             raise ValueError(f"tools with a $ref have {size} bytes times their arguments, over {MAX_TOOL_COPIES}")
+        if isinstance(self.tool_choice, AllowedChoice):
+            allowed = {tool.function.name for tool in self.tool_choice.allowed_tools.tools}
+            if unknown := allowed.difference(names):
+                raise ValueError(f"tool_choice allows {min(unknown)}, which is not in tools")
+            self.tools = [tool for tool in self.tools if tool.function.name in allowed]
+            self.tool_choice = self.tool_choice.allowed_tools.mode
         if self.demands_call and not self.callable_tools():
             raise ValueError("tool_choice demands a call, but tools does not have that function")
-        if self.continue_final_message and self.messages and self.messages[-1].role != "assistant":
-            raise ValueError("continue_final_message needs the last message to be the assistant's")
+        return self
+
+    @model_validator(mode="after")
+    def _check_continuation(self) -> Self:
+        if not self.messages:
+            return self
+        last = self.messages[-1]
+        if last.prefix:
+            self.continue_final_message = True
+        if self.continue_final_message and (last.role != "assistant" or last.tool_calls):
+            raise ValueError("continue_final_message needs the last message to be the assistant's, with no calls")
         return self
 
     @property
@@ -136,7 +252,7 @@ class Conversation(Fields):
 
     def attachments(self) -> list[Attachment]:
         parts = (part for message in self.messages if not isinstance(message.content, str) for part in message.content)
-        return [part.attachment() for part in parts if not isinstance(part, TextPart)]
+        return [part.attachment() for part in parts if isinstance(part, MediaPart)]
 
     def offered_tools(self) -> list[dict[str, Any]]:
         return [] if self.tool_choice == "none" else [tool.given for tool in self.tools]
@@ -147,12 +263,35 @@ class Conversation(Fields):
             functions = [function for function in functions if function.name == self.tool_choice.function.name]
         return [Tool(function.name, function.parameters, function.strict) for function in functions]
 
-    def template_variables(self, defaults: dict[str, Any]) -> dict[str, Any]:
-        """The request's own kwargs come first, then its effort, then `defaults`."""
-        variables = dict(defaults)
-        if self.reasoning_effort is not None:
-            thinks = self.reasoning_effort != "none"  # templates call this switch by one of two names
-            variables |= {"enable_thinking": thinks, "thinking": thinks, "reasoning_effort": self.reasoning_effort}
-            if not thinks:
-                del variables["reasoning_effort"]
-        return variables | self.chat_template_kwargs
+    @property
+    def thinks(self) -> bool | None:
+        """None if the request does not say. A switch comes before an effort."""
+        thinking, reasoning = self._thinking_options(), self._reasoning_options()
+        by_type = thinking.type and thinking.type != "disabled"
+        for switch in (self.enable_thinking, self.thinking, by_type, self.reasoning, reasoning.enabled):
+            if isinstance(switch, bool):
+                return switch
+        if self.effort is not None:
+            return self.effort != "none"
+        return True if self.thinking or reasoning.max_tokens else None
+
+    @property
+    def effort(self) -> str | float | None:
+        efforts = (self._thinking_options().effort, self._reasoning_options().effort, self.reasoning_effort)
+        return next((each for each in efforts if each is not None), None)
+
+    @property
+    def thinking_budget(self) -> int | None:
+        budgets = (self._thinking_options().budget_tokens, self._reasoning_options().max_tokens)
+        return next((each for each in budgets if each is not None and self.thinks is not False), None)
+
+    def template_variables(self) -> dict[str, Any]:
+        """Those that mean the same to every template."""
+        unprompted = {} if self.add_generation_prompt else {"add_generation_prompt": False}
+        return unprompted | self._thinking_options().template_variables() | self.chat_template_kwargs
+
+    def _thinking_options(self) -> Thinking:
+        return self.thinking if isinstance(self.thinking, Thinking) else Thinking.model_construct()
+
+    def _reasoning_options(self) -> Reasoning:
+        return self.reasoning if isinstance(self.reasoning, Reasoning) else Reasoning.model_construct()

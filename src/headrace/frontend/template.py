@@ -15,7 +15,11 @@ from headrace.contract.errors import RequestError, StartupError
 from headrace.frontend.history import STAND_IN, as_parts
 
 RESERVED_VARIABLES = frozenset({"chat_template", "messages"})
-CONTINUATION = "HEADRACE_CONTINUES_HERE "
+GREETING = ({"role": "user", "content": "Hello"},)
+PROBE_TOOL: dict[str, Any] = {
+    "type": "function",
+    "function": {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}},
+}
 
 
 class GenerationTag(Extension):
@@ -70,14 +74,12 @@ class ChatTemplate:
         except Exception as error:  # a template can raise whatever its expressions can
             raise RequestError(f"The chat template refused these messages: {error}") from None
 
-    def render_unfinished(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
-        """Ends where the last message's content does, so that the model goes on with it."""
-        marked = {**messages[-1], "content": messages[-1]["content"] + CONTINUATION}
-        prompt = self.render([*messages[:-1], marked], {**variables, "add_generation_prompt": False})
-        before, mark, after = prompt.rpartition(CONTINUATION.strip())
-        if not mark:
-            raise RequestError("continue_final_message cannot be used: the template leaves that message out.")
-        return before if after.startswith(" ") else before.rstrip()  # as the template would trim it
+    def probe(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None) -> str:
+        """The prompt, which is empty if the template refuses."""
+        try:
+            return self.render(messages, variables or {})
+        except RequestError:
+            return ""
 
     def _shaped(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
         if self.takes_parts and (STAND_IN.search(message["content"]) or not self.takes_strings):
@@ -93,9 +95,6 @@ class ChatTemplate:
         return "probe text" in prompt and "'probe text'" not in prompt
 
     def _probe_for_tools(self) -> bool:
-        function = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
-        try:
-            tools = [{"type": "function", "function": function}]
-            return "probe_tool" in self.render([{"role": "user", "content": "Hi"}], {"tools": tools})
-        except RequestError:
-            return "tools" in self.source
+        if prompt := self.probe(GREETING, {"tools": [PROBE_TOOL]}):
+            return PROBE_TOOL["function"]["name"] in prompt
+        return "tools" in self.source

@@ -15,9 +15,9 @@ from headrace.contract.pooling import read_pooling
 from headrace.frontend.attachments import Attachment, Attachments, Prompt
 from headrace.frontend.chat import Chat
 from headrace.frontend.fields import CommonSampling, parse
-from headrace.frontend.named_templates import NAMED_TEMPLATES, USUAL_TEMPLATES
+from headrace.frontend.named_templates import USUAL_TEMPLATES
 from headrace.frontend.older_tokenizers import with_tokenizer_json
-from headrace.frontend.template import ChatTemplate
+from headrace.frontend.template_files import choose_templates, saved_templates
 from headrace.frontend.tokenizer import Tokenizer
 
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
@@ -36,8 +36,10 @@ class ModelText:
         self.text_only = f"This model takes only text: {why_no_media}."
         self.config = read_config(model_folder, flags.json_model_override_args)
         generation_config = read_json(model_folder / "generation_config.json")
-        if not flags.skip_tokenizer_init:
-            tokenizer_folder = with_tokenizer_json(tokenizer_folder)
+        saved = saved_templates(tokenizer_folder)
+        if not flags.skip_tokenizer_init and (converted := with_tokenizer_json(tokenizer_folder)) != tokenizer_folder:
+            tokenizer_folder = converted
+            saved |= saved_templates(converted)
         tokenizer_config = read_json(tokenizer_folder / "tokenizer_config.json")
         special_tokens = _special_tokens(read_json(tokenizer_folder / "special_tokens_map.json"))
         special_tokens |= _special_tokens(tokenizer_config)
@@ -49,17 +51,21 @@ class ModelText:
         self._attachments = None
         if open_speller and self._tokenizer:
             self._attachments = Attachments(flags, self._tokenizer, open_speller, trusted)
-        name = flags.chat_template or (self.pooling and self.pooling.template) or ""
-        source = NAMED_TEMPLATES.get(name) or _template_source(flags, tokenizer_folder, tokenizer_config)
-        source = source or USUAL_TEMPLATES.get(str(self.config.get("model_type")))
-        template = ChatTemplate(source, special_tokens) if source else None
+        sources = choose_templates(flags.chat_template or (self.pooling and self.pooling.template), saved)
+        if not sources.default:
+            sources = sources._replace(default=USUAL_TEMPLATES.get(str(self.config.get("model_type"))))
         # Templates beside towers are written for transformers' processors, which add a BOS that is left out.
-        implies_bos = named_architecture(self.config) in DECODERS and not self.pooling
+        implies_bos = sources.omits_bos or (named_architecture(self.config) in DECODERS and not self.pooling)
         bos = special_tokens.get("bos_token") if implies_bos else None
         self._chat = None
         if self._tokenizer:
-            self._chat = Chat(flags, template, self._tokenizer, self._attachments, bos, self.text_only)
-        self.templated = self._chat if template else None  # unlike `chat`, also for a model that generates nothing
+            self._chat = Chat(flags, sources, special_tokens, self._tokenizer, self._attachments, bos, self.text_only)
+            if flags.chat_template and self._chat.drops_messages():
+                raise StartupError(
+                    f"--chat-template {flags.chat_template} leaves the user's message out of the prompt. It must be "
+                    "a Jinja template that writes `messages`, or a .json file in SGLang's form."
+                )
+        self.templated = self._chat if sources.default else None  # unlike `chat`, also if the model generates nothing
         self.chat_defaults = _chat_defaults(generation_config) if flags.sampling_defaults == "model" else {}
 
         declared = [self.config.get("eos_token_id"), generation_config.get("eos_token_id")]
@@ -121,19 +127,6 @@ class ModelText:
 def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     tokens = {name: config[name] for name in SPECIAL_TOKENS if config.get(name)}
     return {name: token["content"] if isinstance(token, dict) else token for name, token in tokens.items()}
-
-
-def _template_source(flags: Flags, folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:
-    path = Path(flags.chat_template).expanduser() if flags.chat_template else folder / "chat_template.jinja"
-    if flags.chat_template or path.is_file():
-        try:
-            return path.read_text("utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise StartupError(f"The chat template {path} cannot be read as a UTF-8 file: {error}") from None
-    source = read_json(folder / "chat_template.json").get("chat_template") or tokenizer_config.get("chat_template")
-    if isinstance(source, list):
-        return next((entry["template"] for entry in source if entry["name"] == "default"), None)
-    return source
 
 
 def _chat_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
