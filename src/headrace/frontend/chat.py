@@ -55,6 +55,7 @@ class Chat:
         self._text_only = text_only  # the refusal of media, where there are no `attachments`
         self._tokenizer = tokenizer
         self._defaults = flags.default_chat_template_kwargs
+        self._truncates = flags.allow_auto_truncate
         self._stops = sources.stops
 
         def open_format(template: ChatTemplate | None) -> ChatFormat:
@@ -154,8 +155,10 @@ class Chat:
         parallel = conversation.parallel_tool_calls and not isinstance(conversation.tool_choice, ToolSpec)
         # Beside a grammar for the content, the tools' grammar is the other thing that the model may write.
         required = conversation.demands_call or bool(constraints)
+        attachments = conversation.attachments()
+        fitted = self._tokenizer.fit(prompt, self._truncates and not attachments) if token_ids is None else token_ids
         added = self._tokenizer.added_tokens  # such a stop is sought as a token, since its text may be skipped
-        return self.encode(prompt if token_ids is None else token_ids, conversation.attachments()), ChatOutput(
+        return self.encode(fitted, attachments), ChatOutput(
             partial(chat_format.parser, prompt, tools, conversation.separate_reasoning, bool(constraints)),
             chat_format.marker_ids,
             chat_format.tool_grammar(prompt, tools, required, parallel) if tools else None,

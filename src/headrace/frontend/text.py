@@ -92,7 +92,7 @@ class ModelText:
         return self._attachments.speller if self._attachments else None
 
     def takes(self, modality: Modality) -> bool:
-        return (speller := self.open_processor()) is not None and modality in speller.notations
+        return self._attachments is not None and self._attachments.takes(modality)
 
     def fetch(self, prompts: Sequence[Sequence[Attachment]]) -> Sequence[Sequence[Attachment]]:
         """The attachments of all a call's prompts, each with its file."""
