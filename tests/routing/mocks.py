@@ -7,12 +7,11 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import uvicorn
-
-from headrace.launch.serve import http_config, listen
+from headrace.launch.serve import listen
 from headrace.routing.options import add_router_options, resolve_router_options
 from headrace.routing.router import Router
 from headrace.routing.workers import open_session
+from headrace.server.http import Server
 from tests.support.engines import wait_until
 from tests.support.servers import Client
 
@@ -23,7 +22,12 @@ class Exchange(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path == "/health":
             return self.server.on_health(self)
+        if self.server.key and self.headers["authorization"] != f"Bearer {self.server.key}":
+            return self.reply({"error": "Unauthorized"}, 401)
         return self.reply(self.server.info)
+
+    def do_OPTIONS(self):
+        self.vanish()
 
     def do_POST(self):
         self.body = json.loads(self.rfile.read(int(self.headers["content-length"])) or "{}")
@@ -64,6 +68,7 @@ class MockWorker(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Exchange)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.info, self.bodies, self.abandoned = info, [], []
+        self.key = None
         self.on_post = on_post or (lambda exchange: exchange.reply({"from": self.url}))
         self.on_health = lambda exchange: exchange.reply(None)
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -86,7 +91,7 @@ def route_in_process(*arguments, key=None):
         async with open_session(options) as session:
             router = Router(options, session)
             watching = asyncio.create_task(router.watch())
-            servers.append(uvicorn.Server(http_config(router, 1)))
+            servers.append(Server(router, 1))
             await servers[0].serve([listener])
             watching.cancel()
 

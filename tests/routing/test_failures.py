@@ -11,6 +11,7 @@ import pytest
 from headrace.contract.errors import StartupError
 from tests.routing.mocks import Exchange, route_in_process, router_options
 from tests.support.engines import wait_until
+from tests.support.servers import Client
 
 QUESTION = {"model": "any", "messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "stream": True}
 EARLY_FAILURES = {
@@ -85,6 +86,21 @@ def test_a_worker_that_drains_keeps_its_request_and_hears_aborts(mock):
         assert reply.result() == "done"
 
 
+def test_a_worker_that_gains_a_key_or_fails_is_not_named_to_a_stranger(mock):
+    worker = mock()
+    with route_in_process(worker.url, key="key") as router, Client(router.port) as stranger:
+        assert worker.url in stranger.get("/workers").text
+        worker.key = "key"
+        wait_until(lambda: stranger.get("/workers").status_code == 401)
+        assert "A worker has failed" in stranger.options("/generate").text
+        wait_until(lambda: all(router.health()))
+        assert worker.url in router.get("/workers").text
+        worker.on_health = Exchange.vanish
+        wait_until(lambda: not any(router.health()))
+        assert worker.url in router.get("/workers").text
+        assert [each["url"] for each in stranger.get("/workers").json()["workers"]] == [None]
+
+
 def test_an_order_that_only_some_carry_out_fails_and_names_them(mock):
     obedient, refusing = mock(), mock(lambda exchange: exchange.reply({"message": "No room."}, 400))
     with route_in_process(obedient.url, refusing.url) as router:
@@ -147,6 +163,7 @@ def test_a_client_that_leaves_frees_both_sides_of_a_pair(mock):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
+        ("http://127.0.0.1:1 --allowed-hosts https://llm.example", "is not a host's name"),
         ("", "Name at least one worker"),
         ("127.0.0.1:1", "is not a worker's URL"),
         ("http://127.0.0.1:port", "is not a worker's URL"),

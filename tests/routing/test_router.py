@@ -73,13 +73,32 @@ def test_a_conversation_returns_to_its_worker_and_a_flush_reaches_all(router, wo
 def test_keys_are_judged_by_the_workers_and_orders_reach_all(router, workers):
     with Client(router.port) as stranger, Client(router.port, ADMIN) as admin:
         assert stranger.get("/health").status_code == 200
-        assert f'worker_healthy{{role="regular",worker="{workers[1].url}"}} 1.0' in stranger.get("/metrics").text
+        assert f'worker_healthy{{role="regular",worker="{workers[1].url}"}} 1.0' in router.get("/metrics").text
+        assert 'worker_healthy{role="regular",worker="1"} 1.0' in stranger.get("/metrics").text
         for client, path in ((stranger, "/generate"), (router, "/update_weight_version")):
             assert client.post(path, json={}).status_code == 401
         assert stranger.get("/server_info").status_code == 401
         assert admin.ask("/update_weight_version", new_version="7")["success"]
     assert [each.get("/model_info").json()["weight_version"] for each in workers] == ["7", "7"]
     assert [row["worker"] for row in router.get("/get_load").json()] == [each.url for each in workers]
+
+
+def test_a_stranger_learns_no_workers_address_and_sways_no_routing(router, workers):
+    def routed():
+        return [line for line in router.get("/metrics").text.splitlines() if "requests_total{" in line]
+
+    before = routed()
+    with Client(router.port, "wrong") as stranger:
+        for path in ("/generate", "/v1/messages", "/flush_cache", "/init_weights_update_group", "/get_load"):
+            with Client(workers[0].port, "wrong") as direct:
+                reply, expected = stranger.post(path, json={}), direct.post(path, json={})
+            assert (reply.status_code, reply.text) == (401, expected.text)
+        assert stranger.get("/workers").status_code == 401
+        assert "127.0.0.1" not in stranger.get("/metrics").text
+        assert routed() == before
+        assert stranger.get("/playground/app.js/").headers["location"] == "/playground/app.js"
+    assert [each["url"] for each in router.get("/workers").json()["workers"]] == [each.url for each in workers]
+    assert router.get("/v1/models", headers={"Host": "proxy.example"}).status_code == 200
 
 
 def test_a_client_that_leaves_its_stream_frees_the_worker(router, valve):

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import socket
 import ssl
 import subprocess
 
@@ -11,6 +12,8 @@ import pytest
 from headrace import StartupError
 from headrace.launch.flags import resolve_flags
 from headrace.launch.tls import Tls
+from headrace.server.hosts import Hosts
+from tests.routing.mocks import route_in_process
 from tests.server.routes import body_for
 from tests.support.servers import Client, command, route_as_users_do, serve_as_users_do, serve_in_process
 
@@ -76,14 +79,57 @@ def test_only_a_page_of_an_allowed_origin_may_call(server):
 
 
 def test_over_plain_http_a_page_is_known_by_its_origin_through_a_router_too(server, tmp_path):
-    with route_as_users_do([server.url], tmp_path / "log") as (_, router):
-        router.headers["Authorization"] = f"Bearer {KEY}"
+    with route_as_users_do([server.url], tmp_path / "log", KEY) as (_, router):
         for target in (server, router):
             replies = [target.get("/v1/loads", headers={"Origin": each}) for each in (target.url, FRIEND, STRANGER)]
             assert [reply.status_code for reply in replies] == [200, 200, 403]
             assert replies[1].headers["Access-Control-Allow-Origin"] == FRIEND
             asking = {"Origin": FRIEND, "Access-Control-Request-Method": "GET"}
             assert target.options("/v1/loads", headers=asking).status_code == 200
+
+
+def test_a_page_that_points_its_own_name_at_loopback_is_refused(tiny_llama):
+    def as_page(host):
+        return {"Host": host, "Origin": f"http://{host}"}
+
+    forged = {"X-Forwarded-Host": "localhost", "X-Forwarded-Proto": "https", "X-Forwarded-For": "192.0.2.1"}
+
+    with serve_in_process(tiny_llama) as server, route_in_process(server.url) as router:
+        for target in (server, router):
+            for host in ("stranger.example:30000", "localhost.stranger.example", "127.0.0.1.example", "stranger", "[a"):
+                reply = target.post("/generate", json=body_for("/generate"), headers=as_page(host) | forged)
+                assert reply.status_code == 403 and "--allowed-hosts" in reply.text
+            for path in ("/server_info", "/flush_cache", "/metrics", "/workers"):  # a page's GET has no Origin
+                assert target.get(path, headers={"Host": "stranger.example"}).status_code == 403
+            assert target.get("/ready", headers={"Host": "balancer.example"}).status_code == 200
+            for host in ("localhost:8080", "LOCALHOST.", "app.localhost", "[::1]:9", "192.0.2.1", socket.gethostname()):
+                assert target.get("/v1/models", headers=as_page(host)).status_code == 200, host
+            for host in ("upstream", "host.docker.internal:30000"):
+                assert target.get("/v1/models", headers={"Host": host}).status_code == 200
+        with route_in_process(server.url, "--allowed-hosts", "llm.example") as proxied:
+            assert proxied.post("/generate", json=body_for("/generate"), headers=as_page("llm.example")).is_success
+
+
+@pytest.mark.parametrize(
+    ("change", "is_answered"),
+    [
+        ({}, False),
+        ({"allowed": ["LLM.example"]}, True),
+        ({"allowed": ["*"]}, True),
+        ({"host": "llm.example"}, True),
+        ({"origins": ["https://llm.example"]}, True),
+        ({"is_https": True}, True),
+        ({"needs_key": True}, True),
+        ({"address": "192.0.2.1"}, True),
+        ({"allowed": ["other.example"], "needs_key": True, "address": "192.0.2.1"}, False),
+    ],
+    ids=str,
+)
+def test_a_name_is_refused_only_if_nothing_else_guards_the_call_or_others_were_listed(change, is_answered):
+    options = {"host": "127.0.0.1", "allowed": [], "origins": [], "is_https": False} | change
+    scope = {"server": (options.pop("address", "127.0.0.1"), 80), "headers": [(b"host", b"llm.example:8443")]}
+    needs_key = options.pop("needs_key", False)
+    assert (Hosts(**options).refusal(scope, needs_key) is None) == is_answered
 
 
 def test_it_serves_https_with_an_encrypted_key(tiny_llama, tmp_path, certificate):

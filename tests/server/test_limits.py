@@ -12,7 +12,7 @@ from headrace.contract.flags import Flags
 from headrace.frontend import limits, tokenizer
 from headrace.grammar import __main__ as compiler
 from headrace.grammar import trial
-from headrace.server import bodies, wire
+from headrace.server import bodies, connection, wire
 from tests.server.routes import body_for
 from tests.server.samples import HELLO, LEAST
 from tests.support.engines import wait_until
@@ -22,6 +22,7 @@ SPARE_BYTES = 600 << 20
 CHAT = "/v1/chat/completions"
 BYSTANDER = body_for("/generate", seed=3, max_tokens=60, ignore_eos=True) | {"stream": True}
 STATED = {
+    "Bytes in the URL": connection.MAX_HEADER_BYTES,
     "Bytes in a body": wire.MAX_BODY_BYTES,
     "Lists and objects": limits.MAX_CONTAINERS,
     "Values in a body": limits.MAX_VALUES,
@@ -39,6 +40,7 @@ STATED = {
     "Stop strings": limits.MAX_STOPS,
     "Characters in one of them": limits.MAX_STOP_LENGTH,
     "Entries in `logit_bias`": limits.MAX_LISTED_TOKENS,
+    "Entries in `bad_words`": limits.MAX_BAD_WORDS,
     "Top logprobs": limits.MAX_TOP_LOGPROBS,
     "`n`": limits.MAX_CHOICES,
     "In a call: prompts": limits.MAX_SEQUENCES,
@@ -52,6 +54,7 @@ STATED = {
     "In a call: ids": limits.MAX_EXPERT_IDS,
     "In a call: tokens out": limits.MAX_TOKENIZED,
     "Waiting": Flags(model_path="").max_queued_requests,
+    "Bytes that all calls hold": Flags(model_path="").max_buffered_bytes,
 }
 
 
@@ -136,8 +139,8 @@ TOO_MUCH = {
     "rid": ("/generate", lambda: sampled(n=4096) | {"rid": "a" * 10**6}, 400, "rid: .* 4096"),
     "salt": ("/generate", lambda: sampled(4096) | {"cache_salt": "a" * 10**6}, 400, "cache_salt: .* 4096"),
     "model": (CHAT, lambda: {"model": "a" * 4097}, 400, "model: .* 4096"),
-    "text tokens": ("/generate", lambda: {"text": "a " * 10**6}, 400, "over 262144"),
-    "text characters": ("/generate", lambda: {"text": "a" * 60_000_000}, 400, "At most 4194304"),
+    "text tokens": ("/tokenize", lambda: {"prompt": "a " * 10**6}, 400, "over 262144"),
+    "text characters": ("/tokenize", lambda: {"prompt": "a" * 60_000_000}, 400, "At most 4194304"),
     "ids of a chat": (CHAT, lambda: {"input_ids": [1] * 262145}, 400, "input_ids has over 262144"),
     "messages": (CHAT, lambda: {"messages": HELLO * 16385}, 400, "messages: .* 16384"),
     "anthropic messages": ("/v1/messages", lambda: {"messages": HELLO * 16385}, 400, "messages: .* 16384"),
@@ -240,10 +243,10 @@ def test_the_router_passes_a_refusal_on(routed, bystander, case):
 
 
 def test_a_body_that_is_declared_too_large_is_refused_before_it_is_sent(capped, bystander):
-    connection = http.client.HTTPConnection("127.0.0.1", capped.port, timeout=60)
-    connection.request("POST", "/generate", headers={"Content-Length": str((64 << 20) + 1)})
-    assert connection.getresponse().status == 413
-    connection.close()
+    client = http.client.HTTPConnection("127.0.0.1", capped.port, timeout=60)
+    client.request("POST", "/generate", headers={"Content-Length": str((64 << 20) + 1)})
+    assert client.getresponse().status == 413
+    client.close()
 
 
 def test_a_full_queue_says_when_to_try_again_and_keeps_those_who_wait(capped, routed, undisturbed):
@@ -259,7 +262,7 @@ def test_a_full_queue_says_when_to_try_again_and_keeps_those_who_wait(capped, ro
             assert "queue is full" in response.text
     finally:
         capped.ask("/continue_generation")
-    first, crowd = (json.load(connection.getresponse()) for connection in waiting)
+    first, crowd = (json.load(each.getresponse()) for each in waiting)
     assert (first["output_ids"], len(crowd)) == (undisturbed, 4095)
     assert capped.post(CHAT, json=body_for(CHAT, max_tokens=1, n=40)).status_code == 200
 

@@ -2,10 +2,12 @@ import json
 import re
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 
 import httpx
 import psutil
+import uvloop
 
 from headrace.launch.flags import option, resolve_flags
 from headrace.launch.serve import HttpServer, listen
@@ -64,6 +66,19 @@ def serve_in_process(folder, port=0, **flags):
             threads.close()
 
 
+@contextmanager
+def serve_app(server):
+    """Runs a `Server` on a thread, and yields a client."""
+    with listen("127.0.0.1", 0) as listener, Client(listener.getsockname()[1]) as client:
+        (thread := threading.Thread(target=lambda: uvloop.run(server.serve([listener])), daemon=True)).start()
+        try:
+            yield client
+        finally:
+            server.should_exit = True
+            thread.join(30)
+            assert not thread.is_alive()
+
+
 def has_ended(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -97,10 +112,12 @@ def serve_as_users_do(arguments, log, ready="ready to roll"):
 
 
 @contextmanager
-def route_as_users_do(arguments, log):
+def route_as_users_do(arguments, log, key=None):
     """Yields the process and a client, once all of the workers are up."""
     route = [sys.executable, "-m", "headrace", "route", *map(str, arguments)]
     with serve_as_users_do(route, log, ready="Routing at") as (process, client):
+        if key:
+            client.headers["Authorization"] = f"Bearer {key}"
         wait_until(lambda: all(client.health()))
         yield process, client
     assert "Traceback" not in log.read_text()

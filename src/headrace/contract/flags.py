@@ -1,8 +1,12 @@
 """The launch flags, under SGLang's names. The command line and `Engine(**flags)` are both read into this."""
 
+import re
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+
+from headrace.contract.errors import StartupError
 
 Positive = Annotated[int, Meta(ge=1)]
 Dtype = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
@@ -12,6 +16,14 @@ LogFormat = Literal["text", "json"]
 Key = Annotated[str, Meta(min_length=1)]  # an empty one is most likely a variable that was not set
 
 SECRETS = ("api_key", "admin_api_key", "ssl_keyfile_password")
+MAX_BUFFERED_BYTES = 512 << 20
+HOST_NAME = re.compile(r"\*|[\w-][\w.-]*(:\d+)?", re.ASCII)
+
+
+def check_allowed_hosts(names: Iterable[str]) -> None:
+    for name in names:
+        if not HOST_NAME.fullmatch(name):
+            raise StartupError(f"--allowed-hosts {name} is not a host's name, which looks like llm.example.com.")
 
 
 def about(description: str) -> Meta:
@@ -175,6 +187,12 @@ class Flags(Struct, frozen=True, kw_only=True):
     ] = None
     allow_admin_without_key: Annotated[bool, about("open those routes to whoever may generate")] = False
     allowed_origins: Annotated[list[str], about("sites whose pages may call this server, or *")] = []
+    allowed_hosts: Annotated[
+        list[str], about("this server's names in the Host header, such as a proxy passes on, or *")
+    ] = []
+    max_buffered_bytes: Annotated[Positive, about("of all calls' bodies together; more calls get a 503")] = (
+        MAX_BUFFERED_BYTES
+    )
     ssl_certfile: Annotated[str | None, about("a certificate in PEM, to serve HTTPS with")] = None
     ssl_keyfile: Annotated[str | None, about("its key, if that is in a file of its own")] = None
     ssl_keyfile_password: Annotated[str | None, about("if the key is encrypted")] = None

@@ -15,6 +15,7 @@ MAX_TOOL_COPIES = 1 << 23  # bytes
 MAX_CHOICES = 128
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 1024
+MAX_BAD_WORDS = 128
 MAX_TOP_LOGPROBS = 128
 MAX_LISTED_TOKENS = 4096  # in stop_token_ids, token_ids_logprob or logit_bias
 MAX_GRAMMAR_LENGTH = 1 << 20

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import inspect
 
 from headrace.contract.errors import StartupError
-from headrace.contract.flags import SECRETS, Flags
+from headrace.contract.flags import SECRETS, Flags, check_allowed_hosts
 from headrace.launch.layout import settle_layout
 from headrace.launch.logs import start_logging
 from headrace.launch.pages import check_page_flags
@@ -101,6 +101,7 @@ def resolve_flags(given: Mapping[str, Any]) -> Flags:
     for origin in flags.allowed_origins:
         if not ORIGIN.fullmatch(origin):
             raise StartupError(f"--allowed-origins {origin} is not an origin, which looks like https://example.com.")
+    check_allowed_hosts(flags.allowed_hosts)
     _check_overrides(flags.json_model_override_args)
     flags = settle_layout(settle_speculation(flags))
     check_page_flags(flags, values)

@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-import uvicorn
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
@@ -22,8 +21,10 @@ from headrace.contract.version import __version__
 from headrace.launch.board import POLL_SECONDS, Board, Ending, Terms
 from headrace.launch.flags import option
 from headrace.launch.ranks import Children, machine_seats, meeting_address
-from headrace.launch.serve import http_config, listen, url_of
+from headrace.launch.serve import listen, url_of
 from headrace.launch.tls import Tls
+from headrace.server.access import HEALTH_PATHS
+from headrace.server.http import Server
 
 # These apply to this machine's ranks. The second kind is machine 0's unless it is given here.
 OWN = (
@@ -39,7 +40,6 @@ OWN = (
 OWN_IF_GIVEN = ("speculative_draft_model_path", "mem_fraction_static")
 FOR_THIS_PROCESS = ("node_rank", "dist_init_addr", "dist_timeout", "host", "port", *Tls._fields)
 SEATING = ("tp_size", "pp_size", "nnodes")  # even their defaults must agree, since they number the ranks
-HEALTH_PATHS = ("/health", "/health_generate", "/ready")
 KNOCK_SECONDS = 0.5
 
 logger = logging.getLogger(__name__)
@@ -125,7 +125,7 @@ def _answering_probes(flags: Flags) -> Iterator[threading.Event]:
     async def health(request: Request) -> Response:
         return Response(status_code=200 if ready.is_set() else 503)
 
-    server = uvicorn.Server(http_config(Starlette(routes=[Route(path, health) for path in HEALTH_PATHS]), 1, tls))
+    server = Server(Starlette(routes=[Route(path, health) for path in HEALTH_PATHS]), 1, tls._asdict())
     with listen(flags.host, flags.port) as listener:
         logger.info("This is machine %d. It answers only %s/health", flags.node_rank, url_of(listener, tls))
         thread = threading.Thread(target=server.run, args=([listener],), name="headrace-health", daemon=True)

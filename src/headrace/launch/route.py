@@ -4,15 +4,15 @@ import asyncio
 import logging
 import socket
 
-import uvicorn
 import uvloop
 
 from headrace.launch.logs import start_logging
-from headrace.launch.serve import http_config, listen, url_of
+from headrace.launch.serve import listen, url_of
 from headrace.launch.tls import Tls
 from headrace.routing.options import RouterOptions
 from headrace.routing.router import Router
 from headrace.routing.workers import open_session
+from headrace.server.http import Server
 
 logger = logging.getLogger(__name__)
 
@@ -30,5 +30,6 @@ async def run_router(options: RouterOptions, listener: socket.socket) -> None:
         router = Router(options, session)
         watching = tasks.create_task(router.watch())
         logger.info("Routing at %s, to %d workers.", url_of(listener, tls), len(router.workers))
-        await uvicorn.Server(http_config(router, options.shutdown_grace_period_secs, tls)).serve([listener])
+        files_per_client = 3 if options.prefill_urls else 2  # its own connection, and those to its workers
+        await Server(router, options.shutdown_grace_period_secs, tls._asdict(), files_per_client).serve([listener])
         watching.cancel()

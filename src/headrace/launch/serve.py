@@ -3,16 +3,12 @@
 import asyncio
 import gc
 import logging
-import math
 import socket
 from collections.abc import Coroutine, Sequence
 from ipaddress import ip_address
-from types import FrameType
 from typing import Any
 
-import uvicorn
 import uvloop
-from starlette.types import ASGIApp
 
 from headrace.contract.errors import EngineError, StartupError
 from headrace.contract.flags import Flags
@@ -22,9 +18,9 @@ from headrace.launch.replicas import connect
 from headrace.launch.text import open_text
 from headrace.launch.tls import Tls
 from headrace.server import create_app
+from headrace.server.http import Server
 
 BACKLOG = 4096
-KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies reuse a connection, or a request could meet it as it closes
 PLAIN = Tls()
 SHUTTING_DOWN = "The server is shutting down."
 LINGER_SECONDS = 2.0  # after the engine dies, so that clients and health checks hear why
@@ -55,39 +51,19 @@ def url_of(listener: socket.socket, tls: Tls = PLAIN) -> str:
     return f"{tls.scheme}://[{host}]:{port}" if ":" in host else f"{tls.scheme}://{host}:{port}"
 
 
-def http_config(app: ASGIApp, draining_seconds: float, tls: Tls = PLAIN) -> uvicorn.Config:
-    return uvicorn.Config(
-        app,
-        log_config=None,
-        log_level="warning",
-        access_log=False,
-        lifespan="off",
-        backlog=BACKLOG,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=math.ceil(draining_seconds),
-        **tls._asdict(),
-    )
-
-
-class HttpServer(uvicorn.Server):
-    """On SIGTERM or Ctrl-C it lets running requests finish, unless they are paused. A second Ctrl-C ends them."""
+class HttpServer(Server):
+    """At a shutdown, requests that are paused fail at once, and those that outlast it are told why."""
 
     def __init__(self, frontend: Frontend, tls: Tls = PLAIN) -> None:
-        super().__init__(http_config(create_app(frontend), frontend.flags.watchdog_timeout, tls))
+        super().__init__(create_app(frontend), frontend.flags.watchdog_timeout, tls._asdict())
         self._frontend = frontend
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._frontend.drain(SHUTTING_DOWN)
-        if unfinished := self.server_state.tasks:
-            logger.info("Finishing %d requests. Press Ctrl-C to end them now.", len(unfinished))
         await super().shutdown(sockets)
-        if unfinished:
-            await asyncio.wait(unfinished, timeout=1)  # they have only their error left to send
 
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        super().handle_exit(sig, frame)
-        if self.force_exit:
-            asyncio.get_running_loop().call_soon_threadsafe(self._frontend.fail, SHUTTING_DOWN)
+    def end_requests(self) -> None:
+        self._frontend.fail(SHUTTING_DOWN)
 
 
 async def _run(

@@ -11,7 +11,7 @@ from msgspec import Raw
 from starlette.requests import Request
 
 from headrace.contract.errors import RequestError
-from headrace.server.bodies import read_bytes
+from headrace.server.access import is_public
 
 # About one connection or one encoding of the body, and so not to be passed on in either direction.
 OWN_HEADERS = frozenset(
@@ -36,7 +36,8 @@ class Inquiry:
     body: bytes = b""
 
     @classmethod
-    async def read(cls, request: Request) -> "Inquiry":
+    def of(cls, request: Request) -> "Inquiry":
+        """As yet without its body."""
         path, query = request.scope["raw_path"].decode("latin-1"), request.scope["query_string"].decode("latin-1")
         if not path.startswith("/"):
             raise RequestError(f"Not Found: {request.method} {path}", 404)
@@ -44,7 +45,11 @@ class Inquiry:
         if "x-forwarded-host" not in request.headers:  # by which a worker knows the playground from another site
             headers.append(("x-forwarded-host", request.headers.get("host", "")))
         target = f"{path}?{query}" if query else path
-        return cls(request.method, request.scope["path"], target, headers, await read_bytes(request))
+        return cls(request.method, request.scope["path"], target, headers)
+
+    @property
+    def is_public(self) -> bool:
+        return is_public(self.method, self.path)
 
     @cached_property
     def fields(self) -> dict[str, Raw]:

@@ -1,12 +1,12 @@
 """The options of `headrace route`, under sglang-router's names."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, get_args
 from urllib.parse import urlsplit
 
 from headrace.contract.errors import StartupError
-from headrace.contract.flags import LogFormat, LogLevel
+from headrace.contract.flags import MAX_BUFFERED_BYTES, LogFormat, LogLevel, check_allowed_hosts
 from headrace.routing.policy import Balance
 
 POLICIES = ("cache_aware", "round_robin")
@@ -25,6 +25,8 @@ class RouterOptions(NamedTuple):
     shutdown_grace_period_secs: float = 300.0
     host: str = "127.0.0.1"
     port: int = 30000
+    allowed_hosts: Sequence[str] = ()
+    max_buffered_bytes: int = MAX_BUFFERED_BYTES
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None
     ssl_keyfile_password: str | None = None
@@ -35,7 +37,7 @@ class RouterOptions(NamedTuple):
 
 def add_router_options(parser: argparse.ArgumentParser) -> None:
     def add(name: str, about: str, **details: Any) -> None:
-        if (default := RouterOptions._field_defaults[name[2:].replace("-", "_")]) is not None:
+        if (default := RouterOptions._field_defaults[name[2:].replace("-", "_")]) not in (None, ()):
             about += f" (default: {default})"
         metavar = None if "choices" in details else "VALUE"
         parser.add_argument(name, help=about, default=argparse.SUPPRESS, metavar=metavar, **details)
@@ -58,6 +60,8 @@ def add_router_options(parser: argparse.ArgumentParser) -> None:
     add("--shutdown-grace-period-secs", "for running requests, after SIGTERM", type=_within(float, 0))
     add("--host", "the address to listen on")
     add("--port", "the port to listen on; 0 takes a free one", type=_within(int, 0, 65535))
+    add("--allowed-hosts", "this router's names in the Host header, such as a proxy passes on, or *", nargs="+")
+    add("--max-buffered-bytes", "of all calls' bodies together; more calls get a 503", type=_within(int, 1, 1e15))
     for name in ("--ssl-certfile", "--ssl-keyfile", "--ssl-keyfile-password", "--ssl-ca-certs"):
         add(name, "as for `headrace serve`")
     add("--log-level", "the least severe messages to show", choices=get_args(LogLevel))
@@ -75,6 +79,7 @@ def resolve_router_options(given: dict[str, Any]) -> RouterOptions:
         raise StartupError("Name at least one worker, as in `headrace route http://127.0.0.1:30001`.")
     if values.get("policy") == "round_robin" and any(name.startswith("balance") for name in values):
         raise StartupError("The --balance thresholds have no effect with --policy round_robin.")
+    check_allowed_hosts(values.get("allowed_hosts", ()))
     workers, pairs = list(map(_url, whole or decodes)), [_prefill(*words) for words in prefills]
     named = workers + [url for url, _ in pairs]
     if twice := next((url for url in named if named.count(url) > 1), None):

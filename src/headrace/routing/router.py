@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Iterator
-from typing import Any
+from collections.abc import Coroutine, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from aiohttp import ClientSession
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -15,14 +16,20 @@ from starlette.types import Receive, Scope, Send
 from headrace.contract.errors import RequestError
 from headrace.routing.broadcast import ORDER_PATHS, SURVEY_PATHS, order, survey
 from headrace.routing.inquiry import Inquiry
+from headrace.routing.keys import Keys
 from headrace.routing.options import RouterOptions
 from headrace.routing.pairing import Pairing
 from headrace.routing.relay import Relay
 from headrace.routing.workers import Pool, Worker
+from headrace.server.access import HEALTH_PATHS
+from headrace.server.bodies import read_bytes
+from headrace.server.budget import Budget
+from headrace.server.hosts import Hosts
 from headrace.server.respond import client_leaves
 from headrace.server.wire import error_response, json_response
 
-HEALTH_PATHS = frozenset({"/health", "/health_generate", "/ready"})
+LISTING_PATHS = frozenset({"/workers", "/metrics"})
+NO_WORKER = "No worker is healthy. GET /workers lists them."
 METRICS = (
     (GaugeMetricFamily, "healthy", "Whether a worker is given requests."),
     (GaugeMetricFamily, "load", "Prompts that it has yet to answer."),
@@ -33,6 +40,19 @@ METRICS = (
 logger = logging.getLogger(__name__)
 
 
+class Scrape(NamedTuple):
+    workers: Sequence[Worker]
+    shows_urls: bool  # or else a worker is known by its number
+
+    def collect(self) -> Iterator[Metric]:
+        for kind, name, about in METRICS:
+            family = kind(f"headrace_router:worker_{name}", about, labels=["worker", "role"])
+            for number, worker in enumerate(self.workers):
+                label = worker.url if self.shows_urls else str(number)
+                family.add_metric([label, worker.role], float(getattr(worker, name)))
+            yield family
+
+
 class Router:
     def __init__(self, options: RouterOptions, session: ClientSession) -> None:
         self._options = options
@@ -40,6 +60,9 @@ class Router:
         prefills = Pool(options.prefill_urls, "prefill", session, options)
         self._pairing = Pairing(prefills, options.prefill_urls)
         self.workers = self._pool.workers + prefills.workers
+        self._keys = Keys(self.workers)
+        self._hosts = Hosts(options.host, options.allowed_hosts, (), bool(options.ssl_certfile))
+        self._budget = Budget(options.max_buffered_bytes)
 
     async def watch(self) -> None:
         """Checks the workers' health, until it is cancelled."""
@@ -50,35 +73,56 @@ class Router:
             return
         relay = Relay(scope, receive, send)
         try:
-            inquiry = await Inquiry.read(Request(scope, receive))
-            if reply := await self._answer(inquiry):
-                await relay.whole(reply)
-            else:
-                await _unless_client_leaves(self._forward(relay, inquiry), receive)
+            with self._budget.reserve(scope):
+                await self._serve(Request(scope, receive), relay)
         except RequestError as error:
             await relay.whole(error_response(scope["path"], error))
         except ClientDisconnect:
             pass
 
-    def collect(self) -> Iterator[Metric]:
-        for kind, name, about in METRICS:
-            family = kind(f"headrace_router:worker_{name}", about, labels=["worker", "role"])
-            for worker in self.workers:
-                family.add_metric([worker.url, worker.role], float(getattr(worker, name)))
-            yield family
+    async def _serve(self, request: Request, relay: Relay) -> None:
+        inquiry = Inquiry.of(request)
+        if not inquiry.is_public:
+            needs_key = self._keys.are_needed and inquiry.path != "/metrics"
+            if error := self._hosts.refusal(request.scope, needs_key):
+                raise error
+            if inquiry.path in LISTING_PATHS:
+                return await relay.whole(await self._list_workers(inquiry))
+            if refusal := await self._refuse_key(inquiry):
+                return await relay.whole(refusal)
+            inquiry = replace(inquiry, body=await read_bytes(request))
+        if reply := await self._answer(inquiry):
+            return await relay.whole(reply)
+        return await _unless_client_leaves(self._forward(relay, inquiry), request.receive)
+
+    async def _refuse_key(self, inquiry: Inquiry) -> Response | None:
+        """A key that was once accepted is not asked about again, since the worker checks each request anyway."""
+        if self._keys.admits(inquiry):
+            return None
+        if refusal := await self._keys.ask(inquiry):
+            return refusal
+        if not self._keys.admits(inquiry):
+            raise RequestError(NO_WORKER, 503)
+        return None
+
+    async def _list_workers(self, inquiry: Inquiry) -> Response:
+        """Their URLs are only for a client that they accept. Metrics need no key, as on a server."""
+        if inquiry.method != "GET":
+            raise RequestError(f"Method Not Allowed: {inquiry.method} {inquiry.path}", 405)
+        refusal = await self._keys.ask(inquiry)
+        shows_urls = refusal is None and self._keys.admits(inquiry)
+        if inquiry.path == "/metrics":
+            return Response(generate_latest(Scrape(self.workers, shows_urls)), media_type=CONTENT_TYPE_LATEST)
+        return refusal or json_response({"workers": [_describe(worker, shows_urls) for worker in self.workers]})
 
     async def _answer(self, inquiry: Inquiry) -> Response | None:
         """None if any one worker can. An order goes on if its client leaves, so that the workers stay alike."""
         if inquiry.method == "OPTIONS":
             return None
-        if inquiry.method == "GET" and inquiry.path == "/metrics":
-            return Response(generate_latest(self), media_type=CONTENT_TYPE_LATEST)
-        if inquiry.method == "GET" and inquiry.path == "/workers":
-            return json_response({"workers": list(map(_describe, self.workers))})
         if inquiry.path == "/abort_request" and (busy := [each for each in self.workers if each.healthy or each.load]):
             return await order(busy, inquiry)  # one that drains still has requests
         if not self._pool.healthy():
-            raise RequestError("No worker is healthy. GET /workers lists them.", 503)
+            raise RequestError(NO_WORKER, 503)
         if inquiry.path in HEALTH_PATHS:
             return Response()
         healthy = [worker for worker in self.workers if worker.healthy]
@@ -92,7 +136,7 @@ class Router:
 
     async def _forward(self, relay: Relay, inquiry: Inquiry) -> None:
         tried: list[Worker] = []
-        failure: Response | None = error_response(inquiry.path, RequestError("No worker is healthy.", 503))
+        failure: Response | None = error_response(inquiry.path, RequestError(NO_WORKER, 503))
         while failure and len(tried) <= self._options.retry_max_retries and (others := self._pool.healthy(tried)):
             with self._pool.lease(inquiry, others) as worker:
                 tried.append(worker)
@@ -109,5 +153,6 @@ async def _unless_client_leaves(work: Coroutine[Any, Any, None], receive: Receiv
             task.cancel()
 
 
-def _describe(worker: Worker) -> dict[str, Any]:
-    return {"url": worker.url, "worker_type": worker.role, "is_healthy": worker.healthy, "load": worker.load}
+def _describe(worker: Worker, shows_url: bool) -> dict[str, Any]:
+    url = worker.url if shows_url else None
+    return {"url": url, "worker_type": worker.role, "is_healthy": worker.healthy, "load": worker.load}

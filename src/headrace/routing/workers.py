@@ -1,6 +1,7 @@
 """The servers behind the router: their health, their load, and the connections to them."""
 
 import asyncio
+import errno
 import logging
 import time
 from collections.abc import AsyncIterator, Collection, Iterator
@@ -27,13 +28,14 @@ from headrace.routing.options import RouterOptions
 from headrace.routing.policy import Balance, CacheAware, RoundRobin
 
 KEEPALIVE_SECONDS = 2.0  # less than uvicorn's usual 5, so that no request meets a connection as it is being closed
+KEYED_PATH = "/v1/models"  # a cheap route that needs the key, if there is one
 
 logger = logging.getLogger(__name__)
 
 
 class WorkerLost(RequestError):
-    def __init__(self, url: str, cause: str) -> None:
-        super().__init__(f"The worker {url} has failed: {cause}.", 503)
+    def __init__(self, url: str | None, cause: str) -> None:
+        super().__init__(f"The worker {url} has failed: {cause}." if url else f"A worker has failed: {cause}.", 503)
 
 
 def open_session(options: RouterOptions) -> ClientSession:
@@ -57,6 +59,7 @@ class Worker:
         self.url = url
         self.role = role
         self.healthy = False
+        self.needs_key: bool | None = None  # unknown until it has been up
         self.load = 0  # prompts that it has from this router
         self.requests = 0  # these two count since the router's start
         self.failures = 0
@@ -81,15 +84,20 @@ class Worker:
                 finally:
                     self._exchanges.remove(exchange)
         except (ClientError, TimeoutError) as error:
+            if _is_out_of_files(error):
+                raise WorkerLost(None, "the router has too many open files to reach it") from error
             cause = "it does not answer" if isinstance(error, TimeoutError) else "the connection to it is lost"
             self.failures += 1
             self._mark_down(cause)
-            raise WorkerLost(self.url, cause) from error
+            raise WorkerLost(None if inquiry.is_public else self.url, cause) from error
 
     async def read(self, response: ClientResponse) -> Response:
         body = await response.read()
         self.heard = time.monotonic()
-        return Response(body, response.status, headers_of(response))
+        reply = Response(body, response.status, headers_of(response))
+        if "location" in reply.headers:  # it has the worker's address, and the client must come back to the router
+            reply.headers["location"] = "/" + URL(reply.headers["location"], encoded=True).raw_path_qs.lstrip("/")
+        return reply
 
     async def ask(self, inquiry: Inquiry) -> Response:
         async with self.open(inquiry) as response:
@@ -108,15 +116,19 @@ class Worker:
         while True:
             began, silent = time.monotonic(), False
             try:
-                async with self._session.get(f"{self.url}/health", timeout=timeout, allow_redirects=False) as response:
-                    await response.read()
-                fault = None if response.status == 200 else f"its /health gives {response.status}"
+                status = await self._status("/health", timeout)
+                fault = None if status == 200 else f"its /health gives {status}"
+                if not (fault or (self.healthy and self.needs_key)):  # it may have been restarted with a key
+                    fault = await self._learn_access(timeout)
             except TimeoutError:
                 fault, silent = "it does not answer", self.heard < began
             except ClientSSLError as error:
                 fault = f"its certificate is not trusted ({error.__cause__}). $SSL_CERT_FILE can name an authority"
-            except ClientError:
+            except ClientError as error:
                 fault = "it cannot be reached"
+                if _is_out_of_files(error):  # which is no fault of the worker's
+                    await asyncio.sleep(options.health_check_interval_secs)
+                    continue
             if fault:
                 self._mark_down(fault)
             elif not self.healthy:
@@ -128,10 +140,29 @@ class Worker:
                     exchange.reschedule(0)
             await asyncio.sleep(options.health_check_interval_secs)
 
+    async def _status(self, path: str, timeout: ClientTimeout) -> int:
+        async with self._session.get(self.url + path, timeout=timeout, allow_redirects=False) as response:
+            await response.read()
+        return response.status
+
+    async def _learn_access(self, timeout: ClientTimeout) -> str | None:
+        """Returns a fault, if it finds one."""
+        status = await self._status(KEYED_PATH, timeout)
+        if status == 403:
+            return "it gives 403, and may need its name in --allowed-hosts"
+        if status >= 500:
+            return None if self.healthy else f"its {KEYED_PATH} gives {status}"
+        self.needs_key = status == 401
+        return None
+
     def _mark_down(self, cause: str) -> None:
         if self.healthy or cause != self._fault:
             logger.warning("The worker %s is down: %s.", self.url, cause)
         self.healthy, self._fault, self.bootstrap_port = False, cause, None
+
+
+def _is_out_of_files(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
 
 
 class Pool:

@@ -9,9 +9,10 @@ from starlette.types import Scope
 
 from headrace.contract.errors import RequestError
 from headrace.contract.flags import Flags
+from headrace.server.hosts import Hosts
 from headrace.server.wire import error_response, unauthorized
 
-OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})
+HEALTH_PATHS = frozenset({"/health", "/health_generate", "/ready"})
 OPERATOR_PATHS = frozenset({"/flush_cache", "/abort_request"})  # these take the admin key only if there is one
 NO_ADMIN_KEY = "This route needs a server that was started with --admin-api-key, or with --allow-admin-without-key."
 
@@ -21,10 +22,17 @@ def is_page(path: str) -> bool:
     return path == "/" or path.startswith("/playground/")
 
 
-def refuse_access(scope: Scope, flags: Flags, admin_paths: Collection[str]) -> Response | None:
+def is_public(method: str, path: str) -> bool:
+    """These neither do nor tell anything of note, so anyone may ask for them, under any name."""
+    return path in HEALTH_PATHS or is_page(path) or method == "OPTIONS"
+
+
+def refuse_access(scope: Scope, flags: Flags, hosts: Hosts, admin_paths: Collection[str]) -> Response | None:
     path = scope["path"]
-    if path in OPEN_PATHS or is_page(path) or scope["method"] == "OPTIONS":
+    if is_public(scope["method"], path):
         return None
+    if path == "/metrics":
+        return _refuse_host(scope, hosts, needs_key=False)
     headers = Headers(scope=scope)
     if _is_foreign(headers, flags.allowed_origins):
         return error_response(path, RequestError("A page on another site needs --allowed-origins.", 403))
@@ -35,7 +43,12 @@ def refuse_access(scope: Scope, flags: Flags, admin_paths: Collection[str]) -> R
         return unauthorized(path)
     if path in admin_paths and not (flags.admin_api_key or flags.allow_admin_without_key):
         return error_response(path, RequestError(NO_ADMIN_KEY, 403))
-    return None
+    return _refuse_host(scope, hosts, needs_key=bool(key))
+
+
+def _refuse_host(scope: Scope, hosts: Hosts, needs_key: bool) -> Response | None:
+    error = hosts.refusal(scope, needs_key)
+    return error_response(scope["path"], error) if error else None
 
 
 def _is_foreign(headers: Headers, allowed: Collection[str]) -> bool:

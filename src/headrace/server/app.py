@@ -1,3 +1,4 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 from fastapi import FastAPI, Request, Response
@@ -25,12 +26,15 @@ from headrace.server import (
     rollouts,
 )
 from headrace.server.access import is_page, refuse_access
+from headrace.server.budget import Budget
+from headrace.server.hosts import Hosts
 from headrace.server.spec import serve_spec
 from headrace.server.wire import error_response
 
 ADMIN_ROUTERS = (adapters.router, rollouts.router, profiles.router)  # they change what is served, or write files
 ADMIN_PATHS = frozenset(each.path for router in ADMIN_ROUTERS for each in router.routes if isinstance(each, APIRoute))
 MEDIA_THREADS = 256  # so many, since one may spend its time waiting for a slow URL
+LARGE_BODY_THREADS = min(8, max(2, (os.cpu_count() or 1) // 2))  # few, since parsing takes many times a body's size
 
 
 class Guard:
@@ -39,13 +43,17 @@ class Guard:
     def __init__(self, app: ASGIApp, frontend: Frontend) -> None:
         self._app = app
         self._frontend = frontend
+        flags = frontend.flags
+        self._hosts = Hosts(flags.host, flags.allowed_hosts, flags.allowed_origins, bool(flags.ssl_certfile))
+        self._budget = Budget(flags.max_buffered_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope) if scope["type"] == "http" else None
-        await (refusal or self._app)(scope, receive, send)
+        with self._budget.reserve(scope):
+            await (refusal or self._app)(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> Response | None:
-        if refusal := refuse_access(scope, self._frontend.flags, ADMIN_PATHS):
+        if refusal := refuse_access(scope, self._frontend.flags, self._hosts, ADMIN_PATHS):
             return refusal
         if is_page(scope["path"]):
             return None
@@ -68,6 +76,7 @@ def create_app(frontend: Frontend) -> FastAPI:
     app = FastAPI(title="Headrace", version=__version__, openapi_url=None)
     app.state.frontend = frontend
     app.state.media_threads = ThreadPoolExecutor(MEDIA_THREADS, "headrace-media")
+    app.state.large_body_threads = ThreadPoolExecutor(LARGE_BODY_THREADS, "headrace-bodies")
     app.add_middleware(Guard, frontend)
     if frontend.flags.enable_metrics:
         app.add_middleware(metrics.CountHttp, frontend.totals)

@@ -12,6 +12,7 @@ from headrace.contract.errors import RequestError
 from headrace.frontend import Frontend
 from headrace.frontend.fields import Fields, parse
 from headrace.frontend.limits import MAX_CONTAINERS, MAX_VALUES
+from headrace.server.budget import SMALL_BYTES, reservation_of
 from headrace.server.wire import MAX_BODY_BYTES, frontend_of
 
 MAX_DEPTH = 200  # the parser's own, which cannot be set
@@ -59,10 +60,14 @@ async def read_bytes(request: Request) -> bytes:
     """A body that is safe to parse. One that declares too great a length is refused before any of it is read."""
     _check_length(int(request.headers.get("content-length", 0)))
     received = bytearray()  # and not a list, which a client could fill with chunks of one byte
-    async for chunk in request.stream():
-        received += chunk
-        _check_length(len(received))
+    reservation = reservation_of(request.scope)
+    async with reservation.uploading():
+        async for chunk in request.stream():
+            received += chunk
+            _check_length(len(received))
+            reservation.grow_to(len(received))
     body = bytes(received)
+    received.clear()
     if len(body) > MAX_CONTAINERS:
         await asyncio.to_thread(_check_values, body)
     return body
@@ -95,15 +100,19 @@ async def _read(request: Request, prepare: Callable[[Any], Made]) -> Made:
     body = await read_bytes(request)
 
     if not frontend_of(request).text.start.takes_media:
-        return await _run(body, lambda: prepare(_decode(body)))
-    raw, has_media = await _run(body, lambda: (raw := _decode(body), _has_media(raw)))
+        return await _run(request, body, lambda: prepare(_decode(body)))
+    raw, has_media = await _run(request, body, lambda: (raw := _decode(body), _has_media(raw)))
     if has_media:  # these can wait for a URL, so they have threads of their own
         return await asyncio.get_running_loop().run_in_executor(request.app.state.media_threads, prepare, raw)
-    return await _run(body, lambda: prepare(raw))
+    return await _run(request, body, lambda: prepare(raw))
 
 
-async def _run(body: bytes, work: Callable[[], Made]) -> Made:
-    return work() if len(body) <= INLINE_BODY_BYTES else await asyncio.to_thread(work)
+async def _run(request: Request, body: bytes, work: Callable[[], Made]) -> Made:
+    """Large bodies have threads of their own, so that no small one waits behind them."""
+    if len(body) <= INLINE_BODY_BYTES:
+        return work()
+    threads = request.app.state.large_body_threads if len(body) > SMALL_BYTES else None
+    return await asyncio.get_running_loop().run_in_executor(threads, work)
 
 
 def _decode(body: bytes) -> Any:

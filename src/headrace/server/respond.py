@@ -15,6 +15,7 @@ from headrace.frontend import Frontend
 from headrace.frontend.completion import Completion
 from headrace.frontend.generation import Generation
 from headrace.frontend.request import Job
+from headrace.server.budget import reservation_of
 from headrace.server.wire import describe_error, json_response
 
 INLINE_JOBS = 64
@@ -46,6 +47,7 @@ class GenerationResponse(Response):
         self._replies = replies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        reservation_of(scope).grow_to(_media_bytes(self._jobs))  # a file from a URL was not in the body
         with self._frontend.generate(self._jobs) as generation:
             watcher = asyncio.create_task(_watch_client(receive, generation))
             try:
@@ -88,6 +90,11 @@ class GenerationResponse(Response):
 
     def _encode(self, events: Iterable[Any]) -> bytes:
         return b"".join(map(self.frame, events))
+
+
+def _media_bytes(jobs: Sequence[Job]) -> int:
+    uploads = (medium.upload for job in jobs for medium in job.submit.media)
+    return sum({id(each.data): len(each.data) for each in uploads if each}.values())  # samples share their files
 
 
 async def client_leaves(receive: Receive) -> None:
