@@ -22,8 +22,8 @@ with headrace.Engine(model_path=MODEL) as engine:
         print(f"{sentence} log-likelihood={total:.3f}")
 
     # `score` makes a classifier of the model: how likely is each label as the token after the query and an item?
-    tokenizer = engine.tokenizer_manager.tokenizer
-    label_ids = [tokenizer.encode(label, add_special_tokens=False)[0] for label in LABELS]
+    labels = engine.generate(LABELS, {"max_new_tokens": 0}, return_prompt_token_ids=True)
+    label_ids = [label["prompt_token_ids"][-1] for label in labels]
     result = engine.score(QUERY, ITEMS, label_ids, apply_softmax=True)  # so that an item's scores sum to 1
     for item, (animal, fruit) in zip(ITEMS, result.scores, strict=True):
         print(f"{item} animal={animal:.3f} fruit={fruit:.3f}")

@@ -13,6 +13,8 @@ from headrace.contract.checkpoint import (
     named_architecture,
     read_config,
     read_shard_index,
+    refuse_adapter,
+    weights_file,
 )
 from headrace.contract.composite import ADAPTER_CONFIG, ADAPTER_FOLDERS, ADAPTER_WEIGHTS, PICKLED_ADAPTER
 from headrace.contract.errors import StartupError
@@ -32,6 +34,7 @@ MODEL_FILES = [
     "[0-9]_*/config.json",
     "preprocessor_config.json",
     "processor_config.json",
+    ADAPTER_CONFIG,
     f"*-lora/{ADAPTER_CONFIG}",
 ]
 WEIGHT_FILES = [
@@ -41,7 +44,13 @@ WEIGHT_FILES = [
     "[0-9]_*/model.safetensors",
     SLICED,
 ]
-TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.j*"]
+TOKENIZER_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.j*",
+    "additional_chat_templates/*.jinja",
+]
 OLDER_TOKENIZER_FILES = [*OLDER_VOCABULARIES, "added_tokens.json", "config.json"]
 
 Fetch = Callable[[list[str]], Path]
@@ -57,8 +66,9 @@ def locate(flags: Flags) -> tuple[Path, Path]:
     if not (model / "config.json").is_file() and (model / CLIP_FOLDER).is_dir():
         fetch = partial(fetch, within=CLIP_FOLDER)
         model = fetch(files)
-    if flags.load_format != "dummy":
+    if flags.load_format != "dummy" and (model / "config.json").is_file():
         _complete_weights(flags, model, fetch)
+    refuse_adapter(model, flags)
     tokenizer = model
     if (source := flags.tokenizer_path) and not own_tokenizer:
         if Path(source).name == GROK_VOCABULARY:  # its publisher's command names the file
@@ -80,6 +90,8 @@ def locate_adapter(source: str, cache: str | None) -> Path:
 def _complete_weights(flags: Flags, model: Path, fetch: Fetch) -> None:
     """Fetches pickled weights for each folder that has no safetensors, and then the shards that an index names."""
     config = read_config(model, flags.json_model_override_args)
+    if "transformers_weights" in config:
+        fetch([weights_file(model).name])
     if adapters := [f"{name}/{ADAPTER_WEIGHTS}" for name in ADAPTER_FOLDERS.get(str(named_architecture(config)), ())]:
         fetch(adapters)
     pooling = read_pooling(model, config, flags.is_embedding)
