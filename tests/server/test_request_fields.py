@@ -1,19 +1,21 @@
 """No field of OpenAI's or vLLM's requests is ignored, and none is refused for a harmless value."""
 
 import json
+from itertools import product
 
 import pytest
 import torch
 from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import ChatCompletionStreamOptionsParam
 from openai.types.chat import completion_create_params as chat_create_params
+from transformers import AutoTokenizer
 
 from headrace.contract.errors import RequestError
 from headrace.frontend.fields import parse
 from headrace.server.openai import StreamOptions
 from tests.server.agents import serve_for_agents
 from tests.server.routes import body_for, every_route, streamed, whole
-from tests.server.samples import LEAST
+from tests.server.samples import HELLO, LEAST
 from tests.support.request_fields import BODIES, ignored, refused
 from tests.support.tiny import BOS, random_model
 
@@ -152,9 +154,18 @@ def test_those_fields_go_with_a_processor_that_the_request_names(server):
     assert whole(server, COMPLETE, max_tokens=4, allowed_token_ids=LETTERS, bad_words=["b"], **named)[0] == "cccc"
 
 
-@pytest.mark.parametrize("name", ["max_thinking_tokens", "thinking_token_budget"])
-def test_a_thinking_budget_closes_the_reasoning(thinker, name):
-    request = {"chat_template_kwargs": {"opening": "<think>"}, "allowed_token_ids": [120], name: 3}
+@pytest.mark.parametrize(
+    "budget",
+    [
+        {"max_thinking_tokens": 3},
+        {"thinking_token_budget": 3},
+        {"thinking": {"budget_tokens": 3}},
+        {"reasoning": {"max_tokens": 3}},
+    ],
+    ids=str,
+)
+def test_a_thinking_budget_closes_the_reasoning(thinker, budget):
+    request = {"chat_template_kwargs": {"opening": "<think>"}, "allowed_token_ids": [120], **budget}
     message = thinker.ask(CHAT, **body_for(CHAT, max_tokens=13, **request))["choices"][0]["message"]
     assert (message["reasoning_content"], message["content"]) == ("xxx", "xxx")  # the closing tag is 7 tokens
     hidden = body_for(CHAT, max_tokens=13, include_reasoning=False, **request)
@@ -184,6 +195,20 @@ def test_a_completion_can_go_without_the_tokenizers_special_tokens(server):
     for adds, expected in [(True, [BOS, 97]), (False, [97])]:
         reply = server.ask(COMPLETE, **LEAST[COMPLETE], add_special_tokens=adds, return_token_ids=True)
         assert reply["choices"][0]["prompt_token_ids"] == expected
+
+
+@openai_routes
+def test_truncate_prompt_tokens_passes_while_it_would_cut_nothing(server, path):
+    bodies = (body_for(path, PROMPT, 1, truncate_prompt_tokens=most) for most in (-1, 3, 2))
+    assert [server.post(path, json=body).status_code for body in bodies] == [200, 200, 400]
+
+
+def test_tokenize_gives_the_ids_of_transformers_for_each_option(server, tiny_llama):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_llama)
+    for prompts, adds in product((True, False), repeat=2):
+        text = tokenizer.apply_chat_template(HELLO, add_generation_prompt=prompts, tokenize=False)
+        reply = server.ask("/tokenize", messages=HELLO, add_generation_prompt=prompts, add_special_tokens=adds)
+        assert reply["tokens"] == tokenizer.encode(text, add_special_tokens=adds)
 
 
 def test_only_a_strict_schema_is_refused_for_what_no_grammar_enforces(server):

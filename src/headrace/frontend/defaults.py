@@ -21,7 +21,10 @@ def preferred_sampling(flags: Flags) -> dict[str, Any]:
 
 
 def with_defaults(request: GenerationRequest, preferred: Mapping[str, Any]) -> GenerationRequest:
-    """What the request says comes first, then what is `preferred`, then the defaults of its route."""
+    """What the request says comes first, then what is `preferred`, then the defaults of its route.
+
+    The stops of a chat's template are added to whichever those are.
+    """
     if not request.takes_preferred:
         return request
     own = request.sampling.model_fields_set
@@ -34,7 +37,9 @@ def with_defaults(request: GenerationRequest, preferred: Mapping[str, Any]) -> G
                 "generated."
             )
         fields.min_new_tokens = fields.max_new_tokens  # a preferred least gives way
-    return replace(request, sampling=fields) if defaults else request
+    if request.chat:
+        fields = request.chat.with_stops(fields)
+    return request if fields is request.sampling else replace(request, sampling=fields)
 
 
 def check_defaults(flags: Flags, text: ModelText) -> None:

@@ -22,6 +22,7 @@ from pydantic_core import PydanticCustomError
 
 from headrace.contract.errors import RequestError
 from headrace.frontend.limits import (
+    MAX_BAD_WORDS,
     MAX_GRAMMAR_LENGTH,
     MAX_KEYS,
     MAX_LISTED_TOKENS,
@@ -42,8 +43,7 @@ TILING_FIELDS = frozenset({
 # SGLang's own layers set these, on requests that generate and on those that pool.
 INTERNAL_FIELDS = frozenset({"lora_id", "positional_embed_overrides", "background"})
 POSITION_FIELDS = dict.fromkeys(("decision_layout", "multi_item_delimiter_indices", "token_indices_to_pool"), ())
-NO_WATERMARK = ({}, {"enabled": False})
-MAX_BAD_WORDS = 128
+NO_WATERMARK: tuple[dict[str, bool], ...] = ({}, {"enabled": False})
 QUOTED = 60  # characters of a bad key or value
 REMOTE = "remote"  # the context of a body that came over HTTP
 MEDIUM_SCHEMA = {

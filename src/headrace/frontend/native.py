@@ -40,6 +40,9 @@ class GenerateBody(RoutedFields):
         "need_wait_for_mm_inputs", "num_items_assigned", "return_bytes", "return_entropy", "return_indexer_topk",
         "return_sampling_mask", "return_flat_raw_sampling_mask", "return_flat_raw_top_logprobs",
         "return_flat_raw_output_top_logprobs", "token_ids_logprob_rows",
+        # vLLM's. `sampling_params` has the first two, and grammars under other names.
+        "bad_words", "allowed_token_ids", "structured_outputs", "guided_json", "guided_regex", "guided_choice",
+        "guided_grammar",
     }  # fmt: skip
     accepts_only = MappingProxyType({**POSITION_FIELDS, "watermark": NO_WATERMARK, "bidir_prefix_len": (-1,)})
 

@@ -79,7 +79,7 @@ class PoolingFields(Fields):
         for field in ("truncate", "truncate_prompt_tokens", "dimensions"):
             if getattr(self, field):
                 raise RequestError(f"{field} is not for a model that generates.")
-        common = self._common() | {"logprobs": Logprobs(token_ids=labels)}
+        common: dict[str, Any] = self._common() | {"logprobs": Logprobs(token_ids=labels)}
         rows = zip(prompts, self._rids(count), self._adapters(count), strict=True)
         return [GenerationRequest(each, sampling, name, rid=rid, adapter=own, **common) for each, rid, own in rows]
 

@@ -59,6 +59,8 @@ class ChatBody(OpenAIBody, TemplateFields):
             raise RequestError("return_meta_info cannot be streamed.")
         budget = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         sampling = self.sampling(budget, text.chat_defaults | {"max_new_tokens": None})
+        if sampling.max_thinking_tokens is None and self.thinking_budget is not None:
+            sampling = sampling.model_copy(update={"max_thinking_tokens": self.thinking_budget})
         logprobs = Logprobs(self.top_logprobs) if self.logprobs else None
         (token_ids, media), output = text.chat().prepare(self, self.input_ids, sampling.constraints)
         field = "messages" if self.input_ids is None else "input_ids"
@@ -184,5 +186,5 @@ class ChatReplies(OpenAIReplies):
 @router.post("/v1/chat/completions")
 @takes(ChatBody)
 def chat(frontend: Frontend, body: ChatBody) -> Response:
-    jobs = frontend.validator.jobs([body.chat_request(frontend.text)])
+    jobs = body.jobs(frontend, [body.chat_request(frontend.text)])
     return GenerationResponse(frontend, jobs, ChatReplies(body, frontend))

@@ -161,4 +161,4 @@ class CompletionReplies(OpenAIReplies):
 @router.post("/v1/completions")
 @takes(CompletionBody)
 def complete(frontend: Frontend, body: CompletionBody) -> Response:
-    return GenerationResponse(frontend, frontend.validator.jobs(body.requests()), CompletionReplies(body, frontend))
+    return GenerationResponse(frontend, body.jobs(frontend, body.requests()), CompletionReplies(body, frontend))

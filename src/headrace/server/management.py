@@ -37,6 +37,11 @@ class TokenizeBody(TemplateFields):
     prompt: str | Batch[str] | None = None
     add_special_tokens: bool = True
 
+    @property
+    def adds_to_messages(self) -> bool:
+        """As in SGLang, a template alone decides on special tokens unless both of these fields are given."""
+        return self.add_special_tokens and {"add_special_tokens", "add_generation_prompt"} <= self.model_fields_set
+
 
 class DetokenizeBody(Fields):
     model: Name | None = None
@@ -139,6 +144,10 @@ def _tokenize(frontend: Frontend, body: TokenizeBody) -> dict[str, Any]:
             return {"tokens": batch, "count": [len(tokens) for tokens in batch], **limit}
         case str(prompt), None:
             tokens = encode(prompt)
+        case None, list() if body.adds_to_messages:
+            if body.attachments():
+                raise RequestError("add_special_tokens is not supported for messages with images or audio.")
+            tokens = encode(frontend.text.chat().render(body))
         case None, list():
             chat = frontend.text.chat()
             tokens = chat.encode(chat.render(body), body.attachments()).token_ids

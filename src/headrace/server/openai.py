@@ -32,12 +32,12 @@ from headrace.frontend.fields import (
 )
 from headrace.frontend.limits import MAX_CHOICES
 from headrace.frontend.replies import cached_tokens_details
-from headrace.frontend.request import GenerationRequest, Logprobs, processor_names
+from headrace.frontend.request import GenerationRequest, Job, Logprobs, processor_names
 from headrace.frontend.routed import RoutedFields
 from headrace.frontend.tokenizer import Tokenizer
 from headrace.server.structured import Asked, StructuredFields
 
-UNSET = -1  # vLLM's spelling, for a seed or a budget
+UNSET = -1  # vLLM's spelling, for a seed or a limit
 
 
 class StreamOptions(Fields):
@@ -57,7 +57,6 @@ class OpenAIBody(CommonSampling, RoutedFields, StructuredFields):
     accepts_only = MappingProxyType({
         "prompt_logprobs": (),
         "logprob_token_ids": (),
-        "truncate_prompt_tokens": (),
         "repetition_detection": ({}, {"max_pattern_size": 0, "min_pattern_size": 0, "min_count": 0}),
     })  # fmt: skip
 
@@ -67,6 +66,7 @@ class OpenAIBody(CommonSampling, RoutedFields, StructuredFields):
     seed: Seed | None = None
     min_tokens: Count | None = None
     best_of: Count = 1
+    truncate_prompt_tokens: Annotated[int, Field(ge=UNSET)] = UNSET
     thinking_token_budget: Annotated[int, Field(ge=UNSET, lt=2**31)] = UNSET
     include_stop_str_in_output: bool = False
     stream: bool = False
@@ -88,6 +88,15 @@ class OpenAIBody(CommonSampling, RoutedFields, StructuredFields):
         if self.best_of > self.n:
             raise ValueError("best_of above n is not supported. Ask for that many with n and logprobs, and choose")
         return self
+
+    def jobs(self, frontend: Frontend, requests: list[GenerationRequest]) -> list[Job]:
+        jobs = frontend.validator.jobs(requests)
+        if UNSET < self.truncate_prompt_tokens < (longest := max(len(job.prompt) for job in jobs)):
+            raise RequestError(
+                f"truncate_prompt_tokens is {self.truncate_prompt_tokens}, but a prompt has {longest} tokens. "
+                "Cutting it is not supported on this route."
+            )
+        return jobs
 
     def sampling(self, max_tokens: int | None, defaults: Mapping[str, Any]) -> SamplingFields:
         """The route's `defaults` do not count as set, since the operator's come before them."""
