@@ -1,12 +1,15 @@
+import json
 import shutil
 
 import pytest
 from transformers import AutoTokenizer
 
 from headrace import RequestError
+from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 from headrace.frontend import ModelText
 from headrace.frontend.conversation import Conversation
+from headrace.frontend.fields import SamplingFields
 from headrace.launch.download import locate
 from tests.support.engines import SMOLLM
 from tests.support.tiny import BOS, TEMPLATE, edit_json
@@ -114,3 +117,68 @@ def test_a_token_that_only_the_config_declares_is_one_token_and_can_be_eos(folde
     messages = [{"role": "user", "content": "a<|new|>"}]
     assert encode(folder, messages) == reference(folder, messages)
     assert 264 in ModelText(Flags(model_path=""), folder, folder).eos_ids
+
+
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+NAMED = {"default": TEMPLATE, "tool_use": "{{ tools | tojson }}" + TEMPLATE, "rag": "Documents. " + TEMPLATE}
+
+
+@pytest.mark.parametrize("save_jinja_files", [True, False])
+def test_a_checkpoints_tool_use_template_is_chosen_as_transformers_chooses(folder, save_jinja_files):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    (folder / "chat_template.jinja").unlink()
+    tokenizer.chat_template = NAMED
+    tokenizer.save_pretrained(folder, save_jinja_files=save_jinja_files)
+    assert encode(folder, CHAT, tools=TOOLS) == reference(folder, CHAT, tools=TOOLS) != reference(folder, CHAT)
+    assert encode(folder, CHAT) == encode(folder, CHAT, tools=TOOLS, tool_choice="none") == reference(folder, CHAT)
+    assert encode(folder, CHAT, chat_template="rag") == reference(folder, CHAT, chat_template="rag")
+
+
+CHATML = {
+    "name": "mine",
+    "system": "<|im_start|>system",
+    "user": "<|im_start|>user",
+    "assistant": "<|im_start|>assistant",
+    "sep_style": "CHATML",
+    "sep": "<|end|>",
+    "stop_str": ["<|end|>", "\nUser:"],
+}
+
+
+def chat_from(model, path, content):
+    path.write_text(content if isinstance(content, str) else json.dumps(content), "utf-8-sig")
+    return ModelText(Flags(model_path="", chat_template=str(path)), model, model).chat()
+
+
+def test_a_template_in_sglangs_json_form_gives_its_prompt_and_its_stops(tiny_llama, tmp_path):
+    chat = chat_from(tiny_llama, tmp_path / "mine.json", CHATML)
+    prompt, output = chat.prepare(Conversation(messages=CHAT), None, [])
+    turns = "".join(f"<|im_start|>{each['role']}\n{each['content']}<|end|>\n" for each in CHAT)
+    tokenizer = AutoTokenizer.from_pretrained(tiny_llama)
+    assert prompt.token_ids == tokenizer.encode(turns + "<|im_start|>assistant\n")
+    sampling = output.with_stops(SamplingFields(stop="x"))
+    assert (sampling.stop, sampling.stop_token_ids) == (["x", "\nUser:"], [tokenizer.convert_tokens_to_ids("<|end|>")])
+    assert not output.with_stops(SamplingFields(ignore_eos=True)).stop
+
+
+def test_the_flag_may_name_a_json_file_that_transformers_saved(tiny_llama, tmp_path):
+    chat = chat_from(tiny_llama, tmp_path / "chat_template.json", {"chat_template": FANCY})
+    assert chat.prepare(Conversation(messages=CHAT), None, [])[0].token_ids == reference(
+        tiny_llama, CHAT, chat_template=FANCY
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("mine.jinja", "{{ prompt }}", "leaves the user's message out"),
+        ("mine.txt", CHATML, "leaves the user's message out"),
+        ("mine.jinja", "", "leaves the user's message out"),
+        ("mine.json", CHATML | {"sep_style": "DOLLY"}, "DOLLY .* is not supported"),
+        ("mine.json", {"system": ""}, "not a chat template in SGLang's JSON form"),
+        ("mine.json", TEMPLATE, "not valid JSON"),
+    ],
+)
+def test_a_template_from_the_flag_that_cannot_work_stops_the_start(tiny_llama, tmp_path, name, content, message):
+    with pytest.raises(StartupError, match=message):
+        chat_from(tiny_llama, tmp_path / name, content)

@@ -131,8 +131,8 @@ def test_count_tokens_is_the_sum_of_the_fresh_and_the_cached_input(anthropic, sc
 
 
 def test_count_tokens_counts_beyond_the_context(anthropic):
-    messages = [{"role": "user", "content": "a" * CONTEXT}]
-    assert anthropic.messages.count_tokens(model="m", messages=messages).input_tokens > CONTEXT
+    messages = [{"role": "user", "content": "a" * 200 * CONTEXT}]
+    assert anthropic.messages.count_tokens(model="m", messages=messages).input_tokens > 200 * CONTEXT
 
 
 @both_ways
@@ -181,11 +181,7 @@ def test_a_final_assistant_message_is_continued(server, anthropic, script, ask):
         ({"thinking": ADAPTIVE, "output_config": {"effort": "low"}}, {"reasoning_effort": "low"}),
         (
             {"thinking": {"type": "enabled", "budget_tokens": 5}},
-            {
-                "reasoning_effort": "medium",
-                "custom_logit_processor": "thinking_budget",
-                "custom_params": {"thinking_budget": 5},
-            },
+            {"reasoning_effort": "medium", "max_thinking_tokens": 5},
         ),
         (
             {"extra_body": {"temperature": 0.5, "top_p": 0.9, "top_k": 5}},
@@ -256,6 +252,7 @@ def saying(*blocks):
         (saying({"type": "tool_use", "id": "a", "name": "f", "input": {}}), "the type 'tool_use'"),
         (saying({"type": "text"}), "messages.0.content.0.text: "),
         (saying({"type": "text", "text": "a" * CONTEXT}), "prompt is too long: "),
+        (saying({"type": "text", "text": "a" * 200 * CONTEXT}), "prompt is too long. "),
         (saying(), "messages"),
         ({"messages": []}, "messages: "),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages.0: the role 'tool'"),

@@ -65,7 +65,7 @@ class Chat:
             template = ChatTemplate(source, special_tokens)
             return Prompter(template, Renderer(template), ThinkingVariables(template), open_format(template))
 
-        self._default = open_prompter(sources.default) if sources.default else None
+        self._default = open_prompter(sources.default) if sources.default is not None else None
         self._tool_use = open_prompter(sources.tool_use) if sources.tool_use else self._default
         self.format = self._tool_use.format if self._tool_use else open_format(None)
 

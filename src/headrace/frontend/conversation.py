@@ -273,7 +273,8 @@ class Conversation(Fields):
                 return switch
         if self.effort is not None:
             return self.effort != "none"
-        return True if self.thinking or reasoning.max_tokens else None
+        configured = isinstance(self.thinking, Thinking) and not thinking.template_variables()
+        return True if configured or reasoning.max_tokens else None
 
     @property
     def effort(self) -> str | float | None:

@@ -52,7 +52,7 @@ class ModelText:
         if open_speller and self._tokenizer:
             self._attachments = Attachments(flags, self._tokenizer, open_speller, trusted)
         sources = choose_templates(flags.chat_template or (self.pooling and self.pooling.template), saved)
-        if not sources.default:
+        if sources.default is None:
             sources = sources._replace(default=USUAL_TEMPLATES.get(str(self.config.get("model_type"))))
         # Templates beside towers are written for transformers' processors, which add a BOS that is left out.
         implies_bos = sources.omits_bos or (named_architecture(self.config) in DECODERS and not self.pooling)

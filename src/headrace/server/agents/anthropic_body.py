@@ -33,7 +33,12 @@ class UrlSource(Fields):
     url: str
 
 
+class Transformations(Fields):
+    oversized_image: Literal["downsize"] = "downsize"  # as every processor does
+
+
 class ImageBlock(Image):
+    transformations: Transformations | None = None
     source: Annotated[Base64Source | UrlSource, one_of({"base64": Base64Source, "url": UrlSource})]
 
     def address(self) -> dict[str, str]:
@@ -184,10 +189,7 @@ class CountTokensBody(AgentBody):
         "json_schema": "output_config.format",
         "continue_final_message": "A final assistant message",
     })  # fmt: skip
-    unsupported = frozenset({
-        "container", "mcp_servers", "compaction", "thread", "resumption", "fallbacks",
-        "custom_logit_processor", "custom_params",  # the thinking budget takes their place
-    })  # fmt: skip
+    unsupported = frozenset({"container", "mcp_servers", "compaction", "thread", "resumption", "fallbacks"})
 
     messages: Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: Texts = Field(default_factory=list)
@@ -205,18 +207,19 @@ class CountTokensBody(AgentBody):
             message.add_to(transcript)
         messages = transcript.messages()
         last = messages[-1] if messages else {}
+        is_prefill = last.get("role") == "assistant" and "tool_calls" not in last
         output_format = self.output_config.format or self.output_format
         return {
             "messages": messages,
-            "continue_final_message": last.get("role") == "assistant" and "tool_calls" not in last,
+            "continue_final_message": is_prefill,
             "tools": [tool.as_chat() for tool in self.tools],
             "tool_choice": self.tool_choice.as_chat(),
-            "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
+            "parallel_tool_calls": False if self.tool_choice.disable_parallel_tool_use else None,
             "response_format": output_format and output_format.response_format(),
             "reasoning_effort": self._effort(),
         }
 
-    def _effort(self) -> str:
+    def _effort(self) -> str | None:
         """Thinking is off unless it is asked for, since callers who did not ask read the text from the first block."""
         if self.thinking and self.thinking.type == "disabled":
             return "none"
@@ -224,7 +227,11 @@ class CountTokensBody(AgentBody):
             self.output_config,
             *(each.output_config for each in self.messages if isinstance(each, SystemMessage)),
         ]
-        return next((each.effort for each in reversed(configs) if each.effort), "medium" if self.thinking else "none")
+        if effort := next((each.effort for each in reversed(configs) if each.effort), None):
+            return effort
+        if {"reasoning_effort", "reasoning"} & (self.model_extra or {}).keys():  # chat's fields
+            return None
+        return "medium" if self.thinking else "none"
 
 
 class MessagesBody(CountTokensBody):
@@ -234,6 +241,5 @@ class MessagesBody(CountTokensBody):
     def chat_fields(self) -> dict[str, Any]:
         fields = super().chat_fields() | {"max_completion_tokens": self.max_tokens, "stop": self.stop_sequences}
         if self.thinking and self.thinking.type != "disabled" and self.thinking.budget_tokens is not None:
-            fields["custom_logit_processor"] = "thinking_budget"
-            fields["custom_params"] = {"thinking_budget": self.thinking.budget_tokens}
+            fields["max_thinking_tokens"] = self.thinking.budget_tokens
         return fields

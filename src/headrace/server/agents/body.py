@@ -5,6 +5,7 @@ import uuid
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Union
 
 from pydantic import BeforeValidator, ConfigDict, Field, GetJsonSchemaHandler, PlainValidator
@@ -14,17 +15,18 @@ from headrace.contract.errors import RequestError
 from headrace.frontend.fields import Fields, Many, or_string, parse
 from headrace.server.chat import ChatBody
 
+# These ask for a part of a chat completion's reply, which has no place in the other two.
+REPLY_FIELDS = frozenset(
+    name for name in ChatBody.model_fields if name.startswith("return_") or name in ("logprobs", "top_logprobs")
+)
 # These mean what they mean in a chat completion, so they are handed over as they came and are checked there.
-SHARED_WITH_CHAT = frozenset({
-    "model", "stream", "temperature", "top_p", "top_k", "min_p", "seed", "frequency_penalty", "presence_penalty",
-    "repetition_penalty", "logit_bias", "min_tokens", "stop", "stop_regex", "stop_token_ids", "ignore_eos", "regex",
-    "ebnf", "custom_logit_processor", "custom_params", "chat_template_kwargs", "rid", "cache_salt", "extra_key",
-    "priority", "lora_path",
-})  # fmt: skip
+SHARED_WITH_CHAT = frozenset(ChatBody.model_fields) - REPLY_FIELDS - {"messages", "input_ids", "include_reasoning"}
 
 
 class AgentBody(Fields):
     model_config = ConfigDict(extra="allow")
+    unsupported = ChatBody.unsupported | REPLY_FIELDS | {"messages", "input_ids"}
+    accepts_only = MappingProxyType({**ChatBody.accepts_only, "include_reasoning": (True,)})
     id_prefix: ClassVar[str]
     own_names: ClassVar[Mapping[str, str]]  # what this protocol calls the fields that the layers below name
 
@@ -35,9 +37,15 @@ class AgentBody(Fields):
         """The fields that need translating, under chat's names. None leaves one unset."""
 
     def as_chat(self) -> ChatBody:
-        shared = {name: value for name, value in (self.model_extra or {}).items() if name in SHARED_WITH_CHAT}
+        shared = self.model_extra or {}
         translated = {name: value for name, value in self.chat_fields().items() if value is not None}
-        return parse(ChatBody, {"rid": self.id_prefix + uuid.uuid4().hex, **shared, **translated})
+        for name in shared.keys() & translated.keys():
+            if shared[name] != translated[name]:
+                raise RequestError(f"{name} is a field of chat completions, and this request says otherwise elsewhere.")
+        chat = parse(ChatBody, shared | translated)
+        if "rid" not in chat.model_fields_set:
+            chat.rid = self.id_prefix + uuid.uuid4().hex
+        return chat
 
     @contextmanager
     def own_words(self) -> Iterator[None]:
@@ -103,6 +111,7 @@ class Tool(Fields):
 
 class SchemaFormat(Fields):
     json_schema: dict[str, Any] = Field(alias="schema")
+    strict: bool = False
 
     def response_format(self) -> dict[str, Any]:
-        return {"type": "json_schema", "json_schema": {"schema": self.json_schema}}
+        return {"type": "json_schema", "json_schema": {"schema": self.json_schema, "strict": self.strict}}

@@ -123,6 +123,12 @@ class ReasoningOptions(Fields):
     unsupported = frozenset({"experimental"})
 
     effort: str | None = None
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"  # whose reasoning the model sees again
+    mode: Literal["standard"] = "standard"
+
+
+class ImageOptions(Fields):
+    context_compression: Literal["auto", "disabled"] = "auto"
 
 
 class CacheOptions(Fields):
@@ -132,7 +138,7 @@ class CacheOptions(Fields):
 class ResponsesBody(AgentBody, Verbatim):
     id_prefix = "resp_"
     own_names = MappingProxyType({"response_format": "text.format", "json_schema": "text.format"})
-    unsupported = frozenset({"context_management", "moderation", "return_routed_experts"})
+    unsupported = frozenset({"context_management", "previous_input_messages", "enable_response_messages"})
 
     input: Input = Field(default_factory=list)
     instructions: str = ""
@@ -142,6 +148,7 @@ class ResponsesBody(AgentBody, Verbatim):
     parallel_tool_calls: bool = True
     text: TextOptions = Field(default_factory=TextOptions)
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
+    image: ImageOptions | None = None
     include: Many[str] = Field(default_factory=list)
     top_logprobs: TopLogprobs = 0
     truncation: Literal["disabled"] = "disabled"
@@ -169,6 +176,8 @@ class ResponsesBody(AgentBody, Verbatim):
         transcript.instruct(self.instructions)
         for item in self.input:
             item.add_to(transcript)
+        if self.reasoning.context == "current_turn":
+            transcript.forget_past_reasoning()
         if not (messages := transcript.messages()):
             raise RequestError("input must hold at least one message.")
         return {
@@ -178,6 +187,7 @@ class ResponsesBody(AgentBody, Verbatim):
             "parallel_tool_calls": self.parallel_tool_calls,
             "response_format": self.text.format and self.text.format.response_format(),
             "reasoning_effort": self.reasoning.effort,
+            "thinking": {"keep": "all"} if self.reasoning.context == "all_turns" else None,
             "logprobs": self.wants_logprobs,
             "top_logprobs": self.top_logprobs,
         }

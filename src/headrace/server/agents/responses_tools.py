@@ -1,5 +1,6 @@
 """The tools of /v1/responses. A model knows only functions in one flat list, so the other kinds become those."""
 
+import json
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
@@ -16,9 +17,11 @@ class FunctionTool(Tool):
     unsupported = frozenset({"async"})
 
     parameters: dict[str, Any] | None = None
+    output_schema: dict[str, Any] | None = None
 
     def as_chat(self, name: str, note: str | None) -> dict[str, Any]:
-        return self.chat_tool(name, self.parameters, note)
+        result = f"Its result follows this schema: {json.dumps(self.output_schema, ensure_ascii=False)}"
+        return self.chat_tool(name, self.parameters, note, result if self.output_schema else None)
 
 
 class InputFormat(Fields):

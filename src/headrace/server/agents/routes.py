@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from headrace.contract.errors import RequestError
 from headrace.frontend import Frontend
+from headrace.frontend.adapters import AdapterChoice
 from headrace.frontend.request import GenerationRequest
 from headrace.server.agents.anthropic_body import CountTokensBody, MessagesBody
 from headrace.server.agents.anthropic_replies import MessageReplies
@@ -19,6 +20,8 @@ from headrace.server.agents.responses_replies import ResponseReplies
 from headrace.server.bodies import takes
 from headrace.server.respond import GenerationResponse
 from headrace.server.wire import json_response
+
+TOO_LONG = "prompt is too long"  # on reading this, Claude Code compacts its conversation and tries again
 
 router = APIRouter()
 
@@ -58,7 +61,13 @@ def responses(frontend: Frontend, body: ResponsesBody) -> Response:
 def messages(frontend: Frontend, body: MessagesBody) -> Response:
     with body.own_words():
         chat = body.as_chat()
-        fitted = _within_context(chat.chat_request(frontend.text), body.max_tokens, frontend)
+        try:
+            request = chat.chat_request(frontend.text)
+        except RequestError as error:
+            if "maximum context length" not in str(error):
+                raise
+            raise RequestError(f"{TOO_LONG}. {error}") from None  # it was refused before all of it was tokenised
+        fitted = _within_context(request, body.max_tokens, frontend)
         return AgentResponse(frontend, body, fitted, MessageReplies(body, chat.model or frontend.model_name))
 
 
@@ -66,7 +75,10 @@ def messages(frontend: Frontend, body: MessagesBody) -> Response:
 @takes(CountTokensBody)
 def count_tokens(frontend: Frontend, body: CountTokensBody) -> Response:
     with body.own_words():
-        return json_response({"input_tokens": len(body.as_chat().chat_request(frontend.text).prompt)})
+        conversation, chat = body.as_chat(), frontend.text.chat()
+        frontend.adapters.resolve(AdapterChoice(conversation.lora_path, conversation.model))  # or it is not served
+        prompt = chat.encode(chat.render(conversation), conversation.attachments())
+        return json_response({"input_tokens": len(prompt.token_ids)})
 
 
 def _within_context(request: GenerationRequest, max_tokens: int, frontend: Frontend) -> GenerationRequest:
@@ -75,9 +87,7 @@ def _within_context(request: GenerationRequest, max_tokens: int, frontend: Front
     if length + max_tokens <= limit:
         return request
     if length >= limit and not frontend.flags.allow_auto_truncate:
-        # On reading the first sentence, Claude Code compacts its conversation and tries again.
         raise RequestError(
-            f"prompt is too long: {length} tokens > {limit - 1} maximum. "
-            f"This model's maximum context length is {limit} tokens."
+            f"{TOO_LONG}: {length} tokens > {limit - 1} maximum. This model's maximum context length is {limit} tokens."
         )
     return replace(request, sampling=request.sampling.model_copy(update={"max_new_tokens": None}))

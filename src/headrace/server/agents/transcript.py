@@ -47,6 +47,12 @@ class Transcript:
     def answer(self, call_id: str | None, parts: Sequence[Text | Image]) -> None:
         self._turns.append({"role": "tool", "tool_call_id": call_id, "content": parts})
 
+    def forget_past_reasoning(self) -> None:
+        """That from before the user's last message."""
+        last = max((index for index, turn in enumerate(self._turns) if turn["role"] == "user"), default=0)
+        for turn in self._turns[:last]:
+            turn.pop("reasoning_content", None)
+
     def messages(self) -> list[dict[str, Any]]:
         return [*map(_chat_message, self._turns)]
 
