@@ -258,7 +258,7 @@ def saying(*blocks):
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages.0: the role 'tool'"),
         ({"max_tokens": None}, "max_tokens: "),
         ({"stop_sequences": ["x"] * 33}, "stop_sequences: "),
-        ({"top_k": 0}, "top_k: "),
+        ({"top_k": -2}, "top_k: "),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools.0: the type 'web_search_20250305'"),
         ({"tools": [{"name": "f"}]}, "tools.0.input_schema: "),
         ({"tools": [WEATHER], "tool_choice": {"type": "tool", "name": "other"}}, "tool_choice"),

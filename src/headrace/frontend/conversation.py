@@ -126,9 +126,9 @@ class Message(Fields):
 
     @field_validator("reasoning_content", mode="before")
     @classmethod
-    def _only_text(cls, raw: Any) -> str | None:
+    def _only_text(cls, raw: Any) -> Any:
         """Under these names some clients keep records of their own."""
-        return raw if isinstance(raw, str) else None
+        return None if isinstance(raw, dict) else raw
 
     @model_validator(mode="after")
     def _check_role(self) -> Self:
