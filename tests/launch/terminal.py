@@ -11,12 +11,12 @@ HEADRACE = [sys.executable, "-m", "headrace"]
 
 
 @contextmanager
-def stand_in(answer):
+def stand_in(answer, model=lambda: "stand-in"):
     """The URL of a server that answers a POST with `answer(body)`: a status and content, or None to hang up."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send(*((200, {"data": [{"id": "stand-in"}]}) if self.path == "/v1/models" else (404, {})))
+            self.send(*((200, {"data": [{"id": model()}]}) if self.path == "/v1/models" else (404, {})))
 
         def do_POST(self):
             if reply := answer(json.loads(self.rfile.read(int(self.headers["Content-Length"])))):

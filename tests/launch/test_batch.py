@@ -1,6 +1,7 @@
 """`headrace batch`. The expected answers are those of the same requests, sent to a server one at a time."""
 
 import json
+import shutil
 import signal
 import subprocess
 import threading
@@ -21,6 +22,13 @@ from tests.support.servers import has_ended, running, serve_in_process, strict_j
 
 SOME_FAILED = 3
 ENGINE_FLAGS = [word for name, value in SMALL.items() for word in (option(name), str(value))]
+ROWS_WITHOUT_SETTINGS = (  # as the first release wrote them
+    b'{"id":"batch_req_eb8c5b3f416eb2c69a6e578a95b8fcf0","custom_id":null,"response":null,"error":{"code":"invalid'
+    b'_request","message":"Line 2: Expected `object`, got `array`. A request has custom_id, method (POST), url and'
+    b' body.","line":2}}\n'
+    b'{"id":"batch_req_b29cb7b80441112bbd580addd4fef5a8","custom_id":"a","response":{"status_code":200,"request_id'
+    b'":"batch_req_b29cb7b80441112bbd580addd4fef5a8","body":{"choices":[{"text":"a and"}]}},"error":null}\n'
+)
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +109,8 @@ def test_each_route_that_generates_gives_a_row_in_openais_format(server, files):
     assert files.run(server.openai_url) == 0
     assert files.answers() == alone(server, lines)
     for row in files.rows():
-        assert list(row) == ["id", "custom_id", "response", "error"] and row["id"].startswith("batch_req_")
+        assert list(row) == ["id", "custom_id", "response", "settings", "error"]
+        assert row["id"].startswith("batch_req_")
         body = row["response"]["body"]
         assert row["response"] == {"status_code": 200, "request_id": body["id"], "body": body}
 
@@ -208,6 +217,79 @@ def test_a_changed_input_is_refused_but_one_that_is_reordered_or_longer_goes_on(
             assert files.output.read_bytes() == before
         files.write([third, second, first])
         assert files.run(url) == 0 and files.answers() == echoes([first, second, third])
+
+
+def test_rows_of_another_model_are_refused_also_when_none_is_missing(files):
+    files.write(lines := [request("a")])
+    with stand_in(echo) as url, stand_in(echo, lambda: "other") as other:
+        files.run(url)
+        before = files.output.read_bytes()
+        for asked in (lines, [*lines, request("b")]):
+            files.write(asked)
+            assert "from the model stand-in, and not other" in files.run(other) and files.output.read_bytes() == before
+        assert files.run(url) == 0 and files.count() == 2
+
+
+def test_a_server_that_comes_back_with_another_model_stops_the_batch(files):
+    files.write([request("a"), request("b")])
+    names = ["first"]
+
+    def answer(body):
+        if body["prompt"] == "b and" and len(names) == 1:
+            return names.append("second")
+        return echo(body)
+
+    with stand_in(answer, lambda: names[-1]) as url:
+        assert "began with the model first, and not second" in files.run(url, "--concurrency", "1")
+    assert list(files.answers()) == ["a"]
+
+
+def test_a_model_that_is_loaded_here_is_known_by_its_files_and_flags(server, tiny_llama, files, tmp_path):
+    def run(folder, *arguments):
+        """Nothing is missing, so nothing is loaded."""
+        try:
+            return main([*files.arguments, "--model", str(folder), *arguments]) or 0
+        except SystemExit as ending:
+            return ending.code
+
+    files.write([request("a")])
+    assert run(tiny_llama, *ENGINE_FLAGS) == 0
+    before, moved = files.output.read_bytes(), shutil.copytree(tiny_llama, tmp_path / "moved")
+    (template := tmp_path / "template.jinja").write_text("{{ messages }}")
+    assert run(moved, "--context-length", "99", "--speculative-algorithm", "NGRAM") == 0 and files.run(server.url) == 0
+    for arguments in (
+        ["--dtype", "bfloat16"],
+        ["--quantization", "int8"],
+        ["--preferred-sampling-params", '{"top_k": 1}'],
+        ["--json-model-override-args", '{"rms_norm_eps": 1}'],
+    ):
+        assert f"are from {arguments[0]}" in run(moved, *arguments)
+    assert "chat template" in run(moved, "--chat-template", str(template))
+    weights = moved / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + b"\1\2\3\4")
+    assert f"the model {tiny_llama}, and not {moved}" in run(moved) and files.output.read_bytes() == before
+
+
+def test_new_weights_on_the_server_stop_a_batch_and_its_resumption(tiny_llama, files, valve):
+    files.write(request(index) for index in range(9))
+    with serve_in_process(tiny_llama, allow_admin_without_key=True) as server, ThreadPoolExecutor() as threads:
+        valve.delay = 0.05
+        ending = threads.submit(files.run, server.url, "--concurrency", "1")
+        wait_until(files.count)
+        server.ask("/update_weight_version", new_version="2", abort_all_requests=False)
+        assert "--weight-version 'default', and not '2'" in ending.result()
+        assert "--weight-version 'default', and not '2'" in files.run(server.url)
+    assert {row["response"]["body"]["metadata"]["weight_version"] for row in files.rows()} == {"default"}
+
+
+def test_an_output_whose_rows_record_no_settings_resumes(files, capsys):
+    files.write(lines := [request("a"), b"[]", request("b")])
+    files.output.write_bytes(ROWS_WITHOUT_SETTINGS)
+    asked = []
+    with stand_in(lambda body: asked.append(body) or echo(body)) as url:
+        assert files.run(url) == SOME_FAILED and asked == [lines[2]["body"]]
+    assert files.output.read_bytes().startswith(ROWS_WITHOUT_SETTINGS) and files.answers() == echoes(lines[::2])
+    assert "record no model" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

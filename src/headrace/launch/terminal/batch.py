@@ -7,16 +7,19 @@ import time
 from contextlib import closing
 from typing import Any
 
+from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from headrace.contract.errors import StartupError
+from headrace.contract.errors import RequestError, StartupError
+from headrace.launch.flags import resolve_flags
 from headrace.launch.terminal.backlog import Backlog
 from headrace.launch.terminal.batch_format import Row
 from headrace.launch.terminal.endpoint import Endpoint, check_target, open_endpoint
 from headrace.launch.terminal.options import BatchOptions
 from headrace.launch.terminal.results import Results, open_results
 from headrace.launch.terminal.sender import Sender
+from headrace.launch.terminal.settings import Settings, local_settings, served_settings
 from headrace.launch.textfile import open_user_text
 
 SOME_FAILED = 3  # the exit status if every line has its row, but some rows are errors
@@ -46,24 +49,54 @@ def batch(values: dict[str, Any]) -> int:
         results.resume(backlog.strike)
         if 0 < results.rows < total:
             _say(f"Resuming: {results.rows:,} of {total:,} requests have their rows.")
-        for row in backlog.refusals():
-            results.add(row)
-        if results.rows < total:
-            with open_endpoint(options.url, values) as endpoint:
-                asyncio.run(Run(endpoint, backlog, results, total, options).finish())
+        if results.unattributed:
+            _say(f"Rows that record no model are taken to be from this one: {results.unattributed:,}.")
+        _complete(options, values, backlog, results, total)
     _say(f"{results.path} has a row for each request: {total - results.errors:,} answered, {results.errors:,} failed.")
     if results.first_error:
         _say(f"The first failure: {results.first_error}")
     return SOME_FAILED if results.errors else 0
 
 
+def _complete(options: BatchOptions, values: dict[str, Any], backlog: Backlog, results: Results, total: int) -> None:
+    """Adds the missing rows, unless those that are there are another model's."""
+    local = None
+    if options.url is None:
+        local = local_settings(resolve_flags(values))
+        results.check_settings(local)
+    for row in backlog.refusals():
+        results.add(row)
+    finished = results.rows == total
+    if finished and local:
+        return
+    with open_endpoint(options.url, values) as endpoint:
+        try:
+            settings = asyncio.run(served_settings(endpoint))
+        except RequestError as error:
+            if not finished:
+                raise
+            _say(f"The rows' model is not compared with the server's. {error}")
+            return
+        if local:
+            settings = replace(local, dtype=settings.dtype)  # which the device decides, if the flag is auto
+        results.check_settings(settings)
+        if not finished:
+            asyncio.run(Run(endpoint, settings, backlog, results, total, options).finish())
+
+
 class Run:
     """Sends what is left, and shows how far it has come."""
 
     def __init__(
-        self, endpoint: Endpoint, backlog: Backlog, results: Results, total: int, options: BatchOptions
+        self,
+        endpoint: Endpoint,
+        settings: Settings,
+        backlog: Backlog,
+        results: Results,
+        total: int,
+        options: BatchOptions,
     ) -> None:
-        self._sender = Sender(endpoint, backlog.requests(), self._keep, options.retry_seconds)
+        self._sender = Sender(endpoint, settings, backlog.requests(), self._keep, options.retry_seconds)
         self._concurrency = options.concurrency
         self._results = results
         self._total = total

@@ -4,8 +4,9 @@ from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct, UnsetType
 
+from headrace.launch.terminal.settings import Settings
 from headrace.launch.textfile import UNREADABLE
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses")
@@ -51,16 +52,17 @@ class Error(Struct):
     line: int
 
 
-class Row(Struct):
+class Row(Struct, kw_only=True):
     id: str
     custom_id: str | None
     response: Response | None
+    settings: Settings | UnsetType = UNSET  # under which the server gave it
     error: Error | None
 
 
-def make_row(line: Line, response: Response | None, fault: Fault | None) -> Row:
+def make_row(line: Line, response: Response | None, fault: Fault | None, settings: Settings | UnsetType = UNSET) -> Row:
     error = Error(fault.code, f"Line {line.number}: {fault.message}", line.number) if fault else None
-    return Row(line.id, line.custom_id, response, error)
+    return Row(id=line.id, custom_id=line.custom_id, response=response, settings=settings, error=error)
 
 
 def check_line(text: str) -> tuple[str | None, Fault | None]:

@@ -52,7 +52,7 @@ def chat(values: dict[str, Any]) -> None:
             stream.reconfigure(errors="replace")
     piped = None if sys.stdin.isatty() else _piped_message()
     with open_endpoint(options.url, values) as endpoint:
-        fields["model"] = asyncio.run(endpoint.model())
+        fields["model"] = asyncio.run(endpoint.model_cards())[0]["id"]
         if options.adapter:
             fields["lora_path"] = options.adapter
         conversation = Chat(endpoint, fields, options.system, images)

@@ -71,11 +71,11 @@ class Endpoint:
             raise RequestError(f"{self.url}{path} answered {reply.status}: {error_message(content)}", reply.status)
         return content
 
-    async def model(self) -> str:
-        """Its name. Asking also shows that the URL and the key are right."""
+    async def model_cards(self) -> list[dict[str, Any]]:
+        """The first has an id. Asking also shows that the URL and the key are right."""
         match await self.get("/v1/models"):
-            case {"data": [{"id": str(name)}, *_]}:
-                return name
+            case {"data": [{"id": str()}, *_] as cards}:
+                return [card for card in cards if isinstance(card, dict)]
         raise StartupError(f"{self.url}/v1/models lists no model. Is --url that of an OpenAI-compatible server?")
 
 

@@ -24,7 +24,7 @@ from headrace.launch.tls import Tls
 # These concern a server that others reach.
 SERVE_ONLY = frozenset({
     "host", "port", "api_key", "allow_admin_without_key", "allowed_origins", "enable_metrics", "node_rank",
-    "disaggregation_mode", *Tls._fields,
+    "allowed_hosts", "disaggregation_mode", *Tls._fields,
 })  # fmt: skip
 
 

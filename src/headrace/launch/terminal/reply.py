@@ -12,8 +12,6 @@ from headrace.contract.errors import EngineError, RequestError
 from headrace.launch.terminal.endpoint import UNAVAILABLE, Endpoint, error_message, read_json
 from headrace.launch.terminal.printable import printable
 
-ENDINGS = {"length": "It was cut off by --max-tokens or the end of the context.", "abort": "The server aborted it."}
-
 
 class Delta(Struct):
     content: str | None = None
@@ -65,6 +63,8 @@ class Reply:
             raise EngineError(failure)
         if self._finish_reason is None:
             raise RequestError(f"{endpoint.url} ended the reply before it was complete.", UNAVAILABLE)
+        if self._finish_reason == "abort":
+            raise RequestError("The server aborted the reply.", UNAVAILABLE)
 
     def summary(self) -> str:
         sentences = []
@@ -72,8 +72,8 @@ class Reply:
             tokens, wait = self._usage.completion_tokens, self._first_text - self._asked
             rate = f", then {(tokens - 1) / (time.monotonic() - self._first_text):.0f} a second" if tokens > 1 else ""
             sentences.append(f"{self._usage.prompt_tokens} tokens in, {tokens} out: the first in {wait:.2f} s{rate}.")
-        if self._finish_reason in ENDINGS:
-            sentences.append(ENDINGS[self._finish_reason])
+        if self._finish_reason == "length":
+            sentences.append("It was cut off by --max-tokens or the end of the context.")
         return " ".join(sentences)
 
     def _absorb(self, chunk: Chunk) -> None:

@@ -13,6 +13,7 @@ import msgspec
 from headrace.contract.errors import StartupError
 from headrace.launch.terminal.batch_format import ID_PREFIX, Row
 from headrace.launch.terminal.printable import one_line
+from headrace.launch.terminal.settings import Settings
 
 ROW_START = b'{"id":"' + ID_PREFIX.encode()
 LINE_BREAKS = "\x85\u2028\u2029"  # JSON allows them in a string, but many readers split lines at them
@@ -24,6 +25,8 @@ class Results:
         self.rows = 0
         self.errors = 0
         self.first_error: str | None = None
+        self.unattributed = 0  # answers that do not record their settings
+        self._settings: dict[bytes, Settings] = {}  # those that the others record, each once
         self._file = file
 
     def resume(self, strike: Callable[[str], bool]) -> None:
@@ -48,8 +51,17 @@ class Results:
                     "that the input does not have as it was. Delete that line, or give -o another file."
                 )
             self._count(row)
+            if row.settings:
+                self._settings[msgspec.json.encode(row.settings)] = row.settings
+            elif row.response:
+                self.unattributed += 1
         if not text.endswith(b"\n"):
             self._write(b"\n")
+
+    def check_settings(self, now: Settings) -> None:
+        for earlier in self._settings.values():
+            if difference := next(earlier.differences(now), None):
+                raise StartupError(f"The rows of {self.path} are from {one_line(difference)}. Give -o another file.")
 
     def add(self, row: Row) -> None:
         encoded = msgspec.json.encode(row)

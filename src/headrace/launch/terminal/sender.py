@@ -13,6 +13,8 @@ from aiohttp import ClientSession
 from headrace.contract.errors import EngineError, RequestError
 from headrace.launch.terminal.batch_format import Fault, Line, Request, Response, Row, make_row
 from headrace.launch.terminal.endpoint import UNAVAILABLE, Endpoint, error_message, read_json
+from headrace.launch.terminal.printable import one_line
+from headrace.launch.terminal.settings import Settings, served_settings
 
 PASSING = frozenset({408, 429, 502, UNAVAILABLE, 504})
 FIRST_PAUSE_SECONDS = 0.1
@@ -22,9 +24,17 @@ SPARE_FILES = 64
 
 
 class Sender:
-    def __init__(self, endpoint: Endpoint, lines: Iterator[Line], keep: Callable[[Row], None], patience: float) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        settings: Settings,
+        lines: Iterator[Line],
+        keep: Callable[[Row], None],
+        patience: float,
+    ) -> None:
         self.trouble: str | None = None  # why a request was last put off, unless one has been answered since
         self._endpoint = endpoint
+        self._settings = settings
         self._lines = lines
         self._keep = keep
         self._patience = patience
@@ -32,7 +42,6 @@ class Sender:
         self._given_up: list[tuple[Line, RequestError]] = []
 
     async def run(self, concurrency: int | None) -> None:
-        await self._endpoint.model()
         workers = _within_file_limit(concurrency or 2 * await self._seats())  # so that one waits for each that ends
         try:
             async with self._endpoint.session() as session, asyncio.TaskGroup() as tasks:
@@ -64,6 +73,8 @@ class Sender:
         first_failure, pause = None, FIRST_PAUSE_SECONDS
         while True:
             try:
+                if first_failure:  # the server may have come back with another model
+                    self._check(await served_settings(self._endpoint))
                 row = await self._send(session, line)
             except RequestError as error:
                 self.trouble = str(error)
@@ -85,10 +96,18 @@ class Sender:
             raise RequestError(f"The server answered {status}: {error_message(body)}", UNAVAILABLE)
         if _was_aborted(body):
             raise RequestError("The server aborted the request.", UNAVAILABLE)
+        match body:
+            case {"choices": _, "metadata": {"weight_version": version}} if self._settings.flags is not None:
+                self._check(Settings(self._settings.sources, flags=self._settings.flags | {"weight_version": version}))
         if not isinstance(body, dict):
             body = {"error": {"message": error_message(body)}}
         response = Response(status, reply.headers.get("x-request-id") or str(body.get("id", line.id)), body)
-        return make_row(line, response, None if status == 200 else Fault(f"http_{status}", error_message(body)))
+        fault = None if status == 200 else Fault(f"http_{status}", error_message(body))
+        return make_row(line, response, fault, self._settings)
+
+    def _check(self, now: Settings) -> None:
+        if difference := next(self._settings.differences(now), None):
+            raise EngineError(f"The server has changed. The batch began with {one_line(difference)}.")
 
 
 def _was_aborted(body: Any) -> bool:
