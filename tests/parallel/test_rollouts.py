@@ -9,7 +9,7 @@ import torch
 from torch import distributed
 
 from tests.parallel.test_layouts import EXPERT_LAYOUTS, FAMILIES, LAYOUTS
-from tests.rollouts.support import assert_done, assert_serves, retrained
+from tests.rollouts.support import assert_done, assert_lacks, assert_serves, retrained
 from tests.support.ranks import loopback_store, open_ranks
 from tests.support.tiny import save_tiny
 
@@ -28,11 +28,14 @@ def test_weights_come_from_disk_and_from_tensors_and_survive_a_release(tmp_path,
         assert_done(engine.update_weights_from_disk(tmp_path / "new"))
         assert_serves(engine, new)
         broken = newer.state_dict() | {"model.layers.3.self_attn.o_proj.weight": torch.ones(3, 3)}
-        assert "old weights are still being served" in engine.update_weights_from_tensor(broken)[1]
+        assert "No weight has been changed" in engine.update_weights_from_tensor(broken)[1]
         assert_serves(engine, new)
         engine.release_memory_occupation()
         engine.resume_memory_occupation()
-        assert_done(engine.update_weights_from_tensor(newer.state_dict()))
+        tensors, last = newer.state_dict(), "model.layers.3.self_attn.o_proj.weight"  # of the last stage
+        assert_done(engine.update_weights_from_tensor({name: tensors[name] for name in tensors if name != last}))
+        assert_lacks(engine, last)
+        assert_done(engine.update_weights_from_tensor({last: tensors[last]}))
         assert_serves(engine, newer)
 
 

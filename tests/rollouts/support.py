@@ -1,7 +1,9 @@
 import copy
 
+import pytest
 import torch
 
+from headrace import RequestError
 from tests.support.engines import full_logprobs
 from tests.support.tiny import VOCAB, random_ids, randomize, reference_logprobs
 
@@ -17,6 +19,17 @@ def retrained(model, seed=1):
 def assert_serves(engine, model):
     tokens, actual = full_logprobs(engine, PROMPT, 6, VOCAB)
     torch.testing.assert_close(actual, reference_logprobs(model, tokens[:-1]), rtol=0, atol=1e-3)
+
+
+def assert_lacks(engine, name="", **fields):
+    with pytest.raises(RequestError, match=f"weights are undefined.*{name}") as refusal:
+        engine.generate(input_ids=PROMPT, **fields)
+    assert refusal.value.status == 503
+
+
+def release_and_resume(engine):
+    engine.release_memory_occupation()
+    engine.resume_memory_occupation()
 
 
 def assert_done(result):

@@ -5,6 +5,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from headrace import RequestError
@@ -12,11 +13,12 @@ from headrace.ops import ReferenceOps
 from headrace.ops.holdings import DeviceBlock
 from tests.drafting import heads
 from tests.media.families import CASES
-from tests.rollouts.support import PROMPT, assert_done, assert_serves
+from tests.rollouts.support import PROMPT, assert_done, assert_lacks, assert_serves, release_and_resume
 from tests.support.adapters import save_adapter
 from tests.support.engines import DEVICES, greedy, open_engine
 from tests.support.recurrent import save_recurrent
-from tests.support.tiny import random_ids
+from tests.support.sparse import SPARSE
+from tests.support.tiny import random_ids, save_tiny
 from tests.support.vision import ask, picture
 
 QWEN = Path(__file__).parents[2] / "benchmarks/shapes/qwen3-0.6b"
@@ -87,6 +89,7 @@ def test_a_drafter_and_adapters_are_kept_too(tmp_path, place):
         assert plain[0] != tuned[0] and plain[1] > 1
         engine.release_memory_occupation()
         engine.resume_memory_occupation()
+        assert_lacks(engine, lora_path="tuned")
         assert_done(engine.update_weights_from_tensor(model.state_dict()))
         assert answers() == first
 
@@ -139,12 +142,48 @@ def test_a_gpu_gets_its_memory_back_and_graphs_are_captured_once_more(old, monke
         assert engine.generate(None, greedy(9), PROMPT)["output_ids"] == expected
 
 
-@pytest.mark.parametrize("backup", [False, True])
-def test_a_resume_warns_only_if_it_leaves_the_weights_undefined(old, caplog, backup):
-    with open_engine(old[0], enable_weights_cpu_backup=backup) as engine:
-        engine.release_memory_occupation()
-        engine.resume_memory_occupation(["kv_cache"])
-        assert "undefined" not in caplog.text
+@pytest.mark.parametrize("last", ["model.layers.1.self_attn.k_proj.weight", "model.norm.weight", "lm_head.weight"])
+@pytest.mark.parametrize("route", ["native", "transformers"])
+def test_after_a_release_requests_are_refused_until_every_weight_has_been_sent(old, new, route, last):
+    tensors = new[1].state_dict()
+    with open_engine(old[0], model_impl=route) as engine:
+        release_and_resume(engine)
+        assert_lacks(engine)
+        assert not engine.update_weights_from_tensor(tensors | {last: torch.ones(3)})[0]
+        assert_lacks(engine)
+        assert_done(engine.update_weights_from_tensor({name: tensors[name] for name in tensors if name != last}))
+        assert_lacks(engine, last)
+        assert_done(engine.update_weights_from_tensor({last: tensors[last]}))
+        assert_serves(engine, new[1])
+
+
+@pytest.mark.parametrize("route", ["native", "transformers"])
+def test_a_tied_pair_needs_sending_under_only_one_of_its_names(tmp_path, route):
+    model = save_tiny(tmp_path, tie_word_embeddings=True)
+    with open_engine(tmp_path, model_impl=route) as engine:
+        for left_out in ("lm_head.weight", "model.embed_tokens.weight"):
+            release_and_resume(engine)
+            tensors = {name: each for name, each in model.state_dict().items() if name != left_out}
+            assert_done(engine.update_weights_from_tensor(tensors))
+            assert_serves(engine, model)
+
+
+@pytest.mark.parametrize("route", ["native", "transformers"])
+def test_a_stack_of_experts_is_undefined_until_each_has_been_sent(tmp_path, route):
+    model_type, config = SPARSE["mixtral"]
+    model = save_tiny(tmp_path, model_type, **config | {"num_hidden_layers": 1})
+    stored = load_file(tmp_path / "model.safetensors")
+    last = stored.pop(name := next(name for name in stored if "experts.1.w2" in name))
+    with open_engine(tmp_path, model_impl=route) as engine:
+        release_and_resume(engine)
+        assert_done(engine.update_weights_from_tensor(stored))
+        assert_lacks(engine, "experts")
+        assert_done(engine.update_weights_from_tensor({name: last}))
+        assert_serves(engine, model)
+
+
+def test_a_release_of_the_cache_alone_asks_for_no_weights(old):
+    with open_engine(old[0]) as engine:
+        engine.release_memory_occupation(["kv_cache", "cuda_graph"])
         engine.resume_memory_occupation()
-        engine.resume_memory_occupation()
-        assert caplog.text.count("weights are undefined") == (0 if backup else 1)
+        assert_serves(engine, old[1])

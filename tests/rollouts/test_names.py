@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from headrace.models import Checkpoint
 from tests.media.families import CASES
 from tests.models.test_families import VARIANTS
-from tests.rollouts.support import assert_done, assert_serves, retrained, send_one_by_one
+from tests.rollouts.support import assert_done, assert_serves, release_and_resume, retrained, send_one_by_one
 from tests.support.engines import open_engine
 from tests.support.recurrent import save_recurrent
 from tests.support.tiny import save_tiny
@@ -22,8 +22,10 @@ def mostly_slow(names):
 
 def assert_takes_all_names(folder, model, **flags):
     with open_engine(folder, **flags) as engine:
+        release_and_resume(engine)
         send_one_by_one(engine, (other := retrained(model)).state_dict())
         assert_serves(engine, other)
+        release_and_resume(engine)
         send_one_by_one(engine, load_file(folder / "model.safetensors"))
         assert_serves(engine, model)
 
@@ -61,6 +63,7 @@ def test_towers_take_new_weights_and_what_was_encoded_is_forgotten(tmp_path, fam
         ):
             assert_done(engine.update_weights_from_tensor({name: each * 0.5 for name, each in stored.items()}))
             assert (answer()[1] - first).abs().max() > 0.1
+            release_and_resume(engine)
             assert_done(restore())
             assert torch.equal(answer()[1], first)
         if type(getattr(reference, "model", None)).__name__ in engine.get_model_info()["architectures"]:
@@ -70,3 +73,11 @@ def test_towers_take_new_weights_and_what_was_encoded_is_forgotten(tmp_path, fam
             torch.testing.assert_close(
                 logprobs, reference.logprobs(text, images, reply["output_ids"])[1], atol=1e-3, rtol=0
             )
+
+
+def test_without_towers_their_tensors_are_skipped_but_not_those_under_a_wrappers_prefix(tmp_path):
+    tensors = CASES["qwen2_vl"](tmp_path).model.state_dict()
+    with open_engine(tmp_path, enable_multimodal=False) as engine:
+        assert_done(engine.update_weights_from_tensor(tensors))
+        done, message = engine.update_weights_from_tensor({f"module.{name}": each for name, each in tensors.items()})
+        assert not done and "module.lm_head.weight" in message

@@ -1,13 +1,18 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import pytest
 import torch
 
 from headrace import RequestError
-from tests.rollouts.support import PROMPT, assert_done, assert_serves
+from headrace.media import Tower
+from tests.media.families import CASES
+from tests.rollouts.support import PROMPT, assert_done, assert_serves, retrained
+from tests.support import vision
 from tests.support.engines import greedy, load_of, open_engine, wait_until
 from tests.support.tiny import reference_logprobs
+from tests.support.vision import picture
 
 TOKENS = 60
 
@@ -82,12 +87,44 @@ def test_a_retracted_request_goes_on_wholly_under_the_new_weights(engine, thread
     valve.delay = 0
     engine.release_memory_occupation()
     engine.resume_memory_occupation()
+    engine.continue_generation()  # it waits for the weights all the same
     assert engine.update_weights_from_disk(new[0], weight_version="1")[::2] == (True, 1)
-    engine.continue_generation()
     reply = running.result(10)
     before = int((errors(reply, old[1]) < 1e-3).cumprod(0).sum())
     assert 0 < before < TOKENS and errors(reply, new[1])[before:].max() < 1e-3
     assert reply["meta_info"]["weight_version"] == "1"
+
+
+def test_a_retracted_requests_image_is_encoded_again_by_the_new_tower(tmp_path, threads, valve):
+    twin = CASES["qwen2_vl"](tmp_path)
+    text, images = f"{twin.marker}What is this?", [picture(70, 41)]
+    with open_engine(tmp_path) as engine:
+        valve.delay, steps = 0.01, valve.steps
+        running = threads.submit(vision.ask, engine, text, images, twin.vocab, TOKENS)
+        wait_until(lambda: valve.steps > steps + 5)
+        engine.pause_generation("retract")
+        valve.delay, twin.model = 0, retrained(twin.model)
+        assert_done(engine.update_weights_from_tensor(twin.model.state_dict()))
+        engine.continue_generation()
+        reply, logprobs = running.result(60)
+    assert reply["meta_info"]["num_retractions"] == 1
+    torch.testing.assert_close(logprobs[-1], twin.logprobs(text, images, reply["output_ids"])[1][-1], atol=1e-3, rtol=0)
+
+
+def test_an_image_that_waited_at_the_gate_is_encoded_again_too(tmp_path, threads, monkeypatch):
+    twin, encode, started, paused = CASES["qwen2_vl"](tmp_path), Tower.__call__, Event(), Event()
+    text, images = f"{twin.marker}What is this?", [picture(70, 41)]
+    monkeypatch.setattr(Tower, "__call__", lambda *given: started.set() or (paused.wait(60) and encode(*given)))
+    with open_engine(tmp_path) as engine:
+        waiting = threads.submit(vision.ask, engine, text, images, twin.vocab)
+        assert started.wait(60)
+        engine.pause_generation("retract")
+        paused.set()
+        twin.model = retrained(twin.model)
+        assert_done(engine.update_weights_from_tensor(twin.model.state_dict()))
+        engine.continue_generation()
+        reply, logprobs = waiting.result(60)
+    torch.testing.assert_close(logprobs, twin.logprobs(text, images, reply["output_ids"])[1], atol=1e-3, rtol=0)
 
 
 def test_the_old_pages_of_a_request_paused_in_place_serve_no_other(engine, threads, valve, new):

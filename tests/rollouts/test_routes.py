@@ -132,6 +132,16 @@ def test_a_round_of_pause_release_resume_and_update_from_disk(admin, user, new):
     assert user.ask("/v1/completions", prompt="a", max_tokens=1)["metadata"] == {"weight_version": "2"}
 
 
+def test_a_server_that_waits_for_its_weights_is_healthy_and_answers_503(admin, user, new):
+    admin.ask("/release_memory_occupation")
+    admin.ask("/resume_memory_occupation")
+    assert [user.get(path).status_code for path in ("/health", "/health_generate", "/ready")] == [200] * 3
+    refusal = user.post("/generate", json=GENERATE)
+    assert refusal.status_code == 503 and "update_weights_from_disk" in refusal.text
+    admin.ask("/update_weights_from_disk", model_path=str(new[0]), weight_version="3")
+    assert_serves(user, new[1], "3")
+
+
 def test_weights_arrive_from_a_group_which_outlives_an_update_that_is_refused(admin, user, old, new):
     group = form_group(admin, "first")
     assert admin.ask("/begin_weight_update")["success"]

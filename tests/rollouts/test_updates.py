@@ -1,12 +1,14 @@
 import copy
 import shutil
+from itertools import count
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from headrace.layers import MatrixWeight
 from tests.models.test_formats import save_quantized
-from tests.rollouts.support import PROMPT, assert_done, assert_serves, retrained
+from tests.rollouts.support import PROMPT, assert_done, assert_lacks, assert_serves, retrained
 from tests.support.engines import DEVICES, full_logprobs, greedy, open_engine
 from tests.support.pooling import pooled, save_modules, save_pooling, vectors
 from tests.support.sparse import SPARSE
@@ -93,6 +95,23 @@ def test_an_update_that_fails_its_checks_leaves_the_old_weights_version_and_cach
             done, message, _ = engine.update_weights_from_disk(folder, weight_version="1")
             assert not done and cause in message
         assert (meta := meta_info(engine))["cached_tokens"] == 48 and meta["weight_version"] == "default"
+        assert_serves(engine, old[1])
+
+
+def test_after_an_update_that_fails_halfway_nothing_is_served_until_it_is_sent_again(old, new, monkeypatch):
+    write, turns = MatrixWeight.write, count()
+
+    def failing(*arguments):
+        if next(turns) == 5:
+            raise OSError("The disk has gone.")
+        write(*arguments)
+
+    with open_engine(old[0]) as engine:
+        monkeypatch.setattr(MatrixWeight, "write", failing)
+        done, message, _ = engine.update_weights_from_disk(new[0])
+        assert not done and "partly new" in message
+        assert_lacks(engine)
+        assert_done(engine.update_weights_from_disk(old[0]))
         assert_serves(engine, old[1])
 
 

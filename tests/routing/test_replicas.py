@@ -14,7 +14,7 @@ from headrace.contract.errors import RequestError, StartupError
 from headrace.launch.flags import resolve_flags
 from headrace.launch.replicas import connect
 from headrace.launch.text import open_text
-from tests.rollouts.support import assert_done, retrained
+from tests.rollouts.support import assert_done, assert_lacks, release_and_resume, retrained
 from tests.routing.support import ONE_AT_A_TIME, states, survive
 from tests.support.engines import greedy, open_engine, wait_until
 from tests.support.servers import command, has_ended, serve_as_users_do
@@ -105,6 +105,16 @@ def test_no_replica_releases_its_memory_while_another_has_a_request(pair, valve)
     pair.resume_memory_occupation()
     pair.continue_generation()
     assert outputs(pair) == before and loads(pair, "used_tokens") == [0, 0]
+
+
+def test_each_replica_refuses_after_a_release_until_it_has_its_weights(tiny_llama):
+    with open_engine(tiny_llama, dp_size=2) as engine:
+        before = outputs(engine)
+        release_and_resume(engine)
+        for rank in (None, 0, 1):
+            assert_lacks(engine, routed_dp_rank=rank)
+        assert_done(engine.update_weights_from_disk(tiny_llama))
+        assert outputs(engine) == before
 
 
 def test_shutting_down_ends_the_threads_of_all_replicas(tiny_llama):

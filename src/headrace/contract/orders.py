@@ -106,11 +106,18 @@ class Trainee(Protocol):
     def released(self) -> Collection[Tag]:
         """Nothing can be computed while there is any."""
 
+    @property
+    def undefined(self) -> Collection[str]:
+        """The weights that a release or a failed update has spoilt. Nothing may be computed while there is any."""
+
     def fetch(self, source: Source) -> Future[Any]:
         """Starts whatever has to wait for others. It touches nothing that a step uses."""
 
-    def prepare(self, fetched: Any) -> Callable[[Callable[[], None]], None]:
-        """Checks everything. Only the function that it returns writes, and that calls its argument as it advances."""
+    def prepare(self, fetched: Any) -> Callable[[Callable[[], None]], bool]:
+        """Checks everything, and returns the function that writes.
+
+        That calls its argument as it advances, and returns whether a tower was among the weights.
+        """
 
     def release(self, tags: Collection[Tag]) -> None: ...
 

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from headrace.contract.errors import RequestError
-from headrace.contract.media import Features, Modality
+from headrace.contract.media import Features, Medium, Modality
 from headrace.contract.messages import Finish, Submit
 from headrace.engine.encoder import Encoder
 from headrace.engine.handoff import Handoff, Verdict
 from headrace.grammar import GrammarCompiler, Matcher
+
+MOST_ENCODED_TOKENS = 1 << 19  # their features take 4 GiB, at a hidden size of 4096 in 16 bits
 
 
 class Held(NamedTuple):
@@ -36,7 +38,7 @@ class Gate:
         self._handoff = handoff
         self._most_encoded = most_encoded
         self._unencoded: dict[int, dict[int, Held]] = {}  # by priority, then by id
-        self._encoded: dict[int, int] = {}  # their priorities
+        self._encoded: dict[int, Submit] = {}  # by id, and with their uploads
         self._held: dict[Future[Any], dict[int, Held]] = {}  # by the next thing that they wait for, then by id
         self._waiters: Counter[Future[Any]] = Counter()
 
@@ -83,6 +85,20 @@ class Gate:
         if self._encoder:
             self._encoder.trim(0)
 
+    def encode(self, request_id: int) -> list[Future[Features]]:
+        """The media of a request that has left the gate, once more. Nothing, if it has finished."""
+        submit = self._encoded.get(request_id)
+        if submit is None or self._encoder is None:
+            return []
+        return [self._encoder.start(medium) for medium in submit.media]
+
+    def encode_held_again(self) -> None:
+        for held in [held for group in self._held.values() for held in group.values() if held.features]:
+            for group in self._held.values():
+                group.pop(held.submit.id, None)
+            self._start(held)
+            self._leave(held)  # second, or what both wait for would be cancelled
+
     def release(self) -> Iterator[tuple[Submit, Matcher | Finish | None]]:
         """The requests whose wait is over, each with its matcher if it has a grammar, or with why it is refused."""
         self._start_encoding()
@@ -102,11 +118,18 @@ class Gate:
     def _start_encoding(self) -> None:
         while self._unencoded:
             priority = max(self._unencoded)
-            if sum(each >= priority for each in self._encoded.values()) >= self._most_encoded:
+            if not self._has_room(priority):
                 return
             held = self._unqueue(priority, next(iter(self._unencoded[priority])))
-            self._encoded[held.submit.id] = priority
+            self._encoded[held.submit.id] = held.submit
             self._start(held)
+
+    def _has_room(self, priority: int) -> bool:
+        rivals = [submit for submit in self._encoded.values() if submit.priority >= priority]
+        if len(rivals) >= self._most_encoded:
+            return False
+        tokens = {medium.key: len(medium.places) for submit in rivals for medium in submit.media}
+        return sum(tokens.values()) < MOST_ENCODED_TOKENS
 
     def _unqueue(self, priority: int, request_id: int) -> Held:
         held = self._unencoded[priority].pop(request_id)
@@ -139,19 +162,26 @@ class Gate:
             if isinstance(lane := verdict.result(), Finish):
                 return submit, lane
             submit = replace(submit, dp_rank=lane)
-        numbers = Counter[Modality]()
-        for medium, encoding in zip(submit.media, features, strict=True):
-            numbers[medium.modality] += 1
-            if error := encoding.exception():
-                assert isinstance(error, RequestError)
-                name = f"{medium.modality.capitalize()} {numbers[medium.modality]}"
-                return submit, Finish("abort", f"{name} could not be encoded: {str(error).rstrip('.')}.", error.status)
         if features:
-            pairs = zip(submit.media, features, strict=True)
-            submit = replace(submit, media=tuple(replace(each, upload=None, features=f.result()) for each, f in pairs))
+            if isinstance(media := with_features(submit.media, features), Finish):
+                return submit, media
+            submit = replace(submit, media=media)
         if grammar is None or submit.constraint is None:
             return submit, None
         if error := grammar.exception():
             status = error.status if isinstance(error, RequestError) else 400
             return submit, Finish("abort", f"{submit.constraint.field} cannot be used: {error}", status)
         return submit, self._compiler.matcher(grammar.result(), submit.sampling.stop_ids)
+
+
+def with_features(media: Sequence[Medium], features: Sequence[Future[Features]]) -> tuple[Medium, ...] | Finish:
+    """The futures are done."""
+    encoded, numbers = [], Counter[Modality]()
+    for medium, encoding in zip(media, features, strict=True):
+        numbers[medium.modality] += 1
+        if error := encoding.exception():
+            assert isinstance(error, RequestError)
+            name = f"{medium.modality.capitalize()} {numbers[medium.modality]}"
+            return Finish("abort", f"{name} could not be encoded: {str(error).rstrip('.')}.", error.status)
+        encoded.append(replace(medium, upload=None, features=encoding.result()))
+    return tuple(encoded)

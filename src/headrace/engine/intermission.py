@@ -1,7 +1,7 @@
 """Stops the loop for a trainer: pauses, and the work on weights and memory that no step may overlap."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,9 +21,11 @@ from headrace.contract.orders import (
     Trainee,
     UpdateWeights,
 )
+from headrace.contract.quoting import some
 from headrace.engine.errands import Handler
 from headrace.engine.gate import Gate
-from headrace.scheduler import Lanes
+from headrace.engine.renewal import FeatureRenewal
+from headrace.scheduler import Lanes, Request
 
 RELEASED = Finish("abort", "The engine's memory is released. Call resume_memory_occupation first.", 503)
 
@@ -37,12 +39,15 @@ class Task(NamedTuple):
 class Intermission:
     """Tasks run in the order of their arrival, each once the requests before it have ended or are paused."""
 
-    def __init__(self, lanes: Lanes, gate: Gate, trainee: Trainee | None, beat: Callable[[], None]) -> None:
-        """`beat` tells the watchdog that a long task advances."""
+    def __init__(
+        self, lanes: Lanes, gate: Gate, trainee: Trainee | None, requests: Iterable[Request], beat: Callable[[], None]
+    ) -> None:
+        """`requests` is a view of those that the lanes have. `beat` tells the watchdog that a long task advances."""
         self._lanes = lanes
         self._gate = gate
         self._trainee = trainee
         self._beat = beat
+        self._renewal = FeatureRenewal(lanes, gate, requests)
         self._paused = False
         self._between_updates = False
         self._version: str | None = None
@@ -69,7 +74,7 @@ class Intermission:
     @property
     def halted(self) -> bool:
         """No step may be planned."""
-        return self._paused or self._between_updates or self._released
+        return self._interrupted or bool(self._renewal)
 
     @property
     def standing(self) -> Standing:
@@ -80,15 +85,21 @@ class Intermission:
         return self._version, self._unnamed_updates
 
     @property
-    def _released(self) -> bool:
-        return bool(self._trainee and self._trainee.released)
+    def _interrupted(self) -> bool:
+        return self._paused or self._between_updates or self._unable
+
+    @property
+    def _unable(self) -> bool:
+        return bool(self._trainee and (self._trainee.released or self._trainee.undefined))
 
     def refuse(self) -> list[Output]:
-        """Ends the deferred requests if memory is released, and nobody has announced a reason to wait for it."""
-        if not self._released or self._paused or self._between_updates or self._tasks:
+        """Ends the deferred requests if nothing can be computed, and nobody has announced a reason to wait."""
+        if not self.deferred or not self._unable or self._paused or self._between_updates or self._tasks:
             return []
+        assert self._trainee is not None
+        finish = RELEASED if self._trainee.released else _undefined(self._trainee.undefined)
         deferred, self.deferred = self.deferred, {}
-        return [Output(request_id, [], finish=RELEASED) for request_id in deferred]
+        return [Output(request_id, [], finish=finish) for request_id in deferred]
 
     def run_tasks(self) -> None:
         """With no step in flight, unless requests are running and not paused."""
@@ -98,6 +109,8 @@ class Intermission:
                 outcome.set_result(work())
             except RequestError as error:
                 outcome.set_exception(RequestError(str(error)))  # without the traceback, which holds tensors
+        if self._renewal and not self._interrupted:
+            self._renewal.advance()
 
     def admit(self) -> Iterator[Submit]:
         if not self.deferred or self._tasks or self.halted:
@@ -134,10 +147,11 @@ class Intermission:
         fetched = trainee.fetch(order.source)
         return self._queue(lambda: self._update(trainee.prepare(fetched.result()), order), fetched)
 
-    def _update(self, write: Callable[[Callable[[], None]], None], order: UpdateWeights) -> int:
+    def _update(self, write: Callable[[Callable[[], None]], bool], order: UpdateWeights) -> int:
         if order.flush_cache:
             self._flush()
-        write(self._beat)
+        if write(self._beat) and order.flush_cache:
+            self._renewal.expire()
         self._unnamed_updates += 1
         if order.version is not None:
             self._set_version(SetVersion(order.version))
@@ -162,3 +176,12 @@ class Intermission:
         self._lanes.flush()
         self._gate.flush()
         self._flushes += 1
+
+
+def _undefined(names: Collection[str]) -> Finish:
+    message = (
+        f"Some weights are undefined, after a release of their memory or an update that failed: {some(names)}. "
+        "Send them with update_weights_from_disk, _tensor or _distributed. "
+        "--enable-weights-cpu-backup keeps them through a release."
+    )
+    return Finish("abort", message, 503)

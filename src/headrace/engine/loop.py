@@ -69,8 +69,9 @@ class EngineLoop:
         self.after_step: Callable[[], None] = lambda: None
         self._lanes = lanes
         self._runners = runners
+        self._requests: WeakSet[Request] = WeakSet()
         self._gate = Gate(grammars, encoder, handoff, most_encoded=2 * lanes.slots)
-        self._intermission = Intermission(lanes, self._gate, trainee, self._beat)
+        self._intermission = Intermission(lanes, self._gate, trainee, self._requests, self._beat)
         self.errands.handlers |= self._intermission.handlers
         self._handoff = handoff
         if handoff is not None:
@@ -83,7 +84,6 @@ class EngineLoop:
         self._unsampled: deque[list[Plan]] = deque()
         self._flights: list[Flight] = []
         self._constraints = Constraints(lanes, [MaskBuilder(runner.mask_space) for runner in runners])
-        self._requests: WeakSet[Request] = WeakSet()
         self._refusals: list[Output] = []  # of requests that never reached the scheduler
         self._replies: list[Reply] = []
         self._last_report = time.monotonic()

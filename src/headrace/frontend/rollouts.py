@@ -1,6 +1,7 @@
 """What a trainer asks for. Routes and `Engine` read their arguments into these."""
 
 from abc import abstractmethod
+from types import MappingProxyType
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
@@ -10,6 +11,7 @@ from headrace.frontend.fields import Count, Fields, Many
 from headrace.frontend.frontend import Frontend
 
 GROUP = "weight_update_group"
+ONLY_THE_TARGET = MappingProxyType({"selector": ("all", "target")})  # and not a drafter
 
 Name = Annotated[str, Field(min_length=1)]
 
@@ -38,17 +40,22 @@ class ContinueGeneration(Instruction):
 
 
 class Update(Instruction):
+    accepts_only = ONLY_THE_TARGET
+
     weight_version: str | None = None
     abort_all_requests: bool = False
     flush_cache: bool = True
 
     async def update(self, frontend: Frontend, source: orders.Source) -> dict[str, Any]:
         frontend.abort("", self.abort_all_requests)
-        paused = await frontend.order(orders.UpdateWeights(source, self.flush_cache, self.weight_version))
+        flushes = self.flush_cache or frontend.flags.kv_cache_dtype == "fp8_e4m3"  # new scales would misread old pages
+        paused = await frontend.order(orders.UpdateWeights(source, flushes, self.weight_version))
         return {"message": "The weights are updated.", "num_paused_requests": paused}
 
 
 class UpdateFromDisk(Update):
+    unsupported = frozenset({"manifest"})
+
     model_path: Name
     load_format: Literal["auto", "safetensors"] = "auto"
 
@@ -90,6 +97,8 @@ class UpdateFromGroup(Update):
 
 
 class BeginUpdate(Instruction):
+    accepts_only = ONLY_THE_TARGET
+
     async def carry_out(self, frontend: Frontend) -> dict[str, Any]:
         await frontend.order(orders.BeginUpdates())
         return {"message": "New requests wait for end_weight_update."}

@@ -57,7 +57,7 @@ class DeviceSide:
         self.tiered = TieredRunner(runner, conveyor, flags, mesh, share) if conveyor else None
         self.stepper: Runner = self.tiered or runner  # what steps are given to
         self.trainee = DeviceTrainee(
-            flags, folder, runner.model, runner.draft_model, self.tower, lambda wanted: locate(wanted)[0]
+            flags, folder, runner.model, runner.draft_model, self.tower, lambda wanted: locate(wanted)[0], seat.rank
         )
         self._rank = seat.rank
         mesh.least([0])  # so that none reports ready before all are

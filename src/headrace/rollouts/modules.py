@@ -1,6 +1,6 @@
 """New weights for a torch module: a tower, or a model on the general route."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -13,8 +13,9 @@ from headrace.contract.flags import Flags
 from headrace.contract.quoting import first_line, some
 from headrace.models import Checkpoint
 from headrace.models.checkpoint import HeldCheckpoint
+from headrace.models.composite import NESTED, language_name
 from headrace.rollouts.names import as_saved
-from headrace.rollouts.native import Write
+from headrace.rollouts.update import Update
 
 
 class Rebuildable(Protocol):
@@ -36,10 +37,23 @@ class ModuleWeights:
     def tensors(self) -> Iterator[Tensor]:
         return self._owner.module.parameters()
 
-    def from_folder(self, folder: Path) -> Write:
+    def names(self) -> set[str]:
+        """Those that a trainer must send. Tied parameters have one between them, and towers are never run."""
+        names = {name for name, _ in self._owner.module.named_parameters()}
+        if any(NESTED.match(name) for name in names):
+            return {name for name in names if language_name(name)}
+        return names
+
+    def mark_undefined(self) -> None:
+        """A parameter may come in parts, such as one for each expert. NaN shows those that have yet to."""
+        for parameter in self.tensors():
+            if parameter.is_floating_point():
+                parameter.data.fill_(torch.nan)
+
+    def from_folder(self, folder: Path) -> Update:
         return self._check(self._rebuilt(Checkpoint(folder)))
 
-    def from_tensors(self, tensors: Mapping[str, Tensor], folder: Path) -> Write:
+    def from_tensors(self, tensors: Mapping[str, Tensor], folder: Path) -> Update:
         state = self._owner.module.state_dict()
         own, others = {}, {}
         for name, tensor in tensors.items():
@@ -50,7 +64,9 @@ class ModuleWeights:
                 own[key] = tensor
             else:
                 others[name] = tensor
-        return self._check((self._converted(others, folder) if others else {}) | own)
+        converted = self._converted(others, folder) if others else {}
+        unfinished = {name for name, tensor in converted.items() if name not in own and tensor.isnan().any()}
+        return self._check(converted | own, unfinished)
 
     def _converted(self, tensors: Mapping[str, Tensor], folder: Path) -> dict[str, Tensor]:
         """From a checkpoint's names. A module is built with NaN for all other tensors, which shows where these land."""
@@ -85,12 +101,14 @@ class ModuleWeights:
         except Exception as error:  # not our code, which may raise anything
             raise StartupError(f"The tensors do not fit the model: {first_line(error).rstrip('.')}.") from None
 
-    def _check(self, tensors: dict[str, Tensor]) -> Write:
+    def _check(self, tensors: dict[str, Tensor], unfinished: Collection[str] = ()) -> Update:
         state = self._owner.module.state_dict()
         for name, tensor in tensors.items():
             if tensor.is_floating_point() != state[name].is_floating_point():
                 raise StartupError(f"{name} is {tensor.dtype}, which cannot stand for {state[name].dtype}.")
-        return partial(_copy, tensors, state)
+        whole = {state[name].data_ptr() for name in tensors if name not in unfinished}
+        names = {name for name, each in self._owner.module.named_parameters() if each.data_ptr() in whole}
+        return Update(names, partial(_copy, tensors, state))
 
 
 def _copy(tensors: dict[str, Tensor], state: dict[str, Tensor], advance: Callable[[int], None]) -> None:

@@ -18,8 +18,7 @@ from headrace.models.formats import choose_storage
 from headrace.models.loader import Filling, Weighted
 from headrace.models.registry import adapt_checkpoint
 from headrace.rollouts.names import as_saved
-
-Write = Callable[[Callable[[int], None]], None]
+from headrace.rollouts.update import Update
 
 
 class NativeWeights:
@@ -40,10 +39,15 @@ class NativeWeights:
             for each in matrix.tensors
         )
 
-    def from_folder(self, folder: Path) -> Write:
+    def names(self) -> set[str]:
+        """Those of all ranks that a trainer must send. Other vectors may be buffers, which it need not have."""
+        matrices = {name for weight in _matrices(self._model) for name in weight.shapes}
+        return matrices | {name for weight in self._model.weights for name in weight.shapes if name.endswith(".weight")}
+
+    def from_folder(self, folder: Path) -> Update:
         return self._check(self._adapt(Checkpoint(folder)), Checkpoint(folder), whole=True)
 
-    def from_tensors(self, tensors: Mapping[str, Tensor], folder: Path) -> Write:
+    def from_tensors(self, tensors: Mapping[str, Tensor], folder: Path) -> Update:
         """`folder` has the checkpoint that was loaded last."""
         checkpoint = self._adapt(HeldCheckpoint(folder, tensors))
         declared = {name for weight in self._model.weights for name in weight.shapes}
@@ -63,7 +67,7 @@ class NativeWeights:
             raise StartupError(f"This model's {HEAD} is its embedding, but the two that were given differ.")
         return checkpoint
 
-    def _check(self, adapted: Checkpoint, given: Checkpoint, whole: bool) -> Write:
+    def _check(self, adapted: Checkpoint, given: Checkpoint, whole: bool) -> Update:
         fillings = [self._filling(self._model, adapted, whole)]
         if self._next_layer and self._next_layer.select(given).tensors:
             fillings.append(self._filling(self._next_layer, given, whole))
@@ -72,7 +76,10 @@ class NativeWeights:
             for filling in fillings:
                 filling.run(advance)
 
-        return write
+        plain = {name for weight in self._model.weights for name in weight.shapes if name in adapted.tensors}
+        packings = (entry for weight in self._model.weights for entry in weight.packings.items())
+        packed = {name for name, packing in packings if packing.tensors[0] in adapted.tensors}
+        return Update(plain | packed, write)
 
     def _filling(self, part: Weighted, checkpoint: Checkpoint, whole: bool) -> Filling:
         self._check_packings(part, checkpoint, whole)

@@ -15,7 +15,7 @@ from torch import Tensor
 from headrace.contract.errors import RequestError
 from headrace.contract.orders import Broadcasts, Folder, JoinGroup, LeaveGroup, Release, Resume, Source, Tag, Tensors
 from headrace.parallel import Crew
-from headrace.rollouts.trainee import DeviceTrainee
+from headrace.rollouts.trainee import DeviceTrainee, Prepared
 
 BEAT_SECONDS = 0.1
 PIECE_BYTES = 64 << 20
@@ -62,6 +62,7 @@ class SpreadTrainee:
         self._local = local
         self._crew = crew
         self._tickets = count()
+        self.undefined: set[str] = set()
 
     @property
     def handlers(self) -> Handlers:
@@ -80,19 +81,21 @@ class SpreadTrainee:
         fetched.add_done_callback(lambda done: self._crew.postpone(Discard(ticket)) if done.exception() else None)
         return fetched
 
-    def prepare(self, fetched: Fetched) -> Callable[[Callable[[], None]], None]:
+    def prepare(self, fetched: Fetched) -> Callable[[Callable[[], None]], bool]:
         ticket, own, handed_over = fetched
         try:
-            write = self._local.prepare(own)
+            prepared = self._local.prepare(own)
             for name, tensor in own.items() if self._crew.others and handed_over else ():
                 self._hand_over(ticket, name, tensor)
             self._crew.ask(Prepare(ticket)).result()
         except RequestError:
             self._crew.tell(Discard(ticket))
             raise
-        return partial(self._write, write)
+        return partial(self._write, prepared)
 
     def release(self, tags: Collection[Tag]) -> None:
+        if "weights" in tags and not self._local.keeps_weights:
+            self.undefined |= self._local.names
         others = self._crew.ask(Release(frozenset(tags)))
         self._local.release(tags)
         others.result()
@@ -112,12 +115,17 @@ class SpreadTrainee:
             data = raw[first : first + PIECE_BYTES].cpu().numpy().tobytes()
             self._crew.tell(HandOver(ticket, name, dtype, list(tensor.shape), first, data))
 
-    def _write(self, write: Callable[[Callable[[], None]], None], beat: Callable[[], None]) -> None:
+    def _write(self, prepared: Prepared, beat: Callable[[], None]) -> bool:
+        self.undefined |= prepared.names  # and they stay so if any rank fails
         others = self._crew.ask(Write())
-        write(beat)
-        while wait([others], BEAT_SECONDS).not_done:
-            beat()
+        try:
+            prepared.write(beat)
+        finally:
+            while wait([others], BEAT_SECONDS).not_done:
+                beat()
         others.result()
+        self.undefined -= prepared.names
+        return prepared.changes_towers
 
     def _join(self, order: JoinGroup) -> Future[Any]:
         if (last := order.rank + len(self._crew.others)) >= order.size:
@@ -135,7 +143,7 @@ class FollowingTrainee:
         self._local = local
         self._rank = rank
         self._fetches: dict[int, Future[Any]] = {}
-        self._prepared: dict[int, Callable[[Callable[[], None]], None]] = {}  # at most one
+        self._prepared: dict[int, Prepared] = {}  # at most one
 
     @property
     def handlers(self) -> Handlers:
@@ -144,7 +152,7 @@ class FollowingTrainee:
             Fetch: self._fetch,
             HandOver: self._take,
             Prepare: self._prepare,
-            Write: lambda _: self._prepared.popitem()[1](lambda: None),
+            Write: lambda _: self._prepared.popitem()[1].write(lambda: None),
             Discard: self._discard,
             Release: lambda order: local.release(order.tags),
             Resume: lambda order: local.resume(order.tags),

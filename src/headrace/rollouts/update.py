@@ -1,0 +1,9 @@
+"""New weights that have passed their checks."""
+
+from collections.abc import Callable, Set
+from typing import NamedTuple
+
+
+class Update(NamedTuple):
+    names: Set[str]  # of the weights that it writes whole, as their model calls them
+    write: Callable[[Callable[[int], None]], None]  # it tells its argument the bytes that it has written
