@@ -148,7 +148,7 @@ def test_a_route_takes_an_adapter_by_lora_path_or_by_the_models_name(server, pat
 
 @pytest.mark.parametrize(
     "path",
-    [path for path in LEAST if path not in POOLING and path not in ("/abort_request", "/v1/messages/count_tokens")],
+    [path for path in LEAST if path not in POOLING and path != "/abort_request"],
 )
 @pytest.mark.parametrize("mistyped", ["z", "tiny:1b:z", "tiny"])
 def test_a_mistyped_model_is_not_found_where_there_are_several(server, path, mistyped):

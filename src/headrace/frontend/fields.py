@@ -11,6 +11,7 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    PositiveInt,
     StrictInt,
     ValidationError,
     ValidationInfo,
@@ -97,6 +98,7 @@ TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 ListedTokens = Annotated[TokenIds, Field(max_length=MAX_LISTED_TOKENS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Priority = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+Truncation = Literal[-1] | PositiveInt  # the tokens that a prompt may keep; -1 is the context
 HiddenStates = bool | Literal["last"]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 StopList = Annotated[Many[Stop], Field(max_length=MAX_STOPS)]

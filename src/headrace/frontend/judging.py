@@ -8,7 +8,6 @@ from headrace.contract.errors import RequestError
 from headrace.frontend.chat import Chat
 from headrace.frontend.completion import Completion
 from headrace.frontend.conversation import Conversation, Message
-from headrace.frontend.fields import SamplingFields
 from headrace.frontend.frontend import Frontend
 from headrace.frontend.pooling import PoolingFields, sigmoid
 from headrace.frontend.request import Job
@@ -29,7 +28,6 @@ def judging_jobs(
     if fields.use_activation is False:
         raise RequestError("use_activation cannot be false for a model that answers yes or no.")
     size = frontend.validator.call_size()
-    sampling = SamplingFields(max_new_tokens=0, temperature=1.0, return_original_logprob=False)
 
     def encode(document: str) -> list[int]:
         prompt = tokenizer.encode(tokenizer.fit(_question(chat, (query, document), instruct), cut=False))
@@ -38,8 +36,7 @@ def judging_jobs(
         size.inputs.spend(len(prompt))  # now, since each prompt repeats the query
         return prompt
 
-    labels = [each[0] for each in answers]
-    return frontend.validator.jobs(fields.requests(NAME, map(encode, documents), len(documents), sampling, labels))
+    return fields.label_jobs(frontend, NAME, list(map(encode, documents)), [each[0] for each in answers])
 
 
 def judged_scores(completions: Sequence[Completion]) -> list[float]:

@@ -1,9 +1,9 @@
 """Requests for one vector for each input, and what becomes of the vectors. HTTP and `Engine` share them."""
 
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from types import MappingProxyType
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,10 +26,12 @@ from headrace.frontend.fields import (
     Priority,
     SamplingFields,
     TokenIds,
+    Truncation,
 )
 from headrace.frontend.frontend import Frontend
 from headrace.frontend.pooling_inputs import Input, InputEncoder, Marked
 from headrace.frontend.request import GenerationRequest, Job, Logprobs
+from headrace.frontend.validator import refuse_truncation
 
 NO_SAMPLING = SamplingFields.model_construct(max_new_tokens=0)
 
@@ -62,7 +64,7 @@ class PoolingFields(Fields):
         default_factory=lambda: uuid.uuid4().hex, validation_alias=AliasChoices("rid", "request_id")
     )
     truncate: bool = False
-    truncate_prompt_tokens: Literal[-1] | PositiveInt | None = None  # -1 is the context
+    truncate_prompt_tokens: Truncation | None = None
     dimensions: PositiveInt | None = None
     # Whether to normalise an embedding, or to make probabilities of scores. None leaves it to the model and the route.
     use_activation: bool | None = Field(None, validation_alias=AliasChoices("use_activation", "normalize"))
@@ -72,16 +74,20 @@ class PoolingFields(Fields):
     log_metrics: bool = True
     no_logs: bool = False
 
-    def requests(
-        self, name: str, prompts: Iterable[str | list[int]], count: int, sampling: SamplingFields, labels: Sequence[int]
-    ) -> list[GenerationRequest]:
-        """For a model that generates, to ask how likely some `labels` are after each of `count` prompts."""
-        for field in ("truncate", "truncate_prompt_tokens", "dimensions"):
-            if getattr(self, field):
-                raise RequestError(f"{field} is not for a model that generates.")
+    def label_jobs(
+        self, frontend: Frontend, name: str, prompts: Sequence[str | list[int]], labels: Sequence[int],
+        temperature: float = 1.0, bounded: bool = True,
+    ) -> list[Job]:  # fmt: skip
+        """For a model that generates, to ask how likely some `labels` are after each prompt."""
+        if self.truncate or self.dimensions:
+            raise RequestError("truncate and dimensions are not for a model that generates.")
+        sampling = SamplingFields(max_new_tokens=0, temperature=temperature, return_original_logprob=False)
         common: dict[str, Any] = self._common() | {"logprobs": Logprobs(token_ids=labels)}
-        rows = zip(prompts, self._rids(count), self._adapters(count), strict=True)
-        return [GenerationRequest(each, sampling, name, rid=rid, adapter=own, **common) for each, rid, own in rows]
+        rows = zip(prompts, self._rids(len(prompts)), self._adapters(len(prompts)), strict=True)
+        requests = [GenerationRequest(each, sampling, name, rid=rid, adapter=own, **common) for each, rid, own in rows]
+        jobs = frontend.validator.jobs(requests, bounded)
+        refuse_truncation(jobs, self.truncate_prompt_tokens)
+        return jobs
 
     def jobs(self, frontend: Frontend, name: str, inputs: Sequence[Input], bounded: bool = True) -> list[Job]:
         """`name` is what the caller calls the inputs."""
@@ -107,9 +113,9 @@ class PoolingFields(Fields):
         vectors = np.frombuffer(b"".join(each.pooled for each in completions), np.float32).reshape(len(completions), -1)
         if not np.isfinite(vectors).all():
             raise RequestError("The model's output is not finite. Try --dtype bfloat16 or float32.", 500)
-        pooling, width = pooling_of(frontend), vectors.shape[1]
+        pooling = pooling_of(frontend)
         vectors = vectors[:, : self.dimensions]
-        normalizes = pooling.normalizes or vectors.shape[1] < width
+        normalizes = pooling.normalizes or self.dimensions is not None
         if self.use_activation is not None and not pooling.classifies:
             normalizes = self.use_activation
         if normalizes:

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from headrace.contract.errors import RequestError
 from headrace.frontend.completion import Completion
-from headrace.frontend.fields import Batch, ListedTokens, SamplingFields, TokenIds
+from headrace.frontend.fields import Batch, ListedTokens, TokenIds
 from headrace.frontend.frontend import Frontend
 from headrace.frontend.pooling import PoolingFields, softmax
 from headrace.frontend.request import Job
@@ -49,12 +49,10 @@ class ScoreBody(PoolingFields):
             return self.jobs(frontend, NAME, prompts, bounded)
         if not self.label_token_ids:
             raise RequestError("label_token_ids must have at least one entry.")
-        validator = frontend.validator
-        validator.check_token_ids("label_token_ids", self.label_token_ids)
+        frontend.validator.check_token_ids("label_token_ids", self.label_token_ids)
         # Among the labels alone, tempering is left to the host: on the device it could push them all to the floor.
         temperature = 1.0 if self.apply_softmax else self.temperature
-        sampling = SamplingFields(max_new_tokens=0, temperature=temperature, return_original_logprob=False)
-        return validator.jobs(self.requests(NAME, prompts, len(prompts), sampling, self.label_token_ids), bounded)
+        return self.label_jobs(frontend, NAME, prompts, self.label_token_ids, temperature, bounded)
 
     def result(self, frontend: Frontend, completions: list[Completion]) -> ScoreResult:
         tokens = sum(len(completion.prompt) for completion in completions)

@@ -263,3 +263,11 @@ class Validator:
             processors=processors.names,
             processor_params=processors.params,
         )
+
+
+def refuse_truncation(jobs: Sequence[Job], most: int | None) -> None:
+    """For a model that generates, `truncate_prompt_tokens` passes only where it would cut nothing."""
+    if most is not None and 0 < most < (longest := max(len(job.prompt) for job in jobs)):
+        raise RequestError(
+            f"truncate_prompt_tokens is {most}, but a prompt has {longest} tokens. Only pooling models' are cut."
+        )

@@ -28,6 +28,7 @@ from headrace.frontend.fields import (
     Priority,
     SamplingFields,
     Seed,
+    Truncation,
     parse,
 )
 from headrace.frontend.limits import MAX_CHOICES
@@ -35,9 +36,10 @@ from headrace.frontend.replies import cached_tokens_details
 from headrace.frontend.request import GenerationRequest, Job, Logprobs, processor_names
 from headrace.frontend.routed import RoutedFields
 from headrace.frontend.tokenizer import Tokenizer
+from headrace.frontend.validator import refuse_truncation
 from headrace.server.structured import Asked, StructuredFields
 
-UNSET = -1  # vLLM's spelling, for a seed or a limit
+UNSET = -1  # vLLM's spelling, for a seed or a budget
 
 
 class StreamOptions(Fields):
@@ -66,7 +68,7 @@ class OpenAIBody(CommonSampling, RoutedFields, StructuredFields):
     seed: Seed | None = None
     min_tokens: Count | None = None
     best_of: Count = 1
-    truncate_prompt_tokens: Annotated[int, Field(ge=UNSET)] = UNSET
+    truncate_prompt_tokens: Truncation | None = None
     thinking_token_budget: Annotated[int, Field(ge=UNSET, lt=2**31)] = UNSET
     include_stop_str_in_output: bool = False
     stream: bool = False
@@ -91,11 +93,7 @@ class OpenAIBody(CommonSampling, RoutedFields, StructuredFields):
 
     def jobs(self, frontend: Frontend, requests: list[GenerationRequest]) -> list[Job]:
         jobs = frontend.validator.jobs(requests)
-        if UNSET < self.truncate_prompt_tokens < (longest := max(len(job.prompt) for job in jobs)):
-            raise RequestError(
-                f"truncate_prompt_tokens is {self.truncate_prompt_tokens}, but a prompt has {longest} tokens. "
-                "Cutting it is not supported on this route."
-            )
+        refuse_truncation(jobs, self.truncate_prompt_tokens)
         return jobs
 
     def sampling(self, max_tokens: int | None, defaults: Mapping[str, Any]) -> SamplingFields:
