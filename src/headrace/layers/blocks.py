@@ -26,7 +26,7 @@ class RMSNorm:
         return self.ops.norm(x, self.value, in_place, residual)
 
     def _declare(self, scope: Scope, size: int) -> VectorWeight:
-        return scope.vector({"weight": size})
+        return scope.unrounded.vector({"weight": size})
 
 
 class _OffsetWeight(VectorWeight):
@@ -52,7 +52,7 @@ class LayerNorm(RMSNorm):
 class BiasedLayerNorm(LayerNorm):
     def __init__(self, scope: Scope, size: int, eps: float) -> None:
         super().__init__(scope, size, eps)
-        self.bias = scope.vector({"bias": size})
+        self.bias = scope.unrounded.vector({"bias": size})
 
     @property
     def value(self) -> Norm:

@@ -39,7 +39,7 @@ class Compressor(CacheReader):
         super().__init__(scope.ops, CacheSpec(1, 0, latent=shape.size, stride=stride), rotary)
         width = series * shape.size
         self._heads = shape.heads
-        self._states = Linear(scope.plain, {"kv_proj": width, "gate_proj": width}, shape.hidden)
+        self._states = Linear(scope.unrounded, {"kv_proj": width, "gate_proj": width}, shape.hidden)
         self._bias = scope.table("position_bias", stride, width)
         self._norm = RMSNorm(scope / "kv_norm", shape.size, shape.eps)
         self.recent = Unpooled(self.ops, CacheSpec(1, 0, series * stride, latent=2 * width, exact=True), rotary)
@@ -60,7 +60,7 @@ class HistoryIndexer:
     def __init__(self, scope: Scope, shape: HeadShape, rotary: Rotary, stride: int, budget: int) -> None:
         self.keys = Compressor(scope, shape, rotary, stride, series=2)
         self._queries = Linear(scope, {"q_b_proj": shape.heads * shape.size}, shape.query_rank)
-        self._weights = Linear(scope.plain, {"scorer.weights_proj": shape.heads}, shape.hidden)
+        self._weights = Linear(scope.unrounded, {"scorer.weights_proj": shape.heads}, shape.hidden)
         self._budget = budget
 
     def __call__(self, x: Tensor, query_latents: Tensor, batch: Batch) -> Tensor:

@@ -90,4 +90,4 @@ class CrossAttention:
 
 
 def _normed(heads: Tensor, norm: RMSNorm) -> Tensor:
-    return functional.rms_norm(heads, heads.shape[-1:], norm.weight.value, norm.eps)
+    return functional.rms_norm(heads, heads.shape[-1:], norm.weight.value.to(heads.dtype), norm.eps)

@@ -35,7 +35,7 @@ class Router:
             raise StartupError(f"A token cannot go to {rule.top_k} of {rule.kept_groups * group} experts.")
         self.rule = rule
         self.experts = experts
-        self.product = Linear(scope.plain.fixed, {name: experts}, hidden, bias)
+        self.product = Linear(scope.unrounded.fixed, {name: experts}, hidden, bias)
         self.correction = scope.vector({correction: experts}, torch.float32) if correction else None
         self.table = scope.declare(IdWeight(scope, *table, rule.top_k, experts)) if table else None
 

@@ -23,7 +23,7 @@ class Indexer(CacheReader):
         self._queries = Linear(scope, {"wq_b": heads * size}, query_rank)
         self._key = Linear(scope, {"wk": size}, hidden)
         self._key_norm = BiasedLayerNorm(scope / "k_norm", size, NORM_EPS)
-        self._weights = Linear(scope.plain, {"weights_proj": heads}, hidden)
+        self._weights = Linear(scope.unrounded, {"weights_proj": heads}, hidden)
         self._budget = budget
 
     @property

@@ -26,6 +26,9 @@ class Storage(NamedTuple):
     at_load: Code | None = None
     """What plain matrices are quantised to."""
 
+    is_float32: Callable[[str], bool] = lambda name: False
+    """Whether the tensor of that name is stored so."""
+
     def load_time_encoding(self, inputs: int) -> Encoding | None:
         if self.at_load == Code.INT4:
             return Encoding(Code.INT4, INT4_GROUP, zeros=True)

@@ -27,7 +27,7 @@ class Collapse:
         self.ops = scope.ops
         self._shape = shape
         logits = sum((shape.streams, shape.streams, shape.streams**2)[: self.sets])
-        self._product = scope.plain.matrix({"fn": logits}, shape.streams * shape.width)
+        self._product = scope.unrounded.matrix({"fn": logits}, shape.streams * shape.width)
         self._scales = scope.vector({"scale": self.sets}, torch.float32)
         self._bias = scope.vector({"base": logits}, torch.float32)
 

@@ -103,6 +103,7 @@ class MatrixWeight(Weight):
         # One product has one encoding and one order of inputs, so parts that differ are all kept plain.
         alike = len(encodings) == 1 and not (stacked > 1 and any(each.reorders for each in self.packings.values()))
         self.encoding: Encoding | None = encodings.pop() if alike and scope.encodes else None
+        self.dtype = scope.dtype_of(parts, self.ops.weight_dtype)
         self.expanded = bool(self.packings) and scope.encodes and not alike
         self._whole_encoding = self.encoding  # of rows as they are stored
         self._written = False
@@ -134,7 +135,7 @@ class MatrixWeight(Weight):
 
     @cached_property
     def value(self) -> Matrix:
-        return self.ops.new_matrix(self.outputs, self.inputs, self.stacked, self.encoding)
+        return self.ops.new_matrix(self.outputs, self.inputs, self.stacked, self.encoding, self.dtype)
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
@@ -143,10 +144,9 @@ class MatrixWeight(Weight):
 
     @property
     def nbytes(self) -> int:
-        dtype = self.ops.weight_dtype
-        return self.rows * (
-            self.encoding.row_bytes(self.inputs, dtype) if self.encoding else self.inputs * dtype.itemsize
-        )
+        if self.encoding:
+            return self.rows * self.encoding.row_bytes(self.inputs, self.dtype)
+        return self.rows * self.inputs * self.dtype.itemsize
 
     def write(self, name: str, first: int, rows: Tensor) -> None:
         first += self._first_rows[name]
@@ -196,7 +196,7 @@ class VectorWeight(Weight):
         self, scope: Scope, parts: dict[str, int], dtype: torch.dtype | None = None, columns: tuple[int, ...] = ()
     ) -> None:
         super().__init__(scope.ops, parts, columns)
-        self._dtype = dtype or scope.ops.activation_dtype
+        self._dtype = dtype or scope.dtype_of(parts, scope.ops.activation_dtype)
         self._row_shape = columns
 
     @property
@@ -251,6 +251,7 @@ class Scope:
     adapts: bool = True
     selection: Selection = field(default_factory=Selection)
     mesh: Mesh = ALONE  # that the model will be divided over
+    keeps_float32: bool = False
 
     def __truediv__(self, name: str | int) -> Scope:
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -259,6 +260,11 @@ class Scope:
     def plain(self) -> Scope:
         """Its matrices are not quantised at load, and are dequantised if they are stored so."""
         return replace(self, encodes=False)
+
+    @property
+    def unrounded(self) -> Scope:
+        """It is `plain`, and what is stored in float32 stays so. For small weights, as transformers keeps them."""
+        return replace(self, encodes=False, keeps_float32=True)
 
     @property
     def fixed(self) -> Scope:
@@ -277,6 +283,9 @@ class Scope:
     def declare(self, weight: Declared) -> Declared:
         self.declared.append(weight)
         return weight
+
+    def dtype_of(self, names: Iterable[str], usual: torch.dtype) -> torch.dtype:
+        return torch.float32 if self.keeps_float32 and any(map(self.storage.is_float32, names)) else usual
 
     def named(self, parts: dict[str, int]) -> dict[str, int]:
         return {self.prefix + name: rows for name, rows in parts.items()}

@@ -52,7 +52,11 @@ class Ops(ABC):
     held_caches: Holdings  # what `new_cache` has made
 
     @abstractmethod
-    def new_matrix(self, outputs: int, inputs: int, stacked: int = 1, encoding: Encoding | None = None) -> Matrix: ...
+    def new_matrix(
+        self, outputs: int, inputs: int, stacked: int = 1, encoding: Encoding | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Matrix:  # fmt: skip
+        """`dtype` is `weight_dtype`, or may be float32 for one plain matrix, which no product then rounds."""
 
     @abstractmethod
     def write_matrix(self, matrix: Matrix, first: int, rows: Tensor | Quantized) -> None:

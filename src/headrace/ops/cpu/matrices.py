@@ -15,17 +15,16 @@ SLAB = 64 * HUGE_PAGE
 
 
 class Matrices:
-    def __init__(self, native: Native, dtype: torch.dtype) -> None:
+    def __init__(self, native: Native) -> None:
         self._native = native
-        self._dtype = dtype
         self._slab = torch.empty(0, dtype=torch.uint8)
 
-    def allocate(self, outputs: int, inputs: int, stacked: int, encoding: Encoding | None) -> Matrix:
+    def allocate(self, outputs: int, inputs: int, stacked: int, encoding: Encoding | None, dtype: torch.dtype) -> Matrix:
         rows = stacked * round_up(outputs, self._native.panel_width)
         if encoding is None:
-            return Matrix(self._carve(rows * inputs, self._dtype), outputs, inputs, stacked)
+            return Matrix(self._carve(rows * inputs, dtype), outputs, inputs, stacked)
         codes = self._carve(rows * inputs * encoding.code.bits // 8, torch.uint8)
-        table = (rows * encoding.groups(inputs), encoding.scale_dtype(self._dtype))
+        table = (rows * encoding.groups(inputs), encoding.scale_dtype(dtype))
         scales, zeros = self._carve(*table), self._carve(*table) if encoding.zeros else None
         return Matrix(codes, outputs, inputs, stacked, encoding, scales, zeros)
 

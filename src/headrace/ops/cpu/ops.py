@@ -60,12 +60,14 @@ class CpuOps(ReferenceOps):
         self.activation_dtype = torch.float32
         self.cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
         self._native = Native(library or build(), max(1, usable_cores() // sharers))
-        self._matrices = Matrices(self._native, dtype)
+        self._matrices = Matrices(self._native)
         self._arena: Arena = {}
         self._recording: Recording | None = None
 
-    def _allocate_matrix(self, outputs: int, inputs: int, stacked: int, encoding: Encoding | None) -> Matrix:
-        return self._matrices.allocate(outputs, inputs, stacked, encoding)
+    def _allocate_matrix(
+        self, outputs: int, inputs: int, stacked: int, encoding: Encoding | None, dtype: torch.dtype
+    ) -> Matrix:
+        return self._matrices.allocate(outputs, inputs, stacked, encoding, dtype)
 
     def write_matrix(self, matrix: Matrix, first: int, rows: Tensor | Quantized) -> None:
         self._matrices.write(matrix, first, rows)

@@ -39,10 +39,16 @@ DECODING_TILES = (
     Tile(16, 32, 512, 4, 4),
 )
 GATED_TILE = Tile(128, 256, 128, 8, 3)
+MIXED_TILE = Tile(64, 16, 256, 4, 3)  # for any number of tokens, since its inputs decide the order of the sums
 
 
 def tuning_tokens(x: Tensor) -> int:
     return min(next_power_of_two(x.shape[0]), MANY_TOKENS)
+
+
+def is_mixed(x: Tensor, matrix: Matrix) -> bool:
+    """Float32 weights meet 16-bit activations."""
+    return matrix.data.itemsize > x.itemsize
 
 
 def beats_cublas(tokens: int, outputs: int, inputs: int) -> bool:
@@ -118,7 +124,7 @@ class Dense:
             return self._gemv(_output(x, matrix, gated, residual), x, matrix, bias, norm, ending)
         if matrix.encoding and tokens >= DECODING_TOKENS[matrix.encoding.code.bits] and not self._batch_invariant:
             matrix = _decoded(matrix, x.dtype)
-        may_choose = not (self._batch_invariant or matrix.encoding)
+        may_choose = not (self._batch_invariant or matrix.encoding or is_mixed(x, matrix))
         if may_choose and gated and suits_gated_kernel(self._gpu, tokens, matrix):
             return self._gated(x, matrix, bias, ending, GATED_TILE._replace(stages=4) if tokens <= 256 else GATED_TILE)
         if not may_choose or beats_cublas(tokens, matrix.outputs, matrix.inputs):
@@ -139,7 +145,10 @@ class Dense:
         return output
 
     def _matmul(self, output: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None, ending: Ending) -> Tensor:
-        tile = choose_tile(self._gpu, tuning_tokens(x), matrix.outputs, matrix.encoding is not None)
+        if is_mixed(x, matrix):
+            tile = MIXED_TILE
+        else:
+            tile = choose_tile(self._gpu, tuning_tokens(x), matrix.outputs, matrix.encoding is not None)
         tokens, columns = x.shape[0], tile.input_bytes // x.itemsize
         matmul_kernel[(ceil_div(tokens, tile.tokens) * ceil_div(matrix.outputs, tile.outputs),)](
             output, x, *arguments_of(matrix), bias, tokens, matrix.outputs, matrix.inputs, matrix.inputs % columns != 0,

@@ -74,6 +74,9 @@ def multiply_tile(
     are decoded, or if the tokens are few.
     """
     TURNED: tl.constexpr = FORM.code != PLAIN or tokens.shape[0] < 64
+    # Three products on tensor cores keep about 22 bits of a float32 weight, and all of a 16-bit activation.
+    MIXED: tl.constexpr = matrix[0].dtype.element_ty == tl.float32 and tokens.dtype.element_ty != tl.float32
+    PRECISION: tl.constexpr = "tf32x3" if MIXED and tl.target_info.is_cuda() else "ieee"
     columns = tl.arange(0, BLOCK)[None, :]
     lefts = tokens[:, None] + columns
     sums = tl.zeros([rows.shape[0], tokens.shape[0]] if TURNED else [tokens.shape[0], rows.shape[0]], tl.float32)
@@ -89,9 +92,10 @@ def multiply_tile(
             if FORM.groups > 1:
                 next_tables = load_block_tables(matrix, rows, block + 1, FORM, BLOCK)
             right = load_decoded(matrix, tables, rows, block, FORM, BLOCK).to(left.dtype)
+        left = left.to(right.dtype)
         if TURNED:
             left, right = right, left
-        sums = tl.dot(left, tl.trans(right), sums, input_precision="ieee")
+        sums = tl.dot(left, tl.trans(right), sums, input_precision=PRECISION)
     return tl.trans(sums) if TURNED else sums
 
 

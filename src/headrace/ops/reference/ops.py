@@ -61,8 +61,11 @@ class ReferenceOps(Ops):
         self.weight_dtype = self.activation_dtype = self.cache_dtype = dtype
         self.held_weights, self.held_caches = Holdings(), Holdings()
 
-    def new_matrix(self, outputs: int, inputs: int, stacked: int = 1, encoding: Encoding | None = None) -> Matrix:
-        matrix = self._allocate_matrix(outputs, inputs, stacked, encoding)
+    def new_matrix(
+        self, outputs: int, inputs: int, stacked: int = 1, encoding: Encoding | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Matrix:  # fmt: skip
+        matrix = self._allocate_matrix(outputs, inputs, stacked, encoding, dtype or self.weight_dtype)
         self.held_weights.add(*matrix.tensors)
         return matrix
 
@@ -76,8 +79,10 @@ class ReferenceOps(Ops):
         self.held_caches.add(keys, values, states)
         return PagedCache(keys, values, table, spec, page_size, states)
 
-    def _allocate_matrix(self, outputs: int, inputs: int, stacked: int, encoding: Encoding | None) -> Matrix:
-        return matrices.allocate(outputs, inputs, stacked, encoding, self.weight_dtype, self.device)
+    def _allocate_matrix(
+        self, outputs: int, inputs: int, stacked: int, encoding: Encoding | None, dtype: torch.dtype
+    ) -> Matrix:
+        return matrices.allocate(outputs, inputs, stacked, encoding, dtype, self.device)
 
     def _head_shapes(self, spec: CacheSpec, entries: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Of one head's keys in a page, and of its values."""
@@ -118,7 +123,11 @@ class ReferenceOps(Ops):
         gated: bool = False,
         residual: Tensor | None = None,
     ) -> Tensor:
-        output = functional.linear(self.norm(x, norm) if norm else x, matrices.read(matrix, x.dtype), bias)
+        x = self.norm(x, norm) if norm else x
+        if matrix.data.dtype == torch.float32:
+            output = functional.linear(x.float(), matrix.data, None if bias is None else bias.float()).to(x.dtype)
+        else:
+            output = functional.linear(x, matrices.read(matrix, x.dtype), None if bias is None else bias.to(x.dtype))
         if gated:
             return self.activate_gated(output, activation)
         return activation.apply(output) if residual is None else residual.add_(output)
