@@ -7,7 +7,7 @@ import torch
 from transformers import DynamicCache
 
 from tests.models.test_families import VARIANTS, assert_equals_transformers
-from tests.support.engines import DEVICES, full_logprobs, open_engine
+from tests.support.engines import DEVICES, full_logprobs, greedy, open_engine
 from tests.support.tiny import VOCAB, random_ids, reference_logprobs, save_tiny
 
 KEPT = re.compile(r"embed_tokens|lm_head|\.gate\.weight|kv_b_proj")
@@ -65,3 +65,21 @@ def test_an_8_bit_cache_is_a_quarter_of_float32s_and_costs_what_it_costs_transfo
         theirs = model(torch.tensor([tokens[:-1]]), past_key_values=RoundingCache()).logits[0].log_softmax(-1)
     exact = reference_logprobs(model, tokens[:-1])
     assert 0.9 < (actual - exact).norm() / (theirs - exact).norm() < 1.1
+
+
+def test_a_bfloat16_model_with_keys_and_values_past_float16_is_as_exact_as_any_on_a_cpu(tmp_path):
+    """Powers of two change no digit of any sum. The last prompt comes back from host pages."""
+    model, prompts = save_tiny(tmp_path / "plain"), [random_ids(90), random_ids(100, 1), random_ids(90)]
+    for layer in model.model.layers:
+        for name, gain in {"q_proj": 2.0**-20, "k_proj": 2.0**20, "v_proj": 2.0**40, "o_proj": 2.0**-40}.items():
+            getattr(layer.self_attn, name).weight.data.mul_(gain)
+    model.save_pretrained(tmp_path / "extreme")
+    flags = {"dtype": "bfloat16", "max_total_tokens": 128, "enable_hierarchical_cache": True, "hicache_ratio": 4}
+
+    def logprobs(folder):
+        with open_engine(folder, tokenizer_path=str(tmp_path / "plain"), **flags) as engine:
+            replies = [engine.generate(None, greedy(5), each, return_logprob=True)["meta_info"] for each in prompts]
+        assert replies[-1]["cached_tokens"] == 80
+        return torch.tensor([[entry[0] for entry in reply["output_token_logprobs"]] for reply in replies])
+
+    torch.testing.assert_close(logprobs(tmp_path / "extreme"), logprobs(tmp_path / "plain"), rtol=0, atol=1e-3)

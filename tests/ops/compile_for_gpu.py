@@ -93,6 +93,7 @@ def launch_sparse(ops):
     for spec, turning in ((CacheSpec(1, 64, latent=512), 64), (CacheSpec(8, 64, 128, chunked=True), 0)):
         ops.cache_dtype = torch.bfloat16 if spec.latent else torch.float8_e4m3fn
         cache = ops.new_cache(spec, 2, 16, TABLE)
+        cache = cache if spec.latent else cache._replace(scales=torch.ones(spec.heads, 2))
         qkv = Qkv(values(64, 32, 64), values(64, spec.heads, 64), values(64, spec.heads, spec.value_size))
         queries = ops.rotate_and_store(qkv, Rotation(torch.zeros(64, turning), True), None, cache, BATCH)
         extra = {"latent_queries": values(64, 32 * 512)} if spec.latent else {"sinks": torch.zeros(32)}
@@ -101,7 +102,7 @@ def launch_sparse(ops):
     qkv = Qkv(values(64, 64, 128), values(64, 1, 128), values(64, 1, 128))
     queries = ops.rotate_and_store(qkv, Rotation(torch.zeros(64, 64)), None, index, BATCH)
     selected = ops.select_keys(queries, values(64, 64), 2048, index, BATCH)
-    cache = ops.new_cache(CacheSpec(1, 64, latent=512), 2, 16, TABLE)
+    cache = ops.new_cache(CacheSpec(1, 64, latent=512), 2, 16, TABLE)._replace(scales=torch.ones(1, 2))
     ops.attend(values(64, 32 * 64), 0.1, cache, BATCH, latent_queries=values(64, 32 * 512), selected=selected)
     ops.linear_by_head(values(64, 4, 192)[:, :, :128], ops.new_matrix(512, 128, 4))
     ops.norm(values(64, 2048)[:, :512], Norm(values(512), 1e-6, centers=True), in_place=True)
@@ -135,7 +136,9 @@ def launch_history(ops):
     ops.compress(recent, history, Compression(torch.zeros(4, 1024), norm, rotation), BATCH)
     ops.attend(queries[:, :, :0], 0.1, window, BATCH, latent_queries=queries.flatten(1), history=history)
     streams, mixing = values(64, 4 * 4096), Mixing(4, torch.zeros(3), torch.zeros(24), 1e-6, 1e-6, 20)
-    ops.mix_streams(streams, *ops.collapse_streams(streams, ops.new_matrix(24, 4 * 4096), mixing)[1:])
+    ops.mix_streams(
+        streams, *ops.collapse_streams(streams, ops.new_matrix(24, 4 * 4096, dtype=torch.float32), mixing)[1:]
+    )
 
 
 def launch_recurrent(ops):

@@ -182,6 +182,45 @@ def test_attention_to_selected_keys_equals_its_twin_also_where_they_tie(twins, b
     twins.assert_close(own.step(rows, qkv), twin.step(rows, qkv), twins.ops.cache_dtype)
 
 
+def extreme_rows(twins, case, tokens, key_gain, value_gain):
+    """Queries undo the gain of keys. Every third token is smaller, so that a block has several exponents."""
+    queries, keys, values, latent_queries, latents = twins.random(tokens, case.width).split(
+        [case.query_heads * case.head_size, *[case.kv_heads * case.head_size] * 2, case.query_heads * case.latent,
+         case.latent], dim=1,
+    )  # fmt: skip
+    for part in (keys, values, latents):
+        part[::3] /= 8
+    parts = (queries / key_gain, keys * key_gain, values * value_gain, latent_queries / key_gain, latents * key_gain)
+    return torch.cat(parts, dim=1)
+
+
+@pytest.mark.parametrize(("key_gain", "value_gain"), [(2.0**16, 2.0**90), (2.0**-30, 2.0**17), (2.0**60, 2.0**-40)])
+@pytest.mark.parametrize("case", [Case(6, 2, 24, window=37), Case(4, 2, 20, cap=0.9), CASES[-2]], ids=str)
+def test_the_c_kernels_keep_keys_and_values_beyond_the_range_of_float16(twins, case, key_gain, value_gain):
+    if (twins.ops.name, twins.ops.weight_dtype) != ("cpu", torch.bfloat16):
+        pytest.skip("only there is the cache's range smaller than the model's")
+    qkv = extreme_rows(twins, case, 150, key_gain, value_gain)
+    whole = Layer(twins.ops, case, twins.put, 1).step([(0, 150)], qkv)
+    twins.assert_close(whole, Layer(twins.reference, case, torch.clone, 1).step([(0, 150)], qkv), torch.float16)
+    layer = Layer(twins.ops, case, twins.put, 1)
+    pieces = [layer.step([(0, len(piece))], piece) for piece in qkv.split([1, 126, 1, 1, 21])]
+    assert torch.equal(torch.cat(pieces), whole)
+
+
+def test_the_c_kernels_select_among_keys_beyond_the_range_of_float16(twins):
+    if (twins.ops.name, twins.ops.weight_dtype) != ("cpu", torch.bfloat16):
+        pytest.skip("only there is the cache's range smaller than the model's")
+    case = Case(3, 1, 12, turning=0, latent=24, budget=5)
+    qkv = torch.randint(-2, 3, (60, case.width)) / 2  # so every worth is exact
+    gains = 2.0 ** torch.randint(15, 19, (60, 1))
+    qkv[:, 36:48] *= gains
+    qkv[:, -24:] *= gains
+    qkv[:, :36] /= 2**18
+    qkv[:, 60:-24] /= 2**18
+    own, twin = Layer(twins.ops, case, twins.put, 1), Layer(twins.reference, case, torch.clone, 1)
+    twins.assert_close(own.step([(0, 60)], qkv), twin.step([(0, 60)], qkv), torch.float16)
+
+
 @pytest.fixture
 def float8_twins(twins, monkeypatch):
     for ops in twins:
@@ -210,6 +249,33 @@ def test_attention_over_a_float8_cache_equals_its_twin(float8_twins, case):
     for rows in STEPS[:2]:
         qkv = twins.random(sum(count for _, count in rows), case.width)
         twins.assert_close(own.step(rows, qkv), twin.step(rows, qkv))
+
+
+def scaled_layer(ops, case, put, slots):
+    layer = Layer(ops, case, put, slots)
+    scales = torch.tensor([[0.003, 0.003]] if case.latent else [[0.003, 70.0], [0.4, 0.011]])
+    layer.cache = layer.cache._replace(scales=scales.to(ops.device))
+    return layer
+
+
+@pytest.mark.parametrize(
+    "case", [Case(4, 2, 24, turning=0, sinks=True), Case(18, 1, 12, turning=0, latent=24)], ids=str
+)
+def test_attention_over_a_float8_cache_with_scales_equals_its_twin(float8_twins, case):
+    """Wide rows, narrow ones whose keys are split, and a shared prefix."""
+    twins = float8_twins
+    values = twins.random(220, case.width)
+
+    def steps(ops, put):
+        layer = scaled_layer(ops, case, put, slots=4)
+        layer.step([(0, 190)], values[:190], attend=False)
+        yield layer.step([(0, 1)], values[190:191])
+        for slot in (1, 2, 3):
+            layer.fork(slot, 0, 150)
+        yield layer.step([(0, 1), (1, 9), (2, 1), (3, 1)], values[-12:], [SharedPrefix([0, 1, 2, 3], 150)])
+
+    for actual, expected in zip(steps(twins.ops, twins.put), steps(twins.reference, torch.clone), strict=True):
+        twins.assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("page_size", [1, 5])

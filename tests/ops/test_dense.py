@@ -121,3 +121,32 @@ def test_a_product_does_not_depend_on_the_other_rows(twins, outputs, inputs, gat
         twins.ops.linear(each.clone(), matrix, norm=norm, **GATED if gated else {}) for each in (x, *pieces)
     )
     assert torch.equal(torch.cat(apart), together)
+
+
+def float32_product(twins, tokens):
+    """The weights' first 16 bits cancel, so all that is left of the product comes from the others."""
+    x, coarse = twins.random(tokens, 150).repeat(1, 2), twins.random(37, 150)
+    weights = torch.cat([coarse * (1 + torch.rand(37, 150) * 2**-12), -coarse], dim=1)
+    matrix = twins.ops.new_matrix(37, 300, dtype=torch.float32)
+    twins.ops.write_matrix(matrix, 0, weights)
+    return x, matrix, (x.double() @ weights.double().T).float()
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 300])
+def test_float32_weights_are_not_rounded_to_the_models_dtype(twins, tokens):
+    x, matrix, expected = float32_product(twins, tokens)
+    twins.assert_close(twins.ops.linear(twins.put(x), matrix), expected, torch.bfloat16)
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_triton_multiplies_16_bit_activations_by_float32_weights(triton_float16, tokens):
+    twins = triton_float16
+    x, matrix, expected = float32_product(twins, tokens)
+    twins.assert_close(twins.ops.linear(twins.put(x), matrix), expected, torch.bfloat16)
+
+
+def test_a_product_by_float32_weights_does_not_depend_on_the_batch(twins):
+    twins.need_invariance()
+    x, matrix, _ = float32_product(twins, 300)
+    pieces = [twins.ops.linear(twins.put(piece), matrix) for piece in x.split([1, 7, 70, 222])]
+    assert torch.equal(torch.cat(pieces), twins.ops.linear(twins.put(x), matrix))

@@ -21,7 +21,7 @@ def batch_of(rows, lengths, put):
     return Batch(*(put(torch.tensor(each)) for each in lists), unshared, max(count for _, count in rows))
 
 
-def run_steps(ops, put, heads, size, stride, series, budget):
+def run_steps(ops, put, heads, size, stride, series, budget, scale=None):
     """Over caches that start out full of NaN."""
     torch.manual_seed(1)
 
@@ -32,6 +32,8 @@ def run_steps(ops, put, heads, size, stride, series, budget):
         table = 1 + torch.randperm(SLOTS * LONGEST // PAGE, dtype=torch.int32).view(SLOTS, -1)
         cache = ops.new_cache(CacheSpec(1, 0, **spec), 1 + table.numel(), PAGE, put(table))
         cache.values.fill_(torch.nan)
+        if scale and not cache.spec.exact:
+            return cache._replace(scales=torch.full((1, 2), scale, device=ops.device))
         return cache
 
     window, history = new_cache(window=WINDOW, latent=size), new_cache(latent=size, stride=stride)
@@ -65,6 +67,16 @@ def test_attention_to_a_window_and_a_history_equals_its_twin(twins, case):
     expected = list(run_steps(twins.reference, torch.clone, *case))
     for actual, twin in zip(run_steps(twins.ops, twins.put, *case), expected, strict=True):
         twins.assert_close(actual, twin, twins.ops.cache_dtype)
+
+
+def test_a_window_and_a_history_in_float8_share_a_scale(twins, monkeypatch):
+    if twins.ops.activation_dtype != torch.float32:
+        pytest.skip("rounding changes which codes are stored")
+    for ops in twins:
+        monkeypatch.setattr(ops, "cache_dtype", torch.float8_e4m3fn)
+    expected = list(run_steps(twins.reference, torch.clone, 2, 24, 3, 2, 0, scale=0.003))
+    for actual, twin in zip(run_steps(twins.ops, twins.put, 2, 24, 3, 2, 0, scale=0.003), expected, strict=True):
+        twins.assert_close(actual, twin)
 
 
 @pytest.mark.parametrize(("tokens", "count", "width", "rounds"), [(1, 4, 32, 20), (5, 3, 1030, 1)])

@@ -2,12 +2,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import functional
 
 from headrace.contract.cache import CacheSpec
 from headrace.layers.blocks import Linear, RMSNorm
+from headrace.layers.cache_scales import CacheScales
 from headrace.layers.division import Cut, Division, OwnHeads, head_divisions, stretch
 from headrace.layers.rotary import Rotary
 from headrace.layers.weights import VectorWeight
@@ -31,13 +33,22 @@ class HeadAdjustment(ABC):
 class CacheReader(ABC):
     """It keeps keys of its own, and meets them with queries."""
 
-    cache: PagedCache  # the runner provides both, once it knows how much memory there is
+    _cache: PagedCache  # the runner provides both, once it knows how much memory there is
     rotation: Rotation
+    scales: CacheScales | None = None
 
     def __init__(self, ops: Ops, spec: CacheSpec, rotary: Rotary) -> None:
         self.ops = ops
         self.spec = spec
         self.rotary = rotary
+
+    @property
+    def cache(self) -> PagedCache:
+        return self._cache
+
+    @cache.setter
+    def cache(self, cache: PagedCache) -> None:
+        self._cache = self.scales.attach(cache) if self.scales else cache
 
     @property
     @abstractmethod
@@ -53,6 +64,9 @@ class CachedAttention(CacheReader):
         self.qkv = qkv
         self.output = output
         self.scale = scale
+        if self.ops.cache_format(spec) == torch.float8_e4m3fn:
+            module = next(iter(qkv.weight.shapes)).rsplit(".", 2)[0]
+            self.scales = CacheScales(module, spec, self.ops.device)
 
     @property
     def readers(self) -> list[CacheReader]:
@@ -106,6 +120,8 @@ class Attention(CachedAttention):
         own = OwnHeads.of(shards, self.output.weight.inputs // size, self.spec.heads)
         self.qkv.keep_outputs(self._rows_of(own))
         self.spec = replace(self.spec, heads=len(own.kv))
+        if self.scales:
+            self.scales.keep_heads(own.kv)
         if self.sinks:
             self.sinks.keep_rows([own.queries])
         if self.shaping.slopes is not None:
@@ -138,6 +154,8 @@ class Attention(CachedAttention):
         qkv = self._split(fused)
         for adjust in self.adjustments:
             adjust(qkv, batch)
+        if batch.angles is not None and not self.rotary.by_token:  # they are for the model's other layers
+            batch = batch._replace(angles=None)
         return self.ops.rotate_and_store(qkv, self.rotation, self._head_norm(), self.cache, batch)
 
     def _split(self, fused: Tensor) -> Qkv:

@@ -88,6 +88,8 @@ class CompressedAttention(CachedAttention):
         width = shape.heads * shape.size
         self._shape = shape
         self._history = history
+        if history:
+            history.scales = self.scales
         self._indexer = indexer
         self._query_norm = RMSNorm(scope / "q_a_norm", shape.query_rank, shape.eps)
         self._query_up = Linear(scope, {"q_b_proj": width}, shape.query_rank)

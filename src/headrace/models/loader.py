@@ -1,7 +1,7 @@
 """Streams a checkpoint into a declared model. Every weight must be filled, and every tensor used."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Protocol
 
@@ -9,8 +9,10 @@ import torch
 
 from headrace.contract.errors import StartupError
 from headrace.contract.quoting import some
+from headrace.layers import CacheReader
 from headrace.layers.weights import IdWeight, MatrixWeight, Weight
 from headrace.models.checkpoint import Checkpoint
+from headrace.models.formats.kv_cache import is_for_cache, read_cache_scales
 from headrace.ops import Ops
 
 
@@ -20,6 +22,9 @@ class Weighted(Protocol):
 
     @property
     def weights(self) -> list[Weight]: ...
+
+    @property
+    def readers(self) -> Sequence[CacheReader]: ...
 
 
 def load_weights(model: Weighted, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
@@ -47,6 +52,7 @@ class Filling:
             if whole or any(each in tensors for each in packing.tensors)
         ]
         self._check()
+        self._scales = read_cache_scales(checkpoint, (each.scales for each in model.readers if each.scales), whole)
         self._plain = {name: weight for name, weight in self._plain.items() if name in weight.held}
         self._packed = [entry for entry in self._packed if entry[0] in entry[2].held]
         self._packed.sort(key=lambda entry: tensors[entry[1].tensors[0]][:2])
@@ -66,6 +72,8 @@ class Filling:
         checkpoint, device = self._checkpoint, self._device
         for weight in {*self._plain.values(), *(weight for _, _, weight in self._packed)}:
             weight.fillings += 1
+        for target, key_scales, value_scales in self._scales:
+            target.write(key_scales, value_scales)
         in_order = sorted(self._plain, key=lambda name: checkpoint.tensors[name][:2])
         cuts = {name: weight.wanted(name) for name, weight in self._plain.items()}
         for name, first, rows in checkpoint.read(in_order, device.type == "cuda", cuts):
@@ -100,7 +108,7 @@ class Filling:
         # Older quantisers stored a bias of zeros for each matrix that had none.
         spare = {name.removesuffix("weight") + "bias" for name, _, _ in self._packed} & (tensors.keys() - wanted)
         wanted |= spare - {name for name, _, rows in self._checkpoint.read(spare) if rows.any()}
-        if unused := {tensors[name].name for name in tensors.keys() - wanted}:
+        if unused := {tensors[name].name for name in tensors.keys() - wanted if not is_for_cache(name)}:
             raise StartupError(f"The checkpoint has tensors that its config has no place for: {some(unused)}.")
 
 

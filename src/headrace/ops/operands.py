@@ -62,7 +62,12 @@ class PagedCache(NamedTuple):
     table: Tensor  # [slots, pages of a sequence] int32, shared by the layer's group
     spec: CacheSpec
     page_size: int
-    states: Tensor | None = None  # [pages, the spec's state] float32
+    states: Tensor | None = None  # [pages, the spec's state] float32, or what else the kernels keep for each page
+    scales: Tensor | None = None
+    """[KV heads, 2] float32, for an FP8 cache: it holds keys over the first, and values over the second.
+
+    The two are equal in a latent cache, and a history has those of the window that it is read with.
+    """
 
 
 class SharedPrefixes(NamedTuple):
@@ -98,6 +103,7 @@ class Batch(NamedTuple):
     token_ids: Tensor | None = None  # [T] int32
     media: Spliced | None = None
     angles: Tensor | None = None  # [T, r]: what `rotate_and_store` turns each token by, in place of its position's
+    rope_lengths: Tensor | None = None  # [T]: the length of sequence that dynamic RoPE or LongRoPE scales a token for
     ahead: Tensor | None = None  # [T]: the later tokens of its row that `attend` also shows to each; a run ends as one
     taps: dict[int, Tensor] | None = None  # for the stream after so many layers; after all, it is normed as well
     passed: Tensor | None = None  # the stream after all layers, if a pipeline has run them

@@ -9,7 +9,7 @@ from headrace.contract.checkpoint import read_json
 from headrace.contract.errors import StartupError
 from headrace.layers.storage import Packing, Storage
 from headrace.models.checkpoint import Checkpoint
-from headrace.models.formats import awq, compressed_tensors, fp8, gptq, modelopt, modelslim, mxfp4, w4afp8
+from headrace.models.formats import awq, compressed_tensors, fp8, gptq, kv_cache, modelopt, modelslim, mxfp4, w4afp8
 from headrace.models.formats.reading import FLOATS, Module, Reader, Settings
 from headrace.ops import Code
 
@@ -33,11 +33,10 @@ FORMATS = {
     "w4afp8": Format(w4afp8.reader),
     "modelslim": Format(modelslim.reader, ("w8a8_int8", "ascend"), ("deq_scale", "quant_bias", "scale_bias")),
 }
-# Activations and the cache are not quantised with the checkpoint's scales.
+# Activations are not quantised, and the last two are for an int8 cache.
 ACTIVATION_KINDS = (
     "input_scale", "input_scale_ub", "input_global_scale", "input_zero_point", "input_offset", "activation_scale",
-    "output_scale", "output_zero_point", "q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale",
-    "q_zero_point", "k_zero_point", "v_zero_point", "kv_cache_scale", "kv_cache_offset",
+    "output_scale", "output_zero_point", "kv_cache_scale", "kv_cache_offset",
 )  # fmt: skip
 
 
@@ -67,10 +66,16 @@ def choose_storage(config: dict[str, Any], checkpoint: Checkpoint | None, quanti
             f"--quantization {quantization} contradicts the checkpoint, which is {method}. Leave it out."
         )
     read = reader(settings)
-    if all(stored.number_format in FLOATS for stored in checkpoint.tensors.values()):
-        raise StartupError(f"The checkpoint is described as {method}, but has no quantised tensor.")
     tensors, dropped = checkpoint.tensors, {*ACTIVATION_KINDS, *unread}
-    checkpoint.tensors = {name: stored for name, stored in tensors.items() if name.rpartition(".")[2] not in dropped}
+    if all(stored.number_format in FLOATS and not kv_cache.is_for_cache(name) for name, stored in tensors.items()):
+        raise StartupError(f"The checkpoint is described as {method}, but has no quantised tensor.")
+
+    def is_read(name: str) -> bool:
+        if kv_cache.is_for_cache(name):
+            return kv_cache.has_8_bit_scales(settings)
+        return name.rpartition(".")[2] not in dropped
+
+    checkpoint.tensors = {name: stored for name, stored in tensors.items() if is_read(name)}
 
     def find(name: str, outputs: int, inputs: int) -> Packing | None:
         if packing := read(Module(tensors, name.removesuffix(".weight"), outputs, inputs)):

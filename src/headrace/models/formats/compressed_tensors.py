@@ -20,7 +20,7 @@ def reader(settings: Settings) -> Reader:
             setting(transform, "location", "weight_input", "weight_output")  # these are folded into the weights
     groups = [group for group in (settings.get("config_groups") or {}).values() if isinstance(group, dict)]
     for each in (settings, *groups):
-        setting(each, "format", *(f"{name}-quantized" for name in FORMATS), "mixed-precision")
+        setting(each, "format", *(f"{name}-quantized" for name in FORMATS), "mixed-precision", "dense")
     schemes = [_scheme(group["weights"]) for group in groups if group.get("weights")]
 
     def read(module: Module) -> Packing | None:

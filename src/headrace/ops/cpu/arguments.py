@@ -36,10 +36,11 @@ def linear_of(output: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None = N
 
 def cache_of(cache: PagedCache) -> Fields:
     spec = cache.spec
+    exponents = cache.states if cache.keys.dtype == torch.float16 else None
     return (
         *(cache.keys, cache.values, FORMATS[cache.keys.dtype], cache.table, cache.table.stride(0), cache.page_size),
         *(spec.heads, spec.head_size, spec.window or 0, spec.chunked, spec.both_ways),
-        *(spec.latent, spec.value_size, spec.stride, spec.skips_first),
+        *(spec.latent, spec.value_size, spec.stride, spec.skips_first, cache.scales, exponents),
     )
 
 

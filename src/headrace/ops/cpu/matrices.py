@@ -19,7 +19,9 @@ class Matrices:
         self._native = native
         self._slab = torch.empty(0, dtype=torch.uint8)
 
-    def allocate(self, outputs: int, inputs: int, stacked: int, encoding: Encoding | None, dtype: torch.dtype) -> Matrix:
+    def allocate(
+        self, outputs: int, inputs: int, stacked: int, encoding: Encoding | None, dtype: torch.dtype
+    ) -> Matrix:
         rows = stacked * round_up(outputs, self._native.panel_width)
         if encoding is None:
             return Matrix(self._carve(rows * inputs, dtype), outputs, inputs, stacked)

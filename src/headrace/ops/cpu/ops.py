@@ -72,6 +72,14 @@ class CpuOps(ReferenceOps):
     def write_matrix(self, matrix: Matrix, first: int, rows: Tensor | Quantized) -> None:
         self._matrices.write(matrix, first, rows)
 
+    def new_cache(self, spec: CacheSpec, pages: int, page_size: int, table: Tensor) -> PagedCache:
+        cache = super().new_cache(spec, pages, page_size, table)
+        if cache.keys.dtype != torch.float16:
+            return cache
+        exponents = self.zeros((pages, spec.heads, spec.page_entries(page_size), 2), torch.int8)  # see kernels/cache.h
+        self.held_caches.add(exponents)
+        return cache._replace(states=exponents)
+
     def _head_shapes(self, spec: CacheSpec, entries: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return (entries // KEY_RUN, spec.head_size, KEY_RUN), (entries, round_up(spec.value_size, KEY_RUN))
 

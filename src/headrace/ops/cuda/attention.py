@@ -93,7 +93,7 @@ class Attention:
         if rows >= FEWEST_SHARING_ROWS and not (heads.window or heads.both_ways):
             shared = batch.shared
             prefix_partials = self._partials(max(prefix.budget * prefix.queries, len(shared.tokens) * group), heads)
-        common = (*_storage(cache), batch.slots, shared, prefix_partials, scale * math.log2(math.e))
+        common = (*_storage(cache), batch.slots, shared, prefix_partials, scale * math.log2(math.e), cache.scales)
         if shared:
             prefix_attention_kernel[(prefix.budget * heads.kv,)](
                 queries, *common, heads, prefix, head, **self._options(prefix)
@@ -123,7 +123,7 @@ class Attention:
         output = torch.empty_like(queries[-1])
         listed_attention_kernel[(len(output) * heads.kv,)](
             output, sinks, queries, _storage(cache) if history else None, _storage(listed), batch.slots,
-            batch.positions, selected, scale * math.log2(math.e), _describe(cache, count), heads, tiling,
+            batch.positions, selected, scale * math.log2(math.e), cache.scales, _describe(cache, count), heads, tiling,
             0 if selected is None else selected.shape[1], _padded(heads.value_size), **self._options(tiling),
         )  # fmt: skip
         return output

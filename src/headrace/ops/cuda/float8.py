@@ -22,6 +22,14 @@ def from_float8(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def divide_by_scale(x: tl.tensor, cache_scales: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """Before `x` is stored in a cache that may have scales."""
+    if cache_scales is not None:
+        x = tl.div_rn(x.to(tl.float32), tl.load(cache_scales + places))
+    return x
+
+
+@triton.jit
 def store_rounded(target: tl.tensor, values: tl.tensor, inside: tl.tensor) -> None:
     """To bytes it stores e4m3, rounded to nearest even and saturated."""
     if target.dtype.element_ty == tl.uint8:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from headrace.ops.cuda.chain import await_inputs
-from headrace.ops.cuda.float8 import as_bytes, store_rounded
+from headrace.ops.cuda.float8 import as_bytes, divide_by_scale, store_rounded
 from headrace.ops.cuda.layout import find_entries
 from headrace.ops.cuda.softmax import LOWEST
 from headrace.ops.operands import Norm, PagedCache, Rotation
@@ -77,6 +77,7 @@ def turn_kernel(
 def store_kernel(
     x: tl.tensor,
     cache: tl.tuple,
+    cache_scales: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
     TOKEN_STRIDE: tl.constexpr,
@@ -92,7 +93,7 @@ def store_kernel(
     entry = find_entries(table + tl.load(slots + token) * table_stride, tl.load(positions + token), True, PAGE, 1)
     await_inputs(CHAINED)
     row = tl.load(x + token * TOKEN_STRIDE + elements, elements < SIZE)
-    store_rounded(values + entry * SIZE + elements, row, elements < SIZE)
+    store_rounded(values + entry * SIZE + elements, divide_by_scale(row, cache_scales, 1), elements < SIZE)
 
 
 @triton.jit
@@ -121,6 +122,7 @@ def recall_kernel(
 def compress_kernel(
     recent: tl.tuple,
     history: tl.tuple,
+    cache_scales: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
     bias: tl.tensor,
@@ -163,4 +165,4 @@ def compress_kernel(
         best = peak
     turned = _turn(pooled / total, weight, eps, angles + (end - STRIDE).to(tl.int64) * TURNING, TURNING, SIZE, 1)
     entry = find_entries(history[1] + slot * history[2], end // STRIDE - 1, True, PAGE, STRIDE)
-    store_rounded(history[0] + entry * SIZE + elements, turned, elements < SIZE)
+    store_rounded(history[0] + entry * SIZE + elements, divide_by_scale(turned, cache_scales, 1), elements < SIZE)

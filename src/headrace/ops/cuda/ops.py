@@ -141,8 +141,8 @@ class CudaOps(ReferenceOps):
     def store(self, values: Tensor, cache: PagedCache, batch: Batch) -> None:
         tokens, size = values.shape
         store_kernel[(tokens,)](
-            values, values_of(cache), batch.slots, batch.positions, values.stride(0), cache.page_size, size,
-            next_power_of_two(size), **self.gpu.chain,
+            values, values_of(cache), cache.scales, batch.slots, batch.positions, values.stride(0), cache.page_size,
+            size, next_power_of_two(size), **self.gpu.chain,
         )  # fmt: skip
 
     def recall(self, cache: PagedCache, batch: Batch) -> Tensor:
@@ -157,8 +157,9 @@ class CudaOps(ReferenceOps):
     def compress(self, recent: PagedCache, history: PagedCache, compression: Compression, batch: Batch) -> None:
         (bias, norm, rotation), size = compression, history.spec.latent
         compress_kernel[(len(batch.positions),)](
-            values_of(recent), values_of(history), batch.slots, batch.positions, bias, *turning_of(norm, rotation),
-            *bias.shape, history.page_size, size, next_power_of_two(size), **self.gpu.chain,
+            values_of(recent), values_of(history), history.scales, batch.slots, batch.positions, bias,
+            *turning_of(norm, rotation), *bias.shape, history.page_size, size, next_power_of_two(size),
+            **self.gpu.chain,
         )  # fmt: skip
 
     def recur(self, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch) -> Tensor:
@@ -179,7 +180,7 @@ class CudaOps(ReferenceOps):
         rotate_and_store_kernel[(tokens * blocks,)](
             queries, tuple(qkv), angles, *(norm or (None, None, 0.0)),
             as_bytes(cache.keys), as_bytes(cache.values),
-            cache.table, cache.table.stride(0), batch.slots, batch.positions, strides,
+            cache.table, cache.table.stride(0), cache.scales, batch.slots, batch.positions, strides,
             Shapes(heads, spec.heads, size, spec.value_size, cache.page_size, *turning),
             next_power_of_two(size // 2), next_power_of_two(spec.value_size or 1), num_warps=2, **self.gpu.chain,
         )  # fmt: skip

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from headrace.ops.cuda.chain import await_inputs
 from headrace.ops.cuda.layout import find_tile, load_queries, query_heads
-from headrace.ops.cuda.softmax import fold_keys, merge_softmax, start_softmax, store_softmax
+from headrace.ops.cuda.softmax import fold_keys, merge_softmax, start_softmax, store_softmax, with_key_scale
 
 FEWEST_BLOCKS = tl.constexpr(4)  # in a split; with fewer, its state costs more than its keys
 
@@ -65,6 +65,7 @@ def prefix_attention_kernel(
     shared: tl.tuple,
     partials: tl.tuple,
     scale: tl.tensor,
+    cache_scales: tl.tensor,
     HEADS: tl.constexpr,
     TILING: tl.constexpr,
     HEAD: tl.constexpr,
@@ -72,6 +73,7 @@ def prefix_attention_kernel(
 ) -> None:
     """The programs of a KV head take turns at its items, which are numbered by tile and then by split."""
     kv_head = tl.program_id(0) % HEADS.kv
+    scale = with_key_scale(scale, cache_scales, kv_head, HEADS)
     groups = tl.load(shared.live_groups).to(tl.int32)
     splits = _splits(shared, HEADS, TILING)
     tiles = find_tile(shared.starts, groups, 0, HEADS.group, 0, TILING.queries)[2]

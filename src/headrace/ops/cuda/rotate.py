@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from headrace.ops.cuda.chain import await_inputs
-from headrace.ops.cuda.float8 import store_rounded
+from headrace.ops.cuda.float8 import divide_by_scale, store_rounded
 
 BLOCK_HEADS = tl.constexpr(8)
 
@@ -47,6 +47,8 @@ def _rotate_heads(
     sin: tl.tensor,
     weight: tl.tensor,
     eps: tl.tensor,
+    cache_scales: tl.tensor,
+    scale_places: tl.tensor,
     SHAPES: tl.constexpr,
 ) -> None:
     """`source` and `target` point at a column of heads."""
@@ -59,8 +61,10 @@ def _rotate_heads(
         scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + eps)[:, None]
         first *= scale * tl.load(weight + first_elements, pairs < HALF, 0.0).to(tl.float32)
         second *= scale * tl.load(weight + second_elements, pairs < HALF, 0.0).to(tl.float32)
-    store_rounded(target + pairs, first * cos - second * sin, inside)
-    store_rounded(target + HALF + pairs, second * cos + first * sin, inside)
+    store_rounded(target + pairs, divide_by_scale(first * cos - second * sin, cache_scales, scale_places), inside)
+    store_rounded(
+        target + HALF + pairs, divide_by_scale(second * cos + first * sin, cache_scales, scale_places), inside
+    )
 
 
 @triton.jit
@@ -75,6 +79,7 @@ def rotate_and_store_kernel(
     values: tl.tensor,
     table: tl.tensor,
     table_stride: tl.tensor,
+    cache_scales: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
     STRIDES: tl.constexpr,
@@ -104,7 +109,7 @@ def rotate_and_store_kernel(
         heads = block * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
         source = qkv[0] + token * STRIDES[0] + heads * STRIDES[1]
         target = output + (token * SHAPES.query_heads + heads) * SHAPES.head_size
-        _rotate_heads(source, target, heads < SHAPES.query_heads, pairs, cos, sin, query_weight, eps, SHAPES)
+        _rotate_heads(source, target, heads < SHAPES.query_heads, pairs, cos, sin, query_weight, eps, None, 0, SHAPES)
     else:
         heads = (block - QUERY_BLOCKS) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
         real = heads < SHAPES.kv_heads
@@ -113,5 +118,8 @@ def rotate_and_store_kernel(
         inside = real & (elements < SHAPES.value_size)
         value = tl.load(qkv[2] + token * STRIDES[4] + heads * STRIDES[5] + elements, inside)
         source = qkv[1] + token * STRIDES[2] + heads * STRIDES[3]
-        _rotate_heads(source, keys + entries * SHAPES.head_size, real, pairs, cos, sin, key_weight, eps, SHAPES)
+        key_target = keys + entries * SHAPES.head_size
+        scale_places = 2 * tl.minimum(heads, SHAPES.kv_heads - 1)
+        _rotate_heads(source, key_target, real, pairs, cos, sin, key_weight, eps, cache_scales, scale_places, SHAPES)
+        value = divide_by_scale(value, cache_scales, scale_places + 1)
         store_rounded(values + entries * SHAPES.value_size + elements, value, inside)

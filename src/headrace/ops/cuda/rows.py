@@ -11,7 +11,15 @@ import triton.language as tl
 from headrace.ops.cuda.chain import await_inputs
 from headrace.ops.cuda.layout import find_tile, first_visible, load_queries, query_heads
 from headrace.ops.cuda.prefixes import resume, row_prefix
-from headrace.ops.cuda.softmax import LOWEST, finish_softmax, fold_keys, join_softmax, start_softmax, store_softmax
+from headrace.ops.cuda.softmax import (
+    LOWEST,
+    finish_softmax,
+    fold_keys,
+    join_softmax,
+    start_softmax,
+    store_softmax,
+    with_key_scale,
+)
 
 LONG_SPAN = tl.constexpr(256)  # keys; a row has more splits than are merged at once only if each gets so many
 
@@ -46,6 +54,7 @@ def narrow_attention_kernel(
     shared: tl.tuple,
     prefix_partials: tl.tuple,
     scale: tl.tensor,
+    cache_scales: tl.tensor,
     positions: tl.tensor,
     ahead: tl.tensor,
     starts: tl.tensor,
@@ -62,6 +71,7 @@ def narrow_attention_kernel(
     """Programs are numbered by row, then split, then KV head. Long rows come first, so that short ones fill the end."""
     KEYS: tl.constexpr = TILING.keys
     kv_head = tl.program_id(0) % HEADS.kv
+    scale = with_key_scale(scale, cache_scales, kv_head, HEADS)
     rows = tl.load(live_rows).to(tl.int32)
     splits = tl.minimum(tl.maximum(TILING.budget // tl.maximum(rows, 1), 1), TILING.most_splits)
     rank = tl.program_id(0) // HEADS.kv // splits
@@ -107,16 +117,18 @@ def narrow_attention_kernel(
             if tl.atomic_add(arrival, 1, sem="acq_rel") == used_splits - 1:
                 tl.store(arrival, 0)
                 _merge_splits(
-                    output, sinks, partials, first_partial, used_splits, row_start, count, kv_head, HEADS, TILING, HEAD
-                )
+                    output, sinks, cache_scales, partials, first_partial, used_splits, row_start, count, kv_head,
+                    HEADS, TILING, HEAD,
+                )  # fmt: skip
             return
-    finish_softmax(state, output, sinks, heads, real, HEADS)
+    finish_softmax(state, output, sinks, cache_scales, heads, real, HEADS)
 
 
 @triton.jit
 def _merge_splits(
     output: tl.tensor,
     sinks: tl.tensor,
+    cache_scales: tl.tensor,
     partials: tl.tuple,
     first_partial: tl.tensor,
     used_splits: tl.tensor,
@@ -146,7 +158,7 @@ def _merge_splits(
             shares = tl.exp2(bests - best[None, :])
             merged = join_softmax(merged, (best, tl.sum(totals * shares, 0), tl.sum(weighted * shares[:, :, None], 0)))
         heads = query_heads(row_start + indices // HEADS.group, indices, kv_head, HEADS)
-        finish_softmax(merged, output, sinks, heads, real, HEADS)
+        finish_softmax(merged, output, sinks, cache_scales, heads, real, HEADS)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -162,6 +174,7 @@ def wide_attention_kernel(
     shared: tl.tuple,
     prefix_partials: tl.tuple,
     scale: tl.tensor,
+    cache_scales: tl.tensor,
     positions: tl.tensor,
     ahead: tl.tensor,
     starts: tl.tensor,
@@ -176,6 +189,7 @@ def wide_attention_kernel(
     """Programs are numbered by tile, then KV head. The last tile comes first, since it has the most keys."""
     KEYS: tl.constexpr = TILING.keys
     kv_head = tl.program_id(0) % HEADS.kv
+    scale = with_key_scale(scale, cache_scales, kv_head, HEADS)
     number = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS.kv
     row, first_query, tiles = find_tile(starts, rows, number, HEADS.group, NARROW_QUERIES, TILING.queries)
     await_inputs(CHAINED)
@@ -210,4 +224,4 @@ def wide_attention_kernel(
         state = fold_keys(state, tile, reach, cache, first_key // KEYS * KEYS, plain_start, scale, HEADS, KEYS)
     state = fold_keys(state, tile, None, cache, plain_start, plain_end, scale, HEADS, KEYS)
     state = fold_keys(state, tile, reach, cache, plain_end, key_end, scale, HEADS, KEYS)
-    finish_softmax(state, output, sinks, heads, real, HEADS)
+    finish_softmax(state, output, sinks, cache_scales, heads, real, HEADS)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from headrace.ops.cuda.chain import await_inputs
 from headrace.ops.cuda.layout import find_entries, first_visible, load_queries, locate_heads, query_heads
-from headrace.ops.cuda.softmax import finish_softmax, fold_block, fold_keys, load_block, start_softmax
+from headrace.ops.cuda.softmax import finish_softmax, fold_block, fold_keys, load_block, start_softmax, with_key_scale
 
 
 @triton.jit
@@ -108,6 +108,7 @@ def listed_attention_kernel(
     positions: tl.tensor,
     selected: tl.tensor,
     scale: tl.tensor,
+    cache_scales: tl.tensor,
     RECENT: tl.constexpr,
     HEADS: tl.constexpr,
     TILING: tl.constexpr,
@@ -118,6 +119,7 @@ def listed_attention_kernel(
     """One program for each token and KV head. It sees its window of `recent`, and all of `listed` unless `selected`."""
     token = (tl.program_id(0) // HEADS.kv).to(tl.int64)
     kv_head = tl.program_id(0) % HEADS.kv
+    scale = with_key_scale(scale, cache_scales, kv_head, HEADS)
     position = tl.load(positions + token).to(tl.int32)
     slot = tl.load(slots + token)
     members = tl.arange(0, TILING.queries)
@@ -142,4 +144,4 @@ def listed_attention_kernel(
             numbers = tl.load(selected + token * BUDGET + numbers, real, 0)
         entries = _entries(table + slot * table_stride, numbers, real, HEADS)
         state = fold_block(state, tile, keys, values, entries, real, real[None, :], None, scale, HEADS)
-    finish_softmax(state, output, sinks, heads, members < HEADS.group, HEADS)
+    finish_softmax(state, output, sinks, cache_scales, heads, members < HEADS.group, HEADS)

@@ -25,10 +25,26 @@ def start_softmax(QUERIES: tl.constexpr, HEAD: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def with_key_scale(scale: tl.tensor, cache_scales: tl.tensor, kv_head: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
+    """An FP8 cache's scale of keys joins that of the scores, and `finish_softmax` applies that of values."""
+    if cache_scales is not None:
+        scale *= tl.load(cache_scales + kv_head % HEADS.stored * 2)
+    return scale
+
+
+@triton.jit
 def finish_softmax(
-    state: tl.tuple, output: tl.tensor, sinks: tl.tensor, heads: tl.tensor, real: tl.tensor, HEADS: tl.constexpr
+    state: tl.tuple,
+    output: tl.tensor,
+    sinks: tl.tensor,
+    cache_scales: tl.tensor,
+    heads: tl.tensor,
+    real: tl.tensor,
+    HEADS: tl.constexpr,
 ) -> None:
     best, total, weighted = state
+    if cache_scales is not None:
+        weighted *= tl.load(cache_scales + heads // HEADS.group % HEADS.stored * 2 + 1)[:, None]
     if sinks is not None:
         total += tl.exp2(tl.fma(tl.load(sinks + heads % (HEADS.kv * HEADS.group)), LOG2_E, -best))
     offsets, inside = locate_heads(heads, real, HEADS.value_size, weighted.shape[1])

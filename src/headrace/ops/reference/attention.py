@@ -21,16 +21,17 @@ def rotate(heads: Tensor, rotation: Rotation, positions: Tensor, own_angles: Ten
 
 
 def write(pool: Tensor, cache: PagedCache, slots: Tensor, positions: Tensor, new: Tensor) -> None:
-    """`new` is [positions, KV heads, size]."""
+    """`pool` is the cache's keys or its values, and `new` is [positions, KV heads, size]."""
     limit = torch.finfo(pool.dtype).max
     pages, places = _locate(cache, slots, positions)
-    pool[pages, :, places] = new[..., : pool.shape[3]].float().clamp(-limit, limit).to(pool.dtype)
+    scaled = new[..., : pool.shape[3]].float() / _scales(pool, cache)
+    pool[pages, :, places] = scaled.clamp(-limit, limit).to(pool.dtype)
 
 
 def read(pool: Tensor, cache: PagedCache, slots: Tensor | int, positions: Tensor) -> Tensor:
     """[positions, KV heads, size]"""
     pages, places = _locate(cache, slots, positions)
-    return pool[pages, :, places].float()
+    return pool[pages, :, places].float() * _scales(pool, cache)
 
 
 def attend(
@@ -87,6 +88,12 @@ def _blocks(batch: Batch, both_ways: bool = False) -> Iterator[tuple[slice, int,
             block = slice(start, min(start + QUERY_BLOCK, row_end))
             own = batch.positions[block]
             yield block, slots[start], batch.positions[row_end - 1].expand_as(own) if both_ways else own
+
+
+def _scales(pool: Tensor, cache: PagedCache) -> Tensor | float:
+    if cache.scales is None:
+        return 1.0
+    return cache.scales[:, :1] if pool is cache.keys else cache.scales[:, 1:]
 
 
 def _locate(cache: PagedCache, slots: Tensor | int, positions: Tensor) -> tuple[Tensor, Tensor]:

@@ -54,6 +54,7 @@ typedef struct {
     int64_t end;
     const char *keys[BLOCK_RUNS];
     const char *values[BLOCK_RUNS];
+    Exponents exponents[BLOCK_KEYS];
 } Block;
 
 typedef float Scores[BLOCK_KEYS];
@@ -130,6 +131,20 @@ INLINE void weigh_values(float *weighted, int64_t padded, Scores *weights, int64
     }
 }
 
+INLINE int has_exponents(const Block *block) {
+    static const Exponents zeros[BLOCK_KEYS];
+    return memcmp(block->exponents, zeros, sizeof zeros) != 0;
+}
+
+// An exponent of 0 changes no bit, so it does not matter to a query what others its block has.
+static void restore_keys(float *scores, const Block *block) {
+    for (int64_t key = block->start; key < block->end; key++) scores[key] *= power_of_two(block->exponents[key].key);
+}
+
+static void restore_values(float *weights, const Block *block) {
+    for (int64_t key = block->start; key < block->end; key++) weights[key] *= power_of_two(block->exponents[key].value);
+}
+
 INLINE float sharpness_at(const Attend *attend, int64_t position) {
     return attend->sharpens_after && position > attend->sharpens_after ? log(position) / log(attend->sharpens_after) : 1;
 }
@@ -177,6 +192,9 @@ INLINE Block find_block(const Cache *cache, int64_t slot, int64_t head, int64_t 
         int64_t entry = entry_index(cache, slot, head, base + key);
         block.keys[run] = key_at(cache, entry);
         block.values[run] = value_at(cache, entry);
+        if (cache->exponents) {
+            memcpy(&block.exponents[run * KEY_RUN], &cache->exponents[entry], KEY_RUN * sizeof(Exponents));
+        }
     }
     return block;
 }
@@ -203,6 +221,7 @@ INLINE Block gather_block(const Attend *attend, int64_t token, int64_t base, cha
             memcpy(target + at, source + at, bytes);
         }
         memcpy(values + key * value_bytes, value_at(cache, entry), value_bytes);
+        if (cache->exponents) block.exponents[key] = cache->exponents[entry];
     }
     return block;
 }
@@ -245,7 +264,7 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
     Scores scores[PRODUCT_ROWS] __attribute__((aligned(64)));
     char joined[cache->latent ? BLOCK_KEYS * size * format_size(format) : 1] __attribute__((aligned(64)));
     char gathered[lists_keys(attend) ? BLOCK_KEYS * (cache->head_size + padded) * format_size(format) : 1];
-    float score_scale = attend->scale;
+    float score_scale = attend->scale * key_scale(cache, head);
 
     memset(weighted, 0, sizeof weighted);
     for (int64_t query = 0; query < count; query++) {
@@ -273,17 +292,20 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
         Block block = lists_keys(attend) ? gather_block(attend, row, base, gathered, format)
                                          : find_block(cache, slot, head, base, starts[0], ends[count - 1]);
         if (cache->latent) join_keys(cache, &block, joined, format);
+        int restores = format == FLOAT16 && has_exponents(&block);
         for (int64_t top = 0; top < count; top += PRODUCT_ROWS) {
             int rows = smaller(PRODUCT_ROWS, count - top);
 #define SCORE(n) score_keys(scores, queries[top], size, &block, n, format)
             WITH_LITERAL_UP_TO_6(rows, SCORE)
             for (int64_t query = top; query < top + rows; query++) {
+                if (restores) restore_keys(scores[query - top], &block);
                 if (attend->cap || attend->slopes || attend->sharpens_after) {
                     shape_scores(scores[query - top], &block, attend->cap, sharpness[query], slopes[query],
                                  ends[query] - 1 - base);
                 }
                 float decay = soften(scores[query - top], &block, starts[query] - base, ends[query] - base,
                                      &best[query], &totals[query]);
+                if (restores) restore_values(scores[query - top], &block);
                 for (int64_t element = 0; element < padded; element += LANES) {
                     store(&weighted[query][element], load(&weighted[query][element]) * decay);
                 }
@@ -294,7 +316,7 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
     }
 
     for (int64_t query = 0; query < count; query++) {
-        float scale = 1.0f / sum_lanes(totals[query]);
+        float scale = value_scale(cache, head) / sum_lanes(totals[query]);
         for (int64_t at = 0; at < outputs; at++) targets[query][at] = weighted[query][at] * scale;
     }
 }

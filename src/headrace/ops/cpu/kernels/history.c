@@ -49,7 +49,7 @@ static void store_run(const void *arguments, int64_t token, int64_t tasks) {
     const Store *store = arguments;
     const Cache *cache = &store->cache;
     int64_t entry = numbered_entry(cache, store->batch.slots[token], store->batch.positions[token]);
-    store_head(cache, value_at(cache, entry), 1, row_of(store->values, token), cache->value_size);
+    store_entry(cache, entry, 0, NULL, row_of(store->values, token));
 }
 
 const Kernel store_values = {token_count, store_run};
@@ -95,7 +95,7 @@ static void compress_run(const void *arguments, int64_t token, int64_t tasks) {
         store_some(pooled + column, size - column, sum / total);
     }
     turn_head(&compress->turning, pooled, size, end - stride, 1);
-    store_head(history, value_at(history, numbered_entry(history, slot, end / stride - 1)), 1, pooled, size);
+    store_entry(history, numbered_entry(history, slot, end / stride - 1), 0, NULL, pooled);
 }
 
 const Kernel compress_runs = {token_count, compress_run};

@@ -52,8 +52,8 @@ INLINE float gate_at(const Recur *recur, Row row, int64_t position, int64_t inde
 static void keep_token(const Recur *recur, Row row, int64_t position) {
     const Cache *cache = &recur->cache;
     int64_t entry = entry_index(cache, row.slot, row.key_head, position), token = position + row.shift;
-    store_head(cache, key_at(cache, entry), KEY_RUN, head_of(recur->gates, token, row.key_head), cache->head_size);
-    store_head(cache, value_at(cache, entry), 1, head_of(recur->inputs, token, row.key_head), cache->value_size);
+    const float *gates = head_of(recur->gates, token, row.key_head);
+    store_entry(cache, entry, row.key_head, gates, head_of(recur->inputs, token, row.key_head));
 }
 
 // Takes `size` inputs from `first` on. `target` has room for whole vectors.

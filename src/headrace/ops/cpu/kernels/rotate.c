@@ -47,8 +47,7 @@ static void rotate_run(const void *arguments, int64_t task, int64_t tasks) {
         float *key = head_of(rotate->keys, token, head);
         rotate_head(rotate, key, rotate->key_weight, angles);
         int64_t entry = entry_index(cache, rotate->batch.slots[token], head, position);
-        store_head(cache, key_at(cache, entry), KEY_RUN, key, cache->head_size);
-        store_head(cache, value_at(cache, entry), 1, head_of(rotate->values, token, head), cache->value_size);
+        store_entry(cache, entry, head, key, head_of(rotate->values, token, head));
     }
 }
 

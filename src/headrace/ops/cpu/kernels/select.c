@@ -31,8 +31,18 @@ static const char *find_run(const Cache *cache, int64_t slot, int64_t first, int
     return space;
 }
 
+// What the keys of that run were divided by, each for itself.
+static void find_factors(const Cache *cache, int64_t slot, int64_t first, int64_t count, float *factors) {
+    for (int64_t key = 0; key < KEY_RUN; key++) {
+        factors[key] = 1;
+        if (cache->exponents && key < count) {
+            factors[key] = power_of_two(cache->exponents[numbered_entry(cache, slot, first + key)].key);
+        }
+    }
+}
+
 // The worth of one run of keys, as words that are in the same order as the floats.
-static void weigh_run(const Select *select, int64_t token, const char *keys, uint32_t *ranks) {
+static void weigh_run(const Select *select, int64_t token, const char *keys, const float *factors, uint32_t *ranks) {
     int64_t size = key_size(&select->cache), bytes = format_size(select->cache.format);
     Floats elements[size][STRIPS], worth[STRIPS] = {0};
     for (int64_t index = 0; index < size * STRIPS; index++) {
@@ -51,6 +61,7 @@ static void weigh_run(const Select *select, int64_t token, const char *keys, uin
         }
     }
     UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+        worth[strip] *= load(factors + strip * LANES);
         Words bits = (Words)worth[strip] ^ ((Words)((Ints)worth[strip] >> 31) | 0x80000000);
         memcpy(ranks + strip * LANES, &bits, sizeof bits);
     }
@@ -76,7 +87,9 @@ static void select_run(const void *arguments, int64_t token, int64_t tasks) {
     for (int64_t first = 0; first < keys; first += KEY_RUN) {
         char space[4 * KEY_RUN * key_size(&select->cache)];
         const char *run = find_run(&select->cache, select->batch.slots[token], first, keys - first, space);
-        weigh_run(select, token, run, ranks + first);
+        float factors[KEY_RUN];
+        find_factors(&select->cache, select->batch.slots[token], first, keys - first, factors);
+        weigh_run(select, token, run, factors, ranks + first);
     }
     for (uint32_t bit = 1u << 31; bit; bit >>= 1) {  // finds the rank of the last key that fits the budget
         if (count_from(ranks, keys, last | bit) >= select->budget) last |= bit;
