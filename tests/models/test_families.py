@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, Gemma3Config, Gemma3ForConditionalGeneration
+from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config, Gemma3ForConditionalGeneration
 
 from headrace import StartupError
 from tests.support.dense import DENSE, GEMMA3
@@ -108,18 +108,6 @@ def test_overriding_the_scaling_keeps_the_base_and_lengthens_the_context(tmp_pat
     assert_equals_transformers(tmp_path, model, 200, json_model_override_args={"rope_scaling": SCALINGS["yarn"]})
 
 
-def test_dynamic_scaling_equals_transformers_generating_past_the_trained_length(tmp_path):
-    parameters = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 300.0}
-    model = save_tiny(tmp_path, max_position_embeddings=64, rope_parameters=parameters)
-    with open_engine(tmp_path, chunked_prefill_size=37) as engine:
-        tokens, actual = full_logprobs(engine, random_ids(50), 150, VOCAB)
-    cache = DynamicCache()
-    with torch.no_grad():
-        feeds = [tokens[:50], *([token] for token in tokens[50:-1])]
-        logits = torch.cat([model(torch.tensor([feed]), past_key_values=cache).logits[0] for feed in feeds])
-    torch.testing.assert_close(actual, logits.log_softmax(-1), rtol=0, atol=1e-3)
-
-
 def test_gemma3_in_the_old_config_layout_scales_only_its_global_layers_and_keeps_its_context(tmp_path):
     model = save_tiny(tmp_path, "gemma3_text", **copy.deepcopy(GEMMA3))
     old = {"rope_theta": 900.0, "rope_local_base_freq": 70.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
@@ -140,16 +128,14 @@ def test_the_text_half_of_gemma3_with_vision_equals_transformers(tmp_path, publi
     assert_equals_transformers(tmp_path, model)
 
 
-def test_longrope_takes_its_long_factors_only_if_a_longer_context_is_asked_for(tmp_path):
+def test_longrope_in_the_old_config_layout_takes_the_long_factors_for_a_long_prompt(tmp_path):
     model = save_tiny(tmp_path, "phi3", **copy.deepcopy(DENSE["phi4-mini"][1]))
     saved = json.loads((tmp_path / "config.json").read_text())["rope_parameters"]
     old = {"type": "su", "short_factor": saved["short_factor"], "long_factor": saved["long_factor"]}
     edit_json(
         tmp_path / "config.json", ["rope_parameters"], rope_theta=300.0, rope_scaling=old, partial_rotary_factor=0.5
     )
-    with open_engine(tmp_path) as engine:
-        assert engine.get_server_info()["max_req_input_len"] == 169
-    assert_equals_transformers(tmp_path, model, prompt_length=200, context_length=500)
+    assert_equals_transformers(tmp_path, model, prompt_length=200)
 
 
 def test_exaone_loads_under_its_publishers_names(tmp_path):

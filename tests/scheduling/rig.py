@@ -32,9 +32,10 @@ class Rig:
 
     def __init__(
         self, capacity, policy="fcfs", reuse_prefixes=True, overlap=True, is_ready=lambda: False, cost=None, host=None,
-        handoff=lambda lanes: None,
+        handoff=lambda lanes: None, scaling=None,
     ):  # fmt: skip
-        self.scheduler = Scheduler(capacity, policy, reuse_prefixes, cost, host=host)
+        self.scheduler = Scheduler(capacity, policy, reuse_prefixes, cost, host=host, length_scaling=scaling)
+        self.scaling = scaling
         self.runner = FakeRunner(capacity, is_ready)
         self.outputs = defaultdict(list)
         self.finished = []

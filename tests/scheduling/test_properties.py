@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from headrace.contract.cache import RECURRENT, Cost
 from headrace.contract.messages import Abort, Call, Submit
 from headrace.contract.sampling import LogprobQuery, SamplingParams
+from headrace.contract.step import LengthScaling
 from tests.scheduling.rig import Rig, capacity, host_room
-from tests.support.fake_runner import VOCAB, expected_next, expected_output
+from tests.support.fake_runner import VOCAB, expected_next, expected_output, scaled_length
 
 capacities = st.builds(
     capacity,
@@ -48,7 +49,7 @@ def check_random_traffic(rig, rng, requests):
         while rng.random() < 0.4:
             conversations = [prompt_of(each) + output for each, output in zip(submits, expected, strict=True)]
             submits.append(random_submit(rng, len(submits), context, conversations))
-            expected.append(expected_output(windows, prompt_of(submits[-1]), submits[-1].sampling))
+            expected.append(expected_output(windows, prompt_of(submits[-1]), submits[-1].sampling, rig.scaling))
             commands.append(submits[-1])
         if submits and rng.random() < 0.08:
             commands.append(Abort(rng.choice(submits).id))
@@ -72,7 +73,9 @@ def check_outcomes(rig, submits, expected, aborted):
         assert finish.reason == ("stop" if output and output[-1] in each.sampling.stop_ids else "length")
         scored = range(each.logprobs.prompt_from, len(prompt_of(each))) if each.logprobs else ()
         scores = [score.logprob for report in rig.outputs[each.id] for score in report.prompt_scores]
-        assert scores == [expected_next(windows, prompt_of(each)[:at], each.sampling.seed) for at in scored]
+        prompt = prompt_of(each)
+        rope_length = scaled_length(rig.scaling, prompt, prompt)
+        assert scores == [expected_next(windows, prompt[:at], each.sampling.seed, rope_length) for at in scored]
 
     cache = rig.scheduler.cache
     assert all(pool.available == pool.size for pool in cache.pools + (cache.host.pools if cache.host else []))
@@ -86,7 +89,10 @@ def test_every_request_gets_its_own_tokens_and_every_page_comes_back(capacity, p
     rng = random.Random(seed)
     cost = rng.choice([None, Cost(token=0.01, pair=0.001)])
     host = host_room(capacity, rng.choice([1, 4, 40]), rng.choice([1, 3, 99])) if reuse and rng.random() < 0.7 else None
-    rig = Rig(capacity, policy, reuse, is_ready=lambda: rng.random() < readiness, cost=cost, host=host)
+    original = rng.randint(1, capacity.context)
+    scalings = [LengthScaling(original, grows=True), LengthScaling(original, grows=False, recomputes=True)]
+    scaling = rng.choice([None, None, *scalings])
+    rig = Rig(capacity, policy, reuse, is_ready=lambda: rng.random() < readiness, cost=cost, host=host, scaling=scaling)
     check_random_traffic(rig, rng, requests=12)
 
 

@@ -17,6 +17,17 @@ def digest(*values):
     return zlib.crc32(repr(values).encode())
 
 
+def entry(group, tokens, rope_length):
+    return digest(group, tokens) + rope_length
+
+
+def scaled_length(scaling, prompt, tokens):
+    """What the keys are scaled for, by the time that `tokens` are all computed."""
+    if scaling is None:
+        return 0
+    return scaling.rope_length(len(tokens if scaling.recomputes else prompt))
+
+
 def next_token(windows, entries_of, position, seed):
     reaches = [1 if window == RECURRENT else window or 10**9 for window in windows]
     seen = [[entries_of(group, at) for at in range(max(0, position - reach + 1), position + 1)]
@@ -24,15 +35,15 @@ def next_token(windows, entries_of, position, seed):
     return digest(seen, seed) % VOCAB
 
 
-def expected_next(windows, tokens, seed):
+def expected_next(windows, tokens, seed, rope_length=0):
     """What follows `tokens`, worked out with no cache at all."""
-    return next_token(windows, lambda group, at: digest(group, tokens[: at + 1]), len(tokens) - 1, seed)
+    return next_token(windows, lambda group, at: entry(group, tokens[: at + 1], rope_length), len(tokens) - 1, seed)
 
 
-def expected_output(windows, prompt, sampling):
+def expected_output(windows, prompt, sampling, scaling=None):
     tokens = list(prompt)
     while len(tokens) - len(prompt) < sampling.max_new_tokens:
-        tokens.append(expected_next(windows, tokens, sampling.seed))
+        tokens.append(expected_next(windows, tokens, sampling.seed, scaled_length(scaling, prompt, tokens)))
         if tokens[-1] in sampling.stop_ids:
             break
     return tokens[len(prompt) :]
@@ -52,7 +63,7 @@ class FakeRunner:
         self.windows = capacity.windows
         self.is_ready = is_ready
         self.steps = []
-        self.tokens, self.computed, self.seeds = {}, {}, {}
+        self.tokens, self.computed, self.seeds, self.rope_lengths = {}, {}, {}, {}
         self.tables = {}  # (group, slot, index) -> page
         self.memory = {}  # (group, page, offset) -> entry
         self.states = {}  # page -> the state at its end
@@ -97,7 +108,7 @@ class FakeRunner:
             pages = set()
             for position in range(self.computed[slot], self.computed[slot] + count):
                 state = [*state, self.tokens[slot][position]]
-                self.outputs[slot, position] = digest(group, state)
+                self.outputs[slot, position] = entry(group, state, self.rope_lengths[slot])
                 _, page, offset = address = self.address(group, slot, position)
                 if page != NULL_PAGE:
                     pages.add(page)
@@ -116,6 +127,7 @@ class FakeRunner:
             self.tokens[join.slot] = join.tokens.tolist()
             self.computed[join.slot] = join.computed
             self.seeds[join.slot] = join.sampling.seed
+            self.rope_lengths[join.slot] = join.rope_length
         for write in step.page_writes:
             for index, page in enumerate(write.pages, write.first):
                 window = self.windows[write.group]
@@ -135,7 +147,8 @@ class FakeRunner:
             for position in range(self.computed[slot], self.computed[slot] + count):
                 assert position < min(len(self.tokens[slot]), end, self.capacity.context)
                 for group in (group for group, window in enumerate(self.windows) if window != RECURRENT):
-                    self.memory[self.address(group, slot, position)] = digest(group, self.tokens[slot][: position + 1])
+                    written = entry(group, self.tokens[slot][: position + 1], self.rope_lengths[slot])
+                    self.memory[self.address(group, slot, position)] = written
             self.computed[slot] += count
 
     def sample(self, step, masks):
@@ -170,5 +183,6 @@ class FakeRunner:
         for _ in range(depth):
             for group in range(len(self.windows)):
                 self.memory[self.address(group, slot, len(tokens) - 1)] = "a drafter's"
-            tokens.append(expected_next(self.windows, tokens, self.seeds[slot]) if digest(tokens) % 3 else 0)
+            right = expected_next(self.windows, tokens, self.seeds[slot], self.rope_lengths[slot])
+            tokens.append(right if digest(tokens) % 3 else 0)
         return tokens[-depth:]

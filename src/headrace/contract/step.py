@@ -16,6 +16,23 @@ NOT_A_NUMBER = Finish(
 )
 
 
+class LengthScaling(Struct, frozen=True):
+    """Dynamic RoPE or LongRoPE. As in transformers, a token is scaled for the sequence that it is first computed in.
+
+    That is the whole prompt, and for a later token the sequence that ends with it.
+    """
+
+    original: int  # up to this length, all sequences are scaled alike
+    grows: bool  # each further length has a scaling of its own; otherwise they share one
+    recomputes: bool = False  # a sequence that outgrows the original length is computed again, like a new prompt
+
+    def rope_length(self, prompt_length: int) -> int:
+        """Prompts for which this is equal can share pages."""
+        if prompt_length <= self.original:
+            return 0
+        return prompt_length if self.grows else self.original + 1
+
+
 class Join(Struct, frozen=True):
     """A request takes a slot. After a preemption, `tokens` includes what it has generated."""
 
@@ -27,6 +44,7 @@ class Join(Struct, frozen=True):
     logprobs: LogprobQuery | None
     media: tuple[Medium, ...] = ()  # with their features
     adapter: int = 0  # its place on the device; 0 is none
+    rope_length: int = 0  # RoPE is scaled as if its sequence were at least so long
 
     @property
     def tokens(self) -> NDArray[np.int32]:

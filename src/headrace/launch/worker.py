@@ -98,7 +98,8 @@ def _lanes(start: Start, side: "DeviceSide", crew: "Crew") -> Lanes:
     flags, runner, layout, tiered = start.flags, side.runner, side.mesh.layout, side.tiered
     reuses, fixed_drafts = not flags.disable_radix_cache, flags.speculative_num_steps is not None
     options = (flags.schedule_policy, reuses, runner.cost, side.whole_media, fixed_drafts, layout.stages)
-    schedulers = [Scheduler(runner.capacity, *options, tiered.room if tiered else None) for _ in range(layout.lanes)]
+    host, scaling = tiered.room if tiered else None, runner.model.length_scaling
+    schedulers = [Scheduler(runner.capacity, *options, host, scaling) for _ in range(layout.lanes)]
     return Lanes(schedulers, [LaneDepot(tiered, crew, layout, lane) for lane in range(layout.lanes)] if tiered else ())
 
 

@@ -42,40 +42,32 @@ class Rope(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return int(self.original_max_position_embeddings * (self.factor if stretches else 1))
 
     @property
-    def depends_on_length(self) -> bool:
-        """Past the original length, a token's frequencies depend on how long its sequence is."""
-        return self.rope_type in ("dynamic", "longrope")
-
-    @property
     def latent_score_gain(self) -> float:
         """Latent attention rotates only a part of each head, and so applies this to whole scores."""
         return self._yarn_gain(self.mscale_all_dim or 0) ** 2
 
-    def angles(self, head_size: int, length: int, device: torch.device) -> Tensor:
-        """[length, head_size] in float32: the cosines, then the sines."""
-        positions = torch.arange(length, dtype=torch.float32, device=device)[:, None]
-        turns = positions * self._frequencies(head_size, positions)
+    def angles(self, positions: Tensor, frequencies: Tensor) -> Tensor:
+        """[positions, head size] in float32: the cosines, then the sines."""
+        turns = positions[:, None] * frequencies
         return torch.cat([turns.cos(), turns.sin()], dim=1).mul_(self._amplitude())
 
-    def _frequencies(self, head_size: int, positions: Tensor) -> Tensor:
+    def frequencies(self, head_size: int, lengths: Tensor) -> Tensor:
+        """[lengths, pairs] for sequences of those lengths, or [pairs] if they make no difference. Both on the host."""
         exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
-        plain = (1.0 / torch.pow(self.rope_theta, exponents)).to(positions.device)
-        trained = self.original_max_position_embeddings
+        powers = torch.pow(self.rope_theta, exponents)
+        plain, trained = 1.0 / powers, self.original_max_position_embeddings
         match self.rope_type:
             case "default":
                 return plain
             case "linear":
                 return plain / self.factor
             case "dynamic":
-                # Each position takes the base for a sequence that ends with it, as when decoding token by token.
-                # So its angles do not depend on how the prompt was chunked, and its key can be cached.
-                growth = 1 + self.factor * ((positions + 1) / trained - 1).clamp(min=0)
+                growth = self.factor * lengths[:, None] / trained - (self.factor - 1)
                 base = self.rope_theta * growth ** (head_size / (head_size - 2))
-                return torch.where(positions < trained, plain, base.pow(exponents.to(base.device)).reciprocal())
+                return torch.where(lengths[:, None] > trained, 1.0 / base**exponents, plain)
             case "longrope":
-                # transformers switches by the length of the sequence, which no cached key could foresee.
-                factors = self.long_factor if len(positions) > trained else self.short_factor
-                return plain / torch.tensor(factors, device=plain.device)
+                short, long = torch.tensor([self.short_factor, self.long_factor])
+                return 1.0 / (torch.where(lengths[:, None] > trained, long, short) * powers)
             case "llama3":
                 rotations = trained * plain / (2 * math.pi)
                 kept = (rotations - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)
@@ -84,7 +76,7 @@ class Rope(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 if self.truncate:
                     first, last = math.floor(first), math.ceil(last)
                 first, last = max(first, 0), min(last, head_size - 1)
-                kept = 1 - (torch.arange(head_size // 2, device=plain.device) - first) / ((last - first) or 0.001)
+                kept = 1 - (torch.arange(head_size // 2) - first) / ((last - first) or 0.001)
         # Fast pairs keep their frequency, slow ones are divided by the factor, and those between are blended.
         return torch.lerp(plain / self.factor, plain, kept.clamp(0, 1))
 
@@ -113,6 +105,7 @@ class Rotary(NamedTuple):
     rope: Rope
     size: int  # the leading elements of a head that turn; it may be 0
     interleaved: bool = False
+    recomputes: bool = False  # as in `LengthScaling`
 
     @property
     def axes(self) -> list[int]:
@@ -123,10 +116,18 @@ class Rotary(NamedTuple):
         return [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(sum(sections))]
 
     @property
+    def depends_on_length(self) -> bool:
+        """Past the original length, a token's frequencies depend on how long its sequence is."""
+        return self.size > 0 and self.rope.rope_type in ("dynamic", "longrope")
+
+    @property
     def by_token(self) -> bool:
         """A position alone does not give its angles, so it takes `Batch.angles`."""
-        return self.size > 0 and (self.rope.depends_on_length or bool(self.rope.mrope_section))
+        return self.depends_on_length or bool(self.rope.mrope_section)
 
     def rotation(self, length: int, device: torch.device) -> Rotation:
-        angles = self.rope.angles(self.size, length, device) if self.size else torch.empty(length, 0, device=device)
-        return Rotation(angles, self.interleaved)
+        """Each position is turned as the last of its sequence."""
+        if not self.size:
+            return Rotation(torch.empty(length, 0, device=device), self.interleaved)
+        frequencies = self.rope.frequencies(self.size, torch.arange(1, length + 1)).to(device)
+        return Rotation(self.rope.angles(torch.arange(length, device=device), frequencies), self.interleaved)

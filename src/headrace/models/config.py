@@ -126,7 +126,10 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
             raise StartupError(f"short_factor and long_factor in config.json need {turning // 2} entries each.")
         if rope.mrope_section and (len(rope.mrope_section) != 3 or 2 * sum(rope.mrope_section) != turning):
             raise StartupError(f"mrope_section in config.json needs three entries that add up to {turning // 2}.")
-        return Rotary(rope, turning)
+        rotary = Rotary(rope, turning)
+        if rope.mrope_section and rotary.depends_on_length:
+            raise StartupError(f"{kind} RoPE scaling is not supported with mrope_section. Try yarn.")
+        return rotary
 
     def with_axes(self, sections: tuple[int, int, int], interleaved: bool = False) -> Self:
         """For a family whose positions always have three axes, though a config or a scaling laid over it be silent."""

@@ -9,7 +9,9 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from headrace.contract.errors import StartupError
 from headrace.contract.media import MediaSpec
+from headrace.contract.step import LengthScaling
 from headrace.layers import (
     CachedAttention,
     CacheReader,
@@ -68,6 +70,10 @@ class Runnable(ABC):
     @property
     @abstractmethod
     def context_length(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def length_scaling(self) -> LengthScaling | None: ...
 
     @abstractmethod
     def run(self, token_ids: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
@@ -211,12 +217,19 @@ class Model(Runnable):
         return max(self.config.positions, stretched)
 
     @property
-    def default_context_length(self) -> int:
-        """A longer context would change the angles of LongRoPE at every position."""
-        ropes = (reader.rotary.rope for reader in self.readers)
-        return min(
-            [self.context_length, *(each.original_max_position_embeddings for each in ropes if each.long_factor)]
-        )
+    def length_scaling(self) -> LengthScaling | None:
+        scaled = [reader.rotary for reader in self.readers if reader.rotary.depends_on_length]
+        if not scaled:
+            return None
+        rope, recomputes = scaled[0].rope, scaled[0].recomputes
+        # A batch has one set of angles, and it reaches only layers that keep a key for each token.
+        if len({(each.rope, each.size) for each in scaled}) > 1:
+            raise StartupError(
+                f"{rope.rope_type} RoPE scaling is supported for one type of layer, but not for several."
+            )
+        if any(reader.spec.stride > 1 for reader in self.readers):
+            raise StartupError(f"{rope.rope_type} RoPE scaling is not supported with compressed attention. Try yarn.")
+        return LengthScaling(rope.original_max_position_embeddings, rope.rope_type == "dynamic", recomputes)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from headrace.ops.sizes import round_up
 from headrace.ops.transfer import stage
 from headrace.runner.inputs import Shape
 from headrace.runner.recordings import Recordings, decoding, doublings
+from headrace.runner.rope import ScaledRope
 from headrace.runner.tables import ALIGNMENT, SlotTables
 from headrace.sampling import Sampler
 
@@ -20,11 +21,14 @@ from headrace.sampling import Sampler
 class ChainDrafter:
     """A draft is drawn with the settings and the noise that the target will have there, so close logits agree."""
 
-    def __init__(self, model: DraftModel, capacity: Capacity, tables: SlotTables, sampler: Sampler) -> None:
+    def __init__(
+        self, model: DraftModel, capacity: Capacity, tables: SlotTables, sampler: Sampler, rope: ScaledRope | None
+    ) -> None:
         ops, width = model.ops, round_up(capacity.slots + 1, ALIGNMENT)
         self._model = model
         self._tables = tables
         self._sampler = sampler
+        self._rope = rope
         self._padding = capacity.slots
         self._rows = ops.zeros((3, width), torch.int64)  # slots, starts, and how many rows are not padding
         self._positions = ops.zeros((width,), torch.int64)
@@ -66,7 +70,8 @@ class ChainDrafter:
         token_ids = tokens[slots, positions]
         shared = SharedPrefixes(none[:count], none[: count + 1], none[:count], none[:1], none[:count], none[:count])
         rows = (self._rows[1, : count + 1], self._numbers[:count], self._rows[2, :1])
-        logits = self._model.predict(token_ids, Batch(slots, positions, *rows, shared, 1, token_ids))
+        batch = Batch(slots, positions, *rows, shared, 1, token_ids)
+        logits = self._model.predict(token_ids, self._rope.add_to(batch) if self._rope else batch)
         drawn = self._sampler.draw(logits, slots, positions.add_(1)).clamp(min=0)  # any draft will do for NO_TOKEN
         tokens[slots, positions] = drawn
         return drawn

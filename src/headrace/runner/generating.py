@@ -25,7 +25,7 @@ class GeneratingRunner(ModelRunner):
         self._outputs = self._draws.hidden
         self.mask_space = self._draws.masks.space
         self._drafter: Drafter = (
-            ChainDrafter(draft_model, capacity, self._tables, self._draws.sampler)
+            ChainDrafter(draft_model, capacity, self._tables, self._draws.sampler, self._draft_rope)
             if draft_model
             else NgramDrafter(self.ops, self._tables.tokens, self._tables.computed, capacity.drafts)
         )

@@ -19,6 +19,7 @@ from headrace.runner.expert_load import ExpertLoad
 from headrace.runner.inputs import Shape, StepInputs
 from headrace.runner.media import MediaInputs
 from headrace.runner.recordings import Recordings, decoding, doublings, mixed
+from headrace.runner.rope import ScaledRope
 from headrace.runner.stage import Stage
 from headrace.runner.tables import SlotTables
 
@@ -49,6 +50,11 @@ class ModelRunner:
         self._tables = SlotTables(ops, capacity)
         self._inputs = StepInputs(ops, capacity)
         self._media = MediaInputs(model, capacity, model.media) if model.media else None
+        self._rope = self._draft_rope = None
+        if model.length_scaling:
+            self._rope = ScaledRope(model.own_readers, self._tables.rope_lengths, capacity.context)
+            if self.draft_model:
+                self._draft_rope = ScaledRope(self.draft_model.readers, self._tables.rope_lengths, capacity.context)
         self._passes = Recordings(ops, self._run_model, model.recordable)
         self._endings = Recordings(ops, self._end_pipeline)
         self._expert_load = ExpertLoad(model, ops, capacity.step_tokens)
@@ -125,13 +131,16 @@ class ModelRunner:
             positions = tables.computed.index_select(0, inputs.token_slots).add_(inputs.token_offsets)
             token_ids = tables.read_tokens(inputs.token_slots, positions, inputs.token_drafts)
             tables.computed.index_add_(0, inputs.row_slots, inputs.row_counts)
-        batch = inputs.batch(token_ids, positions, shape)
-        with_media = self._media.add_to(batch) if self._media else batch
+        batch = plain = inputs.batch(token_ids, positions, shape)
+        if self._media:
+            batch = self._media.add_to(batch)
+        if self._rope:
+            batch = self._rope.add_to(batch)
         if self._stage:
-            return self._stage.run(token_ids, with_media)
+            return self._stage.run(token_ids, batch)
         size = len(self._taps) * self.model.sizes.hidden
         tapped = self._outputs.new_empty(shape.tokens, size) if size else self._outputs[:0]
-        return self._conclude(token_ids, batch, with_media, tapped, shape)
+        return self._conclude(token_ids, plain, batch, tapped, shape)
 
     def _end_pipeline(self, shape: Shape) -> Tensor:
         """This gets recorded."""
@@ -144,7 +153,7 @@ class ModelRunner:
         """`batch` is the model's, and `plain` the drafter's."""
         vectors = self.model.run(token_ids, batch.tapping(self._taps, tapped), self._inputs.sections(shape).outputs)
         if self.draft_model:
-            self.draft_model.follow(token_ids, tapped, plain)
+            self.draft_model.follow(token_ids, tapped, self._draft_rope.add_to(plain) if self._draft_rope else plain)
         return self._outputs[: shape.outputs].copy_(vectors)
 
     def _pad(self, shape: Shape) -> None:

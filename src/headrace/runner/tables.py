@@ -28,13 +28,13 @@ class SlotTables:
             slots,
             round_up(ceil_div(capacity.context, capacity.page_size), ALIGNMENT),
         )
-        sizes = [ALIGNMENT, math.prod(pages_shape), 2 * slots, math.prod(tokens_shape)]
+        sizes = [ALIGNMENT, math.prod(pages_shape), 2 * slots, math.prod(tokens_shape), slots]
         self._memory = ops.zeros((sum(sizes),), torch.int32)  # all in one, so that one scatter can write to all
-        _, pages, computed, tokens = self._memory.split(sizes)  # padding writes to place 0
+        _, pages, computed, tokens, self.rope_lengths = self._memory.split(sizes)  # padding writes to place 0
         self.pages = pages.view(pages_shape)
         self.computed = computed.view(torch.int64)
         self.tokens = tokens.view(tokens_shape)
-        self._pages_at, self._computed_at, self._tokens_at = accumulate(sizes[:-1])
+        self._pages_at, self._computed_at, self._tokens_at, self._rope_lengths_at = accumulate(sizes[:-1])
 
     def changes(self, step: Step) -> NDArray[np.int64]:
         """[2, n]: places in memory, and their new values. Apply them before the step's own tokens count as computed."""
@@ -46,8 +46,8 @@ class SlotTables:
             places += range(first, first + len(write.pages))
             values += write.pages
         for join in step.joins:
-            places.append(self._computed_at + 2 * join.slot)  # the lower half
-            values.append(join.computed)
+            places += (self._computed_at + 2 * join.slot, self._rope_lengths_at + join.slot)  # the first's lower half
+            values += (join.computed, join.rope_length)
         changes = np.array((places, values), np.int64)
         prompts = [(join.tokens, self._tokens_at + join.slot * self.tokens.shape[1]) for join in step.joins]
         runs = [(np.arange(first, first + len(tokens)), tokens) for tokens, first in prompts]

@@ -8,6 +8,7 @@ from headrace.contract.adapters import Adapter
 from headrace.contract.cache import Capacity
 from headrace.contract.messages import Ages, Drafts, Finish, Output, Submit
 from headrace.contract.sampling import Score
+from headrace.contract.step import LengthScaling
 from headrace.scheduler.acceptance import Acceptance
 
 
@@ -26,6 +27,8 @@ class Request:
         self.prompt_length = len(self.tokens)
         # Even a request for no tokens samples once, for the logprobs of what would come next.
         self.max_length = self.prompt_length + max(1, submit.sampling.max_new_tokens)
+        self.stop_length = self.max_length  # no step goes further: here it ends, or its RoPE is scaled anew
+        self.rope_length = 0
 
         self.planned = 0  # at most this many are computed, once the steps in flight retire
         self.unseen = 0  # at most this many tokens will those steps add
@@ -63,7 +66,7 @@ class Request:
     def decoding(self) -> bool:
         """It wants another step, and only for its newest token."""
         length = len(self.tokens) + self.unseen
-        return self.finish is None and self.planned + 1 == length < self.max_length
+        return self.finish is None and self.planned + 1 == length < self.stop_length
 
     @property
     def unreported(self) -> int:
@@ -88,6 +91,15 @@ class Request:
         elif whole_media:
             self.uncut = [medium.span for medium in self.media]
 
+    def scale_rope(self, scaling: LengthScaling) -> None:
+        """Its tokens so far count as the prompt. It must hold no pages, and its other salts must be settled."""
+        self.rope_length = scaling.rope_length(len(self.tokens))
+        self.stop_length = self.max_length
+        if self.rope_length:
+            self.salts[0] = (self.salts[0], self.rope_length)
+        elif scaling.recomputes:
+            self.stop_length = min(self.max_length, scaling.original + 1)
+
     def admit(self, host_tokens: int) -> None:
         """It has its first seat, and all that is planned came from the cache."""
         self.cached_tokens, self.host_tokens = self.planned, host_tokens
@@ -105,7 +117,7 @@ class Request:
         # How good the drafts of a step in flight are is not known yet, so the last ones must tell.
         ready = self.proposed if self.unseen and self.promising != 0 else self.promising or 0
         wanted = len(self.forced) or min(allowed, ready)
-        return min(wanted, self.max_length - len(self.tokens) - self.unseen - 1)
+        return min(wanted, self.stop_length - len(self.tokens) - self.unseen - 1)
 
     def commit(self, tokens: Sequence[int], scores: list[Score] | None, prompt_scores: list[Score] | None) -> None:
         """Takes tokens one at a time, so that accepted drafts never run past a stop."""

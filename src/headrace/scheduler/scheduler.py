@@ -9,7 +9,7 @@ from headrace.cache import CacheManager, Lease, Node
 from headrace.contract.cache import Capacity, Cost
 from headrace.contract.messages import Finish, Load, Output
 from headrace.contract.pages import HostRoom
-from headrace.contract.step import NOT_A_NUMBER, Join, PageWrite, StepResult
+from headrace.contract.step import NOT_A_NUMBER, Join, LengthScaling, PageWrite, StepResult
 from headrace.scheduler.drafts import Speculation
 from headrace.scheduler.pace import Pace
 from headrace.scheduler.places import AdapterPlaces
@@ -33,6 +33,7 @@ class Scheduler:
         fixed_drafts: bool = False,
         stages: int = 1,
         host: HostRoom | None = None,
+        length_scaling: LengthScaling | None = None,
     ) -> None:
         self.stages = stages
         self.cache = CacheManager(capacity, reuse_prefixes and not capacity.whole_prompts, host)
@@ -43,6 +44,7 @@ class Scheduler:
         self._capacity = capacity
         self._cost = cost
         self._whole_media = whole_media
+        self._length_scaling = length_scaling
         self._sharing = Sharing(capacity)
         self._refused_at: tuple[int, int] | None = None  # the queue's version and the free pages, when none could join
         self._free_slots = list(reversed(range(capacity.slots)))
@@ -67,7 +69,10 @@ class Scheduler:
     def prepare(self, request: Request) -> Finish | None:
         """Settles the keys of a newcomer's pages, as any lane would. Returns a refusal if it cannot run."""
         request.divide(self._capacity, self._whole_media)
-        return self.adapters.provide(request)
+        refusal = self.adapters.provide(request)
+        if self._length_scaling:
+            request.scale_rope(self._length_scaling)
+        return refusal
 
     def hit(self, request: Request) -> int:
         """The pages that it would find here."""
@@ -134,7 +139,7 @@ class Scheduler:
             later -= 1
             if self._preemptions > preemptions and request not in self.running:
                 break
-            if request.finish is None and len(request.tokens) + request.unseen < request.max_length:
+            if request.finish is None and len(request.tokens) + request.unseen < request.stop_length:
                 # One token is kept for each later request, so that none waits for another's prompt or drafts.
                 self._continue(rows, request, seat, rows.budget - later)
         if not self.starved and self._preemptions == preemptions:
@@ -170,6 +175,8 @@ class Scheduler:
             # A step in flight may still name its slot and pages, so they wait for that step to retire.
             if request.finish is not None and not request.steps_in_flight:
                 self._unseat(request)
+            elif request.finish is None and len(request.tokens) == request.stop_length:
+                self._recompute(request)
         if NOT_A_NUMBER in result.failures.values():
             self.cache.flush()  # a NaN can spread to earlier tokens of its tile, whose pages others might share
 
@@ -270,6 +277,7 @@ class Scheduler:
                 request.logprobs,
                 request.media,
                 self.adapters.claim(request.adapter),
+                request.rope_length,
             )
         )
         if lease.length:
@@ -320,6 +328,12 @@ class Scheduler:
         request.preemptions += 1
         self._preemptions += 1
         self.waiting.add(request, first=True)
+
+    def _recompute(self, request: Request) -> None:
+        """It has outgrown the scaling of its keys. No step was planned past that, so none of its own is in flight."""
+        assert self._length_scaling and not request.steps_in_flight
+        self._preempt(request)
+        request.scale_rope(self._length_scaling)
 
     def _unseat(self, request: Request) -> None:
         """The one place where a slot and its pages are given back."""

@@ -9,6 +9,7 @@ from headrace.models.registry import family
 def phi3(config: DecoderConfig, scope: Scope) -> Decoder:
     """Phi-3 and Phi-4: Mistral with fused projections, which may turn only a part of each head."""
     rotary, window = config.partial_rotary(), config.sliding_window or None
+    rotary = rotary._replace(recomputes=rotary.rope.rope_type == "longrope")
     if window and window >= max(config.positions, rotary.rope.stretched_length):  # the long models' way to have none
         window = None
     return pre_norm_decoder(

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from headrace.contract.flags import Flags
 from headrace.contract.pooling import Pooling
+from headrace.contract.step import LengthScaling
 from headrace.models.checkpoint import Checkpoint
 from headrace.models.formats import quantization_settings
 from headrace.models.general import probe
 from headrace.models.general.attention import Call, PagedAttention, divert_attention
+from headrace.models.general.rope import divert_rope
 from headrace.models.general.source import Source
 from headrace.models.general.survey import layer_matrices, survey
 from headrace.models.model import Generative, Sizes
@@ -59,6 +61,8 @@ class GeneralModel(Generative):
         with source.refusing("a trial batch fails"):
             plain = [self.module(input_ids=ids[None], use_cache=False).logits[0] for ids in sequences]
             divert_attention(source.transformers, self.module, IMPLEMENTATION, self._attend)
+            if self.length_scaling:
+                divert_rope(source, self.module, self.length_scaling, self._rope_lengths)
             packed = probe.packed_logits(self, sequences)
         for ours, theirs in zip(packed, plain, strict=True):
             if not theirs.isfinite().all():
@@ -129,6 +133,14 @@ class GeneralModel(Generative):
     @property
     def context_length(self) -> int:
         return self._survey.context_length
+
+    @property
+    def length_scaling(self) -> LengthScaling | None:
+        return self._survey.length_scaling
+
+    def _rope_lengths(self) -> Tensor:
+        assert self._batch.rope_lengths is not None
+        return self._batch.rope_lengths
 
     def _attend(self, call: Call) -> Tensor:
         return next(self._waiting)(call, self._batch)

@@ -57,4 +57,5 @@ def _batch(rows: tuple[tuple[int, int, int], ...], device: torch.device) -> Batc
     )
     slots, positions, starts, order, live_rows = (torch.tensor(each, device=device) for each in fields)
     shared = SharedPrefixes(*map(torch.zeros_like, (slots, starts, order, live_rows, order, order)))
-    return Batch(slots, positions, starts, order, live_rows, shared, max(counts))
+    lengths = torch.tensor(LENGTHS, device=device)[slots]
+    return Batch(slots, positions, starts, order, live_rows, shared, max(counts), rope_lengths=lengths)

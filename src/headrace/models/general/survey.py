@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from headrace.contract.step import LengthScaling
 from headrace.models.general.attention import Call, PagedAttention, divert_attention
+from headrace.models.general.rope import length_scaling, rope_settings
 from headrace.models.general.source import Source
 from headrace.models.model import Sizes
 from headrace.ops import Ops
@@ -27,6 +29,7 @@ class Survey(NamedTuple):
     token_multiplies: int
     widest: int  # the inputs and outputs of a layer's product, for one token
     context_length: int
+    length_scaling: LengthScaling | None
 
 
 class _ReadsZeros(TorchDispatchMode):
@@ -76,6 +79,7 @@ def survey(source: Source, ops: Ops) -> Survey:
         token_multiplies=sum(count * each.shape[-2:].numel() for count, each in zip(used, matrices, strict=True)),
         widest=max(count * sum(each.shape[-2:]) for count, each in zip(used, matrices, strict=True)),
         context_length=_context_length(source, config),
+        length_scaling=length_scaling(source, config),
     )
 
 
@@ -103,9 +107,12 @@ def _window(source: Source, call: Call) -> int | None:
 
 
 def _context_length(source: Source, config: Any) -> int:
-    """Past its original length, LongRoPE would turn all of a batch by the angles of the longest row."""
     if not (positions := getattr(config, "max_position_embeddings", None)):
         raise source.refusal("it names no max_position_embeddings. Set that with --json-model-override-args")
-    rope = getattr(config, "rope_parameters", None) or {}
-    ropes = [each for each in (rope, *rope.values()) if isinstance(each, dict) and each.get("rope_type") == "longrope"]
-    return int(min([positions, *(each["original_max_position_embeddings"] for each in ropes)]))
+    stretched = []
+    for rope in rope_settings(config):
+        if rope["rope_type"] == "dynamic":
+            stretched.append(rope["factor"] * positions)
+        elif rope["rope_type"] == "yarn":
+            stretched.append((rope.get("factor") or 1) * rope["original_max_position_embeddings"])
+    return int(max(positions, min(stretched, default=0)))

@@ -1,0 +1,28 @@
+"""Each token's own rotary angles, for the scalings that depend on the length of its sequence."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from headrace.layers import CacheReader
+from headrace.ops import Batch
+
+
+class ScaledRope:
+    def __init__(self, readers: Sequence[CacheReader], least_lengths: Tensor, context: int) -> None:
+        """`least_lengths` has each slot's `Join.rope_length`. On the general route no reader turns its heads."""
+        self._least_lengths = least_lengths
+        rotaries = (reader.rotary for reader in readers)
+        self._rotary = next((each for each in rotaries if each.depends_on_length), None)
+        if self._rotary:
+            frequencies = self._rotary.rope.frequencies(self._rotary.size, torch.arange(context + 1))
+            self._frequencies = frequencies.to(least_lengths.device)  # [lengths, pairs]
+
+    def add_to(self, batch: Batch) -> Batch:
+        """This gets recorded."""
+        lengths = torch.maximum(self._least_lengths.index_select(0, batch.slots), batch.positions + 1)
+        if self._rotary is None:
+            return batch._replace(rope_lengths=lengths)
+        angles = self._rotary.rope.angles(batch.positions, self._frequencies.index_select(0, lengths))
+        return batch._replace(rope_lengths=lengths, angles=angles)
