@@ -1,5 +1,9 @@
 """GPTQ: transposed, with a word holding several inputs of the weights, or several outputs of the zero points."""
 
+import re
+
+from torch import Tensor
+
 from headrace.contract.errors import StartupError
 from headrace.layers.storage import Packing
 from headrace.models.formats.reading import (
@@ -17,15 +21,26 @@ from headrace.models.formats.reading import (
 from headrace.ops import Quantized
 from headrace.ops.sizes import ceil_div
 
+ONES = {4: 0x11111111, 8: 0x01010101}  # a word with 1 in each field, by the bits of a field
+LAST_BORROWING_GPTQMODEL = (7, 7, 0)
+
 
 def reader(settings: Settings) -> Reader:
     bits = setting(settings, "bits", 4, 8)
     versions = {setting(settings, name, "gptq", "gptq_v2") for name in ("checkpoint_format", "format")}
-    shortfall = 0 if "gptq_v2" in versions else 1  # of the stored zero points
+    borrows = _borrows(settings)
     for name in ("is_marlin_format", "rotation", "adapter"):
         setting(settings, name, None, False)
     if any(overrides for overrides in (settings.get("dynamic") or {}).values()):
         raise StartupError("GPTQ's dynamic may leave layers out, but settings for single layers are not supported.")
+
+    def zero_points(words: Tensor) -> Tensor:
+        """Version 1 stores each less one."""
+        if "gptq_v2" in versions:
+            return fields(words, bits)
+        if borrows:
+            return fields(words + ONES[bits], bits)
+        return (fields(words, bits) + 1) & (2**bits - 1)
 
     def read(module: Module) -> Packing | None:
         if not module.get("qweight"):
@@ -39,10 +54,18 @@ def reader(settings: Settings) -> Reader:
             module.take("g_idx", ["I32", "I64"], (inputs,))
 
         def unpack(read: Tensors) -> Quantized:
-            zeros = (fields(read["qzeros"], bits)[:, :outputs] + shortfall) & (2**bits - 1)
+            zeros = zero_points(read["qzeros"])[:, :outputs]
             rows = from_unsigned(encoding, fields(read["qweight"].t(), bits)[:, :inputs], read["scales"].t(), zeros.t())
             return sort_by_group(rows, read["g_idx"], f"{module.stem}.g_idx") if "g_idx" in read else rows
 
         return module.packing(encoding, unpack)._replace(reorders=bool(settings.get("desc_act")))
 
     return read
+
+
+def _borrows(settings: Settings) -> bool:
+    """Whether its writer took the ones from whole words, so that a zero point of 0 has borrowed from the next."""
+    meta = settings.get("meta")
+    writers = str(meta.get("quantizer")) if isinstance(meta, dict) else ""  # "name:version", or a list of such
+    version = re.search(r"gptqmodel:(\d+)\.(\d+)\.(\d+)", writers.lower())
+    return version is not None and tuple(map(int, version.groups())) <= LAST_BORROWING_GPTQMODEL
