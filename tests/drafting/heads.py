@@ -18,6 +18,8 @@ from tests.support.tiny import SHAPE, VOCAB, edit_json, random_model, randomize,
 
 HIDDEN = SHAPE["hidden_size"]
 HEAD_SHAPE = SHAPE | {"num_hidden_layers": 1, "num_attention_heads": 3, "num_key_value_heads": 1, "rope_theta": 500.0}
+EAGLE3_OPTIONS = dict.fromkeys(["norm_output", "norm_before_residual", "norm_before_fc", "fc_norm"], True)
+EAGLE3_OPTIONS |= {"eagle_aux_hidden_state_layer_ids": [1, 5, 8], "logit_scale": 0.5}
 
 
 class Case(NamedTuple):
@@ -87,10 +89,14 @@ def eagle(folder):
 
 
 class Eagle3(nn.Module):
-    def __init__(self, kept_ids, shape=HEAD_SHAPE):
+    def __init__(self, kept_ids, shape=HEAD_SHAPE, **options):
         super().__init__()
         config, hidden = LlamaConfig(**shape, attn_implementation="sdpa"), shape["hidden_size"]
-        self.shape = shape | {"draft_vocab_size": len(kept_ids)}
+        self.shape = shape | {"draft_vocab_size": len(kept_ids)} | options
+        self.input_norm = llama.LlamaRMSNorm(3 * hidden) if options.get("norm_before_fc") else nn.Identity()
+        self.fc_norm = nn.ModuleList(
+            llama.LlamaRMSNorm(hidden) if options.get("fc_norm") else nn.Identity() for _ in range(3)
+        )
         self.fc = nn.Linear(3 * hidden, hidden, bias=False)
         self.midlayer = llama.LlamaDecoderLayer(config, 0)
         self.midlayer.hidden_norm, self.norm = llama.LlamaRMSNorm(hidden), llama.LlamaRMSNorm(hidden)
@@ -105,24 +111,28 @@ class Eagle3(nn.Module):
     def tap(self, output):
         """The inputs of three layers."""
         layers = len(output.hidden_states) - 1
-        return self.fc(torch.cat([output.hidden_states[index] for index in (2, layers // 2, layers - 3)], dim=2))
+        depths = self.shape.get("eagle_aux_hidden_state_layer_ids", (2, layers // 2, layers - 3))
+        taps = self.input_norm(torch.cat([output.hidden_states[index] for index in depths], dim=2)).chunk(3, dim=2)
+        return self.fc(torch.cat([norm(tap) for norm, tap in zip(self.fc_norm, taps, strict=True)], dim=2))
 
     def forward(self, embeddings, states):
         layer = self.midlayer
         both = torch.cat([layer.input_layernorm(embeddings), layer.hidden_norm(states)], dim=2)
+        if self.shape.get("norm_before_residual"):
+            states = layer.hidden_norm(states)
         states = states + layer.self_attn(both, self.rotary(both, torch.arange(both.shape[1])[None]), None)[0]
         states = states + layer.mlp(layer.post_attention_layernorm(states))
         logits = torch.full((*states.shape[:2], len(self.t2d)), -torch.inf)
-        logits[..., self.t2d] = self.lm_head(self.norm(states))
-        return states, logits
+        logits[..., self.t2d] = self.lm_head(self.norm(states)) * self.shape.get("logit_scale", 1)
+        return self.norm(states) if self.shape.get("norm_output") else states, logits
 
     def save(self, folder):
         return pickle_head(folder, self.state_dict(), **self.shape) | {"speculative_algorithm": "EAGLE3"}
 
 
-def eagle3(folder, **config):
+def eagle3(folder, options=(), **config):
     target = save_tiny(folder, **{"num_hidden_layers": 9} | config)
-    head = randomize(Eagle3(torch.tensor([token for token in range(VOCAB) if token % 5])))
+    head = randomize(Eagle3(torch.tensor([token for token in range(VOCAB) if token % 5]), **dict(options)))
     return Case(head.save(folder / "draft"), chain(target, head.tap, head))
 
 
@@ -179,6 +189,7 @@ CASES = {
     "standalone-recurrent-more-ids": lambda folder: standalone(folder, save_recurrent, vocab_size=VOCAB + 3),
     "eagle": eagle,
     "eagle3": eagle3,
+    "eagle3-options": lambda folder: eagle3(folder, EAGLE3_OPTIONS),
     "eagle3-window": lambda folder: eagle3(folder, model_type="mistral", sliding_window=21),
     "deepseek-v3": lambda folder: appended(folder, "deepseek_v3", **EXPERTS, **LATENT, **GROUPS),
     "glm-4.5": lambda folder: appended(

@@ -86,7 +86,7 @@ def test_the_experts_that_are_reported_stay_the_same_when_the_last_layer_is_tapp
         ("eagle", {"speculative_algorithm": "EAGLE3"}, {}, "reads before the layers"),
         ("eagle", {}, {"hidden_size": 96}, "is for a model with"),
         ("eagle", {"model_impl": "transformers"}, {}, "general route"),
-        ("eagle3", {}, {"norm_before_residual": True}, "norm_before_residual"),
+        ("eagle3", {}, {"layer_types": ["sliding_attention"], "sliding_window": 9}, "sliding window"),
         ("standalone", {}, {"vocab_size": 400}, "share a tokenizer"),
     ],
 )

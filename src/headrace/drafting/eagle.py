@@ -18,10 +18,17 @@ from headrace.models.config import Count, DecoderConfig, Size
 from headrace.models.layouts import drop, rename
 from headrace.models.parts import dense_mlp
 
+OLDER_TAP_NORMS = {
+    r"^aux_norm_low\.": "fc_norm.0.",
+    r"^aux_norm_mid\.": "fc_norm.1.",
+    r"^aux_norm_high\.": "fc_norm.2.",
+}
+
 
 class Tapping(Struct, frozen=True):
     use_aux_hidden_state: Literal[True] = True
     eagle_aux_hidden_state_layer_ids: list[Count] | None = None  # read after these
+    norm_before_fc: bool | None = None
 
 
 class EagleConfig(DecoderConfig, frozen=True, kw_only=True):
@@ -30,13 +37,24 @@ class EagleConfig(DecoderConfig, frozen=True, kw_only=True):
     bias: bool = True  # of the first product
     qkv_bias: bool = False
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.window(0):
+            raise ValueError("layer_types gives the draft head a sliding window")
+
 
 class Eagle3Config(EagleConfig, frozen=True, kw_only=True):
     bias: bool = False
     draft_vocab_size: Size | None = None
     target_hidden_size: Size | None = None
     eagle_config: Tapping = Tapping()
-    norm_before_residual: Literal[False] = False
+    eagle_aux_hidden_state_layer_ids: list[Count] | None = None  # vLLM's place for them: read before these
+    norm_before_fc: bool = False  # one norm over all taps
+    fc_norm: bool | None = None  # a norm for each tap
+    use_aux_norm: bool | None = None  # likewise
+    norm_before_residual: bool = False  # the residual stream starts from the normed state
+    norm_output: bool = False  # the next draft reads the state after the final norm
+    logit_scale: float = 1.0
 
 
 class Eagle(Head):
@@ -103,7 +121,7 @@ class Eagle3(Head):
         own_vocab, taps = config.draft_vocab_size or vocab, _taps(config, target.sizes.layers)
         _check_fit(config, config.target_hidden_size or hidden, target)
         if checkpoint:
-            rename(checkpoint, {r"^model\.": "", r"^layers\.0\.": "midlayer."})
+            rename(checkpoint, {r"^model\.": "", r"^layers\.0\.": "midlayer."} | OLDER_TAP_NORMS)
             drop(checkpoint, "t2d" if own_vocab < vocab else "t2d|d2t")
         stored = checkpoint.tensors if checkpoint else {}
         embedding = target.decoder.embedding
@@ -114,7 +132,15 @@ class Eagle3(Head):
             self._head = Vocabulary(scope, {"lm_head": own_vocab}, hidden)
         self.head = self._head.weight
         self._ids = scope.declare(TargetIds(scope, own_vocab, vocab)) if own_vocab != vocab else None
-        self._join = Linear(scope, {"fc": hidden}, len(taps) * target.sizes.hidden, config.bias)
+        self._config, tapped = config, len(taps) * target.sizes.hidden
+        nested = config.eagle_config.norm_before_fc
+        self._input_norm = None
+        if config.norm_before_fc if nested is None else nested:
+            self._input_norm = RMSNorm(scope / "input_norm", tapped, eps)
+        self._tap_norms = []
+        if config.fc_norm or config.use_aux_norm:
+            self._tap_norms = [RMSNorm(scope / "fc_norm" / at, target.sizes.hidden, eps) for at in range(len(taps))]
+        self._join = Linear(scope, {"fc": hidden}, tapped, config.bias)
         self._token_norm = RMSNorm(scope / "midlayer" / "input_layernorm", hidden, eps)
         self._state_norm = RMSNorm(scope / "midlayer" / "hidden_norm", hidden, eps)
         self._final_norm = RMSNorm(scope / "norm", hidden, eps)
@@ -123,14 +149,24 @@ class Eagle3(Head):
         self.blocks = [*self.blocks, *own]
 
     def _reduce(self, tapped: Tensor) -> Tensor:
+        if self._input_norm:
+            tapped = self._input_norm(tapped)
+        if norms := self._tap_norms:
+            taps = tapped.tensor_split(len(norms), dim=1)
+            tapped = torch.cat([norm(tap.contiguous()) for norm, tap in zip(norms, taps, strict=True)], dim=1)
         return self._join(tapped)
 
     def _enter(self, embeddings: Tensor, states: Tensor) -> tuple[Tensor, None, Tensor]:
-        return torch.cat([self._token_norm(embeddings), self._state_norm(states)], dim=1), None, states
+        normed = self._state_norm(states)
+        residual = normed if self._config.norm_before_residual else states
+        return torch.cat([self._token_norm(embeddings), normed], dim=1), None, residual
 
     def _leave(self, residual: Tensor) -> tuple[Tensor, Tensor]:
         logits = self._head(residual, norm=self._final_norm)
-        return residual, self._ids.spread(logits) if self._ids else logits
+        if self._config.logit_scale != 1:
+            logits.mul_(self._config.logit_scale)
+        state = self._final_norm(residual) if self._config.norm_output else residual
+        return state, self._ids.spread(logits) if self._ids else logits
 
 
 def _layer(config: EagleConfig, scope: Scope, inputs: int) -> Block:
@@ -149,8 +185,10 @@ def _layer(config: EagleConfig, scope: Scope, inputs: int) -> Block:
 
 
 def _taps(config: Eagle3Config, layers: int) -> tuple[int, ...]:
-    listed = config.eagle_config.eagle_aux_hidden_state_layer_ids
-    depths = tuple(index + 1 for index in listed) if listed else (2, layers // 2, layers - 3)
+    if listed := config.eagle_config.eagle_aux_hidden_state_layer_ids:
+        depths = tuple(index + 1 for index in listed)
+    else:
+        depths = tuple(config.eagle_aux_hidden_state_layer_ids or (2, layers // 2, layers - 3))
     if len(set(depths)) < len(depths) or not all(0 < depth < layers for depth in depths):
         raise StartupError(f"This EAGLE3 head reads before the layers {list(depths)}, but the model has {layers}.")
     return depths
