@@ -6,7 +6,13 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config, Gemma3ForConditionalGeneration
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Gemma3Config,
+    Gemma3ForConditionalGeneration,
+    LlavaNextConfig,
+)
 
 from headrace import StartupError
 from tests.support.dense import DENSE, GEMMA3
@@ -138,6 +144,25 @@ def test_longrope_in_the_old_config_layout_takes_the_long_factors_for_a_long_pro
     assert_equals_transformers(tmp_path, model, prompt_length=200)
 
 
+def test_a_llama_whose_neighbours_turn_together_says_so_with_rope_is_neox_style(tmp_path):
+    model, file = save_tiny(tmp_path), tmp_path / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    for name, tensor in tensors.items():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            tensors[name] = tensor.view(-1, 2, 6, 72).transpose(1, 2).reshape(tensor.shape)
+    save_file(tensors, file)
+    edit_json(tmp_path / "config.json", rope_is_neox_style=False)
+    assert_equals_transformers(tmp_path, model)
+
+
+def test_a_language_model_beside_towers_does_not_pass_for_another_with_the_same_tensors(tmp_path):
+    """Granite Vision is LLaVA-NeXT with Granite, whose multipliers Llama lacks."""
+    config = LlavaNextConfig(text_config={"model_type": "granite"}, architectures=["LlavaNextForConditionalGeneration"])
+    config.save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match="of the type granite"):
+        open_engine(tmp_path, load_format="dummy", skip_tokenizer_init=True)
+
+
 def test_exaone_loads_under_its_publishers_names(tmp_path):
     model = save_tiny(
         tmp_path, "exaone", rms_norm_eps=0.05, hidden_act="gelu", rope_parameters=dict(SCALINGS["llama3"])
@@ -199,6 +224,7 @@ def test_a_setting_that_a_family_cannot_honour_is_refused_by_name(tmp_path, vari
         ({"rope_parameters": {"rope_type": "spiral", "factor": 2}}, "spiral"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "mish"}, "hidden_act"),
+        ({"llama_4_scaling": {"beta": 0.1}}, "llama_4_scaling"),
         ({"num_key_value_heads": 4}, "4 KV heads"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"architectures": ["UnheardOfForCausalLM"]}, "UnheardOfForCausalLM"),

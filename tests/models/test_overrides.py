@@ -100,3 +100,9 @@ def test_a_change_written_for_text_config_reaches_a_model_that_was_saved_without
     edit_json(tmp_path / "config.json", ["rope_parameters"], **BASE, rope_scaling=YARN | {"factor": 2.0})
     change = {"text_config": {"rope_parameters": {"factor": 4.0}}}
     assert_equals_transformers(tmp_path, model, json_model_override_args=change, model_impl=model_impl)
+
+
+def test_a_change_counts_though_the_config_has_another_name_for_that_field(tmp_path):
+    saved = {"architectures": ["CohereForCausalLM"], "layer_norm_eps": 0.1, "dtype": "float16"}
+    config = read_config(write_config(tmp_path, SHAPE | saved), '{"rms_norm_eps": 0.5, "torch_dtype": "bfloat16"}')
+    assert (family_config(config).rms_norm_eps, config["dtype"]) == (0.5, "bfloat16")

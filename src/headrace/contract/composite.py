@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from headrace.contract.errors import StartupError
+
 DECODERS = {
     "Idefics3ForConditionalGeneration": "LlamaForCausalLM",
     "SmolVLMForConditionalGeneration": "LlamaForCausalLM",
@@ -33,6 +35,11 @@ DECODERS = {
 """The usual language model of each architecture. A family that is registered under the outer name comes first."""
 
 INTERCHANGEABLE = {"llama": "LlamaForCausalLM", "mistral": "MistralForCausalLM", "qwen2": "Qwen2ForCausalLM"}
+ANY_DECODER = (
+    "Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration", "LlavaNextForConditionalGeneration",
+    "LlavaOnevisionForConditionalGeneration", "Mistral3ForConditionalGeneration", "JanusForConditionalGeneration",
+)  # fmt: skip
+"""transformers builds whichever language model their configs name. Another may have the usual one's tensors."""
 UNNAMED = {"multi_modality": "MultiModalityCausalLM", "deepseek_vl_v2": "DeepseekVL2ForCausalLM"}  # by model_type
 TEXT_DEFAULTS: dict[str, dict[str, Any]] = {  # a nested config may leave out what has its default
     "gemma3_text": {"vocab_size": 262208},
@@ -60,7 +67,7 @@ def flatten(config: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(text := config.get("text_config") or config.get("language_config"), dict):
         return config
     outer = {name: value for name, value in config.items() if value is not None}
-    kind = str(text.get("model_type"))
+    kind = str(text.get("model_type") or "")
     flat = TEXT_DEFAULTS.get(kind, {}) | outer | text | {name: outer[name] for name in OUTER_FIELDS if name in outer}
     if outer.get("tie_word_embeddings"):  # either level may be the one that says so
         flat["tie_word_embeddings"] = True
@@ -69,5 +76,10 @@ def flatten(config: dict[str, Any]) -> dict[str, Any]:
 
 def decoder_architecture(architecture: str, config: dict[str, Any]) -> str | None:
     """None unless `architecture` is one with towers."""
-    usual = DECODERS.get(architecture)
-    return usual and INTERCHANGEABLE.get(config.get("text_model_type", ""), usual)
+    usual, kind = DECODERS.get(architecture), config.get("text_model_type", "")
+    if architecture in ANY_DECODER and kind and kind not in INTERCHANGEABLE:
+        raise StartupError(
+            f"This {architecture} has a language model of the type {kind}. Only these are supported in it: "
+            f"{', '.join(INTERCHANGEABLE)}."
+        )
+    return usual and INTERCHANGEABLE.get(kind, usual)

@@ -11,6 +11,7 @@ ROPE_OBJECTS = ("rope_parameters", "rope_scaling")
 ROPE_TYPE_FIELDS = ("rope_type", "type")
 ROPE_BASE_FIELDS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")  # of no scaling
 ROPE_TOP_FIELDS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")  # in either place
+OVERRIDDEN = "_overridden"  # lists the fields that were changed, since a config may have other names for them
 GLOBAL_LAYERS = "full_attention"  # settings that name no layer type are for these
 
 
@@ -20,7 +21,8 @@ def override_flat(config: Config, changes: Config) -> Config:
     flat = flatten(override_nested(config, changes))
     # `flatten` prefers the outer level for some fields, but a change counts at either level.
     text = {name: value for name, value in text.items() if name not in ("architectures", "model_type")}
-    return merge(merge(flat, text), rest)
+    flat = merge(merge(flat, text), rest)
+    return flat | {OVERRIDDEN: sorted(text | rest)} if changes else flat
 
 
 def override_nested(config: Config, changes: Config) -> Config:
@@ -44,6 +46,8 @@ def merge(config: Config, changes: Config) -> Config:
         if isinstance(value, dict) and isinstance(config.get(name), dict):
             value = merge(config[name], value)
         merged[name] = value
+    if "torch_dtype" in changes and "dtype" in config:  # its newer name, which counts first
+        merged["dtype"] = changes.get("dtype", changes["torch_dtype"])
     _change_rope(merged, changes)
     return merged
 

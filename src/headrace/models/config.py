@@ -56,6 +56,10 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
     rope_scaling: dict[str, Any] | None = None  # the old layout, beside `rope_theta`
     rope_parameters: dict[str, Any] | None = None  # the new one, which includes it
 
+    # SGLang and vLLM read these, though transformers does not.
+    rope_is_neox_style: bool = True
+    llama_4_scaling: None = None
+
     def __post_init__(self) -> None:
         if self.hidden_act not in ACTIVATIONS:
             raise ValueError(f"hidden_act is {self.hidden_act}, and not one of {', '.join(ACTIVATIONS)}")
@@ -126,7 +130,7 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
             raise StartupError(f"short_factor and long_factor in config.json need {turning // 2} entries each.")
         if rope.mrope_section and (len(rope.mrope_section) != 3 or 2 * sum(rope.mrope_section) != turning):
             raise StartupError(f"mrope_section in config.json needs three entries that add up to {turning // 2}.")
-        rotary = Rotary(rope, turning)
+        rotary = Rotary(rope, turning, interleaved=not self.rope_is_neox_style)
         if rope.mrope_section and rotary.depends_on_length:
             raise StartupError(f"{kind} RoPE scaling is not supported with mrope_section. Try yarn.")
         return rotary

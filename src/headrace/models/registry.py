@@ -11,6 +11,7 @@ import msgspec
 from headrace.contract.checkpoint import named_architecture
 from headrace.contract.composite import DECODERS, decoder_architecture
 from headrace.contract.errors import StartupError
+from headrace.contract.overrides import OVERRIDDEN
 from headrace.contract.pooling import Pooling
 from headrace.layers import Scope, Vocabulary
 from headrace.models.checkpoint import Checkpoint
@@ -127,7 +128,7 @@ def convert_config(kind: type[DecoderConfig], defaults: dict[str, Any], raw: dic
     found = {
         name: value
         for path, name in kind.SYNONYMS.items()
-        if (value := reduce(follow, path.split("."), raw)) is not None
+        if (value := reduce(follow, path.split("."), raw)) is not None and name not in raw.get(OVERRIDDEN, ())
     }
     try:
         return msgspec.convert(defaults | raw | found, kind)

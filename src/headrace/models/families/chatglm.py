@@ -68,7 +68,8 @@ class ChatGlmConfig(DecoderConfig, frozen=True, kw_only=True):
 
     def half_rotary(self) -> Rotary:
         """ChatGLM2 divides the positions by `rope_ratio`. Its successors multiply the base by it."""
-        rope, size, _ = self.rotary(size=self.head_size // 2)
+        size = self.head_size // 2
+        rope = self.rotary(size=size).rope
         if self.rope_ratio != 1 and "chatglm2" in self.origin.lower():
             trained = int(self.positions / self.rope_ratio)
             rope = structs.replace(

@@ -59,6 +59,7 @@ class LatentConfig(GroupedMixtureConfig, frozen=True, kw_only=True):
     qk_rope_head_dim: Size = 64
     v_head_dim: Size = 128
     rope_interleave: bool = True
+    mla_nope: Literal[False] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -81,6 +82,10 @@ class V32Config(V3Config, frozen=True, kw_only=True):
     index_topk: Size = 2048
     index_head_dim: Size = 128
     index_n_heads: Size = 64
+    indexer_rope_interleave: Literal[False] = False
+    # With these, SGLang has some layers attend to the keys that an earlier one chose.
+    index_topk_freq: Literal[1] = 1
+    index_topk_pattern: None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -22,12 +22,15 @@ class LingConfig(MixtureConfig, frozen=True, kw_only=True):
     score_function: Literal["softmax"] | None = None
     n_group: Literal[0, 1] | None = None
     routed_scaling_factor: float = 1.0
+    rotary_dim: Count | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, supported in {"use_bias": False, "norm_softmax": False, "routed_scaling_factor": 1}.items():
             if getattr(self, name) != supported:
                 raise ValueError(f"{name} is {getattr(self, name)}, and not {supported}")
+        if self.rotary_dim not in (None, self.head_size):
+            raise ValueError(f"rotary_dim is {self.rotary_dim}, and not the whole head's {self.head_size}")
 
 
 def _adapt(checkpoint: Checkpoint, config: LingConfig) -> None:
