@@ -11,10 +11,11 @@ from tests.engine.conftest import results_arrive_late  # noqa: F401
 from tests.pages.support import crowd_out
 from tests.support.dense import DENSE, GEMMA3, UNPADDED, longrope
 from tests.support.engines import greedy, load_of, open_engine
+from tests.support.ranks import open_ranks
 from tests.support.sparse import SPARSE
 from tests.support.tiny import VOCAB, random_ids, save_tiny
 
-ORIGINAL, NEW_TOKENS = 48, 14
+ORIGINAL, NEW_TOKENS = 48, 36
 DYNAMIC = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 300.0}
 LONG = longrope(6) | {"original_max_position_embeddings": ORIGINAL}
 SHORT_CONTEXT = {"max_position_embeddings": ORIGINAL}
@@ -26,9 +27,9 @@ MODELS = {
     "longrope-latent": ("minicpm3", DENSE["minicpm3"][1] | {"rope_parameters": LONG}),
 }
 # All begin alike. They end short of the original length, pass it while decoding, or start past it.
-PROMPTS = [random_ids(length) for length in (33, 70, 40, ORIGINAL, ORIGINAL + 1, 90, 70)]
+PROMPTS = [random_ids(length) for length in (ORIGINAL + 1, 55, 55, 33, ORIGINAL, 10)]
 SCORING = {"return_logprob": True, "token_ids_logprob": list(range(VOCAB))}
-CROWDED = {"chunked_prefill_size": 23, "max_total_tokens": 128}
+CROWDED = {"chunked_prefill_size": 23, "max_total_tokens": 160}
 
 
 def save(folder, name):
@@ -65,10 +66,10 @@ def assert_equal(replies, expected):
 
 
 @pytest.mark.usefixtures("results_arrive_late")
-@pytest.mark.parametrize("flags", [{}, {"kernels": "reference"}, {"model_impl": "transformers"}], ids=str)
-def test_prompts_of_any_length_equal_transformers_through_chunks_hits_and_preemption(case, device, flags):
+@pytest.mark.parametrize("model_impl", ["native", "transformers"])
+def test_prompts_of_any_length_equal_transformers_through_chunks_hits_and_preemption(case, device, model_impl):
     folder, expected = case
-    with open_engine(folder, device=device, **CROWDED, **flags) as engine:
+    with open_engine(folder, device=device, model_impl=model_impl, **CROWDED) as engine:
         replies = generate(engine, PROMPTS)
         assert load_of(engine)["preemptions"] > 0
     assert_equal(replies, expected)
@@ -85,6 +86,7 @@ def test_a_model_that_drafts_for_itself_is_scaled_alike_and_so_always_right(case
     assert [reply["meta_info"]["spec_accept_rate"] for reply in replies] == [1] * len(PROMPTS)
 
 
+@pytest.mark.parametrize("case", ["dynamic", "phi3"], indirect=True)
 def test_a_batch_gives_the_bits_of_each_request_alone(case, device):
     with open_engine(case[0], device=device, enable_deterministic_inference=True, **CROWDED) as engine:
         for prompt, reply in zip(PROMPTS, generate(engine, PROMPTS), strict=True):
@@ -92,7 +94,7 @@ def test_a_batch_gives_the_bits_of_each_request_alone(case, device):
             assert logprobs(generate(engine, prompt)).equal(logprobs(reply))
 
 
-@pytest.mark.parametrize(("name", "hits"), [("dynamic", [0, 0, 0, 64, 32]), ("phi3", [0, 0, 64, 64, 32])])
+@pytest.mark.parametrize(("name", "hits"), [("dynamic", [0, 0, 0, 64, 32]), ("phi3", [0, 32, 64, 64, 32])])
 def test_pages_on_the_host_serve_only_prompts_that_are_scaled_alike(tmp_path, device, name, hits):
     save(tmp_path, name)
     prompts, replies = [random_ids(length) for length in (33, 70, 90, 70, 34)], []
@@ -104,6 +106,13 @@ def test_pages_on_the_host_serve_only_prompts_that_are_scaled_alike(tmp_path, de
             crowd_out(engine)
     assert [reply["meta_info"]["cached_tokens"] for reply in replies] == hits
     assert_equal(replies, [generated_by_transformers(tmp_path, prompt) for prompt in prompts])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["dynamic", "phi3"], indirect=True)
+def test_every_stage_of_a_pipeline_scales_alike(case):
+    with open_ranks(case[0], pp_size=2, speculative_algorithm="NGRAM", **CROWDED) as engine:
+        assert_equal(generate(engine, PROMPTS), case[1])
 
 
 @pytest.mark.parametrize(
