@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -7,6 +8,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from headrace import StartupError
+from headrace.contract.flags import Flags
+from headrace.launch.download import locate
 from headrace.models import Checkpoint
 from tests.models.test_families import assert_equals_transformers
 from tests.support.engines import greedy, open_engine
@@ -142,3 +145,35 @@ def test_loading_shows_its_progress_and_the_budget(tiny_llama, capsys, caplog):
     open_engine(tiny_llama, log_level="info").shutdown()
     assert "Loading weights" in capsys.readouterr().err
     assert "KV cache 2.2 MiB for 4,096 tokens" in caplog.text  # 3 layers of 2 x 2 x 12 floats a token
+
+
+def write_adapter(folder):
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "base_model_name_or_path": "maker/base"}')
+    save_file({"unread": torch.ones(1)}, folder / "adapter_model.safetensors")
+
+
+@pytest.mark.parametrize("with_config", [False, True])
+@pytest.mark.parametrize("on_the_hub", [False, True])
+def test_an_adapter_given_as_the_model_is_told_its_command(tmp_path, tiny_llama, monkeypatch, with_config, on_the_hub):
+    (saved := tmp_path / "saved").mkdir()
+    write_adapter(saved)
+    if with_config:  # some trainers save it too
+        shutil.copy(tiny_llama / "config.json", saved)
+
+    def download(source, allow_patterns, **_):
+        (snapshot := tmp_path / "snapshot").mkdir(exist_ok=True)
+        for path in (path for pattern in allow_patterns for path in saved.glob(pattern)):
+            shutil.copy(path, snapshot)
+        return snapshot
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    source = "someone/adapter" if on_the_hub else saved
+    with pytest.raises(StartupError, match=re.escape(f"headrace serve maker/base --lora-paths adapter={source}")):
+        open_engine(source)
+
+
+def test_an_adapter_beside_a_models_weights_is_not_left_out_in_silence(tmp_path, tiny_llama):
+    write_adapter(folder := shutil.copytree(tiny_llama, tmp_path / "both"))
+    with pytest.raises(StartupError, match="both a model and an adapter"):
+        open_engine(folder)
+    assert locate(Flags(model_path=str(folder), lora_paths=[f"a={folder}"])) == (folder, folder)
