@@ -1,11 +1,13 @@
 """Small tokenizers, and the real grammar matcher."""
 
 import json
+import random
 import tempfile
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+import pytest
 import tokenizers
 from llguidance import LLMatcher, LLTokenizer
 
@@ -76,6 +78,21 @@ def accepts(lark, text, kind="added", body=None):
         if not state.compute_logit_bias()[token_id] or not state.consume_token(token_id):
             return False
     return True
+
+
+def wander(grammar, kind, seed):
+    """What a model writes that picks any token the mask allows."""
+    tokenizer, state, choices = vocabulary(kind)[0], matcher(grammar, kind), random.Random(seed)
+    text = b""
+    while len(text) < 3000:
+        allowed = [token_id for token_id, bias in enumerate(state.compute_logit_bias()) if bias]
+        assert not state.is_error(), state.get_error()
+        token_id = choices.choice(allowed)
+        if token_id == tokenizer.token_id(EOS):
+            return text.decode()
+        state.consume_token(token_id)
+        text += tokenizer.token_bytes(token_id)
+    pytest.fail(f"The grammar does not end: {text[:400]!r} ... {text[-100:]!r}")
 
 
 @dataclass

@@ -172,7 +172,7 @@ def test_a_tagged_value_has_the_type_of_its_resolved_schema(schema, text, expect
         ("city=123", {"city": "123"}),
         ("city=New York, days=2", {"city": "New York", "days": 2}),
         ('city="2", days="2", metric="True"', {"city": "2", "days": 2, "metric": True}),
-        ('"positional", days=-1', {"days": -1}),
+        ('"first", days=-1', {"city": "first", "days": -1}),
     ],
 )
 def test_pythonic_values_are_read_however_they_are_quoted(text, expected):

@@ -1,6 +1,5 @@
 """The grammars, run by llguidance itself."""
 
-import random
 from dataclasses import replace
 from typing import Literal
 
@@ -12,7 +11,6 @@ from headrace.frontend.parsing import Tool
 from tests.frontend.parsing.samples import SAMPLES, THINKING, UNMARKED
 from tests.frontend.parsing.support import (
     CLOCK,
-    EOS,
     KINDS,
     PROMPT,
     TOOLS,
@@ -22,6 +20,7 @@ from tests.frontend.parsing.support import (
     gather,
     matcher,
     vocabulary,
+    wander,
 )
 
 STRICT = [replace(tool, strict=True) for tool in TOOLS]
@@ -134,21 +133,6 @@ def other_stop():
     return Halt
 
 
-def wander(grammar, kind, seed):
-    """What a model writes that picks any token the mask allows."""
-    tokenizer, state, choices = vocabulary(kind)[0], matcher(grammar, kind), random.Random(seed)
-    text = b""
-    while len(text) < 3000:
-        allowed = [token_id for token_id, bias in enumerate(state.compute_logit_bias()) if bias]
-        assert not state.is_error(), state.get_error()
-        token_id = choices.choice(allowed)
-        if token_id == tokenizer.token_id(EOS):
-            return text.decode()
-        state.consume_token(token_id)
-        text += tokenizer.token_bytes(token_id)
-    pytest.fail(f"The grammar does not end: {text[:400]!r} ... {text[-100:]!r}")
-
-
 @pytest.mark.parametrize("kind", ["plain", "special"])
 @pytest.mark.parametrize("name", FORMATS)
 def test_whatever_the_grammar_allows_parses_to_arguments_that_pydantic_accepts(name, kind):
@@ -185,20 +169,12 @@ def test_a_schema_may_be_empty_or_have_null_keywords(name, parameters):
         {"properties": {"a": 7}},
     ],
 )
-def test_a_malformed_schema_is_refused(name, parameters):
+def test_a_strict_tools_malformed_schema_is_refused(name, parameters):
     try:
-        grammar = chat_format(name).tool_grammar(PROMPT, [Tool("f", parameters)], required=True, parallel=True)
+        grammar = chat_format(name).tool_grammar(PROMPT, [Tool("f", parameters, True)], required=True, parallel=True)
     except RequestError:
         return
     assert matcher(grammar, "added").is_error()
-
-
-@pytest.mark.parametrize("name", SYNTAXES)
-def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(name):
-    parameters = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
-    for strict in (True, False):
-        grammar = chat_format(name).tool_grammar(PROMPT, [Tool("f", parameters, strict)], required=True, parallel=True)
-        assert matcher(grammar, "added").is_error() == strict
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from headrace.frontend.parsing import Tool
 from headrace.frontend.parsing.formats import REASONING_FORMATS, TOOL_FORMATS
+from headrace.frontend.parsing.json_repair import repaired
 from tests.frontend.examples import examples
 from tests.frontend.parsing.samples import CALLS, SAMPLES, THINKING, UNMARKED
 from tests.frontend.parsing.support import KINDS, PROMPT, TAGS, TOOLS, Reply, chat_format, gather
@@ -56,7 +57,8 @@ WRITERS = {
     "glm45": in_tags("<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n"),
     "glm47": in_tags("<arg_key>{}</arg_key><arg_value>{}</arg_value>"),
 }
-VALUE_ENDS = {"qwen3_coder": "</parameter>", "glm45": "</arg_value>", "glm47": "</arg_value>"}
+GLM_ENDS = "</arg_value>|<arg_key>|<tool_call>"
+VALUE_ENDS = {"qwen3_coder": "</parameter>|<parameter=|</?tool_call>|<function=", "glm45": GLM_ENDS, "glm47": GLM_ENDS}
 
 
 def write_calls(sample, calls, spell):
@@ -105,7 +107,7 @@ def test_reasoning_content_and_calls_come_back_as_they_were_written(sample, data
     name = SAMPLES[sample][0]
     thinking = data.draw(thinking_for(name))
     spell = data.draw(st.sampled_from([as_json, json.dumps, repr if name in WRITERS else partial(as_json, indent=2)]))
-    fitting = values.filter(lambda value: name not in VALUE_ENDS or VALUE_ENDS[name] not in str(value))
+    fitting = values.filter(lambda value: name not in VALUE_ENDS or not re.search(VALUE_ENDS[name], str(value)))
     calls = data.draw(st.dictionaries(names, st.dictionaries(keys, fitting, max_size=3), min_size=1, max_size=3))
 
     opening, closing = THINKING[thinking]
@@ -165,11 +167,27 @@ def test_broken_output_that_makes_no_call_loses_no_word_and_shows_no_special_tok
     text = "".join(data.draw(broken(sample, thinking)))
     parser = form_of(name, thinking, "special").parser(PROMPT, TOOLS)
     reply = gather(parser, [text])
-    if name in WRITERS:  # the parser writes this JSON itself
-        assert all(isinstance(json.loads(each), dict) for _, each in reply.calls[: -1 if parser.in_call else None])
+    assert not parser.in_call
+    assert all(isinstance(json.loads(each), dict) for _, each in reply.calls)
     if not reply.calls:
         said = re.sub(r"(?s)<\|channel\|>.*?(<\|message\|>|\Z)", "", text) if name == "gpt-oss" else text
         assert all((reply.reasoning + reply.content).count(word) >= said.count(word) for word in WORDS)
     own = [tag for tag in TAGS if tag in SAMPLES[sample][1]]
     if not any(tag in re.sub("|".join(map(re.escape, TAGS)), "", text) for tag in own):  # nor one around another
         assert not any(tag in reply.content or tag in reply.reasoning for tag in own)
+
+
+@examples(300)
+@given(text=joined(scraps | st.sampled_from(['"a"', '": ', "//", "True", "1e", "-", "\u00a0"]), most=16))
+def test_any_text_is_repaired_to_valid_json(text):
+    assert isinstance(json.loads(repaired("{" + text), parse_constant=pytest.fail), dict)
+
+
+@every_sample
+def test_a_reply_that_ends_by_itself_anywhere_has_valid_arguments(sample):
+    name, text = SAMPLES[sample]
+    for length in range(len(text)):
+        parser = form_of(name).parser(PROMPT, TOOLS)
+        calls = gather(parser, [text[:length]]).decoded().calls
+        assert not parser.in_call and calls[:-1] == CALLS[: len(calls[:-1])]
+        assert [called for called, _ in calls] == [called for called, _ in CALLS[: len(calls)]]

@@ -105,11 +105,14 @@ class ChatFormat:
         if not tools or not self._layouts or (parallel and not required and not any(tool.strict for tool in tools)):
             return None
         lark, start = Lark(self._grammar_tokens), self._start(prompt)
+        enforced = [tool if required or tool.strict else Tool(tool.name, {}) for tool in tools]
+        for tool in enforced:
+            if not tool.branches:
+                raise RequestError(f"The parameters of the tool {tool.name} allow no object, so it cannot be called.")
         try:
             if required:
-                body = calls_rule(lark, self._layouts, tools, parallel)
+                body = calls_rule(lark, self._layouts, enforced, parallel)
             else:
-                enforced = [tool if tool.strict else Tool(tool.name, {}) for tool in tools]
                 header = answer_header(lark, self._thinking, start)
                 body = text_or_calls_rule(lark, self._layouts, enforced, parallel, header)
         except RecursionError:

@@ -7,7 +7,7 @@ from typing import Protocol
 from headrace.frontend.parsing.events import CallArguments, CallStart, Event
 from headrace.frontend.parsing.lark import Lark
 from headrace.frontend.parsing.reader import TAG, Reader, Reading
-from headrace.frontend.parsing.schema import Tool, argument_types
+from headrace.frontend.parsing.schema import Tool
 
 
 class NotACall(Exception):
@@ -17,23 +17,36 @@ class NotACall(Exception):
 class Call:
     """Where a syntax reports the call that it is reading."""
 
-    def __init__(self, layout: "Layout", tools: Mapping[str, Tool], emit: Callable[[Event], None], sure: bool) -> None:
+    def __init__(
+        self, reader: Reader, layout: "Layout", tools: Mapping[str, Tool], emit: Callable[[Event], None], sure: bool
+    ) -> None:
         """Unless the parser is `sure` that this is a call, only a known tool's name makes it one."""
         self.name = ""
         self.layout = layout
-        self._tools = tools
+        self.tools = tools
+        self._reader = reader
         self._emit = emit
         self._sure = sure
         self._keys = 0
 
+    @property
+    def declared(self) -> list[str]:
+        """The names of the tool's arguments."""
+        tool = self.tools.get(self.name)
+        return tool.argument_names if tool else []
+
     def start(self, name: str) -> None:
-        if not name or not (self._sure or name in self._tools):
+        if name not in self.tools and name.removeprefix("functions.") in self.tools:
+            name = name.removeprefix("functions.")
+        sure = self._sure and not self._reader.closed  # the end of the reply may have cut the name short
+        if not name or not (sure or name in self.tools):
             raise NotACall
         self.name = name
         self._emit(CallStart(name))
 
     def write(self, json_text: str) -> None:
-        self._emit(CallArguments(json_text))
+        if json_text:
+            self._emit(CallArguments(json_text))
 
     def write_key(self, json_key: str) -> None:
         self.write(f"{', ' if self._keys else '{'}{json_key}: ")
@@ -43,8 +56,8 @@ class Call:
         self.write("}" if self._keys else "{}")
 
     def types(self, key: str) -> set[str]:
-        tool = self._tools.get(self.name)
-        return argument_types(tool.parameters, key) if tool else set()
+        tool = self.tools.get(self.name)
+        return tool.argument_types(key) if tool else set()
 
 
 class Syntax(Protocol):
@@ -72,15 +85,21 @@ class Layout:
     separator: str
     closing: str
     bare: str = ""  # how the text begins, if no marker announces it. Then it counts only before any content.
+    is_slip: bool = False  # models fall into it by mistake, so the parser takes it and no grammar offers it
 
     @property
     def markup(self) -> str:
         return " ".join([self.trigger, self.opening, self.call.markup, self.separator, self.closing])
 
     @property
+    def tags(self) -> list[str]:
+        return list(dict.fromkeys(TAG.findall(self.markup)))
+
+    @property
     def endings(self) -> list[str]:
         """The tags that can only stand after a call."""
-        return [tag for tag in TAG.findall(self.separator + self.closing) if tag not in self.call.markup]
+        head = self.call.markup if TAG.fullmatch(self.trigger) else self.trigger + self.call.markup
+        return [tag for tag in TAG.findall(self.separator + self.closing) if tag not in head]
 
 
 @dataclass(frozen=True)

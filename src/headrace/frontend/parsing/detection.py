@@ -91,7 +91,8 @@ def _reply_with_call(template: Template) -> str:
 
 def _reads_call(candidate: ToolFormat, reply: str, usual_tags: set[str]) -> bool:
     """Whether the call comes back whole, and no markup of its own is left before it as content."""
-    parser = OutputParser(None, Start.ANSWER, candidate.layouts, [TOOL], (), separate_reasoning=True, constrained=False)
+    layouts = [layout for layout in candidate.layouts if not layout.is_slip]
+    parser = OutputParser(None, Start.ANSWER, layouts, [TOOL], (), separate_reasoning=True, constrained=False)
     events = parser.push(reply)
     if events and isinstance(events[0], Content) and usual_tags.issuperset(TAG.findall(events[0].text)):
         del events[0]

@@ -8,14 +8,19 @@ from headrace.frontend.parsing.pythonic import Pythonic
 from headrace.frontend.parsing.tagged import Tagged
 
 
+def slip(layout: Layout) -> Layout:
+    return replace(layout, is_slip=True)
+
+
 def wrapped(trigger: str, opening: str, call: Syntax, closing: str, gap: str = "") -> Layout:
     """Each call has markup of its own."""
     return Layout(trigger, opening, call, closing + gap + trigger + opening, closing)
 
 
-def section(begin: str, call_begin: str, call: Syntax, call_end: str, end: str, gap: str = "") -> Layout:
-    """Each call has markup of its own, inside one section."""
-    return Layout(begin, call_begin, call, call_end + gap + call_begin, call_end + end)
+def section(begin: str, call_begin: str, call: Syntax, call_end: str, end: str, gap: str = "") -> tuple[Layout, ...]:
+    """Each call has markup of its own, inside one section, which a model may forget to begin."""
+    whole = Layout(begin, call_begin, call, call_end + gap + call_begin, call_end + end)
+    return whole, slip(replace(whole, trigger=call_begin, opening=""))
 
 
 def array(trigger: str, call: Syntax, end: str = "") -> Layout:
@@ -27,7 +32,7 @@ def deepseek(tag: str) -> str:
     return "<\uff5c" + tag.replace(" ", "\u2581") + "\uff5c>"
 
 
-def deepseek_section(head: str, fence: str = "", gap: str = "") -> Layout:
+def deepseek_section(head: str, fence: str = "", gap: str = "") -> tuple[Layout, ...]:
     begin, call_begin, call_end, end = map(
         deepseek, ["tool calls begin", "tool call begin", "tool call end", "tool calls end"]
     )
@@ -35,7 +40,8 @@ def deepseek_section(head: str, fence: str = "", gap: str = "") -> Layout:
 
 
 def glm(gap: str) -> Layout:
-    call = Tagged(gap, "<arg_key>", f"</arg_key>{gap}<arg_value>", f"</arg_value>{gap}")
+    after_call = ("</tool_call>", "<tool_call>")
+    call = Tagged(gap, "<arg_key>", f"</arg_key>{gap}<arg_value>", f"</arg_value>{gap}", after_call)
     return wrapped("<tool_call>", "", call, "</tool_call>", gap)
 
 
@@ -43,12 +49,18 @@ def harmony(trigger: str, head: str) -> Layout:
     return wrapped(trigger, "", Headed(head), "", gap="<|end|><|start|>assistant")
 
 
-QWEN_PARAMETERS = Tagged(">\n", "<parameter=", ">\n", "\n</parameter>\n")
+QWEN_PARAMETERS = Tagged(
+    ">\n", "<parameter=", ">\n", "\n</parameter>\n", ("</function>", "</tool_call>", "<tool_call>", "<function=")
+)
 
 HERMES = ToolFormat(
     ("hermes", "qwen", "qwen25"),
     ("<tool_call>",),
-    (wrapped("<tool_call>", "\n", Envelope(), "\n</tool_call>", gap="\n"),),
+    (
+        wrapped("<tool_call>", "\n", Envelope(), "\n</tool_call>", gap="\n"),
+        slip(array("<tool_call>", Envelope(), "</tool_call>")),
+        slip(wrapped("<tool_call>", "```json", Envelope(), "```</tool_call>")),
+    ),
 )
 
 TOOL_FORMATS = (
@@ -64,22 +76,20 @@ TOOL_FORMATS = (
     ToolFormat(
         ("kimi_k2",),
         ("<|tool_calls_section_begin|>",),
-        (
-            section(
-                "<|tool_calls_section_begin|>",
-                "<|tool_call_begin|>",
-                Headed("functions.{name}:{id}<|tool_call_argument_begin|>"),
-                "<|tool_call_end|>",
-                "<|tool_calls_section_end|>",
-            ),
+        section(
+            "<|tool_calls_section_begin|>",
+            "<|tool_call_begin|>",
+            Headed("functions.{name}:{id}<|tool_call_argument_begin|>"),
+            "<|tool_call_end|>",
+            "<|tool_calls_section_end|>",
         ),
     ),
     ToolFormat(
         ("deepseekv3",),
         (deepseek("tool sep"), "```json"),
-        (deepseek_section("function" + deepseek("tool sep") + "{name}\n```json\n", fence="\n```", gap="\n"),),
+        deepseek_section("function" + deepseek("tool sep") + "{name}\n```json\n", fence="\n```", gap="\n"),
     ),
-    ToolFormat(("deepseekv31",), (deepseek("tool sep"),), (deepseek_section("{name}" + deepseek("tool sep")),)),
+    ToolFormat(("deepseekv31",), (deepseek("tool sep"),), deepseek_section("{name}" + deepseek("tool sep"))),
     ToolFormat(("glm47",), ("</arg_key><arg_value>",), (glm(gap=""),)),
     ToolFormat(("glm45", "glm"), ("<arg_key>",), (glm(gap="\n"),)),
     ToolFormat(
@@ -89,6 +99,8 @@ TOOL_FORMATS = (
             wrapped("<tool_call>", "\n<function=", QWEN_PARAMETERS, "</function>\n</tool_call>", gap="\n"),
             # After content, the model often leaves out the opening tag.
             wrapped("<function=", "", QWEN_PARAMETERS, "</function>", gap="\n"),
+            slip(wrapped("<tool_call>", "<function name=", QWEN_PARAMETERS, "</function></tool_call>")),
+            slip(HERMES.layouts[0]),
         ),
     ),
     ToolFormat(
@@ -104,7 +116,7 @@ TOOL_FORMATS = (
         ("granite",),
         ("<|tool_call|>",),
         # Granite 3.1 writes the second, though its template asks for the first.
-        (array("<|tool_call|>", Envelope()), array("<tool_call>", Envelope())),
+        (array("<|tool_call|>", Envelope()), array("<tool_call>", Envelope()), slip(HERMES.layouts[0])),
     ),
     HERMES,
     ToolFormat(

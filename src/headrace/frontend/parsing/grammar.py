@@ -32,7 +32,8 @@ def answer_header(lark: Lark, thinking: ReasoningFormat | None, start: Start) ->
 
 def calls_rule(lark: Lark, layouts: Sequence[Layout], tools: Sequence[Tool], parallel: bool) -> str:
     """One call or more, and nothing else."""
-    return either(f"{lark.literal(each.trigger)} {_after_trigger(lark, each, tools, parallel)}" for each in layouts)
+    offered = (each for each in layouts if not each.is_slip)
+    return either(f"{lark.literal(each.trigger)} {_after_trigger(lark, each, tools, parallel)}" for each in offered)
 
 
 def text_or_calls_rule(
@@ -45,7 +46,8 @@ def text_or_calls_rule(
         return either([f"{header} {text}", calls_rule(lark, layouts, tools, parallel)])
     for layout in bare:
         text = lark.terminal(f"{text} & ~(/\\s*/ {quoted(layout.bare)} {ANYTHING})")
-    options = [f"{lark.up_to(text, each.trigger)} {_after_trigger(lark, each, tools, parallel)}" for each in marked]
+    offered = (each for each in marked if not each.is_slip)
+    options = [f"{lark.up_to(text, each.trigger)} {_after_trigger(lark, each, tools, parallel)}" for each in offered]
     return either([text, *options, *([calls_rule(lark, bare, tools, parallel)] if bare else [])])
 
 

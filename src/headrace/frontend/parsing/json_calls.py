@@ -2,19 +2,21 @@
 
 import re
 from dataclasses import dataclass
-from string import hexdigits
+from typing import Any
 
+from headrace.contract.sampling import JSON_WHITESPACE
+from headrace.frontend.parsing.arguments import Spelling, arguments_rule
 from headrace.frontend.parsing.declarations import Call, NotACall
+from headrace.frontend.parsing.json_repair import QUOTES, copy_value, read_key, repaired
 from headrace.frontend.parsing.lark import Lark, quoted
-from headrace.frontend.parsing.reader import Reader, Reading, Sink, discard
-from headrace.frontend.parsing.schema import Tool, whole_schema
-from headrace.frontend.parsing.values import literal, to_json, typed
+from headrace.frontend.parsing.reader import END, Reader, Reading, Sink, discard
+from headrace.frontend.parsing.schema import Tool
+from headrace.frontend.parsing.values import to_json, typed
 
-INSIDE_STRING = re.compile(r'[^"\\\x00-\x1f]*')
-BETWEEN_STRINGS = re.compile(r'[^"{}\[\]<`]*')
-SCALAR = re.compile(r"[\w.+-]*")
-CLOSER = {"{": "}", "[": "]"}
-ARGUMENT_KEYS = ("arguments", "parameters")
+BEFORE_NAME = re.compile(r"[\s,{]*")  # Qwen2.5's prompt shows doubled braces, and OpenAI's calls are nested
+BEFORE_KEY = re.compile(r"[\s,]*")
+ARGUMENT_KEYS = ("arguments", "parameters", "args")
+ANY_KEY = r'/"[^"\\\x00-\x1f]*"/'
 CALL_ID = "[A-Za-z0-9]{1,9}"
 
 
@@ -30,28 +32,28 @@ class Envelope:
         if (yield from reader.choose("{")) is None:
             raise NotACall
         early: list[str] = []  # arguments that come before the name
+        beside: list[str] = []  # arguments that stand beside the name, with no object of their own
         has_arguments = False
-        while (yield from reader.skip_blanks()) == '"':
-            key = yield from _read_string(reader)
-            yield from reader.choose(":")
+        while (key := (yield from _read_envelope_key(reader, call))) is not None:
             first = yield from reader.skip_blanks()
-            if key == "name" and first == '"' and not call.name:
-                call.start((yield from _read_string(reader)))
-                if early:
+            if key in ("name", "function") and not call.name:
+                if first in QUOTES:
+                    call.start((yield from read_key(reader)).encode(errors="replace").decode())
                     call.write("".join(early))
             elif key in ARGUMENT_KEYS and not has_arguments:
                 has_arguments = True
-                yield from _copy_arguments(reader, call.write if call.name else early.append)
+                yield from copy_arguments(reader, call.write if call.name else early.append, call)
             elif call.name or key in ("type", "id"):
-                yield from _copy_value(reader, discard)
+                value: list[str] = []
+                yield from copy_value(reader, value.append, call.layout.tags)
+                if key in call.declared:
+                    beside.append(f"{to_json(key)}: {''.join(value)}")
             else:
                 raise NotACall
-            yield from reader.choose(",")
         if not call.name:
             raise NotACall
-        yield from reader.accept("}")
         if not has_arguments:
-            call.write("{}")
+            call.write("{" + ", ".join(beside) + "}")
 
     def rule(self, lark: Lark, tool: Tool) -> str:
         # The lexer never backs up, so a longer lexeme would shut out a JSON reply that is allowed in the call's place.
@@ -59,7 +61,7 @@ class Envelope:
         name, key = quoted(to_json(tool.name)), quoted(to_json(self.arguments_key))
         head = rf'"{{" "\"name\"" ":" " "? {name} "," " "? {key} ":" " "?'
         tail = f'/, "id": "{CALL_ID}"/? "}}"' if self.has_id else '"}"'
-        return f"{head} {lark.json(whole_schema(tool), tool.strict)} {tail}"
+        return f"{head} {_object_rule(lark, tool)} {tail}"
 
 
 @dataclass(frozen=True)
@@ -73,80 +75,63 @@ class Headed:
         yield from reader.choose(before)
         yield from reader.skip_blanks()
         name = yield from reader.span(re.compile(rf"[^\s<\[{{{re.escape(after[0])}]*"))
-        ahead = yield from reader.find(["{", *call.layout.endings], discard)  # ids and content types tell nothing
-        call.start(name)
-        if ahead == "{":
-            yield from _copy_value(reader, call.write)
-        else:
+        # Ids and content types tell nothing.
+        ahead = yield from reader.find(["{", '"{', *call.layout.endings], discard)
+        if ahead == END or ahead in call.layout.endings:
+            call.start(name)
             call.write("{}")
+        elif name.isdigit() and name not in call.tools:  # Kimi K2 may write only the call's number
+            parts: list[str] = []
+            yield from copy_arguments(reader, parts.append, call)
+            call.start(_only_tool_that_takes("".join(parts), call) or name)
+            call.write("".join(parts))
+        else:
+            call.start(name)
+            yield from copy_arguments(reader, call.write, call)
 
     def rule(self, lark: Lark, tool: Tool) -> str:
         parts = (lark.literal(part.replace("{name}", tool.name)) for part in self.markup.split("{id}"))
-        return f"{f' /{CALL_ID}/ '.join(parts)} {lark.json(whole_schema(tool), tool.strict)}"
+        return f"{f' /{CALL_ID}/ '.join(parts)} {_object_rule(lark, tool)}"
 
 
-def _copy_arguments(reader: Reader, sink: Sink) -> Reading[None]:
+def copy_arguments(reader: Reader, sink: Sink, call: Call) -> Reading[None]:
     """Some models write the object inside a string, or null for no arguments."""
-    if (yield from reader.peek()) == "{":
-        yield from _copy_value(reader, sink)
+    if (yield from reader.skip_blanks()) == "{":
+        yield from copy_value(reader, sink, call.layout.tags)
         return
     parts: list[str] = []
-    yield from _copy_value(reader, parts.append)
+    yield from copy_value(reader, parts.append, call.layout.tags)
     value = typed("".join(parts), set())
-    value = typed(value, set()) if isinstance(value, str) else value
-    sink(to_json(value) if isinstance(value, dict) else "{}")
-
-
-def _copy_value(reader: Reader, sink: Sink) -> Reading[None]:
-    first = yield from reader.peek()
-    if first == '"':
-        yield from _copy_string(reader, sink)
-    elif first in CLOSER:
-        yield from _copy_container(reader, sink)
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        sink(repaired(value.encode(errors="backslashreplace").decode()))
     else:
-        yield from reader.stream(SCALAR, sink)
+        sink("{}")
 
 
-def _copy_container(reader: Reader, sink: Sink) -> Reading[None]:
-    closers: list[str] = []
-    while True:
-        ahead = yield from reader.stream(BETWEEN_STRINGS, sink)
-        if ahead == '"':
-            yield from _copy_string(reader, sink)
-        elif ahead in CLOSER:
-            closers.append(CLOSER[ahead])
-            sink((yield from reader.character()))
-        else:
-            # At anything else, such as the call's closing tag, the model has forgotten a bracket.
-            yield from reader.accept(closers[-1])
-            sink(closers.pop())
-            if not closers:
-                return
+def _object_rule(lark: Lark, tool: Tool) -> str:
+    """llguidance enforces more of an object than `arguments_rule` does, but only in the schema's order."""
+    if tool.strict or len(tool.argument_names) < 2:
+        return lark.json_part(tool.schema, tool.schema)
+    blanks = f"{lark.terminal(f'/{JSON_WHITESPACE}/')}?"
+
+    def value(schema: Any) -> str:
+        return f'{blanks} ":" {blanks} {lark.json_part(schema, tool.schema)}'
+
+    spelling = Spelling(to_json, ANY_KEY, value, separator=f'{blanks} "," {blanks}')
+    return f'"{{" {blanks} {arguments_rule(lark, tool, spelling)} {blanks} "}}"'
 
 
-def _copy_string(reader: Reader, sink: Sink) -> Reading[None]:
-    sink((yield from reader.character()))
-    while True:
-        yield from reader.stream(INSIDE_STRING, sink)
-        character = yield from reader.character()
-        if character == '"':
-            sink(character)
-            return
-        if character == "\\":
-            escaped = yield from reader.character()
-            while escaped[0] == "u" and len(escaped) < 5 and (yield from reader.peek()) in hexdigits:
-                escaped += yield from reader.character()
-            # Models write \', \d and C:\users, which JSON lacks.
-            is_json = len(escaped) == 5 or escaped in '"\\/bfnrt'
-            sink(character + escaped if is_json else to_json(character + escaped)[1:-1])
-        else:
-            sink(to_json(character)[1:-1])  # a raw line break or tab
+def _read_envelope_key(reader: Reader, call: Call) -> Reading[str | None]:
+    if (yield from reader.stream(BEFORE_KEY if call.name else BEFORE_NAME, discard)) in QUOTES:
+        key: str | None = yield from read_key(reader)
+    else:
+        key = yield from reader.accept("name", *ARGUMENT_KEYS)
+    if key is not None:
+        yield from reader.choose(":")
+    return key
 
 
-def _read_string(reader: Reader) -> Reading[str]:
-    parts: list[str] = []
-    yield from _copy_string(reader, parts.append)
-    try:
-        return str(literal("".join(parts))).encode(errors="replace").decode()
-    except ValueError:
-        return ""
+def _only_tool_that_takes(arguments: str, call: Call) -> str | None:
+    keys = set(typed(arguments, set()))
+    fitting = [name for name, tool in call.tools.items() if keys.issubset(tool.argument_names)]
+    return fitting[0] if len(fitting) == 1 else None

@@ -3,10 +3,11 @@
 import re
 from typing import Any
 
+from headrace.frontend.parsing.arguments import Spelling, arguments_rule
 from headrace.frontend.parsing.declarations import Call, NotACall
 from headrace.frontend.parsing.lark import Lark, either, quoted
-from headrace.frontend.parsing.reader import Reader, Reading, Sink
-from headrace.frontend.parsing.schema import Tool, properties, standalone
+from headrace.frontend.parsing.reader import BLANKS, END, Reader, Reading, Sink
+from headrace.frontend.parsing.schema import Tool
 from headrace.frontend.parsing.values import python_constants, to_json, typed
 
 NAME = re.compile(r"[\w.-]*")
@@ -23,32 +24,40 @@ class Pythonic:
         if not (yield from reader.accept("(")):
             raise NotACall
         call.start(name)
+        by_position = iter(call.declared)
         while True:
-            key = (yield from reader.span(KEY)).strip()
-            named = yield from reader.accept("=")
-            text = yield from _read_expression(reader)
-            if named:  # JSON has no place for a positional argument
-                call.write_key(to_json(key))
-                call.write(to_json(_value(text.strip(), call.types(key))))
+            key = yield from reader.span(KEY)
+            if (yield from reader.accept("=")):
+                _write_argument(call, key.strip(), (yield from _read_expression(reader)))
+            elif (text := key + (yield from _read_expression(reader))).strip():
+                _write_positional(call, next(by_position, None), text)
             if not (yield from reader.accept(",")):
                 break
         yield from reader.accept(")")
         call.close_keys()
 
     def rule(self, lark: Lark, tool: Tool) -> str:
-        head = quoted(f"{tool.name}(")
-        if (listed := properties(tool)) is None:
-            argument = lark.rule(f'/[A-Za-z_][A-Za-z0-9_]*=/ ({lark.json({}, False)} | "True" | "False" | "None")')
-            return f'{head} ({argument} (", " {argument})*)? ")"'
-        # From the last argument backwards: what may follow if nothing was written yet, and if something was.
-        first = later = '")"'
-        for key, schema, required in reversed(listed):
-            value = lark.json(standalone(schema, tool.parameters), tool.strict)
-            value = either([value, *map(quoted, python_constants(schema, tool.parameters))])
-            argument = lark.rule(f"{quoted(f'{key}=')} {value} {later}")
-            first = argument if required else lark.rule(f"{argument} | {first}")
-            later = lark.rule(f'", " {argument}' if required else f'", " {argument} | {later}')
-        return f"{head} {first}"
+        def value(schema: Any) -> str:
+            return either([lark.json_part(schema, tool.schema), *map(quoted, python_constants(schema, tool.schema))])
+
+        spelling = Spelling("{}=".format, "/[A-Za-z_][A-Za-z0-9_]*=/", value, separator='", "')
+        return f'{quoted(f"{tool.name}(")} {arguments_rule(lark, tool, spelling)} ")"'
+
+
+def _write_argument(call: Call, key: str, text: str) -> None:
+    call.write_key(to_json(key))
+    call.write(to_json(_value(text.strip(), call.types(key))))
+
+
+def _write_positional(call: Call, key: str | None, text: str) -> None:
+    """It is the argument that the tool declares in that place, or else an object of all the arguments."""
+    value = typed(text.strip().removeprefix("**"), set())
+    if isinstance(value, dict) and (key is None or "object" not in call.types(key)):
+        for name, each in value.items():
+            call.write_key(to_json(str(name)))
+            call.write(to_json(each))
+    elif key is not None:
+        _write_argument(call, key, text)
 
 
 def _value(text: str, types: set[str]) -> Any:
@@ -66,7 +75,7 @@ def _read_expression(reader: Reader) -> Reading[str]:
         ahead = yield from reader.stream(BETWEEN_STRINGS, parts.append)
         if ahead in "\"'":
             yield from _copy_string(reader, parts.append)
-        elif depth == 0 and ahead in ",)]}":
+        elif ahead == END or (depth == 0 and ahead in ",)]}"):
             return "".join(parts)
         else:
             depth += (ahead in "([{") - (ahead in ")]}")
@@ -74,9 +83,18 @@ def _read_expression(reader: Reader) -> Reading[str]:
 
 
 def _copy_string(reader: Reader, sink: Sink) -> Reading[None]:
+    """Escapes what Python would refuse: a raw line break, and a quote after which no call could go on."""
     mark = yield from reader.peek()
     quote = (yield from reader.accept(mark, mark * 3)) or mark
     sink(quote)
-    while (found := (yield from reader.until([quote, "\\"], sink))) != quote:
-        sink(found + (yield from reader.character()))
+    while (found := (yield from reader.until([quote, "\\", "\n"], sink))) != END:
+        if found == "\n":
+            sink("\\n")
+        elif found == "\\":
+            sink(found + (yield from reader.character()).replace(END, found))
+        else:
+            blanks = yield from reader.span(BLANKS)
+            if (yield from reader.peek()) in (*",:)]}", END):
+                break
+            sink(f"\\{mark}" * len(quote) + blanks.replace("\n", "\\n"))
     sink(quote)

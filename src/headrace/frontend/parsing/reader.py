@@ -1,8 +1,8 @@
 """Reads text that is still arriving.
 
 Each read is a generator that yields until the text so far decides its result. Code that is written with
-`yield from` therefore reads like a parser of the whole text, and cannot tell where that was cut. When the text
-ends, the generator is simply not resumed.
+`yield from` therefore reads like a parser of the whole text, and cannot tell where that was cut. A text that is
+cut off is simply not read further. One that ends by itself is closed, and from then on every read finds `END`.
 """
 
 import re
@@ -17,6 +17,7 @@ Sink = Callable[[str], object]
 
 TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")  # whatever a tokenizer may hold as one added token
 BLANKS = re.compile(r"\s*")
+END = "\udfff"  # a lone surrogate, which no decoded text holds
 
 
 def discard(text: str) -> None:
@@ -33,6 +34,7 @@ class Reader:
 
     def __init__(self) -> None:
         self.tape: list[str] | None = None  # while this is a list, it gets a copy of all that is read
+        self.closed = False
         self._text = ""
         self._at = 0
 
@@ -43,19 +45,34 @@ class Reader:
     def feed(self, text: str) -> None:
         self._text, self._at = self.unread + text, 0
 
+    def close(self) -> None:
+        self.closed = True
+
+    def look_ahead(self, reading: Reading[Result]) -> Reading[Result]:
+        """The result of a reading, whose text is then unread again."""
+        outer = self.tape
+        taken = self.tape = []
+        result = yield from reading
+        self._text, self._at, self.tape = "".join(taken) + self.unread, 0, outer
+        return result
+
     def peek(self) -> Reading[str]:
         while self._at == len(self._text):
+            if self.closed:
+                return END
             yield
         return self._text[self._at]
 
     def character(self) -> Reading[str]:
-        yield from self.peek()
+        if (yield from self.peek()) == END:
+            return END
         return self._take(self._at + 1)
 
     def stream(self, run: re.Pattern[str], sink: Sink) -> Reading[str]:
         """Reads a `run` of the form `[...]*`, and returns the character after it, which stays unread."""
         while True:
-            yield from self.peek()
+            if (yield from self.peek()) == END:
+                return END
             if (match := run.match(self._text, self._at)) and match.end() > self._at:
                 sink(self._take(match.end()))
             if self._at < len(self._text):
@@ -75,7 +92,7 @@ class Reader:
             ahead = self._text[self._at : self._at + max(map(len, options), default=0)]
             found = max((option for option in options if ahead.startswith(option)), key=len, default=None)
             undecided = any(option != ahead and option.startswith(ahead) for option in options)
-            if not undecided:
+            if self.closed or not undecided:
                 return found
             yield
 
@@ -100,13 +117,15 @@ class Reader:
         longest = max(map(len, markers), default=0)
         initials = {marker[0] for marker in markers}
         while True:
-            while initials.isdisjoint(self.unread):  # as for most tokens
+            while not self.closed and initials.isdisjoint(self.unread):  # as for most tokens
                 if text := self._take(len(self._text)):
                     sink(text)
                 yield
             offset = max(self._at, len(self._text) - longest)
             tail = self._text[offset:]
             safe = offset + min((start_of_partial_match(tail, marker) for marker in markers), default=len(tail))
+            if self.closed:
+                safe = len(self._text)
             match = pattern.search(self._text, self._at)
             if match and match.start() >= safe:
                 match = None  # an earlier or a longer marker may yet be completed
@@ -114,12 +133,14 @@ class Reader:
                 sink(text)
             if match:
                 return match[0]
+            if self.closed:
+                return END
             yield
 
     def until(self, markers: Sequence[str], sink: Sink) -> Reading[str]:
         """Like `find`, but reads the marker too."""
         marker = yield from self.find(markers, sink)
-        return self._take(self._at + len(marker))
+        return END if marker == END else self._take(self._at + len(marker))
 
     def _take(self, end: int) -> str:
         text, self._at = self._text[self._at : end], end

@@ -1,11 +1,15 @@
 """What a tool's JSON schema says about its arguments."""
 
+import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
 from headrace.contract.errors import RequestError
+from headrace.frontend.schemas import enforceable
 
 Schema = dict[str, Any]
 
@@ -16,10 +20,7 @@ TYPE_NAMES = (
     (list | tuple, "array"),
     (dict, "object"),
 )
-PLAIN_OBJECT_KEYWORDS = frozenset(
-    {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}
-)
-ROOT = "#/$defs/tool"
+REFERENCE = re.compile(r'"\$ref": "#/\$defs/(\w+)"')
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,33 @@ class Tool:
     name: str
     parameters: dict[str, Any]
     strict: bool = False
+
+    @cached_property
+    def schema(self) -> Schema:
+        """What a grammar can enforce of the parameters. The functions below take only parts of this."""
+        given = {keyword: value for keyword, value in self.parameters.items() if value is not None}  # null is unset
+        try:
+            return enforceable({"type": "object"} | given, self.strict).schema
+        except RequestError as error:
+            raise RequestError(f"The tool {self.name} cannot be used. {error}") from None
+
+    @cached_property
+    def branches(self) -> list[Schema]:
+        """The plain objects that the arguments may be."""
+        found = alternatives(self.schema, self.schema)
+        return [branch for branch in found if "object" in types(branch, self.schema)]
+
+    @property
+    def argument_names(self) -> list[str]:
+        return list(dict.fromkeys(key for branch in self.branches for key in branch.get("properties", ())))
+
+    def argument_types(self, key: str) -> set[str]:
+        """Empty if the schema does not say."""
+        schemas = [branch["properties"][key] for branch in self.branches if key in branch.get("properties", ())]
+        if not schemas:
+            for branch in self.branches:
+                schemas += [branch.get("additionalProperties", True), *branch.get("patternProperties", {}).values()]
+        return types({"anyOf": [schema for schema in schemas if schema is not False]}, self.schema)
 
 
 def type_of(value: Any) -> str:
@@ -57,74 +85,35 @@ def listed_values(schema: Schema) -> list[Any] | None:
     return values if isinstance(values, list) else None
 
 
+def declared_types(schema: Schema) -> list[str]:
+    declared = schema.get("type", [])
+    return declared if isinstance(declared, list) else [declared]
+
+
 def types(schema: Any, root: Schema) -> set[str]:
     """The JSON types that a value may have, counting integers as numbers. Empty if the schema does not say."""
     found: set[str] = set()
     for alternative in alternatives(schema, root):
         if (values := listed_values(alternative)) is not None:
             found.update(map(type_of, values))
-        elif declared := alternative.get("type"):
-            names = declared if isinstance(declared, list) else [declared]
-            found.update("number" if name == "integer" else str(name) for name in names)
+        elif names := declared_types(alternative):
+            found.update("number" if name == "integer" else name for name in names)
         else:
             return set()
     return found
 
 
-def argument_types(parameters: Schema, key: str) -> set[str]:
-    for alternative in alternatives(parameters, parameters):
-        if isinstance(declared := alternative.get("properties"), dict) and key in declared:
-            return types(declared[key], parameters)
-    return types(parameters.get("additionalProperties"), parameters)
-
-
-def properties(tool: Tool) -> list[tuple[str, Any, bool]] | None:
-    """Each argument's name and schema, and whether it is required. None if the tool takes any arguments."""
-    schema = _without_nulls(next(alternatives(tool.parameters, tool.parameters), {}))
-    declared, required = schema.get("properties", {}), schema.get("required", [])
-    if schema.get("type", "object") != "object":
-        raise RequestError(f"The parameters of the tool {tool.name} must have the type object.")
-    if not isinstance(declared, dict) or not all(isinstance(value, dict | bool) for value in declared.values()):
-        raise RequestError(f"The properties of the tool {tool.name} must map names to schemas.")
-    if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
-        raise RequestError(f"The required arguments of the tool {tool.name} must be a list of names.")
-    if "properties" not in schema and not required and schema.get("additionalProperties") is not False:
-        return None
-    undeclared: Schema = {key: {} for key in required if key not in declared}
-    return [(key, value, key in required) for key, value in (declared | undeclared).items()]
-
-
-def whole_schema(tool: Tool) -> Schema:
-    """The schema of the arguments object. Where it is silent about other keys, a function has no use for them."""
-    schema = {"type": "object"} | _without_nulls(tool.parameters)
-    listed = properties(tool)
-    if listed is not None and schema.keys() <= PLAIN_OBJECT_KEYWORDS:
-        return schema | {"properties": {key: value for key, value, _ in listed}, "additionalProperties": False}
-    return schema
-
-
 def standalone(schema: Any, root: Schema) -> Schema:
-    """A part of `root` as a schema of its own, whose references still lead where they did."""
-    moved = _rebased(schema)
-    if moved == schema:
-        return {"allOf": [schema]}
-    return {"allOf": [moved], "$defs": {"tool": _rebased(_without_nulls(root))}}
-
-
-def _without_nulls(root: Schema) -> Schema:
-    """Clients write null for the keywords that they leave unset."""
-    return {keyword: value for keyword, value in root.items() if value is not None and keyword != "$id"}
-
-
-def _rebased(node: Any) -> Any:
-    if isinstance(node, list):
-        return [_rebased(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    moved = {key: _rebased(value) for key, value in node.items()}
-    if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
-        moved["$ref"] = ROOT + reference[1:]
-    return moved
+    """A part of `root` as a schema of its own, with the definitions that it needs."""
+    part = {keyword: value for keyword, value in schema.items() if keyword != "$defs"} if schema is not True else {}
+    definitions: Schema = {}
+    pending = [part]
+    while pending:
+        for name in REFERENCE.findall(json.dumps(pending.pop())):
+            if name not in definitions and name in root.get("$defs", ()):
+                definitions[name] = root["$defs"][name]
+                pending.append(definitions[name])
+    return part | {"$defs": definitions} if definitions else part
 
 
 def _follow(reference: str, root: Schema) -> Any:

@@ -53,6 +53,6 @@ def typed(text: str, allowed: set[str]) -> Any:
 def python_constants(schema: Any, root: Schema) -> Iterator[str]:
     """`True`, `False` and `None`, as far as the schema allows them."""
     for alternative in alternatives(schema, root):
-        allowed = types(alternative, root) & {"boolean", "null"}
+        allowed = (types(alternative, root) or {"boolean", "null"}) & {"boolean", "null"}
         values = listed_values(alternative) or JSON_CONSTANTS.values()
         yield from (str(value) for value in values if type_of(value) in allowed)
