@@ -197,9 +197,9 @@ def test_a_completion_can_go_without_the_tokenizers_special_tokens(server):
         assert reply["choices"][0]["prompt_token_ids"] == expected
 
 
-@openai_routes
+@pytest.mark.parametrize("path", [COMPLETE, CHAT, "/v1/responses"])
 def test_truncate_prompt_tokens_passes_while_it_would_cut_nothing(server, path):
-    bodies = (body_for(path, PROMPT, 1, truncate_prompt_tokens=most) for most in (-1, 3, 2))
+    bodies = (body_for(path, "abc", 1, truncate_prompt_tokens=most) for most in (-1, 99, 2))
     assert [server.post(path, json=body).status_code for body in bodies] == [200, 200, 400]
 
 

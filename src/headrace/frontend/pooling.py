@@ -86,7 +86,7 @@ class PoolingFields(Fields):
         rows = zip(prompts, self._rids(len(prompts)), self._adapters(len(prompts)), strict=True)
         requests = [GenerationRequest(each, sampling, name, rid=rid, adapter=own, **common) for each, rid, own in rows]
         jobs = frontend.validator.jobs(requests, bounded)
-        refuse_truncation(jobs, self.truncate_prompt_tokens)
+        refuse_truncation([job.prompt for job in jobs], self.truncate_prompt_tokens)
         return jobs
 
     def jobs(self, frontend: Frontend, name: str, inputs: Sequence[Input], bounded: bool = True) -> list[Job]:

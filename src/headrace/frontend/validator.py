@@ -265,9 +265,9 @@ class Validator:
         )
 
 
-def refuse_truncation(jobs: Sequence[Job], most: int | None) -> None:
+def refuse_truncation(prompts: Sequence[list[int]], most: int | None) -> None:
     """For a model that generates, `truncate_prompt_tokens` passes only where it would cut nothing."""
-    if most is not None and 0 < most < (longest := max(len(job.prompt) for job in jobs)):
+    if most is not None and 0 < most < (longest := max(map(len, prompts))):
         raise RequestError(
-            f"truncate_prompt_tokens is {most}, but a prompt has {longest} tokens. Only pooling models' are cut."
+            f"truncate_prompt_tokens is {most}, but a prompt has {longest} tokens, and this route cuts none."
         )

@@ -17,6 +17,7 @@ from headrace.frontend.native import GenerateBody
 from headrace.frontend.parsing import CallArguments, CallStart, Content, Event, Reasoning
 from headrace.frontend.replies import NativeReplies
 from headrace.frontend.request import GenerationRequest, Logprobs
+from headrace.frontend.validator import refuse_truncation
 from headrace.server.bodies import takes
 from headrace.server.openai import OpenAIBody, OpenAIReplies, logprob_entry
 from headrace.server.respond import GenerationResponse
@@ -63,6 +64,7 @@ class ChatBody(OpenAIBody, TemplateFields):
             sampling = sampling.model_copy(update={"max_thinking_tokens": self.thinking_budget})
         logprobs = Logprobs(self.top_logprobs) if self.logprobs else None
         (token_ids, media), output = text.chat().prepare(self, self.input_ids, sampling.constraints)
+        refuse_truncation([token_ids], self.truncate_prompt_tokens)
         field = "messages" if self.input_ids is None else "input_ids"
         [request] = self.routed([self.request(token_ids, field, sampling, logprobs)])
         return replace(request, chat=output, media=media)
@@ -186,5 +188,5 @@ class ChatReplies(OpenAIReplies):
 @router.post("/v1/chat/completions")
 @takes(ChatBody)
 def chat(frontend: Frontend, body: ChatBody) -> Response:
-    jobs = body.jobs(frontend, [body.chat_request(frontend.text)])
+    jobs = frontend.validator.jobs([body.chat_request(frontend.text)])
     return GenerationResponse(frontend, jobs, ChatReplies(body, frontend))

@@ -13,6 +13,7 @@ from headrace.frontend.detokenizer import Detokenizer
 from headrace.frontend.fields import Batch, Count, TokenIds, TopLogprobs
 from headrace.frontend.request import GenerationRequest, Logprobs
 from headrace.frontend.tokenizer import Tokenizer
+from headrace.frontend.validator import refuse_truncation
 from headrace.server.bodies import takes
 from headrace.server.openai import OpenAIBody, OpenAIReplies, id_as_token
 from headrace.server.respond import GenerationResponse
@@ -161,4 +162,6 @@ class CompletionReplies(OpenAIReplies):
 @router.post("/v1/completions")
 @takes(CompletionBody)
 def complete(frontend: Frontend, body: CompletionBody) -> Response:
-    return GenerationResponse(frontend, body.jobs(frontend, body.requests()), CompletionReplies(body, frontend))
+    jobs = frontend.validator.jobs(body.requests())
+    refuse_truncation([job.prompt for job in jobs], body.truncate_prompt_tokens)
+    return GenerationResponse(frontend, jobs, CompletionReplies(body, frontend))

@@ -33,10 +33,9 @@ from headrace.frontend.fields import (
 )
 from headrace.frontend.limits import MAX_CHOICES
 from headrace.frontend.replies import cached_tokens_details
-from headrace.frontend.request import GenerationRequest, Job, Logprobs, processor_names
+from headrace.frontend.request import GenerationRequest, Logprobs, processor_names
 from headrace.frontend.routed import RoutedFields
 from headrace.frontend.tokenizer import Tokenizer
-from headrace.frontend.validator import refuse_truncation
 from headrace.server.structured import Asked, StructuredFields
 
 UNSET = -1  # vLLM's spelling, for a seed or a budget
@@ -90,11 +89,6 @@ class OpenAIBody(CommonSampling, RoutedFields, StructuredFields):
         if self.best_of > self.n:
             raise ValueError("best_of above n is not supported. Ask for that many with n and logprobs, and choose")
         return self
-
-    def jobs(self, frontend: Frontend, requests: list[GenerationRequest]) -> list[Job]:
-        jobs = frontend.validator.jobs(requests)
-        refuse_truncation(jobs, self.truncate_prompt_tokens)
-        return jobs
 
     def sampling(self, max_tokens: int | None, defaults: Mapping[str, Any]) -> SamplingFields:
         """The route's `defaults` do not count as set, since the operator's come before them."""
