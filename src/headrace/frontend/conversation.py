@@ -7,9 +7,8 @@ from pydantic_core import to_json
 
 from headrace.frontend.attachments import Attachment
 from headrace.frontend.fields import TILING_FIELDS, Count, Fields, Many, Verbatim, or_string
-from headrace.frontend.limits import MAX_GRAMMAR_LENGTH, MAX_MESSAGES, MAX_TOOL_COPIES, MAX_TOOLS
+from headrace.frontend.limits import MAX_GRAMMAR_LENGTH, MAX_MESSAGES, MAX_TOOLS
 from headrace.frontend.parsing import Tool
-from headrace.frontend.parsing.schema import alternatives
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # each is some client's and some template's name for it
 
@@ -92,13 +91,6 @@ class Function(Fields):
     name: Annotated[str, Field(max_length=256, pattern=r"^[\w.-]+$")]  # what every format can spell
     parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
     strict: bool = False
-
-    def copied_bytes(self) -> int:
-        """Where each argument has a grammar of its own, one with a reference needs a copy of the whole schema."""
-        if b'"$ref"' not in (source := to_json(self.parameters)):
-            return 0
-        arguments = next(alternatives(self.parameters, self.parameters), {}).get("properties")
-        return len(source) * len(arguments) if isinstance(arguments, dict) else 0
 
 
 class ToolSpec(Verbatim):
@@ -223,8 +215,6 @@ class Conversation(Fields):
             raise ValueError("tools has two functions of one name")
         if (size := sum(len(to_json(tool.given)) for tool in self.tools)) > MAX_GRAMMAR_LENGTH:
             raise ValueError(f"tools has {size} bytes as JSON, and may have {MAX_GRAMMAR_LENGTH}")
-        if (size := sum(tool.function.copied_bytes() for tool in self.tools)) > MAX_TOOL_COPIES:
-            raise ValueError(f"tools with a $ref have {size} bytes times their arguments, over {MAX_TOOL_COPIES}")
         if isinstance(self.tool_choice, AllowedChoice):
             allowed = {tool.function.name for tool in self.tool_choice.allowed_tools.tools}
             if unknown := allowed.difference(names):

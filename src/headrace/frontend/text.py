@@ -51,7 +51,7 @@ class ModelText:
         self._attachments = None
         if open_speller and self._tokenizer:
             self._attachments = Attachments(flags, self._tokenizer, open_speller, trusted)
-        sources = choose_templates(flags.chat_template or (self.pooling and self.pooling.template), saved)
+        sources = choose_templates(flags.chat_template or (self.pooling.template if self.pooling else None), saved)
         if sources.default is None:
             sources = sources._replace(default=USUAL_TEMPLATES.get(str(self.config.get("model_type"))))
         # Templates beside towers are written for transformers' processors, which add a BOS that is left out.
