@@ -139,7 +139,9 @@ class Flags(Struct, frozen=True, kw_only=True):
     served_model_name: Annotated[
         str | None, section("Requests"), about("the name in /v1/models; by default the model path")
     ] = None
-    chat_template: Annotated[str | None, about("a Jinja file to use in place of the tokenizer's template")] = None
+    chat_template: Annotated[
+        str | None, about("a Jinja file, a JSON file in SGLang's form, or a template's name, in place of the tokenizer's")
+    ] = None
     reasoning_parser: Annotated[str, about("the format of the model's reasoning, or none")] = "auto"
     tool_call_parser: Annotated[str, about("the format of the model's tool calls")] = "auto"
     logits_processors: Annotated[dict[str, Any], about("processors that requests may name")] = {}
