@@ -32,6 +32,16 @@ def test_sglangs_spellings_prefixes_and_suffixes_are_understood(flags_of):
     assert flags.disable_decode_cuda_graph and flags.speculative_algorithm == "NGRAM"
 
 
+def test_a_list_flag_that_is_repeated_loses_no_value(flags_of):
+    assert flags_of("m --lora-paths a=x b=y --lora-paths c=z").lora_paths == ["a=x", "b=y", "c=z"]
+
+
+def test_two_spellings_of_a_flag_must_agree():
+    assert resolve_flags({"model": "m", "model_path": "m"}).model_path == "m"
+    with pytest.raises(StartupError, match="--model-path is given twice"):
+        resolve_flags({"model": "m", "model_path": "other"})
+
+
 def test_flags_that_only_tune_get_one_warning(flags_of, caplog):
     flags_of("m --attention-backend fa3 --enable-torch-compile")
     [warning] = caplog.messages
@@ -76,6 +86,7 @@ def test_eagle_without_a_head_is_the_models_own_mtp_layer(flags_of):
         ("m --max-lora-rank 8", "--max-lora-rank has no effect without --enable-lora"),
         ("m --dtype bfloat61", "--dtype cannot be 'bfloat61'.* Did you mean bfloat16"),
         ("m --kv-cache-dtype fp8_e5m2", "it is one of auto, fp8_e4m3"),
+        ("m --allowed-hosts https://example.com", "is not a host's name"),
         ("m --api-key=", "--api-key cannot be that"),
         ("m --allowed-origins https://example.com/", "is not an origin"),
         ("m --tokenizer-mode slow", "--tokenizer-mode slow is not supported"),

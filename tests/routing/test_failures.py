@@ -101,6 +101,33 @@ def test_a_worker_that_gains_a_key_or_fails_is_not_named_to_a_stranger(mock):
         assert [each["url"] for each in stranger.get("/workers").json()["workers"]] == [None]
 
 
+def test_a_worker_that_was_away_during_an_update_with_no_version_stays_out(mock, caplog):
+    present, away = mock(age=0, digests={}), mock(age=1000, digests={})
+    with route_in_process(present.url, away.url) as router:
+        healthy, away.on_health = away.on_health, Exchange.vanish
+        wait_until(lambda: router.health() == [True, False])
+        router.ask("/update_weights_from_distributed")
+        away.on_health = healthy
+        wait_until(lambda: "has missed an update" in caplog.text)
+        assert [router.ask("/generate") for _ in range(2)] == [{"from": present.url}] * 2
+        away.info["age"] = 0
+        wait_until(lambda: all(router.health()))
+
+
+def test_a_worker_that_is_too_busy_for_health_checks_but_streams_stays_up(mock, caplog):
+    def stream_through_two_checks(exchange):
+        exchange.begin(200, {"content-type": "text/event-stream", "connection": "close"})
+        busy.on_health = Exchange.hang
+        wait_until(lambda: exchange.wfile.write(b"data: 1\n\n") and len(busy.abandoned) > 1)
+        busy.on_health = lambda exchange: exchange.reply(None)
+        exchange.vanish()
+
+    busy = mock(stream_through_two_checks)
+    with route_in_process(busy.url, "--health-check-timeout-secs", 0.5) as router:
+        assert router.post("/generate", json={}).text.endswith("data: 1\n\n")
+    assert "is down" not in caplog.text
+
+
 def test_an_order_that_only_some_carry_out_fails_and_names_them(mock):
     obedient, refusing = mock(), mock(lambda exchange: exchange.reply({"message": "No room."}, 400))
     with route_in_process(obedient.url, refusing.url) as router:

@@ -1,5 +1,7 @@
 """The router in front of real servers."""
 
+from contextlib import ExitStack
+
 import psutil
 import pytest
 
@@ -130,6 +132,21 @@ def test_a_worker_that_is_killed_under_load_fails_only_its_stream_and_may_come_b
             assert reborn.load()["cached_tokens"] == 32
         routing.terminate()
         assert routing.wait(30) == 0
+
+
+def test_a_worker_that_missed_an_update_stays_out_until_it_has_caught_up(tiny_llama, workers, caplog):
+    update = {"model_path": str(tiny_llama)}
+    with ExitStack() as stack:
+        with serve_in_process(tiny_llama, api_key=USER, admin_api_key=ADMIN) as first:
+            router = stack.enter_context(route_in_process(workers[0].url, first.url, key=USER))
+            admin = stack.enter_context(Client(router.port, ADMIN))
+        wait_until(lambda: router.health() == [True, False])
+        admin.ask("/update_weights_from_disk", **update, weight_version="new")
+        with serve_in_process(tiny_llama, first.port, api_key=USER, admin_api_key=ADMIN):
+            wait_until(lambda: "differs from the others in weight_version" in caplog.text)
+            assert router.health() == [True, False]
+            admin.ask("/update_weights_from_disk", **update, weight_version="newer")
+            wait_until(lambda: all(router.health()))
 
 
 def test_no_bad_request_counts_against_a_worker(router):

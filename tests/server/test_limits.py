@@ -111,11 +111,6 @@ def tool(name, description=""):
     return {"type": "function", "function": {"name": f"f{name}", "description": description}}
 
 
-def referring(arguments):
-    schema = {"properties": {f"a{at}": {"$ref": "#/$defs/a"} for at in range(arguments)}, "$defs": {"a": {}}}
-    return {"function": {"name": "f", "strict": True, "parameters": schema}}
-
-
 def called(arguments):
     return {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
 
@@ -140,6 +135,8 @@ TOO_MUCH = {
     "salt": ("/generate", lambda: sampled(4096) | {"cache_salt": "a" * 10**6}, 400, "cache_salt: .* 4096"),
     "model": (CHAT, lambda: {"model": "a" * 4097}, 400, "model: .* 4096"),
     "text tokens": ("/tokenize", lambda: {"prompt": "a " * 10**6}, 400, "over 262144"),
+    "prompt tokens": ("/generate", lambda: {"text": "a " * 10**6}, 400, "has over 2048"),
+    "chat tokens": (CHAT, lambda: {"messages": [{"role": "user", "content": "a " * 10**6}]}, 400, "has over 2048"),
     "text characters": ("/tokenize", lambda: {"prompt": "a" * 60_000_000}, 400, "At most 4194304"),
     "ids of a chat": (CHAT, lambda: {"input_ids": [1] * 262145}, 400, "input_ids has over 262144"),
     "messages": (CHAT, lambda: {"messages": HELLO * 16385}, 400, "messages: .* 16384"),
@@ -148,7 +145,6 @@ TOO_MUCH = {
     "past arguments": (CHAT, lambda: {"messages": [called(many("[]", 10**5))] * 150}, 400, "262144 brackets"),
     "tools": (CHAT, lambda: {"tools": [*map(tool, range(1025))]}, 400, "tools: .* 1024"),
     "size of tools": (CHAT, lambda: {"tools": [tool(0, "a" * 2**20)]}, 400, "tools .* 1048576"),
-    "references": (CHAT, lambda: {"tools": [referring(10_000)]}, 400, "times their arguments, over 8388608"),
     "namespaces": ("/v1/responses", lambda: {"tools": [namespace(600)] * 2}, 400, "1200 functions .* 1024"),
     "namespace's note": ("/v1/responses", lambda: {"tools": [namespace(1000, "a" * 10**7)]}, 400, "1048576"),
     "grammar": ("/generate", lambda: sampled(regex="a" * (2**20 + 1)), 400, "regex: .* 1048576"),

@@ -12,7 +12,7 @@ import msgspec
 from headrace.contract.errors import EngineError, RequestError, StartupError
 from headrace.contract.flags import SECRETS, Flags
 from headrace.contract.messages import Abort, Call, Command, Errand, Event, Failed, Load, Method, Ready, Reply, Report
-from headrace.contract.orders import Order
+from headrace.contract.orders import Order, UpdateWeights
 from headrace.contract.version import __version__
 from headrace.frontend.adapters import AdapterNames
 from headrace.frontend.completion import Completion
@@ -35,8 +35,9 @@ class Frontend:
         self.flags = flags
         self.text = text
         self.model_name = flags.served_model_name or flags.model_path
-        self.model_path = flags.model_path  # these two follow the updates of weights
+        self.model_path = flags.model_path  # these three follow the updates of weights
         self.weight_version = flags.weight_version
+        self.weights_loaded_at = time.monotonic()
         self.ready = False
         self.failure: str | None = None
         self.failed = asyncio.Event()
@@ -153,6 +154,8 @@ class Frontend:
         reply = await self._reply_to(Errand(next(self._call_ids), order))
         if reply.refusal is not None:
             raise RequestError(reply.refusal)
+        if isinstance(order, UpdateWeights):
+            self.weights_loaded_at = time.monotonic()
         return reply.result
 
     async def check_health(self) -> None:

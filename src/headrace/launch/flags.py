@@ -110,7 +110,11 @@ def resolve_flags(given: Mapping[str, Any]) -> Flags:
 
 def with_config(given: Mapping[str, Any]) -> dict[str, Any]:
     """The flags that are set, each under its one name. Those of a --config file lie under the others."""
-    values = {_name_of(key): value for key, value in given.items() if value is not None}
+    values: dict[str, Any] = {}
+    for key, value in given.items():
+        name = _name_of(key)
+        if value is not None and values.setdefault(name, value) is not value and values[name] != value:
+            raise StartupError(f"{option(name)} is given twice, once as {key}, and the values differ.")
     if (path := values.pop("config", None)) is None:
         return values
     from headrace.launch.config import read_config  # YAML is slow to import
@@ -142,9 +146,9 @@ def add_flag_options(parser: argparse.ArgumentParser, only: Collection[str] | No
         elif kind == inspect.type_info(bool | None):
             add(field.name, True, help=about, action=argparse.BooleanOptionalAction)
         elif isinstance(kind, inspect.ListType):
-            add(field.name, False, help=about, nargs="+", metavar="VALUE")
+            add(field.name, False, help=about, nargs="+", action="extend", metavar="VALUE")
         elif field.name == "logits_processors":
-            add(field.name, False, help=about, nargs="+", metavar="NAME=MODULE:CLASS")
+            add(field.name, False, help=about, nargs="+", action="extend", metavar="NAME=MODULE:CLASS")
         else:
             about += "" if field.default in (None, msgspec.NODEFAULT) else f" (default: {field.default})"
             metavar = "|".join(map(str, kind.values)) if isinstance(kind, inspect.LiteralType) else "VALUE"

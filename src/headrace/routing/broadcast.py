@@ -22,17 +22,20 @@ CORS_HEADERS = ("access-control-", "vary")
 RANK_FACTORS = ("dp_size", "pp_size", "tp_size")
 
 
-async def order(workers: Sequence[Worker], inquiry: Inquiry) -> Response:
-    """It succeeds only if it does on all of them."""
+async def send_order(workers: Sequence[Worker], inquiry: Inquiry) -> dict[Worker, Response]:
     inquiries = dict.fromkeys(workers, inquiry)
     if inquiry.path == "/init_weights_update_group":
         inquiries |= await _with_own_ranks(workers, inquiry)
-    replies = await _ask(inquiries)
+    return await _ask(inquiries)
+
+
+def merge_order_replies(replies: Mapping[Worker, Response]) -> Response:
+    """An order succeeds only if it does on all of the workers."""
     failed = {worker: reply for worker, reply in replies.items() if reply.status_code != 200}
     if not failed:
         return _success(list(replies.values()))
     worker, reply = next(iter(failed.items()))
-    if not (obedient := [each.url for each in workers if each not in failed]):
+    if not (obedient := [each.url for each in replies if each not in failed]):
         return reply
     said = bytes(reply.body).decode(errors="replace")
     message = f"The workers now differ: {obedient} have carried this out, but {worker.url} has answered {said}"

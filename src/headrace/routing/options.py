@@ -60,7 +60,12 @@ def add_router_options(parser: argparse.ArgumentParser) -> None:
     add("--shutdown-grace-period-secs", "for running requests, after SIGTERM", type=_within(float, 0))
     add("--host", "the address to listen on")
     add("--port", "the port to listen on; 0 takes a free one", type=_within(int, 0, 65535))
-    add("--allowed-hosts", "this router's names in the Host header, such as a proxy passes on, or *", nargs="+")
+    add(
+        "--allowed-hosts",
+        "this router's names in the Host header, such as a proxy passes on, or *",
+        nargs="+",
+        action="extend",
+    )
     add("--max-buffered-bytes", "of all calls' bodies together; more calls get a 503", type=_within(int, 1, 1e15))
     for name in ("--ssl-certfile", "--ssl-keyfile", "--ssl-keyfile-password", "--ssl-ca-certs"):
         add(name, "as for `headrace serve`")

@@ -14,12 +14,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from headrace.contract.errors import RequestError
-from headrace.routing.broadcast import ORDER_PATHS, SURVEY_PATHS, order, survey
+from headrace.routing.broadcast import ORDER_PATHS, SURVEY_PATHS, merge_order_replies, send_order, survey
 from headrace.routing.inquiry import Inquiry
 from headrace.routing.keys import Keys
 from headrace.routing.options import RouterOptions
 from headrace.routing.pairing import Pairing
 from headrace.routing.relay import Relay
+from headrace.routing.updates import Updates
 from headrace.routing.workers import Pool, Worker
 from headrace.server.access import HEALTH_PATHS
 from headrace.server.bodies import read_bytes
@@ -61,12 +62,13 @@ class Router:
         self._pairing = Pairing(prefills, options.prefill_urls)
         self.workers = self._pool.workers + prefills.workers
         self._keys = Keys(self.workers)
+        self._updates = Updates(self.workers)
         self._hosts = Hosts(options.host, options.allowed_hosts, (), bool(options.ssl_certfile))
         self._budget = Budget(options.max_buffered_bytes)
 
     async def watch(self) -> None:
         """Checks the workers' health, until it is cancelled."""
-        await asyncio.gather(*(worker.watch(self._options) for worker in self.workers))
+        await asyncio.gather(*(worker.watch(self._options, self._updates.lag_of) for worker in self.workers))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -120,18 +122,17 @@ class Router:
         if inquiry.method == "OPTIONS":
             return None
         if inquiry.path == "/abort_request" and (busy := [each for each in self.workers if each.healthy or each.load]):
-            return await order(busy, inquiry)  # one that drains still has requests
+            return merge_order_replies(await send_order(busy, inquiry))  # one that drains still has requests
         if not self._pool.healthy():
             raise RequestError(NO_WORKER, 503)
         if inquiry.path in HEALTH_PATHS:
             return Response()
-        healthy = [worker for worker in self.workers if worker.healthy]
         if inquiry.path in SURVEY_PATHS:
-            return await survey(healthy, inquiry)
+            return await survey([worker for worker in self.workers if worker.healthy], inquiry)
         if inquiry.path in ORDER_PATHS:
-            if absent := [worker.url for worker in self.workers if not worker.healthy]:
+            if absent := [worker.url for worker in self.workers if not (worker.healthy or worker.is_behind)]:
                 logger.warning("These workers are down, and miss %s: %s.", inquiry.path, ", ".join(absent))
-            return await order(healthy, inquiry)
+            return await self._updates.order(inquiry)
         return None
 
     async def _forward(self, relay: Relay, inquiry: Inquiry) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import logging
 import time
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
@@ -26,6 +26,7 @@ from headrace.contract.errors import RequestError
 from headrace.routing.inquiry import OWN_HEADERS, Inquiry
 from headrace.routing.options import RouterOptions
 from headrace.routing.policy import Balance, CacheAware, RoundRobin
+from headrace.server.fingerprint import FINGERPRINT_PATH, Fingerprint
 
 KEEPALIVE_SECONDS = 2.0  # less than uvicorn's usual 5, so that no request meets a connection as it is being closed
 KEYED_PATH = "/v1/models"  # a cheap route that needs the key, if there is one
@@ -59,6 +60,7 @@ class Worker:
         self.url = url
         self.role = role
         self.healthy = False
+        self.is_behind = False  # it answers, but lacks what the others were given
         self.needs_key: bool | None = None  # unknown until it has been up
         self.load = 0  # prompts that it has from this router
         self.requests = 0  # these two count since the router's start
@@ -110,44 +112,52 @@ class Worker:
                 return msgspec.json.decode(reply.body, type=dict[str, Any])
         return {}
 
-    async def watch(self, options: RouterOptions) -> None:
+    async def fingerprint(self) -> Fingerprint | None:
+        """None if it has no such route."""
+        reply = await self.ask(Inquiry("GET", FINGERPRINT_PATH, FINGERPRINT_PATH, []))
+        if reply.status_code >= 500:
+            raise WorkerLost(self.url, f"its {FINGERPRINT_PATH} gives {reply.status_code}")
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(reply.body, type=Fingerprint)
+        return None
+
+    async def watch(self, options: RouterOptions, lag_of: Callable[["Worker"], Awaitable[str | None]]) -> None:
         """One failed check stops new requests. Only silence ends those under way, since a worker may be draining."""
-        silences, timeout = 0, ClientTimeout(total=options.health_check_timeout_secs)
+        silences = 0
         while True:
             began, silent = time.monotonic(), False
             try:
-                status = await self._status("/health", timeout)
-                fault = None if status == 200 else f"its /health gives {status}"
-                if not (fault or (self.healthy and self.needs_key)):  # it may have been restarted with a key
-                    fault = await self._learn_access(timeout)
+                async with asyncio.timeout(options.health_check_timeout_secs):
+                    fault = await self._check()
+                    lag = None if fault or self.healthy else await lag_of(self)
+                if cause := fault or lag:
+                    self._mark_down(cause, is_behind=fault is None)
+                elif not self.healthy:
+                    self.healthy, self.is_behind = True, False
+                    logger.info("The worker %s is up.", self.url)
             except TimeoutError:
-                fault, silent = "it does not answer", self.heard < began
+                if silent := self.heard < began:  # one that is sending replies is only busy
+                    self._mark_down("it does not answer")
             except ClientSSLError as error:
-                fault = f"its certificate is not trusted ({error.__cause__}). $SSL_CERT_FILE can name an authority"
+                advice = "$SSL_CERT_FILE can name an authority"
+                self._mark_down(f"its certificate is not trusted ({error.__cause__}). {advice}")
             except ClientError as error:
-                fault = "it cannot be reached"
-                if _is_out_of_files(error):  # which is no fault of the worker's
-                    await asyncio.sleep(options.health_check_interval_secs)
-                    continue
-            if fault:
-                self._mark_down(fault)
-            elif not self.healthy:
-                self.healthy = True
-                logger.info("The worker %s is up.", self.url)
+                if not _is_out_of_files(error):
+                    self._mark_down("it cannot be reached")
             silences = silences + 1 if silent else 0
             for exchange in self._exchanges if silences >= options.health_failure_threshold else ():
                 if not exchange.expired():
                     exchange.reschedule(0)
             await asyncio.sleep(options.health_check_interval_secs)
 
-    async def _status(self, path: str, timeout: ClientTimeout) -> int:
-        async with self._session.get(self.url + path, timeout=timeout, allow_redirects=False) as response:
-            await response.read()
-        return response.status
-
-    async def _learn_access(self, timeout: ClientTimeout) -> str | None:
-        """Returns a fault, if it finds one."""
-        status = await self._status(KEYED_PATH, timeout)
+    async def _check(self) -> str | None:
+        """Returns its fault, if it has one, and learns whether it needs a key."""
+        status = await self._status("/health")
+        if status != 200:
+            return f"its /health gives {status}"
+        if self.healthy and self.needs_key:  # one that has none is asked again, since a restart may give it one
+            return None
+        status = await self._status(KEYED_PATH)
         if status == 403:
             return "it gives 403, and may need its name in --allowed-hosts"
         if status >= 500:
@@ -155,10 +165,17 @@ class Worker:
         self.needs_key = status == 401
         return None
 
-    def _mark_down(self, cause: str) -> None:
+    async def _status(self, path: str) -> int:
+        async with self._session.get(self.url + path, allow_redirects=False) as response:
+            await response.read()
+        self.heard = time.monotonic()
+        return response.status
+
+    def _mark_down(self, cause: str, is_behind: bool = False) -> None:
         if self.healthy or cause != self._fault:
             logger.warning("The worker %s is down: %s.", self.url, cause)
         self.healthy, self._fault, self.bootstrap_port = False, cause, None
+        self.is_behind = is_behind
 
 
 def _is_out_of_files(error: Exception) -> bool:

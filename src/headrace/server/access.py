@@ -9,6 +9,7 @@ from starlette.types import Scope
 
 from headrace.contract.errors import RequestError
 from headrace.contract.flags import Flags
+from headrace.server.fingerprint import FINGERPRINT_PATH
 from headrace.server.hosts import Hosts
 from headrace.server.wire import error_response, unauthorized
 
@@ -24,7 +25,7 @@ def is_page(path: str) -> bool:
 
 def is_public(method: str, path: str) -> bool:
     """These neither do nor tell anything of note, so anyone may ask for them, under any name."""
-    return path in HEALTH_PATHS or is_page(path) or method == "OPTIONS"
+    return path in HEALTH_PATHS or path == FINGERPRINT_PATH or is_page(path) or method == "OPTIONS"
 
 
 def refuse_access(scope: Scope, flags: Flags, hosts: Hosts, admin_paths: Collection[str]) -> Response | None:

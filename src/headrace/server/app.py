@@ -16,6 +16,7 @@ from headrace.server import (
     agents,
     chat,
     completions,
+    fingerprint,
     loads,
     management,
     metrics,
@@ -84,7 +85,7 @@ def create_app(frontend: Frontend) -> FastAPI:
         app.add_middleware(CORSMiddleware, origins, ["*"], ["*"], expose_headers=["Retry-After"])
     for kind in (RequestError, EngineError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _handle)
-    modules = (chat, completions, agents, native, pooling, management, loads, metrics, playground)
+    modules = (chat, completions, agents, native, pooling, management, loads, metrics, fingerprint, playground)
     for router in (routers := [*(each.router for each in modules), *ADMIN_ROUTERS]):
         app.include_router(router)
     serve_spec(app, routers)

@@ -24,6 +24,7 @@ IDLE_SECONDS = 75  # longer than clients and proxies reuse a connection, or a re
 UNREAD_SECONDS = 600
 SHORT_SECONDS = 5  # in place of both, when the server is short of connections or memory, or is shutting down
 MAX_UNSENT_BYTES = 256 << 20
+ACCEPTS_AT_ONCE = 16  # so that running streams flow on through a burst
 SWEEP_SECONDS = 1.0
 WARNING_SECONDS = 10.0  # between lines on a lasting shortage
 FULL = "The server has too many connections. Try again."
@@ -130,14 +131,18 @@ class Server(uvicorn.Server):
             await error_response(scope["path"], RequestError(FULL, 503))(scope, receive, send_and_close)
 
     def _accept(self, listener: socket.socket) -> None:
-        while len(self._open) < self.capacity + self._surplus:
+        for _ in range(ACCEPTS_AT_ONCE):
+            if len(self._open) >= self.capacity + self._surplus:
+                self._pause_accepting()
+                return
             try:
-                client, _ = listener.accept()
+                client = listener.accept()[0]
             except (BlockingIOError, ConnectionAbortedError):
                 return
             except OSError as error:
                 self._warn(f"New connections must wait: {error.strerror}.")
-                break
+                self._pause_accepting()
+                return
             connection = Connection(
                 client, self._forget, config=self.config, server_state=self.server_state, app_state={}
             )
@@ -147,7 +152,6 @@ class Server(uvicorn.Server):
             self._open.add(connection)
             self._handshakes.add(handshake := asyncio.create_task(self._connect(connection, client)))
             handshake.add_done_callback(self._handshakes.discard)
-        self._pause_accepting()
 
     async def _connect(self, connection: Connection, client: socket.socket) -> None:
         tls: dict[str, Any] = {"ssl": self.config.ssl, "ssl_handshake_timeout": 2 * SHORT_SECONDS}
