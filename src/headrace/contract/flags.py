@@ -140,7 +140,7 @@ class Flags(Struct, frozen=True, kw_only=True):
         str | None, section("Requests"), about("the name in /v1/models; by default the model path")
     ] = None
     chat_template: Annotated[
-        str | None, about("a Jinja file, a JSON file in SGLang's form, or a template's name, in place of the tokenizer's")
+        str | None, about("a Jinja file, a JSON file in SGLang's form, or a name, in place of the tokenizer's template")
     ] = None
     reasoning_parser: Annotated[str, about("the format of the model's reasoning, or none")] = "auto"
     tool_call_parser: Annotated[str, about("the format of the model's tool calls")] = "auto"
