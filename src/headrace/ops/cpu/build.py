@@ -1,14 +1,17 @@
 """Compiles the C kernels for this machine, once."""
 
+import atexit
 import hashlib
 import logging
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from headrace.contract.folder import cache_folder
@@ -32,28 +35,55 @@ def build(target_flags: Sequence[str] = (NATIVE,)) -> Path:
     digest = hashlib.sha256(_run([*compiler, "-dM", "-E", "-x", "c", os.devnull]) + str(compiler).encode())
     for source in sorted(SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
-    library = _writable_folder() / f"kernels-{digest.hexdigest()[:16]}.so"
-    if not library.exists():
-        logger.info("Compiling the CPU kernels for this machine. This happens once.")
-        with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-            unfinished = Path(scratch) / library.name
-            objects = {source: f"{scratch}/{source.stem}.o" for source in sorted(SOURCES.glob("*.c"))}
-            with ThreadPoolExecutor(os.cpu_count()) as threads:
-                list(
-                    threads.map(_run, ([*compiler, "-c", str(source), "-o", name] for source, name in objects.items()))
-                )
-            _run([*compiler, "-shared", "-o", str(unfinished), *objects.values(), "-lm"])
-            unfinished.replace(library)  # atomic, since another process may be building the same
+    stem = f"kernels-{digest.hexdigest()[:16]}"
+    if cached := _find_intact(stem):
+        return cached
+
+    logger.info("Compiling the CPU kernels for this machine. This happens once.")
+    try:
+        scratch = Path(tempfile.mkdtemp(prefix="headrace-"))
+    except OSError as error:
+        raise BuildError(f"there is no room to compile the kernels ({error}). TMPDIR names another folder.") from None
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    library = _compile(compiler, scratch)
+    try:
+        cached = _keep(library, stem)
+    except OSError as error:
+        logger.warning("The CPU kernels cannot be cached (%s). XDG_CACHE_HOME names another folder.", error)
+        return library
+    shutil.rmtree(scratch)
+    return cached
+
+
+def _compile(compiler: list[str], folder: Path) -> Path:
+    library = folder / "kernels.so"
+    objects = {source: f"{folder}/{source.stem}.o" for source in sorted(SOURCES.glob("*.c"))}
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        list(threads.map(_run, ([*compiler, "-c", str(source), "-o", name] for source, name in objects.items())))
+    _run([*compiler, "-shared", "-o", str(library), *objects.values(), "-lm"])
     return library
 
 
-def _writable_folder() -> Path:
-    folder = cache_folder()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return Path(tempfile.mkdtemp(prefix="headrace-"))
-    return folder if os.access(folder, os.W_OK) else Path(tempfile.mkdtemp(prefix="headrace-"))
+def _file_name(stem: str, library: Path) -> str:
+    """It has a hash of the content, since loading a damaged library would kill the process."""
+    return f"{stem}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
+
+
+def _find_intact(stem: str) -> Path | None:
+    with suppress(OSError):
+        for library in cache_folder().glob(f"{stem}-*.so"):
+            if library.name == _file_name(stem, library):
+                return library
+            library.unlink()
+    return None
+
+
+def _keep(library: Path, stem: str) -> Path:
+    cached = cache_folder() / _file_name(stem, library)
+    cached.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cached.parent) as scratch:
+        # Atomic, since another process may be loading or building the same.
+        return Path(shutil.copy(library, scratch)).replace(cached)
 
 
 def _run(command: list[str]) -> bytes:
