@@ -107,4 +107,4 @@ def select_ops(
             return CpuOps(dtype, sharers=sharers)
         except BuildError as error:
             logger.warning("Running on plain torch, which is several times slower: %s", error)
-    return ReferenceOps(device, dtype)
+    return ReferenceOps(device, dtype, sharers)

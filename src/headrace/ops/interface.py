@@ -260,6 +260,9 @@ class Ops(ABC):
         """Runs what no recording can hold. Within one, it is run again at this place in each replay."""
         work()
 
+    def adjust_threads(self) -> None:  # noqa: B027
+        """Before each step, on the thread that runs it. On a CPU the step then takes only cores that are free."""
+
     def drop_recordings(self) -> None:  # noqa: B027
         """Frees those that would not survive a release of memory. Each is made anew when it is next replayed."""
 

@@ -20,7 +20,7 @@ from headrace.ops.cpu.arguments import (
 )
 from headrace.ops.cpu.build import build
 from headrace.ops.cpu.matrices import Matrices
-from headrace.ops.cpu.native import Argument, Native, usable_cores
+from headrace.ops.cpu.native import Argument, Native
 from headrace.ops.cpu.recording import Arena, Recording
 from headrace.ops.delta import DeltaRule
 from headrace.ops.encoding import Encoding, Quantized
@@ -55,14 +55,17 @@ class CpuOps(ReferenceOps):
     batch_invariant = True
 
     def __init__(self, dtype: torch.dtype, library: Path | None = None, sharers: int = 1) -> None:
-        """The cores are divided among so many `sharers`."""
-        super().__init__(torch.device("cpu"), dtype)
+        super().__init__(torch.device("cpu"), dtype, sharers)
         self.activation_dtype = torch.float32
         self.cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
-        self._native = Native(library or build(), max(1, usable_cores() // sharers))
+        self._native = Native(library or build(), self._threads.most)
         self._matrices = Matrices(self._native)
         self._arena: Arena = {}
         self._recording: Recording | None = None
+
+    def adjust_threads(self) -> None:
+        super().adjust_threads()
+        self._native.use_threads(self._threads.count)
 
     def _allocate_matrix(
         self, outputs: int, inputs: int, stacked: int, encoding: Encoding | None, dtype: torch.dtype

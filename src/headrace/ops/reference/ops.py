@@ -1,6 +1,7 @@
 import math
 import mmap
 from contextlib import suppress
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -38,6 +39,7 @@ from headrace.ops.reference.noise import gumbel
 from headrace.ops.reference.recurrent import recur
 from headrace.ops.reference.streams import collapse, mix
 from headrace.ops.routing import Routes, Routing
+from headrace.ops.threads import Threads
 
 
 def map_zeros(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool) -> Tensor:
@@ -56,10 +58,20 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 class ReferenceOps(Ops):
     name = "reference"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, sharers: int = 1) -> None:
+        """A CPU's cores are divided among so many `sharers`."""
         self.device = device
         self.weight_dtype = self.activation_dtype = self.cache_dtype = dtype
         self.held_weights, self.held_caches = Holdings(), Holdings()
+        self._sharers = sharers
+
+    @cached_property
+    def _threads(self) -> Threads:
+        return Threads(self._sharers)
+
+    def adjust_threads(self) -> None:
+        if self.device.type == "cpu":
+            self._threads.adjust()
 
     def new_matrix(
         self, outputs: int, inputs: int, stacked: int = 1, encoding: Encoding | None = None,

@@ -24,9 +24,12 @@ typedef struct {
     const Call *end;
     _Atomic bool busy;
     _Atomic bool closing;
-    int64_t threads;
+    int64_t started;
+    _Atomic int64_t threads;   // those in use: the first so many of the started ones
+    _Atomic int64_t numbered;  // the workers that have taken a number, which counts from 1
     pthread_mutex_t mutex;
     pthread_cond_t wake;
+    pthread_cond_t resized;
     pthread_t workers[];
 } Pool;
 
@@ -68,8 +71,13 @@ static void relax(int64_t spins) {
 
 static void *work(void *argument) {
     Pool *pool = argument;
+    int64_t number = ++pool->numbered;
     for (int64_t spins = 0; !pool->closing; spins++) {
-        if (run_a_task(pool)) {
+        if (number >= pool->threads) {
+            pthread_mutex_lock(&pool->mutex);
+            while (number >= pool->threads && !pool->closing) pthread_cond_wait(&pool->resized, &pool->mutex);
+            pthread_mutex_unlock(&pool->mutex);
+        } else if (run_a_task(pool)) {
             spins = 0;
         } else if (spins < SPINS_BEFORE_SLEEP || pool->busy) {
             relax(spins);
@@ -90,18 +98,30 @@ static void raise_flag(Pool *pool, _Atomic bool *flag) {
     pthread_mutex_unlock(&pool->mutex);
 }
 
+// Between runs.
+void pool_resize(Pool *pool, int64_t threads) {
+    threads = smaller(threads, pool->started);
+    if (threads == pool->threads) return;
+    pthread_mutex_lock(&pool->mutex);
+    pool->threads = threads;
+    pthread_cond_broadcast(&pool->resized);
+    pthread_mutex_unlock(&pool->mutex);
+}
+
 // The caller of `pool_run` counts as one of the threads. If no more can be started, the pool makes do.
 Pool *pool_create(int64_t threads) {
     Pool *pool = calloc(1, sizeof(Pool) + threads * sizeof(pthread_t));
     pthread_mutex_init(&pool->mutex, NULL);
     pthread_cond_init(&pool->wake, NULL);
+    pthread_cond_init(&pool->resized, NULL);
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    for (pool->threads = 1; pool->threads < threads; pool->threads++) {
-        if (pthread_create(&pool->workers[pool->threads], &attributes, work, pool)) break;
+    for (pool->started = 1; pool->started < threads; pool->started++) {
+        if (pthread_create(&pool->workers[pool->started], &attributes, work, pool)) break;
     }
     pthread_attr_destroy(&attributes);
+    pool_resize(pool, threads);
     return pool;
 }
 
@@ -120,8 +140,10 @@ void pool_run(Pool *pool, const Call *calls, int64_t count) {
 
 void pool_destroy(Pool *pool) {
     raise_flag(pool, &pool->closing);
-    for (int64_t worker = 1; worker < pool->threads; worker++) pthread_join(pool->workers[worker], NULL);
+    pthread_cond_broadcast(&pool->resized);
+    for (int64_t worker = 1; worker < pool->started; worker++) pthread_join(pool->workers[worker], NULL);
     pthread_cond_destroy(&pool->wake);
+    pthread_cond_destroy(&pool->resized);
     pthread_mutex_destroy(&pool->mutex);
     free(pool);
 }

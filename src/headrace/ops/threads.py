@@ -1,0 +1,85 @@
+"""How many threads a CPU's steps run on.
+
+All threads wait for one that has lost its core in the middle of a task, for a whole time slice. So threads that
+outnumber the free cores are slower than one, and their number follows what other processes leave.
+"""
+
+import ctypes
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+
+MEASURED_SECONDS = 0.2  # at least, since the system counts processor time in hundredths
+
+
+class Usage(NamedTuple):
+    """In seconds, from some earlier time on."""
+
+    wall: float
+    own: float  # this process's processor time
+    everyone: float  # on the processors that it may run on, without that of low priority, which gives way
+
+
+class Threads:
+    def __init__(self, sharers: int = 1) -> None:
+        """The cores are divided among so many `sharers`."""
+        self._processors = _allowed_processors()
+        # torch counts physical cores, or reads OMP_NUM_THREADS.
+        cores = max(1, round(min(torch.get_num_threads(), len(self._processors), cpu_quota())))
+        if cores < torch.get_num_threads():
+            torch.set_num_threads(cores)  # for threads that start later too, such as those that run towers
+        self.most = self.count = max(1, cores // sharers)
+        self._last = measure_usage(self._processors)
+
+    def adjust(self) -> None:
+        """Sets `count`, and with it the threads of torch's ops on the calling thread."""
+        if self.most > 1 and time.monotonic() - self._last.wall >= MEASURED_SECONDS:
+            last, now = self._last, measure_usage(self._processors)
+            others = (now.everyone - last.everyone - (now.own - last.own)) / (now.wall - last.wall)
+            self.count = max(1, min(self.most, round(len(self._processors) - others)))
+            self._last = now
+        if torch.get_num_threads() != self.count:
+            # `torch.set_num_threads` would also pass a momentary number on to each thread that starts later.
+            with suppress(AttributeError):  # torch was built without OpenMP
+                ctypes.CDLL(torch._C.__file__).omp_set_num_threads(self.count)
+
+
+def measure_usage(processors: set[int]) -> Usage:
+    times = (each for number, each in enumerate(psutil.cpu_times(percpu=True)) if number in processors)
+    return Usage(time.monotonic(), time.process_time(), sum(each.user + each.system for each in times))
+
+
+def cpu_quota(root: Path = Path("/")) -> float:
+    """The cores that this process's cgroups allow, in either version."""
+    quotas = [math.inf]
+    for folder in _cgroup_folders(root):
+        with suppress(OSError, ValueError):  # or it has a quota of "max"
+            quota, period = map(int, (folder / "cpu.max").read_text().split())
+            quotas.append(quota / period)
+        with suppress(OSError):
+            quota, period = (int((folder / f"cpu.cfs_{name}_us").read_text()) for name in ("quota", "period"))
+            if quota > 0:
+                quotas.append(quota / period)
+    return min(quotas)
+
+
+def _cgroup_folders(root: Path) -> Iterator[Path]:
+    """Its own and those above. A container may see only its own, at the top."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+                yield from (mount / each for each in (own, *own.parents))
+
+
+def _allowed_processors() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))

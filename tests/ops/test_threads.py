@@ -1,0 +1,101 @@
+"""The number of a CPU's threads, on a machine that the tests describe."""
+
+import math
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from headrace.ops import threads
+from headrace.ops.cpu import CpuOps
+from headrace.ops.threads import Threads, Usage, cpu_quota
+from tests.ops.conftest import make_matrix
+from tests.support.engines import greedy, open_engine
+
+
+def on_new_thread(work):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
+
+
+class Machine:
+    """It has 4 cores, and each measurement of its use covers a second."""
+
+    def __init__(self, monkeypatch):
+        self.own, self.others = 0.0, 0.0
+        self._usage = Usage(time.monotonic() - 1000, 0.0, 0.0)
+        monkeypatch.setattr(threads, "_allowed_processors", lambda: {0, 1, 2, 3})
+        monkeypatch.setattr(threads, "cpu_quota", lambda: math.inf)
+        monkeypatch.setattr(threads, "measure_usage", self._measure)
+
+    def _measure(self, processors):
+        wall, own, everyone = self._usage
+        self._usage = Usage(wall + 1, own + self.own, everyone + self.own + self.others)
+        return self._usage
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    before = torch.get_num_threads()
+    torch.set_num_threads(4)
+    yield Machine(monkeypatch)
+    torch.set_num_threads(before)
+
+
+def test_threads_give_way_to_other_processes_and_come_back(machine):
+    counted = Threads()
+    for machine.own, machine.others, expected in [(3.8, 0.2, 4), (2.7, 1.3, 3), (0.4, 3.6, 1), (1, 2, 2), (1, 0, 4)]:
+        counted.adjust()
+        assert counted.count == torch.get_num_threads() == expected
+        assert on_new_thread(torch.get_num_threads) == 4
+
+
+@pytest.mark.parametrize(
+    ("quota", "sharers", "cores", "each"), [(0.3, 1, 1, 1), (1.2, 1, 1, 1), (2, 2, 2, 1), (9, 2, 4, 2)]
+)
+def test_a_quota_bounds_all_of_torchs_threads_and_sharers_divide_it(machine, monkeypatch, quota, sharers, cores, each):
+    monkeypatch.setattr(threads, "cpu_quota", lambda: quota)
+    counted = Threads(sharers)
+    counted.adjust()
+    assert counted.count == torch.get_num_threads() == each
+    assert on_new_thread(torch.get_num_threads) == cores
+
+
+def test_a_recorded_product_has_the_same_bits_on_any_number_of_threads(machine):
+    ops, x = CpuOps(torch.float32), torch.randn(40, 100)
+    matrix = make_matrix(ops, torch.randn(900, 100))
+    output, replay = ops.record(lambda: ops.linear(x, matrix))
+    first = output.clone()
+    for machine.others in (3, 1, 0, 2):
+        ops.adjust_threads()
+        output.zero_()
+        assert torch.equal(replay(), first)
+    ops.close()  # with some threads out of use
+
+
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+def test_an_engines_steps_follow_the_free_cores(machine, monkeypatch, tiny_llama, kernels):
+    counts, adjust = [], Threads.adjust
+    monkeypatch.setattr(Threads, "adjust", lambda self: (adjust(self), counts.append(torch.get_num_threads())))
+    machine.others = 3
+    with open_engine(tiny_llama, kernels=kernels) as engine:
+        engine.generate("one", greedy(3))
+    assert set(counts) == {1} and torch.get_num_threads() == 4
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, 1.5),
+        ("0::/a.slice/b", {"a.slice/cpu.max": "200000 100000", "a.slice/b/cpu.max": "max 100000"}, 2),
+        ("2:cpu,cpuacct:/docker/x\n0::/", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 0.5),
+        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, math.inf),
+    ],
+    ids=["container", "systemd", "version 1", "none"],
+)
+def test_the_quota_is_the_least_of_the_cgroups_that_hold_the_process(tmp_path, groups, files, cores):
+    for name, text in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cpu_quota(tmp_path) == cores
