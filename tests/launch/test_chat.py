@@ -190,6 +190,12 @@ def test_piped_text_is_one_message_and_only_its_answer_is_output(server, script)
     assert (fields.temperature, fields.top_k, fields.top_p, fields.min_p, fields.sampling_seed) == (0.5, 7, 0.9, 0.1, 4)
 
 
+def test_a_reply_that_the_server_aborts_is_an_error_for_a_script():
+    with stand_in(lambda body: events({"content": "Hal"}, finish_reason="abort")) as url:
+        finished = piped([*HEADRACE, "chat", "--url", url], b"Hi")
+    assert (finished.returncode, finished.stdout) == (1, b"Hal\n") and b"aborted" in finished.stderr
+
+
 def test_a_model_of_its_own_answers_as_a_server_does_and_leaves_no_process(server, tiny_llama):
     expected = server.ask(
         "/v1/chat/completions", input_ids=server.ask("/tokenize", prompt="user: Hi<|end|>assistant: ")["tokens"],

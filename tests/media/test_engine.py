@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 from headrace import RequestError, StartupError
+from headrace.frontend.attachments import Attachment
 from headrace.launch.check import check
 from headrace.media import Tower
 from tests.media.families import CASES
@@ -225,3 +226,15 @@ def test_headrace_check_compares_the_towers_too(family, tmp_path, capsys, monkey
     vectors = Tower.vectors
     monkeypatch.setattr(Tower, "vectors", lambda *arguments: vectors(*arguments).flip(0))
     assert not check({"model_path": tmp_path, **SMALL})
+
+
+def test_requests_wait_unencoded_while_others_hold_many_features_but_one_image_counts_once(engine, towers, monkeypatch):
+    tokens = len(engine._frontend.text.bind("<|image_pad|>", [Attachment("image", PICTURE)]).token_ids)
+    monkeypatch.setattr("headrace.engine.gate.MOST_ENCODED_TOKENS", tokens * 3 // 2)
+    towers.open.clear()
+    images = [picture(*PICTURE.size, seed=seed) for seed in (20, 20, 21, 22)]
+    stream = engine.generate([QUESTION] * 4, greedy(1), image_data=images, stream=True)
+    wait_until(lambda: towers.runs >= 2 and load_of(engine)["waiting"] == 4)
+    assert towers.runs == 2
+    towers.open.set()
+    assert len(list(stream)) == 4 and towers.runs == 3

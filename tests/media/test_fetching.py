@@ -1,7 +1,9 @@
 """What a request over HTTP may point at. Every address here is a mock of ours, on the loopback interface."""
 
+import gc
 import threading
 import time
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -148,3 +150,29 @@ def test_addresses_are_judged_as_iana_registers_them():
     embedded = ["::ffff:10.0.0.1", "64:ff9b::a00:1", "2002:a00:1::", "::10.0.0.1"]
     assert not any(map(is_public, special + embedded))
     assert all(map(is_public, ["8.8.8.8", "2001:4860:4860::8888", "64:ff9b::808:808"]))
+
+
+@pytest.mark.parametrize("kind", ["url", "data"])
+def test_files_are_bounded_across_calls_and_count_only_until_their_call_ends(
+    allowing, listed, valve, monkeypatch, kind
+):
+    monkeypatch.setattr("headrace.frontend.fetch.MOST_HELD_BYTES", len(file_of(PICTURE)) * 3 // 2)
+    source = f"http://{listed.name}/picture" if kind == "url" else data_uri(PICTURE)
+
+    def status():
+        body = {"text": "<|image_pad|>", "image_data": source, "sampling_params": greedy(3)}
+        return allowing.post("/generate", json=body).status_code
+
+    gc.collect()
+    gc.disable()  # an idle server may not collect for long
+    try:
+        with ThreadPoolExecutor() as threads:
+            valve.open.clear()
+            calls = [threads.submit(status) for _ in range(2)]
+            wait(calls, 60, FIRST_COMPLETED)
+            valve.open.set()
+        assert 503 in [each.result() for each in calls]
+        for _ in range(2):
+            wait_until(lambda: status() == 200, seconds=30)
+    finally:
+        gc.enable()

@@ -13,7 +13,7 @@ MODALITIES: tuple[Modality, ...] = ("image", "audio")
 Samples = NDArray[np.float32]  # of one channel
 
 
-class Upload(Struct, frozen=True):
+class Upload(Struct, frozen=True, weakref=True):
     """A file, and all else that decides its features. It is far smaller than what a processor makes of it."""
 
     modality: Modality

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,13 +21,13 @@ from headrace.frontend.packages import lacking_packages
 from headrace.frontend.tokenizer import UNMATCH, Tokenizer
 
 MOST_MEDIA = 64  # of one modality in a prompt, unless --limit-mm-data-per-request says otherwise
-TEXT_ONLY = "This model takes only text: it has no towers, or they are not loaded (see --enable-multimodal)."
 
 
 class Attachment(NamedTuple):
     modality: Modality
     source: Any  # a URL, a data URI, base64 or a path; from Python also bytes, or the pixels or samples themselves
     low_detail: bool = False
+    reservation: object = None  # while it is referred to, the fetched file counts as held
 
 
 def spread_media(images: Any, sounds: Any, batch: int | None) -> list[list[Attachment]]:
@@ -97,15 +98,18 @@ class Attachments:
         for attachments in prompts:
             self.check(attachments)
             seen = Counter[Modality]()
-            for modality, source, _ in attachments:
+            for modality, source, *_ in attachments:
                 seen[modality] += 1
                 if isinstance(source, str | Path):
                     named.setdefault(source, f"{modality.capitalize()} {seen[modality]}")
-        files = self._fetcher.fetch(named) if named else {}
-        return [
-            [each._replace(source=files[each.source]) if isinstance(each.source, str | Path) else each for each in own]
-            for own in prompts
-        ]
+        files, reservation = self._fetcher.fetch(named)
+
+        def fetched(attachment: Attachment) -> Attachment:
+            if isinstance(attachment.source, str | Path):
+                return attachment._replace(source=files[attachment.source], reservation=reservation)
+            return attachment
+
+        return [list(map(fetched, attachments)) for attachments in prompts]
 
     def bind(self, prompt: str | list[int], attachments: Sequence[Attachment], add_special_tokens: bool) -> Prompt:
         """The prompt has a marker for each attachment. In token ids, they may be spelled out already."""
@@ -114,10 +118,13 @@ class Attachments:
         if isinstance(prompt, str):  # before anything is fetched
             for modality in self.speller.notations:
                 self._check_markers(modality, len(self._pattern(modality).findall(prompt)), attachments)
-        for upload in self._uploads(attachments):
+        [attachments] = self.fetch([attachments])
+        for attachment, upload in zip(attachments, self._uploads(attachments), strict=True):
             group = groups[upload.modality]
             with _naming(upload.modality, len(group)):
                 group.append(self.speller.spell(upload, len(group)))
+            # A request has its uploads until it ends, and the finaliser has the reservation for as long.
+            weakref.finalize(group[-1].upload, lambda _: None, attachment.reservation)
         for modality, group in groups.items():
             prompt = self._spell_out(prompt, modality, group, attachments)
         token_ids = self._tokenizer.encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
@@ -146,7 +153,7 @@ class Attachments:
 
     def _uploads(self, attachments: Sequence[Attachment]) -> Iterator[Upload]:
         counts, seen = Counter(each.modality for each in attachments), Counter[Modality]()
-        for modality, source, low_detail in self.fetch([attachments])[0]:
+        for modality, source, low_detail, _ in attachments:
             with _naming(modality, seen[modality]):
                 data = source if isinstance(source, bytes) else self.speller.save(modality, source)
             seen[modality] += 1

@@ -5,6 +5,7 @@ import base64
 import ipaddress
 import socket
 import stat
+import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
@@ -22,6 +23,7 @@ from headrace.frontend.limits import MAX_MEDIA_BYTES
 
 SCHEMES = ("http://", "https://")
 AT_ONCE = 16  # downloads of one call
+MOST_HELD_BYTES = 4 << 30
 MOST_REDIRECTS = 5
 REDIRECTS = (301, 302, 303, 307, 308)
 LONGEST_PATH = 4096
@@ -54,8 +56,40 @@ class Pinned(AbstractResolver):
         pass
 
 
-class Files(dict[Source, bytes]):
-    size = 0  # of them all
+class HeldBytes:
+    """Those of the files of all calls that have not ended."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._lock = threading.RLock()  # a finaliser may run while its own thread holds this
+
+    def add(self, nbytes: int) -> int:
+        with self._lock:
+            self._count += nbytes
+            return self._count
+
+
+class Reservation:
+    """One call's share of those. It is given back when nothing refers to this any more."""
+
+    def __init__(self, held: HeldBytes, bounded: bool) -> None:
+        self._held = held
+        self._bounded = bounded
+        self._nbytes = 0
+
+    def grow(self, nbytes: int) -> None:
+        self._nbytes += nbytes
+        total = self._held.add(nbytes)
+        if self._bounded and self._nbytes > MAX_MEDIA_BYTES:
+            raise RequestError(f"with it the call's files exceed {MAX_MEDIA_BYTES >> 20} MiB", 413)
+        if self._bounded and total > MOST_HELD_BYTES:
+            raise RequestError(f"the files of unfinished calls fill {MOST_HELD_BYTES >> 20} MiB. Try again later", 503)
+
+    def release(self) -> None:
+        self._held.add(-self._nbytes)
+        self._nbytes = 0
+
+    __del__ = release
 
 
 class Fetcher:
@@ -63,30 +97,43 @@ class Fetcher:
         """A `trusted` caller is this process itself, which can read any file and reach any address anyway."""
         self._flags = flags
         self._trusted = trusted
+        self._held = HeldBytes()
         allowed = flags.allowed_local_media_path
         self._folder = None if allowed is None else Path(allowed).expanduser().resolve()
         self._hosts = {host.lower() for host in flags.allowed_media_domains}
 
-    def fetch(self, sources: Mapping[Source, str]) -> dict[Source, bytes]:
+    def fetch(self, sources: Mapping[Source, str]) -> tuple[dict[Source, bytes], Reservation]:
         """Blocks until all have come, or one has failed. Each has the name by which an error calls it."""
+        reservation = Reservation(self._held, bounded=not self._trusted)
+        try:
+            return self._fetch(sources, reservation), reservation
+        except BaseException:
+            reservation.release()  # its traceback may live on
+            raise
+
+    def _fetch(self, sources: Mapping[Source, str], reservation: Reservation) -> dict[Source, bytes]:
         urls = {source: name for source, name in sources.items() if str(source)[:8].lower().startswith(SCHEMES)}
-        files = Files()
+        files = {}
         for source in sources.keys() - urls.keys():
             with self._naming(sources[source]):
-                self._keep(files, source, self._read(source) if isinstance(source, Path) else self._decode(source))
+                files[source] = self._read(source) if isinstance(source, Path) else self._decode(source)
+                self._check_size(len(files[source]))
+                reservation.grow(len(files[source]))
         if urls:  # on a loop of its own: the caller's thread may run one, and `asyncio.run` would wait for a slow DNS
             with ThreadPoolExecutor(1) as thread, closing(asyncio.new_event_loop()) as loop:
-                thread.submit(loop.run_until_complete, self._download_all(urls, files)).result()
+                thread.submit(loop.run_until_complete, self._download_all(urls, files, reservation)).result()
         return files
 
-    async def _download_all(self, urls: Mapping[Source, str], files: Files) -> None:
+    async def _download_all(
+        self, urls: Mapping[Source, str], files: dict[Source, bytes], reservation: Reservation
+    ) -> None:
         """Over HTTP all share one deadline. A trusted caller's batch may be of any size, so there each has its own."""
         turns, seconds = asyncio.Semaphore(AT_ONCE), self._flags.media_fetch_timeout
 
         async def download(url: Source) -> None:
             with self._naming(urls[url]):
                 async with asyncio.timeout(None if self._trusted else seconds), turns, asyncio.timeout(seconds):
-                    self._keep(files, url, await self._download(URL(str(url))))
+                    files[url] = await self._download(URL(str(url)), reservation)
 
         try:
             async with asyncio.TaskGroup() as downloads:
@@ -94,13 +141,6 @@ class Fetcher:
                     downloads.create_task(download(url))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
-
-    def _keep(self, files: Files, source: Source, data: bytes) -> None:
-        self._check_size(len(data))
-        files[source] = data
-        files.size += len(data)
-        if not self._trusted and files.size > MAX_MEDIA_BYTES:
-            raise RequestError(f"with it the call's files exceed {MAX_MEDIA_BYTES >> 20} MiB", 413)
 
     @contextmanager
     def _naming(self, name: str) -> Iterator[None]:
@@ -152,7 +192,7 @@ class Fetcher:
         self._check_size(status.st_size)
         return path.read_bytes()
 
-    async def _download(self, url: URL) -> bytes:
+    async def _download(self, url: URL, reservation: Reservation) -> bytes:
         for _ in range(MOST_REDIRECTS + 1):
             connector = aiohttp.TCPConnector(resolver=Pinned(await self._resolve(url)))
             async with (
@@ -169,6 +209,7 @@ class Fetcher:
                 async for chunk in response.content.iter_any():
                     data += chunk
                     self._check_size(len(data))
+                    reservation.grow(len(chunk))
                 return bytes(data)
         raise RequestError(f"it is redirected more than {MOST_REDIRECTS} times")
 

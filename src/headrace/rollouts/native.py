@@ -33,7 +33,7 @@ class NativeWeights:
         """The large ones."""
         return (
             each
-            for weight in _matrices(self._model)
+            for weight in self._trained_matrices()
             if weight.rows
             for matrix in weight.matrices
             for each in matrix.tensors
@@ -41,8 +41,9 @@ class NativeWeights:
 
     def names(self) -> set[str]:
         """Those of all ranks that a trainer must send. Other vectors may be buffers, which it need not have."""
-        matrices = {name for weight in _matrices(self._model) for name in weight.shapes}
-        return matrices | {name for weight in self._model.weights for name in weight.shapes if name.endswith(".weight")}
+        vectors = (weight for weight in self._model.weights if not isinstance(weight, MatrixWeight))
+        gains = {name for weight in vectors for name in weight.shapes if name.endswith(".weight")}
+        return gains | {name for weight in self._trained_matrices() for name in weight.shapes}
 
     def from_folder(self, folder: Path) -> Update:
         return self._check(self._adapt(Checkpoint(folder)), Checkpoint(folder), whole=True)
@@ -58,6 +59,10 @@ class NativeWeights:
             usual = {name: tensor for name, tensor in tensors.items() if name not in strange}
             checkpoint = self._adapt(HeldCheckpoint(folder, usual | saved))
         return self._check(checkpoint, HeldCheckpoint(folder, tensors), whole=False)
+
+    def _trained_matrices(self) -> list[MatrixWeight]:
+        """Not those of adapters that are a part of the model, as Phi-4's are. A trainer may well not have them."""
+        return [weight for weight in _matrices(self._model) if not any(".lora_" in name for name in weight.shapes)]
 
     def _adapt(self, checkpoint: Checkpoint) -> Checkpoint:
         if isinstance(self._model, PoolingModel):
