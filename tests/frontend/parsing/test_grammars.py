@@ -149,7 +149,7 @@ def test_whatever_the_grammar_allows_parses_to_arguments_that_pydantic_accepts(n
 
 
 @pytest.mark.parametrize("name", SYNTAXES)
-@pytest.mark.parametrize("parameters", [{}, {"type": "object", "properties": None, "required": None, "$defs": None}])
+@pytest.mark.parametrize("parameters", [{}, {"type": "dict"}, {"properties": None, "required": None, "$defs": None}])
 def test_a_schema_may_be_empty_or_have_null_keywords(name, parameters):
     tools = [Tool("get_weather", parameters), CLOCK]
     assert accepts(chat_format(name).tool_grammar(PROMPT, tools, required=True, parallel=True), SAMPLES[name][1])

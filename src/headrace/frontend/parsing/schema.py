@@ -20,6 +20,7 @@ TYPE_NAMES = (
     (list | tuple, "array"),
     (dict, "object"),
 )
+NOT_OBJECTS = ("array", "boolean", "integer", "null", "number", "string")
 REFERENCE = re.compile(r'"\$ref": "#/\$defs/(\w+)"')
 
 
@@ -33,8 +34,10 @@ class Tool:
     def schema(self) -> Schema:
         """What a grammar can enforce of the parameters. The functions below take only parts of this."""
         given = {keyword: value for keyword, value in self.parameters.items() if value is not None}  # null is unset
+        if given.get("type") not in NOT_OBJECTS:  # it may be missing, allow null too, or be Python's "dict"
+            given["type"] = "object"
         try:
-            return enforceable({"type": "object"} | given, self.strict).schema
+            return enforceable(given, self.strict).schema
         except RequestError as error:
             raise RequestError(f"The tool {self.name} cannot be used. {error}") from None
 
