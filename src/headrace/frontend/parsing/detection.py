@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
-from headrace.contract.errors import RequestError
 from headrace.frontend.parsing.declarations import ReasoningFormat, ToolFormat
 from headrace.frontend.parsing.events import CallArguments, CallStart, Content
 from headrace.frontend.parsing.formats import HERMES, REASONING_FORMATS, TOOL_FORMATS
@@ -25,7 +24,7 @@ class Template(Protocol):
     source: str
     takes_tools: bool
 
-    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str: ...
+    def probe(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str: ...
 
 
 class UnknownFormat(Exception):
@@ -70,10 +69,7 @@ def _reply(template: Template, message: Mapping[str, Any] | None, variables: Map
     messages: list[Mapping[str, Any]] = [{"role": "user", "content": QUESTION}]
     if message is not None:
         messages.append({"role": "assistant", **message})
-    try:
-        text = template.render(messages, {**variables, "add_generation_prompt": message is None})
-    except RequestError:
-        return ""
+    text = template.probe(messages, {**variables, "add_generation_prompt": message is None})
     return text.rpartition(QUESTION)[2]
 
 

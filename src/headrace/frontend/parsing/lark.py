@@ -36,7 +36,7 @@ class Lark:
         """`token_ids` has the tags that llguidance takes for special tokens, which no text in a grammar matches."""
         self._token_ids = token_ids
         self._names: dict[tuple[str, str, str], str] = {}
-        self._orders: dict[tuple[str | int, ...], int] = {}
+        self._orders: dict[tuple[object, ...], int] = {}
         self._lines: list[str] = []
         self._bytes = 0
         self._parts: dict[tuple[str, int], tuple[str, Schema]] = {}  # a root is kept, so that its id stays its own

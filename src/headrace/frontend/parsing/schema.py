@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
-from urllib.parse import unquote
 
 from headrace.contract.errors import RequestError
 from headrace.frontend.schemas import enforceable
@@ -57,7 +56,7 @@ class Tool:
         if not schemas:
             for branch in self.branches:
                 schemas += [branch.get("additionalProperties", True), *branch.get("patternProperties", {}).values()]
-        return types({"anyOf": [schema for schema in schemas if schema is not False]}, self.schema)
+        return types({"anyOf": schemas}, self.schema)
 
 
 def type_of(value: Any) -> str:
@@ -69,23 +68,19 @@ def alternatives(schema: Any, root: Schema) -> Iterator[Schema]:
     pending, seen = [schema], set()
     while pending:
         schema = pending.pop()
-        if not isinstance(schema, dict):
+        if schema is False:
+            continue
+        if schema is True:
             yield {}
-        elif isinstance(reference := schema.get("$ref"), str):
-            if reference not in seen:
-                seen.add(reference)
-                pending.append(_follow(reference, root))
-        elif "type" in schema or "properties" in schema:
-            yield schema
-        elif isinstance(branches := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"), list):
-            pending.extend(reversed(branches))
+        elif "$ref" in schema:
+            name = schema["$ref"].removeprefix("#/$defs/")
+            if name not in seen:
+                seen.add(name)
+                pending.append(root["$defs"][name])
+        elif "anyOf" in schema:
+            pending.extend(reversed(schema["anyOf"]))
         else:
             yield schema
-
-
-def listed_values(schema: Schema) -> list[Any] | None:
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    return values if isinstance(values, list) else None
 
 
 def declared_types(schema: Schema) -> list[str]:
@@ -97,8 +92,8 @@ def types(schema: Any, root: Schema) -> set[str]:
     """The JSON types that a value may have, counting integers as numbers. Empty if the schema does not say."""
     found: set[str] = set()
     for alternative in alternatives(schema, root):
-        if (values := listed_values(alternative)) is not None:
-            found.update(map(type_of, values))
+        if "enum" in alternative:
+            found.update(map(type_of, alternative["enum"]))
         elif names := declared_types(alternative):
             found.update("number" if name == "integer" else name for name in names)
         else:
@@ -108,7 +103,9 @@ def types(schema: Any, root: Schema) -> set[str]:
 
 def standalone(schema: Any, root: Schema) -> Schema:
     """A part of `root` as a schema of its own, with the definitions that it needs."""
-    part = {keyword: value for keyword, value in schema.items() if keyword != "$defs"} if schema is not True else {}
+    if schema is True:
+        return {}
+    part = {keyword: value for keyword, value in schema.items() if keyword != "$defs"}
     definitions: Schema = {}
     pending = [part]
     while pending:
@@ -117,13 +114,3 @@ def standalone(schema: Any, root: Schema) -> Schema:
                 definitions[name] = root["$defs"][name]
                 pending.append(definitions[name])
     return part | {"$defs": definitions} if definitions else part
-
-
-def _follow(reference: str, root: Schema) -> Any:
-    node: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        if isinstance(node, list):
-            node = {str(index): item for index, item in enumerate(node)}
-        node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
-    # As it is no string, a grammar leaves the value to llguidance, which names the fault.
-    return {"type": "unresolved"} if node is None else node

@@ -10,7 +10,7 @@ from headrace.frontend.parsing.json_calls import copy_arguments
 from headrace.frontend.parsing.json_repair import CLOSER, repaired
 from headrace.frontend.parsing.lark import Lark, either, quoted
 from headrace.frontend.parsing.reader import END, Reader, Reading, Sink, words
-from headrace.frontend.parsing.schema import Tool, alternatives, declared_types, listed_values, type_of, types
+from headrace.frontend.parsing.schema import Tool, alternatives, declared_types, type_of, types
 from headrace.frontend.parsing.unquoted import text_without_tags, unquoted_string
 from headrace.frontend.parsing.values import JSON_CONSTANTS, python_constants, to_json, typed
 
@@ -145,7 +145,7 @@ class Tagged:
         options = []
         for alternative in alternatives(schema, root):
             allowed = types(alternative, root) or {"string"}
-            if (values := listed_values(alternative)) is not None:
+            if (values := alternative.get("enum")) is not None:
                 texts += [quoted(value if isinstance(value, str) else to_json(value)) for value in values]
                 continue
             if "string" in allowed:

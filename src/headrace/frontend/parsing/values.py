@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from headrace.frontend.parsing.schema import Schema, alternatives, listed_values, type_of, types
+from headrace.frontend.parsing.schema import Schema, alternatives, type_of, types
 
 JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 PLAINLY_A_VALUE = re.compile(r"""(?s)[\[{('"].*|[Tt]rue|[Ff]alse|None|null|-?\d+(\.\d+)?([eE][-+]?\d+)?""")
@@ -54,5 +54,5 @@ def python_constants(schema: Any, root: Schema) -> Iterator[str]:
     """`True`, `False` and `None`, as far as the schema allows them."""
     for alternative in alternatives(schema, root):
         allowed = (types(alternative, root) or {"boolean", "null"}) & {"boolean", "null"}
-        values = listed_values(alternative) or JSON_CONSTANTS.values()
+        values = alternative.get("enum", JSON_CONSTANTS.values())
         yield from (str(value) for value in values if type_of(value) in allowed)
