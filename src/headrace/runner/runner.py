@@ -89,6 +89,7 @@ class ModelRunner:
                     each.run(shape)
 
     def forward(self, step: Step) -> None:
+        self.ops.adjust_threads()
         shape = self._shape = self._passes.fit(Shape.of(step))
         changes = self._tables.changes(step)
         if changes.shape[1] > shape.changes:  # a long prompt has joined
