@@ -175,6 +175,14 @@ def test_groks_file_gives_tiktokens_ids_and_bytes(folder, own):
     assert tokenizer.vocabulary()[7:-1] == reference.decode_tokens_bytes(range(7, PIECES + 7))
 
 
+def test_a_conversion_that_was_cut_short_is_made_again(folder, tmp_path):
+    reference = save_groks(folder)
+    load(folder)
+    [cached] = (tmp_path / "cache").rglob("tokenizer.json")
+    cached.write_bytes(cached.read_bytes()[:1000])
+    assert_encodes_like(reference, folder)
+
+
 def test_grok_chats_in_its_publishers_format_and_stops_at_the_end_of_a_turn(folder):
     save_groks(folder)
     turns = [("system", " Be brief. "), ("user", "One?\n"), ("assistant", "Two. "), ("user", "Three?")]

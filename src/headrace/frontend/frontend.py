@@ -97,6 +97,8 @@ class Frontend:
             if not call.done():
                 call.set_exception(EngineError(message))
         self._active.clear()
+        if hasattr(self, "validator"):
+            self.validator.schemas.close()
         self._first_word.set()
         self.failed.set()
 

@@ -3,11 +3,14 @@
 import hashlib
 import json
 import logging
+import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from headrace.contract.checkpoint import OLDER_VOCABULARIES, read_json
 from headrace.contract.errors import StartupError
@@ -48,6 +51,8 @@ def with_tokenizer_json(folder: Path) -> Path:
             files["config.json"] = json.dumps(choice).encode()  # the class follows from these, if nothing names it
         digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
         converted = cache_folder() / "tokenizers" / hashlib.sha256(repr((REVISION, digests)).encode()).hexdigest()[:32]
+        if converted.is_dir() and not _is_intact(converted):
+            shutil.rmtree(converted, ignore_errors=True)  # another launch may be doing the same
         if not converted.is_dir():
             logger.info("Converting the tokenizer into %s, for this launch and later ones.", converted)
             _convert(files, choice | config, converted)
@@ -58,6 +63,16 @@ def with_tokenizer_json(folder: Path) -> Path:
     except StartupError as error:
         raise StartupError(f"The tokenizer of {folder} cannot be converted: {error}. {WAY_OUT}") from None
     return converted
+
+
+def _is_intact(converted: Path) -> bool:
+    """A crash can leave a file cut short."""
+    try:
+        for path in {converted / "tokenizer.json", *converted.glob("*.json")}:
+            msgspec.json.decode(path.read_bytes(), type=msgspec.Raw)
+    except (FileNotFoundError, msgspec.DecodeError):
+        return False
+    return True
 
 
 def _convert(files: dict[str, bytes], config: dict[str, Any], converted: Path) -> None:
