@@ -6,11 +6,16 @@ import uuid
 from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from headrace.contract.sampling import JSON_WHITESPACE, Constraint
+from headrace.grammar.gbnf import parse_gbnf
+from headrace.grammar.lexemes import to_lark
 
-UNICODE_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")  # any other is matched only to pass it
+# An object's optional keys take four items each in a row of the parser. Where lexemes are single characters, a mask
+# takes a few items for each token of the vocabulary. Beyond these limits one request would slow everyone's steps.
+MOST_ITEMS_IN_ROW = 12_000
+MOST_ITEMS_IN_STEP = 200_000
+ITEMS_PER_TOKEN = 16
 
 
 class GrammarError(Exception):
@@ -45,7 +50,9 @@ def translate(constraint: Constraint) -> str:
     """To llguidance's list of grammars, of which the first is the whole output's."""
     try:
         grammars = [{**_body(constraint), "name": "body"}]
-    except Exception as error:  # the GBNF converter raises plain Exceptions
+    except (RecursionError, MemoryError):
+        raise GrammarError("it is too large or too deeply nested to compile") from None
+    except ValueError as error:
         raise GrammarError(str(error)) from error
     if constraint.preamble is not None:
         grammars.insert(0, {"name": "framed", "lark_grammar": constraint.preamble})
@@ -56,7 +63,9 @@ def translate(constraint: Constraint) -> str:
 
 
 def compile_grammar(grammar: str, tokenizer: LLTokenizer) -> LLMatcher:
-    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    step_items = max(MOST_ITEMS_IN_STEP, ITEMS_PER_TOKEN * tokenizer.vocab_size)
+    limits = LLParserLimits(max_items_in_row=MOST_ITEMS_IN_ROW, step_max_items=step_items, verbose_errors=False)
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
     matcher.compute_bitmask()  # some faults show only once a mask is built
     if matcher.is_error():
         raise GrammarError(explain(matcher.get_error()))
@@ -64,9 +73,10 @@ def compile_grammar(grammar: str, tokenizer: LLTokenizer) -> LLMatcher:
 
 
 def explain(error: str) -> str:
-    """Without the lines of Lark that it quotes, which are ours and not the caller's."""
+    """Without the lines of Lark that it quotes, which are ours and not the caller's, or a panic's backtrace."""
     if error.startswith("NoExtension"):
         return "no text matches it"
+    error = error.partition("<backtrace>")[0]
     return re.sub(r"(?m)^at \d+\(\d+\): |^ *\d* \|.*$|<non-verbose/>", "", error).strip()
 
 
@@ -78,14 +88,8 @@ def _body(constraint: Constraint) -> dict[str, Any]:
         case "regex":
             translated = grammar_from("regex", constraint.source)
         case "ebnf":
-            return {"lark_grammar": gbnf_to_lark(UNICODE_ESCAPE.sub(_unescape, constraint.source))}
+            return {"lark_grammar": to_lark(parse_gbnf(constraint.source))}
         case "lark":
             return {"lark_grammar": constraint.source}
     [grammar] = json.loads(translated)["grammars"]
     return dict(grammar)
-
-
-def _unescape(escape: re.Match[str]) -> str:
-    """The converter mistranslates these escapes, but not the characters themselves."""
-    code = int(escape[1] or escape[2] or "0", 16)
-    return chr(code) if code >= 0x80 else escape[0]
