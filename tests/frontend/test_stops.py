@@ -13,11 +13,11 @@ tokens = st.lists(st.text(LETTERS, max_size=5), max_size=10)
 stop_lists = st.lists(st.text(LETTERS, max_size=4), max_size=3)
 
 atoms = st.sampled_from(["a", "b", " ", "ab", ".", r"\n", r"\s", r"\w", "[^a]"])
-anchors = st.just("") | st.sampled_from(r"^ $ \b \B (?m:^) (?<=a) (?<!b\s) (?=b) (?=\sa) (?!a) (?!$)".split())  # noqa: SIM905
-repeats = st.sampled_from(["", "", "+", "*", "?", "{2}", "+?b", r"*?\s"])
-terms = st.lists(st.builds("(?:{}){}".format, atoms, repeats), min_size=1, max_size=3).map("".join)
-# Where anchors follow a lazy repeat or stand a character apart, the regex module can overlook a partial match.
-branches = st.builds("{}{}{}".format, anchors, terms, anchors)
+ANCHORS = r"^ $ \b \B \Z (?m:^) (?<=a) (?<!b\s) (?<=a\b) (?=b) (?=\sa) (?!a) (?!$) (?!ab$) (?=(b+)\b) (?!a(?!b))"
+anchors = st.just("") | st.sampled_from(ANCHORS.split())
+repeats = st.sampled_from(["", "", "+", "*", "?", "{2}", "+?", "*?", "++"])
+terms = st.lists(st.builds("(?:{}){}{}".format, atoms, repeats, anchors), min_size=1, max_size=3).map("".join)
+branches = st.builds("{}{}".format, anchors, terms)
 patterns = st.lists(branches, min_size=1, max_size=2).map("|".join)
 
 
@@ -66,6 +66,10 @@ def test_only_what_could_begin_a_stop_is_held_back(pieces, stops):
 @example(["aa", "a"], r"aa\B", False)
 @example(["aa", "a"], r"\B.\B", False)
 @example(["ba", "\n", "a"], "ba(?!$)", False)
+@example(["abc", "d"], "a(?!bc$)", False)
+@example([" ", " b", "\n"], "[^a]+?(?m:^)", False)
+@example(["a", "bb", "a"], r"(a)(?=(b)\2\1)", False)
+@example(["x", *"a" * 300, "b"], "(?<=xa{300})b", False)
 def test_a_pattern_stops_where_python_first_finds_it_in_the_text_so_far(pieces, source, keep):
     try:
         compiled = compile_stop_regex(source)
@@ -74,5 +78,5 @@ def test_a_pattern_stops_where_python_first_finds_it_in_the_text_so_far(pieces, 
         return
     expected = "".join(pieces), None
     if match := next(filter(None, (re.search(source, text) for text in accumulate(pieces))), None):
-        expected = match.string[: match.end() if keep else match.start()], match[0]
+        expected = match.string[: match.end() if keep else match.start()], source
     assert scan(pieces, compiled=[compiled], keep=keep) == expected

@@ -84,7 +84,8 @@ class Script:
 
         def favour(sampler, logits, samples, tokens):
             for row, slot in enumerate(samples.host_slots if self.token_ids else ()):
-                written = int(samples.positions[row]) - prompt_lengths[id(sampler), slot]
+                # The last test's request, which a stop string has ended, may run for a step more.
+                written = int(samples.positions[row]) - prompt_lengths.get((id(sampler), slot), 0)
                 logits[row, self.token_ids[min(written, len(self.token_ids) - 1)]] += 1000
             return adjust(sampler, logits, samples, tokens)
 

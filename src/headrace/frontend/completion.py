@@ -9,9 +9,9 @@ from msgspec import Struct
 from headrace.contract.errors import RequestError
 from headrace.contract.messages import Drafts, Finish, Output
 from headrace.contract.sampling import Score
+from headrace.frontend.chat_reply import ChatReply
 from headrace.frontend.detokenizer import Detokenizer
-from headrace.frontend.parsing import CallStart, Event
-from headrace.frontend.parsing.events import merged
+from headrace.frontend.parsing import Event
 from headrace.frontend.request import Job
 from headrace.frontend.stops import StopScanner
 from headrace.frontend.tokenizer import Tokenizer
@@ -20,10 +20,10 @@ logger = logging.getLogger(__name__)
 
 
 class Piece(Struct, frozen=True):
-    text: str
+    text: str  # outside a chat
     token_ids: list[int]
     scores: list[Score]
-    events: list[Event]  # the text, told apart into reasoning, content and calls; only in a chat
+    events: list[Event]  # in a chat: the text, told apart into reasoning, content and calls
 
 
 class Completion:
@@ -37,7 +37,7 @@ class Completion:
         self.drafts: Drafts | None = None
         self.weight_version = ""  # as of its latest token
         self.finish: Finish | None = None
-        self.matched: int | str | None = None  # the stop token or string
+        self.matched: int | str | None = None  # the stop token, string or pattern
         self.hidden_states: list[list[float]] = []  # from the first position that was asked for
         self.pooled = b""  # float32
         self.reasoning_tokens = 0
@@ -49,10 +49,9 @@ class Completion:
         markers = chat.marker_ids if chat else frozenset()
         self._detokenizer = Detokenizer(tokenizer, fields.skip_special_tokens, markers) if tokenizer else None
         self._stops = StopScanner(fields.stop, stop_patterns, keep_stop=fields.no_stop_trim)
-        self._parser = chat.new_parser() if chat else None
-        self._has_calls = False
-        self._events: list[Event] = []
-        self._text: list[str] = []
+        self._chat = ChatReply(chat.new_parser(), self._stops, keeps_answer=self.check is not None) if chat else None
+        self._text: list[str] = []  # since the last `take`
+        self._whole_text: list[str] = []  # only for a check
         self._scores: list[Score] = []
         self._prompt_scores: list[Score] = []
         self._experts: list[bytes] = []
@@ -77,6 +76,18 @@ class Completion:
         first = (self.submit.logprobs.prompt_from or len(self.prompt)) - 1
         end = len(self.prompt) + len(self.token_ids) - 1
         return base64.b64encode(b"".join(self._experts[self.request.experts_from - first : end - first])).decode()
+
+    @property
+    def needs_check(self) -> bool:
+        """Its grammar has ended it, with an answer. One that a limit or a stop cut short says so, and is no JSON."""
+        if self.check is None or self.finish is None:
+            return False
+        return self.finish.reason == "stop" and isinstance(self.matched, int) and not self.called_tools
+
+    @property
+    def answer(self) -> str:
+        """Kept only for a `check`."""
+        return self._chat.answer if self._chat else "".join(self._whole_text)
 
     def absorb(self, output: Output) -> None:
         self.cached_tokens = output.cached_tokens
@@ -103,9 +114,9 @@ class Completion:
 
     def take(self) -> Piece:
         """What is new since the last call."""
-        piece = Piece("".join(self._text), self.token_ids[self._taken :], self._scores, merged(self._events))
+        events = self._chat.take() if self._chat else []
+        piece = Piece("".join(self._text), self.token_ids[self._taken :], self._scores, events)
         self._text = []
-        self._events = []
         self._scores = []
         self._taken = len(self.token_ids)
         return piece
@@ -130,33 +141,31 @@ class Completion:
                 # The stop token's text is left out, unless it completes a stop string, which ranks first.
                 unfinished = detokenizer.flush()
                 text = unfinished + detokenizer.push(token) + detokenizer.flush()
-                text = text if stops.would_match(text) else unfinished
+                in_answer = self._chat is None or self._chat.in_answer
+                text = text if in_answer and stops.would_match(text) else unfinished
             else:
                 text = detokenizer.push(token)
-            if self._pass_on(stops.push(text)):  # reasoning comes first, so all tokens so far were part of it
+            if self._chat is None:
+                self._write(stops.push(text))
+            elif self._chat.push(text):  # reasoning comes first, so all tokens so far were part of it
                 self.reasoning_tokens = len(self.token_ids) + kept
             if stops.matched is not None:
-                self.finish, self.matched = Finish("stop"), stops.matched
                 break
-        if self.finish is not None:
-            self._end("" if stops.matched is not None else stops.flush() + detokenizer.flush())
+        if stops.matched is None and self.finish is not None:
+            self._end(detokenizer.flush(), cut_off=self.finish.reason != "stop")
+        if stops.matched is not None:
+            self.finish, self.matched = Finish("stop"), stops.matched
+        if self._chat is not None and self.finish is not None:
+            self.called_tools = self.finish.reason == "stop" and self._chat.has_whole_calls
         return kept
 
-    def _pass_on(self, text: str) -> bool:
-        """Returns whether the text had a part in reasoning."""
+    def _end(self, rest: str, cut_off: bool) -> None:
+        if self._chat is None:
+            self._write(self._stops.flush() + rest)
+        else:
+            self._chat.finish(rest, cut_off)
+
+    def _write(self, text: str) -> None:
         self._text.append(text)
-        if self._parser is None:
-            return False
-        was_reasoning = self._parser.reasoning
-        self._note(self._parser.push(text))
-        return was_reasoning or self._parser.reasoning
-
-    def _end(self, rest: str) -> None:
-        self._pass_on(rest)
-        if self._parser is not None and self.finish is not None:
-            self._note(self._parser.finish(cut_off=self.finish.reason != "stop"))
-            self.called_tools = self.finish.reason == "stop" and self._has_calls and not self._parser.in_call
-
-    def _note(self, events: list[Event]) -> None:
-        self._events += events
-        self._has_calls |= CallStart in map(type, events)
+        if self.check is not None:
+            self._whole_text.append(text)

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from regex import Pattern
-
 from headrace.contract.media import Medium
 from headrace.contract.messages import Submit
 from headrace.frontend.adapters import AdapterChoice
@@ -14,6 +12,7 @@ from headrace.frontend.attachments import Attachment
 from headrace.frontend.chat import ChatOutput
 from headrace.frontend.fields import HiddenStates, SamplingFields
 from headrace.frontend.schemas import ReplyCheck
+from headrace.frontend.stops import StopPattern
 
 
 class Logprobs(NamedTuple):
@@ -65,7 +64,7 @@ class Job(NamedTuple):
     request: GenerationRequest
     prompt: list[int]  # as the model gets it
     submit: Submit
-    stop_patterns: list[Pattern[str]]
+    stop_patterns: list[StopPattern]
     check: ReplyCheck | None = None  # of the finished answer
 
 
