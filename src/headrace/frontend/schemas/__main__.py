@@ -31,7 +31,7 @@ def _fault(question: tuple[str, str | None]) -> str | None:
     try:
         validator = _validator(source)
         if reply is not None:
-            validator.validate(json.loads(reply))
+            validator.validate(json.JSONDecoder().raw_decode(reply.lstrip())[0])  # a kept stop token may follow
     except jsonschema_rs.ValidationError as error:
         return f"at {'/'.join(map(str, ['#', *error.instance_path]))[:QUOTED]}, {_shortened(error.message)}"
     except (ValueError, RecursionError, jsonschema_rs.ReferencingError) as error:

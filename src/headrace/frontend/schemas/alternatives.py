@@ -39,12 +39,12 @@ class Budget:
     """Multiplying out can take exponential time, so a schema has a number of steps in proportion to its size."""
 
     def __init__(self, size: int) -> None:
-        self._steps = min(500 + 20 * size, 20_000 + 3 * size)  # small schemas reuse their parts the most
+        self.steps = min(500 + 20 * size, 20_000 + 3 * size)  # small schemas reuse their parts the most
 
     def spend(self, steps: int) -> bool:
         """Returns whether there were so many."""
-        self._steps -= steps
-        return self._steps >= 0
+        self.steps -= steps
+        return self.steps >= 0
 
 
 class Expansion:
@@ -209,17 +209,19 @@ class Expansion:
             return right if left is ANYTHING else left
         if not left or not right:
             return []
-        if not self.budget.spend(length(left) * min(len(right), most) + length(right)):
+        if not self.budget.spend(length(left) + length(right)):
             self.leave_out(keyword, node)
             return left
-        if len(left) > 1 and len(right) > 1 and len(left) * len(right) > most:
+        steps = length(left) * len(right) + length(right) * len(left)
+        too_many = len(left) > 1 and len(right) > 1 and len(left) * len(right) > most
+        if too_many or steps > self.budget.steps:
             self.leave_out(keyword, node)
             parts = {id(part): part for each in right for part in each.parts}.values()
+            self.budget.spend(weight(parts))
             keys = names_in(parts, "properties") | names_in(parts, "required") | names_in(parts, MENTIONED)
             right = [Alternative(({MENTIONED: keys},))]
-        if not self.budget.spend(length(right) * len(left)):
-            self.leave_out(keyword, node)
-            return left
+        else:
+            self.budget.spend(steps // 2)
         return [_both(one, other) for one in left for other in right]
 
 

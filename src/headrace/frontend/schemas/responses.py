@@ -3,7 +3,6 @@
 import asyncio
 import json
 import weakref
-from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -12,14 +11,20 @@ from pydantic_core import from_json
 
 from headrace.contract.errors import RequestError
 from headrace.contract.helpers import Helpers, OutOfTimeError, TooLargeError
-from headrace.frontend.schemas.translation import enforceable
+from headrace.frontend.schemas.translation import NO_VALUE, enforceable
 
 DEADLINE_SECONDS = 2.0
 THREADS = 8  # a call uses one at a time
 CACHED_SCHEMAS = 16
 
-ReplyCheck = Callable[[str | None], Awaitable[None]]
-"""Raises a `RequestError` if the reply is invalid. With None it tries the schema alone."""
+
+class ReplyCheck(NamedTuple):
+    schemas: "ResponseSchemas"
+    source: str
+
+    async def __call__(self, reply: str | None) -> None:
+        """Raises a `RequestError` if the reply is invalid. With None it tries the schema alone."""
+        await self.schemas.check(self.source, reply)
 
 
 class ResponseSchema(NamedTuple):
@@ -38,9 +43,9 @@ class ResponseSchemas:
 
     def read(self, source: str, strict: bool) -> ResponseSchema:
         grammar, is_whole = self._translate(source, strict)
-        return ResponseSchema(grammar, None if is_whole else partial(self._check, source))
+        return ResponseSchema(grammar, None if is_whole else ReplyCheck(self, source))
 
-    async def _check(self, source: str, reply: str | None) -> None:
+    async def check(self, source: str, reply: str | None) -> None:
         failure = "json_schema cannot be used" if reply is None else "The reply could not be checked against its schema"
         ask = partial(self._helpers.ask, (source, reply), DEADLINE_SECONDS)
         try:
@@ -65,4 +70,6 @@ def _translate(source: str, strict: bool) -> tuple[str, bool]:
     if not isinstance(schema, dict | bool):
         raise RequestError("json_schema cannot be used: a schema must be an object or a boolean.")
     plain, left_out = enforceable(schema, strict)
+    if plain == NO_VALUE:
+        raise RequestError("json_schema cannot be used: it is unsatisfiable, since no value follows all of its rules.")
     return json.dumps(plain), not left_out

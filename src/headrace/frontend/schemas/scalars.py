@@ -56,7 +56,7 @@ def number_keywords(parts: Sequence[Schema], leave_out: LeaveOut) -> Schema:
             if upper < -LARGEST_BOUND or 0 < abs(upper) < SMALLEST_BOUND:
                 leave_out(keyword)
             elif float(upper) > upper:  # llguidance reads a double, which must not be rounded outwards
-                plain[keyword] = sign * math.nextafter(upper, -math.inf)
+                plain[keyword] = sign * int(math.nextafter(upper, -math.inf))
             else:
                 plain[keyword] = sign * upper
     for multiple in dict.fromkeys(values_of(parts, "multipleOf")):

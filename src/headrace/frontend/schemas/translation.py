@@ -14,6 +14,8 @@ from headrace.frontend.schemas.patterns import are_disjoint, is_regular
 from headrace.frontend.schemas.scalars import LeaveOut, count_keywords, number_keywords, string_keywords
 
 EXACT_INTEGERS = 2**53  # llguidance reads numbers as doubles
+NO_VALUE: Schema = {"enum": []}
+MOST_OPTIONAL_KEYS = 2048  # of one object; the time for a mask grows with their square
 MOST_COUNTED_KEYS = 64  # to demand one of the optional keys, llguidance repeats the object for each
 
 
@@ -28,7 +30,7 @@ def enforceable(schema: Schema | bool, strict: bool = False) -> Enforceable:
     try:
         plain = Translation(expansion).whole(schema)
     except RecursionError:
-        raise RequestError("A schema is nested too deeply.") from None
+        raise RequestError("A schema is too deeply nested.") from None
     if strict and expansion.left_out:
         raise RequestError(
             f"A strict schema has what a grammar cannot enforce: {'; '.join(expansion.left_out)}. "
@@ -56,7 +58,7 @@ class Translation:
     def whole(self, root: Schema | bool) -> Schema:
         plain = self._value([root])
         if isinstance(plain, bool):
-            return {} if plain else {"enum": []}
+            return {} if plain else dict(NO_VALUE)
         whole = dict(plain)
         for each in self._shared:
             definition = each.plain
@@ -130,6 +132,12 @@ class Translation:
         """None if no object follows these."""
         required, patterns = names_in(parts, "required"), names_in(parts, "patternProperties")
         keys = names_in(parts, "properties") | required | names_in(parts, MENTIONED)
+        if len(keys) - len(required) > MOST_OPTIONAL_KEYS:
+            leave_out(f"over {MOST_OPTIONAL_KEYS} optional properties")
+            return {
+                "properties": {key: self._value(self._expansion.of_key(parts, key)) for key in required},
+                "required": list(required),
+            }
         counts = count_keywords(parts, "minProperties", "maxProperties")
         self._expansion.budget.spend((len(keys) + len(patterns)) * (len(parts) - 1) // 4)
         properties = {key: self._value(self._expansion.of_key(parts, key)) for key in keys}
