@@ -16,7 +16,13 @@ def stand_in(answer, model=lambda: "stand-in"):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send(*((200, {"data": [{"id": model()}]}) if self.path == "/v1/models" else (404, {})))
+            self.send(
+                *(
+                    (200, {"data": [{"id": model(), "owned_by": "headrace"}]})
+                    if self.path == "/v1/models"
+                    else (404, {})
+                )
+            )
 
         def do_POST(self):
             if reply := answer(json.loads(self.rfile.read(int(self.headers["Content-Length"])))):

@@ -15,6 +15,7 @@ from headrace.layers import MatrixWeight
 from headrace.models import Checkpoint, Model, PoolingModel
 from headrace.models.checkpoint import HEAD, HeldCheckpoint
 from headrace.models.formats import choose_storage
+from headrace.models.formats.kv_cache import is_for_cache
 from headrace.models.loader import Filling, Weighted
 from headrace.models.registry import adapt_checkpoint
 from headrace.rollouts.names import as_saved
@@ -54,6 +55,7 @@ class NativeWeights:
         declared = {name for weight in self._model.weights for name in weight.shapes}
         packings = (each for weight in self._model.weights for each in weight.packings.values())
         declared |= {name for each in packings for name in each.tensors}
+        declared |= set(filter(is_for_cache, checkpoint.tensors))
         if strange := {each.name for name, each in checkpoint.tensors.items() if name not in declared}:
             saved = as_saved({name: tensors[name] for name in strange & tensors.keys()}, self._flags, folder)
             usual = {name: tensor for name, tensor in tensors.items() if name not in strange}

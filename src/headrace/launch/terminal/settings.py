@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from headrace.contract.adapters import first_adapters
 from headrace.contract.checkpoint import OLDER_VOCABULARIES, SLICED, read_shard_index, weights_file
+from headrace.contract.errors import RequestError
 from headrace.contract.flags import Flags
 from headrace.launch.download import locate, locate_adapter
 from headrace.launch.flags import option
@@ -92,7 +93,12 @@ async def served_settings(endpoint: Endpoint) -> Settings:
     """Another kind of server tells only its model's name, and not even that if it has several."""
     cards = await endpoint.model_cards()
     if cards[0].get("owned_by") == "headrace":
-        return _settings(await endpoint.get("/server_info"), {})
+        try:
+            if isinstance(info := await endpoint.get("/server_info"), dict):
+                return _settings(info, {})
+        except RequestError as error:
+            if error.status not in (403, 404):  # as from a gateway that passes on only /v1
+                raise
     names = [str(card.get("root") or card.get("id")) for card in cards if not card.get("parent")]
     return Settings({"model": Source(names[0])} if len(names) == 1 else {})
 
