@@ -203,13 +203,14 @@ def test_demanded_calls_validate_against_nested_schemas_that_share_a_name(ask, c
                         "type": "function",
                         "function": {
                             "name": "f",
+                            "strict": True,
                             "parameters": {"type": "object", "properties": {"a": {"$ref": "#/x"}}},
                         },
                     }
                 ],
                 "tool_choice": "required",
             },
-            "tools",
+            "tool f",
         ),
         ({"extra_body": {"continue_final_message": True}}, "continue_final_message"),
     ],

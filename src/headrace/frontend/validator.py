@@ -10,7 +10,6 @@ from itertools import count
 
 import numpy as np
 from msgspec.structs import replace
-from regex import Pattern
 
 from headrace.contract.errors import RequestError
 from headrace.contract.flags import Flags
@@ -26,7 +25,7 @@ from headrace.frontend.processors import choose_processors
 from headrace.frontend.request import GenerationRequest, Job, Logprobs
 from headrace.frontend.routed import bootstrap_of, dp_rank_of, prefill_only
 from headrace.frontend.schemas import ResponseSchemas
-from headrace.frontend.stops import compile_stop_regex
+from headrace.frontend.stops import StopPattern, compile_stop_regex
 from headrace.frontend.structural import structural_grammar
 from headrace.frontend.text import ModelText
 
@@ -113,7 +112,7 @@ class Validator:
         return self.check_token_ids(name, with_listed_ids(prompt, media, self._engine.vocab_size))
 
     def _jobs(
-        self, request: GenerationRequest, attachments: Sequence[Attachment], compile_stop: Callable[[str], Pattern[str]]
+        self, request: GenerationRequest, attachments: Sequence[Attachment], compile_stop: Callable[[str], StopPattern]
     ) -> list[Job]:
         fields, adapter = request.sampling, self._adapters.resolve(request.adapter)
         prompt, media = self._prompt(request, attachments)
