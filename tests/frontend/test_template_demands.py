@@ -8,6 +8,7 @@ from headrace import RequestError
 from headrace.frontend.conversation import Conversation
 from headrace.frontend.fields import parse
 from headrace.frontend.history import STAND_INS
+from headrace.frontend.limits import MAX_MESSAGES
 from headrace.frontend.renderer import Renderer
 from headrace.frontend.template import ChatTemplate
 from tests.frontend.published_templates import SPECIAL_TOKENS, reference, render, source_of
@@ -85,6 +86,26 @@ def test_a_template_without_a_system_role_is_told_of_tools_by_the_user():
 def test_tools_are_listed_once_however_many_blank_messages_are_added():
     rounds = [say("assistant", "On it.", tool_calls=[ONE]), RESULT_ONE] * 3
     assert render(source_of("mistral_nemo"), messages=[HI, *rounds], tools=[ADD]).count("Sums.") == 1
+
+
+def test_a_template_that_renders_nothing_without_tools_is_probed_with_some():
+    source = "{% for tool in tools %}{% endfor %}" + BY_ID
+    assert "[functions.add:0 " in render(source, messages=[HI, calls(ONE), RESULT_ONE], tools=[ADD])
+
+
+def test_a_template_may_demand_a_form_of_the_text_itself():
+    source = "{% set language, text = messages[0].content.split('|') %}Translate into {{ language }}: {{ text }}"
+    assert render(source, messages=[say("user", "Dutch|Hello")]) == "Translate into Dutch: Hello"
+
+
+def test_a_result_gets_the_name_of_its_call_if_the_template_needs_it():
+    source = BY_ID.replace("message.tool_call_id", "message.name.upper()")
+    assert render(source, messages=[HI, calls(ONE), RESULT_ONE]).endswith("one(of ADD)")
+
+
+def test_one_message_cannot_grow_into_more_than_a_request_may_have():
+    with pytest.raises(RequestError, match=f"over {MAX_MESSAGES} messages"):
+        render(source_of("llama3_1"), messages=[HI, calls(*[ONE] * MAX_MESSAGES)])
 
 
 def test_calls_are_numbered_through_the_conversation_where_an_id_stands_for_the_name():

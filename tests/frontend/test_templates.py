@@ -86,7 +86,7 @@ def test_parts_null_content_and_the_developer_role_render_as_their_plain_forms(t
         ("{{ raise_exception('Roles must alternate') }}", {}, "Roles must alternate"),
         ("{{ ''.__class__.__mro__ }}", {}, "unsafe"),
         (TEMPLATE, {"chat_template": "x"}, "cannot set chat_template"),
-        ("{{ messages[0].content[:3] }}", {}, "leaves a .* message out of the prompt"),
+        ("{{ messages[0].content[:3] }}", {}, "leaves a message of the role .* out of the prompt"),
         (None, {}, "no chat template"),
     ],
 )

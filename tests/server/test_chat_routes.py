@@ -1,5 +1,6 @@
 """Every route that takes a conversation renders it in the same way, and fails in the same way."""
 
+import json
 import shutil
 
 import pytest
@@ -91,3 +92,13 @@ def test_a_chat_with_a_base_model_is_a_400_with_the_way_out(tiny_llama, tmp_path
     folder = shutil.copytree(tiny_llama, tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja"))
     with serve_in_process(folder) as server:
         assert all("--chat-template" in refusal(server, path, HI) for path in ROUTES)
+
+
+def test_the_stops_of_a_json_template_end_a_chat(tiny_llama, tmp_path, script):
+    roles = {"system": "", "user": "Q", "assistant": "A", "sep_style": "ADD_COLON_SINGLE"}
+    (tmp_path / "mine.json").write_text(json.dumps(roles | {"stop_str": ["\nQ:", "<|end|>"]}))
+    with serve_in_process(tiny_llama, chat_template=tmp_path / "mine.json") as server:
+        for said in ("Yes\nQ: More", "Yes<|end|>More"):
+            script.say(said)
+            [choice] = server.ask("/v1/chat/completions", messages=HI, max_tokens=20)["choices"]
+            assert (choice["message"]["content"], choice["finish_reason"]) == ("Yes", "stop")

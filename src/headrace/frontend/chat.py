@@ -105,7 +105,7 @@ class Chat:
     def try_defaults(self) -> None:
         """Raises if the template refuses a greeting with the default variables, and would take it without."""
         check_variables(self._defaults)
-        if self._default and self._default.template.probe(GREETING):
+        if self._default and self._default.template.probe(GREETING, {"tools": None}):
             self._default.template.render(GREETING, self._defaults)
 
     def drops_messages(self) -> bool:

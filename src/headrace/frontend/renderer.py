@@ -12,11 +12,13 @@ from typing import Any
 from headrace.contract.errors import RequestError
 from headrace.frontend import rewrites
 from headrace.frontend.history import STAND_IN, Entry
+from headrace.frontend.limits import MAX_MESSAGES
 from headrace.frontend.plain_tools import plain_tools
 from headrace.frontend.template import GREETING, PROBE_TOOL, ChatTemplate, check_variables
 
 CONTINUATION = "HEADRACE_CONTINUES_HERE "
 LABEL = re.compile(r"7301\d{7}")  # digits, which no filter of a template changes
+LABELLED_LENGTH = 1024  # so much of a text stays before its label, for a template that reads it
 NUMBERED_ID = re.compile(r"functions\..+:\d+")  # Kimi K2's form
 SHORT_ID_LENGTH = 9  # Mistral's templates refuse any other
 
@@ -60,6 +62,8 @@ class Renderer:
             before, rewritten = rewritten, rewrite(rewritten)
             if rewritten == before:
                 continue
+            if len(rewritten) > MAX_MESSAGES:
+                raise RequestError(f"In the form that the template takes, the chat has over {MAX_MESSAGES} messages.")
             chosen.append(rewrite)
             try:
                 prompt = self._render_whole(rewritten, variables)
@@ -80,7 +84,7 @@ class Renderer:
         return prompt
 
     def _render_whole(self, entries: list[Entry], variables: Variables) -> str:
-        """A template may escape or trim a text, so it is first given labels in their place, and those are sought."""
+        """A template may escape or trim a text, so it is first given each with a label, and those are sought."""
         labelled, labels = _labelled(entries)
         tools = {"tools": [PROBE_TOOL]} if variables.get("tools") and self._template.takes_tools else {}
         probe = self._template.render(self._with_calls_as_taken(labelled), {**variables, **tools})
@@ -94,7 +98,7 @@ class Renderer:
         if not any("tool_calls" in entry or "tool_call_id" in entry for entry in entries):
             return entries
         if self._numbers_calls:
-            entries = rewrites.renumber_calls(entries, _numbered_id, name_results=False)
+            entries = rewrites.renumber_calls(entries, _numbered_id)
         if self._needs_short_ids:
             entries = [*map(_with_short_ids, entries)]
         if self._needs_arguments_as_text:
@@ -141,7 +145,7 @@ class Renderer:
 
 
 def _labelled(entries: Sequence[Entry]) -> tuple[list[Entry], dict[str, str]]:
-    """The same history with a label for each text and each call's arguments, and what each label stands for."""
+    """The same history with a label after each text and for each call's arguments, and what each label stands for."""
     labels: dict[str, str] = {}
 
     def label(what: str) -> str:
@@ -153,7 +157,7 @@ def _labelled(entries: Sequence[Entry]) -> tuple[list[Entry], dict[str, str]]:
     for entry in entries:
         copy = dict(entry)
         if STAND_IN.sub("", entry["content"]).strip():
-            copy["content"] = label(f"a {entry['role']} message") + "".join(STAND_IN.findall(entry["content"])[:1])
+            copy["content"] = entry["content"][:LABELLED_LENGTH] + label(f"a message of the role {entry['role']}")
         if "tool_calls" in entry:
             copy["tool_calls"] = [_with_arguments(call, {"a": label("a call")}) for call in entry["tool_calls"]]
         labelled.append(copy)

@@ -19,40 +19,51 @@ BLANK = " "  # some templates refuse a message that is empty
 
 
 def identify_calls(entries: list[Entry]) -> list[Entry]:
-    """Each call gets an id, and each result its call's id and name."""
-    return renumber_calls(entries, lambda call, index: call.get("id") or f"call{index:05}", name_results=True)
+    """Each call gets an id, and each result that of its call."""
+    return renumber_calls(entries, lambda call, index: call.get("id") or f"call{index:05}")
 
 
-def renumber_calls(entries: list[Entry], new_id: Callable[[Entry, int], str], name_results: bool) -> list[Entry]:
+def name_results(entries: list[Entry]) -> list[Entry]:
+    named, names = [], {}
+    for entry in entries:
+        for call in entry.get("tool_calls", ()):
+            names[call.get("id")] = call["function"]["name"]
+        if entry["role"] == "tool" and "name" not in entry and entry.get("tool_call_id") in names:
+            named.append(entry | {"name": names[entry.get("tool_call_id")]})
+        else:
+            named.append(entry)
+    return named
+
+
+def renumber_calls(entries: list[Entry], new_id: Callable[[Entry, int], str]) -> list[Entry]:
     """`new_id` is given a call, and its index among all of them."""
     renumbered, count = [], 0
-    awaited: dict[str | None, deque[Entry]] = {}  # the latest calls, by the ids that they came with
+    awaited: dict[str | None, deque[str]] = {}  # the new ids of the latest calls, by those that they came with
     for entry in entries:
         if "tool_calls" in entry:
             calls = [call | {"id": new_id(call, index)} for index, call in enumerate(entry["tool_calls"], count)]
             count += len(calls)
             awaited = {}
             for old, new in zip(entry["tool_calls"], calls, strict=True):
-                awaited.setdefault(old.get("id"), deque()).append(new)
+                awaited.setdefault(old.get("id"), deque()).append(new["id"])
             renumbered.append(entry | {"tool_calls": calls})
-        elif entry["role"] == "tool" and (call := _take_call(awaited, entry.get("tool_call_id"))):
-            name = {"name": entry.get("name", call["function"]["name"])} if name_results else {}
-            renumbered.append(entry | {"tool_call_id": call["id"]} | name)
+        elif entry["role"] == "tool" and (call_id := _take_awaited(awaited, entry.get("tool_call_id"))):
+            renumbered.append(entry | {"tool_call_id": call_id})
         else:
             renumbered.append(entry)
     return renumbered
 
 
-def _take_call(awaited: dict[str | None, deque[Entry]], call_id: str | None) -> Entry | None:
+def _take_awaited(awaited: dict[str | None, deque[str]], old_id: str | None) -> str | None:
     """Where either side has no id, results answer calls in order."""
-    if call_id not in awaited:
-        call_id = next(iter(awaited), None) if call_id is None else None
-    if call_id not in awaited:
+    if old_id not in awaited:
+        old_id = next(iter(awaited), None) if old_id is None else None
+    if old_id not in awaited:
         return None
-    call = awaited[call_id].popleft()
-    if not awaited[call_id]:
-        del awaited[call_id]
-    return call
+    new_id = awaited[old_id].popleft()
+    if not awaited[old_id]:
+        del awaited[old_id]
+    return new_id
 
 
 def developer_as_system(entries: list[Entry]) -> list[Entry]:
@@ -88,7 +99,7 @@ def stray_results_as_user(entries: list[Entry]) -> list[Entry]:
         if not are_results:
             called = {call.get("id") for call in group[-1].get("tool_calls", ())}
             restated += group
-        elif None in called or all(called and result.get("tool_call_id") in (*called, None) for result in group):
+        elif called and (None in called or {result.get("tool_call_id") for result in group} <= called | {None}):
             restated += group
         else:
             [results] = spell_out_results(group)
@@ -142,7 +153,7 @@ def _with_distinct_ids(entries: list[Entry]) -> list[Entry]:
         seen.add(call_id)
         return call_id
 
-    return renumber_calls(entries, distinct, name_results=False)
+    return renumber_calls(entries, distinct)
 
 
 def text_of_past_calls_into_answer(entries: list[Entry]) -> list[Entry]:
@@ -300,6 +311,7 @@ REWRITES: tuple[Rewrite, ...] = (
     first_instruction_as_user,
     fill_empty_messages,
     alternate_roles,
+    name_results,
     spell_out_calls,
     spell_out_results,
     merge_neighbours,

@@ -64,7 +64,10 @@ class ChatTemplate:
             raise StartupError(f"The chat template is not valid Jinja: {error}") from None
         self.takes_strings = self._shows("probe text")
         self.takes_parts = self._shows([{"type": "text", "text": "probe text"}])
+        self._probe_variables: dict[str, Any] = {}
         self.takes_tools = self._probe_for_tools()
+        if self.takes_tools and not self.probe(GREETING):  # a `tool_use` template may not render without them
+            self._probe_variables["tools"] = [PROBE_TOOL]
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         check_variables(variables)
@@ -77,7 +80,7 @@ class ChatTemplate:
     def probe(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None) -> str:
         """The prompt, which is empty if the template refuses."""
         try:
-            return self.render(messages, variables or {})
+            return self.render(messages, {**self._probe_variables, **(variables or {})})
         except RequestError:
             return ""
 
