@@ -118,9 +118,6 @@ class Chat:
             return False
         return prompt == self._default.template.probe([{"role": "user", "content": "Goodbye"}], self._defaults)
 
-    def _prompter(self, conversation: Conversation) -> Prompter | None:
-        return self._tool_use if conversation.offered_tools() else self._default
-
     def encode(self, prompt: str | list[int], attachments: Sequence[Attachment]) -> Prompt:
         """`prompt` is a rendered conversation."""
         adds = bool(self._implied_bos and isinstance(prompt, str) and not prompt.startswith(self._implied_bos))
@@ -166,6 +163,9 @@ class Chat:
             tuple(stop for stop in self._stops if stop not in added),
             tuple(added[stop] for stop in self._stops if stop in added),
         )
+
+    def _prompter(self, conversation: Conversation) -> Prompter | None:
+        return self._tool_use if conversation.offered_tools() else self._default
 
 
 def _with_reasoning_apart(entry: Entry, chat_format: ChatFormat) -> Entry:
