@@ -96,6 +96,8 @@ def test_a_stranger_learns_no_workers_address_and_sways_no_routing(router, worke
                 reply, expected = stranger.post(path, json={}), direct.post(path, json={})
             assert (reply.status_code, reply.text) == (401, expected.text)
         assert stranger.get("/workers").status_code == 401
+        # The router takes these headers, and the worker finds them too long once the host is repeated.
+        assert stranger.get("/workers", headers={"Host": "a" * 40_000}).status_code == 431
         assert "127.0.0.1" not in stranger.get("/metrics").text
         assert routed() == before
         assert stranger.get("/playground/app.js/").headers["location"] == "/playground/app.js"

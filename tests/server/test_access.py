@@ -101,6 +101,7 @@ def test_a_page_that_points_its_own_name_at_loopback_is_refused(tiny_llama):
                 assert reply.status_code == 403 and "--allowed-hosts" in reply.text
             for path in ("/server_info", "/flush_cache", "/metrics", "/workers"):  # a page's GET has no Origin
                 assert target.get(path, headers={"Host": "stranger.example"}).status_code == 403
+            assert target.get("/playground/%2e%2e/server_info", headers={"Host": "stranger.example"}).status_code == 404
             assert target.get("/ready", headers={"Host": "balancer.example"}).status_code == 200
             for host in ("localhost:8080", "LOCALHOST.", "app.localhost", "[::1]:9", "192.0.2.1", socket.gethostname()):
                 assert target.get("/v1/models", headers=as_page(host)).status_code == 200, host

@@ -13,6 +13,7 @@ from headrace.routing.workers import KEYED_PATH, Worker, WorkerLost
 from headrace.server.wire import ANTHROPIC_PATH
 
 KEY_HEADERS = ("authorization", "x-api-key")
+ACCEPTED = frozenset({200, 404, 405})  # only these show that the key was looked at, as a 431 does not
 REMEMBERED_KEYS = 1024
 
 
@@ -41,13 +42,13 @@ class Keys:
                 reply = await worker.ask(inquiry.get(_probe_path(inquiry.path)))
                 if reply.status_code == 401:
                     self._accepted.pop(digest, None)
-                if reply.status_code in (401, 403):
-                    return reply
-                if reply.status_code < 500:
+                if reply.status_code in ACCEPTED:
                     self._accepted[digest] = None
                     if len(self._accepted) > REMEMBERED_KEYS:
                         self._accepted.popitem(last=False)
                     return None
+                if reply.status_code < 500:
+                    return reply
         return None
 
 
