@@ -40,7 +40,7 @@ def reader(settings: Settings) -> Reader:
             return fields(words, bits)
         if borrows:
             return fields(words + ONES[bits], bits)
-        return (fields(words, bits) + 1) & ((1 << bits) - 1)
+        return fields(words, bits).add(1).bitwise_and(2**bits - 1)
 
     def read(module: Module) -> Packing | None:
         if not module.get("qweight"):
