@@ -1,22 +1,22 @@
 import json
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
 from headrace.contract.errors import RequestError, StartupError
+from headrace.contract.flags import Flags
+from headrace.frontend import ModelText
+from headrace.frontend.conversation import Conversation
 from headrace.frontend.parsing import ChatFormat
 from headrace.frontend.template import ChatTemplate
 from tests.frontend.parsing.samples import CALLS, SAMPLES
 from tests.frontend.parsing.support import PROMPT, TOOLS, TURNS, Reply, accepts, chat_format, read, vocabulary
+from tests.frontend.published_templates import FOLDER
 
 TOKENIZER = vocabulary("added")[0]
 
 
 def published(name):
-    """One of the makers' templates that TRL carries. Importing TRL itself would take seconds."""
-    folder = Path(find_spec("trl").origin).parent / "chat_templates"
-    return ChatTemplate((folder / f"{name}.jinja").read_text("utf-8"), {"bos_token": "<s>", "eos_token": "</s>"})
+    return ChatTemplate((FOLDER / f"{name}.jinja").read_text("utf-8"), {"bos_token": "<s>", "eos_token": "</s>"})
 
 
 def mentioning(text):
@@ -103,6 +103,15 @@ def test_a_chat_is_refused_if_its_reasoning_would_be_mixed_into_the_content(name
         form.check_readable([], separate_reasoning=True)
     form.check_readable([], separate_reasoning=False)
     ChatFormat(published(name), TOKENIZER, reasoning_parser="none").check_readable([], separate_reasoning=True)
+
+
+def test_the_refusal_reaches_a_chat_unless_it_may_call_nothing(tiny_llama):
+    flags = Flags(model_path=str(tiny_llama), chat_template=str(FOLDER / "gemma4.jinja"))
+    chat = ModelText(flags, tiny_llama, tiny_llama).chat()
+    fields = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"function": {"name": "f"}}]}
+    with pytest.raises(RequestError, match="tools cannot be used"):
+        chat.prepare(Conversation(**fields), None, [])
+    assert chat.prepare(Conversation(**fields, tool_choice="none"), None, [])[0].token_ids
 
 
 @pytest.mark.parametrize("name", ["gemma4", "gemma4_v10"])
