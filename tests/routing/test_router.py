@@ -1,5 +1,6 @@
 """The router in front of real servers."""
 
+import socket
 from contextlib import ExitStack
 
 import psutil
@@ -96,8 +97,10 @@ def test_a_stranger_learns_no_workers_address_and_sways_no_routing(router, worke
                 reply, expected = stranger.post(path, json={}), direct.post(path, json={})
             assert (reply.status_code, reply.text) == (401, expected.text)
         assert stranger.get("/workers").status_code == 401
-        # The router takes these headers, and the worker finds them too long once the host is repeated.
-        assert stranger.get("/workers", headers={"Host": "a" * 40_000}).status_code == 431
+        with socket.create_connection(("127.0.0.1", router.port), timeout=30) as connection:
+            # The router takes these headers. With its own added, the worker refuses them before it looks for a key.
+            connection.sendall(b"GET /workers HTTP/1.1\r\nName: ".ljust((64 << 10) - 4, b"a") + b"\r\n\r\n")
+            assert connection.recv(12) == b"HTTP/1.1 431"
         assert "127.0.0.1" not in stranger.get("/metrics").text
         assert routed() == before
         assert stranger.get("/playground/app.js/").headers["location"] == "/playground/app.js"
