@@ -14,6 +14,7 @@ from headrace import RequestError, StartupError
 from headrace.frontend.attachments import Attachment
 from headrace.launch.check import check
 from headrace.media import Tower
+from headrace.media.processor import Processor
 from tests.media.families import CASES
 from tests.support.engines import SMALL, greedy, load_of, open_engine, wait_until
 from tests.support.vision import ask, data_uri, file_of, picture
@@ -238,3 +239,10 @@ def test_requests_wait_unencoded_while_others_hold_many_features_but_one_image_c
     assert towers.runs == 2
     towers.open.set()
     assert len(list(stream)) == 4 and towers.runs == 3
+
+
+def test_an_engine_opens_its_processor_once(tiny_qwen, monkeypatch):
+    opened, open_one = [], Processor.__init__
+    monkeypatch.setattr(Processor, "__init__", lambda *arguments: opened.append(open_one(*arguments)))
+    with open_engine(tiny_qwen[0]) as engine:
+        assert logprobs(engine, PICTURE).isfinite().all() and len(opened) == 1

@@ -13,7 +13,7 @@ from headrace.ops import ReferenceOps
 from headrace.ops.holdings import DeviceBlock
 from tests.drafting import heads
 from tests.media.families import CASES
-from tests.rollouts.support import PROMPT, assert_done, assert_lacks, assert_serves, release_and_resume
+from tests.rollouts.support import PROMPT, assert_done, assert_lacks, assert_serves, release_and_resume, retrained
 from tests.support.adapters import save_adapter
 from tests.support.engines import DEVICES, greedy, open_engine
 from tests.support.recurrent import save_recurrent
@@ -187,3 +187,12 @@ def test_a_release_of_the_cache_alone_asks_for_no_weights(old):
         engine.release_memory_occupation(["kv_cache", "cuda_graph"])
         engine.resume_memory_occupation()
         assert_serves(engine, old[1])
+
+
+def test_an_mtp_layer_that_the_trainer_leaves_out_is_not_waited_for_and_changes_no_answer(tmp_path):
+    drafting = heads.CASES["qwen3-next"](tmp_path).flags | {"speculative_num_steps": 3}
+    model = retrained(AutoModelForCausalLM.from_pretrained(tmp_path))
+    with open_engine(tmp_path, **drafting) as engine:
+        release_and_resume(engine)
+        assert_done(engine.update_weights_from_tensor(model.named_parameters()))
+        assert_serves(engine, model)

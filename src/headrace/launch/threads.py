@@ -35,7 +35,7 @@ class ThreadLink:
 class EngineThreads:
     def __init__(self, flags: Flags, trusted: bool = True) -> None:
         text = open_text(flags, trusted)
-        text.open_processor()  # now, since two threads must not import transformers at once
+        self._speller = text.open_processor()  # now, since two threads must not import transformers at once
         self._links = [ThreadLink() for _ in range(flags.dp_size)]
         self.frontend, wirings = connect(flags, text, self._links)
         self._unstarted = zip(self._links, wirings, strict=True)
@@ -79,7 +79,8 @@ class EngineThreads:
         """One at a time, since loading imports modules and measures free memory."""
         if not self._closed and (pair := next(self._unstarted, None)):
             link, wiring = pair
-            self._spawn("headrace-engine", partial(run_engine, wiring.start, link.inbox, partial(self._relay, wiring)))
+            relay = partial(self._relay, wiring)
+            self._spawn("headrace-engine", partial(run_engine, wiring.start, link.inbox, relay, self._speller))
 
     def _relay(self, wiring: Wiring, event: Event) -> None:
         with suppress(RuntimeError):  # the loop has closed

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import SECRETS
+from headrace.contract.media import Speller
 from headrace.contract.messages import Command, Event, Failed, Ready, Start, Stop
 from headrace.engine import Encoder, EngineLoop, Handoff, Meter
 from headrace.grammar import GrammarCompiler, Vocabulary
@@ -31,8 +32,11 @@ Inbox = SimpleQueue[Sequence[Command]]
 logger = logging.getLogger(__name__)
 
 
-def run_engine(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> None:
-    """Returns once told to stop, or after sending `Failed`. Either way its memory has been given back."""
+def run_engine(start: Start, inbox: Inbox, send: Callable[[Event], None], speller: Speller | None = None) -> None:
+    """Returns once told to stop, or after sending `Failed`. Either way its memory has been given back.
+
+    `speller` is the front end's processor of media, if that is in this process.
+    """
     lock, lost = threading.Lock(), threading.Event()
 
     def tell(event: Event) -> None:
@@ -48,7 +52,7 @@ def run_engine(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> Non
     try:
         with gather_ranks(start.flags, lose_rank) as ranks:
             try:
-                _serve(start, ranks, inbox, tell)
+                _serve(start, ranks, inbox, tell, speller)
             except RuntimeError:
                 if not (ranks.crew.others and lost.wait(CAUSE_SECONDS)):
                     raise
@@ -62,13 +66,13 @@ def run_engine(start: Start, inbox: Inbox, send: Callable[[Event], None]) -> Non
         torch.cuda.empty_cache()
 
 
-def _serve(start: Start, ranks: Ranks, inbox: Inbox, send: Callable[[Event], None]) -> None:
+def _serve(start: Start, ranks: Ranks, inbox: Inbox, send: Callable[[Event], None], speller: Speller | None) -> None:
     from headrace.launch.device import DeviceSide  # these import torch
     from headrace.launch.handoff import open_handoff
     from headrace.launch.profiler import Profiler
 
     ranks.crew.tell(_for_followers(start))
-    with closing(DeviceSide(start, ranks.seat, ranks.meeting, ranks.world)) as side:
+    with closing(DeviceSide(start, ranks.seat, ranks.meeting, ranks.world, speller)) as side:
         lanes = _lanes(start, side, ranks.crew)
         with (
             open_handoff(start, side, lanes) as (handoff, bootstrap_port),
