@@ -43,7 +43,7 @@ LOGPROBS = {
 }
 BAD_SAMPLING = [
     {"temperature": float("nan")},
-    {"top_p": 0},
+    {"top_p": 2},
     {"repetition_penalty": 0},
     {"n": 5_000_000},
     {"logit_bias": {"-1": 1}},
