@@ -40,6 +40,10 @@ def of(kind):
     return TypeAdapter(kind).json_schema()
 
 
+def tagged(tag):
+    return {"type": "object", "properties": {"tag": {"const": tag}}, "required": ["tag"]}
+
+
 def allowed(schema, values):
     matcher = compiled("json_schema", enforceable(schema).schema)
     return [value for value in values if accepts(matcher, json.dumps(value, ensure_ascii=False))]
@@ -82,6 +86,7 @@ def allowed(schema, values):
         (of(Pet), [{"kind": "cat", "kittens": [{"kind": "dog"}]}], [{"kind": "cat"}]),
         ({"oneOf": [A | {"required": ["a"]}, B | {"required": ["b"]}]}, [{"a": 1}], [{"a": 1, "b": 1}]),
         ({"oneOf": [{"const": value} for value in range(500)]}, [499], [500]),
+        ({"oneOf": [tagged(tag) for tag in range(300)]}, [{"tag": 299}], [{"tag": 300}]),
     ],
 )
 def test_these_are_enforced_in_full(schema, taken, refused):
@@ -94,6 +99,7 @@ def test_these_are_enforced_in_full(schema, taken, refused):
     [
         ({"properties": {"tags": of(set[int])}}, "uniqueItems at #/properties/tags", {"tags": [1, 2]}),
         ({"oneOf": [INTEGER, {"type": "number"}]}, "a oneOf whose branches may overlap at #", 1.5),
+        ({"oneOf": [tagged(1), tagged(2), tagged(1.0)]}, "a oneOf whose branches may overlap at #", {"tag": 2}),
         ({"type": "string", "pattern": "^(?!x)"}, "pattern at #", "y"),
         (A | {"if": {"required": ["a"]}, "then": B | {"required": ["b"]}}, "if at #", {"a": 1, "b": 1}),
         ({"patternProperties": {"a": INTEGER, "b": STRING}}, "patternProperties that may overlap at #", {"b": ""}),

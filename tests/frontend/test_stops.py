@@ -1,6 +1,7 @@
 import re
 from itertools import accumulate
 
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -80,3 +81,9 @@ def test_a_pattern_stops_where_python_first_finds_it_in_the_text_so_far(pieces, 
     if match := next(filter(None, (re.search(source, text) for text in accumulate(pieces))), None):
         expected = match.string[: match.end() if keep else match.start()], source
     assert scan(pieces, compiled=[compiled], keep=keep) == expected
+
+
+@pytest.mark.parametrize(("source", "cause"), [("a" + "$" * 1000, "too many anchors"), ("a(?<=a(?!b))", "look-behind")])
+def test_a_pattern_that_cannot_be_followed_across_tokens_is_refused(source, cause):
+    with pytest.raises(RequestError, match=cause):
+        compile_stop_regex(source)

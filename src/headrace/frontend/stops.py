@@ -13,6 +13,7 @@ from headrace.frontend.detokenizer import start_of_partial_match
 from headrace.frontend.probes import with_probes
 
 MOST_REPEATS = 10_000  # counted repeats are unrolled when a pattern is compiled
+MOST_PROBING = 6000  # characters that probes may add to a pattern, which is enough for about 200 anchors
 # Patterns run on the thread that serves everyone. Each request starts with some processor time, and earns more.
 FIRST_SECONDS = 0.1
 SECONDS_PER_TOKEN = 0.001
@@ -32,6 +33,8 @@ def compile_stop_regex(source: str) -> StopPattern:
         whole = regex.compile(source, cache_pattern=False)
         refused = whole.flags & (regex.REVERSE | regex.VERBOSE) or whole.search("", timeout=FIRST_SECONDS)
         probing = source if refused else with_probes(source)
+        if of_groups * (len(probing) - len(source)) > MOST_PROBING:
+            raise ValueError("it has too many anchors or look-arounds")
         partial = whole if probing == source else regex.compile(probing, cache_pattern=False)
     except Exception as error:  # besides its own error, the parser lets ValueError, RecursionError and others out
         raise RequestError(f"stop_regex is not valid: {error}") from None

@@ -3,8 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from headrace.frontend.schemas.budget import Budget
 from headrace.frontend.schemas.document import Document, Schema
 from headrace.frontend.schemas.keywords import (
+    FORBIDDEN,
+    MENTIONED,
+    SOURCE,
     common_types,
     common_values,
     is_schema,
@@ -17,14 +21,11 @@ from headrace.frontend.schemas.patterns import is_regular, matcher
 MOST_OF_UNIONS = 256  # alternatives that may come of combining two unions
 MOST_OF_CONDITIONS = 8  # each repeats its whole object in the grammar
 MOST_LEFT_OUT = 8  # that are named
-STEPS_PER_MATCHER = 100
+STEPS_PER_MATCHER = 200
 
+TOO_MANY = "too many combinations"
 DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 UNENFORCED = ("$dynamicRef", "$recursiveRef", "contains", "unevaluatedItems", "unevaluatedProperties")
-# Beside a schema's own keywords, a part may have these.
-SOURCE = "source"  # the object that it was read from
-FORBIDDEN = "forbidden"  # keys that an object must not have
-MENTIONED = "mentioned"  # keys that a keyword which was left out may call for
 
 
 class Alternative(NamedTuple):
@@ -33,18 +34,6 @@ class Alternative(NamedTuple):
 
 
 ANYTHING = [Alternative()]
-
-
-class Budget:
-    """Multiplying out can take exponential time, so a schema has a number of steps in proportion to its size."""
-
-    def __init__(self, size: int) -> None:
-        self.steps = min(500 + 20 * size, 20_000 + 3 * size)  # small schemas reuse their parts the most
-
-    def spend(self, steps: int) -> bool:
-        """Returns whether there were so many."""
-        self.steps -= steps
-        return self.steps >= 0
 
 
 class Expansion:
@@ -66,13 +55,16 @@ class Expansion:
         """The alternatives of a value that follows all of these schemas."""
         alternatives = ANYTHING
         for node in nodes:
-            alternatives = self._combine(alternatives, self._of(node), "a union", node, MOST_OF_UNIONS)
+            alternatives = self._combine(alternatives, self._of(node), node)
         return alternatives
 
     def of_key(self, parts: Sequence[Schema], key: str) -> list[Any]:
         """The schemas that an object's value at that key must follow."""
         nodes = []
         for part in parts:
+            if self.budget.steps < 0:
+                self.leave_out(TOO_MANY, part.get(SOURCE))
+                return []
             found = [part["properties"][key]] if key in part.get("properties", ()) else []
             for pattern, node in part.get("patternProperties", {}).items():
                 matches = self.matches(pattern, key)
@@ -117,7 +109,7 @@ class Expansion:
                 factors += ((keyword, factor) for factor in applied)
                 continue
             own[keyword] = value
-            if keyword == "properties":
+            if keyword in ("properties", "additionalProperties"):
                 factors.append((keyword, [Alternative((own,))]))
         if own:
             own[SOURCE] = node
@@ -126,7 +118,7 @@ class Expansion:
         alternatives = ANYTHING
         for keyword, factor in factors:
             most = MOST_OF_CONDITIONS if keyword in ("if", *DEPENDENCIES) else MOST_OF_UNIONS
-            alternatives = self._combine(alternatives, factor, keyword, node, most)
+            alternatives = self._combine(alternatives, factor, node, most)
         return alternatives
 
     def _apply(self, keyword: str, value: Any, node: Schema) -> list[list[Alternative]] | None:
@@ -160,7 +152,7 @@ class Expansion:
         for index, branch in enumerate(branches):
             alternatives = self._of(branch)
             if not self.budget.spend(sum(1 + len(each.choices) for each in alternatives)):
-                self.leave_out(keyword, node)
+                self.leave_out(TOO_MANY, node)
                 return ANYTHING
             choice = ((node, index),) if keyword == "oneOf" else ()
             union += (Alternative(each.parts, each.choices + choice) for each in alternatives)
@@ -180,13 +172,13 @@ class Expansion:
     def _dependency(self, key: str, needed: Any, node: Schema) -> list[Alternative]:
         present = [Alternative(({"required": [key, *needed] if isinstance(needed, list) else [key]},))]
         if not isinstance(needed, list):
-            present = self._combine(present, self._of(needed), "dependentSchemas", node, MOST_OF_UNIONS)
+            present = self._combine(present, self._of(needed), node)
         return [Alternative(({FORBIDDEN: [key]},)), *present]
 
     def _names(self, names: Any, node: Schema) -> list[Alternative]:
         """`propertyNames`, as the keys that an object may have."""
         alternatives = self._of(names)
-        if len(alternatives) == 1 and not alternatives[0].choices and self.budget.spend(weight(alternatives[0].parts)):
+        if len(alternatives) == 1 and not alternatives[0].choices and self.budget.spend_on(alternatives[0].parts):
             parts = alternatives[0].parts
             restrictions = {keyword for part in parts for keyword in part} - {SOURCE, "type", "format"}
             closed = {"additionalProperties": False, SOURCE: node}
@@ -203,37 +195,27 @@ class Expansion:
         return ANYTHING
 
     def _combine(
-        self, left: list[Alternative], right: list[Alternative], keyword: str, node: Any, most: int
+        self, left: list[Alternative], right: list[Alternative], node: Any, most: int = MOST_OF_UNIONS
     ) -> list[Alternative]:
         if left is ANYTHING or right is ANYTHING:
             return right if left is ANYTHING else left
         if not left or not right:
             return []
         if not self.budget.spend(length(left) + length(right)):
-            self.leave_out(keyword, node)
+            self.leave_out(TOO_MANY, node)
             return left
         steps = length(left) * len(right) + length(right) * len(left)
         too_many = len(left) > 1 and len(right) > 1 and len(left) * len(right) > most
         if too_many or steps > self.budget.steps:
-            self.leave_out(keyword, node)
+            self.leave_out(TOO_MANY, node)
             parts = {id(part): part for each in right for part in each.parts}.values()
-            self.budget.spend(weight(parts))
+            if not self.budget.spend_on(parts):
+                return left
             keys = names_in(parts, "properties") | names_in(parts, "required") | names_in(parts, MENTIONED)
             right = [Alternative(({MENTIONED: keys},))]
         else:
             self.budget.spend(steps // 2)
         return [_both(one, other) for one in left for other in right]
-
-
-def weight(parts: Iterable[Schema]) -> int:
-    """About how many steps it takes to read them."""
-    steps = 1
-    for part in parts:
-        for keyword, value in part.items():
-            if keyword != SOURCE and isinstance(value, list | dict):
-                steps += len(value)
-        steps += 1 + len(part.get("pattern", "")) // 8
-    return steps
 
 
 def length(alternatives: list[Alternative]) -> int:

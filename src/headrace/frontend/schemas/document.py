@@ -8,6 +8,7 @@ Schema = dict[str, Any]
 
 ROOT_URI = "http://schema.invalid/"  # relative references need a base, and nothing is ever fetched from it
 LONGEST_URI = 2048
+CHARACTERS_PER_VALUE = 32
 QUOTED = 60  # characters of a key, in a location
 
 
@@ -19,7 +20,7 @@ class Place(NamedTuple):
 
 class Document:
     def __init__(self, root: Any) -> None:
-        self.size = 0  # in JSON values
+        self.size = 0  # in JSON values, of which a long text counts as several
         self._places: dict[int, Place] = {}  # by the id of an object
         self._named: dict[tuple[str, str], Any] = {(ROOT_URI, ""): root}  # by URI and anchor
         pending = [(root, Place(ROOT_URI))]
@@ -33,6 +34,8 @@ class Document:
             for key, child in node.items() if isinstance(node, dict) else enumerate(node):
                 if isinstance(child, dict | list):
                     pending.append((child, Place(place.base, place, key)))
+                elif isinstance(child, str):
+                    self.size += len(child) // CHARACTERS_PER_VALUE
 
     def follow(self, reference: str, origin: Schema) -> Schema | bool | None:
         """None if the document has no such schema."""

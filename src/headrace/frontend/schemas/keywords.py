@@ -9,6 +9,11 @@ from headrace.frontend.schemas.document import Schema
 
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 
+# A part is the plain keywords of one object, and perhaps these.
+SOURCE = "source"  # the object that it was read from
+FORBIDDEN = "forbidden"  # keys that an object must not have
+MENTIONED = "mentioned"  # keys that a keyword which was left out may call for
+
 
 def is_schema(value: Any) -> bool:
     return isinstance(value, dict | bool)

@@ -1,8 +1,10 @@
 """A grammar takes `oneOf` for `anyOf`, which is the same only where no value can follow two branches."""
 
 from collections.abc import Collection, Sequence
+from itertools import chain
 
-from headrace.frontend.schemas.alternatives import Alternative, Budget, Expansion, weight
+from headrace.frontend.schemas.alternatives import Alternative, Expansion
+from headrace.frontend.schemas.budget import Budget
 from headrace.frontend.schemas.document import Schema
 from headrace.frontend.schemas.keywords import common_types, common_values, names_in
 
@@ -40,22 +42,28 @@ class Overlaps:
                 self._expansion.leave_out("a oneOf whose branches may overlap", node)
 
     def _branches_of(self, node: Schema) -> list[tuple[int, Outline]]:
-        """Those that may overlap, by number. There is none in a list of different constants, however long."""
+        """Those that may overlap, by number. Most long unions have none, and need no look at each pair."""
         if id(node) not in self._branches:
-            branches = [
-                (index, each) for index, branch in enumerate(node["oneOf"]) for each in self._outlines([branch])
-            ]
-            if all(each.values is not None for _, each in branches):
-                values = [value for _, each in branches for value in each.values or ()]
-                if len(set(values)) == len(values):
-                    branches = []
-            self._branches[id(node)] = branches
+            numbered = [(at, each) for at, branch in enumerate(node["oneOf"]) for each in self._outlines([branch])]
+            outlines = [each for _, each in numbered]
+            apart = _list_different_values(outlines) or self._have_a_discriminator(outlines)
+            self._branches[id(node)] = [] if apart else numbered
         return self._branches[id(node)]
+
+    def _have_a_discriminator(self, outlines: list[Outline]) -> bool:
+        if any(each.types != {"object"} for each in outlines):
+            return False
+        for key in outlines[0].required:
+            if not self._budget.spend(len(outlines)) or any(key not in each.required for each in outlines):
+                continue
+            if _list_different_values([value for each in outlines for value in self._at_key(each, key)]):
+                return True
+        return False
 
     def _outlines(self, nodes: Sequence[Schema | bool]) -> list[Outline]:
         outlines = []
         for alternative in self._expansion.of_all(nodes):
-            if not self._budget.spend(weight(alternative.parts)):
+            if not self._budget.spend_on(alternative.parts):
                 return [Outline(())]
             outlines.append(Outline(alternative.parts))
         return outlines
@@ -76,8 +84,15 @@ class Overlaps:
             return not types
         if keys is not None and any(key not in keys for key in theirs.required):
             return True
-        for key in ours.required | theirs.required:
+        for key in chain(ours.required, theirs.required):
+            if not self._budget.spend(len(ours.parts) + len(theirs.parts)):
+                return False
             pairs = ((one, other) for one in self._at_key(ours, key) for other in self._at_key(theirs, key))
             if all(self._disjoint(one, other, None, depth - 1) for one, other in pairs):
                 return True
         return False
+
+
+def _list_different_values(outlines: list[Outline]) -> bool:
+    values = [value for each in outlines for value in each.values or ()]
+    return all(each.values is not None for each in outlines) and len(set(values)) == len(values)

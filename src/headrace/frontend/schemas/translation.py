@@ -6,9 +6,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from headrace.contract.errors import RequestError
-from headrace.frontend.schemas.alternatives import FORBIDDEN, MENTIONED, SOURCE, Alternative, Expansion, length, weight
+from headrace.frontend.schemas.alternatives import TOO_MANY, Alternative, Expansion, length
 from headrace.frontend.schemas.document import Schema
-from headrace.frontend.schemas.keywords import TYPES, common_types, common_values, names_in, values_of
+from headrace.frontend.schemas.keywords import (
+    FORBIDDEN,
+    MENTIONED,
+    SOURCE,
+    TYPES,
+    common_types,
+    common_values,
+    names_in,
+    values_of,
+)
 from headrace.frontend.schemas.overlap import Overlaps
 from headrace.frontend.schemas.patterns import are_disjoint, is_regular
 from headrace.frontend.schemas.scalars import LeaveOut, count_keywords, number_keywords, string_keywords
@@ -73,7 +82,7 @@ class Translation:
         """For a value that follows all of these."""
         alternatives = self._expansion.of_all(nodes)
         if not self._expansion.budget.spend(length(alternatives)) and nodes:
-            self._expansion.leave_out("too many combinations", nodes[0])
+            self._expansion.leave_out(TOO_MANY, nodes[0])
             return True
         key = tuple(
             (frozenset(map(id, parts)), frozenset((id(node), index) for node, index in choices))
@@ -96,8 +105,8 @@ class Translation:
         if not parts and not alternative.choices:
             return True
         leave_out = partial(self._expansion.leave_out, node=next(iter(values_of(parts, SOURCE)), None))
-        if not self._expansion.budget.spend(weight(parts)):
-            leave_out("too many combinations")
+        if not self._expansion.budget.spend_on(parts):
+            leave_out(TOO_MANY)
             return True
         values = common_values(parts)
         types = common_types(parts, values)
@@ -161,13 +170,14 @@ class Translation:
     def _pattern_properties(
         self, parts: Sequence[Schema], patterns: list[str], plain: Schema, leave_out: LeaveOut
     ) -> Schema:
+        disjoint = are_disjoint(patterns)
         values = []
         for pattern in patterns:
             nodes = []
             for part in parts:
                 if pattern in part.get("patternProperties", ()):
                     nodes.append(part["patternProperties"][pattern])
-                else:
+                elif disjoint or not part.get("patternProperties"):
                     nodes += values_of([part], "additionalProperties")
             values.append(self._value(nodes))
         # llguidance intersects a pattern's value with that of each listed key that matches, and fails on recursion.
@@ -176,7 +186,7 @@ class Translation:
         if not all(map(is_regular, patterns)) or any(match is not False for match in matches):
             leave_out("patternProperties")
             return {"additionalProperties": _union([*values, plain["additionalProperties"]])}
-        if are_disjoint(patterns):
+        if disjoint:
             return {"patternProperties": dict(zip(patterns, values, strict=True))}
         leave_out("patternProperties that may overlap")  # which llguidance refuses, unless they are joined
         return {"patternProperties": {"|".join(f"(?:{pattern})" for pattern in patterns): _union(values)}}
