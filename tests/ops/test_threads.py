@@ -27,6 +27,7 @@ class Machine:
         self._usage = Usage(time.monotonic() - 1000, 0.0, 0.0)
         monkeypatch.setattr(threads, "_allowed_processors", lambda: {0, 1, 2, 3})
         monkeypatch.setattr(threads, "cpu_quota", lambda: math.inf)
+        monkeypatch.setattr(threads, "runnable_threads", lambda: 1 + math.ceil(self.others))
         monkeypatch.setattr(threads, "measure_usage", self._measure)
 
     def _measure(self, processors):
@@ -47,8 +48,20 @@ def test_threads_give_way_to_other_processes_and_come_back(machine):
     counted = Threads()
     for machine.own, machine.others, expected in [(3.8, 0.2, 4), (2.7, 1.3, 3), (0.4, 3.6, 1), (1, 2, 2), (1, 0, 4)]:
         counted.adjust()
+        counted.adjust()
         assert counted.count == torch.get_num_threads() == expected
         assert on_new_thread(torch.get_num_threads) == 4
+
+
+def test_a_load_that_has_ended_takes_no_thread(machine, monkeypatch):
+    counted = Threads()
+    for machine.others in (3, 0, 3, 0):
+        counted.adjust()
+        assert counted.count == 4
+    monkeypatch.setattr(threads, "runnable_threads", lambda: 1)
+    for machine.others in (3, 3):
+        counted.adjust()
+        assert counted.count == 4
 
 
 @pytest.mark.parametrize(
@@ -67,7 +80,7 @@ def test_a_recorded_product_has_the_same_bits_on_any_number_of_threads(machine):
     matrix = make_matrix(ops, torch.randn(900, 100))
     output, replay = ops.record(lambda: ops.linear(x, matrix))
     first = output.clone()
-    for machine.others in (3, 1, 0, 2):
+    for machine.others in (3, 3, 1, 0, 2, 2):
         ops.adjust_threads()
         output.zero_()
         assert torch.equal(replay(), first)
@@ -81,7 +94,7 @@ def test_an_engines_steps_follow_the_free_cores(machine, monkeypatch, tiny_llama
     machine.others = 3
     with open_engine(tiny_llama, kernels=kernels) as engine:
         engine.generate("one", greedy(3))
-    assert set(counts) == {1} and torch.get_num_threads() == 4
+    assert counts[-1] == 1 and torch.get_num_threads() == 4
 
 
 @pytest.mark.parametrize(

@@ -37,23 +37,38 @@ class Threads:
             torch.set_num_threads(cores)  # for threads that start later too, such as those that run towers
         self.most = self.count = max(1, cores // sharers)
         self._last = measure_usage(self._processors)
+        self._free = self.most
 
     def adjust(self) -> None:
         """Sets `count`, and with it the threads of torch's ops on the calling thread."""
         if self.most > 1 and time.monotonic() - self._last.wall >= MEASURED_SECONDS:
-            last, now = self._last, measure_usage(self._processors)
-            others = (now.everyone - last.everyone - (now.own - last.own)) / (now.wall - last.wall)
-            self.count = max(1, min(self.most, round(len(self._processors) - others)))
-            self._last = now
+            # A load counts once it is seen twice, since after a pause the first measurement is of the pause.
+            earlier, self._free = self._free, self._measure_free_cores()
+            self.count = min(self.most, max(1, earlier, self._free))
         if torch.get_num_threads() != self.count:
             # `torch.set_num_threads` would also pass a momentary number on to each thread that starts later.
             with suppress(AttributeError):  # torch was built without OpenMP
                 ctypes.CDLL(torch._C.__file__).omp_set_num_threads(self.count)
 
+    def _measure_free_cores(self) -> int:
+        last, now = self._last, measure_usage(self._processors)
+        self._last = now
+        others = (now.everyone - last.everyone - (now.own - last.own)) / (now.wall - last.wall)
+        # What a client has done between two requests is over by now.
+        return round(len(self._processors) - min(others, runnable_threads() - 1))
+
 
 def measure_usage(processors: set[int]) -> Usage:
     times = (each for number, each in enumerate(psutil.cpu_times(percpu=True)) if number in processors)
     return Usage(time.monotonic(), time.process_time(), sum(each.user + each.system for each in times))
+
+
+def runnable_threads() -> float:
+    """On the whole machine, at this moment. Only Linux tells."""
+    try:
+        return int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
+    except OSError:
+        return math.inf
 
 
 def cpu_quota(root: Path = Path("/")) -> float:
