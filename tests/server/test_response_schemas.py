@@ -57,6 +57,16 @@ def test_a_value_in_two_branches_of_one_of_is_an_error(server, script):
         assert post(server, schema, n=2).status_code == status
 
 
+@pytest.mark.parametrize(
+    "dialect",
+    [{"description": None}, {"$schema": "urn:our-own"}, {"items": [{"minimum": 0, "exclusiveMinimum": True}]}],
+)
+def test_a_schema_is_checked_whatever_its_dialect(server, script, dialect):
+    for said, status in (("[1, 2]", 200), ("[1, 1]", 400)):
+        script.say(said)
+        assert post(server, SET | dialect).status_code == status
+
+
 @pytest.mark.parametrize("separate", [True, False])
 def test_only_the_answer_is_checked(server, script, separate):
     script.say("<think>[1, 1]</think>\n\n[1, 2]")

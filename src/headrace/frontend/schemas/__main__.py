@@ -2,6 +2,7 @@
 
 import json
 from functools import lru_cache
+from typing import Any
 
 import jsonschema_rs
 
@@ -15,7 +16,7 @@ DRAFTS = (jsonschema_rs.Draft202012Validator, jsonschema_rs.Draft7Validator, jso
 @lru_cache(16)
 def _validator(source: str) -> jsonschema_rs.Validator:
     """Many schemas name no draft, or one whose rules they break. They are read by the latest draft that they fit."""
-    schema = json.loads(source)
+    schema = _without_nulls(json.loads(source))
     errors = []
     for build in (jsonschema_rs.validator_for, *DRAFTS):
         try:
@@ -24,6 +25,16 @@ def _validator(source: str) -> jsonschema_rs.Validator:
             errors.append(error)
             schema.pop("$schema", None)
     raise errors[0]
+
+
+def _without_nulls(node: Any) -> Any:
+    """Clients write null for the keywords that they leave unset."""
+    if isinstance(node, list):
+        return [_without_nulls(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    given = {key: value for key, value in node.items() if value is not None or key == "const"}
+    return {key: value if key in ("const", "enum") else _without_nulls(value) for key, value in given.items()}
 
 
 def _fault(question: tuple[str, str | None]) -> str | None:

@@ -45,6 +45,7 @@ class Expansion:
         self.size = self._document.size
         self.budget = Budget(self.size)
         self._expanded: dict[int, list[Alternative] | None] = {}  # None while it is being expanded
+        self._matcher_budget = Budget(self.size)  # so that patterns cannot use up the others' steps
         self._matchers: dict[str, Callable[[str], bool] | None] = {}
 
     def leave_out(self, keyword: str, node: Any) -> None:
@@ -81,7 +82,7 @@ class Expansion:
     def matches(self, pattern: str, key: str) -> bool | None:
         """None if it cannot tell."""
         if pattern not in self._matchers:
-            affordable = self.budget.spend(STEPS_PER_MATCHER + len(pattern))
+            affordable = self._matcher_budget.spend(STEPS_PER_MATCHER + len(pattern))
             self._matchers[pattern] = matcher(pattern) if affordable else None
         search = self._matchers[pattern]
         return search(key) if self.budget.spend(1 + len(key) // 16) and search else None

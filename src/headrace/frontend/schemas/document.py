@@ -67,8 +67,8 @@ class Document:
             self._named.setdefault((uri, anchor), node)
             self._named.setdefault((uri, ""), node)
             place = place._replace(base=uri)
-        if isinstance(anchor := node.get("$anchor"), str):
-            self._named.setdefault((place.base, anchor), node)
+        if isinstance(node.get("$anchor"), str):
+            self._named.setdefault((place.base, node["$anchor"]), node)
         return place
 
 
