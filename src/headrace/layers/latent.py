@@ -1,8 +1,4 @@
-"""Multi-head latent attention, in absorbed form: keys and values are never expanded.
-
-A head's key is W_k c and its value W_v c, for the one latent c that a token caches. So W_k moves to the query, W_v to
-the output, and all heads attend to c itself, beside one small rotated key.
-"""
+"""Multi-head latent attention. A token caches one latent, from which each head has its key and value."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -133,9 +129,7 @@ class LatentAttention(CachedAttention):
             queries = query_up(queries)
         plain, turning = queries.unflatten(1, (shape.heads, -1)).split_with_sizes([shape.plain_size, size], dim=2)
 
-        to_latent, from_latent = self._expansion.stacks
-        latent_queries = ops.linear_by_head(plain, to_latent)
         qkv = Qkv(turning, keys[:, None], self._latent_norm(latents)[:, None])
         rotated = ops.rotate_and_store(qkv, self.rotation, None, self.cache, batch)
-        mixed = ops.attend(rotated, self.scale, self.cache, batch, latent_queries=latent_queries, selected=selected)
-        return self.output(ops.linear_by_head(mixed.unflatten(1, (shape.heads, -1)), from_latent), residual=residual)
+        mixed = ops.attend_mla(plain, rotated, *self._expansion.stacks, self.scale, self.cache, batch, selected)
+        return self.output(mixed, residual=residual)

@@ -26,10 +26,13 @@ class Storage(NamedTuple):
     at_load: Code | None = None
     """What plain matrices are quantised to."""
 
+    quantizes_inputs: bool = False
+    """For those matrices, as `Encoding` means it."""
+
     is_float32: Callable[[str], bool] = lambda name: False
     """Whether the tensor of that name is stored so."""
 
     def load_time_encoding(self, inputs: int) -> Encoding | None:
         if self.at_load == Code.INT4:
             return Encoding(Code.INT4, INT4_GROUP, zeros=True)
-        return None if self.at_load is None else Encoding(self.at_load, inputs)
+        return None if self.at_load is None else Encoding(self.at_load, inputs, quantizes_inputs=self.quantizes_inputs)

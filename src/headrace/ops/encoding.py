@@ -32,6 +32,7 @@ class Encoding(NamedTuple):
     code: Code
     group: int  # so many neighbouring inputs of one output share a scale and a zero point; the last group may be short
     zeros: bool = False  # zero points are stored
+    quantizes_inputs: bool = False  # W8A8: kernels may round 16-bit inputs to the code too, with a scale for each token
 
     def groups(self, inputs: int) -> int:
         return ceil_div(inputs, self.group)
@@ -67,7 +68,7 @@ class Quantized(NamedTuple):
 
     def dequantize(self) -> Tensor:
         """[outputs, inputs] in float32, with the inputs in order."""
-        code, group, _ = self.encoding
+        code, group = self.encoding.code, self.encoding.group
 
         def spread(table: Tensor) -> Tensor:
             return table.float().repeat_interleave(group, dim=1)[:, : self.codes.shape[1]]

@@ -35,6 +35,8 @@ from headrace.ops.routing import Routes, Routing
 NO_TOKEN = -2
 MANY_TOKENS = 2048
 """Kernels may be chosen by the power of two of the tokens, up to this one. So start-up can try every choice."""
+MLA_SCRATCH_BYTES = 512 << 20
+"""The most that `attend_mla` takes on a GPU, for expanded keys and values."""
 
 
 class Ops(ABC):
@@ -210,6 +212,19 @@ class Ops(ABC):
         Without either, there may be `shaping`. Nothing in the cache outside a row's reach may affect the result: such
         memory can hold anything, NaN included.
         """
+
+    def attend_mla(
+        self, nope_queries: Tensor, rope_queries: Tensor, w_k: Matrix, w_v: Matrix, scale: float, cache: PagedCache,
+        batch: Batch, selected: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        """`attend`, where a head's key is W_k c beside the rotated key, and its value W_v c, for each cached latent c.
+
+        `nope_queries` is [T, heads, size], and `w_k` is a stack of the transposed W_k. This is the absorbed form: W_k
+        moves to the queries and W_v to the output, so that all heads attend to c itself.
+        """
+        absorbed = self.linear_by_head(nope_queries, w_k)
+        latents = self.attend(rope_queries, scale, cache, batch, latent_queries=absorbed, selected=selected)
+        return self.linear_by_head(latents.unflatten(1, (w_v.stacked, -1)), w_v)
 
     @abstractmethod
     def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:

@@ -13,6 +13,7 @@ from headrace.contract.flags import Flags
 from headrace.drafting import DraftModel
 from headrace.models import Generative, Runnable
 from headrace.ops import Ops
+from headrace.ops.interface import MLA_SCRATCH_BYTES
 from headrace.ops.sizes import ceil_div, round_up
 from headrace.parallel import ALONE, Mesh
 from headrace.runner.draws import SCORING_BLOCK
@@ -91,7 +92,7 @@ def plan_capacity(
     step_drafts = slots * max(1, drafts) + FORCED_DRAFTS
     reachable = min(context, pools.most_pages(max(0, memory.free - weights)) * page_size)
     working = _working_bytes(model, ops, step_tokens, slots, reachable, step_drafts, lanes)
-    working += (0 if on_cpu else GPU_OVERHEAD) + _replay_bytes(specs, ops, slots, page_size)
+    working += (0 if on_cpu else _gpu_overhead(specs)) + _replay_bytes(specs, ops, slots, page_size)
     attended = int(ATTENDED_SHARE * max(0, memory.free - weights - working)) if attends else 0
     working += attended
     room = _cache_room(flags, memory, weights, working, pools.nbytes(1, 0), ops.device)
@@ -163,6 +164,11 @@ def _working_bytes(
     encoded = [each.rows * each.inputs for each in model.layer_matrices if each.encoding and each.stacked == 1]
     decoded = max(encoded, default=0) * ops.weight_dtype.itemsize  # a GPU's kernels do that for a long step
     return activations + decoded + 4 * (logits + tables)
+
+
+def _gpu_overhead(specs: list[CacheSpec]) -> int:
+    has_mla = any(spec.latent and spec.head_size and not spec.state for spec in specs)
+    return GPU_OVERHEAD + (MLA_SCRATCH_BYTES if has_mla else 0)
 
 
 def _replay_bytes(specs: list[CacheSpec], ops: Ops, slots: int, page_size: int) -> int:

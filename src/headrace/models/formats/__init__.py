@@ -20,7 +20,12 @@ class Format(NamedTuple):
     unread: tuple[str, ...] = ()  # kinds of tensor that add nothing to the weights
 
 
-AT_LOAD = {"fp8": Code.FP8, "int8": Code.INT8, "int4": Code.INT4}
+AT_LOAD = {
+    "fp8": Storage(at_load=Code.FP8, quantizes_inputs=True),
+    "int8": Storage(at_load=Code.INT8),
+    "w8a8_int8": Storage(at_load=Code.INT8, quantizes_inputs=True),
+    "int4": Storage(at_load=Code.INT4),
+}
 FORMATS = {
     "fp8": Format(fp8.reader, ("w8a8_fp8",)),
     "fbgemm_fp8": Format(fp8.reader, ("fp8",)),
@@ -33,7 +38,7 @@ FORMATS = {
     "w4afp8": Format(w4afp8.reader),
     "modelslim": Format(modelslim.reader, ("w8a8_int8", "ascend"), ("deq_scale", "quant_bias", "scale_bias")),
 }
-# Activations are not quantised, and the last two are for an int8 cache.
+# Activations get their scales as they come, and the last two are for an int8 cache.
 ACTIVATION_KINDS = (
     "input_scale", "input_scale_ub", "input_global_scale", "input_zero_point", "input_offset", "activation_scale",
     "output_scale", "output_zero_point", "kv_cache_scale", "kv_cache_offset",
@@ -50,7 +55,7 @@ def choose_storage(config: dict[str, Any], checkpoint: Checkpoint | None, quanti
                 f"--quantization {quantization} does not fit: the checkpoint is not quantised, and can be quantised at "
                 f"load only to {', '.join(AT_LOAD)}."
             )
-        return Storage(at_load=AT_LOAD.get(quantization or ""), is_float32=is_float32)
+        return AT_LOAD.get(quantization or "", Storage())._replace(is_float32=is_float32)
 
     method = str(settings.get("quant_method") or ("modelopt" if "quant_algo" in settings else None)).lower()
     if method not in FORMATS:

@@ -21,7 +21,9 @@ def reader(settings: Settings) -> Reader:
     groups = [group for group in (settings.get("config_groups") or {}).values() if isinstance(group, dict)]
     for each in (settings, *groups):
         setting(each, "format", *(f"{name}-quantized" for name in FORMATS), "mixed-precision", "dense")
-    schemes = [_scheme(group["weights"]) for group in groups if group.get("weights")]
+    schemes = [
+        _scheme(group["weights"], group.get("input_activations") or {}) for group in groups if group.get("weights")
+    ]
 
     def read(module: Module) -> Packing | None:
         if not module.get("weight_packed") and not module.holds("weight", *reading.BYTE_CODES):
@@ -37,7 +39,7 @@ def reader(settings: Settings) -> Reader:
     return read
 
 
-def _scheme(weights: Settings) -> Reader:
+def _scheme(weights: Settings, inputs: Settings) -> Reader:
     bits = setting(weights, "num_bits", 8, 4)
     strategy = setting(weights, "strategy", "tensor", "channel", "group", "block", "tensor_group")
     if setting(weights, "type", "int", "float") == "float":
@@ -50,9 +52,10 @@ def _scheme(weights: Settings) -> Reader:
     block = weights.get("block_structure") if strategy == "block" else (1, group) if group else None
     zero = "" if weights.get("symmetric", True) else "weight_zero_point"
     packed = partial(_packed, bits=bits, group=group, zero=zero)
-    return lambda module: (
-        packed(module) if module.get("weight_packed") else reading.scaled_bytes(module, "weight_scale", block, zero)
-    )
+    same_format = (inputs.get("num_bits"), inputs.get("type", "int")) == (bits, weights.get("type", "int"))
+    w8a8 = same_format and bool(inputs.get("symmetric", True))
+    unpacked = partial(reading.scaled_bytes, scale="weight_scale", block=block, zero=zero, quantizes_inputs=w8a8)
+    return lambda module: packed(module) if module.get("weight_packed") else unpacked(module)
 
 
 def _packed(module: Module, bits: int, group: int | None, zero: str) -> Packing:

@@ -17,6 +17,6 @@ def reader(settings: Settings) -> Reader:
         scale = "weight_scale_inv" if module.get("weight_scale_inv") else "weight_scale"  # both multiply
         if module.need("weight").shape == (module.outputs, module.inputs // 2):  # DeepSeek-V4's routed experts
             return microscaled_fp4(module, "weight", scale)
-        return scaled_bytes(module, scale, (block[0], block[1]) if block else None)
+        return scaled_bytes(module, scale, (block[0], block[1]) if block else None, quantizes_inputs=True)
 
     return read

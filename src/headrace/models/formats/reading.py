@@ -106,12 +106,15 @@ def sort_by_group(rows: Quantized, groups: Tensor, name: str) -> Quantized:
     return rows._replace(codes=rows.codes[:, order], order=order)
 
 
-def scaled_bytes(module: Module, scale: str, block: tuple[int, int] | None = None, zero: str = "") -> Packing:
+def scaled_bytes(
+    module: Module, scale: str, block: tuple[int, int] | None = None, zero: str = "", quantizes_inputs: bool = False
+) -> Packing:
     """A `weight` of 8 bits, with a scale for each block, or else for the matrix or for each row."""
     outputs = module.outputs
     weight = module.take("weight", BYTE_CODES, (outputs, module.inputs))
     height, width = block or (1, None)
     encoding = module.encoding(BYTE_CODES[weight.number_format], width, bool(zero))
+    encoding = encoding._replace(quantizes_inputs=quantizes_inputs)
     grid = (ceil_div(outputs, height), encoding.groups(module.inputs))
     shapes = [grid] if block else [grid, (outputs,), (), (1,), (1, 1)]
     module.take(scale, (*FLOATS, "F8_E8M0"), *shapes)

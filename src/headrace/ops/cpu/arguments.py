@@ -25,7 +25,7 @@ def heads_of(tensor: Tensor) -> Fields:
 def matrix_of(matrix: Matrix) -> Fields:
     if matrix.encoding is None or matrix.scales is None:
         return matrix.data, FORMATS[matrix.data.dtype], matrix.outputs, matrix.inputs, None, None, 0, 1
-    code, group, _ = matrix.encoding
+    code, group = matrix.encoding.code, matrix.encoding.group
     tables = (matrix.scales, matrix.zeros, FORMATS[matrix.scales.dtype], group)
     return matrix.data, FIRST_CODE + code, matrix.outputs, matrix.inputs, *tables
 

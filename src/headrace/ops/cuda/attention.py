@@ -10,6 +10,7 @@ from torch import Tensor
 
 from headrace.ops.cuda.float8 import as_bytes
 from headrace.ops.cuda.gpu import SMALLEST_DOT, Gpu, next_power_of_two
+from headrace.ops.cuda.hopper.attention import PrefillAttention, supports
 from headrace.ops.cuda.layout import Heads
 from headrace.ops.cuda.prefixes import prefix_attention_kernel
 from headrace.ops.cuda.rows import narrow_attention_kernel, wide_attention_kernel
@@ -42,7 +43,9 @@ class Tilings(NamedTuple):
 
 
 @cache
-def choose_tilings(gpu: Gpu, heads: Heads, itemsize: int, batch_invariant: bool, short_rows: int = 1) -> Tilings:
+def choose_tilings(
+    gpu: Gpu, heads: Heads, itemsize: int, batch_invariant: bool, short_rows: int = 1, fp8_cache: bool = False
+) -> Tilings:
     """Only the narrow kernel splits keys, so its tile holds a row of `short_rows` tokens where it can."""
     side = max(SMALLEST_DOT, min(64, TILE_BYTES // (_padded(heads.value_size) * itemsize)))
     budget = max(1, 2 * gpu.processors // heads.kv)
@@ -63,6 +66,8 @@ def choose_tilings(gpu: Gpu, heads: Heads, itemsize: int, batch_invariant: bool,
         narrow = narrow._replace(merged_queries=1)
     elif side == 64 and (queries := min(side, _padded(heads.group * short_rows))) > narrow.queries:
         narrow = narrow._replace(queries=queries, warps=queries // SMALLEST_DOT)
+    elif fp8_cache and narrow.queries == SMALLEST_DOT and itemsize == 2:  # each warp would convert every key
+        narrow = narrow._replace(warps=1)
     return Tilings(square._replace(most_splits=16, budget=budget), narrow, paired or square)
 
 
@@ -71,16 +76,20 @@ class Attention:
         self._gpu = gpu
         self._batch_invariant = batch_invariant
         self._arrivals = torch.zeros(MOST_PROGRAMS, dtype=torch.int32, device=gpu.device)  # zero between launches
+        self.prefill = PrefillAttention(gpu) if gpu.wgmma and not batch_invariant else None
 
     def __call__(
         self, queries: tuple[Tensor, ...], sinks: Tensor | None, scale: float, cache: PagedCache, batch: Batch,
-        shaping: Shaping, short_rows: int,
+        shaping: Shaping, short_rows: int, expanded: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
+        """It leaves out the rows that `ExpandedMla` has chosen, in `expanded`."""
         tokens, rows = queries[0].shape[0], batch.order.shape[0]
         heads = _describe(cache, queries[-1].shape[1] // cache.spec.value_size)
         group, head = heads.group, _padded(heads.value_size)
         short_rows = short_rows if batch.widest > 1 else 1
-        prefix, narrow, wide = choose_tilings(self._gpu, heads, queries[0].itemsize, self._batch_invariant, short_rows)
+        prefix, narrow, wide = choose_tilings(
+            self._gpu, heads, queries[0].itemsize, self._batch_invariant, short_rows, cache.values.itemsize == 1
+        )
         output = torch.empty_like(queries[-1])
         cap, slopes, sharpens_after = shaping
         heads = heads._replace(cap=float(cap), sloped=slopes is not None, sharpens_after=sharpens_after)
@@ -104,11 +113,15 @@ class Attention:
             batch.live_rows, self._partials(narrow.budget * narrow.queries, heads), self._arrivals,
             heads, narrow, prefix, head, **self._options(narrow),
         )  # fmt: skip
-        if batch.widest * group > narrow.queries:
+        if batch.widest * group <= narrow.queries:
+            return output
+        if self.prefill and supports(heads, output.dtype, cache.values.dtype):
+            self.prefill(output, queries[0], sinks, scale, cache, batch, heads, narrow.queries)
+        else:
             # Each wide row adds at most one partly filled tile.
             tiles = tokens * group // wide.queries + min(rows, tokens * group // (narrow.queries + 1))
             wide_attention_kernel[(tiles * heads.kv,)](
-                output, sinks, queries, *common, batch.positions, batch.ahead, batch.starts, rows,
+                output, sinks, queries, *common, batch.positions, batch.ahead, batch.starts, rows, expanded,
                 heads, wide, prefix, narrow.queries, head, **self._options(wide),
             )  # fmt: skip
         return output

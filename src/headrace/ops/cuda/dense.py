@@ -7,14 +7,18 @@ from torch import Tensor
 from torch.nn import functional
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from headrace.ops.activation import Activation
 from headrace.ops.cuda.elementwise import activate_kernel, average_kernel, norm_kernel
 from headrace.ops.cuda.gpu import Gpu, next_power_of_two
+from headrace.ops.cuda.hopper.gemm import gemm_for
+from headrace.ops.cuda.hopper.gemm_config import MOST_PLAIN_TOKENS, GemmProblem, find_problem
 from headrace.ops.cuda.products import Ending, by_head_kernel, gated_kernel, gemv_kernel, matmul_kernel
 from headrace.ops.cuda.tiles import Tile
 from headrace.ops.cuda.token import choose_strip
 from headrace.ops.cuda.weights import arguments_of, decode_kernel
 from headrace.ops.interface import MANY_TOKENS
 from headrace.ops.operands import Matrix, Norm
+from headrace.ops.routing import Gating
 from headrace.ops.sizes import ceil_div
 
 SMALL_MATRIX = 1 << 23  # elements; its product is so short that launching it is much of the time
@@ -118,6 +122,12 @@ class Dense:
     ) -> Tensor:
         tokens, gated = tuning_tokens(x), ending.gated
         alone = tokens == 1 and not self._batch_invariant
+        if not alone and (problem := self._wgmma_problem(x, matrix, ending)):
+            if norm and problem.x_dtype == x.dtype:
+                x, norm = self.norm(x, norm), None
+            output = _output(x, matrix, gated, residual)
+            gemm_for(self._gpu, problem).dense(output, x, matrix, bias, norm)
+            return output
         if norm and (norm.centers or norm.bias is not None or not alone):
             x, norm = self.norm(x, norm), None
         if alone:
@@ -133,6 +143,13 @@ class Dense:
             return (residual if bias is None else residual.add_(bias)).addmm_(x, matrix.data.T)
         output = functional.linear(x, matrix.data, bias)
         return self.activate(output, ending) if ending.activation or gated else output
+
+    def _wgmma_problem(self, x: Tensor, matrix: Matrix, ending: Ending) -> GemmProblem | None:
+        if self._batch_invariant or not self._gpu.wgmma or (len(x) > MOST_PLAIN_TOKENS and not matrix.encoding):
+            return None
+        return find_problem(
+            matrix, x.dtype, ending.gated, Gating(activation=Activation(ending.activation)), ending.adds
+        )
 
     def _gemv(
         self, output: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None, norm: Norm | None, ending: Ending

@@ -10,6 +10,33 @@ NONE, SILU, GELU, GELU_TANH, QUICK_GELU, RELU, RELU_SQUARED, TANH = (tl.constexp
 
 
 @triton.jit
+def load_normed(
+    x: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    CENTERS: tl.constexpr,
+    bias: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> tl.tensor:
+    """One token, which it waits for, with zeros past its end. Without a weight there is no norm."""
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    if weight is not None:
+        gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    await_inputs(CHAINED)
+    row = tl.load(x + columns, inside, 0.0).to(tl.float32)
+    if CENTERS:
+        row = tl.where(inside, row - tl.sum(row) / WIDTH, 0.0)
+    if weight is not None:
+        row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain
+    if bias is not None:
+        row += tl.load(bias + columns, inside, 0.0).to(tl.float32)
+    return row
+
+
+@triton.jit
 def norm_kernel(
     output: tl.tensor,
     x: tl.tensor,
@@ -28,14 +55,7 @@ def norm_kernel(
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     token = tl.program_id(0).to(tl.int64)
-    gain = tl.load(weight + columns, inside).to(tl.float32)
-    await_inputs(CHAINED)
-    row = tl.load(x + token * STRIDE + columns, inside, 0.0).to(tl.float32)
-    if CENTERS:
-        row = tl.where(inside, row - tl.sum(row) / WIDTH, 0.0)
-    row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain
-    if bias is not None:
-        row += tl.load(bias + columns, inside).to(tl.float32)
+    row = load_normed(x + token * STRIDE, weight, eps, CENTERS, bias, WIDTH, BLOCK, CHAINED)
     output += token * OUTPUT_STRIDE + columns
     if ADDS:
         row += tl.load(output, inside).to(tl.float32)

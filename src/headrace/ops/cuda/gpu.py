@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from headrace.ops.cuda.hopper import nvrtc
+
 SMALLEST_DOT = 16  # tl.dot takes no smaller side
 
 
@@ -14,6 +16,7 @@ class Gpu(NamedTuple):
     hopper: bool  # or later: dependent launch, and products that read shared memory directly
     tma: bool  # it copies whole tiles by descriptor, and has the shared memory for large ones
     name: str = "interpreter"
+    wgmma: bool = False  # it is an sm_90, and the kernels in `hopper` can be compiled for it
 
     @property
     def chain(self) -> dict[str, Any]:
@@ -28,7 +31,8 @@ def describe(device: torch.device) -> Gpu:
     shared_bytes = getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
     hopper = not torch.version.hip and card.major >= 9
     tma = hopper and shared_bytes >= 227 << 10
-    return Gpu(device, card.multi_processor_count, shared_bytes, hopper, tma, card.name)
+    wgmma = hopper and card.major == 9 and nvrtc.is_available()
+    return Gpu(device, card.multi_processor_count, shared_bytes, hopper, tma, card.name, wgmma)
 
 
 def next_power_of_two(size: int) -> int:

@@ -23,6 +23,7 @@ from headrace.ops.cuda.history import (
 )
 from headrace.ops.cuda.lookback import look_back_kernel
 from headrace.ops.cuda.lowrank import correct
+from headrace.ops.cuda.mla import ExpandedMla
 from headrace.ops.cuda.products import Ending
 from headrace.ops.cuda.recurrent import recur
 from headrace.ops.cuda.rotate import BLOCK_HEADS, Shapes, rotate_and_store_kernel
@@ -205,6 +206,21 @@ class CudaOps(ReferenceOps):
         if selected is not None or history:
             return self._attention.over_listed(parts, sinks, scale, cache, batch, selected, history)
         return self._attention(parts, sinks, scale, cache, batch, shaping, self.short_rows)
+
+    def attend_mla(
+        self, nope_queries: Tensor, rope_queries: Tensor, w_k: Matrix, w_v: Matrix, scale: float, cache: PagedCache,
+        batch: Batch, selected: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        prefill = self._attention.prefill
+        if not (prefill and selected is None and (mla := ExpandedMla(self.gpu, cache, batch, w_k, w_v)).pays):
+            return super().attend_mla(nope_queries, rope_queries, w_k, w_v, scale, cache, batch, selected)
+        by_head, expanded = (w_k.stacked, -1), mla.choose_rows()
+        parts = (rope_queries, self.linear_by_head(nope_queries, w_k))
+        latents = self._attention(parts, None, scale, cache, batch, UNSHAPED, self.short_rows, expanded)
+        output = self.linear_by_head(latents.unflatten(1, by_head), w_v)
+        queries = torch.cat([nope_queries, rope_queries.unflatten(1, by_head)], dim=2)
+        mla.attend(prefill, output.unflatten(1, by_head), queries, scale)
+        return output
 
     def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
         return self._attention.select_keys(queries, weights, budget, cache, batch)

@@ -179,6 +179,7 @@ def wide_attention_kernel(
     ahead: tl.tensor,
     starts: tl.tensor,
     rows: tl.tensor,
+    expanded: tl.tensor,
     HEADS: tl.constexpr,
     TILING: tl.constexpr,
     PREFIX_TILING: tl.constexpr,
@@ -195,8 +196,11 @@ def wide_attention_kernel(
     await_inputs(CHAINED)
     if number >= tiles:
         return
-
     row_start = tl.load(starts + row)
+    if expanded is not None:  # noqa: SIM102
+        if tl.load(expanded + row_start) >= 0:
+            return
+
     count = (tl.load(starts + row + 1) - row_start).to(tl.int32)
     size = count * HEADS.group
     position = tl.load(positions + row_start).to(tl.int32)

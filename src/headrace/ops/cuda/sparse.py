@@ -7,6 +7,8 @@ from torch import Tensor
 from headrace.ops.cuda.dense import tuning_tokens
 from headrace.ops.cuda.experts import combine_kernel, expert_gemv_kernel, expert_matmul_kernel
 from headrace.ops.cuda.gpu import Gpu, next_power_of_two
+from headrace.ops.cuda.hopper.gemm import gemm_for
+from headrace.ops.cuda.hopper.gemm_config import UNGATED, GemmProblem, find_problem
 from headrace.ops.cuda.lowrank import correct
 from headrace.ops.cuda.products import Ending
 from headrace.ops.cuda.route import route_kernel, sort_pairs_kernel
@@ -94,6 +96,9 @@ class Sparse:
         else:
             pairs, about = self.sort(routes.ids, stacked), tuning_tokens(x)
             for product in products:
+                if problem := self._wgmma_problem(routes, product):
+                    gemm_for(self._gpu, problem).grouped(product.output, product.x, product.stack, product.bias, *pairs)
+                    continue
                 tuned = self._tiles.get(product.name(routes), {}).get(about)
                 tile = tuned or default_tile(about * routes.ids.shape[1], product.stack)
                 self.multiply(routes, pairs, tile, product)
@@ -101,6 +106,13 @@ class Sparse:
             residual, products[1].output, x, *routes, stacked, routes.ids.shape[1], hidden,
             experts.gating.weighs_inputs, BLOCK, **self._gpu.chain,
         )  # fmt: skip
+
+    def _wgmma_problem(self, routes: Routes, product: Product) -> GemmProblem | None:
+        """With 16-bit weights, the Triton kernel is as fast."""
+        _, x, stack, _, gating, correction = product
+        if self._batch_invariant or not self._gpu.wgmma or correction or not stack.encoding:
+            return None
+        return find_problem(stack, x.dtype, gating is not None, gating or UNGATED, top_k=routes.ids.shape[1])
 
     def _gains(self, product: Product) -> Tensor | None:
         """What a correction adds to each pair's product. It comes first, since the gating is fused."""

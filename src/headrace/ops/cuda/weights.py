@@ -31,7 +31,7 @@ class Form(NamedTuple):
 def form_of(matrix: Matrix) -> Form:
     if matrix.encoding is None:
         return Form()
-    code, group, zeros = matrix.encoding
+    code, group, zeros, _ = matrix.encoding
     run = LONGEST_RUN if group >= matrix.inputs else math.gcd(group, LONGEST_RUN)
     sizes = matrix.data.shape[1], matrix.encoding.groups(matrix.inputs)
     return Form(int(code), code.bits, *sizes, group, run, zeros, zeros or code in (Code.INT8, Code.INT4))

@@ -68,4 +68,4 @@ def _correction(x: Tensor, correction: Correction | None, tokens: Tensor, places
 
 def _project(x: Tensor, stack: Matrix, bias: Tensor | None, expert: int) -> Tensor:
     own_bias = None if bias is None else bias.view(stack.stacked, -1)[expert]
-    return functional.linear(x, matrices.read(stack, x.dtype, expert), own_bias).float()
+    return functional.linear(matrices.round_inputs(x, stack), matrices.read(stack, x.dtype, expert), own_bias).float()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.ops.encoding import Encoding, Quantized
+from headrace.ops.encoding import Encoding, Quantized, quantize
 from headrace.ops.operands import Correction, Matrix
 from headrace.ops.sizes import ceil_div
 
@@ -46,6 +46,13 @@ def read(matrix: Matrix, dtype: torch.dtype, index: int = 0) -> Tensor:
         pairs = torch.stack([rows.codes & 15, rows.codes >> 4], dim=2)
         rows = rows._replace(codes=pairs.flatten(1)[:, : matrix.inputs])
     return rows.dequantize().to(dtype)
+
+
+def round_inputs(x: Tensor, matrix: Matrix) -> Tensor:
+    """As a W8A8 GEMM takes them."""
+    if not (matrix.encoding and matrix.encoding.quantizes_inputs and x.itemsize == 2):
+        return x
+    return quantize(x, Encoding(matrix.encoding.code, matrix.inputs)).dequantize().to(x.dtype)
 
 
 def low_rank(x: Tensor, correction: Correction, ids: Tensor) -> Tensor:

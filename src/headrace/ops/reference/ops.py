@@ -139,6 +139,7 @@ class ReferenceOps(Ops):
         if matrix.data.dtype == torch.float32:
             output = functional.linear(x.float(), matrix.data, None if bias is None else bias.float()).to(x.dtype)
         else:
+            x = matrices.round_inputs(x, matrix)
             output = functional.linear(x, matrices.read(matrix, x.dtype), None if bias is None else bias.to(x.dtype))
         if gated:
             return self.activate_gated(output, activation)

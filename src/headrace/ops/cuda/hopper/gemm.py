@@ -1,0 +1,110 @@
+"""Launches `gemm.cu` and `grouped_gemm.cu`."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from headrace.ops.cuda.gpu import Gpu
+from headrace.ops.cuda.hopper.activations import quantize_per_token
+from headrace.ops.cuda.hopper.driver import TensorMap, tensor_map
+from headrace.ops.cuda.hopper.gemm_config import (
+    TOKEN_BUCKETS,
+    GemmConfig,
+    GemmProblem,
+    choose_configs,
+    shared_bytes,
+    stages,
+    store_m,
+)
+from headrace.ops.cuda.hopper.source import Source, assemble, load, wgmma
+from headrace.ops.operands import Matrix, Norm
+from headrace.ops.sizes import ceil_div
+
+
+class Gemm:
+    """One problem's kernels. Those for all numbers of tokens are compiled at once, so no request waits for one."""
+
+    def __init__(self, gpu: Gpu, problem: GemmProblem, configs: Sequence[GemmConfig]) -> None:
+        self._gpu = gpu
+        self._problem = problem
+        distinct = list(dict.fromkeys(configs))
+        kernels = dict(zip(distinct, load([source(problem, config) for config in distinct]), strict=True))
+        self._choices = [(config, kernels[config]) for config in configs]
+
+    def dense(self, output: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None, norm: Norm | None = None) -> None:
+        """Only quantising can take a norm."""
+        problem, (tokens, width) = self._problem, output.shape
+        config, kernel = self._choices[bisect_left(TOKEN_BUCKETS, tokens)]
+        x, x_scales = self._inputs(x, norm)
+        output_box = (32 if problem.gated else 64, store_m(problem, config))
+        output_map = tensor_map(output.data_ptr(), output.dtype, (width, tokens), (2 * width,), output_box)
+        x_sizes, x_box = (problem.k * x.itemsize, tokens), (128, config.block_m // config.multicast)
+        x_map = tensor_map(x.data_ptr(), torch.uint8, x_sizes, (x.stride(0) * x.itemsize,), x_box)
+        clusters = ceil_div(tokens, config.block_m) * ceil_div(problem.n, 64 * config.consumers * config.multicast)
+        if config.splits == 1:
+            clusters = min(clusters, self._gpu.processors * config.blocks_per_sm // config.multicast)
+        blocks, weight_map = clusters * config.splits * config.multicast, _weight_map(problem, config, matrix)
+        kernel(blocks, output_map, x_map, weight_map, matrix.scales, matrix.zeros, bias, x_scales, tokens)
+
+    def grouped(
+        self, output: Tensor, x: Tensor, stack: Matrix, bias: Tensor | None, order: Tensor, starts: Tensor
+    ) -> None:
+        config, kernel = self._choices[bisect_left(TOKEN_BUCKETS, len(order) // self._problem.top_k)]
+        x, x_scales = self._inputs(x, None)
+        blocks, weight_map = self._gpu.processors * config.blocks_per_sm, _weight_map(self._problem, config, stack)
+        kernel(blocks, weight_map, output, x, stack.scales, stack.zeros, bias, x_scales, order, starts)
+
+    def _inputs(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor | None]:
+        dtype = self._problem.x_dtype
+        return (x, None) if x.dtype == dtype else quantize_per_token(self._gpu, x, dtype, norm)
+
+
+@cache
+def gemm_for(gpu: Gpu, problem: GemmProblem) -> Gemm:
+    return Gemm(gpu, problem, choose_configs(problem, gpu.processors))
+
+
+def source(problem: GemmProblem, config: GemmConfig) -> Source:
+    code, group, zeros = problem.encoding[:3] if problem.encoding else (-1, problem.k, False)
+    block_m = config.block_m
+    # Experts have any number of tokens, so a large tile is computed at one of three heights.
+    heights = [block_m // 2, block_m * 3 // 4, block_m] if problem.experts and block_m >= 128 else [block_m] * 3
+    # A whole warpgroup loads where it has many rows to gather, or registers to give to the others.
+    whole_warpgroup = block_m >= 128 if problem.experts else block_m > 128 and config.consumers == 2
+    constants = {
+        "THREADS": 128 * config.consumers + (128 if whole_warpgroup else 32),
+        "SHARED_BYTES": shared_bytes(problem, config),
+        "SHORT_M": heights[0],
+        "MIDDLE_M": heights[1],
+        "N": problem.n,
+        "K": problem.k,
+        "EXPERTS": problem.experts,
+        "TOP_K": problem.top_k,
+        "CODE": code,
+        "GROUP": group if group < problem.k else 1 << 30,
+        "ZEROS": zeros,
+        "QUANTIZED_X": problem.x_dtype.itemsize == 1,
+        "GATED": problem.gated,
+        "ADDS": problem.adds,
+        "STAGES": stages(problem, config),
+        "STORE_M": store_m(problem, config),
+        **{name.upper(): value for name, value in (problem.gating._asdict() | config._asdict()).items()},
+    }
+    cluster = config.splits * config.multicast
+    functions = [
+        *(wgmma("mma", each, problem.x_dtype, a_in_registers=problem.dequantizes) for each in sorted({*heights})),
+        f"#define CLUSTER_DIMS {f'__cluster_dims__({cluster}, 1, 1)' if cluster > 1 else ''}",
+    ]
+    return assemble("grouped_gemm" if problem.experts else "gemm", problem.dtype, constants, functions)
+
+
+def _weight_map(problem: GemmProblem, config: GemmConfig, matrix: Matrix) -> TensorMap:
+    """As `Stage::load_weights` describes it."""
+    rows, row_bytes, half = len(matrix.data), problem.k * problem.weight_bits // 8, problem.n // 2
+    count, steps = ((rows - half) // 8, (1, half, 8)) if problem.gated else (rows // 16, (1, 8, 16))
+    strides = tuple(step * row_bytes for step in steps)
+    box = (min(128, config.block_k * problem.weight_bits // 8), 8, 2, 4 * config.consumers)
+    return tensor_map(matrix.data.data_ptr(), torch.uint8, (row_bytes, 8, 2, count), strides, box)

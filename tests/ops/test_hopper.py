@@ -1,0 +1,160 @@
+"""The CUDA C++ kernels, at shapes that they take. No interpreter runs them, so without a GPU they are only compiled."""
+
+import pytest
+import torch
+
+from headrace.ops import Activation, Code, Encoding, Gating, Norm, ReferenceOps
+from tests.ops import test_experts
+from tests.ops.conftest import CPU, Twins, make_matrix, make_ops
+from tests.ops.test_attention import STEPS, Case, Layer, compare
+from tests.ops.test_encodings import random_rows
+
+pytestmark = pytest.mark.gpu
+
+ENCODINGS = [
+    Encoding(Code.FP8, 4096, quantizes_inputs=True),
+    Encoding(Code.FP8, 128, quantizes_inputs=True),
+    Encoding(Code.INT8, 4096, quantizes_inputs=True),
+    Encoding(Code.FP8, 4096),
+    Encoding(Code.FP8, 128),
+    Encoding(Code.INT8, 32),
+    Encoding(Code.INT4, 128),
+    Encoding(Code.INT4, 64, zeros=True),
+    Encoding(Code.INT4, 4096),
+    Encoding(Code.FP4, 16),
+    Encoding(Code.FP4, 32),
+]
+
+
+@pytest.fixture(scope="module", params=["bfloat16", "float16"])
+def twins(request):
+    ops = make_ops("cuda", getattr(torch, request.param))
+    if not ops.gpu.wgmma:
+        pytest.skip("needs an sm_90")
+    return Twins(ops, ReferenceOps(CPU, torch.float32))
+
+
+@pytest.fixture(autouse=True)
+def launches(monkeypatch):
+    """Each test must have reached one of these kernels, and not only their fallbacks."""
+    from headrace.ops.cuda.hopper.driver import Kernel
+
+    launched, launch = [], Kernel.__call__
+    monkeypatch.setattr(Kernel, "__call__", lambda *arguments: launched.append(launch(*arguments)))
+    yield launched
+    assert launched
+
+
+def rounding_twins(twins):
+    """The reference rounds a GEMM's inputs only in 16 bits."""
+    return Twins(ReferenceOps(CPU, twins.ops.activation_dtype), twins.reference)
+
+
+@pytest.mark.parametrize("encoding", [None, *ENCODINGS], ids=str)
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "passes"),
+    [
+        (16, 32, {}),
+        (208, 2880, {"adds": True}),
+        (17168, 352, {"activation": Activation.SILU, "gated": True, "normed": True}),
+        (528, 1024, {"activation": Activation.GELU_TANH}),
+    ],
+    ids=["smallest", "split", "gated", "activated"],
+)
+def test_a_gemm_equals_the_reference(twins, encoding, outputs, inputs, passes):
+    rows = random_rows(encoding, outputs, inputs)[0] if encoding else twins.random(outputs, inputs, scale=0.1)
+    bias, gains = twins.random(outputs), 1 + twins.random(inputs) / 4
+    sides = [(each, make_matrix(each.ops, rows)) for each in (twins, rounding_twins(twins))]
+    for tokens in (3, 100, 700):
+        x, residual = twins.random(tokens, inputs, scale=0.25), twins.random(tokens, outputs)
+        x[1] = 0
+        actual, expected = (
+            each.ops.linear(
+                each.put(x), matrix, each.put(bias), norm=Norm(each.put(gains), 0.01) if "normed" in passes else None,
+                activation=passes.get("activation", Activation.NONE), gated="gated" in passes,
+                residual=each.put(residual) if "adds" in passes else None,
+            )
+            for each, matrix in sides
+        )  # fmt: skip
+        twins.assert_close(actual, expected.float(), torch.bfloat16 if encoding and encoding.quantizes_inputs else None)
+
+
+@pytest.mark.parametrize("encoding", [*ENCODINGS[:3], ENCODINGS[6]], ids=str)
+def test_a_token_of_nan_stays_nan_and_harms_no_other(twins, encoding):
+    x = twins.put(twins.random(9, 256))
+    x[4, 77] = torch.nan
+    output = twins.ops.linear(x, make_matrix(twins.ops, random_rows(encoding, 64, 256)[0]))
+    assert output.isnan().all(1).tolist() == output.isnan().any(1).tolist() == [token == 4 for token in range(9)]
+
+
+def test_a_block_whose_scale_is_zero_adds_nothing(twins):
+    rows, x = random_rows(ENCODINGS[1], 32, 512)[0], twins.random(9, 512)
+    rows.scales[::2, 1] = rows.scales[::3, 3] = rows.scales[5] = 0
+    actual, expected = (
+        each.ops.linear(each.put(x), make_matrix(each.ops, rows)) for each in (twins, rounding_twins(twins))
+    )
+    twins.assert_close(actual, expected.float())
+
+
+@pytest.mark.parametrize("encoding", [*ENCODINGS[:3], ENCODINGS[4], ENCODINGS[7], ENCODINGS[10]], ids=str)
+@pytest.mark.parametrize("tokens", [5, 60, 110, 400, 900])
+def test_experts_equal_the_reference(twins, encoding, tokens):
+    gating = Gating(1.702, 0.8, 1.0) if encoding.code == Code.FP4 else Gating()
+    layer, rounding = test_experts.Layer(twins, tokens, 352, 160, gating, encoding), rounding_twins(twins)
+    layer.x /= 4
+    expected = layer.run(rounding.ops, rounding.put).float()
+    twins.assert_close(layer.run(twins.ops, twins.put), expected, torch.bfloat16 if encoding.quantizes_inputs else None)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(8, 2, 128, head_norm=True),
+        Case(21, 3, 128, page_size=48, window=37),
+        Case(8, 1, 64, window=128, sinks=True),
+        Case(4, 2, 64, window=70, chunked=True, page_size=64),
+        Case(2, 1, 256, cap=0.9, window=200),
+        Case(2, 2, 256),
+    ],
+    ids=str,
+)
+def test_prefill_attention_equals_the_reference_over_a_cache_of_nan(twins, case):
+    compare(twins, case, [*STEPS, [(2, 600), (0, 301)]], slots=3)
+
+
+def test_prefill_attention_both_ways_and_within_a_picture(twins):
+    compare(twins, Case(2, 2, 64, turning=0, both_ways=True), [[(0, 450), (2, 1), (1, 19), (3, 64)]], slots=4)
+    compare(twins, Case(4, 1, 128, window=37, picture=190), [[(0, 262), (1, 192)], [(1, 193), (0, 1)]], slots=2)
+
+
+def test_prefill_attention_with_more_tiles_than_sms_twice(twins):
+    rows = [(slot, 1 + slot * 7 % 24) for slot in range(140)]
+    compare(twins, Case(32, 4, 128), [rows, rows[::-1]], slots=140)
+
+
+class MlaLayer(Layer):
+    """Its rows of `qkv` have each head's unrotated query where the absorbed one would be."""
+
+    def __init__(self, ops, put, w_k, w_v):
+        super().__init__(ops, Case(4, 1, 64, latent=128), put, slots=4)
+        stacks = make_matrix(ops, *w_k), make_matrix(ops, *w_v)
+
+        class Mla:
+            rotate_and_store = ops.rotate_and_store
+
+            def attend(queries, scale, cache, batch, latent_queries, **_):
+                return ops.attend_mla(latent_queries.unflatten(1, (4, -1)), queries, *stacks, scale, cache, batch, None)
+
+        self.ops = Mla
+
+
+@pytest.mark.parametrize(("scratch", "passes"), [(1 << 29, 1), (1 << 20, 4), (1 << 19, 4)])
+def test_expanded_mla_equals_the_absorbed_reference(twins, launches, monkeypatch, scratch, passes):
+    """The smallest scratch has no room for the last long row."""
+    monkeypatch.setattr("headrace.ops.cuda.mla.MLA_SCRATCH_BYTES", scratch)
+    weights = twins.random(2, 4, 128, 128, scale=128**-0.5)
+    own, reference = MlaLayer(twins.ops, twins.put, *weights), MlaLayer(twins.reference, torch.clone, *weights)
+    for rows in ([(0, 100), (1, 30)], [(1, 1), (0, 530), (2, 40), (3, 300)]):
+        qkv = twins.random(sum(count for _, count in rows), own.case.width)
+        twins.assert_close(own.step(rows, qkv), reference.step(rows, qkv))
+    assert len(launches) == passes

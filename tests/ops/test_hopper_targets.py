@@ -1,0 +1,81 @@
+"""What can be shown of the CUDA C++ kernels with no GPU: they compile as planned, and every config can be launched."""
+
+import ctypes
+import re
+from importlib.metadata import files
+from itertools import product
+
+import pytest
+import torch
+
+from headrace.ops import Code, Encoding, Gating
+
+pytest.importorskip("triton")
+from headrace.ops.cuda.hopper import attention, gemm, nvrtc
+from headrace.ops.cuda.hopper.gemm_config import GemmProblem, choose_configs, shared_bytes, stages, store_m
+from headrace.ops.cuda.layout import Heads
+
+BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+FORMATS = {
+    "plain": (BF16, None),
+    "w8a8 fp8 in blocks": (FP8, Encoding(Code.FP8, 128)),
+    "w8a8 int8": (torch.int8, Encoding(Code.INT8, 1 << 20)),
+    "int8": (BF16, Encoding(Code.INT8, 1 << 20)),
+    "int4": (BF16, Encoding(Code.INT4, 64, zeros=True)),
+    "fp4": (BF16, Encoding(Code.FP4, 32)),
+}
+BLOCK_SHARED_BYTES = 227 << 10  # by NVIDIA's table
+
+
+@pytest.fixture(scope="module", autouse=True)
+def load_nvrtc():
+    """A build of torch for CUDA has done so."""
+    if not torch.version.cuda:
+        for name in ("libnvrtc-builtins.so.13.", "libnvrtc.so.13"):
+            ctypes.CDLL(str(next(each for each in files("nvidia-cuda-nvrtc") if each.name.startswith(name)).locate()))
+
+
+def assert_compiles_as_planned(source):
+    """Short of registers, ptxas would spill them, or wait after each wgmma."""
+    _, log = nvrtc.compile_cubin(source.text, b"--ptxas-options=-v")
+    assert "Performance Loss" not in log and "ignored" not in log
+    assert int(re.search(r"(\d+) bytes spill stores", log)[1]) == 0
+    assert source.shared_bytes <= BLOCK_SHARED_BYTES
+
+
+@pytest.mark.parametrize(("key", "value"), attention.CONFIGS)
+def test_prefill_attention_compiles(key, value):
+    heads = Heads(2, 7, 2, key, key, value, False, 16, 100 * (key == 64), False, 1, False, cap=30.0 * (key == 256))
+    assert_compiles_as_planned(attention.source(heads, torch.float16 if key == 64 else BF16, 16, 14))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_smallest_and_the_largest_gemms_compile(name):
+    dense = GemmProblem(4096, 4096, BF16, *FORMATS[name], adds=True)
+    grouped = GemmProblem(5760, 2880, BF16, *FORMATS[name], True, Gating(1.702, 7.0, 1.0), experts=32, top_k=4)
+    for problem in (dense, grouped) if dense.encoding else (dense,):
+        first, *_, last = choose_configs(problem, 132)
+        for config in (first, last):
+            assert_compiles_as_planned(gemm.source(problem, config))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_config_fits_an_sm(name):
+    for n, k, gated, sms in product((16, 1024, 28672), (32, 2880, 14336), (False, True), (78, 132)):
+        problem = GemmProblem(n, k, BF16, *FORMATS[name], gated)
+        for config in choose_configs(problem, sms):
+            assert stages(problem, config) >= 2
+            assert config.blocks_per_sm * (shared_bytes(problem, config) + 1024) <= BLOCK_SHARED_BYTES + 1024
+            assert config.block_m % (config.splits * store_m(problem, config)) == store_m(problem, config) % 8 == 0
+            assert config.splits <= -(-k // config.block_k)
+
+
+def test_a_damaged_cubin_is_compiled_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    source = 'extern "C" __global__ void fill(int *target) { *target = 7; }'
+    cubin = nvrtc.cached_cubin(source)
+    [path] = tmp_path.glob("headrace/cubins/*")
+    path.write_bytes(path.read_bytes()[:-100])
+    assert cubin.startswith(b"\x7fELF") and nvrtc.cached_cubin(source) == cubin
+    monkeypatch.delattr(nvrtc, "compile_cubin")
+    assert nvrtc.cached_cubin(source) == cubin
