@@ -17,6 +17,9 @@ PASSAGES, TOKENS = 8, 512
 SCHEMES: dict[str, dict[str, Any]] = {
     "int8": {"quantization": "int8"},
     "fp8": {"quantization": "fp8"},
+    # The C kernels round no activations, so the reference stands in for a GPU's.
+    "fp8, W8A8": {"quantization": "fp8", "kernels": "reference"},
+    "int8, W8A8": {"quantization": "w8a8_int8", "kernels": "reference"},
     "int4": {"quantization": "int4"},
     "8-bit cache": {"kv_cache_dtype": "fp8_e4m3"},
 }

@@ -11,7 +11,10 @@ import pytest
 from headrace import Engine
 from tests.clients.reference import Reference
 from tests.machines.hosts import lone_host
-from tests.support.engines import SMOLLM
+from tests.support.hub import (
+    SMOLLM,
+    pinned,
+)
 from tests.support.servers import command, serve_as_users_do
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -19,7 +22,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with serve_as_users_do(command("serve", SMOLLM), tmp_path_factory.mktemp("server") / "log") as (_, client):
+    with serve_as_users_do(command("serve", pinned(SMOLLM)), tmp_path_factory.mktemp("server") / "log") as (_, client):
         yield client
 
 
@@ -37,7 +40,7 @@ def test_every_example_is_run_here():
 
 
 def test_the_offline_batch_answers_in_order_and_streams():
-    assert run("offline_batch") == [
+    assert run("offline_batch", pinned(SMOLLM)) == [
         "The capital of France is Paris (2 tokens)",
         "Water is made of hydrogen and oxygen (2 tokens)",
         "The largest planet in the solar system is Jupiter (2 tokens)",
@@ -46,14 +49,14 @@ def test_the_offline_batch_answers_in_order_and_streams():
 
 
 def test_the_logits_processor_holds_each_request_to_its_own_limit():
-    replies = dict(line.split(": ", 1) for line in run("logits_processor"))
+    replies = dict(line.split(": ", 1) for line in run("logits_processor", pinned(SMOLLM)))
     uses = {name: len(re.findall(r" no\b", text)) for name, text in replies.items()}
     assert uses == {"no limit": 8, "limit 3": 3, "limit 1": 1}
 
 
 def test_scoring_prints_the_log_likelihoods_of_transformers_and_the_right_labels():
-    *sentences, banana, tiger = run("scoring")
-    reference = Reference(SMOLLM)
+    *sentences, banana, tiger = run("scoring", pinned(SMOLLM))
+    reference = Reference(pinned(SMOLLM))
     assert len(sentences) == 2
     for line in sentences:
         sentence, printed = line.split(" log-likelihood=")
@@ -84,7 +87,7 @@ def test_the_tool_loop_calls_the_function_and_answers_with_its_result(server):
 
 def test_the_anthropic_client_counts_streams_and_uses_the_tool(server):
     count, answer, use = run("anthropic_messages", ANTHROPIC_BASE_URL=str(server.base_url))
-    expected = Reference(SMOLLM).chat([{"role": "user", "content": "What is the capital of France?"}])
+    expected = Reference(pinned(SMOLLM)).chat([{"role": "user", "content": "What is the capital of France?"}])
     assert (count, answer) == (f"Prompt tokens: {expected.prompt_tokens}", f"Answer: {expected.text}")
     assert use == "Tool use: get_temperature {'city': 'Oslo'}"
 

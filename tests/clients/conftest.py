@@ -9,7 +9,11 @@ from pathlib import Path
 import pytest
 
 from tests.clients.reference import Reference
-from tests.support.engines import SMOLLM
+from tests.support.hub import (
+    SMOLLM,
+    SMOLLM_BY_NAME,
+    pinned,
+)
 from tests.support.servers import serve_as_users_do
 
 NO_NETWORK = {
@@ -27,7 +31,8 @@ NO_NETWORK = {
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     log = tmp_path_factory.mktemp("server") / "log"
-    arguments = [sys.executable, "-m", "headrace", "serve", SMOLLM, "--dtype", "float32", "--device", "cpu"]
+    arguments = [sys.executable, "-m", "headrace", "serve", *SMOLLM_BY_NAME, "--dtype", "float32", "--device", "cpu"]
+    pinned(SMOLLM)  # while the network may still be used
     with serve_as_users_do([*arguments, "--enable-metrics"], log) as (_, client):
         yield client
     assert "Traceback" not in log.read_text()
@@ -35,7 +40,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def reference():
-    return Reference(SMOLLM)
+    return Reference(pinned(SMOLLM))
 
 
 @pytest.fixture(scope="module", autouse=True)

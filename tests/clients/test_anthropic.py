@@ -11,7 +11,9 @@ from tests.clients.reference import (
     WEATHER_REPORT,
     WEATHER_SCHEMA,
 )
-from tests.support.engines import SMOLLM
+from tests.support.hub import (
+    SMOLLM,
+)
 
 pytestmark = pytest.mark.slow
 

@@ -3,7 +3,9 @@ from typing import Literal
 import pytest
 
 from tests.clients.reference import CHAT, DEGREES, EXTRACTION, MARIA, WEATHER_QUESTION, Person
-from tests.support.engines import SMOLLM
+from tests.support.hub import (
+    SMOLLM,
+)
 
 pytestmark = pytest.mark.slow
 

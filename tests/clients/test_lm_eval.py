@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.support.engines import SMOLLM
+from tests.support.hub import (
+    SMOLLM,
+    pinned,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -44,13 +47,13 @@ def evaluate(installed_clients, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served(evaluate, server):
-    model_args = f"model={SMOLLM},base_url={server.openai_url}/completions,max_retries=1"
+    model_args = f"model={SMOLLM},tokenizer={pinned(SMOLLM)},base_url={server.openai_url}/completions,max_retries=1"
     return evaluate("local-completions", model_args, "--batch_size", "4")
 
 
 @pytest.fixture(scope="module")
 def local(evaluate):
-    return evaluate("hf", f"pretrained={SMOLLM},dtype=float32", "--device", "cpu")
+    return evaluate("hf", f"pretrained={pinned(SMOLLM)},dtype=float32", "--device", "cpu")
 
 
 def test_every_choice_has_the_log_likelihood_and_greedy_flag_of_the_hf_back_end(served, local):

@@ -16,7 +16,9 @@ from tests.clients.reference import (
     WEATHER_SCHEMA,
     Person,
 )
-from tests.support.engines import SMOLLM
+from tests.support.hub import (
+    SMOLLM,
+)
 
 pytestmark = pytest.mark.slow
 

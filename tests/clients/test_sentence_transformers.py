@@ -5,6 +5,12 @@ import torch
 from torch.nn.functional import normalize
 
 from tests.support.engines import open_engine
+from tests.support.hub import (
+    MINILM,
+    MS_MARCO,
+    XLM_ROBERTA,
+    pinned,
+)
 from tests.support.pooling import TEXTS, save_pooling, vectors
 
 pytestmark = pytest.mark.slow
@@ -28,14 +34,14 @@ def encode(model, texts):
         return vectors(engine.encode(texts, truncate=True))
 
 
-@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "FacebookAI/xlm-roberta-base"])
+@pytest.mark.parametrize("name", [MINILM, XLM_ROBERTA])
 def test_a_real_embedder_gives_its_vectors(library, name):
-    expected = library.SentenceTransformer(name, device="cpu").encode(SENTENCES, convert_to_tensor=True)
-    torch.testing.assert_close(encode(name, SENTENCES), normalize(expected), rtol=0, atol=1e-4)
+    expected = library.SentenceTransformer(pinned(name), device="cpu").encode(SENTENCES, convert_to_tensor=True)
+    torch.testing.assert_close(encode(pinned(name), SENTENCES), normalize(expected), rtol=0, atol=1e-4)
 
 
 def test_a_real_cross_encoder_gives_its_scores(library):
-    name, pairs = "cross-encoder/ms-marco-MiniLM-L6-v2", [("What time is it?", text) for text in SENTENCES if text]
+    name, pairs = pinned(MS_MARCO), [("What time is it?", text) for text in SENTENCES if text]
     expected = library.CrossEncoder(name, device="cpu").predict(pairs, convert_to_tensor=True)
     with open_engine(name, chunked_prefill_size=None) as engine:
         torch.testing.assert_close(vectors(engine.rerank(pairs, truncate=True)), expected, rtol=0, atol=1e-3)

@@ -6,7 +6,12 @@ from torch.nn import functional
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from tests.drafting.heads import HEAD_SHAPE, Eagle3
-from tests.support.engines import SMOLLM, greedy, load_of, open_engine
+from tests.support.engines import greedy, load_of, open_engine
+from tests.support.hub import (
+    SMOLLM,
+    SMOLLM_360M,
+    pinned,
+)
 from tests.support.tiny import SHAPE, byte_tokenizer
 
 pytestmark = pytest.mark.slow
@@ -17,7 +22,7 @@ LETTERS = torch.arange(97, 109)
 
 @pytest.mark.parametrize("temperature", [0, 0.7])
 def test_smollm_135m_drafts_well_for_360m(temperature):
-    target = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    target = pinned(SMOLLM_360M)
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = AutoTokenizer.from_pretrained(target).apply_chat_template(
         chats, add_generation_prompt=True, tokenize=False
@@ -25,7 +30,7 @@ def test_smollm_135m_drafts_well_for_360m(temperature):
     sampling = {"max_new_tokens": 48, "temperature": temperature, "sampling_seed": 1}
     drafter = {
         "speculative_algorithm": "STANDALONE",
-        "speculative_draft_model_path": SMOLLM,
+        "speculative_draft_model_path": pinned(SMOLLM),
         "speculative_num_steps": 4,
     }
     results = []

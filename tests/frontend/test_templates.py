@@ -11,7 +11,10 @@ from headrace.frontend import ModelText
 from headrace.frontend.conversation import Conversation
 from headrace.frontend.fields import SamplingFields
 from headrace.launch.download import locate
-from tests.support.engines import SMOLLM
+from tests.support.hub import (
+    SMOLLM,
+    pinned,
+)
 from tests.support.tiny import BOS, TEMPLATE, edit_json
 
 CHAT = [
@@ -45,7 +48,7 @@ def folder(tiny_llama, tmp_path):
 
 
 def test_a_real_template_gives_the_ids_of_transformers():
-    assert encode(SMOLLM, CHAT[1:]) == reference(SMOLLM, CHAT[1:])
+    assert encode(pinned(SMOLLM), CHAT[1:]) == reference(pinned(SMOLLM), CHAT[1:])
 
 
 def test_a_template_in_its_own_file_writes_the_only_bos(folder):

@@ -12,14 +12,18 @@ import pytest
 from openai import OpenAI
 
 from tests.server.routes import body_for, whole
-from tests.support.engines import SMOLLM, wait_until
+from tests.support.engines import wait_until
+from tests.support.hub import (
+    SMOLLM,
+    SMOLLM_BY_NAME,
+)
 from tests.support.servers import command, has_ended, serve_as_users_do
 
 ROOT = Path(__file__).parents[2]
 
 
 def test_a_real_model_answers_the_openai_client_and_then_sits_idle(tmp_path):
-    arguments = [sys.executable, "-m", "headrace.launch_server", "--model-path", SMOLLM, "--device", "cpu"]
+    arguments = [sys.executable, "-m", "headrace.launch_server", "--model-path", *SMOLLM_BY_NAME, "--device", "cpu"]
     with serve_as_users_do(arguments, tmp_path / "log") as (process, server):
         client = OpenAI(base_url=server.openai_url, api_key="none")
         request = {

@@ -17,6 +17,10 @@ from transformers import (
 from headrace import StartupError
 from tests.support.dense import DENSE, GEMMA3
 from tests.support.engines import DEVICES, full_logprobs, greedy, open_engine
+from tests.support.hub import (
+    DISTILGPT2,
+    pinned,
+)
 from tests.support.sparse import SPARSE
 from tests.support.tiny import SHAPE, VOCAB, edit_json, random_ids, reference_logprobs, save_tiny
 
@@ -184,7 +188,7 @@ def test_gpt2_loads_with_no_prefix_and_with_stored_masks(tmp_path):
 
 @pytest.mark.slow
 def test_distilgpt2_writes_and_scores_as_in_transformers():
-    name, prompt = "distilbert/distilgpt2", "The water ran down the channel to the mill, and"
+    name, prompt = pinned(DISTILGPT2), "The water ran down the channel to the mill, and"
     model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
     with open_engine(name) as engine:
         reply = engine.generate(prompt, greedy(30), return_logprob=True, logprob_start_len=0)

@@ -4,18 +4,22 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
-from tests.support.engines import SMOLLM, open_engine
+from tests.support.engines import open_engine
+from tests.support.hub import (
+    GRANITE,
+    SMOLLM,
+    SMOLLM_360M,
+    SMOLVLM,
+    pinned,
+)
 from tests.support.servers import serve_in_process
 from tests.support.tiny import edit_json, reference_logprobs
 from tests.support.vision import data_uri
 
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-LARGER = ["HuggingFaceTB/SmolLM2-360M-Instruct", GRANITE]
+LARGER = [SMOLLM_360M, GRANITE]
 QUESTIONS = [
     "What is the capital of France?",
     "Write a haiku about 東京 🙂.",
@@ -34,13 +38,13 @@ def own_logprobs(model, ids):
 
 @pytest.mark.parametrize("name", [SMOLLM, *(pytest.param(name, marks=pytest.mark.slow) for name in LARGER)])
 def test_greedy_text_and_logprobs_equal_transformers(name):
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(pinned(name))
+    model = AutoModelForCausalLM.from_pretrained(pinned(name), dtype=torch.float32)
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
     replies = {}
     for dtype in ("float32", "auto"):
-        with open_engine(name, dtype=dtype) as engine:
+        with open_engine(pinned(name), dtype=dtype) as engine:
             sampling = {"temperature": 0, "max_new_tokens": 40}
             replies[dtype] = engine.generate(prompts, sampling, return_logprob=True, logprob_start_len=0)
 
@@ -57,7 +61,10 @@ def test_greedy_text_and_logprobs_equal_transformers(name):
             continue
         # Any rounding can change a choice of experts, and then the text. So this is the bound for 16 bits.
         ids, logprobs = scored(default)
-        expected, halved = own_logprobs(model, ids), AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+        expected, halved = (
+            own_logprobs(model, ids),
+            AutoModelForCausalLM.from_pretrained(pinned(name), dtype=torch.bfloat16),
+        )
         assert (logprobs - expected).norm() <= 1.5 * (own_logprobs(halved, ids) - expected).norm()
 
 
@@ -66,7 +73,7 @@ def test_granite_calls_a_tool_with_no_parser_flag():
     parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     tool = {"name": "get_weather", "description": "Get the current weather in a city", "parameters": parameters}
     body = {"tools": [{"type": "function", "function": tool}], "temperature": 0, "max_tokens": 60}
-    with serve_in_process(GRANITE, dtype="auto") as client:
+    with serve_in_process(pinned(GRANITE), dtype="auto") as client:
         question = {"role": "user", "content": "What is the weather in Paris?"}
         [choice] = client.ask("/v1/chat/completions", messages=[question], **body)["choices"]
     [call] = choice["message"]["tool_calls"]
@@ -76,7 +83,7 @@ def test_granite_calls_a_tool_with_no_parser_flag():
 
 def test_smolvlm_describes_a_picture_as_transformers_does(tmp_path):
     """Its processor is set to one tile, since the usual seventeen take a CPU a minute. A slow test has those."""
-    folder = Path(snapshot_download(SMOLVLM, allow_patterns=["*.json", "model.safetensors"]))
+    folder = Path(pinned(SMOLVLM))
     for file in folder.iterdir():
         (tmp_path / file.name).symlink_to(file)
     (tmp_path / "preprocessor_config.json").unlink()
@@ -87,7 +94,7 @@ def test_smolvlm_describes_a_picture_as_transformers_does(tmp_path):
 
 @pytest.mark.slow
 def test_smolvlm_describes_a_tiled_picture_as_transformers_does():
-    check_description(SMOLVLM)
+    check_description(pinned(SMOLVLM))
 
 
 def check_description(source):

@@ -9,7 +9,6 @@ from headrace.runner import ModelRunner
 from headrace.sampling.sampler import Sampler
 from tests.support.tiny import EOS, byte_tokenizer
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SMALL = {
     "dtype": "float32",

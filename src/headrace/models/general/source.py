@@ -39,7 +39,8 @@ class Source:
             import transformers
         except ImportError as error:
             raise StartupError(
-                f"This needs transformers' code for {self.name}, but {error}. Run `pip install 'transformers>=5.27'`."
+                f"This needs transformers' code for {self.name}, but {error}. "
+                "Run `pip install 'transformers>=5.27,<5.28'`."
             ) from None
         self.transformers = transformers
         self._auto_class = transformers.AutoModelForCausalLM
