@@ -86,6 +86,8 @@ def test_a_request_that_names_no_processor_calls_none(engine, monkeypatch):
         ("banned_tokens", {"token_ids": [-1]}, "token_ids"),
         ("banned_tokens", {"token_ids": [VOCAB]}, "outside the vocabulary"),
         ("banned_words", {"words": [""]}, "words"),
+        ("allowed_token_ids", {"allowed_token_ids": [VOCAB]}, "outside the vocabulary"),
+        ("bad_words_ids", {"bad_words_ids": [[]]}, "bad_words_ids"),
         ("no_repeat_ngram", {"ngram_size": 0}, "ngram_size"),
         ("thinking_budget", {"thinking_budget": "much"}, "thinking_budget"),
     ],
@@ -105,6 +107,33 @@ def test_no_repeat_ngram_equals_transformers(engine, size):
     )
     reply = run(engine, "no_repeat_ngram", {"ngram_size": size}, prompt="aba", tokens=30, logit_bias=bias)
     assert reply["output_ids"] == expected[0, 4:].tolist()
+
+
+@pytest.mark.usefixtures("results_arrive_late")
+def test_allowed_tokens_and_bad_words_equal_transformers_beside_a_request_without_them(engine):
+    allowed, words = [97, 98, 99, 100], ["d", "aa", "cc", "bb", "abab", "cac"]
+
+    def of_transformers(**options):
+        ids = torch.tensor([[BOS, 120]])
+        return random_model().generate(ids, max_new_tokens=30, do_sample=False, eos_token_id=None, **options)[0, 2:]
+
+    others = [token for token in range(VOCAB) if token not in allowed]
+    free = of_transformers().tolist()
+    narrow = of_transformers(suppress_tokens=others).tolist()
+    clean = of_transformers(suppress_tokens=others, bad_words_ids=[list(word.encode()) for word in words]).tolist()
+    assert free != narrow != clean
+
+    sampling = [
+        greedy(30),
+        greedy(30, allowed_token_ids=allowed),
+        greedy(30, allowed_token_ids=allowed, bad_words=words),
+    ]
+    assert [reply["output_ids"] for reply in engine.generate(["x"] * 3, sampling)] == [free, narrow, clean]
+
+
+def test_sampling_draws_every_allowed_token_and_no_other(engine):
+    sampling = {"allowed_token_ids": [97, 98, 99], "bad_words": ["c"], "temperature": 2, "sampling_seed": 0}
+    assert set(engine.generate("x", sampling | {"max_new_tokens": 60})["output_ids"]) == {97, 98}
 
 
 def test_a_banned_word_is_kept_out_however_it_is_split(engine):
