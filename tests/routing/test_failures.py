@@ -102,7 +102,7 @@ def test_a_worker_that_gains_a_key_or_fails_is_not_named_to_a_stranger(mock):
 
 
 def test_a_worker_that_was_away_during_an_update_with_no_version_stays_out(mock, caplog):
-    present, away = mock(age=0, digests={}), mock(age=1000, digests={})
+    present, away = mock(age=0, is_updated=True, names={}), mock(age=1000, is_updated=False, names={})
     with route_in_process(present.url, away.url) as router:
         healthy, away.on_health = away.on_health, Exchange.vanish
         wait_until(lambda: router.health() == [True, False])
@@ -110,7 +110,26 @@ def test_a_worker_that_was_away_during_an_update_with_no_version_stays_out(mock,
         away.on_health = healthy
         wait_until(lambda: "has missed an update" in caplog.text)
         assert [router.ask("/generate") for _ in range(2)] == [{"from": present.url}] * 2
-        away.info["age"] = 0
+        away.info["age"] = 0  # a restart, with the weights on its disk
+        wait_until(lambda: "has restarted since a trainer sent weights" in caplog.text)
+        assert router.health() == [True, False]
+        away.info["is_updated"] = True
+        wait_until(lambda: all(router.health()))
+
+
+def test_a_worker_may_restart_from_a_checkpoint_of_the_trainers_version_but_not_with_another_key(mock, caplog):
+    present = mock(age=0, is_updated=True, names={"model_path": "first", "weight_version": "2"})
+    away = mock(age=0, is_updated=False, names={"model_path": "saved", "weight_version": "2"})
+    present.key = away.key = "key"
+    with route_in_process(present.url, away.url, key="key") as router:
+        healthy, away.on_health = away.on_health, Exchange.vanish
+        wait_until(lambda: router.health() == [True, False])
+        router.ask("/update_weights_from_disk", model_path="first")
+        router.ask("/update_weights_from_distributed", weight_version="2")
+        away.key, away.on_health = "other", healthy
+        wait_until(lambda: "does not tell what weights it has" in caplog.text)
+        assert router.health() == [True, False]
+        away.key = "key"
         wait_until(lambda: all(router.health()))
 
 

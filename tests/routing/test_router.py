@@ -148,10 +148,25 @@ def test_a_worker_that_missed_an_update_stays_out_until_it_has_caught_up(tiny_ll
         wait_until(lambda: router.health() == [True, False])
         admin.ask("/update_weights_from_disk", **update, weight_version="new")
         with serve_in_process(tiny_llama, first.port, api_key=USER, admin_api_key=ADMIN):
-            wait_until(lambda: "differs from the others in weight_version" in caplog.text)
+            wait_until(lambda: "its weight_version is 'default', and not 'new'" in caplog.text)
             assert router.health() == [True, False]
             admin.ask("/update_weights_from_disk", **update, weight_version="newer")
             wait_until(lambda: all(router.health()))
+
+
+def test_workers_whose_memory_is_released_stay_in_the_pool_and_can_be_given_weights(tiny_llama, router, workers):
+    body = {"input_ids": random_ids(20), "sampling_params": greedy(4)}
+    expected = router.ask("/generate", **body)["output_ids"]
+    with Client(router.port, ADMIN) as admin:
+        for order, cause in (("release", "memory is released"), ("resume", "weights are undefined")):
+            admin.ask(f"/{order}_memory_occupation")
+            for stream in (False, True):
+                refused = router.post("/generate", json=body | {"stream": stream})
+                assert refused.status_code == 503 and cause in refused.text
+            assert [each.get("/health").status_code for each in workers] == [200, 200]
+        admin.ask("/update_weights_from_disk", model_path=str(tiny_llama))
+    assert router.health() == [True, True]
+    assert [router.ask("/generate", **body)["output_ids"] for _ in range(2)] == [expected] * 2
 
 
 def test_no_bad_request_counts_against_a_worker(router):

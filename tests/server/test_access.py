@@ -48,6 +48,7 @@ def routes_of(server):
 
 def test_the_key_guards_all_but_health_metrics_and_the_page(server):
     unlisted = [("get", "/openapi.json"), ("get", "/not/a/route"), ("get", "/health/%2e%2e/server_info"), ("get", "/")]
+    unlisted.append(("get", "/weights_fingerprint"))
     for key in (None, "wrong", KEY[:-1], KEY + "x"):
         with Client(server.port, key) as stranger:
             for method, path in routes_of(server) + unlisted:
@@ -61,6 +62,7 @@ def test_what_changes_the_server_needs_the_admin_key_and_no_key_is_ever_shown(se
         reply = server.request(method, path, json={} if method != "get" else None)
         assert (reply.status_code == 401) == any(word in path for word in ADMIN_WORDS), path
         assert KEY not in reply.text and ADMIN_KEY not in reply.text
+    assert server.get("/weights_fingerprint").status_code == 401
     server.ask("/generate", **body_for("/generate"))
     assert "Finished" in caplog.text and KEY not in caplog.text and ADMIN_KEY not in caplog.text
 
@@ -105,7 +107,7 @@ def test_a_page_that_points_its_own_name_at_loopback_is_refused(tiny_llama):
             assert target.get("/ready", headers={"Host": "balancer.example"}).status_code == 200
             for host in ("localhost:8080", "LOCALHOST.", "app.localhost", "[::1]:9", "192.0.2.1", socket.gethostname()):
                 assert target.get("/v1/models", headers=as_page(host)).status_code == 200, host
-            for host in ("upstream", "host.docker.internal:30000"):
+            for host in ("upstream", "host.docker.internal:30000", "llm.default.svc.cluster.local"):
                 assert target.get("/v1/models", headers={"Host": host}).status_code == 200
         with route_in_process(server.url, "--allowed-hosts", "llm.example") as proxied:
             assert proxied.post("/generate", json=body_for("/generate"), headers=as_page("llm.example")).is_success

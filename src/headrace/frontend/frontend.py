@@ -35,9 +35,10 @@ class Frontend:
         self.flags = flags
         self.text = text
         self.model_name = flags.served_model_name or flags.model_path
-        self.model_path = flags.model_path  # these three follow the updates of weights
+        self.model_path = flags.model_path  # these four follow the updates of weights
         self.weight_version = flags.weight_version
         self.weights_loaded_at = time.monotonic()
+        self.weights_are_updated = False
         self.ready = False
         self.failure: str | None = None
         self.failed = asyncio.Event()
@@ -157,7 +158,7 @@ class Frontend:
         if reply.refusal is not None:
             raise RequestError(reply.refusal)
         if isinstance(order, UpdateWeights):
-            self.weights_loaded_at = time.monotonic()
+            self.weights_loaded_at, self.weights_are_updated = time.monotonic(), True
         return reply.result
 
     async def check_health(self) -> None:

@@ -72,7 +72,7 @@ async def _ask(inquiries: Mapping[Worker, Inquiry]) -> dict[Worker, Response]:
 
 async def _with_own_ranks(workers: Sequence[Worker], inquiry: Inquiry) -> dict[Worker, Inquiry]:
     """Each worker's ranks in a trainer's group follow those of the one before."""
-    first, size = inquiry.integer("rank_offset"), inquiry.integer("world_size")
+    first, size = inquiry.value("rank_offset", int), inquiry.value("world_size", int)
     if first is None or size is None:
         raise RequestError("rank_offset and world_size must both be integers.")
     infos = await asyncio.gather(*(worker.info(inquiry) for worker in workers))

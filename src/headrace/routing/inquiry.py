@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw
@@ -18,6 +18,7 @@ OWN_HEADERS = frozenset(
     {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "proxy-authorization"}
     | {"host", "expect", "content-length", "accept-encoding", "date", "server"}
 )
+KEY_HEADERS = ("authorization", "x-api-key")
 # Of all routes, in the order in which they come to bear on the prefix cache.
 PREFIX_FIELDS = (
     *("cache_salt", "extra_key", "model", "lora_path", "tools", "system", "instructions", "image_data", "audio_data"),
@@ -25,6 +26,8 @@ PREFIX_FIELDS = (
 )
 BATCH_FIELDS = ("prompt", "text", "input_ids")
 BATCH = re.compile(rb'\[\s*["\[]')  # a list of strings or of lists, and not one of ids
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,10 @@ class Inquiry:
     def is_public(self) -> bool:
         return is_public(self.method, self.path)
 
+    @property
+    def key_headers(self) -> list[tuple[str, str]]:
+        return [(name, value) for name, value in self.headers if name in KEY_HEADERS]
+
     @cached_property
     def fields(self) -> dict[str, Raw]:
         """There are none if the body is no JSON object. The worker will say what is wrong with it."""
@@ -71,9 +78,9 @@ class Inquiry:
                 return len(msgspec.json.decode(self.fields[name], type=list[Raw]))
         return None
 
-    def integer(self, name: str) -> int | None:
+    def value(self, name: str, kind: type[Value]) -> Value | None:
         with suppress(KeyError, msgspec.DecodeError):
-            return msgspec.json.decode(self.fields[name], type=int)
+            return msgspec.json.decode(self.fields[name], type=kind)
         return None
 
     def with_fields(self, **changes: Any) -> "Inquiry":

@@ -1,4 +1,4 @@
-"""The router holds no key, so it asks a worker about a client's before it reads a body or names a worker."""
+"""The router has no key of its own, so it asks a worker about a client's before it reads a body or names a worker."""
 
 import hashlib
 from collections import OrderedDict
@@ -12,7 +12,6 @@ from headrace.routing.inquiry import Inquiry
 from headrace.routing.workers import KEYED_PATH, Worker, WorkerLost
 from headrace.server.wire import ANTHROPIC_PATH
 
-KEY_HEADERS = ("authorization", "x-api-key")
 ACCEPTED = frozenset({200, 404, 405})  # only these show that the key was looked at, as a 431 does not
 REMEMBERED_KEYS = 1024
 
@@ -60,5 +59,4 @@ def _probe_path(path: str) -> str:
 
 
 def _digest(inquiry: Inquiry) -> bytes:
-    offers = [header for header in inquiry.headers if header[0] in KEY_HEADERS]
-    return hashlib.sha256(repr((inquiry.path in ORDER_PATHS, offers)).encode()).digest()
+    return hashlib.sha256(repr((inquiry.path in ORDER_PATHS, inquiry.key_headers)).encode()).digest()

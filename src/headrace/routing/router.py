@@ -1,4 +1,4 @@
-"""`headrace route`, as an ASGI application. It holds no key: each request takes its own to the workers."""
+"""`headrace route`, as an ASGI application. It has no key of its own: each request takes its own to the workers."""
 
 import asyncio
 import logging

@@ -9,15 +9,16 @@ from starlette.responses import Response
 from headrace.routing.broadcast import merge_order_replies, send_order
 from headrace.routing.inquiry import Inquiry
 from headrace.routing.workers import Worker, WorkerLost
-from headrace.server.fingerprint import Fingerprint
+from headrace.server.fingerprint import FINGERPRINT_PATH, Fingerprint
 
 FROM_DISK = "/update_weights_from_disk"
-WEIGHT_PATHS = frozenset({FROM_DISK, "/update_weights_from_distributed"})
+FROM_TRAINER = "/update_weights_from_distributed"
 UPDATING = "the others are being updated"
+ADVICE = "Send it the same orders, or restart it with what the others have"
 # Workers may differ in whatever no order has set, such as the folders in which their machines keep the model.
 CHANGED_BY = {
     FROM_DISK: {"model_path", "weight_version"},
-    "/update_weights_from_distributed": {"weight_version"},
+    FROM_TRAINER: {"weight_version"},
     "/update_weight_version": {"weight_version"},
     "/load_lora_adapter": {"adapters"},
     "/unload_lora_adapter": {"adapters"},
@@ -27,8 +28,10 @@ CHANGED_BY = {
 class Updates:
     def __init__(self, workers: Sequence[Worker]) -> None:
         self._workers = workers
+        self._question: Inquiry | None = None  # for a fingerprint, with the key of the last update
         self._changed: set[str] = set()
         self._weights_sent_at = -math.inf
+        self._weights_are_unnamed = False  # a trainer has sent them with no version, so no restart can show them
         self._begun = 0
         self._unfinished = 0
 
@@ -45,30 +48,42 @@ class Updates:
         finally:
             self._unfinished -= 1
         if any(reply.status_code == 200 for reply in replies.values()):
-            self._changed |= CHANGED_BY[inquiry.path]
-            if inquiry.path in WEIGHT_PATHS:
-                self._weights_sent_at = max(self._weights_sent_at, sent_at)
+            self._record(inquiry, sent_at)
         return merge_order_replies(replies)
 
     async def lag_of(self, worker: Worker) -> str | None:
-        """Why it cannot come back yet. If no other is up, it is taken as it is."""
+        """Why it cannot come back yet. If no other is up, or can be asked what it has, it is taken as it is."""
         begun, lag = self._begun, None
         peer = next((each for each in self._workers if each.healthy), None)
         if self._unfinished:
             return UPDATING
-        if self._changed and peer:
+        if self._question and peer:
             try:
-                lag = self._difference(await worker.fingerprint(), await peer.fingerprint())
+                if theirs := await peer.fingerprint(self._question):
+                    lag = self._difference(await worker.fingerprint(self._question), theirs)
             except WorkerLost:
                 return "it cannot yet be compared with the others"
         return lag if self._begun == begun else UPDATING
 
-    def _difference(self, own: Fingerprint | None, theirs: Fingerprint | None) -> str | None:
-        if own is None or theirs is None:  # another kind of server
-            return None
-        advice = "Send it the same orders, or restart it with what the others have"
+    def _record(self, inquiry: Inquiry, sent_at: float) -> None:
+        self._question = Inquiry("GET", FINGERPRINT_PATH, FINGERPRINT_PATH, inquiry.key_headers)
+        self._changed |= CHANGED_BY[inquiry.path]
+        if inquiry.path in (FROM_DISK, FROM_TRAINER):
+            self._weights_sent_at = max(self._weights_sent_at, sent_at)
+        if inquiry.path == FROM_TRAINER:
+            self._changed.discard("model_path")  # the weights are no longer that folder's
+            self._weights_are_unnamed = inquiry.value("weight_version", str) is None
+        elif "weight_version" in CHANGED_BY[inquiry.path]:
+            self._weights_are_unnamed = False
+
+    def _difference(self, own: Fingerprint | None, theirs: Fingerprint) -> str | None:
+        if own is None:
+            return "it does not tell what weights it has. It needs the others' keys, and their version of Headrace"
         if time.monotonic() - own.age < self._weights_sent_at:
-            return f"it has missed an update of the weights. {advice}"
-        if differing := sorted(name for name in self._changed if own.digests.get(name) != theirs.digests.get(name)):
-            return f"it differs from the others in {' and '.join(differing)}. {advice}"
+            return f"it has missed an update of the weights. {ADVICE}"
+        if self._weights_are_unnamed and not own.is_updated:
+            return f"it has restarted since a trainer sent weights with no weight_version. Send it {FROM_DISK}"
+        for name in sorted(self._changed):
+            if own.names.get(name) != theirs.names.get(name):
+                return f"its {name} is {own.names.get(name)!r}, and not {theirs.names.get(name)!r}. {ADVICE}"
         return None

@@ -26,7 +26,7 @@ from headrace.contract.errors import RequestError
 from headrace.routing.inquiry import OWN_HEADERS, Inquiry
 from headrace.routing.options import RouterOptions
 from headrace.routing.policy import Balance, CacheAware, RoundRobin
-from headrace.server.fingerprint import FINGERPRINT_PATH, Fingerprint
+from headrace.server.fingerprint import Fingerprint
 
 KEEPALIVE_SECONDS = 2.0  # less than uvicorn's usual 5, so that no request meets a connection as it is being closed
 KEYED_PATH = "/v1/models"  # a cheap route that needs the key, if there is one
@@ -112,11 +112,11 @@ class Worker:
                 return msgspec.json.decode(reply.body, type=dict[str, Any])
         return {}
 
-    async def fingerprint(self) -> Fingerprint | None:
-        """None if it has no such route."""
-        reply = await self.ask(Inquiry("GET", FINGERPRINT_PATH, FINGERPRINT_PATH, []))
+    async def fingerprint(self, question: Inquiry) -> Fingerprint | None:
+        """None if it has no such route, or refuses the key."""
+        reply = await self.ask(question)
         if reply.status_code >= 500:
-            raise WorkerLost(self.url, f"its {FINGERPRINT_PATH} gives {reply.status_code}")
+            raise WorkerLost(self.url, f"its {question.path} gives {reply.status_code}")
         with suppress(msgspec.DecodeError):
             return msgspec.json.decode(reply.body, type=Fingerprint)
         return None

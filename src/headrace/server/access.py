@@ -14,7 +14,8 @@ from headrace.server.hosts import Hosts
 from headrace.server.wire import error_response, unauthorized
 
 HEALTH_PATHS = frozenset({"/health", "/health_generate", "/ready"})
-OPERATOR_PATHS = frozenset({"/flush_cache", "/abort_request"})  # these take the admin key only if there is one
+# These take the admin key only if there is one.
+OPERATOR_PATHS = frozenset({"/flush_cache", "/abort_request", FINGERPRINT_PATH})
 NO_ADMIN_KEY = "This route needs a server that was started with --admin-api-key, or with --allow-admin-without-key."
 
 
@@ -25,7 +26,7 @@ def is_page(path: str) -> bool:
 
 def is_public(method: str, path: str) -> bool:
     """These neither do nor tell anything of note, so anyone may ask for them, under any name."""
-    return path in HEALTH_PATHS or path == FINGERPRINT_PATH or is_page(path) or method == "OPTIONS"
+    return path in HEALTH_PATHS or is_page(path) or method == "OPTIONS"
 
 
 def refuse_access(scope: Scope, flags: Flags, hosts: Hosts, admin_paths: Collection[str]) -> Response | None:

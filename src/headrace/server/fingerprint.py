@@ -1,7 +1,7 @@
-"""What a router needs to tell whether a server has missed an update. The router has no key, so names are hashed."""
+"""What a router needs to tell whether a server has missed an update. The key that gives updates opens it."""
 
-import hashlib
 import time
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
@@ -15,7 +15,8 @@ router = APIRouter(include_in_schema=False)
 
 class Fingerprint(Struct):
     age: float  # seconds since the weights were loaded or updated. Machines' clocks need not agree
-    digests: dict[str, str]
+    is_updated: bool  # since the start
+    names: dict[str, Any]
 
 
 @router.get(FINGERPRINT_PATH)
@@ -26,5 +27,5 @@ async def fingerprint(request: Request) -> Response:
         "weight_version": frontend.weight_version,
         "adapters": sorted(frontend.adapters.paths),
     }
-    digests = {key: hashlib.sha256(ascii(value).encode()).hexdigest()[:8] for key, value in names.items()}
-    return json_response(Fingerprint(time.monotonic() - frontend.weights_loaded_at, digests))
+    age = time.monotonic() - frontend.weights_loaded_at
+    return json_response(Fingerprint(age, frontend.weights_are_updated, names))

@@ -47,7 +47,7 @@ class Hosts:
         if name in self._names or name.endswith(".localhost") or _is_address(name):
             return True
         # No site can own these, which are what a proxy's upstream or a container calls this machine.
-        return not from_page and ("." not in name or name.endswith(".internal"))
+        return not from_page and ("." not in name or name.endswith((".internal", ".local")))
 
 
 def _name_in(authority: str) -> str | None:
