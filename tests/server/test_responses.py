@@ -207,6 +207,17 @@ def test_a_custom_tool_gets_its_text_and_a_namespaced_one_its_namespace(server, 
         ask(openai, input=[USER, patch, weather, result])
 
 
+@pytest.mark.parametrize(("syntax", "definition"), [("lark", 'start: "+" ("a" | "b") "\\n"'), ("regex", r"\+[ab]\n")])
+def test_a_custom_tools_input_follows_its_grammar(openai, script, syntax, definition):
+    tools = [{"type": "custom", "name": "p", "format": {"type": "grammar", "syntax": syntax, "definition": definition}}]
+    script.say(call("p", '{"input": "+b\\n"}'))
+    assert whole(openai, tools=tools).output[0].input == "+b\n"
+    script.say(call("p", '{"input": "-b\\n"}'))
+    assert whole(openai, tools=tools).output[0].input == "+b\n"
+    script.say("No.")
+    assert whole(openai, tools=tools).output_text == "No."
+
+
 @pytest.mark.parametrize(
     ("tools", "choice"),
     [

@@ -18,9 +18,11 @@ from headrace.server.agents.responses_tools import (
     ToolChoice,
     ToolName,
     chat_tool_fields,
+    enforce_grammars,
     flatten,
 )
 from headrace.server.agents.transcript import Image, Text, Transcript, joined
+from headrace.server.chat import ChatBody
 
 
 class Refusal(Text):
@@ -168,6 +170,11 @@ class ResponsesBody(AgentBody, Verbatim):
     @property
     def wants_logprobs(self) -> bool:
         return self.top_logprobs > 0 or "message.output_text.logprobs" in self.include
+
+    def as_chat(self) -> ChatBody:
+        chat = super().as_chat()
+        enforce_grammars(flatten(self.tools), chat.tools)
+        return chat
 
     def chat_fields(self) -> dict[str, Any]:
         if self.wants_logprobs and self.tools:  # a token can lie across the edge between the text and a call

@@ -6,9 +6,11 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field
 
 from headrace.contract.errors import RequestError
+from headrace.frontend.conversation import ToolSpec
 from headrace.frontend.fields import Fields, Many, Name, or_string
-from headrace.frontend.limits import MAX_GRAMMAR_LENGTH, MAX_TOOLS
+from headrace.frontend.limits import MAX_GRAMMAR_LENGTH, MAX_TOOLS, Allowance
 from headrace.server.agents.body import Tool, one_of
+from headrace.server.agents.lark_regex import lark_to_regex
 
 CUSTOM_INPUT = "input"  # the one parameter of the function that stands for a custom tool
 
@@ -26,7 +28,7 @@ class FunctionTool(Tool):
 
 class InputFormat(Fields):
     type: Literal["text", "grammar"] = "text"
-    syntax: str = ""
+    syntax: Literal["lark", "regex"] = "lark"
     definition: str = ""
 
 
@@ -38,9 +40,20 @@ class CustomTool(Tool):
     format: InputFormat = Field(default_factory=InputFormat)
 
     def as_chat(self, name: str, note: str | None) -> dict[str, Any]:
-        parameters = {"type": "object", "properties": {CUSTOM_INPUT: {"type": "string"}}, "required": [CUSTOM_INPUT]}
         grammar = f"The {CUSTOM_INPUT} must follow this {self.format.syntax} grammar:\n{self.format.definition}"
-        return self.chat_tool(name, parameters, note, grammar if self.format.type == "grammar" else None)
+        return self.chat_tool(name, _custom_parameters(), note, grammar if self.format.type == "grammar" else None)
+
+    def pattern(self, size: Allowance) -> str:
+        """Of the inputs that its grammar allows."""
+        source = self.format.definition
+        try:
+            return f"^(?:{lark_to_regex(source, size) if self.format.syntax == 'lark' else source})$"
+        except ValueError as error:
+            raise RequestError(f"The grammar of the tool {self.name} cannot be enforced: {error}.") from None
+
+
+def _custom_parameters(**keywords: str) -> dict[str, Any]:
+    return {"type": "object", "properties": {CUSTOM_INPUT: {"type": "string", **keywords}}, "required": [CUSTOM_INPUT]}
 
 
 class Namespace(Fields):
@@ -86,6 +99,16 @@ def flatten(tools: list[AnyTool]) -> list[Offer]:
     if sum(len(each.namespace.description or "") for each in offers if each.namespace) > MAX_GRAMMAR_LENGTH:
         raise RequestError(f"tools has over {MAX_GRAMMAR_LENGTH} bytes, as each repeats its namespace's description.")
     return offers
+
+
+def enforce_grammars(offers: list[Offer], tools: list[ToolSpec]) -> None:
+    """Makes strict each function that stands for a tool with a grammar. The prompt still shows it as it was given."""
+    size = Allowance(MAX_GRAMMAR_LENGTH, "characters of grammars, with their rules written out", "Simplify them")
+    offered = {offer.identity().flat_name(): offer.tool for offer in offers}
+    for function in (each.function for each in tools):
+        tool = offered[function.name]
+        if isinstance(tool, CustomTool) and tool.format.type == "grammar":
+            function.parameters, function.strict = _custom_parameters(pattern=tool.pattern(size)), True
 
 
 Mode = Literal["none", "auto", "required"]
