@@ -11,7 +11,8 @@ from headrace.frontend.history import STAND_INS
 from headrace.frontend.limits import MAX_MESSAGES
 from headrace.frontend.renderer import Renderer
 from headrace.frontend.template import ChatTemplate
-from tests.frontend.published_templates import SPECIAL_TOKENS, reference, render, source_of
+from headrace.server.agents.anthropic_body import CountTokensBody
+from tests.frontend.published_templates import SPECIAL_TOKENS, chat_of, reference, render, source_of
 
 
 def say(role, content, **fields):
@@ -217,6 +218,19 @@ def test_a_prompt_can_end_within_or_after_the_last_message():
 def test_thinking_is_asked_for_in_the_templates_own_variables(name, body, variables):
     source = source_of(name)
     assert render(source, messages=[HI], **body) == reference(source, [HI], **variables) != reference(source, [HI])
+
+
+@pytest.mark.parametrize(
+    ("name", "stopped"), [("gptoss", True), ("qwen3", False), ("mistral_medium_3_5", False), ("llama3_1", False)]
+)
+def test_reasoning_is_closed_by_force_only_where_the_template_cannot_turn_it_off(name, stopped):
+    _, output = chat_of(source_of(name)).prepare(parse(Conversation, {"messages": [HI], "thinking": False}), None, ())
+    assert output.stops_reasoning is stopped
+
+
+def test_a_message_that_does_not_ask_for_thinking_turns_the_templates_switch_off():
+    source, chat = source_of("qwen3"), parse(CountTokensBody, {"messages": [HI]}).as_chat()
+    assert chat_of(source).render(chat) == reference(source, [HI], enable_thinking=False)
 
 
 @pytest.mark.parametrize(("name", "thinking"), [("glm4_7", {"clear_thinking": False}), ("qwen3_6", {"keep": "all"})])

@@ -176,7 +176,7 @@ def test_a_final_assistant_message_is_continued(server, anthropic, script, ask):
 @pytest.mark.parametrize(
     ("options", "chat"),
     [
-        ({}, {"reasoning_effort": "none"}),
+        ({}, {}),
         ({"thinking": {"type": "disabled"}, "output_config": {"effort": "max"}}, {"reasoning_effort": "none"}),
         ({"thinking": ADAPTIVE, "output_config": {"effort": "low"}}, {"reasoning_effort": "low"}),
         (
@@ -185,7 +185,7 @@ def test_a_final_assistant_message_is_continued(server, anthropic, script, ask):
         ),
         (
             {"extra_body": {"temperature": 0.5, "top_p": 0.9, "top_k": 5}},
-            {"reasoning_effort": "none", "temperature": 0.5, "top_p": 0.9, "top_k": 5},
+            {"temperature": 0.5, "top_p": 0.9, "top_k": 5},
         ),
     ],
     ids=["default", "disabled", "effort", "budget", "sampling"],

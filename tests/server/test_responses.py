@@ -188,6 +188,13 @@ def test_what_codex_sends_is_served(server, script):
     assert events[-1]["type"] == "response.completed"
 
 
+def test_an_effort_of_none_holds_though_the_template_has_no_switch(openai, script):
+    script.say("<think>hm        Yes")  # the closing tag takes the place of the first tokens
+    assert [item.type for item in whole(openai).output] == ["reasoning"]
+    response = whole(openai, reasoning={"effort": "none"})
+    assert [(item.type, said(item)) for item in response.output] == [("message", "Yes")]
+
+
 @both_ways
 def test_a_custom_tool_gets_its_text_and_a_namespaced_one_its_namespace(server, openai, script, ask):
     tools = [

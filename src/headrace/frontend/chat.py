@@ -26,9 +26,12 @@ class ChatOutput(NamedTuple):
     preamble: str | None  # what may come before the request's own grammar
     stops: tuple[str, ...] = ()  # the template's own
     stop_token_ids: tuple[int, ...] = ()
+    stops_reasoning: bool = False  # thinking is to be off, and the template has no switch for that
 
     def with_stops(self, fields: SamplingFields) -> SamplingFields:
         """The template's stops stand for the model's EOS, so `ignore_eos` passes over them too."""
+        if self.stops_reasoning:
+            fields = fields.model_copy(update={"max_thinking_tokens": 0})
         if fields.ignore_eos or not (self.stops or self.stop_token_ids):
             return fields
         token_ids = [*fields.stop_token_ids, *self.stop_token_ids]
@@ -154,6 +157,9 @@ class Chat:
         required = conversation.demands_call or bool(constraints)
         attachments = conversation.attachments()
         fitted = self._tokenizer.fit(prompt, self._truncates and not attachments) if token_ids is None else token_ids
+        stops_reasoning = False
+        if prompter and chat_format.reasoning_parser and conversation.thinks is False:
+            stops_reasoning = not prompter.thinking.can_turn_off
         added = self._tokenizer.added_tokens  # such a stop is sought as a token, since its text may be skipped
         return self.encode(fitted, attachments), ChatOutput(
             partial(chat_format.parser, prompt, tools, conversation.separate_reasoning, bool(constraints)),
@@ -162,6 +168,7 @@ class Chat:
             chat_format.preamble(prompt) if constraints else None,
             tuple(stop for stop in self._stops if stop not in added),
             tuple(added[stop] for stop in self._stops if stop in added),
+            stops_reasoning,
         )
 
     def _prompter(self, conversation: Conversation) -> Prompter | None:

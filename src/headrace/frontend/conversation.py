@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, AliasChoices, Field, field_validator, model_validator
+from pydantic import AfterValidator, AliasChoices, Field, PrivateAttr, field_validator, model_validator
 from pydantic_core import to_json
 
 from headrace.frontend.attachments import Attachment
@@ -204,6 +204,7 @@ class Conversation(Fields):
     thinking: bool | Thinking | None = None
     reasoning: bool | Reasoning | None = None
     separate_reasoning: bool = True
+    _thinks_unasked: bool = PrivateAttr(True)
 
     @model_validator(mode="after")
     def _check_tools(self) -> Self:
@@ -265,6 +266,15 @@ class Conversation(Fields):
             return self.effort != "none"
         configured = isinstance(self.thinking, Thinking) and not thinking.template_variables()
         return True if configured or reasoning.max_tokens else None
+
+    @property
+    def thinking_switch(self) -> bool | None:
+        """What a template's switch is set to. None leaves it alone."""
+        return self.thinks if self._thinks_unasked else bool(self.thinks)
+
+    def switch_thinking_off_by_default(self) -> None:
+        """Unlike a request for no thinking, this leaves a model that has no switch to reason."""
+        self._thinks_unasked = False
 
     @property
     def effort(self) -> str | float | None:

@@ -17,7 +17,7 @@ class ThinkingVariables:
     def over(self, defaults: Mapping[str, Any], conversation: Conversation) -> dict[str, Any]:
         """`defaults`, with what the request says on thinking laid over them."""
         variables = dict(defaults)
-        if (thinks := conversation.thinks) is None:
+        if (thinks := conversation.thinking_switch) is None:
             return variables
         variables |= {"enable_thinking": thinks, "thinking": thinks}
         if self._has_modes:
@@ -31,6 +31,10 @@ class ThinkingVariables:
         elif self._switches_by_effort and self._greet(**variables) == self._greet(reasoning_effort="none"):
             variables["reasoning_effort"] = self._nearest("medium")
         return variables
+
+    @property
+    def can_turn_off(self) -> bool:
+        return self._has_switch or self._has_modes or self._switches_by_effort
 
     def _nearest(self, effort: Any) -> Any:
         """Templates take different levels, and agents send theirs without knowing the model. A tie goes upwards."""

@@ -12,6 +12,7 @@ from headrace.frontend.limits import MAX_MESSAGES, MAX_TOOLS
 from headrace.server.agents import receipts
 from headrace.server.agents.body import AgentBody, SchemaFormat, Tool, one_of, or_text
 from headrace.server.agents.transcript import Image, Text, Transcript, joined
+from headrace.server.chat import ChatBody
 
 # Claude Code opens its system prompt with this line. It changes between requests, so no prefix would ever be cached.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
@@ -200,6 +201,11 @@ class CountTokensBody(AgentBody):
     output_format: Format | None = None  # the older spelling of output_config.format
     context_management: ContextManagement | None = None
 
+    def as_chat(self) -> ChatBody:
+        chat = super().as_chat()
+        chat.switch_thinking_off_by_default()  # callers who did not ask for it read the text from the first block
+        return chat
+
     def chat_fields(self) -> dict[str, Any]:
         transcript = Transcript()
         transcript.instruct(BILLING_LINE.sub("", joined(self.system)))
@@ -220,7 +226,6 @@ class CountTokensBody(AgentBody):
         }
 
     def _effort(self) -> str | None:
-        """Thinking is off unless it is asked for, since callers who did not ask read the text from the first block."""
         if self.thinking and self.thinking.type == "disabled":
             return "none"
         configs = [
@@ -231,7 +236,7 @@ class CountTokensBody(AgentBody):
             return effort
         if {"reasoning_effort", "reasoning"} & (self.model_extra or {}).keys():  # chat's fields
             return None
-        return "medium" if self.thinking else "none"
+        return "medium" if self.thinking else None
 
 
 class MessagesBody(CountTokensBody):
