@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+from headrace.routing.workers import Worker
 from tests.routing.mocks import route_in_process
 from tests.routing.support import ONE_AT_A_TIME, is_idle, states, survive
 from tests.server.routes import body_for, both_ways, every_route
@@ -152,6 +153,26 @@ def test_a_worker_that_missed_an_update_stays_out_until_it_has_caught_up(tiny_ll
             assert router.health() == [True, False]
             admin.ask("/update_weights_from_disk", **update, weight_version="newer")
             wait_until(lambda: all(router.health()))
+
+
+def test_a_worker_that_is_still_paused_when_it_comes_back_gets_no_requests(workers, monkeypatch, caplog):
+    away, check = workers[1], Worker._check
+
+    async def unreachable(worker):
+        return "it is cut off" if worker.url == away.url else await check(worker)
+
+    with route_in_process(*(each.url for each in workers), key=USER) as router, Client(router.port, ADMIN) as admin:
+        admin.ask("/pause_generation", mode="in_place")
+        with monkeypatch.context() as patch:
+            patch.setattr(Worker, "_check", unreachable)
+            wait_until(lambda: router.health() == [True, False])
+            admin.ask("/continue_generation")
+        wait_until(lambda: "its state is 'paused', and not 'running'" in caplog.text)
+        for _ in range(2):
+            router.ask("/generate", text="a", sampling_params=greedy(1))
+        with Client(away.port, ADMIN) as direct:
+            direct.ask("/continue_generation")
+        wait_until(lambda: all(router.health()))
 
 
 def test_workers_whose_memory_is_released_stay_in_the_pool_and_can_be_given_weights(tiny_llama, router, workers):

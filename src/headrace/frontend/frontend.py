@@ -54,7 +54,7 @@ class Frontend:
         self._active: dict[int, tuple[Completion, Generation]] = {}
         self._calls: dict[int, asyncio.Future[Reply]] = {}
         self._seats = 0  # how many requests the engine can run now; any more are queued
-        self._halted = False
+        self.halted = False
         self._parting: str | None = None  # why no trainer can end a halt any more
         self._probing = asyncio.Lock()
         self._call_ids = count()
@@ -165,7 +165,7 @@ class Frontend:
         """Raises unless the engine advances. A busy one is under the watchdog's eye, and an idle one is probed."""
         async with self._probing:
             if not (self._active or self._calls):
-                await (self.load() if self._halted else self._probe())
+                await (self.load() if self.halted else self._probe())
 
     async def load(self) -> Load:
         return (await self._call("load")).load
@@ -231,7 +231,7 @@ class Frontend:
             elif completion.finish is not None:
                 self._drop([output.id])
         if standing := report.standing:
-            self._halted = standing.halted
+            self.halted = standing.halted
             if standing.weight_version is not None:
                 self.weight_version = standing.weight_version
         for reply in report.replies:
@@ -240,7 +240,7 @@ class Frontend:
         self._end_halted()
 
     def _end_halted(self) -> None:
-        if self._halted and self._parting is not None:
+        if self.halted and self._parting is not None:
             for _, generation in self._active.values():
                 generation.fail(EngineError(self._parting))
             self._drop(list(self._active))

@@ -1,4 +1,4 @@
-"""Keeps out a worker that comes back without the weights and adapters that the others were given meanwhile."""
+"""Keeps out a worker that comes back without the weights, adapters or pauses that the others were given meanwhile."""
 
 import math
 import time
@@ -22,6 +22,10 @@ CHANGED_BY = {
     "/update_weight_version": {"weight_version"},
     "/load_lora_adapter": {"adapters"},
     "/unload_lora_adapter": {"adapters"},
+    "/pause_generation": {"state"},
+    "/continue_generation": {"state"},
+    "/release_memory_occupation": {"state"},
+    "/resume_memory_occupation": {"state"},
 }
 
 

@@ -26,6 +26,7 @@ async def fingerprint(request: Request) -> Response:
         "model_path": frontend.model_path,
         "weight_version": frontend.weight_version,
         "adapters": sorted(frontend.adapters.paths),
+        "state": "paused" if frontend.halted else "running",
     }
     age = time.monotonic() - frontend.weights_loaded_at
     return json_response(Fingerprint(age, frontend.weights_are_updated, names))
