@@ -9,7 +9,7 @@ import torch
 
 from headrace.ops import threads
 from headrace.ops.cpu import CpuOps
-from headrace.ops.threads import Threads, Usage, cpu_quota
+from headrace.ops.threads import Threads, Usage
 from tests.ops.conftest import make_matrix
 from tests.support.engines import greedy, open_engine
 
@@ -95,20 +95,3 @@ def test_an_engines_steps_follow_the_free_cores(machine, monkeypatch, tiny_llama
     with open_engine(tiny_llama, kernels=kernels) as engine:
         engine.generate("one", greedy(3))
     assert counts[-1] == 1 and torch.get_num_threads() == 4
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "cores"),
-    [
-        ("0::/", {"cpu.max": "150000 100000"}, 1.5),
-        ("0::/a.slice/b", {"a.slice/cpu.max": "200000 100000", "a.slice/b/cpu.max": "max 100000"}, 2),
-        ("2:cpu,cpuacct:/docker/x\n0::/", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 0.5),
-        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, math.inf),
-    ],
-    ids=["container", "systemd", "version 1", "none"],
-)
-def test_the_quota_is_the_least_of_the_cgroups_that_hold_the_process(tmp_path, groups, files, cores):
-    for name, text in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert cpu_quota(tmp_path) == cores

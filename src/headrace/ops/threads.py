@@ -8,13 +8,14 @@ import ctypes
 import math
 import os
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import torch
+
+from headrace.contract.cgroups import cpu_quota
 
 MEASURED_SECONDS = 0.2  # at least, since the system counts processor time in hundredths
 
@@ -69,31 +70,6 @@ def runnable_threads() -> float:
         return int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
     except OSError:
         return math.inf
-
-
-def cpu_quota(root: Path = Path("/")) -> float:
-    """The cores that this process's cgroups allow, in either version."""
-    quotas = [math.inf]
-    for folder in _cgroup_folders(root):
-        with suppress(OSError, ValueError):  # or it has a quota of "max"
-            quota, period = map(int, (folder / "cpu.max").read_text().split())
-            quotas.append(quota / period)
-        with suppress(OSError):
-            quota, period = (int((folder / f"cpu.cfs_{name}_us").read_text()) for name in ("quota", "period"))
-            if quota > 0:
-                quotas.append(quota / period)
-    return min(quotas)
-
-
-def _cgroup_folders(root: Path) -> Iterator[Path]:
-    """Its own and those above. A container may see only its own, at the top."""
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
-                own = Path(path.lstrip("/"))
-                mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
-                yield from (mount / each for each in (own, *own.parents))
 
 
 def _allowed_processors() -> set[int]:

@@ -1,11 +1,11 @@
 """How much memory a device has, and how many ranks share it."""
 
-from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import torch
+
+from headrace.contract.cgroups import limit_memory
 
 GIB = 2**30
 HOST_SHARE = 0.5  # of what the weights leave: on a CPU, other programs need memory too
@@ -40,12 +40,7 @@ def measure_memory(device: torch.device) -> Memory:
         free, total = module.mem_get_info(device)
         return Memory(free, total, shared_with_host=False)
     host = psutil.virtual_memory()
-    free, total = host.available, host.total
-    with suppress(OSError, ValueError, KeyError):  # no cgroup, or a limit of "max"
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        usage = dict(line.split() for line in Path("/sys/fs/cgroup/memory.stat").read_text().splitlines())
-        free, total = min(free, limit - int(usage["anon"])), min(total, limit)
-    return Memory(free, total, shared_with_host=True)
+    return Memory(*limit_memory(host.available, host.total), shared_with_host=True)
 
 
 def size(count: float) -> str:
