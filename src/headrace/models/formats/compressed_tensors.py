@@ -28,13 +28,18 @@ def reader(settings: Settings) -> Reader:
     def read(module: Module) -> Packing | None:
         if not module.get("weight_packed") and not module.holds("weight", *reading.BYTE_CODES):
             return None
+        fitting: list[Packing] = []
         errors = []
         for scheme in schemes:
             try:
-                return scheme(module.anew())
+                fitting.append(scheme(module.anew()))
             except StartupError as error:
                 errors.append(error)
-        raise errors[0] if errors else StartupError(f"{module.stem} is quantised, but config_groups has no scheme.")
+        if not fitting:
+            raise errors[0] if errors else StartupError(f"{module.stem} is quantised, but config_groups has no scheme.")
+        # The tensors of W8A8 and W8A16 are alike. If both fit, leaving the inputs as they are is right for either.
+        alike = (each for each in fitting if each.encoding == fitting[0].encoding._replace(quantizes_inputs=False))
+        return next(alike, fitting[0])
 
     return read
 
@@ -53,7 +58,7 @@ def _scheme(weights: Settings, inputs: Settings) -> Reader:
     zero = "" if weights.get("symmetric", True) else "weight_zero_point"
     packed = partial(_packed, bits=bits, group=group, zero=zero)
     same_format = (inputs.get("num_bits"), inputs.get("type", "int")) == (bits, weights.get("type", "int"))
-    w8a8 = same_format and bool(inputs.get("symmetric", True))
+    w8a8 = bits == 8 and same_format and bool(inputs.get("symmetric", True))
     unpacked = partial(reading.scaled_bytes, scale="weight_scale", block=block, zero=zero, quantizes_inputs=w8a8)
     return lambda module: packed(module) if module.get("weight_packed") else unpacked(module)
 

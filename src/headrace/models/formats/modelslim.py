@@ -29,14 +29,14 @@ def reader(description: Settings) -> Reader:
         block = (1, group) if group and scale.shape[1:] not in ((), (1,)) else None
         if scheme == "W8A16":
             return scaled_bytes(module, "weight_scale", block, "weight_offset")
-        return _symmetric(module, scaled_bytes(module, "weight_scale", block))
+        return _symmetric(module, scaled_bytes(module, "weight_scale", block, quantizes_inputs=True))
 
     return read
 
 
 def _static(module: Module) -> Packing:
     """Only the product of the weights' scale and the activations' is stored."""
-    encoding = module.encoding(Code.INT8)
+    encoding = module.encoding(Code.INT8)._replace(quantizes_inputs=True)
     module.take("weight", ["I8"], (module.outputs, module.inputs))
     module.take("deq_scale", ["F32", "I64"], (module.outputs,))
     module.take("input_scale", FLOATS, (1,), ())
