@@ -69,6 +69,17 @@ def test_a_model_that_drafts_for_itself_is_always_right_even_when_it_samples(tin
     assert (meta["spec_accept_rate"], meta["spec_accept_length"], load["avg_spec_accept_length"]) == (1, 41 / 8, 5)
 
 
+def test_a_head_with_a_sliding_window_drafts_exactly_within_it(tmp_path, proposals):
+    flags, propose = CASES["eagle3"](tmp_path)
+    edit_json(tmp_path / "draft/config.json", layer_types=["sliding_attention"], sliding_window=64)
+    with open_engine(tmp_path, **flags, speculative_num_steps=DEPTH) as engine:
+        proposals.clear()
+        engine.generate(None, greedy(8), PROMPTS[1])
+    assert proposals
+    for sampling, tokens, drafts in proposals:
+        assert drafts == propose(tokens, DEPTH, drawing(sampling))
+
+
 def test_the_experts_that_are_reported_stay_the_same_when_the_last_layer_is_tapped(tmp_path):
     flags, _ = CASES["glm-4.5"](tmp_path)
     routes = []
@@ -86,7 +97,6 @@ def test_the_experts_that_are_reported_stay_the_same_when_the_last_layer_is_tapp
         ("eagle", {"speculative_algorithm": "EAGLE3"}, {}, "reads before the layers"),
         ("eagle", {}, {"hidden_size": 96}, "is for a model with"),
         ("eagle", {"model_impl": "transformers"}, {}, "general route"),
-        ("eagle3", {}, {"layer_types": ["sliding_attention"], "sliding_window": 9}, "sliding window"),
         ("standalone", {}, {"vocab_size": 400}, "share a tokenizer"),
     ],
 )

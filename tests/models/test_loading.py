@@ -176,4 +176,10 @@ def test_an_adapter_beside_a_models_weights_is_not_left_out_in_silence(tmp_path,
     write_adapter(folder := shutil.copytree(tiny_llama, tmp_path / "both"))
     with pytest.raises(StartupError, match="both a model and an adapter"):
         open_engine(folder)
-    assert locate(Flags(model_path=str(folder), lora_paths=[f"a={folder}"])) == (folder, folder)
+    assert locate(Flags(model_path=str(folder), lora_paths=[f"a={folder}/../both"])) == (folder, folder)
+
+
+def test_a_model_on_the_hub_starts_though_an_adapter_of_its_repository_is_cached(tmp_path, tiny_llama, monkeypatch):
+    write_adapter(snapshot := shutil.copytree(tiny_llama, tmp_path / "snapshot"))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: snapshot)
+    assert locate(Flags(model_path="someone/merged")) == (snapshot, snapshot)

@@ -69,8 +69,10 @@ def refuse_adapter(folder: Path, flags: Flags) -> None:
     if not (has_weights and (folder / "config.json").is_file()):
         base = shlex.quote(str(adapter.get("base_model_name_or_path") or "BASE_MODEL"))
         raise StartupError(f"{source} is an adapter. Serve it on its base model: headrace serve {base} {option}")
-    is_served = any(Path(each.lora_path) == Path(source) for each in first_adapters(flags))
-    if not is_served and any((folder / name).is_file() for name in (ADAPTER_WEIGHTS, PICKLED_ADAPTER)):
+    # Of a model on the Hub only its own files count, whatever others a download has left in the cache.
+    local = Path(source).expanduser().resolve()
+    is_served = any(Path(each.lora_path).expanduser().resolve() == local for each in first_adapters(flags))
+    if not is_served and any((local / name).is_file() for name in (ADAPTER_WEIGHTS, PICKLED_ADAPTER)):
         raise StartupError(
             f"{source} has both a model and an adapter. To serve the adapter, add {option}. If it is merged into the "
             f"weights already, remove {ADAPTER_CONFIG}."

@@ -37,11 +37,6 @@ class EagleConfig(DecoderConfig, frozen=True, kw_only=True):
     bias: bool = True  # of the first product
     qkv_bias: bool = False
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.window(0):
-            raise ValueError("layer_types gives the draft head a sliding window")
-
 
 class Eagle3Config(EagleConfig, frozen=True, kw_only=True):
     bias: bool = False

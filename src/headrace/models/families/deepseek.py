@@ -84,7 +84,7 @@ class V32Config(V3Config, frozen=True, kw_only=True):
     index_n_heads: Size = 64
     indexer_rope_interleave: Literal[False] = False
     # With these, SGLang has some layers attend to the keys that an earlier one chose.
-    index_topk_freq: Literal[1] = 1
+    index_topk_freq: Literal[1] | None = None
     index_topk_pattern: None = None
 
     def __post_init__(self) -> None:
