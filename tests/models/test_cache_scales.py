@@ -14,6 +14,7 @@ from headrace.ops import ReferenceOps
 from headrace.ops.reference import attention
 from tests.models.test_families import assert_equals_transformers
 from tests.models.test_loading import edit_tensors
+from tests.pages.support import TIERED, answer, crowd_out, outcome, sources
 from tests.rollouts.support import assert_done
 from tests.support.engines import DEVICES, full_logprobs, open_engine
 from tests.support.ranks import open_ranks
@@ -103,6 +104,18 @@ def test_an_update_brings_scales_to_an_engine_that_started_without(tiny_llama, c
             assert_done(engine.update_weights_from_tensor(list(tensors.items())))
         engine.resume_memory_occupation(["kv_cache"])
         assert_rounds_as_transformers(engine, model)
+
+
+def test_pages_on_the_host_keep_their_scales_and_do_not_outlive_them(calibrated):
+    with open_engine(calibrated[0], **TIERED, **FP8) as engine:
+        computed = answer(engine)
+        crowd_out(engine)
+        restored = answer(engine)
+        assert sources(restored) == (0, 160) and outcome(restored) == outcome(computed)
+        crowd_out(engine)
+        doubled = named({kind: 2 * each for kind, each in SCALES.items()})
+        assert_done(engine.update_weights_from_tensor(list(doubled.items()), flush_cache=False))
+        assert sources(answer(engine)) == (0, 0)
 
 
 @pytest.mark.parametrize("variant", ["deepseek-v3", "deepseek-v4"])

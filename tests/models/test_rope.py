@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from headrace import StartupError
 from tests.engine.conftest import results_arrive_late  # noqa: F401
-from tests.pages.support import crowd_out
+from tests.pages.support import crowd_out, hand_off, open_pair
 from tests.support.dense import DENSE, GEMMA3, UNPADDED, longrope
 from tests.support.engines import greedy, load_of, open_engine
 from tests.support.ranks import open_ranks
@@ -52,8 +52,8 @@ def case(request, tmp_path_factory):
     return folder, [generated_by_transformers(folder, prompt) for prompt in PROMPTS]
 
 
-def generate(engine, prompts):
-    return engine.generate(input_ids=prompts, sampling_params=greedy(NEW_TOKENS), **SCORING)
+def generate(engine, prompts, **fields):
+    return engine.generate(input_ids=prompts, sampling_params=greedy(NEW_TOKENS), **SCORING, **fields)
 
 
 def logprobs(reply):
@@ -106,6 +106,23 @@ def test_pages_on_the_host_serve_only_prompts_that_are_scaled_alike(tmp_path, de
             crowd_out(engine)
     assert [reply["meta_info"]["cached_tokens"] for reply in replies] == hits
     assert_equal(replies, [generated_by_transformers(tmp_path, prompt) for prompt in prompts])
+
+
+@pytest.mark.parametrize("case", ["dynamic", "phi3"], indirect=True)
+def test_a_decode_engine_goes_on_from_the_scaling_of_the_prefill_engine(case, device):
+    folder, expected = case
+    with open_pair(folder, device=device) as (prefill, decode):
+        _, replies = hand_off(prefill, decode, generate, prompts=PROMPTS)
+    assert_equal(replies, expected)
+    assert [reply["meta_info"]["cached_tokens"] for reply in replies] == [48, 48, 48, 32, 32, 0]
+
+
+@pytest.mark.parametrize("case", ["dynamic"], indirect=True)
+def test_drafts_are_scaled_up_to_the_end_of_the_context(case):
+    folder, expected = case
+    flags = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": folder, "speculative_num_steps": 5}
+    with open_engine(folder, context_length=len(PROMPTS[1]) + NEW_TOKENS, **flags) as engine:
+        assert_equal(generate(engine, PROMPTS), expected)
 
 
 @pytest.mark.slow
