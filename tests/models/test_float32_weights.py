@@ -10,6 +10,7 @@ from headrace.contract.checkpoint import read_config
 from headrace.models import Checkpoint, declare_model
 from headrace.ops import ReferenceOps
 from tests.models.test_loading import edit_tensors
+from tests.rollouts.support import assert_done
 from tests.support.engines import DEVICES, greedy, open_engine
 from tests.support.sparse import SPARSE
 from tests.support.tiny import random_ids, save_tiny
@@ -39,9 +40,9 @@ def test_what_transformers_keeps_in_float32_stays_so_and_16_bits_stay_16(tmp_pat
     assert not any(name.endswith((".weight", ".fn")) for name in float32_names(tmp_path))
 
 
-@pytest.mark.parametrize("kernels", ["auto", "reference"])
+@pytest.mark.parametrize(("kernels", "load_format"), [("auto", "auto"), ("reference", "auto"), ("auto", "dummy")])
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_router_tells_apart_experts_that_differ_only_past_16_bits(tmp_path, device, kernels):
+def test_a_router_tells_apart_experts_that_differ_only_past_16_bits(tmp_path, device, kernels, load_format):
     config = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 20, "num_hidden_layers": 1}
     model = save_tiny(tmp_path, "qwen3_moe", **config)
     router = model.model.layers[0].mlp.gate.weight.data
@@ -51,7 +52,9 @@ def test_a_router_tells_apart_experts_that_differ_only_past_16_bits(tmp_path, de
     prompt = random_ids(60)
     with torch.no_grad():
         logits = model(torch.tensor([prompt]), output_router_logits=True).router_logits[0]
-    with open_engine(tmp_path, dtype="bfloat16", device=device, kernels=kernels) as engine:
+    with open_engine(tmp_path, dtype="bfloat16", device=device, kernels=kernels, load_format=load_format) as engine:
+        if load_format == "dummy":
+            assert_done(engine.update_weights_from_disk(str(tmp_path), load_format="auto"))
         reply = engine.generate(None, greedy(1), prompt, return_routed_experts=True)
     chosen = torch.tensor(np.frombuffer(base64.b64decode(reply["meta_info"]["routed_experts"]), np.int32))
     clear = logits[:, 0].abs() > 0.2  # of what 16-bit activations can change

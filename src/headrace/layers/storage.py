@@ -1,6 +1,6 @@
 """How a checkpoint stores its matrices, as far as layers must know when they declare their weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import NamedTuple
 
 from torch import Tensor
@@ -29,8 +29,8 @@ class Storage(NamedTuple):
     quantizes_inputs: bool = False
     """For those matrices, as `Encoding` means it."""
 
-    is_float32: Callable[[str], bool] = lambda name: False
-    """Whether the tensor of that name is stored so."""
+    float32: Set[str] = frozenset()
+    """The names of the tensors that are stored so."""
 
     def load_time_encoding(self, inputs: int) -> Encoding | None:
         if self.at_load == Code.INT4:

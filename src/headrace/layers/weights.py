@@ -285,7 +285,7 @@ class Scope:
         return weight
 
     def dtype_of(self, names: Iterable[str], usual: torch.dtype) -> torch.dtype:
-        return torch.float32 if self.keeps_float32 and any(map(self.storage.is_float32, names)) else usual
+        return torch.float32 if self.keeps_float32 and not self.storage.float32.isdisjoint(names) else usual
 
     def named(self, parts: dict[str, int]) -> dict[str, int]:
         return {self.prefix + name: rows for name, rows in parts.items()}

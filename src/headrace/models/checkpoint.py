@@ -54,6 +54,9 @@ class Checkpoint:
             raise StartupError(f"{self.folder} has no {file}.")
         self.tensors |= read_header(self.folder / file)
 
+    def float32_names(self) -> set[str]:
+        return {name for name, stored in self.tensors.items() if stored.number_format == "F32"}
+
     def read(self, names: Iterable[str], pinned: bool = False, cuts: Mapping[str, Cut] = {}) -> Iterator[Piece]:
         """A piece is valid until the next is asked for. Of a tensor in `cuts`, only that is read.
 

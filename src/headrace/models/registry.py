@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from functools import reduce
 from typing import Any, NamedTuple, TypeVar, get_type_hints
 
@@ -62,8 +62,12 @@ def declare_model(
     checkpoint: Checkpoint | None = None,
     quantization: str | None = None,
     mesh: Mesh = ALONE,
+    float32: Set[str] = frozenset(),
 ) -> LanguageModel:
-    """A model whose weights are named and sized, but have no memory yet. The checkpoint takes the model's names."""
+    """A model whose weights are named and sized, but have no memory yet. The checkpoint takes the model's names.
+
+    Without a checkpoint, `float32` names the tensors that an update will bring in that format.
+    """
     config = family_config(raw_config)
     if checkpoint:
         adapt_checkpoint(raw_config, checkpoint)
@@ -71,7 +75,8 @@ def declare_model(
     # Beside towers, the language model's own config often says so by mistake.
     if checkpoint and tied and not (tied := checkpoint.tie_head()) and named_architecture(raw_config) not in DECODERS:
         logger.warning("The config ties the head to the embedding, but the checkpoint's two differ. Keeping both.")
-    scope = Scope(ops, choose_storage(raw_config, checkpoint, quantization), mesh=mesh)
+    storage = choose_storage(raw_config, checkpoint, quantization)
+    scope = Scope(ops, storage if checkpoint else storage._replace(float32=float32), mesh=mesh)
     decoder = _compose(raw_config, config, scope)
     head = decoder.embedding if tied else Vocabulary(scope.plain, {"lm_head": config.vocab_size}, config.hidden_size)
     return LanguageModel(config, decoder, scope.declared, head)

@@ -13,7 +13,7 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
-from headrace.contract.checkpoint import read_config
+from headrace.contract.checkpoint import has_safetensors, read_config
 from headrace.contract.errors import StartupError
 from headrace.contract.flags import Flags
 from headrace.contract.media import MediaSpec
@@ -34,6 +34,7 @@ from headrace.models import (
 from headrace.models.adapters import AdapterRoom, Room
 from headrace.models.division import divide_model
 from headrace.models.general import GeneralModel
+from headrace.models.registry import adapt_checkpoint
 from headrace.ops import Ops, prepare_kernels, select_ops
 from headrace.parallel import Mesh
 from headrace.runner.adapters import DeviceAdapters
@@ -124,7 +125,11 @@ def _declare_native(
 ) -> Declared:
     checkpoint = None if flags.load_format == "dummy" else Checkpoint(folder)
     sources = (config, ops, checkpoint, flags.quantization)
-    model = declare_pooling_model(*sources, pooling, mesh) if pooling else declare_model(*sources, mesh)
+    model: Model
+    if pooling:
+        model = declare_pooling_model(*sources, pooling, mesh)
+    else:
+        model = declare_model(*sources, mesh, set() if checkpoint else _float32_names(folder, config))
     model = divide_model(replace(model, media=media), mesh)
     if expanded := [each for each in model.layer_matrices if each.expanded]:
         logger.warning(
@@ -133,6 +138,14 @@ def _declare_native(
             *(size(sum(each.nbytes for each in expanded)), next(iter(expanded[0].shapes))),
         )
     return model, partial(_load, "Loading weights", model, checkpoint, flags)
+
+
+def _float32_names(folder: Path, config: dict[str, Any]) -> set[str]:
+    """A trainer starts the engine on dummy weights, and then sends those of the folder."""
+    try:
+        return adapt_checkpoint(config, Checkpoint(folder)).float32_names() if has_safetensors(folder) else set()
+    except StartupError:  # they do not fit, which dummy weights allow
+        return set()
 
 
 def _load(description: str, model: Model | DraftModel, checkpoint: Checkpoint | None, flags: Flags) -> None:

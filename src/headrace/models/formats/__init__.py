@@ -1,7 +1,6 @@
 """Quantised checkpoints. Each format is a reader that unpacks its tensors into one of the kernels' encodings."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,14 +47,14 @@ ACTIVATION_KINDS = (
 def choose_storage(config: dict[str, Any], checkpoint: Checkpoint | None, quantization: str | None) -> Storage:
     """`quantization` is the flag. Tensors that the format has no use for are dropped from the checkpoint."""
     settings = quantization_settings(config, checkpoint.folder if checkpoint else None)
-    is_float32 = partial(_is_float32, checkpoint)
+    float32 = checkpoint.float32_names() if checkpoint else set()
     if not settings:
         if quantization is not None and quantization not in AT_LOAD:
             raise StartupError(
                 f"--quantization {quantization} does not fit: the checkpoint is not quantised, and can be quantised at "
                 f"load only to {', '.join(AT_LOAD)}."
             )
-        return AT_LOAD.get(quantization or "", Storage())._replace(is_float32=is_float32)
+        return AT_LOAD.get(quantization or "", Storage())._replace(float32=float32)
 
     method = str(settings.get("quant_method") or ("modelopt" if "quant_algo" in settings else None)).lower()
     if method not in FORMATS:
@@ -87,12 +86,7 @@ def choose_storage(config: dict[str, Any], checkpoint: Checkpoint | None, quanti
             checkpoint.tensors.update({each: tensors[each] for each in packing.tensors})  # it may need a dropped one
         return packing
 
-    return Storage(find, is_float32=is_float32)
-
-
-def _is_float32(checkpoint: Checkpoint | None, name: str) -> bool:
-    stored = checkpoint.tensors.get(name) if checkpoint else None
-    return stored is not None and stored.number_format == "F32"
+    return Storage(find, float32=float32)
 
 
 def quantization_settings(config: dict[str, Any], folder: Path | None) -> Settings:
