@@ -56,9 +56,8 @@ def test_a_format_has_it_on_any_rank_and_after_updates_if_it_is_w8a8(tmp_path, n
 
 def test_w4afp8_has_it_for_its_8_bit_matrices_alone(tmp_path):
     save_quantized(tmp_path, "w4afp8")
-    assert all(
-        each.encoding.quantizes_inputs == (each.encoding.code.bits == 8) for each in load(tmp_path).layer_matrices
-    )
+    encodings = [each.encoding for each in load(tmp_path).layer_matrices]
+    assert {(each.code.bits, each.quantizes_inputs) for each in encodings} == {(8, True), (4, False)}
 
 
 @pytest.mark.parametrize(("flag", "expected"), [("fp8", True), ("w8a8_int8", True), ("int8", False), ("int4", False)])

@@ -1,5 +1,6 @@
 """What llm-compressor writes. A matrix follows the first of the config's schemes that its tensors fit."""
 
+from collections.abc import Callable
 from functools import partial
 
 from headrace.contract.errors import StartupError
@@ -44,7 +45,7 @@ def reader(settings: Settings) -> Reader:
     return read
 
 
-def _scheme(weights: Settings, inputs: Settings) -> Reader:
+def _scheme(weights: Settings, inputs: Settings) -> Callable[[Module], Packing]:
     bits = setting(weights, "num_bits", 8, 4)
     strategy = setting(weights, "strategy", "tensor", "channel", "group", "block", "tensor_group")
     if setting(weights, "type", "int", "float") == "float":
