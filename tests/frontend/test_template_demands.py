@@ -79,6 +79,21 @@ def test_a_history_is_restated_no_further_than_its_template_needs(name, sent, me
     assert render(source, messages=sent, tools=[ADD]) == reference(source, meant, tools=[ADD])
 
 
+@pytest.mark.parametrize("text", ["Created at 1730150000", "Port 7301", "7301" * 400])
+def test_a_text_may_end_in_any_digits(text):
+    messages = [say("user", text)]
+    assert render(source_of("qwen3"), messages=messages) == reference(source_of("qwen3"), messages)
+
+
+def test_a_history_that_the_template_takes_whole_is_rendered_twice(monkeypatch):
+    messages = [HI, *[calls(call("a")), say("tool", "3", tool_call_id="a")] * 50]
+    render(source_of("qwen3"), messages=messages)  # what is asked once of each template
+    rendered, original = [], ChatTemplate.render
+    monkeypatch.setattr(ChatTemplate, "render", lambda *arguments: rendered.append(1) or original(*arguments))
+    render(source_of("qwen3"), messages=messages)
+    assert len(rendered) == 2
+
+
 def test_a_template_without_a_system_role_is_told_of_tools_by_the_user():
     prompt = render(source_of("gemma"), messages=[HI], tools=[ADD])
     assert re.fullmatch(r"<s><start_of_turn>user\nYou can call .*Sums.*\n\nHi<end_of_turn>\n[^\n]*\n", prompt, re.S)

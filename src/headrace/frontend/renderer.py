@@ -17,7 +17,8 @@ from headrace.frontend.plain_tools import plain_tools
 from headrace.frontend.template import GREETING, PROBE_TOOL, ChatTemplate, check_variables
 
 CONTINUATION = "HEADRACE_CONTINUES_HERE "
-LABEL = re.compile(r"7301\d{7}")  # digits, which no filter of a template changes
+# Digits, which no filter of a template changes. Matches may overlap, since the text before one may end in digits too.
+LABEL = re.compile(r"(?=(7301\d{7}))")
 LABELLED_LENGTH = 1024  # so much of a text stays before its label, for a template that reads it
 NUMBERED_ID = re.compile(r"functions\..+:\d+")  # Kimi K2's form
 SHORT_ID_LENGTH = 9  # Mistral's templates refuse any other
