@@ -37,7 +37,7 @@ def save_tokenizer(folder, file_adds_bos=False, **config):
 def test_the_config_decides_on_bos_and_eos(tmp_path, file_adds_bos, add_bos_token, add_eos_token):
     """transformers 5 drops these settings from a config, and does as transformers 4 did if it is handed them."""
     settings = {"add_bos_token": add_bos_token, "add_eos_token": add_eos_token}
-    ours = Tokenizer(tmp_path, save_tokenizer(tmp_path, file_adds_bos, **settings))
+    ours = Tokenizer(tmp_path, save_tokenizer(tmp_path, file_adds_bos, **settings), generates=False)
     theirs = transformers.PreTrainedTokenizerFast(
         tokenizer_file=str(tmp_path / "tokenizer.json"), bos_token=BOS, eos_token=EOS, **settings
     )
@@ -46,6 +46,12 @@ def test_the_config_decides_on_bos_and_eos(tmp_path, file_adds_bos, add_bos_toke
     pair = tuple(ours.encode_each(["a", "b"], cut=False))
     if (file_adds_bos, False) != (add_bos_token, add_eos_token):
         assert ours.frame(2).around(pair, None).token_ids == theirs.encode("a", "b")
+
+
+def test_the_config_adds_no_eos_to_a_prompt_that_is_to_be_continued(tmp_path):
+    ours = Tokenizer(tmp_path, save_tokenizer(tmp_path, add_bos_token=True, add_eos_token=True))
+    assert ours.encode("a") == [BOS_ID, *transformers.AutoTokenizer.from_pretrained(tmp_path).encode("a")]
+    assert EOS_ID not in ours.encode("a")
 
 
 @pytest.mark.parametrize("file_adds_bos", [False, True])

@@ -53,7 +53,7 @@ class Tokenizer:
         if not self._byte_level and class_name == "LlamaTokenizer":
             self._follow_llama_settings(config)
         if class_name in BOS_EOS_CLASSES:
-            self._follow_bos_eos_settings(read_json(folder / "special_tokens_map.json") | config)
+            self._follow_bos_eos_settings(read_json(folder / "special_tokens_map.json") | config, generates)
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self.added_tokens: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
@@ -182,10 +182,12 @@ class Tokenizer:
                 if self.token_id(token["content"]) != int(token_id):
                     raise StartupError(f"{path} and its config disagree on the id of {token['content']}.")
 
-    def _follow_bos_eos_settings(self, config: dict[str, Any]) -> None:
+    def _follow_bos_eos_settings(self, config: dict[str, Any], generates: bool) -> None:
         """Where the config is silent the file decides, since transformers 5 saves these settings only there."""
         in_file = self.frame(1).specials
         bos, eos = self._added_ids(config, "bos", in_file[0]), self._added_ids(config, "eos", in_file[1])
+        if generates and not in_file[1]:  # an EOS would end the text that the model is to continue
+            eos = []
         if [bos, eos] == in_file:
             return
         specials = [
