@@ -106,3 +106,10 @@ def test_a_change_counts_though_the_config_has_another_name_for_that_field(tmp_p
     saved = {"architectures": ["CohereForCausalLM"], "layer_norm_eps": 0.1, "dtype": "float16"}
     config = read_config(write_config(tmp_path, SHAPE | saved), '{"rms_norm_eps": 0.5, "torch_dtype": "bfloat16"}')
     assert (family_config(config).rms_norm_eps, config["dtype"]) == (0.5, "bfloat16")
+
+
+def test_switching_the_scaling_off_keeps_the_axes_that_are_stored_with_it(tmp_path):
+    scaling = {"type": "yarn", "factor": 4.0, "mrope_section": [2, 3, 3]}
+    (tmp_path / "config.json").write_text(json.dumps({"rope_scaling": scaling}))
+    config = read_config(tmp_path, '{"rope_scaling": null}')
+    assert config["rope_scaling"] == {"rope_type": "default", "mrope_section": [2, 3, 3]}

@@ -69,7 +69,9 @@ def _change_rope(config: Config, changes: Config) -> None:
     if changes.get("rope_parameters", {}) is None:
         config["rope_parameters"] = None
     if changes.get("rope_scaling", {}) is None:
-        config["rope_scaling"] = None
+        saved = config.get("rope_scaling") or {}
+        base = {field: saved[field] for field in ROPE_BASE_FIELDS if field in saved}
+        config["rope_scaling"] = base | {"rope_type": "default"} if base else None
         if config.get("rope_parameters"):
             _merge_rope(config, "rope_parameters", {"rope_type": "default"})
     for name in ROPE_OBJECTS:
