@@ -68,11 +68,12 @@ def test_the_model_is_shown_the_grammar_and_not_its_pattern():
         ('start: ("x"', r"\( is not closed"),
         ('start: "x")', r"\) closes nothing"),
         ("start: *", "repeats nothing"),
+        ("start: /(?=a)\\w/", "look-around"),
         ("start: %json {}", "%json"),
         ("start: " + "(" * 5000, "too deeply"),
         ("start: r0\n" + "".join(f"r{n}: r{n + 1} r{n + 1}\n" for n in range(60)) + 'r60: "x"', "written out"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_grammar_that_cannot_be_enforced_is_refused(definition, cause):
     with pytest.raises(RequestError, match=cause):

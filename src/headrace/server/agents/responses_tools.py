@@ -9,6 +9,7 @@ from headrace.contract.errors import RequestError
 from headrace.frontend.conversation import ToolSpec
 from headrace.frontend.fields import Fields, Many, Name, or_string
 from headrace.frontend.limits import MAX_GRAMMAR_LENGTH, MAX_TOOLS, Allowance
+from headrace.frontend.schemas.patterns import is_regular
 from headrace.server.agents.body import Tool, one_of
 from headrace.server.agents.lark_regex import lark_to_regex
 
@@ -47,9 +48,13 @@ class CustomTool(Tool):
         """Of the inputs that its grammar allows."""
         source = self.format.definition
         try:
-            return f"^(?:{lark_to_regex(source, size) if self.format.syntax == 'lark' else source})$"
+            pattern = lark_to_regex(source, size) if self.format.syntax == "lark" else source
+            if not is_regular(pattern):
+                raise ValueError("a regex has a look-around, a back-reference or an anchor in its middle")
         except ValueError as error:
-            raise RequestError(f"The grammar of the tool {self.name} cannot be enforced: {error}.") from None
+            cause = str(error).removesuffix(".")
+            raise RequestError(f"The grammar of the tool {self.name} cannot be enforced: {cause}.") from None
+        return f"^(?:{pattern})$"
 
 
 def _custom_parameters(**keywords: str) -> dict[str, Any]:
