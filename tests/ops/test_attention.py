@@ -295,8 +295,10 @@ def step_with_shared_prefixes(ops, put, case, values, hinted):
         SharedPrefix([23 - slot for slot in family], length)
         for family, length in zip(families, (590, 200), strict=True)
     ]
-    if hinted and ops.name == "cuda":  # these kernels read the prefix through its group's first row, and only there
-        layer.cache.table[families[0][1:], :2] = 0
+    if hinted and ops.name == "cuda" and not case.skips_first:
+        # Triton's kernels read the prefix through its group's first row, and only there. Hopper's take the wide row.
+        wide = {6} if ops.gpu.wgmma and not ops.batch_invariant else set()
+        layer.cache.table[[slot for slot in families[0][1:] if slot not in wide], :2] = 0
     return layer.step(rows, values[-sum(count for _, count in rows) :], shared if hinted else ())
 
 

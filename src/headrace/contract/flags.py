@@ -43,7 +43,7 @@ class Flags(Struct, frozen=True, kw_only=True):
     load_format: Annotated[Literal["auto", "safetensors", "dummy"], about("dummy makes random weights")] = "auto"
     dtype: Annotated[Dtype, about("of the weights; auto follows the config, with float16 for float32")] = "auto"
     quantization: Annotated[
-        str | None, about("fp8, int8 or int4 quantises at load; or name the checkpoint's own method")
+        str | None, about("fp8, int8, w8a8_int8 or int4 quantises at load; or name the checkpoint's own method")
     ] = None
     model_impl: Annotated[ModelImpl, about("whose modelling code runs; auto takes ours where there is some")] = "auto"
     context_length: Annotated[Positive | None, about("the limit on prompt plus output; by default the model's")] = None

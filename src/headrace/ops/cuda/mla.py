@@ -21,6 +21,7 @@ from headrace.ops.sizes import round_up
 
 BLOCK_KEYS = tl.constexpr(128)  # also a page of the scratch cache
 LONG_ROW = tl.constexpr(256)  # tokens; expanding a key costs as much as it saves 170 queries
+SPARE_KEYS = 8192  # in the scratch cache, beside the longest row's
 FEWEST_TOKENS = 512  # in a step, for three more launches to pay
 
 
@@ -32,7 +33,7 @@ class ExpandedMla:
         heads, self._key_size = w_k.stacked, w_k.inputs + cache.spec.head_size
         entry_bytes = (self._key_size + w_v.outputs) * w_v.data.itemsize
         longest = cache.table.shape[1] * cache.page_size
-        self._capacity = round_up(min(longest + len(batch.slots), MLA_SCRATCH_BYTES // entry_bytes), BLOCK_KEYS.value)
+        self._capacity = round_up(min(longest + SPARE_KEYS, MLA_SCRATCH_BYTES // entry_bytes), BLOCK_KEYS.value)
         fitting = max(1, MLA_SCRATCH_BYTES // (self._capacity * entry_bytes))
         count = max(each for each in range(1, min(fitting, heads) + 1) if heads % each == 0)
         sizes = (self._key_size, self._key_size, w_v.outputs)

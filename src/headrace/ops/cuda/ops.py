@@ -218,6 +218,7 @@ class CudaOps(ReferenceOps):
         parts = (rope_queries, self.linear_by_head(nope_queries, w_k))
         latents = self._attention(parts, None, scale, cache, batch, UNSHAPED, self.short_rows, expanded)
         output = self.linear_by_head(latents.unflatten(1, by_head), w_v)
+        del parts, latents  # they are larger than the scratch cache that comes next
         queries = torch.cat([nope_queries, rope_queries.unflatten(1, by_head)], dim=2)
         mla.attend(prefill, output.unflatten(1, by_head), queries, scale)
         return output

@@ -59,6 +59,8 @@ class GemmProblem(NamedTuple):
             return False
         if group >= self.k:
             return True
+        if self.dequantizes and code.bits == 8 and self.dtype == torch.float16:  # too narrow for their scales
+            return False
         return group >= 16 and group.bit_count() == 1 if self.dequantizes else code == Code.FP8 and group % 128 == 0
 
 

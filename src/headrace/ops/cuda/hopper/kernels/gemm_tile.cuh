@@ -70,6 +70,7 @@ struct Consumer {
 
     const Stage &acquire() {
         pipe.wait_full(step);
+        if (EXPERTS) fence_async_proxy();  // their tokens did not come by TMA
         return stages[step % STAGES];
     }
     void release(u32 done) {
