@@ -110,8 +110,9 @@ def test_a_quoted_string_in_a_recursive_grammar_stays_one_lexeme():
     assert not splits_a_wide_class(grammar)
 
 
-def test_free_text_between_nested_tags_stays_one_lexeme():
-    grammar = 'root ::= item+\nitem ::= "(" root ")" | text\ntext ::= [^()]+'
+@pytest.mark.parametrize("repeat", ["+", "{1,9}"])
+def test_free_text_between_nested_tags_stays_one_lexeme(repeat):
+    grammar = f'root ::= item{repeat}\nitem ::= "(" root ")" | text\ntext ::= [^()]{repeat}'
     assert accepts(compiled("ebnf", grammar), "a (b (c)) d") and not splits_a_wide_class(grammar)
 
 

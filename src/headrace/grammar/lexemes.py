@@ -189,12 +189,12 @@ def _follow_sets(
         before = now
         for rule in rules:
             after = follow[rule]
-            if rule.most is None and rule.fewest <= 1:
-                # In `(text | tag)*`, one text can stand for two in a row, so none need end where another begins.
+            if rule.most != 1 and rule.fewest <= 1:
+                # In `(text | tag)*`, each text may as well be as long as it can, so none need end before another.
                 options = _options(rule.children[0], lexemes)
                 for option in options:
                     others = (each for each in options if each is not option)
-                    follow[option] |= _union(map(first.__getitem__, others)) if _is_endless(option) else first[rule]
+                    follow[option] |= _union(map(first.__getitem__, others)) if _is_run(option) else first[rule]
             elif rule.most != 1:
                 after |= first[rule]
             starts = 0
@@ -219,11 +219,13 @@ def _options(expression: Expression, lexemes: set[Expression]) -> list[Expressio
     return [each for each in found if each.kind != "choice" or each in lexemes]
 
 
-def _is_endless(expression: Expression) -> bool:
-    """Whether it is a repeat without a bound, or a rule that is only that."""
+def _is_run(expression: Expression) -> bool:
+    """Whether it is a repeat without a bound, or of one character up to a bound; or a rule that is only that."""
     if expression.kind == "choice" and len(expression.children) == 1:
-        return _is_endless(expression.children[0])
-    return expression.most is None
+        return _is_run(expression.children[0])
+    if expression.most is None:
+        return True
+    return expression.most > 1 and expression.fewest <= 1 and expression.children[0].kind == "character"
 
 
 class Writer:

@@ -11,11 +11,7 @@ from headrace.contract.sampling import JSON_WHITESPACE, Constraint
 from headrace.grammar.gbnf import parse_gbnf
 from headrace.grammar.lexemes import to_lark
 
-# An object's optional keys take four items each in a row of the parser. Where lexemes are single characters, a mask
-# takes a few items for each token of the vocabulary. Beyond these limits one request would slow everyone's steps.
-MOST_ITEMS_IN_ROW = 12_000
-MOST_ITEMS_IN_STEP = 200_000
-ITEMS_PER_TOKEN = 16
+MOST_ITEMS_IN_ROW = 12_000  # of the parser; an object's optional keys take four each
 
 
 class GrammarError(Exception):
@@ -63,8 +59,8 @@ def translate(constraint: Constraint) -> str:
 
 
 def compile_grammar(grammar: str, tokenizer: LLTokenizer) -> LLMatcher:
-    step_items = max(MOST_ITEMS_IN_STEP, ITEMS_PER_TOKEN * tokenizer.vocab_size)
-    limits = LLParserLimits(max_items_in_row=MOST_ITEMS_IN_ROW, step_max_items=step_items, verbose_errors=False)
+    # The limit of items in a step stays as it is: with a higher one, an ambiguous grammar takes minutes for a mask.
+    limits = LLParserLimits(max_items_in_row=MOST_ITEMS_IN_ROW, verbose_errors=False)
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
     matcher.compute_bitmask()  # some faults show only once a mask is built
     if matcher.is_error():
@@ -76,6 +72,8 @@ def explain(error: str) -> str:
     """Without the lines of Lark that it quotes, which are ours and not the caller's, or a panic's backtrace."""
     if error.startswith("NoExtension"):
         return "no text matches it"
+    if "Too many items" in error:
+        return "it is too ambiguous. End each run of free text with a character that the run cannot contain"
     error = error.partition("<backtrace>")[0]
     return re.sub(r"(?m)^at \d+\(\d+\): |^ *\d* \|.*$|<non-verbose/>", "", error).strip()
 
