@@ -20,10 +20,10 @@ import aiohttp
 import msgspec
 import uvloop
 
-from headrace.contract.messages import Command, Event, Finish, Output, Ready, Report, Submit
-from headrace.frontend import Frontend, ModelText
+from headrace.contract.messages import Command, EngineInfo, EngineOutputs, EngineRequest, Event, Finish, RequestOutput
+from headrace.frontend import AsyncEngine, ModelText
+from headrace.launch.args.resolve import resolve_flags
 from headrace.launch.download import locate
-from headrace.launch.flags import resolve_flags
 from headrace.launch.serve import HttpServer, listen
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer and template
@@ -54,11 +54,13 @@ def run_clients(url: str, body: Body, streams: int) -> None:
 def fake_steps(request_ids: list[int]) -> list[bytes]:
     """Encoded as they come from the engine's process, so that decoding them is part of the cost."""
     endings = [*[None] * (TOKENS - 1), Finish("length")]
-    steps = ([Output(each, [random.randrange(20, 49_000)], finish=end) for each in request_ids] for end in endings)
-    return [msgspec.msgpack.encode(Report(outputs)) for outputs in steps]
+    steps = (
+        [RequestOutput(each, [random.randrange(20, 49_000)], finish=end) for each in request_ids] for end in endings
+    )
+    return [msgspec.msgpack.encode(EngineOutputs(outputs)) for outputs in steps]
 
 
-async def measure(frontend: Frontend, submitted: list[int], url: str, body: Body, streams: int, free: bool) -> float:
+async def measure(frontend: AsyncEngine, submitted: list[int], url: str, body: Body, streams: int, free: bool) -> float:
     clients = multiprocessing.get_context("spawn").Process(target=run_clients, args=(url, body, streams))
     clients.start()
     while len(submitted) < streams:
@@ -79,11 +81,11 @@ async def main(streams: int) -> None:
     submitted: list[int] = []
 
     def receive(commands: Sequence[Command]) -> None:
-        submitted.extend(command.id for command in commands if isinstance(command, Submit))
+        submitted.extend(command.id for command in commands if isinstance(command, EngineRequest))
 
     flags = resolve_flags({"model_path": MODEL, "load_format": "dummy", "skip_server_warmup": True})
-    frontend = Frontend(flags, ModelText(flags, *locate(flags)), receive)
-    frontend.deliver(Ready("none", "none", "fake", 49_152, 576, 0, [], 8192, 16, 1 << 20, streams, 8192))
+    frontend = AsyncEngine(flags, ModelText(flags, *locate(flags)), receive)
+    frontend.deliver(EngineInfo("none", "none", "fake", 49_152, 576, 0, [], 8192, 16, 1 << 20, streams, 8192))
     await frontend.started()
     gc.freeze()  # as `headrace serve` does
     server = HttpServer(frontend)

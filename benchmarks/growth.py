@@ -22,8 +22,8 @@ import numpy as np
 import torch
 from starlette.types import ASGIApp, Message
 
-from headrace.launch.flags import resolve_flags
-from headrace.launch.threads import EngineThreads
+from headrace.launch.args.resolve import resolve_flags
+from headrace.launch.inproc_client import EngineThreads
 from headrace.server import create_app
 
 RUNS = 2

@@ -8,11 +8,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from headrace.contract.cache import RECURRENT, CacheSpec
+from headrace.contract.kv_cache import RECURRENT, KVCacheSpec
 from headrace.ops import Batch, DeltaRule, Norm, Ops, SharedPrefixes, best_time, select_ops
 
 PAGE, LAYERS = 16, 8
-SPEC = CacheSpec(16, 4, RECURRENT, latent=512, exact=True, state=32 * 128 * 128)
+SPEC = KVCacheSpec(16, 4, RECURRENT, latent=512, exact=True, state=32 * 128 * 128)
 STEPS = {"prefill of 8,192 tokens": (1, 8192), "decode at batch 1": (1, 1), "decode at batch 256": (256, 1)}
 
 
@@ -31,7 +31,7 @@ def layer(ops: Ops, rows: int, count: int) -> Callable[[], Tensor]:
         norm = Norm(torch.ones(128).bfloat16(), 1e-6)
 
     def run() -> Tensor:
-        mixed = ops.recur(projected[..., :512], gates, rule, cache, batch)
+        mixed = ops.gated_delta_rule(projected[..., :512], gates, rule, cache, batch)
         ops.gate(mixed, projected[..., 512:], norm, swish=True)
         return mixed
 
@@ -41,7 +41,7 @@ def layer(ops: Ops, rows: int, count: int) -> Callable[[], Tensor]:
 def microseconds(ops: Ops, rows: int, count: int) -> float:
     layers = [layer(ops, rows, count) for _ in range(LAYERS)]
     layers[0]()
-    _, replay = ops.record(lambda: [each() for each in layers][-1])
+    _, replay = ops.capture(lambda: [each() for each in layers][-1])
     return best_time(replay, ops.device, trials=3, repeats=10) / LAYERS * 1e6
 
 

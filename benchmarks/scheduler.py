@@ -12,13 +12,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from headrace.contract.cache import Capacity
-from headrace.contract.messages import Submit
+from headrace.contract.kv_cache import EngineLimits
+from headrace.contract.messages import EngineRequest
 from headrace.contract.sampling import SamplingParams
 from headrace.contract.step import Masks, Step, StepResult
 from headrace.engine import EngineLoop
 from headrace.grammar import GrammarCompiler, Vocabulary
-from headrace.scheduler import Lanes, Scheduler
+from headrace.scheduler import DPScheduler, Scheduler
 
 ROWS = 64
 PAGE = 16
@@ -64,29 +64,31 @@ def decoding_loop(load: Load, policy: Literal["fcfs", "lpm"]) -> EngineLoop:
     length = load.context + (RUNS + 1) * STEPS
     # With cached tokens, the pool soon has nothing free, so that pages come by eviction.
     pages = max(ROWS * (length + PAGE), load.cached) // PAGE
-    capacity = Capacity((None,), pages, PAGE, ROWS, 1 << 20, length)
+    capacity = EngineLimits((None,), pages, PAGE, ROWS, 1 << 20, length)
     scheduler = Scheduler(capacity, policy)
-    loop = EngineLoop(Lanes([scheduler]), [IdleRunner()], GrammarCompiler(Vocabulary(b"", 2, [])), lambda report: None)
+    loop = EngineLoop(
+        DPScheduler([scheduler]), [IdleRunner()], GrammarCompiler(Vocabulary(b"", 2, [])), lambda report: None
+    )
     ids, rng = count(), np.random.default_rng(0)
 
     def submit(requests: int, prompt: int, new_tokens: int) -> None:
         prompts = rng.integers(10_000, size=(requests, prompt), dtype=np.int32)
-        loop.turn([Submit(next(ids), each.tobytes(), SamplingParams(new_tokens)) for each in prompts])
+        loop.step([EngineRequest(next(ids), each.tobytes(), SamplingParams(new_tokens)) for each in prompts])
 
     submit(load.cached // 1000, 1000, 1)
     while not scheduler.idle:
-        loop.turn()
+        loop.step()
     submit(ROWS, load.context, length - load.context)
     submit(load.queued, 256, 1)
     while not all(request.decoding for request in scheduler.running) or len(scheduler.running) < ROWS:
-        loop.turn()
+        loop.step()
     return loop
 
 
 def microseconds_a_step(loop: EngineLoop) -> float:
     started = time.perf_counter()
     for _ in range(STEPS):
-        loop.turn()
+        loop.step()
     return (time.perf_counter() - started) / STEPS * 1e6
 
 

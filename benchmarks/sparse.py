@@ -14,14 +14,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.bench.limit import measure_ceilings
-from headrace.contract.cache import CacheSpec
-from headrace.ops import Batch, Code, Encoding, Experts, Routes, SharedPrefixes, best_time
+from headrace.contract.kv_cache import KVCacheSpec
+from headrace.ops import Batch, Experts, QuantDtype, QuantScheme, Routes, SharedPrefixes, best_time
 from headrace.ops.cuda import CudaOps
-from headrace.ops.cuda.tune import Layer
+from headrace.ops.cuda.moe.tune import Layer
 
 LAYER = Layer(routes=8, experts=128, hidden=2048, inner=768)
-FLOAT8 = Encoding(Code.FP8, 128)
-LATENT = CacheSpec(1, 64, latent=512)
+FLOAT8 = QuantScheme(QuantDtype.FP8, 128)
+LATENT = KVCacheSpec(1, 64, latent=512)
 HEADS, ROWS, CONTEXT, PAGE = 16, 64, 4096, 16
 BATCHES = 4
 
@@ -31,7 +31,7 @@ def seconds(ops: CudaOps, works: Sequence[Callable[[], Tensor]]) -> float:
         return [work() for work in works][-1]
 
     run()
-    return best_time(ops.record(run)[1], ops.device, trials=5, repeats=3) / len(works)
+    return best_time(ops.capture(run)[1], ops.device, trials=5, repeats=3) / len(works)
 
 
 def ours(ops: CudaOps, x: Tensor, routes: Routes, experts: Experts) -> Callable[[], Tensor]:

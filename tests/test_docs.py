@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from headrace.launch import cli
+from headrace.cli import main
 from headrace.models import registry
 
 ROOT = Path(__file__).parents[1]
@@ -70,7 +70,7 @@ def script_flags(path):
 
 @pytest.fixture(scope="module")
 def parser():
-    return cli._parser()
+    return main._parser()
 
 
 @every_page
@@ -134,5 +134,5 @@ def test_the_worked_example_adds_a_family_that_passes_its_test_and_the_check(tmp
     exec(family, {"__name__": "smollm3"})
     exec(test, names := {})
     names["test_smollm3_equals_transformers"](tmp_path)
-    cli.main(["check", str(tmp_path), "--model-impl", "native", "--device", "cpu", "--max-total-tokens", "2048"])
+    main.main(["check", str(tmp_path), "--model-impl", "native", "--device", "cpu", "--max-total-tokens", "2048"])
     assert "Within bounds" in capsys.readouterr().out

@@ -10,7 +10,7 @@ import pytest
 
 from headrace import Engine
 from tests.clients.reference import Reference
-from tests.machines.hosts import lone_host
+from tests.launch.cluster.hosts import lone_host
 from tests.support.hub import (
     SMOLLM,
     pinned,

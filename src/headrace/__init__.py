@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from headrace.contract.errors import EngineError, RequestError, StartupError
-from headrace.contract.version import __version__
+from headrace.errors import EngineError, RequestError, StartupError
+from headrace.version import __version__
 
 if TYPE_CHECKING:
     from headrace.launch.engine import Engine

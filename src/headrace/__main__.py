@@ -1,3 +1,3 @@
-from headrace.launch.cli import main
+from headrace.cli.main import main
 
 main()

@@ -2,7 +2,7 @@
 
 import sys
 
-from headrace.launch.cli import main
+from headrace.cli.main import main
 
 if __name__ == "__main__":
     main(["serve", *sys.argv[1:]])

@@ -8,11 +8,11 @@ from contextlib import suppress
 
 import pytest
 
-from headrace.frontend.fields import SamplingFields, parse
-from headrace.frontend.native import GenerateBody
-from headrace.frontend.pooling import EncodeBody
+from headrace.frontend.pooling.embed import EncodeRequest
+from headrace.frontend.protocol.fields import SamplingFields, parse
+from headrace.frontend.protocol.generate import GenerateRequest
 from headrace.launch.calls import parse_call
-from headrace.server.openai import StreamOptions
+from headrace.server.openai.common import StreamOptions
 from tests.server.samples import LEAST
 from tests.support.request_fields import BODIES, ignored
 
@@ -89,7 +89,7 @@ def test_nor_is_one_of_sampling_params_or_stream_options(classes_of):
 
 
 @pytest.mark.parametrize(
-    ("method", "kind"), [("generate", GenerateBody), ("async_generate", GenerateBody), ("encode", EncodeBody)]
+    ("method", "kind"), [("generate", GenerateRequest), ("async_generate", GenerateRequest), ("encode", EncodeRequest)]
 )
 def test_engine_takes_each_keyword_of_sglangs_at_its_default(classes_of, method, kind):
     members = classes_of("entrypoints/engine.py")["Engine"].body

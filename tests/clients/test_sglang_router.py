@@ -8,8 +8,8 @@ import httpx
 import psutil
 import pytest
 
-from tests.routing.support import PREFILL, assert_pages_move, is_idle
-from tests.server.routes import both_ways, every_route
+from tests.router.support import PREFILL, assert_pages_move, is_idle
+from tests.server.routes import bidirectional, every_route
 from tests.support.engines import greedy, wait_until
 from tests.support.servers import Client, running, serve_in_process
 from tests.support.tiny import random_ids
@@ -55,7 +55,7 @@ def router(installed_clients, workers):
 
 
 @every_route
-@both_ways
+@bidirectional
 def test_replies_are_those_of_one_server(router, workers, path, ask):
     named = {} if path == "/generate" else {"model": "any"}  # the router demands one
     for seed in range(4):

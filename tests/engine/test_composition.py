@@ -6,12 +6,12 @@ from itertools import combinations
 
 import pytest
 
-from tests.drafting.heads import CASES
 from tests.engine.processors import Checksum
-from tests.pages.support import crowd_out
-from tests.support.adapters import save_full_adapter
+from tests.kv_cache.support import crowd_out
+from tests.speculative.heads import CASES
 from tests.support.engines import load_of, open_engine, wait_until
-from tests.support.sparse import SPARSE
+from tests.support.lora import save_full_adapter
+from tests.support.moe import SPARSE
 from tests.support.tiny import random_ids, save_tiny
 
 pytestmark = pytest.mark.usefixtures("results_arrive_late")

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from headrace.runner import ModelRunner
 from headrace.runner.generating import GeneratingRunner
-from tests.drafting.heads import CASES
+from tests.speculative.heads import CASES
 from tests.support.engines import full_logprobs, greedy, open_engine
 from tests.support.tiny import random_ids, reference_logprobs
 
@@ -101,10 +101,10 @@ def test_deterministic_mode_gives_a_request_the_same_bits_in_any_company(shape):
     prompt = random_ids(1500)
     others = [prompt[: 1400 * (index % 2)] + random_ids(20 + index, seed=index + 1) for index in range(255)]
 
-    def run(engine, company, priority=None):
+    def run(engine, modality_mask, priority=None):
         sampling = {"max_new_tokens": 200, "temperature": 0.8, "top_p": 0.9, "sampling_seed": 1, "ignore_eos": True}
         scoring = {"return_logprob": True, "top_logprobs_num": 3}
-        meta = engine.generate(None, sampling, [*company, prompt], priority=priority, **scoring)[-1]["meta_info"]
+        meta = engine.generate(None, sampling, [*modality_mask, prompt], priority=priority, **scoring)[-1]["meta_info"]
         return (meta["output_token_logprobs"], meta["output_top_logprobs"]), meta
 
     with open_engine(SHAPES / shape, **flags) as engine:

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from headrace import StartupError
-from headrace.contract.checkpoint import read_config
-from headrace.contract.flags import Flags
+from headrace.config.hf_config import read_config
+from headrace.config.server_args import Flags
 from headrace.models import declare_model
 from headrace.ops import ReferenceOps
 from headrace.runner import ModelRunner
-from headrace.runner.capacity import plan_capacity
 from headrace.runner.memory import GIB, Memory
+from headrace.runner.memory_plan import plan_limits
 from tests.support.engines import greedy, open_engine
 from tests.support.tiny import save_tiny
 
@@ -25,7 +25,7 @@ def plan(free, total=80, config="{}", **flags):
     ops = ReferenceOps(torch.device("meta"), torch.bfloat16)
     model = declare_model(read_config(LLAMA_8B, config), ops)
     assert model.weight_bytes == WEIGHTS
-    return plan_capacity(Flags(model_path="", **flags), model, ops, 0, Memory(int(free * GIB), total * GIB, False))
+    return plan_limits(Flags(model_path="", **flags), model, ops, 0, Memory(int(free * GIB), total * GIB, False))
 
 
 def test_the_cache_takes_what_the_weights_and_a_working_set_leave():
@@ -36,7 +36,7 @@ def test_caches_with_a_window_leave_half_of_the_room_to_the_history():
     ops = ReferenceOps(torch.device("meta"), torch.bfloat16)
     model = declare_model(read_config(LLAMA_8B.with_name("deepseek-v4-flash"), "{}"), ops)
     free = model.weight_bytes + 60 * GIB
-    capacity = plan_capacity(Flags(model_path=""), model, ops, 0, Memory(free, free, False))
+    capacity = plan_limits(Flags(model_path=""), model, ops, 0, Memory(free, free, False))
     # In a page of 16 tokens, 21 layers have 4 entries of 512 + 128 elements, and 20 have one of 512.
     history = capacity.pages * (21 * 4 * 640 + 20 * 512) * 2
     # For each token, all have a key of 512, and a compressor has values and gates for each entry that it is a part of.

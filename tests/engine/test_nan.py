@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 
 from headrace import RequestError
 from tests.support.engines import greedy, load_of, open_engine, wait_until
+from tests.support.moe import SPARSE
 from tests.support.pooling import save_pooling
 from tests.support.recurrent import save_recurrent
-from tests.support.sparse import SPARSE
 from tests.support.tiny import random_ids, save_tiny
 
 POISON = 266

@@ -74,7 +74,7 @@ def test_raising_on_a_draft_that_is_rejected_fails_nothing(engine):
 
 
 def test_a_request_that_names_no_processor_calls_none(engine, monkeypatch):
-    monkeypatch.setattr("headrace.sampling.processor.Processors._call", None)
+    monkeypatch.setattr("headrace.sampling.logits_processor.Processors._call", None)
     assert len(engine.generate("a", greedy(5))["output_ids"]) == 5
 
 

@@ -4,13 +4,13 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from headrace.contract.cache import RECURRENT
-from headrace.contract.checkpoint import read_config
-from headrace.contract.flags import Flags
+from headrace.config.hf_config import read_config
+from headrace.config.server_args import Flags
+from headrace.contract.kv_cache import RECURRENT
 from headrace.models import declare_model
 from headrace.ops import ReferenceOps
-from headrace.runner.capacity import plan_capacity
 from headrace.runner.memory import GIB, Memory
+from headrace.runner.memory_plan import plan_limits
 from tests.engine.test_composition import (
     PLAIN,
     PROMPTS,
@@ -80,7 +80,7 @@ def test_the_states_of_the_published_model_take_half_of_the_room():
     ops = ReferenceOps(torch.device("meta"), torch.bfloat16)
     model = declare_model(read_config(PUBLISHED, "{}"), ops)
     free = model.weight_bytes + 60 * GIB
-    capacity = plan_capacity(Flags(model_path=""), model, ops, 0, Memory(free, free, False))
+    capacity = plan_limits(Flags(model_path=""), model, ops, 0, Memory(free, free, False))
     # 36 layers have 32 states of 128 x 128, and for each of a page's tokens 8,192 inputs and 64 gates.
     states = capacity.pool(RECURRENT) * 36 * (32 * 128 * 128 * 4 + 16 * (8192 + 64) * 2)
     keys = capacity.tokens * 12 * 2 * 2 * 256 * 2
@@ -115,9 +115,9 @@ def test_at_the_published_shape_a_request_has_the_same_bits_in_any_company():
     prompt = random_ids(1500)
     others = [prompt[: 1400 * (index % 2)] + random_ids(20 + index, seed=index + 1) for index in range(30)]
 
-    def run(engine, company):
+    def run(engine, modality_mask):
         sampling = greedy(60, temperature=0.8, sampling_seed=1)
-        meta = engine.generate(None, sampling, [*company, prompt], **SCORING)[-1]["meta_info"]
+        meta = engine.generate(None, sampling, [*modality_mask, prompt], **SCORING)[-1]["meta_info"]
         return meta["output_token_logprobs"], meta["output_top_logprobs"], meta["cached_tokens"]
 
     with open_engine(PUBLISHED, **flags, chunked_prefill_size=1000, max_total_tokens=16384) as engine:

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from headrace.contract.flags import Flags
-from headrace.frontend.chat import Chat
-from headrace.frontend.conversation import Conversation
-from headrace.frontend.fields import parse
-from headrace.frontend.template_files import TemplateSources
-from tests.frontend.parsing.support import vocabulary
+from headrace.config.server_args import Flags
+from headrace.frontend.chat.prompt import Chat
+from headrace.frontend.chat.template_files import TemplateSources
+from headrace.frontend.protocol.chat import Conversation
+from headrace.frontend.protocol.fields import parse
+from tests.frontend.parsers.support import vocabulary
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))

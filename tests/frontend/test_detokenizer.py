@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer, LlamaTokenizer
 
-from headrace.contract.checkpoint import read_json
-from headrace.frontend.detokenizer import Detokenizer
-from headrace.frontend.tokenizer import Tokenizer
+from headrace.config.hf_config import read_json
+from headrace.frontend.tokenizer.detokenizer import Detokenizer
+from headrace.frontend.tokenizer.tokenizer import Tokenizer
 from tests.frontend.examples import examples
 from tests.support.tiny import BOS, END_OF_TURN, EOS, VOCAB, edit_json
 

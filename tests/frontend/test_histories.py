@@ -9,9 +9,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from headrace.frontend.fields import parse
-from headrace.server.agents.anthropic_body import CountTokensBody
-from headrace.server.agents.responses_body import ResponsesBody
+from headrace.frontend.protocol.fields import parse
+from headrace.server.agents.anthropic_request import CountTokensRequest
+from headrace.server.agents.responses_request import ResponsesRequest
 from tests.frontend.examples import examples
 from tests.frontend.published_templates import NAMES, chat_of, reference, render, source_of
 
@@ -73,7 +73,7 @@ def as_responses(messages, tools):
         for call in message.get("tool_calls", ()):
             function = {"name": "forecast", "arguments": json.dumps(call["function"]["arguments"])}
             items.append({"type": "function_call", "call_id": f"call_{call['id']}", **function})
-    return parse(ResponsesBody, {"input": items, "tools": tools and [{"type": "function", **FUNCTION}]}).as_chat()
+    return parse(ResponsesRequest, {"input": items, "tools": tools and [{"type": "function", **FUNCTION}]}).as_chat()
 
 
 def as_anthropic(messages, tools):
@@ -91,7 +91,7 @@ def as_anthropic(messages, tools):
     if turns[-1]["role"] == "assistant":  # which this API would continue
         turns.append({"role": "user", "content": "Go on."})
     tool = {"name": "forecast", "description": FUNCTION["description"], "input_schema": SCHEMA}
-    return parse(CountTokensBody, {"messages": turns, "tools": tools and [tool]}).as_chat()
+    return parse(CountTokensRequest, {"messages": turns, "tools": tools and [tool]}).as_chat()
 
 
 def words_in(value):

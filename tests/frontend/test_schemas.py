@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jsonschema_rs import Draft202012Validator
 from pydantic import UUID4, BaseModel, Field, TypeAdapter
 
-from headrace.contract.errors import RequestError
+from headrace.errors import RequestError
 from headrace.frontend.schemas import enforceable
 from headrace.frontend.schemas.patterns import is_regular
 from headrace.grammar.source import GrammarError

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from headrace.contract.errors import RequestError
+from headrace.errors import RequestError
 from headrace.frontend.stops import StopScanner, compile_stop_regex
 from tests.frontend.examples import examples
 

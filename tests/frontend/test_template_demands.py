@@ -5,13 +5,13 @@ import re
 import pytest
 
 from headrace import RequestError
-from headrace.frontend.conversation import Conversation
-from headrace.frontend.fields import parse
-from headrace.frontend.history import STAND_INS
+from headrace.frontend.chat.messages import STAND_INS
+from headrace.frontend.chat.renderer import Renderer
+from headrace.frontend.chat.template import ChatTemplate
 from headrace.frontend.limits import MAX_MESSAGES
-from headrace.frontend.renderer import Renderer
-from headrace.frontend.template import ChatTemplate
-from headrace.server.agents.anthropic_body import CountTokensBody
+from headrace.frontend.protocol.chat import Conversation
+from headrace.frontend.protocol.fields import parse
+from headrace.server.agents.anthropic_request import CountTokensRequest
 from tests.frontend.published_templates import SPECIAL_TOKENS, chat_of, reference, render, source_of
 
 
@@ -244,7 +244,7 @@ def test_reasoning_is_closed_by_force_only_where_the_template_cannot_turn_it_off
 
 
 def test_a_message_that_does_not_ask_for_thinking_turns_the_templates_switch_off():
-    source, chat = source_of("qwen3"), parse(CountTokensBody, {"messages": [HI]}).as_chat()
+    source, chat = source_of("qwen3"), parse(CountTokensRequest, {"messages": [HI]}).as_chat()
     assert chat_of(source).render(chat) == reference(source, [HI], enable_thinking=False)
 
 

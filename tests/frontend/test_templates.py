@@ -5,11 +5,11 @@ import pytest
 from transformers import AutoTokenizer
 
 from headrace import RequestError
-from headrace.contract.errors import StartupError
-from headrace.contract.flags import Flags
+from headrace.config.server_args import Flags
+from headrace.errors import StartupError
 from headrace.frontend import ModelText
-from headrace.frontend.conversation import Conversation
-from headrace.frontend.fields import SamplingFields
+from headrace.frontend.protocol.chat import Conversation
+from headrace.frontend.protocol.fields import SamplingFields
 from headrace.launch.download import locate
 from tests.support.hub import (
     SMOLLM,
@@ -159,9 +159,9 @@ def test_a_template_in_sglangs_json_form_gives_its_prompt_and_its_stops(tiny_lla
     turns = "".join(f"<|im_start|>{each['role']}\n{each['content']}<|end|>\n" for each in CHAT)
     tokenizer = AutoTokenizer.from_pretrained(tiny_llama)
     assert prompt.token_ids == tokenizer.encode(turns + "<|im_start|>assistant\n")
-    sampling = output.with_stops(SamplingFields(stop="x"))
+    sampling = output.update_sampling(SamplingFields(stop="x"))
     assert (sampling.stop, sampling.stop_token_ids) == (["x", "\nUser:"], [tokenizer.convert_tokens_to_ids("<|end|>")])
-    assert not output.with_stops(SamplingFields(ignore_eos=True)).stop
+    assert not output.update_sampling(SamplingFields(ignore_eos=True)).stop
 
 
 def test_the_flag_may_name_a_json_file_that_transformers_saved(tiny_llama, tmp_path):

@@ -4,11 +4,11 @@ import pytest
 import tokenizers
 import transformers
 
-from headrace.contract.errors import RequestError
-from headrace.contract.flags import Flags
-from headrace.frontend.conversation import Conversation
-from headrace.frontend.text import ModelText
-from headrace.frontend.tokenizer import Tokenizer
+from headrace.config.server_args import Flags
+from headrace.errors import RequestError
+from headrace.frontend.model_text import ModelText
+from headrace.frontend.protocol.chat import Conversation
+from headrace.frontend.tokenizer.tokenizer import Tokenizer
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 BOS_ID, EOS_ID = 256, 257

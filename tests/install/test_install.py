@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 from PIL import Image
 from pydantic import BaseModel
 
-from tests.media.families import CASES
+from tests.multimodal.families import CASES
 from tests.support.engines import wait_until
 from tests.support.hub import DISTILGPT2, SMOLLM, SMOLLM_BY_NAME, pinned
 from tests.support.servers import serve_as_users_do

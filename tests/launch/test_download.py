@@ -5,9 +5,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import huggingface_hub
 import pytest
 
-from headrace.contract.errors import StartupError
+from headrace.errors import StartupError
+from headrace.launch.args.resolve import resolve_flags
 from headrace.launch.download import locate
-from headrace.launch.flags import resolve_flags
 
 COMMIT = "a" * 40
 

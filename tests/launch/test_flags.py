@@ -6,8 +6,8 @@ import huggingface_hub.errors
 import pytest
 
 from headrace import StartupError
-from headrace.launch import cli
-from headrace.launch.flags import resolve_flags
+from headrace.cli import main
+from headrace.launch.args.resolve import resolve_flags
 from tests.support.engines import open_engine
 
 
@@ -15,8 +15,8 @@ from tests.support.engines import open_engine
 def flags_of(monkeypatch):
     def parse(line):
         parsed = []
-        monkeypatch.setattr(cli, "_serve", lambda values: parsed.append(resolve_flags(values)))
-        cli.main(["serve", *line.split()])
+        monkeypatch.setattr(main, "_serve", lambda values: parsed.append(resolve_flags(values)))
+        main.main(["serve", *line.split()])
         return parsed[0]
 
     return parse
@@ -125,7 +125,7 @@ def test_a_bad_flag_ends_in_one_line(flags_of, line, message):
 )
 def test_a_typo_gets_a_suggestion_in_one_line_that_shows_no_value(capsys, line, message):
     with pytest.raises(SystemExit, match="2"):
-        cli.main(line.split())
+        main.main(line.split())
     [said] = capsys.readouterr().err.splitlines()
     assert message in said and "SECRET" not in said
 

@@ -5,21 +5,21 @@ import torch
 from transformers import DynamicCache
 
 from headrace import StartupError
-from headrace.contract.cache import CacheSpec
-from headrace.layers.cache_scales import CacheScales
-from headrace.models.checkpoint import HeldCheckpoint
-from headrace.models.formats import choose_storage
-from headrace.models.formats.kv_cache import read_cache_scales
+from headrace.contract.kv_cache import KVCacheSpec
+from headrace.layers.attention.kv_cache_scales import KVCacheScales
+from headrace.models.loader.checkpoint import HeldCheckpoint
+from headrace.models.quantization import choose_quant_config
+from headrace.models.quantization.kv_cache import read_cache_scales
 from headrace.ops import ReferenceOps
 from headrace.ops.reference import attention
+from tests.kv_cache.support import TIERED, answer, crowd_out, outcome, sources
 from tests.models.test_families import assert_equals_transformers
 from tests.models.test_loading import edit_tensors
-from tests.pages.support import TIERED, answer, crowd_out, outcome, sources
-from tests.rollouts.support import assert_done
 from tests.support.engines import DEVICES, full_logprobs, open_engine
+from tests.support.moe import SPARSE
 from tests.support.ranks import open_ranks
-from tests.support.sparse import SPARSE
 from tests.support.tiny import VOCAB, edit_json, random_ids, reference_logprobs, save_tiny
+from tests.weight_sync.support import assert_done
 
 CPU = torch.device("cpu")
 FP8 = {"kv_cache_dtype": "fp8_e4m3"}
@@ -135,9 +135,9 @@ def test_a_latent_cache_has_the_scale_of_keys_alone(tmp_path, variant):
 
 
 def test_pages_in_use_keep_their_values_when_the_scales_change():
-    ops, spec, positions = ReferenceOps(CPU, torch.float32), CacheSpec(2, 8), torch.arange(20)
+    ops, spec, positions = ReferenceOps(CPU, torch.float32), KVCacheSpec(2, 8), torch.arange(20)
     ops.cache_dtype = torch.float8_e4m3fn
-    scales = CacheScales("attention", spec, CPU)
+    scales = KVCacheScales("attention", spec, CPU)
     cache = scales.attach(ops.new_cache(spec, 4, 16, torch.tensor([[3, 1]], dtype=torch.int32)))
     written = torch.randint(-8, 8, (20, 2, 8)).float()
     for pool in cache[:2]:
@@ -151,8 +151,8 @@ def test_pages_in_use_keep_their_values_when_the_scales_change():
 def read(tmp_path, stored, whole=True, settings=None):
     tensors = {f"layer.self_attn.{name}": torch.tensor(each) for name, each in stored.items()}
     checkpoint = HeldCheckpoint(tmp_path, tensors)
-    choose_storage({"quantization_config": settings}, checkpoint, None)
-    [(_, *scales)] = read_cache_scales(checkpoint, [CacheScales("layer.self_attn", CacheSpec(2, 8), CPU)], whole)
+    choose_quant_config({"quantization_config": settings}, checkpoint, None)
+    [(_, *scales)] = read_cache_scales(checkpoint, [KVCacheScales("layer.self_attn", KVCacheSpec(2, 8), CPU)], whole)
     return [None if each is None else each.item() for each in scales]
 
 

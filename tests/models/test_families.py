@@ -21,7 +21,7 @@ from tests.support.hub import (
     DISTILGPT2,
     pinned,
 )
-from tests.support.sparse import SPARSE
+from tests.support.moe import SPARSE
 from tests.support.tiny import SHAPE, VOCAB, edit_json, random_ids, reference_logprobs, save_tiny
 
 VARIANTS = {

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.contract.checkpoint import read_config
+from headrace.config.hf_config import read_config
 from headrace.models import Checkpoint, declare_model
 from headrace.ops import ReferenceOps
 from tests.models.test_loading import edit_tensors
-from tests.rollouts.support import assert_done
 from tests.support.engines import DEVICES, greedy, open_engine
-from tests.support.sparse import SPARSE
+from tests.support.moe import SPARSE
 from tests.support.tiny import random_ids, save_tiny
+from tests.weight_sync.support import assert_done
 
 
 def float32_names(folder):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.models.test_formats import SIZES, assert_equals_transformers
+from tests.models.test_quantization import SIZES, assert_equals_transformers
 from tests.support.quantized import pack
 from tests.support.tiny import edit_json, save_tiny
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from headrace import StartupError
-from headrace.contract.flags import Flags
+from headrace.config.server_args import Flags
 from headrace.launch.download import locate
 from headrace.models import Checkpoint
 from tests.models.test_families import assert_equals_transformers
@@ -41,7 +41,7 @@ def test_a_tied_checkpoint_loads_however_it_was_saved(tmp_path, change):
 
 @pytest.mark.parametrize("elements", [50, 500])
 def test_tensors_that_are_read_in_many_pieces_load_whole(tmp_path, monkeypatch, elements):
-    monkeypatch.setattr("headrace.models.checkpoint.PIECE_ELEMENTS", elements)
+    monkeypatch.setattr("headrace.models.loader.checkpoint.PIECE_ELEMENTS", elements)
     model = save_tiny(tmp_path, attention_bias=True)
     edit_tensors(tmp_path / "model.safetensors", lambda tensors: tensors.update({HEAD: tensors[HEAD].double()}))
     assert_equals_transformers(tmp_path, model)

@@ -28,7 +28,7 @@ def test_float32_logprobs_are_within_a_thousandth_of_transformers(tmp_path, vari
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_published_layout_loads_and_a_page_size_is_rounded_to_whole_chunks(tmp_path, monkeypatch, device):
-    monkeypatch.setattr("headrace.models.checkpoint.PIECE_ELEMENTS", 300)
+    monkeypatch.setattr("headrace.models.loader.checkpoint.PIECE_ELEMENTS", 300)
     model = save_recurrent(tmp_path, layer_types=None)
     edit_json(tmp_path / "config.json", ["layer_types", "rope_parameters"], full_attention_interval=4, rope_theta=1e4)
     edit_tensors(tmp_path / "model.safetensors", lambda all: all.update({"mtp.fc.weight": torch.ones(2, 2)}))

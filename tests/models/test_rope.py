@@ -8,11 +8,11 @@ from transformers import AutoModelForCausalLM
 
 from headrace import StartupError
 from tests.engine.conftest import results_arrive_late  # noqa: F401
-from tests.pages.support import crowd_out, hand_off, open_pair
+from tests.kv_cache.support import crowd_out, hand_off, open_pair
 from tests.support.dense import DENSE, GEMMA3, UNPADDED, longrope
 from tests.support.engines import greedy, load_of, open_engine
+from tests.support.moe import SPARSE
 from tests.support.ranks import open_ranks
-from tests.support.sparse import SPARSE
 from tests.support.tiny import VOCAB, random_ids, save_tiny
 
 ORIGINAL, NEW_TOKENS = 48, 36

@@ -3,16 +3,16 @@
 import pytest
 import torch
 
-from headrace.contract.checkpoint import read_config
-from headrace.contract.flags import Flags
-from headrace.contract.layout import Layout, Place
+from headrace.config.hf_config import read_config
+from headrace.config.parallel import ParallelConfig, RankCoords
+from headrace.config.server_args import Flags
+from headrace.distributed import ALONE, Group, Mesh
 from headrace.models import Checkpoint, declare_model, load_weights
-from headrace.models.division import divide_model
+from headrace.models.sharding import shard_model
 from headrace.ops import ReferenceOps
-from headrace.parallel import ALONE, Group, Mesh
-from headrace.rollouts.native import NativeWeights
-from tests.models.test_formats import MODELS, SIZES, save_quantized
-from tests.parallel.test_shards import LastOfTwo
+from headrace.weight_sync.native import NativeWeights
+from tests.distributed.test_shards import LastOfTwo
+from tests.models.test_quantization import MODELS, SIZES, save_quantized
 from tests.support import quantized
 from tests.support.tiny import edit_json, save_tiny
 
@@ -22,8 +22,8 @@ INT8, FP8 = {"type": "int", "num_bits": 8}, {"type": "float", "num_bits": 8}
 
 def load(folder, quantization=None, ranks=1):
     ops, checkpoint = ReferenceOps(torch.device("cpu"), torch.bfloat16), Checkpoint(folder)
-    mesh = Mesh(Layout(1, 1, 2), Place(0, 0, 1), Group(ops, LastOfTwo())) if ranks == 2 else ALONE
-    model = divide_model(declare_model(read_config(folder), ops, checkpoint, quantization, mesh), mesh)
+    mesh = Mesh(ParallelConfig(1, 1, 2), RankCoords(0, 0, 1), Group(ops, LastOfTwo())) if ranks == 2 else ALONE
+    model = shard_model(declare_model(read_config(folder), ops, checkpoint, quantization, mesh), mesh)
     load_weights(model, checkpoint, lambda _: None)
     return model
 

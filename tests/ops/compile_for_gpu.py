@@ -12,28 +12,28 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
-from headrace.contract.cache import RECURRENT, CacheSpec
+from headrace.contract.kv_cache import RECURRENT, KVCacheSpec
 from headrace.ops import (
     Activation,
     Batch,
-    Code,
     Compression,
-    Correction,
     DeltaRule,
-    Encoding,
     Experts,
     Gating,
     HeadNorm,
+    LoRAWeights,
     Mixing,
     Norm,
     Qkv,
-    Rotation,
+    QuantDtype,
+    QuantScheme,
+    RopeCache,
     Routes,
     Routing,
     RoutingRule,
     SamplerTable,
+    ScoreMod,
     Scoring,
-    Shaping,
     SharedPrefixes,
 )
 from headrace.ops.cuda import CudaOps
@@ -70,7 +70,7 @@ def values(*shape):
 
 
 def launch_dense(ops, window):
-    cache = ops.new_cache(CacheSpec(8, 128, window), 2, 16 if window else 64, TABLE)
+    cache = ops.new_cache(KVCacheSpec(8, 128, window), 2, 16 if window else 64, TABLE)
     norm = HeadNorm(values(128), values(128), 1e-6) if window else None
     for tokens in (1, 16, 200, 4096):
         passes = (
@@ -79,84 +79,86 @@ def launch_dense(ops, window):
             else {"residual": values(tokens, 4096)}
         )
         ops.linear(values(tokens, 1024), ops.new_matrix(4096, 1024), values(4096) if window else None, **passes)
-    shaping = Shaping(50.0, torch.zeros(32), 1024) if window else Shaping()
-    qkv, rotation = Qkv.split(values(64, 6144), cache.spec), Rotation(torch.zeros(64, 128))
-    ops.attend(ops.rotate_and_store(qkv, rotation, norm, cache, BATCH), 0.1, cache, BATCH, shaping=shaping)
+    score_mod = ScoreMod(50.0, torch.zeros(32), 1024) if window else ScoreMod()
+    qkv, rotation = Qkv.split(values(64, 6144), cache.spec), RopeCache(torch.zeros(64, 128))
+    ops.attend(ops.rotate_and_store(qkv, rotation, norm, cache, BATCH), 0.1, cache, BATCH, score_mod=score_mod)
     ops.average(values(64, 1024), INDICES, BATCH)
     ops.mask(values(2, 128256), INDICES.int(), torch.zeros(2, 4008, dtype=torch.int32))
     ops.sample(values(2, 128256), INDICES, INDICES, SamplerTable(torch.zeros(2, 4), INDICES))
     ops.log_softmax(values(2, 128256))
-    ops.look_back(TABLE[:, :8], TABLE, INDICES, INDICES[:2], 2, 6)
+    ops.ngram_propose(TABLE[:, :8], TABLE, INDICES, INDICES[:2], 2, 6)
 
 
 def launch_sparse(ops):
-    for spec, turning in ((CacheSpec(1, 64, latent=512), 64), (CacheSpec(8, 64, 128, chunked=True), 0)):
+    for spec, turning in ((KVCacheSpec(1, 64, latent=512), 64), (KVCacheSpec(8, 64, 128, chunked=True), 0)):
         ops.cache_dtype = torch.bfloat16 if spec.latent else torch.float8_e4m3fn
         cache = ops.new_cache(spec, 2, 16, TABLE)
         cache = cache if spec.latent else cache._replace(scales=torch.ones(spec.heads, 2))
         qkv = Qkv(values(64, 32, 64), values(64, spec.heads, 64), values(64, spec.heads, spec.value_size))
-        queries = ops.rotate_and_store(qkv, Rotation(torch.zeros(64, turning), True), None, cache, BATCH)
+        queries = ops.rotate_and_store(qkv, RopeCache(torch.zeros(64, turning), True), None, cache, BATCH)
         extra = {"latent_queries": values(64, 32 * 512)} if spec.latent else {"sinks": torch.zeros(32)}
         ops.attend(queries, 0.1, cache, BATCH, **extra)
-    index = ops.new_cache(CacheSpec(1, 128, keys_only=True), 2, 16, TABLE)
+    index = ops.new_cache(KVCacheSpec(1, 128, keys_only=True), 2, 16, TABLE)
     qkv = Qkv(values(64, 64, 128), values(64, 1, 128), values(64, 1, 128))
-    queries = ops.rotate_and_store(qkv, Rotation(torch.zeros(64, 64)), None, index, BATCH)
+    queries = ops.rotate_and_store(qkv, RopeCache(torch.zeros(64, 64)), None, index, BATCH)
     selected = ops.select_keys(queries, values(64, 64), 2048, index, BATCH)
-    cache = ops.new_cache(CacheSpec(1, 64, latent=512), 2, 16, TABLE)._replace(scales=torch.ones(1, 2))
+    cache = ops.new_cache(KVCacheSpec(1, 64, latent=512), 2, 16, TABLE)._replace(scales=torch.ones(1, 2))
     ops.attend(values(64, 32 * 64), 0.1, cache, BATCH, latent_queries=values(64, 32 * 512), selected=selected)
     ops.linear_by_head(values(64, 4, 192)[:, :, :128], ops.new_matrix(512, 128, 4))
     ops.norm(values(64, 2048)[:, :512], Norm(values(512), 1e-6, centers=True), in_place=True)
 
     grouped = Routing(RoutingRule(8, Scoring.SIGMOID, True, 2.5, 4, 2, 2, shared=1), torch.zeros(32))
     hashed = Routing(RoutingRule(6, Scoring.ROOT_SOFTPLUS, True, shared=1), table=TABLE)
-    for encoding, routing, gating, counts in (
+    for scheme, routing, gating, counts in (
         (None, grouped, Gating(), (1, 16, 2048)),
-        (Encoding(Code.FP8, 128), hashed, Gating(weighs_inputs=True), (1, 2048)),
-        (Encoding(Code.FP4, 32), Routing(RoutingRule(4)), Gating(1.702, 7.0, 1.0), (16,)),
+        (QuantScheme(QuantDtype.FP8, 128), hashed, Gating(weighs_inputs=True), (1, 2048)),
+        (QuantScheme(QuantDtype.FP4, 32), Routing(RoutingRule(4)), Gating(1.702, 7.0, 1.0), (16,)),
     ):
-        stacks = ops.new_matrix(1536, 2048, 33, encoding), ops.new_matrix(2048, 768, 33, encoding)
+        stacks = ops.new_matrix(1536, 2048, 33, scheme), ops.new_matrix(2048, 768, 33, scheme)
         for x in (values(tokens, 2048) for tokens in counts):
             ids = torch.empty(len(x), routing.rule.top_k + routing.rule.shared, dtype=torch.int32)
             routes = ops.route(x, ops.new_matrix(32, 2048), None, routing, BATCH, ids)
             ops.experts(x, routes, Experts(*stacks, gating=gating), x)
-    for tokens, encoding in product(
-        (1, 16, 32, 256, 4096), (Encoding(Code.INT8, 2048), Encoding(Code.INT4, 64, zeros=True))
+    for tokens, scheme in product(
+        (1, 16, 32, 256, 4096), (QuantScheme(QuantDtype.INT8, 2048), QuantScheme(QuantDtype.INT4, 64, zeros=True))
     ):
-        ops.linear(values(tokens, 2048), ops.new_matrix(4096, 2048, 1, encoding), gated=True)
+        ops.linear(values(tokens, 2048), ops.new_matrix(4096, 2048, 1, scheme), gated=True)
 
 
 def launch_history(ops):
     ops.cache_dtype = torch.bfloat16
     specs = ({"window": 128, "latent": 512}, {"window": 8, "latent": 2048}, {"latent": 512, "stride": 4})
-    window, recent, history = (ops.new_cache(CacheSpec(1, 0, **spec), 2, 16, TABLE) for spec in specs)
-    rotation, norm, queries = Rotation(torch.zeros(64, 64)), Norm(values(512), 1e-6), values(64, 32, 512)
-    ops.turn(queries, rotation, norm, BATCH)
+    window, recent, history = (ops.new_cache(KVCacheSpec(1, 0, **spec), 2, 16, TABLE) for spec in specs)
+    rotation, norm, queries = RopeCache(torch.zeros(64, 64)), Norm(values(512), 1e-6), values(64, 32, 512)
+    ops.rope(queries, rotation, norm, BATCH)
     ops.store(values(64, 512), window, BATCH)
     ops.recall(window, BATCH)
     ops.compress(recent, history, Compression(torch.zeros(4, 1024), norm, rotation), BATCH)
     ops.attend(queries[:, :, :0], 0.1, window, BATCH, latent_queries=queries.flatten(1), history=history)
     streams, mixing = values(64, 4 * 4096), Mixing(4, torch.zeros(3), torch.zeros(24), 1e-6, 1e-6, 20)
-    ops.mix_streams(
-        streams, *ops.collapse_streams(streams, ops.new_matrix(24, 4 * 4096, dtype=torch.float32), mixing)[1:]
+    ops.hyper_connections_post(
+        streams, *ops.hyper_connections_pre(streams, ops.new_matrix(24, 4 * 4096, dtype=torch.float32), mixing)[1:]
     )
 
 
 def launch_recurrent(ops):
-    cache = ops.new_cache(CacheSpec(16, 4, RECURRENT, latent=512, exact=True, state=32 * 128 * 128), 2, 16, TABLE)
+    cache = ops.new_cache(KVCacheSpec(16, 4, RECURRENT, latent=512, exact=True, state=32 * 128 * 128), 2, 16, TABLE)
     rule = DeltaRule(values(4, 16, 512), torch.zeros(32), torch.zeros(32), 128, 128)
     inputs, output_gates = values(64, 16, 768).tensor_split([512], dim=2)
-    ops.gate(ops.recur(inputs, values(64, 16, 4), rule, cache, BATCH), output_gates, Norm(values(128), 1e-6), True)
+    ops.gate(
+        ops.gated_delta_rule(inputs, values(64, 16, 4), rule, cache, BATCH), output_gates, Norm(values(128), 1e-6), True
+    )
     ops.gate(values(64, 4096), values(64, 32, 256)[:, 1::2])
 
 
 def launch_corrections(ops):
     def correction(tokens, routes, inputs, rank, outputs):
-        assignment = ops.assign(torch.zeros(tokens, routes, dtype=torch.int32), 8)
-        return Correction(ops.new_matrix(rank, inputs, 8), ops.new_matrix(outputs, rank, 8), assignment)
+        assignment = ops.map_loras(torch.zeros(tokens, routes, dtype=torch.int32), 8)
+        return LoRAWeights(ops.new_matrix(rank, inputs, 8), ops.new_matrix(outputs, rank, 8), assignment)
 
     for tokens, (rank, gated) in product((16, 4096), ((48, False), (32, True))):
         activation = Activation.SILU if gated else Activation.NONE
-        ops.correct(
+        ops.add_lora(
             values(tokens, 9216), values(tokens, 4096), correction(tokens, 1, 4096, rank, 9216), activation, gated
         )
     for tokens in (1, 16):

@@ -41,7 +41,7 @@ class Twins(NamedTuple):
 def make_matrix(ops, *stack):
     encoded = isinstance(stack[0], Quantized)
     outputs, inputs = (stack[0].codes if encoded else stack[0]).shape
-    matrix = ops.new_matrix(outputs, inputs, len(stack), stack[0].encoding if encoded else None)
+    matrix = ops.new_matrix(outputs, inputs, len(stack), stack[0].scheme if encoded else None)
     cut = outputs // 3  # as when projections are fused, a part begins in the middle of a panel
     for index, rows in enumerate(stack):
         for first, end in ((cut, outputs), (0, cut)):

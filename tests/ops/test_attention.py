@@ -6,10 +6,10 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from headrace.contract.cache import CacheSpec, Capacity
+from headrace.contract.kv_cache import EngineLimits, KVCacheSpec
 from headrace.contract.step import SharedPrefix, Step
-from headrace.ops import Batch, HeadNorm, Qkv, Rotation, Shaping
-from headrace.runner.inputs import Shape, StepInputs
+from headrace.ops import Batch, HeadNorm, Qkv, RopeCache, ScoreMod
+from headrace.runner.input_buffers import Shape, StepInputs
 
 LONGEST = 704
 
@@ -30,7 +30,7 @@ class Case(NamedTuple):
     cap: float = 0.0
     sloped: bool = False
     sharpens_after: int = 0
-    both_ways: bool = False
+    bidirectional: bool = False
     skips_first: bool = False
     picture: int = 0  # each row begins with 2 tokens of text, then so many that see each other, and has its own angles
 
@@ -63,7 +63,7 @@ class Layer:
         generator = torch.Generator().manual_seed(1)
         width = -(-longest // case.page_size)
         table = 1 + torch.randperm(slots * width, generator=generator, dtype=torch.int32).view(slots, width)
-        spec = CacheSpec(case.kv_heads, case.head_size, case.window, case.chunked, case.latent, case.both_ways)
+        spec = KVCacheSpec(case.kv_heads, case.head_size, case.window, case.chunked, case.latent, case.bidirectional)
         spec = replace(spec, skips_first=case.skips_first)
         self.cache = ops.new_cache(spec, 1 + table.numel(), case.page_size, put(table))
         self.cache.keys.fill_(torch.nan)
@@ -72,13 +72,13 @@ class Layer:
             torch.rand(longest, (case.head_size if case.turning is None else case.turning) // 2, generator=generator)
             * 7
         )
-        self.rotation = Rotation(torch.cat([turns.cos(), turns.sin()], 1).to(ops.device), case.interleaved)
+        self.rotation = RopeCache(torch.cat([turns.cos(), turns.sin()], 1).to(ops.device), case.interleaved)
         self.sinks = (2 + torch.randn(case.query_heads, generator=generator)).to(ops.device) if case.sinks else None
         gains = (1 + torch.randn(2, case.head_size, generator=generator) / 4).bfloat16().float()
         self.norm = HeadNorm(put(gains[0]), put(gains[1]), 0.01) if case.head_norm else None
         self.slopes = (0.1 / 3 ** torch.arange(case.query_heads)).to(ops.device) if case.sloped else None
         self.lengths = [0] * slots
-        self.inputs = StepInputs(ops, Capacity((case.window,), 0, 0, slots, 2048, longest, step_drafts=2048))
+        self.inputs = StepInputs(ops, EngineLimits((case.window,), 0, 0, slots, 2048, longest, step_drafts=2048))
 
     def fork(self, slot, parent, length):
         """As a cache hit does. What is left of the last page is copied, which no scheduler needs."""
@@ -110,7 +110,7 @@ class Layer:
             latent_queries = self.put(qkv[:, ordinary : -case.latent].contiguous())
         queries = self.ops.rotate_and_store(parts, self.rotation, self.norm, self.cache, batch)
         scale, extras = (case.head_size + case.latent) ** -0.5, {"latent_queries": latent_queries, "sinks": self.sinks}
-        extras["shaping"] = Shaping(case.cap, self.slopes, case.sharpens_after)
+        extras["shaping"] = ScoreMod(case.cap, self.slopes, case.sharpens_after)
         if case.budget and attend:  # the queries are the indexer's too, and what would be values are its weights
             weights = self.put(qkv[:, ordinary - case.query_heads : ordinary].contiguous())
             extras["selected"] = self.ops.select_keys(queries, weights, case.budget, self.cache, batch)
@@ -142,7 +142,7 @@ def test_attention_equals_its_twin_through_chunks_and_decoding(twins, case):
 
 
 def test_attention_both_ways_equals_its_twin(twins):
-    compare(twins, Case(2, 2, 32, turning=0, both_ways=True), [[(0, 150), (2, 1), (1, 9), (3, 64)]], slots=4)
+    compare(twins, Case(2, 2, 32, turning=0, bidirectional=True), [[(0, 150), (2, 1), (1, 9), (3, 64)]], slots=4)
 
 
 @pytest.mark.parametrize(

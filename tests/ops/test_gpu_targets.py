@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("triton")
-KERNELS = {"narrow_attention_kernel", "wide_attention_kernel", "prefix_attention_kernel", "matmul_kernel"}
+KERNELS = {"decode_attention_kernel", "prefill_attention_kernel", "cascade_attention_kernel", "matmul_kernel"}
 EAGLE3 = {"speculative_algorithm": "EAGLE3", "speculative_num_steps": 4}
 
 
@@ -48,6 +48,6 @@ def test_the_kernels_for_experts_latents_and_encodings_compile_and_fit_too(capab
     ids=str,
 )
 def test_start_up_asks_for_every_kernel_that_a_batch_of_any_size_needs(flags):
-    at_start, later = run_without_interpreter("foresee_kernels", flags)
+    at_start, later = run_without_interpreter("list_kernel_variants", flags)
     assert set(at_start) > KERNELS
     assert not later

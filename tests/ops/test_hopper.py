@@ -3,26 +3,26 @@
 import pytest
 import torch
 
-from headrace.ops import Activation, Code, Encoding, Gating, Norm, ReferenceOps, quantize
-from tests.ops import test_experts
+from headrace.ops import Activation, Gating, Norm, QuantDtype, QuantScheme, ReferenceOps, quantize
+from tests.ops import test_moe
 from tests.ops.conftest import CPU, Twins, make_matrix, make_ops
 from tests.ops.test_attention import STEPS, Case, Layer, compare
-from tests.ops.test_encodings import random_rows
+from tests.ops.test_quantized_gemm import random_rows
 
 pytestmark = pytest.mark.gpu
 
-ENCODINGS = [
-    Encoding(Code.FP8, 4096, quantizes_inputs=True),
-    Encoding(Code.FP8, 128, quantizes_inputs=True),
-    Encoding(Code.INT8, 4096, quantizes_inputs=True),
-    Encoding(Code.FP8, 4096),
-    Encoding(Code.FP8, 128),
-    Encoding(Code.INT8, 32),
-    Encoding(Code.INT4, 128),
-    Encoding(Code.INT4, 64, zeros=True),
-    Encoding(Code.INT4, 4096),
-    Encoding(Code.FP4, 16),
-    Encoding(Code.FP4, 32),
+SCHEMES = [
+    QuantScheme(QuantDtype.FP8, 4096, quantizes_inputs=True),
+    QuantScheme(QuantDtype.FP8, 128, quantizes_inputs=True),
+    QuantScheme(QuantDtype.INT8, 4096, quantizes_inputs=True),
+    QuantScheme(QuantDtype.FP8, 4096),
+    QuantScheme(QuantDtype.FP8, 128),
+    QuantScheme(QuantDtype.INT8, 32),
+    QuantScheme(QuantDtype.INT4, 128),
+    QuantScheme(QuantDtype.INT4, 64, zeros=True),
+    QuantScheme(QuantDtype.INT4, 4096),
+    QuantScheme(QuantDtype.FP4, 16),
+    QuantScheme(QuantDtype.FP4, 32),
 ]
 
 
@@ -40,8 +40,11 @@ def launches(monkeypatch, request):
     from headrace.ops.cuda.hopper.driver import Kernel
 
     given = request.node.callspec.params
-    encoding, launched, launch = given.get("encoding"), [], Kernel.__call__
-    falls_back = given["twins"] == "float16" and encoding in (Encoding(Code.FP8, 128), Encoding(Code.INT8, 32))
+    scheme, launched, launch = given.get("scheme"), [], Kernel.__call__
+    falls_back = given["twins"] == "float16" and scheme in (
+        QuantScheme(QuantDtype.FP8, 128),
+        QuantScheme(QuantDtype.INT8, 32),
+    )
     monkeypatch.setattr(Kernel, "__call__", lambda *arguments: launched.append(launch(*arguments)))
     yield launched
     assert launched or falls_back
@@ -52,7 +55,7 @@ def rounding_twins(twins):
     return Twins(ReferenceOps(CPU, twins.ops.activation_dtype), twins.reference)
 
 
-@pytest.mark.parametrize("encoding", [None, *ENCODINGS], ids=str)
+@pytest.mark.parametrize("scheme", [None, *SCHEMES], ids=str)
 @pytest.mark.parametrize(
     ("outputs", "inputs", "passes"),
     [
@@ -63,8 +66,8 @@ def rounding_twins(twins):
     ],
     ids=["smallest", "split", "gated", "activated"],
 )
-def test_a_gemm_equals_the_reference(twins, encoding, outputs, inputs, passes):
-    rows = random_rows(encoding, outputs, inputs)[0] if encoding else twins.random(outputs, inputs, scale=0.1)
+def test_a_gemm_equals_the_reference(twins, scheme, outputs, inputs, passes):
+    rows = random_rows(scheme, outputs, inputs)[0] if scheme else twins.random(outputs, inputs, scale=0.1)
     bias, gains = twins.random(outputs), 1 + twins.random(inputs) / 4
     sides = [(each, make_matrix(each.ops, rows)) for each in (twins, rounding_twins(twins))]
     for tokens in (3, 100, 700):
@@ -78,32 +81,32 @@ def test_a_gemm_equals_the_reference(twins, encoding, outputs, inputs, passes):
             )
             for each, matrix in sides
         )  # fmt: skip
-        twins.assert_close(actual, expected.float(), torch.bfloat16 if encoding and encoding.quantizes_inputs else None)
+        twins.assert_close(actual, expected.float(), torch.bfloat16 if scheme and scheme.quantizes_inputs else None)
 
 
-@pytest.mark.parametrize("encoding", [*ENCODINGS[:3], ENCODINGS[6]], ids=str)
-def test_a_token_of_nan_stays_nan_and_harms_no_other(twins, encoding):
+@pytest.mark.parametrize("scheme", [*SCHEMES[:3], SCHEMES[6]], ids=str)
+def test_a_token_of_nan_stays_nan_and_harms_no_other(twins, scheme):
     x = twins.put(twins.random(9, 256))
     x[4, 77] = torch.nan
-    output = twins.ops.linear(x, make_matrix(twins.ops, random_rows(encoding, 64, 256)[0]))
+    output = twins.ops.linear(x, make_matrix(twins.ops, random_rows(scheme, 64, 256)[0]))
     assert output.isnan().all(1).tolist() == output.isnan().any(1).tolist() == [token == 4 for token in range(9)]
 
 
-@pytest.mark.parametrize("encoding", [Encoding(Code.FP8, 18432, quantizes_inputs=True), ENCODINGS[1]], ids=str)
+@pytest.mark.parametrize("scheme", [QuantScheme(QuantDtype.FP8, 18432, quantizes_inputs=True), SCHEMES[1]], ids=str)
 @pytest.mark.parametrize("mean", [0, 0.25])
-def test_a_long_sum_of_fp8_loses_less_than_the_error_of_one_code(twins, encoding, mean):
+def test_a_long_sum_of_fp8_loses_less_than_the_error_of_one_code(twins, scheme, mean):
     """Tensor cores truncate such sums to about 14 bits."""
     x, weights = twins.random(1100, 18432) + mean, (torch.randn(64, 18432) + mean) / 100
-    rows = quantize(weights, encoding)
+    rows = quantize(weights, scheme)
     exact, rounded = (
-        each @ rows.dequantize().T for each in (x, quantize(x, encoding._replace(group=18432)).dequantize())
+        each @ rows.dequantize().T for each in (x, quantize(x, scheme._replace(group=18432)).dequantize())
     )
     actual = twins.ops.linear(twins.put(x), make_matrix(twins.ops, rows)).float().cpu()
     assert (actual - rounded).norm() < 0.026 * exact.norm()  # e4m3's error for each input
 
 
 def test_a_block_whose_scale_is_zero_adds_nothing(twins):
-    rows, x = random_rows(ENCODINGS[1], 32, 512)[0], twins.random(9, 512)
+    rows, x = random_rows(SCHEMES[1], 32, 512)[0], twins.random(9, 512)
     rows.scales[::2, 1] = rows.scales[::3, 3] = rows.scales[5] = 0
     actual, expected = (
         each.ops.linear(each.put(x), make_matrix(each.ops, rows)) for each in (twins, rounding_twins(twins))
@@ -111,14 +114,14 @@ def test_a_block_whose_scale_is_zero_adds_nothing(twins):
     twins.assert_close(actual, expected.float())
 
 
-@pytest.mark.parametrize("encoding", [*ENCODINGS[:3], ENCODINGS[4], ENCODINGS[7], ENCODINGS[10]], ids=str)
+@pytest.mark.parametrize("scheme", [*SCHEMES[:3], SCHEMES[4], SCHEMES[7], SCHEMES[10]], ids=str)
 @pytest.mark.parametrize("tokens", [5, 60, 110, 400, 900])
-def test_experts_equal_the_reference(twins, encoding, tokens):
-    gating = Gating(1.702, 0.8, 1.0) if encoding.code == Code.FP4 else Gating()
-    layer, rounding = test_experts.Layer(twins, tokens, 352, 160, gating, encoding), rounding_twins(twins)
+def test_experts_equal_the_reference(twins, scheme, tokens):
+    gating = Gating(1.702, 0.8, 1.0) if scheme.code == QuantDtype.FP4 else Gating()
+    layer, rounding = test_moe.Layer(twins, tokens, 352, 160, gating, scheme), rounding_twins(twins)
     layer.x /= 4
     expected = layer.run(rounding.ops, rounding.put).float()
-    twins.assert_close(layer.run(twins.ops, twins.put), expected, torch.bfloat16 if encoding.quantizes_inputs else None)
+    twins.assert_close(layer.run(twins.ops, twins.put), expected, torch.bfloat16 if scheme.quantizes_inputs else None)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +141,7 @@ def test_prefill_attention_equals_the_reference_over_a_cache_of_nan(twins, case)
 
 
 def test_prefill_attention_both_ways_and_within_a_picture(twins):
-    compare(twins, Case(2, 2, 64, turning=0, both_ways=True), [[(0, 450), (2, 1), (1, 19), (3, 64)]], slots=4)
+    compare(twins, Case(2, 2, 64, turning=0, bidirectional=True), [[(0, 450), (2, 1), (1, 19), (3, 64)]], slots=4)
     compare(twins, Case(4, 1, 128, window=37, picture=190), [[(0, 262), (1, 192)], [(1, 193), (0, 1)]], slots=2)
 
 
@@ -166,7 +169,7 @@ class MlaLayer(Layer):
 @pytest.mark.parametrize(("scratch", "passes"), [(1 << 29, 1), (1 << 20, 4), (1 << 19, 4)])
 def test_expanded_mla_equals_the_absorbed_reference(twins, launches, monkeypatch, scratch, passes):
     """The smallest scratch has no room for the last long row."""
-    monkeypatch.setattr("headrace.ops.cuda.mla.MLA_SCRATCH_BYTES", scratch)
+    monkeypatch.setattr("headrace.ops.cuda.attention.mla.MLA_SCRATCH_BYTES", scratch)
     weights = twins.random(2, 4, 128, 128, scale=128**-0.5)
     own, reference = MlaLayer(twins.ops, twins.put, *weights), MlaLayer(twins.reference, torch.clone, *weights)
     for rows in ([(0, 100), (1, 30)], [(1, 1), (0, 530), (2, 40), (3, 300)]):

@@ -8,21 +8,21 @@ from itertools import product
 import pytest
 import torch
 
-from headrace.ops import Code, Encoding, Gating
+from headrace.ops import Gating, QuantDtype, QuantScheme
 
 pytest.importorskip("triton")
+from headrace.ops.cuda.attention.layout import Heads
 from headrace.ops.cuda.hopper import attention, gemm, nvrtc
 from headrace.ops.cuda.hopper.gemm_config import GemmProblem, choose_configs, shared_bytes, stages, store_m
-from headrace.ops.cuda.layout import Heads
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 FORMATS = {
     "plain": (BF16, None),
-    "w8a8 fp8 in blocks": (FP8, Encoding(Code.FP8, 128)),
-    "w8a8 int8": (torch.int8, Encoding(Code.INT8, 1 << 20)),
-    "int8": (BF16, Encoding(Code.INT8, 1 << 20)),
-    "int4": (BF16, Encoding(Code.INT4, 64, zeros=True)),
-    "fp4": (BF16, Encoding(Code.FP4, 32)),
+    "w8a8 fp8 in blocks": (FP8, QuantScheme(QuantDtype.FP8, 128)),
+    "w8a8 int8": (torch.int8, QuantScheme(QuantDtype.INT8, 1 << 20)),
+    "int8": (BF16, QuantScheme(QuantDtype.INT8, 1 << 20)),
+    "int4": (BF16, QuantScheme(QuantDtype.INT4, 64, zeros=True)),
+    "fp4": (BF16, QuantScheme(QuantDtype.FP4, 32)),
 }
 BLOCK_SHARED_BYTES = 227 << 10  # by NVIDIA's table
 
@@ -53,7 +53,7 @@ def test_prefill_attention_compiles(key, value):
 def test_the_smallest_and_the_largest_gemms_compile(name):
     dense = GemmProblem(4096, 4096, BF16, *FORMATS[name], adds=True)
     grouped = GemmProblem(5760, 2880, BF16, *FORMATS[name], True, Gating(1.702, 7.0, 1.0), experts=32, top_k=4)
-    for problem in (dense, grouped) if dense.encoding else (dense,):
+    for problem in (dense, grouped) if dense.scheme else (dense,):
         first, *_, last = choose_configs(problem, 132)
         for config in (first, last):
             assert_compiles_as_planned(gemm.source(problem, config))

@@ -30,7 +30,7 @@ class Machine:
         monkeypatch.setattr(threads, "runnable_threads", lambda: 1 + math.ceil(self.others))
         monkeypatch.setattr(threads, "measure_usage", self._measure)
 
-    def _measure(self, processors):
+    def _measure(self, num_sms):
         wall, own, everyone = self._usage
         self._usage = Usage(wall + 1, own + self.own, everyone + self.own + self.others)
         return self._usage
@@ -78,7 +78,7 @@ def test_a_quota_bounds_all_of_torchs_threads_and_sharers_divide_it(machine, mon
 def test_a_recorded_product_has_the_same_bits_on_any_number_of_threads(machine):
     ops, x = CpuOps(torch.float32), torch.randn(40, 100)
     matrix = make_matrix(ops, torch.randn(900, 100))
-    output, replay = ops.record(lambda: ops.linear(x, matrix))
+    output, replay = ops.capture(lambda: ops.linear(x, matrix))
     first = output.clone()
     for machine.others in (3, 3, 1, 0, 2, 2):
         ops.adjust_threads()

@@ -46,4 +46,4 @@ def streamed(server, path, **request):
     return text, choices[-1]["finish_reason"], usage["usage"]["completion_tokens"]
 
 
-both_ways = pytest.mark.parametrize("ask", [whole, streamed])
+bidirectional = pytest.mark.parametrize("ask", [whole, streamed])

@@ -153,7 +153,7 @@ def test_a_deeply_nested_schema_is_served_or_refused(server):
 
 def test_a_grammar_that_takes_too_long_is_refused_while_others_are_served(server, monkeypatch):
     whole(server, "/generate", regex="the first compile loads the vocabulary")
-    monkeypatch.setattr("headrace.grammar.trial.DEADLINE_SECONDS", 1)
+    monkeypatch.setattr("headrace.grammar.sandbox.DEADLINE_SECONDS", 1)
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(refusal, server, "/generate", body_for("/generate", regex="a?" * 100_000))
         assert whole(server, "/generate", regex="yes")[0] == "yes"
@@ -199,5 +199,5 @@ def test_a_stop_regex_that_backtracks_without_end_fails_only_its_request(server)
 
 
 def test_a_fault_in_reading_one_output_fails_only_that_request(server, monkeypatch):
-    monkeypatch.setattr("headrace.frontend.parsing.OutputParser.push", None)
+    monkeypatch.setattr("headrace.frontend.parsers.OutputParser.push", None)
     assert "could not be read" in refusal(server, "/v1/chat/completions", body_for("/v1/chat/completions"), 500)

@@ -13,11 +13,11 @@ import pytest
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from headrace.contract.errors import RequestError
-from headrace.server import budget, http
-from headrace.server.bodies import read_bytes
-from headrace.server.wire import error_response
-from tests.routing.mocks import MockWorker
+from headrace.errors import RequestError
+from headrace.server import body_budget, http
+from headrace.server.errors import error_response
+from headrace.server.request_body import read_bytes
+from tests.router.mocks import MockWorker
 from tests.support.engines import wait_until
 from tests.support.servers import serve_app, serve_as_users_do
 
@@ -27,7 +27,7 @@ REPLY_BYTES = 16 * MIB  # more than the kernel's buffers take
 
 class App:
     def __init__(self):
-        self.budget = budget.Budget(4 * MIB)
+        self.budget = body_budget.Budget(4 * MIB)
         self.holds = True
         self.calls = 0
 
@@ -164,7 +164,7 @@ def test_calls_together_hold_no_more_than_the_budget_and_small_ones_still_pass(a
 
 @pytest.mark.parametrize(("sent", "slow_seconds"), [([5 * MIB // 2], 300), ([MIB // 2] * 5, 0)], ids=["large", "slow"])
 def test_unfinished_uploads_give_way(app, client, send, monkeypatch, sent, slow_seconds):
-    monkeypatch.setattr(budget, "SLOW_SECONDS", slow_seconds)
+    monkeypatch.setattr(body_budget, "SLOW_SECONDS", slow_seconds)
     send(post("/", 60 * MIB, sent=1))  # what is only declared takes no room
     stalled = [send(post("/", 60 * MIB, each)) for each in sent]
     wait_until(lambda: app.budget.used == sum(sent) + 1)

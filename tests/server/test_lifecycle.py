@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.server.routes import body_for, both_ways, every_route, whole
+from tests.server.routes import bidirectional, body_for, every_route, whole
 from tests.support.engines import wait_until
 from tests.support.servers import serve_in_process
 
@@ -51,7 +51,7 @@ def test_a_request_with_no_limit_runs_to_the_end_of_the_context(short_context, p
     assert whole(short_context, path, prompt=[1] * 40, max_tokens=None, ignore_eos=True)[1:] == ("length", 24)
 
 
-@both_ways
+@bidirectional
 def test_auto_truncation_cuts_the_prompt_and_clamps_the_budget(tiny_llama, ask):
     with serve_in_process(tiny_llama, context_length=64, allow_auto_truncate=True) as server:
         counts = [ask(server, "/generate", prompt=[1] * length, **LONG)[2] for length in (40, 100)]

@@ -8,11 +8,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from headrace.contract.flags import Flags
-from headrace.frontend import limits, tokenizer
+from headrace.config.server_args import Flags
+from headrace.frontend import limits
+from headrace.frontend.tokenizer import tokenizer
 from headrace.grammar import __main__ as compiler
-from headrace.grammar import trial
-from headrace.server import bodies, connection, wire
+from headrace.grammar import sandbox
+from headrace.server import connection, errors, request_body
 from tests.server.routes import body_for
 from tests.server.samples import HELLO, LEAST
 from tests.support.engines import wait_until
@@ -23,10 +24,10 @@ CHAT = "/v1/chat/completions"
 BYSTANDER = body_for("/generate", seed=3, max_tokens=60, ignore_eos=True) | {"stream": True}
 STATED = {
     "Bytes in the URL": connection.MAX_HEADER_BYTES,
-    "Bytes in a body": wire.MAX_BODY_BYTES,
+    "Bytes in a body": errors.MAX_BODY_BYTES,
     "Lists and objects": limits.MAX_CONTAINERS,
     "Values in a body": limits.MAX_VALUES,
-    "Depth": bodies.MAX_DEPTH,
+    "Depth": request_body.MAX_DEPTH,
     "Keys": limits.MAX_KEYS,
     "Characters in `rid`": limits.MAX_NAME_LENGTH,
     "Tokens of one text": tokenizer.LEAST_TOKEN_LIMIT,
@@ -35,7 +36,7 @@ STATED = {
     "Tools": limits.MAX_TOOLS,
     "Bytes in the tools": limits.MAX_TOOL_COPIES,
     "Characters in a schema": limits.MAX_GRAMMAR_LENGTH,
-    "Seconds to compile": trial.DEADLINE_SECONDS,
+    "Seconds to compile": sandbox.DEADLINE_SECONDS,
     "Bytes of memory": compiler.MEMORY_BYTES,
     "Stop strings": limits.MAX_STOPS,
     "Characters in one of them": limits.MAX_STOP_LENGTH,

@@ -11,10 +11,10 @@ import httpx
 import pytest
 from selenium.webdriver import ActionChains, Keys
 
-from headrace.contract.errors import RequestError
-from headrace.frontend.completion import Completion
+from headrace.errors import RequestError
+from headrace.frontend.output_processor import RequestState
 from headrace.server.playground import FILES
-from tests.media.families import CASES
+from tests.multimodal.families import CASES
 from tests.server.browser import chromium, visit
 from tests.support.engines import wait_until
 from tests.support.servers import command, route_as_users_do, serve_as_users_do, serve_in_process
@@ -276,7 +276,7 @@ def test_a_failure_in_the_middle_of_a_reply_is_shown_under_it(page, script, valv
     valve.delay = 0.2
     page.send("Go")
     page.wait_for(".content", "a")
-    monkeypatch.setattr(Completion, "_decode", fail)
+    monkeypatch.setattr(RequestState, "_decode", fail)
     page.settle()
     assert page.texts(".reply .error") == [MARKUP] and page.texts(".content")[0].startswith("a")
 

@@ -10,10 +10,10 @@ from openai.types.chat import ChatCompletionStreamOptionsParam
 from openai.types.chat import completion_create_params as chat_create_params
 from transformers import AutoTokenizer
 
-from headrace.contract.errors import RequestError
-from headrace.frontend.fields import parse
-from headrace.server.openai import StreamOptions
-from tests.server.agents import serve_for_agents
+from headrace.errors import RequestError
+from headrace.frontend.protocol.fields import parse
+from headrace.server.openai.common import StreamOptions
+from tests.server.agents.support import serve_for_agents
 from tests.server.routes import body_for, every_route, streamed, whole
 from tests.server.samples import HELLO, LEAST
 from tests.support.request_fields import BODIES, ignored, refused

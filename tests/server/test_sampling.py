@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 from transformers import AutoTokenizer
 
-from tests.server.agents import requests_made
+from tests.server.agents.support import requests_made
 from tests.server.routes import body_for
 from tests.soak.answers import read_answer
 from tests.soak.questions import AGENT_ROUTES, COMPLETE, FEW_TOKENS, GENERATE, ROUTES, SCHEMA

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.server.routes import body_for, both_ways, every_route
+from tests.server.routes import bidirectional, body_for, every_route
 from tests.support.tiny import EOS
 
 
@@ -10,14 +10,14 @@ def one_token_at_a_time(valve):
 
 
 @every_route
-@both_ways
+@bidirectional
 def test_a_character_that_spans_tokens_arrives_whole(server, path, ask):
     text = "B 界x🙂y"
     assert ask(server, path, regex=text) == (text, "stop", len(text.encode()) + 1)
 
 
 @every_route
-@both_ways
+@bidirectional
 def test_a_character_cut_off_by_the_length_becomes_one_replacement(server, path, ask):
     assert ask(server, path, regex="x🙂", max_tokens=3) == ("x\ufffd", "length", 3)
 
@@ -30,7 +30,7 @@ def test_invalid_bytes_keep_streaming(server):
 
 
 @every_route
-@both_ways
+@bidirectional
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -69,7 +69,7 @@ def test_ignore_eos_passes_over_stop_ids_and_says_where(server):
 
 
 @every_route
-@both_ways
+@bidirectional
 def test_a_seed_works_on_every_route(server, path, ask):
     first, again, other = (ask(server, path, seed=seed, max_tokens=12, ignore_eos=True) for seed in (1, 1, 2))
     assert first == again != other

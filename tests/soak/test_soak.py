@@ -9,11 +9,11 @@ from random import Random
 import psutil
 import pytest
 
-from tests.pages.support import holds_nothing
+from tests.kv_cache.support import holds_nothing
 from tests.soak.crowd import Crowd, open_session
 from tests.soak.questions import ADAPTER, GENERATE, POOL, make_questions
-from tests.support.adapters import save_full_adapter
 from tests.support.engines import greedy, wait_until
+from tests.support.lora import save_full_adapter
 from tests.support.servers import command, serve_as_users_do
 
 CLIENTS = 12

@@ -1,6 +1,6 @@
 """Tiny configs of the dense families that are further from Llama."""
 
-from tests.support.sparse import LATENT, YARN
+from tests.support.moe import LATENT, YARN
 
 UNPADDED = {"pad_token_id": None}  # some families' own lies outside the tiny vocabulary
 GEMMA = {"head_dim": 20, "query_pre_attn_scalar": 30, "sliding_window": 27, "rms_norm_eps": 0.05}

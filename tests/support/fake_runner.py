@@ -6,8 +6,8 @@ changes the tokens. A recurrent state is the tokens that have gone into it.
 
 import zlib
 
-from headrace.contract.cache import NULL_PAGE, RECURRENT
-from headrace.contract.sampling import Score
+from headrace.contract.kv_cache import NULL_PAGE, RECURRENT
+from headrace.contract.sampling import Logprob
 from headrace.contract.step import StepResult
 
 VOCAB = 5
@@ -100,7 +100,7 @@ class FakeRunner:
         state = self.states[self.address(group, slot, boundary - 1)[1]] if boundary else []
         return state + [self.memory[self.address(group, slot, at)] for at in range(boundary, start)]
 
-    def recur(self, group, step):
+    def gated_delta_rule(self, group, step):
         """As in a real layer, rows run in no order, so none may depend on what another writes."""
         self.outputs, written = {}, []
         states = [self.resume(group, slot) for slot in step.slots]
@@ -141,7 +141,7 @@ class FakeRunner:
             assert min(self.computed[slot] for slot in slots) >= prefix.length
             assert len({tuple(self.tokens[slot][: prefix.length]) for slot in slots}) == 1
         if RECURRENT in self.windows:
-            self.recur(self.windows.index(RECURRENT), step)
+            self.gated_delta_rule(self.windows.index(RECURRENT), step)
         # As in a real layer, all rows write before any reads.
         for slot, count, end in zip(step.slots, step.counts, step.ends, strict=True):
             for position in range(self.computed[slot], self.computed[slot] + count):
@@ -157,13 +157,13 @@ class FakeRunner:
             slot = step.slots[span.row]
             first = self.computed[slot] - step.counts[span.row] + span.first
             result.prompt_scores[span.row] = [
-                Score(self.predict(slot, at), [], []) for at in range(first, first + span.count)
+                Logprob(self.predict(slot, at), [], []) for at in range(first, first + span.count)
             ]
         for row, (slot, samples) in enumerate(zip(step.slots, step.samples, strict=True)):
             result.tokens.append(self.verify(slot, samples) if samples else [])
             if row in step.proposing:
                 result.drafts[row] = self.draft(slot, step.depth)
-                result.promising[row] = digest(self.tokens[slot]) % (step.depth + 1)
+                result.num_valid_drafts[row] = digest(self.tokens[slot]) % (step.depth + 1)
         return Later(result, self.is_ready())
 
     def verify(self, slot, samples):

@@ -205,7 +205,7 @@ def ling(folder, **changes):
     } | changes  # fmt: skip
     plain, top_k, size = Plain(config), config["num_experts_per_tok"], config.get("head_dim", HIDDEN // HEADS)
 
-    def mixture(name, x):
+    def moe(name, x):
         logits = plain.linear(f"{name}.gate", x, 7)
         routed = plain.experts(name, x, logits, top_k, config["norm_topk_prob"] and top_k > 1, 28)
         shared = config["num_shared_experts"]
@@ -219,7 +219,7 @@ def ling(folder, **changes):
             qkv = plain.linear(f"{layer}.attention.query_key_value", normed, sum(widths), config["use_qkv_bias"])
             x = x + plain.linear(f"{layer}.attention.dense", attend(qkv.split(widths, 1), 6e5), HIDDEN)
             normed = plain.norm(f"{layer}.post_attention_layernorm", x)
-            x = x + (plain.mlp(f"{layer}.mlp", normed, INNER) if dense else mixture(f"{layer}.mlp", normed))
+            x = x + (plain.mlp(f"{layer}.mlp", normed, INNER) if dense else moe(f"{layer}.mlp", normed))
         head = plain.matrix("lm_head", VOCAB, HIDDEN)
         return plain.norm("model.norm", x) @ (head / (head.norm(dim=0) + 1e-7) if config["norm_head"] else head).T
 

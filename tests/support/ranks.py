@@ -5,16 +5,16 @@ import socket
 
 from torch.distributed import TCPStore
 
-from headrace.launch.follower import follow
+from headrace.launch.worker_main import run_worker
 from tests.support.engines import open_engine
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["headrace.launch.device", "headrace.launch.follower"])
+CONTEXT.set_forkserver_preload(["headrace.launch.worker", "headrace.launch.worker_main"])
 
 
 class Forked:
     def __init__(self, seats):
-        self.processes = {seat.rank: CONTEXT.Process(target=follow, args=(seat,), daemon=True) for seat in seats}
+        self.processes = {seat.rank: CONTEXT.Process(target=run_worker, args=(seat,), daemon=True) for seat in seats}
         for process in self.processes.values():
             process.start()
 

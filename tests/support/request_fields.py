@@ -2,12 +2,14 @@
 
 from pydantic import AliasChoices
 
-from headrace.server import adapters, agents, chat, completions, management, native, pooling
-from headrace.server.bodies import body_of
+from headrace.server import agents
+from headrace.server.openai import chat, completions, embeddings
+from headrace.server.request_body import body_of
+from headrace.server.sglang import generate, lora, management
 
 BODIES = {
     route.path: body_of(route.endpoint)
-    for module in (adapters, agents, chat, completions, management, native, pooling)
+    for module in (lora, agents, chat, completions, management, generate, embeddings)
     for route in module.router.routes
 }
 

@@ -9,9 +9,9 @@ import httpx
 import psutil
 import uvloop
 
-from headrace.launch.flags import option, resolve_flags
+from headrace.launch.args.resolve import option, resolve_flags
+from headrace.launch.inproc_client import EngineThreads
 from headrace.launch.serve import HttpServer, listen
-from headrace.launch.threads import EngineThreads
 from tests.support.engines import SMALL, wait_until
 
 

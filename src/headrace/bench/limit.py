@@ -53,8 +53,8 @@ def least_seconds(workload: Workload, model: LanguageModel, ops: Ops, ceilings: 
     config = model.config
     head = config.vocab_size * config.hidden_size
     body = model.token_multiplies
-    specs = [reader.spec for reader in model.readers if not reader.spec.state]
-    state_bytes = 4 * sum(reader.spec.state for reader in model.readers)
+    specs = [reader.spec for reader in model.kv_layers if not reader.spec.state]
+    state_bytes = 4 * sum(reader.spec.state for reader in model.kv_layers)
     key_bytes = sum(spec.entry_elements / spec.stride * ops.cache_format(spec).itemsize for spec in specs)
     matrix_bytes: Counter[float] = Counter()  # by the share of a stack that one token meets
     for matrix in model.layer_matrices:

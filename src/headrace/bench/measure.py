@@ -13,7 +13,7 @@ import psutil
 
 from headrace.bench.targets import Target, Trace
 from headrace.bench.workloads import WORKLOADS, Prompt, Workload
-from headrace.contract.errors import EngineError
+from headrace.errors import EngineError
 
 PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 MEMORY_POLL_SECONDS = 0.25

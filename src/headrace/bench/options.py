@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headrace.bench.workloads import MOST_ARRIVALS, WORKLOADS
-from headrace.contract.errors import StartupError
+from headrace.errors import StartupError
 
 DEFAULT_RUNS = 3
 DEFAULT_SECONDS = 30.0

@@ -13,7 +13,7 @@ from rich.table import Table
 from headrace.bench.measure import PERCENTILES, Result
 from headrace.bench.plot import RANKS, plot
 from headrace.bench.sweep import Curve
-from headrace.contract.errors import StartupError
+from headrace.errors import StartupError
 
 LEAST_WIDTH = 170  # so that a pipe's default of 80 columns does not cut the figures short
 

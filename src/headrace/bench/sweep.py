@@ -9,7 +9,7 @@ from itertools import cycle, islice
 from headrace.bench.measure import has_streamed, percentiles, run_once
 from headrace.bench.targets import Target, Trace
 from headrace.bench.workloads import MOST_ARRIVALS, WORKLOADS, Workload
-from headrace.contract.errors import EngineError
+from headrace.errors import EngineError
 
 SHARES = (0.2, 0.4, 0.6, 0.8, 1.0, 1.2)  # of the saturation, where no rates are given
 LEAST_GAIN = 1.1  # a burst that is twice as large and less than this much faster has saturated the target

@@ -16,7 +16,7 @@ import msgspec
 import psutil
 
 from headrace.bench.workloads import Prompt
-from headrace.contract.errors import EngineError, RequestError
+from headrace.errors import EngineError, RequestError
 
 WATCHED = 32
 WATCHED_IN_SWEEP = 128  # enough for a 99th percentile

@@ -7,17 +7,17 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from headrace.contract.flags import Flags
-from headrace.contract.media import Medium
-from headrace.contract.orders import Order
-from headrace.contract.pages import Bootstrap
-from headrace.contract.pooling import Pooling
-from headrace.contract.sampling import Constraint, LogprobQuery, SamplingParams, Score
+from headrace.config.pooling import Pooling
+from headrace.config.server_args import Flags
+from headrace.contract.control import ControlCall
+from headrace.contract.kv_transfer import Bootstrap
+from headrace.contract.multimodal import MultiModalItem
+from headrace.contract.sampling import Constraint, Logprob, LogprobQuery, SamplingParams
 
 TOKEN_BYTES = 4  # in a packed prompt
 
 
-class Start(Struct, frozen=True):
+class EngineConfig(Struct, frozen=True):
     """What an engine is built from."""
 
     flags: Flags
@@ -31,7 +31,7 @@ class Start(Struct, frozen=True):
     neighbours: int = 1  # engines that share this machine, this one included
 
 
-class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
+class EngineRequest(Struct, frozen=True, tag=True, omit_defaults=True):
     id: int  # made by the front end, and never used twice
     packed_prompt: bytes  # int32, so that the engine spends no time on converting it
     sampling: SamplingParams
@@ -40,7 +40,7 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     cache_salt: str = ""  # requests share cached pages only if their salts are equal
     report_every: int = 0  # output tokens between reports; 0 reports only at the end
     priority: int = 0  # larger runs first
-    media: tuple[Medium, ...] = ()  # in the prompt's order
+    media: tuple[MultiModalItem, ...] = ()  # in the prompt's order
     adapter: str | None = None  # its name
     dp_rank: int | None = None  # where it must run: the replica times --attn-dp-size, plus the lane
     bootstrap: Bootstrap | None = None  # if one server computes its prompt and another goes on
@@ -53,25 +53,25 @@ class Abort(Struct, frozen=True, tag=True):
 Method = Literal["load", "metrics", "flush_cache"]
 
 
-class Call(Struct, frozen=True, tag=True):
-    """Asks for a `Reply` with the same id."""
+class StatsRequest(Struct, frozen=True, tag=True):
+    """Asks for a `ControlResponse` with the same id."""
 
     id: int
     method: Method
 
 
-class Errand(Struct, frozen=True, tag=True):
-    """Asks for an order to be carried out, and for a `Reply` with the same id."""
+class ControlRequest(Struct, frozen=True, tag=True):
+    """Asks for an order to be carried out, and for a `ControlResponse` with the same id."""
 
     id: int
-    order: Order
+    order: ControlCall
 
 
 class Stop(Struct, frozen=True, tag=True):
     """Ends the loop."""
 
 
-Command = Submit | Abort | Call | Errand | Stop
+Command = EngineRequest | Abort | StatsRequest | ControlRequest | Stop
 
 
 class Finish(Struct, frozen=True):
@@ -80,38 +80,38 @@ class Finish(Struct, frozen=True):
     status: int | None = None  # the HTTP status of an abort that the user did not ask for
 
 
-class Drafts(Struct, frozen=True, array_like=True, gc=False):
+class SpecStats(Struct, frozen=True, array_like=True, gc=False):
     steps: int = 0  # that verified any number of drafts: all that sampled, but for a request's first
     proposed: int = 0
     accepted: int = 0
 
-    def plus(self, proposed: int, accepted: int) -> "Drafts":
-        return Drafts(self.steps + 1, self.proposed + proposed, self.accepted + accepted)
+    def plus(self, proposed: int, accepted: int) -> "SpecStats":
+        return SpecStats(self.steps + 1, self.proposed + proposed, self.accepted + accepted)
 
 
-class Ages(Struct, frozen=True, array_like=True, gc=False):
+class RequestTimes(Struct, frozen=True, array_like=True, gc=False):
     """Seconds before the report, so that the two ends need no common clock."""
 
     admission: float
     first_token: float
 
 
-class Output(Struct, frozen=True, array_like=True, gc=False):
+class RequestOutput(Struct, frozen=True, array_like=True, gc=False):
     """What is new in one request since its last report."""
 
     id: int
     tokens: list[int]
-    scores: list[Score] = []
-    prompt_scores: list[Score] = []
+    scores: list[Logprob] = []
+    prompt_scores: list[Logprob] = []
     cached_tokens: int = 0
     preemptions: int = 0
     finish: Finish | None = None
-    drafts: Drafts | None = None  # so far, if there is a drafter
+    drafts: SpecStats | None = None  # so far, if there is a drafter
     host_tokens: int = 0  # those of `cached_tokens` that came from the host's memory
-    ages: Ages | None = None  # with the first of its tokens
+    ages: RequestTimes | None = None  # with the first of its tokens
 
 
-class Load(Struct, frozen=True):
+class SchedulerStats(Struct, frozen=True):
     """Tokens count whole pages, in the fullest of the largest pools."""
 
     running: int
@@ -137,7 +137,7 @@ class Load(Struct, frozen=True):
         return self.recent_cached_tokens / max(1, self.recent_prompt_tokens)
 
     @classmethod
-    def total(cls, loads: Collection["Load"], usage: Callable[[Iterable[float]], float]) -> "Load":
+    def total(cls, loads: Collection["SchedulerStats"], usage: Callable[[Iterable[float]], float]) -> "SchedulerStats":
         lengths = [each.avg_spec_accept_length for each in loads if each.avg_spec_accept_length]
         return replace(
             cls(*map(sum, zip(*map(astuple, loads), strict=True))),
@@ -146,30 +146,30 @@ class Load(Struct, frozen=True):
         )
 
 
-class Reply(Struct, frozen=True):
+class ControlResponse(Struct, frozen=True):
     id: int
     ok: bool
-    load: Load
+    load: SchedulerStats
     expert_load: dict[int, list[int]] = {}  # only for "metrics"
     result: Any = None  # of an errand, as plain data
     refusal: str | None = None  # why an errand was not carried out
 
 
-class Standing(Struct, frozen=True):
+class EngineState(Struct, frozen=True):
     weight_version: str | None = None  # None while it is that of the flag
-    halted: bool = False  # on a trainer's order
+    paused: bool = False  # on a trainer's order
 
 
-class Report(Struct, frozen=True, tag=True):
+class EngineOutputs(Struct, frozen=True, tag=True):
     """Sent at most once a step. An empty one tells that the engine is still advancing."""
 
-    outputs: list[Output] = []
-    replies: list[Reply] = []
+    outputs: list[RequestOutput] = []
+    replies: list[ControlResponse] = []
     seats: int | None = None  # how many requests run, if others have to wait
-    standing: Standing | None = None  # if it has changed, which was after these outputs
+    engine_state: EngineState | None = None  # if it has changed, which was after these outputs
 
 
-class Ready(Struct, frozen=True, tag=True):
+class EngineInfo(Struct, frozen=True, tag=True):
     """The engine is loaded, and this is what it settled on."""
 
     device: str
@@ -189,10 +189,10 @@ class Ready(Struct, frozen=True, tag=True):
     disaggregation_bootstrap_port: int = 0
 
 
-class Failed(Struct, frozen=True, tag=True):
+class EngineDead(Struct, frozen=True, tag=True):
     """The engine's last word."""
 
     message: str
 
 
-Event = Ready | Report | Failed
+Event = EngineInfo | EngineOutputs | EngineDead

@@ -39,7 +39,7 @@ class Constraint(Struct, frozen=True):
 
 
 class LogprobQuery(Struct, frozen=True, omit_defaults=True):
-    """Asks for a `Score` for each output token, and for each prompt token from `prompt_from` on."""
+    """Asks for a `Logprob` for each output token, and for each prompt token from `prompt_from` on."""
 
     top: int = 0
     token_ids: tuple[int, ...] = ()
@@ -49,7 +49,7 @@ class LogprobQuery(Struct, frozen=True, omit_defaults=True):
     experts: bool = False
 
 
-class Score(Struct, frozen=True, array_like=True):
+class Logprob(Struct, frozen=True, array_like=True):
     """The logprobs at one position."""
 
     logprob: float  # of the token that stands there

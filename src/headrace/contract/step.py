@@ -6,10 +6,10 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from headrace.contract.adapters import Adapter
-from headrace.contract.media import Medium
+from headrace.config.lora import LoRAAdapter
 from headrace.contract.messages import Finish
-from headrace.contract.sampling import LogprobQuery, SamplingParams, Score
+from headrace.contract.multimodal import MultiModalItem
+from headrace.contract.sampling import Logprob, LogprobQuery, SamplingParams
 
 NOT_A_NUMBER = Finish(
     "abort", "The model's output for this request is NaN. If it runs in float16, try --dtype bfloat16.", 500
@@ -33,7 +33,7 @@ class LengthScaling(Struct, frozen=True):
         return prompt_length if self.grows else self.original + 1
 
 
-class Join(Struct, frozen=True):
+class NewRequest(Struct, frozen=True):
     """A request takes a slot. After a preemption, `tokens` includes what it has generated."""
 
     slot: int
@@ -42,7 +42,7 @@ class Join(Struct, frozen=True):
     computed: int  # leading tokens whose keys and values its pages already hold
     sampling: SamplingParams
     logprobs: LogprobQuery | None
-    media: tuple[Medium, ...] = ()  # with their features
+    media: tuple[MultiModalItem, ...] = ()  # with their features
     adapter: int = 0  # its place on the device; 0 is none
     rope_length: int = 0  # RoPE is scaled as if its sequence were at least so long
 
@@ -51,7 +51,7 @@ class Join(Struct, frozen=True):
         return np.frombuffer(self.packed_tokens, np.int32)
 
 
-class PageWrite(Struct, frozen=True, array_like=True):
+class PageTableUpdate(Struct, frozen=True, array_like=True):
     """Sets a run of entries in one slot's page table."""
 
     group: int
@@ -85,13 +85,13 @@ class Step(Struct, frozen=True):
     counts: list[int]
     samples: list[int]
     ends: list[int]  # the row will have no more tokens computed than this
-    joins: list[Join] = []
-    page_writes: list[PageWrite] = []
+    joins: list[NewRequest] = []
+    page_writes: list[PageTableUpdate] = []
     prompt_spans: list[PromptSpan] = []
     drafts: dict[int, list[int]] = {}  # by row: drafts from the host, to verify in place of the drafter's
     shared: list[SharedPrefix] = []  # only a hint, so that attention can read those keys once
-    vacated: list[int] = []  # slots whose requests had media, and left before these joins
-    adapters: dict[int, Adapter] = {}  # by place: those to bring to the device first
+    finished_slots: list[int] = []  # slots whose requests had media, and left before these joins
+    adapters: dict[int, LoRAAdapter] = {}  # by place: those to bring to the device first
     proposing: list[int] = []  # rows to draft for once they have sampled; their pages reach `depth` past their ends
     depth: int = 0
     padded: tuple[int, int, int, int] | None = None  # the largest extent of all lanes; this one may then have no rows
@@ -112,9 +112,9 @@ class StepResult(Struct, frozen=True):
 
     tokens: list[list[int]]  # the accepted drafts and one token more; empty where nothing was sampled
     drafts: dict[int, list[int]] = {}  # what now follows those tokens on the device, `Step.depth` of them
-    promising: dict[int, int] = {}  # how many of the drafts are worth verifying
-    scores: dict[int, list[Score]] = {}  # one for each token
-    prompt_scores: dict[int, list[Score]] = {}
+    num_valid_drafts: dict[int, int] = {}  # how many of the drafts are worth verifying
+    scores: dict[int, list[Logprob]] = {}  # one for each token
+    prompt_scores: dict[int, list[Logprob]] = {}
     failures: dict[int, Finish] = {}  # the row's request cannot go on after its tokens
 
 

@@ -1,10 +1,10 @@
 """The one loop that drives a scheduler and a runner."""
 
-from headrace.engine.encoder import Encoder
-from headrace.engine.exports import Exporter
-from headrace.engine.handoff import Handoff
-from headrace.engine.imports import Importer
+from headrace.engine.disaggregation.base import KVConnector
+from headrace.engine.disaggregation.decode import KVReceiver
+from headrace.engine.disaggregation.prefill import KVSender
 from headrace.engine.loop import EngineLoop
-from headrace.engine.meter import Meter
+from headrace.engine.mm_encoder import MultiModalEncoderThread
+from headrace.engine.stats import StatsLogger
 
-__all__ = ["Encoder", "EngineLoop", "Exporter", "Handoff", "Importer", "Meter"]
+__all__ = ["EngineLoop", "KVConnector", "KVReceiver", "KVSender", "MultiModalEncoderThread", "StatsLogger"]

@@ -1,6 +1,6 @@
 """Text in and text out: validating requests, tokenising, templates, detokenising and stop strings."""
 
-from headrace.frontend.frontend import Frontend
-from headrace.frontend.text import ModelText
+from headrace.frontend.async_engine import AsyncEngine
+from headrace.frontend.model_text import ModelText
 
-__all__ = ["Frontend", "ModelText"]
+__all__ = ["AsyncEngine", "ModelText"]

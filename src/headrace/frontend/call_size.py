@@ -1,17 +1,17 @@
 """Holds one call, with all of its prompts and samples, to the limits."""
 
-from headrace.contract.errors import RequestError
-from headrace.contract.flags import Flags
-from headrace.contract.messages import Ready
+from headrace.config.server_args import Flags
+from headrace.contract.messages import EngineInfo
+from headrace.errors import RequestError
 from headrace.frontend import limits
 from headrace.frontend.limits import Allowance
-from headrace.frontend.request import Job
+from headrace.frontend.request import ChildRequest
 
 FEWER = "Ask for fewer, or for fewer tokens"
 
 
 class CallSize:
-    def __init__(self, flags: Flags, engine: Ready) -> None:
+    def __init__(self, flags: Flags, engine: EngineInfo) -> None:
         self._engine = engine
         self._room = flags.dp_size * engine.max_running_requests + flags.max_queued_requests
         self.inputs = Allowance(limits.MAX_INPUT_VALUES, "tokens of prompts and characters of grammars, times n")
@@ -28,7 +28,7 @@ class CallSize:
             reason = "" if most == limits.MAX_SEQUENCES else ", with those that --max-queued-requests lets wait"
             raise RequestError(f"The prompts times n make {count} sequences, and one call may have {most}{reason}.")
 
-    def add(self, job: Job) -> None:
+    def add(self, job: ChildRequest) -> None:
         """Counts all the samples of the job's request."""
         request, submit, samples = job.request, job.submit, job.request.sampling.n
         prompt, sampling, constraint = len(job.prompt), submit.sampling, submit.constraint

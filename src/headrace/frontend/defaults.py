@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from headrace.contract.errors import RequestError, StartupError
-from headrace.contract.flags import Flags
-from headrace.frontend.fields import CONSTRAINTS, SamplingFields, parse
+from headrace.config.server_args import Flags
+from headrace.errors import RequestError, StartupError
+from headrace.frontend.model_text import ModelText
+from headrace.frontend.protocol.fields import CONSTRAINTS, SamplingFields, parse
 from headrace.frontend.request import GenerationRequest
 from headrace.frontend.stops import compile_stop_regex
-from headrace.frontend.text import ModelText
 
 # These change the shape of a reply, or make sense only beside another field of the request.
 NEVER_PREFERRED = frozenset({"n", "custom_params", *CONSTRAINTS})
@@ -38,7 +38,7 @@ def with_defaults(request: GenerationRequest, preferred: Mapping[str, Any]) -> G
             )
         fields.min_new_tokens = fields.max_new_tokens  # a preferred least gives way
     if request.chat:
-        fields = request.chat.with_stops(fields)
+        fields = request.chat.update_sampling(fields)
     return request if fields is request.sampling else replace(request, sampling=fields)
 
 

@@ -1,6 +1,6 @@
 """How much one call may ask for. docs/limits.md lists all of these, and a test holds it to them."""
 
-from headrace.contract.errors import RequestError
+from headrace.errors import RequestError
 
 # In any JSON that is read. An empty list takes three bytes to write, and 64 to hold.
 MAX_CONTAINERS = 1 << 18

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from headrace.contract.media import Medium
-from headrace.contract.messages import Submit
-from headrace.frontend.adapters import AdapterChoice
-from headrace.frontend.attachments import Attachment
-from headrace.frontend.chat import ChatOutput
-from headrace.frontend.fields import HiddenStates, SamplingFields
+from headrace.contract.messages import EngineRequest
+from headrace.contract.multimodal import MultiModalItem
+from headrace.frontend.chat.prompt import ChatOutput
+from headrace.frontend.lora_registry import LoRAChoice
+from headrace.frontend.multimodal.placeholders import Attachment
+from headrace.frontend.protocol.fields import HiddenStates, SamplingFields
 from headrace.frontend.schemas import ReplyCheck
 from headrace.frontend.stops import StopPattern
 
@@ -21,7 +21,7 @@ class Logprobs(NamedTuple):
     start: int = -1  # the first prompt position to list; -1 is none
 
 
-class Meeting(NamedTuple):
+class BootstrapInfo(NamedTuple):
     host: str
     port: int
     room: int
@@ -47,23 +47,23 @@ class GenerationRequest:
     experts_from: int | None = None  # the first position whose routed experts are wanted
     chat: ChatOutput | None = None
     attachments: Sequence[Attachment] = ()  # for the prompt's markers
-    media: tuple[Medium, ...] = ()  # or, if the prompt is spelled out already, those
-    adapter: AdapterChoice = field(default_factory=AdapterChoice)
+    media: tuple[MultiModalItem, ...] = ()  # or, if the prompt is spelled out already, those
+    adapter: LoRAChoice = field(default_factory=LoRAChoice)
     dp_rank: int | None = None
-    meeting: Meeting | None = None  # of a prefill server and a decode server
+    meeting: BootstrapInfo | None = None  # of a prefill server and a decode server
 
     @property
     def cache_salt(self) -> str:
         return ascii(self.cache_partition) if any(self.cache_partition) else ""
 
 
-class Job(NamedTuple):
+class ChildRequest(NamedTuple):
     """One sample of a request, checked and ready for the engine."""
 
     rid: str
     request: GenerationRequest
     prompt: list[int]  # as the model gets it
-    submit: Submit
+    submit: EngineRequest
     stop_patterns: list[StopPattern]
     check: ReplyCheck | None = None  # of the finished answer
 

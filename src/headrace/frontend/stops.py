@@ -8,9 +8,9 @@ from typing import NamedTuple
 import regex
 from regex import Match, Pattern
 
-from headrace.contract.errors import RequestError
-from headrace.frontend.detokenizer import start_of_partial_match
-from headrace.frontend.probes import with_probes
+from headrace.errors import RequestError
+from headrace.frontend.stop_regex import with_probes
+from headrace.frontend.tokenizer.detokenizer import start_of_partial_match
 
 MOST_REPEATS = 10_000  # counted repeats are unrolled when a pattern is compiled
 MOST_PROBING = 6000  # characters that probes may add to a pattern, which is enough for about 200 anchors

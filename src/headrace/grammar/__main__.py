@@ -6,8 +6,8 @@ from functools import partial
 import msgspec
 from llguidance import LLTokenizer
 
-from headrace.contract.helpers import serve
 from headrace.contract.sampling import Constraint
+from headrace.contract.sandbox import serve
 from headrace.grammar.source import GrammarError, Vocabulary, compile_grammar, translate
 
 MEMORY_BYTES = 2 << 30

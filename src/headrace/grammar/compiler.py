@@ -7,11 +7,11 @@ from functools import cached_property
 
 from llguidance import LLMatcher, LLTokenizer
 
-from headrace.contract.helpers import Helpers
 from headrace.contract.sampling import Constraint
+from headrace.contract.sandbox import SandboxPool
 from headrace.grammar.matcher import Matcher
+from headrace.grammar.sandbox import try_grammar
 from headrace.grammar.source import GrammarError, Vocabulary, compile_grammar
-from headrace.grammar.trial import try_grammar
 
 THREADS = 4
 CACHED_GRAMMARS = 64
@@ -25,7 +25,7 @@ class GrammarCompiler:
         self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="headrace-grammar")
         self._compiled: OrderedDict[Constraint, Future[LLMatcher]] = OrderedDict()  # least recently used first
         self._lock = threading.Lock()
-        self._helpers = Helpers("headrace.grammar", vocabulary)
+        self._helpers = SandboxPool("headrace.grammar", vocabulary)
 
     def start(self, constraint: Constraint) -> Future[LLMatcher]:
         """Requests with one grammar share one compile, and a verdict that it cannot be compiled too."""

@@ -39,7 +39,7 @@ class MaskBuilder:
 
         Masks after a draft that the grammar forbids are arbitrary: that draft cannot be accepted.
         """
-        plain, drafted, with_stops = [], [], []
+        plain, drafted, update_sampling = [], [], []
         first = 0
         for matcher, drafts in rows:
             if drafts:
@@ -47,7 +47,7 @@ class MaskBuilder:
             else:
                 plain.append((matcher.inner, first))
             if matcher.other_stop_ids:
-                with_stops.append((matcher, slice(first, first + 1 + len(drafts))))
+                update_sampling.append((matcher, slice(first, first + 1 + len(drafts))))
             first += 1 + len(drafts)
 
         bits = self._space[:first]
@@ -55,7 +55,7 @@ class MaskBuilder:
             fill_next_token_bitmask_par(self._threads, plain, bits)
         if drafted:
             fill_next_token_bitmask_par_with_draft_tokens(self._threads, drafted, bits)
-        for matcher, span in with_stops:  # where the output may end, any of the request's stop ids may end it
+        for matcher, span in update_sampling:  # where the output may end, any of the request's stop ids may end it
             may_end = bits[span, matcher.eos_id // 32] >> matcher.eos_id % 32 & 1
             for token in matcher.other_stop_ids:
                 bits[span, token // 32] |= may_end << token % 32

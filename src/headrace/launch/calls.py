@@ -9,14 +9,14 @@ import numpy as np
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from headrace.contract.errors import RequestError
-from headrace.frontend import Frontend
-from headrace.frontend.completion import Completion
-from headrace.frontend.fields import Fields, parse
-from headrace.frontend.native import GenerateBody
-from headrace.frontend.pooling import EncodeBody, is_batch, native_replies
-from headrace.frontend.replies import NativeReplies
-from headrace.frontend.request import Job
+from headrace.errors import RequestError
+from headrace.frontend import AsyncEngine
+from headrace.frontend.output_processor import RequestState
+from headrace.frontend.pooling.embed import EncodeRequest, is_batch, native_replies
+from headrace.frontend.protocol.fields import Fields, parse
+from headrace.frontend.protocol.generate import GenerateRequest
+from headrace.frontend.protocol.generate_output import GenerateOutputBuilder
+from headrace.frontend.request import ChildRequest
 
 PROGRESS_AFTER_SECONDS = 2.0
 # Keywords of SGLang's `Engine` that change no result: they route or trace a call, or qualify a refused one.
@@ -51,14 +51,14 @@ def parse_call(kind: type[Body], named: dict[str, Any], others: dict[str, Any]) 
 
 class GenerateCall:
     def __init__(
-        self, frontend: Frontend, prompt: Any, sampling_params: Any, input_ids: Any, fields: dict[str, Any]
+        self, frontend: AsyncEngine, prompt: Any, sampling_params: Any, input_ids: Any, fields: dict[str, Any]
     ) -> None:
         named = {"text": prompt, "sampling_params": sampling_params, "input_ids": _plain(input_ids)}
-        body = parse_call(GenerateBody, named, fields)
+        body = parse_call(GenerateRequest, named, fields)
         self.streams = body.stream
         self._frontend = frontend
-        self._replies = NativeReplies(body, frontend.flags, frontend.text)
-        self._jobs: list[Job] = frontend.validator.jobs(body.requests(), bounded=False)
+        self._replies = GenerateOutputBuilder(body, frontend.flags, frontend.text)
+        self._jobs: list[ChildRequest] = frontend.input_processor.jobs(body.requests(), bounded=False)
 
     async def stream(self) -> AsyncGenerator[list[Reply], None]:
         """Yields once, and nothing, as soon as the requests are submitted. If it is dropped, its loop closes it."""
@@ -85,10 +85,10 @@ class GenerateCall:
 
 
 class EncodeCall:
-    def __init__(self, frontend: Frontend, prompt: Any, images: Any, input_ids: Any, fields: dict[str, Any]) -> None:
+    def __init__(self, frontend: AsyncEngine, prompt: Any, images: Any, input_ids: Any, fields: dict[str, Any]) -> None:
         named = {"text": prompt, "image_data": images, "input_ids": _plain(input_ids)}
         self._frontend = frontend
-        self._body = parse_call(EncodeBody, named, fields)
+        self._body = parse_call(EncodeRequest, named, fields)
         self._jobs = self._body.own_jobs(frontend, bounded=False)
 
     async def run(self, as_array: bool) -> Any:
@@ -97,7 +97,7 @@ class EncodeCall:
         if as_array:
             results = np.require(body.vectors(frontend, await frontend.complete(self._jobs)), requirements="W")
         else:  # making Python's floats takes as long as a GPU does to compute them, so that is done meanwhile
-            values: dict[Completion, list[float]] = {}
+            values: dict[RequestState, list[float]] = {}
             with frontend.generate(self._jobs) as generation:
                 async for finished in generation.updates():
                     values.update(zip(finished, body.vectors(frontend, finished).tolist(), strict=True))

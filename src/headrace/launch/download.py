@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from headrace.contract.checkpoint import (
+from headrace.config.hf_config import (
     GROK_VOCABULARY,
     OLDER_VOCABULARIES,
     PICKLED,
@@ -16,11 +16,11 @@ from headrace.contract.checkpoint import (
     refuse_adapter,
     weights_file,
 )
-from headrace.contract.composite import ADAPTER_CONFIG, ADAPTER_FOLDERS, ADAPTER_WEIGHTS, PICKLED_ADAPTER
-from headrace.contract.errors import StartupError
-from headrace.contract.flags import Flags
-from headrace.contract.pooling import CLIP_FOLDER, read_pooling
-from headrace.contract.quoting import first_line
+from headrace.config.multimodal import ADAPTER_CONFIG, ADAPTER_FOLDERS, ADAPTER_WEIGHTS, PICKLED_ADAPTER
+from headrace.config.pooling import CLIP_FOLDER, read_pooling
+from headrace.config.server_args import Flags
+from headrace.errors import StartupError
+from headrace.quoting import first_line
 
 MODEL_FILES = [
     "config.json",

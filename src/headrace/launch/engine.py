@@ -11,15 +11,16 @@ from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
 from pydantic import Field
 
-from headrace.contract.errors import EngineError, RequestError
-from headrace.frontend import Frontend, profiles, rollouts
-from headrace.frontend.adapters import AdapterResult, LoadBody, UnloadBody
-from headrace.frontend.fields import Many, parse
-from headrace.frontend.pooling import PairsBody, native_replies
-from headrace.frontend.scoring import ScoreBody, ScoreResult
+from headrace.errors import EngineError, RequestError
+from headrace.frontend import AsyncEngine
+from headrace.frontend.lora_registry import LoadLoRARequest, LoRAResult, UnloadLoRARequest
+from headrace.frontend.pooling.embed import PairsRequest, native_replies
+from headrace.frontend.pooling.score import ScoreRequest, ScoreResult
+from headrace.frontend.protocol import profile, weight_sync
+from headrace.frontend.protocol.fields import Many, parse
+from headrace.launch.args.resolve import resolve_flags
 from headrace.launch.calls import EncodeCall, GenerateCall, Reply, parse_call
-from headrace.launch.flags import resolve_flags
-from headrace.launch.threads import EngineThreads
+from headrace.launch.inproc_client import EngineThreads
 
 # A program may hand over any number of prompts, and its terminal is its own.
 LIBRARY_DEFAULTS = {"max_queued_requests": sys.maxsize, "decode_log_interval": 0}
@@ -34,7 +35,7 @@ class FlushResult(NamedTuple):
 class TokenizerManager:
     """The two attributes of SGLang's that evaluation harnesses read."""
 
-    def __init__(self, frontend: Frontend) -> None:
+    def __init__(self, frontend: AsyncEngine) -> None:
         self.context_len = frontend.engine.context_length
         self._folder = frontend.text.start.tokenizer_folder if frontend.text.has_tokenizer else None
 
@@ -102,7 +103,7 @@ class Engine:
         """For each item, the probability of each label as the token after query and item. It is /v1/score."""
         named = {"query": query, "items": items, "label_token_ids": label_token_ids, "temperature": temperature}
         named |= {"apply_softmax": apply_softmax, "item_first": item_first, "lora_path": lora_path}
-        body = parse_call(ScoreBody, named, fields)
+        body = parse_call(ScoreRequest, named, fields)
         return body.result(self._frontend, self._wait(self._frontend.complete(body.own_jobs(self._frontend))))
 
     def encode(
@@ -140,16 +141,14 @@ class Engine:
         """Empties the prefix cache, unless requests are running."""
         return FlushResult(self._wait(self._frontend.flush_cache()))
 
-    def load_lora_adapter(
-        self, lora_name: str, lora_path: str | os.PathLike[str], pinned: bool = False
-    ) -> AdapterResult:
+    def load_lora_adapter(self, lora_name: str, lora_path: str | os.PathLike[str], pinned: bool = False) -> LoRAResult:
         """From a folder that PEFT saved, or an id on the Hub. A refusal is in the result, and is not raised."""
-        body = parse(LoadBody, {"lora_name": lora_name, "lora_path": os.fspath(lora_path), "pinned": pinned})
+        body = parse(LoadLoRARequest, {"lora_name": lora_name, "lora_path": os.fspath(lora_path), "pinned": pinned})
         return self._wait(self._frontend.adapters.change(body))
 
-    def unload_lora_adapter(self, lora_name: str) -> AdapterResult:
+    def unload_lora_adapter(self, lora_name: str) -> LoRAResult:
         """Requests that are under way keep it to their end."""
-        return self._wait(self._frontend.adapters.change(parse(UnloadBody, {"lora_name": lora_name})))
+        return self._wait(self._frontend.adapters.change(parse(UnloadLoRARequest, {"lora_name": lora_name})))
 
     def update_weights_from_disk(
         self, model_path: Any, load_format: str | None = None, **fields: Any
@@ -157,7 +156,7 @@ class Engine:
         """Whether it succeeded, a message, and how many requests were paused. Running ones finish first."""
         named = {"model_path": os.fspath(model_path), "load_format": load_format}
         try:
-            reply = self._instruct(rollouts.UpdateFromDisk, named, fields)
+            reply = self._instruct(weight_sync.UpdateFromDisk, named, fields)
         except RequestError as error:
             return False, str(error), 0
         return True, reply["message"], reply["num_paused_requests"]
@@ -169,60 +168,60 @@ class Engine:
         """Copies any of the model's tensors, named as in its checkpoint or as transformers has them in memory."""
         pairs = list(named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors)
         named = {"named_tensors": pairs, "load_format": load_format, "flush_cache": flush_cache}
-        return self._attempt(rollouts.UpdateFromTensors, named, fields)
+        return self._attempt(weight_sync.UpdateFromTensors, named, fields)
 
     def update_weights_from_distributed(
-        self, names: Any, dtypes: Any, shapes: Any, group_name: str = rollouts.GROUP, **fields: Any
+        self, names: Any, dtypes: Any, shapes: Any, group_name: str = weight_sync.GROUP, **fields: Any
     ) -> tuple[bool, str]:
         """Receives one broadcast from the group's rank 0 for each name, in order."""
         named = {"names": list(names), "dtypes": list(map(str, dtypes)), "shapes": list(map(list, shapes))}
-        return self._attempt(rollouts.UpdateFromGroup, named | {"group_name": group_name}, fields)
+        return self._attempt(weight_sync.UpdateFromGroup, named | {"group_name": group_name}, fields)
 
     def init_weights_update_group(
         self, master_address: str, master_port: int, rank_offset: int, world_size: int,
-        group_name: str = rollouts.GROUP, backend: str = "nccl",
+        group_name: str = weight_sync.GROUP, backend: str = "nccl",
     ) -> tuple[bool, str]:  # fmt: skip
         """Returns once all ranks have joined. The engine's is `rank_offset`."""
         place = {"master_address": master_address, "master_port": master_port, "rank_offset": rank_offset}
         group = {"world_size": world_size, "group_name": group_name, "backend": backend}
-        return self._attempt(rollouts.InitGroup, place | group)
+        return self._attempt(weight_sync.InitGroup, place | group)
 
-    def destroy_weights_update_group(self, group_name: str = rollouts.GROUP) -> tuple[bool, str]:
-        return self._attempt(rollouts.DestroyGroup, {"group_name": group_name})
+    def destroy_weights_update_group(self, group_name: str = weight_sync.GROUP) -> tuple[bool, str]:
+        return self._attempt(weight_sync.DestroyGroup, {"group_name": group_name})
 
     def begin_weight_update(self) -> tuple[bool, str]:
         """Running requests finish, and new ones wait for `end_weight_update`, so none sees half of the new weights."""
-        return self._attempt(rollouts.BeginUpdate, {})
+        return self._attempt(weight_sync.BeginUpdate, {})
 
     def end_weight_update(self) -> tuple[bool, str]:
-        return self._attempt(rollouts.EndUpdate, {})
+        return self._attempt(weight_sync.EndUpdate, {})
 
     def update_weight_version(self, new_version: str, abort_all_requests: bool = True) -> tuple[bool, str]:
         named = {"new_version": new_version, "abort_all_requests": abort_all_requests}
-        return self._attempt(rollouts.UpdateVersion, named)
+        return self._attempt(weight_sync.UpdateVersion, named)
 
     def pause_generation(self, mode: str = "abort") -> None:
         """Requests end with what they have (abort), give up their pages (retract) or keep them (in_place)."""
-        self._instruct(rollouts.PauseGeneration, {"mode": mode})
+        self._instruct(weight_sync.PauseGeneration, {"mode": mode})
 
     def continue_generation(self) -> None:
-        self._instruct(rollouts.ContinueGeneration, {})
+        self._instruct(weight_sync.ContinueGeneration, {})
 
     def release_memory_occupation(self, tags: Iterable[str] | None = None) -> None:
         """Of kv_cache, weights and cuda_graph; by default all. Weights are lost without `enable_weights_cpu_backup`."""
-        self._instruct(rollouts.ReleaseMemory, {"tags": tags})
+        self._instruct(weight_sync.ReleaseMemory, {"tags": tags})
 
     def resume_memory_occupation(self, tags: Iterable[str] | None = None) -> None:
-        self._instruct(rollouts.ResumeMemory, {"tags": tags})
+        self._instruct(weight_sync.ResumeMemory, {"tags": tags})
 
     def start_profile(self, **fields: Any) -> None:
         """Takes the fields of /start_profile."""
         if self._frontend.flags.dp_size > 1:
             raise RequestError("A process has one profiler, so replicas can be profiled only under `headrace serve`.")
-        self._instruct(profiles.StartProfile, {}, fields)
+        self._instruct(profile.StartProfile, {}, fields)
 
     def stop_profile(self) -> None:
-        self._instruct(profiles.StopProfile, {})
+        self._instruct(profile.StopProfile, {})
 
     def get_model_info(self) -> Reply:
         return self._frontend.model_info()
@@ -240,10 +239,12 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _instruct(self, kind: type[rollouts.Instruction], named: Reply, others: Reply | None = None) -> Reply:
-        return self._wait(parse_call(kind, named, others or {}).carry_out(self._frontend))
+    def _instruct(self, kind: type[weight_sync.AdminRequest], named: Reply, others: Reply | None = None) -> Reply:
+        return self._wait(parse_call(kind, named, others or {}).execute(self._frontend))
 
-    def _attempt(self, kind: type[rollouts.Instruction], named: Reply, others: Reply | None = None) -> tuple[bool, str]:
+    def _attempt(
+        self, kind: type[weight_sync.AdminRequest], named: Reply, others: Reply | None = None
+    ) -> tuple[bool, str]:
         """SGLang's callers expect a refusal as a result."""
         try:
             return True, self._instruct(kind, named, others)["message"]
@@ -285,5 +286,5 @@ async def _next_batch(batches: AsyncIterator[list[Reply]]) -> list[Reply] | None
     return await anext(batches, None)
 
 
-class _Pairs(PairsBody):
+class _Pairs(PairsRequest):
     prompt: Annotated[Many[tuple[str, str]], Field(min_length=1)]

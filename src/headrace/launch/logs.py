@@ -4,7 +4,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from headrace.contract.flags import LogFormat
+from headrace.config.server_args import LogFormat
 
 
 class TextFormatter(logging.Formatter):

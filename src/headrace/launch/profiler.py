@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from headrace.contract.errors import RequestError
-from headrace.contract.orders import StartProfile, StopProfile
-from headrace.engine.errands import Handler
+from headrace.contract.control import StartProfile, StopProfile
+from headrace.engine.control import Handler
+from headrace.errors import RequestError
 
 logger = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import uvloop
 
-from headrace.contract.errors import EngineError, StartupError
-from headrace.contract.flags import Flags
-from headrace.frontend import Frontend
-from headrace.launch.process import EngineProcess
+from headrace.config.server_args import Flags
+from headrace.errors import EngineError, StartupError
+from headrace.frontend import AsyncEngine
+from headrace.launch.model_text import open_text
+from headrace.launch.process_client import EngineProcess
 from headrace.launch.replicas import connect
-from headrace.launch.text import open_text
 from headrace.launch.tls import Tls
 from headrace.server import create_app
 from headrace.server.http import Server
@@ -54,7 +54,7 @@ def url_of(listener: socket.socket, tls: Tls = PLAIN) -> str:
 class HttpServer(Server):
     """At a shutdown, requests that are paused fail at once, and those that outlast it are told why."""
 
-    def __init__(self, frontend: Frontend, tls: Tls = PLAIN) -> None:
+    def __init__(self, frontend: AsyncEngine, tls: Tls = PLAIN) -> None:
         super().__init__(create_app(frontend), frontend.flags.watchdog_timeout, tls._asdict())
         self._frontend = frontend
 
@@ -67,22 +67,22 @@ class HttpServer(Server):
 
 
 async def _run(
-    frontend: Frontend, engines: Sequence[Coroutine[Any, Any, None]], listener: socket.socket, tls: Tls
+    frontend: AsyncEngine, engines: Sequence[Coroutine[Any, Any, None]], listener: socket.socket, tls: Tls
 ) -> None:
     server = HttpServer(frontend, tls)
-    readers = list(map(asyncio.create_task, engines))
+    kv_layers = list(map(asyncio.create_task, engines))
     watching = asyncio.create_task(_supervise(frontend, url_of(listener, tls)))
     watching.add_done_callback(lambda _: setattr(server, "should_exit", True))
     try:
         await server.serve([listener])
     finally:
-        for reader in readers:
+        for reader in kv_layers:
             reader.cancel()
     if watching.done():
         watching.result()
 
 
-async def _supervise(frontend: Frontend, url: str) -> None:
+async def _supervise(frontend: AsyncEngine, url: str) -> None:
     await frontend.started()
     gc.freeze()
     logger.info("Serving %s at %s", frontend.model_name, url)

@@ -1,47 +1,39 @@
 """The blocks that models are composed of. A block declares its weights and its cache, and calls ops."""
 
-from headrace.layers.adapters import Selection
-from headrace.layers.attention import (
+from headrace.layers.attention.attention import (
     Attention,
     CachedAttention,
-    CacheReader,
     GatedAttention,
     HeadAdjustment,
     HeadLayerNorms,
+    KVCacheLayer,
     clipping,
 )
-from headrace.layers.blocks import (
-    MLP,
-    BiasedLayerNorm,
-    Embedding,
-    GatedMLP,
-    LayerNorm,
-    Linear,
-    OffsetRMSNorm,
-    RMSNorm,
-    Vocabulary,
-)
-from headrace.layers.compressed import CompressedAttention, Compressor, HeadShape, HistoryIndexer
-from headrace.layers.division import Divisible
-from headrace.layers.experts import FeedForward, Mixture, Router, SharedExperts
-from headrace.layers.indexer import Indexer
-from headrace.layers.latent import LatentAttention, LatentShape
-from headrace.layers.recurrent import DeltaShape, GatedDeltaNet
+from headrace.layers.attention.compressed import CompressedAttention, CompressedIndexer, Compressor, HeadShape
+from headrace.layers.attention.gated_deltanet import DeltaShape, GatedDeltaNet
+from headrace.layers.attention.indexer import Indexer
+from headrace.layers.attention.mla import MLAAttention, MLAShape
+from headrace.layers.embedding import Embedding, LMHead
+from headrace.layers.hyper_connections import Collapse, HyperConnection, StreamShape
+from headrace.layers.linear import Linear
+from headrace.layers.lora import LoRASelection
+from headrace.layers.mlp import MLP, GatedMLP
+from headrace.layers.moe import FeedForward, MoE, Router, SharedExperts
+from headrace.layers.norm import BiasedLayerNorm, LayerNorm, OffsetRMSNorm, RMSNorm
 from headrace.layers.rotary import Rope, Rotary
-from headrace.layers.streams import Collapse, HyperConnection, StreamShape
+from headrace.layers.sharding import Shardable
 from headrace.layers.weights import MatrixWeight, Scope, Weight
 
 __all__ = [
     "MLP",
     "Attention",
     "BiasedLayerNorm",
-    "CacheReader",
     "CachedAttention",
     "Collapse",
     "CompressedAttention",
+    "CompressedIndexer",
     "Compressor",
     "DeltaShape",
-    "Divisible",
     "Embedding",
     "FeedForward",
     "GatedAttention",
@@ -50,25 +42,26 @@ __all__ = [
     "HeadAdjustment",
     "HeadLayerNorms",
     "HeadShape",
-    "HistoryIndexer",
     "HyperConnection",
     "Indexer",
-    "LatentAttention",
-    "LatentShape",
+    "KVCacheLayer",
+    "LMHead",
     "LayerNorm",
     "Linear",
+    "LoRASelection",
+    "MLAAttention",
+    "MLAShape",
     "MatrixWeight",
-    "Mixture",
+    "MoE",
     "OffsetRMSNorm",
     "RMSNorm",
     "Rope",
     "Rotary",
     "Router",
     "Scope",
-    "Selection",
+    "Shardable",
     "SharedExperts",
     "StreamShape",
-    "Vocabulary",
     "Weight",
     "clipping",
 ]

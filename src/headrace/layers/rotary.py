@@ -7,7 +7,7 @@ import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
-from headrace.ops import Rotation
+from headrace.ops import RopeCache
 
 Positive = Annotated[float, Meta(gt=0)]
 
@@ -122,12 +122,12 @@ class Rotary(NamedTuple):
 
     @property
     def by_token(self) -> bool:
-        """A position alone does not give its angles, so it takes `Batch.angles`."""
+        """A position alone does not give its angles, so it takes `CopyBatch.angles`."""
         return self.depends_on_length or bool(self.rope.mrope_section)
 
-    def rotation(self, length: int, device: torch.device) -> Rotation:
+    def rotation(self, length: int, device: torch.device) -> RopeCache:
         """Each position is turned as the last of its sequence."""
         if not self.size:
-            return Rotation(torch.empty(length, 0, device=device), self.interleaved)
+            return RopeCache(torch.empty(length, 0, device=device), self.interleaved)
         frequencies = self.rope.frequencies(self.size, torch.arange(1, length + 1)).to(device)
-        return Rotation(self.rope.angles(torch.arange(length, device=device), frequencies), self.interleaved)
+        return RopeCache(self.rope.angles(torch.arange(length, device=device), frequencies), self.interleaved)

@@ -14,12 +14,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from headrace.contract.errors import StartupError
-from headrace.layers.adapters import Factors, Selection
-from headrace.layers.division import Cut
-from headrace.layers.storage import Packing, Storage
-from headrace.ops import Encoding, Matrix, Ops, Quantized, quantize
-from headrace.parallel import ALONE, Mesh
+from headrace.distributed import ALONE, Mesh
+from headrace.errors import StartupError
+from headrace.layers.lora import LoRABuffers, LoRASelection
+from headrace.layers.quant_config import PackedWeight, QuantConfig
+from headrace.layers.sharding import ShardSlice
+from headrace.ops import Matrix, Ops, Quantized, QuantScheme, quantize
 
 DUMMY_DEVIATION = 0.02
 
@@ -32,7 +32,7 @@ class Weight(ABC):
     def __init__(self, ops: Ops, parts: dict[str, int], columns: tuple[int, ...]) -> None:
         self.ops = ops
         self.shapes = {name: (rows, *columns) for name, rows in parts.items()}
-        self.packings: dict[str, Packing] = {}  # for the parts that are not stored as they are named
+        self.packed_weights: dict[str, PackedWeight] = {}  # for the parts that are not stored as they are named
         self.fillings = 0  # by checkpoints: the first, and then each update
         self._columns: range | None = None
         self._hold({name: [range(rows)] for name, rows in parts.items()})
@@ -49,15 +49,15 @@ class Weight(ABC):
                 )
         self._hold(held)
 
-    def cut(self, name: str) -> Cut:
+    def cut(self, name: str) -> ShardSlice:
         """What this rank has of a part."""
-        return Cut(self.held[name], self._columns)
+        return ShardSlice(self.held[name], self._columns)
 
     def shares(self, name: str) -> bool:
         """Other ranks have the rest of that part."""
         return self.cut(name) != ([range(self.shapes[name][0])], None)
 
-    def wanted(self, name: str) -> Cut:
+    def wanted(self, name: str) -> ShardSlice:
         """What `write` must be given of it."""
         return self.cut(name)
 
@@ -97,18 +97,18 @@ class MatrixWeight(Weight):
         self.is_stack = stacked > 1  # though a rank may keep only one of its matrices
         self.used = used or stacked
         self.order: Tensor | None = None  # in which its columns take the inputs, if not their own
-        found = {name: scope.storage.find(name, rows, inputs) for name, rows in parts.items()}
-        self.packings = {name: packing for name, packing in found.items() if packing}
-        encodings = {each.encoding if each else scope.storage.load_time_encoding(inputs) for each in found.values()}
+        found = {name: scope.quant_config.find(name, rows, inputs) for name, rows in parts.items()}
+        self.packed_weights = {name: packed_weight for name, packed_weight in found.items() if packed_weight}
+        schemes = {each.scheme if each else scope.quant_config.load_time_scheme(inputs) for each in found.values()}
         # One product has one encoding and one order of inputs, so parts that differ are all kept plain.
-        alike = len(encodings) == 1 and not (stacked > 1 and any(each.reorders for each in self.packings.values()))
-        self.encoding: Encoding | None = encodings.pop() if alike and scope.encodes else None
+        alike = len(schemes) == 1 and not (stacked > 1 and any(each.reorders for each in self.packed_weights.values()))
+        self.scheme: QuantScheme | None = schemes.pop() if alike and scope.encodes else None
         self.dtype = scope.dtype_of(parts, self.ops.weight_dtype)
-        self.expanded = bool(self.packings) and scope.encodes and not alike
-        self._whole_encoding = self.encoding  # of rows as they are stored
+        self.expanded = bool(self.packed_weights) and scope.encodes and not alike
+        self._whole_scheme = self.scheme  # of rows as they are stored
         self._written = False
         self.adaptable = False  # the block that multiplies by it would apply `factors`
-        self.factors: Factors | None = None
+        self.factors: LoRABuffers | None = None
 
     def keep_stack(self, runs: Iterable[range], stacked: int) -> None:
         self.keep_rows(runs)
@@ -118,16 +118,16 @@ class MatrixWeight(Weight):
         """A group that the cut runs through becomes several, with one scale. If that cannot be, it is kept plain."""
         if len(run) == self.inputs:
             return
-        if encoding := self.encoding:
-            group = len(run) if encoding.group >= self.inputs else math.gcd(encoding.group, len(run))
-            splits_bytes = encoding.code.bits == 4 and group % 2 and group < len(run)
-            self.expanded = bool(splits_bytes) or any(each.reorders for each in self.packings.values())
-            self.encoding = None if self.expanded else encoding._replace(group=group)
+        if scheme := self.scheme:
+            group = len(run) if scheme.group >= self.inputs else math.gcd(scheme.group, len(run))
+            splits_bytes = scheme.code.bits == 4 and group % 2 and group < len(run)
+            self.expanded = bool(splits_bytes) or any(each.reorders for each in self.packed_weights.values())
+            self.scheme = None if self.expanded else scheme._replace(group=group)
         self._columns, self.inputs = run, len(run)
 
-    def wanted(self, name: str) -> Cut:
+    def wanted(self, name: str) -> ShardSlice:
         """Whole rows are quantised, so that their codes do not depend on the layout."""
-        return Cut(self.held[name]) if self._whole_encoding else self.cut(name)
+        return ShardSlice(self.held[name]) if self._whole_scheme else self.cut(name)
 
     @property
     def outputs(self) -> int:
@@ -135,7 +135,7 @@ class MatrixWeight(Weight):
 
     @cached_property
     def value(self) -> Matrix:
-        return self.ops.new_matrix(self.outputs, self.inputs, self.stacked, self.encoding, self.dtype)
+        return self.ops.new_matrix(self.outputs, self.inputs, self.stacked, self.scheme, self.dtype)
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
@@ -144,23 +144,23 @@ class MatrixWeight(Weight):
 
     @property
     def nbytes(self) -> int:
-        if self.encoding:
-            return self.rows * self.encoding.row_bytes(self.inputs, self.dtype)
+        if self.scheme:
+            return self.rows * self.scheme.row_bytes(self.inputs, self.dtype)
         return self.rows * self.inputs * self.dtype.itemsize
 
     def write(self, name: str, first: int, rows: Tensor) -> None:
         first += self._first_rows[name]
         for piece in rows.tensor_split(list(range(self.outputs - first % self.outputs, len(rows), self.outputs))):
-            encoding = self._whole_encoding
-            own = self._narrow(quantize(piece.to(self.ops.device), encoding)) if encoding else piece.contiguous()
+            scheme = self._whole_scheme
+            own = self._narrow(quantize(piece.to(self.ops.device), scheme)) if scheme else piece.contiguous()
             self.ops.write_matrix(self.value, first, own)
             first += len(piece)
 
     def write_packed(self, name: str, rows: Quantized) -> None:
-        if self._whole_encoding is None:
+        if self._whole_scheme is None:
             super().write_packed(name, rows)
             return
-        if self.encoding:
+        if self.scheme:
             if not self._written and not self.is_stack:
                 self.order = rows.order
             self._written = True
@@ -174,8 +174,8 @@ class MatrixWeight(Weight):
         if (run := self._columns) is None:
             return rows
         return (
-            rows.columns(run, self.encoding.group)
-            if self.encoding
+            rows.columns(run, self.scheme.group)
+            if self.scheme
             else rows.dequantize()[:, run.start : run.stop].contiguous()
         )
 
@@ -244,12 +244,12 @@ class Scope:
     """A prefix of tensor names. `scope / "mlp"` is a longer one, and all of them declare into the same list."""
 
     ops: Ops
-    storage: Storage = field(default_factory=Storage)
+    quant_config: QuantConfig = field(default_factory=QuantConfig)
     prefix: str = ""
     encodes: bool = True
     declared: list[Weight] = field(default_factory=list)
     adapts: bool = True
-    selection: Selection = field(default_factory=Selection)
+    selection: LoRASelection = field(default_factory=LoRASelection)
     mesh: Mesh = ALONE  # that the model will be divided over
     keeps_float32: bool = False
 
@@ -285,7 +285,7 @@ class Scope:
         return weight
 
     def dtype_of(self, names: Iterable[str], usual: torch.dtype) -> torch.dtype:
-        return torch.float32 if self.keeps_float32 and not self.storage.float32.isdisjoint(names) else usual
+        return torch.float32 if self.keeps_float32 and not self.quant_config.float32.isdisjoint(names) else usual
 
     def named(self, parts: dict[str, int]) -> dict[str, int]:
         return {self.prefix + name: rows for name, rows in parts.items()}

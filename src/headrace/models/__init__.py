@@ -3,11 +3,11 @@
 import importlib
 import pkgutil
 
-from headrace.models.checkpoint import Checkpoint
-from headrace.models.formats import quantization_settings
-from headrace.models.heads import PoolingModel
-from headrace.models.loader import fill_randomly, load_weights
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.load import fill_randomly, load_weights
 from headrace.models.model import Generative, LanguageModel, Model, Runnable
+from headrace.models.pooler import PoolingModel
+from headrace.models.quantization import quantization_settings
 from headrace.models.registry import declare_model, declare_pooling_model, find_family
 
 for _module in pkgutil.iter_modules([f"{__path__[0]}/families"], f"{__name__}.families."):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import msgspec
 from msgspec import Meta, Struct, structs
 
-from headrace.contract.errors import StartupError
+from headrace.errors import StartupError
 from headrace.layers import Rope, Rotary
 from headrace.ops import Activation
 
@@ -69,7 +69,7 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
             raise ValueError(f"layer_types has {len(self.layer_types)} entries for {self.num_hidden_layers} layers")
 
     @property
-    def both_ways(self) -> bool:
+    def bidirectional(self) -> bool:
         """gte-Qwen2 says so only by naming its own code."""
         if self.is_causal is None:
             return (self.auto_map or {}).get("AutoModel") == "modeling_qwen.Qwen2Model"
@@ -158,7 +158,7 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
         return {name: value for name, value in settings.items() if value is not None}
 
 
-class MixtureConfig(DecoderConfig, frozen=True, kw_only=True):
+class MoEConfig(DecoderConfig, frozen=True, kw_only=True):
     SYNONYMS: ClassVar[dict[str, str]] = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts"}
 
     hidden_act: Literal["silu", "swish"] = "silu"

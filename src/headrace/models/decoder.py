@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from headrace.layers import Embedding
-from headrace.models.forms import Layer
+from headrace.models.decoder_layers import Layer
 from headrace.ops import Batch
 
 
@@ -59,8 +59,8 @@ class Decoder:
             if tap is None:
                 return self.final_norm(last(residual, batch, keep))
             residual = last(residual, batch, unchanged)
-        if last.mixture and outputs is not None:  # its routes are read as those of the outputs alone
-            last.mixture.chosen[: len(outputs)].copy_(last.mixture.chosen[outputs])
+        if last.moe and outputs is not None:  # its routes are read as those of the outputs alone
+            last.moe.chosen[: len(outputs)].copy_(last.moe.chosen[outputs])
         return self.final_norm(keep(residual)) if tap is None else keep(tap.copy_(self.final_norm(residual)))
 
     def _keep(self, batch: Batch, outputs: Tensor, x: Tensor) -> Tensor:
@@ -70,14 +70,14 @@ class Decoder:
     @property
     def top_k(self) -> int:
         """The experts that a token is routed to in a layer, or 0 if there are none."""
-        return max(layer.mixture.router.rule.top_k if layer.mixture else 0 for layer in self.layers)
+        return max(layer.moe.router.rule.top_k if layer.moe else 0 for layer in self.layers)
 
     def routed_experts(self, outputs: Tensor, rows: Tensor) -> Tensor:
         """[rows, layers * top_k], for those of the last pass's `outputs`. A dense layer has zeros."""
         tokens, top_k = outputs[rows], self.top_k
         dense = torch.zeros(len(rows), top_k, dtype=torch.int32, device=rows.device)
         chosen = [
-            layer.mixture.chosen[rows if layer is self.layers[-1] else tokens, :top_k] if layer.mixture else dense
+            layer.moe.chosen[rows if layer is self.layers[-1] else tokens, :top_k] if layer.moe else dense
             for layer in self.layers
         ]
         return torch.cat(chosen, dim=1)

@@ -9,17 +9,17 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.contract.errors import StartupError
-from headrace.contract.media import MediaSpec
+from headrace.contract.multimodal import MultiModalSpec
 from headrace.contract.step import LengthScaling
+from headrace.errors import StartupError
 from headrace.layers import (
     CachedAttention,
-    CacheReader,
-    Divisible,
+    KVCacheLayer,
+    LMHead,
+    LoRASelection,
     MatrixWeight,
-    Mixture,
-    Selection,
-    Vocabulary,
+    MoE,
+    Shardable,
     Weight,
 )
 from headrace.models.config import DecoderConfig
@@ -36,10 +36,10 @@ class Sizes(NamedTuple):
 
 
 class Runnable(ABC):
-    """All but `run` and `trial_product` are known before the weights have memory."""
+    """All but `run` and `trial_gemm` are known before the weights have memory."""
 
-    recordable: ClassVar[bool] = True  # a pass never reads a tensor's value on the host
-    media: MediaSpec | None = None  # if towers feed it
+    capturable: ClassVar[bool] = True  # a pass never reads a tensor's value on the host
+    media: MultiModalSpec | None = None  # if towers feed it
 
     @property
     @abstractmethod
@@ -51,7 +51,7 @@ class Runnable(ABC):
 
     @property
     @abstractmethod
-    def readers(self) -> Sequence[CacheReader]: ...
+    def kv_layers(self) -> Sequence[KVCacheLayer]: ...
 
     @property
     @abstractmethod
@@ -80,7 +80,7 @@ class Runnable(ABC):
         """A vector for each of the tokens `outputs`."""
 
     @abstractmethod
-    def trial_product(self, tokens: int) -> tuple[Callable[[], Tensor], int]:
+    def trial_gemm(self, tokens: int) -> tuple[Callable[[], Tensor], int]:
         """A typical product of the layers, for timing, and its multiplies for one token."""
 
     @property
@@ -88,33 +88,33 @@ class Runnable(ABC):
         return self.context_length
 
     @property
-    def own_readers(self) -> Sequence[CacheReader]:
+    def own_kv_layers(self) -> Sequence[KVCacheLayer]:
         """Those that this rank runs."""
-        return self.readers
+        return self.kv_layers
 
     @property
-    def selection(self) -> Selection:
-        return Selection()
+    def selection(self) -> LoRASelection:
+        return LoRASelection()
 
     @property
-    def whole_prompts(self) -> bool:
+    def disable_chunking(self) -> bool:
         return False
 
     @property
     def pair_multiplies(self) -> int:
         """In attention, for one query and one key."""
-        return sum(reader.pair_multiplies for reader in self.own_readers)
+        return sum(reader.pair_multiplies for reader in self.own_kv_layers)
 
     @property
-    def layer_mixtures(self) -> dict[int, Mixture]:
+    def layer_moes(self) -> dict[int, MoE]:
         """By the number of the layer."""
         return {}
 
     @property
-    def mixtures(self) -> list[Mixture]:
+    def moes(self) -> list[MoE]:
         """The layers' own, and then those that gate a shared expert."""
-        found = list(self.layer_mixtures.values())
-        return found + [each.beside for each in found if isinstance(each.beside, Mixture)]
+        found = list(self.layer_moes.values())
+        return found + [each.beside for each in found if isinstance(each.beside, MoE)]
 
     @property
     def layer_matrices(self) -> list[MatrixWeight]:
@@ -140,14 +140,14 @@ class Model(Runnable):
     config: DecoderConfig
     decoder: Decoder
     weights: list[Weight]
-    media: MediaSpec | None = field(default=None, kw_only=True)
+    media: MultiModalSpec | None = field(default=None, kw_only=True)
 
     @property
     def ops(self) -> Ops:
         return self.decoder.embedding.ops
 
     @property
-    def selection(self) -> Selection:
+    def selection(self) -> LoRASelection:
         return self.decoder.embedding.selection
 
     @abstractmethod
@@ -159,7 +159,7 @@ class Model(Runnable):
             residual = self.decoder.embed(token_ids, batch) if batch.passed is None else batch.passed
             return self.forward(residual, batch, outputs)
 
-    def trial_product(self, tokens: int) -> tuple[Callable[[], Tensor], int]:
+    def trial_gemm(self, tokens: int) -> tuple[Callable[[], Tensor], int]:
         projection, ops = self.attentions[0].qkv, self.ops
         x = torch.randn(tokens, projection.weight.inputs, dtype=ops.activation_dtype, device=ops.device)
         return lambda: projection(x), projection.weight.rows * projection.weight.inputs
@@ -174,20 +174,20 @@ class Model(Runnable):
         return [attention for layer in self.decoder.layers for attention in layer.attentions]
 
     @property
-    def layer_mixtures(self) -> dict[int, Mixture]:
-        return {index: layer.mixture for index, layer in enumerate(self.decoder.layers) if layer.mixture}
+    def layer_moes(self) -> dict[int, MoE]:
+        return {index: layer.moe for index, layer in enumerate(self.decoder.layers) if layer.moe}
 
     @property
-    def readers(self) -> list[CacheReader]:
-        return [reader for attention in self.attentions for reader in attention.readers]
+    def kv_layers(self) -> list[KVCacheLayer]:
+        return [reader for attention in self.attentions for reader in attention.kv_layers]
 
     @property
-    def own_readers(self) -> list[CacheReader]:
+    def own_kv_layers(self) -> list[KVCacheLayer]:
         layers = (self.decoder.layers[index] for index in self.decoder.own)
-        return [reader for layer in layers for attention in layer.attentions for reader in attention.readers]
+        return [reader for layer in layers for attention in layer.attentions for reader in attention.kv_layers]
 
     @property
-    def blocks(self) -> list[Divisible]:
+    def blocks(self) -> list[Shardable]:
         return [self.decoder.embedding, *(block for layer in self.decoder.layers for block in layer.blocks)]
 
     @property
@@ -212,13 +212,13 @@ class Model(Runnable):
 
     @property
     def context_length(self) -> int:
-        far_seeing = [reader for reader in self.readers if not reader.spec.window] or self.readers
+        far_seeing = [reader for reader in self.kv_layers if not reader.spec.window] or self.kv_layers
         stretched = min((each.rotary.rope.stretched_length for each in far_seeing if each.rotary.size), default=0)
         return max(self.config.positions, stretched)
 
     @property
     def length_scaling(self) -> LengthScaling | None:
-        scaled = [reader.rotary for reader in self.readers if reader.rotary.depends_on_length]
+        scaled = [reader.rotary for reader in self.kv_layers if reader.rotary.depends_on_length]
         if not scaled:
             return None
         rope, recomputes = scaled[0].rope, scaled[0].recomputes
@@ -227,21 +227,21 @@ class Model(Runnable):
             raise StartupError(
                 f"{rope.rope_type} RoPE scaling is supported for one type of layer, but not for several."
             )
-        if any(reader.spec.stride > 1 for reader in self.readers):
+        if any(reader.spec.stride > 1 for reader in self.kv_layers):
             raise StartupError(f"{rope.rope_type} RoPE scaling is not supported with compressed attention. Try yarn.")
         return LengthScaling(rope.original_max_position_embeddings, rope.rope_type == "dynamic", recomputes)
 
 
 @dataclass(frozen=True)
 class LanguageModel(Model, Generative):
-    head: Vocabulary
+    head: LMHead
 
     @property
     def head_multiplies(self) -> int:
         return self.head.weight.rows * self.head.weight.inputs
 
     @property
-    def blocks(self) -> list[Divisible]:
+    def blocks(self) -> list[Shardable]:
         return super().blocks if self.head is self.decoder.embedding else [*super().blocks, self.head]
 
     def forward(self, embeddings: Tensor, batch: Batch, outputs: Tensor) -> Tensor:

@@ -8,22 +8,22 @@ from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 import msgspec
 
-from headrace.contract.checkpoint import named_architecture
-from headrace.contract.composite import DECODERS, decoder_architecture
-from headrace.contract.errors import StartupError
-from headrace.contract.overrides import OVERRIDDEN
-from headrace.contract.pooling import Pooling
-from headrace.layers import Scope, Vocabulary
-from headrace.models.checkpoint import Checkpoint
-from headrace.models.composite import keep_language
+from headrace.config.hf_config import named_architecture
+from headrace.config.multimodal import DECODERS, decoder_architecture
+from headrace.config.overrides import OVERRIDDEN
+from headrace.config.pooling import Pooling
+from headrace.distributed import ALONE, Mesh
+from headrace.errors import StartupError
+from headrace.layers import LMHead, Scope
 from headrace.models.config import DecoderConfig
 from headrace.models.decoder import Decoder
-from headrace.models.formats import choose_storage
-from headrace.models.heads import PoolingModel, adapt_head, declare_head
-from headrace.models.layouts import drop_draft_layers, unstack_experts
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.multimodal import keep_language
+from headrace.models.loader.weight_mapping import drop_draft_layers, unstack_experts
 from headrace.models.model import LanguageModel
+from headrace.models.pooler import PoolingModel, adapt_head, declare_head
+from headrace.models.quantization import choose_quant_config
 from headrace.ops import Ops
-from headrace.parallel import ALONE, Mesh
 
 HEAD_ENDING = re.compile(r"(ForSequenceClassification|ForRewardModel|ForMaskedLM|Model)$")
 
@@ -75,10 +75,10 @@ def declare_model(
     # Beside towers, the language model's own config often says so by mistake.
     if checkpoint and tied and not (tied := checkpoint.tie_head()) and named_architecture(raw_config) not in DECODERS:
         logger.warning("The config ties the head to the embedding, but the checkpoint's two differ. Keeping both.")
-    storage = choose_storage(raw_config, checkpoint, quantization)
+    storage = choose_quant_config(raw_config, checkpoint, quantization)
     scope = Scope(ops, storage if checkpoint else storage._replace(float32=float32), mesh=mesh)
     decoder = _compose(raw_config, config, scope)
-    head = decoder.embedding if tied else Vocabulary(scope.plain, {"lm_head": config.vocab_size}, config.hidden_size)
+    head = decoder.embedding if tied else LMHead(scope.plain, {"lm_head": config.vocab_size}, config.hidden_size)
     return LanguageModel(config, decoder, scope.declared, head)
 
 
@@ -93,7 +93,7 @@ def declare_pooling_model(
     config = family_config(raw_config)
     if checkpoint:
         adapt_checkpoint(raw_config, checkpoint, pooling)
-    scope = Scope(ops, choose_storage(raw_config, checkpoint, quantization), mesh=mesh)
+    scope = Scope(ops, choose_quant_config(raw_config, checkpoint, quantization), mesh=mesh)
     decoder = _compose(raw_config, config, scope)
     head = declare_head(scope, raw_config, config.hidden_size, pooling)
     return PoolingModel(config, decoder, scope.declared, pooling, head)
@@ -150,6 +150,8 @@ def _require_family(raw_config: dict[str, Any]) -> Family:
 
 def _compose(raw_config: dict[str, Any], config: DecoderConfig, scope: Scope) -> Decoder:
     decoder = _require_family(raw_config).compose(config, scope / "model")
-    if config.both_ways and not all(each.spec.both_ways for layer in decoder.layers for each in layer.attentions):
+    if config.bidirectional and not all(
+        each.spec.bidirectional for layer in decoder.layers for each in layer.attentions
+    ):
         raise StartupError(f"is_causal is false, but {named_architecture(raw_config)} attends only to earlier tokens.")
     return decoder

@@ -8,67 +8,67 @@ from contextlib import suppress
 import torch
 
 from headrace.ops.activation import Activation
-from headrace.ops.delta import DeltaRule
-from headrace.ops.encoding import Code, Encoding, Quantized, quantize
+from headrace.ops.gated_delta import DeltaRule
 from headrace.ops.interface import MANY_TOKENS, NO_TOKEN, Ops
-from headrace.ops.operands import (
+from headrace.ops.moe_types import Gating, Routes, Routing, RoutingRule, Scoring
+from headrace.ops.quant import QuantDtype, Quantized, QuantScheme, quantize
+from headrace.ops.reference import ReferenceOps
+from headrace.ops.timing import best_time
+from headrace.ops.types import (
+    NO_SCORE_MOD,
     RANK_MULTIPLE,
-    UNSHAPED,
-    Assignment,
     Batch,
     Collapsed,
     Compression,
-    Correction,
     Experts,
     HeadNorm,
+    LoRAMapping,
+    LoRAWeights,
     Matrix,
     Mixing,
+    MultiModalInputs,
     Norm,
     PagedCache,
     Qkv,
-    Rotation,
+    RopeCache,
     SamplerTable,
-    Shaping,
+    ScoreMod,
     SharedPrefixes,
-    Spliced,
 )
-from headrace.ops.reference import ReferenceOps
-from headrace.ops.routing import Gating, Routes, Routing, RoutingRule, Scoring
-from headrace.ops.timing import best_time
 
 __all__ = [
     "MANY_TOKENS",
+    "NO_SCORE_MOD",
     "NO_TOKEN",
     "RANK_MULTIPLE",
-    "UNSHAPED",
     "Activation",
-    "Assignment",
     "Batch",
-    "Code",
     "Collapsed",
     "Compression",
-    "Correction",
     "DeltaRule",
-    "Encoding",
     "Experts",
     "Gating",
     "HeadNorm",
+    "LoRAMapping",
+    "LoRAWeights",
     "Matrix",
     "Mixing",
+    "MultiModalInputs",
     "Norm",
     "Ops",
     "PagedCache",
     "Qkv",
+    "QuantDtype",
+    "QuantScheme",
     "Quantized",
-    "Rotation",
+    "RopeCache",
     "Routes",
     "Routing",
     "RoutingRule",
     "SamplerTable",
+    "ScoreMod",
     "Scoring",
-    "Shaping",
     "SharedPrefixes",
-    "Spliced",
     "best_time",
     "prepare_kernels",
     "quantize",

@@ -7,30 +7,30 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from headrace.contract.cache import CacheSpec
+from headrace.contract.kv_cache import KVCacheSpec
 from headrace.ops.activation import Activation
-from headrace.ops.delta import DeltaRule
-from headrace.ops.encoding import Encoding, Quantized
-from headrace.ops.holdings import Holdings
-from headrace.ops.operands import (
-    UNSHAPED,
-    Assignment,
+from headrace.ops.allocations import AllocationRegistry
+from headrace.ops.gated_delta import DeltaRule
+from headrace.ops.moe_types import Routes, Routing
+from headrace.ops.quant import Quantized, QuantScheme
+from headrace.ops.types import (
+    NO_SCORE_MOD,
     Batch,
     Collapsed,
     Compression,
-    Correction,
     Experts,
     HeadNorm,
+    LoRAMapping,
+    LoRAWeights,
     Matrix,
     Mixing,
     Norm,
     PagedCache,
     Qkv,
-    Rotation,
+    RopeCache,
     SamplerTable,
-    Shaping,
+    ScoreMod,
 )
-from headrace.ops.routing import Routes, Routing
 
 NO_TOKEN = -2
 MANY_TOKENS = 2048
@@ -42,7 +42,7 @@ MLA_SCRATCH_BYTES = 512 << 20
 class Ops(ABC):
     name: ClassVar[str]
     page_multiple: ClassVar[int] = 1  # page sizes must be a multiple of this
-    records_ahead: ClassVar[bool] = False  # recording is slow, so do it at start-up for a few padded shapes
+    captures_at_startup: ClassVar[bool] = False  # recording is slow, so do it at start-up for a few padded shapes
 
     batch_invariant = False  # a row's results do not depend on the rest of its batch
     short_rows = 1  # it may be set to the tokens of a row that verifies drafts, for kernels to be chosen by
@@ -50,12 +50,12 @@ class Ops(ABC):
     weight_dtype: torch.dtype
     activation_dtype: torch.dtype  # also of vectors: norm weights and biases
     cache_dtype: torch.dtype  # it may be set to float8_e4m3fn, which saturates
-    held_weights: Holdings  # what `new_matrix` has made, and whatever else should leave with the weights
-    held_caches: Holdings  # what `new_cache` has made
+    held_weights: AllocationRegistry  # what `new_matrix` has made, and whatever else should leave with the weights
+    held_caches: AllocationRegistry  # what `new_cache` has made
 
     @abstractmethod
     def new_matrix(
-        self, outputs: int, inputs: int, stacked: int = 1, encoding: Encoding | None = None,
+        self, outputs: int, inputs: int, stacked: int = 1, scheme: QuantScheme | None = None,
         dtype: torch.dtype | None = None,
     ) -> Matrix:  # fmt: skip
         """`dtype` is `weight_dtype`, or may be float32 for one plain matrix, which no product then rounds."""
@@ -67,11 +67,11 @@ class Ops(ABC):
         `rows` has the matrix's encoding, or else is [n, inputs] of any dtype. It may be on any device.
         """
 
-    def cache_format(self, spec: CacheSpec) -> torch.dtype:
+    def cache_format(self, spec: KVCacheSpec) -> torch.dtype:
         return self.activation_dtype if spec.exact else self.cache_dtype
 
     @abstractmethod
-    def new_cache(self, spec: CacheSpec, pages: int, page_size: int, table: Tensor) -> PagedCache: ...
+    def new_cache(self, spec: KVCacheSpec, pages: int, page_size: int, table: Tensor) -> PagedCache: ...
 
     @abstractmethod
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -116,12 +116,12 @@ class Ops(ABC):
         """How a `gated` linear ends, for outputs that are a sum of several products."""
 
     @abstractmethod
-    def assign(self, ids: Tensor, stacked: int) -> Assignment:
+    def map_loras(self, ids: Tensor, stacked: int) -> LoRAMapping:
         """For stacks of so many matrices. Some other op must come between this one and the `correct` that uses it."""
 
     @abstractmethod
-    def correct(
-        self, output: Tensor, x: Tensor, correction: Correction, activation: Activation = Activation.NONE,
+    def add_lora(
+        self, output: Tensor, x: Tensor, correction: LoRAWeights, activation: Activation = Activation.NONE,
         gated: bool = False,
     ) -> Tensor:  # fmt: skip
         """Adds the correction of `x` to its product, `output`, in place, and then ends as `linear` does."""
@@ -141,15 +141,17 @@ class Ops(ABC):
         """Adds each token's weighted experts to `residual`, in the routes' order. An id past the stack is identity."""
 
     @abstractmethod
-    def collapse_streams(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
+    def hyper_connections_pre(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
         """`streams` is [T, n * width]. The product is taken in float32."""
 
     @abstractmethod
-    def mix_streams(self, streams: Tensor, output: Tensor, shares: Tensor) -> None:
+    def hyper_connections_post(self, streams: Tensor, output: Tensor, shares: Tensor) -> None:
         """In place: moves the streams into each other, and adds a block's output to each."""
 
     @abstractmethod
-    def turn(self, heads: Tensor, rotation: Rotation, norm: Norm | None, batch: Batch, backwards: bool = False) -> None:
+    def rope(
+        self, heads: Tensor, rotation: RopeCache, norm: Norm | None, batch: Batch, backwards: bool = False
+    ) -> None:
         """Norms [T, heads, size] in place, and turns the last elements of each head, in pairs of neighbours."""
 
     @abstractmethod
@@ -165,7 +167,9 @@ class Ops(ABC):
         """Each token that ends a run writes its entry. Both caches have values alone."""
 
     @abstractmethod
-    def recur(self, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch) -> Tensor:
+    def gated_delta_rule(
+        self, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch
+    ) -> Tensor:
         """Both are [T, key heads, n], and may be strided -> [T, value heads * value size].
 
         A row takes the state of the page before its first, and goes again through its first page's earlier tokens. It
@@ -182,7 +186,7 @@ class Ops(ABC):
 
     @abstractmethod
     def rotate_and_store(
-        self, qkv: Qkv, rotation: Rotation, norm: HeadNorm | None, cache: PagedCache, batch: Batch
+        self, qkv: Qkv, rotation: RopeCache, norm: HeadNorm | None, cache: PagedCache, batch: Batch
     ) -> Tensor:
         """Norms and rotates queries and keys, and caches keys and values. It may overwrite `qkv`.
 
@@ -201,7 +205,7 @@ class Ops(ABC):
         sinks: Tensor | None = None,
         selected: Tensor | None = None,
         history: PagedCache | None = None,
-        shaping: Shaping = UNSHAPED,
+        score_mod: ScoreMod = NO_SCORE_MOD,
     ) -> Tensor:
         """Attention over the cache -> [T, query heads * value size].
 
@@ -209,7 +213,7 @@ class Ops(ABC):
         values alone, `queries` is [T, heads, 0]. `sinks` has for each query head, in float32, the score of one more
         key, whose value is zero. Beside the cache's window, a token may see the entries of a `history` that end at or
         before it. With `selected`, from `select_keys`, it sees only those: of the history, or else of the cache.
-        Without either, there may be `shaping`. Nothing in the cache outside a row's reach may affect the result: such
+        Without either, there may be `score_mod`. Nothing in the cache outside a row's reach may affect the result: such
         memory can hold anything, NaN included.
         """
 
@@ -254,7 +258,7 @@ class Ops(ABC):
         """[S, vocabulary], in any format -> the same in float32"""
 
     @abstractmethod
-    def look_back(
+    def ngram_propose(
         self, proposals: Tensor, tokens: Tensor, computed: Tensor, slots: Tensor, shortest: int, longest: int
     ) -> None:
         """Drafts for each of `slots` that is not negative. Its text is its `computed` tokens and one more.
@@ -264,21 +268,21 @@ class Ops(ABC):
         `proposals`, [slots, 1 + drafts] int32, after their number, or after 0 if the match is below `shortest`.
         """
 
-    def record(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
+    def capture(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
         """Runs `forward`. Returns its output, and a cheaper way to run it again on the same input memory.
 
         An output is valid until the next recording is made or replayed.
         """
         return forward(), forward
 
-    def interject(self, work: Callable[[], None]) -> None:
+    def graph_break(self, work: Callable[[], None]) -> None:
         """Runs what no recording can hold. Within one, it is run again at this place in each replay."""
         work()
 
     def adjust_threads(self) -> None:  # noqa: B027
         """Before each step, on the thread that runs it. On a CPU the step then takes only cores that are free."""
 
-    def drop_recordings(self) -> None:  # noqa: B027
+    def drop_graphs(self) -> None:  # noqa: B027
         """Frees those that would not survive a release of memory. Each is made anew when it is next replayed."""
 
     def close(self) -> None:  # noqa: B027

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from headrace.contract.cgroups import cpu_quota
+from headrace.config.cgroups import cpu_quota
 
 MEASURED_SECONDS = 0.2  # at least, since the system counts processor time in hundredths
 

@@ -1,18 +1,18 @@
 """Carries out steps on a device: slot tables, cache tensors, and recorded forward passes."""
 
 from headrace.runner.build import build_runner, choose_ops
-from headrace.runner.conveyor import Conveyor
-from headrace.runner.lanes import Follower, LaneDepot, LaneRunner
-from headrace.runner.runner import ModelRunner
-from headrace.runner.tiered import TieredRunner
+from headrace.runner.executor import Executor, ExecutorOffloader, WorkerRunner
+from headrace.runner.model_runner import ModelRunner
+from headrace.runner.offload.copier import KVCopier
+from headrace.runner.offload.runner import OffloadRunner
 
 __all__ = [
-    "Conveyor",
-    "Follower",
-    "LaneDepot",
-    "LaneRunner",
+    "Executor",
+    "ExecutorOffloader",
+    "KVCopier",
     "ModelRunner",
-    "TieredRunner",
+    "OffloadRunner",
+    "WorkerRunner",
     "build_runner",
     "choose_ops",
 ]

@@ -13,13 +13,12 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
-from headrace.contract.checkpoint import has_safetensors, read_config
-from headrace.contract.errors import StartupError
-from headrace.contract.flags import Flags
-from headrace.contract.media import MediaSpec
-from headrace.contract.pooling import Pooling
-from headrace.contract.quoting import first_line
-from headrace.drafting import DraftModel, declare_draft_model
+from headrace.config.hf_config import has_safetensors, read_config
+from headrace.config.pooling import Pooling
+from headrace.config.server_args import Flags
+from headrace.contract.multimodal import MultiModalSpec
+from headrace.distributed import Mesh
+from headrace.errors import StartupError
 from headrace.models import (
     Checkpoint,
     Generative,
@@ -31,22 +30,23 @@ from headrace.models import (
     find_family,
     load_weights,
 )
-from headrace.models.adapters import AdapterRoom, Room
-from headrace.models.division import divide_model
-from headrace.models.general import GeneralModel
+from headrace.models.lora.buffers import LoRACapacity, ModelLoRABuffers
 from headrace.models.registry import adapt_checkpoint
+from headrace.models.sharding import shard_model
+from headrace.models.transformers_backend import TransformersModel
 from headrace.ops import Ops, prepare_kernels, select_ops
-from headrace.parallel import Mesh
-from headrace.runner.adapters import DeviceAdapters
-from headrace.runner.capacity import plan_capacity
+from headrace.quoting import first_line
+from headrace.runner.cuda_graphs import graph_shapes
 from headrace.runner.generating import GeneratingRunner
-from headrace.runner.memory import WHOLE_MACHINE, Share, measure_memory, size
+from headrace.runner.lora import LoRAManager
+from headrace.runner.memory import WHOLE_MACHINE, NodeShare, measure_memory, size
+from headrace.runner.memory_plan import plan_limits
+from headrace.runner.model_runner import ModelRunner
 from headrace.runner.pooling import PoolingRunner
-from headrace.runner.recordings import graph_shapes
-from headrace.runner.runner import ModelRunner
 from headrace.sampling import Processors
+from headrace.speculative import DraftModel, declare_draft_model
 
-TOWER_WORKING_BYTES = 4 << 30  # left free for the activations of one image
+ENCODER_WORKING_BYTES = 4 << 30  # left free for the activations of one image
 
 Declared = tuple[Generative | PoolingModel, Callable[[], None]]
 """A model whose weights have no memory yet, and what loads them."""
@@ -55,21 +55,21 @@ logger = logging.getLogger(__name__)
 
 
 def build_runner(
-    flags: Flags, folder: Path, ops: Ops, processors: Processors, pooling: Pooling | None, media: MediaSpec | None,
-    room: Room | None, mesh: Mesh, share: Share,
+    flags: Flags, folder: Path, ops: Ops, processors: Processors, pooling: Pooling | None, media: MultiModalSpec | None,
+    room: LoRACapacity | None, mesh: Mesh, share: NodeShare,
 ) -> ModelRunner:  # fmt: skip
     config = read_config(folder, flags.json_model_override_args)
     if flags.enable_deterministic_inference and not ops.batch_invariant:
         raise StartupError(f"--enable-deterministic-inference is not supported by the {ops.name} kernels.")
     if pooling and (flags.speculative_algorithm or flags.logits_processors):
         raise StartupError("This model generates nothing, so it takes no drafts and no logits processors.")
-    if takes_general_route(flags, config):
+    if uses_transformers_backend(flags, config):
         if mesh.layout.ranks > 1:
             raise StartupError("This model runs on transformers' code, which cannot be divided among ranks. Try --dp.")
-        model, load = _declare_general(flags, folder, config, ops, pooling)
+        model, load = _declare_transformers(flags, folder, config, ops, pooling)
     else:
         model, load = _declare_native(flags, folder, config, ops, pooling, media, mesh)
-    if any(reader.spec.both_ways and (reader.spec.window or not pooling) for reader in model.readers):
+    if any(reader.spec.bidirectional and (reader.spec.window or not pooling) for reader in model.kv_layers):
         raise StartupError("The config asks for attention both ways, which needs a pooling model with no window.")
     draft_model, draft_checkpoint = declare_draft_model(flags, model, folder, config, mesh)
     drafts = (flags.speculative_num_draft_tokens or 1) - 1
@@ -77,10 +77,10 @@ def build_runner(
     if memory.shared_with_host or not flags.gpu_id_step:
         memory = memory._replace(free=memory.free // share.sharers, sharers=share.sharers)
     if media and not any(mesh.place):
-        memory = memory._replace(free=memory.free - min(TOWER_WORKING_BYTES, memory.total // 16))
-    if adapters := AdapterRoom(model, room) if room and isinstance(model, Model) else None:
+        memory = memory._replace(free=memory.free - min(ENCODER_WORKING_BYTES, memory.total // 16))
+    if adapters := ModelLoRABuffers(model, room) if room and isinstance(model, Model) else None:
         logger.info("Keeping %s for %d adapters of rank %d.", size(adapters.nbytes), *adapters.room[:2])
-    capacity = plan_capacity(flags, model, ops, drafts, memory, draft_model, adapters.nbytes if adapters else 0, mesh)
+    capacity = plan_limits(flags, model, ops, drafts, memory, draft_model, adapters.nbytes if adapters else 0, mesh)
     load()
     if draft_model and mesh.place.stage == 0:
         _load("Loading the drafter", draft_model, draft_checkpoint, flags)
@@ -93,10 +93,10 @@ def build_runner(
     else:
         runner = GeneratingRunner(model, capacity, flags.enable_metrics, draft_model, processors, mesh)
     if adapters:
-        runner.adapters = DeviceAdapters(model, adapters, capacity.slots)
-    if ops.records_ahead:
+        runner.adapters = LoRAManager(model, adapters, capacity.slots)
+    if ops.captures_at_startup:
         shapes = []
-        if model.recordable and not flags.disable_decode_cuda_graph:
+        if model.capturable and not flags.disable_decode_cuda_graph:
             [layer_multiplies] = mesh.least([model.token_multiplies * mesh.layout.stages // model.sizes.layers])
             shapes = graph_shapes(capacity, 1 if pooling else flags.cuda_graph_max_bs_decode, layer_multiplies)
         started = time.perf_counter()
@@ -105,12 +105,14 @@ def build_runner(
     return runner
 
 
-def takes_general_route(flags: Flags, config: dict[str, Any]) -> bool:
+def uses_transformers_backend(flags: Flags, config: dict[str, Any]) -> bool:
     return flags.model_impl == "transformers" or (flags.model_impl == "auto" and find_family(config) is None)
 
 
-def _declare_general(flags: Flags, folder: Path, config: dict[str, Any], ops: Ops, pooling: Pooling | None) -> Declared:
-    model = GeneralModel(flags, folder, config, ops, pooling)
+def _declare_transformers(
+    flags: Flags, folder: Path, config: dict[str, Any], ops: Ops, pooling: Pooling | None
+) -> Declared:
+    model = TransformersModel(flags, folder, config, ops, pooling)
     return model, model.load
 
 
@@ -120,7 +122,7 @@ def _declare_native(
     config: dict[str, Any],
     ops: Ops,
     pooling: Pooling | None,
-    media: MediaSpec | None,
+    media: MultiModalSpec | None,
     mesh: Mesh,
 ) -> Declared:
     checkpoint = None if flags.load_format == "dummy" else Checkpoint(folder)
@@ -130,7 +132,7 @@ def _declare_native(
         model = declare_pooling_model(*sources, pooling, mesh)
     else:
         model = declare_model(*sources, mesh, set() if checkpoint else _float32_names(folder, config))
-    model = divide_model(replace(model, media=media), mesh)
+    model = shard_model(replace(model, media=media), mesh)
     if expanded := [each for each in model.layer_matrices if each.expanded]:
         logger.warning(
             "%s of weights are kept dequantised, from %s on: parts of one product differ in scheme or in act-order, "
@@ -156,7 +158,7 @@ def _load(description: str, model: Model | DraftModel, checkpoint: Checkpoint | 
             fill_randomly(model, flags.random_seed or 0, advance)
 
 
-def choose_ops(flags: Flags, config: dict[str, Any], share: Share = WHOLE_MACHINE) -> Ops:
+def choose_ops(flags: Flags, config: dict[str, Any], share: NodeShare = WHOLE_MACHINE) -> Ops:
     """Call this on the thread that will run the steps, since it selects that thread's device."""
     device, dtype = _select_device(flags, share.rank), _select_dtype(flags, config)
     ops = select_ops(device, dtype, flags.kernels == "reference", flags.enable_deterministic_inference, share.sharers)

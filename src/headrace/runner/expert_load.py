@@ -11,12 +11,12 @@ from headrace.ops.transfer import upload
 
 class ExpertLoad:
     def __init__(self, model: Runnable, ops: Ops, step_tokens: int) -> None:
-        self._routed = model.layer_mixtures
+        self._routed = model.layer_moes
         self._last = model.sizes.layers - 1
-        self._widest = max((each.routes for each in model.mixtures), default=0)
-        self._ids = ops.zeros((len(model.mixtures), round_up(step_tokens, 4) * self._widest), torch.int32)
-        for memory, mixture in zip(self._ids, model.mixtures, strict=True):
-            mixture.chosen = memory[: step_tokens * mixture.routes].view(step_tokens, -1)
+        self._widest = max((each.routes for each in model.moes), default=0)
+        self._ids = ops.zeros((len(model.moes), round_up(step_tokens, 4) * self._widest), torch.int32)
+        for memory, moe in zip(self._ids, model.moes, strict=True):
+            moe.chosen = memory[: step_tokens * moe.routes].view(step_tokens, -1)
         # The last column takes all that is no routed expert.
         experts = max((each.router.experts for each in self._routed.values()), default=0)
         self._counts = ops.zeros((len(self._routed), experts + 1), torch.int64)

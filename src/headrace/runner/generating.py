@@ -1,31 +1,31 @@
 """The runner of a model that generates."""
 
-from headrace.contract.cache import Capacity
+from headrace.contract.kv_cache import EngineLimits
 from headrace.contract.step import Masks, Step
-from headrace.drafting import Drafter, DraftModel, NgramDrafter
+from headrace.distributed import Mesh
 from headrace.models import Generative
-from headrace.parallel import Mesh
-from headrace.runner.chains import ChainDrafter
 from headrace.runner.cost import add_draft_cost
-from headrace.runner.draws import Draws
-from headrace.runner.inputs import Shape
+from headrace.runner.draft_proposer import ModelDrafter
+from headrace.runner.input_buffers import Shape
+from headrace.runner.model_runner import ModelRunner
 from headrace.runner.result import Pending
-from headrace.runner.runner import ModelRunner
+from headrace.runner.sample import SampleRunner
 from headrace.sampling import Processors
+from headrace.speculative import Drafter, DraftModel, NgramDrafter
 
 
 class GeneratingRunner(ModelRunner):
     def __init__(
-        self, model: Generative, capacity: Capacity, counts_experts: bool, draft_model: DraftModel | None,
+        self, model: Generative, capacity: EngineLimits, counts_experts: bool, draft_model: DraftModel | None,
         processors: Processors, mesh: Mesh,
     ) -> None:  # fmt: skip
         super().__init__(model, capacity, counts_experts, mesh, draft_model)
         self._processors = processors
-        self._draws = Draws(model, self.ops, capacity, self._tables, self._inputs, processors, mesh.shards)
+        self._draws = SampleRunner(model, self.ops, capacity, self._tables, self._inputs, processors, mesh.shards)
         self._outputs = self._draws.hidden
         self.mask_space = self._draws.masks.space
         self._drafter: Drafter = (
-            ChainDrafter(draft_model, capacity, self._tables, self._draws.sampler, self._draft_rope)
+            ModelDrafter(draft_model, capacity, self._tables, self._draws.sampler, self._draft_rope)
             if draft_model
             else NgramDrafter(self.ops, self._tables.tokens, self._tables.computed, capacity.drafts)
         )

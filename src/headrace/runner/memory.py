@@ -5,7 +5,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from headrace.contract.cgroups import limit_memory
+from headrace.config.cgroups import limit_memory
 
 GIB = 2**30
 HOST_SHARE = 0.5  # of what the weights leave: on a CPU, other programs need memory too
@@ -18,7 +18,7 @@ class Memory(NamedTuple):
     sharers: int = 1  # ranks on the device; `free` is one's part
 
 
-class Share(NamedTuple):
+class NodeShare(NamedTuple):
     """A rank's place among those that use its machine."""
 
     rank: int = 0
@@ -30,7 +30,7 @@ class Share(NamedTuple):
         return self.ranks * self.engines
 
 
-WHOLE_MACHINE = Share()
+WHOLE_MACHINE = NodeShare()
 
 
 def measure_memory(device: torch.device) -> Memory:

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.contract.cache import Capacity
-from headrace.contract.sampling import Score
+from headrace.contract.kv_cache import EngineLimits
+from headrace.contract.sampling import Logprob
 from headrace.contract.step import NOT_A_NUMBER, Masks, Step, StepResult
+from headrace.distributed import Mesh
 from headrace.models import PoolingModel
 from headrace.ops.transfer import Download
-from headrace.parallel import Mesh
-from headrace.runner.runner import ModelRunner
+from headrace.runner.model_runner import ModelRunner
 
 
 class PendingVectors:
@@ -27,14 +27,14 @@ class PendingVectors:
         """Like a request for no tokens, an input ends with one sample, whose token is dropped."""
         self._download.wait()
         ended, vectors = [row for row, samples in enumerate(self._samples) if samples], self._vectors.numpy()
-        scores = {row: [Score(0.0, [], [], pooled=each.tobytes())] for row, each in zip(ended, vectors, strict=True)}
+        scores = {row: [Logprob(0.0, [], [], pooled=each.tobytes())] for row, each in zip(ended, vectors, strict=True)}
         failures = {ended[index]: NOT_A_NUMBER for index in np.flatnonzero(np.isnan(vectors).any(1))}
         tokens = [[] if row in failures else [0] * samples for row, samples in enumerate(self._samples)]
         return StepResult(tokens, scores=scores, failures=failures)
 
 
 class PoolingRunner(ModelRunner):
-    def __init__(self, model: PoolingModel, capacity: Capacity, counts_experts: bool, mesh: Mesh) -> None:
+    def __init__(self, model: PoolingModel, capacity: EngineLimits, counts_experts: bool, mesh: Mesh) -> None:
         super().__init__(model, capacity, counts_experts, mesh)
         self._outputs = self.ops.zeros((capacity.step_tokens, model.width), torch.float32)
 

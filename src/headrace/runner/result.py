@@ -7,11 +7,11 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from headrace.contract.sampling import Score
+from headrace.contract.sampling import Logprob
 from headrace.contract.step import NOT_A_NUMBER, Step, StepResult
 from headrace.ops import NO_TOKEN
 from headrace.ops.transfer import Download
-from headrace.sampling import Processors, ScoreTensors
+from headrace.sampling import LogprobTensors, Processors
 
 REJECTED = -1
 """Stands in for a token that was drawn after a wrong draft."""
@@ -21,8 +21,8 @@ REJECTED = -1
 class DeviceResult:
     tokens: Tensor | None = None  # [S]
     drafts: Tensor | None = None  # [rows that propose, 1 + depth]: how many are promising, then the drafts
-    scores: list[tuple[list[int], ScoreTensors]] = field(default_factory=list)  # with the samples that they are of
-    prompt_scores: list[tuple[int, ScoreTensors]] = field(default_factory=list)  # with their row
+    scores: list[tuple[list[int], LogprobTensors]] = field(default_factory=list)  # with the samples that they are of
+    prompt_scores: list[tuple[int, LogprobTensors]] = field(default_factory=list)  # with their row
 
 
 class Pending:
@@ -33,8 +33,8 @@ class Pending:
         self._result = DeviceResult(
             tokens=None if result.tokens is None else download(result.tokens),
             drafts=None if result.drafts is None else download(result.drafts),
-            scores=[(samples, ScoreTensors(*map(download, tensors))) for samples, tensors in result.scores],
-            prompt_scores=[(row, ScoreTensors(*map(download, tensors))) for row, tensors in result.prompt_scores],
+            scores=[(samples, LogprobTensors(*map(download, tensors))) for samples, tensors in result.scores],
+            prompt_scores=[(row, LogprobTensors(*map(download, tensors))) for row, tensors in result.prompt_scores],
         )
         download.seal()
 
@@ -51,20 +51,22 @@ class Pending:
         broken = [row for row, each in enumerate(tokens) if NO_TOKEN in each] if NO_TOKEN in drawn else []
         for row in broken:
             del tokens[row][tokens[row].index(NO_TOKEN) :]
-        drafts, promising = self._drafts()
+        drafts, num_valid_drafts = self._drafts()
         failures = dict.fromkeys(broken, NOT_A_NUMBER) | self._processors.commit(self._step, tokens, drafts)
-        return StepResult(tokens, drafts, promising, self._scores(firsts, tokens), self._prompt_scores(), failures)
+        return StepResult(
+            tokens, drafts, num_valid_drafts, self._scores(firsts, tokens), self._prompt_scores(), failures
+        )
 
     def _drafts(self) -> tuple[dict[int, list[int]], dict[int, int]]:
         drafts: dict[int, list[int]] = {}
-        promising: dict[int, int] = {}
+        num_valid_drafts: dict[int, int] = {}
         if self._result.drafts is not None:
             for row, proposal in zip(self._step.proposing, self._result.drafts.tolist(), strict=True):
-                promising[row], drafts[row] = min(proposal[0], self._step.depth), proposal[1:]
-        return drafts, promising
+                num_valid_drafts[row], drafts[row] = min(proposal[0], self._step.depth), proposal[1:]
+        return drafts, num_valid_drafts
 
-    def _scores(self, firsts: list[int], tokens: list[list[int]]) -> dict[int, list[Score]]:
-        by_sample: dict[int, Score] = {}
+    def _scores(self, firsts: list[int], tokens: list[list[int]]) -> dict[int, list[Logprob]]:
+        by_sample: dict[int, Logprob] = {}
         for samples, tensors in self._result.scores:
             by_sample.update(zip(samples, tensors.to_scores(), strict=True))
         return {
@@ -73,8 +75,8 @@ class Pending:
             if tokens[row] and first in by_sample
         }
 
-    def _prompt_scores(self) -> dict[int, list[Score]]:
-        by_row: dict[int, list[Score]] = defaultdict(list)
+    def _prompt_scores(self) -> dict[int, list[Logprob]]:
+        by_row: dict[int, list[Logprob]] = defaultdict(list)
         for row, tensors in self._result.prompt_scores:
             by_row[row] += tensors.to_scores()
         return dict(by_row)

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from headrace.layers import CacheReader
+from headrace.layers import KVCacheLayer
 from headrace.ops import Batch
 
 
 class ScaledRope:
-    def __init__(self, readers: Sequence[CacheReader], least_lengths: Tensor, context: int) -> None:
-        """`least_lengths` has each slot's `Join.rope_length`. On the general route no reader turns its heads."""
+    def __init__(self, kv_layers: Sequence[KVCacheLayer], least_lengths: Tensor, context: int) -> None:
+        """`least_lengths` has each slot's `NewRequest.rope_length`. On the general route no reader turns its heads."""
         self._least_lengths = least_lengths
-        rotaries = (reader.rotary for reader in readers)
+        rotaries = (reader.rotary for reader in kv_layers)
         self._rotary = next((each for each in rotaries if each.depends_on_length), None)
         if self._rotary:
             frequencies = self._rotary.rope.frequencies(self._rotary.size, torch.arange(context + 1))

@@ -5,30 +5,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.contract.sampling import LOGPROB_FLOOR, LogprobQuery, Score
+from headrace.contract.sampling import LOGPROB_FLOOR, Logprob, LogprobQuery
 from headrace.ops import Ops
 from headrace.ops.transfer import upload
 
 
-class Traces(NamedTuple):
+class AuxOutputs(NamedTuple):
     """What else a forward pass can tell of its outputs."""
 
     hidden: Tensor
     routed_experts: Callable[[Tensor], Tensor]  # of the given ones
 
 
-class ScoreTensors(NamedTuple):
+class LogprobTensors(NamedTuple):
     logprobs: Tensor  # [n, 1 + top + chosen]: of the token itself, of the best, and of those asked for
     top_ids: Tensor  # [n, top]
     hidden: Tensor  # [n, hidden size or 0]
     experts: Tensor  # [n, layers * top k or 0] int32
 
-    def to_scores(self) -> list[Score]:
+    def to_scores(self) -> list[Logprob]:
         rows = zip(
             self.logprobs.tolist(), self.top_ids.tolist(), self.hidden.tolist(), self.experts.numpy(), strict=True
         )
         return [
-            Score(
+            Logprob(
                 values[0], list(zip(ids, values[1:], strict=False)), values[1 + len(ids) :], hidden, experts.tobytes()
             )
             for values, ids, hidden, experts in rows
@@ -36,8 +36,8 @@ class ScoreTensors(NamedTuple):
 
 
 def score(
-    ops: Ops, logits: Tensor, token_ids: Tensor, query: LogprobQuery, traces: Traces, outputs: Tensor
-) -> ScoreTensors:
+    ops: Ops, logits: Tensor, token_ids: Tensor, query: LogprobQuery, traces: AuxOutputs, outputs: Tensor
+) -> LogprobTensors:
     """All values come from one log-softmax, so a token has the same one in every list."""
     logprobs = ops.log_softmax(logits)
     top_ids = logprobs.topk(query.top).indices
@@ -48,4 +48,4 @@ def score(
     wanted = wanted.nan_to_num(nan=LOGPROB_FLOOR).clamp(min=LOGPROB_FLOOR)
     nothing = top_ids[:, :0]
     hidden = traces.hidden[outputs] if query.hidden else nothing
-    return ScoreTensors(wanted, top_ids, hidden, traces.routed_experts(outputs) if query.experts else nothing)
+    return LogprobTensors(wanted, top_ids, hidden, traces.routed_experts(outputs) if query.experts else nothing)

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from headrace.contract.sampling import LogprobQuery, SamplingParams
-from headrace.contract.step import Join
+from headrace.contract.step import NewRequest
+from headrace.distributed import Group
 from headrace.ops import Ops, SamplerTable
 from headrace.ops.transfer import upload
-from headrace.parallel import Group
-from headrace.sampling.adjust import add_biases, penalize, suppress_stops
-from headrace.sampling.logprobs import ScoreTensors, Traces, score
+from headrace.sampling.logprobs import AuxOutputs, LogprobTensors, score
+from headrace.sampling.penalties import add_biases, penalize, suppress_stops
 
 
 class Samples(NamedTuple):
@@ -30,7 +30,7 @@ class Samples(NamedTuple):
 class Adjusted:
     """A slot whose logits are changed before the draw."""
 
-    def __init__(self, join: Join) -> None:
+    def __init__(self, join: NewRequest) -> None:
         params = self.params = join.sampling
         self.prompt_length = join.prompt_length
         self.stop_ids = np.array(list(params.stop_ids if params.min_new_tokens else ()), np.int64)
@@ -48,7 +48,7 @@ class Sampler:
         self._vocab_size = vocab_size
         self._table = SamplerTable(ops.zeros((slots, 4), torch.float32), ops.zeros((slots,), torch.int64))
 
-    def join(self, joins: Sequence[Join]) -> None:
+    def join(self, joins: Sequence[NewRequest]) -> None:
         settings = []
         for join in joins:
             params = join.sampling
@@ -95,8 +95,8 @@ class Sampler:
         return self._shards.broadcast(drawn) if self._shards else drawn
 
     def score(
-        self, logits: Tensor, traces: Traces, samples: Samples, drawn: Tensor
-    ) -> list[tuple[list[int], ScoreTensors]]:
+        self, logits: Tensor, traces: AuxOutputs, samples: Samples, drawn: Tensor
+    ) -> list[tuple[list[int], LogprobTensors]]:
         """Logprobs before the filters, for groups of samples that ask the same."""
         groups: dict[LogprobQuery, list[int]] = defaultdict(list)
         for row, slot in enumerate(samples.host_slots):

@@ -1,8 +1,8 @@
 """Decides who runs in each step, and keeps the tokens that have been committed."""
 
-from headrace.scheduler.lanes import Lanes
-from headrace.scheduler.plan import Plan
+from headrace.scheduler.batch import ScheduledBatch
+from headrace.scheduler.dp_attention import DPScheduler
 from headrace.scheduler.request import Request
 from headrace.scheduler.scheduler import Scheduler
 
-__all__ = ["Lanes", "Plan", "Request", "Scheduler"]
+__all__ = ["DPScheduler", "Request", "ScheduledBatch", "Scheduler"]

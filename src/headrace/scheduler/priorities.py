@@ -2,7 +2,7 @@
 
 from collections.abc import Reversible
 
-from headrace.scheduler.places import AdapterPlaces
+from headrace.scheduler.lora_slots import LoRASlots
 from headrace.scheduler.queue import WaitingQueue, may_be_passed
 from headrace.scheduler.request import Request
 
@@ -11,7 +11,7 @@ def outranks_last(priority: int, running: Reversible[Request]) -> bool:
     return bool(running) and priority > next(reversed(running)).priority
 
 
-def outranked_users(priority: int, running: Reversible[Request], adapters: AdapterPlaces) -> list[Request]:
+def outranked_users(priority: int, running: Reversible[Request], adapters: LoRASlots) -> list[Request]:
     """All users of one unpinned place, the last first, if `priority` outranks each. The lowest and fewest go."""
     if not outranks_last(priority, running):
         return []
@@ -24,15 +24,15 @@ def outranked_users(priority: int, running: Reversible[Request], adapters: Adapt
     return min(outranked, key=lambda group: (group[-1].priority, len(group)), default=[])
 
 
-def choose_victims(waiting: WaitingQueue, running: Reversible[Request], adapters: AdapterPlaces) -> list[Request]:
+def choose_victims(waiting: WaitingQueue, running: Reversible[Request], adapters: LoRASlots) -> list[Request]:
     """Those to preempt when admission has come to a stop: none, unless that helps a request which outranks them."""
     if not (waiting and outranks_last(waiting.top_priority, running)):
         return []
-    placeless = {request for request in waiting.front() if not adapters.has_room(request.adapter)}
-    if placeless and (users := outranked_users(waiting.top_priority, running, adapters)):
+    waiting_for_lora = {request for request in waiting.front() if not adapters.has_room(request.adapter)}
+    if waiting_for_lora and (users := outranked_users(waiting.top_priority, running, adapters)):
         return users
     for request in waiting.front():
-        if request not in placeless:
+        if request not in waiting_for_lora:
             return [next(reversed(running))]
         if not may_be_passed(request):
             break

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Literal
 
-from headrace.cache import CacheManager, Node
+from headrace.kv_cache import KVCacheManager, Node
 from headrace.scheduler.request import Request
 
 LOOKAHEAD = 128
@@ -19,7 +19,7 @@ def may_be_passed(request: Request) -> bool:
 class WaitingQueue:
     """A line for each priority. The policy orders requests within the highest."""
 
-    def __init__(self, policy: Literal["fcfs", "lpm"], cache: CacheManager) -> None:
+    def __init__(self, policy: Literal["fcfs", "lpm"], cache: KVCacheManager) -> None:
         self._policy = policy
         self._tree = cache.tree
         self._page_size = cache.page_size

@@ -4,22 +4,22 @@ import time
 from array import array
 from collections.abc import Hashable, Sequence
 
-from headrace.contract.adapters import Adapter
-from headrace.contract.cache import Capacity
-from headrace.contract.messages import Ages, Drafts, Finish, Output, Submit
-from headrace.contract.sampling import Score
+from headrace.config.lora import LoRAAdapter
+from headrace.contract.kv_cache import EngineLimits
+from headrace.contract.messages import EngineRequest, Finish, RequestOutput, RequestTimes, SpecStats
+from headrace.contract.sampling import Logprob
 from headrace.contract.step import LengthScaling
-from headrace.scheduler.acceptance import Acceptance
+from headrace.scheduler.spec_acceptance import Acceptance
 
 
 class Request:
-    def __init__(self, submit: Submit) -> None:
+    def __init__(self, submit: EngineRequest) -> None:
         self.id = submit.id
         self.sampling = submit.sampling
         self.logprobs = submit.logprobs
         self.media = submit.media
         self.adapter_name = submit.adapter
-        self.adapter: Adapter | None = None
+        self.adapter: LoRAAdapter | None = None
         self.salts: dict[int, Hashable] = {0: submit.cache_salt}
         self.uncut: list[range] = []  # positions that must be computed in one step
         self.priority = submit.priority
@@ -30,14 +30,14 @@ class Request:
         self.stop_length = self.max_length  # no step goes further: here it ends, or its RoPE is scaled anew
         self.rope_length = 0
 
-        self.planned = 0  # at most this many are computed, once the steps in flight retire
-        self.unseen = 0  # at most this many tokens will those steps add
+        self.num_scheduled_tokens = 0  # at most this many are computed, once the steps in flight retire
+        self.num_output_placeholders = 0  # at most this many tokens will those steps add
         self.steps_in_flight = 0
         self.drafts: list[int] = []  # what follows `tokens` on the device
-        self.promising: int | None = None  # how many of those are worth verifying, if it has any
+        self.num_valid_drafts: int | None = None  # how many of those are worth verifying, if it has any
         self.proposed = 0  # how many its newest step was told to draft
         self.acceptance = Acceptance()
-        self.verified = Drafts()
+        self.verified = SpecStats()
         self.forced: list[int] = []  # what its grammar says must come after the steps in flight
         self.finish: Finish | None = None
 
@@ -54,8 +54,8 @@ class Request:
         self._first_token_at = 0.0
         self._report_every = submit.report_every
         self._reported = self.prompt_length
-        self._scores: list[Score] = []
-        self._prompt_scores: list[Score] = []
+        self._scores: list[Logprob] = []
+        self._prompt_scores: list[Logprob] = []
 
     @property
     def reusable(self) -> int:
@@ -65,8 +65,8 @@ class Request:
     @property
     def decoding(self) -> bool:
         """It wants another step, and only for its newest token."""
-        length = len(self.tokens) + self.unseen
-        return self.finish is None and self.planned + 1 == length < self.stop_length
+        length = len(self.tokens) + self.num_output_placeholders
+        return self.finish is None and self.num_scheduled_tokens + 1 == length < self.stop_length
 
     @property
     def unreported(self) -> int:
@@ -76,20 +76,20 @@ class Request:
     def report_due(self) -> bool:
         return self.finish is not None or 0 < self._report_every <= self.unreported
 
-    def adopt(self, adapter: Adapter) -> None:
+    def adopt(self, adapter: LoRAAdapter) -> None:
         """All its pages depend on the adapter's content, whatever that is called."""
         self.adapter = adapter
         self.salts[0] = (self.salts[0], adapter.digest)
 
-    def divide(self, capacity: Capacity, whole_media: bool) -> None:
+    def divide(self, capacity: EngineLimits, whole_media: bool) -> None:
         """Notes which pages depend on media, and where no chunk may end."""
-        for medium in self.media:
-            page = medium.span.start // capacity.page_size
-            self.salts[page] = (self.salts.get(page), medium.span.start, medium.key)
-        if capacity.whole_prompts:
+        for mm_item in self.media:
+            page = mm_item.span.start // capacity.page_size
+            self.salts[page] = (self.salts.get(page), mm_item.span.start, mm_item.key)
+        if capacity.disable_chunking:
             self.uncut = [range(self.prompt_length)]
         elif whole_media:
-            self.uncut = [medium.span for medium in self.media]
+            self.uncut = [mm_item.span for mm_item in self.media]
 
     def scale_rope(self, scaling: LengthScaling) -> None:
         """Its tokens so far count as the prompt. It must hold no pages, and its other salts must be settled."""
@@ -102,7 +102,7 @@ class Request:
 
     def admit(self, host_tokens: int) -> None:
         """It has its first seat, and all that is planned came from the cache."""
-        self.cached_tokens, self.host_tokens = self.planned, host_tokens
+        self.cached_tokens, self.host_tokens = self.num_scheduled_tokens, host_tokens
         self._admitted_at = time.monotonic()
 
     def chunk(self, start: int, count: int, budget: int) -> int:
@@ -115,11 +115,13 @@ class Request:
     def drafts_wanted(self, allowed: int) -> int:
         """How many to verify after its last token, if so many of the drafter's are worth it."""
         # How good the drafts of a step in flight are is not known yet, so the last ones must tell.
-        ready = self.proposed if self.unseen and self.promising != 0 else self.promising or 0
+        ready = (
+            self.proposed if self.num_output_placeholders and self.num_valid_drafts != 0 else self.num_valid_drafts or 0
+        )
         wanted = len(self.forced) or min(allowed, ready)
-        return min(wanted, self.stop_length - len(self.tokens) - self.unseen - 1)
+        return min(wanted, self.stop_length - len(self.tokens) - self.num_output_placeholders - 1)
 
-    def commit(self, tokens: Sequence[int], scores: list[Score] | None, prompt_scores: list[Score] | None) -> None:
+    def commit(self, tokens: Sequence[int], scores: list[Logprob] | None, prompt_scores: list[Logprob] | None) -> None:
         """Takes tokens one at a time, so that accepted drafts never run past a stop."""
         if prompt_scores:
             self._prompt_scores += prompt_scores
@@ -139,15 +141,15 @@ class Request:
                 self.finish = Finish("length")
                 return
 
-    def report(self) -> Output:
+    def report(self) -> RequestOutput:
         tokens = self.tokens[self._reported :].tolist()
         counts, drafts = (self.cached_tokens, self.preemptions), self.verified if self.verified.steps else None
         scores = (self._scores, self._prompt_scores)
         ages = None
         if self._reported == self.prompt_length and self._first_token_at:
             now = time.monotonic()
-            ages = Ages(now - self._admitted_at, now - self._first_token_at)
-        output = Output(self.id, tokens, *scores, *counts, self.finish, drafts, self.host_tokens, ages)
+            ages = RequestTimes(now - self._admitted_at, now - self._first_token_at)
+        output = RequestOutput(self.id, tokens, *scores, *counts, self.finish, drafts, self.host_tokens, ages)
         self._reported = len(self.tokens)
         if self.logprobs:
             self._scores, self._prompt_scores = [], []

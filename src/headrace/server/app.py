@@ -8,40 +8,28 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from headrace.contract.errors import EngineError, RequestError
-from headrace.contract.version import __version__
-from headrace.frontend import Frontend
-from headrace.server import (
-    adapters,
-    agents,
-    chat,
-    completions,
-    fingerprint,
-    loads,
-    management,
-    metrics,
-    native,
-    playground,
-    pooling,
-    profiles,
-    rollouts,
-)
-from headrace.server.access import is_page, refuse_access
-from headrace.server.budget import Budget
+from headrace.errors import EngineError, RequestError
+from headrace.frontend import AsyncEngine
+from headrace.server import agents, metrics, playground
+from headrace.server.auth import is_page, refuse_access
+from headrace.server.body_budget import Budget
+from headrace.server.errors import error_response
 from headrace.server.hosts import Hosts
-from headrace.server.spec import serve_spec
-from headrace.server.wire import error_response
+from headrace.server.openai import chat, completions, embeddings
+from headrace.server.openapi import serve_spec
+from headrace.server.sglang import fingerprint, generate, loads, lora, management, profile, weight_sync
+from headrace.version import __version__
 
-ADMIN_ROUTERS = (adapters.router, rollouts.router, profiles.router)  # they change what is served, or write files
+ADMIN_ROUTERS = (lora.router, weight_sync.router, profile.router)  # they change what is served, or write files
 ADMIN_PATHS = frozenset(each.path for router in ADMIN_ROUTERS for each in router.routes if isinstance(each, APIRoute))
 MEDIA_THREADS = 256  # so many, since one may spend its time waiting for a slow URL
 LARGE_BODY_THREADS = min(8, max(2, (os.cpu_count() or 1) // 2))  # few, since parsing takes many times a body's size
 
 
-class Guard:
+class AuthMiddleware:
     """Demands a route's key, and turns everything away while the engine is starting or after it has died."""
 
-    def __init__(self, app: ASGIApp, frontend: Frontend) -> None:
+    def __init__(self, app: ASGIApp, frontend: AsyncEngine) -> None:
         self._app = app
         self._frontend = frontend
         flags = frontend.flags
@@ -73,19 +61,19 @@ async def _handle(request: Request, error: Exception) -> Response:
     return error_response(request.url.path, error)
 
 
-def create_app(frontend: Frontend) -> FastAPI:
+def create_app(frontend: AsyncEngine) -> FastAPI:
     app = FastAPI(title="Headrace", version=__version__, openapi_url=None)
     app.state.frontend = frontend
     app.state.media_threads = ThreadPoolExecutor(MEDIA_THREADS, "headrace-media")
     app.state.large_body_threads = ThreadPoolExecutor(LARGE_BODY_THREADS, "headrace-bodies")
-    app.add_middleware(Guard, frontend)
+    app.add_middleware(AuthMiddleware, frontend)
     if frontend.flags.enable_metrics:
         app.add_middleware(metrics.CountHttp, frontend.totals)
     if origins := frontend.flags.allowed_origins:  # outermost, so that a page can read a refusal too
         app.add_middleware(CORSMiddleware, origins, ["*"], ["*"], expose_headers=["Retry-After"])
     for kind in (RequestError, EngineError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _handle)
-    modules = (chat, completions, agents, native, pooling, management, loads, metrics, fingerprint, playground)
+    modules = (chat, completions, agents, generate, embeddings, management, loads, metrics, fingerprint, playground)
     for router in (routers := [*(each.router for each in modules), *ADMIN_ROUTERS]):
         app.include_router(router)
     serve_spec(app, routers)

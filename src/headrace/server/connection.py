@@ -13,8 +13,8 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from headrace.contract.errors import RequestError
-from headrace.server.wire import error_response
+from headrace.errors import RequestError
+from headrace.server.errors import error_response
 
 MAX_HEADER_BYTES = 64 << 10  # with the request line
 MAX_PIPELINED = 64  # requests that wait behind another on one connection

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from headrace.contract.errors import RequestError
+from headrace.errors import RequestError
 
 logger = logging.getLogger(__name__)
 

@@ -13,10 +13,10 @@ import uvicorn
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headrace.contract.errors import RequestError
-from headrace.server.access import HEALTH_PATHS
+from headrace.errors import RequestError
+from headrace.server.auth import HEALTH_PATHS
 from headrace.server.connection import Connection
-from headrace.server.wire import error_response
+from headrace.server.errors import error_response
 
 MAX_OPEN_FILES = 1 << 17
 SPARE_FILES = 512  # for all but clients, or a quarter of the limit if that is less

@@ -10,11 +10,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headrace.contract.errors import RequestError
-from headrace.contract.messages import Load, Reply
-from headrace.frontend import Frontend
-from headrace.frontend.totals import BOUNDS, Histogram, Totals
-from headrace.server.wire import frontend_of
+from headrace.contract.messages import ControlResponse, SchedulerStats
+from headrace.errors import RequestError
+from headrace.frontend import AsyncEngine
+from headrace.frontend.stats import BOUNDS, Histogram, Metrics
+from headrace.server.errors import frontend_of
 
 REPLICA_LABELS = ("engine_type", "tp_rank", "pp_rank", "dp_rank")
 UNROUTED = ("other", "other")  # a label's values must be few, and a client can make up any path or method
@@ -32,7 +32,7 @@ class Row(NamedTuple):
 
 
 class Scrape:
-    def __init__(self, frontend: Frontend, reply: Reply) -> None:
+    def __init__(self, frontend: AsyncEngine, reply: ControlResponse) -> None:
         self._model = frontend.model_name
         self._rows = [*_replica_rows(frontend, reply), *_request_rows(frontend.totals)]
         self._experts = reply.expert_load
@@ -55,7 +55,7 @@ class Scrape:
 
 
 class CountHttp:
-    def __init__(self, app: ASGIApp, totals: Totals) -> None:
+    def __init__(self, app: ASGIApp, totals: Metrics) -> None:
         self._app = app
         self._totals = totals
 
@@ -80,8 +80,8 @@ async def metrics(request: Request) -> Response:
     return Response(await asyncio.to_thread(generate_latest, scrape), media_type=CONTENT_TYPE_LATEST)
 
 
-def _replica_rows(frontend: Frontend, reply: Reply) -> Iterator[Row]:
-    def figures(load: Load) -> tuple[tuple[str, str, float], ...]:
+def _replica_rows(frontend: AsyncEngine, reply: ControlResponse) -> Iterator[Row]:
+    def figures(load: SchedulerStats) -> tuple[tuple[str, str, float], ...]:
         return (
             ("num_running_reqs", "Requests that run.", load.running),
             ("num_queue_reqs", "Requests that wait.", load.waiting),
@@ -106,7 +106,7 @@ def _replica_rows(frontend: Frontend, reply: Reply) -> Iterator[Row]:
         yield Row(name, about, REPLICA_LABELS, {labels: each[index][2] for labels, each in replicas.items()})
 
 
-def _request_rows(totals: Totals) -> Iterator[Row]:
+def _request_rows(totals: Metrics) -> Iterator[Row]:
     for name, about, field in (
         ("num_requests_total", "Requests that have ended.", "requests"),
         ("prompt_tokens_total", "Their prompts' tokens.", "prompt_tokens"),

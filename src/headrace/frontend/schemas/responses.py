@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from pydantic_core import from_json
 
-from headrace.contract.errors import RequestError
-from headrace.contract.helpers import Helpers, OutOfTimeError, TooLargeError
+from headrace.contract.sandbox import OutOfTimeError, SandboxPool, TooLargeError
+from headrace.errors import RequestError
 from headrace.frontend.schemas.translation import NO_VALUE, enforceable
 
 DEADLINE_SECONDS = 2.0
@@ -36,7 +36,7 @@ class ResponseSchemas:
     """Safe to call from any thread. No process or thread starts until a reply needs a check."""
 
     def __init__(self) -> None:
-        self._helpers = Helpers("headrace.frontend.schemas")
+        self._helpers = SandboxPool("headrace.frontend.schemas")
         self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="headrace-schema")
         self._translate = lru_cache(CACHED_SCHEMAS)(_translate)
         self.close = weakref.finalize(self, self._helpers.close)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from headrace.contract.errors import RequestError
+from headrace.errors import RequestError
 from headrace.frontend.schemas.alternatives import TOO_MANY, Alternative, Expansion, length
 from headrace.frontend.schemas.document import Schema
 from headrace.frontend.schemas.keywords import (

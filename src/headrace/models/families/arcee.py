@@ -1,7 +1,7 @@
 from headrace.layers import Scope
+from headrace.models.builders import grouped_attention, pre_norm_decoder, ungated_mlp
 from headrace.models.config import DecoderConfig
 from headrace.models.decoder import Decoder
-from headrace.models.parts import grouped_attention, pre_norm_decoder, ungated_mlp
 from headrace.models.registry import family
 
 

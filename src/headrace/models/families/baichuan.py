@@ -2,14 +2,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.contract.errors import StartupError
+from headrace.errors import StartupError
 from headrace.layers import Attention, Scope
-from headrace.models.checkpoint import HEAD, Checkpoint
+from headrace.models.builders import fused_attention, pre_norm_decoder
 from headrace.models.config import Count, DecoderConfig, Size
 from headrace.models.decoder import Decoder
-from headrace.models.parts import fused_attention, pre_norm_decoder
+from headrace.models.loader.checkpoint import HEAD, Checkpoint
 from headrace.models.registry import family
-from headrace.ops import Shaping
+from headrace.ops import ScoreMod
 
 SECOND_VOCABULARY = 125696  # the first generation has 64,000 tokens
 WIDTH_OF_13B = 5120
@@ -70,9 +70,11 @@ def baichuan(config: BaichuanConfig, scope: Scope) -> Decoder:
     """Llama with one projection for queries, keys and values. At 13B, ALiBi takes the place of rotary positions."""
     rotary = config.rotary(size=0 if config.has_alibi else None)
     heads = config.num_attention_heads
-    shaping = Shaping(slopes=torch.tensor(alibi_slopes(heads), device=scope.ops.device) if config.has_alibi else None)
+    score_mod = ScoreMod(
+        slopes=torch.tensor(alibi_slopes(heads), device=scope.ops.device) if config.has_alibi else None
+    )
 
     def attention(scope: Scope, index: int) -> Attention:
-        return fused_attention(config, scope, "W_pack", "o_proj", rotary=rotary, shaping=shaping)
+        return fused_attention(config, scope, "W_pack", "o_proj", rotary=rotary, score_mod=score_mod)
 
     return pre_norm_decoder(config, scope, attention)

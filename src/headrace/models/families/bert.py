@@ -5,13 +5,13 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
-from headrace.contract.cache import CacheSpec
+from headrace.contract.kv_cache import KVCacheSpec
 from headrace.layers import MLP, Attention, BiasedLayerNorm, Embedding, Linear, Scope
-from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import Count, DecoderConfig, Size
 from headrace.models.decoder import Decoder, unchanged
-from headrace.models.forms import PostNormLayer
-from headrace.models.layouts import drop, rename
+from headrace.models.decoder_layers import PostNormLayer
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.weight_mapping import drop, rename
 from headrace.models.registry import family
 from headrace.ops import Batch
 
@@ -60,8 +60,8 @@ class Embeddings:
             before = real.cumsum(0) - real
             firsts = (positions >= 0).cumsum(0) - 1 - positions
             positions = (before - before.index_select(0, firsts) + 1) * real + self._padding_id
-        summed = self.words.lookup(token_ids).add_(self._types.lookup(types))
-        return self._norm(summed.add_(self._positions.lookup(positions.int())), in_place=True)
+        reduce_group = self.words.lookup(token_ids).add_(self._types.lookup(types))
+        return self._norm(reduce_group.add_(self._positions.lookup(positions.int())), in_place=True)
 
 
 def _adapt(checkpoint: Checkpoint, config: BertConfig) -> None:
@@ -86,7 +86,7 @@ def roberta(config: RobertaConfig, scope: Scope) -> Decoder:
 def _encoder(config: BertConfig, scope: Scope, padding_id: int | None) -> Decoder:
     hidden, inner = config.hidden_size, config.intermediate_size
     norm, linear = partial(BiasedLayerNorm, size=hidden, eps=config.rms_norm_eps), partial(Linear, bias=True)
-    spec = CacheSpec(config.num_attention_heads, config.head_size, both_ways=True)
+    spec = KVCacheSpec(config.num_attention_heads, config.head_size, bidirectional=True)
 
     def layer(scope: Scope) -> PostNormLayer:
         qkv = linear(scope / "attention.self", dict.fromkeys(("query", "key", "value"), hidden), hidden)

@@ -4,11 +4,11 @@ from msgspec import structs
 
 from headrace.layers import MLP, Attention, BiasedLayerNorm, Linear, RMSNorm, Rotary, Scope
 from headrace.layers.rotary import Positive
-from headrace.models.checkpoint import Checkpoint
+from headrace.models.builders import fused_attention, pre_norm_decoder
 from headrace.models.config import DecoderConfig, Size
 from headrace.models.decoder import Decoder
-from headrace.models.layouts import drop, rename
-from headrace.models.parts import fused_attention, pre_norm_decoder
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.weight_mapping import drop, rename
 from headrace.models.registry import family
 from headrace.ops import Activation
 

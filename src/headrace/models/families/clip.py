@@ -6,11 +6,11 @@ from typing import ClassVar
 from torch import Tensor
 
 from headrace.layers import MLP, Attention, BiasedLayerNorm, Embedding, Scope
-from headrace.models.checkpoint import Checkpoint
+from headrace.models.builders import grouped_attention, pre_norm_decoder, ungated_mlp
 from headrace.models.config import DecoderConfig
 from headrace.models.decoder import Decoder
-from headrace.models.layouts import drop, rename
-from headrace.models.parts import grouped_attention, pre_norm_decoder, ungated_mlp
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.weight_mapping import drop, rename
 from headrace.models.registry import family
 from headrace.ops import Batch
 

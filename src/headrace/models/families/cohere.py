@@ -2,10 +2,10 @@ from dataclasses import replace
 from typing import ClassVar
 
 from headrace.layers import Attention, HeadLayerNorms, LayerNorm, Scope
+from headrace.models.builders import decoder_of, dense_mlp, grouped_attention
 from headrace.models.config import DecoderConfig
 from headrace.models.decoder import Decoder
-from headrace.models.forms import ParallelLayer
-from headrace.models.parts import decoder_of, dense_mlp, grouped_attention
+from headrace.models.decoder_layers import ParallelLayer
 from headrace.models.registry import family
 
 

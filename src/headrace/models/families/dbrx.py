@@ -1,12 +1,12 @@
 from typing import Any, ClassVar
 
-from headrace.contract.errors import StartupError
+from headrace.errors import StartupError
 from headrace.layers import Attention, LayerNorm, Scope, clipping
-from headrace.models.checkpoint import Checkpoint
-from headrace.models.config import MixtureConfig
+from headrace.models.builders import fused_attention, pre_norm_decoder, softmax_moe
+from headrace.models.config import MoEConfig
 from headrace.models.decoder import Decoder
-from headrace.models.layouts import rename, split, transpose
-from headrace.models.parts import fused_attention, pre_norm_decoder, softmax_mixture
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.weight_mapping import rename, split, transpose
 from headrace.models.registry import family
 
 NAMES = {
@@ -23,7 +23,7 @@ NAMES = {
 PROJECTIONS = {"w1": "gate_proj", "v1": "up_proj", "w2": "down_proj"}
 
 
-class DbrxConfig(MixtureConfig, frozen=True, kw_only=True):
+class DbrxConfig(MoEConfig, frozen=True, kw_only=True):
     SYNONYMS: ClassVar[dict[str, str]] = {
         "d_model": "hidden_size",
         "n_heads": "num_attention_heads",
@@ -63,5 +63,5 @@ def dbrx(config: DbrxConfig, scope: Scope) -> Decoder:
         return fused_attention(config, scope, "Wqkv", "out_proj", adjustments=clipping(config.clip_qkv))
 
     return pre_norm_decoder(
-        config, scope, attention, lambda scope, _: softmax_mixture(config, scope, normalizes=power == 1), LayerNorm
+        config, scope, attention, lambda scope, _: softmax_moe(config, scope, normalizes=power == 1), LayerNorm
     )

@@ -2,19 +2,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
-from headrace.contract.errors import StartupError
-from headrace.layers import CachedAttention, FeedForward, Indexer, LatentAttention, LatentShape, Linear, RMSNorm, Scope
-from headrace.models.config import Count, MixtureConfig, Size
-from headrace.models.decoder import Decoder
-from headrace.models.nextn import NextLayer, next_layer
-from headrace.models.parts import (
+from headrace.errors import StartupError
+from headrace.layers import CachedAttention, FeedForward, Indexer, Linear, MLAAttention, MLAShape, RMSNorm, Scope
+from headrace.models.builders import (
     CORRECTION,
     dense_mlp,
     grouped_attention,
     pre_norm_decoder,
     pre_norm_layer,
-    shared_mixture,
+    shared_expert_moe,
 )
+from headrace.models.config import Count, MoEConfig, Size
+from headrace.models.decoder import Decoder
+from headrace.models.mtp import MTPLayer, mtp_layer
 from headrace.models.registry import family
 from headrace.ops import RoutingRule, Scoring
 
@@ -38,7 +38,7 @@ VL2_DEFAULTS: dict[str, Any] = {
 }
 
 
-class GroupedMixtureConfig(MixtureConfig, frozen=True, kw_only=True):
+class GroupedMixtureConfig(MoEConfig, frozen=True, kw_only=True):
     first_k_dense_replace: Count = 0
     moe_layer_freq: Literal[1] = 1
     n_shared_experts: Count | None = None
@@ -122,7 +122,7 @@ def deepseek_v2(config: V2Config, scope: Scope) -> Decoder:
     return pre_norm_decoder(
         config,
         scope,
-        lambda scope, _: latent_attention(config, scope),
+        lambda scope, _: mla_attention(config, scope),
         partial(_mlp, config, rule, None),
     )
 
@@ -130,19 +130,17 @@ def deepseek_v2(config: V2Config, scope: Scope) -> Decoder:
 @family("DeepseekV3ForCausalLM", **V3_DEFAULTS, max_position_embeddings=4096)
 def deepseek_v3(config: V3Config, scope: Scope) -> Decoder:
     """V2 with sigmoid scores and a correction. R1 and Kimi-K2 are this too."""
-    return pre_norm_decoder(
-        config, scope, lambda scope, _: latent_attention(config, scope), partial(sigmoid_mlp, config)
-    )
+    return pre_norm_decoder(config, scope, lambda scope, _: mla_attention(config, scope), partial(sigmoid_mlp, config))
 
 
 @family("DeepseekV32ForCausalLM", **V3_DEFAULTS, max_position_embeddings=163840)
 def deepseek_v32(config: V32Config, scope: Scope) -> Decoder:
     """V3, where each token attends only to the keys that an indexer chooses."""
 
-    def attention(scope: Scope, index: int) -> LatentAttention:
+    def attention(scope: Scope, index: int) -> MLAAttention:
         sizes = (config.hidden_size, config.q_lora_rank, config.index_n_heads, config.index_head_dim)
         indexer = Indexer(scope / "indexer", *sizes, config.rotary(size=config.qk_rope_head_dim), config.index_topk)
-        return latent_attention(config, scope, indexer=indexer)
+        return mla_attention(config, scope, indexer=indexer)
 
     return pre_norm_decoder(config, scope, attention, partial(sigmoid_mlp, config))
 
@@ -157,23 +155,23 @@ def deepseek_vl2(config: VL2Config, scope: Scope) -> Decoder:
         rule = rule._replace(groups=config.n_group or 1, kept_groups=config.topk_group or 1, group_top=1 + corrected)
 
     def attention(scope: Scope, index: int) -> CachedAttention:
-        return latent_attention(config, scope) if config.use_mla else grouped_attention(config, scope)
+        return mla_attention(config, scope) if config.use_mla else grouped_attention(config, scope)
 
     return pre_norm_decoder(config, scope, attention, partial(_mlp, config, rule, CORRECTION if corrected else None))
 
 
-@next_layer("DeepseekV3ForCausalLM")
-def deepseek_v3_next(config: V3Config, scope: Scope) -> NextLayer:
-    return appended_layer(config, scope, partial(latent_attention, config))
+@mtp_layer("DeepseekV3ForCausalLM")
+def deepseek_v3_next(config: V3Config, scope: Scope) -> MTPLayer:
+    return appended_layer(config, scope, partial(mla_attention, config))
 
 
 def appended_layer(
     config: GroupedMixtureConfig, scope: Scope, attention: Callable[[Scope], CachedAttention]
-) -> NextLayer:
+) -> MTPLayer:
     """An MTP layer that is numbered after the model's last."""
     hidden, eps, index = config.hidden_size, config.rms_norm_eps, config.num_hidden_layers
     scope = scope / "model" / "layers" / index
-    return NextLayer(
+    return MTPLayer(
         RMSNorm(scope / "enorm", hidden, eps),
         RMSNorm(scope / "hnorm", hidden, eps),
         Linear(scope, {"eh_proj": hidden}, 2 * hidden),
@@ -182,15 +180,15 @@ def appended_layer(
     )
 
 
-def latent_attention(
+def mla_attention(
     config: LatentConfig, scope: Scope, query_gain: float = 1, latent_gain: float = 1, indexer: Indexer | None = None
-) -> LatentAttention:
+) -> MLAAttention:
     rotary = config.rotary(size=config.qk_rope_head_dim)._replace(interleaved=config.rope_interleave)
-    shape = LatentShape(
+    shape = MLAShape(
         config.num_attention_heads, config.q_lora_rank, config.kv_lora_rank, config.qk_nope_head_dim, config.v_head_dim
     )
     scale = query_gain * rotary.rope.latent_score_gain * (shape.plain_size + rotary.size) ** -0.5
-    return LatentAttention(scope, config.hidden_size, shape, rotary, scale, latent_gain, indexer)
+    return MLAAttention(scope, config.hidden_size, shape, rotary, scale, latent_gain, indexer)
 
 
 def sigmoid_mlp(config: GroupedMixtureConfig, scope: Scope, index: int) -> FeedForward:
@@ -204,4 +202,4 @@ def _mlp(
 ) -> FeedForward:
     if not config.is_sparse(index):
         return dense_mlp(config, scope)
-    return shared_mixture(config, scope, rule, correction, config.n_shared_experts or 0)
+    return shared_expert_moe(config, scope, rule, correction, config.n_shared_experts or 0)

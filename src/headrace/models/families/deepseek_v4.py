@@ -8,26 +8,26 @@ from headrace.layers import (
     CachedAttention,
     Collapse,
     CompressedAttention,
+    CompressedIndexer,
     Compressor,
-    Divisible,
     Embedding,
     HeadShape,
-    HistoryIndexer,
     HyperConnection,
-    Mixture,
+    MoE,
     RMSNorm,
     Rotary,
     Router,
     Scope,
+    Shardable,
     SharedExperts,
     StreamShape,
 )
-from headrace.models.checkpoint import Checkpoint
-from headrace.models.config import Count, MixtureConfig, Size
+from headrace.models.builders import CORRECTION, moe
+from headrace.models.config import Count, MoEConfig, Size
 from headrace.models.decoder import Decoder
-from headrace.models.forms import Keep
-from headrace.models.layouts import drop, rename
-from headrace.models.parts import CORRECTION, mixture
+from headrace.models.decoder_layers import Keep
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.weight_mapping import drop, rename
 from headrace.models.registry import family
 from headrace.ops import Batch, Gating, RoutingRule, Scoring
 
@@ -62,7 +62,7 @@ PUBLISHERS_NAMES = {
 }
 
 
-class V4Config(MixtureConfig, frozen=True, kw_only=True):
+class V4Config(MoEConfig, frozen=True, kw_only=True):
     num_key_value_heads: Literal[1] = 1
     n_shared_experts: Literal[1] = 1
     norm_topk_prob: bool = True
@@ -138,23 +138,23 @@ class V4Layer(NamedTuple):
     attention: CompressedAttention
     mlp_connection: HyperConnection
     mlp_norm: RMSNorm
-    mixture: Mixture
+    moe: MoE
 
     @property
     def attentions(self) -> Sequence[CachedAttention]:
         return [self.attention]
 
     @property
-    def blocks(self) -> Sequence[Divisible]:
-        return [self.attention, self.mixture]
+    def blocks(self) -> Sequence[Shardable]:
+        return [self.attention, self.moe]
 
     def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
         self.attention_connection.around(lambda x, out: self.attention(x, self.attention_norm, out, batch), residual)
         residual = keep(residual)
         kept = batch
-        if self.mixture.router.table and batch.token_ids is not None:
+        if self.moe.router.table and batch.token_ids is not None:
             kept = batch._replace(token_ids=keep(batch.token_ids))
-        self.mlp_connection.around(lambda x, out: self.mixture(x, self.mlp_norm, out, kept), residual)
+        self.mlp_connection.around(lambda x, out: self.moe(x, self.mlp_norm, out, kept), residual)
         return residual
 
 
@@ -176,7 +176,7 @@ def deepseek_v4(config: V4Config, scope: Scope) -> Decoder:
             _attention(config, scope / "self_attn", config.kind(index)),
             HyperConnection(scope / "ffn_hc", streams),
             RMSNorm(scope / "post_attention_layernorm", hidden, eps),
-            _mixture(config, scope / "mlp", config.hashes(index)),
+            _moe(config, scope / "mlp", config.hashes(index)),
         )
 
     head, norm = Collapse(scope / "hc_head", streams), RMSNorm(scope / "norm", hidden, eps)
@@ -197,14 +197,14 @@ def _attention(config: V4Config, scope: Scope, kind: Kind) -> CompressedAttentio
         history = Compressor(scope / "compressor", shape, rotary, stride, series=2 if kind == SPARSE else 1)
     if kind == SPARSE:
         small = shape._replace(heads=config.index_n_heads, size=config.index_head_dim)
-        indexer = HistoryIndexer(scope / "compressor.indexer", small, rotary, stride, config.index_topk)
+        indexer = CompressedIndexer(scope / "compressor.indexer", small, rotary, stride, config.index_topk)
     output = (config.o_groups, config.o_lora_rank)
     return CompressedAttention(scope, shape, rotary, config.sliding_window, *output, history, indexer)
 
 
-def _mixture(config: V4Config, scope: Scope, hashes: bool) -> Mixture:
+def _moe(config: V4Config, scope: Scope, hashes: bool) -> MoE:
     rule = RoutingRule(config.num_experts_per_tok, SCORINGS[config.scoring_func], True, config.routed_scaling_factor)
     choice: dict[str, Any] = {"table": ("gate.tid2eid", config.vocab_size)} if hashes else {"correction": CORRECTION}
     router = Router(scope, "gate", config.num_experts, config.hidden_size, rule, **choice)
     shared = SharedExperts("shared_experts", config.expert_size)
-    return mixture(config, scope, router, shared=shared, gating=Gating(limit=config.swiglu_limit))
+    return moe(config, scope, router, shared=shared, gating=Gating(limit=config.swiglu_limit))

@@ -1,16 +1,16 @@
 from typing import ClassVar, Literal
 
 from headrace.layers import FeedForward, Scope
-from headrace.models.checkpoint import Checkpoint
-from headrace.models.config import Count, MixtureConfig, Size
+from headrace.models.builders import CORRECTION, dense_mlp, grouped_attention, pre_norm_decoder, shared_expert_moe
+from headrace.models.config import Count, MoEConfig, Size
 from headrace.models.decoder import Decoder
-from headrace.models.layouts import rename, split
-from headrace.models.parts import CORRECTION, dense_mlp, grouped_attention, pre_norm_decoder, shared_mixture
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.weight_mapping import rename, split
 from headrace.models.registry import family
 from headrace.ops import RoutingRule
 
 
-class ErnieConfig(MixtureConfig, frozen=True, kw_only=True):
+class ErnieConfig(MoEConfig, frozen=True, kw_only=True):
     SYNONYMS: ClassVar[dict[str, str]] = {"moe_num_experts": "num_experts", "moe_k": "num_experts_per_tok"}
 
     use_bias: Literal[False] = False
@@ -43,6 +43,6 @@ def ernie_moe(config: ErnieConfig, scope: Scope) -> Decoder:
         if not config.is_sparse(index):
             return dense_mlp(config, scope)
         rule = RoutingRule(config.num_experts_per_tok, normalizes=True)
-        return shared_mixture(config, scope, rule, CORRECTION, config.moe_num_shared_experts)
+        return shared_expert_moe(config, scope, rule, CORRECTION, config.moe_num_shared_experts)
 
     return pre_norm_decoder(config, scope, lambda scope, _: grouped_attention(config, scope, rotary=rotary), mlp)

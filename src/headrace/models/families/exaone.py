@@ -1,11 +1,11 @@
 from typing import ClassVar
 
 from headrace.layers import Scope
-from headrace.models.checkpoint import Checkpoint
 from headrace.models.config import DecoderConfig
 from headrace.models.decoder import Decoder
 from headrace.models.families.llama import llama
-from headrace.models.layouts import rename
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.weight_mapping import rename
 from headrace.models.registry import family
 
 NAMES = {

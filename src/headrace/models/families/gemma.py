@@ -7,12 +7,12 @@ from msgspec import structs
 
 from headrace.layers import Attention, OffsetRMSNorm, Rotary, Scope
 from headrace.layers.rotary import Positive
+from headrace.models.builders import decoder_of, dense_mlp, grouped_attention, head_norms
 from headrace.models.config import DecoderConfig, Size
 from headrace.models.decoder import Decoder
-from headrace.models.forms import SandwichLayer
-from headrace.models.parts import decoder_of, dense_mlp, grouped_attention, head_norms
+from headrace.models.decoder_layers import SandwichLayer
 from headrace.models.registry import family
-from headrace.ops import Shaping
+from headrace.ops import ScoreMod
 
 # A text_config may leave out every field that has its default, even the numbers of heads.
 DEFAULTS: dict[str, Any] = {
@@ -74,8 +74,8 @@ class Gemma3Config(GemmaConfig, frozen=True, kw_only=True):
 )  # fmt: skip
 def gemma2(config: GemmaConfig, scope: Scope) -> Decoder:
     """Norms on both sides of each block, a window in every other layer, and soft caps on scores and logits."""
-    shaping = Shaping(cap=float(config.attn_logit_softcapping or 0))
-    return _gemma(config, scope, partial(_attention, config, shaping=shaping))
+    score_mod = ScoreMod(cap=float(config.attn_logit_softcapping or 0))
+    return _gemma(config, scope, partial(_attention, config, score_mod=score_mod))
 
 
 @family(

@@ -2,10 +2,10 @@ from functools import partial
 from typing import Any
 
 from headrace.layers import Attention, Scope
+from headrace.models.builders import grouped_attention, head_norms, pre_norm_decoder
 from headrace.models.decoder import Decoder
 from headrace.models.families.deepseek import GroupedMixtureConfig, appended_layer, sigmoid_mlp
-from headrace.models.nextn import NextLayer, next_layer
-from headrace.models.parts import grouped_attention, head_norms, pre_norm_decoder
+from headrace.models.mtp import MTPLayer, mtp_layer
 from headrace.models.registry import family
 
 DEFAULTS: dict[str, Any] = {
@@ -24,8 +24,8 @@ def glm4_moe(config: GlmConfig, scope: Scope) -> Decoder:
     return pre_norm_decoder(config, scope, lambda scope, _: _attention(config, scope), partial(sigmoid_mlp, config))
 
 
-@next_layer("Glm4MoeForCausalLM")
-def glm4_moe_next(config: GlmConfig, scope: Scope) -> NextLayer:
+@mtp_layer("Glm4MoeForCausalLM")
+def glm4_moe_next(config: GlmConfig, scope: Scope) -> MTPLayer:
     return appended_layer(config, scope, partial(_attention, config))
 
 

@@ -2,10 +2,10 @@ from functools import partial
 from typing import Any
 
 from headrace.layers import Attention, RMSNorm, Scope
+from headrace.models.builders import decoder_of, fused_mlp, grouped_attention, pre_norm_decoder
 from headrace.models.config import DecoderConfig
 from headrace.models.decoder import Decoder
-from headrace.models.forms import SandwichLayer
-from headrace.models.parts import decoder_of, fused_mlp, grouped_attention, pre_norm_decoder
+from headrace.models.decoder_layers import SandwichLayer
 from headrace.models.registry import family
 
 DEFAULTS: dict[str, Any] = {

@@ -5,13 +5,13 @@ from typing import ClassVar
 from msgspec import structs
 from torch import Tensor
 
-from headrace.contract.cache import CacheSpec
+from headrace.contract.kv_cache import KVCacheSpec
 from headrace.layers import MLP, Attention, BiasedLayerNorm, Embedding, Linear, Scope
-from headrace.models.checkpoint import Checkpoint
+from headrace.models.builders import pre_norm_decoder, ungated_mlp
 from headrace.models.config import Count, DecoderConfig, Size
 from headrace.models.decoder import Decoder
-from headrace.models.layouts import drop, rename, transpose
-from headrace.models.parts import pre_norm_decoder, ungated_mlp
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.weight_mapping import drop, rename, transpose
 from headrace.models.registry import family
 from headrace.ops import Batch
 
@@ -63,7 +63,7 @@ def _adapt(checkpoint: Checkpoint, config: Gpt2Config) -> None:
 )  # fmt: skip
 def gpt2(config: Gpt2Config, scope: Scope) -> Decoder:
     """Learned positions, LayerNorm, an ungated MLP and biases everywhere."""
-    hidden, spec = config.hidden_size, CacheSpec(config.num_attention_heads, config.head_size)
+    hidden, spec = config.hidden_size, KVCacheSpec(config.num_attention_heads, config.head_size)
     config = structs.replace(config, intermediate_size=config.n_inner or 4 * hidden)
 
     def attention(scope: Scope, index: int) -> Attention:

@@ -1,18 +1,18 @@
 import torch
 
-from headrace.layers import Attention, Mixture, Router, Scope
+from headrace.layers import Attention, MoE, Router, Scope
 from headrace.layers.rotary import Positive
-from headrace.models.config import MixtureConfig
+from headrace.models.builders import grouped_attention, moe, pre_norm_decoder
+from headrace.models.config import MoEConfig
 from headrace.models.decoder import Decoder
-from headrace.models.layouts import unstack_experts
-from headrace.models.parts import grouped_attention, mixture, pre_norm_decoder
+from headrace.models.loader.weight_mapping import unstack_experts
 from headrace.models.registry import family
 from headrace.ops import Gating, RoutingRule
 
 YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
 
-class GptOssConfig(MixtureConfig, frozen=True, kw_only=True):
+class GptOssConfig(MoEConfig, frozen=True, kw_only=True):
     swiglu_alpha: float = 1.702
     swiglu_limit: Positive = 7.0
 
@@ -31,11 +31,9 @@ def gpt_oss(config: GptOssConfig, scope: Scope) -> Decoder:
         bias = config.attention_bias
         return grouped_attention(config, scope, window, qkv_bias=bias, output_bias=bias, sinks=sinks)
 
-    def mlp(scope: Scope, index: int) -> Mixture:
+    def mlp(scope: Scope, index: int) -> MoE:
         rule = RoutingRule(config.num_experts_per_tok, normalizes=True)
         router = Router(scope, "router", config.num_experts, config.hidden_size, rule, bias=True)
-        return mixture(
-            config, scope, router, bias=True, gating=Gating(config.swiglu_alpha, config.swiglu_limit, shift=1)
-        )
+        return moe(config, scope, router, bias=True, gating=Gating(config.swiglu_alpha, config.swiglu_limit, shift=1))
 
     return pre_norm_decoder(config, scope, attention, mlp)

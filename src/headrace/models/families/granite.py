@@ -2,11 +2,11 @@ from collections.abc import Callable
 
 from headrace.layers import Attention, FeedForward, Scope
 from headrace.layers.rotary import Positive
-from headrace.models.checkpoint import Checkpoint
-from headrace.models.config import DecoderConfig, MixtureConfig
+from headrace.models.builders import dense_mlp, grouped_attention, scaled_decoder, softmax_moe
+from headrace.models.config import DecoderConfig, MoEConfig
 from headrace.models.decoder import Decoder
-from headrace.models.layouts import rename
-from headrace.models.parts import dense_mlp, grouped_attention, scaled_decoder, softmax_mixture
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.weight_mapping import rename
 from headrace.models.registry import family
 
 
@@ -17,7 +17,7 @@ class GraniteConfig(DecoderConfig, frozen=True, kw_only=True):
     logits_scaling: Positive = 1.0
 
 
-class GraniteMixtureConfig(MixtureConfig, frozen=True, kw_only=True):
+class GraniteMixtureConfig(MoEConfig, frozen=True, kw_only=True):
     # A Struct can take fields from only one base.
     embedding_multiplier: float = 1.0
     attention_multiplier: Positive = 1.0
@@ -39,7 +39,7 @@ def _adapt(checkpoint: Checkpoint, config: GraniteMixtureConfig) -> None:
 @family("GraniteMoeForCausalLM", adapt=_adapt, max_position_embeddings=2048)
 def granite_moe(config: GraniteMixtureConfig, scope: Scope) -> Decoder:
     """Granite with Mixtral's experts."""
-    return _multiplied(config, scope, lambda scope, _: softmax_mixture(config, scope, normalizes=True))
+    return _multiplied(config, scope, lambda scope, _: softmax_moe(config, scope, normalizes=True))
 
 
 def _multiplied(

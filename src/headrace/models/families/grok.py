@@ -4,18 +4,18 @@ from typing import Annotated, Literal
 from msgspec import Meta
 from torch import Tensor
 
-from headrace.layers import Mixture, RMSNorm, Router, Scope, SharedExperts
-from headrace.models.checkpoint import Checkpoint
-from headrace.models.config import MixtureConfig
+from headrace.layers import MoE, RMSNorm, Router, Scope, SharedExperts
+from headrace.models.builders import decoder_of, grouped_attention
+from headrace.models.config import MoEConfig
 from headrace.models.decoder import Decoder
-from headrace.models.forms import SandwichLayer
-from headrace.models.layouts import join_slices, rename
-from headrace.models.parts import decoder_of, grouped_attention
+from headrace.models.decoder_layers import SandwichLayer
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.weight_mapping import join_slices, rename
 from headrace.models.registry import family
-from headrace.ops import Activation, Batch, Gating, Routes, RoutingRule, Shaping
+from headrace.ops import Activation, Batch, Gating, Routes, RoutingRule, ScoreMod
 
 
-class GrokConfig(MixtureConfig, frozen=True, kw_only=True):
+class GrokConfig(MoEConfig, frozen=True, kw_only=True):
     hidden_act: Literal["gelu"] = "gelu"  # type: ignore[assignment]
     embedding_multiplier_scale: float
     output_multiplier_scale: float
@@ -65,7 +65,9 @@ def grok(config: GrokConfig, scope: Scope) -> Decoder:
     """
     hidden, eps = config.hidden_size, config.rms_norm_eps
     rotary = config.rotary(size=config.head_size // 2 if config.rope_rotate_half_dims else None)
-    shaping = Shaping(cap=max(config.attn_logit_softcapping, 0.0), sharpens_after=max(config.attn_temperature_len, 0))
+    score_mod = ScoreMod(
+        cap=max(config.attn_logit_softcapping, 0.0), sharpens_after=max(config.attn_temperature_len, 0)
+    )
     gating = Gating(activation=Activation.GELU)
     experts = [f"block_sparse_moe.experts.{index}" for index in range(config.num_experts)]
     dense = SharedExperts("mlp", config.intermediate_size) if config.residual_moe else None
@@ -74,10 +76,10 @@ def grok(config: GrokConfig, scope: Scope) -> Decoder:
         router = CappedRouter(scope / "block_sparse_moe", config)
         return SandwichLayer(
             attention_norm=RMSNorm(scope / "pre_attn_norm", hidden, eps),
-            attention=grouped_attention(config, scope / "self_attn", rotary=rotary, shaping=shaping),
+            attention=grouped_attention(config, scope / "self_attn", rotary=rotary, score_mod=score_mod),
             attention_output_norm=RMSNorm(scope / "post_attn_norm", hidden, eps),
             mlp_norm=RMSNorm(scope / "pre_moe_norm", hidden, eps),
-            mlp=Mixture(scope, router, experts, config.expert_size, shared=dense, gating=gating),
+            mlp=MoE(scope, router, experts, config.expert_size, shared=dense, gating=gating),
             mlp_output_norm=RMSNorm(scope / "post_moe_norm", hidden, 2 * eps if dense else eps),
         )
 

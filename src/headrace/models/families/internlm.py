@@ -4,14 +4,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.contract.cache import CacheSpec
+from headrace.contract.kv_cache import KVCacheSpec
 from headrace.layers import Attention, Linear, Scope
-from headrace.layers.division import stretch
-from headrace.models.checkpoint import Checkpoint
+from headrace.layers.sharding import stretch
+from headrace.models.builders import pre_norm_decoder
 from headrace.models.config import DecoderConfig
 from headrace.models.decoder import Decoder
-from headrace.models.layouts import rename
-from headrace.models.parts import pre_norm_decoder
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.weight_mapping import rename
 from headrace.models.registry import family
 
 NAMES = {
@@ -42,10 +42,10 @@ class GroupedQkv(Linear):
         groups = torch.arange(heads, device=self.ops.device).view(config.kv_heads, -1)
         self._heads = torch.cat([groups[:, :-2].flatten(), groups[:, -2], groups[:, -1]])
 
-    def keep_outputs(self, runs: Sequence[range]) -> None:
+    def shard_columnwise(self, runs: Sequence[range]) -> None:
         size = self.weight.rows // len(self._heads)
         heads = torch.cat([self._heads[run.start // size : run.stop // size] for run in runs])
-        super().keep_outputs([stretch(range(head, head + 1), size) for head in sorted(heads.tolist())])
+        super().shard_columnwise([stretch(range(head, head + 1), size) for head in sorted(heads.tolist())])
         self._heads = heads.argsort().argsort()
 
     def __call__(self, x: Tensor, **options: Any) -> Tensor:
@@ -63,7 +63,7 @@ def internlm2(config: InternLmConfig, scope: Scope) -> Decoder:
 
     def attention(scope: Scope, index: int) -> Attention:
         output = Linear(scope, {"wo": config.hidden_size}, config.num_attention_heads * config.head_size, config.bias)
-        spec = CacheSpec(config.kv_heads, config.head_size)
+        spec = KVCacheSpec(config.kv_heads, config.head_size)
         return Attention(GroupedQkv(scope, config), output, spec, config.rotary())
 
     return pre_norm_decoder(config, scope, attention)

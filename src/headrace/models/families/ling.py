@@ -1,17 +1,17 @@
 from typing import Literal
 
 from headrace.layers import Attention, FeedForward, Scope
-from headrace.models.checkpoint import Checkpoint
-from headrace.models.config import Count, MixtureConfig
+from headrace.models.builders import dense_mlp, fused_attention, pre_norm_decoder, shared_expert_moe
+from headrace.models.config import Count, MoEConfig
 from headrace.models.decoder import Decoder
 from headrace.models.families.baichuan import normalize_head
-from headrace.models.layouts import rename
-from headrace.models.parts import dense_mlp, fused_attention, pre_norm_decoder, shared_mixture
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.weight_mapping import rename
 from headrace.models.registry import family
 from headrace.ops import RoutingRule
 
 
-class LingConfig(MixtureConfig, frozen=True, kw_only=True):
+class LingConfig(MoEConfig, frozen=True, kw_only=True):
     num_shared_experts: Count | None = None
     first_k_dense_replace: Count = 0
     norm_head: bool = False
@@ -51,6 +51,6 @@ def ling(config: LingConfig, scope: Scope) -> Decoder:
     def mlp(scope: Scope, index: int) -> FeedForward:
         if index < config.first_k_dense_replace:
             return dense_mlp(config, scope)
-        return shared_mixture(config, scope, rule, None, config.num_shared_experts or 0)
+        return shared_expert_moe(config, scope, rule, None, config.num_shared_experts or 0)
 
     return pre_norm_decoder(config, scope, attention, mlp)

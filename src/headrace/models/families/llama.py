@@ -1,9 +1,9 @@
 from typing import Any
 
 from headrace.layers import Scope
+from headrace.models.builders import dense_mlp, grouped_attention, pre_norm_decoder
 from headrace.models.config import DecoderConfig
 from headrace.models.decoder import Decoder
-from headrace.models.parts import dense_mlp, grouped_attention, pre_norm_decoder
 from headrace.models.registry import family
 
 # Beside towers, a config leaves out whatever equals these.

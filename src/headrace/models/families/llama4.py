@@ -1,16 +1,16 @@
 import torch
 
 from headrace.layers import Attention, FeedForward, GatedMLP, RMSNorm, Router, Scope, SharedExperts
-from headrace.models.checkpoint import Checkpoint
-from headrace.models.config import MixtureConfig, Size
+from headrace.models.builders import grouped_attention, moe, pre_norm_decoder
+from headrace.models.config import MoEConfig, Size
 from headrace.models.decoder import Decoder
-from headrace.models.layouts import rename, unstack_experts
-from headrace.models.parts import grouped_attention, mixture, pre_norm_decoder
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.weight_mapping import rename, unstack_experts
 from headrace.models.registry import family
 from headrace.ops import Batch, Gating, Norm, Qkv, RoutingRule, Scoring
 
 
-class Llama4Config(MixtureConfig, frozen=True, kw_only=True):
+class Llama4Config(MoEConfig, frozen=True, kw_only=True):
     intermediate_size_mlp: Size = 16384
     moe_layers: list[int] | None = None
     interleave_moe_layer_step: Size = 1
@@ -87,6 +87,6 @@ def llama4(config: Llama4Config, scope: Scope) -> Decoder:
         rule = RoutingRule(config.num_experts_per_tok, Scoring.SIGMOID)
         router = Router(scope, "router", config.num_experts, config.hidden_size, rule)
         shared = SharedExperts("shared_expert", config.expert_size)
-        return mixture(config, scope, router, shared=shared, gating=Gating(weighs_inputs=True))
+        return moe(config, scope, router, shared=shared, gating=Gating(weighs_inputs=True))
 
     return pre_norm_decoder(config, scope, attention, mlp)

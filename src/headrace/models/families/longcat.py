@@ -4,20 +4,20 @@ from typing import ClassVar, Literal, NamedTuple
 
 from torch import Tensor
 
-from headrace.layers import CachedAttention, Divisible, Embedding, Mixture, RMSNorm, Router, Scope
-from headrace.models.checkpoint import Checkpoint
-from headrace.models.config import Count, MixtureConfig
+from headrace.layers import CachedAttention, Embedding, MoE, RMSNorm, Router, Scope, Shardable
+from headrace.models.builders import dense_mlp, moe
+from headrace.models.config import Count, MoEConfig
 from headrace.models.decoder import Decoder
-from headrace.models.families.deepseek import LatentConfig, latent_attention
-from headrace.models.forms import DecoderLayer, Keep
-from headrace.models.layouts import drop, unstack_experts
-from headrace.models.parts import dense_mlp, mixture
+from headrace.models.decoder_layers import DecoderLayer, Keep
+from headrace.models.families.deepseek import LatentConfig, mla_attention
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.weight_mapping import drop, unstack_experts
 from headrace.models.registry import family
 from headrace.ops import Batch, RoutingRule
 
 
 class LongcatConfig(LatentConfig, frozen=True, kw_only=True):
-    SYNONYMS: ClassVar[dict[str, str]] = MixtureConfig.SYNONYMS | {
+    SYNONYMS: ClassVar[dict[str, str]] = MoEConfig.SYNONYMS | {
         "num_layers": "num_hidden_layers",
         "ffn_hidden_size": "intermediate_size",
         "expert_ffn_hidden_size": "moe_intermediate_size",
@@ -35,22 +35,22 @@ class ShortcutLayer(NamedTuple):
 
     first: DecoderLayer
     second: DecoderLayer
-    mixture: Mixture
+    moe: MoE
 
     @property
     def attentions(self) -> Sequence[CachedAttention]:
         return [self.first.attention, self.second.attention]
 
     @property
-    def blocks(self) -> Sequence[Divisible]:
-        return [*self.first.blocks, *self.second.blocks, self.mixture]
+    def blocks(self) -> Sequence[Shardable]:
+        return [*self.first.blocks, *self.second.blocks, self.moe]
 
     def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
         self.first.attention(residual, self.first.attention_norm, residual, batch)
         shortcut = self.first.mlp_norm(residual)
         self.first.mlp(shortcut, None, residual, batch)
         residual = self.second(residual, batch, keep)
-        self.mixture(keep(shortcut), None, residual, batch)
+        self.moe(keep(shortcut), None, residual, batch)
         return residual
 
 
@@ -78,7 +78,7 @@ def longcat_flash(config: LongcatConfig, scope: Scope) -> Decoder:
     def half(scope: Scope, index: int) -> DecoderLayer:
         return DecoderLayer(
             RMSNorm(scope / "input_layernorm" / index, hidden, config.rms_norm_eps),
-            latent_attention(config, scope / "self_attn" / index, query_gain, latent_gain),
+            mla_attention(config, scope / "self_attn" / index, query_gain, latent_gain),
             RMSNorm(scope / "post_attention_layernorm" / index, hidden, config.rms_norm_eps),
             dense_mlp(config, scope / "mlps" / index),
         )
@@ -89,7 +89,7 @@ def longcat_flash(config: LongcatConfig, scope: Scope) -> Decoder:
         router = Router(
             scope / "mlp" / "router", "classifier", scored, hidden, rule, correction="e_score_correction_bias"
         )
-        return ShortcutLayer(half(scope, 0), half(scope, 1), mixture(config, scope / "mlp", router))
+        return ShortcutLayer(half(scope, 0), half(scope, 1), moe(config, scope / "mlp", router))
 
     return Decoder(
         embedding=Embedding(scope.plain, {"embed_tokens": config.vocab_size}, hidden),

@@ -1,9 +1,9 @@
 from headrace.layers import Linear, RMSNorm, Scope
+from headrace.models.builders import grouped_attention, pre_norm_layer
 from headrace.models.config import DecoderConfig
 from headrace.models.decoder import Decoder
 from headrace.models.families.qwen import DEFAULTS, qwen2
-from headrace.models.nextn import NextLayer, next_layer
-from headrace.models.parts import grouped_attention, pre_norm_layer
+from headrace.models.mtp import MTPLayer, mtp_layer
 from headrace.models.registry import family
 
 
@@ -13,10 +13,10 @@ def mimo(config: DecoderConfig, scope: Scope) -> Decoder:
     return qwen2(config, scope)
 
 
-@next_layer("MiMoForCausalLM")
-def mimo_next(config: DecoderConfig, scope: Scope) -> NextLayer:
+@mtp_layer("MiMoForCausalLM")
+def mimo_next(config: DecoderConfig, scope: Scope) -> MTPLayer:
     hidden, eps, scope = config.hidden_size, config.rms_norm_eps, scope / "model" / "mtp_layers" / 0
-    return NextLayer(
+    return MTPLayer(
         RMSNorm(scope / "token_layernorm", hidden, eps),
         RMSNorm(scope / "hidden_layernorm", hidden, eps),
         Linear(scope, {"input_proj": hidden}, 2 * hidden),

@@ -1,8 +1,8 @@
-from headrace.layers import LatentAttention, LatentShape, Scope
+from headrace.layers import MLAAttention, MLAShape, Scope
 from headrace.layers.rotary import Positive
+from headrace.models.builders import dense_mlp, scaled_decoder
 from headrace.models.config import DecoderConfig, Size
 from headrace.models.decoder import Decoder
-from headrace.models.parts import dense_mlp, scaled_decoder
 from headrace.models.registry import family
 
 
@@ -27,12 +27,12 @@ def minicpm3(config: MiniCpm3Config, scope: Scope) -> Decoder:
     """Latent attention and a dense MLP, with multipliers that follow from the width and the depth."""
     hidden, heads = config.hidden_size, config.num_attention_heads
     rotary, value_size = config.rotary(size=config.qk_rope_head_dim), config.v_head_dim or hidden // heads
-    shape = LatentShape(heads, config.q_lora_rank, config.kv_lora_rank, config.qk_nope_head_dim, value_size)
+    shape = MLAShape(heads, config.q_lora_rank, config.kv_lora_rank, config.qk_nope_head_dim, value_size)
     scale = rotary.rope.latent_score_gain * (shape.plain_size + rotary.size) ** -0.5
     return scaled_decoder(
         config,
         scope,
-        attention=lambda scope, _: LatentAttention(scope, hidden, shape, rotary, scale),
+        attention=lambda scope, _: MLAAttention(scope, hidden, shape, rotary, scale),
         mlp=lambda scope, _: dense_mlp(config, scope, config.mlp_bias),
         embeddings=config.scale_emb,
         blocks=config.scale_depth / config.num_hidden_layers**0.5 if config.scale_depth else 1,

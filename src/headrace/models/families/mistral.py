@@ -2,12 +2,12 @@ from functools import partial
 from typing import Any
 
 from headrace.layers import Attention, Scope
-from headrace.models.checkpoint import Checkpoint
-from headrace.models.config import DecoderConfig, MixtureConfig
+from headrace.models.builders import grouped_attention, pre_norm_decoder, softmax_moe
+from headrace.models.config import DecoderConfig, MoEConfig
 from headrace.models.decoder import Decoder
 from headrace.models.families.llama import SIZES
-from headrace.models.layouts import rename
-from headrace.models.parts import grouped_attention, pre_norm_decoder, softmax_mixture
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.weight_mapping import rename
 from headrace.models.registry import family
 
 DEFAULTS: dict[str, Any] = SIZES | {
@@ -23,7 +23,7 @@ def mistral(config: DecoderConfig, scope: Scope) -> Decoder:
     return pre_norm_decoder(config, scope, partial(_attention, config))
 
 
-def _adapt_mixtral(checkpoint: Checkpoint, config: MixtureConfig) -> None:
+def _adapt_mixtral(checkpoint: Checkpoint, config: MoEConfig) -> None:
     projections = {r"\.w1\.": ".gate_proj.", r"\.w3\.": ".up_proj.", r"\.w2\.": ".down_proj."}
     rename(checkpoint, {"block_sparse_moe": "mlp", **projections})
 
@@ -31,10 +31,10 @@ def _adapt_mixtral(checkpoint: Checkpoint, config: MixtureConfig) -> None:
 @family(
     "MixtralForCausalLM", adapt=_adapt_mixtral, **DEFAULTS, rope_theta=1e6, rms_norm_eps=1e-5, num_experts_per_tok=2
 )
-def mixtral(config: MixtureConfig, scope: Scope) -> Decoder:
+def mixtral(config: MoEConfig, scope: Scope) -> Decoder:
     """Mistral with experts."""
     return pre_norm_decoder(
-        config, scope, partial(_attention, config), lambda scope, _: softmax_mixture(config, scope, normalizes=True)
+        config, scope, partial(_attention, config), lambda scope, _: softmax_moe(config, scope, normalizes=True)
     )
 
 

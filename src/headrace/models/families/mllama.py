@@ -3,12 +3,12 @@ from typing import Literal
 
 from torch import Tensor
 
-from headrace.layers import CachedAttention, Divisible, Embedding, Linear, RMSNorm, Scope
-from headrace.layers.cross import CrossAttention
+from headrace.layers import CachedAttention, Embedding, Linear, RMSNorm, Scope, Shardable
+from headrace.layers.attention.cross import CrossAttention
+from headrace.models.builders import dense_mlp, grouped_attention, head_norms, pre_norm_layer
 from headrace.models.config import Count, DecoderConfig
 from headrace.models.decoder import Decoder
-from headrace.models.forms import Keep, Layer
-from headrace.models.parts import dense_mlp, grouped_attention, head_norms, pre_norm_layer
+from headrace.models.decoder_layers import Keep, Layer
 from headrace.models.registry import family
 from headrace.ops import Batch
 
@@ -24,7 +24,7 @@ class CrossLayer:
     """Attention to images and an MLP, each behind a gate. The tokens of a prompt without images pass it by."""
 
     attentions: Sequence[CachedAttention] = ()
-    mixture = None
+    moe = None
 
     def __init__(self, config: MllamaConfig, scope: Scope) -> None:
         hidden, eps, inner = config.hidden_size, config.rms_norm_eps, scope / "cross_attn"
@@ -40,15 +40,15 @@ class CrossLayer:
         self._mlp_norm = RMSNorm(scope / "post_attention_layernorm", hidden, eps)
         self._mlp = dense_mlp(config, scope / "mlp")
         self._gates = scope.vector({"cross_attn_attn_gate": 1, "cross_attn_mlp_gate": 1})
-        self.blocks: Sequence[Divisible] = [self._attention, self._mlp]
+        self.blocks: Sequence[Shardable] = [self._attention, self._mlp]
 
     def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
-        if batch.media and (viewers := batch.media.viewers):
+        if batch.media and (cross_attn := batch.media.cross_attn):
             attention_gate, mlp_gate = self._gates.value.tanh()
-            x = self._ops.gather(residual, viewers.tokens)
-            x += self._attention(x, self._attention_norm, viewers.views).mul_(attention_gate)
-            x += self._mlp(x, self._mlp_norm, None, batch).mul_(mlp_gate * viewers.following)
-            residual.index_copy_(0, viewers.tokens, x)
+            x = self._ops.gather(residual, cross_attn.tokens)
+            x += self._attention(x, self._attention_norm, cross_attn.views).mul_(attention_gate)
+            x += self._mlp(x, self._mlp_norm, None, batch).mul_(mlp_gate * cross_attn.following)
+            residual.index_copy_(0, cross_attn.tokens, x)
         return keep(residual)
 
 

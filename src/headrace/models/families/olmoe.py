@@ -1,14 +1,14 @@
+from headrace.distributed import Group
 from headrace.layers import Attention, HeadAdjustment, RMSNorm, Scope, clipping
-from headrace.layers.division import OwnHeads
-from headrace.models.config import MixtureConfig
+from headrace.layers.sharding import OwnHeads
+from headrace.models.builders import grouped_attention, pre_norm_decoder, softmax_moe
+from headrace.models.config import MoEConfig
 from headrace.models.decoder import Decoder
-from headrace.models.parts import grouped_attention, pre_norm_decoder, softmax_mixture
 from headrace.models.registry import family
 from headrace.ops import Batch, Qkv
-from headrace.parallel import Group
 
 
-class OlmoeConfig(MixtureConfig, frozen=True, kw_only=True):
+class OlmoeConfig(MoEConfig, frozen=True, kw_only=True):
     clip_qkv: float | None = None
 
 
@@ -22,7 +22,7 @@ class WholeNorms(HeadAdjustment):
         ]
         self._shards: Group | None = None
 
-    def divide(self, shards: Group, own: OwnHeads, head_size: int) -> None:
+    def shard(self, shards: Group, own: OwnHeads, head_size: int) -> None:
         self._shards, self._own = shards, own
 
     def __call__(self, qkv: Qkv, batch: Batch) -> None:
@@ -45,5 +45,5 @@ def olmoe(config: OlmoeConfig, scope: Scope) -> Decoder:
         return grouped_attention(config, scope, qkv_bias=bias, output_bias=bias, adjustments=adjustments)
 
     return pre_norm_decoder(
-        config, scope, attention, lambda scope, _: softmax_mixture(config, scope, config.norm_topk_prob)
+        config, scope, attention, lambda scope, _: softmax_moe(config, scope, config.norm_topk_prob)
     )

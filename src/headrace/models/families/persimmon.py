@@ -2,14 +2,14 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from headrace.contract.cache import CacheSpec
+from headrace.contract.kv_cache import KVCacheSpec
 from headrace.layers import MLP, Attention, BiasedLayerNorm, HeadLayerNorms, Linear, Scope
-from headrace.layers.division import OwnHeads, stretch
-from headrace.models.checkpoint import Checkpoint
+from headrace.layers.sharding import OwnHeads, stretch
+from headrace.models.builders import pre_norm_decoder, ungated_mlp
 from headrace.models.config import DecoderConfig
 from headrace.models.decoder import Decoder
-from headrace.models.layouts import rename
-from headrace.models.parts import pre_norm_decoder, ungated_mlp
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.weight_mapping import rename
 from headrace.models.registry import family
 from headrace.ops import Qkv
 
@@ -50,7 +50,9 @@ def persimmon(config: PersimmonConfig, scope: Scope) -> Decoder:
             norms = [HeadLayerNorms(gains, config.rms_norm_eps, biases)]
         qkv = Linear(scope, {"query_key_value": 3 * hidden}, hidden, bias=True)
         output = Linear(scope, {"dense": hidden}, hidden, bias=True)
-        return HeadByHeadAttention(qkv, output, CacheSpec(config.num_attention_heads, size), rotary, adjustments=norms)
+        return HeadByHeadAttention(
+            qkv, output, KVCacheSpec(config.num_attention_heads, size), rotary, adjustments=norms
+        )
 
     def mlp(scope: Scope, index: int) -> MLP:
         return ungated_mlp(config, scope, "dense_h_to_4h", "dense_4h_to_h", bias=True)

@@ -1,7 +1,7 @@
 from headrace.layers import Scope
+from headrace.models.builders import fused_attention, fused_mlp, pre_norm_decoder
 from headrace.models.config import DecoderConfig
 from headrace.models.decoder import Decoder
-from headrace.models.parts import fused_attention, fused_mlp, pre_norm_decoder
 from headrace.models.registry import family
 
 

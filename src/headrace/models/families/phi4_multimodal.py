@@ -5,16 +5,16 @@ import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
-from headrace.contract.composite import ADAPTER_WEIGHTS
-from headrace.contract.media import MODALITIES
-from headrace.layers import MLP, Attention, Divisible, Scope
-from headrace.layers.lowrank import LowRank
-from headrace.models.checkpoint import Checkpoint
+from headrace.config.multimodal import ADAPTER_WEIGHTS
+from headrace.contract.multimodal import MODALITIES
+from headrace.layers import MLP, Attention, Scope, Shardable
+from headrace.layers.checkpoint_lora import CheckpointLoRA
 from headrace.models.config import DecoderConfig, Size
 from headrace.models.decoder import Decoder
+from headrace.models.decoder_layers import DecoderLayer, Keep, Layer
 from headrace.models.families.phi import phi3
-from headrace.models.forms import DecoderLayer, Keep, Layer
-from headrace.models.layouts import rename
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.weight_mapping import rename
 from headrace.models.registry import family
 from headrace.ops import Batch
 
@@ -42,14 +42,17 @@ class Phi4Config(DecoderConfig, frozen=True, kw_only=True):
     def shares(self) -> list[list[float]]:
         """By a token's company: the scale of each adapter. With an image, a sound takes the vision adapter too."""
         image = 1 << MODALITIES.index("image")
-        chosen = [None, *("vision" if company & image else "speech" for company in range(1, 1 << len(MODALITIES)))]
+        chosen = [
+            None,
+            *("vision" if modality_mask & image else "speech" for modality_mask in range(1, 1 << len(MODALITIES))),
+        ]
         return [[each.lora_alpha / each.r * (name == own) for name, each in self.by_name.items()] for own in chosen]
 
 
 class AdaptedLayer:
     """Each projection of a layer is corrected by the adapter that a token's prompt calls for."""
 
-    mixture = None
+    moe = None
 
     def __init__(self, config: Phi4Config, scope: Scope, plain: Layer, shares: Tensor) -> None:
         assert isinstance(plain, DecoderLayer) and isinstance(plain.attention, Attention) and isinstance(plain.mlp, MLP)
@@ -58,17 +61,17 @@ class AdaptedLayer:
         self._plain = plain
         self._shares = shares
         self._activation = config.activation
-        self._qkv = LowRank(scope / "self_attn.qkv_proj", plain.attention.qkv, ranks)
-        self._output = LowRank(scope / "self_attn.o_proj", plain.attention.output, ranks)
-        self._up = LowRank(scope / "mlp.gate_up_proj", plain.mlp.up, ranks)
-        self._down = LowRank(scope / "mlp.down_proj", plain.mlp.down, ranks)
-        self.blocks: list[Divisible] = [*plain.blocks, self._qkv, self._output, self._up, self._down]
+        self._qkv = CheckpointLoRA(scope / "self_attn.qkv_proj", plain.attention.qkv, ranks)
+        self._output = CheckpointLoRA(scope / "self_attn.o_proj", plain.attention.output, ranks)
+        self._up = CheckpointLoRA(scope / "mlp.gate_up_proj", plain.mlp.up, ranks)
+        self._down = CheckpointLoRA(scope / "mlp.down_proj", plain.mlp.down, ranks)
+        self.blocks: list[Shardable] = [*plain.blocks, self._qkv, self._output, self._up, self._down]
 
     def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
         if batch.media is None:
             return self._plain(residual, batch, keep)
         plain, [attention] = self._plain, self.attentions
-        shares = self._shares.index_select(0, batch.media.company)
+        shares = self._shares.index_select(0, batch.media.modality_mask)
         self._output(attention.attend(self._qkv(plain.attention_norm(residual), shares), batch), shares, residual)
         residual, shares = keep(residual), keep(shares)
         inner = attention.ops.activate_gated(self._up(plain.mlp_norm(residual), shares), self._activation)

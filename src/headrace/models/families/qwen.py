@@ -4,19 +4,19 @@ from typing import Any
 from msgspec import structs
 
 from headrace.layers import Attention, FeedForward, Scope
-from headrace.models.checkpoint import Checkpoint
-from headrace.models.config import Count, DecoderConfig, MixtureConfig, Size
-from headrace.models.decoder import Decoder
-from headrace.models.families.llama import SIZES
-from headrace.models.layouts import rename, unstack_experts
-from headrace.models.parts import (
+from headrace.models.builders import (
     dense_mlp,
     gated_shared_expert,
     grouped_attention,
     head_norms,
     pre_norm_decoder,
-    softmax_mixture,
+    softmax_moe,
 )
+from headrace.models.config import Count, DecoderConfig, MoEConfig, Size
+from headrace.models.decoder import Decoder
+from headrace.models.families.llama import SIZES
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.weight_mapping import rename, unstack_experts
 from headrace.models.registry import family
 
 DEFAULTS: dict[str, Any] = {
@@ -30,7 +30,7 @@ QWEN3_VL: dict[str, Any] = DEFAULTS | {"max_position_embeddings": 128000, "rope_
 QWEN3_SECTIONS = (24, 20, 20)
 
 
-class QwenMixtureConfig(MixtureConfig, frozen=True, kw_only=True):
+class QwenMixtureConfig(MoEConfig, frozen=True, kw_only=True):
     decoder_sparse_step: Size = 1
     mlp_only_layers: list[int] | None = None
     shared_expert_intermediate_size: Count = 5632
@@ -72,7 +72,7 @@ def qwen2_moe(config: QwenMixtureConfig, scope: Scope) -> Decoder:
         if not config.is_sparse(index):
             return dense_mlp(config, scope)
         shared = gated_shared_expert(config, scope, config.shared_expert_intermediate_size)
-        return softmax_mixture(config, scope, config.norm_topk_prob, shared)
+        return softmax_moe(config, scope, config.norm_topk_prob, shared)
 
     return pre_norm_decoder(config, scope, attention, mlp)
 
@@ -83,9 +83,7 @@ def qwen3_moe(config: QwenMixtureConfig, scope: Scope) -> Decoder:
 
     def mlp(scope: Scope, index: int) -> FeedForward:
         return (
-            softmax_mixture(config, scope, config.norm_topk_prob)
-            if config.is_sparse(index)
-            else dense_mlp(config, scope)
+            softmax_moe(config, scope, config.norm_topk_prob) if config.is_sparse(index) else dense_mlp(config, scope)
         )
 
     return pre_norm_decoder(config, scope, lambda scope, index: _normed_attention(config, scope, index, True), mlp)

@@ -3,23 +3,23 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from headrace.contract.cache import RECURRENT_CHUNK, CacheSpec
+from headrace.contract.kv_cache import RECURRENT_CHUNK, KVCacheSpec
 from headrace.layers import DeltaShape, FeedForward, GatedAttention, GatedDeltaNet, Linear, OffsetRMSNorm, Scope
-from headrace.models.checkpoint import Checkpoint
-from headrace.models.config import Size
-from headrace.models.decoder import Decoder
-from headrace.models.families.qwen import QwenMixtureConfig
-from headrace.models.forms import DecoderLayer
-from headrace.models.layouts import drop
-from headrace.models.nextn import NextLayer, next_layer
-from headrace.models.parts import (
+from headrace.models.builders import (
     decoder_of,
     dense_mlp,
     gated_shared_expert,
     head_norms,
     pre_norm_layer,
-    softmax_mixture,
+    softmax_moe,
 )
+from headrace.models.config import Size
+from headrace.models.decoder import Decoder
+from headrace.models.decoder_layers import DecoderLayer
+from headrace.models.families.qwen import QwenMixtureConfig
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.weight_mapping import drop
+from headrace.models.mtp import MTPLayer, mtp_layer
 from headrace.models.registry import family
 
 
@@ -37,7 +37,7 @@ class Qwen3NextConfig(QwenMixtureConfig, frozen=True, kw_only=True):
         keys, values = self.linear_num_key_heads, self.linear_num_value_heads
         if values % keys:
             raise ValueError(f"{values} linear_num_value_heads cannot share {keys} linear_num_key_heads evenly")
-        if self.both_ways:
+        if self.bidirectional:
             raise ValueError("is_causal is false, but a recurrent layer sees only earlier tokens")
 
     def recurs(self, index: int) -> bool:
@@ -84,11 +84,11 @@ def qwen3_next(config: Qwen3NextConfig, scope: Scope) -> Decoder:
     return decoder_of(config, scope, layer, OffsetRMSNorm)
 
 
-@next_layer("Qwen3NextForCausalLM")
-def qwen3_next_next(config: Qwen3NextConfig, scope: Scope) -> NextLayer:
+@mtp_layer("Qwen3NextForCausalLM")
+def qwen3_next_next(config: Qwen3NextConfig, scope: Scope) -> MTPLayer:
     hidden, eps, scope = config.hidden_size, config.rms_norm_eps, scope / "mtp"
     blocks = (lambda scope, _: _attention(config, scope), partial(_mlp, config))
-    return NextLayer(
+    return MTPLayer(
         OffsetRMSNorm(scope / "pre_fc_norm_embedding", hidden, eps),
         OffsetRMSNorm(scope / "pre_fc_norm_hidden", hidden, eps),
         Linear(scope, {"fc": hidden}, 2 * hidden),
@@ -103,7 +103,7 @@ def _attention(config: Qwen3NextConfig, scope: Scope) -> GatedAttention:
     return GatedAttention(
         Linear(scope, {"q_proj": 2 * width, "k_proj": kv_width, "v_proj": kv_width}, hidden, bias),
         Linear(scope, {"o_proj": hidden}, width, bias),
-        CacheSpec(config.kv_heads, config.head_size),
+        KVCacheSpec(config.kv_heads, config.head_size),
         config.partial_rotary(),
         head_norms=head_norms(config, scope, OffsetRMSNorm),
     )
@@ -113,4 +113,4 @@ def _mlp(config: Qwen3NextConfig, scope: Scope, index: int) -> FeedForward:
     if not config.is_sparse(index):
         return dense_mlp(config, scope)
     shared = gated_shared_expert(config, scope, config.shared_expert_intermediate_size)
-    return softmax_mixture(config, scope, config.norm_topk_prob, shared)
+    return softmax_moe(config, scope, config.norm_topk_prob, shared)

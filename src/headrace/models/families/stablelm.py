@@ -2,10 +2,10 @@ from functools import partial
 from typing import ClassVar
 
 from headrace.layers import Attention, BiasedLayerNorm, HeadLayerNorms, Scope
+from headrace.models.builders import decoder_of, dense_mlp, grouped_attention
 from headrace.models.config import DecoderConfig
 from headrace.models.decoder import Decoder
-from headrace.models.forms import DecoderLayer, ParallelLayer
-from headrace.models.parts import decoder_of, dense_mlp, grouped_attention
+from headrace.models.decoder_layers import DecoderLayer, ParallelLayer
 from headrace.models.registry import family
 
 

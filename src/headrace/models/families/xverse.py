@@ -1,16 +1,16 @@
 from typing import ClassVar
 
 from headrace.layers import Scope
-from headrace.models.checkpoint import Checkpoint
-from headrace.models.config import Count, MixtureConfig
+from headrace.models.builders import grouped_attention, pre_norm_decoder, shared_expert_moe
+from headrace.models.config import Count, MoEConfig
 from headrace.models.decoder import Decoder
-from headrace.models.layouts import rename
-from headrace.models.parts import grouped_attention, pre_norm_decoder, shared_mixture
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.weight_mapping import rename
 from headrace.models.registry import family
 from headrace.ops import RoutingRule
 
 
-class XverseConfig(MixtureConfig, frozen=True, kw_only=True):
+class XverseConfig(MoEConfig, frozen=True, kw_only=True):
     SYNONYMS: ClassVar[dict[str, str]] = {"moe_top_k": "num_experts_per_tok"}
 
     num_shared_experts: Count | None = None
@@ -28,5 +28,5 @@ def xverse_moe(config: XverseConfig, scope: Scope) -> Decoder:
         config,
         scope,
         attention=lambda scope, _: grouped_attention(config, scope, qkv_bias=bias, output_bias=bias),
-        mlp=lambda scope, _: shared_mixture(config, scope, rule, None, config.num_shared_experts or 0),
+        mlp=lambda scope, _: shared_expert_moe(config, scope, rule, None, config.num_shared_experts or 0),
     )

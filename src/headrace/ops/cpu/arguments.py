@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from headrace.ops.cpu.native import Argument
-from headrace.ops.operands import Batch, Matrix, Norm, PagedCache, Rotation
+from headrace.ops.cpu.library import Argument
+from headrace.ops.types import Batch, Matrix, Norm, PagedCache, RopeCache
 
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 4}
-FIRST_CODE = 3  # the formats go on with the values of `Code`
+FIRST_CODE = 3  # the formats go on with the values of `QuantDtype`
 
 Fields = tuple[Argument, ...]
 
@@ -23,9 +23,9 @@ def heads_of(tensor: Tensor) -> Fields:
 
 
 def matrix_of(matrix: Matrix) -> Fields:
-    if matrix.encoding is None or matrix.scales is None:
+    if matrix.scheme is None or matrix.scales is None:
         return matrix.data, FORMATS[matrix.data.dtype], matrix.outputs, matrix.inputs, None, None, 0, 1
-    code, group = matrix.encoding.code, matrix.encoding.group
+    code, group = matrix.scheme.code, matrix.scheme.group
     tables = (matrix.scales, matrix.zeros, FORMATS[matrix.scales.dtype], group)
     return matrix.data, FIRST_CODE + code, matrix.outputs, matrix.inputs, *tables
 
@@ -39,7 +39,7 @@ def cache_of(cache: PagedCache) -> Fields:
     exponents = cache.states if cache.keys.dtype == torch.float16 else None
     return (
         *(cache.keys, cache.values, FORMATS[cache.keys.dtype], cache.table, cache.table.stride(0), cache.page_size),
-        *(spec.heads, spec.head_size, spec.window or 0, spec.chunked, spec.both_ways),
+        *(spec.heads, spec.head_size, spec.window or 0, spec.chunked, spec.bidirectional),
         *(spec.latent, spec.value_size, spec.stride, spec.skips_first, cache.scales, exponents),
     )
 
@@ -48,7 +48,7 @@ def paging_of(cache: PagedCache, batch: Batch) -> Fields:
     return *cache_of(cache), batch.slots, batch.positions, batch.starts, len(batch.starts) - 1
 
 
-def turning_of(norm: Norm | None, rotation: Rotation) -> Fields:
+def turning_of(norm: Norm | None, rotation: RopeCache) -> Fields:
     return *((norm.weight, float(norm.eps)) if norm else (None, 0.0)), rotation.angles, rotation.angles.shape[1]
 
 

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from headrace.contract.folder import cache_folder
+from headrace.config.cache_dir import cache_folder
 
 SOURCES = Path(__file__).parent / "kernels"
 # Contraction is off so that the compiler cannot fuse a multiply-add in one tile shape and not in another.

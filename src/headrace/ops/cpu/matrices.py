@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from headrace.ops.cpu.arguments import matrix_of
-from headrace.ops.cpu.native import Native
-from headrace.ops.encoding import Encoding, Quantized
-from headrace.ops.operands import Matrix
+from headrace.ops.cpu.library import Native
+from headrace.ops.quant import Quantized, QuantScheme
 from headrace.ops.reference.ops import map_zeros
 from headrace.ops.sizes import round_up
+from headrace.ops.types import Matrix
 
 HUGE_PAGE = 2 << 20
 SLAB = 64 * HUGE_PAGE
@@ -20,15 +20,15 @@ class Matrices:
         self._slab = torch.empty(0, dtype=torch.uint8)
 
     def allocate(
-        self, outputs: int, inputs: int, stacked: int, encoding: Encoding | None, dtype: torch.dtype
+        self, outputs: int, inputs: int, stacked: int, scheme: QuantScheme | None, dtype: torch.dtype
     ) -> Matrix:
         rows = stacked * round_up(outputs, self._native.panel_width)
-        if encoding is None:
+        if scheme is None:
             return Matrix(self._carve(rows * inputs, dtype), outputs, inputs, stacked)
-        codes = self._carve(rows * inputs * encoding.code.bits // 8, torch.uint8)
-        table = (rows * encoding.groups(inputs), encoding.scale_dtype(dtype))
-        scales, zeros = self._carve(*table), self._carve(*table) if encoding.zeros else None
-        return Matrix(codes, outputs, inputs, stacked, encoding, scales, zeros)
+        codes = self._carve(rows * inputs * scheme.code.bits // 8, torch.uint8)
+        table = (rows * scheme.groups(inputs), scheme.scale_dtype(dtype))
+        scales, zeros = self._carve(*table), self._carve(*table) if scheme.zeros else None
+        return Matrix(codes, outputs, inputs, stacked, scheme, scales, zeros)
 
     def write(self, matrix: Matrix, first: int, rows: Tensor | Quantized) -> None:
         index, output = divmod(first, matrix.outputs)

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from headrace.contract.cache import CacheSpec
+from headrace.contract.kv_cache import KVCacheSpec
 from headrace.ops.activation import Activation
 from headrace.ops.cpu.arguments import (
     cache_of,
@@ -19,31 +19,31 @@ from headrace.ops.cpu.arguments import (
     turning_of,
 )
 from headrace.ops.cpu.build import build
+from headrace.ops.cpu.graph import Arena, CpuGraph
+from headrace.ops.cpu.library import Argument, Native
 from headrace.ops.cpu.matrices import Matrices
-from headrace.ops.cpu.native import Argument, Native
-from headrace.ops.cpu.recording import Arena, Recording
-from headrace.ops.delta import DeltaRule
-from headrace.ops.encoding import Encoding, Quantized
-from headrace.ops.operands import (
-    UNSHAPED,
+from headrace.ops.gated_delta import DeltaRule
+from headrace.ops.moe_types import Routes, Routing
+from headrace.ops.quant import Quantized, QuantScheme
+from headrace.ops.reference.ops import ReferenceOps
+from headrace.ops.sizes import round_up
+from headrace.ops.types import (
+    NO_SCORE_MOD,
     Batch,
     Collapsed,
     Compression,
-    Correction,
     Experts,
     HeadNorm,
+    LoRAWeights,
     Matrix,
     Mixing,
     Norm,
     PagedCache,
     Qkv,
-    Rotation,
+    RopeCache,
     SamplerTable,
-    Shaping,
+    ScoreMod,
 )
-from headrace.ops.reference.ops import ReferenceOps
-from headrace.ops.routing import Routes, Routing
-from headrace.ops.sizes import round_up
 
 KEY_RUN = 16
 CACHE_LINE = 16  # in float32 elements
@@ -61,21 +61,21 @@ class CpuOps(ReferenceOps):
         self._native = Native(library or build(), self._threads.most)
         self._matrices = Matrices(self._native)
         self._arena: Arena = {}
-        self._recording: Recording | None = None
+        self._graph: CpuGraph | None = None
 
     def adjust_threads(self) -> None:
         super().adjust_threads()
         self._native.use_threads(self._threads.count)
 
     def _allocate_matrix(
-        self, outputs: int, inputs: int, stacked: int, encoding: Encoding | None, dtype: torch.dtype
+        self, outputs: int, inputs: int, stacked: int, scheme: QuantScheme | None, dtype: torch.dtype
     ) -> Matrix:
-        return self._matrices.allocate(outputs, inputs, stacked, encoding, dtype)
+        return self._matrices.allocate(outputs, inputs, stacked, scheme, dtype)
 
     def write_matrix(self, matrix: Matrix, first: int, rows: Tensor | Quantized) -> None:
         self._matrices.write(matrix, first, rows)
 
-    def new_cache(self, spec: CacheSpec, pages: int, page_size: int, table: Tensor) -> PagedCache:
+    def new_cache(self, spec: KVCacheSpec, pages: int, page_size: int, table: Tensor) -> PagedCache:
         cache = super().new_cache(spec, pages, page_size, table)
         if cache.keys.dtype != torch.float16:
             return cache
@@ -83,7 +83,7 @@ class CpuOps(ReferenceOps):
         self.held_caches.add(exponents)
         return cache._replace(states=exponents)
 
-    def _head_shapes(self, spec: CacheSpec, entries: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _head_shapes(self, spec: KVCacheSpec, entries: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return (entries // KEY_RUN, spec.head_size, KEY_RUN), (entries, round_up(spec.value_size, KEY_RUN))
 
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
@@ -122,8 +122,8 @@ class CpuOps(ReferenceOps):
         self._call("linear", *linear_of(output, x, matrix, bias, adds=residual is not None))
         return self._activate(output, activation, gated)
 
-    def correct(
-        self, output: Tensor, x: Tensor, correction: Correction, activation: Activation = Activation.NONE,
+    def add_lora(
+        self, output: Tensor, x: Tensor, correction: LoRAWeights, activation: Activation = Activation.NONE,
         gated: bool = False,
     ) -> Tensor:  # fmt: skip
         self._correct(output, x, correction)
@@ -159,13 +159,13 @@ class CpuOps(ReferenceOps):
         self._call("sort_pairs", *pairs)
         self._call("spread_pairs", *pairs, *rows_of(rows), *rows_of(x), hidden)
         self._call("grouped_linear", *pairs, *linear_of(gate_up, rows, experts.gate_up, experts.gate_up_bias))
-        self._correct(gate_up, rows, experts.gate_up_correction, places=pairs[-1])
+        self._correct(gate_up, rows, experts.gate_up_lora, places=pairs[-1])
         self._call("gate_pairs", *pairs, *rows_of(gated), *rows_of(gate_up), inner, *gating)
         self._call("grouped_linear", *pairs, *linear_of(rows, gated, experts.down, experts.down_bias))
-        self._correct(rows, gated, experts.down_correction, places=pairs[-1])
+        self._correct(rows, gated, experts.down_lora, places=pairs[-1])
         self._call("combine_pairs", *pairs, *rows_of(residual), *rows_of(rows), *rows_of(x), hidden, weighs_inputs)
 
-    def collapse_streams(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
+    def hyper_connections_pre(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
         logits, (count, scales, bias, norm_eps, eps, rounds) = self.linear(streams, matrix), mixing
         width = streams.shape[1] // count
         x, blank, shares = (self._empty(len(streams), each) for each in (width, width, count + count * count))
@@ -175,10 +175,12 @@ class CpuOps(ReferenceOps):
         )  # fmt: skip
         return Collapsed(x, blank, shares)
 
-    def mix_streams(self, streams: Tensor, output: Tensor, shares: Tensor) -> None:
+    def hyper_connections_post(self, streams: Tensor, output: Tensor, shares: Tensor) -> None:
         self._call("mix_streams", *streams_of(streams, output.shape[1], shares), *rows_of(output))
 
-    def turn(self, heads: Tensor, rotation: Rotation, norm: Norm | None, batch: Batch, backwards: bool = False) -> None:
+    def rope(
+        self, heads: Tensor, rotation: RopeCache, norm: Norm | None, batch: Batch, backwards: bool = False
+    ) -> None:
         self._call("turn", *heads.shape, *heads_of(heads), *turning_of(norm, rotation), batch.positions, backwards)
 
     def store(self, values: Tensor, cache: PagedCache, batch: Batch) -> None:
@@ -194,7 +196,9 @@ class CpuOps(ReferenceOps):
         caches = (*cache_of(recent), *paging_of(history, batch))
         self._call("compress_runs", len(batch.positions), bias, *turning_of(norm, rotation), *caches)
 
-    def recur(self, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch) -> Tensor:
+    def gated_delta_rule(
+        self, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch
+    ) -> Tensor:
         output = self._empty(len(inputs), len(rule.bias) * rule.value_size)
         self._call(
             "recur", *rows_of(output), *heads_of(inputs), *heads_of(gates), len(rule.taps), *rule, cache.states,
@@ -207,7 +211,7 @@ class CpuOps(ReferenceOps):
         self._call("gate_heads", *rows_of(x), *heads_of(gates), *gates.shape, *norming, swish)
 
     def rotate_and_store(
-        self, qkv: Qkv, rotation: Rotation, norm: HeadNorm | None, cache: PagedCache, batch: Batch
+        self, qkv: Qkv, rotation: RopeCache, norm: HeadNorm | None, cache: PagedCache, batch: Batch
     ) -> Tensor:
         self._call(
             "rotate_and_store", *heads_of(qkv.queries), *heads_of(qkv.keys), *heads_of(qkv.values),
@@ -227,7 +231,7 @@ class CpuOps(ReferenceOps):
         sinks: Tensor | None = None,
         selected: Tensor | None = None,
         history: PagedCache | None = None,
-        shaping: Shaping = UNSHAPED,
+        score_mod: ScoreMod = NO_SCORE_MOD,
     ) -> Tensor:
         tokens, heads, _ = queries.shape
         output = self._empty(tokens, heads * cache.spec.value_size)
@@ -235,7 +239,7 @@ class CpuOps(ReferenceOps):
         self._call(
             "attend", *rows_of(output), *heads_of(queries), *latent, sinks,
             selected, 0 if selected is None else selected.shape[1], heads // cache.spec.heads, float(scale),
-            float(shaping.cap), shaping.slopes, shaping.sharpens_after, batch.ahead, *paging_of(cache, batch),
+            float(score_mod.cap), score_mod.slopes, score_mod.sharpens_after, batch.ahead, *paging_of(cache, batch),
             *(cache_of(history) if history else ()),
         )  # fmt: skip
         return output
@@ -262,26 +266,26 @@ class CpuOps(ReferenceOps):
         self._call("sample", output, *rows_of(logits), *rows_of(noisy), *logits.shape, slots, positions, *table)
         return output
 
-    def look_back(
+    def ngram_propose(
         self, proposals: Tensor, tokens: Tensor, computed: Tensor, slots: Tensor, shortest: int, longest: int
     ) -> None:
         sizes = len(slots), proposals.shape[1] - 1
         self._call("look_back", proposals, *sizes, tokens, tokens.stride(0), computed, slots, shortest, longest)
 
-    def interject(self, work: Callable[[], None]) -> None:
-        self._recording.interject(work) if self._recording else work()
+    def graph_break(self, work: Callable[[], None]) -> None:
+        self._graph.graph_break(work) if self._graph else work()
 
-    def record(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
-        recording = self._recording = Recording(self._native, self._arena)
+    def capture(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
+        graph = self._graph = CpuGraph(self._native, self._arena)
         try:
-            with recording:
+            with graph:
                 output = forward()
         finally:
-            self._recording = None
-        recording.end_segment()
+            self._graph = None
+        graph.end_segment()
 
         def replay() -> Tensor:
-            recording.replay()
+            graph.replay()
             return output
 
         return output, replay
@@ -296,7 +300,7 @@ class CpuOps(ReferenceOps):
             self._call("activate_rows", *rows_of(x), *rows_of(x), *x.shape, activation, False)
         return x
 
-    def _correct(self, output: Tensor, x: Tensor, correction: Correction | None, places: Argument = None) -> None:
+    def _correct(self, output: Tensor, x: Tensor, correction: LoRAWeights | None, places: Argument = None) -> None:
         if correction:
             low, ids = self._empty(len(x), correction.down.outputs), correction.assignment.ids
             self._call("chosen_linear", *linear_of(low, x, correction.down), ids, places)
@@ -311,10 +315,10 @@ class CpuOps(ReferenceOps):
         return self._allocate(count).view(torch.int32)
 
     def _allocate(self, elements: int) -> Tensor:
-        return self._recording.allocate(elements) if self._recording else torch.empty(elements, dtype=torch.float32)
+        return self._graph.allocate(elements) if self._graph else torch.empty(elements, dtype=torch.float32)
 
     def _call(self, kernel: str, *arguments: Argument) -> None:
-        if self._recording:
-            self._recording.add(kernel, arguments)
+        if self._graph:
+            self._graph.add(kernel, arguments)
         else:
             self._native.run(self._native.encode(kernel, arguments))

@@ -11,7 +11,7 @@ SMALLEST_DOT = 16  # tl.dot takes no smaller side
 
 class Gpu(NamedTuple):
     device: torch.device
-    processors: int
+    num_sms: int
     shared_bytes: int  # the most that a program may have
     hopper: bool  # or later: dependent launch, and products that read shared memory directly
     tma: bool  # it copies whole tiles by descriptor, and has the shared memory for large ones
@@ -19,14 +19,14 @@ class Gpu(NamedTuple):
     wgmma: bool = False  # it is an sm_90, and the kernels in `hopper` can be compiled for it
 
     @property
-    def chain(self) -> dict[str, Any]:
+    def pdl(self) -> dict[str, Any]:
         """The launch options of a kernel that calls `await_inputs`."""
-        return {"CHAINED": True, "launch_pdl": True} if self.hopper else {"CHAINED": False}
+        return {"USE_PDL": True, "launch_pdl": True} if self.hopper else {"USE_PDL": False}
 
 
 def describe(device: torch.device) -> Gpu:
     if device.type != "cuda":  # Triton's interpreter
-        return Gpu(device, processors=8, shared_bytes=96 << 10, hopper=False, tma=True)
+        return Gpu(device, num_sms=8, shared_bytes=96 << 10, hopper=False, tma=True)
     card = torch.cuda.get_device_properties(device)
     shared_bytes = getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
     hopper = not torch.version.hip and card.major >= 9

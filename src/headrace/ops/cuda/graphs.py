@@ -40,7 +40,7 @@ class Graphs:
                 self._segments = None
                 self._end()
 
-    def interject(self, work: Callable[[], None]) -> None:
+    def graph_break(self, work: Callable[[], None]) -> None:
         if self._segments is None:
             work()
             return

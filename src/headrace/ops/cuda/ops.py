@@ -6,13 +6,7 @@ import torch
 from torch import Tensor
 
 from headrace.ops.activation import Activation
-from headrace.ops.cuda.attention import Attention
-from headrace.ops.cuda.dense import Dense
-from headrace.ops.cuda.float8 import as_bytes
-from headrace.ops.cuda.gate import gate
-from headrace.ops.cuda.gpu import Gpu, describe, next_power_of_two
-from headrace.ops.cuda.graphs import Graphs
-from headrace.ops.cuda.history import (
+from headrace.ops.cuda.attention.compressed import (
     BLOCK_ROWS,
     compress_kernel,
     recall_kernel,
@@ -21,44 +15,50 @@ from headrace.ops.cuda.history import (
     turning_of,
     values_of,
 )
-from headrace.ops.cuda.lookback import look_back_kernel
-from headrace.ops.cuda.lowrank import correct
-from headrace.ops.cuda.mla import ExpandedMla
-from headrace.ops.cuda.products import Ending
-from headrace.ops.cuda.recurrent import recur
-from headrace.ops.cuda.rotate import BLOCK_HEADS, Shapes, rotate_and_store_kernel
+from headrace.ops.cuda.attention.dispatch import AttentionDispatch
+from headrace.ops.cuda.attention.mla import ExpandedMla
+from headrace.ops.cuda.attention.rope_store import BLOCK_HEADS, Shapes, rotate_and_store_kernel
+from headrace.ops.cuda.fp8 import as_bytes
+from headrace.ops.cuda.gdn import gated_delta_rule
+from headrace.ops.cuda.gemm.dispatch import GemmDispatch
+from headrace.ops.cuda.gemm.matmul import Epilogue
+from headrace.ops.cuda.gpu import Gpu, describe, next_power_of_two
+from headrace.ops.cuda.graphs import Graphs
+from headrace.ops.cuda.hyper_connections import collapse_kernel, mix_kernel
+from headrace.ops.cuda.lora import correct
+from headrace.ops.cuda.moe.dispatch import FusedMoE
+from headrace.ops.cuda.ngram import ngram_propose_kernel
+from headrace.ops.cuda.output_gate import gate
 from headrace.ops.cuda.sampler import draw_blocks_kernel, filter_kernel, log_softmax_kernel, mask_kernel
-from headrace.ops.cuda.sparse import Sparse
-from headrace.ops.cuda.streams import collapse_kernel, mix_kernel
-from headrace.ops.delta import DeltaRule
-from headrace.ops.operands import (
-    UNSHAPED,
-    Assignment,
+from headrace.ops.gated_delta import DeltaRule
+from headrace.ops.moe_types import Routes, Routing
+from headrace.ops.reference import ReferenceOps
+from headrace.ops.sizes import ceil_div
+from headrace.ops.types import (
+    NO_SCORE_MOD,
     Batch,
     Collapsed,
     Compression,
-    Correction,
     Experts,
     HeadNorm,
+    LoRAMapping,
+    LoRAWeights,
     Matrix,
     Mixing,
     Norm,
     PagedCache,
     Qkv,
-    Rotation,
+    RopeCache,
     SamplerTable,
-    Shaping,
+    ScoreMod,
 )
-from headrace.ops.reference import ReferenceOps
-from headrace.ops.routing import Routes, Routing
-from headrace.ops.sizes import ceil_div
 
 SAMPLER_BLOCK = 4096
 
 
 class CudaOps(ReferenceOps):
     name = "cuda"
-    records_ahead = True
+    captures_at_startup = True
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, batch_invariant: bool = False, gpu: Gpu | None = None
@@ -67,9 +67,9 @@ class CudaOps(ReferenceOps):
         super().__init__(device, dtype)
         self.batch_invariant = batch_invariant
         self.gpu = gpu or describe(device)
-        self._dense = Dense(self.gpu, batch_invariant)
-        self.sparse = Sparse(self.gpu, batch_invariant)
-        self._attention = Attention(self.gpu, batch_invariant)
+        self._dense = GemmDispatch(self.gpu, batch_invariant)
+        self.sparse = FusedMoE(self.gpu, batch_invariant)
+        self._attention = AttentionDispatch(self.gpu, batch_invariant)
         self._graphs = Graphs(device, dtype)
 
     def average(self, x: Tensor, lasts: Tensor, batch: Batch) -> Tensor:
@@ -89,19 +89,21 @@ class CudaOps(ReferenceOps):
         gated: bool = False,
         residual: Tensor | None = None,
     ) -> Tensor:
-        return self._dense.linear(x, matrix, bias, norm, Ending(int(activation), gated, residual is not None), residual)
+        return self._dense.linear(
+            x, matrix, bias, norm, Epilogue(int(activation), gated, residual is not None), residual
+        )
 
     def activate_gated(self, x: Tensor, activation: Activation) -> Tensor:
-        return self._dense.activate(x, Ending(int(activation), True, False))
+        return self._dense.activate(x, Epilogue(int(activation), True, False))
 
-    def assign(self, ids: Tensor, stacked: int) -> Assignment:
-        return Assignment(ids, *self.sparse.sort(ids, stacked + 1))
+    def map_loras(self, ids: Tensor, stacked: int) -> LoRAMapping:
+        return LoRAMapping(ids, *self.sparse.sort(ids, stacked + 1))
 
-    def correct(
-        self, output: Tensor, x: Tensor, correction: Correction, activation: Activation = Activation.NONE,
+    def add_lora(
+        self, output: Tensor, x: Tensor, correction: LoRAWeights, activation: Activation = Activation.NONE,
         gated: bool = False,
     ) -> Tensor:  # fmt: skip
-        return correct(self.gpu, self.batch_invariant, output, x, correction, Ending(int(activation), gated))
+        return correct(self.gpu, self.batch_invariant, output, x, correction, Epilogue(int(activation), gated))
 
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
         return self._dense.by_head(x, stack)
@@ -114,36 +116,38 @@ class CudaOps(ReferenceOps):
     def experts(self, x: Tensor, routes: Routes, experts: Experts, residual: Tensor) -> None:
         self.sparse.experts(x, routes, experts, residual)
 
-    def collapse_streams(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
+    def hyper_connections_pre(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
         logits, tokens, count = self._dense.exact(streams, matrix, None), len(streams), mixing.streams
         width = streams.shape[1] // count
         x, blank = (streams.new_empty(tokens, width) for _ in range(2))
         collapsed = Collapsed(x, blank, logits.new_empty(tokens, count + count * count))
         collapse_kernel[(tokens,)](
             *collapsed, streams, logits, *mixing, matrix.outputs, width, *map(next_power_of_two, (count, width)),
-            num_warps=16 if width > 1024 else 4, **self.gpu.chain,
+            num_warps=16 if width > 1024 else 4, **self.gpu.pdl,
         )  # fmt: skip
         return collapsed
 
-    def mix_streams(self, streams: Tensor, output: Tensor, shares: Tensor) -> None:
+    def hyper_connections_post(self, streams: Tensor, output: Tensor, shares: Tensor) -> None:
         (tokens, width), block = output.shape, 1024
         count = streams.shape[1] // width
         mix_kernel[(tokens, ceil_div(width, block))](
-            streams, output, shares, count, width, next_power_of_two(count), block, **self.gpu.chain
+            streams, output, shares, count, width, next_power_of_two(count), block, **self.gpu.pdl
         )
 
-    def turn(self, heads: Tensor, rotation: Rotation, norm: Norm | None, batch: Batch, backwards: bool = False) -> None:
+    def rope(
+        self, heads: Tensor, rotation: RopeCache, norm: Norm | None, batch: Batch, backwards: bool = False
+    ) -> None:
         tokens, count, size = heads.shape
         turn_kernel[(tokens, ceil_div(count, BLOCK_ROWS.value))](
             heads, batch.positions, *turning_of(norm, rotation), *heads.stride()[:2], count, size,
-            next_power_of_two(size), -1 if backwards else 1, **self.gpu.chain,
+            next_power_of_two(size), -1 if backwards else 1, **self.gpu.pdl,
         )  # fmt: skip
 
     def store(self, values: Tensor, cache: PagedCache, batch: Batch) -> None:
         tokens, size = values.shape
         store_kernel[(tokens,)](
             values, values_of(cache), cache.scales, batch.slots, batch.positions, values.stride(0), cache.page_size,
-            size, next_power_of_two(size), **self.gpu.chain,
+            size, next_power_of_two(size), **self.gpu.pdl,
         )  # fmt: skip
 
     def recall(self, cache: PagedCache, batch: Batch) -> Tensor:
@@ -151,7 +155,7 @@ class CudaOps(ReferenceOps):
         output = cache.values.new_empty(tokens, size)
         recall_kernel[(tokens,)](
             output, values_of(cache), batch.slots, batch.positions, cache.page_size, size, next_power_of_two(size),
-            **self.gpu.chain,
+            **self.gpu.pdl,
         )  # fmt: skip
         return output
 
@@ -160,17 +164,19 @@ class CudaOps(ReferenceOps):
         compress_kernel[(len(batch.positions),)](
             values_of(recent), values_of(history), history.scales, batch.slots, batch.positions, bias,
             *turning_of(norm, rotation), *bias.shape, history.page_size, size, next_power_of_two(size),
-            **self.gpu.chain,
+            **self.gpu.pdl,
         )  # fmt: skip
 
-    def recur(self, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch) -> Tensor:
-        return recur(self.gpu, inputs, gates, rule, cache, batch)
+    def gated_delta_rule(
+        self, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch
+    ) -> Tensor:
+        return gated_delta_rule(self.gpu, inputs, gates, rule, cache, batch)
 
     def gate(self, x: Tensor, gates: Tensor, norm: Norm | None = None, swish: bool = False) -> None:
         gate(self.gpu, x, gates, norm, swish)
 
     def rotate_and_store(
-        self, qkv: Qkv, rotation: Rotation, norm: HeadNorm | None, cache: PagedCache, batch: Batch
+        self, qkv: Qkv, rotation: RopeCache, norm: HeadNorm | None, cache: PagedCache, batch: Batch
     ) -> Tensor:
         (tokens, heads, size), spec = qkv.queries.shape, cache.spec
         queries = qkv.queries.new_empty(tokens, heads * size)
@@ -183,7 +189,7 @@ class CudaOps(ReferenceOps):
             as_bytes(cache.keys), as_bytes(cache.values),
             cache.table, cache.table.stride(0), cache.scales, batch.slots, batch.positions, strides,
             Shapes(heads, spec.heads, size, spec.value_size, cache.page_size, *turning),
-            next_power_of_two(size // 2), next_power_of_two(spec.value_size or 1), num_warps=2, **self.gpu.chain,
+            next_power_of_two(size // 2), next_power_of_two(spec.value_size or 1), num_warps=2, **self.gpu.pdl,
         )  # fmt: skip
         return queries
 
@@ -198,14 +204,14 @@ class CudaOps(ReferenceOps):
         sinks: Tensor | None = None,
         selected: Tensor | None = None,
         history: PagedCache | None = None,
-        shaping: Shaping = UNSHAPED,
+        score_mod: ScoreMod = NO_SCORE_MOD,
     ) -> Tensor:
         parts: tuple[Tensor, ...] = (queries,)
         if latent_queries is not None:
             parts = (queries if cache.spec.head_size else latent_queries, latent_queries)
         if selected is not None or history:
             return self._attention.over_listed(parts, sinks, scale, cache, batch, selected, history)
-        return self._attention(parts, sinks, scale, cache, batch, shaping, self.short_rows)
+        return self._attention(parts, sinks, scale, cache, batch, score_mod, self.short_rows)
 
     def attend_mla(
         self, nope_queries: Tensor, rope_queries: Tensor, w_k: Matrix, w_v: Matrix, scale: float, cache: PagedCache,
@@ -216,7 +222,7 @@ class CudaOps(ReferenceOps):
             return super().attend_mla(nope_queries, rope_queries, w_k, w_v, scale, cache, batch, selected)
         by_head, expanded = (w_k.stacked, -1), mla.choose_rows()
         parts = (rope_queries, self.linear_by_head(nope_queries, w_k))
-        latents = self._attention(parts, None, scale, cache, batch, UNSHAPED, self.short_rows, expanded)
+        latents = self._attention(parts, None, scale, cache, batch, NO_SCORE_MOD, self.short_rows, expanded)
         output = self.linear_by_head(latents.unflatten(1, by_head), w_v)
         del parts, latents  # they are larger than the scratch cache that comes next
         queries = torch.cat([nope_queries, rope_queries.unflatten(1, by_head)], dim=2)
@@ -249,23 +255,23 @@ class CudaOps(ReferenceOps):
         log_softmax_kernel[(len(logits),)](output, logits, logits.shape[1], 2 * SAMPLER_BLOCK, num_warps=16)
         return output
 
-    def look_back(
+    def ngram_propose(
         self, proposals: Tensor, tokens: Tensor, computed: Tensor, slots: Tensor, shortest: int, longest: int
     ) -> None:
         drafts = proposals.shape[1] - 1
-        look_back_kernel[(len(slots),)](
+        ngram_propose_kernel[(len(slots),)](
             proposals, tokens, tokens.stride(0), computed, slots, shortest, longest, drafts, next_power_of_two(drafts),
             SAMPLER_BLOCK, num_warps=16,
         )  # fmt: skip
 
-    def record(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
+    def capture(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
         graph = self._graphs.add(forward)
         return graph.replay(), graph.replay
 
-    def interject(self, work: Callable[[], None]) -> None:
-        self._graphs.interject(work)
+    def graph_break(self, work: Callable[[], None]) -> None:
+        self._graphs.graph_break(work)
 
-    def drop_recordings(self) -> None:
+    def drop_graphs(self) -> None:
         self._graphs.drop()
 
     def close(self) -> None:

@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from headrace.contract.errors import StartupError
-from headrace.contract.folder import cache_folder
+from headrace.config.cache_dir import cache_folder
+from headrace.errors import StartupError
 from headrace.ops.cuda.gpu import Gpu
 
 SHIPPED = Path(__file__).parent / "tables"

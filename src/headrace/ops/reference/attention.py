@@ -5,12 +5,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from headrace.ops.operands import Batch, PagedCache, Rotation, Shaping
+from headrace.ops.types import Batch, PagedCache, RopeCache, ScoreMod
 
 QUERY_BLOCK = 512  # bounds the attention scores that exist at once
 
 
-def rotate(heads: Tensor, rotation: Rotation, positions: Tensor, own_angles: Tensor | None = None) -> Tensor:
+def rotate(heads: Tensor, rotation: RopeCache, positions: Tensor, own_angles: Tensor | None = None) -> Tensor:
     size = rotation.angles.shape[1]
     angles, heads = (rotation.angles[positions] if own_angles is None else own_angles)[:, None], heads.float()
     cos, sin = angles[..., : size // 2], angles[..., size // 2 :]
@@ -36,11 +36,11 @@ def read(pool: Tensor, cache: PagedCache, slots: Tensor | int, positions: Tensor
 
 def attend(
     queries: Tensor, scale: float, cache: PagedCache, history: PagedCache | None, batch: Batch, sinks: Tensor | None,
-    selected: Tensor | None, shaping: Shaping,
+    selected: Tensor | None, score_mod: ScoreMod,
 ) -> Tensor:  # fmt: skip
     """`queries` is [T, heads, size]. For a latent cache, each ends in the part that meets the values."""
     output = queries.new_zeros(len(queries), queries.shape[1] * cache.spec.value_size)
-    for block, slot, positions in _blocks(batch, cache.spec.both_ways):
+    for block, slot, positions in _blocks(batch, cache.spec.bidirectional):
         listed = None if selected is None else selected[block]
         lasts = positions if batch.ahead is None else positions + batch.ahead[block]
         parts = [_reach(cache, slot, positions, None if history else listed, lasts)]
@@ -48,7 +48,7 @@ def attend(
             parts.append(_reach(history, slot, positions, listed))
         keys, values, visible = (torch.cat(each) for each in zip(*parts, strict=True))
         scores = torch.einsum("qhgd,khd->hgqk", queries[block].float().unflatten(1, (cache.spec.heads, -1)), keys)
-        scores = _shape(scores * scale, positions, shaping).masked_fill(~visible.T, -math.inf)
+        scores = _shape(scores * scale, positions, score_mod).masked_fill(~visible.T, -math.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks.view(len(scores), -1, 1, 1).expand(-1, -1, len(positions), 1)], dim=3)
         output[block] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., : len(keys)], values).flatten(1)
@@ -68,26 +68,26 @@ def select_keys(queries: Tensor, weights: Tensor, budget: int, cache: PagedCache
     return selected
 
 
-def _shape(scores: Tensor, positions: Tensor, shaping: Shaping) -> Tensor:
+def _shape(scores: Tensor, positions: Tensor, score_mod: ScoreMod) -> Tensor:
     """`scores` is [KV heads, group, queries, keys], and its last key is the last query's own."""
-    if shaping.cap:
-        scores = shaping.cap * torch.tanh(scores / shaping.cap)
-    if start := shaping.sharpens_after:
+    if score_mod.cap:
+        scores = score_mod.cap * torch.tanh(scores / score_mod.cap)
+    if start := score_mod.sharpens_after:
         scores = scores * (positions[:, None].clamp(min=start).log() / math.log(start))
-    if shaping.slopes is None:
+    if score_mod.slopes is None:
         return scores
     keys = positions[-1] + torch.arange(1 - scores.shape[3], 1, device=scores.device)
-    return scores - shaping.slopes.view(len(scores), -1, 1, 1) * (positions[:, None] - keys)
+    return scores - score_mod.slopes.view(len(scores), -1, 1, 1) * (positions[:, None] - keys)
 
 
-def _blocks(batch: Batch, both_ways: bool = False) -> Iterator[tuple[slice, int, Tensor]]:
+def _blocks(batch: Batch, bidirectional: bool = False) -> Iterator[tuple[slice, int, Tensor]]:
     """Runs of one row's tokens, each with its slot, and the last position that each token sees."""
     slots = batch.slots.tolist()
     for row_start, row_end in pairwise(batch.starts.tolist()):
         for start in range(row_start, row_end, QUERY_BLOCK):
             block = slice(start, min(start + QUERY_BLOCK, row_end))
             own = batch.positions[block]
-            yield block, slots[start], batch.positions[row_end - 1].expand_as(own) if both_ways else own
+            yield block, slots[start], batch.positions[row_end - 1].expand_as(own) if bidirectional else own
 
 
 def _scales(pool: Tensor, cache: PagedCache) -> Tensor | float:

@@ -4,23 +4,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.ops.encoding import Encoding, Quantized, quantize
-from headrace.ops.operands import Correction, Matrix
+from headrace.ops.quant import Quantized, QuantScheme, quantize
 from headrace.ops.sizes import ceil_div
+from headrace.ops.types import LoRAWeights, Matrix
 
 
 def allocate(
-    outputs: int, inputs: int, stacked: int, encoding: Encoding | None, dtype: torch.dtype, device: torch.device
+    outputs: int, inputs: int, stacked: int, scheme: QuantScheme | None, dtype: torch.dtype, device: torch.device
 ) -> Matrix:
     def empty(columns: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(stacked * outputs, columns, dtype=dtype, device=device)
 
-    if encoding is None:
+    if scheme is None:
         return Matrix(empty(inputs, dtype), outputs, inputs, stacked)
-    codes = empty(ceil_div(inputs * encoding.code.bits, 8), torch.uint8)
-    scales = empty(encoding.groups(inputs), encoding.scale_dtype(dtype))
-    zeros = torch.empty_like(scales) if encoding.zeros else None
-    return Matrix(codes, outputs, inputs, stacked, encoding, scales, zeros)
+    codes = empty(ceil_div(inputs * scheme.code.bits, 8), torch.uint8)
+    scales = empty(scheme.groups(inputs), scheme.scale_dtype(dtype))
+    zeros = torch.empty_like(scales) if scheme.zeros else None
+    return Matrix(codes, outputs, inputs, stacked, scheme, scales, zeros)
 
 
 def write(matrix: Matrix, first: int, rows: Tensor | Quantized) -> None:
@@ -28,7 +28,7 @@ def write(matrix: Matrix, first: int, rows: Tensor | Quantized) -> None:
         matrix.data[first : first + len(rows)].copy_(rows)
         return
     codes = rows.codes
-    if rows.encoding.code.bits == 4:
+    if rows.scheme.code.bits == 4:
         codes = functional.pad(codes, (0, matrix.inputs % 2))
         codes = codes[:, 0::2] | codes[:, 1::2] << 4
     for target, source in ((matrix.data, codes), (matrix.scales, rows.scales), (matrix.zeros, rows.zeros)):
@@ -39,10 +39,10 @@ def write(matrix: Matrix, first: int, rows: Tensor | Quantized) -> None:
 def read(matrix: Matrix, dtype: torch.dtype, index: int = 0) -> Tensor:
     """One matrix of a stack, as [outputs, inputs]."""
     first, end = index * matrix.outputs, (index + 1) * matrix.outputs
-    if matrix.encoding is None or matrix.scales is None:
+    if matrix.scheme is None or matrix.scales is None:
         return matrix.data[first:end].to(dtype)
-    rows = Quantized(matrix.encoding, matrix.data, matrix.scales, matrix.zeros).rows(first, end)
-    if matrix.encoding.code.bits == 4:
+    rows = Quantized(matrix.scheme, matrix.data, matrix.scales, matrix.zeros).rows(first, end)
+    if matrix.scheme.code.bits == 4:
         pairs = torch.stack([rows.codes & 15, rows.codes >> 4], dim=2)
         rows = rows._replace(codes=pairs.flatten(1)[:, : matrix.inputs])
     return rows.dequantize().to(dtype)
@@ -50,12 +50,12 @@ def read(matrix: Matrix, dtype: torch.dtype, index: int = 0) -> Tensor:
 
 def round_inputs(x: Tensor, matrix: Matrix) -> Tensor:
     """As a W8A8 GEMM takes them."""
-    if not (matrix.encoding and matrix.encoding.quantizes_inputs and x.itemsize == 2):
+    if not (matrix.scheme and matrix.scheme.quantizes_inputs and x.itemsize == 2):
         return x
-    return quantize(x, Encoding(matrix.encoding.code, matrix.inputs)).dequantize().to(x.dtype)
+    return quantize(x, QuantScheme(matrix.scheme.code, matrix.inputs)).dequantize().to(x.dtype)
 
 
-def low_rank(x: Tensor, correction: Correction, ids: Tensor) -> Tensor:
+def low_rank(x: Tensor, correction: LoRAWeights, ids: Tensor) -> Tensor:
     """What the product of each row gains, in float32."""
     gains = x.new_zeros(len(x), correction.up.outputs, dtype=torch.float32)
     for each in set(ids.tolist()) - {0}:

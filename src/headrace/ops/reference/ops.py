@@ -7,39 +7,39 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.contract.cache import CacheSpec
+from headrace.contract.kv_cache import KVCacheSpec
 from headrace.ops.activation import Activation
-from headrace.ops.delta import DeltaRule
-from headrace.ops.encoding import Encoding, Quantized
-from headrace.ops.holdings import Holdings
+from headrace.ops.allocations import AllocationRegistry
+from headrace.ops.gated_delta import DeltaRule
 from headrace.ops.interface import NO_TOKEN, Ops
-from headrace.ops.operands import (
-    UNSHAPED,
-    Assignment,
+from headrace.ops.moe_types import Routes, Routing
+from headrace.ops.quant import Quantized, QuantScheme
+from headrace.ops.reference import attention, matrices
+from headrace.ops.reference.compressed_kv import compress, turn
+from headrace.ops.reference.gated_delta import gated_delta_rule
+from headrace.ops.reference.hyper_connections import collapse, mix
+from headrace.ops.reference.moe import choose_experts, run_experts
+from headrace.ops.reference.ngram import ngram_propose
+from headrace.ops.reference.noise import gumbel
+from headrace.ops.threads import Threads
+from headrace.ops.types import (
+    NO_SCORE_MOD,
     Batch,
     Collapsed,
     Compression,
-    Correction,
     Experts,
     HeadNorm,
+    LoRAMapping,
+    LoRAWeights,
     Matrix,
     Mixing,
     Norm,
     PagedCache,
     Qkv,
-    Rotation,
+    RopeCache,
     SamplerTable,
-    Shaping,
+    ScoreMod,
 )
-from headrace.ops.reference import attention, matrices
-from headrace.ops.reference.experts import choose_experts, run_experts
-from headrace.ops.reference.history import compress, turn
-from headrace.ops.reference.lookback import look_back
-from headrace.ops.reference.noise import gumbel
-from headrace.ops.reference.recurrent import recur
-from headrace.ops.reference.streams import collapse, mix
-from headrace.ops.routing import Routes, Routing
-from headrace.ops.threads import Threads
 
 
 def map_zeros(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool) -> Tensor:
@@ -62,7 +62,7 @@ class ReferenceOps(Ops):
         """A CPU's cores are divided among so many `sharers`."""
         self.device = device
         self.weight_dtype = self.activation_dtype = self.cache_dtype = dtype
-        self.held_weights, self.held_caches = Holdings(), Holdings()
+        self.held_weights, self.held_caches = AllocationRegistry(), AllocationRegistry()
         self._sharers = sharers
 
     @cached_property
@@ -74,17 +74,17 @@ class ReferenceOps(Ops):
             self._threads.adjust()
 
     def new_matrix(
-        self, outputs: int, inputs: int, stacked: int = 1, encoding: Encoding | None = None,
+        self, outputs: int, inputs: int, stacked: int = 1, scheme: QuantScheme | None = None,
         dtype: torch.dtype | None = None,
     ) -> Matrix:  # fmt: skip
-        matrix = self._allocate_matrix(outputs, inputs, stacked, encoding, dtype or self.weight_dtype)
+        matrix = self._allocate_matrix(outputs, inputs, stacked, scheme, dtype or self.weight_dtype)
         self.held_weights.add(*matrix.tensors)
         return matrix
 
     def write_matrix(self, matrix: Matrix, first: int, rows: Tensor | Quantized) -> None:
         matrices.write(matrix, first, rows)
 
-    def new_cache(self, spec: CacheSpec, pages: int, page_size: int, table: Tensor) -> PagedCache:
+    def new_cache(self, spec: KVCacheSpec, pages: int, page_size: int, table: Tensor) -> PagedCache:
         shapes = self._head_shapes(spec, spec.page_entries(page_size))
         keys, values = (self.zeros((pages, spec.heads, *shape), self.cache_format(spec)) for shape in shapes)
         states = self.zeros((pages, spec.state), torch.float32)
@@ -92,11 +92,11 @@ class ReferenceOps(Ops):
         return PagedCache(keys, values, table, spec, page_size, states)
 
     def _allocate_matrix(
-        self, outputs: int, inputs: int, stacked: int, encoding: Encoding | None, dtype: torch.dtype
+        self, outputs: int, inputs: int, stacked: int, scheme: QuantScheme | None, dtype: torch.dtype
     ) -> Matrix:
-        return matrices.allocate(outputs, inputs, stacked, encoding, dtype, self.device)
+        return matrices.allocate(outputs, inputs, stacked, scheme, dtype, self.device)
 
-    def _head_shapes(self, spec: CacheSpec, entries: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _head_shapes(self, spec: KVCacheSpec, entries: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Of one head's keys in a page, and of its values."""
         return (entries, spec.head_size), (entries, spec.value_size)
 
@@ -149,11 +149,11 @@ class ReferenceOps(Ops):
         gate, up = x.float().chunk(2, dim=-1)
         return (activation.apply(gate) * up).to(x.dtype)
 
-    def assign(self, ids: Tensor, stacked: int) -> Assignment:
-        return Assignment(ids)
+    def map_loras(self, ids: Tensor, stacked: int) -> LoRAMapping:
+        return LoRAMapping(ids)
 
-    def correct(
-        self, output: Tensor, x: Tensor, correction: Correction, activation: Activation = Activation.NONE,
+    def add_lora(
+        self, output: Tensor, x: Tensor, correction: LoRAWeights, activation: Activation = Activation.NONE,
         gated: bool = False,
     ) -> Tensor:  # fmt: skip
         output += matrices.low_rank(x, correction, correction.assignment.ids.flatten())
@@ -175,13 +175,15 @@ class ReferenceOps(Ops):
     def experts(self, x: Tensor, routes: Routes, experts: Experts, residual: Tensor) -> None:
         residual += run_experts(x, routes, experts)
 
-    def collapse_streams(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
+    def hyper_connections_pre(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
         return collapse(streams, matrices.read(matrix, torch.float32), mixing)
 
-    def mix_streams(self, streams: Tensor, output: Tensor, shares: Tensor) -> None:
+    def hyper_connections_post(self, streams: Tensor, output: Tensor, shares: Tensor) -> None:
         mix(streams, output, shares)
 
-    def turn(self, heads: Tensor, rotation: Rotation, norm: Norm | None, batch: Batch, backwards: bool = False) -> None:
+    def rope(
+        self, heads: Tensor, rotation: RopeCache, norm: Norm | None, batch: Batch, backwards: bool = False
+    ) -> None:
         heads.copy_(
             turn(rms_norm(heads, norm.weight, norm.eps) if norm else heads, rotation, batch.positions, backwards)
         )
@@ -196,15 +198,17 @@ class ReferenceOps(Ops):
     def compress(self, recent: PagedCache, history: PagedCache, compression: Compression, batch: Batch) -> None:
         compress(recent, history, compression, batch)
 
-    def recur(self, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch) -> Tensor:
-        return recur(inputs, gates, rule, cache, batch)
+    def gated_delta_rule(
+        self, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch
+    ) -> Tensor:
+        return gated_delta_rule(inputs, gates, rule, cache, batch)
 
     def gate(self, x: Tensor, gates: Tensor, norm: Norm | None = None, swish: bool = False) -> None:
         heads = rms_norm(x.unflatten(1, (-1, len(norm.weight))), norm.weight, norm.eps) if norm else x
         x.copy_(heads.flatten(1) * (functional.silu if swish else torch.sigmoid)(gates.flatten(1).float()))
 
     def rotate_and_store(
-        self, qkv: Qkv, rotation: Rotation, norm: HeadNorm | None, cache: PagedCache, batch: Batch
+        self, qkv: Qkv, rotation: RopeCache, norm: HeadNorm | None, cache: PagedCache, batch: Batch
     ) -> Tensor:
         queries, keys, values = qkv
         if norm is not None:
@@ -226,12 +230,12 @@ class ReferenceOps(Ops):
         sinks: Tensor | None = None,
         selected: Tensor | None = None,
         history: PagedCache | None = None,
-        shaping: Shaping = UNSHAPED,
+        score_mod: ScoreMod = NO_SCORE_MOD,
     ) -> Tensor:
         heads = queries.unflatten(1, (-1, cache.spec.head_size)) if queries.ndim == 2 else queries
         if latent_queries is not None:
             heads = torch.cat([heads, latent_queries.unflatten(1, (-1, cache.spec.latent))], dim=2)
-        return attention.attend(heads, scale, cache, history, batch, sinks, selected, shaping)
+        return attention.attend(heads, scale, cache, history, batch, sinks, selected, score_mod)
 
     def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
         return attention.select_keys(queries.reshape(*weights.shape, -1), weights, budget, cache, batch)
@@ -261,10 +265,10 @@ class ReferenceOps(Ops):
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1, dtype=torch.float32)
 
-    def look_back(
+    def ngram_propose(
         self, proposals: Tensor, tokens: Tensor, computed: Tensor, slots: Tensor, shortest: int, longest: int
     ) -> None:
         drafts = proposals.shape[1] - 1
         for proposal, slot in zip(proposals, slots.tolist(), strict=True):
             if slot >= 0:
-                proposal.copy_(look_back(tokens[slot, : computed[slot] + 1 + drafts], drafts, shortest, longest))
+                proposal.copy_(ngram_propose(tokens[slot, : computed[slot] + 1 + drafts], drafts, shortest, longest))

@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from pydantic_core import from_json
 
-from headrace.contract.sampling import Score
-from headrace.frontend.completion import Completion
-from headrace.frontend.parsing import CallArguments, CallStart, Content, Event, Reasoning
+from headrace.contract.sampling import Logprob
+from headrace.frontend.output_processor import RequestState
+from headrace.frontend.parsers import CallArguments, CallStart, Content, Event, Reasoning
 
 Kind = Literal["reasoning", "text", "call"]
 Json = dict[str, Any]
@@ -30,20 +30,20 @@ class Block:
         return "".join(self.fragments)
 
 
-class BlockReplies(ABC):
+class BlockResponseBuilder(ABC):
     """Follows one completion. A subclass gives the wording."""
 
     def __init__(self) -> None:
         self.blocks: list[Block] = []
-        self.scores: list[Score] = []
+        self.scores: list[Logprob] = []
         self._begun = False
 
     @abstractmethod
-    def reply(self, completion: Completion) -> Json:
+    def reply(self, completion: RequestState) -> Json:
         """For a completion that has finished."""
 
     @abstractmethod
-    def begun(self, completion: Completion) -> Iterable[Json]: ...
+    def begun(self, completion: RequestState) -> Iterable[Json]: ...
 
     @abstractmethod
     def opened(self, block: Block) -> Iterable[Json]: ...
@@ -55,19 +55,19 @@ class BlockReplies(ABC):
     def closed(self, block: Block) -> Iterable[Json]: ...
 
     @abstractmethod
-    def ended(self, completion: Completion) -> Iterable[Json]: ...
+    def ended(self, completion: RequestState) -> Iterable[Json]: ...
 
     @abstractmethod
     def failed(self, error: Exception) -> Iterable[Json]:
         """For a failure after the stream has begun."""
 
-    def whole(self, completions: list[Completion]) -> Json:
+    def whole(self, completions: list[RequestState]) -> Json:
         [completion] = completions
         for _ in self.events(completion):  # the blocks are built by streaming, so the two cannot disagree
             pass
         return self.reply(completion)
 
-    def events(self, completion: Completion) -> Iterator[Json]:
+    def events(self, completion: RequestState) -> Iterator[Json]:
         if not self._begun:
             self._begun = True
             yield from self.begun(completion)
@@ -79,7 +79,7 @@ class BlockReplies(ABC):
             natural = completion.called_tools if self.blocks[-1].kind == "call" else completion.finish.reason == "stop"
             yield from self._close(natural)
 
-    def last_events(self, completions: list[Completion]) -> Iterable[Json]:
+    def last_events(self, completions: list[RequestState]) -> Iterable[Json]:
         return self.ended(completions[0])
 
     def _follow(self, event: Event) -> Iterator[Json]:

@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from headrace.contract.errors import RequestError
-from headrace.frontend.conversation import ToolSpec
-from headrace.frontend.fields import Fields, Many, Name, or_string
+from headrace.errors import RequestError
 from headrace.frontend.limits import MAX_GRAMMAR_LENGTH, MAX_TOOLS, Allowance
+from headrace.frontend.protocol.chat import ToolSpec
+from headrace.frontend.protocol.fields import Fields, Many, Name, or_string
 from headrace.frontend.schemas.patterns import is_regular
-from headrace.server.agents.body import Tool, one_of
 from headrace.server.agents.lark_regex import lark_to_regex
+from headrace.server.agents.request import Tool, one_of
 
 CUSTOM_INPUT = "input"  # the one parameter of the function that stands for a custom tool
 

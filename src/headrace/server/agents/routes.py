@@ -7,19 +7,19 @@ from typing import Any
 from fastapi import APIRouter, Response
 from starlette.types import Receive, Scope, Send
 
-from headrace.contract.errors import RequestError
-from headrace.frontend import Frontend
-from headrace.frontend.adapters import AdapterChoice
+from headrace.errors import RequestError
+from headrace.frontend import AsyncEngine
+from headrace.frontend.lora_registry import LoRAChoice
 from headrace.frontend.request import GenerationRequest
-from headrace.server.agents.anthropic_body import CountTokensBody, MessagesBody
-from headrace.server.agents.anthropic_replies import MessageReplies
-from headrace.server.agents.blocks import BlockReplies
-from headrace.server.agents.body import AgentBody
-from headrace.server.agents.responses_body import ResponsesBody
-from headrace.server.agents.responses_replies import ResponseReplies
-from headrace.server.bodies import takes
-from headrace.server.respond import GenerationResponse
-from headrace.server.wire import json_response
+from headrace.server.agents.anthropic_request import CountTokensRequest, MessagesRequest
+from headrace.server.agents.anthropic_response import MessagesResponseBuilder
+from headrace.server.agents.blocks import BlockResponseBuilder
+from headrace.server.agents.request import AgentRequest
+from headrace.server.agents.responses_request import ResponsesRequest
+from headrace.server.agents.responses_response import ResponsesResponseBuilder
+from headrace.server.errors import json_response
+from headrace.server.request_body import json_route
+from headrace.server.streaming import GenerationResponse
 
 TOO_LONG = "prompt is too long"  # on reading this, Claude Code compacts its conversation and tries again
 
@@ -31,8 +31,10 @@ class AgentResponse(GenerationResponse):
 
     terminator = b""
 
-    def __init__(self, frontend: Frontend, body: AgentBody, request: GenerationRequest, replies: BlockReplies) -> None:
-        super().__init__(frontend, frontend.validator.jobs([request]), replies)
+    def __init__(
+        self, frontend: AsyncEngine, body: AgentRequest, request: GenerationRequest, replies: BlockResponseBuilder
+    ) -> None:
+        super().__init__(frontend, frontend.input_processor.jobs([request]), replies)
         self._own_words = body.own_words
         self._failed = replies.failed
 
@@ -48,17 +50,17 @@ class AgentResponse(GenerationResponse):
 
 
 @router.post("/v1/responses")
-@takes(ResponsesBody)
-def responses(frontend: Frontend, body: ResponsesBody) -> Response:
+@json_route(ResponsesRequest)
+def responses(frontend: AsyncEngine, body: ResponsesRequest) -> Response:
     with body.own_words():
         chat = body.as_chat()
-        replies = ResponseReplies(body, chat.model or frontend.model_name, frontend.text.tokenizer("input"))
+        replies = ResponsesResponseBuilder(body, chat.model or frontend.model_name, frontend.text.tokenizer("input"))
         return AgentResponse(frontend, body, chat.chat_request(frontend.text), replies)
 
 
 @router.post("/v1/messages")
-@takes(MessagesBody)
-def messages(frontend: Frontend, body: MessagesBody) -> Response:
+@json_route(MessagesRequest)
+def messages(frontend: AsyncEngine, body: MessagesRequest) -> Response:
     with body.own_words():
         chat = body.as_chat()
         try:
@@ -68,20 +70,20 @@ def messages(frontend: Frontend, body: MessagesBody) -> Response:
                 raise
             raise RequestError(f"{TOO_LONG}. {error}") from None  # it was refused before all of it was tokenised
         fitted = _within_context(request, body.max_tokens, frontend)
-        return AgentResponse(frontend, body, fitted, MessageReplies(body, chat.model or frontend.model_name))
+        return AgentResponse(frontend, body, fitted, MessagesResponseBuilder(body, chat.model or frontend.model_name))
 
 
 @router.post("/v1/messages/count_tokens")
-@takes(CountTokensBody)
-def count_tokens(frontend: Frontend, body: CountTokensBody) -> Response:
+@json_route(CountTokensRequest)
+def count_tokens(frontend: AsyncEngine, body: CountTokensRequest) -> Response:
     with body.own_words():
         conversation, chat = body.as_chat(), frontend.text.chat()
-        frontend.adapters.resolve(AdapterChoice(conversation.lora_path, conversation.model))  # or it is not served
+        frontend.adapters.resolve(LoRAChoice(conversation.lora_path, conversation.model))  # or it is not served
         prompt = chat.encode(chat.render(conversation), conversation.attachments())
         return json_response({"input_tokens": len(prompt.token_ids)})
 
 
-def _within_context(request: GenerationRequest, max_tokens: int, frontend: Frontend) -> GenerationRequest:
+def _within_context(request: GenerationRequest, max_tokens: int, frontend: AsyncEngine) -> GenerationRequest:
     """Anthropic's max_tokens is mandatory, so agents send a huge one. It is a ceiling, and need not fit."""
     length, limit = len(request.prompt), frontend.engine.context_length
     if length + max_tokens <= limit:

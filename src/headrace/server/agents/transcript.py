@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from headrace.frontend.fields import Fields
+from headrace.frontend.protocol.fields import Fields
 
 
 class Text(Fields):

@@ -5,7 +5,7 @@ from types import MappingProxyType
 
 from fastapi import APIRouter, Response
 
-from headrace.contract.errors import RequestError
+from headrace.errors import RequestError
 
 # Python's own table of types depends on the machine, and a browser runs no module that has the wrong one.
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}

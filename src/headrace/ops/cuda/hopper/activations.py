@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.ops.cuda.elementwise import load_normed
 from headrace.ops.cuda.gpu import Gpu, next_power_of_two
-from headrace.ops.operands import Norm
+from headrace.ops.cuda.norm_activation import load_normed
+from headrace.ops.types import Norm
 
 
 def quantize_per_token(gpu: Gpu, x: Tensor, dtype: torch.dtype, norm: Norm | None = None) -> tuple[Tensor, Tensor]:
@@ -17,7 +17,7 @@ def quantize_per_token(gpu: Gpu, x: Tensor, dtype: torch.dtype, norm: Norm | Non
     block = next_power_of_two(width)
     quantize_per_token_kernel[(tokens,)](
         codes, scales, x, *(norm or (None, 0.0, False, None)), x.stride(0), width, block,
-        num_warps=min(16, max(1, block // 1024 * 2)), **gpu.chain,
+        num_warps=min(16, max(1, block // 1024 * 2)), **gpu.pdl,
     )  # fmt: skip
     return codes, scales
 
@@ -34,12 +34,12 @@ def quantize_per_token_kernel(
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """One program for each token."""
     INTEGERS: tl.constexpr = codes.dtype.element_ty == tl.int8
     token = tl.program_id(0).to(tl.int64)
-    row = load_normed(x + token * STRIDE, weight, eps, CENTERS, bias, WIDTH, BLOCK, CHAINED)
+    row = load_normed(x + token * STRIDE, weight, eps, CENTERS, bias, WIDTH, BLOCK, USE_PDL)
     row = row.to(x.dtype.element_ty).to(tl.float32)
     # Compared as integers, a NaN is the largest. So it reaches the scale, and from there every output of the token.
     peak = tl.max(row.to(tl.int32, bitcast=True) & 0x7FFFFFFF).to(tl.float32, bitcast=True)

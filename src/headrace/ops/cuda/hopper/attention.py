@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from headrace.ops.cuda.attention.layout import Heads
 from headrace.ops.cuda.gpu import Gpu
 from headrace.ops.cuda.hopper.driver import Kernel, TensorMap, tensor_map
 from headrace.ops.cuda.hopper.source import Source, assemble, load, wgmma
-from headrace.ops.cuda.layout import Heads
-from headrace.ops.operands import Batch, PagedCache
+from headrace.ops.types import Batch, PagedCache
 
 BOX = 16  # keys in one TMA copy
 
@@ -52,7 +52,7 @@ def source(heads: Heads, dtype: torch.dtype, short_queries: int, all_heads: int)
         "PAGE": heads.page_size,
         "WINDOW": heads.window,
         "CHUNKED": heads.chunked,
-        "BOTH_WAYS": heads.both_ways,
+        "BIDIRECTIONAL": heads.bidirectional,
         "CAP": heads.cap,
         "SHORT_QUERIES": short_queries,
         **{name.upper(): value for name, value in config._asdict().items()},
@@ -75,7 +75,7 @@ class PrefillAttention:
     ) -> None:  # fmt: skip
         """Writes the outputs of the rows that have more than `short_queries` queries for a KV head."""
         _kernel(self._gpu, heads, queries.dtype, short_queries, output.stride(0) // heads.value_size)(
-            self._gpu.processors, _pool_map(cache.keys), _pool_map(cache.values), output, queries, sinks, float(scale),
+            self._gpu.num_sms, _pool_map(cache.keys), _pool_map(cache.values), output, queries, sinks, float(scale),
             cache.table, cache.table.stride(0), batch.slots, batch.starts, batch.positions, batch.ahead,
             len(batch.order), self._counter,
         )  # fmt: skip

@@ -20,8 +20,8 @@ from headrace.ops.cuda.hopper.gemm_config import (
     store_m,
 )
 from headrace.ops.cuda.hopper.source import Source, assemble, load, wgmma
-from headrace.ops.operands import Matrix, Norm
 from headrace.ops.sizes import ceil_div
+from headrace.ops.types import Matrix, Norm
 
 
 class Gemm:
@@ -45,7 +45,7 @@ class Gemm:
         x_map = tensor_map(x.data_ptr(), torch.uint8, x_sizes, (x.stride(0) * x.itemsize,), x_box)
         clusters = ceil_div(tokens, config.block_m) * ceil_div(problem.n, 64 * config.consumers * config.multicast)
         if config.splits == 1:
-            clusters = min(clusters, self._gpu.processors * config.blocks_per_sm // config.multicast)
+            clusters = min(clusters, self._gpu.num_sms * config.blocks_per_sm // config.multicast)
         blocks, weight_map = clusters * config.splits * config.multicast, _weight_map(problem, config, matrix)
         kernel(blocks, output_map, x_map, weight_map, matrix.scales, matrix.zeros, bias, x_scales, tokens)
 
@@ -54,7 +54,7 @@ class Gemm:
     ) -> None:
         config, kernel = self._choices[bisect_left(TOKEN_BUCKETS, len(order) // self._problem.top_k)]
         x, x_scales = self._inputs(x, None)
-        blocks, weight_map = self._gpu.processors * config.blocks_per_sm, _weight_map(self._problem, config, stack)
+        blocks, weight_map = self._gpu.num_sms * config.blocks_per_sm, _weight_map(self._problem, config, stack)
         kernel(blocks, weight_map, output, x, stack.scales, stack.zeros, bias, x_scales, order, starts)
 
     def _inputs(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor | None]:
@@ -64,11 +64,11 @@ class Gemm:
 
 @cache
 def gemm_for(gpu: Gpu, problem: GemmProblem) -> Gemm:
-    return Gemm(gpu, problem, choose_configs(problem, gpu.processors))
+    return Gemm(gpu, problem, choose_configs(problem, gpu.num_sms))
 
 
 def source(problem: GemmProblem, config: GemmConfig) -> Source:
-    code, group, zeros = problem.encoding[:3] if problem.encoding else (-1, problem.k, False)
+    code, group, zeros = problem.scheme[:3] if problem.scheme else (-1, problem.k, False)
     block_m = config.block_m
     # Experts have any number of tokens, so a large tile is computed at one of three heights.
     heights = [block_m // 2, block_m * 3 // 4, block_m] if problem.experts and block_m >= 128 else [block_m] * 3
@@ -102,7 +102,7 @@ def source(problem: GemmProblem, config: GemmConfig) -> Source:
 
 
 def _weight_map(problem: GemmProblem, config: GemmConfig, matrix: Matrix) -> TensorMap:
-    """As `Stage::load_weights` describes it."""
+    """As `PipelineStage::load_weights` describes it."""
     rows, row_bytes, half = len(matrix.data), problem.k * problem.weight_bits // 8, problem.n // 2
     count, steps = ((rows - half) // 8, (1, half, 8)) if problem.gated else (rows // 16, (1, 8, 16))
     strides = tuple(step * row_bytes for step in steps)

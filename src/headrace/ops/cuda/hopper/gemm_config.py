@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 
 from headrace.ops.activation import Activation
-from headrace.ops.encoding import Code, Encoding
-from headrace.ops.operands import Matrix
-from headrace.ops.routing import Gating
+from headrace.ops.moe_types import Gating
+from headrace.ops.quant import QuantDtype, QuantScheme
 from headrace.ops.sizes import ceil_div, round_up
+from headrace.ops.types import Matrix
 
 SM_SHARED_BYTES = 228 << 10
 RESERVED_BYTES = 1024  # by the system, for each block
@@ -19,7 +19,7 @@ FEWEST_STAGES, MOST_STAGES = 3, 16
 TOKEN_BUCKETS = (16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512, 768, 1024)
 MOST_PLAIN_TOKENS = 256  # with more, and 16-bit weights, cuBLAS is as fast
 ACTIVATIONS = (Activation.NONE, Activation.SILU, Activation.GELU_TANH)
-CODE_DTYPES = {Code.INT8: torch.int8, Code.FP8: torch.float8_e4m3fn}
+CODE_DTYPES = {QuantDtype.INT8: torch.int8, QuantDtype.FP8: torch.float8_e4m3fn}
 UNGATED = Gating(activation=Activation.NONE)
 
 
@@ -30,7 +30,7 @@ class GemmProblem(NamedTuple):
     k: int
     dtype: torch.dtype  # of the output
     x_dtype: torch.dtype
-    encoding: Encoding | None
+    scheme: QuantScheme | None
     gated: bool = False
     gating: Gating = UNGATED  # its activation also applies without a gate
     adds: bool = False
@@ -39,11 +39,11 @@ class GemmProblem(NamedTuple):
 
     @property
     def weight_bits(self) -> int:
-        return self.encoding.code.bits if self.encoding else 16
+        return self.scheme.code.bits if self.scheme else 16
 
     @property
     def dequantizes(self) -> bool:
-        return self.encoding is not None and self.x_dtype.itemsize == 2
+        return self.scheme is not None and self.x_dtype.itemsize == 2
 
     @property
     def is_supported(self) -> bool:
@@ -52,16 +52,18 @@ class GemmProblem(NamedTuple):
             return False
         if self.dtype.itemsize != 2 or self.n % 16 or self.k * self.weight_bits % 128:  # TMA moves rows of 16 bytes
             return False
-        if self.encoding is None:
+        if self.scheme is None:
             return True
-        code, group, zeros = self.encoding[:3]
-        if zeros and code != Code.INT4:
+        code, group, zeros = self.scheme[:3]
+        if zeros and code != QuantDtype.INT4:
             return False
         if group >= self.k:
             return True
         if self.dequantizes and code.bits == 8 and self.dtype == torch.float16:  # too narrow for their scales
             return False
-        return group >= 16 and group.bit_count() == 1 if self.dequantizes else code == Code.FP8 and group % 128 == 0
+        return (
+            group >= 16 and group.bit_count() == 1 if self.dequantizes else code == QuantDtype.FP8 and group % 128 == 0
+        )
 
 
 class GemmConfig(NamedTuple):
@@ -77,13 +79,13 @@ def find_problem(
     matrix: Matrix, dtype: torch.dtype, gated: bool, gating: Gating, adds: bool = False, top_k: int = 0
 ) -> GemmProblem | None:
     """With quantised inputs where the encoding and the kernels allow them. None if the kernels do not take it."""
-    encoding, experts = matrix.encoding, matrix.stacked if top_k else 0
-    if encoding is None and matrix.data.dtype != dtype:
+    scheme, experts = matrix.scheme, matrix.stacked if top_k else 0
+    if scheme is None and matrix.data.dtype != dtype:
         return None
-    x_dtypes = [CODE_DTYPES[encoding.code], dtype] if encoding and encoding.quantizes_inputs else [dtype]
+    x_dtypes = [CODE_DTYPES[scheme.code], dtype] if scheme and scheme.quantizes_inputs else [dtype]
     for x_dtype in x_dtypes:
         problem = GemmProblem(
-            matrix.outputs, matrix.inputs, dtype, x_dtype, encoding, gated, gating, adds, experts, top_k
+            matrix.outputs, matrix.inputs, dtype, x_dtype, scheme, gated, gating, adds, experts, top_k
         )
         if problem.is_supported:
             return problem
@@ -133,9 +135,9 @@ def choose_configs(problem: GemmProblem, sms: int) -> list[GemmConfig]:
     configs = [
         min(candidates(problem, tokens, sms), key=partial(estimate_cycles, problem, tokens, sms))
         for tokens in TOKEN_BUCKETS
-        if problem.encoding or tokens <= MOST_PLAIN_TOKENS
+        if problem.scheme or tokens <= MOST_PLAIN_TOKENS
     ]
-    return [*configs, with_block_k(problem, GemmConfig(256, 2, 0, multicast=2))] if problem.encoding else configs
+    return [*configs, with_block_k(problem, GemmConfig(256, 2, 0, multicast=2))] if problem.scheme else configs
 
 
 def _grouped_config(problem: GemmProblem, tokens: int) -> GemmConfig:
@@ -176,5 +178,5 @@ def estimate_cycles(problem: GemmProblem, tokens: int, sms: int, config: GemmCon
         cycles = max(multiplying + 0.82 * dequantizing, dequantizing)
     else:
         cycles = max(multiplying, 1.1 * x_bytes)
-    inputs, ending = problem.k / splits, 190 + (2600 + 4.3 * block_m * consumers if splits > 1 else 0)
-    return waves * (inputs * max(cycles, loaded_bytes / 97) + ending) + blocks * inputs * loaded_bytes / 33_000
+    inputs, epilogue = problem.k / splits, 190 + (2600 + 4.3 * block_m * consumers if splits > 1 else 0)
+    return waves * (inputs * max(cycles, loaded_bytes / 97) + epilogue) + blocks * inputs * loaded_bytes / 33_000

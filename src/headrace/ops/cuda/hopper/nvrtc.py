@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from headrace.contract.folder import cache_folder
+from headrace.config.cache_dir import cache_folder
 
 OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++17", b"--device-as-default-execution-space", b"--ftz=true")
 DIGEST_BYTES = 32

@@ -6,7 +6,7 @@
 
 #include "ptx.cuh"
 
-enum Code { PLAIN = -1, INT8, FP8, INT4, FP4 };  // as in encoding.py
+enum Code { PLAIN = -1, INT8, FP8, INT4, FP4 };  // as in quant.py
 enum Activation { NONE, SILU, GELU_TANH = 3 };   // as in activation.py
 
 constexpr int BLOCK_N = 64 * CONSUMERS;

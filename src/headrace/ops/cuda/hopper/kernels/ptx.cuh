@@ -61,7 +61,7 @@ float sigmoid(float x) { return __fdividef(1.0f, 1.0f + fast_exp2(-LOG2_E * x));
 
 // ---- Synchronisation
 
-// Programmatic dependent launch, by the rule in chain.py.
+// Programmatic dependent launch, by the rule in pdl.py.
 void pdl_wait() {
     asm volatile("griddepcontrol.wait;" ::: "memory");
     asm volatile("griddepcontrol.launch_dependents;");

@@ -1,0 +1,143 @@
+"""`headrace bench`"""
+
+import gc
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from headrace.bench.limit import Ceilings, least_seconds, measure_ceilings
+from headrace.bench.lora import make_up_adapters
+from headrace.bench.measure import Result, measure
+from headrace.bench.options import DEFAULT_RUNS, DEFAULT_SECONDS, BenchOptions
+from headrace.bench.report import report, report_sweep
+from headrace.bench.sweep import sweep
+from headrace.bench.targets import EngineTarget, PacedEngineTarget, Schema, ServerTarget, Target
+from headrace.bench.workloads import HIGHEST_ID, RECORDS_SCHEMA, WORKLOADS
+from headrace.cli.meta_model import MetaModel
+from headrace.errors import StartupError
+from headrace.launch.args.resolve import OUTLINE_FLAGS, option, resolve_flags
+from headrace.launch.engine import Engine
+from headrace.launch.logs import start_logging
+from headrace.launch.lora_loader import DEFAULT_RANK
+
+# With --url the server has its own flags. These still say how to reach it, and what to compute its limit for.
+CLIENT_FLAGS = OUTLINE_FLAGS | {"api_key"}
+
+logger = logging.getLogger(__name__)
+
+
+def bench(options: BenchOptions, values: dict[str, Any]) -> None:
+    start_logging("info")
+    options.check()
+    if options.urls and (unused := values.keys() - CLIENT_FLAGS):
+        raise StartupError(f"{option(min(unused))} has no effect with --url. Give it to the server.")
+    if options.adapters and (options.urls or "lora_paths" in values):
+        raise StartupError("--adapters makes up its own for an engine in this process: drop --url and --lora-paths.")
+    if options.adapters:
+        values = values | {"enable_lora": True}
+    outline = MetaModel(resolve_flags(values)) if "model_path" in values or not options.urls else None
+    vocab_size = outline.config.get("vocab_size", HIGHEST_ID) if outline else HIGHEST_ID
+    servers = [
+        ServerTarget(url, values.get("api_key"), schema) for url in options.urls or () for schema in _schemas(options)
+    ]
+    targets = _open_targets(options, servers, outline, values)
+    setting = {"model": values.get("model_path")}
+
+    if options.rates is not None:
+        seconds = options.seconds or DEFAULT_SECONDS
+        curves = []
+        with targets as (opened, device), _frozen_heap():
+            for name in options.workloads or ["C3" if device.type == "cpu" else "G1"]:
+                curves += sweep(name, opened, options.rates, seconds, vocab_size)
+        report_sweep(setting | {"seconds": seconds}, curves, options.json_path, options.plot_path)
+        return
+
+    # The ceilings are this machine's. They come first, since a GPU can read slower after heavy work.
+    ceilings = None
+    if outline and outline.is_native and outline.on_one_device and all(server.process for server in servers):
+        ceilings = _measure_ceilings(outline)
+    setting["runs"] = runs = options.runs or DEFAULT_RUNS
+    with targets as (opened, device), _frozen_heap():
+        results = _measure(options.workloads, opened, runs, vocab_size, device)
+    if outline and ceilings:
+        setting |= _add_limits(results, outline, ceilings)
+    report(setting, results, options.json_path)
+
+
+def _schemas(options: BenchOptions) -> list[Schema]:
+    return [None, RECORDS_SCHEMA] if options.with_schema else [None]
+
+
+@contextmanager
+def _open_targets(
+    options: BenchOptions, servers: Sequence[Target], outline: MetaModel | None, values: dict[str, Any]
+) -> Iterator[tuple[Sequence[Target], torch.device]]:
+    """The servers, or else an engine in this process, and the device that this process uses for them."""
+    if servers:
+        yield servers, torch.device("cpu")
+        return
+    assert outline is not None
+    engine, adapters = _start(outline, values | {"incremental_streaming_output": True}, options.adapters)
+    with engine:
+        if options.rates is None:
+            targets = [EngineTarget(engine.generate, schema, adapters) for schema in _schemas(options)]
+        else:
+            targets = [PacedEngineTarget(engine.async_generate, schema, adapters) for schema in _schemas(options)]
+        yield targets, torch.device(engine.get_server_info()["device"])
+
+
+def _start(outline: MetaModel, values: dict[str, Any], adapters: int | None) -> tuple[Engine, list[str]]:
+    """With the names of the adapters that were made up for it."""
+    if not adapters:
+        return Engine(**values), []
+    rank = resolve_flags(values).max_lora_rank or DEFAULT_RANK
+    with TemporaryDirectory() as folder:
+        with closing(outline.open_ops()) as ops:
+            paths = make_up_adapters(Path(folder), outline.declare(ops), adapters, rank)
+        return Engine(**values, lora_paths=paths), list(paths)
+
+
+@contextmanager
+def _frozen_heap() -> Iterator[None]:
+    """As under `headrace serve`. A full collection of what torch's import leaves stops all threads for 0.1 s."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def _measure(
+    names: list[str] | None, targets: Sequence[Target], runs: int, vocab_size: int, device: torch.device
+) -> list[Result]:
+    results = []
+    for name in names or [f"{'C' if device.type == 'cpu' else 'G'}{number}" for number in range(1, 5)]:
+        logger.info("%s: %s", name, WORKLOADS[name].about)
+        results += measure(name, targets, runs, vocab_size)
+    for result in results if device.type == "cuda" else ():
+        result.peak_device_bytes = torch.cuda.max_memory_reserved(device)
+    return results
+
+
+def _measure_ceilings(outline: MetaModel) -> Ceilings:
+    """With ops of its own, which take their matrices' memory with them."""
+    with closing(outline.open_ops()) as ops:
+        return measure_ceilings(ops)
+
+
+def _add_limits(results: list[Result], outline: MetaModel, ceilings: Ceilings) -> dict[str, Any]:
+    with closing(outline.open_ops()) as ops:
+        model = outline.declare(ops)
+    for result in results:
+        result.limit_tokens_per_second = result.tokens / least_seconds(WORKLOADS[result.workload], model, ops, ceilings)
+        result.share_of_limit = result.tokens_per_second / result.limit_tokens_per_second
+    return {
+        "hardware": ceilings.hardware,
+        "read_gb_per_second": round(ceilings.bytes_per_second / 1e9, 1),
+        "gflop_per_second": round(ceilings.flops_per_second / 1e9),
+    }

@@ -1,0 +1,132 @@
+"""Sends a batch's requests, and tells a request's own answer from a server's passing trouble."""
+
+import asyncio
+import resource
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from aiohttp import ClientSession
+
+from headrace.cli.terminal.batch.format import Fault, Line, Request, Response, Row, make_row
+from headrace.cli.terminal.batch.settings import Settings, served_settings
+from headrace.cli.terminal.client import UNAVAILABLE, Endpoint, error_message, read_json
+from headrace.cli.terminal.printable import one_line
+from headrace.errors import EngineError, RequestError
+
+PASSING = frozenset({408, 429, 502, UNAVAILABLE, 504})
+FIRST_PAUSE_SECONDS = 0.1
+LONGEST_PAUSE_SECONDS = 2.0
+USUAL_SEATS = 256  # for a server that does not tell
+SPARE_FILES = 64
+
+
+class Sender:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        settings: Settings,
+        lines: Iterator[Line],
+        keep: Callable[[Row], None],
+        patience: float,
+    ) -> None:
+        self.trouble: str | None = None  # why a request was last put off, unless one has been answered since
+        self._endpoint = endpoint
+        self._settings = settings
+        self._lines = lines
+        self._keep = keep
+        self._patience = patience
+        self._last_answer = 0.0
+        self._given_up: list[tuple[Line, RequestError]] = []
+
+    async def run(self, concurrency: int | None) -> None:
+        workers = _within_file_limit(concurrency or 2 * await self._seats())  # so that one waits for each that ends
+        try:
+            async with self._endpoint.session() as session, asyncio.TaskGroup() as tasks:
+                for _ in range(workers):
+                    tasks.create_task(self._work(session))
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+        if self._given_up:
+            line, error = self._given_up[-1]
+            raise EngineError(f"Line {line.number} got no answer in {self._patience:g} seconds of retries. {error}")
+
+    async def _seats(self) -> int:
+        with suppress(RequestError):
+            match await self._endpoint.get("/server_info"):
+                case {"max_running_requests": int(seats), "internal_states": list(replicas)}:
+                    return max(1, seats * len(replicas))
+        return USUAL_SEATS
+
+    async def _work(self, session: ClientSession) -> None:
+        """A worker that runs out of patience leaves its line to the others: the server may be busy with theirs."""
+        while line := next(self._lines, None) or (self._given_up.pop()[0] if self._given_up else None):
+            try:
+                self._keep(await self._insist(session, line))
+            except RequestError as error:
+                self._given_up.append((line, error))
+                return
+
+    async def _insist(self, session: ClientSession, line: Line) -> Row:
+        first_failure, pause = None, FIRST_PAUSE_SECONDS
+        while True:
+            try:
+                if first_failure:  # the server may have come back with another model
+                    self._check(await served_settings(self._endpoint))
+                row = await self._send(session, line)
+            except RequestError as error:
+                self.trouble = str(error)
+                first_failure = first_failure or time.monotonic()
+                if time.monotonic() >= max(first_failure, self._last_answer) + self._patience:
+                    raise
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+            else:
+                self._last_answer, self.trouble = time.monotonic(), None
+                return row
+
+    async def _send(self, session: ClientSession, line: Line) -> Row:
+        """Raises a `RequestError` for whatever another try may mend."""
+        request = msgspec.json.decode(line.text, type=Request)
+        async with self._endpoint.request(session, request.url, bytes(request.body)) as reply:
+            status, body = reply.status, await read_json(reply)
+        if status in PASSING or (status < 400 and not isinstance(body, dict)):
+            raise RequestError(f"The server answered {status}: {error_message(body)}", UNAVAILABLE)
+        if _was_aborted(body):
+            raise RequestError("The server aborted the request.", UNAVAILABLE)
+        match body:
+            case {"choices": _, "metadata": {"weight_version": version}} if self._settings.flags is not None:
+                self._check(Settings(self._settings.sources, flags=self._settings.flags | {"weight_version": version}))
+        if not isinstance(body, dict):
+            body = {"error": {"message": error_message(body)}}
+        response = Response(status, reply.headers.get("x-request-id") or str(body.get("id", line.id)), body)
+        fault = None if status == 200 else Fault(f"http_{status}", error_message(body))
+        return make_row(line, response, fault, self._settings)
+
+    def _check(self, now: Settings) -> None:
+        if difference := next(self._settings.differences(now), None):
+            raise EngineError(f"The server has changed. The batch began with {one_line(difference)}.")
+
+
+def _was_aborted(body: Any) -> bool:
+    """As by an operator, or by a pause for new weights. Such a reply is a 200, with what had been written."""
+    match body:
+        case {"choices": list(choices)}:
+            return any(isinstance(choice, dict) and choice.get("finish_reason") == "abort" for choice in choices)
+        case {"status": "incomplete", "incomplete_details": {"reason": None}}:
+            return True
+    return False
+
+
+def _within_file_limit(workers: int) -> int:
+    """A request takes two sockets where the server is in this process, and many systems allow 256 unless asked."""
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * workers + SPARE_FILES
+    if 0 <= allowed < wanted:  # a negative one is no limit
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (raised := wanted if most < 0 else min(wanted, most), most))
+            allowed = raised
+        return max(1, (allowed - SPARE_FILES) // 2)
+    return workers

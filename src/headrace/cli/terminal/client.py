@@ -1,0 +1,127 @@
+"""The server that a command talks to, and what its failures are called."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from aiohttp import ClientConnectorError, ClientError, ClientResponse, ClientSession, ClientTimeout, TCPConnector
+from yarl import URL
+
+from headrace.cli.terminal.printable import one_line
+from headrace.errors import EngineError, RequestError, StartupError
+from headrace.launch.args.resolve import option
+
+CONNECT_SECONDS = 10.0
+KEEPALIVE_SECONDS = 2.0  # less than uvicorn's usual 5, so that no request meets a connection as it is being closed
+UNAVAILABLE = 503
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str  # without /v1
+    key: str | None = field(repr=False)
+    failure: Callable[[], str | None] = lambda: None  # why it will never answer again, where that can be known
+
+    def session(self) -> ClientSession:
+        """Only connecting has a time limit, since a reply may take hours."""
+        return ClientSession(
+            connector=TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_SECONDS),
+            timeout=ClientTimeout(sock_connect=CONNECT_SECONDS),
+            headers={"Content-Type": "application/json"}
+            | ({"Authorization": f"Bearer {self.key}"} if self.key else {}),
+        )
+
+    @asynccontextmanager
+    async def request(
+        self, session: ClientSession, path: str, body: bytes | None = None
+    ) -> AsyncIterator[ClientResponse]:
+        """A connection that fails, also within the block, is a 503. What no retry can mend is no `RequestError`."""
+        try:
+            method = "GET" if body is None else "POST"
+            async with session.request(method, self.url + path, data=body, allow_redirects=False) as response:
+                if response.status == 401:
+                    way_out = "refused the API key. Check --api-key" if self.key else "needs a key. Give --api-key"
+                    raise StartupError(f"The server at {self.url} {way_out}.")
+                if response.status == UNAVAILABLE and (failure := self.failure()):
+                    raise EngineError(failure)
+                yield response
+        except ClientConnectorError as error:
+            cause = "nothing listens there" if isinstance(error.os_error, ConnectionRefusedError) else error.os_error
+            raise RequestError(
+                one_line(f"Cannot reach {self.url}: {cause}. Is the server running?"), UNAVAILABLE
+            ) from None
+        except ClientError as error:
+            raise RequestError(one_line(f"The connection to {self.url} broke: {error}"), UNAVAILABLE) from None
+
+    async def get(self, path: str) -> Any:
+        try:
+            async with (
+                asyncio.timeout(CONNECT_SECONDS),
+                self.session() as session,
+                self.request(session, path) as reply,
+            ):
+                content = await read_json(reply)
+        except TimeoutError:
+            raise RequestError(f"{self.url} has not answered in {CONNECT_SECONDS:g} seconds.", UNAVAILABLE) from None
+        if reply.status != 200:
+            raise RequestError(f"{self.url}{path} answered {reply.status}: {error_message(content)}", reply.status)
+        return content
+
+    async def model_cards(self) -> list[dict[str, Any]]:
+        """The first has an id. Asking also shows that the URL and the key are right."""
+        match await self.get("/v1/models"):
+            case {"data": [{"id": str()}, *_] as cards}:
+                return [card for card in cards if isinstance(card, dict)]
+        raise StartupError(f"{self.url}/v1/models lists no model. Is --url that of an OpenAI-compatible server?")
+
+
+@contextmanager
+def open_endpoint(url: str | None, values: dict[str, Any]) -> Iterator[Endpoint]:
+    """`values` are the engine's flags, as far as they were given."""
+    if url is not None:
+        yield _running_server(url, values)
+        return
+    from headrace.cli.terminal.private_server import private_server  # slow to import
+
+    with private_server(values) as endpoint:
+        yield endpoint
+
+
+def check_target(url: str | None, values: dict[str, Any]) -> None:
+    if url is None and "model_path" not in values:
+        raise StartupError("Name a model to run, or give the --url of a server that is running.")
+    if url is not None and (idle := values.keys() - {"api_key"}):
+        named = "A model" if "model_path" in idle else option(min(idle))
+        raise StartupError(f"{named} cannot be given with --url, since that server runs with flags of its own.")
+
+
+def _running_server(url: str, values: dict[str, Any]) -> Endpoint:
+    key = values.get("api_key") or os.environ.get("OPENAI_API_KEY")
+    if key and not key.isprintable():
+        raise StartupError("The API key has a line break or another control character in it.")
+    with suppress(ValueError):
+        address = URL(url if "://" in url else f"http://{url}")
+        if address.scheme in ("http", "https") and address.host and not (address.user or address.password):
+            path = address.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
+            return Endpoint(f"{address.origin()}{path}", key)
+    raise StartupError("--url must be like http://localhost:30000, with any key in --api-key.")
+
+
+async def read_json(response: ClientResponse) -> Any:
+    """A body that is not JSON, such as a proxy's page, comes as a string."""
+    body = await response.read()
+    try:
+        return msgspec.json.decode(body)
+    except ValueError:
+        return body.decode(errors="replace")
+
+
+def error_message(content: Any) -> str:
+    match content:
+        case {"error": {"message": str(message)}} | {"error": str(message)} | {"message": str(message)}:
+            return one_line(message)
+    return one_line(str(content))

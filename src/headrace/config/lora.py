@@ -1,0 +1,48 @@
+"""LoRA adapters, as the front end, the scheduler and the runner know them."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from headrace.config.server_args import Flags
+from headrace.errors import StartupError
+
+Name = Annotated[str, Meta(min_length=1)]
+
+
+class LoadLoRA(Struct, frozen=True, tag=True, forbid_unknown_fields=True):
+    """An order. Its result, like that of the next, is the path of each loaded adapter, by name."""
+
+    lora_name: Name
+    lora_path: Name
+    pinned: bool = False  # once on the device, it stays there
+
+
+class UnloadLoRA(Struct, frozen=True, tag=True):
+    lora_name: str
+
+
+class LoRAAdapter(Struct, frozen=True):
+    """It stays in the host's memory for as long as a name or a request refers to it."""
+
+    digest: str  # of its content
+    pinned: bool
+    factors: Any  # for the runner alone
+
+
+def initial_loras(flags: Flags) -> list[LoadLoRA]:
+    """An entry of --lora-paths is a path, name=path, or an object with the fields of /load_lora_adapter."""
+
+    def read(entry: str | dict[str, Any]) -> LoadLoRA:
+        try:
+            if isinstance(entry, str) and entry.startswith("{"):
+                return msgspec.json.decode(entry, type=LoadLoRA)
+            if isinstance(entry, str):
+                name, equals, path = entry.partition("=")
+                return msgspec.convert({"lora_name": name, "lora_path": path if equals else name}, LoadLoRA)
+            return msgspec.convert(entry, LoadLoRA)
+        except msgspec.DecodeError as error:
+            raise StartupError(f"--lora-paths cannot have {entry!r}: {error}.") from None
+
+    return list(map(read, flags.lora_paths))

@@ -1,0 +1,95 @@
+"""Which rank does what. Ranks are numbered stage by stage, and within a stage lane by lane.
+
+A lane is the ranks, in every stage, that attend to the same requests. There is one unless attention is data-parallel.
+"""
+
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import psutil
+from msgspec import Struct
+
+from headrace.config.server_args import Flags
+
+LOOPBACK = "127.0.0.1"
+
+
+class RankCoords(NamedTuple):
+    stage: int
+    attn_dp_rank: int
+    shard: int
+
+
+class ParallelConfig(NamedTuple):
+    stages: int = 1
+    attn_dp_size: int = 1
+    shards: int = 1  # ranks of one lane in one stage
+
+    @classmethod
+    def of(cls, flags: Flags) -> "ParallelConfig":
+        return cls(flags.pp_size, flags.attn_dp_size, flags.tp_size // flags.attn_dp_size)
+
+    @property
+    def ranks(self) -> int:
+        return self.stages * self.attn_dp_size * self.shards
+
+    def place(self, rank: int) -> RankCoords:
+        return RankCoords(*divmod(rank // self.shards, self.attn_dp_size), rank % self.shards)
+
+    def attn_dp_group_ranks(self, attn_dp_rank: int) -> list[int]:
+        """The first of them samples."""
+        return [rank for rank in range(self.ranks) if self.place(rank).attn_dp_rank == attn_dp_rank]
+
+
+class RankArgs(Struct, frozen=True):
+    """What a rank's process is started with. It hears the rest from rank 0."""
+
+    rank: int = 0
+    ranks: int = 1
+    host: str = LOOPBACK  # where they meet
+    port: int = 0
+    timeout: float = 0.0  # for that
+    local_rank: int = 0  # among those on its machine, which decides its GPU
+    local_ranks: int = 1
+    own_flags: dict[str, Any] = {}  # that differ on its machine, such as paths
+    silence: int = 30  # seconds without a packet, after which another machine counts as gone
+
+    @classmethod
+    def first(cls, flags: Flags, host: str, port: int) -> "RankArgs":
+        silence = min(max(round(flags.watchdog_timeout / 10), 2), 3600)
+        return cls(0, ParallelConfig.of(flags).ranks, host, port, flags.dist_timeout, silence=silence)
+
+    def own_address(self) -> str:
+        """On the network that leads to the meeting. No packet is sent to find it."""
+        family, _, _, _, address = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)
+            return str(probe.getsockname()[0])
+
+    @contextmanager
+    def keeping_alive(self) -> Iterator[None]:
+        """Connections to other machines that are opened within it break after `silence`, as if they had been closed.
+
+        The kernel sends the probes and answers them, so no pause of a rank is taken for its end. torch has no option
+        for this, so its sockets are found among those of the process.
+        """
+        if self.host == LOOPBACK or sys.platform != "linux":
+            yield
+            return
+        before = _remote_connections()
+        yield
+        for descriptor, family, *_ in _remote_connections() - before:
+            with suppress(OSError), socket.fromfd(descriptor, family, socket.SOCK_STREAM) as connection:
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, self.silence // 2)
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * self.silence)
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+
+
+def _remote_connections() -> set[tuple[int, int, Any, Any]]:
+    connections = psutil.Process().net_connections("tcp")
+    ends = [(each.fd, each.family, each.laddr, each.raddr) for each in connections]
+    return {(fd, family, own, other) for fd, family, own, other in ends if own and other and own.ip != other.ip}

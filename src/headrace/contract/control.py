@@ -1,0 +1,142 @@
+"""What the front end can have the engine do between two steps, beside generating."""
+
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from typing import Any, Literal, Protocol
+
+from msgspec import Struct
+
+from headrace.config.lora import LoadLoRA, UnloadLoRA
+
+Tag = Literal["kv_cache", "weights", "cuda_graph"]
+
+
+class Pause(Struct, frozen=True, tag=True):
+    retract: bool  # running requests give up their pages, and are computed anew when they go on
+
+
+class Continue(Struct, frozen=True, tag=True):
+    pass
+
+
+class Folder(Struct, frozen=True, tag=True):
+    """A whole checkpoint."""
+
+    path: str  # or an id on the Hub
+    load_format: Literal["auto", "safetensors"]
+
+
+class Tensors(Struct, frozen=True, tag=True):
+    """These cannot leave their process."""
+
+    named: dict[str, Any]
+
+
+class Broadcasts(Struct, frozen=True, tag=True):
+    """One for each name, in order, from a group's rank 0."""
+
+    group: str
+    names: list[str]
+    dtypes: list[str]
+    shapes: list[list[int]]
+
+
+Source = Folder | Tensors | Broadcasts
+
+
+class UpdateWeights(Struct, frozen=True, tag=True):
+    """Its result is the number of requests that were paused meanwhile."""
+
+    source: Source
+    flush_cache: bool
+    version: str | None
+
+
+class BeginUpdates(Struct, frozen=True, tag=True):
+    """No new request starts until `EndUpdates`, so none sees only some of the updates between them."""
+
+
+class EndUpdates(Struct, frozen=True, tag=True):
+    pass
+
+
+class SetVersion(Struct, frozen=True, tag=True):
+    version: str
+
+
+class JoinGroup(Struct, frozen=True, tag=True):
+    name: str
+    address: str
+    port: int
+    rank: int
+    size: int
+    backend: Literal["nccl", "gloo"]
+
+
+class LeaveGroup(Struct, frozen=True, tag=True):
+    name: str
+
+
+class Release(Struct, frozen=True, tag=True):
+    tags: frozenset[Tag]
+
+
+class Resume(Struct, frozen=True, tag=True):
+    tags: frozenset[Tag]
+
+
+class StartProfile(Struct, frozen=True, tag=True):
+    folder: str
+    name: str
+    first_step: int  # counted from the engine's start
+    steps: int | None  # after which it stops by itself
+    activities: frozenset[Literal["CPU", "GPU", "MEM"]]
+    with_stack: bool
+    record_shapes: bool
+
+
+class StopProfile(Struct, frozen=True, tag=True):
+    pass
+
+
+class WeightUpdater(Protocol):
+    """The device's side of the orders on weights and memory. Each method refuses with a `RequestError`."""
+
+    @property
+    def released(self) -> Collection[Tag]:
+        """Nothing can be computed while there is any."""
+
+    @property
+    def undefined(self) -> Collection[str]:
+        """The weights that a release or a failed update has spoilt. Nothing may be computed while there is any."""
+
+    def fetch(self, source: Source) -> Future[Any]:
+        """Starts whatever has to wait for others. It touches nothing that a step uses."""
+
+    def prepare(self, fetched: Any) -> Callable[[Callable[[], None]], bool]:
+        """Checks everything, and returns the function that writes.
+
+        That calls its argument as it advances, and returns whether a tower was among the weights.
+        """
+
+    def release(self, tags: Collection[Tag]) -> None: ...
+
+    def resume(self, tags: Collection[Tag]) -> None: ...
+
+
+ControlCall = (
+    Pause
+    | Continue
+    | UpdateWeights
+    | BeginUpdates
+    | EndUpdates
+    | SetVersion
+    | JoinGroup
+    | LeaveGroup
+    | Release
+    | Resume
+    | StartProfile
+    | StopProfile
+    | LoadLoRA
+    | UnloadLoRA
+)

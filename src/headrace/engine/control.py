@@ -1,0 +1,47 @@
+"""Hands each order to whoever carries out its kind, and gathers the outcomes."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from headrace.contract.messages import ControlRequest
+from headrace.errors import RequestError
+
+Handler = Callable[[Any], Any]
+"""Runs on the loop's thread, with no step in flight. It returns plain data, or a future of some if the loop should
+go on meanwhile. It refuses with a `RequestError`, and any other error ends the engine."""
+
+
+class Outcome(NamedTuple):
+    id: int
+    result: Any
+    refusal: str | None
+
+
+class ControlDispatcher:
+    def __init__(self) -> None:
+        self.handlers: dict[type, Handler] = {}  # by the kind of order
+        self._started: dict[int, Future[Any]] = {}
+
+    def __len__(self) -> int:
+        return len(self._started)
+
+    def start(self, control_request: ControlRequest) -> None:
+        outcome: Future[Any] = Future()
+        try:
+            if (handler := self.handlers.get(type(control_request.order))) is None:
+                raise RequestError(f"This engine was not started for {type(control_request.order).__name__}.")
+            if isinstance(result := handler(control_request.order), Future):
+                outcome = result
+            else:
+                outcome.set_result(result)
+        except RequestError as error:
+            outcome.set_exception(error)
+        self._started[control_request.id] = outcome
+
+    def finished(self) -> Iterator[Outcome]:
+        for request_id in [key for key, outcome in self._started.items() if outcome.done()]:
+            try:
+                yield Outcome(request_id, self._started.pop(request_id).result(), None)
+            except RequestError as error:
+                yield Outcome(request_id, None, str(error))

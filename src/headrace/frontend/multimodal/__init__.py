@@ -1,0 +1,1 @@
+"""Fetches a request's images and audio, and expands their placeholders."""

@@ -1,0 +1,1 @@
+"""The syntaxes of tool calls: how each is parsed, and its grammar."""

@@ -1,0 +1,1 @@
+"""Embedding, classification, scoring and reranking requests."""

@@ -1,0 +1,1 @@
+"""The request and response types that HTTP routes and `Engine` share."""

@@ -1,0 +1,7 @@
+"""Who holds which KV page: page pools, and a radix tree of pages over them."""
+
+from headrace.kv_cache.manager import KVCacheManager, RequestPages
+from headrace.kv_cache.radix_tree import Node
+from headrace.kv_cache.transfer_pages import TransferPageManager
+
+__all__ = ["KVCacheManager", "Node", "RequestPages", "TransferPageManager"]

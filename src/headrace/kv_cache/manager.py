@@ -1,0 +1,204 @@
+"""Lends pages to requests, from every group's pool at once, and finds prefixes that are already computed."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from headrace.contract.kv_cache import NULL_PAGE, RECURRENT, RESUMING_PAGES, EngineLimits
+from headrace.contract.kv_transfer import HostCacheConfig, TransferPages
+from headrace.kv_cache.host_cache import HostCache
+from headrace.kv_cache.page_pool import PagePool
+from headrace.kv_cache.radix_tree import Node, RadixTree, Salts, Tokens, prune
+
+
+@dataclass(slots=True, eq=False)
+class RequestPages:
+    """The pages of one request. In group g it holds `pages[g][first[g]:]`; those before have left the window.
+
+    In a recurrent group, those from which nothing will resume are the null page.
+    """
+
+    pages: list[list[int]]
+    first: list[int]
+    salts: Salts
+    last_node: Node  # the node of the last published page
+    published: int
+    checkpoints: tuple[int, ...]  # lengths in pages from which a later request is likely to resume
+
+    @property
+    def length(self) -> int:
+        return len(self.pages[0])
+
+    def held(self, group: int) -> list[int]:
+        return list(filter(None, self.pages[group][self.first[group] :]))
+
+
+class KVCacheManager:
+    def __init__(
+        self, capacity: EngineLimits, reuse_prefixes: bool = True, host: HostCacheConfig | None = None
+    ) -> None:
+        self.page_size = capacity.page_size
+        self.host = HostCache(host) if host else None
+        offload = self.host.offload if self.host and self.host.room.keeps else None
+        self.pools = [PagePool(group, capacity.pool(window), offload) for group, window in enumerate(capacity.windows)]
+        self._all_pools = self.pools + (self.host.pools if self.host else [])
+        self.tree = RadixTree(len(self._all_pools), capacity.page_size)
+        self._recurrent = capacity.windows.index(RECURRENT) if RECURRENT in capacity.windows else None
+        self._windows = [self.page_size + 1 if window == RECURRENT else window for window in capacity.windows]
+        self._unwritten: set[Node] = set()  # those whose states the step under construction may be the one to write
+        self._reuse_prefixes = reuse_prefixes
+
+    @property
+    def available(self) -> int:
+        """Pages, over all groups."""
+        return sum(pool.available for pool in self.pools)
+
+    def occupancy(self, pools: Iterable[PagePool]) -> tuple[int, int]:
+        """The tokens that are held and those that are idle, in the fullest of the largest."""
+        pool = min(pools, key=lambda pool: (-pool.size, pool.available))
+        return (pool.size - pool.available) * self.page_size, pool.idle * self.page_size
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def match(self, tokens: Tokens, salts: Salts, limit: int) -> list[Node]:
+        """The pages of the longest prefix, of at most `limit` tokens, from which every group can resume."""
+        path = self.tree.walk(tokens, salts, limit // self.page_size)
+        usable, groups = len(path), len(self.pools)
+        # A missing page rules out every end that would read it, so the next to try is just before that page.
+        for index in reversed(range(usable)):
+            if NULL_PAGE in (pages := path[index].pages)[:groups] and any(
+                not any(pages[group::groups]) and index >= self.first_read(group, usable * self.page_size)
+                for group in range(groups)
+            ):
+                usable = index
+        return path[:usable]
+
+    def begin_step(self) -> None:
+        self._unwritten.clear()
+
+    def is_ready(self, prefix: list[Node]) -> bool:
+        """Unlike keys, a state cannot be read in the step that writes it."""
+        return not prefix or prefix[-1] not in self._unwritten
+
+    def acquire(self, prefix: list[Node], tokens: Tokens, salts: Salts) -> RequestPages:
+        """Starts a lease on what `match` found. Its landmarks are that, its fork from the tree, and its end.
+
+        What only the host has is missing from it until `restore`.
+        """
+        last_node = prefix[-1] if prefix else self.tree.root
+        last_node.lock_ref += 1
+        whole = (len(tokens) - 1) // self.page_size
+        fork = self.tree.follow(last_node, tokens, salts, whole).depth
+        request_pages = RequestPages([], [], salts, last_node, len(prefix), (len(prefix), fork, whole))
+        for group, pool in enumerate(self.pools):
+            request_pages.pages.append([node.pages[group] for node in prefix])
+            request_pages.first.append(self.first_read(group, len(prefix) * self.page_size))
+            for page in request_pages.held(group):
+                pool.share(page)
+        return request_pages
+
+    def restore(self, request_pages: RequestPages, prefix: list[Node], most: int | None) -> tuple[list[int], bool]:
+        """Brings back missing pages at up to `most` places of a new lease. Returns those, and whether that was all."""
+        if (host := self.host) is None:
+            return [], True
+        columns = zip(request_pages.pages, request_pages.first, strict=True)
+        missing = [[at for at in range(first, len(pages)) if not pages[at]] for pages, first in columns]
+        places = sorted(set().union(*missing))
+        brought = places[:most]
+        # All are held first, or the pages that make room could take their places on the host.
+        held = [[host.hold(group, prefix[at]) for at in ats] for group, ats in enumerate(missing)]
+        for group, (pool, ats) in enumerate(zip(self.pools, missing, strict=True)):
+            for at in ats[: bisect_right(ats, max(brought, default=-1))]:
+                request_pages.pages[group][at] = pool.allocate()
+                pool.publish(request_pages.pages[group][at], prefix[at])
+                host.load(group, prefix[at])
+        host.release(held)
+        return brought, brought == places
+
+    def mark_fork(self, request_pages: RequestPages, tokens: Tokens, later: Tokens) -> None:
+        """Adds the landmark where a request that is yet to start will fork. A state cannot be had after the fact."""
+        if self._recurrent is not None:
+            shortest = min(len(tokens), len(later) - 1)
+            differs = np.append(np.not_equal(tokens[:shortest], later[:shortest]), True)
+            request_pages.checkpoints += (int(differs.argmax()) // self.page_size,)
+
+    def has_room(self, request_pages: RequestPages, tokens: int, ahead: int, spare: int) -> bool:
+        """Whether the lease could reach `tokens` and leave `spare` pages, never running more than `ahead` ahead."""
+        for group, (pool, window) in enumerate(zip(self.pools, self._windows, strict=True)):
+            needed = self.pages_for(tokens) - request_pages.length
+            if group == self._recurrent:
+                needed = min(needed, RESUMING_PAGES)
+            elif window is not None:
+                needed = min(needed, self.pages_for(window + ahead) + 1)
+            missing = request_pages.pages[group][request_pages.first[group] :].count(NULL_PAGE)
+            if missing + needed + spare > pool.available:
+                return False
+        return True
+
+    def grow(self, request_pages: RequestPages, tokens: int, drafts: int) -> bool:
+        """Extends the lease to cover `tokens`, in all groups or in none. The last `drafts` may be taken back."""
+        length, end = request_pages.length, self.pages_for(tokens)
+        firsts = [length] * len(self.pools)
+        if self._recurrent is not None:
+            firsts[self._recurrent] = max(length, self.first_read(self._recurrent, tokens - drafts))
+        if any(pool.available < end - first for pool, first in zip(self.pools, firsts, strict=True)):
+            return False
+        for pool, pages, first in zip(self.pools, request_pages.pages, firsts, strict=True):
+            pages += [NULL_PAGE] * (first - length) + [pool.allocate() for _ in range(first, end)]
+            for checkpoint in request_pages.checkpoints if self._reuse_prefixes else ():
+                if length < checkpoint <= first and pages[checkpoint - 1] == NULL_PAGE and pool.available:
+                    pages[checkpoint - 1] = pool.allocate()
+        return True
+
+    def publish(self, request_pages: RequestPages, tokens: Tokens, length: int) -> None:
+        """Lets other requests find the full pages among the first `length` tokens."""
+        while self._reuse_prefixes and request_pages.published < length // self.page_size:
+            node = self.tree.child(request_pages.last_node, tokens, request_pages.salts, request_pages.published)
+            for group, (pool, pages) in enumerate(zip(self.pools, request_pages.pages, strict=True)):
+                if pool.publish(pages[request_pages.published], node) and group == self._recurrent:
+                    self._unwritten.add(node)
+            request_pages.last_node.lock_ref -= 1
+            node.lock_ref += 1
+            request_pages.last_node = node
+            request_pages.published += 1
+
+    def free_out_of_window(self, request_pages: RequestPages, position: int) -> None:
+        """Gives back the pages that no token from `position` on attends to. They must have been published first."""
+        for group, window in enumerate(self._windows):
+            if window is not None:
+                first = max(self.first_read(group, position), request_pages.first[group])
+                kept = [range(self.first_read(group, end * self.page_size), end) for end in request_pages.checkpoints]
+                for index in range(request_pages.first[group], first):
+                    if page := request_pages.pages[group][index]:
+                        self.pools[group].release(page, spent=not any(index in each for each in kept))
+                request_pages.first[group] = first
+
+    def release(self, request_pages: RequestPages) -> None:
+        self.free_out_of_window(request_pages, request_pages.published * self.page_size)
+        for group, pool in enumerate(self.pools):
+            # Last page first, so that it is evicted first: a page is of no use without those before it.
+            for page in reversed(request_pages.held(group)):
+                pool.release(page)
+        request_pages.last_node.lock_ref -= 1
+        prune(request_pages.last_node)
+
+    def flush(self) -> None:
+        """Leases keep their pages, but under a root that no later request starts from."""
+        for pool in self._all_pools:
+            pool.evict_all()
+        self.tree.root = Node(None, None, len(self._all_pools))
+
+    def audit(self, all_request_pages: Iterable[RequestPages], parcels: Iterable[TransferPages] = ()) -> None:
+        all_request_pages, parcels = list(all_request_pages), list(parcels)
+        for group, pool in enumerate(self.host.pools if self.host else ()):
+            pool.audit(page for transfer_pages in parcels for page in transfer_pages[group])
+        for group, pool in enumerate(self.pools):
+            pool.audit(page for request_pages in all_request_pages for page in request_pages.held(group))
+
+    def first_read(self, group: int, position: int) -> int:
+        """The first page that the token at `position` attends to."""
+        window = self._windows[group]
+        return 0 if window is None else max(0, position - window + 1) // self.page_size

@@ -1,0 +1,1 @@
+"""Resolves the flags, and checks that they fit each other."""

@@ -1,0 +1,1 @@
+"""Starts and supervises ranks, on one node or on several, with or without Ray."""

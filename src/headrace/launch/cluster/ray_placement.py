@@ -1,0 +1,178 @@
+"""Places ranks on a Ray cluster, through a child process that is Ray's driver.
+
+Ray's connection is global to a process, cannot be interrupted, and ends the process when the cluster is lost. In a
+child, none of that touches the caller, who may use Ray too. The child ends when its pipe closes, and Ray then takes
+back all that its job held.
+"""
+
+import importlib.util
+import logging
+import os
+import socket
+import subprocess
+from collections.abc import Sequence
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct, json
+from msgspec.structs import replace
+
+from headrace.config.parallel import ParallelConfig, RankArgs
+from headrace.config.server_args import Flags
+from headrace.contract.child_process import python_module
+from headrace.errors import StartupError
+from headrace.launch.args.parallel import host_and_port
+
+PATHS = ("model_path", "tokenizer_path", "download_dir", "speculative_draft_model_path")
+KNOCK_SECONDS = 10.0
+DRIVER_SECONDS = 60.0  # beyond --dist-timeout, to import Ray, connect and start the actors
+
+logger = logging.getLogger(__name__)
+
+
+class Wanted(Struct):
+    address: str
+    ranks: int
+    resource: str  # GPU or CPU
+    timeout: float
+
+
+class Bundle(Struct):
+    index: int  # 0 is on the driver's node
+    node: str
+    address: str
+    gpu: str | None  # as CUDA_VISIBLE_DEVICES names it
+
+
+class Assignment(Struct):
+    bundle: int
+    seat: RankArgs
+    gpus: list[str]  # of all ranks on its node, so that NCCL sees its peers
+
+
+class Reserved(Struct, tag=True):
+    bundles: list[Bundle]
+
+
+class Refused(Struct, tag=True):
+    reason: str
+
+
+class Ended(Struct):
+    rank: int
+    how: str
+
+
+class RayPlacement:
+    def __init__(self, flags: Flags) -> None:
+        assert flags.ray_address
+        if not importlib.util.find_spec("ray"):
+            raise StartupError('--ray-address needs Ray. In Headrace\'s folder, run: pip install ".[ray]"')
+        if flags.ray_address != "auto":
+            _knock(flags.ray_address, min(flags.dist_timeout, KNOCK_SECONDS))
+        self._flags = flags = replace(flags, device=flags.device or _default_device())
+        resource = "CPU" if flags.device == "cpu" else "GPU"
+        wanted = Wanted(str(flags.ray_address), ParallelConfig.of(flags).ranks, resource, flags.dist_timeout)
+        self._bundles: list[Bundle] = []
+        self._ended: dict[int, str] = {}
+        self._pipe, childs_end = Pipe()
+        with childs_end:
+            arguments = (str(childs_end.fileno()), json.encode(wanted).decode())
+            command, environment = python_module("headrace.launch.cluster.ray_driver", *arguments)
+            # Ray's workers import from the driver's folder, so that must not be a checkpoint's.
+            self._driver = subprocess.Popen(
+                command, env=environment, cwd="/", pass_fds=[childs_end.fileno()], stdin=subprocess.DEVNULL,
+                start_new_session=True,
+            )  # fmt: skip
+
+    def reserve(self) -> str:
+        """Returns this machine's address in the cluster."""
+        cluster, seconds = f"The Ray cluster at {self._flags.ray_address}", self._flags.dist_timeout + DRIVER_SECONDS
+        if not self._pipe.poll(seconds):
+            raise StartupError(f"{cluster} did not answer within {seconds:g} seconds.")
+        try:
+            answer = json.decode(self._pipe.recv_bytes(), type=Reserved | Refused)
+        except EOFError:
+            raise StartupError(f"{cluster} could not be joined. Is this machine one of its nodes?") from None
+        if isinstance(answer, Refused):
+            raise StartupError(f"{cluster} {answer.reason}")
+        self._bundles = answer.bundles
+        return self._bundles[0].address
+
+    def start(self, port: int) -> RankArgs:
+        """Returns rank 0's seat."""
+        seat = RankArgs.first(self._flags, self._bundles[0].address, port)
+        first, *others = assignments = assign(replace(seat, own_flags=_portable_flags(self._flags)), self._bundles)
+        for each in assignments:
+            logger.info("Ray has placed rank %d on %s.", each.seat.rank, self._bundles[each.bundle].address)
+        gpu = self._bundles[0].gpu
+        local_rank = 0 if gpu is None else _index_here(gpu)
+        self._pipe.send_bytes(json.encode(others))
+        return replace(first.seat, local_rank=local_rank)
+
+    def ended(self) -> dict[int, str]:
+        try:
+            while self._pipe.poll():
+                news = json.decode(self._pipe.recv_bytes(), type=Ended)
+                self._ended[news.rank] = news.how
+        except (EOFError, ConnectionError):
+            return dict.fromkeys(range(1, len(self._bundles)), "with the connection to Ray") | self._ended
+        return self._ended
+
+    def close(self) -> None:
+        self._driver.kill()
+        self._driver.wait()
+        self._pipe.close()
+
+
+def assign(seat: RankArgs, bundles: Sequence[Bundle]) -> list[Assignment]:
+    """By rank. Those of one node are consecutive, since neighbours exchange the most."""
+    nodes: dict[str, list[Bundle]] = {}
+    for bundle in bundles:
+        nodes.setdefault(bundle.node, []).append(bundle)
+    assignments: list[Assignment] = []
+    for local in nodes.values():
+        gpus = [bundle.gpu for bundle in local if bundle.gpu is not None]
+        for local_rank, bundle in enumerate(local):
+            own_seat = replace(seat, rank=len(assignments), local_rank=local_rank, local_ranks=len(local))
+            assignments.append(Assignment(bundle.index, own_seat, gpus))
+    return assignments
+
+
+def _knock(address: str, seconds: float) -> None:
+    """Ray itself would try for minutes."""
+    try:
+        socket.create_connection(host_and_port(address, "--ray-address"), seconds).close()
+    except OSError as error:
+        raise StartupError(
+            f"No Ray cluster answers at {address}: {error.strerror or error}. `ray start --head` starts one."
+        ) from None
+
+
+def _default_device() -> str:
+    import torch
+
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _portable_flags(flags: Flags) -> dict[str, Any]:
+    """Ray's workers have another current folder, and perhaps another default device."""
+    portable = {"device": flags.device}
+    for name in PATHS:
+        if (value := getattr(flags, name)) and (path := Path(value).expanduser()).exists():
+            portable[name] = str(path.absolute())
+    return portable
+
+
+def _index_here(gpu: str) -> int:
+    """Rank 0 is not one of Ray's workers, so it sees whichever GPUs this process does."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None and gpu.isdecimal():
+        return int(gpu)
+    if gpu not in (names := (visible or "").split(",")):
+        raise StartupError(
+            f"Ray has reserved GPU {gpu} for rank 0, but this process has no such GPU. Give it the "
+            "CUDA_VISIBLE_DEVICES that `ray start` had."
+        )
+    return names.index(gpu)

@@ -1,0 +1,92 @@
+"""Sets up this engine's side of prefill-decode disaggregation, with the terms that a peer must share."""
+
+import hashlib
+import ipaddress
+import json
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+
+from headrace.config.hf_config import read_config
+from headrace.config.server_args import Flags
+from headrace.contract.messages import EngineConfig
+from headrace.distributed import StoreChannel
+from headrace.engine import KVConnector, KVReceiver, KVSender
+from headrace.engine.disaggregation.base import WEIGHT_VERSION
+from headrace.errors import StartupError
+from headrace.launch.args.kv_cache import prefill_networks
+from headrace.launch.worker import Worker
+from headrace.scheduler import DPScheduler
+from headrace.version import __version__
+
+SAMPLES = 16  # from each file of weights
+SAMPLE_BYTES = 4096
+
+
+@contextmanager
+def open_kv_connector(
+    start: EngineConfig, side: Worker, attn_dp_size: DPScheduler
+) -> Iterator[tuple[KVConnector | None, int]]:
+    """With the bootstrap port."""
+    kv_connector: KVConnector
+    flags = start.flags
+    port, timeout = flags.disaggregation_bootstrap_port, flags.disaggregation_timeout
+    if flags.disaggregation_mode == "null":
+        yield None, port
+        return
+    if flags.disaggregation_mode == "decode":
+        kv_connector = KVReceiver(
+            attn_dp_size, _terms(start, side), timeout, partial(StoreChannel, allowed=prefill_networks(flags))
+        )
+    else:
+        with _listen(flags) as listener:
+            local = not ipaddress.ip_address(listener.getsockname()[0]).is_unspecified
+            line = StoreChannel.serve(listener)
+        kv_connector, port = KVSender(attn_dp_size, _terms(start, side), timeout, line, local), line.port
+    with closing(kv_connector):
+        yield kv_connector, port
+
+
+def _listen(flags: Flags) -> socket.socket:
+    port = flags.disaggregation_bootstrap_port
+    try:
+        family, _, _, _, address = socket.getaddrinfo(flags.host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        raise StartupError(
+            f"Decode servers cannot be awaited at {flags.host}:{port}: {error.strerror}. Try another "
+            "--disaggregation-bootstrap-port."
+        ) from None
+
+
+def _terms(start: EngineConfig, side: Worker) -> dict[str, str]:
+    """Equal terms make each rank's pages mean the same as those of its like. Paths are none of them."""
+    flags, ops, layout = side.flags, side.ops, side.mesh.layout
+    config = read_config(Path(start.model_folder), flags.json_model_override_args)
+    drafter, draft_folder = side.runner.draft_model, flags.speculative_draft_model_path
+    shapes = [(part.shape[1:], part.dtype) for each in side.runner.kv_layers for part in each.cache[:2]]
+    terms = {
+        "version of Headrace": __version__,
+        "model": (json.dumps(config, sort_keys=True), _sample_weights(flags, start.model_folder)),
+        "drafter": drafter and (type(drafter).__name__, draft_folder and _sample_weights(flags, draft_folder)),
+        "layout": (layout.stages, layout.shards),
+        "page size": side.runner.capacity.page_size,
+        "format": (ops.name, ops.weight_dtype, flags.quantization, type(side.runner.model), shapes),
+    }
+    digests = {name: hashlib.sha256(repr(value).encode()).hexdigest() for name, value in terms.items()}
+    return digests | {WEIGHT_VERSION: flags.weight_version}
+
+
+def _sample_weights(flags: Flags, folder: str) -> object:
+    """It tells two trainings of one shape apart, without reading either."""
+    if flags.load_format == "dummy":
+        return flags.random_seed or 0
+    digest = hashlib.sha256()
+    for path in sorted(Path(folder).glob("*.safetensors")) or sorted(Path(folder).glob("pytorch_model*.bin")):
+        with path.open("rb") as file:
+            for index in range(SAMPLES):
+                digest.update(os.pread(file.fileno(), SAMPLE_BYTES, path.stat().st_size * index // SAMPLES))
+    return digest.hexdigest()

@@ -1,0 +1,64 @@
+"""Opens the front end's side of a checkpoint, and decides whether its towers are used."""
+
+import logging
+from functools import partial
+from pathlib import Path
+
+from headrace.config.hf_config import named_architecture, read_config
+from headrace.config.multimodal import DECODERS
+from headrace.config.server_args import Flags
+from headrace.contract.multimodal import Modality, PlaceholderExpander
+from headrace.errors import StartupError
+from headrace.frontend import ModelText
+from headrace.frontend.defaults import check_defaults
+from headrace.frontend.multimodal.packages import lacking_packages
+from headrace.launch.download import locate
+
+WITH_AUDIO = ("MiniCPMO", "Phi4MultimodalForCausalLM", "Phi4MMForCausalLM")
+
+logger = logging.getLogger(__name__)
+
+
+def open_text(flags: Flags, trusted: bool) -> ModelText:
+    """`trusted` requests come from this process, and may name any file or address."""
+    text = _open(flags, trusted)
+    check_defaults(flags, text)
+    return text
+
+
+def _open(flags: Flags, trusted: bool) -> ModelText:
+    model, tokenizer = locate(flags)
+    architecture = named_architecture(read_config(model, flags.json_model_override_args))
+    if not (architecture in DECODERS if flags.enable_multimodal is None else flags.enable_multimodal):
+        return ModelText(flags, model, tokenizer)
+    modalities: list[Modality] = ["image", "audio"] if architecture in WITH_AUDIO else ["image"]
+    lacking = {modality: reason for modality in modalities if (reason := lacking_packages(modality))}
+    obstacle = _obstacle(flags, model, architecture)
+    if not obstacle and len(lacking) == len(modalities):
+        obstacle = lacking_packages(*modalities)
+    if obstacle:
+        if flags.enable_multimodal:
+            raise StartupError(f"--enable-multimodal cannot be used: {obstacle}.")
+        logger.warning("This model will take only text: %s.", obstacle)
+        return ModelText(flags, model, tokenizer, why_no_media=obstacle)
+    for modality, reason in lacking.items():
+        logger.warning("This model will take no %s input: %s.", modality, reason)
+    return ModelText(flags, model, tokenizer, partial(_open_expander, flags, model), trusted)
+
+
+def _obstacle(flags: Flags, folder: Path, architecture: str) -> str | None:
+    if architecture not in DECODERS:
+        return f"{architecture} has no towers that are supported"
+    if architecture.endswith("ForConditionalGeneration") and not any(folder.glob("*processor_config.json")):
+        return "it has no preprocessor_config.json"  # as after a fine-tuning on text
+    if flags.model_impl == "transformers":
+        return "--model-impl transformers runs only a language model"
+    if flags.skip_tokenizer_init:
+        return "media need the tokenizer, which --skip-tokenizer-init leaves out"
+    return None
+
+
+def _open_expander(flags: Flags, folder: Path) -> PlaceholderExpander:
+    from headrace.multimodal import open_processor  # which imports torch and transformers
+
+    return open_processor(flags, folder)

@@ -1,0 +1,1 @@
+"""The layers that own a cache: attention, MLA and Gated DeltaNet."""

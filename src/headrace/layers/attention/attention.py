@@ -1,0 +1,216 @@
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+from torch.nn import functional
+
+from headrace.contract.kv_cache import KVCacheSpec
+from headrace.distributed import Group, Mesh
+from headrace.layers.attention.kv_cache_scales import KVCacheScales
+from headrace.layers.linear import Linear
+from headrace.layers.norm import RMSNorm
+from headrace.layers.rotary import Rotary
+from headrace.layers.sharding import OwnHeads, ShardConstraint, ShardSlice, head_shard_constraints, stretch
+from headrace.layers.weights import VectorWeight
+from headrace.ops import NO_SCORE_MOD, Batch, HeadNorm, Ops, PagedCache, Qkv, RopeCache, ScoreMod
+
+Adjustment = Callable[[Qkv, Batch], None]
+"""Changes a family's queries, keys or values in place, before they are rotated."""
+
+
+class HeadAdjustment(ABC):
+    """An `Adjustment` that does not treat each head alike and by itself."""
+
+    @abstractmethod
+    def __call__(self, qkv: Qkv, batch: Batch) -> None: ...
+
+    @abstractmethod
+    def shard(self, shards: Group, own: OwnHeads, head_size: int) -> None: ...
+
+
+class KVCacheLayer(ABC):
+    """It keeps keys of its own, and meets them with queries."""
+
+    _cache: PagedCache  # the runner provides both, once it knows how much memory there is
+    rotation: RopeCache
+    scales: KVCacheScales | None = None
+
+    def __init__(self, ops: Ops, spec: KVCacheSpec, rotary: Rotary) -> None:
+        self.ops = ops
+        self.spec = spec
+        self.rotary = rotary
+
+    @property
+    def cache(self) -> PagedCache:
+        return self._cache
+
+    @cache.setter
+    def cache(self, cache: PagedCache) -> None:
+        self._cache = self.scales.attach(cache) if self.scales else cache
+
+    @property
+    @abstractmethod
+    def pair_multiplies(self) -> int:
+        """For one query token and one key."""
+
+
+class CachedAttention(KVCacheLayer):
+    """It is called like a `FeedForward`."""
+
+    def __init__(self, qkv: Linear, output: Linear, spec: KVCacheSpec, rotary: Rotary, scale: float) -> None:
+        super().__init__(qkv.ops, spec, rotary)
+        self.qkv = qkv
+        self.output = output
+        self.scale = scale
+        if self.ops.cache_format(spec) == torch.float8_e4m3fn:
+            module = next(iter(qkv.weight.shapes)).rsplit(".", 2)[0]
+            self.scales = KVCacheScales(module, spec, self.ops.device)
+
+    @property
+    def kv_layers(self) -> list[KVCacheLayer]:
+        return [self]
+
+    @property
+    @abstractmethod
+    def shard_constraints(self) -> Sequence[ShardConstraint]: ...
+
+    def shard(self, mesh: Mesh) -> None:
+        if mesh.shards:
+            self._keep_heads(mesh.shards)
+            self.output.shard_rowwise(mesh.shards.share(self.output.weight.inputs), mesh.shards)
+
+    @abstractmethod
+    def _keep_heads(self, shards: Group) -> None:
+        """In all but the output's product."""
+
+    @abstractmethod
+    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor: ...
+
+    def remember(self, x: Tensor, norm: RMSNorm | None, batch: Batch) -> None:
+        """Fills the caches, where no output is needed."""
+        self(x, norm, None, batch)
+
+
+class Attention(CachedAttention):
+    """Grouped-query attention, with rotary positions unless the rotary's size is 0."""
+
+    def __init__(
+        self, qkv: Linear, output: Linear, spec: KVCacheSpec, rotary: Rotary, *, scale: float | None = None,
+        head_norms: tuple[RMSNorm, RMSNorm] | None = None, sinks: VectorWeight | None = None,
+        adjustments: Sequence[Adjustment] = (), score_mod: ScoreMod = NO_SCORE_MOD,
+    ) -> None:  # fmt: skip
+        super().__init__(qkv, output, spec, rotary, scale or spec.head_size**-0.5)
+        self.head_norms = head_norms
+        self.sinks = sinks
+        self.adjustments = adjustments
+        self.score_mod = score_mod
+
+    @property
+    def pair_multiplies(self) -> int:
+        return 2 * self.output.weight.inputs
+
+    @property
+    def shard_constraints(self) -> Sequence[ShardConstraint]:
+        return head_shard_constraints(self.output.weight.inputs // self.spec.head_size, self.spec.heads)
+
+    def _keep_heads(self, shards: Group) -> None:
+        size = self.spec.head_size
+        own = OwnHeads.of(shards, self.output.weight.inputs // size, self.spec.heads)
+        self.qkv.shard_columnwise(self._rows_of(own))
+        self.spec = replace(self.spec, heads=len(own.kv))
+        if self.scales:
+            self.scales.keep_heads(own.kv)
+        if self.sinks:
+            self.sinks.keep_rows([own.queries])
+        if self.score_mod.slopes is not None:
+            self.score_mod = self.score_mod._replace(slopes=ShardSlice([own.queries]).of(self.score_mod.slopes).clone())
+        for adjustment in self.adjustments:
+            if isinstance(adjustment, HeadAdjustment):
+                adjustment.shard(shards, own, size)
+
+    def _rows_of(self, own: OwnHeads) -> list[range]:
+        """In `qkv`, as `_split` reads it."""
+        size, keys = self.spec.head_size, self.qkv.weight.rows - self.spec.entry_elements
+        query_rows = size * keys // self.output.weight.inputs
+        return [
+            stretch(own.queries, query_rows),
+            *(stretch(own.kv, size, keys + part * self.spec.heads * size) for part in (0, 1)),
+        ]
+
+    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
+        return self.output(self.attend(self.qkv(x, norm=norm), batch), residual=residual)
+
+    def remember(self, x: Tensor, norm: RMSNorm | None, batch: Batch) -> None:
+        self._store(self.qkv(x, norm=norm), batch)
+
+    def attend(self, fused: Tensor, batch: Batch) -> Tensor:
+        queries, sinks = self._store(fused, batch), self.sinks.value if self.sinks else None
+        return self.ops.attend(queries, self.scale, self.cache, batch, sinks=sinks, score_mod=self.score_mod)
+
+    def _store(self, fused: Tensor, batch: Batch) -> Tensor:
+        """Returns the queries."""
+        qkv = self._split(fused)
+        for adjust in self.adjustments:
+            adjust(qkv, batch)
+        if batch.angles is not None and not self.rotary.by_token:  # they are for the model's other layers
+            batch = batch._replace(angles=None)
+        return self.ops.rotate_and_store(qkv, self.rotation, self._head_norm(), self.cache, batch)
+
+    def _split(self, fused: Tensor) -> Qkv:
+        return Qkv.split(fused, self.spec)
+
+    def _head_norm(self) -> HeadNorm | None:
+        if self.head_norms is None:
+            return None
+        query_norm, key_norm = self.head_norms
+        return HeadNorm(query_norm.value.weight, key_norm.value.weight, query_norm.eps)
+
+
+class GatedAttention(Attention):
+    """Each query head is followed by as many gates, whose sigmoids multiply the head's output."""
+
+    def attend(self, fused: Tensor, batch: Batch) -> Tensor:
+        mixed = super().attend(fused, batch)
+        self.ops.gate(mixed, Qkv.split(fused, self.spec).queries[:, 1::2])
+        return mixed
+
+    def _split(self, fused: Tensor) -> Qkv:
+        qkv = super()._split(fused)
+        return qkv._replace(queries=qkv.queries[:, ::2])
+
+
+@dataclass
+class HeadLayerNorms(HeadAdjustment):
+    """A LayerNorm on each head. The queries' weight comes first, then the keys'; each is for one head or for all."""
+
+    gains: Sequence[VectorWeight]
+    eps: float
+    biases: Sequence[VectorWeight] = ()
+
+    def __call__(self, qkv: Qkv, batch: Batch) -> None:
+        gains, eps, biases = self.gains, self.eps, self.biases
+        for index, heads in enumerate((qkv.queries, qkv.keys)):
+            size = heads.shape[2]
+            normed = functional.layer_norm(heads.float(), (size,), eps=eps).mul_(gains[index].value.view(-1, size))
+            heads.copy_(normed.add_(biases[index].value.view(-1, size)) if biases else normed)
+
+    def shard(self, shards: Group, own: OwnHeads, head_size: int) -> None:
+        for weight, heads in (*zip(self.gains, own, strict=True), *zip(self.biases, own, strict=False)):
+            if len(next(iter(weight.shapes.values()))) == 2:  # a table
+                weight.keep_rows([heads])
+            elif weight.rows > head_size:
+                weight.keep_rows([stretch(heads, head_size)])
+
+
+def clipping(limit: float | None) -> list[Adjustment]:
+    if limit is None:
+        return []
+
+    def clip(qkv: Qkv, batch: Batch) -> None:
+        for part in qkv:
+            part.clamp_(-limit, limit)
+
+    return [clip]

@@ -1,0 +1,148 @@
+"""Attention to a short window and to a compressed history, as in DeepSeek-V4. One head is both key and value.
+
+What a compressor has yet to pool lies in a cache with a window, like any keys. So prefix hits, chunks, preemption and
+rejected drafts need nothing of their own.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headrace.contract.kv_cache import KVCacheSpec
+from headrace.distributed import Group
+from headrace.layers.attention.attention import CachedAttention, KVCacheLayer
+from headrace.layers.linear import Linear
+from headrace.layers.norm import RMSNorm
+from headrace.layers.rotary import Rotary
+from headrace.layers.sharding import ShardConstraint, stretch
+from headrace.layers.weights import Scope
+from headrace.ops import Batch, Compression, Norm
+
+
+class HeadShape(NamedTuple):
+    hidden: int
+    query_rank: int
+    heads: int
+    size: int
+    eps: float
+
+
+class Unpooled(KVCacheLayer):
+    pair_multiplies = 0
+
+
+class Compressor(KVCacheLayer):
+    """Its cache is the history. With two `series`, an entry pools the run before its own too."""
+
+    def __init__(self, scope: Scope, shape: HeadShape, rotary: Rotary, stride: int, series: int) -> None:
+        super().__init__(scope.ops, KVCacheSpec(1, 0, latent=shape.size, stride=stride), rotary)
+        width = series * shape.size
+        self._heads = shape.heads
+        self._states = Linear(scope.unrounded, {"kv_proj": width, "gate_proj": width}, shape.hidden)
+        self._bias = scope.table("position_bias", stride, width)
+        self._norm = RMSNorm(scope / "kv_norm", shape.size, shape.eps)
+        self.recent = Unpooled(self.ops, KVCacheSpec(1, 0, series * stride, latent=2 * width, exact=True), rotary)
+
+    @property
+    def pair_multiplies(self) -> int:
+        return self._heads * self.spec.latent // self.spec.stride
+
+    def __call__(self, x: Tensor, batch: Batch) -> None:
+        self.ops.store(self._states(x), self.recent.cache, batch)
+        compression = Compression(self._bias.value, self._norm.value, self.rotation)
+        self.ops.compress(self.recent.cache, self.cache, compression, batch)
+
+
+class CompressedIndexer:
+    """Chooses `budget` entries for each token, by a small history of its own."""
+
+    def __init__(self, scope: Scope, shape: HeadShape, rotary: Rotary, stride: int, budget: int) -> None:
+        self.keys = Compressor(scope, shape, rotary, stride, series=2)
+        self._queries = Linear(scope, {"q_b_proj": shape.heads * shape.size}, shape.query_rank)
+        self._weights = Linear(scope.unrounded, {"scorer.weights_proj": shape.heads}, shape.hidden)
+        self._budget = budget
+
+    def __call__(self, x: Tensor, query_latents: Tensor, batch: Batch) -> Tensor:
+        keys = self.keys
+        keys(x, batch)
+        queries = self._queries(query_latents).unflatten(1, (-1, keys.spec.latent))
+        keys.ops.rope(queries, keys.rotation, None, batch)
+        return keys.ops.select_keys(queries, self._weights(x), self._budget, keys.cache, batch)
+
+
+class CompressedAttention(CachedAttention):
+    """Its output goes through a low rank in each of `groups` of heads."""
+
+    def __init__(
+        self, scope: Scope, shape: HeadShape, rotary: Rotary, window: int, groups: int, output_rank: int,
+        history: Compressor | None, indexer: CompressedIndexer | None,
+    ) -> None:  # fmt: skip
+        super().__init__(
+            qkv=Linear(scope, {"q_a_proj": shape.query_rank, "kv_proj": shape.size}, shape.hidden),
+            output=Linear(scope, {"o_b_proj": shape.hidden}, groups * output_rank),
+            spec=KVCacheSpec(1, 0, window, latent=shape.size),
+            rotary=rotary,
+            scale=shape.size**-0.5,
+        )
+        width = shape.heads * shape.size
+        self._shape = shape
+        self._history = history
+        if history:
+            history.scales = self.scales
+        self._indexer = indexer
+        self._query_norm = RMSNorm(scope / "q_a_norm", shape.query_rank, shape.eps)
+        self._query_up = Linear(scope, {"q_b_proj": width}, shape.query_rank)
+        self._head_norm = Norm(
+            torch.ones(shape.size, dtype=self.ops.activation_dtype, device=self.ops.device), shape.eps
+        )
+        self._key_norm = RMSNorm(scope / "kv_norm", shape.size, shape.eps)
+        self._sinks = scope.vector({"sinks": shape.heads}, torch.float32)
+        self._output_down = scope.plain.matrix({"o_a_proj.weight": groups * output_rank}, width // groups, groups)
+
+    @property
+    def kv_layers(self) -> list[KVCacheLayer]:
+        compressors = filter(None, (self._history, self._indexer.keys if self._indexer else None))
+        return [self, *(reader for each in compressors for reader in (each, each.recent))]
+
+    @property
+    def pair_multiplies(self) -> int:
+        """The window's cost does not grow."""
+        return 0
+
+    @property
+    def shard_constraints(self) -> Sequence[ShardConstraint]:
+        return [
+            ShardConstraint(self._shape.heads, "attention heads"),
+            ShardConstraint(self._output_down.stacked, "groups of heads"),
+        ]
+
+    def _keep_heads(self, shards: Group) -> None:
+        own, stack = shards.share(self._shape.heads), self._output_down
+        self._query_up.shard_columnwise([stretch(own, self._shape.size)])
+        self._sinks.keep_rows([own])
+        stack.keep_stack([shards.share(stack.rows)], stack.stacked // shards.size)
+        self._shape = self._shape._replace(heads=len(own))
+
+    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
+        ops, shape, x = self.ops, self._shape, norm(x) if norm else x
+        latents, keys = self.qkv(x).split_with_sizes([shape.query_rank, shape.size], dim=1)
+        ops.rope(keys[:, None], self.rotation, self._key_norm.value, batch)
+        ops.store(keys, self.cache, batch)
+        latents = self._query_norm(latents)
+        queries = self._query_up(latents)
+        heads = queries.unflatten(1, (shape.heads, -1))
+        ops.rope(heads, self.rotation, self._head_norm, batch)
+
+        if self._history:
+            self._history(x, batch)
+        mixed = ops.attend(
+            heads[:, :, :0], self.scale, self.cache, batch, latent_queries=queries, sinks=self._sinks.value,
+            selected=self._indexer(x, latents, batch) if self._indexer else None,
+            history=self._history.cache if self._history else None,
+        )  # fmt: skip
+        # The values were turned with the keys, so this makes their positions relative.
+        ops.rope(mixed.unflatten(1, (shape.heads, -1)), self.rotation, None, batch, backwards=True)
+        stack = self._output_down.value
+        return self.output(ops.linear_by_head(mixed.unflatten(1, (stack.stacked, -1)), stack), residual=residual)

@@ -1,0 +1,112 @@
+"""Gated DeltaNet: in place of all earlier keys and values, a layer carries a state of fixed size."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from headrace.contract.kv_cache import RECURRENT, KVCacheSpec
+from headrace.distributed import Group
+from headrace.layers.attention.attention import CachedAttention
+from headrace.layers.linear import Linear
+from headrace.layers.norm import RMSNorm
+from headrace.layers.rotary import Rotary
+from headrace.layers.sharding import ShardConstraint, stretch
+from headrace.layers.weights import Scope, VectorWeight
+from headrace.ops import Batch, DeltaRule
+
+
+class DeltaShape(NamedTuple):
+    hidden: int
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+    eps: float
+
+    @property
+    def group(self) -> int:
+        return self.value_heads // self.key_heads
+
+    @property
+    def head_inputs(self) -> tuple[int, int, int]:
+        """The elements of a key head's query, key and values."""
+        return self.key_size, self.key_size, self.group * self.value_size
+
+
+class _ConvWeight(VectorWeight):
+    """A checkpoint has the channels of all queries, then of all keys, then of all values. Here they go by key head."""
+
+    def __init__(self, scope: Scope, shape: DeltaShape) -> None:
+        super().__init__(
+            scope, scope.named({"weight": shape.key_heads * sum(shape.head_inputs)}), columns=(1, shape.taps)
+        )
+        self._delta = shape
+
+    def keep_heads(self, heads: range) -> None:
+        sizes = self._delta.head_inputs
+        firsts = accumulate((self._delta.key_heads * size for size in sizes), initial=0)
+        self.keep_rows(stretch(heads, size, first) for size, first in zip(sizes, firsts, strict=False))
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        width = sum(self._delta.head_inputs)
+        return self._delta.taps, self.rows // width, width
+
+    def write(self, name: str, first: int, rows: Tensor) -> None:
+        channels = torch.arange(self.rows).view(self._shape[1:])
+        places = torch.cat([part.flatten() for part in channels.split_with_sizes(self._delta.head_inputs, dim=1)])
+        self.value.flatten(1)[:, places[first : first + len(rows)]] = rows[:, 0].T.to(self.value)
+
+
+class GatedDeltaNet(CachedAttention):
+    """For each key head, `qkv` gives the rule's inputs and then the gates of the group's outputs."""
+
+    pair_multiplies = 0
+
+    def __init__(self, scope: Scope, shape: DeltaShape, rotary: Rotary) -> None:
+        inputs, width = sum(shape.head_inputs), shape.value_heads * shape.value_size
+        super().__init__(
+            qkv=Linear(scope, {"in_proj_qkvz": shape.key_heads * inputs + width}, shape.hidden),
+            output=Linear(scope, {"out_proj": shape.hidden}, width),
+            spec=KVCacheSpec(
+                shape.key_heads, 2 * shape.group, RECURRENT, latent=inputs, exact=True, state=width * shape.key_size
+            ),
+            rotary=rotary,
+            scale=shape.key_size**-0.5,
+        )
+        self._shape = shape
+        self._gates = Linear(scope.plain, {"in_proj_ba": 2 * shape.value_heads}, shape.hidden)
+        self._taps = scope.declare(_ConvWeight(scope / "conv1d", shape))
+        self._log_rates = scope.vector({"A_log": shape.value_heads}, torch.float32)
+        self._bias = scope.vector({"dt_bias": shape.value_heads}, torch.float32)
+        self._norm = RMSNorm(scope / "norm", shape.value_size, shape.eps)
+
+    @property
+    def shard_constraints(self) -> Sequence[ShardConstraint]:
+        return [ShardConstraint(self._shape.key_heads, "key heads of linear attention")]
+
+    def _keep_heads(self, shards: Group) -> None:
+        for product in (self.qkv, self._gates):
+            product.shard_columnwise([shards.share(product.weight.rows)])
+        for vector in (self._log_rates, self._bias):
+            vector.keep_rows([shards.share(vector.rows)])
+        self._taps.keep_heads(shards.share(self.spec.heads))
+        self.spec = replace(self.spec, heads=self.spec.heads // shards.size, state=self.spec.state // shards.size)
+
+    @cached_property
+    def _rule(self) -> DeltaRule:
+        shape = self._shape
+        return DeltaRule(self._taps.value, self._log_rates.value, self._bias.value, shape.key_size, shape.value_size)
+
+    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
+        x, by_head = norm(x) if norm else x, (self.spec.heads, -1)
+        inputs, output_gates = self.qkv(x).unflatten(1, by_head).tensor_split([self.spec.latent], dim=2)
+        mixed = self.ops.gated_delta_rule(inputs, self._gates(x).unflatten(1, by_head), self._rule, self.cache, batch)
+        self.ops.gate(mixed, output_gates, self._norm.value, swish=True)
+        return self.output(mixed, residual=residual)

@@ -1,0 +1,38 @@
+from torch import Tensor
+
+from headrace.contract.kv_cache import KVCacheSpec
+from headrace.layers.attention.attention import KVCacheLayer
+from headrace.layers.linear import Linear
+from headrace.layers.norm import BiasedLayerNorm
+from headrace.layers.rotary import Rotary
+from headrace.layers.weights import Scope
+from headrace.ops import Batch, Qkv
+
+NORM_EPS = 1e-6
+
+
+class Indexer(KVCacheLayer):
+    """Chooses `budget` keys for each token to attend to, by small heads that share one key of their own.
+
+    The constant factors of its scores cannot change their order, and are left out.
+    """
+
+    def __init__(
+        self, scope: Scope, hidden: int, query_rank: int, heads: int, size: int, rotary: Rotary, budget: int
+    ) -> None:
+        super().__init__(scope.ops, KVCacheSpec(heads=1, head_size=size, keys_only=True), rotary)
+        self._queries = Linear(scope, {"wq_b": heads * size}, query_rank)
+        self._key = Linear(scope, {"wk": size}, hidden)
+        self._key_norm = BiasedLayerNorm(scope / "k_norm", size, NORM_EPS)
+        self._weights = Linear(scope.unrounded, {"weights_proj": heads}, hidden)
+        self._budget = budget
+
+    @property
+    def pair_multiplies(self) -> int:
+        return self._queries.weight.outputs
+
+    def __call__(self, x: Tensor, query_latents: Tensor, batch: Batch) -> Tensor:
+        queries = self._queries(query_latents).unflatten(1, (-1, self.spec.head_size))
+        keys = self._key_norm(self._key(x))[:, None]
+        rotated = self.ops.rotate_and_store(Qkv(queries, keys, keys), self.rotation, None, self.cache, batch)
+        return self.ops.select_keys(rotated, self._weights(x), self._budget, self.cache, batch)

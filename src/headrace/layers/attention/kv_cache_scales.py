@@ -1,0 +1,58 @@
+"""The scales of one attention layer's FP8 cache, which holds keys and values divided by them."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from headrace.contract.kv_cache import KVCacheSpec
+from headrace.ops import PagedCache
+
+RESCALED_PAGES = 256  # at once, in float32
+
+
+class KVCacheScales:
+    """They are 1 unless the checkpoint has them, so they are no `Weight`, which it must have."""
+
+    def __init__(self, module: str, spec: KVCacheSpec, device: torch.device) -> None:
+        self.module = module  # the attention's name in the checkpoint
+        self.heads = spec.heads  # of all ranks
+        self.is_latent = bool(spec.latent)  # its values are a part of its keys, and so have their scale
+        self._own = range(spec.heads)
+        self._device = device
+        self._caches: list[PagedCache] = []
+
+    def keep_heads(self, heads: range) -> None:
+        self._own = heads
+
+    @cached_property
+    def value(self) -> Tensor:
+        """As `PagedCache.scales`."""
+        return torch.ones(len(self._own), 2, dtype=torch.float32, device=self._device)
+
+    def attach(self, cache: PagedCache) -> PagedCache:
+        self._caches.append(cache)
+        return cache._replace(scales=self.value)
+
+    def write(self, key_scales: Tensor | None, value_scales: Tensor | None) -> None:
+        """Each is [1] or [heads], or None to stay as it is."""
+        new = self.value.clone()
+        for column, scales in enumerate((key_scales, key_scales if self.is_latent else value_scales)):
+            if scales is not None:
+                new[:, column] = scales.expand(self.heads)[self._own.start : self._own.stop]
+        if not torch.equal(new, self.value):
+            for cache in self._caches:
+                _rescale(cache, self.value / new)
+            self.value.copy_(new)
+
+
+def _rescale(cache: PagedCache, factors: Tensor) -> None:
+    """A request that is paused through an update goes on with the pages in its table."""
+    limit = torch.finfo(cache.keys.dtype).max
+    for pool, by_head in zip((cache.keys, cache.values), factors.unbind(1), strict=True):
+        if not pool.untyped_storage().nbytes():  # its memory is released
+            continue
+        for pages in cache.table.unique().long().split(RESCALED_PAGES):
+            codes = pool.view(torch.uint8).flatten(2)
+            rescaled = codes[pages].view(pool.dtype).float() * by_head[:, None]
+            codes[pages] = rescaled.clamp_(-limit, limit).to(pool.dtype).view(torch.uint8)

@@ -1,0 +1,136 @@
+"""Multi-head latent attention. A token caches one latent, from which each head has its key and value."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from torch import Tensor
+
+from headrace.contract.kv_cache import KVCacheSpec
+from headrace.distributed import Group
+from headrace.layers.attention.attention import CachedAttention, KVCacheLayer
+from headrace.layers.attention.indexer import Indexer
+from headrace.layers.linear import Linear
+from headrace.layers.norm import RMSNorm
+from headrace.layers.rotary import Rotary
+from headrace.layers.sharding import ShardConstraint, stretch
+from headrace.layers.weights import MatrixWeight, Scope
+from headrace.ops import Batch, Matrix, Qkv
+
+NORM_EPS = 1e-6  # whatever the model's other norms have
+
+
+class MLAShape(NamedTuple):
+    heads: int
+    query_rank: int | None  # None if queries are projected directly
+    rank: int
+    plain_size: int  # of the part of a query or key that is not rotated
+    value_size: int
+
+
+class Expansion(MatrixWeight):
+    """Each head's W_k and then its W_v, kept as two stacks. `gain` multiplies both."""
+
+    def __init__(self, scope: Scope, shape: MLAShape, gain: float) -> None:
+        rows = shape.heads * (shape.plain_size + shape.value_size)
+        super().__init__(scope.plain, scope.named({"kv_b_proj.weight": rows}), shape.rank)
+        self._shape = shape
+        self._gain = gain
+        self._pending: Tensor | None = None
+
+    @cached_property
+    def stacks(self) -> tuple[Matrix, Matrix]:
+        """The transposed W_k, and W_v."""
+        heads, _, rank, plain_size, value_size = self._shape
+        return self.ops.new_matrix(rank, plain_size, heads), self.ops.new_matrix(value_size, rank, heads)
+
+    def keep_heads(self, heads: range) -> None:
+        self.keep_rows([stretch(heads, self._shape.plain_size + self._shape.value_size)])
+        self._shape = self._shape._replace(heads=len(heads))
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return self.stacks
+
+    def write(self, name: str, first: int, rows: Tensor) -> None:
+        """Pieces come in order, and can end inside a head."""
+        if self._pending is None:
+            self._pending = rows.new_empty(self.rows, self.inputs)
+        self._pending[first : first + len(rows)] = rows
+        if first + len(rows) == self.rows:
+            heads, self._pending = self._pending.unflatten(0, (self._shape.heads, -1)).float() * self._gain, None
+            keys, values = heads.split_with_sizes([self._shape.plain_size, self._shape.value_size], dim=1)
+            for stack, matrices in zip(self.stacks, (keys.transpose(1, 2), values), strict=True):
+                for head, matrix in enumerate(matrices):
+                    self.ops.write_matrix(stack, head * stack.outputs, matrix)
+
+
+class MLAAttention(CachedAttention):
+    def __init__(
+        self,
+        scope: Scope,
+        hidden: int,
+        shape: MLAShape,
+        rotary: Rotary,
+        scale: float,
+        latent_gain: float = 1.0,
+        indexer: Indexer | None = None,
+    ) -> None:
+        query_width = shape.heads * (shape.plain_size + rotary.size)
+        first = {"q_a_proj": shape.query_rank} if shape.query_rank else {"q_proj": query_width}
+        super().__init__(
+            qkv=Linear(scope, first | {"kv_a_proj_with_mqa": shape.rank + rotary.size}, hidden),
+            output=Linear(scope, {"o_proj": hidden}, shape.heads * shape.value_size),
+            spec=KVCacheSpec(heads=1, head_size=rotary.size, latent=shape.rank),
+            rotary=rotary,
+            scale=scale,
+        )
+        self._shape = shape
+        self._indexer = indexer
+        self._query_up: tuple[RMSNorm, Linear] | None = None
+        if shape.query_rank:
+            norm = RMSNorm(scope / "q_a_layernorm", shape.query_rank, NORM_EPS)
+            self._query_up = norm, Linear(scope, {"q_b_proj": query_width}, shape.query_rank)
+        self._latent_norm = RMSNorm(scope / "kv_a_layernorm", shape.rank, NORM_EPS)
+        self._expansion = scope.declare(Expansion(scope, shape, latent_gain))
+
+    @property
+    def kv_layers(self) -> list[KVCacheLayer]:
+        return [self, self._indexer] if self._indexer else [self]
+
+    @property
+    def pair_multiplies(self) -> int:
+        return self._shape.heads * (2 * self._shape.rank + self.rotary.size)
+
+    @property
+    def shard_constraints(self) -> Sequence[ShardConstraint]:
+        return [ShardConstraint(self._shape.heads, "attention heads")]
+
+    def _keep_heads(self, shards: Group) -> None:
+        """Every rank has the whole latent, and its cache."""
+        own, size = shards.share(self._shape.heads), self._shape.plain_size + self.rotary.size
+        if self._query_up:
+            self._query_up[1].shard_columnwise([stretch(own, size)])
+        else:
+            self.qkv.shard_columnwise([stretch(own, size), range(self._shape.heads * size, self.qkv.weight.rows)])
+        self._expansion.keep_heads(own)
+        self._shape = self._shape._replace(heads=len(own))
+
+    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
+        ops, shape, size = self.ops, self._shape, self.rotary.size
+        if norm and self._indexer:  # with no second reader, the product can take the norm
+            x, norm = norm(x), None
+        fused = self.qkv(x, norm=norm)
+        queries, latents, keys = fused.split_with_sizes([fused.shape[1] - shape.rank - size, shape.rank, size], dim=1)
+        selected = None
+        if self._query_up:
+            query_norm, query_up = self._query_up
+            queries = query_norm(queries)
+            selected = self._indexer(x, queries, batch) if self._indexer else None
+            queries = query_up(queries)
+        plain, turning = queries.unflatten(1, (shape.heads, -1)).split_with_sizes([shape.plain_size, size], dim=2)
+
+        qkv = Qkv(turning, keys[:, None], self._latent_norm(latents)[:, None])
+        rotated = ops.rotate_and_store(qkv, self.rotation, None, self.cache, batch)
+        mixed = ops.attend_mla(plain, rotated, *self._expansion.stacks, self.scale, self.cache, batch, selected)
+        return self.output(mixed, residual=residual)

@@ -1,0 +1,56 @@
+"""The LM head and the token embedding, sharded over the vocabulary."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headrace.distributed import Group, Mesh
+from headrace.layers.linear import Linear
+from headrace.layers.lora import EmbeddingLoRABuffers
+from headrace.layers.weights import Scope
+from headrace.ops.sizes import ceil_div
+
+
+class LMHead(Linear):
+    """An output for each token. Ranks have equally many, so the last one's begin among those of the one before."""
+
+    shard_constraints = ()
+
+    def __init__(self, scope: Scope, parts: dict[str, int], inputs: int) -> None:
+        super().__init__(scope, parts, inputs)
+        self.size = self.weight.rows
+        self._shards: Group | None = None
+
+    def shard(self, mesh: Mesh) -> None:
+        if shards := mesh.shards:
+            self._shards, each = shards, ceil_div(self.size, shards.size)
+            self._first = min(shards.rank * each, self.size - each)
+            self.shard_columnwise([range(self._first, self._first + each)])
+
+    def __call__(self, x: Tensor, **options: Any) -> Tensor:
+        logits = super().__call__(x, **options)
+        if self._shards is None:
+            return logits
+        *others, last = self._shards.gather(logits)
+        return torch.cat([*others, last[:, self._shards.size * self.weight.rows - self.size :]], dim=1)
+
+
+class Embedding(LMHead):
+    """Called like any `Linear`, it is the head that is tied to it."""
+
+    def __init__(self, scope: Scope, parts: dict[str, int], inputs: int) -> None:
+        super().__init__(scope, parts, inputs)
+        self.selection = scope.selection
+        self.lookup_factors: EmbeddingLoRABuffers | None = None
+
+    def lookup(self, token_ids: Tensor) -> Tensor:
+        embeddings, factors = self._find(token_ids), self.lookup_factors
+        return factors.correct(embeddings, token_ids) if factors and factors.active else embeddings
+
+    def _find(self, token_ids: Tensor) -> Tensor:
+        if (shards := self._shards) is None:
+            return self.ops.embed(token_ids, self.weight.value)
+        rows = self.weight.rows
+        found = self.ops.embed((token_ids - self._first).clamp_(0, rows - 1), self.weight.value)
+        return shards.sum(found.masked_fill_((token_ids // rows != shards.rank)[:, None], 0.0))

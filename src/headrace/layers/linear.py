@@ -1,0 +1,67 @@
+"""A linear layer, with its LoRA and its sharding."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from headrace.distributed import Group
+from headrace.layers.norm import RMSNorm
+from headrace.layers.weights import Scope
+from headrace.ops import Activation
+
+
+class Linear:
+    """Projections of one input, fused into one product. `parts` gives each one's name and number of outputs."""
+
+    def __init__(self, scope: Scope, parts: dict[str, int], inputs: int, bias: bool = False) -> None:
+        self.ops = scope.ops
+        self.weight = scope.matrix({f"{name}.weight": outputs for name, outputs in parts.items()}, inputs)
+        self.weight.adaptable = scope.adapts
+        self.bias = scope.vector({f"{name}.bias": outputs for name, outputs in parts.items()}) if bias else None
+        self.reduce_group: Group | None = None  # the ranks that have its other inputs
+
+    def shard_columnwise(self, runs: Sequence[range]) -> None:
+        for weight in filter(None, (self.weight, self.bias)):
+            weight.keep_rows(runs)
+
+    def shard_rowwise(self, run: range, reduce_group: Group | None) -> None:
+        """Without a group, its caller has to add up the ranks' outputs."""
+        self.weight.keep_columns(run)
+        self.reduce_group = reduce_group
+        if self.bias and run.start:
+            self.bias.keep_rows([])
+            self.bias = None
+
+    def __call__(
+        self, x: Tensor, *, norm: RMSNorm | None = None, activation: Activation = Activation.NONE, gated: bool = False,
+        residual: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        """The keywords are those of `Ops.linear`."""
+        if self.reduce_group:
+            return self.reduce_group.sum(self._correct(x, norm, activation, gated, None), residual)
+        return self._correct(x, norm, activation, gated, residual)
+
+    def _correct(
+        self, x: Tensor, norm: RMSNorm | None, activation: Activation, gated: bool, residual: Tensor | None
+    ) -> Tensor:
+        if not ((factors := self.weight.factors) and factors.active):
+            return self._multiply(x, norm, activation, gated, residual)
+        correction, x = factors.correction(), norm(x) if norm else x
+        output = self._multiply(x, None, Activation.NONE, False, residual)
+        return self.ops.add_lora(output, x, correction, activation, gated)
+
+    def _multiply(
+        self, x: Tensor, norm: RMSNorm | None, activation: Activation, gated: bool, residual: Tensor | None
+    ) -> Tensor:
+        bias = self.bias.value if self.bias else None
+        if self.weight.order is not None:
+            x, norm = (norm(x) if norm else x).index_select(1, self.weight.order), None
+        return self.ops.linear(
+            x,
+            self.weight.value,
+            bias,
+            norm=norm.value if norm else None,
+            activation=activation,
+            gated=gated,
+            residual=residual,
+        )

@@ -1,0 +1,49 @@
+"""Dense MLPs."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from headrace.distributed import Group, Mesh
+from headrace.layers.linear import Linear
+from headrace.layers.norm import RMSNorm
+from headrace.layers.sharding import ShardConstraint, stretch
+from headrace.layers.weights import Scope
+from headrace.ops import Activation, Batch
+
+
+class MLP:
+    """If it is `gated`, `up` has the gates and then what they gate."""
+
+    def __init__(self, up: Linear, down: Linear, activation: Activation, gated: bool = False) -> None:
+        self.up = up
+        self.down = down
+        self._activation = activation
+        self._gated = gated
+
+    @property
+    def shard_constraints(self) -> Sequence[ShardConstraint]:
+        return [ShardConstraint(self.down.weight.inputs, "units of an MLP", "dense")]
+
+    def shard(self, mesh: Mesh) -> None:
+        if mesh.shards and not mesh.whole_mlps:
+            self.keep_units(mesh.shards)
+            self.down.reduce_group = mesh.shards
+
+    def keep_units(self, shards: Group) -> None:
+        """Its output is then this rank's part of a sum."""
+        inner = self.down.weight.inputs
+        own = shards.share(inner)
+        self.up.shard_columnwise([stretch(own, 1, half * inner) for half in range(1 + self._gated)])
+        self.down.shard_rowwise(own, None)
+
+    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
+        return self.down(self.up(x, norm=norm, activation=self._activation, gated=self._gated), residual=residual)
+
+
+class GatedMLP(MLP):
+    def __init__(
+        self, scope: Scope, hidden: int, inner: int, bias: bool = False, activation: Activation = Activation.SILU
+    ) -> None:
+        up = Linear(scope, {"gate_proj": inner, "up_proj": inner}, hidden, bias)
+        super().__init__(up, Linear(scope, {"down_proj": hidden}, inner, bias), activation, gated=True)

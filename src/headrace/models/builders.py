@@ -1,0 +1,177 @@
+"""Blocks under the names that most checkpoints give them, for families to compose."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from msgspec import structs
+
+from headrace.contract.kv_cache import KVCacheSpec
+from headrace.layers import (
+    MLP,
+    Attention,
+    CachedAttention,
+    Embedding,
+    FeedForward,
+    GatedMLP,
+    Linear,
+    MoE,
+    RMSNorm,
+    Rotary,
+    Router,
+    Scope,
+    SharedExperts,
+)
+from headrace.models.config import DecoderConfig, MoEConfig
+from headrace.models.decoder import Decoder
+from headrace.models.decoder_layers import DecoderLayer, Layer
+from headrace.ops import RoutingRule, Scoring
+
+CORRECTION = "gate.e_score_correction_bias"
+
+
+def pre_norm_decoder(
+    config: DecoderConfig,
+    scope: Scope,
+    attention: Callable[[Scope, int], CachedAttention],
+    mlp: Callable[[Scope, int], FeedForward] | None = None,
+    norm: type[RMSNorm] = RMSNorm,
+) -> Decoder:
+    return decoder_of(config, scope, partial(pre_norm_layer, config, attention=attention, mlp=mlp, norm=norm), norm)
+
+
+def pre_norm_layer(
+    config: DecoderConfig,
+    scope: Scope,
+    index: int,
+    attention: Callable[[Scope, int], CachedAttention],
+    mlp: Callable[[Scope, int], FeedForward] | None = None,
+    norm: type[RMSNorm] = RMSNorm,
+) -> DecoderLayer:
+    """The blocks are made from their scope and their layer's index. By default the MLP is a dense gated one."""
+    hidden, eps = config.hidden_size, config.rms_norm_eps
+    return DecoderLayer(
+        norm(scope / "input_layernorm", hidden, eps),
+        attention(scope / "self_attn", index),
+        norm(scope / "post_attention_layernorm", hidden, eps),
+        mlp(scope / "mlp", index) if mlp else dense_mlp(config, scope / "mlp"),
+    )
+
+
+def decoder_of(
+    config: DecoderConfig, scope: Scope, layer: Callable[[Scope, int], Layer], norm: type[RMSNorm] = RMSNorm
+) -> Decoder:
+    """An embedding, the layers and a last norm."""
+    return Decoder(
+        embedding=Embedding(scope.plain, {"embed_tokens": config.vocab_size}, config.hidden_size),
+        layers=[layer(scope / "layers" / index, index) for index in range(config.num_hidden_layers)],
+        final_norm=norm(scope / "norm", config.hidden_size, config.rms_norm_eps),
+    )
+
+
+def scaled_decoder(
+    config: DecoderConfig, scope: Scope, attention: Callable[[Scope, int], CachedAttention],
+    mlp: Callable[[Scope, int], FeedForward], *, embeddings: float, blocks: float, logits: float,
+) -> Decoder:  # fmt: skip
+    """A pre-norm decoder with a multiplier on its embeddings, on each block's output and on its logits.
+
+    The blocks are left as they are. Instead the whole residual stream is kept at 1 / `blocks` times its size, which
+    only the norms' epsilon can tell.
+    """
+    rescaled = structs.replace(config, rms_norm_eps=config.rms_norm_eps / blocks**2)
+    decoder = pre_norm_decoder(rescaled, scope, attention, mlp)
+    return replace(decoder, embedding_scale=embeddings / blocks, logit_scale=logits)
+
+
+def grouped_attention(
+    config: DecoderConfig,
+    scope: Scope,
+    window: int | None = None,
+    *,
+    chunked: bool = False,
+    qkv_bias: bool = False,
+    output_bias: bool = False,
+    rotary: Rotary | None = None,
+    **options: Any,
+) -> Attention:
+    """`options` are those of `Attention`."""
+    query_width, kv_width = config.num_attention_heads * config.head_size, config.kv_heads * config.head_size
+    return Attention(
+        Linear(scope, {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}, config.hidden_size, qkv_bias),
+        Linear(scope, {"o_proj": config.hidden_size}, query_width, output_bias),
+        KVCacheSpec(config.kv_heads, config.head_size, window, chunked, bidirectional=config.bidirectional),
+        rotary or config.rotary("sliding_attention" if window else "full_attention"),
+        **options,
+    )
+
+
+def fused_attention(
+    config: DecoderConfig,
+    scope: Scope,
+    qkv: str,
+    output: str,
+    window: int | None = None,
+    *,
+    qkv_bias: bool = False,
+    output_bias: bool = False,
+    rotary: Rotary | None = None,
+    **options: Any,
+) -> Attention:
+    """Its queries, keys and values are stored as the one matrix `qkv`. `options` are those of `Attention`."""
+    spec = KVCacheSpec(config.kv_heads, config.head_size, window)
+    hidden, query_width = config.hidden_size, config.num_attention_heads * config.head_size
+    return Attention(
+        Linear(scope, {qkv: query_width + spec.entry_elements}, hidden, qkv_bias),
+        Linear(scope, {output: hidden}, query_width, output_bias),
+        spec,
+        rotary or config.rotary(),
+        **options,
+    )
+
+
+def head_norms(config: DecoderConfig, scope: Scope, norm: type[RMSNorm] = RMSNorm) -> tuple[RMSNorm, RMSNorm]:
+    query, key = (norm(scope / name, config.head_size, config.rms_norm_eps) for name in ("q_norm", "k_norm"))
+    return query, key
+
+
+def dense_mlp(config: DecoderConfig, scope: Scope, bias: bool = False) -> GatedMLP:
+    return GatedMLP(scope, config.hidden_size, config.intermediate_size, bias, config.activation)
+
+
+def fused_mlp(config: DecoderConfig, scope: Scope) -> MLP:
+    """A gated one whose gates and what they gate are stored as one matrix."""
+    hidden, inner = config.hidden_size, config.intermediate_size
+    up, down = Linear(scope, {"gate_up_proj": 2 * inner}, hidden), Linear(scope, {"down_proj": hidden}, inner)
+    return MLP(up, down, config.activation, gated=True)
+
+
+def ungated_mlp(config: DecoderConfig, scope: Scope, up: str, down: str, bias: bool) -> MLP:
+    hidden, inner = config.hidden_size, config.intermediate_size
+    return MLP(Linear(scope, {up: inner}, hidden, bias), Linear(scope, {down: hidden}, inner, bias), config.activation)
+
+
+def moe(config: MoEConfig, scope: Scope, router: Router, **options: Any) -> MoE:
+    """`options` are those of `MoE`."""
+    names = [f"experts.{index}" for index in range(config.num_experts)]
+    return MoE(scope, router, names, config.expert_size, **options)
+
+
+def shared_expert_moe(config: MoEConfig, scope: Scope, rule: RoutingRule, correction: str | None, shared: int) -> MoE:
+    """Every token also goes through `shared` experts, which are stored as one MLP."""
+    router = Router(scope, "gate", config.num_experts, config.hidden_size, rule, correction=correction)
+    experts = SharedExperts("shared_experts", shared * config.expert_size) if shared else None
+    return moe(config, scope, router, shared=experts)
+
+
+def gated_shared_expert(config: MoEConfig, scope: Scope, size: int) -> MoE | None:
+    """Every token goes through it, weighed by a sigmoid gate of its own. There is none if `size` is 0."""
+    if not size:
+        return None
+    gate = Router(scope, "shared_expert_gate", 1, config.hidden_size, RoutingRule(1, Scoring.SIGMOID))
+    return MoE(scope, gate, ["shared_expert"], size)
+
+
+def softmax_moe(config: MoEConfig, scope: Scope, normalizes: bool, shared: MoE | None = None) -> MoE:
+    rule = RoutingRule(config.num_experts_per_tok, normalizes=normalizes)
+    return moe(config, scope, Router(scope, "gate", config.num_experts, config.hidden_size, rule), shared=shared)

@@ -1,7 +1,0 @@
-"""The experts of gpt-oss."""
-
-from headrace.models.formats.reading import Reader, Settings, microscaled_fp4
-
-
-def reader(settings: Settings) -> Reader:
-    return lambda module: microscaled_fp4(module, "blocks", "scales") if module.get("blocks") else None

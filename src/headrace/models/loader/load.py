@@ -1,0 +1,126 @@
+"""Streams a checkpoint into a declared model. Every weight must be filled, and every tensor used."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Protocol
+
+import torch
+
+from headrace.errors import StartupError
+from headrace.layers import KVCacheLayer
+from headrace.layers.weights import IdWeight, MatrixWeight, Weight
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.quantization.kv_cache import is_for_cache, read_cache_scales
+from headrace.ops import Ops
+from headrace.quoting import some
+
+
+class Weighted(Protocol):
+    @property
+    def ops(self) -> Ops: ...
+
+    @property
+    def weights(self) -> list[Weight]: ...
+
+    @property
+    def kv_layers(self) -> Sequence[KVCacheLayer]: ...
+
+
+def load_weights(model: Weighted, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
+    """`advance` is told the bytes that are filled."""
+    Filling(model, checkpoint).run(advance)
+
+
+class Filling:
+    """Making one checks names, shapes and formats. Unless it is `whole`, weights may be left out."""
+
+    def __init__(self, model: Weighted, checkpoint: Checkpoint, whole: bool = True) -> None:
+        self._checkpoint = checkpoint
+        self._device = model.ops.device
+        tensors = checkpoint.tensors
+        self._plain = {
+            name: weight
+            for weight in model.weights
+            for name in weight.shapes
+            if name not in weight.packed_weights and (whole or name in tensors)
+        }
+        self._packed = [
+            (name, packed_weight, weight)
+            for weight in model.weights
+            for name, packed_weight in weight.packed_weights.items()
+            if whole or any(each in tensors for each in packed_weight.tensors)
+        ]
+        self._check()
+        self._scales = read_cache_scales(checkpoint, (each.scales for each in model.kv_layers if each.scales), whole)
+        self._plain = {name: weight for name, weight in self._plain.items() if name in weight.held}
+        self._packed = [entry for entry in self._packed if entry[0] in entry[2].held]
+        self._packed.sort(key=lambda entry: tensors[entry[1].tensors[0]][:2])
+
+    def rehearse(self) -> None:
+        """For weights that are in use: reads the few tensors whose values could make `run` fail halfway."""
+        for name, weight in self._plain.items():
+            if isinstance(weight, IdWeight):
+                weight.check(name, next(self._checkpoint.read_whole([name], self._device))[1])
+        for name, packed_weight, weight in self._packed:
+            may_reorder = any("g_idx" in each for each in packed_weight.tensors)
+            if may_reorder and isinstance(weight, MatrixWeight) and weight.scheme:
+                parts = dict(self._checkpoint.read_whole(packed_weight.tensors, self._device))
+                weight.check_order(name, packed_weight.unpack(parts))
+
+    def run(self, advance: Callable[[int], None]) -> None:
+        checkpoint, device = self._checkpoint, self._device
+        for weight in {*self._plain.values(), *(weight for _, _, weight in self._packed)}:
+            weight.fillings += 1
+        for target, key_scales, value_scales in self._scales:
+            target.write(key_scales, value_scales)
+        in_order = sorted(self._plain, key=lambda name: checkpoint.tensors[name][:2])
+        cuts = {name: weight.wanted(name) for name, weight in self._plain.items()}
+        for name, first, rows in checkpoint.read(in_order, device.type == "cuda", cuts):
+            weight = self._plain[name]
+            weight.write(name, first, rows)
+            advance(len(rows) * weight.nbytes // weight.rows)
+
+        # Codes of 8 bits need no unpacking, so of those a rank touches only its own.
+        mapped = {
+            name
+            for name, packed_weight, weight in self._packed
+            if packed_weight.scheme.code.bits == 8 and weight.shares(name)
+        }
+        streamed = [
+            each for name, packed_weight, _ in self._packed if name not in mapped for each in packed_weight.tensors
+        ]
+        stream = checkpoint.read_whole(streamed, device)
+        for name, packed_weight, weight in self._packed:
+            parts = ((each, checkpoint.map(each)) for each in packed_weight.tensors) if name in mapped else stream
+            weight.write_packed(name, packed_weight.unpack(dict(islice(parts, len(packed_weight.tensors)))))
+            advance(weight.cut(name).height * weight.nbytes // weight.rows)
+
+    def _check(self) -> None:
+        tensors = self._checkpoint.tensors
+        wanted = self._plain.keys() | {name for _, packed_weight, _ in self._packed for name in packed_weight.tensors}
+        if missing := wanted - tensors.keys():
+            raise StartupError(f"The checkpoint lacks tensors that its config calls for: {some(missing)}.")
+        for name, weight in self._plain.items():
+            stored, expected = tensors[name], weight.shapes[name]
+            if stored.shape != expected:
+                raise StartupError(
+                    f"{name} has the shape {list(stored.shape)}, but the config calls for {list(expected)}."
+                )
+            if stored.dtype.is_floating_point == weight.holds_ids or stored.dtype.itemsize == 1:
+                raise StartupError(f"{name} is stored as {stored.number_format}, which its config does not explain.")
+        # Older quantisers stored a bias of zeros for each matrix that had none.
+        spare = {name.removesuffix("weight") + "bias" for name, _, _ in self._packed} & (tensors.keys() - wanted)
+        wanted |= spare - {name for name, _, rows in self._checkpoint.read(spare) if rows.any()}
+        if unused := {tensors[name].name for name in tensors.keys() - wanted if not is_for_cache(name)}:
+            raise StartupError(f"The checkpoint has tensors that its config has no place for: {some(unused)}.")
+
+
+def fill_randomly(model: Weighted, seed: int, advance: Callable[[int], None]) -> None:
+    """A tensor's values follow from its name, so all layouts make the same model."""
+    generator = torch.Generator(model.ops.device)
+    for weight in model.weights:
+        for name in weight.held:
+            generator.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+            weight.write(name, 0, weight.wanted(name).of(weight.make_up(name, generator)))
+        advance(weight.nbytes)

@@ -1,0 +1,20 @@
+"""Tells a language model's tensors from those of the towers in the same checkpoint."""
+
+import re
+
+from headrace.models.loader.checkpoint import Checkpoint
+
+NESTED = re.compile(r"(?:model\.)?(?:language_model|text_model|language|llm)\.(?:model\.)?")
+PLAIN = re.compile(r"lm_head\.|text_projection\.|model\.(layers|embed_tokens|norm|mtp)\.")
+
+
+def language_name(name: str) -> str | None:
+    """What a checkpoint without towers would call the tensor, or None if it is a tower's."""
+    if nested := NESTED.match(name):
+        rest = name[nested.end() :]
+        return rest if rest.startswith("lm_head.") else f"model.{rest}"
+    return name if PLAIN.match(name) else None
+
+
+def keep_language(checkpoint: Checkpoint) -> None:
+    checkpoint.tensors = {new: stored for old, stored in checkpoint.tensors.items() if (new := language_name(old))}

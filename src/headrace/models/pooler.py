@@ -1,0 +1,138 @@
+"""Models that give one vector for each input: embedders, rerankers, classifiers and reward models."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from headrace.config.hf_config import named_architecture
+from headrace.config.pooling import Dense, Pooling
+from headrace.errors import StartupError
+from headrace.layers import Linear, Scope
+from headrace.models.loader.checkpoint import Checkpoint
+from headrace.models.loader.weight_mapping import drop, rename
+from headrace.models.model import Model
+from headrace.ops import Activation, Batch
+
+TORCH_ACTIVATIONS = {
+    "Identity": Activation.NONE,
+    "Tanh": Activation.TANH,
+    "ReLU": Activation.RELU,
+    "GELU": Activation.GELU,
+    "SiLU": Activation.SILU,
+}
+
+
+class Stage(NamedTuple):
+    linear: Linear
+    activation: Activation = Activation.NONE
+
+
+@dataclass(frozen=True)
+class PoolingModel(Model):
+    pooling: Pooling
+    head: Sequence[Stage]
+
+    @property
+    def width(self) -> int:
+        return self.head[-1].linear.weight.outputs if self.head else self.config.hidden_size
+
+    @property
+    def disable_chunking(self) -> bool:
+        """Only a causal model's last token needs nothing but the cache."""
+        return self.pooling.mode != "lasttoken" or any(reader.spec.bidirectional for reader in self.kv_layers)
+
+    @property
+    def default_context_length(self) -> int:
+        return min(super().default_context_length, self.pooling.longest or self.context_length)
+
+    def run(self, token_ids: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
+        if not (batch.media and self.media and self.media.vector_width):
+            return super().run(token_ids, batch, outputs)
+        present, features = (each.index_select(0, outputs) for each in (batch.media.present, batch.media.features))
+        return torch.where(present, features[:, 0], super().run(token_ids, batch._replace(media=None), outputs))
+
+    def forward(self, embeddings: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
+        """`outputs` are the inputs' last tokens."""
+        if self.pooling.mode in ("cls", "lasttoken"):
+            pooled = outputs - batch.positions.index_select(0, outputs) if self.pooling.mode == "cls" else outputs
+            vectors = self.decoder.forward(embeddings, batch, pooled)
+        else:
+            vectors = self._reduce(self.decoder.forward(embeddings, batch, None), outputs, batch)
+        for stage in self.head:
+            if self.pooling.classifies and stage is self.head[-1] and vectors.itemsize == 2:
+                return _unrounded(stage.linear, vectors)
+            vectors = stage.linear(vectors, activation=stage.activation)
+        return vectors
+
+    def _reduce(self, hidden: Tensor, lasts: Tensor, batch: Batch) -> Tensor:
+        """[tokens, width] -> [inputs, width]"""
+        if self.pooling.mode == "mean":
+            return self.ops.average(hidden, lasts, batch)
+        if self.pooling.mode == "max":  # rows count from 1 here, and padding comes after them all
+            rows = torch.bucketize(torch.arange(len(hidden), device=hidden.device), batch.starts, right=True)
+            peaks = hidden.new_zeros(len(batch.starts) + 1, hidden.shape[1])
+            peaks.scatter_reduce_(0, rows[:, None].expand_as(hidden), hidden, "amax", include_self=False)
+            return peaks.index_select(0, rows.index_select(0, lasts))
+        counts = batch.positions[:, None].float() + 1  # in float32, since these products could overflow float16
+        lengths = counts.index_select(0, lasts)
+        if self.pooling.mode == "weightedmean":
+            return (self.ops.average(hidden * counts, lasts, batch) * 2 / (lengths + 1)).to(hidden.dtype)
+        return (self.ops.average(hidden, lasts, batch) * lengths.sqrt()).to(hidden.dtype)
+
+
+def _unrounded(linear: Linear, x: Tensor) -> Tensor:
+    """In 16 bits, close scores would tie. In float64, the order of a sum, which follows the batch, does not show."""
+    labels = torch.arange(linear.weight.outputs, dtype=torch.int32, device=x.device)
+    scores = x.double() @ linear.ops.embed(labels, linear.weight.value).double().T
+    return (scores + linear.bias.value if linear.bias else scores).float()
+
+
+def adapt_head(checkpoint: Checkpoint, pooling: Pooling) -> None:
+    """A bare backbone's names lack the prefix that its family declares."""
+    drop(checkpoint, r"lm_head\.")
+    if not pooling.classifies:
+        drop(checkpoint, r"pooler\.")
+        rename(checkpoint, {r"^(?!model\.)": "model."})
+    for module in pooling.dense:
+        tensors = Checkpoint(checkpoint.folder / module.folder).tensors
+        checkpoint.tensors |= {f"{_name(module)}.{name}": stored for name, stored in tensors.items()}
+
+
+def declare_head(scope: Scope, config: dict[str, Any], hidden: int, pooling: Pooling) -> list[Stage]:
+    def stage(name: str, outputs: int, activation: Activation = Activation.NONE, bias: bool = True) -> Stage:
+        return Stage(Linear(scope.plain.fixed, {name: outputs}, hidden, bias), activation)
+
+    if pooling.projection:
+        return [stage("model.text_projection", pooling.projection, bias=False)]
+    if not pooling.classifies:
+        widths = [hidden, *(module.out_features for module in pooling.dense)]
+        return [_dense(scope, module, width) for module, width in zip(pooling.dense, widths, strict=False)]
+    architecture, labels = named_architecture(config), pooling.labels
+    if architecture.startswith("Bert"):
+        return [stage("pooler.dense", hidden, Activation.TANH), stage("classifier", labels)]
+    if "Roberta" in architecture:
+        return [stage("classifier.dense", hidden, Activation.TANH), stage("classifier.out_proj", labels)]
+    if architecture == "Qwen2ForRewardModel":
+        return [stage("score.0", hidden, Activation.RELU), stage("score.2", 1)]
+    if architecture == "InternLM2ForRewardModel":
+        return [stage("v_head", 1, bias=False)]
+    return [stage("score", labels, bias=False)]
+
+
+def _dense(scope: Scope, module: Dense, width: int) -> Stage:
+    activation = TORCH_ACTIVATIONS.get(module.activation_function.rpartition(".")[2])
+    if activation is None or module.use_residual or module.in_features != width:
+        raise StartupError(
+            f"{module.folder} is not supported. A Dense module must take {width} features, have no residual, and use "
+            f"one of {', '.join(TORCH_ACTIVATIONS)}."
+        )
+    return Stage(
+        Linear(scope.plain.fixed, {f"{_name(module)}.linear": module.out_features}, width, module.bias), activation
+    )
+
+
+def _name(module: Dense) -> str:
+    return f"dense_{module.folder}"

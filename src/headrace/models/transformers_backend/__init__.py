@@ -1,0 +1,6 @@
+"""The general route: transformers' own modelling code, over our paged attention."""
+
+from headrace.models.transformers_backend.builder import HFModelBuilder
+from headrace.models.transformers_backend.model import TransformersModel
+
+__all__ = ["HFModelBuilder", "TransformersModel"]

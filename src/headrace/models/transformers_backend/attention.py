@@ -1,0 +1,65 @@
+"""Stands in for the attention function of transformers' models."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from headrace.contract.kv_cache import KVCacheSpec
+from headrace.layers import KVCacheLayer, Rope, Rotary
+from headrace.ops import Batch, Ops, Qkv, ScoreMod
+
+UNTURNED = Rotary(Rope(rope_theta=1.0, original_max_position_embeddings=0), size=0)  # the model has turned its heads
+
+
+class Call(NamedTuple):
+    """Queries, keys and values are [1, heads, T, size]."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    mask: Tensor | None
+    options: dict[str, Any]
+
+
+class PagedAttention(KVCacheLayer):
+    def __init__(self, ops: Ops, call: Call, window: int | None) -> None:
+        # Our caches have one even size for keys and values. Zeros fill the shorter, and change no score.
+        size = max(call.keys.shape[3], call.values.shape[3])
+        super().__init__(ops, KVCacheSpec(call.keys.shape[1], size + size % 2, window), UNTURNED)
+        self._query_heads = call.queries.shape[1]
+
+    @property
+    def pair_multiplies(self) -> int:
+        return 2 * self._query_heads * self.spec.head_size
+
+    def __call__(self, call: Call, batch: Batch) -> Tensor:
+        """[1, T, query heads, value size]"""
+        ops, size, options = self.ops, self.spec.head_size, call.options
+        parts = [part[0].transpose(0, 1) for part in (call.queries, call.keys, call.values)]
+        # A copy: the kernels may overwrite it, and are compiled for its strides.
+        fused = torch.cat([pad(part, (0, size - part.shape[2])) for part in parts], dim=1)
+        qkv = Qkv.split(fused.to(ops.activation_dtype).flatten(1).contiguous(), self.spec)
+        queries = ops.rotate_and_store(qkv, self.rotation, None, self.cache, batch)
+        scale = options.get("scaling") or call.queries.shape[3] ** -0.5
+        sinks = None if options.get("s_aux") is None else options["s_aux"].float()
+        score_mod = ScoreMod(cap=float(options.get("softcap") or 0))
+        mixed = ops.attend(queries, scale, self.cache, batch, sinks=sinks, score_mod=score_mod)
+        heads: Tensor = mixed.unflatten(1, (-1, size))
+        return heads[None, ..., : call.values.shape[3]].to(call.queries.dtype).contiguous()
+
+
+def divert_attention(transformers: Any, model: Any, name: str, handler: Callable[[Call], Tensor]) -> None:
+    """transformers' registry is global, so the handler hangs on the modules, and several engines can coexist."""
+    transformers.AttentionInterface.register(name, _attend)
+    model.set_attn_implementation(name)
+    for module in model.modules():
+        module.headrace_attention = handler
+
+
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Any
+) -> tuple[Tensor, None]:
+    return module.headrace_attention(Call(query, key, value, attention_mask, options)), None

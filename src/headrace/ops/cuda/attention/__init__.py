@@ -1,0 +1,1 @@
+"""Paged attention for decode, prefill and shared prefixes."""

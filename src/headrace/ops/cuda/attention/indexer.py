@@ -1,0 +1,154 @@
+"""Sparse attention: each token weighs all its keys by a cheap score, and attends to the best few."""
+
+import triton
+import triton.language as tl
+
+from headrace.ops.cuda.attention.layout import find_entries, first_visible, load_queries, locate_heads, query_heads
+from headrace.ops.cuda.attention.softmax import (
+    finish_softmax,
+    fold_block,
+    fold_keys,
+    load_block,
+    start_softmax,
+    with_key_scale,
+)
+from headrace.ops.cuda.pdl import pdl_wait
+
+
+@triton.jit
+def _entries(pages: tl.tensor, numbers: tl.tensor, real: tl.tensor, HEADS: tl.constexpr) -> tl.tuple:
+    """As `load_block` takes them."""
+    return find_entries(pages, numbers, real, HEADS.page_size, HEADS.stride)[:, None], 0
+
+
+@triton.jit(do_not_specialize=["first_token"])
+def weigh_keys_kernel(
+    ranks: tl.tensor,
+    ranks_stride: tl.tensor,
+    queries: tl.tensor,
+    weights: tl.tensor,
+    keys: tl.tensor,
+    table: tl.tensor,
+    table_stride: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    first_token: tl.tensor,
+    HEADS: tl.constexpr,
+    BUDGET: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """The programs of a token take turns at its blocks of keys. Ranks are words in the same order as the floats."""
+    token = first_token + tl.program_id(0).to(tl.int64)
+    end = (tl.load(positions + token).to(tl.int32) + 1) // HEADS.stride
+    pages = table + tl.load(slots + token) * table_stride
+    members = tl.arange(0, QUERIES)
+    heads = token * HEADS.group + members
+    pdl_wait(USE_PDL)
+    if end <= BUDGET:
+        return
+    offsets, inside = locate_heads(heads, members < HEADS.group, HEADS.key_size, HEADS.padded_key)
+    tile = tl.load(queries + offsets, inside, 0.0)
+    gains = tl.load(weights + heads, members < HEADS.group, 0.0).to(tl.float32)
+    for block in range(tl.program_id(1) * KEYS, end, tl.num_programs(1) * KEYS):
+        places = block + tl.arange(0, KEYS)
+        entries = _entries(pages, places, places < end, HEADS)
+        key = load_block(keys, entries, places < end, HEADS.key_size, HEADS.padded_key).to(tile.dtype)
+        scores = tl.maximum(tl.dot(tile, tl.trans(key), input_precision="ieee"), 0.0)
+        bits = tl.sum(scores * gains[:, None], 0).to(tl.int32, bitcast=True)
+        ordered = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+        tl.store(ranks + tl.program_id(0).to(tl.int64) * ranks_stride + places, ordered, places < end)
+
+
+@triton.jit
+def _count_above(ranks: tl.tensor, end: tl.tensor, least: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    counts = tl.zeros([BLOCK], tl.int32)
+    for first in range(0, end, BLOCK):
+        places = first + tl.arange(0, BLOCK)
+        counts += ((tl.load(ranks + places, places < end) > least) & (places < end)).to(tl.int32)
+    return tl.sum(counts)
+
+
+@triton.jit(do_not_specialize=["first_token"])
+def select_keys_kernel(
+    selected: tl.tensor,
+    ranks: tl.tensor,
+    ranks_stride: tl.tensor,
+    positions: tl.tensor,
+    first_token: tl.tensor,
+    STRIDE: tl.constexpr,
+    BUDGET: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program for each token. It finds the rank of the last key that fits the budget by bisection."""
+    token = first_token + tl.program_id(0).to(tl.int64)
+    end = (tl.load(positions + token).to(tl.int32) + 1) // STRIDE
+    ranks += tl.program_id(0).to(tl.int64) * ranks_stride
+    pdl_wait(USE_PDL)
+    last = tl.full([], -(2**31), tl.int64)
+    step = tl.full([], 2**31, tl.int64)
+    for _ in range(tl.where(end > BUDGET, 32, 0)):
+        last += tl.where(_count_above(ranks, end, last + step - 1, BLOCK) >= BUDGET, step, 0)
+        step //= 2
+    ties = BUDGET - _count_above(ranks, end, last, BLOCK)
+    count = 0
+    for first in range(0, end, BLOCK):
+        places = first + tl.arange(0, BLOCK)
+        rank = tl.load(ranks + places, places < end)
+        tied = (rank == last).to(tl.int32)
+        taken = (places < end) & ((end <= BUDGET) | (rank > last) | ((tied > 0) & (tl.cumsum(tied, 0) <= ties)))
+        tl.store(selected + token * BUDGET + count + tl.cumsum(taken.to(tl.int32), 0) - 1, places, taken)
+        count += tl.sum(taken.to(tl.int32))
+        ties -= tl.sum(tied)
+
+
+@triton.jit
+def listed_attention_kernel(
+    output: tl.tensor,
+    sinks: tl.tensor,
+    queries: tl.tuple,
+    recent: tl.tuple,
+    listed: tl.tuple,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    selected: tl.tensor,
+    scale: tl.tensor,
+    cache_scales: tl.tensor,
+    RECENT: tl.constexpr,
+    HEADS: tl.constexpr,
+    TILING: tl.constexpr,
+    BUDGET: tl.constexpr,
+    HEAD: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program for each token and KV head. It sees its window of `recent`, and all of `listed` unless `selected`."""
+    token = (tl.program_id(0) // HEADS.kv).to(tl.int64)
+    kv_head = tl.program_id(0) % HEADS.kv
+    scale = with_key_scale(scale, cache_scales, kv_head, HEADS)
+    position = tl.load(positions + token).to(tl.int32)
+    slot = tl.load(slots + token)
+    members = tl.arange(0, TILING.queries)
+    heads = query_heads(token, members, kv_head, HEADS)
+    pdl_wait(USE_PDL)
+    tile = load_queries(queries, heads, members < HEADS.group, HEADS, HEAD)
+    state = start_softmax(TILING.queries, HEAD)
+    if recent is not None:
+        first = first_visible(position, RECENT)
+        reach = (position + tl.zeros_like(members), first, position + 1, 0)
+        window = (recent[0], recent[1], recent[2] + slot * recent[3], kv_head)
+        start = first // TILING.keys * TILING.keys
+        state = fold_keys(state, tile, reach, window, start, position + 1, scale, RECENT, TILING.keys)
+    keys, values, table, table_stride = listed
+    count = (position + 1) // HEADS.stride
+    if selected is not None:
+        count = tl.minimum(count, BUDGET)
+    for block in range(0, count, TILING.keys):
+        numbers = block + tl.arange(0, TILING.keys)
+        real = numbers < count
+        if selected is not None:
+            numbers = tl.load(selected + token * BUDGET + numbers, real, 0)
+        entries = _entries(table + slot * table_stride, numbers, real, HEADS)
+        state = fold_block(state, tile, keys, values, entries, real, real[None, :], None, scale, HEADS)
+    finish_softmax(state, output, sinks, cache_scales, heads, members < HEADS.group, HEADS)

@@ -1,0 +1,1 @@
+"""Linear layers: GEMV for one token, and GEMM for a batch."""

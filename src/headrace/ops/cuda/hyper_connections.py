@@ -1,0 +1,93 @@
+"""Hyper-connections. A token's shares are a row of targets for the block's output, and one for each stream."""
+
+import triton
+import triton.language as tl
+
+from headrace.ops.cuda.pdl import pdl_wait
+
+
+@triton.jit
+def _balance(logits: tl.tensor, real: tl.tensor, eps: tl.tensor, ROUNDS: tl.constexpr) -> tl.tensor:
+    """[from, to]"""
+    moves = tl.where(real, tl.exp(logits - tl.max(tl.where(real, logits, -1e30), 1)[:, None]), 0.0)
+    moves = tl.where(real, moves / tl.maximum(tl.sum(moves, 1), 1.0)[:, None] + eps, 0.0)
+    for done in range(ROUNDS):
+        if done > 0:
+            moves /= tl.maximum(tl.sum(moves, 1) + eps, 1e-30)[:, None]
+        moves /= tl.maximum(tl.sum(moves, 0) + eps, 1e-30)[None, :]
+    return moves
+
+
+@triton.jit
+def _load_logits(
+    sources: tl.tuple, gain: tl.tensor, SET: tl.constexpr, places: tl.tensor, real: tl.tensor
+) -> tl.tensor:
+    logits, scales, bias = sources
+    return tl.load(logits + places, real, 0.0) * gain * tl.load(scales + SET) + tl.load(bias + places, real, 0.0)
+
+
+@triton.jit
+def collapse_kernel(
+    x: tl.tensor,
+    blank: tl.tensor,
+    shares: tl.tensor,
+    streams: tl.tensor,
+    logits: tl.tensor,
+    STREAMS: tl.constexpr,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    norm_eps: tl.tensor,
+    eps: tl.tensor,
+    ROUNDS: tl.constexpr,
+    LOGITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_STREAMS: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program for each token."""
+    token = tl.program_id(0).to(tl.int64)
+    numbers = tl.arange(0, BLOCK_STREAMS)
+    columns = tl.arange(0, BLOCK_WIDTH)
+    real = numbers < STREAMS
+    sources = (logits + token * LOGITS, scales, bias)
+    pdl_wait(USE_PDL)
+    places = (token * STREAMS + numbers[:, None]) * WIDTH + columns[None, :]
+    tile = tl.load(streams + places, real[:, None] & (columns[None, :] < WIDTH), 0.0).to(tl.float32)
+    gain = tl.rsqrt(tl.sum(tl.sum(tile * tile, 0)) / (STREAMS * WIDTH) + norm_eps)
+    weights = tl.sigmoid(_load_logits(sources, gain, 0, numbers, real)) + eps
+    tl.store(x + token * WIDTH + columns, tl.sum(tile * weights[:, None], 0), columns < WIDTH)
+    tl.store(blank + token * WIDTH + columns, 0.0, columns < WIDTH)
+    if LOGITS > STREAMS:
+        shares += token * (LOGITS - STREAMS)
+        tl.store(shares + numbers, 2 * tl.sigmoid(_load_logits(sources, gain, 1, numbers + STREAMS, real)), real)
+        square = (numbers[:, None] + 1) * STREAMS + numbers[None, :]
+        inside = real[:, None] & real[None, :]
+        moves = _balance(_load_logits(sources, gain, 2, square + STREAMS, inside), inside, eps, ROUNDS)
+        tl.store(shares + square, moves, inside)
+
+
+@triton.jit
+def mix_kernel(
+    streams: tl.tensor,
+    output: tl.tensor,
+    shares: tl.tensor,
+    STREAMS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_STREAMS: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program for each token and block of columns."""
+    token = tl.program_id(0).to(tl.int64)
+    targets = tl.arange(0, BLOCK_STREAMS)[:, None]
+    columns = tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)[None, :]
+    streams += token * STREAMS * WIDTH + columns
+    shares += token * (STREAMS + 1) * STREAMS + targets
+    pdl_wait(USE_PDL)
+    mixed = tl.load(shares, targets < STREAMS) * tl.load(output + token * WIDTH + columns, columns < WIDTH)
+    for stream in tl.static_range(STREAMS):
+        share = tl.load(shares + (stream + 1) * STREAMS, targets < STREAMS)
+        mixed += share * tl.load(streams + stream * WIDTH, columns < WIDTH)
+    tl.debug_barrier()  # another thread may have yet to read what this one writes
+    tl.store(streams + targets * WIDTH, mixed, (targets < STREAMS) & (columns < WIDTH))

@@ -1,0 +1,1 @@
+"""Fused MoE: top-k routing and grouped GEMMs."""

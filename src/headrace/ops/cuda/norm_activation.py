@@ -1,0 +1,135 @@
+"""The passes between matrix products, each fused into one kernel. Arithmetic is in float32."""
+
+import triton
+import triton.language as tl
+
+from headrace.ops.activation import Activation
+from headrace.ops.cuda.pdl import pdl_wait
+
+NONE, SILU, GELU, GELU_TANH, QUICK_GELU, RELU, RELU_SQUARED, TANH = (tl.constexpr(int(each)) for each in Activation)
+
+
+@triton.jit
+def load_normed(
+    x: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    CENTERS: tl.constexpr,
+    bias: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> tl.tensor:
+    """One token, which it waits for, with zeros past its end. Without a weight there is no norm."""
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    if weight is not None:
+        gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    pdl_wait(USE_PDL)
+    row = tl.load(x + columns, inside, 0.0).to(tl.float32)
+    if CENTERS:
+        row = tl.where(inside, row - tl.sum(row) / WIDTH, 0.0)
+    if weight is not None:
+        row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain
+    if bias is not None:
+        row += tl.load(bias + columns, inside, 0.0).to(tl.float32)
+    return row
+
+
+@triton.jit
+def norm_kernel(
+    output: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    CENTERS: tl.constexpr,
+    bias: tl.tensor,
+    ADDS: tl.constexpr,
+    OUTPUT_STRIDE: tl.constexpr,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program for each token."""
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    token = tl.program_id(0).to(tl.int64)
+    row = load_normed(x + token * STRIDE, weight, eps, CENTERS, bias, WIDTH, BLOCK, USE_PDL)
+    output += token * OUTPUT_STRIDE + columns
+    if ADDS:
+        row += tl.load(output, inside).to(tl.float32)
+    tl.store(output, row, inside)
+
+
+@triton.jit
+def hyperbolic_tangent(x: tl.tensor) -> tl.tensor:
+    square = x * x
+    series = x * (1 + square * (square * (square * (-17 / 315) + 2 / 15) - 1 / 3))
+    return tl.where(square < 0.04, series, 2 * tl.sigmoid(2 * x) - 1)  # the second loses its digits near 0
+
+
+@triton.jit
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == SILU:
+        x *= tl.sigmoid(x)
+    elif ACTIVATION == GELU:
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067812)
+    elif ACTIVATION == GELU_TANH:
+        x *= tl.sigmoid(1.5957691216 * x * (1 + 0.044715 * x * x))
+    elif ACTIVATION == QUICK_GELU:
+        x *= tl.sigmoid(1.702 * x)
+    elif ACTIVATION == RELU:
+        x = tl.where(x < 0, 0.0, x)
+    elif ACTIVATION == RELU_SQUARED:
+        x = tl.where(x < 0, 0.0, x * x)
+    elif ACTIVATION == TANH:
+        x = hyperbolic_tangent(x)
+    return x
+
+
+@triton.jit
+def activate_kernel(
+    output: tl.tensor,
+    x: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program for each token and block of the output's columns."""
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // blocks).to(tl.int64)
+    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    x += token * (2 * WIDTH if GATED else WIDTH) + columns
+    pdl_wait(USE_PDL)
+    row = activate(tl.load(x, inside).to(tl.float32), ACTIVATION)
+    if GATED:
+        row *= tl.load(x + WIDTH, inside).to(tl.float32)
+    tl.store(output + token * WIDTH + columns, row, inside)
+
+
+@triton.jit
+def average_kernel(
+    output: tl.tensor,
+    x: tl.tensor,
+    lasts: tl.tensor,
+    positions: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program for each row and block of columns."""
+    columns = tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)
+    last = tl.load(lasts + tl.program_id(0))
+    length = tl.load(positions + last).to(tl.int32) + 1
+    sums = tl.zeros([BLOCK_TOKENS, BLOCK_WIDTH], tl.float32)
+    pdl_wait(USE_PDL)
+    for first in range(0, length, BLOCK_TOKENS):
+        places = first + tl.arange(0, BLOCK_TOKENS)[:, None]
+        inside = (places < length) & (columns[None, :] < WIDTH)
+        sums += tl.load(x + (last + 1 - length + places) * WIDTH + columns[None, :], inside, 0.0)
+    tl.store(output + tl.program_id(0) * WIDTH + columns, tl.sum(sums, 0) / length, columns < WIDTH)

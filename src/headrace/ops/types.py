@@ -1,0 +1,204 @@
+"""What ops take and give. T counts the tokens of a batch, and R its rows."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from headrace.contract.kv_cache import KVCacheSpec
+from headrace.ops.cross_kv import CrossAttnMetadata
+from headrace.ops.moe_types import Gating
+from headrace.ops.quant import QuantScheme
+
+RANK_MULTIPLE = 16
+
+
+class Matrix(NamedTuple):
+    """A weight of [outputs, inputs], or a stack of such, in whatever layout the kernels that made it prefer."""
+
+    data: Tensor
+    outputs: int
+    inputs: int
+    stacked: int = 1
+    scheme: QuantScheme | None = None
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [each for each in (self.data, self.scales, self.zeros) if each is not None]
+
+
+class LoRAMapping(NamedTuple):
+    """Which matrix of a stack each row takes."""
+
+    ids: Tensor  # [T, rows of a token] int32, counted from 1; 0 is none
+    order: Tensor | None = None  # for kernels that sort the rows by id
+    starts: Tensor | None = None
+
+
+class LoRAWeights(NamedTuple):
+    """Two unencoded stacks. A row's product gains its input times its matrix of `down`, times its matrix of `up`."""
+
+    down: Matrix  # its outputs are a multiple of `RANK_MULTIPLE`
+    up: Matrix
+    assignment: LoRAMapping
+
+
+class Experts(NamedTuple):
+    gate_up: Matrix
+    down: Matrix
+    gate_up_bias: Tensor | None = None  # one expert's after the other
+    down_bias: Tensor | None = None
+    gating: Gating = Gating()
+    gate_up_lora: LoRAWeights | None = None  # with a row for each route; one that has no matrix has the id 0
+    down_lora: LoRAWeights | None = None
+
+
+class PagedCache(NamedTuple):
+    """One layer's keys and values. The first axis is the page; the others are up to the kernels."""
+
+    keys: Tensor
+    values: Tensor
+    table: Tensor  # [slots, pages of a sequence] int32, shared by the layer's group
+    spec: KVCacheSpec
+    page_size: int
+    states: Tensor | None = None  # [pages, the spec's state] float32, or what else the kernels keep for each page
+    scales: Tensor | None = None
+    """[KV heads, 2] float32, for an FP8 cache: it holds keys over the first, and values over the second.
+
+    The two are equal in a latent cache, and a history has those of the window that it is read with.
+    """
+
+
+class SharedPrefixes(NamedTuple):
+    """Groups of rows that begin with the same tokens, all before their own. Kernels may read those keys just once."""
+
+    tokens: Tensor  # the tokens of all groups' rows, a group after the other
+    starts: Tensor  # [G + 1]; group g is from tokens[starts[g]] up to tokens[starts[g + 1]]
+    lengths: Tensor  # [G], of the prefixes
+    live_groups: Tensor  # [1], how many groups are not padding
+    row_lengths: Tensor  # [R], of each row's prefix, or 0
+    row_places: Tensor  # [R], where in `tokens` each row begins
+
+
+class MultiModalInputs(NamedTuple):
+    """What towers have made of the images and audio among a step's tokens."""
+
+    features: Tensor  # [T, depth, hidden size]; zeros for text
+    present: Tensor  # [T, 1] bool
+    modality_mask: Tensor  # [T]: a bit for each of `MODALITIES` that the token's prompt has anywhere
+    cross_attn: CrossAttnMetadata | None = None  # a pass that has any is not recorded
+
+
+class Batch(NamedTuple):
+    """Where the tokens of a step belong. Tensors are int64, and may be padded: padding is in no row."""
+
+    slots: Tensor  # [T]
+    positions: Tensor  # [T], consecutive within a row
+    starts: Tensor  # [R + 1]; row r is the tokens from starts[r] up to starts[r + 1]
+    order: Tensor  # [R], the rows, those with about the most keys of their own first
+    live_rows: Tensor  # [1], how many rows are not padding
+    shared: SharedPrefixes
+    widest: int  # no row has more tokens
+    token_ids: Tensor | None = None  # [T] int32
+    media: MultiModalInputs | None = None
+    angles: Tensor | None = None  # [T, r]: what `rotate_and_store` turns each token by, in place of its position's
+    rope_lengths: Tensor | None = None  # [T]: the length of sequence that dynamic RoPE or LongRoPE scales a token for
+    ahead: Tensor | None = None  # [T]: the later tokens of its row that `attend` also shows to each; a run ends as one
+    taps: dict[int, Tensor] | None = None  # for the stream after so many layers; after all, it is normed as well
+    passed: Tensor | None = None  # the stream after all layers, if a pipeline has run them
+
+    def tapping(self, depths: tuple[int, ...], tapped: Tensor) -> "Batch":
+        """Into `tapped`, side by side."""
+        return (
+            self._replace(taps=dict(zip(depths, tapped.tensor_split(len(depths), 1), strict=True))) if depths else self
+        )
+
+
+class Norm(NamedTuple):
+    """An RMS norm."""
+
+    weight: Tensor
+    eps: float
+    centers: bool = False  # the mean is taken away first, as in LayerNorm
+    bias: Tensor | None = None
+
+
+class RopeCache(NamedTuple):
+    """The first r elements of a head turn in pairs: i with i + r / 2, or with its neighbour if `interleaved`."""
+
+    angles: Tensor  # [positions, r] float32: the cosines, and then the sines
+    interleaved: bool = False
+
+
+class HeadNorm(NamedTuple):
+    """An RMS norm over each query and key head."""
+
+    query_weight: Tensor
+    key_weight: Tensor
+    eps: float
+
+
+class Qkv(NamedTuple):
+    """Each is [T, heads, size], and may be strided along the first two axes. A cache of keys alone ignores `values`."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+
+    @classmethod
+    def split(cls, fused: Tensor, spec: KVCacheSpec) -> "Qkv":
+        heads = fused.unflatten(1, (-1, spec.head_size))
+        return cls(*heads.split_with_sizes([heads.shape[1] - 2 * spec.heads, spec.heads, spec.heads], dim=1))
+
+
+class ScoreMod(NamedTuple):
+    """What happens to attention's scaled scores before the softmax."""
+
+    cap: float = 0.0  # if set, a score s becomes cap * tanh(s / cap)
+    slopes: Tensor | None = None  # [query heads] float32: a score then falls by so much for each token of distance
+    sharpens_after: int = 0  # if set, a query at a later position p multiplies its capped scores by log p / log of this
+
+
+NO_SCORE_MOD = ScoreMod()
+
+
+class Compression(NamedTuple):
+    """Makes one entry for each run of a history's stride. It pools that run's tokens, or the run before it as well.
+
+    A token has a series of values for each such entry, the later entry's first, and then as many gates. Each element
+    is weighed by a softmax of its gates. The sum is normed, and turned as if it stood at the run's start.
+    """
+
+    bias: Tensor  # [stride, series * size] float32, for the gates
+    norm: Norm
+    rotation: RopeCache
+
+
+class Mixing(NamedTuple):
+    """Hyper-connections between n residual streams. A product of the normed streams gives three sets of logits.
+
+    Sigmoids of the first n weigh the streams for a block's input, and twice those of the next n its output for each
+    stream. The n x n after them say how much of each stream goes to each, after a softmax over the targets and
+    `rounds` of Sinkhorn's balancing. The product may have only the first set.
+    """
+
+    streams: int
+    scales: Tensor  # float32, one for each set
+    bias: Tensor  # float32, added after them
+    norm_eps: float
+    eps: float  # added to the first weights, to the softmax, and to each sum that divides
+    rounds: int
+
+
+class Collapsed(NamedTuple):
+    x: Tensor  # [T, width]
+    blank: Tensor  # zeros like it, for the block to add to
+    shares: Tensor  # [T, n + n * n] float32
+
+
+class SamplerTable(NamedTuple):
+    """Indexed by slot."""
+
+    settings: Tensor  # [slots, 4] float32: 1 / temperature or 0 for greedy, top_k, top_p, min_p
+    seeds: Tensor  # [slots] int64

@@ -1,0 +1,77 @@
+"""Drafts with a model: one recorded pass for each draft, which reads the last from the token table."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.contract.kv_cache import EngineLimits
+from headrace.ops import Batch, SharedPrefixes
+from headrace.ops.sizes import round_up
+from headrace.ops.transfer import stage
+from headrace.runner.cuda_graphs import GraphRunner, decoding, doublings
+from headrace.runner.input_buffers import Shape
+from headrace.runner.rope import ScaledRope
+from headrace.runner.slot_tables import ALIGNMENT, SlotTables
+from headrace.sampling import Sampler
+from headrace.speculative import DraftModel
+
+
+class ModelDrafter:
+    """A draft is drawn with the settings and the noise that the target will have there, so close logits agree."""
+
+    def __init__(
+        self, model: DraftModel, capacity: EngineLimits, tables: SlotTables, sampler: Sampler, rope: ScaledRope | None
+    ) -> None:
+        ops, width = model.ops, round_up(capacity.slots + 1, ALIGNMENT)
+        self._model = model
+        self._tables = tables
+        self._sampler = sampler
+        self._rope = rope
+        self._padding = capacity.slots
+        self._rows = ops.zeros((3, width), torch.int64)  # slots, starts, and how many rows are not padding
+        self._positions = ops.zeros((width,), torch.int64)
+        self._numbers = torch.arange(max(width, capacity.drafts + 1), device=ops.device)
+        self._unshared = ops.zeros((width,), torch.int64)
+        self._passes = GraphRunner(ops, self._extend)
+        for moe in model.moes:
+            moe.chosen = ops.zeros((capacity.step_tokens, moe.routes), torch.int32)
+        self._most_rows = min(capacity.slots, capacity.step_tokens)
+
+    def warm_up(self, records: bool) -> None:
+        shapes = [decoding(rows) for rows in doublings(self._most_rows)]
+        self._passes.capture_at_startup(shapes if records else [], lambda _: self._begin([]))
+        for shape in shapes:
+            self._begin([])
+            self._passes.run(shape)
+
+    def propose(self, slots: Sequence[int], depth: int) -> Tensor:
+        count, shape = len(slots), self._passes.fit(decoding(len(slots)))
+        self._begin(slots)
+        for _ in range(depth):
+            self._passes.run(shape)
+        places = self._positions[:count, None] - depth + self._numbers[: depth + 1]
+        proposals: Tensor = self._tables.tokens[self._rows[0, :count, None], places]
+        proposals[:, 0].fill_(depth)
+        return proposals
+
+    def _begin(self, slots: Sequence[int]) -> None:
+        rows = np.full(self._rows.shape, len(slots), np.int64)
+        rows[0] = self._padding
+        rows[:2, : len(slots)] = slots, range(len(slots))
+        self._rows.copy_(stage(rows, np.int64, self._rows.device), non_blocking=self._rows.is_cuda)
+        torch.index_select(self._tables.computed, 0, self._rows[0], out=self._positions)
+
+    def _extend(self, shape: Shape) -> Tensor:
+        """This gets recorded."""
+        count, tokens, none = shape.rows, self._tables.tokens, self._unshared
+        slots, positions = self._rows[0, :count], self._positions[:count]
+        token_ids = tokens[slots, positions]
+        shared = SharedPrefixes(none[:count], none[: count + 1], none[:count], none[:1], none[:count], none[:count])
+        rows = (self._rows[1, : count + 1], self._numbers[:count], self._rows[2, :1])
+        batch = Batch(slots, positions, *rows, shared, 1, token_ids)
+        logits = self._model.predict(token_ids, self._rope.add_to(batch) if self._rope else batch)
+        drawn = self._sampler.draw(logits, slots, positions.add_(1)).clamp(min=0)  # any draft will do for NO_TOKEN
+        tokens[slots, positions] = drawn
+        return drawn

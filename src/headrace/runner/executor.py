@@ -1,0 +1,136 @@
+"""A lane's runner as the loop sees it: each of the lane's ranks gets every step, and the first of them answers."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from headrace.config.parallel import ParallelConfig
+from headrace.contract.kv_transfer import KVOffloader, SwapOps, TransferSpec
+from headrace.contract.step import Masks, PendingResult, Runner, Step, StepResult
+from headrace.distributed import RpcClient
+
+
+class Sample(Struct):
+    """For the oldest step that has not been sampled."""
+
+    masked: list[int] | None = None
+    bits: bytes = b""
+
+
+class Collect(Struct):
+    """Its result is that of the step that was sampled last."""
+
+
+class CountExperts(Struct):
+    pass
+
+
+class Collected:
+    def __init__(self, rpc: RpcClient, rank: int) -> None:
+        self._rpc = rpc
+        self._rank = rank
+
+    def ready(self) -> bool:
+        return False
+
+    def wait(self) -> StepResult:
+        result: StepResult = self._rpc.ask(Collect(), StepResult, [self._rank]).result()[0]
+        return result
+
+
+class Executor:
+    def __init__(self, local: Runner, rpc: RpcClient, layout: ParallelConfig, attn_dp_rank: int) -> None:
+        """`local` is rank 0's, which belongs to the first lane."""
+        ranks = layout.attn_dp_group_ranks(attn_dp_rank)
+        self.mask_space = np.empty_like(local.mask_space) if attn_dp_rank else local.mask_space
+        self._local = None if attn_dp_rank else local
+        self._rpc = rpc
+        self._leader = ranks[0]
+        self._others = [rank for rank in ranks if rank]
+        self._beside = ranks[1 : layout.shards]  # they take part in the head
+
+    def forward(self, step: Step) -> None:
+        named = {place: replace(adapter, factors=None) for place, adapter in step.adapters.items()}
+        self._rpc.tell(replace(step, adapters=named) if named else step, self._others)
+        if self._local:
+            self._local.forward(step)
+
+    def sample(self, step: Step, masks: Masks | None) -> PendingResult:
+        self._rpc.tell(Sample([] if masks else None), self._beside)  # so that all replay the same recording
+        if self._local:
+            return self._local.sample(step, masks)
+        self._rpc.tell(Sample(masks.samples, masks.bits.tobytes()) if masks else Sample(), [self._leader])
+        return Collected(self._rpc, self._leader)
+
+    def expert_load(self) -> dict[int, list[int]]:
+        if self._local:
+            return self._local.expert_load()
+        load: dict[int, list[int]] = self._rpc.ask(CountExperts(), dict[int, list[int]], [self._leader]).result()[0]
+        return load
+
+
+class ExecutorOffloader:
+    """Each rank keeps its own share of every host page."""
+
+    def __init__(self, local: KVOffloader, rpc: RpcClient, layout: ParallelConfig, attn_dp_rank: int) -> None:
+        self._local = None if attn_dp_rank else local
+        self._rpc = rpc
+        self._others = [rank for rank in layout.attn_dp_group_ranks(attn_dp_rank) if rank]
+
+    def move(self, moves: SwapOps) -> None:
+        self._rpc.tell(moves, self._others)
+        if self._local:
+            self._local.move(moves)
+
+    def ship(self, transfer_spec: TransferSpec) -> Future[str | None]:
+        outcome: Future[str | None] = Future()
+        others = self._rpc.ask(transfer_spec, str | None, self._others)
+        own = self._local.ship(transfer_spec) if self._local else None
+
+        def end(_: Future[Any]) -> None:
+            failures = ["a rank has ended"] if others.exception() else [own.result() if own else None, *others.result()]
+            outcome.set_result(next(filter(None, failures), None))
+
+        others.add_done_callback(lambda _: own.add_done_callback(end) if own else end(others))
+        return outcome
+
+
+class WorkerRunner:
+    """The other end, on any rank but 0."""
+
+    _pending: PendingResult
+
+    def __init__(self, runner: Runner, samples: bool, find_factors: Callable[[str], Any] | None) -> None:
+        """`find_factors` takes an adapter's digest."""
+        self._runner = runner
+        self._find_factors = find_factors
+        self._unsampled: deque[Step] = deque(maxlen=None if samples else 0)
+
+    @property
+    def handlers(self) -> dict[type, Callable[[Any], Any]]:
+        return {
+            Step: self._forward,
+            Sample: self._sample,
+            Collect: lambda _: self._pending.wait(),
+            CountExperts: lambda _: self._runner.expert_load(),
+        }
+
+    def _forward(self, step: Step) -> None:
+        if step.adapters and (find := self._find_factors):
+            found = {place: replace(each, factors=find(each.digest)) for place, each in step.adapters.items()}
+            step = replace(step, adapters=found)
+        self._runner.forward(step)
+        if step.slots:
+            self._unsampled.append(step)
+
+    def _sample(self, order: Sample) -> None:
+        masks = None
+        if order.masked is not None:
+            masks = Masks(order.masked, self._runner.mask_space[: len(order.masked)])
+            masks.bits.reshape(-1)[:] = np.frombuffer(order.bits, np.int32)
+        self._pending = self._runner.sample(self._unsampled.popleft(), masks)

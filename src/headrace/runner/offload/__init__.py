@@ -1,0 +1,1 @@
+"""Copies KV pages between the device and host memory."""

@@ -1,0 +1,166 @@
+"""From the hidden states that a forward pass leaves to tokens and logprobs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.contract.kv_cache import EngineLimits
+from headrace.contract.step import Masks, NewRequest, Step
+from headrace.distributed import Group
+from headrace.models import Generative
+from headrace.ops import Ops
+from headrace.ops.sizes import ceil_div, round_up
+from headrace.ops.transfer import stage
+from headrace.runner.cuda_graphs import GraphRunner, decoding, doublings
+from headrace.runner.input_buffers import Shape, StepInputs
+from headrace.runner.result import REJECTED, DeviceResult
+from headrace.runner.slot_tables import ALIGNMENT, SlotTables
+from headrace.sampling import AuxOutputs, LogprobTensors, Processors, Sampler, Samples, score
+
+SCORING_BLOCK = 256
+"""A prompt's logits exist for only this many positions at a time."""
+
+UNMASKED = -1
+ANY_SHAPE = decoding(1)  # the inputs that describe samples lie in the same place for all
+
+
+class MaskBuffer:
+    """For each sample the number of its mask, and then the masks, so that one copy takes both to the device."""
+
+    def __init__(self, samples: int, vocab_size: int, device: torch.device) -> None:
+        self._start = round_up(samples, ALIGNMENT)
+        words = ceil_div(vocab_size, 32)
+        self._host = stage(np.empty(self._start + samples * words, np.int32), np.int32, device)
+        self._device = self._host.to(device)
+        self._host_numbers = self._host[: self._start].numpy()
+        self.space = self._host[self._start :].view(samples, words).numpy()
+        self.numbers = self._device[: self._start]
+        self.bits = self._device[self._start :].view(samples, words)
+        self.upload(None)
+
+    def upload(self, masks: Masks | None) -> None:
+        """The bits are in `space` already."""
+        self._host_numbers.fill(UNMASKED)
+        end = self._start
+        if masks is not None:
+            self._host_numbers[masks.samples] = np.arange(len(masks.samples))
+            end += masks.bits.size
+        self._device[:end].copy_(self._host[:end], non_blocking=self._device.is_cuda)
+
+
+class SampleRunner:
+    """Filters, masks and drafts need nothing from the host but data, so steps with no more than those are recorded."""
+
+    def __init__(
+        self,
+        model: Generative,
+        ops: Ops,
+        capacity: EngineLimits,
+        tables: SlotTables,
+        inputs: StepInputs,
+        processors: Processors,
+        shards: Group | None,
+    ) -> None:
+        sizes = model.sizes
+        self.hidden = ops.zeros((capacity.step_tokens, sizes.hidden), ops.activation_dtype)  # of the outputs
+        self.masks = MaskBuffer(capacity.step_samples, sizes.vocab, ops.device)
+        self._model = model
+        self._routed_experts = model.routed_experts
+        self._ops = ops
+        self._capacity = capacity
+        self._tables = tables
+        self._inputs = inputs
+        self._processors = processors
+        self.sampler = Sampler(ops, capacity.slots + 1, sizes.vocab, shards)
+        self._recordings = {
+            checked: GraphRunner(ops, partial(self._draw, checked), model.capturable) for checked in (False, True)
+        }
+
+    def warm_up(self, shapes: list[Shape], prepare: Callable[[Shape], None]) -> None:
+        most = self._capacity.step_samples
+        counts = sorted({shape.outputs for shape in shapes if shape.outputs <= most})
+        for recordings in self._recordings.values():
+            recordings.capture_at_startup([decoding(count) for count in counts], lambda _: prepare(ANY_SHAPE))
+        for samples in doublings(max(most, SCORING_BLOCK)):
+            hidden = self.hidden[:samples]
+            logits = self._head(hidden, self._ops.zeros((len(hidden),), torch.int64))[:1]
+        self._ops.mask(logits, self.masks.numbers, self.masks.bits)
+        first = self._ops.zeros((1,), torch.int64)
+        for each in (logits, logits.float()):
+            self.sampler.draw(each, first, first)
+            self._ops.log_softmax(each)
+
+    def join(self, joins: Sequence[NewRequest]) -> None:
+        self.sampler.join(joins)
+        self._processors.join(joins)
+
+    def __call__(self, step: Step, shape: Shape, masks: Masks | None) -> DeviceResult:
+        """`shape` is that of the step's forward pass."""
+        traces = AuxOutputs(self.hidden, partial(self._routed_experts, self._inputs.sections(shape).outputs))
+        result = DeviceResult(prompt_scores=list(self._score_prompts(step, traces)))
+        if count := sum(step.samples):
+            checked = masks is not None or max(step.samples) > 1
+            if checked:
+                self.masks.upload(masks)
+            if self.sampler.is_plain(step.slots):
+                recordings = self._recordings[checked]
+                result.tokens = recordings.run(recordings.fit(decoding(count)))[:count]
+            else:
+                self._draw_with_host(step, count, checked, traces, result)
+        return result
+
+    def _head(self, hidden: Tensor, slots: Tensor) -> Tensor:
+        with self._model.selection.of(slots):
+            return self._model.logits(hidden)
+
+    def _draw(self, checked: bool, shape: Shape) -> Tensor:
+        logits, slots, positions = self._begin(shape.outputs, checked)
+        return self._end(self.sampler.draw(logits, slots, positions), slots, positions, checked)
+
+    def _draw_with_host(self, step: Step, count: int, checked: bool, traces: AuxOutputs, result: DeviceResult) -> None:
+        logits, slots, positions = self._begin(count, checked)
+        host_slots = [slot for slot, samples in zip(step.slots, step.samples, strict=True) for _ in range(samples)]
+        samples = Samples(host_slots, slots, positions, max(step.ends))
+        logits = self.sampler.adjust(logits, samples, self._tables.tokens)
+        self._processors.apply(step, logits)
+        drawn = self.sampler.draw(logits, slots, positions)
+        result.scores = self.sampler.score(logits, traces, samples, drawn.clamp(min=0))
+        result.tokens = self._end(drawn, slots, positions, checked)
+
+    def _begin(self, count: int, checked: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits, and where their tokens will stand. A step is `checked` if it has masks or drafts."""
+        inputs = self._inputs.sections(ANY_SHAPE)
+        slots = inputs.sample_slots[:count]
+        positions = self._tables.computed.index_select(0, slots)
+        logits = self._head(self.hidden[:count], slots)
+        if checked:
+            positions -= inputs.sample_lags[:count]
+            self._ops.mask(logits, self.masks.numbers, self.masks.bits)
+        return logits, slots, positions
+
+    def _end(self, drawn: Tensor, slots: Tensor, positions: Tensor, checked: bool) -> Tensor:
+        """Winds each slot back to its first draft that differs from the draw. What was drawn after it is rejected."""
+        tokens, computed, kept = self._tables.tokens, self._tables.computed, drawn
+        if checked:
+            right = drawn == tokens[slots, positions]
+            computed.scatter_reduce_(0, slots, positions.masked_fill(right, self._capacity.context), "amin")
+            kept = drawn.masked_fill(positions > computed.index_select(0, slots), REJECTED)
+        tokens[slots, positions] = drawn.clamp(min=0)  # the next step may run before a NO_TOKEN is seen
+        return kept
+
+    def _score_prompts(self, step: Step, traces: AuxOutputs) -> Iterator[tuple[int, LogprobTensors]]:
+        outputs = sum(step.samples)
+        for span in step.prompt_spans:
+            slot = step.slots[span.row]
+            span_position = step.ends[span.row] - step.counts[span.row] + span.first  # exact, within a prompt
+            for first in range(0, span.count, SCORING_BLOCK):
+                end = min(first + SCORING_BLOCK, span.count)
+                places = torch.arange(first, end, device=self.hidden.device)
+                token_ids = self._tables.tokens[slot][span_position + places + 1]
+                logits = self._head(self.hidden[outputs + first : outputs + end], torch.full_like(places, slot))
+                query = self.sampler.queries[slot]
+                yield span.row, score(self._ops, logits, token_ids, query, traces, outputs + places)
+            outputs += span.count

@@ -1,0 +1,68 @@
+"""The state of running requests, on the device and indexed by slot."""
+
+import math
+from itertools import accumulate
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from headrace.contract.kv_cache import EngineLimits
+from headrace.contract.step import Step
+from headrace.ops import Ops
+from headrace.ops.sizes import ceil_div, round_up
+
+ALIGNMENT = 4  # in elements; Triton's kernels are compiled for pointers to 16 bytes
+
+
+class SlotTables:
+    """There is one slot more than requests use. Padding belongs to it, and its page table names only the null page."""
+
+    def __init__(self, ops: Ops, capacity: EngineLimits) -> None:
+        slots = capacity.slots + 1
+        # After a slot's computed tokens stand the one that was drawn last, and then its drafts.
+        tokens_shape = (slots, capacity.context + 1 + capacity.drafts)
+        pages_shape = (
+            len(capacity.windows),
+            slots,
+            round_up(ceil_div(capacity.context, capacity.page_size), ALIGNMENT),
+        )
+        sizes = [ALIGNMENT, math.prod(pages_shape), 2 * slots, math.prod(tokens_shape), slots]
+        self._memory = ops.zeros((sum(sizes),), torch.int32)  # all in one, so that one scatter can write to all
+        _, pages, computed, tokens, self.rope_lengths = self._memory.split(sizes)  # padding writes to place 0
+        self.pages = pages.view(pages_shape)
+        self.computed = computed.view(torch.int64)
+        self.tokens = tokens.view(tokens_shape)
+        self._pages_at, self._computed_at, self._tokens_at, self._rope_lengths_at = accumulate(sizes[:-1])
+
+    def changes(self, step: Step) -> NDArray[np.int64]:
+        """[2, n]: places in memory, and their new values. Apply them before the step's own tokens count as computed."""
+        _, slots, width = self.pages.shape
+        places: list[int] = []
+        values: list[int] = []
+        for write in step.page_writes:
+            first = self._pages_at + (write.group * slots + write.slot) * width + write.first
+            places += range(first, first + len(write.pages))
+            values += write.pages
+        for join in step.joins:
+            places += (self._computed_at + 2 * join.slot, self._rope_lengths_at + join.slot)  # the first's lower half
+            values += (join.computed, join.rope_length)
+        changes = np.array((places, values), np.int64)
+        prompts = [(join.tokens, self._tokens_at + join.slot * self.tokens.shape[1]) for join in step.joins]
+        runs = [(np.arange(first, first + len(tokens)), tokens) for tokens, first in prompts]
+        return np.concatenate([changes, *runs], axis=1) if runs else changes
+
+    def apply(self, places: Tensor, values: Tensor) -> None:
+        self._memory.index_copy_(0, places, _lower_halves(values))
+
+    def read_tokens(self, slots: Tensor, positions: Tensor, drafts: Tensor) -> Tensor:
+        """Drafts from the host, which are negative where there is none, first take their places."""
+        token_ids = torch.where(drafts < 0, self.tokens[slots, positions], _lower_halves(drafts))
+        self.tokens[slots, positions] = token_ids
+        return token_ids
+
+
+def _lower_halves(words: Tensor) -> Tensor:
+    """int64 to int32 with no kernel."""
+    return words.view(torch.int32)[::2]

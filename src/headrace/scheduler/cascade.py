@@ -1,0 +1,82 @@
+"""Groups the rows that decode by the prefixes that they share, so that attention reads each prefix once.
+
+Two leases that hold the same page at some index have the same tokens up to there. So no token is ever compared.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from headrace.contract.kv_cache import EngineLimits
+from headrace.contract.step import SharedPrefix
+from headrace.scheduler.batch import Allocation, BatchBuilder
+from headrace.scheduler.request import Request
+
+SHORTEST = 128  # tokens
+LEAST_SAVING = 4096  # keys that need not be read again; fewer would not pay for handing the result on to each row
+DEEPEST = 8  # branchings that are looked at, which bounds the time
+
+
+class Member(NamedTuple):
+    row: int
+    pages: list[int]  # in a group that keeps them all
+    reach: int  # how many of them surely lie before the row's tokens
+
+
+class CascadeGroups:
+    """Most steps have the rows of the one before, so the last answer is kept."""
+
+    def __init__(self, capacity: EngineLimits) -> None:
+        self._page_size = capacity.page_size
+        self._whole_group = capacity.windows.index(None) if None in capacity.windows else None
+        self._seats: list[Allocation | None] = []
+        self._groups: list[SharedPrefix] = []
+
+    def groups(self, rows: BatchBuilder, running: Mapping[Request, Allocation]) -> list[SharedPrefix]:
+        if self._whole_group is None or len(rows.requests) < 2:
+            return []
+        columns = zip(rows.requests, rows.counts, rows.samples, strict=True)
+        seats = [running[request] if count == samples else None for request, count, samples in columns]
+        if seats != self._seats:
+            members = [
+                Member(row, seat.request_pages.pages[self._whole_group], (len(request.tokens) - 1) // self._page_size)
+                for row, (request, seat) in enumerate(zip(rows.requests, seats, strict=True))
+                if seat
+            ]
+            self._seats, self._groups = seats, _find_shared(members, self._page_size)
+        return self._groups
+
+
+def _find_shared(members: Sequence[Member], page_size: int) -> list[SharedPrefix]:
+    """A row can be in one group. Where prefixes nest, this picks the levels that save the most."""
+
+    def below(members: Sequence[Member], index: int, depth: int) -> list[SharedPrefix]:
+        """The best groups among those that also share the page at `index`."""
+        branches = defaultdict(list)
+        for member in members:
+            if member.reach > index:
+                branches[member.pages[index]].append(member)
+        found: list[SharedPrefix] = []
+        for branch in branches.values():
+            if len(branch) > 1:
+                common = _common_pages(branch, index + 1)
+                whole = [SharedPrefix([member.row for member in branch], common * page_size)]
+                best = max(whole, below(branch, common, depth + 1) if depth < DEEPEST else [], key=_saving)
+                found += best if _saving(best) >= LEAST_SAVING else ()
+        return found
+
+    return below(members, -(-SHORTEST // page_size) - 1, depth=1)
+
+
+def _common_pages(members: Sequence[Member], known: int) -> int:
+    common = min(member.reach for member in members)
+    first = members[0].pages
+    for _, pages, _ in members:
+        if pages[common - 1] != first[common - 1]:
+            common = bisect_left(range(common), True, lo=known, key=lambda at: pages[at] != first[at])
+    return common
+
+
+def _saving(groups: Sequence[SharedPrefix]) -> int:
+    return sum((len(group.rows) - 1) * group.length for group in groups)

@@ -1,0 +1,1 @@
+"""OpenAI's completion, chat and embedding routes."""

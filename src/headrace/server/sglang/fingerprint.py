@@ -1,0 +1,32 @@
+"""What a router needs to tell whether a server has missed an update. The key that gives updates opens it."""
+
+import time
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from msgspec import Struct
+
+from headrace.server.errors import frontend_of, json_response
+
+FINGERPRINT_PATH = "/weights_fingerprint"
+
+router = APIRouter(include_in_schema=False)
+
+
+class Fingerprint(Struct):
+    age: float  # seconds since the weights were loaded or updated. Machines' clocks need not agree
+    is_updated: bool  # since the start
+    names: dict[str, Any]
+
+
+@router.get(FINGERPRINT_PATH)
+async def fingerprint(request: Request) -> Response:
+    frontend = frontend_of(request)
+    names = {
+        "model_path": frontend.model_path,
+        "weight_version": frontend.weight_version,
+        "adapters": sorted(frontend.adapters.paths),
+        "state": "paused" if frontend.paused else "running",
+    }
+    age = time.monotonic() - frontend.weights_loaded_at
+    return json_response(Fingerprint(age, frontend.weights_are_updated, names))

@@ -1,0 +1,79 @@
+"""One layer that reads a token together with the target's hidden state before it: EAGLE, EAGLE3 and MTP.
+
+Their authors count the pair of state i and token i + 1 as entry i. Here it lies at position i + 1, with the last token
+that it depends on. Rotary scores do not change under that shift, and position 0, which has no pair, is never seen.
+"""
+
+from abc import abstractmethod
+from typing import NamedTuple
+
+from msgspec.structs import replace
+from torch import Tensor
+
+from headrace.contract.kv_cache import KVCacheSpec
+from headrace.layers import CachedAttention, Embedding, FeedForward, KVCacheLayer, MoE, RMSNorm, Rotary, Scope
+from headrace.ops import Batch, Ops
+from headrace.speculative.base import DraftModel
+
+
+class Block(NamedTuple):
+    attention: CachedAttention
+    mlp_norm: RMSNorm
+    mlp: FeedForward
+
+
+class HiddenStateCache(KVCacheLayer):
+    """The hidden state at each position, so that a row can start anywhere: after a hit, a chunk or a wrong draft."""
+
+    pair_multiplies = 0
+
+    def __init__(self, ops: Ops, size: int, rotary: Rotary) -> None:
+        super().__init__(ops, KVCacheSpec(1, 0, latent=size, exact=True), rotary)
+
+    def write(self, states: Tensor, batch: Batch) -> None:
+        self.ops.store(states, self.cache, batch)
+
+    def before(self, batch: Batch) -> Tensor:
+        return self.ops.recall(self.cache, batch)
+
+
+class EagleLayer(DraftModel):
+    def __init__(self, scope: Scope, embedding: Embedding, layer: Block, taps: tuple[int, ...]) -> None:
+        layer.attention.spec = replace(layer.attention.spec, skips_first=True)
+        self.ops = scope.ops
+        self.weights = scope.declared
+        self.blocks = [layer.attention, layer.mlp]
+        self.taps = taps
+        self._embedding = embedding
+        self._layer = layer
+        self._states = HiddenStateCache(scope.ops, embedding.weight.inputs, layer.attention.rotary)
+        self.kv_layers = [layer.attention, self._states]
+        moes = (layer.mlp, layer.mlp.beside) if isinstance(layer.mlp, MoE) else ()
+        self.moes = [each for each in moes if isinstance(each, MoE)]
+
+    def follow(self, token_ids: Tensor, tapped: Tensor, batch: Batch) -> None:
+        self._states.write(self._reduce(tapped), batch)
+        x, norm, _ = self._read(token_ids, batch)
+        self._layer.attention.remember(x, norm, batch)
+
+    def predict(self, token_ids: Tensor, batch: Batch) -> Tensor:
+        residual = self._layer.attention(*self._read(token_ids, batch), batch)
+        self._layer.mlp(residual, self._layer.mlp_norm, residual, batch)
+        state, logits = self._leave(residual)
+        self._states.write(state, batch)
+        return logits
+
+    def _read(self, token_ids: Tensor, batch: Batch) -> tuple[Tensor, RMSNorm | None, Tensor]:
+        return self._enter(self._embedding.lookup(token_ids), self._states.before(batch))
+
+    def _reduce(self, tapped: Tensor) -> Tensor:
+        """From the target's taps to a state."""
+        return tapped
+
+    @abstractmethod
+    def _enter(self, embeddings: Tensor, states: Tensor) -> tuple[Tensor, RMSNorm | None, Tensor]:
+        """What attention reads, the norm that it reads through, and the residual stream."""
+
+    @abstractmethod
+    def _leave(self, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The state that stands in for the target's, and the logits."""

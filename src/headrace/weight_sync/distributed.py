@@ -1,0 +1,198 @@
+"""A trainer's orders, carried out on every rank. No rank writes a weight unless all have passed their checks."""
+
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, wait
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from msgspec import Struct
+from msgspec.structs import replace
+from torch import Tensor
+
+from headrace.contract.control import Broadcasts, Folder, JoinGroup, LeaveGroup, Release, Resume, Source, Tag, Tensors
+from headrace.distributed import RpcClient
+from headrace.errors import RequestError
+from headrace.weight_sync.updater import LocalWeightUpdater, Prepared
+
+BEAT_SECONDS = 0.1
+PIECE_BYTES = 64 << 20
+
+Handlers = dict[type, Callable[[Any], Any]]
+
+
+class Fetch(Struct):
+    ticket: int
+    source: Folder | Broadcasts | None  # None if the tensors will be handed over
+
+
+class HandOver(Struct):
+    """Some bytes of one tensor."""
+
+    ticket: int
+    name: str
+    dtype: str
+    shape: list[int]
+    first: int
+    data: bytes
+
+
+class Prepare(Struct):
+    ticket: int
+
+
+class Write(Struct):
+    """What was prepared last."""
+
+
+class Discard(Struct):
+    ticket: int
+
+
+class Fetched(NamedTuple):
+    ticket: int
+    own: Any
+    handed_over: bool  # the other ranks have nothing of it yet
+
+
+class DistributedWeightUpdater:
+    def __init__(self, local: LocalWeightUpdater, rpc: RpcClient) -> None:
+        self._local = local
+        self._rpc = rpc
+        self._tickets = count()
+        self.undefined: set[str] = set()
+
+    @property
+    def handlers(self) -> Handlers:
+        return {JoinGroup: self._join, LeaveGroup: self._leave}
+
+    @property
+    def released(self) -> Collection[Tag]:
+        return self._local.released
+
+    def fetch(self, source: Source) -> Future[Any]:
+        own, ticket = self._local.fetch(source), next(self._tickets)
+        shared = None if isinstance(source, Tensors) else source
+        fetched = _after(
+            own, self._rpc.ask(Fetch(ticket, shared)), result=lambda: Fetched(ticket, own.result(), not shared)
+        )
+        fetched.add_done_callback(lambda done: self._rpc.postpone(Discard(ticket)) if done.exception() else None)
+        return fetched
+
+    def prepare(self, fetched: Fetched) -> Callable[[Callable[[], None]], bool]:
+        ticket, own, handed_over = fetched
+        try:
+            prepared = self._local.prepare(own)
+            for name, tensor in own.items() if self._rpc.others and handed_over else ():
+                self._hand_over(ticket, name, tensor)
+            self._rpc.ask(Prepare(ticket)).result()
+        except RequestError:
+            self._rpc.tell(Discard(ticket))
+            raise
+        return partial(self._write, prepared)
+
+    def release(self, tags: Collection[Tag]) -> None:
+        if "weights" in tags and not self._local.keeps_weights:
+            self.undefined |= self._local.names
+        others = self._rpc.ask(Release(frozenset(tags)))
+        self._local.release(tags)
+        others.result()
+
+    def resume(self, tags: Collection[Tag]) -> None:
+        released = [tag for tag in tags if tag in self.released]
+        try:
+            self._rpc.ask(Resume(frozenset(tags))).result()
+            self._local.resume(tags)
+        except RequestError:
+            self._rpc.ask(Release(frozenset(released))).result()  # all or none
+            raise
+
+    def _hand_over(self, ticket: int, name: str, tensor: Tensor) -> None:
+        dtype, raw = str(tensor.dtype).removeprefix("torch."), _bytes_of(tensor)
+        for first in range(0, max(1, len(raw)), PIECE_BYTES):
+            data = raw[first : first + PIECE_BYTES].cpu().numpy().tobytes()
+            self._rpc.tell(HandOver(ticket, name, dtype, list(tensor.shape), first, data))
+
+    def _write(self, prepared: Prepared, beat: Callable[[], None]) -> bool:
+        self.undefined |= prepared.names  # and they stay so if any rank fails
+        others = self._rpc.ask(Write())
+        try:
+            prepared.write(beat)
+        finally:
+            while wait([others], BEAT_SECONDS).not_done:
+                beat()
+        others.result()
+        self.undefined -= prepared.names
+        return prepared.changes_encoders
+
+    def _join(self, order: JoinGroup) -> Future[Any]:
+        if (last := order.rank + len(self._rpc.others)) >= order.size:
+            raise RequestError(f"This engine takes the ranks {order.rank} to {last}, but world_size is {order.size}.")
+        return _after(self._local.groups.join(order), self._rpc.ask(order))
+
+    def _leave(self, order: LeaveGroup) -> Future[Any]:
+        return _after(self._local.groups.leave(order), self._rpc.ask(order))
+
+
+class WorkerWeightUpdater:
+    """The other end, on any rank but 0."""
+
+    def __init__(self, local: LocalWeightUpdater, rank: int) -> None:
+        self._local = local
+        self._rank = rank
+        self._fetches: dict[int, Future[Any]] = {}
+        self._prepared: dict[int, Prepared] = {}  # at most one
+
+    @property
+    def handlers(self) -> Handlers:
+        local = self._local
+        return {
+            Fetch: self._fetch,
+            HandOver: self._take,
+            Prepare: self._prepare,
+            Write: lambda _: self._prepared.popitem()[1].write(lambda: None),
+            Discard: self._discard,
+            Release: lambda order: local.release(order.tags),
+            Resume: lambda order: local.resume(order.tags),
+            JoinGroup: lambda order: local.groups.join(replace(order, rank=order.rank + self._rank)),
+            LeaveGroup: local.groups.leave,
+        }
+
+    def _fetch(self, order: Fetch) -> Future[Any]:
+        fetch = self._fetches[order.ticket] = self._local.fetch(order.source or Tensors({}))
+        return _after(fetch)
+
+    def _take(self, piece: HandOver) -> None:
+        tensors = self._fetches[piece.ticket].result()
+        if not piece.first:
+            tensors[piece.name] = torch.empty(piece.shape, dtype=getattr(torch, piece.dtype))
+        _bytes_of(tensors[piece.name]).numpy()[piece.first :][: len(piece.data)] = np.frombuffer(piece.data, np.uint8)
+
+    def _prepare(self, order: Prepare) -> None:
+        self._prepared = {order.ticket: self._local.prepare(self._fetches.pop(order.ticket).result())}
+
+    def _discard(self, order: Discard) -> None:
+        self._fetches.pop(order.ticket, None)
+        self._prepared.pop(order.ticket, None)
+
+
+def _after(*futures: Future[Any], result: Callable[[], Any] = lambda: None) -> Future[Any]:
+    """It ends when all have, and fails if any has."""
+    joint: Future[Any] = Future()
+
+    def proceed(_: object = None) -> None:
+        if pending := next((each for each in futures if not each.done()), None):
+            pending.add_done_callback(proceed)
+        elif error := next(filter(None, (each.exception() for each in futures)), None):
+            joint.set_exception(error)
+        else:
+            joint.set_result(result())
+
+    proceed()
+    return joint
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)

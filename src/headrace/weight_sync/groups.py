@@ -1,0 +1,182 @@
+"""Process groups shared with trainers. torch.distributed is not told of them, since its default may be a trainer's."""
+
+import math
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headrace.contract.control import Broadcasts, JoinGroup, LeaveGroup
+from headrace.distributed.mesh import distributed
+from headrace.distributed.stores import CLOSING_SECONDS, PollingStore
+from headrace.errors import RequestError
+from headrace.quoting import first_line, some
+
+MARK = bytes.fromhex("9d3be671c458ffff")  # its end is a NaN in every float format
+
+
+class WeightUpdateGroup:
+    """All that it does waits for others, so it has a thread of its own. After a failure it is of no more use."""
+
+    def __init__(self, order: JoinGroup, device: torch.device, timeout: timedelta) -> None:
+        self.failed = False
+        self._order = order
+        self._device = device if order.backend == "nccl" else torch.device("cpu")
+        self._timeout = timeout
+        self._closed = threading.Event()
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._store: PollingStore | None = None  # the backend does not keep it alive
+        self._backend: Any = None
+        self._stream: torch.cuda.Stream | None = None  # so that steps go on meanwhile
+        # Not an executor's, which Python would wait for at exit.
+        self._thread = threading.Thread(target=self._work, name="headrace-group", daemon=True)
+        self._thread.start()
+
+    def join(self) -> Future[None]:
+        return self._submit(partial(self._attempt, "could not be joined", self._connect))
+
+    def receive(self, layouts: dict[str, tuple[list[int], torch.dtype]]) -> Future[dict[str, Tensor]]:
+        return self._submit(partial(self._attempt, "has failed", partial(self._receive, layouts)))
+
+    def leave(self) -> Future[None]:
+        left = self._submit(self._disconnect)
+        self._jobs.put(None)
+        return left
+
+    def close(self) -> None:
+        """Gives up a join that waits for other ranks. What cannot be interrupted is left behind."""
+        self._closed.set()
+        self.leave()
+        self._thread.join(CLOSING_SECONDS)
+
+    def _submit(self, work: Callable[[], Any]) -> Future[Any]:
+        outcome: Future[Any] = Future()
+        self._jobs.put((work, outcome))
+        return outcome
+
+    def _work(self) -> None:
+        for work, outcome in iter(self._jobs.get, None):
+            try:
+                outcome.set_result(work())
+            except Exception as error:
+                outcome.set_exception(error)
+            del work, outcome  # or the tensors would stay until the next job
+
+    def _attempt(self, failure: str, work: Callable[[], Any]) -> Any:
+        try:
+            return work()
+        except RequestError as error:  # the group is still in step
+            refusal = str(error)
+        except Exception as error:  # each backend has errors of its own
+            refusal = f"The group {self._order.name} {failure}: {first_line(error)}"
+            self.failed = True
+        if self.failed:
+            self._disconnect()
+        raise RequestError(refusal)
+
+    def _connect(self) -> None:
+        name, rank, size = self._order.name, self._order.rank, self._order.size
+        store = distributed.TCPStore(self._order.address, self._order.port, size, False, self._timeout)
+        # Trainers put the name before their keys, and torch puts the other two there when it makes their group.
+        for prefix in (name, f"{name}/", f"{self._device.type}/"):
+            store = distributed.PrefixStore(prefix, store)
+        if self._order.backend == "gloo":
+            self._store = PollingStore(store, self._closed, self._timeout.total_seconds())
+            self._backend = distributed.ProcessGroupGloo(self._store, rank, size, self._timeout)
+            return
+        torch.cuda.set_device(self._device)
+        self._stream = torch.cuda.Stream(self._device)
+        options = distributed.ProcessGroupNCCL.Options()
+        options._timeout = self._timeout
+        self._backend = distributed.ProcessGroupNCCL(store, rank, size, options)
+
+    def _receive(self, layouts: dict[str, tuple[list[int], torch.dtype]]) -> dict[str, Tensor]:
+        """All arrive before any is written, so a trainer that dies halfway does no harm."""
+        if self._stream is None:
+            arrived = {name: self._receive_measured(*layout) for name, layout in layouts.items()}
+            if wrong := [name for name, tensor in arrived.items() if tensor is None]:
+                raise RequestError(
+                    f"These were not broadcast in the size that dtypes and shapes declare: {some(wrong)}. "
+                    "The old weights are still being served."
+                )
+            return {name: tensor for name, tensor in arrived.items() if tensor is not None}
+        size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layouts.values())
+        crowded = 2 * size > torch.cuda.mem_get_info(self._device)[0]
+        tensors = {}
+        with torch.cuda.stream(self._stream):
+            for name, (shape, dtype) in layouts.items():
+                tensor = torch.empty(shape, dtype=dtype, device=self._device)
+                self._backend.broadcast(tensor, 0).wait()
+                tensors[name] = tensor.cpu() if crowded else tensor
+        self._stream.synchronize()
+        return tensors
+
+    def _receive_measured(self, shape: list[int], dtype: torch.dtype) -> Tensor | None:
+        """None if another size came. gloo does not tell, so a mark on each side of the declared end does.
+
+        gloo ends the process if more comes than fits, so there is room for float32, in pages that stay untouched.
+        In a larger group there can be none, since a rank passes its whole buffer on.
+        """
+        size = math.prod(shape) * dtype.itemsize
+        room = max(size, 4 * math.prod(shape)) + len(MARK) if self._order.size == 2 else size
+        buffer = torch.empty(room, dtype=torch.uint8)
+        mark = torch.tensor(list(MARK), dtype=torch.uint8)
+        tail, beyond = buffer[size - min(len(MARK), size // 2) : size], buffer[size : size + len(MARK)]
+        tail_mark, beyond_mark = mark[len(MARK) - len(tail) :], mark[: len(beyond)]
+        tail.copy_(tail_mark)
+        beyond.copy_(beyond_mark)
+        self._backend.broadcast(buffer, 0).wait()
+        if (len(tail) and tail.equal(tail_mark)) or not beyond.equal(beyond_mark):
+            return None
+        return buffer[:size].view(dtype).view(shape)
+
+    def _disconnect(self) -> None:
+        backend, self._backend = self._backend, None
+        if backend is not None:
+            with suppress(RuntimeError):  # the trainer may be gone
+                backend.abort() if self.failed else backend.shutdown()
+
+
+class WeightUpdateGroups:
+    def __init__(self, device: torch.device, timeout_seconds: float) -> None:
+        self._device = device
+        self._timeout = timedelta(seconds=timeout_seconds)
+        self._groups: dict[str, WeightUpdateGroup] = {}
+
+    def join(self, order: JoinGroup) -> Future[None]:
+        if (group := self._groups.get(order.name)) and not group.failed:
+            raise RequestError(f"There is a group {order.name} already. Destroy it first.")
+        if order.backend == "nccl" and not (self._device.type == "cuda" and distributed.is_nccl_available()):
+            raise RequestError(f"The backend nccl cannot be used on {self._device}. Pass the backend gloo.")
+        if group:
+            group.leave()
+        group = self._groups[order.name] = WeightUpdateGroup(order, self._device, self._timeout)
+        return group.join()
+
+    def leave(self, order: LeaveGroup) -> Future[None]:
+        if order.name not in self._groups:
+            raise RequestError(f"There is no group {order.name}.")
+        return self._groups.pop(order.name).leave()
+
+    def receive(self, broadcasts: Broadcasts) -> Future[dict[str, Tensor]]:
+        if (group := self._groups.get(broadcasts.group)) is None or group.failed:
+            raise RequestError(f"There is no group {broadcasts.group}. Call init_weights_update_group first.")
+        layouts = zip(broadcasts.shapes, map(_dtype, broadcasts.dtypes), strict=True)
+        return group.receive(dict(zip(broadcasts.names, layouts, strict=True)))
+
+    def close(self) -> None:
+        while self._groups:
+            self._groups.popitem()[1].close()
+
+
+def _dtype(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(name.removeprefix("torch.")), torch.dtype):
+        raise RequestError(f"dtypes: torch has no dtype {name}.")
+    return dtype

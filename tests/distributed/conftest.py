@@ -1,0 +1,9 @@
+import pytest
+
+from tests.speculative.conftest import proposals  # noqa: F401
+from tests.support.ranks import Forked
+
+
+@pytest.fixture(autouse=True)
+def ranks_start_quickly(monkeypatch):
+    monkeypatch.setattr("headrace.launch.cluster.ranks.Children", Forked)

@@ -1,0 +1,128 @@
+"""The real loop and schedulers, with lanes and stages, over a runner whose tokens are hashes of what it reads."""
+
+from collections import defaultdict
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from headrace.config.lora import LoRAAdapter
+from headrace.contract.messages import Abort
+from headrace.engine import EngineLoop
+from headrace.grammar import GrammarCompiler
+from headrace.scheduler import DPScheduler, Scheduler
+from headrace.scheduler.lora_slots import LoRASlots
+from headrace.scheduler.queue import LOOKAHEAD
+from tests.scheduler.rig import capacity, submit
+from tests.support.fake_runner import FakeRunner, expected_output
+
+PROMPTS = st.lists(st.integers(0, 1), min_size=1, max_size=24)
+
+
+class StageRunner(FakeRunner):
+    """It takes what a step's samples read while the step passes, as the layers of a pipeline would."""
+
+    def __init__(self, capacity):
+        super().__init__(capacity)
+        self.passing, self.depths = [], []
+
+    def forward(self, step):
+        if step.slots:
+            assert not any(
+                {slot for slot, count in zip(each.slots, each.samples, strict=True) if count} & {*step.slots}
+                for each, _ in self.passing
+            )
+            super().forward(step)
+            self.passing.append((step, super().sample(step, None)))
+            self.depths.append(len(self.passing))
+
+    def sample(self, step, masks):
+        passed, result = self.passing.pop(0)
+        assert passed is step
+        return result
+
+
+class Rig:
+    def __init__(self, sizes, attn_dp_size, stages):
+        self.attn_dp_size = DPScheduler([Scheduler(sizes, stages=stages) for _ in range(attn_dp_size)])
+        self.runners = [StageRunner(sizes) for _ in range(attn_dp_size)]
+        self.outputs = defaultdict(list)
+        self.loop = EngineLoop(self.attn_dp_size, self.runners, GrammarCompiler(None), self.receive)
+
+    def receive(self, report):
+        for output in report.outputs:
+            self.outputs[output.id].append(output)
+
+    def turn(self, *commands):
+        self.loop.step(commands)
+        for each in self.attn_dp_size.schedulers:
+            each.cache.audit(seat.lease for seat in each.running.values())
+
+    def drain(self, *commands):
+        self.turn(*commands)
+        for _ in range(5000):
+            if self.attn_dp_size.idle:
+                return
+            self.turn()
+        raise AssertionError("the schedulers make no progress")
+
+    def tokens(self, request_id):
+        return [token for output in self.outputs[request_id] for token in output.tokens]
+
+
+@settings(deadline=None, max_examples=120)
+@given(
+    st.integers(1, 3), st.integers(1, 4), st.sampled_from([(None,), (None, 6)]), st.integers(0, 2),
+    st.lists(st.tuples(PROMPTS, st.integers(1, 12), st.integers(0, 9)), max_size=10),
+)  # fmt: skip
+def test_each_request_gets_its_own_tokens_whatever_the_layout(attn_dp_size, stages, windows, drafts, requests):
+    rig = Rig(capacity(windows, pages=12, step_tokens=9, slots=4, drafts=drafts), attn_dp_size, stages)
+    submits = [submit(index, prompt, new_tokens) for index, (prompt, new_tokens, _) in enumerate(requests)]
+    for each, (_, _, turns) in zip(submits, requests, strict=True):
+        rig.turn(each)
+        for _ in range(turns):
+            rig.turn()
+        if turns == 2:
+            rig.turn(Abort(each.id))
+    rig.drain()
+    for each, (prompt, _, turns) in zip(submits, requests, strict=True):
+        expected, tokens = expected_output(windows, prompt, each.sampling), rig.tokens(each.id)
+        assert tokens == (expected[: len(tokens)] if turns == 2 else expected)
+    assert rig.attn_dp_size.load().used_tokens == 0
+
+
+def test_decoding_requests_fill_the_pipeline_in_even_shares():
+    rig = Rig(capacity(pages=200), attn_dp_size=1, stages=4)
+    rig.drain(*(submit(index, [index], 30) for index in range(8)))
+    [runner] = rig.runners
+    assert set(runner.depths[8:-8]) == {4} and {len(step.slots) for step in runner.steps[8:-8]} == {2}
+
+
+def test_the_chunks_of_one_prompt_fill_the_pipeline():
+    rig = Rig(capacity(step_tokens=8), attn_dp_size=1, stages=4)
+    rig.drain(submit(0, [1] * 64))
+    assert rig.runners[0].depths == [1, 2, 3, 4, 4, 4, 4, 4]
+
+
+def test_a_request_goes_to_the_lane_with_its_prefix_unless_that_is_much_fuller():
+    rig, prefix = Rig(capacity(), attn_dp_size=2, stages=1), [1] * 16
+    rig.drain(submit(0, prefix, dp_rank=1))
+    rig.drain(submit(1, [*prefix, 2]))
+    assert not rig.runners[0].steps and rig.outputs[1][-1].cached_tokens == 16
+    rig.turn(*(submit(index, [*prefix, 2], 9) for index in range(2, 10)))
+    assert [len(each.running) for each in rig.attn_dp_size.schedulers] == [2, 6]
+
+
+@pytest.mark.parametrize("waits_in", [0, 1])
+def test_another_lane_cannot_keep_the_only_adapters_place_for_ever(waits_in):
+    rig, places = Rig(capacity(), attn_dp_size=2, stages=1), LoRASlots(1)
+    places.named = {name: LoRAAdapter(name, False, None) for name in "ab"}
+    for scheduler in rig.attn_dp_size.schedulers:
+        scheduler.adapters = places
+    for number in range(LOOKAHEAD + 20):
+        name, attn_dp_rank = ("b", waits_in) if number == 1 else ("a", 1 - waits_in)
+        rig.turn(submit(number, [1], new_tokens=5, adapter=name, dp_rank=attn_dp_rank))
+        assert number > LOOKAHEAD or not rig.tokens(1)
+    assert len(rig.tokens(1)) == 5
+    rig.drain()
+    assert all(len(rig.tokens(number)) == 5 for number in range(LOOKAHEAD + 20))

@@ -1,0 +1,43 @@
+"""What media take of the host's memory while they are prepared."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from PIL import Image
+
+from headrace.contract.multimodal import MultiModalData
+from headrace.launch.args.resolve import resolve_flags
+from headrace.multimodal import open_processor
+from headrace.multimodal.budget import MemoryBudget
+from tests.support.engines import wait_until
+from tests.support.vision import file_of
+
+
+def test_work_waits_for_room_and_what_exceeds_all_of_it_runs_alone_in_its_turn():
+    budget, entered, leave = MemoryBudget(10), [], threading.Event()
+
+    def work(nbytes):
+        with budget.reserve(nbytes):
+            entered.append(nbytes)
+            leave.wait()
+
+    with ThreadPoolExecutor() as threads:
+        with budget.reserve(6), budget.reserve(3):
+            threads.submit(work, 99)
+            wait_until(budget._next.locked)
+            threads.submit(work, 1)  # it would fit, but has come later
+            early = list(entered)
+        wait_until(lambda: entered and budget._next.locked())
+        alone = list(entered)
+        leave.set()
+    assert (early, alone, entered) == ([], [99], [99, 1])
+
+
+@pytest.mark.parametrize(("size", "decoded"), [((4096, 4096), (4096, 4096)), ((8660, 5773), (2165, 1444))])
+def test_only_an_image_beyond_the_ordinary_is_reduced(tiny_qwen, monkeypatch, size, decoded):
+    processor = open_processor(resolve_flags({"model_path": str(tiny_qwen[0])}), tiny_qwen[0])
+    process, sizes = processor.process, []
+    monkeypatch.setattr(processor, "process", lambda image, upload: sizes.append(image.size) or process(image, upload))
+    processor.inputs(processor.spell(MultiModalData("image", file_of(Image.new("L", size), "JPEG")), 0).upload)
+    assert sizes == [decoded, decoded]  # a blank to count its tokens, and then the file

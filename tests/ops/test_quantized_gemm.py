@@ -1,0 +1,107 @@
+import pytest
+import torch
+from torch.nn.functional import rms_norm
+
+from headrace.ops import Norm, QuantDtype, Quantized, QuantScheme, Routes, quantize
+from tests.ops.conftest import make_matrix, make_ops
+
+SCHEMES = [
+    QuantScheme(QuantDtype.INT8, 32, zeros=True),
+    QuantScheme(QuantDtype.FP8, 200),
+    QuantScheme(QuantDtype.INT8, 200),
+    QuantScheme(QuantDtype.FP8, 128),
+    QuantScheme(QuantDtype.INT4, 64),
+    QuantScheme(QuantDtype.INT4, 24, zeros=True),
+    QuantScheme(QuantDtype.FP4, 16),
+]
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])  # by the OCP's MX specification
+
+
+def random_rows(scheme, outputs, inputs):
+    """With every code, and scales that all formats hold. Returns the weights that they stand for too."""
+    codes = torch.randint(0, 1 << scheme.code.bits, (outputs, inputs), dtype=torch.uint8)
+    if scheme.code == QuantDtype.FP8:
+        codes[codes & 0x7F == 0x7F] = 0  # NaN
+    values = {
+        QuantDtype.INT8: lambda: codes.view(torch.int8).float(),
+        QuantDtype.FP8: lambda: codes.view(torch.float8_e4m3fn).float(),
+        QuantDtype.INT4: lambda: codes.float() - (0 if scheme.zeros else 8),
+        QuantDtype.FP4: lambda: E2M1[codes.long()],
+    }[scheme.code]()
+    shape, groups = (outputs, scheme.groups(inputs)), torch.arange(inputs) // scheme.group
+    scales = torch.randint(1, 16, shape) / (256 if scheme.code.bits == 4 else 8192)
+    zeros = torch.randint(0, 16, shape).float() if scheme.zeros else None
+    weights = (values - (zeros[:, groups] if scheme.zeros else 0)) * scales[:, groups]
+    return Quantized(scheme, codes, scales, zeros), weights
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs"), [(1, 78, 199), (1, 38, 1224), (2, 14, 128), (15, 78, 200), (520, 18, 200)]
+)
+def test_an_encoded_product_equals_that_of_the_weights_that_it_stands_for(twins, scheme, tokens, outputs, inputs):
+    rows, weights = random_rows(scheme, outputs, inputs)
+    x, bias = twins.random(tokens, inputs), twins.random(outputs)
+    for ops, put in ((twins.ops, twins.put), (twins.reference, torch.clone)):
+        twins.assert_close(ops.linear(put(x), make_matrix(ops, rows), put(bias)), x @ weights.T + bias)
+
+
+@pytest.mark.parametrize(
+    "scheme", [QuantScheme(QuantDtype.INT4, 64, zeros=True), QuantScheme(QuantDtype.INT4, 32)], ids=str
+)
+@pytest.mark.parametrize("inputs", [96, 4192])
+def test_one_token_in_16_bits_meets_4_bit_integers_as_exactly_as_their_weights(triton_float16, scheme, inputs):
+    twins, (rows, weights) = triton_float16, random_rows(scheme, 38, inputs)
+    x, gains = twins.random(1, inputs), twins.random(inputs)
+    x[0, 5], x[0, 32:64] = 300, 0
+    actual = twins.ops.linear(twins.put(x), make_matrix(twins.ops, rows), norm=Norm(twins.put(gains), 0.01))
+    twins.assert_close(actual, rms_norm(x, [inputs], gains, 0.01) @ weights.T)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "scheme", [None, QuantScheme(QuantDtype.FP8, 128), QuantScheme(QuantDtype.INT4, 64, zeros=True)], ids=str
+)
+def test_every_tile_of_experts_and_encoded_products_gives_the_same_bits(scheme):
+    from headrace.ops.cuda.moe.tune import Layer
+
+    ops = make_ops("cuda_invariant", torch.bfloat16)
+    experts = Layer(2, 8, 256, 2048, scheme, scheme).make_up(ops)
+    x = torch.randn(1024, 256, dtype=torch.bfloat16, device="cuda")
+    weights, ids = torch.rand(len(x), 8, device="cuda").topk(2)
+
+    def first_row(tokens):
+        mixed = torch.zeros_like(x[:tokens])
+        ops.experts(x[:tokens], Routes(ids[:tokens].int(), weights[:tokens]), experts, mixed)
+        return torch.cat([mixed[0], ops.linear(x[:tokens], experts.gate_up._replace(stacked=1))[0]])
+
+    assert all(torch.equal(first_row(1 << power), first_row(1)) for power in range(4, 11))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES[2:], ids=str)
+def test_an_encoded_product_does_not_depend_on_the_other_rows(twins, scheme):
+    twins.need_invariance()
+    x, matrix = twins.put(twins.random(300, 200)), make_matrix(twins.ops, random_rows(scheme, 70, 200)[0])
+    norm = Norm(twins.put(twins.random(200)), 0.01)
+    together, *apart = (
+        twins.ops.linear(each.clone(), matrix, norm=norm, gated=True) for each in (x, *x.split([1, 2, 3, 14, 280]))
+    )
+    assert torch.equal(torch.cat(apart), together)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "most"),
+    # Uniform steps leave an error of step / sqrt(12). A normal row spans about 7 deviations, and 64 values under 5.
+    [
+        (QuantScheme(QuantDtype.INT8, 1000), 7.5 / 254 / 12**0.5),
+        (QuantScheme(QuantDtype.FP8, 1000), 0.028),
+        (QuantScheme(QuantDtype.INT4, 64, True), 4.8 / 15 / 12**0.5),
+    ],
+    ids=str,
+)
+def test_quantising_leaves_no_more_error_than_its_steps_explain(scheme, most):
+    weights = torch.randn(50, 1000)
+    weights[7] = 0
+    restored = quantize(weights, scheme).dequantize()
+    assert (restored - weights).norm() / weights.norm() < most
+    assert not restored[7].any()

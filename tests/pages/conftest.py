@@ -1,3 +1,0 @@
-from tests.drafting.conftest import proposals  # noqa: F401
-from tests.engine.conftest import results_arrive_late  # noqa: F401
-from tests.parallel.conftest import ranks_start_quickly  # noqa: F401

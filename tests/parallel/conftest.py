@@ -1,9 +1,0 @@
-import pytest
-
-from tests.drafting.conftest import proposals  # noqa: F401
-from tests.support.ranks import Forked
-
-
-@pytest.fixture(autouse=True)
-def ranks_start_quickly(monkeypatch):
-    monkeypatch.setattr("headrace.launch.ranks.Children", Forked)

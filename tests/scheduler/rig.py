@@ -1,0 +1,72 @@
+from array import array
+from collections import defaultdict
+
+from headrace.contract.kv_cache import EngineLimits, fewest_window_pages
+from headrace.contract.kv_transfer import HostCacheConfig
+from headrace.contract.messages import EngineRequest
+from headrace.contract.sampling import SamplingParams
+from headrace.engine import EngineLoop
+from headrace.grammar import GrammarCompiler
+from headrace.scheduler import DPScheduler, Scheduler
+from tests.support.fake_runner import FakeRunner
+
+
+def capacity(windows=(None,), pages=64, page_size=4, slots=8, step_tokens=64, drafts=0, scarce_windows=False):
+    sizes = (page_size, slots, step_tokens)
+    if not scarce_windows:
+        return EngineLimits(tuple(windows), pages, *sizes, pages * page_size, drafts, step_drafts=8)
+    fewest = fewest_window_pages(windows, page_size, step_tokens)
+    return EngineLimits(tuple(windows), fewest + pages, *sizes, (fewest + pages) * page_size, drafts, 8, fewest)
+
+
+def host_room(capacity, pages, step_pages=1000, keeps=True):
+    return HostCacheConfig((pages,) * len(capacity.windows), step_pages, keeps)
+
+
+def submit(request_id, prompt, new_tokens=1, **fields):
+    return EngineRequest(request_id, array("i", prompt).tobytes(), SamplingParams(new_tokens), **fields)
+
+
+class Rig:
+    """The real loop and scheduler over the fake runner. Page ownership is audited after every turn."""
+
+    def __init__(
+        self, capacity, policy="fcfs", reuse_prefixes=True, overlap=True, is_ready=lambda: False, cost=None, host=None,
+        kv_connector=lambda lanes: None, scaling=None,
+    ):  # fmt: skip
+        self.scheduler = Scheduler(capacity, policy, reuse_prefixes, cost, host=host, length_scaling=scaling)
+        self.scaling = scaling
+        self.runner = FakeRunner(capacity, is_ready)
+        self.outputs = defaultdict(list)
+        self.finished = []
+        lanes = DPScheduler([self.scheduler], [self.runner])
+        self.kv_connector = kv_connector(lanes)
+        self.loop = EngineLoop(
+            lanes, [self.runner], GrammarCompiler(None), self.receive, overlap, kv_connector=self.kv_connector
+        )
+
+    def receive(self, report):
+        for output in report.outputs:
+            assert output.id not in self.finished
+            self.outputs[output.id].append(output)
+            if output.finish:
+                self.finished.append(output.id)
+
+    def turn(self, *commands):
+        self.loop.step(commands)
+        parcels = self.kv_connector.parcels() if self.kv_connector else ()
+        self.scheduler.cache.audit((seat.request_pages for seat in self.scheduler.running.values()), parcels)
+
+    def drain(self, *commands):
+        self.turn(*commands)
+        for _ in range(20_000):
+            if self.scheduler.idle:
+                return
+            self.turn()
+        raise AssertionError("the scheduler makes no progress")
+
+    def tokens(self, request_id):
+        return [token for output in self.outputs[request_id] for token in output.tokens]
+
+    def cached(self, request_id):
+        return self.outputs[request_id][-1].cached_tokens

@@ -1,0 +1,109 @@
+import random
+from array import array
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from headrace.contract.kv_cache import RECURRENT, CostModel
+from headrace.contract.messages import Abort, EngineRequest, StatsRequest
+from headrace.contract.sampling import LogprobQuery, SamplingParams
+from headrace.contract.step import LengthScaling
+from tests.scheduler.rig import Rig, capacity, host_room
+from tests.support.fake_runner import VOCAB, expected_next, expected_output, scaled_length
+
+capacities = st.builds(
+    capacity,
+    windows=st.sampled_from([(None,), (1,), (5,), (None, 6), (3, 9), (RECURRENT,), (RECURRENT, None), (4, RECURRENT)]),
+    pages=st.integers(3, 14),
+    page_size=st.sampled_from([1, 2, 4]),
+    slots=st.integers(1, 6),
+    step_tokens=st.integers(1, 24),
+    drafts=st.sampled_from([0, 1, 3]),
+    scarce_windows=st.booleans(),
+)
+
+
+def random_submit(rng, request_id, context, earlier):
+    """Most prompts begin like an earlier conversation."""
+    length = rng.randint(1, context - 1)
+    stem = rng.choice(earlier)[: rng.randint(0, context)] if earlier and rng.random() < 0.8 else []
+    prompt = (stem + rng.choices(range(VOCAB), k=length))[:length]
+    stop_ids = frozenset({0} if rng.random() < 0.3 else ())
+    sampling = SamplingParams(rng.randint(0, context - length), seed=rng.randrange(3), stop_ids=stop_ids)
+    logprobs = LogprobQuery(prompt_from=rng.randint(1, length)) if rng.random() < 0.3 else None
+    priority = rng.choice([0, 0, 0, 1, 2])
+    salt = rng.choice(["", "", "salt"])
+    return EngineRequest(
+        request_id, array("i", prompt).tobytes(), sampling, logprobs, None, salt, rng.randrange(3), priority
+    )
+
+
+def prompt_of(submit):
+    return array("i", submit.packed_prompt).tolist()
+
+
+def check_random_traffic(rig, rng, requests):
+    windows, context = rig.runner.windows, rig.runner.capacity.context
+    submits, expected, aborted = [], [], set()
+    while len(submits) < requests:
+        commands = []
+        while rng.random() < 0.4:
+            conversations = [prompt_of(each) + output for each, output in zip(submits, expected, strict=True)]
+            submits.append(random_submit(rng, len(submits), context, conversations))
+            expected.append(expected_output(windows, prompt_of(submits[-1]), submits[-1].sampling, rig.scaling))
+            commands.append(submits[-1])
+        if submits and rng.random() < 0.08:
+            commands.append(Abort(rng.choice(submits).id))
+            aborted.add(commands[-1].id)
+        if rng.random() < 0.02:
+            commands.append(StatsRequest(0, "flush_cache"))
+        rig.turn(*commands)
+    rig.drain()
+    check_outcomes(rig, submits, expected, aborted)
+
+
+def check_outcomes(rig, submits, expected, aborted):
+    windows = rig.runner.windows
+    assert sorted(rig.finished) == list(range(len(submits)))
+    for each, output in zip(submits, expected, strict=True):
+        tokens, finish = rig.tokens(each.id), rig.outputs[each.id][-1].finish
+        if finish.reason == "abort":
+            assert each.id in aborted and tokens == output[: len(tokens)]
+            continue
+        assert tokens == output
+        assert finish.reason == ("stop" if output and output[-1] in each.sampling.stop_ids else "length")
+        scored = range(each.logprobs.prompt_from, len(prompt_of(each))) if each.logprobs else ()
+        scores = [score.logprob for report in rig.outputs[each.id] for score in report.prompt_scores]
+        prompt = prompt_of(each)
+        rope_length = scaled_length(rig.scaling, prompt, prompt)
+        assert scores == [expected_next(windows, prompt[:at], each.sampling.seed, rope_length) for at in scored]
+
+    cache = rig.scheduler.cache
+    assert all(pool.available == pool.size for pool in cache.pools + (cache.host.pools if cache.host else []))
+    cache.flush()
+    assert not cache.tree.root.children and not cache.tree.root.lock_ref
+
+
+@settings(max_examples=600, deadline=None)
+@given(capacities, st.sampled_from(["fcfs", "lpm"]), st.booleans(), st.sampled_from([0, 0, 0.5, 1]), st.integers())
+def test_every_request_gets_its_own_tokens_and_every_page_comes_back(capacity, policy, reuse, readiness, seed):
+    rng = random.Random(seed)
+    cost = rng.choice([None, CostModel(token=0.01, pair=0.001)])
+    host = host_room(capacity, rng.choice([1, 4, 40]), rng.choice([1, 3, 99])) if reuse and rng.random() < 0.7 else None
+    original = rng.randint(1, capacity.context)
+    scalings = [LengthScaling(original, grows=True), LengthScaling(original, grows=False, recomputes=True)]
+    scaling = rng.choice([None, None, *scalings])
+    rig = Rig(capacity, policy, reuse, is_ready=lambda: rng.random() < readiness, cost=cost, host=host, scaling=scaling)
+    check_random_traffic(rig, rng, requests=12)
+
+
+@pytest.mark.parametrize("window", [20, RECURRENT])
+@pytest.mark.parametrize("host_pages", [0, 60])
+def test_nothing_leaks_from_200_mixed_requests_with_aborts_on_a_tiny_pool(window, host_pages):
+    tiny = capacity(windows=(None, window), pages=5, page_size=16, step_tokens=24, drafts=2)
+    rig = Rig(tiny, host=host_room(tiny, host_pages, step_pages=2) if host_pages else None)
+    check_random_traffic(rig, random.Random(0), requests=200)
+    assert rig.scheduler.load().preemptions > 0
+    assert any(outputs[-1].host_tokens for outputs in rig.outputs.values()) == bool(host_pages)
+    assert not rig.scheduler._requests

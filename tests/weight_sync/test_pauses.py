@@ -1,0 +1,196 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
+import pytest
+import torch
+
+from headrace import RequestError
+from headrace.multimodal import MultiModalEncoder
+from tests.multimodal.families import CASES
+from tests.support import vision
+from tests.support.engines import greedy, load_of, open_engine, wait_until
+from tests.support.tiny import reference_logprobs
+from tests.support.vision import picture
+from tests.weight_sync.support import PROMPT, assert_done, assert_serves, retrained
+
+TOKENS = 60
+
+
+@pytest.fixture
+def engine(old):
+    with open_engine(old[0]) as engine:
+        yield engine
+
+
+@pytest.fixture
+def threads():
+    with ThreadPoolExecutor() as threads:
+        yield threads
+
+
+def ask(engine, **fields):
+    return engine.generate(None, greedy(TOKENS), PROMPT, return_logprob=True, **fields)
+
+
+def start(engine, threads, valve):
+    """A request that is well under way, and slow."""
+    valve.delay, steps = 0.01, valve.steps
+    running = threads.submit(ask, engine)
+    wait_until(lambda: valve.steps > steps + 5)
+    return running
+
+
+def errors(reply, model):
+    """For each token, by how much its logprob differs from that model's."""
+    ids = reply["output_ids"]
+    expected = reference_logprobs(model, PROMPT + ids[:-1])[len(PROMPT) - 1 :][range(len(ids)), ids]
+    return (torch.tensor([entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]) - expected).abs()
+
+
+def test_abort_returns_the_partial_output_with_its_logprobs_and_new_requests_wait(engine, threads, valve, old):
+    whole = ask(engine)
+    running = start(engine, threads, valve)
+    engine.pause_generation()
+    partial = running.result(10)
+    assert partial["meta_info"]["finish_reason"]["type"] == "abort"
+    assert 0 < len(ids := partial["output_ids"]) < TOKENS and ids == whole["output_ids"][: len(ids)]
+    assert errors(partial, old[1]).max() < 1e-3
+
+    valve.delay, steps = 0, valve.steps
+    later, dropped = threads.submit(ask, engine), threads.submit(ask, engine, rid="dropped")
+    wait_until(lambda: load_of(engine)["waiting"] == 2)
+    engine.abort_request("dropped")
+    assert dropped.result(10)["output_ids"] == [] and valve.steps == steps
+    engine.continue_generation()
+    assert later.result(10)["output_ids"] == whole["output_ids"]
+
+
+@pytest.mark.parametrize(("mode", "retractions"), [("retract", 1), ("in_place", 0)])
+def test_a_paused_request_goes_on_as_if_nothing_had_happened(engine, threads, valve, mode, retractions):
+    whole = ask(engine)
+    running = start(engine, threads, valve)
+    engine.pause_generation(mode)
+    valve.delay, steps = 0, valve.steps
+    assert (load_of(engine)["used_tokens"] == 0) == engine.flush_cache().success == (mode == "retract")
+    time.sleep(0.1)
+    assert valve.steps == steps and not running.done()
+    engine.continue_generation()
+    meta = running.result(10)["meta_info"]
+    assert meta["output_token_logprobs"] == whole["meta_info"]["output_token_logprobs"]
+    assert meta["num_retractions"] == retractions
+
+
+def test_a_retracted_request_goes_on_wholly_under_the_new_weights(engine, threads, valve, old, new):
+    running = start(engine, threads, valve)
+    engine.pause_generation("retract")
+    valve.delay = 0
+    engine.release_memory_occupation()
+    engine.resume_memory_occupation()
+    engine.continue_generation()  # it waits for the weights all the same
+    assert engine.update_weights_from_disk(new[0], weight_version="1")[::2] == (True, 1)
+    reply = running.result(10)
+    before = int((errors(reply, old[1]) < 1e-3).cumprod(0).sum())
+    assert 0 < before < TOKENS and errors(reply, new[1])[before:].max() < 1e-3
+    assert reply["meta_info"]["weight_version"] == "1"
+
+
+def test_a_retracted_requests_image_is_encoded_again_by_the_new_tower(tmp_path, threads, valve):
+    twin = CASES["qwen2_vl"](tmp_path)
+    text, images = f"{twin.marker}What is this?", [picture(70, 41)]
+    with open_engine(tmp_path) as engine:
+        valve.delay, steps = 0.01, valve.steps
+        running = threads.submit(vision.ask, engine, text, images, twin.vocab, TOKENS)
+        wait_until(lambda: valve.steps > steps + 5)
+        engine.pause_generation("retract")
+        valve.delay, twin.model = 0, retrained(twin.model)
+        assert_done(engine.update_weights_from_tensor(twin.model.state_dict()))
+        engine.continue_generation()
+        reply, logprobs = running.result(60)
+    assert reply["meta_info"]["num_retractions"] == 1
+    torch.testing.assert_close(logprobs[-1], twin.logprobs(text, images, reply["output_ids"])[1][-1], atol=1e-3, rtol=0)
+
+
+def test_an_image_that_waited_at_the_gate_is_encoded_again_too(tmp_path, threads, monkeypatch):
+    twin, encode, started, paused = CASES["qwen2_vl"](tmp_path), MultiModalEncoder.__call__, Event(), Event()
+    text, images = f"{twin.marker}What is this?", [picture(70, 41)]
+    monkeypatch.setattr(
+        MultiModalEncoder, "__call__", lambda *given: started.set() or (paused.wait(60) and encode(*given))
+    )
+    with open_engine(tmp_path) as engine:
+        waiting = threads.submit(vision.ask, engine, text, images, twin.vocab)
+        assert started.wait(60)
+        engine.pause_generation("retract")
+        paused.set()
+        twin.model = retrained(twin.model)
+        assert_done(engine.update_weights_from_tensor(twin.model.state_dict()))
+        engine.continue_generation()
+        reply, logprobs = waiting.result(60)
+    torch.testing.assert_close(logprobs, twin.logprobs(text, images, reply["output_ids"])[1], atol=1e-3, rtol=0)
+
+
+def test_the_old_pages_of_a_request_paused_in_place_serve_no_other(engine, threads, valve, new):
+    running = start(engine, threads, valve)
+    engine.pause_generation("in_place")
+    valve.delay = 0
+    with pytest.raises(RequestError, match="while requests run"):
+        engine.release_memory_occupation()
+    assert_done(engine.update_weights_from_disk(new[0]))
+    engine.continue_generation()
+    assert len(running.result(10)["output_ids"]) == TOKENS
+    assert errors(ask(engine), new[1]).max() < 1e-3
+
+
+def test_an_update_waits_for_running_requests_and_later_ones_wait_for_it(engine, threads, valve, old, new):
+    running = start(engine, threads, valve)
+    valve.open.clear()
+    update = threads.submit(engine.update_weights_from_disk, new[0], weight_version="1")
+    wait_until(lambda: engine._frontend._calls)
+    later = threads.submit(ask, engine)
+    wait_until(lambda: len(engine._frontend._active) == 2)
+    valve.delay = 0
+    valve.open.set()
+    assert_done(update.result(10))
+    for request, model, version in ((running, old[1], "default"), (later, new[1], "1")):
+        assert len(errors(reply := request.result(10), model)) == TOKENS and errors(reply, model).max() < 1e-3
+        assert reply["meta_info"]["weight_version"] == version
+
+
+def test_an_update_can_abort_all_requests_in_place_of_waiting(engine, threads, valve, new):
+    running = start(engine, threads, valve)
+    assert_done(engine.update_weights_from_disk(new[0], abort_all_requests=True, weight_version="1"))
+    meta = running.result(10)["meta_info"]
+    assert (meta["finish_reason"]["type"], meta["weight_version"]) == ("abort", "default")
+    assert_serves(engine, new[1])
+
+
+def test_no_request_sees_only_some_of_the_updates_in_a_bracket(engine, threads, new):
+    assert_done(engine.begin_weight_update())
+    waiting = threads.submit(ask, engine)
+    wait_until(lambda: load_of(engine)["waiting"])
+    for pair in new[1].state_dict().items():
+        assert_done(engine.update_weights_from_tensor([pair]))
+    assert_done(engine.end_weight_update())
+    assert errors(waiting.result(10), new[1]).max() < 1e-3
+
+
+@pytest.mark.parametrize("mode", ["retract", "in_place"])
+def test_a_request_aborted_after_an_update_carries_the_version_of_its_tokens(engine, threads, valve, old, new, mode):
+    running = start(engine, threads, valve)
+    engine.pause_generation(mode)
+    assert_done(engine.update_weights_from_disk(new[0], weight_version="1"))
+    engine.abort_request(abort_all=True)
+    reply = running.result(10)
+    assert errors(reply, old[1]).max() < 1e-3 and reply["meta_info"]["weight_version"] == "default"
+
+
+def test_a_request_that_waited_in_a_pause_is_refused_if_that_ends_with_the_memory_released(engine, threads):
+    engine.pause_generation("in_place")
+    waiting = threads.submit(ask, engine)
+    wait_until(lambda: load_of(engine)["waiting"])
+    engine.release_memory_occupation(["kv_cache"])
+    assert load_of(engine)["waiting"] == 1
+    engine.continue_generation()
+    with pytest.raises(RequestError, match="resume_memory_occupation") as refusal:
+        waiting.result(10)
+    assert refusal.value.status == 503
