@@ -1,4 +1,4 @@
-"""How many tokens the HTTP front end streams for each second of processor time, with no model behind it.
+"""How many tokens the HTTP front end streams for each second of CPU time, with no model behind it.
 
     python benchmarks/frontend.py [STREAMS]
 

@@ -1,4 +1,4 @@
-"""How processor time and memory grow with each dimension of a request: at its usual size, and at ten times that.
+"""How CPU time and memory grow with each dimension of a request: at its usual size, and at ten times that.
 
     python benchmarks/growth.py [WORD ...]    # only the rows whose names have one of the words
 
@@ -108,7 +108,7 @@ async def post(app: ASGIApp, path: str, body: bytes) -> None:
 
 
 def clocks() -> np.ndarray:
-    """Seconds of processor time in the engine's thread, and in all others."""
+    """Seconds of CPU time in the engine's thread, and in all others."""
     [engine] = (each.ident for each in threading.enumerate() if each.name == "headrace-engine" and each.ident)
     in_engine = time.clock_gettime(time.pthread_getcpuclockid(engine))
     return np.array([in_engine, time.process_time() - in_engine])

@@ -1,3 +1,5 @@
+"""Anthropic's SDK against a live server, with transformers as the reference."""
+
 import pytest
 from anthropic import Anthropic, BadRequestError
 

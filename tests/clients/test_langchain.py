@@ -1,3 +1,5 @@
+"""LangChain against a live server: replies, a tool loop and structured output."""
+
 from typing import Literal
 
 import pytest

@@ -1,3 +1,5 @@
+"""OpenAI's SDK against a live server, with transformers as the reference."""
+
 import json
 
 import pytest

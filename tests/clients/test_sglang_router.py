@@ -33,8 +33,17 @@ def sglang_router(clients, workers, *arguments):
             return client.health() == [True] * workers
 
     port = free_port()
-    places = ["--host", "127.0.0.1", "--port", port, "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
-    command = [sys.executable, "-c", LAUNCH, clients, *places, "--worker-startup-check-interval", 1, *arguments]
+    addresses = [
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "--prometheus-host",
+        "127.0.0.1",
+        "--prometheus-port",
+        free_port(),
+    ]
+    command = [sys.executable, "-c", LAUNCH, clients, *addresses, "--worker-startup-check-interval", 1, *arguments]
     with running(list(map(str, command))) as process, Client(port) as client:
         wait_until(is_up, seconds=120)
         sockets = psutil.Process(process.pid).net_connections()

@@ -1,3 +1,5 @@
+"""Conversion of SentencePiece and tiktoken tokenizers to tokenizer.json."""
+
 import base64
 import io
 import json

@@ -1,3 +1,5 @@
+"""The incremental detokenizer, against a one-shot decode."""
+
 import re
 
 import pytest

@@ -1,3 +1,5 @@
+"""Special tokens and truncation of texts and pairs, against the tokenizers library."""
+
 from itertools import product
 
 import pytest
@@ -7,12 +9,12 @@ from tests.support.pooling import save_pooling
 
 
 @pytest.mark.parametrize("limit", [None, 10, 11])
-def test_texts_and_pairs_are_framed_and_cut_as_the_tokenizers_library_does(tmp_path, limit):
+def test_texts_and_pairs_get_special_tokens_and_are_cut_as_the_tokenizers_library_does(tmp_path, limit):
     _, theirs = save_pooling(tmp_path, "bert")
     ours, texts = Tokenizer(tmp_path, {}), ["abcdefghijklm"[:length] for length in (1, 3, 4, 5, 9, 13)]
     for given in [*product(texts), *product(texts, texts)]:
         expected = theirs(*given, truncation=bool(limit), max_length=limit, return_token_type_ids=True)
-        framed = ours.frame(len(given)).around(tuple(ours.encode_each(given, cut=True)), limit)
+        framed = ours.special_tokens_for(len(given)).around(tuple(ours.encode_each(given, cut=True)), limit)
         assert framed == (expected["input_ids"], sum(expected["token_type_ids"]))
 
 

@@ -1,3 +1,5 @@
+"""Stop strings and `stop_regex` on streamed text."""
+
 import re
 from itertools import accumulate
 

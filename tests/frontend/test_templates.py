@@ -1,3 +1,5 @@
+"""Loading and rendering chat templates, against transformers."""
+
 import json
 import shutil
 

@@ -1,3 +1,5 @@
+"""The tokenizer, and when it adds BOS and EOS."""
+
 import json
 
 import pytest
@@ -45,7 +47,7 @@ def test_the_config_decides_on_bos_and_eos(tmp_path, file_adds_bos, add_bos_toke
     assert (BOS_ID in ours.encode("a"), EOS_ID in ours.encode("a")) == (add_bos_token, add_eos_token)
     pair = tuple(ours.encode_each(["a", "b"], cut=False))
     if (file_adds_bos, False) != (add_bos_token, add_eos_token):
-        assert ours.frame(2).around(pair, None).token_ids == theirs.encode("a", "b")
+        assert ours.special_tokens_for(2).around(pair, None).token_ids == theirs.encode("a", "b")
 
 
 def test_the_config_adds_no_eos_to_a_prompt_that_is_to_be_continued(tmp_path):

@@ -1,3 +1,5 @@
+"""The server and OpenAI client fixtures of the route tests."""
+
 import pytest
 from openai import OpenAI
 

@@ -74,10 +74,10 @@ def test_a_bad_sampling_field_is_named_before_any_header_is_sent(server, path, s
 
 
 @every_route
-@pytest.mark.parametrize("spelling", ["NaN", "Infinity", "-Infinity", "1e999"])
-def test_a_float_that_is_not_finite_is_refused(server, path, spelling):
+@pytest.mark.parametrize("literal", ["NaN", "Infinity", "-Infinity", "1e999"])
+def test_a_float_that_is_not_finite_is_refused(server, path, literal):
     for name in FLOATS:
-        assert name in refusal(server, path, json.dumps(body_for(path, **{name: "HERE"})).replace('"HERE"', spelling))
+        assert name in refusal(server, path, json.dumps(body_for(path, **{name: "HERE"})).replace('"HERE"', literal))
 
 
 @every_route

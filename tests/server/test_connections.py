@@ -165,7 +165,7 @@ def test_calls_together_hold_no_more_than_the_budget_and_small_ones_still_pass(a
 @pytest.mark.parametrize(("sent", "slow_seconds"), [([5 * MIB // 2], 300), ([MIB // 2] * 5, 0)], ids=["large", "slow"])
 def test_unfinished_uploads_give_way(app, client, send, monkeypatch, sent, slow_seconds):
     monkeypatch.setattr(body_budget, "SLOW_SECONDS", slow_seconds)
-    send(post("/", 60 * MIB, sent=1))  # what is only declared takes no room
+    send(post("/", 60 * MIB, sent=1))  # what is only declared counts against no budget
     stalled = [send(post("/", 60 * MIB, each)) for each in sent]
     wait_until(lambda: app.budget.used == sum(sent) + 1)
     assert client.post("/", content=b" " * MIB).status_code == 200

@@ -57,14 +57,14 @@ def text_of(server, path, **body):
 @pytest.mark.parametrize("own", [{}, {"temperature": 0}, {"seed": 6, "top_k": -1, "logit_bias": {}}], ids=str)
 def test_a_route_takes_the_preferred_values_where_the_request_is_silent(plain, opinionated, path, own):
     variables = {"chat_template_kwargs": VARIABLES}
-    spelled_out = SHARED | {"seed": 5, BUDGETS.get(path, "max_tokens"): 200} | own
-    assert text_of(opinionated, path, **variables, **own) == text_of(plain, path, **variables, **spelled_out)
+    explicit = SHARED | {"seed": 5, BUDGETS.get(path, "max_tokens"): 200} | own
+    assert text_of(opinionated, path, **variables, **own) == text_of(plain, path, **variables, **explicit)
 
 
 def test_each_prompt_of_a_batch_lays_its_own_values_over_the_preferred(plain, folder, opinionated):
     own = [{}, {"temperature": 0, "top_k": None}, {"max_new_tokens": 30}, {"min_new_tokens": 150}]
-    spelled_out = [PREFERRED | {name: value for name, value in each.items() if value is not None} for each in own]
-    expected = [each["output_ids"] for each in plain.ask("/generate", text=["a"] * 4, sampling_params=spelled_out)]
+    explicit = [PREFERRED | {name: value for name, value in each.items() if value is not None} for each in own]
+    expected = [each["output_ids"] for each in plain.ask("/generate", text=["a"] * 4, sampling_params=explicit)]
     assert list(map(len, expected)) == [200, 200, 30, 200]
     served = opinionated.ask("/generate", text=["a"] * 4, sampling_params=own)
     assert [each["output_ids"] for each in served] == expected

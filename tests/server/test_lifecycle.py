@@ -1,3 +1,5 @@
+"""A request's lifecycle over HTTP: context limits, queueing, aborts and failures."""
+
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor

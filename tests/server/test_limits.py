@@ -254,7 +254,7 @@ def test_a_full_queue_says_when_to_try_again_and_keeps_those_who_wait(capped, ro
         waiting[1].request("POST", "/generate", json.dumps(sampled(n=4095, max_new_tokens=0)))
         wait_until(lambda: capped.load()["waiting"] == 4096)
         for client, path in [(capped, "/generate"), (capped, CHAT), (routed, CHAT)]:
-            response = client.post(path, json=body_for(path, n=40))  # more than there are seats
+            response = client.post(path, json=body_for(path, n=40))  # more than can run at once
             assert (response.status_code, response.headers["Retry-After"]) == (503, "1")
             assert "queue is full" in response.text
     finally:

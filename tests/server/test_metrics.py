@@ -1,3 +1,5 @@
+"""Prometheus /metrics and the load routes."""
+
 import json
 import math
 import re
@@ -98,7 +100,7 @@ def test_a_requests_times_add_up_whether_or_not_it_streams(server, valve, stream
         scrape(server)[f"{name}_seconds_sum"]
         for name in ("queue_time", "time_to_first_token", "inter_token_latency", "e2e_request_latency")
     )
-    assert queue >= 7 * valve.delay  # the second sample waits for the only seat
+    assert queue >= 7 * valve.delay  # the second sample waits for the only slot
     assert first >= queue + 2 * valve.delay
     assert between >= 10 * valve.delay
     assert first + between <= whole

@@ -59,11 +59,11 @@ def spec(generator):
 @pytest.fixture(scope="module")
 def allows(spec):
     @cache
-    def input_processor(path):
+    def validator(path):
         schema = spec["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
         return Draft202012Validator(schema | {"components": spec["components"]})
 
-    return lambda path, body: input_processor(path).is_valid(body)
+    return lambda path, body: validator(path).is_valid(body)
 
 
 def at_home(value, pinned=None):

@@ -1,3 +1,5 @@
+"""/start_profile and /stop_profile."""
+
 import gzip
 import json
 

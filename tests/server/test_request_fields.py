@@ -124,7 +124,7 @@ def test_vllms_structured_outputs_hold_under_both_of_their_names(server, key, va
         ({"response_format": {"type": "json_schema", "schema": {"const": 7}}, "guided_json": {"const": 7}}, "7"),
     ],
 )
-def test_other_spellings_of_a_grammar_hold(server, fields, start):
+def test_other_names_of_a_grammar_hold(server, fields, start):
     assert whole(server, COMPLETE, max_tokens=1, **fields)[0] == start
 
 

@@ -1,3 +1,5 @@
+"""The generation and management routes, on valid requests."""
+
 import json
 import shutil
 import time

@@ -1,4 +1,4 @@
-"""Sampling fields and logprobs, as they arrive over HTTP: with and without drafts, alone and in company."""
+"""Sampling fields and logprobs, as they arrive over HTTP: with and without drafts, alone and batched."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -85,7 +85,7 @@ def test_equal_seeds_agree_on_every_route_alone_and_under_load(server, valve):
     assert in_one_batch(server, valve, questions) == alone
 
 
-def test_a_greedy_request_has_the_same_bits_cold_warm_in_company_and_in_chunks(server, drafting, valve):
+def test_a_greedy_request_has_the_same_bits_cold_warm_batched_and_in_chunks(server, drafting, valve):
     own, *others = (
         (COMPLETE, body_for(COMPLETE, random_ids(70 + seed, seed), 16, temperature=0, logprobs=3)) for seed in range(16)
     )
@@ -137,10 +137,10 @@ def test_a_chosen_token_outside_the_vocabulary_is_refused(server, token):
         assert response.status_code == 400 and name in response.json()["error"]["message"]
 
 
-@pytest.mark.parametrize("spelling", ["NaN", "Infinity", "1e999"])
-def test_the_agents_routes_and_score_refuse_a_float_that_is_not_finite(server, spelling):
+@pytest.mark.parametrize("literal", ["NaN", "Infinity", "1e999"])
+def test_the_agents_routes_and_score_refuse_a_float_that_is_not_finite(server, literal):
     cases = [(path, name, body_for(path)) for path in AGENT_ROUTES for name in FLOATS]
     cases += [("/v1/score", "temperature", {"query": "a", "items": ["b"], "label_token_ids": [1]})]
     for path, name, body in cases:
-        response = server.post(path, content=json.dumps(body | {name: "HERE"}).replace('"HERE"', spelling))
+        response = server.post(path, content=json.dumps(body | {name: "HERE"}).replace('"HERE"', literal))
         assert response.status_code == 400 and name in strict_json(response.text)["error"]["message"]

@@ -1,3 +1,5 @@
+"""Streaming responses: split characters, invalid bytes and stop strings."""
+
 import pytest
 
 from tests.server.routes import bidirectional, body_for, every_route

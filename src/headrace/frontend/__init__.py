@@ -1,4 +1,4 @@
-"""Text in and text out: validating requests, tokenising, templates, detokenising and stop strings."""
+"""The front end: request validation, tokenisation, chat templates, detokenisation and stop strings."""
 
 from headrace.frontend.async_engine import AsyncEngine
 from headrace.frontend.model_text import ModelText

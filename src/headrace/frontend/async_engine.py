@@ -1,4 +1,4 @@
-"""The engine as a coroutine sees it. All of this runs on one event loop."""
+"""AsyncEngine, the asyncio client of the engine core. All of it runs on one event loop."""
 
 import asyncio
 import time
@@ -40,6 +40,8 @@ FLUSH_RETRY_SECONDS = 0.05
 
 
 class AsyncEngine:
+    """Sends requests to the engine and routes its outputs back, like vLLM's AsyncLLM or SGLang's TokenizerManager."""
+
     engine: EngineInfo  # these two exist once `started` has returned
     input_processor: InputProcessor
 
@@ -47,28 +49,26 @@ class AsyncEngine:
         self.flags = flags
         self.text = text
         self.model_name = flags.served_model_name or flags.model_path
-        self.model_path = flags.model_path  # these four follow the updates of weights
+        self.model_path = flags.model_path  # weight updates change these four
         self.weight_version = flags.weight_version
         self.weights_loaded_at = time.monotonic()
         self.weights_are_updated = False
         self.ready = False
         self.failure: str | None = None
         self.failed = asyncio.Event()
-        self.totals = Metrics()
-        self.adapters = LoRARegistry(flags, self.order)
-        self._keepers: list[Metrics | RequestLogger] = (
-            [self.totals] if flags.enable_metrics else []
-        )  # of each request's record
+        self.metrics = Metrics()
+        self.adapters = LoRARegistry(flags, self.control)
+        self._loggers: list[Metrics | RequestLogger] = [self.metrics] if flags.enable_metrics else []
         if flags.log_requests:
-            self._keepers.append(RequestLogger(text, flags.log_requests_level))
+            self._loggers.append(RequestLogger(text, flags.log_requests_level))
         self._send = send
-        self._first_word = asyncio.Event()
+        self._startup_done = asyncio.Event()
         self._active: dict[int, tuple[RequestState, OutputCollector]] = {}
         self._calls: dict[int, asyncio.Future[ControlResponse]] = {}
-        self._seats = 0  # how many requests the engine can run now; any more are queued
+        self._max_running = 0  # how many requests the engine can run now; any more are queued
         self.paused = False
-        self._parting: str | None = None  # why no trainer can end a halt any more
-        self._probing = asyncio.Lock()
+        self._drain_message: str | None = None  # set at shutdown, when no trainer can end a pause
+        self._probe_lock = asyncio.Lock()
         self._call_ids = count()
         self._last_heard = time.monotonic()
         self._watchdog: asyncio.TimerHandle | None = None
@@ -76,7 +76,7 @@ class AsyncEngine:
     async def started(self) -> None:
         if self.text.start.takes_media:  # while the engine loads
             await asyncio.to_thread(self.text.open_processor)
-        await self._first_word.wait()
+        await self._startup_done.wait()
         if self.failure is not None:
             raise StartupError(self.failure)
         if not self.flags.skip_server_warmup:
@@ -84,115 +84,115 @@ class AsyncEngine:
         self.ready = True
 
     def deliver(self, event: Event) -> None:
-        """Takes a message from the engine."""
+        """Handles one message from the engine."""
         self._last_heard = time.monotonic()
         match event:
             case EngineOutputs():
-                self._update(event)
+                self._process_outputs(event)
             case EngineInfo():
                 self.engine = event
-                self._seats = event.max_running_requests
+                self._max_running = event.max_running_requests
                 self.text.bound_by_context(event.context_length)
                 self.adapters.paths = event.adapters
                 self.input_processor = InputProcessor(self.flags, self.text, event, self.adapters)
-                self._first_word.set()
+                self._startup_done.set()
             case EngineDead(message):
                 self.fail(message)
 
     def fail(self, message: str) -> None:
-        """The engine is gone. Everyone who waits is told, and so is everyone who comes later."""
+        """Marks the engine dead, which fails all current and future requests."""
         if self.failure is not None:
             return
         self.failure = message
-        for _, generation in self._active.values():
-            generation.fail(EngineError(message))
+        for _, collector in self._active.values():
+            collector.fail(EngineError(message))
         for call in self._calls.values():
             if not call.done():
                 call.set_exception(EngineError(message))
         self._active.clear()
-        if hasattr(self, "validator"):
+        if hasattr(self, "input_processor"):
             self.input_processor.schemas.close()
-        self._first_word.set()
+        self._startup_done.set()
         self.failed.set()
 
     def drain(self, message: str) -> None:
-        """From now on, requests that would wait for a trainer fail. The others run to their end."""
-        self._parting = message
-        self._end_paused()
+        """From now on, requests fail if the engine is paused. Otherwise they run to their end."""
+        self._drain_message = message
+        self._fail_paused_if_draining()
 
     @contextmanager
-    def generate(self, jobs: Sequence[ChildRequest]) -> Iterator[OutputCollector]:
-        """Leaving the block, for whatever reason, aborts what is unfinished and so frees its pages."""
-        if len(self._active) + len(jobs) > self._seats + self.flags.max_queued_requests:
+    def generate(self, children: Sequence[ChildRequest]) -> Iterator[OutputCollector]:
+        """Submits the requests. Leaving the block, for any reason, aborts the unfinished ones and frees their pages."""
+        if len(self._active) + len(children) > self._max_running + self.flags.max_queued_requests:
             raise RequestError("The request queue is full.", 503)
         tokenizer = self.text.tokenizer("text") if self.text.has_tokenizer and not self.text.pooling else None
-        generation = OutputCollector([RequestState(index, job, tokenizer) for index, job in enumerate(jobs)])
-        self._ask([job.submit for job in jobs])
-        self._active.update((each.submit.id, (each, generation)) for each in generation.completions)
-        records = [(keeper, each) for keeper in self._keepers for each in generation.completions if keeper.wants(each)]
+        collector = OutputCollector([RequestState(index, child, tokenizer) for index, child in enumerate(children)])
+        self._send_and_watch([child.engine_request for child in children])
+        self._active.update((each.engine_request.id, (each, collector)) for each in collector.completions)
+        records = [(logger, each) for logger in self._loggers for each in collector.completions if logger.wants(each)]
         try:
-            for keeper, completion in records:
-                keeper.begin(completion)
-            yield generation
+            for logger, completion in records:
+                logger.begin(completion)
+            yield collector
         finally:
-            self._drop([job.submit.id for job in jobs])
-            for keeper, completion in records:
-                keeper.end(completion)
+            self._drop([child.engine_request.id for child in children])
+            for logger, completion in records:
+                logger.end(completion)
 
-    async def complete(self, jobs: Sequence[ChildRequest]) -> list[RequestState]:
-        with self.generate(jobs) as generation:
-            async for _ in generation.updates():
+    async def complete(self, children: Sequence[ChildRequest]) -> list[RequestState]:
+        with self.generate(children) as collector:
+            async for _ in collector.updates():
                 pass
-        return generation.completions
+        return collector.completions
 
     def abort(self, rid_prefix: str, abort_all: bool) -> None:
-        """The requests end with what they have so far."""
+        """Aborted requests finish with the output that they have so far."""
         if abort_all or rid_prefix:
             prefix = "" if abort_all else rid_prefix
             self._send([Abort(key) for key, (each, _) in self._active.items() if each.rid.startswith(prefix)])
 
     async def flush_cache(self, timeout: float = 0.0) -> bool:
-        """Fails if requests are still running after `timeout` seconds."""
+        """Returns False if requests are still running after `timeout` seconds."""
         deadline = time.monotonic() + timeout
-        async with self._probing:  # a health check is no reason to refuse
+        async with self._probe_lock:  # wait out a health probe, which would count as a running request
             pass
-        while not (await self._call("flush_cache")).ok:
+        while not (await self._request_stats("flush_cache")).ok:
             if time.monotonic() >= deadline:
                 return False
             await asyncio.sleep(FLUSH_RETRY_SECONDS)
         return True
 
-    async def order(self, order: ControlCall) -> Any:
-        """Has the engine carry it out between two steps. Returns its result, or raises its refusal."""
-        async with self._probing:  # or a pause would catch a probe, and health would wait with it
+    async def control(self, call: ControlCall) -> Any:
+        """Runs a control request in the engine, between two steps. Returns its result, or raises `RequestError`."""
+        async with self._probe_lock:  # wait out a health probe, which a pause would otherwise block
             pass
-        reply = await self._reply_to(ControlRequest(next(self._call_ids), order))
+        reply = await self._call_engine(ControlRequest(next(self._call_ids), call))
         if reply.refusal is not None:
             raise RequestError(reply.refusal)
-        if isinstance(order, UpdateWeights):
+        if isinstance(call, UpdateWeights):
             self.weights_loaded_at, self.weights_are_updated = time.monotonic(), True
         return reply.result
 
     async def check_health(self) -> None:
-        """Raises unless the engine advances. A busy one is under the watchdog's eye, and an idle one is probed."""
-        async with self._probing:
+        """Raises unless the engine makes progress. The watchdog covers a busy engine, and an idle one is probed."""
+        async with self._probe_lock:
             if not (self._active or self._calls):
                 await (self.load() if self.paused else self._probe())
 
     async def load(self) -> SchedulerStats:
-        return (await self._call("load")).load
+        return (await self._request_stats("load")).load
 
     async def loads(self) -> dict[int, SchedulerStats]:
-        """Of each replica that lives, by its first `dp_rank`."""
-        return self.loads_in(await self._call("load"))
+        """The scheduler stats of each live replica, by its first `dp_rank`."""
+        return self.loads_in(await self._request_stats("load"))
 
     def loads_in(self, reply: ControlResponse) -> dict[int, SchedulerStats]:
-        by_replica = reply.result or {0: reply.load}  # only a dispatcher gives a call a result
+        by_replica = reply.result or {0: reply.load}  # only `DPController` sets `result`
         return {replica * self.flags.attn_dp_size: load for replica, load in by_replica.items()}
 
     async def measure(self) -> ControlResponse:
-        """The load, with that of the experts."""
-        return await self._call("metrics")
+        """The scheduler stats, and the token count of each MoE expert."""
+        return await self._request_stats("metrics")
 
     def model_info(self) -> dict[str, Any]:
         chat_format = self.text.chat().format if self.text.has_tokenizer and not self.text.pooling else None
@@ -226,35 +226,35 @@ class AsyncEngine:
             "internal_states": [{"dp_rank": rank, **msgspec.structs.asdict(load)} for rank, load in loads.items()],
         }
 
-    def _update(self, report: EngineOutputs) -> None:
-        self._seats = self.engine.max_running_requests if report.seats is None else report.seats
-        for output in report.outputs:
+    def _process_outputs(self, outputs: EngineOutputs) -> None:
+        self._max_running = self.engine.max_running_requests if outputs.seats is None else outputs.seats
+        for output in outputs.outputs:
             if (entry := self._active.get(output.id)) is None:
                 continue  # its client has left, or a stop string has ended it
-            completion, generation = entry
+            completion, collector = entry
             if output.tokens or not completion.token_ids:
                 completion.weight_version = self.weight_version
             completion.update(output)
             if self.flags.enable_metrics:
-                self.totals.hear(completion, output)
-            generation.notify(completion)
+                self.metrics.record_output(completion, output)
+            collector.notify(completion)
             if output.finish is not None:
                 del self._active[output.id]
             elif completion.finish is not None:
                 self._drop([output.id])
-        if engine_state := report.engine_state:
+        if engine_state := outputs.engine_state:
             self.paused = engine_state.paused
             if engine_state.weight_version is not None:
                 self.weight_version = engine_state.weight_version
-        for reply in report.replies:
+        for reply in outputs.replies:
             if (call := self._calls.get(reply.id)) and not call.done():
                 call.set_result(reply)
-        self._end_paused()
+        self._fail_paused_if_draining()
 
-    def _end_paused(self) -> None:
-        if self.paused and self._parting is not None:
-            for _, generation in self._active.values():
-                generation.fail(EngineError(self._parting))
+    def _fail_paused_if_draining(self) -> None:
+        if self.paused and self._drain_message is not None:
+            for _, collector in self._active.values():
+                collector.fail(EngineError(self._drain_message))
             self._drop(list(self._active))
 
     def _drop(self, keys: list[int]) -> None:
@@ -262,42 +262,42 @@ class AsyncEngine:
             self._send(aborts)
 
     async def _probe(self) -> None:
-        sampling = SamplingFields(max_new_tokens=1, temperature=0, sampling_seed=0)  # it takes no seed from others
+        # With a seed of its own, the probe does not advance the RNG that seeds other requests.
+        sampling = SamplingFields(max_new_tokens=1, temperature=0, sampling_seed=0)
         request = GenerationRequest([0], sampling, "probe", measured=False, logged=False)
-        jobs = (
-            [self.input_processor.pooling_job(request, [0])]
-            if self.text.pooling
-            else self.input_processor.jobs([request])
-        )
-        await self.complete(jobs)
+        if self.text.pooling:
+            children = [self.input_processor.process_pooling_input(request, [0])]
+        else:
+            children = self.input_processor.jobs([request])
+        await self.complete(children)
 
-    async def _call(self, method: Method) -> ControlResponse:
-        return await self._reply_to(StatsRequest(next(self._call_ids), method))
+    async def _request_stats(self, method: Method) -> ControlResponse:
+        return await self._call_engine(StatsRequest(next(self._call_ids), method))
 
-    async def _reply_to(self, command: StatsRequest | ControlRequest) -> ControlResponse:
-        self._ask([command])
+    async def _call_engine(self, command: StatsRequest | ControlRequest) -> ControlResponse:
+        self._send_and_watch([command])
         self._calls[command.id] = asyncio.get_running_loop().create_future()
         try:
             return await self._calls[command.id]
         finally:
             del self._calls[command.id]
 
-    def _ask(self, commands: Sequence[Command]) -> None:
-        """Sends commands that the engine must answer."""
+    def _send_and_watch(self, commands: Sequence[Command]) -> None:
+        """Sends commands that the engine must answer, and arms the watchdog."""
         if self.failure is not None:
             raise EngineError(self.failure)
         if not (self._active or self._calls):
-            self._last_heard = time.monotonic()  # it has had no reason to speak
+            self._last_heard = time.monotonic()  # the engine was idle, so its silence does not count
         self._send(commands)
         if self._watchdog is None:
-            self._watchdog = asyncio.get_running_loop().call_later(self.flags.watchdog_timeout, self._watch)
+            self._watchdog = asyncio.get_running_loop().call_later(self.flags.watchdog_timeout, self._check_watchdog)
 
-    def _watch(self) -> None:
+    def _check_watchdog(self) -> None:
         self._watchdog = None
         if not (self._active or self._calls):
             return
         timeout = self.flags.watchdog_timeout
         if (remaining := self._last_heard + timeout - time.monotonic()) > 0:
-            self._watchdog = asyncio.get_running_loop().call_later(remaining, self._watch)
+            self._watchdog = asyncio.get_running_loop().call_later(remaining, self._check_watchdog)
         else:
             self.fail(f"The engine hangs: no step has finished in {timeout:g} seconds (--watchdog-timeout).")

@@ -1,4 +1,4 @@
-"""What the operator's flags say where a request is silent."""
+"""Server-side request defaults: --preferred-sampling-params and --default-chat-template-kwargs."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -36,14 +36,14 @@ def with_defaults(request: GenerationRequest, preferred: Mapping[str, Any]) -> G
                 f"min_new_tokens, or min_tokens, is {fields.min_new_tokens}, but only {fields.max_new_tokens} may be "
                 "generated."
             )
-        fields.min_new_tokens = fields.max_new_tokens  # a preferred least gives way
+        fields.min_new_tokens = fields.max_new_tokens  # the server's default minimum gives way
     if request.chat:
         fields = request.chat.update_sampling(fields)
     return request if fields is request.sampling else replace(request, sampling=fields)
 
 
 def check_defaults(flags: Flags, text: ModelText) -> None:
-    """At the start, or a bad one would fail every request."""
+    """Runs at startup, since a bad default would fail every request."""
     checks = {"preferred_sampling_params": _check_sampling, "default_chat_template_kwargs": _check_template}
     for name, check in checks.items():
         try:

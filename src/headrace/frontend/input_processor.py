@@ -1,4 +1,4 @@
-"""The checks on a request that depend on the model, and its translation for the engine."""
+"""Input processing: validates a request against the model, tokenises it, and builds its `EngineRequest`s."""
 
 import os
 import random
@@ -21,7 +21,13 @@ from headrace.frontend.defaults import preferred_sampling, with_defaults
 from headrace.frontend.logits_processors import choose_processors
 from headrace.frontend.lora_registry import LoRARegistry
 from headrace.frontend.model_text import ModelText
-from headrace.frontend.multimodal.checks import check_uncut, check_whole, salted, unlisted_places, with_listed_ids
+from headrace.frontend.multimodal.checks import (
+    check_fits_one_step,
+    check_not_truncated,
+    out_of_vocab_positions,
+    salted,
+    with_in_vocab_ids,
+)
 from headrace.frontend.multimodal.placeholders import Attachment, Prompt
 from headrace.frontend.protocol.routing import bootstrap_of, dp_rank_of, prefill_only
 from headrace.frontend.protocol.structural_tag import structural_grammar
@@ -63,19 +69,21 @@ class InputProcessor:
         if bounded:
             size.check_sequences(sum(request.sampling.n for request in requests))
             size.stop_patterns.spend(len({source for each in requests for source in each.sampling.stop_regex}))
-        jobs, compile_once = [], cache(compile_stop_regex)
+        children, compile_once = [], cache(compile_stop_regex)
         fetched = self._text.fetch([each.attachments for each in requests])
         for request, attachments in zip(requests, fetched, strict=True):
-            jobs += self._jobs(with_defaults(request, self._preferred), attachments, compile_once)
+            children += self._child_requests(with_defaults(request, self._preferred), attachments, compile_once)
             if bounded:
-                size.add(jobs[-1])
-        return jobs
+                size.add(children[-1])
+        return children
 
     def call_size(self) -> CallSize:
         return CallSize(self._flags, self._engine)
 
-    def pooling_job(self, request: GenerationRequest, token_ids: list[int], second_type: int = 0) -> ChildRequest:
-        """So many of the last tokens have the second type."""
+    def process_pooling_input(
+        self, request: GenerationRequest, token_ids: list[int], num_type1_tokens: int = 0
+    ) -> ChildRequest:
+        """The last `num_type1_tokens` tokens have token type 1, which is sent as the id plus the vocabulary size."""
         name, limit = request.prompt_field, self._engine.context_length
         if not token_ids:
             raise RequestError(f"{name} is empty, and the model needs at least one token.")
@@ -86,20 +94,20 @@ class InputProcessor:
             )
         self._check_priority(request)
         packed = self._pack(name, token_ids, request.media)
-        if second_type:
+        if num_type1_tokens:
             typed = np.frombuffer(packed, np.int32).copy()
-            typed[-second_type:] += self._engine.vocab_size
+            typed[-num_type1_tokens:] += self._engine.vocab_size
             packed = typed.tobytes()
-        check_whole(request.media, self._engine)
+        check_fits_one_step(request.media, self._engine)
         salt, media = salted(request.cache_salt, request.media, self._text.open_processor())
         priority, adapter = request.priority, self._adapters.resolve(request.adapter)
-        submit = EngineRequest(
+        engine_request = EngineRequest(
             next(self._ids), packed, NO_TOKENS, cache_salt=salt, priority=priority, media=media, adapter=adapter
         )
-        return ChildRequest(request.rid, request, token_ids, submit, [])
+        return ChildRequest(request.rid, request, token_ids, engine_request, [])
 
     def check_token_ids(self, name: str, token_ids: Collection[int]) -> bytes:
-        """Returns them packed, as 32 bits each."""
+        """Checks that the ids are in the vocabulary, and returns them packed as 32 bits each."""
         size = self._engine.vocab_size
         with suppress(OverflowError):  # an id is negative or huge
             packed = array("I", token_ids).tobytes()
@@ -109,20 +117,21 @@ class InputProcessor:
         raise RequestError(f"{name}: the token id {wrong} is outside the vocabulary, which is 0 to {size - 1}.")
 
     def _pack(self, name: str, prompt: list[int], media: Sequence[MultiModalItem]) -> bytes:
-        return self.check_token_ids(name, with_listed_ids(prompt, media, self._engine.vocab_size))
+        return self.check_token_ids(name, with_in_vocab_ids(prompt, media, self._engine.vocab_size))
 
-    def _jobs(
+    def _child_requests(
         self, request: GenerationRequest, attachments: Sequence[Attachment], compile_stop: Callable[[str], StopPattern]
     ) -> list[ChildRequest]:
+        """One child for each of the request's `n` samples."""
         fields, adapter = request.sampling, self._adapters.resolve(request.adapter)
         prompt, media = self._prompt(request, attachments)
         packed = self._pack(request.prompt_field, prompt, media)
-        prompt, budget = self._fit(prompt, fields.max_new_tokens)
+        prompt, budget = self._fit_to_context(prompt, fields.max_new_tokens)
         packed = packed[: 4 * len(prompt)]
         self._check_options(request)
         constraint = self._constraint(request)
-        sampling = self._sampling(request, budget, constraint is not None)
-        logprobs = self._query(request, len(prompt))
+        sampling = self._sampling_params(request, budget, constraint is not None)
+        logprobs = self._logprob_query(request, len(prompt))
         stop_patterns = [compile_stop(source) for source in fields.stop_regex if source]
         # The front end must see tokens as they come if it streams them, or if it is the one to notice the stop.
         interval = fields.stream_interval or self._flags.stream_interval
@@ -131,7 +140,7 @@ class InputProcessor:
         salt, media = salted(request.cache_salt, media, self._text.open_processor())
         seed = self._seeds.getrandbits(64) if fields.sampling_seed is None else fields.sampling_seed
         dp_rank = dp_rank_of(request, self._flags)
-        bootstrap = request.meeting and bootstrap_of(request.meeting, self._flags, packed, salt, media)
+        bootstrap = request.bootstrap_info and bootstrap_of(request.bootstrap_info, self._flags, packed, salt, media)
         if bootstrap and self._flags.disaggregation_mode == "prefill":
             request, sampling, logprobs, constraint = prefill_only(request), NO_TOKENS, None, None
         check = None
@@ -139,16 +148,16 @@ class InputProcessor:
             grammar, check = self.schemas.read(constraint.source, request.strict_schema)
             constraint = replace(constraint, source=grammar)
 
-        jobs = []
+        children = []
         for index in range(fields.n):
             seeded = replace(sampling, seed=(seed + index * SEED_STRIDE + 2**63) % 2**64 - 2**63)
-            submit = EngineRequest(
+            engine_request = EngineRequest(
                 next(self._ids), packed, seeded, logprobs, constraint, salt, report_every, request.priority, media,
                 adapter, dp_rank, bootstrap,
             )  # fmt: skip
             rid = f"{request.rid}_{index}" if fields.n > 1 else request.rid
-            jobs.append(ChildRequest(rid, request, prompt, submit, stop_patterns, check))
-        return jobs
+            children.append(ChildRequest(rid, request, prompt, engine_request, stop_patterns, check))
+        return children
 
     def _check_options(self, request: GenerationRequest) -> None:
         fields = request.sampling
@@ -164,9 +173,9 @@ class InputProcessor:
             raise RequestError("priority needs the server to be started with --enable-priority-scheduling.")
 
     def _check_media(self, request: GenerationRequest, prompt: list[int], media: Sequence[MultiModalItem]) -> None:
-        check_uncut(media, len(prompt), self._engine.context_length)
-        check_whole(media, self._engine)
-        last = max(unlisted_places(prompt, media, self._engine.vocab_size), default=0)
+        check_not_truncated(media, len(prompt), self._engine.context_length)
+        check_fits_one_step(media, self._engine)
+        last = max(out_of_vocab_positions(prompt, media, self._engine.vocab_size), default=0)
         if request.logprobs and 0 <= request.logprobs.start < last:
             raise RequestError(f"This model gives an image no logprob, so logprob_start_len must be at least {last}.")
 
@@ -183,7 +192,7 @@ class InputProcessor:
             raise RequestError(f"{request.prompt_field} is empty, and the model needs at least one token.")
         return Prompt(prompt, request.media)
 
-    def _fit(self, prompt: list[int], wanted: int | None) -> tuple[list[int], int]:
+    def _fit_to_context(self, prompt: list[int], wanted: int | None) -> tuple[list[int], int]:
         """The prompt and the number of tokens to generate, such that the two fit the context."""
         limit = self._engine.context_length
         needed = 1 if wanted is None else wanted
@@ -194,8 +203,8 @@ class InputProcessor:
                     f"{len(prompt) + needed}: {len(prompt)} in the prompt and {needed} to generate."
                 )
             prompt = prompt[: max(1, limit - min(needed, 1))]
-        room = limit - len(prompt)
-        return prompt, room if wanted is None else min(wanted, room)
+        remaining = limit - len(prompt)
+        return prompt, remaining if wanted is None else min(wanted, remaining)
 
     def _constraint(self, request: GenerationRequest) -> Constraint | None:
         fields, chat = request.sampling, request.chat
@@ -216,7 +225,7 @@ class InputProcessor:
         assert tool_grammar is not None
         return Constraint("lark", tool_grammar, name)
 
-    def _query(self, request: GenerationRequest, prompt_length: int) -> LogprobQuery | None:
+    def _logprob_query(self, request: GenerationRequest, prompt_length: int) -> LogprobQuery | None:
         if request.logprobs is None and not request.hidden_states and request.experts_from is None:
             return None
         top, token_ids, start = request.logprobs or Logprobs()
@@ -241,7 +250,7 @@ class InputProcessor:
             experts=request.experts_from is not None,
         )
 
-    def _sampling(self, request: GenerationRequest, budget: int, constrained: bool) -> SamplingParams:
+    def _sampling_params(self, request: GenerationRequest, budget: int, constrained: bool) -> SamplingParams:
         fields = request.sampling
         stop_ids = frozenset() if fields.ignore_eos else self._text.eos_ids.union(fields.stop_token_ids)
         if constrained:  # a complete grammar allows nothing but EOS, so that ends the output even under ignore_eos

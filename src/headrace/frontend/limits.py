@@ -1,4 +1,4 @@
-"""How much one call may ask for. docs/limits.md lists all of these, and a test holds it to them."""
+"""Request size limits. docs/limits.md lists all of them, and a test keeps the two in agreement."""
 
 from headrace.errors import RequestError
 

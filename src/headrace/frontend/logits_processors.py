@@ -1,4 +1,4 @@
-"""The logits processors of a request: those that it names, and the shipped ones that its sampling fields stand for."""
+"""Picks a request's logits processors: those that it names, and the built-in ones that its sampling fields imply."""
 
 import json
 from collections.abc import Collection, Sequence
@@ -24,9 +24,9 @@ def choose_processors(request: GenerationRequest, text: ModelText, known: Collec
     if fields.custom_params and not named:
         raise RequestError("custom_params has no effect without custom_logit_processor.")
 
-    implied: dict[str, Any] = {}  # each of these processors has one parameter, which is named as it is
+    implied: dict[str, Any] = {}  # each of these processors has one parameter, named like the processor
     if any(fields.bad_words):
-        implied["bad_words_ids"] = _spellings(fields.bad_words, text.tokenizer("bad_words"))
+        implied["bad_words_ids"] = _word_token_ids(fields.bad_words, text.tokenizer("bad_words"))
     if fields.allowed_token_ids is not None:
         implied["allowed_token_ids"] = fields.allowed_token_ids
     if fields.max_thinking_tokens is not None:
@@ -36,7 +36,7 @@ def choose_processors(request: GenerationRequest, text: ModelText, known: Collec
     return ProcessorChoice((*names, *implied), json.dumps(fields.custom_params | implied))
 
 
-def _spellings(words: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:
+def _word_token_ids(words: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:
     """Each word's tokens at the start of a text, and after a space."""
     texts = [space + (word.lstrip() or word) for word in words if word for space in ("", " ")]
     return [token_ids for token_ids in tokenizer.encode_each(texts, cut=False) if token_ids]

@@ -1,4 +1,4 @@
-"""Which adapters are loaded, and which of them a request asks for."""
+"""The LoRA registry: which adapters are loaded, and which of them a request asks for."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection
@@ -28,7 +28,7 @@ class LoRAChoice(NamedTuple):
 class UnloadLoRARequest(Fields):
     lora_name: Name
 
-    def order(self) -> LoadLoRA | UnloadLoRA:
+    def control_call(self) -> LoadLoRA | UnloadLoRA:
         return UnloadLoRA(self.lora_name)
 
 
@@ -38,7 +38,7 @@ class LoadLoRARequest(UnloadLoRARequest):
     lora_path: Name
     pinned: bool = False
 
-    def order(self) -> LoadLoRA:
+    def control_call(self) -> LoadLoRA:
         return LoadLoRA(self.lora_name, self.lora_path, self.pinned)
 
 
@@ -51,14 +51,14 @@ class LoRAResult(NamedTuple):
 class LoRARegistry:
     def __init__(self, flags: Flags, send: Callable[[LoadLoRA | UnloadLoRA], Awaitable[Any]]) -> None:
         self.paths: dict[str, str] = {}  # by name; it is replaced whole, since other threads read it
-        self._former: set[str] = set()  # as a `model`, these must not come to mean the base
+        self._former: set[str] = set()  # unloaded; as a `model`, these must not fall back to the base
         self._enabled = flags.enable_lora
         self._base = flags.served_model_name or flags.model_path
         self._base_names = {self._base, flags.model_path, *UNNAMED}
         self._send = send
 
     async def change(self, body: UnloadLoRARequest) -> LoRAResult:
-        """The engine goes on with it if the caller leaves, so this does too."""
+        """Loads or unloads an adapter. Shielded, since the engine goes on even if the caller disconnects."""
         return await asyncio.shield(self._change(body))
 
     def resolve(self, choice: LoRAChoice) -> str | None:
@@ -93,7 +93,7 @@ class LoRARegistry:
         if not self._enabled:
             return LoRAResult(False, f"{NOT_ENABLED.capitalize()}.", {})
         try:
-            paths = await self._send(body.order())
+            paths = await self._send(body.control_call())
         except RequestError as error:
             return LoRAResult(False, str(error), dict(self.paths))
         self._former |= self.paths.keys() - paths.keys()

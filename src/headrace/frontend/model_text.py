@@ -1,4 +1,4 @@
-"""All that the front end takes from a checkpoint: the tokenizer, the chat template, EOS ids and sampling defaults."""
+"""The front end's view of a checkpoint: the tokenizer, the chat template, EOS ids and sampling defaults."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +22,7 @@ from headrace.frontend.tokenizer.tokenizer import Tokenizer
 
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 DEFAULTED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-NO_ENCODERS = "it has no towers, or they are not loaded (see --enable-multimodal)"
+NO_ENCODERS = "it has no multimodal encoders, or they are not loaded (see --enable-multimodal)"
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class ModelText:
         sources = choose_templates(flags.chat_template or (self.pooling.template if self.pooling else None), saved)
         if sources.default is None:
             sources = sources._replace(default=USUAL_TEMPLATES.get(str(self.config.get("model_type"))))
-        # Templates beside towers are written for transformers' processors, which add a BOS that is left out.
+        # Multimodal templates are written for transformers' processors, which add the BOS that the template omits.
         implies_bos = sources.omits_bos or (named_architecture(self.config) in DECODERS and not self.pooling)
         bos = special_tokens.get("bos_token") if implies_bos else None
         self._chat = None
@@ -89,7 +89,7 @@ class ModelText:
         return self._tokenizer is not None
 
     def open_processor(self) -> PlaceholderExpander | None:
-        """The first call takes seconds, if the model has one."""
+        """The multimodal processor, if the model has one. The first call takes seconds."""
         return self._attachments.expander if self._attachments else None
 
     def takes(self, modality: Modality) -> bool:
@@ -132,7 +132,7 @@ def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
 
 def _chat_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     defaults = {name: generation_config[name] for name in DEFAULTED if generation_config.get(name) is not None}
-    if defaults.get("top_k") == 0:  # transformers' spelling of no limit
+    if defaults.get("top_k") == 0:  # in transformers, 0 means no limit
         defaults["top_k"] = -1
     try:
         parse(CommonSampling, defaults)

@@ -1,4 +1,4 @@
-"""The completions of one call, for the coroutine that waits on them."""
+"""Collects the outputs of one API call's requests, for the coroutine that waits on them."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -12,12 +12,12 @@ class OutputCollector:
     def __init__(self, completions: list[RequestState]) -> None:
         self.completions = completions
         self._unfinished = len(completions)
-        # A set, in order. However slowly the consumer reads, its updates merge here and do not pile up.
+        # An ordered set. However slowly the consumer reads, its updates merge here and do not pile up.
         self._changed: dict[RequestState, None] = {}
-        self._unchecked: list[RequestState] = []  # they have finished, but no one hears of that before their check
+        self._unchecked: list[RequestState] = []  # finished, but held back until their schema check
         self._error: Exception | None = None
         self._loop = asyncio.get_running_loop()
-        self._news = self._loop.create_future()  # done while there is news; lighter than an Event, once a token
+        self._updated = self._loop.create_future()  # done while updates wait; cheaper per token than an Event
 
     def notify(self, completion: RequestState) -> None:
         if completion.needs_check:
@@ -36,15 +36,15 @@ class OutputCollector:
         self._wake()
 
     async def updates(self) -> AsyncIterator[list[RequestState]]:
-        """The completions that have changed. Deal with all of them before awaiting anything, or they may move on."""
+        """The completions that have changed. Handle them all before any await, or they may change again."""
         for check in dict.fromkeys(each.check for each in self.completions):
             if check is not None and not self._error:
                 await check(None)  # a schema that no validator takes is refused before anything is sent
         while self._unfinished or self._changed or self._error:
-            await self._news
+            await self._updated
             if self._unchecked and not self._error:
                 await self._check(self._unchecked.pop(0))
-            self._news = self._loop.create_future()
+            self._updated = self._loop.create_future()
             if self._unchecked:
                 self._wake()
             if self._error:
@@ -63,5 +63,5 @@ class OutputCollector:
         self._unfinished -= 1
 
     def _wake(self) -> None:
-        if not self._news.done():
-            self._news.set_result(None)
+        if not self._updated.done():
+            self._updated.set_result(None)

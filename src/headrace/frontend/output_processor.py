@@ -1,4 +1,7 @@
-"""One sample's output as it grows. A whole reply is the join of what `take` returns, so it equals the stream."""
+"""Output processing: detokenises one sample's tokens, and applies stop strings and the chat parsers.
+
+A non-streaming response is the concatenation of what `take` returns, so it equals the stream.
+"""
 
 import base64
 import logging
@@ -20,16 +23,20 @@ logger = logging.getLogger(__name__)
 
 
 class OutputDelta(Struct, frozen=True):
+    """What one sample has added since the last `take`."""
+
     text: str  # outside a chat
     token_ids: list[int]
     scores: list[Logprob]
-    events: list[Event]  # in a chat: the text, told apart into reasoning, content and calls
+    events: list[Event]  # in a chat: the text, parsed into reasoning, content and tool calls
 
 
 class RequestState:
-    def __init__(self, index: int, job: ChildRequest, tokenizer: Tokenizer | None) -> None:
+    """The output so far of one `ChildRequest`."""
+
+    def __init__(self, index: int, child: ChildRequest, tokenizer: Tokenizer | None) -> None:
         self.index = index
-        self.rid, self.request, self.prompt, self.submit, stop_patterns, self.check = job
+        self.rid, self.request, self.prompt, self.engine_request, stop_patterns, self.check = child
         self.token_ids: list[int] = []  # with the token that stopped it
         self.cached_tokens = 0
         self.host_tokens = 0
@@ -59,12 +66,12 @@ class RequestState:
 
     @property
     def seconds(self) -> float:
-        """To its own end, whenever its call ends or its client reads."""
+        """The latency up to this sample's own finish, however late the call ends or the client reads."""
         return (self._ended or time.perf_counter()) - self.started
 
     @property
     def prompt_scores(self) -> list[Logprob]:
-        """Of the prompt's tokens after the first that the request wants listed."""
+        """The prompt's logprobs, from the token after `logprob_start_len`."""
         assert self.request.logprobs is not None
         wanted = len(self.prompt) - self.request.logprobs.start - 1
         return self._prompt_scores[max(0, len(self._prompt_scores) - wanted) :]  # hidden states can call for more
@@ -72,14 +79,14 @@ class RequestState:
     @property
     def routed_experts(self) -> str:
         """In base64, from the first position that was asked for, to that of the last token but one."""
-        assert self.submit.logprobs is not None and self.request.experts_from is not None
-        first = (self.submit.logprobs.prompt_from or len(self.prompt)) - 1
+        assert self.engine_request.logprobs is not None and self.request.experts_from is not None
+        first = (self.engine_request.logprobs.prompt_from or len(self.prompt)) - 1
         end = len(self.prompt) + len(self.token_ids) - 1
         return base64.b64encode(b"".join(self._experts[self.request.experts_from - first : end - first])).decode()
 
     @property
     def needs_check(self) -> bool:
-        """Its grammar has ended it, with an answer. One that a limit or a stop cut short says so, and is no JSON."""
+        """Whether its grammar ended it with an answer. Output cut short by a limit or a stop string is not checked."""
         if self.check is None or self.finish is None:
             return False
         return self.finish.reason == "stop" and isinstance(self.matched, int) and not self.called_tools
@@ -107,7 +114,7 @@ class RequestState:
         self.token_ids += output.tokens[:kept]
         if self.finish is not None:
             self._ended = time.perf_counter()
-        if self.submit.logprobs:
+        if self.engine_request.logprobs:
             self._keep_scores(output.prompt_scores, output.scores[:kept] if output.tokens else output.scores)
         elif output.scores:
             self.pooled = output.scores[0].pooled
@@ -115,11 +122,11 @@ class RequestState:
     def take(self) -> OutputDelta:
         """What is new since the last call."""
         events = self._chat.take() if self._chat else []
-        piece = OutputDelta("".join(self._text), self.token_ids[self._taken :], self._scores, events)
+        delta = OutputDelta("".join(self._text), self.token_ids[self._taken :], self._scores, events)
         self._text = []
         self._scores = []
         self._taken = len(self.token_ids)
-        return piece
+        return delta
 
     def _keep_scores(self, prompt_scores: list[Logprob], scores: list[Logprob]) -> None:
         if self.request.logprobs:

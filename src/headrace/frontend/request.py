@@ -1,4 +1,4 @@
-"""The one request that every route comes down to."""
+"""The internal request types that every route and `Engine` convert to."""
 
 import uuid
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class GenerationRequest:
     prompt: str | list[int]
     sampling: SamplingFields
     prompt_field: str  # what the caller calls the prompt, for error messages
-    takes_preferred: bool = False  # the operator's values, for the sampling fields that were not set
+    takes_preferred: bool = False  # --preferred-sampling-params fills the unset sampling fields
     add_special_tokens: bool = True  # to a prompt of text
     strict_schema: bool = False  # a `json_schema` that a grammar cannot enforce in full is refused
     stream: bool = False
@@ -47,10 +47,10 @@ class GenerationRequest:
     experts_from: int | None = None  # the first position whose routed experts are wanted
     chat: ChatOutput | None = None
     attachments: Sequence[Attachment] = ()  # for the prompt's markers
-    media: tuple[MultiModalItem, ...] = ()  # or, if the prompt is spelled out already, those
+    media: tuple[MultiModalItem, ...] = ()  # instead, if the placeholders are already expanded
     adapter: LoRAChoice = field(default_factory=LoRAChoice)
     dp_rank: int | None = None
-    meeting: BootstrapInfo | None = None  # of a prefill server and a decode server
+    bootstrap_info: BootstrapInfo | None = None  # pairs the two halves in PD disaggregation
 
     @property
     def cache_salt(self) -> str:
@@ -58,12 +58,12 @@ class GenerationRequest:
 
 
 class ChildRequest(NamedTuple):
-    """One sample of a request, checked and ready for the engine."""
+    """One of a request's `n` samples, validated and ready for the engine."""
 
     rid: str
     request: GenerationRequest
     prompt: list[int]  # as the model gets it
-    submit: EngineRequest
+    engine_request: EngineRequest
     stop_patterns: list[StopPattern]
     check: ReplyCheck | None = None  # of the finished answer
 

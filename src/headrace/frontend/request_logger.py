@@ -1,4 +1,4 @@
-"""--log-requests: the only place where a prompt or an answer gets into the log."""
+"""The request logger (--log-requests): the only place where a prompt or an answer gets into the log."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""What requests add up to, and how long they took."""
+"""Request metrics: token counts, and histograms of TTFT, inter-token latency and end-to-end latency."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -25,7 +25,7 @@ class Histogram:
 
 @dataclass
 class RequestMetrics:
-    """Of the requests that stream, or of those that do not."""
+    """Kept apart for streaming and non-streaming requests."""
 
     requests: int = 0
     prompt_tokens: int = 0
@@ -51,8 +51,8 @@ class Metrics:
     def begin(self, completion: RequestState) -> None:
         self._last_token[completion] = None
 
-    def hear(self, completion: RequestState, output: RequestOutput) -> None:
-        """Tokens that are reported together share the time since the last report evenly."""
+    def record_output(self, completion: RequestState, output: RequestOutput) -> None:
+        """Tokens that arrive in one output share the time since the previous output evenly."""
         if completion not in self._last_token:
             return
         now, last, tokens = completion.started + completion.seconds, self._last_token[completion], len(output.tokens)
@@ -66,15 +66,15 @@ class Metrics:
                 self.between_tokens.observe((now - last) / tokens, tokens)
 
     def end(self, completion: RequestState) -> None:
-        """One with no finish has lost its client."""
+        """A request with no finish reason has lost its client, and counts as aborted."""
         self._last_token.pop(completion, None)
-        tally = self.by_streaming[completion.request.stream]
-        tally.requests += 1
-        tally.prompt_tokens += len(completion.prompt)
-        tally.generated_tokens += len(completion.token_ids)
+        counters = self.by_streaming[completion.request.stream]
+        counters.requests += 1
+        counters.prompt_tokens += len(completion.prompt)
+        counters.generated_tokens += len(completion.token_ids)
         self.cached_tokens["device"] += completion.cached_tokens - completion.host_tokens
         self.cached_tokens["host"] += completion.host_tokens
         if completion.finish is None or completion.finish.reason == "abort":
             self.aborted_requests += 1
         else:
-            tally.latency.observe(completion.seconds)
+            counters.latency.observe(completion.seconds)

@@ -1,4 +1,4 @@
-"""Rewrites a pattern, so that a partial search finds every place where more text could yet make it match.
+"""Rewrites a `stop_regex`, so that a partial search finds every position where more text could yet make it match.
 
 The regex module reports a partial match only where a pattern consumes past the end of the text, and not where an
 assertion such as `\\b` or `(?!ab$)` looks there. So each assertion gets a probe, which reads as far and backs up.

@@ -1,4 +1,4 @@
-"""Finds stop strings and stop patterns in text that is still growing."""
+"""Finds stop strings and `stop_regex` matches in streamed text."""
 
 import math
 import time
@@ -12,9 +12,9 @@ from headrace.errors import RequestError
 from headrace.frontend.stop_regex import with_probes
 from headrace.frontend.tokenizer.detokenizer import start_of_partial_match
 
-MOST_REPEATS = 10_000  # counted repeats are unrolled when a pattern is compiled
-MOST_PROBING = 6000  # characters that probes may add to a pattern, which is enough for about 200 anchors
-# Patterns run on the thread that serves everyone. Each request starts with some processor time, and earns more.
+MAX_REPEATS = 10_000  # counted repeats are unrolled when a pattern is compiled
+MAX_PROBE_CHARACTERS = 6000  # characters that probes may add to a pattern, which is enough for about 200 anchors
+# Patterns run on the event loop. Each request starts with a budget of CPU time, and earns more with each token.
 FIRST_SECONDS = 0.1
 SECONDS_PER_TOKEN = 0.001
 
@@ -27,13 +27,13 @@ class StopPattern(NamedTuple):
 def compile_stop_regex(source: str) -> StopPattern:
     repeats = regex.findall(r"(\)?)\{([0-9]{1,9})", source)  # only those of a group can hold others
     of_groups = math.prod(max(1, int(count)) for group, count in repeats if group)
-    if of_groups * max([1, *(int(count) for group, count in repeats if not group)]) > MOST_REPEATS:
-        raise RequestError(f"stop_regex: the counts of its repeats multiply to more than {MOST_REPEATS}.")
+    if of_groups * max([1, *(int(count) for group, count in repeats if not group)]) > MAX_REPEATS:
+        raise RequestError(f"stop_regex: the counts of its repeats multiply to more than {MAX_REPEATS}.")
     try:
         whole = regex.compile(source, cache_pattern=False)
         refused = whole.flags & (regex.REVERSE | regex.VERBOSE) or whole.search("", timeout=FIRST_SECONDS)
         probing = source if refused else with_probes(source)
-        if of_groups * (len(probing) - len(source)) > MOST_PROBING:
+        if of_groups * (len(probing) - len(source)) > MAX_PROBE_CHARACTERS:
             raise ValueError("it has too many anchors or look-arounds")
         partial = whole if probing == source else regex.compile(probing, cache_pattern=False)
     except Exception as error:  # besides its own error, the parser lets ValueError, RecursionError and others out

@@ -1,4 +1,4 @@
-"""The HTTP routes: SGLang's own, and OpenAI's."""
+"""The HTTP API server: SGLang's native routes, and those of OpenAI and Anthropic."""
 
 from headrace.server.app import create_app
 

@@ -1,3 +1,5 @@
+"""Builds the FastAPI app: its routers, middleware and error handlers."""
+
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -27,7 +29,7 @@ LARGE_BODY_THREADS = min(8, max(2, (os.cpu_count() or 1) // 2))  # few, since pa
 
 
 class AuthMiddleware:
-    """Demands a route's key, and turns everything away while the engine is starting or after it has died."""
+    """Checks the API key, and rejects requests while the engine is starting or after it has died."""
 
     def __init__(self, app: ASGIApp, frontend: AsyncEngine) -> None:
         self._app = app
@@ -68,7 +70,7 @@ def create_app(frontend: AsyncEngine) -> FastAPI:
     app.state.large_body_threads = ThreadPoolExecutor(LARGE_BODY_THREADS, "headrace-bodies")
     app.add_middleware(AuthMiddleware, frontend)
     if frontend.flags.enable_metrics:
-        app.add_middleware(metrics.CountHttp, frontend.totals)
+        app.add_middleware(metrics.HttpMetricsMiddleware, frontend.metrics)
     if origins := frontend.flags.allowed_origins:  # outermost, so that a page can read a refusal too
         app.add_middleware(CORSMiddleware, origins, ["*"], ["*"], expose_headers=["Retry-After"])
     for kind in (RequestError, EngineError, HTTPException, ClientDisconnect):

@@ -1,4 +1,4 @@
-"""Who may call what. There is one header for a key, so each route demands one key or none."""
+"""Authentication: API keys, admin keys and origins. There is one header for a key, so a route takes one or none."""
 
 import hmac
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""Bounds the bytes that all calls hold together. A call holds its body's from their arrival to the end of its reply."""
+"""The memory budget for request bodies (--max-buffered-bytes). A body counts from arrival to the response's end."""
 
 import asyncio
 import time
@@ -41,7 +41,7 @@ class Reservation:
 
     @asynccontextmanager
     async def uploading(self) -> AsyncIterator[None]:
-        """Within the block, another call that needs the room may end this one."""
+        """Within the block, another call that needs the memory may evict this one."""
         try:
             async with asyncio.timeout(None) as self._budget.uploads[self]:
                 yield

@@ -1,4 +1,4 @@
-"""One client's connection: uvicorn's protocol, with bounds on what the client can make it hold and wait for."""
+"""One HTTP connection: uvicorn's protocol, with limits on what a client can make it buffer and wait for."""
 
 import asyncio
 import fcntl
@@ -41,8 +41,8 @@ class Connection(HttpToolsProtocol):
         """The parser joins a header's pieces out of sight, so it is never fed more than the limit has left."""
         self._last_received = time.monotonic()
         while data and not (self._refused or self.transport.is_closing()):
-            room = MAX_HEADER_BYTES - self._header_bytes
-            piece, data = data[:room], data[room:]
+            remaining = MAX_HEADER_BYTES - self._header_bytes
+            piece, data = data[:remaining], data[remaining:]
             self._header_bytes += len(piece)
             super().data_received(piece)
             if len(self.pipeline) > MAX_PIPELINED:
@@ -74,7 +74,7 @@ class Connection(HttpToolsProtocol):
     def expire(self, sending_cutoff: float, reading_cutoff: float, is_short: bool) -> None:
         """Closes it if the client has kept the server waiting, to send or to read, since before that time.
 
-        A body may come as slowly as it likes, unless the server `is_short` of room or time. Call this periodically.
+        A body may arrive at any pace, unless the server `is_short` of connections or time. Call this periodically.
         """
         if self._has_unsent():
             if self._last_active < reading_cutoff:

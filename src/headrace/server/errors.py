@@ -1,4 +1,4 @@
-"""Replies and errors, as JSON."""
+"""JSON responses, and error responses in the formats of OpenAI, SGLang and Anthropic."""
 
 from typing import Any
 

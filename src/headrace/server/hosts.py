@@ -1,4 +1,4 @@
-"""The names under which a server answers.
+"""Checks the `Host` header (--allowed-hosts).
 
 A web page can point its own name at 127.0.0.1 (DNS rebinding). The browser then takes the server for the page's own
 site, and only `Host` gives it away.
@@ -46,7 +46,7 @@ class Hosts:
             return False
         if name in self._names or name.endswith(".localhost") or _is_address(name):
             return True
-        # No site can own these, which are what a proxy's upstream or a container calls this machine.
+        # No site can own these, which are what a proxy's upstream or a container calls this host.
         return not from_page and ("." not in name or name.endswith((".internal", ".local")))
 
 

@@ -1,4 +1,4 @@
-"""The HTTP server under both `serve` and `route`: how many connections it takes, and how it lets them go."""
+"""The uvicorn server under both `serve` and `route`: connection limits, timeouts and graceful shutdown."""
 
 import asyncio
 import logging

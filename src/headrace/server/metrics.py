@@ -1,4 +1,4 @@
-"""/metrics, under SGLang's names. All is read at the scrape, so gauges fall to zero when the engine idles."""
+"""Prometheus /metrics, under SGLang's names. All is read at scrape time, so gauges fall to zero on an idle engine."""
 
 import asyncio
 from collections.abc import Iterator, Mapping
@@ -34,7 +34,7 @@ class Row(NamedTuple):
 class Scrape:
     def __init__(self, frontend: AsyncEngine, reply: ControlResponse) -> None:
         self._model = frontend.model_name
-        self._rows = [*_replica_rows(frontend, reply), *_request_rows(frontend.totals)]
+        self._rows = [*_replica_rows(frontend, reply), *_request_rows(frontend.metrics)]
         self._experts = reply.expert_load
 
     def collect(self) -> Iterator[Metric]:
@@ -54,18 +54,18 @@ class Scrape:
             yield family
 
 
-class CountHttp:
-    def __init__(self, app: ASGIApp, totals: Metrics) -> None:
+class HttpMetricsMiddleware:
+    def __init__(self, app: ASGIApp, stats: Metrics) -> None:
         self._app = app
-        self._totals = totals
+        self._metrics = stats
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_and_count(message: Message) -> None:
             if message["type"] == "http.response.start":
                 route = scope.get("route")
                 known = (route.path, scope["method"]) if route and scope["method"] in route.methods else UNROUTED
-                self._totals.http_requests[known] += 1
-                self._totals.http_responses[*known, str(message["status"])] += 1
+                self._metrics.http_requests[known] += 1
+                self._metrics.http_responses[*known, str(message["status"])] += 1
             await send(message)
 
         await self._app(scope, receive, send_and_count)
@@ -83,47 +83,47 @@ async def metrics(request: Request) -> Response:
 def _replica_rows(frontend: AsyncEngine, reply: ControlResponse) -> Iterator[Row]:
     def figures(load: SchedulerStats) -> tuple[tuple[str, str, float], ...]:
         return (
-            ("num_running_reqs", "Requests that run.", load.running),
-            ("num_queue_reqs", "Requests that wait.", load.waiting),
-            ("num_grammar_queue_reqs", "Those of them whose grammar is being compiled.", load.compiling),
+            ("num_running_reqs", "Running requests.", load.running),
+            ("num_queue_reqs", "Waiting requests.", load.waiting),
+            ("num_grammar_queue_reqs", "Waiting requests whose grammar is being compiled.", load.compiling),
             ("num_used_tokens", "Tokens of the KV cache that requests hold.", load.used_tokens),
-            ("max_total_num_tokens", "Tokens that the KV cache has room for.", frontend.engine.max_total_tokens),
-            ("token_usage", "The share of its fullest pool that requests hold.", load.usage),
+            ("max_total_num_tokens", "The KV cache's capacity in tokens.", frontend.engine.max_total_tokens),
+            ("token_usage", "The share of the fullest KV pool that requests hold.", load.usage),
             ("cache_hit_rate", "The share of the latest prompts' tokens that were cached.", load.cache_hit_rate),
             ("gen_throughput", "Tokens a second, over the last few seconds.", load.throughput),
-            ("lora_pool_utilization", "The share of the adapters' places in use.", load.adapters / places),
-            ("spec_accept_length", "Tokens from one step of a request, with a drafter.", load.avg_spec_accept_length),
+            ("lora_pool_utilization", "The share of LoRA slots in use.", load.adapters / lora_slots),
+            ("spec_accept_length", "Mean tokens per speculative decoding step.", load.avg_spec_accept_length),
             ("spec_accept_rate", "The share of drafts accepted.", load.accepted_drafts / max(1, load.drafted_tokens)),
             ("num_retracted_requests_total", "Preemptions.", load.preemptions),
-            ("spec_proposed_drafts_total", "Drafts that were verified.", load.drafted_tokens),
-            ("spec_correct_drafts_total", "Those of them that were accepted.", load.accepted_drafts),
+            ("spec_proposed_drafts_total", "Draft tokens that were verified.", load.drafted_tokens),
+            ("spec_correct_drafts_total", "Draft tokens that were accepted.", load.accepted_drafts),
         )
 
-    places, mode = frontend.flags.max_device_loras, frontend.flags.disaggregation_mode
+    lora_slots, mode = frontend.flags.max_device_loras, frontend.flags.disaggregation_mode
     role = "unified" if mode == "null" else mode
     replicas = {(role, "0", "0", str(rank)): figures(load) for rank, load in frontend.loads_in(reply).items()}
     for index, (name, about, _) in enumerate(figures(reply.load)):
         yield Row(name, about, REPLICA_LABELS, {labels: each[index][2] for labels, each in replicas.items()})
 
 
-def _request_rows(totals: Metrics) -> Iterator[Row]:
+def _request_rows(stats: Metrics) -> Iterator[Row]:
     for name, about, field in (
-        ("num_requests_total", "Requests that have ended.", "requests"),
-        ("prompt_tokens_total", "Their prompts' tokens.", "prompt_tokens"),
-        ("generation_tokens_total", "The tokens that they generated.", "generated_tokens"),
-        ("time_to_first_token_seconds", "From a request's arrival to its first token.", "first_token"),
-        ("e2e_request_latency_seconds", "From its arrival to its end, unless it was aborted.", "latency"),
+        ("num_requests_total", "Finished requests.", "requests"),
+        ("prompt_tokens_total", "Prompt tokens of finished requests.", "prompt_tokens"),
+        ("generation_tokens_total", "Generated tokens of finished requests.", "generated_tokens"),
+        ("time_to_first_token_seconds", "TTFT: from a request's arrival to its first token.", "first_token"),
+        ("e2e_request_latency_seconds", "End-to-end latency of requests that were not aborted.", "latency"),
     ):
-        series: Series = {(str(key).lower(),): getattr(tally, field) for key, tally in totals.by_streaming.items()}
+        series: Series = {(str(key).lower(),): getattr(counters, field) for key, counters in stats.by_streaming.items()}
         yield Row(name, about, ("is_streaming",), series)
-    cached: Series = {(source,): count for source, count in totals.cached_tokens.items()}
+    cached: Series = {(source,): count for source, count in stats.cached_tokens.items()}
     yield Row("cached_tokens_total", "Prompts' tokens that came from the prefix cache.", ("cache_source",), cached)
-    yield Row("num_aborted_requests_total", "Requests that were aborted, or failed.", (), {(): totals.aborted_requests})
-    yield Row("queue_time_seconds", "From a request's arrival to its first step.", (), {(): totals.queue_time})
-    yield Row("inter_token_latency_seconds", "From one token to the next.", (), {(): totals.between_tokens})
+    yield Row("num_aborted_requests_total", "Requests that were aborted, or failed.", (), {(): stats.aborted_requests})
+    yield Row("queue_time_seconds", "From a request's arrival to its first step.", (), {(): stats.queue_time})
+    yield Row("inter_token_latency_seconds", "ITL: from one token to the next.", (), {(): stats.between_tokens})
     http = ("endpoint", "method")
-    yield Row("http_requests_total", "HTTP requests that were answered.", http, dict(totals.http_requests))
-    yield Row("http_responses_total", "The same, by status.", (*http, "status_code"), dict(totals.http_responses))
+    yield Row("http_requests_total", "HTTP requests that were answered.", http, dict(stats.http_requests))
+    yield Row("http_responses_total", "HTTP responses, by status.", (*http, "status_code"), dict(stats.http_responses))
 
 
 def _buckets(histogram: Histogram) -> tuple[list[tuple[str, int]], float]:

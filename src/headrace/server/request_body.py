@@ -1,4 +1,4 @@
-"""From a request's bytes to the checked body that its route takes."""
+"""Reads, bounds and validates a request's JSON body: the `json_route` decorator."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
@@ -31,7 +31,7 @@ def json_route(
 ) -> Callable[[Handler[Body]], Endpoint]:
     """Makes an endpoint of a function of the body. `kind` both checks the body and describes it in /openapi.json.
 
-    A plain function may run on any thread, and a coroutine runs on the loop. `refusal` words an error its own way.
+    A plain function may run on any thread, and a coroutine runs on the loop. `refusal` formats the route's errors.
     """
 
     def decorate(handle: Handler[Body]) -> Endpoint:

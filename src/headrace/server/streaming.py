@@ -1,4 +1,4 @@
-"""Runs a call's jobs and answers it, whole or as server-sent events, for as long as the client is there."""
+"""Runs a call's requests and sends the response, whole or as server-sent events (SSE). A disconnect aborts them."""
 
 import asyncio
 from collections.abc import Iterable, Sequence
@@ -18,12 +18,12 @@ from headrace.frontend.request import ChildRequest
 from headrace.server.body_budget import reservation_of
 from headrace.server.errors import describe_error, json_response
 
-INLINE_JOBS = 64
+INLINE_CHILDREN = 64
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 class ResponseBuilder(Protocol):
-    """How one protocol words its answers."""
+    """Formats outputs as one API's responses and stream events."""
 
     def whole(self, completions: list[RequestState]) -> Any: ...
 
@@ -40,25 +40,25 @@ class GenerationResponse(Response):
 
     terminator: ClassVar[bytes] = b"data: [DONE]\n\n"
 
-    def __init__(self, frontend: AsyncEngine, jobs: Sequence[ChildRequest], replies: ResponseBuilder) -> None:
+    def __init__(self, frontend: AsyncEngine, children: Sequence[ChildRequest], builder: ResponseBuilder) -> None:
         super().__init__()
         self._frontend = frontend
-        self._jobs = jobs
-        self._replies = replies
+        self._children = children
+        self._builder = builder
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reservation_of(scope).grow_to(_media_bytes(self._jobs))  # a file from a URL was not in the body
-        with self._frontend.generate(self._jobs) as generation:
-            watcher = asyncio.create_task(_watch_client(receive, generation))
+        reservation_of(scope).grow_to(_media_bytes(self._children))  # a file from a URL was not in the body
+        with self._frontend.generate(self._children) as collector:
+            watcher = asyncio.create_task(_watch_client(receive, collector))
             try:
-                if self._jobs[0].request.stream:
-                    await self._stream(generation, send)
+                if self._children[0].request.stream:
+                    await self._stream(collector, send)
                 else:
-                    async for _ in generation.updates():
+                    async for _ in collector.updates():
                         pass
-                    whole = partial(self._replies.whole, generation.completions)
+                    whole = partial(self._builder.whole, collector.completions)
                     # Logprobs or vectors can have millions of entries, and other streams must flow on meanwhile.
-                    large = self._jobs[0].submit.logprobs or len(self._jobs) > INLINE_JOBS
+                    large = self._children[0].engine_request.logprobs or len(self._children) > INLINE_CHILDREN
                     reply = await asyncio.to_thread(whole) if large else whole()
                     await json_response(reply)(scope, receive, send)
             finally:
@@ -71,17 +71,17 @@ class GenerationResponse(Response):
         """For a failure after the headers have gone."""
         return [{"error": describe_error(error)}]
 
-    async def _stream(self, generation: OutputCollector, send: Send) -> None:
+    async def _stream(self, collector: OutputCollector, send: Send) -> None:
         begun = False
         try:
-            async for changed in generation.updates():
-                chunk = self._encode([event for completion in changed for event in self._replies.events(completion)])
+            async for changed in collector.updates():
+                chunk = self._encode([event for completion in changed for event in self._builder.events(completion)])
                 if not begun:  # only now, so that a grammar that will not compile is still a 400
                     await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
                     begun = True
                 if chunk:
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
-            ending = self._encode(self._replies.last_events(generation.completions))
+            ending = self._encode(self._builder.last_events(collector.completions))
         except (RequestError, EngineError, ClientDisconnect) as error:
             if not begun:
                 raise
@@ -92,8 +92,8 @@ class GenerationResponse(Response):
         return b"".join(map(self.frame, events))
 
 
-def _media_bytes(jobs: Sequence[ChildRequest]) -> int:
-    uploads = (mm_item.upload for job in jobs for mm_item in job.submit.media)
+def _media_bytes(children: Sequence[ChildRequest]) -> int:
+    uploads = (mm_item.upload for child in children for mm_item in child.engine_request.media)
     return sum({id(each.data): len(each.data) for each in uploads if each}.values())  # samples share their files
 
 
@@ -102,6 +102,6 @@ async def client_leaves(receive: Receive) -> None:
         pass
 
 
-async def _watch_client(receive: Receive, generation: OutputCollector) -> None:
+async def _watch_client(receive: Receive, collector: OutputCollector) -> None:
     await client_leaves(receive)
-    generation.fail(ClientDisconnect())
+    collector.fail(ClientDisconnect())

@@ -1,4 +1,4 @@
-"""What tools' grammars make of real schemas, in each way of spelling arguments."""
+"""What tools' grammars make of real schemas, in each syntax of arguments."""
 
 import json
 from itertools import permutations
@@ -97,7 +97,7 @@ def test_what_a_grammar_cannot_enforce_is_passed_over_unless_the_tool_is_strict(
 
 
 @every_syntax
-def test_other_keys_are_offered_if_the_schema_has_room_for_them(name):
+def test_other_keys_are_offered_if_the_schema_allows_them(name):
     allows = checker(name, {"properties": {"a": STRING, "b": STRING}, "additionalProperties": INTEGER})
     assert allows(more=1, b="2", ab=3)
     assert not allows(more="x")

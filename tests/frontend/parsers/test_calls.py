@@ -1,3 +1,5 @@
+"""Tool-call parsing in every format, wherever the stream is split."""
+
 import time
 
 import pytest

@@ -1,3 +1,5 @@
+"""Detection of the reasoning and tool-call parsers from a chat template."""
+
 import json
 
 import pytest

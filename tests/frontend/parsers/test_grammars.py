@@ -80,17 +80,17 @@ def test_harmony_frames_free_text_too():
 
 @pytest.mark.parametrize("reply", ['{"a": 1}', '{"name": "Alice"}', '{"name":1}', "[true]"])
 @pytest.mark.parametrize("name", ["llama3", "pythonic"])
-def test_bare_calls_leave_room_for_a_json_reply_in_their_place(name, reply):
+def test_bare_calls_allow_a_json_reply_in_their_place(name, reply):
     grammar = chat_format(name).tool_grammar(PROMPT, TOOLS, required=True, parallel=True)
     either = grammar.replace("start: ", "start: @body | ", 1)
     for text in (reply, SAMPLES[name][1]):
         assert accepts(either, text, body={"json_schema": {}})
 
 
-def test_a_trigger_cannot_be_spelled_out_to_escape_the_schema():
+def test_a_trigger_cannot_be_written_in_ordinary_tokens_to_escape_the_schema():
     state = matcher(chat_format().tool_grammar(PROMPT, STRICT, required=False, parallel=True), "added")
-    spelled = vocabulary("plain")[0].encode(hermes("get_time", '{"a": 1}'))
-    assert state.validate_tokens(spelled) < len("<tool_call>")
+    ordinary = vocabulary("plain")[0].encode(hermes("get_time", '{"a": 1}'))
+    assert state.validate_tokens(ordinary) < len("<tool_call>")
 
 
 def test_nothing_is_enforced_unless_something_is_asked_for():

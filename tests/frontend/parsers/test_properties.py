@@ -43,8 +43,8 @@ keys = st.text("abZ_é", min_size=1, max_size=3) | st.sampled_from(["name", "arg
 
 
 def in_tags(template):
-    def write(arguments, spell):
-        texts = {key: value if isinstance(value, str) else spell(value) for key, value in arguments.items()}
+    def write(arguments, serialize):
+        texts = {key: value if isinstance(value, str) else serialize(value) for key, value in arguments.items()}
         return "".join(template.format(*pair) for pair in texts.items())
 
     return write
@@ -52,7 +52,7 @@ def in_tags(template):
 
 # The formats whose arguments are not a JSON object.
 WRITERS = {
-    "pythonic": lambda arguments, spell: ", ".join(f"{key}={spell(value)}" for key, value in arguments.items()),
+    "pythonic": lambda arguments, serialize: ", ".join(f"{key}={serialize(value)}" for key, value in arguments.items()),
     "qwen3_coder": in_tags("<parameter={}>\n{}\n</parameter>\n"),
     "glm45": in_tags("<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n"),
     "glm47": in_tags("<arg_key>{}</arg_key><arg_value>{}</arg_value>"),
@@ -61,14 +61,14 @@ GLM_ENDS = "</arg_value>|<arg_key>|<tool_call>"
 VALUE_ENDS = {"qwen3_coder": "</parameter>|<parameter=|</?tool_call>|<function=", "glm45": GLM_ENDS, "glm47": GLM_ENDS}
 
 
-def write_calls(sample, calls, spell):
+def write_calls(sample, calls, serialize):
     """The markup is that of the sample, and so owes nothing to the declarations that the parser follows."""
     name, text = SAMPLES[sample]
-    write = WRITERS.get(name, lambda arguments, spell: spell(arguments))
+    write = WRITERS.get(name, lambda arguments, serialize: serialize(arguments))
     first, second = (re.escape(write(arguments, as_json)) for _, arguments in CALLS)
     head, middle, between, rest = re.fullmatch(f"(?si)(.*)get_weather(.*){first}(.*)get_time(.*)", text).groups()
     tail = re.fullmatch(f"(?s){second}(.*)", rest[len(middle) :])[1]
-    return head + between.join(called + middle + write(arguments, spell) for called, arguments in calls) + tail
+    return head + between.join(called + middle + write(arguments, serialize) for called, arguments in calls) + tail
 
 
 def tool_for(name, arguments):
@@ -89,8 +89,8 @@ def thinking_for(name):
 def broken(sample, thinking):
     """Parts of a reply, with anything between them."""
     text = SAMPLES[sample][1]
-    places = st.integers(0, len(text))
-    fragments = st.builds(lambda start, length: text[start : start + length], st.just(0) | places, places)
+    offsets = st.integers(0, len(text))
+    fragments = st.builds(lambda start, length: text[start : start + length], st.just(0) | offsets, offsets)
     markup = st.sampled_from([*THINKING[thinking], *(tag for tag in MARKUP if tag in text)])
     return st.lists(fragments | markup | scraps | st.sampled_from(WORDS), max_size=8)
 
@@ -106,13 +106,15 @@ def test_every_format_has_a_sample():
 def test_reasoning_content_and_calls_come_back_as_they_were_written(sample, data, kind, thought, content):
     name = SAMPLES[sample][0]
     thinking = data.draw(thinking_for(name))
-    spell = data.draw(st.sampled_from([as_json, json.dumps, repr if name in WRITERS else partial(as_json, indent=2)]))
+    serialize = data.draw(
+        st.sampled_from([as_json, json.dumps, repr if name in WRITERS else partial(as_json, indent=2)])
+    )
     fitting = values.filter(lambda value: name not in VALUE_ENDS or not re.search(VALUE_ENDS[name], str(value)))
     calls = data.draw(st.dictionaries(names, st.dictionaries(keys, fitting, max_size=3), min_size=1, max_size=3))
 
     opening, closing = THINKING[thinking]
     content = "" if sample in (*UNMARKED, "gpt-oss") else f"So {content}"
-    text = content + write_calls(sample, calls.items(), spell)
+    text = content + write_calls(sample, calls.items(), serialize)
     if thought is not None:
         text = opening + thought + closing.removesuffix("<|channel|>final<|message|>") + text
     parser = form_of(name, thinking, kind).parser(PROMPT, [tool_for(*call) for call in calls.items()])

@@ -1,3 +1,5 @@
+"""Reasoning parsers: separating reasoning from content."""
+
 import pytest
 
 from tests.frontend.parsers.samples import CALLS, SAMPLES, THINKING

@@ -54,10 +54,10 @@ def serve_for_agents(model, folder, **flags):
 def requests_made():
     """Collects the internal requests that the routes make."""
     requests = []
-    jobs = InputProcessor.jobs
+    original = InputProcessor.jobs
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            InputProcessor, "jobs", lambda input_processor, made: requests.extend(made) or jobs(input_processor, made)
+            InputProcessor, original.__name__, lambda self, made: requests.extend(made) or original(self, made)
         )
         yield requests
 

@@ -1,3 +1,5 @@
+"""Anthropic's /v1/messages, through its SDK."""
+
 from itertools import groupby
 
 import pytest
@@ -190,7 +192,7 @@ def test_a_final_assistant_message_is_continued(server, anthropic, script, ask):
     ],
     ids=["default", "disabled", "effort", "budget", "sampling"],
 )
-def test_thinking_and_sampling_fields_mean_what_their_chat_twins_do(server, anthropic, options, chat):
+def test_thinking_and_sampling_fields_mean_what_they_do_in_chat_completions(server, anthropic, options, chat):
     with same_request_as_chat(server, messages=[USER], max_tokens=2, **chat):
         whole(anthropic, max_tokens=2, **options)
 

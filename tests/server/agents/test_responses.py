@@ -1,3 +1,5 @@
+"""OpenAI's /v1/responses, through its SDK."""
+
 from itertools import groupby
 
 import pytest

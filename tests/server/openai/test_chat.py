@@ -255,7 +255,7 @@ def test_reasoning_effort_reaches_the_template(server, effort, ending):
     assert prompt_of(server, messages=HI, reasoning_effort=effort).endswith(ending)
 
 
-def test_a_template_that_knows_no_tools_gets_them_spelled_out(tiny_llama, script):
+def test_a_template_that_knows_no_tools_gets_them_as_text(tiny_llama, script):
     script.say(CALLS)
     with serve_in_process(tiny_llama) as server, OpenAI(base_url=server.openai_url, api_key="none") as client:
         message = client.chat.completions.create(model="m", messages=HI, tools=[ADD]).choices[0].message

@@ -1,4 +1,4 @@
-"""How OpenAI's routes spell the tokens in their logprobs, and where in the text they place them."""
+"""Token strings and text offsets in the logprobs of OpenAI's routes."""
 
 import pytest
 
@@ -10,8 +10,8 @@ CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 HIGH_BYTES = {str(byte): 50 for byte in range(0x80, 0x100)}
 
 
-class Spelled:
-    """A tokenizer whose ids are the places of its tokens."""
+class FakeTokenizer:
+    """A tokenizer whose ids are the indices of its tokens."""
 
     special_ids = frozenset()
 
@@ -42,15 +42,15 @@ def test_a_token_after_an_unfinished_character_stands_after_its_replacement(serv
     assert choice["text"] == "\ufffda\ufffdb" and choice["logprobs"]["text_offset"] == [0, 1, 2, 3]
 
 
-def test_special_tokens_around_an_echoed_prompt_take_no_room():
-    table = LogprobTable(Spelled(b"<s>", b" one", b" two", b"</s>"), skip_special_tokens=True, as_ids=False)
+def test_special_tokens_around_an_echoed_prompt_have_no_width():
+    table = LogprobTable(FakeTokenizer(b"<s>", b" one", b" two", b"</s>"), skip_special_tokens=True, as_ids=False)
     table.echo("one two", [0, 1, 2, 3], [Logprob(0, [], [])] * 3)
     assert table.take()["text_offset"] == [0, 0, 3, 7]
 
 
 @pytest.mark.parametrize(("drawn", "top"), [(0, {"A": -1, "token_id:1": -2}), (1, {"token_id:0": -1, "A": -2})])
 def test_of_two_tokens_with_the_same_bytes_neither_is_lost(drawn, top):
-    table = LogprobTable(Spelled(b"A", b"A"), skip_special_tokens=True, as_ids=False)
+    table = LogprobTable(FakeTokenizer(b"A", b"A"), skip_special_tokens=True, as_ids=False)
     table.extend([drawn], [Logprob(-1 - drawn, [(0, -1), (1, -2)], [])])
     assert table.take()["top_logprobs"] == [top]
 
@@ -65,7 +65,7 @@ def test_a_chat_escapes_the_bytes_of_a_split_character(server):
     ]
 
 
-def test_tokens_can_be_spelled_as_their_ids(server):
+def test_tokens_can_be_returned_as_their_ids(server):
     request = {"max_tokens": 1, "regex": "a", "return_tokens_as_token_ids": True}
     table = server.ask(COMPLETE, **body_for(COMPLETE, logprobs=1, **request))["choices"][0]["logprobs"]
     assert table["tokens"] == list(table["top_logprobs"][0]) == ["token_id:97"]

@@ -121,14 +121,14 @@ def test_a_schema_that_validates_for_ever_fails_only_its_request(server, script,
 
 
 @pytest.mark.parametrize(("kills", "status"), [(1, 200), (2, 503)])
-def test_a_killed_helper_is_no_verdict_on_a_grammar(server, script, monkeypatch, kills, status):
+def test_a_killed_sandbox_does_not_mark_a_grammar_invalid(server, script, monkeypatch, kills, status):
     tell, killed = Sandbox.tell, []
 
-    def kill_and_tell(helper, message):
+    def kill_and_tell(sandbox, message):
         if type(message) is tuple and len(killed) < kills:  # a question, and not the vocabulary
-            killed.append(helper)
-            helper.process.kill()
-        tell(helper, message)
+            killed.append(sandbox)
+            sandbox.process.kill()
+        tell(sandbox, message)
 
     monkeypatch.setattr(Sandbox, "tell", kill_and_tell)
     script.say(str(kills))

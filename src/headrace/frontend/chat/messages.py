@@ -1,4 +1,4 @@
-"""Turns a request's messages into the entries that a template is given."""
+"""Normalises a request's chat messages into the dicts that a chat template is given."""
 
 import re
 from collections.abc import Sequence
@@ -43,16 +43,16 @@ def as_parts(content: str) -> list[dict[str, str]]:
 
 
 def plain_text(typed: str) -> str:
-    """So that nothing that a caller typed is taken for a medium."""
+    """Replaces any stand-in character that the caller typed, so that it is not taken for an image or audio."""
     return STAND_IN.sub("\ufffd", typed)
 
 
 def _content(message: Message) -> str:
     runs = groupby(message.shown_parts(), key=lambda part: isinstance(part, TextPart))
-    return "".join(("\n" if is_text else "").join(map(_spelling, parts)) for is_text, parts in runs)
+    return "".join(("\n" if is_text else "").join(map(_part_text, parts)) for is_text, parts in runs)
 
 
-def _spelling(part: TextPart | MediaPart) -> str:
+def _part_text(part: TextPart | MediaPart) -> str:
     return plain_text(part.text) if isinstance(part, TextPart) else STAND_INS[part.attachment().modality]
 
 

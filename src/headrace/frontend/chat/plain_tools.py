@@ -1,4 +1,4 @@
-"""Tools without the forms that are valid, but that some templates fail on."""
+"""Simplifies tool definitions, removing valid forms that some chat templates fail on."""
 
 import json
 from typing import Any

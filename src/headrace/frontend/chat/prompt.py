@@ -1,4 +1,4 @@
-"""From a conversation to a prompt, and to the way that its reply is to be shaped and read."""
+"""Builds a chat request's prompt, and picks the output parser and tool grammar for its response."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -8,7 +8,7 @@ from headrace.config.server_args import Flags
 from headrace.errors import RequestError
 from headrace.frontend.chat.messages import STAND_IN, STAND_INS, Entry, normalize
 from headrace.frontend.chat.renderer import Renderer
-from headrace.frontend.chat.rewrites import add_instruction, spell_out_calls, spell_out_results
+from headrace.frontend.chat.rewrites import add_instruction, tool_calls_as_text, tool_results_as_text
 from headrace.frontend.chat.template import GREETING, ChatTemplate, check_variables
 from headrace.frontend.chat.template_files import TemplateSources
 from headrace.frontend.chat.thinking import ThinkingVariables
@@ -90,7 +90,7 @@ class Chat:
         elif conversation.attachments():
             raise RequestError(self._text_only)
         if not template.takes_tools:
-            entries = spell_out_results(spell_out_calls(entries))
+            entries = tool_results_as_text(tool_calls_as_text(entries))
             if tools:
                 entries = add_instruction(entries, chat_format.describe_tools(tools))
         variables = thinking.over(self._defaults, conversation) | conversation.template_variables()

@@ -1,4 +1,4 @@
-"""Renders a history so that all of it reaches the prompt, whatever the template accepts.
+"""Renders a conversation so that all of it reaches the prompt, whatever the chat template accepts.
 
 Nothing here reads a template's source. What it accepts is found by rendering.
 """

@@ -1,4 +1,4 @@
-"""A chat's output as events. Stops apply to its answer, and not to reasoning, tool calls or their markup."""
+"""Parses chat output into events. Stop strings apply to the answer, not to reasoning, tool calls or their markup."""
 
 from headrace.frontend.parsers import CallStart, Content, Event, OutputParser
 from headrace.frontend.parsers.events import merged

@@ -1,4 +1,4 @@
-"""Ways to restate a history for a template that refuses it, or leaves a part of it out.
+"""Rewrites of a conversation, for a chat template that rejects it or drops a part of it.
 
 Each keeps every text, call and result, and the order of the media, by which they are matched with their files. None
 changes the entries that it is given.
@@ -91,7 +91,7 @@ def first_instruction_as_user(entries: list[Entry]) -> list[Entry]:
 
 
 def stray_results_as_user(entries: list[Entry]) -> list[Entry]:
-    """Those that do not follow their call, as when a client has cut the start off its history."""
+    """Tool results that do not follow their call, as when a client has truncated its history."""
     restated: list[Entry] = []
     called: set[str | None] = set()
     for are_results, run in groupby(entries, key=lambda entry: entry["role"] == "tool"):
@@ -102,7 +102,7 @@ def stray_results_as_user(entries: list[Entry]) -> list[Entry]:
         elif called and (None in called or {result.get("tool_call_id") for result in group} <= called | {None}):
             restated += group
         else:
-            [results] = spell_out_results(group)
+            [results] = tool_results_as_text(group)
             restated.append(results | {"content": f"From an earlier call:\n{results['content']}"})
     return restated
 
@@ -201,7 +201,7 @@ def text_before_calls(entries: list[Entry]) -> list[Entry]:
 
 
 def fill_empty_messages(entries: list[Entry]) -> list[Entry]:
-    """A reply that was cut off while it reasoned is one."""
+    """An assistant message is empty if, for example, it was cut off during its reasoning."""
     return [entry if entry["content"] or "tool_calls" in entry else entry | {"content": BLANK} for entry in entries]
 
 
@@ -223,27 +223,27 @@ def alternate_roles(entries: list[Entry]) -> list[Entry]:
     return filled
 
 
-def spell_out_calls(entries: list[Entry]) -> list[Entry]:
-    """They become text, in the Hermes format."""
-    spelled = []
+def tool_calls_as_text(entries: list[Entry]) -> list[Entry]:
+    """Tool calls become text in the Hermes format."""
+    rewritten = []
     for entry in entries:
         calls = (plain_text(json.dumps(call["function"], ensure_ascii=False)) for call in entry.get("tool_calls", ()))
         texts = [entry["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
         rest = {key: value for key, value in entry.items() if key != "tool_calls"}
-        spelled.append(rest | {"content": "\n".join(filter(None, texts))})
-    return spelled
+        rewritten.append(rest | {"content": "\n".join(filter(None, texts))})
+    return rewritten
 
 
-def spell_out_results(entries: list[Entry]) -> list[Entry]:
-    """Those that follow each other become one message of the user's, in the Hermes format."""
-    spelled: list[Entry] = []
+def tool_results_as_text(entries: list[Entry]) -> list[Entry]:
+    """Consecutive tool results become one user message in the Hermes format."""
+    rewritten: list[Entry] = []
     for are_results, run in groupby(entries, key=lambda entry: entry["role"] == "tool"):
         if are_results:
             results = (f"<tool_response>\n{entry['content']}\n</tool_response>" for entry in run)
-            spelled.append({"role": "user", "content": "\n".join(results)})
+            rewritten.append({"role": "user", "content": "\n".join(results)})
         else:
-            spelled += run
-    return spelled
+            rewritten += run
+    return rewritten
 
 
 def add_instruction(entries: list[Entry], text: str) -> list[Entry]:
@@ -312,8 +312,8 @@ REWRITES: tuple[Rewrite, ...] = (
     fill_empty_messages,
     alternate_roles,
     name_results,
-    spell_out_calls,
-    spell_out_results,
+    tool_calls_as_text,
+    tool_results_as_text,
     merge_neighbours,
     alternate_roles,
 )

@@ -23,7 +23,7 @@ PROBE_TOOL: dict[str, Any] = {
 
 
 class GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's part for trainers. Here it is only its contents."""
+    """`{% generation %}` marks the assistant's part for training. Here it is only its contents."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -90,7 +90,7 @@ class ChatTemplate:
         return message
 
     def _shows(self, content: Any) -> bool:
-        """The text itself, and not Python's spelling of the list that holds it."""
+        """The text itself, and not Python's repr of the list that holds it."""
         try:
             prompt = self._template.render(messages=[{"role": "user", "content": content}], add_generation_prompt=True)
         except Exception:

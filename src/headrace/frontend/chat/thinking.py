@@ -1,4 +1,4 @@
-"""Says whether to think, and how hard, in the variables that a template understands."""
+"""Maps a request's thinking switch and reasoning effort to the variables that its chat template reads."""
 
 from collections.abc import Mapping
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""What the engine's sizes demand of a prompt's media, and the form in which it is given them."""
+"""Checks multimodal items against the engine's limits, and prepares their cache keys and token ids."""
 
 from collections.abc import Sequence
 
@@ -9,8 +9,8 @@ from headrace.contract.multimodal import MultiModalItem, PlaceholderExpander
 from headrace.errors import RequestError
 
 
-def check_uncut(media: Sequence[MultiModalItem], kept: int, context_length: int) -> None:
-    """Only so many leading tokens of their prompt are `kept`."""
+def check_not_truncated(media: Sequence[MultiModalItem], kept: int, context_length: int) -> None:
+    """Refuses a truncation to the first `kept` tokens that would cut into an item."""
     if media and media[-1].span.stop > kept:
         raise RequestError(
             f"This model's maximum context length is {context_length} tokens, and cutting the prompt to fit would "
@@ -18,8 +18,8 @@ def check_uncut(media: Sequence[MultiModalItem], kept: int, context_length: int)
         )
 
 
-def check_whole(media: Sequence[MultiModalItem], engine: EngineInfo) -> None:
-    """One that must be computed in one step has to fit beside a token of each other request."""
+def check_fits_one_step(media: Sequence[MultiModalItem], engine: EngineInfo) -> None:
+    """An item whose prefill cannot be chunked must fit in one step beside a token of each other request."""
     if media and engine.whole_media:
         needed = max(len(mm_item.span) for mm_item in media) + engine.max_running_requests - 1
         if needed > engine.chunked_prefill_size:
@@ -38,12 +38,12 @@ def salted(
     return salt + expander.prefix_salt(media), tuple(replace(each, key=each.key + salt.encode()) for each in media)
 
 
-def unlisted_places(prompt: list[int], media: Sequence[MultiModalItem], vocab_size: int) -> list[int]:
-    """Those of placeholders that lie past the vocabulary, so that the model never predicts them."""
-    return [place for each in media if prompt[each.span.start] >= vocab_size for place in each.places.tolist()]
+def out_of_vocab_positions(prompt: list[int], media: Sequence[MultiModalItem], vocab_size: int) -> list[int]:
+    """The positions of placeholders whose ids lie past the vocabulary, so that the model never predicts them."""
+    return [position for each in media if prompt[each.span.start] >= vocab_size for position in each.places.tolist()]
 
 
-def with_listed_ids(prompt: list[int], media: Sequence[MultiModalItem], vocab_size: int) -> list[int]:
-    """A feature replaces a placeholder's embedding, so the engine can be given any id in its place."""
-    unlisted = set(unlisted_places(prompt, media, vocab_size)) if media else None
-    return [0 if place in unlisted else each for place, each in enumerate(prompt)] if unlisted else prompt
+def with_in_vocab_ids(prompt: list[int], media: Sequence[MultiModalItem], vocab_size: int) -> list[int]:
+    """Replaces such placeholders by 0. The encoder's output overwrites their embeddings, so any id will do."""
+    out_of_vocab = set(out_of_vocab_positions(prompt, media, vocab_size)) if media else None
+    return [0 if position in out_of_vocab else each for position, each in enumerate(prompt)] if out_of_vocab else prompt

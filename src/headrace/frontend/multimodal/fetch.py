@@ -1,4 +1,4 @@
-"""Gets the bytes that a request points at, and nothing that its sender should not be able to reach."""
+"""Fetches images and audio from URLs, data URIs and files, but nothing that the sender should not reach (SSRF)."""
 
 import asyncio
 import base64
@@ -22,7 +22,7 @@ from headrace.frontend.limits import MAX_MEDIA_BYTES
 from headrace.version import __version__
 
 SCHEMES = ("http://", "https://")
-AT_ONCE = 16  # downloads of one call
+MAX_CONCURRENT_DOWNLOADS = 16  # downloads of one call
 MOST_HELD_BYTES = 4 << 30
 MOST_REDIRECTS = 5
 REDIRECTS = (301, 302, 303, 307, 308)
@@ -43,7 +43,7 @@ def is_public(address: str) -> bool:
     )
 
 
-class Pinned(AbstractResolver):
+class PinnedResolver(AbstractResolver):
     """Answers with the addresses that were checked, since a second look-up could give others."""
 
     def __init__(self, addresses: list[ResolveResult]) -> None:
@@ -57,7 +57,7 @@ class Pinned(AbstractResolver):
 
 
 class HeldBytes:
-    """Those of the files of all calls that have not ended."""
+    """Counts the bytes of the files that all unfinished calls hold."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -70,7 +70,7 @@ class HeldBytes:
 
 
 class Reservation:
-    """One call's share of those. It is given back when nothing refers to this any more."""
+    """One call's share of `HeldBytes`, released when this object is garbage collected."""
 
     def __init__(self, held: HeldBytes, bounded: bool) -> None:
         self._held = held
@@ -128,7 +128,7 @@ class Fetcher:
         self, urls: Mapping[Source, str], files: dict[Source, bytes], reservation: Reservation
     ) -> None:
         """Over HTTP all share one deadline. A trusted caller's batch may be of any size, so there each has its own."""
-        turns, seconds = asyncio.Semaphore(AT_ONCE), self._flags.media_fetch_timeout
+        turns, seconds = asyncio.Semaphore(MAX_CONCURRENT_DOWNLOADS), self._flags.media_fetch_timeout
 
         async def download(url: Source) -> None:
             with self._naming(urls[url]):
@@ -194,7 +194,7 @@ class Fetcher:
 
     async def _download(self, url: URL, reservation: Reservation) -> bytes:
         for _ in range(MOST_REDIRECTS + 1):
-            connector = aiohttp.TCPConnector(resolver=Pinned(await self._resolve(url)))
+            connector = aiohttp.TCPConnector(resolver=PinnedResolver(await self._resolve(url)))
             async with (
                 aiohttp.ClientSession(connector=connector, headers=HEADERS, auto_decompress=False) as session,
                 session.get(url, allow_redirects=False) as response,

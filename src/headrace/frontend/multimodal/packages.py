@@ -1,4 +1,4 @@
-"""The optional packages that each modality needs, and the command that installs those that are lacking."""
+"""The optional Python packages that each modality needs, and the command that installs the missing ones."""
 
 import re
 import shlex

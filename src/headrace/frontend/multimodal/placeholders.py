@@ -1,4 +1,4 @@
-"""Binds a request's images and audio to their places in its prompt."""
+"""Expands a prompt's multimodal placeholders, and binds each image or audio item to its token positions."""
 
 import hashlib
 import re
@@ -27,7 +27,7 @@ from headrace.errors import RequestError
 from headrace.frontend.multimodal.packages import lacking_packages
 from headrace.frontend.tokenizer.tokenizer import UNMATCH, Tokenizer
 
-MOST_MEDIA = 64  # of one modality in a prompt, unless --limit-mm-data-per-request says otherwise
+DEFAULT_MM_LIMIT = 64  # of one modality in a prompt, unless --limit-mm-data-per-request says otherwise
 
 
 class Attachment(NamedTuple):
@@ -37,10 +37,10 @@ class Attachment(NamedTuple):
     reservation: object = None  # while it is referred to, the fetched file counts as held
 
 
-def spread_media(images: Any, sounds: Any, batch: int | None) -> list[list[Attachment]]:
+def spread_media(images: Any, audio: Any, batch: int | None) -> list[list[Attachment]]:
     """SGLang's `image_data` and `audio_data`, for each prompt. For a batch, a list has an entry for each."""
     found: list[list[Attachment]] = [[] for _ in range(batch or 1)]
-    for modality, given in zip(MODALITIES, (images, sounds), strict=True):
+    for modality, given in zip(MODALITIES, (images, audio), strict=True):
         entries = given if batch and isinstance(given, list) and given else [given] * len(found)
         if len(entries) != len(found):
             raise RequestError(f"{modality}_data has {len(entries)} entries, for {batch} prompts.")
@@ -96,13 +96,13 @@ class Attachments:
                 raise RequestError(f"This model takes no {modality} input.")
             if lacking := self._lacking[modality]:
                 raise RequestError(f"This server takes no {modality} input: {lacking}.")
-            if count > (most := self._limits.get(modality, MOST_MEDIA)):
+            if count > (most := self._limits.get(modality, DEFAULT_MM_LIMIT)):
                 raise RequestError(
                     f"The prompt has {count} {modality} inputs, and --limit-mm-data-per-request allows {most}."
                 )
 
     def fetch(self, prompts: Sequence[Sequence[Attachment]]) -> list[list[Attachment]]:
-        """Puts bytes in the place of each address. Those that several prompts name are fetched once."""
+        """Replaces each URL or path by its bytes. Those that several prompts name are fetched once."""
         named: dict[str | Path, str] = {}  # with what to call it in an error
         for attachments in prompts:
             self.check(attachments)
@@ -121,7 +121,7 @@ class Attachments:
         return [list(map(fetched, attachments)) for attachments in prompts]
 
     def bind(self, prompt: str | list[int], attachments: Sequence[Attachment], add_special_tokens: bool) -> Prompt:
-        """The prompt has a marker for each attachment. In token ids, they may be spelled out already."""
+        """The prompt has a marker for each attachment. In token ids, the markers may be expanded already."""
         self.check(attachments)
         groups: dict[Modality, list[ExpandedPlaceholder]] = {each.modality: [] for each in attachments}
         if isinstance(prompt, str):  # before anything is fetched
@@ -135,12 +135,12 @@ class Attachments:
             # A request has its uploads until it ends, and the finaliser has the reservation for as long.
             weakref.finalize(group[-1].upload, lambda _: None, attachment.reservation)
         for modality, group in groups.items():
-            prompt = self._spell_out(prompt, modality, group, attachments)
+            prompt = self._expand(prompt, modality, group, attachments)
         token_ids = self._tokenizer.encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
-        media = [mm_item for modality, group in groups.items() for mm_item in self._place(token_ids, modality, group)]
+        media = [mm_item for modality, group in groups.items() for mm_item in self._locate(token_ids, modality, group)]
         media.sort(key=lambda mm_item: mm_item.span.start)
         if any(one.span.stop > other.span.start for one, other in pairwise(media)):
-            raise RequestError("The prompt has one medium's placeholders among those of another.")
+            raise RequestError("The prompt has one multimodal item's placeholders among those of another.")
         return Prompt(token_ids, tuple(media))
 
     @cached_property
@@ -170,34 +170,34 @@ class Attachments:
             among_few = counts[modality] <= self.expander.notations[modality].few
             yield MultiModalData(modality, data, low_detail, among_few, beside_images)
 
-    def _spell_out(
+    def _expand(
         self,
         prompt: str | list[int],
         modality: Modality,
         group: list[ExpandedPlaceholder],
         attachments: Sequence[Attachment],
     ) -> str | list[int]:
-        spellings = (each.text for each in group)
+        expansions = (each.text for each in group)
         if isinstance(prompt, str):
-            return self._pattern(modality).sub(lambda _: next(spellings), prompt)
+            return self._pattern(modality).sub(lambda _: next(expansions), prompt)
         notation = self.expander.notations[modality]
         if prompt.count(self._id(notation.placeholder)) == sum(each.text.count(notation.placeholder) for each in group):
             return prompt
         marker = self._id(notation.marker)
         self._check_markers(modality, prompt.count(marker), attachments)
-        runs = (self._tokenizer.encode(next(spellings), False) if each == marker else [each] for each in prompt)
+        runs = (self._tokenizer.encode(next(expansions), False) if each == marker else [each] for each in prompt)
         return [token_id for run in runs for token_id in run]
 
-    def _place(
+    def _locate(
         self, token_ids: list[int], modality: Modality, group: list[ExpandedPlaceholder]
     ) -> Iterator[MultiModalItem]:
         placeholder = self.expander.notations[modality].placeholder
         wanted = self._id(placeholder)
-        places = np.array([index for index, token_id in enumerate(token_ids) if token_id == wanted], np.int32)
+        positions = np.array([index for index, token_id in enumerate(token_ids) if token_id == wanted], np.int32)
         ends = np.cumsum([each.text.count(placeholder) for each in group])
-        if len(places) != ends[-1]:
-            raise RequestError(f"The prompt has {placeholder} {len(places)} times, but its media fill {ends[-1]}.")
-        for number, ((upload, _), own) in enumerate(zip(group, np.split(places, ends[:-1]), strict=True)):
+        if len(positions) != ends[-1]:
+            raise RequestError(f"The prompt has {placeholder} {len(positions)} times, but its media fill {ends[-1]}.")
+        for number, ((upload, _), own) in enumerate(zip(group, np.split(positions, ends[:-1]), strict=True)):
             if not len(own):
                 raise RequestError(f"{modality.capitalize()} {number + 1} is too small to make a token.")
             key = hashlib.sha256(repr(replace(upload, data=b"")).encode())

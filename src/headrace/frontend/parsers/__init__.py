@@ -1,4 +1,4 @@
-"""Reads reasoning and tool calls out of a model's text, and writes the grammars that enforce them."""
+"""Reasoning parsers and tool-call parsers, and the grammars that enforce their formats."""
 
 from headrace.frontend.parsers.chat_format import ChatFormat
 from headrace.frontend.parsers.events import CallArguments, CallStart, Content, Event, Reasoning

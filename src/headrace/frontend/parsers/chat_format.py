@@ -1,4 +1,4 @@
-"""How one model writes its reasoning and its tool calls."""
+"""A model's reasoning format and tool-call format, with the parser and grammars that follow from them."""
 
 import json
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The terms in which a format is declared. The parser and the grammars both work from these alone."""
+"""The types that declare a reasoning or tool-call format. The parser and the grammars work from these alone."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -61,7 +61,7 @@ class Call:
 
 
 class Syntax(Protocol):
-    """How one call spells its name and arguments."""
+    """How one call writes its name and arguments."""
 
     @property
     def markup(self) -> str:
@@ -105,7 +105,7 @@ class CallLayout:
 @dataclass(frozen=True)
 class ToolFormat:
     names: tuple[str, ...]
-    signs: tuple[str, ...]  # texts that are all in a chat template of this format
+    template_markers: tuple[str, ...]  # texts that are all in a chat template of this format
     layouts: tuple[CallLayout, ...]
 
 
@@ -114,7 +114,7 @@ class ReasoningFormat:
     """A reply is written as `(opening reasoning closing gap)? answer content`."""
 
     names: tuple[str, ...]
-    signs: tuple[str, ...]
+    template_markers: tuple[str, ...]
     opening: str = "<think>"
     closing: str = "</think>"
     gap: str = ""

@@ -1,4 +1,4 @@
-"""Finds a model's formats by having its chat template write a reply, and reading that back."""
+"""Detects a model's reasoning and tool-call parsers, by rendering a reply with its chat template and parsing it."""
 
 import json
 import re
@@ -33,29 +33,31 @@ class UnknownFormat(Exception):
 
 def detect_tool_format(template: Template) -> ToolFormat:
     reply = _reply_with_call(template)
-    signed = [each for each in TOOL_FORMATS if all(sign in template.source + reply for sign in each.signs)]
+    marked = [
+        each for each in TOOL_FORMATS if all(marker in template.source + reply for marker in each.template_markers)
+    ]
     if not template.takes_tools:  # the model will be asked for the Hermes format
-        return signed[0] if signed else HERMES
+        return marked[0] if marked else HERMES
     if not reply:
-        if not signed:
+        if not marked:
             raise UnknownFormat("the chat template does not show how this model writes a tool call")
-        return signed[0]
+        return marked[0]
     usual_tags = set(TAG.findall(_reply(template, {"content": ANSWER}, {}) + _reply(template, None, {})))
-    # A parser forgives so much that it may read a neighbour's format too. The signs tell those apart.
-    for candidate in (*signed, *TOOL_FORMATS):
+    # A parser forgives so much that it may read a neighbour's format too. The markers tell those apart.
+    for candidate in (*marked, *TOOL_FORMATS):
         if _reads_call(candidate, reply, usual_tags):
             return candidate
     raise UnknownFormat(f"this model writes tool calls in an unknown format: {reply.strip()[:200]!r}")
 
 
 def detect_reasoning_format(template: Template) -> ReasoningFormat | None:
-    signed = [each for each in REASONING_FORMATS if all(sign in template.source for sign in each.signs)]
+    marked = [each for each in REASONING_FORMATS if all(marker in template.source for marker in each.template_markers)]
     message = {"content": ANSWER} | dict.fromkeys(["reasoning_content", "reasoning", "thinking"], THOUGHT)
     reply = _reply(template, message, {"enable_thinking": True, "thinking": True})
     between, answered, _ = reply.partition(THOUGHT)[2].partition(ANSWER)
     if not answered or not TAG.search(between):  # most templates leave past reasoning out
-        return signed[0] if signed else None
-    for candidate in signed:
+        return marked[0] if marked else None
+    for candidate in marked:
         if between.lstrip().startswith(candidate.closing):
             return candidate
     if tags := THOUGHT_IN_TAGS.search(reply):

@@ -1,4 +1,4 @@
-"""What a model's output turns out to be."""
+"""The events that the output parser emits: content, reasoning and tool calls."""
 
 from itertools import groupby
 

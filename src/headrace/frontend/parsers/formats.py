@@ -1,4 +1,4 @@
-"""Every format that is known. Of the rows that fit a chat template, detection takes the first."""
+"""The table of reasoning and tool-call formats. Detection takes the first row that fits a chat template."""
 
 from dataclasses import replace
 
@@ -30,7 +30,7 @@ def array(trigger: str, call: Syntax, end: str = "") -> CallLayout:
 
 
 def deepseek(tag: str) -> str:
-    """DeepSeek spells its tags with a full-width bar and SentencePiece's space."""
+    """DeepSeek writes its tags with a full-width bar and SentencePiece's space."""
     return "<\uff5c" + tag.replace(" ", "\u2581") + "\uff5c>"
 
 

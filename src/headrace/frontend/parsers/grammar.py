@@ -11,7 +11,7 @@ LINE_BREAKS = r"/\n{1,2}/?"
 
 
 def reasoning_rule(lark: Lark, thinking: ReasoningFormat | None, start: Start, exact_gap: bool) -> str:
-    """As much free reasoning as the prompt leaves room for.
+    """As much free reasoning as the prompt allows.
 
     Models differ in the line breaks that follow. Only an `exact_gap` can be told from content that starts with one.
     """

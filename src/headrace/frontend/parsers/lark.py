@@ -85,7 +85,7 @@ class Lark:
         return self._parts[key][0]
 
     def text_without(self, markers: Iterable[str]) -> str:
-        """The parser sees only text, so a marker must not be spelled out with ordinary tokens either."""
+        """The parser sees only text, so a marker must not be written with ordinary tokens either."""
         if not (listed := [*map(quoted, markers)]):
             return self.terminal(ANYTHING)
         return self.terminal(f"{ANYTHING} & ~({ANYTHING} {either(listed)} {ANYTHING})")

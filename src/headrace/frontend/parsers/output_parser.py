@@ -1,4 +1,4 @@
-"""The one parser, which turns a model's text into events by following the declarations of its formats."""
+"""The streaming parser of reasoning and tool calls. It is the only one, and follows the declared formats."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -49,7 +49,7 @@ class OutputParser:
             trim_start=start is Start.ANSWER and not constrained,
             trim_end=bool(self._layouts),
         )
-        self._passage: TrimmedText | None = self._content  # the one being read, or None inside markup
+        self._section: TrimmedText | None = self._content  # the one being read, or None inside markup
         self._reading = self._read_reply(start)
 
     def push(self, text: str) -> list[Event]:
@@ -65,10 +65,10 @@ class OutputParser:
         if not cut_off:
             self._reader.close()
             next(self._reading, None)
-        if passage := self._passage:
-            passage.write(self._without_markup("".join(self._reader.tape or ())))
-            passage.flush()
-        self._passage = None
+        if section := self._section:
+            section.write(self._without_markup("".join(self._reader.tape or ())))
+            section.flush()
+        self._section = None
         return self._take_events()
 
     def _take_events(self) -> list[Event]:
@@ -93,11 +93,11 @@ class OutputParser:
 
     def _read_opening(self, thinking: ReasoningFormat) -> Reading[bool]:
         if thinking.answer:  # the content has a header too, so this is markup either way
-            self._passage = None
+            self._section = None
         taken = self._reader.tape = []
         yield from self._reader.skip_blanks()
         opened = yield from self._reader.accept(thinking.opening.strip())
-        self._reader.tape, self._passage = None, self._content
+        self._reader.tape, self._section = None, self._content
         if opened:
             self._keep_tag("".join(taken))
         else:
@@ -107,24 +107,24 @@ class OutputParser:
     def _read_reasoning(self, thinking: ReasoningFormat, start: Start) -> Reading[str | None]:
         """Returns the trigger of a call, or `END`, if that is what ended the reasoning."""
         self.reasoning = True
-        passage = self._content
+        section = self._content
         if self._separate_reasoning:
             fresh = start is not Start.MID_REASONING
-            passage = TrimmedText(lambda text: self._events.append(Reasoning(text)), trim_start=fresh, trim_end=True)
+            section = TrimmedText(lambda text: self._events.append(Reasoning(text)), trim_start=fresh, trim_end=True)
             self._content.trim_start = not self._constrained
-        self._passage = passage
+        self._section = section
         endings = {thinking.closing, END, *(self._triggers if thinking.ended_by_calls else ())}
         # Some models repeat the opening tag that the prompt has written for them.
         repeated = [thinking.opening.strip()] if self._separate_reasoning else []
         markers = [thinking.closing, *self._triggers, *self._special, *repeated]
-        while (marker := (yield from self._reader.until(markers, passage.write))) not in endings:
-            if marker in self._triggers and (yield from self._read_final_calls(marker, thinking, passage)):
-                self._passage = None
+        while (marker := (yield from self._reader.until(markers, section.write))) not in endings:
+            if marker in self._triggers and (yield from self._read_final_calls(marker, thinking, section)):
+                self._section = None
                 return END
         if marker == END:
             return END
         self.reasoning = False
-        self._passage = self._content
+        self._section = self._content
         if marker != thinking.closing:
             return marker
         self._keep_tag(marker)
@@ -132,29 +132,31 @@ class OutputParser:
             self._keep_tag(thinking.gap)
         return None
 
-    def _read_final_calls(self, trigger: str, thinking: ReasoningFormat, passage: TrimmedText) -> Reading[bool]:
+    def _read_final_calls(self, trigger: str, thinking: ReasoningFormat, section: TrimmedText) -> Reading[bool]:
         """Calls inside reasoning are drafts, unless the reply ends with them: then its closing tag was forgotten."""
         reader = self._reader
-        trial = OutputParser(None, Start.ANSWER, self._layouts, [*self._tools.values()], (), True, False)
-        events = trial.push(trigger)
+        lookahead = OutputParser(None, Start.ANSWER, self._layouts, [*self._tools.values()], (), True, False)
+        events = lookahead.push(trigger)
         taken = reader.tape = [trigger]
-        while not (events and isinstance(events[-1], Content)) and not (yield from reader.foresee(thinking.closing)):
+        while not (events and isinstance(events[-1], Content)) and not (
+            yield from reader.peek_option(thinking.closing)
+        ):
             if (character := (yield from reader.character())) == END:
-                events += trial.finish()
+                events += lookahead.finish()
                 if not events or Content in map(type, events):
                     break
                 reader.tape = None
                 self._events += events
                 return True
-            events += trial.push(character)
+            events += lookahead.push(character)
         reader.tape = None
-        passage.write(self._without_markup("".join(taken)))
+        section.write(self._without_markup("".join(taken)))
         return False
 
     def _read_constrained(self, marker: str | None, header: str) -> Reading[None]:
         """A grammar allows either calls or its own content, so after the first few characters nothing is markup."""
         if self._layouts and not marker:
-            self._passage = None if header else self._content
+            self._section = None if header else self._content
             yield from self._reader.stream(BLANKS, self._content.write)
             marker = yield from self._reader.accept(*self._triggers)
         if self._layouts and (yield from self._read_calls(marker)):
@@ -179,17 +181,17 @@ class OutputParser:
 
     def _read_header(self, thinking: ReasoningFormat, begin: str, end: str) -> Reading[None]:
         """Models put a header's words in any order, and leave some out. Reads on if it is not the content's."""
-        self._passage = None
+        self._section = None
         parts = [begin]
         yield from self._reader.until([end], parts.append)
-        self._passage = self._content
+        self._section = self._content
         header = "".join(parts)
         recipient = RECIPIENT.search(header)
         if recipient and recipient[1] in self._tools and self._layouts:
             call = Call(self._reader, self._layouts[0], self._tools, self._emit, sure=True)
             call.start(recipient[1])
             yield from copy_arguments(self._reader, call.write, call)
-            self.in_call, self._passage = False, self._content
+            self.in_call, self._section = False, self._content
         elif header.startswith(thinking.opening.removesuffix(end)):
             yield from self._read_reasoning(thinking, Start.REASONING)
 
@@ -203,13 +205,13 @@ class OutputParser:
             layouts, openings = self._bare, [layout.trigger + layout.opening for layout in self._bare]
             yield from reader.stream(BLANKS, self._content.write)
         if trigger or not self._constrained:
-            self._passage = None
+            self._section = None
         self.in_call, found = trigger is not None, False
         taken = reader.tape = [trigger or ""]
         with suppress(NotACall):
             yield from reader.skip_blanks()
             # Mistral's tags begin as its array of calls does.
-            if (yield from reader.foresee(*self._stray.difference(*map(words, openings)))):
+            if (yield from reader.peek_option(*self._stray.difference(*map(words, openings)))):
                 raise NotACall
             if (index := (yield from reader.choose(*openings))) is None:
                 raise NotACall
@@ -231,12 +233,12 @@ class OutputParser:
         self._content.write(self._without_markup("".join(taken)))
         if found:
             yield from reader.skip_blanks()
-        self._passage = self._content
+        self._section = self._content
         return found
 
     def _emit(self, event: Event) -> None:
         """From its first event on, a call can no longer turn out to be content."""
-        self.in_call, self._reader.tape, self._passage = True, None, None
+        self.in_call, self._reader.tape, self._section = True, None, None
         self._content.interrupt()
         self._events.append(event)
 
@@ -247,9 +249,9 @@ class OutputParser:
         return "".join(part for part in TAG.split(text) if part not in markup)
 
     def _skip(self, markup: str) -> Reading[str | None]:
-        self._passage = None
+        self._section = None
         found = yield from self._reader.accept(markup)
-        self._passage = self._content
+        self._section = self._content
         return found
 
     def _keep_tag(self, markup: str) -> None:

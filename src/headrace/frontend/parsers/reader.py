@@ -1,4 +1,4 @@
-"""Reads text that is still arriving.
+"""An incremental reader of streamed text, on which the parsers are built.
 
 Each read is a generator that yields until the text so far decides its result. Code that is written with
 `yield from` therefore reads like a parser of the whole text, and cannot tell where that was cut. A text that is
@@ -86,7 +86,7 @@ class Reader:
     def skip_blanks(self) -> Reading[str]:
         return self.stream(BLANKS, discard)
 
-    def foresee(self, *options: str) -> Reading[str | None]:
+    def peek_option(self, *options: str) -> Reading[str | None]:
         """The longest of the options that comes next, if one does. It stays unread."""
         while True:
             ahead = self._text[self._at : self._at + max(map(len, options), default=0)]
@@ -97,8 +97,8 @@ class Reader:
             yield
 
     def accept(self, *options: str) -> Reading[str | None]:
-        """Like `foresee`, but reads it too."""
-        found = yield from self.foresee(*options)
+        """Like `peek_option`, but reads it too."""
+        found = yield from self.peek_option(*options)
         return None if found is None else self._take(self._at + len(found))
 
     def choose(self, *options: str) -> Reading[int | None]:

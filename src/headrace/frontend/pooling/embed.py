@@ -1,4 +1,4 @@
-"""Requests for one vector for each input, and what becomes of the vectors. HTTP and `Engine` share them."""
+"""Pooling requests (embedding, classification, cross-encoder scoring), shared by the routes and `Engine`."""
 
 import uuid
 from collections.abc import Sequence
@@ -74,7 +74,7 @@ class PoolingFields(Fields):
     log_metrics: bool = True
     no_logs: bool = False
 
-    def label_jobs(
+    def label_requests(
         self, frontend: AsyncEngine, name: str, prompts: Sequence[str | list[int]], labels: Sequence[int],
         temperature: float = 1.0, bounded: bool = True,
     ) -> list[ChildRequest]:  # fmt: skip
@@ -85,11 +85,11 @@ class PoolingFields(Fields):
         common: dict[str, Any] = self._common() | {"logprobs": Logprobs(token_ids=labels)}
         rows = zip(prompts, self._rids(len(prompts)), self._adapters(len(prompts)), strict=True)
         requests = [GenerationRequest(each, sampling, name, rid=rid, adapter=own, **common) for each, rid, own in rows]
-        jobs = frontend.input_processor.jobs(requests, bounded)
-        refuse_truncation([job.prompt for job in jobs], self.truncate_prompt_tokens)
-        return jobs
+        children = frontend.input_processor.jobs(requests, bounded)
+        refuse_truncation([child.prompt for child in children], self.truncate_prompt_tokens)
+        return children
 
-    def jobs(
+    def pooling_requests(
         self, frontend: AsyncEngine, name: str, inputs: Sequence[Input], bounded: bool = True
     ) -> list[ChildRequest]:
         """`name` is what the caller calls the inputs."""
@@ -99,14 +99,14 @@ class PoolingFields(Fields):
         if bounded:
             size.check_sequences(len(inputs))
         common, encoded = self._common(), InputEncoder(frontend.text, pooling, name, self._limit(frontend))(inputs)
-        jobs = []
+        children = []
         columns = (self._rids(len(inputs)), self._adapters(len(inputs)), encoded)
-        for rid, adapter, (token_ids, second_type, media) in zip(*columns, strict=True):
+        for rid, adapter, (token_ids, num_type1_tokens, media) in zip(*columns, strict=True):
             request = GenerationRequest(token_ids, NO_SAMPLING, name, rid=rid, media=media, adapter=adapter, **common)
-            jobs.append(frontend.input_processor.pooling_job(request, token_ids, second_type))
+            children.append(frontend.input_processor.process_pooling_input(request, token_ids, num_type1_tokens))
             if bounded:
-                size.add(jobs[-1])
-        return jobs
+                size.add(children[-1])
+        return children
 
     def vectors(self, frontend: AsyncEngine, completions: Sequence[RequestState]) -> Vector:
         """[inputs, width]"""
@@ -202,7 +202,7 @@ class EncodeRequest(PoolingFields):
             if not all(each or own for each, own in zip(inputs, media, strict=True)):
                 raise RequestError("An input has neither text nor an entry in image_data.")
             inputs = [Marked(each, own) if own else each for each, own in zip(inputs, media, strict=True)]
-        return self.jobs(frontend, "input_ids" if self.text is None else "text", inputs, bounded)
+        return self.pooling_requests(frontend, "input_ids" if self.text is None else "text", inputs, bounded)
 
     def reply(self, frontend: AsyncEngine, completions: Sequence[RequestState]) -> Any:
         replies = native_replies(self.vectors(frontend, completions).tolist(), completions)
@@ -222,7 +222,7 @@ class PairsRequest(PoolingFields):
             )
         if (kind := rerank_activation(frontend.text.config)) not in ("Identity", "Sigmoid"):
             raise RequestError(f"The config names the activation {kind}. Identity and Sigmoid are supported.")
-        return self.jobs(frontend, "query with a document", pairs, bounded)
+        return self.pooling_requests(frontend, "query with a document", pairs, bounded)
 
     def scores(self, frontend: AsyncEngine, completions: Sequence[RequestState]) -> list[float]:
         logits, kind = self.vectors(frontend, completions)[:, 0], rerank_activation(frontend.text.config)

@@ -1,4 +1,4 @@
-"""From a pooling model's inputs to the tokens, and the media, that it is given."""
+"""Tokenises and truncates the inputs of a pooling model: texts, pairs, token ids and images."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -12,7 +12,7 @@ from headrace.config.pooling import Pooling
 from headrace.contract.multimodal import MultiModalItem
 from headrace.errors import RequestError
 from headrace.frontend.model_text import ModelText
-from headrace.frontend.multimodal.checks import check_uncut
+from headrace.frontend.multimodal.checks import check_not_truncated
 from headrace.frontend.multimodal.placeholders import Attachment, Prompt
 from headrace.frontend.protocol.chat import Conversation
 from headrace.frontend.protocol.fields import Fields
@@ -56,7 +56,7 @@ Input = str | list[int] | tuple[str, str] | Marked | Item
 
 class Encoded(NamedTuple):
     token_ids: list[int]
-    second_type: int = 0  # so many of the last have it
+    num_type1_tokens: int = 0  # this many trailing tokens have token type 1
     media: tuple[MultiModalItem, ...] = ()
 
 
@@ -70,38 +70,38 @@ class InputEncoder:
 
     def __call__(self, inputs: Sequence[Input]) -> Iterator[Encoded]:
         """Lazily, so that the first input that is too long ends the work."""
-        kv_layers: dict[type, Callable[[Any], Iterator[Encoded]]] = {
+        encode_by_type: dict[type, Callable[[Any], Iterator[Encoded]]] = {
             list: self._token_ids, str: self._texts, tuple: self._pairs, Marked: self._marked, Item: self._items,
         }  # fmt: skip
         for kind, run in groupby(inputs, type):
-            for each in kv_layers[kind](list(run)):
-                yield each if each.media else self._as_far_as_read(each)
+            for each in encode_by_type[kind](list(run)):
+                yield each if each.media else self._up_to_pooled_token(each)
 
     def _token_ids(self, inputs: list[list[int]]) -> Iterator[Encoded]:
         """The last id is what pooling reads, or a closing special token."""
-        return (self._cut(Prompt(each), closing=1) for each in inputs)
+        return (self._truncate(Prompt(each), closing=1) for each in inputs)
 
     def _texts(self, texts: list[str]) -> Iterator[Encoded]:
-        frame, reward = self._frame(1), [self._pooling.reward_token_id]
-        for each in self._tokenizer.encode_each([*map(self._worded, texts)], bool(self._limit)):
-            yield Encoded(*frame.around((each[:-1] if each[-1:] == reward else each,), self._limit))
+        specials, reward = self._special_tokens(1), [self._pooling.reward_token_id]
+        for each in self._tokenizer.encode_each([*map(self._preprocess, texts)], bool(self._limit)):
+            yield Encoded(*specials.around((each[:-1] if each[-1:] == reward else each,), self._limit))
 
     def _pairs(self, pairs: list[tuple[str, str]]) -> Iterator[Encoded]:
-        frame, cut = self._frame(2), bool(self._limit)
+        specials, cut = self._special_tokens(2), bool(self._limit)
         for query, own in groupby(pairs, key=itemgetter(0)):
             [first] = self._tokenizer.encode_each([query], cut)
             for second in self._tokenizer.encode_each([document for _, document in own], cut):
-                yield Encoded(*frame.around((first, second), self._limit))
+                yield Encoded(*specials.around((first, second), self._limit))
 
     def _marked(self, inputs: list[Marked]) -> Iterator[Encoded]:
         for (prompt, _), attachments in zip(inputs, self._text.fetch([own for _, own in inputs]), strict=True):
             if self._pooling.projection:
-                yield self._alone(prompt, attachments)
+                yield self._image_only(prompt, attachments)
             elif isinstance(prompt, str):
-                token_ids, media = self._text.bind(self._worded(prompt), attachments)
-                yield self._cut(Prompt(self._closed(token_ids), media), len(self._closing))
+                token_ids, media = self._text.bind(self._preprocess(prompt), attachments)
+                yield self._truncate(Prompt(self._closed(token_ids), media), len(self._closing))
             else:
-                yield self._cut(self._text.bind(prompt, attachments), closing=1)
+                yield self._truncate(self._text.bind(prompt, attachments), closing=1)
 
     def _items(self, items: list[Item]) -> Iterator[Encoded]:
         if (chat := self._text.templated) is None or self._pooling.projection:
@@ -109,14 +109,14 @@ class InputEncoder:
             return
         after_text = chat.render(Item(text=PROBE).conversation(PROBE)).rpartition(PROBE)[2]
         closing = len(self._closed(self._tokenizer.encode(after_text, add_special_tokens=False)))
-        conversations = [item.conversation(self._worded(item.text)) for item in items]
+        conversations = [item.conversation(self._preprocess(item.text)) for item in items]
         fetched = self._text.fetch([each.attachments() for each in conversations])
         for conversation, attachments in zip(conversations, fetched, strict=True):
             token_ids, media = chat.encode(chat.render(conversation), attachments)
-            yield self._cut(Prompt(self._closed(token_ids), media), closing)
+            yield self._truncate(Prompt(self._closed(token_ids), media), closing)
 
-    def _alone(self, prompt: str | list[int], attachments: Sequence[Attachment]) -> Encoded:
-        """Where texts and images have a tower each, an image is a prompt of its one placeholder."""
+    def _image_only(self, prompt: str | list[int], attachments: Sequence[Attachment]) -> Encoded:
+        """In a dual encoder such as CLIP, an image is a prompt of its one placeholder."""
         if (expander := self._text.open_processor()) is None:
             raise RequestError(self._text.text_only)
         if prompt or len(attachments) > 1:
@@ -125,16 +125,16 @@ class InputEncoder:
         token_ids, media = self._text.bind(placeholder, attachments)
         return Encoded(token_ids, media=media)
 
-    def _cut(self, prompt: Prompt, closing: int) -> Encoded:
-        """Keeps the start, which must hold every medium, and the `closing` last tokens."""
+    def _truncate(self, prompt: Prompt, closing: int) -> Encoded:
+        """Keeps the start, which must hold every multimodal item, and the `closing` last tokens."""
         token_ids, media = prompt
         if self._limit is None or len(token_ids) <= self._limit:
             return Encoded(token_ids, media=media)
         start = max(0, self._limit - closing)
-        check_uncut(media, start, self._limit)
+        check_not_truncated(media, start, self._limit)
         return Encoded(token_ids[:start] + token_ids[len(token_ids) - closing :], media=media)
 
-    def _as_far_as_read(self, encoded: Encoded) -> Encoded:
+    def _up_to_pooled_token(self, encoded: Encoded) -> Encoded:
         """A causal model's vector does not depend on what follows the token that it is read from."""
         pooling, token_ids = self._pooling, encoded.token_ids
         if token_ids and pooling.read_token is not None:
@@ -146,7 +146,7 @@ class InputEncoder:
             return Encoded(_unpadded(token_ids, self._text.config.get("pad_token_id")))
         return encoded
 
-    def _worded(self, text: str) -> str:
+    def _preprocess(self, text: str) -> str:
         text = self._pooling.prefix + text
         return text.lower() if self._pooling.lower_case else text
 
@@ -156,22 +156,22 @@ class InputEncoder:
 
     @cached_property
     def _closing(self) -> list[int]:
-        return self._frame(1).specials[-1]
+        return self._special_tokens(1).specials[-1]
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         return self._text.tokenizer(self._name)
 
-    def _frame(self, texts: int) -> SpecialTokens:
+    def _special_tokens(self, texts: int) -> SpecialTokens:
         pooling = self._pooling
         if pooling.reward_token_id is not None:  # the chat template has written the others
             return SpecialTokens([*([] for _ in range(texts)), [pooling.reward_token_id]], typed=False)
-        frame = self._tokenizer.frame(texts)
+        specials = self._tokenizer.special_tokens_for(texts)
         if pooling.eos_token:
             if (eos := self._tokenizer.token_id(pooling.eos_token)) is None:
                 raise RequestError(f"add_eos_token is set, but the tokenizer has no {pooling.eos_token}.", 500)
-            frame = frame.closed_by(eos)
-        return frame._replace(typed=frame.typed and pooling.has_types)
+            specials = specials.closed_by(eos)
+        return specials._replace(typed=specials.typed and pooling.has_types)
 
 
 def _unpadded(token_ids: list[int], padding_id: int | None) -> list[int]:

@@ -1,4 +1,4 @@
-"""Reranking by a model that generates: its template asks whether a document fits, and it answers yes or no."""
+"""Reranking with a generative LLM: its template asks whether a document fits, and it answers yes or no."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ ANSWERS = ("yes", "no")
 PROBES = ("HEADRACE_QUERY", "HEADRACE_DOCUMENT")
 
 
-def llm_rerank_jobs(
+def llm_rerank_requests(
     frontend: AsyncEngine, fields: PoolingFields, query: str, documents: Sequence[str], instruct: str | None
 ) -> list[ChildRequest]:
     chat, tokenizer, limit = frontend.text.chat(), frontend.text.tokenizer("query"), frontend.engine.context_length
@@ -36,7 +36,7 @@ def llm_rerank_jobs(
         size.inputs.spend(len(prompt))  # now, since each prompt repeats the query
         return prompt
 
-    return fields.label_jobs(frontend, NAME, list(map(encode, documents)), [each[0] for each in answers])
+    return fields.label_requests(frontend, NAME, list(map(encode, documents)), [each[0] for each in answers])
 
 
 def llm_rerank_scores(completions: Sequence[RequestState]) -> list[float]:

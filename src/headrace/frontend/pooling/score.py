@@ -46,13 +46,13 @@ class ScoreRequest(PoolingFields):
         if frontend.text.pooling and frontend.text.pooling.classifies:
             if self.label_token_ids:
                 raise RequestError("label_token_ids has no effect: a classifier's head gives the scores.")
-            return self.jobs(frontend, NAME, prompts, bounded)
+            return self.pooling_requests(frontend, NAME, prompts, bounded)
         if not self.label_token_ids:
             raise RequestError("label_token_ids must have at least one entry.")
         frontend.input_processor.check_token_ids("label_token_ids", self.label_token_ids)
         # Among the labels alone, tempering is left to the host: on the device it could push them all to the floor.
         temperature = 1.0 if self.apply_softmax else self.temperature
-        return self.label_jobs(frontend, NAME, prompts, self.label_token_ids, temperature, bounded)
+        return self.label_requests(frontend, NAME, prompts, self.label_token_ids, temperature, bounded)
 
     def result(self, frontend: AsyncEngine, completions: list[RequestState]) -> ScoreResult:
         tokens = sum(len(completion.prompt) for completion in completions)

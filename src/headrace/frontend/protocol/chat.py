@@ -1,4 +1,4 @@
-"""A chat as clients send it."""
+"""The chat request schema: messages, tools and reasoning options, as clients send them."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -88,7 +88,7 @@ class ToolCall(Fields):
 
 
 class Function(Fields):
-    name: Annotated[str, Field(max_length=256, pattern=r"^[\w.-]+$")]  # what every format can spell
+    name: Annotated[str, Field(max_length=256, pattern=r"^[\w.-]+$")]  # valid in every tool-call format
     parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
     strict: bool = False
 

@@ -1,4 +1,4 @@
-"""The types and ranges of request fields. HTTP and Python requests pass through the same ones."""
+"""Pydantic types and ranges of request fields, with `sampling_params`. HTTP and `Engine` use the same ones."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -123,6 +123,7 @@ class Fields(BaseModel):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        """Merges both tables with those of the base classes."""
         kinds = [kind for kind in reversed(cls.__mro__) if issubclass(kind, Fields)]
         tables = (kind.accepts_only.items() for kind in kinds)
         cls.accepts_only = MappingProxyType(

@@ -1,4 +1,4 @@
-"""SGLang's own request, which /generate and `Engine.generate` share."""
+"""SGLang's native request (its GenerateReqInput), which /generate and `Engine.generate` share."""
 
 import uuid
 from types import MappingProxyType

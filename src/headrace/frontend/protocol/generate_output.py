@@ -1,4 +1,4 @@
-"""SGLang's own reply, which /generate and `Engine.generate` share."""
+"""SGLang's native response, with its `meta_info`, which /generate and `Engine.generate` share."""
 
 from typing import Any
 
@@ -27,8 +27,8 @@ class GenerateOutputBuilder:
     def reply(self, completion: RequestState) -> dict[str, Any]:
         return self.reply_with(completion, completion.take())
 
-    def reply_with(self, completion: RequestState, piece: OutputDelta) -> dict[str, Any]:
-        parts = self._grow(completion, piece)
+    def reply_with(self, completion: RequestState, delta: OutputDelta) -> dict[str, Any]:
+        parts = self._grow(completion, delta)
         reply = {"text": parts.pop("text"), "output_ids": parts.pop("output_ids")}
         if not self._model_text.has_tokenizer:
             del reply["text"]
@@ -69,14 +69,14 @@ class GenerateOutputBuilder:
     def _is_list(self, completion: RequestState) -> bool:
         return self._body.is_batch or completion.request.sampling.n > 1
 
-    def _grow(self, completion: RequestState, piece: OutputDelta) -> dict[str, Any]:
+    def _grow(self, completion: RequestState, delta: OutputDelta) -> dict[str, Any]:
         """The parts of the reply that grow: all of them so far, or only what is new."""
         is_first = completion.index not in self._so_far
-        parts: dict[str, Any] = {"text": piece.text, "output_ids": piece.token_ids}
+        parts: dict[str, Any] = {"text": delta.text, "output_ids": delta.token_ids}
         if logprobs := completion.request.logprobs:
             listed = completion.prompt[logprobs.start :] if logprobs.start >= 0 and is_first else []
             parts |= self._logprob_lists("input", logprobs, listed, [None, *completion.prompt_scores] if listed else [])
-            parts |= self._logprob_lists("output", logprobs, piece.token_ids, list(piece.scores))
+            parts |= self._logprob_lists("output", logprobs, delta.token_ids, list(delta.scores))
         so_far = self._so_far.setdefault(completion.index, {})
         if self._cumulative:
             for name, part in parts.items():
@@ -93,7 +93,7 @@ class GenerateOutputBuilder:
         def entry(logprob: float | None, token_id: int) -> list[Any]:
             return [logprob, token_id, self._tokenizer and self._tokenizer.token_text(token_id)]
 
-        own = zip(scores, token_ids, strict=False)  # a request for no tokens has a score, but no token
+        own = zip(scores, token_ids, strict=False)  # a request for no tokens has logprobs, but no token
         lists: dict[str, list[Any]] = {
             f"{side}_token_logprobs": [entry(s.logprob if s else None, token) for s, token in own]
         }

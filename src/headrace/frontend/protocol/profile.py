@@ -1,4 +1,4 @@
-"""Starting and stopping the profiler. Routes and `Engine` read their arguments into these."""
+"""The requests that start and stop the torch profiler, shared by the routes and `Engine`."""
 
 import os
 import tempfile
@@ -31,11 +31,11 @@ class StartProfile(AdminRequest):
         folder = self.output_dir or os.environ.get("SGLANG_TORCH_PROFILER_DIR") or tempfile.gettempdir()
         name = "-".join(filter(None, (self.profile_prefix, self.profile_id or f"{time.time():.3f}")))
         details = (frozenset(self.activities), self.with_stack, self.record_shapes)
-        await frontend.order(control.StartProfile(folder, name, self.start_step, self.num_steps, *details))
+        await frontend.control(control.StartProfile(folder, name, self.start_step, self.num_steps, *details))
         return {"message": "Start profiling."}
 
 
 class StopProfile(AdminRequest):
     async def execute(self, frontend: AsyncEngine) -> dict[str, Any]:
-        await frontend.order(control.StopProfile())
+        await frontend.control(control.StopProfile())
         return {"message": "Stop profiling. The trace is written."}

@@ -1,4 +1,4 @@
-"""The fields that routers add: where a request is to run, and where it meets its twin on another server."""
+"""The request fields that routers add: the DP rank, and the bootstrap fields of PD disaggregation."""
 
 import hashlib
 from collections.abc import Sequence
@@ -38,11 +38,14 @@ class RoutedFields(Fields):
         hosts, ports, rooms = (self._spread(f"bootstrap_{name}", requests) for name in ("host", "port", "room"))
         if isinstance(self.bootstrap_room, int):
             rooms = [(self.bootstrap_room + index) % ROOMS for index in range(len(requests))]
-        meetings, rank = map(_meeting, hosts, ports, rooms), next(iter(ranks), None)
-        return [replace(each, dp_rank=rank, meeting=meeting) for each, meeting in zip(requests, meetings, strict=True)]
+        infos, rank = map(_bootstrap_info, hosts, ports, rooms), next(iter(ranks), None)
+        return [
+            replace(each, dp_rank=rank, bootstrap_info=bootstrap_info)
+            for each, bootstrap_info in zip(requests, infos, strict=True)
+        ]
 
     def _spread(self, name: str, requests: Sequence[GenerationRequest]) -> list[Any]:
-        """Some routers give a value for each sample. A prompt's pages move only once, so its first counts."""
+        """Some routers give a value for each sample. A prompt's KV is transferred once, so its first counts."""
         value, samples = getattr(self, name), requests[0].sampling.n
         if not isinstance(value, list):
             return [value] * len(requests)
@@ -51,7 +54,7 @@ class RoutedFields(Fields):
         return value[:: len(value) // len(requests)]
 
 
-def _meeting(host: str | None, port: int | None, room: int | None) -> BootstrapInfo | None:
+def _bootstrap_info(host: str | None, port: int | None, room: int | None) -> BootstrapInfo | None:
     if host is None and port is None and room is None:
         return None
     if host is None or room is None:
@@ -69,16 +72,16 @@ def dp_rank_of(request: GenerationRequest, flags: Flags) -> int | None:
 
 
 def bootstrap_of(
-    meeting: BootstrapInfo, flags: Flags, packed: bytes, salt: str, media: Sequence[MultiModalItem]
+    bootstrap_info: BootstrapInfo, flags: Flags, packed: bytes, salt: str, media: Sequence[MultiModalItem]
 ) -> Bootstrap:
     if flags.disaggregation_mode == "null":
         raise RequestError("bootstrap_room needs the server to be started with --disaggregation-mode.")
     rest = repr((salt, [(mm_item.key, mm_item.packed_places) for mm_item in media]))
-    return Bootstrap(*meeting, hashlib.sha256(packed + rest.encode()).hexdigest())
+    return Bootstrap(*bootstrap_info, hashlib.sha256(packed + rest.encode()).hexdigest())
 
 
 def prefill_only(request: GenerationRequest) -> GenerationRequest:
-    """What a prefill server's reply is made by. All that was asked for is in the decode server's.
+    """The request as a prefill server answers it. All that was asked for is in the decode server's response.
 
     Routers put this one's prompt logprobs before those of the other, so the lists are there, and empty.
     """

@@ -1,4 +1,4 @@
-"""What a trainer asks for. Routes and `Engine` read their arguments into these."""
+"""The requests of an RL trainer: weight updates, pausing, and releasing memory. Routes and `Engine` share them."""
 
 from abc import abstractmethod
 from types import MappingProxyType
@@ -19,14 +19,14 @@ Name = Annotated[str, Field(min_length=1)]
 class AdminRequest(Fields):
     @abstractmethod
     async def execute(self, frontend: AsyncEngine) -> dict[str, Any]:
-        """The reply's fields. It raises `RequestError` if it is refused."""
+        """Runs the request and returns the response's fields, or raises `RequestError`."""
 
 
 class PauseGeneration(AdminRequest):
     mode: Literal["abort", "retract", "in_place"] = "abort"
 
     async def execute(self, frontend: AsyncEngine) -> dict[str, Any]:
-        await frontend.order(control.Pause(retract=self.mode == "retract"))
+        await frontend.control(control.Pause(retract=self.mode == "retract"))
         if self.mode == "abort":  # second, so that none can slip in between
             frontend.abort("", abort_all=True)
             await frontend.load()
@@ -35,7 +35,7 @@ class PauseGeneration(AdminRequest):
 
 class ContinueGeneration(AdminRequest):
     async def execute(self, frontend: AsyncEngine) -> dict[str, Any]:
-        await frontend.order(control.Continue())
+        await frontend.control(control.Continue())
         return {"message": "Generation continues.", "status": "ok"}
 
 
@@ -49,7 +49,7 @@ class Update(AdminRequest):
     async def update(self, frontend: AsyncEngine, source: control.Source) -> dict[str, Any]:
         frontend.abort("", self.abort_all_requests)
         flushes = self.flush_cache or frontend.flags.kv_cache_dtype == "fp8_e4m3"  # new scales would misread old pages
-        paused = await frontend.order(control.UpdateWeights(source, flushes, self.weight_version))
+        paused = await frontend.control(control.UpdateWeights(source, flushes, self.weight_version))
         return {"message": "The weights are updated.", "num_paused_requests": paused}
 
 
@@ -100,13 +100,13 @@ class BeginUpdate(AdminRequest):
     accepts_only = ONLY_THE_TARGET
 
     async def execute(self, frontend: AsyncEngine) -> dict[str, Any]:
-        await frontend.order(control.BeginUpdates())
+        await frontend.control(control.BeginUpdates())
         return {"message": "New requests wait for end_weight_update."}
 
 
 class EndUpdate(AdminRequest):
     async def execute(self, frontend: AsyncEngine) -> dict[str, Any]:
-        await frontend.order(control.EndUpdates())
+        await frontend.control(control.EndUpdates())
         return {"message": "The update has ended."}
 
 
@@ -116,7 +116,7 @@ class UpdateVersion(AdminRequest):
 
     async def execute(self, frontend: AsyncEngine) -> dict[str, Any]:
         frontend.abort("", self.abort_all_requests)
-        await frontend.order(control.SetVersion(self.new_version))
+        await frontend.control(control.SetVersion(self.new_version))
         return {"message": f"The weight version is {self.new_version}.", "new_version": self.new_version}
 
 
@@ -135,8 +135,8 @@ class InitGroup(AdminRequest):
         return self
 
     async def execute(self, frontend: AsyncEngine) -> dict[str, Any]:
-        place = (self.master_address, self.master_port, self.rank_offset, self.world_size)
-        await frontend.order(control.JoinGroup(self.group_name, *place, self.backend))
+        rendezvous = (self.master_address, self.master_port, self.rank_offset, self.world_size)
+        await frontend.control(control.JoinGroup(self.group_name, *rendezvous, self.backend))
         return {"message": f"The engine has joined {self.group_name}."}
 
 
@@ -144,7 +144,7 @@ class DestroyGroup(AdminRequest):
     group_name: Name = GROUP
 
     async def execute(self, frontend: AsyncEngine) -> dict[str, Any]:
-        await frontend.order(control.LeaveGroup(self.group_name))
+        await frontend.control(control.LeaveGroup(self.group_name))
         return {"message": f"The engine has left {self.group_name}."}
 
 
@@ -152,7 +152,7 @@ class ReleaseMemory(AdminRequest):
     tags: Many[control.Tag] | None = None
 
     async def execute(self, frontend: AsyncEngine) -> dict[str, Any]:
-        await frontend.order(control.Release(frozenset(self.tags or get_args(control.Tag))))
+        await frontend.control(control.Release(frozenset(self.tags or get_args(control.Tag))))
         return {}
 
 
@@ -160,7 +160,7 @@ class ResumeMemory(AdminRequest):
     tags: Many[control.Tag] | None = None
 
     async def execute(self, frontend: AsyncEngine) -> dict[str, Any]:
-        await frontend.order(control.Resume(frozenset(self.tags or get_args(control.Tag))))
+        await frontend.control(control.Resume(frozenset(self.tags or get_args(control.Tag))))
         return {}
 
 

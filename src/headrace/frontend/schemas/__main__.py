@@ -1,4 +1,4 @@
-"""The helper process of `responses`, which validates replies."""
+"""The sandbox process of `responses`, which validates outputs against their JSON Schema."""
 
 import json
 from functools import lru_cache
@@ -14,7 +14,7 @@ DRAFTS = (jsonschema_rs.Draft202012Validator, jsonschema_rs.Draft7Validator, jso
 
 
 @lru_cache(16)
-def _input_processor(source: str) -> jsonschema_rs.Validator:
+def _validator(source: str) -> jsonschema_rs.Validator:
     """Many schemas name no draft, or one whose rules they break. They are read by the latest draft that they fit."""
     schema = _without_nulls(json.loads(source))
     errors = []
@@ -40,9 +40,9 @@ def _without_nulls(node: Any) -> Any:
 def _fault(question: tuple[str, str | None]) -> str | None:
     source, reply = question
     try:
-        input_processor = _input_processor(source)
+        validator = _validator(source)
         if reply is not None:
-            input_processor.validate(json.JSONDecoder().raw_decode(reply.lstrip())[0])  # a kept stop token may follow
+            validator.validate(json.JSONDecoder().raw_decode(reply.lstrip())[0])  # a kept stop token may follow
     except jsonschema_rs.ValidationError as error:
         return f"at {'/'.join(map(str, ['#', *error.instance_path]))[:QUOTED]}, {_shortened(error.message)}"
     except (ValueError, RecursionError, jsonschema_rs.ReferencingError) as error:

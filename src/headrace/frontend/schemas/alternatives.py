@@ -1,4 +1,4 @@
-"""Multiplies out references, `allOf`, unions and conditions, so that a schema is a choice among plain ones."""
+"""Expands a JSON Schema's references, `allOf`, unions and conditions into a choice among plain schemas."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Multiplying a schema out can take exponential time, so it has a number of steps in proportion to its size."""
+"""A step budget in proportion to a JSON Schema's size, since expanding one can take exponential time."""
 
 import json
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""A schema as a document: where its references lead, and where each of its parts stands."""
+"""Resolves a JSON Schema's `$ref`s, and records the location of each subschema."""
 
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -12,34 +12,34 @@ CHARACTERS_PER_VALUE = 32
 QUOTED = 60  # characters of a key, in a location
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     base: str
-    parent: "Place | None" = None
+    parent: "Position | None" = None
     key: str | int = ""
 
 
 class Document:
     def __init__(self, root: Any) -> None:
         self.size = 0  # in JSON values, of which a long text counts as several
-        self._places: dict[int, Place] = {}  # by the id of an object
+        self._positions: dict[int, Position] = {}  # by the id of an object
         self._named: dict[tuple[str, str], Any] = {(ROOT_URI, ""): root}  # by URI and anchor
-        pending = [(root, Place(ROOT_URI))]
+        pending = [(root, Position(ROOT_URI))]
         while pending:
-            node, place = pending.pop()
+            node, position = pending.pop()
             if isinstance(node, dict):
-                place = self._places[id(node)] = self._register(node, place)
+                position = self._positions[id(node)] = self._register(node, position)
             elif not isinstance(node, list):
                 continue
             self.size += len(node)
             for key, child in node.items() if isinstance(node, dict) else enumerate(node):
                 if isinstance(child, dict | list):
-                    pending.append((child, Place(place.base, place, key)))
+                    pending.append((child, Position(position.base, position, key)))
                 elif isinstance(child, str):
                     self.size += len(child) // CHARACTERS_PER_VALUE
 
     def follow(self, reference: str, origin: Schema) -> Schema | bool | None:
         """None if the document has no such schema."""
-        uri, fragment = _absolute(self._places[id(origin)].base, reference)
+        uri, fragment = _absolute(self._positions[id(origin)].base, reference)
         if not fragment.startswith("/"):
             return self._named.get((uri, fragment))
         node = self._named.get((uri, ""))
@@ -54,22 +54,22 @@ class Document:
 
     def location(self, node: Any) -> str:
         steps = []
-        place = self._places.get(id(node))
-        while place and place.parent:
-            steps.append(str(place.key)[:QUOTED])
-            place = place.parent
+        position = self._positions.get(id(node))
+        while position and position.parent:
+            steps.append(str(position.key)[:QUOTED])
+            position = position.parent
         return "/".join(["#", *reversed(steps)])
 
-    def _register(self, node: Schema, place: Place) -> Place:
+    def _register(self, node: Schema, position: Position) -> Position:
         name = node.get("$id", node.get("id"))
-        if isinstance(name, str) and len(place.base) + len(name) <= LONGEST_URI:
-            uri, anchor = _absolute(place.base, name)
+        if isinstance(name, str) and len(position.base) + len(name) <= LONGEST_URI:
+            uri, anchor = _absolute(position.base, name)
             self._named.setdefault((uri, anchor), node)
             self._named.setdefault((uri, ""), node)
-            place = place._replace(base=uri)
+            position = position._replace(base=uri)
         if isinstance(node.get("$anchor"), str):
-            self._named.setdefault((place.base, node["$anchor"]), node)
-        return place
+            self._named.setdefault((position.base, node["$anchor"]), node)
+        return position
 
 
 def _absolute(base: str, reference: str) -> tuple[str, str]:

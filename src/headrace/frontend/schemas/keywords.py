@@ -1,4 +1,4 @@
-"""The keywords of one schema object, checked and spelled as the latest draft spells them."""
+"""The keywords of one JSON Schema object, checked and normalised to the latest draft."""
 
 import json
 import math
@@ -90,7 +90,7 @@ def values_of(parts: Iterable[Schema], keyword: str) -> list[Any]:
 
 
 def names_in(parts: Iterable[Schema], keyword: str) -> dict[str, None]:
-    """A set, in order."""
+    """An ordered set."""
     return dict.fromkeys(name for part in parts for name in part.get(keyword, ()))
 
 

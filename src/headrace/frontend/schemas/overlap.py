@@ -1,4 +1,4 @@
-"""A grammar takes `oneOf` for `anyOf`, which is the same only where no value can follow two branches."""
+"""Checks whether `oneOf` branches overlap. A grammar treats `oneOf` as `anyOf`, which is exact only if none do."""
 
 from collections.abc import Collection, Sequence
 from itertools import chain

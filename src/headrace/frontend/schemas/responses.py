@@ -36,10 +36,10 @@ class ResponseSchemas:
     """Safe to call from any thread. No process or thread starts until a reply needs a check."""
 
     def __init__(self) -> None:
-        self._helpers = SandboxPool("headrace.frontend.schemas")
+        self._sandboxes = SandboxPool("headrace.frontend.schemas")
         self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="headrace-schema")
         self._translate = lru_cache(CACHED_SCHEMAS)(_translate)
-        self.close = weakref.finalize(self, self._helpers.close)
+        self.close = weakref.finalize(self, self._sandboxes.close)
 
     def read(self, source: str, strict: bool) -> ResponseSchema:
         grammar, is_whole = self._translate(source, strict)
@@ -47,7 +47,7 @@ class ResponseSchemas:
 
     async def check(self, source: str, reply: str | None) -> None:
         failure = "json_schema cannot be used" if reply is None else "The reply could not be checked against its schema"
-        ask = partial(self._helpers.ask, (source, reply), DEADLINE_SECONDS)
+        ask = partial(self._sandboxes.ask, (source, reply), DEADLINE_SECONDS)
         try:
             fault = await asyncio.get_running_loop().run_in_executor(self._threads, ask)
         except OutOfTimeError:

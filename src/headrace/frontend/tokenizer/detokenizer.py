@@ -1,4 +1,4 @@
-"""Tokens to text, one token at a time, so that the result cannot depend on how tokens were grouped into steps."""
+"""The incremental detokenizer. It takes one token at a time, so the text cannot depend on how steps grouped them."""
 
 import codecs
 

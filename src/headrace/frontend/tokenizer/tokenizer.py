@@ -18,9 +18,9 @@ LEAST_PROMPT_TOKENS = 1024  # that are read of a prompt, however short the conte
 # In transformers 4, for which their checkpoints were made, these take add_bos_token and add_eos_token from the config.
 BOS_EOS_CLASSES = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer", "GPTNeoXTokenizer")
 SPACE = "\u2581"  # SentencePiece's
-UNMATCH = "\ufdd0\ufdd0"  # two noncharacters; inside a special token's spelling, they make it ordinary text
+UNMATCH = "\ufdd0\ufdd0"  # two noncharacters; inside a special token's text, they make it ordinary text
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-# Byte-level BPE spells each byte as a printable character: itself if it is one, or else the next unused from 256 on.
+# Byte-level BPE writes each byte as a printable character: itself if it is one, or else the next unused from 256 on.
 PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 BYTE_OF = {chr(byte): byte for byte in PRINTABLE} | {
     chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(PRINTABLE)))
@@ -130,7 +130,7 @@ class Tokenizer:
                 characters += len(text)
         yield from self._encode_all(waiting, False)
 
-    def frame(self, texts: int) -> SpecialTokens:
+    def special_tokens_for(self, texts: int) -> SpecialTokens:
         """The special tokens around one text, or a pair."""
         probe = self._backend.encode("a", "a" if texts == 2 else None)
         specials: list[list[int]] = [[] for _ in range(texts + 1)]
@@ -152,7 +152,7 @@ class Tokenizer:
     def token_bytes(self, token_id: int) -> bytes:
         """Empty for an id that the model has but the tokenizer lacks."""
         if (known := self._bytes.get(token_id)) is None:
-            known = self._bytes[token_id] = self._spell(self._backend.id_to_token(token_id) or "")
+            known = self._bytes[token_id] = self._to_bytes(self._backend.id_to_token(token_id) or "")
         return known
 
     def vocabulary(self) -> list[bytes]:
@@ -164,10 +164,10 @@ class Tokenizer:
     def token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace")
 
-    def _spell(self, token: str) -> bytes:
+    def _to_bytes(self, token: str) -> bytes:
         if self._byte_level:
-            spelled = all(character in BYTE_OF for character in token)  # an added token need not be
-            return bytes(BYTE_OF[character] for character in token) if spelled else token.encode()
+            is_byte_level = all(character in BYTE_OF for character in token)  # an added token need not be
+            return bytes(BYTE_OF[character] for character in token) if is_byte_level else token.encode()
         if byte := BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(byte[1])
         return token.replace(SPACE, " ").encode()
@@ -184,7 +184,7 @@ class Tokenizer:
 
     def _follow_bos_eos_settings(self, config: dict[str, Any], generates: bool) -> None:
         """Where the config is silent the file decides, since transformers 5 saves these settings only there."""
-        in_file = self.frame(1).specials
+        in_file = self.special_tokens_for(1).specials
         bos, eos = self._added_ids(config, "bos", in_file[0]), self._added_ids(config, "eos", in_file[1])
         if generates and not in_file[1]:  # an EOS would end the text that the model is to continue
             eos = []

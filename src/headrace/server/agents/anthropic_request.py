@@ -1,4 +1,4 @@
-"""The body of /v1/messages, restated as a chat completion."""
+"""Anthropic's /v1/messages request, translated to a chat completion."""
 
 import json
 import re
@@ -198,7 +198,7 @@ class CountTokensRequest(AgentRequest):
     tool_choice: Choice = Field(default_factory=ToolChoice)
     thinking: Thinking | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
-    output_format: Format | None = None  # the older spelling of output_config.format
+    output_format: Format | None = None  # the older name of output_config.format
     context_management: ContextManagement | None = None
 
     def as_chat(self) -> ChatCompletionRequest:

@@ -1,4 +1,4 @@
-"""Anthropic's wording of a message and of its stream."""
+"""Builds Anthropic's /v1/messages response and its stream events."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""In both protocols a reply is a list of blocks, and a stream opens, grows and closes them one at a time."""
+"""Content blocks, as the Responses and Messages APIs have them. A stream opens, grows and closes one at a time."""
 
 import secrets
 from abc import ABC, abstractmethod
@@ -31,7 +31,7 @@ class Block:
 
 
 class BlockResponseBuilder(ABC):
-    """Follows one completion. A subclass gives the wording."""
+    """Follows one completion. A subclass formats the events."""
 
     def __init__(self) -> None:
         self.blocks: list[Block] = []
@@ -71,9 +71,9 @@ class BlockResponseBuilder(ABC):
         if not self._begun:
             self._begun = True
             yield from self.begun(completion)
-        piece = completion.take()
-        self.scores += piece.scores
-        for event in piece.events:
+        delta = completion.take()
+        self.scores += delta.scores
+        for event in delta.events:
             yield from self._follow(event)
         if completion.finish and self.blocks:
             natural = completion.called_tools if self.blocks[-1].kind == "call" else completion.finish.reason == "stop"

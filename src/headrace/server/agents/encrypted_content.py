@@ -1,4 +1,4 @@
-"""Reasoning inside an opaque string that clients send back unread, so that the server has nothing to store.
+"""`encrypted_content`: reasoning in an opaque string that clients send back, so that the server stores nothing.
 
 It is encoded and not encrypted: the same client could have asked for the plain text.
 """
@@ -12,9 +12,9 @@ def pack(reasoning: str) -> str:
     return PREFIX + b64encode(reasoning.encode()).decode()
 
 
-def unpack(receipt: str) -> str:
-    """Another provider's receipt gives nothing, so that a conversation begun there can go on here."""
+def unpack(packed: str) -> str:
+    """Another provider's string gives nothing, so that a conversation begun there can go on here."""
     try:
-        return b64decode(receipt.removeprefix(PREFIX)).decode() if receipt.startswith(PREFIX) else ""
+        return b64decode(packed.removeprefix(PREFIX)).decode() if packed.startswith(PREFIX) else ""
     except ValueError:
         return ""

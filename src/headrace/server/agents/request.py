@@ -1,4 +1,4 @@
-"""What the two bodies share. Each checks its own fields, then restates itself as a chat completion."""
+"""The base of Responses and Messages requests. Each validates its own fields, then becomes a chat completion."""
 
 import re
 import uuid
@@ -52,7 +52,7 @@ class AgentRequest(Fields):
         return chat
 
     @contextmanager
-    def own_words(self) -> Iterator[None]:
+    def renaming_fields_in_errors(self) -> Iterator[None]:
         """Errors from the block name the fields that the caller wrote, and not those that they were turned into."""
         try:
             yield

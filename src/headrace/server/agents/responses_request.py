@@ -1,4 +1,4 @@
-"""The body of /v1/responses, restated as a chat completion."""
+"""OpenAI's /v1/responses request, translated to a chat completion."""
 
 from types import MappingProxyType
 from typing import Annotated, Any, Literal
@@ -9,7 +9,7 @@ from headrace.errors import RequestError
 from headrace.frontend.limits import MAX_MESSAGES, MAX_TOOLS
 from headrace.frontend.protocol.chat import Detail
 from headrace.frontend.protocol.fields import Count, Fields, Many, TopLogprobs, Verbatim, or_string
-from headrace.server.agents import encrypted_content as receipts
+from headrace.server.agents.encrypted_content import unpack
 from headrace.server.agents.request import AgentRequest, SchemaFormat, one_of, or_text
 from headrace.server.agents.responses_tools import (
     CUSTOM_INPUT,
@@ -65,7 +65,7 @@ class ReasoningItem(Fields):
     summary: Many[Text] = Field(default_factory=list)
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.think(joined(self.content) or receipts.unpack(self.encrypted_content) or joined(self.summary))
+        transcript.think(joined(self.content) or unpack(self.encrypted_content) or joined(self.summary))
 
 
 class FunctionCall(ToolName):

@@ -1,4 +1,4 @@
-"""OpenAI's wording of a response and of its stream."""
+"""Builds OpenAI's /v1/responses response and its stream events."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -146,7 +146,7 @@ class ResponsesResponseBuilder(BlockResponseBuilder):
         return call.name in self._offers and isinstance(self._offers[call.name].tool, CustomTool)
 
     def _new_logprobs(self, block: Block) -> list[Json]:
-        """Gives `block` the scores that no block has yet, less those of the reasoning and of the stop token."""
+        """Gives `block` the logprobs that no block has yet, less those of the reasoning and of the stop token."""
         completion = self._completion
         end = len(self.scores) - isinstance(completion.matched, int)
         entries = [

@@ -32,14 +32,14 @@ class AgentResponse(GenerationResponse):
     terminator = b""
 
     def __init__(
-        self, frontend: AsyncEngine, body: AgentRequest, request: GenerationRequest, replies: BlockResponseBuilder
+        self, frontend: AsyncEngine, body: AgentRequest, request: GenerationRequest, builder: BlockResponseBuilder
     ) -> None:
-        super().__init__(frontend, frontend.input_processor.jobs([request]), replies)
-        self._own_words = body.own_words
-        self._failed = replies.failed
+        super().__init__(frontend, frontend.input_processor.jobs([request]), builder)
+        self._renaming_fields_in_errors = body.renaming_fields_in_errors
+        self._failed = builder.failed
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._own_words():  # a schema is refused only once the engine has tried to compile it
+        with self._renaming_fields_in_errors():  # a schema is refused only once the engine has tried to compile it
             await super().__call__(scope, receive, send)
 
     def frame(self, event: Any) -> bytes:
@@ -52,16 +52,16 @@ class AgentResponse(GenerationResponse):
 @router.post("/v1/responses")
 @json_route(ResponsesRequest)
 def responses(frontend: AsyncEngine, body: ResponsesRequest) -> Response:
-    with body.own_words():
+    with body.renaming_fields_in_errors():
         chat = body.as_chat()
-        replies = ResponsesResponseBuilder(body, chat.model or frontend.model_name, frontend.text.tokenizer("input"))
-        return AgentResponse(frontend, body, chat.chat_request(frontend.text), replies)
+        builder = ResponsesResponseBuilder(body, chat.model or frontend.model_name, frontend.text.tokenizer("input"))
+        return AgentResponse(frontend, body, chat.chat_request(frontend.text), builder)
 
 
 @router.post("/v1/messages")
 @json_route(MessagesRequest)
 def messages(frontend: AsyncEngine, body: MessagesRequest) -> Response:
-    with body.own_words():
+    with body.renaming_fields_in_errors():
         chat = body.as_chat()
         try:
             request = chat.chat_request(frontend.text)
@@ -76,7 +76,7 @@ def messages(frontend: AsyncEngine, body: MessagesRequest) -> Response:
 @router.post("/v1/messages/count_tokens")
 @json_route(CountTokensRequest)
 def count_tokens(frontend: AsyncEngine, body: CountTokensRequest) -> Response:
-    with body.own_words():
+    with body.renaming_fields_in_errors():
         conversation, chat = body.as_chat(), frontend.text.chat()
         frontend.adapters.resolve(LoRAChoice(conversation.lora_path, conversation.model))  # or it is not served
         prompt = chat.encode(chat.render(conversation), conversation.attachments())

@@ -1,4 +1,4 @@
-"""Both protocols give a conversation as a run of small items. Chat templates want whole turns."""
+"""Merges the small items of the Responses and Messages APIs into the whole turns that chat templates want."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
@@ -48,7 +48,7 @@ class Transcript:
         self._turns.append({"role": "tool", "tool_call_id": call_id, "content": parts})
 
     def forget_past_reasoning(self) -> None:
-        """That from before the user's last message."""
+        """Drops the reasoning from before the user's last message."""
         last = max((index for index, turn in enumerate(self._turns) if turn["role"] == "user"), default=0)
         for turn in self._turns[:last]:
             turn.pop("reasoning_content", None)

@@ -1,4 +1,4 @@
-"""/v1/chat/completions"""
+"""OpenAI's /v1/chat/completions."""
 
 import uuid
 from dataclasses import replace
@@ -71,7 +71,7 @@ class ChatCompletionRequest(OpenAIRequest, TemplateFields):
 
 
 class Deltas:
-    """Words one choice's events as OpenAI's deltas."""
+    """Formats one choice's events as OpenAI's deltas."""
 
     def __init__(self, stream_reasoning: bool) -> None:
         self._stream_reasoning = stream_reasoning
@@ -141,52 +141,52 @@ class ChatResponseBuilder(OpenAIResponseBuilder):
         self._deltas: dict[int, Deltas] = {}
 
     def whole_choice(self, completion: RequestState) -> dict[str, Any]:
-        piece = completion.take()
+        output = completion.take()
         choice = {
-            "message": _message(self._shown(piece)),
+            "message": _message(self._shown(output)),
             **self._about_prompt(completion),
-            **self._about_tokens(piece),
+            **self._about_tokens(output),
         }
         if self._body.return_meta_info:
             native = GenerateOutputBuilder(GenerateRequest(text=""), self._frontend.flags, self._frontend.text)
-            choice["meta_info"] = native.reply_with(completion, piece)["meta_info"]
+            choice["meta_info"] = native.reply_with(completion, output)["meta_info"]
         return choice
 
     def chunk_choices(self, completion: RequestState, first: bool) -> list[dict[str, Any]]:
-        piece = completion.take()
+        output = completion.take()
         choices: list[dict[str, Any]] = []
         if first:
             self._deltas[completion.index] = Deltas(self._body.stream_reasoning)
             opening = {"role": "assistant", "content": "", "reasoning_content": None}
             choices.append({"delta": opening, **self._about_prompt(completion)})
         finished = completion.finish is not None
-        choices += [{"delta": delta} for delta in self._deltas[completion.index].of(self._shown(piece), finished)]
-        about_tokens = self._about_tokens(piece)
+        choices += [{"delta": delta} for delta in self._deltas[completion.index].of(self._shown(output), finished)]
+        about_tokens = self._about_tokens(output)
         if finished or (about_tokens and not choices):
             choices.append({"delta": {"content": None, "reasoning_content": None}})
         if about_tokens:
             choices[-1] |= about_tokens
         return choices
 
-    def _shown(self, piece: OutputDelta) -> list[Event]:
-        return [event for event in piece.events if self._body.include_reasoning or not isinstance(event, Reasoning)]
+    def _shown(self, output: OutputDelta) -> list[Event]:
+        return [event for event in output.events if self._body.include_reasoning or not isinstance(event, Reasoning)]
 
     def _about_prompt(self, completion: RequestState) -> dict[str, Any]:
         wanted = self._body.return_token_ids or self._body.return_prompt_token_ids
         return {"prompt_token_ids": completion.prompt} if wanted else {}
 
-    def _about_tokens(self, piece: OutputDelta) -> dict[str, Any]:
+    def _about_tokens(self, output: OutputDelta) -> dict[str, Any]:
         about: dict[str, Any] = {}
         if self._body.logprobs:
-            scored, as_ids = zip(piece.token_ids, piece.scores, strict=False), self._body.return_tokens_as_token_ids
+            scored, as_ids = zip(output.token_ids, output.scores, strict=False), self._body.return_tokens_as_token_ids
             about["logprobs"] = {"content": [logprob_entry(self._tokenizer, *each, as_ids) for each in scored]}
         if self._body.return_token_ids:
-            about["response_token_ids"] = piece.token_ids
+            about["response_token_ids"] = output.token_ids
         return about
 
 
 @router.post("/v1/chat/completions")
 @json_route(ChatCompletionRequest)
 def chat(frontend: AsyncEngine, body: ChatCompletionRequest) -> Response:
-    jobs = frontend.input_processor.jobs([body.chat_request(frontend.text)])
-    return GenerationResponse(frontend, jobs, ChatResponseBuilder(body, frontend))
+    children = frontend.input_processor.jobs([body.chat_request(frontend.text)])
+    return GenerationResponse(frontend, children, ChatResponseBuilder(body, frontend))

@@ -1,4 +1,4 @@
-"""What OpenAI's two completion routes have in common."""
+"""The request fields, usage counts and response framing that /v1/completions and /v1/chat/completions share."""
 
 import time
 import uuid
@@ -38,7 +38,7 @@ from headrace.frontend.request import GenerationRequest, Logprobs, processor_nam
 from headrace.frontend.tokenizer.tokenizer import Tokenizer
 from headrace.server.openai.structured_outputs import Asked, StructuredFields
 
-UNSET = -1  # vLLM's spelling, for a seed or a budget
+UNSET = -1  # vLLM's value for not setting a seed or a budget
 
 
 class StreamOptions(Fields):
@@ -222,9 +222,9 @@ class OpenAIResponseBuilder(ABC):
 
 def logprob_entry(tokenizer: Tokenizer, token_id: int, score: Logprob, as_ids: bool = False) -> dict[str, Any]:
     def entry(token_id: int, logprob: float) -> dict[str, Any]:
-        spelled = tokenizer.token_bytes(token_id)
-        token = id_as_token(token_id) if as_ids else spelled.decode(errors="backslashreplace")
-        return {"token": token, "bytes": list(spelled), "logprob": logprob}
+        raw = tokenizer.token_bytes(token_id)
+        token = id_as_token(token_id) if as_ids else raw.decode(errors="backslashreplace")
+        return {"token": token, "bytes": list(raw), "logprob": logprob}
 
     return entry(token_id, score.logprob) | {"top_logprobs": [entry(*each) for each in score.top]}
 

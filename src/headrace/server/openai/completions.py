@@ -1,4 +1,4 @@
-"""/v1/completions"""
+"""OpenAI's /v1/completions."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -54,8 +54,8 @@ class Offsets:
         self._length = 0
 
     def push(self, token_id: int) -> int:
-        spelled = b"" if token_id in self._skipped else self._tokenizer.token_bytes(token_id)
-        if spelled and spelled[0] not in CONTINUATION_BYTES:  # a character that is unfinished stays so, before it
+        raw = b"" if token_id in self._skipped else self._tokenizer.token_bytes(token_id)
+        if raw and raw[0] not in CONTINUATION_BYTES:  # a character that is unfinished stays so, before it
             self._length += len(self._detokenizer.flush())
         offset = self._length
         self._length += len(self._detokenizer.push(token_id))
@@ -77,11 +77,11 @@ class LogprobTable:
             self._add(token_id, score, self._echoed + self._output.push(token_id))
 
     def echo(self, prompt: str, token_ids: Sequence[int], scores: Sequence[Logprob]) -> None:
-        follower = Offsets(self._tokenizer, skip_special_tokens=False)
-        offsets = [follower.push(token_id) for token_id in token_ids]
-        # The tokenizer may have put a BOS or a space before the prompt, or an EOS after. Those take no room.
-        spelled = b"".join(map(self._tokenizer.token_bytes, token_ids)).decode(errors="replace")
-        before = spelled.rfind(prompt) if prompt in spelled else max(0, len(spelled) - len(prompt))
+        tracker = Offsets(self._tokenizer, skip_special_tokens=False)
+        offsets = [tracker.push(token_id) for token_id in token_ids]
+        # The tokenizer may have put a BOS or a space before the prompt, or an EOS after. Those have no width.
+        raw = b"".join(map(self._tokenizer.token_bytes, token_ids)).decode(errors="replace")
+        before = raw.rfind(prompt) if prompt in raw else max(0, len(raw) - len(prompt))
         for token_id, score, offset in zip(token_ids, [None, *scores], offsets, strict=False):
             self._add(token_id, score, max(0, min(offset - before, len(prompt))))
         self._echoed = len(prompt)
@@ -92,27 +92,27 @@ class LogprobTable:
         return {name: [row[column] for row in rows] for column, name in enumerate(names)}
 
     def _add(self, token_id: int, score: Logprob | None, offset: int) -> None:
-        token = self._spell(token_id)
+        token = self._token_string(token_id)
         if score is None:
             self._rows.append((token, None, None, offset))
             return
-        # Two tokens can have the same bytes. The spelling goes to the one that stands here, or else to the likelier.
+        # Two tokens can have the same bytes. The string goes to the one that stands here, or else to the likelier.
         owners = {token: token_id} if token_id in dict(score.top) else {}
         top = {}
         for other, logprob in score.top:
-            key = self._spell(other)
+            key = self._token_string(other)
             top[key if owners.setdefault(key, other) == other else id_as_token(other)] = logprob
         self._rows.append((token, score.logprob, top, offset))
 
-    def _spell(self, token_id: int) -> str:
+    def _token_string(self, token_id: int) -> str:
         """As OpenAI does, which writes out the bytes of a token that splits a character."""
         if self._as_ids:
             return id_as_token(token_id)
-        spelled = self._tokenizer.token_bytes(token_id)
+        raw = self._tokenizer.token_bytes(token_id)
         try:
-            return spelled.decode()
+            return raw.decode()
         except UnicodeDecodeError:
-            return "bytes:" + spelled.decode("ascii", "backslashreplace")
+            return "bytes:" + raw.decode("ascii", "backslashreplace")
 
 
 class CompletionResponseBuilder(OpenAIResponseBuilder):
@@ -135,10 +135,10 @@ class CompletionResponseBuilder(OpenAIResponseBuilder):
         return [self._choice(completion, first)]
 
     def _choice(self, completion: RequestState, first: bool) -> dict[str, Any]:
-        piece = completion.take()
+        delta = completion.take()
         prompt_ids = completion.prompt
         echoed = self._prompt_text(completion) if first and self._body.echo else None
-        choice: dict[str, Any] = {"text": (echoed or "") + piece.text}
+        choice: dict[str, Any] = {"text": (echoed or "") + delta.text}
         if self._body.logprobs is not None:
             if first:
                 tokenizer, as_ids = self._text.tokenizer("logprobs"), self._body.return_tokens_as_token_ids
@@ -146,10 +146,10 @@ class CompletionResponseBuilder(OpenAIResponseBuilder):
             table = self._tables[completion.index]
             if echoed is not None:
                 table.echo(echoed, prompt_ids, completion.prompt_scores)
-            table.extend(piece.token_ids, piece.scores)
+            table.extend(delta.token_ids, delta.scores)
             choice["logprobs"] = table.take()
         if self._with_ids:
-            choice["token_ids"] = piece.token_ids
+            choice["token_ids"] = delta.token_ids
         if first and self._body.return_token_ids:
             choice["prompt_token_ids"] = prompt_ids
         return choice
@@ -162,6 +162,6 @@ class CompletionResponseBuilder(OpenAIResponseBuilder):
 @router.post("/v1/completions")
 @json_route(CompletionRequest)
 def complete(frontend: AsyncEngine, body: CompletionRequest) -> Response:
-    jobs = frontend.input_processor.jobs(body.requests())
-    refuse_truncation([job.prompt for job in jobs], body.truncate_prompt_tokens)
-    return GenerationResponse(frontend, jobs, CompletionResponseBuilder(body, frontend))
+    children = frontend.input_processor.jobs(body.requests())
+    refuse_truncation([child.prompt for child in children], body.truncate_prompt_tokens)
+    return GenerationResponse(frontend, children, CompletionResponseBuilder(body, frontend))

@@ -1,4 +1,4 @@
-"""The routes of models that give one vector for each input."""
+"""The routes of pooling models: /v1/embeddings, /v1/classify, /v1/rerank, /encode and /classify."""
 
 import base64
 import time
@@ -25,7 +25,7 @@ from headrace.frontend.pooling.embed import (
     softmax,
 )
 from headrace.frontend.pooling.inputs import Item
-from headrace.frontend.pooling.llm_rerank import llm_rerank_jobs, llm_rerank_scores
+from headrace.frontend.pooling.llm_rerank import llm_rerank_requests, llm_rerank_scores
 from headrace.frontend.protocol.fields import Batch, Count, Many, or_string
 from headrace.frontend.request import ChildRequest
 from headrace.server.request_body import json_route
@@ -54,7 +54,7 @@ class EmbeddingRequest(ListRequest):
 
     def own_jobs(self, frontend: AsyncEngine) -> list[ChildRequest]:
         try:
-            return self.jobs(frontend, "input", listed(self.input))
+            return self.pooling_requests(frontend, "input", listed(self.input))
         except RequestError as error:
             raise RequestError(f"{error}{LANGCHAIN_HINT if 'vocabulary' in str(error) else ''}", error.status) from None
 
@@ -70,7 +70,7 @@ class ClassifyRequest(ListRequest):
     def own_jobs(self, frontend: AsyncEngine) -> list[ChildRequest]:
         if not pooling_of(frontend).classifies:
             raise RequestError("This model has no head that classifies. Use /v1/embeddings.")
-        return self.jobs(frontend, "input", listed(self.input))
+        return self.pooling_requests(frontend, "input", listed(self.input))
 
     def reply(self, frontend: AsyncEngine, completions: list[RequestState]) -> dict[str, Any]:
         logits, config = self.vectors(frontend, completions), frontend.text.config
@@ -95,7 +95,7 @@ class RerankRequest(PairsRequest):
 
     def own_jobs(self, frontend: AsyncEngine) -> list[ChildRequest]:
         if not frontend.text.pooling:
-            return llm_rerank_jobs(frontend, self, self.query, self.documents, self.instruct)
+            return llm_rerank_requests(frontend, self, self.query, self.documents, self.instruct)
         if self.instruct:
             raise RequestError("instruct is for a model that answers yes or no, launched without --is-embedding.")
         return self.pair_jobs(frontend, [(self.query, document) for document in self.documents])

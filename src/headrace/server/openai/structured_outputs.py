@@ -1,4 +1,4 @@
-"""The ways to ask OpenAI's routes for structured output. Each comes down to one grammar field of `sampling_params`."""
+"""Structured outputs: maps `response_format`, `structured_outputs` and `guided_*` to one grammar sampling field."""
 
 import json
 import re

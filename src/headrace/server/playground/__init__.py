@@ -1,4 +1,4 @@
-"""The page at `/`. It is a client like any other: static files that call the public routes."""
+"""The playground at `/`. It is a client like any other: static files that call the public routes."""
 
 from pathlib import Path
 from types import MappingProxyType
@@ -7,7 +7,7 @@ from fastapi import APIRouter, Response
 
 from headrace.errors import RequestError
 
-# Python's own table of types depends on the machine, and a browser runs no module that has the wrong one.
+# Python's own table of types depends on the host, and a browser runs no module that has the wrong one.
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 FILES = MappingProxyType(
     {path.name: path for path in (Path(__file__).parent / "static").iterdir() if path.suffix in MEDIA_TYPES}

@@ -1,4 +1,7 @@
-"""What a router needs to tell whether a server has missed an update. The key that gives updates opens it."""
+"""/weights_fingerprint, from which a router tells whether a server missed a weight update.
+
+It takes the same API key as the updates do.
+"""
 
 import time
 from typing import Any
@@ -14,7 +17,7 @@ router = APIRouter(include_in_schema=False)
 
 
 class Fingerprint(Struct):
-    age: float  # seconds since the weights were loaded or updated. Machines' clocks need not agree
+    age: float  # seconds since the weights were loaded or updated. Nodes' clocks need not agree
     is_updated: bool  # since the start
     names: dict[str, Any]
 

@@ -1,4 +1,4 @@
-"""/generate and /v1/score"""
+"""SGLang's /generate and /v1/score routes."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -25,8 +25,8 @@ class GenerateResponseBuilder(GenerateOutputBuilder, ResponseBuilder):
 @router.put("/generate")
 @json_route(GenerateRequest)
 def generate(frontend: AsyncEngine, body: GenerateRequest) -> Response:
-    replies = GenerateResponseBuilder(body, frontend.flags, frontend.text)
-    return GenerationResponse(frontend, frontend.input_processor.jobs(body.requests()), replies)
+    builder = GenerateResponseBuilder(body, frontend.flags, frontend.text)
+    return GenerationResponse(frontend, frontend.input_processor.jobs(body.requests()), builder)
 
 
 class ScoreResponseBuilder(ResponseBuilder):

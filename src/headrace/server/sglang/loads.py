@@ -1,4 +1,4 @@
-"""How busy each replica is, for balancers and autoscalers."""
+"""/get_load and /v1/loads: each replica's load, for load balancers and autoscalers."""
 
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
@@ -33,8 +33,8 @@ async def list_loads(request: Request) -> Response:
     loads = await frontend.loads()
     if wanted is not None and wanted not in loads:
         raise RequestError(f"dp_rank: there is no replica {wanted}, only {list(loads)}")
-    room = frontend.engine.max_total_tokens
-    rows = [_row(rank, load, room) for rank, load in loads.items() if wanted in (None, rank)]
+    max_total_tokens = frontend.engine.max_total_tokens
+    rows = [_row(rank, load, max_total_tokens) for rank, load in loads.items() if wanted in (None, rank)]
     return json_response({"timestamp": datetime.now(UTC).isoformat(), "version": __version__, "loads": rows})
 
 
@@ -43,14 +43,14 @@ def _short_row(dp_rank: int, load: SchedulerStats) -> dict[str, int]:
     return {"dp_rank": dp_rank, **requests, "num_tokens": load.used_tokens + load.waiting_tokens}
 
 
-def _row(dp_rank: int, load: SchedulerStats, room: int) -> dict[str, Any]:
+def _row(dp_rank: int, load: SchedulerStats, max_total_tokens: int) -> dict[str, Any]:
     return {
         "dp_rank": dp_rank,
         "num_running_reqs": load.running,
         "num_waiting_reqs": load.waiting,
         "num_used_tokens": load.used_tokens,
         "num_total_tokens": load.used_tokens + load.waiting_tokens,
-        "max_total_num_tokens": room,
+        "max_total_num_tokens": max_total_tokens,
         "token_usage": load.usage,
         "gen_throughput": load.throughput,
         "cache_hit_rate": load.cache_hit_rate,

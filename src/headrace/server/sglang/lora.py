@@ -1,4 +1,4 @@
-"""Loading and unloading adapters while serving."""
+"""The routes that load and unload LoRA adapters while serving."""
 
 from fastapi import APIRouter, Request, Response
 

@@ -1,4 +1,4 @@
-"""The routes that generate nothing: health, information, the cache, aborts and the tokenizer."""
+"""Management routes: health, model and server info, /flush_cache, /abort_request, /tokenize and /detokenize."""
 
 import time
 from functools import partial
@@ -58,7 +58,7 @@ async def health(request: Request) -> Response:
 
 @router.get("/ready")
 async def ready() -> Response:
-    return Response()  # until it is, the guard answers
+    return Response()  # until it is, `AuthMiddleware` answers 503
 
 
 @router.get("/model_info")

@@ -1,4 +1,4 @@
-"""The routes of a trainer: weights, pauses and memory."""
+"""The routes for RL trainers: weight updates, pausing, and releasing and resuming memory."""
 
 from fastapi import APIRouter, Response
 
@@ -8,7 +8,7 @@ from headrace.frontend.protocol import weight_sync
 from headrace.server.errors import describe_error, json_response
 from headrace.server.request_body import json_route
 
-INSTRUCTIONS: dict[str, type[weight_sync.AdminRequest]] = {
+ROUTES: dict[str, type[weight_sync.AdminRequest]] = {
     "/update_weights_from_disk": weight_sync.UpdateFromDisk,
     "/update_weights_from_distributed": weight_sync.UpdateFromGroup,
     "/init_weights_update_group": weight_sync.InitGroup,
@@ -25,8 +25,8 @@ INSTRUCTIONS: dict[str, type[weight_sync.AdminRequest]] = {
 router = APIRouter()
 
 
-async def instruct(frontend: AsyncEngine, instruction: weight_sync.AdminRequest) -> Response:
-    reply = await instruction.execute(frontend)
+async def instruct(frontend: AsyncEngine, body: weight_sync.AdminRequest) -> Response:
+    reply = await body.execute(frontend)
     return json_response({"success": True, **reply} if reply else None)
 
 
@@ -45,5 +45,5 @@ def _refusal(error: RequestError) -> Response:
     return json_response({"success": False, "message": str(error), "error": describe_error(error)}, error.status)
 
 
-for _path, _kind in INSTRUCTIONS.items():
+for _path, _kind in ROUTES.items():
     router.add_api_route(_path, json_route(_kind, _refusal)(instruct), methods=["POST"])

@@ -1,4 +1,4 @@
-"""Grammars for a call's arguments in any order, however a format spells them."""
+"""Grammars for a tool call's arguments in any order, in any format's syntax."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from headrace.frontend.parsers.tools.schema import Schema, Tool
 ACROSS_ARGUMENTS = ("enum", "minProperties", "maxProperties", "patternProperties")
 
 
-class Spelling(NamedTuple):
+class ArgumentSyntax(NamedTuple):
     """Arguments are written as `before_key key value (separator before_key key value)*`."""
 
     key: Callable[[str], str]  # the text of a key
@@ -20,11 +20,11 @@ class Spelling(NamedTuple):
     separator: str = ""
 
 
-def arguments_rule(lark: Lark, tool: Tool, spelling: Spelling) -> str:
-    return either(_object_rule(lark, tool, branch, spelling) for branch in tool.branches)
+def arguments_rule(lark: Lark, tool: Tool, syntax: ArgumentSyntax) -> str:
+    return either(_object_rule(lark, tool, branch, syntax) for branch in tool.branches)
 
 
-def _object_rule(lark: Lark, tool: Tool, schema: Schema, spelling: Spelling) -> str:
+def _object_rule(lark: Lark, tool: Tool, schema: Schema, syntax: ArgumentSyntax) -> str:
     if tool.strict and (keywords := [keyword for keyword in ACROSS_ARGUMENTS if keyword in schema]):
         raise RequestError(
             f"In this model's format, a grammar cannot enforce {keywords[0]} on the arguments of the strict tool "
@@ -32,12 +32,12 @@ def _object_rule(lark: Lark, tool: Tool, schema: Schema, spelling: Spelling) -> 
         )
 
     def argument(keys: str, value: str) -> str:
-        return lark.rule(f"{spelling.before_key} {keys} {value}")
+        return lark.rule(f"{syntax.before_key} {keys} {value}")
 
     properties, required = schema.get("properties", {}), dict.fromkeys(schema.get("required", ()))
-    keys = {name: quoted(spelling.key(name)) for name in properties}
+    keys = {name: quoted(syntax.key(name)) for name in properties}
     names = [*required, *(name for name in properties if name not in required and properties[name] is not False)]
-    values = {name: spelling.value(properties[name]) for name in names}
+    values = {name: syntax.value(properties[name]) for name in names}
 
     # Required arguments that cannot be counted come first, in order. Optional ones that cannot be counted may repeat.
     surplus = max(0, len(required) - MOST_COUNTED)
@@ -48,8 +48,8 @@ def _object_rule(lark: Lark, tool: Tool, schema: Schema, spelling: Spelling) -> 
     repeatable = [argument(lark.terminal(either(alike)), value) for value, alike in by_value.items()]
 
     others = [schema.get("additionalProperties", True), *schema.get("patternProperties", {}).values()]
-    if allowed := [spelling.value(other) for other in others if other is not False]:
-        unlisted = f"{spelling.any_key} & ~{either(keys.values())}" if keys else spelling.any_key
+    if allowed := [syntax.value(other) for other in others if other is not False]:
+        unlisted = f"{syntax.any_key} & ~{either(keys.values())}" if keys else syntax.any_key
         repeatable.append(argument(lark.terminal(unlisted), either(allowed)))
-    rest = lark.in_any_order(each[surplus:], len(required) - surplus, repeatable, spelling.separator)
-    return f" {spelling.separator} ".join([*each[:surplus], rest])
+    rest = lark.in_any_order(each[surplus:], len(required) - surplus, repeatable, syntax.separator)
+    return f" {syntax.separator} ".join([*each[:surplus], rest])

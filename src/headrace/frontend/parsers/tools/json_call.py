@@ -1,4 +1,4 @@
-"""Calls whose arguments are a JSON object, which is passed on as it arrives."""
+"""Tool calls whose arguments are a JSON object, which is streamed as it arrives."""
 
 import re
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from headrace.contract.sampling import JSON_WHITESPACE
 from headrace.frontend.parsers.declarations import Call, NotACall
 from headrace.frontend.parsers.lark import Lark, quoted
 from headrace.frontend.parsers.reader import END, Reader, Reading, Sink, discard
-from headrace.frontend.parsers.tools.argument_grammar import Spelling, arguments_rule
+from headrace.frontend.parsers.tools.argument_grammar import ArgumentSyntax, arguments_rule
 from headrace.frontend.parsers.tools.json_repair import QUOTES, copy_value, read_key, repaired
 from headrace.frontend.parsers.tools.schema import Tool
 from headrace.frontend.parsers.tools.values import to_json, typed
@@ -34,7 +34,7 @@ class JsonCall:
         early: list[str] = []  # arguments that come before the name
         beside: list[str] = []  # arguments that stand beside the name, with no object of their own
         has_arguments = False
-        while (key := (yield from _read_envelope_key(reader, call))) is not None:
+        while (key := (yield from _read_call_key(reader, call))) is not None:
             first = yield from reader.skip_blanks()
             if key in ("name", "function") and not call.name:
                 if first in QUOTES:
@@ -117,11 +117,11 @@ def _object_rule(lark: Lark, tool: Tool) -> str:
     def value(schema: Any) -> str:
         return f'{blanks} ":" {blanks} {lark.json_part(schema, tool.schema)}'
 
-    spelling = Spelling(to_json, ANY_KEY, value, separator=f'{blanks} "," {blanks}')
-    return f'"{{" {blanks} {arguments_rule(lark, tool, spelling)} {blanks} "}}"'
+    syntax = ArgumentSyntax(to_json, ANY_KEY, value, separator=f'{blanks} "," {blanks}')
+    return f'"{{" {blanks} {arguments_rule(lark, tool, syntax)} {blanks} "}}"'
 
 
-def _read_envelope_key(reader: Reader, call: Call) -> Reading[str | None]:
+def _read_call_key(reader: Reader, call: Call) -> Reading[str | None]:
     if (yield from reader.stream(BEFORE_KEY if call.name else BEFORE_NAME, discard)) in QUOTES:
         key: str | None = yield from read_key(reader)
     else:

@@ -1,4 +1,4 @@
-"""Passes a model's JSON on as it arrives. What it writes is always valid, and valid JSON keeps its value."""
+"""Streaming JSON repair. The output is always valid, and valid JSON keeps its value."""
 
 import re
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ def copy_value(reader: Reader, sink: Sink, tags: Sequence[str]) -> Reading[None]
     closers: list[str] = []
     while True:
         ahead = yield from reader.peek()
-        is_first = ahead in CLOSER and not (yield from reader.foresee(*tags))
+        is_first = ahead in CLOSER and not (yield from reader.peek_option(*tags))
         if is_first:
             closers.append(CLOSER[ahead])
             sink((yield from reader.character()))
@@ -74,7 +74,7 @@ def _copy_up_to_item(
             yield from reader.stream(REST_OF_LINE, discard)
         elif (ahead in "}]" and ahead not in closers) or (in_place_of_key and is_first):
             yield from reader.character()  # a bracket too many
-        elif ahead in "}]<`" or ahead == END or in_place_of_key or (yield from reader.foresee(*tags)):
+        elif ahead in "}]<`" or ahead == END or in_place_of_key or (yield from reader.peek_option(*tags)):
             yield from reader.accept(closers[-1])
             sink(blanks + closers.pop())
             is_first = False
@@ -85,7 +85,7 @@ def _copy_up_to_item(
 
 
 def _read_unquoted(reader: Reader) -> Reading[str]:
-    """JSON for a number, a constant in Python's spelling too, or else a string without its quotes."""
+    """JSON for a number, a constant in Python's syntax too, or else a string without its quotes."""
     text, *comment = COMMENT.split((yield from reader.span(UNQUOTED_VALUE)))
     if comment:
         yield from reader.stream(REST_OF_LINE, discard)
@@ -111,7 +111,7 @@ def _copy_string(reader: Reader, sink: Sink, tags: Sequence[str]) -> Reading[Non
         blanks = yield from reader.span(BLANKS)
         ahead = yield from reader.peek()
         lacks_comma = bool(blanks) and ahead in (quote, "/", "#")
-        if ahead in ",}]" or ahead == END or lacks_comma or (yield from reader.foresee(*tags)):
+        if ahead in ",}]" or ahead == END or lacks_comma or (yield from reader.peek_option(*tags)):
             sink('"' + _blanks(blanks))
             return
         sink(_escaped(quote + blanks))

@@ -1,4 +1,4 @@
-"""Calls written as Python: `f(city="Oslo", days=2)`. Each argument is passed on once it is whole."""
+"""Pythonic tool calls: `f(city="Oslo", days=2)`. Each argument is streamed once it is complete."""
 
 import re
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from headrace.frontend.parsers.declarations import Call, NotACall
 from headrace.frontend.parsers.lark import Lark, either, quoted
 from headrace.frontend.parsers.reader import BLANKS, END, Reader, Reading, Sink
-from headrace.frontend.parsers.tools.argument_grammar import Spelling, arguments_rule
+from headrace.frontend.parsers.tools.argument_grammar import ArgumentSyntax, arguments_rule
 from headrace.frontend.parsers.tools.schema import Tool
 from headrace.frontend.parsers.tools.values import python_constants, to_json, typed
 
@@ -40,8 +40,8 @@ class PythonicCall:
         def value(schema: Any) -> str:
             return either([lark.json_part(schema, tool.schema), *map(quoted, python_constants(schema, tool.schema))])
 
-        spelling = Spelling("{}=".format, "/[A-Za-z_][A-Za-z0-9_]*=/", value, separator='", "')
-        return f'{quoted(f"{tool.name}(")} {arguments_rule(lark, tool, spelling)} ")"'
+        syntax = ArgumentSyntax("{}=".format, "/[A-Za-z_][A-Za-z0-9_]*=/", value, separator='", "')
+        return f'{quoted(f"{tool.name}(")} {arguments_rule(lark, tool, syntax)} ")"'
 
 
 def _write_argument(call: Call, key: str, text: str) -> None:

@@ -13,7 +13,7 @@ PLAINLY_A_VALUE = re.compile(r"""(?s)[\[{('"].*|[Tt]rue|[Ff]alse|None|null|-?\d+
 
 
 class JsonConstants(ast.NodeTransformer):
-    """Models mix JSON's spelling into Python literals."""
+    """Models mix JSON's constants into Python literals."""
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return ast.Constant(JSON_CONSTANTS[node.id]) if node.id in JSON_CONSTANTS else node
@@ -38,7 +38,7 @@ def literal(text: str) -> Any:
 
 
 def typed(text: str, allowed: set[str]) -> Any:
-    """The value that unquoted text stands for. It stays a string unless it spells another type that is allowed."""
+    """The value that unquoted text stands for. It stays a string unless it parses as another type that is allowed."""
     if (not allowed or "string" in allowed) and not PLAINLY_A_VALUE.fullmatch(text.strip()):
         return text  # Python would also read `1,2`, `1_000` and `None # so far`
     try:

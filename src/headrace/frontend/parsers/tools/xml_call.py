@@ -1,4 +1,4 @@
-"""Calls that give each argument between tags. Strings are not quoted, so only the schema knows a value's type."""
+"""XML-style tool calls, with each argument between tags. Strings are unquoted, so the schema gives the types."""
 
 import re
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 from headrace.frontend.parsers.declarations import Call, NotACall
 from headrace.frontend.parsers.lark import Lark, either, quoted
 from headrace.frontend.parsers.reader import END, Reader, Reading, Sink, words
-from headrace.frontend.parsers.tools.argument_grammar import Spelling, arguments_rule
+from headrace.frontend.parsers.tools.argument_grammar import ArgumentSyntax, arguments_rule
 from headrace.frontend.parsers.tools.json_call import copy_arguments
 from headrace.frontend.parsers.tools.json_repair import CLOSER, repaired
 from headrace.frontend.parsers.tools.schema import Tool, alternatives, declared_types, type_of, types
@@ -67,8 +67,8 @@ class XmlCall:
         def value(schema: Any) -> str:
             return f"{lark.literal(self.after_key)} {self._value_rule(lark, schema, tool)}"
 
-        spelling = Spelling(str, ANY_KEY, value, before_key=lark.literal(self.before_key))
-        return f"{lark.literal(tool.name + self.after_name)} {arguments_rule(lark, tool, spelling)}"
+        syntax = ArgumentSyntax(str, ANY_KEY, value, before_key=lark.literal(self.before_key))
+        return f"{lark.literal(tool.name + self.after_name)} {arguments_rule(lark, tool, syntax)}"
 
     def _read_key(self, reader: Reader) -> Reading[str | None]:
         """Reads from one value up to the next, if there is one. Any tag on the way may be doubled or left out."""
@@ -122,14 +122,14 @@ class XmlCall:
         yield from reader.accept(marker)
         if marker.strip() == self.before_key:
             key = yield from reader.span(KEY)
-            if not (yield from reader.foresee(words(self.after_key)[0])):
+            if not (yield from reader.peek_option(words(self.after_key)[0])):
                 return False
             return marker.startswith("\n") or not self.after_value.endswith("\n") or key in call.declared
         in_order = [self.after_value.strip(), *self._key_openings, *self.after_call]
         later = in_order[in_order.index(marker.strip()) + 1 :]
         if (yield from reader.skip_blanks()) == END:
             return True
-        following = yield from reader.foresee(*later)
+        following = yield from reader.peek_option(*later)
         if following == self.after_call[0]:  # XML may have these two tags in a row
             return (yield from self._ends_value(reader, call, following))
         return following is not None
@@ -140,7 +140,7 @@ class XmlCall:
         free = lark.terminal(text_without_tags(self.after_value.strip(), self.before_key, *self.after_call[1:]))
         if tool.strict and types(schema, root) & {"array", "object"}:
             free = f"{free} & {NO_OPENING_BRACKET}"  # or the parser would take a string for one of those
-        # Templates that print values with Python's str() have taught models its spelling.
+        # Templates that print values with Python's str() have taught models its syntax.
         texts = [quoted(constant) for constant in python_constants(schema, root)]
         options = []
         for alternative in alternatives(schema, root):
@@ -171,7 +171,7 @@ def _skip_all(reader: Reader, *tags: str) -> Reading[bool]:
 
 def _word_before(reader: Reader, tag: str) -> Reading[bool]:
     yield from reader.span(WORD)
-    return (yield from reader.foresee(tag)) is not None
+    return (yield from reader.peek_option(tag)) is not None
 
 
 def _split_name(joined: str, call: Call) -> tuple[str, str]:

@@ -26,7 +26,7 @@ def read_ranks(path: Path) -> dict[int, bytes]:
 
 def from_ranks(ranks: Mapping[int, bytes], pattern: str, added: Added) -> Tokenizer:
     """A token's rank is also its id."""
-    character = {byte: spelling for spelling, byte in BYTE_OF.items()}
+    character = {byte: token_text for token_text, byte in BYTE_OF.items()}
     tokens = {rank: "".join(map(character.__getitem__, ranks[rank])) for rank in sorted(ranks)}
     if not BYTE_OF.keys() <= set(tokens.values()):
         raise StartupError("it lacks a token for some byte")
@@ -110,10 +110,10 @@ def _bpe(tokens: dict[int, str], merges: list[tuple[str, str]], added: Added, **
     """Added tokens go into the vocabulary too: only so can their ids be chosen."""
     gaps = (index for index in range(max([*tokens, *added])) if index not in tokens and index not in added)
     added = {index: {"content": f"<|reserved_token_{index}|>"} for index in gaps} | dict(added)
-    spellings = tokens | {index: token["content"] for index, token in added.items()}
-    vocabulary = {spelling: index for index, spelling in spellings.items()}
-    if len(vocabulary) != len(spellings):
-        twice = next(spelling for index, spelling in spellings.items() if vocabulary[spelling] != index)
+    token_texts = tokens | {index: token["content"] for index, token in added.items()}
+    vocabulary = {token_text: index for index, token_text in token_texts.items()}
+    if len(vocabulary) != len(token_texts):
+        twice = next(token_text for index, token_text in token_texts.items() if vocabulary[token_text] != index)
         raise StartupError(f"{twice!r} has two ids")
     backend = Tokenizer(models.BPE(vocabulary, merges, **options))
     flags = ("special", "lstrip", "rstrip", "single_word")

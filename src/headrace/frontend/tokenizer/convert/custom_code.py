@@ -23,7 +23,7 @@ LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 GLM4_PATTERN = rf"{CONTRACTION}|{LEAD}\p{{L}}+|{NOT_WORDS}"
 GROK_PATTERN = rf"{CONTRACTION}|{LEAD}\p{{L}}+|\p{{N}}|{SIGNS_AND_SPACES}"
 KIMI_PATTERN = rf"\p{{Han}}+|{LEAD}{UPPER}*{LOWER}+{CONTRACTION}?|{LEAD}{UPPER}+{LOWER}*{CONTRACTION}?|{NOT_WORDS}"
-# The publisher spells the last two without brackets, and so they would be found in "philosophy" and "people".
+# The publisher writes the last two without brackets, and so they would be found in "philosophy" and "people".
 CHATGLM_TOKENS = ("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>")
 CHATGLM_ROLES = ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
 GROK_TEMPLATE = r"""
@@ -44,7 +44,7 @@ def llama_like(source: Path, config: Config, added: Added) -> Tokenizer:
         each["content"] if isinstance(each, dict) else each for each in (config["bos_token"], config["eos_token"])
     )
     before, after = [bos] * bool(config.get("add_bos_token", True)), [eos] * bool(config.get("add_eos_token"))
-    return _framed(backend, before, after)
+    return _with_special_tokens(backend, before, after)
 
 
 def chatglm(source: Path, config: Config, added: Added) -> Tokenizer:
@@ -61,11 +61,13 @@ def chatglm(source: Path, config: Config, added: Added) -> Tokenizer:
     others = {index: token for index, token in added.items() if token["content"] not in own}
     backend = from_sentencepiece(_file(source, "tokenizer.model"), others, CHATGLM_TOKENS + CHATGLM_ROLES * has_roles)
     config["eos_token"] = "</s>"
-    return _framed(backend, ["[gMASK]", "<sop>"])
+    return _with_special_tokens(backend, ["[gMASK]", "<sop>"])
 
 
 def glm4(source: Path, config: Config, added: Added) -> Tokenizer:
-    return _framed(from_ranks(read_ranks(_file(source, "tokenizer.model")), GLM4_PATTERN, added), ["[gMASK]", "<sop>"])
+    return _with_special_tokens(
+        from_ranks(read_ranks(_file(source, "tokenizer.model")), GLM4_PATTERN, added), ["[gMASK]", "<sop>"]
+    )
 
 
 def kimi(source: Path, config: Config, added: Added) -> Tokenizer:
@@ -137,7 +139,7 @@ def _file(source: Path, name: str) -> Path:
     return source / name
 
 
-def _framed(backend: Tokenizer, before: Sequence[str], after: Sequence[str] = ()) -> Tokenizer:
+def _with_special_tokens(backend: Tokenizer, before: Sequence[str], after: Sequence[str] = ()) -> Tokenizer:
     ids = {token: backend.token_to_id(token) for token in (*before, *after)}
     if missing := [token for token, token_id in ids.items() if token_id is None]:
         raise StartupError(f"{missing[0]} has no id")

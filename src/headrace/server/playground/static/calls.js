@@ -47,8 +47,8 @@ export class Calls {
 
   /** As fields of the assistant's message. */
   fields() {
-    const spell = (call) => ({ name: call.name.textContent, arguments: call.arguments.textContent });
-    const calls = this.#calls.map((call) => ({ id: call.id, type: "function", function: spell(call) }));
+    const functionOf = (call) => ({ name: call.name.textContent, arguments: call.arguments.textContent });
+    const calls = this.#calls.map((call) => ({ id: call.id, type: "function", function: functionOf(call) }));
     return this.#complete ? { tool_calls: calls } : {};
   }
 

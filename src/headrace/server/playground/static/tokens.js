@@ -89,13 +89,13 @@ function row({ bytes, logprob }, chosen) {
   const probability = Math.exp(logprob);
   element.classList.toggle("chosen", chosen);
   element.style.setProperty("--probability", probability.toFixed(4));
-  element.querySelector(".code").textContent = spell(bytes);
+  element.querySelector(".code").textContent = formatBytes(bytes);
   element.querySelector(".share").textContent = probability < 0.001 ? "<0.1%" : `${(100 * probability).toFixed(1)}%`;
   return element;
 }
 
 /** With spaces and control characters made visible, and a part of a character in hexadecimal. */
-function spell(bytes) {
+function formatBytes(bytes) {
   try {
     const text = new TextDecoder("utf-8", { fatal: true, ignoreBOM: true }).decode(Uint8Array.from(bytes));
     return text.replace(/[\0-\x1f]/g, (control) => JSON.stringify(control).slice(1, -1)).replaceAll(" ", "·");
