@@ -41,9 +41,9 @@ with engine:
         (-advantages * logprobs).mean().backward()
         optimizer.step()
 
-        # The trainer's logprobs are those under which the samples were drawn, so this is truly on-policy.
-        drawn = [[entry[0] for entry in reply["meta_info"]["output_token_logprobs"]] for reply in replies]
-        gap = (logprobs - torch.tensor(drawn)).abs().max()
+        # The trainer's logprobs are those under which the tokens were sampled, so this is truly on-policy.
+        sampled = [[entry[0] for entry in reply["meta_info"]["output_token_logprobs"]] for reply in replies]
+        gap = (logprobs - torch.tensor(sampled)).abs().max()
         print(f"version={replies[0]['meta_info']['weight_version']} reward={rewards.mean():.2f} gap={gap:.1e}")
 
         engine.resume_memory_occupation()

@@ -1,4 +1,4 @@
-"""Generates for every row of a dataset with Ray Data, on one machine or on a whole cluster.
+"""Generates for every row of a dataset with Ray Data, on one node or on a whole cluster.
 
 Run: pip install "ray[data]", then: python examples/ray_data_batch.py [MODEL]
 """
@@ -25,7 +25,7 @@ class Complete:
         return batch | {"completion": [reply["text"] for reply in replies]}
 
 
-# This joins the cluster that the machine is in, or else starts one that ends with the script.
+# This joins the cluster that this node is in, or else starts one that ends with the script.
 ray.init(include_dashboard=False, log_to_driver=False)
 gpus = int(ray.cluster_resources().get("GPU", 0))
 

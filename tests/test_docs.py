@@ -1,4 +1,4 @@
-"""The README and the manual name only what exists: pages, headings, commands, flags and files."""
+"""The README, CONTRIBUTING.md and docs/ name only what exists: pages, headings, commands, flags and files."""
 
 import argparse
 import re
@@ -14,7 +14,7 @@ from headrace.models import registry
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src/headrace"
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*\*?")
 OTHER_PROGRAMS = {"ray": ["--generate"], "benchmarks/routing.py": ["--workers", "--conversations"]}
 
@@ -87,7 +87,7 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 
 def test_the_readme_leads_to_every_page():
     links = {token.attrs["href"].partition("#")[0] for token in tokens(PAGES[0], "link_open")}
-    assert {f"docs/{page.name}" for page in PAGES[1:]} - links == set()
+    assert {page.relative_to(ROOT).as_posix() for page in PAGES[1:]} - links == set()
 
 
 @every_page
