@@ -1,4 +1,4 @@
-"""What drafts cost and gain.
+"""Benchmarks speculative decoding: what drafts cost, and what they gain.
 
 python benchmarks/speculation.py eagle3   # on a GPU: a step with 4 drafts against a plain one, on random weights
 python benchmarks/speculation.py ngram    # a real model that edits a text, writes prose, and serves a full batch

@@ -7,12 +7,12 @@ from tests.engine.conftest import results_arrive_late  # noqa: F401
 @pytest.fixture
 def proposals(monkeypatch):
     """Each request's settings, tokens and drafts, whenever it gets drafts."""
-    seen, commit = [], Scheduler.commit
+    seen, update = [], Scheduler.update_from_output
 
-    def watched(scheduler, plan, result):
-        commit(scheduler, plan, result)
-        requests = (plan.requests[row] for row in result.drafts)
+    def watched(scheduler, batch, result):
+        update(scheduler, batch, result)
+        requests = (batch.requests[row] for row in result.drafts)
         seen.extend((each.sampling, list(each.tokens), each.drafts) for each in requests if each.finish is None)
 
-    monkeypatch.setattr(Scheduler, "commit", watched)
+    monkeypatch.setattr(Scheduler, "update_from_output", watched)
     return seen

@@ -1,4 +1,4 @@
-"""Tiny drafters in their publishers' layouts, each with its arithmetic in plain torch, and with no cache.
+"""Tiny draft models in their publishers' layouts, each with a reference in plain torch that has no KV cache.
 
 As its authors have it, a head's entry i is the target's state at i and the token at i + 1, at position i.
 """
@@ -24,20 +24,20 @@ EAGLE3_OPTIONS |= {"eagle_aux_hidden_state_layer_ids": [1, 5, 8], "logit_scale":
 
 class Case(NamedTuple):
     flags: dict
-    propose: object  # (tokens, depth, draw) -> drafts, where draw takes logits and the position of the draft
+    propose: object  # (tokens, depth, sample) -> drafts, where `sample` takes logits and the position of the draft
 
 
-def chain(target, tap, extend):
+def proposer(target, read_states, extend):
     """`extend` takes embeddings and states to the last entry's next state and logits."""
 
     @torch.no_grad()
-    def propose(tokens, depth, draw):
+    def propose(tokens, depth, sample):
         output = target.model(torch.tensor([tokens[:-1]]), output_hidden_states=True)
-        states, tokens = tap(output), list(tokens)
+        states, tokens = read_states(output), list(tokens)
         for _ in range(depth):
             state, logits = extend(target.model.embed_tokens(torch.tensor([tokens[1:]])), states)
             states = torch.cat([states, state[:, -1:]], dim=1)
-            tokens.append(draw(logits[0, -1], len(tokens)))
+            tokens.append(sample(logits[0, -1], len(tokens)))
         return tokens[-depth:]
 
     return propose
@@ -64,11 +64,11 @@ def standalone(folder, save=save_tiny, **config):
     model.save_pretrained(folder / "draft")
 
     @torch.no_grad()
-    def propose(tokens, depth, draw):
+    def propose(tokens, depth, sample):
         tokens = list(tokens)
         for _ in range(depth):
             logits = model(torch.tensor([tokens]).clamp(max=model.config.vocab_size - 1)).logits[0, -1, :VOCAB]
-            tokens.append(draw(nn.functional.pad(logits, (0, VOCAB - len(logits)), value=-torch.inf), len(tokens)))
+            tokens.append(sample(nn.functional.pad(logits, (0, VOCAB - len(logits)), value=-torch.inf), len(tokens)))
         return tokens[-depth:]
 
     return Case({"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": folder / "draft"}, propose)
@@ -85,7 +85,7 @@ def eagle(folder):
         state = body(inputs_embeds=fc(torch.cat([embeddings, states], dim=2))).last_hidden_state
         return state, target.lm_head(state)
 
-    return Case(flags | {"speculative_algorithm": "EAGLE"}, chain(target, last_state, extend))
+    return Case(flags | {"speculative_algorithm": "EAGLE"}, proposer(target, last_state, extend))
 
 
 class Eagle3(nn.Module):
@@ -108,12 +108,12 @@ class Eagle3(nn.Module):
         self.register_buffer("d2t", kept_ids - torch.arange(len(kept_ids)))
         self.register_buffer("t2d", torch.isin(torch.arange(shape["vocab_size"]), kept_ids))
 
-    def tap(self, output):
+    def read_states(self, output):
         """The inputs of three layers."""
         layers = len(output.hidden_states) - 1
         depths = self.shape.get("eagle_aux_hidden_state_layer_ids", (2, layers // 2, layers - 3))
-        taps = self.input_norm(torch.cat([output.hidden_states[index] for index in depths], dim=2)).chunk(3, dim=2)
-        return self.fc(torch.cat([norm(tap) for norm, tap in zip(self.fc_norm, taps, strict=True)], dim=2))
+        parts = self.input_norm(torch.cat([output.hidden_states[index] for index in depths], dim=2)).chunk(3, dim=2)
+        return self.fc(torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], dim=2))
 
     def forward(self, embeddings, states):
         layer = self.midlayer
@@ -133,11 +133,11 @@ class Eagle3(nn.Module):
 def eagle3(folder, options=(), **config):
     target = save_tiny(folder, **{"num_hidden_layers": 9} | config)
     head = randomize(Eagle3(torch.tensor([token for token in range(VOCAB) if token % 5]), **dict(options)))
-    return Case(head.save(folder / "draft"), chain(target, head.tap, head))
+    return Case(head.save(folder / "draft"), proposer(target, head.read_states, head))
 
 
-def next_n(folder, target, body, names, state_first=False):
-    """`body` is a model of one layer, saved in `folder`/body. `names` are those of the two norms, the product, the
+def mtp(folder, target, body, names, state_first=False):
+    """`body` is a model of one layer, saved in `folder`/body. `names` are those of the two norms, the projection, the
     layer and the last norm."""
     token_norm, state_norm = (randomize(type(body.model.norm)(HIDDEN, body.config.rms_norm_eps)) for _ in range(2))
     join = randomize(nn.Linear(2 * HIDDEN, HIDDEN, bias=False))
@@ -158,27 +158,27 @@ def next_n(folder, target, body, names, state_first=False):
         )
         return state.last_hidden_state, target.lm_head(state.last_hidden_state)
 
-    return Case({"speculative_algorithm": "NEXTN"}, chain(target, last_state, extend))
+    return Case({"speculative_algorithm": "NEXTN"}, proposer(target, last_state, extend))
 
 
 def appended(folder, model_type, **config):
     target = save_tiny(folder, model_type, **config)
     body = save_tiny(folder / "body", model_type, **config | {"num_hidden_layers": 1, "first_k_dense_replace": 0})
     names = [f"model.layers.3{part}" for part in (".enorm", ".hnorm", ".eh_proj", "", ".shared_head.norm")]
-    return next_n(folder, target, body, names)
+    return mtp(folder, target, body, names)
 
 
 def mimo(folder):
     target, body = save_tiny(folder, "qwen2"), save_tiny(folder / "body", "qwen2", num_hidden_layers=1)
     edit_json(folder / "config.json", architectures=["MiMoForCausalLM"], num_nextn_predict_layers=1)
     parts = (".token_layernorm", ".hidden_layernorm", ".input_proj", "", ".final_layernorm")
-    return next_n(folder, target, body, [f"model.mtp_layers.0{part}" for part in parts], state_first=True)
+    return mtp(folder, target, body, [f"model.mtp_layers.0{part}" for part in parts], state_first=True)
 
 
 def qwen3_next(folder):
     config = QWEN3_NEXT | {"num_hidden_layers": 1, "layer_types": ["full_attention"], "mlp_only_layers": []}
     names = [f"mtp.{part}" for part in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "layers.0", "norm")]
-    return next_n(folder, save_recurrent(folder), save_recurrent(folder / "body", **config), names)
+    return mtp(folder, save_recurrent(folder), save_recurrent(folder / "body", **config), names)
 
 
 CASES = {

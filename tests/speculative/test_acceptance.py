@@ -1,4 +1,4 @@
-"""Drafters that have learnt something are right often."""
+"""The acceptance length of trained drafters."""
 
 import pytest
 import torch
@@ -76,7 +76,7 @@ def test_an_eagle3_head_that_is_trained_for_a_trained_model_yields_over_two_toke
         tokens, loss = sentences(rules, 16, 24), 0
         with torch.no_grad():
             output, embeddings = target(tokens, output_hidden_states=True), target.model.embed_tokens(tokens)
-        states = head.tap(output)
+        states = head.read_states(output)
         for ahead in (1, 2):
             states, logits = head(embeddings[:, ahead:], states[:, :-1])
             loss += functional.cross_entropy(

@@ -1,4 +1,4 @@
-"""Draft models beside the features that the oracle's test leaves out."""
+"""Speculative decoding together with the features that the oracle's test leaves out."""
 
 import json
 
@@ -38,14 +38,14 @@ def test_other_formats_keep_their_answers(tmp_path, name, flags):
     assert scores(tmp_path, flags | drafter) == scores(tmp_path, flags)
 
 
-def test_a_native_model_drafts_for_one_on_the_general_route(tmp_path):
-    """There, torch's products move with the batch by rounding, so only the tokens can be the same."""
-    drafter, general = CASES["standalone"](tmp_path).flags, {"model_impl": "transformers"}
-    for drafted, plain in zip(scores(tmp_path, general | drafter), scores(tmp_path, general), strict=True):
+def test_a_native_model_drafts_for_one_on_the_transformers_backend(tmp_path):
+    """There, torch's GEMMs round differently with the batch, so only the tokens can be the same."""
+    drafter, backend = CASES["standalone"](tmp_path).flags, {"model_impl": "transformers"}
+    for drafted, plain in zip(scores(tmp_path, backend | drafter), scores(tmp_path, backend), strict=True):
         assert [entry[1] for entry in drafted] == [entry[1] for entry in plain]
 
 
-def test_adapters_on_the_embedding_and_head_that_a_drafter_borrows_keep_their_answers(tmp_path):
+def test_loras_on_the_embedding_and_head_that_a_drafter_borrows_keep_their_answers(tmp_path):
     drafter = CASES["eagle"](tmp_path).flags
     save_adapter(random_model(), tmp_path / "lora", target_modules=[*PROJECTIONS, "embed_tokens", "lm_head"])
     flags = {"enable_lora": True, "lora_paths": [f"one={tmp_path / 'lora'}"]}

@@ -1,4 +1,4 @@
-"""A broken drafter leaves the text as it is, so these look at the drafts themselves."""
+"""Draft proposals against references. A broken drafter leaves the output as it is, so these look at the drafts."""
 
 import pytest
 import torch
@@ -18,12 +18,12 @@ SAMPLING = [greedy(34, temperature=0.7 * (index % 2), sampling_seed=index) for i
 CROWDED = {"chunked_prefill_size": 23, "max_total_tokens": 128, "max_running_requests": 5}
 
 
-def drawing(sampling):
-    def draw(logits, position):
+def sampler_for(sampling):
+    def sample(logits, position):
         noise = gumbel(torch.tensor([sampling.seed]), torch.tensor([position]), VOCAB)[0]
         return int((logits + sampling.temperature * noise).argmax())
 
-    return draw
+    return sample
 
 
 @pytest.mark.usefixtures("results_arrive_late")
@@ -41,7 +41,7 @@ def test_drafts_equal_the_references_through_chunks_hits_and_preemption(name, de
     assert any(reply["meta_info"]["cached_tokens"] for reply in replies) and load["preemptions"] > 0
     assert len(proposals) > 40
     for sampling, tokens, drafts in proposals[::3]:
-        assert drafts == propose(tokens, DEPTH, drawing(sampling)), f"after {len(tokens)} tokens"
+        assert drafts == propose(tokens, DEPTH, sampler_for(sampling)), f"after {len(tokens)} tokens"
 
 
 @pytest.mark.parametrize(("name", "held"), [("deepseek-v3", False), ("qwen3-next", True)])
@@ -57,7 +57,7 @@ def test_an_update_of_the_weights_reaches_the_mtp_layer(name, held, tmp_path, pr
         engine.generate(None, greedy(8), PROMPTS[1])
     assert proposals
     for sampling, tokens, drafts in proposals:
-        assert drafts == propose(tokens, DEPTH, drawing(sampling))
+        assert drafts == propose(tokens, DEPTH, sampler_for(sampling))
 
 
 def test_a_model_that_drafts_for_itself_is_always_right_even_when_it_samples(tiny_llama, device):
@@ -77,10 +77,10 @@ def test_a_head_with_a_sliding_window_drafts_exactly_within_it(tmp_path, proposa
         engine.generate(None, greedy(8), PROMPTS[1])
     assert proposals
     for sampling, tokens, drafts in proposals:
-        assert drafts == propose(tokens, DEPTH, drawing(sampling))
+        assert drafts == propose(tokens, DEPTH, sampler_for(sampling))
 
 
-def test_the_experts_that_are_reported_stay_the_same_when_the_last_layer_is_tapped(tmp_path):
+def test_the_experts_that_are_reported_stay_the_same_when_a_drafter_reads_the_last_layer(tmp_path):
     flags, _ = CASES["glm-4.5"](tmp_path)
     routes = []
     for drafter in ({}, flags):
@@ -96,7 +96,7 @@ def test_the_experts_that_are_reported_stay_the_same_when_the_last_layer_is_tapp
         ("eagle3", {"speculative_algorithm": "EAGLE"}, {}, "holds an EAGLE3 head"),
         ("eagle", {"speculative_algorithm": "EAGLE3"}, {}, "reads before the layers"),
         ("eagle", {}, {"hidden_size": 96}, "is for a model with"),
-        ("eagle", {"model_impl": "transformers"}, {}, "general route"),
+        ("eagle", {"model_impl": "transformers"}, {}, "Transformers backend"),
         ("standalone", {}, {"vocab_size": 400}, "share a tokenizer"),
     ],
 )

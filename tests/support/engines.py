@@ -1,3 +1,5 @@
+"""Small in-process engines for tests, and hooks that stall their steps or script their output."""
+
 import threading
 import time
 
@@ -48,7 +50,7 @@ def wait_until(condition, seconds=30):
 
 
 class Valve:
-    """Stands before the runner's forward pass, and can slow it, hold it or break it."""
+    """Wraps the runner's forward pass, and can slow it, hold it or break it."""
 
     def __init__(self, monkeypatch):
         self.open = threading.Event()

@@ -1,4 +1,4 @@
-"""Carries out steps on a device: slot tables, cache tensors, and recorded forward passes."""
+"""The model runner: executes steps on a device, with its slot tables, KV cache tensors and CUDA graphs."""
 
 from headrace.runner.build import build_runner, choose_ops
 from headrace.runner.executor import Executor, ExecutorOffloader, WorkerRunner

@@ -1,4 +1,4 @@
-"""From flags and a checkpoint's folder to a runner that is ready for its first step."""
+"""Builds a `ModelRunner` from flags and a checkpoint: loads the model, sizes the KV cache and captures graphs."""
 
 import logging
 import time
@@ -39,7 +39,7 @@ from headrace.quoting import first_line
 from headrace.runner.cuda_graphs import graph_shapes
 from headrace.runner.generating import GeneratingRunner
 from headrace.runner.lora import LoRAManager
-from headrace.runner.memory import WHOLE_MACHINE, NodeShare, measure_memory, size
+from headrace.runner.memory import WHOLE_NODE, NodeShare, measure_memory, size
 from headrace.runner.memory_plan import plan_limits
 from headrace.runner.model_runner import ModelRunner
 from headrace.runner.pooling import PoolingRunner
@@ -55,8 +55,8 @@ logger = logging.getLogger(__name__)
 
 
 def build_runner(
-    flags: Flags, folder: Path, ops: Ops, processors: Processors, pooling: Pooling | None, media: MultiModalSpec | None,
-    room: LoRACapacity | None, mesh: Mesh, share: NodeShare,
+    flags: Flags, folder: Path, ops: Ops, processors: Processors, pooling: Pooling | None,
+    mm_spec: MultiModalSpec | None, lora_capacity: LoRACapacity | None, mesh: Mesh, share: NodeShare,
 ) -> ModelRunner:  # fmt: skip
     config = read_config(folder, flags.json_model_override_args)
     if flags.enable_deterministic_inference and not ops.batch_invariant:
@@ -65,21 +65,22 @@ def build_runner(
         raise StartupError("This model generates nothing, so it takes no drafts and no logits processors.")
     if uses_transformers_backend(flags, config):
         if mesh.layout.ranks > 1:
-            raise StartupError("This model runs on transformers' code, which cannot be divided among ranks. Try --dp.")
+            raise StartupError("This model runs on transformers' code, which cannot be sharded across ranks. Try --dp.")
         model, load = _declare_transformers(flags, folder, config, ops, pooling)
     else:
-        model, load = _declare_native(flags, folder, config, ops, pooling, media, mesh)
-    if any(reader.spec.bidirectional and (reader.spec.window or not pooling) for reader in model.kv_layers):
-        raise StartupError("The config asks for attention both ways, which needs a pooling model with no window.")
+        model, load = _declare_native(flags, folder, config, ops, pooling, mm_spec, mesh)
+    if any(layer.spec.bidirectional and (layer.spec.window or not pooling) for layer in model.kv_layers):
+        raise StartupError("The config asks for bidirectional attention, which needs a pooling model with no window.")
     draft_model, draft_checkpoint = declare_draft_model(flags, model, folder, config, mesh)
     drafts = (flags.speculative_num_draft_tokens or 1) - 1
     memory = measure_memory(ops.device)
     if memory.shared_with_host or not flags.gpu_id_step:
         memory = memory._replace(free=memory.free // share.sharers, sharers=share.sharers)
-    if media and not any(mesh.place):
+    if mm_spec and not any(mesh.place):
         memory = memory._replace(free=memory.free - min(ENCODER_WORKING_BYTES, memory.total // 16))
-    if adapters := ModelLoRABuffers(model, room) if room and isinstance(model, Model) else None:
-        logger.info("Keeping %s for %d adapters of rank %d.", size(adapters.nbytes), *adapters.room[:2])
+    adapters = ModelLoRABuffers(model, lora_capacity) if lora_capacity and isinstance(model, Model) else None
+    if adapters:
+        logger.info("Reserving %s for %d LoRA adapters of rank %d.", size(adapters.nbytes), *adapters.room[:2])
     capacity = plan_limits(flags, model, ops, drafts, memory, draft_model, adapters.nbytes if adapters else 0, mesh)
     load()
     if draft_model and mesh.place.stage == 0:
@@ -97,8 +98,8 @@ def build_runner(
     if ops.captures_at_startup:
         shapes = []
         if model.capturable and not flags.disable_decode_cuda_graph:
-            [layer_multiplies] = mesh.least([model.token_multiplies * mesh.layout.stages // model.sizes.layers])
-            shapes = graph_shapes(capacity, 1 if pooling else flags.cuda_graph_max_bs_decode, layer_multiplies)
+            [layer_macs] = mesh.least([model.token_multiplies * mesh.layout.stages // model.sizes.layers])
+            shapes = graph_shapes(capacity, 1 if pooling else flags.cuda_graph_max_bs_decode, layer_macs)
         started = time.perf_counter()
         runner.warm_up(shapes)
         logger.info("Compiled kernels and captured %d graphs in %.1f s.", len(shapes), time.perf_counter() - started)
@@ -122,7 +123,7 @@ def _declare_native(
     config: dict[str, Any],
     ops: Ops,
     pooling: Pooling | None,
-    media: MultiModalSpec | None,
+    mm_spec: MultiModalSpec | None,
     mesh: Mesh,
 ) -> Declared:
     checkpoint = None if flags.load_format == "dummy" else Checkpoint(folder)
@@ -132,11 +133,11 @@ def _declare_native(
         model = declare_pooling_model(*sources, pooling, mesh)
     else:
         model = declare_model(*sources, mesh, set() if checkpoint else _float32_names(folder, config))
-    model = shard_model(replace(model, media=media), mesh)
+    model = shard_model(replace(model, media=mm_spec), mesh)
     if expanded := [each for each in model.layer_matrices if each.expanded]:
         logger.warning(
-            "%s of weights are kept dequantised, from %s on: parts of one product differ in scheme or in act-order, "
-            "or ranks divide the inputs of one with act-order.",
+            "%s of weights are kept dequantised, from %s on: parts of one fused GEMM differ in scheme or in act-order, "
+            "or a layer with act-order is sharded row-wise.",
             *(size(sum(each.nbytes for each in expanded)), next(iter(expanded[0].shapes))),
         )
     return model, partial(_load, "Loading weights", model, checkpoint, flags)
@@ -158,7 +159,7 @@ def _load(description: str, model: Model | DraftModel, checkpoint: Checkpoint | 
             fill_randomly(model, flags.random_seed or 0, advance)
 
 
-def choose_ops(flags: Flags, config: dict[str, Any], share: NodeShare = WHOLE_MACHINE) -> Ops:
+def choose_ops(flags: Flags, config: dict[str, Any], share: NodeShare = WHOLE_NODE) -> Ops:
     """Call this on the thread that will run the steps, since it selects that thread's device."""
     device, dtype = _select_device(flags, share.rank), _select_dtype(flags, config)
     ops = select_ops(device, dtype, flags.kernels == "reference", flags.enable_deterministic_inference, share.sharers)

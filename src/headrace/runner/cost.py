@@ -1,4 +1,4 @@
-"""What a prompt's tokens cost on this device: the model's arithmetic, at the rate of one of its own products."""
+"""Builds the `CostModel`: prefill time per token, from the model's MACs and the measured rate of one of its GEMMs."""
 
 from msgspec.structs import replace
 from torch import Tensor
@@ -8,18 +8,18 @@ from headrace.models import Generative, Runnable
 from headrace.ops import Ops, best_time
 from headrace.speculative import DraftModel
 
-ATTENTION_EFFICIENCY = 0.55  # of a matrix product's rate
+ATTENTION_EFFICIENCY = 0.55  # relative to a GEMM's rate
 
 
 def estimate_cost(model: Runnable, ops: Ops, step_tokens: int) -> CostModel:
     tokens = min(step_tokens, 64 if ops.device.type == "cpu" else 8192)
-    product, multiplies = model.trial_gemm(tokens)
-    seconds = best_time(product, ops.device, trials=3, repeats=3) / (tokens * multiplies)
+    gemm, macs = model.trial_gemm(tokens)
+    seconds = best_time(gemm, ops.device, trials=3, repeats=3) / (tokens * macs)
     return CostModel(seconds * model.token_multiplies, seconds * model.pair_multiplies / ATTENTION_EFFICIENCY)
 
 
 def add_draft_cost(cost: CostModel, model: Generative, draft_model: DraftModel | None, hidden: Tensor) -> CostModel:
-    """Weights are read at the rate of the head for one token's `hidden`, since the head is too large for a cache."""
+    """Measures memory bandwidth with the LM head on one token's `hidden`, since the head fits in no hardware cache."""
     head, layers = model.head_multiplies, model.token_multiplies
     seconds = best_time(lambda: model.logits(hidden), model.ops.device, trials=3, repeats=3)
     idle = sum((each.stacked - each.used) * each.outputs * each.inputs for each in model.layer_matrices)

@@ -1,4 +1,4 @@
-"""A lane's runner as the loop sees it: each of the lane's ranks gets every step, and the first of them answers."""
+"""The executor of one DP-attention rank: sends every step to all of its workers, and the first of them answers."""
 
 from collections import deque
 from collections.abc import Callable
@@ -16,21 +16,21 @@ from headrace.distributed import RpcClient
 
 
 class Sample(Struct):
-    """For the oldest step that has not been sampled."""
+    """Asks a worker to sample its oldest unsampled step."""
 
     masked: list[int] | None = None
     bits: bytes = b""
 
 
 class Collect(Struct):
-    """Its result is that of the step that was sampled last."""
+    """Asks a worker for the result of the step that it sampled last."""
 
 
 class CountExperts(Struct):
     pass
 
 
-class Collected:
+class RemoteResult:
     def __init__(self, rpc: RpcClient, rank: int) -> None:
         self._rpc = rpc
         self._rank = rank
@@ -45,27 +45,27 @@ class Collected:
 
 class Executor:
     def __init__(self, local: Runner, rpc: RpcClient, layout: ParallelConfig, attn_dp_rank: int) -> None:
-        """`local` is rank 0's, which belongs to the first lane."""
+        """`local` is rank 0's, which belongs to the first DP-attention rank."""
         ranks = layout.attn_dp_group_ranks(attn_dp_rank)
         self.mask_space = np.empty_like(local.mask_space) if attn_dp_rank else local.mask_space
         self._local = None if attn_dp_rank else local
         self._rpc = rpc
         self._leader = ranks[0]
         self._others = [rank for rank in ranks if rank]
-        self._beside = ranks[1 : layout.shards]  # they take part in the head
+        self._tp_peers = ranks[1 : layout.shards]  # the other shards of the LM head
 
     def forward(self, step: Step) -> None:
-        named = {place: replace(adapter, factors=None) for place, adapter in step.adapters.items()}
+        named = {lora_slot: replace(adapter, factors=None) for lora_slot, adapter in step.adapters.items()}
         self._rpc.tell(replace(step, adapters=named) if named else step, self._others)
         if self._local:
             self._local.forward(step)
 
     def sample(self, step: Step, masks: Masks | None) -> PendingResult:
-        self._rpc.tell(Sample([] if masks else None), self._beside)  # so that all replay the same recording
+        self._rpc.tell(Sample([] if masks else None), self._tp_peers)  # so that all replay the same graph
         if self._local:
             return self._local.sample(step, masks)
         self._rpc.tell(Sample(masks.samples, masks.bits.tobytes()) if masks else Sample(), [self._leader])
-        return Collected(self._rpc, self._leader)
+        return RemoteResult(self._rpc, self._leader)
 
     def expert_load(self) -> dict[int, list[int]]:
         if self._local:
@@ -75,7 +75,7 @@ class Executor:
 
 
 class ExecutorOffloader:
-    """Each rank keeps its own share of every host page."""
+    """Offloads on all workers of a DP-attention rank. Each keeps its own shard of every host page."""
 
     def __init__(self, local: KVOffloader, rpc: RpcClient, layout: ParallelConfig, attn_dp_rank: int) -> None:
         self._local = None if attn_dp_rank else local
@@ -101,14 +101,14 @@ class ExecutorOffloader:
 
 
 class WorkerRunner:
-    """The other end, on any rank but 0."""
+    """Serves an `Executor`'s requests, on any rank but 0."""
 
     _pending: PendingResult
 
-    def __init__(self, runner: Runner, samples: bool, find_factors: Callable[[str], Any] | None) -> None:
-        """`find_factors` takes an adapter's digest."""
+    def __init__(self, runner: Runner, samples: bool, find_lora_weights: Callable[[str], Any] | None) -> None:
+        """`find_lora_weights` looks up a LoRA adapter's weights by its digest."""
         self._runner = runner
-        self._find_factors = find_factors
+        self._find_lora_weights = find_lora_weights
         self._unsampled: deque[Step] = deque(maxlen=None if samples else 0)
 
     @property
@@ -121,16 +121,16 @@ class WorkerRunner:
         }
 
     def _forward(self, step: Step) -> None:
-        if step.adapters and (find := self._find_factors):
-            found = {place: replace(each, factors=find(each.digest)) for place, each in step.adapters.items()}
+        if step.adapters and (find := self._find_lora_weights):
+            found = {lora_slot: replace(each, factors=find(each.digest)) for lora_slot, each in step.adapters.items()}
             step = replace(step, adapters=found)
         self._runner.forward(step)
         if step.slots:
             self._unsampled.append(step)
 
-    def _sample(self, order: Sample) -> None:
+    def _sample(self, request: Sample) -> None:
         masks = None
-        if order.masked is not None:
-            masks = Masks(order.masked, self._runner.mask_space[: len(order.masked)])
-            masks.bits.reshape(-1)[:] = np.frombuffer(order.bits, np.int32)
+        if request.masked is not None:
+            masks = Masks(request.masked, self._runner.mask_space[: len(request.masked)])
+            masks.bits.reshape(-1)[:] = np.frombuffer(request.bits, np.int32)
         self._pending = self._runner.sample(self._unsampled.popleft(), masks)

@@ -1,4 +1,4 @@
-"""The runner of a model that generates."""
+"""The model runner for generation: the forward pass, then sampling, then draft proposal."""
 
 from headrace.contract.kv_cache import EngineLimits
 from headrace.contract.step import Masks, Step
@@ -21,11 +21,13 @@ class GeneratingRunner(ModelRunner):
     ) -> None:  # fmt: skip
         super().__init__(model, capacity, counts_experts, mesh, draft_model)
         self._processors = processors
-        self._draws = SampleRunner(model, self.ops, capacity, self._tables, self._inputs, processors, mesh.shards)
-        self._outputs = self._draws.hidden
-        self.mask_space = self._draws.masks.space
+        self._sample_runner = SampleRunner(
+            model, self.ops, capacity, self._tables, self._inputs, processors, mesh.shards
+        )
+        self._outputs = self._sample_runner.hidden
+        self.mask_space = self._sample_runner.masks.space
         self._drafter: Drafter = (
-            ModelDrafter(draft_model, capacity, self._tables, self._draws.sampler, self._draft_rope)
+            ModelDrafter(draft_model, capacity, self._tables, self._sample_runner.sampler, self._draft_rope)
             if draft_model
             else NgramDrafter(self.ops, self._tables.tokens, self._tables.computed, capacity.drafts)
         )
@@ -34,20 +36,20 @@ class GeneratingRunner(ModelRunner):
 
     def warm_up(self, shapes: list[Shape]) -> None:
         super().warm_up(shapes)
-        self._draws.warm_up(shapes, self._pad)
+        self._sample_runner.warm_up(shapes, self._pad)
         if self.capacity.drafts:
-            self._drafter.warm_up(records=bool(shapes))
+            self._drafter.warm_up(capture=bool(shapes))
 
     def forward(self, step: Step) -> None:
         super().forward(step)
         if step.joins:  # now that the device is busy
-            self._draws.join(step.joins)
+            self._sample_runner.join(step.joins)
 
     def sample(self, step: Step, masks: Masks | None) -> Pending:
         self._finish(step)
-        result = self._draws(step, self._shape, masks)
+        result = self._sample_runner(step, self._shape, masks)
         if step.proposing and result.tokens is not None:
-            result.tokens = result.tokens.clone()  # it is a recording's output, and the drafter may replay another
+            result.tokens = result.tokens.clone()  # it is a graph's output, and the drafter may replay another
             slots = [step.slots[row] for row in step.proposing]
             result.drafts = self._drafter.propose(slots, step.depth)
         return Pending(step, result, self._processors, self.ops.device)

@@ -1,4 +1,4 @@
-"""A step's index arrays, packed into one copy to the device. Where each lies depends on the padded shape alone."""
+"""Input buffers: a step's index arrays, packed into one host-to-device copy. Offsets depend only on the shape."""
 
 from functools import lru_cache
 from operator import ge
@@ -32,7 +32,7 @@ class Shape(NamedTuple):
 
     @property
     def changes(self) -> int:
-        """The room for changes to the slot tables: enough for new pages, and for prompts that join uncut."""
+        """How many slot-table updates fit: enough for new pages, and for new prompts that are not chunked."""
         return 2 * self.tokens + 32
 
     def holds(self, other: "Shape") -> bool:
@@ -40,14 +40,14 @@ class Shape(NamedTuple):
 
 
 class Sections(NamedTuple):
-    """All int64. The two that describe samples lie in the same place for every shape."""
+    """All int64. The two that describe samples have the same offsets for every shape."""
 
     sample_slots: Tensor
     sample_lags: Tensor  # how many of the row's samples come after it
     token_slots: Tensor
     token_offsets: Tensor  # within the row
     token_drafts: Tensor  # from the host, or -1
-    change_places: Tensor
+    change_indices: Tensor
     change_values: Tensor
     outputs: Tensor  # the tokens that are sampled after, and then those of the prompt spans
     row_slots: Tensor
@@ -73,7 +73,7 @@ class StepInputs:
         self._capacity = capacity
         largest = self._sizes(Shape(capacity.step_tokens, capacity.slots, 0, capacity.step_tokens))
         self._buffer = ops.zeros((sum(largest.values()) + len(largest),), torch.int64)
-        self._layout = lru_cache(KEPT_LAYOUTS)(self._lay_out)
+        self._layout = lru_cache(KEPT_LAYOUTS)(self._build_layout)
 
     def sections(self, shape: Shape) -> Sections:
         return self._layout(shape).sections
@@ -94,7 +94,7 @@ class StepInputs:
             "row_slots": slots,
             "row_counts": counts,
             "row_starts": starts,
-            "change_places": changes[0],
+            "change_indices": changes[0],
             "change_values": changes[1],
         }
         if step.shared:
@@ -119,15 +119,15 @@ class StepInputs:
         return {
             **dict.fromkeys(("sample_slots", "sample_lags"), self._capacity.step_samples),
             **dict.fromkeys(("token_slots", "token_offsets", "token_drafts"), tokens),
-            **dict.fromkeys(("change_places", "change_values"), shape.changes),
+            **dict.fromkeys(("change_indices", "change_values"), shape.changes),
             "outputs": outputs,
             **dict.fromkeys(("row_slots", "row_counts", "row_order", "row_lengths", "row_places", "lengths"), rows),
             **dict.fromkeys(("row_starts", "starts"), rows + 1),
             **dict.fromkeys(("live_rows", "live_groups"), 1),
-            "tokens": min(tokens, rows + self._capacity.step_drafts),  # only rows that decode share
+            "tokens": min(tokens, rows + self._capacity.step_drafts),  # only decode rows use cascade attention
         }
 
-    def _lay_out(self, shape: Shape) -> BufferLayout:
+    def _build_layout(self, shape: Shape) -> BufferLayout:
         firsts, views, length = {}, {}, 0
         for name, size in self._sizes(shape).items():
             firsts[name], views[name] = length, self._buffer[length : length + size]

@@ -1,4 +1,4 @@
-"""Brings adapters to the device, and keeps there which of them each slot uses."""
+"""The LoRA manager: copies adapters into their LoRA slots, and keeps each request's LoRA slot on the device."""
 
 import numpy as np
 import torch
@@ -10,16 +10,18 @@ from headrace.ops.transfer import upload
 
 
 class LoRAManager:
-    def __init__(self, model: Runnable, room: ModelLoRABuffers, slots: int) -> None:
-        self.room = room
+    def __init__(self, model: Runnable, buffers: ModelLoRABuffers, slots: int) -> None:
+        self.room = buffers
         self._device = model.ops.device
         self._by_slot = model.selection.by_slot = model.ops.zeros((slots + 1,), torch.int32)  # padding has none
-        for factors in room.factors:
-            factors.allocate()
+        for layer_buffers in buffers.factors:
+            layer_buffers.allocate()
 
     def write(self, step: Step) -> None:
-        for place, adapter in step.adapters.items():
-            self.room.write(place, adapter.factors)
+        for lora_slot, adapter in step.adapters.items():
+            self.room.write(lora_slot, adapter.factors)
         if step.joins:
-            slots, places = upload([(join.slot, join.adapter) for join in step.joins], np.int64, self._device).unbind(1)
-            self._by_slot.index_copy_(0, slots, places.int())
+            slots, lora_slots = upload(
+                [(join.slot, join.adapter) for join in step.joins], np.int64, self._device
+            ).unbind(1)
+            self._by_slot.index_copy_(0, slots, lora_slots.int())

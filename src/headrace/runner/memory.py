@@ -1,4 +1,4 @@
-"""How much memory a device has, and how many ranks share it."""
+"""Measures a device's memory, and describes how many ranks share it."""
 
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ class Memory(NamedTuple):
 
 
 class NodeShare(NamedTuple):
-    """A rank's place among those that use its machine."""
+    """A rank's index among the ranks on its node, and how many share that node."""
 
     rank: int = 0
     ranks: int = 1  # of its engine
@@ -30,7 +30,7 @@ class NodeShare(NamedTuple):
         return self.ranks * self.engines
 
 
-WHOLE_MACHINE = NodeShare()
+WHOLE_NODE = NodeShare()
 
 
 def measure_memory(device: torch.device) -> Memory:

@@ -1,4 +1,4 @@
-"""Divides a device's memory between the weights, the working set and the KV cache."""
+"""Memory planning: splits a device's memory between the weights, the working set and the KV cache."""
 
 import logging
 import math
@@ -23,26 +23,26 @@ from headrace.ops import Ops
 from headrace.ops.interface import MLA_SCRATCH_BYTES
 from headrace.ops.sizes import ceil_div, round_up
 from headrace.runner.memory import GIB, HOST_SHARE, Memory, size
-from headrace.runner.sample import SCORING_BLOCK
+from headrace.runner.sample import LOGPROB_CHUNK
 from headrace.speculative import DraftModel
 
 GPU_OVERHEAD = GIB  # graphs, cuBLAS workspaces, kernels and fragmentation
-FEWEST_DP_RANK_TOKENS = 512  # in a step; a rank's experts have room for those of all lanes
-FORCED_DRAFTS = 64  # room in a step for a long run that a grammar forces, however few the slots
-ATTENDED_SHARE = 0.25  # of the room for caches, for the keys and values of media that layers attend to
+FEWEST_DP_RANK_TOKENS = 512  # per step; a rank's experts are sized for the tokens of all DP-attention ranks
+JUMP_FORWARD_TOKENS = 64  # per step, for a long run of jump-forward tokens, however few the slots
+CROSS_KV_SHARE = 0.25  # of the cache budget, for the cross-attention KV cache
 LOGIT_COPIES = 4  # in float32, when logits are penalised, masked and scored
 
 logger = logging.getLogger(__name__)
 
 
 class Pools(NamedTuple):
-    """Groups have equally many pages, unless those with a window would then take over half of the room.
+    """Sizes the page pools. Groups get equally many pages, unless windowed ones would then take over half the budget.
 
-    A request needs few of theirs. The rest only serve prefix hits.
+    A request needs few windowed pages. The rest only serve prefix hits.
     """
 
     windows: tuple[int | None, ...]
-    whole_bytes: int  # of a page, in all layers that keep every token
+    full_bytes: int  # of a page, in all layers that keep every token
     window_bytes: int  # and in the others, recurrent ones too
     fewest_window_pages: int
 
@@ -60,62 +60,64 @@ class Pools(NamedTuple):
             page_bytes[spec.window is not None] += elements * ops.cache_format(spec).itemsize + 4 * spec.state
         return cls(windows, page_bytes[0], page_bytes[1], fewest_window_pages(windows, page_size, step_tokens))
 
-    def window_pages(self, pages: int, room: int) -> int:
+    def window_pages(self, pages: int, budget: int) -> int:
         if not (None in self.windows and self.window_bytes):
             return pages
-        share = room // 2 if self.whole_bytes else room  # the other layers may all be in other stages
+        share = budget // 2 if self.full_bytes else budget  # the other layers may all be in other stages
         return min(pages, max(self.fewest_window_pages, share // self.window_bytes))
 
-    def nbytes(self, pages: int, room: int) -> int:
-        return pages * self.whole_bytes + self.window_pages(pages, room) * self.window_bytes
+    def nbytes(self, pages: int, budget: int) -> int:
+        return pages * self.full_bytes + self.window_pages(pages, budget) * self.window_bytes
 
-    def most_pages(self, room: int) -> int:
-        return bisect_right(range(1, room + 1), room, key=lambda pages: self.nbytes(pages, room))
+    def max_pages(self, budget: int) -> int:
+        return bisect_right(range(1, budget + 1), budget, key=lambda pages: self.nbytes(pages, budget))
 
 
 def plan_limits(
     flags: Flags, model: Runnable, ops: Ops, drafts: int, memory: Memory, draft_model: DraftModel | None = None,
-    adapter_bytes: int = 0, mesh: Mesh = ALONE,
+    lora_bytes: int = 0, mesh: Mesh = ALONE,
 ) -> EngineLimits:  # fmt: skip
-    """Settles every size that the flags leave open, and logs the budget. The room for adapters counts as weights.
+    """Resolves every size that the flags leave open, and logs the budget. LoRA buffers count as weights.
 
-    The sizes are a lane's, and all ranks get the same.
+    The sizes are those of one DP-attention rank, and all ranks get the same.
     """
     on_cpu = ops.device.type == "cpu"
     context = _context_length(flags, model)
-    whole, attends = model.disable_chunking, model.media and model.media.attended
-    attn_dp_size, [smallest] = mesh.layout.attn_dp_size, mesh.least([memory.total])
-    slots = ceil_div(flags.max_running_requests or 0, attn_dp_size) or (64 if on_cpu else 1024 if whole else 256)
+    unchunked = model.disable_chunking
+    has_cross_attn = model.media and model.media.attended
+    attn_dp_size = mesh.layout.attn_dp_size
+    [smallest] = mesh.least([memory.total])
+    slots = ceil_div(flags.max_running_requests or 0, attn_dp_size) or (64 if on_cpu else 1024 if unchunked else 256)
     usual = 512 if on_cpu else 8192 if smallest > 40 * GIB else 2048
     step_tokens = _step_tokens(flags, context, default=max(usual // attn_dp_size, FEWEST_DP_RANK_TOKENS))
-    if whole and step_tokens < context:
+    if unchunked and step_tokens < context:
         if flags.chunked_prefill_size is not None:
             raise StartupError(f"This model takes inputs whole, so --chunked-prefill-size must be at least {context}.")
         step_tokens = context
     every_spec = [layer.spec for layer in (*model.kv_layers, *(draft_model.kv_layers if draft_model else ()))]
     own_drafter = draft_model if mesh.place.stage == 0 else None
     specs = [layer.spec for layer in (*model.own_kv_layers, *(own_drafter.kv_layers if own_drafter else ()))]
-    weights = model.weight_bytes + (own_drafter.weight_bytes if own_drafter else 0) + adapter_bytes
+    weights = model.weight_bytes + (own_drafter.weight_bytes if own_drafter else 0) + lora_bytes
     page_size = _page_size(flags, every_spec, ops)
 
     pools = Pools.of(specs, tuple(dict.fromkeys(spec.window for spec in every_spec)), ops, page_size, step_tokens)
-    step_drafts = slots * max(1, drafts) + FORCED_DRAFTS
-    reachable = min(context, pools.most_pages(max(0, memory.free - weights)) * page_size)
+    step_drafts = slots * max(1, drafts) + JUMP_FORWARD_TOKENS
+    reachable = min(context, pools.max_pages(max(0, memory.free - weights)) * page_size)
     working = _working_bytes(model, ops, step_tokens, slots, reachable, step_drafts, attn_dp_size)
     working += (0 if on_cpu else _gpu_overhead(specs)) + _replay_bytes(specs, ops, slots, page_size)
-    attended = int(ATTENDED_SHARE * max(0, memory.free - weights - working)) if attends else 0
-    working += attended
-    room = _cache_room(flags, memory, weights, working, pools.nbytes(1, 0), ops.device)
-    most = pools.most_pages(room)
+    cross_kv_bytes = int(CROSS_KV_SHARE * max(0, memory.free - weights - working)) if has_cross_attn else 0
+    working += cross_kv_bytes
+    budget = _cache_budget(flags, memory, weights, working, pools.nbytes(1, 0), ops.device)
+    most = pools.max_pages(budget)
     pages = min(most, slots * ceil_div(context, page_size))
-    if whole:  # only two steps' inputs ever hold pages, and admission leaves a spare one for each
+    if unchunked:  # only two steps' inputs ever hold pages, and admission leaves a spare one for each
         pages = min(pages, 2 * (step_tokens // page_size + slots))
     if flags.max_total_tokens is not None:
         pages = max(1, flags.max_total_tokens // page_size)
         if pages > most:
             raise StartupError(
-                f"--max-total-tokens {flags.max_total_tokens} needs {size(pools.nbytes(pages, room))} of KV cache, "
-                f"but {size(room)} is left for it. Try {most * page_size} or fewer."
+                f"--max-total-tokens {flags.max_total_tokens} needs {size(pools.nbytes(pages, budget))} of KV cache, "
+                f"but {size(budget)} is left for it. Try {most * page_size} or fewer."
             )
 
     [pages] = mesh.least([pages])
@@ -124,18 +126,18 @@ def plan_limits(
         "Memory on %s%s: %s free of %s. Weights %s, working set %s, KV cache %s for %s tokens%s.",
         *(ops.device, f", for the first of {mesh.layout.ranks} ranks" if mesh.layout.ranks > 1 else ""),
         *(size(memory.free), size(memory.total), size(weights), size(working)),
-        *(size(pools.nbytes(pages, room)), f"{tokens:,}", ", taken only as it is used" if on_cpu else ""),
+        *(size(pools.nbytes(pages, budget)), f"{tokens:,}", ", taken only as it is used" if on_cpu else ""),
     )
     if tokens < context:
         logger.warning(
             "The context is limited to %d tokens, down from %d, by the size of the KV cache.", tokens, context
         )
-    [window_pages] = mesh.least([pools.window_pages(pages, room)])
+    [window_pages] = mesh.least([pools.window_pages(pages, budget)])
     # Admission leaves a spare page for each request but the last.
-    if RECURRENT in pools.windows and (seats := (window_pages + 1) // (RESUMING_PAGES + 1)) < slots:
-        logger.info("The recurrent states have room for about %d requests at once.", seats)
+    if RECURRENT in pools.windows and (max_running := (window_pages + 1) // (RESUMING_PAGES + 1)) < slots:
+        logger.info("The recurrent states have room for about %d requests at once.", max_running)
     sizes = (pages, page_size, slots, step_tokens, min(context, tokens), drafts, step_drafts)
-    return EngineLimits(pools.windows, *sizes, window_pages, whole, attended)
+    return EngineLimits(pools.windows, *sizes, window_pages, unchunked, cross_kv_bytes)
 
 
 def _context_length(flags: Flags, model: Runnable) -> int:
@@ -166,14 +168,15 @@ def _step_tokens(flags: Flags, context: int, default: int) -> int:
 def _working_bytes(
     model: Runnable, ops: Ops, step_tokens: int, slots: int, context: int, step_drafts: int, attn_dp_size: int
 ) -> int:
-    """A rank's experts may be sent the tokens of all `attn_dp_size`."""
-    samples = max(min(slots + step_drafts, step_tokens), SCORING_BLOCK)
+    """A rank's experts may be sent the tokens of all DP-attention ranks."""
+    samples = max(min(slots + step_drafts, step_tokens), LOGPROB_CHUNK)
     logits = samples * model.sizes.vocab * LOGIT_COPIES if isinstance(model, Generative) else 0
     tables = context * (slots + model.sizes.head)  # tokens, and rotary angles
     activations = attn_dp_size * step_tokens * model.token_activations * ops.activation_dtype.itemsize
-    encoded = [each.rows * each.inputs for each in model.layer_matrices if each.scheme and each.stacked == 1]
-    decoded = max(encoded, default=0) * ops.weight_dtype.itemsize  # a GPU's kernels do that for a long step
-    return activations + decoded + 4 * (logits + tables)
+    quantized = [each.rows * each.inputs for each in model.layer_matrices if each.scheme and each.stacked == 1]
+    # For a long step, the GPU's kernels dequantise a whole matrix first.
+    dequantized = max(quantized, default=0) * ops.weight_dtype.itemsize
+    return activations + dequantized + 4 * (logits + tables)
 
 
 def _gpu_overhead(specs: list[KVCacheSpec]) -> int:
@@ -187,9 +190,9 @@ def _replay_bytes(specs: list[KVCacheSpec], ops: Ops, slots: int, page_size: int
     return 2 * slots * (page_size + RECURRENT_CHUNK) * widest * ops.activation_dtype.itemsize
 
 
-def _cache_room(flags: Flags, memory: Memory, weights: int, working: int, least: int, device: torch.device) -> int:
-    room = memory.free - weights - working
-    if room < least:
+def _cache_budget(flags: Flags, memory: Memory, weights: int, working: int, least: int, device: torch.device) -> int:
+    budget = memory.free - weights - working
+    if budget < least:
         raise StartupError(
             f"The weights need {size(weights)} and the working set {size(working)}, but {device} has "
             f"{size(memory.free)} free of {size(memory.total)}. Try a smaller model, a 16-bit --dtype, or a lower "
@@ -202,7 +205,7 @@ def _cache_room(flags: Flags, memory: Memory, weights: int, working: int, least:
                 f"The weights need {size(weights)}, but --mem-fraction-static {flags.mem_fraction_static} allows "
                 f"{size(allowed)} for them and the KV cache together. Raise it, or leave it out."
             )
-        return min(room, allowed - weights)
+        return min(budget, allowed - weights)
     if memory.shared_with_host and flags.max_total_tokens is None:
-        return max(least, int(room * HOST_SHARE))
-    return room
+        return max(least, int(budget * HOST_SHARE))
+    return budget

@@ -1,4 +1,4 @@
-"""Gives each step's tokens their features, and the rotary positions and the reach that media change."""
+"""Multimodal input buffers: each token's encoder embedding, M-RoPE position and bidirectional attention extent."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from headrace.ops.cross_kv import CrossAttnMetadata
 from headrace.ops.transfer import stage
 from headrace.runner.cross_kv_cache import CrossKVCache
 
-# What the device is told of each token. All are 0 in a prompt without media.
+# The per-token metadata ("marks") that is sent to the device. All are 0 in a text-only prompt.
 AHEAD, SOURCE, MODALITY_MASK, SHIFTS = 0, 1, 2, slice(3, 6)
 MARKS = 6
 
@@ -24,7 +24,7 @@ Marks = NDArray[np.int64]
 
 
 class MarkedPrompt(NamedTuple):
-    """As far as its last medium."""
+    """A prompt's marks, up to the end of its last multimodal item."""
 
     marks: Marks  # [MARKS, tokens]
     later: Marks  # [MARKS], for every token after those
@@ -33,28 +33,28 @@ class MarkedPrompt(NamedTuple):
     @classmethod
     def of(cls, media: Sequence[MultiModalItem], spec: MultiModalSpec) -> "MarkedPrompt":
         marks = np.zeros((MARKS, media[-1].span.stop + 1), np.int64)
-        marks[MODALITY_MASK] = sum({1 << MODALITIES.index(mm_item.modality) for mm_item in media})
-        for mm_item in media:
-            assert mm_item.features is not None
-            places, span = mm_item.places, mm_item.span
-            marks[SOURCE, places] = 1
+        marks[MODALITY_MASK] = sum({1 << MODALITIES.index(item.modality) for item in media})
+        for item in media:
+            assert item.features is not None
+            indices, span = item.places, item.span
+            marks[SOURCE, indices] = 1
             if spec.bidirectional:  # within each run of its tokens, since text may stand between an image's crops
-                for run in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1):
+                for run in np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1):
                     marks[AHEAD, run] = run[-1] - run
-            if mm_item.features.packed_grid:
-                # A medium's positions count from where it starts, and text goes on after the largest of them.
-                grid = np.frombuffer(mm_item.features.packed_grid, np.int32).reshape(-1, 3)
-                marks[SHIFTS, places] += grid.T - (places - span.start)
+            if item.features.packed_grid:
+                # An item's positions count from where it starts, and text goes on after the largest of them.
+                grid = np.frombuffer(item.features.packed_grid, np.int32).reshape(-1, 3)
+                marks[SHIFTS, indices] += grid.T - (indices - span.start)
                 marks[SHIFTS, span.stop :] += grid.max() + 1 - len(span)
         return cls(marks[:, :-1], marks[:, -1].copy(), media)
 
     def vectors(self, start: int, end: int) -> list[NDArray[np.uint8]]:
-        """Of the tokens between those positions."""
+        """The embeddings of the placeholder tokens between those positions."""
         found = []
-        for mm_item in self.media:
-            assert mm_item.features is not None
-            first, last = mm_item.places.searchsorted((start, end))
-            found.append(np.frombuffer(mm_item.features.vectors, np.uint8).reshape(len(mm_item.places), -1)[first:last])
+        for item in self.media:
+            assert item.features is not None
+            first, last = item.places.searchsorted((start, end))
+            found.append(np.frombuffer(item.features.vectors, np.uint8).reshape(len(item.places), -1)[first:last])
         return found
 
 
@@ -62,23 +62,25 @@ class MultiModalInputBuffers:
     def __init__(self, model: Runnable, capacity: EngineLimits, spec: MultiModalSpec) -> None:
         ops = model.ops
         self._spec = spec
-        self._prompts: dict[int, MarkedPrompt] = {}  # by slot, until their last medium is computed
+        self._prompts: dict[int, MarkedPrompt] = {}  # by slot, until their last item is computed
         self._later = np.zeros((MARKS, capacity.slots), np.int64)
         self._marks = ops.zeros((MARKS * capacity.step_tokens,), torch.int64)
         self._marked = False
         width = spec.vector_width or model.sizes.hidden
-        # The first stays zero, for the tokens of text.
-        self._features = ops.zeros((1 + capacity.step_tokens, spec.depth, width), ops.activation_dtype)
-        self._views = CrossKVCache(ops, model.sizes.hidden, capacity.attended_bytes) if spec.attended else None
-        self.cross_attn: CrossAttnMetadata | None = None  # of the last step; they cannot be recorded
-        self._turner = next((reader for reader in model.own_kv_layers if reader.rotary.axes), None)
-        if self._turner:
-            self._axes = torch.tensor(2 * self._turner.rotary.axes, device=ops.device)  # for cosines, and for sines
+        # Row 0 stays zero, for text tokens.
+        self._embeds = ops.zeros((1 + capacity.step_tokens, spec.depth, width), ops.activation_dtype)
+        self._cross_kv_cache = CrossKVCache(ops, model.sizes.hidden, capacity.attended_bytes) if spec.attended else None
+        self.cross_attn: CrossAttnMetadata | None = None  # of the last step; it cannot be captured in a graph
+        self._mrope_layer = next((layer for layer in model.own_kv_layers if layer.rotary.axes), None)
+        if self._mrope_layer:
+            self._axes = torch.tensor(
+                2 * self._mrope_layer.rotary.axes, device=ops.device
+            )  # for cosines, and for sines
 
     def write(self, step: Step, tokens: int) -> None:
         """`tokens` includes the padding."""
-        if self._views:
-            self.cross_attn = self._views.of(step)
+        if self._cross_kv_cache:
+            self.cross_attn = self._cross_kv_cache.of(step)
         for slot in step.finished_slots:
             self._prompts.pop(slot, None)
             self._later[:, slot] = 0
@@ -99,15 +101,15 @@ class MultiModalInputBuffers:
             self._marked = False
 
     def add_to(self, batch: Batch) -> Batch:
-        """This gets recorded."""
+        """Runs under graph capture."""
         marks = self._marks[: MARKS * len(batch.positions)].view(MARKS, -1)
         angles = None
-        if self._turner:
+        if self._mrope_layer:
             positions = (marks[SHIFTS] + batch.positions).index_select(0, self._axes)
-            angles = self._turner.rotation.angles.gather(0, positions.T).contiguous()
-        features = self._features.index_select(0, marks[SOURCE])
-        spliced = MultiModalInputs(features, marks[SOURCE, :, None] > 0, marks[MODALITY_MASK], self.cross_attn)
-        return batch._replace(media=spliced, angles=angles, ahead=marks[AHEAD] if self._spec.bidirectional else None)
+            angles = self._mrope_layer.rotation.angles.gather(0, positions.T).contiguous()
+        features = self._embeds.index_select(0, marks[SOURCE])
+        mm_inputs = MultiModalInputs(features, marks[SOURCE, :, None] > 0, marks[MODALITY_MASK], self.cross_attn)
+        return batch._replace(media=mm_inputs, angles=angles, ahead=marks[AHEAD] if self._spec.bidirectional else None)
 
     def _write_prompts(self, step: Step, marks: Marks) -> None:
         vectors = []
@@ -122,7 +124,7 @@ class MultiModalInputBuffers:
             first += count
         marks[SOURCE] *= marks[SOURCE].cumsum()
         if vectors:
-            self._copy(np.concatenate(vectors), self._features[1:].view(-1).view(torch.uint8))
+            self._copy(np.concatenate(vectors), self._embeds[1:].view(-1).view(torch.uint8))
 
     @staticmethod
     def _copy(values: NDArray[np.generic], target: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""One stage of a pipeline. The stages form a ring, so a step comes back to the first, which has the head."""
+"""A pipeline-parallel stage. The stages form a ring, so a step returns to the first, which has the LM head."""
 
 from itertools import accumulate
 
@@ -14,63 +14,70 @@ ALIGNMENT = 16  # bytes
 
 
 class PipelineStage:
-    """All that travels lies in one tensor, the baton, with a row for each token."""
+    """Everything that is sent between stages lies in one buffer, with a row for each token."""
 
-    def __init__(self, model: Model, mesh: Mesh, step_tokens: int, taps: tuple[int, ...]) -> None:
+    def __init__(self, model: Model, mesh: Mesh, step_tokens: int, aux_layers: tuple[int, ...]) -> None:
         assert mesh.inward and mesh.onward
         self._first = mesh.place.stage == 0
         self._model = model
         self._inward, self._onward = mesh.inward, mesh.onward
         hidden, dtype = model.sizes.hidden, model.ops.activation_dtype
         parts = [
-            (torch.int64, 1), (torch.int32, 1), (dtype, model.decoder.streams * hidden), (dtype, len(taps) * hidden),
+            (torch.int64, 1),
+            (torch.int32, 1),
+            (dtype, model.decoder.streams * hidden),
+            (dtype, len(aux_layers) * hidden),
             *((torch.int32, each.routes) for each in model.layer_moes.values()),
-        ]  # fmt: skip
+        ]
         *firsts, width = accumulate((round_up(dtype.itemsize * count, ALIGNMENT) for dtype, count in parts), initial=0)
-        self._baton = model.ops.zeros((step_tokens, width), torch.uint8)
-        self._positions, self._token_ids, self._residual, self._tapped, *routes = (
-            self._baton.view(dtype)[:, first // dtype.itemsize :][:, :count]
+        self._buffer = model.ops.zeros((step_tokens, width), torch.uint8)
+        self._positions, self._token_ids, self._residual, self._aux_hidden, *topk_ids = (
+            self._buffer.view(dtype)[:, first // dtype.itemsize :][:, :count]
             for first, (dtype, count) in zip(firsts, parts, strict=True)
         )
-        self._routes = dict(zip(model.layer_moes, routes, strict=True))
-        self._taps = taps
+        self._topk_ids = dict(zip(model.layer_moes, topk_ids, strict=True))
+        self._aux_layers = aux_layers
 
     def receive(self, tokens: int, padded: int) -> None:
         if tokens:
-            self._inward.receive(self._baton[:tokens])
-        self._baton[tokens:padded].zero_()
+            self._inward.receive(self._buffer[:tokens])
+        self._buffer[tokens:padded].zero_()
 
     def send(self, tokens: int) -> None:
         if tokens:
-            self._onward.send(self._baton[:tokens])
+            self._onward.send(self._buffer[:tokens])
 
     def tokens(self, count: int) -> tuple[Tensor, Tensor]:
         """The ids and the positions that have arrived. Only the first stage knows which drafts were rejected."""
-        return _apart(self._token_ids[:count, 0]), _apart(self._positions[:count, 0])
+        return _contiguous_copy(self._token_ids[:count, 0]), _contiguous_copy(self._positions[:count, 0])
 
     def run(self, token_ids: Tensor, batch: Batch) -> Tensor:
-        """This gets recorded."""
+        """Runs under graph capture."""
         model, count = self._model, len(token_ids)
         if self._first:
             self._token_ids[:count, 0].copy_(token_ids)
             self._positions[:count, 0].copy_(batch.positions)
-        batch = batch.tapping(self._taps, self._tapped[:count])
+        batch = batch.tapping(self._aux_layers, self._aux_hidden[:count])
         with model.selection.of(batch.slots):
-            residual = model.decoder.embed(token_ids, batch) if self._first else _apart(self._residual[:count])
+            residual = (
+                model.decoder.embed(token_ids, batch) if self._first else _contiguous_copy(self._residual[:count])
+            )
             self._residual[:count].copy_(model.decoder.advance(residual, batch, model.decoder.own))
         for layer, moe in model.layer_moes.items():
             if layer in model.decoder.own:
-                self._routes[layer][:count].copy_(moe.chosen[:count])
-        return self._baton
+                self._topk_ids[layer][:count].copy_(moe.chosen[:count])
+        return self._buffer
 
     def returned(self, batch: Batch) -> tuple[Batch, Tensor]:
-        """Back on the first stage: the batch as all layers have left it, and the taps. This gets recorded."""
+        """Back on the first stage: the batch as all layers have left it, and EAGLE's hidden states. Capturable."""
         count = len(batch.slots)
         for layer, moe in self._model.layer_moes.items():
-            moe.chosen[:count].copy_(self._routes[layer][:count])
-        return batch._replace(passed=_apart(self._residual[:count])), _apart(self._tapped[:count])
+            moe.chosen[:count].copy_(self._topk_ids[layer][:count])
+        return batch._replace(passed=_contiguous_copy(self._residual[:count])), _contiguous_copy(
+            self._aux_hidden[:count]
+        )
 
 
-def _apart(part: Tensor) -> Tensor:
+def _contiguous_copy(part: Tensor) -> Tensor:
     """`contiguous` would leave a single row where it is."""
     return part.clone(memory_format=torch.contiguous_format)

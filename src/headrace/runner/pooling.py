@@ -1,4 +1,4 @@
-"""The runner of a model that gives one vector for each input."""
+"""The model runner for pooling models, which give one vector for each input."""
 
 import numpy as np
 import torch

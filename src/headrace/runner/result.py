@@ -1,4 +1,4 @@
-"""A step's results, from device tensors to a `StepResult`."""
+"""Copies a step's results from the device, and turns them into a `StepResult`."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -14,13 +14,13 @@ from headrace.ops.transfer import Download
 from headrace.sampling import LogprobTensors, Processors
 
 REJECTED = -1
-"""Stands in for a token that was drawn after a wrong draft."""
+"""Stands in for a token that was sampled after a rejected draft."""
 
 
 @dataclass
 class DeviceResult:
     tokens: Tensor | None = None  # [S]
-    drafts: Tensor | None = None  # [rows that propose, 1 + depth]: how many are promising, then the drafts
+    drafts: Tensor | None = None  # [rows that propose, 1 + depth]: how many drafts are valid, then the drafts
     scores: list[tuple[list[int], LogprobTensors]] = field(default_factory=list)  # with the samples that they are of
     prompt_scores: list[tuple[int, LogprobTensors]] = field(default_factory=list)  # with their row
 
@@ -44,11 +44,11 @@ class Pending:
     def wait(self) -> StepResult:
         self._download.wait()
         firsts = list(accumulate(self._step.samples, initial=0))
-        drawn = [] if self._result.tokens is None else self._result.tokens.tolist()
-        tokens = [drawn[first:end] for first, end in pairwise(firsts)]
-        if REJECTED in drawn:
+        sampled = [] if self._result.tokens is None else self._result.tokens.tolist()
+        tokens = [sampled[first:end] for first, end in pairwise(firsts)]
+        if REJECTED in sampled:
             tokens = [[token for token in row if token != REJECTED] for row in tokens]
-        broken = [row for row, each in enumerate(tokens) if NO_TOKEN in each] if NO_TOKEN in drawn else []
+        broken = [row for row, each in enumerate(tokens) if NO_TOKEN in each] if NO_TOKEN in sampled else []
         for row in broken:
             del tokens[row][tokens[row].index(NO_TOKEN) :]
         drafts, num_valid_drafts = self._drafts()

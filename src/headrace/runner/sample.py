@@ -1,4 +1,4 @@
-"""From the hidden states that a forward pass leaves to tokens and logprobs."""
+"""Runs the LM head and the sampler: from a forward pass's hidden states to tokens, verified drafts and logprobs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -14,21 +14,21 @@ from headrace.models import Generative
 from headrace.ops import Ops
 from headrace.ops.sizes import ceil_div, round_up
 from headrace.ops.transfer import stage
-from headrace.runner.cuda_graphs import GraphRunner, decoding, doublings
+from headrace.runner.cuda_graphs import GraphRunner, decode_shape, powers_of_two
 from headrace.runner.input_buffers import Shape, StepInputs
 from headrace.runner.result import REJECTED, DeviceResult
 from headrace.runner.slot_tables import ALIGNMENT, SlotTables
 from headrace.sampling import AuxOutputs, LogprobTensors, Processors, Sampler, Samples, score
 
-SCORING_BLOCK = 256
+LOGPROB_CHUNK = 256
 """A prompt's logits exist for only this many positions at a time."""
 
 UNMASKED = -1
-ANY_SHAPE = decoding(1)  # the inputs that describe samples lie in the same place for all
+ANY_SHAPE = decode_shape(1)  # the inputs that describe samples have the same offsets for all shapes
 
 
 class MaskBuffer:
-    """For each sample the number of its mask, and then the masks, so that one copy takes both to the device."""
+    """Grammar bitmasks: each sample's mask index, and then the masks, so that one copy takes both to the device."""
 
     def __init__(self, samples: int, vocab_size: int, device: torch.device) -> None:
         self._start = round_up(samples, ALIGNMENT)
@@ -52,7 +52,7 @@ class MaskBuffer:
 
 
 class SampleRunner:
-    """Filters, masks and drafts need nothing from the host but data, so steps with no more than those are recorded."""
+    """Filters, grammar masks and drafts need only data from the host, so steps with nothing more run as graphs."""
 
     def __init__(
         self,
@@ -75,22 +75,22 @@ class SampleRunner:
         self._inputs = inputs
         self._processors = processors
         self.sampler = Sampler(ops, capacity.slots + 1, sizes.vocab, shards)
-        self._recordings = {
-            checked: GraphRunner(ops, partial(self._draw, checked), model.capturable) for checked in (False, True)
+        self._graphs = {
+            checked: GraphRunner(ops, partial(self._sample, checked), model.capturable) for checked in (False, True)
         }
 
     def warm_up(self, shapes: list[Shape], prepare: Callable[[Shape], None]) -> None:
         most = self._capacity.step_samples
         counts = sorted({shape.outputs for shape in shapes if shape.outputs <= most})
-        for recordings in self._recordings.values():
-            recordings.capture_at_startup([decoding(count) for count in counts], lambda _: prepare(ANY_SHAPE))
-        for samples in doublings(max(most, SCORING_BLOCK)):
+        for graphs in self._graphs.values():
+            graphs.capture_at_startup([decode_shape(count) for count in counts], lambda _: prepare(ANY_SHAPE))
+        for samples in powers_of_two(max(most, LOGPROB_CHUNK)):
             hidden = self.hidden[:samples]
             logits = self._head(hidden, self._ops.zeros((len(hidden),), torch.int64))[:1]
         self._ops.mask(logits, self.masks.numbers, self.masks.bits)
         first = self._ops.zeros((1,), torch.int64)
         for each in (logits, logits.float()):
-            self.sampler.draw(each, first, first)
+            self.sampler.sample(each, first, first)
             self._ops.log_softmax(each)
 
     def join(self, joins: Sequence[NewRequest]) -> None:
@@ -99,39 +99,41 @@ class SampleRunner:
 
     def __call__(self, step: Step, shape: Shape, masks: Masks | None) -> DeviceResult:
         """`shape` is that of the step's forward pass."""
-        traces = AuxOutputs(self.hidden, partial(self._routed_experts, self._inputs.sections(shape).outputs))
-        result = DeviceResult(prompt_scores=list(self._score_prompts(step, traces)))
+        aux_outputs = AuxOutputs(self.hidden, partial(self._routed_experts, self._inputs.sections(shape).outputs))
+        result = DeviceResult(prompt_scores=list(self._prompt_logprobs(step, aux_outputs)))
         if count := sum(step.samples):
             checked = masks is not None or max(step.samples) > 1
             if checked:
                 self.masks.upload(masks)
             if self.sampler.is_plain(step.slots):
-                recordings = self._recordings[checked]
-                result.tokens = recordings.run(recordings.fit(decoding(count)))[:count]
+                graphs = self._graphs[checked]
+                result.tokens = graphs.run(graphs.fit(decode_shape(count)))[:count]
             else:
-                self._draw_with_host(step, count, checked, traces, result)
+                self._sample_eagerly(step, count, checked, aux_outputs, result)
         return result
 
     def _head(self, hidden: Tensor, slots: Tensor) -> Tensor:
         with self._model.selection.of(slots):
             return self._model.logits(hidden)
 
-    def _draw(self, checked: bool, shape: Shape) -> Tensor:
-        logits, slots, positions = self._begin(shape.outputs, checked)
-        return self._end(self.sampler.draw(logits, slots, positions), slots, positions, checked)
+    def _sample(self, checked: bool, shape: Shape) -> Tensor:
+        logits, slots, positions = self._compute_logits(shape.outputs, checked)
+        return self._verify(self.sampler.sample(logits, slots, positions), slots, positions, checked)
 
-    def _draw_with_host(self, step: Step, count: int, checked: bool, traces: AuxOutputs, result: DeviceResult) -> None:
-        logits, slots, positions = self._begin(count, checked)
+    def _sample_eagerly(
+        self, step: Step, count: int, checked: bool, aux_outputs: AuxOutputs, result: DeviceResult
+    ) -> None:
+        logits, slots, positions = self._compute_logits(count, checked)
         host_slots = [slot for slot, samples in zip(step.slots, step.samples, strict=True) for _ in range(samples)]
         samples = Samples(host_slots, slots, positions, max(step.ends))
         logits = self.sampler.adjust(logits, samples, self._tables.tokens)
         self._processors.apply(step, logits)
-        drawn = self.sampler.draw(logits, slots, positions)
-        result.scores = self.sampler.score(logits, traces, samples, drawn.clamp(min=0))
-        result.tokens = self._end(drawn, slots, positions, checked)
+        sampled = self.sampler.sample(logits, slots, positions)
+        result.scores = self.sampler.score(logits, aux_outputs, samples, sampled.clamp(min=0))
+        result.tokens = self._verify(sampled, slots, positions, checked)
 
-    def _begin(self, count: int, checked: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """The logits, and where their tokens will stand. A step is `checked` if it has masks or drafts."""
+    def _compute_logits(self, count: int, checked: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits, slots and positions of the samples. A step is `checked` if it has masks or drafts."""
         inputs = self._inputs.sections(ANY_SHAPE)
         slots = inputs.sample_slots[:count]
         positions = self._tables.computed.index_select(0, slots)
@@ -141,26 +143,26 @@ class SampleRunner:
             self._ops.mask(logits, self.masks.numbers, self.masks.bits)
         return logits, slots, positions
 
-    def _end(self, drawn: Tensor, slots: Tensor, positions: Tensor, checked: bool) -> Tensor:
-        """Winds each slot back to its first draft that differs from the draw. What was drawn after it is rejected."""
-        tokens, computed, kept = self._tables.tokens, self._tables.computed, drawn
+    def _verify(self, sampled: Tensor, slots: Tensor, positions: Tensor, checked: bool) -> Tensor:
+        """Verifies drafts: rolls each slot back to its first wrong draft, and rejects what was sampled after it."""
+        tokens, computed, kept = self._tables.tokens, self._tables.computed, sampled
         if checked:
-            right = drawn == tokens[slots, positions]
-            computed.scatter_reduce_(0, slots, positions.masked_fill(right, self._capacity.context), "amin")
-            kept = drawn.masked_fill(positions > computed.index_select(0, slots), REJECTED)
-        tokens[slots, positions] = drawn.clamp(min=0)  # the next step may run before a NO_TOKEN is seen
+            accepted = sampled == tokens[slots, positions]
+            computed.scatter_reduce_(0, slots, positions.masked_fill(accepted, self._capacity.context), "amin")
+            kept = sampled.masked_fill(positions > computed.index_select(0, slots), REJECTED)
+        tokens[slots, positions] = sampled.clamp(min=0)  # the next step may run before a NO_TOKEN is seen
         return kept
 
-    def _score_prompts(self, step: Step, traces: AuxOutputs) -> Iterator[tuple[int, LogprobTensors]]:
+    def _prompt_logprobs(self, step: Step, aux_outputs: AuxOutputs) -> Iterator[tuple[int, LogprobTensors]]:
         outputs = sum(step.samples)
         for span in step.prompt_spans:
             slot = step.slots[span.row]
             span_position = step.ends[span.row] - step.counts[span.row] + span.first  # exact, within a prompt
-            for first in range(0, span.count, SCORING_BLOCK):
-                end = min(first + SCORING_BLOCK, span.count)
-                places = torch.arange(first, end, device=self.hidden.device)
-                token_ids = self._tables.tokens[slot][span_position + places + 1]
-                logits = self._head(self.hidden[outputs + first : outputs + end], torch.full_like(places, slot))
+            for first in range(0, span.count, LOGPROB_CHUNK):
+                end = min(first + LOGPROB_CHUNK, span.count)
+                offsets = torch.arange(first, end, device=self.hidden.device)
+                token_ids = self._tables.tokens[slot][span_position + offsets + 1]
+                logits = self._head(self.hidden[outputs + first : outputs + end], torch.full_like(offsets, slot))
                 query = self.sampler.queries[slot]
-                yield span.row, score(self._ops, logits, token_ids, query, traces, outputs + places)
+                yield span.row, score(self._ops, logits, token_ids, query, aux_outputs, outputs + offsets)
             outputs += span.count

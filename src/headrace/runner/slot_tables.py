@@ -1,4 +1,4 @@
-"""The state of running requests, on the device and indexed by slot."""
+"""Slot tables: the page tables, tokens and computed lengths of running requests, on the device and indexed by slot."""
 
 import math
 from itertools import accumulate
@@ -21,7 +21,7 @@ class SlotTables:
 
     def __init__(self, ops: Ops, capacity: EngineLimits) -> None:
         slots = capacity.slots + 1
-        # After a slot's computed tokens stand the one that was drawn last, and then its drafts.
+        # After a slot's computed tokens come its last sampled token, and then its drafts.
         tokens_shape = (slots, capacity.context + 1 + capacity.drafts)
         pages_shape = (
             len(capacity.windows),
@@ -30,34 +30,34 @@ class SlotTables:
         )
         sizes = [ALIGNMENT, math.prod(pages_shape), 2 * slots, math.prod(tokens_shape), slots]
         self._memory = ops.zeros((sum(sizes),), torch.int32)  # all in one, so that one scatter can write to all
-        _, pages, computed, tokens, self.rope_lengths = self._memory.split(sizes)  # padding writes to place 0
+        _, pages, computed, tokens, self.rope_lengths = self._memory.split(sizes)  # padding writes to index 0
         self.pages = pages.view(pages_shape)
         self.computed = computed.view(torch.int64)
         self.tokens = tokens.view(tokens_shape)
         self._pages_at, self._computed_at, self._tokens_at, self._rope_lengths_at = accumulate(sizes[:-1])
 
     def changes(self, step: Step) -> NDArray[np.int64]:
-        """[2, n]: places in memory, and their new values. Apply them before the step's own tokens count as computed."""
+        """[2, n]: indices into memory, and new values. Apply them before the step's own tokens count as computed."""
         _, slots, width = self.pages.shape
-        places: list[int] = []
+        indices: list[int] = []
         values: list[int] = []
         for write in step.page_writes:
             first = self._pages_at + (write.group * slots + write.slot) * width + write.first
-            places += range(first, first + len(write.pages))
+            indices += range(first, first + len(write.pages))
             values += write.pages
         for join in step.joins:
-            places += (self._computed_at + 2 * join.slot, self._rope_lengths_at + join.slot)  # the first's lower half
+            indices += (self._computed_at + 2 * join.slot, self._rope_lengths_at + join.slot)  # `computed`: low half
             values += (join.computed, join.rope_length)
-        changes = np.array((places, values), np.int64)
+        changes = np.array((indices, values), np.int64)
         prompts = [(join.tokens, self._tokens_at + join.slot * self.tokens.shape[1]) for join in step.joins]
         runs = [(np.arange(first, first + len(tokens)), tokens) for tokens, first in prompts]
         return np.concatenate([changes, *runs], axis=1) if runs else changes
 
-    def apply(self, places: Tensor, values: Tensor) -> None:
-        self._memory.index_copy_(0, places, _lower_halves(values))
+    def apply(self, indices: Tensor, values: Tensor) -> None:
+        self._memory.index_copy_(0, indices, _lower_halves(values))
 
     def read_tokens(self, slots: Tensor, positions: Tensor, drafts: Tensor) -> Tensor:
-        """Drafts from the host, which are negative where there is none, first take their places."""
+        """First writes the drafts from the host into the table. `drafts` is negative where there is none."""
         token_ids = torch.where(drafts < 0, self.tokens[slots, positions], _lower_halves(drafts))
         self.tokens[slots, positions] = token_ids
         return token_ids

@@ -1,4 +1,4 @@
-"""From logits to tokens and logprobs, batched on the device."""
+"""Sampling: from logits to tokens and logprobs, batched on the device."""
 
 from headrace.sampling.logits_processor import LogitsProcessor, Processors
 from headrace.sampling.logprobs import AuxOutputs, LogprobTensors, score

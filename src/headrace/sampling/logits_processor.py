@@ -47,7 +47,7 @@ class ProcessorState:
     """The processors of one sequence."""
 
     join: NewRequest
-    num_output_placeholders: list[int]  # generated tokens that `states` have yet to advance over
+    pending_tokens: list[int]  # generated tokens that `states` have yet to advance over
     states: list[Any] | None = None
     drafts: list[int] = field(default_factory=list)  # the drafter's latest
     failure: tuple[int, Finish] | None = None  # in the step in flight: at which of its samples, and why
@@ -55,58 +55,58 @@ class ProcessorState:
 
 class Processors:
     def __init__(self, registry: Mapping[str, LogitsProcessor[Any]] | None) -> None:
-        """With no `registry`, it leaves all logits alone: for a rank whose draws do not count."""
+        """With no `registry`, it leaves all logits alone: for a rank whose samples are discarded."""
         self._registry = registry or {}
-        self._counts = registry is not None
-        self._folds: dict[int, ProcessorState] = {}  # by slot
+        self._enabled = registry is not None
+        self._sequences: dict[int, ProcessorState] = {}  # by slot
 
     @property
     def names(self) -> list[str]:
         return sorted(self._registry)
 
     def join(self, joins: Sequence[NewRequest]) -> None:
-        for join in joins if self._counts else ():
-            self._folds.pop(join.slot, None)
+        for join in joins if self._enabled else ():
+            self._sequences.pop(join.slot, None)
             if join.sampling.processors:
-                self._folds[join.slot] = ProcessorState(
-                    join, num_output_placeholders=join.tokens[join.prompt_length :].tolist()
+                self._sequences[join.slot] = ProcessorState(
+                    join, pending_tokens=join.tokens[join.prompt_length :].tolist()
                 )
 
     def apply(self, step: Step, logits: Tensor) -> None:
         """The step before must have been committed."""
         first = 0
-        for row, slot in enumerate(step.slots if self._folds else ()):
-            if (samples := step.samples[row]) and (fold := self._folds.get(slot)):
-                self._apply(fold, step.drafts.get(row) or fold.drafts, logits[first : first + samples])
+        for row, slot in enumerate(step.slots if self._sequences else ()):
+            if (samples := step.samples[row]) and (sequence := self._sequences.get(slot)):
+                self._apply(sequence, step.drafts.get(row) or sequence.drafts, logits[first : first + samples])
             first += samples
 
     def commit(self, step: Step, tokens: list[list[int]], drafts: Mapping[int, list[int]]) -> dict[int, Finish]:
         """Returns the rows that have failed, and cuts their tokens short."""
         failures = {}
-        for row, slot in enumerate(step.slots if self._folds else ()):
-            if tokens[row] and (fold := self._folds.get(slot)):
+        for row, slot in enumerate(step.slots if self._sequences else ()):
+            if tokens[row] and (sequence := self._sequences.get(slot)):
                 # A failure after a rejected draft is no failure: the sequence never gets there.
-                if fold.failure and fold.failure[0] < len(tokens[row]):
-                    sample, failures[row] = fold.failure
+                if sequence.failure and sequence.failure[0] < len(tokens[row]):
+                    sample, failures[row] = sequence.failure
                     del tokens[row][sample:]
-                    del self._folds[slot]
-                fold.failure = None
-                fold.num_output_placeholders += tokens[row]
-                fold.drafts = drafts.get(row, [])
+                    del self._sequences[slot]
+                sequence.failure = None
+                sequence.pending_tokens += tokens[row]
+                sequence.drafts = drafts.get(row, [])
         return failures
 
-    def _apply(self, fold: ProcessorState, drafts: list[int], logits: Tensor) -> None:
-        names = fold.join.sampling.processors
+    def _apply(self, sequence: ProcessorState, drafts: list[int], logits: Tensor) -> None:
+        names = sequence.join.sampling.processors
         sample = 0
         try:
-            states = fold.states = self._catch_up(fold)
+            states = sequence.states = self._catch_up(sequence)
             for sample, row in enumerate(logits):
                 if sample:
                     states = self._advance(names, states, drafts[sample - 1])
                 for name, state in zip(names, states, strict=True):
                     self._apply_one(name, state, row)
         except ProcessorError as error:
-            fold.failure = (sample, error.finish)
+            sequence.failure = (sample, error.finish)
 
     def _apply_one(self, name: str, state: Any, logits: Tensor) -> None:
         changed = self._call(name, "apply", state, logits)
@@ -117,14 +117,14 @@ class Processors:
         except (TypeError, RuntimeError) as error:
             raise ProcessorError(name, "apply", error) from error
 
-    def _catch_up(self, fold: ProcessorState) -> list[Any]:
-        join, states = fold.join, fold.states
+    def _catch_up(self, sequence: ProcessorState) -> list[Any]:
+        join, states = sequence.join, sequence.states
         if states is None:
             params, prompt = join.sampling.processor_params, tuple(join.tokens[: join.prompt_length].tolist())
             states = [self._call(name, "init", json.loads(params), prompt) for name in join.sampling.processors]
-        for token_id in fold.num_output_placeholders:
+        for token_id in sequence.pending_tokens:
             states = self._advance(join.sampling.processors, states, token_id)
-        fold.num_output_placeholders = []
+        sequence.pending_tokens = []
         return states
 
     def _advance(self, names: Sequence[str], states: list[Any], token_id: int) -> list[Any]:

@@ -1,3 +1,5 @@
+"""Logprobs of sampled and prompt tokens, and the hidden states and routed experts that a request may ask for."""
+
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -36,7 +38,7 @@ class LogprobTensors(NamedTuple):
 
 
 def score(
-    ops: Ops, logits: Tensor, token_ids: Tensor, query: LogprobQuery, traces: AuxOutputs, outputs: Tensor
+    ops: Ops, logits: Tensor, token_ids: Tensor, query: LogprobQuery, aux_outputs: AuxOutputs, outputs: Tensor
 ) -> LogprobTensors:
     """All values come from one log-softmax, so a token has the same one in every list."""
     logprobs = ops.log_softmax(logits)
@@ -47,5 +49,5 @@ def score(
     wanted = logprobs.gather(1, torch.cat(columns, dim=1))
     wanted = wanted.nan_to_num(nan=LOGPROB_FLOOR).clamp(min=LOGPROB_FLOOR)
     nothing = top_ids[:, :0]
-    hidden = traces.hidden[outputs] if query.hidden else nothing
-    return LogprobTensors(wanted, top_ids, hidden, traces.routed_experts(outputs) if query.experts else nothing)
+    hidden = aux_outputs.hidden[outputs] if query.hidden else nothing
+    return LogprobTensors(wanted, top_ids, hidden, aux_outputs.routed_experts(outputs) if query.experts else nothing)

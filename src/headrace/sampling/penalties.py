@@ -1,4 +1,4 @@
-"""Changes to logits before the draw. Each takes the float32 logits of all samples, and changes some rows in place.
+"""Penalties, logit bias and `min_new_tokens`. Each changes some rows of all samples' float32 logits in place.
 
 Penalties keep no state: they count the tokens that stand before a sample in the token table, drafts included. So
 speculation has nothing to roll back, and preemption nothing to replay.
@@ -32,7 +32,7 @@ def penalize(logits: Tensor, rows: Tensor, params: Sequence[SamplingParams], out
 
 def suppress_stops(logits: Tensor, stop_ids: Mapping[int, Ids], earliest: Sequence[int], positions: Tensor) -> None:
     """By row: its stop ids, and the first position at which they may stand."""
-    rows, token_ids = _places(stop_ids, logits.device)
+    rows, token_ids = _indices(stop_ids, logits.device)
     lengths = [len(ids) for ids in stop_ids.values()]
     too_early = positions[rows] < upload(np.repeat(earliest, lengths), np.int64, logits.device)
     chosen = logits[rows, token_ids]
@@ -41,9 +41,9 @@ def suppress_stops(logits: Tensor, stop_ids: Mapping[int, Ids], earliest: Sequen
 
 def add_biases(logits: Tensor, token_ids: Mapping[int, Ids], biases: Sequence[NDArray[np.float32]]) -> None:
     """By row: some token ids, and what to add to each."""
-    logits[_places(token_ids, logits.device)] += upload(np.concatenate(biases), np.float32, logits.device)
+    logits[_indices(token_ids, logits.device)] += upload(np.concatenate(biases), np.float32, logits.device)
 
 
-def _places(token_ids: Mapping[int, Ids], device: torch.device) -> tuple[Tensor, ...]:
+def _indices(token_ids: Mapping[int, Ids], device: torch.device) -> tuple[Tensor, ...]:
     rows = np.repeat(list(token_ids), [len(ids) for ids in token_ids.values()])
     return upload((rows, np.concatenate(list(token_ids.values()))), np.int64, device).unbind(0)

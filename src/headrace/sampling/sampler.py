@@ -1,4 +1,4 @@
-"""Holds each slot's sampling settings. A step whose rows ask for nothing special costs one op."""
+"""The sampler: holds each slot's sampling parameters. A step whose rows ask for nothing special costs one op."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,16 +19,16 @@ from headrace.sampling.penalties import add_biases, penalize, suppress_stops
 
 
 class Samples(NamedTuple):
-    """The S places at which a step draws a token."""
+    """The S positions at which a step samples a token."""
 
     host_slots: list[int]
     slots: Tensor  # [S]
-    positions: Tensor  # [S], where the drawn token will stand
+    positions: Tensor  # [S], where the sampled token will stand
     last_position: int  # an upper bound on those
 
 
-class Adjusted:
-    """A slot whose logits are changed before the draw."""
+class LogitAdjustments:
+    """A slot whose logits are changed before sampling."""
 
     def __init__(self, join: NewRequest) -> None:
         params = self.params = join.sampling
@@ -40,10 +40,10 @@ class Adjusted:
 
 class Sampler:
     def __init__(self, ops: Ops, slots: int, vocab_size: int, shards: Group | None = None) -> None:
-        """Of several `shards`, only the first has masks and processors, so its draws are those of all."""
+        """Of several `shards`, only the first has masks and processors, so it broadcasts its tokens to the others."""
         self._shards = shards
         self.queries: dict[int, LogprobQuery] = {}  # by slot
-        self._adjusted: dict[int, Adjusted] = {}
+        self._adjusted: dict[int, LogitAdjustments] = {}
         self._ops = ops
         self._vocab_size = vocab_size
         self._table = SamplerTable(ops.zeros((slots, 4), torch.float32), ops.zeros((slots,), torch.int64))
@@ -57,7 +57,7 @@ class Sampler:
             self._adjusted.pop(join.slot, None)
             self.queries.pop(join.slot, None)
             if _penalizes(params) or params.min_new_tokens or params.logit_bias or params.processors:
-                self._adjusted[join.slot] = Adjusted(join)
+                self._adjusted[join.slot] = LogitAdjustments(join)
             if join.logprobs is not None:
                 self.queries[join.slot] = join.logprobs
         slots, seeds = self._upload([(join.slot, join.sampling.seed) for join in joins]).unbind(1)
@@ -90,12 +90,12 @@ class Sampler:
             add_biases(logits, {row: each.bias_ids for row, each in biased.items()}, biases)
         return logits
 
-    def draw(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
-        drawn = self._ops.sample(logits, slots, positions, self._table)
-        return self._shards.broadcast(drawn) if self._shards else drawn
+    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        sampled = self._ops.sample(logits, slots, positions, self._table)
+        return self._shards.broadcast(sampled) if self._shards else sampled
 
     def score(
-        self, logits: Tensor, traces: AuxOutputs, samples: Samples, drawn: Tensor
+        self, logits: Tensor, aux_outputs: AuxOutputs, samples: Samples, sampled: Tensor
     ) -> list[tuple[list[int], LogprobTensors]]:
         """Logprobs before the filters, for groups of samples that ask the same."""
         groups: dict[LogprobQuery, list[int]] = defaultdict(list)
@@ -109,7 +109,7 @@ class Sampler:
             if not query.original:
                 inverse_temperature = self._table.settings[samples.slots[rows], :1]
                 chosen *= inverse_temperature.masked_fill(inverse_temperature == 0, 1.0)
-            scored.append((members, score(self._ops, chosen, drawn[rows], query, traces, rows)))
+            scored.append((members, score(self._ops, chosen, sampled[rows], query, aux_outputs, rows)))
         return scored
 
     def _upload(self, integers: Sequence[int] | Sequence[tuple[int, int]]) -> Tensor:

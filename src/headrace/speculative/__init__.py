@@ -1,4 +1,4 @@
-"""Drafters guess the next tokens. A guess only saves steps: verifying it is sampling, so the text never changes."""
+"""Speculative decoding: drafters propose tokens. Verification is ordinary sampling, so the output never changes."""
 
 from headrace.speculative.base import Drafter, DraftModel
 from headrace.speculative.mtp import MTP

@@ -1,4 +1,4 @@
-"""What the runner needs of a drafter, and of the layers that one may have."""
+"""The interfaces of speculative decoding: a drafter, and the draft model that it may run."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,18 +11,18 @@ from headrace.ops import Batch, Ops
 
 
 class Drafter(Protocol):
-    def warm_up(self, records: bool) -> None: ...
+    def warm_up(self, capture: bool) -> None: ...
 
     def propose(self, slots: Sequence[int], depth: int) -> Tensor:
         """Writes at least `depth` drafts after each slot's newest token, in the token table.
 
-        Returns [slots, 1 + depth]: how many are promising, and then the drafts. All must be in the vocabulary,
-        promising or not. This runs on the device and must not wait for it.
+        Returns [slots, 1 + depth]: how many drafts are valid, and then the drafts. All must be in the vocabulary,
+        valid or not. This runs on the device and must not wait for it.
         """
 
 
 class DraftModel(ABC):
-    """Its layers are more readers of the target's pages. What they keep at a position depends on no later token.
+    """Its layers keep their KV in the target's pages. What they store at a position depends on no later token.
 
     So a page is right for every request that has its tokens, and the scheduler need not know of them.
     """
@@ -33,15 +33,18 @@ class DraftModel(ABC):
     kv_layers: Sequence[KVCacheLayer]
     moes: Sequence[MoE]
     head: MatrixWeight
-    taps: tuple[int, ...] = ()  # the depths at which it reads the target's hidden states, as in `Batch.taps`
+    aux_layers: tuple[int, ...] = ()  # it reads the target's hidden states after so many layers
 
     @abstractmethod
-    def follow(self, token_ids: Tensor, tapped: Tensor, batch: Batch) -> None:
-        """Fills its caches for a batch that the target has just run. `tapped` has the taps side by side."""
+    def extend(self, token_ids: Tensor, aux_hidden: Tensor, batch: Batch) -> None:
+        """Draft extend: fills its KV cache for a batch that the target has just run.
+
+        `aux_hidden` is the target's hidden states at `aux_layers`, concatenated.
+        """
 
     @abstractmethod
     def predict(self, token_ids: Tensor, batch: Batch) -> Tensor:
-        """Logits, by the target's ids, after one further token in each row. `follow` will overwrite what this keeps."""
+        """Logits by the target's ids, after one more token in each row. `extend` overwrites the KV that this stores."""
 
     @property
     def weight_bytes(self) -> int:
@@ -49,7 +52,7 @@ class DraftModel(ABC):
 
     @property
     def token_multiplies(self) -> int:
-        """For one draft."""
+        """MACs for one draft token."""
         matrices = (each for each in self.weights if isinstance(each, MatrixWeight) and each is not self.head)
-        products = [each for each in matrices if "embed_tokens" not in next(iter(each.shapes))]
-        return sum(each.used * each.outputs * each.inputs for each in (*products, self.head))
+        gemms = [each for each in matrices if "embed_tokens" not in next(iter(each.shapes))]
+        return sum(each.used * each.outputs * each.inputs for each in (*gemms, self.head))

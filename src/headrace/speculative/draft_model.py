@@ -1,4 +1,4 @@
-"""A smaller model with the target's tokenizer."""
+"""A standalone draft model: a smaller model with the target's tokenizer."""
 
 from torch import Tensor
 from torch.nn import functional
@@ -21,7 +21,7 @@ class Standalone(DraftModel):
         self._model = model
         self._lacking = target_vocab - model.sizes.vocab
 
-    def follow(self, token_ids: Tensor, tapped: Tensor, batch: Batch) -> None:
+    def extend(self, token_ids: Tensor, aux_hidden: Tensor, batch: Batch) -> None:
         self._run(token_ids, batch, outputs=batch.starts[:1])  # as few as can be, since none is read
 
     def predict(self, token_ids: Tensor, batch: Batch) -> Tensor:

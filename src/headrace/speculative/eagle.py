@@ -1,4 +1,4 @@
-"""EAGLE and EAGLE3 heads, in the layouts that their authors publish."""
+"""EAGLE and EAGLE3 draft models, in the layouts that their authors publish."""
 
 import math
 from functools import cached_property
@@ -18,7 +18,7 @@ from headrace.models.loader.checkpoint import HEAD
 from headrace.models.loader.weight_mapping import drop, rename
 from headrace.speculative.eagle_layer import Block, EagleLayer
 
-OLDER_TAP_NORMS = {
+OLDER_AUX_NORMS = {
     r"^aux_norm_low\.": "fc_norm.0.",
     r"^aux_norm_mid\.": "fc_norm.1.",
     r"^aux_norm_high\.": "fc_norm.2.",
@@ -34,7 +34,7 @@ class AuxLayerConfig(Struct, frozen=True):
 class EagleConfig(DecoderConfig, frozen=True, kw_only=True):
     num_hidden_layers: Literal[1]
     max_position_embeddings: Size = 2048  # of its training, and no limit
-    bias: bool = True  # of the first product
+    bias: bool = True  # of `fc`
     qkv_bias: bool = False
 
 
@@ -43,9 +43,9 @@ class Eagle3Config(EagleConfig, frozen=True, kw_only=True):
     draft_vocab_size: Size | None = None
     target_hidden_size: Size | None = None
     eagle_config: AuxLayerConfig = AuxLayerConfig()
-    eagle_aux_hidden_state_layer_ids: list[Count] | None = None  # vLLM's place for them: read before these
-    norm_before_fc: bool = False  # one norm over all taps
-    fc_norm: bool | None = None  # a norm for each tap
+    eagle_aux_hidden_state_layer_ids: list[Count] | None = None  # vLLM's key for them: read before these
+    norm_before_fc: bool = False  # one norm over all auxiliary hidden states
+    fc_norm: bool | None = None  # a norm for each of them
     use_aux_norm: bool | None = None  # likewise
     norm_before_residual: bool = False  # the residual stream starts from the normed state
     norm_output: bool = False  # the next draft reads the state after the final norm
@@ -61,21 +61,21 @@ class Eagle(EagleLayer):
             drop(checkpoint, r"embed_tokens\.|lm_head\.")
         hidden = config.hidden_size
         _check_fit(config, hidden, target)
-        self._join = Linear(scope, {"fc": hidden}, 2 * hidden, config.bias)
+        self._fc = Linear(scope, {"fc": hidden}, 2 * hidden, config.bias)
         self._logits, self.head = target.logits, target.head.weight
         layer = _layer(config, scope / "layers" / 0, hidden)
         super().__init__(scope, target.decoder.embedding, layer, (target.sizes.layers,))
 
-    def _enter(self, embeddings: Tensor, states: Tensor) -> tuple[Tensor, None, Tensor]:
-        residual = self._join(torch.cat([embeddings, states], dim=1))
+    def _attention_inputs(self, embeddings: Tensor, states: Tensor) -> tuple[Tensor, None, Tensor]:
+        residual = self._fc(torch.cat([embeddings, states], dim=1))
         return residual, None, residual
 
-    def _leave(self, residual: Tensor) -> tuple[Tensor, Tensor]:
+    def _state_and_logits(self, residual: Tensor) -> tuple[Tensor, Tensor]:
         return residual, self._logits(residual)
 
 
 class TargetIds(Weight):
-    """The target's id for each token of a reduced vocabulary. What is stored is how much larger it is."""
+    """The target's id for each token of a reduced vocabulary. The checkpoint stores it as an offset (`d2t`)."""
 
     holds_ids = True
 
@@ -100,10 +100,10 @@ class TargetIds(Weight):
     def make_up(self, name: str, generator: torch.Generator) -> Tensor:
         return torch.zeros(self.rows, dtype=torch.int64)
 
-    def spread(self, logits: Tensor) -> Tensor:
-        """So that each token meets the noise that the target will give it."""
-        spread = logits.new_full((len(logits), self.target_vocab), -math.inf)
-        return spread.index_copy_(1, self.value, logits)
+    def to_target_vocab(self, logits: Tensor) -> Tensor:
+        """Scatters logits to the target's ids, so that each token gets the same sampling noise as in the target."""
+        full = logits.new_full((len(logits), self.target_vocab), -math.inf)
+        return full.index_copy_(1, self.value, logits)
 
 
 class Eagle3(EagleLayer):
@@ -113,10 +113,10 @@ class Eagle3(EagleLayer):
         self, config: Eagle3Config, scope: Scope, target: LanguageModel, checkpoint: Checkpoint | None
     ) -> None:
         hidden, eps, vocab = config.hidden_size, config.rms_norm_eps, target.sizes.vocab
-        own_vocab, taps = config.draft_vocab_size or vocab, _taps(config, target.sizes.layers)
+        own_vocab, aux_layers = config.draft_vocab_size or vocab, _aux_layers(config, target.sizes.layers)
         _check_fit(config, config.target_hidden_size or hidden, target)
         if checkpoint:
-            rename(checkpoint, {r"^model\.": "", r"^layers\.0\.": "midlayer."} | OLDER_TAP_NORMS)
+            rename(checkpoint, {r"^model\.": "", r"^layers\.0\.": "midlayer."} | OLDER_AUX_NORMS)
             drop(checkpoint, "t2d" if own_vocab < vocab else "t2d|d2t")
         stored = checkpoint.tensors if checkpoint else {}
         embedding = target.decoder.embedding
@@ -127,41 +127,43 @@ class Eagle3(EagleLayer):
             self._head = LMHead(scope, {"lm_head": own_vocab}, hidden)
         self.head = self._head.weight
         self._ids = scope.declare(TargetIds(scope, own_vocab, vocab)) if own_vocab != vocab else None
-        self._config, tapped = config, len(taps) * target.sizes.hidden
+        self._config, aux_size = config, len(aux_layers) * target.sizes.hidden
         nested = config.eagle_config.norm_before_fc
         self._input_norm = None
         if config.norm_before_fc if nested is None else nested:
-            self._input_norm = RMSNorm(scope / "input_norm", tapped, eps)
-        self._tap_norms = []
+            self._input_norm = RMSNorm(scope / "input_norm", aux_size, eps)
+        self._aux_norms = []
         if config.fc_norm or config.use_aux_norm:
-            self._tap_norms = [RMSNorm(scope / "fc_norm" / at, target.sizes.hidden, eps) for at in range(len(taps))]
-        self._join = Linear(scope, {"fc": hidden}, tapped, config.bias)
+            self._aux_norms = [
+                RMSNorm(scope / "fc_norm" / at, target.sizes.hidden, eps) for at in range(len(aux_layers))
+            ]
+        self._fc = Linear(scope, {"fc": hidden}, aux_size, config.bias)
         self._token_norm = RMSNorm(scope / "midlayer" / "input_layernorm", hidden, eps)
         self._state_norm = RMSNorm(scope / "midlayer" / "hidden_norm", hidden, eps)
         self._final_norm = RMSNorm(scope / "norm", hidden, eps)
-        super().__init__(scope, embedding, _layer(config, scope / "midlayer", 2 * hidden), taps)
+        super().__init__(scope, embedding, _layer(config, scope / "midlayer", 2 * hidden), aux_layers)
         own = dict.fromkeys(each for each in (embedding, self._head) if each.weight in self.weights)
         self.blocks = [*self.blocks, *own]
 
-    def _reduce(self, tapped: Tensor) -> Tensor:
+    def _combine_hidden_states(self, aux_hidden: Tensor) -> Tensor:
         if self._input_norm:
-            tapped = self._input_norm(tapped)
-        if norms := self._tap_norms:
-            taps = tapped.tensor_split(len(norms), dim=1)
-            tapped = torch.cat([norm(tap.contiguous()) for norm, tap in zip(norms, taps, strict=True)], dim=1)
-        return self._join(tapped)
+            aux_hidden = self._input_norm(aux_hidden)
+        if norms := self._aux_norms:
+            parts = aux_hidden.tensor_split(len(norms), dim=1)
+            aux_hidden = torch.cat([norm(part.contiguous()) for norm, part in zip(norms, parts, strict=True)], dim=1)
+        return self._fc(aux_hidden)
 
-    def _enter(self, embeddings: Tensor, states: Tensor) -> tuple[Tensor, None, Tensor]:
+    def _attention_inputs(self, embeddings: Tensor, states: Tensor) -> tuple[Tensor, None, Tensor]:
         normed = self._state_norm(states)
         residual = normed if self._config.norm_before_residual else states
         return torch.cat([self._token_norm(embeddings), normed], dim=1), None, residual
 
-    def _leave(self, residual: Tensor) -> tuple[Tensor, Tensor]:
+    def _state_and_logits(self, residual: Tensor) -> tuple[Tensor, Tensor]:
         logits = self._head(residual, norm=self._final_norm)
         if self._config.logit_scale != 1:
             logits.mul_(self._config.logit_scale)
         state = self._final_norm(residual) if self._config.norm_output else residual
-        return state, self._ids.spread(logits) if self._ids else logits
+        return state, self._ids.to_target_vocab(logits) if self._ids else logits
 
 
 def _layer(config: EagleConfig, scope: Scope, inputs: int) -> Block:
@@ -179,7 +181,7 @@ def _layer(config: EagleConfig, scope: Scope, inputs: int) -> Block:
     return Block(attention, norm, dense_mlp(config, scope / "mlp", config.mlp_bias))
 
 
-def _taps(config: Eagle3Config, layers: int) -> tuple[int, ...]:
+def _aux_layers(config: Eagle3Config, layers: int) -> tuple[int, ...]:
     if listed := config.eagle_config.eagle_aux_hidden_state_layer_ids:
         depths = tuple(index + 1 for index in listed)
     else:

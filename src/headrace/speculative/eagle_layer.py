@@ -1,4 +1,4 @@
-"""One layer that reads a token together with the target's hidden state before it: EAGLE, EAGLE3 and MTP.
+"""The draft layer of EAGLE, EAGLE3 and MTP: it reads a token together with the target's hidden state before it.
 
 Their authors count the pair of state i and token i + 1 as entry i. Here it lies at position i + 1, with the last token
 that it depends on. Rotary scores do not change under that shift, and position 0, which has no pair, is never seen.
@@ -38,12 +38,12 @@ class HiddenStateCache(KVCacheLayer):
 
 
 class EagleLayer(DraftModel):
-    def __init__(self, scope: Scope, embedding: Embedding, layer: Block, taps: tuple[int, ...]) -> None:
+    def __init__(self, scope: Scope, embedding: Embedding, layer: Block, aux_layers: tuple[int, ...]) -> None:
         layer.attention.spec = replace(layer.attention.spec, skips_first=True)
         self.ops = scope.ops
         self.weights = scope.declared
         self.blocks = [layer.attention, layer.mlp]
-        self.taps = taps
+        self.aux_layers = aux_layers
         self._embedding = embedding
         self._layer = layer
         self._states = HiddenStateCache(scope.ops, embedding.weight.inputs, layer.attention.rotary)
@@ -51,29 +51,29 @@ class EagleLayer(DraftModel):
         moes = (layer.mlp, layer.mlp.beside) if isinstance(layer.mlp, MoE) else ()
         self.moes = [each for each in moes if isinstance(each, MoE)]
 
-    def follow(self, token_ids: Tensor, tapped: Tensor, batch: Batch) -> None:
-        self._states.write(self._reduce(tapped), batch)
+    def extend(self, token_ids: Tensor, aux_hidden: Tensor, batch: Batch) -> None:
+        self._states.write(self._combine_hidden_states(aux_hidden), batch)
         x, norm, _ = self._read(token_ids, batch)
         self._layer.attention.remember(x, norm, batch)
 
     def predict(self, token_ids: Tensor, batch: Batch) -> Tensor:
         residual = self._layer.attention(*self._read(token_ids, batch), batch)
         self._layer.mlp(residual, self._layer.mlp_norm, residual, batch)
-        state, logits = self._leave(residual)
+        state, logits = self._state_and_logits(residual)
         self._states.write(state, batch)
         return logits
 
     def _read(self, token_ids: Tensor, batch: Batch) -> tuple[Tensor, RMSNorm | None, Tensor]:
-        return self._enter(self._embedding.lookup(token_ids), self._states.before(batch))
+        return self._attention_inputs(self._embedding.lookup(token_ids), self._states.before(batch))
 
-    def _reduce(self, tapped: Tensor) -> Tensor:
-        """From the target's taps to a state."""
-        return tapped
+    def _combine_hidden_states(self, aux_hidden: Tensor) -> Tensor:
+        """From the target's auxiliary hidden states to one state."""
+        return aux_hidden
 
     @abstractmethod
-    def _enter(self, embeddings: Tensor, states: Tensor) -> tuple[Tensor, RMSNorm | None, Tensor]:
+    def _attention_inputs(self, embeddings: Tensor, states: Tensor) -> tuple[Tensor, RMSNorm | None, Tensor]:
         """What attention reads, the norm that it reads through, and the residual stream."""
 
     @abstractmethod
-    def _leave(self, residual: Tensor) -> tuple[Tensor, Tensor]:
+    def _state_and_logits(self, residual: Tensor) -> tuple[Tensor, Tensor]:
         """The state that stands in for the target's, and the logits."""

@@ -1,4 +1,4 @@
-"""The layer that a checkpoint carries for multi-token prediction."""
+"""Multi-token prediction (MTP, or NEXTN): drafts with the extra layer in the target's checkpoint."""
 
 import re
 
@@ -31,12 +31,12 @@ class MTP(EagleLayer):
         checkpoint.tensors = {name: checkpoint.tensors[name] for name in own}
         return checkpoint
 
-    def _enter(self, embeddings: Tensor, states: Tensor) -> tuple[Tensor, RMSNorm, Tensor]:
+    def _attention_inputs(self, embeddings: Tensor, states: Tensor) -> tuple[Tensor, RMSNorm, Tensor]:
         parts = self._parts
         halves = [parts.token_norm(embeddings), parts.state_norm(states)]
         residual = parts.join(torch.cat(halves[::-1] if parts.state_first else halves, dim=1))
         return residual, parts.layer.attention_norm, residual
 
-    def _leave(self, residual: Tensor) -> tuple[Tensor, Tensor]:
+    def _state_and_logits(self, residual: Tensor) -> tuple[Tensor, Tensor]:
         state = self._parts.final_norm(residual)
         return state, self._logits(state)

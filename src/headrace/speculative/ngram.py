@@ -1,4 +1,4 @@
-"""Drafts by looking back: what followed the last time that the text ended as it does now."""
+"""N-gram (prompt lookup) drafting: proposes what followed the last earlier occurrence of the sequence's ending."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,19 +14,19 @@ NO_SLOT = -1
 
 
 class NgramDrafter:
-    """Padding and further drafts cost next to nothing, so one recording serves every batch and depth."""
+    """Padding and further drafts cost next to nothing, so one graph serves every batch and depth."""
 
-    def __init__(self, ops: Ops, tokens: Tensor, computed: Tensor, most_drafts: int) -> None:
+    def __init__(self, ops: Ops, tokens: Tensor, computed: Tensor, max_drafts: int) -> None:
         """Both tensors are the runner's tables, by slot."""
         self._ops = ops
         self._tables = tokens, computed
         self._slots = torch.full((len(tokens),), NO_SLOT, device=ops.device)
-        self._proposals = ops.zeros((len(tokens), 1 + most_drafts), torch.int32)
+        self._proposals = ops.zeros((len(tokens), 1 + max_drafts), torch.int32)
         self._run: Callable[[], Tensor] = self._search
 
-    def warm_up(self, records: bool) -> None:
+    def warm_up(self, capture: bool) -> None:
         self._search()
-        if records:
+        if capture:
             _, self._run = self._ops.capture(self._search)
 
     def propose(self, slots: Sequence[int], depth: int) -> Tensor:

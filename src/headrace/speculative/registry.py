@@ -1,4 +1,4 @@
-"""From the flags to a drafter's layers, whose weights have no memory yet."""
+"""Chooses the draft model from the flags and declares its layers, whose weights have no memory yet."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -20,7 +20,7 @@ from headrace.speculative.draft_model import Standalone
 from headrace.speculative.eagle import Eagle, Eagle3, Eagle3Config, EagleConfig
 from headrace.speculative.mtp import MTP
 
-MOST_PADDING = 0.02  # of a vocabulary; sizes that differ by more come from different tokenizers
+MAX_VOCAB_PADDING = 0.02  # of a vocabulary; sizes that differ by more come from different tokenizers
 HEAD_QUANTIZATION = "int8"  # a head is read once for each draft, and its rounding cannot change the text
 
 
@@ -32,7 +32,7 @@ class Declared(NamedTuple):
 def declare_draft_model(flags: Flags, target: Runnable, folder: Path, config: dict[str, Any], mesh: Mesh) -> Declared:
     """`folder` and `config` are the target's. The draft model's path must be a folder by now.
 
-    Each lane drafts by itself, in its first stage.
+    Each DP-attention rank drafts by itself, in its first pipeline stage.
     """
     declared = _declare(flags, target, folder, config, mesh.within_attn_dp_group)
     if declared.model:
@@ -53,9 +53,11 @@ def _declare(flags: Flags, target: Runnable, folder: Path, config: dict[str, Any
     if algorithm == "STANDALONE":
         return Declared(_standalone(target, config, checkpoint, quantization, mesh), checkpoint)
     if not isinstance(target, LanguageModel):
-        raise StartupError(f"{algorithm} reads hidden states that the general route hides. Try NGRAM or STANDALONE.")
+        raise StartupError(
+            f"{algorithm} reads hidden states that the Transformers backend hides. Try NGRAM or STANDALONE."
+        )
     if algorithm == "NEXTN":
-        return Declared(_next_n(target, config, checkpoint, quantization or flags.quantization, mesh), checkpoint)
+        return Declared(_mtp(target, config, checkpoint, quantization or flags.quantization, mesh), checkpoint)
     if algorithm == "EAGLE" and "draft_vocab_size" in config:
         raise StartupError(f"{folder} holds an EAGLE3 head. Pass --speculative-algorithm EAGLE3.")
     kinds: dict[str | None, tuple[Callable[..., DraftModel], type[EagleConfig]]]
@@ -71,16 +73,16 @@ def _standalone(
     target: Runnable, config: dict[str, Any], checkpoint: Checkpoint | None, quantization: str | None, mesh: Mesh
 ) -> Standalone:
     model, vocab = declare_model(config, target.ops, checkpoint, quantization, mesh), target.sizes.vocab
-    if abs(model.sizes.vocab - vocab) > MOST_PADDING * vocab:
+    if abs(model.sizes.vocab - vocab) > MAX_VOCAB_PADDING * vocab:
         raise StartupError(
             f"The draft model has {model.sizes.vocab} tokens and the target {vocab}. They must share a tokenizer."
         )
-    if any(reader.spec.bidirectional for reader in model.kv_layers):
-        raise StartupError("The draft model attends both ways, so it cannot generate.")
+    if any(layer.spec.bidirectional for layer in model.kv_layers):
+        raise StartupError("The draft model has bidirectional attention, so it cannot generate.")
     return Standalone(model, vocab)
 
 
-def _next_n(
+def _mtp(
     target: LanguageModel, config: dict[str, Any], checkpoint: Checkpoint | None, quantization: str | None, mesh: Mesh
 ) -> MTP:
     architecture = str(named_architecture(config))

@@ -1,1 +1,1 @@
-"""Copies KV pages between the device and host memory."""
+"""KV offload for the hierarchical cache and PD disaggregation: copies pages between device and host memory."""

@@ -1,4 +1,4 @@
-"""The host pages of some layers of one group. A page is one row of bytes, so a run of them is one copy."""
+"""The host KV pool for some layers of one group. A page is one row of bytes, so adjacent pages take one copy."""
 
 from collections.abc import Iterator, Sequence
 
@@ -35,16 +35,20 @@ class HostKVPool:
         for part, source in zip(self._parts, columns, strict=True):
             part.index_copy_(0, pages, source)
 
-    def page(self, copy: int) -> Tensor:
-        slab, row = divmod(copy - 1, self._slab_pages)
+    def page(self, host_page: int) -> Tensor:
+        slab, row = divmod(host_page - 1, self._slab_pages)
         return self._slab(slab)[row]
 
-    def runs(self, copies: Sequence[int]) -> Iterator[tuple[slice, Tensor]]:
-        """Slices of `copies` that are adjacent in the host's memory, each with that memory."""
+    def runs(self, host_pages: Sequence[int]) -> Iterator[tuple[slice, Tensor]]:
+        """Slices of `host_pages` that are adjacent in the host's memory, each with that memory."""
         start = 0
-        for end in range(1, len(copies) + 1):
-            if end == len(copies) or copies[end] != copies[end - 1] + 1 or copies[end - 1] % self._slab_pages == 0:
-                slab, row = divmod(copies[start] - 1, self._slab_pages)
+        for end in range(1, len(host_pages) + 1):
+            if (
+                end == len(host_pages)
+                or host_pages[end] != host_pages[end - 1] + 1
+                or host_pages[end - 1] % self._slab_pages == 0
+            ):
+                slab, row = divmod(host_pages[start] - 1, self._slab_pages)
                 yield slice(start, end), self._slab(slab)[row : row + end - start]
                 start = end
 

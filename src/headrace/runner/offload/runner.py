@@ -1,4 +1,4 @@
-"""A runner that has pages in the host's memory too."""
+"""A model runner with KV offload: adds host pages, for the hierarchical cache and for PD transfers."""
 
 import logging
 from collections import deque
@@ -20,8 +20,8 @@ from headrace.runner.offload.copier import KVCopier
 from headrace.runner.offload.host_pool import HostKVPool
 
 DEFAULT_RATIO = 2.0
-TRANSIT_RATIO = 1.0  # if nothing is spilled
-STEP_BYTES = 1 << 30  # that may come back before a step that others wait for
+TRANSIT_RATIO = 1.0  # if host pages only stage PD transfers
+STEP_BYTES = 1 << 30  # the most to load from the host before a step that other requests wait for
 
 logger = logging.getLogger(__name__)
 
@@ -29,51 +29,51 @@ logger = logging.getLogger(__name__)
 class OffloadRunner:
     """It is both a `Runner` and a `KVOffloader`."""
 
-    def __init__(self, runner: ModelRunner, conveyor: KVCopier, flags: Flags, mesh: Mesh, share: NodeShare) -> None:
+    def __init__(self, runner: ModelRunner, copier: KVCopier, flags: Flags, mesh: Mesh, share: NodeShare) -> None:
         self.mask_space = runner.mask_space
         self.expert_load = runner.expert_load
         self._runner = runner
-        self._conveyor = conveyor
-        self._courier = GlooKVTransport(f"{mesh.place.stage}/{mesh.place.shard}", flags.disaggregation_timeout)
+        self._copier = copier
+        self._transport = GlooKVTransport(f"{mesh.place.stage}/{mesh.place.shard}", flags.disaggregation_timeout)
         # In a pipeline, a step gets to the drafter's layers only when it is sampled, so their moves wait for that.
         late = runner.draft_model.kv_layers if runner.draft_model and mesh.layout.stages > 1 else []
-        self._prompt = list(self._shelves([each for each in runner.kv_layers if each not in late]))
-        self._late = list(self._shelves(late))
+        self._pools = list(self._host_pools([each for each in runner.kv_layers if each not in late]))
+        self._late_pools = list(self._host_pools(late))
         self._unsampled: deque[list[Callable[[], None]]] = deque()  # for each such step, what waits for it
-        self.room = self._plan_room(flags, mesh, share)
+        self.room = self._plan_host_cache(flags, mesh, share)
 
     def forward(self, step: Step) -> None:
         self._runner.forward(step)
-        if self._late and step.slots:
+        if self._late_pools and step.slots:
             self._unsampled.append([])
 
     def sample(self, step: Step, masks: Masks | None) -> PendingResult:
         result = self._runner.sample(step, masks)
-        for work in self._unsampled.popleft() if self._late else ():
+        for work in self._unsampled.popleft() if self._late_pools else ():
             work()
         return result
 
     def move(self, moves: SwapOps) -> None:
-        self._move(self._prompt, moves)
-        self._once_sampled(partial(self._move, self._late, moves))
+        self._move(self._pools, moves)
+        self._once_sampled(partial(self._move, self._late_pools, moves))
 
     def ship(self, transfer_spec: TransferSpec) -> Future[str | None]:
         outcome: Future[str | None] = Future()
         pages = [
-            host_pool.page(copy)
-            for host_pool in self._prompt + self._late
-            for copy in transfer_spec.transfer_pages[host_pool.group]
+            host_pool.page(host_page)
+            for host_pool in self._pools + self._late_pools
+            for host_page in transfer_spec.transfer_pages[host_pool.group]
         ]
-        self._once_sampled(lambda: self._courier.carry(transfer_spec, pages, self._conveyor.fence(), outcome))
+        self._once_sampled(lambda: self._transport.carry(transfer_spec, pages, self._copier.fence(), outcome))
         return outcome
 
     def close(self) -> None:
-        self._courier.close()
-        self._conveyor.close()
+        self._transport.close()
+        self._copier.close()
 
-    def _move(self, shelves: Sequence[HostKVPool], moves: SwapOps) -> None:
-        for host_pool in shelves:
-            self._conveyor.move(host_pool, moves.spills[host_pool.group], moves.loads[host_pool.group])
+    def _move(self, host_pools: Sequence[HostKVPool], moves: SwapOps) -> None:
+        for host_pool in host_pools:
+            self._copier.move(host_pool, moves.spills[host_pool.group], moves.loads[host_pool.group])
 
     def _once_sampled(self, work: Callable[[], None]) -> None:
         if self._unsampled:
@@ -81,16 +81,16 @@ class OffloadRunner:
         else:
             work()
 
-    def _shelves(self, kv_layers: Sequence[KVCacheLayer]) -> Iterator[HostKVPool]:
+    def _host_pools(self, kv_layers: Sequence[KVCacheLayer]) -> Iterator[HostKVPool]:
         for group, window in enumerate(self._runner.capacity.windows):
             if caches := [each.cache for each in kv_layers if each.spec.window == window]:
                 yield HostKVPool(group, caches)
 
-    def _plan_room(self, flags: Flags, mesh: Mesh, share: NodeShare) -> HostCacheConfig:
-        """Each group has the same multiple of its pages on the device."""
+    def _plan_host_cache(self, flags: Flags, mesh: Mesh, share: NodeShare) -> HostCacheConfig:
+        """Each group has the same ratio of host pages to device pages."""
         capacity, keeps = self._runner.capacity, flags.enable_hierarchical_cache
         pools = [capacity.pool(window) for window in capacity.windows]
-        device_bytes = max(1, sum(each.page_bytes * pools[each.group] for each in self._prompt + self._late))
+        device_bytes = max(1, sum(each.page_bytes * pools[each.group] for each in self._pools + self._late_pools))
         free = measure_memory(torch.device("cpu")).free // (share.ranks * share.engines)
         free = max(0, free - device_bytes) if self._runner.ops.device.type == "cpu" else free  # yet to be touched
         ratio = flags.hicache_size * 1e9 / device_bytes if flags.hicache_size else flags.hicache_ratio
@@ -98,18 +98,18 @@ class OffloadRunner:
             ratio = min(DEFAULT_RATIO if keeps else TRANSIT_RATIO, HOST_SHARE * free / device_bytes)
         elif ratio * device_bytes > free:
             raise StartupError(
-                f"The host's pages need {size(ratio * device_bytes)} for each rank, but only {size(free)} is free. "
+                f"The host KV cache needs {size(ratio * device_bytes)} for each rank, but only {size(free)} is free. "
                 "Lower --hicache-ratio or --hicache-size, or leave them out."
             )
         wanted = [int(ratio * pool) for pool in pools]
         step_pages, *pages = mesh.least([max(1, STEP_BYTES * capacity.pages // device_bytes), *wanted])
         if not all(pages):
             raise StartupError(
-                f"{size(ratio * device_bytes)} of the host's memory is too little for a page of each kind. Raise "
+                f"{size(ratio * device_bytes)} of host memory is too little for a page of each kind. Raise "
                 "--hicache-ratio or --hicache-size."
             )
         logger.info(
-            "Host pages: %s for %s tokens, taken only as it is used.",
+            "Host KV cache: %s for %s tokens, taken only as it is used.",
             *(size(ratio * device_bytes), f"{max(pages) * capacity.page_size:,}"),
         )
         return HostCacheConfig(tuple(pages), step_pages, keeps)
