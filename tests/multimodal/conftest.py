@@ -1,3 +1,5 @@
+"""A tiny Qwen2-VL that the multimodal tests share."""
+
 import pytest
 
 from tests.multimodal.families import CASES

@@ -1,4 +1,4 @@
-"""Recordings in the forms that people have, against the tone that they were made from."""
+"""Audio decoding in common formats, against the tone that each file was made from."""
 
 import io
 import time
@@ -30,10 +30,10 @@ def streamed_flac(samples, rate):
     return data[:22] + bytes(4) + data[26:]
 
 
-def heard(data, most_seconds=10):
+def decoded(data, max_seconds=10):
     """The front end has counted its tokens from the measured length."""
-    length = measure_audio(MultiModalData("audio", data), RATE, most_seconds)
-    samples = open_audio(MultiModalData("audio", data), RATE, most_seconds)
+    length = measure_audio(MultiModalData("audio", data), RATE, max_seconds)
+    samples = open_audio(MultiModalData("audio", data), RATE, max_seconds)
     assert len(samples) == length
     return samples
 
@@ -53,30 +53,30 @@ def assert_is_the_tone(samples, within):
 )  # fmt: skip
 def test_a_stereo_file_at_any_rate_gives_the_mean_of_its_channels(kind, subtype, rate, within):
     stereo = np.stack([1.5 * tone(rate), 0.5 * tone(rate)], axis=1)
-    assert_is_the_tone(heard(file_of(stereo, rate, kind, subtype)), within)
+    assert_is_the_tone(decoded(file_of(stereo, rate, kind, subtype)), within)
 
 
 @pytest.mark.parametrize("rate", [8000, 11025, 32000, 44100, 96000])
 @pytest.mark.parametrize(("kind", "subtype"), [("WAV", "PCM_16"), ("WAV", "IMA_ADPCM"), ("FLAC", None)])
 def test_the_header_gives_the_length_that_resampling_does(kind, subtype, rate):
     for frames in (*range(1000, 1007), 70_001):
-        assert len(heard(file_of(np.zeros(frames), rate, kind, subtype))) >= frames * RATE // rate
+        assert len(decoded(file_of(np.zeros(frames), rate, kind, subtype))) >= frames * RATE // rate
 
 
 @pytest.mark.parametrize("kind", ["WAV", "MP3"])
-def test_a_recording_that_was_broken_off_is_heard_as_far_as_it_goes(kind):
+def test_a_truncated_file_is_decoded_as_far_as_it_goes(kind):
     data = file_of(tone(44100), 44100, kind)
-    assert RATE < len(heard(data[: len(data) // 2])) < 2 * RATE
+    assert RATE < len(decoded(data[: len(data) // 2])) < 2 * RATE
 
 
 def test_a_pitch_that_the_rate_cannot_hold_is_removed_and_not_folded_down():
-    assert_is_the_tone(heard(file_of(tone(48000) + tone(48000, hertz=11000), 48000)), 1e-3)
+    assert_is_the_tone(decoded(file_of(tone(48000) + tone(48000, hertz=11000), 48000)), 1e-3)
 
 
 def test_a_file_whose_header_gives_no_length_is_read_to_its_end():
     wav = file_of(tone(8000), 8000)
-    assert_is_the_tone(heard(wav[:4] + b"\xff" * 4 + wav[8:40] + b"\xff" * 4 + wav[44:]), 1e-4)
-    assert_is_the_tone(heard(streamed_flac(tone(44100), 44100)), 1e-4)
+    assert_is_the_tone(decoded(wav[:4] + b"\xff" * 4 + wav[8:40] + b"\xff" * 4 + wav[44:]), 1e-4)
+    assert_is_the_tone(decoded(streamed_flac(tone(44100), 44100)), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -86,8 +86,8 @@ def test_a_file_whose_header_gives_no_length_is_read_to_its_end():
         (torch.tensor(tone(8000)).float().expand(2, -1), 8000),
     ],
 )  # fmt: skip
-def test_an_array_is_heard_like_a_file(given):
-    assert_is_the_tone(heard(save_audio(given, RATE)), 1e-4)
+def test_an_array_is_decoded_like_a_file(given):
+    assert_is_the_tone(decoded(save_audio(given, RATE)), 1e-4)
 
 
 def test_an_array_makes_the_same_file_a_second_later_so_that_caches_know_it():
@@ -118,4 +118,4 @@ REFUSALS = {
 @pytest.mark.parametrize("cause", REFUSALS)
 def test_a_refusal_names_its_cause(cause):
     with pytest.raises(RequestError, match=cause):
-        heard(REFUSALS[cause]())
+        decoded(REFUSALS[cause]())

@@ -1,4 +1,4 @@
-"""What media take of the host's memory while they are prepared."""
+"""The host memory that multimodal preprocessing takes."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +14,7 @@ from tests.support.engines import wait_until
 from tests.support.vision import file_of
 
 
-def test_work_waits_for_room_and_what_exceeds_all_of_it_runs_alone_in_its_turn():
+def test_work_waits_for_memory_and_what_exceeds_all_of_it_runs_alone_in_its_turn():
     budget, entered, leave = MemoryBudget(10), [], threading.Event()
 
     def work(nbytes):

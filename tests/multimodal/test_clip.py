@@ -71,7 +71,7 @@ def served(tmp_path_factory):
 def test_a_batch_of_texts_and_images_gets_the_vectors_of_transformers(tmp_path, width, flags, device):
     clip, inputs = Clip(tmp_path, width), [*INPUTS, "long " * 40]
     with open_engine(tmp_path, device=device, **flags) as engine:
-        for _ in range(3):  # through caches and recordings too
+        for _ in range(3):  # through caches and graphs too
             assert_close(encode(engine, inputs, truncate=True), clip.embeddings(inputs))
         assert_close(vectors(engine.encode(image_data=INPUTS[1:3])), clip.embeddings(INPUTS[1:3]))
         assert_close(vectors([engine.encode(image_data=INPUTS[2])]), clip.embeddings(INPUTS[2:3]))

@@ -1,4 +1,4 @@
-"""Llama 3.2 Vision, whose images stay outside the sequence."""
+"""Cross-attention in Llama 3.2 Vision, whose images stay outside the sequence."""
 
 import pytest
 import torch
@@ -35,10 +35,10 @@ def engine(tiny, device):
 
 
 def test_each_token_sees_the_images_and_the_tiles_that_it_sees_in_transformers(tiny, engine):
-    twin = tiny[1]
+    reference = tiny[1]
     for text, images in 2 * PROMPTS:  # the second time from the cache
-        reply, logprobs = ask(engine, text, images, twin.vocab)
-        prompt, expected = twin.logprobs(text, images, reply["output_ids"])
+        reply, logprobs = ask(engine, text, images, reference.vocab)
+        prompt, expected = reference.logprobs(text, images, reply["output_ids"])
         assert reply["prompt_token_ids"] == prompt
         torch.testing.assert_close(logprobs, expected, atol=1e-3, rtol=0)
     assert reply["meta_info"]["cached_tokens"] > 0

@@ -1,4 +1,4 @@
-"""Embeddings by a decoder that has towers, and gme-Qwen2-VL in its publisher's layout."""
+"""Embeddings by a decoder that has a vision encoder, and gme-Qwen2-VL in its publisher's layout."""
 
 import asyncio
 import json
@@ -27,18 +27,18 @@ GME_PROMPT = (
 
 
 @torch.no_grad()
-def embedding(twin, text, images, keep=lambda tokens: tokens, **options):
+def embedding(reference, text, images, keep=lambda tokens: tokens, **options):
     """`keep` picks from the prompt's tokens."""
-    inputs = twin.processor(text=[text], images=images or None, return_tensors="pt", **options)
+    inputs = reference.processor(text=[text], images=images or None, return_tensors="pt", **options)
     for name in inputs.keys() & {"input_ids", "attention_mask", "mm_token_type_ids"}:
         inputs[name] = torch.tensor([keep(inputs[name][0].tolist())])
-    twin.model.model.rope_deltas = None
-    return normalize(twin.model.model(**inputs).last_hidden_state[0, -1], dim=0)
+    reference.model.model.rope_deltas = None
+    return normalize(reference.model.model(**inputs).last_hidden_state[0, -1], dim=0)
 
 
-def templated(twin, text, image):
+def templated(reference, text, image):
     content = [{"type": "image"}] * bool(image) + [{"type": "text", "text": text}]
-    return twin.processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    return reference.processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
 
 
 def embed(server, pairs, **fields):
@@ -54,33 +54,41 @@ def server(tiny_qwen):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_batch_mixes_texts_and_images_through_chunks_and_cache_hits(tiny_qwen, device):
-    folder, twin = tiny_qwen
-    texts = ["plain", f"{twin.marker} one", f"{twin.marker} one", "two", f"{twin.marker} and {twin.marker}?"]
+    folder, reference = tiny_qwen
+    texts = [
+        "plain",
+        f"{reference.marker} one",
+        f"{reference.marker} one",
+        "two",
+        f"{reference.marker} and {reference.marker}?",
+    ]
     images = [[], [WIDE], [WIDE.rotate(180)], [], [TALL, WIDE]]
     with open_engine(folder, device=device, is_embedding=True, chunked_prefill_size=23) as engine:
         replies = engine.encode(texts, images) + asyncio.run(engine.async_encode(texts, images))
-        replies.append(engine.encode(input_ids=twin.processor.tokenizer.encode(texts[1]), image_data=WIDE))
+        replies.append(engine.encode(input_ids=reference.processor.tokenizer.encode(texts[1]), image_data=WIDE))
         assert load_of(engine)["cached_tokens"]
-    expected = [embedding(twin, *each) for each in zip(texts, images, strict=True)]
+    expected = [embedding(reference, *each) for each in zip(texts, images, strict=True)]
     assert_close(vectors(replies), [*expected, *expected, expected[1]])
 
 
 def test_an_object_in_input_becomes_a_users_message_with_its_image_first(tiny_qwen, server):
-    twin, pairs = tiny_qwen[1], [("one", None), ("", WIDE), ("two", TALL)]
+    reference, pairs = tiny_qwen[1], [("one", None), ("", WIDE), ("two", TALL)]
     expected = [
-        embedding(twin, templated(twin, text, image), image and [image], add_special_tokens=False)
+        embedding(reference, templated(reference, text, image), image and [image], add_special_tokens=False)
         for text, image in pairs
     ]
     assert_close(embed(server, pairs), expected)
 
 
 def test_truncation_cuts_the_text_and_keeps_the_image_and_the_end_of_the_template(tiny_qwen, server):
-    twin = tiny_qwen[1]
-    end = len(twin.processor.tokenizer.encode("<|end|>assistant: ", add_special_tokens=False))
-    raw = server.ask("/encode", text=twin.marker + LONG, image_data=data_uri(WIDE), truncate=True)
-    assert_close(vectors([raw]), [embedding(twin, twin.marker + LONG, [WIDE], lambda tokens: tokens[:100])])
-    prompt = templated(twin, LONG, WIDE)
-    cut = embedding(twin, prompt, [WIDE], lambda tokens: tokens[: 100 - end] + tokens[-end:], add_special_tokens=False)
+    reference = tiny_qwen[1]
+    end = len(reference.processor.tokenizer.encode("<|end|>assistant: ", add_special_tokens=False))
+    raw = server.ask("/encode", text=reference.marker + LONG, image_data=data_uri(WIDE), truncate=True)
+    assert_close(vectors([raw]), [embedding(reference, reference.marker + LONG, [WIDE], lambda tokens: tokens[:100])])
+    prompt = templated(reference, LONG, WIDE)
+    cut = embedding(
+        reference, prompt, [WIDE], lambda tokens: tokens[: 100 - end] + tokens[-end:], add_special_tokens=False
+    )
     assert_close(embed(server, [(LONG, WIDE)], truncate=True), [cut])
 
 
@@ -137,14 +145,14 @@ def save_as_gme(source, folder):
 
 
 @torch.no_grad()
-def gme_embedding(twin, text, image):
+def gme_embedding(reference, text, image):
     """An image is resized twice, and the language model is given embeddings without positions."""
-    model, images = twin.model.model, None
+    model, images = reference.model.model, None
     if image:
         images = [image.resize(smart_resize(*image.size, 8, 4 * 64, 16384 * 64))]
     bounded = transformers.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 640, "longest_edge": 1280})
-    inputs = type(twin.processor)(bounded, twin.processor.tokenizer)(
-        text=[GME_PROMPT.format(twin.marker * bool(image) + text)], images=images, add_special_tokens=False,
+    inputs = type(reference.processor)(bounded, reference.processor.tokenizer)(
+        text=[GME_PROMPT.format(reference.marker * bool(image) + text)], images=images, add_special_tokens=False,
         return_tensors="pt",
     )  # fmt: skip
     embeddings = model.language_model.embed_tokens(inputs.input_ids)
@@ -165,7 +173,7 @@ def test_gme_needs_no_flags_and_gives_the_vectors_of_its_publishers_code(tiny_qw
 
 
 def test_sglangs_name_for_the_template_of_gme_is_known(tiny_qwen):
-    folder, twin = tiny_qwen
-    expected = embedding(twin, GME_PROMPT.format(f"{twin.marker}one"), [WIDE], add_special_tokens=False)
+    folder, reference = tiny_qwen
+    expected = embedding(reference, GME_PROMPT.format(f"{reference.marker}one"), [WIDE], add_special_tokens=False)
     with serve_in_process(folder, is_embedding=True, chat_template="gme-qwen2-vl") as server:
         assert_close(embed(server, [("one", WIDE)]), [expected])

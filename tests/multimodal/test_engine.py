@@ -31,23 +31,23 @@ def engine(tiny_qwen):
 
 @pytest.fixture
 def encoders(monkeypatch):
-    """Counts the towers' runs, and can hold them or break them."""
+    """Counts the encoders' runs, and can hold them or break them."""
 
-    class Towers:
+    class Encoders:
         runs, error, open = 0, None, threading.Event()
 
-    def guarded(mm_encoder, *arguments):
-        Towers.runs += 1
-        Towers.open.wait()
-        if Towers.error:
-            raise Towers.error
-        return encode(mm_encoder, *arguments)
+    def guarded(encoder, *arguments):
+        Encoders.runs += 1
+        Encoders.open.wait()
+        if Encoders.error:
+            raise Encoders.error
+        return encode(encoder, *arguments)
 
     encode = MultiModalEncoder.__call__
     monkeypatch.setattr(MultiModalEncoder, "__call__", guarded)
-    Towers.open.set()
-    yield Towers
-    Towers.open.set()
+    Encoders.open.set()
+    yield Encoders
+    Encoders.open.set()
 
 
 def logprobs(engine, image, text=QUESTION, **fields):
@@ -61,10 +61,10 @@ def test_python_callers_can_give_an_image_in_any_form(engine, tmp_path):
     assert all(torch.equal(logprobs(engine, form), expected) for form in forms)
 
 
-def test_token_ids_may_hold_a_marker_or_the_processors_whole_spelling(engine, tiny_qwen):
+def test_token_ids_may_hold_a_marker_or_the_processors_whole_expansion(engine, tiny_qwen):
     processor = tiny_qwen[1].processor
-    spelled = processor(text=[QUESTION], images=[PICTURE])["input_ids"][0]
-    for token_ids in (processor.tokenizer.encode(QUESTION), spelled):
+    expanded = processor(text=[QUESTION], images=[PICTURE])["input_ids"][0]
+    for token_ids in (processor.tokenizer.encode(QUESTION), expanded):
         assert torch.equal(logprobs(engine, PICTURE, None, input_ids=token_ids), logprobs(engine, PICTURE))
 
 
@@ -115,7 +115,7 @@ def test_an_image_is_decoded_once(engine, monkeypatch):
     assert [name for _, name, *_ in decoders].count("jpeg") == 1
 
 
-def test_text_is_served_while_a_tower_works_and_the_waiting_request_can_be_aborted(engine, encoders):
+def test_text_is_served_while_an_encoder_works_and_the_waiting_request_can_be_aborted(engine, encoders):
     encoders.open.clear()
     stream = engine.generate(QUESTION, greedy(2), image_data=picture(50, 50, seed=8), stream=True, rid="slow")
     wait_until(lambda: encoders.runs)
@@ -125,7 +125,7 @@ def test_text_is_served_while_a_tower_works_and_the_waiting_request_can_be_abort
     assert [reply["meta_info"]["finish_reason"]["type"] for reply in stream] == ["abort"]
 
 
-def test_a_tower_that_fails_harms_only_its_request_and_is_tried_again(engine, encoders):
+def test_an_encoder_that_fails_harms_only_its_request_and_is_tried_again(engine, encoders):
     image = picture(50, 50, seed=9)
     encoders.error = RuntimeError("it broke")
     with pytest.raises(RequestError, match="Image 1 could not be encoded: it broke"):
@@ -179,7 +179,7 @@ def test_truncation_never_cuts_an_image(tiny_qwen):
         logprobs(engine, PICTURE)
 
 
-def test_the_switch_for_towers_is_honoured(tiny_qwen, tiny_llama, engine):
+def test_the_switch_for_encoders_is_honoured(tiny_qwen, tiny_llama, engine):
     with open_engine(tiny_qwen[0], enable_multimodal=False) as without:
         assert torch.equal(logprobs(without, None, "Text"), logprobs(engine, None, "Text"))
         with pytest.raises(RequestError, match="takes only text"):
@@ -188,10 +188,10 @@ def test_the_switch_for_towers_is_honoured(tiny_qwen, tiny_llama, engine):
         open_engine(tiny_llama, enable_multimodal=True)
 
 
-def test_a_failed_towers_tensors_are_not_kept(engine, monkeypatch):
+def test_a_failed_encoders_tensors_are_not_kept(engine, monkeypatch):
     held = []
 
-    def fail(mm_encoder, modality, inputs):
+    def fail(encoder, modality, inputs):
         held.append(weakref.ref(activations := torch.ones(3)))
         raise torch.OutOfMemoryError(len(activations))
 
@@ -220,7 +220,7 @@ def test_an_image_that_could_never_share_a_step_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl"])
-def test_headrace_check_compares_the_towers_too(family, tmp_path, capsys, monkeypatch):
+def test_headrace_check_compares_the_encoders_too(family, tmp_path, capsys, monkeypatch):
     CASES[family](tmp_path)
     assert check({"model_path": tmp_path, **SMALL})
     assert "after a picture" in capsys.readouterr().out

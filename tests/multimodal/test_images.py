@@ -17,11 +17,11 @@ GREY = PIXELS[..., 0]
 ORIENTATION = 0x0112
 
 
-def opened(data, most_pixels=10**6, **options):
+def opened(data, max_pixels=10**6, **options):
     """The front end has counted its tokens from the header's size."""
     upload = MultiModalData("image", data, **options)
-    pixels = open_image(upload, most_pixels)
-    assert pixels.size == blank_image(measure_image(upload, most_pixels), upload).size
+    pixels = open_image(upload, max_pixels)
+    assert pixels.size == blank_image(measure_image(upload, max_pixels), upload).size
     return np.asarray(pixels).astype(int)
 
 

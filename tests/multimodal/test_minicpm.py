@@ -1,4 +1,4 @@
-"""MiniCPM's views and MiniCPM-o's hearing, beyond what every family is tested for."""
+"""MiniCPM's views and MiniCPM-o's audio, beyond what every family is tested for."""
 
 import numpy as np
 import pytest
@@ -43,10 +43,12 @@ def test_sounds_beside_an_image_match_the_reference_also_past_one_window(served,
     text = f"Hear {' and '.join([AUDIO] * len(sounds))}, and see {IMAGE}."
     reply, logprobs = ask(engine, text, [image], reference.vocab, audio_data=sounds)
 
-    spelling, seen = reference.see(image, 0, 1)
-    spellings, heard = zip(*map(reference.hear, sounds), strict=True)
-    spelled = f"Hear {' and '.join(spellings)}, and see {spelling}."
-    prompt, expected = reference.decode(spelled, {"<unk>": [seen], "<|audio|>": heard}, reply["output_ids"])
+    image_text, image_embeds = reference.expand_image(image, 0, 1)
+    audio_texts, audio_embeds = zip(*map(reference.expand_audio, sounds), strict=True)
+    expanded = f"Hear {' and '.join(audio_texts)}, and see {image_text}."
+    prompt, expected = reference.decode(
+        expanded, {"<unk>": [image_embeds], "<|audio|>": audio_embeds}, reply["output_ids"]
+    )
     assert reply["prompt_token_ids"] == prompt
     torch.testing.assert_close(logprobs, expected, atol=1e-3, rtol=0)
 
@@ -56,7 +58,7 @@ def test_a_sound_too_short_for_a_token_is_refused(served):
         served[0].generate(AUDIO, greedy(1), audio_data=sound(320))
 
 
-def test_a_config_that_turns_hearing_off_refuses_sounds(tmp_path):
+def test_a_config_that_turns_audio_off_refuses_it(tmp_path):
     CASES["minicpm-o"](tmp_path)
     edit_json(tmp_path / "config.json", init_audio=False)
     with open_engine(tmp_path) as engine, pytest.raises(RequestError, match="takes no audio"):

@@ -25,9 +25,9 @@ import headrace
 
 media = {{"image": np.zeros((30, 30, 3), np.uint8), "audio": np.zeros(4000, np.float32)}}
 with headrace.Engine(model_path={folder!r}, **{flags}) as engine:
-    for modality, medium in media.items():
+    for modality, item in media.items():
         try:
-            engine.generate(f"<|{{modality}}_1|>", {{"max_new_tokens": 1}}, **{{f"{{modality}}_data": medium}})
+            engine.generate(f"<|{{modality}}_1|>", {{"max_new_tokens": 1}}, **{{f"{{modality}}_data": item}})
             print(modality, "is served")
         except headrace.RequestError as error:
             print(error.status, error)

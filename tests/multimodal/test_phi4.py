@@ -1,4 +1,4 @@
-"""Phi-4-multimodal's sounds, its adapters and its crops."""
+"""Phi-4-multimodal's audio, its LoRAs and its image crops."""
 
 import base64
 import io
@@ -30,14 +30,14 @@ def noise(seconds, seed=0):
 @pytest.fixture(scope="module", params=CASES)
 def served(request, device, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    twin = CASES[request.param](folder)
+    reference = CASES[request.param](folder)
     with open_engine(folder, device=device, chunked_prefill_size=29, max_audio_seconds=45) as engine:
-        yield engine, twin
+        yield engine, reference
 
 
-def prompts(twin):
+def prompts(reference):
     """They begin alike, and the same sound is heard with and without an image."""
-    image, sound = twin.marker, twin.sound_marker
+    image, sound = reference.marker, reference.sound_marker
     return [
         (f"{OPENING}No more.", [], []),
         (f"{OPENING}{sound} Write it down.", [], [noise(1)]),
@@ -47,49 +47,49 @@ def prompts(twin):
     ]
 
 
-def answer(engine, twin, text, images, sounds):
-    return ask(engine, text, images, twin.vocab, audio_data=sounds)
+def answer(engine, reference, text, images, sounds):
+    return ask(engine, text, images, reference.vocab, audio_data=sounds)
 
 
-def test_each_mix_of_modalities_matches_transformers_with_its_adapter_merged(served):
-    engine, twin = served
-    in_two_windows = (f"{twin.sound_marker} Sum it up.", [], [noise(41)])
-    for text, images, sounds in [*prompts(twin), in_two_windows]:
-        reply, logprobs = answer(engine, twin, text, images, sounds)
-        prompt, expected = twin.logprobs(text, images, reply["output_ids"], sounds)
+def test_each_mix_of_modalities_matches_transformers_with_its_lora_merged(served):
+    engine, reference = served
+    in_two_windows = (f"{reference.sound_marker} Sum it up.", [], [noise(41)])
+    for text, images, sounds in [*prompts(reference), in_two_windows]:
+        reply, logprobs = answer(engine, reference, text, images, sounds)
+        prompt, expected = reference.logprobs(text, images, reply["output_ids"], sounds)
         assert reply["prompt_token_ids"] == prompt
         torch.testing.assert_close(logprobs, expected, atol=1e-3, rtol=0)
 
 
-def test_requests_with_different_adapters_share_a_batch_and_get_what_they_get_alone(served, device):
-    engine, twin = served
+def test_requests_with_different_loras_share_a_batch_and_get_what_they_get_alone(served, device):
+    engine, reference = served
     alone = []
-    for prompt in prompts(twin):
+    for prompt in prompts(reference):
         assert engine.flush_cache().success
-        alone.append(answer(engine, twin, *prompt)[1])
+        alone.append(answer(engine, reference, *prompt)[1])
     assert engine.flush_cache().success
     with ThreadPoolExecutor(10) as threads:
-        together = list(threads.map(lambda prompt: answer(engine, twin, *prompt)[1], 2 * prompts(twin)))
+        together = list(threads.map(lambda prompt: answer(engine, reference, *prompt)[1], 2 * prompts(reference)))
     torch.testing.assert_close(together, 2 * alone, atol=0 if device == "cpu" else 1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("seconds", "cause"), [(0.02, "shorter than 25 ms"), (46, "--max-audio-seconds is 45")])
 def test_a_sound_too_short_or_too_long_is_refused(served, seconds, cause):
-    engine, twin = served
+    engine, reference = served
     with pytest.raises(RequestError, match=f"Audio 1 cannot be used.*{cause}"):
-        engine.generate(twin.sound_marker, greedy(1), audio_data=noise(seconds))
+        engine.generate(reference.sound_marker, greedy(1), audio_data=noise(seconds))
 
 
-def test_a_chat_takes_a_recording_from_openais_client(tmp_path):
-    twin, sound = CASES["phi4mm"](tmp_path), noise(1)
+def test_a_chat_takes_audio_from_openais_client(tmp_path):
+    reference, sound = CASES["phi4mm"](tmp_path), noise(1)
     soundfile.write(file := io.BytesIO(), sound, 16000, "FLOAT", format="WAV")
-    recording = {"data": base64.b64encode(file.getvalue()).decode(), "format": "wav"}
-    parts = [{"type": "input_audio", "input_audio": recording}, {"type": "text", "text": "Who is it?"}]
+    audio = {"data": base64.b64encode(file.getvalue()).decode(), "format": "wav"}
+    parts = [{"type": "input_audio", "input_audio": audio}, {"type": "text", "text": "Who is it?"}]
     options = {"max_tokens": 3, "temperature": 0, "logprobs": True, "extra_body": {"return_meta_info": True}}
     with serve_in_process(tmp_path) as server, OpenAI(base_url=server.openai_url, api_key="none") as openai:
         reply = openai.chat.completions.create(model="", messages=[{"role": "user", "content": parts}], **options)
     logprobs, output_ids, _ = zip(*reply.choices[0].meta_info["output_token_logprobs"], strict=True)
-    prompt, expected = twin.logprobs("user: <|audio_1|>Who is it?<|end|>assistant: ", [], output_ids, [sound])
+    prompt, expected = reference.logprobs("user: <|audio_1|>Who is it?<|end|>assistant: ", [], output_ids, [sound])
     assert reply.usage.prompt_tokens == len(prompt)
     torch.testing.assert_close(torch.tensor(logprobs), expected[range(3), output_ids], atol=1e-3, rtol=0)
 

@@ -11,13 +11,13 @@ from tests.support.vision import ask, picture
 
 
 def test_mistral3_takes_an_image_of_one_token_and_refuses_one_that_would_shrink_to_none(tmp_path):
-    twin = CASES["mistral3"](tmp_path)
+    reference = CASES["mistral3"](tmp_path)
     text, images = "[IMG] and [IMG]", [picture(5, 6), picture(70, 41)]
     with open_engine(tmp_path) as engine:
-        reply, logprobs = ask(engine, text, images, twin.vocab)
+        reply, logprobs = ask(engine, text, images, reference.vocab)
         with pytest.raises(RequestError, match="one side is over 56 times the other"):
-            ask(engine, "[IMG]", [picture(500, 2)], twin.vocab)
-    torch.testing.assert_close(logprobs, twin.logprobs(text, images, reply["output_ids"])[1], atol=1e-3, rtol=0)
+            ask(engine, "[IMG]", [picture(500, 2)], reference.vocab)
+    torch.testing.assert_close(logprobs, reference.logprobs(text, images, reply["output_ids"])[1], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""References for the families with towers that transformers lacks: plain torch, before transformers' decoder."""
+"""References for multimodal families that transformers lacks: a plain torch encoder before transformers' decoder."""
 
 import json
 import re
@@ -12,8 +12,8 @@ from tests.support.plain import Plain
 from tests.support.vision import VOCAB, picture
 
 
-class Published(Plain):
-    """A subclass has a `marker`, a `placeholder`, and `see(image, number, count)`, which gives text and features."""
+class RemoteCodeReference(Plain):
+    """A subclass has a `marker`, a `placeholder`, and `expand_image(image, number, count)` for text and features."""
 
     vocab = VOCAB
 
@@ -24,7 +24,7 @@ class Published(Plain):
 
     def save(self, folder, prefix, files, unused=()):
         """`prefix` comes before the decoder's names. `unused` are tensors that are stored and never run."""
-        self.see(picture(40, 40), 0, 1)
+        self.expand_image(picture(40, 40), 0, 1)
         tensors = self.tensors | {prefix + name: tensor for name, tensor in self.decoder_tensors().items()}
         tensors |= {name: torch.ones(3) for name in unused}
         save_file({name: each.contiguous().clone() for name, each in tensors.items()}, folder / "model.safetensors")
@@ -44,10 +44,10 @@ class Published(Plain):
         return tensors
 
     def logprobs(self, text, images, output_ids):
-        seen = [self.see(image, number, len(images)) for number, image in enumerate(images)]
+        expanded = [self.expand_image(image, number, len(images)) for number, image in enumerate(images)]
         first, *others = text.split(self.marker)
-        text = first + "".join(spelling + after for (spelling, _), after in zip(seen, others, strict=True))
-        return self.decode(text, {self.placeholder: [features for _, features in seen]}, output_ids)
+        text = first + "".join(expansion + after for (expansion, _), after in zip(expanded, others, strict=True))
+        return self.decode(text, {self.placeholder: [features for _, features in expanded]}, output_ids)
 
     @torch.no_grad()
     def decode(self, text, features, output_ids):

@@ -1,4 +1,4 @@
-"""Tiny checkpoints with towers, pictures to show them, and transformers' answers."""
+"""Tiny multimodal checkpoints, test images, and transformers' model as their reference."""
 
 import base64
 import io
@@ -56,7 +56,7 @@ def without_video(kind):
     return type(kind.__name__, (kind,), {"get_attributes": classmethod(lambda _: parts)})
 
 
-class Twin:
+class HFReference:
     """transformers' model and processor. Another reference needs only `marker`, `vocab` and `logprobs`."""
 
     def __init__(self, folder, config, processor, marker, auto_class="AutoModelForImageTextToText"):
@@ -68,9 +68,8 @@ class Twin:
         processor.chat_template = template(marker)
         self.model.save_pretrained(folder)
         processor.save_pretrained(folder)
-        if isinstance(
-            processor.image_processor, transformers.PilBackend
-        ):  # it prefers torchvision, where that is there
+        # transformers prefers torchvision, where that is installed.
+        if isinstance(processor.image_processor, transformers.PilBackend):
             processor.image_processor = transformers.AutoImageProcessor.from_pretrained(folder)
 
     def logprobs(self, text, images, output_ids):

@@ -1,4 +1,4 @@
-"""Processors and towers, mostly transformers' own. Importing this imports that package, and so takes seconds."""
+"""Multimodal processors and encoders, mostly from transformers. Importing this imports that, which takes seconds."""
 
 import importlib
 import pkgutil

@@ -1,4 +1,4 @@
-"""Bounds the memory that threads take at once."""
+"""A memory budget for multimodal preprocessing: bounds the bytes that its threads hold at once."""
 
 import threading
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ class MemoryBudget:
     def __init__(self, total: int) -> None:
         self._total = total
         self._free = total
-        self._next = threading.Lock()  # held by the one that waits for room, so that smaller ones cannot starve it
+        self._next = threading.Lock()  # held by the next waiter, so that smaller ones cannot starve it
         self._freed = threading.Condition()
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""For the families whose processor and tower exist only as their publisher's code, which is never run."""
+"""Helpers for families whose processor and encoder exist only as remote code, which is never run."""
 
 from typing import TYPE_CHECKING, TypeVar
 

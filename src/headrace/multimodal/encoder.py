@@ -1,4 +1,4 @@
-"""A family's work on the device: from a processor's tensors to the features that replace embeddings."""
+"""The multimodal encoder's base class: from a processor's tensors to the embeddings of the placeholder tokens."""
 
 import threading
 from contextlib import nullcontext
@@ -19,7 +19,7 @@ from headrace.quoting import some
 
 class Attended(NamedTuple):
     vectors: Tensor  # [n, hidden size]
-    padding: int  # so many of the last stand for no part of the medium
+    padding: int  # how many of the last vectors are padding
 
 
 class MultiModalEncoder:
@@ -32,7 +32,7 @@ class MultiModalEncoder:
         self._origin = origin
         self.device = device
         self.dtype = dtype
-        self._turn = threading.Lock()  # one medium at a time, which bounds memory and keeps results batch-invariant
+        self._lock = threading.Lock()  # one item at a time, which bounds memory and keeps results batch-invariant
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # so that steps go on meanwhile
         with torch.cuda.stream(self._stream):
             tensors = None if origin.flags.load_format == "dummy" else self.read(Checkpoint(origin.folder))
@@ -68,7 +68,7 @@ class MultiModalEncoder:
         return torch.cat([*self.module.get_image_features(**inputs, return_dict=True).pooler_output])
 
     def grid(self, inputs: Inputs) -> Tensor | None:
-        """[tokens, 3], for a decoder whose rotary positions have three axes."""
+        """[tokens, 3], for a decoder whose rotary positions have three axes (M-RoPE)."""
         return None
 
     def attended(self, inputs: Inputs) -> Attended:
@@ -79,15 +79,15 @@ class MultiModalEncoder:
         inputs = self.processor.inputs(upload)
         # Left to itself, cuDNN rounds a float32 convolution's inputs to 10 bits.
         exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if self._stream else nullcontext()
-        with self._turn, torch.inference_mode(), torch.cuda.stream(self._stream), exact:
+        with self._lock, torch.inference_mode(), torch.cuda.stream(self._stream), exact:
             try:
-                placed = {name: self._place(each) for name, each in inputs.items()}
-                vectors, attended = self.vectors(upload.modality, placed), self.attended(placed)
+                on_device = {name: self._to_device(each) for name, each in inputs.items()}
+                vectors, attended = self.vectors(upload.modality, on_device), self.attended(on_device)
             except torch.OutOfMemoryError:
                 raise RequestError("the device has no memory left for one of this size.", 413) from None
             packed, packed_attended = self._pack(vectors), self._pack(attended.vectors)
         if len(vectors) != tokens:
-            raise ValueError(f"the tower gave {len(vectors)} features for the processor's {tokens} tokens.")
+            raise ValueError(f"the encoder gave {len(vectors)} features for the processor's {tokens} tokens.")
         grid = self.grid(inputs)
         packed_grid = b"" if grid is None else grid.int().numpy().tobytes()
         return MultiModalEmbeds(packed, packed_grid, packed_attended, attended.padding)
@@ -97,7 +97,7 @@ class MultiModalEncoder:
             raise ValueError("its features are not finite. Try --dtype bfloat16 or float32.")
         return vectors.to(self.dtype).contiguous().cpu().view(torch.uint8).numpy().tobytes()
 
-    def _place(self, value: Any) -> Any:
+    def _to_device(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
         return value.to(self.device).to(self.dtype) if value.is_floating_point() else value.to(self.device)
@@ -107,11 +107,11 @@ def load_module(kind: Any, settings: Any, tensors: dict[str, Tensor] | None, dty
     """A model of transformers', which knows the older names of its tensors. It may lack only a language model's."""
     if tensors is None:
         return kind._from_config(settings, dtype=dtype)
-    module, report = kind.from_pretrained(
+    module, loading_info = kind.from_pretrained(
         None, config=settings, state_dict=tensors, dtype=dtype, output_loading_info=True
     )
-    if missing := [name for name in report["missing_keys"] if not language_name(name)]:
+    if missing := [name for name in loading_info["missing_keys"] if not language_name(name)]:
         raise StartupError(f"the checkpoint lacks tensors that its config calls for: {some(missing)}")
-    if unused := report["unexpected_keys"]:
+    if unused := loading_info["unexpected_keys"]:
         raise StartupError(f"the checkpoint has tensors that its config has no place for: {some(unused)}")
     return module

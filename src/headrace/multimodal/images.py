@@ -1,4 +1,4 @@
-"""From an image as people have it to upright RGB pixels."""
+"""Image decoding: from an uploaded file to upright RGB pixels."""
 
 import io
 import math
@@ -31,15 +31,15 @@ SIDEWAYS = (5, 6, 7, 8)
 Size = tuple[int, int]  # width, height
 
 
-def measure_image(upload: MultiModalData, most_pixels: int) -> Size:
+def measure_image(upload: MultiModalData, max_pixels: int) -> Size:
     """Once it is upright, and before any reduction. Only its header is read."""
-    with _reading(upload, most_pixels) as image:
+    with _reading(upload, max_pixels) as image:
         return (image.height, image.width) if _orientation(image) in SIDEWAYS else image.size
 
 
-def open_image(upload: MultiModalData, most_pixels: int) -> Image.Image:
+def open_image(upload: MultiModalData, max_pixels: int) -> Image.Image:
     """Of an animation, the first frame."""
-    with _reading(upload, most_pixels) as image:
+    with _reading(upload, max_pixels) as image:
         orientation, reduction = _orientation(image), upload.reduction
         if reduction > 1 and image.draft(None, (image.width // reduction, image.height // reduction)):
             reduction = 1  # the decoder sees to it
@@ -80,12 +80,12 @@ def save_image(given: Any) -> bytes:
 
 
 @contextmanager
-def _reading(upload: MultiModalData, most_pixels: int) -> Iterator[Image.Image]:
+def _reading(upload: MultiModalData, max_pixels: int) -> Iterator[Image.Image]:
     """Opens it without decoding it, and names whatever then goes wrong."""
     try:
         image = Image.open(io.BytesIO(upload.data), formats=FORMATS)
-        if image.width * image.height > most_pixels:
-            raise RequestError(f"it is {image.width} x {image.height}, and --max-image-pixels is {most_pixels}")
+        if image.width * image.height > max_pixels:
+            raise RequestError(f"it is {image.width} x {image.height}, and --max-image-pixels is {max_pixels}")
         if image.format == "PNG" and (start := upload.data.rfind(b"eXIf")) > 0:
             # This chunk may follow the pixels, where Pillow would find it only by decoding them.
             length = int.from_bytes(upload.data[start - 4 : start])
@@ -108,7 +108,7 @@ def _orientation(image: Image.Image) -> Any:
 
 
 def _as_seen(image: Image.Image, orientation: Any, reduction: int = 1) -> Image.Image:
-    """As a viewer shows it: turned as EXIF says, and on white where it is transparent."""
+    """As a viewer shows it: rotated as EXIF says, and on white where it is transparent."""
     image.load()
     if image.mode.startswith("I;16") or (image.mode == "I" and np.asarray(image).max() > 255):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))  # Pillow would clip this grey

@@ -1,4 +1,4 @@
-"""A family's work on the host: the tokens that a medium takes in a prompt, and the tensors that its tower takes."""
+"""The multimodal processor's base class: expands an item's placeholder, and makes the encoder's input tensors."""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,12 +18,12 @@ from headrace.contract.multimodal import ExpandedPlaceholder, Modality, MultiMod
 from headrace.errors import RequestError
 from headrace.multimodal.budget import MemoryBudget
 
-KEPT_SPELLINGS = 4096
+KEPT_EXPANSIONS = 4096
 BUDGET_BYTES = 1 << 29  # for all the media that are being decoded and processed
 WORKING_BYTES: dict[Modality, int] = {"image": 20, "audio": 64}  # that this takes for a pixel or a sample, roughly
-LEAST_BYTES = 1 << 27  # that it takes for any medium, since some families enlarge a small one
-SPARE_PIXELS = 1.5  # a reduced image keeps so many for each that its tower is given
-OF_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+MIN_BYTES = 1 << 27  # that it takes for any item, since some families enlarge a small one
+SPARE_PIXELS = 1.5  # a reduced image keeps so many for each that its encoder is given
+TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 Inputs = dict[str, Any]
 
@@ -38,24 +38,24 @@ class Origin(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    spelling: str  # it must depend on nothing but the medium's size, and on whether it is among few
+    expansion: str  # the placeholder's text; it may depend only on the item's size and on `among_few`
     inputs: Inputs
 
 
 class Processor(ABC):
-    """The front end spells a medium from its size alone, and only the tower's side decodes it.
+    """The front end expands a placeholder from the item's size alone, and only the encoder's side decodes it.
 
     Pillow and the packages for audio are imported on use, since either may be absent.
     """
 
     notations: Mapping[Modality, Placeholders]
-    sampling_rate = 16000  # of the sounds that `process` is given
+    sampling_rate = 16000  # of the audio that `process` is given
 
     def __init__(self, origin: Origin) -> None:
-        self._most_pixels = origin.flags.max_image_pixels
-        self._most_seconds = origin.flags.max_audio_seconds
+        self._max_pixels = origin.flags.max_image_pixels
+        self._max_seconds = origin.flags.max_audio_seconds
         self._budget = MemoryBudget(BUDGET_BYTES)
-        self._spellings: dict[Hashable, tuple[int, str]] = {}  # each with its reduction
+        self._expansions: dict[Hashable, tuple[int, str]] = {}  # each with its reduction
 
     @abstractmethod
     def process(self, content: Any, upload: MultiModalData) -> Prepared:
@@ -76,12 +76,12 @@ class Processor(ABC):
     def spell(self, upload: MultiModalData, number: int) -> ExpandedPlaceholder:
         size = self._measure(upload)
         key = (replace(upload, data=b""), size)
-        if (known := self._spellings.get(key)) is None:
+        if (known := self._expansions.get(key)) is None:
             with self._reserve(upload.modality, math.prod(size)):
-                known = self._spellings.get(key) or self._spell_blank(upload, size)  # another may have come first
-                if len(self._spellings) >= KEPT_SPELLINGS:
-                    self._spellings.clear()
-                self._spellings[key] = known
+                known = self._expansions.get(key) or self._expand_blank(upload, size)  # another may have come first
+                if len(self._expansions) >= KEPT_EXPANSIONS:
+                    self._expansions.clear()
+                self._expansions[key] = known
         reduction, text = known
         return ExpandedPlaceholder(replace(upload, reduction=reduction), text)
 
@@ -89,47 +89,47 @@ class Processor(ABC):
         if upload.modality == "audio":
             from headrace.multimodal.audio import open_audio
 
-            samples = open_audio(upload, self.sampling_rate, self._most_seconds)  # far smaller than their spectrum
+            samples = open_audio(upload, self.sampling_rate, self._max_seconds)  # far smaller than their spectrum
             with self._reserve("audio", len(samples)):
                 return self.process(samples, upload).inputs
         from headrace.multimodal.images import open_image
 
         with self._reserve("image", math.prod(self._measure(upload))):
-            return self.process(open_image(upload, self._most_pixels), upload).inputs
+            return self.process(open_image(upload, self._max_pixels), upload).inputs
 
     def _measure(self, upload: MultiModalData) -> tuple[int, ...]:
         if upload.modality == "audio":
             from headrace.multimodal.audio import measure_audio
 
-            return (measure_audio(upload, self.sampling_rate, self._most_seconds),)
+            return (measure_audio(upload, self.sampling_rate, self._max_seconds),)
         from headrace.multimodal.images import measure_image
 
-        return measure_image(upload, self._most_pixels)
+        return measure_image(upload, self._max_pixels)
 
     def _reserve(self, modality: Modality, values: int) -> AbstractContextManager[None]:
-        return self._budget.reserve(max(LEAST_BYTES, values * WORKING_BYTES[modality]))
+        return self._budget.reserve(max(MIN_BYTES, values * WORKING_BYTES[modality]))
 
-    def _spell_blank(self, upload: MultiModalData, size: tuple[int, ...]) -> tuple[int, str]:
+    def _expand_blank(self, upload: MultiModalData, size: tuple[int, ...]) -> tuple[int, str]:
         try:
             if upload.modality == "audio":
-                return 1, self.process(np.zeros(size, np.float32), upload).spelling
-            return self._spell_blank_image(upload, (size[0], size[1]))
+                return 1, self.process(np.zeros(size, np.float32), upload).expansion
+            return self._expand_blank_image(upload, (size[0], size[1]))
         except Exception as error:  # such as for an extreme aspect ratio
             raise RequestError(f"the model's processor refuses it ({error})") from None
 
-    def _spell_blank_image(self, upload: MultiModalData, size: tuple[int, int]) -> tuple[int, str]:
+    def _expand_blank_image(self, upload: MultiModalData, size: tuple[int, int]) -> tuple[int, str]:
         """At the strongest reduction after which the family would still shrink it, whatever its settings."""
         from headrace.multimodal.images import blank_image, possible_reductions
 
         for reduction in possible_reductions(size):
-            spelling, inputs = self.process(blank_image(size, replace(upload, reduction=reduction)), upload)
+            expansion, inputs = self.process(blank_image(size, replace(upload, reduction=reduction)), upload)
             if upload.low_detail or math.prod(size) / reduction**2 >= SPARE_PIXELS * _count_pixels(inputs):
-                return reduction, spelling
-        return 1, self.process(blank_image(size, upload), upload).spelling
+                return reduction, expansion
+        return 1, self.process(blank_image(size, upload), upload).expansion
 
 
 def _count_pixels(inputs: Inputs) -> int:
-    """Those that a tower is given, in all its views."""
+    """Those that the encoder is given, in all its views."""
     return sum(each.numel() for each in inputs.values() if isinstance(each, Tensor) and each.is_floating_point()) // 3
 
 
@@ -150,7 +150,7 @@ class TransformersProcessor(Processor):
             return_tensors="pt",
         )
         [[replaced]] = made.pop("text_replacement_offsets")
-        return Prepared(replaced["replacement"], {name: each for name, each in made.items() if name not in OF_TEXT})
+        return Prepared(replaced["replacement"], {name: each for name, each in made.items() if name not in TEXT_INPUTS})
 
 
 def load_without_video(kind: Any, folder: Path) -> Any:

@@ -1,4 +1,4 @@
-"""Finds a checkpoint's processor and tower by the architecture that its config names."""
+"""The multimodal registry: finds a checkpoint's processor and encoder by the architecture in its config."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -29,26 +29,26 @@ def register_encoder(*architectures: str) -> Callable[[Kind], Kind]:
 
 
 def open_processor(flags: Flags, folder: Path) -> Processor:
-    with _refusing("The model's processor cannot be read"):
+    with _as_startup_error("The model's processor cannot be read"):
         return _find(flags, folder).processor_class(Origin(flags, folder))
 
 
 def load_encoder(flags: Flags, folder: Path, ops: Ops, opened: PlaceholderExpander | None = None) -> MultiModalEncoder:
     """`opened` is the front end's processor, if that is in this process."""
     processor = opened if isinstance(opened, Processor) else open_processor(flags, folder)
-    with _refusing("The model's towers cannot be loaded"):
+    with _as_startup_error("The model's encoders cannot be loaded"):
         return _find(flags, folder)(Origin(flags, folder), processor, ops.device, ops.activation_dtype)
 
 
 def _find(flags: Flags, folder: Path) -> type[MultiModalEncoder]:
     architecture = named_architecture(read_config(folder, flags.json_model_override_args))
     if architecture not in _ENCODERS:
-        raise StartupError(f"The towers of {architecture} are not supported.")
+        raise StartupError(f"The encoders of {architecture} are not supported.")
     return _ENCODERS[architecture]
 
 
 @contextmanager
-def _refusing(failure: str) -> Iterator[None]:
+def _as_startup_error(failure: str) -> Iterator[None]:
     """Around code that is not ours, which may raise anything."""
     try:
         with quietly():

@@ -1,3 +1,5 @@
+"""Tiny DeepSeek-VL2 checkpoints, and their reference in plain torch."""
+
 from functools import partial
 
 import torch
@@ -5,7 +7,7 @@ from PIL import ImageOps
 from torch.nn import functional
 
 from tests.support.moe import EXPERTS, GROUPS, LATENT
-from tests.support.published import Published, attention, pixels_of
+from tests.support.published import RemoteCodeReference, attention, pixels_of
 from tests.support.tiny import random_model
 from tests.support.vision import TEXT, tokenizer_with
 
@@ -29,11 +31,11 @@ def best_canvas(width, height):
     return sorted(best, key=lambda canvas: canvas[0] * canvas[1])[0]
 
 
-class DeepseekVL2(Published):
+class DeepseekVL2(RemoteCodeReference):
     marker = placeholder = "<image>"
     whole_first = True
 
-    def see(self, image, number, count):
+    def expand_image(self, image, number, count):
         whole = self.lay_out(image, (TILE, TILE))
         tiles = self.lay_out(image, best_canvas(*image.size)) if count <= 2 else whole
         first, last = (whole, tiles) if self.whole_first else (tiles, whole)

@@ -1,6 +1,8 @@
+"""A tiny Gemma 3 checkpoint and its reference."""
+
 import transformers
 
-from tests.support.vision import SIGLIP, TEXT, Twin, tokenizer_with
+from tests.support.vision import SIGLIP, TEXT, HFReference, tokenizer_with
 
 
 def save(folder, **cropping):
@@ -15,7 +17,7 @@ def save(folder, **cropping):
         mm_tokens_per_image=25,
         **{f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in names.items()},
     )
-    return Twin(
+    return HFReference(
         folder, config, transformers.Gemma3Processor(images, tokenizer, image_seq_length=25), "<start_of_image>"
     )
 

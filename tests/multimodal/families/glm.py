@@ -1,6 +1,8 @@
+"""A tiny GLM-4V MoE checkpoint and its reference."""
+
 import transformers
 
-from tests.support.vision import TEXT, Twin, tokenizer_with, without_video
+from tests.support.vision import TEXT, HFReference, tokenizer_with, without_video
 
 TOKENS = {
     "image_start": "<|begin_of_image|>", "image": "<|image|>", "image_end": "<|end_of_image|>",
@@ -20,7 +22,7 @@ def save(folder):
         **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(token) for name, token in TOKENS.items()},
     )
     processor = without_video(transformers.Glm4vProcessor)(images, tokenizer)
-    return Twin(folder, config, processor, "<|begin_of_image|><|image|><|end_of_image|>")
+    return HFReference(folder, config, processor, "<|begin_of_image|><|image|><|end_of_image|>")
 
 
 CASES = {"glm4v_moe": save}

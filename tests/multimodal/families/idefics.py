@@ -1,8 +1,10 @@
+"""Tiny Idefics3 and SmolVLM checkpoints and their references."""
+
 from unittest.mock import patch
 
 import transformers
 
-from tests.support.vision import SIGLIP, TEXT, Twin, tokenizer_with, without_video
+from tests.support.vision import SIGLIP, TEXT, HFReference, tokenizer_with, without_video
 
 TILES = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
 
@@ -20,7 +22,7 @@ def save(folder, name):
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
         pad_token_id=TEXT["pad_token_id"],
     )
-    return Twin(folder, config, processor, "<image>")
+    return HFReference(folder, config, processor, "<image>")
 
 
 CASES = {"idefics3": lambda folder: save(folder, "Idefics3"), "smolvlm": lambda folder: save(folder, "SmolVLM")}

@@ -1,14 +1,16 @@
+"""Tiny Janus checkpoints, in transformers' layout and in the authors', and their references."""
+
 import json
 from unittest.mock import patch
 
 import torch
 import transformers
 
-from tests.support.vision import TEXT, Twin, tokenizer_with
+from tests.support.vision import TEXT, HFReference, tokenizer_with
 
 TOKENS = {"boi_token": "<begin_of_image>", "image_token": "<image_placeholder>", "eoi_token": "<end_of_image>"}
 VIT = {"hidden_size": 48, "num_hidden_layers": 2, "image_size": 80, "projection_dim": TEXT["hidden_size"]}
-PAINTER = {
+VQ_CONFIG = {
     "num_embeddings": 10, "base_channels": 32, "channel_multiplier": [1], "num_res_blocks": 1, "latent_channels": 6,
     "projection_dim": 12, "image_token_embed_dim": 12,
 }  # fmt: skip
@@ -36,22 +38,22 @@ def save(folder):
     config = transformers.JanusConfig(
         text_config=TEXT | {"model_type": "llama"},
         vision_config=VIT,
-        vq_config=PAINTER,
+        vq_config=VQ_CONFIG,
         image_token_id=tokenizer.convert_tokens_to_ids(TOKENS["image_token"]),
         tie_word_embeddings=False,
     )
-    twin = Twin(
+    reference = HFReference(
         folder, config, transformers.JanusProcessor(images, tokenizer, num_image_tokens=25), "<image_placeholder>"
     )
-    twin.processor.image_processor = images  # Pillow's, even where torchvision is there
-    return twin
+    reference.processor.image_processor = images  # Pillow's, even where torchvision is there
+    return reference
 
 
 def save_as_authors(folder):
     """Pickled, with one matrix for queries, keys and values, and a pooling head that is never used."""
-    twin = save(folder)
+    reference = save(folder)
     tensors = {"vision_model.vision_tower.attn_pool.latent": torch.zeros(1, 1, 48)}
-    for name, tensor in twin.model.state_dict().items():
+    for name, tensor in reference.model.state_dict().items():
         for theirs, authors in AUTHORS_NAMES.items():
             name = name.replace(theirs, authors)
         tensors[name] = tensor[None] if name.endswith("pos_embed") else tensor
@@ -78,8 +80,8 @@ def save_as_authors(folder):
         (folder / name).write_text(json.dumps(content))
     # The authors' processor differs from transformers' only in rounding down.
     rounding_down = patch("transformers.models.janus.image_processing_pil_janus.round", int, create=True)
-    twin.logprobs = rounding_down(twin.logprobs)
-    return twin
+    reference.logprobs = rounding_down(reference.logprobs)
+    return reference
 
 
 CASES = {"janus": save, "janus_authors": save_as_authors}

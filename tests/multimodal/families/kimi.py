@@ -1,3 +1,5 @@
+"""A tiny Kimi-VL checkpoint, and its reference in plain torch."""
+
 import math
 
 import torch
@@ -5,7 +7,7 @@ from PIL import Image
 from torch.nn import functional
 
 from tests.support.moe import EXPERTS, LATENT
-from tests.support.published import Published, attention, pixels_of
+from tests.support.published import RemoteCodeReference, attention, pixels_of
 from tests.support.tiny import random_model
 from tests.support.vision import SIGLIP, TEXT, template, tokenizer_with
 
@@ -19,10 +21,10 @@ DECODER = TEXT | EXPERTS | LATENT | {
 }  # fmt: skip
 
 
-class KimiVL(Published):
+class KimiVL(RemoteCodeReference):
     marker = placeholder = "<|media_pad|>"
 
-    def see(self, image, number, count):
+    def expand_image(self, image, number, count):
         width, height = image.size
         if (patches := (width // PATCH) * (height // PATCH)) > LIMIT:
             width, height = (int(side * math.sqrt(LIMIT / patches)) for side in image.size)
@@ -40,17 +42,17 @@ class KimiVL(Published):
         table = functional.interpolate(table.permute(2, 0, 1)[None], (rows, columns), mode="bicubic")
         x = (x + table[0].permute(1, 2, 0)).flatten(0, 1)
         rates = [10000 ** (-index / (WIDTH // HEADS)) for index in range(0, WIDTH // HEADS, 4)]
-        places = [(column, row) for row in range(rows) for column in range(columns)]
-        angles = torch.tensor([[axis * rate for rate in rates for axis in place] * HEADS for place in places])
+        positions = [(column, row) for row in range(rows) for column in range(columns)]
+        angles = torch.tensor([[axis * rate for rate in rates for axis in position] * HEADS for position in positions])
 
-        def turned(vectors):
+        def rope(vectors):
             product = torch.complex(vectors[:, 0::2], vectors[:, 1::2]) * torch.exp(1j * angles)
             return torch.view_as_real(product).flatten(1)
 
         for block in (f"vision_tower.encoder.blocks.{index}" for index in range(SIGLIP["num_hidden_layers"])):
             normed = self.layer_norm(f"{block}.norm0", x, 1e-5)
             queries, keys, values = self.linear(f"{block}.wqkv", normed, 3 * WIDTH, True).chunk(3, 1)
-            x = x + self.linear(f"{block}.wo", attention(turned(queries), turned(keys), values, HEADS), WIDTH, True)
+            x = x + self.linear(f"{block}.wo", attention(rope(queries), rope(keys), values, HEADS), WIDTH, True)
             normed = self.layer_norm(f"{block}.norm1", x, 1e-5)
             x = x + self.two_layers(
                 [f"{block}.mlp.fc0", f"{block}.mlp.fc1"], normed, SIGLIP["intermediate_size"], WIDTH

@@ -1,3 +1,5 @@
+"""A tiny Llama 4 checkpoint and its reference."""
+
 import json
 
 import numpy as np
@@ -5,7 +7,7 @@ import torch
 import transformers
 from transformers.image_processing_utils import BaseImageProcessor, BatchFeature
 
-from tests.support.vision import SIGLIP, TEXT, Twin, tokenizer_with
+from tests.support.vision import SIGLIP, TEXT, HFReference, tokenizer_with
 
 SIDE = 24
 TOKENS = ["<|image_start|>", "<|image_end|>", "<|image|>", "<|patch|>", "<|tile_x_separator|>", "<|tile_y_separator|>"]
@@ -44,11 +46,11 @@ def save(folder):
         vision_config=SIGLIP | ADAPTER | {"image_size": SIDE, "patch_size": 4},
         image_token_index=tokenizer.convert_tokens_to_ids("<|patch|>"),
     )
-    twin = Twin(folder, config, transformers.Llama4Processor(Tiler(), tokenizer, patch_size=4), "<|image|>")
+    reference = HFReference(folder, config, transformers.Llama4Processor(Tiler(), tokenizer, patch_size=4), "<|image|>")
     (folder / "processor_config.json").write_text(json.dumps({"patch_size": 4, "processor_class": "Llama4Processor"}))
     settings = {"size": {"height": SIDE, "width": SIDE}, "max_patches": 6, "resize_to_max_canvas": False, "resample": 2}
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
-    return twin
+    return reference
 
 
 CASES = {"llama4": save}

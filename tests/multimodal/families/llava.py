@@ -1,3 +1,5 @@
+"""Tiny LLaVA-NeXT and LLaVA-OneVision checkpoints, in both layouts, and their references."""
+
 import json
 import re
 from functools import partial
@@ -6,7 +8,7 @@ import transformers
 from safetensors.torch import save_file
 
 from tests.support.tiny import edit_json
-from tests.support.vision import SIGLIP, TEXT, Twin, tokenizer_with, without_video
+from tests.support.vision import SIGLIP, TEXT, HFReference, tokenizer_with, without_video
 
 TILE = {"height": 14, "width": 14}  # which leaves two pixels beside the patches, as SigLIP's does
 ENCODER = SIGLIP | {"num_hidden_layers": 3, "image_size": 14, "patch_size": 4}
@@ -25,9 +27,9 @@ def save_next(folder, decoder="llama"):
         image_grid_pinpoints=CANVASES,
     )
     processor = transformers.LlavaNextProcessor(images, tokenizer, 4, "default", num_additional_image_tokens=1)
-    twin = Twin(folder, config, processor, "<image>")
-    twin.processor.image_processor = images  # Pillow's, even where torchvision is there
-    return twin
+    reference = HFReference(folder, config, processor, "<image>")
+    reference.processor.image_processor = images  # Pillow's, even where torchvision is there
+    return reference
 
 
 def save_onevision(folder):
@@ -46,16 +48,16 @@ def save_onevision(folder):
     processor = without_video(transformers.LlavaOnevisionProcessor)(
         images, tokenizer, num_image_tokens=9, vision_feature_select_strategy="full", vision_aspect_ratio="anyres_max_2"
     )
-    twin = Twin(folder, config, processor, "<image>")
-    twin.processor.image_processor = images  # Pillow's, even where torchvision is there
-    return twin
+    reference = HFReference(folder, config, processor, "<image>")
+    reference.processor.image_processor = images  # Pillow's, even where torchvision is there
+    return reference
 
 
 def save_as_authors(folder, save, architecture):
     """A flat config that only names its encoder, no files for a processor, and other names for the tensors."""
-    twin = save(folder)
-    settings, tensors = twin.model.config, {}
-    for name, tensor in twin.model.state_dict().items():
+    reference = save(folder)
+    settings, tensors = reference.model.config, {}
+    for name, tensor in reference.model.state_dict().items():
         name = name.replace("language_model.", "").replace("vision_tower.", "vision_tower.vision_tower.vision_model.")
         name = re.sub(r"multi_modal_projector.linear_(\d)", lambda found: f"mm_projector.{2 * int(found[1]) - 2}", name)
         tensors[name] = tensor
@@ -74,9 +76,9 @@ def save_as_authors(folder, save, architecture):
         "mm_vision_select_feature": "patch", "mm_vision_select_layer": -2,
     }  # fmt: skip
     (folder / "config.json").write_text(json.dumps(config))
-    added = {index: token.__getstate__() for index, token in twin.processor.tokenizer.added_tokens_decoder.items()}
+    added = {index: token.__getstate__() for index, token in reference.processor.tokenizer.added_tokens_decoder.items()}
     edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added)
-    return twin
+    return reference
 
 
 CASES = {

@@ -1,9 +1,11 @@
+"""A tiny MiniCPM-V checkpoint, and its reference in plain torch."""
+
 import math
 
 import torch
 from PIL import Image
 
-from tests.support.published import Published, attention, pixels_of
+from tests.support.published import RemoteCodeReference, attention, pixels_of
 from tests.support.tiny import random_model
 from tests.support.vision import SIGLIP, TEXT, tokenizer_with
 
@@ -51,20 +53,20 @@ def slices_of(image):
     return [[image.crop((left, top, left + width, top + height)) for left in lefts] for top in tops]
 
 
-def waves(place):
-    angles = place / 10000 ** (torch.arange(SIZE // 4) / (SIZE // 4))
+def sincos(position):
+    angles = position / 10000 ** (torch.arange(SIZE // 4) / (SIZE // 4))
     return [angles.sin(), angles.cos()]
 
 
-class MiniCPMV(Published):
+class MiniCPMV(RemoteCodeReference):
     marker, placeholder = "(<image>./</image>)", "<unk>"
 
-    def see(self, image, number, count):
-        slices, room = slices_of(image), self.placeholder * QUERIES
-        lines = ["".join(f"<slice>{room}</slice>" for _ in row) for row in slices]
+    def expand_image(self, image, number, count):
+        slices, pads = slices_of(image), self.placeholder * QUERIES
+        lines = ["".join(f"<slice>{pads}</slice>" for _ in row) for row in slices]
         views = [image.resize(resized(*image.size), Image.Resampling.BICUBIC), *(one for row in slices for one in row)]
         features = torch.cat([self.resample(self.encode(view)) for view in views])
-        return f"<image_id>{number}</image_id><image>{room}</image>" + "\n".join(lines), features
+        return f"<image_id>{number}</image_id><image>{pads}</image>" + "\n".join(lines), features
 
     def encode(self, view):
         grid = self.patches("vpm.embeddings.patch_embedding", pixels_of(view, MEAN, DEVIATION), PATCH, WIDTH)
@@ -85,12 +87,12 @@ class MiniCPMV(Published):
 
     def resample(self, grid):
         rows, columns, _ = grid.shape
-        places = [torch.cat(waves(column) + waves(row)) for row in range(rows) for column in range(columns)]
+        positions = [torch.cat(sincos(column) + sincos(row)) for row in range(rows) for column in range(columns)]
         x = self.layer_norm("resampler.ln_kv", self.linear("resampler.kv_proj", grid.flatten(0, 1), SIZE), 1e-6)
         queries = self.layer_norm("resampler.ln_q", self.weight("resampler.query", QUERIES, SIZE), 1e-6)
         matrices = self.weight("resampler.attn.in_proj_weight", 3 * SIZE, SIZE, deviation=0.07).chunk(3)
         biases = self.weight("resampler.attn.in_proj_bias", 3 * SIZE).chunk(3)
-        qkv = map(torch.nn.functional.linear, (queries, x + torch.stack(places), x), matrices, biases)
+        qkv = map(torch.nn.functional.linear, (queries, x + torch.stack(positions), x), matrices, biases)
         x = self.linear("resampler.attn.out_proj", attention(*qkv, SIZE // 128), SIZE, True)
         return self.layer_norm("resampler.ln_post", x, 1e-6) @ self.weight("resampler.proj", SIZE, SIZE, deviation=0.05)
 

@@ -1,3 +1,5 @@
+"""A tiny MiniCPM-o checkpoint, and its reference in plain torch."""
+
 import math
 
 import numpy as np
@@ -19,13 +21,13 @@ SPECTROGRAM = {"feature_size": BANDS, "chunk_length": WINDOW}
 
 
 class MiniCPMO(MiniCPMV):
-    def hear(self, samples):
+    def expand_audio(self, samples):
         windows = np.split(samples, range(WINDOW * RATE, len(samples), WINDOW * RATE))
-        features = torch.cat([self.listen(window) for window in windows])
+        features = torch.cat([self.encode_audio(window) for window in windows])
         seconds = ("<|audio|>" * len(second) for second in features.split(25))
         return "".join(f"<|audio_start|>{second}<|audio_end|>" for second in seconds), features
 
-    def listen(self, samples):
+    def encode_audio(self, samples):
         extractor = transformers.WhisperFeatureExtractor(**SPECTROGRAM)
         made = extractor(samples, sampling_rate=RATE, return_attention_mask=True, return_tensors="pt")
         x = made.input_features[0, :, : made.attention_mask.sum()]
@@ -50,7 +52,7 @@ def save(folder):
     """Its SigLIP has one layer fewer than the config counts, as `drop_vision_last_layer` says."""
     tokenizer = tokenizer_with(*TOKENS, "<|audio_start|>", "<|audio|>", "<|audio_end|>")
     reference = MiniCPMO(tokenizer, random_model("qwen2", **DECODER))
-    reference.hear(np.zeros(RATE, np.float32))
+    reference.expand_audio(np.zeros(RATE, np.float32))
     config = CONFIG | {
         "architectures": ["MiniCPMO"], "model_type": "minicpmo", "audio_config": WHISPER, "audio_chunk_length": 1.0,
         "drop_vision_last_layer": True, "vision_config": CONFIG["vision_config"] | {"num_hidden_layers": 3},

@@ -1,3 +1,5 @@
+"""A tiny Mistral 3 checkpoint and its reference."""
+
 import importlib
 import sys
 from unittest.mock import patch
@@ -5,7 +7,7 @@ from unittest.mock import patch
 import transformers
 from transformers.models.pixtral import image_processing_pil_pixtral
 
-from tests.support.vision import SIGLIP, TEXT, Twin, tokenizer_with
+from tests.support.vision import SIGLIP, TEXT, HFReference, tokenizer_with
 
 
 def processor_class():
@@ -25,9 +27,9 @@ def save(folder):
         image_token_index=tokenizer.convert_tokens_to_ids("[IMG]"),
         tie_word_embeddings=False,
     )
-    twin = Twin(folder, config, processor_class()(images, tokenizer, 4, spatial_merge_size=2), "[IMG]")
-    twin.processor.image_processor = images  # Pillow's, even where torchvision is there
-    return twin
+    reference = HFReference(folder, config, processor_class()(images, tokenizer, 4, spatial_merge_size=2), "[IMG]")
+    reference.processor.image_processor = images  # Pillow's, even where torchvision is there
+    return reference
 
 
 CASES = {"mistral3": save}

@@ -1,6 +1,8 @@
+"""A tiny Llama 3.2 Vision checkpoint and its reference."""
+
 import transformers
 
-from tests.support.vision import TEXT, Twin, tokenizer_with
+from tests.support.vision import TEXT, HFReference, tokenizer_with
 
 VISION = {
     "hidden_size": 24, "intermediate_size": 44, "num_hidden_layers": 3, "num_global_layers": 1, "attention_heads": 2,
@@ -24,7 +26,7 @@ def save(folder):
         image_token_index=image_id,
     )
     images = transformers.MllamaImageProcessorPil(size={"height": 40, "width": 40})
-    return Twin(folder, config, Processor(images, tokenizer), "<|image|>")
+    return HFReference(folder, config, Processor(images, tokenizer), "<|image|>")
 
 
 CASES = {"mllama": save}

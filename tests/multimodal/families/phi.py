@@ -1,3 +1,5 @@
+"""Tiny Phi-4-multimodal checkpoints, in both layouts, and their reference."""
+
 import json
 import math
 import re
@@ -58,8 +60,8 @@ def crop(image):
     return torch.stack(crops), torch.stack(masks), [rows * SIDE, columns * SIDE], tokens
 
 
-class Phi4Twin:
-    """transformers' model. An adapter is merged into its weights for each prompt that calls for it."""
+class Phi4Reference:
+    """transformers' model. A LoRA is merged into its weights for each prompt that calls for it."""
 
     vocab = TEXT["vocab_size"]
 
@@ -86,9 +88,9 @@ class Phi4Twin:
             for adapter, own in ADAPTERS.items()
         }
 
-    def adapter_tensors(self, adapter, spelling):
+    def adapter_tensors(self, adapter, name_format):
         return {
-            spelling.format(stem=name.removesuffix(".weight"), half=half): tensor
+            name_format.format(stem=name.removesuffix(".weight"), half=half): tensor
             for name, pair in self.adapters[adapter].items()
             for half, tensor in zip("AB", pair, strict=True)
         }
@@ -126,27 +128,27 @@ class Phi4Twin:
 
 
 def save(folder):
-    twin = Phi4Twin(["<|image|>", "<|audio|>"])
-    twin.save(folder)
+    reference = Phi4Reference(["<|image|>", "<|audio|>"])
+    reference.save(folder)
     edit_json(folder / "tokenizer_config.json", image_token="<|image|>", audio_token="<|audio|>")
     for adapter, settings in ADAPTERS.items():
         (own := folder / f"{adapter}-lora").mkdir()
         (own / "adapter_config.json").write_text(json.dumps(settings | {"alpha_pattern": {}, "use_rslora": False}))
-        tensors = twin.adapter_tensors(adapter, "base_model.model.{stem}.lora_{half}.weight")
+        tensors = reference.adapter_tensors(adapter, "base_model.model.{stem}.lora_{half}.weight")
         save_file(tensors, own / "adapter_model.safetensors")
-    return twin
+    return reference
 
 
 def save_as_published(folder):
-    """The publisher's code fixes the image tower's sizes, so a tiny one keeps transformers' way to give them."""
-    twin = Phi4Twin(["<|endoftext10|>", "<|endoftext11|>"])
-    twin.marker, twin.sound_marker = "<|image_1|>", "<|audio_1|>"
-    twin.save(folder)
+    """The publisher's code fixes the vision encoder's sizes, so a tiny one keeps transformers' way to give them."""
+    reference = Phi4Reference(["<|endoftext10|>", "<|endoftext11|>"])
+    reference.marker, reference.sound_marker = "<|image_1|>", "<|audio_1|>"
+    reference.save(folder)
     tensors = load_file(folder / "model.safetensors")
     for pattern, replacement in PUBLISHERS_NAMES.items():
         tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
     for adapter in ADAPTERS:
-        tensors |= twin.adapter_tensors(adapter, f"{{stem}}.lora_{{half}}.{adapter}.weight")
+        tensors |= reference.adapter_tensors(adapter, f"{{stem}}.lora_{{half}}.{adapter}.weight")
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
     edit_json(
         folder / "config.json", ["audio_config", "rope_parameters"], architectures=["Phi4MMForCausalLM"],
@@ -154,7 +156,7 @@ def save_as_published(folder):
         vision_lora=ADAPTERS["vision"], speech_lora=ADAPTERS["speech"], partial_rotary_factor=0.5,
         sliding_window=262144,
     )  # fmt: skip
-    return twin
+    return reference
 
 
 CASES = {"phi4_multimodal": save, "phi4mm": save_as_published}

@@ -1,8 +1,10 @@
+"""Tiny Qwen2-VL, Qwen2.5-VL and Qwen3-VL checkpoints and their references."""
+
 from functools import partial
 
 import transformers
 
-from tests.support.vision import TEXT, Twin, tokenizer_with, without_video
+from tests.support.vision import TEXT, HFReference, tokenizer_with, without_video
 
 TOKENS = {
     "vision_start_token": "<|vision_start|>", "vision_end_token": "<|vision_end|>", "image_token": "<|image_pad|>",
@@ -26,7 +28,7 @@ def save(folder, name, vision, text):
         vision_config=vision,
         **{f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in TOKENS.items()},
     )
-    return Twin(folder, config, processor, "<|vision_start|><|image_pad|><|vision_end|>")
+    return HFReference(folder, config, processor, "<|vision_start|><|image_pad|><|vision_end|>")
 
 
 CASES = {

@@ -1,1 +1,1 @@
-"""A file for each family, with its processor and its tower."""
+"""Multimodal model families: a file for each, with its processor and its encoder."""

@@ -1,3 +1,5 @@
+"""CLIP's image processor and vision encoder."""
+
 from typing import Any
 
 import transformers
@@ -9,7 +11,7 @@ from headrace.multimodal.processor import Inputs, Origin, Prepared, Processor
 from headrace.multimodal.registry import register_encoder
 
 PLACEHOLDER = "<|startoftext|>"  # the vocabulary has no token for an image, and any will do
-MOST_ELONGATION = 200  # the short side is scaled up before the square is cropped, so a thin strip would become huge
+MAX_ASPECT_RATIO = 200  # the short side is scaled up before the square is cropped, so a thin strip would become huge
 
 
 class ClipProcessor(Processor):
@@ -19,14 +21,14 @@ class ClipProcessor(Processor):
         self.notations = {"image": Placeholders(PLACEHOLDER, PLACEHOLDER)}
 
     def process(self, content: Any, upload: MultiModalData) -> Prepared:
-        if max(content.size) > MOST_ELONGATION * min(content.size):
-            raise ValueError(f"one side is over {MOST_ELONGATION} times the other")
+        if max(content.size) > MAX_ASPECT_RATIO * min(content.size):
+            raise ValueError(f"one side is over {MAX_ASPECT_RATIO} times the other")
         return Prepared(PLACEHOLDER, dict(self._backend([content], return_tensors="pt")))
 
 
 @register_encoder("CLIPModel")
 class Clip(MultiModalEncoder):
-    """A ViT's class token, projected. That is the image's embedding, in which the tower for text has no part."""
+    """A ViT's class token, projected. That is the image's embedding, in which the text encoder has no part."""
 
     processor_class = ClipProcessor
 

@@ -1,3 +1,5 @@
+"""DeepSeek-VL2's image processor and vision encoder."""
+
 import math
 from typing import Any, Literal
 

@@ -1,3 +1,5 @@
+"""Gemma 3's image processor and vision encoder."""
+
 from headrace.contract.multimodal import MultiModalSpec, Placeholders
 from headrace.multimodal.encoder import MultiModalEncoder
 from headrace.multimodal.processor import Origin, TransformersProcessor

@@ -1,3 +1,5 @@
+"""The image processor and vision encoder of Idefics3 and SmolVLM."""
+
 from typing import Any
 
 import transformers

@@ -1,4 +1,4 @@
-"""Janus, for understanding images. The tensors that generate them are never read."""
+"""Janus's image processor and vision encoder. The tensors that generate images are never read."""
 
 from typing import Any, Literal
 

@@ -1,3 +1,5 @@
+"""Kimi-VL's image processor and vision encoder."""
+
 import math
 from typing import Any
 
@@ -17,7 +19,7 @@ from headrace.multimodal.processor import Origin, Prepared, Processor
 from headrace.multimodal.registry import register_encoder
 
 PLACEHOLDER = "<|media_pad|>"
-MOST_PATCHES = 511  # along either side, where the publisher's table of rotations ends
+MOST_PATCHES = 511  # along either side, where the publisher's RoPE table ends
 K25_NAMES = {
     "multi_modal_projector.pre_norm": "mm_projector.pre_norm",
     "multi_modal_projector.linear_1": "mm_projector.proj.0",

@@ -1,4 +1,4 @@
-"""Llama 4's images. They are tiled here, because transformers needs torchvision for that."""
+"""Llama 4's image processor and vision encoder. Images are tiled here, as transformers needs torchvision for that."""
 
 import math
 from typing import Any, Literal, NamedTuple
@@ -65,19 +65,19 @@ class Tiling(msgspec.Struct, frozen=True):
         grids = ((rows, columns) for rows in counts for columns in counts if rows * columns <= self.max_patches)
         canvases = (Extent(rows * self.side, columns * self.side) for rows, columns in grids)
         scales = {each: min(each.height / image.height, each.width / image.width) for each in canvases}
-        roomy = [scale for scale in scales.values() if scale >= 1]
-        best = min(roomy) if roomy and not self.resize_to_max_canvas else max(scales.values())
+        upscales = [scale for scale in scales.values() if scale >= 1]
+        best = min(upscales) if upscales and not self.resize_to_max_canvas else max(scales.values())
         return min((each for each, scale in scales.items() if scale == best), key=math.prod)
 
     def fit(self, image: Extent, canvas: Extent) -> Extent:
         """The image's size on the canvas. Unless it is to fill that, it grows only as far as one tile."""
-        room = canvas
+        bounds = canvas
         if not self.resize_to_max_canvas:
-            room = Extent(*(min(max(length, self.side), most) for length, most in zip(image, canvas, strict=True)))
-        tall, wide = room.height / image.height, room.width / image.width
+            bounds = Extent(*(min(max(length, self.side), most) for length, most in zip(image, canvas, strict=True)))
+        tall, wide = bounds.height / image.height, bounds.width / image.width
         if wide < tall:
-            return Extent(max(1, int(image.height * wide)), room.width)
-        return Extent(room.height, max(1, int(image.width * tall)))
+            return Extent(max(1, int(image.height * wide)), bounds.width)
+        return Extent(bounds.height, max(1, int(image.width * tall)))
 
     def tiles(self, image: Image.Image, canvas: Extent) -> Tensor:
         """[tiles, 3, side, side]: row by row, and then a thumbnail if there are several."""
@@ -110,8 +110,8 @@ class Llama4Processor(Processor):
         rows, columns = (length // self._tiling.side for length in canvas)
         row = "<|tile_x_separator|>".join([self._tile] * columns) + "<|tile_y_separator|>"
         grid = row * rows if rows * columns > 1 else ""
-        spelling = f"<|image_start|>{grid}{MARKER}{self._tile}<|image_end|>"
-        return Prepared(spelling, {"pixel_values": self._tiling.tiles(content, canvas)})
+        expansion = f"<|image_start|>{grid}{MARKER}{self._tile}<|image_end|>"
+        return Prepared(expansion, {"pixel_values": self._tiling.tiles(content, canvas)})
 
 
 @register_encoder("Llama4ForConditionalGeneration")
@@ -121,7 +121,7 @@ class Llama4(MultiModalEncoder):
     processor_class = Llama4Processor
 
     def build(self, config: dict[str, Any], tensors: dict[str, Tensor] | None) -> Any:
-        """The towers stand beside the head here, and not in a model beneath it."""
+        """Here the encoder is an attribute of the top-level model, and not of its inner `model`."""
         text = {"hidden_size": config["text_config"]["hidden_size"], "num_hidden_layers": 0, "vocab_size": 3}
         settings = transformers.Llama4Config(text_config=text, vision_config=config["vision_config"])
         return load_module(transformers.Llama4ForConditionalGeneration, settings, tensors, self.dtype)

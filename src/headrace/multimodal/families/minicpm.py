@@ -1,3 +1,5 @@
+"""MiniCPM-V 2.6's image processor and vision encoder."""
+
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +31,7 @@ class Architecture(Struct, frozen=True):
     drop_vision_last_layer: bool = True
 
     def __post_init__(self) -> None:
-        if self.version != 2.6:  # the others have the same architecture's name, and other towers or decoders
+        if self.version != 2.6:  # the others have the same architecture's name, and other encoders or decoders
             raise ValueError(f"its version is {self.version}, and only 2.6 is served")
 
 
@@ -56,7 +58,7 @@ class Slicing(Struct, frozen=True):
             raise ValueError("slice_mode must be true")
 
     def grid(self, width: int, height: int) -> tuple[int, int] | None:
-        """Of those with about the image's area, the nearest to its shape. None if one view has room for it all."""
+        """Of those with about the image's area, the nearest to its shape. None if it fits in one view."""
         needed = min(math.ceil(width * height / self.scale_resolution**2), self.max_slice_nums)
         if needed == 1:
             return None
@@ -82,20 +84,20 @@ class MiniCPMVProcessor(Processor):
         """The whole image is the first view, and a large one's slices follow."""
         slicing = self._slicing
         features = slicing.unk * self.architecture.query_num
-        spelling = slicing.im_start + features + slicing.im_end
+        expansion = slicing.im_start + features + slicing.im_end
         inputs = {"whole": self._pixels(content, *slicing.view_size(*content.size))[None]}
         if grid := slicing.grid(*content.size):
             columns, rows = grid
             width, height = slicing.view_size(_parts(content.width, columns), _parts(content.height, rows))
             inputs["slices"] = cut(self._pixels(content, columns * width, rows * height), height, width).flatten(0, 1)
-            spelling += "\n".join([(slicing.slice_start + features + slicing.slice_end) * columns] * rows)
-        return Prepared(spelling, inputs)
+            expansion += "\n".join([(slicing.slice_start + features + slicing.slice_end) * columns] * rows)
+        return Prepared(expansion, inputs)
 
     def spell(self, upload: MultiModalData, number: int) -> ExpandedPlaceholder:
-        slicing, spelled = self._slicing, super().spell(upload, number)
+        slicing, expanded = self._slicing, super().spell(upload, number)
         if slicing.use_image_id and upload.modality == "image":
-            return spelled._replace(text=f"{slicing.im_id_start}{number}{slicing.im_id_end}{spelled.text}")
-        return spelled
+            return expanded._replace(text=f"{slicing.im_id_start}{number}{slicing.im_id_end}{expanded.text}")
+        return expanded
 
     def _pixels(self, image: "Image", width: int, height: int) -> Tensor:
         return normalized(image.resize((width, height)), self._slicing.norm_mean, self._slicing.norm_std)
@@ -123,8 +125,8 @@ class Resampler(nn.Module):
     def _positions(self, rows: int, columns: int) -> Tensor:
         """Sines and cosines of each patch's column, and then of its row."""
         quarter, device = len(self.proj) // 4, self.proj.device
-        places = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1).to(device)
-        angles = places[..., None] * WAVELENGTH_BASE ** (-torch.arange(quarter, device=device) / quarter)
+        coordinates = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1).to(device)
+        angles = coordinates[..., None] * WAVELENGTH_BASE ** (-torch.arange(quarter, device=device) / quarter)
         return torch.cat([angles.sin(), angles.cos()], -1).flatten(1)
 
 

@@ -1,3 +1,5 @@
+"""MiniCPM-o's processor and encoders: MiniCPM-V's for images, and Whisper for audio."""
+
 import math
 from typing import Any
 
@@ -23,7 +25,7 @@ STRIDE = 2  # frames of a spectrogram for one of Whisper's states
 STATES_A_SECOND = 50
 
 
-class Hearing(Struct, frozen=True):
+class AudioSettings(Struct, frozen=True):
     audio_config: dict[str, Any]
     audio_pool_step: Size = 2
     audio_chunk_length: float = 1.0  # seconds: a state sees its own chunk and the earlier ones, or all if not positive
@@ -38,16 +40,16 @@ class Hearing(Struct, frozen=True):
 class MiniCPMOProcessor(MiniCPMVProcessor):
     def __init__(self, origin: Origin) -> None:
         super().__init__(origin)
-        self.hearing = read_settings(Hearing, origin)
+        self.audio = read_settings(AudioSettings, origin)
         self._extractor = transformers.WhisperFeatureExtractor.from_pretrained(origin.folder)
         self.sampling_rate = self._extractor.sampling_rate
-        if self.hearing.init_audio:
+        if self.audio.init_audio:
             self.notations = {**self.notations, "audio": Placeholders(MARKER, PLACEHOLDER, f"{MARKER}\n")}
 
     def process(self, content: Any, upload: MultiModalData) -> Prepared:
         if upload.modality == "image":
             return super().process(content, upload)
-        frames, step = self._spectrogram(content), self.hearing.audio_pool_step
+        frames, step = self._spectrogram(content), self.audio.audio_pool_step
         tokens, each_second = math.ceil(frames.shape[1] / STRIDE) // step, STATES_A_SECOND // step
         seconds = (PLACEHOLDER * min(each_second, tokens - first) for first in range(0, tokens, each_second))
         return Prepared("".join(f"<|audio_start|>{second}<|audio_end|>" for second in seconds), {"frames": frames})
@@ -74,28 +76,28 @@ class MiniCPMO(MiniCPMV):
         return super().read(checkpoint)
 
     def build(self, config: dict[str, Any], tensors: dict[str, Tensor] | None) -> Any:
-        encoding, projecting = take(tensors, "apm."), take(tensors, "audio_projection_layer.")
+        whisper_tensors, projection_tensors = take(tensors, "apm."), take(tensors, "audio_projection_layer.")
         module = super().build(config, tensors)
-        if self.processor.hearing.init_audio:
-            settings = transformers.WhisperConfig.from_dict(self.processor.hearing.audio_config)
+        if self.processor.audio.init_audio:
+            settings = transformers.WhisperConfig.from_dict(self.processor.audio.audio_config)
             kind, size = transformers.models.whisper.modeling_whisper.WhisperEncoder, config["hidden_size"]
             projection = {"linear1": nn.Linear(settings.d_model, size), "linear2": nn.Linear(size, size)}
-            module.projection = filled(nn.ModuleDict(projection), projecting, self.dtype)
-            module.whisper = load_module(kind, settings, encoding, self.dtype)
+            module.projection = filled(nn.ModuleDict(projection), projection_tensors, self.dtype)
+            module.whisper = load_module(kind, settings, whisper_tensors, self.dtype)
         return module
 
     def vectors(self, modality: Modality, inputs: Inputs) -> Tensor:
         if modality == "image":
             return super().vectors(modality, inputs)
         windows = inputs["frames"].split(STRIDE * self.module.whisper.max_source_positions, 1)
-        states, projection = torch.cat([self._hear(window) for window in windows]), self.module.projection
-        step = self.processor.hearing.audio_pool_step
+        states, projection = torch.cat([self._encode_audio(window) for window in windows]), self.module.projection
+        step = self.processor.audio.audio_pool_step
         projected: Tensor = projection.linear2(projection.linear1(states).relu())
         return projected.unfold(0, step, step).mean(-1)
 
-    def _hear(self, frames: Tensor) -> Tensor:
+    def _encode_audio(self, frames: Tensor) -> Tensor:
         """Whisper's own forward pass takes only full windows, and no mask."""
-        whisper, seconds = self.module.whisper, self.processor.hearing.audio_chunk_length
+        whisper, seconds = self.module.whisper, self.processor.audio.audio_chunk_length
         states = functional.gelu(whisper.conv2(functional.gelu(whisper.conv1(frames)))).T
         count = len(states)
         chunks = torch.arange(count, device=self.device) // (int(seconds * STATES_A_SECOND) if seconds > 0 else count)
@@ -103,5 +105,5 @@ class MiniCPMO(MiniCPMV):
         hidden = states[None] + whisper.embed_positions.weight[:count]
         for layer in whisper.layers:
             hidden = layer(hidden, mask)
-        heard: Tensor = whisper.layer_norm(hidden[0])
-        return heard
+        encoded: Tensor = whisper.layer_norm(hidden[0])
+        return encoded

@@ -1,3 +1,5 @@
+"""Mistral 3's image processor and vision encoder (Pixtral)."""
+
 import torch
 import transformers
 from PIL import Image

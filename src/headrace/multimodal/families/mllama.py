@@ -1,3 +1,5 @@
+"""Llama 3.2 Vision (Mllama): its image processor, and the vision encoder that the decoder cross-attends to."""
+
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
@@ -27,7 +29,7 @@ class MllamaProcessor(TransformersProcessor):
 
     def prefix_salt(self, media: Sequence[MultiModalItem]) -> str:
         """The tokens before the first image attend to all of them."""
-        return str([mm_item.key.hex() for mm_item in media])
+        return str([item.key.hex() for item in media])
 
 
 @register_encoder("MllamaForConditionalGeneration")

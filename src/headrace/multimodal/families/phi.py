@@ -1,3 +1,5 @@
+"""Phi-4-multimodal's processor, and its vision and audio encoders."""
+
 import logging
 import re
 from collections.abc import Sequence
@@ -67,14 +69,16 @@ class Phi4Processor(Processor):
         }
 
     def process(self, content: Any, upload: MultiModalData) -> Prepared:
-        inputs = self._cropping(content) if upload.modality == "image" else self._hear(content, upload.beside_images)
+        inputs = (
+            self._cropping(content) if upload.modality == "image" else self._audio_inputs(content, upload.beside_images)
+        )
         return Prepared(self.notations[upload.modality].placeholder * inputs["tokens"], inputs)
 
     def prefix_salt(self, media: Sequence[MultiModalItem]) -> str:
-        """The modalities choose the decoder's adapter."""
-        return str(sorted({mm_item.modality for mm_item in media}))
+        """The modalities choose the decoder's LoRA."""
+        return str(sorted({item.modality for item in media}))
 
-    def _hear(self, samples: Samples, beside_images: bool) -> Inputs:
+    def _audio_inputs(self, samples: Samples, beside_images: bool) -> Inputs:
         if len(samples) < (least := self._spectrogram.win_length):
             raise ValueError(f"it is shorter than {1000 * least // self.sampling_rate} ms")
         made = self._spectrogram(samples, self.sampling_rate, return_tensors="pt")
@@ -84,7 +88,7 @@ class Phi4Processor(Processor):
 
 @register_encoder("Phi4MultimodalForCausalLM")
 class Phi4Multimodal(MultiModalEncoder):
-    """SigLIP over an image's crops and its overview, and a conformer over a sound's spectrogram."""
+    """SigLIP over an image's crops and its overview, and a conformer over an audio spectrogram."""
 
     processor_class = Phi4Processor
 
@@ -114,7 +118,7 @@ class Phi4Multimodal(MultiModalEncoder):
 
 @register_encoder("Phi4MMForCausalLM")
 class Phi4MM(Phi4Multimodal):
-    """The publisher's layout. Its image tower's sizes are in its code, and are transformers' defaults."""
+    """The publisher's layout. Its vision encoder's sizes are in its code, and are transformers' defaults."""
 
     def read(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
         rename(checkpoint, NAMES)
@@ -123,13 +127,13 @@ class Phi4MM(Phi4Multimodal):
     def build(self, config: dict[str, Any], tensors: dict[str, Tensor] | None) -> Any:
         embedding, encoder = config["embd_layer"], config["audio_processor"]["config"]
         image = embedding["image_embd_layer"] | (config.get("img_processor") or {})
-        sound = encoder | encoder["nemo_conv_settings"] | encoder["relative_attention_bias_args"]
-        sound |= embedding["audio_embd_layer"]
-        for name, value in (*image.items(), *sound.items()):
+        audio = encoder | encoder["nemo_conv_settings"] | encoder["relative_attention_bias_args"]
+        audio |= embedding["audio_embd_layer"]
+        for name, value in (*image.items(), *audio.items()):
             if FIXED.get(name, value) != value:
                 raise StartupError(f"config.json sets {name} to {value}, and only {FIXED[name]} is supported")
         encoders = {
             "vision_config": config.get("vision_config", {}) | {"crop_size": image["crop_size"]},
-            "audio_config": {AUDIO_FIELDS.get(name, name): value for name, value in sound.items()},
+            "audio_config": {AUDIO_FIELDS.get(name, name): value for name, value in audio.items()},
         }
         return super().build(config | encoders, tensors)

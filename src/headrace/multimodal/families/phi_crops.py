@@ -1,4 +1,4 @@
-"""Cuts an image up for Phi-4-multimodal, whose image processor in transformers needs torchvision."""
+"""Image cropping for Phi-4-multimodal, whose image processor in transformers needs torchvision."""
 
 import math
 from typing import TYPE_CHECKING, Literal

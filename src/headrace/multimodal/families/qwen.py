@@ -1,3 +1,5 @@
+"""The image processor and vision encoders of Qwen2-VL, Qwen2.5-VL and Qwen3-VL."""
+
 from typing import ClassVar
 
 import torch
@@ -28,7 +30,7 @@ class QwenProcessor(Processor):
 
 @register_encoder("Qwen2VLForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration")
 class Qwen2VL(MultiModalEncoder):
-    """A ViT at the image's own resolution. The decoder turns each token by its row and its column."""
+    """A ViT at the image's own resolution. The decoder's M-RoPE takes each token's row and column."""
 
     processor_class: ClassVar[type[Processor]] = QwenProcessor
 
@@ -40,7 +42,7 @@ class Qwen2VL(MultiModalEncoder):
 
 @register_encoder("Qwen3VLForConditionalGeneration", "Qwen3VLMoeForConditionalGeneration")
 class Qwen3VL(Qwen2VL):
-    """Some of the ViT's inner layers are added to the decoder's first ones."""
+    """DeepStack: the outputs of some of the ViT's inner layers are added to the decoder's first ones."""
 
     @property
     def spec(self) -> MultiModalSpec:
