@@ -1,3 +1,5 @@
+"""Fixtures for weight sync: a tiny model, and the same with other weights."""
+
 import pytest
 
 from tests.support.tiny import save_tiny

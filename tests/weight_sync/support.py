@@ -1,3 +1,5 @@
+"""Helpers and assertions for the tests of weight sync."""
+
 import copy
 
 import pytest

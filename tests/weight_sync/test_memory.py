@@ -1,3 +1,5 @@
+"""Releasing and resuming the memory of the weights and the KV cache."""
+
 import json
 import sys
 from pathlib import Path
@@ -26,7 +28,7 @@ MIB = 1 << 20
 
 
 @pytest.fixture(params=[*DEVICES, "storages"])
-def place(request, monkeypatch):
+def backend(request, monkeypatch):
     """The last frees and allocates storages as on a GPU, but on the host."""
     if request.param != "storages":
         return {"device": request.param}
@@ -35,10 +37,10 @@ def place(request, monkeypatch):
     return {"kernels": "reference"}
 
 
-def test_with_a_backup_the_answers_are_the_same_after_each_release(tmp_path, place):
+def test_with_a_backup_the_answers_are_the_same_after_each_release(tmp_path, backend):
     save_recurrent(tmp_path)
     prompts = [random_ids(20 + 9 * seed, seed) for seed in range(3)]
-    with open_engine(tmp_path, enable_weights_cpu_backup=True, enable_memory_saver=True, **place) as engine:
+    with open_engine(tmp_path, enable_weights_cpu_backup=True, enable_memory_saver=True, **backend) as engine:
         first = [reply["output_ids"] for reply in engine.generate(None, greedy(9), prompts)]
         for tags in (None, ["kv_cache"], ["weights"], ["cuda_graph"]):
             engine.release_memory_occupation(tags)
@@ -48,8 +50,8 @@ def test_with_a_backup_the_answers_are_the_same_after_each_release(tmp_path, pla
             assert not any(reply["meta_info"]["cached_tokens"] for reply in replies)
 
 
-def test_a_trainer_resumes_the_weights_then_sends_them_and_then_resumes_the_cache(old, new, place):
-    with open_engine(old[0], **place) as engine:
+def test_a_trainer_resumes_the_weights_then_sends_them_and_then_resumes_the_cache(old, new, backend):
+    with open_engine(old[0], **backend) as engine:
         assert_serves(engine, old[1])
         engine.release_memory_occupation()
         engine.release_memory_occupation()
@@ -63,11 +65,11 @@ def test_a_trainer_resumes_the_weights_then_sends_them_and_then_resumes_the_cach
         assert_serves(engine, new[1])
 
 
-def test_a_tower_is_kept_for_a_trainer_that_sends_only_the_language_model(tmp_path, place):
+def test_an_encoder_is_kept_for_a_trainer_that_sends_only_the_language_model(tmp_path, backend):
     reference = CASES["qwen2_vl"](tmp_path)
     language = {name: each for name, each in reference.model.state_dict().items() if "visual" not in name}
     question = (f"{reference.marker}What is this?", [picture(70, 41)], reference.vocab)
-    with open_engine(tmp_path, **place) as engine:
+    with open_engine(tmp_path, **backend) as engine:
         first = ask(engine, *question)[1]
         engine.release_memory_occupation()
         engine.resume_memory_occupation()
@@ -75,7 +77,7 @@ def test_a_tower_is_kept_for_a_trainer_that_sends_only_the_language_model(tmp_pa
         torch.testing.assert_close(ask(engine, *question)[1], first, rtol=0, atol=1e-4)
 
 
-def test_a_drafter_and_adapters_are_kept_too(tmp_path, place):
+def test_a_drafter_and_loras_are_kept_too(tmp_path, backend):
     drafting = heads.CASES["standalone"](tmp_path).flags | {"speculative_num_steps": 3}
     model = AutoModelForCausalLM.from_pretrained(tmp_path)
     save_adapter(model, tmp_path / "adapter")
@@ -84,7 +86,7 @@ def test_a_drafter_and_adapters_are_kept_too(tmp_path, place):
         replies = engine.generate(None, greedy(30), [PROMPT, PROMPT], lora_path=[None, "tuned"])
         return [(reply["output_ids"], reply["meta_info"]["spec_accept_length"]) for reply in replies]
 
-    with open_engine(tmp_path, lora_paths=[f"tuned={tmp_path / 'adapter'}"], **drafting, **place) as engine:
+    with open_engine(tmp_path, lora_paths=[f"tuned={tmp_path / 'adapter'}"], **drafting, **backend) as engine:
         plain, tuned = first = answers()
         assert plain[0] != tuned[0] and plain[1] > 1
         engine.release_memory_occupation()
@@ -94,18 +96,18 @@ def test_a_drafter_and_adapters_are_kept_too(tmp_path, place):
         assert answers() == first
 
 
-def test_a_resume_that_finds_too_little_memory_can_be_tried_again(old, place, monkeypatch):
-    if place.get("device") == "cpu":
+def test_a_resume_that_finds_too_little_memory_can_be_tried_again(old, backend, monkeypatch):
+    if backend.get("device") == "cpu":
         pytest.skip("the host's pages are taken only as they are used")
-    allocate, turns = DeviceBlock.allocate, iter(range(99))
+    allocate, calls = DeviceBlock.allocate, iter(range(99))
 
     def failing(block):
-        if next(turns) == 5:
+        if next(calls) == 5:
             raise torch.OutOfMemoryError
         allocate(block)
 
     monkeypatch.setattr(DeviceBlock, "allocate", failing)
-    with open_engine(old[0], enable_weights_cpu_backup=True, **place) as engine:
+    with open_engine(old[0], enable_weights_cpu_backup=True, **backend) as engine:
         engine.release_memory_occupation()
         with pytest.raises(RequestError, match="too little memory"):
             engine.resume_memory_occupation()
@@ -143,10 +145,10 @@ def test_a_gpu_gets_its_memory_back_and_graphs_are_captured_once_more(old, monke
 
 
 @pytest.mark.parametrize("last", ["model.layers.1.self_attn.k_proj.weight", "model.norm.weight", "lm_head.weight"])
-@pytest.mark.parametrize("route", ["native", "transformers"])
-def test_after_a_release_requests_are_refused_until_every_weight_has_been_sent(old, new, route, last):
+@pytest.mark.parametrize("model_impl", ["native", "transformers"])
+def test_after_a_release_requests_are_refused_until_every_weight_has_been_sent(old, new, model_impl, last):
     tensors = new[1].state_dict()
-    with open_engine(old[0], model_impl=route) as engine:
+    with open_engine(old[0], model_impl=model_impl) as engine:
         release_and_resume(engine)
         assert_lacks(engine)
         assert not engine.update_weights_from_tensor(tensors | {last: torch.ones(3)})[0]
@@ -157,10 +159,10 @@ def test_after_a_release_requests_are_refused_until_every_weight_has_been_sent(o
         assert_serves(engine, new[1])
 
 
-@pytest.mark.parametrize("route", ["native", "transformers"])
-def test_a_tied_pair_needs_sending_under_only_one_of_its_names(tmp_path, route):
+@pytest.mark.parametrize("model_impl", ["native", "transformers"])
+def test_a_tied_pair_needs_sending_under_only_one_of_its_names(tmp_path, model_impl):
     model = save_tiny(tmp_path, tie_word_embeddings=True)
-    with open_engine(tmp_path, model_impl=route) as engine:
+    with open_engine(tmp_path, model_impl=model_impl) as engine:
         for left_out in ("lm_head.weight", "model.embed_tokens.weight"):
             release_and_resume(engine)
             tensors = {name: each for name, each in model.state_dict().items() if name != left_out}
@@ -168,13 +170,13 @@ def test_a_tied_pair_needs_sending_under_only_one_of_its_names(tmp_path, route):
             assert_serves(engine, model)
 
 
-@pytest.mark.parametrize("route", ["native", "transformers"])
-def test_a_stack_of_experts_is_undefined_until_each_has_been_sent(tmp_path, route):
+@pytest.mark.parametrize("model_impl", ["native", "transformers"])
+def test_a_stack_of_experts_is_undefined_until_each_has_been_sent(tmp_path, model_impl):
     model_type, config = SPARSE["mixtral"]
     model = save_tiny(tmp_path, model_type, **config | {"num_hidden_layers": 1})
     stored = load_file(tmp_path / "model.safetensors")
     last = stored.pop(name := next(name for name in stored if "experts.1.w2" in name))
-    with open_engine(tmp_path, model_impl=route) as engine:
+    with open_engine(tmp_path, model_impl=model_impl) as engine:
         release_and_resume(engine)
         assert_done(engine.update_weights_from_tensor(stored))
         assert_lacks(engine, "experts")

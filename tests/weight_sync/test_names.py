@@ -40,14 +40,14 @@ def test_recurrent_layers_do_too(tmp_path):
     assert_takes_all_names(tmp_path, save_recurrent(tmp_path))
 
 
-def test_the_general_route_does_too_though_it_stacks_the_experts(tmp_path):
+def test_the_transformers_backend_does_too_though_it_stacks_the_experts(tmp_path):
     model_type, config = VARIANTS["mixtral"]
     model = save_tiny(tmp_path, model_type, **config | {"num_hidden_layers": 1})
     assert_takes_all_names(tmp_path, model, model_impl="transformers")
 
 
 @pytest.mark.parametrize("family", mostly_slow(CASES))
-def test_towers_take_new_weights_and_what_was_encoded_is_forgotten(tmp_path, family):
+def test_encoders_take_new_weights_and_what_was_encoded_is_forgotten(tmp_path, family):
     reference = CASES[family](tmp_path)
     text, images = f"{reference.marker}What is this?", [picture(70, 41)]
     stored = dict((checkpoint := Checkpoint(tmp_path)).read_whole(checkpoint.tensors, torch.device("cpu")))
@@ -75,7 +75,7 @@ def test_towers_take_new_weights_and_what_was_encoded_is_forgotten(tmp_path, fam
             )
 
 
-def test_without_towers_their_tensors_are_skipped_but_not_those_under_a_wrappers_prefix(tmp_path):
+def test_without_encoders_their_tensors_are_skipped_but_not_those_under_a_wrappers_prefix(tmp_path):
     tensors = CASES["qwen2_vl"](tmp_path).model.state_dict()
     with open_engine(tmp_path, enable_multimodal=False) as engine:
         assert_done(engine.update_weights_from_tensor(tensors))

@@ -1,3 +1,5 @@
+"""Pausing generation, and what a weight update does to running and waiting requests."""
+
 import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
@@ -95,38 +97,40 @@ def test_a_retracted_request_goes_on_wholly_under_the_new_weights(engine, thread
     assert reply["meta_info"]["weight_version"] == "1"
 
 
-def test_a_retracted_requests_image_is_encoded_again_by_the_new_tower(tmp_path, threads, valve):
-    twin = CASES["qwen2_vl"](tmp_path)
-    text, images = f"{twin.marker}What is this?", [picture(70, 41)]
+def test_a_retracted_requests_image_is_encoded_again_by_the_new_encoder(tmp_path, threads, valve):
+    reference = CASES["qwen2_vl"](tmp_path)
+    text, images = f"{reference.marker}What is this?", [picture(70, 41)]
     with open_engine(tmp_path) as engine:
         valve.delay, steps = 0.01, valve.steps
-        running = threads.submit(vision.ask, engine, text, images, twin.vocab, TOKENS)
+        running = threads.submit(vision.ask, engine, text, images, reference.vocab, TOKENS)
         wait_until(lambda: valve.steps > steps + 5)
         engine.pause_generation("retract")
-        valve.delay, twin.model = 0, retrained(twin.model)
-        assert_done(engine.update_weights_from_tensor(twin.model.state_dict()))
+        valve.delay, reference.model = 0, retrained(reference.model)
+        assert_done(engine.update_weights_from_tensor(reference.model.state_dict()))
         engine.continue_generation()
         reply, logprobs = running.result(60)
     assert reply["meta_info"]["num_retractions"] == 1
-    torch.testing.assert_close(logprobs[-1], twin.logprobs(text, images, reply["output_ids"])[1][-1], atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        logprobs[-1], reference.logprobs(text, images, reply["output_ids"])[1][-1], atol=1e-3, rtol=0
+    )
 
 
-def test_an_image_that_waited_at_the_gate_is_encoded_again_too(tmp_path, threads, monkeypatch):
-    twin, encode, started, paused = CASES["qwen2_vl"](tmp_path), MultiModalEncoder.__call__, Event(), Event()
-    text, images = f"{twin.marker}What is this?", [picture(70, 41)]
+def test_the_image_of_a_pending_request_is_encoded_again_too(tmp_path, threads, monkeypatch):
+    reference, encode, started, paused = CASES["qwen2_vl"](tmp_path), MultiModalEncoder.__call__, Event(), Event()
+    text, images = f"{reference.marker}What is this?", [picture(70, 41)]
     monkeypatch.setattr(
         MultiModalEncoder, "__call__", lambda *given: started.set() or (paused.wait(60) and encode(*given))
     )
     with open_engine(tmp_path) as engine:
-        waiting = threads.submit(vision.ask, engine, text, images, twin.vocab)
+        waiting = threads.submit(vision.ask, engine, text, images, reference.vocab)
         assert started.wait(60)
         engine.pause_generation("retract")
         paused.set()
-        twin.model = retrained(twin.model)
-        assert_done(engine.update_weights_from_tensor(twin.model.state_dict()))
+        reference.model = retrained(reference.model)
+        assert_done(engine.update_weights_from_tensor(reference.model.state_dict()))
         engine.continue_generation()
         reply, logprobs = waiting.result(60)
-    torch.testing.assert_close(logprobs, twin.logprobs(text, images, reply["output_ids"])[1], atol=1e-3, rtol=0)
+    torch.testing.assert_close(logprobs, reference.logprobs(text, images, reply["output_ids"])[1], atol=1e-3, rtol=0)
 
 
 def test_the_old_pages_of_a_request_paused_in_place_serve_no_other(engine, threads, valve, new):
@@ -164,7 +168,7 @@ def test_an_update_can_abort_all_requests_in_place_of_waiting(engine, threads, v
     assert_serves(engine, new[1])
 
 
-def test_no_request_sees_only_some_of_the_updates_in_a_bracket(engine, threads, new):
+def test_no_request_sees_only_some_of_the_updates_between_begin_and_end(engine, threads, new):
     assert_done(engine.begin_weight_update())
     waiting = threads.submit(ask, engine)
     wait_until(lambda: load_of(engine)["waiting"])

@@ -1,4 +1,4 @@
-"""Over HTTP, with the trainer in this process."""
+"""Weight sync over HTTP, with the trainer in this process."""
 
 import signal
 import socket
@@ -24,8 +24,8 @@ JOIN_AND_LEAVE = """
 import threading, time, torch, headrace
 engine = headrace.Engine(model_path={folder!r}, **{flags!r})
 store = torch.distributed.TCPStore("127.0.0.1", 0, 2, True, wait_for_workers=False)
-place = ("127.0.0.1", store.port, 1, 2, "group", "gloo")
-threading.Thread(target=engine.init_weights_update_group, args=place, daemon=True).start()
+address = ("127.0.0.1", store.port, 1, 2, "group", "gloo")
+threading.Thread(target=engine.init_weights_update_group, args=address, daemon=True).start()
 while store.num_keys() < 2:
     time.sleep(0.01)
 engine.shutdown()
@@ -72,9 +72,9 @@ def form_group(admin, name):
     timeout = timedelta(seconds=60)
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
-    place = {"master_address": "127.0.0.1", "master_port": port, "rank_offset": 1, "world_size": 2}
+    address = {"master_address": "127.0.0.1", "master_port": port, "rank_offset": 1, "world_size": 2}
     with ThreadPoolExecutor() as threads:
-        joined = threads.submit(admin.ask, "/init_weights_update_group", **place, group_name=name, backend="gloo")
+        joined = threads.submit(admin.ask, "/init_weights_update_group", **address, group_name=name, backend="gloo")
         store = torch.distributed.TCPStore("127.0.0.1", port, 2, True, timeout, master_listen_fd=listener.detach())
         prefixed = c10d.PrefixStore(name, store)
         group, _ = c10d._new_process_group_helper(2, 0, [], "gloo", prefixed, group_name=name, timeout=timeout)
@@ -195,14 +195,14 @@ def test_a_trainer_that_stops_halfway_leaves_the_old_weights_serving(old, new, m
         assert_serves(client, old[1], "default")
 
 
-def test_bad_orders_are_refused_with_their_cause(admin):
-    place = {"master_address": "127.0.0.1", "master_port": admin.port, "world_size": 2}
+def test_bad_requests_are_refused_with_their_cause(admin):
+    address = {"master_address": "127.0.0.1", "master_port": admin.port, "world_size": 2}
     tensor = {"names": ["a"], "dtypes": ["float32"], "shapes": [[1]]}
     assert "mode" in refusal(admin, "/pause_generation", mode="later")
     assert "tags" in refusal(admin, "/release_memory_occupation", tags=["kv"])
     assert "model_path" in refusal(admin, "/update_weights_from_disk")
-    assert "rank_offset" in refusal(admin, "/init_weights_update_group", **place, rank_offset=0)
-    assert "gloo" in refusal(admin, "/init_weights_update_group", **place, rank_offset=1)
+    assert "rank_offset" in refusal(admin, "/init_weights_update_group", **address, rank_offset=0)
+    assert "gloo" in refusal(admin, "/init_weights_update_group", **address, rank_offset=1)
     assert "equally long" in refusal(admin, "/update_weights_from_distributed", **tensor | {"shapes": []})
     assert "no group" in refusal(admin, "/update_weights_from_distributed", **tensor)
     assert "pickles" in refusal(admin, "/update_weights_from_tensor", serialized_named_tensors=["a"])

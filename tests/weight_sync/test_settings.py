@@ -1,4 +1,4 @@
-"""A folder may bring new weights, but no other model."""
+"""A weight update may bring new weights, but not another model's config."""
 
 import json
 

@@ -1,3 +1,5 @@
+"""Weight updates from disk and from tensors."""
+
 import copy
 import shutil
 from itertools import count
@@ -21,10 +23,10 @@ def meta_info(engine):
     return engine.generate(None, greedy(1), PROMPT)["meta_info"]
 
 
-@pytest.mark.parametrize("route", ["native", "transformers"])
+@pytest.mark.parametrize("model_impl", ["native", "transformers"])
 @pytest.mark.parametrize("device", DEVICES)
-def test_updates_from_disk_and_from_tensors_give_the_logprobs_of_transformers(old, new, device, route):
-    with open_engine(old[0], device=device, model_impl=route) as engine:
+def test_updates_from_disk_and_from_tensors_give_the_logprobs_of_transformers(old, new, device, model_impl):
+    with open_engine(old[0], device=device, model_impl=model_impl) as engine:
         assert_serves(engine, old[1])
         assert engine.update_weights_from_disk(new[0])[::2] == (True, 0)
         assert engine.get_model_info()["model_path"] == str(new[0])
@@ -43,7 +45,7 @@ def test_a_subset_leaves_the_rest_alone_even_within_a_fused_matrix(old, new):
         assert_serves(engine, mixed)
 
 
-def test_recordings_stay_in_use_after_an_update(old, new, monkeypatch):
+def test_graphs_stay_in_use_after_an_update(old, new, monkeypatch):
     with open_engine(new[0], skip_tokenizer_init=True) as fresh:
         expected = fresh.generate(None, greedy(9), PROMPT)["output_ids"]
     with open_engine(old[0]) as engine:
@@ -65,8 +67,8 @@ def test_replies_carry_the_version_and_the_cache_is_dropped_unless_asked_not_to(
         assert meta_info(engine)["weight_version"] == engine.get_model_info()["weight_version"] == "2"
 
 
-@pytest.mark.parametrize("route", ["native", "transformers"])
-def test_an_update_that_fails_its_checks_leaves_the_old_weights_version_and_cache(old, new, tmp_path, route):
+@pytest.mark.parametrize("model_impl", ["native", "transformers"])
+def test_an_update_that_fails_its_checks_leaves_the_old_weights_version_and_cache(old, new, tmp_path, model_impl):
     good = new[1].state_dict()
     faults = [
         ({"model.nonsense.weight": torch.ones(3)}, "model.nonsense.weight"),
@@ -86,7 +88,7 @@ def test_an_update_that_fails_its_checks_leaves_the_old_weights_version_and_cach
     save_file({name: each for name, each in good.items() if name != NORM}, lacking / "model.safetensors")
     folders = {cut: "damaged", other: "rope_theta", lacking: NORM, tmp_path / "absent": "no folder"}
 
-    with open_engine(old[0], model_impl=route) as engine:
+    with open_engine(old[0], model_impl=model_impl) as engine:
         meta_info(engine)
         for fault, cause in faults:
             done, message = engine.update_weights_from_tensor(good | fault, weight_version="1")
@@ -99,10 +101,10 @@ def test_an_update_that_fails_its_checks_leaves_the_old_weights_version_and_cach
 
 
 def test_after_an_update_that_fails_halfway_nothing_is_served_until_it_is_sent_again(old, new, monkeypatch):
-    write, turns = MatrixWeight.write, count()
+    write, calls = MatrixWeight.write, count()
 
     def failing(*arguments):
-        if next(turns) == 5:
+        if next(calls) == 5:
             raise OSError("The disk has gone.")
         write(*arguments)
 

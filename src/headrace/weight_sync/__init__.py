@@ -1,4 +1,4 @@
-"""What a trainer needs of the device: new weights written in place, and the engine's memory while it trains."""
+"""Weight sync for RL training: updates weights in place, and releases the engine's memory to the trainer."""
 
 from headrace.weight_sync.distributed import DistributedWeightUpdater, WorkerWeightUpdater
 from headrace.weight_sync.groups import WeightUpdateGroups

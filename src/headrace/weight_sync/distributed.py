@@ -1,4 +1,4 @@
-"""A trainer's orders, carried out on every rank. No rank writes a weight unless all have passed their checks."""
+"""Weight updates across all ranks. No rank writes a weight unless all have passed their checks."""
 
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, wait
@@ -17,7 +17,7 @@ from headrace.distributed import RpcClient
 from headrace.errors import RequestError
 from headrace.weight_sync.updater import LocalWeightUpdater, Prepared
 
-BEAT_SECONDS = 0.1
+HEARTBEAT_SECONDS = 0.1
 PIECE_BYTES = 64 << 20
 
 Handlers = dict[type, Callable[[Any], Any]]
@@ -25,10 +25,10 @@ Handlers = dict[type, Callable[[Any], Any]]
 
 class Fetch(Struct):
     ticket: int
-    source: Folder | Broadcasts | None  # None if the tensors will be handed over
+    source: Folder | Broadcasts | None  # None if the tensors will follow as `TensorChunk`s
 
 
-class HandOver(Struct):
+class TensorChunk(Struct):
     """Some bytes of one tensor."""
 
     ticket: int
@@ -44,7 +44,7 @@ class Prepare(Struct):
 
 
 class Write(Struct):
-    """What was prepared last."""
+    """Writes the update that was prepared last."""
 
 
 class Discard(Struct):
@@ -54,7 +54,7 @@ class Discard(Struct):
 class Fetched(NamedTuple):
     ticket: int
     own: Any
-    handed_over: bool  # the other ranks have nothing of it yet
+    needs_sending: bool  # the other ranks have nothing of it yet
 
 
 class DistributedWeightUpdater:
@@ -82,10 +82,10 @@ class DistributedWeightUpdater:
         return fetched
 
     def prepare(self, fetched: Fetched) -> Callable[[Callable[[], None]], bool]:
-        ticket, own, handed_over = fetched
+        ticket, own, needs_sending = fetched
         try:
             prepared = self._local.prepare(own)
-            for name, tensor in own.items() if self._rpc.others and handed_over else ():
+            for name, tensor in own.items() if self._rpc.others and needs_sending else ():
                 self._hand_over(ticket, name, tensor)
             self._rpc.ask(Prepare(ticket)).result()
         except RequestError:
@@ -113,31 +113,33 @@ class DistributedWeightUpdater:
         dtype, raw = str(tensor.dtype).removeprefix("torch."), _bytes_of(tensor)
         for first in range(0, max(1, len(raw)), PIECE_BYTES):
             data = raw[first : first + PIECE_BYTES].cpu().numpy().tobytes()
-            self._rpc.tell(HandOver(ticket, name, dtype, list(tensor.shape), first, data))
+            self._rpc.tell(TensorChunk(ticket, name, dtype, list(tensor.shape), first, data))
 
-    def _write(self, prepared: Prepared, beat: Callable[[], None]) -> bool:
+    def _write(self, prepared: Prepared, heartbeat: Callable[[], None]) -> bool:
         self.undefined |= prepared.names  # and they stay so if any rank fails
         others = self._rpc.ask(Write())
         try:
-            prepared.write(beat)
+            prepared.write(heartbeat)
         finally:
-            while wait([others], BEAT_SECONDS).not_done:
-                beat()
+            while wait([others], HEARTBEAT_SECONDS).not_done:
+                heartbeat()
         others.result()
         self.undefined -= prepared.names
         return prepared.changes_encoders
 
-    def _join(self, order: JoinGroup) -> Future[Any]:
-        if (last := order.rank + len(self._rpc.others)) >= order.size:
-            raise RequestError(f"This engine takes the ranks {order.rank} to {last}, but world_size is {order.size}.")
-        return _after(self._local.groups.join(order), self._rpc.ask(order))
+    def _join(self, request: JoinGroup) -> Future[Any]:
+        if (last := request.rank + len(self._rpc.others)) >= request.size:
+            raise RequestError(
+                f"This engine takes the ranks {request.rank} to {last}, but world_size is {request.size}."
+            )
+        return _after(self._local.groups.join(request), self._rpc.ask(request))
 
-    def _leave(self, order: LeaveGroup) -> Future[Any]:
-        return _after(self._local.groups.leave(order), self._rpc.ask(order))
+    def _leave(self, request: LeaveGroup) -> Future[Any]:
+        return _after(self._local.groups.leave(request), self._rpc.ask(request))
 
 
 class WorkerWeightUpdater:
-    """The other end, on any rank but 0."""
+    """Serves a `DistributedWeightUpdater`'s requests, on any rank but 0."""
 
     def __init__(self, local: LocalWeightUpdater, rank: int) -> None:
         self._local = local
@@ -150,32 +152,32 @@ class WorkerWeightUpdater:
         local = self._local
         return {
             Fetch: self._fetch,
-            HandOver: self._take,
+            TensorChunk: self._receive_chunk,
             Prepare: self._prepare,
             Write: lambda _: self._prepared.popitem()[1].write(lambda: None),
             Discard: self._discard,
-            Release: lambda order: local.release(order.tags),
-            Resume: lambda order: local.resume(order.tags),
-            JoinGroup: lambda order: local.groups.join(replace(order, rank=order.rank + self._rank)),
+            Release: lambda request: local.release(request.tags),
+            Resume: lambda request: local.resume(request.tags),
+            JoinGroup: lambda request: local.groups.join(replace(request, rank=request.rank + self._rank)),
             LeaveGroup: local.groups.leave,
         }
 
-    def _fetch(self, order: Fetch) -> Future[Any]:
-        fetch = self._fetches[order.ticket] = self._local.fetch(order.source or Tensors({}))
+    def _fetch(self, request: Fetch) -> Future[Any]:
+        fetch = self._fetches[request.ticket] = self._local.fetch(request.source or Tensors({}))
         return _after(fetch)
 
-    def _take(self, piece: HandOver) -> None:
-        tensors = self._fetches[piece.ticket].result()
-        if not piece.first:
-            tensors[piece.name] = torch.empty(piece.shape, dtype=getattr(torch, piece.dtype))
-        _bytes_of(tensors[piece.name]).numpy()[piece.first :][: len(piece.data)] = np.frombuffer(piece.data, np.uint8)
+    def _receive_chunk(self, chunk: TensorChunk) -> None:
+        tensors = self._fetches[chunk.ticket].result()
+        if not chunk.first:
+            tensors[chunk.name] = torch.empty(chunk.shape, dtype=getattr(torch, chunk.dtype))
+        _bytes_of(tensors[chunk.name]).numpy()[chunk.first :][: len(chunk.data)] = np.frombuffer(chunk.data, np.uint8)
 
-    def _prepare(self, order: Prepare) -> None:
-        self._prepared = {order.ticket: self._local.prepare(self._fetches.pop(order.ticket).result())}
+    def _prepare(self, request: Prepare) -> None:
+        self._prepared = {request.ticket: self._local.prepare(self._fetches.pop(request.ticket).result())}
 
-    def _discard(self, order: Discard) -> None:
-        self._fetches.pop(order.ticket, None)
-        self._prepared.pop(order.ticket, None)
+    def _discard(self, request: Discard) -> None:
+        self._fetches.pop(request.ticket, None)
+        self._prepared.pop(request.ticket, None)
 
 
 def _after(*futures: Future[Any], result: Callable[[], Any] = lambda: None) -> Future[Any]:

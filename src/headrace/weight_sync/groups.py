@@ -1,4 +1,4 @@
-"""Process groups shared with trainers. torch.distributed is not told of them, since its default may be a trainer's."""
+"""Process groups for weight updates. torch.distributed is not told of them: its default group may be a trainer's."""
 
 import math
 import threading
@@ -19,16 +19,16 @@ from headrace.distributed.stores import CLOSING_SECONDS, PollingStore
 from headrace.errors import RequestError
 from headrace.quoting import first_line, some
 
-MARK = bytes.fromhex("9d3be671c458ffff")  # its end is a NaN in every float format
+SENTINEL = bytes.fromhex("9d3be671c458ffff")  # its end is a NaN in every float format
 
 
 class WeightUpdateGroup:
-    """All that it does waits for others, so it has a thread of its own. After a failure it is of no more use."""
+    """Every operation blocks on other ranks, so it has its own thread. After a failure it cannot be used again."""
 
-    def __init__(self, order: JoinGroup, device: torch.device, timeout: timedelta) -> None:
+    def __init__(self, request: JoinGroup, device: torch.device, timeout: timedelta) -> None:
         self.failed = False
-        self._order = order
-        self._device = device if order.backend == "nccl" else torch.device("cpu")
+        self._request = request
+        self._device = device if request.backend == "nccl" else torch.device("cpu")
         self._timeout = timeout
         self._closed = threading.Event()
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
@@ -72,22 +72,22 @@ class WeightUpdateGroup:
     def _attempt(self, failure: str, work: Callable[[], Any]) -> Any:
         try:
             return work()
-        except RequestError as error:  # the group is still in step
-            refusal = str(error)
+        except RequestError as error:  # the group is still in sync
+            message = str(error)
         except Exception as error:  # each backend has errors of its own
-            refusal = f"The group {self._order.name} {failure}: {first_line(error)}"
+            message = f"The group {self._request.name} {failure}: {first_line(error)}"
             self.failed = True
         if self.failed:
             self._disconnect()
-        raise RequestError(refusal)
+        raise RequestError(message)
 
     def _connect(self) -> None:
-        name, rank, size = self._order.name, self._order.rank, self._order.size
-        store = distributed.TCPStore(self._order.address, self._order.port, size, False, self._timeout)
+        name, rank, size = self._request.name, self._request.rank, self._request.size
+        store = distributed.TCPStore(self._request.address, self._request.port, size, False, self._timeout)
         # Trainers put the name before their keys, and torch puts the other two there when it makes their group.
         for prefix in (name, f"{name}/", f"{self._device.type}/"):
             store = distributed.PrefixStore(prefix, store)
-        if self._order.backend == "gloo":
+        if self._request.backend == "gloo":
             self._store = PollingStore(store, self._closed, self._timeout.total_seconds())
             self._backend = distributed.ProcessGroupGloo(self._store, rank, size, self._timeout)
             return
@@ -108,32 +108,32 @@ class WeightUpdateGroup:
                 )
             return {name: tensor for name, tensor in arrived.items() if tensor is not None}
         size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layouts.values())
-        crowded = 2 * size > torch.cuda.mem_get_info(self._device)[0]
+        low_on_memory = 2 * size > torch.cuda.mem_get_info(self._device)[0]
         tensors = {}
         with torch.cuda.stream(self._stream):
             for name, (shape, dtype) in layouts.items():
                 tensor = torch.empty(shape, dtype=dtype, device=self._device)
                 self._backend.broadcast(tensor, 0).wait()
-                tensors[name] = tensor.cpu() if crowded else tensor
+                tensors[name] = tensor.cpu() if low_on_memory else tensor
         self._stream.synchronize()
         return tensors
 
     def _receive_measured(self, shape: list[int], dtype: torch.dtype) -> Tensor | None:
-        """None if another size came. gloo does not tell, so a mark on each side of the declared end does.
+        """None if another size came. gloo does not tell, so a sentinel at each side of the declared end does.
 
-        gloo ends the process if more comes than fits, so there is room for float32, in pages that stay untouched.
-        In a larger group there can be none, since a rank passes its whole buffer on.
+        gloo ends the process if more comes than fits, so the buffer fits float32, in pages that stay untouched.
+        In a larger group there can be no such slack, since a rank passes its whole buffer on.
         """
         size = math.prod(shape) * dtype.itemsize
-        room = max(size, 4 * math.prod(shape)) + len(MARK) if self._order.size == 2 else size
-        buffer = torch.empty(room, dtype=torch.uint8)
-        mark = torch.tensor(list(MARK), dtype=torch.uint8)
-        tail, beyond = buffer[size - min(len(MARK), size // 2) : size], buffer[size : size + len(MARK)]
-        tail_mark, beyond_mark = mark[len(MARK) - len(tail) :], mark[: len(beyond)]
-        tail.copy_(tail_mark)
-        beyond.copy_(beyond_mark)
+        buffer_size = max(size, 4 * math.prod(shape)) + len(SENTINEL) if self._request.size == 2 else size
+        buffer = torch.empty(buffer_size, dtype=torch.uint8)
+        sentinel = torch.tensor(list(SENTINEL), dtype=torch.uint8)
+        tail, beyond = buffer[size - min(len(SENTINEL), size // 2) : size], buffer[size : size + len(SENTINEL)]
+        tail_sentinel, beyond_sentinel = sentinel[len(SENTINEL) - len(tail) :], sentinel[: len(beyond)]
+        tail.copy_(tail_sentinel)
+        beyond.copy_(beyond_sentinel)
         self._backend.broadcast(buffer, 0).wait()
-        if (len(tail) and tail.equal(tail_mark)) or not beyond.equal(beyond_mark):
+        if (len(tail) and tail.equal(tail_sentinel)) or not beyond.equal(beyond_sentinel):
             return None
         return buffer[:size].view(dtype).view(shape)
 
@@ -150,20 +150,20 @@ class WeightUpdateGroups:
         self._timeout = timedelta(seconds=timeout_seconds)
         self._groups: dict[str, WeightUpdateGroup] = {}
 
-    def join(self, order: JoinGroup) -> Future[None]:
-        if (group := self._groups.get(order.name)) and not group.failed:
-            raise RequestError(f"There is a group {order.name} already. Destroy it first.")
-        if order.backend == "nccl" and not (self._device.type == "cuda" and distributed.is_nccl_available()):
+    def join(self, request: JoinGroup) -> Future[None]:
+        if (group := self._groups.get(request.name)) and not group.failed:
+            raise RequestError(f"There is a group {request.name} already. Destroy it first.")
+        if request.backend == "nccl" and not (self._device.type == "cuda" and distributed.is_nccl_available()):
             raise RequestError(f"The backend nccl cannot be used on {self._device}. Pass the backend gloo.")
         if group:
             group.leave()
-        group = self._groups[order.name] = WeightUpdateGroup(order, self._device, self._timeout)
+        group = self._groups[request.name] = WeightUpdateGroup(request, self._device, self._timeout)
         return group.join()
 
-    def leave(self, order: LeaveGroup) -> Future[None]:
-        if order.name not in self._groups:
-            raise RequestError(f"There is no group {order.name}.")
-        return self._groups.pop(order.name).leave()
+    def leave(self, request: LeaveGroup) -> Future[None]:
+        if request.name not in self._groups:
+            raise RequestError(f"There is no group {request.name}.")
+        return self._groups.pop(request.name).leave()
 
     def receive(self, broadcasts: Broadcasts) -> Future[dict[str, Tensor]]:
         if (group := self._groups.get(broadcasts.group)) is None or group.failed:

@@ -1,4 +1,4 @@
-"""Gives the memory of weights and caches back to the system, and takes it again."""
+"""The memory saver: releases the memory of the weights and the KV cache, and allocates it again on resume."""
 
 from collections.abc import Collection, Iterable
 
@@ -15,7 +15,7 @@ TAGS_WITH_TENSORS: tuple[Tag, ...] = ("weights", "kv_cache")
 
 
 class MemorySaver:
-    """Only the weights that a trainer will send again are dropped. Those of towers, drafters and adapters are kept."""
+    """Only weights that a trainer will send again are dropped. Those of encoders, drafters and LoRAs are kept."""
 
     def __init__(self, ops: Ops, trained: Iterable[Tensor], others: Iterable[Tensor], backs_up: bool) -> None:
         """The kernels know of their own matrices and caches, so `others` need not list those."""

@@ -1,4 +1,4 @@
-"""New weights for a torch module: a tower, or a model on the general route."""
+"""Weight updates for a torch module: a multimodal encoder, or a model on the Transformers backend."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
@@ -38,7 +38,7 @@ class ModuleWeights:
         return self._owner.module.parameters()
 
     def names(self) -> set[str]:
-        """Those that a trainer must send. Tied parameters have one between them, and towers are never run."""
+        """Those that a trainer must send. Tied parameters have one between them, and encoders are never run."""
         names = {name for name, _ in self._owner.module.named_parameters()}
         if any(NESTED.match(name) for name in names):
             return {name for name in names if language_name(name)}
@@ -72,11 +72,11 @@ class ModuleWeights:
         """From a checkpoint's names. A module is built with NaN for all other tensors, which shows where these land."""
         try:
             stored = Checkpoint(folder).tensors
-        except StartupError:  # the weights were made up
+        except StartupError:  # dummy weights
             stored = {}
-        if strange := {name: tensors[name] for name in tensors.keys() - stored.keys()}:
-            tensors = {name: tensors[name] for name in tensors.keys() - strange} | as_saved(
-                strange, self._flags, folder
+        if unknown := {name: tensors[name] for name in tensors.keys() - stored.keys()}:
+            tensors = {name: tensors[name] for name in tensors.keys() - unknown} | as_saved(
+                unknown, self._flags, folder
             )
         if wrong := [name for name, each in tensors.items() if name not in stored or stored[name].shape != each.shape]:
             raise StartupError(f"The model has no place for tensors of these names and shapes: {some(wrong)}.")

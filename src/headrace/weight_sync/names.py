@@ -1,4 +1,4 @@
-"""transformers keeps some tensors under other names, or in other shapes, than those that it saves."""
+"""Maps transformers' in-memory tensor names and shapes back to those that it saves in a checkpoint."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,12 +11,12 @@ from headrace.models.transformers_backend.builder import HFModelBuilder
 
 
 def as_saved(tensors: Mapping[str, Tensor], flags: Flags, folder: Path) -> dict[str, Tensor]:
-    """As they are if transformers cannot tell, so that the loader will name those that it has no place for."""
+    """Returns them unchanged if transformers cannot tell, so that the loader names the unexpected ones."""
     try:
         from transformers.core_model_loading import revert_weight_conversion
 
-        source = HFModelBuilder(flags, folder)
-        source.admit_encoders()
-        return dict(revert_weight_conversion(source.make_up(torch.float32, torch.device("meta")), dict(tensors)))
+        builder = HFModelBuilder(flags, folder)
+        builder.admit_encoders()
+        return dict(revert_weight_conversion(builder.make_up(torch.float32, torch.device("meta")), dict(tensors)))
     except Exception:  # not our code, which may raise anything
         return dict(tensors)

@@ -1,4 +1,4 @@
-"""New weights for one of our own models. They take the path of a checkpoint at start-up, into the same memory."""
+"""Weight updates for a native model. They go through the start-up checkpoint loader, into the same memory."""
 
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -23,12 +23,12 @@ from headrace.weight_sync.update import Update
 
 
 class NativeWeights:
-    def __init__(self, model: Model, flags: Flags, config: dict[str, Any], next_layer: MTP | None = None) -> None:
+    def __init__(self, model: Model, flags: Flags, config: dict[str, Any], mtp: MTP | None = None) -> None:
         """If an MTP layer drafts, it takes what an update has for it. Trainers often leave it out."""
         self._model = model
         self._flags = flags
         self._config = config
-        self._next_layer = next_layer
+        self._mtp = mtp
 
     def tensors(self) -> Iterator[Tensor]:
         """The large ones."""
@@ -56,14 +56,14 @@ class NativeWeights:
         packed_weights = (each for weight in self._model.weights for each in weight.packed_weights.values())
         declared |= {name for each in packed_weights for name in each.tensors}
         declared |= set(filter(is_for_cache, checkpoint.tensors))
-        if strange := {each.name for name, each in checkpoint.tensors.items() if name not in declared}:
-            saved = as_saved({name: tensors[name] for name in strange & tensors.keys()}, self._flags, folder)
-            usual = {name: tensor for name, tensor in tensors.items() if name not in strange}
+        if unknown := {each.name for name, each in checkpoint.tensors.items() if name not in declared}:
+            saved = as_saved({name: tensors[name] for name in unknown & tensors.keys()}, self._flags, folder)
+            usual = {name: tensor for name, tensor in tensors.items() if name not in unknown}
             checkpoint = self._adapt(HeldCheckpoint(folder, usual | saved))
         return self._check(checkpoint, HeldCheckpoint(folder, tensors), whole=False)
 
     def _trained_matrices(self) -> list[MatrixWeight]:
-        """Not those of adapters that are a part of the model, as Phi-4's are. A trainer may well not have them."""
+        """Not those of LoRAs that are a part of the model, as Phi-4's are. A trainer may well not have them."""
         return [weight for weight in _matrices(self._model) if not any(".lora_" in name for name in weight.shapes)]
 
     def _adapt(self, checkpoint: Checkpoint) -> Checkpoint:
@@ -76,8 +76,8 @@ class NativeWeights:
 
     def _check(self, adapted: Checkpoint, given: Checkpoint, whole: bool) -> Update:
         fillings = [self._filling(self._model, adapted, whole)]
-        if self._next_layer and self._next_layer.select(given).tensors:
-            fillings.append(self._filling(self._next_layer, given, whole))
+        if self._mtp and self._mtp.select(given).tensors:
+            fillings.append(self._filling(self._mtp, given, whole))
 
         def write(advance: Callable[[int], None]) -> None:
             for filling in fillings:
@@ -95,7 +95,7 @@ class NativeWeights:
         return filling
 
     def _check_packed_weights(self, part: Weighted, checkpoint: Checkpoint, whole: bool) -> None:
-        """A matrix that came quantised must come so again, since its encoding is part of the recordings."""
+        """A matrix that came quantised must come so again, since the graphs were captured for its scheme."""
         given = {name.rpartition(".")[0] for name in checkpoint.tensors}
         packed = {
             name: (weight, packed_weight)
@@ -108,9 +108,9 @@ class NativeWeights:
         dtypes = {stored.dtype for stored in checkpoint.tensors.values()}
         if dtypes <= {torch.float32, torch.bfloat16, torch.float16}:
             raise StartupError(f"These were loaded quantised, and need their codes and scales: {some(packed)}.")
-        storage = choose_quant_config(self._config, checkpoint, self._flags.quantization)
+        quant_config = choose_quant_config(self._config, checkpoint, self._flags.quantization)
         for name, (weight, old) in packed.items():
-            new = storage.find(name, *weight.shapes[name])
+            new = quant_config.find(name, *weight.shapes[name])
             if new is None or new._replace(unpack=old.unpack) != old:
                 raise StartupError(f"{name} is not quantised as it was when the engine started.")
 

@@ -1,4 +1,4 @@
-"""Finds where a new checkpoint's config contradicts the one that is being served."""
+"""Checks that a weight update's config does not contradict the config that is being served."""
 
 import re
 from typing import Any
@@ -14,7 +14,7 @@ ENCODER_PREFIXES = ("vision_config", "audio_config")
 
 
 def check_same_model(old_config: dict[str, Any], new_config: dict[str, Any]) -> None:
-    """A setting that only one of them has is taken for a default, which releases of transformers spell out or not."""
+    """A setting that only one has is taken for a default, which some releases of transformers write and some omit."""
     old, new = _settings(old_config), _settings(new_config)
     for name, value in old.items():
         if new.get(name, value) != value:
@@ -27,9 +27,9 @@ def _settings(config: dict[str, Any]) -> dict[str, Any]:
     if "sliding_window" in config:
         slides = config.get("use_sliding_window", True)
         settings["sliding_window"] = (config["sliding_window"] or None) if slides else None
-    for mm_encoder in ENCODER_PREFIXES:
-        own = _plain(config.get(mm_encoder) or {})
-        settings |= {f"{mm_encoder}.{name}": value for name, value in own.items() if name != "model_type"}
+    for prefix in ENCODER_PREFIXES:
+        own = _plain(config.get(prefix) or {})
+        settings |= {f"{prefix}.{name}": value for name, value in own.items() if name != "model_type"}
     return settings
 
 

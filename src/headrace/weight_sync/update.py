@@ -1,4 +1,4 @@
-"""New weights that have passed their checks."""
+"""A weight update that has passed its checks, and is ready to be written."""
 
 from collections.abc import Callable, Set
 from typing import NamedTuple

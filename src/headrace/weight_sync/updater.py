@@ -1,4 +1,4 @@
-"""Takes new weights from wherever they come to the language model and its towers."""
+"""One rank's weight updater: applies tensors, broadcasts or a checkpoint to the language model and its encoders."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -33,7 +33,7 @@ WIDENED_AT_ONCE = 1 << 24  # elements
 
 
 class Prepared(NamedTuple):
-    names: Set[str]  # those of the trainee's `names` that it writes
+    names: Set[str]  # those of the updater's `names` that it writes
     changes_encoders: bool
     write: Callable[[Callable[[], None]], None]  # it calls its argument as it advances
 
@@ -54,7 +54,7 @@ class LocalWeightUpdater:
         self._language = language = _language(model, draft_model, flags, self._config)
         encoders = [ModuleWeights(mm_encoder, flags)] if mm_encoder else []
         self._parts = [language, *encoders]
-        # Rank 0 is the one that would have towers, and it speaks for all.
+        # Rank 0 is the one that would have the encoders, and it speaks for all.
         self._skips_encoders = rank == 0 and not mm_encoder and named_architecture(self._config) in DECODERS
         self.names = language.names()  # of the language model's weights, without any of which it gives garbage
         self.keeps_weights = flags.enable_weights_cpu_backup
@@ -120,10 +120,10 @@ class LocalWeightUpdater:
             _check_skipped(tensors, self._folder)
         return [part.from_tensors(tensors, self._folder) for part in self._parts]
 
-    def _write(self, updates: list[Update], folder: Path, beat: Callable[[], None]) -> None:
+    def _write(self, updates: list[Update], folder: Path, heartbeat: Callable[[], None]) -> None:
         try:
             for update in updates:
-                update.write(lambda _: beat())
+                update.write(lambda _: heartbeat())
         except (ValueError, OSError, torch.OutOfMemoryError) as error:
             raise RequestError(
                 f"{error} The weights are now partly new, and requests are refused until these are sent again."
@@ -142,17 +142,17 @@ def _language(
 
 
 def _check_skipped(names: Iterable[str], folder: Path) -> None:
-    """What is not the language model's is skipped as a tower's. So would a name be that has a wrapper's prefix."""
+    """Names outside the language model are skipped as an encoder's, which would hide one with a wrapper's prefix."""
 
     def module_of(name: str) -> str:
         return name.removeprefix("model.").partition(".")[0]
 
     try:
         known = {module_of(name) for name in Checkpoint(folder).tensors}
-    except StartupError:  # the weights were made up
+    except StartupError:  # dummy weights
         return
-    if strange := [name for name in names if not language_name(name) and module_of(name) not in known]:
-        raise StartupError(f"The model has no place for tensors of these names: {some(strange)}.")
+    if unknown := [name for name in names if not language_name(name) and module_of(name) not in known]:
+        raise StartupError(f"The model has no place for tensors of these names: {some(unknown)}.")
 
 
 def _is_plain(tensor: Any) -> bool:
