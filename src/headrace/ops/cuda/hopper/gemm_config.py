@@ -78,7 +78,7 @@ class GemmConfig(NamedTuple):
 def find_problem(
     matrix: Matrix, dtype: torch.dtype, gated: bool, gating: Gating, adds: bool = False, top_k: int = 0
 ) -> GemmProblem | None:
-    """With quantised inputs where the encoding and the kernels allow them. None if the kernels do not take it."""
+    """With quantised inputs where the scheme and the kernels allow them. None if the kernels do not take it."""
     scheme, experts = matrix.scheme, matrix.stacked if top_k else 0
     if scheme is None and matrix.data.dtype != dtype:
         return None

@@ -34,7 +34,7 @@ constexpr u32 MAGIC = BF16 ? 0x43004300 : 0x64006400;  // 128 or 1,024, whose ma
 // Two 4-bit codes, in the lowest bits of each half. `zero` is the zero point plus MAGIC.
 u32 from_nibbles(u32 codes, u32 zero) {
     if (CODE == INT4) return subtract_pairs(and_or(codes, 0x000F000F, MAGIC), zero);
-    // As the sign, the end of the exponent and the start of the mantissa, e2m1's bits give its value over 2^126 or 2^14.
+    // As the sign, the exponent's end and the mantissa's start, e2m1's bits give its value over 2^126 or 2^14.
     if (BF16) return (codes & 0x000F000F) * 0x1040 & 0x81C081C0;
     return multiply_pairs(and_or(codes << 9, 0x0E000E00, codes << 12 & 0x80008000), 0x74007400);
 }

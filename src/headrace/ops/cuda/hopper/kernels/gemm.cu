@@ -125,8 +125,10 @@ void consume(Shared &shared, Work work, const TensorMap &output, const Scale *sc
         consumer.multiply(sums, rows, work.first_block(), work.end_block());
 
 #pragma unroll
-        for (int i = 0; i < OWN_SCALES; i++)
-            if (i * WARPGROUP + thread < OWN_M) shared.x_scales[consumer.warpgroup][i * WARPGROUP + thread] = own_scales[i];
+        for (int i = 0; i < OWN_SCALES; i++) {
+            int token = i * WARPGROUP + thread;
+            if (token < OWN_M) shared.x_scales[consumer.warpgroup][token] = own_scales[i];
+        }
         if (SPLITS > 1) {
             float own[OWN_M / 2];
             reduce_splits(own, sums, shared, work.rank);

@@ -112,7 +112,9 @@ struct Consumer {
 
     // The sums are kept in units of the present block's scale, which saves a second set of registers.
     template <class T, int SUMS> void multiply_block_scaled(T (&sums)[SUMS], const Rows &rows, int first, int end) {
-        auto scale_of = [&](int r, int block) -> float { return block < end ? rows.scales[r][block * BLOCK_K / GROUP] : 1; };
+        auto scale_of = [&](int r, int block) -> float {
+            return block < end ? rows.scales[r][block * BLOCK_K / GROUP] : 1;
+        };
         auto nonzero = [](float scale) { return fabsf(scale) < 1e-20f ? 1e-20f : scale; };
         float units[2] = {scale_of(0, first), scale_of(1, first)};
         for (int block = first; block < end; block++, step++) {
@@ -198,7 +200,8 @@ void write_transposed(u8 *buffer, const T (&sums)[SUMS], int first, const Rows &
             asm volatile("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%0], {%1};" ::"r"(target), "r"(pair));
         } else {
             u32 low = pack(activate(v[0]), activate(v[1])), high = pack(activate(v[2]), activate(v[3]));
-            asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(target), "r"(low), "r"(high));
+            asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
+                         ::"r"(target), "r"(low), "r"(high));
         }
     }
 }

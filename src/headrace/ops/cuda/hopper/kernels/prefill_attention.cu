@@ -15,6 +15,7 @@ constexpr int BOX = 16;  // keys in one TMA copy
 constexpr int QUERY_LOADERS = 96;
 constexpr int L2_BYTES = 24 << 20;  // for the keys and values of the heads that run side by side
 constexpr float LOWEST = -1e30f;    // a finite start for the maximum, so that a fully masked block makes no NaN
+#define INFINITE __int_as_float(0x7F800000)
 constexpr int TURN_BARRIER = 1, OWN_BARRIER = TURN_BARRIER + CONSUMERS;
 
 struct Tile {
@@ -36,7 +37,7 @@ struct Tile {
         return CHUNKED ? own - own % max(WINDOW, 1) : max(own - WINDOW + 1, 0);
     }
     int last_visible(int query, const i64 *ahead) const {
-        if (BOTH_WAYS) return position + row_tokens - 1;
+        if (BIDIRECTIONAL) return position + row_tokens - 1;
         return position + query / GROUP + (ahead ? int(ahead[row_start + query / GROUP]) : 0);
     }
 };
@@ -83,7 +84,8 @@ void load_block(u8 (&buffers)[KV_STAGES][BYTES], Pipeline<KV_STAGES> &pipe, u32 
     pipe.wait_empty(n);
     if (lane == 0) pipe.full(n).arrive_expecting(BYTES);
     __syncwarp();
-    if (lane < BLOCK_N / BOX) map.load_4d(buffers[n % KV_STAGES] + lane * (BYTES / BLOCK_N * BOX), pipe.full(n), 0, entry);
+    u8 *target = buffers[n % KV_STAGES] + lane * (BYTES / BLOCK_N * BOX);
+    if (lane < BLOCK_N / BOX) map.load_4d(target, pipe.full(n), 0, entry);
 }
 
 void load_pages(Shared &shared, const TensorMap &keys, const TensorMap &values, const int *table, int table_stride,
@@ -158,7 +160,7 @@ struct Softmax {
 #pragma unroll
             for (int i = 0; i < BLOCK_N / 2; i++) {
                 int r = i / 2 % 2, column = i / 4 * 8 + i % 2;
-                if (column > last[r] - start || (WINDOW && column < first[r] - start)) s[i] = -__int_as_float(0x7F800000);
+                if (column > last[r] - start || (WINDOW && column < first[r] - start)) s[i] = -INFINITE;
             }
         }
 #pragma unroll
@@ -231,7 +233,8 @@ void transpose_quad(u32 (&words)[4]) {
     }
 }
 
-void store_output(u16 *output, float (&o)[HEAD_V / 2], Softmax &softmax, const Tile &tile, int index, const float *sinks) {
+void store_output(u16 *output, float (&o)[HEAD_V / 2], Softmax &softmax, const Tile &tile, int index,
+                  const float *sinks) {
 #pragma unroll
     for (int r = 0; r < 2; r++) {
         i64 head = tile.head(tile.query(index + 8 * r));
@@ -244,10 +247,12 @@ void store_output(u16 *output, float (&o)[HEAD_V / 2], Softmax &softmax, const T
         for (int j = 0; j < HEAD_V / 8; j += 4) {
             u32 words[4];
 #pragma unroll
-            for (int i = 0; i < 4; i++) words[i] = pack(o[4 * (j + i) + 2 * r] * share, o[4 * (j + i) + 2 * r + 1] * share);
+            for (int i = 0; i < 4; i++)
+                words[i] = pack(o[4 * (j + i) + 2 * r] * share, o[4 * (j + i) + 2 * r + 1] * share);
             transpose_quad(words);
+            u16 *target = output + head * HEAD_V + 8 * (j + threadIdx.x % 4);
             if (tile.first_query + index + 8 * r < tile.row_tokens * GROUP)
-                *(uint4 *)(output + head * HEAD_V + 8 * (j + threadIdx.x % 4)) = {words[0], words[1], words[2], words[3]};
+                *(uint4 *)target = {words[0], words[1], words[2], words[3]};
         }
     }
 }
@@ -340,7 +345,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) prefill_attention(
     if (warp < 4) {
         lower_registers<CONSUMERS == 2 ? 40 : 32>();
         if (warp == 0) {
-            load_pages(shared, keys, values, table, table_stride, Batch{slots, starts, positions, ahead, rows}, counter);
+            Batch batch{slots, starts, positions, ahead, rows};
+            load_pages(shared, keys, values, table, table_stride, batch, counter);
         } else {
             load_queries(shared, queries);
         }

@@ -75,8 +75,10 @@ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 // Between a thread's own stores to shared memory, and TMA or wgmma reading them.
 void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-template <int REGISTERS> void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
-template <int REGISTERS> void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
+template <int REGISTERS>
+void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
+template <int REGISTERS>
+void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
 
 // The same place in the shared memory of another block of the cluster.
 u32 cluster_address(const void *pointer, int rank) {
@@ -187,7 +189,8 @@ u64 descriptor(const void *operand, int stride) {
 
 void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING>
+void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 
 // Keeps the compiler from moving any use of these registers across a fence or a wait.
 void pin(float &value) { asm volatile("" : "+f"(value)::"memory"); }

@@ -1,4 +1,4 @@
-// Finds tiles in runs of any lengths: a batch's rows, or each expert's tokens. Run r is from starts[r] to starts[r + 1].
+// Finds tiles in runs of any lengths: a batch's rows, or each expert's tokens. Run r begins at starts[r].
 
 struct Run {
     int number, start, length;  // a length of 0 means that the tiles have ended
