@@ -1,4 +1,4 @@
-"""How much of its GPU memory an engine gives back, and how soon it gives a token again.
+"""Memory saver benchmark: the GPU memory that a release frees, and the time from release to the next token.
 
 python benchmarks/memory.py [--no-backup] [MODEL]
 

@@ -1,8 +1,8 @@
-"""The prefix cache's hit rate under each way of routing, on conversations that together overflow one server's cache.
+"""Routing benchmark: the prefix cache hit rate of each policy, on conversations that overflow one server's cache.
 
     python benchmarks/routing.py [--workers N] [--conversations N] [--turns N] MODEL [FLAG ...]
 
-Conversations share a system prompt, and each sends its whole history in every turn. The next to speak is drawn at
+Conversations share a system prompt, and each sends its whole history in every turn. The next to speak is chosen at
 random. Each server's cache has room for its share of the finished conversations, and for a quarter more.
 """
 
@@ -19,7 +19,7 @@ from aiohttp import ClientError, ClientSession, ClientTimeout
 
 SYSTEM, OPENING, QUESTION, ANSWER = 64, 256, 24, 8  # tokens
 TOKEN_IDS = range(1000, 20000)
-SPARE_ROOM = 1.25
+CACHE_HEADROOM = 1.25
 POLL_SECONDS = 0.2
 
 
@@ -49,16 +49,16 @@ async def await_health(url: str, process: subprocess.Popen[bytes]) -> None:
 
 
 async def hit_rate(url: str, options: argparse.Namespace) -> float:
-    chance = random.Random(options.seed)
-    system = chance.choices(TOKEN_IDS, k=SYSTEM)
-    idle = [(system + chance.choices(TOKEN_IDS, k=OPENING), options.turns) for _ in range(options.conversations)]
+    rng = random.Random(options.seed)
+    system = rng.choices(TOKEN_IDS, k=SYSTEM)
+    idle = [(system + rng.choices(TOKEN_IDS, k=OPENING), options.turns) for _ in range(options.conversations)]
     sampling = {"max_new_tokens": ANSWER, "temperature": 0, "ignore_eos": True}
     counts = []
 
     async def client(session: ClientSession) -> None:
         while idle:
-            history, turns = idle.pop(chance.randrange(len(idle)))
-            prompt = history + chance.choices(TOKEN_IDS, k=QUESTION)
+            history, turns = idle.pop(rng.randrange(len(idle)))
+            prompt = history + rng.choices(TOKEN_IDS, k=QUESTION)
             async with session.post("/generate", json={"input_ids": prompt, "sampling_params": sampling}) as response:
                 reply = await response.json()
             counts.append(reply["meta_info"])
@@ -78,9 +78,9 @@ def main() -> None:
     parser.add_argument("flags", nargs=argparse.REMAINDER)
     options = parser.parse_args()
     total = SYSTEM + options.conversations * (OPENING + options.turns * (QUESTION + ANSWER))
-    room = round(SPARE_ROOM * total / options.workers)
-    serve = ("serve", *options.flags, "--max-total-tokens", str(room))
-    print(f"{total:,} tokens of conversation, and {options.workers} caches of {room:,}")
+    cache_tokens = round(CACHE_HEADROOM * total / options.workers)
+    serve = ("serve", *options.flags, "--max-total-tokens", str(cache_tokens))
+    print(f"{total:,} tokens of conversation, and {options.workers} caches of {cache_tokens:,}")
 
     def measure(name: str, *arguments: str) -> None:
         with launch(*arguments) as url:

@@ -1,4 +1,4 @@
-"""Seconds from launching `headrace serve` to a first token, in turns with importing torch and opening the device.
+"""Startup benchmark: seconds from `headrace serve` to a first token, interleaved with a bare import of torch.
 
     python benchmarks/startup.py [--runs N] MODEL [FLAG ...]
 

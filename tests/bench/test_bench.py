@@ -1,3 +1,5 @@
+"""`headrace bench`: workloads, the roofline limit, and in-process and server targets."""
+
 import json
 from pathlib import Path
 from unittest.mock import patch
@@ -5,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from headrace.bench.limit import Ceilings, least_seconds
+from headrace.bench.limit import Ceilings, roofline_seconds
 from headrace.bench.measure import measure
 from headrace.bench.targets import EngineTarget
 from headrace.bench.workloads import WORKLOADS
@@ -32,7 +34,7 @@ def test_one_streams_limit_is_the_bandwidth_over_the_bytes_of_a_step():
     ops = ReferenceOps(torch.device("meta"), torch.bfloat16)
     model = declare_model(read_config(SHAPES / "llama-3.1-8b"), ops)
     step_bytes = (8_030_261_248 - 128_256 * 4096) * 2 + 256 * 131_072  # all but the embedding, and the mean context
-    seconds = least_seconds(WORKLOADS["G2"], model, ops, Ceilings("", 3e12, 700e12))
+    seconds = roofline_seconds(WORKLOADS["G2"], model, ops, Ceilings("", 3e12, 700e12))
     assert 256 / seconds == pytest.approx(3e12 / step_bytes, rel=0.001)
 
 
@@ -59,7 +61,7 @@ def test_latencies_of_a_large_batch_in_process_come_from_the_requests_that_strea
                     yield {"index": index, "meta_info": {"completion_tokens": tokens}}
 
     clock = [0]
-    with patch("headrace.bench.targets.WATCHED", 4), patch("headrace.bench.targets.time") as time:
+    with patch("headrace.bench.targets.NUM_STREAMED", 4), patch("headrace.bench.targets.time") as time:
         time.perf_counter = lambda: clock.pop() if clock else 0
         with patch.dict(WORKLOADS, {"C4": WORKLOADS["C4"]._replace(shared=0)}):
             (result,) = measure("C4", [EngineTarget(generate, None)], runs=1, vocab_size=100)
@@ -73,7 +75,7 @@ def test_a_schema_can_be_measured_beside_none(tiny_llama, tmp_path, monkeypatch)
     assert [result["target"] for result in results] == ["in process", "in process, schema"]
 
 
-def test_servers_are_measured_in_turns_with_the_shared_prefix_cached(tiny_llama, tmp_path):
+def test_servers_are_measured_interleaved_with_the_shared_prefix_cached(tiny_llama, tmp_path):
     with serve_in_process(tiny_llama, api_key="key") as first, serve_in_process(tiny_llama) as second:
         urls = [first.openai_url, str(second.base_url)]
         with pytest.raises(SystemExit, match="401"):
@@ -85,10 +87,10 @@ def test_servers_are_measured_in_turns_with_the_shared_prefix_cached(tiny_llama,
         assert first.load()["cached_tokens"] == second.load()["cached_tokens"] == 2 * (512 + 16 * 48)
 
 
-def test_made_up_adapters_are_given_to_the_requests_in_turns(tiny_llama, tmp_path, monkeypatch):
+def test_random_loras_are_given_to_the_requests_round_robin(tiny_llama, tmp_path, monkeypatch):
     monkeypatch.setattr("headrace.bench.limit.STREAMED_BYTES", 1 << 24)
-    joins, write = [], LoRAManager.write
-    monkeypatch.setattr(LoRAManager, "write", lambda own, step: (joins.extend(step.joins), write(own, step)))
+    new_requests, write = [], LoRAManager.write
+    monkeypatch.setattr(LoRAManager, "write", lambda own, step: (new_requests.extend(step.joins), write(own, step)))
     [result] = bench(tmp_path, tiny_llama, "--device", "cpu", "--workload", "C4", "--adapters", 3)
     assert result["target"] == "in process, 3 adapters"
-    assert [(join.adapter, join.computed) for join in joins[-16:]] == [(1 + index % 3, 512) for index in range(16)]
+    assert [(new.adapter, new.computed) for new in new_requests[-16:]] == [(1 + index % 3, 512) for index in range(16)]

@@ -1,3 +1,5 @@
+"""`headrace bench --sweep`: Poisson arrivals, latencies against queueing theory, and the plot."""
+
 import json
 import time
 from itertools import pairwise
@@ -17,13 +19,13 @@ from tests.support.servers import serve_in_process
 SVG = "{http://www.w3.org/2000/svg}"
 
 
-class Desks:
-    """A queue before `count` desks, in simulated time. Each takes `first` for a first token and `gap` for any other."""
+class SimulatedQueue:
+    """A queue before `count` servers, in simulated time. Each has a TTFT of `first` and an ITL of `gap`."""
 
     caches, process = 1, None
 
     def __init__(self, count, first, gap):
-        self.name = f"{count} desks"
+        self.name = f"{count} servers"
         self.count, self.first, self.gap = count, first, gap
 
     def run(self, prompts, temperature):
@@ -52,21 +54,21 @@ def test_arrivals_are_the_same_each_time_and_have_exponential_gaps():
     assert np.quantile(np.diff(times), shares) == pytest.approx(-np.log(1 - shares) / 50, rel=0.05)
 
 
-def test_latencies_are_those_that_queueing_theory_gives_for_one_desk():
-    (curve,) = sweep("C3", [Desks(1, first=0.05, gap=0.01)], [20, 4], seconds=1000, vocab_size=100)
+def test_latencies_are_those_that_queueing_theory_gives_for_one_server():
+    (curve,) = sweep("C3", [SimulatedQueue(1, first=0.05, gap=0.01)], [20, 4], seconds=1000, vocab_size=100)
     light, overloaded = curve.points
     # Erlang's M/D/1, at 4 a second and 0.1 s each: up to 0.1 s, a share of 0.6 exp(4 t) wait no longer than t.
     assert light.first_token_ms["p50"] == pytest.approx(50)
     assert light.first_token_ms["p90"] == pytest.approx(50 + 1000 * np.log(0.9 / 0.6) / 4, rel=0.05)
     assert (light.served_per_second, light.tokens_per_second) == pytest.approx((4, 24), rel=0.001)
-    # At twice what the desk can do, a request that arrives at t waits until 2 t.
+    # At twice what the server can do, a request that arrives at t waits until 2 t.
     assert (overloaded.offered_per_second, overloaded.served_per_second) == pytest.approx((20, 10), rel=0.001)
     assert overloaded.first_token_ms["p50"] == pytest.approx(500_000, rel=0.03)
     assert [point.per_output_token_ms["p99"] for point in curve.points] == pytest.approx([10, 10])
 
 
 def test_without_rates_each_target_is_swept_past_its_own_saturation():
-    curves = sweep("C3", [Desks(1, 0.05, 0.01), Desks(32, 0.05, 0.01)], [], seconds=2, vocab_size=100)
+    curves = sweep("C3", [SimulatedQueue(1, 0.05, 0.01), SimulatedQueue(32, 0.05, 0.01)], [], seconds=2, vocab_size=100)
     for curve, capacity in zip(curves, (10, 320), strict=True):
         assert curve.saturation_per_second == pytest.approx(capacity)
         shares = [point.offered_per_second / capacity for point in curve.points]
@@ -76,7 +78,7 @@ def test_without_rates_each_target_is_swept_past_its_own_saturation():
 @pytest.mark.parametrize(("seconds", "warns"), [(10, True), (100, False)])
 def test_a_sweep_that_is_short_beside_its_requests_warns(seconds, warns):
     with patch("headrace.bench.sweep.logger") as logger:
-        sweep("C3", [Desks(100, first=5, gap=1)], [1], seconds, vocab_size=100)
+        sweep("C3", [SimulatedQueue(100, first=5, gap=1)], [1], seconds, vocab_size=100)
     assert logger.warning.called == warns
 
 
@@ -173,6 +175,6 @@ def test_each_point_of_the_plot_lies_where_its_axes_say(tokens, milliseconds):
 
     (across, xs), (up, ys) = ticks("middle", "x"), ticks("end", "y")
     for line, factor in zip(panel.iter(f"{SVG}polyline"), (1, 2), strict=True):
-        drawn = [float(number) for place in line.get("points").split() for number in place.split(",")]
+        plotted = [float(number) for vertex in line.get("points").split() for number in vertex.split(",")]
         expected = [(np.interp(x, across, xs), np.interp(np.log(factor * y), np.log(up), ys)) for x, y in pairs]
-        assert drawn == pytest.approx(np.ravel(expected), abs=0.2)
+        assert plotted == pytest.approx(np.ravel(expected), abs=0.2)

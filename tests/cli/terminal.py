@@ -1,4 +1,4 @@
-"""What the tests of `headrace chat` and `headrace batch` share."""
+"""Mock servers for the tests of `headrace chat` and `headrace batch`."""
 
 import json
 import socket
@@ -11,7 +11,7 @@ HEADRACE = [sys.executable, "-m", "headrace"]
 
 
 @contextmanager
-def stand_in(answer, model=lambda: "stand-in"):
+def mock_server(answer, model=lambda: "stand-in"):
     """The URL of a server that answers a POST with `answer(body)`: a status and content, or None to hang up."""
 
     class Handler(BaseHTTPRequestHandler):

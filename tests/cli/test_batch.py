@@ -15,7 +15,7 @@ import pytest
 
 from headrace.cli.main import main
 from headrace.launch.args.resolve import option
-from tests.cli.terminal import HEADRACE, dead_url, stand_in
+from tests.cli.terminal import HEADRACE, dead_url, mock_server
 from tests.support.engines import SMALL, wait_until
 from tests.support.pooling import save_pooling
 from tests.support.servers import has_ended, running, serve_in_process, strict_json
@@ -43,14 +43,16 @@ class Files:
         self.arguments = ["batch", str(self.input), "-o", str(self.output)]
 
     def write(self, lines):
-        self.input.write_bytes(b"".join((each if isinstance(each, bytes) else spelled(each)) + b"\n" for each in lines))
+        self.input.write_bytes(
+            b"".join((each if isinstance(each, bytes) else json_line(each)) + b"\n" for each in lines)
+        )
 
     def run(self, url, *arguments):
         """The exit status, or the one line that it has left with."""
         try:
             return main([*self.arguments, "--url", url, *arguments]) or 0
-        except SystemExit as ending:
-            return ending.code
+        except SystemExit as outcome:
+            return outcome.code
 
     def count(self):
         return self.output.read_bytes().count(b"\n") if self.output.exists() else 0
@@ -70,7 +72,7 @@ def files(tmp_path):
     return Files(tmp_path)
 
 
-def spelled(line):
+def json_line(line):
     return json.dumps(line, ensure_ascii=False).encode()
 
 
@@ -132,8 +134,8 @@ def test_a_bad_line_gets_an_error_row_with_its_number_and_harms_no_other(server,
         (b"[]", None, "invalid_request", "Expected `object`"),
         (b"[]", None, "invalid_request", "Expected `object`"),
         (b"[" * 100_000, None, "invalid_json_line", "recursion"),
-        (spelled(request("bytes")).replace(b"and", b"caf\xe9"), "bytes", "invalid_encoding", "UTF-8"),
-        (spelled(request("cafe")).replace(b"cafe", b"caf\xe9"), None, "invalid_encoding", "UTF-8"),
+        (json_line(request("bytes")).replace(b"and", b"caf\xe9"), "bytes", "invalid_encoding", "UTF-8"),
+        (json_line(request("cafe")).replace(b"cafe", b"caf\xe9"), None, "invalid_encoding", "UTF-8"),
         (request("good 0", prompt="another"), None, "duplicate_custom_id", "Line 1 has the custom_id 'good 0'"),
         (request("good 0"), None, "duplicate_custom_id", "Line 1 has"),
         (request(0) | {"custom_id": 7}, None, "invalid_request", "$.custom_id"),
@@ -168,10 +170,10 @@ def test_a_bad_line_gets_an_error_row_with_its_number_and_harms_no_other(server,
 )
 def test_how_the_input_was_saved_changes_nothing_even_between_two_runs(files, encoding, between):
     lines = [request(name) for name in ("é😀", "a\u2028b", "c\x85d\u2029", "\ufffd")]
-    with stand_in(echo) as url:
+    with mock_server(echo) as url:
         files.write(lines[:2])
         assert files.run(url) == 0
-        files.input.write_bytes(between.join(spelled(line).decode() for line in lines).encode(encoding))
+        files.input.write_bytes(between.join(json_line(line).decode() for line in lines).encode(encoding))
         assert files.run(url) == 0 and files.answers() == echoes(lines)
 
 
@@ -194,7 +196,7 @@ def test_a_killed_batch_takes_its_engine_along_and_resumes_with_no_line_lost_or_
 def test_wherever_the_output_was_cut_only_the_missing_lines_are_sent(files):
     files.write(lines := [request("界"), request("é")])
     asked = []
-    with stand_in(lambda body: asked.append(body) or echo(body)) as url:
+    with mock_server(lambda body: asked.append(body) or echo(body)) as url:
         files.run(url, "--concurrency", "1")
         whole = files.output.read_bytes()
         first = whole.index(b"\n")
@@ -207,7 +209,7 @@ def test_wherever_the_output_was_cut_only_the_missing_lines_are_sent(files):
 
 def test_a_changed_input_is_refused_but_one_that_is_reordered_or_longer_goes_on(files):
     first, second, third = map(request, "abc")
-    with stand_in(echo) as url:
+    with mock_server(echo) as url:
         files.write([first, second])
         files.run(url, "--concurrency", "1")
         before = files.output.read_bytes()
@@ -221,7 +223,7 @@ def test_a_changed_input_is_refused_but_one_that_is_reordered_or_longer_goes_on(
 
 def test_rows_of_another_model_are_refused_also_when_none_is_missing(files):
     files.write(lines := [request("a")])
-    with stand_in(echo) as url, stand_in(echo, lambda: "other") as other:
+    with mock_server(echo) as url, mock_server(echo, lambda: "other") as other:
         files.run(url)
         before = files.output.read_bytes()
         for asked in (lines, [*lines, request("b")]):
@@ -239,7 +241,7 @@ def test_a_server_that_comes_back_with_another_model_stops_the_batch(files):
             return names.append("second")
         return echo(body)
 
-    with stand_in(answer, lambda: names[-1]) as url:
+    with mock_server(answer, lambda: names[-1]) as url:
         assert "began with the model first, and not second" in files.run(url, "--concurrency", "1")
     assert list(files.answers()) == ["a"]
 
@@ -249,8 +251,8 @@ def test_a_model_that_is_loaded_here_is_known_by_its_files_and_flags(server, tin
         """Nothing is missing, so nothing is loaded."""
         try:
             return main([*files.arguments, "--model", str(folder), *arguments]) or 0
-        except SystemExit as ending:
-            return ending.code
+        except SystemExit as outcome:
+            return outcome.code
 
     files.write([request("a")])
     assert run(tiny_llama, *ENGINE_FLAGS) == 0
@@ -274,10 +276,10 @@ def test_new_weights_on_the_server_stop_a_batch_and_its_resumption(tiny_llama, f
     files.write(request(index) for index in range(9))
     with serve_in_process(tiny_llama, allow_admin_without_key=True) as server, ThreadPoolExecutor() as threads:
         valve.delay = 0.05
-        ending = threads.submit(files.run, server.url, "--concurrency", "1")
+        outcome = threads.submit(files.run, server.url, "--concurrency", "1")
         wait_until(files.count)
         server.ask("/update_weight_version", new_version="2", abort_all_requests=False)
-        assert "--weight-version 'default', and not '2'" in ending.result()
+        assert "--weight-version 'default', and not '2'" in outcome.result()
         assert "--weight-version 'default', and not '2'" in files.run(server.url)
     assert {row["response"]["body"]["metadata"]["weight_version"] for row in files.rows()} == {"default"}
 
@@ -286,7 +288,7 @@ def test_an_output_whose_rows_record_no_settings_resumes(files, capsys):
     files.write(lines := [request("a"), b"[]", request("b")])
     files.output.write_bytes(ROWS_WITHOUT_SETTINGS)
     asked = []
-    with stand_in(lambda body: asked.append(body) or echo(body)) as url:
+    with mock_server(lambda body: asked.append(body) or echo(body)) as url:
         assert files.run(url) == SOME_FAILED and asked == [lines[2]["body"]]
     assert files.output.read_bytes().startswith(ROWS_WITHOUT_SETTINGS) and files.answers() == echoes(lines[::2])
     assert "record no model" in capsys.readouterr().err
@@ -294,7 +296,13 @@ def test_an_output_whose_rows_record_no_settings_resumes(files, capsys):
 
 @pytest.mark.parametrize(
     "content",
-    [b"my notes", b'{"a": 1}\n{"id":"batch_req_', b"\x89PNG\r\n\xff", b'{"id":"batch_req_1\n\n', spelled(request("a"))],
+    [
+        b"my notes",
+        b'{"a": 1}\n{"id":"batch_req_',
+        b"\x89PNG\r\n\xff",
+        b'{"id":"batch_req_1\n\n',
+        json_line(request("a")),
+    ],
 )
 def test_an_output_that_is_some_other_file_is_left_as_it_is(files, content):
     files.write([request("a")])
@@ -325,13 +333,13 @@ def test_what_cannot_work_ends_in_one_line(files, tmp_path):
         ]:
             [line] = files.run(url, *arguments).splitlines()
             assert words in line
-    assert files.input.read_bytes() == spelled(request("a")) + b"\n" and files.rows() == []
+    assert files.input.read_bytes() == json_line(request("a")) + b"\n" and files.rows() == []
 
 
 def test_a_second_run_on_one_output_is_refused_and_ctrl_c_says_how_to_go_on(files):
     files.write(lines := [request("a"), request("b")])
     released = threading.Event()
-    with stand_in(lambda body: (body["prompt"] == "a and" or released.wait()) and echo(body)) as url:
+    with mock_server(lambda body: (body["prompt"] == "a and" or released.wait()) and echo(body)) as url:
         with running([*HEADRACE, *files.arguments, "--url", url], stderr=subprocess.PIPE, text=True) as first:
             wait_until(files.count, seconds=120)
             assert "Another batch is writing" in files.run(url)
@@ -342,27 +350,27 @@ def test_a_second_run_on_one_output_is_refused_and_ctrl_c_says_how_to_go_on(file
         assert first.returncode == 130 and files.run(url) == 0 and files.answers() == echoes(lines)
 
 
-def test_a_servers_passing_trouble_is_never_a_lines_answer(files):
-    troubles = [None, (503, {"error": "full"}), (429, {}), (502, "<html>"), (200, '{"choices": [')]
-    files.write(lines := [request(index, seed=index) for index in range(len(troubles))])
+def test_a_servers_transient_error_is_never_a_lines_answer(files):
+    errors = [None, (503, {"error": "full"}), (429, {}), (502, "<html>"), (200, '{"choices": [')]
+    files.write(lines := [request(index, seed=index) for index in range(len(errors))])
     tries = Counter()
 
     def answer(body):
         tries[body["seed"]] += 1
-        return troubles[body["seed"]] if tries[body["seed"]] < 3 else echo(body)
+        return errors[body["seed"]] if tries[body["seed"]] < 3 else echo(body)
 
-    with stand_in(answer) as url:
+    with mock_server(answer) as url:
         assert files.run(url) == 0 and files.answers() == echoes(lines)
     assert set(tries.values()) == {3}
 
 
 def test_a_line_that_is_never_answered_holds_up_no_other_and_is_left_for_the_next_run(files):
     files.write(lines := list(map(request, range(8))))
-    with stand_in(lambda body: (503, {"error": "No room."}) if body["prompt"] == "1 and" else echo(body)) as url:
-        ending = files.run(url, "--retry-seconds", "0.2", "--concurrency", "2")
-    assert "Line 2 got no answer" in ending and "No room." in ending
+    with mock_server(lambda body: (503, {"error": "No room."}) if body["prompt"] == "1 and" else echo(body)) as url:
+        outcome = files.run(url, "--retry-seconds", "0.2", "--concurrency", "2")
+    assert "Line 2 got no answer" in outcome and "No room." in outcome
     assert len(files.rows()) == 7
-    with stand_in(echo) as url:
+    with mock_server(echo) as url:
         assert files.run(url) == 0 and files.answers() == echoes(lines)
 
 
@@ -384,16 +392,16 @@ def test_a_request_that_an_operator_aborts_is_sent_again(server, files, valve):
 
 
 def test_by_default_the_engine_is_full_and_as_many_again_wait(server, files, valve):
-    seats = SMALL["max_running_requests"]
-    files.write(request(index, max_tokens=60) for index in range(2 * seats + 5))
+    max_running = SMALL["max_running_requests"]
+    files.write(request(index, max_tokens=60) for index in range(2 * max_running + 5))
     valve.delay = 0.2
     with ThreadPoolExecutor() as threads:
-        ending = threads.submit(files.run, server.url)
+        outcome = threads.submit(files.run, server.url)
         try:
-            wait_until(lambda: itemgetter("running", "waiting")(server.load()) == (seats, seats))
+            wait_until(lambda: itemgetter("running", "waiting")(server.load()) == (max_running, max_running))
         finally:
             valve.delay = 0
-    assert ending.result() == 0
+    assert outcome.result() == 0
 
 
 def test_so_many_requests_are_in_flight_as_asked_and_no_more(files):
@@ -408,7 +416,7 @@ def test_so_many_requests_are_in_flight_as_asked_and_no_more(files):
         inside.remove(body["prompt"])
         return echo(body)
 
-    with stand_in(answer) as url:
+    with mock_server(answer) as url:
         assert files.run(url, "--concurrency", "4") == 0 and max(most) == 4
 
 
@@ -430,7 +438,7 @@ def test_memory_does_not_grow_with_the_input(files):
         files.write(request(index, prompt="x" * 50_000) for index in range(count))
         files.output.unlink(missing_ok=True)
         arguments = [*HEADRACE, *files.arguments, "--concurrency", "4", "--url"]
-        with stand_in(echo) as url, running([*arguments, url]) as started:
+        with mock_server(echo) as url, running([*arguments, url]) as started:
             process, most = psutil.Process(started.pid), 0
             while not has_ended(process):
                 most = max(most, process.memory_info().rss)

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from headrace.cli.main import main
-from tests.cli.terminal import HEADRACE, dead_url, stand_in
+from tests.cli.terminal import HEADRACE, dead_url, mock_server
 from tests.server.agents.support import requests_made, serve_for_agents
 from tests.support.engines import wait_until
 from tests.support.servers import command, has_ended, running
@@ -145,7 +145,7 @@ def test_neither_a_reply_nor_an_error_can_drive_the_terminal():
     hostile = "\x1b]0;title\x07\x9b2J\r\x08[red]a[/b] :smile:\tb"
     harmless = r"\x1b]0;title\x07\x9b2J\x08[red]a[/b] :smile:"
     replies = [events({"reasoning_content": hostile}, {"content": hostile}), (400, {"error": {"message": hostile}})]
-    with stand_in(lambda _: replies.pop(0)) as url, terminal([*HEADRACE, "chat", "--url", url]) as screen:
+    with mock_server(lambda _: replies.pop(0)) as url, terminal([*HEADRACE, "chat", "--url", url]) as screen:
         shown = screen.enter("one") + screen.enter("two")
     plain = re.sub(r"\x1b\[(0|2|31)m", "", shown)
     assert plain.replace(" ", "").count(harmless.replace(" ", "")) == 3
@@ -161,7 +161,7 @@ def test_an_image_goes_with_the_next_message_only_and_a_failed_message_is_forgot
     ]
     bodies = []
     with (
-        stand_in(lambda body: bodies.append(body) or replies.pop(0)) as url,
+        mock_server(lambda body: bodies.append(body) or replies.pop(0)) as url,
         terminal([*HEADRACE, "chat", "--url", url, "--image", str(tmp_path / "a cat.png")]) as screen,
     ):
         assert "No images." in screen.enter("First")
@@ -191,7 +191,7 @@ def test_piped_text_is_one_message_and_only_its_answer_is_output(server, script)
 
 
 def test_a_reply_that_the_server_aborts_is_an_error_for_a_script():
-    with stand_in(lambda body: events({"content": "Hal"}, finish_reason="abort")) as url:
+    with mock_server(lambda body: events({"content": "Hal"}, finish_reason="abort")) as url:
         finished = piped([*HEADRACE, "chat", "--url", url], b"Hi")
     assert (finished.returncode, finished.stdout) == (1, b"Hal\n") and b"aborted" in finished.stderr
 

@@ -1,3 +1,5 @@
+"""`headrace check`: correct models are within bounds, and wrong outputs fail."""
+
 from functools import partial
 
 import pytest
@@ -20,7 +22,7 @@ def check(folder, dtype, *more, device="cpu"):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("model_type", ["llama", "olmo2"])
-def test_a_sound_model_is_within_bounds(tmp_path, capsys, model_type, dtype, device):
+def test_a_correct_model_is_within_bounds(tmp_path, capsys, model_type, dtype, device):
     save_tiny(tmp_path, model_type)
     check(tmp_path, dtype, device=device)
     printed = capsys.readouterr().out
@@ -74,7 +76,7 @@ POOLING = {
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("subject", POOLING)
-def test_a_sound_pooling_model_is_within_bounds(tmp_path, capsys, subject, dtype, device):
+def test_a_correct_pooling_model_is_within_bounds(tmp_path, capsys, subject, dtype, device):
     POOLING[subject](tmp_path)
     check(tmp_path, dtype, device=device)
     printed = capsys.readouterr().out

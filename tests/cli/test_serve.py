@@ -74,7 +74,7 @@ def test_a_second_ctrl_c_ends_running_requests_with_an_error(tiny_llama, tmp_pat
     assert "Traceback" not in (tmp_path / "log").read_text()
 
 
-def test_a_processor_from_the_command_line_is_found_and_the_current_folder_is_not_imported(tiny_llama, tmp_path):
+def test_a_logits_processor_from_the_command_line_is_found_and_the_current_folder_is_not_imported(tiny_llama, tmp_path):
     (tmp_path / "random.py").write_text("raise SystemExit('a checkpoint may hold such a file')")
     _, _, _, *rest = command("serve", tiny_llama, "--logits-processors", "mine=tests.engine.processors:Checksum")
     script = Path(sys.executable).with_name("headrace")

@@ -1,4 +1,4 @@
-"""When a rank dies, every client hears of it, and nothing is left behind."""
+"""Worker failure: when a rank dies, every client gets an error, and no process is left behind."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,20 +15,20 @@ from tests.support.servers import command, has_ended, serve_as_users_do
 LONG = {"input_ids": [1, 2, 3], "sampling_params": greedy(1000)}
 
 
-def ranks_of(process):
-    return [each for each in psutil.Process(process.pid).children(True) if "launch.follower" in str(each.cmdline())]
+def workers_of(process):
+    return [each for each in psutil.Process(process.pid).children(True) if "launch.worker_main" in str(each.cmdline())]
 
 
 @pytest.mark.parametrize("victim", ["a rank", pytest.param("the server", marks=pytest.mark.slow)])
 def test_a_kill_under_load_ends_all_requests_and_processes(tiny_llama, tmp_path, victim):
     arguments = command("serve", tiny_llama, "--tp", "2", max_running_requests=2)
     with serve_as_users_do(arguments, tmp_path / "log") as (process, client), ThreadPoolExecutor(12) as threads:
-        family = psutil.Process(process.pid).children(recursive=True)
-        listening = {each.laddr.ip for one in family for each in one.net_connections() if each.status == "LISTEN"}
+        descendants = psutil.Process(process.pid).children(recursive=True)
+        listening = {each.laddr.ip for one in descendants for each in one.net_connections() if each.status == "LISTEN"}
         assert listening == {"127.0.0.1"}
         replies = [threads.submit(client.post, "/generate", json=LONG) for _ in range(12)]
         wait_until(lambda: client.load()["waiting"] > 5)
-        (ranks_of(process)[0] if victim == "a rank" else process).kill()
+        (workers_of(process)[0] if victim == "a rank" else process).kill()
         deadline = time.monotonic() + 10
         failures = [each.exception(deadline - time.monotonic()) or each.result() for each in replies]
         if victim == "a rank":
@@ -38,7 +38,7 @@ def test_a_kill_under_load_ends_all_requests_and_processes(tiny_llama, tmp_path,
             assert "Traceback" not in (tmp_path / "log").read_text()
         else:
             assert any(isinstance(each, httpx.TransportError) for each in failures)
-        wait_until(lambda: all(map(has_ended, family)), seconds=10)
+        wait_until(lambda: all(map(has_ended, descendants)), seconds=10)
 
 
 @pytest.mark.parametrize("busy", [False, True])
@@ -46,7 +46,8 @@ def test_a_kill_under_load_ends_all_requests_and_processes(tiny_llama, tmp_path,
 def test_an_engine_that_loses_a_rank_raises_and_ends_the_others(tiny_llama, monkeypatch, layout, busy):
     placements = []
     monkeypatch.setattr(
-        "headrace.launch.cluster.ranks.Children", lambda seats: placements.append(Forked(seats)) or placements[0]
+        "headrace.launch.cluster.ranks.WorkerProcesses",
+        lambda worker_args: placements.append(Forked(worker_args)) or placements[0],
     )
     with open_ranks(tiny_llama, **layout) as engine, ThreadPoolExecutor() as threads:
         processes = placements[0].processes

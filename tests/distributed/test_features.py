@@ -1,4 +1,4 @@
-"""What works on one device works under each layout."""
+"""Features under parallelism: what works on one device works with TP, PP, EP and DP attention."""
 
 import gc
 import shutil
@@ -9,7 +9,7 @@ import torch
 from tests.distributed.test_layouts import EXPERT_LAYOUTS, LAYOUTS, assert_equals_transformers
 from tests.engine.processors import Checksum
 from tests.models.test_quantization import save_quantized
-from tests.multimodal.families import CASES as ENCODER_PREFIXES
+from tests.multimodal.families import CASES as MULTIMODAL_CASES
 from tests.speculative.heads import CASES as DRAFTERS
 from tests.support.engines import greedy, load_of, open_engine, wait_until
 from tests.support.lora import save_full_adapter
@@ -51,16 +51,14 @@ def scores(replies):
     [
         ("glm-4.5", "tp2"),
         ("deepseek-v3", "ep2"),
-        ("deepseek-v3", "lanes2-ep2"),
+        ("deepseek-v3", "dp2-ep2"),
         ("eagle3", "pp3"),
         ("eagle", "tp2-pp2"),
-        ("standalone", "tp4-lanes2"),
-        ("glm-4.5", "lanes2-ep2-pp2"),
+        ("standalone", "tp4-dp2"),
+        ("glm-4.5", "dp2-ep2-pp2"),
     ],
 )
-def test_drafts_adapters_grammars_processors_and_preemption_give_what_one_process_gives(
-    tmp_path, device, drafter, layout
-):
+def test_drafts_loras_grammars_processors_and_preemption_give_what_one_process_gives(tmp_path, device, drafter, layout):
     drafting, _ = DRAFTERS[drafter](tmp_path)
     paths = {name: save_full_adapter(tmp_path, tmp_path / name, seed) for seed, name in enumerate("ab")}
     flags = drafting | CROWDED | {"lora_paths": paths, "logits_processors": {"checksum": Checksum}, "device": device}
@@ -76,8 +74,8 @@ def test_drafts_adapters_grammars_processors_and_preemption_give_what_one_proces
     assert load["drafted_tokens"] and load["running"] == load["used_tokens"] == 0
 
 
-@pytest.mark.parametrize(("drafter", "layout"), [("eagle3", "tp2-pp2"), ("deepseek-v3", "lanes2-ep2-pp2")])
-def test_a_divided_drafter_drafts_as_the_reference_does(tmp_path, proposals, drafter, layout):
+@pytest.mark.parametrize(("drafter", "layout"), [("eagle3", "tp2-pp2"), ("deepseek-v3", "dp2-ep2-pp2")])
+def test_a_sharded_drafter_drafts_as_the_reference_does(tmp_path, proposals, drafter, layout):
     flags, propose = DRAFTERS[drafter](tmp_path)
     with open_ranks(tmp_path, **flags, **NAMED[layout], speculative_num_steps=3, chunked_prefill_size=16) as engine:
         proposals.clear()
@@ -88,7 +86,7 @@ def test_a_divided_drafter_drafts_as_the_reference_does(tmp_path, proposals, dra
 
 
 @pytest.mark.parametrize("layout", [{"tp": 3}, {"tp": 3, "ep": 3, "enable_dp_attention": True}], ids=str)
-def test_a_request_gives_the_same_bits_alone_and_in_a_batch_on_any_lane(tmp_path, device, layout):
+def test_a_request_gives_the_same_bits_alone_and_in_a_batch_on_any_dp_rank(tmp_path, device, layout):
     sizes = {"num_key_value_heads": 3, "num_experts": 6, "moe_intermediate_size": 48, "intermediate_size": 48}
     save_tiny(tmp_path, "qwen2_moe", num_experts_per_tok=3, shared_expert_intermediate_size=30, **sizes)
     paths = {name: save_full_adapter(tmp_path, tmp_path / name, seed) for seed, name in enumerate("ab")}
@@ -101,7 +99,7 @@ def test_a_request_gives_the_same_bits_alone_and_in_a_batch_on_any_lane(tmp_path
 
 @pytest.mark.parametrize("name", ["fp8-block", "gptq-8-v2", "awq", "gptq-ordered", "ct-nvfp4", "slim-w4a8-groups"])
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
-def test_quantised_weights_are_divided_even_within_their_groups(tmp_path, name, model_type):
+def test_quantised_weights_are_sharded_even_within_their_groups(tmp_path, name, model_type):
     assert_equals_transformers(tmp_path, save_quantized(tmp_path, name, model_type), lengths=(20,), tp=2)
 
 
@@ -114,7 +112,7 @@ def test_weights_that_are_made_at_load_do_not_depend_on_the_layout(tiny_llama, f
     torch.testing.assert_close(*results, rtol=0, atol=1e-3)
 
 
-def test_an_adapter_that_is_loaded_later_reaches_every_rank_and_outlives_its_files(tmp_path):
+def test_a_lora_that_is_loaded_later_reaches_every_rank_and_outlives_its_files(tmp_path):
     save_tiny(tmp_path, tie_word_embeddings=True)
     results = []
     for layout in ({}, LAYOUTS["tp2-pp2"]):
@@ -129,7 +127,7 @@ def test_an_adapter_that_is_loaded_later_reaches_every_rank_and_outlives_its_fil
     assert results[0] != results[1]
 
 
-def test_an_adapter_that_one_rank_cannot_read_harms_no_other_with_its_content(tiny_llama, tmp_path, monkeypatch):
+def test_a_lora_that_one_rank_cannot_read_harms_no_other_with_its_content(tiny_llama, tmp_path, monkeypatch):
     path = save_full_adapter(tiny_llama, tmp_path / "a", 0)
     with open_ranks(tiny_llama, tp=2, lora_paths={"a": path}) as engine:
         monkeypatch.chdir(tmp_path)  # of rank 0 alone
@@ -142,18 +140,18 @@ def test_an_adapter_that_one_rank_cannot_read_harms_no_other_with_its_content(ti
     ("family", "layout"),
     [
         *((family, "tp2-pp2") for family in ("qwen3_vl", "gemma3", "mllama", "phi4mm")),
-        ("qwen3_vl_moe", "lanes2"),
+        ("qwen3_vl_moe", "dp2"),
     ],
 )
 def test_images_give_the_references_logprobs(tmp_path, family, layout):
-    reference, images = ENCODER_PREFIXES[family](tmp_path), [picture(70, 41), picture(33, 90, seed=1)]
+    reference, images = MULTIMODAL_CASES[family](tmp_path), [picture(70, 41), picture(33, 90, seed=1)]
     text = f"Compare these two, one {reference.marker} with\n{reference.marker}\nand say how they differ."
     with open_ranks(tmp_path, chunked_prefill_size=29, max_running_requests=4, **NAMED[layout]) as engine:
-        reply, logprobs = ask(engine, text, images, reference.vocab, routed_dp_rank=int(layout == "lanes2"))
+        reply, logprobs = ask(engine, text, images, reference.vocab, routed_dp_rank=int(layout == "dp2"))
     torch.testing.assert_close(logprobs, reference.logprobs(text, images, reply["output_ids"])[1], atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("layout", ["tp2-pp2", "lanes2"])
+@pytest.mark.parametrize("layout", ["tp2-pp2", "dp2"])
 def test_an_encoder_gives_the_vectors_of_transformers(tmp_path, layout):
     model, tokenizer = save_pooling(tmp_path, "bert")
     save_modules(tmp_path, {"pooling_mode_mean_tokens": True, "word_embedding_dimension": 72}, normalizes=True)
@@ -166,7 +164,7 @@ def test_an_encoder_gives_the_vectors_of_transformers(tmp_path, layout):
 def test_the_experts_that_are_reported_and_counted_are_those_of_one_process(tmp_path):
     DRAFTERS["glm-4.5"](tmp_path)
     results = []
-    for layout in ({}, NAMED["lanes2-ep2-pp2"]):
+    for layout in ({}, NAMED["dp2-ep2-pp2"]):
         with open_ranks(tmp_path, enable_metrics=True, disable_radix_cache=True, **layout) as engine:
             prompts = [SHARED, SHARED[3:9], SHARED[1:]]
             replies = engine.generate(None, greedy(5), prompts, return_routed_experts=True)

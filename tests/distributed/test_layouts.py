@@ -1,4 +1,4 @@
-"""Every layout gives transformers' logprobs, with real processes over Gloo."""
+"""Every parallel layout (TP, PP, EP, DP attention) gives transformers' logprobs, with real processes over Gloo."""
 
 import copy
 
@@ -7,7 +7,7 @@ import torch
 
 from headrace import StartupError
 from tests.models.test_families import VARIANTS
-from tests.models.test_remote_code import VARIANTS as UNTWINNED
+from tests.models.test_remote_code import VARIANTS as REMOTE_CODE_VARIANTS
 from tests.support.engines import full_logprobs, greedy
 from tests.support.moe import EXPERTS, GROUPS, LATENT
 from tests.support.ranks import open_ranks
@@ -18,7 +18,7 @@ EIGHT_HEADS = {"hidden_size": 80, "num_attention_heads": 8, "num_key_value_heads
 FAMILIES = {
     "dense": ("qwen2", EIGHT_HEADS),
     "experts": ("qwen3_moe", EIGHT_HEADS | EXPERTS | {"num_experts": 12}),
-    "latent": ("deepseek_v3", EIGHT_HEADS | EXPERTS | LATENT | GROUPS | {"num_key_value_heads": 8}),
+    "mla": ("deepseek_v3", EIGHT_HEADS | EXPERTS | LATENT | GROUPS | {"num_key_value_heads": 8}),
 }
 LAYOUTS = {
     "tp2": {"tp": 2},
@@ -27,16 +27,16 @@ LAYOUTS = {
     "pp2": {"pp_size": 2},
     "pp3": {"pp_size": 3},
     "tp2-pp2": {"tp": 2, "pp_size": 2},
-    "lanes2": {"tp": 2, "dp": 2, "enable_dp_attention": True},
-    "tp4-lanes2": {"tp": 4, "attn_dp_size": 2},
+    "dp2": {"tp": 2, "dp": 2, "enable_dp_attention": True},
+    "tp4-dp2": {"tp": 4, "attn_dp_size": 2},
 }
 EXPERT_LAYOUTS = {
     "ep2": {"tp": 2, "ep": 2},
     "tp4-ep2": {"tp": 4, "ep": 2},
-    "lanes2-ep2": {"tp": 2, "ep": 2, "enable_dp_attention": True},
-    "lanes4-ep2": {"tp": 4, "ep": 2, "enable_dp_attention": True},
-    "tp4-lanes2-ep4": {"tp": 4, "ep": 4, "attn_dp_size": 2},
-    "lanes2-ep2-pp2": {"tp": 2, "ep": 2, "attn_dp_size": 2, "pp_size": 2},
+    "dp2-ep2": {"tp": 2, "ep": 2, "enable_dp_attention": True},
+    "dp4-ep2": {"tp": 4, "ep": 2, "enable_dp_attention": True},
+    "tp4-dp2-ep4": {"tp": 4, "ep": 4, "attn_dp_size": 2},
+    "dp2-ep2-pp2": {"tp": 2, "ep": 2, "attn_dp_size": 2, "pp_size": 2},
 }
 CASES = [(family, name) for family in FAMILIES for name in LAYOUTS | ({} if family == "dense" else EXPERT_LAYOUTS)]
 UNUSUAL = {"llama-tied-biased", "qwen2-mixed-windows", "persimmon", "command-r-plus", "gpt2", "olmoe", "deepseek-v3.2"}
@@ -52,7 +52,7 @@ UNUSUAL |= {
 
 
 def assert_equals_transformers(folder, model, lengths=(70, 3, 41), **flags):
-    """Requests end at different times, so some lanes and stages are idle while others work."""
+    """Requests end at different times, so some DP-attention ranks and stages are idle while others work."""
     prompts = [random_ids(length, seed=length) for length in lengths]
     scoring = {"return_logprob": True, "logprob_start_len": 0, "token_ids_logprob": list(range(VOCAB))}
     with open_ranks(folder, chunked_prefill_size=37, **flags) as engine:
@@ -81,16 +81,17 @@ def save_even(folder, variant):
 @pytest.mark.parametrize(
     "variant", [each if each in UNUSUAL else pytest.param(each, marks=pytest.mark.slow) for each in VARIANTS]
 )
-def test_every_family_can_be_divided(tmp_path, variant):
+def test_every_family_can_be_sharded(tmp_path, variant):
     model = save_even(tmp_path, variant)
     assert_equals_transformers(tmp_path, model, lengths=(45,), tp=2, pp_size=2)
 
 
 @pytest.mark.parametrize(
-    "variant", [each if each in UNUSUAL else pytest.param(each, marks=pytest.mark.slow) for each in UNTWINNED]
+    "variant",
+    [each if each in UNUSUAL else pytest.param(each, marks=pytest.mark.slow) for each in REMOTE_CODE_VARIANTS],
 )
-def test_the_families_that_transformers_lacks_can_be_divided_too(tmp_path, variant):
-    reference = UNTWINNED[variant](tmp_path)
+def test_the_families_that_transformers_lacks_can_be_sharded_too(tmp_path, variant):
+    reference = REMOTE_CODE_VARIANTS[variant](tmp_path)
     with open_ranks(tmp_path, tp=2, pp_size=2) as engine:
         tokens, actual = full_logprobs(engine, random_ids(45), 5, VOCAB)
     with torch.no_grad():
@@ -98,12 +99,12 @@ def test_the_families_that_transformers_lacks_can_be_divided_too(tmp_path, varia
 
 
 @pytest.mark.parametrize("variant", ["longcat", "gpt-oss", "llama4", "deepseek-v4", "qwen2-moe"])
-def test_experts_of_every_kind_can_be_spread_over_lanes(tmp_path, variant):
+def test_experts_of_every_kind_can_be_spread_over_dp_attention_ranks(tmp_path, variant):
     assert_equals_transformers(tmp_path, save_even(tmp_path, variant), tp=2, ep=2, enable_dp_attention=True)
 
 
-@pytest.mark.parametrize("layout", ["tp2-pp2", "lanes2"])
-def test_recurrent_layers_can_be_divided(tmp_path, layout):
+@pytest.mark.parametrize("layout", ["tp2-pp2", "dp2"])
+def test_recurrent_layers_can_be_sharded(tmp_path, layout):
     model = save_recurrent(tmp_path, linear_num_key_heads=4, linear_num_value_heads=8)
     assert_equals_transformers(tmp_path, model, **LAYOUTS[layout])
 
@@ -117,7 +118,7 @@ def test_recurrent_layers_can_be_divided(tmp_path, layout):
         ("dense", {"tp": 2, "model_impl": "transformers"}, "cannot be divided among ranks. Try --dp"),
     ],
 )
-def test_a_layout_that_cannot_divide_the_model_is_refused_with_those_that_can(tmp_path, family, flags, message):
+def test_a_layout_that_cannot_shard_the_model_is_refused_with_those_that_can(tmp_path, family, flags, message):
     save_tiny(tmp_path, FAMILIES[family][0], **FAMILIES[family][1])
     with pytest.raises(StartupError, match=message):
         open_ranks(tmp_path, **flags)

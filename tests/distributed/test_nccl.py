@@ -1,4 +1,4 @@
-"""NCCL allows one rank on a card, so with one card its groups have one rank."""
+"""NCCL collectives in CUDA graphs. NCCL allows one rank on a GPU, so with one GPU its groups have one rank."""
 
 import socket
 
@@ -17,17 +17,17 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
-def meeting(monkeypatch):
+def rendezvous(monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     listener = socket.create_server((LOOPBACK, 0))
-    meeting = Rendezvous(RankArgs(port=listener.getsockname()[1], timeout=60), listener)
-    yield meeting
-    meeting.abort()
+    rendezvous = Rendezvous(RankArgs(port=listener.getsockname()[1], timeout=60), listener)
+    yield rendezvous
+    rendezvous.abort()
 
 
-@pytest.mark.parametrize("family", ["dense", "latent"])
-def test_a_model_whose_collectives_are_captured_equals_transformers(tmp_path, meeting, monkeypatch, family):
-    """Sums, gathers, broadcasts and exchanges all run, and none cuts a recording in two."""
+@pytest.mark.parametrize("family", ["dense", "mla"])
+def test_a_model_whose_collectives_are_captured_equals_transformers(tmp_path, rendezvous, monkeypatch, family):
+    """All-reduce, all-gather, broadcast and all-to-all all run, and none causes a graph break."""
     from headrace.launch import worker
     from headrace.ops.cuda.graphs import Graphs
 
@@ -35,8 +35,8 @@ def test_a_model_whose_collectives_are_captured_equals_transformers(tmp_path, me
 
     def choose_ops_and_mesh(*arguments):
         ops = choose_ops(*arguments)
-        shards, attn_dp_size = (Group(ops, meeting.nccl(name, [0], ops.device)) for name in ("shards", "lanes"))
-        monkeypatch.setattr(worker, "ALONE", Mesh(ParallelConfig(), shards=shards, attn_dp_size=attn_dp_size))
+        shards, dp_group = (Group(ops, rendezvous.nccl(name, [0], ops.device)) for name in ("shards", "attn_dp"))
+        monkeypatch.setattr(worker, "ALONE", Mesh(ParallelConfig(), shards=shards, attn_dp_size=dp_group))
         return ops
 
     def watched(group, *arguments):

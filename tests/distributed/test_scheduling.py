@@ -1,4 +1,4 @@
-"""The real loop and schedulers, with lanes and stages, over a runner whose tokens are hashes of what it reads."""
+"""Scheduling under DP attention and PP: the real loop, over a runner whose tokens are hashes of what it reads."""
 
 from collections import defaultdict
 
@@ -44,26 +44,26 @@ class StageRunner(FakeRunner):
 
 class Rig:
     def __init__(self, sizes, attn_dp_size, stages):
-        self.attn_dp_size = DPScheduler([Scheduler(sizes, stages=stages) for _ in range(attn_dp_size)])
+        self.scheduler = DPScheduler([Scheduler(sizes, stages=stages) for _ in range(attn_dp_size)])
         self.runners = [StageRunner(sizes) for _ in range(attn_dp_size)]
         self.outputs = defaultdict(list)
-        self.loop = EngineLoop(self.attn_dp_size, self.runners, GrammarCompiler(None), self.receive)
+        self.loop = EngineLoop(self.scheduler, self.runners, GrammarCompiler(None), self.receive)
 
-    def receive(self, report):
-        for output in report.outputs:
+    def receive(self, outputs):
+        for output in outputs.outputs:
             self.outputs[output.id].append(output)
 
-    def turn(self, *commands):
+    def step(self, *commands):
         self.loop.step(commands)
-        for each in self.attn_dp_size.schedulers:
-            each.cache.audit(seat.lease for seat in each.running.values())
+        for each in self.scheduler.schedulers:
+            each.cache.audit(allocation.request_pages for allocation in each.running.values())
 
     def drain(self, *commands):
-        self.turn(*commands)
+        self.step(*commands)
         for _ in range(5000):
-            if self.attn_dp_size.idle:
+            if self.scheduler.idle:
                 return
-            self.turn()
+            self.step()
         raise AssertionError("the schedulers make no progress")
 
     def tokens(self, request_id):
@@ -77,18 +77,18 @@ class Rig:
 )  # fmt: skip
 def test_each_request_gets_its_own_tokens_whatever_the_layout(attn_dp_size, stages, windows, drafts, requests):
     rig = Rig(capacity(windows, pages=12, step_tokens=9, slots=4, drafts=drafts), attn_dp_size, stages)
-    submits = [submit(index, prompt, new_tokens) for index, (prompt, new_tokens, _) in enumerate(requests)]
-    for each, (_, _, turns) in zip(submits, requests, strict=True):
-        rig.turn(each)
-        for _ in range(turns):
-            rig.turn()
-        if turns == 2:
-            rig.turn(Abort(each.id))
+    engine_requests = [submit(index, prompt, new_tokens) for index, (prompt, new_tokens, _) in enumerate(requests)]
+    for each, (_, _, steps) in zip(engine_requests, requests, strict=True):
+        rig.step(each)
+        for _ in range(steps):
+            rig.step()
+        if steps == 2:
+            rig.step(Abort(each.id))
     rig.drain()
-    for each, (prompt, _, turns) in zip(submits, requests, strict=True):
+    for each, (prompt, _, steps) in zip(engine_requests, requests, strict=True):
         expected, tokens = expected_output(windows, prompt, each.sampling), rig.tokens(each.id)
-        assert tokens == (expected[: len(tokens)] if turns == 2 else expected)
-    assert rig.attn_dp_size.load().used_tokens == 0
+        assert tokens == (expected[: len(tokens)] if steps == 2 else expected)
+    assert rig.scheduler.load().used_tokens == 0
 
 
 def test_decoding_requests_fill_the_pipeline_in_even_shares():
@@ -104,24 +104,24 @@ def test_the_chunks_of_one_prompt_fill_the_pipeline():
     assert rig.runners[0].depths == [1, 2, 3, 4, 4, 4, 4, 4]
 
 
-def test_a_request_goes_to_the_lane_with_its_prefix_unless_that_is_much_fuller():
+def test_a_request_goes_to_the_dp_rank_with_its_prefix_unless_that_is_much_fuller():
     rig, prefix = Rig(capacity(), attn_dp_size=2, stages=1), [1] * 16
     rig.drain(submit(0, prefix, dp_rank=1))
     rig.drain(submit(1, [*prefix, 2]))
     assert not rig.runners[0].steps and rig.outputs[1][-1].cached_tokens == 16
-    rig.turn(*(submit(index, [*prefix, 2], 9) for index in range(2, 10)))
-    assert [len(each.running) for each in rig.attn_dp_size.schedulers] == [2, 6]
+    rig.step(*(submit(index, [*prefix, 2], 9) for index in range(2, 10)))
+    assert [len(each.running) for each in rig.scheduler.schedulers] == [2, 6]
 
 
 @pytest.mark.parametrize("waits_in", [0, 1])
-def test_another_lane_cannot_keep_the_only_adapters_place_for_ever(waits_in):
-    rig, places = Rig(capacity(), attn_dp_size=2, stages=1), LoRASlots(1)
-    places.named = {name: LoRAAdapter(name, False, None) for name in "ab"}
-    for scheduler in rig.attn_dp_size.schedulers:
-        scheduler.adapters = places
+def test_another_dp_rank_cannot_keep_the_only_lora_slot_for_ever(waits_in):
+    rig, lora_slots = Rig(capacity(), attn_dp_size=2, stages=1), LoRASlots(1)
+    lora_slots.named = {name: LoRAAdapter(name, False, None) for name in "ab"}
+    for scheduler in rig.scheduler.schedulers:
+        scheduler.adapters = lora_slots
     for number in range(LOOKAHEAD + 20):
-        name, attn_dp_rank = ("b", waits_in) if number == 1 else ("a", 1 - waits_in)
-        rig.turn(submit(number, [1], new_tokens=5, adapter=name, dp_rank=attn_dp_rank))
+        name, dp_rank = ("b", waits_in) if number == 1 else ("a", 1 - waits_in)
+        rig.step(submit(number, [1], new_tokens=5, adapter=name, dp_rank=dp_rank))
         assert number > LOOKAHEAD or not rig.tokens(1)
     assert len(rig.tokens(1)) == 5
     rig.drain()

@@ -1,3 +1,5 @@
+"""Sharded loading: a rank reads and holds only its own shard of the weights."""
+
 import numpy as np
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""A trainer's orders reach every rank."""
+"""Weight updates and memory release reach every rank."""
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +19,7 @@ def old(tmp_path):
     return save_tiny(tmp_path, FAMILIES["experts"][0], **FAMILIES["experts"][1])
 
 
-@pytest.mark.parametrize("layout", [LAYOUTS["tp2-pp2"], EXPERT_LAYOUTS["lanes2-ep2"]], ids=str)
+@pytest.mark.parametrize("layout", [LAYOUTS["tp2-pp2"], EXPERT_LAYOUTS["dp2-ep2"]], ids=str)
 def test_weights_come_from_disk_and_from_tensors_and_survive_a_release(tmp_path, old, device, layout, monkeypatch):
     monkeypatch.setattr("headrace.weight_sync.distributed.PIECE_BYTES", 10_000)
     new, newer = retrained(old, 1), retrained(old, 2)
@@ -41,13 +41,13 @@ def test_weights_come_from_disk_and_from_tensors_and_survive_a_release(tmp_path,
 
 def test_each_rank_joins_the_trainers_group(tmp_path, old, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", min(socket.if_nameindex())[1])
-    monkeypatch.delattr("headrace.weight_sync.distributed.SpreadTrainee._hand_over")
+    monkeypatch.delattr("headrace.weight_sync.distributed.DistributedWeightUpdater._hand_over")
     new, timeout = retrained(old).state_dict(), timedelta(seconds=60)
     store = loopback_store()
     with open_ranks(tmp_path, tp=2) as engine, ThreadPoolExecutor() as threads:
-        place = ("127.0.0.1", store.port, 1)
-        assert "takes the ranks 1 to 2" in engine.init_weights_update_group(*place, 2, "group", "gloo")[1]
-        joined = threads.submit(engine.init_weights_update_group, *place, 3, "group", "gloo")
+        address = ("127.0.0.1", store.port, 1)
+        assert "takes the ranks 1 to 2" in engine.init_weights_update_group(*address, 2, "group", "gloo")[1]
+        joined = threads.submit(engine.init_weights_update_group, *address, 3, "group", "gloo")
         for prefix in ("group", "group/", "cpu/"):
             store = distributed.PrefixStore(prefix, store)
         trainer = distributed.ProcessGroupGloo(store, 0, 3, timeout)

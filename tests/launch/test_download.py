@@ -1,3 +1,5 @@
+"""A failed download from the Hub ends in one line."""
+
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer

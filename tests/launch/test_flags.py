@@ -1,3 +1,5 @@
+"""Server arguments: spellings, warnings, errors and --config files."""
+
 import subprocess
 import sys
 from unittest.mock import Mock

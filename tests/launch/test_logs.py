@@ -1,3 +1,5 @@
+"""JSON logs and request logging."""
+
 import json
 import logging
 import socket

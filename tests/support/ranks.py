@@ -1,4 +1,4 @@
-"""Ranks as real processes, but forked from one that has imported torch, so that a test need not wait for that."""
+"""Worker processes for tests, forked from one that has imported torch, so that a test need not wait for that."""
 
 import multiprocessing
 import socket
@@ -13,8 +13,10 @@ CONTEXT.set_forkserver_preload(["headrace.launch.worker", "headrace.launch.worke
 
 
 class Forked:
-    def __init__(self, seats):
-        self.processes = {seat.rank: CONTEXT.Process(target=run_worker, args=(seat,), daemon=True) for seat in seats}
+    def __init__(self, worker_args):
+        self.processes = {
+            args.rank: CONTEXT.Process(target=run_worker, args=(args,), daemon=True) for args in worker_args
+        }
         for process in self.processes.values():
             process.start()
 

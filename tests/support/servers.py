@@ -1,3 +1,5 @@
+"""Servers and routers for tests, in this process or as subprocesses, and an HTTP client for them."""
+
 import json
 import re
 import subprocess

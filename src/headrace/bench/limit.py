@@ -1,4 +1,4 @@
-"""How fast the hardware could run a workload: the least work that it takes, at ceilings measured on the spot."""
+"""The roofline limit of a workload: its minimum bytes and FLOPs, at a measured bandwidth and GEMM rate."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -35,42 +35,42 @@ def measure_ceilings(ops: Ops) -> Ceilings:
     ops.write_matrix(square, 0, weights)
     x = random(side, ops.activation_dtype)
     sums = x.new_zeros(side, side)  # a new output would cost page faults
-    multiply = fastest(lambda: ops.linear(x, square, residual=sums), lambda: x @ weights.T)
+    gemm_seconds = fastest(lambda: ops.linear(x, square, residual=sums), lambda: x @ weights.T)
 
     tall = ops.new_matrix(STREAMED_BYTES // inputs // ops.weight_dtype.itemsize, inputs)
     for first in range(0, tall.outputs, side):
         ops.write_matrix(tall, first, weights)
-    read = fastest(lambda: ops.linear(x[:1], tall), tall.data.view(torch.float32).sum)
-    return Ceilings(_hardware(ops.device), STREAMED_BYTES / read, 2 * side * side * inputs / multiply)
+    read_seconds = fastest(lambda: ops.linear(x[:1], tall), tall.data.view(torch.float32).sum)
+    return Ceilings(_hardware(ops.device), STREAMED_BYTES / read_seconds, 2 * side * side * inputs / gemm_seconds)
 
 
-def least_seconds(workload: Workload, model: LanguageModel, ops: Ops, ceilings: Ceilings) -> float:
+def roofline_seconds(workload: Workload, model: LanguageModel, ops: Ops, ceilings: Ceilings) -> float:
     """One pass over all prompts, then one for each further token. A pass is bound by reading or by arithmetic.
 
-    Products and attention are bounded separately, and a shared prefix is read once for the whole batch. Tokens are
+    GEMMs and attention are bounded separately, and a shared prefix is read once for the whole batch. Tokens are
     taken to choose their experts at random.
     """
     config = model.config
     head = config.vocab_size * config.hidden_size
-    body = model.token_multiplies
-    specs = [reader.spec for reader in model.kv_layers if not reader.spec.state]
-    state_bytes = 4 * sum(reader.spec.state for reader in model.kv_layers)
+    macs_per_token = model.token_multiplies
+    specs = [layer.spec for layer in model.kv_layers if not layer.spec.state]
+    state_bytes = 4 * sum(layer.spec.state for layer in model.kv_layers)
     key_bytes = sum(spec.entry_elements / spec.stride * ops.cache_format(spec).itemsize for spec in specs)
-    matrix_bytes: Counter[float] = Counter()  # by the share of a stack that one token meets
+    matrix_bytes: Counter[float] = Counter()  # by the fraction of its experts that one token uses
     for matrix in model.layer_matrices:
         matrix_bytes[matrix.used / matrix.stacked] += matrix.nbytes
 
-    def bound(read: float, flops: float) -> float:
-        return max(read / ceilings.bytes_per_second, flops / ceilings.flops_per_second)
+    def bound(num_bytes: float, flops: float) -> float:
+        return max(num_bytes / ceilings.bytes_per_second, flops / ceilings.flops_per_second)
 
     def one_pass(rows: list[tuple[int, int]]) -> float:
-        """Each row is the tokens that it has of its own, and how many of those are new."""
+        """Each row is a request's length beyond the shared prefix, and its query length."""
         tokens = sum(new for _, new in rows)
         keys = workload.shared + sum(own for own, _ in rows)
         pairs = sum(new * (workload.shared + own - (new - 1) / 2) for own, new in rows)
         weights = sum(size * (1 - (1 - share) ** tokens) for share, size in matrix_bytes.items())
-        products = bound(weights + model.head.weight.nbytes, 2 * (tokens * body + len(rows) * head))
-        return products + bound(keys * key_bytes + len(rows) * state_bytes, 2 * pairs * model.pair_multiplies)
+        gemms = bound(weights + model.head.weight.nbytes, 2 * (tokens * macs_per_token + len(rows) * head))
+        return gemms + bound(keys * key_bytes + len(rows) * state_bytes, 2 * pairs * model.pair_multiplies)
 
     lengths = workload.lengths()
     seconds = one_pass([(own, own) for own, _ in lengths])
@@ -82,8 +82,6 @@ def least_seconds(workload: Workload, model: LanguageModel, ops: Ops, ceilings: 
 def _hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return (
-        f"{torch.get_num_threads()} CPU threads, {torch.backends.cpu.get_cpu_capability()}"
-        if device.type == "cpu"
-        else device.type
-    )
+    if device.type == "cpu":
+        return f"{torch.get_num_threads()} CPU threads, {torch.backends.cpu.get_cpu_capability()}"
+    return device.type

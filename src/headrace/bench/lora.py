@@ -1,4 +1,4 @@
-"""Made-up adapters, saved as PEFT would, so that they are loaded and served like any others."""
+"""Random LoRA adapters for benchmarks, saved in PEFT's format so that they load like any others."""
 
 import json
 from pathlib import Path
@@ -12,8 +12,8 @@ from headrace.models import Model
 from headrace.models.lora.buffers import adaptable_matrices
 
 
-def make_up_adapters(folder: Path, model: Model, count: int, rank: int) -> dict[str, Path]:
-    """Each corrects every projection of the layers, except the experts'. Returns their folders, by name."""
+def save_random_loras(folder: Path, model: Model, count: int, rank: int) -> dict[str, Path]:
+    """Each targets every projection of the layers, except the experts'. Returns their folders, by name."""
     shapes: dict[str, tuple[int, int]] = {}
     for weight in adaptable_matrices(model):
         for name, (outputs, inputs) in weight.shapes.items() if weight.stacked == 1 else ():

@@ -1,4 +1,4 @@
-"""Runs a workload on each target in turns, so that a machine whose speed drifts treats them alike."""
+"""Measures throughput, TTFT and ITL. The targets' runs are interleaved, so that drift affects them alike."""
 
 import random
 import statistics
@@ -85,15 +85,15 @@ def percentiles(seconds: list[float]) -> dict[str, float]:
 
 @contextmanager
 def _watch_memory(process: psutil.Process | None, result: Result) -> Iterator[None]:
-    family = [process, *process.children(recursive=True)] if process else []
+    processes = [process, *process.children(recursive=True)] if process else []
     done = threading.Event()
 
     def watch() -> None:
-        last = not family
+        last = not processes
         while not last:
             last = done.wait(MEMORY_POLL_SECONDS)
             with suppress(psutil.Error):
-                resident = sum(member.memory_info().rss for member in family)
+                resident = sum(each.memory_info().rss for each in processes)
                 result.peak_host_bytes = max(result.peak_host_bytes or 0, resident)
 
     watcher = threading.Thread(target=watch)

@@ -1,10 +1,12 @@
+"""The command-line options of `headrace bench`."""
+
 import argparse
 import math
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from headrace.bench.workloads import MOST_ARRIVALS, WORKLOADS
+from headrace.bench.workloads import MAX_ARRIVALS, WORKLOADS
 from headrace.errors import StartupError
 
 DEFAULT_RUNS = 3
@@ -29,10 +31,10 @@ class BenchOptions(NamedTuple):
             raise StartupError("--runs has no effect with --sweep. For more requests at each rate, raise --seconds.")
         seconds = self.seconds or DEFAULT_SECONDS
         for rate in self.rates or ():
-            if not 1 <= rate * seconds <= MOST_ARRIVALS:
+            if not 1 <= rate * seconds <= MAX_ARRIVALS:
                 raise StartupError(
                     f"--sweep {rate:g} for --seconds {seconds:g} makes {rate * seconds:,g} requests. "
-                    f"Change one of them, so that there are 1 to {MOST_ARRIVALS:,}."
+                    f"Change one of them, so that there are 1 to {MAX_ARRIVALS:,}."
                 )
 
 
@@ -71,12 +73,12 @@ def add_bench_options(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
     parser.add_argument(
         "--url", dest="urls", nargs="+", metavar="URL",
-        help="OpenAI-compatible servers to measure, in turns. MODEL then only gives the shape for the limit",
+        help="OpenAI-compatible servers to measure, interleaved. MODEL then only gives the shapes for the roofline",
     )  # fmt: skip
     parser.add_argument("--with-schema", action="store_true", help="also measure with a JSON schema on every request")
     parser.add_argument(
         "--adapters", type=_at_least_one, metavar="N",
-        help="give the requests, in turns, N made-up adapters of --max-lora-rank, by default 16",
+        help="spread the requests round-robin over N random LoRA adapters of --max-lora-rank, by default 16",
     )  # fmt: skip
     parser.add_argument(
         "--runs", type=_at_least_one, help=f"timed runs, after one to warm up (default: {DEFAULT_RUNS})"
@@ -89,7 +91,7 @@ def add_bench_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seconds", type=_positive, help=f"how long requests arrive at each rate (default: {DEFAULT_SECONDS:g})"
     )
-    parser.add_argument("--plot", dest="plot_path", type=_svg_file, metavar="FILE.svg", help="draw the sweep there")
+    parser.add_argument("--plot", dest="plot_path", type=_svg_file, metavar="FILE.svg", help="plot the sweep there")
     parser.add_argument(
         "--json", dest="json_path", type=_output_file, metavar="FILE", help="write the results there too"
     )

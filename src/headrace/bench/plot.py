@@ -1,4 +1,4 @@
-"""A sweep as SVG: a row for each workload, a panel for each latency, and a colour for each target."""
+"""Plots a rate sweep as SVG: a row for each workload, a panel each for TTFT and TPOT, a colour for each target."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,13 +10,13 @@ from headrace.bench.sweep import Curve, Point
 from headrace.bench.workloads import WORKLOADS, Workload
 
 LATENCIES = {"first_token_ms": "Time to first token, ms", "per_output_token_ms": "Time per output token, ms"}
-RANKS = {"p50": ("median", "none"), "p99": ("99th percentile", "5 4")}  # with the name and the dashes of its line
+LINE_STYLES = {"p50": ("median", "none"), "p99": ("99th percentile", "5 4")}  # with the name and the dashes of its line
 COLOURS = ("#1f77b4", "#e8871e", "#2a9d62", "#c23b5a", "#7d5bbe", "#6b6b6b")
 INK, GRID = "#333", "#e3e3e3"
 WIDTH, HEIGHT = 380, 240  # pixels, of a panel inside its axes
 LEFT, RIGHT, ABOVE, BELOW = 64, 26, 56, 56  # around a panel
 LINE = 20  # of the legend
-MOST_TICKS = 8
+MAX_TICKS = 8
 
 
 class Axis(NamedTuple):
@@ -32,7 +32,7 @@ class Axis(NamedTuple):
 def plot(title: str, curves: Sequence[Curve]) -> str:
     colours = dict(zip(dict.fromkeys(curve.target for curve in curves), cycle(COLOURS)))
     keys = [(target, colour, "none") for target, colour in colours.items()]
-    keys += [(name, INK, dashes) for name, dashes in RANKS.values()]
+    keys += [(name, INK, dashes) for name, dashes in LINE_STYLES.values()]
     parts = [f'<text x="{LEFT}" y="28" font-size="16" font-weight="bold">{escape(title)}</text>']
     y = 32
     for name, colour, dashes in keys:
@@ -62,36 +62,38 @@ def _lengths(workload: Workload) -> str:
 def _panel(curves: Sequence[Curve], latency: str, colours: dict[str, str]) -> Iterator[str]:
     """Nothing, if there is no such latency: a prefill has only a first token."""
 
-    def values(curve: Curve, rank: str) -> list[tuple[Point, float]]:
-        return [(point, ranks[rank]) for point in curve.points if (ranks := getattr(point, latency))]
+    def values(curve: Curve, percentile: str) -> list[tuple[Point, float]]:
+        return [
+            (point, by_percentile[percentile]) for point in curve.points if (by_percentile := getattr(point, latency))
+        ]
 
-    everything = [pair for curve in curves for rank in RANKS for pair in values(curve, rank)]
+    everything = [pair for curve in curves for percentile in LINE_STYLES for pair in values(curve, percentile)]
     if not everything:
         return
-    across = _linear_axis(max(point.tokens_per_second for point, _ in everything))
-    up = _logarithmic_axis(min(value for _, value in everything), max(value for _, value in everything))
+    x_axis = _linear_axis(max(point.tokens_per_second for point, _ in everything))
+    y_axis = _logarithmic_axis(min(value for _, value in everything), max(value for _, value in everything))
     yield f'<text y="-12">{LATENCIES[latency]}, on a logarithmic scale</text>'
-    yield from _grid(across, up, f"{curves[0].counts.capitalize()} tokens a second")
+    yield from _grid(x_axis, y_axis, f"{curves[0].counts.capitalize()} tokens a second")
     for curve in curves:
         colour = colours[curve.target]
-        for rank, (name, dashes) in RANKS.items():
-            places = []
-            for point, value in values(curve, rank):
-                x, y = WIDTH * across.share(point.tokens_per_second), HEIGHT * (1 - up.share(value))
-                places.append(f"{x:.1f},{y:.1f}")
+        for percentile, (name, dashes) in LINE_STYLES.items():
+            vertices = []
+            for point, value in values(curve, percentile):
+                x, y = WIDTH * x_axis.share(point.tokens_per_second), HEIGHT * (1 - y_axis.share(value))
+                vertices.append(f"{x:.1f},{y:.1f}")
                 hint = f"<title>{point.offered_per_second:,.2f} requests a second: {name} {value:,.2f} ms</title>"
                 yield f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3" fill="{colour}">{hint}</circle>'
             stroke = f'stroke="{colour}" stroke-width="2" stroke-dasharray="{dashes}"'
-            yield f'<polyline points="{" ".join(places)}" fill="none" pointer-events="none" {stroke}/>'
+            yield f'<polyline points="{" ".join(vertices)}" fill="none" pointer-events="none" {stroke}/>'
 
 
-def _grid(across: Axis, up: Axis, label: str) -> Iterator[str]:
-    for tick in across.ticks:
-        x = round(WIDTH * across.share(tick), 1)
+def _grid(x_axis: Axis, y_axis: Axis, label: str) -> Iterator[str]:
+    for tick in x_axis.ticks:
+        x = round(WIDTH * x_axis.share(tick), 1)
         yield f'<path d="M{x} 0V{HEIGHT}" stroke="{GRID}"/>'
         yield f'<text x="{x}" y="{HEIGHT + 18}" text-anchor="middle">{tick:,.10g}</text>'
-    for tick in up.ticks:
-        y = round(HEIGHT * (1 - up.share(tick)), 1)
+    for tick in y_axis.ticks:
+        y = round(HEIGHT * (1 - y_axis.share(tick)), 1)
         yield f'<path d="M0 {y}H{WIDTH}" stroke="{GRID}"/>'
         yield f'<text x="-8" y="{y}" dy="4" text-anchor="end">{tick:,.10g}</text>'
     yield f'<text x="{WIDTH // 2}" y="{HEIGHT + 38}" text-anchor="middle">{label}</text>'
@@ -103,7 +105,7 @@ def _round_numbers(near: float) -> Iterator[float]:
 
 
 def _linear_axis(most: float) -> Axis:
-    step = next(step for step in _round_numbers(most / MOST_TICKS) if most / step <= MOST_TICKS - 2)
+    step = next(step for step in _round_numbers(most / MAX_TICKS) if most / step <= MAX_TICKS - 2)
     return Axis([index * step for index in range(math.ceil(most / step) + 1)], is_logarithmic=False)
 
 

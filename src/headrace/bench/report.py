@@ -1,4 +1,4 @@
-"""Results as a table in the terminal, and as files."""
+"""Benchmark reports: a table in the terminal, JSON and the plot."""
 
 import dataclasses
 import json
@@ -11,17 +11,17 @@ from rich.console import Console
 from rich.table import Table
 
 from headrace.bench.measure import PERCENTILES, Result
-from headrace.bench.plot import RANKS, plot
+from headrace.bench.plot import LINE_STYLES, plot
 from headrace.bench.sweep import Curve
 from headrace.errors import StartupError
 
-LEAST_WIDTH = 170  # so that a pipe's default of 80 columns does not cut the figures short
+MIN_WIDTH = 170  # so that a pipe's default of 80 columns does not cut the figures short
 
 
 def report(setting: dict[str, Any], results: list[Result], json_path: Path | None) -> None:
     table = _table(setting)
-    ranks = " / ".join(PERCENTILES)
-    for heading in ("Tokens/s", "Of limit", f"First token, ms\n{ranks}", f"Between, ms\n{ranks}"):
+    percentiles = " / ".join(PERCENTILES)
+    for heading in ("Tokens/s", "Of limit", f"First token, ms\n{percentiles}", f"Between, ms\n{percentiles}"):
         table.add_column(heading, justify="right")
     table.add_column("Peak MiB\nhost / device", justify="right")
     for result in results:
@@ -41,8 +41,8 @@ def report(setting: dict[str, Any], results: list[Result], json_path: Path | Non
 
 def report_sweep(setting: dict[str, Any], curves: list[Curve], json_path: Path | None, plot_path: Path | None) -> None:
     table = _table(setting)
-    ranks = " / ".join(RANKS)
-    latencies = (f"First token, ms\n{ranks}", f"Per output token, ms\n{ranks}")
+    percentiles = " / ".join(LINE_STYLES)
+    latencies = (f"First token, ms\n{percentiles}", f"Per output token, ms\n{percentiles}")
     for heading in ("Requests", "Refused", "Offered/s", "Served/s", "Tokens/s", *latencies):
         table.add_column(heading, justify="right")
     for curve in curves:
@@ -55,8 +55,9 @@ def report_sweep(setting: dict[str, Any], curves: list[Curve], json_path: Path |
                 f"{point.offered_per_second:,.2f}",
                 f"{point.served_per_second:,.2f}",
                 f"{point.tokens_per_second:,.1f}",
-                " / ".join(f"{ms:,.1f}" for rank, ms in point.first_token_ms.items() if rank in RANKS) or "-",
-                " / ".join(f"{ms:,.2f}" for rank, ms in point.per_output_token_ms.items() if rank in RANKS) or "-",
+                " / ".join(f"{ms:,.1f}" for name, ms in point.first_token_ms.items() if name in LINE_STYLES) or "-",
+                " / ".join(f"{ms:,.2f}" for name, ms in point.per_output_token_ms.items() if name in LINE_STYLES)
+                or "-",
             )
         table.add_section()
     _publish(table, setting, curves, json_path)
@@ -70,7 +71,7 @@ def _table(setting: dict[str, Any]) -> Table:
 
 
 def _publish(table: Table, setting: dict[str, Any], results: Sequence[Result | Curve], json_path: Path | None) -> None:
-    Console(width=max(LEAST_WIDTH, Console().width), markup=False).print(table)
+    Console(width=max(MIN_WIDTH, Console().width), markup=False).print(table)
     if json_path:
         content = {**setting, "results": [dataclasses.asdict(result) for result in results]}
         _write("--json", json_path, json.dumps(content, indent=2) + "\n")

@@ -1,4 +1,4 @@
-"""What is measured: an engine in this process, or a server."""
+"""Benchmark targets: an in-process `Engine`, or an OpenAI-compatible server."""
 
 import asyncio
 import json
@@ -18,8 +18,8 @@ import psutil
 from headrace.bench.workloads import Prompt
 from headrace.errors import EngineError, RequestError
 
-WATCHED = 32
-WATCHED_IN_SWEEP = 128  # enough for a 99th percentile
+NUM_STREAMED = 32
+NUM_STREAMED_IN_SWEEP = 128  # enough for a 99th percentile
 OVERLOADED = (429, 503)
 
 Schema = dict[str, Any] | None
@@ -32,14 +32,14 @@ It is empty for a request of a sweep that found the queue full.
 
 class Target(Protocol):
     name: str
-    process: psutil.Process | None  # if it runs on this machine
+    process: psutil.Process | None  # if it runs on this host
     caches: int  # prefixes are not shared between adapters, so each has a cache to be filled
 
     def run(self, prompts: Sequence[Prompt], temperature: float) -> list[Trace]: ...
 
 
 class EngineTarget:
-    """An offline batch. Of a large one, only about `WATCHED` requests stream, which is enough to give latencies."""
+    """An offline batch. Of a large one, only about `NUM_STREAMED` requests stream, enough to give latencies."""
 
     def __init__(self, generate: Callable[..., Any], schema: Schema, adapters: Sequence[str] = ()) -> None:
         self.name = "in process" + (", schema" if schema else "") + (f", {len(adapters)} adapters" if adapters else "")
@@ -50,7 +50,7 @@ class EngineTarget:
         self._generate = generate
 
     def run(self, prompts: Sequence[Prompt], temperature: float) -> list[Trace]:
-        sampling = self._sampling(prompts, temperature, WATCHED)
+        sampling = self._sampling(prompts, temperature, NUM_STREAMED)
         traces: list[Trace] = [[] for _ in prompts]
         token_ids, adapters = [each.token_ids for each in prompts], list(islice(cycle(self._adapters), len(prompts)))
         start = time.perf_counter()
@@ -58,11 +58,11 @@ class EngineTarget:
             traces[reply["index"]].append((time.perf_counter() - start, reply["meta_info"]["completion_tokens"]))
         return traces
 
-    def _sampling(self, prompts: Sequence[Prompt], temperature: float, watched: int) -> list[dict[str, Any]]:
+    def _sampling(self, prompts: Sequence[Prompt], temperature: float, num_streamed: int) -> list[dict[str, Any]]:
         sampling = [
             {"max_new_tokens": prompt.output_tokens, "temperature": temperature, **self._common} for prompt in prompts
         ]
-        stride = max(1, len(prompts) // watched)
+        stride = max(1, len(prompts) // num_streamed)
         for index, prompt in enumerate(prompts):
             if index % stride:
                 sampling[index]["stream_interval"] = prompt.output_tokens
@@ -76,12 +76,12 @@ class PacedEngineTarget(EngineTarget):
         return asyncio.run(self._run(prompts, temperature))
 
     async def _run(self, prompts: Sequence[Prompt], temperature: float) -> list[Trace]:
-        sampling = self._sampling(prompts, temperature, WATCHED_IN_SWEEP)
+        sampling = self._sampling(prompts, temperature, NUM_STREAMED_IN_SWEEP)
         stream = partial(self._stream, time.perf_counter())
         return await asyncio.gather(*map(stream, prompts, sampling, cycle(self._adapters or [None])))
 
     async def _stream(self, start: float, prompt: Prompt, sampling: dict[str, Any], adapter: str | None) -> Trace:
-        await _arrive(prompt, start)
+        await _wait_for_arrival(prompt, start)
         trace: Trace = []
         try:
             async for reply in await self._generate(None, sampling, prompt.token_ids, stream=True, lora_path=adapter):
@@ -103,7 +103,7 @@ class ServerTarget:
         self._base = url.rstrip("/").removesuffix("/v1") + "/v1"
         key = api_key or os.environ.get("OPENAI_API_KEY")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self.process = _listener(url)
+        self.process = _server_process(url)
 
     def run(self, prompts: Sequence[Prompt], temperature: float) -> list[Trace]:
         try:
@@ -131,7 +131,7 @@ class ServerTarget:
     async def _stream(
         self, session: aiohttp.ClientSession, common: dict[str, Any], prompt: Prompt, start: float
     ) -> Trace:
-        await _arrive(prompt, start)
+        await _wait_for_arrival(prompt, start)
         body = {**common, "prompt": prompt.token_ids, "max_tokens": prompt.output_tokens}
         trace: Trace = []
         tokens = 0
@@ -154,12 +154,12 @@ class ServerTarget:
         return trace
 
 
-async def _arrive(prompt: Prompt, start: float) -> None:
+async def _wait_for_arrival(prompt: Prompt, start: float) -> None:
     if prompt.arrival:
         await asyncio.sleep(start + prompt.arrival - time.perf_counter())
 
 
-def _listener(url: str) -> psutil.Process | None:
+def _server_process(url: str) -> psutil.Process | None:
     address = urlsplit(url)
     if address.hostname in ("localhost", "127.0.0.1", "::1"):
         with suppress(psutil.Error):

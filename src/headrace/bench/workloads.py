@@ -1,4 +1,4 @@
-"""The workloads. Outside a sweep all requests arrive at once. Each generates exactly the tokens that it asks for."""
+"""Benchmark workloads. Outside a sweep all requests arrive at once. Each generates exactly the tokens it asks for."""
 
 import random
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 LOWEST_ID = 100  # below this lie most vocabularies' special tokens
 HIGHEST_ID = 10_000
-MOST_ARRIVALS = 50_000  # at one rate of a sweep, whose prompts are all made before the clock starts
+MAX_ARRIVALS = 50_000  # at one rate of a sweep, whose prompts are all made before the clock starts
 
 Lengths = list[tuple[int, int]]  # for each request, its own prompt tokens and its output tokens
 
@@ -42,7 +42,7 @@ class Workload(NamedTuple):
 def _mixed_lengths() -> Lengths:
     """Those of the benchmark that nano-vllm and mini-sglang use, so that figures can be set side by side."""
     rng = random.Random(0)
-    # That benchmark draws each prompt's ids between the lengths, so the same draws are made here.
+    # That benchmark samples each prompt's ids between the lengths, so the same RNG calls are made here.
     inputs = [len([rng.randint(0, 10_000) for _ in range(rng.randint(100, 1024))]) for _ in range(256)]
     return [(length, rng.randint(100, 1024)) for length in inputs]
 

@@ -1,4 +1,4 @@
-"""`headrace bench`"""
+"""`headrace bench`: opens the targets, runs the workloads or a rate sweep, and reports against the roofline."""
 
 import gc
 import logging
@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from headrace.bench.limit import Ceilings, least_seconds, measure_ceilings
-from headrace.bench.lora import make_up_adapters
+from headrace.bench.limit import Ceilings, measure_ceilings, roofline_seconds
+from headrace.bench.lora import save_random_loras
 from headrace.bench.measure import Result, measure
 from headrace.bench.options import DEFAULT_RUNS, DEFAULT_SECONDS, BenchOptions
 from headrace.bench.report import report, report_sweep
@@ -20,13 +20,13 @@ from headrace.bench.targets import EngineTarget, PacedEngineTarget, Schema, Serv
 from headrace.bench.workloads import HIGHEST_ID, RECORDS_SCHEMA, WORKLOADS
 from headrace.cli.meta_model import MetaModel
 from headrace.errors import StartupError
-from headrace.launch.args.resolve import OUTLINE_FLAGS, option, resolve_flags
+from headrace.launch.args.resolve import META_MODEL_FLAGS, option, resolve_flags
 from headrace.launch.engine import Engine
 from headrace.launch.logs import start_logging
 from headrace.launch.lora_loader import DEFAULT_RANK
 
 # With --url the server has its own flags. These still say how to reach it, and what to compute its limit for.
-CLIENT_FLAGS = OUTLINE_FLAGS | {"api_key"}
+CLIENT_FLAGS = META_MODEL_FLAGS | {"api_key"}
 
 logger = logging.getLogger(__name__)
 
@@ -37,15 +37,17 @@ def bench(options: BenchOptions, values: dict[str, Any]) -> None:
     if options.urls and (unused := values.keys() - CLIENT_FLAGS):
         raise StartupError(f"{option(min(unused))} has no effect with --url. Give it to the server.")
     if options.adapters and (options.urls or "lora_paths" in values):
-        raise StartupError("--adapters makes up its own for an engine in this process: drop --url and --lora-paths.")
+        raise StartupError(
+            "--adapters creates random LoRAs for an engine in this process: drop --url and --lora-paths."
+        )
     if options.adapters:
         values = values | {"enable_lora": True}
-    outline = MetaModel(resolve_flags(values)) if "model_path" in values or not options.urls else None
-    vocab_size = outline.config.get("vocab_size", HIGHEST_ID) if outline else HIGHEST_ID
+    meta_model = MetaModel(resolve_flags(values)) if "model_path" in values or not options.urls else None
+    vocab_size = meta_model.config.get("vocab_size", HIGHEST_ID) if meta_model else HIGHEST_ID
     servers = [
         ServerTarget(url, values.get("api_key"), schema) for url in options.urls or () for schema in _schemas(options)
     ]
-    targets = _open_targets(options, servers, outline, values)
+    targets = _open_targets(options, servers, meta_model, values)
     setting = {"model": values.get("model_path")}
 
     if options.rates is not None:
@@ -57,15 +59,15 @@ def bench(options: BenchOptions, values: dict[str, Any]) -> None:
         report_sweep(setting | {"seconds": seconds}, curves, options.json_path, options.plot_path)
         return
 
-    # The ceilings are this machine's. They come first, since a GPU can read slower after heavy work.
+    # The ceilings are this host's. They come first, since a GPU can read slower after heavy work.
     ceilings = None
-    if outline and outline.is_native and outline.on_one_device and all(server.process for server in servers):
-        ceilings = _measure_ceilings(outline)
+    if meta_model and meta_model.is_native and meta_model.on_one_device and all(server.process for server in servers):
+        ceilings = _measure_ceilings(meta_model)
     setting["runs"] = runs = options.runs or DEFAULT_RUNS
     with targets as (opened, device), _frozen_heap():
         results = _measure(options.workloads, opened, runs, vocab_size, device)
-    if outline and ceilings:
-        setting |= _add_limits(results, outline, ceilings)
+    if meta_model and ceilings:
+        setting |= _add_limits(results, meta_model, ceilings)
     report(setting, results, options.json_path)
 
 
@@ -75,14 +77,14 @@ def _schemas(options: BenchOptions) -> list[Schema]:
 
 @contextmanager
 def _open_targets(
-    options: BenchOptions, servers: Sequence[Target], outline: MetaModel | None, values: dict[str, Any]
+    options: BenchOptions, servers: Sequence[Target], meta_model: MetaModel | None, values: dict[str, Any]
 ) -> Iterator[tuple[Sequence[Target], torch.device]]:
     """The servers, or else an engine in this process, and the device that this process uses for them."""
     if servers:
         yield servers, torch.device("cpu")
         return
-    assert outline is not None
-    engine, adapters = _start(outline, values | {"incremental_streaming_output": True}, options.adapters)
+    assert meta_model is not None
+    engine, adapters = _start_engine(meta_model, values | {"incremental_streaming_output": True}, options.adapters)
     with engine:
         if options.rates is None:
             targets = [EngineTarget(engine.generate, schema, adapters) for schema in _schemas(options)]
@@ -91,14 +93,14 @@ def _open_targets(
         yield targets, torch.device(engine.get_server_info()["device"])
 
 
-def _start(outline: MetaModel, values: dict[str, Any], adapters: int | None) -> tuple[Engine, list[str]]:
-    """With the names of the adapters that were made up for it."""
+def _start_engine(meta_model: MetaModel, values: dict[str, Any], adapters: int | None) -> tuple[Engine, list[str]]:
+    """Returns the engine, and the names of the random LoRA adapters that it has loaded."""
     if not adapters:
         return Engine(**values), []
     rank = resolve_flags(values).max_lora_rank or DEFAULT_RANK
     with TemporaryDirectory() as folder:
-        with closing(outline.open_ops()) as ops:
-            paths = make_up_adapters(Path(folder), outline.declare(ops), adapters, rank)
+        with closing(meta_model.open_ops()) as ops:
+            paths = save_random_loras(Path(folder), meta_model.declare(ops), adapters, rank)
         return Engine(**values, lora_paths=paths), list(paths)
 
 
@@ -124,17 +126,19 @@ def _measure(
     return results
 
 
-def _measure_ceilings(outline: MetaModel) -> Ceilings:
-    """With ops of its own, which take their matrices' memory with them."""
-    with closing(outline.open_ops()) as ops:
+def _measure_ceilings(meta_model: MetaModel) -> Ceilings:
+    """Uses its own `Ops`, so that closing them frees the test matrices."""
+    with closing(meta_model.open_ops()) as ops:
         return measure_ceilings(ops)
 
 
-def _add_limits(results: list[Result], outline: MetaModel, ceilings: Ceilings) -> dict[str, Any]:
-    with closing(outline.open_ops()) as ops:
-        model = outline.declare(ops)
+def _add_limits(results: list[Result], meta_model: MetaModel, ceilings: Ceilings) -> dict[str, Any]:
+    with closing(meta_model.open_ops()) as ops:
+        model = meta_model.declare(ops)
     for result in results:
-        result.limit_tokens_per_second = result.tokens / least_seconds(WORKLOADS[result.workload], model, ops, ceilings)
+        result.limit_tokens_per_second = result.tokens / roofline_seconds(
+            WORKLOADS[result.workload], model, ops, ceilings
+        )
         result.share_of_limit = result.tokens_per_second / result.limit_tokens_per_second
     return {
         "hardware": ceilings.hardware,

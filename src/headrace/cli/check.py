@@ -1,4 +1,4 @@
-"""`headrace check`"""
+"""`headrace check`: compares the engine's logprobs or embeddings with those of transformers."""
 
 from typing import Any, NamedTuple
 
@@ -44,19 +44,19 @@ def check(values: dict[str, Any]) -> bool:
     )
     sources = (flags, folder, tokenizer_folder if has_text else None, config)
     pooling = read_pooling(folder, config, flags.is_embedding)
-    trial = PoolingCheckCase(*sources, pooling) if pooling else _generating_trial(config)(*sources)
-    _require_memory(trial)
+    case = PoolingCheckCase(*sources, pooling) if pooling else _generation_case_class(config)(*sources)
+    _require_memory(case)
 
     with Engine(**values | {"skip_tokenizer_init": not has_text}) as engine:
-        info, ours = engine.get_server_info(), trial.engine_scores(engine)
+        info, ours = engine.get_server_info(), case.engine_scores(engine)
 
     name, device = info["dtype"], torch.device(info["device"])
-    theirs = trial.plain_scores(getattr(torch, name), device)
+    theirs = case.reference_scores(getattr(torch, name), device)
     rows = {f"Headrace in {name}": (gap := Gap.between(ours, theirs))}
     if name == "float32":
         within, bound = gap.largest <= FLOAT32_GAP, f"the largest gap may be {FLOAT32_GAP:g}"
     else:  # on the host, since a GPU that holds the model may not hold twice as much
-        exact = trial.plain_scores(torch.float32, HOST)
+        exact = case.reference_scores(torch.float32, HOST)
         gap, own = Gap.between(ours, exact), Gap.between(theirs, exact)
         rows = {f"Headrace in {name}": gap, f"transformers in {name}": own}
         within = gap.mean <= HALF_ERROR_RATIO * own.mean
@@ -64,7 +64,7 @@ def check(values: dict[str, Any]) -> bool:
             f"the mean gap may be {HALF_ERROR_RATIO:g} times transformers' own, so {HALF_ERROR_RATIO * own.mean:.2e}"
         )
 
-    print(f"{trial.source.name} on {device}: {trial.subject}")
+    print(f"{case.source.name} on {device}: {case.subject}")
     heading = "" if ours.best is None else f"{'same top token':>16}"
     print(f"{'Against transformers in float32':<32}{'mean gap':>10}{'largest':>10}{heading}")
     for label, row in rows.items():
@@ -74,19 +74,19 @@ def check(values: dict[str, Any]) -> bool:
     return within
 
 
-def _generating_trial(config: dict[str, Any]) -> type[GenerationCheckCase]:
+def _generation_case_class(config: dict[str, Any]) -> type[GenerationCheckCase]:
     if named_architecture(config) not in DECODERS:
         return GenerationCheckCase
     if lacking := lacking_packages("image"):
-        raise StartupError(f"This model has towers, but {lacking}.")
+        raise StartupError(f"This model is multimodal, but {lacking}.")
     from headrace.cli.check_image import ImageCheckCase
 
     return ImageCheckCase
 
 
-def _require_memory(trial: CheckCase) -> None:
+def _require_memory(case: CheckCase) -> None:
     """Whatever the device and the dtype, transformers reads a float32 copy into the host's memory."""
-    needed, free = trial.skeleton().num_parameters() * torch.float32.itemsize, measure_memory(HOST).free
+    needed, free = case.skeleton().num_parameters() * torch.float32.itemsize, measure_memory(HOST).free
     if needed > free:
         raise StartupError(
             f"transformers' float32 copy of the model needs {size(needed)} of the host's memory, but {size(free)} is "

@@ -1,4 +1,4 @@
-"""What `headrace check` asks of the engine and of transformers, for each kind of model."""
+"""The cases of `headrace check`: the inputs for the engine and for transformers, for generation and for pooling."""
 
 import random
 from abc import ABC, abstractmethod
@@ -37,7 +37,7 @@ class Scores(NamedTuple):
 
 
 class CheckCase(ABC):
-    """The engine goes first, and settles the inputs. With no `tokenizer_folder`, they are random ids."""
+    """The engine runs first, and fixes the inputs. With no `tokenizer_folder`, they are random ids."""
 
     subject: str  # what was compared
 
@@ -48,17 +48,17 @@ class CheckCase(ABC):
         self._tokenizer_folder = tokenizer_folder
         self._config = config
         self._vocabulary = range(config["vocab_size"])
-        self._chance = random.Random(flags.random_seed or 0)
+        self._rng = random.Random(flags.random_seed or 0)
 
     @abstractmethod
     def skeleton(self) -> Any:
-        """transformers' model, with no memory."""
+        """transformers' model, on the meta device."""
 
     @abstractmethod
     def engine_scores(self, engine: Engine) -> Scores: ...
 
     @abstractmethod
-    def plain_scores(self, dtype: torch.dtype, device: torch.device) -> Scores: ...
+    def reference_scores(self, dtype: torch.dtype, device: torch.device) -> Scores: ...
 
 
 class GenerationCheckCase(CheckCase):
@@ -68,12 +68,12 @@ class GenerationCheckCase(CheckCase):
         return self.source.make_up(torch.float32, torch.device("meta"))
 
     def engine_scores(self, engine: Engine) -> Scores:
-        self._compared = self._chance.sample(self._vocabulary, min(COMPARED_IDS, len(self._vocabulary)))
+        self._compared = self._rng.sample(self._vocabulary, min(COMPARED_IDS, len(self._vocabulary)))
         prompts: dict[str, Any] = {"prompt": list(PROMPTS)}
         if not self._tokenizer_folder:
-            room = max(1, engine.tokenizer_manager.context_len - NEW_TOKENS - 1)
-            lengths = (min(length, room) for length in RANDOM_LENGTHS)
-            prompts = {"input_ids": [self._chance.choices(self._vocabulary, k=length) for length in lengths]}
+            max_length = max(1, engine.tokenizer_manager.context_len - NEW_TOKENS - 1)
+            lengths = (min(length, max_length) for length in RANDOM_LENGTHS)
+            prompts = {"input_ids": [self._rng.choices(self._vocabulary, k=length) for length in lengths]}
         sampling = {"max_new_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
         scoring: dict[str, Any] = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 1}
         self._sequences: list[list[int]] = []
@@ -91,7 +91,7 @@ class GenerationCheckCase(CheckCase):
         return Scores(torch.tensor(logprobs), torch.tensor(best))
 
     @torch.no_grad()
-    def plain_scores(self, dtype: torch.dtype, device: torch.device) -> Scores:
+    def reference_scores(self, dtype: torch.dtype, device: torch.device) -> Scores:
         return self.score_with(self.source.load(dtype, device))
 
     def score_with(self, model: Any) -> Scores:
@@ -125,10 +125,10 @@ class PoolingCheckCase(CheckCase):
             return self._auto_class.from_config(deepcopy(self.source.config), **self._options)
 
     def engine_scores(self, engine: Engine) -> Scores:
-        limit, chance, words = engine.tokenizer_manager.context_len, self._chance, " ".join(PROMPTS).split()
+        limit, rng, words = engine.tokenizer_manager.context_len, self._rng, " ".join(PROMPTS).split()
         lengths = range(1, POOLED_INPUTS + 1)
-        texts = [" ".join(chance.choices(words, k=length)) for length in lengths]
-        pairs = [[chance.choice(PROMPTS), text] for text in texts]
+        texts = [" ".join(rng.choices(words, k=length)) for length in lengths]
+        pairs = [[rng.choice(PROMPTS), text] for text in texts]
         if self._tokenizer_folder:
             with self.source.refusing("its tokenizer cannot be loaded"):
                 tokenizer = self.source.transformers.AutoTokenizer.from_pretrained(
@@ -140,7 +140,7 @@ class PoolingCheckCase(CheckCase):
                 for each in (pairs if self._reranks else zip(texts))
             ]
         else:
-            self._inputs = [{"input_ids": chance.choices(self._vocabulary, k=min(each, limit))} for each in lengths]
+            self._inputs = [{"input_ids": rng.choices(self._vocabulary, k=min(each, limit))} for each in lengths]
         if self._reranks:
             replies = engine.rerank(pairs, truncate=True)
         else:
@@ -150,7 +150,7 @@ class PoolingCheckCase(CheckCase):
         return Scores(torch.tensor([reply["embedding"] for reply in replies]).view(len(replies), -1))
 
     @torch.no_grad()
-    def plain_scores(self, dtype: torch.dtype, device: torch.device) -> Scores:
+    def reference_scores(self, dtype: torch.dtype, device: torch.device) -> Scores:
         with self.source.refusing("it cannot be run"):
             config = deepcopy(self.source.config)
             model = self._auto_class.from_pretrained(self._folder, config=config, dtype=dtype, **self._options)

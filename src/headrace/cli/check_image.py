@@ -1,4 +1,4 @@
-"""What `headrace check` asks of a model with towers."""
+"""The multimodal case of `headrace check`: the text prompts, and one image."""
 
 import logging
 from pathlib import Path
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 class ImageCheckCase(GenerationCheckCase):
-    """The texts, and then an answer about one picture, if transformers has a processor for it that runs here."""
+    """The texts, and then an answer about one image, if transformers has a processor for it that runs here."""
 
     def __init__(self, flags: Flags, folder: Path, tokenizer_folder: Path | None, config: dict[str, Any]) -> None:
         super().__init__(flags, folder, tokenizer_folder, config)
@@ -29,15 +29,15 @@ class ImageCheckCase(GenerationCheckCase):
     def engine_scores(self, engine: Engine) -> Scores:
         texts = super().engine_scores(engine)
         bands = [Image.linear_gradient("L"), Image.radial_gradient("L"), Image.linear_gradient("L").rotate(90)]
-        picture = Image.merge("RGB", bands).resize((320, 240))
+        image = Image.merge("RGB", bands).resize((320, 240))
         if engine.get_model_info()["has_image_understanding"] and not self._config.get("adapters"):
-            self._inputs = self._process(picture)
+            self._inputs = self._process(image)
         if self._inputs is None:
             self.subject += ", and no picture"
             return texts
         reply = engine.generate(
             input_ids=self._inputs["input_ids"][0],
-            image_data=picture,
+            image_data=image,
             sampling_params={"max_new_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True},
             return_logprob=True,
             token_ids_logprob=self._compared,
@@ -48,14 +48,14 @@ class ImageCheckCase(GenerationCheckCase):
         self.subject += f", and at {len(own)} after a picture"
         return _joined(texts, Scores(torch.tensor(logprobs), torch.tensor(self._answer)))
 
-    def _process(self, picture: Image.Image) -> dict[str, Any] | None:
+    def _process(self, image: Image.Image) -> dict[str, Any] | None:
         own = open_processor(self._flags, self._folder)
         try:
             kind = self.source.transformers.PROCESSOR_MAPPING[type(self.source.config)]
             theirs = own.backend if isinstance(own, TransformersProcessor) else load_without_video(kind, self._folder)
-            return dict(theirs(text=[own.notations["image"].marker + QUESTION], images=[picture], return_tensors="pt"))
+            return dict(theirs(text=[own.notations["image"].marker + QUESTION], images=[image], return_tensors="pt"))
         except Exception as error:  # such as for want of torchvision
-            logger.warning("transformers cannot prepare a picture for this model: %s", str(error).strip())
+            logger.warning("transformers cannot preprocess an image for this model: %s", str(error).strip())
             return None
 
     def score_with(self, model: Any) -> Scores:

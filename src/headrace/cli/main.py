@@ -14,7 +14,7 @@ from headrace.config.server_args import Flags
 from headrace.errors import EngineError, RequestError, StartupError
 from headrace.launch.args.resolve import (
     ALWAYS_ON,
-    OUTLINE_FLAGS,
+    META_MODEL_FLAGS,
     TUNING,
     UNSUPPORTED,
     add_flag_options,
@@ -58,29 +58,33 @@ def _parser() -> argparse.ArgumentParser:
     parser = Parser("headrace", description="An LLM serving engine that speaks SGLang's APIs.")
     parser.add_argument("--version", action="version", version=f"headrace {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, run, about in (
+    for name, run, description in (
         ("serve", _serve, "serve a model over HTTP"),
         ("chat", _chat, "chat in the terminal, with a model or with a running server"),
         ("bench", _bench, "measure speed"),
         ("check", _check, "compare a model's outputs with those of transformers"),
-        ("tune", _tune, "time the tiles of a model's experts on this GPU, and save the best"),
+        ("tune", _tune, "tune a model's MoE GEMM configs on this GPU, and save the best"),
     ):
-        command = commands.add_parser(name, help=about, description=about, usage=f"headrace {name} MODEL [options]")
+        command = commands.add_parser(
+            name, help=description, description=description, usage=f"headrace {name} MODEL [options]"
+        )
         command.set_defaults(run=run)
         command.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model-path")
         if run is _chat:
             add_chat_options(command)
         elif run is _bench:
             add_bench_options(command)
-        add_flag_options(command, OUTLINE_FLAGS if run is _tune else None)
-    about = "answer a file of requests in OpenAI's batch format"
+        add_flag_options(command, META_MODEL_FLAGS if run is _tune else None)
+    description = "answer a file of requests in OpenAI's batch format"
     usage = "headrace batch IN.jsonl -o OUT.jsonl (--model MODEL | --url URL) [options]"
-    command = commands.add_parser("batch", help=about, description=about, usage=usage)
+    command = commands.add_parser("batch", help=description, description=description, usage=usage)
     command.set_defaults(run=_batch)
     add_batch_options(command)
     add_flag_options(command)
-    about = "spread requests over several servers"
-    command = commands.add_parser("route", help=about, description=about, usage="headrace route URL ... [options]")
+    description = "load-balance requests over several servers"
+    command = commands.add_parser(
+        "route", help=description, description=description, usage="headrace route URL ... [options]"
+    )
     command.set_defaults(run=_route)
     add_router_options(command)
     return parser

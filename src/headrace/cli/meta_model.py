@@ -1,4 +1,4 @@
-"""A model's shapes and formats without its weights, for the commands that measure."""
+"""`MetaModel`: a model's shapes and quantisation without its weights, for `headrace bench` and `headrace tune`."""
 
 import msgspec
 
@@ -29,11 +29,11 @@ class MetaModel:
 
     def open_ops(self) -> Ops:
         if not self.is_native:
-            raise StartupError("This command is for native families, and this model runs on transformers' code.")
+            raise StartupError("This command is for native families, and this model runs on the Transformers backend.")
         return choose_ops(self._flags, self.config)
 
     def declare(self, ops: Ops) -> LanguageModel:
-        """Only the tensors of a quantised checkpoint say which matrices are encoded, so those are fetched."""
+        """Only the tensors of a quantised checkpoint say which matrices are quantised, so those are fetched."""
         stored = self._flags.load_format != "dummy" and quantization_settings(self.config, self._folder)
         checkpoint = Checkpoint(locate(self._flags)[0]) if stored else None
         return declare_model(self.config, ops, checkpoint, self._flags.quantization)

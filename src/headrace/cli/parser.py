@@ -1,4 +1,4 @@
-"""The command line's parser. A mistake gets one line, which suggests what was meant and repeats no value."""
+"""The argument parser. A usage error gets one line, which suggests what was meant and echoes no value."""
 
 import argparse
 import re

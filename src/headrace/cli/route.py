@@ -1,4 +1,4 @@
-"""`headrace route`"""
+"""`headrace route`: runs the router."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""`headrace tune`"""
+"""`headrace tune`: benchmarks the MoE grouped GEMM's configs on this GPU, and saves the best."""
 
 import logging
 from collections import defaultdict
@@ -17,14 +17,14 @@ logger = logging.getLogger(__name__)
 
 
 def tune(values: dict[str, Any]) -> None:
-    outline = MetaModel(resolve_flags(values))
-    with closing(outline.open_ops()) as ops:
-        model = outline.declare(ops)
+    meta_model = MetaModel(resolve_flags(values))
+    with closing(meta_model.open_ops()) as ops:
+        model = meta_model.declare(ops)
         if not model.moes:
             raise StartupError("Only experts are tuned, and this model has none.")
         if ops.name != "cuda":
             raise StartupError(
-                f"Only the Triton kernels have tiles to tune, and {ops.device} runs the {ops.name} ones."
+                f"Only the Triton kernels have configs to tune, and {ops.device} runs the {ops.name} ones."
             )
         _tune(model)
 
@@ -36,7 +36,7 @@ def _tune(model: LanguageModel) -> None:
     ops: Any = model.ops
     save_tiles(ops.gpu, {})  # a table that cannot be written should fail before the wait
     tiles: Tiles = defaultdict(dict)
-    table = Table("Product", "Tokens", "Tile", "Microseconds", "By default", box=None)
+    table = Table("GEMM", "Tokens", "Config", "Microseconds", "By default", box=None)
     layers = (
         Layer(
             each.routes,
@@ -49,9 +49,9 @@ def _tune(model: LanguageModel) -> None:
         for each in model.moes
     )
     for layer in dict.fromkeys(layers):
-        logger.info("Timing tiles for %d of %d experts on the %s.", layer.routes, layer.experts, ops.gpu.name)
+        logger.info("Timing configs for %d of %d experts on the %s.", layer.routes, layer.experts, ops.gpu.name)
         for name, tokens, tile, *times in sorted(tune(ops, layer)):
             tiles[name][tokens] = tile
             table.add_row(name, str(tokens), " ".join(map(str, tile)), *(f"{each * 1e6:.1f}" for each in times))
     Console().print(table)
-    logger.info("Saved to %s. Launches on this model of card now use it.", save_tiles(ops.gpu, tiles))
+    logger.info("Saved to %s. Launches on this GPU model now use it.", save_tiles(ops.gpu, tiles))

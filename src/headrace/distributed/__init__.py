@@ -1,4 +1,4 @@
-"""The ranks that run one model together, and what passes between them."""
+"""Distributed communication: process groups, collectives, RPC to the workers, and KV transfer between engines."""
 
 from headrace.distributed.bootstrap import StoreChannel
 from headrace.distributed.collectives import Group

@@ -1,4 +1,4 @@
-"""The store at a prefill server's bootstrap port. It has a queue of notes for that server, and one for each peer."""
+"""The PD disaggregation bootstrap server: a TCPStore with a message queue for the prefill server and each peer."""
 
 import ipaddress
 import socket
@@ -13,11 +13,11 @@ from msgspec import DecodeError, msgpack
 
 from headrace.contract.kv_transfer import PREFILL, BootstrapMessage
 from headrace.distributed.mesh import distributed
-from headrace.distributed.stores import CLOSING_SECONDS, CONNECT_TIMEOUT, POLL_SECONDS, knock
+from headrace.distributed.stores import CLOSING_SECONDS, CONNECT_TIMEOUT, POLL_SECONDS, probe_port
 from headrace.errors import RequestError
 from headrace.quoting import first_line
 
-IDLE_SECONDS = 1.0  # between polls, once nobody has asked for notes for so long
+IDLE_SECONDS = 1.0  # between polls, once `receive` has not been called for that long
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
@@ -26,18 +26,18 @@ class StoreChannel:
     """A `BootstrapChannel`. A store can hang, so only a thread of its own ever touches it."""
 
     def __init__(self, host: str, port: int, allowed: Sequence[Network] | None, server: Any = None) -> None:
-        """With `allowed`, the host must have an address among those. A `server` lives as long as the line."""
+        """With `allowed`, the host must have an address among those. A `server` lives as long as the channel."""
         self.connected = False
         self.address = self.own_address = host
         self.port = port
         self.failure: Exception | None = None
         self._allowed = allowed
         self._server = server
-        self._mailbox = PREFILL if server is not None else uuid.uuid4().hex
+        self._queue = PREFILL if server is not None else uuid.uuid4().hex
         self._outbox: deque[tuple[str, BootstrapMessage]] = deque()
         self._inbox: deque[tuple[str, BootstrapMessage]] = deque()
-        self._asked = time.monotonic()
-        self._stirred = threading.Event()
+        self._last_receive = time.monotonic()
+        self._wakeup = threading.Event()
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="headrace-bootstrap", daemon=True)
         self._thread.start()
@@ -51,20 +51,20 @@ class StoreChannel:
         )
         return cls(host, port, None, server)
 
-    def send(self, mailbox: str, note: BootstrapMessage) -> None:
-        self._outbox.append((mailbox, note))
-        self._stirred.set()
+    def send(self, queue: str, message: BootstrapMessage) -> None:
+        self._outbox.append((queue, message))
+        self._wakeup.set()
 
     def receive(self) -> Iterator[tuple[str, BootstrapMessage]]:
-        last, self._asked = self._asked, time.monotonic()
-        if self._asked - last > IDLE_SECONDS / 2:
-            self._stirred.set()
+        last, self._last_receive = self._last_receive, time.monotonic()
+        if self._last_receive - last > IDLE_SECONDS / 2:
+            self._wakeup.set()
         while self._inbox:
             yield self._inbox.popleft()
 
     def close(self) -> None:
         self._closed = True
-        self._stirred.set()
+        self._wakeup.set()
         self._thread.join(CLOSING_SECONDS)
         self._server = None
 
@@ -73,10 +73,12 @@ class StoreChannel:
             store = self._connect()
             self.connected = True
             while not self._closed:
-                self._stirred.wait(POLL_SECONDS if time.monotonic() - self._asked < IDLE_SECONDS else IDLE_SECONDS)
-                self._stirred.clear()
+                self._wakeup.wait(
+                    POLL_SECONDS if time.monotonic() - self._last_receive < IDLE_SECONDS else IDLE_SECONDS
+                )
+                self._wakeup.clear()
                 self._exchange(store)
-            self._exchange(store)  # the last words
+            self._exchange(store)  # sends what is still queued
         except RequestError as error:
             self.failure = error
         except (RuntimeError, OSError, UnicodeError) as error:
@@ -84,12 +86,12 @@ class StoreChannel:
 
     def _exchange(self, store: Any) -> None:
         while self._outbox:
-            mailbox, note = self._outbox.popleft()
-            store.queue_push(mailbox, msgpack.encode((self._mailbox, note)))
-        while store.check([self._mailbox]):  # `queue_len` would hold the GIL for as long as the store hangs
+            queue, message = self._outbox.popleft()
+            store.queue_push(queue, msgpack.encode((self._queue, message)))
+        while store.check([self._queue]):  # `queue_len` would hold the GIL for as long as the store hangs
             try:
                 self._inbox.append(
-                    msgpack.decode(store.queue_pop(self._mailbox, False), type=tuple[str, BootstrapMessage])
+                    msgpack.decode(store.queue_pop(self._queue, False), type=tuple[str, BootstrapMessage])
                 )
             except DecodeError:
                 continue  # from another version, whose requests will time out
@@ -101,7 +103,7 @@ class StoreChannel:
             raise RequestError(f"bootstrap_host {self.address} is not within --disaggregation-prefill-networks.")
         for address in addresses:
             try:
-                self.address, self.own_address = address, knock(address, self.port)
+                self.address, self.own_address = address, probe_port(address, self.port)
                 break
             except OSError:
                 if address == addresses[-1]:

@@ -1,4 +1,7 @@
-"""A rank's groups. torch.distributed is not told of them, since its default group may be a trainer's."""
+"""The device mesh: a rank's TP, DP-attention and PP process groups, and the rendezvous that creates them.
+
+They are not registered with torch.distributed, since its default group may be a trainer's.
+"""
 
 import math
 import socket
@@ -29,12 +32,12 @@ class Mesh(NamedTuple):
 
     layout: ParallelConfig = ParallelConfig()
     place: RankCoords = RankCoords(0, 0, 0)
-    shards: Group | None = None  # this lane's ranks in this stage: they have the same tokens
-    attn_dp_size: Group | None = None  # one rank of each lane in this stage
-    inward: Link | None = None  # from the stage before, or from the last
-    onward: Link | None = None
-    expert_parts: int = 1  # the stage's ranks form so many runs, each with a run of the experts
-    whole_mlps: bool = False
+    shards: Group | None = None  # attention TP: this stage's ranks that have the same tokens
+    attn_dp_size: Group | None = None  # DP attention: this stage's ranks with the same attention TP rank
+    inward: Link | None = None  # from the previous pipeline stage; for the first, from the last
+    onward: Link | None = None  # to the next stage
+    expert_parts: int = 1  # EP size: each run of consecutive ranks in the stage has a run of the experts
+    whole_mlps: bool = False  # dense MLPs are replicated (--moe-dense-tp-size 1)
     world: Any = None
 
     @property
@@ -44,18 +47,18 @@ class Mesh(NamedTuple):
 
     @property
     def within_attn_dp_group(self) -> "Mesh":
-        """For a part that one lane runs by itself, in one stage."""
+        """The mesh of a module that one DP-attention rank runs by itself, in one stage."""
         layout, place = ParallelConfig(shards=self.layout.shards), RankCoords(0, 0, self.place.shard)
         parts = math.gcd(self.expert_parts, layout.shards)
         return Mesh(layout, place, self.shards, expert_parts=parts, whole_mlps=self.whole_mlps)
 
     def own_experts(self, experts: int, attn_dp_rank: int) -> range:
-        """Of this shard's counterpart in that lane."""
+        """The experts of the rank that has this attention TP rank in the given DP-attention rank."""
         part = (attn_dp_rank * self.layout.shards + self.place.shard) // self._expert_shards
         return share(experts, part, self.expert_parts)
 
     def own_expert_units(self, inner: int) -> range:
-        """Ranks that have the same experts divide each of them."""
+        """This rank's shard of an expert's intermediate size. Ranks with the same experts shard each of them."""
         index = (self.place.attn_dp_rank * self.layout.shards + self.place.shard) % self._expert_shards
         return share(inner, index, self._expert_shards)
 
@@ -64,7 +67,7 @@ class Mesh(NamedTuple):
         return self.layout.attn_dp_size * self.layout.shards // self.expert_parts
 
     def least(self, values: Sequence[int]) -> list[int]:
-        """Of all ranks. It waits for them."""
+        """All-reduce (min) over all ranks. It blocks, so it is also a barrier."""
         tensor = torch.tensor(values, dtype=torch.int64)
         if self.world:
             self.world.allreduce(tensor, distributed.ReduceOp.MIN).wait()
@@ -72,7 +75,7 @@ class Mesh(NamedTuple):
 
 
 def gloo_options(address: str, timeout: timedelta) -> Any:
-    """For a group that listens on that address alone."""
+    """Options for a Gloo group that listens only on that address."""
     options = distributed.ProcessGroupGloo._Options()
     options._devices = [distributed.ProcessGroupGloo.create_device(hostname=address)]
     options._timeout = timeout
@@ -80,31 +83,31 @@ def gloo_options(address: str, timeout: timedelta) -> Any:
 
 
 class Rendezvous:
-    """Where the ranks find each other. Rank 0 hosts it, on a socket that is listening already."""
+    """The TCPStore where the ranks find each other. Rank 0 hosts it, on a socket that is listening already."""
 
-    def __init__(self, seat: RankArgs, listener: socket.socket | None = None) -> None:
-        self._seat = seat
-        self._timeout = timedelta(seconds=seat.timeout)
+    def __init__(self, rank_args: RankArgs, listener: socket.socket | None = None) -> None:
+        self._rank_args = rank_args
+        self._timeout = timedelta(seconds=rank_args.timeout)
         self._nccl: list[Any] = []
-        with seat.keeping_alive():
+        with rank_args.keeping_alive():
             self._store = distributed.TCPStore(
-                seat.host, seat.port, is_master=listener is not None, timeout=self._timeout, wait_for_workers=False,
-                master_listen_fd=listener.detach() if listener else None,
+                rank_args.host, rank_args.port, is_master=listener is not None, timeout=self._timeout,
+                wait_for_workers=False, master_listen_fd=listener.detach() if listener else None,
             )  # fmt: skip
-        self._store.set(f"arrived/{seat.rank}", "")
+        self._store.set(f"arrived/{rank_args.rank}", "")
 
-    def absent(self) -> list[int]:
-        return [rank for rank in range(self._seat.ranks) if not self._store.check([f"arrived/{rank}"])]
+    def missing_ranks(self) -> list[int]:
+        return [rank for rank in range(self._rank_args.ranks) if not self._store.check([f"arrived/{rank}"])]
 
-    def announce(self, value: Value | None, kind: type[Value]) -> Value:
-        """Rank 0's, once for each kind. The others wait for it."""
-        if self._seat.rank == 0:
+    def broadcast_object(self, value: Value | None, kind: type[Value]) -> Value:
+        """Returns rank 0's value, which the others wait for. It may be called once for each `kind`."""
+        if self._rank_args.rank == 0:
             self._store.set(kind.__name__, msgpack.encode(value))
         return msgpack.decode(self._store.get(kind.__name__), type=kind)
 
     def gloo(self, name: str, ranks: Sequence[int]) -> Any:
-        options = gloo_options(self._seat.own_address(), self._timeout)
-        with self._seat.keeping_alive():
+        options = gloo_options(self._rank_args.own_address(), self._timeout)
+        with self._rank_args.keeping_alive():
             backend = distributed.ProcessGroupGloo(*self._members(name, ranks), options)
         backend._set_default_timeout(FOR_EVER)  # from here on, the watchdog judges what takes too long
         return backend
@@ -113,17 +116,17 @@ class Rendezvous:
         options = distributed.ProcessGroupNCCL.Options()
         options._timeout = FOR_EVER
         self._nccl.append(backend := distributed.ProcessGroupNCCL(*self._members(name, ranks), options))
-        backend.allreduce(torch.zeros(1, device=device)).wait()  # it connects at its first use, which no graph may be
+        backend.allreduce(torch.zeros(1, device=device)).wait()  # NCCL connects lazily, which must precede capture
         return backend
 
     def mesh(self, flags: Flags, ops: Ops, world: Any) -> Mesh:
-        layout, rank = ParallelConfig.of(flags), self._seat.rank
-        place, width = layout.place(rank), flags.tp_size
+        layout, rank = ParallelConfig.of(flags), self._rank_args.rank
+        place, tp_size = layout.place(rank), flags.tp_size
         on_gpu = ops.device.type == "cuda"
         has_own_gpu = on_gpu and flags.gpu_id_step > 0  # NCCL refuses two ranks on one
-        # These also wait for all. Unlike a wait at the store, that ends when a rank does, and outlasts any download.
-        self._agree(world, on_gpu, "a GPU (--device)")
-        self._agree(world, has_own_gpu, "a GPU of their own (--gpu-id-step)")
+        # These are also barriers. Unlike a wait at the store, they fail when a rank dies, and outlast any download.
+        self._check_uniform(world, on_gpu, "a GPU (--device)")
+        self._check_uniform(world, has_own_gpu, "a GPU of their own (--gpu-id-step)")
 
         def connect(name: str, ranks: Sequence[int]) -> Any:
             return self.nccl(name, ranks, ops.device) if has_own_gpu else self.gloo(name, ranks)
@@ -132,15 +135,15 @@ class Rendezvous:
             return Group(ops, connect(name, range(first, first + count * step, step))) if count > 1 else None
 
         shards = group("shards", rank - place.shard, layout.shards, 1)
-        attn_dp_size = group("lanes", rank - place.attn_dp_rank * layout.shards, layout.attn_dp_size, layout.shards)
-        before, links = (rank - width) % layout.ranks, {}
-        for sender in sorted({before, rank}) if layout.stages > 1 else ():  # in one order, or the ring would lock
-            links[sender] = Link(ops, connect("link", [sender, (sender + width) % layout.ranks]), layout.stages + 1)
+        dp_group = group("attn_dp", rank - place.attn_dp_rank * layout.shards, layout.attn_dp_size, layout.shards)
+        previous, links = (rank - tp_size) % layout.ranks, {}
+        for sender in sorted({previous, rank}) if layout.stages > 1 else ():  # in one order, or the ring deadlocks
+            links[sender] = Link(ops, connect("link", [sender, (sender + tp_size) % layout.ranks]), layout.stages + 1)
         options = (flags.ep_size, flags.moe_dense_tp_size == 1, world)
-        return Mesh(layout, place, shards, attn_dp_size, links.get(before), links.get(rank), *options)
+        return Mesh(layout, place, shards, dp_group, links.get(previous), links.get(rank), *options)
 
     def abort(self) -> None:
-        """Ends the kernels that wait for a rank that is gone. Each abort then waits until its graphs are dropped."""
+        """Aborts NCCL kernels that wait for a dead rank. Each abort then blocks until its CUDA graphs are dropped."""
         backends, self._nccl = self._nccl, []
         threads = [threading.Thread(target=each.abort, name="headrace-abort", daemon=True) for each in backends]
         for thread in threads:
@@ -148,12 +151,14 @@ class Rendezvous:
         for thread in threads:
             thread.join(ABORT_SECONDS)
 
-    def _agree(self, world: Any, has: bool, what: str) -> None:
-        """Machines choose their own devices, but all must connect in one way."""
+    def _check_uniform(self, world: Any, has: bool, what: str) -> None:
+        """Nodes choose their own devices, but all must use the same backend."""
         count = torch.tensor([int(has)])
         world.allreduce(count).wait()
-        if 0 < int(count) < self._seat.ranks:
-            raise StartupError(f"{int(count)} of the {self._seat.ranks} ranks have {what}. Either all must, or none.")
+        if 0 < int(count) < self._rank_args.ranks:
+            raise StartupError(
+                f"{int(count)} of the {self._rank_args.ranks} ranks have {what}. Either all must, or none."
+            )
 
     def _members(self, name: str, ranks: Sequence[int]) -> tuple[Any, int, int]:
-        return distributed.PrefixStore(f"{name}/{ranks[0]}", self._store), ranks.index(self._seat.rank), len(ranks)
+        return distributed.PrefixStore(f"{name}/{ranks[0]}", self._store), ranks.index(self._rank_args.rank), len(ranks)

@@ -1,4 +1,4 @@
-"""Rank 0 gives orders, and the others carry them out in that order and answer. All of it is MessagePack over Gloo.
+"""RPC from rank 0 to the workers, which execute its requests in order. Messages are MessagePack over Gloo.
 
 A thread always listens to each connection. So when a process dies, the other end knows at once, whatever it is doing.
 """
@@ -24,22 +24,22 @@ FRAME_BYTES = 4096  # a message's length and its start; most steps need no more
 LENGTH_BYTES = 8
 FRAME, REST = 0, 1  # tags
 FOR_EVER = timedelta(days=3650)
-PARTING = timedelta(seconds=1)
-ECHO_SECONDS = 0.5
+SHUTDOWN_TIMEOUT = timedelta(seconds=1)
+SHUTDOWN_WAIT_SECONDS = 0.5
 
 Result = TypeVar("Result")
 
 
 class RpcRequest(Struct, array_like=True):
-    kind: str  # the name of the order's class; empty to dismiss
-    order: Raw = Raw(msgpack.encode(None))
-    id: int | None = None  # if it wants an answer
+    kind: str  # the name of the payload's class; empty for shutdown
+    payload: Raw = Raw(msgpack.encode(None))
+    id: int | None = None  # set if a response is wanted
 
 
 class RpcResponse(Struct, array_like=True):
-    id: int | None  # None for a rank's last word
+    id: int | None  # None for the fatal error of a worker
     result: Raw = Raw(msgpack.encode(None))
-    refusal: str | None = None
+    error: str | None = None
 
 
 class GlooChannel:
@@ -70,160 +70,160 @@ class GlooChannel:
 
 
 class PendingRpc:
-    """One question, to several ranks."""
+    """One request to several ranks, awaiting their responses."""
 
     def __init__(self, ranks: Sequence[int], kind: Any) -> None:
         self.outcome: Future[list[Any]] = Future()
         self._kind = kind
-        self._answers: dict[int, RpcResponse | None] = dict.fromkeys(ranks)
+        self._responses: dict[int, RpcResponse | None] = dict.fromkeys(ranks)
 
-    def take(self, rank: int, answer: RpcResponse) -> bool:
-        """Whether that was the last."""
-        self._answers[rank] = answer
-        answers = {rank: each for rank, each in self._answers.items() if each}
-        if len(answers) < len(self._answers):
+    def add_response(self, rank: int, response: RpcResponse) -> bool:
+        """Returns whether all ranks have now responded."""
+        self._responses[rank] = response
+        responses = {rank: each for rank, each in self._responses.items() if each}
+        if len(responses) < len(self._responses):
             return False
-        if refusals := [f"Rank {rank}: {each.refusal}" for rank, each in answers.items() if each.refusal]:
-            self.outcome.set_exception(RequestError(refusals[0]))
+        if errors := [f"Rank {rank}: {each.error}" for rank, each in responses.items() if each.error]:
+            self.outcome.set_exception(RequestError(errors[0]))
         else:
-            self.outcome.set_result([msgpack.decode(each.result, type=self._kind) for each in answers.values()])
+            self.outcome.set_result([msgpack.decode(each.result, type=self._kind) for each in responses.values()])
         return True
 
 
 class RpcClient:
-    """Rank 0's end. Any thread may use it. Made without arguments, it has nobody to talk to."""
+    """Rank 0's end. It is thread-safe. Without a backend, it has no workers."""
 
     def __init__(self, backend: Any = None, fail: Callable[[str], None] = lambda message: None) -> None:
-        """`fail` hears of the first rank that ends or gives up."""
+        """`fail` is called once, for the first worker that exits or fails."""
         self.others = range(1, backend.size() if backend else 1)
         self.failed = threading.Event()
-        self._wire = GlooChannel(backend)
+        self._channel = GlooChannel(backend)
         self._fail = fail
         self._ids = count()
-        self._polls: dict[int, PendingRpc] = {}
+        self._pending: dict[int, PendingRpc] = {}
         self._postponed: deque[Struct] = deque()
         self._lock = threading.Lock()
         self._listeners = [
-            threading.Thread(target=self._listen, args=(rank,), name="headrace-crew", daemon=True)
+            threading.Thread(target=self._listen, args=(rank,), name="headrace-rpc", daemon=True)
             for rank in self.others
         ]
         for listener in self._listeners:
             listener.start()
 
-    def tell(self, order: Struct, ranks: Sequence[int] | None = None) -> None:
-        """By default, all the others."""
-        self._send(order, self.others if ranks is None else ranks, None)
+    def tell(self, payload: Struct, ranks: Sequence[int] | None = None) -> None:
+        """Sends without waiting for a response, by default to all workers."""
+        self._send(payload, self.others if ranks is None else ranks, None)
 
-    def postpone(self, order: Struct) -> None:
-        """Tells all, before whatever is sent next. A finaliser may call this."""
+    def postpone(self, payload: Struct) -> None:
+        """Queues a message for all workers, ahead of whatever is sent next. Safe to call from a finaliser."""
         if self.others:
-            self._postponed.append(order)
+            self._postponed.append(payload)
 
-    def ask(self, order: Struct, kind: Any = Any, ranks: Sequence[int] | None = None) -> Future[list[Any]]:
-        """Their results, of that `kind`, once all have answered. If any refuses, it fails with a `RequestError`."""
+    def ask(self, payload: Struct, kind: Any = Any, ranks: Sequence[int] | None = None) -> Future[list[Any]]:
+        """The ranks' results, of type `kind`, once all have responded. Any rank's error becomes a `RequestError`."""
         ranks = self.others if ranks is None else ranks
-        poll, poll_id = PendingRpc(ranks, kind), next(self._ids)
+        pending, rpc_id = PendingRpc(ranks, kind), next(self._ids)
         with self._lock:
             if not ranks:
-                poll.outcome.set_result([])
+                pending.outcome.set_result([])
             elif self.failed.is_set():
                 raise EngineError("A rank has ended.")
             else:
-                self._polls[poll_id] = poll
-        self._send(order, ranks, poll_id)
-        return poll.outcome
+                self._pending[rpc_id] = pending
+        self._send(payload, ranks, rpc_id)
+        return pending.outcome
 
     def close(self) -> None:
         with self._lock:
             self._fail = lambda message: None
         for rank in self.others:
             with suppress(RuntimeError):  # it has gone already
-                self._wire.send(RpcRequest(""), [rank], PARTING)
+                self._channel.send(RpcRequest(""), [rank], SHUTDOWN_TIMEOUT)
         for listener in self._listeners:
             if listener is not threading.current_thread():
-                listener.join(PARTING.total_seconds())
+                listener.join(SHUTDOWN_TIMEOUT.total_seconds())
 
-    def _send(self, order: Struct, ranks: Sequence[int], poll_id: int | None) -> None:
+    def _send(self, payload: Struct, ranks: Sequence[int], rpc_id: int | None) -> None:
         with suppress(IndexError):
             while True:
-                self._wire.send(_letter(self._postponed.popleft(), None), self.others)
+                self._channel.send(_encode_request(self._postponed.popleft(), None), self.others)
         if ranks:
-            self._wire.send(_letter(order, poll_id), ranks)
+            self._channel.send(_encode_request(payload, rpc_id), ranks)
 
     def _listen(self, rank: int) -> None:
-        message = f"Rank {rank} has ended: it was killed, perhaps for want of memory, or its machine is out of reach."
+        message = f"Rank {rank} has ended: it was killed, perhaps for want of memory, or its node is out of reach."
         with suppress(RuntimeError):
-            while (answer := self._wire.receive(rank, RpcResponse)).id is not None:
+            while (response := self._channel.receive(rank, RpcResponse)).id is not None:
                 with self._lock:
-                    if answer.id in self._polls and self._polls[answer.id].take(rank, answer):
-                        del self._polls[answer.id]
-            message = f"Rank {rank}: {answer.refusal}"
+                    if response.id in self._pending and self._pending[response.id].add_response(rank, response):
+                        del self._pending[response.id]
+            message = f"Rank {rank}: {response.error}"
         with self._lock:
-            first, polls, self._polls = not self.failed.is_set(), self._polls, {}
+            first, unanswered, self._pending = not self.failed.is_set(), self._pending, {}
             self.failed.set()
         if first:
             self._fail(message)
-        for poll in polls.values():
-            poll.outcome.set_exception(EngineError(message))
+        for pending in unanswered.values():
+            pending.outcome.set_exception(EngineError(message))
 
 
 class RpcServer:
-    """Any other rank's end. Its process ends when it is dismissed, or when rank 0 is gone."""
+    """A worker's end. Its process exits on a shutdown request, or when rank 0 is gone."""
 
     def __init__(self, backend: Any) -> None:
-        self._wire = GlooChannel(backend)
-        self._letters: SimpleQueue[RpcRequest] = SimpleQueue()
+        self._channel = GlooChannel(backend)
+        self._requests: SimpleQueue[RpcRequest] = SimpleQueue()
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
 
     def expect(self, kind: type[Result]) -> Result:
-        return msgpack.decode(self._letters.get().order, type=kind)
+        return msgpack.decode(self._requests.get().payload, type=kind)
 
     def serve(self, handlers: Mapping[type, Callable[[Any], Any]]) -> NoReturn:
-        """A handler returns plain data or a future of some, and refuses with a `RequestError`."""
+        """A handler returns plain data or a future of some, and rejects a request by raising `RequestError`."""
         known: dict[str, tuple[msgpack.Decoder[Any], Callable[[Any], Any]]] = {
             kind.__name__: (msgpack.Decoder(kind), handler) for kind, handler in handlers.items()
         }
         while True:
-            letter = self._letters.get()
-            decoder, handler = known[letter.kind]
-            if letter.id is None:
-                handler(decoder.decode(letter.order))
+            request = self._requests.get()
+            decoder, handler = known[request.kind]
+            if request.id is None:
+                handler(decoder.decode(request.payload))
                 continue
             outcome: Future[Any] = Future()
             try:
-                if isinstance(result := handler(decoder.decode(letter.order)), Future):
+                if isinstance(result := handler(decoder.decode(request.payload)), Future):
                     outcome = result
                 else:
                     outcome.set_result(result)
             except RequestError as error:
                 outcome.set_exception(RequestError(str(error)))  # without the traceback, which holds tensors
-            outcome.add_done_callback(partial(self._answer, letter.id))
+            outcome.add_done_callback(partial(self._respond, request.id))
 
-    def await_echo(self) -> None:
-        """An error may only follow from another rank's end, or be rank 0's too. Then this process ends meanwhile."""
-        self._listener.join(ECHO_SECONDS)
+    def wait_for_shutdown(self) -> None:
+        """Gives rank 0 time to shut this process down: an error may be rank 0's too, or follow another's exit."""
+        self._listener.join(SHUTDOWN_WAIT_SECONDS)
 
-    def give_up(self, message: str) -> NoReturn:
-        """It stays until it is dismissed, so that no other rank reports a broken connection in place of the cause."""
+    def fail(self, message: str) -> NoReturn:
+        """Reports a fatal error, then awaits shutdown, so that no rank reports a broken connection as the cause."""
         with suppress(RuntimeError):
-            self._wire.send(RpcResponse(None, refusal=message), [0])
-        self._listener.join(10 * PARTING.total_seconds())
+            self._channel.send(RpcResponse(None, error=message), [0])
+        self._listener.join(10 * SHUTDOWN_TIMEOUT.total_seconds())
         os._exit(1)
 
-    def _answer(self, poll_id: int, outcome: Future[Any]) -> None:
+    def _respond(self, rpc_id: int, outcome: Future[Any]) -> None:
         if error := outcome.exception():
-            self._wire.send(RpcResponse(poll_id, refusal=str(error) or repr(error)), [0])
+            self._channel.send(RpcResponse(rpc_id, error=str(error) or repr(error)), [0])
         else:
-            self._wire.send(RpcResponse(poll_id, Raw(msgpack.encode(outcome.result()))), [0])
+            self._channel.send(RpcResponse(rpc_id, Raw(msgpack.encode(outcome.result()))), [0])
 
     def _listen(self) -> None:
         with suppress(RuntimeError):
-            while (letter := self._wire.receive(0, RpcRequest)).kind:
-                self._letters.put(letter)
+            while (request := self._channel.receive(0, RpcRequest)).kind:
+                self._requests.put(request)
             os._exit(0)
         os._exit(1)
 
 
-def _letter(order: Struct, poll_id: int | None) -> RpcRequest:
-    return RpcRequest(type(order).__name__, Raw(msgpack.encode(order)), poll_id)
+def _encode_request(payload: Struct, rpc_id: int | None) -> RpcRequest:
+    return RpcRequest(type(payload).__name__, Raw(msgpack.encode(payload)), rpc_id)

@@ -1,4 +1,4 @@
-"""Connections to another program's store. Any call on one may hang, so none is made on the loop's thread."""
+"""Clients of another process's TCPStore. Any call may hang, so none is made on the engine loop's thread."""
 
 import math
 import socket
@@ -11,14 +11,14 @@ from typing import Any
 from headrace.distributed.mesh import distributed
 
 POLL_SECONDS = 0.002
-KNOCK_SECONDS = 5.0
+PROBE_SECONDS = 5.0
 CLOSING_SECONDS = 1.0
 CONNECT_TIMEOUT = timedelta(seconds=20)  # torch looks up the name of the address, and a resolver can be slow
 
 
-def knock(host: str, port: int) -> str:
+def probe_port(host: str, port: int) -> str:
     """Fails at once at a closed port, which a store would keep trying. Returns this end's address."""
-    with socket.create_connection((host, port), KNOCK_SECONDS) as probe:
+    with socket.create_connection((host, port), PROBE_SECONDS) as probe:
         return str(probe.getsockname()[0])
 
 
@@ -37,19 +37,19 @@ class SharedStore:
                     self._store.num_keys()
                     return self._store
             self._store = None
-            knock(*self._address)
+            probe_port(*self._address)
             self._store = distributed.TCPStore(*self._address, timeout=CONNECT_TIMEOUT)
             return self._store
 
 
 class PollingStore(distributed.Store):  # type: ignore[misc]
-    """Its waits can be ended, which those of torch's stores cannot, and they do not block a shared connection."""
+    """A store whose waits poll, so that they can be cancelled and do not block a shared connection."""
 
-    def __init__(self, store: Any, given_up: threading.Event, most_seconds: float = math.inf) -> None:
+    def __init__(self, store: Any, cancelled: threading.Event, most_seconds: float = math.inf) -> None:
         super().__init__()
         self._store = store
-        self._given_up = given_up
-        self._most_seconds = most_seconds
+        self._cancelled = cancelled
+        self._max_seconds = most_seconds
 
     def set(self, key: str, value: bytes) -> None:
         self._store.set(key, value)
@@ -59,17 +59,17 @@ class PollingStore(distributed.Store):  # type: ignore[misc]
         return bytes(self._store.get(key))
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        deadline = time.monotonic() + self._most_seconds
+        deadline = time.monotonic() + self._max_seconds
         while not self._store.check(keys):
-            if self._given_up.wait(POLL_SECONDS) or time.monotonic() > deadline:
+            if self._cancelled.wait(POLL_SECONDS) or time.monotonic() > deadline:
                 raise TimeoutError("the other ranks did not come in time")
 
 
 class RendezvousStore(PollingStore):
-    """Where two ranks leave their addresses."""
+    """Where the two ranks of a KV transfer exchange their Gloo addresses."""
 
-    def __init__(self, store: Any, name: str, given_up: threading.Event) -> None:
-        super().__init__(distributed.PrefixStore(name, store), given_up)
+    def __init__(self, store: Any, name: str, cancelled: threading.Event) -> None:
+        super().__init__(distributed.PrefixStore(name, store), cancelled)
         self._keys: list[str] = []
 
     def set(self, key: str, value: bytes) -> None:
@@ -77,7 +77,7 @@ class RendezvousStore(PollingStore):
         super().set(key, value)
 
     def clear(self) -> None:
-        """Of this rank's own keys."""
+        """Deletes the keys that this rank has set."""
         with suppress(RuntimeError):  # the server has gone
             for key in self._keys:
                 self._store.delete_key(key)

@@ -1,1 +1,1 @@
-"""Puts the parts together: `Engine`, the command line, and the engine's thread or process."""
+"""Engine startup: the offline `Engine`, the server's entry point, and the engine core's thread or process."""

@@ -1,4 +1,4 @@
-"""Sets up this engine's side of prefill-decode disaggregation, with the terms that a peer must share."""
+"""PD disaggregation setup: opens this engine's `KVConnector`, with the fingerprint that its peer must match."""
 
 import hashlib
 import ipaddress
@@ -28,24 +28,28 @@ SAMPLE_BYTES = 4096
 
 @contextmanager
 def open_kv_connector(
-    start: EngineConfig, side: Worker, attn_dp_size: DPScheduler
+    engine_config: EngineConfig, worker: Worker, scheduler: DPScheduler
 ) -> Iterator[tuple[KVConnector | None, int]]:
-    """With the bootstrap port."""
+    """Yields the connector, or None without disaggregation, and the bootstrap port."""
     kv_connector: KVConnector
-    flags = start.flags
+    flags = engine_config.flags
     port, timeout = flags.disaggregation_bootstrap_port, flags.disaggregation_timeout
     if flags.disaggregation_mode == "null":
         yield None, port
         return
     if flags.disaggregation_mode == "decode":
         kv_connector = KVReceiver(
-            attn_dp_size, _terms(start, side), timeout, partial(StoreChannel, allowed=prefill_networks(flags))
+            scheduler,
+            _fingerprint(engine_config, worker),
+            timeout,
+            partial(StoreChannel, allowed=prefill_networks(flags)),
         )
     else:
         with _listen(flags) as listener:
             local = not ipaddress.ip_address(listener.getsockname()[0]).is_unspecified
-            line = StoreChannel.serve(listener)
-        kv_connector, port = KVSender(attn_dp_size, _terms(start, side), timeout, line, local), line.port
+            channel = StoreChannel.serve(listener)
+        kv_connector = KVSender(scheduler, _fingerprint(engine_config, worker), timeout, channel, local)
+        port = channel.port
     with closing(kv_connector):
         yield kv_connector, port
 
@@ -57,31 +61,31 @@ def _listen(flags: Flags) -> socket.socket:
         return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
     except OSError as error:
         raise StartupError(
-            f"Decode servers cannot be awaited at {flags.host}:{port}: {error.strerror}. Try another "
+            f"The bootstrap server cannot listen on {flags.host}:{port}: {error.strerror}. Try another "
             "--disaggregation-bootstrap-port."
         ) from None
 
 
-def _terms(start: EngineConfig, side: Worker) -> dict[str, str]:
-    """Equal terms make each rank's pages mean the same as those of its like. Paths are none of them."""
-    flags, ops, layout = side.flags, side.ops, side.mesh.layout
-    config = read_config(Path(start.model_folder), flags.json_model_override_args)
-    drafter, draft_folder = side.runner.draft_model, flags.speculative_draft_model_path
-    shapes = [(part.shape[1:], part.dtype) for each in side.runner.kv_layers for part in each.cache[:2]]
-    terms = {
+def _fingerprint(engine_config: EngineConfig, worker: Worker) -> dict[str, str]:
+    """With equal fingerprints, corresponding ranks have interchangeable KV pages. Paths are not part of it."""
+    flags, ops, parallel = worker.flags, worker.ops, worker.mesh.layout
+    config = read_config(Path(engine_config.model_folder), flags.json_model_override_args)
+    drafter, draft_folder = worker.runner.draft_model, flags.speculative_draft_model_path
+    shapes = [(part.shape[1:], part.dtype) for each in worker.runner.kv_layers for part in each.cache[:2]]
+    fields = {
         "version of Headrace": __version__,
-        "model": (json.dumps(config, sort_keys=True), _sample_weights(flags, start.model_folder)),
+        "model": (json.dumps(config, sort_keys=True), _sample_weights(flags, engine_config.model_folder)),
         "drafter": drafter and (type(drafter).__name__, draft_folder and _sample_weights(flags, draft_folder)),
-        "layout": (layout.stages, layout.shards),
-        "page size": side.runner.capacity.page_size,
-        "format": (ops.name, ops.weight_dtype, flags.quantization, type(side.runner.model), shapes),
+        "layout": (parallel.stages, parallel.shards),
+        "page size": worker.runner.capacity.page_size,
+        "format": (ops.name, ops.weight_dtype, flags.quantization, type(worker.runner.model), shapes),
     }
-    digests = {name: hashlib.sha256(repr(value).encode()).hexdigest() for name, value in terms.items()}
+    digests = {name: hashlib.sha256(repr(value).encode()).hexdigest() for name, value in fields.items()}
     return digests | {WEIGHT_VERSION: flags.weight_version}
 
 
 def _sample_weights(flags: Flags, folder: str) -> object:
-    """It tells two trainings of one shape apart, without reading either."""
+    """A digest that tells two checkpoints of one shape apart, without reading either in full."""
     if flags.load_format == "dummy":
         return flags.random_seed or 0
     digest = hashlib.sha256()

@@ -1,4 +1,4 @@
-"""Finds a checkpoint on disk, or fetches from the Hub just the files that will be read."""
+"""Model download: finds a checkpoint on disk, or fetches only the needed files from the Hugging Face Hub."""
 
 from collections.abc import Callable
 from functools import partial
@@ -67,7 +67,7 @@ def locate(flags: Flags) -> tuple[Path, Path]:
         fetch = partial(fetch, within=CLIP_FOLDER)
         model = fetch(files)
     if flags.load_format != "dummy" and (model / "config.json").is_file():
-        _complete_weights(flags, model, fetch)
+        _fetch_remaining_weights(flags, model, fetch)
     refuse_adapter(model, flags)
     tokenizer = model
     if (source := flags.tokenizer_path) and not own_tokenizer:
@@ -80,14 +80,14 @@ def locate(flags: Flags) -> tuple[Path, Path]:
     return model, tokenizer
 
 
-def locate_adapter(source: str, cache: str | None) -> Path:
+def locate_lora(source: str, cache: str | None) -> Path:
     if Path(source).is_file():
         raise StartupError(f"{source} is a file. Name the folder that holds {ADAPTER_CONFIG}.")
     folder = _fetch(source, None, cache, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
     return folder if (folder / ADAPTER_WEIGHTS).is_file() else _fetch(source, None, cache, [PICKLED_ADAPTER])
 
 
-def _complete_weights(flags: Flags, model: Path, fetch: Fetch) -> None:
+def _fetch_remaining_weights(flags: Flags, model: Path, fetch: Fetch) -> None:
     """Fetches pickled weights for each folder that has no safetensors, and then the shards that an index names."""
     config = read_config(model, flags.json_model_override_args)
     if "transformers_weights" in config:

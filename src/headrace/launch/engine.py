@@ -1,4 +1,4 @@
-"""`headrace.Engine`"""
+"""`headrace.Engine`: the offline engine, with the API of SGLang's `Engine`."""
 
 import asyncio
 import os
@@ -22,7 +22,7 @@ from headrace.launch.args.resolve import resolve_flags
 from headrace.launch.calls import EncodeCall, GenerateCall, Reply, parse_call
 from headrace.launch.inproc_client import EngineThreads
 
-# A program may hand over any number of prompts, and its terminal is its own.
+# As a library, the engine queues any number of prompts and logs no throughput to the caller's terminal.
 LIBRARY_DEFAULTS = {"max_queued_requests": sys.maxsize, "decode_log_interval": 0}
 
 Result = TypeVar("Result")
@@ -33,11 +33,11 @@ class FlushResult(NamedTuple):
 
 
 class TokenizerManager:
-    """The two attributes of SGLang's that evaluation harnesses read."""
+    """The two attributes of SGLang's `TokenizerManager` that evaluation harnesses read."""
 
-    def __init__(self, frontend: AsyncEngine) -> None:
-        self.context_len = frontend.engine.context_length
-        self._folder = frontend.text.start.tokenizer_folder if frontend.text.has_tokenizer else None
+    def __init__(self, async_engine: AsyncEngine) -> None:
+        self.context_len = async_engine.engine.context_length
+        self._folder = async_engine.text.start.tokenizer_folder if async_engine.text.has_tokenizer else None
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -74,7 +74,7 @@ class Engine:
         """
         call = GenerateCall(self._frontend, prompt, sampling_params, input_ids, fields | {"image_data": image_data})
         if not call.streams:
-            return self._wait(call.whole(show_progress=True))
+            return self._wait(call.run(show_progress=True))
         self._wait(_next_batch(batches := call.stream()))
         return self._iterate(batches)
 
@@ -94,7 +94,7 @@ class Engine:
         if call.streams:
             await asyncio.wrap_future(self._threads.submit(_next_batch(batches := call.stream())))
             return self._iterate_async(batches)
-        return await asyncio.wrap_future(self._threads.submit(call.whole(show_progress=False)))
+        return await asyncio.wrap_future(self._threads.submit(call.run(show_progress=False)))
 
     def score(
         self, query: Any, items: Any, label_token_ids: Any = None, apply_softmax: bool = False,
@@ -126,8 +126,8 @@ class Engine:
     def rerank(self, prompt: Any, **fields: Any) -> list[Reply]:
         """Takes `[[query, document], …]`. As in SGLang, each reply has its score under `embedding`."""
         body = parse_call(_Pairs, {"prompt": prompt}, fields)
-        completions = self._wait(self._frontend.complete(body.pair_jobs(self._frontend, body.prompt, bounded=False)))
-        return native_replies(body.scores(self._frontend, completions), completions)
+        states = self._wait(self._frontend.complete(body.pair_jobs(self._frontend, body.prompt, bounded=False)))
+        return native_replies(body.scores(self._frontend, states), states)
 
     def abort_request(self, rid: str = "", abort_all: bool = False) -> None:
         """Requests whose ids start with `rid` end at once, and return what they have."""
@@ -142,12 +142,12 @@ class Engine:
         return FlushResult(self._wait(self._frontend.flush_cache()))
 
     def load_lora_adapter(self, lora_name: str, lora_path: str | os.PathLike[str], pinned: bool = False) -> LoRAResult:
-        """From a folder that PEFT saved, or an id on the Hub. A refusal is in the result, and is not raised."""
+        """From a folder that PEFT saved, or an id on the Hub. An error is in the result, and is not raised."""
         body = parse(LoadLoRARequest, {"lora_name": lora_name, "lora_path": os.fspath(lora_path), "pinned": pinned})
         return self._wait(self._frontend.adapters.change(body))
 
     def unload_lora_adapter(self, lora_name: str) -> LoRAResult:
-        """Requests that are under way keep it to their end."""
+        """Requests in flight keep the adapter until they finish."""
         return self._wait(self._frontend.adapters.change(parse(UnloadLoRARequest, {"lora_name": lora_name})))
 
     def update_weights_from_disk(
@@ -156,7 +156,7 @@ class Engine:
         """Whether it succeeded, a message, and how many requests were paused. Running ones finish first."""
         named = {"model_path": os.fspath(model_path), "load_format": load_format}
         try:
-            reply = self._instruct(weight_sync.UpdateFromDisk, named, fields)
+            reply = self._control(weight_sync.UpdateFromDisk, named, fields)
         except RequestError as error:
             return False, str(error), 0
         return True, reply["message"], reply["num_paused_requests"]
@@ -168,60 +168,60 @@ class Engine:
         """Copies any of the model's tensors, named as in its checkpoint or as transformers has them in memory."""
         pairs = list(named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors)
         named = {"named_tensors": pairs, "load_format": load_format, "flush_cache": flush_cache}
-        return self._attempt(weight_sync.UpdateFromTensors, named, fields)
+        return self._try_control(weight_sync.UpdateFromTensors, named, fields)
 
     def update_weights_from_distributed(
         self, names: Any, dtypes: Any, shapes: Any, group_name: str = weight_sync.GROUP, **fields: Any
     ) -> tuple[bool, str]:
         """Receives one broadcast from the group's rank 0 for each name, in order."""
         named = {"names": list(names), "dtypes": list(map(str, dtypes)), "shapes": list(map(list, shapes))}
-        return self._attempt(weight_sync.UpdateFromGroup, named | {"group_name": group_name}, fields)
+        return self._try_control(weight_sync.UpdateFromGroup, named | {"group_name": group_name}, fields)
 
     def init_weights_update_group(
         self, master_address: str, master_port: int, rank_offset: int, world_size: int,
         group_name: str = weight_sync.GROUP, backend: str = "nccl",
     ) -> tuple[bool, str]:  # fmt: skip
         """Returns once all ranks have joined. The engine's is `rank_offset`."""
-        place = {"master_address": master_address, "master_port": master_port, "rank_offset": rank_offset}
+        address = {"master_address": master_address, "master_port": master_port, "rank_offset": rank_offset}
         group = {"world_size": world_size, "group_name": group_name, "backend": backend}
-        return self._attempt(weight_sync.InitGroup, place | group)
+        return self._try_control(weight_sync.InitGroup, address | group)
 
     def destroy_weights_update_group(self, group_name: str = weight_sync.GROUP) -> tuple[bool, str]:
-        return self._attempt(weight_sync.DestroyGroup, {"group_name": group_name})
+        return self._try_control(weight_sync.DestroyGroup, {"group_name": group_name})
 
     def begin_weight_update(self) -> tuple[bool, str]:
         """Running requests finish, and new ones wait for `end_weight_update`, so none sees half of the new weights."""
-        return self._attempt(weight_sync.BeginUpdate, {})
+        return self._try_control(weight_sync.BeginUpdate, {})
 
     def end_weight_update(self) -> tuple[bool, str]:
-        return self._attempt(weight_sync.EndUpdate, {})
+        return self._try_control(weight_sync.EndUpdate, {})
 
     def update_weight_version(self, new_version: str, abort_all_requests: bool = True) -> tuple[bool, str]:
         named = {"new_version": new_version, "abort_all_requests": abort_all_requests}
-        return self._attempt(weight_sync.UpdateVersion, named)
+        return self._try_control(weight_sync.UpdateVersion, named)
 
     def pause_generation(self, mode: str = "abort") -> None:
-        """Requests end with what they have (abort), give up their pages (retract) or keep them (in_place)."""
-        self._instruct(weight_sync.PauseGeneration, {"mode": mode})
+        """Requests end with what they have (abort), free their KV pages (retract) or keep them (in_place)."""
+        self._control(weight_sync.PauseGeneration, {"mode": mode})
 
     def continue_generation(self) -> None:
-        self._instruct(weight_sync.ContinueGeneration, {})
+        self._control(weight_sync.ContinueGeneration, {})
 
     def release_memory_occupation(self, tags: Iterable[str] | None = None) -> None:
         """Of kv_cache, weights and cuda_graph; by default all. Weights are lost without `enable_weights_cpu_backup`."""
-        self._instruct(weight_sync.ReleaseMemory, {"tags": tags})
+        self._control(weight_sync.ReleaseMemory, {"tags": tags})
 
     def resume_memory_occupation(self, tags: Iterable[str] | None = None) -> None:
-        self._instruct(weight_sync.ResumeMemory, {"tags": tags})
+        self._control(weight_sync.ResumeMemory, {"tags": tags})
 
     def start_profile(self, **fields: Any) -> None:
         """Takes the fields of /start_profile."""
         if self._frontend.flags.dp_size > 1:
             raise RequestError("A process has one profiler, so replicas can be profiled only under `headrace serve`.")
-        self._instruct(profile.StartProfile, {}, fields)
+        self._control(profile.StartProfile, {}, fields)
 
     def stop_profile(self) -> None:
-        self._instruct(profile.StopProfile, {})
+        self._control(profile.StopProfile, {})
 
     def get_model_info(self) -> Reply:
         return self._frontend.model_info()
@@ -239,15 +239,15 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _instruct(self, kind: type[weight_sync.AdminRequest], named: Reply, others: Reply | None = None) -> Reply:
+    def _control(self, kind: type[weight_sync.AdminRequest], named: Reply, others: Reply | None = None) -> Reply:
         return self._wait(parse_call(kind, named, others or {}).execute(self._frontend))
 
-    def _attempt(
+    def _try_control(
         self, kind: type[weight_sync.AdminRequest], named: Reply, others: Reply | None = None
     ) -> tuple[bool, str]:
-        """SGLang's callers expect a refusal as a result."""
+        """SGLang's callers expect an error to be returned, not raised."""
         try:
-            return True, self._instruct(kind, named, others)["message"]
+            return True, self._control(kind, named, others)["message"]
         except RequestError as error:
             return False, str(error)
 
@@ -263,7 +263,7 @@ class Engine:
             while batch := self._wait(_next_batch(batches)):
                 yield from batch
         finally:
-            self._abandon(batches)
+            self._close_stream(batches)
 
     async def _iterate_async(self, batches: AsyncGenerator[list[Reply], None]) -> AsyncIterator[Reply]:
         try:
@@ -271,9 +271,9 @@ class Engine:
                 for reply in batch:
                     yield reply
         finally:
-            self._abandon(batches)
+            self._close_stream(batches)
 
-    def _abandon(self, batches: AsyncGenerator[list[Reply], None]) -> None:
+    def _close_stream(self, batches: AsyncGenerator[list[Reply], None]) -> None:
         async def close() -> None:
             with suppress(RuntimeError):  # it is running, and so is being cancelled already
                 await batches.aclose()

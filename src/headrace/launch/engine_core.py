@@ -1,4 +1,4 @@
-"""Builds the engine and runs its loop, on a thread of the caller's process or in a process of its own."""
+"""The engine core: builds rank 0's worker, scheduler and loop and runs them, on a thread or in its own process."""
 
 import gc
 import logging
@@ -18,14 +18,14 @@ from headrace.contract.multimodal import PlaceholderExpander
 from headrace.engine import EngineLoop, KVConnector, MultiModalEncoderThread, StatsLogger
 from headrace.errors import StartupError
 from headrace.grammar import GrammarCompiler, Vocabulary
-from headrace.launch.cluster.ranks import Ranks, gather_ranks
+from headrace.launch.cluster.ranks import Ranks, start_ranks
 from headrace.scheduler import DPScheduler, Scheduler
 
 if TYPE_CHECKING:
     from headrace.distributed import RpcClient
     from headrace.launch.worker import Worker
 
-CAUSE_SECONDS = 1.0  # for news of a lost rank, once a collective has failed
+RANK_FAILURE_SECONDS = 1.0  # after a collective fails, how long to wait to learn which rank died
 
 Inbox = SimpleQueue[Sequence[Command]]
 
@@ -33,92 +33,98 @@ logger = logging.getLogger(__name__)
 
 
 def run_engine(
-    start: EngineConfig, inbox: Inbox, send: Callable[[Event], None], expander: PlaceholderExpander | None = None
+    engine_config: EngineConfig,
+    inbox: Inbox,
+    send: Callable[[Event], None],
+    expander: PlaceholderExpander | None = None,
 ) -> None:
-    """Returns once told to stop, or after sending `EngineDead`. Either way its memory has been given back.
+    """Returns after `Stop`, or after sending `EngineDead`. Either way its memory has been freed.
 
-    `expander` is the front end's processor of media, if that is in this process.
+    `expander` is the front end's multimodal processor, if that is in this process.
     """
-    lock, lost = threading.Lock(), threading.Event()
+    lock, rank_failed = threading.Lock(), threading.Event()
 
-    def tell(event: Event) -> None:
+    def send_locked(event: Event) -> None:
         with lock:
             send(event)
 
-    def lose_rank(message: str) -> None:
-        """On another thread, since this one may be waiting for that rank."""
-        tell(EngineDead(message))
-        lost.set()
+    def on_rank_failure(message: str) -> None:
+        """Called on another thread, since the loop's may be blocked on that rank."""
+        send_locked(EngineDead(message))
+        rank_failed.set()
         inbox.put([Stop()])
 
     try:
-        with gather_ranks(start.flags, lose_rank) as ranks:
+        with start_ranks(engine_config.flags, on_rank_failure) as ranks:
             try:
-                _serve(start, ranks, inbox, tell, expander)
+                _serve(engine_config, ranks, inbox, send_locked, expander)
             except RuntimeError:
-                if not (ranks.rpc.others and lost.wait(CAUSE_SECONDS)):
+                if not (ranks.rpc.others and rank_failed.wait(RANK_FAILURE_SECONDS)):
                     raise
     except StartupError as error:
-        tell(EngineDead(str(error)))
+        send_locked(EngineDead(str(error)))
     except Exception as error:
         logger.exception("The engine has failed.")
-        tell(EngineDead(f"The engine has failed: {type(error).__name__}: {error}"))
+        send_locked(EngineDead(f"The engine has failed: {type(error).__name__}: {error}"))
     gc.collect()
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch.cuda.empty_cache()
 
 
 def _serve(
-    start: EngineConfig, ranks: Ranks, inbox: Inbox, send: Callable[[Event], None], expander: PlaceholderExpander | None
+    engine_config: EngineConfig,
+    ranks: Ranks,
+    inbox: Inbox,
+    send: Callable[[Event], None],
+    expander: PlaceholderExpander | None,
 ) -> None:
     from headrace.launch.disaggregation import open_kv_connector
     from headrace.launch.profiler import Profiler
     from headrace.launch.worker import Worker  # these import torch
 
-    ranks.rpc.tell(_for_workers(start))
-    with closing(Worker(start, ranks.seat, ranks.meeting, ranks.world, expander)) as side:
-        scheduler = _scheduler(start, side, ranks.rpc)
+    ranks.rpc.tell(_for_workers(engine_config))
+    with closing(Worker(engine_config, ranks.rank_args, ranks.rendezvous, ranks.world, expander)) as worker:
+        scheduler = _build_scheduler(engine_config, worker, ranks.rpc)
         with (
-            open_kv_connector(start, side, scheduler) as (kv_connector, bootstrap_port),
-            closing(Profiler(side.ops.device)) as profiler,
+            open_kv_connector(engine_config, worker, scheduler) as (kv_connector, bootstrap_port),
+            closing(Profiler(worker.ops.device)) as profiler,
         ):
-            loop = _assemble(start, side, ranks.rpc, scheduler, kv_connector, send)
+            loop = _build_loop(engine_config, worker, ranks.rpc, scheduler, kv_connector, send)
             loop.control_requests.handlers |= profiler.handlers
             loop.after_step = profiler.count_step
-            ready = _describe(start, side, bootstrap_port)
-            logger.info("Running in %s on %s, with the %s kernels.", ready.dtype, ready.device, ready.kernels)
-            send(ready)
+            info = _engine_info(engine_config, worker, bootstrap_port)
+            logger.info("Running in %s on %s, with the %s kernels.", info.dtype, info.device, info.kernels)
+            send(info)
             loop.run(inbox)
 
 
-def _for_workers(start: EngineConfig) -> EngineConfig:
-    """They need no keys, and have processors only if they draw for a lane."""
+def _for_workers(engine_config: EngineConfig) -> EngineConfig:
+    """Workers get no API keys, and get logits processors only under DP attention, where they sample."""
     from headrace.launch.logits_processors import importable
 
-    flags = start.flags
+    flags = engine_config.flags
     processors = importable(flags.logits_processors) if flags.attn_dp_size > 1 else {}
-    return replace(start, flags=replace(flags, **dict.fromkeys(SECRETS), logits_processors=processors))
+    return replace(engine_config, flags=replace(flags, **dict.fromkeys(SECRETS), logits_processors=processors))
 
 
-def _scheduler(start: EngineConfig, side: "Worker", rpc: "RpcClient") -> DPScheduler:
+def _build_scheduler(engine_config: EngineConfig, worker: "Worker", rpc: "RpcClient") -> DPScheduler:
     from headrace.runner import ExecutorOffloader
 
-    flags, runner, layout, tiered = start.flags, side.runner, side.mesh.layout, side.tiered
-    reuses, fixed_drafts = not flags.disable_radix_cache, flags.speculative_num_steps is not None
-    options = (flags.schedule_policy, reuses, runner.cost, side.whole_media, fixed_drafts, layout.stages)
-    host, scaling = tiered.room if tiered else None, runner.model.length_scaling
-    schedulers = [Scheduler(runner.capacity, *options, host, scaling) for _ in range(layout.attn_dp_size)]
-    return DPScheduler(
-        schedulers,
-        [ExecutorOffloader(tiered, rpc, layout, attn_dp_rank) for attn_dp_rank in range(layout.attn_dp_size)]
-        if tiered
-        else (),
-    )
+    flags, parallel = engine_config.flags, worker.mesh.layout
+    runner, offload_runner = worker.runner, worker.offload_runner
+    prefix_caching, fixed_drafts = not flags.disable_radix_cache, flags.speculative_num_steps is not None
+    options = (flags.schedule_policy, prefix_caching, runner.cost, worker.whole_media, fixed_drafts, parallel.stages)
+    host, scaling = offload_runner.room if offload_runner else None, runner.model.length_scaling
+    schedulers = [Scheduler(runner.capacity, *options, host, scaling) for _ in range(parallel.attn_dp_size)]
+    if not offload_runner:
+        return DPScheduler(schedulers, ())
+    offloaders = [ExecutorOffloader(offload_runner, rpc, parallel, dp_rank) for dp_rank in range(parallel.attn_dp_size)]
+    return DPScheduler(schedulers, offloaders)
 
 
-def _assemble(
-    start: EngineConfig,
-    side: "Worker",
+def _build_loop(
+    engine_config: EngineConfig,
+    worker: "Worker",
     rpc: "RpcClient",
     scheduler: DPScheduler,
     kv_connector: KVConnector | None,
@@ -127,50 +133,48 @@ def _assemble(
     from headrace.runner import Executor
     from headrace.weight_sync import DistributedWeightUpdater
 
-    flags, runner, layout = start.flags, side.runner, side.mesh.layout
-    runners = [Executor(side.stepper, rpc, layout, attn_dp_rank) for attn_dp_rank in range(layout.attn_dp_size)]
-    tokenizer_file = Path(start.tokenizer_folder) / "tokenizer.json"
+    flags, runner, parallel = engine_config.flags, worker.runner, worker.mesh.layout
+    executors = [Executor(worker.step_runner, rpc, parallel, dp_rank) for dp_rank in range(parallel.attn_dp_size)]
+    tokenizer_file = Path(engine_config.tokenizer_folder) / "tokenizer.json"
     tokenizer_json = tokenizer_file.read_bytes() if tokenizer_file.is_file() else b""
-    updater = DistributedWeightUpdater(side.updater, rpc)
+    updater = DistributedWeightUpdater(worker.updater, rpc)
     loop = EngineLoop(
         scheduler,
-        runners if rpc.others else [side.stepper],
-        GrammarCompiler(Vocabulary(tokenizer_json, start.vocab_size, start.eos_ids)),
+        executors if rpc.others else [worker.step_runner],
+        GrammarCompiler(Vocabulary(tokenizer_json, engine_config.vocab_size, engine_config.eos_ids)),
         send,
         overlap=not flags.disable_overlap_schedule,
         heartbeat_seconds=min(1.0, flags.watchdog_timeout / 10),
-        encoder=MultiModalEncoderThread(side.mm_encoder) if side.mm_encoder else None,
+        encoder=MultiModalEncoderThread(worker.mm_encoder) if worker.mm_encoder else None,
         updater=updater,
         kv_connector=kv_connector,
         meter=StatsLogger(flags.decode_log_interval),
     )
     loop.control_requests.handlers |= updater.handlers
-    if side.library and runner.adapters:
-        loop.control_requests.handlers |= side.library.open(runner.adapters.room, scheduler.schedulers, rpc)
+    if worker.lora_loader and runner.adapters:
+        loop.control_requests.handlers |= worker.lora_loader.bind_scheduler(
+            runner.adapters.room, scheduler.schedulers, rpc
+        )
     return loop
 
 
-def _describe(start: EngineConfig, side: "Worker", bootstrap_port: int) -> EngineInfo:
-    ops, sizes, capacity, scheduler = (
-        side.ops,
-        side.runner.model.sizes,
-        side.runner.capacity,
-        side.mesh.layout.attn_dp_size,
-    )
+def _engine_info(engine_config: EngineConfig, worker: "Worker", bootstrap_port: int) -> EngineInfo:
+    ops, sizes, limits = worker.ops, worker.runner.model.sizes, worker.runner.capacity
+    attn_dp_size = worker.mesh.layout.attn_dp_size
     return EngineInfo(
         device=str(ops.device),
         dtype=str(ops.weight_dtype).removeprefix("torch."),
         kernels=ops.name,
-        vocab_size=start.vocab_size,
+        vocab_size=engine_config.vocab_size,
         hidden_size=sizes.hidden,
         routed_experts=sizes.layers * sizes.top_k,
-        logits_processors=side.processors.names,
-        context_length=capacity.context,
-        page_size=capacity.page_size,
-        max_total_tokens=capacity.tokens * scheduler,
-        max_running_requests=capacity.slots * scheduler,
-        chunked_prefill_size=capacity.step_tokens,
-        whole_media=side.whole_media,
-        adapters=side.library.paths if side.library else {},
+        logits_processors=worker.processors.names,
+        context_length=limits.context,
+        page_size=limits.page_size,
+        max_total_tokens=limits.tokens * attn_dp_size,
+        max_running_requests=limits.slots * attn_dp_size,
+        chunked_prefill_size=limits.step_tokens,
+        whole_media=worker.whole_media,
+        adapters=worker.lora_loader.paths if worker.lora_loader else {},
         disaggregation_bootstrap_port=bootstrap_port,
     )

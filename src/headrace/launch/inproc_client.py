@@ -1,4 +1,4 @@
-"""The engine in the caller's process: each replica's loop on a thread, and the front end's event loop on another."""
+"""The in-process engine client: each replica's engine core runs on a thread, and `AsyncEngine` on another."""
 
 import asyncio
 import threading
@@ -14,7 +14,7 @@ from headrace.contract.messages import Command, EngineInfo, Event, Stop
 from headrace.errors import EngineError
 from headrace.launch.engine_core import Inbox, run_engine
 from headrace.launch.model_text import open_text
-from headrace.launch.replicas import Wiring, connect
+from headrace.launch.replicas import ReplicaArgs, connect
 
 SHUT_DOWN = "The engine has been shut down."
 
@@ -37,8 +37,8 @@ class EngineThreads:
         text = open_text(flags, trusted)
         self._expander = text.open_processor()  # now, since two threads must not import transformers at once
         self._links = [ThreadLink() for _ in range(flags.dp_size)]
-        self.frontend, wirings = connect(flags, text, self._links)
-        self._unstarted = zip(self._links, wirings, strict=True)
+        self.frontend, replicas = connect(flags, text, self._links)
+        self._unstarted = zip(self._links, replicas, strict=True)
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
         self._lock = threading.Lock()  # no coroutine is submitted once closing has begun
@@ -78,13 +78,15 @@ class EngineThreads:
     def _start_next_engine(self) -> None:
         """One at a time, since loading imports modules and measures free memory."""
         if not self._closed and (pair := next(self._unstarted, None)):
-            link, wiring = pair
-            relay = partial(self._relay, wiring)
-            self._spawn("headrace-engine", partial(run_engine, wiring.start, link.inbox, relay, self._expander))
+            link, replica = pair
+            forward = partial(self._forward, replica)
+            self._spawn(
+                "headrace-engine", partial(run_engine, replica.engine_config, link.inbox, forward, self._expander)
+            )
 
-    def _relay(self, wiring: Wiring, event: Event) -> None:
+    def _forward(self, replica: ReplicaArgs, event: Event) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(wiring.deliver, event)
+            self._loop.call_soon_threadsafe(replica.deliver, event)
         if isinstance(event, EngineInfo):
             self._start_next_engine()
 

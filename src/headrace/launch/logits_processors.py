@@ -1,4 +1,4 @@
-"""Gathers the logits processors that requests may name: ours, then those of entry points, then the flag's."""
+"""The logits processor registry: built-in ones, overridden by entry points, overridden by --logits-processors."""
 
 import logging
 import pkgutil
@@ -26,21 +26,21 @@ ENTRY_POINTS = "headrace.logits_processors"
 logger = logging.getLogger(__name__)
 
 
-def register_processors(start: EngineConfig) -> Processors:
-    flags, tokenizer_folder = start.flags, Path(start.tokenizer_folder)
+def register_processors(engine_config: EngineConfig) -> Processors:
+    flags, tokenizer_folder = engine_config.flags, Path(engine_config.tokenizer_folder)
 
     def vocabulary() -> list[bytes]:
         return Tokenizer(tokenizer_folder, read_json(tokenizer_folder / "tokenizer_config.json")).vocabulary()
 
     registry: dict[str, LogitsProcessor[Any]] = {
-        "allowed_token_ids": AllowedTokens(start.vocab_size),
-        "bad_words_ids": BadWords(start.vocab_size),
-        "banned_tokens": BannedTokens(start.vocab_size),
+        "allowed_token_ids": AllowedTokens(engine_config.vocab_size),
+        "bad_words_ids": BadWords(engine_config.vocab_size),
+        "banned_tokens": BannedTokens(engine_config.vocab_size),
         "no_repeat_ngram": NoRepeatNgram(),
     }
     if not flags.skip_tokenizer_init:
         registry["banned_words"] = BannedWords(vocabulary)
-        registry["thinking_budget"] = ThinkingBudget(start.thinking, start.eos_ids)
+        registry["thinking_budget"] = ThinkingBudget(engine_config.thinking, engine_config.eos_ids)
     for entry in entry_points(group=ENTRY_POINTS):
         try:
             registry[entry.name] = _instantiate(entry.name, entry.value)
@@ -50,16 +50,16 @@ def register_processors(start: EngineConfig) -> Processors:
 
 
 def importable(processors: Mapping[str, Any]) -> dict[str, str]:
-    """As "module:Class", so that another process can make them."""
+    """Each processor as "module:Class", so that another process can instantiate it."""
 
-    def spell(name: str, given: Any) -> str:
+    def import_path(name: str, given: Any) -> str:
         if isinstance(given, type) and given.__module__ != "__main__" and "<locals>" not in given.__qualname__:
             return f"{given.__module__}:{given.__qualname__}"
         if isinstance(given, str):
             return given
         raise StartupError(f"Other ranks must import the logits processor {name}, so give it as module:Class.")
 
-    return {name: spell(name, given) for name, given in processors.items()}
+    return {name: import_path(name, given) for name, given in processors.items()}
 
 
 def _instantiate(name: str, given: Any) -> LogitsProcessor[Any]:

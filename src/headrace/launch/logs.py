@@ -1,4 +1,4 @@
-"""The log, as lines for people or as JSON for programs."""
+"""Logging setup: text lines or JSON (--log-format)."""
 
 import json
 import logging
@@ -29,7 +29,7 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(entry, default=str)
 
 
-def start_logging(level: str, form: LogFormat = "text") -> None:
+def start_logging(level: str, log_format: LogFormat = "text") -> None:
     logging.getLogger("headrace").setLevel(level.upper())
     for logger in map(logging.getLogger, ("headrace", "uvicorn")):
         if not logger.hasHandlers():  # an application's own set-up comes first
@@ -37,4 +37,4 @@ def start_logging(level: str, form: LogFormat = "text") -> None:
             logger.handlers[0].set_name(__name__)
         for handler in logger.handlers:
             if handler.name == __name__:
-                handler.setFormatter(JsonFormatter() if form == "json" else TextFormatter())
+                handler.setFormatter(JsonFormatter() if log_format == "json" else TextFormatter())

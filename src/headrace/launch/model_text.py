@@ -1,4 +1,4 @@
-"""Opens the front end's side of a checkpoint, and decides whether its towers are used."""
+"""Opens a checkpoint's tokenizer and templates, and decides whether multimodal input is enabled."""
 
 import logging
 from functools import partial
@@ -32,29 +32,29 @@ def _open(flags: Flags, trusted: bool) -> ModelText:
     if not (architecture in DECODERS if flags.enable_multimodal is None else flags.enable_multimodal):
         return ModelText(flags, model, tokenizer)
     modalities: list[Modality] = ["image", "audio"] if architecture in WITH_AUDIO else ["image"]
-    lacking = {modality: reason for modality in modalities if (reason := lacking_packages(modality))}
-    obstacle = _obstacle(flags, model, architecture)
-    if not obstacle and len(lacking) == len(modalities):
-        obstacle = lacking_packages(*modalities)
-    if obstacle:
+    missing = {modality: reason for modality in modalities if (reason := lacking_packages(modality))}
+    unsupported = _why_text_only(flags, model, architecture)
+    if not unsupported and len(missing) == len(modalities):
+        unsupported = lacking_packages(*modalities)
+    if unsupported:
         if flags.enable_multimodal:
-            raise StartupError(f"--enable-multimodal cannot be used: {obstacle}.")
-        logger.warning("This model will take only text: %s.", obstacle)
-        return ModelText(flags, model, tokenizer, why_no_media=obstacle)
-    for modality, reason in lacking.items():
+            raise StartupError(f"--enable-multimodal cannot be used: {unsupported}.")
+        logger.warning("This model will take only text: %s.", unsupported)
+        return ModelText(flags, model, tokenizer, why_no_media=unsupported)
+    for modality, reason in missing.items():
         logger.warning("This model will take no %s input: %s.", modality, reason)
     return ModelText(flags, model, tokenizer, partial(_open_expander, flags, model), trusted)
 
 
-def _obstacle(flags: Flags, folder: Path, architecture: str) -> str | None:
+def _why_text_only(flags: Flags, folder: Path, architecture: str) -> str | None:
     if architecture not in DECODERS:
-        return f"{architecture} has no towers that are supported"
+        return f"{architecture} has no supported multimodal encoder"
     if architecture.endswith("ForConditionalGeneration") and not any(folder.glob("*processor_config.json")):
         return "it has no preprocessor_config.json"  # as after a fine-tuning on text
     if flags.model_impl == "transformers":
         return "--model-impl transformers runs only a language model"
     if flags.skip_tokenizer_init:
-        return "media need the tokenizer, which --skip-tokenizer-init leaves out"
+        return "multimodal input needs the tokenizer, which --skip-tokenizer-init leaves out"
     return None
 
 

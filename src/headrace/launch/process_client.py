@@ -1,6 +1,6 @@
-"""The engine in a process of its own, so that HTTP and text never hold its GIL.
+"""The multiprocess engine client: runs the engine core in a child, so that HTTP and tokenisation never hold its GIL.
 
-The two ends share a socket pair, and each message is MessagePack behind its length. The child ends when the socket
+The two ends share a socket pair, and each message is length-prefixed MessagePack. The child ends when the socket
 closes, so it cannot outlive its parent.
 """
 
@@ -37,7 +37,7 @@ def _frame(message: Any) -> bytes:
 
 
 class EngineProcess:
-    """The parent's end. The child starts importing torch at once, while the parent gets on with its own start."""
+    """The parent's end. The child starts importing torch at once, while the parent continues its own startup."""
 
     _writer: asyncio.StreamWriter
 
@@ -45,7 +45,7 @@ class EngineProcess:
         self._socket, childs_end = socket.socketpair()
         with childs_end:
             command, environment = python_module(__name__, str(childs_end.fileno()))
-            # In a session of its own, it does not hear the terminal's Ctrl-C.
+            # In a session of its own, it does not get the terminal's Ctrl-C.
             self._child = subprocess.Popen(
                 command,
                 env=environment,
@@ -54,9 +54,9 @@ class EngineProcess:
                 start_new_session=True,
             )
 
-    async def run(self, start: EngineConfig, deliver: Callable[[Event], None]) -> None:
+    async def run(self, engine_config: EngineConfig, deliver: Callable[[Event], None]) -> None:
         reader, self._writer = await asyncio.open_connection(sock=self._socket)
-        self._writer.write(_frame(start))
+        self._writer.write(_frame(engine_config))
         decoder = msgpack.Decoder(Event)
         try:
             while True:
@@ -65,7 +65,7 @@ class EngineProcess:
         except (asyncio.IncompleteReadError, ConnectionError):
             pass  # the child has ended
         except asyncio.CancelledError:
-            if start.flags.nnodes > 1:  # if it were just killed, the other machines would report a failure
+            if engine_config.flags.nnodes > 1:  # if it were just killed, the other nodes would report a failure
                 self.send([Stop()])
                 with suppress(subprocess.TimeoutExpired):
                     await asyncio.to_thread(self._child.wait, STOP_SECONDS)
@@ -98,9 +98,9 @@ def _read_frame(stream: BinaryIO) -> bytes:
     os._exit(0)  # even if the engine's thread hangs
 
 
-def _listen(connection: socket.socket, start: Future[EngineConfig], inbox: Inbox) -> None:
+def _listen(connection: socket.socket, engine_config: Future[EngineConfig], inbox: Inbox) -> None:
     stream = connection.makefile("rb")
-    start.set_result(msgpack.decode(_read_frame(stream), type=EngineConfig))
+    engine_config.set_result(msgpack.decode(_read_frame(stream), type=EngineConfig))
     decoder = msgpack.Decoder(list[Command])
     while True:
         inbox.put(decoder.decode(_read_frame(stream)))
@@ -108,20 +108,20 @@ def _listen(connection: socket.socket, start: Future[EngineConfig], inbox: Inbox
 
 def _run_child(connection: socket.socket) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager sends it to all, and the parent must drain first
-    start: Future[EngineConfig] = Future()
+    engine_config: Future[EngineConfig] = Future()
     inbox: Inbox = SimpleQueue()
-    threading.Thread(target=_listen, args=(connection, start, inbox), daemon=True).start()
+    threading.Thread(target=_listen, args=(connection, engine_config, inbox), daemon=True).start()
     # What imports create lives for ever, so no collection need look at it: not now, and not between steps.
     gc.disable()
     importlib.import_module("headrace.runner")
     gc.freeze()
     gc.enable()
-    flags = start.result().flags
+    flags = engine_config.result().flags
     start_logging(flags.log_level, flags.log_format)
     # NCCL chooses one interface for a process, and the ranks inherit this. No trainer elsewhere can reach this server.
     if flags.host in (LOOPBACK, "localhost", "::1") and not (flags.dist_init_addr or flags.ray_address):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    run_engine(start.result(), inbox, lambda event: connection.sendall(_frame(event)))
+    run_engine(engine_config.result(), inbox, lambda event: connection.sendall(_frame(event)))
 
 
 if __name__ == "__main__":

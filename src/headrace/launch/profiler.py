@@ -1,4 +1,4 @@
-"""Records a stretch of the engine's steps with torch's profiler, as a trace that Perfetto opens."""
+"""Profiles a range of engine steps with the PyTorch profiler, and exports a Chrome trace for Perfetto."""
 
 import logging
 import os
@@ -16,74 +16,74 @@ logger = logging.getLogger(__name__)
 
 
 class Profiler:
-    """All of it runs on the loop's thread, which is the one that torch then records."""
+    """Runs entirely on the engine loop's thread, which is the one that torch then profiles."""
 
     def __init__(self, device: torch.device) -> None:
-        self.handlers: dict[type, Handler] = {StartProfile: self._accept, StopProfile: self._stop}
+        self.handlers: dict[type, Handler] = {StartProfile: self._start, StopProfile: self._stop}
         self._device = device
         self._steps = 0
-        self._order: StartProfile | None = None
-        self._recording: profile | None = None
+        self._request: StartProfile | None = None
+        self._profiler: profile | None = None
         self._first_step = 0
-        self._ran_out = False  # the last one stopped by itself, which other replicas' may not have
+        self._auto_stopped = False  # the last profile ran all its steps, which other replicas' may not have
 
     def count_step(self) -> None:
         self._steps += 1
-        if (order := self._order) is None:
+        if (request := self._request) is None:
             return
         try:
-            if self._recording is None:
-                self._start_if_due(order)
-            elif self._steps - self._first_step == order.steps:
+            if self._profiler is None:
+                self._start_if_due(request)
+            elif self._steps - self._first_step == request.steps:
                 self._stop()
-                self._ran_out = True
+                self._auto_stopped = True
         except RequestError as error:  # nobody waits for an answer
             logger.warning("%s", error)
 
     def close(self) -> None:
-        if self._recording is not None:
-            self._recording.stop()
+        if self._profiler is not None:
+            self._profiler.stop()
 
-    def _accept(self, order: StartProfile) -> None:
-        if self._order is not None:
+    def _start(self, request: StartProfile) -> None:
+        if self._request is not None:
             raise RequestError("A profile is under way. Call /stop_profile first.")
         try:
-            Path(order.folder).mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=order.folder).close()
+            Path(request.folder).mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=request.folder).close()
         except (OSError, ValueError) as error:
             raise RequestError(f"output_dir: nothing can be written there: {error}") from None
-        self._order, self._ran_out = order, False
-        self._start_if_due(order)
+        self._request, self._auto_stopped = request, False
+        self._start_if_due(request)
 
-    def _start_if_due(self, order: StartProfile) -> None:
-        if self._steps < order.first_step:
+    def _start_if_due(self, request: StartProfile) -> None:
+        if self._steps < request.first_step:
             return
         if torch.autograd.profiler._is_profiler_enabled:  # a second one would crash the process
-            self._order = None
+            self._request = None
             raise RequestError("Another profiler is running in this process.")
-        on_gpu = "GPU" in order.activities and self._device.type == "cuda"
-        activities = [ProfilerActivity.CUDA] * on_gpu + [ProfilerActivity.CPU] * (
-            "CPU" in order.activities or not on_gpu
-        )
-        self._recording = profile(
+        on_gpu = "GPU" in request.activities and self._device.type == "cuda"
+        activities = [ProfilerActivity.CUDA] if on_gpu else []
+        if "CPU" in request.activities or not on_gpu:
+            activities.append(ProfilerActivity.CPU)
+        self._profiler = profile(
             activities=activities,
-            with_stack=order.with_stack,
-            record_shapes=order.record_shapes,
-            profile_memory="MEM" in order.activities,
+            with_stack=request.with_stack,
+            record_shapes=request.record_shapes,
+            profile_memory="MEM" in request.activities,
         )
-        self._recording.start()
+        self._profiler.start()
         self._first_step = self._steps
 
     def _stop(self, _: StopProfile | None = None) -> None:
-        order, recording, self._order, self._recording = self._order, self._recording, None, None
-        if order is None and not self._ran_out:
+        request, profiler, self._request, self._profiler = self._request, self._profiler, None, None
+        if request is None and not self._auto_stopped:
             raise RequestError("No profile is under way. Call /start_profile first.")
-        if order is None or recording is None:
+        if request is None or profiler is None:
             return
-        recording.stop()
-        path = Path(order.folder, f"{order.name}-{os.getpid()}.trace.json.gz")  # replicas share the folder
+        profiler.stop()
+        path = Path(request.folder, f"{request.name}-{os.getpid()}.trace.json.gz")  # replicas share the folder
         try:
-            recording.export_chrome_trace(str(path))
+            profiler.export_chrome_trace(str(path))
         except (OSError, RuntimeError) as error:
             raise RequestError(f"The trace could not be written to {path}: {error}") from None
         logger.info("The trace of %d steps is in %s", self._steps - self._first_step, path)

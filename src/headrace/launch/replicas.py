@@ -1,4 +1,4 @@
-"""Joins a front end to its engines: directly if there is one, and otherwise through a dispatcher."""
+"""Connects `AsyncEngine` to its engine cores: directly to one, or to --dp replicas through a `DPController`."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,25 +14,28 @@ from headrace.frontend import AsyncEngine, ModelText
 from headrace.router.dp_controller import DPController, ReplicaLink
 
 
-class Wiring(NamedTuple):
-    """What one engine is run with."""
+class ReplicaArgs(NamedTuple):
+    """One engine core's config, and the callback for its events."""
 
-    start: EngineConfig
+    engine_config: EngineConfig
     deliver: Callable[[Event], None]
 
 
-def connect(flags: Flags, text: ModelText, links: Sequence[ReplicaLink]) -> tuple[AsyncEngine, list[Wiring]]:
+def connect(flags: Flags, text: ModelText, links: Sequence[ReplicaLink]) -> tuple[AsyncEngine, list[ReplicaArgs]]:
     if len(links) == 1:
-        frontend = AsyncEngine(flags, text, links[0].send)
-        return frontend, [Wiring(text.start, frontend.deliver)]
+        async_engine = AsyncEngine(flags, text, links[0].send)
+        return async_engine, [ReplicaArgs(text.start, async_engine.deliver)]
     if flags.device and ":" in flags.device:
         raise StartupError(f"--device {flags.device} is one device, but --dp needs several. Use --base-gpu-id.")
-    dispatcher = DPController(flags, links, lambda event: frontend.deliver(event))
-    frontend = AsyncEngine(flags, text, dispatcher.send)
-    return frontend, [Wiring(_start(text.start, index), partial(dispatcher.hear, index)) for index in range(len(links))]
+    controller = DPController(flags, links, lambda event: async_engine.deliver(event))
+    async_engine = AsyncEngine(flags, text, controller.send)
+    return async_engine, [
+        ReplicaArgs(_replica_config(text.start, index), partial(controller.receive, index))
+        for index in range(len(links))
+    ]
 
 
-def _start(start: EngineConfig, replica: int) -> EngineConfig:
-    flags = start.flags
+def _replica_config(engine_config: EngineConfig, replica: int) -> EngineConfig:
+    flags = engine_config.flags
     first_gpu = flags.base_gpu_id + replica * ParallelConfig.of(flags).ranks * flags.gpu_id_step
-    return replace(start, flags=replace(flags, dp_size=1, base_gpu_id=first_gpu), neighbours=flags.dp_size)
+    return replace(engine_config, flags=replace(flags, dp_size=1, base_gpu_id=first_gpu), neighbours=flags.dp_size)

@@ -1,4 +1,4 @@
-"""`headrace serve`: HTTP and text in this process, and each engine in a child."""
+"""`headrace serve`: the API server runs in this process, and each engine core in a child."""
 
 import asyncio
 import gc
@@ -21,9 +21,9 @@ from headrace.server import create_app
 from headrace.server.http import Server
 
 BACKLOG = 4096
-PLAIN = Tls()
+NO_TLS = Tls()
 SHUTTING_DOWN = "The server is shutting down."
-LINGER_SECONDS = 2.0  # after the engine dies, so that clients and health checks hear why
+LINGER_SECONDS = 2.0  # after the engine dies, so that clients and health checks learn why
 
 logger = logging.getLogger(__name__)
 
@@ -33,9 +33,9 @@ def serve(flags: Flags, processes: Sequence[EngineProcess]) -> None:
     with listen(flags.host, flags.port) as listener:  # first, so that a busy port is not found after a long load
         if not (flags.api_key or ip_address(listener.getsockname()[0]).is_loopback):
             logger.warning("Anyone who can reach %s can use this server. Set --api-key.", url_of(listener, tls))
-        frontend, wirings = connect(flags, open_text(flags, trusted=False), processes)
-        engines = [process.run(*wiring) for process, wiring in zip(processes, wirings, strict=True)]
-        uvloop.run(_run(frontend, engines, listener, tls))
+        async_engine, replicas = connect(flags, open_text(flags, trusted=False), processes)
+        engines = [process.run(*replica) for process, replica in zip(processes, replicas, strict=True)]
+        uvloop.run(_run(async_engine, engines, listener, tls))
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -46,7 +46,7 @@ def listen(host: str, port: int) -> socket.socket:
         raise StartupError(f"Cannot listen on {host}:{port}: {error.strerror}. Try another --port or --host.") from None
 
 
-def url_of(listener: socket.socket, tls: Tls = PLAIN) -> str:
+def url_of(listener: socket.socket, tls: Tls = NO_TLS) -> str:
     host, port = listener.getsockname()[:2]
     return f"{tls.scheme}://[{host}]:{port}" if ":" in host else f"{tls.scheme}://{host}:{port}"
 
@@ -54,39 +54,39 @@ def url_of(listener: socket.socket, tls: Tls = PLAIN) -> str:
 class HttpServer(Server):
     """At a shutdown, requests that are paused fail at once, and those that outlast it are told why."""
 
-    def __init__(self, frontend: AsyncEngine, tls: Tls = PLAIN) -> None:
-        super().__init__(create_app(frontend), frontend.flags.watchdog_timeout, tls._asdict())
-        self._frontend = frontend
+    def __init__(self, async_engine: AsyncEngine, tls: Tls = NO_TLS) -> None:
+        super().__init__(create_app(async_engine), async_engine.flags.watchdog_timeout, tls._asdict())
+        self._async_engine = async_engine
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._frontend.drain(SHUTTING_DOWN)
+        self._async_engine.drain(SHUTTING_DOWN)
         await super().shutdown(sockets)
 
     def end_requests(self) -> None:
-        self._frontend.fail(SHUTTING_DOWN)
+        self._async_engine.fail(SHUTTING_DOWN)
 
 
 async def _run(
-    frontend: AsyncEngine, engines: Sequence[Coroutine[Any, Any, None]], listener: socket.socket, tls: Tls
+    async_engine: AsyncEngine, engines: Sequence[Coroutine[Any, Any, None]], listener: socket.socket, tls: Tls
 ) -> None:
-    server = HttpServer(frontend, tls)
-    kv_layers = list(map(asyncio.create_task, engines))
-    watching = asyncio.create_task(_supervise(frontend, url_of(listener, tls)))
-    watching.add_done_callback(lambda _: setattr(server, "should_exit", True))
+    server = HttpServer(async_engine, tls)
+    engine_tasks = list(map(asyncio.create_task, engines))
+    supervisor = asyncio.create_task(_supervise(async_engine, url_of(listener, tls)))
+    supervisor.add_done_callback(lambda _: setattr(server, "should_exit", True))
     try:
         await server.serve([listener])
     finally:
-        for reader in kv_layers:
-            reader.cancel()
-    if watching.done():
-        watching.result()
+        for task in engine_tasks:
+            task.cancel()
+    if supervisor.done():
+        supervisor.result()
 
 
-async def _supervise(frontend: AsyncEngine, url: str) -> None:
-    await frontend.started()
+async def _supervise(async_engine: AsyncEngine, url: str) -> None:
+    await async_engine.started()
     gc.freeze()
-    logger.info("Serving %s at %s", frontend.model_name, url)
+    logger.info("Serving %s at %s", async_engine.model_name, url)
     logger.info("The server is fired up and ready to roll!")  # scripts written for SGLang wait for these words
-    await frontend.failed.wait()
+    await async_engine.failed.wait()
     await asyncio.sleep(LINGER_SECONDS)
-    raise EngineError(frontend.failure)
+    raise EngineError(async_engine.failure)

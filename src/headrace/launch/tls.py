@@ -1,4 +1,4 @@
-"""HTTPS, for a server or a router."""
+"""TLS (HTTPS) options, for the server and the router."""
 
 import ssl
 from pathlib import Path
@@ -9,7 +9,7 @@ from headrace.launch.args.resolve import option
 
 
 class Tls(NamedTuple):
-    """Under the names that SGLang and uvicorn share."""
+    """The fields are named as in SGLang and uvicorn."""
 
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None  # unless the key is in the certificate's file
@@ -18,7 +18,7 @@ class Tls(NamedTuple):
 
     @classmethod
     def of(cls, options: object) -> Self:
-        """Tries the files now. uvicorn would fail with a traceback, or ask the terminal for a password."""
+        """Validates the files now. uvicorn would fail with a traceback, or ask the terminal for a password."""
         tls = cls(*(getattr(options, name) for name in cls._fields))
         if any(tls):
             tls._check()

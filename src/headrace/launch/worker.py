@@ -1,4 +1,4 @@
-"""What every rank builds: its kernels, its part of the model with a runner, its adapters and its trainee."""
+"""The `Worker` of one rank: its ops, model shard, model runner, LoRA loader and weight updater."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -12,8 +12,8 @@ from headrace.contract.multimodal import MultiModalSpec, PlaceholderExpander
 from headrace.contract.step import Runner
 from headrace.distributed import ALONE, Rendezvous
 from headrace.errors import StartupError
-from headrace.launch.args.kv_cache import has_host_pages
-from headrace.launch.args.speculative import fetch_drafter
+from headrace.launch.args.kv_cache import uses_host_kv_cache
+from headrace.launch.args.speculative import download_draft_model
 from headrace.launch.download import locate
 from headrace.launch.logits_processors import register_processors
 from headrace.launch.lora_loader import LoRALoader
@@ -26,41 +26,42 @@ from headrace.weight_sync import LocalWeightUpdater, WorkerWeightUpdater
 class Worker:
     def __init__(
         self,
-        start: EngineConfig,
-        seat: RankArgs,
-        meeting: Rendezvous | None,
+        engine_config: EngineConfig,
+        rank_args: RankArgs,
+        rendezvous: Rendezvous | None,
         world: Any,
         expander: PlaceholderExpander | None = None,
     ) -> None:
-        flags, folder = fetch_drafter(start.flags), Path(start.model_folder)
+        flags, folder = download_draft_model(engine_config.flags), Path(engine_config.model_folder)
         config = read_config(folder, flags.json_model_override_args)
-        share = NodeShare(seat.local_rank, seat.local_ranks, start.neighbours)
+        node_share = NodeShare(rank_args.local_rank, rank_args.local_ranks, engine_config.neighbours)
         self.flags = flags
-        self.ops = ops = choose_ops(flags, config, share)
-        self.mesh = mesh = meeting.mesh(flags, ops, world) if meeting else ALONE
-        draws = mesh.place.stage == mesh.place.shard == 0
-        self.processors = register_processors(start) if draws else Processors(None)
-        self.library = LoRALoader(start, config) if flags.enable_lora else None
-        self.mm_encoder = media = None
-        if start.takes_media and not seat.rank:  # first, so that the cache gets only the memory that the towers leave
+        self.ops = ops = choose_ops(flags, config, node_share)
+        self.mesh = mesh = rendezvous.mesh(flags, ops, world) if rendezvous else ALONE
+        samples = mesh.place.stage == mesh.place.shard == 0
+        self.processors = register_processors(engine_config) if samples else Processors(None)
+        self.lora_loader = LoRALoader(engine_config, config) if flags.enable_lora else None
+        self.mm_encoder = mm_spec = None
+        # The encoder loads first, so that the KV cache is sized from the memory that it leaves.
+        if engine_config.takes_media and not rank_args.rank:
             from headrace.multimodal import load_encoder
 
             self.mm_encoder = load_encoder(flags, folder, ops, expander)
-            media = self.mm_encoder.spec
-        if start.takes_media and meeting:
-            media = meeting.announce(media, MultiModalSpec)
-        self.whole_media = bool(media and media.bidirectional)
-        room = self.library.wanted_room() if self.library else None
-        conveyor = KVCopier(ops) if has_host_pages(flags) else None
+            mm_spec = self.mm_encoder.spec
+        if engine_config.takes_media and rendezvous:
+            mm_spec = rendezvous.broadcast_object(mm_spec, MultiModalSpec)
+        self.whole_media = bool(mm_spec and mm_spec.bidirectional)
+        lora_capacity = self.lora_loader.required_capacity() if self.lora_loader else None
+        kv_copier = KVCopier(ops) if uses_host_kv_cache(flags) else None
         self.runner = runner = build_runner(
-            flags, folder, ops, self.processors, start.pooling, media, room, mesh, share
+            flags, folder, ops, self.processors, engine_config.pooling, mm_spec, lora_capacity, mesh, node_share
         )
-        if conveyor and runner.capacity.disable_chunking:
-            raise StartupError("This model reuses no prefixes, so it has no pages to keep on the host.")
-        if start.pooling and flags.disaggregation_mode != "null":
-            raise StartupError("This model generates nothing, so --disaggregation-mode has nothing to divide.")
-        self.tiered = OffloadRunner(runner, conveyor, flags, mesh, share) if conveyor else None
-        self.stepper: Runner = self.tiered or runner  # what steps are given to
+        if kv_copier and runner.capacity.disable_chunking:
+            raise StartupError("This model reuses no prefixes, so it has no KV cache to offload to the host.")
+        if engine_config.pooling and flags.disaggregation_mode != "null":
+            raise StartupError("This model does not decode, so --disaggregation-mode does not apply.")
+        self.offload_runner = OffloadRunner(runner, kv_copier, flags, mesh, node_share) if kv_copier else None
+        self.step_runner: Runner = self.offload_runner or runner  # the outermost runner, which executes steps
         self.updater = LocalWeightUpdater(
             flags,
             folder,
@@ -68,27 +69,27 @@ class Worker:
             runner.draft_model,
             self.mm_encoder,
             lambda wanted: locate(wanted)[0],
-            seat.rank,
+            rank_args.rank,
         )
-        self._rank = seat.rank
-        mesh.least([0])  # so that none reports ready before all are
+        self._rank = rank_args.rank
+        mesh.least([0])  # a barrier, so that no rank reports ready before all are
 
     def worker_handlers(self) -> dict[type, Callable[[Any], Any]]:
-        """For the orders that rank 0 sends."""
+        """The handlers of rank 0's RPCs, by request type."""
         handlers = WorkerWeightUpdater(self.updater, self._rank).handlers
-        if self.library and self.runner.adapters:
-            handlers |= self.library.follow(self.runner.adapters.room)
-        follower = WorkerRunner(
-            self.stepper, self.mesh.place.stage == 0, self.library.factors if self.library else None
+        if self.lora_loader and self.runner.adapters:
+            handlers |= self.lora_loader.worker_handlers(self.runner.adapters.room)
+        worker_runner = WorkerRunner(
+            self.step_runner, self.mesh.place.stage == 0, self.lora_loader.packed_lora if self.lora_loader else None
         )
-        if self.tiered:
-            handlers |= {SwapOps: self.tiered.move, TransferSpec: self.tiered.ship}
-        return handlers | follower.handlers
+        if self.offload_runner:
+            handlers |= {SwapOps: self.offload_runner.move, TransferSpec: self.offload_runner.ship}
+        return handlers | worker_runner.handlers
 
     def close(self) -> None:
         self.updater.groups.close()
-        if self.library:
-            self.library.close()
-        if self.tiered:
-            self.tiered.close()
+        if self.lora_loader:
+            self.lora_loader.close()
+        if self.offload_runner:
+            self.offload_runner.close()
         self.ops.close()

@@ -1,4 +1,4 @@
-"""Any rank but 0. It builds its part of the model, and then does as it is told."""
+"""The worker process of a rank above 0: builds its model shard, then serves rank 0's RPCs."""
 
 import gc
 import logging
@@ -24,52 +24,53 @@ SWITCH_SECONDS = 1e-4  # rank 0 waits until the listening thread has had the GIL
 logger = logging.getLogger(__name__)
 
 
-def run_worker(seat: RankArgs) -> NoReturn:
-    """It ends its process."""
+def run_worker(rank_args: RankArgs) -> NoReturn:
+    """Never returns: it exits the process."""
     from headrace.distributed import Rendezvous, RpcServer
     from headrace.launch.worker import Worker  # these import torch
 
     sys.setswitchinterval(SWITCH_SECONDS)
     try:
-        meeting = Rendezvous(seat)
-        world = meeting.gloo("world", range(seat.ranks))
+        rendezvous = Rendezvous(rank_args)
+        world = rendezvous.gloo("world", range(rank_args.ranks))
     except (RuntimeError, OSError) as error:
         cause = first_line(error)
-        sys.exit(f"headrace: Rank {seat.rank} could not meet the others at {seat.host}:{seat.port}: {cause}")
-    hand = RpcServer(world)
+        address = f"{rank_args.host}:{rank_args.port}"
+        sys.exit(f"headrace: Rank {rank_args.rank} could not join the rendezvous at {address}: {cause}")
+    rpc_server = RpcServer(world)
     try:
-        start = _own_start(hand.expect(EngineConfig), seat)
-        level = "debug" if start.flags.log_level == "debug" else "error"  # rank 0 says the rest
-        start_logging(level, start.flags.log_format)
-        side = Worker(start, seat, meeting, world)
-        if start.flags.nnodes > 1 and seat.rank == 1:  # no rank gets this far before all do
-            NodeStore(seat).note_ready()
+        engine_config = _node_local_config(rpc_server.expect(EngineConfig), rank_args)
+        level = "debug" if engine_config.flags.log_level == "debug" else "error"  # rank 0 logs the rest
+        start_logging(level, engine_config.flags.log_format)
+        worker = Worker(engine_config, rank_args, rendezvous, world)
+        if engine_config.flags.nnodes > 1 and rank_args.rank == 1:  # no rank gets this far before all do
+            NodeStore(rank_args).set_ready()
         gc.freeze()
-        hand.serve(side.worker_handlers())
+        rpc_server.serve(worker.worker_handlers())
     except StartupError as error:
-        hand.await_echo()
-        hand.give_up(str(error))
+        rpc_server.wait_for_shutdown()
+        rpc_server.fail(str(error))
     except Exception as error:
-        hand.await_echo()
-        logger.exception("Rank %d has failed.", seat.rank)
-        hand.give_up(f"{type(error).__name__}: {error}")
+        rpc_server.wait_for_shutdown()
+        logger.exception("Rank %d has failed.", rank_args.rank)
+        rpc_server.fail(f"{type(error).__name__}: {error}")
 
 
-def _own_start(start: EngineConfig, seat: RankArgs) -> EngineConfig:
-    """Another machine may keep the model elsewhere, or have yet to download it."""
-    if not seat.own_flags:
-        return start
-    flags = replace(start.flags, **seat.own_flags)
+def _node_local_config(engine_config: EngineConfig, rank_args: RankArgs) -> EngineConfig:
+    """Another node may keep the model elsewhere, or have yet to download it."""
+    if not rank_args.own_flags:
+        return engine_config
+    flags = replace(engine_config.flags, **rank_args.own_flags)
     model, tokenizer = locate(flags)
-    return replace(start, flags=flags, model_folder=str(model), tokenizer_folder=str(tokenizer))
+    return replace(engine_config, flags=flags, model_folder=str(model), tokenizer_folder=str(tokenizer))
 
 
-def _end_with_parent() -> None:
+def _exit_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager sends it to all, and the server must drain first
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     run_worker(json.decode(sys.argv[1], type=RankArgs))

@@ -1,3 +1,5 @@
+"""Fixtures for multi-node tests: a shardable model, its single-process logprobs, hosts and addresses."""
+
 import json
 import socket
 from contextlib import ExitStack

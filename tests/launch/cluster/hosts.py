@@ -1,4 +1,4 @@
-"""Machines for tests: this one, and others made of namespaces, which have no route out."""
+"""Hosts for multi-node tests: this one, and others made of network namespaces, which have no route out."""
 
 import json
 import os
@@ -53,18 +53,18 @@ class Server:
         assert words in self.log, self.log
 
     def ask(self, path, **body):
-        """The status and the text, from the server's own machine."""
+        """The status and the text, from the server's own host."""
         port = re.search(r"http://127.0.0.1:(\d+)", self.log)[1]
         return json.loads(self.host.run(sys.executable, "-c", ASK, port, path, input=json.dumps(body) if body else ""))
 
-    def last_words(self):
+    def exit_result(self):
         """Its status, and the lines that are not routine."""
         status = self.process.wait(120)
         return status, [line for line in self.log.splitlines() if not ROUTINE.match(line)]
 
 
 class Host:
-    """By default, this machine."""
+    """By default, this host."""
 
     def __init__(self, stack, folder, init=None):
         self._stack, self._folder, self._init = stack, folder, init

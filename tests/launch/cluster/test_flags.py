@@ -1,4 +1,4 @@
-"""What is refused, and what is a machine's own."""
+"""Multi-node and Ray flags: which are rejected, and which are node-local."""
 
 import re
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 from headrace import StartupError
 from headrace.config.parallel import RankArgs
 from headrace.launch.args.resolve import resolve_flags
-from headrace.launch.cluster.node import check_terms, own_flags
+from headrace.launch.cluster.node import check_launch_config, node_local_flags
 from headrace.launch.cluster.node_store import LaunchConfig
 from headrace.launch.cluster.ray_placement import Bundle, assign
 from tests.support.engines import SMALL, open_engine
@@ -26,7 +26,7 @@ RAY = {"model_path": "model", "tp_size": 2, "ray_address": "127.0.0.1:6379", "lo
         (TWO | {"dist_init_addr": None}, "--nnodes needs --dist-init-addr"),
         (TWO | {"dist_init_addr": "first"}, "--dist-init-addr must be HOST:PORT, not first."),
         (TWO | {"dist_init_addr": "first:0"}, "--dist-init-addr must be HOST:PORT"),
-        (TWO | {"dist_init_addr": "0.0.0.0:5000"}, "by which the others reach machine 0, not 0.0.0.0"),
+        (TWO | {"dist_init_addr": "0.0.0.0:5000"}, "by which the others reach node 0, not 0.0.0.0"),
         (TWO | {"dp_size": 2}, "--dp cannot span --nnodes"),
         (TWO | {"dp_size": 2, "nnodes": 1}, "each replica of --dp needs its own"),
         (RAY | {"nnodes": 2}, "cannot go with --nnodes"),
@@ -46,31 +46,31 @@ def test_flags_that_do_not_fit_are_refused(flags, message):
 
 def join(first, second):
     second = TWO | second | {"node_rank": 1}
-    check_terms(LaunchConfig.of(resolve_flags(TWO | first)), flags := resolve_flags(second), second.keys())
-    return own_flags(flags)
+    check_launch_config(LaunchConfig.of(resolve_flags(TWO | first)), flags := resolve_flags(second), second.keys())
+    return node_local_flags(flags)
 
 
 @pytest.mark.parametrize(
     ("first", "second", "message"),
     [
-        ({"tp_size": 4}, {}, "--tp-size is 2 here, but 4 on machine 0"),
-        ({"pp_size": 2}, {}, "--pp-size is 1 here, but 2 on machine 0"),
-        ({}, {"enable_dp_attention": True}, "--attn-dp-size is 2 here, but 1 on machine 0"),
-        ({}, {"quantization": "int8"}, "--quantization is int8 here, but None on machine 0"),
-        ({"dtype": "float32"}, {"dtype": "auto"}, "--dtype is auto here, but float32 on machine 0"),
+        ({"tp_size": 4}, {}, "--tp-size is 2 here, but 4 on node 0"),
+        ({"pp_size": 2}, {}, "--pp-size is 1 here, but 2 on node 0"),
+        ({}, {"enable_dp_attention": True}, "--attn-dp-size is 2 here, but 1 on node 0"),
+        ({}, {"quantization": "int8"}, "--quantization is int8 here, but None on node 0"),
+        ({"dtype": "float32"}, {"dtype": "auto"}, "--dtype is auto here, but float32 on node 0"),
     ],
 )
-def test_a_flag_that_contradicts_machine_0_is_refused(first, second, message):
+def test_a_flag_that_contradicts_node_0_is_refused(first, second, message):
     with pytest.raises(StartupError, match=message):
         join(first, second)
 
 
 def test_another_version_is_refused():
-    with pytest.raises(StartupError, match=r"but machine 0 has 0\.0\.0"):
-        check_terms(LaunchConfig("0.0.0", {}), resolve_flags(TWO), ())
+    with pytest.raises(StartupError, match=r"but node 0 has 0\.0\.0"):
+        check_launch_config(LaunchConfig("0.0.0", {}), resolve_flags(TWO), ())
 
 
-def test_paths_and_devices_are_a_machines_own_and_the_rest_may_be_left_out():
+def test_paths_and_devices_are_a_nodes_own_and_the_rest_may_be_left_out():
     drafting = {"speculative_algorithm": "STANDALONE"}
     first = drafting | {"speculative_draft_model_path": "/a/draft", "base_gpu_id": 4, "dtype": "float32", "port": 1}
     second = drafting | {"speculative_draft_model_path": "/b/draft", "model_path": "/b/model", "download_dir": "/b"}
@@ -78,11 +78,11 @@ def test_paths_and_devices_are_a_machines_own_and_the_rest_may_be_left_out():
     assert join(first, second).items() >= (expected | {"base_gpu_id": 0}).items()
 
 
-def test_keys_are_not_sent_to_other_machines():
+def test_keys_are_not_sent_to_other_nodes():
     assert "secret" not in str(LaunchConfig.of(resolve_flags(TWO | {"api_key": "secret", "admin_api_key": "secret"})))
 
 
-def test_an_engine_can_only_be_machine_0(model, closed_address):
+def test_an_engine_can_only_be_node_0(model, closed_address):
     with pytest.raises(StartupError, match="run `headrace serve` with --node-rank 1"):
         open_engine(model, tp=2, nnodes=2, node_rank=1, dist_init_addr=closed_address)
 
@@ -101,10 +101,10 @@ def test_an_unreachable_cluster_is_named(model, closed_address, tmp_path, monkey
 
 
 def test_ranks_on_one_ray_node_are_consecutive_and_see_each_others_gpus():
-    places = [("here", "3"), ("there", "0"), ("here", "5"), ("there", "2")]
-    bundles = [Bundle(index, node, node, gpu) for index, (node, gpu) in enumerate(places)]
+    locations = [("here", "3"), ("there", "0"), ("here", "5"), ("there", "2")]
+    bundles = [Bundle(index, node, node, gpu) for index, (node, gpu) in enumerate(locations)]
     assignments = assign(RankArgs(ranks=4), bundles)
-    assert [(each.seat.rank, each.bundle, each.seat.local_rank, each.gpus) for each in assignments] == [
+    assert [(each.rank_args.rank, each.bundle, each.rank_args.local_rank, each.gpus) for each in assignments] == [
         (0, 0, 0, ["3", "5"]),
         (1, 2, 1, ["3", "5"]),
         (2, 1, 0, ["0", "2"]),
@@ -113,7 +113,7 @@ def test_ranks_on_one_ray_node_are_consecutive_and_see_each_others_gpus():
 
 
 @pytest.mark.slow
-def test_ranks_on_one_machine_never_import_ray(model, tmp_path):
+def test_ranks_on_one_node_never_import_ray(model, tmp_path):
     (tmp_path / "ray.py").write_text("import os; os._exit(77)")
     script = f"import headrace; headrace.Engine(model_path={str(model)!r}, tp=2, **{SMALL}).shutdown()"
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path, timeout=300).returncode == 0

@@ -16,7 +16,7 @@ pytestmark = [
 ]
 
 HEAD = f"{ADDRESSES[0]}:6379"
-FOLLOWER, DRIVER = "headrace.launch.worker_main", "headrace.launch.cluster.ray_driver"
+WORKER, DRIVER = "headrace.launch.worker_main", "headrace.launch.cluster.ray_driver"
 HELD = f"""
 import json, ray
 ray.init("{HEAD}", logging_level="error")
@@ -40,7 +40,7 @@ flags = resolve_flags(dict(model_path="none", tp=2, ray_address="{HEAD}", device
 with contextlib.closing(RayPlacement(flags)) as placement, listen(placement.reserve(), 0) as listener:
     first = placement.start(listener.getsockname()[1])
     listener.accept()
-    (rank,) = [each for each in psutil.process_iter() if "{FOLLOWER}" in each.cmdline()]
+    (rank,) = [each for each in psutil.process_iter() if "{WORKER}" in each.cmdline()]
     print(os.environ["CUDA_VISIBLE_DEVICES"].split(",")[first.local_rank], rank.environ()["CUDA_VISIBLE_DEVICES"])
     print(rank.cmdline()[-1])
 """
@@ -66,7 +66,7 @@ def held(cluster):
 
 
 def assert_nothing_is_left(cluster):
-    wait_until(lambda: not any(host.processes(word) for host in cluster for word in (FOLLOWER, DRIVER, "serve")))
+    wait_until(lambda: not any(host.processes(word) for host in cluster for word in (WORKER, DRIVER, "serve")))
     wait_until(lambda: held(cluster) == [0, 0], seconds=60)
 
 
@@ -78,7 +78,7 @@ def test_two_ray_nodes_give_the_logprobs_of_one_process_and_keep_nothing(
     server = own.serve(command("serve", model, tp=2, ray_address="auto" if node else HEAD))
     server.wait_for("ready to roll")
     assert_equals_one_process(server)
-    assert (len(own.processes(FOLLOWER)), len(other.processes(FOLLOWER))) == (0, 1)
+    assert (len(own.processes(WORKER)), len(other.processes(WORKER))) == (0, 1)
     assert f"rank 0 on {ADDRESSES[node]}" in server.log and f"rank 1 on {ADDRESSES[1 - node]}" in server.log
     assert held(cluster) == [1, 2]
 
@@ -92,9 +92,9 @@ def test_an_engine_gives_the_cluster_back_for_the_next_and_keeps_ray_out_of_its_
 
 
 def test_each_rank_is_pointed_at_the_gpu_of_its_own_bundle(cluster):
-    gpus, seat = cluster[1].run(sys.executable, "-c", GPUS).splitlines()
+    gpus, rank_args = cluster[1].run(sys.executable, "-c", GPUS).splitlines()
     first, visible = gpus.split()
-    assert {first, visible.split(",")[json.loads(seat)["local_rank"]]} == {"0", "1"}
+    assert {first, visible.split(",")[json.loads(rank_args)["local_rank"]]} == {"0", "1"}
     assert_nothing_is_left(cluster)
 
 
@@ -102,8 +102,8 @@ def test_a_rank_that_is_killed_ends_the_server_and_frees_the_cluster(cluster, mo
     server = cluster[0].serve(command("serve", model, tp=2, ray_address=HEAD))
     server.wait_for("ready to roll")
     assert server.ask("/generate", input_ids=[1, 2], sampling_params=greedy(3))[0] == 200
-    cluster[1].processes(FOLLOWER)[0].kill()
-    status, lines = server.last_words()
+    cluster[1].processes(WORKER)[0].kill()
+    status, lines = server.exit_result()
     assert status == 1 and lines[-1].startswith("headrace: Rank 1 has ended")
     assert_nothing_is_left(cluster)
 
@@ -117,25 +117,25 @@ def test_a_rank_that_is_killed_ends_the_server_and_frees_the_cluster(cluster, mo
 )
 def test_a_shortage_says_what_is_asked_and_what_there_is(cluster, model, flags, asked, has):
     server = cluster[0].serve(command("serve", model, ray_address=HEAD, dist_timeout=2, **flags))
-    status, lines = server.last_words()
+    status, lines = server.exit_result()
     assert status == 1 and lines[-1] == (
-        f"headrace: The Ray cluster at {HEAD} did not provide {asked}, one of them on this machine, within 2 seconds "
-        f"(--dist-timeout). Its 2 node(s) have {has} are on this machine."
+        f"headrace: The Ray cluster at {HEAD} did not provide {asked}, one of them on this node, within 2 seconds "
+        f"(--dist-timeout). Its 2 node(s) have {has} are on this node."
     )
     assert_nothing_is_left(cluster)
 
 
-def test_a_machine_outside_the_cluster_is_refused_and_one_that_is_cut_off_keeps_no_rank(model, tmp_path):
+def test_a_host_outside_the_cluster_is_refused_and_one_that_is_cut_off_keeps_no_rank(model, tmp_path):
     serve = command("serve", model, tp=2, ray_address=HEAD, watchdog_timeout=50)
     with linked_hosts(tmp_path) as hosts:
         start_node(hosts, 0)
-        status, lines = hosts[1].serve(serve).last_words()
-        assert status == 1 and "Is this machine one of its nodes?" in lines[-1]
+        status, lines = hosts[1].serve(serve).exit_result()
+        assert status == 1 and "Is this host one of its nodes?" in lines[-1]
 
         start_node(hosts, 1)
         server = hosts[0].serve(serve)
         server.wait_for("ready to roll")
         hosts[1].run("ip", "link", "set", "wire", "down")
-        status, lines = server.last_words()
+        status, lines = server.exit_result()
         assert status == 1 and lines[-1].startswith("headrace: Rank 1 has ended")
-        wait_until(lambda: not hosts[0].processes(DRIVER) + hosts[1].processes(FOLLOWER))
+        wait_until(lambda: not hosts[0].processes(DRIVER) + hosts[1].processes(WORKER))

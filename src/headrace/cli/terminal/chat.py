@@ -1,4 +1,4 @@
-"""`headrace chat`"""
+"""`headrace chat`: an interactive or piped chat with a model or a running server."""
 
 import asyncio
 import base64
@@ -70,14 +70,14 @@ class Chat:
         self._opening = [{"role": "system", "content": system}] if system else []
         self._turns: list[Json] = []
         self._images = images  # for the next message
-        self._notes = Console(stderr=True, highlight=False)
+        self._console = Console(stderr=True, highlight=False)
 
     def converse(self) -> None:
         _enable_line_editing()
-        self._notes.out(one_line(f"Chatting with {self._fields['model']}. /help lists the commands."), style="dim")
+        self._console.out(one_line(f"Chatting with {self._fields['model']}. /help lists the commands."), style="dim")
         while True:
             try:
-                self._take(input(PROMPT).strip())
+                self._handle_line(input(PROMPT).strip())
             except EOFError:
                 print()
                 return
@@ -85,13 +85,13 @@ class Chat:
                 print()
             except RequestError as error:
                 too_long = self._turns and "context length" in str(error)
-                self._notes.out(f"{error} /clear starts afresh." if too_long else str(error), style="red")
+                self._console.out(f"{error} /clear starts afresh." if too_long else str(error), style="red")
 
     def say(self, text: str) -> None:
         """A message that gets no answer is forgotten, with its images, so that it cannot spoil the next."""
         images, self._images = self._images, []
         message = {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
-        reply = Reply(self._notes)
+        reply = Reply(self._console)
         try:
             asyncio.run(
                 reply.stream(self._endpoint, self._fields | {"messages": [*self._opening, *self._turns, message]})
@@ -100,9 +100,9 @@ class Chat:
             if reply.content:
                 reasoning = {"reasoning_content": reply.reasoning} if reply.reasoning else {}
                 self._turns += [message, {"role": "assistant", "content": reply.content, **reasoning}]
-        self._notes.out(reply.summary(), style="dim")
+        self._console.out(reply.summary(), style="dim")
 
-    def _take(self, line: str) -> None:
+    def _handle_line(self, line: str) -> None:
         match command.groups() if (command := COMMAND.fullmatch(line)) else line:
             case "":
                 pass
@@ -112,12 +112,12 @@ class Chat:
                 raise EOFError
             case "clear", None:
                 self._turns, self._images = [], []
-                self._notes.out("The conversation is forgotten.", style="dim")
+                self._console.out("The conversation is forgotten.", style="dim")
             case "image", str(source):
                 self._images.append(_image_part(source))
-                self._notes.out("It goes with your next message.", style="dim")
+                self._console.out("It goes with your next message.", style="dim")
             case _:
-                self._notes.out(HELP, style="dim")
+                self._console.out(HELP, style="dim")
 
 
 def _enable_line_editing() -> None:

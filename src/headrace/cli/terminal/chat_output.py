@@ -37,10 +37,10 @@ class Chunk(Struct):
 class Reply:
     """It keeps what has come, also if the stream is interrupted."""
 
-    def __init__(self, notes: Console) -> None:
+    def __init__(self, console: Console) -> None:
         self.content = ""
         self.reasoning = ""
-        self._notes = notes
+        self._console = console
         self._finish_reason: str | None = None
         self._usage: Usage | None = None
         self._asked = time.monotonic()
@@ -84,7 +84,7 @@ class Reply:
             self._finish_reason = choice.finish_reason or self._finish_reason
             if text := choice.delta.reasoning_content:
                 self.reasoning += text
-                self._notes.out(printable(text), style="dim", end="")
+                self._console.out(printable(text), style="dim", end="")
             if text := choice.delta.content:
                 if not self.content:
                     self._end_line()

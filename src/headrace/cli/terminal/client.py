@@ -1,4 +1,4 @@
-"""The server that a command talks to, and what its failures are called."""
+"""The HTTP client of `headrace chat` and `headrace batch`, and its error messages."""
 
 import asyncio
 import os
@@ -39,13 +39,13 @@ class Endpoint:
     async def request(
         self, session: ClientSession, path: str, body: bytes | None = None
     ) -> AsyncIterator[ClientResponse]:
-        """A connection that fails, also within the block, is a 503. What no retry can mend is no `RequestError`."""
+        """A connection that fails, also within the block, is a 503. What no retry can fix is no `RequestError`."""
         try:
             method = "GET" if body is None else "POST"
             async with session.request(method, self.url + path, data=body, allow_redirects=False) as response:
                 if response.status == 401:
-                    way_out = "refused the API key. Check --api-key" if self.key else "needs a key. Give --api-key"
-                    raise StartupError(f"The server at {self.url} {way_out}.")
+                    advice = "refused the API key. Check --api-key" if self.key else "needs a key. Give --api-key"
+                    raise StartupError(f"The server at {self.url} {advice}.")
                 if response.status == UNAVAILABLE and (failure := self.failure()):
                     raise EngineError(failure)
                 yield response
@@ -94,8 +94,8 @@ def open_endpoint(url: str | None, values: dict[str, Any]) -> Iterator[Endpoint]
 def check_target(url: str | None, values: dict[str, Any]) -> None:
     if url is None and "model_path" not in values:
         raise StartupError("Name a model to run, or give the --url of a server that is running.")
-    if url is not None and (idle := values.keys() - {"api_key"}):
-        named = "A model" if "model_path" in idle else option(min(idle))
+    if url is not None and (unused := values.keys() - {"api_key"}):
+        named = "A model" if "model_path" in unused else option(min(unused))
         raise StartupError(f"{named} cannot be given with --url, since that server runs with flags of its own.")
 
 

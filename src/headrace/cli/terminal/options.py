@@ -1,4 +1,4 @@
-"""The commands' own options. `headrace --help` imports this, so it imports nothing slow."""
+"""The options of `headrace chat` and `headrace batch`. `headrace --help` imports this, so it imports nothing slow."""
 
 import argparse
 from pathlib import Path
@@ -8,8 +8,8 @@ URL_HELP = "a running server to use instead, with its --api-key or $OPENAI_API_K
 SAMPLING = {
     "max_tokens": (int, "the longest reply; by default it may fill the context"),
     "temperature": (float, "0 always takes the likeliest token; these default to the model's own settings"),
-    "top_p": (float, "draw from the likeliest tokens that add up to this"),
-    "top_k": (int, "draw from so many of the likeliest tokens"),
+    "top_p": (float, "sample from the likeliest tokens that add up to this"),
+    "top_k": (int, "sample from so many of the likeliest tokens"),
     "min_p": (float, "leave out tokens less likely than this share of the likeliest"),
     "repetition_penalty": (float, "above 1, it discourages tokens that have occurred"),
     "seed": (int, "makes replies repeatable"),
@@ -56,5 +56,5 @@ def add_batch_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--retry-seconds", type=float, default=60.0, metavar="SECONDS",
-        help="how long to bear with a server that is busy or gone (default: 60)",
+        help="how long to retry a server that is busy or gone (default: 60)",
     )  # fmt: skip

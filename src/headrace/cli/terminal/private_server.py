@@ -1,4 +1,4 @@
-"""A server for one command: on a free loopback port, behind a key that never leaves the process."""
+"""A private server for one command: on a free loopback port, behind an API key that never leaves the process."""
 
 import asyncio
 import secrets
@@ -34,17 +34,17 @@ def private_server(values: dict[str, Any]) -> Iterator[Endpoint]:
     with ExitStack() as stack:
         processes = [stack.enter_context(closing(EngineProcess())) for _ in range(flags.dp_size)]
         listener = stack.enter_context(listen(LOOPBACK, 0))
-        frontend, wirings = connect(flags, open_text(flags, trusted=False), processes)
+        async_engine, replicas = connect(flags, open_text(flags, trusted=False), processes)
         runner = stack.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
         loop = runner.get_loop()
-        for process, wiring in zip(processes, wirings, strict=True):
-            stack.callback(loop.create_task(process.run(*wiring)).cancel)
-        runner.run(frontend.started())  # on this thread, so that Ctrl-C ends a long load
-        server = HttpServer(frontend)
+        for process, replica in zip(processes, replicas, strict=True):
+            stack.callback(loop.create_task(process.run(*replica)).cancel)
+        runner.run(async_engine.started())  # on this thread, so that Ctrl-C ends a long load
+        server = HttpServer(async_engine)
         thread = threading.Thread(target=loop.run_until_complete, args=[server.serve([listener])], daemon=True)
         thread.start()
         try:
-            yield Endpoint(url_of(listener), flags.api_key, lambda: frontend.failure)
+            yield Endpoint(url_of(listener), flags.api_key, lambda: async_engine.failure)
         finally:
             server.should_exit = True
             thread.join()

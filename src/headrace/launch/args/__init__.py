@@ -1,1 +1,1 @@
-"""Resolves the flags, and checks that they fit each other."""
+"""Server arguments: resolves the flags and validates them against each other."""

@@ -1,4 +1,4 @@
-"""Checks the flags on pages in other places."""
+"""Validates the flags of the hierarchical KV cache (HiCache) and of PD disaggregation."""
 
 import ipaddress
 from collections.abc import Collection
@@ -10,18 +10,18 @@ LOOPBACK_NETWORKS = ["127.0.0.0/8", "::1"]
 PRIVATE_NETWORKS = ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16"]
 
 
-def has_host_pages(flags: Flags) -> bool:
+def uses_host_kv_cache(flags: Flags) -> bool:
     return flags.enable_hierarchical_cache or flags.disaggregation_mode != "null"
 
 
-def check_page_flags(flags: Flags, given: Collection[str]) -> None:
+def check_kv_cache_args(flags: Flags, given: Collection[str]) -> None:
     mode = flags.disaggregation_mode
-    if not has_host_pages(flags) and (flags.hicache_ratio or flags.hicache_size):
-        idle = "--hicache-ratio" if flags.hicache_ratio else "--hicache-size"
-        raise StartupError(f"{idle} has no effect without --enable-hierarchical-cache.")
-    if has_host_pages(flags) and flags.disable_radix_cache:
-        needy = "--enable-hierarchical-cache" if mode == "null" else "--disaggregation-mode"
-        raise StartupError(f"{needy} works through the prefix cache, so it excludes --disable-radix-cache.")
+    if not uses_host_kv_cache(flags) and (flags.hicache_ratio or flags.hicache_size):
+        unused = "--hicache-ratio" if flags.hicache_ratio else "--hicache-size"
+        raise StartupError(f"{unused} has no effect without --enable-hierarchical-cache.")
+    if uses_host_kv_cache(flags) and flags.disable_radix_cache:
+        flag = "--enable-hierarchical-cache" if mode == "null" else "--disaggregation-mode"
+        raise StartupError(f"{flag} works through the prefix cache, so it excludes --disable-radix-cache.")
     if mode == "null" and "disaggregation_timeout" in given:
         raise StartupError("--disaggregation-timeout has no effect without --disaggregation-mode.")
     if mode != "decode" and flags.disaggregation_prefill_networks:
@@ -32,10 +32,10 @@ def check_page_flags(flags: Flags, given: Collection[str]) -> None:
 
 
 def prefill_networks(flags: Flags) -> list[ipaddress.IPv4Network | ipaddress.IPv6Network]:
-    """Where a request may send a decode server for its pages."""
-    stays_local = flags.host in ("localhost", "::1") or flags.host.startswith("127.")
-    names = flags.disaggregation_prefill_networks or LOOPBACK_NETWORKS + ([] if stays_local else PRIVATE_NETWORKS)
+    """The networks in which a request's `bootstrap_host` may lie."""
+    is_loopback = flags.host in ("localhost", "::1") or flags.host.startswith("127.")
+    names = flags.disaggregation_prefill_networks or LOOPBACK_NETWORKS + ([] if is_loopback else PRIVATE_NETWORKS)
     try:
         return list(map(ipaddress.ip_network, names))
     except ValueError as error:
-        raise StartupError(f"--disaggregation-prefill-networks takes the likes of 10.1.0.0/16: {error}.") from None
+        raise StartupError(f"--disaggregation-prefill-networks takes networks such as 10.1.0.0/16: {error}.") from None

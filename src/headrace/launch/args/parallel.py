@@ -1,4 +1,4 @@
-"""Checks that the flags on ranks and machines fit each other. Whether they fit the model shows when it is declared."""
+"""Validates the parallelism flags (TP, PP, EP, DP, multi-node, Ray). The model's own limits are checked at sharding."""
 
 import os
 
@@ -16,15 +16,15 @@ def resolve_parallel_args(flags: Flags) -> Flags:
     for name, size in (("--ep", flags.ep_size), ("Data-parallel attention of", flags.attn_dp_size)):
         if flags.tp_size % size:
             raise StartupError(f"{name} {size} does not divide --tp {flags.tp_size}. {_divisors(flags.tp_size)}")
-    layout = ParallelConfig.of(flags)
-    if flags.moe_dense_tp_size not in (None, 1, layout.shards):
+    parallel = ParallelConfig.of(flags)
+    if flags.moe_dense_tp_size not in (None, 1, parallel.shards):
         raise StartupError(
-            f"--moe-dense-tp-size must be 1, or the {layout.shards} ranks that attend together, not "
+            f"--moe-dense-tp-size must be 1, or the {parallel.shards} ranks of attention TP, not "
             f"{flags.moe_dense_tp_size}."
         )
     if flags.ray_address is not None:
-        _check_ray(flags, flags.ray_address, layout.ranks)
-    _check_machines(flags, layout.ranks)
+        _check_ray(flags, flags.ray_address, parallel.ranks)
+    _check_nodes(flags, parallel.ranks)
     return flags
 
 
@@ -35,20 +35,20 @@ def host_and_port(address: str, flag: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def _check_machines(flags: Flags, ranks: int) -> None:
+def _check_nodes(flags: Flags, ranks: int) -> None:
     if ranks % flags.nnodes:
         raise StartupError(f"--nnodes {flags.nnodes} does not divide the {ranks} ranks. {_divisors(ranks)}")
     if flags.node_rank >= flags.nnodes:
         raise StartupError(f"--node-rank {flags.node_rank} needs an --nnodes above that, not {flags.nnodes}.")
     if flags.nnodes > 1 and not flags.dist_init_addr:
-        raise StartupError("--nnodes needs --dist-init-addr HOST:PORT, an address of machine 0 that all can reach.")
+        raise StartupError("--nnodes needs --dist-init-addr HOST:PORT, an address of node 0 that all can reach.")
     if flags.nnodes > 1 and flags.dp_size > 1:
         raise StartupError("--dp cannot span --nnodes. Start a server for each replica, behind `headrace route`.")
     if flags.dist_init_addr is None:
         return
     host, _ = host_and_port(flags.dist_init_addr, "--dist-init-addr")
     if flags.nnodes > 1 and host in ("0.0.0.0", "::"):
-        raise StartupError(f"--dist-init-addr must name the address by which the others reach machine 0, not {host}.")
+        raise StartupError(f"--dist-init-addr must name the address by which the others reach node 0, not {host}.")
     if flags.dp_size > 1 and ranks > 1:
         raise StartupError("--dist-init-addr is one port, but each replica of --dp needs its own. Leave it out.")
 
@@ -63,7 +63,7 @@ def _check_ray(flags: Flags, address: str, ranks: int) -> None:
         f"--device {flags.device}": flags.device not in (None, "cpu", "cuda"),
     }
     if clashes := [name for name, is_given in decided_by_ray.items() if is_given]:
-        raise StartupError(f"--ray-address lets Ray choose machines and devices, so it cannot go with {clashes[0]}.")
+        raise StartupError(f"--ray-address lets Ray choose nodes and devices, so it cannot go with {clashes[0]}.")
     if flags.dp_size > 1:
         raise StartupError(
             "--dp cannot go with --ray-address. Start a server for each replica, behind `headrace route`."

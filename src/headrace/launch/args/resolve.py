@@ -1,4 +1,4 @@
-"""Reads flags from keywords or a command line. Each is honoured, warned about if it only tunes, or refused."""
+"""Resolves server arguments from keywords or a command line. Each is honoured, ignored with a warning, or rejected."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ from msgspec import inspect
 
 from headrace.config.server_args import SECRETS, Flags, check_allowed_hosts
 from headrace.errors import StartupError
-from headrace.launch.args.kv_cache import check_page_flags
+from headrace.launch.args.kv_cache import check_kv_cache_args
 from headrace.launch.args.parallel import resolve_parallel_args
 from headrace.launch.args.speculative import resolve_speculative_args
 from headrace.launch.logs import start_logging
@@ -60,10 +60,10 @@ ALWAYS_ON = (
     "enable_return_routed_experts",
     "sleep_on_idle",
 )
-# Those that would change results or topology. Only the default is accepted.
+# SGLang's flags that would change results or topology. Only the default is accepted.
 UNSUPPORTED: dict[str, Any] = {"tokenizer_mode": "auto"}
-# What decides a model's shapes, its formats and its device.
-OUTLINE_FLAGS = frozenset(
+# The flags that determine a `MetaModel`: its shapes, its quantisation and its device.
+META_MODEL_FLAGS = frozenset(
     {"model_path", "revision", "download_dir", "load_format", "json_model_override_args"}
     | {"quantization", "dtype", "device", "base_gpu_id", "log_level", "log_format"}
 )
@@ -91,8 +91,10 @@ def resolve_flags(given: Mapping[str, Any]) -> Flags:
     if values.get("lora_paths"):
         values["enable_lora"] = True
     flags = _convert(values)
-    if not flags.enable_lora and (idle := values.keys() & {"max_device_loras", "max_lora_rank", "lora_target_modules"}):
-        raise StartupError(f"{option(min(idle))} has no effect without --enable-lora.")
+    if not flags.enable_lora and (
+        unused := values.keys() & {"max_device_loras", "max_lora_rank", "lora_target_modules"}
+    ):
+        raise StartupError(f"{option(min(unused))} has no effect without --enable-lora.")
     start_logging(flags.log_level, flags.log_format)
     if ignored:
         logger.warning("These flags tune SGLang, and have no effect here: %s.", ", ".join(map(option, ignored)))
@@ -104,22 +106,22 @@ def resolve_flags(given: Mapping[str, Any]) -> Flags:
     check_allowed_hosts(flags.allowed_hosts)
     _check_overrides(flags.json_model_override_args)
     flags = resolve_parallel_args(resolve_speculative_args(flags))
-    check_page_flags(flags, values)
+    check_kv_cache_args(flags, values)
     return flags
 
 
 def with_config(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags that are set, each under its one name. Those of a --config file lie under the others."""
+    """The flags that are set, by canonical name. They override those of a --config file."""
     values: dict[str, Any] = {}
     for key, value in given.items():
-        name = _name_of(key)
+        name = _canonical_name(key)
         if value is not None and values.setdefault(name, value) is not value and values[name] != value:
             raise StartupError(f"{option(name)} is given twice, once as {key}, and the values differ.")
     if (path := values.pop("config", None)) is None:
         return values
     from headrace.config.yaml_file import read_config  # YAML is slow to import
 
-    return with_config(read_config(Path(path), _name_of)) | values
+    return with_config(read_config(Path(path), _canonical_name)) | values
 
 
 def add_flag_options(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
@@ -133,26 +135,26 @@ def add_flag_options(parser: argparse.ArgumentParser, only: Collection[str] | No
         group.add_argument(*spellings, dest=name, default=argparse.SUPPRESS, **details)
 
     group: Any = parser
-    add("config", False, help="a YAML file of flags, under those given here", metavar="FILE")
+    add("config", False, help="a YAML file of flags, which the command line overrides", metavar="FILE")
     struct = inspect.type_info(Flags)
     assert isinstance(struct, inspect.StructType)
     for field in struct.fields:
         assert isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema
-        kind, about = field.type.type, field.type.extra_json_schema["description"]
+        kind, description = field.type.type, field.type.extra_json_schema["description"]
         if title := field.type.extra_json_schema.get("title"):
             group = parser.add_argument_group(title)
         if isinstance(kind, inspect.BoolType):
-            add(field.name, True, help=about)
+            add(field.name, True, help=description)
         elif kind == inspect.type_info(bool | None):
-            add(field.name, True, help=about, action=argparse.BooleanOptionalAction)
+            add(field.name, True, help=description, action=argparse.BooleanOptionalAction)
         elif isinstance(kind, inspect.ListType):
-            add(field.name, False, help=about, nargs="+", action="extend", metavar="VALUE")
+            add(field.name, False, help=description, nargs="+", action="extend", metavar="VALUE")
         elif field.name == "logits_processors":
-            add(field.name, False, help=about, nargs="+", action="extend", metavar="NAME=MODULE:CLASS")
+            add(field.name, False, help=description, nargs="+", action="extend", metavar="NAME=MODULE:CLASS")
         else:
-            about += "" if field.default in (None, msgspec.NODEFAULT) else f" (default: {field.default})"
+            description += "" if field.default in (None, msgspec.NODEFAULT) else f" (default: {field.default})"
             metavar = "|".join(map(str, kind.values)) if isinstance(kind, inspect.LiteralType) else "VALUE"
-            add(field.name, False, help=about, metavar=metavar)
+            add(field.name, False, help=description, metavar=metavar)
     for name, default in (TUNING | UNSUPPORTED | dict.fromkeys(ALWAYS_ON, False)).items():
         add(name, default is False, help=argparse.SUPPRESS)
 
@@ -161,7 +163,7 @@ def option(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _name_of(key: str) -> str:
+def _canonical_name(key: str) -> str:
     name = key.lstrip("-").replace("-", "_")
     return ALIASES.get(name, name)
 
@@ -187,7 +189,7 @@ def _convert(values: dict[str, Any]) -> Flags:
             with suppress(ValueError):
                 value = json.loads(value)
         elif name == "lora_paths":
-            value = _adapter_entries(value)
+            value = _lora_entries(value)
         elif name == "log_level" and isinstance(value, str):
             value = value.lower()
         try:
@@ -201,8 +203,8 @@ def _convert(values: dict[str, Any]) -> Flags:
     return Flags(**converted)
 
 
-def _adapter_entries(given: Any) -> Any:
-    """Python may also give the paths by name, and as objects."""
+def _lora_entries(given: Any) -> Any:
+    """From Python, --lora-paths may also be a mapping of names to paths, and paths may be `Path` objects."""
     if isinstance(given, Mapping):
         given = [{"lora_name": name, "lora_path": path} for name, path in given.items()]
     return msgspec.to_builtins(given, enc_hook=str)

@@ -1,4 +1,4 @@
-"""What machines tell each other, as opposed to ranks. It is a few keys in the store where the ranks meet."""
+"""Multi-node coordination: node 0's launch config, readiness and exit status, as keys in the rendezvous TCPStore."""
 
 import time
 from collections.abc import Iterator
@@ -15,11 +15,11 @@ from headrace.errors import StartupError
 from headrace.version import __version__
 
 POLL_SECONDS = 0.1
-PARTING_SECONDS = 1.0  # the store ends with rank 0, which waits this long for the others to read why
+SHUTDOWN_SECONDS = 1.0  # the store ends with rank 0, which waits this long for the others to read why
 
 
 class LaunchConfig(Struct):
-    """Machine 0's. The flags are untyped, so that any version can read which version it is."""
+    """Node 0's version and flags. The flags are untyped, so that any version can decode this and compare."""
 
     version: str
     flags: dict[str, Any]
@@ -35,54 +35,58 @@ class ExitStatus(Struct):
 
 
 class NodeStore:
-    """It has a connection of its own, since a rank's may be blocked. Once machine 0 is gone, it raises RuntimeError."""
+    """Has its own connection, since a rank's may be blocked. Once node 0 is gone, calls raise RuntimeError."""
 
-    def __init__(self, seat: RankArgs) -> None:
+    def __init__(self, rank_args: RankArgs) -> None:
         from headrace.distributed.mesh import distributed  # which imports torch
 
-        with seat.keeping_alive():
-            timeout = timedelta(seconds=seat.timeout)
-            store = distributed.TCPStore(seat.host, seat.port, timeout=timeout, wait_for_workers=False)
-        self._store = distributed.PrefixStore("machines", store)
+        with rank_args.keeping_alive():
+            timeout = timedelta(seconds=rank_args.timeout)
+            store = distributed.TCPStore(rank_args.host, rank_args.port, timeout=timeout, wait_for_workers=False)
+        self._store = distributed.PrefixStore("nodes", store)
 
     @contextmanager
     def hosting(self, flags: Flags) -> Iterator[Self]:
-        """For machine 0."""
-        self._store.set("terms", msgpack.encode(LaunchConfig.of(flags)))
+        """On node 0: publishes the launch config, and on exit the exit status."""
+        self._store.set("launch_config", msgpack.encode(LaunchConfig.of(flags)))
         try:
             yield self
         except Exception as error:
-            self.end(str(error) or repr(error))
+            self.set_exit_status(str(error) or repr(error))
             raise
         finally:
-            self.end(None)
-            deadline = time.monotonic() + PARTING_SECONDS
+            self.set_exit_status(None)
+            deadline = time.monotonic() + SHUTDOWN_SECONDS
             while self._store.add("listening", 0) and time.monotonic() < deadline:
                 time.sleep(POLL_SECONDS / 10)
 
-    def end(self, failure: str | None) -> None:
-        """The first to say so is believed."""
-        self._store.compare_set("ending", "", msgpack.encode(ExitStatus(failure)))
+    def set_exit_status(self, failure: str | None) -> None:
+        """The first status to be set wins."""
+        self._store.compare_set("exit_status", "", msgpack.encode(ExitStatus(failure)))
 
-    def terms(self) -> LaunchConfig:
-        return msgpack.decode(self._store.get("terms"), type=LaunchConfig)
+    def launch_config(self) -> LaunchConfig:
+        return msgpack.decode(self._store.get("launch_config"), type=LaunchConfig)
 
     def join(self, node_rank: int) -> None:
         if self._store.add(f"joined/{node_rank}", 1) > 1:
             raise StartupError(
-                f"A machine with --node-rank {node_rank} has joined already. Give each its own number, or start all of "
+                f"A node with --node-rank {node_rank} has joined already. Give each its own number, or start all of "
                 "them again."
             )
         self._store.add("listening", 1)
 
-    def note_ready(self) -> None:
+    def set_ready(self) -> None:
         self._store.set("ready", "")
 
     def is_ready(self) -> bool:
         return bool(self._store.check(["ready"]))
 
-    def ending(self) -> ExitStatus | None:
-        return msgpack.decode(self._store.get("ending"), type=ExitStatus) if self._store.check(["ending"]) else None
+    def exit_status(self) -> ExitStatus | None:
+        return (
+            msgpack.decode(self._store.get("exit_status"), type=ExitStatus)
+            if self._store.check(["exit_status"])
+            else None
+        )
 
     def leave(self) -> None:
         self._store.add("listening", -1)

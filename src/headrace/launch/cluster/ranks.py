@@ -1,4 +1,4 @@
-"""Starts the processes of the other ranks, and meets them. None of this imports torch before they are on their way."""
+"""Spawns the worker processes and sets up the rendezvous. torch is imported only after they have been started."""
 
 import logging
 import os
@@ -28,52 +28,52 @@ logger = logging.getLogger(__name__)
 
 
 class Placement(Protocol):
-    """Processes that run `follow`, for some seats."""
+    """Worker processes, each running `run_worker` for one rank."""
 
     def ended(self) -> dict[int, str]:
-        """By rank, how those that have ended did so."""
+        """How each worker that has exited did so, by rank."""
 
     def close(self) -> None:
-        """Ends them."""
+        """Kills the workers."""
 
 
-class Children:
-    """Each ends when its standard input closes, so it cannot outlive this process."""
+class WorkerProcesses:
+    """Local workers. Each exits when its standard input closes, so it cannot outlive this process."""
 
-    def __init__(self, seats: Sequence[RankArgs]) -> None:
-        self._children: dict[int, subprocess.Popen[bytes]] = {}
-        for seat in seats:
-            command, environment = python_module("headrace.launch.worker_main", json.encode(seat).decode())
-            # In a session of its own, it does not hear the terminal's Ctrl-C.
-            child = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, start_new_session=True)
-            self._children[seat.rank] = child
+    def __init__(self, worker_args: Sequence[RankArgs]) -> None:
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        for rank_args in worker_args:
+            command, environment = python_module("headrace.launch.worker_main", json.encode(rank_args).decode())
+            # In a session of its own, it does not get the terminal's Ctrl-C.
+            process = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, start_new_session=True)
+            self._processes[rank_args.rank] = process
 
     def statuses(self) -> dict[int, int]:
-        """By rank, of those that have ended."""
-        return {rank: child.returncode for rank, child in self._children.items() if child.poll() is not None}
+        """The exit status of each worker that has exited, by rank."""
+        return {rank: process.returncode for rank, process in self._processes.items() if process.poll() is not None}
 
     def ended(self) -> dict[int, str]:
         return {rank: f"with status {status}" for rank, status in self.statuses().items()}
 
     def close(self) -> None:
-        for child in self._children.values():
-            child.kill()  # it has nothing to save
-        for child in self._children.values():
-            child.communicate()
+        for process in self._processes.values():
+            process.kill()  # it has nothing to save
+        for process in self._processes.values():
+            process.communicate()
 
 
 class Ranks(NamedTuple):
-    seat: RankArgs
+    rank_args: RankArgs
     rpc: "RpcClient"
-    meeting: "Rendezvous | None" = None
-    world: Any = None  # the Gloo group of all
+    rendezvous: "Rendezvous | None" = None
+    world: Any = None  # the Gloo group of all ranks
 
 
-def node_rank_args(flags: Flags, host: str, port: int, own_flags: dict[str, Any]) -> list[RankArgs]:
+def node_rank_args(flags: Flags, host: str, port: int, node_local_flags: dict[str, Any]) -> list[RankArgs]:
     first = RankArgs.first(flags, host, port)
     count = first.ranks // flags.nnodes
-    seat = replace(first, local_ranks=count, own_flags=own_flags)
-    return [replace(seat, rank=flags.node_rank * count + index, local_rank=index) for index in range(count)]
+    rank_args = replace(first, local_ranks=count, own_flags=node_local_flags)
+    return [replace(rank_args, rank=flags.node_rank * count + index, local_rank=index) for index in range(count)]
 
 
 def rendezvous_address(flags: Flags) -> tuple[str, int]:
@@ -86,15 +86,17 @@ def listen(host: str, port: int) -> socket.socket:
         return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise StartupError(f"The ranks cannot meet at {host}:{port}: {reason}. Try another --dist-init-addr.") from None
+        raise StartupError(
+            f"The rendezvous cannot listen on {host}:{port}: {reason}. Try another --dist-init-addr."
+        ) from None
 
 
 @contextmanager
-def gather_ranks(flags: Flags, fail: Callable[[str], None]) -> Iterator[Ranks]:
+def start_ranks(flags: Flags, fail: Callable[[str], None]) -> Iterator[Ranks]:
     """For rank 0. `fail` is called, on another thread, when any other rank ends."""
     if flags.node_rank:
         raise StartupError(
-            f"Only machine 0 takes requests. On this one, run `headrace serve` with --node-rank {flags.node_rank}."
+            f"Only node 0 takes requests. On this one, run `headrace serve` with --node-rank {flags.node_rank}."
         )
     if ParallelConfig.of(flags).ranks == 1:
         from headrace.distributed import RpcClient
@@ -102,37 +104,37 @@ def gather_ranks(flags: Flags, fail: Callable[[str], None]) -> Iterator[Ranks]:
         yield Ranks(RankArgs(), RpcClient())
         return
     with ExitStack() as stack:
-        seat, listener, placement = (_place_by_ray if flags.ray_address else _place_here)(stack, flags)
+        rank_args, listener, placement = (_launch_on_ray if flags.ray_address else _launch_locally)(stack, flags)
         from headrace.distributed import Rendezvous, RpcClient
 
-        meeting = Rendezvous(seat, listener)
-        board = stack.enter_context(NodeStore(seat).hosting(flags)) if flags.nnodes > 1 else None
-        _await_ranks(seat, meeting, placement)
+        rendezvous = Rendezvous(rank_args, listener)
+        node_store = stack.enter_context(NodeStore(rank_args).hosting(flags)) if flags.nnodes > 1 else None
+        _wait_for_ranks(rank_args, rendezvous, placement)
 
-        def lose(message: str) -> None:
-            if board:
-                board.end(message)
+        def on_rank_failure(message: str) -> None:
+            if node_store:
+                node_store.set_exit_status(message)
             fail(message)
             rpc.close()  # so that the others end too, and no collective waits for them
-            meeting.abort()
+            rendezvous.abort()
 
-        world = meeting.gloo("world", range(seat.ranks))
-        rpc = RpcClient(world, lose)
-        stack.callback(meeting.abort)
+        world = rendezvous.gloo("world", range(rank_args.ranks))
+        rpc = RpcClient(world, on_rank_failure)
+        stack.callback(rendezvous.abort)
         stack.callback(rpc.close)
-        yield Ranks(seat, rpc, meeting, world)
+        yield Ranks(rank_args, rpc, rendezvous, world)
 
 
-def _place_here(stack: ExitStack, flags: Flags) -> tuple[RankArgs, socket.socket, Placement]:
+def _launch_locally(stack: ExitStack, flags: Flags) -> tuple[RankArgs, socket.socket, Placement]:
     host, port = rendezvous_address(flags)
     listener = stack.enter_context(listen(host, port))
     if flags.nnodes > 1:
-        logger.info("Waiting for the other machines at %s, port %d.", *listener.getsockname()[:2])
-    seat, *others = node_rank_args(flags, host, listener.getsockname()[1], {})
-    return seat, listener, stack.enter_context(closing(Children(others)))
+        logger.info("Waiting for the other nodes at %s, port %d.", *listener.getsockname()[:2])
+    rank_args, *others = node_rank_args(flags, host, listener.getsockname()[1], {})
+    return rank_args, listener, stack.enter_context(closing(WorkerProcesses(others)))
 
 
-def _place_by_ray(stack: ExitStack, flags: Flags) -> tuple[RankArgs, socket.socket, Placement]:
+def _launch_on_ray(stack: ExitStack, flags: Flags) -> tuple[RankArgs, socket.socket, Placement]:
     from headrace.launch.cluster.ray_placement import RayPlacement
 
     placement = stack.enter_context(closing(RayPlacement(flags)))
@@ -140,14 +142,14 @@ def _place_by_ray(stack: ExitStack, flags: Flags) -> tuple[RankArgs, socket.sock
     return placement.start(listener.getsockname()[1]), listener, placement
 
 
-def _await_ranks(seat: RankArgs, meeting: "Rendezvous", placement: Placement) -> None:
-    deadline = time.monotonic() + seat.timeout
-    while absent := meeting.absent():
+def _wait_for_ranks(rank_args: RankArgs, rendezvous: "Rendezvous", placement: Placement) -> None:
+    deadline = time.monotonic() + rank_args.timeout
+    while missing := rendezvous.missing_ranks():
         for rank, how in placement.ended().items():
-            raise StartupError(f"Rank {rank} ended {how} before the ranks had met.")
+            raise StartupError(f"Rank {rank} ended {how} before the rendezvous.")
         if time.monotonic() > deadline:
             raise StartupError(
-                f"These ranks did not come to {seat.host}:{seat.port} within {seat.timeout:g} seconds "
-                f"(--dist-timeout): {', '.join(map(str, absent))}."
+                f"These ranks did not connect to {rank_args.host}:{rank_args.port} within "
+                f"{rank_args.timeout:g} seconds (--dist-timeout): {', '.join(map(str, missing))}."
             )
         time.sleep(POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""The child of `RayPlacement`. It reserves a bundle for each rank, and has an actor in each start that rank."""
+"""The Ray driver process of `RayPlacement`: reserves a placement group and starts each worker from an actor."""
 
 import logging
 import os
@@ -17,14 +17,21 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from headrace import version
 from headrace.errors import StartupError
-from headrace.launch.cluster.ranks import Children
-from headrace.launch.cluster.ray_placement import Assignment, Bundle, Ended, Refused, Reserved, Wanted
+from headrace.launch.cluster.ranks import WorkerProcesses
+from headrace.launch.cluster.ray_placement import (
+    Assignment,
+    Bundle,
+    PlacementRequest,
+    Reserved,
+    ReserveFailed,
+    WorkerExited,
+)
 
 POLL_SECONDS = 0.5
 
 
 class RankActor:
-    """The actor. Its rank is an ordinary child, which ends with it."""
+    """One for each bundle. Its worker is an ordinary child process, which exits with it."""
 
     def describe(self, index: int) -> tuple[str, bytes]:
         node, gpus = ray.get_runtime_context().get_node_id(), ray.get_gpu_ids()
@@ -35,46 +42,46 @@ class RankActor:
         assignment = json.decode(packed, type=Assignment)
         if assignment.gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(assignment.gpus)
-        with closing(Children([assignment.seat])) as child:
+        with closing(WorkerProcesses([assignment.rank_args])) as child:
             while not (ended := child.ended()):
                 time.sleep(POLL_SECONDS)
-        return ended[assignment.seat.rank]
+        return ended[assignment.rank_args.rank]
 
 
-def _reserve(wanted: Wanted) -> tuple[list[Any], list[Bundle]]:
-    """The actors, and where they are."""
+def _reserve(request: PlacementRequest) -> tuple[list[Any], list[Bundle]]:
+    """Returns the actors and their bundles, both by bundle index."""
     try:
-        ray.init(wanted.address, logging_level=logging.ERROR)
+        ray.init(request.address, logging_level=logging.ERROR)
     except Exception as error:
         raise StartupError(
-            f"could not be joined. Is this machine one of its nodes? Ray says: {_last_line(error)}"
+            f"could not be joined. Is this host one of its nodes? Ray says: {_last_line(error)}"
         ) from None
     here = ray.get_runtime_context().get_node_id()
-    shapes = [{wanted.resource: 1} for _ in range(wanted.ranks)]
+    shapes = [{request.resource: 1} for _ in range(request.ranks)]
     selectors = [{"ray.io/node-id": here}, *({} for _ in shapes[1:])]
     group = ray.util.placement_group(shapes, "PACK", bundle_label_selector=selectors)
-    if not group.wait(wanted.timeout):
-        raise StartupError(_shortage(wanted, here))
-    needs = {"num_cpus": 0, f"num_{wanted.resource.lower()}s": 1}
-    keeper = ray.remote(**needs)(RankActor)
-    places = [PlacementGroupSchedulingStrategy(group, index) for index in range(wanted.ranks)]
-    keepers = [keeper.options(scheduling_strategy=place).remote() for place in places]
+    if not group.wait(request.timeout):
+        raise StartupError(_shortage_message(request, here))
+    needs = {"num_cpus": 0, f"num_{request.resource.lower()}s": 1}
+    actor_class = ray.remote(**needs)(RankActor)
+    strategies = [PlacementGroupSchedulingStrategy(group, index) for index in range(request.ranks)]
+    actors = [actor_class.options(scheduling_strategy=strategy).remote() for strategy in strategies]
     try:
-        answers = ray.get([each.describe.remote(index) for index, each in enumerate(keepers)])
+        answers = ray.get([each.describe.remote(index) for index, each in enumerate(actors)])
     except ray.exceptions.RayError as error:
         raise StartupError(f"could not run Headrace, which every node must have: {_last_line(error)}") from None
     if others := {theirs for theirs, _ in answers} - {version.__version__}:
-        raise StartupError(f"has a node with Headrace {min(others)}, but this machine has {version.__version__}.")
-    return keepers, [json.decode(packed, type=Bundle) for _, packed in answers]
+        raise StartupError(f"has a node with Headrace {min(others)}, but this node has {version.__version__}.")
+    return actors, [json.decode(packed, type=Bundle) for _, packed in answers]
 
 
-def _shortage(wanted: Wanted, here: str) -> str:
-    name, nodes = wanted.resource, [node for node in ray.nodes() if node["Alive"]]
+def _shortage_message(request: PlacementRequest, here: str) -> str:
+    name, nodes = request.resource, [node for node in ray.nodes() if node["Alive"]]
     counts = {node["NodeID"]: node["Resources"].get(name, 0) for node in nodes}
     return (
-        f"did not provide {wanted.ranks} {name}s, one of them on this machine, within {wanted.timeout:g} seconds "
+        f"did not provide {request.ranks} {name}s, one of them on this node, within {request.timeout:g} seconds "
         f"(--dist-timeout). Its {len(nodes)} node(s) have {sum(counts.values()):g}, of which "
-        f"{ray.available_resources().get(name, 0):g} are free and {counts[here]:g} are on this machine."
+        f"{ray.available_resources().get(name, 0):g} are free and {counts[here]:g} are on this node."
     )
 
 
@@ -82,36 +89,36 @@ def _last_line(error: Exception) -> str:
     return str(error).strip().rpartition("\n")[2]
 
 
-def _drive(pipe: Connection, wanted: Wanted, orders: Future[bytes]) -> None:
+def _drive(pipe: Connection, request: PlacementRequest, packed_assignments: Future[bytes]) -> None:
     try:
-        keepers, bundles = _reserve(wanted)
+        actors, bundles = _reserve(request)
     except StartupError as error:
-        pipe.send_bytes(json.encode(Refused(str(error))))
+        pipe.send_bytes(json.encode(ReserveFailed(str(error))))
         return
     pipe.send_bytes(json.encode(Reserved(bundles)))
-    assignments = json.decode(orders.result(), type=list[Assignment])
-    running = {keepers[each.bundle].run.remote(json.encode(each)): each.seat.rank for each in assignments}
+    assignments = json.decode(packed_assignments.result(), type=list[Assignment])
+    running = {actors[each.bundle].run.remote(json.encode(each)): each.rank_args.rank for each in assignments}
     while running:
         (outcome,), _ = ray.wait(list(running))
         try:
             how = ray.get(outcome)
         except ray.exceptions.RayError as error:
             how = f"with its Ray actor ({_last_line(error)})"
-        pipe.send_bytes(json.encode(Ended(running.pop(outcome), how)))
+        pipe.send_bytes(json.encode(WorkerExited(running.pop(outcome), how)))
 
 
-def _end_with_parent(pipe: Connection, orders: Future[bytes]) -> NoReturn:
+def _exit_with_parent(pipe: Connection, packed_assignments: Future[bytes]) -> NoReturn:
     with suppress(EOFError, ConnectionError):
-        orders.set_result(pipe.recv_bytes())
+        packed_assignments.set_result(pipe.recv_bytes())
         pipe.recv_bytes()
     os._exit(0)
 
 
 def main() -> None:
-    pipe, orders = Connection(int(sys.argv[1])), Future[bytes]()
-    listener = threading.Thread(target=_end_with_parent, args=(pipe, orders), daemon=True)
+    pipe, packed_assignments = Connection(int(sys.argv[1])), Future[bytes]()
+    listener = threading.Thread(target=_exit_with_parent, args=(pipe, packed_assignments), daemon=True)
     listener.start()
-    _drive(pipe, json.decode(sys.argv[2], type=Wanted), orders)
+    _drive(pipe, json.decode(sys.argv[2], type=PlacementRequest), packed_assignments)
     listener.join()  # rank 0 needs its bundle until then
 
 

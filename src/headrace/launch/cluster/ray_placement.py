@@ -25,13 +25,13 @@ from headrace.errors import StartupError
 from headrace.launch.args.parallel import host_and_port
 
 PATHS = ("model_path", "tokenizer_path", "download_dir", "speculative_draft_model_path")
-KNOCK_SECONDS = 10.0
+CONNECT_SECONDS = 10.0
 DRIVER_SECONDS = 60.0  # beyond --dist-timeout, to import Ray, connect and start the actors
 
 logger = logging.getLogger(__name__)
 
 
-class Wanted(Struct):
+class PlacementRequest(Struct):
     address: str
     ranks: int
     resource: str  # GPU or CPU
@@ -47,7 +47,7 @@ class Bundle(Struct):
 
 class Assignment(Struct):
     bundle: int
-    seat: RankArgs
+    rank_args: RankArgs
     gpus: list[str]  # of all ranks on its node, so that NCCL sees its peers
 
 
@@ -55,11 +55,11 @@ class Reserved(Struct, tag=True):
     bundles: list[Bundle]
 
 
-class Refused(Struct, tag=True):
+class ReserveFailed(Struct, tag=True):
     reason: str
 
 
-class Ended(Struct):
+class WorkerExited(Struct):
     rank: int
     how: str
 
@@ -70,15 +70,15 @@ class RayPlacement:
         if not importlib.util.find_spec("ray"):
             raise StartupError('--ray-address needs Ray. In Headrace\'s folder, run: pip install ".[ray]"')
         if flags.ray_address != "auto":
-            _knock(flags.ray_address, min(flags.dist_timeout, KNOCK_SECONDS))
+            _check_reachable(flags.ray_address, min(flags.dist_timeout, CONNECT_SECONDS))
         self._flags = flags = replace(flags, device=flags.device or _default_device())
         resource = "CPU" if flags.device == "cpu" else "GPU"
-        wanted = Wanted(str(flags.ray_address), ParallelConfig.of(flags).ranks, resource, flags.dist_timeout)
+        request = PlacementRequest(str(flags.ray_address), ParallelConfig.of(flags).ranks, resource, flags.dist_timeout)
         self._bundles: list[Bundle] = []
         self._ended: dict[int, str] = {}
         self._pipe, childs_end = Pipe()
         with childs_end:
-            arguments = (str(childs_end.fileno()), json.encode(wanted).decode())
+            arguments = (str(childs_end.fileno()), json.encode(request).decode())
             command, environment = python_module("headrace.launch.cluster.ray_driver", *arguments)
             # Ray's workers import from the driver's folder, so that must not be a checkpoint's.
             self._driver = subprocess.Popen(
@@ -87,35 +87,35 @@ class RayPlacement:
             )  # fmt: skip
 
     def reserve(self) -> str:
-        """Returns this machine's address in the cluster."""
+        """Returns this node's address in the cluster."""
         cluster, seconds = f"The Ray cluster at {self._flags.ray_address}", self._flags.dist_timeout + DRIVER_SECONDS
         if not self._pipe.poll(seconds):
             raise StartupError(f"{cluster} did not answer within {seconds:g} seconds.")
         try:
-            answer = json.decode(self._pipe.recv_bytes(), type=Reserved | Refused)
+            answer = json.decode(self._pipe.recv_bytes(), type=Reserved | ReserveFailed)
         except EOFError:
-            raise StartupError(f"{cluster} could not be joined. Is this machine one of its nodes?") from None
-        if isinstance(answer, Refused):
+            raise StartupError(f"{cluster} could not be joined. Is this host one of its nodes?") from None
+        if isinstance(answer, ReserveFailed):
             raise StartupError(f"{cluster} {answer.reason}")
         self._bundles = answer.bundles
         return self._bundles[0].address
 
     def start(self, port: int) -> RankArgs:
-        """Returns rank 0's seat."""
-        seat = RankArgs.first(self._flags, self._bundles[0].address, port)
-        first, *others = assignments = assign(replace(seat, own_flags=_portable_flags(self._flags)), self._bundles)
+        """Returns rank 0's arguments."""
+        rank_args = RankArgs.first(self._flags, self._bundles[0].address, port)
+        first, *others = assignments = assign(replace(rank_args, own_flags=_portable_flags(self._flags)), self._bundles)
         for each in assignments:
-            logger.info("Ray has placed rank %d on %s.", each.seat.rank, self._bundles[each.bundle].address)
+            logger.info("Ray has placed rank %d on %s.", each.rank_args.rank, self._bundles[each.bundle].address)
         gpu = self._bundles[0].gpu
-        local_rank = 0 if gpu is None else _index_here(gpu)
+        local_rank = 0 if gpu is None else _local_gpu_index(gpu)
         self._pipe.send_bytes(json.encode(others))
-        return replace(first.seat, local_rank=local_rank)
+        return replace(first.rank_args, local_rank=local_rank)
 
     def ended(self) -> dict[int, str]:
         try:
             while self._pipe.poll():
-                news = json.decode(self._pipe.recv_bytes(), type=Ended)
-                self._ended[news.rank] = news.how
+                exited = json.decode(self._pipe.recv_bytes(), type=WorkerExited)
+                self._ended[exited.rank] = exited.how
         except (EOFError, ConnectionError):
             return dict.fromkeys(range(1, len(self._bundles)), "with the connection to Ray") | self._ended
         return self._ended
@@ -126,8 +126,8 @@ class RayPlacement:
         self._pipe.close()
 
 
-def assign(seat: RankArgs, bundles: Sequence[Bundle]) -> list[Assignment]:
-    """By rank. Those of one node are consecutive, since neighbours exchange the most."""
+def assign(rank_args: RankArgs, bundles: Sequence[Bundle]) -> list[Assignment]:
+    """One for each rank. A node's ranks are consecutive, since adjacent ranks communicate the most."""
     nodes: dict[str, list[Bundle]] = {}
     for bundle in bundles:
         nodes.setdefault(bundle.node, []).append(bundle)
@@ -135,13 +135,13 @@ def assign(seat: RankArgs, bundles: Sequence[Bundle]) -> list[Assignment]:
     for local in nodes.values():
         gpus = [bundle.gpu for bundle in local if bundle.gpu is not None]
         for local_rank, bundle in enumerate(local):
-            own_seat = replace(seat, rank=len(assignments), local_rank=local_rank, local_ranks=len(local))
-            assignments.append(Assignment(bundle.index, own_seat, gpus))
+            own_args = replace(rank_args, rank=len(assignments), local_rank=local_rank, local_ranks=len(local))
+            assignments.append(Assignment(bundle.index, own_args, gpus))
     return assignments
 
 
-def _knock(address: str, seconds: float) -> None:
-    """Ray itself would try for minutes."""
+def _check_reachable(address: str, seconds: float) -> None:
+    """Fails fast, since Ray itself would retry for minutes."""
     try:
         socket.create_connection(host_and_port(address, "--ray-address"), seconds).close()
     except OSError as error:
@@ -165,7 +165,7 @@ def _portable_flags(flags: Flags) -> dict[str, Any]:
     return portable
 
 
-def _index_here(gpu: str) -> int:
+def _local_gpu_index(gpu: str) -> int:
     """Rank 0 is not one of Ray's workers, so it sees whichever GPUs this process does."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None and gpu.isdecimal():

@@ -1,4 +1,4 @@
-"""OpenAI's batch format: the lines that come in, and the rows that go out."""
+"""OpenAI's batch file format: the input lines and the output rows."""
 
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
@@ -20,11 +20,11 @@ class Request(Struct, forbid_unknown_fields=True):
     method: Literal["POST"] = "POST"
 
 
-class Named(Struct):
+class CustomId(Struct):
     custom_id: str
 
 
-class Delivery(Struct):
+class StreamField(Struct):
     stream: Any = False
 
 
@@ -69,7 +69,7 @@ def check_line(text: str) -> tuple[str | None, Fault | None]:
     """Its custom_id, if even that much can be read, and why it cannot be sent."""
     custom_id = None
     with suppress(ValueError, RecursionError):
-        named = msgspec.json.decode(text.replace(UNREADABLE, "\ufffd"), type=Named).custom_id
+        named = msgspec.json.decode(text.replace(UNREADABLE, "\ufffd"), type=CustomId).custom_id
         custom_id = None if UNREADABLE in text and "\ufffd" in named else named
     return custom_id, _fault(text)
 
@@ -82,7 +82,7 @@ def _fault(text: str) -> Fault | None:
         request = msgspec.json.decode(text, type=Request)
         if memoryview(request.body)[0] != ord("{"):
             return Fault("invalid_request", "body must be an object.")
-        streams = msgspec.json.decode(request.body, type=Delivery).stream
+        streams = msgspec.json.decode(request.body, type=StreamField).stream
     except msgspec.ValidationError as error:
         return Fault("invalid_request", f"{error}. A request has custom_id, method (POST), url and body.")
     except (msgspec.DecodeError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""The lines of a batch that have no row yet.
+"""The pending lines of a batch: those that have no output row yet.
 
 They are in a temporary database, so memory does not grow with the input, which is read only once. A line's id is a
 digest of its text, and its row carries that id. So the output alone tells what is done, and of which input.
@@ -21,7 +21,7 @@ class PendingLines:
     def __init__(self) -> None:
         self._database = sqlite3.connect("")  # its file has no name, so not even a kill leaves it behind
         self._database.executescript(SCHEMA)
-        self._nameless = 0
+        self._num_without_id = 0
 
     def close(self) -> None:
         self._database.close()
@@ -34,11 +34,11 @@ class PendingLines:
             if (text := padded.strip(PADDING)) and not text.isspace():
                 self._add(number, text)
 
-    def strike(self, row_id: str) -> bool:
-        """Whether there was such a line."""
+    def remove(self, row_id: str) -> bool:
+        """Removes a line that is done. Returns whether there was such a line."""
         return self._database.execute("DELETE FROM lines WHERE id = ?", [row_id]).rowcount > 0
 
-    def refusals(self) -> Iterator[Row]:
+    def invalid_rows(self) -> Iterator[Row]:
         """The rows of the lines that cannot be sent."""
         query = "SELECT id, number, custom_id, code, message FROM lines WHERE code IS NOT NULL"
         for row_id, number, custom_id, code, message in self._database.execute(query):
@@ -56,7 +56,7 @@ class PendingLines:
         encoded = text.encode(errors="surrogatepass")
         digest = hashlib.blake2b(encoded, digest_size=16)
         if custom_id is None:  # only such lines can be alike
-            self._nameless += 1
-            digest.update(b"\n%d" % self._nameless)
+            self._num_without_id += 1
+            digest.update(b"\n%d" % self._num_without_id)
         values = (ID_PREFIX + digest.hexdigest(), number, custom_id, *(fault or (None, None)), encoded)
         self._database.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?)", values)

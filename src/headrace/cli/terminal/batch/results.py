@@ -29,8 +29,8 @@ class Results:
         self._settings: dict[bytes, Settings] = {}  # those that the others record, each once
         self._file = file
 
-    def resume(self, strike: Callable[[str], bool]) -> None:
-        """Strikes off each row's line. The file is not changed until all of it has proved to be this batch's."""
+    def resume(self, remove_line: Callable[[str], bool]) -> None:
+        """Removes each row's pending line. The file is not changed until all of it has proved to be this batch's."""
         self._file.seek(0)
         text = b"\n"
         for number, text in enumerate(self._file, 1):
@@ -45,7 +45,7 @@ class Results:
                 raise StartupError(
                     f"{self.path} exists, and its line {number} is not a row of a batch. Give -o another file."
                 ) from None
-            if not strike(row.id):
+            if not remove_line(row.id):
                 raise StartupError(
                     f"Line {number} of {self.path} (custom_id {row.custom_id!r}) repeats a row, or is for a request "
                     "that the input does not have as it was. Delete that line, or give -o another file."
@@ -78,21 +78,21 @@ class Results:
 
     def _write(self, data: bytes) -> None:
         """Past the file's buffer, which would lose rows to a kill."""
-        with _naming(self.path):
+        with _write_errors(self.path):
             while data:
                 data = data[os.write(self._file.fileno(), data) :]
 
 
 @contextmanager
 def open_results(path: Path, source: Path) -> Iterator[Results]:
-    with _naming(path):
+    with _write_errors(path):
         if path.exists() and not path.is_file():
             raise StartupError(f"{path} is not a regular file, which -o must be, so that a batch can resume from it.")
         if path.exists() and path.samefile(source):
             raise StartupError(f"{path} is the input itself. Give -o another file.")
         file = path.open("a+b")
     with file:
-        with _naming(path):
+        with _write_errors(path):
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # it ends with the process, however that ends
             except BlockingIOError:
@@ -100,12 +100,12 @@ def open_results(path: Path, source: Path) -> Iterator[Results]:
                     f"Another batch is writing to {path}. Let it end, or give -o another file."
                 ) from None
         yield Results(path, file)
-        with _naming(path):
+        with _write_errors(path):
             os.fsync(file.fileno())
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

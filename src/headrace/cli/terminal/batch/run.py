@@ -1,4 +1,4 @@
-"""`headrace batch`"""
+"""`headrace batch`: checks the files, resumes from the existing rows, sends the rest and shows progress."""
 
 import asyncio
 import sqlite3
@@ -38,35 +38,37 @@ def batch(values: dict[str, Any]) -> int:
     with (
         open_user_text(options.input) as source,
         open_results(options.output, options.input) as results,
-        closing(PendingLines()) as backlog,
+        closing(PendingLines()) as pending,
     ):
         try:
-            backlog.fill(source)
+            pending.fill(source)
         except sqlite3.OperationalError as error:
-            raise StartupError(f"Cannot copy {options.input}: {error}. Set TMPDIR to a folder with room.") from None
-        if not (total := len(backlog)):
+            raise StartupError(
+                f"Cannot copy {options.input}: {error}. Set TMPDIR to a folder with free space."
+            ) from None
+        if not (total := len(pending)):
             raise StartupError(f"{options.input} has no requests.")
-        results.resume(backlog.strike)
+        results.resume(pending.remove)
         if 0 < results.rows < total:
-            _say(f"Resuming: {results.rows:,} of {total:,} requests have their rows.")
+            _log(f"Resuming: {results.rows:,} of {total:,} requests have their rows.")
         if results.unattributed:
-            _say(f"Rows that record no model are taken to be from this one: {results.unattributed:,}.")
-        _complete(options, values, backlog, results, total)
-    _say(f"{results.path} has a row for each request: {total - results.errors:,} answered, {results.errors:,} failed.")
+            _log(f"Rows that record no model are taken to be from this one: {results.unattributed:,}.")
+        _complete(options, values, pending, results, total)
+    _log(f"{results.path} has a row for each request: {total - results.errors:,} answered, {results.errors:,} failed.")
     if results.first_error:
-        _say(f"The first failure: {results.first_error}")
+        _log(f"The first failure: {results.first_error}")
     return SOME_FAILED if results.errors else 0
 
 
 def _complete(
-    options: BatchOptions, values: dict[str, Any], backlog: PendingLines, results: Results, total: int
+    options: BatchOptions, values: dict[str, Any], pending: PendingLines, results: Results, total: int
 ) -> None:
     """Adds the missing rows, unless those that are there are another model's."""
     local = None
     if options.url is None:
         local = local_settings(resolve_flags(values))
         results.check_settings(local)
-    for row in backlog.refusals():
+    for row in pending.invalid_rows():
         results.add(row)
     finished = results.rows == total
     if finished and local:
@@ -77,13 +79,13 @@ def _complete(
         except RequestError as error:
             if not finished:
                 raise
-            _say(f"The rows' model is not compared with the server's. {error}")
+            _log(f"The rows' model is not compared with the server's. {error}")
             return
         if local:
             settings = replace(local, dtype=settings.dtype)  # which the device decides, if the flag is auto
         results.check_settings(settings)
         if not finished:
-            asyncio.run(Run(endpoint, settings, backlog, results, total, options).finish())
+            asyncio.run(Run(endpoint, settings, pending, results, total, options).finish())
 
 
 class Run:
@@ -93,12 +95,12 @@ class Run:
         self,
         endpoint: Endpoint,
         settings: Settings,
-        backlog: PendingLines,
+        pending: PendingLines,
         results: Results,
         total: int,
         options: BatchOptions,
     ) -> None:
-        self._sender = Sender(endpoint, settings, backlog.requests(), self._keep, options.retry_seconds)
+        self._sender = Sender(endpoint, settings, pending.requests(), self._add_row, options.retry_seconds)
         self._concurrency = options.concurrency
         self._results = results
         self._total = total
@@ -116,27 +118,28 @@ class Run:
                 showing.cancel()
         finally:
             if before < self._results.rows < self._total:
-                _say(f"Stopped at {self._results.rows:,} of {self._total:,}. The same command resumes from there.")
+                _log(f"Stopped at {self._results.rows:,} of {self._total:,}. The same command resumes from there.")
 
-    def _keep(self, row: Row) -> None:
+    def _add_row(self, row: Row) -> None:
         self._results.add(row)
         match row.response and row.response.body:
             case {"usage": {"total_tokens": int(tokens)}}:
                 self._tokens += tokens
 
     async def _show(self, bar: Progress) -> None:
-        task = bar.add_task(self._standing(), total=self._total, completed=self._results.rows)
+        task = bar.add_task(self._status(), total=self._total, completed=self._results.rows)
         while True:
             await asyncio.sleep(LOG_SECONDS if bar.disable else BAR_SECONDS)
-            bar.update(task, completed=self._results.rows, description=self._standing())
+            bar.update(task, completed=self._results.rows, description=self._status())
             if bar.disable:
-                _say(self._standing())
+                _log(self._status())
 
-    def _standing(self) -> str:
+    def _status(self) -> str:
         rate = self._tokens / (time.monotonic() - self._began)
-        state = f"Retrying: {self._sender.trouble}" if self._sender.trouble else f"{rate:,.0f} tokens/s in and out."
+        error = self._sender.last_error
+        state = f"Retrying: {error}" if error else f"{rate:,.0f} tokens/s in and out."
         return f"{self._results.rows:,} of {self._total:,}, {self._results.errors:,} failed. {state}"
 
 
-def _say(line: str) -> None:
+def _log(line: str) -> None:
     print(line, file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Sends a batch's requests, and tells a request's own answer from a server's passing trouble."""
+"""Sends a batch's requests concurrently, and retries after a server's transient errors."""
 
 import asyncio
 import resource
@@ -16,10 +16,10 @@ from headrace.cli.terminal.client import UNAVAILABLE, Endpoint, error_message, r
 from headrace.cli.terminal.printable import one_line
 from headrace.errors import EngineError, RequestError
 
-PASSING = frozenset({408, 429, 502, UNAVAILABLE, 504})
-FIRST_PAUSE_SECONDS = 0.1
-LONGEST_PAUSE_SECONDS = 2.0
-USUAL_SEATS = 256  # for a server that does not tell
+RETRYABLE_STATUSES = frozenset({408, 429, 502, UNAVAILABLE, 504})
+MIN_BACKOFF_SECONDS = 0.1
+MAX_BACKOFF_SECONDS = 2.0
+DEFAULT_MAX_RUNNING = 256  # for a server that does not tell
 SPARE_FILES = 64
 
 
@@ -29,20 +29,21 @@ class Sender:
         endpoint: Endpoint,
         settings: Settings,
         lines: Iterator[Line],
-        keep: Callable[[Row], None],
-        patience: float,
+        add_row: Callable[[Row], None],
+        retry_seconds: float,
     ) -> None:
-        self.trouble: str | None = None  # why a request was last put off, unless one has been answered since
+        self.last_error: str | None = None  # why a request was last retried, unless one has been answered since
         self._endpoint = endpoint
         self._settings = settings
         self._lines = lines
-        self._keep = keep
-        self._patience = patience
+        self._add_row = add_row
+        self._retry_seconds = retry_seconds
         self._last_answer = 0.0
         self._given_up: list[tuple[Line, RequestError]] = []
 
     async def run(self, concurrency: int | None) -> None:
-        workers = _within_file_limit(concurrency or 2 * await self._seats())  # so that one waits for each that ends
+        # By default twice the server's limit, so that a request is waiting for each one that finishes.
+        workers = _within_file_limit(concurrency or 2 * await self._max_running_requests())
         try:
             async with self._endpoint.session() as session, asyncio.TaskGroup() as tasks:
                 for _ in range(workers):
@@ -51,48 +52,50 @@ class Sender:
             raise group.exceptions[0] from None
         if self._given_up:
             line, error = self._given_up[-1]
-            raise EngineError(f"Line {line.number} got no answer in {self._patience:g} seconds of retries. {error}")
+            raise EngineError(
+                f"Line {line.number} got no answer in {self._retry_seconds:g} seconds of retries. {error}"
+            )
 
-    async def _seats(self) -> int:
+    async def _max_running_requests(self) -> int:
         with suppress(RequestError):
             match await self._endpoint.get("/server_info"):
-                case {"max_running_requests": int(seats), "internal_states": list(replicas)}:
-                    return max(1, seats * len(replicas))
-        return USUAL_SEATS
+                case {"max_running_requests": int(max_running), "internal_states": list(replicas)}:
+                    return max(1, max_running * len(replicas))
+        return DEFAULT_MAX_RUNNING
 
     async def _work(self, session: ClientSession) -> None:
-        """A worker that runs out of patience leaves its line to the others: the server may be busy with theirs."""
+        """A task whose retries time out leaves its line to the others: the server may be busy with theirs."""
         while line := next(self._lines, None) or (self._given_up.pop()[0] if self._given_up else None):
             try:
-                self._keep(await self._insist(session, line))
+                self._add_row(await self._send_with_retries(session, line))
             except RequestError as error:
                 self._given_up.append((line, error))
                 return
 
-    async def _insist(self, session: ClientSession, line: Line) -> Row:
-        first_failure, pause = None, FIRST_PAUSE_SECONDS
+    async def _send_with_retries(self, session: ClientSession, line: Line) -> Row:
+        first_failure, backoff = None, MIN_BACKOFF_SECONDS
         while True:
             try:
                 if first_failure:  # the server may have come back with another model
                     self._check(await served_settings(self._endpoint))
                 row = await self._send(session, line)
             except RequestError as error:
-                self.trouble = str(error)
+                self.last_error = str(error)
                 first_failure = first_failure or time.monotonic()
-                if time.monotonic() >= max(first_failure, self._last_answer) + self._patience:
+                if time.monotonic() >= max(first_failure, self._last_answer) + self._retry_seconds:
                     raise
-                await asyncio.sleep(pause)
-                pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+                await asyncio.sleep(backoff)
+                backoff = min(2 * backoff, MAX_BACKOFF_SECONDS)
             else:
-                self._last_answer, self.trouble = time.monotonic(), None
+                self._last_answer, self.last_error = time.monotonic(), None
                 return row
 
     async def _send(self, session: ClientSession, line: Line) -> Row:
-        """Raises a `RequestError` for whatever another try may mend."""
+        """Raises a `RequestError` for anything that a retry may fix."""
         request = msgspec.json.decode(line.text, type=Request)
         async with self._endpoint.request(session, request.url, bytes(request.body)) as reply:
             status, body = reply.status, await read_json(reply)
-        if status in PASSING or (status < 400 and not isinstance(body, dict)):
+        if status in RETRYABLE_STATUSES or (status < 400 and not isinstance(body, dict)):
             raise RequestError(f"The server answered {status}: {error_message(body)}", UNAVAILABLE)
         if _was_aborted(body):
             raise RequestError("The server aborted the request.", UNAVAILABLE)

@@ -1,4 +1,4 @@
-"""What decides a batch's answers beside its lines. Rows record it, so that one output never mixes two models."""
+"""The model and flags that produced a batch's rows. Each row records them, so one output never mixes two models."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,7 +14,7 @@ from headrace.config.lora import initial_loras
 from headrace.config.server_args import Flags
 from headrace.errors import RequestError
 from headrace.launch.args.resolve import option
-from headrace.launch.download import locate, locate_adapter
+from headrace.launch.download import locate, locate_lora
 
 # These change what a request is answered, and not only whether or how fast.
 ANSWER_FLAGS = (
@@ -85,7 +85,7 @@ def local_settings(flags: Flags) -> Settings:
         digests["chat template"] = _digest([template])
     adapters = {each.lora_name: each.lora_path for each in initial_loras(flags)}
     for name, path in adapters.items():
-        digests[f"adapter {name}"] = _digest(_matching(locate_adapter(path, flags.download_dir), ["adapter_*"]))
+        digests[f"adapter {name}"] = _digest(_matching(locate_lora(path, flags.download_dir), ["adapter_*"]))
     return _settings(msgspec.structs.asdict(flags) | {"adapters": adapters}, digests)
 
 
