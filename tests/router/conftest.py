@@ -1,3 +1,5 @@
+"""The mock worker fixture of the router's tests."""
+
 from contextlib import ExitStack
 
 import pytest

@@ -1,4 +1,4 @@
-"""Workers on the loopback interface that do as a test says, and a router in this process."""
+"""Mock workers on the loopback interface, and a router in this process."""
 
 import argparse
 import asyncio

@@ -1,3 +1,5 @@
+"""Assertions shared by the tests of the router and of --dp."""
+
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor

@@ -1,4 +1,4 @@
-"""The dispatcher between scripted replicas, for orders of events that real ones cannot be made to keep."""
+"""`DPController` over scripted replicas, for sequences of events that real ones cannot be made to follow."""
 
 import asyncio
 
@@ -42,19 +42,21 @@ class Link(list):
 class Rig:
     def __init__(self, replicas=2, ready=True, **flags):
         self.links, self.events = [Link() for _ in range(replicas)], []
-        dispatcher = DPController(Flags(model_path="", dp_size=replicas, **flags), self.links, self.events.append)
-        self.send, self.hear = dispatcher.send, dispatcher.hear
+        controller = DPController(Flags(model_path="", dp_size=replicas, **flags), self.links, self.events.append)
+        self.send, self.receive = controller.send, controller.receive
         for index in range(replicas if ready else 0):
-            self.hear(index, READY)
+            self.receive(index, READY)
 
-    def heard(self, field):
+    def delivered(self, field):
         return [each for event in self.events if isinstance(event, EngineOutputs) for each in getattr(event, field)]
 
     def errors(self):
-        return {each.id: each.finish.message for each in self.heard("outputs") if each.finish and each.finish.status}
+        return {
+            each.id: each.finish.message for each in self.delivered("outputs") if each.finish and each.finish.status
+        }
 
 
-def submit(number, **fields):
+def request(number, **fields):
     return EngineRequest(number, b"\0" * 256, SamplingParams(8), **fields)
 
 
@@ -65,55 +67,55 @@ def on_a_loop(test):
 @on_a_loop
 async def test_only_a_request_that_has_produced_nothing_and_is_not_pinned_moves_and_only_once():
     rig = Rig(replicas=3)
-    rig.send([submit(0), submit(1), submit(2), submit(3, dp_rank=0), Abort(2)])
-    rig.hear(0, EngineOutputs([RequestOutput(1, [7])]))
-    rig.hear(0, EngineDead("It was killed."))
-    assert rig.links[0].killed and rig.links[1:] == [[submit(0)], []]
+    rig.send([request(0), request(1), request(2), request(3, dp_rank=0), Abort(2)])
+    rig.receive(0, EngineOutputs([RequestOutput(1, [7])]))
+    rig.receive(0, EngineDead("It was killed."))
+    assert rig.links[0].killed and rig.links[1:] == [[request(0)], []]
     assert rig.errors() == dict.fromkeys([1, 2, 3], "Replica 0 has failed. It was killed.")
-    rig.hear(1, EngineDead("So was this."))
+    rig.receive(1, EngineDead("So was this."))
     assert rig.links[2] == [] and "Replica 1" in rig.errors()[0]
 
-    rig.send([submit(4, dp_rank=1)])
+    rig.send([request(4, dp_rank=1)])
     await asyncio.sleep(0)
     assert "routed_dp_rank 1 names a replica that has failed" in rig.errors()[4]
     assert not any(isinstance(event, EngineDead) for event in rig.events)
-    rig.hear(2, EngineDead("And the last."))
+    rig.receive(2, EngineDead("And the last."))
     assert rig.events[-1] == EngineDead("Replica 2 has failed. And the last.")
 
 
 @on_a_loop
 async def test_samples_that_await_the_same_pages_stay_together_and_await_none_after_a_move():
     rig = Rig()
-    rig.send([submit(number, bootstrap=Bootstrap("127.0.0.1", 1, 2, "")) for number in range(20)])
+    rig.send([request(number, bootstrap=Bootstrap("127.0.0.1", 1, 2, "")) for number in range(20)])
     assert list(map(len, rig.links)) == [20, 0]
-    rig.hear(0, EngineDead(""))
-    assert rig.links[1] == list(map(submit, range(20)))
+    rig.receive(0, EngineDead(""))
+    assert rig.links[1] == list(map(request, range(20)))
 
 
 @on_a_loop
 async def test_a_silent_replica_is_given_up_but_an_idle_one_is_not():
     rig = Rig(watchdog_timeout=0.1)
-    rig.send([submit(0)])
+    rig.send([request(0)])
     while not rig.links[1]:
         await asyncio.sleep(0.01)
-    rig.hear(1, EngineOutputs([RequestOutput(0, [7], finish=Finish("length"))]))
+    rig.receive(1, EngineOutputs([RequestOutput(0, [7], finish=Finish("length"))]))
     await asyncio.sleep(0.2)
     assert [link.killed for link in rig.links] == [True, False] and not rig.errors()
 
 
 @on_a_loop
-async def test_a_question_is_answered_without_a_replica_that_dies_before_its_reply():
+async def test_a_stats_request_is_answered_without_a_replica_that_dies_before_its_reply():
     rig = Rig(replicas=3)
     rig.send([StatsRequest(5, "metrics")])
-    rig.hear(
+    rig.receive(
         2, EngineOutputs(replies=[ControlResponse(5, True, SchedulerStats(1, 2, 16, 32, 0.5, 0, 0, 0), {0: [1, 2]})])
     )
-    rig.hear(
+    rig.receive(
         0, EngineOutputs(replies=[ControlResponse(5, True, SchedulerStats(3, 0, 48, 0, 0.25, 1, 0, 0), {0: [10, 20]})])
     )
-    assert not rig.heard("replies")
-    rig.hear(1, EngineDead(""))
-    [reply] = rig.heard("replies")
+    assert not rig.delivered("replies")
+    rig.receive(1, EngineDead(""))
+    [reply] = rig.delivered("replies")
     assert (reply.load, reply.expert_load) == (SchedulerStats(4, 2, 64, 32, 0.375, 1, 0, 0), {0: [11, 22]})
     assert list(reply.result) == [0, 2]
 
@@ -121,49 +123,49 @@ async def test_a_question_is_answered_without_a_replica_that_dies_before_its_rep
 @on_a_loop
 async def test_tokens_arrive_under_the_version_of_their_own_replica():
     rig = Rig(weight_version="old")
-    rig.send([submit(0, dp_rank=0), submit(1, dp_rank=1)])
-    rig.hear(0, EngineOutputs([RequestOutput(0, [1])], engine_state=EngineState("new")))
+    rig.send([request(0, dp_rank=0), request(1, dp_rank=1)])
+    rig.receive(0, EngineOutputs([RequestOutput(0, [1])], engine_state=EngineState("new")))
     for replica, token in ((0, 2), (1, 3), (0, 4)):
-        rig.hear(replica, EngineOutputs([RequestOutput(replica, [token])]))
+        rig.receive(replica, EngineOutputs([RequestOutput(replica, [token])]))
     assert rig.events[-1].engine_state.weight_version == "old"
-    rig.hear(1, EngineOutputs([RequestOutput(1, [5])], engine_state=EngineState("new")))
+    rig.receive(1, EngineOutputs([RequestOutput(1, [5])], engine_state=EngineState("new")))
     versions, current = {}, "old"
-    for report in rig.events[1:]:  # as the front end reads them
-        versions |= {output.tokens[0]: current for output in report.outputs}
-        current = report.engine_state.weight_version
+    for outputs in rig.events[1:]:  # as the front end reads them
+        versions |= {output.tokens[0]: current for output in outputs.outputs}
+        current = outputs.engine_state.weight_version
     assert (versions, current) == ({1: "old", 2: "new", 3: "old", 4: "new", 5: "old"}, "new")
 
 
 @on_a_loop
-async def test_replicas_take_consecutive_ranks_in_a_group_and_lanes_pin_to_their_replica():
+async def test_replicas_take_consecutive_ranks_in_a_group_and_dp_ranks_pin_to_their_replica():
     rig = Rig(tp_size=4, attn_dp_size=2)
     for call, size in ((0, 8), (1, 9)):
         rig.send([ControlRequest(call, JoinGroup("group", "127.0.0.1", 1, 1, size, "gloo"))])
         for index in range(2):
-            rig.hear(index, EngineOutputs(replies=[ControlResponse(call, True, IDLE)]))
-    assert rig.heard("replies")[0].refusal == "The replicas take the ranks 1 to 8, but world_size is 8."
+            rig.receive(index, EngineOutputs(replies=[ControlResponse(call, True, IDLE)]))
+    assert rig.delivered("replies")[0].refusal == "The replicas take the ranks 1 to 8, but world_size is 8."
     assert [[each.order.rank for each in link if isinstance(each, ControlRequest)] for link in rig.links] == [[1], [5]]
-    rig.send([submit(rank, dp_rank=rank) for rank in range(4)])
+    rig.send([request(rank, dp_rank=rank) for rank in range(4)])
     assert [[each.id for each in link if isinstance(each, EngineRequest)] for link in rig.links] == [[0, 1], [2, 3]]
 
 
 @on_a_loop
-async def test_an_order_that_only_some_refuse_says_so():
+async def test_a_control_request_that_only_some_refuse_says_so():
     rig = Rig()
     rig.send([ControlRequest(0, Pause(False))])
-    rig.hear(0, EngineOutputs(replies=[ControlResponse(0, True, IDLE)]))
-    rig.hear(1, EngineOutputs(replies=[ControlResponse(0, False, IDLE, refusal="No.")]))
+    rig.receive(0, EngineOutputs(replies=[ControlResponse(0, True, IDLE)]))
+    rig.receive(1, EngineOutputs(replies=[ControlResponse(0, False, IDLE, refusal="No.")]))
     assert (
-        rig.heard("replies")[0].refusal == "The replicas now differ: [0] have carried this out, but 1 has refused. No."
+        rig.delivered("replies")[0].refusal == "The replicas now differ: [0] have applied this, but 1 has refused. No."
     )
 
 
 @pytest.mark.parametrize("second", [msgspec.structs.replace(READY, context_length=512), EngineDead("No memory.")])
 def test_it_starts_only_if_all_do_and_with_the_smallest_limits(second):
     rig = Rig(ready=False)
-    rig.hear(0, READY)
+    rig.receive(0, READY)
     assert not rig.events
-    rig.hear(1, second)
+    rig.receive(1, second)
     assert rig.events[0] == (
         second if isinstance(second, EngineInfo) else EngineDead("Replica 1 has failed. No memory.")
     )

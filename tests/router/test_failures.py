@@ -24,10 +24,10 @@ EARLY_FAILURES = {
 
 @pytest.mark.parametrize("failure", EARLY_FAILURES)
 def test_another_worker_takes_over_until_the_first_event(mock, failure):
-    failing, sound = mock(EARLY_FAILURES[failure]), mock()
-    with route_in_process(failing.url, sound.url) as router:
-        assert router.ask("/generate", text="a") == {"from": sound.url}
-    assert failing.bodies == sound.bodies == [{"text": "a"}]
+    failing, working = mock(EARLY_FAILURES[failure]), mock()
+    with route_in_process(failing.url, working.url) as router:
+        assert router.ask("/generate", text="a") == {"from": working.url}
+    assert failing.bodies == working.bodies == [{"text": "a"}]
 
 
 def test_retries_are_limited_and_a_bad_request_gets_none(mock):
@@ -57,13 +57,13 @@ def test_after_the_first_event_each_protocol_gets_an_error_that_its_client_raise
 
 
 def test_a_silent_worker_loses_its_requests_and_is_used_again_when_it_is_back(mock):
-    silent, sound = mock(Exchange.hang), mock()
-    with route_in_process(silent.url, sound.url, "--health-check-timeout-secs", 0.5) as router:
+    silent, working = mock(Exchange.hang), mock()
+    with route_in_process(silent.url, working.url, "--health-check-timeout-secs", 0.5) as router:
         with ThreadPoolExecutor() as threads:
             reply = threads.submit(router.ask, "/generate")
             wait_until(lambda: silent.bodies)
             silent.on_health = Exchange.hang
-            assert reply.result() == {"from": sound.url} and router.health() == [False, True]
+            assert reply.result() == {"from": working.url} and router.health() == [False, True]
         wait_until(lambda: "/generate" in silent.abandoned)
         silent.on_health = silent.on_post = lambda exchange: exchange.reply("back")
         wait_until(lambda: all(router.health()))
@@ -147,12 +147,12 @@ def test_a_worker_that_is_too_busy_for_health_checks_but_streams_stays_up(mock, 
     assert "is down" not in caplog.text
 
 
-def test_an_order_that_only_some_carry_out_fails_and_names_them(mock):
-    obedient, refusing = mock(), mock(lambda exchange: exchange.reply({"message": "No room."}, 400))
-    with route_in_process(obedient.url, refusing.url) as router:
+def test_a_control_request_that_only_some_apply_fails_and_names_them(mock):
+    succeeding, refusing = mock(), mock(lambda exchange: exchange.reply({"message": "No room."}, 400))
+    with route_in_process(succeeding.url, refusing.url) as router:
         response = router.post("/load_lora_adapter", json={})
     assert response.status_code == 400 and response.json()["success"] is False
-    assert all(words in response.json()["message"] for words in (obedient.url, refusing.url, "No room."))
+    assert all(words in response.json()["message"] for words in (succeeding.url, refusing.url, "No room."))
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_workers_take_consecutive_ranks_in_a_trainers_group(mock, infos, offsets
     assert [each.bodies for each in workers] == [[{"rank_offset": offset, "world_size": 7}] for offset in offsets]
 
 
-def test_both_sides_of_a_pair_get_one_body_with_a_new_room_for_each_prompt(mock):
+def test_both_sides_of_a_pair_get_one_body_with_a_new_bootstrap_room_for_each_prompt(mock):
     def reply_after_prefill(exchange):
         wait_until(lambda: exchange.body in prefill.bodies or exchange.path == "/v1/embeddings")
         exchange.reply(exchange.body)

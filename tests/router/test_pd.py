@@ -1,4 +1,4 @@
-"""The router in front of real prefill and decode servers."""
+"""PD disaggregation: the router in front of real prefill and decode servers."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor

@@ -1,3 +1,5 @@
+"""The round-robin and cache-aware load balancing policies."""
+
 import random
 from collections import Counter
 
@@ -40,7 +42,7 @@ def test_a_prefix_yields_only_when_its_worker_exceeds_both_thresholds():
 
 
 def test_the_least_recently_used_prefix_is_forgotten(monkeypatch):
-    monkeypatch.setattr(policies, "REMEMBERED_BLOCKS", 20)
+    monkeypatch.setattr(policies, "MAX_BLOCKS", 20)
     policy = CacheAware(Balance())
     for seed in ("kept", "lost", "kept", "new"):
         policy.choose(text(640, seed), {"a": 0})

@@ -1,4 +1,4 @@
-"""--dp, with real engines."""
+"""Data parallelism (--dp), with real engines."""
 
 import socket
 import threading
@@ -126,8 +126,8 @@ def test_shutting_down_ends_the_threads_of_all_replicas(tiny_llama):
 
 def test_each_replica_is_given_gpus_of_its_own(tiny_llama):
     flags = resolve_flags({"model_path": tiny_llama, "dp": 3, "tp": 2, "base_gpu_id": 1, "gpu_id_step": 2})
-    _, wirings = connect(flags, open_text(flags, trusted=True), [None] * 3)
-    assert [(start.flags.base_gpu_id, start.neighbours) for start, _ in wirings] == [(1, 3), (5, 3), (9, 3)]
+    _, replicas = connect(flags, open_text(flags, trusted=True), [None] * 3)
+    assert [(config.flags.base_gpu_id, config.neighbours) for config, _ in replicas] == [(1, 3), (5, 3), (9, 3)]
     with pytest.raises(StartupError, match="Use --base-gpu-id"):
         open_engine(tiny_llama, dp_size=2, device="cuda:1")
 
@@ -154,8 +154,8 @@ def test_a_replica_of_two_ranks_goes_whole_when_one_of_them_is_killed(tiny_llama
     with serve_as_users_do(arguments, tmp_path / "log") as (process, server):
         expected = server.ask("/generate", input_ids=PROMPTS, sampling_params=greedy(8))
         leader, _ = psutil.Process(process.pid).children()
-        [follower] = leader.children()
-        follower.kill()
+        [worker] = leader.children()
+        worker.kill()
         replies = server.ask("/generate", input_ids=PROMPTS, sampling_params=greedy(8))
         assert [reply["output_ids"] for reply in replies] == [reply["output_ids"] for reply in expected]
         wait_until(lambda: has_ended(leader), seconds=10)

@@ -74,7 +74,7 @@ def test_a_conversation_returns_to_its_worker_and_a_flush_reaches_all(router, wo
     assert [each.load()["cached_tokens"] for each in workers] == [0, 0]
 
 
-def test_keys_are_judged_by_the_workers_and_orders_reach_all(router, workers):
+def test_keys_are_judged_by_the_workers_and_control_requests_reach_all(router, workers):
     with Client(router.port) as stranger, Client(router.port, ADMIN) as admin:
         assert stranger.get("/health").status_code == 200
         assert f'worker_healthy{{role="regular",worker="{workers[1].url}"}} 1.0' in router.get("/metrics").text
@@ -179,8 +179,8 @@ def test_workers_whose_memory_is_released_stay_in_the_pool_and_can_be_given_weig
     body = {"input_ids": random_ids(20), "sampling_params": greedy(4)}
     expected = router.ask("/generate", **body)["output_ids"]
     with Client(router.port, ADMIN) as admin:
-        for order, cause in (("release", "memory is released"), ("resume", "weights are undefined")):
-            admin.ask(f"/{order}_memory_occupation")
+        for action, cause in (("release", "memory is released"), ("resume", "weights are undefined")):
+            admin.ask(f"/{action}_memory_occupation")
             for stream in (False, True):
                 refused = router.post("/generate", json=body | {"stream": stream})
                 assert refused.status_code == 503 and cause in refused.text

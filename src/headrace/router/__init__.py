@@ -1,1 +1,1 @@
-"""Spreads requests over several engines."""
+"""Load balancing over engines: the HTTP router (`headrace route`) and the data-parallel controller (--dp)."""

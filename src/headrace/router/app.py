@@ -1,4 +1,4 @@
-"""`headrace route`, as an ASGI application. It has no key of its own: each request takes its own to the workers."""
+"""The router's ASGI app (`headrace route`). It has no API key: it forwards each request's own to the workers."""
 
 import asyncio
 import logging
@@ -14,7 +14,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from headrace.errors import RequestError
-from headrace.router.broadcast import ORDER_PATHS, SURVEY_PATHS, merge_order_replies, send_order, survey
+from headrace.router.broadcast import (
+    CONTROL_PATHS,
+    STATS_PATHS,
+    broadcast_control,
+    gather_stats,
+    merge_control_responses,
+)
 from headrace.router.keys import Keys
 from headrace.router.options import RouterOptions
 from headrace.router.pd import PDProxy
@@ -35,19 +41,19 @@ METRICS = (
     (GaugeMetricFamily, "healthy", "Whether a worker is given requests."),
     (GaugeMetricFamily, "load", "Prompts that it has yet to answer."),
     (CounterMetricFamily, "requests", "Requests that were routed to it."),
-    (CounterMetricFamily, "failures", "Exchanges with it that broke off."),
+    (CounterMetricFamily, "failures", "Connections to it that failed."),
 )
 
 logger = logging.getLogger(__name__)
 
 
-class Scrape(NamedTuple):
+class WorkerCollector(NamedTuple):
     workers: Sequence[Worker]
     shows_urls: bool  # or else a worker is known by its number
 
     def collect(self) -> Iterator[Metric]:
-        for kind, name, about in METRICS:
-            family = kind(f"headrace_router:worker_{name}", about, labels=["worker", "role"])
+        for kind, name, description in METRICS:
+            family = kind(f"headrace_router:worker_{name}", description, labels=["worker", "role"])
             for number, worker in enumerate(self.workers):
                 label = worker.url if self.shows_urls else str(number)
                 family.add_metric([label, worker.role], float(getattr(worker, name)))
@@ -59,7 +65,7 @@ class Router:
         self._options = options
         self._pool = Pool(options.worker_urls, "decode" if options.prefill_urls else "regular", session, options)
         prefills = Pool(options.prefill_urls, "prefill", session, options)
-        self._pairing = PDProxy(prefills, options.prefill_urls)
+        self._pd_proxy = PDProxy(prefills, options.prefill_urls)
         self.workers = self._pool.workers + prefills.workers
         self._keys = Keys(self.workers)
         self._updates = Updates(self.workers)
@@ -73,80 +79,80 @@ class Router:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
-        relay = Proxy(scope, receive, send)
+        proxy = Proxy(scope, receive, send)
         try:
             with self._budget.reserve(scope):
-                await self._serve(Request(scope, receive), relay)
+                await self._serve(Request(scope, receive), proxy)
         except RequestError as error:
-            await relay.whole(error_response(scope["path"], error))
+            await proxy.send_response(error_response(scope["path"], error))
         except ClientDisconnect:
             pass
 
-    async def _serve(self, request: Request, relay: Proxy) -> None:
-        inquiry = ProxyRequest.of(request)
-        if not inquiry.is_public:
-            needs_key = self._keys.are_needed and inquiry.path != "/metrics"
-            if error := self._hosts.refusal(request.scope, needs_key):
+    async def _serve(self, http_request: Request, proxy: Proxy) -> None:
+        request = ProxyRequest.of(http_request)
+        if not request.is_public:
+            needs_key = self._keys.are_needed and request.path != "/metrics"
+            if error := self._hosts.refusal(http_request.scope, needs_key):
                 raise error
-            if inquiry.path in LISTING_PATHS:
-                return await relay.whole(await self._list_workers(inquiry))
-            if refusal := await self._refuse_key(inquiry):
-                return await relay.whole(refusal)
-            inquiry = replace(inquiry, body=await read_bytes(request))
-        if reply := await self._answer(inquiry):
-            return await relay.whole(reply)
-        return await _unless_client_leaves(self._forward(relay, inquiry), request.receive)
+            if request.path in LISTING_PATHS:
+                return await proxy.send_response(await self._list_workers(request))
+            if rejection := await self._check_key(request):
+                return await proxy.send_response(rejection)
+            request = replace(request, body=await read_bytes(http_request))
+        if reply := await self._handle_in_router(request):
+            return await proxy.send_response(reply)
+        return await _cancel_on_disconnect(self._forward(proxy, request), http_request.receive)
 
-    async def _refuse_key(self, inquiry: ProxyRequest) -> Response | None:
+    async def _check_key(self, request: ProxyRequest) -> Response | None:
         """A key that was once accepted is not asked about again, since the worker checks each request anyway."""
-        if self._keys.admits(inquiry):
+        if self._keys.admits(request):
             return None
-        if refusal := await self._keys.ask(inquiry):
-            return refusal
-        if not self._keys.admits(inquiry):
+        if rejection := await self._keys.ask(request):
+            return rejection
+        if not self._keys.admits(request):
             raise RequestError(NO_WORKER, 503)
         return None
 
-    async def _list_workers(self, inquiry: ProxyRequest) -> Response:
+    async def _list_workers(self, request: ProxyRequest) -> Response:
         """Their URLs are only for a client that they accept. Metrics need no key, as on a server."""
-        if inquiry.method != "GET":
-            raise RequestError(f"Method Not Allowed: {inquiry.method} {inquiry.path}", 405)
-        refusal = await self._keys.ask(inquiry)
-        shows_urls = refusal is None and self._keys.admits(inquiry)
-        if inquiry.path == "/metrics":
-            return Response(generate_latest(Scrape(self.workers, shows_urls)), media_type=CONTENT_TYPE_LATEST)
-        return refusal or json_response({"workers": [_describe(worker, shows_urls) for worker in self.workers]})
+        if request.method != "GET":
+            raise RequestError(f"Method Not Allowed: {request.method} {request.path}", 405)
+        rejection = await self._keys.ask(request)
+        shows_urls = rejection is None and self._keys.admits(request)
+        if request.path == "/metrics":
+            return Response(generate_latest(WorkerCollector(self.workers, shows_urls)), media_type=CONTENT_TYPE_LATEST)
+        return rejection or json_response({"workers": [_describe(worker, shows_urls) for worker in self.workers]})
 
-    async def _answer(self, inquiry: ProxyRequest) -> Response | None:
-        """None if any one worker can. An order goes on if its client leaves, so that the workers stay alike."""
-        if inquiry.method == "OPTIONS":
+    async def _handle_in_router(self, request: ProxyRequest) -> Response | None:
+        """None if any one worker can answer. A broadcast outlives its client, so that the workers stay in sync."""
+        if request.method == "OPTIONS":
             return None
-        if inquiry.path == "/abort_request" and (busy := [each for each in self.workers if each.healthy or each.load]):
-            return merge_order_replies(await send_order(busy, inquiry))  # one that drains still has requests
+        if request.path == "/abort_request" and (busy := [each for each in self.workers if each.healthy or each.load]):
+            return merge_control_responses(await broadcast_control(busy, request))  # one that drains still has requests
         if not self._pool.healthy():
             raise RequestError(NO_WORKER, 503)
-        if inquiry.path in HEALTH_PATHS:
+        if request.path in HEALTH_PATHS:
             return Response()
-        if inquiry.path in SURVEY_PATHS:
-            return await survey([worker for worker in self.workers if worker.healthy], inquiry)
-        if inquiry.path in ORDER_PATHS:
+        if request.path in STATS_PATHS:
+            return await gather_stats([worker for worker in self.workers if worker.healthy], request)
+        if request.path in CONTROL_PATHS:
             if absent := [worker.url for worker in self.workers if not (worker.healthy or worker.is_behind)]:
-                logger.warning("These workers are down, and miss %s: %s.", inquiry.path, ", ".join(absent))
-            return await self._updates.order(inquiry)
+                logger.warning("These workers are down, and miss %s: %s.", request.path, ", ".join(absent))
+            return await self._updates.broadcast(request)
         return None
 
-    async def _forward(self, relay: Proxy, inquiry: ProxyRequest) -> None:
+    async def _forward(self, proxy: Proxy, request: ProxyRequest) -> None:
         tried: list[Worker] = []
-        failure: Response | None = error_response(inquiry.path, RequestError(NO_WORKER, 503))
+        failure: Response | None = error_response(request.path, RequestError(NO_WORKER, 503))
         while failure and len(tried) <= self._options.retry_max_retries and (others := self._pool.healthy(tried)):
-            with self._pool.lease(inquiry, others) as worker:
+            with self._pool.acquire(request, others) as worker:
                 tried.append(worker)
-                failure = await self._pairing.attempt(relay, worker, inquiry)
+                failure = await self._pd_proxy.attempt(proxy, worker, request)
         if failure:
-            await relay.whole(failure)
+            await proxy.send_response(failure)
 
 
-async def _unless_client_leaves(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+async def _cancel_on_disconnect(work: Coroutine[Any, Any, None], receive: Receive) -> None:
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(work), group.create_task(client_leaves(receive))]
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

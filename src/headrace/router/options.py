@@ -1,4 +1,4 @@
-"""The options of `headrace route`, under sglang-router's names."""
+"""The router's command-line options (`headrace route`), named as in sglang-router."""
 
 import argparse
 from collections.abc import Callable, Sequence
@@ -36,11 +36,11 @@ class RouterOptions(NamedTuple):
 
 
 def add_router_options(parser: argparse.ArgumentParser) -> None:
-    def add(name: str, about: str, **details: Any) -> None:
+    def add(name: str, description: str, **details: Any) -> None:
         if (default := RouterOptions._field_defaults[name[2:].replace("-", "_")]) not in (None, ()):
-            about += f" (default: {default})"
+            description += f" (default: {default})"
         metavar = None if "choices" in details else "VALUE"
-        parser.add_argument(name, help=about, default=argparse.SUPPRESS, metavar=metavar, **details)
+        parser.add_argument(name, help=description, default=argparse.SUPPRESS, metavar=metavar, **details)
 
     urls: dict[str, Any] = {"default": [], "metavar": "URL"}
     parser.add_argument("urls", nargs="*", help="servers of one model", **urls)
@@ -50,7 +50,7 @@ def add_router_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--decode", nargs="+", action="extend", help="a decode server", **urls)
     parser.add_argument("--pd-disaggregation", action="store_true", help="implied by --prefill and --decode")
-    add("--policy", "how a worker is chosen", choices=POLICIES)
+    add("--policy", "the load balancing policy", choices=POLICIES)
     add("--balance-abs-threshold", "requests by which a worker may exceed the least loaded", type=_within(int, 0))
     add("--balance-rel-threshold", "or the factor by which it may", type=_within(float, 1))
     add("--retry-max-retries", "other workers to try, before a reply has begun", type=_within(int, 0))
@@ -75,17 +75,17 @@ def add_router_options(parser: argparse.ArgumentParser) -> None:
 
 def resolve_router_options(given: dict[str, Any]) -> RouterOptions:
     values = dict(given)
-    whole = values.pop("urls") + values.pop("worker_urls")
+    regular = values.pop("urls") + values.pop("worker_urls")
     prefills, decodes = values.pop("prefill"), values.pop("decode")
     if values.pop("pd_disaggregation") or prefills or decodes:
-        if whole or not (prefills and decodes):
+        if regular or not (prefills and decodes):
             raise StartupError("Splitting prefill and decode needs both --prefill and --decode, and no other workers.")
-    elif not whole:
+    elif not regular:
         raise StartupError("Name at least one worker, as in `headrace route http://127.0.0.1:30001`.")
     if values.get("policy") == "round_robin" and any(name.startswith("balance") for name in values):
         raise StartupError("The --balance thresholds have no effect with --policy round_robin.")
     check_allowed_hosts(values.get("allowed_hosts", ()))
-    workers, pairs = list(map(_url, whole or decodes)), [_prefill(*words) for words in prefills]
+    workers, pairs = list(map(_url, regular or decodes)), [_prefill(*words) for words in prefills]
     named = workers + [url for url, _ in pairs]
     if twice := next((url for url in named if named.count(url) > 1), None):
         raise StartupError(f"The worker {twice} is named twice.")
@@ -112,10 +112,10 @@ def _prefill(url: str, *rest: str) -> tuple[str, int | None]:
     raise StartupError(f"--prefill takes one URL and perhaps a bootstrap port, but {' '.join(rest)} follows {url}.")
 
 
-def _within(kind: Callable[[str], float], least: float, most: float = 1e9) -> Callable[[str], float]:
+def _within(kind: Callable[[str], float], low: float, high: float = 1e9) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not least <= (value := kind(text)) <= most:
-            raise argparse.ArgumentTypeError(f"{text} is not between {least} and {most:.0f}")
+        if not low <= (value := kind(text)) <= high:
+            raise argparse.ArgumentTypeError(f"{text} is not between {low} and {high:.0f}")
         return value
 
     return number

@@ -1,4 +1,4 @@
-"""Which worker gets a prompt. Prompts are bytes, of token ids or of text, so replicas and servers share these."""
+"""Load balancing policies: round robin and cache-aware. A prompt is bytes, of token ids (--dp) or of text (router)."""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Mapping
@@ -7,10 +7,10 @@ from typing import Generic, NamedTuple, TypeVar
 
 Worker = TypeVar("Worker", bound=Hashable)
 
-SMALLEST_BLOCK = 64  # bytes: a page of ids, and about as many tokens of text
+MIN_BLOCK_BYTES = 64  # bytes: a page of ids, and about as many tokens of text
 BLOCK_GROWTH = 64  # a block is this share of all before it, so even a megabyte has only hundreds
-REMEMBERED_BLOCKS = 1 << 17  # for each worker
-COMMON = 2  # a prefix is worth copying once what has branched off it is this many times its length
+MAX_BLOCKS = 1 << 17  # for each worker
+HOT_PREFIX_FACTOR = 2  # a prefix is worth copying once what has branched off it is this many times its length
 
 
 class Balance(NamedTuple):
@@ -28,12 +28,12 @@ class Block(NamedTuple):
 class RoundRobin(Generic[Worker]):
     def __init__(self) -> None:
         self._clock = count(1)
-        self._last_turn: dict[Worker, int] = defaultdict(int)
+        self._last_chosen: dict[Worker, int] = defaultdict(int)
 
     def choose(self, prompt: bytes, loads: Mapping[Worker, int]) -> Worker:
         """`loads` has the workers that may be chosen, each with its unfinished requests."""
-        worker = min(loads, key=self._last_turn.__getitem__)
-        self._last_turn[worker] = next(self._clock)
+        worker = min(loads, key=self._last_chosen.__getitem__)
+        self._last_chosen[worker] = next(self._clock)
         return worker
 
 
@@ -50,42 +50,42 @@ class CacheAware(RoundRobin[Worker]):
         self._sent: dict[Worker, OrderedDict[int, int]] = defaultdict(OrderedDict)
 
     def choose(self, prompt: bytes, loads: Mapping[Worker, int]) -> Worker:
-        blocks, least = _blocks(prompt), min(loads.values())
-        most = max(least + self._balance.requests, least * self._balance.factor)
-        depths = {worker: self._depth(worker, blocks) for worker, load in loads.items() if load <= most}
+        blocks, min_load = _blocks(prompt), min(loads.values())
+        max_load = max(min_load + self._balance.requests, min_load * self._balance.factor)
+        depths = {worker: self._match_length(worker, blocks) for worker, load in loads.items() if load <= max_load}
         deepest = max(depths.values())
         holders = [worker for worker, depth in depths.items() if depth == deepest]
-        if deepest and any(self._is_common(worker, blocks[deepest - 1]) for worker in holders):
-            holders = list(depths)  # or one system prompt would draw every conversation to one cache
+        if deepest and any(self._is_hot(worker, blocks[deepest - 1]) for worker in holders):
+            holders = list(depths)  # or one system prompt would pull every conversation to one cache
         lightest = min(loads[worker] for worker in holders)
         tied = {worker: lightest for worker in holders if loads[worker] == lightest}
         worker = super().choose(prompt, tied) if len(holders) > 1 else holders[0]
-        self._remember(worker, blocks, depths[worker])
+        self._insert(worker, blocks, depths[worker])
         return worker
 
-    def _depth(self, worker: Worker, blocks: list[Block]) -> int:
+    def _match_length(self, worker: Worker, blocks: list[Block]) -> int:
         sent = self._sent[worker]
         return next((depth for depth, block in enumerate(blocks) if block.key not in sent), len(blocks))
 
-    def _is_common(self, worker: Worker, block: Block) -> bool:
-        return self._sent[worker][block.key] >= COMMON * block.end
+    def _is_hot(self, worker: Worker, block: Block) -> bool:
+        return self._sent[worker][block.key] >= HOT_PREFIX_FACTOR * block.end
 
-    def _remember(self, worker: Worker, blocks: list[Block], depth: int) -> None:
+    def _insert(self, worker: Worker, blocks: list[Block], depth: int) -> None:
         sent = self._sent[worker]
         if depth:
             sent[blocks[depth - 1].key] += blocks[-1].end - blocks[depth - 1].end
         for block in reversed(blocks):  # so that the end of a prompt is forgotten first
             sent.setdefault(block.key, 0)
             sent.move_to_end(block.key)
-        while len(sent) > REMEMBERED_BLOCKS:
+        while len(sent) > MAX_BLOCKS:
             sent.popitem(last=False)
 
 
 def _blocks(prompt: bytes) -> list[Block]:
-    """Only whole ones, since the next turn would fill the last differently."""
+    """The prompt's full blocks. A conversation's next turn would fill a partial one differently."""
     blocks: list[Block] = []
     key = start = 0
-    while (end := start + max(SMALLEST_BLOCK, start // BLOCK_GROWTH)) <= len(prompt):
+    while (end := start + max(MIN_BLOCK_BYTES, start // BLOCK_GROWTH)) <= len(prompt):
         key = hash((key, prompt[start:end]))
         blocks.append(Block(key, end))
         start = end

@@ -1,4 +1,4 @@
-"""Passes one worker's reply to the client. Until its first bytes have gone, another worker may take over."""
+"""The reverse proxy: forwards one worker's response. Until its first bytes are sent, another worker may be tried."""
 
 import time
 from typing import Any
@@ -23,39 +23,39 @@ class Proxy:
         self._receive = receive
         self._send = send
 
-    async def attempt(self, worker: Worker, inquiry: ProxyRequest) -> Response | None:
-        """None once the client has its reply. Otherwise what to tell it, should no other worker do better."""
+    async def attempt(self, worker: Worker, request: ProxyRequest) -> Response | None:
+        """None once the client has its response. Otherwise the error to send, unless a retry does better."""
         try:
-            async with worker.open(inquiry) as response:
+            async with worker.open(request) as response:
                 if response.status == 200 and response.content_type == "text/event-stream":
                     await self._stream(worker, response)
                     return None
                 reply = await worker.read(response)
         except WorkerLost as error:
             if not self.begun:
-                return error_response(inquiry.path, error)
-            await self._write(_last_events(inquiry.path, error), more=False)
+                return error_response(request.path, error)
+            await self._write(_error_events(request.path, error), more=False)
             return None
         if reply.status_code in UNAVAILABLE:
             return reply
-        await self.whole(reply)
+        await self.send_response(reply)
         return None
 
-    async def whole(self, reply: Response) -> None:
+    async def send_response(self, reply: Response) -> None:
         self.begun = True
         await reply(self._scope, self._receive, self._send)
 
     async def _stream(self, worker: Worker, response: ClientResponse) -> None:
-        """Only whole events go on, so that an error can follow any of them."""
-        held = b""
+        """Forwards only complete SSE events, so that an error can follow any of them."""
+        partial_event = b""
         async for chunk in response.content.iter_any():
-            worker.heard = time.monotonic()
-            events, end, held = (held + chunk).rpartition(EVENT_END)
+            worker.last_heard = time.monotonic()
+            events, end, partial_event = (partial_event + chunk).rpartition(EVENT_END)
             if end:
                 await self._begin(response)
                 await self._write(events + end, more=True)
         await self._begin(response)
-        await self._write(held, more=False)
+        await self._write(partial_event, more=False)
 
     async def _begin(self, response: ClientResponse) -> None:
         if not self.begun:
@@ -66,16 +66,16 @@ class Proxy:
         await self._send({"type": "http.response.body", "body": body, "more_body": more})
 
 
-def _last_events(path: str, error: Exception) -> bytes:
-    """How a stream of that route fails."""
+def _error_events(path: str, error: Exception) -> bytes:
+    """The SSE events that end a failed stream on that route."""
     if path == ANTHROPIC_PATH:
-        return _named(anthropic_error(error))
+        return _named_event(anthropic_error(error))
     if path == "/v1/responses":
         details = {"code": "server_error", "message": str(error)}
         failed = {"type": "response.failed", "response": {"object": "response", "status": "failed", "error": details}}
-        return _named({"type": "error", **details, "error": describe_error(error)}) + _named(failed)
+        return _named_event({"type": "error", **details, "error": describe_error(error)}) + _named_event(failed)
     return b"data: %b\n\ndata: [DONE]\n\n" % msgspec.json.encode({"error": describe_error(error)})
 
 
-def _named(event: dict[str, Any]) -> bytes:
+def _named_event(event: dict[str, Any]) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), msgspec.json.encode(event))

@@ -1,4 +1,4 @@
-"""A client's request, as the router passes it on. Its body is never validated here, and its values never rewritten."""
+"""`ProxyRequest`: a client's request as the router forwards it. Its body is not validated, nor its values rewritten."""
 
 import re
 from contextlib import suppress
@@ -14,7 +14,7 @@ from headrace.errors import RequestError
 from headrace.server.auth import is_public
 
 # About one connection or one encoding of the body, and so not to be passed on in either direction.
-OWN_HEADERS = frozenset(
+HOP_BY_HOP_HEADERS = frozenset(
     {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "proxy-authorization"}
     | {"host", "expect", "content-length", "accept-encoding", "date", "server"}
 )
@@ -40,11 +40,11 @@ class ProxyRequest:
 
     @classmethod
     def of(cls, request: Request) -> "ProxyRequest":
-        """As yet without its body."""
+        """The body is left empty, to be read once the key has been checked."""
         path, query = request.scope["raw_path"].decode("latin-1"), request.scope["query_string"].decode("latin-1")
         if not path.startswith("/"):
             raise RequestError(f"Not Found: {request.method} {path}", 404)
-        headers = [(name, value) for name, value in request.headers.items() if name not in OWN_HEADERS]
+        headers = [(name, value) for name, value in request.headers.items() if name not in HOP_BY_HOP_HEADERS]
         if "x-forwarded-host" not in request.headers:  # by which a worker knows the playground from another site
             headers.append(("x-forwarded-host", request.headers.get("host", "")))
         target = f"{path}?{query}" if query else path
@@ -87,5 +87,5 @@ class ProxyRequest:
         return replace(self, body=msgspec.json.encode(self.fields | changes))
 
     def get(self, path: str) -> "ProxyRequest":
-        """The router's own question, with this client's key."""
+        """A GET of the router's own, with this client's key."""
         return ProxyRequest("GET", path, path, self.headers)

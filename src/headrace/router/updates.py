@@ -1,4 +1,4 @@
-"""Keeps out a worker that comes back without the weights, adapters or pauses that the others were given meanwhile."""
+"""Weight update tracking: keeps out a worker that returns without the weights, LoRAs or pauses given to the others."""
 
 import math
 import time
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from starlette.responses import Response
 
-from headrace.router.broadcast import merge_order_replies, send_order
+from headrace.router.broadcast import broadcast_control, merge_control_responses
 from headrace.router.request import ProxyRequest
 from headrace.router.workers import Worker, WorkerLost
 from headrace.server.sglang.fingerprint import FINGERPRINT_PATH, Fingerprint
@@ -14,8 +14,8 @@ from headrace.server.sglang.fingerprint import FINGERPRINT_PATH, Fingerprint
 FROM_DISK = "/update_weights_from_disk"
 FROM_TRAINER = "/update_weights_from_distributed"
 UPDATING = "the others are being updated"
-ADVICE = "Send it the same orders, or restart it with what the others have"
-# Workers may differ in whatever no order has set, such as the folders in which their machines keep the model.
+ADVICE = "Send it the same control requests, or restart it with what the others have"
+# Workers may differ in whatever no control request has set, such as the folders in which their nodes keep the model.
 CHANGED_BY = {
     FROM_DISK: {"model_path", "weight_version"},
     FROM_TRAINER: {"weight_version"},
@@ -32,28 +32,28 @@ CHANGED_BY = {
 class Updates:
     def __init__(self, workers: Sequence[Worker]) -> None:
         self._workers = workers
-        self._question: ProxyRequest | None = None  # for a fingerprint, with the key of the last update
+        self._fingerprint_request: ProxyRequest | None = None  # with the API key of the last update
         self._changed: set[str] = set()
         self._weights_sent_at = -math.inf
         self._weights_are_unnamed = False  # a trainer has sent them with no version, so no restart can show them
         self._begun = 0
         self._unfinished = 0
 
-    async def order(self, inquiry: ProxyRequest) -> Response:
-        """Whole weights also go to the workers that are behind, which so catch up."""
-        workers = [each for each in self._workers if each.healthy or (each.is_behind and inquiry.path == FROM_DISK)]
-        if inquiry.path not in CHANGED_BY:
-            return merge_order_replies(await send_order(workers, inquiry))
+    async def broadcast(self, request: ProxyRequest) -> Response:
+        """An update from disk also goes to the workers that are behind, so that they catch up."""
+        workers = [each for each in self._workers if each.healthy or (each.is_behind and request.path == FROM_DISK)]
+        if request.path not in CHANGED_BY:
+            return merge_control_responses(await broadcast_control(workers, request))
         sent_at = time.monotonic()
         self._begun += 1
         self._unfinished += 1
         try:
-            replies = await send_order(workers, inquiry)
+            replies = await broadcast_control(workers, request)
         finally:
             self._unfinished -= 1
         if any(reply.status_code == 200 for reply in replies.values()):
-            self._record(inquiry, sent_at)
-        return merge_order_replies(replies)
+            self._record(request, sent_at)
+        return merge_control_responses(replies)
 
     async def lag_of(self, worker: Worker) -> str | None:
         """Why it cannot come back yet. If no other is up, or can be asked what it has, it is taken as it is."""
@@ -61,23 +61,23 @@ class Updates:
         peer = next((each for each in self._workers if each.healthy), None)
         if self._unfinished:
             return UPDATING
-        if self._question and peer:
+        if self._fingerprint_request and peer:
             try:
-                if theirs := await peer.fingerprint(self._question):
-                    lag = self._difference(await worker.fingerprint(self._question), theirs)
+                if theirs := await peer.fingerprint(self._fingerprint_request):
+                    lag = self._difference(await worker.fingerprint(self._fingerprint_request), theirs)
             except WorkerLost:
                 return "it cannot yet be compared with the others"
         return lag if self._begun == begun else UPDATING
 
-    def _record(self, inquiry: ProxyRequest, sent_at: float) -> None:
-        self._question = ProxyRequest("GET", FINGERPRINT_PATH, FINGERPRINT_PATH, inquiry.key_headers)
-        self._changed |= CHANGED_BY[inquiry.path]
-        if inquiry.path in (FROM_DISK, FROM_TRAINER):
+    def _record(self, request: ProxyRequest, sent_at: float) -> None:
+        self._fingerprint_request = ProxyRequest("GET", FINGERPRINT_PATH, FINGERPRINT_PATH, request.key_headers)
+        self._changed |= CHANGED_BY[request.path]
+        if request.path in (FROM_DISK, FROM_TRAINER):
             self._weights_sent_at = max(self._weights_sent_at, sent_at)
-        if inquiry.path == FROM_TRAINER:
+        if request.path == FROM_TRAINER:
             self._changed.discard("model_path")  # the weights are no longer that folder's
-            self._weights_are_unnamed = inquiry.value("weight_version", str) is None
-        elif "weight_version" in CHANGED_BY[inquiry.path]:
+            self._weights_are_unnamed = request.value("weight_version", str) is None
+        elif "weight_version" in CHANGED_BY[request.path]:
             self._weights_are_unnamed = False
 
     def _difference(self, own: Fingerprint | None, theirs: Fingerprint) -> str | None:

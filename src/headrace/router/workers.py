@@ -1,4 +1,4 @@
-"""The servers behind the router: their health, their load, and the connections to them."""
+"""The router's worker pool: each server's health checks, load and connections."""
 
 import asyncio
 import errno
@@ -25,7 +25,7 @@ from yarl import URL
 from headrace.errors import RequestError
 from headrace.router.options import RouterOptions
 from headrace.router.policy import Balance, CacheAware, RoundRobin
-from headrace.router.request import OWN_HEADERS, ProxyRequest
+from headrace.router.request import HOP_BY_HOP_HEADERS, ProxyRequest
 from headrace.server.sglang.fingerprint import Fingerprint
 
 KEEPALIVE_SECONDS = 2.0  # less than uvicorn's usual 5, so that no request meets a connection as it is being closed
@@ -52,7 +52,7 @@ def open_session(options: RouterOptions) -> ClientSession:
 
 def headers_of(response: ClientResponse) -> Headers:
     pairs = ((name.lower(), value) for name, value in response.raw_headers)
-    return Headers(raw=[(name, value) for name, value in pairs if name.decode("latin-1") not in OWN_HEADERS])
+    return Headers(raw=[(name, value) for name, value in pairs if name.decode("latin-1") not in HOP_BY_HOP_HEADERS])
 
 
 class Worker:
@@ -65,58 +65,58 @@ class Worker:
         self.load = 0  # prompts that it has from this router
         self.requests = 0  # these two count since the router's start
         self.failures = 0
-        self.heard = 0.0  # when a reply last brought any bytes
+        self.last_heard = 0.0  # when a reply last brought any bytes
         self.bootstrap_port: int | None = None  # as it has told since it last came up
         self._fault: str | None = None  # the last that was logged
         self._session = session
-        self._exchanges: set[asyncio.Timeout] = set()
+        self._in_flight: set[asyncio.Timeout] = set()
 
     @asynccontextmanager
-    async def open(self, inquiry: ProxyRequest) -> AsyncIterator[ClientResponse]:
+    async def open(self, request: ProxyRequest) -> AsyncIterator[ClientResponse]:
         """Leaving the block early closes the connection, and the worker then aborts the request."""
-        url = URL(self.url + inquiry.target, encoded=True)
+        url = URL(self.url + request.target, encoded=True)
         try:
-            async with asyncio.timeout(None) as exchange:
-                self._exchanges.add(exchange)
+            async with asyncio.timeout(None) as deadline:
+                self._in_flight.add(deadline)
                 try:
                     async with self._session.request(
-                        inquiry.method, url, headers=inquiry.headers, data=inquiry.body or None, allow_redirects=False
+                        request.method, url, headers=request.headers, data=request.body or None, allow_redirects=False
                     ) as response:
                         yield response
                 finally:
-                    self._exchanges.remove(exchange)
+                    self._in_flight.remove(deadline)
         except (ClientError, TimeoutError) as error:
             if _is_out_of_files(error):
                 raise WorkerLost(None, "the router has too many open files to reach it") from error
             cause = "it does not answer" if isinstance(error, TimeoutError) else "the connection to it is lost"
             self.failures += 1
             self._mark_down(cause)
-            raise WorkerLost(None if inquiry.is_public else self.url, cause) from error
+            raise WorkerLost(None if request.is_public else self.url, cause) from error
 
     async def read(self, response: ClientResponse) -> Response:
         body = await response.read()
-        self.heard = time.monotonic()
+        self.last_heard = time.monotonic()
         reply = Response(body, response.status, headers_of(response))
         if "location" in reply.headers:  # it has the worker's address, and the client must come back to the router
             reply.headers["location"] = "/" + URL(reply.headers["location"], encoded=True).raw_path_qs.lstrip("/")
         return reply
 
-    async def ask(self, inquiry: ProxyRequest) -> Response:
-        async with self.open(inquiry) as response:
+    async def ask(self, request: ProxyRequest) -> Response:
+        async with self.open(request) as response:
             return await self.read(response)
 
-    async def info(self, inquiry: ProxyRequest) -> dict[str, Any]:
+    async def info(self, request: ProxyRequest) -> dict[str, Any]:
         """Its /server_info, or nothing if this client's key does not open that."""
         with suppress(WorkerLost, msgspec.DecodeError):
-            if (reply := await self.ask(inquiry.get("/server_info"))).status_code == 200:
+            if (reply := await self.ask(request.get("/server_info"))).status_code == 200:
                 return msgspec.json.decode(reply.body, type=dict[str, Any])
         return {}
 
-    async def fingerprint(self, question: ProxyRequest) -> Fingerprint | None:
+    async def fingerprint(self, request: ProxyRequest) -> Fingerprint | None:
         """None if it has no such route, or refuses the key."""
-        reply = await self.ask(question)
+        reply = await self.ask(request)
         if reply.status_code >= 500:
-            raise WorkerLost(self.url, f"its {question.path} gives {reply.status_code}")
+            raise WorkerLost(self.url, f"its {request.path} gives {reply.status_code}")
         with suppress(msgspec.DecodeError):
             return msgspec.json.decode(reply.body, type=Fingerprint)
         return None
@@ -136,7 +136,7 @@ class Worker:
                     self.healthy, self.is_behind = True, False
                     logger.info("The worker %s is up.", self.url)
             except TimeoutError:
-                if silent := self.heard < began:  # one that is sending replies is only busy
+                if silent := self.last_heard < began:  # one that is sending replies is only busy
                     self._mark_down("it does not answer")
             except ClientSSLError as error:
                 advice = "$SSL_CERT_FILE can name an authority"
@@ -145,9 +145,9 @@ class Worker:
                 if not _is_out_of_files(error):
                     self._mark_down("it cannot be reached")
             silences = silences + 1 if silent else 0
-            for exchange in self._exchanges if silences >= options.health_failure_threshold else ():
-                if not exchange.expired():
-                    exchange.reschedule(0)
+            for deadline in self._in_flight if silences >= options.health_failure_threshold else ():
+                if not deadline.expired():
+                    deadline.reschedule(0)
             await asyncio.sleep(options.health_check_interval_secs)
 
     async def _check(self) -> str | None:
@@ -168,7 +168,7 @@ class Worker:
     async def _status(self, path: str) -> int:
         async with self._session.get(self.url + path, allow_redirects=False) as response:
             await response.read()
-        self.heard = time.monotonic()
+        self.last_heard = time.monotonic()
         return response.status
 
     def _mark_down(self, cause: str, is_behind: bool = False) -> None:
@@ -194,10 +194,10 @@ class Pool:
         return [worker for worker in self.workers if worker.healthy and worker not in tried]
 
     @contextmanager
-    def lease(self, inquiry: ProxyRequest, candidates: Collection[Worker]) -> Iterator[Worker]:
+    def acquire(self, request: ProxyRequest, candidates: Collection[Worker]) -> Iterator[Worker]:
         """The load counts from the moment of choice, or a burst would all go to one worker."""
-        worker = self._policy.choose(inquiry.prompt, {each: each.load for each in candidates})
-        worker.load += (prompts := inquiry.batch_size or 1)
+        worker = self._policy.choose(request.prompt, {each: each.load for each in candidates})
+        worker.load += (prompts := request.batch_size or 1)
         worker.requests += 1
         try:
             yield worker
