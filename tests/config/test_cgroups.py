@@ -1,3 +1,5 @@
+"""cgroup v1 and v2 limits, read from a made-up file tree."""
+
 import math
 
 import pytest

@@ -51,7 +51,7 @@ def frequencies(config):
     return torch.cat([each[0, :, :6] for each in rotary(torch.zeros(1), torch.arange(100)[None])], dim=1)
 
 
-@pytest.mark.parametrize("where", ["top", "text_config", "top, beside towers"])
+@pytest.mark.parametrize("where", ["top", "text_config", "top, multimodal"])
 @pytest.mark.parametrize(("saved", "change", "meant"), ROPE_CHANGES)
 def test_one_rope_setting_changes_in_either_layout_for_us_and_for_transformers(tmp_path, saved, change, meant, where):
     config = SHAPE | saved | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}

@@ -1,3 +1,5 @@
+"""Users' text files, in every encoding and line ending."""
+
 import codecs
 
 import pytest

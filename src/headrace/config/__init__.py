@@ -1,1 +1,1 @@
-"""Flags, and the JSON files of a checkpoint."""
+"""Configuration: the server arguments, and the JSON files of a checkpoint."""

@@ -1,4 +1,4 @@
-"""The limits that a container or systemd sets on this process, in either version of Linux's cgroups."""
+"""cgroup (v1 and v2) CPU and memory limits, as a container or systemd sets them on this process."""
 
 import math
 from collections.abc import Iterator
@@ -10,10 +10,10 @@ MEMORY_NAMES = (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss"))
 
 
 def cpu_quota(root: Path = Path("/")) -> float:
-    """In cores."""
+    """The quota in cores; infinite if there is none."""
     quotas = [math.inf]
     for folder in _folders("cpu", root):
-        with suppress(OSError, ValueError):  # or it has a quota of "max"
+        with suppress(OSError, ValueError):  # no such file, or a quota of "max"
             quota, period = map(int, (folder / "cpu.max").read_text().split())
             quotas.append(quota / period)
         with suppress(OSError):
@@ -24,10 +24,10 @@ def cpu_quota(root: Path = Path("/")) -> float:
 
 
 def limit_memory(free: int, total: int, root: Path = Path("/")) -> tuple[int, int]:
-    """Of the machine's free and total bytes, those that this process may have."""
+    """Caps the node's free and total bytes by this process's cgroup limits."""
     for folder in _folders("memory", root):
         for limit_file, used in MEMORY_NAMES:
-            with suppress(OSError, ValueError, KeyError):  # or it has a limit of "max"
+            with suppress(OSError, ValueError, KeyError):  # no such file, or a limit of "max"
                 limit = int((folder / limit_file).read_text())
                 usage = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                 free, total = min(free, limit - int(usage[used])), min(total, limit)
@@ -35,7 +35,7 @@ def limit_memory(free: int, total: int, root: Path = Path("/")) -> tuple[int, in
 
 
 def _folders(controller: str, root: Path) -> Iterator[Path]:
-    """Its own and those above. A container may see only its own, at the top."""
+    """This process's cgroup directory and its ancestors. A container may see only its own, at the mount's root."""
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)

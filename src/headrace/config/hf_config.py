@@ -1,4 +1,4 @@
-"""The JSON files of a checkpoint, which the front end and the model both read."""
+"""Reads a Hugging Face checkpoint's config.json and weight index, for both the front end and the model."""
 
 import json
 import shlex
@@ -15,8 +15,8 @@ SAFETENSORS = "model.safetensors"
 PICKLED = "pytorch_model.bin"
 INDEX = ".index.json"
 SAFETENSORS_ENDINGS = (".safetensors", f".safetensors{INDEX}")
-SLICED = "pytorch_model-*-TP-*.safetensors"  # with no index: for each rank of tensor parallelism, or common to all
-OWN_CODE = {"modeling_gme_qwen2vl.GmeQwen2VL": "GmeQwen2VL"}  # by `auto_map`: it is not the architecture that it lists
+SLICED = "pytorch_model-*-TP-*.safetensors"  # one file for each TP rank, or common to all; there is no index
+OWN_CODE = {"modeling_gme_qwen2vl.GmeQwen2VL": "GmeQwen2VL"}  # by `auto_map`; overrides `architectures`
 GROK_VOCABULARY = "tokenizer.tok.json"
 OLDER_VOCABULARIES = (
     "tokenizer.model", "sentencepiece.bpe.model", "tiktoken.model", "vocab.json", "merges.txt", "vocab.txt",
@@ -49,7 +49,7 @@ def read_config(folder: Path, overrides: str = "{}") -> dict[str, Any]:
 
 
 def read_nested_config(folder: Path, overrides: str = "{}") -> dict[str, Any]:
-    """Likewise, but with the nesting that transformers reads."""
+    """Like `read_config`, but keeps the nesting that transformers expects."""
     return override_nested(_read_saved_config(folder), json.loads(overrides))
 
 
@@ -60,7 +60,7 @@ def _read_saved_config(folder: Path) -> dict[str, Any]:
 
 
 def refuse_adapter(folder: Path, flags: Flags) -> None:
-    """Raises if `--model-path`, which is in `folder`, has an adapter that would not be served."""
+    """Raises if `--model-path`, resolved to `folder`, holds a LoRA adapter that would not be served."""
     if not (adapter := read_json(folder / ADAPTER_CONFIG)):
         return
     source = flags.model_path
@@ -80,13 +80,13 @@ def refuse_adapter(folder: Path, flags: Flags) -> None:
 
 
 def named_architecture(config: dict[str, Any]) -> Any:
-    """Usually the first that the config lists, or None."""
+    """The architecture's name, usually the first that the config lists; None if it lists none."""
     code = str((config.get("auto_map") or {}).get("AutoModel")).rpartition("--")[2]  # a repository may come first
     return OWN_CODE.get(code) or next(iter(config.get("architectures") or ()), None)
 
 
 def weights_file(folder: Path) -> Path:
-    """The one file of weights, or the index of their shards, in transformers' order. It may not exist."""
+    """The single weights file or the shard index, chosen in transformers' order. It may not exist."""
     if named := read_json(folder / "config.json").get("transformers_weights"):
         if not str(named).endswith(SAFETENSORS_ENDINGS) or Path(named).name != named:
             raise StartupError(f"transformers_weights in config.json must name safetensors beside it, not {named}.")

@@ -1,4 +1,4 @@
-"""LoRA adapters, as the front end, the scheduler and the runner know them."""
+"""LoRA adapters: their load and unload requests, and the parsing of --lora-paths."""
 
 from typing import Annotated, Any
 
@@ -12,11 +12,11 @@ Name = Annotated[str, Meta(min_length=1)]
 
 
 class LoadLoRA(Struct, frozen=True, tag=True, forbid_unknown_fields=True):
-    """An order. Its result, like that of the next, is the path of each loaded adapter, by name."""
+    """A control call. Like `UnloadLoRA`, it returns the path of each loaded adapter, by name."""
 
     lora_name: Name
     lora_path: Name
-    pinned: bool = False  # once on the device, it stays there
+    pinned: bool = False  # never evicted from its LoRA slot
 
 
 class UnloadLoRA(Struct, frozen=True, tag=True):
@@ -24,11 +24,11 @@ class UnloadLoRA(Struct, frozen=True, tag=True):
 
 
 class LoRAAdapter(Struct, frozen=True):
-    """It stays in the host's memory for as long as a name or a request refers to it."""
+    """A loaded adapter. It stays in host memory for as long as a name or a request refers to it."""
 
     digest: str  # of its content
     pinned: bool
-    factors: Any  # for the runner alone
+    factors: Any  # the A and B matrices; opaque to all but the runner
 
 
 def initial_loras(flags: Flags) -> list[LoadLoRA]:

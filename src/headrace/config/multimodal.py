@@ -1,4 +1,4 @@
-"""Checkpoints that hold towers for images or audio beside a language model."""
+"""Multimodal configs: finds the language model in a checkpoint that also has vision or audio encoders."""
 
 from typing import Any
 
@@ -39,7 +39,7 @@ ANY_DECODER = (
     "Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration", "LlavaNextForConditionalGeneration",
     "LlavaOnevisionForConditionalGeneration", "Mistral3ForConditionalGeneration", "JanusForConditionalGeneration",
 )  # fmt: skip
-"""transformers builds whichever language model their configs name. Another may have the usual one's tensors."""
+"""transformers builds whichever language model these configs name, and its tensors may look like the usual one's."""
 UNNAMED = {"multi_modality": "MultiModalityCausalLM", "deepseek_vl_v2": "DeepseekVL2ForCausalLM"}  # by model_type
 TEXT_DEFAULTS: dict[str, dict[str, Any]] = {  # a nested config may leave out what has its default
     "gemma3_text": {"vocab_size": 262208},
@@ -53,16 +53,16 @@ TEXT_DEFAULTS: dict[str, dict[str, Any]] = {  # a nested config may leave out wh
 OUTER_FIELDS = (
     "architectures", "auto_map", "model_type", "dtype", "torch_dtype", "eos_token_id", "pad_token_id", "projection_dim"
 )  # fmt: skip
-ADAPTER_FOLDERS = {"Phi4MultimodalForCausalLM": ("vision-lora", "speech-lora")}  # they are a part of the model
+ADAPTER_FOLDERS = {"Phi4MultimodalForCausalLM": ("vision-lora", "speech-lora")}  # LoRAs built into the model
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PICKLED_ADAPTER = "adapter_model.bin"
 
 
 def flatten(config: dict[str, Any]) -> dict[str, Any]:
-    """Lifts the language model's settings to the top, where a model without towers has them."""
+    """Lifts the language model's settings to the top level, where a text-only model has them."""
     if not config.get("architectures") and config.get("model_type") in UNNAMED:
         config = config | {"architectures": [UNNAMED[config["model_type"]]]}
-    if isinstance(older := config.get("text_config_dict"), dict):  # CLIP's, which with its defaults replaces the other
+    if isinstance(older := config.get("text_config_dict"), dict):  # CLIP's legacy field, which overrides text_config
         config = config | {"text_config": older | {"model_type": "clip_text_model"}}
     if not isinstance(text := config.get("text_config") or config.get("language_config"), dict):
         return config
@@ -75,7 +75,7 @@ def flatten(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def decoder_architecture(architecture: str, config: dict[str, Any]) -> str | None:
-    """None unless `architecture` is one with towers."""
+    """The language model's architecture, or None if `architecture` is not multimodal."""
     usual, kind = DECODERS.get(architecture), config.get("text_model_type", "")
     if architecture in ANY_DECODER and kind and kind not in INTERCHANGEABLE:
         raise StartupError(

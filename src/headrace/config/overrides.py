@@ -6,11 +6,11 @@ from headrace.config.multimodal import OUTER_FIELDS, flatten
 
 Config = dict[str, Any]
 
-TEXT_CONFIGS = ("text_config_dict", "text_config", "language_config")  # the first that a config has counts
+TEXT_CONFIGS = ("text_config_dict", "text_config", "language_config")  # the first one present is used
 ROPE_OBJECTS = ("rope_parameters", "rope_scaling")
 ROPE_TYPE_FIELDS = ("rope_type", "type")
-ROPE_BASE_FIELDS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")  # of no scaling
-ROPE_TOP_FIELDS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")  # in either place
+ROPE_BASE_FIELDS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")  # kept by any scaling
+ROPE_TOP_FIELDS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")  # top level or nested
 OVERRIDDEN = "_overridden"  # lists the fields that were changed, since a config may have other names for them
 GLOBAL_LAYERS = "full_attention"  # settings that name no layer type are for these
 
@@ -26,7 +26,7 @@ def override_flat(config: Config, changes: Config) -> Config:
 
 
 def override_nested(config: Config, changes: Config) -> Config:
-    """Beside towers, a change at the top also reaches the language model, unless only the top has that field."""
+    """In a multimodal config, a top-level change also reaches the language model, unless only the top has the field."""
     text, rest = _split_text(changes)
     key = next((name for name in TEXT_CONFIGS if isinstance(config.get(name), dict)), None)
     if key is None:
@@ -53,7 +53,7 @@ def merge(config: Config, changes: Config) -> Config:
 
 
 def _split_text(changes: Config) -> tuple[Config, Config]:
-    """Those within the language model's object, by any of its names, and the others."""
+    """Splits changes into those inside the language model's config, by any of its names, and the rest."""
     text: Config = {}
     rest: Config = {}
     for name, value in changes.items():
@@ -90,7 +90,7 @@ def _merge_rope(config: Config, name: str, change: Config) -> None:
     saved = config.get(name) or {}
     if not (_by_layer_type(saved) or _by_layer_type(change)):
         config[name] = _merge_scaling(saved, change)
-    elif not _by_layer_type(change) and GLOBAL_LAYERS not in saved:  # only the family knows which layers it stretches
+    elif not _by_layer_type(change) and GLOBAL_LAYERS not in saved:  # only the family knows which layers it scales
         config["rope_scaling"] = _merge_scaling(_scaled_settings(saved), change)
     else:
         saved = saved if _by_layer_type(saved) or not saved else {GLOBAL_LAYERS: saved}
@@ -100,7 +100,7 @@ def _merge_rope(config: Config, name: str, change: Config) -> None:
 
 
 def _merge_scaling(saved: Config, change: Config) -> Config:
-    """One type of scaling takes over nothing from another."""
+    """A change of RoPE type drops the old type's parameters."""
     kind = _rope_type(change)
     if kind is not None and kind != _rope_type(saved):
         saved = {name: value for name, value in saved.items() if name in ROPE_BASE_FIELDS}

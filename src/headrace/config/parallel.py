@@ -1,6 +1,7 @@
-"""Which rank does what. Ranks are numbered stage by stage, and within a stage lane by lane.
+"""Parallel sizes (PP, DP attention, TP), a rank's coordinates, and its launch arguments.
 
-A lane is the ranks, in every stage, that attend to the same requests. There is one unless attention is data-parallel.
+Ranks are numbered by pipeline stage, then by DP-attention rank, then by attention TP rank. A DP-attention group is
+the ranks, in every stage, that serve the same requests. Without DP attention there is only one.
 """
 
 import socket
@@ -18,15 +19,15 @@ LOOPBACK = "127.0.0.1"
 
 
 class RankCoords(NamedTuple):
-    stage: int
+    stage: int  # pipeline rank
     attn_dp_rank: int
-    shard: int
+    shard: int  # attention TP rank
 
 
 class ParallelConfig(NamedTuple):
-    stages: int = 1
+    stages: int = 1  # pipeline size
     attn_dp_size: int = 1
-    shards: int = 1  # ranks of one lane in one stage
+    shards: int = 1  # attention TP size: the ranks of one DP-attention group in one stage
 
     @classmethod
     def of(cls, flags: Flags) -> "ParallelConfig":
@@ -40,22 +41,22 @@ class ParallelConfig(NamedTuple):
         return RankCoords(*divmod(rank // self.shards, self.attn_dp_size), rank % self.shards)
 
     def attn_dp_group_ranks(self, attn_dp_rank: int) -> list[int]:
-        """The first of them samples."""
+        """The global ranks of a DP-attention group. The first of them samples."""
         return [rank for rank in range(self.ranks) if self.place(rank).attn_dp_rank == attn_dp_rank]
 
 
 class RankArgs(Struct, frozen=True):
-    """What a rank's process is started with. It hears the rest from rank 0."""
+    """The launch arguments of a rank's process. It receives the rest from rank 0."""
 
     rank: int = 0
     ranks: int = 1
-    host: str = LOOPBACK  # where they meet
+    host: str = LOOPBACK  # the rendezvous address
     port: int = 0
-    timeout: float = 0.0  # for that
-    local_rank: int = 0  # among those on its machine, which decides its GPU
+    timeout: float = 0.0  # seconds to wait at the rendezvous
+    local_rank: int = 0  # within its node; selects the GPU
     local_ranks: int = 1
-    own_flags: dict[str, Any] = {}  # that differ on its machine, such as paths
-    silence: int = 30  # seconds without a packet, after which another machine counts as gone
+    own_flags: dict[str, Any] = {}  # flags that differ on its node, such as paths
+    silence: int = 30  # seconds without a packet before another node counts as dead
 
     @classmethod
     def first(cls, flags: Flags, host: str, port: int) -> "RankArgs":
@@ -63,7 +64,7 @@ class RankArgs(Struct, frozen=True):
         return cls(0, ParallelConfig.of(flags).ranks, host, port, flags.dist_timeout, silence=silence)
 
     def own_address(self) -> str:
-        """On the network that leads to the meeting. No packet is sent to find it."""
+        """This node's address on the route to the rendezvous host. No packet is sent to find it."""
         family, _, _, _, address = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect(address)
@@ -71,9 +72,9 @@ class RankArgs(Struct, frozen=True):
 
     @contextmanager
     def keeping_alive(self) -> Iterator[None]:
-        """Connections to other machines that are opened within it break after `silence`, as if they had been closed.
+        """Enables TCP keepalive on connections to other nodes opened within it, so they break after `silence` seconds.
 
-        The kernel sends the probes and answers them, so no pause of a rank is taken for its end. torch has no option
+        The kernel sends and answers the probes, so a busy rank is not mistaken for a dead one. torch has no option
         for this, so its sockets are found among those of the process.
         """
         if self.host == LOOPBACK or sys.platform != "linux":

@@ -1,4 +1,4 @@
-"""Whether a checkpoint gives one vector for each input, and how. The front end and the model both read this."""
+"""Pooling config: detects embedding, classification and reward models, for both the front end and the model."""
 
 import json
 from pathlib import Path
@@ -14,14 +14,14 @@ from headrace.errors import StartupError
 Mode = Literal["cls", "lasttoken", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"]
 ENCODERS = ("Bert", "Roberta", "XLMRoberta")
 CLASSIFIER_ENDINGS = ("ForSequenceClassification", "ForRewardModel")
-GENERATING_ENDINGS = ("LMHeadModel", "ChatGLMModel")  # which end like a bare backbone's
+GENERATING_ENDINGS = ("LMHeadModel", "ChatGLMModel")  # generative, though named like a bare backbone
 CLIP_FOLDER = "0_CLIPModel"  # where sentence-transformers keeps that checkpoint, below its own files
-OLDER_CLIP_EOS = 2  # no tokenizer's; transformers takes it to mean the highest id
+OLDER_CLIP_EOS = 2  # a legacy placeholder, which transformers takes to mean the highest id
 OLDER_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max", "weightedmean_tokens": "weightedmean"}
 
 
 class Dense(Struct, frozen=True):
-    """A module of sentence-transformers."""
+    """A sentence-transformers Dense module."""
 
     folder: str
     in_features: int
@@ -33,18 +33,18 @@ class Dense(Struct, frozen=True):
 
 class Pooling(Struct, frozen=True):
     mode: Mode
-    labels: int = 0  # if there are any, the vector is a head's raw scores
-    has_types: bool = False  # the second text of a pair has embeddings of its own
+    labels: int = 0  # if positive, the output is a classification head's raw scores
+    has_types: bool = False  # token type embeddings mark the second text of a pair
     dense: tuple[Dense, ...] = ()
     normalizes: bool = False
-    longest: int | None = None  # input, if the model was trained for less than it could take
+    longest: int | None = None  # the longest input, if the model was trained for less than its context
     lower_case: bool = False
-    prefix: str = ""  # of every text
-    eos_token: str | None = None  # it ends every text, even if tokenizer.json does not add it
-    reward_token_id: int | None = None  # it ends every text, and no other token is added
-    template: str | None = None  # the name of a chat template that stands before the tokenizer's
-    read_token: int | Literal["highest"] | None = None  # a text counts only as far as the first of these
-    projection: int | None = None  # the width of the space that texts share with images, if each has its own tower
+    prefix: str = ""  # prepended to every text
+    eos_token: str | None = None  # appended to every text, even if tokenizer.json does not add it
+    reward_token_id: int | None = None  # appended to every text, and no other special token is added
+    template: str | None = None  # a named chat template that overrides the tokenizer's
+    read_token: int | Literal["highest"] | None = None  # a text is pooled only up to this token's first occurrence
+    projection: int | None = None  # the width of the joint text-image space, in a dual encoder such as CLIP
 
     @property
     def classifies(self) -> bool:
@@ -99,7 +99,7 @@ def _clip(folder: Path, config: dict[str, Any]) -> Pooling:
 
 
 def _list_modules(folder: Path) -> list[tuple[str, str]] | None:
-    """Each one's class and folder."""
+    """The class name and folder of each module in modules.json, or None if there is no such file."""
     if not (path := folder / "modules.json").is_file():
         return None
     try:
@@ -109,7 +109,7 @@ def _list_modules(folder: Path) -> list[tuple[str, str]] | None:
 
 
 def _read_modules(folder: Path, first: str = "Transformer") -> Pooling | None:
-    """None unless it is an embedder of sentence-transformers. `first` is a publisher's class for the Transformer."""
+    """None unless this is a sentence-transformers embedder. `first` is a publisher's name for its Transformer."""
     about = read_json(folder / "config_sentence_transformers.json")
     is_embedder = about.get("model_type", "SentenceTransformer") == "SentenceTransformer"
     if not is_embedder or (modules := _list_modules(folder)) is None:
@@ -150,7 +150,7 @@ def _module_config(folder: Path, path: str) -> dict[str, Any]:
 
 
 def _mode(pooling: dict[str, Any]) -> str:
-    """Several at once are joined into a name that is refused."""
+    """The pooling mode. Several modes are joined into one name, which validation then refuses."""
     older = [
         name.removeprefix("pooling_mode_") for name, on in pooling.items() if name.startswith("pooling_mode_") and on
     ]
@@ -160,4 +160,4 @@ def _mode(pooling: dict[str, Any]) -> str:
 
 def _tokenizer_limit(folder: Path) -> int | None:
     limit = read_json(folder / "tokenizer_config.json").get("model_max_length")
-    return limit if isinstance(limit, int) and limit < 2**31 else None  # a huge one stands for none
+    return limit if isinstance(limit, int) and limit < 2**31 else None  # a huge value means no limit

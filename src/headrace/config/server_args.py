@@ -1,4 +1,4 @@
-"""The launch flags, under SGLang's names. The command line and `Engine(**flags)` are both read into this."""
+"""Server arguments, under SGLang's names. The command line and `Engine(**flags)` are both parsed into `Flags`."""
 
 import re
 from collections.abc import Iterable
@@ -45,51 +45,51 @@ class Flags(Struct, frozen=True, kw_only=True):
     quantization: Annotated[
         str | None, about("fp8, int8, w8a8_int8 or int4 quantises at load; or name the checkpoint's own method")
     ] = None
-    model_impl: Annotated[ModelImpl, about("whose modelling code runs; auto takes ours where there is some")] = "auto"
+    model_impl: Annotated[ModelImpl, about("native or Transformers backend; auto prefers native")] = "auto"
     context_length: Annotated[Positive | None, about("the limit on prompt plus output; by default the model's")] = None
-    json_model_override_args: Annotated[str, about("a JSON object to lay over config.json")] = "{}"
+    json_model_override_args: Annotated[str, about("a JSON object to merge into config.json")] = "{}"
     trust_remote_code: Annotated[bool, about("let transformers run a checkpoint's own code")] = False
     is_embedding: Annotated[bool, about("serve a decoder as an embedding model, if its files do not say so")] = False
-    skip_tokenizer_init: Annotated[bool, about("take and give token ids only")] = False
+    skip_tokenizer_init: Annotated[bool, about("accept and return token ids only")] = False
 
     device: Annotated[
-        str | None, section("The device and its memory"), about("any torch device; by default a GPU if there is one")
+        str | None, section("Device and memory"), about("any torch device; by default a GPU if there is one")
     ] = None
     base_gpu_id: Annotated[int, Meta(ge=0), about("which GPU to use")] = 0
-    kernels: Annotated[Literal["auto", "reference"], about("reference runs plain torch, not our kernels")] = "auto"
+    kernels: Annotated[Literal["auto", "reference"], about("reference uses plain torch ops, not our kernels")] = "auto"
     mem_fraction_static: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None, about("the share of the device's memory for weights and KV cache")
     ] = None
     kv_cache_dtype: Annotated[Literal["auto", "fp8_e4m3"], about("fp8_e4m3 halves the KV cache")] = "auto"
-    max_total_tokens: Annotated[Positive | None, about("the size of the KV cache")] = None
+    max_total_tokens: Annotated[Positive | None, about("the size of the KV cache, in tokens")] = None
     page_size: Annotated[Positive, about("tokens in a KV page; the CPU kernels round it up to a multiple of 16")] = 16
     cuda_graph_max_bs_decode: Annotated[Positive, about("the largest batch that decodes in a CUDA graph")] = 256
     disable_decode_cuda_graph: Annotated[bool, about("capture no CUDA graphs")] = False
     enable_weights_cpu_backup: Annotated[bool, about("keep the weights on the host while memory is released")] = False
 
-    tp_size: Annotated[Positive, section("Several devices"), about("ranks that share each layer")] = 1
-    ep_size: Annotated[Positive, about("groups of those ranks, each with a part of the experts")] = 1
-    attn_dp_size: Annotated[Positive, about("groups of those ranks, each attending to requests of its own")] = 1
+    tp_size: Annotated[Positive, section("Parallelism"), about("tensor-parallel size")] = 1
+    ep_size: Annotated[Positive, about("expert-parallel size: groups of TP ranks that shard the experts")] = 1
+    attn_dp_size: Annotated[Positive, about("DP-attention size: groups of TP ranks, each with its own requests")] = 1
     enable_dp_attention: Annotated[bool, about("take --dp, or else --tp, as --attn-dp-size")] = False
-    moe_dense_tp_size: Annotated[Positive | None, about("1 keeps dense MLPs whole on every rank")] = None
-    pp_size: Annotated[Positive, about("stages of a pipeline, each with --tp ranks and a part of the layers")] = 1
-    dp_size: Annotated[Positive, about("whole replicas behind this port")] = 1
-    gpu_id_step: Annotated[int, Meta(ge=0), about("from one rank's GPU to the next's; 0 shares one, slowly")] = 1
-    nnodes: Annotated[Positive, about("machines that the ranks are spread over")] = 1
-    node_rank: Annotated[int, Meta(ge=0), about("this machine's number; 0 serves HTTP")] = 0
-    dist_init_addr: Annotated[str | None, about("host:port on machine 0, where the ranks meet")] = None
-    dist_timeout: Annotated[float, Meta(gt=0, le=1e6), about("seconds to wait for the other ranks to come")] = 600.0
+    moe_dense_tp_size: Annotated[Positive | None, about("1 replicates dense MLPs on every rank")] = None
+    pp_size: Annotated[Positive, about("pipeline-parallel size: stages, each with --tp ranks")] = 1
+    dp_size: Annotated[Positive, about("data-parallel size: whole replicas behind this port")] = 1
+    gpu_id_step: Annotated[int, Meta(ge=0), about("the stride between ranks' GPU ids; 0 shares one, slowly")] = 1
+    nnodes: Annotated[Positive, about("nodes that the ranks are spread over")] = 1
+    node_rank: Annotated[int, Meta(ge=0), about("this node's index; 0 serves HTTP")] = 0
+    dist_init_addr: Annotated[str | None, about("the rendezvous address: host:port on node 0")] = None
+    dist_timeout: Annotated[float, Meta(gt=0, le=1e6), about("seconds to wait for the other ranks to join")] = 600.0
     ray_address: Annotated[str | None, about("a Ray cluster to place the ranks on: host:port, or auto")] = None
 
     enable_hierarchical_cache: Annotated[
-        bool, section("Pages in other places"), about("keep evicted pages in the host's memory")
+        bool, section("Hierarchical cache and PD disaggregation"), about("offload evicted KV pages to host memory")
     ] = False
     hicache_ratio: Annotated[
-        Annotated[float, Meta(gt=0, le=1e6)] | None, about("that memory, against the KV cache's; 2 if there is room")
+        Annotated[float, Meta(gt=0, le=1e6)] | None, about("host cache size over device cache size; 2 if that fits")
     ] = None
-    hicache_size: Annotated[Annotated[float, Meta(ge=0, le=1e6)] | None, about("or else in GB for each rank")] = None
+    hicache_size: Annotated[Annotated[float, Meta(ge=0, le=1e6)] | None, about("or its size in GB per rank")] = None
     disaggregation_mode: Annotated[
-        Literal["null", "prefill", "decode"], about("compute prompts for other servers, or take theirs")
+        Literal["null", "prefill", "decode"], about("this server's role in prefill-decode disaggregation")
     ] = "null"
     disaggregation_bootstrap_port: Annotated[
         int, Meta(ge=0, le=65535), about("where decode servers find this prefill server; 0 takes a free one")
@@ -99,7 +99,7 @@ class Flags(Struct, frozen=True, kw_only=True):
     ] = 30.0
     disaggregation_prefill_networks: Annotated[
         list[str],
-        about("where bootstrap_host may point; by default loopback, and private networks if --host is beyond"),
+        about("where bootstrap_host may point; by default loopback, and private networks unless --host is loopback"),
     ] = []
 
     max_running_requests: Annotated[
@@ -107,20 +107,20 @@ class Flags(Struct, frozen=True, kw_only=True):
     ] = None
     max_queued_requests: Annotated[Positive, about("waiting requests beyond which new ones get a 503")] = 65536
     chunked_prefill_size: Annotated[
-        Annotated[int, Meta(ge=-1)] | None, about("tokens in a step; 8192 on a large GPU, 512 on a CPU; -1 is no limit")
+        Annotated[int, Meta(ge=-1)] | None, about("tokens per step; 8192 on a large GPU, 512 on a CPU; -1 is no limit")
     ] = None
     max_prefill_tokens: Annotated[Positive, about("an upper bound on the tokens in a step")] = 16384
     schedule_policy: Annotated[Literal["fcfs", "lpm"], about("lpm admits the longest cached prefix first")] = "fcfs"
     enable_priority_scheduling: Annotated[bool, about("let requests set a priority; larger runs first")] = False
     disable_radix_cache: Annotated[bool, about("reuse no prefixes")] = False
-    disable_overlap_schedule: Annotated[bool, about("wait for each step before planning the next")] = False
+    disable_overlap_schedule: Annotated[bool, about("wait for each step before scheduling the next")] = False
     enable_deterministic_inference: Annotated[
         bool, about("make a request's results independent of its batch; on a CPU they always are")
     ] = False
     random_seed: Annotated[int | None, about("seeds dummy weights and requests that bring no seed")] = None
 
     speculative_algorithm: Annotated[
-        str | None, section("Speculation"), about("NGRAM, STANDALONE, EAGLE, EAGLE3 or NEXTN")
+        str | None, section("Speculative decoding"), about("NGRAM, STANDALONE, EAGLE, EAGLE3 or NEXTN")
     ] = None
     speculative_draft_model_path: Annotated[str | None, about("the draft model or head: a folder, or a Hub id")] = None
     speculative_draft_model_revision: Annotated[str | None, about("its branch, tag or commit on the Hub")] = None
@@ -129,7 +129,7 @@ class Flags(Struct, frozen=True, kw_only=True):
         about("quantises it at load, which changes only its drafts; by default, int8 for a 16-bit EAGLE head"),
     ] = None
     speculative_num_steps: Annotated[
-        Annotated[int, Meta(ge=1, le=31)] | None, about("drafts in every step; by default their number adapts")
+        Annotated[int, Meta(ge=1, le=31)] | None, about("draft tokens per step; adaptive by default")
     ] = None
     speculative_num_draft_tokens: Annotated[
         Annotated[int, Meta(ge=2)] | None, about("the most tokens verified in a step: the drafts and one more")
@@ -148,25 +148,23 @@ class Flags(Struct, frozen=True, kw_only=True):
     sampling_defaults: Annotated[
         Literal["model", "openai"], about("openai makes chat ignore generation_config.json")
     ] = "model"
-    default_chat_template_kwargs: Annotated[dict[str, Any], about("a JSON object, under each chat's own")] = {}
-    preferred_sampling_params: Annotated[dict[str, Any], about("a JSON object, under each request's own")] = {}
-    allow_auto_truncate: Annotated[bool, about("cut a request that is too long, rather than refuse it")] = False
+    default_chat_template_kwargs: Annotated[dict[str, Any], about("JSON defaults, which a chat may override")] = {}
+    preferred_sampling_params: Annotated[dict[str, Any], about("JSON defaults, which a request may override")] = {}
+    allow_auto_truncate: Annotated[bool, about("truncate a request that is too long, rather than refuse it")] = False
     stream_interval: Annotated[Positive, about("tokens between streamed events")] = 1
     incremental_streaming_output: Annotated[bool, about("stream only what is new from /generate and Engine")] = False
     weight_version: Annotated[str, about("a label that replies carry, until an update gives another")] = "default"
 
-    enable_lora: Annotated[bool, section("Adapters"), about("make room for LoRA adapters; --lora-paths implies it")] = (
-        False
-    )
+    enable_lora: Annotated[bool, section("LoRA"), about("reserve LoRA slots; --lora-paths implies it")] = False
     lora_paths: Annotated[list[str | dict[str, Any]], about("adapters to load at start, each as name=path")] = []
-    max_device_loras: Annotated[Positive, about("adapters on the device, and so in one batch")] = 8
+    max_device_loras: Annotated[Positive, about("LoRA slots on the device: the most adapters in one batch")] = 8
     max_lora_rank: Annotated[Positive | None, about("by default the largest in --lora-paths, or else 16")] = None
     lora_target_modules: Annotated[
         list[str], about("such as q_proj, or all; by default those of --lora-paths, or else the dense projections")
     ] = []
 
     enable_multimodal: Annotated[
-        bool | None, section("Images and audio"), about("load the model's towers; by default, if it has any")
+        bool | None, section("Multimodal inputs"), about("load the vision and audio encoders; on if there are any")
     ] = None
     allowed_local_media_path: Annotated[str | None, about("a folder whose files requests may name")] = None
     allowed_media_domains: Annotated[
@@ -178,7 +176,7 @@ class Flags(Struct, frozen=True, kw_only=True):
     ] = {}
     max_media_bytes: Annotated[Positive, about("the size of one file")] = 32 << 20
     max_image_pixels: Annotated[Positive, about("width times height of one image")] = 64 << 20
-    max_audio_seconds: Annotated[Positive, about("the length of one sound")] = 600
+    max_audio_seconds: Annotated[Positive, about("the length of one audio clip")] = 600
     media_fetch_timeout: Annotated[float, Meta(gt=0, le=1e9), about("seconds for a URL, redirects included")] = 10.0
 
     host: Annotated[str, section("The server"), about("the address to listen on")] = "127.0.0.1"
@@ -192,13 +190,13 @@ class Flags(Struct, frozen=True, kw_only=True):
     allowed_hosts: Annotated[
         list[str], about("this server's names in the Host header, such as a proxy passes on, or *")
     ] = []
-    max_buffered_bytes: Annotated[Positive, about("of all calls' bodies together; more calls get a 503")] = (
+    max_buffered_bytes: Annotated[Positive, about("the total size of buffered request bodies; more get a 503")] = (
         MAX_BUFFERED_BYTES
     )
     ssl_certfile: Annotated[str | None, about("a certificate in PEM, to serve HTTPS with")] = None
     ssl_keyfile: Annotated[str | None, about("its key, if that is in a file of its own")] = None
     ssl_keyfile_password: Annotated[str | None, about("if the key is encrypted")] = None
-    ssl_ca_certs: Annotated[str | None, about("the authorities that complete its chain")] = None
+    ssl_ca_certs: Annotated[str | None, about("CA certificates that complete its chain")] = None
     skip_server_warmup: Annotated[bool, about("generate no token before reporting ready")] = False
     watchdog_timeout: Annotated[float, Meta(gt=0, le=1e9), about("seconds after which a step counts as hung")] = 300.0
 
@@ -210,5 +208,5 @@ class Flags(Struct, frozen=True, kw_only=True):
         int, Meta(ge=0, le=3), about("0 logs counts, 1 sampling too, 2 excerpts of the text too, and 3 all of it")
     ] = 2
     decode_log_interval: Annotated[
-        Annotated[int, Meta(ge=0)] | None, about("steps between lines on the load; 0 for none; by default 5 seconds")
+        Annotated[int, Meta(ge=0)] | None, about("steps between stats log lines; 0 for none; by default 5 seconds")
     ] = None

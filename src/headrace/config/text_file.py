@@ -32,9 +32,9 @@ def read_user_text(path: Path) -> str:
 
 
 def whole_text(file: TextIO, name: str) -> str:
-    """For a file that is of use only as a whole."""
+    """Reads all of a file, and raises if any bytes of it are not text."""
     text = file.read()
-    if (place := text.find(UNREADABLE)) >= 0:
-        line = text.count("\n", 0, place) + 1
+    if (position := text.find(UNREADABLE)) >= 0:
+        line = text.count("\n", 0, position) + 1
         raise StartupError(f"Line {line} of {name} has bytes that are not text. Save the file as UTF-8.")
     return text

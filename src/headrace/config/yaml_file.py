@@ -1,4 +1,4 @@
-"""--config: flags from a YAML file, under those that are given directly."""
+"""The --config YAML file. Flags that are given directly override it."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from headrace.errors import StartupError
 from headrace.quoting import first_line
 
 TAG = "tag:yaml.org,2002:"
-QUOTED = re.compile(r" '[^']{2,}'")  # in an error, a name that the file has; one character is only its syntax
+QUOTED = re.compile(r" '[^']{2,}'")  # a name from the file, quoted in an error; a single character is just syntax
 
 
 class JsonLoader(yaml.SafeLoader):
@@ -26,7 +26,7 @@ JsonLoader.add_constructor(f"{TAG}timestamp", lambda _, node: node.value)
 
 
 def read_config(path: Path, name_of: Callable[[str], str]) -> dict[str, Any]:
-    """`name_of` gives the one name of a flag that has several spellings."""
+    """`name_of` maps each spelling of a flag to its canonical name."""
     values: dict[str, Any] = {}
     try:
         for line, key, value in _entries(read_user_text(path)):
