@@ -1,1 +1,1 @@
-"""The plain data and protocols through which the other packages meet."""
+"""The contract between packages: the plain data types and protocols that they share."""

@@ -1,3 +1,5 @@
+"""The command line and environment of a Python subprocess."""
+
 import os
 import sys
 

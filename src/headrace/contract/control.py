@@ -1,4 +1,4 @@
-"""What the front end can have the engine do between two steps, beside generating."""
+"""Control calls: RPCs that the engine runs between steps, for pausing, weight updates, memory, profiling and LoRA."""
 
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
@@ -12,7 +12,7 @@ Tag = Literal["kv_cache", "weights", "cuda_graph"]
 
 
 class Pause(Struct, frozen=True, tag=True):
-    retract: bool  # running requests give up their pages, and are computed anew when they go on
+    retract: bool  # running requests free their pages, and are recomputed when they resume
 
 
 class Continue(Struct, frozen=True, tag=True):
@@ -27,13 +27,13 @@ class Folder(Struct, frozen=True, tag=True):
 
 
 class Tensors(Struct, frozen=True, tag=True):
-    """These cannot leave their process."""
+    """In-memory tensors, which cannot be sent to another process."""
 
     named: dict[str, Any]
 
 
 class Broadcasts(Struct, frozen=True, tag=True):
-    """One for each name, in order, from a group's rank 0."""
+    """One broadcast for each name, in order, from rank 0 of a weight update group."""
 
     group: str
     names: list[str]
@@ -45,7 +45,7 @@ Source = Folder | Tensors | Broadcasts
 
 
 class UpdateWeights(Struct, frozen=True, tag=True):
-    """Its result is the number of requests that were paused meanwhile."""
+    """Returns the number of requests that were paused during the update."""
 
     source: Source
     flush_cache: bool
@@ -100,23 +100,23 @@ class StopProfile(Struct, frozen=True, tag=True):
 
 
 class WeightUpdater(Protocol):
-    """The device's side of the orders on weights and memory. Each method refuses with a `RequestError`."""
+    """The device side of the control calls on weights and memory. Each method fails with a `RequestError`."""
 
     @property
     def released(self) -> Collection[Tag]:
-        """Nothing can be computed while there is any."""
+        """The released memory tags. No step can run while there are any."""
 
     @property
     def undefined(self) -> Collection[str]:
-        """The weights that a release or a failed update has spoilt. Nothing may be computed while there is any."""
+        """The weights that a release or a failed update has left undefined. No step may run while there are any."""
 
     def fetch(self, source: Source) -> Future[Any]:
-        """Starts whatever has to wait for others. It touches nothing that a step uses."""
+        """Starts the part that waits on other processes. It touches nothing that a step uses."""
 
     def prepare(self, fetched: Any) -> Callable[[Callable[[], None]], bool]:
-        """Checks everything, and returns the function that writes.
+        """Validates the update, and returns a function that writes it.
 
-        That calls its argument as it advances, and returns whether a tower was among the weights.
+        That function calls its argument as a heartbeat, and returns whether any encoder weights were written.
         """
 
     def release(self, tags: Collection[Tag]) -> None: ...

@@ -1,4 +1,4 @@
-"""Pages outside the device: in the host's memory, and on their way from one engine's to another's."""
+"""KV transfer types: offloading pages to host memory (hierarchical cache), and PD disaggregation."""
 
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -12,39 +12,39 @@ TransferPages = list[list[int]]
 
 class HostCacheConfig(Struct, frozen=True):
     pages: tuple[int, ...]  # in each group's pool, numbered from 1
-    step_pages: int  # of a prefix: so many may come back before a step that others wait for
-    keeps: bool  # evicted pages are spilled to it; otherwise it holds only those in transit
+    step_pages: int  # the most prefix pages to load before a step, while other requests decode
+    keeps: bool  # evicted pages are offloaded to it; otherwise it only stages transfers
 
 
 class SwapOps(Struct, frozen=True):
-    """For each group, the source of each destination. The effect is that of all spills, and then all loads."""
+    """Page copies for each group, as {destination: source}. All offloads take effect before any load."""
 
-    spills: list[dict[int, int]]  # a device page for each host page
-    loads: list[dict[int, int]]  # a host page for each device page
+    spills: list[dict[int, int]]  # {host page: device page}
+    loads: list[dict[int, int]]  # {device page: host page}
 
 
 class TransferSpec(Struct, frozen=True):
-    """Each rank of a lane connects to its like in the other engine, for this transfer alone."""
+    """One KV transfer. Each rank of a DP-attention group connects to its peer in the other engine, for this alone."""
 
     host: str  # of the prefill server's store
     port: int
-    ticket: str
+    ticket: str  # identifies the transfer in that store
     toward: str  # a rank listens only on the network that leads to this address
     sends: bool
     transfer_pages: TransferPages
 
 
 class KVOffloader(Protocol):
-    """A lane's host pages. Both methods only enqueue work, which takes its turn among the steps."""
+    """The host pages of a DP-attention rank. Both methods only enqueue work, which runs in order with the steps."""
 
     def move(self, moves: SwapOps) -> None: ...
 
     def ship(self, transfer_spec: TransferSpec) -> Future[str | None]:
-        """It ends once the parcel is no longer touched, with the reason if it has failed."""
+        """The future resolves once the pages are no longer in use: to None, or to the reason for a failure."""
 
 
 class Bootstrap(Struct, frozen=True):
-    """Where a request meets its twin on the other server. Its samples have the same."""
+    """A request's bootstrap info, which pairs it with its copy on the other server. All its samples share it."""
 
     host: str
     port: int
@@ -53,16 +53,16 @@ class Bootstrap(Struct, frozen=True):
 
 
 class Want(Struct, frozen=True, tag=True):
-    """Pages from `first` up to `end`."""
+    """Decode to prefill: asks for the pages from `first` up to `end`."""
 
     room: int
-    terms: dict[str, str]  # all that the two sides must agree on, by name
+    terms: dict[str, str]  # the fingerprint: everything that the two sides must agree on, by name
     first: int
     end: int
 
 
 class Offer(Struct, frozen=True, tag=True):
-    """What is wanted is ready, as far as `end`."""
+    """Prefill to decode: the wanted pages are ready, up to `end`."""
 
     room: int
     end: int
@@ -70,7 +70,7 @@ class Offer(Struct, frozen=True, tag=True):
 
 
 class Accept(Struct, frozen=True, tag=True):
-    """From here on, neither side backs out."""
+    """Decode to prefill: start the transfer. After this, neither side may quit."""
 
     room: int
     address: str  # the sender's
@@ -82,21 +82,21 @@ class Quit(Struct, frozen=True, tag=True):
 
 
 BootstrapMessage = Want | Offer | Accept | Quit
-PREFILL = "prefill"  # the name of that side's mailbox
+PREFILL = "prefill"  # the name of the prefill side's queue
 
 
 class BootstrapChannel(Protocol):
-    """A connection to the store of a prefill server, which has a mailbox for each side. Nothing here waits."""
+    """A non-blocking connection to a prefill server's bootstrap store, which has a message queue for each side."""
 
     connected: bool
-    address: str  # these two are known once it is
+    address: str  # this and `own_address` are known once connected
     own_address: str
     port: int
     failure: Exception | None  # a `RequestError` if that host is not allowed
 
-    def send(self, mailbox: str, note: BootstrapMessage) -> None: ...
+    def send(self, queue: str, message: BootstrapMessage, /) -> None: ...
 
     def receive(self) -> Iterator[tuple[str, BootstrapMessage]]:
-        """Each with its sender's mailbox."""
+        """The messages that have arrived, each with the name of its sender's queue."""
 
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""What front end and engine say to each other, within a process or over a socket."""
+"""Messages between the front end and the engine core, within a process or over a socket."""
 
 from collections.abc import Callable, Collection, Iterable
 from statistics import fmean
@@ -28,7 +28,7 @@ class EngineConfig(Struct, frozen=True):
     thinking: tuple[list[int], list[int]] | None  # the tokens that open and close the model's reasoning
     pooling: Pooling | None = None
     takes_media: bool = False
-    neighbours: int = 1  # engines that share this machine, this one included
+    neighbours: int = 1  # engines on this node, this one included
 
 
 class EngineRequest(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -38,12 +38,12 @@ class EngineRequest(Struct, frozen=True, tag=True, omit_defaults=True):
     logprobs: LogprobQuery | None = None
     constraint: Constraint | None = None
     cache_salt: str = ""  # requests share cached pages only if their salts are equal
-    report_every: int = 0  # output tokens between reports; 0 reports only at the end
+    report_every: int = 0  # the stream interval, in output tokens; 0 sends output only at the end
     priority: int = 0  # larger runs first
     media: tuple[MultiModalItem, ...] = ()  # in the prompt's order
-    adapter: str | None = None  # its name
-    dp_rank: int | None = None  # where it must run: the replica times --attn-dp-size, plus the lane
-    bootstrap: Bootstrap | None = None  # if one server computes its prompt and another goes on
+    adapter: str | None = None  # the LoRA's name
+    dp_rank: int | None = None  # where it must run: replica * attn_dp_size + attn_dp_rank
+    bootstrap: Bootstrap | None = None  # set under PD disaggregation
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -61,7 +61,7 @@ class StatsRequest(Struct, frozen=True, tag=True):
 
 
 class ControlRequest(Struct, frozen=True, tag=True):
-    """Asks for an order to be carried out, and for a `ControlResponse` with the same id."""
+    """Runs a control call, and asks for a `ControlResponse` with the same id."""
 
     id: int
     order: ControlCall
@@ -81,7 +81,7 @@ class Finish(Struct, frozen=True):
 
 
 class SpecStats(Struct, frozen=True, array_like=True, gc=False):
-    steps: int = 0  # that verified any number of drafts: all that sampled, but for a request's first
+    steps: int = 0  # verify steps, even with no drafts: every step that sampled, except a request's first
     proposed: int = 0
     accepted: int = 0
 
@@ -90,14 +90,14 @@ class SpecStats(Struct, frozen=True, array_like=True, gc=False):
 
 
 class RequestTimes(Struct, frozen=True, array_like=True, gc=False):
-    """Seconds before the report, so that the two ends need no common clock."""
+    """Seconds before the output was made, so that the two processes need no common clock."""
 
     admission: float
     first_token: float
 
 
 class RequestOutput(Struct, frozen=True, array_like=True, gc=False):
-    """What is new in one request since its last report."""
+    """What is new in one request since its last output."""
 
     id: int
     tokens: list[int]
@@ -106,29 +106,29 @@ class RequestOutput(Struct, frozen=True, array_like=True, gc=False):
     cached_tokens: int = 0
     preemptions: int = 0
     finish: Finish | None = None
-    drafts: SpecStats | None = None  # so far, if there is a drafter
-    host_tokens: int = 0  # those of `cached_tokens` that came from the host's memory
-    ages: RequestTimes | None = None  # with the first of its tokens
+    drafts: SpecStats | None = None  # cumulative, if there is a drafter
+    host_tokens: int = 0  # those of `cached_tokens` that were loaded from the host cache
+    ages: RequestTimes | None = None  # sent with the first token
 
 
 class SchedulerStats(Struct, frozen=True):
-    """Tokens count whole pages, in the fullest of the largest pools."""
+    """Token counts are in whole pages, and are those of the fullest of the largest pools."""
 
     running: int
     waiting: int
     used_tokens: int
-    cached_tokens: int  # held by the prefix cache alone, and so free for the taking
+    cached_tokens: int  # held only by the radix tree, and so evictable
     usage: float  # the highest share of any pool that requests hold
     preemptions: int
     drafted_tokens: int
     accepted_drafts: int
-    avg_spec_accept_length: float = 0.0  # tokens from a step of one request, if there is a drafter
+    avg_spec_accept_length: float = 0.0  # tokens per request per step, if there is a drafter
     host_used_tokens: int = 0  # held for transfers
     host_cached_tokens: int = 0
     waiting_tokens: int = 0
-    compiling: int = 0  # of those that wait, the ones that wait for a grammar
-    adapters: int = 0  # that running requests use
-    throughput: float = 0.0  # tokens a second, of late
+    compiling: int = 0  # waiting requests whose grammar is compiling
+    adapters: int = 0  # LoRAs that running requests use
+    throughput: float = 0.0  # recent tokens per second
     recent_prompt_tokens: int = 0
     recent_cached_tokens: int = 0
 
@@ -151,46 +151,46 @@ class ControlResponse(Struct, frozen=True):
     ok: bool
     load: SchedulerStats
     expert_load: dict[int, list[int]] = {}  # only for "metrics"
-    result: Any = None  # of an errand, as plain data
-    refusal: str | None = None  # why an errand was not carried out
+    result: Any = None  # of a control call, as plain data
+    refusal: str | None = None  # why a control call failed
 
 
 class EngineState(Struct, frozen=True):
-    weight_version: str | None = None  # None while it is that of the flag
-    paused: bool = False  # on a trainer's order
+    weight_version: str | None = None  # None while it is still --weight-version
+    paused: bool = False  # by a control call
 
 
 class EngineOutputs(Struct, frozen=True, tag=True):
-    """Sent at most once a step. An empty one tells that the engine is still advancing."""
+    """Sent at most once a step. An empty one is a heartbeat."""
 
     outputs: list[RequestOutput] = []
     replies: list[ControlResponse] = []
-    seats: int | None = None  # how many requests run, if others have to wait
-    engine_state: EngineState | None = None  # if it has changed, which was after these outputs
+    seats: int | None = None  # the number of running requests, if others are waiting
+    engine_state: EngineState | None = None  # set if it has changed; the change came after these outputs
 
 
 class EngineInfo(Struct, frozen=True, tag=True):
-    """The engine is loaded, and this is what it settled on."""
+    """Sent once the engine is ready, with the settings that it resolved."""
 
     device: str
     dtype: str
     kernels: str
     vocab_size: int
     hidden_size: int
-    routed_experts: int  # of a token, over all layers
+    routed_experts: int  # for one token, summed over all layers
     logits_processors: list[str]
     context_length: int
     page_size: int
     max_total_tokens: int
     max_running_requests: int
     chunked_prefill_size: int
-    whole_media: bool = False  # a medium's tokens must fit in one step
-    adapters: dict[str, str] = {}  # their paths, by name
+    whole_media: bool = False  # a multimodal item's tokens must fit in one step
+    adapters: dict[str, str] = {}  # LoRA paths, by name
     disaggregation_bootstrap_port: int = 0
 
 
 class EngineDead(Struct, frozen=True, tag=True):
-    """The engine's last word."""
+    """The engine's last message, after a fatal error."""
 
     message: str
 

@@ -1,4 +1,4 @@
-"""Images and audio on their way from a request to the decoder: first as files, and then as features."""
+"""Multimodal types: images and audio on their way from a request to the decoder, as files and then as embeddings."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
@@ -10,30 +10,30 @@ from numpy.typing import NDArray
 Modality = Literal["image", "audio"]
 MODALITIES: tuple[Modality, ...] = ("image", "audio")
 
-Samples = NDArray[np.float32]  # of one channel
+Samples = NDArray[np.float32]  # mono audio
 
 
 class MultiModalData(Struct, frozen=True, weakref=True):
-    """A file, and all else that decides its features. It is far smaller than what a processor makes of it."""
+    """A file, and all else that determines its embeddings. It is far smaller than the processor's output."""
 
     modality: Modality
     data: bytes
     low_detail: bool = False
-    among_few: bool = False  # its prompt has no more of this modality than the notation's `few`
-    beside_images: bool = False  # it is a sound, and its prompt has an image; some families project it otherwise then
+    among_few: bool = False  # its prompt has at most `Placeholders.few` items of this modality
+    beside_images: bool = False  # audio in a prompt that also has an image; some families project it differently
     reduction: int = 1  # a huge image's sides are divided by this as it is decoded
 
 
 class ExpandedPlaceholder(NamedTuple):
-    upload: MultiModalData  # with its reduction
+    upload: MultiModalData  # with `reduction` set
     text: str  # replaces its marker
 
 
 class MultiModalEmbeds(Struct, frozen=True):
-    vectors: bytes  # [tokens, depth, hidden size], in the format of activations
-    packed_grid: bytes = b""  # [tokens, 3] int32: time, row and column, where rotary positions have those axes
-    attended: bytes = b""  # [n, hidden size], in the format of activations, for a decoder with cross-attention
-    padding: int = 0  # so many of the last of those stand for no part of the medium
+    vectors: bytes  # [tokens, depth, hidden size], in the activation dtype
+    packed_grid: bytes = b""  # [tokens, 3] int32: time, row and column, for M-RoPE
+    attended: bytes = b""  # [n, hidden size], in the activation dtype: the states for cross-attention
+    padding: int = 0  # trailing rows of `attended` that are padding
 
     @property
     def nbytes(self) -> int:
@@ -41,11 +41,11 @@ class MultiModalEmbeds(Struct, frozen=True):
 
 
 class MultiModalItem(Struct, frozen=True):
-    """One image or sound in a prompt. It has its upload until it is encoded, and its features from then on."""
+    """One image or audio clip in a prompt. It holds `upload` until it is encoded, and `features` from then on."""
 
     key: bytes  # a digest of the upload
     modality: Modality
-    packed_places: bytes  # int32, ascending: the tokens whose embeddings its features replace
+    packed_places: bytes  # int32, ascending: the positions of its placeholder tokens
     upload: MultiModalData | None
     features: MultiModalEmbeds | None = None
 
@@ -59,35 +59,35 @@ class MultiModalItem(Struct, frozen=True):
 
 
 class MultiModalSpec(Struct, frozen=True):
-    """How a model's decoder takes features."""
+    """How a model's decoder consumes multimodal embeddings."""
 
     depth: int = 1  # vectors for a token: the first is its embedding, and each other is added after one more layer
-    bidirectional: bool = False  # a medium's adjacent tokens all see each other, so no chunk may end among them
-    vector_width: int | None = None  # if a medium is an input of its own, whose one feature is that input's vector
-    attended: bool = False  # there are features outside the sequence too, needed for as long as a request runs
+    bidirectional: bool = False  # an item's adjacent tokens all see each other, so no chunk may end among them
+    vector_width: int | None = None  # set if an item is a whole input, whose one embedding is the pooled output
+    attended: bool = False  # there are cross-attention states too, needed for as long as a request runs
 
 
 class Placeholders(Struct, frozen=True):
-    """How a family's prompts write one modality."""
+    """How a family's prompts mark one modality."""
 
-    marker: str  # stands for a whole medium, until that is spelled out
-    placeholder: str  # the token whose embedding a feature replaces
+    marker: str  # stands for a whole item, until it is expanded
+    placeholder: str  # the token whose embedding is replaced by the encoder's output
     inline: str = ""  # what to put in a message if the template knows only text; by default the marker
     pattern: str = ""  # a regular expression, if prompts have other spellings of the marker too
-    few: int = 0  # in a prompt with at most so many, each is given more tokens
+    few: int = 0  # in a prompt with at most this many items, each gets more tokens
 
 
 class PlaceholderExpander(Protocol):
-    """What the front end needs of a family's processor. Any thread may call it."""
+    """What the front end needs of a family's multimodal processor. It is thread-safe."""
 
     @property
     def notations(self) -> Mapping[Modality, Placeholders]: ...
 
     def prefix_salt(self, media: Sequence[MultiModalItem]) -> str:
-        """What it is about a prompt's media that changes the computation for all its tokens, even those before them."""
+        """A cache salt for whatever about the items changes how all tokens are computed, even those before them."""
 
     def spell(self, upload: MultiModalData, number: int) -> ExpandedPlaceholder:
-        """For a prompt's medium of that number, from 0. A bad header raises `RequestError`."""
+        """Expands the marker of the prompt's item at index `number`. A bad file header raises `RequestError`."""
 
     def save(self, modality: Modality, given: object) -> bytes:
-        """A file of what a Python caller has in memory."""
+        """Serialises an image or audio object that a Python caller has in memory into a file's bytes."""

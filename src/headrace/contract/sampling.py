@@ -1,4 +1,4 @@
-"""What a request asks of the sampler, after validation, and the logprobs it gets back."""
+"""Validated sampling parameters, grammar constraints, and logprob queries and results."""
 
 from typing import Literal
 
@@ -33,7 +33,7 @@ class Constraint(Struct, frozen=True):
 
     kind: Literal["regex", "json_schema", "ebnf", "lark"]
     source: str
-    field: str  # what the caller calls it, for error messages
+    field: str  # the request field that gave it, for error messages
     preamble: str | None = None  # a Lark grammar for the whole output, in which the above is `@body`
     alternative: str | None = None  # a Lark grammar that the whole output may match instead
 
@@ -56,5 +56,5 @@ class Logprob(Struct, frozen=True, array_like=True):
     top: list[tuple[int, float]]  # (token id, logprob), best first
     chosen: list[float]  # one for each of the query's `token_ids`
     hidden: list[float] = []  # the final hidden state that the logits came from, if the query asks for it
-    experts: bytes = b""  # likewise those that it was routed to: int32, [layers, top k]
+    experts: bytes = b""  # likewise the routed experts: int32, [layers, top k]
     pooled: bytes = b""  # float32; a pooling model gives this alone

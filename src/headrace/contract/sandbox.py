@@ -1,8 +1,8 @@
-"""Helper processes, for native code that runs on a caller's input.
+"""Sandbox subprocesses, for native code that runs on a caller's input.
 
 Such code cannot be interrupted, and an unlucky input can overflow the stack, take all memory or run for minutes. A
-helper has a small stack and limits of memory and processor time, and its death harms no one. It ends when its input
-does, so it cannot outlive its parent.
+sandbox has a small stack and limits on memory and CPU time, and its death harms nothing else. It exits when its stdin
+closes, so it cannot outlive its parent.
 """
 
 import resource
@@ -20,17 +20,17 @@ import msgspec
 from headrace.contract.child_process import python_module
 from headrace.errors import RequestError
 
-STACK_BYTES = 2 << 20  # no thread that repeats the work outside a helper has less
+STACK_BYTES = 2 << 20  # no thread that repeats the work outside a sandbox has less
 ATTEMPTS = 2
-OVERFLOWS = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT)  # how native code ends for want of stack or memory
+OVERFLOWS = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT)  # how native code dies when out of stack or memory
 
 
 class OutOfTimeError(Exception):
-    """The question took more processor time than it had."""
+    """The call used up its CPU time."""
 
 
 class TooLargeError(Exception):
-    """The question overflowed the stack or the memory of one helper after another."""
+    """The call overflowed the stack or the memory on every attempt."""
 
 
 class Sandbox:
@@ -55,10 +55,10 @@ class Sandbox:
 
 
 class SandboxPool:
-    """As many as there are threads that ask at once. Each runs `module`, which calls `serve`."""
+    """One sandbox for each thread that calls at once. Each runs `module`, which calls `serve`."""
 
     def __init__(self, module: str, setting: Any = None) -> None:
-        """A `setting` is the first line of each helper's input."""
+        """`setting`, if given, is sent as the first line of each sandbox's input."""
         self._module = module
         self._setting = setting
         self._lock = threading.Lock()
@@ -67,54 +67,54 @@ class SandboxPool:
         self._closed = False
 
     def prepare(self) -> None:
-        """Has one start ahead of the first question."""
-        self._give_back(self._take())
+        """Starts a sandbox ahead of the first call."""
+        self._release(self._take())
 
     def ask(self, question: Any, seconds: float) -> Any:
-        """A helper that dies may have been killed, which says nothing of the question, so another one is asked."""
+        """Runs a call. A sandbox that dies may have been killed from outside, so the call is retried in another."""
         statuses = []
         for _ in range(ATTEMPTS):
-            helper = self._take()
-            assert helper.process.stdout
+            sandbox = self._take()
+            assert sandbox.process.stdout
             try:
-                helper.tell((question, seconds))
-                if (line := helper.process.stdout.readline()).endswith(b"\n"):
+                sandbox.tell((question, seconds))
+                if (line := sandbox.process.stdout.readline()).endswith(b"\n"):
                     return msgspec.json.decode(line)
-                statuses.append(helper.process.wait())
+                statuses.append(sandbox.process.wait())
             finally:
-                self._give_back(helper)
+                self._release(sandbox)
             if statuses[-1] == -signal.SIGPROF:
                 raise OutOfTimeError
         if all(status in OVERFLOWS for status in statuses):
             raise TooLargeError
-        raise RequestError(f"its helper process ended with status {statuses[-1]}. Try again.", 503)
+        raise RequestError(f"its sandbox process ended with status {statuses[-1]}. Try again.", 503)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for helper in self._all:
-                helper.close()
+            for sandbox in self._all:
+                sandbox.close()
 
     def _take(self) -> Sandbox:
         with self._lock:
             if self._closed:
                 raise RequestError("the engine has been shut down.", 503)
             while self._idle:
-                if (helper := self._idle.pop()).process.poll() is None:
-                    return helper
-                helper.close()
-                self._all.remove(helper)
+                if (sandbox := self._idle.pop()).process.poll() is None:
+                    return sandbox
+                sandbox.close()
+                self._all.remove(sandbox)
             try:
-                self._all.add(helper := Sandbox(self._module))
+                self._all.add(sandbox := Sandbox(self._module))
             except OSError as error:
-                raise RequestError(f"its helper process did not start: {error}", 503) from error
+                raise RequestError(f"its sandbox process did not start: {error}", 503) from error
         if self._setting is not None:
-            helper.tell(self._setting)
-        return helper
+            sandbox.tell(self._setting)
+        return sandbox
 
-    def _give_back(self, helper: Sandbox) -> None:
+    def _release(self, sandbox: Sandbox) -> None:
         with self._lock:
-            self._idle.append(helper)
+            self._idle.append(sandbox)
 
 
 def serve(answer: Callable[[Any], Any], question_type: Any, memory_bytes: int) -> None:
@@ -126,7 +126,7 @@ def serve(answer: Callable[[Any], Any], question_type: Any, memory_bytes: int) -
     with ThreadPoolExecutor(1) as thread:
         for line in sys.stdin.buffer:
             question, seconds = decoder.decode(line)
-            signal.setitimer(signal.ITIMER_PROF, seconds)  # not the wall's clock, or a busy machine would decide
+            signal.setitimer(signal.ITIMER_PROF, seconds)  # CPU time, so that load on the node does not count
             reply = thread.submit(answer, question).result()
             signal.setitimer(signal.ITIMER_PROF, 0)
             sys.stdout.buffer.write(msgspec.json.encode(reply) + b"\n")

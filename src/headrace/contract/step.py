@@ -1,4 +1,4 @@
-"""What goes down from the scheduler to the runner, and what comes back."""
+"""The scheduler-runner interface: `Step` goes to the runner, and `StepResult` comes back."""
 
 from typing import NamedTuple, Protocol
 
@@ -34,7 +34,7 @@ class LengthScaling(Struct, frozen=True):
 
 
 class NewRequest(Struct, frozen=True):
-    """A request takes a slot. After a preemption, `tokens` includes what it has generated."""
+    """A new or resumed request, and its slot. After a preemption, `tokens` includes what it has generated."""
 
     slot: int
     packed_tokens: bytes  # int32, since a list of a long prompt takes milliseconds to convert
@@ -43,7 +43,7 @@ class NewRequest(Struct, frozen=True):
     sampling: SamplingParams
     logprobs: LogprobQuery | None
     media: tuple[MultiModalItem, ...] = ()  # with their features
-    adapter: int = 0  # its place on the device; 0 is none
+    adapter: int = 0  # its LoRA slot; 0 is none
     rope_length: int = 0  # RoPE is scaled as if its sequence were at least so long
 
     @property
@@ -61,7 +61,7 @@ class PageTableUpdate(Struct, frozen=True, array_like=True):
 
 
 class PromptSpan(Struct, frozen=True):
-    """Tokens of a row, counted from the row's start, at which the prompt's next token is to be scored."""
+    """The tokens of a row, counted from its start, that need prompt logprobs."""
 
     row: int
     first: int
@@ -69,7 +69,7 @@ class PromptSpan(Struct, frozen=True):
 
 
 class SharedPrefix(Struct, frozen=True):
-    """Rows that decode, and whose first `length` tokens are the same. A row is in at most one."""
+    """A cascade attention group: decoding rows whose first `length` tokens are equal. A row is in at most one."""
 
     rows: list[int]
     length: int
@@ -78,32 +78,32 @@ class SharedPrefix(Struct, frozen=True):
 class Step(Struct, frozen=True):
     """Row i computes the next `counts[i]` tokens of `slots[i]`, and samples after its last `samples[i]` of them.
 
-    A row with k + 1 samples verifies k drafts. Where a row starts is not said, since only the device knows.
+    A row with k + 1 samples verifies k drafts. A row's start position is omitted: only the device knows it.
     """
 
     slots: list[int]
     counts: list[int]
     samples: list[int]
-    ends: list[int]  # the row will have no more tokens computed than this
+    ends: list[int]  # an upper bound on the row's computed tokens after this step
     joins: list[NewRequest] = []
     page_writes: list[PageTableUpdate] = []
     prompt_spans: list[PromptSpan] = []
-    drafts: dict[int, list[int]] = {}  # by row: drafts from the host, to verify in place of the drafter's
+    drafts: dict[int, list[int]] = {}  # by row: jump-forward tokens, to verify in place of the drafter's
     shared: list[SharedPrefix] = []  # only a hint, so that attention can read those keys once
-    finished_slots: list[int] = []  # slots whose requests had media, and left before these joins
-    adapters: dict[int, LoRAAdapter] = {}  # by place: those to bring to the device first
-    proposing: list[int] = []  # rows to draft for once they have sampled; their pages reach `depth` past their ends
-    depth: int = 0
-    padded: tuple[int, int, int, int] | None = None  # the largest extent of all lanes; this one may then have no rows
+    finished_slots: list[int] = []  # freed slots of multimodal requests; handled before the new requests
+    adapters: dict[int, LoRAAdapter] = {}  # by LoRA slot: those to load before the forward pass
+    proposing: list[int] = []  # rows to draft for after sampling; their pages reach `depth` past their ends
+    depth: int = 0  # draft tokens to propose for each of those
+    padded: tuple[int, int, int, int] | None = None  # the largest extent over DP-attention ranks; rows may be empty
 
     @property
     def outputs(self) -> int:
-        """The tokens whose last hidden state is needed."""
+        """The number of tokens whose final hidden state is needed."""
         return sum(self.samples) + sum(span.count for span in self.prompt_spans)
 
     @property
     def extent(self) -> tuple[int, int, int, int]:
-        """Its tokens, its rows, the tokens of the widest row, and its outputs, of which a pass has at least one."""
+        """(tokens, rows, longest query, outputs). A forward pass has at least one output."""
         return self.padded or (sum(self.counts), len(self.counts), max(self.counts), max(self.outputs, 1))
 
 
@@ -111,15 +111,15 @@ class StepResult(Struct, frozen=True):
     """Lists have an entry for each row, and dictionaries are keyed by row."""
 
     tokens: list[list[int]]  # the accepted drafts and one token more; empty where nothing was sampled
-    drafts: dict[int, list[int]] = {}  # what now follows those tokens on the device, `Step.depth` of them
+    drafts: dict[int, list[int]] = {}  # the next `Step.depth` draft tokens, which are already on the device
     num_valid_drafts: dict[int, int] = {}  # how many of the drafts are worth verifying
     scores: dict[int, list[Logprob]] = {}  # one for each token
     prompt_scores: dict[int, list[Logprob]] = {}
-    failures: dict[int, Finish] = {}  # the row's request cannot go on after its tokens
+    failures: dict[int, Finish] = {}  # the row's request ends with this error, after its tokens
 
 
 class Masks(NamedTuple):
-    """The tokens that grammars allow. Samples are numbered through the step, row after row."""
+    """Grammar bitmasks. Samples are numbered through the step, row after row."""
 
     samples: list[int]
     bits: NDArray[np.int32]  # a row for each of them: one bit a token, lowest first
@@ -137,11 +137,11 @@ class Runner(Protocol):
     A pipeline of n stages may be given n steps before the first of them is sampled.
     """
 
-    mask_space: NDArray[np.int32]  # host memory for a step's masks, which the device can read without a further copy
+    mask_space: NDArray[np.int32]  # host buffer for a step's bitmasks, which the device reads with no further copy
 
     def forward(self, step: Step) -> None: ...
 
     def sample(self, step: Step, masks: Masks | None) -> PendingResult: ...
 
     def expert_load(self) -> dict[int, list[int]]:
-        """For each layer that has experts, the tokens that each has had."""
+        """For each MoE layer, the number of tokens routed to each expert."""
