@@ -1,3 +1,5 @@
+"""Fixtures for the engine's tests."""
+
 import pytest
 
 from tests.support.engines import open_engine

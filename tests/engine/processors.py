@@ -1,4 +1,4 @@
-"""Processors for the tests to register."""
+"""Logits processors for the tests to register."""
 
 from headrace import LogitsProcessor
 

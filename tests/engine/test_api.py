@@ -1,3 +1,5 @@
+"""The offline `Engine` API: batches, streams, async calls, aborts and shutdown."""
+
 import asyncio
 import gc
 import threading

@@ -1,4 +1,4 @@
-"""The project's oracle: under any mix of features, a request gets what it would get alone."""
+"""Feature composition: under any mix of features, a request gets what it would get alone."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -76,15 +76,15 @@ SETTINGS = [
 MODELS = {
     "window": ("mistral", {"sliding_window": 100}),
     "mixed-windows": ("qwen2", {"use_sliding_window": True, "sliding_window": 100, "max_window_layers": 1}),
-    "latent-experts": SPARSE["deepseek-v3.2"],
-    "history-streams": SPARSE["deepseek-v4"],
-    "chunks-experts": (SPARSE["llama4"][0], SPARSE["llama4"][1] | {"attention_chunk_size": 100}),
+    "mla-moe": SPARSE["deepseek-v3.2"],
+    "compressed-hyper": SPARSE["deepseek-v4"],
+    "chunked-moe": (SPARSE["llama4"][0], SPARSE["llama4"][1] | {"attention_chunk_size": 100}),
 }
 # Rounding to 8 bits would turn a last-bit difference into a large one, so these join only where results are exact.
 SMALLER = {
-    "latent-experts": {"kv_cache_dtype": "fp8_e4m3"},
-    "history-streams": {"kv_cache_dtype": "fp8_e4m3", "quantization": "fp8"},
-    "chunks-experts": {"quantization": "int4"},
+    "mla-moe": {"kv_cache_dtype": "fp8_e4m3"},
+    "compressed-hyper": {"kv_cache_dtype": "fp8_e4m3", "quantization": "fp8"},
+    "chunked-moe": {"quantization": "int4"},
 }
 
 
@@ -112,7 +112,7 @@ def options_for(setting):
 
 
 def with_adapters(folder, setting, tmp_path):
-    """There are more of them than places."""
+    """There are more adapters than LoRA slots."""
     paths = {name: save_full_adapter(folder, tmp_path / name, seed) for seed, name in enumerate("abc")}
     return setting | {"lora_paths": paths, "max_device_loras": 2}
 
@@ -132,9 +132,8 @@ def run_together(folder, setting, features):
     flags = {name: value for feature in features for name, value in FEATURES[feature].items()}
     with open_engine(folder, **setting, **PLAIN | flags) as engine:
         engine.generate("a", {"regex": REGEX, "max_new_tokens": 1})  # with it compiled, all requests arrive at once
-        return engine.generate(input_ids=PROMPTS, sampling_params=REQUESTS, **SCORING, **options_for(setting)), load_of(
-            engine
-        )
+        replies = engine.generate(input_ids=PROMPTS, sampling_params=REQUESTS, **SCORING, **options_for(setting))
+        return replies, load_of(engine)
 
 
 def logprobs(reply):
@@ -167,7 +166,7 @@ def test_drafts_grammars_windows_chunks_cache_hits_preemption_and_overlap_work_t
     assert finished and all(re.fullmatch(REGEX, reply["text"]) for reply in finished)
 
 
-def test_pages_come_back_from_the_host_amid_all_else(folder, setting, alone):
+def test_the_hierarchical_cache_works_with_all_other_features(folder, setting, alone):
     flags = {name: value for feature in FEATURES.values() for name, value in feature.items()} | {"hicache_ratio": 20}
     with open_engine(folder, **setting, **PLAIN | flags) as engine:
         engine.generate(None, {"max_new_tokens": 1}, PROMPTS)
@@ -247,7 +246,7 @@ def test_a_draft_model_leaves_the_answers_of_adapters_unchanged(tmp_path, own_se
     assert load["drafted_tokens"] > 0
 
 
-def test_the_recorded_draw_gives_the_tokens_of_the_general_one(folder, setting):
+def test_captured_sampling_gives_the_tokens_of_eager_sampling(folder, setting):
     sampling = [
         {"max_new_tokens": 20 + seed, "temperature": seed % 2, "top_k": 9, "sampling_seed": seed} for seed in range(10)
     ]

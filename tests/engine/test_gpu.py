@@ -1,4 +1,4 @@
-"""What only a GPU can show."""
+"""Engine tests that need a GPU: no syncs, CUDA graphs, bf16 error and determinism."""
 
 import json
 from pathlib import Path
@@ -86,7 +86,7 @@ def test_the_bf16_error_at_real_widths_is_at_most_one_and_a_half_times_that_of_t
 
 
 @pytest.mark.parametrize("shape", ["qwen3-0.6b", "llama-3.1-8b"])
-def test_deterministic_mode_gives_a_request_the_same_bits_in_any_company(shape):
+def test_deterministic_mode_gives_a_request_the_same_bits_in_any_batch(shape):
     flags = {
         "device": "cuda",
         "dtype": "bfloat16",
@@ -101,10 +101,10 @@ def test_deterministic_mode_gives_a_request_the_same_bits_in_any_company(shape):
     prompt = random_ids(1500)
     others = [prompt[: 1400 * (index % 2)] + random_ids(20 + index, seed=index + 1) for index in range(255)]
 
-    def run(engine, modality_mask, priority=None):
+    def run(engine, others, priority=None):
         sampling = {"max_new_tokens": 200, "temperature": 0.8, "top_p": 0.9, "sampling_seed": 1, "ignore_eos": True}
         scoring = {"return_logprob": True, "top_logprobs_num": 3}
-        meta = engine.generate(None, sampling, [*modality_mask, prompt], priority=priority, **scoring)[-1]["meta_info"]
+        meta = engine.generate(None, sampling, [*others, prompt], priority=priority, **scoring)[-1]["meta_info"]
         return (meta["output_token_logprobs"], meta["output_top_logprobs"]), meta
 
     with open_engine(SHAPES / shape, **flags) as engine:

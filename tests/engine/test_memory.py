@@ -1,3 +1,5 @@
+"""Memory planning: the KV cache's size, the default dtype, and errors for what cannot fit."""
+
 import ctypes
 import mmap
 from pathlib import Path
@@ -32,16 +34,16 @@ def test_the_cache_takes_what_the_weights_and_a_working_set_leave():
     assert 1 * GIB < 78 * GIB - WEIGHTS - plan(78).tokens * TOKEN < 5 * GIB
 
 
-def test_caches_with_a_window_leave_half_of_the_room_to_the_history():
+def test_windowed_caches_leave_half_of_the_memory_to_the_compressed_kv():
     ops = ReferenceOps(torch.device("meta"), torch.bfloat16)
     model = declare_model(read_config(LLAMA_8B.with_name("deepseek-v4-flash"), "{}"), ops)
     free = model.weight_bytes + 60 * GIB
     capacity = plan_limits(Flags(model_path=""), model, ops, 0, Memory(free, free, False))
     # In a page of 16 tokens, 21 layers have 4 entries of 512 + 128 elements, and 20 have one of 512.
-    history = capacity.pages * (21 * 4 * 640 + 20 * 512) * 2
+    compressed = capacity.pages * (21 * 4 * 640 + 20 * 512) * 2
     # For each token, all have a key of 512, and a compressor has values and gates for each entry that it is a part of.
     recent = capacity.window_pages * 16 * (43 * 512 + 21 * 4 * 640 + 20 * 2 * 512) * 2
-    assert history == pytest.approx(recent, rel=0.001) and 40 * GIB < history + recent < 60 * GIB
+    assert compressed == pytest.approx(recent, rel=0.001) and 40 * GIB < compressed + recent < 60 * GIB
     assert capacity.context == 1048576
 
 

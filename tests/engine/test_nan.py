@@ -1,4 +1,4 @@
-"""One token's embedding is NaN, so whichever request holds it has NaN for keys, values, states, routes and logits."""
+"""NaN isolation. One token's embedding is NaN, so a request with it has NaN in its KV, states, routing and logits."""
 
 import asyncio
 import math
@@ -31,7 +31,7 @@ def poison(folder):
         name for name in tensors if name.endswith(("embed_tokens.weight", "embed.weight", "word_embeddings.weight"))
     )
     tensors[name][POISON] = math.nan
-    for head in tensors.keys() & {"lm_head.weight", "head.weight"}:  # a tie goes to the lower id, so it is not drawn
+    for head in tensors.keys() & {"lm_head.weight", "head.weight"}:  # a tie goes to the lower id, so it is not sampled
         tensors[head][POISON] = tensors[head][0]
     save_file(tensors, folder / "model.safetensors")
 
@@ -91,7 +91,7 @@ def test_nan_in_the_middle_of_a_stream_ends_it_with_no_made_up_token(tmp_path, d
             heard.extend(reply["output_ids"] for reply in stream)
         assert heard in ([], [[POISON]])  # the failure may overtake it
         with pytest.raises(RequestError, match="NaN"):
-            engine.generate(input_ids=[POISON], sampling_params={"top_k": 3})  # a recorded draw
+            engine.generate(input_ids=[POISON], sampling_params={"top_k": 3})  # sampled in a captured graph
 
 
 def test_a_vector_of_nan_fails_its_input_alone(tmp_path, device):

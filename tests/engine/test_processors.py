@@ -1,3 +1,5 @@
+"""Logits processors, custom and built in."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -131,7 +133,7 @@ def test_allowed_tokens_and_bad_words_equal_transformers_beside_a_request_withou
     assert [reply["output_ids"] for reply in engine.generate(["x"] * 3, sampling)] == [free, narrow, clean]
 
 
-def test_sampling_draws_every_allowed_token_and_no_other(engine):
+def test_sampling_gives_every_allowed_token_and_no_other(engine):
     sampling = {"allowed_token_ids": [97, 98, 99], "bad_words": ["c"], "temperature": 2, "sampling_seed": 0}
     assert set(engine.generate("x", sampling | {"max_new_tokens": 60})["output_ids"]) == {97, 98}
 

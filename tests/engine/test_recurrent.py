@@ -76,7 +76,7 @@ def test_samples_of_one_prompt_and_the_next_turn_resume_from_its_states(folder, 
     assert [reply["meta_info"]["cached_tokens"] for reply in replies] == [0, 96, 96, 128]
 
 
-def test_the_states_of_the_published_model_take_half_of_the_room():
+def test_the_states_of_the_published_model_take_half_of_the_memory():
     ops = ReferenceOps(torch.device("meta"), torch.bfloat16)
     model = declare_model(read_config(PUBLISHED, "{}"), ops)
     free = model.weight_bytes + 60 * GIB
@@ -109,15 +109,15 @@ def test_the_bf16_error_at_real_widths_is_at_most_one_and_a_half_times_that_of_t
 
 
 @pytest.mark.gpu
-def test_at_the_published_shape_a_request_has_the_same_bits_in_any_company():
+def test_at_the_published_shape_a_request_has_the_same_bits_in_any_batch():
     flags = {"device": "cuda", "dtype": "bfloat16", "load_format": "dummy", "skip_tokenizer_init": True}
     flags |= {"json_model_override_args": {"num_hidden_layers": 4}, "enable_deterministic_inference": True}
     prompt = random_ids(1500)
     others = [prompt[: 1400 * (index % 2)] + random_ids(20 + index, seed=index + 1) for index in range(30)]
 
-    def run(engine, modality_mask):
+    def run(engine, others):
         sampling = greedy(60, temperature=0.8, sampling_seed=1)
-        meta = engine.generate(None, sampling, [*modality_mask, prompt], **SCORING)[-1]["meta_info"]
+        meta = engine.generate(None, sampling, [*others, prompt], **SCORING)[-1]["meta_info"]
         return meta["output_token_logprobs"], meta["output_top_logprobs"], meta["cached_tokens"]
 
     with open_engine(PUBLISHED, **flags, chunked_prefill_size=1000, max_total_tokens=16384) as engine:

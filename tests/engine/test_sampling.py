@@ -1,3 +1,5 @@
+"""Sampling parameters and logprobs, against transformers."""
+
 import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
@@ -36,7 +38,7 @@ def test_a_filter_keeps_exactly_the_tokens_that_transformers_keeps(engine, model
     assert {reply["output_ids"][0] for reply in replies} == set(kept.tolist())
 
 
-def test_a_seed_fixes_the_draw_and_sample_i_has_a_seed_of_its_own(engine):
+def test_a_seed_fixes_the_output_and_sample_i_has_a_seed_of_its_own(engine):
     sampling = {"max_new_tokens": 12, "ignore_eos": True}
     samples = engine.generate(input_ids=PROMPT, sampling_params=sampling | {"n": 3, "sampling_seed": 7})
     seeds = [7, 7 + 0x9E3779B97F4A7C15 - 2**64, 7 + 2 * 0x9E3779B97F4A7C15 - 2**64]

@@ -1,3 +1,5 @@
+"""`Engine.score`, original logprobs and hidden states, against transformers."""
+
 import pytest
 import torch
 

@@ -1,3 +1,5 @@
+"""Structured output: JSON schemas, regexes, GBNF, structural tags and jump-forward tokens."""
+
 import json
 import re
 

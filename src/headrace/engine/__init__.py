@@ -1,4 +1,4 @@
-"""The one loop that drives a scheduler and a runner."""
+"""The engine core: the loop that drives the scheduler and the runners."""
 
 from headrace.engine.disaggregation.base import KVConnector
 from headrace.engine.disaggregation.decode import KVReceiver

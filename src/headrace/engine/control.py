@@ -1,4 +1,4 @@
-"""Hands each order to whoever carries out its kind, and gathers the outcomes."""
+"""Dispatches control requests to their handlers, and collects the results."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -8,36 +8,37 @@ from headrace.contract.messages import ControlRequest
 from headrace.errors import RequestError
 
 Handler = Callable[[Any], Any]
-"""Runs on the loop's thread, with no step in flight. It returns plain data, or a future of some if the loop should
-go on meanwhile. It refuses with a `RequestError`, and any other error ends the engine."""
+"""Runs on the loop's thread, with no step in flight. It returns plain data, or a future if the loop should go on
+meanwhile. A `RequestError` fails the control request; any other error kills the engine.
+"""
 
 
 class Outcome(NamedTuple):
     id: int
     result: Any
-    refusal: str | None
+    error: str | None
 
 
 class ControlDispatcher:
     def __init__(self) -> None:
-        self.handlers: dict[type, Handler] = {}  # by the kind of order
+        self.handlers: dict[type, Handler] = {}  # by the type of the control call
         self._started: dict[int, Future[Any]] = {}
 
     def __len__(self) -> int:
         return len(self._started)
 
-    def start(self, control_request: ControlRequest) -> None:
+    def start(self, request: ControlRequest) -> None:
         outcome: Future[Any] = Future()
         try:
-            if (handler := self.handlers.get(type(control_request.order))) is None:
-                raise RequestError(f"This engine was not started for {type(control_request.order).__name__}.")
-            if isinstance(result := handler(control_request.order), Future):
+            if (handler := self.handlers.get(type(request.order))) is None:
+                raise RequestError(f"This engine was not started for {type(request.order).__name__}.")
+            if isinstance(result := handler(request.order), Future):
                 outcome = result
             else:
                 outcome.set_result(result)
         except RequestError as error:
             outcome.set_exception(error)
-        self._started[control_request.id] = outcome
+        self._started[request.id] = outcome
 
     def finished(self) -> Iterator[Outcome]:
         for request_id in [key for key, outcome in self._started.items() if outcome.done()]:

@@ -1,7 +1,9 @@
-"""plan(n+1) → forward(n+1) → commit(n) → masks(n+1) → sample(n+1)
+"""The engine loop, with overlap scheduling.
 
-Committing a step and building the masks of the next hide under that next step's forward pass. A pipeline of
-p stages is filled first, so there the forward pass is that of step n+p.
+    schedule(n+1) → forward(n+1) → update_from_output(n) → masks(n+1) → sample(n+1)
+
+Processing step n's outputs and building step n+1's grammar bitmasks overlap with step n+1's forward pass. A pipeline
+of p stages is filled first, so there the forward pass is that of step n+p.
 """
 
 import time
@@ -41,13 +43,13 @@ from headrace.engine.stats import StatsLogger
 from headrace.grammar import GrammarCompiler, MaskBuilder
 from headrace.scheduler import DPScheduler, Request, ScheduledBatch
 
-GATE_POLL_SECONDS = 0.002
+POLL_SECONDS = 0.002
 ABORTED = Finish("abort", "Aborted")
 
 
 class InflightStep(NamedTuple):
     attn_dp_rank: int
-    plan: ScheduledBatch
+    batch: ScheduledBatch
     result: PendingResult
 
 
@@ -70,24 +72,24 @@ class EngineLoop:
         self._scheduler = scheduler
         self._runners = runners
         self._requests: WeakSet[Request] = WeakSet()
-        self._gate = PendingRequests(grammars, encoder, kv_connector, most_encoded=2 * scheduler.slots)
-        self._intermission = PauseController(scheduler, self._gate, updater, self._requests, self._beat)
-        self.control_requests.handlers |= self._intermission.handlers
+        self._pending = PendingRequests(grammars, encoder, kv_connector, most_encoded=2 * scheduler.slots)
+        self._pause_controller = PauseController(scheduler, self._pending, updater, self._requests, self._heartbeat)
+        self.control_requests.handlers |= self._pause_controller.handlers
         self._kv_connector = kv_connector
         if kv_connector is not None:
-            kv_connector.weights = self._intermission.weights
-        self._standing = EngineState()
-        self._meter = meter or StatsLogger()
+            kv_connector.weights = self._pause_controller.weights
+        self._engine_state = EngineState()
+        self._stats_logger = meter or StatsLogger()
         self._send = send
         self._overlap = overlap
         self._heartbeat_seconds = heartbeat_seconds
-        self._unsampled: deque[list[ScheduledBatch]] = deque()
+        self._unsampled: deque[list[ScheduledBatch]] = deque()  # forwarded, and not yet sampled
         self._inflight_steps: list[InflightStep] = []
-        self._constraints = GrammarStates(scheduler, [MaskBuilder(runner.mask_space) for runner in runners])
-        self._refusals: list[RequestOutput] = []  # of requests that never reached the scheduler
+        self._grammar_states = GrammarStates(scheduler, [MaskBuilder(runner.mask_space) for runner in runners])
+        self._rejected: list[RequestOutput] = []  # of requests that never reached the scheduler
         self._replies: list[ControlResponse] = []
-        self._last_report = time.monotonic()
-        self._seats: int | None = None
+        self._last_sent = time.monotonic()
+        self._num_running: int | None = None
         self._stopped = False
 
     def run(self, inbox: SimpleQueue[Sequence[Command]]) -> None:
@@ -95,49 +97,50 @@ class EngineLoop:
             while not self._stopped:
                 self.step(self._receive(inbox))
         finally:
-            self._gate.close()
+            self._pending.close()
 
     def step(self, commands: Sequence[Command] = ()) -> None:
         for command in commands:
             self._handle_input(command)
-        self._intermission.run_tasks()
+        self._pause_controller.run_tasks()
         self._admit()
         if self._kv_connector:
             self._kv_connector.advance()
-        plans = []
-        if not self._intermission.paused:
-            self._open_gate()
-            plans = self._scheduler.schedule()
+        batches = []
+        if not self._pause_controller.paused:
+            self._admit_pending()
+            batches = self._scheduler.schedule()
             self._scheduler.move_pages()
-        if plans:
-            self._unsampled.append(plans)
-            for attn_dp_rank in reversed(
-                range(len(plans))
-            ):  # the first is this process's own, and may wait for the others
-                self._runners[attn_dp_rank].forward(plans[attn_dp_rank].step)
+        if batches:
+            self._unsampled.append(batches)
+            # Rank 0 goes last: it runs in this process, and may block on the others.
+            for attn_dp_rank in reversed(range(len(batches))):
+                self._runners[attn_dp_rank].forward(batches[attn_dp_rank].step)
         self._process_outputs()
-        self._report()  # now, so that a front end in this process works while masks are built, which needs no GIL
+        self._send_outputs()  # now, so that a front end in this process works while masks are built, which needs no GIL
         if self._unsampled and self._scheduler.needs_preemption:  # preempting needs an idle device
             self._drain()
-            self._report()
-        elif self._unsampled and (len(self._unsampled) == self._scheduler.stages or not plans):
+            self._send_outputs()
+        elif self._unsampled and (len(self._unsampled) == self._scheduler.stages or not batches):
             self._sample()
-            # Nothing is gained by running ahead of a result that is there.
+            # Running ahead gains nothing if the result is already there.
             if not self._overlap or all(inflight.result.ready() for inflight in self._inflight_steps):
                 self._process_outputs()
-                self._report()
+                self._send_outputs()
 
     def _receive(self, inbox: SimpleQueue[Sequence[Command]]) -> list[Command]:
-        """All commands that have arrived. With nothing else to do, this blocks."""
+        """Returns all commands that have arrived. Blocks if there is nothing else to do."""
         commands: list[Command] = []
-        paused = self._intermission.paused
+        paused = self._pause_controller.paused
         if paused or self._scheduler.idle:
-            self._meter.rest()
-            polls = self.control_requests or self._kv_connector or (self._gate and not paused)
-            with suppress(Empty):  # requests that are paused still count on the heartbeat
-                commands += inbox.get(
-                    timeout=GATE_POLL_SECONDS if polls else self._heartbeat_seconds if paused else None
-                )
+            self._stats_logger.mark_idle()
+            timeout = None
+            if self.control_requests or self._kv_connector or (self._pending and not paused):
+                timeout = POLL_SECONDS
+            elif paused:  # the front end's watchdog still expects heartbeats
+                timeout = self._heartbeat_seconds
+            with suppress(Empty):
+                commands += inbox.get(timeout=timeout)
         while not inbox.empty():
             commands += inbox.get()
         return commands
@@ -145,11 +148,11 @@ class EngineLoop:
     def _handle_input(self, command: Command) -> None:
         match command:
             case EngineRequest():
-                self._intermission.deferred[command.id] = command
+                self._pause_controller.deferred[command.id] = command
                 self._admit()
             case Abort(request_id):
-                if self._intermission.deferred.pop(request_id, None) or self._gate.drop(request_id):
-                    self._refusals.append(RequestOutput(request_id, [], finish=ABORTED))
+                if self._pause_controller.deferred.pop(request_id, None) or self._pending.drop(request_id):
+                    self._rejected.append(RequestOutput(request_id, [], finish=ABORTED))
                 self._scheduler.abort(request_id, ABORTED)
             case StatsRequest(call_id, "load"):
                 self._replies.append(ControlResponse(call_id, True, self._load()))
@@ -157,10 +160,13 @@ class EngineLoop:
                 self._replies.append(ControlResponse(call_id, True, self._load(), self._expert_load()))
             case StatsRequest(call_id, "flush_cache"):
                 self._drain()  # a step in flight may be the last that a finished request waits for
-                paused = self._intermission.paused
-                if idle := not self._scheduler.running if paused else self._scheduler.idle and not self._gate:
+                if self._pause_controller.paused:
+                    idle = not self._scheduler.running
+                else:
+                    idle = self._scheduler.idle and not self._pending
+                if idle:
                     self._scheduler.flush()
-                    self._gate.flush()
+                    self._pending.flush()
                 self._replies.append(ControlResponse(call_id, idle, self._load()))
             case ControlRequest():
                 self._drain()
@@ -170,13 +176,13 @@ class EngineLoop:
 
     def _load(self) -> SchedulerStats:
         load = self._scheduler.load()
-        held = [*(each.submit for each in self._gate), *self._intermission.deferred.values()]
+        held = [*(each.request for each in self._pending), *self._pause_controller.deferred.values()]
         return replace(
             load,
             waiting=load.waiting + len(held),
             waiting_tokens=load.waiting_tokens + sum(len(each.packed_prompt) for each in held) // TOKEN_BYTES,
-            compiling=self._gate.compiling,
-            throughput=self._meter.throughput,
+            compiling=self._pending.compiling,
+            throughput=self._stats_logger.throughput,
         )
 
     def _expert_load(self) -> dict[int, list[int]]:
@@ -184,49 +190,51 @@ class EngineLoop:
         return {layer: list(map(sum, zip(*(load[layer] for load in loads), strict=True))) for layer in loads[0]}
 
     def _admit(self) -> None:
-        self._refusals += self._intermission.refuse()
-        for submit in self._intermission.admit():
-            if submit.constraint is None and submit.bootstrap is None and not submit.media:
-                self._schedule(submit)
+        self._rejected += self._pause_controller.refuse()
+        for engine_request in self._pause_controller.admit():
+            if engine_request.constraint is None and engine_request.bootstrap is None and not engine_request.media:
+                self._add_request(engine_request)
             else:
-                self._gate.hold(submit)
+                self._pending.hold(engine_request)
 
-    def _open_gate(self) -> None:
-        for submit, outcome in self._gate.release():
+    def _admit_pending(self) -> None:
+        for engine_request, outcome in self._pending.release():
             if isinstance(outcome, Finish):
-                self._refusals.append(RequestOutput(submit.id, [], finish=outcome))
+                self._rejected.append(RequestOutput(engine_request.id, [], finish=outcome))
                 continue
-            request = self._schedule(submit)
+            request = self._add_request(engine_request)
             if outcome is not None:
-                self._constraints.add(request, outcome)
+                self._grammar_states.add(request, outcome)
 
-    def _schedule(self, submit: EngineRequest) -> Request:
-        self._requests.add(request := Request(submit))
-        self._scheduler.add(request, submit.dp_rank)
+    def _add_request(self, engine_request: EngineRequest) -> Request:
+        self._requests.add(request := Request(engine_request))
+        self._scheduler.add(request, engine_request.dp_rank)
         return request
 
     def _sample(self) -> None:
-        """The oldest step that has not been. The one before it must have retired."""
-        plans = self._unsampled.popleft()
-        self._scheduler.sampling(plans)
-        for attn_dp_rank in reversed(range(len(plans))):
-            if (plan := plans[attn_dp_rank]).requests:
-                pending = self._runners[attn_dp_rank].sample(plan.step, self._constraints.masks(attn_dp_rank, plan))
-                self._inflight_steps.append(InflightStep(attn_dp_rank, plan, pending))
+        """Samples the oldest unsampled step. The outputs of the step before it must have been processed."""
+        batches = self._unsampled.popleft()
+        self._scheduler.sampling(batches)
+        for attn_dp_rank in reversed(range(len(batches))):
+            if (batch := batches[attn_dp_rank]).requests:
+                pending = self._runners[attn_dp_rank].sample(
+                    batch.step, self._grammar_states.masks(attn_dp_rank, batch)
+                )
+                self._inflight_steps.append(InflightStep(attn_dp_rank, batch, pending))
 
     def _process_outputs(self) -> None:
         if not self._inflight_steps:
             return
         tokens = 0
         while self._inflight_steps:
-            attn_dp_rank, plan, pending = self._inflight_steps.pop()
+            attn_dp_rank, batch, pending = self._inflight_steps.pop()
             result = pending.wait()
-            self._scheduler.update_from_output(attn_dp_rank, plan, result)
-            self._constraints.advance(plan, result)
+            self._scheduler.update_from_output(attn_dp_rank, batch, result)
+            self._grammar_states.advance(batch, result)
             tokens += sum(map(len, result.tokens))
-        self._meter.count_step(tokens)
-        if self._meter.line_due:
-            self._meter.log(self._load())
+        self._stats_logger.count_step(tokens)
+        if self._stats_logger.line_due:
+            self._stats_logger.log(self._load())
         self.after_step()
 
     def _drain(self) -> None:
@@ -235,30 +243,27 @@ class EngineLoop:
             self._sample()
             self._process_outputs()
 
-    def _beat(self) -> None:
-        if time.monotonic() - self._last_report >= self._heartbeat_seconds:
-            self._report()
+    def _heartbeat(self) -> None:
+        if time.monotonic() - self._last_sent >= self._heartbeat_seconds:
+            self._send_outputs()
 
-    def _report(self) -> None:
-        outputs = self._refusals + self._scheduler.take_outputs()
-        engine_state = self._intermission.engine_state
-        if (
-            engine_state.weight_version != self._standing.weight_version
-        ):  # tokens count for the version they arrive under
+    def _send_outputs(self) -> None:
+        outputs = self._rejected + self._scheduler.take_outputs()
+        engine_state = self._pause_controller.engine_state
+        # The front end labels tokens with the weight version under which they arrive, so send the old ones now.
+        if engine_state.weight_version != self._engine_state.weight_version:
             outputs += [request.report() for request in self._requests if request.unreported]
-        self._constraints.forget(outputs)
-        self._gate.forget(output.id for output in outputs if output.finish)
-        for request_id, result, refusal in self.control_requests.finished() if self.control_requests else ():
-            self._replies.append(
-                ControlResponse(request_id, refusal is None, self._load(), result=result, refusal=refusal)
-            )
+        self._grammar_states.forget(outputs)
+        self._pending.forget(output.id for output in outputs if output.finish)
+        for request_id, result, error in self.control_requests.finished() if self.control_requests else ():
+            self._replies.append(ControlResponse(request_id, error is None, self._load(), result=result, refusal=error))
         now = time.monotonic()
-        seats = self._scheduler.running if self._scheduler.waiting else None
-        changed = seats != self._seats or engine_state != self._standing
-        if outputs or self._replies or changed or now - self._last_report >= self._heartbeat_seconds:
-            self._send(EngineOutputs(outputs, self._replies, seats, engine_state if changed else None))
-            self._standing = engine_state
-            self._seats = seats
-            self._refusals = []
+        num_running = self._scheduler.running if self._scheduler.waiting else None
+        changed = num_running != self._num_running or engine_state != self._engine_state
+        if outputs or self._replies or changed or now - self._last_sent >= self._heartbeat_seconds:
+            self._send(EngineOutputs(outputs, self._replies, num_running, engine_state if changed else None))
+            self._engine_state = engine_state
+            self._num_running = num_running
+            self._rejected = []
             self._replies = []
-            self._last_report = now
+            self._last_sent = now

@@ -1,4 +1,4 @@
-"""After a tower's weights have changed, encodes anew the media of the requests that were paused meanwhile."""
+"""Re-encodes the multimodal inputs of paused requests, after a weight update has changed an encoder."""
 
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -10,17 +10,17 @@ from headrace.scheduler import DPScheduler, Request
 
 
 class MultiModalReencoder:
-    """True until that is done, and no step may be planned meanwhile. Requests that hold pages keep their features."""
+    """Truthy until re-encoding is done; no step may be scheduled meanwhile. Running requests keep their embeddings."""
 
-    def __init__(self, scheduler: DPScheduler, gate: PendingRequests, requests: Iterable[Request]) -> None:
+    def __init__(self, scheduler: DPScheduler, pending: PendingRequests, requests: Iterable[Request]) -> None:
         self._scheduler = scheduler
-        self._gate = gate
+        self._pending = pending
         self._requests = requests
         self._expired = False
-        self._encodings: dict[Request, list[Future[MultiModalEmbeds]]] = {}
+        self._futures: dict[Request, list[Future[MultiModalEmbeds]]] = {}
 
     def __bool__(self) -> bool:
-        return self._expired or bool(self._encodings)
+        return self._expired or bool(self._futures)
 
     def expire(self) -> None:
         self._expired = True
@@ -28,16 +28,16 @@ class MultiModalReencoder:
     def advance(self) -> None:
         if self._expired:
             self._expired = False
-            self._gate.encode_held_again()
-            seated = {request for each in self._scheduler.schedulers for request in each.running}
-            self._encodings = {each: self._gate.encode(each.id) for each in self._requests if each not in seated}
-        for request, features in list(self._encodings.items()):
-            if any(each.cancelled() for each in features):  # with a held request that had the same medium
-                self._encodings[request] = self._gate.encode(request.id)
+            self._pending.encode_held_again()
+            running = {request for each in self._scheduler.schedulers for request in each.running}
+            self._futures = {each: self._pending.encode(each.id) for each in self._requests if each not in running}
+        for request, features in list(self._futures.items()):
+            if any(each.cancelled() for each in features):  # along with a pending request that had the same item
+                self._futures[request] = self._pending.encode(request.id)
             elif not features:  # it has no media, or has finished
-                del self._encodings[request]
+                del self._futures[request]
             elif all(each.done() for each in features):
-                del self._encodings[request]
+                del self._futures[request]
                 if isinstance(media := with_features(request.media, features), Finish):
                     self._scheduler.abort(request.id, media)
                 else:

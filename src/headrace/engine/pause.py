@@ -1,4 +1,4 @@
-"""Stops the loop for a trainer: pauses, and the work on weights and memory that no step may overlap."""
+"""Pause and continue, and the weight updates and memory releases that no step may overlap."""
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -42,17 +42,17 @@ class PauseController:
     def __init__(
         self,
         scheduler: DPScheduler,
-        gate: PendingRequests,
+        pending: PendingRequests,
         updater: WeightUpdater | None,
         requests: Iterable[Request],
-        beat: Callable[[], None],
+        heartbeat: Callable[[], None],
     ) -> None:
-        """`requests` is a view of those that the lanes have. `beat` tells the watchdog that a long task advances."""
+        """`requests` is a live view of the schedulers' requests. `heartbeat` reassures the watchdog in a long task."""
         self._scheduler = scheduler
-        self._gate = gate
+        self._pending = pending
         self._updater = updater
-        self._beat = beat
-        self._renewal = MultiModalReencoder(scheduler, gate, requests)
+        self._heartbeat = heartbeat
+        self._reencoder = MultiModalReencoder(scheduler, pending, requests)
         self._paused = False
         self._between_updates = False
         self._version: str | None = None
@@ -67,39 +67,39 @@ class PauseController:
             Pause: self._pause,
             Continue: self._continue,
             SetVersion: self._set_version,
-            BeginUpdates: lambda _: self._queue(partial(self._bracket, True)),
-            EndUpdates: lambda _: self._queue(partial(self._bracket, False)),
+            BeginUpdates: lambda _: self._queue(partial(self._set_between_updates, True)),
+            EndUpdates: lambda _: self._queue(partial(self._set_between_updates, False)),
         }
         if updater := self._updater:
             handlers[UpdateWeights] = partial(self._fetch, updater)
             handlers[Release] = partial(self._ask_to_release, updater)
-            handlers[Resume] = lambda order: self._queue(partial(updater.resume, order.tags))
+            handlers[Resume] = lambda call: self._queue(partial(updater.resume, call.tags))
         return handlers
 
     @property
     def paused(self) -> bool:
-        """No step may be planned."""
-        return self._interrupted or bool(self._renewal)
+        """Whether no step may be scheduled."""
+        return self._interrupted or bool(self._reencoder)
 
     @property
     def engine_state(self) -> EngineState:
         return EngineState(self._version, self.paused)
 
     def weights(self) -> tuple[str | None, int]:
-        """Their version, and the updates that have given none since."""
+        """The weight version, and the number of updates since then that named no version."""
         return self._version, self._unnamed_updates
 
     @property
     def _interrupted(self) -> bool:
-        return self._paused or self._between_updates or self._unable
+        return self._paused or self._between_updates or self._cannot_compute
 
     @property
-    def _unable(self) -> bool:
+    def _cannot_compute(self) -> bool:
         return bool(self._updater and (self._updater.released or self._updater.undefined))
 
     def refuse(self) -> list[RequestOutput]:
-        """Ends the deferred requests if nothing can be computed, and nobody has announced a reason to wait."""
-        if not self.deferred or not self._unable or self._paused or self._between_updates or self._tasks:
+        """Fails the deferred requests if memory is released or weights are undefined, and no pause or task is open."""
+        if not self.deferred or not self._cannot_compute or self._paused or self._between_updates or self._tasks:
             return []
         assert self._updater is not None
         finish = RELEASED if self._updater.released else _undefined(self._updater.undefined)
@@ -107,79 +107,79 @@ class PauseController:
         return [RequestOutput(request_id, [], finish=finish) for request_id in deferred]
 
     def run_tasks(self) -> None:
-        """With no step in flight, unless requests are running and not paused."""
+        """Runs the tasks that are ready. A step is in flight only while unpaused requests run, and then none is."""
         while self._tasks and self._quiet() and ((needs := self._tasks[0].needs) is None or needs.done()):
             work, _, outcome = self._tasks.popleft()
             try:
                 outcome.set_result(work())
             except RequestError as error:
                 outcome.set_exception(RequestError(str(error)))  # without the traceback, which holds tensors
-        if self._renewal and not self._interrupted:
-            self._renewal.advance()
+        if self._reencoder and not self._interrupted:
+            self._reencoder.advance()
 
     def admit(self) -> Iterator[EngineRequest]:
         if not self.deferred or self._tasks or self.paused:
             return
         deferred, self.deferred = self.deferred, {}
-        for submit in deferred.values():
-            if submit.media and self._flushes:  # all that is kept of a medium goes by its key
+        for request in deferred.values():
+            if request.media and self._flushes:  # every cache of an item is keyed by `key`, so this invalidates them
                 stamp = self._flushes.to_bytes(8)
-                submit = replace(submit, media=tuple(replace(each, key=each.key + stamp) for each in submit.media))
-            yield submit
+                request = replace(request, media=tuple(replace(each, key=each.key + stamp) for each in request.media))
+            yield request
 
     def _quiet(self) -> bool:
-        return (self.paused or (self._scheduler.idle and not self._gate)) and not self._gate.encoding
+        return (self.paused or (self._scheduler.idle and not self._pending)) and not self._pending.encoding
 
     def _queue(self, work: Callable[[], Any], needs: Future[Any] | None = None) -> Future[Any]:
         self._tasks.append(task := Task(work, needs, Future()))
         return task.outcome
 
-    def _pause(self, order: Pause) -> None:
+    def _pause(self, call: Pause) -> None:
         self._paused = True
-        if order.retract:
+        if call.retract:
             self._scheduler.retract()
 
     def _continue(self, _: Continue) -> None:
         self._paused = False
 
-    def _set_version(self, order: SetVersion) -> None:
-        self._version, self._unnamed_updates = order.version, 0
+    def _set_version(self, call: SetVersion) -> None:
+        self._version, self._unnamed_updates = call.version, 0
 
-    def _bracket(self, opens: bool) -> None:
+    def _set_between_updates(self, opens: bool) -> None:
         self._between_updates = opens
 
-    def _fetch(self, updater: WeightUpdater, order: UpdateWeights) -> Future[Any]:
-        fetched = updater.fetch(order.source)
-        return self._queue(lambda: self._update(updater.prepare(fetched.result()), order), fetched)
+    def _fetch(self, updater: WeightUpdater, call: UpdateWeights) -> Future[Any]:
+        fetched = updater.fetch(call.source)
+        return self._queue(lambda: self._update(updater.prepare(fetched.result()), call), fetched)
 
-    def _update(self, write: Callable[[Callable[[], None]], bool], order: UpdateWeights) -> int:
-        if order.flush_cache:
+    def _update(self, write: Callable[[Callable[[], None]], bool], call: UpdateWeights) -> int:
+        if call.flush_cache:
             self._flush()
-        if write(self._beat) and order.flush_cache:
-            self._renewal.expire()
+        if write(self._heartbeat) and call.flush_cache:
+            self._reencoder.expire()
         self._unnamed_updates += 1
-        if order.version is not None:
-            self._set_version(SetVersion(order.version))
-        return self._scheduler.running + self._scheduler.waiting + len(self._gate)
+        if call.version is not None:
+            self._set_version(SetVersion(call.version))
+        return self._scheduler.running + self._scheduler.waiting + len(self._pending)
 
-    def _ask_to_release(self, updater: WeightUpdater, order: Release) -> Future[Any]:
-        self._demand_free_pages()
-        return self._queue(partial(self._release, updater, order))
+    def _ask_to_release(self, updater: WeightUpdater, call: Release) -> Future[Any]:
+        self._require_no_running()
+        return self._queue(partial(self._release, updater, call))
 
-    def _release(self, updater: WeightUpdater, order: Release) -> None:
-        self._demand_free_pages()
+    def _release(self, updater: WeightUpdater, call: Release) -> None:
+        self._require_no_running()
         self._flush()
-        updater.release(order.tags)
+        updater.release(call.tags)
 
-    def _demand_free_pages(self) -> None:
-        if self._scheduler.running or (not self.paused and (self._scheduler.waiting or self._gate)):
+    def _require_no_running(self) -> None:
+        if self._scheduler.running or (not self.paused and (self._scheduler.waiting or self._pending)):
             raise RequestError(
                 "Memory cannot be released while requests run. Wait for them, or pause with the mode abort or retract."
             )
 
     def _flush(self) -> None:
         self._scheduler.flush()
-        self._gate.flush()
+        self._pending.flush()
         self._flushes += 1
 
 

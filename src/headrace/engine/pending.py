@@ -1,4 +1,4 @@
-"""Holds back requests that are not ready to be scheduled: for their grammar, their media, or another server."""
+"""Pending requests: not yet schedulable, since they wait for a grammar, the multimodal encoder or remote KV."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,18 +14,18 @@ from headrace.engine.mm_encoder import MultiModalEncoderThread
 from headrace.errors import RequestError
 from headrace.grammar import GrammarCompiler, Matcher
 
-MOST_ENCODED_TOKENS = 1 << 19  # their features take 4 GiB, at a hidden size of 4096 in 16 bits
+MOST_ENCODED_TOKENS = 1 << 19  # their embeddings take 4 GiB, at a hidden size of 4096 in 16 bits
 
 
 class PendingRequest(NamedTuple):
-    submit: EngineRequest
-    verdict: KVReady | None
+    request: EngineRequest
+    kv_ready: KVReady | None
     grammar: Future[Any] | None = None
     features: Sequence[Future[MultiModalEmbeds]] = ()
 
     @property
     def waits(self) -> list[Future[Any]]:
-        return [each for each in (self.verdict, self.grammar, *self.features) if each]
+        return [each for each in (self.kv_ready, self.grammar, *self.features) if each]
 
 
 class PendingRequests:
@@ -36,46 +36,46 @@ class PendingRequests:
         kv_connector: KVConnector | None,
         most_encoded: int,
     ) -> None:
-        """Features are large, so only `most_encoded` unfinished requests have theirs, and any that outrank them."""
+        """Embeddings are large, so only `most_encoded` unfinished requests hold any, plus those of higher priority."""
         self._compiler = compiler
         self._encoder = encoder
         self._kv_connector = kv_connector
         self._most_encoded = most_encoded
         self._unencoded: dict[int, dict[int, PendingRequest]] = {}  # by priority, then by id
-        self._encoded: dict[int, EngineRequest] = {}  # by id, and with their uploads
-        self._held: dict[
-            Future[Any], dict[int, PendingRequest]
-        ] = {}  # by the next thing that they wait for, then by id
+        self._encoded: dict[int, EngineRequest] = {}  # by id; these still have their raw data
+        # By the next future that they wait for, then by id.
+        self._held: dict[Future[Any], dict[int, PendingRequest]] = {}
         self._waiters: Counter[Future[Any]] = Counter()
 
     def __len__(self) -> int:
         return sum(map(len, self._unencoded.values())) + sum(map(len, self._held.values()))
 
     def __iter__(self) -> Iterator[PendingRequest]:
-        return (held for group in (*self._unencoded.values(), *self._held.values()) for held in group.values())
+        return (pending for group in (*self._unencoded.values(), *self._held.values()) for pending in group.values())
 
     @property
     def encoding(self) -> bool:
-        """A tower may be running, if only for a request that has left."""
+        """Whether the encoder may be running, if only for a request that has left."""
         return bool(self._encoder and self._encoder.busy)
 
     @property
     def compiling(self) -> int:
-        return sum(not held.grammar.done() for held in self if held.grammar)
+        return sum(not pending.grammar.done() for pending in self if pending.grammar)
 
-    def hold(self, submit: EngineRequest) -> None:
-        held = PendingRequest(
-            submit, self._kv_connector.enter(submit) if self._kv_connector is not None and submit.bootstrap else None
-        )
-        if submit.media:
-            self._unencoded.setdefault(submit.priority, {})[submit.id] = held
+    def hold(self, request: EngineRequest) -> None:
+        kv_ready = None
+        if self._kv_connector is not None and request.bootstrap:
+            kv_ready = self._kv_connector.enter(request)
+        pending = PendingRequest(request, kv_ready)
+        if request.media:
+            self._unencoded.setdefault(request.priority, {})[request.id] = pending
         else:
-            self._start(held)
+            self._start(pending)
 
     def drop(self, request_id: int) -> bool:
         for group in self._held.values():
-            if held := group.pop(request_id, None):
-                self._leave(held)
+            if pending := group.pop(request_id, None):
+                self._leave(pending)
                 return True
         for priority, queue in self._unencoded.items():
             if request_id in queue:
@@ -94,29 +94,29 @@ class PendingRequests:
             self._encoder.trim(0)
 
     def encode(self, request_id: int) -> list[Future[MultiModalEmbeds]]:
-        """The media of a request that has left the gate, once more. Nothing, if it has finished."""
-        submit = self._encoded.get(request_id)
-        if submit is None or self._encoder is None:
+        """Encodes again the items of a request that is no longer pending. Returns nothing if it has finished."""
+        request = self._encoded.get(request_id)
+        if request is None or self._encoder is None:
             return []
-        return [self._encoder.start(mm_item) for mm_item in submit.media]
+        return [self._encoder.start(item) for item in request.media]
 
     def encode_held_again(self) -> None:
-        for held in [held for group in self._held.values() for held in group.values() if held.features]:
+        for pending in [pending for group in self._held.values() for pending in group.values() if pending.features]:
             for group in self._held.values():
-                group.pop(held.submit.id, None)
-            self._start(held)
-            self._leave(held)  # second, or what both wait for would be cancelled
+                group.pop(pending.request.id, None)
+            self._start(pending)
+            self._leave(pending)  # after `_start`, or futures that both wait for would be cancelled
 
     def release(self) -> Iterator[tuple[EngineRequest, Matcher | Finish | None]]:
-        """The requests whose wait is over, each with its matcher if it has a grammar, or with why it is refused."""
+        """Yields the requests that are ready, each with its matcher if it has a grammar, or with why it failed."""
         self._start_encoding()
         for done in [future for future in self._held if future.done()]:
-            for held in self._held.pop(done).values():
-                if pending := next((each for each in held.waits if not each.done()), None):
-                    self._held.setdefault(pending, {})[held.submit.id] = held
+            for pending in self._held.pop(done).values():
+                if future := next((each for each in pending.waits if not each.done()), None):
+                    self._held.setdefault(future, {})[pending.request.id] = pending
                 else:
-                    self._leave(held)
-                    yield self._outcome(held)
+                    self._leave(pending)
+                    yield self._outcome(pending)
 
     def close(self) -> None:
         self._compiler.close()
@@ -126,72 +126,72 @@ class PendingRequests:
     def _start_encoding(self) -> None:
         while self._unencoded:
             priority = max(self._unencoded)
-            if not self._has_room(priority):
+            if not self._can_encode(priority):
                 return
-            held = self._unqueue(priority, next(iter(self._unencoded[priority])))
-            self._encoded[held.submit.id] = held.submit
-            self._start(held)
+            pending = self._unqueue(priority, next(iter(self._unencoded[priority])))
+            self._encoded[pending.request.id] = pending.request
+            self._start(pending)
 
-    def _has_room(self, priority: int) -> bool:
-        rivals = [submit for submit in self._encoded.values() if submit.priority >= priority]
+    def _can_encode(self, priority: int) -> bool:
+        rivals = [request for request in self._encoded.values() if request.priority >= priority]
         if len(rivals) >= self._most_encoded:
             return False
-        tokens = {mm_item.key: len(mm_item.places) for submit in rivals for mm_item in submit.media}
+        tokens = {item.key: len(item.places) for request in rivals for item in request.media}
         return sum(tokens.values()) < MOST_ENCODED_TOKENS
 
     def _unqueue(self, priority: int, request_id: int) -> PendingRequest:
-        held = self._unencoded[priority].pop(request_id)
+        pending = self._unencoded[priority].pop(request_id)
         if not self._unencoded[priority]:
             del self._unencoded[priority]
-        return held
+        return pending
 
-    def _start(self, held: PendingRequest) -> None:
-        submit = held.submit
-        grammar = self._compiler.start(submit.constraint) if submit.constraint else None
+    def _start(self, pending: PendingRequest) -> None:
+        request = pending.request
+        grammar = self._compiler.start(request.constraint) if request.constraint else None
         features = []
-        if submit.media:
+        if request.media:
             assert self._encoder is not None
-            features = [self._encoder.start(mm_item) for mm_item in submit.media]
+            features = [self._encoder.start(item) for item in request.media]
             self._encoder.trim()
-        held = held._replace(grammar=grammar, features=features)
-        self._waiters.update(held.waits)
-        self._held.setdefault(held.waits[0], {})[submit.id] = held
+        pending = pending._replace(grammar=grammar, features=features)
+        self._waiters.update(pending.waits)
+        self._held.setdefault(pending.waits[0], {})[request.id] = pending
 
-    def _leave(self, held: PendingRequest) -> None:
-        for future in held.waits:
+    def _leave(self, pending: PendingRequest) -> None:
+        for future in pending.waits:
             self._waiters[future] -= 1
             if not self._waiters[future]:
                 del self._waiters[future]
                 future.cancel()
 
-    def _outcome(self, held: PendingRequest) -> tuple[EngineRequest, Matcher | Finish | None]:
-        submit, verdict, grammar, features = held
-        if verdict:
-            if isinstance(attn_dp_rank := verdict.result(), Finish):
-                return submit, attn_dp_rank
-            submit = replace(submit, dp_rank=attn_dp_rank)
+    def _outcome(self, pending: PendingRequest) -> tuple[EngineRequest, Matcher | Finish | None]:
+        request, kv_ready, grammar, features = pending
+        if kv_ready:
+            if isinstance(attn_dp_rank := kv_ready.result(), Finish):
+                return request, attn_dp_rank
+            request = replace(request, dp_rank=attn_dp_rank)
         if features:
-            if isinstance(media := with_features(submit.media, features), Finish):
-                return submit, media
-            submit = replace(submit, media=media)
-        if grammar is None or submit.constraint is None:
-            return submit, None
+            if isinstance(media := with_features(request.media, features), Finish):
+                return request, media
+            request = replace(request, media=media)
+        if grammar is None or request.constraint is None:
+            return request, None
         if error := grammar.exception():
             status = error.status if isinstance(error, RequestError) else 400
-            return submit, Finish("abort", f"{submit.constraint.field} cannot be used: {error}", status)
-        return submit, self._compiler.matcher(grammar.result(), submit.sampling.stop_ids)
+            return request, Finish("abort", f"{request.constraint.field} cannot be used: {error}", status)
+        return request, self._compiler.matcher(grammar.result(), request.sampling.stop_ids)
 
 
 def with_features(
     media: Sequence[MultiModalItem], features: Sequence[Future[MultiModalEmbeds]]
 ) -> tuple[MultiModalItem, ...] | Finish:
-    """The futures are done."""
+    """The items with their embeddings attached, or the first failure. The futures must be done."""
     encoded, numbers = [], Counter[Modality]()
-    for mm_item, encoding in zip(media, features, strict=True):
-        numbers[mm_item.modality] += 1
-        if error := encoding.exception():
+    for item, future in zip(media, features, strict=True):
+        numbers[item.modality] += 1
+        if error := future.exception():
             assert isinstance(error, RequestError)
-            name = f"{mm_item.modality.capitalize()} {numbers[mm_item.modality]}"
+            name = f"{item.modality.capitalize()} {numbers[item.modality]}"
             return Finish("abort", f"{name} could not be encoded: {str(error).rstrip('.')}.", error.status)
-        encoded.append(replace(mm_item, upload=None, features=encoding.result()))
+        encoded.append(replace(item, upload=None, features=future.result()))
     return tuple(encoded)

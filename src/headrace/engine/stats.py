@@ -1,4 +1,4 @@
-"""How fast tokens have come of late, and the line in the log that tells of the load."""
+"""Engine stats: recent throughput, and the periodic log line."""
 
 import logging
 import time
@@ -8,19 +8,19 @@ from headrace.contract.messages import SchedulerStats
 
 WINDOW_SECONDS = 3.0
 MARK_SECONDS = 0.1
-LINE_SECONDS = 5.0  # and not a number of steps, since a GPU can take a thousand a second
+LINE_SECONDS = 5.0  # a time and not a number of steps, since a GPU can run a thousand a second
 
 logger = logging.getLogger(__name__)
 
 
 class StatsLogger:
     def __init__(self, line_steps: int | None = 0) -> None:
-        """There is a line every `line_steps`: never for 0, and every few seconds for None."""
+        """Logs every `line_steps` steps: never for 0, and every few seconds for None."""
         self._line_steps = line_steps
         self._tokens = 0
         self._marks: deque[tuple[float, int]] = deque(maxlen=round(WINDOW_SECONDS / MARK_SECONDS) + 1)  # time, tokens
-        self._steps = 0  # since the last line or rest
-        self._first_step_at = 0.0  # of those
+        self._steps = 0  # since the last log line or idle period
+        self._first_step_at = 0.0  # when the first of those ran
 
     @property
     def throughput(self) -> float:
@@ -34,7 +34,7 @@ class StatsLogger:
             return time.monotonic() - self._first_step_at >= LINE_SECONDS
         return 0 < self._line_steps <= self._steps
 
-    def rest(self) -> None:
+    def mark_idle(self) -> None:
         self._steps = 0
 
     def count_step(self, tokens: int) -> None:

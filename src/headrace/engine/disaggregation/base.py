@@ -1,4 +1,4 @@
-"""What the two sides of a handoff have in common. Requests wait at the gate for as long as their room is open.
+"""The KV connector's base class, for PD disaggregation. Requests stay pending until their transfer is resolved.
 
     decode   ── Want ──▶            ── Accept ──▶
     prefill              ◀─ Offer ──              ◀─ pages
@@ -19,56 +19,56 @@ from headrace.kv_cache import KVCacheManager, TransferPageManager
 from headrace.scheduler import DPScheduler, Request
 
 KVReady = Future[int | Finish]
-"""The lane in which a request is to run, or how it ends."""
+"""Resolves to the DP-attention rank on which a request is to run, or to the `Finish` that ends it."""
 
-WEIGHT_VERSION = "weight version"  # one of the terms
-WARNING_SECONDS = 10.0  # between two
+WEIGHT_VERSION = "weight version"  # a key of the fingerprint
+WARNING_SECONDS = 10.0  # the least interval between two warnings
 
 logger = logging.getLogger(__name__)
 
 
-def decided(outcome: int | Finish) -> KVReady:
-    verdict: KVReady = Future()
-    verdict.set_result(outcome)
-    return verdict
+def resolved(outcome: int | Finish) -> KVReady:
+    kv_ready: KVReady = Future()
+    kv_ready.set_result(outcome)
+    return kv_ready
 
 
 @dataclass(eq=False)
 class Transfer:
     """One prompt's transfer, which all its samples wait for."""
 
-    number: int
-    prompt: str
-    request: Request  # it stands for them, and is never scheduled
+    room: int  # bootstrap_room
+    prompt: str  # its digest
+    request: Request  # stands in for the samples, and is never scheduled
     attn_dp_rank: int
     cache: KVCacheManager
     deadline: float
-    verdict: KVReady = field(default_factory=Future)
+    kv_ready: KVReady = field(default_factory=Future)
     members: set[int] = field(default_factory=set)  # the ids of the unfinished requests
     pages: range = range(0)
-    transfer_pages: TransferPages | None = None
-    shipped: Future[str | None] | None = None  # while it is not done, the parcel is being touched
+    host_pages: TransferPages | None = None
+    in_flight: Future[str | None] | None = None  # until it is done, the host pages are in use
 
     def __post_init__(self) -> None:
-        self.parcels = TransferPageManager(self.cache)
-        self.verdict.set_running_or_notify_cancel()  # so that a request which leaves cannot cancel it for the others
+        self.page_manager = TransferPageManager(self.cache)
+        self.kv_ready.set_running_or_notify_cancel()  # so that a request which leaves cannot cancel it for the others
 
-    def decide(self, outcome: int | Finish) -> None:
-        if not self.verdict.done():
-            self.verdict.set_result(outcome)
+    def resolve(self, outcome: int | Finish) -> None:
+        if not self.kv_ready.done():
+            self.kv_ready.set_result(outcome)
 
     def release(self) -> None:
-        if self.transfer_pages is not None:
-            self.parcels.release(self.transfer_pages)
-        self.transfer_pages = self.shipped = None
+        if self.host_pages is not None:
+            self.page_manager.release(self.host_pages)
+        self.host_pages = self.in_flight = None
 
 
 class KVConnector(ABC):
-    def __init__(self, scheduler: DPScheduler, terms: Mapping[str, str], timeout: float) -> None:
-        """`terms` are those at the start."""
+    def __init__(self, scheduler: DPScheduler, fingerprint: Mapping[str, str], timeout: float) -> None:
+        """`fingerprint` is what both servers must agree on, as of start-up."""
         self.weights: Callable[[], tuple[str | None, int]] = lambda: (None, 0)  # as `PauseController.weights`
         self._scheduler = scheduler
-        self._terms = terms
+        self._fingerprint = fingerprint
         self._timeout = timeout
         self._joined: dict[int, Transfer] = {}  # by the id of a request
         self._quiet_until = 0.0
@@ -78,54 +78,59 @@ class KVConnector(ABC):
         """Whether `advance` may have something to do."""
 
     @abstractmethod
-    def enter(self, submit: EngineRequest) -> KVReady: ...
+    def enter(self, engine_request: EngineRequest) -> KVReady: ...
 
     @abstractmethod
     def advance(self) -> None:
-        """Call this before each plan."""
+        """Call this before each `schedule`."""
 
     @abstractmethod
-    def parcels(self) -> list[TransferPages]:
-        """All that it holds, for audits."""
+    def held_pages(self) -> list[TransferPages]:
+        """All the host pages that it holds, for audits."""
 
     @abstractmethod
     def close(self) -> None: ...
 
     def leave(self, request_id: int) -> None:
         """The request has ended, in whatever way."""
-        if room := self._joined.pop(request_id, None):
-            room.members.remove(request_id)
+        if transfer := self._joined.pop(request_id, None):
+            transfer.members.remove(request_id)
 
-    def _open(self, submit: EngineRequest) -> Transfer | Finish:
-        assert submit.bootstrap is not None
-        request = Request(submit)
-        promised = (room.attn_dp_rank for room in self._joined.values() if not room.verdict.done())
-        attn_dp_rank, refusal = self._scheduler.place(request, submit.dp_rank, promised)
+    def _open(self, engine_request: EngineRequest) -> Transfer | Finish:
+        assert engine_request.bootstrap is not None
+        request = Request(engine_request)
+        incoming = (transfer.attn_dp_rank for transfer in self._joined.values() if not transfer.kv_ready.done())
+        attn_dp_rank, refusal = self._scheduler.place(request, engine_request.dp_rank, incoming)
         cache, deadline = self._scheduler.schedulers[attn_dp_rank].cache, time.monotonic() + self._timeout
         return refusal or Transfer(
-            submit.bootstrap.room, submit.bootstrap.prompt, request, attn_dp_rank, cache, deadline
+            engine_request.bootstrap.room, engine_request.bootstrap.prompt, request, attn_dp_rank, cache, deadline
         )
 
-    def _join(self, room: Transfer, submit: EngineRequest) -> KVReady:
-        if submit.bootstrap and submit.bootstrap.prompt != room.prompt:
-            return decided(Finish("abort", f"bootstrap_room {room.number} is in use for another prompt.", 400))
-        room.members.add(submit.id)
-        self._joined[submit.id] = room
-        return room.verdict
+    def _join(self, transfer: Transfer, engine_request: EngineRequest) -> KVReady:
+        if engine_request.bootstrap and engine_request.bootstrap.prompt != transfer.prompt:
+            return resolved(Finish("abort", f"bootstrap_room {transfer.room} is in use for another prompt.", 400))
+        transfer.members.add(engine_request.id)
+        self._joined[engine_request.id] = transfer
+        return transfer.kv_ready
 
-    def _terms_of(self, room: Transfer) -> dict[str, str]:
-        adapter = room.request.adapter.digest if room.request.adapter else ""
+    def _fingerprint_of(self, transfer: Transfer) -> dict[str, str]:
+        adapter = transfer.request.adapter.digest if transfer.request.adapter else ""
         version, unnamed_updates = self.weights()
-        version = f"{self._terms[WEIGHT_VERSION] if version is None else version}+{unnamed_updates}"
-        return {**self._terms, WEIGHT_VERSION: version, "adapter": adapter, "prompt": room.prompt}
+        version = f"{self._fingerprint[WEIGHT_VERSION] if version is None else version}+{unnamed_updates}"
+        return {**self._fingerprint, WEIGHT_VERSION: version, "adapter": adapter, "prompt": transfer.prompt}
 
-    def _ship(self, room: Transfer, transfer_spec: TransferSpec) -> Future[str | None]:
+    def _start_transfer(self, transfer: Transfer, spec: TransferSpec) -> Future[str | None]:
         self._scheduler.move_pages()
-        room.shipped = self._scheduler.offloaders[room.attn_dp_rank].ship(transfer_spec)
-        return room.shipped
+        transfer.in_flight = self._scheduler.offloaders[transfer.attn_dp_rank].ship(spec)
+        return transfer.in_flight
 
-    def _warn(self, room: Transfer, reason: str) -> None:
-        """A peer that is down or set up wrongly fails every request, so most go to the debug log."""
+    def _warn(self, transfer: Transfer, reason: str) -> None:
+        """A peer that is down or misconfigured fails every request, so warnings are rate-limited."""
         if loud := time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + WARNING_SECONDS
-        logger.log(logging.WARNING if loud else logging.DEBUG, "No pages move in room %d: %s.", room.number, reason)
+        logger.log(
+            logging.WARNING if loud else logging.DEBUG,
+            "No KV transfer for bootstrap_room %d: %s.",
+            transfer.room,
+            reason,
+        )

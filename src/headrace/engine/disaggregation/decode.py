@@ -1,4 +1,4 @@
-"""The decode side. It brings what it lacks of a prompt into its host pages, and the request then has a prefix hit."""
+"""The decode side of PD disaggregation: receives missing pages into the host cache, where they make a prefix hit."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -16,23 +16,23 @@ from headrace.contract.kv_transfer import (
     Want,
 )
 from headrace.contract.messages import EngineRequest, Finish
-from headrace.engine.disaggregation.base import KVConnector, KVReady, Transfer, decided
+from headrace.engine.disaggregation.base import KVConnector, KVReady, Transfer, resolved
 from headrace.errors import RequestError
 from headrace.kv_cache import Node
 from headrace.scheduler import DPScheduler
 
-MOST_LINES = 256  # these two bound the threads that requests can start
+MOST_CHANNELS = 256  # these two bound the threads that requests can start
 MOST_TRANSFERS = 32
-NO_LINE = Finish(
-    "abort", f"bootstrap_host: this server is waiting for {MOST_LINES} other prefill servers already.", 503
+NO_CHANNEL = Finish(
+    "abort", f"bootstrap_host: this server is waiting for {MOST_CHANNELS} other prefill servers already.", 503
 )
 
 
 @dataclass(eq=False)
 class KVReceive:
-    room: Transfer
-    line: BootstrapChannel
-    root: Node  # of the tree that the pages are wanted for
+    transfer: Transfer
+    channel: BootstrapChannel
+    root: Node  # of the radix tree when the pages were requested; a flush replaces it
     offer: Offer | None = None
 
 
@@ -40,136 +40,146 @@ class KVReceiver(KVConnector):
     def __init__(
         self,
         scheduler: DPScheduler,
-        terms: Mapping[str, str],
+        fingerprint: Mapping[str, str],
         timeout: float,
-        dial: Callable[[str, int], BootstrapChannel],
+        connect: Callable[[str, int], BootstrapChannel],
     ) -> None:
-        super().__init__(scheduler, terms, timeout)
-        self._dial = dial
-        self._lines: dict[tuple[str, int], BootstrapChannel] = {}
-        self._awaited: dict[tuple[BootstrapChannel, int], KVReceive] = {}  # by their rooms
-        self._holding: list[KVReceive] = []  # no longer awaited, but their parcels are still held
-        self._transfer_specs: list[Future[str | None]] = []
+        super().__init__(scheduler, fingerprint, timeout)
+        self._connect = connect
+        self._channels: dict[tuple[str, int], BootstrapChannel] = {}
+        self._awaited: dict[tuple[BootstrapChannel, int], KVReceive] = {}  # by channel and bootstrap_room
+        self._holding: list[KVReceive] = []  # no longer awaited, but their host pages are still held
+        self._in_flight: list[Future[str | None]] = []
 
     def __bool__(self) -> bool:
         return bool(self._awaited or self._holding)
 
-    def enter(self, submit: EngineRequest) -> KVReady:
-        assert submit.bootstrap is not None
-        if (line := self._line(submit.bootstrap.host, submit.bootstrap.port)) is None:
-            return decided(NO_LINE)
-        if (entry := self._awaited.get((line, submit.bootstrap.room))) is None:
-            if isinstance(room := self._open(submit), Finish):
-                return decided(room)
-            entry = self._awaited[line, room.number] = KVReceive(room, line, room.cache.tree.root)
+    def enter(self, request: EngineRequest) -> KVReady:
+        assert request.bootstrap is not None
+        if (channel := self._channel(request.bootstrap.host, request.bootstrap.port)) is None:
+            return resolved(NO_CHANNEL)
+        if (entry := self._awaited.get((channel, request.bootstrap.room))) is None:
+            if isinstance(transfer := self._open(request), Finish):
+                return resolved(transfer)
+            entry = self._awaited[channel, transfer.room] = KVReceive(transfer, channel, transfer.cache.tree.root)
             self._ask(entry)
-        return self._join(entry.room, submit)
+        return self._join(entry.transfer, request)
 
     def advance(self) -> None:
-        for line in {line for line, _ in self._awaited}:
-            for _, note in line.receive():
-                if (entry := self._awaited.get((line, note.room))) is None:
+        for channel in {channel for channel, _ in self._awaited}:
+            for _, message in channel.receive():
+                if (entry := self._awaited.get((channel, message.room))) is None:
                     continue
-                if isinstance(note, Quit):
-                    self._end(entry, note.reason)
-                elif isinstance(note, Offer) and not entry.offer and note.end - 1 in entry.room.pages:
-                    entry.offer, entry.room.pages = note, range(entry.room.pages.start, note.end)
-        self._transfer_specs = [each for each in self._transfer_specs if not each.done()]
+                if isinstance(message, Quit):
+                    self._end(entry, message.reason)
+                elif isinstance(message, Offer) and not entry.offer and message.end - 1 in entry.transfer.pages:
+                    entry.offer, entry.transfer.pages = message, range(entry.transfer.pages.start, message.end)
+        self._in_flight = [each for each in self._in_flight if not each.done()]
         for entry in list(self._awaited.values()):
-            self._await(entry)
-        self._holding = [entry for entry in self._holding if self._holds(entry.room)]
+            self._poll(entry)
+        self._holding = [entry for entry in self._holding if self._still_holds(entry.transfer)]
 
-    def parcels(self) -> list[TransferPages]:
+    def held_pages(self) -> list[TransferPages]:
         return [
-            entry.room.transfer_pages
+            entry.transfer.host_pages
             for entry in (*self._awaited.values(), *self._holding)
-            if entry.room.transfer_pages
+            if entry.transfer.host_pages
         ]
 
     def close(self) -> None:
         for entry in list(self._awaited.values()):
             self._quit(entry, "the decode server is shutting down")
-        for line in self._lines.values():
-            line.close()
+        for channel in self._channels.values():
+            channel.close()
 
-    def _line(self, host: str, port: int) -> BootstrapChannel | None:
-        self._lines = lines = {key: line for key, line in self._lines.items() if line.failure is None}
-        if (host, port) not in lines:
-            if len(lines) == MOST_LINES:
-                busy = {line for line, _ in self._awaited}
-                if not (idle := [key for key, line in lines.items() if line.connected and line not in busy]):
+    def _channel(self, host: str, port: int) -> BootstrapChannel | None:
+        self._channels = channels = {key: channel for key, channel in self._channels.items() if channel.failure is None}
+        if (host, port) not in channels:
+            if len(channels) == MOST_CHANNELS:
+                busy = {channel for channel, _ in self._awaited}
+                if not (
+                    idle := [key for key, channel in channels.items() if channel.connected and channel not in busy]
+                ):
                     return None
-                lines.pop(idle[0]).close()
-            lines[host, port] = self._dial(host, port)
-        return lines[host, port]
+                channels.pop(idle[0]).close()
+            channels[host, port] = self._connect(host, port)
+        return channels[host, port]
 
     def _ask(self, entry: KVReceive) -> None:
-        room, request = entry.room, entry.room.request
-        prefix = room.cache.match(request.tokens, request.salts, request.reusable)
-        room.cache.release(room.cache.acquire(prefix, request.tokens, request.salts))  # so that it is evicted last
-        room.pages = range(len(prefix), request.reusable // room.cache.page_size)
-        entry.line.send(PREFILL, Want(room.number, self._terms_of(room), room.pages.start, room.pages.stop))
+        transfer, request = entry.transfer, entry.transfer.request
+        prefix = transfer.cache.match(request.tokens, request.salts, request.reusable)
+        transfer.cache.release(
+            transfer.cache.acquire(prefix, request.tokens, request.salts)
+        )  # so that it is evicted last
+        transfer.pages = range(len(prefix), request.reusable // transfer.cache.page_size)
+        entry.channel.send(
+            PREFILL, Want(transfer.room, self._fingerprint_of(transfer), transfer.pages.start, transfer.pages.stop)
+        )
 
-    def _await(self, entry: KVReceive) -> None:
-        room, line = entry.room, entry.line
-        if room.shipped and room.shipped.done():
-            self._land(entry, room.shipped.result())
-        elif isinstance(line.failure, RequestError):
-            room.decide(Finish("abort", str(line.failure), line.failure.status))
+    def _poll(self, entry: KVReceive) -> None:
+        transfer, channel = entry.transfer, entry.channel
+        if transfer.in_flight and transfer.in_flight.done():
+            self._on_received(entry, transfer.in_flight.result())
+        elif isinstance(channel.failure, RequestError):
+            transfer.resolve(Finish("abort", str(channel.failure), channel.failure.status))
             self._end(entry, None)
-        elif line.failure:
-            self._end(entry, str(line.failure))
-        elif time.monotonic() > room.deadline:
-            self._quit(entry, "they did not arrive within --disaggregation-timeout")
-        elif not room.members:
+        elif channel.failure:
+            self._end(entry, str(channel.failure))
+        elif time.monotonic() > transfer.deadline:
+            self._quit(entry, "the pages did not arrive within --disaggregation-timeout")
+        elif not transfer.members:
             self._quit(entry, "the request was aborted", warns=False)
-        elif not line.connected:  # until then, its host may turn out not to be allowed
+        elif not channel.connected:  # until then, its host may turn out not to be allowed
             return
-        elif not room.pages:
+        elif not transfer.pages:
             self._end(entry, None)
-        elif not room.parcels.could_fit(room.pages):
+        elif not transfer.page_manager.could_fit(transfer.pages):
             self._quit(entry, "the decode server has too few host pages; raise --hicache-ratio")
-        elif entry.offer and room.transfer_pages is None:
-            self._accept(room, line, entry.offer)
+        elif entry.offer and transfer.host_pages is None:
+            self._accept(transfer, channel, entry.offer)
 
-    def _accept(self, room: Transfer, line: BootstrapChannel, offer: Offer) -> None:
-        if len(self._transfer_specs) < MOST_TRANSFERS and room.parcels.fits_now(room.pages):
-            room.transfer_pages = room.parcels.reserve(room.pages)
-            line.send(PREFILL, Accept(room.number, line.own_address))
-            transfer_spec = TransferSpec(
-                line.address, line.port, offer.ticket, line.address, False, room.transfer_pages
+    def _accept(self, transfer: Transfer, channel: BootstrapChannel, offer: Offer) -> None:
+        if len(self._in_flight) < MOST_TRANSFERS and transfer.page_manager.fits_now(transfer.pages):
+            transfer.host_pages = transfer.page_manager.reserve(transfer.pages)
+            channel.send(PREFILL, Accept(transfer.room, channel.own_address))
+            spec = TransferSpec(
+                channel.address, channel.port, offer.ticket, channel.address, False, transfer.host_pages
             )
-            self._transfer_specs.append(self._ship(room, transfer_spec))
+            self._in_flight.append(self._start_transfer(transfer, spec))
 
-    def _land(self, entry: KVReceive, failure: str | None) -> None:
-        room = entry.room
-        assert room.transfer_pages is not None
-        room.shipped = None
-        if failure is None and entry.root is room.cache.tree.root:  # or else the weights may have changed
-            room.parcels.unpack(room.transfer_pages, room.request.tokens, room.request.salts, room.pages)
+    def _on_received(self, entry: KVReceive, failure: str | None) -> None:
+        transfer = entry.transfer
+        assert transfer.host_pages is not None
+        transfer.in_flight = None
+        if failure is None and entry.root is transfer.cache.tree.root:  # after a flush, the weights may have changed
+            transfer.page_manager.unpack(
+                transfer.host_pages, transfer.request.tokens, transfer.request.salts, transfer.pages
+            )
         else:
-            room.release()
+            transfer.release()
         self._end(entry, failure)
 
     def _quit(self, entry: KVReceive, reason: str, warns: bool = True) -> None:
-        if entry.room.shipped is None:
-            entry.line.send(PREFILL, Quit(entry.room.number, reason))
+        if entry.transfer.in_flight is None:
+            entry.channel.send(PREFILL, Quit(entry.transfer.room, reason))
         self._end(entry, reason if warns else None)
 
     def _end(self, entry: KVReceive, failure: str | None) -> None:
-        """Either way its requests go on, and compute whatever they do not find."""
+        """Succeeded or failed, the transfer's requests go on, and compute whatever is not cached."""
         if failure:
-            self._warn(entry.room, failure)
-        entry.room.decide(entry.room.attn_dp_rank)
-        self._holding.append(self._awaited.pop((entry.line, entry.room.number)))
+            self._warn(entry.transfer, failure)
+        entry.transfer.resolve(entry.transfer.attn_dp_rank)
+        self._holding.append(self._awaited.pop((entry.channel, entry.transfer.room)))
 
-    def _holds(self, room: Transfer) -> bool:
-        """Pages that have landed are held until a request has taken them, or later ones could evict them."""
-        if room.shipped is not None:
-            holds = not room.shipped.done()
+    def _still_holds(self, transfer: Transfer) -> bool:
+        """Received pages are held until a request has acquired them, or later transfers could evict them."""
+        if transfer.in_flight is not None:
+            holds = not transfer.in_flight.done()
         else:
-            scheduler = self._scheduler.schedulers[room.attn_dp_rank]
-            holds = bool(room.transfer_pages and room.members) and not any(map(scheduler.has_begun, room.members))
+            scheduler = self._scheduler.schedulers[transfer.attn_dp_rank]
+            holds = bool(transfer.host_pages and transfer.members) and not any(
+                map(scheduler.has_begun, transfer.members)
+            )
         if not holds:
-            room.release()
+            transfer.release()
         return holds

@@ -1,4 +1,4 @@
-"""The prefill side. It computes a prompt once it knows that pages are wanted, and sends those from the host."""
+"""The prefill side of PD disaggregation: computes a prompt once its pages are wanted, and sends them from the host."""
 
 import time
 import uuid
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from headrace.contract.kv_transfer import Accept, BootstrapChannel, Offer, Quit, TransferPages, TransferSpec, Want
 from headrace.contract.messages import EngineRequest, Finish
-from headrace.engine.disaggregation.base import KVConnector, KVReady, Transfer, decided
+from headrace.engine.disaggregation.base import KVConnector, KVReady, Transfer, resolved
 from headrace.scheduler import DPScheduler
 
 NOTHING_WANTED = Finish("length")
@@ -15,135 +15,148 @@ NOTHING_WANTED = Finish("length")
 
 @dataclass(eq=False)
 class KVSend:
-    """The request and the decode side's notes may come in either order."""
+    """The request and the decode side's messages may arrive in either order."""
 
     deadline: float
-    room: Transfer | None = None
-    peer: str = ""  # its mailbox
+    transfer: Transfer | None = None
+    peer: str = ""  # the name of its message queue
     want: Want | None = None
     ticket: str = ""
-    peer_quit: str | None = None  # why
+    peer_quit: str | None = None  # the reason
     own_quit: str | None = None
 
 
 class KVSender(KVConnector):
     def __init__(
-        self, scheduler: DPScheduler, terms: Mapping[str, str], timeout: float, line: BootstrapChannel, local: bool
+        self,
+        scheduler: DPScheduler,
+        fingerprint: Mapping[str, str],
+        timeout: float,
+        channel: BootstrapChannel,
+        local: bool,
     ) -> None:
-        """If it is `local`, it listens only on the line's own address."""
-        super().__init__(scheduler, terms, timeout)
-        self._line = line
+        """If `local`, it listens only on the channel's own address."""
+        super().__init__(scheduler, fingerprint, timeout)
+        self._channel = channel
         self._local = local
-        self._exports: dict[int, KVSend] = {}  # by room
-        self._leaving: list[Transfer] = []  # their pages are on the wire
+        self._sends: dict[int, KVSend] = {}  # by bootstrap_room
+        self._sending: list[Transfer] = []  # their pages are being sent
 
     def __bool__(self) -> bool:
-        return bool(self._exports or self._leaving)
+        return bool(self._sends or self._sending)
 
-    def enter(self, submit: EngineRequest) -> KVReady:
-        assert submit.bootstrap is not None
-        entry = self._exports.get(number := submit.bootstrap.room)
-        if entry is None or entry.room is None:
-            if isinstance(room := self._open(submit), Finish):
-                return decided(room)
-            if entry is None or entry.own_quit:  # an earlier request had that number
-                entry = self._exports[number] = KVSend(room.deadline)
-            entry.room, entry.deadline = room, room.deadline
-        return self._join(entry.room, submit)
+    def enter(self, request: EngineRequest) -> KVReady:
+        assert request.bootstrap is not None
+        entry = self._sends.get(room := request.bootstrap.room)
+        if entry is None or entry.transfer is None:
+            if isinstance(transfer := self._open(request), Finish):
+                return resolved(transfer)
+            if entry is None or entry.own_quit:  # an earlier request used that room
+                entry = self._sends[room] = KVSend(transfer.deadline)
+            entry.transfer, entry.deadline = transfer, transfer.deadline
+        return self._join(entry.transfer, request)
 
     def advance(self) -> None:
-        for peer, note in self._line.receive():
-            entry = self._exports.get(note.room)
-            if isinstance(note, Want):
-                self._note_want(entry, peer, note)
-            elif entry and entry.peer == peer and isinstance(note, Quit):
-                entry.peer_quit = note.reason
-            elif entry and entry.peer == peer and isinstance(note, Accept) and entry.room and entry.room.transfer_pages:
-                route = (self._line.address, self._line.port, entry.ticket)
-                toward = self._line.address if self._local else note.address
-                self._ship(entry.room, TransferSpec(*route, toward, True, entry.room.transfer_pages))
-                self._leaving.append(entry.room)
-                del self._exports[note.room]
-        self._exports = {number: entry for number, entry in self._exports.items() if self._goes_on(number, entry)}
-        self._leaving = list(filter(self._is_underway, self._leaving))
+        for peer, message in self._channel.receive():
+            entry = self._sends.get(message.room)
+            if isinstance(message, Want):
+                self._on_want(entry, peer, message)
+            elif entry and entry.peer == peer and isinstance(message, Quit):
+                entry.peer_quit = message.reason
+            elif (
+                entry
+                and entry.peer == peer
+                and isinstance(message, Accept)
+                and entry.transfer
+                and entry.transfer.host_pages
+            ):
+                route = (self._channel.address, self._channel.port, entry.ticket)
+                toward = self._channel.address if self._local else message.address
+                self._start_transfer(entry.transfer, TransferSpec(*route, toward, True, entry.transfer.host_pages))
+                self._sending.append(entry.transfer)
+                del self._sends[message.room]
+        self._sends = {room: entry for room, entry in self._sends.items() if self._poll(room, entry)}
+        self._sending = list(filter(self._is_sending, self._sending))
 
-    def parcels(self) -> list[TransferPages]:
-        rooms = [*(entry.room for entry in self._exports.values()), *self._leaving]
-        return [room.transfer_pages for room in rooms if room and room.transfer_pages]
+    def held_pages(self) -> list[TransferPages]:
+        transfers = [*(entry.transfer for entry in self._sends.values()), *self._sending]
+        return [transfer.host_pages for transfer in transfers if transfer and transfer.host_pages]
 
     def close(self) -> None:
-        self._line.close()
+        self._channel.close()
 
-    def _note_want(self, entry: KVSend | None, peer: str, want: Want) -> None:
-        if entry and entry.room and entry.want:
-            self._line.send(peer, Quit(want.room, "the room is in use"))
+    def _on_want(self, entry: KVSend | None, peer: str, want: Want) -> None:
+        if entry and entry.transfer and entry.want:
+            self._channel.send(peer, Quit(want.room, "the bootstrap_room is in use"))
             return
         if entry is None or entry.want:
-            entry = self._exports[want.room] = KVSend(time.monotonic() + self._timeout)
+            entry = self._sends[want.room] = KVSend(time.monotonic() + self._timeout)
         entry.peer, entry.want = peer, want
 
-    def _goes_on(self, number: int, entry: KVSend) -> bool:
+    def _poll(self, room: int, entry: KVSend) -> bool:
         late = time.monotonic() > entry.deadline
-        if room := entry.room:
+        if transfer := entry.transfer:
             if entry.peer_quit:
-                self._end(room, Finish("abort", f"The decode server wants no pages: {entry.peer_quit}."))
+                self._end(transfer, Finish("abort", f"The decode server wants no pages: {entry.peer_quit}."))
                 return False
             if entry.want and entry.want.first >= entry.want.end:
-                self._end(room, NOTHING_WANTED)
+                self._end(transfer, NOTHING_WANTED)
                 return False
             entry.own_quit = "the prefill server's --disaggregation-timeout has passed" if late else self._work(entry)
             if entry.own_quit:
-                self._warn(room, entry.own_quit)
-                self._end(room, Finish("abort", f"No pages are sent: {entry.own_quit}."))
-                entry.room = None
+                self._warn(transfer, entry.own_quit)
+                self._end(transfer, Finish("abort", f"No pages are sent: {entry.own_quit}."))
+                entry.transfer = None
         if entry.own_quit and entry.want:
-            self._line.send(entry.peer, Quit(number, entry.own_quit))
+            self._channel.send(entry.peer, Quit(room, entry.own_quit))
             return False
         return not late
 
     def _work(self, entry: KVSend) -> str | None:
-        """Returns the reason if it must quit."""
-        room, want = entry.room, entry.want
-        assert room is not None
-        if room.transfer_pages is not None:
+        """Advances one transfer. Returns a reason if this side must quit."""
+        transfer, want = entry.transfer, entry.want
+        assert transfer is not None
+        if transfer.host_pages is not None:
             return None
-        if not (room.verdict.done() or room.members):
+        if not (transfer.kv_ready.done() or transfer.members):
             return "the prefill server's request was aborted"
         if want is None:
             return None
-        if room.verdict.done() and room.members:  # it is being computed
+        if transfer.kv_ready.done() and transfer.members:  # it is being computed
             return None
-        if differing := [name for name, own in self._terms_of(room).items() if want.terms.get(name) != own]:
+        if differing := [name for name, own in self._fingerprint_of(transfer).items() if want.terms.get(name) != own]:
             return f"the two servers differ in {', '.join(differing)}"
-        if not room.verdict.done():
-            room.decide(room.attn_dp_rank)
+        if not transfer.kv_ready.done():
+            transfer.resolve(transfer.attn_dp_rank)
             return None
-        return self._offer(entry, room, want)
+        return self._offer(entry, transfer, want)
 
-    def _offer(self, entry: KVSend, room: Transfer, want: Want) -> str | None:
-        request = room.request
-        prefix = room.cache.match(request.tokens, request.salts, min(request.reusable, want.end * room.cache.page_size))
+    def _offer(self, entry: KVSend, transfer: Transfer, want: Want) -> str | None:
+        request = transfer.request
+        prefix = transfer.cache.match(
+            request.tokens, request.salts, min(request.reusable, want.end * transfer.cache.page_size)
+        )
         if not (pages := range(max(0, want.first), len(prefix))):
             return "the prefill server's request was aborted, or its pages were evicted"
-        if not room.parcels.could_fit(pages):
+        if not transfer.page_manager.could_fit(pages):
             return "the prefill server has too few host pages; raise --hicache-ratio"
-        if room.parcels.fits_now(pages):
-            room.transfer_pages, entry.ticket = room.parcels.pack(prefix, pages), uuid.uuid4().hex
+        if transfer.page_manager.fits_now(pages):
+            transfer.host_pages, entry.ticket = transfer.page_manager.pack(prefix, pages), uuid.uuid4().hex
             self._scheduler.move_pages()
-            self._line.send(entry.peer, Offer(room.number, pages.stop, entry.ticket))
+            self._channel.send(entry.peer, Offer(transfer.room, pages.stop, entry.ticket))
         return None
 
-    def _end(self, room: Transfer, finish: Finish) -> None:
-        room.decide(finish)
-        room.release()
-        for member in room.members:
+    def _end(self, transfer: Transfer, finish: Finish) -> None:
+        transfer.resolve(finish)
+        transfer.release()
+        for member in transfer.members:
             self._scheduler.abort(member, finish)
 
-    def _is_underway(self, room: Transfer) -> bool:
-        assert room.shipped is not None
-        if not room.shipped.done():
+    def _is_sending(self, transfer: Transfer) -> bool:
+        assert transfer.in_flight is not None
+        if not transfer.in_flight.done():
             return True
-        if failure := room.shipped.result():
-            self._warn(room, failure)
-        room.release()
+        if failure := transfer.in_flight.result():
+            self._warn(transfer, failure)
+        transfer.release()
         return False
