@@ -1,3 +1,5 @@
+"""Helpers that compile grammars over a byte tokenizer."""
+
 import json
 
 from llguidance import LLTokenizer

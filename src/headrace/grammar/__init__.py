@@ -1,4 +1,4 @@
-"""Constrained output, through llguidance."""
+"""Structured output (constrained decoding), through llguidance."""
 
 from headrace.grammar.compiler import GrammarCompiler
 from headrace.grammar.matcher import MaskBuilder, Matcher

@@ -1,4 +1,4 @@
-"""The helper process of `trial`."""
+"""The entry point of the grammar sandbox: test-compiles each grammar that `sandbox.try_grammar` sends."""
 
 import sys
 from functools import partial

@@ -1,4 +1,4 @@
-"""Compiles grammars on other threads, so that running requests never wait for one."""
+"""The grammar compiler: compiles and caches on background threads, so that running requests never wait for it."""
 
 import threading
 from collections import OrderedDict
@@ -18,19 +18,19 @@ CACHED_GRAMMARS = 64
 
 
 class GrammarCompiler:
-    """Its methods are for the loop's thread alone."""
+    """Only the loop's thread may call its methods."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="headrace-grammar")
         self._compiled: OrderedDict[Constraint, Future[LLMatcher]] = OrderedDict()  # least recently used first
         self._lock = threading.Lock()
-        self._helpers = SandboxPool("headrace.grammar", vocabulary)
+        self._sandboxes = SandboxPool("headrace.grammar", vocabulary)
 
     def start(self, constraint: Constraint) -> Future[LLMatcher]:
-        """Requests with one grammar share one compile, and a verdict that it cannot be compiled too."""
+        """Requests with the same grammar share one compilation, even one that ends in a `GrammarError`."""
         compiled = self._compiled.pop(constraint, None)
-        if compiled is None or _has_no_verdict(compiled):
+        if compiled is None or _should_retry(compiled):
             compiled = self._threads.submit(self._compile, constraint)
         self._compiled[constraint] = compiled
         if len(self._compiled) > CACHED_GRAMMARS:
@@ -42,19 +42,19 @@ class GrammarCompiler:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        self._helpers.close()
+        self._sandboxes.close()
 
     def _compile(self, constraint: Constraint) -> LLMatcher:
         with self._lock:
             tokenizer = self._tokenizer
-        return compile_grammar(try_grammar(self._helpers, constraint), tokenizer)
+        return compile_grammar(try_grammar(self._sandboxes, constraint), tokenizer)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
-        self._helpers.prepare()  # it loads its own meanwhile
+        self._sandboxes.prepare()  # the sandbox loads its own tokenizer meanwhile
         return self._vocabulary.load()
 
 
-def _has_no_verdict(compiled: Future[LLMatcher]) -> bool:
-    """It has ended, for a reason that says nothing of the grammar."""
+def _should_retry(compiled: Future[LLMatcher]) -> bool:
+    """Whether compilation was cancelled, or failed for a reason that says nothing about the grammar."""
     return compiled.cancelled() or (compiled.done() and not isinstance(compiled.exception(), GrammarError | None))

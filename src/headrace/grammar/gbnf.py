@@ -1,4 +1,4 @@
-"""Reads llama.cpp's GBNF, whose terminals are single characters, into a graph of expressions."""
+"""A parser for llama.cpp's GBNF, whose terminals are single characters. It builds a graph of expressions."""
 
 import re
 from dataclasses import dataclass, field

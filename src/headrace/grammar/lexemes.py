@@ -1,4 +1,4 @@
-"""Chooses the lexemes of a GBNF grammar, and writes it in Lark.
+"""Translates GBNF to Lark, choosing which parts of the grammar are lexemes.
 
 llguidance is fast inside a lexeme and slow between them. But its lexer is greedy and never backs up: while any lexeme
 can take the next byte, none ends. So each part that does not recurse begins as one lexeme, and is split only if it
@@ -30,7 +30,7 @@ def to_lark(root: Expression) -> str:
 
 
 def _reached(root: Expression, ends: set[Expression]) -> list[Expression]:
-    """Without what is inside the `ends`."""
+    """The expressions reachable from `root`, without descending into `ends`."""
     found, seen = [root], {root}
     for expression in found:
         for child in () if expression in ends else expression.children:
@@ -41,7 +41,7 @@ def _reached(root: Expression, ends: set[Expression]) -> list[Expression]:
 
 
 def _regular(root: Expression) -> set[Expression]:
-    """Those that lead to no cycle."""
+    """The expressions that lead to no cycle, and so are regular."""
     known: dict[Expression, bool] = {}
 
     def visit(expression: Expression) -> bool:
@@ -67,7 +67,7 @@ def _join_runs(root: Expression, lexemes: set[Expression]) -> None:
 
 
 def _split(lexeme: Expression, lexemes: set[Expression]) -> None:
-    """A sequence gives up only its last item, so that a quoted string stays whole though blanks follow it."""
+    """A sequence splits off only its last item, so that a quoted string stays whole though blanks follow it."""
     lexemes.remove(lexeme)
     if lexeme.kind == "sequence" and len(lexeme.children) > 2 and any(each.children for each in lexeme.children):
         lexemes.add(start := Expression("sequence", lexeme.children[:-1]))
@@ -79,7 +79,7 @@ def _union(sets: Iterable[int]) -> int:
 
 
 class Alphabet:
-    """A set of characters is an integer, with a bit for each range that the grammar never divides."""
+    """A set of characters is an integer, with a bit for each range that the grammar never splits."""
 
     def __init__(self, expressions: list[Expression]) -> None:
         edges = {edge for each in expressions for low, high in each.ranges for edge in (low, high + 1)}
@@ -211,7 +211,7 @@ def _follow_sets(
 
 
 def _options(expression: Expression, lexemes: set[Expression]) -> list[Expression]:
-    """Of a choice, and of the choices among them."""
+    """The alternatives of a choice, with nested choices flattened."""
     found = [expression]
     for each in found:
         if each.kind == "choice" and each not in lexemes:

@@ -1,4 +1,4 @@
-"""Follows each request's output through its grammar, and says which tokens may come next."""
+"""Grammar matchers: follow each request's output through its grammar, and fill the next-token bitmasks."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -21,11 +21,11 @@ class Matcher:
 
     @property
     def error(self) -> str:
-        """Empty, unless it has failed. Then it stays so."""
+        """Empty unless the matcher has failed. A failure is permanent."""
         return explain(self.inner.get_error()) if self.inner.is_error() else ""
 
     def advance(self, tokens: list[int]) -> list[int]:
-        """Returns the tokens that must come next, if the grammar leaves no choice."""
+        """Consumes `tokens`, and returns the jump-forward tokens: those that the grammar forces next."""
         self.inner.consume_tokens(tokens)
         return self.inner.compute_ff_tokens()
 
@@ -39,7 +39,7 @@ class MaskBuilder:
 
         Masks after a draft that the grammar forbids are arbitrary: that draft cannot be accepted.
         """
-        plain, drafted, update_sampling = [], [], []
+        plain, drafted, with_stop_ids = [], [], []
         first = 0
         for matcher, drafts in rows:
             if drafts:
@@ -47,7 +47,7 @@ class MaskBuilder:
             else:
                 plain.append((matcher.inner, first))
             if matcher.other_stop_ids:
-                update_sampling.append((matcher, slice(first, first + 1 + len(drafts))))
+                with_stop_ids.append((matcher, slice(first, first + 1 + len(drafts))))
             first += 1 + len(drafts)
 
         bits = self._space[:first]
@@ -55,7 +55,7 @@ class MaskBuilder:
             fill_next_token_bitmask_par(self._threads, plain, bits)
         if drafted:
             fill_next_token_bitmask_par_with_draft_tokens(self._threads, drafted, bits)
-        for matcher, span in update_sampling:  # where the output may end, any of the request's stop ids may end it
+        for matcher, span in with_stop_ids:  # where the output may end, any of the request's stop ids may end it
             may_end = bits[span, matcher.eos_id // 32] >> matcher.eos_id % 32 & 1
             for token in matcher.other_stop_ids:
                 bits[span, token // 32] |= may_end << token % 32

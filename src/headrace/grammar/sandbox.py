@@ -1,4 +1,4 @@
-"""Tries each new grammar in a helper process first, since compiling is native code that cannot be interrupted."""
+"""The grammar sandbox: compiles each new grammar in a subprocess first, since native code cannot be interrupted."""
 
 from headrace.contract.sampling import Constraint
 from headrace.contract.sandbox import OutOfTimeError, SandboxPool, TooLargeError
@@ -7,10 +7,10 @@ from headrace.grammar.source import GrammarError
 DEADLINE_SECONDS = 10.0
 
 
-def try_grammar(helpers: SandboxPool, constraint: Constraint) -> str:
-    """Returns it in llguidance's own format. Only a `GrammarError` is a verdict on the grammar."""
+def try_grammar(sandboxes: SandboxPool, constraint: Constraint) -> str:
+    """Returns the grammar in llguidance's format. Only a `GrammarError` means that the grammar is at fault."""
     try:
-        compiles, text = helpers.ask(constraint, DEADLINE_SECONDS)
+        compiles, text = sandboxes.ask(constraint, DEADLINE_SECONDS)
     except OutOfTimeError:
         raise GrammarError(f"it did not compile within {DEADLINE_SECONDS:g} seconds") from None
     except TooLargeError:

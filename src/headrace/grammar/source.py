@@ -1,4 +1,4 @@
-"""From a request's constraint to an llguidance matcher."""
+"""Translates a request's constraint (JSON schema, regex, EBNF or Lark) and compiles it to an llguidance matcher."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from headrace.contract.sampling import JSON_WHITESPACE, Constraint
 from headrace.grammar.gbnf import parse_gbnf
 from headrace.grammar.lexemes import to_lark
 
-MOST_ITEMS_IN_ROW = 12_000  # of the parser; an object's optional keys take four each
+MOST_ITEMS_IN_ROW = 12_000  # of the Earley parser; an object's optional keys take four each
 
 
 class GrammarError(Exception):
@@ -43,7 +43,7 @@ class Vocabulary(NamedTuple):
 
 
 def translate(constraint: Constraint) -> str:
-    """To llguidance's list of grammars, of which the first is the whole output's."""
+    """Returns llguidance's list of grammars, as JSON. The first is that of the whole output."""
     try:
         grammars = [{**_body(constraint), "name": "body"}]
     except (RecursionError, MemoryError):
@@ -69,7 +69,7 @@ def compile_grammar(grammar: str, tokenizer: LLTokenizer) -> LLMatcher:
 
 
 def explain(error: str) -> str:
-    """Without the lines of Lark that it quotes, which are ours and not the caller's, or a panic's backtrace."""
+    """Cleans an llguidance error of a panic's backtrace, and of quoted Lark, which is ours and not the caller's."""
     if error.startswith("NoExtension"):
         return "no text matches it"
     if "Too many items" in error:
