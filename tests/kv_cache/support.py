@@ -1,3 +1,5 @@
+"""Helpers for the tests of the hierarchical cache and of PD disaggregation."""
+
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import count
@@ -23,7 +25,7 @@ def sparse(name, **flags):
 KINDS = {
     "dense": plain(),
     "windows": plain(save_tiny, "qwen2", use_sliding_window=True, sliding_window=40, max_window_layers=1),
-    "latent-fp8": sparse("deepseek-v3.2", kv_cache_dtype="fp8_e4m3"),
+    "mla-fp8": sparse("deepseek-v3.2", kv_cache_dtype="fp8_e4m3"),
     "compressed": sparse("deepseek-v4"),
     "recurrent": plain(save_recurrent),
 }
@@ -50,7 +52,7 @@ def crowd_out(engine, seed=1, **fields):
         engine.generate(input_ids=prompt, sampling_params=greedy(1), **fields)
 
 
-def meeting(prefill_info):
+def bootstrap_fields(prefill_info):
     port = prefill_info["disaggregation_bootstrap_port"]
     return {"bootstrap_host": "127.0.0.1", "bootstrap_port": port, "bootstrap_room": 100 * next(ROOMS)}
 
@@ -62,7 +64,7 @@ def at_once(ask, prefill, decode):
 
 def hand_off(prefill, decode, ask=answer, **fields):
     """The replies of both engines, once neither holds a page."""
-    fields |= meeting(prefill.get_server_info())
+    fields |= bootstrap_fields(prefill.get_server_info())
     replies = at_once(lambda engine: ask(engine, **fields), prefill, decode)
     wait_until(lambda: all(map(holds_nothing, map(load_of, (prefill, decode)))), seconds=10)
     return replies

@@ -1,4 +1,4 @@
-"""Two engines in this process, joined by a real store and real Gloo pairs."""
+"""PD disaggregation with two engines in this process, joined by a real store and real Gloo pairs."""
 
 import socket
 import time
@@ -13,14 +13,14 @@ from tests.kv_cache.support import (
     PREFILL,
     PROMPT,
     answer,
+    bootstrap_fields,
     hand_off,
     holds_nothing,
-    meeting,
     open_pair,
     outcome,
     sources,
 )
-from tests.multimodal.families import CASES as ENCODER_PREFIXES
+from tests.multimodal.families import CASES as MM_CASES
 from tests.support.engines import greedy, load_of, open_engine, wait_until
 from tests.support.lora import save_full_adapter
 from tests.support.tiny import random_ids, randomize, save_tiny
@@ -53,12 +53,12 @@ def listener():
         yield listener
 
 
-def meeting_at(listener):
-    return meeting({"disaggregation_bootstrap_port": listener.getsockname()[1]})
+def bootstrap_at(listener):
+    return bootstrap_fields({"disaggregation_bootstrap_port": listener.getsockname()[1]})
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_kind_of_cache_is_handed_over(tmp_path, device, kind):
+def test_every_kind_of_cache_is_transferred(tmp_path, device, kind):
     with open_pair(tmp_path, **KINDS[kind](tmp_path), device=device) as (prefill, decode):
         computed, decoded = hand_off(prefill, decode)
         where_computed = answer(prefill)
@@ -89,12 +89,12 @@ def test_a_batch_with_samples_a_grammar_and_prompt_logprobs_gets_what_it_would_a
         assert actual["meta_info"]["input_token_logprobs"] == expected["meta_info"]["input_token_logprobs"]
 
 
-def test_images_salts_and_adapters_are_handed_over(tiny_llama, tmp_path):
+def test_images_salts_and_adapters_are_transferred(tiny_llama, tmp_path):
     def look(engine, **fields):
         text = "<|image_pad|> What does this picture show? Take your time."
         return engine.generate(text, greedy(8), image_data=picture(70, 41), return_logprob=True, **fields)
 
-    ENCODER_PREFIXES["qwen2_vl"](tmp_path)
+    MM_CASES["qwen2_vl"](tmp_path)
     with open_pair(tmp_path) as (prefill, decode):
         _, decoded = hand_off(prefill, decode, look, cache_salt="salt")
         assert sources(decoded)[1] >= 48 and outcome(decoded) == outcome(look(prefill))
@@ -123,14 +123,14 @@ def test_a_peer_that_differs_is_not_waited_for(tiny_llama, tmp_path, prefill, fl
         assert sources(decoded) == (0, 0) and outcome(decoded) == outcome(answer(decode))
 
 
-def test_an_update_without_a_version_on_one_side_stops_the_handoff(tiny_llama, prefill):
+def test_an_update_without_a_version_on_one_side_stops_the_transfer(tiny_llama, prefill):
     with open_engine(tiny_llama, **DECODE) as decode:
         decode.update_weights_from_disk(tiny_llama)
         assert sources(hand_off(prefill, decode)[1]) == (0, 0)
 
 
 def test_a_closed_port_is_not_waited_for(decode, alone, listener):
-    fields, prompt, started = meeting_at(listener), random_ids(170, seed=2), time.monotonic()
+    fields, prompt, started = bootstrap_at(listener), random_ids(170, seed=2), time.monotonic()
     listener.close()
     assert outcome(answer(decode, prompt, **fields)) == outcome(answer(alone, prompt))
     assert time.monotonic() < started + 10
@@ -138,7 +138,7 @@ def test_a_closed_port_is_not_waited_for(decode, alone, listener):
 
 def test_a_silent_peer_is_given_up_at_the_timeout_and_holds_up_nobody_else(tiny_llama, alone, listener):
     with open_engine(tiny_llama, **DECODE, disaggregation_timeout=2) as decode, ThreadPoolExecutor() as threads:
-        waiting = threads.submit(answer, decode, **meeting_at(listener))
+        waiting = threads.submit(answer, decode, **bootstrap_at(listener))
         wait_until(lambda: load_of(decode)["waiting"])
         assert answer(decode, PROMPT[:9])["output_ids"] and not waiting.done()
         assert outcome(waiting.result(10)) == outcome(answer(alone))
@@ -146,19 +146,19 @@ def test_a_silent_peer_is_given_up_at_the_timeout_and_holds_up_nobody_else(tiny_
 
 
 def test_an_abort_on_the_decode_side_ends_the_prefill_sides_request(prefill, decode):
-    fields = meeting(prefill.get_server_info())
+    fields = bootstrap_fields(prefill.get_server_info())
     with ThreadPoolExecutor() as threads:
         aborted = threads.submit(answer, decode, random_ids(170, seed=3), rid="gone", **fields)
         wait_until(lambda: load_of(decode)["waiting"])
         decode.abort_request("gone")
         assert aborted.result(10)["meta_info"]["finish_reason"]["type"] == "abort"
-        time.sleep(1.2)  # an idle prefill server looks at its mailbox once a second
+        time.sleep(1.2)  # an idle prefill server polls its queue once a second
         computed = threads.submit(answer, prefill, random_ids(170, seed=3), **fields).result(10)
     assert "the request was aborted" in computed["meta_info"]["finish_reason"]["message"]
     wait_until(lambda: holds_nothing(load_of(prefill)) and holds_nothing(load_of(decode)), seconds=10)
 
 
-def test_a_batch_of_more_prompts_than_the_host_has_room_for_is_handed_over_in_turns(tiny_llama, prefill):
+def test_a_batch_of_more_prompts_than_fit_on_the_host_is_transferred_in_parts(tiny_llama, prefill):
     def ask(engine, **fields):
         return engine.generate(None, greedy(2), [random_ids(35, seed) for seed in range(200, 280)], **fields)
 
@@ -166,14 +166,14 @@ def test_a_batch_of_more_prompts_than_the_host_has_room_for_is_handed_over_in_tu
         assert list(map(sources, hand_off(prefill, decode, ask)[1])) == [(0, 32)] * 80
 
 
-def test_the_number_of_peers_is_bounded_and_an_idle_one_gives_way(tiny_llama, prefill, listener, monkeypatch):
-    monkeypatch.setattr("headrace.engine.disaggregation.decode.MOST_LINES", 1)
+def test_the_number_of_peers_is_bounded_and_an_idle_one_is_evicted(tiny_llama, prefill, listener, monkeypatch):
+    monkeypatch.setattr("headrace.engine.disaggregation.decode.MOST_CHANNELS", 1)
     with open_engine(tiny_llama, **DECODE) as decode, ThreadPoolExecutor() as threads:
         hand_off(prefill, decode)
-        waiting = threads.submit(answer, decode, rid="waits", **meeting_at(listener))
+        waiting = threads.submit(answer, decode, rid="waits", **bootstrap_at(listener))
         wait_until(lambda: load_of(decode)["waiting"])
         with pytest.raises(RequestError, match="other prefill servers already"):
-            answer(decode, **meeting(prefill.get_server_info()))
+            answer(decode, **bootstrap_fields(prefill.get_server_info()))
         decode.abort_request("waits")
         assert waiting.result(10)["meta_info"]["finish_reason"]["type"] == "abort"
         listener.close()
@@ -183,7 +183,7 @@ def test_a_host_outside_the_allowed_networks_is_refused_and_never_connected_to(t
     with open_engine(tiny_llama, **DECODE, disaggregation_prefill_networks=["127.0.0.2"]) as decode:
         for prompt in (PROMPT, PROMPT[:3]):
             with pytest.raises(RequestError, match="not within --disaggregation-prefill-networks"):
-                answer(decode, prompt, **meeting_at(listener))
+                answer(decode, prompt, **bootstrap_at(listener))
         assert answer(decode)["output_ids"]
     with pytest.raises(BlockingIOError):
         listener.accept()

@@ -1,4 +1,4 @@
-"""A drafter's pages that arrive wrong leave the text as it is, so these look at the drafts themselves."""
+"""Offload and transfer of a drafter's KV. Wrong pages leave the text unchanged, so these check the drafts."""
 
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -57,7 +57,7 @@ def test_a_drafters_layers_come_back_from_the_host(tmp_path, proposals, drafter,
 
 
 @pytest.mark.parametrize(("drafter", "layout"), SETTINGS)
-def test_a_drafters_layers_are_handed_over(tmp_path, proposals, drafter, layout):
+def test_a_drafters_layers_are_transferred(tmp_path, proposals, drafter, layout):
     flags, propose = CASES[drafter](tmp_path)
     with open_pair(tmp_path, **flags, **layout, **DRAFTING) as (prefill, decode):
         assert list(map(sources, hand_off(prefill, decode, ask)[1])) == [(0, 48), (0, 64), (0, 80)]

@@ -1,10 +1,10 @@
-"""A prefix that comes back from the host gives what it gave while it was on the device, bit for bit."""
+"""The hierarchical cache: a prefix loaded from the host gives what it gave on the device, bit for bit."""
 
 import pytest
 
 from headrace import StartupError
 from tests.kv_cache.support import KINDS, PROMPT, TIERED, answer, crowd_out, outcome, sources
-from tests.multimodal.families import CASES as ENCODER_PREFIXES
+from tests.multimodal.families import CASES as MM_CASES
 from tests.support.engines import greedy, load_of, open_engine
 from tests.support.lora import save_full_adapter
 from tests.support.pooling import save_pooling
@@ -36,7 +36,7 @@ def test_salts_and_adapters_keep_their_pages_apart_on_the_host(tiny_llama, tmp_p
 
 
 def test_the_pages_of_an_image_come_back_only_for_that_image(tmp_path):
-    ENCODER_PREFIXES["qwen2_vl"](tmp_path)
+    MM_CASES["qwen2_vl"](tmp_path)
 
     def look(seed):
         text = "<|image_pad|> What does this picture show? Take your time."

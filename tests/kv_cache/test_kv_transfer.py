@@ -1,4 +1,4 @@
-"""A transfer whose other side fails it while the two connect, or while pages pass."""
+"""The Gloo KV transport, when the peer fails while the two connect or while pages are sent."""
 
 import os
 import signal

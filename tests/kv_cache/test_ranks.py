@@ -1,4 +1,4 @@
-"""Each rank keeps and moves its own share of a page."""
+"""KV offload and transfer under TP, PP and DP attention. Each rank moves its own shard of a page."""
 
 import pytest
 
@@ -17,33 +17,33 @@ from tests.kv_cache.support import (
 from tests.support.engines import greedy, open_engine
 from tests.support.tiny import random_ids
 
-LANES = {"tp": 2, "attn_dp_size": 2}
+DP_ATTENTION = {"tp": 2, "attn_dp_size": 2}
 SLOW = pytest.mark.slow
 CASES = [
     pytest.param("dense", {"tp": 2}, id="tp2"),
     pytest.param("windows", {"pp_size": 3}, id="pp3-windows"),  # no stage has layers of both groups
-    pytest.param("latent-fp8", LANES, id="lanes2-latent"),
+    pytest.param("mla-fp8", DP_ATTENTION, id="attn-dp2-mla"),
     pytest.param("recurrent", {"pp_size": 2}, id="pp2-recurrent", marks=SLOW),
     pytest.param("compressed", {"pp_size": 2}, id="pp2-compressed", marks=SLOW),
-    pytest.param("dense", LANES | {"tp": 4, "pp_size": 2}, id="tp4-lanes2-pp2", marks=SLOW),
+    pytest.param("dense", DP_ATTENTION | {"tp": 4, "pp_size": 2}, id="tp4-attn-dp2-pp2", marks=SLOW),
 ]
 
 
-def last_lane(layout):
+def last_dp_rank(layout):
     return {"routed_dp_rank": layout.get("attn_dp_size", 1) - 1}
 
 
 @pytest.mark.parametrize(("kind", "layout"), CASES)
 def test_pages_come_back_from_the_host(tmp_path, kind, layout):
     with open_engine(tmp_path, **KINDS[kind](tmp_path), **layout, **TIERED) as engine:
-        expected = answer(engine, **last_lane(layout))
-        crowd_out(engine, **last_lane(layout))
-        returned = answer(engine)  # it is drawn to the lane whose host pages have its prefix
+        expected = answer(engine, **last_dp_rank(layout))
+        crowd_out(engine, **last_dp_rank(layout))
+        returned = answer(engine)  # routed to the DP-attention rank whose host cache has its prefix
     assert sources(returned) == (0, 160) and outcome(returned) == outcome(expected)
 
 
 @pytest.mark.parametrize(("kind", "layout"), CASES)
-def test_pages_are_handed_over(tmp_path, kind, layout):
+def test_pages_are_transferred(tmp_path, kind, layout):
     def ask(engine, **fields):
         prompts = [random_ids(100, seed) for seed in range(4)]
         return engine.generate(None, greedy(6), prompts, return_logprob=True, **fields)
@@ -55,11 +55,11 @@ def test_pages_are_handed_over(tmp_path, kind, layout):
     assert list(map(outcome, decoded)) == list(map(outcome, expected))
 
 
-def test_lanes_and_replicas_need_not_match_but_a_lanes_ranks_must(tiny_llama):
+def test_dp_sizes_need_not_match_but_attention_tp_sizes_must(tiny_llama):
     def ask(engine, **fields):
         return engine.generate(None, greedy(6, n=8), random_ids(100), **fields)
 
-    with open_engine(tiny_llama, **PREFILL, **LANES) as prefill:
+    with open_engine(tiny_llama, **PREFILL, **DP_ATTENTION) as prefill:
         with open_engine(tiny_llama, **DECODE, dp=2) as decode:
             assert [reply["meta_info"]["cached_tokens"] for reply in hand_off(prefill, decode, ask)[1]] == [96] * 8
         with open_engine(tiny_llama, **DECODE, tp=2) as decode:
@@ -67,7 +67,7 @@ def test_lanes_and_replicas_need_not_match_but_a_lanes_ranks_must(tiny_llama):
     assert "differ in layout" in computed["meta_info"]["finish_reason"]["message"] and sources(decoded) == (0, 0)
 
 
-def test_routed_dp_rank_names_a_replica_and_a_lane(tiny_llama):
-    with open_engine(tiny_llama, **LANES, dp=2) as engine:
+def test_routed_dp_rank_names_a_replica_and_a_dp_attention_rank(tiny_llama):
+    with open_engine(tiny_llama, **DP_ATTENTION, dp=2) as engine:
         ranks = [{"routed_dp_rank": rank} for rank in range(4)] + [{"data_parallel_rank": 3}]
         assert [answer(engine, **rank)["meta_info"]["cached_tokens"] for rank in ranks] == [0, 0, 0, 0, 160]

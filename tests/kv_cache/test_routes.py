@@ -1,4 +1,4 @@
-"""The fields that routers add, over HTTP."""
+"""PD disaggregation over HTTP: the bootstrap and DP-rank fields that routers add."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +7,7 @@ from itertools import count
 import psutil
 import pytest
 
-from tests.kv_cache.support import DECODE, PREFILL, at_once, holds_nothing, meeting
+from tests.kv_cache.support import DECODE, PREFILL, at_once, bootstrap_fields, holds_nothing
 from tests.support.engines import greedy, wait_until
 from tests.support.servers import command, serve_as_users_do, serve_in_process
 from tests.support.tiny import random_ids
@@ -47,8 +47,8 @@ def listed(fields, entries):
         ("/v1/chat/completions", {"messages": [{"role": "system", "content": TEXT}], "n": 3}, 3),  # one for each sample
     ],
 )
-def test_openais_routes_hand_over_in_each_form_that_routers_send(prefill, decode, plain, path, body, entries):
-    fields, body = meeting(prefill.get("/server_info").json()), body | {"max_tokens": 9, "seed": 1}
+def test_openais_routes_transfer_kv_in_each_form_that_routers_send(prefill, decode, plain, path, body, entries):
+    fields, body = bootstrap_fields(prefill.get("/server_info").json()), body | {"max_tokens": 9, "seed": 1}
     fields = listed(fields, entries) if entries else fields
     computed, decoded = at_once(lambda client: client.ask(path, **body, **fields), prefill, decode)
 
@@ -59,7 +59,10 @@ def test_openais_routes_hand_over_in_each_form_that_routers_send(prefill, decode
 
 
 def test_both_sides_can_stream(prefill, decode, plain):
-    body, fields = {"text": "5" + TEXT, "sampling_params": greedy(9)}, meeting(prefill.get("/server_info").json())
+    body, fields = (
+        {"text": "5" + TEXT, "sampling_params": greedy(9)},
+        bootstrap_fields(prefill.get("/server_info").json()),
+    )
     computed, decoded = at_once(lambda client: client.events("/generate", **body, **fields), prefill, decode)
     assert len(computed) == 1 and decoded[-1]["meta_info"]["cached_tokens_details"] == {"device": 0, "host": 64}
     assert decoded[-1]["output_ids"] == plain.ask("/generate", **body)["output_ids"]
@@ -91,7 +94,7 @@ def test_fields_that_cannot_be_honoured_are_refused(plain, path, fields, cause):
 @pytest.mark.slow
 def test_a_prefill_server_that_freezes_is_given_up_at_the_timeout_and_used_again_once_restarted(tiny_llama, tmp_path):
     def cached(seed, paired=True):
-        body = {"input_ids": random_ids(100, seed), "sampling_params": greedy(2)} | meeting(info)
+        body = {"input_ids": random_ids(100, seed), "sampling_params": greedy(2)} | bootstrap_fields(info)
         replies = at_once(lambda side: side and side.ask("/generate", **body), paired and prefill, decode)
         return replies[1]["meta_info"]["cached_tokens"]
 
@@ -118,7 +121,7 @@ def test_when_a_prefill_server_is_killed_under_load_all_are_answered_and_nothing
     def client(_):
         while len(answers) < goal:
             body = {"input_ids": random_ids(400, next(seeds)), "sampling_params": greedy(4)}
-            paired, started = body | meeting(info), time.monotonic()
+            paired, started = body | bootstrap_fields(info), time.monotonic()
             threads.submit(prefill.post, "/generate", json=paired)
             answers.append((body, decode.ask("/generate", **paired), time.monotonic() - started))
 

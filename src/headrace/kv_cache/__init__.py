@@ -1,4 +1,4 @@
-"""Who holds which KV page: page pools, and a radix tree of pages over them."""
+"""KV cache management: page pools, and the radix tree for prefix caching."""
 
 from headrace.kv_cache.manager import KVCacheManager, RequestPages
 from headrace.kv_cache.radix_tree import Node

@@ -1,4 +1,4 @@
-"""Copies of pages in the host's memory. They hang in the same tree, as if each group had a twin."""
+"""The host tier of the hierarchical cache. Host pages hang in the same radix tree, as one more group per group."""
 
 from headrace.contract.kv_cache import NULL_PAGE
 from headrace.contract.kv_transfer import HostCacheConfig, SwapOps, TransferPages
@@ -7,33 +7,33 @@ from headrace.kv_cache.radix_tree import Node
 
 
 class HostCache:
-    def __init__(self, room: HostCacheConfig) -> None:
-        self.room = room
-        self._groups = len(room.pages)
-        self.pools = [PagePool(self._groups + group, size) for group, size in enumerate(room.pages)]
+    def __init__(self, config: HostCacheConfig) -> None:
+        self.config = config
+        self._groups = len(config.pages)
+        self.pools = [PagePool(self._groups + group, size) for group, size in enumerate(config.pages)]
         self._moves = self._no_moves()
-        self._read: list[tuple[int, int]] = []  # held for those loads, since spills come first
+        self._read: list[tuple[int, int]] = []  # host pages held for queued loads, since offloads run first
 
     def copy_of(self, group: int, node: Node) -> int:
         return node.pages[self._groups + group]
 
     def hold(self, group: int, node: Node) -> int:
-        """The node's copy, which is made if there is none. It is the null page if there is no room either."""
+        """Holds the node's host page, offloading it if there is none. Returns the null page if the pool is full."""
         pool = self.pools[group]
         if copy := self.copy_of(group, node):
             pool.share(copy)
         elif pool.available:
-            pool.publish(copy := pool.allocate(), node)
+            pool.insert(copy := pool.allocate(), node)
             self._moves.spills[group][copy] = node.pages[group]
         return copy
 
     def offload(self, group: int, node: Node) -> None:
-        """The device is about to lose its page."""
+        """Keeps a host copy of a device page that is about to be evicted."""
         if (copy := self.hold(group, node)) != NULL_PAGE:
             self.pools[group].release(copy)
 
     def load(self, group: int, node: Node) -> None:
-        """Fills the node's page on the device."""
+        """Queues a load of the node's device page from the host."""
         copy = self._moves.loads[group][node.pages[group]] = self.hold(group, node)
         self._read.append((group, copy))
 
@@ -44,18 +44,18 @@ class HostCache:
         self._trim()
 
     def take_moves(self) -> SwapOps | None:
-        """They must reach the device before the step that has been planned since."""
+        """The queued copies. They must reach the device before the step that has just been scheduled."""
         if not (self._read or any(self._moves.spills)):
             return None
         while self._read:
             group, copy = self._read.pop()
-            self.pools[group].release(copy, spent=True)  # the device has it too, so it is the first to give way
+            self.pools[group].release(copy, cold=True)  # the device has it too, so it is evicted first
         self._trim()
         moves, self._moves = self._moves, self._no_moves()
         return moves
 
     def _trim(self) -> None:
-        for pool in () if self.room.keeps else self.pools:
+        for pool in () if self.config.keeps else self.pools:
             pool.evict_all()
 
     def _no_moves(self) -> SwapOps:

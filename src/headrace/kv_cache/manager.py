@@ -1,4 +1,4 @@
-"""Lends pages to requests, from every group's pool at once, and finds prefixes that are already computed."""
+"""The KV cache manager: allocates pages from every group's pool at once, and matches cached prefixes."""
 
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -23,8 +23,8 @@ class RequestPages:
     pages: list[list[int]]
     first: list[int]
     salts: Salts
-    last_node: Node  # the node of the last published page
-    published: int
+    last_node: Node  # the node of the last page inserted in the radix tree
+    num_inserted: int  # pages inserted so far
     checkpoints: tuple[int, ...]  # lengths in pages from which a later request is likely to resume
 
     @property
@@ -41,13 +41,13 @@ class KVCacheManager:
     ) -> None:
         self.page_size = capacity.page_size
         self.host = HostCache(host) if host else None
-        offload = self.host.offload if self.host and self.host.room.keeps else None
+        offload = self.host.offload if self.host and self.host.config.keeps else None
         self.pools = [PagePool(group, capacity.pool(window), offload) for group, window in enumerate(capacity.windows)]
         self._all_pools = self.pools + (self.host.pools if self.host else [])
         self.tree = RadixTree(len(self._all_pools), capacity.page_size)
         self._recurrent = capacity.windows.index(RECURRENT) if RECURRENT in capacity.windows else None
         self._windows = [self.page_size + 1 if window == RECURRENT else window for window in capacity.windows]
-        self._unwritten: set[Node] = set()  # those whose states the step under construction may be the one to write
+        self._unwritten: set[Node] = set()  # nodes whose recurrent states the step being scheduled may write
         self._reuse_prefixes = reuse_prefixes
 
     @property
@@ -56,7 +56,7 @@ class KVCacheManager:
         return sum(pool.available for pool in self.pools)
 
     def occupancy(self, pools: Iterable[PagePool]) -> tuple[int, int]:
-        """The tokens that are held and those that are idle, in the fullest of the largest."""
+        """(used, evictable) tokens, in the fullest of the largest pools."""
         pool = min(pools, key=lambda pool: (-pool.size, pool.available))
         return (pool.size - pool.available) * self.page_size, pool.idle * self.page_size
 
@@ -80,13 +80,13 @@ class KVCacheManager:
         self._unwritten.clear()
 
     def is_ready(self, prefix: list[Node]) -> bool:
-        """Unlike keys, a state cannot be read in the step that writes it."""
+        """Whether the prefix is readable. Unlike KV, a recurrent state cannot be read in the step that writes it."""
         return not prefix or prefix[-1] not in self._unwritten
 
     def acquire(self, prefix: list[Node], tokens: Tokens, salts: Salts) -> RequestPages:
-        """Starts a lease on what `match` found. Its landmarks are that, its fork from the tree, and its end.
+        """Locks the prefix that `match` found. Checkpoints are the hit, the fork from the tree, and the end.
 
-        What only the host has is missing from it until `restore`.
+        Pages that only the host has are missing until `restore`.
         """
         last_node = prefix[-1] if prefix else self.tree.root
         last_node.lock_ref += 1
@@ -101,32 +101,32 @@ class KVCacheManager:
         return request_pages
 
     def restore(self, request_pages: RequestPages, prefix: list[Node], most: int | None) -> tuple[list[int], bool]:
-        """Brings back missing pages at up to `most` places of a new lease. Returns those, and whether that was all."""
+        """Loads missing pages from the host, at up to `most` indices. Returns those, and whether that was all."""
         if (host := self.host) is None:
             return [], True
         columns = zip(request_pages.pages, request_pages.first, strict=True)
-        missing = [[at for at in range(first, len(pages)) if not pages[at]] for pages, first in columns]
-        places = sorted(set().union(*missing))
-        brought = places[:most]
-        # All are held first, or the pages that make room could take their places on the host.
-        held = [[host.hold(group, prefix[at]) for at in ats] for group, ats in enumerate(missing)]
-        for group, (pool, ats) in enumerate(zip(self.pools, missing, strict=True)):
-            for at in ats[: bisect_right(ats, max(brought, default=-1))]:
-                request_pages.pages[group][at] = pool.allocate()
-                pool.publish(request_pages.pages[group][at], prefix[at])
-                host.load(group, prefix[at])
+        missing = [[index for index in range(first, len(pages)) if not pages[index]] for pages, first in columns]
+        indices = sorted(set().union(*missing))
+        loaded = indices[:most]
+        # Hold them all first, or the pages offloaded to make space could evict them from the host.
+        held = [[host.hold(group, prefix[index]) for index in absent] for group, absent in enumerate(missing)]
+        for group, (pool, absent) in enumerate(zip(self.pools, missing, strict=True)):
+            for index in absent[: bisect_right(absent, max(loaded, default=-1))]:
+                request_pages.pages[group][index] = pool.allocate()
+                pool.insert(request_pages.pages[group][index], prefix[index])
+                host.load(group, prefix[index])
         host.release(held)
-        return brought, brought == places
+        return loaded, loaded == indices
 
     def mark_fork(self, request_pages: RequestPages, tokens: Tokens, later: Tokens) -> None:
-        """Adds the landmark where a request that is yet to start will fork. A state cannot be had after the fact."""
+        """Adds a checkpoint where a waiting request will fork, since a recurrent state cannot be recovered later."""
         if self._recurrent is not None:
             shortest = min(len(tokens), len(later) - 1)
             differs = np.append(np.not_equal(tokens[:shortest], later[:shortest]), True)
             request_pages.checkpoints += (int(differs.argmax()) // self.page_size,)
 
-    def has_room(self, request_pages: RequestPages, tokens: int, ahead: int, spare: int) -> bool:
-        """Whether the lease could reach `tokens` and leave `spare` pages, never running more than `ahead` ahead."""
+    def can_allocate(self, request_pages: RequestPages, tokens: int, ahead: int, spare: int) -> bool:
+        """Whether the request could reach `tokens`, at most `ahead` tokens a step, and leave `spare` pages free."""
         for group, (pool, window) in enumerate(zip(self.pools, self._windows, strict=True)):
             needed = self.pages_for(tokens) - request_pages.length
             if group == self._recurrent:
@@ -139,7 +139,7 @@ class KVCacheManager:
         return True
 
     def grow(self, request_pages: RequestPages, tokens: int, drafts: int) -> bool:
-        """Extends the lease to cover `tokens`, in all groups or in none. The last `drafts` may be taken back."""
+        """Allocates pages to cover `tokens`, in all groups or in none. The last `drafts` tokens may be rejected."""
         length, end = request_pages.length, self.pages_for(tokens)
         firsts = [length] * len(self.pools)
         if self._recurrent is not None:
@@ -153,31 +153,31 @@ class KVCacheManager:
                     pages[checkpoint - 1] = pool.allocate()
         return True
 
-    def publish(self, request_pages: RequestPages, tokens: Tokens, length: int) -> None:
-        """Lets other requests find the full pages among the first `length` tokens."""
-        while self._reuse_prefixes and request_pages.published < length // self.page_size:
-            node = self.tree.child(request_pages.last_node, tokens, request_pages.salts, request_pages.published)
+    def insert(self, request_pages: RequestPages, tokens: Tokens, length: int) -> None:
+        """Inserts the full pages among the first `length` tokens in the radix tree."""
+        while self._reuse_prefixes and request_pages.num_inserted < length // self.page_size:
+            node = self.tree.child(request_pages.last_node, tokens, request_pages.salts, request_pages.num_inserted)
             for group, (pool, pages) in enumerate(zip(self.pools, request_pages.pages, strict=True)):
-                if pool.publish(pages[request_pages.published], node) and group == self._recurrent:
+                if pool.insert(pages[request_pages.num_inserted], node) and group == self._recurrent:
                     self._unwritten.add(node)
             request_pages.last_node.lock_ref -= 1
             node.lock_ref += 1
             request_pages.last_node = node
-            request_pages.published += 1
+            request_pages.num_inserted += 1
 
     def free_out_of_window(self, request_pages: RequestPages, position: int) -> None:
-        """Gives back the pages that no token from `position` on attends to. They must have been published first."""
+        """Frees the pages that no token from `position` on attends to. `insert` must have seen them first."""
         for group, window in enumerate(self._windows):
             if window is not None:
                 first = max(self.first_read(group, position), request_pages.first[group])
                 kept = [range(self.first_read(group, end * self.page_size), end) for end in request_pages.checkpoints]
                 for index in range(request_pages.first[group], first):
                     if page := request_pages.pages[group][index]:
-                        self.pools[group].release(page, spent=not any(index in each for each in kept))
+                        self.pools[group].release(page, cold=not any(index in each for each in kept))
                 request_pages.first[group] = first
 
     def release(self, request_pages: RequestPages) -> None:
-        self.free_out_of_window(request_pages, request_pages.published * self.page_size)
+        self.free_out_of_window(request_pages, request_pages.num_inserted * self.page_size)
         for group, pool in enumerate(self.pools):
             # Last page first, so that it is evicted first: a page is of no use without those before it.
             for page in reversed(request_pages.held(group)):
@@ -186,15 +186,15 @@ class KVCacheManager:
         prune(request_pages.last_node)
 
     def flush(self) -> None:
-        """Leases keep their pages, but under a root that no later request starts from."""
+        """Running requests keep their pages, but under a root that no later request starts from."""
         for pool in self._all_pools:
             pool.evict_all()
         self.tree.root = Node(None, None, len(self._all_pools))
 
-    def audit(self, all_request_pages: Iterable[RequestPages], parcels: Iterable[TransferPages] = ()) -> None:
-        all_request_pages, parcels = list(all_request_pages), list(parcels)
+    def audit(self, all_request_pages: Iterable[RequestPages], transfers: Iterable[TransferPages] = ()) -> None:
+        all_request_pages, transfers = list(all_request_pages), list(transfers)
         for group, pool in enumerate(self.host.pools if self.host else ()):
-            pool.audit(page for transfer_pages in parcels for page in transfer_pages[group])
+            pool.audit(page for transfer_pages in transfers for page in transfer_pages[group])
         for group, pool in enumerate(self.pools):
             pool.audit(page for request_pages in all_request_pages for page in request_pages.held(group))
 

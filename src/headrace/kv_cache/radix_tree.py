@@ -10,7 +10,7 @@ from headrace.contract.kv_cache import NULL_PAGE
 
 Tokens: TypeAlias = "array[int]"
 Salts: TypeAlias = Mapping[int, Hashable]
-"""By page: what its keys depend on beside its tokens and the pages before. The first page always has one."""
+"""By page index: what its KV depends on besides its tokens and the pages before. The first page always has a salt."""
 
 
 class Node:
@@ -21,9 +21,9 @@ class Node:
         self.depth: int = parent.depth + 1 if parent else 0
         self.key = key
         self.children: dict[Hashable, Node] = {}
-        # One page in each group, and then those on the host. They are evicted separately, so it may hold only some.
+        # A device page for each group, then a host page for each. They are evicted separately, so some may be null.
         self.pages = [NULL_PAGE] * groups
-        self.lock_ref = 0  # leases that will add their next page below this node
+        self.lock_ref = 0  # requests that will insert their next page below this node
 
 
 class RadixTree:

@@ -1,4 +1,4 @@
-"""The host pages that take a prefix from one engine's tree to another's."""
+"""Host pages that stage a KV transfer, from one engine's radix tree to another's."""
 
 from headrace.contract.kv_transfer import TransferPages
 from headrace.kv_cache.manager import KVCacheManager
@@ -6,7 +6,7 @@ from headrace.kv_cache.radix_tree import Node, Salts, Tokens, prune
 
 
 class TransferPageManager:
-    """A parcel for a range of pages lets an engine that can resume at the range's start resume at its end."""
+    """The pages for a range let an engine that can resume at the range's start resume at its end."""
 
     def __init__(self, cache: KVCacheManager) -> None:
         assert cache.host is not None
@@ -24,7 +24,7 @@ class TransferPageManager:
         transfer_pages = []
         for group, span in enumerate(self._spans(pages)):
             nodes = prefix[span.start : span.stop]
-            # First those that have a copy, or making the others' could evict it.
+            # First hold the nodes that have a host copy, or offloading the others could evict it.
             copies = {node: self._host.hold(group, node) for node in nodes if self._host.copy_of(group, node)}
             transfer_pages.append([copies.get(node) or self._host.hold(group, node) for node in nodes])
         return transfer_pages
@@ -35,14 +35,14 @@ class TransferPageManager:
         ]
 
     def unpack(self, transfer_pages: TransferPages, tokens: Tokens, salts: Salts, pages: range) -> None:
-        """Lets requests find what has arrived in reserved pages. Those stay held."""
+        """Inserts the received pages in the radix tree. They stay held."""
         tree = self._cache.tree
         path = [tree.root]
         for index in range(pages.stop):
             path.append(tree.child(path[-1], tokens, salts, index))
         for span, pool, copies in zip(self._spans(pages), self._host.pools, transfer_pages, strict=True):
             for index, copy in zip(span, copies, strict=True):
-                pool.publish(copy, path[1 + index])
+                pool.insert(copy, path[1 + index])
         prune(path[-1])
 
     def _spans(self, pages: range) -> list[range]:
