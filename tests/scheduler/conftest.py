@@ -1,3 +1,5 @@
+"""Fixtures for the scheduler's tests."""
+
 import pytest
 
 

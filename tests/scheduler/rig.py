@@ -1,3 +1,5 @@
+"""A test rig: the real engine loop and scheduler over the fake runner."""
+
 from array import array
 from collections import defaultdict
 
@@ -19,7 +21,7 @@ def capacity(windows=(None,), pages=64, page_size=4, slots=8, step_tokens=64, dr
     return EngineLimits(tuple(windows), fewest + pages, *sizes, (fewest + pages) * page_size, drafts, 8, fewest)
 
 
-def host_room(capacity, pages, step_pages=1000, keeps=True):
+def host_config(capacity, pages, step_pages=1000, keeps=True):
     return HostCacheConfig((pages,) * len(capacity.windows), step_pages, keeps)
 
 
@@ -28,41 +30,43 @@ def submit(request_id, prompt, new_tokens=1, **fields):
 
 
 class Rig:
-    """The real loop and scheduler over the fake runner. Page ownership is audited after every turn."""
+    """The real loop and scheduler over the fake runner. Page ownership is audited after every step."""
 
     def __init__(
         self, capacity, policy="fcfs", reuse_prefixes=True, overlap=True, is_ready=lambda: False, cost=None, host=None,
-        kv_connector=lambda lanes: None, scaling=None,
+        kv_connector=lambda scheduler: None, scaling=None,
     ):  # fmt: skip
         self.scheduler = Scheduler(capacity, policy, reuse_prefixes, cost, host=host, length_scaling=scaling)
         self.scaling = scaling
         self.runner = FakeRunner(capacity, is_ready)
         self.outputs = defaultdict(list)
         self.finished = []
-        lanes = DPScheduler([self.scheduler], [self.runner])
-        self.kv_connector = kv_connector(lanes)
+        dp_scheduler = DPScheduler([self.scheduler], [self.runner])
+        self.kv_connector = kv_connector(dp_scheduler)
         self.loop = EngineLoop(
-            lanes, [self.runner], GrammarCompiler(None), self.receive, overlap, kv_connector=self.kv_connector
+            dp_scheduler, [self.runner], GrammarCompiler(None), self.receive, overlap, kv_connector=self.kv_connector
         )
 
-    def receive(self, report):
-        for output in report.outputs:
+    def receive(self, outputs):
+        for output in outputs.outputs:
             assert output.id not in self.finished
             self.outputs[output.id].append(output)
             if output.finish:
                 self.finished.append(output.id)
 
-    def turn(self, *commands):
+    def step(self, *commands):
         self.loop.step(commands)
-        parcels = self.kv_connector.parcels() if self.kv_connector else ()
-        self.scheduler.cache.audit((seat.request_pages for seat in self.scheduler.running.values()), parcels)
+        transfers = self.kv_connector.held_pages() if self.kv_connector else ()
+        self.scheduler.cache.audit(
+            (allocation.request_pages for allocation in self.scheduler.running.values()), transfers
+        )
 
     def drain(self, *commands):
-        self.turn(*commands)
+        self.step(*commands)
         for _ in range(20_000):
             if self.scheduler.idle:
                 return
-            self.turn()
+            self.step()
         raise AssertionError("the scheduler makes no progress")
 
     def tokens(self, request_id):

@@ -1,4 +1,4 @@
-"""A prefill loop and a decode loop over fake runners, with notes and pages that arrive late, or never."""
+"""PD disaggregation over fake runners, with messages and pages that arrive late, or never."""
 
 import random
 from collections import deque
@@ -17,26 +17,24 @@ from headrace.contract.kv_transfer import Bootstrap
 from headrace.contract.messages import Abort, ControlRequest, StatsRequest
 from headrace.contract.sampling import SamplingParams
 from headrace.engine import KVReceiver, KVSender
-from headrace.engine.disaggregation import base
-from headrace.engine.disaggregation import decode as imports
-from headrace.engine.disaggregation import prefill as exports
-from tests.scheduler.rig import Rig, capacity, host_room, submit
+from headrace.engine.disaggregation import base, decode, prefill
+from tests.scheduler.rig import Rig, capacity, host_config, submit
 from tests.scheduler.test_policies import prompt
-from tests.scheduler.test_properties import capacities, check_outcomes, prompt_of, random_submit
+from tests.scheduler.test_properties import capacities, check_outcomes, prompt_of, random_request
 from tests.support.fake_runner import expected_output
 
-TIMEOUT = 300  # turns
-TERMS = {base.WEIGHT_VERSION: "default"}
+TIMEOUT = 300  # steps
+FINGERPRINT = {base.WEIGHT_VERSION: "default"}
 
 
-class FakeLine:
+class FakeChannel:
     connected, address, own_address, port, failure = True, "", "", 0, None
 
     def __init__(self, inbox, outbox, is_prompt):
         self.inbox, self.outbox, self.is_prompt = inbox, outbox, is_prompt
 
-    def send(self, mailbox, note):
-        self.outbox.append(("peer", note))
+    def send(self, queue, message):
+        self.outbox.append(("peer", message))
 
     def receive(self):
         while self.inbox and self.is_prompt():
@@ -45,31 +43,35 @@ class FakeLine:
 
 class Pair:
     def __init__(self, sizes, patch, host_pages=64, keeps=False, is_prompt=lambda: True, breaks=lambda: False):
-        self.now, self.shipments, self.moved = 0, {}, 0
+        self.now, self.transfers, self.moved = 0, {}, 0
         self.is_prompt, self.breaks = is_prompt, breaks
-        for module in (base, exports, imports):
+        for module in (base, prefill, decode):
             patch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
-        there, back, host = deque(), deque(), host_room(sizes, host_pages, 2, keeps)
-        exporter = partial(KVSender, terms=TERMS, timeout=TIMEOUT, line=FakeLine(there, back, is_prompt), local=True)
-        importer = partial(KVReceiver, terms=TERMS, timeout=TIMEOUT, dial=lambda *_: FakeLine(back, there, is_prompt))
+        there, back, host = deque(), deque(), host_config(sizes, host_pages, 2, keeps)
+        sender = partial(
+            KVSender, fingerprint=FINGERPRINT, timeout=TIMEOUT, channel=FakeChannel(there, back, is_prompt), local=True
+        )
+        receiver = partial(
+            KVReceiver, fingerprint=FINGERPRINT, timeout=TIMEOUT, connect=lambda *_: FakeChannel(back, there, is_prompt)
+        )
         self.prefill, self.decode = self.rigs = [
-            Rig(sizes, host=host, kv_connector=each) for each in (exporter, importer)
+            Rig(sizes, host=host, kv_connector=each) for each in (sender, receiver)
         ]
         for rig in self.rigs:
             rig.runner.ship = self.ship
 
     def ship(self, transfer_spec):
-        ends = self.shipments.setdefault(transfer_spec.ticket, {})
+        ends = self.transfers.setdefault(transfer_spec.ticket, {})
         ends[transfer_spec.sends] = (transfer_spec.transfer_pages, Future())
         return ends[transfer_spec.sends][1]
 
-    def turn(self, prefill=(), decode=()):
+    def step(self, prefill=(), decode=()):
         self.now += 1
-        self.prefill.turn(*prefill)
-        self.decode.turn(*decode)
-        for ticket, ends in list(self.shipments.items()):
+        self.prefill.step(*prefill)
+        self.decode.step(*decode)
+        for ticket, ends in list(self.transfers.items()):
             if (len(ends) == 2 and self.is_prompt()) or self.now % TIMEOUT == 0:
-                self.end(self.shipments.pop(ticket))
+                self.end(self.transfers.pop(ticket))
 
     def end(self, ends):
         failure = "it broke" if len(ends) < 2 or self.breaks() else None
@@ -82,20 +84,20 @@ class Pair:
             outcome.set_result(failure)
 
     def drain(self, prefill=(), decode=()):
-        """Returns how many turns that took."""
+        """Resteps how many steps that took."""
         start = self.now
-        self.turn(prefill, decode)
-        while any(rig.kv_connector or rig.loop._gate or not rig.scheduler.idle for rig in self.rigs):
+        self.step(prefill, decode)
+        while any(rig.kv_connector or rig.loop._pending or not rig.scheduler.idle for rig in self.rigs):
             assert self.now < start + 20_000
-            self.turn()
+            self.step()
         return self.now - start
 
     def ask(self, *requests):
-        return self.drain(*zip(*map(twins, requests), strict=True))
+        return self.drain(*zip(*map(pd_copies, requests), strict=True))
 
 
-def twins(request, room=None):
-    """As the two front ends would send it."""
+def pd_copies(request, room=None):
+    """The prefill server's and the decode server's copies of a request."""
     bootstrap = Bootstrap(
         "", 0, request.id if room is None else room, repr((request.packed_prompt, request.cache_salt))
     )
@@ -106,26 +108,26 @@ def twins(request, room=None):
 @settings(max_examples=150, deadline=None)
 @given(capacities, st.sampled_from([2, 8, 64]), st.booleans(), st.sampled_from([0.3, 1]), st.integers())
 def test_every_request_gets_its_own_tokens_and_both_sides_get_their_pages_back(sizes, pages, keeps, promptness, seed):
-    rng, submits, expected, aborted = random.Random(seed), [], [], set()
+    rng, submitted, expected, aborted = random.Random(seed), [], [], set()
     with pytest.MonkeyPatch.context() as patch:
         pair = Pair(sizes, patch, pages, keeps, lambda: rng.random() < promptness, lambda: rng.random() < 0.1)
         queues = deque(), deque()
-        while len(submits) < 10 or any(queues):
-            if len(submits) < 10 and rng.random() < 0.4:
-                submits.append(random_submit(rng, len(submits), sizes.context, list(map(prompt_of, submits))))
-                expected.append(expected_output(sizes.windows, prompt_of(submits[-1]), submits[-1].sampling))
-                for queue, twin in zip(queues, twins(submits[-1]), strict=True):
-                    queue.append(twin)
-            if submits and rng.random() < 0.05:
-                rng.choice(queues).append(Abort(victim := rng.choice(submits).id))
+        while len(submitted) < 10 or any(queues):
+            if len(submitted) < 10 and rng.random() < 0.4:
+                submitted.append(random_request(rng, len(submitted), sizes.context, list(map(prompt_of, submitted))))
+                expected.append(expected_output(sizes.windows, prompt_of(submitted[-1]), submitted[-1].sampling))
+                for queue, copy in zip(queues, pd_copies(submitted[-1]), strict=True):
+                    queue.append(copy)
+            if submitted and rng.random() < 0.05:
+                rng.choice(queues).append(Abort(victim := rng.choice(submitted).id))
                 aborted.add(victim)
             if rng.random() < 0.02:
                 rng.choice(queues).append(StatsRequest(0, "flush_cache"))
-            pair.turn(*([queue.popleft()] if queue and rng.random() < 0.7 else [] for queue in queues))
+            pair.step(*([queue.popleft()] if queue and rng.random() < 0.7 else [] for queue in queues))
         pair.drain()
 
-    check_outcomes(pair.decode, submits, expected, aborted)
-    assert sorted(pair.prefill.finished) == list(range(len(submits)))
+    check_outcomes(pair.decode, submitted, expected, aborted)
+    assert sorted(pair.prefill.finished) == list(range(len(submitted)))
     load = pair.prefill.scheduler.load()
     assert load.used_tokens == load.host_used_tokens == 0
 
@@ -154,46 +156,46 @@ def test_only_the_pages_that_the_decode_side_lacks_move_and_none_is_computed_if_
 
 def test_the_samples_of_a_prompt_share_one_transfer(monkeypatch):
     pair = Pair(capacity(), monkeypatch)
-    pair.drain(*zip(*(twins(submit(index, prompt(1, pages=10)), room=7) for index in range(3)), strict=True))
+    pair.drain(*zip(*(pd_copies(submit(index, prompt(1, pages=10)), room=7) for index in range(3)), strict=True))
     assert ([pair.decode.cached(index) for index in range(3)], pair.moved) == ([40] * 3, 10)
 
 
 @pytest.mark.parametrize("side", [0, 1])
-@pytest.mark.parametrize("turns", range(7))
-def test_an_abort_at_any_moment_frees_both_sides_long_before_the_timeout(monkeypatch, side, turns):
+@pytest.mark.parametrize("steps", range(7))
+def test_an_abort_at_any_moment_frees_both_sides_long_before_the_timeout(monkeypatch, side, steps):
     pair = Pair(capacity(step_tokens=16), monkeypatch)
-    pair.turn(*([twin] for twin in twins(submit(0, prompt(1, pages=10), new_tokens=5))))
-    for _ in range(turns):
-        pair.turn()
+    pair.step(*([copy] for copy in pd_copies(submit(0, prompt(1, pages=10), new_tokens=5))))
+    for _ in range(steps):
+        pair.step()
     assert pair.drain(*([Abort(0)] * (index == side) for index in range(2))) < 30
     assert pair.prefill.finished == pair.decode.finished == [0]
 
 
 @pytest.mark.parametrize("side", [0, 1])
-def test_a_side_whose_twin_never_comes_goes_on_after_the_timeout(monkeypatch, side):
+def test_a_side_whose_peer_never_comes_goes_on_after_the_timeout(monkeypatch, side):
     pair = Pair(capacity(), monkeypatch)
-    pair.turn(*([twin] * (index == side) for index, twin in enumerate(twins(submit(0, prompt(1, pages=10))))))
+    pair.step(*([copy] * (index == side) for index, copy in enumerate(pd_copies(submit(0, prompt(1, pages=10))))))
     while not pair.rigs[side].finished:
-        pair.turn()
+        pair.step()
     assert TIMEOUT < pair.now < TIMEOUT + 10
     assert pair.rigs[side].outputs[0][-1].finish.reason == ("abort", "length")[side]
 
 
 def test_no_page_of_another_weight_version_is_taken(monkeypatch):
     pair = Pair(capacity(), monkeypatch)
-    pair.turn([ControlRequest(0, SetVersion("new"))])
+    pair.step([ControlRequest(0, SetVersion("new"))])
     assert pair.ask(submit(0, prompt(1, pages=10))) < 10
     assert pair.decode.cached(0) == 0
     assert "differ in weight version" in pair.prefill.outputs[0][-1].finish.message
 
-    pair.turn([], [ControlRequest(0, SetVersion("new"))])
+    pair.step([], [ControlRequest(0, SetVersion("new"))])
     pair.ask(submit(1, prompt(2, pages=10)))
     assert pair.decode.cached(1) == 40
 
 
 def test_pages_that_were_asked_for_before_a_flush_are_dropped(monkeypatch):
     pair = Pair(capacity(), monkeypatch)
-    pair.turn(*([twin] for twin in twins(submit(0, prompt(1, pages=10)))))
+    pair.step(*([copy] for copy in pd_copies(submit(0, prompt(1, pages=10)))))
     pair.decode.scheduler.cache.flush()  # as an update of weights does during a pause
     pair.drain()
     assert (pair.moved, pair.decode.cached(0)) == (10, 0)

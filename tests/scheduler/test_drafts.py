@@ -1,3 +1,5 @@
+"""Adaptive draft length in speculative decoding."""
+
 from msgspec.structs import replace
 
 from headrace.contract.kv_cache import CostModel
@@ -55,7 +57,7 @@ def test_nothing_is_drafted_while_arithmetic_is_the_limit(monkeypatch):
     assert not any(step.proposing for step in rig.runner.steps[1:10])
 
 
-def test_a_dear_drafter_and_a_sparse_model_get_shorter_drafts():
+def test_a_costly_drafter_and_a_sparse_model_get_shorter_drafts():
     costs = (COST, replace(COST, draft_share=0.3), replace(COST, reading=0.2, used_share=0.04))
     cheap, dear, sparse = (DraftLength.choose(8, cost, [0.8]).depth for cost in costs)
     assert cheap > dear > sparse == 0

@@ -1,20 +1,20 @@
-"""Evicted pages go to the host, and come back on a hit."""
+"""The hierarchical cache: evicted pages are offloaded to the host, and loaded back on a hit."""
 
 import pytest
 
 from headrace.contract.kv_cache import RECURRENT
 from headrace.contract.messages import StatsRequest
-from tests.scheduler.rig import Rig, capacity, host_room, submit
+from tests.scheduler.rig import Rig, capacity, host_config, submit
 from tests.scheduler.test_policies import prompt
 from tests.support.fake_runner import expected_output
 
 
-def tiered(windows=(None,), pages=12, host_pages=40, **room):
+def tiered(windows=(None,), pages=12, host_pages=40, **host_options):
     sizes = capacity(windows, pages)
-    return Rig(sizes, host=host_room(sizes, host_pages, **room))
+    return Rig(sizes, host=host_config(sizes, host_pages, **host_options))
 
 
-def in_turn(rig, *stems, pages=10):
+def run_in_order(rig, *stems, pages=10):
     for stem in stems:
         rig.drain(submit(len(rig.finished), prompt(stem, pages)))
     return rig.outputs[len(rig.finished) - 1][-1]
@@ -23,7 +23,7 @@ def in_turn(rig, *stems, pages=10):
 @pytest.mark.parametrize("windows", [(None,), (None, 6), (None, RECURRENT)])
 def test_a_prefix_that_has_left_the_device_is_not_computed_again(windows):
     rig = tiered(windows)
-    output = in_turn(rig, 1, 2, 3, 1)
+    output = run_in_order(rig, 1, 2, 3, 1)
 
     assert (output.cached_tokens, output.host_tokens) == (40, 40)
     assert rig.runner.steps[-1].counts == [1]
@@ -32,39 +32,39 @@ def test_a_prefix_that_has_left_the_device_is_not_computed_again(windows):
 
 def test_only_the_pages_that_the_device_lacks_count_as_the_hosts():
     rig = tiered(pages=16)
-    output = in_turn(rig, 1, 2, 1)  # the second takes the 6 free pages and the last 5 of the first
+    output = run_in_order(rig, 1, 2, 1)  # the second takes the 6 free pages and the last 5 of the first
     assert (output.cached_tokens, output.host_tokens) == (40, 20)
 
 
 def test_the_host_drops_the_end_of_its_oldest_prefix_first():
     rig = tiered(pages=11, host_pages=16)
-    assert in_turn(rig, 1, 2, 3, 1).cached_tokens == 24
+    assert run_in_order(rig, 1, 2, 3, 1).cached_tokens == 24
 
 
 def test_a_page_that_has_come_back_is_not_copied_again_when_it_leaves():
-    rig, spilled = tiered(pages=11), []
+    rig, offloaded = tiered(pages=11), []
     move = rig.runner.move
-    rig.runner.move = lambda moves: (spilled.extend(moves.spills[0]), move(moves))
-    in_turn(rig, 1, 2, 1, 2, 1)
-    assert len(spilled) == 20
+    rig.runner.move = lambda moves: (offloaded.extend(moves.spills[0]), move(moves))
+    run_in_order(rig, 1, 2, 1, 2, 1)
+    assert len(offloaded) == 20
 
 
 def test_a_flush_empties_the_host_too():
     rig = tiered()
-    in_turn(rig, 1, 2)
-    rig.turn(StatsRequest(0, "flush_cache"))
+    run_in_order(rig, 1, 2)
+    rig.step(StatsRequest(0, "flush_cache"))
     assert rig.scheduler.load().host_cached_tokens == 0
-    assert in_turn(rig, 1).cached_tokens == 0
+    assert run_in_order(rig, 1).cached_tokens == 0
 
 
 @pytest.mark.parametrize(("others_decode", "instalments"), [(True, [3, 3, 3, 1]), (False, [10])])
 def test_a_long_prefix_comes_back_over_several_steps_only_if_others_decode(others_decode, instalments):
     rig, loaded = tiered(pages=20, step_pages=3), []
-    in_turn(rig, 1, 2, 3)
+    run_in_order(rig, 1, 2, 3)
     move = rig.runner.move
     rig.runner.move = lambda moves: (loaded.append(len(moves.loads[0])), move(moves))
     if others_decode:
-        rig.turn(submit(3, [0], new_tokens=12))
+        rig.step(submit(3, [0], new_tokens=12))
     rig.drain(submit(4, prompt(1, 10)))
 
     assert list(filter(None, loaded)) == instalments

@@ -1,4 +1,4 @@
-"""Which adapters are on the device, and who waits for a place."""
+"""LoRA slots: which adapters are on the device, and which requests wait for a slot."""
 
 import pytest
 from hypothesis import given
@@ -13,9 +13,9 @@ from tests.scheduler.rig import Rig, capacity, submit
 NAMES = "abcd"
 
 
-def rig_with(places, pinned="", policy="fcfs", **sizes):
+def rig_with(lora_slots, pinned="", policy="fcfs", **sizes):
     rig = Rig(capacity(**sizes), policy)
-    rig.scheduler.adapters = LoRASlots(places)
+    rig.scheduler.adapters = LoRASlots(lora_slots)
     rig.scheduler.adapters.named = {name: LoRAAdapter(name, name in pinned, None) for name in NAMES}
     return rig
 
@@ -26,36 +26,36 @@ def paged_in(rig, names):
     return "".join(adapter.digest for step in rig.runner.steps for adapter in step.adapters.values())
 
 
-def test_the_least_recently_used_adapter_gives_way():
+def test_the_least_recently_used_adapter_is_evicted():
     assert paged_in(rig_with(2), "abacab") == "abcb"
 
 
-def test_a_pinned_adapter_never_gives_way():
+def test_a_pinned_adapter_is_never_evicted():
     assert paged_in(rig_with(2, pinned="a"), "abcdba") == "abcdb"
 
 
 @pytest.mark.parametrize("policy", ["fcfs", "lpm"])
-def test_others_pass_a_request_that_waits_for_a_place_but_only_so_often(policy):
+def test_others_pass_a_request_that_waits_for_a_lora_slot_but_only_so_often(policy):
     rig = rig_with(1, policy=policy)
-    rig.turn(submit(0, [1], new_tokens=5, adapter="a"), submit(1, [2], adapter="b"))
+    rig.step(submit(0, [1], new_tokens=5, adapter="a"), submit(1, [2], adapter="b"))
     for number in range(2, 2 * LOOKAHEAD):
-        rig.turn(submit(number, [1], new_tokens=5, adapter="a"))
+        rig.step(submit(number, [1], new_tokens=5, adapter="a"))
     rig.drain()
     assert 10 < rig.finished.index(1) <= LOOKAHEAD + 1
 
 
-def test_a_higher_priority_takes_the_place_of_a_lower_ones_adapter():
+def test_a_higher_priority_takes_the_lora_slot_of_a_lower_ones_adapter():
     rig = rig_with(1)
-    rig.turn(submit(0, [1], new_tokens=50, adapter="a"))
+    rig.step(submit(0, [1], new_tokens=50, adapter="a"))
     rig.drain(submit(1, [2], adapter="b", priority=1))
     assert rig.finished == [1, 0]
 
 
 @pytest.mark.parametrize("policy", ["fcfs", "lpm"])
 @pytest.mark.parametrize(("ahead", "passes"), [(7, True), (LOOKAHEAD - 1, True), (LOOKAHEAD, False)])
-def test_those_that_wait_for_a_place_keep_no_seat_and_only_so_many_are_looked_past(policy, ahead, passes):
+def test_requests_waiting_for_lora_reserve_no_slot_and_only_so_many_are_skipped(policy, ahead, passes):
     rig = rig_with(1, policy=policy, slots=8)
-    rig.turn(submit(0, [1], new_tokens=20, adapter="a"))
+    rig.step(submit(0, [1], new_tokens=20, adapter="a"))
     rig.drain(*(submit(2 + number, [2], adapter="b") for number in range(ahead)), submit(1, [3]))
     assert rig.finished[0] == (1 if passes else 0)
 
@@ -65,26 +65,26 @@ def preempted(rig):
 
 
 @pytest.mark.parametrize("slots", [5, 8])
-def test_none_is_preempted_for_a_place_that_an_equal_uses_or_that_is_pinned(slots):
+def test_none_is_preempted_for_a_lora_slot_that_an_equal_uses_or_that_is_pinned(slots):
     rig = rig_with(2, pinned="c", slots=slots)
     running = [("a", 5), ("a", 0), ("c", 0), (None, 0), (None, 0)]
-    rig.turn(*(submit(number, [1], 20, adapter=name, priority=rank) for number, (name, rank) in enumerate(running)))
+    rig.step(*(submit(number, [1], 20, adapter=name, priority=rank) for number, (name, rank) in enumerate(running)))
     rig.drain(submit(5, [2], adapter="b", priority=5), submit(6, [3], priority=3))
     assert len(rig.finished) == 7 and not preempted(rig)
 
 
 @pytest.mark.parametrize("slots", [6, 8])
-def test_only_the_users_of_one_outranked_place_are_preempted(slots):
+def test_only_the_users_of_one_outranked_lora_slot_are_preempted(slots):
     rig = rig_with(2, slots=slots)
     running = [("a", 5), ("c", 1), ("c", 1), ("a", 0), (None, 0), (None, 0)]
-    rig.turn(*(submit(number, [1], 20, adapter=name, priority=rank) for number, (name, rank) in enumerate(running)))
+    rig.step(*(submit(number, [1], 20, adapter=name, priority=rank) for number, (name, rank) in enumerate(running)))
     rig.drain(submit(6, [2], adapter="b", priority=5))
     assert rig.finished[0] == 6 and preempted(rig) == {1, 2}
 
 
-def test_a_request_behind_one_that_waits_for_a_place_still_preempts_for_a_seat():
+def test_a_request_behind_one_that_waits_for_lora_still_preempts_for_a_slot():
     rig = rig_with(1, slots=2)
-    rig.turn(submit(0, [1], 20, adapter="a", priority=5), submit(1, [1], 20))
+    rig.step(submit(0, [1], 20, adapter="a", priority=5), submit(1, [1], 20))
     rig.drain(submit(2, [2], adapter="b", priority=5), submit(3, [3], priority=5))
     assert rig.finished[0] == 3 and preempted(rig) == {1}
 
@@ -105,17 +105,17 @@ REQUEST = st.tuples(st.sampled_from([None, *NAMES]), st.integers(1, 12), st.inte
 
 
 @given(st.lists(REQUEST, min_size=1, max_size=20), st.integers(2, 3), st.sampled_from(["fcfs", "lpm"]))
-def test_under_preemption_and_aborts_every_row_finds_its_adapter_in_its_place(requests, places, policy):
-    rig = rig_with(places, pinned="a", policy=policy, pages=10, step_tokens=8)
+def test_under_preemption_and_aborts_every_row_finds_its_adapter_in_its_slot(requests, lora_slots, policy):
+    rig = rig_with(lora_slots, pinned="a", policy=policy, pages=10, step_tokens=8)
     for number, (name, new_tokens, priority, aborts) in enumerate(requests):
-        rig.turn(
+        rig.step(
             submit(number, [number] * 5, new_tokens, adapter=name, priority=priority), *[Abort(number - 2)] * aborts
         )
     rig.drain()
     assert len(rig.finished) == len(requests)
     device, joins = {0: None}, {}
     for step in rig.runner.steps:
-        device |= {place: adapter.digest for place, adapter in step.adapters.items()}
+        device |= {lora_slot: adapter.digest for lora_slot, adapter in step.adapters.items()}
         joins |= {join.slot: join for join in step.joins}
-        assert len(device) <= 1 + places
+        assert len(device) <= 1 + lora_slots
         assert all(device[joins[slot].adapter] == requests[joins[slot].tokens[0]][0] for slot in step.slots)

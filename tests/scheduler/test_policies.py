@@ -1,3 +1,5 @@
+"""Scheduling policies: chunked prefill, prefix caching, LPM, preemption and priorities."""
+
 import msgspec
 import pytest
 
@@ -14,7 +16,7 @@ def prompt(token, pages=2):
 
 def test_a_long_prompt_is_chunked_beside_a_running_request():
     rig = Rig(capacity(step_tokens=10))
-    rig.turn(submit(0, [1, 2], new_tokens=30))
+    rig.step(submit(0, [1, 2], new_tokens=30))
     rig.drain(submit(1, [3] * 20))
     assert [step.counts for step in rig.runner.steps[:5]] == [[2], [1, 9], [1, 9], [1, 2], [1]]
 
@@ -24,7 +26,7 @@ def test_a_chunk_shrinks_by_its_cost_only_while_others_decode(monkeypatch):
 
     def chunks(*running):
         rig = Rig(capacity(pages=100, step_tokens=128), cost=CostModel(token=0.001, pair=0.00002))
-        rig.turn(*running)
+        rig.step(*running)
         rig.drain(submit(1, [3] * 300))
         return [(step.ends[-1] - step.counts[-1], step.counts[-1]) for step in rig.runner.steps[len(running) :]]
 
@@ -49,24 +51,24 @@ def test_rows_are_grouped_by_the_prefixes_that_save_the_most():
 @pytest.mark.parametrize("policy", ["fcfs", "lpm"])
 def test_a_step_does_not_read_the_prompts_of_those_who_wait(policy, monkeypatch):
     rig = Rig(capacity(pages=40), policy)
-    rig.turn(submit(0, [1] * 60, new_tokens=60))
-    rig.turn(*(submit(index, [1] * 60 + [2] * 99) for index in range(1, 9)))
+    rig.step(submit(0, [1] * 60, new_tokens=60))
+    rig.step(*(submit(index, [1] * 60 + [2] * 99) for index in range(1, 9)))
     keys = []
     key = rig.scheduler.cache.tree._key
     monkeypatch.setattr(rig.scheduler.cache.tree, "_key", lambda *arguments: keys.append(0) or key(*arguments))
     for _ in range(20):
-        rig.turn()
+        rig.step()
     assert len(rig.scheduler.waiting) == 8
     assert len(keys) == 5  # the running request's new pages
 
 
-def test_a_step_is_planned_before_the_last_is_committed():
+def test_a_step_is_scheduled_before_the_last_ones_outputs_are_processed():
     rig = Rig(capacity())
-    rig.turn(submit(0, [1], new_tokens=3, report_every=1))
-    rig.turn()
+    rig.step(submit(0, [1], new_tokens=3, report_every=1))
+    rig.step()
     assert (len(rig.runner.steps), len(rig.tokens(0))) == (2, 1)
     rig.drain()
-    assert len(rig.runner.steps) == 3  # a length stop is planned, and wastes no step
+    assert len(rig.runner.steps) == 3  # a length stop is known in advance, and wastes no step
 
 
 def test_a_step_survives_serialisation():
@@ -129,11 +131,11 @@ def test_long_prompts_leave_the_last_windows_of_others_in_a_small_pool():
 
 def test_pages_outside_a_sliding_window_are_freed():
     rig = Rig(capacity(windows=(8,), pages=30, step_tokens=8))
-    rig.turn(*(submit(index, [index] * 30, new_tokens=80) for index in range(4)))
+    rig.step(*(submit(index, [index] * 30, new_tokens=80) for index in range(4)))
     most = 0
     while not rig.scheduler.idle:
-        rig.turn()
-        most = max([most, *(len(seat.request_pages.held(0)) for seat in rig.scheduler.running.values())])
+        rig.step()
+        most = max([most, *(len(allocation.request_pages.held(0)) for allocation in rig.scheduler.running.values())])
     assert most <= 5  # a window, a chunk, and one for straddling; all of a request would be 28
     assert rig.scheduler.load().preemptions == 0
 
@@ -144,19 +146,19 @@ def test_the_youngest_request_is_the_one_preempted():
     assert [rig.outputs[index][-1].preemptions for index in range(2)] == [0, 1]
 
 
-def test_an_aborted_request_keeps_its_slot_until_its_last_step_retires():
+def test_an_aborted_request_keeps_its_slot_until_its_last_step_finishes():
     rig = Rig(capacity(slots=1))
-    rig.turn(submit(0, [1], new_tokens=50))
-    rig.turn(Abort(0), submit(1, [2]))
+    rig.step(submit(0, [1], new_tokens=50))
+    rig.step(Abort(0), submit(1, [2]))
     assert rig.finished == [0] and len(rig.runner.steps) == 1
     rig.drain()
     assert rig.finished == [0, 1]
 
 
-@pytest.mark.parametrize("room", [{"slots": 1}, {"pages": 12}])
-def test_a_higher_priority_goes_first_and_preempts_for_room(room):
-    rig = Rig(capacity(**room))
-    rig.turn(submit(0, prompt(1, pages=6), new_tokens=20))
+@pytest.mark.parametrize("limits", [{"slots": 1}, {"pages": 12}])
+def test_a_higher_priority_goes_first_and_preempts_for_a_slot_or_pages(limits):
+    rig = Rig(capacity(**limits))
+    rig.step(submit(0, prompt(1, pages=6), new_tokens=20))
     rig.drain(*(submit(index, prompt(index, pages=6), 20, priority=rank) for index, rank in [(2, -1), (3, 1), (4, 5)]))
     assert rig.finished == [4, 3, 0, 2]
     assert rig.scheduler.load().preemptions == rig.outputs[0][-1].preemptions == 1

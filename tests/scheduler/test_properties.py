@@ -1,3 +1,5 @@
+"""Property tests of the scheduler: under random traffic, each request gets its own tokens and no page leaks."""
+
 import random
 from array import array
 
@@ -9,7 +11,7 @@ from headrace.contract.kv_cache import RECURRENT, CostModel
 from headrace.contract.messages import Abort, EngineRequest, StatsRequest
 from headrace.contract.sampling import LogprobQuery, SamplingParams
 from headrace.contract.step import LengthScaling
-from tests.scheduler.rig import Rig, capacity, host_room
+from tests.scheduler.rig import Rig, capacity, host_config
 from tests.support.fake_runner import VOCAB, expected_next, expected_output, scaled_length
 
 capacities = st.builds(
@@ -24,7 +26,7 @@ capacities = st.builds(
 )
 
 
-def random_submit(rng, request_id, context, earlier):
+def random_request(rng, request_id, context, earlier):
     """Most prompts begin like an earlier conversation."""
     length = rng.randint(1, context - 1)
     stem = rng.choice(earlier)[: rng.randint(0, context)] if earlier and rng.random() < 0.8 else []
@@ -39,34 +41,34 @@ def random_submit(rng, request_id, context, earlier):
     )
 
 
-def prompt_of(submit):
-    return array("i", submit.packed_prompt).tolist()
+def prompt_of(request):
+    return array("i", request.packed_prompt).tolist()
 
 
 def check_random_traffic(rig, rng, requests):
     windows, context = rig.runner.windows, rig.runner.capacity.context
-    submits, expected, aborted = [], [], set()
-    while len(submits) < requests:
+    submitted, expected, aborted = [], [], set()
+    while len(submitted) < requests:
         commands = []
         while rng.random() < 0.4:
-            conversations = [prompt_of(each) + output for each, output in zip(submits, expected, strict=True)]
-            submits.append(random_submit(rng, len(submits), context, conversations))
-            expected.append(expected_output(windows, prompt_of(submits[-1]), submits[-1].sampling, rig.scaling))
-            commands.append(submits[-1])
-        if submits and rng.random() < 0.08:
-            commands.append(Abort(rng.choice(submits).id))
+            conversations = [prompt_of(each) + output for each, output in zip(submitted, expected, strict=True)]
+            submitted.append(random_request(rng, len(submitted), context, conversations))
+            expected.append(expected_output(windows, prompt_of(submitted[-1]), submitted[-1].sampling, rig.scaling))
+            commands.append(submitted[-1])
+        if submitted and rng.random() < 0.08:
+            commands.append(Abort(rng.choice(submitted).id))
             aborted.add(commands[-1].id)
         if rng.random() < 0.02:
             commands.append(StatsRequest(0, "flush_cache"))
-        rig.turn(*commands)
+        rig.step(*commands)
     rig.drain()
-    check_outcomes(rig, submits, expected, aborted)
+    check_outcomes(rig, submitted, expected, aborted)
 
 
-def check_outcomes(rig, submits, expected, aborted):
+def check_outcomes(rig, submitted, expected, aborted):
     windows = rig.runner.windows
-    assert sorted(rig.finished) == list(range(len(submits)))
-    for each, output in zip(submits, expected, strict=True):
+    assert sorted(rig.finished) == list(range(len(submitted)))
+    for each, output in zip(submitted, expected, strict=True):
         tokens, finish = rig.tokens(each.id), rig.outputs[each.id][-1].finish
         if finish.reason == "abort":
             assert each.id in aborted and tokens == output[: len(tokens)]
@@ -74,7 +76,7 @@ def check_outcomes(rig, submits, expected, aborted):
         assert tokens == output
         assert finish.reason == ("stop" if output and output[-1] in each.sampling.stop_ids else "length")
         scored = range(each.logprobs.prompt_from, len(prompt_of(each))) if each.logprobs else ()
-        scores = [score.logprob for report in rig.outputs[each.id] for score in report.prompt_scores]
+        scores = [score.logprob for each_output in rig.outputs[each.id] for score in each_output.prompt_scores]
         prompt = prompt_of(each)
         rope_length = scaled_length(rig.scaling, prompt, prompt)
         assert scores == [expected_next(windows, prompt[:at], each.sampling.seed, rope_length) for at in scored]
@@ -90,7 +92,9 @@ def check_outcomes(rig, submits, expected, aborted):
 def test_every_request_gets_its_own_tokens_and_every_page_comes_back(capacity, policy, reuse, readiness, seed):
     rng = random.Random(seed)
     cost = rng.choice([None, CostModel(token=0.01, pair=0.001)])
-    host = host_room(capacity, rng.choice([1, 4, 40]), rng.choice([1, 3, 99])) if reuse and rng.random() < 0.7 else None
+    host = (
+        host_config(capacity, rng.choice([1, 4, 40]), rng.choice([1, 3, 99])) if reuse and rng.random() < 0.7 else None
+    )
     original = rng.randint(1, capacity.context)
     scalings = [LengthScaling(original, grows=True), LengthScaling(original, grows=False, recomputes=True)]
     scaling = rng.choice([None, None, *scalings])
@@ -102,7 +106,7 @@ def test_every_request_gets_its_own_tokens_and_every_page_comes_back(capacity, p
 @pytest.mark.parametrize("host_pages", [0, 60])
 def test_nothing_leaks_from_200_mixed_requests_with_aborts_on_a_tiny_pool(window, host_pages):
     tiny = capacity(windows=(None, window), pages=5, page_size=16, step_tokens=24, drafts=2)
-    rig = Rig(tiny, host=host_room(tiny, host_pages, step_pages=2) if host_pages else None)
+    rig = Rig(tiny, host=host_config(tiny, host_pages, step_pages=2) if host_pages else None)
     check_random_traffic(rig, random.Random(0), requests=200)
     assert rig.scheduler.load().preemptions > 0
     assert any(outputs[-1].host_tokens for outputs in rig.outputs.values()) == bool(host_pages)

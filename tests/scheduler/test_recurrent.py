@@ -16,11 +16,11 @@ def with_states(states, drafts=0, slots=8):
 
 def test_a_request_holds_three_states_at_most_however_long_it_is_and_two_as_it_decodes():
     rig = Rig(with_states(40))
-    rig.turn(submit(0, prompt(1, pages=100), new_tokens=40))
+    rig.step(submit(0, prompt(1, pages=100), new_tokens=40))
     held = []
     while not rig.scheduler.idle:
-        held += [len(seat.request_pages.held(1)) for seat in rig.scheduler.running.values()]
-        rig.turn()
+        held += [len(allocation.request_pages.held(1)) for allocation in rig.scheduler.running.values()]
+        rig.step()
     assert (max(held), max(held[-30:])) == (3, 2)
 
 
@@ -60,7 +60,7 @@ def test_the_ends_of_a_prompt_and_of_its_reply_outlast_the_states_that_others_pa
 @pytest.mark.parametrize("windows", [HYBRID, (RECURRENT,)])
 def test_the_fewest_states_serve_long_prompts_with_more_drafts_than_they_cover(windows):
     rig = Rig(capacity(windows, pages=200, page_size=1, step_tokens=24, drafts=7, scarce_windows=True))
-    submits = [submit(index, prompt(index, pages=15), new_tokens=30) for index in range(3)]
-    rig.drain(*submits)
-    for each in submits:
+    submitted = [submit(index, prompt(index, pages=15), new_tokens=30) for index in range(3)]
+    rig.drain(*submitted)
+    for each in submitted:
         assert rig.tokens(each.id) == expected_output(windows, prompt(each.id, pages=15), each.sampling)

@@ -1,4 +1,4 @@
-"""Decides who runs in each step, and keeps the tokens that have been committed."""
+"""The scheduler: continuous batching with chunked prefill, prefix caching and preemption."""
 
 from headrace.scheduler.batch import ScheduledBatch
 from headrace.scheduler.dp_attention import DPScheduler

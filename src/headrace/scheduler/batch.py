@@ -1,3 +1,5 @@
+"""The scheduled batch of one step, and its builder."""
+
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,20 +21,20 @@ class ScheduledBatch(NamedTuple):
     requests: list[Request]  # one for each row
 
     def drafts(self, row: int) -> list[int]:
-        """What the row verifies. Known once the step before has been committed."""
+        """The draft tokens that the row verifies. Known once the previous step's outputs have been processed."""
         return self.step.drafts.get(row) or self.requests[row].drafts[: self.step.samples[row] - 1]
 
 
 @dataclass
 class BatchBuilder:
-    """A plan under construction."""
+    """A batch under construction."""
 
-    budget: int
+    budget: int  # tokens left in this step
     draft_budget: int
-    pace: PrefillBudget
+    prefill_budget: PrefillBudget
     length: DraftLength
-    restorable: int | None  # pages of prefixes that may yet come back from the host
-    closed: bool = False  # to waiting requests
+    restorable: int | None  # prefix pages that may still be loaded from the host; None is no limit
+    closed: bool = False  # no more waiting requests may be admitted
     requests: list[Request] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
@@ -44,13 +46,13 @@ class BatchBuilder:
     drafts: dict[int, list[int]] = field(default_factory=dict)
     proposing: list[int] = field(default_factory=list)
 
-    def drafts_for(self, request: Request, budget: int, room: int) -> tuple[int, int]:
-        """How many a row that samples verifies, and how many are then proposed. `room` is what its context has left."""
-        if not (request.forced or self.length.depth):
+    def drafts_for(self, request: Request, budget: int, context_left: int) -> tuple[int, int]:
+        """(drafts to verify, drafts to propose) for a row that samples. `context_left` is in tokens."""
+        if not (request.jump_forward_tokens or self.length.depth):
             return 0, 0
         allowed, depth = self.length.allowed(request.acceptance), self.length.depth
         verified = min(request.drafts_wanted(allowed), budget, self.draft_budget)
-        return verified, depth if allowed and verified + depth <= room else 0
+        return verified, depth if allowed and verified + depth <= context_left else 0
 
     def add(self, request: Request, slot: int, count: int, samples: int, proposed: int) -> None:
         row, start, end = len(self.requests), request.num_scheduled_tokens, request.num_scheduled_tokens + count
@@ -62,8 +64,8 @@ class BatchBuilder:
         self.budget -= count
         if samples > 1:
             self.draft_budget -= samples - 1
-            if request.forced:
-                self.drafts[row] = request.forced[: samples - 1]
+            if request.jump_forward_tokens:
+                self.drafts[row] = request.jump_forward_tokens[: samples - 1]
         if request.logprobs and (scored := min(end, request.prompt_length - 1) - request.score_from) > 0:
             self.prompt_spans.append(PromptSpan(row, request.score_from - start, scored))
             request.score_from += scored
@@ -74,7 +76,7 @@ class BatchBuilder:
         request.num_output_placeholders += samples
         request.steps_in_flight += 1
 
-    def plan(
+    def build(
         self, shared: list[SharedPrefix], finished_slots: list[int], adapters: dict[int, LoRAAdapter]
     ) -> ScheduledBatch:
         columns = (self.slots, self.counts, self.samples, self.ends)

@@ -1,6 +1,6 @@
-"""Groups the rows that decode by the prefixes that they share, so that attention reads each prefix once.
+"""Cascade attention: groups decoding rows by shared prefix, so that attention reads each prefix once.
 
-Two leases that hold the same page at some index have the same tokens up to there. So no token is ever compared.
+Two requests that hold the same page at some index have the same tokens up to there. So no token is ever compared.
 """
 
 from bisect import bisect_left
@@ -13,38 +13,40 @@ from headrace.contract.step import SharedPrefix
 from headrace.scheduler.batch import Allocation, BatchBuilder
 from headrace.scheduler.request import Request
 
-SHORTEST = 128  # tokens
-LEAST_SAVING = 4096  # keys that need not be read again; fewer would not pay for handing the result on to each row
-DEEPEST = 8  # branchings that are looked at, which bounds the time
+SHORTEST = 128  # tokens in a shared prefix
+LEAST_SAVING = 4096  # key reads saved; fewer would not pay for merging the prefix's result into each row
+DEEPEST = 8  # levels of branching to search, which bounds the time
 
 
 class Member(NamedTuple):
     row: int
-    pages: list[int]  # in a group that keeps them all
-    reach: int  # how many of them surely lie before the row's tokens
+    pages: list[int]  # in a full-attention group
+    reach: int  # how many of those pages surely lie before the row's new tokens
 
 
 class CascadeGroups:
-    """Most steps have the rows of the one before, so the last answer is kept."""
+    """Most steps have the same rows as the one before, so the last result is cached."""
 
     def __init__(self, capacity: EngineLimits) -> None:
         self._page_size = capacity.page_size
         self._whole_group = capacity.windows.index(None) if None in capacity.windows else None
-        self._seats: list[Allocation | None] = []
+        self._allocations: list[Allocation | None] = []
         self._groups: list[SharedPrefix] = []
 
-    def groups(self, rows: BatchBuilder, running: Mapping[Request, Allocation]) -> list[SharedPrefix]:
-        if self._whole_group is None or len(rows.requests) < 2:
+    def groups(self, builder: BatchBuilder, running: Mapping[Request, Allocation]) -> list[SharedPrefix]:
+        if self._whole_group is None or len(builder.requests) < 2:
             return []
-        columns = zip(rows.requests, rows.counts, rows.samples, strict=True)
-        seats = [running[request] if count == samples else None for request, count, samples in columns]
-        if seats != self._seats:
+        columns = zip(builder.requests, builder.counts, builder.samples, strict=True)
+        allocations = [running[request] if count == samples else None for request, count, samples in columns]
+        if allocations != self._allocations:
             members = [
-                Member(row, seat.request_pages.pages[self._whole_group], (len(request.tokens) - 1) // self._page_size)
-                for row, (request, seat) in enumerate(zip(rows.requests, seats, strict=True))
-                if seat
+                Member(
+                    row, allocation.request_pages.pages[self._whole_group], (len(request.tokens) - 1) // self._page_size
+                )
+                for row, (request, allocation) in enumerate(zip(builder.requests, allocations, strict=True))
+                if allocation
             ]
-            self._seats, self._groups = seats, _find_shared(members, self._page_size)
+            self._allocations, self._groups = allocations, _find_shared(members, self._page_size)
         return self._groups
 
 

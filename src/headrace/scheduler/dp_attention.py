@@ -1,4 +1,4 @@
-"""A scheduler for each lane, with its own requests and pages. To the loop they are one."""
+"""DP attention: one scheduler per rank, with its own requests and KV cache, behind one interface for the loop."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -13,19 +13,19 @@ from headrace.scheduler.queue import LOOKAHEAD
 from headrace.scheduler.request import Request
 from headrace.scheduler.scheduler import Scheduler
 
-TOLERATED_IMBALANCE = 4  # requests that a lane may have more than the emptiest, and still be chosen for its prefix
+TOLERATED_IMBALANCE = 4  # extra requests that a rank may have over the emptiest, and still win by its prefix hit
 IDLE = ScheduledBatch(Step([], [], [], []), [])
 
 
 class DPScheduler:
     def __init__(self, schedulers: Sequence[Scheduler], offloaders: Sequence[KVOffloader] = ()) -> None:
-        """They share their adapters' places, since a token may meet the experts of any lane."""
+        """The schedulers share their LoRA slots, since a token may be routed to the experts of any rank."""
         self.schedulers = schedulers
-        self.offloaders = offloaders  # one for each, if there are host pages
+        self.offloaders = offloaders  # one for each rank, if there is a host cache
         self.slots = sum(each.slots for each in schedulers)
         self.stages = schedulers[0].stages
-        self._waiting_for_lora: Request | None = None  # the first in some lane's queue, whose adapter had no place
-        self._waited = 0  # steps, by that one
+        self._waiting_for_lora: Request | None = None  # the head of some rank's queue, which found no LoRA slot
+        self._waited = 0  # steps that it has waited
 
     @property
     def running(self) -> int:
@@ -49,10 +49,12 @@ class DPScheduler:
         if refusal:
             self.schedulers[attn_dp_rank].abort(request.id, refusal)
 
-    def place(self, request: Request, dp_rank: int | None, promised: Iterable[int] = ()) -> tuple[int, Finish | None]:
-        """Prepares a newcomer, and finds its lane. `promised` has the lane of each request that is on its way."""
+    def place(self, request: Request, dp_rank: int | None, incoming: Iterable[int] = ()) -> tuple[int, Finish | None]:
+        """Prepares a new request, and picks its rank. `incoming` has the rank of each request that is still pending."""
         refusal, count = self.schedulers[0].prepare(request), len(self.schedulers)
-        return self._choose(request, promised) if dp_rank is None and count > 1 else (dp_rank or 0) % count, refusal
+        if dp_rank is None and count > 1:
+            return self._choose(request, incoming), refusal
+        return (dp_rank or 0) % count, refusal
 
     def abort(self, request_id: int, finish: Finish) -> None:
         for each in self.schedulers:
@@ -67,7 +69,7 @@ class DPScheduler:
             each.cache.flush()
 
     def move_pages(self) -> None:
-        """Has the devices make the copies that the caches have decided on."""
+        """Launches the offloads and loads that the caches have queued."""
         for scheduler, offloader in zip(self.schedulers, self.offloaders, strict=False):
             if scheduler.cache.host and (moves := scheduler.cache.host.take_moves()):
                 offloader.move(moves)
@@ -80,48 +82,46 @@ class DPScheduler:
         return replace(total, adapters=self.schedulers[0].adapters.in_use)
 
     def schedule(self) -> list[ScheduledBatch]:
-        """One for each lane, or none at all. Lanes meet in each layer of experts, so their steps get one shape."""
+        """One batch for each rank, or none at all. Ranks synchronise in each MoE layer, so steps are padded alike."""
         if len(self.schedulers) > 1:
-            self._reserve_place()
-        plans = [each.schedule() for each in self.schedulers]
-        num_scheduled_tokens = [plan for plan in plans if plan]
-        if len(plans) == 1 or not num_scheduled_tokens:
-            return num_scheduled_tokens
-        tokens, rows, widest, outputs = map(max, zip(*(plan.step.extent for plan in num_scheduled_tokens), strict=True))
-        adapters = {place: adapter for plan in num_scheduled_tokens for place, adapter in plan.step.adapters.items()}
+            self._reserve_lora_slot()
+        batches = [each.schedule() for each in self.schedulers]
+        nonempty = [batch for batch in batches if batch]
+        if len(batches) == 1 or not nonempty:
+            return nonempty
+        tokens, rows, widest, outputs = map(max, zip(*(batch.step.extent for batch in nonempty), strict=True))
+        adapters = {slot: adapter for batch in nonempty for slot, adapter in batch.step.adapters.items()}
         common = {"padded": (tokens, rows, widest, outputs), "adapters": adapters}
         return [
-            ScheduledBatch(replace(step, **common), requests) for step, requests in (plan or IDLE for plan in plans)
+            ScheduledBatch(replace(step, **common), requests) for step, requests in (batch or IDLE for batch in batches)
         ]
 
-    def sampling(self, plans: Sequence[ScheduledBatch]) -> None:
-        for scheduler, plan in zip(self.schedulers, plans, strict=True):
-            if plan.requests:
+    def sampling(self, batches: Sequence[ScheduledBatch]) -> None:
+        for scheduler, batch in zip(self.schedulers, batches, strict=True):
+            if batch.requests:
                 scheduler.sampling()
 
-    def update_from_output(self, attn_dp_rank: int, plan: ScheduledBatch, result: StepResult) -> None:
-        self.schedulers[attn_dp_rank].update_from_output(plan, result)
+    def update_from_output(self, attn_dp_rank: int, batch: ScheduledBatch, result: StepResult) -> None:
+        self.schedulers[attn_dp_rank].update_from_output(batch, result)
 
-    def _reserve_place(self) -> None:
-        """A lane stops admitting for a request that has long lacked a place, but other lanes could still hold all."""
-        places = self.schedulers[0].adapters
+    def _reserve_lora_slot(self) -> None:
+        """Reserves a LoRA slot for a request that has long waited for one, or other ranks could keep them all."""
+        lora_slots = self.schedulers[0].adapters
         firsts = [each.waiting.first for each in self.schedulers if each.waiting]
         firsts = [request for request in firsts if request.priority == max(each.priority for each in firsts)]
-        places.awaited = None
+        lora_slots.awaited = None
         if self._waiting_for_lora not in firsts:
-            self._waiting_for_lora = next((request for request in firsts if not places.has_room(request.adapter)), None)
+            self._waiting_for_lora = next(
+                (request for request in firsts if not lora_slots.has_slot(request.adapter)), None
+            )
             self._waited = 0
         self._waited += 1
         if self._waiting_for_lora and self._waited > LOOKAHEAD:
-            places.awaited = self._waiting_for_lora.adapter
+            lora_slots.awaited = self._waiting_for_lora.adapter
 
-    def _choose(self, request: Request, promised: Iterable[int]) -> int:
-        """Of those that are not much fuller than the rest, the one with the longest prefix, and then the emptiest."""
-        schedulers, coming = self.schedulers, Counter(promised)
-        counts = [
-            len(each.running) + len(each.waiting) + coming[attn_dp_rank] for attn_dp_rank, each in enumerate(schedulers)
-        ]
-        ranks = (
-            attn_dp_rank for attn_dp_rank, count in enumerate(counts) if count <= min(counts) + TOLERATED_IMBALANCE
-        )
-        return max(ranks, key=lambda attn_dp_rank: (schedulers[attn_dp_rank].hit(request), -counts[attn_dp_rank]))
+    def _choose(self, request: Request, incoming: Iterable[int]) -> int:
+        """Of the ranks not much fuller than the rest, picks the longest prefix hit, and then the emptiest."""
+        schedulers, coming = self.schedulers, Counter(incoming)
+        counts = [len(each.running) + len(each.waiting) + coming[rank] for rank, each in enumerate(schedulers)]
+        ranks = (rank for rank, count in enumerate(counts) if count <= min(counts) + TOLERATED_IMBALANCE)
+        return max(ranks, key=lambda rank: (schedulers[rank].hit(request), -counts[rank]))

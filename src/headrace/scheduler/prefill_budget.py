@@ -1,10 +1,10 @@
-"""Keeps a step short while requests decode, so that a long prompt does not stall their streams."""
+"""A time budget for chunked prefill, so that a long prompt does not stall the requests that are decoding."""
 
 import math
 
 from headrace.contract.kv_cache import CostModel
 
-STEP_SECONDS = 0.09  # for prompts, in a step that others wait for
+STEP_SECONDS = 0.09  # of prefill, in a step that also decodes
 LEAST_TOKENS = 256  # in smaller chunks, too much of the time goes to reading the weights
 
 
@@ -19,7 +19,7 @@ class PrefillBudget:
         self._owed = LEAST_TOKENS
 
     def grant(self, start: int, wanted: int) -> int:
-        """Takes the time for as many tokens from position `start` on as fit: at least one, and at most `wanted`."""
+        """Returns how many tokens from position `start` fit, from 1 to `wanted`, and charges their time."""
         if self._cost is None:
             return wanted
         # n tokens take first * n + pair * n² / 2.

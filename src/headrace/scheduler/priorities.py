@@ -1,4 +1,4 @@
-"""Who must give way to a request of higher priority. `running` is ordered by priority, then oldest first."""
+"""Priority scheduling: which requests to preempt. `running` is ordered by priority, then oldest first."""
 
 from collections.abc import Reversible
 
@@ -12,7 +12,7 @@ def outranks_last(priority: int, running: Reversible[Request]) -> bool:
 
 
 def outranked_users(priority: int, running: Reversible[Request], adapters: LoRASlots) -> list[Request]:
-    """All users of one unpinned place, the last first, if `priority` outranks each. The lowest and fewest go."""
+    """All users of one unpinned LoRA slot, last first, if `priority` outranks each. Picks the lowest and fewest."""
     if not outranks_last(priority, running):
         return []
     users: dict[str, list[Request]] = {}
@@ -25,10 +25,10 @@ def outranked_users(priority: int, running: Reversible[Request], adapters: LoRAS
 
 
 def choose_victims(waiting: WaitingQueue, running: Reversible[Request], adapters: LoRASlots) -> list[Request]:
-    """Those to preempt when admission has come to a stop: none, unless that helps a request which outranks them."""
+    """The requests to preempt once admission has stopped: none, unless that helps one of higher priority."""
     if not (waiting and outranks_last(waiting.top_priority, running)):
         return []
-    waiting_for_lora = {request for request in waiting.front() if not adapters.has_room(request.adapter)}
+    waiting_for_lora = {request for request in waiting.front() if not adapters.has_slot(request.adapter)}
     if waiting_for_lora and (users := outranked_users(waiting.top_priority, running, adapters)):
         return users
     for request in waiting.front():

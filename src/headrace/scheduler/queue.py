@@ -1,4 +1,4 @@
-"""The requests that wait for a slot, and the policies that order them."""
+"""The waiting queue, and its scheduling policies: FCFS and LPM (longest prefix match)."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
@@ -17,16 +17,16 @@ def may_be_passed(request: Request) -> bool:
 
 
 class WaitingQueue:
-    """A line for each priority. The policy orders requests within the highest."""
+    """One queue for each priority. The policy orders requests within the highest."""
 
     def __init__(self, policy: Literal["fcfs", "lpm"], cache: KVCacheManager) -> None:
         self._policy = policy
         self._tree = cache.tree
         self._page_size = cache.page_size
-        # None is empty. With each request stands the end of its prefix in the tree, as `lpm` last saw it.
-        self._lines: dict[int, OrderedDict[Request, Node]] = {}
+        # No queue is empty. Each request maps to the last node of its prefix, as `lpm` last saw it.
+        self._queues: dict[int, OrderedDict[Request, Node]] = {}
         self.version = 0  # changes whenever another request may have become the next
-        self.tokens = 0  # of all that wait
+        self.tokens = 0  # summed over the waiting requests
         self._length = 0
 
     def __len__(self) -> int:
@@ -34,37 +34,37 @@ class WaitingQueue:
 
     @property
     def top_priority(self) -> int:
-        return max(self._lines)
+        return max(self._queues)
 
     @property
     def first(self) -> Request:
-        return next(iter(self._lines[self.top_priority]))
+        return next(iter(self._queues[self.top_priority]))
 
     def front(self) -> Iterator[Request]:
-        """Those that may be admitted next, in the order of their turns."""
-        return islice(self._lines[self.top_priority], LOOKAHEAD)
+        """The requests that may be admitted next, in queue order."""
+        return islice(self._queues[self.top_priority], LOOKAHEAD)
 
     def add(self, request: Request, first: bool = False) -> None:
-        line = self._lines.setdefault(request.priority, OrderedDict())
-        line[request] = self._tree.root
-        line.move_to_end(request, last=not first)
+        queue = self._queues.setdefault(request.priority, OrderedDict())
+        queue[request] = self._tree.root
+        queue.move_to_end(request, last=not first)
         self._length += 1
         self.tokens += len(request.tokens)
-        self.version += first or len(line) <= LOOKAHEAD
+        self.version += first or len(queue) <= LOOKAHEAD
 
     def discard(self, request: Request) -> None:
-        line = self._lines.get(request.priority)
-        if line and request in line:
-            del line[request]
+        queue = self._queues.get(request.priority)
+        if queue and request in queue:
+            del queue[request]
             self._length -= 1
             self.tokens -= len(request.tokens)
             self.version += 1
-            if not line:
-                del self._lines[request.priority]
+            if not queue:
+                del self._queues[request.priority]
 
     def take(self, request: Request, aside: Iterable[Request]) -> None:
-        """Those `aside` came before it, and will be put back."""
-        for earlier in chain(aside, self._lines[request.priority]):
+        """Removes an admitted request. Those in `aside` came before it, and will be put back."""
+        for earlier in chain(aside, self._queues[request.priority]):
             if earlier is request:
                 break
             earlier.passed_over += 1
@@ -72,7 +72,7 @@ class WaitingQueue:
 
     def candidates(self) -> Iterator[Request]:
         """Requests in the order of admission. The caller takes each before asking for the next, or stops."""
-        while self._lines:
+        while self._queues:
             if self._policy == "fcfs":
                 yield self.first
             else:
@@ -81,6 +81,6 @@ class WaitingQueue:
     def _rank(self, request: Request) -> tuple[int, int]:
         if request.preemptions or not may_be_passed(request):
             return (0, 0)
-        line, pages = self._lines[request.priority], request.reusable // self._page_size
-        node = line[request] = self._tree.follow(line[request], request.tokens, request.salts, pages)
+        queue, pages = self._queues[request.priority], request.reusable // self._page_size
+        node = queue[request] = self._tree.follow(queue[request], request.tokens, request.salts, pages)
         return (1, -node.depth)

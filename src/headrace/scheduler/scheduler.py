@@ -1,4 +1,7 @@
-"""Plans steps and commits their results. A step may be planned while the one before it is still in flight."""
+"""The scheduler: `schedule` builds a step, and `update_from_output` applies its result.
+
+With overlap scheduling, a step is scheduled while the one before it is still in flight.
+"""
 
 import math
 from collections import deque
@@ -19,7 +22,7 @@ from headrace.scheduler.queue import LOOKAHEAD, WaitingQueue, may_be_passed
 from headrace.scheduler.request import Request
 from headrace.scheduler.spec_length import Speculation
 
-RECENT_PROMPTS = 100  # that the hit rate is taken over
+RECENT_PROMPTS = 100  # the window of the cache hit rate
 
 
 class Scheduler:
@@ -40,24 +43,22 @@ class Scheduler:
         self.waiting = WaitingQueue(policy, self.cache)
         self.adapters = LoRASlots()
         self.running: dict[Request, Allocation] = {}  # by priority, then oldest first
-        self.needs_preemption = (
-            False  # someone may have to be preempted, so the next plan should come after the last commit
-        )
+        self.needs_preemption = False  # if set, the loop drains the steps in flight before scheduling again
         self._capacity = capacity
         self._cost = cost
         self._whole_media = whole_media
         self._length_scaling = length_scaling
-        self._sharing = CascadeGroups(capacity)
-        self._refused_at: tuple[int, int] | None = None  # the queue's version and the free pages, when none could join
+        self._cascade = CascadeGroups(capacity)
+        self._refused_at: tuple[int, int] | None = None  # (queue version, available pages) when admission last failed
         self._free_slots = list(reversed(range(capacity.slots)))
         self._requests: dict[int, Request] = {}  # the unfinished ones
         self._finished_slots: list[int] = []
         self._outputs: list[RequestOutput] = []
         self._steps_in_flight = 0
-        self._unsampled: deque[list[Request]] = deque()  # for each step within a pipeline, those that it will draw for
-        self._victims: list[Request] = []  # they run, and are in the way of a request of higher priority
+        self._unsampled: deque[list[Request]] = deque()  # for each step in the pipeline, the requests it will sample
+        self._victims: list[Request] = []  # running requests that block one of higher priority
         self._preemptions = 0
-        self._recent: deque[tuple[int, int]] = deque(maxlen=RECENT_PROMPTS)  # their tokens, and those that were cached
+        self._recent: deque[tuple[int, int]] = deque(maxlen=RECENT_PROMPTS)  # (prompt tokens, cached tokens)
         self._speculation = Speculation(capacity.drafts, None if fixed_drafts else cost)
 
     @property
@@ -69,15 +70,15 @@ class Scheduler:
         return not (self.running or self.waiting)
 
     def prepare(self, request: Request) -> Finish | None:
-        """Settles the keys of a newcomer's pages, as any lane would. Returns a refusal if it cannot run."""
-        request.divide(self._capacity, self._whole_media)
+        """Sets a new request's cache salts, the same on any DP-attention rank. Returns an error if it cannot run."""
+        request.mark_spans(self._capacity, self._whole_media)
         refusal = self.adapters.provide(request)
         if self._length_scaling:
             request.scale_rope(self._length_scaling)
         return refusal
 
     def hit(self, request: Request) -> int:
-        """The pages that it would find here."""
+        """The length of the request's cached prefix, in pages."""
         return len(self.cache.match(request.tokens, request.salts, request.reusable))
 
     def has_begun(self, request_id: int) -> bool:
@@ -96,7 +97,7 @@ class Scheduler:
                 self._free(request)
 
     def retract(self) -> None:
-        """Preempts all that run. No step may be in flight."""
+        """Preempts every running request. No step may be in flight."""
         for request in list(reversed(self.running)):
             self._preempt(request)
 
@@ -126,13 +127,13 @@ class Scheduler:
 
     def schedule(self) -> ScheduledBatch | None:
         """Running requests go first. What is left of the budget admits waiting ones."""
-        awaited, host = any(request.decoding for request in self.running), self.cache.host
-        pace, restorable = (
-            PrefillBudget(self._cost if awaited else None),
-            host.room.step_pages if host and awaited else None,
-        )
+        any_decoding, host = any(request.decoding for request in self.running), self.cache.host
+        prefill_budget = PrefillBudget(self._cost if any_decoding else None)
+        restorable = host.config.step_pages if host and any_decoding else None
         length = self._speculation.length(self.running)
-        rows = BatchBuilder(self._capacity.step_tokens, self._capacity.step_drafts, pace, length, restorable)
+        builder = BatchBuilder(
+            self._capacity.step_tokens, self._capacity.step_drafts, prefill_budget, length, restorable
+        )
         self.cache.begin_step()
         victims, self._victims, self.needs_preemption = self._victims, [], False
         for request in () if self._steps_in_flight else victims:
@@ -140,44 +141,44 @@ class Scheduler:
         preemptions = self._preemptions
         due = self._due()
         later = len(due)
-        for request, seat in due:
+        for request, allocation in due:
             later -= 1
             if self._preemptions > preemptions and request not in self.running:
                 break
             if request.finish is None and len(request.tokens) + request.num_output_placeholders < request.stop_length:
                 # One token is kept for each later request, so that none waits for another's prompt or drafts.
-                self._continue(rows, request, seat, rows.budget - later)
+                self._schedule_running(builder, request, allocation, builder.budget - later)
         if not self.needs_preemption and self._preemptions == preemptions:
-            self._admit(rows)
-        if not rows.requests:
+            self._admit(builder)
+        if not builder.requests:
             return None
         self._steps_in_flight += 1
         if self.stages > 1:
-            self._unsampled.append(list(compress(rows.requests, rows.samples)))
+            self._unsampled.append(list(compress(builder.requests, builder.samples)))
         finished_slots, self._finished_slots = self._finished_slots, []
-        return rows.plan(self._sharing.groups(rows, self.running), finished_slots, self.adapters.take_arrivals())
+        return builder.build(self._cascade.groups(builder, self.running), finished_slots, self.adapters.take_loads())
 
     def sampling(self) -> None:
-        """The oldest step within the pipeline is being sampled, so its requests can go on."""
+        """Notes that the oldest step in the pipeline is being sampled, so its requests can be scheduled again."""
         if self._unsampled:
             self._unsampled.popleft()
 
-    def update_from_output(self, plan: ScheduledBatch, result: StepResult) -> None:
+    def update_from_output(self, batch: ScheduledBatch, result: StepResult) -> None:
         self._steps_in_flight -= 1
-        rows = zip(plan.requests, plan.step.samples, result.tokens, strict=True)
-        for row, (request, samples, tokens) in enumerate(rows):
+        results = zip(batch.requests, batch.step.samples, result.tokens, strict=True)
+        for row, (request, samples, tokens) in enumerate(results):
             request.steps_in_flight -= 1
             request.num_output_placeholders -= samples
             request.num_scheduled_tokens -= samples - len(tokens) if samples > 1 else 0
             if request.finish is None:  # otherwise its end was seen a step late, and the row is dropped
-                self._speculation.count(request, samples, len(tokens), forced=row in plan.step.drafts)
-                request.commit(tokens, result.scores.get(row), result.prompt_scores.get(row))
+                self._speculation.count(request, samples, len(tokens), forced=row in batch.step.drafts)
+                request.append_output(tokens, result.scores.get(row), result.prompt_scores.get(row))
                 request.drafts, request.num_valid_drafts = result.drafts.get(row, []), result.num_valid_drafts.get(row)
                 if row in result.failures and request.finish is None:
                     request.finish = result.failures[row]
                 if request.report_due:
                     self._report(request)
-            # A step in flight may still name its slot and pages, so they wait for that step to retire.
+            # A step in flight may still use its slot and pages, so they are freed when that step finishes.
             if request.finish is not None and not request.steps_in_flight:
                 self._free(request)
             elif request.finish is None and len(request.tokens) == request.stop_length:
@@ -186,17 +187,17 @@ class Scheduler:
             self.cache.flush()  # a NaN can spread to earlier tokens of its tile, whose pages others might share
 
     def _due(self) -> list[tuple[Request, Allocation]]:
-        """In a pipeline, those that decode take turns in even shares. A prompt's chunks follow each other at once."""
+        """The running requests to schedule. A pipeline splits decodes evenly over its stages; chunks go at once."""
         if self.stages == 1:
             return list(self.running.items())
         under_way = set(chain.from_iterable(self._unsampled))
         decoding = [request for request in self.running if request.decoding and request not in under_way]
         share = math.ceil(len(self.running) / self.stages)
         skipped = under_way.union(decoding[share:])
-        return [(request, seat) for request, seat in self.running.items() if request not in skipped]
+        return [(request, allocation) for request, allocation in self.running.items() if request not in skipped]
 
-    def _continue(self, rows: BatchBuilder, request: Request, seat: Allocation, budget: int) -> None:
-        while not self._schedule(rows, request, seat, budget):
+    def _schedule_running(self, builder: BatchBuilder, request: Request, allocation: Allocation, budget: int) -> None:
+        while not self._schedule_request(builder, request, allocation, budget):
             if self._steps_in_flight:
                 self.needs_preemption = True
                 return
@@ -204,75 +205,82 @@ class Scheduler:
             if last is request:
                 return
 
-    def _admit(self, rows: BatchBuilder) -> None:
-        early: list[Request] = []  # they wait for their prefixes or their adapters, and keep their turns
-        self._admit_ready(rows, early)
-        for request in reversed(early):
+    def _admit(self, builder: BatchBuilder) -> None:
+        skipped: list[Request] = []  # skipped for a prefix or a LoRA slot; they return to the queue's head
+        self._admit_ready(builder, skipped)
+        for request in reversed(skipped):
             self.waiting.add(request, first=True)
 
-    def _admit_ready(self, rows: BatchBuilder, early: list[Request]) -> None:
+    def _admit_ready(self, builder: BatchBuilder, skipped: list[Request]) -> None:
         # Each running request must get a token in each step, so there are never more of them than the budget.
         most = min(self._capacity.slots, self._capacity.step_tokens)
         candidates = self.waiting.candidates()
-        waiting_for_lora = 0  # of `early`, those that wait for an adapter: no seat or page is kept for them
-        while (admitted := len(self.running) + len(early) - waiting_for_lora) < most and not self._still_refused():
-            if rows.budget == 0 or rows.closed or rows.pace.spent or (request := next(candidates, None)) is None:
+        waiting_for_lora = 0  # those of `skipped` that wait for a LoRA slot: no slot or page is kept for them
+        while (admitted := len(self.running) + len(skipped) - waiting_for_lora) < most and not self._still_refused():
+            if (
+                builder.budget == 0
+                or builder.closed
+                or builder.prefill_budget.spent
+                or (request := next(candidates, None)) is None
+            ):
                 return
-            if waiting_for_lora == LOOKAHEAD or (early and request.priority < early[0].priority):
+            if waiting_for_lora == LOOKAHEAD or (skipped and request.priority < skipped[0].priority):
                 return
-            if not (placed := self.adapters.has_room(request.adapter)):
-                # They are all of one priority, so if the first cannot take a place, none can.
-                takes_place = not waiting_for_lora and outranked_users(request.priority, self.running, self.adapters)
-                if takes_place or not may_be_passed(request):
+            if not (has_lora := self.adapters.has_slot(request.adapter)):
+                # They all have one priority, so if the first cannot preempt for a LoRA slot, none can.
+                can_preempt = not waiting_for_lora and outranked_users(request.priority, self.running, self.adapters)
+                if can_preempt or not may_be_passed(request):
                     break
                 waiting_for_lora += 1
-            prefix = self.cache.match(request.tokens, request.salts, request.reusable) if placed else []
-            if placed and not request.chunk(len(prefix) * self.cache.page_size, 1, rows.budget):
+            prefix = self.cache.match(request.tokens, request.salts, request.reusable) if has_lora else []
+            if has_lora and not request.chunk(len(prefix) * self.cache.page_size, 1, builder.budget):
                 return
-            if not (placed and self.cache.is_ready(prefix)):
+            if not (has_lora and self.cache.is_ready(prefix)):
                 self.waiting.discard(request)
-                early.append(request)
+                skipped.append(request)
                 continue
             request_pages = self.cache.acquire(prefix, request.tokens, request.salts)
-            # A spare page for each running request keeps the newcomer from being preempted straight away.
-            if not self.cache.has_room(request_pages, len(request.tokens), self._capacity.step_tokens, admitted):
+            # A spare page for each running request keeps the new one from being preempted straight away.
+            if not self.cache.can_allocate(request_pages, len(request.tokens), self._capacity.step_tokens, admitted):
                 self.cache.release(request_pages)
                 self._refused_at = (self.waiting.version, self.cache.available)
                 break
-            if not self._restore(rows, request, request_pages, prefix):
+            if not self._restore(builder, request, request_pages, prefix):
                 self.cache.release(request_pages)
                 return
-            self.waiting.take(request, early)
+            self.waiting.take(request, skipped)
             if self.waiting:
                 self.cache.mark_fork(request_pages, request.tokens, self.waiting.first.tokens)
-            self._allocate(rows, request, request_pages)
+            self._allocate(builder, request, request_pages)
         self._victims = choose_victims(self.waiting, self.running, self.adapters)
         self.needs_preemption = bool(self._victims)
 
-    def _restore(self, rows: BatchBuilder, request: Request, request_pages: RequestPages, prefix: list[Node]) -> bool:
-        """Whether the prefix is on the device now. A long one takes several steps, so that it stalls no stream."""
-        places, whole = self.cache.restore(request_pages, prefix, rows.restorable)
-        request.restored.update(places)
-        if rows.restorable is not None:
-            rows.restorable -= len(places)
+    def _restore(
+        self, builder: BatchBuilder, request: Request, request_pages: RequestPages, prefix: list[Node]
+    ) -> bool:
+        """Loads the prefix from the host, and returns whether that is done. A long one is spread over steps."""
+        indices, whole = self.cache.restore(request_pages, prefix, builder.restorable)
+        request.restored.update(indices)
+        if builder.restorable is not None:
+            builder.restorable -= len(indices)
         return whole
 
     def _still_refused(self) -> bool:
-        """Trying a request takes time in its length, so that is not done again at each step."""
+        """Whether nothing has changed since admission last failed. Trying again costs time in the prompt's length."""
         version, available = self._refused_at or (None, 0)
         return version == self.waiting.version and self.cache.available <= available
 
-    def _allocate(self, rows: BatchBuilder, request: Request, request_pages: RequestPages) -> None:
+    def _allocate(self, builder: BatchBuilder, request: Request, request_pages: RequestPages) -> None:
         slot = self._free_slots.pop()
         jumps_ahead = outranks_last(request.priority, self.running)
-        seat = self.running[request] = Allocation(slot, request_pages)
+        allocation = self.running[request] = Allocation(slot, request_pages)
         if jumps_ahead:
             self.running = dict(sorted(self.running.items(), key=lambda entry: -entry[0].priority))
         request.num_scheduled_tokens = request_pages.length * self.cache.page_size
         if not request.preemptions:
-            request.admit(sum(place < request_pages.length for place in request.restored) * self.cache.page_size)
+            request.admit(sum(index < request_pages.length for index in request.restored) * self.cache.page_size)
             self._recent.append((request.prompt_length, request.cached_tokens))
-        rows.joins.append(
+        builder.joins.append(
             NewRequest(
                 slot,
                 request.tokens.tobytes(),
@@ -286,51 +294,56 @@ class Scheduler:
             )
         )
         if request_pages.length:
-            rows.page_writes += (
+            builder.page_writes += (
                 PageTableUpdate(group, slot, first, request_pages.held(group))
                 for group, first in enumerate(request_pages.first)
             )
-        scheduled = self._schedule(rows, request, seat, rows.budget)
-        assert scheduled, "admission made sure of the room"
+        scheduled = self._schedule_request(builder, request, allocation, builder.budget)
+        assert scheduled, "admission checked that the pages are available"
 
-    def _schedule(self, rows: BatchBuilder, request: Request, seat: Allocation, budget: int) -> bool:
+    def _schedule_request(self, builder: BatchBuilder, request: Request, allocation: Allocation, budget: int) -> bool:
         """Adds a row with as many of the request's tokens as the budget allows, unless pages are lacking."""
         uncomputed = len(request.tokens) + request.num_output_placeholders - request.num_scheduled_tokens
-        count = 1 if uncomputed == 1 else rows.pace.grant(request.num_scheduled_tokens, min(uncomputed, budget))
-        if request.uncut and not (count := request.chunk(request.num_scheduled_tokens, count, budget)):
-            rows.closed = True  # or newcomers could keep it short of budget for ever
+        count = (
+            1
+            if uncomputed == 1
+            else builder.prefill_budget.grant(request.num_scheduled_tokens, min(uncomputed, budget))
+        )
+        if request.unsplittable_spans and not (count := request.chunk(request.num_scheduled_tokens, count, budget)):
+            builder.closed = True  # or new requests could starve it of budget for ever
             return True
         samples, end = int(count == uncomputed), request.num_scheduled_tokens + count
-        drafts, proposed = rows.drafts_for(request, budget - count, self._capacity.context - end) if samples else (0, 0)
-        covered, further = seat.request_pages.length * self.cache.page_size, drafts + proposed
-        if end + further > covered and not self._grow(rows, request, seat, end + further, further):
+        drafts, proposed = (
+            builder.drafts_for(request, budget - count, self._capacity.context - end) if samples else (0, 0)
+        )
+        covered, further = allocation.request_pages.length * self.cache.page_size, drafts + proposed
+        if end + further > covered and not self._grow(builder, request, allocation, end + further, further):
             drafts = proposed = 0  # they are not worth a preemption
-            if end > covered and not self._grow(rows, request, seat, end, drafts):
+            if end > covered and not self._grow(builder, request, allocation, end, drafts):
                 return False
-        rows.add(request, seat.slot, count + drafts, samples + drafts, proposed)
+        builder.add(request, allocation.slot, count + drafts, samples + drafts, proposed)
         if count + drafts > 1:  # a lone token can wait until the request next takes a page
-            # Published before they are computed: even a later row of this step reads them only once they are written.
-            self._publish(request, seat.request_pages)
+            # Inserted before they are computed: even a later row of this step reads them only once they are written.
+            self._insert(request, allocation.request_pages)
         return True
 
-    def _grow(self, rows: BatchBuilder, request: Request, seat: Allocation, tokens: int, drafts: int) -> bool:
-        slot, request_pages = seat
+    def _grow(self, builder: BatchBuilder, request: Request, allocation: Allocation, tokens: int, drafts: int) -> bool:
+        slot, request_pages = allocation
         # The device does steps in order, so no later step can write a page that an earlier one has yet to read.
-        self._publish(request, request_pages)
-        self.cache.free_out_of_window(
-            request_pages, min(request.num_scheduled_tokens, len(request.tokens))
-        )  # its next row starts no earlier
+        self._insert(request, request_pages)
+        next_start = min(request.num_scheduled_tokens, len(request.tokens))  # its next row starts no earlier
+        self.cache.free_out_of_window(request_pages, next_start)
         first = request_pages.length
         if not self.cache.grow(request_pages, tokens, drafts):
             return False
-        rows.page_writes += (
+        builder.page_writes += (
             PageTableUpdate(group, slot, first, pages[first:]) for group, pages in enumerate(request_pages.pages)
         )
         return True
 
-    def _publish(self, request: Request, request_pages: RequestPages) -> None:
-        """Offers the pages whose tokens are both committed and planned."""
-        self.cache.publish(request_pages, request.tokens, min(request.num_scheduled_tokens, len(request.tokens)))
+    def _insert(self, request: Request, request_pages: RequestPages) -> None:
+        """Inserts in the radix tree the full pages whose tokens are both known and scheduled."""
+        self.cache.insert(request_pages, request.tokens, min(request.num_scheduled_tokens, len(request.tokens)))
 
     def _preempt(self, request: Request) -> None:
         self._free(request)
@@ -340,15 +353,15 @@ class Scheduler:
         self.waiting.add(request, first=True)
 
     def _recompute(self, request: Request) -> None:
-        """It has outgrown the scaling of its keys. No step was planned past that, so none of its own is in flight."""
+        """Requeues a request that has outgrown its RoPE scaling. No step of its own was scheduled past that."""
         assert self._length_scaling and not request.steps_in_flight
         self._preempt(request)
         request.scale_rope(self._length_scaling)
 
     def _free(self, request: Request) -> None:
-        """The one place where a slot and its pages are given back."""
+        """The only function that frees a slot and its pages."""
         slot, request_pages = self.running.pop(request)
-        self._publish(request, request_pages)
+        self._insert(request, request_pages)
         self.cache.release(request_pages)
         self._free_slots.append(slot)
         self.adapters.release(request.adapter)

@@ -1,17 +1,17 @@
-"""How likely a request's next draft is to be right, if those before it were."""
+"""Speculative decoding: a request's acceptance rate, the chance that a draft is accepted if those before it were."""
 
 from dataclasses import dataclass
 
-HOPED_RATE = 0.75  # where nothing is known
-HOPE_WEIGHT = 2.0  # in drafts
-KEPT = 0.85  # of the evidence, when more comes
-FORGOTTEN = 0.005  # in a step with no drafts, so that a request that has stopped drafting tries again
+PRIOR_RATE = 0.75  # before any evidence
+PRIOR_WEIGHT = 2.0  # in drafts
+DECAY = 0.85  # the share of the old evidence that is kept at each verify step
+IDLE_DECAY = 0.005  # decay towards the prior in a step with no drafts, so that drafting is tried again
 
 
 @dataclass(slots=True)
 class Acceptance:
-    right: float = HOPED_RATE * HOPE_WEIGHT
-    tried: float = HOPE_WEIGHT
+    right: float = PRIOR_RATE * PRIOR_WEIGHT
+    tried: float = PRIOR_WEIGHT
 
     @property
     def rate(self) -> float:
@@ -19,8 +19,8 @@ class Acceptance:
 
     def observe(self, drafts: int, accepted: int) -> None:
         if drafts:
-            self.right = KEPT * self.right + accepted
-            self.tried = KEPT * self.tried + min(drafts, accepted + 1)  # those after a wrong one tell nothing
+            self.right = DECAY * self.right + accepted
+            self.tried = DECAY * self.tried + min(drafts, accepted + 1)  # drafts after a rejection tell nothing
         else:
-            self.right += FORGOTTEN * (HOPED_RATE * HOPE_WEIGHT - self.right)
-            self.tried += FORGOTTEN * (HOPE_WEIGHT - self.tried)
+            self.right += IDLE_DECAY * (PRIOR_RATE * PRIOR_WEIGHT - self.right)
+            self.tried += IDLE_DECAY * (PRIOR_WEIGHT - self.tried)

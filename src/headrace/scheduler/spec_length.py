@@ -1,4 +1,4 @@
-"""Decides how long drafts are, from how many have been accepted and from what a step's tokens cost."""
+"""Speculative decoding: adapts the draft length to the acceptance rate and to the cost of a step's tokens."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -9,10 +9,10 @@ from headrace.contract.messages import SpecStats
 from headrace.scheduler.request import Request
 from headrace.scheduler.spec_acceptance import Acceptance
 
-STEP_SECONDS = 5e-4  # what even the smallest step takes,
-PASS_SECONDS = 2e-5  # and the smallest pass of a drafter
-VERIFYING = 1.05  # against a plain step, whose kernels are made for rows of one token
-LEAST_GAIN = 1.01  # for which a longer draft is preferred
+STEP_SECONDS = 5e-4  # the fixed cost of a step
+PASS_SECONDS = 2e-5  # the fixed cost of a drafter's forward pass
+VERIFY_OVERHEAD = 1.05  # a verify step's slowdown over plain decode, whose kernels are made for rows of one token
+LEAST_GAIN = 1.01  # the speed-up that a longer draft must give
 
 
 class DraftLength(NamedTuple):
@@ -21,28 +21,28 @@ class DraftLength(NamedTuple):
 
     @classmethod
     def choose(cls, most: int, cost: CostModel, rates: Sequence[float]) -> "DraftLength":
-        """The depth that gives the most tokens a second, to rows with those rates of acceptance."""
+        """Picks the depth that gives the most tokens per second, for rows with these acceptance rates."""
         rows = len(rates)
         rate, plain = sum(rates) / rows, _seconds(cost, rows)
         drafting = PASS_SECONDS + cost.draft_share * (plain - STEP_SECONDS) if cost.draft_share else 0.0
         best, best_speed, expected = 0, 1 / plain, 1.0
         for depth in range(1, most + 1):
             expected += rate**depth
-            speed = expected / (VERIFYING * _seconds(cost, rows * (1 + depth)) + depth * drafting)
+            speed = expected / (VERIFY_OVERHEAD * _seconds(cost, rows * (1 + depth)) + depth * drafting)
             if speed > LEAST_GAIN * best_speed:
                 best, best_speed = depth, speed
-        added = VERIFYING * _seconds(cost, rows * (1 + best)) - plain
+        added = VERIFY_OVERHEAD * _seconds(cost, rows * (1 + best)) - plain
         return cls(best, best_speed * added / best if best else 0.0)
 
     def allowed(self, acceptance: Acceptance) -> int:
-        """For one row, whose drafts may be worse than the others'."""
+        """The draft length for one row, whose acceptance rate may be lower than the others'."""
         rate = acceptance.rate
         return next((count for count in range(self.depth, 0, -1) if rate**count >= self.price), 0)
 
 
 class Speculation:
     def __init__(self, most: int, cost: CostModel | None) -> None:
-        """With no `cost`, every draft has the `most` tokens."""
+        """With no `cost`, the draft length is fixed at `most`."""
         self.totals = SpecStats()
         self._most = most
         self._cost = cost
@@ -58,7 +58,7 @@ class Speculation:
         return DraftLength.choose(self._most, self._cost, rates)
 
     def count(self, request: Request, samples: int, tokens: int, forced: bool) -> None:
-        """Call this before the row's tokens are committed. Drafts that a grammar `forced` say nothing of the rest."""
+        """Call this before the row's tokens are appended. Jump-forward (`forced`) drafts leave the rate unchanged."""
         drafts, accepted = samples - 1, max(0, tokens - 1)
         if drafts > 0 or (self._most and samples and len(request.tokens) > request.prompt_length):
             self.totals = self.totals.plus(drafts, accepted)
@@ -69,6 +69,6 @@ class Speculation:
 
 
 def _seconds(cost: CostModel, tokens: int) -> float:
-    """Reading weights hides arithmetic, up to a point. Each further token meets a few experts that no other has."""
+    """A step's time. Weight reads hide compute, up to a point. In an MoE, each token reads a few more experts."""
     unread = (1 - cost.used_share) ** tokens
     return STEP_SECONDS + math.hypot(cost.reading * (1 - unread), cost.sample * tokens)
