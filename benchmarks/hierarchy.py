@@ -1,4 +1,4 @@
-"""How much sooner a prompt's first token comes if its prefix is in the host's memory. The weights are random.
+"""Hierarchical cache benchmark: TTFT when a prompt's prefix is in host memory. The weights are random.
 
 python benchmarks/hierarchy.py                                   # on a GPU: 16k tokens at Llama-3.1-8B's shape
 python benchmarks/hierarchy.py --shape qwen3-0.6b --tokens 512   # on a CPU
@@ -56,12 +56,12 @@ def main(shape: str, tokens: int) -> None:
             trials.append([first_token(engine, *each) for each in order])
         pause = longest_pause(engine, one, tokens)
 
-    computed, spilling, swapped, restored, stayed = map(min, zip(*trials, strict=True))
+    computed, offloading, swapped, restored, stayed = map(min, zip(*trials, strict=True))
     for name, seconds in {
         "computed, on an empty device": computed,
-        "computed, while as much is spilled": spilling,
-        "computed, while as much is spilled to memory that is used for the first time": pinning,
-        "from the host, while as much is spilled": swapped,
+        "computed, while as much is offloaded": offloading,
+        "computed, while as much is offloaded to memory that is used for the first time": pinning,
+        "from the host, while as much is offloaded": swapped,
         "from the host, in place of pages that it has too": restored,
         "from the device": stayed,
     }.items():

@@ -1,4 +1,4 @@
-"""The host's time for one step of 64 decoding requests, as the queue, the prefix tree and the contexts grow.
+"""Scheduler overhead: the time for a step of 64 decoding requests, as the queue, the radix tree and the contexts grow.
 
     python benchmarks/scheduler.py
 
@@ -40,7 +40,7 @@ LOADS = {
 }
 
 
-class Drawn(NamedTuple):
+class Sampled(NamedTuple):
     step: Step
 
     def ready(self) -> bool:
@@ -56,8 +56,8 @@ class IdleRunner:
     def forward(self, step: Step) -> None:
         pass
 
-    def sample(self, step: Step, masks: Masks | None) -> Drawn:
-        return Drawn(step)
+    def sample(self, step: Step, masks: Masks | None) -> Sampled:
+        return Sampled(step)
 
 
 def decoding_loop(load: Load, policy: Literal["fcfs", "lpm"]) -> EngineLoop:
@@ -67,7 +67,7 @@ def decoding_loop(load: Load, policy: Literal["fcfs", "lpm"]) -> EngineLoop:
     capacity = EngineLimits((None,), pages, PAGE, ROWS, 1 << 20, length)
     scheduler = Scheduler(capacity, policy)
     loop = EngineLoop(
-        DPScheduler([scheduler]), [IdleRunner()], GrammarCompiler(Vocabulary(b"", 2, [])), lambda report: None
+        DPScheduler([scheduler]), [IdleRunner()], GrammarCompiler(Vocabulary(b"", 2, [])), lambda outputs: None
     )
     ids, rng = count(), np.random.default_rng(0)
 

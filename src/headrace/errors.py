@@ -1,4 +1,4 @@
-"""The errors that reach users. Each message names the cause and, where there is one, the way out."""
+"""The public exceptions. Each message names the cause and, where there is one, the remedy."""
 
 
 class StartupError(ValueError):

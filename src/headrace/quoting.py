@@ -1,4 +1,4 @@
-"""How our messages quote what could run long: another program's error, and a list of names."""
+"""Helpers for error messages: shorten another program's error or a list of names, and suggest a close match."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -17,6 +17,6 @@ def some(names: Iterable[str]) -> str:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence to append, if any of them is close."""
+    """A sentence to append to a message if a known name is close to `word`, or else an empty string."""
     close = get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""

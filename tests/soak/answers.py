@@ -1,4 +1,4 @@
-"""A reply of any route, whole or streamed, as what must not depend on the server's other work."""
+"""Parses a response of any route, whole or streamed, into the parts that must not depend on the server's load."""
 
 import json
 from dataclasses import dataclass, field

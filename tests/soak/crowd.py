@@ -1,4 +1,4 @@
-"""Clients that wait, read slowly, leave, abort and send nonsense, and that check whatever they are told."""
+"""Soak test clients that wait, read slowly, disconnect, abort and send bad requests, and check every response."""
 
 import asyncio
 import json
@@ -28,8 +28,14 @@ class Crowd:
         self._questions = questions
         self._alone = []
         self._usual_seconds = 0.05  # that an answer takes, so that clients leave at all stages on any machine
-        self._habits = {self._wait: 50, self._dawdle: 8, self._leave: 14, self._walk_out: 8, self._abort: 8}
-        self._habits |= {self._blunder: 10, self._break_off: 2}
+        self._behaviours = {
+            self._wait: 50,
+            self._read_slowly: 8,
+            self._leave: 14,
+            self._leave_after_first_event: 8,
+            self._abort: 8,
+        }
+        self._behaviours |= {self._send_bad_request: 10, self._leave_while_sending: 2}
 
     async def ask_each_alone(self):
         for path, body in self._questions:
@@ -56,15 +62,15 @@ class Crowd:
         body = body | {"stream": random.random() < 0.5, "rid": f"visit-{number}."}
         if random.random() < 0.1:
             body["cache_salt"] = str(number)
-        [habit] = random.choices(list(self._habits), list(self._habits.values()))
+        [behaviour] = random.choices(list(self._behaviours), list(self._behaviours.values()))
         while True:
             try:
-                return await habit(random, path, body, self._alone[index])
+                return await behaviour(random, path, body, self._alone[index])
             except QueueFull:
                 self.outcomes["found the queue full, and tried again"] += 1
                 await asyncio.sleep(self._usual_seconds)
             except Exception as error:
-                error.add_note(f"In visit {number}, {habit.__name__}, to {path} with {body}")
+                error.add_note(f"In visit {number}, {behaviour.__name__}, to {path} with {body}")
                 raise
 
     async def _wait(self, random, path, body, alone):

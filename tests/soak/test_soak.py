@@ -1,4 +1,4 @@
-"""`headrace serve` with too few pages, seats and places in its queue, under a crowd of ill-behaved clients.
+"""Soak test: `headrace serve` with too few KV pages, slots and queue entries, under ill-behaved clients.
 
 Run with -s to see the counts and the memory.
 """
@@ -95,6 +95,6 @@ def test_under_a_crowd_answers_equal_solo_runs_and_no_page_or_memory_is_lost(
         assert server.post("/flush_cache?timeout=30").status_code == 200
         assert server.load().items() >= dict.fromkeys(PAGE_COUNTS, 0).items()
         for name, sizes in memory.items():
-            warm = sizes[rounds // 3 - 1]  # by then the caches of grammars, recordings and host pages have filled
+            warm = sizes[rounds // 3 - 1]  # by then the caches of grammars, graphs and host pages have filled
             assert sizes[-1] - warm < MOST_GROWTH_MIB, f"the {name} grows: {sizes}"
     assert "Traceback" not in (tmp_path / "log").read_text()

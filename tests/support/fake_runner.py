@@ -1,4 +1,4 @@
-"""A runner with no model. Its next token is a hash of what it reads through the page tables.
+"""A fake runner with no model. Its next token is a hash of what it reads through the page tables.
 
 Each cache entry records whose prefix it belongs to, so a page that is stale, shared wrongly or given away too early
 changes the tokens. A recurrent state is the tokens that have gone into it.
@@ -123,11 +123,11 @@ class FakeRunner:
         self.steps.append(step)
         assert sum(step.counts) <= self.capacity.step_tokens
         assert len(set(step.slots)) == len(step.slots) and max(step.slots) < self.capacity.slots
-        for join in step.joins:
-            self.tokens[join.slot] = join.tokens.tolist()
-            self.computed[join.slot] = join.computed
-            self.seeds[join.slot] = join.sampling.seed
-            self.rope_lengths[join.slot] = join.rope_length
+        for new in step.joins:
+            self.tokens[new.slot] = new.tokens.tolist()
+            self.computed[new.slot] = new.computed
+            self.seeds[new.slot] = new.sampling.seed
+            self.rope_lengths[new.slot] = new.rope_length
         for write in step.page_writes:
             for index, page in enumerate(write.pages, write.first):
                 window = self.windows[write.group]
@@ -167,15 +167,15 @@ class FakeRunner:
         return Later(result, self.is_ready())
 
     def verify(self, slot, samples):
-        tokens, drawn = self.tokens[slot], []
+        tokens, sampled = self.tokens[slot], []
         first = self.computed[slot] - samples
         for position in range(first, first + samples):
-            drawn.append(self.predict(slot, position))
-            if tokens[position + 1 : position + 2] != drawn[-1:]:
+            sampled.append(self.predict(slot, position))
+            if tokens[position + 1 : position + 2] != sampled[-1:]:
                 break
-        tokens[first + 1 :] = drawn
+        tokens[first + 1 :] = sampled
         self.computed[slot] = len(tokens) - 1
-        return drawn
+        return sampled
 
     def draft(self, slot, depth):
         """Right about two times in three. Like a draft model, it writes to the cache at each token that it reads."""
