@@ -1,9 +1,9 @@
-"""Texts a second, in turns with sentence-transformers, for 2,000 texts of mixed length. Both sides tokenise.
+"""Embedding throughput in texts/s, alternating with sentence-transformers, on 2,000 mixed texts. Both sides tokenise.
 
     python benchmarks/embeddings.py sentence-transformers/all-MiniLM-L6-v2
     python benchmarks/embeddings.py benchmarks/shapes/bge-large --random-with TOKENIZER
 
-On a GPU both run in bfloat16, and on a CPU in float32. The peer has its default batch of 32 and one of 256.
+On a GPU both run in bfloat16, and on a CPU in float32. sentence-transformers runs batches of 32 (its default) and 256.
 It returns an array, and Headrace is timed both with that and with the lists of its replies.
 """
 
@@ -31,13 +31,13 @@ def mixed_texts(count: int) -> list[str]:
 
 def compare(model: str, texts: list[str], runs: int) -> None:
     dtype = "bfloat16" if torch.cuda.is_available() else "float32"
-    peer = SentenceTransformer(model, model_kwargs={"dtype": dtype})
+    baseline = SentenceTransformer(model, model_kwargs={"dtype": dtype})
     with headrace.Engine(model_path=model, dtype=dtype, log_level="warning") as engine:
         sides: dict[str, Callable[[list[str]], object]] = {
             "Headrace": lambda texts: engine.encode(texts, truncate=True, convert_to_numpy=True),
             "Headrace, as lists": lambda texts: engine.encode(texts, truncate=True),
-            "sentence-transformers, 32": peer.encode,
-            "sentence-transformers, 256": lambda texts: peer.encode(texts, batch_size=256),
+            "sentence-transformers, 32": baseline.encode,
+            "sentence-transformers, 256": lambda texts: baseline.encode(texts, batch_size=256),
         }
         rates: dict[str, list[float]] = {name: [] for name in sides}
         for some in (texts if torch.cuda.is_available() else texts[:64], *[texts] * runs):  # the first warms up
@@ -53,7 +53,7 @@ def compare(model: str, texts: list[str], runs: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--random-with", metavar="TOKENIZER", help="make up weights for the model's config")
+    parser.add_argument("--random-with", metavar="TOKENIZER", help="use random weights for the model's config")
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -1,4 +1,4 @@
-"""What each way of saving memory costs a model, in perplexity on Python's language reference.
+"""The perplexity cost of each weight and KV cache quantisation, on Python's language reference.
 
     python benchmarks/perplexity.py MODEL [MODEL ...]
 
@@ -17,7 +17,7 @@ PASSAGES, TOKENS = 8, 512
 SCHEMES: dict[str, dict[str, Any]] = {
     "int8": {"quantization": "int8"},
     "fp8": {"quantization": "fp8"},
-    # The C kernels round no activations, so the reference stands in for a GPU's.
+    # The CPU kernels do not quantise activations, so the reference kernels stand in for a GPU's.
     "fp8, W8A8": {"quantization": "fp8", "kernels": "reference"},
     "int8, W8A8": {"quantization": "w8a8_int8", "kernels": "reference"},
     "int4": {"quantization": "int4"},

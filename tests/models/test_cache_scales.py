@@ -80,7 +80,7 @@ def test_an_fp8_cache_uses_the_scales_of_each_head(calibrated, device, kernels):
         assert_rounds_as_transformers(engine, calibrated[1])
 
 
-def test_a_wider_cache_passes_over_the_scales(calibrated):
+def test_an_unquantised_cache_ignores_the_scales(calibrated):
     assert_equals_transformers(*calibrated)
 
 
@@ -106,7 +106,7 @@ def test_an_update_brings_scales_to_an_engine_that_started_without(tiny_llama, c
         assert_rounds_as_transformers(engine, model)
 
 
-def test_pages_on_the_host_keep_their_scales_and_do_not_outlive_them(calibrated):
+def test_offloaded_pages_keep_their_scales_and_do_not_outlive_them(calibrated):
     with open_engine(calibrated[0], **TIERED, **FP8) as engine:
         computed = answer(engine)
         crowd_out(engine)
@@ -119,7 +119,7 @@ def test_pages_on_the_host_keep_their_scales_and_do_not_outlive_them(calibrated)
 
 
 @pytest.mark.parametrize("variant", ["deepseek-v3", "deepseek-v4"])
-def test_a_latent_cache_has_the_scale_of_keys_alone(tmp_path, variant):
+def test_an_mla_cache_has_the_scale_of_keys_alone(tmp_path, variant):
     """A power of two moves no digit of a code, and a huge one leaves only zeros."""
     save_tiny(tmp_path, SPARSE[variant][0], **SPARSE[variant][1])
 

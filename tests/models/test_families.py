@@ -87,7 +87,7 @@ def test_the_error_in_16_bits_is_at_most_one_and_a_half_times_that_of_transforme
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("variant", SPARSE)
 def test_with_experts_the_error_in_bfloat16_is_within_the_same_bound(tmp_path, variant, device):
-    """Over several prompts, since most of either error comes from the few tokens whose routes rounding changes."""
+    """Over several prompts, since most of either error comes from the few tokens that rounding reroutes."""
     model_type, config = SPARSE[variant]
     model = save_tiny(tmp_path, model_type, **config)
     rounded = type(model).from_pretrained(tmp_path, dtype="bfloat16", experts_implementation="eager").to(device)
@@ -148,7 +148,7 @@ def test_longrope_in_the_old_config_layout_takes_the_long_factors_for_a_long_pro
     assert_equals_transformers(tmp_path, model, prompt_length=200)
 
 
-def test_a_llama_whose_neighbours_turn_together_says_so_with_rope_is_neox_style(tmp_path):
+def test_a_llama_with_interleaved_rope_says_so_with_rope_is_neox_style(tmp_path):
     model, file = save_tiny(tmp_path), tmp_path / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
     for name, tensor in tensors.items():
@@ -159,7 +159,7 @@ def test_a_llama_whose_neighbours_turn_together_says_so_with_rope_is_neox_style(
     assert_equals_transformers(tmp_path, model)
 
 
-def test_a_language_model_beside_towers_does_not_pass_for_another_with_the_same_tensors(tmp_path):
+def test_a_multimodal_models_decoder_does_not_pass_for_another_with_the_same_tensors(tmp_path):
     """Granite Vision is LLaVA-NeXT with Granite, whose multipliers Llama lacks."""
     config = LlavaNextConfig(text_config={"model_type": "granite"}, architectures=["LlavaNextForConditionalGeneration"])
     config.save_pretrained(tmp_path)

@@ -1,4 +1,4 @@
-"""Version 1 stores each zero point less one. Its writers differ in what that does to a zero point of 0."""
+"""GPTQ version 1 stores each zero point minus one. Quantisers differ in what that does to a zero point of 0."""
 
 import pytest
 import torch

@@ -1,3 +1,5 @@
+"""Loading checkpoints: tied heads, shards, damaged files, dummy weights, and an adapter given as the model."""
+
 import json
 import re
 import shutil

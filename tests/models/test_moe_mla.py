@@ -1,4 +1,4 @@
-"""What is particular to the families with experts: their layouts on disk, and their routes."""
+"""MoE and MLA families: their checkpoint layouts, and the routed experts that they report."""
 
 import base64
 import copy
@@ -38,12 +38,12 @@ def test_the_names_that_transformers_has_in_memory_load_like_the_publishers(tmp_
 
 
 @pytest.mark.parametrize("variant", ["gpt-oss", "dbrx", "deepseek-v3", "deepseek-v4"])
-def test_experts_and_latent_weights_that_are_read_in_many_pieces_load_whole(tmp_path, monkeypatch, variant):
+def test_experts_and_mla_weights_that_are_read_in_many_pieces_load_whole(tmp_path, monkeypatch, variant):
     monkeypatch.setattr("headrace.models.loader.checkpoint.PIECE_ELEMENTS", 300)
     assert_equals_transformers(tmp_path, save(tmp_path, variant))
 
 
-def test_llama_4_loads_from_the_checkpoint_that_has_a_vision_tower_too(tmp_path):
+def test_llama_4_loads_from_the_checkpoint_that_has_a_vision_encoder_too(tmp_path):
     model = save(tmp_path, "llama4")
     tensors = {
         f"language_model.{name}": each.clone() for name, each in load_file(tmp_path / "model.safetensors").items()
@@ -65,7 +65,7 @@ def test_what_transformers_5_17_saved_in_other_ways_loads_too(tmp_path):
     assert_equals_transformers(tmp_path / "longcat", model)
 
 
-def test_a_layer_that_predicts_further_tokens_is_left_out_but_no_other(tmp_path):
+def test_an_mtp_layer_is_left_out_but_no_other(tmp_path):
     model = save(tmp_path, "deepseek-v3")
     edit_tensors(
         tmp_path / "model.safetensors", lambda all: all.update({"model.layers.3.eh_proj.weight": torch.ones(2)})
@@ -134,7 +134,7 @@ def test_deepseek_v4_loads_as_it_is_published_with_experts_in_4_bits_and_the_res
     assert_equals_transformers(tmp_path, model, prompt_length=270)
 
 
-def test_stretching_the_layers_with_a_history_lengthens_the_context_of_deepseek_v4(tmp_path):
+def test_rope_scaling_of_the_compressed_layers_lengthens_the_context_of_deepseek_v4(tmp_path):
     save(tmp_path, "deepseek-v4")
     yarn = {"rope_type": "yarn", "factor": 64, "original_max_position_embeddings": 64}
     with open_engine(tmp_path, json_model_override_args={"rope_scaling": yarn}) as engine:
@@ -148,7 +148,7 @@ def test_a_hash_table_that_names_no_expert_is_refused(tmp_path):
         open_engine(tmp_path)
 
 
-def routes_of_transformers(model, token_ids):
+def topk_ids_of_transformers(model, token_ids):
     chosen = [torch.zeros(len(token_ids), 3, dtype=torch.int64)] * len(model.model.layers)
     for index, layer in enumerate(model.model.layers):
         if gate := getattr(layer.mlp, "gate", None):
@@ -171,7 +171,7 @@ def test_the_routed_experts_are_those_of_transformers_through_chunks_hits_drafts
     assert any(reply["meta_info"]["cached_tokens"] for reply in replies)
     for prompt, start, reply in zip(prompts, starts, replies, strict=True):
         actual = np.frombuffer(base64.b64decode(reply["meta_info"]["routed_experts"]), np.int32).reshape(-1, 3, 3)
-        expected = routes_of_transformers(model, (prompt + reply["output_ids"])[:-1])[start:]
+        expected = topk_ids_of_transformers(model, (prompt + reply["output_ids"])[:-1])[start:]
         np.testing.assert_array_equal(np.sort(actual), expected)
 
 
@@ -187,7 +187,7 @@ def test_the_openai_routes_give_the_routed_experts_of_each_choice(tmp_path, stre
         encoded = (choices if index else chunks)[-1]["sglext"]["routed_experts"]
         tokens = prompt + [token for choice in choices for token in choice["token_ids"]]
         actual = np.frombuffer(base64.b64decode(encoded), np.int32).reshape(-1, 3, 3)
-        np.testing.assert_array_equal(np.sort(actual), routes_of_transformers(model, tokens[:-1])[4:])
+        np.testing.assert_array_equal(np.sort(actual), topk_ids_of_transformers(model, tokens[:-1])[4:])
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -197,7 +197,7 @@ def test_the_metrics_count_the_tokens_that_transformers_sends_to_each_expert(tmp
     with serve_in_process(tmp_path, **flags) as server:
         output = server.post("/generate", json={"input_ids": prompt, "sampling_params": greedy(9)}).json()["output_ids"]
         families = {each.name: each for each in text_string_to_metric_families(server.get("/metrics").text)}
-    routes = routes_of_transformers(model, prompt + output[:-1])
+    routes = topk_ids_of_transformers(model, prompt + output[:-1])
     # The first layer is dense, and the last takes only the tokens that are sampled after.
     expected = {"1": routes[:, 1], "2": routes[49:, 2]}
     assert {

@@ -1,4 +1,4 @@
-"""Embedders, rerankers, classifiers and reward models against transformers, on tiny random weights."""
+"""Pooling models (embedders, rerankers, classifiers and reward models) against transformers, on tiny weights."""
 
 import json
 
@@ -198,7 +198,7 @@ def test_a_cross_encoder_scores_pairs_as_transformers_does(tmp_path, model_type,
 @pytest.mark.parametrize(
     "said", [{"is_causal": False}, {"auto_map": {"AutoModel": "modeling_qwen.Qwen2Model"}}], ids=str
 )
-def test_a_decoder_attends_both_ways_if_its_config_says_so(tmp_path, said):
+def test_a_decoder_is_bidirectional_if_its_config_says_so(tmp_path, said):
     model, tokenizer = save_pooling(tmp_path, "qwen2", max_position_embeddings=200)
     edit_json(tmp_path / "config.json", **said)
     with open_engine(tmp_path) as engine:
@@ -211,7 +211,7 @@ def test_a_decoder_attends_both_ways_if_its_config_says_so(tmp_path, said):
 
 
 @pytest.mark.parametrize(("model_type", "flags"), [("llama", {}), ("mistral", {"is_embedding": True})])
-def test_attention_both_ways_is_refused_with_generation_or_a_window(tmp_path, model_type, flags):
+def test_bidirectional_attention_is_refused_with_generation_or_a_window(tmp_path, model_type, flags):
     save_pooling(tmp_path, model_type, "AutoModelForCausalLM", sliding_window=9)
     with pytest.raises(StartupError, match="both ways"):
         open_engine(tmp_path, json_model_override_args={"is_causal": False}, **flags)

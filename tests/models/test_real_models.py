@@ -1,3 +1,5 @@
+"""Small pretrained models against transformers."""
+
 import re
 import shutil
 from pathlib import Path

@@ -38,7 +38,7 @@ def test_the_published_layout_loads_and_a_page_size_is_rounded_to_whole_chunks(t
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_the_error_in_16_bits_is_at_most_one_and_a_half_times_that_of_transformers(tmp_path, dtype, device):
-    model = save_recurrent(tmp_path, mlp_only_layers=[0, 1, 2, 3])  # or routes that rounding changes would dominate
+    model = save_recurrent(tmp_path, mlp_only_layers=[0, 1, 2, 3])  # or top-k flips from rounding would dominate
     with open_engine(tmp_path, dtype=dtype, device=device, chunked_prefill_size=37) as engine:
         tokens, actual = full_logprobs(engine, random_ids(200), 60, VOCAB)
     exact = reference_logprobs(model, tokens[:-1])

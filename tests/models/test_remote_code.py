@@ -1,4 +1,4 @@
-"""The families that transformers lacks against plain references, through chunked prefill and cached decoding."""
+"""Remote-code families, which transformers lacks, against references, through chunked prefill and cached decoding."""
 
 import fnmatch
 from functools import partial

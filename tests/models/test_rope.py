@@ -24,7 +24,7 @@ MODELS = {
     "dynamic": ("llama", SHORT_CONTEXT | {"rope_parameters": DYNAMIC}),
     "dynamic-in-some-layers": ("gemma3_text", GEMMA3 | SHORT_CONTEXT | {"rope_parameters": GLOBAL_DYNAMIC}),
     "phi3": ("phi3", UNPADDED | {"rope_parameters": LONG, "original_max_position_embeddings": ORIGINAL}),
-    "longrope-latent": ("minicpm3", DENSE["minicpm3"][1] | {"rope_parameters": LONG}),
+    "longrope-mla": ("minicpm3", DENSE["minicpm3"][1] | {"rope_parameters": LONG}),
 }
 # All begin alike. They end short of the original length, pass it while decoding, or start past it.
 PROMPTS = [random_ids(length) for length in (ORIGINAL + 1, 55, 55, 33, ORIGINAL, 10)]
@@ -95,7 +95,7 @@ def test_a_batch_gives_the_bits_of_each_request_alone(case, device):
 
 
 @pytest.mark.parametrize(("name", "hits"), [("dynamic", [0, 0, 0, 64, 32]), ("phi3", [0, 32, 64, 64, 32])])
-def test_pages_on_the_host_serve_only_prompts_that_are_scaled_alike(tmp_path, device, name, hits):
+def test_offloaded_pages_serve_only_prompts_that_are_scaled_alike(tmp_path, device, name, hits):
     save(tmp_path, name)
     prompts, replies = [random_ids(length) for length in (33, 70, 90, 70, 34)], []
     with open_engine(

@@ -1,3 +1,5 @@
+"""Loading pytorch_model.bin checkpoints."""
+
 import fnmatch
 import json
 import shutil

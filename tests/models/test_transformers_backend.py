@@ -1,3 +1,5 @@
+"""The Transformers backend: its outputs, and the models and flags that it refuses."""
+
 import subprocess
 import sys
 
@@ -78,7 +80,7 @@ def test_a_mix_of_features_gives_what_each_request_gets_alone(olmo, device):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_model_whose_tokens_meet_outside_attention_is_refused(olmo, monkeypatch, dtype):
+def test_a_model_whose_tokens_mix_outside_attention_is_refused(olmo, monkeypatch, dtype):
     mlp = transformers.models.olmo2.modeling_olmo2.Olmo2MLP
     forward = mlp.forward
     monkeypatch.setattr(mlp, "forward", lambda self, x: forward(self, x.cumsum(1)))
@@ -108,7 +110,7 @@ def test_an_architecture_that_cannot_be_paged_is_refused_by_name(tmp_path, model
         ({"json_model_override_args": {"intermediate_size": 10**11}}, "The weights need"),
     ],
 )
-def test_what_the_route_cannot_do_is_refused_before_loading(olmo, monkeypatch, flags, message):
+def test_what_the_backend_cannot_do_is_refused_before_loading(olmo, monkeypatch, flags, message):
     monkeypatch.delattr(HFModelBuilder, "load")
     with pytest.raises(StartupError, match=message):
         open_engine(olmo, **flags)

@@ -1,4 +1,4 @@
-"""Kernels may round a matrix's inputs to 8 bits only where the checkpoint or the flag asks for that."""
+"""W8A8: kernels may quantise a GEMM's activations only where the checkpoint or --quantization asks for it."""
 
 import pytest
 import torch
@@ -29,8 +29,8 @@ def load(folder, quantization=None, ranks=1):
 
 
 def flags_of(model):
-    """Of the matrices that the kernels are given."""
-    return {each.value.encoding.quantizes_inputs for each in model.layer_matrices if each.encoding}
+    """`quantizes_inputs` of the matrices that the kernels are given."""
+    return {each.value.scheme.quantizes_inputs for each in model.layer_matrices if each.scheme}
 
 
 def assert_flag(folder, expected, quantization=None):
@@ -49,19 +49,19 @@ def each_tensor(folder):
 
 
 @pytest.mark.parametrize("name", sorted(quantized.FORMATS.keys() - {"w4afp8"}))
-def test_a_format_has_it_on_any_rank_and_after_updates_if_it_is_w8a8(tmp_path, name):
+def test_a_format_quantises_activations_on_any_rank_and_after_updates_if_it_is_w8a8(tmp_path, name):
     save_quantized(tmp_path, name)
     assert_flag(tmp_path, name in W8A8)
 
 
-def test_w4afp8_has_it_for_its_8_bit_matrices_alone(tmp_path):
+def test_w4afp8_quantises_activations_for_its_8_bit_matrices_alone(tmp_path):
     save_quantized(tmp_path, "w4afp8")
-    encodings = [each.encoding for each in load(tmp_path).layer_matrices]
-    assert {(each.code.bits, each.quantizes_inputs) for each in encodings} == {(8, True), (4, False)}
+    schemes = [each.scheme for each in load(tmp_path).layer_matrices]
+    assert {(each.code.bits, each.quantizes_inputs) for each in schemes} == {(8, True), (4, False)}
 
 
 @pytest.mark.parametrize(("flag", "expected"), [("fp8", True), ("w8a8_int8", True), ("int8", False), ("int4", False)])
-def test_quantising_at_load_has_it_for_the_methods_that_are_w8a8_in_sglang(tmp_path, flag, expected):
+def test_quantising_at_load_quantises_activations_for_the_methods_that_are_w8a8_in_sglang(tmp_path, flag, expected):
     save_tiny(tmp_path, "qwen3_moe", **SIZES, **MODELS["qwen3_moe"])
     assert_flag(tmp_path, expected, flag)
 
@@ -78,7 +78,9 @@ def test_quantising_at_load_has_it_for_the_methods_that_are_w8a8_in_sglang(tmp_p
         ("ct-int8", [None, INT8], False),
     ],
 )
-def test_compressed_tensors_has_it_if_each_scheme_that_fits_says_so(tmp_path, name, activations, expected):
+def test_compressed_tensors_quantises_activations_if_each_scheme_that_fits_says_so(
+    tmp_path, name, activations, expected
+):
     save_quantized(tmp_path, name)
     settings = quantized.FORMATS[name][0]
     groups = {

@@ -1,4 +1,4 @@
-"""Adapters with random factors, made and saved by PEFT."""
+"""LoRA adapters with random weights, made and saved by PEFT."""
 
 import copy
 import warnings
@@ -31,7 +31,7 @@ def save_adapter(model, folder, seed=0, **settings):
 
 
 def save_full_adapter(model_folder, folder, seed):
-    """For whatever takes one, under the model's own names: experts, embedding and head too."""
+    """An adapter for every weight that takes LoRA, experts, embedding and LM head too, under Headrace's names."""
     model = declare_model(read_config(model_folder), ReferenceOps(torch.device("meta"), torch.float32))
     shapes = {name: shape for weight in adaptable_matrices(model) for name, shape in weight.shapes.items()}
     shapes |= {EMBEDDING: model.decoder.embedding.weight.shapes[EMBEDDING][::-1], HEAD: model.sizes[:2]}

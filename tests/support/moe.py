@@ -1,4 +1,4 @@
-"""Tiny configs of the families with experts or latent attention."""
+"""Tiny configs of the MoE and MLA families."""
 
 EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 44}
 LATENT = {

@@ -1,4 +1,4 @@
-"""Tiny checkpoints of the families that transformers lacks, under their publishers' names, each with a reference.
+"""Tiny checkpoints of the remote-code families, under their original weight names, each with a reference model.
 
 A writer takes a folder and changes to config.json. It returns a function from token ids to [tokens, vocabulary] logits.
 """
@@ -43,7 +43,7 @@ def logits_of(model):
 
 
 class Plain:
-    """Textbook blocks. Each weight is made up when it is first used, so one pass leaves a checkpoint in `tensors`."""
+    """Textbook blocks. Each weight is created on first use, so one pass leaves a checkpoint in `tensors`."""
 
     def __init__(self, config):
         torch.manual_seed(0)
@@ -62,8 +62,8 @@ class Plain:
         return self.weight(f"{name}.weight", outputs, inputs, deviation=1.3 * inputs**-0.5)
 
     def linear(self, name, x, outputs, bias=False):
-        product = x @ self.matrix(name, outputs, x.shape[1]).T
-        return product + self.weight(f"{name}.bias", outputs) if bias else product
+        output = x @ self.matrix(name, outputs, x.shape[1]).T
+        return output + self.weight(f"{name}.bias", outputs) if bias else output
 
     def norm(self, name, x):
         gain = self.weight(f"{name}.weight", HIDDEN, mean=1.0)
@@ -87,8 +87,8 @@ class Plain:
 def rotate(heads, base, size):
     """Element i of the first `size` is the real part of a complex number, and i + size / 2 the imaginary one."""
     angles = torch.arange(heads.shape[1])[:, None] * base ** (-torch.arange(0, size, 2) / size)
-    turned = torch.complex(*heads[..., :size].chunk(2, -1)) * torch.exp(1j * angles)
-    return torch.cat([turned.real, turned.imag, heads[..., size:]], -1)
+    rotated = torch.complex(*heads[..., :size].chunk(2, -1)) * torch.exp(1j * angles)
+    return torch.cat([rotated.real, rotated.imag, heads[..., size:]], -1)
 
 
 def attend(qkv, base=None, share=1, shape=lambda scores: scores):
@@ -169,7 +169,7 @@ def internlm2(folder, bias=False, reward=False):
 
 
 def mimo(folder):
-    """Qwen2, with a layer to pass over."""
+    """Qwen2, with an MTP layer to skip."""
     model = random_model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 640000.0})
     config = SHAPE | {"rope_theta": 640000, "num_nextn_predict_layers": 1, "sliding_window": 20}
     draft = {"model.mtp_layers.0.input_proj.weight": torch.randn(HIDDEN, 2 * HIDDEN)}
@@ -188,8 +188,8 @@ def baichuan(folder, alibi, unit_head, **changes):
         for layer in (f"model.layers.{index}" for index in range(LAYERS)):
             normed = plain.norm(f"{layer}.input_layernorm", x)
             qkv = plain.linear(f"{layer}.self_attn.W_pack", normed, 3 * HIDDEN).chunk(3, 1)
-            mixed = attend(qkv, shape=lambda scores: scores + falloff) if alibi else attend(qkv, 1e4)
-            x = x + plain.linear(f"{layer}.self_attn.o_proj", mixed, HIDDEN)
+            attn_output = attend(qkv, shape=lambda scores: scores + falloff) if alibi else attend(qkv, 1e4)
+            x = x + plain.linear(f"{layer}.self_attn.o_proj", attn_output, HIDDEN)
             x = x + plain.mlp(f"{layer}.mlp", plain.norm(f"{layer}.post_attention_layernorm", x), INNER)
         head = plain.matrix("lm_head", plain.config["vocab_size"], HIDDEN)
         return plain.norm("model.norm", x) @ (head / head.norm(dim=1, keepdim=True) if unit_head else head).T
@@ -278,7 +278,7 @@ def grok(folder, **changes):
         cap = config[f"{kind}_logit_softcapping"]
         return cap * torch.tanh(logits / cap) if cap > 0 else logits
 
-    def shaped(scores):
+    def score_mod(scores):
         start = config["attn_temperature_len"]
         factors = [math.log(position, start) if 0 < start < position else 1 for position in range(scores.shape[1])]
         return capped("attn", scores) * torch.tensor(factors)[:, None]
@@ -287,8 +287,10 @@ def grok(folder, **changes):
         x = plain.embed("model.embed_tokens", ids) * 8.5
         for layer in (f"model.layers.{index}" for index in range(LAYERS)):
             qkv = plain.projections(f"{layer}.self_attn", plain.norm(f"{layer}.pre_attn_norm", x), 20)
-            mixed = attend(qkv, 208533496.0, share, shaped)
-            x = x + plain.norm(f"{layer}.post_attn_norm", plain.linear(f"{layer}.self_attn.o_proj", mixed, HIDDEN))
+            attn_output = attend(qkv, 208533496.0, share, score_mod)
+            x = x + plain.norm(
+                f"{layer}.post_attn_norm", plain.linear(f"{layer}.self_attn.o_proj", attn_output, HIDDEN)
+            )
             normed, moe = plain.norm(f"{layer}.pre_moe_norm", x), f"{layer}.block_sparse_moe"
             logits = capped("router", plain.linear(f"{moe}.gate", normed, 5))
             output = plain.experts(moe, normed, logits, 2, False, config["moe_intermediate_size"], **geglu)

@@ -13,7 +13,7 @@ TEXTS = ["one", "two and then a good deal more, " * 4, "é", "a third of another
 
 
 def save_pooling(folder, model_type, auto_class="AutoModel", **config):
-    """Its tokenizer closes each text, and gives the second of a pair the second type."""
+    """Its tokenizer ends each text with EOS, and gives a pair's second text token type 1."""
     model = random_model(model_type, auto_class, **config)
     model.save_pretrained(folder)
     backend = byte_tokenizer().backend_tokenizer

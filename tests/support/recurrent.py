@@ -28,6 +28,6 @@ def save_recurrent(folder, **config):
             if name.endswith("A_log"):
                 parameter += torch.linspace(-6, 2, len(parameter))
             elif name.endswith("norm.weight") and "linear_attn" not in name:
-                parameter -= 1  # these gains are stored less one
+                parameter -= 1  # these norms scale by 1 + weight
     model.save_pretrained(folder)
     return model

@@ -1,4 +1,4 @@
-"""The blocks that models are composed of. A block declares its weights and its cache, and calls ops."""
+"""The layers that models are built from. Each declares its weights and its KV cache, and calls `Ops` to compute."""
 
 from headrace.layers.attention.attention import (
     Attention,
@@ -14,7 +14,7 @@ from headrace.layers.attention.gated_deltanet import DeltaShape, GatedDeltaNet
 from headrace.layers.attention.indexer import Indexer
 from headrace.layers.attention.mla import MLAAttention, MLAShape
 from headrace.layers.embedding import Embedding, LMHead
-from headrace.layers.hyper_connections import Collapse, HyperConnection, StreamShape
+from headrace.layers.hyper_connections import HyperConnection, HyperConnectionShape, HyperHead
 from headrace.layers.linear import Linear
 from headrace.layers.lora import LoRASelection
 from headrace.layers.mlp import MLP, GatedMLP
@@ -29,7 +29,6 @@ __all__ = [
     "Attention",
     "BiasedLayerNorm",
     "CachedAttention",
-    "Collapse",
     "CompressedAttention",
     "CompressedIndexer",
     "Compressor",
@@ -43,6 +42,8 @@ __all__ = [
     "HeadLayerNorms",
     "HeadShape",
     "HyperConnection",
+    "HyperConnectionShape",
+    "HyperHead",
     "Indexer",
     "KVCacheLayer",
     "LMHead",
@@ -61,7 +62,6 @@ __all__ = [
     "Scope",
     "Shardable",
     "SharedExperts",
-    "StreamShape",
     "Weight",
     "clipping",
 ]

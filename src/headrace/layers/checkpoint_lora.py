@@ -1,4 +1,4 @@
-"""Adapters that are a part of a checkpoint. Unlike those of `adapters.py`, they load like any other weights."""
+"""LoRA adapters that are part of a checkpoint. Unlike those of `lora.py`, they load like any other weights."""
 
 from collections.abc import Mapping
 
@@ -10,12 +10,12 @@ from headrace.layers.weights import Scope
 
 
 class CheckpointLoRA:
-    """A projection, and adapters that correct it. All tokens go through all of them, so a pass can be recorded."""
+    """A projection with its adapters. Every token runs every adapter, so a CUDA graph can capture the pass."""
 
     shard_constraints = ()
 
     def __init__(self, scope: Scope, base: Linear, ranks: Mapping[str, int]) -> None:
-        """`ranks` is by the adapter's name."""
+        """`ranks` maps each adapter's name to its rank."""
         inputs, outputs = base.weight.inputs, base.weight.outputs
         down, up = scope.plain.fixed / "lora_A", scope.plain.fixed / "lora_B"
         self._base = base
@@ -24,16 +24,16 @@ class CheckpointLoRA:
         ]
 
     def shard(self, mesh: Mesh) -> None:
-        """As its projection, which has one part, has been divided."""
-        rows, columns = self._base.weight.cut(next(iter(self._base.weight.held)))
+        """Follows the base projection, which has one part and is already sharded."""
+        rows, columns = self._base.weight.shard_slice(next(iter(self._base.weight.held)))
         for down, up in self._adapters:
             up.shard_columnwise(rows)
             if columns:
                 down.shard_rowwise(columns, self._base.reduce_group)
 
-    def __call__(self, x: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
-        """`shares` is [T, adapters]: what each token takes of each correction."""
+    def __call__(self, x: Tensor, scales: Tensor, residual: Tensor | None = None) -> Tensor:
+        """`scales` is [T, adapters]: each token's scale for each adapter."""
         output = self._base(x, residual=residual)
-        for (down, up), share in zip(self._adapters, shares.split(1, dim=1), strict=True):
-            up(down(x).mul_(share), residual=output)
+        for (down, up), scale in zip(self._adapters, scales.split(1, dim=1), strict=True):
+            up(down(x).mul_(scale), residual=output)
         return output

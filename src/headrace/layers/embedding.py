@@ -13,7 +13,7 @@ from headrace.ops.sizes import ceil_div
 
 
 class LMHead(Linear):
-    """An output for each token. Ranks have equally many, so the last one's begin among those of the one before."""
+    """The vocabulary-parallel LM head. Shards are of equal size, so the last may overlap the one before it."""
 
     shard_constraints = ()
 
@@ -37,18 +37,18 @@ class LMHead(Linear):
 
 
 class Embedding(LMHead):
-    """Called like any `Linear`, it is the head that is tied to it."""
+    """The vocabulary-parallel token embedding. Called like a `Linear`, it is the tied LM head."""
 
     def __init__(self, scope: Scope, parts: dict[str, int], inputs: int) -> None:
         super().__init__(scope, parts, inputs)
         self.selection = scope.selection
-        self.lookup_factors: EmbeddingLoRABuffers | None = None
+        self.lookup_lora_buffers: EmbeddingLoRABuffers | None = None
 
     def lookup(self, token_ids: Tensor) -> Tensor:
-        embeddings, factors = self._find(token_ids), self.lookup_factors
-        return factors.correct(embeddings, token_ids) if factors and factors.active else embeddings
+        embeddings, lora = self._lookup_base(token_ids), self.lookup_lora_buffers
+        return lora.add_lora(embeddings, token_ids) if lora and lora.active else embeddings
 
-    def _find(self, token_ids: Tensor) -> Tensor:
+    def _lookup_base(self, token_ids: Tensor) -> Tensor:
         if (shards := self._shards) is None:
             return self.ops.embed(token_ids, self.weight.value)
         rows = self.weight.rows

@@ -1,4 +1,4 @@
-"""Hyper-connections: several residual streams, which each block reads and writes by weights that the token sets."""
+"""Hyper-connections (DeepSeek-V4's mHC): parallel residual streams, read and written with per-token weights."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,37 +10,37 @@ from headrace.layers.weights import Scope
 from headrace.ops import Collapsed, Mixing
 
 
-class StreamShape(NamedTuple):
-    streams: int
+class HyperConnectionShape(NamedTuple):
+    hc_mult: int  # the number of residual streams
     width: int
     norm_eps: float
     eps: float
-    rounds: int
+    sinkhorn_iters: int
 
 
-class Collapse:
-    """Joins the streams into one."""
+class HyperHead:
+    """Reduces the residual streams to one, as `hc_head` does before the final norm."""
 
-    sets = 1  # of logits
+    logit_sets = 1  # of mixing logits: pre, and in a `HyperConnection` also post and residual
 
-    def __init__(self, scope: Scope, shape: StreamShape) -> None:
+    def __init__(self, scope: Scope, shape: HyperConnectionShape) -> None:
         self.ops = scope.ops
         self._shape = shape
-        logits = sum((shape.streams, shape.streams, shape.streams**2)[: self.sets])
-        self._product = scope.unrounded.matrix({"fn": logits}, shape.streams * shape.width)
-        self._scales = scope.vector({"scale": self.sets}, torch.float32)
+        logits = sum((shape.hc_mult, shape.hc_mult, shape.hc_mult**2)[: self.logit_sets])
+        self._weight = scope.unrounded.matrix({"fn": logits}, shape.hc_mult * shape.width)
+        self._scales = scope.vector({"scale": self.logit_sets}, torch.float32)
         self._bias = scope.vector({"base": logits}, torch.float32)
 
-    def collapse(self, streams: Tensor) -> Collapsed:
-        mixing = Mixing(self._shape.streams, self._scales.value, self._bias.value, *self._shape[2:])
-        return self.ops.hyper_connections_pre(streams, self._product.value, mixing)
+    def reduce(self, residual: Tensor) -> Collapsed:
+        mixing = Mixing(self._shape.hc_mult, self._scales.value, self._bias.value, *self._shape[2:])
+        return self.ops.hyper_connections_pre(residual, self._weight.value, mixing)
 
 
-class HyperConnection(Collapse):
-    sets = 3
+class HyperConnection(HyperHead):
+    logit_sets = 3
 
-    def around(self, block: Callable[[Tensor, Tensor], object], streams: Tensor) -> None:
-        """`block` takes its input, and what to add its output to."""
-        x, output, shares = self.collapse(streams)
+    def run_block(self, block: Callable[[Tensor, Tensor], object], residual: Tensor) -> None:
+        """Runs `block` and updates the `residual` streams in place. `block` takes its input and a tensor to add to."""
+        x, output, mix_weights = self.reduce(residual)
         block(x, output)
-        self.ops.hyper_connections_post(streams, output, shares)
+        self.ops.hyper_connections_post(residual, output, mix_weights)

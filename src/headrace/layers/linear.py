@@ -11,21 +11,22 @@ from headrace.ops import Activation
 
 
 class Linear:
-    """Projections of one input, fused into one product. `parts` gives each one's name and number of outputs."""
+    """Projections of one input, fused into one GEMM. `parts` maps each one's name to its number of outputs."""
 
     def __init__(self, scope: Scope, parts: dict[str, int], inputs: int, bias: bool = False) -> None:
         self.ops = scope.ops
         self.weight = scope.matrix({f"{name}.weight": outputs for name, outputs in parts.items()}, inputs)
         self.weight.adaptable = scope.adapts
         self.bias = scope.vector({f"{name}.bias": outputs for name, outputs in parts.items()}) if bias else None
-        self.reduce_group: Group | None = None  # the ranks that have its other inputs
+        self.reduce_group: Group | None = None  # row-parallel: the ranks that all-reduce the output
 
     def shard_columnwise(self, runs: Sequence[range]) -> None:
+        """Column-parallel sharding: keeps those ranges of outputs."""
         for weight in filter(None, (self.weight, self.bias)):
             weight.keep_rows(runs)
 
     def shard_rowwise(self, run: range, reduce_group: Group | None) -> None:
-        """Without a group, its caller has to add up the ranks' outputs."""
+        """Row-parallel sharding. Without a `reduce_group`, the caller must all-reduce the output."""
         self.weight.keep_columns(run)
         self.reduce_group = reduce_group
         if self.bias and run.start:
@@ -38,19 +39,21 @@ class Linear:
     ) -> Tensor:  # fmt: skip
         """The keywords are those of `Ops.linear`."""
         if self.reduce_group:
-            return self.reduce_group.sum(self._correct(x, norm, activation, gated, None), residual)
-        return self._correct(x, norm, activation, gated, residual)
+            return self.reduce_group.sum(self._forward(x, norm, activation, gated, None), residual)
+        return self._forward(x, norm, activation, gated, residual)
 
-    def _correct(
+    def _forward(
         self, x: Tensor, norm: RMSNorm | None, activation: Activation, gated: bool, residual: Tensor | None
     ) -> Tensor:
-        if not ((factors := self.weight.factors) and factors.active):
-            return self._multiply(x, norm, activation, gated, residual)
-        correction, x = factors.correction(), norm(x) if norm else x
-        output = self._multiply(x, None, Activation.NONE, False, residual)
-        return self.ops.add_lora(output, x, correction, activation, gated)
+        buffers = self.weight.lora_buffers
+        if not (buffers and buffers.active):
+            return self._gemm(x, norm, activation, gated, residual)
+        lora = buffers.lora_weights()
+        x = norm(x) if norm else x
+        output = self._gemm(x, None, Activation.NONE, False, residual)
+        return self.ops.add_lora(output, x, lora, activation, gated)
 
-    def _multiply(
+    def _gemm(
         self, x: Tensor, norm: RMSNorm | None, activation: Activation, gated: bool, residual: Tensor | None
     ) -> Tensor:
         bias = self.bias.value if self.bias else None

@@ -13,7 +13,7 @@ from headrace.ops import Activation, Batch
 
 
 class MLP:
-    """If it is `gated`, `up` has the gates and then what they gate."""
+    """If `gated`, `up` is the fused gate_proj and up_proj, in that order."""
 
     def __init__(self, up: Linear, down: Linear, activation: Activation, gated: bool = False) -> None:
         self.up = up
@@ -27,11 +27,11 @@ class MLP:
 
     def shard(self, mesh: Mesh) -> None:
         if mesh.shards and not mesh.whole_mlps:
-            self.keep_units(mesh.shards)
+            self.shard_intermediate(mesh.shards)
             self.down.reduce_group = mesh.shards
 
-    def keep_units(self, shards: Group) -> None:
-        """Its output is then this rank's part of a sum."""
+    def shard_intermediate(self, shards: Group) -> None:
+        """Shards the intermediate dimension. The output is then a partial sum."""
         inner = self.down.weight.inputs
         own = shards.share(inner)
         self.up.shard_columnwise([stretch(own, 1, half * inner) for half in range(1 + self._gated)])

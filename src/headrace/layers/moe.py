@@ -1,4 +1,4 @@
-"""A mixture of experts: a router, and one stack of gated MLPs."""
+"""Mixture of experts (MoE): the router, the stacked expert weights and shared experts."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -19,47 +19,48 @@ from headrace.ops import Batch, Experts, Gating, LoRAWeights, Routes, Routing, R
 
 class FeedForward(Shardable, Protocol):
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
-        """Takes its input through the norm. Adds its output to the residual stream, or else returns it."""
+        """Applies `norm` to the input. Adds the output to `residual` in place, or without one returns it."""
 
 
 class Router:
     def __init__(
         self, scope: Scope, name: str, experts: int, hidden: int, rule: RoutingRule, *, bias: bool = False,
-        correction: str | None = None, table: tuple[str, int] | None = None,
+        correction_bias: str | None = None, table: tuple[str, int] | None = None,
     ) -> None:  # fmt: skip
-        """`name` is its product's. `correction` sways the choice, or else a `table` of so many tokens makes it."""
+        """`name` is the gate's. `correction_bias` names a bias on the scores that affects only the top-k choice.
+
+        With a `table`, given as (name, vocabulary size), token ids choose the experts instead (hash routing).
+        """
         group = experts // rule.groups
         if experts % rule.groups or not rule.kept_groups <= rule.groups or group < rule.group_top:
             raise StartupError(
-                f"{experts} experts cannot form {rule.groups} groups that {rule.kept_groups} are kept of."
+                f"{experts} experts cannot form {rule.groups} groups, of which {rule.kept_groups} are kept."
             )
         if rule.top_k > rule.kept_groups * group:
-            raise StartupError(f"A token cannot go to {rule.top_k} of {rule.kept_groups * group} experts.")
+            raise StartupError(f"A token cannot be routed to {rule.top_k} of {rule.kept_groups * group} experts.")
         self.rule = rule
         self.experts = experts
-        self.product = Linear(scope.unrounded.fixed, {name: experts}, hidden, bias)
-        self.correction = scope.vector({correction: experts}, torch.float32) if correction else None
+        self.gate = Linear(scope.unrounded.fixed, {name: experts}, hidden, bias)
+        self.correction_bias = scope.vector({correction_bias: experts}, torch.float32) if correction_bias else None
         self.table = scope.declare(IdWeight(scope, *table, rule.top_k, experts)) if table else None
 
     def __call__(self, x: Tensor, batch: Batch, ids: Tensor) -> Routes:
         """Columns of `ids` past the top k are for shared experts."""
-        product, shared = self.product, ids.shape[1] - self.rule.top_k
-        correction, table = (each.value if each else None for each in (self.correction, self.table))
-        routing = Routing(self.rule._replace(shared=shared), correction, table)
-        return product.ops.route(
-            x, product.weight.value, product.bias.value if product.bias else None, routing, batch, ids
-        )
+        gate, shared = self.gate, ids.shape[1] - self.rule.top_k
+        correction_bias, table = (each.value if each else None for each in (self.correction_bias, self.table))
+        routing = Routing(self.rule._replace(shared=shared), correction_bias, table)
+        return gate.ops.route(x, gate.weight.value, gate.bias.value if gate.bias else None, routing, batch, ids)
 
 
 class SharedExperts(NamedTuple):
-    """An MLP that every token goes through."""
+    """The name and intermediate size of an MLP that every token goes through."""
 
     name: str
     inner: int
 
 
 class ExpertStack:
-    """Each token meets `used` of the experts."""
+    """The stacked weights of gated MLPs, run as a fused MoE. Each token is routed to `used` of them."""
 
     def __init__(
         self, scope: Scope, names: list[str], hidden: int, inner: int, used: int, bias: bool, gating: Gating
@@ -75,19 +76,19 @@ class ExpertStack:
         self._biases = [scope.vector(parts("bias", each)) for each in (gate_up, down) if bias]
         self._gating = gating
 
-    def keep_units(self, shards: Group) -> None:
-        """Its output is then this rank's part of a sum."""
-        self._keep(range(self.down.stacked), shards.share(self.down.inputs))
+    def shard_intermediate(self, shards: Group) -> None:
+        """Shards the intermediate dimension. The output is then a partial sum."""
+        self._shard_weights(range(self.down.stacked), shards.share(self.down.inputs))
 
-    def apply(self, x: Tensor, routes: Routes, places: Tensor | None, residual: Tensor | None = None) -> Tensor:
-        """`places` are those of the tokens' adapters."""
+    def apply(self, x: Tensor, routes: Routes, lora_slots: Tensor | None, residual: Tensor | None = None) -> Tensor:
+        """`lora_slots` holds each token's LoRA slot."""
         residual = x.new_zeros(x.shape) if residual is None else residual
         gate_up_bias, down_bias = [each.value if each.rows else None for each in self._biases] or (None, None)
         stacks = (self.gate_up.value, self.down.value, gate_up_bias, down_bias)
-        self.ops.experts(x, routes, Experts(*stacks, self._gating, *self._corrections(routes, places)), residual)
+        self.ops.experts(x, routes, Experts(*stacks, self._gating, *self._lora_weights(routes, lora_slots)), residual)
         return residual
 
-    def _keep(self, experts: range, units: range) -> None:
+    def _shard_weights(self, experts: range, units: range) -> None:
         inner, outputs = self.down.inputs, [stretch(experts, self.down.outputs)]
         gated = [stretch(units, 1, half * inner) for half in stretch(experts, 2)]
         self.gate_up.keep_stack(gated, len(experts))
@@ -96,30 +97,30 @@ class ExpertStack:
         for bias, runs in zip(self._biases, (gated, [] if units.start else outputs), strict=False):
             bias.keep_rows(runs)
 
-    def _places(self) -> Tensor | None:
-        either = self.gate_up.factors or self.down.factors
-        return either.token_places() if either and either.active else None
+    def _lora_slots(self) -> Tensor | None:
+        buffers = self.gate_up.lora_buffers or self.down.lora_buffers
+        return buffers.token_lora_slots() if buffers and buffers.active else None
 
-    def _corrections(self, routes: Routes, places: Tensor | None) -> tuple[LoRAWeights | None, LoRAWeights | None]:
-        first, second = self.gate_up.factors, self.down.factors
-        if places is None or not (either := first or second):
+    def _lora_weights(self, routes: Routes, lora_slots: Tensor | None) -> tuple[LoRAWeights | None, LoRAWeights | None]:
+        gate_up, down = self.gate_up.lora_buffers, self.down.lora_buffers
+        if lora_slots is None or not (buffers := gate_up or down):
             return None, None
-        assignment = either.assign_routes(routes.ids, places)
-        return first.correction(assignment) if first else None, second.correction(assignment) if second else None
+        mapping = buffers.expert_mapping(routes.ids, lora_slots)
+        return gate_up.lora_weights(mapping) if gate_up else None, down.lora_weights(mapping) if down else None
 
 
-class LoneExpert(ExpertStack):
-    """An MLP with a gating that only the experts' kernels have."""
+class SingleExpert(ExpertStack):
+    """A dense MLP that runs as a one-expert MoE, since only the MoE kernels have its gating."""
 
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
         routes = Routes(x.new_zeros(len(x), 1, dtype=torch.int32), x.new_ones(len(x), 1, dtype=torch.float32))
-        return self.apply(norm(x) if norm else x, routes, self._places(), residual)
+        return self.apply(norm(x) if norm else x, routes, self._lora_slots(), residual)
 
 
 class MoE(ExpertStack):
-    """`names` are the routed experts'. Any further ones that the router scores pass their input through."""
+    """`names` are the routed experts'. Any more that the router scores are zero experts, which return their input."""
 
-    chosen: Tensor  # [tokens, `routes`] int32, of the last pass; the runner provides it
+    chosen: Tensor  # the last pass's top-k ids, [tokens, `routes`] int32; the runner provides it
 
     def __init__(
         self,
@@ -133,18 +134,22 @@ class MoE(ExpertStack):
         gating: Gating | None = None,
     ) -> None:
         self.router = router
-        hidden = router.product.weight.inputs
-        self.routes = router.rule.top_k  # of a token
-        self.beside: MLP | LoneExpert | MoE | None = None
+        hidden = router.gate.weight.inputs
+        self.routes = router.rule.top_k  # experts per token, counting a fused shared expert
+        self.beside: MLP | SingleExpert | MoE | None = None
         self._dispatch: MoEDispatch | None = None
         self._shards: Group | None = None
-        stays = scope.mesh.spreads_experts  # a shared expert is then no part of the stack
+        expert_parallel = scope.mesh.spreads_experts  # a shared expert then cannot be fused into the stack
         if not isinstance(shared, SharedExperts):
             self.beside = shared
-        elif shared.inner == inner and not stays and _stored_alike(scope, shared.name, names[0], inner, hidden):
+        elif (
+            shared.inner == inner
+            and not expert_parallel
+            and _same_quantization(scope, shared.name, names[0], inner, hidden)
+        ):
             names, self.routes = [*names, shared.name], self.routes + 1
         elif gating:
-            self.beside = LoneExpert(scope, [shared.name], hidden, shared.inner, 1, bias, gating)
+            self.beside = SingleExpert(scope, [shared.name], hidden, shared.inner, 1, bias, gating)
         else:
             self.beside = GatedMLP(scope / shared.name, hidden, shared.inner)
         super().__init__(scope, names, hidden, inner, min(self.routes, len(names)), bias, gating or Gating())
@@ -160,31 +165,30 @@ class MoE(ExpertStack):
 
     def shard(self, mesh: Mesh) -> None:
         experts, scored = self.down.stacked, self.router.experts
-        self._keep(mesh.own_experts(experts, mesh.place.attn_dp_rank), mesh.own_expert_units(self.down.inputs))
+        self._shard_weights(mesh.own_experts(experts, mesh.place.attn_dp_rank), mesh.own_expert_units(self.down.inputs))
         if mesh.spreads_experts or scored > experts:
             self._dispatch = MoEDispatch(mesh, experts, scored, self.ops.device)
         self._shards = mesh.shards
         if self.beside and mesh.shards:
-            self.beside.keep_units(mesh.shards)
+            self.beside.shard_intermediate(mesh.shards)
 
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
         x = norm(x) if norm else x
-        routed = (x, self.router(x, batch, self.chosen[: len(x)]), self._places())
-        divided = self._dispatch or self._shards
-        total = (
-            self._dispatch(*routed, self.apply)
-            if self._dispatch
-            else self.apply(*routed, None if divided else residual)
-        )
+        routed = (x, self.router(x, batch, self.chosen[: len(x)]), self._lora_slots())
+        sharded = self._dispatch or self._shards
+        if self._dispatch:
+            output = self._dispatch(*routed, self.apply)
+        else:
+            output = self.apply(*routed, None if sharded else residual)
         if self.beside:
-            self.beside(x, None, total, batch)
+            self.beside(x, None, output, batch)
         if self._shards:
-            self._shards.sum(total)
-        return residual.add_(total) if divided and residual is not None else total
+            self._shards.sum(output)
+        return residual.add_(output) if sharded and residual is not None else output
 
 
-def _stored_alike(scope: Scope, one: str, other: str, inner: int, hidden: int) -> bool:
-    """Quantisers often leave shared experts alone, and a stack has one encoding."""
+def _same_quantization(scope: Scope, one: str, other: str, inner: int, hidden: int) -> bool:
+    """Quantisers often skip shared experts, and a stack has only one quantisation scheme."""
 
     def schemes(name: str) -> list[object]:
         shapes = {"gate_proj": (inner, hidden), "up_proj": (inner, hidden), "down_proj": (hidden, inner)}

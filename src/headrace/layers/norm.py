@@ -30,14 +30,14 @@ class _OffsetWeight(VectorWeight):
 
 
 class OffsetRMSNorm(RMSNorm):
-    """Its gains are stored less one. In 16 bits the sum would lose most of their digits."""
+    """Gemma's RMSNorm, which scales by 1 + weight. The sum is float32, since 16 bits would lose most digits."""
 
     def _declare(self, scope: Scope, size: int) -> VectorWeight:
         return scope.declare(_OffsetWeight(scope, scope.named({"weight": size}), torch.float32))
 
 
 class LayerNorm(RMSNorm):
-    """With no bias."""
+    """LayerNorm without a bias."""
 
     @property
     def value(self) -> Norm:

@@ -1,4 +1,4 @@
-"""Rotary position angles, with the scalings that stretch a model past the length it was trained on."""
+"""Rotary position embeddings (RoPE): the cos/sin cache, M-RoPE, and the scalings that extend the context length."""
 
 import math
 from typing import Annotated, Literal, NamedTuple
@@ -32,7 +32,7 @@ class Rope(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     # LongRoPE, which also has `attention_factor`
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()
-    # M-RoPE: how many pairs turn by time, by row and by column
+    # M-RoPE: how many pairs are rotated by the time, height and width positions
     mrope_section: tuple[int, ...] = ()
     mrope_interleaved: bool = False
 
@@ -42,17 +42,17 @@ class Rope(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return int(self.original_max_position_embeddings * (self.factor if stretches else 1))
 
     @property
-    def latent_score_gain(self) -> float:
-        """Latent attention rotates only a part of each head, and so applies this to whole scores."""
+    def mla_score_gain(self) -> float:
+        """YaRN's mscale for MLA, which rotates only part of each head and so applies it to the softmax scale."""
         return self._yarn_gain(self.mscale_all_dim or 0) ** 2
 
     def angles(self, positions: Tensor, frequencies: Tensor) -> Tensor:
         """[positions, head size] in float32: the cosines, then the sines."""
-        turns = positions[:, None] * frequencies
-        return torch.cat([turns.cos(), turns.sin()], dim=1).mul_(self._amplitude())
+        radians = positions[:, None] * frequencies
+        return torch.cat([radians.cos(), radians.sin()], dim=1).mul_(self._amplitude())
 
     def frequencies(self, head_size: int, lengths: Tensor) -> Tensor:
-        """[lengths, pairs] for sequences of those lengths, or [pairs] if they make no difference. Both on the host."""
+        """Inverse frequencies on the host: [lengths, pairs], or [pairs] if they do not depend on the length."""
         exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
         powers = torch.pow(self.rope_theta, exponents)
         plain, trained = 1.0 / powers, self.original_max_position_embeddings
@@ -100,16 +100,16 @@ class Rope(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Rotary(NamedTuple):
-    """How one layer turns its heads."""
+    """One layer's RoPE."""
 
     rope: Rope
-    size: int  # the leading elements of a head that turn; it may be 0
+    size: int  # rotary_dim: the leading elements of a head that are rotated; may be 0
     interleaved: bool = False
     recomputes: bool = False  # as in `LengthScaling`
 
     @property
     def axes(self) -> list[int]:
-        """For each pair, which of a token's three positions it turns by. Empty if there is only one."""
+        """For each pair, the M-RoPE axis (0 to 2) whose position rotates it. Empty without M-RoPE."""
         sections = self.rope.mrope_section
         if not self.rope.mrope_interleaved:
             return [axis for axis, pairs in enumerate(sections) for _ in range(pairs)]
@@ -122,11 +122,11 @@ class Rotary(NamedTuple):
 
     @property
     def by_token(self) -> bool:
-        """A position alone does not give its angles, so it takes `CopyBatch.angles`."""
+        """Whether a position alone does not determine the angles, which then come from `Batch.angles`."""
         return self.depends_on_length or bool(self.rope.mrope_section)
 
     def rotation(self, length: int, device: torch.device) -> RopeCache:
-        """Each position is turned as the last of its sequence."""
+        """The cos/sin cache. A length-dependent scaling treats each position as the last of its sequence."""
         if not self.size:
             return RopeCache(torch.empty(length, 0, device=device), self.interleaved)
         frequencies = self.rope.frequencies(self.size, torch.arange(1, length + 1)).to(device)

@@ -1,4 +1,4 @@
-"""A block is declared whole, and can then give up what other ranks will hold. One that does not is whole on each."""
+"""Tensor- and expert-parallel sharding. A block is declared whole and then sharded; otherwise it is replicated."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
@@ -10,7 +10,7 @@ from headrace.distributed import Group, Mesh
 
 
 class Split(NamedTuple):
-    """Among how many ranks each kind of thing is divided."""
+    """The number of ranks that each kind of dimension is sharded over."""
 
     shards: int
     dense: int
@@ -23,10 +23,12 @@ class Split(NamedTuple):
 
 
 class ShardConstraint(NamedTuple):
+    """A dimension of size `number` that must divide evenly. `what` names it in the error message."""
+
     number: int
     what: str
     among: Literal["shards", "dense", "expert_parts", "expert_shards"] = "shards"
-    repeats: bool = False  # where they are too few, several ranks have the same one
+    repeats: bool = False  # it is replicated if there are more ranks than `number`, as KV heads are
 
     def ranks(self, split: Split) -> int:
         ranks: int = getattr(split, self.among)
@@ -39,14 +41,14 @@ class ShardConstraint(NamedTuple):
 class Shardable(Protocol):
     @property
     def shard_constraints(self) -> Sequence[ShardConstraint]:
-        """What must come out even."""
+        """The dimensions that must divide evenly."""
 
     def shard(self, mesh: Mesh) -> None:
-        """Before its weights have memory."""
+        """Keeps this rank's shard. It is called before the weights are allocated."""
 
 
 class ShardSlice(NamedTuple):
-    """What a rank holds of a stored tensor."""
+    """The rows and columns of a checkpoint tensor that a rank holds."""
 
     rows: Sequence[range]
     columns: range | None = None
@@ -67,6 +69,8 @@ class ShardSlice(NamedTuple):
 
 
 class OwnHeads(NamedTuple):
+    """The query heads and KV heads that a rank holds."""
+
     queries: range
     kv: range
 
@@ -81,5 +85,5 @@ def head_shard_constraints(queries: int, kv: int) -> list[ShardConstraint]:
 
 
 def stretch(run: range, size: int, offset: int = 0) -> range:
-    """From a run of things of that size to their elements."""
+    """Converts a range of items with `size` elements each, such as heads, to the range of their elements."""
     return range(offset + run.start * size, offset + run.stop * size)

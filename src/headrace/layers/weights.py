@@ -1,4 +1,4 @@
-"""Weights are declared first and filled later, so a model's size is known before any memory is taken."""
+"""Weight declarations. Weights are declared first and loaded later, so a model's size is known before allocation."""
 
 from __future__ import annotations
 
@@ -25,20 +25,20 @@ DUMMY_DEVIATION = 0.02
 
 
 class Weight(ABC):
-    """One or more of a checkpoint's tensors, joined along their first axis. Memory is taken at the first write."""
+    """One or more checkpoint tensors (its parts), concatenated along the first axis. It is allocated on first write."""
 
     holds_ids = False
 
     def __init__(self, ops: Ops, parts: dict[str, int], columns: tuple[int, ...]) -> None:
         self.ops = ops
         self.shapes = {name: (rows, *columns) for name, rows in parts.items()}
-        self.packed_weights: dict[str, PackedWeight] = {}  # for the parts that are not stored as they are named
-        self.fillings = 0  # by checkpoints: the first, and then each update
+        self.packed_weights: dict[str, PackedWeight] = {}  # the parts that the checkpoint stores quantised
+        self.num_loads = 0  # the initial load, plus one for each weight update
         self._columns: range | None = None
         self._hold({name: [range(rows)] for name, rows in parts.items()})
 
     def keep_rows(self, runs: Iterable[range]) -> None:
-        """Leaves all others to other ranks. They count through the stored parts, and are in order."""
+        """Keeps only these rows on this rank. `runs` index the concatenated parts, and are in ascending order."""
         names, firsts = list(self.shapes), list(accumulate((rows for rows, *_ in self.shapes.values()), initial=0))
         held: dict[str, list[range]] = {}
         for run in runs:
@@ -49,20 +49,20 @@ class Weight(ABC):
                 )
         self._hold(held)
 
-    def cut(self, name: str) -> ShardSlice:
-        """What this rank has of a part."""
+    def shard_slice(self, name: str) -> ShardSlice:
+        """This rank's slice of a part."""
         return ShardSlice(self.held[name], self._columns)
 
-    def shares(self, name: str) -> bool:
-        """Other ranks have the rest of that part."""
-        return self.cut(name) != ([range(self.shapes[name][0])], None)
+    def is_sharded(self, name: str) -> bool:
+        """Whether other ranks hold the rest of that part."""
+        return self.shard_slice(name) != ([range(self.shapes[name][0])], None)
 
-    def wanted(self, name: str) -> ShardSlice:
-        """What `write` must be given of it."""
-        return self.cut(name)
+    def slice_to_load(self, name: str) -> ShardSlice:
+        """The slice of a part that `write` must be given."""
+        return self.shard_slice(name)
 
     def _hold(self, held: dict[str, list[range]]) -> None:
-        self.held = held  # the rows of each part of which this rank has any
+        self.held = held  # this rank's rows of each part; parts with none are absent
         *firsts, self.rows = accumulate((sum(map(len, runs)) for runs in held.values()), initial=0)
         self._first_rows = dict(zip(held, firsts, strict=True))
 
@@ -72,13 +72,13 @@ class Weight(ABC):
 
     @abstractmethod
     def write(self, name: str, first: int, rows: Tensor) -> None:
-        """Sets the rows of one part from `first` on, which counts only those that are held."""
+        """Writes rows of one part, starting at `first`, which counts only the rows that this rank holds."""
 
     def write_packed(self, name: str, rows: Quantized) -> None:
-        self.write(name, 0, self.wanted(name).of(rows.dequantize()))
+        self.write(name, 0, self.slice_to_load(name).of(rows.dequantize()))
 
     def make_up(self, name: str, generator: torch.Generator) -> Tensor:
-        """Random values for one part."""
+        """Random values for one part, for --load-format dummy."""
         shape = self.shapes[name]
         is_gain = len(shape) == 1 and name.endswith(".weight")
         tensor = torch.empty(shape, dtype=self.ops.weight_dtype, device=self.ops.device)
@@ -86,7 +86,7 @@ class Weight(ABC):
 
 
 class MatrixWeight(Weight):
-    """The parts form `stacked` equal matrices, of which a token meets `used`."""
+    """A GEMM's weight. The parts form `stacked` matrices of one shape (such as experts), and a token uses `used`."""
 
     def __init__(
         self, scope: Scope, parts: dict[str, int], inputs: int, stacked: int = 1, used: int | None = None
@@ -94,28 +94,31 @@ class MatrixWeight(Weight):
         super().__init__(scope.ops, parts, (inputs,))
         self.inputs = inputs
         self.stacked = stacked
-        self.is_stack = stacked > 1  # though a rank may keep only one of its matrices
+        self.is_stack = stacked > 1  # stays true if a rank keeps only one of the matrices
         self.used = used or stacked
-        self.order: Tensor | None = None  # in which its columns take the inputs, if not their own
+        self.order: Tensor | None = None  # the permutation of the inputs (act-order), if any
         found = {name: scope.quant_config.find(name, rows, inputs) for name, rows in parts.items()}
         self.packed_weights = {name: packed_weight for name, packed_weight in found.items() if packed_weight}
         schemes = {each.scheme if each else scope.quant_config.load_time_scheme(inputs) for each in found.values()}
-        # One product has one encoding and one order of inputs, so parts that differ are all kept plain.
+        # One GEMM has one quantisation scheme and one input order, so parts that differ are all dequantised.
         alike = len(schemes) == 1 and not (stacked > 1 and any(each.reorders for each in self.packed_weights.values()))
-        self.scheme: QuantScheme | None = schemes.pop() if alike and scope.encodes else None
+        self.scheme: QuantScheme | None = schemes.pop() if alike and scope.quantizes else None
         self.dtype = scope.dtype_of(parts, self.ops.weight_dtype)
-        self.expanded = bool(self.packed_weights) and scope.encodes and not alike
-        self._whole_scheme = self.scheme  # of rows as they are stored
+        self.expanded = bool(self.packed_weights) and scope.quantizes and not alike
+        self._whole_scheme = self.scheme  # the scheme before sharding
         self._written = False
-        self.adaptable = False  # the block that multiplies by it would apply `factors`
-        self.factors: LoRABuffers | None = None
+        self.adaptable = False  # the layer that owns it applies `lora_buffers`, so it can take LoRA
+        self.lora_buffers: LoRABuffers | None = None
 
     def keep_stack(self, runs: Iterable[range], stacked: int) -> None:
         self.keep_rows(runs)
         self.stacked, self.used = stacked, min(self.used, stacked)
 
     def keep_columns(self, run: range) -> None:
-        """A group that the cut runs through becomes several, with one scale. If that cannot be, it is kept plain."""
+        """Keeps those inputs. A quantisation group that the shard boundary cuts is split into groups with one scale.
+
+        Where that is impossible, the matrix is dequantised.
+        """
         if len(run) == self.inputs:
             return
         if scheme := self.scheme:
@@ -125,9 +128,9 @@ class MatrixWeight(Weight):
             self.scheme = None if self.expanded else scheme._replace(group=group)
         self._columns, self.inputs = run, len(run)
 
-    def wanted(self, name: str) -> ShardSlice:
-        """Whole rows are quantised, so that their codes do not depend on the layout."""
-        return ShardSlice(self.held[name]) if self._whole_scheme else self.cut(name)
+    def slice_to_load(self, name: str) -> ShardSlice:
+        """Whole rows are quantised, so that the result does not depend on the sharding."""
+        return ShardSlice(self.held[name]) if self._whole_scheme else self.shard_slice(name)
 
     @property
     def outputs(self) -> int:
@@ -139,7 +142,7 @@ class MatrixWeight(Weight):
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
-        """Those that hold it."""
+        """The kernel matrices that hold this weight."""
         return (self.value,)
 
     @property
@@ -152,7 +155,7 @@ class MatrixWeight(Weight):
         first += self._first_rows[name]
         for piece in rows.tensor_split(list(range(self.outputs - first % self.outputs, len(rows), self.outputs))):
             scheme = self._whole_scheme
-            own = self._narrow(quantize(piece.to(self.ops.device), scheme)) if scheme else piece.contiguous()
+            own = self._slice_columns(quantize(piece.to(self.ops.device), scheme)) if scheme else piece.contiguous()
             self.ops.write_matrix(self.value, first, own)
             first += len(piece)
 
@@ -167,17 +170,15 @@ class MatrixWeight(Weight):
             self.check_order(name, rows)
         first = self._first_rows[name]
         for run in self.held[name]:
-            self.ops.write_matrix(self.value, first, self._narrow(rows.rows(run.start, run.stop)))
+            self.ops.write_matrix(self.value, first, self._slice_columns(rows.rows(run.start, run.stop)))
             first += len(run)
 
-    def _narrow(self, rows: Quantized) -> Quantized | Tensor:
+    def _slice_columns(self, rows: Quantized) -> Quantized | Tensor:
         if (run := self._columns) is None:
             return rows
-        return (
-            rows.columns(run, self.scheme.group)
-            if self.scheme
-            else rows.dequantize()[:, run.start : run.stop].contiguous()
-        )
+        if self.scheme:
+            return rows.columns(run, self.scheme.group)
+        return rows.dequantize()[:, run.start : run.stop].contiguous()
 
     def check_order(self, name: str, rows: Quantized) -> None:
         if not _same(rows.order, self.order):
@@ -190,7 +191,7 @@ class MatrixWeight(Weight):
 
 
 class VectorWeight(Weight):
-    """Or a small table of `columns`, which no product takes."""
+    """A vector, or with `columns` a small table, that no GEMM takes."""
 
     def __init__(
         self, scope: Scope, parts: dict[str, int], dtype: torch.dtype | None = None, columns: tuple[int, ...] = ()
@@ -216,7 +217,7 @@ class VectorWeight(Weight):
 
 
 class IdWeight(VectorWeight):
-    """A table of numbers below `count`."""
+    """A table of integer ids below `count`."""
 
     holds_ids = True
 
@@ -241,16 +242,16 @@ Declared = TypeVar("Declared", bound=Weight)
 
 @dataclass(frozen=True)
 class Scope:
-    """A prefix of tensor names. `scope / "mlp"` is a longer one, and all of them declare into the same list."""
+    """A prefix of weight names. `scope / "mlp"` extends it, and all scopes of a model declare into one list."""
 
     ops: Ops
     quant_config: QuantConfig = field(default_factory=QuantConfig)
     prefix: str = ""
-    encodes: bool = True
+    quantizes: bool = True
     declared: list[Weight] = field(default_factory=list)
     adapts: bool = True
     selection: LoRASelection = field(default_factory=LoRASelection)
-    mesh: Mesh = ALONE  # that the model will be divided over
+    mesh: Mesh = ALONE  # the ranks that the model will be sharded over
     keeps_float32: bool = False
 
     def __truediv__(self, name: str | int) -> Scope:
@@ -258,17 +259,17 @@ class Scope:
 
     @property
     def plain(self) -> Scope:
-        """Its matrices are not quantised at load, and are dequantised if they are stored so."""
-        return replace(self, encodes=False)
+        """Its matrices are not quantised at load, and are dequantised if they are stored quantised."""
+        return replace(self, quantizes=False)
 
     @property
     def unrounded(self) -> Scope:
-        """It is `plain`, and what is stored in float32 stays so. For small weights, as transformers keeps them."""
-        return replace(self, encodes=False, keeps_float32=True)
+        """Like `plain`, and tensors stored in float32 stay float32. For small weights that transformers keeps so."""
+        return replace(self, quantizes=False, keeps_float32=True)
 
     @property
     def fixed(self) -> Scope:
-        """Its products take no adapters, since their rows are not the tokens that `selection` describes."""
+        """Its GEMMs take no LoRA, since their rows are not the tokens that `selection` describes."""
         return replace(self, adapts=False)
 
     def matrix(self, parts: dict[str, int], inputs: int, stacked: int = 1, used: int | None = None) -> MatrixWeight:

@@ -1,4 +1,4 @@
-"""Model families, and loading their weights. A family registers itself when its file is imported."""
+"""Model definitions and weight loading. A family registers itself when its file is imported."""
 
 import importlib
 import pkgutil

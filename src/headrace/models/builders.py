@@ -1,4 +1,4 @@
-"""Blocks under the names that most checkpoints give them, for families to compose."""
+"""Builders of the usual decoder blocks, under the weight names that most checkpoints use. Families compose them."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,7 +28,7 @@ from headrace.models.decoder import Decoder
 from headrace.models.decoder_layers import DecoderLayer, Layer
 from headrace.ops import RoutingRule, Scoring
 
-CORRECTION = "gate.e_score_correction_bias"
+CORRECTION_BIAS = "gate.e_score_correction_bias"
 
 
 def pre_norm_decoder(
@@ -49,7 +49,7 @@ def pre_norm_layer(
     mlp: Callable[[Scope, int], FeedForward] | None = None,
     norm: type[RMSNorm] = RMSNorm,
 ) -> DecoderLayer:
-    """The blocks are made from their scope and their layer's index. By default the MLP is a dense gated one."""
+    """`attention` and `mlp` build a block from its scope and the layer index. The default MLP is dense and gated."""
     hidden, eps = config.hidden_size, config.rms_norm_eps
     return DecoderLayer(
         norm(scope / "input_layernorm", hidden, eps),
@@ -62,7 +62,7 @@ def pre_norm_layer(
 def decoder_of(
     config: DecoderConfig, scope: Scope, layer: Callable[[Scope, int], Layer], norm: type[RMSNorm] = RMSNorm
 ) -> Decoder:
-    """An embedding, the layers and a last norm."""
+    """The token embedding, the layers and the final norm."""
     return Decoder(
         embedding=Embedding(scope.plain, {"embed_tokens": config.vocab_size}, config.hidden_size),
         layers=[layer(scope / "layers" / index, index) for index in range(config.num_hidden_layers)],
@@ -76,8 +76,8 @@ def scaled_decoder(
 ) -> Decoder:  # fmt: skip
     """A pre-norm decoder with a multiplier on its embeddings, on each block's output and on its logits.
 
-    The blocks are left as they are. Instead the whole residual stream is kept at 1 / `blocks` times its size, which
-    only the norms' epsilon can tell.
+    The blocks are not changed. Instead the residual stream is kept scaled by 1 / `blocks`, which the norms cancel once
+    their epsilon is rescaled to match.
     """
     rescaled = structs.replace(config, rms_norm_eps=config.rms_norm_eps / blocks**2)
     decoder = pre_norm_decoder(rescaled, scope, attention, mlp)
@@ -95,7 +95,7 @@ def grouped_attention(
     rotary: Rotary | None = None,
     **options: Any,
 ) -> Attention:
-    """`options` are those of `Attention`."""
+    """GQA with separate q_proj, k_proj and v_proj. `options` are passed to `Attention`."""
     query_width, kv_width = config.num_attention_heads * config.head_size, config.kv_heads * config.head_size
     return Attention(
         Linear(scope, {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}, config.hidden_size, qkv_bias),
@@ -118,7 +118,7 @@ def fused_attention(
     rotary: Rotary | None = None,
     **options: Any,
 ) -> Attention:
-    """Its queries, keys and values are stored as the one matrix `qkv`. `options` are those of `Attention`."""
+    """GQA whose checkpoint has one fused QKV matrix, named `qkv`. `options` are passed to `Attention`."""
     spec = KVCacheSpec(config.kv_heads, config.head_size, window)
     hidden, query_width = config.hidden_size, config.num_attention_heads * config.head_size
     return Attention(
@@ -140,7 +140,7 @@ def dense_mlp(config: DecoderConfig, scope: Scope, bias: bool = False) -> GatedM
 
 
 def fused_mlp(config: DecoderConfig, scope: Scope) -> MLP:
-    """A gated one whose gates and what they gate are stored as one matrix."""
+    """A gated MLP whose checkpoint has one fused gate_up_proj."""
     hidden, inner = config.hidden_size, config.intermediate_size
     up, down = Linear(scope, {"gate_up_proj": 2 * inner}, hidden), Linear(scope, {"down_proj": hidden}, inner)
     return MLP(up, down, config.activation, gated=True)
@@ -152,20 +152,22 @@ def ungated_mlp(config: DecoderConfig, scope: Scope, up: str, down: str, bias: b
 
 
 def moe(config: MoEConfig, scope: Scope, router: Router, **options: Any) -> MoE:
-    """`options` are those of `MoE`."""
+    """`options` are passed to `MoE`."""
     names = [f"experts.{index}" for index in range(config.num_experts)]
     return MoE(scope, router, names, config.expert_size, **options)
 
 
-def shared_expert_moe(config: MoEConfig, scope: Scope, rule: RoutingRule, correction: str | None, shared: int) -> MoE:
+def shared_expert_moe(
+    config: MoEConfig, scope: Scope, rule: RoutingRule, correction_bias: str | None, shared: int
+) -> MoE:
     """Every token also goes through `shared` experts, which are stored as one MLP."""
-    router = Router(scope, "gate", config.num_experts, config.hidden_size, rule, correction=correction)
+    router = Router(scope, "gate", config.num_experts, config.hidden_size, rule, correction_bias=correction_bias)
     experts = SharedExperts("shared_experts", shared * config.expert_size) if shared else None
     return moe(config, scope, router, shared=experts)
 
 
 def gated_shared_expert(config: MoEConfig, scope: Scope, size: int) -> MoE | None:
-    """Every token goes through it, weighed by a sigmoid gate of its own. There is none if `size` is 0."""
+    """A shared expert that is scaled by its own sigmoid gate, as in Qwen2-MoE. None if `size` is 0."""
     if not size:
         return None
     gate = Router(scope, "shared_expert_gate", 1, config.hidden_size, RoutingRule(1, Scoring.SIGMOID))

@@ -1,4 +1,4 @@
-"""The part of config.json that decoders have in common, under transformers' names."""
+"""The model config: the fields of config.json that decoders have in common, under transformers' names."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -26,7 +26,7 @@ ACTIVATIONS = {
 
 class DecoderConfig(Struct, frozen=True, kw_only=True):
     SYNONYMS: ClassVar[dict[str, str]] = {}
-    """Other names that a family's configs have for these fields. A dot leads into an object."""
+    """Maps a family's own config keys to these fields. A dotted key is a path into nested objects."""
 
     vocab_size: Size
     hidden_size: Size
@@ -40,7 +40,7 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
-    num_nextn_predict_layers: Count | None = None  # stored after the others, to predict further tokens
+    num_nextn_predict_layers: Count | None = None  # MTP layers, stored after the others
 
     is_causal: bool | None = None
     auto_map: dict[str, Any] | None = None
@@ -70,14 +70,14 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def bidirectional(self) -> bool:
-        """gte-Qwen2 says so only by naming its own code."""
+        """Whether attention is non-causal. gte-Qwen2 says so only through its `auto_map`."""
         if self.is_causal is None:
             return (self.auto_map or {}).get("AutoModel") == "modeling_qwen.Qwen2Model"
         return not self.is_causal
 
     @property
     def positions(self) -> int:
-        """That an input may take."""
+        """The number of positions that an input may use, before RoPE scaling."""
         return self.max_position_embeddings
 
     @property
@@ -93,16 +93,17 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     def window(self, index: int) -> int | None:
-        """Of a layer, where `layer_types` lists them."""
+        """A layer's sliding window, if `layer_types` gives it one."""
         slides = self.layer_types and self.layer_types[index] == "sliding_attention"
         return (self.sliding_window or None) if slides else None
 
     def rotary(self, layer_type: LayerType = "full_attention", size: int | None = None) -> Rotary:
-        """`size` is given by the families that turn only a part of each head."""
-        if (turning := self.head_size if size is None else size) % 2:
-            raise StartupError(f"Rotary positions need an even number of elements, not {turning}.")
+        """A layer type's RoPE. Families that rotate only part of each head pass `size`."""
+        rotary_dim = self.head_size if size is None else size
+        if rotary_dim % 2:
+            raise StartupError(f"RoPE needs an even rotary dimension, not {rotary_dim}.")
         saved = self._for_layer(self.rope_parameters, layer_type)
-        # A `rope_scaling` laid over a config of the new layout changes the scaling, and must not lose the base.
+        # A `rope_scaling` override on a config of the new layout replaces the scaling, but must keep rope_theta.
         fields = {"rope_theta": saved.get("rope_theta", self.rope_theta)}
         fields |= self._for_layer(self.rope_scaling, layer_type) or saved
         kind = fields.setdefault("rope_type", fields.pop("type", "default"))
@@ -126,30 +127,30 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
             raise StartupError(f"The RoPE settings in config.json are not supported: {error}") from None
         if kind != "default" and "factor" not in fields:
             raise StartupError(f"The {kind} RoPE scaling in config.json has no factor.")
-        if kind == "longrope" and {len(rope.short_factor), len(rope.long_factor)} != {turning // 2}:
-            raise StartupError(f"short_factor and long_factor in config.json need {turning // 2} entries each.")
-        if rope.mrope_section and (len(rope.mrope_section) != 3 or 2 * sum(rope.mrope_section) != turning):
-            raise StartupError(f"mrope_section in config.json needs three entries that add up to {turning // 2}.")
-        rotary = Rotary(rope, turning, interleaved=not self.rope_is_neox_style)
+        if kind == "longrope" and {len(rope.short_factor), len(rope.long_factor)} != {rotary_dim // 2}:
+            raise StartupError(f"short_factor and long_factor in config.json need {rotary_dim // 2} entries each.")
+        if rope.mrope_section and (len(rope.mrope_section) != 3 or 2 * sum(rope.mrope_section) != rotary_dim):
+            raise StartupError(f"mrope_section in config.json needs three entries that add up to {rotary_dim // 2}.")
+        rotary = Rotary(rope, rotary_dim, interleaved=not self.rope_is_neox_style)
         if rope.mrope_section and rotary.depends_on_length:
             raise StartupError(f"{kind} RoPE scaling is not supported with mrope_section. Try yarn.")
         return rotary
 
-    def with_axes(self, sections: tuple[int, int, int], interleaved: bool = False) -> Self:
-        """For a family whose positions always have three axes, though a config or a scaling laid over it be silent."""
+    def with_mrope(self, sections: tuple[int, int, int], interleaved: bool = False) -> Self:
+        """Turns on M-RoPE, for a family that always has it even if the config or a `rope_scaling` override omits it."""
         saved, scaling = (self._for_layer(each, "full_attention") for each in (self.rope_parameters, self.rope_scaling))
         axes = {"mrope_section": saved.get("mrope_section", sections), "mrope_interleaved": interleaved}
         return structs.replace(self, rope_scaling=axes | (scaling or saved))
 
     def partial_rotary(self) -> Rotary:
-        """For the families where `partial_rotary_factor` says how much of each head turns."""
+        """For the families where `partial_rotary_factor` says how much of each head is rotated."""
         nested = self._for_layer(self.rope_parameters, "full_attention")
         nested |= self._for_layer(self.rope_scaling, "full_attention")
-        share = nested.get("partial_rotary_factor", self.partial_rotary_factor)
-        share = 1 if share is None else share
-        if not isinstance(share, int | float) or not 0 < share <= 1:
-            raise StartupError(f"partial_rotary_factor must be above 0 and at most 1, not {share!r}.")
-        return self.rotary(size=int(self.head_size * share))
+        fraction = nested.get("partial_rotary_factor", self.partial_rotary_factor)
+        fraction = 1 if fraction is None else fraction
+        if not isinstance(fraction, int | float) or not 0 < fraction <= 1:
+            raise StartupError(f"partial_rotary_factor must be above 0 and at most 1, not {fraction!r}.")
+        return self.rotary(size=int(self.head_size * fraction))
 
     @staticmethod
     def _for_layer(settings: dict[str, Any] | None, layer_type: LayerType) -> dict[str, Any]:

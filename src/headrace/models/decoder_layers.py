@@ -1,4 +1,4 @@
-"""The ways in which a layer arranges its attention, its MLP and their norms."""
+"""Decoder layers: the pre-norm, sandwich-norm, parallel and post-norm arrangements of attention and MLP."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Layer(Protocol):
 
 @dataclass(frozen=True)
 class DecoderLayer:
-    """Each block reads the residual stream through its norm."""
+    """Pre-norm: each block reads the residual stream through its norm."""
 
     attention_norm: RMSNorm
     attention: CachedAttention
@@ -56,7 +56,7 @@ class DecoderLayer:
 
 @dataclass(frozen=True)
 class SandwichLayer(DecoderLayer):
-    """Each block's output is normed too."""
+    """Sandwich norm: each block's output is normalised too."""
 
     attention_output_norm: RMSNorm
     mlp_output_norm: RMSNorm
@@ -68,7 +68,7 @@ class SandwichLayer(DecoderLayer):
 
 
 class ParallelLayer(DecoderLayer):
-    """Both blocks read the stream as it came in. The two norms may be one."""
+    """Parallel residual: both blocks read the layer's input. The two norms may be the same object."""
 
     def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
         x = self.mlp_norm(residual)
@@ -79,7 +79,7 @@ class ParallelLayer(DecoderLayer):
 
 
 class PostNormLayer(DecoderLayer):
-    """The stream itself is normed after each block, as in BERT."""
+    """Post-norm: the residual stream is normalised after each block, as in BERT."""
 
     def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
         residual = self.attention_norm(keep(self.attention(residual, None, residual, batch)), in_place=True)

@@ -1,4 +1,4 @@
-"""What the runner needs of a model, and how a decoder with its weights and its head provides that."""
+"""The model interface that the runner uses, and its implementation by a decoder, its weights and an LM head."""
 
 import re
 from abc import ABC, abstractmethod
@@ -36,10 +36,10 @@ class Sizes(NamedTuple):
 
 
 class Runnable(ABC):
-    """All but `run` and `trial_gemm` are known before the weights have memory."""
+    """What the runner needs of a model. All but `run` and `trial_gemm` work before the weights are allocated."""
 
-    capturable: ClassVar[bool] = True  # a pass never reads a tensor's value on the host
-    media: MultiModalSpec | None = None  # if towers feed it
+    capturable: ClassVar[bool] = True  # a pass never syncs with the host, so a CUDA graph can capture it
+    media: MultiModalSpec | None = None  # set if multimodal encoders feed it
 
     @property
     @abstractmethod
@@ -60,7 +60,7 @@ class Runnable(ABC):
     @property
     @abstractmethod
     def token_multiplies(self) -> int:
-        """In the layers' products, for one token."""
+        """Multiply-accumulates (MACs) of the layers' GEMMs, for one token."""
 
     @property
     @abstractmethod
@@ -81,7 +81,7 @@ class Runnable(ABC):
 
     @abstractmethod
     def trial_gemm(self, tokens: int) -> tuple[Callable[[], Tensor], int]:
-        """A typical product of the layers, for timing, and its multiplies for one token."""
+        """A typical GEMM of the layers, for timing, and its MACs for one token."""
 
     @property
     def default_context_length(self) -> int:
@@ -89,7 +89,7 @@ class Runnable(ABC):
 
     @property
     def own_kv_layers(self) -> Sequence[KVCacheLayer]:
-        """Those that this rank runs."""
+        """The KV cache layers of this rank's pipeline stage."""
         return self.kv_layers
 
     @property
@@ -102,23 +102,23 @@ class Runnable(ABC):
 
     @property
     def pair_multiplies(self) -> int:
-        """In attention, for one query and one key."""
-        return sum(reader.pair_multiplies for reader in self.own_kv_layers)
+        """Attention MACs for one query and one key, over this rank's layers."""
+        return sum(layer.pair_multiplies for layer in self.own_kv_layers)
 
     @property
     def layer_moes(self) -> dict[int, MoE]:
-        """By the number of the layer."""
+        """The MoE blocks, by layer index."""
         return {}
 
     @property
     def moes(self) -> list[MoE]:
-        """The layers' own, and then those that gate a shared expert."""
+        """The layers' MoE blocks, followed by those that implement a gated shared expert."""
         found = list(self.layer_moes.values())
         return found + [each.beside for each in found if isinstance(each.beside, MoE)]
 
     @property
     def layer_matrices(self) -> list[MatrixWeight]:
-        """Those that our kernels multiply by."""
+        """The layers' weights that Headrace's own GEMM kernels use."""
         return []
 
 
@@ -132,7 +132,7 @@ class Generative(Runnable):
 
     @abstractmethod
     def routed_experts(self, outputs: Tensor, rows: Tensor) -> Tensor:
-        """[rows, layers * top_k], for those of the last pass's `outputs`."""
+        """Top-k expert ids, [rows, layers * top_k], for `rows` of the last pass's `outputs`."""
 
 
 @dataclass(frozen=True)
@@ -179,12 +179,12 @@ class Model(Runnable):
 
     @property
     def kv_layers(self) -> list[KVCacheLayer]:
-        return [reader for attention in self.attentions for reader in attention.kv_layers]
+        return [layer for attention in self.attentions for layer in attention.kv_layers]
 
     @property
     def own_kv_layers(self) -> list[KVCacheLayer]:
         layers = (self.decoder.layers[index] for index in self.decoder.own)
-        return [reader for layer in layers for attention in layer.attentions for reader in attention.kv_layers]
+        return [each for layer in layers for attention in layer.attentions for each in attention.kv_layers]
 
     @property
     def blocks(self) -> list[Shardable]:
@@ -192,7 +192,7 @@ class Model(Runnable):
 
     @property
     def layer_matrices(self) -> list[MatrixWeight]:
-        """Those with a layer's number in their names."""
+        """The matrices with a layer index in their names."""
         matrices = (each for each in self.weights if isinstance(each, MatrixWeight))
         return [each for each in matrices if re.search(r"\.\d+\.", next(iter(each.shapes)))]
 
@@ -207,18 +207,21 @@ class Model(Runnable):
     @property
     def token_activations(self) -> int:
         widest = max(each.used * (each.outputs + each.inputs) for each in self.layer_matrices)
-        streams = 6 + (2 * self.media.depth if self.media else 0)
-        return 3 * max(widest, *(each.pair_multiplies for each in self.attentions)) + streams * self.config.hidden_size
+        hidden_copies = 6 + (2 * self.media.depth if self.media else 0)
+        return (
+            3 * max(widest, *(each.pair_multiplies for each in self.attentions))
+            + hidden_copies * self.config.hidden_size
+        )
 
     @property
     def context_length(self) -> int:
-        far_seeing = [reader for reader in self.kv_layers if not reader.spec.window] or self.kv_layers
-        stretched = min((each.rotary.rope.stretched_length for each in far_seeing if each.rotary.size), default=0)
+        full_attention = [layer for layer in self.kv_layers if not layer.spec.window] or self.kv_layers
+        stretched = min((each.rotary.rope.stretched_length for each in full_attention if each.rotary.size), default=0)
         return max(self.config.positions, stretched)
 
     @property
     def length_scaling(self) -> LengthScaling | None:
-        scaled = [reader.rotary for reader in self.kv_layers if reader.rotary.depends_on_length]
+        scaled = [layer.rotary for layer in self.kv_layers if layer.rotary.depends_on_length]
         if not scaled:
             return None
         rope, recomputes = scaled[0].rope, scaled[0].recomputes
@@ -227,7 +230,7 @@ class Model(Runnable):
             raise StartupError(
                 f"{rope.rope_type} RoPE scaling is supported for one type of layer, but not for several."
             )
-        if any(reader.spec.stride > 1 for reader in self.kv_layers):
+        if any(layer.spec.stride > 1 for layer in self.kv_layers):
             raise StartupError(f"{rope.rope_type} RoPE scaling is not supported with compressed attention. Try yarn.")
         return LengthScaling(rope.original_max_position_embeddings, rope.rope_type == "dynamic", recomputes)
 

@@ -1,4 +1,4 @@
-"""Some families store one more layer, which predicts the token after the next. Their files declare it here."""
+"""Multi-token prediction (MTP): the registry of the extra layer with which some families predict a further token."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -10,7 +10,7 @@ from headrace.models.decoder_layers import DecoderLayer
 class MTPLayer(NamedTuple):
     token_norm: RMSNorm
     state_norm: RMSNorm
-    join: Linear  # of those two side by side
+    join: Linear  # eh_proj: projects the concatenation of those two norms' outputs
     layer: DecoderLayer
     final_norm: RMSNorm
     state_first: bool = False
@@ -22,7 +22,7 @@ NEXT_LAYERS: dict[str, Callable[[Any, Scope], MTPLayer]] = {}  # filled at impor
 
 
 def mtp_layer(architecture: str) -> Callable[[Compose], Compose]:
-    """Registers a function of the family's config and the root scope."""
+    """Registers a function that builds the MTP layer from the family's config and the root scope."""
 
     def register(compose: Compose) -> Compose:
         NEXT_LAYERS[architecture] = compose

@@ -1,4 +1,4 @@
-"""Models that give one vector for each input: embedders, rerankers, classifiers and reward models."""
+"""Pooling models, which give one vector for each input: embedders, rerankers, classifiers and reward models."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ TORCH_ACTIVATIONS = {
 }
 
 
-class Stage(NamedTuple):
+class HeadLayer(NamedTuple):
     linear: Linear
     activation: Activation = Activation.NONE
 
@@ -33,7 +33,7 @@ class Stage(NamedTuple):
 @dataclass(frozen=True)
 class PoolingModel(Model):
     pooling: Pooling
-    head: Sequence[Stage]
+    head: Sequence[HeadLayer]
 
     @property
     def width(self) -> int:
@@ -41,7 +41,7 @@ class PoolingModel(Model):
 
     @property
     def disable_chunking(self) -> bool:
-        """Only a causal model's last token needs nothing but the cache."""
+        """Chunked prefill works only for a causal model's last token, which needs nothing but the KV cache."""
         return self.pooling.mode != "lasttoken" or any(reader.spec.bidirectional for reader in self.kv_layers)
 
     @property
@@ -61,10 +61,10 @@ class PoolingModel(Model):
             vectors = self.decoder.forward(embeddings, batch, pooled)
         else:
             vectors = self._reduce(self.decoder.forward(embeddings, batch, None), outputs, batch)
-        for stage in self.head:
-            if self.pooling.classifies and stage is self.head[-1] and vectors.itemsize == 2:
-                return _unrounded(stage.linear, vectors)
-            vectors = stage.linear(vectors, activation=stage.activation)
+        for layer in self.head:
+            if self.pooling.classifies and layer is self.head[-1] and vectors.itemsize == 2:
+                return _precise_scores(layer.linear, vectors)
+            vectors = layer.linear(vectors, activation=layer.activation)
         return vectors
 
     def _reduce(self, hidden: Tensor, lasts: Tensor, batch: Batch) -> Tensor:
@@ -83,15 +83,15 @@ class PoolingModel(Model):
         return (self.ops.average(hidden, lasts, batch) * lengths.sqrt()).to(hidden.dtype)
 
 
-def _unrounded(linear: Linear, x: Tensor) -> Tensor:
-    """In 16 bits, close scores would tie. In float64, the order of a sum, which follows the batch, does not show."""
+def _precise_scores(linear: Linear, x: Tensor) -> Tensor:
+    """Scores in float64. In 16 bits close scores would tie, and float64 hides the batch-dependent summation order."""
     labels = torch.arange(linear.weight.outputs, dtype=torch.int32, device=x.device)
     scores = x.double() @ linear.ops.embed(labels, linear.weight.value).double().T
     return (scores + linear.bias.value if linear.bias else scores).float()
 
 
 def adapt_head(checkpoint: Checkpoint, pooling: Pooling) -> None:
-    """A bare backbone's names lack the prefix that its family declares."""
+    """Maps the head's tensors, and adds the `model.` prefix that a bare backbone's checkpoint lacks."""
     drop(checkpoint, r"lm_head\.")
     if not pooling.classifies:
         drop(checkpoint, r"pooler\.")
@@ -101,35 +101,35 @@ def adapt_head(checkpoint: Checkpoint, pooling: Pooling) -> None:
         checkpoint.tensors |= {f"{_name(module)}.{name}": stored for name, stored in tensors.items()}
 
 
-def declare_head(scope: Scope, config: dict[str, Any], hidden: int, pooling: Pooling) -> list[Stage]:
-    def stage(name: str, outputs: int, activation: Activation = Activation.NONE, bias: bool = True) -> Stage:
-        return Stage(Linear(scope.plain.fixed, {name: outputs}, hidden, bias), activation)
+def declare_head(scope: Scope, config: dict[str, Any], hidden: int, pooling: Pooling) -> list[HeadLayer]:
+    def layer(name: str, outputs: int, activation: Activation = Activation.NONE, bias: bool = True) -> HeadLayer:
+        return HeadLayer(Linear(scope.plain.fixed, {name: outputs}, hidden, bias), activation)
 
     if pooling.projection:
-        return [stage("model.text_projection", pooling.projection, bias=False)]
+        return [layer("model.text_projection", pooling.projection, bias=False)]
     if not pooling.classifies:
         widths = [hidden, *(module.out_features for module in pooling.dense)]
         return [_dense(scope, module, width) for module, width in zip(pooling.dense, widths, strict=False)]
     architecture, labels = named_architecture(config), pooling.labels
     if architecture.startswith("Bert"):
-        return [stage("pooler.dense", hidden, Activation.TANH), stage("classifier", labels)]
+        return [layer("pooler.dense", hidden, Activation.TANH), layer("classifier", labels)]
     if "Roberta" in architecture:
-        return [stage("classifier.dense", hidden, Activation.TANH), stage("classifier.out_proj", labels)]
+        return [layer("classifier.dense", hidden, Activation.TANH), layer("classifier.out_proj", labels)]
     if architecture == "Qwen2ForRewardModel":
-        return [stage("score.0", hidden, Activation.RELU), stage("score.2", 1)]
+        return [layer("score.0", hidden, Activation.RELU), layer("score.2", 1)]
     if architecture == "InternLM2ForRewardModel":
-        return [stage("v_head", 1, bias=False)]
-    return [stage("score", labels, bias=False)]
+        return [layer("v_head", 1, bias=False)]
+    return [layer("score", labels, bias=False)]
 
 
-def _dense(scope: Scope, module: Dense, width: int) -> Stage:
+def _dense(scope: Scope, module: Dense, width: int) -> HeadLayer:
     activation = TORCH_ACTIVATIONS.get(module.activation_function.rpartition(".")[2])
     if activation is None or module.use_residual or module.in_features != width:
         raise StartupError(
             f"{module.folder} is not supported. A Dense module must take {width} features, have no residual, and use "
             f"one of {', '.join(TORCH_ACTIVATIONS)}."
         )
-    return Stage(
+    return HeadLayer(
         Linear(scope.plain.fixed, {f"{_name(module)}.linear": module.out_features}, width, module.bias), activation
     )
 

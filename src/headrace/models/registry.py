@@ -1,4 +1,4 @@
-"""Finds a checkpoint's family by the architecture that its config names."""
+"""The model registry: finds a checkpoint's family by the `architectures` in its config, and declares the model."""
 
 import logging
 import re
@@ -25,7 +25,7 @@ from headrace.models.pooler import PoolingModel, adapt_head, declare_head
 from headrace.models.quantization import choose_quant_config
 from headrace.ops import Ops
 
-HEAD_ENDING = re.compile(r"(ForSequenceClassification|ForRewardModel|ForMaskedLM|Model)$")
+HEAD_SUFFIX = re.compile(r"(ForSequenceClassification|ForRewardModel|ForMaskedLM|Model)$")
 
 Compose = TypeVar("Compose", bound=Callable[[Any, Scope], Decoder])
 Adapt = Callable[[Checkpoint, Any], None]
@@ -43,7 +43,7 @@ logger = logging.getLogger(__name__)
 
 
 def family(*architectures: str, adapt: Adapt | None = None, **defaults: Any) -> Callable[[Compose], Compose]:
-    """Registers a function of a `config`, of the class that it is annotated with, and a scope.
+    """Registers a function that builds a `Decoder` from a `config` and a scope. Its annotation gives the config class.
 
     `adapt` gives a checkpoint's tensors the names that the function declares. `defaults` are what transformers assumes
     for this family where config.json is silent.
@@ -72,11 +72,11 @@ def declare_model(
     if checkpoint:
         adapt_checkpoint(raw_config, checkpoint)
     tied = config.tie_word_embeddings
-    # Beside towers, the language model's own config often says so by mistake.
+    # No warning for a multimodal model, whose text_config often sets tie_word_embeddings by mistake.
     if checkpoint and tied and not (tied := checkpoint.tie_head()) and named_architecture(raw_config) not in DECODERS:
         logger.warning("The config ties the head to the embedding, but the checkpoint's two differ. Keeping both.")
-    storage = choose_quant_config(raw_config, checkpoint, quantization)
-    scope = Scope(ops, storage if checkpoint else storage._replace(float32=float32), mesh=mesh)
+    quant_config = choose_quant_config(raw_config, checkpoint, quantization)
+    scope = Scope(ops, quant_config if checkpoint else quant_config._replace(float32=float32), mesh=mesh)
     decoder = _compose(raw_config, config, scope)
     head = decoder.embedding if tied else LMHead(scope.plain, {"lm_head": config.vocab_size}, config.hidden_size)
     return LanguageModel(config, decoder, scope.declared, head)
@@ -100,9 +100,9 @@ def declare_pooling_model(
 
 
 def find_family(raw_config: dict[str, Any]) -> Family | None:
-    """A backbone is the same under any head."""
+    """The family of the config's backbone, whatever head the architecture has."""
     architecture = str(named_architecture(raw_config))
-    stem = HEAD_ENDING.sub("", architecture)
+    stem = HEAD_SUFFIX.sub("", architecture)
     names = (architecture, decoder_architecture(architecture, raw_config) or f"{stem}ForCausalLM", f"{stem}Model")
     return next(filter(None, map(_FAMILIES.get, names)), None)
 

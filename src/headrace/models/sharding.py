@@ -1,4 +1,4 @@
-"""Leaves a declared model only what one rank holds, or says which layouts would divide it."""
+"""Shards a declared model for tensor, expert and pipeline parallelism, or says which parallel sizes would work."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from headrace.errors import StartupError
 from headrace.layers.sharding import Shardable, ShardConstraint, Split
 from headrace.models.model import Model
 
-MOST_RANKS = 512  # that are suggested
+MAX_SUGGESTED_TP = 512  # the largest --tp that an error suggests
 LAYER_NUMBER = re.compile(r"model\..*?\.(\d+)\.")
 
 Sharded = TypeVar("Sharded", bound=Model)
@@ -20,21 +20,21 @@ Sharded = TypeVar("Sharded", bound=Model)
 def shard_model(model: Sharded, mesh: Mesh) -> Sharded:
     if mesh.expert_parts > 1 and not model.layer_moes:
         raise StartupError(f"--ep {mesh.expert_parts} has no effect, since this model has no experts.")
-    _check({division for block in model.blocks for division in block.shard_constraints}, mesh)
+    _check({constraint for block in model.blocks for constraint in block.shard_constraints}, mesh)
     shard_blocks(model.blocks, mesh)
     return _keep_stage(model, mesh) if mesh.layout.stages > 1 else model
 
 
 def shard_blocks(blocks: Iterable[Shardable], mesh: Mesh) -> None:
-    """Those that do not come out even stay whole."""
+    """Blocks that do not divide evenly stay replicated."""
     split = _split(mesh)
     for block in blocks if mesh.shards or mesh.attn_dp_size else ():
-        if all(division.fits(split) for division in block.shard_constraints):
+        if all(constraint.fits(split) for constraint in block.shard_constraints):
             block.shard(mesh)
 
 
 def _keep_stage(model: Sharded, mesh: Mesh) -> Sharded:
-    """The first stage also has all that is no layer, since the pipeline ends where it began."""
+    """Keeps this stage's layers. Stage 0 also has all other weights, since the pipeline ends where it began."""
     count, stage, stages = len(model.decoder.layers), mesh.place.stage, mesh.layout.stages
     if stages > count:
         raise StartupError(f"The model has {count} layers, so --pp-size may be from 1 to {count}, not {stages}.")
@@ -56,25 +56,31 @@ def _split(mesh: Mesh) -> Split:
 
 def _check(shard_constraints: set[ShardConstraint], mesh: Mesh) -> None:
     split, (_, attn_dp_size, shards), parts = _split(mesh), mesh.layout, mesh.expert_parts
-    if not (uneven := min((each for each in shard_constraints if not each.fits(split)), key=_rank_of, default=None)):
+    if not (
+        uneven := min((each for each in shard_constraints if not each.fits(split)), key=_report_order, default=None)
+    ):
         return
 
     def works(tp: int, parts: int) -> bool:
         split = Split.of(tp, attn_dp_size, parts, mesh.whole_mlps)
         return tp % attn_dp_size == tp % parts == 0 and all(each.fits(split) for each in shard_constraints)
 
-    ways = {"--tp": [tp for tp in range(1, MOST_RANKS + 1) if works(tp, parts)]}
+    suggestions = {"--tp": [tp for tp in range(1, MAX_SUGGESTED_TP + 1) if works(tp, parts)]}
     if any(each.among == "expert_parts" for each in shard_constraints):
-        ways["--ep"] = [each for each in range(1, attn_dp_size * shards + 1) if works(attn_dp_size * shards, each)]
-    advice = ", or ".join(f"{flag} {_either(sizes)}" for flag, sizes in ways.items() if sizes) or "a smaller --ep"
+        suggestions["--ep"] = [
+            each for each in range(1, attn_dp_size * shards + 1) if works(attn_dp_size * shards, each)
+        ]
+    advice = (
+        ", or ".join(f"{flag} {_either(sizes)}" for flag, sizes in suggestions.items() if sizes) or "a smaller --ep"
+    )
     raise StartupError(
         f"The model's {uneven.number} {uneven.what} cannot be divided among {uneven.ranks(split)} ranks. Try {advice}."
     )
 
 
-def _rank_of(division: ShardConstraint) -> tuple[bool, int]:
-    """Heads are what users know."""
-    return division.what != "attention heads", division.number
+def _report_order(constraint: ShardConstraint) -> tuple[bool, int]:
+    """Reports attention heads first, since users know that constraint best."""
+    return constraint.what != "attention heads", constraint.number
 
 
 def _either(sizes: Sequence[int]) -> str:

@@ -1,3 +1,5 @@
+"""The tiny model and LoRA adapters that the LoRA tests share."""
+
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -7,7 +9,7 @@ from tests.support.lora import save_adapter
 from tests.support.tiny import save_tiny
 
 
-class Shelf(NamedTuple):
+class SavedLoRAs(NamedTuple):
     folder: Path
     model: Any
     references: dict
@@ -17,10 +19,10 @@ class Shelf(NamedTuple):
 
 
 @pytest.fixture(scope="package")
-def host_pool(tmp_path_factory):
+def loras(tmp_path_factory):
     """A tiny Llama, and in its folder the adapters a to d."""
     folder = tmp_path_factory.mktemp("adapters")
     model = save_tiny(folder)
     kinds = {"a": {}, "b": {}, "c": {"target_modules": ["v_proj"], "r": 2}, "d": {"target_modules": ["down_proj"]}}
     references = {name: save_adapter(model, folder / name, seed, **kinds[name]) for seed, name in enumerate(kinds)}
-    return Shelf(folder, model, {None: model} | references)
+    return SavedLoRAs(folder, model, {None: model} | references)

@@ -1,4 +1,4 @@
-"""Adapters against PEFT itself."""
+"""LoRA outputs against PEFT's."""
 
 import copy
 from itertools import product
@@ -25,8 +25,8 @@ VARIANTS = {
     "ends": {"target_modules": ["embed_tokens", "lm_head", "o_proj"]},
 }
 EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
-MIXTURE = {"num_experts_per_tok": 2, "num_local_experts": 5}
-LATENT = {
+MOE = {"num_experts_per_tok": 2, "num_local_experts": 5}
+MLA = {
     "num_key_value_heads": 6,
     "q_lora_rank": 28,
     "kv_lora_rank": 40,
@@ -39,14 +39,14 @@ FAMILIES = {
     "renamed and transposed": ("gpt2", {}, {"target_modules": ["c_attn", "c_proj", "c_fc", "wte"]}),
     "sandwich, scaled embeddings": ("gemma2", {"head_dim": 12}, {"target_modules": [*PROJECTIONS, "embed_tokens"]}),
     "parallel": ("cohere", {}, {}),
-    "experts": ("mixtral", MIXTURE, EXPERTS | {"alpha_pattern": {"experts.down_proj": 3}}),
-    "one product of experts": ("mixtral", MIXTURE, EXPERTS | {"target_parameters": ["experts.down_proj"]}),
-    "interleaved experts": ("gpt_oss", MIXTURE | {"head_dim": 12, "intermediate_size": 72}, EXPERTS),
+    "experts": ("mixtral", MOE, EXPERTS | {"alpha_pattern": {"experts.down_proj": 3}}),
+    "one GEMM of experts": ("mixtral", MOE, EXPERTS | {"target_parameters": ["experts.down_proj"]}),
+    "interleaved experts": ("gpt_oss", MOE | {"head_dim": 12, "intermediate_size": 72}, EXPERTS),
     "transposed experts": (*SPARSE["llama4"], EXPERTS),
     "recurrent": ("qwen3_next", QWEN3_NEXT, {"target_modules": ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj"]}),
-    "latent, shared experts": (
+    "MLA, shared experts": (
         "deepseek_v3",
-        LATENT | {"n_routed_experts": 6, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "v_head_dim": 10}
+        MLA | {"n_routed_experts": 6, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "v_head_dim": 10}
         | {"moe_intermediate_size": 20, "first_k_dense_replace": 1},
         {"target_modules": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", *PROJECTIONS[3:]]},
     ),
@@ -58,7 +58,7 @@ def assert_batch_equals(engine, references, tolerance=1e-3):
     """One request for each adapter, all in one batch: prompt and output, over the whole vocabulary."""
     prompts = [random_ids(21 + 6 * index, seed=index) for index in range(len(references))]
     replies = engine.generate(None, greedy(5), prompts, lora_path=list(references), **SCORING)
-    plain = engine.generate(None, greedy(5), prompts, lora_path=list(references))  # these draws are recorded
+    plain = engine.generate(None, greedy(5), prompts, lora_path=list(references))  # sampled inside a graph
     for (name, reference), prompt, reply, other in zip(references.items(), prompts, replies, plain, strict=True):
         rows = reply["meta_info"]["input_token_ids_logprobs"][1:] + reply["meta_info"]["output_token_ids_logprobs"]
         actual, token_ids = torch.tensor([[entry[0] for entry in row] for row in rows]), prompt + reply["output_ids"]
@@ -96,7 +96,7 @@ def test_adapters_over_a_quantised_base_equal_peft_over_its_dequantised_weights(
 
 
 def test_an_adapter_from_when_each_expert_was_a_module_equals_the_weights_with_it_merged_in(tmp_path):
-    model, tensors = save_tiny(tmp_path, "mixtral", **MIXTURE), {}
+    model, tensors = save_tiny(tmp_path, "mixtral", **MOE), {}
     merged = copy.deepcopy(model)
     for layer, expert, name in product(range(3), range(5), ("w1", "w2", "w3")):
         experts = merged.model.layers[layer].mlp.experts
@@ -128,12 +128,12 @@ def test_an_embedder_takes_adapters(tmp_path, model_type, mode, targets):
     torch.testing.assert_close(actual, torch.stack(expected), rtol=0, atol=1e-3)
 
 
-def test_an_adapter_of_the_language_model_serves_prompts_with_images_and_one_of_the_tower_is_refused(tmp_path):
-    twin = CASES["qwen2_vl"](tmp_path)
-    save_adapter(twin.model, tmp_path / "tower", target_modules=["q_proj", "qkv"])
-    twin.model = save_adapter(twin.model, tmp_path / "a", target_modules=r".*language_model.*_proj")
-    text, images = f"one {twin.marker} two", [picture(40, 30)]
+def test_an_adapter_of_the_language_model_serves_prompts_with_images_and_one_of_the_encoder_is_refused(tmp_path):
+    reference = CASES["qwen2_vl"](tmp_path)
+    save_adapter(reference.model, tmp_path / "encoder", target_modules=["q_proj", "qkv"])
+    reference.model = save_adapter(reference.model, tmp_path / "a", target_modules=r".*language_model.*_proj")
+    text, images = f"one {reference.marker} two", [picture(40, 30)]
     with open_engine(tmp_path, lora_paths={"a": tmp_path / "a"}) as engine:
-        reply, actual = ask(engine, text, images, twin.vocab, lora_path="a")
-        assert "no part of the language model" in engine.load_lora_adapter("b", tmp_path / "tower").error_message
-    torch.testing.assert_close(actual, twin.logprobs(text, images, reply["output_ids"])[1], rtol=0, atol=1e-3)
+        reply, actual = ask(engine, text, images, reference.vocab, lora_path="a")
+        assert "not part of the language model" in engine.load_lora_adapter("b", tmp_path / "encoder").error_message
+    torch.testing.assert_close(actual, reference.logprobs(text, images, reply["output_ids"])[1], rtol=0, atol=1e-3)

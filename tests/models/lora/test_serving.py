@@ -1,4 +1,4 @@
-"""Paging, the prefix cache, and adapters that come and go."""
+"""Serving LoRA: slot eviction, the prefix cache, and loading and unloading adapters."""
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -27,48 +27,48 @@ def assert_follows(reply, reference):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_more_adapters_than_places_take_turns_and_leave_nothing_behind(host_pool, device):
-    with open_engine(host_pool.folder, device=device, lora_paths=host_pool.paths("abcd"), max_device_loras=2) as engine:
-        assert_batch_equals(engine, host_pool.references)
+def test_more_adapters_than_lora_slots_take_turns_and_leave_nothing_behind(loras, device):
+    with open_engine(loras.folder, device=device, lora_paths=loras.paths("abcd"), max_device_loras=2) as engine:
+        assert_batch_equals(engine, loras.references)
 
 
-def test_cached_pages_follow_an_adapters_content_and_not_its_name(host_pool):
-    with open_engine(host_pool.folder, lora_paths=host_pool.paths("a")) as engine:
+def test_cached_pages_follow_an_adapters_content_and_not_its_name(loras):
+    with open_engine(loras.folder, lora_paths=loras.paths("a")) as engine:
 
         def cached(name, content):
             reply = engine.generate(None, greedy(4), PROMPT, lora_path=name, return_logprob=True)
-            assert_follows(reply, host_pool.references[content])
+            assert_follows(reply, loras.references[content])
             return reply["meta_info"]["cached_tokens"]
 
         assert [cached(None, None), cached("a", "a"), cached("a", "a"), cached(None, None)] == [0, 0, 64, 64]
         engine.unload_lora_adapter("a")
-        engine.load_lora_adapter("a", host_pool.folder / "b")
-        engine.load_lora_adapter("again", host_pool.folder / "a")
+        engine.load_lora_adapter("a", loras.folder / "b")
+        engine.load_lora_adapter("again", loras.folder / "a")
         assert [cached("a", "b"), cached("again", "a")] == [0, 64]
 
 
-def test_a_running_request_keeps_its_adapter_while_the_name_is_given_to_another(host_pool, monkeypatch):
+def test_a_running_request_keeps_its_adapter_while_the_name_is_given_to_another(loras, monkeypatch):
     valve = Valve(monkeypatch)
-    with open_engine(host_pool.folder, lora_paths=host_pool.paths("a"), max_device_loras=1) as engine:
+    with open_engine(loras.folder, lora_paths=loras.paths("a"), max_device_loras=1) as engine:
         valve.delay = 0.01
         stream = engine.generate(None, greedy(400), PROMPT, lora_path="a", return_logprob=True, stream=True)
-        assert engine.unload_lora_adapter("a").success and engine.load_lora_adapter("a", host_pool.folder / "b").success
+        assert engine.unload_lora_adapter("a").success and engine.load_lora_adapter("a", loras.folder / "b").success
         assert engine.get_server_info()["internal_states"][0]["running"] == 1
         valve.delay = 0
         assert_follows(
-            engine.generate(None, greedy(4), PROMPT, lora_path="a", return_logprob=True), host_pool.references["b"]
+            engine.generate(None, greedy(4), PROMPT, lora_path="a", return_logprob=True), loras.references["b"]
         )
-        assert_follows(list(stream)[-1], host_pool.references["a"])
+        assert_follows(list(stream)[-1], loras.references["a"])
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_adapters_outlast_a_release_of_memory_and_an_update_of_the_base(host_pool, device):
-    with open_engine(host_pool.folder, device=device, lora_paths=host_pool.paths("ab")) as engine:
-        references = {name: host_pool.references[name] for name in (None, "a", "b")}
+def test_adapters_outlast_a_release_of_memory_and_an_update_of_the_base(loras, device):
+    with open_engine(loras.folder, device=device, lora_paths=loras.paths("ab")) as engine:
+        references = {name: loras.references[name] for name in (None, "a", "b")}
         engine.generate(None, greedy(2), PROMPT, lora_path="a")
         engine.release_memory_occupation()
         engine.resume_memory_occupation()
-        assert engine.update_weights_from_disk(str(host_pool.folder))[0]
+        assert engine.update_weights_from_disk(str(loras.folder))[0]
         assert_batch_equals(engine, references)
 
 
@@ -87,8 +87,8 @@ def test_an_adapter_with_the_served_embedding_loads_whatever_became_of_the_first
         assert_follows(engine.generate(None, greedy(4), PROMPT, lora_path="a", return_logprob=True), reference)
 
 
-def test_a_request_that_arrives_in_a_pause_needs_its_adapter_when_that_ends(host_pool):
-    with ThreadPoolExecutor(1) as pool, open_engine(host_pool.folder, lora_paths=host_pool.paths("a")) as engine:
+def test_a_request_that_arrives_in_a_pause_needs_its_adapter_when_that_ends(loras):
+    with ThreadPoolExecutor(1) as pool, open_engine(loras.folder, lora_paths=loras.paths("a")) as engine:
         engine.pause_generation("in_place")
         reply = pool.submit(engine.generate, None, greedy(2), PROMPT, lora_path="a")
         wait_until(lambda: load_of(engine)["waiting"])
@@ -98,25 +98,25 @@ def test_a_request_that_arrives_in_a_pause_needs_its_adapter_when_that_ends(host
             reply.result()
 
 
-def test_the_room_for_adapters_is_within_mem_fraction_static(host_pool, monkeypatch):
+def test_the_lora_buffers_are_within_mem_fraction_static(loras, monkeypatch):
     monkeypatch.setattr(build, "measure_memory", lambda _: Memory(8 * GIB, 8 * GIB, False))
 
     def cache_bytes(**flags):
-        with open_engine(host_pool.folder, mem_fraction_static=0.001, max_total_tokens=None, **flags) as engine:
+        with open_engine(loras.folder, mem_fraction_static=0.001, max_total_tokens=None, **flags) as engine:
             tokens = engine.get_server_info()["max_total_num_tokens"]
         return tokens * token_bytes
 
-    config, attention = host_pool.model.config, host_pool.model.model.layers[0].self_attn
+    config, attention = loras.model.config, loras.model.model.layers[0].self_attn
     token_bytes = 4 * config.num_hidden_layers * 2 * attention.k_proj.out_features
-    factor_bytes = 4 * config.num_hidden_layers * 8 * 64 * sum(attention.o_proj.weight.shape)
+    lora_bytes = 4 * config.num_hidden_layers * 8 * 64 * sum(attention.o_proj.weight.shape)
     adapted = cache_bytes(enable_lora=True, max_device_loras=8, max_lora_rank=64, lora_target_modules=["o_proj"])
-    assert cache_bytes() - adapted == pytest.approx(factor_bytes, abs=16 * token_bytes)
+    assert cache_bytes() - adapted == pytest.approx(lora_bytes, abs=16 * token_bytes)
 
 
 @pytest.fixture(scope="module")
-def server(host_pool):
+def server(loras):
     flags = {"served_model_name": "tiny:1b", "allow_admin_without_key": True}
-    with serve_in_process(host_pool.folder, lora_paths=host_pool.paths("ab"), **flags) as client:
+    with serve_in_process(loras.folder, lora_paths=loras.paths("ab"), **flags) as client:
         yield client
 
 
@@ -159,18 +159,22 @@ def test_a_mistyped_model_is_not_found_where_there_are_several(server, path, mis
     )
 
 
-def test_models_lists_the_base_and_then_its_adapters(server, host_pool):
-    cards = server.get("/v1/models").json()["data"]
-    assert [(card["id"], card["parent"]) for card in cards] == [("tiny:1b", None), ("a", "tiny:1b"), ("b", "tiny:1b")]
-    assert server.get("/v1/models/b").json()["root"] == str(host_pool.folder / "b")
+def test_models_lists_the_base_and_then_its_adapters(server, loras):
+    models = server.get("/v1/models").json()["data"]
+    assert [(model_card["id"], model_card["parent"]) for model_card in models] == [
+        ("tiny:1b", None),
+        ("a", "tiny:1b"),
+        ("b", "tiny:1b"),
+    ]
+    assert server.get("/v1/models/b").json()["root"] == str(loras.folder / "b")
 
 
-def test_the_name_of_an_unloaded_adapter_does_not_become_one_for_the_base(server, host_pool):
+def test_the_name_of_an_unloaded_adapter_does_not_become_one_for_the_base(server, loras):
     def complete(model):
         return server.post("/v1/completions", json={"model": model, "prompt": "one", "max_tokens": 1})
 
     for _ in range(2):
-        server.ask("/load_lora_adapter", lora_name="sql", lora_path=str(host_pool.folder / "b"))
+        server.ask("/load_lora_adapter", lora_name="sql", lora_path=str(loras.folder / "b"))
         assert complete("sql").status_code == 200
         server.ask("/unload_lora_adapter", lora_name="sql")
         assert complete("sql").status_code == 404
@@ -181,9 +185,9 @@ def test_the_route_that_takes_pickles_names_the_one_to_use(server):
     assert response.status_code == 400 and "use /load_lora_adapter." in response.json()["error_message"]
 
 
-def test_a_server_loads_and_unloads_for_whoever_has_the_admin_key(host_pool, tmp_path):
-    first, second = (str(host_pool.folder / name) for name in "ab")
-    arguments = command("serve", host_pool.folder, "--lora-paths", f"a={first}", admin_api_key="secret")
+def test_a_server_loads_and_unloads_for_whoever_has_the_admin_key(loras, tmp_path):
+    first, second = (str(loras.folder / name) for name in "ab")
+    arguments = command("serve", loras.folder, "--lora-paths", f"a={first}", admin_api_key="secret")
     with serve_as_users_do(arguments, tmp_path / "log") as (_, client):
         loading = {"lora_name": "b", "lora_path": second}
         asking = {"input_ids": PROMPT, "sampling_params": greedy(4), "lora_path": "b", "return_logprob": True}
@@ -192,7 +196,7 @@ def test_a_server_loads_and_unloads_for_whoever_has_the_admin_key(host_pool, tmp
         assert client.ask("/load_lora_adapter", **loading) == {
             "success": True, "error_message": "", "loaded_adapters": {"a": first, "b": second},
         }  # fmt: skip
-        assert_follows(client.ask("/generate", **asking), host_pool.references["b"])
+        assert_follows(client.ask("/generate", **asking), loras.references["b"])
         again = client.post("/load_lora_adapter", json=loading)
         assert again.status_code == 400 and not again.json()["success"]
         assert client.ask("/unload_lora_adapter", lora_name="b")["loaded_adapters"] == {"a": first}

@@ -1,3 +1,5 @@
+"""Grouped-query attention over the paged KV cache, and the base classes of every layer that owns a cache."""
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,11 +20,11 @@ from headrace.layers.weights import VectorWeight
 from headrace.ops import NO_SCORE_MOD, Batch, HeadNorm, Ops, PagedCache, Qkv, RopeCache, ScoreMod
 
 Adjustment = Callable[[Qkv, Batch], None]
-"""Changes a family's queries, keys or values in place, before they are rotated."""
+"""A family's hook that changes queries, keys or values in place, before RoPE."""
 
 
 class HeadAdjustment(ABC):
-    """An `Adjustment` that does not treat each head alike and by itself."""
+    """An `Adjustment` with per-head weights, or one that mixes heads, and so must be sharded with the attention."""
 
     @abstractmethod
     def __call__(self, qkv: Qkv, batch: Batch) -> None: ...
@@ -32,7 +34,7 @@ class HeadAdjustment(ABC):
 
 
 class KVCacheLayer(ABC):
-    """It keeps keys of its own, and meets them with queries."""
+    """A layer that owns a KV cache and attends to it."""
 
     _cache: PagedCache  # the runner provides both, once it knows how much memory there is
     rotation: RopeCache
@@ -54,11 +56,11 @@ class KVCacheLayer(ABC):
     @property
     @abstractmethod
     def pair_multiplies(self) -> int:
-        """For one query token and one key."""
+        """Multiply-accumulates (MACs) for one query token and one key."""
 
 
 class CachedAttention(KVCacheLayer):
-    """It is called like a `FeedForward`."""
+    """An attention block with its input and output projections. It is called like a `FeedForward`."""
 
     def __init__(self, qkv: Linear, output: Linear, spec: KVCacheSpec, rotary: Rotary, scale: float) -> None:
         super().__init__(qkv.ops, spec, rotary)
@@ -79,23 +81,23 @@ class CachedAttention(KVCacheLayer):
 
     def shard(self, mesh: Mesh) -> None:
         if mesh.shards:
-            self._keep_heads(mesh.shards)
+            self._shard_heads(mesh.shards)
             self.output.shard_rowwise(mesh.shards.share(self.output.weight.inputs), mesh.shards)
 
     @abstractmethod
-    def _keep_heads(self, shards: Group) -> None:
-        """In all but the output's product."""
+    def _shard_heads(self, shards: Group) -> None:
+        """Shards everything but the output projection by head."""
 
     @abstractmethod
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor: ...
 
     def remember(self, x: Tensor, norm: RMSNorm | None, batch: Batch) -> None:
-        """Fills the caches, where no output is needed."""
+        """Writes the KV cache only, for a pass whose output is not needed."""
         self(x, norm, None, batch)
 
 
 class Attention(CachedAttention):
-    """Grouped-query attention, with rotary positions unless the rotary's size is 0."""
+    """Grouped-query attention (GQA), with RoPE unless `rotary.size` is 0."""
 
     def __init__(
         self, qkv: Linear, output: Linear, spec: KVCacheSpec, rotary: Rotary, *, scale: float | None = None,
@@ -116,7 +118,7 @@ class Attention(CachedAttention):
     def shard_constraints(self) -> Sequence[ShardConstraint]:
         return head_shard_constraints(self.output.weight.inputs // self.spec.head_size, self.spec.heads)
 
-    def _keep_heads(self, shards: Group) -> None:
+    def _shard_heads(self, shards: Group) -> None:
         size = self.spec.head_size
         own = OwnHeads.of(shards, self.output.weight.inputs // size, self.spec.heads)
         self.qkv.shard_columnwise(self._rows_of(own))
@@ -132,7 +134,7 @@ class Attention(CachedAttention):
                 adjustment.shard(shards, own, size)
 
     def _rows_of(self, own: OwnHeads) -> list[range]:
-        """In `qkv`, as `_split` reads it."""
+        """The rows of `qkv` that hold this rank's heads, in the layout that `_split` reads."""
         size, keys = self.spec.head_size, self.qkv.weight.rows - self.spec.entry_elements
         query_rows = size * keys // self.output.weight.inputs
         return [
@@ -151,11 +153,11 @@ class Attention(CachedAttention):
         return self.ops.attend(queries, self.scale, self.cache, batch, sinks=sinks, score_mod=self.score_mod)
 
     def _store(self, fused: Tensor, batch: Batch) -> Tensor:
-        """Returns the queries."""
+        """Applies the adjustments and RoPE, writes keys and values to the cache, and returns the queries."""
         qkv = self._split(fused)
         for adjust in self.adjustments:
             adjust(qkv, batch)
-        if batch.angles is not None and not self.rotary.by_token:  # they are for the model's other layers
+        if batch.angles is not None and not self.rotary.by_token:  # those angles are for the model's other layers
             batch = batch._replace(angles=None)
         return self.ops.rotate_and_store(qkv, self.rotation, self._head_norm(), self.cache, batch)
 
@@ -170,12 +172,12 @@ class Attention(CachedAttention):
 
 
 class GatedAttention(Attention):
-    """Each query head is followed by as many gates, whose sigmoids multiply the head's output."""
+    """Attention with an output gate: each query head is followed by its gates, whose sigmoids scale its output."""
 
     def attend(self, fused: Tensor, batch: Batch) -> Tensor:
-        mixed = super().attend(fused, batch)
-        self.ops.gate(mixed, Qkv.split(fused, self.spec).queries[:, 1::2])
-        return mixed
+        attn_output = super().attend(fused, batch)
+        self.ops.gate(attn_output, Qkv.split(fused, self.spec).queries[:, 1::2])
+        return attn_output
 
     def _split(self, fused: Tensor) -> Qkv:
         qkv = super()._split(fused)
@@ -184,7 +186,7 @@ class GatedAttention(Attention):
 
 @dataclass
 class HeadLayerNorms(HeadAdjustment):
-    """A LayerNorm on each head. The queries' weight comes first, then the keys'; each is for one head or for all."""
+    """QK LayerNorm. `gains` and `biases` are (query, key), and each is either shared by all heads or per head."""
 
     gains: Sequence[VectorWeight]
     eps: float
@@ -199,13 +201,14 @@ class HeadLayerNorms(HeadAdjustment):
 
     def shard(self, shards: Group, own: OwnHeads, head_size: int) -> None:
         for weight, heads in (*zip(self.gains, own, strict=True), *zip(self.biases, own, strict=False)):
-            if len(next(iter(weight.shapes.values()))) == 2:  # a table
+            if len(next(iter(weight.shapes.values()))) == 2:  # [heads, head size]
                 weight.keep_rows([heads])
             elif weight.rows > head_size:
                 weight.keep_rows([stretch(heads, head_size)])
 
 
 def clipping(limit: float | None) -> list[Adjustment]:
+    """The adjustment for a config's `clip_qkv`, if it sets one."""
     if limit is None:
         return []
 

@@ -1,7 +1,7 @@
-"""Attention to a short window and to a compressed history, as in DeepSeek-V4. One head is both key and value.
+"""DeepSeek-V4's attention to a sliding window and to compressed KV. One head is both key and value.
 
-What a compressor has yet to pool lies in a cache with a window, like any keys. So prefix hits, chunks, preemption and
-rejected drafts need nothing of their own.
+States that a compressor has yet to pool are kept in an ordinary sliding-window cache. So prefix caching, chunked
+prefill, preemption and rejected draft tokens need no special handling.
 """
 
 from collections.abc import Sequence
@@ -29,12 +29,17 @@ class HeadShape(NamedTuple):
     eps: float
 
 
-class Unpooled(KVCacheLayer):
+class CompressorInputCache(KVCacheLayer):
+    """The sliding-window cache of a compressor's inputs. No query attends to it."""
+
     pair_multiplies = 0
 
 
 class Compressor(KVCacheLayer):
-    """Its cache is the history. With two `series`, an entry pools the run before its own too."""
+    """Pools every `stride` tokens into one entry of compressed KV, which is its cache.
+
+    With `series` = 2, an entry also pools the `stride` tokens before its own.
+    """
 
     def __init__(self, scope: Scope, shape: HeadShape, rotary: Rotary, stride: int, series: int) -> None:
         super().__init__(scope.ops, KVCacheSpec(1, 0, latent=shape.size, stride=stride), rotary)
@@ -43,7 +48,9 @@ class Compressor(KVCacheLayer):
         self._states = Linear(scope.unrounded, {"kv_proj": width, "gate_proj": width}, shape.hidden)
         self._bias = scope.table("position_bias", stride, width)
         self._norm = RMSNorm(scope / "kv_norm", shape.size, shape.eps)
-        self.recent = Unpooled(self.ops, KVCacheSpec(1, 0, series * stride, latent=2 * width, exact=True), rotary)
+        self.recent = CompressorInputCache(
+            self.ops, KVCacheSpec(1, 0, series * stride, latent=2 * width, exact=True), rotary
+        )
 
     @property
     def pair_multiplies(self) -> int:
@@ -56,7 +63,7 @@ class Compressor(KVCacheLayer):
 
 
 class CompressedIndexer:
-    """Chooses `budget` entries for each token, by a small history of its own."""
+    """Selects the top `budget` compressed entries for each token, by a small compressed KV cache of its own."""
 
     def __init__(self, scope: Scope, shape: HeadShape, rotary: Rotary, stride: int, budget: int) -> None:
         self.keys = Compressor(scope, shape, rotary, stride, series=2)
@@ -73,11 +80,11 @@ class CompressedIndexer:
 
 
 class CompressedAttention(CachedAttention):
-    """Its output goes through a low rank in each of `groups` of heads."""
+    """Its output projection is low-rank, with a down projection for each of `groups` groups of heads."""
 
     def __init__(
         self, scope: Scope, shape: HeadShape, rotary: Rotary, window: int, groups: int, output_rank: int,
-        history: Compressor | None, indexer: CompressedIndexer | None,
+        compressor: Compressor | None, indexer: CompressedIndexer | None,
     ) -> None:  # fmt: skip
         super().__init__(
             qkv=Linear(scope, {"q_a_proj": shape.query_rank, "kv_proj": shape.size}, shape.hidden),
@@ -88,9 +95,9 @@ class CompressedAttention(CachedAttention):
         )
         width = shape.heads * shape.size
         self._shape = shape
-        self._history = history
-        if history:
-            history.scales = self.scales
+        self._compressor = compressor
+        if compressor:
+            compressor.scales = self.scales
         self._indexer = indexer
         self._query_norm = RMSNorm(scope / "q_a_norm", shape.query_rank, shape.eps)
         self._query_up = Linear(scope, {"q_b_proj": width}, shape.query_rank)
@@ -103,12 +110,12 @@ class CompressedAttention(CachedAttention):
 
     @property
     def kv_layers(self) -> list[KVCacheLayer]:
-        compressors = filter(None, (self._history, self._indexer.keys if self._indexer else None))
-        return [self, *(reader for each in compressors for reader in (each, each.recent))]
+        compressors = filter(None, (self._compressor, self._indexer.keys if self._indexer else None))
+        return [self, *(layer for each in compressors for layer in (each, each.recent))]
 
     @property
     def pair_multiplies(self) -> int:
-        """The window's cost does not grow."""
+        """Zero, since the window's cost does not grow with the sequence."""
         return 0
 
     @property
@@ -118,7 +125,7 @@ class CompressedAttention(CachedAttention):
             ShardConstraint(self._output_down.stacked, "groups of heads"),
         ]
 
-    def _keep_heads(self, shards: Group) -> None:
+    def _shard_heads(self, shards: Group) -> None:
         own, stack = shards.share(self._shape.heads), self._output_down
         self._query_up.shard_columnwise([stretch(own, self._shape.size)])
         self._sinks.keep_rows([own])
@@ -135,14 +142,14 @@ class CompressedAttention(CachedAttention):
         heads = queries.unflatten(1, (shape.heads, -1))
         ops.rope(heads, self.rotation, self._head_norm, batch)
 
-        if self._history:
-            self._history(x, batch)
-        mixed = ops.attend(
+        if self._compressor:
+            self._compressor(x, batch)
+        attn_output = ops.attend(
             heads[:, :, :0], self.scale, self.cache, batch, latent_queries=queries, sinks=self._sinks.value,
             selected=self._indexer(x, latents, batch) if self._indexer else None,
-            history=self._history.cache if self._history else None,
+            history=self._compressor.cache if self._compressor else None,
         )  # fmt: skip
-        # The values were turned with the keys, so this makes their positions relative.
-        ops.rope(mixed.unflatten(1, (shape.heads, -1)), self.rotation, None, batch, backwards=True)
+        # The values are the keys and so carry RoPE. The inverse rotation makes their positions relative.
+        ops.rope(attn_output.unflatten(1, (shape.heads, -1)), self.rotation, None, batch, backwards=True)
         stack = self._output_down.value
-        return self.output(ops.linear_by_head(mixed.unflatten(1, (stack.stacked, -1)), stack), residual=residual)
+        return self.output(ops.linear_by_head(attn_output.unflatten(1, (stack.stacked, -1)), stack), residual=residual)

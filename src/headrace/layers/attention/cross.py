@@ -1,4 +1,4 @@
-"""Attention from tokens to the features of media that are no part of the sequence. It runs on torch's own ops."""
+"""Cross-attention from tokens to encoder outputs that are not part of the sequence. It runs on PyTorch's ops."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,22 +13,22 @@ from headrace.layers.norm import RMSNorm
 from headrace.layers.sharding import OwnHeads, ShardConstraint, head_shard_constraints, stretch
 from headrace.ops.cross_kv import CrossKV, CrossKVSource
 
-BLOCK_TOKENS = 64  # whose scores may exist at once
+BLOCK_TOKENS = 64  # query tokens whose scores are materialised at once
 
 
-class Partial(NamedTuple):
-    """Attention over some of the keys."""
+class PartialAttention(NamedTuple):
+    """Attention over a subset of the keys, which can be merged with that over the rest."""
 
-    mixed: Tensor
-    total: Tensor  # the log of the softmax's denominator
+    output: Tensor
+    lse: Tensor  # log-sum-exp of the scores
 
-    def merge(self, other: "Partial") -> "Partial":
-        total = torch.logaddexp(self.total, other.total)
-        return Partial(self.mixed * (self.total - total).exp() + other.mixed * (other.total - total).exp(), total)
+    def merge(self, other: "PartialAttention") -> "PartialAttention":
+        lse = torch.logaddexp(self.lse, other.lse)
+        return PartialAttention(self.output * (self.lse - lse).exp() + other.output * (other.lse - lse).exp(), lse)
 
 
 class CrossAttention:
-    """Grouped queries, with a norm on each query and key head, and with no positions."""
+    """Grouped-query cross-attention, with QK norm and no RoPE."""
 
     def __init__(self, queries: Linear, keys_values: Linear, output: Linear, norms: tuple[RMSNorm, RMSNorm]) -> None:
         self._queries = queries
@@ -37,7 +37,7 @@ class CrossAttention:
         self._query_norm, self._key_norm = norms
         self._head_size = self._key_norm.weight.rows
         self._heads = keys_values.weight.outputs // (2 * self._head_size)
-        # torch's sums depend on how many queries it is given.
+        # PyTorch's reduction order depends on the number of queries.
         self._block_tokens = 1 if queries.ops.batch_invariant else BLOCK_TOKENS
 
     @property
@@ -53,34 +53,34 @@ class CrossAttention:
             self._output.shard_rowwise(stretch(own.queries, size), shards)
             self._heads = len(own.kv)
 
-    def __call__(self, x: Tensor, norm: RMSNorm, views: Sequence[CrossKV]) -> Tensor:
-        """`x` has the tokens of one view after those of the other."""
+    def __call__(self, x: Tensor, norm: RMSNorm, cross_kvs: Sequence[CrossKV]) -> Tensor:
+        """`x` holds the tokens of each of `cross_kvs`, concatenated in order."""
         fused = self._queries(x, norm=norm)
         queries = _normed(fused.unflatten(1, (self._heads, -1, self._head_size)), self._query_norm)
-        mixed = []
-        for own, view in zip(queries.split([each.tokens for each in views]), views, strict=True):
+        outputs = []
+        for own, cross_kv in zip(queries.split([each.tokens for each in cross_kvs]), cross_kvs, strict=True):
             # [1, KV heads, tokens * their query heads, size]
             blocks = [block.transpose(0, 1).flatten(1, 2)[None] for block in own.split(self._block_tokens)]
-            mixed += self._attend(blocks, view.sources)
-        by_token = torch.cat(mixed, dim=2)[0].unflatten(1, (len(x), -1)).transpose(0, 1)
+            outputs += self._attend(blocks, cross_kv.sources)
+        by_token = torch.cat(outputs, dim=2)[0].unflatten(1, (len(x), -1)).transpose(0, 1)
         return self._output(fused.copy_(by_token.flatten(1)))
 
     def _attend(self, blocks: list[Tensor], sources: Sequence[CrossKVSource]) -> list[Tensor]:
-        """Of several sources one at a time, since the device may have no room for them all."""
+        """Takes several sources one at a time, since they may not all fit in device memory."""
         if len(sources) == 1:
-            keys, values = self._recall(sources[0])
+            keys, values = self._keys_and_values(sources[0])
             return [functional.scaled_dot_product_attention(block, keys, values) for block in blocks]
-        merged: list[Partial] = []
-        for keys, values in map(self._recall, sources):
+        merged: list[PartialAttention] = []
+        for keys, values in map(self._keys_and_values, sources):
             own = [self._partial(block, keys, values) for block in blocks]
-            merged = list(map(Partial.merge, merged, own)) if merged else own
-        return [each.mixed.to(blocks[0].dtype) for each in merged]
+            merged = list(map(PartialAttention.merge, merged, own)) if merged else own
+        return [each.output.to(blocks[0].dtype) for each in merged]
 
-    def _partial(self, queries: Tensor, keys: Tensor, values: Tensor) -> Partial:
+    def _partial(self, queries: Tensor, keys: Tensor, values: Tensor) -> PartialAttention:
         scores = (queries * self._head_size**-0.5 @ keys.mT).float()
-        return Partial(scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1, keepdim=True))
+        return PartialAttention(scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1, keepdim=True))
 
-    def _recall(self, source: CrossKVSource) -> tuple[Tensor, Tensor]:
+    def _keys_and_values(self, source: CrossKVSource) -> tuple[Tensor, Tensor]:
         both = source.project(self._project)[..., : source.visible, :]
         return both[:1], both[1:]
 

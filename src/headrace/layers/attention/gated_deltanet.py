@@ -1,4 +1,4 @@
-"""Gated DeltaNet: in place of all earlier keys and values, a layer carries a state of fixed size."""
+"""Gated DeltaNet, a linear attention: a layer keeps a recurrent state of fixed size instead of keys and values."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -26,7 +26,7 @@ class DeltaShape(NamedTuple):
     value_heads: int
     key_size: int
     value_size: int
-    taps: int
+    conv_kernel_size: int
     eps: float
 
     @property
@@ -35,16 +35,18 @@ class DeltaShape(NamedTuple):
 
     @property
     def head_inputs(self) -> tuple[int, int, int]:
-        """The elements of a key head's query, key and values."""
+        """The sizes of one key head's query, key and values."""
         return self.key_size, self.key_size, self.group * self.value_size
 
 
 class _ConvWeight(VectorWeight):
-    """A checkpoint has the channels of all queries, then of all keys, then of all values. Here they go by key head."""
+    """The conv1d weight, regrouped by key head. A checkpoint has all query channels, then all key, then all value."""
 
     def __init__(self, scope: Scope, shape: DeltaShape) -> None:
         super().__init__(
-            scope, scope.named({"weight": shape.key_heads * sum(shape.head_inputs)}), columns=(1, shape.taps)
+            scope,
+            scope.named({"weight": shape.key_heads * sum(shape.head_inputs)}),
+            columns=(1, shape.conv_kernel_size),
         )
         self._delta = shape
 
@@ -56,16 +58,16 @@ class _ConvWeight(VectorWeight):
     @property
     def _shape(self) -> tuple[int, ...]:
         width = sum(self._delta.head_inputs)
-        return self._delta.taps, self.rows // width, width
+        return self._delta.conv_kernel_size, self.rows // width, width
 
     def write(self, name: str, first: int, rows: Tensor) -> None:
         channels = torch.arange(self.rows).view(self._shape[1:])
-        places = torch.cat([part.flatten() for part in channels.split_with_sizes(self._delta.head_inputs, dim=1)])
-        self.value.flatten(1)[:, places[first : first + len(rows)]] = rows[:, 0].T.to(self.value)
+        indices = torch.cat([part.flatten() for part in channels.split_with_sizes(self._delta.head_inputs, dim=1)])
+        self.value.flatten(1)[:, indices[first : first + len(rows)]] = rows[:, 0].T.to(self.value)
 
 
 class GatedDeltaNet(CachedAttention):
-    """For each key head, `qkv` gives the rule's inputs and then the gates of the group's outputs."""
+    """For each key head, `qkv` gives the delta rule's inputs and then the output gates of its value heads."""
 
     pair_multiplies = 0
 
@@ -82,7 +84,7 @@ class GatedDeltaNet(CachedAttention):
         )
         self._shape = shape
         self._gates = Linear(scope.plain, {"in_proj_ba": 2 * shape.value_heads}, shape.hidden)
-        self._taps = scope.declare(_ConvWeight(scope / "conv1d", shape))
+        self._conv_weight = scope.declare(_ConvWeight(scope / "conv1d", shape))
         self._log_rates = scope.vector({"A_log": shape.value_heads}, torch.float32)
         self._bias = scope.vector({"dt_bias": shape.value_heads}, torch.float32)
         self._norm = RMSNorm(scope / "norm", shape.value_size, shape.eps)
@@ -91,22 +93,26 @@ class GatedDeltaNet(CachedAttention):
     def shard_constraints(self) -> Sequence[ShardConstraint]:
         return [ShardConstraint(self._shape.key_heads, "key heads of linear attention")]
 
-    def _keep_heads(self, shards: Group) -> None:
-        for product in (self.qkv, self._gates):
-            product.shard_columnwise([shards.share(product.weight.rows)])
+    def _shard_heads(self, shards: Group) -> None:
+        for linear in (self.qkv, self._gates):
+            linear.shard_columnwise([shards.share(linear.weight.rows)])
         for vector in (self._log_rates, self._bias):
             vector.keep_rows([shards.share(vector.rows)])
-        self._taps.keep_heads(shards.share(self.spec.heads))
+        self._conv_weight.keep_heads(shards.share(self.spec.heads))
         self.spec = replace(self.spec, heads=self.spec.heads // shards.size, state=self.spec.state // shards.size)
 
     @cached_property
     def _rule(self) -> DeltaRule:
         shape = self._shape
-        return DeltaRule(self._taps.value, self._log_rates.value, self._bias.value, shape.key_size, shape.value_size)
+        return DeltaRule(
+            self._conv_weight.value, self._log_rates.value, self._bias.value, shape.key_size, shape.value_size
+        )
 
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
         x, by_head = norm(x) if norm else x, (self.spec.heads, -1)
         inputs, output_gates = self.qkv(x).unflatten(1, by_head).tensor_split([self.spec.latent], dim=2)
-        mixed = self.ops.gated_delta_rule(inputs, self._gates(x).unflatten(1, by_head), self._rule, self.cache, batch)
-        self.ops.gate(mixed, output_gates, self._norm.value, swish=True)
-        return self.output(mixed, residual=residual)
+        attn_output = self.ops.gated_delta_rule(
+            inputs, self._gates(x).unflatten(1, by_head), self._rule, self.cache, batch
+        )
+        self.ops.gate(attn_output, output_gates, self._norm.value, swish=True)
+        return self.output(attn_output, residual=residual)

@@ -1,3 +1,5 @@
+"""The indexer of DeepSeek Sparse Attention (DeepSeek-V3.2)."""
+
 from torch import Tensor
 
 from headrace.contract.kv_cache import KVCacheSpec
@@ -12,9 +14,9 @@ NORM_EPS = 1e-6
 
 
 class Indexer(KVCacheLayer):
-    """Chooses `budget` keys for each token to attend to, by small heads that share one key of their own.
+    """Selects the top `budget` keys for each token to attend to, by small heads that share one cached key.
 
-    The constant factors of its scores cannot change their order, and are left out.
+    Constant factors of the scores cannot change the ranking, so they are left out.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The scales of one attention layer's FP8 cache, which holds keys and values divided by them."""
+"""The k_scale and v_scale of a layer's FP8 KV cache, which stores keys and values divided by them."""
 
 from functools import cached_property
 
@@ -8,16 +8,16 @@ from torch import Tensor
 from headrace.contract.kv_cache import KVCacheSpec
 from headrace.ops import PagedCache
 
-RESCALED_PAGES = 256  # at once, in float32
+RESCALED_PAGES = 256  # pages that are converted to float32 at once
 
 
 class KVCacheScales:
-    """They are 1 unless the checkpoint has them, so they are no `Weight`, which it must have."""
+    """The scales default to 1, so they are not a `Weight`, which a checkpoint is required to have."""
 
     def __init__(self, module: str, spec: KVCacheSpec, device: torch.device) -> None:
         self.module = module  # the attention's name in the checkpoint
-        self.heads = spec.heads  # of all ranks
-        self.is_latent = bool(spec.latent)  # its values are a part of its keys, and so have their scale
+        self.heads = spec.heads  # KV heads before sharding
+        self.is_mla = bool(spec.latent)  # the values are a slice of the keys, and so share their scale
         self._own = range(spec.heads)
         self._device = device
         self._caches: list[PagedCache] = []
@@ -27,7 +27,7 @@ class KVCacheScales:
 
     @cached_property
     def value(self) -> Tensor:
-        """As `PagedCache.scales`."""
+        """[this rank's KV heads, 2], as `PagedCache.scales`."""
         return torch.ones(len(self._own), 2, dtype=torch.float32, device=self._device)
 
     def attach(self, cache: PagedCache) -> PagedCache:
@@ -35,9 +35,9 @@ class KVCacheScales:
         return cache._replace(scales=self.value)
 
     def write(self, key_scales: Tensor | None, value_scales: Tensor | None) -> None:
-        """Each is [1] or [heads], or None to stay as it is."""
+        """Each is [1] or [heads]. None keeps the current scales."""
         new = self.value.clone()
-        for column, scales in enumerate((key_scales, key_scales if self.is_latent else value_scales)):
+        for column, scales in enumerate((key_scales, key_scales if self.is_mla else value_scales)):
             if scales is not None:
                 new[:, column] = scales.expand(self.heads)[self._own.start : self._own.stop]
         if not torch.equal(new, self.value):
@@ -47,7 +47,7 @@ class KVCacheScales:
 
 
 def _rescale(cache: PagedCache, factors: Tensor) -> None:
-    """A request that is paused through an update goes on with the pages in its table."""
+    """Requantises the pages in the page table, which a request that is paused during a weight update still needs."""
     limit = torch.finfo(cache.keys.dtype).max
     for pool, by_head in zip((cache.keys, cache.values), factors.unbind(1), strict=True):
         if not pool.untyped_storage().nbytes():  # its memory is released

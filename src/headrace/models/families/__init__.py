@@ -1,1 +1,1 @@
-"""One file for each family, or for a few that are close. Every file here is imported."""
+"""The model families: one file for each, or for a few related ones. Every file here is imported automatically."""

@@ -1,3 +1,5 @@
+"""Arcee (AFM)."""
+
 from headrace.layers import Scope
 from headrace.models.builders import grouped_attention, pre_norm_decoder, ungated_mlp
 from headrace.models.config import DecoderConfig

@@ -1,3 +1,5 @@
+"""Baichuan and Baichuan 2."""
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -11,16 +13,16 @@ from headrace.models.loader.checkpoint import HEAD, Checkpoint
 from headrace.models.registry import family
 from headrace.ops import ScoreMod
 
-SECOND_VOCABULARY = 125696  # the first generation has 64,000 tokens
-WIDTH_OF_13B = 5120
+BAICHUAN2_VOCAB_SIZE = 125696  # the first generation has 64,000 tokens
+HIDDEN_SIZE_13B = 5120
 
 
 class BaichuanConfig(DecoderConfig, frozen=True, kw_only=True):
-    """Both generations and both sizes share a name, and each ships its own code. Only their shapes tell them apart."""
+    """All generations and sizes share one architecture name but not their code. Only shapes tell them apart."""
 
     max_position_embeddings: Count = 0
     model_max_length: Size = 4096
-    norm_head: bool | None = None  # in no published config; it overrules the vocabulary
+    norm_head: bool | None = None  # in no published config; it overrides the guess from vocab_size
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -33,18 +35,18 @@ class BaichuanConfig(DecoderConfig, frozen=True, kw_only=True):
 
     @property
     def has_alibi(self) -> bool:
-        return self.hidden_size == WIDTH_OF_13B or not self.max_position_embeddings
+        return self.hidden_size == HIDDEN_SIZE_13B or not self.max_position_embeddings
 
 
 def alibi_slopes(heads: int) -> list[float]:
-    """A geometric series for a power of two of the heads. The others fall between its first terms."""
+    """A geometric series for the largest power of two of heads. The remaining heads fall between its first terms."""
     whole = 1 << (heads.bit_length() - 1)
     steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (heads - whole), 2)]
     return [2 ** (-4 * step / whole) for step in steps]
 
 
 def normalize_head(checkpoint: Checkpoint, config: DecoderConfig, axis: int) -> None:
-    """The head will be read with unit length along `axis`. A model that pools may have none."""
+    """Makes the LM head load with unit norm along `axis`. A pooling model may have no head."""
     if config.tie_word_embeddings:
         raise StartupError("A normalised head cannot be the embedding, but config.json sets tie_word_embeddings.")
     if not (stored := {name for name in checkpoint.tensors if name.startswith("lm_head.")}):
@@ -61,13 +63,13 @@ def normalize_head(checkpoint: Checkpoint, config: DecoderConfig, axis: int) -> 
 
 
 def _adapt(checkpoint: Checkpoint, config: BaichuanConfig) -> None:
-    if config.vocab_size >= SECOND_VOCABULARY if config.norm_head is None else config.norm_head:
+    if config.vocab_size >= BAICHUAN2_VOCAB_SIZE if config.norm_head is None else config.norm_head:
         normalize_head(checkpoint, config, axis=1)
 
 
 @family("BaichuanForCausalLM", adapt=_adapt)
 def baichuan(config: BaichuanConfig, scope: Scope) -> Decoder:
-    """Llama with one projection for queries, keys and values. At 13B, ALiBi takes the place of rotary positions."""
+    """Llama with a fused QKV projection. The 13B has ALiBi instead of RoPE."""
     rotary = config.rotary(size=0 if config.has_alibi else None)
     heads = config.num_attention_heads
     score_mod = ScoreMod(

@@ -1,4 +1,4 @@
-"""Encoders. A token of a pair's second text has the vocabulary's size added to its id."""
+"""BERT, RoBERTa and XLM-RoBERTa. A token of a pair's second text (token type 1) has vocab_size added to its id."""
 
 from functools import partial
 from typing import Any, ClassVar, Literal
@@ -55,13 +55,13 @@ class Embeddings:
     def __call__(self, token_ids: Tensor, batch: Batch) -> Tensor:
         vocabulary, positions = self.words.size, batch.positions
         types, token_ids = token_ids // vocabulary, token_ids % vocabulary
-        if self._padding_id is not None:  # positions start after it, and its tokens do not count
+        if self._padding_id is not None:  # RoBERTa: positions start after the padding id, and skip padding tokens
             real = (token_ids != self._padding_id).long()
             before = real.cumsum(0) - real
             firsts = (positions >= 0).cumsum(0) - 1 - positions
             positions = (before - before.index_select(0, firsts) + 1) * real + self._padding_id
-        reduce_group = self.words.lookup(token_ids).add_(self._types.lookup(types))
-        return self._norm(reduce_group.add_(self._positions.lookup(positions.int())), in_place=True)
+        embeddings = self.words.lookup(token_ids).add_(self._types.lookup(types))
+        return self._norm(embeddings.add_(self._positions.lookup(positions.int())), in_place=True)
 
 
 def _adapt(checkpoint: Checkpoint, config: BertConfig) -> None:
@@ -73,7 +73,7 @@ def _adapt(checkpoint: Checkpoint, config: BertConfig) -> None:
 
 @family("BertModel", adapt=_adapt, **DEFAULTS)
 def bert(config: BertConfig, scope: Scope) -> Decoder:
-    """Learned positions, attention both ways, and a LayerNorm after each block."""
+    """Learned positions, bidirectional attention, and a LayerNorm after each block."""
     return _encoder(config, scope, None)
 
 

@@ -1,3 +1,5 @@
+"""ChatGLM2, ChatGLM3 and GLM-4 in the original checkpoint format."""
+
 from typing import ClassVar
 
 from msgspec import structs
@@ -87,7 +89,7 @@ def _adapt(checkpoint: Checkpoint, config: ChatGlmConfig) -> None:
 
 @family("ChatGLMModel", "ChatGLMForConditionalGeneration", adapt=_adapt, rms_norm_eps=1e-5)
 def chatglm(config: ChatGlmConfig, scope: Scope) -> Decoder:
-    """Llama with fused projections, and rotary positions on half of each head, in pairs of neighbours."""
+    """Llama with fused projections, and interleaved RoPE on half of each head."""
     hidden, inner, bias = config.hidden_size, config.intermediate_size, config.add_bias_linear
     qkv_bias, rotary = bias or config.add_qkv_bias, config.half_rotary()
 

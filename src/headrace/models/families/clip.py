@@ -1,4 +1,4 @@
-"""CLIP's tower for text. Its projection is the pooling model's head."""
+"""CLIP's text encoder. Its projection is the pooling model's head."""
 
 from dataclasses import replace
 from typing import ClassVar

@@ -1,3 +1,5 @@
+"""Cohere's Command-R."""
+
 from dataclasses import replace
 from typing import ClassVar
 
@@ -18,7 +20,7 @@ class CohereConfig(DecoderConfig, frozen=True, kw_only=True):
 
 @family("CohereForCausalLM", max_position_embeddings=8192, rope_theta=5e5, rms_norm_eps=1e-5, tie_word_embeddings=True)
 def cohere(config: CohereConfig, scope: Scope) -> Decoder:
-    """Command-R: attention and the MLP side by side after one LayerNorm, and perhaps a LayerNorm on each head."""
+    """Command-R: attention and the MLP in parallel after one LayerNorm, with optional QK LayerNorm."""
     bias, rotary = config.attention_bias, config.rotary()._replace(interleaved=True)
 
     def attention(scope: Scope) -> Attention:

@@ -1,3 +1,5 @@
+"""DBRX."""
+
 from typing import Any, ClassVar
 
 from headrace.errors import StartupError
@@ -43,7 +45,7 @@ class DbrxConfig(MoEConfig, frozen=True, kw_only=True):
 
 
 def _adapt(checkpoint: Checkpoint, config: DbrxConfig) -> None:
-    """Each projection of all experts is one matrix of [experts * inner, hidden]."""
+    """The checkpoint stores each projection of all experts as one matrix of [experts * inner, hidden]."""
     rename(checkpoint, NAMES)
     for name in list(checkpoint.tensors):
         stem, _, projection = name.rpartition(".mlp.")
@@ -55,7 +57,7 @@ def _adapt(checkpoint: Checkpoint, config: DbrxConfig) -> None:
 
 @family("DbrxForCausalLM", adapt=_adapt, max_position_embeddings=2048, num_key_value_heads=1, rms_norm_eps=1e-5)
 def dbrx(config: DbrxConfig, scope: Scope) -> Decoder:
-    """Mixtral with LayerNorm, and one clipped projection for queries, keys and values."""
+    """Mixtral with LayerNorm, and a fused QKV projection whose output is clipped."""
     if (power := config.ffn_config.get("moe_normalize_expert_weights", 1)) not in (None, 1):
         raise StartupError(f"config.json sets moe_normalize_expert_weights to {power}, and only 1 is supported.")
 

@@ -1,3 +1,5 @@
+"""DeepSeek-V2, V3, R1, V3.2 and VL2, and Kimi-K2: MLA with grouped top-k MoE."""
+
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
@@ -5,7 +7,7 @@ from typing import Any, Literal
 from headrace.errors import StartupError
 from headrace.layers import CachedAttention, FeedForward, Indexer, Linear, MLAAttention, MLAShape, RMSNorm, Scope
 from headrace.models.builders import (
-    CORRECTION,
+    CORRECTION_BIAS,
     dense_mlp,
     grouped_attention,
     pre_norm_decoder,
@@ -38,7 +40,7 @@ VL2_DEFAULTS: dict[str, Any] = {
 }
 
 
-class GroupedMixtureConfig(MoEConfig, frozen=True, kw_only=True):
+class GroupedMoEConfig(MoEConfig, frozen=True, kw_only=True):
     first_k_dense_replace: Count = 0
     moe_layer_freq: Literal[1] = 1
     n_shared_experts: Count | None = None
@@ -52,7 +54,7 @@ class GroupedMixtureConfig(MoEConfig, frozen=True, kw_only=True):
         return listed == ["sparse"] if listed else index >= self.first_k_dense_replace
 
 
-class LatentConfig(GroupedMixtureConfig, frozen=True, kw_only=True):
+class MLAConfig(GroupedMoEConfig, frozen=True, kw_only=True):
     q_lora_rank: Size | None = 1536
     kv_lora_rank: Size = 512
     qk_nope_head_dim: Size = 128
@@ -67,12 +69,12 @@ class LatentConfig(GroupedMixtureConfig, frozen=True, kw_only=True):
             raise ValueError("attention_bias and mlp_bias are not supported for this architecture")
 
 
-class V2Config(LatentConfig, frozen=True, kw_only=True):
+class V2Config(MLAConfig, frozen=True, kw_only=True):
     topk_method: Literal["greedy", "group_limited_greedy"] = "greedy"
     scoring_func: Literal["softmax"] = "softmax"
 
 
-class V3Config(LatentConfig, frozen=True, kw_only=True):
+class V3Config(MLAConfig, frozen=True, kw_only=True):
     topk_method: Literal["noaux_tc"] = "noaux_tc"
     scoring_func: Literal["sigmoid"] = "sigmoid"
 
@@ -83,7 +85,7 @@ class V32Config(V3Config, frozen=True, kw_only=True):
     index_head_dim: Size = 128
     index_n_heads: Size = 64
     indexer_rope_interleave: Literal[False] = False
-    # With these, SGLang has some layers attend to the keys that an earlier one chose.
+    # With these, SGLang lets some layers reuse the keys that an earlier layer's indexer selected.
     index_topk_freq: Literal[1] | None = None
     index_topk_pattern: None = None
 
@@ -93,9 +95,9 @@ class V32Config(V3Config, frozen=True, kw_only=True):
             raise ValueError(f"index_head_dim must be even and at least qk_rope_head_dim, not {self.index_head_dim}")
 
 
-class VL2Config(LatentConfig, frozen=True, kw_only=True):
+class VL2Config(MLAConfig, frozen=True, kw_only=True):
     use_mla: bool = True
-    # Without latent attention, its sizes are null or 0.
+    # Without MLA, these sizes are null or 0.
     kv_lora_rank: Size | None = 512  # type: ignore[assignment]
     qk_nope_head_dim: Count = 128
     qk_rope_head_dim: Count = 64
@@ -111,7 +113,7 @@ class VL2Config(LatentConfig, frozen=True, kw_only=True):
 
 @family("DeepseekV2ForCausalLM", max_position_embeddings=2048, n_shared_experts=2)
 def deepseek_v2(config: V2Config, scope: Scope) -> Decoder:
-    """Latent attention, and after the first layers shared and routed experts, perhaps from the best groups only."""
+    """MLA, and after the first dense layers MoE with shared experts and optionally group-limited routing."""
     if config.norm_topk_prob:
         raise StartupError(
             "config.json sets norm_topk_prob, which DeepSeek-V2's code and transformers read differently."
@@ -129,13 +131,13 @@ def deepseek_v2(config: V2Config, scope: Scope) -> Decoder:
 
 @family("DeepseekV3ForCausalLM", **V3_DEFAULTS, max_position_embeddings=4096)
 def deepseek_v3(config: V3Config, scope: Scope) -> Decoder:
-    """V2 with sigmoid scores and a correction. R1 and Kimi-K2 are this too."""
+    """V2 with sigmoid scores and a correction bias. R1 and Kimi-K2 have this architecture too."""
     return pre_norm_decoder(config, scope, lambda scope, _: mla_attention(config, scope), partial(sigmoid_mlp, config))
 
 
 @family("DeepseekV32ForCausalLM", **V3_DEFAULTS, max_position_embeddings=163840)
 def deepseek_v32(config: V32Config, scope: Scope) -> Decoder:
-    """V3, where each token attends only to the keys that an indexer chooses."""
+    """V3 with sparse attention: each token attends only to the keys that an indexer selects."""
 
     def attention(scope: Scope, index: int) -> MLAAttention:
         sizes = (config.hidden_size, config.q_lora_rank, config.index_n_heads, config.index_head_dim)
@@ -149,24 +151,26 @@ def deepseek_v32(config: V32Config, scope: Scope) -> Decoder:
 def deepseek_vl2(config: VL2Config, scope: Scope) -> Decoder:
     """The small size is V2. The large one routes as V3 does, and the tiny one attends as Llama does."""
     scoring = Scoring.SIGMOID if config.scoring_func == "sigmoid" else Scoring.SOFTMAX
-    top_k, corrected = config.num_experts_per_tok, config.topk_method == "noaux_tc"
+    top_k, has_bias = config.num_experts_per_tok, config.topk_method == "noaux_tc"
     rule = RoutingRule(top_k, scoring, config.norm_topk_prob and top_k > 1, config.routed_scaling_factor)
     if config.topk_method != "greedy":
-        rule = rule._replace(groups=config.n_group or 1, kept_groups=config.topk_group or 1, group_top=1 + corrected)
+        rule = rule._replace(groups=config.n_group or 1, kept_groups=config.topk_group or 1, group_top=1 + has_bias)
 
     def attention(scope: Scope, index: int) -> CachedAttention:
         return mla_attention(config, scope) if config.use_mla else grouped_attention(config, scope)
 
-    return pre_norm_decoder(config, scope, attention, partial(_mlp, config, rule, CORRECTION if corrected else None))
+    return pre_norm_decoder(
+        config, scope, attention, partial(_mlp, config, rule, CORRECTION_BIAS if has_bias else None)
+    )
 
 
 @mtp_layer("DeepseekV3ForCausalLM")
-def deepseek_v3_next(config: V3Config, scope: Scope) -> MTPLayer:
-    return appended_layer(config, scope, partial(mla_attention, config))
+def deepseek_v3_mtp(config: V3Config, scope: Scope) -> MTPLayer:
+    return appended_mtp_layer(config, scope, partial(mla_attention, config))
 
 
-def appended_layer(
-    config: GroupedMixtureConfig, scope: Scope, attention: Callable[[Scope], CachedAttention]
+def appended_mtp_layer(
+    config: GroupedMoEConfig, scope: Scope, attention: Callable[[Scope], CachedAttention]
 ) -> MTPLayer:
     """An MTP layer that is numbered after the model's last."""
     hidden, eps, index = config.hidden_size, config.rms_norm_eps, config.num_hidden_layers
@@ -181,25 +185,25 @@ def appended_layer(
 
 
 def mla_attention(
-    config: LatentConfig, scope: Scope, query_gain: float = 1, latent_gain: float = 1, indexer: Indexer | None = None
+    config: MLAConfig, scope: Scope, query_gain: float = 1, latent_gain: float = 1, indexer: Indexer | None = None
 ) -> MLAAttention:
     rotary = config.rotary(size=config.qk_rope_head_dim)._replace(interleaved=config.rope_interleave)
     shape = MLAShape(
         config.num_attention_heads, config.q_lora_rank, config.kv_lora_rank, config.qk_nope_head_dim, config.v_head_dim
     )
-    scale = query_gain * rotary.rope.latent_score_gain * (shape.plain_size + rotary.size) ** -0.5
+    scale = query_gain * rotary.rope.mla_score_gain * (shape.nope_size + rotary.size) ** -0.5
     return MLAAttention(scope, config.hidden_size, shape, rotary, scale, latent_gain, indexer)
 
 
-def sigmoid_mlp(config: GroupedMixtureConfig, scope: Scope, index: int) -> FeedForward:
+def sigmoid_mlp(config: GroupedMoEConfig, scope: Scope, index: int) -> FeedForward:
     rule = RoutingRule(config.num_experts_per_tok, Scoring.SIGMOID, config.norm_topk_prob, config.routed_scaling_factor)
     rule = rule._replace(groups=config.n_group or 1, kept_groups=config.topk_group or 1, group_top=2)
-    return _mlp(config, rule, CORRECTION, scope, index)
+    return _mlp(config, rule, CORRECTION_BIAS, scope, index)
 
 
 def _mlp(
-    config: GroupedMixtureConfig, rule: RoutingRule, correction: str | None, scope: Scope, index: int
+    config: GroupedMoEConfig, rule: RoutingRule, correction_bias: str | None, scope: Scope, index: int
 ) -> FeedForward:
     if not config.is_sparse(index):
         return dense_mlp(config, scope)
-    return shared_expert_moe(config, scope, rule, correction, config.n_shared_experts or 0)
+    return shared_expert_moe(config, scope, rule, correction_bias, config.n_shared_experts or 0)

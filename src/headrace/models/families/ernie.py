@@ -1,7 +1,9 @@
+"""ERNIE 4.5 MoE."""
+
 from typing import ClassVar, Literal
 
 from headrace.layers import FeedForward, Scope
-from headrace.models.builders import CORRECTION, dense_mlp, grouped_attention, pre_norm_decoder, shared_expert_moe
+from headrace.models.builders import CORRECTION_BIAS, dense_mlp, grouped_attention, pre_norm_decoder, shared_expert_moe
 from headrace.models.config import Count, MoEConfig, Size
 from headrace.models.decoder import Decoder
 from headrace.models.loader.checkpoint import Checkpoint
@@ -36,13 +38,13 @@ def _adapt(checkpoint: Checkpoint, config: ErnieConfig) -> None:
     rms_norm_eps=1e-5, tie_word_embeddings=True,
 )  # fmt: skip
 def ernie_moe(config: ErnieConfig, scope: Scope) -> Decoder:
-    """Llama with interleaved rotation, shared experts, and a correction that sways the choice of the others."""
+    """Llama with interleaved RoPE, and MoE with shared experts and a correction bias."""
     rotary = config.rotary()._replace(interleaved=True)
 
     def mlp(scope: Scope, index: int) -> FeedForward:
         if not config.is_sparse(index):
             return dense_mlp(config, scope)
         rule = RoutingRule(config.num_experts_per_tok, normalizes=True)
-        return shared_expert_moe(config, scope, rule, CORRECTION, config.moe_num_shared_experts)
+        return shared_expert_moe(config, scope, rule, CORRECTION_BIAS, config.moe_num_shared_experts)
 
     return pre_norm_decoder(config, scope, lambda scope, _: grouped_attention(config, scope, rotary=rotary), mlp)

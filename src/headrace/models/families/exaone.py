@@ -1,3 +1,5 @@
+"""EXAONE."""
+
 from typing import ClassVar
 
 from headrace.layers import Scope

@@ -1,3 +1,5 @@
+"""Gemma 2 and Gemma 3."""
+
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -28,7 +30,7 @@ class GemmaConfig(DecoderConfig, frozen=True, kw_only=True):
     query_pre_attn_scalar: Positive = 256
     attn_logit_softcapping: Positive | None = None
     final_logit_softcapping: Positive | None = None
-    sliding_window_pattern: Size = 2  # of so many layers, the last sees everything
+    sliding_window_pattern: Size = 2  # the last of every so many layers has full attention
     use_bidirectional_attention: bool | None = None
 
     def __post_init__(self) -> None:
@@ -63,7 +65,7 @@ class Gemma3Config(GemmaConfig, frozen=True, kw_only=True):
         rotary = self.rotary()
         if rotary.rope.rope_type != "linear":
             return rotary
-        # Here max_position_embeddings is the length after stretching, and must not be stretched again.
+        # Here max_position_embeddings is the length after scaling, and must not be scaled again.
         trained = int(self.max_position_embeddings / rotary.rope.factor)
         return rotary._replace(rope=structs.replace(rotary.rope, original_max_position_embeddings=trained))
 
@@ -73,7 +75,7 @@ class Gemma3Config(GemmaConfig, frozen=True, kw_only=True):
     final_logit_softcapping=30.0,
 )  # fmt: skip
 def gemma2(config: GemmaConfig, scope: Scope) -> Decoder:
-    """Norms on both sides of each block, a window in every other layer, and soft caps on scores and logits."""
+    """Sandwich norms, a sliding window in every other layer, and soft caps on attention scores and logits."""
     score_mod = ScoreMod(cap=float(config.attn_logit_softcapping or 0))
     return _gemma(config, scope, partial(_attention, config, score_mod=score_mod))
 
@@ -83,7 +85,7 @@ def gemma2(config: GemmaConfig, scope: Scope) -> Decoder:
     sliding_window_pattern=6,
 )  # fmt: skip
 def gemma3(config: Gemma3Config, scope: Scope) -> Decoder:
-    """The text model: Gemma 2 with a norm on each query and key head, and a RoPE of their own for windowed layers."""
+    """The text model: Gemma 2 with QK norm, and a separate RoPE for the sliding-window layers."""
 
     def attention(scope: Scope, index: int) -> Attention:
         rotary = config.local_rotary() if config.slides(index) else config.global_rotary()

@@ -1,3 +1,5 @@
+"""The dense GLM-4 models, in transformers' checkpoint format."""
+
 from functools import partial
 from typing import Any
 
@@ -16,7 +18,7 @@ DEFAULTS: dict[str, Any] = {
 
 @family("GlmForCausalLM", **DEFAULTS)
 def glm(config: DecoderConfig, scope: Scope) -> Decoder:
-    """GLM-4: Llama with a fused MLP, where neighbours in a part of each head turn together."""
+    """GLM-4: Llama with a fused gate_up_proj and partial, interleaved RoPE."""
     return pre_norm_decoder(
         config, scope, lambda scope, _: _attention(config, scope), lambda scope, _: fused_mlp(config, scope)
     )

@@ -1,3 +1,5 @@
+"""GPT-2."""
+
 import re
 from dataclasses import replace
 from typing import ClassVar
@@ -38,7 +40,7 @@ class Gpt2Config(DecoderConfig, frozen=True, kw_only=True):
         "activation_function": "hidden_act",
     }
 
-    intermediate_size: Count = 0  # `n_inner` stands in its place
+    intermediate_size: Count = 0  # unused: the config has `n_inner` instead
     n_inner: Size | None = None
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False

@@ -1,3 +1,5 @@
+"""gpt-oss."""
+
 import torch
 
 from headrace.layers import Attention, MoE, Router, Scope
@@ -23,10 +25,11 @@ class GptOssConfig(MoEConfig, frozen=True, kw_only=True):
     rope_theta=1.5e5, rope_parameters=YARN, rms_norm_eps=1e-5,
 )  # fmt: skip
 def gpt_oss(config: GptOssConfig, scope: Scope) -> Decoder:
-    """Windows in every other layer, a learned sink for each head, and experts with biases and a clamped gate."""
+    """A sliding window in every other layer, attention sinks, and experts with biases and a clamped SwiGLU."""
 
     def attention(scope: Scope, index: int) -> Attention:
-        window = config.window(index) if config.layer_types else None if index % 2 else config.sliding_window
+        default_window = None if index % 2 else config.sliding_window
+        window = config.window(index) if config.layer_types else default_window
         sinks = scope.vector({"sinks": config.num_attention_heads}, torch.float32)
         bias = config.attention_bias
         return grouped_attention(config, scope, window, qkv_bias=bias, output_bias=bias, sinks=sinks)

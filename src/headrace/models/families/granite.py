@@ -1,3 +1,5 @@
+"""Granite and Granite MoE."""
+
 from collections.abc import Callable
 
 from headrace.layers import Attention, FeedForward, Scope
@@ -17,7 +19,7 @@ class GraniteConfig(DecoderConfig, frozen=True, kw_only=True):
     logits_scaling: Positive = 1.0
 
 
-class GraniteMixtureConfig(MoEConfig, frozen=True, kw_only=True):
+class GraniteMoEConfig(MoEConfig, frozen=True, kw_only=True):
     # A Struct can take fields from only one base.
     embedding_multiplier: float = 1.0
     attention_multiplier: Positive = 1.0
@@ -31,19 +33,19 @@ def granite(config: GraniteConfig, scope: Scope) -> Decoder:
     return _multiplied(config, scope, lambda scope, _: dense_mlp(config, scope, config.mlp_bias))
 
 
-def _adapt(checkpoint: Checkpoint, config: GraniteMixtureConfig) -> None:
+def _adapt(checkpoint: Checkpoint, config: GraniteMoEConfig) -> None:
     experts = {r"input_linear\.weight$": "experts.gate_up_proj", r"output_linear\.weight$": "experts.down_proj"}
     rename(checkpoint, {"block_sparse_moe": "mlp", r"router(\.layer)?": "gate", **experts})
 
 
 @family("GraniteMoeForCausalLM", adapt=_adapt, max_position_embeddings=2048)
-def granite_moe(config: GraniteMixtureConfig, scope: Scope) -> Decoder:
+def granite_moe(config: GraniteMoEConfig, scope: Scope) -> Decoder:
     """Granite with Mixtral's experts."""
     return _multiplied(config, scope, lambda scope, _: softmax_moe(config, scope, normalizes=True))
 
 
 def _multiplied(
-    config: GraniteConfig | GraniteMixtureConfig, scope: Scope, mlp: Callable[[Scope, int], FeedForward]
+    config: GraniteConfig | GraniteMoEConfig, scope: Scope, mlp: Callable[[Scope, int], FeedForward]
 ) -> Decoder:
     def attention(scope: Scope, index: int) -> Attention:
         bias = config.attention_bias

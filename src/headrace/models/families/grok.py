@@ -1,3 +1,5 @@
+"""Grok-1 and Grok-2."""
+
 from dataclasses import replace
 from typing import Annotated, Literal
 
@@ -46,7 +48,7 @@ class CappedRouter(Router):
 
     def __call__(self, x: Tensor, batch: Batch, ids: Tensor) -> Routes:
         routes, top_k = super().__call__(x, batch, ids), self.rule.top_k
-        scores = (self.product(x).float() / self._cap).tanh_().mul_(self._cap).softmax(1)
+        scores = (self.gate(x).float() / self._cap).tanh_().mul_(self._cap).softmax(1)
         routes.weights[:, :top_k] = scores.gather(1, routes.ids[:, :top_k].clamp(min=0).long())  # padding has -1
         return routes
 
@@ -58,10 +60,9 @@ def _adapt(checkpoint: Checkpoint, config: GrokConfig) -> None:
 
 @family("Grok1ForCausalLM", adapt=_adapt, head_dim=128, rms_norm_eps=1e-5)
 def grok(config: GrokConfig, scope: Scope) -> Decoder:
-    """Norms on both sides of each block, GeGLU experts beside a dense MLP, and a soft cap on every kind of logit.
+    """Sandwich norms, GeGLU experts in parallel with a dense MLP, and soft caps on attention, router and final logits.
 
-    The sum of the experts and the MLP is to be divided by the root of 2. The norm that follows cannot tell that from
-    a doubled epsilon.
+    Grok divides the sum of the experts and the MLP by sqrt(2). A norm follows, so doubling its epsilon is equivalent.
     """
     hidden, eps = config.hidden_size, config.rms_norm_eps
     rotary = config.rotary(size=config.head_size // 2 if config.rope_rotate_half_dims else None)

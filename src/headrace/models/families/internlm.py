@@ -1,3 +1,5 @@
+"""InternLM2."""
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,9 +33,9 @@ class InternLmConfig(DecoderConfig, frozen=True, kw_only=True):
 
 
 class GroupedQkv(Linear):
-    """Its rows are stored by KV head: that head's queries, its key, and its value.
+    """A fused QKV projection whose rows are grouped by KV head: that head's queries, its key and its value.
 
-    The outputs are sorted, and not the rows, so that a checkpoint may pack those in any quantised format.
+    The outputs are permuted instead of the rows, so that the checkpoint may pack the rows in any quantised format.
     """
 
     def __init__(self, scope: Scope, config: InternLmConfig) -> None:
@@ -59,7 +61,7 @@ def _adapt(checkpoint: Checkpoint, config: InternLmConfig) -> None:
 
 @family("InternLM2ForCausalLM", adapt=_adapt, max_position_embeddings=2048)
 def internlm2(config: InternLmConfig, scope: Scope) -> Decoder:
-    """Llama with one projection for queries, keys and values."""
+    """Llama with a fused QKV projection."""
 
     def attention(scope: Scope, index: int) -> Attention:
         output = Linear(scope, {"wo": config.hidden_size}, config.num_attention_heads * config.head_size, config.bias)

@@ -1,3 +1,5 @@
+"""Ling (BailingMoE)."""
+
 from typing import Literal
 
 from headrace.layers import Attention, FeedForward, Scope
@@ -41,7 +43,7 @@ def _adapt(checkpoint: Checkpoint, config: LingConfig) -> None:
 
 @family("BailingMoeForCausalLM", adapt=_adapt, norm_topk_prob=True)
 def ling(config: LingConfig, scope: Scope) -> Decoder:
-    """Mixtral with shared experts, and one projection for queries, keys and values."""
+    """Mixtral with shared experts, and a fused QKV projection."""
     top_k = config.num_experts_per_tok
     rule = RoutingRule(top_k, normalizes=config.norm_topk_prob and top_k > 1)
 

@@ -1,3 +1,5 @@
+"""Llama."""
+
 from typing import Any
 
 from headrace.layers import Scope
@@ -6,7 +8,7 @@ from headrace.models.config import DecoderConfig
 from headrace.models.decoder import Decoder
 from headrace.models.registry import family
 
-# Beside towers, a config leaves out whatever equals these.
+# A multimodal model's text_config omits the fields that equal these defaults.
 SIZES: dict[str, Any] = {
     "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32
 }  # fmt: skip
@@ -14,7 +16,7 @@ SIZES: dict[str, Any] = {
 
 @family("LlamaForCausalLM", **SIZES, max_position_embeddings=2048)
 def llama(config: DecoderConfig, scope: Scope) -> Decoder:
-    """Pre-norm layers of rotary grouped-query attention and SwiGLU."""
+    """Pre-norm layers of grouped-query attention with RoPE, and SwiGLU."""
     bias = config.attention_bias
     return pre_norm_decoder(
         config,

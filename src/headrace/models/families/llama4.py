@@ -1,3 +1,5 @@
+"""Llama 4."""
+
 import torch
 
 from headrace.layers import Attention, FeedForward, GatedMLP, RMSNorm, Router, Scope, SharedExperts
@@ -15,7 +17,7 @@ class Llama4Config(MoEConfig, frozen=True, kw_only=True):
     moe_layers: list[int] | None = None
     interleave_moe_layer_step: Size = 1
     use_qk_norm: bool = True
-    no_rope_layers: list[int] | None = None  # 1 for a layer that does rotate
+    no_rope_layers: list[int] | None = None  # despite the name, 1 for a layer that has RoPE
     no_rope_layer_interval: Size = 4
     attention_chunk_size: Size | None = 8192
     attn_temperature_tuning: bool | int = True
@@ -43,7 +45,7 @@ class Llama4Config(MoEConfig, frozen=True, kw_only=True):
 
 
 class UnitNorm(RMSNorm):
-    """It has no weight of its own."""
+    """An RMSNorm without a weight."""
 
     def __init__(self, scope: Scope, size: int, eps: float) -> None:
         self.ops, self.eps = scope.ops, eps
@@ -64,21 +66,21 @@ def _adapt(checkpoint: Checkpoint, config: Llama4Config) -> None:
     num_key_value_heads=8, head_dim=128, rope_theta=5e5, rms_norm_eps=1e-5, num_experts_per_tok=1,
 )  # fmt: skip
 def llama4(config: Llama4Config, scope: Scope) -> Decoder:
-    """The text model. Most layers rotate and see only their own chunk; the others see all, and know no positions."""
+    """The text model. Most layers have RoPE and chunked attention; the others (NoPE) have full attention."""
 
-    def sharpen(qkv: Qkv, batch: Batch) -> None:
+    def tune_temperature(qkv: Qkv, batch: Batch) -> None:
         growth = ((batch.positions + 1) // config.floor_scale).float().log1p()
         qkv.queries.mul_((growth * config.attn_scale + 1)[:, None, None])
 
     def attention(scope: Scope, index: int) -> Attention:
         rotates, chunk, bias = config.rotates(index), config.chunk(index), config.attention_bias
-        # Llama 4 norms after it rotates. A rotation keeps a head's length, so the order does not matter.
+        # Llama 4 applies QK norm after RoPE. A rotation preserves a head's norm, so the order does not matter.
         norm = UnitNorm(scope, config.head_size, config.rms_norm_eps) if rotates and config.use_qk_norm else None
         return grouped_attention(
             config, scope, chunk, chunked=chunk is not None, qkv_bias=bias, output_bias=bias,
             rotary=config.rotary(size=None if rotates else 0)._replace(interleaved=True),
             head_norms=norm and (norm, norm),
-            adjustments=[sharpen] if config.attn_temperature_tuning and not rotates else [],
+            adjustments=[tune_temperature] if config.attn_temperature_tuning and not rotates else [],
         )  # fmt: skip
 
     def mlp(scope: Scope, index: int) -> FeedForward:

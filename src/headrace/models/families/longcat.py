@@ -1,3 +1,5 @@
+"""LongCat-Flash."""
+
 import math
 from collections.abc import Sequence
 from typing import ClassVar, Literal, NamedTuple
@@ -9,14 +11,14 @@ from headrace.models.builders import dense_mlp, moe
 from headrace.models.config import Count, MoEConfig
 from headrace.models.decoder import Decoder
 from headrace.models.decoder_layers import DecoderLayer, Keep
-from headrace.models.families.deepseek import LatentConfig, mla_attention
+from headrace.models.families.deepseek import MLAConfig, mla_attention
 from headrace.models.loader.checkpoint import Checkpoint
 from headrace.models.loader.weight_mapping import drop, unstack_experts
 from headrace.models.registry import family
 from headrace.ops import Batch, RoutingRule
 
 
-class LongcatConfig(LatentConfig, frozen=True, kw_only=True):
+class LongcatConfig(MLAConfig, frozen=True, kw_only=True):
     SYNONYMS: ClassVar[dict[str, str]] = MoEConfig.SYNONYMS | {
         "num_layers": "num_hidden_layers",
         "ffn_hidden_size": "intermediate_size",
@@ -31,7 +33,7 @@ class LongcatConfig(LatentConfig, frozen=True, kw_only=True):
 
 
 class ShortcutLayer(NamedTuple):
-    """Two dense layers. Experts read what the first one's MLP reads, and add to the stream after the second."""
+    """Shortcut-connected MoE: two dense layers. Experts read the first MLP's input and add after the second."""
 
     first: DecoderLayer
     second: DecoderLayer
@@ -55,7 +57,7 @@ class ShortcutLayer(NamedTuple):
 
 
 def _adapt(checkpoint: Checkpoint, config: LongcatConfig) -> None:
-    """Some releases of transformers save a gate and an up projection for identity experts too, and never use them."""
+    """Some releases of transformers save a gate and an up projection for zero experts too, and never use them."""
     unstack_experts(checkpoint)
     identities = "|".join(str(config.num_experts + index) for index in range(config.zero_expert_num or 0))
     drop(checkpoint, rf".*\.experts\.({identities})\.(gate|up)_proj\.")
@@ -70,7 +72,7 @@ def _adapt(checkpoint: Checkpoint, config: LongcatConfig) -> None:
     routed_scaling_factor=6.0,
 )
 def longcat_flash(config: LongcatConfig, scope: Scope) -> Decoder:
-    """Latent attention, and experts of which some do no work and pass their input through."""
+    """MLA, and MoE with zero experts, which return their input."""
     hidden = config.hidden_size
     query_gain = math.sqrt(hidden / config.q_lora_rank) if config.mla_scale_q_lora and config.q_lora_rank else 1
     latent_gain = math.sqrt(hidden / config.kv_lora_rank) if config.mla_scale_kv_lora else 1
@@ -87,7 +89,7 @@ def longcat_flash(config: LongcatConfig, scope: Scope) -> Decoder:
         scored = config.num_experts + (config.zero_expert_num or 0)
         rule = RoutingRule(config.num_experts_per_tok, scale=config.routed_scaling_factor)
         router = Router(
-            scope / "mlp" / "router", "classifier", scored, hidden, rule, correction="e_score_correction_bias"
+            scope / "mlp" / "router", "classifier", scored, hidden, rule, correction_bias="e_score_correction_bias"
         )
         return ShortcutLayer(half(scope, 0), half(scope, 1), moe(config, scope / "mlp", router))
 

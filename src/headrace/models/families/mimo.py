@@ -1,3 +1,5 @@
+"""MiMo."""
+
 from headrace.layers import Linear, RMSNorm, Scope
 from headrace.models.builders import grouped_attention, pre_norm_layer
 from headrace.models.config import DecoderConfig
@@ -14,7 +16,7 @@ def mimo(config: DecoderConfig, scope: Scope) -> Decoder:
 
 
 @mtp_layer("MiMoForCausalLM")
-def mimo_next(config: DecoderConfig, scope: Scope) -> MTPLayer:
+def mimo_mtp(config: DecoderConfig, scope: Scope) -> MTPLayer:
     hidden, eps, scope = config.hidden_size, config.rms_norm_eps, scope / "model" / "mtp_layers" / 0
     return MTPLayer(
         RMSNorm(scope / "token_layernorm", hidden, eps),

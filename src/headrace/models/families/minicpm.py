@@ -1,3 +1,5 @@
+"""MiniCPM3."""
+
 from headrace.layers import MLAAttention, MLAShape, Scope
 from headrace.layers.rotary import Positive
 from headrace.models.builders import dense_mlp, scaled_decoder
@@ -24,11 +26,11 @@ class MiniCpm3Config(DecoderConfig, frozen=True, kw_only=True):
 
 @family("MiniCPM3ForCausalLM", max_position_embeddings=32768, rms_norm_eps=1e-5, tie_word_embeddings=True)
 def minicpm3(config: MiniCpm3Config, scope: Scope) -> Decoder:
-    """Latent attention and a dense MLP, with multipliers that follow from the width and the depth."""
+    """MLA and a dense MLP, with multipliers that follow from the width and the depth."""
     hidden, heads = config.hidden_size, config.num_attention_heads
     rotary, value_size = config.rotary(size=config.qk_rope_head_dim), config.v_head_dim or hidden // heads
     shape = MLAShape(heads, config.q_lora_rank, config.kv_lora_rank, config.qk_nope_head_dim, value_size)
-    scale = rotary.rope.latent_score_gain * (shape.plain_size + rotary.size) ** -0.5
+    scale = rotary.rope.mla_score_gain * (shape.nope_size + rotary.size) ** -0.5
     return scaled_decoder(
         config,
         scope,

@@ -1,3 +1,5 @@
+"""Mistral and Mixtral."""
+
 from functools import partial
 from typing import Any
 

@@ -1,3 +1,5 @@
+"""The language model of Llama 3.2 Vision (Mllama)."""
+
 from collections.abc import Sequence
 from typing import Literal
 
@@ -12,7 +14,7 @@ from headrace.models.decoder_layers import Keep, Layer
 from headrace.models.registry import family
 from headrace.ops import Batch
 
-EXTRA_EMBEDDINGS = 8  # of tokens that the head never predicts, such as the image's
+EXTRA_EMBEDDINGS = 8  # for tokens that the LM head never predicts, such as the image token
 
 
 class MllamaConfig(DecoderConfig, frozen=True, kw_only=True):
@@ -20,8 +22,8 @@ class MllamaConfig(DecoderConfig, frozen=True, kw_only=True):
     tie_word_embeddings: Literal[False] = False
 
 
-class CrossLayer:
-    """Attention to images and an MLP, each behind a gate. The tokens of a prompt without images pass it by."""
+class CrossAttentionLayer:
+    """Gated cross-attention to images, and a gated MLP. The tokens of a prompt without images skip the layer."""
 
     attentions: Sequence[CachedAttention] = ()
     moe = None
@@ -57,12 +59,12 @@ class CrossLayer:
     num_key_value_heads=8, max_position_embeddings=131072, rms_norm_eps=1e-5, rope_theta=500000.0,
 )  # fmt: skip
 def mllama(config: MllamaConfig, scope: Scope) -> Decoder:
-    """Llama 3.2 Vision: Llama, with layers between its own that attend to images."""
+    """Llama with cross-attention layers between its own."""
     hidden, eps = config.hidden_size, config.rms_norm_eps
 
     def layer(scope: Scope, index: int) -> Layer:
         if index in config.cross_attention_layers:
-            return CrossLayer(config, scope.fixed)
+            return CrossAttentionLayer(config, scope.fixed)
         return pre_norm_layer(config, scope, index, lambda scope, _: grouped_attention(config, scope))
 
     return Decoder(

@@ -1,3 +1,5 @@
+"""OLMoE."""
+
 from headrace.distributed import Group
 from headrace.layers import Attention, HeadAdjustment, RMSNorm, Scope, clipping
 from headrace.layers.sharding import OwnHeads
@@ -12,8 +14,8 @@ class OlmoeConfig(MoEConfig, frozen=True, kw_only=True):
     clip_qkv: float | None = None
 
 
-class WholeNorms(HeadAdjustment):
-    """An RMS norm over all queries of a token, and one over all its keys."""
+class QKNormAcrossHeads(HeadAdjustment):
+    """QK norm across heads: one RMSNorm over all of a token's queries, and one over all its keys."""
 
     def __init__(self, config: OlmoeConfig, scope: Scope) -> None:
         heads = {"q_norm": config.num_attention_heads, "k_norm": config.kv_heads}
@@ -30,7 +32,7 @@ class WholeNorms(HeadAdjustment):
             if (shards := self._shards) is None:
                 norm(heads.flatten(1), in_place=True)
                 continue
-            gathered = shards.gather(heads)  # a head that several ranks have comes from the first of them
+            gathered = shards.gather(heads)  # a replicated KV head is taken from the first rank that has it
             copies = gathered[:, 0].numel() // norm.weight.rows
             whole = norm(gathered[::copies].transpose(0, 1).flatten(1).contiguous()).unflatten(1, (-1, heads.shape[2]))
             heads.copy_(whole[:, self._own[index].start : self._own[index].stop])
@@ -38,10 +40,10 @@ class WholeNorms(HeadAdjustment):
 
 @family("OlmoeForCausalLM", max_position_embeddings=4096, rms_norm_eps=1e-5)
 def olmoe(config: OlmoeConfig, scope: Scope) -> Decoder:
-    """Llama with experts, and norms that span the heads."""
+    """Llama with MoE, and QK norm across heads."""
 
     def attention(scope: Scope, index: int) -> Attention:
-        bias, adjustments = config.attention_bias, [WholeNorms(config, scope), *clipping(config.clip_qkv)]
+        bias, adjustments = config.attention_bias, [QKNormAcrossHeads(config, scope), *clipping(config.clip_qkv)]
         return grouped_attention(config, scope, qkv_bias=bias, output_bias=bias, adjustments=adjustments)
 
     return pre_norm_decoder(

@@ -1,3 +1,5 @@
+"""Persimmon."""
+
 from typing import ClassVar
 
 from torch import Tensor
@@ -39,7 +41,7 @@ def _adapt(checkpoint: Checkpoint, config: PersimmonConfig) -> None:
     partial_rotary_factor=0.5,
 )  # fmt: skip
 def persimmon(config: PersimmonConfig, scope: Scope) -> Decoder:
-    """LayerNorm, also on each query and key head; a part of each head turns; an ungated MLP; biases everywhere."""
+    """LayerNorm, QK LayerNorm, partial RoPE, an ungated MLP, and biases everywhere."""
     hidden, size, rotary = config.hidden_size, config.head_size, config.partial_rotary()
 
     def attention(scope: Scope, index: int) -> Attention:

@@ -1,3 +1,5 @@
+"""Phi-3 and Phi-4."""
+
 from headrace.layers import Scope
 from headrace.models.builders import fused_attention, fused_mlp, pre_norm_decoder
 from headrace.models.config import DecoderConfig
@@ -7,10 +9,10 @@ from headrace.models.registry import family
 
 @family("Phi3ForCausalLM", max_position_embeddings=4096, original_max_position_embeddings=4096, rms_norm_eps=1e-5)
 def phi3(config: DecoderConfig, scope: Scope) -> Decoder:
-    """Phi-3 and Phi-4: Mistral with fused projections, which may turn only a part of each head."""
+    """Mistral with fused projections, and optionally partial RoPE."""
     rotary, window = config.partial_rotary(), config.sliding_window or None
     rotary = rotary._replace(recomputes=rotary.rope.rope_type == "longrope")
-    if window and window >= max(config.positions, rotary.rope.stretched_length):  # the long models' way to have none
+    if window and window >= max(config.positions, rotary.rope.stretched_length):  # how long-context configs disable it
         window = None
     return pre_norm_decoder(
         config,

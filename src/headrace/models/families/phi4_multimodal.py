@@ -1,3 +1,5 @@
+"""The language model of Phi-4-multimodal, with its built-in vision and speech LoRAs."""
+
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -39,27 +41,24 @@ class Phi4Config(DecoderConfig, frozen=True, kw_only=True):
     def by_name(self) -> dict[str, Adapter]:
         return {name: each for name, each in (("vision", self.vision_lora), ("speech", self.speech_lora)) if each}
 
-    def shares(self) -> list[list[float]]:
-        """By a token's company: the scale of each adapter. With an image, a sound takes the vision adapter too."""
+    def lora_scales(self) -> list[list[float]]:
+        """Each adapter's scale, by a token's modality mask. Audio with an image also takes the vision adapter."""
         image = 1 << MODALITIES.index("image")
-        chosen = [
-            None,
-            *("vision" if modality_mask & image else "speech" for modality_mask in range(1, 1 << len(MODALITIES))),
-        ]
+        chosen = [None, *("vision" if mask & image else "speech" for mask in range(1, 1 << len(MODALITIES)))]
         return [[each.lora_alpha / each.r * (name == own) for name, each in self.by_name.items()] for own in chosen]
 
 
-class AdaptedLayer:
-    """Each projection of a layer is corrected by the adapter that a token's prompt calls for."""
+class LoRALayer:
+    """A decoder layer whose projections apply the LoRA that the modalities of a token's prompt select."""
 
     moe = None
 
-    def __init__(self, config: Phi4Config, scope: Scope, plain: Layer, shares: Tensor) -> None:
+    def __init__(self, config: Phi4Config, scope: Scope, plain: Layer, lora_scales: Tensor) -> None:
         assert isinstance(plain, DecoderLayer) and isinstance(plain.attention, Attention) and isinstance(plain.mlp, MLP)
         ranks = {name: each.r for name, each in config.by_name.items()}
         self.attentions = [plain.attention]
-        self._plain = plain
-        self._shares = shares
+        self._base = plain
+        self._lora_scales = lora_scales
         self._activation = config.activation
         self._qkv = CheckpointLoRA(scope / "self_attn.qkv_proj", plain.attention.qkv, ranks)
         self._output = CheckpointLoRA(scope / "self_attn.o_proj", plain.attention.output, ranks)
@@ -69,17 +68,19 @@ class AdaptedLayer:
 
     def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
         if batch.media is None:
-            return self._plain(residual, batch, keep)
-        plain, [attention] = self._plain, self.attentions
-        shares = self._shares.index_select(0, batch.media.modality_mask)
-        self._output(attention.attend(self._qkv(plain.attention_norm(residual), shares), batch), shares, residual)
-        residual, shares = keep(residual), keep(shares)
-        inner = attention.ops.activate_gated(self._up(plain.mlp_norm(residual), shares), self._activation)
-        return self._down(inner, shares, residual)
+            return self._base(residual, batch, keep)
+        plain, [attention] = self._base, self.attentions
+        lora_scales = self._lora_scales.index_select(0, batch.media.modality_mask)
+        self._output(
+            attention.attend(self._qkv(plain.attention_norm(residual), lora_scales), batch), lora_scales, residual
+        )
+        residual, lora_scales = keep(residual), keep(lora_scales)
+        inner = attention.ops.activate_gated(self._up(plain.mlp_norm(residual), lora_scales), self._activation)
+        return self._down(inner, lora_scales, residual)
 
 
 def gather_adapters(checkpoint: Checkpoint, config: Phi4Config) -> None:
-    """The publisher's checkpoint has them among its tensors, and transformers' in folders of their own."""
+    """The original checkpoint has the LoRAs among its tensors, and transformers' has them in subfolders."""
     for folder in config.adapters:
         checkpoint.include(f"{folder}/{ADAPTER_WEIGHTS}")
         rename(checkpoint, {r"(\.lora_[AB])\.weight$": rf"\1.{folder.removesuffix('-lora')}.weight"})
@@ -91,10 +92,12 @@ def gather_adapters(checkpoint: Checkpoint, config: Phi4Config) -> None:
     original_max_position_embeddings=4096, rms_norm_eps=1e-5,
 )  # fmt: skip
 def phi4_multimodal(config: Phi4Config, scope: Scope) -> Decoder:
-    """Phi-4-mini, with a low-rank adapter for prompts with images and one for those with only sounds."""
+    """Phi-4-mini, with one LoRA for prompts with images and one for prompts with only audio."""
     decoder = phi3(config, scope)
     if not config.by_name:
         return decoder
-    shares = torch.tensor(config.shares(), dtype=scope.ops.activation_dtype, device=scope.ops.device)
-    layers = [AdaptedLayer(config, scope / "layers" / index, each, shares) for index, each in enumerate(decoder.layers)]
+    lora_scales = torch.tensor(config.lora_scales(), dtype=scope.ops.activation_dtype, device=scope.ops.device)
+    layers = [
+        LoRALayer(config, scope / "layers" / index, each, lora_scales) for index, each in enumerate(decoder.layers)
+    ]
     return replace(decoder, layers=layers)

@@ -1,3 +1,5 @@
+"""Qwen2, Qwen2.5 and Qwen3: the dense, MoE and vision-language variants."""
+
 import re
 from typing import Any
 
@@ -30,7 +32,7 @@ QWEN3_VL: dict[str, Any] = DEFAULTS | {"max_position_embeddings": 128000, "rope_
 QWEN3_SECTIONS = (24, 20, 20)
 
 
-class QwenMixtureConfig(MoEConfig, frozen=True, kw_only=True):
+class QwenMoEConfig(MoEConfig, frozen=True, kw_only=True):
     decoder_sparse_step: Size = 1
     mlp_only_layers: list[int] | None = None
     shared_expert_intermediate_size: Count = 5632
@@ -61,7 +63,7 @@ def qwen3(config: DecoderConfig, scope: Scope) -> Decoder:
 
 
 @family("Qwen2MoeForCausalLM", **DEFAULTS, num_key_value_heads=16)
-def qwen2_moe(config: QwenMixtureConfig, scope: Scope) -> Decoder:
+def qwen2_moe(config: QwenMoEConfig, scope: Scope) -> Decoder:
     """Qwen2 with experts, and a shared one that has a sigmoid gate of its own."""
 
     def attention(scope: Scope, index: int) -> Attention:
@@ -78,7 +80,7 @@ def qwen2_moe(config: QwenMixtureConfig, scope: Scope) -> Decoder:
 
 
 @family("Qwen3MoeForCausalLM", **DEFAULTS, num_key_value_heads=4)
-def qwen3_moe(config: QwenMixtureConfig, scope: Scope) -> Decoder:
+def qwen3_moe(config: QwenMoEConfig, scope: Scope) -> Decoder:
     """Qwen3 with experts."""
 
     def mlp(scope: Scope, index: int) -> FeedForward:
@@ -91,30 +93,30 @@ def qwen3_moe(config: QwenMixtureConfig, scope: Scope) -> Decoder:
 
 @family("Qwen2VLForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration", **QWEN2_VL, num_key_value_heads=8)
 def qwen2_vl(config: DecoderConfig, scope: Scope) -> Decoder:
-    """Qwen2, where some pairs of each head turn by a token's row in its image, and some by its column."""
-    return qwen2(config.with_axes((16, 24, 24)), scope)
+    """Qwen2 with M-RoPE: some pairs of each head are rotated by a token's row in its image, and some by its column."""
+    return qwen2(config.with_mrope((16, 24, 24)), scope)
 
 
 @family("Qwen3VLForConditionalGeneration", **QWEN3_VL, num_key_value_heads=32, head_dim=128)
 def qwen3_vl(config: DecoderConfig, scope: Scope) -> Decoder:
-    """Qwen3, where the pairs take the three axes in turn."""
-    return qwen3(config.with_axes(QWEN3_SECTIONS, interleaved=True), scope)
+    """Qwen3 with interleaved M-RoPE."""
+    return qwen3(config.with_mrope(QWEN3_SECTIONS, interleaved=True), scope)
 
 
-def _transpose_experts(checkpoint: Checkpoint, config: QwenMixtureConfig) -> None:
-    """The publisher stores them as [inputs, outputs], and transformers saves them the other way."""
+def _transpose_experts(checkpoint: Checkpoint, config: QwenMoEConfig) -> None:
+    """The original checkpoint stores experts as [inputs, outputs], and transformers saves them transposed."""
     flipped = {(config.hidden_size, 2 * config.expert_size), (config.expert_size, config.hidden_size)}
     shapes = {stored.shape[1:] for name, stored in checkpoint.tensors.items() if re.search(r"experts\.\w+_proj$", name)}
-    # The scales of FP8 blocks lie as their weights do, so they pass for weights meanwhile.
+    # FP8 block scales have their weights' layout, so they are renamed to be unstacked as weights, and then back.
     rename(checkpoint, {r"^(.*\.experts\.\w+_proj)_scale_inv$": r"scales.\1"})
     unstack_experts(checkpoint, transposed=any(shape in flipped and shape[::-1] not in flipped for shape in shapes))
     rename(checkpoint, {r"^scales\.(.*)": r"\1_scale_inv"})
 
 
 @family("Qwen3VLMoeForConditionalGeneration", adapt=_transpose_experts, **QWEN3_VL, num_key_value_heads=16)
-def qwen3_vl_moe(config: QwenMixtureConfig, scope: Scope) -> Decoder:
+def qwen3_vl_moe(config: QwenMoEConfig, scope: Scope) -> Decoder:
     """Its routers always normalise their weights."""
-    return qwen3_moe(structs.replace(config, norm_topk_prob=True).with_axes(QWEN3_SECTIONS, interleaved=True), scope)
+    return qwen3_moe(structs.replace(config, norm_topk_prob=True).with_mrope(QWEN3_SECTIONS, interleaved=True), scope)
 
 
 def _normed_attention(config: DecoderConfig, scope: Scope, index: int, slides: bool) -> Attention:
@@ -128,4 +130,6 @@ def _window(config: DecoderConfig, index: int, slides: bool) -> int | None:
     """`slides` is the family's rule for a config that does not list the layers' types."""
     if not config.use_sliding_window:
         return None
-    return config.window(index) if config.layer_types else (config.sliding_window or None) if slides else None
+    if config.layer_types:
+        return config.window(index)
+    return (config.sliding_window or None) if slides else None

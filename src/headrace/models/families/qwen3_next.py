@@ -1,3 +1,5 @@
+"""Qwen3-Next, a hybrid of linear and full attention."""
+
 from functools import partial
 from typing import Annotated, Literal
 
@@ -16,14 +18,14 @@ from headrace.models.builders import (
 from headrace.models.config import Size
 from headrace.models.decoder import Decoder
 from headrace.models.decoder_layers import DecoderLayer
-from headrace.models.families.qwen import QwenMixtureConfig
+from headrace.models.families.qwen import QwenMoEConfig
 from headrace.models.loader.checkpoint import Checkpoint
 from headrace.models.loader.weight_mapping import drop
 from headrace.models.mtp import MTPLayer, mtp_layer
 from headrace.models.registry import family
 
 
-class Qwen3NextConfig(QwenMixtureConfig, frozen=True, kw_only=True):
+class Qwen3NextConfig(QwenMoEConfig, frozen=True, kw_only=True):
     layer_types: list[Literal["full_attention", "linear_attention"]] | None = None  # type: ignore[assignment]
     full_attention_interval: Size = 4
     linear_conv_kernel_dim: Annotated[int, Meta(ge=1, le=RECURRENT_CHUNK + 1)] = 4  # it reaches back one page at most
@@ -40,7 +42,7 @@ class Qwen3NextConfig(QwenMixtureConfig, frozen=True, kw_only=True):
         if self.bidirectional:
             raise ValueError("is_causal is false, but a recurrent layer sees only earlier tokens")
 
-    def recurs(self, index: int) -> bool:
+    def is_linear_attention(self, index: int) -> bool:
         if self.layer_types:
             return self.layer_types[index] == "linear_attention"
         return (index + 1) % self.full_attention_interval != 0
@@ -68,14 +70,14 @@ def _adapt(checkpoint: Checkpoint, config: Qwen3NextConfig) -> None:
     norm_topk_prob=True,
 )
 def qwen3_next(config: Qwen3NextConfig, scope: Scope) -> Decoder:
-    """Most layers are Gated DeltaNet, and the others gate their attention. The experts are Qwen2's."""
+    """Most layers are Gated DeltaNet, and the others have gated attention. The MoE is Qwen2's."""
     hidden, eps = config.hidden_size, config.rms_norm_eps
 
     def layer(scope: Scope, index: int) -> DecoderLayer:
         return DecoderLayer(
             OffsetRMSNorm(scope / "input_layernorm", hidden, eps),
             GatedDeltaNet(scope / "linear_attn", config.delta_shape, config.rotary(size=0))
-            if config.recurs(index)
+            if config.is_linear_attention(index)
             else _attention(config, scope / "self_attn"),
             OffsetRMSNorm(scope / "post_attention_layernorm", hidden, eps),
             _mlp(config, scope / "mlp", index),
@@ -85,7 +87,7 @@ def qwen3_next(config: Qwen3NextConfig, scope: Scope) -> Decoder:
 
 
 @mtp_layer("Qwen3NextForCausalLM")
-def qwen3_next_next(config: Qwen3NextConfig, scope: Scope) -> MTPLayer:
+def qwen3_next_mtp(config: Qwen3NextConfig, scope: Scope) -> MTPLayer:
     hidden, eps, scope = config.hidden_size, config.rms_norm_eps, scope / "mtp"
     blocks = (lambda scope, _: _attention(config, scope), partial(_mlp, config))
     return MTPLayer(

@@ -1,3 +1,5 @@
+"""StableLM."""
+
 from functools import partial
 from typing import ClassVar
 
@@ -22,7 +24,7 @@ class StableLmConfig(DecoderConfig, frozen=True, kw_only=True):
     partial_rotary_factor=0.25,
 )  # fmt: skip
 def stablelm(config: StableLmConfig, scope: Scope) -> Decoder:
-    """Llama with LayerNorm, turning a part of each head. The 12B also norms heads, and has its blocks side by side."""
+    """Llama with LayerNorm and partial RoPE. The 12B also has QK LayerNorm and a parallel residual."""
     norm, rotary = partial(BiasedLayerNorm, size=config.hidden_size, eps=config.rms_norm_eps), config.partial_rotary()
 
     def attention(scope: Scope) -> Attention:

@@ -1,3 +1,5 @@
+"""XVERSE MoE."""
+
 from typing import ClassVar
 
 from headrace.layers import Scope
@@ -22,7 +24,7 @@ def _adapt(checkpoint: Checkpoint, config: XverseConfig) -> None:
 
 @family("XverseMoeForCausalLM", "XverseForCausalLM", adapt=_adapt, max_position_embeddings=8192, norm_topk_prob=True)
 def xverse_moe(config: XverseConfig, scope: Scope) -> Decoder:
-    """Mixtral with shared experts. The publisher's code normalises the routes' weights, though no field says so."""
+    """Mixtral with shared experts. Its remote code normalises the top-k weights, though no config field says so."""
     bias, rule = config.attention_bias, RoutingRule(config.num_experts_per_tok, normalizes=config.norm_topk_prob)
     return pre_norm_decoder(
         config,

@@ -1,1 +1,1 @@
-"""Reads a checkpoint's tensors into a declared model."""
+"""The model loader: reads a checkpoint's tensors into a declared model."""

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's tensors, at the disk's speed."""
+"""The checkpoint reader: streams tensors, or a rank's slices of them, at the disk's speed."""
 
 import math
 import os
@@ -32,14 +32,14 @@ class Piece(NamedTuple):
     rows: Tensor
 
 
-class Block(NamedTuple):
-    """What is read for one piece."""
+class ReadPlan(NamedTuple):
+    """The read that produces one `Piece`."""
 
     name: str
-    first: int  # the piece's first row, among those that are wanted
-    start: int  # and among those that are stored
+    first: int  # the piece's first row, counted in the rank's slice
+    start: int  # the same row, counted in the stored tensor
     shape: tuple[int, ...]
-    cut: ShardSlice | None
+    shard: ShardSlice | None
 
 
 class Checkpoint:
@@ -49,7 +49,7 @@ class Checkpoint:
         self.tensors = find_in_folder(folder) if tensors is None else tensors
 
     def include(self, file: str) -> None:
-        """The tensors of one more file in the folder."""
+        """Adds the tensors of another file in the folder."""
         if not (self.folder / file).is_file():
             raise StartupError(f"{self.folder} has no {file}.")
         self.tensors |= read_header(self.folder / file)
@@ -57,25 +57,27 @@ class Checkpoint:
     def float32_names(self) -> set[str]:
         return {name for name, stored in self.tensors.items() if stored.number_format == "F32"}
 
-    def read(self, names: Iterable[str], pinned: bool = False, cuts: Mapping[str, ShardSlice] = {}) -> Iterator[Piece]:
-        """A piece is valid until the next is asked for. Of a tensor in `cuts`, only that is read.
+    def read(
+        self, names: Iterable[str], pinned: bool = False, shards: Mapping[str, ShardSlice] = {}
+    ) -> Iterator[Piece]:
+        """Yields pieces, each valid until the next is requested. Of a tensor in `shards`, only that slice is read.
 
         Threads read ahead into a few buffers. safetensors' own reader holds the GIL and touches new memory for each
         tensor, and mapping would keep the whole file resident beside the weights.
         """
-        blocks = [block for name in names for block in self._blocks(name, cuts.get(name))]
-        sizes = [math.prod(block.shape) * self.tensors[block.name].dtype.itemsize for block in blocks]
+        plans = [plan for name in names for plan in self._plan_reads(name, shards.get(name))]
+        sizes = [math.prod(plan.shape) * self.tensors[plan.name].dtype.itemsize for plan in plans]
         size = max((each for each in sizes if each <= LARGEST_BUFFER), default=0)
         buffers = [torch.empty(size, dtype=torch.uint8, pin_memory=pinned) for _ in range(READERS)]
         reads: deque[Future[Piece]] = deque()
-        with ThreadPoolExecutor(READERS) as kv_layers:
-            for index, block in enumerate(blocks):
+        with ThreadPoolExecutor(READERS) as pool:
+            for index, plan in enumerate(plans):
                 if len(reads) == READERS:
                     yield reads.popleft().result()
                 buffer = (
                     buffers[index % READERS] if sizes[index] <= size else torch.empty(sizes[index], dtype=torch.uint8)
                 )
-                reads.append(kv_layers.submit(self._read_piece, buffer, block))
+                reads.append(pool.submit(self._read_piece, buffer, plan))
             yield from (read.result() for read in reads)
 
     def read_whole(self, names: Iterable[str], device: torch.device) -> Iterator[tuple[str, Tensor]]:
@@ -88,7 +90,7 @@ class Checkpoint:
                 yield name, whole
 
     def map(self, name: str) -> Tensor:
-        """On the host. Where it lies plainly in a file, only what is looked at gets read."""
+        """Returns a host tensor. A matrix that is stored contiguously is memory-mapped, and so read lazily."""
         stored = self.tensors[name]
         if not stored.is_plain or len(stored.shape) != 2:
             return next(self.read_whole([name], torch.device("cpu")))[1]
@@ -107,62 +109,66 @@ class Checkpoint:
             torch.equal(left.rows, right.rows) for left, right in zip(self.read([one]), self.read([other]), strict=True)
         )
 
-    def _blocks(self, name: str, cut: ShardSlice | None) -> Iterator[Block]:
+    def _plan_reads(self, name: str, shard: ShardSlice | None) -> Iterator[ReadPlan]:
         stored = self.tensors[name]
         if stored.view or not stored.shape:
-            yield Block(name, 0, 0, stored.view[0] if stored.view else (), cut)
+            yield ReadPlan(name, 0, 0, stored.view[0] if stored.view else (), shard)
             return
         rows, *row_shape = stored.shape
-        most, first = max(1, PIECE_ELEMENTS // math.prod(row_shape)), 0
-        for run in cut.rows if cut else [range(rows)]:
-            for start in run[::most]:
-                yield Block(name, first + start - run.start, start, (min(most, run.stop - start), *row_shape), cut)
+        max_rows, first = max(1, PIECE_ELEMENTS // math.prod(row_shape)), 0
+        for run in shard.rows if shard else [range(rows)]:
+            for start in run[::max_rows]:
+                shape = (min(max_rows, run.stop - start), *row_shape)
+                yield ReadPlan(name, first + start - run.start, start, shape, shard)
             first += len(run)
 
-    def _read_piece(self, buffer: Tensor, block: Block) -> Piece:
-        stored, shape, columns = self.tensors[block.name], block.shape, block.cut and block.cut.columns
+    def _read_piece(self, buffer: Tensor, plan: ReadPlan) -> Piece:
+        stored, shape = self.tensors[plan.name], plan.shape
+        columns = plan.shard and plan.shard.columns
         size = stored.dtype.itemsize
         if columns and stored.is_plain:
             raw = buffer[: shape[0] * len(columns) * size].view(shape[0], -1)
-            _read_columns(raw.numpy(), stored, block.start, columns)
-            return Piece(block.name, block.first, raw.view(stored.dtype))
+            _read_columns(raw.numpy(), stored, plan.start, columns)
+            return Piece(plan.name, plan.first, raw.view(stored.dtype))
         raw = buffer[: math.prod(shape) * size]
         # Through numpy, since torch would refuse to write in inference mode.
-        _read_rows(raw.numpy().reshape(*shape[:1] or (1,), math.prod(shape[1:]) * size), stored, block.start)
-        return _piece(block, raw, stored)
+        _read_rows(raw.numpy().reshape(*shape[:1] or (1,), math.prod(shape[1:]) * size), stored, plan.start)
+        return _piece(plan, raw, stored)
 
 
 class HeldCheckpoint(Checkpoint):
-    """Tensors that are in memory, on any device. They are read where they are."""
+    """A checkpoint of tensors that are in memory, on any device. They are read in place."""
 
     def __init__(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
         super().__init__(folder, find_in_memory(folder, tensors))
 
     def include(self, file: str) -> None:
-        """Only what was given counts."""
+        """Does nothing: only the given tensors count."""
 
-    def read(self, names: Iterable[str], pinned: bool = False, cuts: Mapping[str, ShardSlice] = {}) -> Iterator[Piece]:
+    def read(
+        self, names: Iterable[str], pinned: bool = False, shards: Mapping[str, ShardSlice] = {}
+    ) -> Iterator[Piece]:
         for name in names:
             stored = self.tensors[name]
             if stored.held is None or stored.slices:  # it was added from a file
-                yield from super().read([name], pinned, cuts)
+                yield from super().read([name], pinned, shards)
                 continue
-            for block in self._blocks(name, cuts.get(name)):
-                start = stored.offset + block.start * math.prod(block.shape[1:]) * stored.dtype.itemsize
-                yield _piece(block, stored.held[start:], stored)
+            for plan in self._plan_reads(name, shards.get(name)):
+                start = stored.offset + plan.start * math.prod(plan.shape[1:]) * stored.dtype.itemsize
+                yield _piece(plan, stored.held[start:], stored)
 
 
-def _piece(block: Block, raw: Tensor, stored: Stored) -> Piece:
-    rows = raw[: math.prod(block.shape) * stored.dtype.itemsize].view(stored.dtype).view(block.shape)
+def _piece(plan: ReadPlan, raw: Tensor, stored: Stored) -> Piece:
+    rows = raw[: math.prod(plan.shape) * stored.dtype.itemsize].view(stored.dtype).view(plan.shape)
     for step in stored.view[1] if stored.view else ():
         rows = step(rows)
-    if block.cut:
-        rows = block.cut.of(rows) if stored.view else block.cut.columns_of(rows)
-    return Piece(block.name, block.first, rows)
+    if plan.shard:
+        rows = plan.shard.of(rows) if stored.view else plan.shard.columns_of(rows)
+    return Piece(plan.name, plan.first, rows)
 
 
 def _read_columns(target: NDArray[np.uint8], stored: Stored, first: int, columns: range) -> None:
-    """Through a mapping of just those rows, since a call for each would take far longer."""
+    """Reads through an mmap of just those rows, since a read call for each row would take far longer."""
     run = stretch(columns, stored.dtype.itemsize)
     target[:] = _map_rows(stored, first, len(target))[:, run.start : run.stop]
 

@@ -1,4 +1,4 @@
-"""Streams a checkpoint into a declared model. Every weight must be filled, and every tensor used."""
+"""Weight loading: streams a checkpoint into a declared model. Every weight must be loaded, and every tensor used."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -28,12 +28,12 @@ class Weighted(Protocol):
 
 
 def load_weights(model: Weighted, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
-    """`advance` is told the bytes that are filled."""
+    """`advance` reports progress, in bytes loaded."""
     Filling(model, checkpoint).run(advance)
 
 
 class Filling:
-    """Making one checks names, shapes and formats. Unless it is `whole`, weights may be left out."""
+    """One load or update. The constructor checks names, shapes and dtypes. Unless `whole`, weights may be left out."""
 
     def __init__(self, model: Weighted, checkpoint: Checkpoint, whole: bool = True) -> None:
         self._checkpoint = checkpoint
@@ -46,10 +46,10 @@ class Filling:
             if name not in weight.packed_weights and (whole or name in tensors)
         }
         self._packed = [
-            (name, packed_weight, weight)
+            (name, packed, weight)
             for weight in model.weights
-            for name, packed_weight in weight.packed_weights.items()
-            if whole or any(each in tensors for each in packed_weight.tensors)
+            for name, packed in weight.packed_weights.items()
+            if whole or any(each in tensors for each in packed.tensors)
         ]
         self._check()
         self._scales = read_cache_scales(checkpoint, (each.scales for each in model.kv_layers if each.scales), whole)
@@ -58,47 +58,43 @@ class Filling:
         self._packed.sort(key=lambda entry: tensors[entry[1].tensors[0]][:2])
 
     def rehearse(self) -> None:
-        """For weights that are in use: reads the few tensors whose values could make `run` fail halfway."""
+        """Before an update of live weights: reads the few tensors whose values could make `run` fail halfway."""
         for name, weight in self._plain.items():
             if isinstance(weight, IdWeight):
                 weight.check(name, next(self._checkpoint.read_whole([name], self._device))[1])
-        for name, packed_weight, weight in self._packed:
-            may_reorder = any("g_idx" in each for each in packed_weight.tensors)
+        for name, packed, weight in self._packed:
+            may_reorder = any("g_idx" in each for each in packed.tensors)
             if may_reorder and isinstance(weight, MatrixWeight) and weight.scheme:
-                parts = dict(self._checkpoint.read_whole(packed_weight.tensors, self._device))
-                weight.check_order(name, packed_weight.unpack(parts))
+                parts = dict(self._checkpoint.read_whole(packed.tensors, self._device))
+                weight.check_order(name, packed.unpack(parts))
 
     def run(self, advance: Callable[[int], None]) -> None:
         checkpoint, device = self._checkpoint, self._device
         for weight in {*self._plain.values(), *(weight for _, _, weight in self._packed)}:
-            weight.fillings += 1
+            weight.num_loads += 1
         for target, key_scales, value_scales in self._scales:
             target.write(key_scales, value_scales)
         in_order = sorted(self._plain, key=lambda name: checkpoint.tensors[name][:2])
-        cuts = {name: weight.wanted(name) for name, weight in self._plain.items()}
-        for name, first, rows in checkpoint.read(in_order, device.type == "cuda", cuts):
+        shards = {name: weight.slice_to_load(name) for name, weight in self._plain.items()}
+        for name, first, rows in checkpoint.read(in_order, device.type == "cuda", shards):
             weight = self._plain[name]
             weight.write(name, first, rows)
             advance(len(rows) * weight.nbytes // weight.rows)
 
-        # Codes of 8 bits need no unpacking, so of those a rank touches only its own.
+        # 8-bit weights need no unpacking, so they are memory-mapped and a rank reads only its shard.
         mapped = {
-            name
-            for name, packed_weight, weight in self._packed
-            if packed_weight.scheme.code.bits == 8 and weight.shares(name)
+            name for name, packed, weight in self._packed if packed.scheme.code.bits == 8 and weight.is_sharded(name)
         }
-        streamed = [
-            each for name, packed_weight, _ in self._packed if name not in mapped for each in packed_weight.tensors
-        ]
+        streamed = [each for name, packed, _ in self._packed if name not in mapped for each in packed.tensors]
         stream = checkpoint.read_whole(streamed, device)
-        for name, packed_weight, weight in self._packed:
-            parts = ((each, checkpoint.map(each)) for each in packed_weight.tensors) if name in mapped else stream
-            weight.write_packed(name, packed_weight.unpack(dict(islice(parts, len(packed_weight.tensors)))))
-            advance(weight.cut(name).height * weight.nbytes // weight.rows)
+        for name, packed, weight in self._packed:
+            parts = ((each, checkpoint.map(each)) for each in packed.tensors) if name in mapped else stream
+            weight.write_packed(name, packed.unpack(dict(islice(parts, len(packed.tensors)))))
+            advance(weight.shard_slice(name).height * weight.nbytes // weight.rows)
 
     def _check(self) -> None:
         tensors = self._checkpoint.tensors
-        wanted = self._plain.keys() | {name for _, packed_weight, _ in self._packed for name in packed_weight.tensors}
+        wanted = self._plain.keys() | {name for _, packed, _ in self._packed for name in packed.tensors}
         if missing := wanted - tensors.keys():
             raise StartupError(f"The checkpoint lacks tensors that its config calls for: {some(missing)}.")
         for name, weight in self._plain.items():
@@ -117,10 +113,10 @@ class Filling:
 
 
 def fill_randomly(model: Weighted, seed: int, advance: Callable[[int], None]) -> None:
-    """A tensor's values follow from its name, so all layouts make the same model."""
+    """Dummy weights. A tensor is seeded by its name, so every parallel layout gets the same model."""
     generator = torch.Generator(model.ops.device)
     for weight in model.weights:
         for name in weight.held:
             generator.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-            weight.write(name, 0, weight.wanted(name).of(weight.make_up(name, generator)))
+            weight.write(name, 0, weight.slice_to_load(name).of(weight.make_up(name, generator)))
         advance(weight.nbytes)

@@ -1,4 +1,4 @@
-"""Tells a language model's tensors from those of the towers in the same checkpoint."""
+"""Separates the language model's tensors from the encoders' in a multimodal checkpoint."""
 
 import re
 
@@ -9,7 +9,7 @@ PLAIN = re.compile(r"lm_head\.|text_projection\.|model\.(layers|embed_tokens|nor
 
 
 def language_name(name: str) -> str | None:
-    """What a checkpoint without towers would call the tensor, or None if it is a tower's."""
+    """The tensor's name in a text-only checkpoint, or None if it belongs to an encoder."""
     if nested := NESTED.match(name):
         rest = name[nested.end() :]
         return rest if rest.startswith("lm_head.") else f"model.{rest}"

@@ -1,4 +1,4 @@
-"""Finds where a checkpoint's tensors lie, in files or in memory, without reading them."""
+"""The tensor index: finds where a checkpoint's tensors are, in safetensors or .bin files or in memory."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -28,13 +28,13 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     number_format: str
     view: tuple[tuple[int, ...], tuple[Callable[[Tensor], Tensor], ...]] | None = None
-    """If its rows do not lie in order: the shape to read, and the steps from that to this."""
-    held: Tensor | None = None  # if it is in memory: the bytes that `offset` counts in, in place of the file's
+    """If it is stored in another layout: the shape to read, and the transforms that turn that into this tensor."""
+    held: Tensor | None = None  # if it is in memory: the bytes that `offset` indexes, instead of the file's
     slices: tuple["Stored", ...] = ()  # if it was split among files: its equal parts, by rows or else by columns
 
     @property
     def is_plain(self) -> bool:
-        """Its rows lie in order, in one file."""
+        """Whether its rows are contiguous and in order, in one file."""
         return not (self.view or self.slices or self.held is not None)
 
     @property

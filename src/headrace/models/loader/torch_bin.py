@@ -1,4 +1,4 @@
-"""Reads the tensors of a pytorch_model.bin, and runs nothing that is in it."""
+"""Reads the tensors of a pytorch_model.bin, without running any pickled code."""
 
 import re
 import warnings
@@ -13,7 +13,7 @@ ZIP_MAGIC = b"PK\x03\x04"
 
 
 def read_pickled(path: Path) -> dict[str, Tensor]:
-    """Each is contiguous. A zip file is mapped; the format from before torch 1.6 can only be read whole."""
+    """Returns contiguous tensors. A zip file is memory-mapped; the format before PyTorch 1.6 can only be read whole."""
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=file.read(4) == ZIP_MAGIC)
@@ -31,5 +31,5 @@ def read_pickled(path: Path) -> dict[str, Tensor]:
     for name, tensor in content.items():
         is_dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.is_meta
         if not isinstance(name, str) or not is_dense or tensor.is_quantized:
-            raise StartupError(f"{path} holds {name}, which is no plain tensor.")
+            raise StartupError(f"{path} holds {name}, which is not a dense tensor.")
     return {name: tensor.detach().contiguous() for name, tensor in content.items()}

@@ -1,4 +1,4 @@
-"""Gives stored tensors the names and shapes that models declare: a plain matrix for each projection of each expert."""
+"""Weight mapping: renames, splits and transposes checkpoint tensors into one matrix per projection and expert."""
 
 import math
 import re
@@ -30,7 +30,7 @@ def drop(checkpoint: Checkpoint, pattern: str) -> None:
 
 
 def drop_draft_layers(checkpoint: Checkpoint, config: DecoderConfig) -> None:
-    """Those that predict further tokens play no part in the next one."""
+    """Drops the MTP layers, which the target model does not use."""
     extra = range(config.num_hidden_layers, config.num_hidden_layers + (config.num_nextn_predict_layers or 0))
     drop(checkpoint, "|".join([r"model\.mtp", *(rf"model\.layers\.{index}\." for index in extra)]))
 
@@ -46,7 +46,7 @@ def unstack_experts(checkpoint: Checkpoint, transposed: bool = False, interleave
         stem, projection, kind = match.groups()
         stack = checkpoint.tensors.pop(name)
         if len(stack.shape) < (2 if kind else 3):
-            raise StartupError(f"{stack.name} has the shape {list(stack.shape)}, which is no stack of experts.")
+            raise StartupError(f"{stack.name} has the shape {list(stack.shape)}, which is not a stack of experts.")
         for index, expert in enumerate(split(stack, stack.shape[0], stack.shape[1:])):
             if transposed and not kind:
                 expert = transpose(expert)
@@ -75,7 +75,7 @@ def join_slices(checkpoint: Checkpoint, by_columns: str) -> None:
 
 
 def split(stored: Stored, count: int, shape: tuple[int, ...]) -> list[Stored]:
-    """Into so many tensors of that shape, which lie one after the other."""
+    """Splits a tensor into `count` consecutive tensors of `shape`."""
     if stored.view or stored.slices or count * math.prod(shape) != math.prod(stored.shape):
         raise StartupError(f"{stored.name} has the shape {list(stored.shape)}, not that of {count} x {list(shape)}.")
     size = math.prod(shape) * stored.dtype.itemsize
@@ -83,14 +83,14 @@ def split(stored: Stored, count: int, shape: tuple[int, ...]) -> list[Stored]:
 
 
 def transpose(stored: Stored) -> Stored:
-    return _arranged(stored, stored.shape[::-1], Tensor.t)
+    return _transformed(stored, stored.shape[::-1], Tensor.t)
 
 
 def _halves(stored: Stored, interleaved: bool) -> dict[str, Stored]:
     shape = (stored.shape[0] // 2, *stored.shape[1:])
     if interleaved or stored.view:
         picks = (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(shape[0]), slice(shape[0], None))
-        gate, up = (_arranged(stored, shape, partial(_pick, rows)) for rows in picks)
+        gate, up = (_transformed(stored, shape, partial(_pick, rows)) for rows in picks)
     else:
         gate, up = split(stored, 2, shape)
     return {"gate": gate, "up": up}
@@ -100,6 +100,6 @@ def _pick(rows: slice, tensor: Tensor) -> Tensor:
     return tensor[rows]
 
 
-def _arranged(stored: Stored, shape: tuple[int, ...], step: Callable[[Tensor], Tensor]) -> Stored:
+def _transformed(stored: Stored, shape: tuple[int, ...], step: Callable[[Tensor], Tensor]) -> Stored:
     raw_shape, steps = stored.view or (stored.shape, ())
     return stored._replace(shape=shape, view=(raw_shape, (*steps, step)))

@@ -1,4 +1,4 @@
-"""Reads the LoRA adapters that PEFT saves, and gives their factors the names of the weights that they correct."""
+"""Reads the LoRA adapters that PEFT saves, and maps their A and B matrices to the model's weight names."""
 
 import hashlib
 import logging
@@ -23,17 +23,17 @@ from headrace.models.lora.peft_config import PeftConfig, read_peft_config
 from headrace.models.registry import adapt_checkpoint, family_config
 
 PREFIX = "base_model.model."
-FACTOR = re.compile(r"(.+?)(\.base_layer)?\.lora_(?:embedding_([AB])|([AB])\.weight)")
+LORA_WEIGHT = re.compile(r"(.+?)(\.base_layer)?\.lora_(?:embedding_([AB])|([AB])\.weight)")
 BASE_COPY = re.compile(r"(.+?)(?:\.base_layer)?\.weight")
 EXPERT = re.compile(r"\.experts\.(\d+)\.(gate|up|down)_proj\.weight$")
 STACKS = ("gate_up_proj", "down_proj")  # PEFT wraps a module of experts once for each, the first one innermost
-PROBE = 4  # the side of a matrix that stands in for a weight while a family arranges it
+PROBE = 4  # the size of a dummy matrix that stands in for a weight during a family's weight mapping
 
 logger = logging.getLogger(__name__)
 
 
 class Pair(NamedTuple):
-    """A weight gains `up @ down`. Both are float32."""
+    """LoRA's A (`down`) and B (`up`) for one weight, which gains `up @ down`. Both are float32."""
 
     down: Tensor  # [rank, inputs]
     up: Tensor  # [outputs, rank]
@@ -47,7 +47,7 @@ class Update(NamedTuple):
 
 class PeftReader:
     def __init__(self, folder: Path, config: dict[str, Any], pooling: Pooling | None, has_weights: bool) -> None:
-        """All of this describes the base model."""
+        """The arguments describe the base model."""
         self._folder = folder
         self._config = config
         self._pooling = pooling
@@ -56,14 +56,16 @@ class PeftReader:
     def read(self, folder: Path, base_is_current: bool = True) -> Update:
         """`base_is_current` says that the embedding and the head in use are those of the base model's folder."""
         config, tensors = read_peft_config(folder), _read_tensors(folder)
-        copies = {name: tensors.pop(name) for name in list(tensors) if not FACTOR.fullmatch(name)}
+        copies = {name: tensors.pop(name) for name in list(tensors) if not LORA_WEIGHT.fullmatch(name)}
         found = dict(_pairs(config, tensors))
         if not found:
-            raise StartupError("It has no LoRA factors: its targets match nothing.")
+            raise StartupError("It has no LoRA weights: its targets match nothing.")
         shapes = {name: (*pair.down.shape[:-2], PROBE, PROBE) for name, pair in found.items()}
         hidden = family_config(self._config).hidden_size
-        found = {name: _turned(pair, hidden) if pair.down.ndim == 3 else pair for name, pair in found.items()}
-        pairs = {name: _own_part(name, stored, found[stored.name]) for name, stored in self._arrange(shapes).items()}
+        found = {name: _fix_orientation(pair, hidden) if pair.down.ndim == 3 else pair for name, pair in found.items()}
+        pairs = {
+            name: _select_pair(name, stored, found[stored.name]) for name, stored in self._map_names(shapes).items()
+        }
         self._check_copies(copies, base_is_current)
         digest = hashlib.sha256()
         for name, (down, up, _) in sorted(pairs.items()):
@@ -71,28 +73,28 @@ class PeftReader:
                 digest.update(part)
         return Update(digest.hexdigest(), pairs)
 
-    def _arrange(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Stored]:
-        """What the family makes of tensors that have nothing but those names and shapes."""
+    def _map_names(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Stored]:
+        """Runs the family's weight mapping on dummy tensors with those names and shapes."""
         stand_ins = {name: Stored(Path(), 0, name, shape, "F32") for name, shape in shapes.items()}
         adapted = adapt_checkpoint(self._config, Checkpoint(self._folder, stand_ins), self._pooling).tensors
         arranged = {name: stored for name, stored in adapted.items() if stored.path == Path()}
         if dropped := shapes.keys() - {stored.name for stored in arranged.values()}:
-            raise StartupError(f"It corrects {min(dropped)}, which is no part of the language model that is served.")
+            raise StartupError(f"It targets {min(dropped)}, which is not part of the language model that is served.")
         return arranged
 
     def _check_copies(self, copies: Mapping[str, Tensor], base_is_current: bool) -> None:
-        """PEFT saves the embedding and the head beside their factors. They must still be the base model's."""
+        """PEFT saves the embedding and the head beside their LoRA weights. They must still be the base model's."""
         if not copies:
             return
         base = self._open_base() if base_is_current else None
         matches = {name: BASE_COPY.fullmatch(name) for name in copies}
         sources = {f"{match[1]}.weight" if match else name: name for name, match in matches.items()}
-        for name, stored in self._arrange(dict.fromkeys(sources, (PROBE, PROBE))).items():
+        for name, stored in self._map_names(dict.fromkeys(sources, (PROBE, PROBE))).items():
             if name not in (EMBEDDING, HEAD):
-                raise StartupError(f"It has the tensor {sources[stored.name]}, which is no LoRA factor.")
+                raise StartupError(f"It has the tensor {sources[stored.name]}, which is not a LoRA weight.")
             if base is None:
                 logger.warning("An adapter's copy of %s is not used, and cannot be compared with the model's.", name)
-            elif not _has(base, name, copies[sources[stored.name]]):
+            elif not _matches_base(base, name, copies[sources[stored.name]]):
                 raise StartupError(f"It replaces {stored.name} with other values, which is not supported.")
 
     def _open_base(self) -> Checkpoint | None:
@@ -104,8 +106,8 @@ class PeftReader:
             return None
 
 
-def _has(base: Checkpoint, name: str, tensor: Tensor) -> bool:
-    """As far as a trainer in 16 bits would have kept it."""
+def _matches_base(base: Checkpoint, name: str, tensor: Tensor) -> bool:
+    """Whether `tensor` equals the base model's, up to a trainer's rounding to 16 bits."""
     name = name if name in base.tensors else EMBEDDING if name == HEAD else HEAD
     if name not in base.tensors or base.tensors[name].shape != tensor.shape:
         return False
@@ -129,24 +131,24 @@ def _read_tensors(folder: Path) -> dict[str, Tensor]:
 
 
 def _pairs(config: PeftConfig, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Pair]]:
-    """By the name of the parameter. Those of a stack of experts have the experts as their first axis."""
+    """Yields each parameter's name and LoRA weights. For a stack of experts, their first axis is the expert."""
     halves: dict[tuple[str, bool], dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
-        match = FACTOR.fullmatch(name)
+        match = LORA_WEIGHT.fullmatch(name)
         assert match is not None
         if tensor.ndim != 2 or not tensor.is_floating_point() or not tensor.numel():
             raise StartupError(f"{name} is not a matrix of real numbers.")
         halves.setdefault((match[1], bool(match[2])), {})[match[3] or match[4]] = tensor.to(torch.float32, copy=True)
     for (module, inner), both in halves.items():
         if len(both) < 2:
-            raise StartupError(f"It has only one of the two factors for {module}.")
+            raise StartupError(f"It has only one of lora_A and lora_B for {module}.")
         stack = _stack_name(config, module, inner, nested=(module, True) in halves)
         target, name = (stack, stack) if stack else (module, f"{module}.weight")
         down, up, rank = both["A"], both["B"].mul_(config.scale(target)), config.rank(target)
         if len(down) != up.shape[1] or (len(down) % rank if stack else len(down) != rank):
             shapes = f"{list(down.shape)} and {list(up.shape)}"
-            raise StartupError(f"Its config gives {target} the rank {rank}, but the factors are {shapes}.")
-        if stack:  # `down` has one expert's ranks after the other, and `up` one rank's experts after the other
+            raise StartupError(f"Its config gives {target} the rank {rank}, but lora_A and lora_B are {shapes}.")
+        if stack:  # `down` is expert-major, and `up` is rank-major
             down, up = down.unflatten(0, (-1, rank)), up.unflatten(1, (rank, -1)).permute(2, 0, 1)
         yield name, Pair(down, up, name)
 
@@ -159,24 +161,24 @@ def _stack_name(config: PeftConfig, module: str, inner: bool, nested: bool) -> s
         return names[0] if inner else names[1]
     targeted = [name for name in names if any(f".{name}".endswith(f".{each}") for each in config.target_parameters)]
     if len(targeted) != 1:
-        raise StartupError(f"It has one pair of factors for {module}, and target_parameters does not say for what.")
+        raise StartupError(f"It has one lora_A and lora_B for {module}, and target_parameters does not say for what.")
     return targeted[0]
 
 
-def _turned(stack: Pair, hidden: int) -> Pair:
-    """PEFT guesses which axis of a stack has the inputs. Where it guessed wrong, the factors are of the transpose."""
+def _fix_orientation(stack: Pair, hidden: int) -> Pair:
+    """PEFT guesses which axis of a stack has the inputs. Where it guessed wrong, A and B are those of the transpose."""
     inputs, outputs = stack.down.shape[2], stack.up.shape[1]
     right = hidden == (outputs if stack.source.endswith("down_proj") else inputs)
     return stack if right else Pair(stack.up.mT, stack.down.mT, stack.source)
 
 
-def _own_part(name: str, stored: Stored, pair: Pair) -> Pair:
-    """Of a stack, the factors of the one projection of the one expert that `stored` is."""
+def _select_pair(name: str, stored: Stored, pair: Pair) -> Pair:
+    """The LoRA weights for `stored`. From a stack, that is one projection of one expert."""
     steps = stored.view[1] if stored.view else ()
-    if pair.down.ndim == 2 and set(steps) <= {Tensor.t}:  # factors lie one way, however their weight does
+    if pair.down.ndim == 2 and set(steps) <= {Tensor.t}:  # A and B have one layout, even if W is transposed
         return pair
     if pair.down.ndim == 2 or not (match := EXPERT.search(name)):
-        raise StartupError(f"It corrects {pair.source}, which is not supported in this family.")
+        raise StartupError(f"It targets {pair.source}, which is not supported in this family.")
     down, up = pair.down[int(match[1])], pair.up[int(match[1])]
     if match[2] != "down":
         probe = reduce(lambda tensor, step: step(tensor), steps, torch.empty(PROBE, PROBE))

@@ -1,4 +1,4 @@
-"""adapter_config.json. A setting that would change the numbers is honoured, or else refused."""
+"""PEFT's adapter_config.json. A setting that would change the outputs is either supported or refused."""
 
 import math
 import re
@@ -14,12 +14,12 @@ from headrace.errors import StartupError
 Rank = Annotated[int, Meta(ge=1)]
 
 # These describe the training, or only what the file's tensors show anyway.
-HARMLESS = frozenset({
+IGNORED_KEYS = frozenset({
     "task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode",
     "lora_dropout", "fan_in_fan_out", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern",
     "megatron_core", "qalora_group_size", "eva_config", "runtime_config",
 })  # fmt: skip
-PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others, such as PiSSA, also change the base
+PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others, such as PiSSA, also change the base
 
 
 class PeftConfig(Struct, frozen=True):
@@ -51,9 +51,11 @@ def read_peft_config(folder: Path) -> PeftConfig:
         raise StartupError(f"{folder} has no {ADAPTER_CONFIG}.") from None
     except (OSError, UnicodeError, msgspec.DecodeError, re.error) as error:
         raise StartupError(f"Its {ADAPTER_CONFIG} is not supported: {error}.") from None
-    if unknown := [key for key, value in raw.items() if value and key not in (*HARMLESS, *config.__struct_fields__)]:
+    if unknown := [
+        key for key, value in raw.items() if value and key not in (*IGNORED_KEYS, *config.__struct_fields__)
+    ]:
         raise StartupError(f"Its {ADAPTER_CONFIG} sets {', '.join(unknown)}, which is not supported.")
-    if config.init_lora_weights not in PLAIN_STARTS:
+    if config.init_lora_weights not in PLAIN_INITS:
         raise StartupError(
             f"init_lora_weights is {config.init_lora_weights}, which may change the base model. Convert it to a plain "
             "adapter, with PEFT's path_initial_model_for_weight_conversion."

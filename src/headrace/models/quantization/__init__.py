@@ -1,4 +1,4 @@
-"""Quantised checkpoints. Each format is a reader that unpacks its tensors into one of the kernels' encodings."""
+"""Quantised checkpoints. Each format has a reader that unpacks its tensors into a `QuantScheme` of the kernels."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -47,7 +47,7 @@ FORMATS = {
     "w4afp8": Format(w4afp8.reader),
     "modelslim": Format(modelslim.reader, ("w8a8_int8", "ascend"), ("deq_scale", "quant_bias", "scale_bias")),
 }
-# Activations get their scales as they come, and the last two are for an int8 cache.
+# Unused: activations are quantised dynamically, and the last two are for an int8 KV cache.
 ACTIVATION_KINDS = (
     "input_scale", "input_scale_ub", "input_global_scale", "input_zero_point", "input_offset", "activation_scale",
     "output_scale", "output_zero_point", "kv_cache_scale", "kv_cache_offset",
@@ -71,7 +71,7 @@ def choose_quant_config(config: dict[str, Any], checkpoint: Checkpoint | None, q
         raise StartupError(f"The quant_method {method} is not supported. These are: {', '.join(FORMATS)}.")
     if checkpoint is None:
         raise StartupError(
-            f"--load-format dummy cannot make up {method} weights. Pass --json-model-override-args "
+            f"--load-format dummy cannot generate {method} weights. Pass --json-model-override-args "
             f"""'{{"quantization_config": null}}' and --quantization with one of {", ".join(AT_LOAD)}."""
         )
     reader, aliases, unread = FORMATS[method]
@@ -93,9 +93,8 @@ def choose_quant_config(config: dict[str, Any], checkpoint: Checkpoint | None, q
 
     def find(name: str, outputs: int, inputs: int) -> PackedWeight | None:
         if packed_weight := read(Module(tensors, name.removesuffix(".weight"), outputs, inputs)):
-            checkpoint.tensors.update(
-                {each: tensors[each] for each in packed_weight.tensors}
-            )  # it may need a dropped one
+            # The format may need a tensor that was dropped above.
+            checkpoint.tensors.update({each: tensors[each] for each in packed_weight.tensors})
         return packed_weight
 
     return QuantConfig(find, float32=float32)

@@ -1,4 +1,4 @@
-"""What llm-compressor writes. A matrix follows the first of the config's schemes that its tensors fit."""
+"""compressed-tensors, as llm-compressor writes it. A matrix takes the first config scheme that its tensors fit."""
 
 from collections.abc import Callable
 from functools import partial
@@ -33,12 +33,12 @@ def reader(settings: Settings) -> Reader:
         errors = []
         for scheme in schemes:
             try:
-                fitting.append(scheme(module.anew()))
+                fitting.append(scheme(module.fresh_copy()))
             except StartupError as error:
                 errors.append(error)
         if not fitting:
             raise errors[0] if errors else StartupError(f"{module.stem} is quantised, but config_groups has no scheme.")
-        # The tensors of W8A8 and W8A16 are alike. If both fit, leaving the inputs as they are is right for either.
+        # The tensors of W8A8 and W8A16 are alike. If both fit, unquantised activations are right for either.
         alike = (each for each in fitting if each.scheme == fitting[0].scheme._replace(quantizes_inputs=False))
         return next(alike, fitting[0])
 

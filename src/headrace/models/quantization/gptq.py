@@ -35,7 +35,7 @@ def reader(settings: Settings) -> Reader:
         raise StartupError("GPTQ's dynamic may leave layers out, but settings for single layers are not supported.")
 
     def zero_points(words: Tensor) -> Tensor:
-        """Version 1 stores each less one."""
+        """Version 1 stores each zero point minus one."""
         if "gptq_v2" in versions:
             return fields(words, bits)
         if borrows:
@@ -64,7 +64,7 @@ def reader(settings: Settings) -> Reader:
 
 
 def _borrows(settings: Settings) -> bool:
-    """Whether its writer took the ones from whole words, so that a zero point of 0 has borrowed from the next."""
+    """Whether the quantiser subtracted the ones from whole words, so that a zero point of 0 borrowed from the next."""
     meta = settings.get("meta")
     writers = str(meta.get("quantizer")) if isinstance(meta, dict) else ""  # "name:version", or a list of such
     version = re.search(r"gptqmodel:(\d+)\.(\d+)\.(\d+)", writers.lower())

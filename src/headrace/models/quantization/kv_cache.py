@@ -32,7 +32,7 @@ def is_for_cache(name: str) -> bool:
 
 
 def has_8_bit_scales(settings: Settings) -> bool:
-    """Those for an NVFP4 cache, for one, would make an FP8 cache saturate."""
+    """Whether the KV scales are for 8 bits. Those for an NVFP4 cache, say, would make an FP8 cache saturate."""
     scheme = settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo")
     if isinstance(scheme, dict):
         return bool(scheme.get("num_bits", 8) == 8)
@@ -42,16 +42,16 @@ def has_8_bit_scales(settings: Settings) -> bool:
 def read_cache_scales(checkpoint: Checkpoint, targets: Iterable[KVCacheScales], whole: bool) -> list[StoredScales]:
     """In a `whole` checkpoint a missing scale is 1, except that values take the keys', as in vLLM."""
     by_module = {target.module: target for target in targets}
-    places: dict[str, tuple[KVCacheScales, str]] = {}
+    owners: dict[str, tuple[KVCacheScales, str]] = {}
     for match in filter(None, map(SCALE.fullmatch, checkpoint.tensors)):
         module, kind = filter(None, match.groups())
         # It belongs to the attention itself, or to one of its parts, such as `k_proj` or `attn`.
         if target := by_module.get(module) or by_module.get(module.rpartition(".")[0]):
-            places[match.string] = (target, kind)
+            owners[match.string] = (target, kind)
 
     found: dict[KVCacheScales, dict[str, Tensor]] = {target: {} for target in by_module.values()}
-    for name, tensor in checkpoint.read_whole(places, torch.device("cpu")):
-        target, kind = places[name]
+    for name, tensor in checkpoint.read_whole(owners, torch.device("cpu")):
+        target, kind = owners[name]
         scales = _checked(checkpoint.tensors[name].name, tensor, target.heads)
         for part in ("k", "v") if kind == "kv" else (kind,):
             if not torch.equal(found[target].setdefault(part, scales), scales):
@@ -71,4 +71,4 @@ def _checked(name: str, tensor: Tensor, heads: int) -> Tensor:
     scales = tensor.float().flatten()
     if not scales.isfinite().all():
         raise StartupError(f"{name} is not finite, so it cannot scale an FP8 cache. Leave out --kv-cache-dtype.")
-    return torch.where(scales > 0, scales, 1.0)  # as SGLang takes one that was never calibrated
+    return torch.where(scales > 0, scales, 1.0)  # as SGLang treats an uncalibrated scale

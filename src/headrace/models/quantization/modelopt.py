@@ -1,4 +1,4 @@
-"""NVIDIA's Model Optimizer."""
+"""NVIDIA's ModelOpt: NVFP4 and FP8."""
 
 from headrace.layers.quant_config import PackedWeight
 from headrace.models.quantization import fp8

@@ -1,4 +1,4 @@
-"""The experts of gpt-oss."""
+"""MXFP4, the format of gpt-oss's experts."""
 
 from headrace.models.quantization.reading import Reader, Settings, microscaled_fp4
 

@@ -1,4 +1,4 @@
-"""What the formats share: checking a matrix's tensors, unpacking bits and spreading scales."""
+"""Helpers of the quantisation formats: checking a matrix's tensors, unpacking bits and broadcasting scales."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -20,7 +20,7 @@ Tensors = Mapping[str, Tensor]
 
 
 class Module:
-    """The tensors of one matrix, by the last part of their names. Those that a reader takes make up its packing."""
+    """The tensors of one matrix, by the last part of their names. Those that a reader takes form its `PackedWeight`."""
 
     def __init__(self, tensors: Mapping[str, Stored], stem: str, outputs: int, inputs: int) -> None:
         self._tensors = tensors
@@ -29,7 +29,7 @@ class Module:
         self.outputs = outputs
         self.inputs = inputs
 
-    def anew(self) -> "Module":
+    def fresh_copy(self) -> "Module":
         return Module(self._tensors, self.stem, self.outputs, self.inputs)
 
     def get(self, kind: str) -> Stored | None:
@@ -54,7 +54,7 @@ class Module:
         return stored
 
     def scheme(self, code: QuantDtype, group: int | None = None, zeros: bool = False) -> QuantScheme:
-        """With no positive group, a row is one."""
+        """Without a positive `group`, the scheme is per channel: each row is one group."""
         group = min(group, self.inputs) if group and group > 0 else self.inputs
         if code.bits == 4 and group % 2 and group != self.inputs:
             raise StartupError(f"{self.stem} has a group_size of {group}, but that of 4-bit weights must be even.")
@@ -69,7 +69,7 @@ Reader = Callable[[Module], PackedWeight | None]
 
 
 def setting(settings: Settings, name: str, *allowed: Any) -> Any:
-    """The first of the allowed values is the default."""
+    """Returns a setting's value, which must be one of `allowed`. The first of those is the default."""
     value = allowed[0] if settings.get(name) is None else settings[name]
     if value not in allowed:
         supported = ", ".join(map(str, allowed))
@@ -96,7 +96,7 @@ def from_unsigned(scheme: QuantScheme, codes: Tensor, scales: Tensor, zeros: Ten
 
 
 def sort_by_group(rows: Quantized, groups: Tensor, name: str) -> Quantized:
-    """`groups` gives each input's. The kernels want the members of a group side by side."""
+    """Act-order: `groups` is g_idx, each input's group. The kernels need a group's inputs to be contiguous."""
     in_order = torch.arange(len(groups), device=groups.device) // rows.scheme.group
     if torch.equal(groups.long(), in_order):
         return rows
@@ -146,7 +146,7 @@ def scaled_fp4(module: Module, weight: str, factor: str, divides: bool = False) 
 
 
 def microscaled_fp4(module: Module, weight: str, scale: str) -> PackedWeight:
-    """MXFP4: a power of two for 32 inputs."""
+    """MXFP4: a power-of-two scale for every 32 inputs."""
     scheme = module.scheme(QuantDtype.FP4, 32)
     grid = (module.outputs, scheme.groups(module.inputs))
     module.take(weight, ["U8", "I8"], (module.outputs, module.inputs // 2), (*grid, 16))

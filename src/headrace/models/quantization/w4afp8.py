@@ -1,4 +1,4 @@
-"""Signed 4-bit experts, two inputs to a byte. The other matrices are FP8 in blocks."""
+"""W4AFP8: signed 4-bit experts, two inputs to a byte. The other matrices are block-wise FP8."""
 
 from headrace.layers.quant_config import PackedWeight
 from headrace.models.quantization import fp8

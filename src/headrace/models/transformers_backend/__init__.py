@@ -1,4 +1,4 @@
-"""The general route: transformers' own modelling code, over our paged attention."""
+"""The Transformers backend: transformers' own modelling code, over Headrace's paged attention."""
 
 from headrace.models.transformers_backend.builder import HFModelBuilder
 from headrace.models.transformers_backend.model import TransformersModel

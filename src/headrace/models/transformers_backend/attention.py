@@ -1,4 +1,4 @@
-"""Stands in for the attention function of transformers' models."""
+"""Paged attention for the Transformers backend, registered with transformers' `AttentionInterface`."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,10 +11,10 @@ from headrace.contract.kv_cache import KVCacheSpec
 from headrace.layers import KVCacheLayer, Rope, Rotary
 from headrace.ops import Batch, Ops, Qkv, ScoreMod
 
-UNTURNED = Rotary(Rope(rope_theta=1.0, original_max_position_embeddings=0), size=0)  # the model has turned its heads
+NO_ROPE = Rotary(Rope(rope_theta=1.0, original_max_position_embeddings=0), size=0)  # the model applies RoPE itself
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     """Queries, keys and values are [1, heads, T, size]."""
 
     queries: Tensor
@@ -25,17 +25,17 @@ class Call(NamedTuple):
 
 
 class PagedAttention(KVCacheLayer):
-    def __init__(self, ops: Ops, call: Call, window: int | None) -> None:
-        # Our caches have one even size for keys and values. Zeros fill the shorter, and change no score.
+    def __init__(self, ops: Ops, call: AttentionCall, window: int | None) -> None:
+        # The KV cache has one even head size for keys and values. Zero padding changes no score.
         size = max(call.keys.shape[3], call.values.shape[3])
-        super().__init__(ops, KVCacheSpec(call.keys.shape[1], size + size % 2, window), UNTURNED)
+        super().__init__(ops, KVCacheSpec(call.keys.shape[1], size + size % 2, window), NO_ROPE)
         self._query_heads = call.queries.shape[1]
 
     @property
     def pair_multiplies(self) -> int:
         return 2 * self._query_heads * self.spec.head_size
 
-    def __call__(self, call: Call, batch: Batch) -> Tensor:
+    def __call__(self, call: AttentionCall, batch: Batch) -> Tensor:
         """[1, T, query heads, value size]"""
         ops, size, options = self.ops, self.spec.head_size, call.options
         parts = [part[0].transpose(0, 1) for part in (call.queries, call.keys, call.values)]
@@ -46,13 +46,13 @@ class PagedAttention(KVCacheLayer):
         scale = options.get("scaling") or call.queries.shape[3] ** -0.5
         sinks = None if options.get("s_aux") is None else options["s_aux"].float()
         score_mod = ScoreMod(cap=float(options.get("softcap") or 0))
-        mixed = ops.attend(queries, scale, self.cache, batch, sinks=sinks, score_mod=score_mod)
-        heads: Tensor = mixed.unflatten(1, (-1, size))
+        attn_output = ops.attend(queries, scale, self.cache, batch, sinks=sinks, score_mod=score_mod)
+        heads: Tensor = attn_output.unflatten(1, (-1, size))
         return heads[None, ..., : call.values.shape[3]].to(call.queries.dtype).contiguous()
 
 
-def divert_attention(transformers: Any, model: Any, name: str, handler: Callable[[Call], Tensor]) -> None:
-    """transformers' registry is global, so the handler hangs on the modules, and several engines can coexist."""
+def divert_attention(transformers: Any, model: Any, name: str, handler: Callable[[AttentionCall], Tensor]) -> None:
+    """transformers' registry is global, so the handler is stored on the modules, and several engines can coexist."""
     transformers.AttentionInterface.register(name, _attend)
     model.set_attn_implementation(name)
     for module in model.modules():
@@ -62,4 +62,4 @@ def divert_attention(transformers: Any, model: Any, name: str, handler: Callable
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, None]:
-    return module.headrace_attention(Call(query, key, value, attention_mask, options)), None
+    return module.headrace_attention(AttentionCall(query, key, value, attention_mask, options)), None

@@ -1,4 +1,4 @@
-"""Has transformers build a checkpoint's model. Nothing imports it before a `HFModelBuilder` is made."""
+"""Builds a checkpoint's model with transformers, which is not imported until an `HFModelBuilder` is created."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,17 +17,17 @@ from headrace.quoting import first_line, some
 @contextmanager
 def quietly() -> Iterator[None]:
     """Keeps transformers from showing progress, and from reporting as missing what was left out on purpose."""
-    from transformers import logging as logs
+    from transformers import logging as hf_logging
 
-    verbosity, shows_progress = logs.get_verbosity(), logs.is_progress_bar_enabled()
-    logs.set_verbosity_error()
-    logs.disable_progress_bar()
+    verbosity, shows_progress = hf_logging.get_verbosity(), hf_logging.is_progress_bar_enabled()
+    hf_logging.set_verbosity_error()
+    hf_logging.disable_progress_bar()
     try:
         yield
     finally:
-        logs.set_verbosity(verbosity)
+        hf_logging.set_verbosity(verbosity)
         if shows_progress:
-            logs.enable_progress_bar()
+            hf_logging.enable_progress_bar()
 
 
 class HFModelBuilder:
@@ -59,7 +59,7 @@ class HFModelBuilder:
             raise self.refusal("it has an encoder beside its decoder")
 
     def admit_encoders(self) -> None:
-        """From now on the whole model is built, and not only its language model."""
+        """From now on, builds the whole multimodal model and not only its language model."""
         if type(self.config) in self.transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             self._auto_class = self.transformers.AutoModelForImageTextToText
 
@@ -68,7 +68,7 @@ class HFModelBuilder:
 
     @contextmanager
     def refusing(self, reason: str) -> Iterator[None]:
-        """Around code that is not ours, and may raise anything."""
+        """Turns any exception from transformers or remote code into a `StartupError` that gives `reason`."""
         try:
             yield
         except StartupError:
@@ -77,29 +77,31 @@ class HFModelBuilder:
             raise self.refusal(f"{reason} ({type(error).__name__}: {first_line(error)})") from error
 
     def make_up(self, dtype: torch.dtype, device: torch.device, **options: Any) -> Any:
-        """With random weights, or on the meta device with none."""
+        """Builds the model with random weights, or on the meta device with none."""
         with self.refusing("it cannot be built as a causal language model"), device:
             return self._auto_class.from_config(deepcopy(self.config), **self._options(dtype), **options).eval()
 
     def load(self, dtype: torch.dtype, device: torch.device) -> Any:
         with self.refusing("its weights cannot be loaded"):
-            module, report = self._auto_class.from_pretrained(
+            module, loading_info = self._auto_class.from_pretrained(
                 self._folder, config=deepcopy(self.config), output_loading_info=True, **self._options(dtype)
             )
-            return _complete(module, report).to(device).eval()
+            return _check_complete(module, loading_info).to(device).eval()
 
     def reload(self, like: Any, tensors: dict[str, torch.Tensor]) -> Any:
-        """Another module of that one's class and config, on the host."""
+        """Builds a module of `like`'s class and config from `tensors`, on the host."""
         options = {"config": deepcopy(like.config), "dtype": like.dtype, "attn_implementation": "eager"}
         with quietly():
-            return _complete(*type(like).from_pretrained(None, state_dict=tensors, output_loading_info=True, **options))
+            return _check_complete(
+                *type(like).from_pretrained(None, state_dict=tensors, output_loading_info=True, **options)
+            )
 
     def _options(self, dtype: torch.dtype) -> dict[str, Any]:
         # Only eager attention has every architecture's soft cap and sinks.
         return {"dtype": dtype, "trust_remote_code": self._trusted, "attn_implementation": "eager"}
 
 
-def _complete(module: Any, report: dict[str, Any]) -> Any:
-    if missing := report["missing_keys"]:  # transformers would leave them random
+def _check_complete(module: Any, loading_info: dict[str, Any]) -> Any:
+    if missing := loading_info["missing_keys"]:  # transformers would leave them random
         raise StartupError(f"The checkpoint lacks tensors that its config calls for: {some(missing)}.")
     return module

@@ -1,4 +1,4 @@
-"""A step is one packed sequence to transformers, with explicit positions and no cache of its own."""
+"""The Transformers backend's model. A step is one packed sequence, with explicit positions and `use_cache=False`."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ from headrace.models.loader.checkpoint import Checkpoint
 from headrace.models.model import Generative, Sizes
 from headrace.models.quantization import quantization_settings
 from headrace.models.transformers_backend import packing_probe
-from headrace.models.transformers_backend.attention import Call, PagedAttention, divert_attention
+from headrace.models.transformers_backend.attention import AttentionCall, PagedAttention, divert_attention
 from headrace.models.transformers_backend.builder import HFModelBuilder
 from headrace.models.transformers_backend.rope import divert_rope
 from headrace.models.transformers_backend.shape_probe import layer_matrices, probe_shapes
@@ -29,47 +29,51 @@ logger = logging.getLogger(__name__)
 class TransformersModel(Generative):
     capturable = False
 
-    module: Any  # from `load` on
+    module: Any  # set by `load`
     _batch: Batch  # of the pass under way
-    _waiting: Iterator[PagedAttention]  # those that it has yet to call
+    _remaining_layers: Iterator[PagedAttention]  # the attention layers that the pass has yet to call
 
     def __init__(self, flags: Flags, folder: Path, config: dict[str, Any], ops: Ops, pooling: Pooling | None) -> None:
-        self._source = source = HFModelBuilder(flags, folder)
+        self._builder = builder = HFModelBuilder(flags, folder)
         if pooling:
-            raise source.refusal("that route only generates, and this model gives a vector for each input")
+            raise builder.refusal(
+                "the Transformers backend only generates, and this model gives a vector for each input"
+            )
         if flags.quantization or quantization_settings(config, folder):
-            raise source.refusal("that route takes no quantised weights")
+            raise builder.refusal("the Transformers backend takes no quantised weights")
         if flags.enable_deterministic_inference:
-            raise source.refusal("--enable-deterministic-inference needs our own products, and that route has torch's")
+            raise builder.refusal(
+                "--enable-deterministic-inference needs Headrace's GEMM kernels, and this backend uses PyTorch's"
+            )
         self._flags = flags
         self._ops = ops
-        self._survey = probe_shapes(source, ops)
+        self._shapes = probe_shapes(builder, ops)
 
     def load(self) -> None:
-        """Refuses a model whose packed logits are not those of its plain self."""
-        source, dtype, device = self._source, self.ops.weight_dtype, self.ops.device
-        logger.info("Loading %s with transformers' code.", source.name)
+        """Loads the model, and refuses it if a packed batch's logits differ from its unpatched forward pass's."""
+        builder, dtype, device = self._builder, self.ops.weight_dtype, self.ops.device
+        logger.info("Loading %s with transformers' code.", builder.name)
         if self._flags.load_format == "dummy":
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
                 torch.manual_seed((self._flags.random_seed or 0) % 2**64)
-                self.module = source.make_up(dtype, device)
+                self.module = builder.make_up(dtype, device)
         else:
-            self.module = source.load(dtype, device)
+            self.module = builder.load(dtype, device)
         self.module.requires_grad_(False)
 
         sequences = packing_probe.sequences(self)
-        with source.refusing("a trial batch fails"):
+        with builder.refusing("a test batch fails"):
             plain = [self.module(input_ids=ids[None], use_cache=False).logits[0] for ids in sequences]
-            divert_attention(source.transformers, self.module, IMPLEMENTATION, self._attend)
+            divert_attention(builder.transformers, self.module, IMPLEMENTATION, self._attend)
             if self.length_scaling:
-                divert_rope(source, self.module, self.length_scaling, self._rope_lengths)
+                divert_rope(builder, self.module, self.length_scaling, self._rope_lengths)
             packed = packing_probe.packed_logits(self, sequences)
         for ours, theirs in zip(packed, plain, strict=True):
             if not theirs.isfinite().all():
-                raise source.refusal(f"its logits are not finite in {dtype}. Try --dtype bfloat16 or float32")
+                raise builder.refusal(f"its logits are not finite in {dtype}. Try --dtype bfloat16 or float32")
             gap, bound = packing_probe.gap_and_bound(ours, theirs, dtype)
             if not gap <= bound:
-                raise source.refusal(
+                raise builder.refusal(
                     f"in a packed batch its logprobs differ from the plain model's by {gap:.2g}, over {bound:.2g}"
                 )
 
@@ -77,18 +81,18 @@ class TransformersModel(Generative):
         return True
 
     def rebuild(self, checkpoint: Checkpoint) -> Any:
-        return self._source.reload(self.module, dict(checkpoint.read_whole(checkpoint.tensors, torch.device("cpu"))))
+        return self._builder.reload(self.module, dict(checkpoint.read_whole(checkpoint.tensors, torch.device("cpu"))))
 
     def run(self, token_ids: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
-        self._batch, self._waiting = batch, iter(self.kv_layers)
+        self._batch, self._remaining_layers = batch, iter(self.kv_layers)
         inputs = {"input_ids": token_ids[None].long(), "position_ids": batch.positions[None]}
         hidden: Tensor = self.module.get_decoder()(**inputs, use_cache=False).last_hidden_state[0]
         return hidden.index_select(0, outputs)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Scales and caps are written into the whole model's `forward`, so that runs, with its backbone bypassed."""
+        """Logit scales and soft caps are in the whole model's `forward`, so that runs with its backbone bypassed."""
         backbone = self.module.get_decoder()
-        output = self._survey.output_class(last_hidden_state=hidden[None].to(self.ops.weight_dtype))
+        output = self._shapes.output_class(last_hidden_state=hidden[None].to(self.ops.weight_dtype))
         backbone.forward = lambda *_, **__: output
         try:
             ids = torch.zeros(1, len(hidden), dtype=torch.int64, device=hidden.device)
@@ -111,36 +115,36 @@ class TransformersModel(Generative):
 
     @property
     def sizes(self) -> Sizes:
-        return self._survey.sizes
+        return self._shapes.sizes
 
     @property
     def kv_layers(self) -> list[PagedAttention]:
-        return self._survey.kv_layers
+        return self._shapes.kv_layers
 
     @property
     def weight_bytes(self) -> int:
-        return self._survey.weight_bytes
+        return self._shapes.weight_bytes
 
     @property
     def token_multiplies(self) -> int:
-        return self._survey.token_multiplies
+        return self._shapes.token_multiplies
 
     @property
     def token_activations(self) -> int:
         """Nothing is fused, and norms work in float32."""
-        return 6 * max(self._survey.widest, *(each.pair_multiplies for each in self.kv_layers)) + 12 * self.sizes.hidden
+        return 6 * max(self._shapes.widest, *(each.pair_multiplies for each in self.kv_layers)) + 12 * self.sizes.hidden
 
     @property
     def context_length(self) -> int:
-        return self._survey.context_length
+        return self._shapes.context_length
 
     @property
     def length_scaling(self) -> LengthScaling | None:
-        return self._survey.length_scaling
+        return self._shapes.length_scaling
 
     def _rope_lengths(self) -> Tensor:
         assert self._batch.rope_lengths is not None
         return self._batch.rope_lengths
 
-    def _attend(self, call: Call) -> Tensor:
-        return next(self._waiting)(call, self._batch)
+    def _attend(self, call: AttentionCall) -> Tensor:
+        return next(self._remaining_layers)(call, self._batch)

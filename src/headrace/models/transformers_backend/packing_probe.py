@@ -1,4 +1,4 @@
-"""A small packed batch, whose logits show whether a model's tokens meet anywhere but in our attention."""
+"""The packing probe: a small packed batch whose logits show whether a model mixes tokens outside attention."""
 
 from itertools import accumulate
 
@@ -22,13 +22,13 @@ def sequences(model: Generative) -> list[Tensor]:
 
 
 def packed_logits(model: Generative, token_ids: list[Tensor]) -> list[Tensor]:
-    """For each sequence. The caches that this gives the readers are theirs until the runner provides others."""
+    """Each sequence's logits. The layers keep the KV caches that this creates until the runner replaces them."""
     ops = model.ops
     table = torch.zeros(len(LENGTHS), 4, dtype=torch.int32, device=ops.device)
     table[:, 0] = torch.arange(1, len(LENGTHS) + 1)
-    for reader in model.kv_layers:
-        reader.cache = ops.new_cache(replace(reader.spec, exact=True), len(LENGTHS) + 1, PAGE_SIZE, table)
-        reader.rotation = reader.rotary.rotation(PAGE_SIZE, ops.device)
+    for layer in model.kv_layers:
+        layer.cache = ops.new_cache(replace(layer.spec, exact=True), len(LENGTHS) + 1, PAGE_SIZE, table)
+        layer.rotation = layer.rotary.rotation(PAGE_SIZE, ops.device)
     logits = []
     for rows in STEPS:
         ids = torch.cat([token_ids[slot][first:end] for slot, first, end in rows]).int()

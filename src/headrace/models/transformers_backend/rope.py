@@ -1,4 +1,4 @@
-"""transformers scales dynamic RoPE and LongRoPE for the longest row of a batch. Here each token has its own length."""
+"""Per-request dynamic RoPE and LongRoPE for the Transformers backend. transformers scales for a batch's longest row."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +13,7 @@ from headrace.models.transformers_backend.builder import HFModelBuilder
 RECOMPUTING = ("phi3", "phimoe", "phi4_multimodal")  # their `generate` drops its cache at the original length
 
 
-def length_scaling(source: HFModelBuilder, config: Any) -> LengthScaling | None:
+def length_scaling(builder: HFModelBuilder, config: Any) -> LengthScaling | None:
     found = set()
     for rope in rope_settings(config):
         if rope["rope_type"] == "dynamic":
@@ -22,21 +22,21 @@ def length_scaling(source: HFModelBuilder, config: Any) -> LengthScaling | None:
             original = rope["original_max_position_embeddings"]
             found.add(LengthScaling(original, grows=False, recomputes=config.model_type in RECOMPUTING))
     if len(found) > 1:
-        raise source.refusal("its layers scale RoPE for the length of a sequence in different ways")
+        raise builder.refusal("its layers scale RoPE for the length of a sequence in different ways")
     return next(iter(found), None)
 
 
 def rope_settings(config: Any) -> list[dict[str, Any]]:
-    """Of all layers, or of each type of layer."""
+    """The RoPE parameters: one entry for all layers, or one for each layer type."""
     rope = getattr(config, "rope_parameters", None) or {}
     return [each for each in (rope, *rope.values()) if isinstance(each, dict) and "rope_type" in each]
 
 
-def divert_rope(source: HFModelBuilder, model: Any, scaling: LengthScaling, lengths: Callable[[], Tensor]) -> None:
-    """`lengths` gives those of the pass under way."""
+def divert_rope(builder: HFModelBuilder, model: Any, scaling: LengthScaling, lengths: Callable[[], Tensor]) -> None:
+    """Patches the model's RoPE modules. `lengths` gives each token's sequence length in the current pass."""
     modules = [each for each in model.get_decoder().modules() if hasattr(each, "rope_type")]
     if not modules:
-        raise source.refusal("its RoPE depends on the length of a sequence, but is not transformers' usual module")
+        raise builder.refusal("its RoPE depends on the length of a sequence, but is not transformers' usual module")
     for module in modules:
         module.forward = partial(_by_length, module.forward, scaling, lengths)
 

@@ -1,4 +1,4 @@
-"""Learns a model's shapes from a pass on the meta device, since configs name them in many ways, or not at all."""
+"""The shape probe: infers a model's shapes from a pass on the meta device, since configs name them inconsistently."""
 
 from typing import Any, NamedTuple
 
@@ -8,12 +8,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from headrace.contract.step import LengthScaling
 from headrace.models.model import Sizes
-from headrace.models.transformers_backend.attention import Call, PagedAttention, divert_attention
+from headrace.models.transformers_backend.attention import AttentionCall, PagedAttention, divert_attention
 from headrace.models.transformers_backend.builder import HFModelBuilder
 from headrace.models.transformers_backend.rope import length_scaling, rope_settings
 from headrace.ops import Ops
 
-IMPLEMENTATION = "headrace_survey"
+IMPLEMENTATION = "headrace_shape_probe"
 TOKENS = 3
 META = torch.device("meta")
 PLAIN_LAYERS = {"full_attention", "sliding_attention"}
@@ -27,7 +27,7 @@ class ShapeProbe(NamedTuple):
     output_class: Any  # of the backbone
     weight_bytes: int
     token_multiplies: int
-    widest: int  # the inputs and outputs of a layer's product, for one token
+    widest: int  # the most inputs plus outputs of any GEMM in a layer, for one token
     context_length: int
     length_scaling: LengthScaling | None
 
@@ -43,30 +43,30 @@ class _ReadsZeros(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def probe_shapes(source: HFModelBuilder, ops: Ops) -> ShapeProbe:
-    model = source.make_up(ops.weight_dtype, META, experts_implementation="eager")
+def probe_shapes(builder: HFModelBuilder, ops: Ops) -> ShapeProbe:
+    model = builder.make_up(ops.weight_dtype, META, experts_implementation="eager")
     config = model.config.get_text_config()
     others = set(getattr(config, "layer_types", None) or ()) - PLAIN_LAYERS
     if others & RECURRENT_LAYERS or getattr(model, "_is_stateful", False):
-        raise source.refusal("it keeps recurrent state")
+        raise builder.refusal("it keeps recurrent state")
     if others:
-        raise source.refusal(f"its {min(others)} layers need more than cached keys and values")
-    calls: list[Call] = []
+        raise builder.refusal(f"its {min(others)} layers need more than cached keys and values")
+    calls: list[AttentionCall] = []
 
-    def note(call: Call) -> Tensor:
+    def record_call(call: AttentionCall) -> Tensor:
         calls.append(call)
         return call.queries.new_empty(1, call.queries.shape[2], call.queries.shape[1], call.values.shape[3])
 
-    with source.refusing("a pass without weights fails"), torch.no_grad(), _ReadsZeros():  # type: ignore[no-untyped-call]
-        source.transformers.AttentionMaskInterface.register(IMPLEMENTATION, _mask)
-        divert_attention(source.transformers, model, IMPLEMENTATION, note)
+    with builder.refusing("a pass without weights fails"), torch.no_grad(), _ReadsZeros():  # type: ignore[no-untyped-call]
+        builder.transformers.AttentionMaskInterface.register(IMPLEMENTATION, _mask)
+        divert_attention(builder.transformers, model, IMPLEMENTATION, record_call)
         if model.config._attn_implementation == IMPLEMENTATION:
             ids = torch.zeros(1, TOKENS, dtype=torch.int64, device=META)
             output = model.get_decoder()(input_ids=ids, position_ids=ids, use_cache=False)
             hidden = output.last_hidden_state.shape[2]
     if not calls:
-        raise source.refusal("its code does not use transformers' attention interface")
-    kv_layers = [PagedAttention(ops, call, _window(source, call)) for call in calls]
+        raise builder.refusal("its code does not use transformers' attention interface")
+    kv_layers = [PagedAttention(ops, call, _window(builder, call)) for call in calls]
 
     top_k = getattr(config, "num_experts_per_tok", None)
     matrices = layer_matrices(model)
@@ -78,8 +78,8 @@ def probe_shapes(source: HFModelBuilder, ops: Ops) -> ShapeProbe:
         weight_bytes=sum(each.nbytes for each in (*model.parameters(), *model.buffers())),
         token_multiplies=sum(count * each.shape[-2:].numel() for count, each in zip(used, matrices, strict=True)),
         widest=max(count * sum(each.shape[-2:]) for count, each in zip(used, matrices, strict=True)),
-        context_length=_context_length(source, config),
-        length_scaling=length_scaling(source, config),
+        context_length=_context_length(builder, config),
+        length_scaling=length_scaling(builder, config),
     )
 
 
@@ -95,20 +95,20 @@ def _mask(*, dtype: torch.dtype, local_size: int | None = None, **_: Any) -> Ten
     return mask  # type: ignore[no-any-return]
 
 
-def _window(source: HFModelBuilder, call: Call) -> int | None:
+def _window(builder: HFModelBuilder, call: AttentionCall) -> int | None:
     if unknown := {name for name, value in call.options.items() if isinstance(value, Tensor)} - KNOWN_TENSORS:
-        raise source.refusal(f"its attention takes {min(unknown)}, which ours does not")
+        raise builder.refusal(f"its attention takes {min(unknown)}, which ours does not")
     if call.mask is None:
         return call.options.get("sliding_window") or None
     if not hasattr(call.mask, "window"):
-        raise source.refusal("it makes an attention mask of its own")
+        raise builder.refusal("it makes an attention mask of its own")
     window: int | None = call.mask.window
     return window
 
 
-def _context_length(source: HFModelBuilder, config: Any) -> int:
+def _context_length(builder: HFModelBuilder, config: Any) -> int:
     if not (positions := getattr(config, "max_position_embeddings", None)):
-        raise source.refusal("it names no max_position_embeddings. Set that with --json-model-override-args")
+        raise builder.refusal("it names no max_position_embeddings. Set that with --json-model-override-args")
     stretched = []
     for rope in rope_settings(config):
         if rope["rope_type"] == "dynamic":
