@@ -1,4 +1,4 @@
-"""One signature for each op, and three sets of kernels behind it: `reference`, `cpu` and `cuda`."""
+"""The kernels: one `Ops` interface, and three backends behind it: `reference`, `cpu` and `cuda`."""
 
 import importlib
 import logging
@@ -92,7 +92,7 @@ def prepare_kernels(device: torch.device) -> None:
 def select_ops(
     device: torch.device, dtype: torch.dtype, reference: bool = False, batch_invariant: bool = False, sharers: int = 1
 ) -> Ops:
-    """The fastest kernels that this machine can run on `device`. Only a GPU's have a choice about batch invariance."""
+    """The fastest kernels that can run on `device`. Batch invariance is optional only on a GPU."""
     if device.type == "cuda" and not reference:
         try:
             from headrace.ops.cuda import CudaOps

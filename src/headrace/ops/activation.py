@@ -1,4 +1,4 @@
-"""The functions that may follow a product."""
+"""Activation functions that a GEMM's epilogue can apply."""
 
 from collections.abc import Callable
 from enum import IntEnum

@@ -1,4 +1,4 @@
-"""The large tensors that a set of kernels has allocated, and how their memory leaves and returns."""
+"""Tracks the weight and KV cache allocations, so that their memory can be released and resumed."""
 
 import ctypes
 import mmap
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class AllocationRegistry:
-    """It keeps no tensor alive."""
+    """A weak set of tensors: it keeps none alive."""
 
     def __init__(self) -> None:
         self._tensors: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
@@ -19,7 +19,7 @@ class AllocationRegistry:
         return iter(list(self._tensors.values()))
 
     def add(self, *tensors: Tensor | None) -> None:
-        """On a GPU, all of a tensor's storage leaves with it."""
+        """On a GPU, releasing a tensor frees all of its storage."""
         self._tensors.update({id(each): each for each in tensors if each is not None and each.numel()})
 
 
@@ -64,7 +64,7 @@ class HostBlock:
         self._tensor = tensor
 
     def reserve_backup(self) -> None:
-        """What is kept just stays."""
+        """Nothing to reserve: host memory that is kept is never released."""
 
     def release(self, keep: bool) -> None:
         start = self._tensor.data_ptr()

@@ -1,10 +1,10 @@
-"""The gated delta rule, as plain data."""
+"""The parameters of Gated DeltaNet's gated delta rule."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
-LENGTH_EPS = 1e-6  # added to the squared length that a query or key is divided by the root of
+LENGTH_EPS = 1e-6  # the epsilon of the L2 norm of queries and keys, added under the root
 
 
 class DeltaRule(NamedTuple):
@@ -18,8 +18,8 @@ class DeltaRule(NamedTuple):
         S += sigmoid(b) * k (v - Sᵀk)ᵀ
     """
 
-    taps: Tensor  # [taps, key heads, inputs]; the last meets the token itself
-    log_rates: Tensor  # [value heads] float32
-    bias: Tensor  # likewise
+    conv_weight: Tensor  # [conv width, key heads, inputs]; the last row multiplies the current token
+    log_rates: Tensor  # [value heads] float32: `A_log`
+    bias: Tensor  # [value heads] float32: `dt_bias`
     key_size: int
     value_size: int

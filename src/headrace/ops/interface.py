@@ -1,4 +1,7 @@
-"""What each op means. T counts the tokens of a batch, R its rows, and S the positions that are sampled."""
+"""`Ops`, the interface that every kernel backend implements.
+
+In shapes, T is the tokens of a batch, R its rows, and S the positions that are sampled.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -42,15 +45,15 @@ MLA_SCRATCH_BYTES = 512 << 20
 class Ops(ABC):
     name: ClassVar[str]
     page_multiple: ClassVar[int] = 1  # page sizes must be a multiple of this
-    captures_at_startup: ClassVar[bool] = False  # recording is slow, so do it at start-up for a few padded shapes
+    captures_at_startup: ClassVar[bool] = False  # graph capture is slow, so do it at start-up for a few padded shapes
 
     batch_invariant = False  # a row's results do not depend on the rest of its batch
-    short_rows = 1  # it may be set to the tokens of a row that verifies drafts, for kernels to be chosen by
+    short_rows = 1  # the tokens of a row that verifies drafts; set by the runner, to guide the choice of kernels
     device: torch.device
     weight_dtype: torch.dtype
     activation_dtype: torch.dtype  # also of vectors: norm weights and biases
     cache_dtype: torch.dtype  # it may be set to float8_e4m3fn, which saturates
-    held_weights: AllocationRegistry  # what `new_matrix` has made, and whatever else should leave with the weights
+    held_weights: AllocationRegistry  # what `new_matrix` has made, and whatever else is released with the weights
     held_caches: AllocationRegistry  # what `new_cache` has made
 
     @abstractmethod
@@ -58,13 +61,13 @@ class Ops(ABC):
         self, outputs: int, inputs: int, stacked: int = 1, scheme: QuantScheme | None = None,
         dtype: torch.dtype | None = None,
     ) -> Matrix:  # fmt: skip
-        """`dtype` is `weight_dtype`, or may be float32 for one plain matrix, which no product then rounds."""
+        """`dtype` is `weight_dtype`, or may be float32 for one unquantised matrix, which no GEMM then rounds."""
 
     @abstractmethod
     def write_matrix(self, matrix: Matrix, first: int, rows: Tensor | Quantized) -> None:
         """Sets the outputs from `first` on, which counts through a stack. They lie in one of its matrices.
 
-        `rows` has the matrix's encoding, or else is [n, inputs] of any dtype. It may be on any device.
+        `rows` has the matrix's quantisation scheme, or else is [n, inputs] of any dtype. It may be on any device.
         """
 
     def cache_format(self, spec: KVCacheSpec) -> torch.dtype:
@@ -83,7 +86,7 @@ class Ops(ABC):
 
     @abstractmethod
     def gather(self, x: Tensor, tokens: Tensor) -> Tensor:
-        """Those rows of an activation, or those of the token ids."""
+        """The rows `tokens` of an activation, or of the token ids."""
 
     @abstractmethod
     def average(self, x: Tensor, lasts: Tensor, batch: Batch) -> Tensor:
@@ -105,7 +108,7 @@ class Ops(ABC):
         gated: bool = False,
         residual: Tensor | None = None,
     ) -> Tensor:
-        """[T, inputs] -> [T, outputs], with the passes around the product, so that kernels can fuse them.
+        """[T, inputs] -> [T, outputs], with the elementwise ops around the GEMM, so that kernels can fuse them.
 
         `norm` comes before it. After it comes either `activation`, or the outputs are added to `residual`, in place,
         and that is returned. If `gated`, only the outputs' first half is activated, and then multiplies the second.
@@ -113,66 +116,66 @@ class Ops(ABC):
 
     @abstractmethod
     def activate_gated(self, x: Tensor, activation: Activation) -> Tensor:
-        """How a `gated` linear ends, for outputs that are a sum of several products."""
+        """The epilogue of a `gated` linear (act-and-mul), for outputs that are a sum of several GEMMs."""
 
     @abstractmethod
     def map_loras(self, ids: Tensor, stacked: int) -> LoRAMapping:
-        """For stacks of so many matrices. Some other op must come between this one and the `correct` that uses it."""
+        """Maps rows to `stacked` LoRA matrices. Another op must run between this and the `add_lora` that uses it."""
 
     @abstractmethod
     def add_lora(
-        self, output: Tensor, x: Tensor, correction: LoRAWeights, activation: Activation = Activation.NONE,
+        self, output: Tensor, x: Tensor, lora: LoRAWeights, activation: Activation = Activation.NONE,
         gated: bool = False,
     ) -> Tensor:  # fmt: skip
-        """Adds the correction of `x` to its product, `output`, in place, and then ends as `linear` does."""
+        """Adds the LoRA delta of `x` to the base GEMM's `output`, in place, then applies `linear`'s epilogue."""
 
     @abstractmethod
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
-        """[T, heads, inputs], which may be strided -> [T, heads * outputs]. Each head has its own unencoded matrix."""
+        """[T, heads, inputs], maybe strided -> [T, heads * outputs]. Each head has its own unquantised matrix."""
 
     @abstractmethod
     def route(
         self, x: Tensor, matrix: Matrix, bias: Tensor | None, routing: Routing, batch: Batch, ids: Tensor
     ) -> Routes:
-        """Scores the product, taken in float32, and chooses, into `ids`. Rows past the batch's tokens are padding."""
+        """MoE top-k routing into `ids`, from logits in float32. Rows past the batch's tokens are padding."""
 
     @abstractmethod
     def experts(self, x: Tensor, routes: Routes, experts: Experts, residual: Tensor) -> None:
-        """Adds each token's weighted experts to `residual`, in the routes' order. An id past the stack is identity."""
+        """Fused MoE: adds the weighted experts to `residual`, in top-k order. An id past the stack is identity."""
 
     @abstractmethod
     def hyper_connections_pre(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
-        """`streams` is [T, n * width]. The product is taken in float32."""
+        """Reduces the residual streams, [T, n * width], to a block's input. The GEMM is in float32."""
 
     @abstractmethod
     def hyper_connections_post(self, streams: Tensor, output: Tensor, shares: Tensor) -> None:
-        """In place: moves the streams into each other, and adds a block's output to each."""
+        """In place: mixes the residual streams with each other, and adds a block's output to each."""
 
     @abstractmethod
     def rope(
-        self, heads: Tensor, rotation: RopeCache, norm: Norm | None, batch: Batch, backwards: bool = False
+        self, heads: Tensor, rope_cache: RopeCache, norm: Norm | None, batch: Batch, backwards: bool = False
     ) -> None:
-        """Norms [T, heads, size] in place, and turns the last elements of each head, in pairs of neighbours."""
+        """Norms [T, heads, size] in place, and applies interleaved RoPE to the last elements of each head."""
 
     @abstractmethod
     def store(self, values: Tensor, cache: PagedCache, batch: Batch) -> None:
-        """[T, size], which may be some columns of an activation, into a cache of values alone."""
+        """Writes [T, size], which may be some columns of an activation, to a value-only cache."""
 
     @abstractmethod
     def recall(self, cache: PagedCache, batch: Batch) -> Tensor:
-        """What `store` has kept for the position before each token's, or for position 0. The cache is exact."""
+        """Reads what `store` wrote at the position before each token's, or at position 0. The cache is exact."""
 
     @abstractmethod
-    def compress(self, recent: PagedCache, history: PagedCache, compression: Compression, batch: Batch) -> None:
-        """Each token that ends a run writes its entry. Both caches have values alone."""
+    def compress(self, recent: PagedCache, compressed: PagedCache, compression: Compression, batch: Batch) -> None:
+        """Compressed KV: each token that ends a run writes that run's entry. Both caches are value-only."""
 
     @abstractmethod
     def gated_delta_rule(
         self, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch
     ) -> Tensor:
-        """Both are [T, key heads, n], and may be strided -> [T, value heads * value size].
+        """`inputs` and `gates`, each [T, key heads, n] and maybe strided -> [T, value heads * value size].
 
-        A row takes the state of the page before its first, and goes again through its first page's earlier tokens. It
+        A row takes the state of the page before its first, and recomputes its first page's earlier tokens. It
         caches its gates as keys, its inputs as values, and the state at each page's end, unless the page is null. No
         row may read what another writes.
         """
@@ -186,9 +189,9 @@ class Ops(ABC):
 
     @abstractmethod
     def rotate_and_store(
-        self, qkv: Qkv, rotation: RopeCache, norm: HeadNorm | None, cache: PagedCache, batch: Batch
+        self, qkv: Qkv, rope_cache: RopeCache, norm: HeadNorm | None, cache: PagedCache, batch: Batch
     ) -> Tensor:
-        """Norms and rotates queries and keys, and caches keys and values. It may overwrite `qkv`.
+        """QK norm and RoPE, fused with the write to the KV cache. It may overwrite `qkv`.
 
         Returns the queries, [T, query heads * head size] or a view like `qkv`'s, for these kernels' `attend` alone.
         """
@@ -207,12 +210,12 @@ class Ops(ABC):
         history: PagedCache | None = None,
         score_mod: ScoreMod = NO_SCORE_MOD,
     ) -> Tensor:
-        """Attention over the cache -> [T, query heads * value size].
+        """Paged attention -> [T, query heads * value size].
 
-        With a latent cache, `latent_queries`, of the output's shape, meet the values and add to the scores. If it has
-        values alone, `queries` is [T, heads, 0]. `sinks` has for each query head, in float32, the score of one more
-        key, whose value is zero. Beside the cache's window, a token may see the entries of a `history` that end at or
-        before it. With `selected`, from `select_keys`, it sees only those: of the history, or else of the cache.
+        With an MLA cache, `latent_queries`, of the output's shape, are scored against the values too. If the cache is
+        value-only, `queries` is [T, heads, 0]. `sinks` has for each query head, in float32, the score of one more
+        key, whose value is zero. Beside the cache's window, a token may see the `compressed` entries that end at or
+        before it. With `selected`, from `select_keys`, it sees only those: of `compressed`, or else of the cache.
         Without either, there may be `score_mod`. Nothing in the cache outside a row's reach may affect the result: such
         memory can hold anything, NaN included.
         """
@@ -221,7 +224,7 @@ class Ops(ABC):
         self, nope_queries: Tensor, rope_queries: Tensor, w_k: Matrix, w_v: Matrix, scale: float, cache: PagedCache,
         batch: Batch, selected: Tensor | None,
     ) -> Tensor:  # fmt: skip
-        """`attend`, where a head's key is W_k c beside the rotated key, and its value W_v c, for each cached latent c.
+        """MLA: a head's key is W_k c beside the RoPE key, and its value W_v c, for each cached latent c.
 
         `nope_queries` is [T, heads, size], and `w_k` is a stack of the transposed W_k. This is the absorbed form: W_k
         moves to the queries and W_v to the output, so that all heads attend to c itself.
@@ -234,13 +237,13 @@ class Ops(ABC):
     def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
         """[T, budget] int32: the numbers of each token's best entries up to its own, in order. The rest is undefined.
 
-        The cache has one head, and without keys its values serve. A key's worth is the sum, over query heads, of
-        `weights` [T, heads] times the positive part of the score. Ties go to the earlier key.
+        This is the sparse attention indexer. The cache has one head, and without keys its values serve. A key's score
+        is the sum, over query heads, of `weights` [T, heads] times relu(q·k). Ties go to the earlier key.
         """
 
     @abstractmethod
     def mask(self, logits: Tensor, numbers: Tensor, bits: Tensor) -> None:
-        """In row i, sets to minus infinity each logit whose bit in `bits[numbers[i]]`, lowest first, is 0.
+        """Applies grammar bitmasks: in row i, a logit whose bit in `bits[numbers[i]]` (lowest first) is 0 becomes -inf.
 
         Both are int32. A row with a negative number stays as it is.
         """
@@ -261,7 +264,7 @@ class Ops(ABC):
     def ngram_propose(
         self, proposals: Tensor, tokens: Tensor, computed: Tensor, slots: Tensor, shortest: int, longest: int
     ) -> None:
-        """Drafts for each of `slots` that is not negative. Its text is its `computed` tokens and one more.
+        """N-gram drafts for each of `slots` that is not negative. Its text is its `computed` tokens and one more.
 
         The drafts are what followed the longest earlier match with the text's end, of up to `longest` tokens, and of
         equals the latest. At the text's end they go round again. They are written after it in `tokens`, and into
@@ -269,21 +272,21 @@ class Ops(ABC):
         """
 
     def capture(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
-        """Runs `forward`. Returns its output, and a cheaper way to run it again on the same input memory.
+        """Runs `forward`. Returns its output, and a function that replays its graph on the same input memory.
 
-        An output is valid until the next recording is made or replayed.
+        An output is valid until the next graph is captured or replayed.
         """
         return forward(), forward
 
     def graph_break(self, work: Callable[[], None]) -> None:
-        """Runs what no recording can hold. Within one, it is run again at this place in each replay."""
+        """Runs work that cannot be captured. Within a graph, each replay runs it again at this point."""
         work()
 
     def adjust_threads(self) -> None:  # noqa: B027
         """Before each step, on the thread that runs it. On a CPU the step then takes only cores that are free."""
 
     def drop_graphs(self) -> None:  # noqa: B027
-        """Frees those that would not survive a release of memory. Each is made anew when it is next replayed."""
+        """Frees the graphs that would not survive a release of memory. Each is captured again at its next replay."""
 
     def close(self) -> None:  # noqa: B027
-        """Gives back what is not a tensor."""
+        """Frees the resources that are not tensors."""

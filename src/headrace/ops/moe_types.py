@@ -1,4 +1,4 @@
-"""What the two ops of an expert layer take. E counts the experts that a router scores."""
+"""The arguments of the MoE ops, `route` and `experts`. E is the number of experts that a router scores."""
 
 from enum import IntEnum
 from typing import NamedTuple
@@ -17,7 +17,7 @@ class Scoring(IntEnum):
 
 
 class RoutingRule(NamedTuple):
-    """Experts are chosen by score plus correction, and weighed by score alone. Ties go to the lower id."""
+    """Experts are chosen by score plus correction bias, and weighted by score alone. Ties go to the lower id."""
 
     top_k: int
     scoring: Scoring = Scoring.SOFTMAX
@@ -31,11 +31,13 @@ class RoutingRule(NamedTuple):
 
 class Routing(NamedTuple):
     rule: RoutingRule
-    correction: Tensor | None = None  # [E] float32
+    correction_bias: Tensor | None = None  # [E] float32
     table: Tensor | None = None  # [vocabulary, top_k] int32: the token's id chooses, and not the scores
 
 
 class Routes(NamedTuple):
+    """The top-k ids and weights. A route is one of a token's top-k choices."""
+
     ids: Tensor  # [T, top_k + shared] int32; padding has NO_EXPERT
     weights: Tensor  # likewise, in float32
 

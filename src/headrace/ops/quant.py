@@ -1,4 +1,4 @@
-"""The four small forms that kernels keep weights in. Every checkpoint format unpacks into one of them."""
+"""Weight quantisation: the four dtypes that kernels take. Every checkpoint format unpacks into one of them."""
 
 from __future__ import annotations
 
@@ -47,12 +47,12 @@ class QuantScheme(NamedTuple):
 
 
 class Quantized(NamedTuple):
-    """Rows of a matrix on their way to the kernels."""
+    """Quantised rows of a matrix, before they are packed in a backend's layout."""
 
     scheme: QuantScheme
     codes: Tensor  # [outputs, inputs] uint8, one code in each byte
     scales: Tensor  # [outputs, groups] float32
-    zeros: Tensor | None = None  # likewise, if the encoding has them
+    zeros: Tensor | None = None  # likewise, if the scheme has them
     order: Tensor | None = None  # [inputs] int64: column j of `codes` belongs to input order[j]; None is in order
 
     def rows(self, first: int, end: int) -> Quantized:
@@ -83,7 +83,7 @@ class Quantized(NamedTuple):
 
 
 def quantize(rows: Tensor, scheme: QuantScheme) -> Quantized:
-    """Rounds to the nearest code. The encoding is one of 8 bits without zero points, or INT4 with them."""
+    """Rounds to the nearest code. The scheme is one of 8 bits without zero points, or INT4 with them."""
     inputs = rows.shape[1]
     groups = functional.pad(rows.float(), (0, -inputs % scheme.group)).unflatten(1, (-1, scheme.group))
     zeros = None

@@ -1,3 +1,6 @@
+"""Integer rounding for sizes."""
+
+
 def ceil_div(size: int, block: int) -> int:
     return -(-size // block)
 

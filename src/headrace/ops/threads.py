@@ -1,4 +1,4 @@
-"""How many threads a CPU's steps run on.
+"""Chooses the number of CPU threads for each step.
 
 All threads wait for one that has lost its core in the middle of a task, for a whole time slice. So threads that
 outnumber the free cores are slower than one, and their number follows what other processes leave.
@@ -17,27 +17,27 @@ import torch
 
 from headrace.config.cgroups import cpu_quota
 
-MEASURED_SECONDS = 0.2  # at least, since the system counts processor time in hundredths
+MEASURED_SECONDS = 0.2  # at least, since the system counts CPU time in hundredths
 
 
 class Usage(NamedTuple):
     """In seconds, from some earlier time on."""
 
     wall: float
-    own: float  # this process's processor time
-    everyone: float  # on the processors that it may run on, without that of low priority, which gives way
+    own: float  # this process's CPU time
+    everyone: float  # all processes' time on the allowed CPUs, except at low priority, which gives way
 
 
 class Threads:
     def __init__(self, sharers: int = 1) -> None:
-        """The cores are divided among so many `sharers`."""
-        self._processors = _allowed_processors()
+        """`sharers` ranks split the cores evenly."""
+        self._cpus = _allowed_cpus()
         # torch counts physical cores, or reads OMP_NUM_THREADS.
-        cores = max(1, round(min(torch.get_num_threads(), len(self._processors), cpu_quota())))
+        cores = max(1, round(min(torch.get_num_threads(), len(self._cpus), cpu_quota())))
         if cores < torch.get_num_threads():
-            torch.set_num_threads(cores)  # for threads that start later too, such as those that run towers
+            torch.set_num_threads(cores)  # for threads that start later too, such as those that run multimodal encoders
         self.most = self.count = max(1, cores // sharers)
-        self._last = measure_usage(self._processors)
+        self._last = measure_usage(self._cpus)
         self._free = self.most
 
     def adjust(self) -> None:
@@ -52,25 +52,25 @@ class Threads:
                 ctypes.CDLL(torch._C.__file__).omp_set_num_threads(self.count)
 
     def _measure_free_cores(self) -> int:
-        last, now = self._last, measure_usage(self._processors)
+        last, now = self._last, measure_usage(self._cpus)
         self._last = now
         others = (now.everyone - last.everyone - (now.own - last.own)) / (now.wall - last.wall)
         # What a client has done between two requests is over by now.
-        return round(len(self._processors) - min(others, runnable_threads() - 1))
+        return round(len(self._cpus) - min(others, runnable_threads() - 1))
 
 
-def measure_usage(processors: set[int]) -> Usage:
-    times = (each for number, each in enumerate(psutil.cpu_times(percpu=True)) if number in processors)
+def measure_usage(cpus: set[int]) -> Usage:
+    times = (each for number, each in enumerate(psutil.cpu_times(percpu=True)) if number in cpus)
     return Usage(time.monotonic(), time.process_time(), sum(each.user + each.system for each in times))
 
 
 def runnable_threads() -> float:
-    """On the whole machine, at this moment. Only Linux tells."""
+    """On the whole host, at this moment. Only Linux tells."""
     try:
         return int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
     except OSError:
         return math.inf
 
 
-def _allowed_processors() -> set[int]:
+def _allowed_cpus() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))

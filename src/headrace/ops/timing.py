@@ -1,4 +1,4 @@
-"""How long some work takes on a device."""
+"""Times work on a device, for benchmarks and tuning."""
 
 import math
 import time

@@ -1,4 +1,4 @@
-"""Copies between host and device that make neither wait for the other."""
+"""Asynchronous host-to-device and device-to-host copies."""
 
 import numpy as np
 import torch

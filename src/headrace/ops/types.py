@@ -1,4 +1,4 @@
-"""What ops take and give. T counts the tokens of a batch, and R its rows."""
+"""The argument and result types of `Ops`. T is the number of tokens in a batch, and R that of its rows."""
 
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ class Matrix(NamedTuple):
 
 
 class LoRAMapping(NamedTuple):
-    """Which matrix of a stack each row takes."""
+    """Which LoRA matrix of a stack each row takes."""
 
     ids: Tensor  # [T, rows of a token] int32, counted from 1; 0 is none
     order: Tensor | None = None  # for kernels that sort the rows by id
@@ -37,14 +37,16 @@ class LoRAMapping(NamedTuple):
 
 
 class LoRAWeights(NamedTuple):
-    """Two unencoded stacks. A row's product gains its input times its matrix of `down`, times its matrix of `up`."""
+    """LoRA's A (`down`) and B (`up`), as unquantised stacks. A row's output gains x Aᵀ Bᵀ, by its own A and B."""
 
     down: Matrix  # its outputs are a multiple of `RANK_MULTIPLE`
     up: Matrix
-    assignment: LoRAMapping
+    mapping: LoRAMapping
 
 
 class Experts(NamedTuple):
+    """The weights of a MoE layer, stacked by expert."""
+
     gate_up: Matrix
     down: Matrix
     gate_up_bias: Tensor | None = None  # one expert's after the other
@@ -55,7 +57,7 @@ class Experts(NamedTuple):
 
 
 class PagedCache(NamedTuple):
-    """One layer's keys and values. The first axis is the page; the others are up to the kernels."""
+    """One layer's paged KV cache. The first axis is the page; the others are up to the kernels."""
 
     keys: Tensor
     values: Tensor
@@ -66,12 +68,12 @@ class PagedCache(NamedTuple):
     scales: Tensor | None = None
     """[KV heads, 2] float32, for an FP8 cache: it holds keys over the first, and values over the second.
 
-    The two are equal in a latent cache, and a history has those of the window that it is read with.
+    The two are equal in an MLA cache, and a compressed KV cache has those of the window that it is read with.
     """
 
 
 class SharedPrefixes(NamedTuple):
-    """Groups of rows that begin with the same tokens, all before their own. Kernels may read those keys just once."""
+    """Cascade attention: groups of rows that share a cached prefix. Kernels may read its keys just once."""
 
     tokens: Tensor  # the tokens of all groups' rows, a group after the other
     starts: Tensor  # [G + 1]; group g is from tokens[starts[g]] up to tokens[starts[g + 1]]
@@ -82,16 +84,16 @@ class SharedPrefixes(NamedTuple):
 
 
 class MultiModalInputs(NamedTuple):
-    """What towers have made of the images and audio among a step's tokens."""
+    """The encoders' embeddings of the images and audio among a step's tokens."""
 
     features: Tensor  # [T, depth, hidden size]; zeros for text
     present: Tensor  # [T, 1] bool
     modality_mask: Tensor  # [T]: a bit for each of `MODALITIES` that the token's prompt has anywhere
-    cross_attn: CrossAttnMetadata | None = None  # a pass that has any is not recorded
+    cross_attn: CrossAttnMetadata | None = None  # a pass that has any is not captured
 
 
 class Batch(NamedTuple):
-    """Where the tokens of a step belong. Tensors are int64, and may be padded: padding is in no row."""
+    """A step's attention metadata. Tensors are int64, and may be padded: padding is in no row."""
 
     slots: Tensor  # [T]
     positions: Tensor  # [T], consecutive within a row
@@ -102,17 +104,17 @@ class Batch(NamedTuple):
     widest: int  # no row has more tokens
     token_ids: Tensor | None = None  # [T] int32
     media: MultiModalInputs | None = None
-    angles: Tensor | None = None  # [T, r]: what `rotate_and_store` turns each token by, in place of its position's
+    angles: Tensor | None = None  # [T, r]: each token's own RoPE cos and sin, instead of its position's (M-RoPE)
     rope_lengths: Tensor | None = None  # [T]: the length of sequence that dynamic RoPE or LongRoPE scales a token for
-    ahead: Tensor | None = None  # [T]: the later tokens of its row that `attend` also shows to each; a run ends as one
-    taps: dict[int, Tensor] | None = None  # for the stream after so many layers; after all, it is normed as well
-    passed: Tensor | None = None  # the stream after all layers, if a pipeline has run them
+    ahead: Tensor | None = None  # [T]: how many later tokens of its row each also attends to; a span has one end
+    taps: dict[int, Tensor] | None = None  # by depth; after the last layer, they are normed too
+    passed: Tensor | None = None  # the residual stream after all layers, if a pipeline has run them
 
-    def tapping(self, depths: tuple[int, ...], tapped: Tensor) -> "Batch":
-        """Into `tapped`, side by side."""
-        return (
-            self._replace(taps=dict(zip(depths, tapped.tensor_split(len(depths), 1), strict=True))) if depths else self
-        )
+    def tapping(self, depths: tuple[int, ...], buffer: Tensor) -> "Batch":
+        """Makes the pass write its hidden states at `depths` into `buffer`, side by side."""
+        if not depths:
+            return self
+        return self._replace(taps=dict(zip(depths, buffer.tensor_split(len(depths), 1), strict=True)))
 
 
 class Norm(NamedTuple):
@@ -125,14 +127,14 @@ class Norm(NamedTuple):
 
 
 class RopeCache(NamedTuple):
-    """The first r elements of a head turn in pairs: i with i + r / 2, or with its neighbour if `interleaved`."""
+    """RoPE rotates a head's first r elements in pairs: i with i + r / 2, or with its neighbour if `interleaved`."""
 
     angles: Tensor  # [positions, r] float32: the cosines, and then the sines
     interleaved: bool = False
 
 
 class HeadNorm(NamedTuple):
-    """An RMS norm over each query and key head."""
+    """QK norm: an RMS norm over each query and key head."""
 
     query_weight: Tensor
     key_weight: Tensor
@@ -140,7 +142,7 @@ class HeadNorm(NamedTuple):
 
 
 class Qkv(NamedTuple):
-    """Each is [T, heads, size], and may be strided along the first two axes. A cache of keys alone ignores `values`."""
+    """Each is [T, heads, size], and may be strided along the first two axes. A key-only cache ignores `values`."""
 
     queries: Tensor
     keys: Tensor
@@ -155,8 +157,8 @@ class Qkv(NamedTuple):
 class ScoreMod(NamedTuple):
     """What happens to attention's scaled scores before the softmax."""
 
-    cap: float = 0.0  # if set, a score s becomes cap * tanh(s / cap)
-    slopes: Tensor | None = None  # [query heads] float32: a score then falls by so much for each token of distance
+    cap: float = 0.0  # soft cap: if set, a score s becomes cap * tanh(s / cap)
+    slopes: Tensor | None = None  # [query heads] float32, for ALiBi: what a score loses per token of distance
     sharpens_after: int = 0  # if set, a query at a later position p multiplies its capped scores by log p / log of this
 
 
@@ -164,23 +166,23 @@ NO_SCORE_MOD = ScoreMod()
 
 
 class Compression(NamedTuple):
-    """Makes one entry for each run of a history's stride. It pools that run's tokens, or the run before it as well.
+    """Compressed KV: one entry for each run of `stride` tokens. It pools that run, or the run before it as well.
 
     A token has a series of values for each such entry, the later entry's first, and then as many gates. Each element
-    is weighed by a softmax of its gates. The sum is normed, and turned as if it stood at the run's start.
+    is weighted by a softmax of its gates. The sum is normed, and gets the RoPE of the run's start.
     """
 
     bias: Tensor  # [stride, series * size] float32, for the gates
     norm: Norm
-    rotation: RopeCache
+    rope_cache: RopeCache
 
 
 class Mixing(NamedTuple):
-    """Hyper-connections between n residual streams. A product of the normed streams gives three sets of logits.
+    """Hyper-connections between n residual streams. A GEMM of the normed streams gives three sets of logits.
 
     Sigmoids of the first n weigh the streams for a block's input, and twice those of the next n its output for each
     stream. The n x n after them say how much of each stream goes to each, after a softmax over the targets and
-    `rounds` of Sinkhorn's balancing. The product may have only the first set.
+    `rounds` of Sinkhorn normalisation. The GEMM may have only the first set.
     """
 
     streams: int
@@ -192,13 +194,15 @@ class Mixing(NamedTuple):
 
 
 class Collapsed(NamedTuple):
+    """The result of `hyper_connections_pre`: a block's input, and the weights for `hyper_connections_post`."""
+
     x: Tensor  # [T, width]
     blank: Tensor  # zeros like it, for the block to add to
     shares: Tensor  # [T, n + n * n] float32
 
 
 class SamplerTable(NamedTuple):
-    """Indexed by slot."""
+    """Sampling parameters, indexed by slot."""
 
     settings: Tensor  # [slots, 4] float32: 1 / temperature or 0 for greedy, top_k, top_p, min_p
     seeds: Tensor  # [slots] int64

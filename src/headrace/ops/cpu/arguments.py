@@ -1,4 +1,4 @@
-"""The C kernels' structs, field for field."""
+"""Flattens tensors into the C kernels' argument structs, field for field."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from headrace.ops.cpu.library import Argument
 from headrace.ops.types import Batch, Matrix, Norm, PagedCache, RopeCache
 
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 4}
-FIRST_CODE = 3  # the formats go on with the values of `QuantDtype`
+FIRST_CODE = 3  # the quantised formats follow, in the order of `QuantDtype`
 
 Fields = tuple[Argument, ...]
 
@@ -48,8 +48,8 @@ def paging_of(cache: PagedCache, batch: Batch) -> Fields:
     return *cache_of(cache), batch.slots, batch.positions, batch.starts, len(batch.starts) - 1
 
 
-def turning_of(norm: Norm | None, rotation: RopeCache) -> Fields:
-    return *((norm.weight, float(norm.eps)) if norm else (None, 0.0)), rotation.angles, rotation.angles.shape[1]
+def rotary_of(norm: Norm | None, rope_cache: RopeCache) -> Fields:
+    return *((norm.weight, float(norm.eps)) if norm else (None, 0.0)), rope_cache.angles, rope_cache.angles.shape[1]
 
 
 def streams_of(streams: Tensor, width: int, shares: Tensor) -> Fields:

@@ -1,4 +1,4 @@
-"""Compiles the C kernels for this machine, once."""
+"""Compiles the C kernels for the host CPU, and caches the shared library."""
 
 import atexit
 import hashlib
@@ -31,7 +31,7 @@ class BuildError(RuntimeError):
 def build(target_flags: Sequence[str] = (NATIVE,)) -> Path:
     """The path of the shared library."""
     compiler = [*shlex.split(os.environ.get("CC", "cc")), *FLAGS, *target_flags]
-    # The predefined macros name the compiler's version and the instruction sets, so machines can share a cache.
+    # The predefined macros name the compiler's version and the instruction sets, so hosts can share a cache.
     digest = hashlib.sha256(_run([*compiler, "-dM", "-E", "-x", "c", os.devnull]) + str(compiler).encode())
     for source in sorted(SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
@@ -39,11 +39,11 @@ def build(target_flags: Sequence[str] = (NATIVE,)) -> Path:
     if cached := _find_intact(stem):
         return cached
 
-    logger.info("Compiling the CPU kernels for this machine. This happens once.")
+    logger.info("Compiling the CPU kernels for this host. This happens once.")
     try:
         scratch = Path(tempfile.mkdtemp(prefix="headrace-"))
     except OSError as error:
-        raise BuildError(f"there is no room to compile the kernels ({error}). TMPDIR names another folder.") from None
+        raise BuildError(f"there is no space to compile the kernels ({error}). TMPDIR names another folder.") from None
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     library = _compile(compiler, scratch)
     try:

@@ -1,4 +1,4 @@
-"""Records a forward pass as it runs, so that a replay is one native call with no Python in it.
+"""The CPU's counterpart of a CUDA graph: captures a forward pass, so that a replay is one native call.
 
 A torch op in the pass ends one segment of native calls, and is replayed before the next, into the same memory.
 """
@@ -19,7 +19,7 @@ from headrace.ops.cpu.library import Argument, Native
 from headrace.ops.reference.ops import map_zeros
 
 Arena = dict[int, list[NDArray[np.float32]]]
-"""Activation buffers by size. Only one recording runs at a time, so all of them use the same buffers."""
+"""Activation buffers by size. Only one graph runs at a time, so all of them use the same buffers."""
 
 
 class CpuGraph(TorchDispatchMode):
@@ -88,5 +88,5 @@ class CpuGraph(TorchDispatchMode):
         elif isinstance(result, tuple | list):
             self._segments.append(lambda: torch._foreach_copy_(list(result), list(run())))
         else:
-            raise RuntimeError(f"{op} reads a tensor's value, which would be frozen into the recording.")
+            raise RuntimeError(f"{op} reads a tensor's value, which would be frozen into the graph.")
         return result

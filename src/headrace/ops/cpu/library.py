@@ -1,4 +1,4 @@
-"""The compiled library and its threads."""
+"""Loads the compiled C kernels with ctypes, and owns their thread pool."""
 
 import ctypes
 import struct
@@ -31,11 +31,11 @@ class Native:
         self.close.atexit = False  # a daemon thread may still be inside a call then
 
     def use_threads(self, count: int) -> None:
-        """Of those that it was made with. The others sleep."""
+        """Uses `count` of the pool's threads. The others sleep."""
         self._library.pool_resize(self._pool, count)
 
     def encode(self, kernel: str, arguments: tuple[Argument, ...]) -> bytes:
-        """A `StatsRequest`: the kernel's address, then each argument as a pointer, an int64 or a double."""
+        """A `Call` of kernels/kernel.h: the kernel's address, then each argument as a pointer, an int64 or a double."""
         address = ctypes.addressof(ctypes.c_char.in_dll(self._library, kernel))
         layout = "".join("d" if isinstance(argument, float) else "q" for argument in arguments)
         words = [argument.data_ptr() if isinstance(argument, Tensor) else argument or 0 for argument in arguments]
@@ -44,5 +44,5 @@ class Native:
         return bytes(call)
 
     def run(self, calls: bytes) -> None:
-        """The GIL is free meanwhile."""
+        """Runs encoded calls in order, with the GIL released."""
         self._library.pool_run(self._pool, calls, len(calls) // CALL_BYTES)

@@ -1,4 +1,4 @@
-"""Allocates and fills matrices in the layout of kernels/matrix.h."""
+"""Allocates and packs weight matrices in the layout of kernels/matrix.h."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Calls the C kernels. Each argument list follows the struct of that kernel, field for field."""
+"""`CpuOps`: calls the C kernels by name. Each argument list follows that kernel's struct, field for field."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -14,9 +14,9 @@ from headrace.ops.cpu.arguments import (
     linear_of,
     matrix_of,
     paging_of,
+    rotary_of,
     rows_of,
     streams_of,
-    turning_of,
 )
 from headrace.ops.cpu.build import build
 from headrace.ops.cpu.graph import Arena, CpuGraph
@@ -123,10 +123,10 @@ class CpuOps(ReferenceOps):
         return self._activate(output, activation, gated)
 
     def add_lora(
-        self, output: Tensor, x: Tensor, correction: LoRAWeights, activation: Activation = Activation.NONE,
+        self, output: Tensor, x: Tensor, lora: LoRAWeights, activation: Activation = Activation.NONE,
         gated: bool = False,
     ) -> Tensor:  # fmt: skip
-        self._correct(output, x, correction)
+        self._add_lora(output, x, lora)
         return self._activate(output, activation, gated)
 
     def activate_gated(self, x: Tensor, activation: Activation) -> Tensor:
@@ -145,8 +145,8 @@ class CpuOps(ReferenceOps):
         logits, rule = self.linear(x, matrix, bias), routing.rule
         routes = Routes(ids, self._allocate(ids.numel()).view(ids.shape))
         self._call(
-            "route", *routes, *rows_of(logits), *logits.shape, batch.starts[-1:], batch.token_ids, routing.correction,
-            routing.table, *rule._replace(scale=float(rule.scale)),
+            "route", *routes, *rows_of(logits), *logits.shape, batch.starts[-1:], batch.token_ids,
+            routing.correction_bias, routing.table, *rule._replace(scale=float(rule.scale)),
         )  # fmt: skip
         return routes
 
@@ -157,12 +157,12 @@ class CpuOps(ReferenceOps):
         pairs = (*routes, *routes.ids.shape, stacked, *map(self._integers, (stacked + 1, stacked + 1, count)))
         rows, gate_up, gated = (self._empty(count, width) for width in (hidden, 2 * inner, inner))
         self._call("sort_pairs", *pairs)
-        self._call("spread_pairs", *pairs, *rows_of(rows), *rows_of(x), hidden)
+        self._call("permute_pairs", *pairs, *rows_of(rows), *rows_of(x), hidden)
         self._call("grouped_linear", *pairs, *linear_of(gate_up, rows, experts.gate_up, experts.gate_up_bias))
-        self._correct(gate_up, rows, experts.gate_up_lora, places=pairs[-1])
+        self._add_lora(gate_up, rows, experts.gate_up_lora, sorted_rows=pairs[-1])
         self._call("gate_pairs", *pairs, *rows_of(gated), *rows_of(gate_up), inner, *gating)
         self._call("grouped_linear", *pairs, *linear_of(rows, gated, experts.down, experts.down_bias))
-        self._correct(rows, gated, experts.down_lora, places=pairs[-1])
+        self._add_lora(rows, gated, experts.down_lora, sorted_rows=pairs[-1])
         self._call("combine_pairs", *pairs, *rows_of(residual), *rows_of(rows), *rows_of(x), hidden, weighs_inputs)
 
     def hyper_connections_pre(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
@@ -170,18 +170,18 @@ class CpuOps(ReferenceOps):
         width = streams.shape[1] // count
         x, blank, shares = (self._empty(len(streams), each) for each in (width, width, count + count * count))
         self._call(
-            "collapse_streams", *streams_of(streams, width, shares), *rows_of(x), *rows_of(blank), *rows_of(logits),
-            matrix.outputs, scales, bias, float(norm_eps), float(eps), rounds,
+            "hyper_connections_pre", *streams_of(streams, width, shares), *rows_of(x), *rows_of(blank),
+            *rows_of(logits), matrix.outputs, scales, bias, float(norm_eps), float(eps), rounds,
         )  # fmt: skip
         return Collapsed(x, blank, shares)
 
     def hyper_connections_post(self, streams: Tensor, output: Tensor, shares: Tensor) -> None:
-        self._call("mix_streams", *streams_of(streams, output.shape[1], shares), *rows_of(output))
+        self._call("hyper_connections_post", *streams_of(streams, output.shape[1], shares), *rows_of(output))
 
     def rope(
-        self, heads: Tensor, rotation: RopeCache, norm: Norm | None, batch: Batch, backwards: bool = False
+        self, heads: Tensor, rope_cache: RopeCache, norm: Norm | None, batch: Batch, backwards: bool = False
     ) -> None:
-        self._call("turn", *heads.shape, *heads_of(heads), *turning_of(norm, rotation), batch.positions, backwards)
+        self._call("rope", *heads.shape, *heads_of(heads), *rotary_of(norm, rope_cache), batch.positions, backwards)
 
     def store(self, values: Tensor, cache: PagedCache, batch: Batch) -> None:
         self._call("store_values", len(values), *rows_of(values), *paging_of(cache, batch))
@@ -191,18 +191,18 @@ class CpuOps(ReferenceOps):
         self._call("recall_values", len(output), *rows_of(output), *paging_of(cache, batch))
         return output
 
-    def compress(self, recent: PagedCache, history: PagedCache, compression: Compression, batch: Batch) -> None:
-        bias, norm, rotation = compression
-        caches = (*cache_of(recent), *paging_of(history, batch))
-        self._call("compress_runs", len(batch.positions), bias, *turning_of(norm, rotation), *caches)
+    def compress(self, recent: PagedCache, compressed: PagedCache, compression: Compression, batch: Batch) -> None:
+        bias, norm, rope_cache = compression
+        caches = (*cache_of(recent), *paging_of(compressed, batch))
+        self._call("compress_runs", len(batch.positions), bias, *rotary_of(norm, rope_cache), *caches)
 
     def gated_delta_rule(
         self, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch
     ) -> Tensor:
         output = self._empty(len(inputs), len(rule.bias) * rule.value_size)
         self._call(
-            "recur", *rows_of(output), *heads_of(inputs), *heads_of(gates), len(rule.taps), *rule, cache.states,
-            *paging_of(cache, batch),
+            "gated_delta_rule", *rows_of(output), *heads_of(inputs), *heads_of(gates), len(rule.conv_weight), *rule,
+            cache.states, *paging_of(cache, batch),
         )  # fmt: skip
         return output
 
@@ -211,11 +211,11 @@ class CpuOps(ReferenceOps):
         self._call("gate_heads", *rows_of(x), *heads_of(gates), *gates.shape, *norming, swish)
 
     def rotate_and_store(
-        self, qkv: Qkv, rotation: RopeCache, norm: HeadNorm | None, cache: PagedCache, batch: Batch
+        self, qkv: Qkv, rope_cache: RopeCache, norm: HeadNorm | None, cache: PagedCache, batch: Batch
     ) -> Tensor:
         self._call(
             "rotate_and_store", *heads_of(qkv.queries), *heads_of(qkv.keys), *heads_of(qkv.values),
-            *qkv.queries.shape[:2], rotation.angles, batch.angles, rotation.angles.shape[1], rotation.interleaved,
+            *qkv.queries.shape[:2], rope_cache.angles, batch.angles, rope_cache.angles.shape[1], rope_cache.interleaved,
             *(norm or (None, None, 0.0)), *paging_of(cache, batch),
         )  # fmt: skip
         return qkv.queries
@@ -270,7 +270,7 @@ class CpuOps(ReferenceOps):
         self, proposals: Tensor, tokens: Tensor, computed: Tensor, slots: Tensor, shortest: int, longest: int
     ) -> None:
         sizes = len(slots), proposals.shape[1] - 1
-        self._call("look_back", proposals, *sizes, tokens, tokens.stride(0), computed, slots, shortest, longest)
+        self._call("ngram_propose", proposals, *sizes, tokens, tokens.stride(0), computed, slots, shortest, longest)
 
     def graph_break(self, work: Callable[[], None]) -> None:
         self._graph.graph_break(work) if self._graph else work()
@@ -300,14 +300,14 @@ class CpuOps(ReferenceOps):
             self._call("activate_rows", *rows_of(x), *rows_of(x), *x.shape, activation, False)
         return x
 
-    def _correct(self, output: Tensor, x: Tensor, correction: LoRAWeights | None, places: Argument = None) -> None:
-        if correction:
-            low, ids = self._empty(len(x), correction.down.outputs), correction.assignment.ids
-            self._call("chosen_linear", *linear_of(low, x, correction.down), ids, places)
-            self._call("chosen_linear", *linear_of(output, low, correction.up, adds=True), ids, places)
+    def _add_lora(self, output: Tensor, x: Tensor, lora: LoRAWeights | None, sorted_rows: Argument = None) -> None:
+        if lora:
+            shrunk, ids = self._empty(len(x), lora.down.outputs), lora.mapping.ids
+            self._call("lora_linear", *linear_of(shrunk, x, lora.down), ids, sorted_rows)
+            self._call("lora_linear", *linear_of(output, shrunk, lora.up, adds=True), ids, sorted_rows)
 
     def _empty(self, rows: int, columns: int) -> Tensor:
-        # Rows have room for whole vectors, and are an odd number of cache lines apart, so they share no cache set.
+        # Rows have space for whole vectors, and are an odd number of cache lines apart, so they share no cache set.
         stride = round_up(columns, 2 * CACHE_LINE) + CACHE_LINE
         return self._allocate(rows * stride).as_strided((rows, columns), (stride, 1))
 

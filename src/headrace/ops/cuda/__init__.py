@@ -1,4 +1,4 @@
-"""Triton kernels and CUDA graphs. No op here waits for the device."""
+"""The CUDA backend: Triton kernels and CUDA graphs. No op here synchronises with the device."""
 
 from headrace.ops.cuda.ops import CudaOps
 

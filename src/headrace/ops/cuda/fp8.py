@@ -1,4 +1,4 @@
-"""e4m3 held in bytes, so that it needs no FP8 hardware."""
+"""FP8 (e4m3) conversions on plain bytes, which need no FP8 hardware."""
 
 import torch
 import triton
@@ -22,10 +22,10 @@ def from_float8(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def divide_by_scale(x: tl.tensor, cache_scales: tl.tensor, places: tl.tensor) -> tl.tensor:
+def divide_by_scale(x: tl.tensor, cache_scales: tl.tensor, offsets: tl.tensor) -> tl.tensor:
     """Before `x` is stored in a cache that may have scales."""
     if cache_scales is not None:
-        x = tl.div_rn(x.to(tl.float32), tl.load(cache_scales + places))
+        x = tl.div_rn(x.to(tl.float32), tl.load(cache_scales + offsets))
     return x
 
 

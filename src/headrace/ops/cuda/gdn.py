@@ -1,4 +1,4 @@
-"""The gated delta rule in matrix form: chunks are prepared side by side, and then each state passes through its own.
+"""Gated DeltaNet in chunked form: all chunks are prepared in parallel, and then each state scans its row's chunks.
 
 Every batch takes these kernels, with the same tiles, so they are always batch-invariant.
 """
@@ -28,7 +28,7 @@ from headrace.ops.cuda.pdl import pdl_wait
 from headrace.ops.gated_delta import DeltaRule
 from headrace.ops.types import Batch, PagedCache
 
-STRIP_BYTES = 128  # of a token's values, in a program's part of a state
+BLOCK_V_BYTES = 128  # of a token's values, in a program's part of a state
 SCAN_STAGES = 3
 
 
@@ -38,14 +38,12 @@ def gated_delta_rule(
     (tokens, key_heads, _), heads, rows, chunk = inputs.shape, len(rule.bias), len(batch.starts) - 1, CHUNK.value
     padded = next_power_of_two(max(SMALLEST_DOT, rule.key_size, rule.value_size))
     sizes = Sizes(
-        key_heads, heads // key_heads, rule.key_size, rule.value_size, padded, len(rule.taps), cache.page_size
+        key_heads, heads // key_heads, rule.key_size, rule.value_size, padded, len(rule.conv_weight), cache.page_size
     )
-    room = cache.page_size // chunk + (batch.widest > 1)
-    chunks, parts, gemv_config = (
-        tokens // chunk + rows * room,
-        2 * key_heads + heads,
-        min(STRIP_BYTES // inputs.itemsize, padded),
-    )
+    spare = cache.page_size // chunk + (batch.widest > 1)
+    chunks = tokens // chunk + rows * spare
+    parts = 2 * key_heads + heads
+    block_v = min(BLOCK_V_BYTES // inputs.itemsize, padded)
     scratch = (
         inputs.new_empty(chunks, parts, chunk, padded),
         *(inputs.new_empty(chunks, heads, chunk, chunk) for _ in range(2)),
@@ -54,14 +52,14 @@ def gated_delta_rule(
     output = inputs.new_empty(tokens, heads * rule.value_size)
     paging = (batch.slots, batch.positions, batch.starts, cache.table, cache.table.stride(0))
     convolve_kernel[(chunks * parts,)](
-        scratch[0], _source(inputs, cache.values), rule.taps, paging, rows, room, sizes, num_stages=1, **gpu.pdl
+        scratch[0], _source(inputs, cache.values), rule.conv_weight, paging, rows, spare, sizes, num_stages=1, **gpu.pdl
     )
     solve_kernel[(chunks * heads,)](
-        scratch, _source(gates, cache.keys), rule.log_rates, rule.bias, paging, rows, room, sizes,
+        scratch, _source(gates, cache.keys), rule.log_rates, rule.bias, paging, rows, spare, sizes,
         "ieee" if inputs.dtype == torch.float32 else "tf32", num_warps=1, num_stages=1, **gpu.pdl,
     )  # fmt: skip
-    scan_kernel[(rows * heads * (padded // gemv_config),)](
-        output, scratch, cache.states, paging, room, sizes, gemv_config, SCAN_STAGES, **gpu.pdl
+    scan_kernel[(rows * heads * (padded // block_v),)](
+        output, scratch, cache.states, paging, spare, sizes, block_v, SCAN_STAGES, **gpu.pdl
     )
     return output
 
@@ -74,7 +72,7 @@ def _source(fresh: Tensor, kept: Tensor) -> tuple[Any, ...]:
 def _pass_chunk(
     state: tl.tensor, scratch: tl.tuple, tile: tl.tensor, elements: tl.tensor, SIZES: tl.constexpr
 ) -> tl.tuple:
-    """The state after a chunk, and its outputs. Both are transposed, so that a product is the next's left side."""
+    """The state after a chunk, and its outputs. Both are transposed, to make each dot the next's left operand."""
     parts, mixers, all_scores, all_sums = scratch
     tokens = tl.arange(0, CHUNK)[None, :]
     first = tile // SIZES.group * (VALUES + SIZES.group)
@@ -89,7 +87,7 @@ def _pass_chunk(
 
     rounded = state.to(keys.dtype)
     decays = tl.exp(sums)
-    # The values go straight into a product, since only such loads are made ahead of time.
+    # The values go straight into a dot, since only such loads are pipelined.
     changes = tl.dot(values, mixer, input_precision="ieee")
     recalled = tl.dot(rounded, tl.trans(keys), input_precision="ieee") * -decays
     outputs = tl.dot(rounded, tl.trans(queries), input_precision="ieee") * decays
@@ -99,35 +97,35 @@ def _pass_chunk(
     return tl.dot(lasting, keys, state * tl.exp(total), input_precision="ieee"), outputs * SIZES.key_size**-0.5
 
 
-@triton.jit(do_not_specialize=["room"])
+@triton.jit(do_not_specialize=["spare"])
 def scan_kernel(
     output: tl.tensor,
     scratch: tl.tuple,
     states: tl.tensor,
     batch: tl.tuple,
-    room: tl.tensor,
+    spare: tl.tensor,
     SIZES: tl.constexpr,
-    GEMV_CONFIG: tl.constexpr,
+    BLOCK_V: tl.constexpr,
     STAGES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """One program for each row, value head and strip. A page's states are [value heads, value size, key size]."""
+    """One program for each row, value head and BLOCK_V values. A page's states are [heads, value size, key size]."""
     HEADS: tl.constexpr = SIZES.key_heads * SIZES.group
-    STRIPS: tl.constexpr = SIZES.padded // GEMV_CONFIG
+    V_BLOCKS: tl.constexpr = SIZES.padded // BLOCK_V
     PAGE_ELEMENTS: tl.constexpr = HEADS * SIZES.value_size * SIZES.key_size
-    row = tl.program_id(0) // (HEADS * STRIPS)
-    head = tl.program_id(0) // STRIPS % HEADS
+    row = tl.program_id(0) // (HEADS * V_BLOCKS)
+    head = tl.program_id(0) // V_BLOCKS % HEADS
     first, start, end, pages = open_row(batch, row)
     boundary = start - start % SIZES.page
 
-    elements = tl.program_id(0) % STRIPS * GEMV_CONFIG + tl.arange(0, GEMV_CONFIG)[:, None]
+    elements = tl.program_id(0) % V_BLOCKS * BLOCK_V + tl.arange(0, BLOCK_V)[:, None]
     across = tl.arange(0, SIZES.padded)[None, :]
     inside = (elements < SIZES.value_size) & (across < SIZES.key_size)
     states += head * SIZES.value_size * SIZES.key_size
     offsets = elements * SIZES.key_size + across
     before = tl.load(pages + boundary // SIZES.page - 1, boundary > 0, NULL_PAGE).to(tl.int64)
     state = tl.load(states + before * PAGE_ELEMENTS + offsets, inside & (boundary > 0), 0.0)
-    chunk = first_chunk(row, first, room) - boundary // CHUNK
+    chunk = first_chunk(row, first, spare) - boundary // CHUNK
     pdl_wait(USE_PDL)
     for index in tl.range(boundary // CHUNK, tl.cdiv(end, CHUNK), num_stages=STAGES):
         reached = (index + 1) * CHUNK

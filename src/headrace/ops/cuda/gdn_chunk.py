@@ -1,4 +1,4 @@
-"""The part of the gated delta rule that needs no state, for all chunks of tokens at once.
+"""The part of Gated DeltaNet that needs no state, for all chunks of tokens at once.
 
 Chunks lie at absolute positions, and a row is run from the start of its first page. What a chunk gives for a token
 depends on no later one, so the bits are the same wherever rows are cut.
@@ -6,7 +6,7 @@ depends on no later one, so the bits are the same wherever rows are cut.
 With G the summed logarithms of a chunk's decays, D[i, j] = exp(G[i] - G[j]) for j <= i, and S the state before it,
 token i adds the outer product of its key and U[i] to the state. The chunk's mixer W and its scores A give
 
-    U = W (V - exp(G) K S)          W = (I + strengths * strictly_lower(K Kᵀ * D))⁻¹ diag(strengths)
+    U = W (V - exp(G) K S)          W = (I + betas * strictly_lower(K Kᵀ * D))⁻¹ diag(betas)
     outputs = exp(G) Q S + A U      A = Q Kᵀ * D
 """
 
@@ -24,9 +24,8 @@ CHUNK = tl.constexpr(kv_cache.RECURRENT_CHUNK)
 HALVINGS = tl.constexpr(kv_cache.RECURRENT_CHUNK.bit_length() - 1)
 NULL_PAGE = tl.constexpr(kv_cache.NULL_PAGE)
 LENGTH_EPS = tl.constexpr(gated_delta.LENGTH_EPS)
-QUERIES, KEYS, VALUES = (
-    tl.constexpr(part) for part in range(3)
-)  # a key head's parts; each head of its group has values
+# A key head's parts. Each head of its group has its own values.
+QUERIES, KEYS, VALUES = (tl.constexpr(part) for part in range(3))
 
 
 class Sizes(NamedTuple):
@@ -37,14 +36,14 @@ class Sizes(NamedTuple):
     key_size: int
     value_size: int
     padded: int  # it holds either
-    taps: int
+    conv_width: int
     page: int
 
 
 @triton.jit
-def first_chunk(rows: tl.tensor, firsts: tl.tensor, room: tl.tensor) -> tl.tensor:
-    """The place of a row's chunks in scratch memory. `room` is for those that it does not fill."""
-    return firsts // CHUNK + rows * room
+def first_chunk(rows: tl.tensor, firsts: tl.tensor, spare: tl.tensor) -> tl.tensor:
+    """The index of a row's first chunk in scratch memory. Each row gets `spare` more, for partly filled ones."""
+    return firsts // CHUNK + rows * spare
 
 
 @triton.jit
@@ -64,7 +63,7 @@ def open_row(batch: tl.tuple, row: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _open_chunk(batch: tl.tuple, rows: tl.tensor, room: tl.tensor, chunk: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
+def _open_chunk(batch: tl.tuple, rows: tl.tensor, spare: tl.tensor, chunk: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
     """Counted from the chunk's first token: where position 0 is, and where the row starts and ends.
 
     Then what its first token is in the batch, what it is in its page, that page, and the page of the token before.
@@ -72,10 +71,10 @@ def _open_chunk(batch: tl.tuple, rows: tl.tensor, room: tl.tensor, chunk: tl.ten
     row = 0
     for block in range(1, rows, SEARCH_BLOCK):
         later = block + tl.arange(0, SEARCH_BLOCK)
-        begun = first_chunk(later, tl.load(batch[2] + later, later < rows, 0), room) <= chunk
+        begun = first_chunk(later, tl.load(batch[2] + later, later < rows, 0), spare) <= chunk
         row += tl.sum((begun & (later < rows)).to(tl.int32))
     first, start, end, pages = open_row(batch, row)
-    begin = start - start % SIZES.page + (chunk - first_chunk(row, first, room)) * CHUNK
+    begin = start - start % SIZES.page + (chunk - first_chunk(row, first, spare)) * CHUNK
     page = tl.load(pages + begin // SIZES.page, begin < end, NULL_PAGE).to(tl.int64)
     before = tl.load(pages + (begin - 1) // SIZES.page, (begin > 0) & (begin < end), NULL_PAGE).to(tl.int64)
     return -begin, start - begin, end - begin, (first + begin - start).to(tl.int64), begin % SIZES.page, page, before
@@ -88,11 +87,11 @@ def _read(
 ) -> tl.tuple:  # fmt: skip
     """Inputs or gates, from the batch or else from the cache, and where they are to be cached, if they are."""
     fresh, token_stride, head_stride, kept, width = source
-    origin, start, end, token, place, page, before = chunk
+    origin, start, end, token, offset, page, before = chunk
     fresh += token * token_stride + key_head * head_stride
-    own = kept + ((page * SIZES.key_heads + key_head) * SIZES.page + place) * width
+    own = kept + ((page * SIZES.key_heads + key_head) * SIZES.page + offset) * width
     earlier = (
-        kept + ((before * SIZES.key_heads + key_head) * SIZES.page + (place + SIZES.page - 1) % SIZES.page) * width
+        kept + ((before * SIZES.key_heads + key_head) * SIZES.page + (offset + SIZES.page - 1) % SIZES.page) * width
     )
     cached = tl.where(tokens < 0, earlier + (tokens + 1) * width, own + tokens * width) + columns
     inside &= (tokens >= origin) & (tokens < end)
@@ -100,35 +99,35 @@ def _read(
     return found, cached, inside & (tokens >= start) & (page != NULL_PAGE)
 
 
-@triton.jit(do_not_specialize=["rows", "room"])
+@triton.jit(do_not_specialize=["rows", "spare"])
 def convolve_kernel(
     parts: tl.tensor,
     inputs: tl.tuple,
-    taps: tl.tensor,
+    conv_weight: tl.tensor,
     batch: tl.tuple,
     rows: tl.tensor,
-    room: tl.tensor,
+    spare: tl.tensor,
     SIZES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """One program for each chunk, key head and part. Tokens past the row's end give zeros."""
-    TAPS: tl.constexpr = SIZES.taps
+    CONV_WIDTH: tl.constexpr = SIZES.conv_width
     PARTS: tl.constexpr = VALUES + SIZES.group
     part = tl.program_id(0) % PARTS
     key_head = tl.program_id(0) // PARTS % SIZES.key_heads
-    chunk = _open_chunk(batch, rows, room, tl.program_id(0) // (PARTS * SIZES.key_heads), SIZES)
+    chunk = _open_chunk(batch, rows, spare, tl.program_id(0) // (PARTS * SIZES.key_heads), SIZES)
     pdl_wait(USE_PDL)
     if chunk[2] <= 0:
         return
     tokens = tl.arange(0, CHUNK)[:, None]
     elements = tl.arange(0, SIZES.padded)[None, :]
-    # Taps are loaded for every token, or their thin tile would decide the layout of all the arithmetic.
+    # Weights are loaded for every token, or their thin tile would decide the layout of all the arithmetic.
     inside = (elements < tl.where(part < VALUES, SIZES.key_size, SIZES.value_size)) & (tokens < chunk[2])
     columns = part * SIZES.key_size + tl.maximum(part - VALUES, 0) * (SIZES.value_size - SIZES.key_size) + elements
     mixed = tl.zeros([CHUNK, elements.shape[1]], tl.float32)
-    for tap in tl.static_range(TAPS):
-        found, cached, keeps = _read(inputs, chunk, key_head, tokens + (tap + 1 - TAPS), columns, inside, SIZES)
-        weights = tl.load(taps + (tap * SIZES.key_heads + key_head) * inputs[4] + columns, inside, 0.0)
+    for k in tl.static_range(CONV_WIDTH):
+        found, cached, keeps = _read(inputs, chunk, key_head, tokens + (k + 1 - CONV_WIDTH), columns, inside, SIZES)
+        weights = tl.load(conv_weight + (k * SIZES.key_heads + key_head) * inputs[4] + columns, inside, 0.0)
         mixed += found.to(tl.float32) * weights.to(tl.float32)
     tl.store(cached, found, keeps)
     mixed *= tl.sigmoid(mixed)
@@ -157,7 +156,7 @@ def _invert(lower: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     return inverse
 
 
-@triton.jit(do_not_specialize=["rows", "room"])
+@triton.jit(do_not_specialize=["rows", "spare"])
 def solve_kernel(
     scratch: tl.tuple,
     gates: tl.tuple,
@@ -165,7 +164,7 @@ def solve_kernel(
     bias: tl.tensor,
     batch: tl.tuple,
     rows: tl.tensor,
-    room: tl.tensor,
+    spare: tl.tensor,
     SIZES: tl.constexpr,
     PRECISION: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -174,7 +173,7 @@ def solve_kernel(
     parts, mixers, all_scores, all_sums = scratch
     tile = tl.program_id(0)
     head = tile % (SIZES.key_heads * SIZES.group)
-    chunk = _open_chunk(batch, rows, room, tile // (SIZES.key_heads * SIZES.group), SIZES)
+    chunk = _open_chunk(batch, rows, spare, tile // (SIZES.key_heads * SIZES.group), SIZES)
     rate = tl.exp(tl.load(log_rates + head))
     offset = tl.load(bias + head)
     pdl_wait(USE_PDL)
@@ -187,11 +186,11 @@ def solve_kernel(
     keys = tl.load(tile_of(parts, tile // SIZES.group * (VALUES + SIZES.group) + KEYS, SIZES.padded))
     tl.store(cached, found, keeps)
 
-    strengths, steps = found.to(tl.float32).split()
-    strengths = tl.sigmoid(strengths)
+    betas, steps = found.to(tl.float32).split()
+    betas = tl.sigmoid(betas)
     sums = tl.cumsum(_softplus(steps + offset), 0) * -rate
     decays = tl.exp(tl.where(tokens[:, None] >= tokens[None, :], sums[:, None] - sums[None, :], float("-inf")))
     overlaps = tl.dot(keys, tl.trans(keys), input_precision=PRECISION) * decays
     tl.store(tile_of(all_scores, tile, CHUNK), tl.dot(queries, tl.trans(keys), input_precision=PRECISION) * decays)
-    tl.store(tile_of(mixers, tile, CHUNK), _invert(strengths[:, None] * overlaps, PRECISION) * strengths[None, :])
+    tl.store(tile_of(mixers, tile, CHUNK), _invert(betas[:, None] * overlaps, PRECISION) * betas[None, :])
     tl.store(all_sums + tile * CHUNK + tokens, sums)

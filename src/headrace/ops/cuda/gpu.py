@@ -1,4 +1,4 @@
-"""What launchers need to know of the card."""
+"""The GPU's properties that kernel launchers need."""
 
 from typing import Any, NamedTuple
 
@@ -13,26 +13,26 @@ class Gpu(NamedTuple):
     device: torch.device
     num_sms: int
     shared_bytes: int  # the most that a program may have
-    hopper: bool  # or later: dependent launch, and products that read shared memory directly
+    hopper: bool  # or later: PDL, and tensor cores that read shared memory directly
     tma: bool  # it copies whole tiles by descriptor, and has the shared memory for large ones
     name: str = "interpreter"
     wgmma: bool = False  # it is an sm_90, and the kernels in `hopper` can be compiled for it
 
     @property
     def pdl(self) -> dict[str, Any]:
-        """The launch options of a kernel that calls `await_inputs`."""
+        """The launch options of a kernel that calls `pdl_wait`."""
         return {"USE_PDL": True, "launch_pdl": True} if self.hopper else {"USE_PDL": False}
 
 
 def describe(device: torch.device) -> Gpu:
     if device.type != "cuda":  # Triton's interpreter
         return Gpu(device, num_sms=8, shared_bytes=96 << 10, hopper=False, tma=True)
-    card = torch.cuda.get_device_properties(device)
-    shared_bytes = getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
-    hopper = not torch.version.hip and card.major >= 9
+    properties = torch.cuda.get_device_properties(device)
+    shared_bytes = getattr(properties, "shared_memory_per_block_optin", properties.shared_memory_per_block)
+    hopper = not torch.version.hip and properties.major >= 9
     tma = hopper and shared_bytes >= 227 << 10
-    wgmma = hopper and card.major == 9 and nvrtc.is_available()
-    return Gpu(device, card.multi_processor_count, shared_bytes, hopper, tma, card.name, wgmma)
+    wgmma = hopper and properties.major == 9 and nvrtc.is_available()
+    return Gpu(device, properties.multi_processor_count, shared_bytes, hopper, tma, properties.name, wgmma)
 
 
 def next_power_of_two(size: int) -> int:

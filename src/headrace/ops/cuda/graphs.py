@@ -1,6 +1,6 @@
-"""CUDA graphs that can be dropped. Each is then captured anew when it is next replayed.
+"""CUDA graphs that can be dropped. Each is then captured again at its next replay.
 
-Work that no graph can hold cuts a recording into several graphs, and runs between them.
+Work that cannot be captured is a graph break: it runs eagerly between the pieces of a piecewise graph.
 """
 
 import warnings

@@ -7,27 +7,27 @@ from headrace.ops.cuda.pdl import pdl_wait
 
 
 @triton.jit
-def _balance(logits: tl.tensor, real: tl.tensor, eps: tl.tensor, ROUNDS: tl.constexpr) -> tl.tensor:
-    """[from, to]"""
-    moves = tl.where(real, tl.exp(logits - tl.max(tl.where(real, logits, -1e30), 1)[:, None]), 0.0)
-    moves = tl.where(real, moves / tl.maximum(tl.sum(moves, 1), 1.0)[:, None] + eps, 0.0)
+def _sinkhorn(logits: tl.tensor, real: tl.tensor, eps: tl.tensor, ROUNDS: tl.constexpr) -> tl.tensor:
+    """Softmax and Sinkhorn normalisation of [from, to] logits."""
+    mixing = tl.where(real, tl.exp(logits - tl.max(tl.where(real, logits, -1e30), 1)[:, None]), 0.0)
+    mixing = tl.where(real, mixing / tl.maximum(tl.sum(mixing, 1), 1.0)[:, None] + eps, 0.0)
     for done in range(ROUNDS):
         if done > 0:
-            moves /= tl.maximum(tl.sum(moves, 1) + eps, 1e-30)[:, None]
-        moves /= tl.maximum(tl.sum(moves, 0) + eps, 1e-30)[None, :]
-    return moves
+            mixing /= tl.maximum(tl.sum(mixing, 1) + eps, 1e-30)[:, None]
+        mixing /= tl.maximum(tl.sum(mixing, 0) + eps, 1e-30)[None, :]
+    return mixing
 
 
 @triton.jit
 def _load_logits(
-    sources: tl.tuple, gain: tl.tensor, SET: tl.constexpr, places: tl.tensor, real: tl.tensor
+    sources: tl.tuple, gain: tl.tensor, SET: tl.constexpr, offsets: tl.tensor, real: tl.tensor
 ) -> tl.tensor:
     logits, scales, bias = sources
-    return tl.load(logits + places, real, 0.0) * gain * tl.load(scales + SET) + tl.load(bias + places, real, 0.0)
+    return tl.load(logits + offsets, real, 0.0) * gain * tl.load(scales + SET) + tl.load(bias + offsets, real, 0.0)
 
 
 @triton.jit
-def collapse_kernel(
+def hyper_connections_pre_kernel(
     x: tl.tensor,
     blank: tl.tensor,
     shares: tl.tensor,
@@ -52,8 +52,8 @@ def collapse_kernel(
     real = numbers < STREAMS
     sources = (logits + token * LOGITS, scales, bias)
     pdl_wait(USE_PDL)
-    places = (token * STREAMS + numbers[:, None]) * WIDTH + columns[None, :]
-    tile = tl.load(streams + places, real[:, None] & (columns[None, :] < WIDTH), 0.0).to(tl.float32)
+    offsets = (token * STREAMS + numbers[:, None]) * WIDTH + columns[None, :]
+    tile = tl.load(streams + offsets, real[:, None] & (columns[None, :] < WIDTH), 0.0).to(tl.float32)
     gain = tl.rsqrt(tl.sum(tl.sum(tile * tile, 0)) / (STREAMS * WIDTH) + norm_eps)
     weights = tl.sigmoid(_load_logits(sources, gain, 0, numbers, real)) + eps
     tl.store(x + token * WIDTH + columns, tl.sum(tile * weights[:, None], 0), columns < WIDTH)
@@ -63,12 +63,12 @@ def collapse_kernel(
         tl.store(shares + numbers, 2 * tl.sigmoid(_load_logits(sources, gain, 1, numbers + STREAMS, real)), real)
         square = (numbers[:, None] + 1) * STREAMS + numbers[None, :]
         inside = real[:, None] & real[None, :]
-        moves = _balance(_load_logits(sources, gain, 2, square + STREAMS, inside), inside, eps, ROUNDS)
-        tl.store(shares + square, moves, inside)
+        mixing = _sinkhorn(_load_logits(sources, gain, 2, square + STREAMS, inside), inside, eps, ROUNDS)
+        tl.store(shares + square, mixing, inside)
 
 
 @triton.jit
-def mix_kernel(
+def hyper_connections_post_kernel(
     streams: tl.tensor,
     output: tl.tensor,
     shares: tl.tensor,

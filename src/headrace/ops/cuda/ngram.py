@@ -1,4 +1,4 @@
-"""Drafts from a row's own past."""
+"""N-gram drafting (prompt lookup)."""
 
 import triton
 import triton.language as tl
@@ -35,9 +35,9 @@ def ngram_propose_kernel(
             sizes += matching.to(tl.int32)
         best = tl.maximum(best, tl.max(tl.where(sizes > 0, sizes * length + ends, 0)))
     source = best % length
-    places = tl.arange(0, DRAFTS_PADDED)
-    drafts = tl.load(tokens + source + places % (length - source))
+    offsets = tl.arange(0, DRAFTS_PADDED)
+    drafts = tl.load(tokens + source + offsets % (length - source))
     proposals += tl.program_id(0) * (1 + DRAFTS)
     tl.store(proposals, tl.where(best // length >= SHORTEST, DRAFTS, 0))
-    tl.store(proposals + 1 + places, drafts, places < DRAFTS)
-    tl.store(tokens + length + places, drafts, places < DRAFTS)
+    tl.store(proposals + 1 + offsets, drafts, offsets < DRAFTS)
+    tl.store(tokens + length + offsets, drafts, offsets < DRAFTS)

@@ -1,4 +1,4 @@
-"""The passes between matrix products, each fused into one kernel. Arithmetic is in float32."""
+"""Norm, activation and mean pooling kernels. Arithmetic is in float32."""
 
 import triton
 import triton.language as tl
@@ -129,7 +129,7 @@ def average_kernel(
     sums = tl.zeros([BLOCK_TOKENS, BLOCK_WIDTH], tl.float32)
     pdl_wait(USE_PDL)
     for first in range(0, length, BLOCK_TOKENS):
-        places = first + tl.arange(0, BLOCK_TOKENS)[:, None]
-        inside = (places < length) & (columns[None, :] < WIDTH)
-        sums += tl.load(x + (last + 1 - length + places) * WIDTH + columns[None, :], inside, 0.0)
+        offsets = first + tl.arange(0, BLOCK_TOKENS)[:, None]
+        inside = (offsets < length) & (columns[None, :] < WIDTH)
+        sums += tl.load(x + (last + 1 - length + offsets) * WIDTH + columns[None, :], inside, 0.0)
     tl.store(output + tl.program_id(0) * WIDTH + columns, tl.sum(sums, 0) / length, columns < WIDTH)

@@ -1,4 +1,4 @@
-"""Launches the Triton kernels. Storage and the embedding are torch's own."""
+"""`CudaOps`: launches the GPU kernels. Storage and the embedding are torch's own."""
 
 from collections.abc import Callable
 
@@ -10,9 +10,9 @@ from headrace.ops.cuda.attention.compressed import (
     BLOCK_ROWS,
     compress_kernel,
     recall_kernel,
+    rope_kernel,
+    rotary_of,
     store_kernel,
-    turn_kernel,
-    turning_of,
     values_of,
 )
 from headrace.ops.cuda.attention.dispatch import AttentionDispatch
@@ -24,12 +24,12 @@ from headrace.ops.cuda.gemm.dispatch import GemmDispatch
 from headrace.ops.cuda.gemm.matmul import Epilogue
 from headrace.ops.cuda.gpu import Gpu, describe, next_power_of_two
 from headrace.ops.cuda.graphs import Graphs
-from headrace.ops.cuda.hyper_connections import collapse_kernel, mix_kernel
-from headrace.ops.cuda.lora import correct
+from headrace.ops.cuda.hyper_connections import hyper_connections_post_kernel, hyper_connections_pre_kernel
+from headrace.ops.cuda.lora import add_lora
 from headrace.ops.cuda.moe.dispatch import FusedMoE
 from headrace.ops.cuda.ngram import ngram_propose_kernel
 from headrace.ops.cuda.output_gate import gate
-from headrace.ops.cuda.sampler import draw_blocks_kernel, filter_kernel, log_softmax_kernel, mask_kernel
+from headrace.ops.cuda.sampler import filter_kernel, log_softmax_kernel, mask_kernel, sample_blocks_kernel
 from headrace.ops.gated_delta import DeltaRule
 from headrace.ops.moe_types import Routes, Routing
 from headrace.ops.reference import ReferenceOps
@@ -67,16 +67,16 @@ class CudaOps(ReferenceOps):
         super().__init__(device, dtype)
         self.batch_invariant = batch_invariant
         self.gpu = gpu or describe(device)
-        self._dense = GemmDispatch(self.gpu, batch_invariant)
-        self.sparse = FusedMoE(self.gpu, batch_invariant)
+        self._gemm = GemmDispatch(self.gpu, batch_invariant)
+        self.moe = FusedMoE(self.gpu, batch_invariant)
         self._attention = AttentionDispatch(self.gpu, batch_invariant)
         self._graphs = Graphs(device, dtype)
 
     def average(self, x: Tensor, lasts: Tensor, batch: Batch) -> Tensor:
-        return self._dense.average(x, lasts, batch.positions)
+        return self._gemm.average(x, lasts, batch.positions)
 
     def norm(self, x: Tensor, norm: Norm, in_place: bool = False, residual: Tensor | None = None) -> Tensor:
-        return self._dense.norm(x, norm, in_place, residual)
+        return self._gemm.norm(x, norm, in_place, residual)
 
     def linear(
         self,
@@ -89,39 +89,39 @@ class CudaOps(ReferenceOps):
         gated: bool = False,
         residual: Tensor | None = None,
     ) -> Tensor:
-        return self._dense.linear(
+        return self._gemm.linear(
             x, matrix, bias, norm, Epilogue(int(activation), gated, residual is not None), residual
         )
 
     def activate_gated(self, x: Tensor, activation: Activation) -> Tensor:
-        return self._dense.activate(x, Epilogue(int(activation), True, False))
+        return self._gemm.activate(x, Epilogue(int(activation), True, False))
 
     def map_loras(self, ids: Tensor, stacked: int) -> LoRAMapping:
-        return LoRAMapping(ids, *self.sparse.sort(ids, stacked + 1))
+        return LoRAMapping(ids, *self.moe.sort(ids, stacked + 1))
 
     def add_lora(
-        self, output: Tensor, x: Tensor, correction: LoRAWeights, activation: Activation = Activation.NONE,
+        self, output: Tensor, x: Tensor, lora: LoRAWeights, activation: Activation = Activation.NONE,
         gated: bool = False,
     ) -> Tensor:  # fmt: skip
-        return correct(self.gpu, self.batch_invariant, output, x, correction, Epilogue(int(activation), gated))
+        return add_lora(self.gpu, self.batch_invariant, output, x, lora, Epilogue(int(activation), gated))
 
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
-        return self._dense.by_head(x, stack)
+        return self._gemm.by_head(x, stack)
 
     def route(
         self, x: Tensor, matrix: Matrix, bias: Tensor | None, routing: Routing, batch: Batch, ids: Tensor
     ) -> Routes:
-        return self.sparse.route(self._dense.exact(x, matrix, bias), routing, batch, ids)
+        return self.moe.route(self._gemm.exact(x, matrix, bias), routing, batch, ids)
 
     def experts(self, x: Tensor, routes: Routes, experts: Experts, residual: Tensor) -> None:
-        self.sparse.experts(x, routes, experts, residual)
+        self.moe.experts(x, routes, experts, residual)
 
     def hyper_connections_pre(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
-        logits, tokens, count = self._dense.exact(streams, matrix, None), len(streams), mixing.streams
+        logits, tokens, count = self._gemm.exact(streams, matrix, None), len(streams), mixing.streams
         width = streams.shape[1] // count
         x, blank = (streams.new_empty(tokens, width) for _ in range(2))
         collapsed = Collapsed(x, blank, logits.new_empty(tokens, count + count * count))
-        collapse_kernel[(tokens,)](
+        hyper_connections_pre_kernel[(tokens,)](
             *collapsed, streams, logits, *mixing, matrix.outputs, width, *map(next_power_of_two, (count, width)),
             num_warps=16 if width > 1024 else 4, **self.gpu.pdl,
         )  # fmt: skip
@@ -130,16 +130,16 @@ class CudaOps(ReferenceOps):
     def hyper_connections_post(self, streams: Tensor, output: Tensor, shares: Tensor) -> None:
         (tokens, width), block = output.shape, 1024
         count = streams.shape[1] // width
-        mix_kernel[(tokens, ceil_div(width, block))](
+        hyper_connections_post_kernel[(tokens, ceil_div(width, block))](
             streams, output, shares, count, width, next_power_of_two(count), block, **self.gpu.pdl
         )
 
     def rope(
-        self, heads: Tensor, rotation: RopeCache, norm: Norm | None, batch: Batch, backwards: bool = False
+        self, heads: Tensor, rope_cache: RopeCache, norm: Norm | None, batch: Batch, backwards: bool = False
     ) -> None:
         tokens, count, size = heads.shape
-        turn_kernel[(tokens, ceil_div(count, BLOCK_ROWS.value))](
-            heads, batch.positions, *turning_of(norm, rotation), *heads.stride()[:2], count, size,
+        rope_kernel[(tokens, ceil_div(count, BLOCK_ROWS.value))](
+            heads, batch.positions, *rotary_of(norm, rope_cache), *heads.stride()[:2], count, size,
             next_power_of_two(size), -1 if backwards else 1, **self.gpu.pdl,
         )  # fmt: skip
 
@@ -159,11 +159,11 @@ class CudaOps(ReferenceOps):
         )  # fmt: skip
         return output
 
-    def compress(self, recent: PagedCache, history: PagedCache, compression: Compression, batch: Batch) -> None:
-        (bias, norm, rotation), size = compression, history.spec.latent
+    def compress(self, recent: PagedCache, compressed: PagedCache, compression: Compression, batch: Batch) -> None:
+        (bias, norm, rope_cache), size = compression, compressed.spec.latent
         compress_kernel[(len(batch.positions),)](
-            values_of(recent), values_of(history), history.scales, batch.slots, batch.positions, bias,
-            *turning_of(norm, rotation), *bias.shape, history.page_size, size, next_power_of_two(size),
+            values_of(recent), values_of(compressed), compressed.scales, batch.slots, batch.positions, bias,
+            *rotary_of(norm, rope_cache), *bias.shape, compressed.page_size, size, next_power_of_two(size),
             **self.gpu.pdl,
         )  # fmt: skip
 
@@ -176,19 +176,19 @@ class CudaOps(ReferenceOps):
         gate(self.gpu, x, gates, norm, swish)
 
     def rotate_and_store(
-        self, qkv: Qkv, rotation: RopeCache, norm: HeadNorm | None, cache: PagedCache, batch: Batch
+        self, qkv: Qkv, rope_cache: RopeCache, norm: HeadNorm | None, cache: PagedCache, batch: Batch
     ) -> Tensor:
         (tokens, heads, size), spec = qkv.queries.shape, cache.spec
         queries = qkv.queries.new_empty(tokens, heads * size)
         strides = (*qkv.queries.stride()[:2], *qkv.keys.stride()[:2], *qkv.values.stride()[:2])
-        angles = rotation.angles if batch.angles is None else batch.angles
-        turning = (angles.shape[1], rotation.interleaved, batch.angles is not None)
+        angles = rope_cache.angles if batch.angles is None else batch.angles
+        rotary = (angles.shape[1], rope_cache.interleaved, batch.angles is not None)
         blocks = ceil_div(heads, BLOCK_HEADS.value) + ceil_div(spec.heads, BLOCK_HEADS.value)
         rotate_and_store_kernel[(tokens * blocks,)](
             queries, tuple(qkv), angles, *(norm or (None, None, 0.0)),
             as_bytes(cache.keys), as_bytes(cache.values),
             cache.table, cache.table.stride(0), cache.scales, batch.slots, batch.positions, strides,
-            Shapes(heads, spec.heads, size, spec.value_size, cache.page_size, *turning),
+            Shapes(heads, spec.heads, size, spec.value_size, cache.page_size, *rotary),
             next_power_of_two(size // 2), next_power_of_two(spec.value_size or 1), num_warps=2, **self.gpu.pdl,
         )  # fmt: skip
         return queries
@@ -210,7 +210,7 @@ class CudaOps(ReferenceOps):
         if latent_queries is not None:
             parts = (queries if cache.spec.head_size else latent_queries, latent_queries)
         if selected is not None or history:
-            return self._attention.over_listed(parts, sinks, scale, cache, batch, selected, history)
+            return self._attention.sparse(parts, sinks, scale, cache, batch, selected, history)
         return self._attention(parts, sinks, scale, cache, batch, score_mod, self.short_rows)
 
     def attend_mla(
@@ -245,7 +245,7 @@ class CudaOps(ReferenceOps):
         winners = logits.new_empty(samples, blocks, dtype=torch.int32)
         summaries = logits.new_empty(samples, blocks, 3, dtype=torch.float32)
         shared = (winners, summaries, logits, slots, positions, *table, vocab)
-        draw_blocks_kernel[(samples, blocks)](*shared, SAMPLER_BLOCK, num_warps=8)
+        sample_blocks_kernel[(samples, blocks)](*shared, SAMPLER_BLOCK, num_warps=8)
         filter_kernel[(samples,)](output, *shared, blocks, next_power_of_two(blocks), 4 * SAMPLER_BLOCK, num_warps=32)
         return output
 

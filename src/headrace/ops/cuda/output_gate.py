@@ -1,4 +1,4 @@
-"""Gates on the heads that a layer puts out."""
+"""The output gate of attention and Gated DeltaNet, with an optional RMSNorm."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Programmatic dependent launch: from Hopper on, a kernel may start while the one before it is finishing."""
+"""Programmatic dependent launch (PDL): from Hopper on, a kernel may start while the one before it is finishing."""
 
 import triton
 import triton.language as tl

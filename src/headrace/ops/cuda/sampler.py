@@ -1,6 +1,6 @@
-"""Sampling with no sort.
+"""Top-k, top-p and min-p sampling with no sort, by Gumbel-max and rejection.
 
-Every filter keeps a run of the best-ranked tokens. So draw from the whole vocabulary; if a filter rejects the winner,
+Every filter keeps a run of the best-ranked tokens. So sample the whole vocabulary; if a filter rejects the winner,
 it rejects all that rank below it too, and the next candidate is the noisy best of those above it. Without filters this
 is one pass, and with them it is a few, since each pass leaves about half of what remained.
 """
@@ -42,7 +42,7 @@ def _filters(settings: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def draw_blocks_kernel(
+def sample_blocks_kernel(
     winners: tl.tensor,
     summaries: tl.tensor,
     logits: tl.tensor,
@@ -60,7 +60,7 @@ def draw_blocks_kernel(
     inverse_temperature = tl.load(settings + slot * 4)
     tokens = block * BLOCK + tl.arange(0, BLOCK)
     scores = tl.load(logits + sample * VOCAB + tokens, tokens < VOCAB, float("-inf")).to(tl.float32)
-    broken = scores != scores
+    is_nan = scores != scores
     index = sample * tl.num_programs(1) + block
     if inverse_temperature > 0:
         scores *= inverse_temperature
@@ -69,7 +69,7 @@ def draw_blocks_kernel(
             tl.store(summaries + index * 3 + 1, peak)
             tl.store(summaries + index * 3 + 2, tl.sum(tl.exp(scores - peak)))
         scores += _gumbel(tl.load(seeds + slot), tl.load(positions + sample), tokens)
-    scores = tl.where(broken, float("inf"), tl.minimum(scores, -FINITE))  # a NaN wins, and so is found
+    scores = tl.where(is_nan, float("inf"), tl.minimum(scores, -FINITE))  # a NaN wins, and so is found
     score, winner = tl.max(scores, 0, return_indices=True)
     tl.store(summaries + index * 3, score)
     tl.store(winners + index, tl.minimum(block * BLOCK + winner, VOCAB - 1))
@@ -103,9 +103,9 @@ def filter_kernel(
     candidate = tl.load(winners + sample * BLOCKS + tl.minimum(best_block, BLOCKS - 1))
     row = logits + sample * VOCAB
     logit = tl.load(row + candidate).to(tl.float32)
-    sound = logit == logit
+    is_valid = logit == logit
 
-    searching = sound & (inverse_temperature > 0) & _filters(settings + slot * 4, VOCAB)
+    searching = is_valid & (inverse_temperature > 0) & _filters(settings + slot * 4, VOCAB)
     if searching:
         peaks = tl.load(summary + 1, blocks < BLOCKS, float("-inf"))
         peak = tl.max(peaks)
@@ -135,7 +135,7 @@ def filter_kernel(
             )
             searching = rejected & (next_candidate != candidate)
             candidate = tl.where(searching, next_candidate, candidate)
-    tl.store(output + sample, tl.where(sound, candidate, NO_TOKEN))
+    tl.store(output + sample, tl.where(is_valid, candidate, NO_TOKEN))
 
 
 @triton.jit

@@ -1,6 +1,6 @@
-"""The sizes that a product is cut into, and the tables of those that were timed on a card.
+"""GEMM tile configs, and the tuning tables that hold the fastest for a GPU.
 
-A table is a JSON file for one model of card. Some ship in `tables/`, and `headrace tune` writes to the cache folder.
+A table is a JSON file for one model of GPU. Some ship in `tables/`, and `headrace tune` writes to the cache folder.
 """
 
 import logging
@@ -14,7 +14,7 @@ from headrace.config.cache_dir import cache_folder
 from headrace.errors import StartupError
 from headrace.ops.cuda.gpu import Gpu
 
-SHIPPED = Path(__file__).parent / "tables"
+BUILTIN_TABLES = Path(__file__).parent / "tables"
 SIDES = (16, 32, 64, 128, 256)
 ALLOWED = (SIDES, SIDES, (64, 128, 256, 512), (4, 8), range(1, 17))  # for each field of a tile
 LARGEST_STAGE = 96 << 10
@@ -23,15 +23,15 @@ logger = logging.getLogger(__name__)
 
 
 class Tile(NamedTuple):
-    tokens: int
-    outputs: int
-    input_bytes: int  # of one token
+    block_m: int
+    block_n: int
+    block_k_bytes: int  # BLOCK_K times the size of an activation
     warps: int
     stages: int
 
     @property
     def stage_bytes(self) -> int:
-        return (self.tokens + self.outputs) * self.input_bytes
+        return (self.block_m + self.block_n) * self.block_k_bytes
 
     def within(self, gpu: Gpu) -> "Tile":
         """With no more stages than shared memory holds."""
@@ -39,12 +39,12 @@ class Tile(NamedTuple):
 
 
 Tiles = dict[str, dict[int, Tile]]
-"""By a product's name, and then by the power of two of the tokens."""
+"""By a GEMM's name, and then by the power of two of the tokens."""
 
 
 class Table(msgspec.Struct):
     version: Literal[1]
-    card: str  # for the reader; the file's name decides
+    card: str  # the GPU's name, for the reader; the file's name decides
     tiles: Tiles
 
     def __post_init__(self) -> None:
@@ -56,7 +56,7 @@ class Table(msgspec.Struct):
 
 def read_tiles(gpu: Gpu) -> Tiles:
     """The user's own come before those that ship."""
-    return _read(SHIPPED / _file_name(gpu)) | _read(_own_path(gpu))
+    return _read(BUILTIN_TABLES / _file_name(gpu)) | _read(_own_path(gpu))
 
 
 def save_tiles(gpu: Gpu, tiles: Tiles) -> Path:
@@ -87,7 +87,7 @@ def _load(path: Path) -> Tiles:
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, UnicodeError, msgspec.DecodeError) as error:
-        raise StartupError(f"{path} is no table of tiles that this release reads ({error}). Move it away.") from None
+        raise StartupError(f"{path} is no tuning table that this release reads ({error}). Move it away.") from None
 
 
 def _own_path(gpu: Gpu) -> Path:

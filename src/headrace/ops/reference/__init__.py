@@ -1,4 +1,4 @@
-"""Plain torch, on any device: the twin that every other kernel is tested against."""
+"""The reference backend: plain torch on any device. Every other kernel is tested against it."""
 
 from headrace.ops.reference.ops import ReferenceOps
 

@@ -1,3 +1,5 @@
+"""Reference paged attention, RoPE, KV cache reads and writes, and the sparse attention indexer."""
+
 import math
 from collections.abc import Iterator
 from itertools import pairwise
@@ -10,12 +12,12 @@ from headrace.ops.types import Batch, PagedCache, RopeCache, ScoreMod
 QUERY_BLOCK = 512  # bounds the attention scores that exist at once
 
 
-def rotate(heads: Tensor, rotation: RopeCache, positions: Tensor, own_angles: Tensor | None = None) -> Tensor:
-    size = rotation.angles.shape[1]
-    angles, heads = (rotation.angles[positions] if own_angles is None else own_angles)[:, None], heads.float()
+def rotate(heads: Tensor, rope_cache: RopeCache, positions: Tensor, own_angles: Tensor | None = None) -> Tensor:
+    size = rope_cache.angles.shape[1]
+    angles, heads = (rope_cache.angles[positions] if own_angles is None else own_angles)[:, None], heads.float()
     cos, sin = angles[..., : size // 2], angles[..., size // 2 :]
     first, second = heads[..., : size // 2], heads[..., size // 2 : size]
-    if rotation.interleaved:
+    if rope_cache.interleaved:
         first, second = heads[..., 0:size:2], heads[..., 1:size:2]
     return torch.cat([first * cos - second * sin, second * cos + first * sin, heads[..., size:]], dim=-1)
 
@@ -23,32 +25,32 @@ def rotate(heads: Tensor, rotation: RopeCache, positions: Tensor, own_angles: Te
 def write(pool: Tensor, cache: PagedCache, slots: Tensor, positions: Tensor, new: Tensor) -> None:
     """`pool` is the cache's keys or its values, and `new` is [positions, KV heads, size]."""
     limit = torch.finfo(pool.dtype).max
-    pages, places = _locate(cache, slots, positions)
+    pages, offsets = _locate(cache, slots, positions)
     scaled = new[..., : pool.shape[3]].float() / _scales(pool, cache)
-    pool[pages, :, places] = scaled.clamp(-limit, limit).to(pool.dtype)
+    pool[pages, :, offsets] = scaled.clamp(-limit, limit).to(pool.dtype)
 
 
 def read(pool: Tensor, cache: PagedCache, slots: Tensor | int, positions: Tensor) -> Tensor:
     """[positions, KV heads, size]"""
-    pages, places = _locate(cache, slots, positions)
-    return pool[pages, :, places].float() * _scales(pool, cache)
+    pages, offsets = _locate(cache, slots, positions)
+    return pool[pages, :, offsets].float() * _scales(pool, cache)
 
 
 def attend(
-    queries: Tensor, scale: float, cache: PagedCache, history: PagedCache | None, batch: Batch, sinks: Tensor | None,
+    queries: Tensor, scale: float, cache: PagedCache, compressed: PagedCache | None, batch: Batch, sinks: Tensor | None,
     selected: Tensor | None, score_mod: ScoreMod,
 ) -> Tensor:  # fmt: skip
-    """`queries` is [T, heads, size]. For a latent cache, each ends in the part that meets the values."""
+    """`queries` is [T, heads, size]. For an MLA cache, each ends in the part that is scored against the values."""
     output = queries.new_zeros(len(queries), queries.shape[1] * cache.spec.value_size)
     for block, slot, positions in _blocks(batch, cache.spec.bidirectional):
         listed = None if selected is None else selected[block]
         lasts = positions if batch.ahead is None else positions + batch.ahead[block]
-        parts = [_reach(cache, slot, positions, None if history else listed, lasts)]
-        if history:
-            parts.append(_reach(history, slot, positions, listed))
+        parts = [_visible_kv(cache, slot, positions, None if compressed else listed, lasts)]
+        if compressed:
+            parts.append(_visible_kv(compressed, slot, positions, listed))
         keys, values, visible = (torch.cat(each) for each in zip(*parts, strict=True))
         scores = torch.einsum("qhgd,khd->hgqk", queries[block].float().unflatten(1, (cache.spec.heads, -1)), keys)
-        scores = _shape(scores * scale, positions, score_mod).masked_fill(~visible.T, -math.inf)
+        scores = _apply_score_mod(scores * scale, positions, score_mod).masked_fill(~visible.T, -math.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks.view(len(scores), -1, 1, 1).expand(-1, -1, len(positions), 1)], dim=3)
         output[block] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., : len(keys)], values).flatten(1)
@@ -58,17 +60,17 @@ def attend(
 def select_keys(queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
     selected = torch.zeros(len(queries), budget, dtype=torch.int32, device=queries.device)
     for block, slot, positions in _blocks(batch):
-        keys, _, visible = _reach(cache, slot, positions, None)
-        worth = torch.einsum(
+        keys, _, visible = _visible_kv(cache, slot, positions, None)
+        key_scores = torch.einsum(
             "qh,qhk->qk", weights[block].float(), (queries[block].float() @ keys[:, 0, : queries.shape[2]].T).relu()
         )
-        worth.masked_fill_(~visible.T, -math.inf)
-        best = worth.argsort(dim=1, descending=True, stable=True)[:, :budget]
+        key_scores.masked_fill_(~visible.T, -math.inf)
+        best = key_scores.argsort(dim=1, descending=True, stable=True)[:, :budget]
         selected[block, : best.shape[1]] = best.sort().values.int()
     return selected
 
 
-def _shape(scores: Tensor, positions: Tensor, score_mod: ScoreMod) -> Tensor:
+def _apply_score_mod(scores: Tensor, positions: Tensor, score_mod: ScoreMod) -> Tensor:
     """`scores` is [KV heads, group, queries, keys], and its last key is the last query's own."""
     if score_mod.cap:
         scores = score_mod.cap * torch.tanh(scores / score_mod.cap)
@@ -100,7 +102,7 @@ def _locate(cache: PagedCache, slots: Tensor | int, positions: Tensor) -> tuple[
     return cache.table[slots, positions // cache.page_size].long(), positions % cache.page_size // cache.spec.stride
 
 
-def _reach(
+def _visible_kv(
     cache: PagedCache, slot: int, positions: Tensor, listed: Tensor | None, lasts: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The keys and values that any of the positions sees, up to itself or `lasts`, and [keys, positions]: who does."""
@@ -111,9 +113,9 @@ def _reach(
     if spec.skips_first:
         firsts = positions.clamp(max=1)
     numbers = torch.arange(int(firsts[0]) // spec.stride, end // spec.stride, device=positions.device)
-    places = (numbers + 1) * spec.stride - 1
-    keys, values = (read(pool, cache, slot, places) for pool in (cache.keys, cache.values))
-    visible = (places[:, None] <= lasts) & (places[:, None] >= firsts)
+    entry_positions = (numbers + 1) * spec.stride - 1
+    keys, values = (read(pool, cache, slot, entry_positions) for pool in (cache.keys, cache.values))
+    visible = (entry_positions[:, None] <= lasts) & (entry_positions[:, None] >= firsts)
     if listed is not None:
         visible &= torch.zeros_like(visible).scatter_(0, listed.T[: len(numbers)].long(), True)
     return torch.cat([keys, values], dim=2) if spec.latent else keys, values, visible

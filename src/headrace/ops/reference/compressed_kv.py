@@ -1,3 +1,5 @@
+"""Reference compressed KV (DeepSeek-V4), and the RoPE that it uses."""
+
 import math
 
 import torch
@@ -7,18 +9,18 @@ from headrace.ops.reference.attention import read, write
 from headrace.ops.types import Batch, Compression, PagedCache, RopeCache
 
 
-def turn(heads: Tensor, rotation: RopeCache, positions: Tensor, backwards: bool = False) -> Tensor:
+def rope(heads: Tensor, rope_cache: RopeCache, positions: Tensor, backwards: bool = False) -> Tensor:
     """[T, heads, size], in float32."""
-    cos, sin = rotation.angles[positions, None].chunk(2, dim=2)
+    cos, sin = rope_cache.angles[positions, None].chunk(2, dim=2)
     sin = -sin if backwards else sin
-    still = heads.shape[2] - rotation.angles.shape[1]
-    first, second = heads[..., still::2].float(), heads[..., still + 1 :: 2].float()
-    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], dim=3)
-    return torch.cat([heads[..., :still].float(), turned.flatten(2)], dim=2)
+    nope_size = heads.shape[2] - rope_cache.angles.shape[1]
+    first, second = heads[..., nope_size::2].float(), heads[..., nope_size + 1 :: 2].float()
+    rotated = torch.stack([first * cos - second * sin, second * cos + first * sin], dim=3)
+    return torch.cat([heads[..., :nope_size].float(), rotated.flatten(2)], dim=2)
 
 
-def compress(recent: PagedCache, history: PagedCache, compression: Compression, batch: Batch) -> None:
-    (stride, width), size, norm = compression.bias.shape, history.spec.latent, compression.norm
+def compress(recent: PagedCache, compressed: PagedCache, compression: Compression, batch: Batch) -> None:
+    (stride, width), size, norm = compression.bias.shape, compressed.spec.latent, compression.norm
     series = width // size
     ends = (batch.positions + 1) % stride == 0
     slots, last = batch.slots[: len(ends)][ends], batch.positions[ends]
@@ -30,4 +32,4 @@ def compress(recent: PagedCache, history: PagedCache, compression: Compression, 
     values, gates = (each.permute(0, 3, 1, 2).flatten(1, 2) for each in (values, gates))
     pooled = (values * gates.masked_fill(positions[..., None] < 0, -math.inf).softmax(1)).sum(1, keepdim=True)
     normed = pooled * torch.rsqrt(pooled.square().mean(2, keepdim=True) + norm.eps) * norm.weight.float()
-    write(history.values, history, slots, last, turn(normed, compression.rotation, last + 1 - stride))
+    write(compressed.values, compressed, slots, last, rope(normed, compression.rope_cache, last + 1 - stride))

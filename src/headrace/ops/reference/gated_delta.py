@@ -1,3 +1,5 @@
+"""Reference Gated DeltaNet, one token at a time."""
+
 import math
 from itertools import pairwise
 
@@ -24,32 +26,32 @@ def gated_delta_rule(inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: Page
 
 def _run_row(inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, slot: int, start: int) -> Tensor:
     assert cache.states is not None
-    page_size, pages, lead = cache.page_size, cache.table[slot].tolist(), len(rule.taps) - 1
+    page_size, pages, lead = cache.page_size, cache.table[slot].tolist(), len(rule.conv_weight) - 1
     boundary = start - start % page_size
     past = torch.arange(boundary - lead, start, device=inputs.device)
     earlier = read(cache.values, cache, slot, past.clamp(min=0)).masked_fill(past[:, None, None] < 0, 0)
     queries, keys, values = _convolve(torch.cat([earlier, inputs.float()]), rule)
     gates = torch.cat([read(cache.keys, cache, slot, past[lead:]), gates.float()])
-    strengths, steps = (each.flatten(1) for each in gates.chunk(2, dim=2))
-    strengths, decays = strengths.sigmoid(), (-rule.log_rates.exp() * functional.softplus(steps + rule.bias)).exp()
+    betas, steps = (each.flatten(1) for each in gates.chunk(2, dim=2))
+    betas, decays = betas.sigmoid(), (-rule.log_rates.exp() * functional.softplus(steps + rule.bias)).exp()
 
     states = cache.states.unflatten(1, (-1, rule.key_size, rule.value_size))
     state = states[pages[boundary // page_size - 1]] if boundary else torch.zeros_like(states[0])
     output = torch.empty_like(values)
     for token, key in enumerate(keys[..., None]):
         state = state * decays[token, :, None, None]
-        change = strengths[token, :, None] * (values[token] - (state * key).sum(1))
+        change = betas[token, :, None] * (values[token] - (state * key).sum(1))
         state = state + key * change[:, None]
         output[token] = (state * queries[token, :, :, None]).sum(1)
-        index, place = divmod(boundary + token, page_size)
-        if place == page_size - 1 and pages[index] != NULL_PAGE:
+        index, offset = divmod(boundary + token, page_size)
+        if offset == page_size - 1 and pages[index] != NULL_PAGE:
             states[pages[index]] = state
     return output[start - boundary :].flatten(1) / math.sqrt(rule.key_size)
 
 
 def _convolve(inputs: Tensor, rule: DeltaRule) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries, keys and values, each [tokens, value heads, size], for the tokens that have all their taps."""
-    mixed = functional.silu((inputs.unfold(0, len(rule.taps), 1) * rule.taps.movedim(0, 2)).sum(3))
+    """Queries, keys and values, each [tokens, value heads, size], for the tokens with a full convolution window."""
+    mixed = functional.silu((inputs.unfold(0, len(rule.conv_weight), 1) * rule.conv_weight.movedim(0, 2)).sum(3))
     *directions, values = mixed.tensor_split([rule.key_size, 2 * rule.key_size], dim=2)
     group = values.shape[2] // rule.value_size
     queries, keys = (

@@ -1,4 +1,4 @@
-"""Matrices in plain rows, which the Triton kernels read too. Of two 4-bit codes, the first has a byte's low bits."""
+"""Row-major weight matrices, which the Triton kernels read too. Of two 4-bit codes, the first has the low bits."""
 
 import torch
 from torch import Tensor
@@ -55,10 +55,10 @@ def round_inputs(x: Tensor, matrix: Matrix) -> Tensor:
     return quantize(x, QuantScheme(matrix.scheme.code, matrix.inputs)).dequantize().to(x.dtype)
 
 
-def low_rank(x: Tensor, correction: LoRAWeights, ids: Tensor) -> Tensor:
-    """What the product of each row gains, in float32."""
-    gains = x.new_zeros(len(x), correction.up.outputs, dtype=torch.float32)
+def lora_delta(x: Tensor, lora: LoRAWeights, ids: Tensor) -> Tensor:
+    """What LoRA adds to each row's output, in float32."""
+    delta = x.new_zeros(len(x), lora.up.outputs, dtype=torch.float32)
     for each in set(ids.tolist()) - {0}:
-        down, up = (read(stack, torch.float32, each - 1) for stack in (correction.down, correction.up))
-        gains[ids == each] = x[ids == each].float() @ down.T @ up.T
-    return gains
+        down, up = (read(stack, torch.float32, each - 1) for stack in (lora.down, lora.up))
+        delta[ids == each] = x[ids == each].float() @ down.T @ up.T
+    return delta

@@ -1,3 +1,5 @@
+"""Reference MoE: top-k routing and the experts."""
+
 import math
 
 import torch
@@ -22,11 +24,11 @@ def choose_experts(logits: Tensor, routing: Routing, batch: Batch) -> Routes:
     if routing.table is not None:
         ids = routing.table[batch.token_ids].long()
     else:
-        merits = scores if routing.correction is None else scores + routing.correction
-        merits = merits.unflatten(1, (rule.groups, -1))
-        dropped = _ranked(merits.topk(rule.group_top).values.sum(2))[:, rule.kept_groups :]
-        merits = merits.scatter(1, dropped[:, :, None].expand(-1, -1, merits.shape[2]), -math.inf)
-        ids = _ranked(merits.flatten(1))[:, : rule.top_k]
+        biased_scores = scores if routing.correction_bias is None else scores + routing.correction_bias
+        biased_scores = biased_scores.unflatten(1, (rule.groups, -1))
+        dropped = _ranked(biased_scores.topk(rule.group_top).values.sum(2))[:, rule.kept_groups :]
+        biased_scores = biased_scores.scatter(1, dropped[:, :, None].expand(-1, -1, biased_scores.shape[2]), -math.inf)
+        ids = _ranked(biased_scores.flatten(1))[:, : rule.top_k]
     weights = scores.gather(1, ids)
     if rule.normalizes:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
@@ -41,29 +43,29 @@ def run_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     slope, limit, shift, activation, weighs_inputs = experts.gating
     outputs = x.new_zeros(*routes.ids.shape, x.shape[1], dtype=torch.float32)
     for expert in set(routes.ids.unique().tolist()) - {NO_EXPERT}:
-        tokens, places = torch.where(routes.ids == expert)
-        weights = routes.weights[tokens, places, None]
+        tokens, choices = torch.where(routes.ids == expert)
+        weights = routes.weights[tokens, choices, None]
         if expert >= experts.down.stacked:
-            outputs[tokens, places] = x[tokens] * weights
+            outputs[tokens, choices] = x[tokens] * weights
             continue
         inner = _project(x[tokens], experts.gate_up, experts.gate_up_bias, expert)
-        inner += _correction(x[tokens], experts.gate_up_lora, tokens, places)
+        inner += _lora_delta(x[tokens], experts.gate_up_lora, tokens, choices)
         gate, up = (inner * weights if weighs_inputs else inner).chunk(2, dim=1)
         if limit:
             gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
         gated = activation.apply(slope * gate) / slope * (up + shift)
         output = _project(gated.to(x.dtype), experts.down, experts.down_bias, expert)
-        output += _correction(gated, experts.down_lora, tokens, places)
-        outputs[tokens, places] = output if weighs_inputs else output * weights
+        output += _lora_delta(gated, experts.down_lora, tokens, choices)
+        outputs[tokens, choices] = output if weighs_inputs else output * weights
     return outputs.sum(1)
 
 
-def _ranked(merits: Tensor) -> Tensor:
-    return merits.argsort(dim=1, descending=True, stable=True)
+def _ranked(biased_scores: Tensor) -> Tensor:
+    return biased_scores.argsort(dim=1, descending=True, stable=True)
 
 
-def _correction(x: Tensor, correction: LoRAWeights | None, tokens: Tensor, places: Tensor) -> Tensor | float:
-    return matrices.low_rank(x, correction, correction.assignment.ids[tokens, places]) if correction else 0.0
+def _lora_delta(x: Tensor, lora: LoRAWeights | None, tokens: Tensor, choices: Tensor) -> Tensor | float:
+    return matrices.lora_delta(x, lora, lora.mapping.ids[tokens, choices]) if lora else 0.0
 
 
 def _project(x: Tensor, stack: Matrix, bias: Tensor | None, expert: int) -> Tensor:

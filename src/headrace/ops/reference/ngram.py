@@ -1,9 +1,11 @@
+"""Reference n-gram drafting (prompt lookup)."""
+
 import torch
 from torch import Tensor
 
 
 def ngram_propose(text: Tensor, drafts: int, shortest: int, longest: int) -> Tensor:
-    """One row's proposal. `text` has room for the drafts at its end."""
+    """One row's proposal. `text` has space for the drafts at its end."""
     length = len(text) - drafts
     padded = torch.nn.functional.pad(text[:length], (longest, 0), value=-1)
     runs = padded.unfold(0, longest, 1)  # run i ends before token i

@@ -22,6 +22,6 @@ def gumbel(seeds: Tensor, positions: Tensor, vocab_size: int) -> Tensor:
     outer = mix(mix(high ^ inner) + positions & WORD)
     tokens = torch.arange(vocab_size, device=seeds.device)
     words = mix((mix(tokens ^ inner[:, None]) + outer[:, None]) & WORD)
-    # Small uniforms make the large noise that decides a draw, and floats are densest there.
+    # Small uniforms make the large noise that decides a sample, and floats are densest there.
     uniform = ((words.float() + 0.5) * 2.0**-32).clamp(max=BELOW_ONE)
     return -torch.log(-torch.log1p(-uniform))

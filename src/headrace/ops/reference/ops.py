@@ -1,3 +1,5 @@
+"""`ReferenceOps`: every op in plain torch. The other backends inherit what they do not replace."""
+
 import math
 import mmap
 from contextlib import suppress
@@ -15,9 +17,9 @@ from headrace.ops.interface import NO_TOKEN, Ops
 from headrace.ops.moe_types import Routes, Routing
 from headrace.ops.quant import Quantized, QuantScheme
 from headrace.ops.reference import attention, matrices
-from headrace.ops.reference.compressed_kv import compress, turn
+from headrace.ops.reference.compressed_kv import compress, rope
 from headrace.ops.reference.gated_delta import gated_delta_rule
-from headrace.ops.reference.hyper_connections import collapse, mix
+from headrace.ops.reference.hyper_connections import hyper_connections_post, hyper_connections_pre
 from headrace.ops.reference.moe import choose_experts, run_experts
 from headrace.ops.reference.ngram import ngram_propose
 from headrace.ops.reference.noise import gumbel
@@ -59,7 +61,7 @@ class ReferenceOps(Ops):
     name = "reference"
 
     def __init__(self, device: torch.device, dtype: torch.dtype, sharers: int = 1) -> None:
-        """A CPU's cores are divided among so many `sharers`."""
+        """On a CPU, `sharers` ranks split the cores evenly."""
         self.device = device
         self.weight_dtype = self.activation_dtype = self.cache_dtype = dtype
         self.held_weights, self.held_caches = AllocationRegistry(), AllocationRegistry()
@@ -153,10 +155,10 @@ class ReferenceOps(Ops):
         return LoRAMapping(ids)
 
     def add_lora(
-        self, output: Tensor, x: Tensor, correction: LoRAWeights, activation: Activation = Activation.NONE,
+        self, output: Tensor, x: Tensor, lora: LoRAWeights, activation: Activation = Activation.NONE,
         gated: bool = False,
     ) -> Tensor:  # fmt: skip
-        output += matrices.low_rank(x, correction, correction.assignment.ids.flatten())
+        output += matrices.lora_delta(x, lora, lora.mapping.ids.flatten())
         return self.activate_gated(output, activation) if gated else output.copy_(activation.apply(output))
 
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
@@ -176,16 +178,16 @@ class ReferenceOps(Ops):
         residual += run_experts(x, routes, experts)
 
     def hyper_connections_pre(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
-        return collapse(streams, matrices.read(matrix, torch.float32), mixing)
+        return hyper_connections_pre(streams, matrices.read(matrix, torch.float32), mixing)
 
     def hyper_connections_post(self, streams: Tensor, output: Tensor, shares: Tensor) -> None:
-        mix(streams, output, shares)
+        hyper_connections_post(streams, output, shares)
 
     def rope(
-        self, heads: Tensor, rotation: RopeCache, norm: Norm | None, batch: Batch, backwards: bool = False
+        self, heads: Tensor, rope_cache: RopeCache, norm: Norm | None, batch: Batch, backwards: bool = False
     ) -> None:
         heads.copy_(
-            turn(rms_norm(heads, norm.weight, norm.eps) if norm else heads, rotation, batch.positions, backwards)
+            rope(rms_norm(heads, norm.weight, norm.eps) if norm else heads, rope_cache, batch.positions, backwards)
         )
 
     def store(self, values: Tensor, cache: PagedCache, batch: Batch) -> None:
@@ -195,8 +197,8 @@ class ReferenceOps(Ops):
         states = attention.read(cache.values, cache, batch.slots, (batch.positions - 1).clamp_(min=0))
         return states[:, 0].to(cache.values.dtype)
 
-    def compress(self, recent: PagedCache, history: PagedCache, compression: Compression, batch: Batch) -> None:
-        compress(recent, history, compression, batch)
+    def compress(self, recent: PagedCache, compressed: PagedCache, compression: Compression, batch: Batch) -> None:
+        compress(recent, compressed, compression, batch)
 
     def gated_delta_rule(
         self, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch
@@ -208,13 +210,13 @@ class ReferenceOps(Ops):
         x.copy_(heads.flatten(1) * (functional.silu if swish else torch.sigmoid)(gates.flatten(1).float()))
 
     def rotate_and_store(
-        self, qkv: Qkv, rotation: RopeCache, norm: HeadNorm | None, cache: PagedCache, batch: Batch
+        self, qkv: Qkv, rope_cache: RopeCache, norm: HeadNorm | None, cache: PagedCache, batch: Batch
     ) -> Tensor:
         queries, keys, values = qkv
         if norm is not None:
             queries = rms_norm(queries, norm.query_weight, norm.eps)
             keys = rms_norm(keys, norm.key_weight, norm.eps)
-        queries, keys = (attention.rotate(each, rotation, batch.positions, batch.angles) for each in (queries, keys))
+        queries, keys = (attention.rotate(each, rope_cache, batch.positions, batch.angles) for each in (queries, keys))
         for pool, new in ((cache.keys, keys), (cache.values, values)):
             attention.write(pool, cache, batch.slots, batch.positions, new)
         return queries.flatten(1).to(values.dtype)
@@ -259,8 +261,8 @@ class ReferenceOps(Ops):
         rejected |= (probabilities.cumsum(-1) - probabilities > top_p) & (top_p < 1)
         rejected |= probabilities < min_p * probabilities[:, :1]
         noisy = scaled + gumbel(table.seeds[slots], positions, logits.shape[1])
-        drawn = noisy.masked_fill(rejected.scatter(1, order, rejected), -math.inf).argmax(-1)
-        return torch.where((inverse_temperature[:, 0] > 0) & ~broken, drawn, greedy).int()
+        sampled = noisy.masked_fill(rejected.scatter(1, order, rejected), -math.inf).argmax(-1)
+        return torch.where((inverse_temperature[:, 0] > 0) & ~broken, sampled, greedy).int()
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1, dtype=torch.float32)

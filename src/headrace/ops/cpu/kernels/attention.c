@@ -1,4 +1,4 @@
-// Paged attention. A task is one KV head and a tile of the queries that share it, numbered token by token.
+// Paged attention. A task is one KV head and a tile of the queries that share it, in token order.
 //
 // Keys are folded into an online softmax in blocks at absolute positions, and a key that a query cannot see adds an
 // exact zero. So a query's result depends neither on its tile nor on where its prompt was cut into chunks.
@@ -8,8 +8,8 @@
 #define TILE_QUERIES 48
 #define BLOCK_KEYS 128
 #define BLOCK_RUNS (BLOCK_KEYS / KEY_RUN)
-#define PRODUCT_ROWS 6
-#define STRIPS (REGISTERS == 32 ? 4 : 2)  // vectors side by side in a product
+#define GEMM_ROWS 6
+#define STRIPS (REGISTERS == 32 ? 4 : 2)  // vectors side by side in a GEMM tile
 #define STRIP_WIDTH (STRIPS * LANES)
 #define STRIP_RUNS ((STRIP_WIDTH + KEY_RUN - 1) / KEY_RUN)
 #define LOWEST -1e30f  // a finite start for the running maximum, so that a fully masked block makes no NaN
@@ -29,18 +29,18 @@ typedef struct {
     const int64_t *ahead;
     Cache cache;
     Batch batch;
-    Cache history;  // all zeros if there is none
+    Cache compressed;  // all zeros if there is none
 } Attend;
 
-// Then each token counts as a row, and its keys are numbered through the list: its window's, and then the others.
-INLINE int lists_keys(const Attend *attend) { return attend->selected || attend->history.values; }
+// Sparse or compressed KV: each token counts as a row. Its keys are numbered in a list, with its window's first.
+INLINE int lists_keys(const Attend *attend) { return attend->selected || attend->compressed.values; }
 
 INLINE const Cache *listed_cache(const Attend *attend) {
-    return attend->history.values ? &attend->history : &attend->cache;
+    return attend->compressed.values ? &attend->compressed : &attend->cache;
 }
 
 INLINE int64_t window_keys(const Attend *attend, int64_t position) {
-    return attend->history.values ? position + 1 - first_visible(&attend->cache, position) : 0;
+    return attend->compressed.values ? position + 1 - first_visible(&attend->cache, position) : 0;
 }
 
 INLINE int64_t listed_keys(const Attend *attend, int64_t position) {
@@ -60,7 +60,7 @@ typedef struct {
 typedef float Scores[BLOCK_KEYS];
 
 // sums[row][strip] += the sum over i below `depth` of left[row][i] * the vector at right[strip] + i * right_stride
-// Meanwhile it fetches what lies at the same offsets from 2 * STRIP_RUNS `later` places, if there are any.
+// Meanwhile it prefetches the same offsets from the 2 * STRIP_RUNS `later` addresses, if there are any.
 INLINE void accumulate(Floats sums[][STRIPS], const float *left, int64_t left_stride, const char *const *right,
                        int64_t right_stride, const char *const *later, int64_t depth, int rows, Format format) {
     for (int64_t index = 0; index < depth; index++) {
@@ -85,13 +85,13 @@ INLINE void accumulate(Floats sums[][STRIPS], const float *left, int64_t left_st
 INLINE void score_keys(Scores *scores, const float *queries, int64_t size, const Block *block, int rows, Format format) {
     for (int64_t first = block->start / STRIP_WIDTH * STRIP_WIDTH; first < block->end; first += STRIP_WIDTH) {
         const char *keys[STRIPS];
-        Floats sums[PRODUCT_ROWS][STRIPS];
+        Floats sums[GEMM_ROWS][STRIPS];
         UNROLL for (int strip = 0; strip < STRIPS; strip++) {
             int64_t key = first + strip * LANES;
             keys[strip] = block->keys[key / KEY_RUN] + key % KEY_RUN * format_size(format);
             UNROLL for (int row = 0; row < rows; row++) sums[row][strip] = splat(0.0f);
         }
-        // Runs are too short and scattered for the hardware to foresee: fetch their values, and the next keys.
+        // Runs are too short and scattered for the hardware prefetcher: prefetch their values, and the next keys.
         const char *later[2 * STRIP_RUNS];
         UNROLL for (int run = 0; run < STRIP_RUNS; run++) {
             later[2 * run] = block->values[first / KEY_RUN + run];
@@ -105,10 +105,10 @@ INLINE void score_keys(Scores *scores, const float *queries, int64_t size, const
 }
 
 // Reads only reachable values: zero times the junk in the others could be NaN.
-INLINE void weigh_values(float *weighted, int64_t padded, Scores *weights, int64_t width, const Block *block, int rows,
-                         Format format) {
+INLINE void accumulate_values(float *weighted, int64_t padded, Scores *weights, int64_t width, const Block *block,
+                              int rows, Format format) {
     for (int64_t first = 0; first < width; first += STRIP_WIDTH) {
-        Floats sums[PRODUCT_ROWS][STRIPS];
+        Floats sums[GEMM_ROWS][STRIPS];
         UNROLL for (int row = 0; row < rows; row++) {
             UNROLL for (int strip = 0; strip < STRIPS; strip++) {
                 sums[row][strip] = load(weighted + row * padded + first + strip * LANES);
@@ -149,8 +149,9 @@ INLINE float sharpness_at(const Attend *attend, int64_t position) {
     return attend->sharpens_after && position > attend->sharpens_after ? log(position) / log(attend->sharpens_after) : 1;
 }
 
-// The query stands `position` keys after the block's first.
-INLINE void shape_scores(float *scores, const Block *block, float cap, float sharpness, float slope, int64_t position) {
+// Applies the `ScoreMod`. The query stands `position` keys after the block's first.
+INLINE void apply_score_mod(float *scores, const Block *block, float cap, float sharpness, float slope,
+                            int64_t position) {
     for (int64_t key = block->start / LANES * LANES; key < block->end; key += LANES) {
         Floats score = sharpness * (cap ? cap * hyperbolic_tangent(load(scores + key) / cap) : load(scores + key));
         store(scores + key, score + slope * __builtin_convertvector(lane_numbers() + (int32_t)(key - position), Floats));
@@ -159,9 +160,10 @@ INLINE void shape_scores(float *scores, const Block *block, float cap, float sha
 
 // Turns one query's scores into weights, given that it sees the keys from `start` to `end`. Returns the factor by which
 // what was summed before must shrink.
-INLINE float soften(float *scores, const Block *block, int32_t start, int32_t end, float *best, Floats *total) {
+INLINE float online_softmax(float *scores, const Block *block, int32_t start, int32_t end, float *running_max,
+                            Floats *total) {
     int64_t first = block->start / LANES * LANES;
-    Floats peak = splat(*best);
+    Floats peak = splat(*running_max);
     for (int32_t key = first; key < block->end; key += LANES) {
         Floats score = load(scores + key);
         if (key < start || key + LANES > end) {
@@ -171,15 +173,15 @@ INLINE float soften(float *scores, const Block *block, int32_t start, int32_t en
         }
         peak = maximum(score, peak);
     }
-    float new_best = max_lanes(peak);
-    float decay = exponential(splat(*best - new_best))[0];
+    float new_max = max_lanes(peak);
+    float decay = exponential(splat(*running_max - new_max))[0];
     Floats sum = *total * decay;
     for (int64_t key = first; key < block->end; key += LANES) {
-        Floats weight = exponential(load(scores + key) - new_best);
+        Floats weight = exponential(load(scores + key) - new_max);
         store(scores + key, weight);
         sum += weight;
     }
-    *best = new_best;
+    *running_max = new_max;
     *total = sum;
     return decay;
 }
@@ -234,7 +236,7 @@ INLINE void transpose_run(char *target, const char *values, int64_t size, int64_
     }
 }
 
-// A latent key is the cached key and then the value. This lays a block's out as keys are, in `space`.
+// An MLA key is the cached key and then the value. This lays a block's out as keys are, in `space`.
 INLINE void join_keys(const Cache *cache, Block *block, char *space, Format format) {
     int64_t bytes = format_size(format), key_bytes = cache->head_size * KEY_RUN * bytes;
     int64_t run_bytes = key_bytes + cache->latent * KEY_RUN * bytes;
@@ -257,11 +259,11 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
     int64_t slot = attend->batch.slots[row_start];
     int64_t starts[TILE_QUERIES] = {0}, ends[TILE_QUERIES] = {0};  // the keys that each query sees
     float *targets[TILE_QUERIES];
-    float best[TILE_QUERIES], sharpness[TILE_QUERIES], slopes[TILE_QUERIES];
+    float running_max[TILE_QUERIES], sharpness[TILE_QUERIES], slopes[TILE_QUERIES];
     Floats totals[TILE_QUERIES];
     float queries[count][size];
     float weighted[count][padded] __attribute__((aligned(64)));
-    Scores scores[PRODUCT_ROWS] __attribute__((aligned(64)));
+    Scores scores[GEMM_ROWS] __attribute__((aligned(64)));
     char joined[cache->latent ? BLOCK_KEYS * size * format_size(format) : 1] __attribute__((aligned(64)));
     char gathered[lists_keys(attend) ? BLOCK_KEYS * (cache->head_size + padded) * format_size(format) : 1];
     float score_scale = attend->scale * key_scale(cache, head);
@@ -278,12 +280,12 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
         for (int64_t element = 0; element < size; element++) queries[query][element] *= score_scale;
         targets[query] = row_of(attend->output, token) + query_head * outputs;
         slopes[query] = attend->slopes ? attend->slopes[query_head] : 0;
-        int64_t position = attend->batch.positions[cache->both_ways ? attend->batch.starts[row + 1] - 1 : token];
+        int64_t position = attend->batch.positions[cache->bidirectional ? attend->batch.starts[row + 1] - 1 : token];
         sharpness[query] = sharpness_at(attend, position);
         starts[query] = lists_keys(attend) ? 0 : first_visible(cache, position);
         ends[query] = lists_keys(attend) ? listed_keys(attend, position) : position + 1;
         if (attend->ahead) ends[query] += attend->ahead[token];
-        best[query] = attend->sinks ? attend->sinks[query_head] : LOWEST;
+        running_max[query] = attend->sinks ? attend->sinks[query_head] : LOWEST;
         totals[query] = splat(0.0f);
         totals[query][0] = attend->sinks ? 1.0f : 0.0f;
     }
@@ -293,24 +295,24 @@ INLINE void attend_tile(const Attend *attend, int64_t row, int64_t head, int64_t
                                          : find_block(cache, slot, head, base, starts[0], ends[count - 1]);
         if (cache->latent) join_keys(cache, &block, joined, format);
         int restores = format == FLOAT16 && has_exponents(&block);
-        for (int64_t top = 0; top < count; top += PRODUCT_ROWS) {
-            int rows = smaller(PRODUCT_ROWS, count - top);
+        for (int64_t top = 0; top < count; top += GEMM_ROWS) {
+            int rows = smaller(GEMM_ROWS, count - top);
 #define SCORE(n) score_keys(scores, queries[top], size, &block, n, format)
             WITH_LITERAL_UP_TO_6(rows, SCORE)
             for (int64_t query = top; query < top + rows; query++) {
                 if (restores) restore_keys(scores[query - top], &block);
                 if (attend->cap || attend->slopes || attend->sharpens_after) {
-                    shape_scores(scores[query - top], &block, attend->cap, sharpness[query], slopes[query],
+                    apply_score_mod(scores[query - top], &block, attend->cap, sharpness[query], slopes[query],
                                  ends[query] - 1 - base);
                 }
-                float decay = soften(scores[query - top], &block, starts[query] - base, ends[query] - base,
-                                     &best[query], &totals[query]);
+                float decay = online_softmax(scores[query - top], &block, starts[query] - base, ends[query] - base,
+                                     &running_max[query], &totals[query]);
                 if (restores) restore_values(scores[query - top], &block);
                 for (int64_t element = 0; element < padded; element += LANES) {
                     store(&weighted[query][element], load(&weighted[query][element]) * decay);
                 }
             }
-#define WEIGH(n) weigh_values(weighted[top], padded, scores, value_width(cache), &block, n, format)
+#define WEIGH(n) accumulate_values(weighted[top], padded, scores, value_width(cache), &block, n, format)
             WITH_LITERAL_UP_TO_6(rows, WEIGH)
         }
     }

@@ -2,7 +2,7 @@
 //   keys    [page size / KEY_RUN][element][KEY_RUN]   so that one vector holds an element of several keys
 //   values  [page size][element, padded to KEY_RUN]   so that one vector holds several elements of a value
 //
-// Float16 has 3 more bits than bfloat16, but a far smaller range. So a key or a value that does not fit is stored over a
+// Float16 has 3 more bits than bfloat16, but a far smaller range. So a key or a value that does not fit is divided by a
 // power of two, whose exponent is kept beside it. That is rare, and until then the exponents are pages of zeros.
 #pragma once
 
@@ -26,10 +26,10 @@ typedef struct {
     int64_t head_size;
     int64_t window;  // 0 is none
     int64_t chunked;
-    int64_t both_ways;
-    int64_t latent;  // the size of values that are a part of the keys too, or 0
+    int64_t bidirectional;
+    int64_t latent;  // MLA: the size of values that are a part of the keys too, or 0
     int64_t value_size;
-    int64_t stride;  // the tokens that an entry stands for; only caches of values alone have more than 1
+    int64_t stride;  // the tokens that an entry stands for; only value-only caches have more than 1
     int64_t skips_first;
     const float *scales;  // of an e4m3 cache, or null: for each head, what its keys and its values were divided by
     Exponents *exponents;  // of a float16 cache, or null: for each entry

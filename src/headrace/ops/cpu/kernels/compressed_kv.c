@@ -1,4 +1,4 @@
-// Heads that are keys and values at once, and the entries that are compressed from them. A task is one token.
+// Compressed KV (DeepSeek-V4), whose heads are keys and values at once: RoPE, store and compress. A task is a token.
 #include "cache.h"
 #include "elementwise.h"
 
@@ -6,13 +6,13 @@ typedef struct {
     const float *weight;  // of a norm, if there is one
     double eps;
     const float *angles;
-    int64_t turning;  // the last elements of a head
-} Turning;
+    int64_t rotary_dim;  // RoPE applies to so many elements at the end of a head
+} Rotary;
 
-INLINE void turn_head(const Turning *turning, float *head, int64_t size, int64_t position, float way) {
-    if (turning->weight) rms_norm(head, head, turning->weight, size, turning->eps);
-    const float *angles = turning->angles + position * turning->turning;
-    turn_pairs(head + size - turning->turning, angles, turning->turning / 2, 2, 1, way);
+INLINE void rope_head(const Rotary *rotary, float *head, int64_t size, int64_t position, float sign) {
+    if (rotary->weight) rms_norm(head, head, rotary->weight, size, rotary->eps);
+    const float *angles = rotary->angles + position * rotary->rotary_dim;
+    rope_pairs(head + size - rotary->rotary_dim, angles, rotary->rotary_dim / 2, 2, 1, sign);
 }
 
 // All three structs begin with the number of tokens.
@@ -23,20 +23,20 @@ typedef struct {
     int64_t heads;
     int64_t size;
     Heads x;
-    Turning turning;
+    Rotary rotary;
     const int64_t *positions;
     int64_t backwards;
-} Turn;
+} Rope;
 
-static void turn_run(const void *arguments, int64_t token, int64_t tasks) {
-    const Turn *turn = arguments;
-    for (int64_t head = 0; head < turn->heads; head++) {
-        float *x = head_of(turn->x, token, head);
-        turn_head(&turn->turning, x, turn->size, turn->positions[token], turn->backwards ? -1 : 1);
+static void rope_run(const void *arguments, int64_t token, int64_t tasks) {
+    const Rope *call = arguments;
+    for (int64_t head = 0; head < call->heads; head++) {
+        float *x = head_of(call->x, token, head);
+        rope_head(&call->rotary, x, call->size, call->positions[token], call->backwards ? -1 : 1);
     }
 }
 
-const Kernel turn = {token_count, turn_run};
+const Kernel rope = {token_count, rope_run};
 
 typedef struct {
     int64_t tokens;
@@ -66,17 +66,17 @@ const Kernel recall_values = {token_count, recall_run};
 typedef struct {
     int64_t tokens;
     const float *bias;
-    Turning turning;
+    Rotary rotary;
     Cache recent;  // in float32
-    Cache history;
+    Cache compressed;
     Batch batch;
 } Compress;
 
 static void compress_run(const void *arguments, int64_t token, int64_t tasks) {
     const Compress *compress = arguments;
-    const Cache *recent = &compress->recent, *history = &compress->history;
+    const Cache *recent = &compress->recent, *compressed = &compress->compressed;
     int64_t slot = compress->batch.slots[token], end = compress->batch.positions[token] + 1;
-    int64_t stride = history->stride, size = history->value_size, width = recent->value_size / 2;
+    int64_t stride = compressed->stride, size = compressed->value_size, width = recent->value_size / 2;
     if (end % stride) return;
     int64_t start = end - width / size * stride;
     float pooled[size];
@@ -94,8 +94,8 @@ static void compress_run(const void *arguments, int64_t token, int64_t tasks) {
         }
         store_some(pooled + column, size - column, sum / total);
     }
-    turn_head(&compress->turning, pooled, size, end - stride, 1);
-    store_entry(history, numbered_entry(history, slot, end / stride - 1), 0, NULL, pooled);
+    rope_head(&compress->rotary, pooled, size, end - stride, 1);
+    store_entry(compressed, numbered_entry(compressed, slot, end / stride - 1), 0, NULL, pooled);
 }
 
 const Kernel compress_runs = {token_count, compress_run};

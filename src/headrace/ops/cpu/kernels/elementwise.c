@@ -1,4 +1,4 @@
-// The passes between matrix products. A task is a run of tokens.
+// Norms, activations and mean pooling. A task is a run of tokens.
 #include "elementwise.h"
 
 #define TASK_ELEMENTS 8192  // less work than this is done sooner than it is handed over

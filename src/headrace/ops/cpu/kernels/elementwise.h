@@ -1,3 +1,4 @@
+// Inline RMSNorm, activations and RoPE, shared by the kernels.
 #pragma once
 
 #include "kernel.h"
@@ -68,13 +69,13 @@ INLINE void gate_row(float *target, const float *x, int64_t width, Gating gating
     }
 }
 
-// Pair i is the elements i * step and i * step + apart. `way` is 1, or -1 to turn back.
-INLINE void turn_pairs(float *restrict head, const float *restrict angles, int64_t pairs, int64_t step, int64_t apart,
-                       float way) {
+// RoPE. Pair i is the elements i * step and i * step + apart. `sign` is 1, or -1 for the inverse rotation.
+INLINE void rope_pairs(float *restrict head, const float *restrict angles, int64_t pairs, int64_t step, int64_t apart,
+                       float sign) {
     for (int64_t pair = 0; pair < pairs; pair++) {
         float first = head[pair * step];
         float second = head[pair * step + apart];
-        float sine = way * angles[pairs + pair];
+        float sine = sign * angles[pairs + pair];
         head[pair * step] = first * angles[pair] - second * sine;
         head[pair * step + apart] = second * angles[pair] + first * sine;
     }

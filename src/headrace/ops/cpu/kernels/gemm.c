@@ -1,4 +1,5 @@
-// The product. Each output is one chain of multiply-adds in the order of the inputs, whatever tile it is in.
+// GEMM: output[M, N] = x[M, K] @ matrix[N, K]^T, where M is `tokens`, N is `outputs` and K is `inputs`.
+// Each output is one chain of multiply-adds in the order of K, whatever tile it is in.
 #include <stdlib.h>
 
 #include "matrix.h"
@@ -7,7 +8,7 @@
 #define BLOCK_BYTES (256 << 10)               // the rows that meet each panel in turn should stay in L2
 #define MIN_BLOCK_ROWS 48                     // fewer, and reading the weights again costs more than that saves
 #define TASKS_PER_THREAD 2                    // each starts its stream of weights cold
-#define PAIRED_ROWS 2                         // so few take two panels at once, since two streams draw more from memory
+#define PAIRED_ROWS 2                         // so few rows take two panels at once: two streams get more bandwidth
 #define PREFETCH_BYTES 2048                   // over a tile's streams
 
 typedef struct {
@@ -16,12 +17,12 @@ typedef struct {
     int64_t partner;       // how many panels on the second of a pair lies, or 0
     const char *prefetch;  // moves on by `prefetch_step` bytes for each input
     int64_t prefetch_step;
-    const char *weights;  // the panel's, or what they were decoded to
+    const char *weights;  // the panel's, or their dequantised copy
 } Tile;
 
 static void finish_panel(const Linear *linear, int64_t token, int64_t panel, int rows, Floats sums[][2]) {
-    Decoder whole = {.scales = {splat(1.0f), splat(1.0f)}};
-    if (scales_sums(&linear->matrix)) whole = stored_decoder(&linear->matrix, panel, 0, linear->matrix.format);
+    Dequant whole = {.scales = {splat(1.0f), splat(1.0f)}};
+    if (scales_sums(&linear->matrix)) whole = stored_dequant(&linear->matrix, panel, 0, linear->matrix.format);
     for (int half = 0; half < 2; half++) {
         int64_t first = panel * PANEL + half * LANES;
         int64_t count = linear->matrix.outputs - first;
@@ -34,7 +35,7 @@ static void finish_panel(const Linear *linear, int64_t token, int64_t panel, int
     }
 }
 
-INLINE void multiply_tile(const Linear *linear, Tile tile, int rows, int panels, Format format, int decodes) {
+INLINE void gemm_tile(const Linear *linear, Tile tile, int rows, int panels, Format format, int dequantizes) {
     const Matrix *matrix = &linear->matrix;
     const char *weights = tile.weights;
     int64_t apart = tile.partner * panel_bytes(matrix);
@@ -44,15 +45,15 @@ INLINE void multiply_tile(const Linear *linear, Tile tile, int rows, int panels,
     UNROLL for (int row = 0; row < panels * rows; row++) sums[row][0] = sums[row][1] = splat(0.0f);
 
     for (int64_t group = 0; x < x_end; group++) {
-        Decoder decoders[2];
-        UNROLL for (int panel = 0; decodes && panel < panels; panel++) {
-            decoders[panel] = group_decoder(matrix, tile.panel + panel * tile.partner, group, format);
+        Dequant dequants[2];
+        UNROLL for (int panel = 0; dequantizes && panel < panels; panel++) {
+            dequants[panel] = group_dequant(matrix, tile.panel + panel * tile.partner, group, format);
         }
-        const float *end = decodes ? x + smaller(matrix->group, x_end - x) : x_end;
+        const float *end = dequantizes ? x + smaller(matrix->group, x_end - x) : x_end;
         UNROLL_PARTLY for (; x < end; x++) {
             UNROLL for (int panel = 0; panel < panels; panel++) {
                 Floats halves[2];
-                decode_panel_row(format, weights + panel * apart, decodes ? &decoders[panel] : NULL, halves);
+                dequantize_panel_row(format, weights + panel * apart, dequantizes ? &dequants[panel] : NULL, halves);
                 __builtin_prefetch(tile.prefetch + panel * apart, 0, 2);
                 UNROLL for (int row = 0; row < rows; row++) {
                     Floats value = splat(x[row * stride]);
@@ -72,15 +73,15 @@ INLINE void multiply_tile(const Linear *linear, Tile tile, int rows, int panels,
     }
 }
 
-INLINE void multiply_rows(const Linear *linear, Tile tile, int rows, Format format) {
-#define FEW(n) multiply_tile(linear, tile, n, 1, format, format >= INT8)
-#define MANY(n) multiply_tile(linear, tile, TILE_ROWS - 6 + n, 1, format, 0)
+INLINE void gemm_rows(const Linear *linear, Tile tile, int rows, Format format) {
+#define FEW(n) gemm_tile(linear, tile, n, 1, format, format >= INT8)
+#define MANY(n) gemm_tile(linear, tile, TILE_ROWS - 6 + n, 1, format, 0)
     if (tile.partner && rows == 1 && format_bits(format) == 8 && scales_sums(&linear->matrix)) {
-        multiply_tile(linear, tile, 1, 2, format, 0);
+        gemm_tile(linear, tile, 1, 2, format, 0);
     } else if (tile.partner && rows == 1) {
-        multiply_tile(linear, tile, 1, 2, format, format >= INT8);
+        gemm_tile(linear, tile, 1, 2, format, format >= INT8);
     } else if (tile.partner) {
-        multiply_tile(linear, tile, PAIRED_ROWS, 2, format, format >= INT8);
+        gemm_tile(linear, tile, PAIRED_ROWS, 2, format, format >= INT8);
     } else if (format >= INT8) {
         rows == 1 ? FEW(1) : FEW(PAIRED_ROWS);
     } else if (TILE_ROWS == 6 || rows <= 6) {
@@ -90,11 +91,11 @@ INLINE void multiply_rows(const Linear *linear, Tile tile, int rows, Format form
     }
 }
 
-static __attribute__((noinline)) void multiply(const Linear *linear, Tile tile, int rows, Format format) {
+static __attribute__((noinline)) void gemm(const Linear *linear, Tile tile, int rows, Format format) {
     switch (format) {
-        case BFLOAT16: return multiply_rows(linear, tile, rows, BFLOAT16);
-        case FLOAT16: return multiply_rows(linear, tile, rows, FLOAT16);
-        default: return multiply_rows(linear, tile, rows, FLOAT32);
+        case BFLOAT16: return gemm_rows(linear, tile, rows, BFLOAT16);
+        case FLOAT16: return gemm_rows(linear, tile, rows, FLOAT16);
+        default: return gemm_rows(linear, tile, rows, FLOAT32);
     }
 }
 
@@ -106,19 +107,19 @@ static __attribute__((noinline)) void multiply(const Linear *linear, Tile tile, 
         default: BODY(FLOAT4); break;     \
     }
 
-// For up to PAIRED_ROWS rows. More share the work of decoding: see `decode_panel`.
-static __attribute__((noinline)) void multiply_codes(const Linear *linear, Tile tile, int rows) {
-#define MULTIPLY(code) multiply_rows(linear, tile, rows, code)
+// For up to PAIRED_ROWS rows. More share the work of dequantising: see `dequantize_panel`.
+static __attribute__((noinline)) void gemm_quantized(const Linear *linear, Tile tile, int rows) {
+#define MULTIPLY(code) gemm_rows(linear, tile, rows, code)
     WITH_LITERAL_CODE(linear->matrix.format, MULTIPLY)
 }
 
-INLINE void decode_panel(const Matrix *matrix, int64_t panel, float *target, Format format) {
+INLINE void dequantize_panel(const Matrix *matrix, int64_t panel, float *target, Format format) {
     for (int64_t first = 0; first < matrix->inputs; first += matrix->group) {
-        Decoder decoder = group_decoder(matrix, panel, first / matrix->group, format);
+        Dequant dequant = group_dequant(matrix, panel, first / matrix->group, format);
         const char *source = panel_of(matrix, panel);
         for (int64_t input = first, end = smaller(first + matrix->group, matrix->inputs); input < end; input++) {
             Floats halves[2];
-            decode_panel_row(format, source + input * input_bytes(format), &decoder, halves);
+            dequantize_panel_row(format, source + input * input_bytes(format), &dequant, halves);
             store(target + input * PANEL, halves[0]);
             store(target + input * PANEL + LANES, halves[1]);
         }
@@ -151,8 +152,8 @@ static void linear_run(const void *arguments, int64_t task, int64_t tasks) {
     int64_t first_tile = part_start(all_tiles, task / runs, blocks);
     int64_t tiles = part_start(all_tiles, task / runs + 1, blocks) - first_tile;
     int64_t step = input_bytes(matrix->format) / tiles;
-    int decodes = matrix->format >= INT8 && linear->tokens > PAIRED_ROWS;
-    float *decoded = decodes ? aligned_alloc(4 * PANEL, 4 * PANEL * matrix->inputs) : NULL;
+    int dequantizes = matrix->format >= INT8 && linear->tokens > PAIRED_ROWS;
+    float *dequantized = dequantizes ? aligned_alloc(4 * PANEL, 4 * PANEL * matrix->inputs) : NULL;
 
     int64_t end = part_start(panels, task % runs + 1, runs);
     for (int64_t panel = part_start(panels, task % runs, runs); panel < end; panel++) {
@@ -160,21 +161,21 @@ static void linear_run(const void *arguments, int64_t task, int64_t tasks) {
         // A lone tile reads a little ahead of itself. Several take turns at fetching the next panel.
         int64_t lead = tiles > 1 ? panel_bytes(matrix) : PREFETCH_BYTES / (partner ? 2 : 1);
         const char *ahead = panel_of(matrix, panel) + lead;
-        const char *weights = decodes ? (char *)decoded : panel_of(matrix, panel);
-#define DECODE(code) decode_panel(matrix, panel, decoded, code)
-        if (decodes) WITH_LITERAL_CODE(matrix->format, DECODE)
+        const char *weights = dequantizes ? (char *)dequantized : panel_of(matrix, panel);
+#define DEQUANTIZE(code) dequantize_panel(matrix, panel, dequantized, code)
+        if (dequantizes) WITH_LITERAL_CODE(matrix->format, DEQUANTIZE)
         for (int64_t index = 0; index < tiles; index++) {
             int64_t token = part_start(linear->tokens, first_tile + index, all_tiles);
             int64_t rows = part_start(linear->tokens, first_tile + index + 1, all_tiles) - token;
             Tile tile = {token, panel, partner, ahead + index * step * matrix->inputs, step, weights};
-            if (matrix->format >= INT8 && !decodes) {
-                multiply_codes(linear, tile, rows);
+            if (matrix->format >= INT8 && !dequantizes) {
+                gemm_quantized(linear, tile, rows);
             } else {
-                multiply(linear, tile, rows, decodes ? FLOAT32 : matrix->format);
+                gemm(linear, tile, rows, dequantizes ? FLOAT32 : matrix->format);
             }
         }
     }
-    free(decoded);
+    free(dequantized);
 }
 
 const Kernel linear = {linear_count, linear_run};

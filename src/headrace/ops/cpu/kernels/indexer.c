@@ -1,4 +1,4 @@
-// Chooses the keys that each token attends to. A task is one token.
+// The sparse attention indexer: selects the top-k keys that each token attends to. A task is one token.
 #include <stdlib.h>
 
 #include "cache.h"
@@ -41,10 +41,10 @@ static void find_factors(const Cache *cache, int64_t slot, int64_t first, int64_
     }
 }
 
-// The worth of one run of keys, as words that are in the same order as the floats.
-static void weigh_run(const Select *select, int64_t token, const char *keys, const float *factors, uint32_t *ranks) {
+// The scores of one run of keys, as words that are in the same order as the floats.
+static void score_run(const Select *select, int64_t token, const char *keys, const float *factors, uint32_t *ranks) {
     int64_t size = key_size(&select->cache), bytes = format_size(select->cache.format);
-    Floats elements[size][STRIPS], worth[STRIPS] = {0};
+    Floats elements[size][STRIPS], totals[STRIPS] = {0};
     for (int64_t index = 0; index < size * STRIPS; index++) {
         elements[index / STRIPS][index % STRIPS] = load_cached(keys + index * LANES * bytes, select->cache.format);
     }
@@ -57,12 +57,12 @@ static void weigh_run(const Select *select, int64_t token, const char *keys, con
             }
         }
         UNROLL for (int strip = 0; strip < STRIPS; strip++) {
-            worth[strip] = multiply_add(weight, maximum(scores[strip], splat(0.0f)), worth[strip]);
+            totals[strip] = multiply_add(weight, maximum(scores[strip], splat(0.0f)), totals[strip]);
         }
     }
     UNROLL for (int strip = 0; strip < STRIPS; strip++) {
-        worth[strip] *= load(factors + strip * LANES);
-        Words bits = (Words)worth[strip] ^ ((Words)((Ints)worth[strip] >> 31) | 0x80000000);
+        totals[strip] *= load(factors + strip * LANES);
+        Words bits = (Words)totals[strip] ^ ((Words)((Ints)totals[strip] >> 31) | 0x80000000);
         memcpy(ranks + strip * LANES, &bits, sizeof bits);
     }
 }
@@ -89,7 +89,7 @@ static void select_run(const void *arguments, int64_t token, int64_t tasks) {
         const char *run = find_run(&select->cache, select->batch.slots[token], first, keys - first, space);
         float factors[KEY_RUN];
         find_factors(&select->cache, select->batch.slots[token], first, keys - first, factors);
-        weigh_run(select, token, run, factors, ranks + first);
+        score_run(select, token, run, factors, ranks + first);
     }
     for (uint32_t bit = 1u << 31; bit; bit >>= 1) {  // finds the rank of the last key that fits the budget
         if (count_from(ranks, keys, last | bit) >= select->budget) last |= bit;

@@ -1,4 +1,4 @@
-// Writing to a matrix, and reading its rows back.
+// Packs weights into a matrix, and reads its rows back for the embedding.
 #include "matrix.h"
 
 #define TASKS_PER_THREAD 2

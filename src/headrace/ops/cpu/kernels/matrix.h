@@ -1,6 +1,6 @@
-// How weight matrices are laid out.
+// The packed layout of weight matrices, and their dequantisation.
 //
-// Outputs are cut into panels two vectors wide, and a panel is laid out [input][output], so that a product reads it
+// Outputs are cut into panels two vectors wide, and a panel is laid out [input][output], so that a GEMM reads it
 // front to back. In bfloat16 the two vectors share their 32-bit lanes, and in 4 bits their bytes. Scales and zero
 // points are matrices of the same kind, with a group in place of each input.
 #pragma once
@@ -29,7 +29,7 @@ typedef struct {
     int64_t adds;  // to what the output holds
 } Linear;
 
-// Computes all rows of the product for one of `parts` runs of its panels.
+// Computes all rows of the GEMM for one of `parts` runs of its panels.
 void linear_part(const Linear *linear, int64_t part, int64_t parts);
 
 INLINE int64_t input_bytes(Format format) { return PANEL * format_bits(format) / 8; }
@@ -77,19 +77,19 @@ INLINE float code_factor(Format format) { return format == FLOAT8 ? FLOAT8_FACTO
 typedef struct {
     Floats scales[2];
     Floats offsets[2];
-} Decoder;
+} Dequant;
 
-INLINE Decoder stored_decoder(const Matrix *matrix, int64_t panel, int64_t group, Format format) {
-    int64_t place = panel * table_bytes(matrix) + group * input_bytes(matrix->scale_format);
-    Decoder decoder = {.offsets = {splat(format == INT4 ? 8.0f : 0.0f), splat(format == INT4 ? 8.0f : 0.0f)}};
+INLINE Dequant stored_dequant(const Matrix *matrix, int64_t panel, int64_t group, Format format) {
+    int64_t offset = panel * table_bytes(matrix) + group * input_bytes(matrix->scale_format);
+    Dequant dequant = {.offsets = {splat(format == INT4 ? 8.0f : 0.0f), splat(format == INT4 ? 8.0f : 0.0f)}};
     Format scale_format = smaller(matrix->scale_format, BFLOAT16);  // which spares the compiler the other formats
-    load_panel_row(scale_format, matrix->scales + place, decoder.scales);
-    if (matrix->zeros) load_panel_row(scale_format, matrix->zeros + place, decoder.offsets);
+    load_panel_row(scale_format, matrix->scales + offset, dequant.scales);
+    if (matrix->zeros) load_panel_row(scale_format, matrix->zeros + offset, dequant.offsets);
     UNROLL for (int half = 0; half < 2; half++) {
-        decoder.offsets[half] *= -decoder.scales[half];
-        decoder.scales[half] *= code_factor(format);
+        dequant.offsets[half] *= -dequant.scales[half];
+        dequant.scales[half] *= code_factor(format);
     }
-    return decoder;
+    return dequant;
 }
 
 // With one scale for an output and no zero point, it is the sum that is scaled, and not each weight.
@@ -97,16 +97,16 @@ INLINE int scales_sums(const Matrix *matrix) {
     return format_bits(matrix->format) == 8 && !matrix->zeros && matrix->group >= matrix->inputs;
 }
 
-INLINE Decoder group_decoder(const Matrix *matrix, int64_t panel, int64_t group, Format format) {
-    if (scales_sums(matrix)) return (Decoder){.scales = {splat(1.0f), splat(1.0f)}};
-    return stored_decoder(matrix, panel, group, format);
+INLINE Dequant group_dequant(const Matrix *matrix, int64_t panel, int64_t group, Format format) {
+    if (scales_sums(matrix)) return (Dequant){.scales = {splat(1.0f), splat(1.0f)}};
+    return stored_dequant(matrix, panel, group, format);
 }
 
-// With no decoder, codes are taken as they are.
-INLINE void decode_panel_row(Format format, const char *source, const Decoder *decoder, Floats weights[2]) {
+// With no `dequant`, codes are taken as they are.
+INLINE void dequantize_panel_row(Format format, const char *source, const Dequant *dequant, Floats weights[2]) {
     load_panel_row(format, source, weights);
-    if (!decoder) return;
+    if (!dequant) return;
     UNROLL for (int half = 0; half < 2; half++) {
-        weights[half] = multiply_add(weights[half], decoder->scales[half], decoder->offsets[half]);
+        weights[half] = multiply_add(weights[half], dequant->scales[half], dequant->offsets[half]);
     }
 }

@@ -1,6 +1,6 @@
-// The steps of an expert layer. A pair is one route of one token, and they are sorted into rows by expert.
+// Fused MoE: sort, permute, grouped GEMM, gate and combine. A token-expert pair gets a row, sorted by expert.
 //
-// How many rows an expert has is read as each step begins, so one recording serves any routes.
+// How many rows an expert has is read as each step begins, so one graph serves any routing.
 #include "elementwise.h"
 #include "matrix.h"
 
@@ -10,7 +10,7 @@ typedef struct {
     const int32_t *ids;
     const float *weights;
     int64_t tokens;
-    int64_t width;    // routes of a token
+    int64_t width;    // top-k, with the shared experts
     int64_t experts;  // any id past these is identity
     int32_t *starts;  // [experts + 1], the first row of each
     int32_t *busy;    // how many experts have rows, and then those
@@ -49,18 +49,18 @@ typedef struct {
     Rows sorted;
     Rows x;
     int64_t size;
-} Spread;
+} Permute;
 
-static void spread_run(const void *arguments, int64_t token, int64_t tasks) {
-    const Spread *spread = arguments;
-    const Pairs *pairs = &spread->pairs;
+static void permute_run(const void *arguments, int64_t token, int64_t tasks) {
+    const Permute *permute = arguments;
+    const Pairs *pairs = &permute->pairs;
     for (int64_t pair = token * pairs->width; pair < (token + 1) * pairs->width; pair++) {
         if (!has_matrix(pairs, pair)) continue;
-        memcpy(row_of(spread->sorted, pairs->rows[pair]), row_of(spread->x, token), 4 * spread->size);
+        memcpy(row_of(permute->sorted, pairs->rows[pair]), row_of(permute->x, token), 4 * permute->size);
     }
 }
 
-const Kernel spread_pairs = {token_count, spread_run};
+const Kernel permute_pairs = {token_count, permute_run};
 
 // A task is one busy expert and a run of its panels.
 typedef struct {

@@ -1,4 +1,4 @@
-// Drafts from a row's own past. A task is one row.
+// N-gram drafting (prompt lookup). A task is one row.
 #include "kernel.h"
 
 typedef struct {
@@ -11,12 +11,12 @@ typedef struct {
     const int64_t *slots;
     int64_t shortest;
     int64_t longest;
-} LookBack;
+} Ngram;
 
-static int64_t look_back_count(const void *arguments, int64_t threads) { return ((const LookBack *)arguments)->rows; }
+static int64_t ngram_count(const void *arguments, int64_t threads) { return ((const Ngram *)arguments)->rows; }
 
-static void look_back_run(const void *arguments, int64_t row, int64_t tasks) {
-    const LookBack *search = arguments;
+static void ngram_run(const void *arguments, int64_t row, int64_t tasks) {
+    const Ngram *search = arguments;
     int64_t slot = search->slots[row];
     if (slot < 0) return;
     int32_t *tokens = search->tokens + slot * search->tokens_stride;
@@ -36,4 +36,4 @@ static void look_back_run(const void *arguments, int64_t row, int64_t tasks) {
     }
 }
 
-const Kernel look_back = {look_back_count, look_back_run};
+const Kernel ngram_propose = {ngram_count, ngram_run};

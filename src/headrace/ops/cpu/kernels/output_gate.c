@@ -1,4 +1,4 @@
-// Gates on the heads that a layer puts out. A task is one token.
+// The output gate of attention and Gated DeltaNet, with an optional RMSNorm. A task is one token.
 #include "elementwise.h"
 
 typedef struct {

@@ -1,4 +1,4 @@
-// Norms and rotates queries and keys in place, and writes keys and values to the cache.
+// QK norm and RoPE in place, fused with the write to the KV cache.
 #include "cache.h"
 #include "elementwise.h"
 
@@ -10,7 +10,7 @@ typedef struct {
     int64_t query_heads;
     const float *angles;
     const float *own_angles;  // by token, in place of those
-    int64_t turning;  // elements of a head
+    int64_t rotary_dim;  // elements of a head
     int64_t interleaved;
     const float *query_weight;
     const float *key_weight;
@@ -20,9 +20,9 @@ typedef struct {
 } Rotate;
 
 INLINE void rotate_head(const Rotate *rotate, float *head, const float *weight, const float *angles) {
-    int64_t pairs = rotate->turning / 2;
+    int64_t pairs = rotate->rotary_dim / 2;
     if (weight) rms_norm(head, head, weight, rotate->cache.head_size, rotate->eps);
-    rotate->interleaved ? turn_pairs(head, angles, pairs, 2, 1, 1) : turn_pairs(head, angles, pairs, 1, pairs, 1);
+    rotate->interleaved ? rope_pairs(head, angles, pairs, 2, 1, 1) : rope_pairs(head, angles, pairs, 1, pairs, 1);
 }
 
 // A task is one KV head, with its queries, for a run of tokens.
@@ -39,8 +39,8 @@ static void rotate_run(const void *arguments, int64_t task, int64_t tasks) {
     int64_t first = task / cache->heads * KEY_RUN;
     for (int64_t token = first; token < smaller(first + KEY_RUN, rotate->tokens); token++) {
         int64_t position = rotate->batch.positions[token];
-        const float *angles = rotate->own_angles ? rotate->own_angles + token * rotate->turning
-                                                 : rotate->angles + position * rotate->turning;
+        const float *angles = rotate->own_angles ? rotate->own_angles + token * rotate->rotary_dim
+                                                 : rotate->angles + position * rotate->rotary_dim;
         for (int64_t query = head * group; query < (head + 1) * group; query++) {
             rotate_head(rotate, head_of(rotate->queries, token, query), rotate->query_weight, angles);
         }

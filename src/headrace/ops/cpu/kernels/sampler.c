@@ -1,4 +1,4 @@
-// Sampling with no sort, by the method that ops/cuda/sampler.py explains. A task is one sample.
+// Top-k, top-p and min-p sampling with no sort, as ops/cuda/sampler.py explains. A task is one sample.
 #include <stdbool.h>
 
 #include "kernel.h"
@@ -23,22 +23,22 @@ typedef struct {
 typedef struct {
     Floats scores;
     Ints tokens;
-} Leaders;
+} Argmax;
 
-INLINE Leaders no_leaders(void) { return (Leaders){splat(-INFINITY), (Ints){0}}; }
+INLINE Argmax empty_argmax(void) { return (Argmax){splat(-INFINITY), (Ints){0}}; }
 
-INLINE void challenge(Leaders *leaders, Floats scores, Ints tokens) {
-    Ints better = scores > leaders->scores;
-    leaders->scores = choose(better, scores, leaders->scores);
-    leaders->tokens = (better & tokens) | (~better & leaders->tokens);
+INLINE void update_argmax(Argmax *argmax, Floats scores, Ints tokens) {
+    Ints better = scores > argmax->scores;
+    argmax->scores = choose(better, scores, argmax->scores);
+    argmax->tokens = (better & tokens) | (~better & argmax->tokens);
 }
 
 // Returns `otherwise` if no score was above minus infinity.
-INLINE int32_t winner(Leaders leaders, int32_t otherwise) {
-    float best = max_lanes(leaders.scores);
+INLINE int32_t winner(Argmax argmax, int32_t otherwise) {
+    float best = max_lanes(argmax.scores);
     int32_t token = INT32_MAX;
     for (int lane = 0; lane < LANES; lane++) {
-        if (leaders.scores[lane] == best) token = smaller(token, leaders.tokens[lane]);
+        if (argmax.scores[lane] == best) token = smaller(token, argmax.tokens[lane]);
     }
     return best > -INFINITY ? token : otherwise;
 }
@@ -57,7 +57,7 @@ INLINE Floats gumbel(Words inner, Words outer, Ints tokens) {
     return -logarithm(waiting);
 }
 
-static int32_t draw(const Sample *sample, int64_t index) {
+static int32_t sample_token(const Sample *sample, int64_t index) {
     const float *logits = row_of(sample->logits, index);
     float *noisy = row_of(sample->noisy, index);
     int32_t vocab = sample->vocab;
@@ -68,48 +68,48 @@ static int32_t draw(const Sample *sample, int64_t index) {
     float min_p = sample->settings[slot][3];
 #define LOGITS(first) load_some(logits + first, vocab - first, -INFINITY)
 
-    Leaders leaders = no_leaders();
-    Ints broken = {0};
+    Argmax argmax = empty_argmax();
+    Ints is_nan = {0};
     for (int32_t first = 0; first < vocab; first += LANES) {
         Floats scores = LOGITS(first);
-        broken |= scores != scores;
-        challenge(&leaders, scores, lane_numbers() + first);
+        is_nan |= scores != scores;
+        update_argmax(&argmax, scores, lane_numbers() + first);
     }
-    if (max_lanes(choose(broken, splat(1.0f), splat(0.0f))) > 0) return NO_TOKEN;
-    if (inverse_temperature == 0) return winner(leaders, 0);
-    float peak = max_lanes(leaders.scores) * inverse_temperature;
+    if (max_lanes(choose(is_nan, splat(1.0f), splat(0.0f))) > 0) return NO_TOKEN;
+    if (inverse_temperature == 0) return winner(argmax, 0);
+    float peak = max_lanes(argmax.scores) * inverse_temperature;
 
     uint64_t seed = sample->seeds[slot];
     Words step = (Words){0} + (uint32_t)sample->positions[index];
     Words inner = mix(mix((Words){0} + (uint32_t)seed) ^ mix(step + GOLDEN));
     Words outer = mix(mix((uint32_t)(seed >> 32) ^ inner) + step);
     Floats masses = splat(0.0f);
-    leaders = no_leaders();
+    argmax = empty_argmax();
     for (int32_t first = 0; first < vocab; first += LANES) {
         Floats scores = LOGITS(first) * inverse_temperature;
         if (top_p < 1) masses += exponential(scores - peak);
         scores += gumbel(inner, outer, lane_numbers() + first);
         store(noisy + first, scores);
-        challenge(&leaders, scores, lane_numbers() + first);
+        update_argmax(&argmax, scores, lane_numbers() + first);
     }
-    int32_t candidate = winner(leaders, 0);
+    int32_t candidate = winner(argmax, 0);
 
     while (top_k < vocab || top_p < 1 || min_p > 0) {
         float threshold = logits[candidate] * inverse_temperature;
         Floats ranks = splat(0.0f);
         Floats masses_above = splat(0.0f);
-        leaders = no_leaders();
+        argmax = empty_argmax();
         for (int32_t first = 0; first < vocab; first += LANES) {
             Ints tokens = lane_numbers() + first;
             Floats scores = LOGITS(first) * inverse_temperature;
             Ints above = (scores > threshold) | ((scores == threshold) & (tokens < candidate));
             ranks += choose(above, splat(1.0f), splat(0.0f));
             if (top_p < 1) masses_above += choose(above, exponential(scores - peak), splat(0.0f));
-            challenge(&leaders, choose(above, load(noisy + first), splat(-INFINITY)), tokens);
+            update_argmax(&argmax, choose(above, load(noisy + first), splat(-INFINITY)), tokens);
         }
         bool rejected = sum_lanes(ranks) >= top_k || sum_lanes(masses_above) > top_p * sum_lanes(masses) ||
                         expf(threshold - peak) < min_p;
-        int32_t next = winner(leaders, candidate);
+        int32_t next = winner(argmax, candidate);
         if (!rejected || next == candidate) break;
         candidate = next;
     }
@@ -120,7 +120,7 @@ static int64_t sample_count(const void *arguments, int64_t threads) { return ((c
 
 static void sample_run(const void *arguments, int64_t task, int64_t tasks) {
     const Sample *sample = arguments;
-    sample->output[task] = draw(sample, task);
+    sample->output[task] = sample_token(sample, task);
 }
 
 const Kernel sample = {sample_count, sample_run};

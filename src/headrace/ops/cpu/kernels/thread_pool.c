@@ -1,4 +1,4 @@
-// Runs a list of calls on a pool of threads.
+// The thread pool, which runs a list of kernel calls.
 //
 // There are no barriers. Tasks are numbered through the pool's life, any thread claims the next one that is open, and
 // whoever finishes a call's last task opens the next call. So a thread that loses its core delays the others only if it

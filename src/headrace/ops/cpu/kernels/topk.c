@@ -1,4 +1,4 @@
-// Chooses each token's experts. A task is one token.
+// MoE top-k routing. A task is one token.
 #include "kernel.h"
 
 #define NO_EXPERT -1
@@ -13,7 +13,7 @@ typedef struct {
     int64_t experts;
     const int64_t *live_tokens;
     const int32_t *token_ids;
-    const float *correction;
+    const float *correction_bias;
     const int32_t *table;
     // RoutingRule
     int64_t top_k;
@@ -46,22 +46,23 @@ static void score(const Route *route, const float *logits, float *scores) {
     for (int64_t expert = 0; route->scoring == SOFTMAX && expert < route->experts; expert++) scores[expert] /= total;
 }
 
-static void keep_best_groups(const Route *route, float *merits) {
+static void keep_best_groups(const Route *route, float *biased) {
     int64_t size = route->experts / route->groups;
-    float worth[route->groups];
+    float group_scores[route->groups];
     for (int64_t group = 0; group < route->groups; group++) {
-        float *own = merits + group * size, *best = own + best_of(own, size), top = *best;
+        float *own = biased + group * size, *best = own + best_of(own, size), top = *best;
         *best = -INFINITY;
-        worth[group] = route->group_top == 2 ? top + own[best_of(own, size)] : top;
+        group_scores[group] = route->group_top == 2 ? top + own[best_of(own, size)] : top;
         *best = top;
     }
     for (int64_t group = 0; group < route->groups; group++) {
         int64_t rank = 0;
         for (int64_t other = 0; other < route->groups; other++) {
-            rank += worth[other] > worth[group] || (worth[other] == worth[group] && other < group);
+            rank += group_scores[other] > group_scores[group] ||
+                    (group_scores[other] == group_scores[group] && other < group);
         }
         if (rank < route->kept_groups) continue;
-        for (int64_t member = 0; member < size; member++) merits[group * size + member] = -INFINITY;
+        for (int64_t member = 0; member < size; member++) biased[group * size + member] = -INFINITY;
     }
 }
 
@@ -72,27 +73,27 @@ static void route_run(const void *arguments, int64_t token, int64_t tasks) {
     int64_t width = route->top_k + route->shared;
     int32_t *ids = route->ids + token * width;
     float *weights = route->weights + token * width;
-    float scores[route->experts], merits[route->experts], total = 0.0f;
+    float scores[route->experts], biased[route->experts], total = 0.0f;
     score(route, row_of(route->logits, token), scores);
     for (int64_t expert = 0; expert < route->experts; expert++) {
-        merits[expert] = route->correction ? scores[expert] + route->correction[expert] : scores[expert];
+        biased[expert] = route->correction_bias ? scores[expert] + route->correction_bias[expert] : scores[expert];
     }
-    if (route->kept_groups < route->groups) keep_best_groups(route, merits);
+    if (route->kept_groups < route->groups) keep_best_groups(route, biased);
 
     const int32_t *listed = route->table ? route->table + route->token_ids[token] * route->top_k : NULL;
-    for (int64_t place = 0; place < route->top_k; place++) {
-        ids[place] = listed ? listed[place] : best_of(merits, route->experts);
-        merits[ids[place]] = -INFINITY;
-        total += weights[place] = scores[ids[place]];
+    for (int64_t k = 0; k < route->top_k; k++) {
+        ids[k] = listed ? listed[k] : best_of(biased, route->experts);
+        biased[ids[k]] = -INFINITY;
+        total += weights[k] = scores[ids[k]];
     }
-    for (int64_t place = 0; place < width; place++) {
-        if (place < route->top_k) {
-            weights[place] = weights[place] / (route->normalizes ? total + 1e-20f : 1.0f) * (float)route->scale;
+    for (int64_t k = 0; k < width; k++) {
+        if (k < route->top_k) {
+            weights[k] = weights[k] / (route->normalizes ? total + 1e-20f : 1.0f) * (float)route->scale;
         } else {
-            ids[place] = route->experts + place - route->top_k;
-            weights[place] = 1.0f;
+            ids[k] = route->experts + k - route->top_k;
+            weights[k] = 1.0f;
         }
-        if (token >= *route->live_tokens) ids[place] = NO_EXPERT;
+        if (token >= *route->live_tokens) ids[k] = NO_EXPERT;
     }
 }
 

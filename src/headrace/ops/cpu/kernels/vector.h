@@ -1,4 +1,4 @@
-// Float vectors as wide as the machine's, on GCC's and Clang's vector extensions.
+// SIMD float vectors of the CPU's width, on GCC's and Clang's vector extensions.
 //
 // Each helper treats all lanes alike, and the build turns off automatic contraction. So a value is computed by the
 // same instructions wherever it falls in a tile, which is what makes the kernels batch-invariant.

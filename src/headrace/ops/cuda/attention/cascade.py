@@ -1,4 +1,4 @@
-"""Attention to a prefix that several rows share: their queries form tiles, so its keys are read once for them all.
+"""Cascade attention: the queries of rows that share a prefix form tiles, so its keys are read once for them all.
 
 The softmax states are left in memory, and each row resumes from them. With few tiles, the keys are split as well.
 """
@@ -21,7 +21,7 @@ def _splits(shared: tl.tuple, HEADS: tl.constexpr, TILING: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _cut(length: tl.tensor, splits: tl.tensor, KEYS: tl.constexpr) -> tl.tuple:
+def _split_prefix(length: tl.tensor, splits: tl.tensor, KEYS: tl.constexpr) -> tl.tuple:
     """A prefix's keys in whole blocks, the keys of one part, and the number of parts."""
     blocks = length.to(tl.int32) // KEYS
     span = tl.maximum(tl.cdiv(blocks, splits), FEWEST_BLOCKS)
@@ -32,7 +32,7 @@ def _cut(length: tl.tensor, splits: tl.tensor, KEYS: tl.constexpr) -> tl.tuple:
 def row_prefix(shared: tl.tuple, row: tl.tensor, HEADS: tl.constexpr, TILING: tl.constexpr) -> tl.tuple:
     """How many of a row's keys are folded already, in how many parts, and what `resume` needs to find those."""
     splits = _splits(shared, HEADS, TILING)
-    length, _, parts = _cut(tl.load(shared.row_lengths + row), splits, TILING.keys)
+    length, _, parts = _split_prefix(tl.load(shared.row_lengths + row), splits, TILING.keys)
     return length, parts, (tl.load(shared.row_places + row).to(tl.int32) * HEADS.group, splits)
 
 
@@ -40,7 +40,7 @@ def row_prefix(shared: tl.tuple, row: tl.tensor, HEADS: tl.constexpr, TILING: tl
 def resume(
     state: tl.tuple,
     partials: tl.tuple,
-    place: tl.tuple,
+    location: tl.tuple,
     indices: tl.tensor,
     real: tl.tensor,
     kv_head: tl.tensor,
@@ -48,7 +48,7 @@ def resume(
     HEADS: tl.constexpr,
 ) -> tl.tuple:
     """Merges in a range of the prefix's parts, for the row's queries at `indices`."""
-    first_query, splits = place
+    first_query, splits = location
     for part in range(parts[0], parts[1], parts[2]):
         state = merge_softmax(state, partials, ((first_query + indices) * splits + part) * HEADS.kv + kv_head, real)
     return state
@@ -82,14 +82,14 @@ def cascade_attention_kernel(
         found = find_tile(shared.starts, groups, item // splits, HEADS.group, 0, TILING.queries)
         group = found[0]
         part = item % splits
-        length, span, parts = _cut(tl.load(shared.lengths + group), splits, TILING.keys)
+        length, span, parts = _split_prefix(tl.load(shared.lengths + group), splits, TILING.keys)
         if part < parts:
-            first_place = tl.load(shared.starts + group).to(tl.int32)
-            indices = first_place * HEADS.group + found[1] + tl.arange(0, TILING.queries)
+            first_token = tl.load(shared.starts + group).to(tl.int32)
+            indices = first_token * HEADS.group + found[1] + tl.arange(0, TILING.queries)
             real = indices < tl.load(shared.starts + group + 1) * HEADS.group
             tokens = tl.load(shared.tokens + indices // HEADS.group, real, 0)
             tile = load_queries(queries, query_heads(tokens, indices, kv_head, HEADS), real, HEADS, HEAD)
-            pages = table + tl.load(slots + tl.load(shared.tokens + first_place)) * table_stride
+            pages = table + tl.load(slots + tl.load(shared.tokens + first_token)) * table_stride
             state = fold_keys(
                 start_softmax(TILING.queries, HEAD), tile, None, (keys, values, pages, kv_head),
                 part * span, tl.minimum(part * span + span, length), scale, HEADS, TILING.keys,

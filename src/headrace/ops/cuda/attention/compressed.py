@@ -1,4 +1,4 @@
-"""Heads that are keys and values at once, and the entries that are compressed from them."""
+"""Compressed KV (DeepSeek-V4), whose heads are keys and values at once: RoPE, store and compress kernels."""
 
 from typing import Any
 
@@ -18,19 +18,19 @@ def values_of(cache: PagedCache) -> tuple[Any, ...]:
     return as_bytes(cache.values), cache.table, cache.table.stride(0)
 
 
-def turning_of(norm: Norm | None, rotation: RopeCache) -> tuple[Any, ...]:
-    return *((norm.weight, norm.eps) if norm else (None, 0.0)), rotation.angles, rotation.angles.shape[1]
+def rotary_of(norm: Norm | None, rope_cache: RopeCache) -> tuple[Any, ...]:
+    return *((norm.weight, norm.eps) if norm else (None, 0.0)), rope_cache.angles, rope_cache.angles.shape[1]
 
 
 @triton.jit
-def _turn(
+def _rope(
     heads: tl.tensor,
     weight: tl.tensor,
     eps: tl.tensor,
     angles: tl.tensor,
-    TURNING: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
     SIZE: tl.constexpr,
-    WAY: tl.constexpr,
+    SIGN: tl.constexpr,
 ) -> tl.tensor:
     """`heads` is in float32, and padded with zeros. `angles` are those of their position."""
     PADDED: tl.constexpr = heads.shape[1]
@@ -38,28 +38,28 @@ def _turn(
         elements = tl.arange(0, PADDED)[None, :]
         heads *= tl.rsqrt(tl.sum(heads * heads, 1) / SIZE + eps)[:, None]
         heads *= tl.load(weight + elements, elements < SIZE, 0.0).to(tl.float32)
-    pairs = tl.arange(0, PADDED // 2)[None, :] - (SIZE - TURNING) // 2
-    turns = (pairs >= 0) & (pairs < TURNING // 2)
-    cos = tl.load(angles + pairs, turns, 1.0)
-    sin = tl.load(angles + TURNING // 2 + pairs, turns, 0.0) * WAY
+    pairs = tl.arange(0, PADDED // 2)[None, :] - (SIZE - ROTARY_DIM) // 2
+    rotates = (pairs >= 0) & (pairs < ROTARY_DIM // 2)
+    cos = tl.load(angles + pairs, rotates, 1.0)
+    sin = tl.load(angles + ROTARY_DIM // 2 + pairs, rotates, 0.0) * SIGN
     first, second = heads.reshape(heads.shape[0], PADDED // 2, 2).split()
     return tl.interleave(first * cos - second * sin, second * cos + first * sin)
 
 
 @triton.jit
-def turn_kernel(
+def rope_kernel(
     x: tl.tensor,
     positions: tl.tensor,
     weight: tl.tensor,
     eps: tl.tensor,
     angles: tl.tensor,
-    TURNING: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
     TOKEN_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
-    WAY: tl.constexpr,
+    SIGN: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """One program for each token and block of heads."""
@@ -68,9 +68,9 @@ def turn_kernel(
     elements = tl.arange(0, PADDED)[None, :]
     inside = (heads < HEADS) & (elements < SIZE)
     x += token * TOKEN_STRIDE + heads * HEAD_STRIDE + elements
-    angles += tl.load(positions + token) * TURNING
+    angles += tl.load(positions + token) * ROTARY_DIM
     pdl_wait(USE_PDL)
-    tl.store(x, _turn(tl.load(x, inside, 0.0).to(tl.float32), weight, eps, angles, TURNING, SIZE, WAY), inside)
+    tl.store(x, _rope(tl.load(x, inside, 0.0).to(tl.float32), weight, eps, angles, ROTARY_DIM, SIZE, SIGN), inside)
 
 
 @triton.jit
@@ -121,7 +121,7 @@ def recall_kernel(
 @triton.jit
 def compress_kernel(
     recent: tl.tuple,
-    history: tl.tuple,
+    compressed: tl.tuple,
     cache_scales: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
@@ -129,7 +129,7 @@ def compress_kernel(
     weight: tl.tensor,
     eps: tl.tensor,
     angles: tl.tensor,
-    TURNING: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     PAGE: tl.constexpr,
@@ -149,13 +149,13 @@ def compress_kernel(
     total = tl.zeros([1, PADDED], tl.float32)
     pooled = tl.zeros([1, PADDED], tl.float32)
     for first in range(0, SPAN, BLOCK_ROWS):
-        places = first + tl.arange(0, BLOCK_ROWS)[:, None]
-        real = (places < SPAN) & (end - SPAN + places >= 0)
+        offsets = first + tl.arange(0, BLOCK_ROWS)[:, None]
+        real = (offsets < SPAN) & (end - SPAN + offsets >= 0)
         inside = real & (elements < SIZE)
-        columns = places // STRIDE * SIZE + elements
-        entries = find_entries(recent[1] + slot * recent[2], end - SPAN + places, real, PAGE, 1)
+        columns = offsets // STRIDE * SIZE + elements
+        entries = find_entries(recent[1] + slot * recent[2], end - SPAN + offsets, real, PAGE, 1)
         states = recent[0] + entries * 2 * WIDTH + columns
-        gates = tl.load(states + WIDTH, inside, 0.0) + tl.load(bias + places % STRIDE * WIDTH + columns, inside, 0.0)
+        gates = tl.load(states + WIDTH, inside, 0.0) + tl.load(bias + offsets % STRIDE * WIDTH + columns, inside, 0.0)
         gates = tl.where(real, gates, float("-inf"))
         peak = tl.maximum(best, tl.max(gates, 0, keep_dims=True))
         decay = tl.exp(best - peak)
@@ -163,6 +163,6 @@ def compress_kernel(
         total = total * decay + tl.sum(weights, 0, keep_dims=True)
         pooled = pooled * decay + tl.sum(weights * tl.load(states, inside, 0.0), 0, keep_dims=True)
         best = peak
-    turned = _turn(pooled / total, weight, eps, angles + (end - STRIDE).to(tl.int64) * TURNING, TURNING, SIZE, 1)
-    entry = find_entries(history[1] + slot * history[2], end // STRIDE - 1, True, PAGE, STRIDE)
-    store_rounded(history[0] + entry * SIZE + elements, divide_by_scale(turned, cache_scales, 1), elements < SIZE)
+    rotated = _rope(pooled / total, weight, eps, angles + (end - STRIDE).to(tl.int64) * ROTARY_DIM, ROTARY_DIM, SIZE, 1)
+    entry = find_entries(compressed[1] + slot * compressed[2], end // STRIDE - 1, True, PAGE, STRIDE)
+    store_rounded(compressed[0] + entry * SIZE + elements, divide_by_scale(rotated, cache_scales, 1), elements < SIZE)

@@ -1,4 +1,4 @@
-"""Chooses the tiles of the three attention kernels, and launches them."""
+"""Chooses the tilings of decode, prefill and cascade attention, and launches the kernels."""
 
 import math
 from functools import cache
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from headrace.ops.cuda.attention.cascade import cascade_attention_kernel
-from headrace.ops.cuda.attention.indexer import listed_attention_kernel, select_keys_kernel, weigh_keys_kernel
+from headrace.ops.cuda.attention.indexer import score_keys_kernel, select_keys_kernel, sparse_attention_kernel
 from headrace.ops.cuda.attention.layout import Heads
 from headrace.ops.cuda.attention.paged import decode_attention_kernel, prefill_attention_kernel
 from headrace.ops.cuda.fp8 import as_bytes
@@ -18,8 +18,8 @@ from headrace.ops.cuda.hopper.attention import PrefillAttention, supports
 from headrace.ops.types import Batch, PagedCache, ScoreMod
 
 TILE_BYTES = 16384  # of keys, so that two stages of keys and values fit in any GPU's shared memory
-SELECTING_TOKENS = 128  # at once, since each needs room for a rank for every key of the longest context
-MOST_PROGRAMS = 4096  # that narrow rows are split into
+SELECTING_TOKENS = 128  # at once, since each needs memory for a rank for every key of the longest context
+MOST_PROGRAMS = 4096  # that the decode kernel's rows are split into
 ENDLESS_WINDOW = 1 << 30  # only in a layer with a window do the kernels mask the start of a row
 FEWEST_SHARING_ROWS = 4  # a smaller batch would lose more by one more launch than it could gain
 
@@ -32,36 +32,36 @@ class Tiling(NamedTuple):
     most_splits: int = 1
     budget: int = 1  # keys are split until a KV head has about this many programs
     registers: int | None = None  # the most for a thread
-    merged_splits: int = 16  # at once, for
-    merged_queries: int = 4  # so many queries
+    merged_splits: int = 16  # splits that are merged at once
+    merged_queries: int = 4  # queries that they are merged for at once
 
 
 class Tilings(NamedTuple):
-    prefix: Tiling
+    cascade: Tiling
     decode: Tiling
-    prefill_tiling: Tiling
+    prefill: Tiling
 
 
 @cache
 def choose_tilings(
     gpu: Gpu, heads: Heads, itemsize: int, batch_invariant: bool, short_rows: int = 1, fp8_cache: bool = False
 ) -> Tilings:
-    """Only the narrow kernel splits keys, so its tile holds a row of `short_rows` tokens where it can."""
+    """Only the decode kernel splits keys, so its tile holds a row of `short_rows` tokens where it can."""
     side = max(SMALLEST_DOT, min(64, TILE_BYTES // (_padded(heads.value_size) * itemsize)))
     budget = max(1, 2 * gpu.num_sms // heads.kv)
     warps = 8 if heads.value_size > 256 else 4  # for the registers that their sums take
-    latent = Tiling(SMALLEST_DOT, 32, 4, 3) if heads.latent and (side, itemsize) == (SMALLEST_DOT, 2) else None
+    mla = Tiling(SMALLEST_DOT, 32, 4, 3) if heads.latent and (side, itemsize) == (SMALLEST_DOT, 2) else None
     if batch_invariant:  # one tile for all, since the order of a row's sums follows from the tile's layout
-        tiling = (latent or Tiling(max(side, _padded(heads.group)), side, warps))._replace(budget=budget)
+        tiling = (mla or Tiling(max(side, _padded(heads.group)), side, warps))._replace(budget=budget)
         return Tilings(tiling, tiling, tiling)
-    square = Tiling(64, 64, warps) if latent and gpu.tma else Tiling(side, side, warps)
-    # Two such programs just fit a processor's registers, so one multiplies while the other takes its softmax.
+    square = Tiling(64, 64, warps) if mla and gpu.tma else Tiling(side, side, warps)
+    # Two such programs just fit an SM's registers, so one multiplies while the other takes its softmax.
     paired = Tiling(128, 64, warps=8, registers=128) if gpu.hopper and (side, itemsize) == (64, 2) else None
     # Where reading is the cost, small blocks and a deep pipeline keep the most reads in flight.
     pipeline = (2, 7) if side > SMALLEST_DOT else (warps, 3 if itemsize == 2 else 1)
     decode = Tiling(_padded(heads.group), SMALLEST_DOT, *pipeline, most_splits=48, budget=4 * budget)
-    if latent:  # a state is so large that few splits pay
-        decode = latent._replace(most_splits=16, budget=budget, merged_splits=8)
+    if mla:  # a state is so large that few splits pay
+        decode = mla._replace(most_splits=16, budget=budget, merged_splits=8)
     elif heads.value_size > 128:
         decode = decode._replace(merged_queries=1)
     elif side == 64 and (queries := min(side, _padded(heads.group * short_rows))) > decode.queries:
@@ -87,7 +87,7 @@ class AttentionDispatch:
         heads = _describe(cache, queries[-1].shape[1] // cache.spec.value_size)
         group, head = heads.group, _padded(heads.value_size)
         short_rows = short_rows if batch.widest > 1 else 1
-        prefix, decode, prefill_tiling = choose_tilings(
+        cascade, decode, prefill = choose_tilings(
             self._gpu, heads, queries[0].itemsize, self._batch_invariant, short_rows, cache.values.itemsize == 1
         )
         output = torch.empty_like(queries[-1])
@@ -101,41 +101,41 @@ class AttentionDispatch:
         shared = prefix_partials = None
         if rows >= FEWEST_SHARING_ROWS and not (heads.window or heads.bidirectional):
             shared = batch.shared
-            prefix_partials = self._partials(max(prefix.budget * prefix.queries, len(shared.tokens) * group), heads)
+            prefix_partials = self._partials(max(cascade.budget * cascade.queries, len(shared.tokens) * group), heads)
         common = (*_storage(cache), batch.slots, shared, prefix_partials, scale * math.log2(math.e), cache.scales)
         if shared:
-            cascade_attention_kernel[(prefix.budget * heads.kv,)](
-                queries, *common, heads, prefix, head, **self._options(prefix)
+            cascade_attention_kernel[(cascade.budget * heads.kv,)](
+                queries, *common, heads, cascade, head, **self._options(cascade)
             )
 
         decode_attention_kernel[(max(rows, min(decode.budget, rows * decode.most_splits)) * heads.kv,)](
             output, sinks, queries, *common, batch.positions, batch.ahead, batch.starts, batch.order,
             batch.live_rows, self._partials(decode.budget * decode.queries, heads), self._arrivals,
-            heads, decode, prefix, head, **self._options(decode),
+            heads, decode, cascade, head, **self._options(decode),
         )  # fmt: skip
         if batch.widest * group <= decode.queries:
             return output
         if self.prefill and supports(heads, output.dtype, cache.values.dtype):
             self.prefill(output, queries[0], sinks, scale, cache, batch, heads, decode.queries)
         else:
-            # Each wide row adds at most one partly filled tile.
-            tiles = tokens * group // prefill_tiling.queries + min(rows, tokens * group // (decode.queries + 1))
+            # Each prefill row adds at most one partly filled tile.
+            tiles = tokens * group // prefill.queries + min(rows, tokens * group // (decode.queries + 1))
             prefill_attention_kernel[(tiles * heads.kv,)](
                 output, sinks, queries, *common, batch.positions, batch.ahead, batch.starts, rows, expanded,
-                heads, prefill_tiling, prefix, decode.queries, head, **self._options(prefill_tiling),
+                heads, prefill, cascade, decode.queries, head, **self._options(prefill),
             )  # fmt: skip
         return output
 
-    def over_listed(
+    def sparse(
         self, queries: tuple[Tensor, ...], sinks: Tensor | None, scale: float, cache: PagedCache, batch: Batch,
-        selected: Tensor | None, history: PagedCache | None,
+        selected: Tensor | None, compressed: PagedCache | None,
     ) -> Tensor:  # fmt: skip
-        count, listed = queries[-1].shape[1] // cache.spec.value_size, history or cache
+        count, listed = queries[-1].shape[1] // cache.spec.value_size, compressed or cache
         heads = _describe(listed, count)
         tiling = choose_tilings(self._gpu, heads, queries[0].itemsize, False).decode
         output = torch.empty_like(queries[-1])
-        listed_attention_kernel[(len(output) * heads.kv,)](
-            output, sinks, queries, _storage(cache) if history else None, _storage(listed), batch.slots,
+        sparse_attention_kernel[(len(output) * heads.kv,)](
+            output, sinks, queries, _storage(cache) if compressed else None, _storage(listed), batch.slots,
             batch.positions, selected, scale * math.log2(math.e), cache.scales, _describe(cache, count), heads, tiling,
             0 if selected is None else selected.shape[1], _padded(heads.value_size), **self._options(tiling),
         )  # fmt: skip
@@ -152,7 +152,7 @@ class AttentionDispatch:
         )
         for first in range(0, tokens, SELECTING_TOKENS):
             count = min(SELECTING_TOKENS, tokens - first)
-            weigh_keys_kernel[(count, max(1, 2 * self._gpu.num_sms // count))](
+            score_keys_kernel[(count, max(1, 2 * self._gpu.num_sms // count))](
                 ranks, ranks.stride(0), queries, weights, keys, *table, batch.slots, batch.positions, first,
                 _describe(cache, heads), budget, _padded(heads), 64, num_stages=2, **self._gpu.pdl,
             )  # fmt: skip
@@ -163,7 +163,7 @@ class AttentionDispatch:
         return selected
 
     def _partials(self, queries: int, heads: Heads) -> tuple[Tensor, Tensor]:
-        """Room for the softmax states of so many queries for each KV head."""
+        """Buffers for the softmax states of `queries` queries for each KV head."""
         shapes = ((queries * heads.kv, 2), (queries * heads.kv, _padded(heads.value_size)))
         sums, vectors = (torch.empty(shape, dtype=torch.float32, device=self._gpu.device) for shape in shapes)
         return sums, vectors

@@ -1,4 +1,4 @@
-"""Sparse attention: each token weighs all its keys by a cheap score, and attends to the best few."""
+"""Sparse attention and its indexer: each token gives all its keys a cheap score, and attends to the top k."""
 
 import triton
 import triton.language as tl
@@ -22,7 +22,7 @@ def _entries(pages: tl.tensor, numbers: tl.tensor, real: tl.tensor, HEADS: tl.co
 
 
 @triton.jit(do_not_specialize=["first_token"])
-def weigh_keys_kernel(
+def score_keys_kernel(
     ranks: tl.tensor,
     ranks_stride: tl.tensor,
     queries: tl.tensor,
@@ -50,23 +50,23 @@ def weigh_keys_kernel(
         return
     offsets, inside = locate_heads(heads, members < HEADS.group, HEADS.key_size, HEADS.padded_key)
     tile = tl.load(queries + offsets, inside, 0.0)
-    gains = tl.load(weights + heads, members < HEADS.group, 0.0).to(tl.float32)
+    head_weights = tl.load(weights + heads, members < HEADS.group, 0.0).to(tl.float32)
     for block in range(tl.program_id(1) * KEYS, end, tl.num_programs(1) * KEYS):
-        places = block + tl.arange(0, KEYS)
-        entries = _entries(pages, places, places < end, HEADS)
-        key = load_block(keys, entries, places < end, HEADS.key_size, HEADS.padded_key).to(tile.dtype)
+        numbers = block + tl.arange(0, KEYS)
+        entries = _entries(pages, numbers, numbers < end, HEADS)
+        key = load_block(keys, entries, numbers < end, HEADS.key_size, HEADS.padded_key).to(tile.dtype)
         scores = tl.maximum(tl.dot(tile, tl.trans(key), input_precision="ieee"), 0.0)
-        bits = tl.sum(scores * gains[:, None], 0).to(tl.int32, bitcast=True)
+        bits = tl.sum(scores * head_weights[:, None], 0).to(tl.int32, bitcast=True)
         ordered = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
-        tl.store(ranks + tl.program_id(0).to(tl.int64) * ranks_stride + places, ordered, places < end)
+        tl.store(ranks + tl.program_id(0).to(tl.int64) * ranks_stride + numbers, ordered, numbers < end)
 
 
 @triton.jit
 def _count_above(ranks: tl.tensor, end: tl.tensor, least: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     counts = tl.zeros([BLOCK], tl.int32)
     for first in range(0, end, BLOCK):
-        places = first + tl.arange(0, BLOCK)
-        counts += ((tl.load(ranks + places, places < end) > least) & (places < end)).to(tl.int32)
+        offsets = first + tl.arange(0, BLOCK)
+        counts += ((tl.load(ranks + offsets, offsets < end) > least) & (offsets < end)).to(tl.int32)
     return tl.sum(counts)
 
 
@@ -95,17 +95,17 @@ def select_keys_kernel(
     ties = BUDGET - _count_above(ranks, end, last, BLOCK)
     count = 0
     for first in range(0, end, BLOCK):
-        places = first + tl.arange(0, BLOCK)
-        rank = tl.load(ranks + places, places < end)
+        offsets = first + tl.arange(0, BLOCK)
+        rank = tl.load(ranks + offsets, offsets < end)
         tied = (rank == last).to(tl.int32)
-        taken = (places < end) & ((end <= BUDGET) | (rank > last) | ((tied > 0) & (tl.cumsum(tied, 0) <= ties)))
-        tl.store(selected + token * BUDGET + count + tl.cumsum(taken.to(tl.int32), 0) - 1, places, taken)
+        taken = (offsets < end) & ((end <= BUDGET) | (rank > last) | ((tied > 0) & (tl.cumsum(tied, 0) <= ties)))
+        tl.store(selected + token * BUDGET + count + tl.cumsum(taken.to(tl.int32), 0) - 1, offsets, taken)
         count += tl.sum(taken.to(tl.int32))
         ties -= tl.sum(tied)
 
 
 @triton.jit
-def listed_attention_kernel(
+def sparse_attention_kernel(
     output: tl.tensor,
     sinks: tl.tensor,
     queries: tl.tuple,

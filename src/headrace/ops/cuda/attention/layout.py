@@ -1,4 +1,4 @@
-"""Where the attention kernels find things.
+"""Index arithmetic that the attention kernels share.
 
 A program takes one KV head and a tile of the queries that share it. A run of n tokens has n * group such queries,
 numbered token by token.
@@ -17,7 +17,7 @@ class Heads(NamedTuple):
 
     kv: int
     group: int  # query heads for each KV head
-    stored: int  # KV heads in the cache; a latent one counts as several, so that its group stays small
+    stored: int  # KV heads in the cache; MLA's one counts as several, so that its group stays small
     key_size: int
     padded_key: int
     value_size: int
@@ -35,7 +35,7 @@ class Heads(NamedTuple):
 
 @triton.jit
 def first_visible(positions: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
-    """In a layer with a window."""
+    """The first key that each position sees, in a layer with a window."""
     first = positions // HEADS.window * HEADS.window if HEADS.chunked else tl.maximum(positions - HEADS.window + 1, 0)
     return tl.minimum(positions, 1) if HEADS.skips_first else first
 
@@ -44,7 +44,7 @@ def first_visible(positions: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
 def find_entries(
     pages: tl.tensor, numbers: tl.tensor, real: tl.tensor, PAGE: tl.constexpr, STRIDE: tl.constexpr
 ) -> tl.tensor:
-    """In a cache of one head. An entry lies in the page of its last token."""
+    """Entry indices in a cache of one head. An entry lies in the page of its last token."""
     positions = (numbers + 1) * STRIDE - 1
     page = tl.load(pages + positions // PAGE, real, 0).to(tl.int64)
     return page * ((PAGE + STRIDE - 1) // STRIDE) + positions % PAGE // STRIDE
@@ -52,7 +52,7 @@ def find_entries(
 
 @triton.jit
 def query_heads(tokens: tl.tensor, indices: tl.tensor, kv_head: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
-    """Numbered through the batch."""
+    """The queries' indices among all of the batch's [T * query heads]."""
     return (tokens * HEADS.kv + kv_head) * HEADS.group + indices % HEADS.group
 
 
@@ -67,7 +67,7 @@ def locate_heads(heads: tl.tensor, real: tl.tensor, SIZE: tl.constexpr, PADDED: 
 def load_queries(
     queries: tl.tuple, heads: tl.tensor, real: tl.tensor, HEADS: tl.constexpr, HEAD: tl.constexpr
 ) -> tl.tuple:
-    """The tile that meets the keys, the one that meets latent values, the slopes and the sharpness.
+    """The query tile for the keys, the one for MLA's latent values, the ALiBi slopes and the sharpness.
 
     `queries` has a source for each that the layer uses, in that order. The last is the tokens' positions.
     """

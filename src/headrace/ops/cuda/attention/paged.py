@@ -1,7 +1,7 @@
-"""Attention of each row to its own keys.
+"""Paged decode and prefill attention: each row attends to its own keys.
 
-A row whose queries fit one small tile is narrow, as in decoding. Reading the cache is then the cost, so its keys are
-split over several programs when rows are few. Other rows are wide, and are cut into large tiles. Both kernels find
+The decode kernel takes the rows whose queries fit one small tile. It is memory-bound, so when rows are few their keys
+are split over several programs (split-KV). The prefill kernel cuts the other rows into large tiles. Both kernels find
 their rows and lengths in device memory, so one graph serves any mix of rows.
 """
 
@@ -26,7 +26,7 @@ LONG_SPAN = tl.constexpr(256)  # keys; a row has more splits than are merged at 
 
 @triton.jit
 def _last_seen(indices: tl.tensor, count: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
-    """By those queries of a row of `count` tokens, counted from its first."""
+    """The last token that each query sees in a row of `count` tokens, counted from the row's first."""
     return indices * 0 + count - 1 if HEADS.bidirectional else indices // HEADS.group
 
 
@@ -84,7 +84,7 @@ def decode_attention_kernel(
     first_key = first_visible(position, HEADS) if HEADS.window else 0
     parts = 0
     if shared is not None:
-        first_key, parts, place = row_prefix(shared, row, HEADS, PREFIX_TILING)
+        first_key, parts, location = row_prefix(shared, row, HEADS, PREFIX_TILING)
     key_end = position + count
     base = first_key // KEYS * KEYS
     shortest = tl.minimum(tl.cdiv(key_end - base, TILING.merged_splits), LONG_SPAN)
@@ -100,7 +100,7 @@ def decode_attention_kernel(
     tile = load_queries(queries, heads, real, HEADS, HEAD)
     state = start_softmax(TILING.queries, HEAD)
     if shared is not None:
-        state = resume(state, prefix_partials, place, indices, real, kv_head, (split, parts, used_splits), HEADS)
+        state = resume(state, prefix_partials, location, indices, real, kv_head, (split, parts, used_splits), HEADS)
     start = base + split * span
     cache = (keys, values, pages, kv_head)
     end = tl.minimum(start + span, key_end)
@@ -148,11 +148,11 @@ def _merge_splits(
         merged = start_softmax(MERGE_QUERIES, HEAD)
         for first_split in range(0, used_splits, TILING.merged_splits):
             splits = first_split + tl.arange(0, TILING.merged_splits)[:, None]
-            places = first_partial + splits * TILING.queries + indices[None, :]
+            offsets = first_partial + splits * TILING.queries + indices[None, :]
             written = (splits < used_splits) & real[None, :]
-            bests = tl.load(sums + places * 2, written, LOWEST, cache_modifier=".cg")
-            totals = tl.load(sums + places * 2 + 1, written, 0.0, cache_modifier=".cg")
-            elements = vectors + places[:, :, None] * HEAD + tl.arange(0, HEAD)[None, None, :]
+            bests = tl.load(sums + offsets * 2, written, LOWEST, cache_modifier=".cg")
+            totals = tl.load(sums + offsets * 2 + 1, written, 0.0, cache_modifier=".cg")
+            elements = vectors + offsets[:, :, None] * HEAD + tl.arange(0, HEAD)[None, None, :]
             weighted = tl.load(elements, written[:, :, None], 0.0, cache_modifier=".cg")
             best = tl.max(bests, 0)
             shares = tl.exp2(bests - best[None, :])
@@ -221,8 +221,8 @@ def prefill_attention_kernel(
     plain_start = 0
     plain_end = (earliest + 1) // KEYS * KEYS
     if shared is not None:
-        plain_start, parts, place = row_prefix(shared, row, HEADS, PREFIX_TILING)
-        state = resume(state, prefix_partials, place, indices, real, kv_head, (0, parts, 1), HEADS)
+        plain_start, parts, location = row_prefix(shared, row, HEADS, PREFIX_TILING)
+        state = resume(state, prefix_partials, location, indices, real, kv_head, (0, parts, 1), HEADS)
     if HEADS.window:
         plain_start = tl.minimum(tl.cdiv(first_visible(key_end - 1, HEADS), KEYS) * KEYS, plain_end)
         state = fold_keys(state, tile, reach, cache, first_key // KEYS * KEYS, plain_start, scale, HEADS, KEYS)

@@ -1,4 +1,4 @@
-"""Norms and rotates queries and keys, and writes keys and values to the cache.
+"""QK norm and RoPE, fused with the write to the KV cache.
 
 Pair i of a head is stored as the elements i and i + size / 2, wherever it came from. Scores do not depend on that.
 """
@@ -20,20 +20,20 @@ class Shapes(NamedTuple):
     head_size: int
     value_size: int
     page_size: int
-    turning: int  # elements of a head
+    rotary_dim: int  # elements of a head
     interleaved: bool
     own_angles: bool  # there is a row of angles for each token, and not for each position
 
 
 @triton.jit
 def _pair_elements(pairs: tl.tensor, SHAPES: tl.constexpr) -> tl.tuple:
-    """Where each pair's two elements come from. Those that do not turn are paired too, with an angle of 0."""
-    TURNING: tl.constexpr = SHAPES.turning // 2
+    """Where each pair's two elements come from. Those without RoPE are paired too, with an angle of 0."""
+    ROTARY_PAIRS: tl.constexpr = SHAPES.rotary_dim // 2
     first = 2 * pairs if SHAPES.interleaved else pairs
-    second = first + (1 if SHAPES.interleaved else TURNING)
-    if SHAPES.turning < SHAPES.head_size:
-        first = tl.where(pairs < TURNING, first, TURNING + pairs)
-        second = tl.where(pairs < TURNING, second, SHAPES.head_size // 2 + pairs)
+    second = first + (1 if SHAPES.interleaved else ROTARY_PAIRS)
+    if SHAPES.rotary_dim < SHAPES.head_size:
+        first = tl.where(pairs < ROTARY_PAIRS, first, ROTARY_PAIRS + pairs)
+        second = tl.where(pairs < ROTARY_PAIRS, second, SHAPES.head_size // 2 + pairs)
     return first, second
 
 
@@ -48,7 +48,7 @@ def _rotate_heads(
     weight: tl.tensor,
     eps: tl.tensor,
     cache_scales: tl.tensor,
-    scale_places: tl.tensor,
+    scale_offsets: tl.tensor,
     SHAPES: tl.constexpr,
 ) -> None:
     """`source` and `target` point at a column of heads."""
@@ -61,9 +61,9 @@ def _rotate_heads(
         scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + eps)[:, None]
         first *= scale * tl.load(weight + first_elements, pairs < HALF, 0.0).to(tl.float32)
         second *= scale * tl.load(weight + second_elements, pairs < HALF, 0.0).to(tl.float32)
-    store_rounded(target + pairs, divide_by_scale(first * cos - second * sin, cache_scales, scale_places), inside)
+    store_rounded(target + pairs, divide_by_scale(first * cos - second * sin, cache_scales, scale_offsets), inside)
     store_rounded(
-        target + HALF + pairs, divide_by_scale(second * cos + first * sin, cache_scales, scale_places), inside
+        target + HALF + pairs, divide_by_scale(second * cos + first * sin, cache_scales, scale_offsets), inside
     )
 
 
@@ -94,15 +94,15 @@ def rotate_and_store_kernel(
     """
     QUERY_BLOCKS: tl.constexpr = (SHAPES.query_heads + BLOCK_HEADS - 1) // BLOCK_HEADS
     BLOCKS: tl.constexpr = QUERY_BLOCKS + (SHAPES.kv_heads + BLOCK_HEADS - 1) // BLOCK_HEADS
-    TURNING: tl.constexpr = SHAPES.turning // 2
+    ROTARY_PAIRS: tl.constexpr = SHAPES.rotary_dim // 2
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     block = tl.program_id(0) % BLOCKS
     pairs = tl.arange(0, BLOCK_PAIRS)[None, :]
     position = tl.load(positions + token)
     page = tl.load(table + tl.load(slots + token) * table_stride + position // SHAPES.page_size).to(tl.int64)
-    angles += (token if SHAPES.own_angles else position) * SHAPES.turning
-    cos = tl.load(angles + pairs, pairs < TURNING, 1.0)
-    sin = tl.load(angles + TURNING + pairs, pairs < TURNING, 0.0)
+    angles += (token if SHAPES.own_angles else position) * SHAPES.rotary_dim
+    cos = tl.load(angles + pairs, pairs < ROTARY_PAIRS, 1.0)
+    sin = tl.load(angles + ROTARY_PAIRS + pairs, pairs < ROTARY_PAIRS, 0.0)
     pdl_wait(USE_PDL)
 
     if block < QUERY_BLOCKS:
@@ -119,7 +119,7 @@ def rotate_and_store_kernel(
         value = tl.load(qkv[2] + token * STRIDES[4] + heads * STRIDES[5] + elements, inside)
         source = qkv[1] + token * STRIDES[2] + heads * STRIDES[3]
         key_target = keys + entries * SHAPES.head_size
-        scale_places = 2 * tl.minimum(heads, SHAPES.kv_heads - 1)
-        _rotate_heads(source, key_target, real, pairs, cos, sin, key_weight, eps, cache_scales, scale_places, SHAPES)
-        value = divide_by_scale(value, cache_scales, scale_places + 1)
+        scale_offsets = 2 * tl.minimum(heads, SHAPES.kv_heads - 1)
+        _rotate_heads(source, key_target, real, pairs, cos, sin, key_weight, eps, cache_scales, scale_offsets, SHAPES)
+        value = divide_by_scale(value, cache_scales, scale_offsets + 1)
         store_rounded(values + entries * SHAPES.value_size + elements, value, inside)

@@ -52,22 +52,22 @@ def finish_softmax(
 
 
 @triton.jit
-def store_softmax(state: tl.tuple, partials: tl.tuple, places: tl.tensor, real: tl.tensor) -> None:
+def store_softmax(state: tl.tuple, partials: tl.tuple, offsets: tl.tensor, real: tl.tensor) -> None:
     best, total, weighted = state
     sums, vectors = partials
-    tl.store(sums + places * 2, best, real)
-    tl.store(sums + places * 2 + 1, total, real)
-    tl.store(vectors + places[:, None] * weighted.shape[1] + tl.arange(0, weighted.shape[1]), weighted, real[:, None])
+    tl.store(sums + offsets * 2, best, real)
+    tl.store(sums + offsets * 2 + 1, total, real)
+    tl.store(vectors + offsets[:, None] * weighted.shape[1] + tl.arange(0, weighted.shape[1]), weighted, real[:, None])
 
 
 @triton.jit
-def merge_softmax(state: tl.tuple, partials: tl.tuple, places: tl.tensor, real: tl.tensor) -> tl.tuple:
+def merge_softmax(state: tl.tuple, partials: tl.tuple, offsets: tl.tensor, real: tl.tensor) -> tl.tuple:
     """Folds in what `store_softmax` left."""
     HEAD: tl.constexpr = state[2].shape[1]
     sums, vectors = partials
-    other_best = tl.load(sums + places * 2, real, LOWEST)
-    other_total = tl.load(sums + places * 2 + 1, real, 0.0)
-    other = tl.load(vectors + places[:, None] * HEAD + tl.arange(0, HEAD), real[:, None], 0.0)
+    other_best = tl.load(sums + offsets * 2, real, LOWEST)
+    other_total = tl.load(sums + offsets * 2 + 1, real, 0.0)
+    other = tl.load(vectors + offsets[:, None] * HEAD + tl.arange(0, HEAD), real[:, None], 0.0)
     return join_softmax(state, (other_best, other_total, other))
 
 
@@ -127,7 +127,7 @@ def fold_block(
         scores = tl.fma(queries[2] * (LOG2_E / scale), positions[None, :].to(tl.float32), scores)
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
-    # Multiply-adds are spelled out, or the compiler might fuse one in this loop and not in another.
+    # The FMAs are explicit, or the compiler might fuse one in this loop and not in another.
     new_best = tl.maximum(best, tl.max(scores, 1) * scale)
     weights = tl.exp2(tl.fma(scores, scale, -new_best[:, None]))
     decay = tl.exp2(best - new_best)

@@ -1,4 +1,4 @@
-"""Reads tiles of a matrix, plain or encoded. The layout is that of `reference.matrices`."""
+"""Loads and dequantises tiles of a weight matrix. The layout is that of `reference.matrices`."""
 
 import math
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ LONGEST_RUN = 1 << 20
 
 
 class QuantLayout(NamedTuple):
-    """A matrix's constants."""
+    """A matrix's quantisation, as compile-time constants."""
 
     code: int = PLAIN.value
     bits: int = 0
@@ -41,16 +41,14 @@ def quant_layout_of(matrix: Matrix) -> QuantLayout:
 
 def arguments_of(matrix: Matrix) -> tuple[Any, ...]:
     """A kernel's `matrix` and `QUANT`."""
-    return tuple(part for part in (matrix.data, matrix.scales, matrix.zeros) if part is not None), quant_layout_of(
-        matrix
-    )
+    return tuple(matrix.tensors), quant_layout_of(matrix)
 
 
 @triton.jit
-def weight_rows(columns: tl.tensor, outputs: tl.tensor, GATED: tl.constexpr) -> tl.tensor:
-    """Which row of the matrix each column of the product takes. A gate stands beside the value that it gates."""
-    columns = tl.minimum(columns, outputs - 1).to(tl.int64)
-    return columns // 2 + columns % 2 * (outputs // 2) if GATED else columns
+def weight_rows(columns: tl.tensor, N: tl.tensor, GATED: tl.constexpr) -> tl.tensor:
+    """Which row of the matrix each column of the output takes. A gate stands beside the value that it gates."""
+    columns = tl.minimum(columns, N - 1).to(tl.int64)
+    return columns // 2 + columns % 2 * (N // 2) if GATED else columns
 
 
 @triton.jit
@@ -67,10 +65,10 @@ def load_columns(
 @triton.jit
 def load_tables(matrix: tl.tuple, rows: tl.tensor, columns: tl.tensor, QUANT: tl.constexpr) -> tl.tuple:
     """The scales and zero points of those rows and columns, in float32. Past the end they are the last group's."""
-    places = rows if QUANT.groups == 1 else rows * QUANT.groups + tl.minimum(columns // QUANT.group, QUANT.groups - 1)
-    scales = tl.load(matrix[1] + places).to(tl.float32)
+    offsets = rows if QUANT.groups == 1 else rows * QUANT.groups + tl.minimum(columns // QUANT.group, QUANT.groups - 1)
+    scales = tl.load(matrix[1] + offsets).to(tl.float32)
     if QUANT.zeros:
-        zeros = tl.load(matrix[2] + places).to(tl.float32)
+        zeros = tl.load(matrix[2] + offsets).to(tl.float32)
     else:
         zeros = tl.full(scales.shape, 8.0 if QUANT.code == INT4 else 0.0, tl.float32)
     return scales, zeros
@@ -111,16 +109,16 @@ def load_dequantized(
     QUANT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, BLOCK] in float32: that block of an encoded matrix's inputs. It is finite past the end."""
+    """[rows, BLOCK] in float32: that block of a quantised matrix's inputs. It is finite past the end."""
     BYTES: tl.constexpr = BLOCK * QUANT.bits // 8
-    places = block * BYTES + tl.arange(0, BYTES)[None, :]
+    offsets = block * BYTES + tl.arange(0, BYTES)[None, :]
     codes = load_columns(
-        matrix[0] + rows[:, None] * QUANT.row_bytes, places, QUANT.row_bytes, QUANT.row_bytes % BYTES != 0, ""
+        matrix[0] + rows[:, None] * QUANT.row_bytes, offsets, QUANT.row_bytes, QUANT.row_bytes % BYTES != 0, ""
     )
     values, offset = dequantize(codes, QUANT)
     scales, zeros = tables
     values = values.reshape(scales.shape[0], scales.shape[1], BLOCK // scales.shape[1])
-    if QUANT.shifted:  # spelled out, or the compiler would fuse one product in this tile and the other in that
+    if QUANT.shifted:  # an explicit FMA, or the compiler would fuse one multiply in this tile and the other in that
         values = tl.fma(values, scales[:, :, None], -((zeros + offset) * scales)[:, :, None])
     else:
         values *= scales[:, :, None]
@@ -132,15 +130,15 @@ def dequantize_kernel(
     output: tl.tensor,
     matrix: tl.tuple,
     QUANT: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    BLOCK_OUTPUTS: tl.constexpr,
-    BLOCK_INPUTS: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    """Writes an encoded matrix out as a plain one."""
-    rows = weight_rows(tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS), OUTPUTS, False)
+    """Dequantises `matrix` into `output`, [N, K]."""
+    rows = weight_rows(tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), N, False)
     block = tl.program_id(1)
-    tables = load_block_tables(matrix, rows, block, QUANT, BLOCK_INPUTS)
-    values = load_dequantized(matrix, tables, rows, block, QUANT, BLOCK_INPUTS)
-    columns = block * BLOCK_INPUTS + tl.arange(0, BLOCK_INPUTS)[None, :]
-    tl.store(output + rows[:, None] * INPUTS + columns, values, columns < INPUTS)
+    tables = load_block_tables(matrix, rows, block, QUANT, BLOCK_K)
+    values = load_dequantized(matrix, tables, rows, block, QUANT, BLOCK_K)
+    columns = block * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+    tl.store(output + rows[:, None] * K + columns, values, columns < K)

@@ -1,4 +1,4 @@
-"""Chooses how each linear layer is computed, and launches it."""
+"""Chooses the GEMM or GEMV kernel for each linear layer, and launches it."""
 
 from functools import cache
 
@@ -21,9 +21,9 @@ from headrace.ops.moe_types import Gating
 from headrace.ops.sizes import ceil_div
 from headrace.ops.types import Matrix, Norm
 
-SMALL_MATRIX = 1 << 23  # elements; its product is so short that launching it is much of the time
-DEQUANT_TOKENS = {4: 512, 8: 1024}  # by bits: from here on a matrix is decoded once, and not for each tile of tokens
-FEWEST_BUSY = 0.7  # of the processors; a tile that makes fewer programs is too large
+SMALL_MATRIX = 1 << 23  # elements; its GEMM is so short that launching it is much of the time
+DEQUANT_TOKENS = {4: 512, 8: 1024}  # by bits: from here on a matrix is dequantised once, and not for each M tile
+FEWEST_BUSY = 0.7  # of the SMs; a tile that makes fewer programs is too large
 
 
 # From large to small. These, and the limits below, come from sweeps on an H100.
@@ -43,7 +43,7 @@ DEQUANT_TILES = (
     Tile(16, 32, 512, 4, 4),
 )
 GATED_TILE = Tile(128, 256, 128, 8, 3)
-MIXED_TILE = Tile(64, 16, 256, 4, 3)  # for any number of tokens, since its inputs decide the order of the sums
+MIXED_TILE = Tile(64, 16, 256, 4, 3)  # for any number of tokens, since BLOCK_K decides the order of the sums
 
 
 def tuning_tokens(x: Tensor) -> int:
@@ -55,27 +55,27 @@ def is_mixed(x: Tensor, matrix: Matrix) -> bool:
     return matrix.data.itemsize > x.itemsize
 
 
-def beats_cublas(tokens: int, outputs: int, inputs: int) -> bool:
-    """Our product is the slower at arithmetic, but it joins the chain of launches."""
-    return tokens <= (256 if outputs * inputs <= SMALL_MATRIX else 128)
+def beats_cublas(m: int, n: int, k: int) -> bool:
+    """The Triton GEMM has the lower throughput, but it launches with PDL."""
+    return m <= (256 if n * k <= SMALL_MATRIX else 128)
 
 
 def suits_gated_kernel(gpu: Gpu, tokens: int, matrix: Matrix) -> bool:
     """It is as fast as cuBLAS and saves the gate's pass, given 16-bit rows that TMA can copy, and tiles for all."""
-    tiles = tokens // GATED_TILE.tokens * (matrix.outputs // GATED_TILE.outputs)
+    tiles = tokens // GATED_TILE.block_m * (matrix.outputs // GATED_TILE.block_n)
     aligned = matrix.data.itemsize == 2 and matrix.inputs % 8 == matrix.outputs % 16 == 0
-    return gpu.tma and aligned and tokens > GATED_TILE.tokens and tiles >= 1.4 * gpu.num_sms
+    return gpu.tma and aligned and tokens > GATED_TILE.block_m and tiles >= 1.4 * gpu.num_sms
 
 
 @cache
-def choose_tile(gpu: Gpu, tokens: int, outputs: int, encoded: bool) -> Tile:
-    tiles = DEQUANT_TILES if encoded else TILES
-    shortest = tiles[-1].tokens
+def choose_tile(gpu: Gpu, m: int, n: int, quantized: bool) -> Tile:
+    tiles = DEQUANT_TILES if quantized else TILES
+    shortest = tiles[-1].block_m
     for tile in tiles:
-        programs = ceil_div(tokens, tile.tokens) * ceil_div(outputs, tile.outputs)
-        if programs >= FEWEST_BUSY * gpu.num_sms and tile.tokens <= max(tokens, shortest):
+        programs = ceil_div(m, tile.block_m) * ceil_div(n, tile.block_n)
+        if programs >= FEWEST_BUSY * gpu.num_sms and tile.block_m <= max(m, shortest):
             break
-    if tokens <= shortest and not encoded:  # no weight is read twice, so all wait for memory
+    if m <= shortest and not quantized:  # no weight is read twice, so all wait for memory
         tile = tile._replace(stages=8)
     return tile.within(gpu)
 
@@ -111,7 +111,7 @@ class GemmDispatch:
         return output
 
     def exact(self, x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
-        """The product in float32."""
+        """The GEMM, with a float32 output."""
         output = x.new_empty(len(x), matrix.outputs, dtype=torch.float32)
         if len(x) == 1 and not self._batch_invariant:
             return self._gemv(output, x, matrix, bias, None, Epilogue())
@@ -127,16 +127,16 @@ class GemmDispatch:
         residual: Tensor | None,
     ) -> Tensor:
         tokens, gated = tuning_tokens(x), epilogue.gated
-        alone = tokens == 1 and not self._batch_invariant
-        if not alone and (problem := self._wgmma_problem(x, matrix, epilogue)):
+        use_gemv = tokens == 1 and not self._batch_invariant
+        if not use_gemv and (problem := self._wgmma_problem(x, matrix, epilogue)):
             if norm and problem.x_dtype == x.dtype:
                 x, norm = self.norm(x, norm), None
             output = _output(x, matrix, gated, residual)
             gemm_for(self._gpu, problem).dense(output, x, matrix, bias, norm)
             return output
-        if norm and (norm.centers or norm.bias is not None or not alone):
+        if norm and (norm.centers or norm.bias is not None or not use_gemv):
             x, norm = self.norm(x, norm), None
-        if alone:
+        if use_gemv:
             return self._gemv(_output(x, matrix, gated, residual), x, matrix, bias, norm, epilogue)
         if matrix.scheme and tokens >= DEQUANT_TOKENS[matrix.scheme.code.bits] and not self._batch_invariant:
             matrix = _dequantized(matrix, x.dtype)
@@ -162,10 +162,10 @@ class GemmDispatch:
     def _gemv(
         self, output: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None, norm: Norm | None, epilogue: Epilogue
     ) -> Tensor:
-        gemv_config = choose_gemv_config(x, matrix)
-        gemv_kernel[(ceil_div(matrix.outputs, gemv_config.rows),)](
+        config = choose_gemv_config(x, matrix)
+        gemv_kernel[(ceil_div(matrix.outputs, config.block_n),)](
             output, x, *arguments_of(matrix), bias, *(norm or (None, 0.0))[:2], matrix.outputs, matrix.inputs,
-            epilogue, gemv_config, num_warps=gemv_config.warps, **self._gpu.pdl,
+            epilogue, config, num_warps=config.warps, **self._gpu.pdl,
         )  # fmt: skip
         return output
 
@@ -174,20 +174,21 @@ class GemmDispatch:
             tile = MIXED_TILE
         else:
             tile = choose_tile(self._gpu, tuning_tokens(x), matrix.outputs, matrix.scheme is not None)
-        tokens, columns = x.shape[0], tile.input_bytes // x.itemsize
-        matmul_kernel[(ceil_div(tokens, tile.tokens) * ceil_div(matrix.outputs, tile.outputs),)](
-            output, x, *arguments_of(matrix), bias, tokens, matrix.outputs, matrix.inputs, matrix.inputs % columns != 0,
-            epilogue, tile.tokens, tile.outputs, columns, num_warps=tile.warps, num_stages=tile.stages, **self._gpu.pdl,
+        tokens, block_k = x.shape[0], tile.block_k_bytes // x.itemsize
+        matmul_kernel[(ceil_div(tokens, tile.block_m) * ceil_div(matrix.outputs, tile.block_n),)](
+            output, x, *arguments_of(matrix), bias, tokens, matrix.outputs, matrix.inputs, matrix.inputs % block_k != 0,
+            epilogue, tile.block_m, tile.block_n, block_k,
+            num_warps=tile.warps, num_stages=tile.stages, **self._gpu.pdl,
         )  # fmt: skip
         return output
 
     def _gated(self, x: Tensor, matrix: Matrix, bias: Tensor | None, epilogue: Epilogue, tile: Tile) -> Tensor:
         output = _output(x, matrix, gated=True, residual=None)
-        (tokens, width), columns = output.shape, tile.input_bytes // x.itemsize
+        (tokens, width), block_k = output.shape, tile.block_k_bytes // x.itemsize
         gated_kernel[(self._gpu.num_sms,)](
-            TensorDescriptor.from_tensor(output, [tile.tokens, tile.outputs // 2]),
-            TensorDescriptor.from_tensor(x, [tile.tokens, columns]),
-            TensorDescriptor.from_tensor(matrix.data.view(2, width, -1), [2, tile.outputs // 2, columns]),
+            TensorDescriptor.from_tensor(output, [tile.block_m, tile.block_n // 2]),
+            TensorDescriptor.from_tensor(x, [tile.block_m, block_k]),
+            TensorDescriptor.from_tensor(matrix.data.view(2, width, -1), [2, tile.block_n // 2, block_k]),
             bias, tokens, width, matrix.inputs, epilogue.activation,
             num_warps=tile.warps, num_stages=tile.stages, **self._gpu.pdl,
         )  # fmt: skip
@@ -203,9 +204,9 @@ class GemmDispatch:
 
 def _dequantized(matrix: Matrix, dtype: torch.dtype) -> Matrix:
     plain = matrix.data.new_empty(matrix.outputs, matrix.inputs, dtype=dtype)
-    rows, columns = 16, 512
-    dequantize_kernel[(ceil_div(matrix.outputs, rows), ceil_div(matrix.inputs, columns))](
-        plain, *arguments_of(matrix), matrix.outputs, matrix.inputs, rows, columns
+    block_n, block_k = 16, 512
+    dequantize_kernel[(ceil_div(matrix.outputs, block_n), ceil_div(matrix.inputs, block_k))](
+        plain, *arguments_of(matrix), matrix.outputs, matrix.inputs, block_n, block_k
     )
     return Matrix(plain, matrix.outputs, matrix.inputs)
 

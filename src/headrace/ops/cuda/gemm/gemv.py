@@ -1,7 +1,8 @@
-"""The product of one token and a strip of a matrix's rows, [1, rows].
+"""GEMV: one token, x[K], times BLOCK_N rows of a weight matrix [N, K], which gives [1, BLOCK_N].
 
-It waits for the token once its first weights are on their way, and norms it if there are `gains`. Encoded tiles are
-[runs, rows, a run's codes]: in that order, each thread gets one run of every row, and shares nothing until the end.
+It waits for the token once its first weights are on their way, and norms it if there is a `norm_weight`. Quantised
+tiles are [runs, rows, a run's codes]: in that order, each thread gets one run of every row, and shares nothing until
+the end.
 """
 
 from typing import NamedTuple
@@ -20,114 +21,116 @@ FIXED_PEAK = tl.constexpr(32000.0)  # what a run's largest input becomes
 
 
 class GemvConfig(NamedTuple):
-    rows: int
-    inputs: int  # that are read at once
+    block_n: int
+    block_k: int
     warps: int
     fixed_point: bool = False
 
 
 def choose_gemv_config(x: Tensor, matrix: Matrix) -> GemvConfig:
     """From sweeps on an H100."""
-    inputs, form, long = matrix.inputs, quant_layout_of(matrix), matrix.inputs > 8192
-    if form.code == INT4.value and x.itemsize == 2 and inputs % FIXED_RUN.value == form.run % FIXED_RUN.value == 0:
-        warps = 2 if long else min(4, next_power_of_two(max(1, inputs // 1024)))
-        rows = 4 if long else 32 if 2048 < inputs <= 4096 < matrix.outputs else 16
-        return GemvConfig(rows, 1024 * warps, warps, fixed_point=True)
-    if inputs <= 1024 and inputs % 512:
-        return GemvConfig(8, min(256, next_power_of_two(max(8, inputs))), 1)
+    k, quant, long = matrix.inputs, quant_layout_of(matrix), matrix.inputs > 8192
+    if quant.code == INT4.value and x.itemsize == 2 and k % FIXED_RUN.value == quant.run % FIXED_RUN.value == 0:
+        warps = 2 if long else min(4, next_power_of_two(max(1, k // 1024)))
+        block_n = 4 if long else 32 if 2048 < k <= 4096 < matrix.outputs else 16
+        return GemvConfig(block_n, 1024 * warps, warps, fixed_point=True)
+    if k <= 1024 and k % 512:
+        return GemvConfig(8, min(256, next_power_of_two(max(8, k))), 1)
     if matrix.scheme:
-        warps = 2 if inputs <= 1024 else 4 if matrix.outputs > 16384 else 8
+        warps = 2 if k <= 1024 else 4 if matrix.outputs > 16384 else 8
         return GemvConfig(4 if long else 8, 256 * warps, warps)
-    return GemvConfig(8, 512, 4) if inputs <= 1024 else GemvConfig(2, 4096, 8) if long else GemvConfig(4, 2048, 8)
+    if k <= 1024:
+        return GemvConfig(8, 512, 4)
+    return GemvConfig(2, 4096, 8) if long else GemvConfig(4, 2048, 8)
 
 
 @triton.jit
-def multiply_token(
+def gemv_tile(
     x: tl.tensor,
     matrix: tl.tuple,
     rows: tl.tensor,
-    gains: tl.tensor,
+    norm_weight: tl.tensor,
     eps: tl.tensor,
     QUANT: tl.constexpr,
-    INPUTS: tl.constexpr,
-    GEMV_CONFIG: tl.constexpr,
+    K: tl.constexpr,
+    CONFIG: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> tl.tensor:
     if QUANT.code == PLAIN:
-        total, squares = _multiply_plain(x, matrix[0], rows, gains, INPUTS, GEMV_CONFIG.inputs, USE_PDL)
-    elif GEMV_CONFIG.fixed_point:
-        total, squares = _multiply_fixed(
-            x, matrix, rows[None, :, None], gains, QUANT, INPUTS, GEMV_CONFIG.inputs, USE_PDL
+        total, squares = _gemv_plain(x, matrix[0], rows, norm_weight, K, CONFIG.block_k, USE_PDL)
+    elif CONFIG.fixed_point:
+        total, squares = _gemv_fixed_point(
+            x, matrix, rows[None, :, None], norm_weight, QUANT, K, CONFIG.block_k, USE_PDL
         )
     else:
-        total, squares = _multiply_dequantized(
-            x, matrix, rows[None, :, None], gains, QUANT, INPUTS, GEMV_CONFIG.inputs, USE_PDL
+        total, squares = _gemv_dequantized(
+            x, matrix, rows[None, :, None], norm_weight, QUANT, K, CONFIG.block_k, USE_PDL
         )
-    total = total.reshape(1, GEMV_CONFIG.rows)
-    if gains is not None:
-        total *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+    total = total.reshape(1, CONFIG.block_n)
+    if norm_weight is not None:
+        total *= tl.rsqrt(tl.sum(squares) / K + eps)
     return total
 
 
 @triton.jit
 def _read_token(
-    x: tl.tensor, gains: tl.tensor, columns: tl.tensor, squares: tl.tensor, INPUTS: tl.constexpr, WAITS: tl.constexpr
+    x: tl.tensor, norm_weight: tl.tensor, columns: tl.tensor, squares: tl.tensor, K: tl.constexpr, WAITS: tl.constexpr
 ) -> tl.tuple:
-    if gains is not None:
-        gain = tl.load(gains + columns, columns < INPUTS, 0.0)
+    if norm_weight is not None:
+        gain = tl.load(norm_weight + columns, columns < K, 0.0)
     pdl_wait(WAITS)
-    inputs = tl.load(x + columns, columns < INPUTS, 0.0).to(tl.float32)
-    if gains is not None:
+    inputs = tl.load(x + columns, columns < K, 0.0).to(tl.float32)
+    if norm_weight is not None:
         squares += inputs * inputs
         inputs *= gain.to(tl.float32)
     return inputs, squares
 
 
 @triton.jit
-def _multiply_plain(
+def _gemv_plain(
     x: tl.tensor,
     matrix: tl.tensor,
     rows: tl.tensor,
-    gains: tl.tensor,
-    INPUTS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    norm_weight: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> tl.tuple:
-    sums = tl.zeros([rows.shape[0], BLOCK], tl.float32)
-    squares = tl.zeros([1, BLOCK], tl.float32)
-    for start in tl.static_range(0, INPUTS, BLOCK):
-        columns = start + tl.arange(0, BLOCK)[None, :]
-        tile = load_columns(matrix + rows[:, None] * INPUTS, columns, INPUTS, True, "evict_first")
-        inputs, squares = _read_token(x, gains, columns, squares, INPUTS, USE_PDL and start == 0)
+    sums = tl.zeros([rows.shape[0], BLOCK_K], tl.float32)
+    squares = tl.zeros([1, BLOCK_K], tl.float32)
+    for start in tl.static_range(0, K, BLOCK_K):
+        columns = start + tl.arange(0, BLOCK_K)[None, :]
+        tile = load_columns(matrix + rows[:, None] * K, columns, K, True, "evict_first")
+        inputs, squares = _read_token(x, norm_weight, columns, squares, K, USE_PDL and start == 0)
         sums += tile.to(tl.float32) * inputs
     return tl.sum(sums, 1), squares
 
 
 @triton.jit
-def _multiply_dequantized(
+def _gemv_dequantized(
     x: tl.tensor,
     matrix: tl.tuple,
     rows: tl.tensor,
-    gains: tl.tensor,
+    norm_weight: tl.tensor,
     QUANT: tl.constexpr,
-    INPUTS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> tl.tuple:
     """Scales and zero points apply to the sums of runs."""
     RUN: tl.constexpr = min(QUANT.run, 8)
-    runs = tl.arange(0, BLOCK // RUN)[:, None, None]
-    sums = tl.zeros([BLOCK // RUN, rows.shape[1], 1], tl.float32)
-    squares = tl.zeros([BLOCK // RUN, 1, RUN], tl.float32)
-    for start in tl.static_range(0, INPUTS, BLOCK):
-        places = (runs + start // RUN) * (RUN * QUANT.bits // 8) + tl.arange(0, RUN * QUANT.bits // 8)[None, None, :]
+    runs = tl.arange(0, BLOCK_K // RUN)[:, None, None]
+    sums = tl.zeros([BLOCK_K // RUN, rows.shape[1], 1], tl.float32)
+    squares = tl.zeros([BLOCK_K // RUN, 1, RUN], tl.float32)
+    for start in tl.static_range(0, K, BLOCK_K):
+        offsets = (runs + start // RUN) * (RUN * QUANT.bits // 8) + tl.arange(0, RUN * QUANT.bits // 8)[None, None, :]
         codes = load_columns(
-            matrix[0] + rows * QUANT.row_bytes, places, QUANT.row_bytes, INPUTS - start < BLOCK, "evict_first"
+            matrix[0] + rows * QUANT.row_bytes, offsets, QUANT.row_bytes, K - start < BLOCK_K, "evict_first"
         )
         if start == 0 or QUANT.groups > 1:
             scales, zeros = load_tables(matrix, rows, runs * RUN + start, QUANT)
         columns = runs * RUN + start + tl.arange(0, RUN)[None, None, :]
-        inputs, squares = _read_token(x, gains, columns, squares, INPUTS, USE_PDL and start == 0)
+        inputs, squares = _read_token(x, norm_weight, columns, squares, K, USE_PDL and start == 0)
         values, offset = dequantize(codes, QUANT)
         run = tl.sum(values * inputs, 2, keep_dims=True)
         if QUANT.shifted:
@@ -137,9 +140,9 @@ def _multiply_dequantized(
 
 
 @triton.jit
-def _pick(words: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
+def _pick(words: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
     """Along the last axis. It compiles to nothing."""
-    return tl.sum(tl.where(tl.arange(0, words.shape[2])[None, None, :] == PLACE, words, 0), 2, keep_dims=True)
+    return tl.sum(tl.where(tl.arange(0, words.shape[2])[None, None, :] == INDEX, words, 0), 2, keep_dims=True)
 
 
 @triton.jit
@@ -157,35 +160,35 @@ def _dot_pair(first: tl.tensor, second: tl.tensor, octets: tl.tensor, sums: tl.t
 
 
 @triton.jit
-def _multiply_fixed(
+def _gemv_fixed_point(
     x: tl.tensor,
     matrix: tl.tuple,
     rows: tl.tensor,
-    gains: tl.tensor,
+    norm_weight: tl.tensor,
     QUANT: tl.constexpr,
-    INPUTS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> tl.tuple:
-    """Decoding 4-bit integers would take longer than reading them. So each run of inputs becomes 16-bit integers.
+    """Dequantising 4-bit integers would take longer than reading them. So each run of inputs becomes 16-bit integers.
 
     That rounds an input by 2^-16 of its run's largest, far less than storing it in 16 bits has rounded that one.
     """
-    RUNS: tl.constexpr = BLOCK // FIXED_RUN
+    RUNS: tl.constexpr = BLOCK_K // FIXED_RUN
     runs = tl.arange(0, RUNS)[:, None, None]
-    source = matrix[0].to(tl.pointer_type(tl.int32)) + rows * (INPUTS // 8)
+    source = matrix[0].to(tl.pointer_type(tl.int32)) + rows * (K // 8)
     sums = tl.zeros([RUNS, rows.shape[1], 1], tl.float32)
     squares = tl.zeros([RUNS, 1, 8], tl.float32)
-    for start in tl.static_range(0, INPUTS, BLOCK):
+    for start in tl.static_range(0, K, BLOCK_K):
         firsts = runs * 4 + start // 8  # in words, of 8 codes each
-        places = firsts + tl.arange(0, 4)[None, None, :]
-        words = load_columns(source, places, INPUTS // 8, INPUTS - start < BLOCK, "evict_first")
+        offsets = firsts + tl.arange(0, 4)[None, None, :]
+        words = load_columns(source, offsets, K // 8, K - start < BLOCK_K, "evict_first")
         scales, zeros = load_tables(matrix, rows, firsts * 8, QUANT)
         parts: tl.tuple = ()
         peak = tl.full([RUNS, 1, 8], 1e-30, tl.float32)
         for word in tl.static_range(4):
             columns = (firsts + word) * 8 + tl.arange(0, 8)[None, None, :]
-            inputs, squares = _read_token(x, gains, columns, squares, INPUTS, USE_PDL and start + word == 0)
+            inputs, squares = _read_token(x, norm_weight, columns, squares, K, USE_PDL and start + word == 0)
             parts = parts + (inputs,)  # noqa: RUF005
             peak = tl.maximum(peak, tl.abs(inputs))
         step = tl.max(peak, 2, keep_dims=True) * (1 / FIXED_PEAK)

@@ -1,4 +1,7 @@
-"""Matrix products, with the passes around them fused in. Each output is one sum in the order of its inputs."""
+"""Triton GEMMs with fused epilogues: output[M, N] = x[M, K] @ matrix[N, K]ᵀ, where M counts tokens.
+
+Each output is one sum in the order of K.
+"""
 
 from typing import NamedTuple
 
@@ -6,13 +9,13 @@ import triton
 import triton.language as tl
 
 from headrace.ops.cuda.gemm.dequant import PLAIN, load_block_tables, load_columns, load_dequantized, weight_rows
-from headrace.ops.cuda.gemm.gemv import multiply_token
+from headrace.ops.cuda.gemm.gemv import gemv_tile
 from headrace.ops.cuda.norm_activation import activate
 from headrace.ops.cuda.pdl import pdl_wait
 
 
 class Epilogue(NamedTuple):
-    """What follows a product."""
+    """What is fused after a GEMM: an activation, act-and-mul, or the addition to a residual."""
 
     activation: int = 0
     gated: bool = False
@@ -20,83 +23,85 @@ class Epilogue(NamedTuple):
 
 
 @triton.jit
-def locate_tile(tile: tl.tensor, token_tiles: tl.tensor, output_tiles: tl.tensor, GROUP_M: tl.constexpr) -> tl.tuple:
-    """Numbers tiles so that BAND tiles of tokens meet a tile of weights one after the other, while it is in L2."""
-    band_start = tile // (GROUP_M * output_tiles) * GROUP_M
-    band_height = tl.minimum(token_tiles - band_start, GROUP_M)
-    place = tile % (GROUP_M * output_tiles)
-    return band_start + place % band_height, place // band_height
+def locate_tile(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, GROUP_M: tl.constexpr) -> tl.tuple:
+    """The L2 swizzle: GROUP_M tiles of tokens use a tile of weights one after the other, while it is in L2."""
+    group_start = tile // (GROUP_M * tiles_n) * GROUP_M
+    group_size = tl.minimum(tiles_m - group_start, GROUP_M)
+    index = tile % (GROUP_M * tiles_n)
+    return group_start + index % group_size, index // group_size
 
 
 @triton.jit
-def _finish(
+def _epilogue(
     output: tl.tensor,
-    sums: tl.tensor,
+    acc: tl.tensor,
     bias: tl.tensor,
     rows: tl.tensor,
-    tokens: tl.tensor,
+    M: tl.tensor,
     first: tl.tensor,
-    outputs: tl.tensor,
+    N: tl.tensor,
     EPILOGUE: tl.constexpr,
 ) -> None:
-    """`sums` is a tile of the product: the given rows, and columns from `first` on."""
+    """Applies the epilogue and stores. `acc` is a tile of the output: the given rows, and columns from `first` on."""
     if bias is not None:
-        sums += tl.load(bias + weight_rows(first + tl.arange(0, sums.shape[1]), outputs, EPILOGUE.gated)).to(tl.float32)
+        acc += tl.load(bias + weight_rows(first + tl.arange(0, acc.shape[1]), N, EPILOGUE.gated)).to(tl.float32)
     if EPILOGUE.gated:
-        gate, up = tl.split(tl.reshape(sums, [sums.shape[0], sums.shape[1] // 2, 2]))
-        sums = activate(gate, EPILOGUE.activation) * up
+        gate, up = tl.split(tl.reshape(acc, [acc.shape[0], acc.shape[1] // 2, 2]))
+        acc = activate(gate, EPILOGUE.activation) * up
         first //= 2
-        outputs //= 2
+        N //= 2
     else:
-        sums = activate(sums, EPILOGUE.activation)
-    columns = first + tl.arange(0, sums.shape[1])[None, :]
-    inside = (rows[:, None] < tokens) & (columns < outputs)
-    target = output + rows[:, None].to(tl.int64) * outputs + columns
+        acc = activate(acc, EPILOGUE.activation)
+    columns = first + tl.arange(0, acc.shape[1])[None, :]
+    inside = (rows[:, None] < M) & (columns < N)
+    target = output + rows[:, None].to(tl.int64) * N + columns
     if EPILOGUE.adds:
-        sums += tl.load(target, inside).to(tl.float32)
-    tl.store(target, sums, inside)
+        acc += tl.load(target, inside).to(tl.float32)
+    tl.store(target, acc, inside)
 
 
 @triton.jit
-def multiply_tile(
-    tokens: tl.tensor,
+def gemm_tile(
+    x_rows: tl.tensor,
     real: tl.tensor,
     matrix: tl.tuple,
     rows: tl.tensor,
-    inputs: tl.tensor,
+    K: tl.tensor,
     QUANT: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tl.tensor:
-    """[tokens, rows]. `tokens` point at their inputs, and are masked: many loads of one clamped row queue up in L2.
+    """The K loop: [BLOCK_M] pointers to rows of x, and [BLOCK_N] `rows` of the matrix -> [BLOCK_M, BLOCK_N].
+
+    `x_rows` are masked by `real`, since many loads of one clamped row queue up in L2.
 
     Tensor cores take only their left operand from registers, and want 64 rows of it. So the weights go there if they
-    are decoded, or if the tokens are few.
+    are dequantised, or if the tokens are few.
     """
-    TURNED: tl.constexpr = QUANT.code != PLAIN or tokens.shape[0] < 64
-    # Three products on tensor cores keep about 22 bits of a float32 weight, and all of a 16-bit activation.
-    MIXED: tl.constexpr = matrix[0].dtype.element_ty == tl.float32 and tokens.dtype.element_ty != tl.float32
+    SWAP_AB: tl.constexpr = QUANT.code != PLAIN or x_rows.shape[0] < 64
+    # Three passes on tensor cores keep about 22 bits of a float32 weight, and all of a 16-bit activation.
+    MIXED: tl.constexpr = matrix[0].dtype.element_ty == tl.float32 and x_rows.dtype.element_ty != tl.float32
     PRECISION: tl.constexpr = "tf32x3" if MIXED and tl.target_info.is_cuda() else "ieee"
-    columns = tl.arange(0, BLOCK)[None, :]
-    lefts = tokens[:, None] + columns
-    sums = tl.zeros([rows.shape[0], tokens.shape[0]] if TURNED else [tokens.shape[0], rows.shape[0]], tl.float32)
-    if QUANT.code != PLAIN:  # the compiler fetches no load this narrow ahead of time
-        next_tables = load_block_tables(matrix, rows, 0, QUANT, BLOCK)
-    for block in range(tl.cdiv(inputs, BLOCK)):
-        start = block * BLOCK
-        left = tl.load(lefts + start, real[:, None] & (start + columns < inputs) if RAGGED else real[:, None], 0.0)
+    columns = tl.arange(0, BLOCK_K)[None, :]
+    lefts = x_rows[:, None] + columns
+    acc = tl.zeros([rows.shape[0], x_rows.shape[0]] if SWAP_AB else [x_rows.shape[0], rows.shape[0]], tl.float32)
+    if QUANT.code != PLAIN:  # the compiler does not pipeline a load this small
+        next_tables = load_block_tables(matrix, rows, 0, QUANT, BLOCK_K)
+    for block in range(tl.cdiv(K, BLOCK_K)):
+        start = block * BLOCK_K
+        left = tl.load(lefts + start, real[:, None] & (start + columns < K) if RAGGED else real[:, None], 0.0)
         if QUANT.code == PLAIN:
-            right = load_columns(matrix[0] + rows[:, None] * inputs, start + columns, inputs, RAGGED, "")
+            right = load_columns(matrix[0] + rows[:, None] * K, start + columns, K, RAGGED, "")
         else:
             tables = next_tables
             if QUANT.groups > 1:
-                next_tables = load_block_tables(matrix, rows, block + 1, QUANT, BLOCK)
-            right = load_dequantized(matrix, tables, rows, block, QUANT, BLOCK).to(left.dtype)
+                next_tables = load_block_tables(matrix, rows, block + 1, QUANT, BLOCK_K)
+            right = load_dequantized(matrix, tables, rows, block, QUANT, BLOCK_K).to(left.dtype)
         left = left.to(right.dtype)
-        if TURNED:
+        if SWAP_AB:
             left, right = right, left
-        sums = tl.dot(left, tl.trans(right), sums, input_precision=PRECISION)
-    return tl.trans(sums) if TURNED else sums
+        acc = tl.dot(left, tl.trans(right), acc, input_precision=PRECISION)
+    return tl.trans(acc) if SWAP_AB else acc
 
 
 @triton.jit
@@ -106,31 +111,31 @@ def gemv_kernel(
     matrix: tl.tuple,
     QUANT: tl.constexpr,
     bias: tl.tensor,
-    gains: tl.tensor,
+    norm_weight: tl.tensor,
     eps: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
     EPILOGUE: tl.constexpr,
-    GEMV_CONFIG: tl.constexpr,
+    CONFIG: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """For one token, all the time goes to reading the weights. So each program can afford to norm the token itself."""
-    first = tl.program_id(0) * GEMV_CONFIG.rows
-    rows = weight_rows(first + tl.arange(0, GEMV_CONFIG.rows), OUTPUTS, EPILOGUE.gated)
-    total = multiply_token(x, matrix, rows, gains, eps, QUANT, INPUTS, GEMV_CONFIG, USE_PDL)
-    _finish(output, total, bias, tl.arange(0, 1), 1, first, OUTPUTS, EPILOGUE)
+    """x[1, K] @ matrix[N, K]ᵀ. It is memory-bound, so each program can afford to norm the token itself."""
+    first = tl.program_id(0) * CONFIG.block_n
+    rows = weight_rows(first + tl.arange(0, CONFIG.block_n), N, EPILOGUE.gated)
+    total = gemv_tile(x, matrix, rows, norm_weight, eps, QUANT, K, CONFIG, USE_PDL)
+    _epilogue(output, total, bias, tl.arange(0, 1), 1, first, N, EPILOGUE)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["M"])
 def matmul_kernel(
     output: tl.tensor,
     x: tl.tensor,
     matrix: tl.tuple,
     QUANT: tl.constexpr,
     bias: tl.tensor,
-    tokens: tl.tensor,
-    outputs: tl.tensor,
-    inputs: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
     RAGGED: tl.constexpr,
     EPILOGUE: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -138,76 +143,74 @@ def matmul_kernel(
     BLOCK_K: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """One program for each tile of the product."""
-    token_tile, output_tile = locate_tile(tl.program_id(0), tl.cdiv(tokens, BLOCK_M), tl.cdiv(outputs, BLOCK_N), 8)
-    first = output_tile * BLOCK_N
-    rows = token_tile * BLOCK_M + tl.arange(0, BLOCK_M)
-    weights = weight_rows(first + tl.arange(0, BLOCK_N), outputs, EPILOGUE.gated)
+    """x[M, K] @ matrix[N, K]ᵀ, with one program for each [BLOCK_M, BLOCK_N] tile. RAGGED: K % BLOCK_K != 0."""
+    tile_m, tile_n = locate_tile(tl.program_id(0), tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N), 8)
+    first = tile_n * BLOCK_N
+    rows = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
+    weights = weight_rows(first + tl.arange(0, BLOCK_N), N, EPILOGUE.gated)
     pdl_wait(USE_PDL)
-    sums = multiply_tile(x + rows.to(tl.int64) * inputs, rows < tokens, matrix, weights, inputs, QUANT, BLOCK_K, RAGGED)
-    _finish(output, sums, bias, rows, tokens, first, outputs, EPILOGUE)
+    acc = gemm_tile(x + rows.to(tl.int64) * K, rows < M, matrix, weights, K, QUANT, BLOCK_K, RAGGED)
+    _epilogue(output, acc, bias, rows, M, first, N, EPILOGUE)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["M"])
 def by_head_kernel(
     output: tl.tensor,
     x: tl.tensor,
     stack: tl.tuple,
     QUANT: tl.constexpr,
-    tokens: tl.tensor,
+    M: tl.tensor,
     TOKEN_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """One program for each square tile of each head's product."""
+    """x[M, heads, K] and stack[heads, N, K] -> [M, heads * N]. One program for each square tile of each head."""
     rows = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     head = tl.program_id(2)
-    weights = head * OUTPUTS + weight_rows(columns, OUTPUTS, False)
+    weights = head * N + weight_rows(columns, N, False)
     pdl_wait(USE_PDL)
-    sums = multiply_tile(
-        x + rows * TOKEN_STRIDE + head * HEAD_STRIDE, rows < tokens, stack, weights, INPUTS, QUANT, BLOCK, True
-    )
-    target = output + (rows[:, None] * tl.num_programs(2) + head) * OUTPUTS + columns[None, :]
-    tl.store(target, sums, (rows[:, None] < tokens) & (columns[None, :] < OUTPUTS))
+    acc = gemm_tile(x + rows * TOKEN_STRIDE + head * HEAD_STRIDE, rows < M, stack, weights, K, QUANT, BLOCK, True)
+    target = output + (rows[:, None] * tl.num_programs(2) + head) * N + columns[None, :]
+    tl.store(target, acc, (rows[:, None] < M) & (columns[None, :] < N))
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["M"])
 def gated_kernel(
     output: tl.tensor_descriptor,
     x: tl.tensor_descriptor,
     halves: tl.tensor_descriptor,
     bias: tl.tensor,
-    tokens: tl.tensor,
-    width: tl.tensor,
-    inputs: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
     ACTIVATION: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """A large gated product. `halves` is the matrix as [2, width, inputs].
+    """A large GEMM with act-and-mul: x[M, K] and `halves`, the gate and up weights as [2, N, K] -> [M, N].
 
-    There is one program for each processor, and TMA fetches its next tile while it finishes the last.
+    It is persistent: there is one program for each SM, and TMA fetches its next tile while it finishes the last.
     """
     BLOCK_M: tl.constexpr = output.block_shape[0]
-    BLOCK_WIDTH: tl.constexpr = output.block_shape[1]
+    BLOCK_N: tl.constexpr = output.block_shape[1]
     BLOCK_K: tl.constexpr = x.block_shape[1]
-    token_tiles = tl.cdiv(tokens, BLOCK_M)
-    output_tiles = tl.cdiv(width, BLOCK_WIDTH)
+    tiles_m = tl.cdiv(M, BLOCK_M)
+    tiles_n = tl.cdiv(N, BLOCK_N)
     pdl_wait(USE_PDL)
-    for tile in tl.range(tl.program_id(0), token_tiles * output_tiles, tl.num_programs(0), flatten=True):
-        token_tile, output_tile = locate_tile(tile, token_tiles, output_tiles, 16)
-        row = token_tile * BLOCK_M
-        first = output_tile * BLOCK_WIDTH
-        sums = tl.zeros([BLOCK_M, 2 * BLOCK_WIDTH], tl.float32)
-        for start in range(0, inputs, BLOCK_K):
-            weights = halves.load([0, first, start]).reshape(2 * BLOCK_WIDTH, BLOCK_K)
-            sums = tl.dot(x.load([row, start]), tl.trans(weights), sums)
-        gate, up = sums.reshape(BLOCK_M, 2, BLOCK_WIDTH).permute(0, 2, 1).split()
+    for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=True):
+        tile_m, tile_n = locate_tile(tile, tiles_m, tiles_n, 16)
+        row = tile_m * BLOCK_M
+        first = tile_n * BLOCK_N
+        acc = tl.zeros([BLOCK_M, 2 * BLOCK_N], tl.float32)
+        for start in range(0, K, BLOCK_K):
+            weights = halves.load([0, first, start]).reshape(2 * BLOCK_N, BLOCK_K)
+            acc = tl.dot(x.load([row, start]), tl.trans(weights), acc)
+        gate, up = acc.reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1).split()
         if bias is not None:
-            columns = first + tl.arange(0, BLOCK_WIDTH)
-            gate += tl.load(bias + columns, columns < width).to(tl.float32)
-            up += tl.load(bias + width + columns, columns < width).to(tl.float32)
+            columns = first + tl.arange(0, BLOCK_N)
+            gate += tl.load(bias + columns, columns < N).to(tl.float32)
+            up += tl.load(bias + N + columns, columns < N).to(tl.float32)
         output.store([row, first], (activate(gate, ACTIVATION) * up).to(output.dtype))

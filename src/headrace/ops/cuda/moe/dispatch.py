@@ -1,4 +1,4 @@
-"""Chooses how each expert layer is computed, and launches it. The host never learns the routes."""
+"""Chooses the fused MoE kernels for each layer, and launches them. The top-k ids never reach the host."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from headrace.ops.cuda.gemm.matmul import Epilogue
 from headrace.ops.cuda.gpu import Gpu, next_power_of_two
 from headrace.ops.cuda.hopper.gemm import gemm_for
 from headrace.ops.cuda.hopper.gemm_config import UNGATED, GemmProblem, find_problem
-from headrace.ops.cuda.lora import correct
+from headrace.ops.cuda.lora import add_lora
 from headrace.ops.cuda.moe.grouped_gemm import combine_kernel, expert_gemv_kernel, expert_matmul_kernel
 from headrace.ops.cuda.moe.topk import route_kernel, sort_pairs_kernel
 from headrace.ops.cuda.tiles import Tile, read_tiles
@@ -27,19 +27,19 @@ DEFAULT_TILES = (
     (48, Tile(64, 128, 128, 4, 3)),
     (96, Tile(128, 128, 128, 8, 3)),
 )
-MULTIPLYING_TILE = Tile(128, 256, 128, 8, 4)
+COMPUTE_BOUND_TILE = Tile(128, 256, 128, 8, 4)
 DEQUANT_TILE = Tile(256, 128, 128, 8, 4)
 
 
 class GroupedGemm(NamedTuple):
-    """One of the two. The first has `gating`."""
+    """One of a MoE layer's two GEMMs, gate_up and down. The first has `gating`."""
 
     output: Tensor
     x: Tensor
     stack: Matrix
     bias: Tensor | None
     gating: Gating | None
-    correction: LoRAWeights | None
+    lora: LoRAWeights | None
 
     @staticmethod
     def both(x: Tensor, routes: Routes, experts: Experts) -> "tuple[GroupedGemm, GroupedGemm]":
@@ -51,15 +51,15 @@ class GroupedGemm(NamedTuple):
         )
 
     def name(self, routes: Routes) -> str:
-        """In a table of tiles. The two 16-bit formats are equally fast."""
+        """Its key in a tuning table. The two 16-bit formats are equally fast."""
         stack, scheme = self.stack, self.stack.scheme
-        form = f"{scheme.code.name.lower()}/{scheme.group} by " if scheme else ""
+        quant = f"{scheme.code.name.lower()}/{scheme.group} by " if scheme else ""
         shape = f"{routes.ids.shape[1]} of {stack.stacked}x{stack.outputs}x{stack.inputs}"
-        return f"{shape} {'gated' if self.gating else 'down'} {form}{8 * self.x.itemsize} bits"
+        return f"{shape} {'gated' if self.gating else 'down'} {quant}{8 * self.x.itemsize} bits"
 
 
 class SortedPairs(NamedTuple):
-    """Pairs, by expert."""
+    """Token-expert pairs, sorted by expert."""
 
     order: Tensor
     starts: Tensor
@@ -67,7 +67,7 @@ class SortedPairs(NamedTuple):
 
 def default_tile(pairs: int, stack: Matrix) -> Tile:
     fitting = (tile for most, tile in DEFAULT_TILES if pairs <= most * stack.stacked)
-    return next(fitting, DEQUANT_TILE if stack.scheme else MULTIPLYING_TILE)
+    return next(fitting, DEQUANT_TILE if stack.scheme else COMPUTE_BOUND_TILE)
 
 
 class FusedMoE:
@@ -81,7 +81,7 @@ class FusedMoE:
         width = rule.top_k + rule.shared
         routes = Routes(ids, logits.new_empty(tokens, width))
         route_kernel[(tokens,)](
-            *routes, logits, routing.correction, routing.table, None if routing.table is None else batch.token_ids,
+            *routes, logits, routing.correction_bias, routing.table, None if routing.table is None else batch.token_ids,
             batch.starts, len(batch.starts) - 1, experts, rule._replace(scoring=int(rule.scoring)),  # type: ignore[arg-type]
             *map(next_power_of_two, (rule.groups, experts // rule.groups, width)), num_warps=1, **self._gpu.pdl,
         )  # fmt: skip
@@ -89,45 +89,45 @@ class FusedMoE:
 
     def experts(self, x: Tensor, routes: Routes, experts: Experts, residual: Tensor) -> None:
         (tokens, hidden), stacked = x.shape, experts.down.stacked
-        products = GroupedGemm.both(x, routes, experts)
+        gemms = GroupedGemm.both(x, routes, experts)
         if tokens == 1 and not self._batch_invariant:
-            for product in products:
-                self._gemv(routes, product)
+            for gemm in gemms:
+                self._gemv(routes, gemm)
         else:
-            pairs, about = self.sort(routes.ids, stacked), tuning_tokens(x)
-            for product in products:
-                if problem := self._wgmma_problem(routes, product):
-                    gemm_for(self._gpu, problem).grouped(product.output, product.x, product.stack, product.bias, *pairs)
+            pairs, bucket = self.sort(routes.ids, stacked), tuning_tokens(x)
+            for gemm in gemms:
+                if problem := self._wgmma_problem(routes, gemm):
+                    gemm_for(self._gpu, problem).grouped(gemm.output, gemm.x, gemm.stack, gemm.bias, *pairs)
                     continue
-                tuned = self._tiles.get(product.name(routes), {}).get(about)
-                tile = tuned or default_tile(about * routes.ids.shape[1], product.stack)
-                self.multiply(routes, pairs, tile, product)
+                tuned = self._tiles.get(gemm.name(routes), {}).get(bucket)
+                tile = tuned or default_tile(bucket * routes.ids.shape[1], gemm.stack)
+                self.grouped_gemm(routes, pairs, tile, gemm)
         combine_kernel[(tokens, ceil_div(hidden, BLOCK))](
-            residual, products[1].output, x, *routes, stacked, routes.ids.shape[1], hidden,
+            residual, gemms[1].output, x, *routes, stacked, routes.ids.shape[1], hidden,
             experts.gating.weighs_inputs, BLOCK, **self._gpu.pdl,
         )  # fmt: skip
 
-    def _wgmma_problem(self, routes: Routes, product: GroupedGemm) -> GemmProblem | None:
+    def _wgmma_problem(self, routes: Routes, gemm: GroupedGemm) -> GemmProblem | None:
         """With 16-bit weights, the Triton kernel is as fast."""
-        _, x, stack, _, gating, correction = product
-        if self._batch_invariant or not self._gpu.wgmma or correction or not stack.scheme:
+        _, x, stack, _, gating, lora = gemm
+        if self._batch_invariant or not self._gpu.wgmma or lora or not stack.scheme:
             return None
         return find_problem(stack, x.dtype, gating is not None, gating or UNGATED, top_k=routes.ids.shape[1])
 
-    def _gains(self, product: GroupedGemm) -> Tensor | None:
-        """What a correction adds to each pair's product. It comes first, since the gating is fused."""
-        if product.correction is None:
+    def _lora_delta(self, gemm: GroupedGemm) -> Tensor | None:
+        """What LoRA adds to each pair's output. It comes first, since the gating is fused."""
+        if gemm.lora is None:
             return None
-        gains = product.x.new_zeros(len(product.output), product.stack.outputs)
-        return correct(self._gpu, self._batch_invariant, gains, product.x, product.correction, Epilogue())
+        delta = gemm.x.new_zeros(len(gemm.output), gemm.stack.outputs)
+        return add_lora(self._gpu, self._batch_invariant, delta, gemm.x, gemm.lora, Epilogue())
 
-    def _gemv(self, routes: Routes, product: GroupedGemm) -> None:
-        output, x, stack, bias, gating, _ = product
-        gemv_config = choose_gemv_config(x, stack)
-        expert_gemv_kernel[(ceil_div(stack.outputs, gemv_config.rows), len(output))](
-            output, x, *arguments_of(stack), bias, self._gains(product), routes.weights, routes.ids,
-            stack.stacked, stack.outputs, stack.inputs, gating, gemv_config,
-            num_warps=gemv_config.warps, **self._gpu.pdl,
+    def _gemv(self, routes: Routes, gemm: GroupedGemm) -> None:
+        output, x, stack, bias, gating, _ = gemm
+        config = choose_gemv_config(x, stack)
+        expert_gemv_kernel[(ceil_div(stack.outputs, config.block_n), len(output))](
+            output, x, *arguments_of(stack), bias, self._lora_delta(gemm), routes.weights, routes.ids,
+            stack.stacked, stack.outputs, stack.inputs, gating, config,
+            num_warps=config.warps, **self._gpu.pdl,
         )  # fmt: skip
 
     def sort(self, ids: Tensor, experts: int) -> SortedPairs:
@@ -137,12 +137,14 @@ class FusedMoE:
         sort_pairs_kernel[(experts + 1,)](*pairs, ids, count, block, num_warps=warps, **self._gpu.pdl)
         return pairs
 
-    def multiply(self, routes: Routes, pairs: SortedPairs, tile: Tile, product: GroupedGemm) -> None:
-        (order, starts), (output, x, stack, bias, gating, _), tile = pairs, product, tile.within(self._gpu)
-        tiles = len(order) // tile.tokens + min(len(order), stack.stacked)  # each expert adds at most one partly filled
-        expert_matmul_kernel[(tiles * ceil_div(stack.outputs, tile.outputs),)](
-            output, x, *arguments_of(stack), bias, self._gains(product), routes.weights, order, starts,
+    def grouped_gemm(self, routes: Routes, pairs: SortedPairs, tile: Tile, gemm: GroupedGemm) -> None:
+        (order, starts), (output, x, stack, bias, gating, _), tile = pairs, gemm, tile.within(self._gpu)
+        tiles = len(order) // tile.block_m + min(
+            len(order), stack.stacked
+        )  # each expert adds at most one partly filled
+        expert_matmul_kernel[(tiles * ceil_div(stack.outputs, tile.block_n),)](
+            output, x, *arguments_of(stack), bias, self._lora_delta(gemm), routes.weights, order, starts,
             stack.stacked, stack.outputs, stack.inputs, gating, routes.ids.shape[1],
-            tile.tokens, tile.outputs, tile.input_bytes // x.itemsize,
+            tile.block_m, tile.block_n, tile.block_k_bytes // x.itemsize,
             num_warps=tile.warps, num_stages=tile.stages, **self._gpu.pdl,
         )  # fmt: skip

@@ -1,6 +1,7 @@
-"""The two products of an expert layer, and the sum of a token's experts. Outputs have a row for each pair.
+"""Fused MoE's two grouped GEMMs, and the sum over a token's experts. Outputs have a row for each token-expert pair.
 
-The first product has GATING, and reads a row for each token. The second has none, and reads one for each pair.
+Weights are [EXPERTS, N, K]. The gate_up GEMM has GATING, reads x[tokens, K] and writes [pairs, N / 2]. The down GEMM
+has none, reads x[pairs, K] and writes [pairs, N].
 """
 
 import triton
@@ -8,43 +9,43 @@ import triton.language as tl
 
 from headrace.ops.cuda.attention.layout import find_tile
 from headrace.ops.cuda.gemm.dequant import weight_rows
-from headrace.ops.cuda.gemm.gemv import multiply_token
-from headrace.ops.cuda.gemm.matmul import multiply_tile
+from headrace.ops.cuda.gemm.gemv import gemv_tile
+from headrace.ops.cuda.gemm.matmul import gemm_tile
 from headrace.ops.cuda.norm_activation import activate
 from headrace.ops.cuda.pdl import pdl_wait
 
 
 @triton.jit
-def _finish(
+def _epilogue(
     output: tl.tensor,
-    sums: tl.tensor,
+    acc: tl.tensor,
     bias: tl.tensor,
-    gains: tl.tensor,
+    lora_delta: tl.tensor,
     rows: tl.tensor,
-    shares: tl.tensor,
+    topk_weights: tl.tensor,
     pairs: tl.tensor,
     real: tl.tensor,
     first: tl.tensor,
-    OUTPUTS: tl.constexpr,
+    N: tl.constexpr,
     GATING: tl.constexpr,
 ) -> None:
-    """`sums` has a row for each of `pairs`, and a column for each of the stack's `rows`."""
-    WIDTH: tl.constexpr = OUTPUTS if GATING is None else OUTPUTS // 2
+    """`acc` has a row for each of `pairs`, and a column for each of the stack's `rows`."""
+    WIDTH: tl.constexpr = N if GATING is None else N // 2
     if bias is not None:
-        sums += tl.load(bias + rows).to(tl.float32)
-    if gains is not None:
-        sums += tl.load(gains + pairs[:, None].to(tl.int64) * OUTPUTS + rows[None, :] % OUTPUTS, real[:, None], 0.0)
+        acc += tl.load(bias + rows).to(tl.float32)
+    if lora_delta is not None:
+        acc += tl.load(lora_delta + pairs[:, None].to(tl.int64) * N + rows[None, :] % N, real[:, None], 0.0)
     if GATING is not None:
         if GATING.weighs_inputs:
-            sums *= tl.load(shares + pairs, real, 0.0)[:, None]
-        gate, up = tl.split(tl.reshape(sums, [sums.shape[0], sums.shape[1] // 2, 2]))
+            acc *= tl.load(topk_weights + pairs, real, 0.0)[:, None]
+        gate, up = tl.split(tl.reshape(acc, [acc.shape[0], acc.shape[1] // 2, 2]))
         if GATING.limit > 0:
             gate = tl.minimum(gate, GATING.limit)
             up = tl.minimum(tl.maximum(up, -GATING.limit), GATING.limit)
-        sums = activate(gate * GATING.slope, GATING.activation) * (1 / GATING.slope) * (up + GATING.shift)
+        acc = activate(gate * GATING.slope, GATING.activation) * (1 / GATING.slope) * (up + GATING.shift)
         first //= 2
-    columns = first + tl.arange(0, sums.shape[1])[None, :]
-    tl.store(output + pairs[:, None].to(tl.int64) * WIDTH + columns, sums, real[:, None] & (columns < WIDTH))
+    columns = first + tl.arange(0, acc.shape[1])[None, :]
+    tl.store(output + pairs[:, None].to(tl.int64) * WIDTH + columns, acc, real[:, None] & (columns < WIDTH))
 
 
 @triton.jit
@@ -54,31 +55,31 @@ def expert_gemv_kernel(
     stack: tl.tuple,
     QUANT: tl.constexpr,
     bias: tl.tensor,
-    gains: tl.tensor,
-    shares: tl.tensor,
-    ids: tl.tensor,
+    lora_delta: tl.tensor,
+    topk_weights: tl.tensor,
+    topk_ids: tl.tensor,
     EXPERTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
     GATING: tl.constexpr,
-    GEMV_CONFIG: tl.constexpr,
+    CONFIG: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """For one token, nothing needs sorting. One program for each strip of outputs and each pair."""
+    """For one token, nothing needs sorting. One program for each block of N and each pair."""
     GATED: tl.constexpr = GATING is not None
-    first = tl.program_id(0) * GEMV_CONFIG.rows
+    first = tl.program_id(0) * CONFIG.block_n
     pair = tl.program_id(1)
     if GATED:  # the kernel before this one writes the ids
         pdl_wait(USE_PDL)
-    expert = tl.load(ids + pair).to(tl.int64)
+    expert = tl.load(topk_ids + pair).to(tl.int64)
     if (expert < 0) | (expert >= EXPERTS):
         pdl_wait(USE_PDL and not GATED)
         return
-    rows = expert * OUTPUTS + weight_rows(first + tl.arange(0, GEMV_CONFIG.rows), OUTPUTS, GATED)
-    token = x if GATED else x + pair * INPUTS
-    sums = multiply_token(token, stack, rows, None, 0.0, QUANT, INPUTS, GEMV_CONFIG, USE_PDL and not GATED)
+    rows = expert * N + weight_rows(first + tl.arange(0, CONFIG.block_n), N, GATED)
+    token = x if GATED else x + pair * K
+    acc = gemv_tile(token, stack, rows, None, 0.0, QUANT, K, CONFIG, USE_PDL and not GATED)
     pairs = pair + tl.arange(0, 1)
-    _finish(output, sums, bias, gains, rows, shares, pairs, pairs >= 0, first, OUTPUTS, GATING)
+    _epilogue(output, acc, bias, lora_delta, rows, topk_weights, pairs, pairs >= 0, first, N, GATING)
 
 
 @triton.jit
@@ -88,36 +89,36 @@ def expert_matmul_kernel(
     stack: tl.tuple,
     QUANT: tl.constexpr,
     bias: tl.tensor,
-    gains: tl.tensor,
-    shares: tl.tensor,
+    lora_delta: tl.tensor,
+    topk_weights: tl.tensor,
     order: tl.tensor,
     starts: tl.tensor,
     EXPERTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
     GATING: tl.constexpr,
-    ROUTES: tl.constexpr,
+    TOP_K: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """One program for each block of outputs and each tile of one expert's pairs. Those past the last tile idle."""
+    """One program for each block of N and each tile of one expert's pairs. Those past the last tile idle."""
     GATED: tl.constexpr = GATING is not None
-    BLOCKS: tl.constexpr = (OUTPUTS + BLOCK_N - 1) // BLOCK_N
+    BLOCKS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     first = tl.program_id(0) % BLOCKS * BLOCK_N
     tile = tl.program_id(0) // BLOCKS
     pdl_wait(USE_PDL)
     expert, offset, tiles = find_tile(starts, EXPERTS, tile, 1, 0, BLOCK_M)
     if tile >= tiles:
         return
-    places = tl.load(starts + expert) + offset + tl.arange(0, BLOCK_M)
-    real = places < tl.load(starts + expert + 1)
-    pairs = tl.load(order + places, real, 0)
-    tokens = x + (pairs // ROUTES if GATED else pairs).to(tl.int64) * INPUTS
-    rows = expert.to(tl.int64) * OUTPUTS + weight_rows(first + tl.arange(0, BLOCK_N), OUTPUTS, GATED)
-    sums = multiply_tile(tokens, real, stack, rows, INPUTS, QUANT, BLOCK_K, INPUTS % BLOCK_K != 0)
-    _finish(output, sums, bias, gains, rows, shares, pairs, real, first, OUTPUTS, GATING)
+    offsets = tl.load(starts + expert) + offset + tl.arange(0, BLOCK_M)
+    real = offsets < tl.load(starts + expert + 1)
+    pairs = tl.load(order + offsets, real, 0)
+    tokens = x + (pairs // TOP_K if GATED else pairs).to(tl.int64) * K
+    rows = expert.to(tl.int64) * N + weight_rows(first + tl.arange(0, BLOCK_N), N, GATED)
+    acc = gemm_tile(tokens, real, stack, rows, K, QUANT, BLOCK_K, K % BLOCK_K != 0)
+    _epilogue(output, acc, bias, lora_delta, rows, topk_weights, pairs, real, first, N, GATING)
 
 
 @triton.jit
@@ -125,26 +126,26 @@ def combine_kernel(
     residual: tl.tensor,
     outputs: tl.tensor,
     x: tl.tensor,
-    ids: tl.tensor,
-    shares: tl.tensor,
+    topk_ids: tl.tensor,
+    topk_weights: tl.tensor,
     EXPERTS: tl.constexpr,
-    ROUTES: tl.constexpr,
+    TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
-    WEIGHED: tl.constexpr,
+    WEIGHTED: tl.constexpr,
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """One program for each token and block of columns. If WEIGHED, `outputs` have had their weights already."""
+    """One program for each token and block of columns. If WEIGHTED, `outputs` include the top-k weights."""
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     pdl_wait(USE_PDL)
     total = tl.load(residual + token * WIDTH + columns, inside).to(tl.float32)
-    for place in tl.static_range(ROUTES):
-        pair = token * ROUTES + place
-        expert = tl.load(ids + pair)
-        share = tl.where(expert >= 0, tl.load(shares + pair), 0.0)
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        expert = tl.load(topk_ids + pair)
+        weight = tl.where(expert >= 0, tl.load(topk_weights + pair), 0.0)
         output = tl.load(outputs + pair * WIDTH + columns, inside & (expert >= 0) & (expert < EXPERTS), 0.0)
         passed = tl.load(x + token * WIDTH + columns, inside & (expert >= EXPERTS), 0.0)
-        total += output.to(tl.float32) * (1.0 if WEIGHED else share) + passed.to(tl.float32) * share
+        total += output.to(tl.float32) * (1.0 if WEIGHTED else weight) + passed.to(tl.float32) * weight
     tl.store(residual + token * WIDTH + columns, total, inside)

@@ -1,4 +1,4 @@
-"""Chooses each token's experts, and sorts the routes by expert."""
+"""MoE top-k routing, and the sort of token-expert pairs by expert."""
 
 import triton
 import triton.language as tl
@@ -25,15 +25,15 @@ def _score(logits: tl.tensor, real: tl.tensor, SCORING: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _keep_best_groups(merits: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
-    worth, best = tl.max(merits, 1, return_indices=True)
+def _keep_best_groups(biased: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
+    group_scores, best = tl.max(biased, 1, return_indices=True)
     if RULE.group_top == 2:
-        members = tl.arange(0, merits.shape[1])[None, :]
-        worth += tl.max(tl.where(members == best[:, None], float("-inf"), merits), 1)
-    groups = tl.arange(0, merits.shape[0])
-    tied = (worth[None, :] == worth[:, None]) & (groups[None, :] < groups[:, None])
-    ranks = tl.sum(((worth[None, :] > worth[:, None]) | tied).to(tl.int32), 1)
-    return tl.where(ranks[:, None] < RULE.kept_groups, merits, float("-inf"))
+        members = tl.arange(0, biased.shape[1])[None, :]
+        group_scores += tl.max(tl.where(members == best[:, None], float("-inf"), biased), 1)
+    groups = tl.arange(0, biased.shape[0])
+    tied = (group_scores[None, :] == group_scores[:, None]) & (groups[None, :] < groups[:, None])
+    ranks = tl.sum(((group_scores[None, :] > group_scores[:, None]) | tied).to(tl.int32), 1)
+    return tl.where(ranks[:, None] < RULE.kept_groups, biased, float("-inf"))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -41,7 +41,7 @@ def route_kernel(
     ids: tl.tensor,
     weights: tl.tensor,
     logits: tl.tensor,
-    correction: tl.tensor,
+    correction_bias: tl.tensor,
     table: tl.tensor,
     token_ids: tl.tensor,
     starts: tl.tensor,
@@ -60,32 +60,32 @@ def route_kernel(
     members = tl.arange(0, BLOCK_MEMBERS)[None, :]
     experts = tl.arange(0, BLOCK_GROUPS)[:, None] * MEMBERS + members
     real = (experts < EXPERTS) & (members < MEMBERS)
-    places = tl.arange(0, BLOCK_ROUTES)
+    ks = tl.arange(0, BLOCK_ROUTES)
     live = token < tl.load(starts + rows)
     pdl_wait(USE_PDL)
 
     scores = _score(tl.load(logits + token * EXPERTS + experts, real, 0.0), real, RULE.scoring)
-    merits = scores
-    if correction is not None:
-        merits += tl.load(correction + experts, real, 0.0)
-    merits = tl.where(real, merits, float("-inf"))
+    biased = scores
+    if correction_bias is not None:
+        biased += tl.load(correction_bias + experts, real, 0.0)
+    biased = tl.where(real, biased, float("-inf"))
     if RULE.kept_groups < RULE.groups:
-        merits = _keep_best_groups(merits, RULE)
-    chosen = EXPERTS + places - RULE.top_k  # the shared experts come last
-    shares = tl.zeros([BLOCK_ROUTES], tl.float32)
-    for place in range(RULE.top_k):
+        biased = _keep_best_groups(biased, RULE)
+    chosen = EXPERTS + ks - RULE.top_k  # the shared experts come last
+    topk_weights = tl.zeros([BLOCK_ROUTES], tl.float32)
+    for k in range(RULE.top_k):
         if table is not None:
-            expert = tl.load(table + tl.load(token_ids + token).to(tl.int64) * RULE.top_k + place)
+            expert = tl.load(table + tl.load(token_ids + token).to(tl.int64) * RULE.top_k + k)
         else:  # with NaN nothing equals the maximum, and the id must still be an expert's
-            expert = tl.min(tl.where(real & (merits == tl.max(merits)), experts, EXPERTS - 1))
+            expert = tl.min(tl.where(real & (biased == tl.max(biased)), experts, EXPERTS - 1))
         picked = real & (experts == expert)
-        merits = tl.where(picked, float("-inf"), merits)
-        chosen = tl.where(places == place, expert, chosen)
-        shares = tl.where(places == place, tl.sum(tl.where(picked, scores, 0.0)), shares)
+        biased = tl.where(picked, float("-inf"), biased)
+        chosen = tl.where(ks == k, expert, chosen)
+        topk_weights = tl.where(ks == k, tl.sum(tl.where(picked, scores, 0.0)), topk_weights)
     if RULE.normalizes:
-        shares /= tl.sum(shares) + 1e-20
-    tl.store(ids + token * WIDTH + places, tl.where(live, chosen, NO_EXPERT), places < WIDTH)
-    tl.store(weights + token * WIDTH + places, tl.where(places < RULE.top_k, shares * RULE.scale, 1.0), places < WIDTH)
+        topk_weights /= tl.sum(topk_weights) + 1e-20
+    tl.store(ids + token * WIDTH + ks, tl.where(live, chosen, NO_EXPERT), ks < WIDTH)
+    tl.store(weights + token * WIDTH + ks, tl.where(ks < RULE.top_k, topk_weights * RULE.scale, 1.0), ks < WIDTH)
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -100,10 +100,10 @@ def sort_pairs_kernel(
         numbers = first + tl.arange(0, BLOCK)
         chosen = tl.load(ids + numbers, numbers < pairs, NO_EXPERT)
         earlier += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
-    place = tl.sum(earlier)
-    tl.store(starts + expert, place)
+    offset = tl.sum(earlier)
+    tl.store(starts + expert, offset)
     for first in range(0, pairs, BLOCK):
         numbers = first + tl.arange(0, BLOCK)
         own = tl.load(ids + numbers, numbers < pairs, NO_EXPERT) == expert
-        tl.store(order + place + tl.cumsum(own.to(tl.int32), 0) - 1, numbers, own)
-        place += tl.sum(own.to(tl.int32))
+        tl.store(order + offset + tl.cumsum(own.to(tl.int32), 0) - 1, numbers, own)
+        offset += tl.sum(own.to(tl.int32))
