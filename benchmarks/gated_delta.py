@@ -1,6 +1,6 @@
-"""Times what one Gated DeltaNet layer of Qwen3-Next-80B does between its products, on a GPU.
+"""Benchmarks one Gated DeltaNet layer of Qwen3-Next-80B, without its GEMMs, on a GPU.
 
-python benchmarks/recurrent.py
+python benchmarks/gated_delta.py
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ STEPS = {"prefill of 8,192 tokens": (1, 8192), "decode at batch 1": (1, 1), "dec
 
 
 def layer(ops: Ops, rows: int, count: int) -> Callable[[], Tensor]:
-    """Rows start at all places of their second page, and have pages only where the scheduler would give them some."""
+    """Rows start at all offsets of their second page, and have pages only where the scheduler would give them some."""
     with ops.device:
         numbers, starts = torch.arange(rows), PAGE + (torch.arange(rows) + PAGE // 2) % PAGE
         positions = (starts[:, None] + torch.arange(count)).flatten()

@@ -1,9 +1,9 @@
-"""On a GPU: the expert layer at Qwen3-30B-A3B's shape, and latent decode attention at DeepSeek-V2-Lite's.
+"""Benchmarks fused MoE at Qwen3-30B-A3B's shape, and MLA decode attention at DeepSeek-V2-Lite's, on a GPU.
 
-    python benchmarks/sparse.py
+    python benchmarks/moe.py
 
 Weights are random and in bfloat16. Each figure is the best of several replays of a CUDA graph that holds a few batches,
-each with routes or a cache of its own. Bandwidth is the best that `headrace bench` measures on this card.
+each with routes or a cache of its own. Bandwidth is the best that `headrace bench` measures on this GPU.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ from headrace.ops.cuda.moe.tune import Layer
 
 LAYER = Layer(routes=8, experts=128, hidden=2048, inner=768)
 FLOAT8 = QuantScheme(QuantDtype.FP8, 128)
-LATENT = KVCacheSpec(1, 64, latent=512)
+MLA = KVCacheSpec(1, 64, latent=512)
 HEADS, ROWS, CONTEXT, PAGE = 16, 64, 4096, 16
 BATCHES = 4
 
@@ -45,7 +45,7 @@ def ours(ops: CudaOps, x: Tensor, routes: Routes, experts: Experts) -> Callable[
 
 
 def grouped(x: Tensor, routes: Routes, experts: Experts, whole: bool) -> Callable[[], Tensor]:
-    """The layer on `torch._grouped_mm`, or else just its two products, on inputs that are sorted already."""
+    """The layer on `torch._grouped_mm`, or else just its two GEMMs, on inputs that are sorted already."""
     gate_up, down = (each.data.view(LAYER.experts, each.outputs, -1).mT for each in experts[:2])
     numbers = torch.arange(LAYER.experts, dtype=torch.int32, device=x.device)
 
@@ -63,58 +63,56 @@ def grouped(x: Tensor, routes: Routes, experts: Experts, whole: bool) -> Callabl
     inputs, _, ends = sort()
     gated = inputs[:, : LAYER.inner].contiguous()
 
-    def products() -> Tensor:
+    def gemms() -> Tensor:
         torch._grouped_mm(inputs, gate_up, ends)
         return torch._grouped_mm(gated, down, ends)
 
-    return layer if whole else products
+    return layer if whole else gemms
 
 
 def time_experts(ops: CudaOps, bandwidth: float) -> None:
-    experts, encoded = LAYER.make_up(ops), LAYER._replace(gate_up=FLOAT8, down=FLOAT8).make_up(ops)
-    print("tokens  layer, µs  share of bandwidth  on _grouped_mm  its two products  in FP8")
+    experts, quantized = LAYER.make_up(ops), LAYER._replace(gate_up=FLOAT8, down=FLOAT8).make_up(ops)
+    print("tokens  layer, µs  share of bandwidth  on _grouped_mm  its two GEMMs  in FP8")
     for tokens in (1, 32, 64, 128, 256, 8192):
         x = torch.randn(tokens, LAYER.hidden, dtype=torch.bfloat16, device=ops.device)
-        drawn = [torch.rand(tokens, LAYER.experts, device=ops.device).topk(LAYER.routes) for _ in range(BATCHES)]
-        batches = [Routes(ids.int(), weights) for weights, ids in drawn]
+        sampled = [torch.rand(tokens, LAYER.experts, device=ops.device).topk(LAYER.routes) for _ in range(BATCHES)]
+        batches = [Routes(ids.int(), weights) for weights, ids in sampled]
         expected = grouped(x, batches[0], experts, whole=True)().float()
         assert (ours(ops, x, batches[0], experts)() - expected).norm() < 0.02 * expected.norm()
-        own, whole, products, float8 = (
+        own, whole, gemms, float8 = (
             seconds(ops, [make(x, routes, weights) for routes in batches]) * 1e6
             for make, weights in (
                 (partial(ours, ops), experts),
                 (partial(grouped, whole=True), experts),
                 (partial(grouped, whole=False), experts),
-                (partial(ours, ops), encoded),
+                (partial(ours, ops), quantized),
             )
         )
         used = sum(len(routes.ids.unique()) for routes in batches) / BATCHES
         share = used * 3 * LAYER.hidden * LAYER.inner * x.itemsize / (own / 1e6) / bandwidth
-        print(f"{tokens:6} {own:10.1f} {share:19.0%} {whole:15.1f} {products:17.1f} {float8:7.1f}")
+        print(f"{tokens:6} {own:10.1f} {share:19.0%} {whole:15.1f} {gemms:14.1f} {float8:7.1f}")
 
 
-def time_latent_attention(ops: CudaOps, bandwidth: float) -> None:
+def time_mla(ops: CudaOps, bandwidth: float) -> None:
     pages, rows = ROWS * CONTEXT // PAGE, torch.arange(ROWS + 1, device=ops.device)
     table = torch.randperm(pages, dtype=torch.int32, device=ops.device).view(ROWS, -1)
     none = torch.zeros_like(rows)
     batch = Batch(rows, none + CONTEXT - 1, rows, rows[:-1], rows[-1:].clone(), SharedPrefixes(*[none] * 6), 1)
     queries, latent = (
         torch.randn(ROWS, HEADS * size, dtype=torch.bfloat16, device=ops.device)
-        for size in (LATENT.head_size, LATENT.value_size)
+        for size in (MLA.head_size, MLA.value_size)
     )
-    caches = [ops.new_cache(LATENT, pages, PAGE, table) for _ in range(BATCHES)]
+    caches = [ops.new_cache(MLA, pages, PAGE, table) for _ in range(BATCHES)]
     read = sum(pool.normal_().nbytes for cache in caches for pool in (cache.keys, cache.values)) / BATCHES
     taken = seconds(ops, [partial(ops.attend, queries, 0.05, each, batch, latent_queries=latent) for each in caches])
-    print(
-        f"Latent attention, {ROWS} rows of {CONTEXT}: {taken * 1e6:.1f} µs, {read / taken / bandwidth:.0%} of bandwidth"
-    )
+    print(f"MLA, {ROWS} rows of {CONTEXT}: {taken * 1e6:.1f} µs, {read / taken / bandwidth:.0%} of bandwidth")
 
 
 def main() -> None:
     ops = CudaOps(torch.device("cuda"), torch.bfloat16)
-    card, bandwidth, _ = measure_ceilings(ops)
-    print(f"{card}, which reads {bandwidth / 1e9:,.0f} GB/s")
-    time_latent_attention(ops, bandwidth)
+    gpu, bandwidth, _ = measure_ceilings(ops)
+    print(f"{gpu}, which reads {bandwidth / 1e9:,.0f} GB/s")
+    time_mla(ops, bandwidth)
     time_experts(ops, bandwidth)
 
 

@@ -54,8 +54,8 @@ class AbsentDriver:
         return 0
 
 
-CARDS = {80: (108, 163 << 10), 89: (128, 99 << 10), 90: (132, 227 << 10)}
-"""Processors, and the shared memory that a block may have, by NVIDIA's tables: A100, RTX 4090 and H100."""
+GPUS = {80: (108, 163 << 10), 89: (128, 99 << 10), 90: (132, 227 << 10)}
+"""SMs, and the shared memory that a block may have, by NVIDIA's tables: A100, RTX 4090 and H100."""
 
 
 INDICES = torch.zeros(64, dtype=torch.int64)
@@ -73,15 +73,15 @@ def launch_dense(ops, window):
     cache = ops.new_cache(KVCacheSpec(8, 128, window), 2, 16 if window else 64, TABLE)
     norm = HeadNorm(values(128), values(128), 1e-6) if window else None
     for tokens in (1, 16, 200, 4096):
-        passes = (
+        fused = (
             {"norm": Norm(values(1024), 1e-6), "activation": Activation.GELU_TANH, "gated": True}
             if window
             else {"residual": values(tokens, 4096)}
         )
-        ops.linear(values(tokens, 1024), ops.new_matrix(4096, 1024), values(4096) if window else None, **passes)
+        ops.linear(values(tokens, 1024), ops.new_matrix(4096, 1024), values(4096) if window else None, **fused)
     score_mod = ScoreMod(50.0, torch.zeros(32), 1024) if window else ScoreMod()
-    qkv, rotation = Qkv.split(values(64, 6144), cache.spec), RopeCache(torch.zeros(64, 128))
-    ops.attend(ops.rotate_and_store(qkv, rotation, norm, cache, BATCH), 0.1, cache, BATCH, score_mod=score_mod)
+    qkv, rope_cache = Qkv.split(values(64, 6144), cache.spec), RopeCache(torch.zeros(64, 128))
+    ops.attend(ops.rotate_and_store(qkv, rope_cache, norm, cache, BATCH), 0.1, cache, BATCH, score_mod=score_mod)
     ops.average(values(64, 1024), INDICES, BATCH)
     ops.mask(values(2, 128256), INDICES.int(), torch.zeros(2, 4008, dtype=torch.int32))
     ops.sample(values(2, 128256), INDICES, INDICES, SamplerTable(torch.zeros(2, 4), INDICES))
@@ -89,13 +89,13 @@ def launch_dense(ops, window):
     ops.ngram_propose(TABLE[:, :8], TABLE, INDICES, INDICES[:2], 2, 6)
 
 
-def launch_sparse(ops):
-    for spec, turning in ((KVCacheSpec(1, 64, latent=512), 64), (KVCacheSpec(8, 64, 128, chunked=True), 0)):
+def launch_moe_mla_quantized(ops):
+    for spec, rotary_dim in ((KVCacheSpec(1, 64, latent=512), 64), (KVCacheSpec(8, 64, 128, chunked=True), 0)):
         ops.cache_dtype = torch.bfloat16 if spec.latent else torch.float8_e4m3fn
         cache = ops.new_cache(spec, 2, 16, TABLE)
         cache = cache if spec.latent else cache._replace(scales=torch.ones(spec.heads, 2))
         qkv = Qkv(values(64, 32, 64), values(64, spec.heads, 64), values(64, spec.heads, spec.value_size))
-        queries = ops.rotate_and_store(qkv, RopeCache(torch.zeros(64, turning), True), None, cache, BATCH)
+        queries = ops.rotate_and_store(qkv, RopeCache(torch.zeros(64, rotary_dim), True), None, cache, BATCH)
         extra = {"latent_queries": values(64, 32 * 512)} if spec.latent else {"sinks": torch.zeros(32)}
         ops.attend(queries, 0.1, cache, BATCH, **extra)
     index = ops.new_cache(KVCacheSpec(1, 128, keys_only=True), 2, 16, TABLE)
@@ -125,23 +125,23 @@ def launch_sparse(ops):
         ops.linear(values(tokens, 2048), ops.new_matrix(4096, 2048, 1, scheme), gated=True)
 
 
-def launch_history(ops):
+def launch_compressed_kv(ops):
     ops.cache_dtype = torch.bfloat16
     specs = ({"window": 128, "latent": 512}, {"window": 8, "latent": 2048}, {"latent": 512, "stride": 4})
-    window, recent, history = (ops.new_cache(KVCacheSpec(1, 0, **spec), 2, 16, TABLE) for spec in specs)
-    rotation, norm, queries = RopeCache(torch.zeros(64, 64)), Norm(values(512), 1e-6), values(64, 32, 512)
-    ops.rope(queries, rotation, norm, BATCH)
+    window, recent, compressed = (ops.new_cache(KVCacheSpec(1, 0, **spec), 2, 16, TABLE) for spec in specs)
+    rope_cache, norm, queries = RopeCache(torch.zeros(64, 64)), Norm(values(512), 1e-6), values(64, 32, 512)
+    ops.rope(queries, rope_cache, norm, BATCH)
     ops.store(values(64, 512), window, BATCH)
     ops.recall(window, BATCH)
-    ops.compress(recent, history, Compression(torch.zeros(4, 1024), norm, rotation), BATCH)
-    ops.attend(queries[:, :, :0], 0.1, window, BATCH, latent_queries=queries.flatten(1), history=history)
+    ops.compress(recent, compressed, Compression(torch.zeros(4, 1024), norm, rope_cache), BATCH)
+    ops.attend(queries[:, :, :0], 0.1, window, BATCH, latent_queries=queries.flatten(1), history=compressed)
     streams, mixing = values(64, 4 * 4096), Mixing(4, torch.zeros(3), torch.zeros(24), 1e-6, 1e-6, 20)
     ops.hyper_connections_post(
         streams, *ops.hyper_connections_pre(streams, ops.new_matrix(24, 4 * 4096, dtype=torch.float32), mixing)[1:]
     )
 
 
-def launch_recurrent(ops):
+def launch_gated_delta(ops):
     cache = ops.new_cache(KVCacheSpec(16, 4, RECURRENT, latent=512, exact=True, state=32 * 128 * 128), 2, 16, TABLE)
     rule = DeltaRule(values(4, 16, 512), torch.zeros(32), torch.zeros(32), 128, 128)
     inputs, output_gates = values(64, 16, 768).tensor_split([512], dim=2)
@@ -151,24 +151,22 @@ def launch_recurrent(ops):
     ops.gate(values(64, 4096), values(64, 32, 256)[:, 1::2])
 
 
-def launch_corrections(ops):
-    def correction(tokens, routes, inputs, rank, outputs):
-        assignment = ops.map_loras(torch.zeros(tokens, routes, dtype=torch.int32), 8)
-        return LoRAWeights(ops.new_matrix(rank, inputs, 8), ops.new_matrix(outputs, rank, 8), assignment)
+def launch_lora(ops):
+    def lora(tokens, routes, inputs, rank, outputs):
+        mapping = ops.map_loras(torch.zeros(tokens, routes, dtype=torch.int32), 8)
+        return LoRAWeights(ops.new_matrix(rank, inputs, 8), ops.new_matrix(outputs, rank, 8), mapping)
 
     for tokens, (rank, gated) in product((16, 4096), ((48, False), (32, True))):
         activation = Activation.SILU if gated else Activation.NONE
-        ops.add_lora(
-            values(tokens, 9216), values(tokens, 4096), correction(tokens, 1, 4096, rank, 9216), activation, gated
-        )
+        ops.add_lora(values(tokens, 9216), values(tokens, 4096), lora(tokens, 1, 4096, rank, 9216), activation, gated)
     for tokens in (1, 16):
-        corrections = correction(tokens, 2, 512, 32, 512), correction(tokens, 2, 256, 16, 512)
-        experts = Experts(ops.new_matrix(512, 512, 4), ops.new_matrix(512, 256, 4), None, None, Gating(), *corrections)
+        loras = lora(tokens, 2, 512, 32, 512), lora(tokens, 2, 256, 16, 512)
+        experts = Experts(ops.new_matrix(512, 512, 4), ops.new_matrix(512, 256, 4), None, None, Gating(), *loras)
         routes = Routes(torch.zeros(tokens, 2, dtype=torch.int32), torch.zeros(tokens, 2))
         ops.experts(values(tokens, 512), routes, experts, values(tokens, 512))
 
 
-def main(capability, sparse):
+def main(capability, beyond_dense):
     triton.runtime.driver.set_active(AbsentDriver(capability))
     shared_memory = {}
 
@@ -183,13 +181,13 @@ def main(capability, sparse):
 
     JITFunction.__getitem__ = compile_only
     cpu = torch.device("cpu")
-    gpu = Gpu(cpu, *CARDS[capability], hopper=capability >= 90, tma=capability >= 90)
-    if sparse:
-        launch_sparse(CudaOps(cpu, torch.bfloat16, gpu=gpu))
-        launch_history(CudaOps(cpu, torch.bfloat16, gpu=gpu))
-        launch_recurrent(CudaOps(cpu, torch.bfloat16, gpu=gpu))
-        launch_corrections(CudaOps(cpu, torch.bfloat16, gpu=gpu))
-    for window, batch_invariant in () if sparse else ((None, False), (4096, False), (None, True)):
+    gpu = Gpu(cpu, *GPUS[capability], hopper=capability >= 90, tma=capability >= 90)
+    if beyond_dense:
+        launch_moe_mla_quantized(CudaOps(cpu, torch.bfloat16, gpu=gpu))
+        launch_compressed_kv(CudaOps(cpu, torch.bfloat16, gpu=gpu))
+        launch_gated_delta(CudaOps(cpu, torch.bfloat16, gpu=gpu))
+        launch_lora(CudaOps(cpu, torch.bfloat16, gpu=gpu))
+    for window, batch_invariant in () if beyond_dense else ((None, False), (4096, False), (None, True)):
         launch_dense(CudaOps(cpu, torch.bfloat16, batch_invariant, gpu), window)
     print(json.dumps(shared_memory))
 

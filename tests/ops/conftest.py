@@ -1,4 +1,4 @@
-"""Each kernel set, beside its twin: the reference ops in float32, on the CPU."""
+"""Fixtures that pair each kernel backend with the reference ops, in float32 on the CPU."""
 
 import platform
 from typing import NamedTuple
@@ -16,7 +16,7 @@ TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 OTHER_TARGETS = {"avx2": ["-march=haswell"], "portable": ["-march=x86-64"]}
 
 
-class Twins(NamedTuple):
+class KernelPair(NamedTuple):
     ops: Ops
     reference: Ops
 
@@ -31,7 +31,7 @@ class Twins(NamedTuple):
 
     def need_invariance(self):
         if not self.ops.batch_invariant or (self.ops.name, self.ops.device) == ("cuda", CPU):
-            pytest.skip("these kernels are not batch-invariant, or run on NumPy's products")
+            pytest.skip("these kernels are not batch-invariant, or run on NumPy's GEMMs")
 
     def assert_close(self, actual, expected, dtype=None):
         tolerance = TOLERANCES[dtype or self.ops.activation_dtype] * expected.abs().max().item()
@@ -39,13 +39,13 @@ class Twins(NamedTuple):
 
 
 def make_matrix(ops, *stack):
-    encoded = isinstance(stack[0], Quantized)
-    outputs, inputs = (stack[0].codes if encoded else stack[0]).shape
-    matrix = ops.new_matrix(outputs, inputs, len(stack), stack[0].scheme if encoded else None)
+    quantized = isinstance(stack[0], Quantized)
+    outputs, inputs = (stack[0].codes if quantized else stack[0]).shape
+    matrix = ops.new_matrix(outputs, inputs, len(stack), stack[0].scheme if quantized else None)
     cut = outputs // 3  # as when projections are fused, a part begins in the middle of a panel
     for index, rows in enumerate(stack):
         for first, end in ((cut, outputs), (0, cut)):
-            ops.write_matrix(matrix, index * outputs + first, rows.rows(first, end) if encoded else rows[first:end])
+            ops.write_matrix(matrix, index * outputs + first, rows.rows(first, end) if quantized else rows[first:end])
     return matrix
 
 
@@ -54,7 +54,7 @@ def make_ops(kind, dtype):
         return CpuOps(dtype)
     if kind in OTHER_TARGETS:
         if platform.machine() != "x86_64" or torch.backends.cpu.get_cpu_capability() == "DEFAULT":
-            pytest.skip("needs an x86 processor with AVX2")
+            pytest.skip("needs an x86 CPU with AVX2")
         return CpuOps(dtype, build(OTHER_TARGETS[kind]))
     interpreted = kind.startswith("interpreted")
     if interpreted and torch.cuda.is_available():
@@ -75,16 +75,16 @@ def make_ops(kind, dtype):
         *(pytest.param(f"cuda_invariant-{dtype}", marks=pytest.mark.gpu) for dtype in ("float32", "bfloat16")),
     ],
 )
-def twins(request):
+def kernels(request):
     kind, dtype = request.param.split("-")
     ops = make_ops(kind, getattr(torch, dtype))
-    yield Twins(ops, ReferenceOps(CPU, torch.float32))
+    yield KernelPair(ops, ReferenceOps(CPU, torch.float32))
     ops.close()
 
 
 @pytest.fixture(params=["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
 def triton_float16(request):
-    return Twins(make_ops(request.param, torch.float16), ReferenceOps(CPU, torch.float32))
+    return KernelPair(make_ops(request.param, torch.float16), ReferenceOps(CPU, torch.float32))
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""Serves prompts of many sizes as if on an H100, and prints the kernel variants that start-up and then they asked for.
+"""Lists the Triton kernel variants that start-up asks for, and those that later prompts add, as if on an H100.
 
 Nothing is compiled or computed. It is a script, because the tests themselves import Triton in its interpreter mode.
 """
@@ -14,7 +14,7 @@ import triton
 from headrace.ops import Ops
 from headrace.ops.cuda import CudaOps
 from headrace.ops.cuda.gpu import Gpu
-from tests.ops.compile_for_gpu import CARDS, AbsentDriver
+from tests.ops.compile_for_gpu import GPUS, AbsentDriver
 from tests.support.engines import greedy, open_engine
 from tests.support.tiny import random_ids
 
@@ -35,10 +35,10 @@ BATCHES = [(1, 1), (1, 5), (1, 40), (1, 3000), (2, 5000), (3, 7), (5, 1), (17, 3
 
 
 class AbsentOps(CudaOps):
-    record = Ops.capture
+    capture = Ops.capture
 
     def __init__(self, device, dtype, reference, batch_invariant, sharers):
-        super().__init__(device, dtype, batch_invariant, Gpu(device, *CARDS[90], hopper=True, tma=True))
+        super().__init__(device, dtype, batch_invariant, Gpu(device, *GPUS[90], hopper=True, tma=True))
 
     def sample(self, *arguments):
         return super().sample(*arguments).zero_()
@@ -68,11 +68,11 @@ def main(flags):
         patch("torch.Tensor.addmm_", lambda residual, *_: residual),
         open_engine(SHAPES / flags.pop("shape", "qwen3-0.6b"), **FLAGS | flags) as engine,
     ):
-        foreseen = len(variants)
+        at_startup = len(variants)
         for rows, length in BATCHES:
             engine.generate(None, greedy(3), [random_ids(length, seed=length + row) for row in range(rows)])
     names = list(variants.values())
-    print(json.dumps([names[:foreseen], names[foreseen:]]))
+    print(json.dumps([names[:at_startup], names[at_startup:]]))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Rotating, storing and attending are tested together, since each kernel set lays out its cache in its own way."""
+"""Paged attention, tested together with RoPE and the KV cache write, since each backend has its own cache layout."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ class Case(NamedTuple):
     window: int | None = None
     page_size: int = 16
     head_norm: bool = False
-    turning: int | None = None
+    rotary_dim: int | None = None
     interleaved: bool = False
     chunked: bool = False
     sinks: bool = False
@@ -32,7 +32,7 @@ class Case(NamedTuple):
     sharpens_after: int = 0
     bidirectional: bool = False
     skips_first: bool = False
-    picture: int = 0  # each row begins with 2 tokens of text, then so many that see each other, and has its own angles
+    image: int = 0  # each row begins with 2 tokens of text, then so many that see each other, and has its own angles
 
     @property
     def width(self):
@@ -45,10 +45,10 @@ CASES = [
     Case(19, 1, 80, head_norm=True),
     Case(6, 2, 24, window=37),
     Case(1, 1, 6, window=200, page_size=48),
-    Case(4, 2, 20, window=70, chunked=True, turning=0, sinks=True),
-    Case(2, 1, 20, head_norm=True, turning=12, interleaved=True, sinks=True),
+    Case(4, 2, 20, window=70, chunked=True, rotary_dim=0, sinks=True),
+    Case(2, 1, 20, head_norm=True, rotary_dim=12, interleaved=True, sinks=True),
     Case(4, 2, 20, cap=0.9, sloped=True, sharpens_after=5),
-    Case(18, 1, 12, turning=8, latent=40),
+    Case(18, 1, 12, rotary_dim=8, latent=40),
     Case(4, 1, 24, skips_first=True),
 ]
 # Each step is a list of (slot, tokens).
@@ -68,11 +68,13 @@ class Layer:
         self.cache = ops.new_cache(spec, 1 + table.numel(), case.page_size, put(table))
         self.cache.keys.fill_(torch.nan)
         self.cache.values.fill_(torch.nan)
-        turns = (
-            torch.rand(longest, (case.head_size if case.turning is None else case.turning) // 2, generator=generator)
+        angles = (
+            torch.rand(
+                longest, (case.head_size if case.rotary_dim is None else case.rotary_dim) // 2, generator=generator
+            )
             * 7
         )
-        self.rotation = RopeCache(torch.cat([turns.cos(), turns.sin()], 1).to(ops.device), case.interleaved)
+        self.rope_cache = RopeCache(torch.cat([angles.cos(), angles.sin()], 1).to(ops.device), case.interleaved)
         self.sinks = (2 + torch.randn(case.query_heads, generator=generator)).to(ops.device) if case.sinks else None
         gains = (1 + torch.randn(2, case.head_size, generator=generator) / 4).bfloat16().float()
         self.norm = HeadNorm(put(gains[0]), put(gains[1]), 0.01) if case.head_norm else None
@@ -98,19 +100,19 @@ class Layer:
         positions = self.put(torch.tensor(self.lengths))[inputs.token_slots] + inputs.token_offsets
         indices = (inputs.token_slots, positions, inputs.row_starts, inputs.row_order, inputs.live_rows)
         batch = Batch(*indices, inputs.shared, shape.widest)
-        if self.case.picture:
-            ahead = torch.cat([(self.case.picture + 1 - torch.arange(count)).clamp(0) for count in counts])
+        if self.case.image:
+            ahead = torch.cat([(self.case.image + 1 - torch.arange(count)).clamp(0) for count in counts])
             ahead[torch.cat([torch.arange(count) for count in counts]) < 2] = 0
-            batch = batch._replace(ahead=self.put(ahead), angles=self.rotation.angles[3 * positions % LONGEST])
+            batch = batch._replace(ahead=self.put(ahead), angles=self.rope_cache.angles[3 * positions % LONGEST])
         case, fused, latent_queries = self.case, self.put(qkv), None
         ordinary = (case.query_heads + 2 * case.kv_heads) * case.head_size
         parts = Qkv.split(fused[:, :ordinary], self.cache.spec)
         if case.latent:
             parts = parts._replace(values=fused[:, None, -case.latent :])
             latent_queries = self.put(qkv[:, ordinary : -case.latent].contiguous())
-        queries = self.ops.rotate_and_store(parts, self.rotation, self.norm, self.cache, batch)
+        queries = self.ops.rotate_and_store(parts, self.rope_cache, self.norm, self.cache, batch)
         scale, extras = (case.head_size + case.latent) ** -0.5, {"latent_queries": latent_queries, "sinks": self.sinks}
-        extras["shaping"] = ScoreMod(case.cap, self.slopes, case.sharpens_after)
+        extras["score_mod"] = ScoreMod(case.cap, self.slopes, case.sharpens_after)
         if case.budget and attend:  # the queries are the indexer's too, and what would be values are its weights
             weights = self.put(qkv[:, ordinary - case.query_heads : ordinary].contiguous())
             extras["selected"] = self.ops.select_keys(queries, weights, case.budget, self.cache, batch)
@@ -122,45 +124,45 @@ class Layer:
         return output
 
 
-def compare(twins, case, steps, slots):
-    own = Layer(twins.ops, case, twins.put, slots)
-    twin = Layer(twins.reference, case, torch.clone, slots)
+def compare(kernels, case, steps, slots):
+    own = Layer(kernels.ops, case, kernels.put, slots)
+    reference = Layer(kernels.reference, case, torch.clone, slots)
     for rows in steps:
-        qkv = twins.random(sum(count for _, count in rows), case.width)
-        twins.assert_close(own.step(rows, qkv), twin.step(rows, qkv), twins.ops.cache_dtype)
+        qkv = kernels.random(sum(count for _, count in rows), case.width)
+        kernels.assert_close(own.step(rows, qkv), reference.step(rows, qkv), kernels.ops.cache_dtype)
 
 
 @pytest.mark.parametrize("short_rows", [5, 13])
-def test_attention_equals_its_twin_with_tiles_for_rows_that_verify_drafts(twins, monkeypatch, short_rows):
-    monkeypatch.setattr(twins.ops, "short_rows", short_rows)
-    compare(twins, Case(4, 1, 24), [[(0, 150), (1, 2)], [(0, short_rows)], [(1, 40), (0, short_rows - 1)]], slots=2)
+def test_attention_equals_the_reference_with_tiles_for_rows_that_verify_drafts(kernels, monkeypatch, short_rows):
+    monkeypatch.setattr(kernels.ops, "short_rows", short_rows)
+    compare(kernels, Case(4, 1, 24), [[(0, 150), (1, 2)], [(0, short_rows)], [(1, 40), (0, short_rows - 1)]], slots=2)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_attention_equals_its_twin_through_chunks_and_decoding(twins, case):
-    compare(twins, case, STEPS, slots=3)
+def test_attention_equals_the_reference_through_chunks_and_decoding(kernels, case):
+    compare(kernels, case, STEPS, slots=3)
 
 
-def test_attention_both_ways_equals_its_twin(twins):
-    compare(twins, Case(2, 2, 32, turning=0, bidirectional=True), [[(0, 150), (2, 1), (1, 9), (3, 64)]], slots=4)
+def test_attention_without_a_causal_mask_equals_the_reference(kernels):
+    compare(kernels, Case(2, 2, 32, rotary_dim=0, bidirectional=True), [[(0, 150), (2, 1), (1, 9), (3, 64)]], slots=4)
 
 
 @pytest.mark.parametrize(
-    "case", [Case(2, 1, 32, picture=140), Case(6, 2, 24, window=37, picture=90), Case(2, 2, 16, picture=3)], ids=str
+    "case", [Case(2, 1, 32, image=140), Case(6, 2, 24, window=37, image=90), Case(2, 2, 16, image=3)], ids=str
 )
-def test_attention_within_a_picture_equals_its_twin(twins, case):
-    length = case.picture + 2
-    compare(twins, case, [[(0, length + 70), (1, length)], [(1, length + 1), (0, 1)]], slots=2)
+def test_attention_within_an_image_equals_the_reference(kernels, case):
+    length = case.image + 2
+    compare(kernels, case, [[(0, length + 70), (1, length)], [(1, length + 1), (0, 1)]], slots=2)
 
 
-def test_attention_equals_its_twin_with_many_rows(twins):
+def test_attention_equals_the_reference_with_many_rows(kernels):
     prompts = [(slot, 1 + slot % 11) for slot in range(140)]
-    compare(twins, Case(2, 1, 16), [prompts, [(slot, 1) for slot in range(0, 140, 9)]], slots=140)
+    compare(kernels, Case(2, 1, 16), [prompts, [(slot, 1) for slot in range(0, 140, 9)]], slots=140)
 
 
 @pytest.mark.slow
-def test_one_very_long_row_equals_its_twin(twins):
-    qkv = twins.random(5001, 5 * 16, scale=2)
+def test_one_very_long_row_equals_the_reference(kernels):
+    qkv = kernels.random(5001, 5 * 16, scale=2)
 
     def last_step(ops, put):
         layer = Layer(ops, Case(3, 1, 16), put, slots=1, longest=len(qkv))
@@ -168,23 +170,27 @@ def test_one_very_long_row_equals_its_twin(twins):
             layer.step([(0, len(chunk))], chunk, attend=False)
         return layer.step([(0, 1)], qkv[-1:])
 
-    twins.assert_close(last_step(twins.ops, twins.put), last_step(twins.reference, torch.clone), twins.ops.cache_dtype)
+    kernels.assert_close(
+        last_step(kernels.ops, kernels.put), last_step(kernels.reference, torch.clone), kernels.ops.cache_dtype
+    )
 
 
 @pytest.mark.parametrize("budget", [5, 140])
-def test_attention_to_selected_keys_equals_its_twin_also_where_they_tie(twins, budget):
-    case = Case(3, 1, 12, turning=0, latent=24, budget=budget)
-    own, twin = Layer(twins.ops, case, twins.put, 3), Layer(twins.reference, case, torch.clone, 3)
-    earlier, qkv = (torch.randint(-2, 3, (tokens, case.width)) / 2 for tokens in (152, 12))  # so every worth is exact
-    for layer in (own, twin):
+def test_attention_to_selected_keys_equals_the_reference_also_where_they_tie(kernels, budget):
+    case = Case(3, 1, 12, rotary_dim=0, latent=24, budget=budget)
+    own, reference = Layer(kernels.ops, case, kernels.put, 3), Layer(kernels.reference, case, torch.clone, 3)
+    earlier, qkv = (
+        torch.randint(-2, 3, (tokens, case.width)) / 2 for tokens in (152, 12)
+    )  # so every indexer score is exact
+    for layer in (own, reference):
         layer.step([(0, 150), (1, 2)], earlier, attend=False)
     rows = [(1, 7), (0, 4), (2, 1)]
-    twins.assert_close(own.step(rows, qkv), twin.step(rows, qkv), twins.ops.cache_dtype)
+    kernels.assert_close(own.step(rows, qkv), reference.step(rows, qkv), kernels.ops.cache_dtype)
 
 
-def extreme_rows(twins, case, tokens, key_gain, value_gain):
+def extreme_rows(kernels, case, tokens, key_gain, value_gain):
     """Queries undo the gain of keys. Every third token is smaller, so that a block has several exponents."""
-    queries, keys, values, latent_queries, latents = twins.random(tokens, case.width).split(
+    queries, keys, values, latent_queries, latents = kernels.random(tokens, case.width).split(
         [case.query_heads * case.head_size, *[case.kv_heads * case.head_size] * 2, case.query_heads * case.latent,
          case.latent], dim=1,
     )  # fmt: skip
@@ -196,59 +202,59 @@ def extreme_rows(twins, case, tokens, key_gain, value_gain):
 
 @pytest.mark.parametrize(("key_gain", "value_gain"), [(2.0**16, 2.0**90), (2.0**-30, 2.0**17), (2.0**60, 2.0**-40)])
 @pytest.mark.parametrize("case", [Case(6, 2, 24, window=37), Case(4, 2, 20, cap=0.9), CASES[-2]], ids=str)
-def test_the_c_kernels_keep_keys_and_values_beyond_the_range_of_float16(twins, case, key_gain, value_gain):
-    if (twins.ops.name, twins.ops.weight_dtype) != ("cpu", torch.bfloat16):
+def test_the_c_kernels_keep_keys_and_values_beyond_the_range_of_float16(kernels, case, key_gain, value_gain):
+    if (kernels.ops.name, kernels.ops.weight_dtype) != ("cpu", torch.bfloat16):
         pytest.skip("only there is the cache's range smaller than the model's")
-    qkv = extreme_rows(twins, case, 150, key_gain, value_gain)
-    whole = Layer(twins.ops, case, twins.put, 1).step([(0, 150)], qkv)
-    twins.assert_close(whole, Layer(twins.reference, case, torch.clone, 1).step([(0, 150)], qkv), torch.float16)
-    layer = Layer(twins.ops, case, twins.put, 1)
+    qkv = extreme_rows(kernels, case, 150, key_gain, value_gain)
+    whole = Layer(kernels.ops, case, kernels.put, 1).step([(0, 150)], qkv)
+    kernels.assert_close(whole, Layer(kernels.reference, case, torch.clone, 1).step([(0, 150)], qkv), torch.float16)
+    layer = Layer(kernels.ops, case, kernels.put, 1)
     pieces = [layer.step([(0, len(piece))], piece) for piece in qkv.split([1, 126, 1, 1, 21])]
     assert torch.equal(torch.cat(pieces), whole)
 
 
-def test_the_c_kernels_select_among_keys_beyond_the_range_of_float16(twins):
-    if (twins.ops.name, twins.ops.weight_dtype) != ("cpu", torch.bfloat16):
+def test_the_c_kernels_select_among_keys_beyond_the_range_of_float16(kernels):
+    if (kernels.ops.name, kernels.ops.weight_dtype) != ("cpu", torch.bfloat16):
         pytest.skip("only there is the cache's range smaller than the model's")
-    case = Case(3, 1, 12, turning=0, latent=24, budget=5)
-    qkv = torch.randint(-2, 3, (60, case.width)) / 2  # so every worth is exact
+    case = Case(3, 1, 12, rotary_dim=0, latent=24, budget=5)
+    qkv = torch.randint(-2, 3, (60, case.width)) / 2  # so every indexer score is exact
     gains = 2.0 ** torch.randint(15, 19, (60, 1))
     qkv[:, 36:48] *= gains
     qkv[:, -24:] *= gains
     qkv[:, :36] /= 2**18
     qkv[:, 60:-24] /= 2**18
-    own, twin = Layer(twins.ops, case, twins.put, 1), Layer(twins.reference, case, torch.clone, 1)
-    twins.assert_close(own.step([(0, 60)], qkv), twin.step([(0, 60)], qkv), torch.float16)
+    own, reference = Layer(kernels.ops, case, kernels.put, 1), Layer(kernels.reference, case, torch.clone, 1)
+    kernels.assert_close(own.step([(0, 60)], qkv), reference.step([(0, 60)], qkv), torch.float16)
 
 
 @pytest.fixture
-def float8_twins(twins, monkeypatch):
-    for ops in twins:
+def float8_kernels(kernels, monkeypatch):
+    for ops in kernels:
         monkeypatch.setattr(ops, "cache_dtype", torch.float8_e4m3fn)
-    return twins
+    return kernels
 
 
-def test_a_float8_cache_rounds_as_torch_does_and_saturates(float8_twins):
-    twins = float8_twins
+def test_a_float8_cache_rounds_as_torch_does_and_saturates(float8_kernels):
+    kernels = float8_kernels
     codes = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
     ties = (codes[1:] + codes[:-1]) / 2
     magnitudes = torch.cat(
         [codes, ties, ties * (1 + 2**-6), ties * (1 - 2**-6), torch.tensor([470, 1e4, 1e-5] + [0] * 4)]
     )
-    values = twins.put(torch.cat([magnitudes, -magnitudes])).float().cpu().view(-1, 64)
-    layer = Layer(twins.ops, Case(1, 1, 64), twins.put, slots=len(values))
+    values = kernels.put(torch.cat([magnitudes, -magnitudes])).float().cpu().view(-1, 64)
+    layer = Layer(kernels.ops, Case(1, 1, 64), kernels.put, slots=len(values))
     # A row of one token attends to itself alone, and so gets its own value back.
     output = layer.step([(slot, 1) for slot in range(len(values))], torch.nn.functional.pad(values, (128, 0)))
     assert torch.equal(output.float().cpu(), values.clamp(-448, 448).to(torch.float8_e4m3fn).float())
 
 
-@pytest.mark.parametrize("case", [Case(4, 2, 24, turning=0), Case(2, 1, 12, turning=0, latent=40)], ids=str)
-def test_attention_over_a_float8_cache_equals_its_twin(float8_twins, case):
-    twins = float8_twins  # nothing turns, so that both round the same keys
-    own, twin = Layer(twins.ops, case, twins.put, 3), Layer(twins.reference, case, torch.clone, 3)
+@pytest.mark.parametrize("case", [Case(4, 2, 24, rotary_dim=0), Case(2, 1, 12, rotary_dim=0, latent=40)], ids=str)
+def test_attention_over_a_float8_cache_equals_the_reference(float8_kernels, case):
+    kernels = float8_kernels  # there is no RoPE, so that both round the same keys
+    own, reference = Layer(kernels.ops, case, kernels.put, 3), Layer(kernels.reference, case, torch.clone, 3)
     for rows in STEPS[:2]:
-        qkv = twins.random(sum(count for _, count in rows), case.width)
-        twins.assert_close(own.step(rows, qkv), twin.step(rows, qkv))
+        qkv = kernels.random(sum(count for _, count in rows), case.width)
+        kernels.assert_close(own.step(rows, qkv), reference.step(rows, qkv))
 
 
 def scaled_layer(ops, case, put, slots):
@@ -259,12 +265,12 @@ def scaled_layer(ops, case, put, slots):
 
 
 @pytest.mark.parametrize(
-    "case", [Case(4, 2, 24, turning=0, sinks=True), Case(18, 1, 12, turning=0, latent=24)], ids=str
+    "case", [Case(4, 2, 24, rotary_dim=0, sinks=True), Case(18, 1, 12, rotary_dim=0, latent=24)], ids=str
 )
-def test_attention_over_a_float8_cache_with_scales_equals_its_twin(float8_twins, case):
-    """Wide rows, narrow ones whose keys are split, and a shared prefix."""
-    twins = float8_twins
-    values = twins.random(220, case.width)
+def test_attention_over_a_float8_cache_with_scales_equals_the_reference(float8_kernels, case):
+    """Prefill rows, decode rows whose keys are split, and a shared prefix."""
+    kernels = float8_kernels
+    values = kernels.random(220, case.width)
 
     def steps(ops, put):
         layer = scaled_layer(ops, case, put, slots=4)
@@ -274,54 +280,55 @@ def test_attention_over_a_float8_cache_with_scales_equals_its_twin(float8_twins,
             layer.fork(slot, 0, 150)
         yield layer.step([(0, 1), (1, 9), (2, 1), (3, 1)], values[-12:], [SharedPrefix([0, 1, 2, 3], 150)])
 
-    for actual, expected in zip(steps(twins.ops, twins.put), steps(twins.reference, torch.clone), strict=True):
-        twins.assert_close(actual, expected)
+    for actual, expected in zip(steps(kernels.ops, kernels.put), steps(kernels.reference, torch.clone), strict=True):
+        kernels.assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("page_size", [1, 5])
-def test_attention_takes_any_page_size_that_the_kernels_allow(twins, page_size):
-    compare(twins, Case(2, 2, 16, 50, page_size * twins.ops.page_multiple), STEPS[:2], slots=3)
+def test_attention_takes_any_page_size_that_the_kernels_allow(kernels, page_size):
+    compare(kernels, Case(2, 2, 16, 50, page_size * kernels.ops.page_multiple), STEPS[:2], slots=3)
 
 
 def step_with_shared_prefixes(ops, put, case, values, hinted):
-    """Two families that branch off at different places, and strangers. Some rows are narrow and some wide."""
+    """Two groups that branch off at different positions, and unrelated rows. Some rows decode and some prefill."""
     layer = Layer(ops, case, put, slots=24)
     layer.step([(0, 650), (1, 210), (2, 30)], values[:890], attend=False)
     for slot in range(3, 24):
         layer.fork(slot, *((0, 590 + slot) if slot % 4 else (1, 200)))
     rows = [(slot, {5: 3, 6: 35, 8: 20}.get(slot, 1)) for slot in reversed(range(24))]
-    families = [[0, *(slot for slot in range(3, 22) if slot % 4)], [8, 4, 1, 12]]
+    groups = [[0, *(slot for slot in range(3, 22) if slot % 4)], [8, 4, 1, 12]]
     shared = [
-        SharedPrefix([23 - slot for slot in family], length)
-        for family, length in zip(families, (590, 200), strict=True)
+        SharedPrefix([23 - slot for slot in group], length) for group, length in zip(groups, (590, 200), strict=True)
     ]
     if hinted and ops.name == "cuda" and not case.skips_first:
-        # Triton's kernels read the prefix through its group's first row, and only there. Hopper's take the wide row.
-        wide = {6} if ops.gpu.wgmma and not ops.batch_invariant else set()
-        layer.cache.table[[slot for slot in families[0][1:] if slot not in wide], :2] = 0
+        # Triton's kernels read the prefix through its group's first row, and only there. Hopper's take the prefill row.
+        prefill_rows = {6} if ops.gpu.wgmma and not ops.batch_invariant else set()
+        layer.cache.table[[slot for slot in groups[0][1:] if slot not in prefill_rows], :2] = 0
     return layer.step(rows, values[-sum(count for _, count in rows) :], shared if hinted else ())
 
 
 @pytest.mark.parametrize("case", [CASES[0], Case(6, 2, 24, sinks=True), Case(2, 1, 12, latent=24)], ids=str)
-def test_rows_that_share_a_prefix_get_what_they_would_get_apart(twins, case):
-    values = twins.random(1000, case.width)
-    expected = step_with_shared_prefixes(twins.reference, torch.clone, case, values, hinted=False)
-    actual = step_with_shared_prefixes(twins.ops, twins.put, case, values, hinted=True)
-    twins.assert_close(actual, expected, twins.ops.cache_dtype)
+def test_rows_that_share_a_prefix_get_what_they_would_get_apart(kernels, case):
+    values = kernels.random(1000, case.width)
+    expected = step_with_shared_prefixes(kernels.reference, torch.clone, case, values, hinted=False)
+    actual = step_with_shared_prefixes(kernels.ops, kernels.put, case, values, hinted=True)
+    kernels.assert_close(actual, expected, kernels.ops.cache_dtype)
 
 
 @pytest.mark.parametrize("case", [*CASES[:2], *CASES[-2:]], ids=str)
-def test_attention_does_not_depend_on_whether_a_prefix_is_shared(twins, case):
-    twins.need_invariance()
-    values = twins.random(1000, case.width)
-    assert torch.equal(*(step_with_shared_prefixes(twins.ops, twins.put, case, values, each) for each in (False, True)))
+def test_attention_does_not_depend_on_whether_a_prefix_is_shared(kernels, case):
+    kernels.need_invariance()
+    values = kernels.random(1000, case.width)
+    assert torch.equal(
+        *(step_with_shared_prefixes(kernels.ops, kernels.put, case, values, each) for each in (False, True))
+    )
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_attention_does_not_depend_on_where_a_prompt_is_cut(twins, case):
-    twins.need_invariance()
-    qkv = twins.random(LONGEST, case.width)
-    whole = Layer(twins.ops, case, twins.put, 1).step([(0, LONGEST)], qkv)
-    layer = Layer(twins.ops, case, twins.put, 1)
+def test_attention_does_not_depend_on_where_a_prompt_is_cut(kernels, case):
+    kernels.need_invariance()
+    qkv = kernels.random(LONGEST, case.width)
+    whole = Layer(kernels.ops, case, kernels.put, 1).step([(0, LONGEST)], qkv)
+    layer = Layer(kernels.ops, case, kernels.put, 1)
     pieces = [layer.step([(0, len(piece))], piece) for piece in qkv.split([1, 126, 1, 1, 300, 7, 267, 1])]
     assert torch.equal(torch.cat(pieces), whole)

@@ -1,4 +1,4 @@
-"""The ops of DeepSeek-V4, beside their twins, which the family's test holds to transformers."""
+"""DeepSeek-V4's compressed KV and hyper-connections against the reference, which the model's test checks."""
 
 from itertools import accumulate
 
@@ -36,53 +36,58 @@ def run_steps(ops, put, heads, size, stride, series, budget, scale=None):
             return cache._replace(scales=torch.full((1, 2), scale, device=ops.device))
         return cache
 
-    window, history = new_cache(window=WINDOW, latent=size), new_cache(latent=size, stride=stride)
+    window, compressed = new_cache(window=WINDOW, latent=size), new_cache(latent=size, stride=stride)
     recent = new_cache(window=series * stride, latent=2 * series * size, exact=True)
-    turns = torch.rand(LONGEST, 6) * 7
-    rotation, norm = RopeCache(torch.cat([turns.cos(), turns.sin()], 1).to(ops.device)), Norm(put(random(size)), 0.01)
-    compression = Compression(random(stride, series * size).to(ops.device), norm, rotation)
+    angles = torch.rand(LONGEST, 6) * 7
+    rope_cache, norm = (
+        RopeCache(torch.cat([angles.cos(), angles.sin()], 1).to(ops.device)),
+        Norm(put(random(size)), 0.01),
+    )
+    compression = Compression(random(stride, series * size).to(ops.device), norm, rope_cache)
     sinks, lengths = random(heads).to(ops.device), [0] * SLOTS
     for rows in STEPS:
         batch = batch_of(rows, lengths, put)
         tokens = len(batch.slots)
         keys, queries = put(random(tokens, 2 * size))[:, size:], put(random(tokens, heads * size))
-        ops.rope(keys[:, None], rotation, norm, batch)
+        ops.rope(keys[:, None], rope_cache, norm, batch)
         ops.store(keys, window, batch)
         ops.store(put(random(tokens, 2 * series * size)), recent, batch)
-        ops.compress(recent, history, compression, batch)
+        ops.compress(recent, compressed, compression, batch)
         split = queries.unflatten(1, (heads, size))
-        ops.rope(split, rotation, None, batch, backwards=True)
-        extras = {"latent_queries": queries, "sinks": sinks, "history": history if stride > 1 else None}
+        ops.rope(split, rope_cache, None, batch, backwards=True)
+        extras = {"latent_queries": queries, "sinks": sinks, "history": compressed if stride > 1 else None}
         if budget:
-            extras["selected"] = ops.select_keys(split, put(random(tokens, heads)), budget, history, batch)
+            extras["selected"] = ops.select_keys(split, put(random(tokens, heads)), budget, compressed, batch)
         yield ops.attend(split[:, :, :0], size**-0.5 / 2, window, batch, **extras)
         for slot, count in rows:
             lengths[slot] += count
 
 
 @pytest.mark.parametrize("case", [(3, 20, 1, 1, 0), (2, 40, 20, 1, 0), (18, 24, 3, 2, 0), (32, 16, 2, 2, 5)], ids=str)
-def test_attention_to_a_window_and_a_history_equals_its_twin(twins, case):
-    if case[-1] and twins.ops.cache_dtype != torch.float32:
+def test_attention_to_a_window_and_compressed_kv_equals_the_reference(kernels, case):
+    if case[-1] and kernels.ops.cache_dtype != torch.float32:
         pytest.skip("rounding changes which entries are chosen")
-    expected = list(run_steps(twins.reference, torch.clone, *case))
-    for actual, twin in zip(run_steps(twins.ops, twins.put, *case), expected, strict=True):
-        twins.assert_close(actual, twin, twins.ops.cache_dtype)
+    expected = list(run_steps(kernels.reference, torch.clone, *case))
+    for actual, reference in zip(run_steps(kernels.ops, kernels.put, *case), expected, strict=True):
+        kernels.assert_close(actual, reference, kernels.ops.cache_dtype)
 
 
-def test_a_window_and_a_history_in_float8_share_a_scale(twins, monkeypatch):
-    if twins.ops.activation_dtype != torch.float32:
+def test_a_window_and_compressed_kv_in_float8_share_a_scale(kernels, monkeypatch):
+    if kernels.ops.activation_dtype != torch.float32:
         pytest.skip("rounding changes which codes are stored")
-    for ops in twins:
+    for ops in kernels:
         monkeypatch.setattr(ops, "cache_dtype", torch.float8_e4m3fn)
-    expected = list(run_steps(twins.reference, torch.clone, 2, 24, 3, 2, 0, scale=0.003))
-    for actual, twin in zip(run_steps(twins.ops, twins.put, 2, 24, 3, 2, 0, scale=0.003), expected, strict=True):
-        twins.assert_close(actual, twin)
+    expected = list(run_steps(kernels.reference, torch.clone, 2, 24, 3, 2, 0, scale=0.003))
+    for actual, reference in zip(
+        run_steps(kernels.ops, kernels.put, 2, 24, 3, 2, 0, scale=0.003), expected, strict=True
+    ):
+        kernels.assert_close(actual, reference)
 
 
 @pytest.mark.parametrize(("tokens", "count", "width", "rounds"), [(1, 4, 32, 20), (5, 3, 1030, 1)])
-def test_hyper_connections_equal_their_twins(twins, tokens, count, width, rounds):
-    streams, output = twins.random(tokens, count * width), twins.random(tokens, width)
-    weights = twins.random(count * (count + 2), count * width, scale=width**-0.5)
+def test_hyper_connections_equal_the_reference(kernels, tokens, count, width, rounds):
+    streams, output = kernels.random(tokens, count * width), kernels.random(tokens, width)
+    weights = kernels.random(count * (count + 2), count * width, scale=width**-0.5)
     scales, bias = torch.randn(3), torch.randn(len(weights))
 
     def run(ops, put):
@@ -95,5 +100,5 @@ def test_hyper_connections_equal_their_twins(twins, tokens, count, width, rounds
         ops.hyper_connections_post(mixed, put(output), shares)
         return joined, x, mixed
 
-    for actual, expected in zip(run(twins.ops, twins.put), run(twins.reference, torch.clone), strict=True):
-        twins.assert_close(actual, expected)
+    for actual, expected in zip(run(kernels.ops, kernels.put), run(kernels.reference, torch.clone), strict=True):
+        kernels.assert_close(actual, expected)

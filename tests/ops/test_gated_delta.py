@@ -1,4 +1,4 @@
-"""The gated delta rule and the gates, beside their twins, which the family's test holds to transformers."""
+"""Gated DeltaNet and the output gate against the reference, which the model's test checks against transformers."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ class Case(NamedTuple):
     group: int
     key_size: int
     value_size: int
-    taps: int
+    conv_width: int
     page_size: int
     repeats: bool = False  # one token over and over, written at full strength and never forgotten
 
@@ -36,9 +36,9 @@ def run_steps(ops, put, case, steps):
     tokens = torch.randn(SLOTS, 1 if case.repeats else LONGEST, case.key_heads, width + 2 * case.group)
     tokens[..., width : width + case.group] += 9 * case.repeats
     tokens = tokens.bfloat16().float().expand(-1, LONGEST, -1, -1)
-    taps = put(torch.randn(case.taps, case.key_heads, width).bfloat16().float())
+    conv_weight = put(torch.randn(case.conv_width, case.key_heads, width).bfloat16().float())
     log_rates, bias = torch.linspace(-5, 2, heads, device=ops.device), torch.randn(heads).to(ops.device)
-    rule = DeltaRule(taps, log_rates, bias, case.key_size, case.value_size)
+    rule = DeltaRule(conv_weight, log_rates, bias, case.key_size, case.value_size)
 
     table = 1 + torch.randperm(SLOTS * LONGEST // case.page_size, dtype=torch.int32).view(SLOTS, -1)
     table[0, : 48 // case.page_size - 1] = NULL_PAGE
@@ -64,23 +64,23 @@ def run_steps(ops, put, case, steps):
 
 
 @pytest.mark.parametrize("case", [*CASES, REAL], ids=lambda case: "-".join(map(str, case)))
-def test_the_delta_rule_equals_its_twin_through_cuts_rewinds_and_missing_pages(twins, case):
-    expected = run_steps(twins.reference, torch.clone, case, WHOLE)
-    twins.assert_close(run_steps(twins.ops, twins.put, case, CUT), expected)
+def test_the_delta_rule_equals_the_reference_through_cuts_rewinds_and_missing_pages(kernels, case):
+    expected = run_steps(kernels.reference, torch.clone, case, WHOLE)
+    kernels.assert_close(run_steps(kernels.ops, kernels.put, case, CUT), expected)
 
 
 @pytest.mark.parametrize("case", [*CASES[:2], REAL], ids=lambda case: "-".join(map(str, case)))
-def test_the_delta_rule_gives_the_same_bits_wherever_rows_are_cut(twins, case):
-    twins.need_invariance()
-    assert torch.equal(*(run_steps(twins.ops, twins.put, case, steps) for steps in (WHOLE, CUT)))
+def test_the_delta_rule_gives_the_same_bits_wherever_rows_are_cut(kernels, case):
+    kernels.need_invariance()
+    assert torch.equal(*(run_steps(kernels.ops, kernels.put, case, steps) for steps in (WHOLE, CUT)))
 
 
 @pytest.mark.parametrize(("parts", "heads", "size", "normed"), [(3, 1, 20, False), (11, 3, 70, True)])
-def test_gated_heads_equal_their_twins(twins, parts, heads, size, normed):
+def test_gated_heads_equal_the_reference(kernels, parts, heads, size, normed):
     x, gates, weight = (
-        twins.random(5, parts * heads * size),
-        twins.random(5, 2 * parts, heads * size),
-        twins.random(size),
+        kernels.random(5, parts * heads * size),
+        kernels.random(5, 2 * parts, heads * size),
+        kernels.random(size),
     )
 
     def run(ops, put):
@@ -88,4 +88,4 @@ def test_gated_heads_equal_their_twins(twins, parts, heads, size, normed):
         ops.gate(gated, put(gates)[:, 1::2], Norm(put(weight), 0.1) if normed else None, swish=normed)
         return gated
 
-    twins.assert_close(run(twins.ops, twins.put), run(twins.reference, torch.clone))
+    kernels.assert_close(run(kernels.ops, kernels.put), run(kernels.reference, torch.clone))

@@ -1,3 +1,5 @@
+"""The Triton kernels compile for GPUs that are absent, and start-up warms up every variant."""
+
 import json
 import os
 import subprocess
@@ -25,10 +27,10 @@ def test_the_triton_kernels_compile_and_fit_in_shared_memory(capability):
 
 
 @pytest.mark.parametrize("capability", [90, *(pytest.param(each, marks=pytest.mark.slow) for each in (80, 89))])
-def test_the_kernels_for_experts_latents_and_encodings_compile_and_fit_too(capability):
+def test_the_kernels_for_moe_mla_and_quantization_compile_and_fit_too(capability):
     needed = run_without_interpreter("compile_for_gpu", [capability, True])
     assert needed.keys() > KERNELS | {"route_kernel", "expert_gemv_kernel", "expert_matmul_kernel", "by_head_kernel"}
-    assert needed.keys() > {"shrink_kernel", "expand_kernel"}
+    assert needed.keys() > {"lora_shrink_kernel", "lora_expand_kernel"}
     assert max(needed.values()) <= 1
 
 

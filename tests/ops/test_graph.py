@@ -1,3 +1,5 @@
+"""Graph capture and replay on the CPU, and the fallback to the reference ops."""
+
 import pytest
 import torch
 
@@ -7,7 +9,7 @@ from headrace.ops.cpu import CpuOps
 
 @pytest.fixture
 def layers():
-    """Forty native products with one torch op in their midst, and the same in plain torch."""
+    """Forty native GEMMs with one torch op in their midst, and the same in plain torch."""
     ops, weights, x = CpuOps(torch.float32), torch.randn(50, 50) / 7, torch.randn(3, 50)
     matrix = ops.new_matrix(50, 50)
     ops.write_matrix(matrix, 0, weights)
@@ -41,14 +43,14 @@ def test_a_replay_makes_one_native_call_for_each_segment(layers):
     assert len(calls) == 2
 
 
-def test_recordings_share_a_few_buffers(layers):
+def test_graphs_share_a_few_buffers(layers):
     ops, _, forward, _ = layers
     for _ in range(3):
         ops.capture(forward)
     assert sum(map(len, ops._arena.values())) == 3
 
 
-def test_reading_a_value_while_recording_is_an_error(layers):
+def test_reading_a_value_while_capturing_is_an_error(layers):
     ops, x, _, _ = layers
     with pytest.raises(RuntimeError, match="frozen"):
         ops.capture(lambda: x * x[0, 0].item())

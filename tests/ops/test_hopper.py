@@ -5,7 +5,7 @@ import torch
 
 from headrace.ops import Activation, Gating, Norm, QuantDtype, QuantScheme, ReferenceOps, quantize
 from tests.ops import test_moe
-from tests.ops.conftest import CPU, Twins, make_matrix, make_ops
+from tests.ops.conftest import CPU, KernelPair, make_matrix, make_ops
 from tests.ops.test_attention import STEPS, Case, Layer, compare
 from tests.ops.test_quantized_gemm import random_rows
 
@@ -27,11 +27,11 @@ SCHEMES = [
 
 
 @pytest.fixture(scope="module", params=["bfloat16", "float16"])
-def twins(request):
+def kernels(request):
     ops = make_ops("cuda", getattr(torch, request.param))
     if not ops.gpu.wgmma:
         pytest.skip("needs an sm_90")
-    return Twins(ops, ReferenceOps(CPU, torch.float32))
+    return KernelPair(ops, ReferenceOps(CPU, torch.float32))
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +41,7 @@ def launches(monkeypatch, request):
 
     given = request.node.callspec.params
     scheme, launched, launch = given.get("scheme"), [], Kernel.__call__
-    falls_back = given["twins"] == "float16" and scheme in (
+    falls_back = given["kernels"] == "float16" and scheme in (
         QuantScheme(QuantDtype.FP8, 128),
         QuantScheme(QuantDtype.INT8, 32),
     )
@@ -50,9 +50,9 @@ def launches(monkeypatch, request):
     assert launched or falls_back
 
 
-def rounding_twins(twins):
+def rounding_reference(kernels):
     """The reference rounds a GEMM's inputs only in 16 bits."""
-    return Twins(ReferenceOps(CPU, twins.ops.activation_dtype), twins.reference)
+    return KernelPair(ReferenceOps(CPU, kernels.ops.activation_dtype), kernels.reference)
 
 
 @pytest.mark.parametrize("scheme", [None, *SCHEMES], ids=str)
@@ -66,12 +66,12 @@ def rounding_twins(twins):
     ],
     ids=["smallest", "split", "gated", "activated"],
 )
-def test_a_gemm_equals_the_reference(twins, scheme, outputs, inputs, passes):
-    rows = random_rows(scheme, outputs, inputs)[0] if scheme else twins.random(outputs, inputs, scale=0.1)
-    bias, gains = twins.random(outputs), 1 + twins.random(inputs) / 4
-    sides = [(each, make_matrix(each.ops, rows)) for each in (twins, rounding_twins(twins))]
+def test_a_gemm_equals_the_reference(kernels, scheme, outputs, inputs, passes):
+    rows = random_rows(scheme, outputs, inputs)[0] if scheme else kernels.random(outputs, inputs, scale=0.1)
+    bias, gains = kernels.random(outputs), 1 + kernels.random(inputs) / 4
+    sides = [(each, make_matrix(each.ops, rows)) for each in (kernels, rounding_reference(kernels))]
     for tokens in (3, 100, 700):
-        x, residual = twins.random(tokens, inputs, scale=0.25), twins.random(tokens, outputs)
+        x, residual = kernels.random(tokens, inputs, scale=0.25), kernels.random(tokens, outputs)
         x[1] = 0
         actual, expected = (
             each.ops.linear(
@@ -81,47 +81,49 @@ def test_a_gemm_equals_the_reference(twins, scheme, outputs, inputs, passes):
             )
             for each, matrix in sides
         )  # fmt: skip
-        twins.assert_close(actual, expected.float(), torch.bfloat16 if scheme and scheme.quantizes_inputs else None)
+        kernels.assert_close(actual, expected.float(), torch.bfloat16 if scheme and scheme.quantizes_inputs else None)
 
 
 @pytest.mark.parametrize("scheme", [*SCHEMES[:3], SCHEMES[6]], ids=str)
-def test_a_token_of_nan_stays_nan_and_harms_no_other(twins, scheme):
-    x = twins.put(twins.random(9, 256))
+def test_a_token_of_nan_stays_nan_and_harms_no_other(kernels, scheme):
+    x = kernels.put(kernels.random(9, 256))
     x[4, 77] = torch.nan
-    output = twins.ops.linear(x, make_matrix(twins.ops, random_rows(scheme, 64, 256)[0]))
+    output = kernels.ops.linear(x, make_matrix(kernels.ops, random_rows(scheme, 64, 256)[0]))
     assert output.isnan().all(1).tolist() == output.isnan().any(1).tolist() == [token == 4 for token in range(9)]
 
 
 @pytest.mark.parametrize("scheme", [QuantScheme(QuantDtype.FP8, 18432, quantizes_inputs=True), SCHEMES[1]], ids=str)
 @pytest.mark.parametrize("mean", [0, 0.25])
-def test_a_long_sum_of_fp8_loses_less_than_the_error_of_one_code(twins, scheme, mean):
+def test_a_long_sum_of_fp8_loses_less_than_the_error_of_one_code(kernels, scheme, mean):
     """Tensor cores truncate such sums to about 14 bits."""
-    x, weights = twins.random(1100, 18432) + mean, (torch.randn(64, 18432) + mean) / 100
+    x, weights = kernels.random(1100, 18432) + mean, (torch.randn(64, 18432) + mean) / 100
     rows = quantize(weights, scheme)
     exact, rounded = (
         each @ rows.dequantize().T for each in (x, quantize(x, scheme._replace(group=18432)).dequantize())
     )
-    actual = twins.ops.linear(twins.put(x), make_matrix(twins.ops, rows)).float().cpu()
+    actual = kernels.ops.linear(kernels.put(x), make_matrix(kernels.ops, rows)).float().cpu()
     assert (actual - rounded).norm() < 0.026 * exact.norm()  # e4m3's error for each input
 
 
-def test_a_block_whose_scale_is_zero_adds_nothing(twins):
-    rows, x = random_rows(SCHEMES[1], 32, 512)[0], twins.random(9, 512)
+def test_a_block_whose_scale_is_zero_adds_nothing(kernels):
+    rows, x = random_rows(SCHEMES[1], 32, 512)[0], kernels.random(9, 512)
     rows.scales[::2, 1] = rows.scales[::3, 3] = rows.scales[5] = 0
     actual, expected = (
-        each.ops.linear(each.put(x), make_matrix(each.ops, rows)) for each in (twins, rounding_twins(twins))
+        each.ops.linear(each.put(x), make_matrix(each.ops, rows)) for each in (kernels, rounding_reference(kernels))
     )
-    twins.assert_close(actual, expected.float())
+    kernels.assert_close(actual, expected.float())
 
 
 @pytest.mark.parametrize("scheme", [*SCHEMES[:3], SCHEMES[4], SCHEMES[7], SCHEMES[10]], ids=str)
 @pytest.mark.parametrize("tokens", [5, 60, 110, 400, 900])
-def test_experts_equal_the_reference(twins, scheme, tokens):
+def test_experts_equal_the_reference(kernels, scheme, tokens):
     gating = Gating(1.702, 0.8, 1.0) if scheme.code == QuantDtype.FP4 else Gating()
-    layer, rounding = test_moe.Layer(twins, tokens, 352, 160, gating, scheme), rounding_twins(twins)
+    layer, rounding = test_moe.Layer(kernels, tokens, 352, 160, gating, scheme), rounding_reference(kernels)
     layer.x /= 4
     expected = layer.run(rounding.ops, rounding.put).float()
-    twins.assert_close(layer.run(twins.ops, twins.put), expected, torch.bfloat16 if scheme.quantizes_inputs else None)
+    kernels.assert_close(
+        layer.run(kernels.ops, kernels.put), expected, torch.bfloat16 if scheme.quantizes_inputs else None
+    )
 
 
 @pytest.mark.parametrize(
@@ -136,18 +138,18 @@ def test_experts_equal_the_reference(twins, scheme, tokens):
     ],
     ids=str,
 )
-def test_prefill_attention_equals_the_reference_over_a_cache_of_nan(twins, case):
-    compare(twins, case, [*STEPS, [(2, 600), (0, 301)]], slots=3)
+def test_prefill_attention_equals_the_reference_over_a_cache_of_nan(kernels, case):
+    compare(kernels, case, [*STEPS, [(2, 600), (0, 301)]], slots=3)
 
 
-def test_prefill_attention_both_ways_and_within_a_picture(twins):
-    compare(twins, Case(2, 2, 64, turning=0, bidirectional=True), [[(0, 450), (2, 1), (1, 19), (3, 64)]], slots=4)
-    compare(twins, Case(4, 1, 128, window=37, picture=190), [[(0, 262), (1, 192)], [(1, 193), (0, 1)]], slots=2)
+def test_prefill_attention_without_a_causal_mask_and_within_an_image(kernels):
+    compare(kernels, Case(2, 2, 64, rotary_dim=0, bidirectional=True), [[(0, 450), (2, 1), (1, 19), (3, 64)]], slots=4)
+    compare(kernels, Case(4, 1, 128, window=37, image=190), [[(0, 262), (1, 192)], [(1, 193), (0, 1)]], slots=2)
 
 
-def test_prefill_attention_with_more_tiles_than_sms_twice(twins):
+def test_prefill_attention_with_more_tiles_than_sms_twice(kernels):
     rows = [(slot, 1 + slot * 7 % 24) for slot in range(140)]
-    compare(twins, Case(32, 4, 128), [rows, rows[::-1]], slots=140)
+    compare(kernels, Case(32, 4, 128), [rows, rows[::-1]], slots=140)
 
 
 class MlaLayer(Layer):
@@ -167,12 +169,12 @@ class MlaLayer(Layer):
 
 
 @pytest.mark.parametrize(("scratch", "passes"), [(1 << 29, 1), (1 << 20, 4), (1 << 19, 4)])
-def test_expanded_mla_equals_the_absorbed_reference(twins, launches, monkeypatch, scratch, passes):
-    """The smallest scratch has no room for the last long row."""
+def test_expanded_mla_equals_the_absorbed_reference(kernels, launches, monkeypatch, scratch, passes):
+    """The smallest scratch has no space for the last long row."""
     monkeypatch.setattr("headrace.ops.cuda.attention.mla.MLA_SCRATCH_BYTES", scratch)
-    weights = twins.random(2, 4, 128, 128, scale=128**-0.5)
-    own, reference = MlaLayer(twins.ops, twins.put, *weights), MlaLayer(twins.reference, torch.clone, *weights)
+    weights = kernels.random(2, 4, 128, 128, scale=128**-0.5)
+    own, reference = MlaLayer(kernels.ops, kernels.put, *weights), MlaLayer(kernels.reference, torch.clone, *weights)
     for rows in ([(0, 100), (1, 30)], [(1, 1), (0, 530), (2, 40), (3, 300)]):
-        qkv = twins.random(sum(count for _, count in rows), own.case.width)
-        twins.assert_close(own.step(rows, qkv), reference.step(rows, qkv))
+        qkv = kernels.random(sum(count for _, count in rows), own.case.width)
+        kernels.assert_close(own.step(rows, qkv), reference.step(rows, qkv))
     assert len(launches) == passes

@@ -1,4 +1,4 @@
-"""The ops that drafters need."""
+"""The ops of speculative decoding: n-gram lookup, and the recall of hidden states."""
 
 import random
 
@@ -19,12 +19,12 @@ def ngram_propose(text):
     return None
 
 
-def test_drafts_continue_the_longest_and_latest_match(twins):
-    draw = random.Random(0)
+def test_drafts_continue_the_longest_and_latest_match(kernels):
+    rng = random.Random(0)
     sizes = [*((length, 3) for length in (*range(1, 9), *range(1, 30))), (4097, 4), (9000, 7), (9000, 5000)]
-    texts = [[draw.randrange(vocab) for _ in range(length)] for length, vocab in sizes]
+    texts = [[rng.randrange(vocab) for _ in range(length)] for length, vocab in sizes]
     slots = [-1, *reversed(range(1, len(texts)))]
-    for ops in twins:
+    for ops in kernels:
         tokens = torch.tensor([text + [1] * (9010 - len(text)) for text in texts], dtype=torch.int32, device=ops.device)
         computed, rows = (torch.tensor(each, device=ops.device) for each in ([len(text) - 1 for text in texts], slots))
         proposals = ops.zeros((len(slots), 1 + DEPTH), torch.int32)
@@ -35,9 +35,9 @@ def test_drafts_continue_the_longest_and_latest_match(twins):
             assert tokens[slot, : len(texts[slot]) + DEPTH + 1].tolist() == [*texts[slot], *drafts, 1]
 
 
-def test_a_token_recalls_what_the_one_before_it_stored(twins):
-    table = twins.put(torch.tensor([[3, 1, 4], [2, 5, 6]], dtype=torch.int32))
-    cache = twins.ops.new_cache(KVCacheSpec(1, 0, latent=40, exact=True), 7, PAGE, table)
-    states, batch = twins.random(38, 40), batch_of([(1, 35), (0, 3)], [0, 0], twins.put)
-    twins.ops.store(twins.put(states), cache, batch)
-    assert twins.ops.recall(cache, batch).float().cpu().equal(states[[0, *range(34), 35, 35, 36]])
+def test_a_token_recalls_what_the_one_before_it_stored(kernels):
+    table = kernels.put(torch.tensor([[3, 1, 4], [2, 5, 6]], dtype=torch.int32))
+    cache = kernels.ops.new_cache(KVCacheSpec(1, 0, latent=40, exact=True), 7, PAGE, table)
+    states, batch = kernels.random(38, 40), batch_of([(1, 35), (0, 3)], [0, 0], kernels.put)
+    kernels.ops.store(kernels.put(states), cache, batch)
+    assert kernels.ops.recall(cache, batch).float().cpu().equal(states[[0, *range(34), 35, 35, 36]])

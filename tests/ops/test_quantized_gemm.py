@@ -1,3 +1,5 @@
+"""Quantised GEMMs, and the quantisation of weights."""
+
 import pytest
 import torch
 from torch.nn.functional import rms_norm
@@ -39,11 +41,11 @@ def random_rows(scheme, outputs, inputs):
 @pytest.mark.parametrize(
     ("tokens", "outputs", "inputs"), [(1, 78, 199), (1, 38, 1224), (2, 14, 128), (15, 78, 200), (520, 18, 200)]
 )
-def test_an_encoded_product_equals_that_of_the_weights_that_it_stands_for(twins, scheme, tokens, outputs, inputs):
+def test_a_quantized_gemm_equals_that_of_the_weights_that_it_stands_for(kernels, scheme, tokens, outputs, inputs):
     rows, weights = random_rows(scheme, outputs, inputs)
-    x, bias = twins.random(tokens, inputs), twins.random(outputs)
-    for ops, put in ((twins.ops, twins.put), (twins.reference, torch.clone)):
-        twins.assert_close(ops.linear(put(x), make_matrix(ops, rows), put(bias)), x @ weights.T + bias)
+    x, bias = kernels.random(tokens, inputs), kernels.random(outputs)
+    for ops, put in ((kernels.ops, kernels.put), (kernels.reference, torch.clone)):
+        kernels.assert_close(ops.linear(put(x), make_matrix(ops, rows), put(bias)), x @ weights.T + bias)
 
 
 @pytest.mark.parametrize(
@@ -51,18 +53,20 @@ def test_an_encoded_product_equals_that_of_the_weights_that_it_stands_for(twins,
 )
 @pytest.mark.parametrize("inputs", [96, 4192])
 def test_one_token_in_16_bits_meets_4_bit_integers_as_exactly_as_their_weights(triton_float16, scheme, inputs):
-    twins, (rows, weights) = triton_float16, random_rows(scheme, 38, inputs)
-    x, gains = twins.random(1, inputs), twins.random(inputs)
+    kernels, (rows, weights) = triton_float16, random_rows(scheme, 38, inputs)
+    x, norm_weight = kernels.random(1, inputs), kernels.random(inputs)
     x[0, 5], x[0, 32:64] = 300, 0
-    actual = twins.ops.linear(twins.put(x), make_matrix(twins.ops, rows), norm=Norm(twins.put(gains), 0.01))
-    twins.assert_close(actual, rms_norm(x, [inputs], gains, 0.01) @ weights.T)
+    actual = kernels.ops.linear(
+        kernels.put(x), make_matrix(kernels.ops, rows), norm=Norm(kernels.put(norm_weight), 0.01)
+    )
+    kernels.assert_close(actual, rms_norm(x, [inputs], norm_weight, 0.01) @ weights.T)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "scheme", [None, QuantScheme(QuantDtype.FP8, 128), QuantScheme(QuantDtype.INT4, 64, zeros=True)], ids=str
 )
-def test_every_tile_of_experts_and_encoded_products_gives_the_same_bits(scheme):
+def test_every_tile_of_experts_and_quantized_gemms_gives_the_same_bits(scheme):
     from headrace.ops.cuda.moe.tune import Layer
 
     ops = make_ops("cuda_invariant", torch.bfloat16)
@@ -79,12 +83,12 @@ def test_every_tile_of_experts_and_encoded_products_gives_the_same_bits(scheme):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES[2:], ids=str)
-def test_an_encoded_product_does_not_depend_on_the_other_rows(twins, scheme):
-    twins.need_invariance()
-    x, matrix = twins.put(twins.random(300, 200)), make_matrix(twins.ops, random_rows(scheme, 70, 200)[0])
-    norm = Norm(twins.put(twins.random(200)), 0.01)
+def test_a_quantized_gemm_does_not_depend_on_the_other_rows(kernels, scheme):
+    kernels.need_invariance()
+    x, matrix = kernels.put(kernels.random(300, 200)), make_matrix(kernels.ops, random_rows(scheme, 70, 200)[0])
+    norm = Norm(kernels.put(kernels.random(200)), 0.01)
     together, *apart = (
-        twins.ops.linear(each.clone(), matrix, norm=norm, gated=True) for each in (x, *x.split([1, 2, 3, 14, 280]))
+        kernels.ops.linear(each.clone(), matrix, norm=norm, gated=True) for each in (x, *x.split([1, 2, 3, 14, 280]))
     )
     assert torch.equal(torch.cat(apart), together)
 

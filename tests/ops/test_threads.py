@@ -1,4 +1,4 @@
-"""The number of a CPU's threads, on a machine that the tests describe."""
+"""The number of CPU threads, on a fake host."""
 
 import math
 import time
@@ -19,47 +19,47 @@ def on_new_thread(work):
         return thread.submit(work).result()
 
 
-class Machine:
+class FakeHost:
     """It has 4 cores, and each measurement of its use covers a second."""
 
     def __init__(self, monkeypatch):
         self.own, self.others = 0.0, 0.0
         self._usage = Usage(time.monotonic() - 1000, 0.0, 0.0)
-        monkeypatch.setattr(threads, "_allowed_processors", lambda: {0, 1, 2, 3})
+        monkeypatch.setattr(threads, "_allowed_cpus", lambda: {0, 1, 2, 3})
         monkeypatch.setattr(threads, "cpu_quota", lambda: math.inf)
         monkeypatch.setattr(threads, "runnable_threads", lambda: 1 + math.ceil(self.others))
         monkeypatch.setattr(threads, "measure_usage", self._measure)
 
-    def _measure(self, num_sms):
+    def _measure(self, cpus):
         wall, own, everyone = self._usage
         self._usage = Usage(wall + 1, own + self.own, everyone + self.own + self.others)
         return self._usage
 
 
 @pytest.fixture
-def machine(monkeypatch):
+def host(monkeypatch):
     before = torch.get_num_threads()
     torch.set_num_threads(4)
-    yield Machine(monkeypatch)
+    yield FakeHost(monkeypatch)
     torch.set_num_threads(before)
 
 
-def test_threads_give_way_to_other_processes_and_come_back(machine):
+def test_threads_give_way_to_other_processes_and_come_back(host):
     counted = Threads()
-    for machine.own, machine.others, expected in [(3.8, 0.2, 4), (2.7, 1.3, 3), (0.4, 3.6, 1), (1, 2, 2), (1, 0, 4)]:
+    for host.own, host.others, expected in [(3.8, 0.2, 4), (2.7, 1.3, 3), (0.4, 3.6, 1), (1, 2, 2), (1, 0, 4)]:
         counted.adjust()
         counted.adjust()
         assert counted.count == torch.get_num_threads() == expected
         assert on_new_thread(torch.get_num_threads) == 4
 
 
-def test_a_load_that_has_ended_takes_no_thread(machine, monkeypatch):
+def test_a_load_that_has_ended_takes_no_thread(host, monkeypatch):
     counted = Threads()
-    for machine.others in (3, 0, 3, 0):
+    for host.others in (3, 0, 3, 0):
         counted.adjust()
         assert counted.count == 4
     monkeypatch.setattr(threads, "runnable_threads", lambda: 1)
-    for machine.others in (3, 3):
+    for host.others in (3, 3):
         counted.adjust()
         assert counted.count == 4
 
@@ -67,7 +67,7 @@ def test_a_load_that_has_ended_takes_no_thread(machine, monkeypatch):
 @pytest.mark.parametrize(
     ("quota", "sharers", "cores", "each"), [(0.3, 1, 1, 1), (1.2, 1, 1, 1), (2, 2, 2, 1), (9, 2, 4, 2)]
 )
-def test_a_quota_bounds_all_of_torchs_threads_and_sharers_divide_it(machine, monkeypatch, quota, sharers, cores, each):
+def test_a_quota_bounds_all_of_torchs_threads_and_sharers_divide_it(host, monkeypatch, quota, sharers, cores, each):
     monkeypatch.setattr(threads, "cpu_quota", lambda: quota)
     counted = Threads(sharers)
     counted.adjust()
@@ -75,12 +75,12 @@ def test_a_quota_bounds_all_of_torchs_threads_and_sharers_divide_it(machine, mon
     assert on_new_thread(torch.get_num_threads) == cores
 
 
-def test_a_recorded_product_has_the_same_bits_on_any_number_of_threads(machine):
+def test_a_captured_gemm_has_the_same_bits_on_any_number_of_threads(host):
     ops, x = CpuOps(torch.float32), torch.randn(40, 100)
     matrix = make_matrix(ops, torch.randn(900, 100))
     output, replay = ops.capture(lambda: ops.linear(x, matrix))
     first = output.clone()
-    for machine.others in (3, 3, 1, 0, 2, 2):
+    for host.others in (3, 3, 1, 0, 2, 2):
         ops.adjust_threads()
         output.zero_()
         assert torch.equal(replay(), first)
@@ -88,10 +88,10 @@ def test_a_recorded_product_has_the_same_bits_on_any_number_of_threads(machine):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
-def test_an_engines_steps_follow_the_free_cores(machine, monkeypatch, tiny_llama, kernels):
+def test_an_engines_steps_follow_the_free_cores(host, monkeypatch, tiny_llama, kernels):
     counts, adjust = [], Threads.adjust
     monkeypatch.setattr(Threads, "adjust", lambda self: (adjust(self), counts.append(torch.get_num_threads())))
-    machine.others = 3
+    host.others = 3
     with open_engine(tiny_llama, kernels=kernels) as engine:
         engine.generate("one", greedy(3))
     assert counts[-1] == 1 and torch.get_num_threads() == 4

@@ -1,4 +1,4 @@
-"""The tables of tuned tiles, and `headrace tune`."""
+"""The tuning tables, and `headrace tune`."""
 
 import json
 
@@ -30,20 +30,20 @@ def table(tmp_path, monkeypatch):
     return tmp_path / "tables/interpreter.json"
 
 
-@pytest.mark.parametrize("scheme", ["utf-8", "utf-8-sig"])
-def test_a_table_of_version_1_sets_the_tiles_that_it_names_and_the_others_are_defaults(table, monkeypatch, scheme):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_table_of_version_1_sets_the_tiles_that_it_names_and_the_others_are_defaults(table, monkeypatch, encoding):
     text = json.dumps({"version": 1, "card": "interpreter", "tiles": {GATED: {"8": [32, 16, 64, 4, 2]}}}, indent=1)
-    table.write_text(text, scheme, newline="\r\n")
+    table.write_text(text, encoding, newline="\r\n")
     used = []
     monkeypatch.setattr(FusedMoE, "sort", lambda *_: None)
-    monkeypatch.setattr(FusedMoE, "multiply", lambda self, routes, pairs, tile, product: used.append(tile))
+    monkeypatch.setattr(FusedMoE, "grouped_gemm", lambda self, routes, pairs, tile, gemm: used.append(tile))
     ops = CudaOps(torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.float32, gpu=GPU)
     experts, x = Layer(routes=2, experts=3, hidden=24, inner=20).make_up(ops), torch.zeros(5, 24, device=ops.device)
     ops.experts(x, Routes(x.new_zeros(5, 2, dtype=torch.int32), x.new_zeros(5, 2)), experts, x)
     assert used == [TILE, default_tile(16, experts.down)]
 
 
-def test_saving_keeps_the_other_products():
+def test_saving_keeps_the_other_gemms():
     save_tiles(GPU, {"other": {2: TILE}, GATED: {4: TILE}})
     save_tiles(GPU, {GATED: {8: TILE}})
     assert read_tiles(GPU) == {"other": {2: TILE}, GATED: {8: TILE}}
@@ -73,8 +73,8 @@ def test_tuning_is_refused_where_it_would_change_nothing(tmp_path, tiny_llama):
 
 
 @pytest.mark.gpu
-def test_tuning_saves_a_tile_for_both_products_at_every_size(tmp_path, monkeypatch):
-    monkeypatch.setattr("headrace.ops.cuda.moe.tune.BREADTHS", ())
+def test_tuning_saves_a_tile_for_both_gemms_at_every_size(tmp_path, monkeypatch):
+    monkeypatch.setattr("headrace.ops.cuda.moe.tune.N_K_STAGES", ())
     save_tiny(tmp_path, "mixtral", **SPARSE["mixtral"][1])
     main(["tune", str(tmp_path)])
     (path,) = (tmp_path / "tables").iterdir()
