@@ -90,7 +90,9 @@ def test_servers_are_measured_interleaved_with_the_shared_prefix_cached(tiny_lla
 def test_random_loras_are_given_to_the_requests_round_robin(tiny_llama, tmp_path, monkeypatch):
     monkeypatch.setattr("headrace.bench.limit.STREAMED_BYTES", 1 << 24)
     new_requests, write = [], LoRAManager.write
-    monkeypatch.setattr(LoRAManager, "write", lambda own, step: (new_requests.extend(step.joins), write(own, step)))
+    monkeypatch.setattr(
+        LoRAManager, "write", lambda own, step: (new_requests.extend(step.new_requests), write(own, step))
+    )
     [result] = bench(tmp_path, tiny_llama, "--device", "cpu", "--workload", "C4", "--adapters", 3)
     assert result["target"] == "in process, 3 adapters"
     assert [(new.adapter, new.computed) for new in new_requests[-16:]] == [(1 + index % 3, 512) for index in range(16)]

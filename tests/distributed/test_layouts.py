@@ -115,7 +115,7 @@ def test_recurrent_layers_can_be_sharded(tmp_path, layout):
         ("dense", {"tp": 3}, "8 attention heads cannot be divided among 3 ranks. Try --tp 1, 2 or 4."),
         ("dense", {"tp": 2, "ep": 2}, "this model has no experts"),
         ("dense", {"pp_size": 5}, "--pp-size may be from 1 to 4, not 5"),
-        ("dense", {"tp": 2, "model_impl": "transformers"}, "cannot be divided among ranks. Try --dp"),
+        ("dense", {"tp": 2, "model_impl": "transformers"}, "cannot be sharded across ranks. Try --dp"),
     ],
 )
 def test_a_layout_that_cannot_shard_the_model_is_refused_with_those_that_can(tmp_path, family, flags, message):

@@ -79,12 +79,12 @@ def test_hicache_size_counts_gigabytes(tiny_llama):
     ("flags", "cause"),
     [
         ({"hicache_size": 1}, "--hicache-size has no effect without"),
-        (TIERED | {"hicache_size": 1e6}, "The host's pages need .* only .* is free"),
+        (TIERED | {"hicache_size": 1e6}, "The host KV cache needs .* only .* is free"),
         (TIERED | {"hicache_ratio": 0.01}, "too little for a page"),
         (TIERED | {"disable_radix_cache": True}, "excludes --disable-radix-cache"),
         ({"disaggregation_timeout": 3}, "no effect without --disaggregation-mode"),
         ({"disaggregation_mode": "prefill", "dp_size": 2}, "Replicas cannot share a bootstrap port"),
-        ({"disaggregation_mode": "decode", "disaggregation_prefill_networks": ["here"]}, "takes the likes of"),
+        ({"disaggregation_mode": "decode", "disaggregation_prefill_networks": ["here"]}, "takes networks such as"),
     ],
 )
 def test_flags_that_cannot_be_honoured_are_refused(tiny_llama, flags, cause):

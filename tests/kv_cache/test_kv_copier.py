@@ -21,7 +21,7 @@ def test_any_series_of_moves_has_the_effect_of_all_offloads_and_then_all_loads(d
     parts = [part for each in caches for part in (each.keys, each.values, each.states) if part.numel()]
     monkeypatch.setattr("headrace.runner.offload.host_pool.SLAB_BYTES", 1)
     host_pool = HostKVPool(0, caches)
-    monkeypatch.setattr("headrace.runner.offload.copier.TRAY_BYTES", int(staging_pages * host_pool.page_bytes))
+    monkeypatch.setattr("headrace.runner.offload.copier.STAGING_BYTES", int(staging_pages * host_pool.page_bytes))
     copier, on_device, on_host, seen = KVCopier(ops), {}, {}, []
     ballast = torch.ones(2048 if device == "cuda" else 1, 2048, device=device)
 

@@ -15,7 +15,7 @@ from tests.support.ranks import CONTEXT, loopback_store
 
 def carry(port, sends, page, timeout=30):
     transfer_spec, outcome = TransferSpec("127.0.0.1", port, "ticket", "127.0.0.1", sends, []), Future()
-    GlooKVTransport("place", timeout).carry(transfer_spec, [page], lambda: None, outcome)
+    GlooKVTransport("place", timeout).transfer(transfer_spec, [page], lambda: None, outcome)
     return outcome
 
 

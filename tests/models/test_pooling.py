@@ -213,7 +213,7 @@ def test_a_decoder_is_bidirectional_if_its_config_says_so(tmp_path, said):
 @pytest.mark.parametrize(("model_type", "flags"), [("llama", {}), ("mistral", {"is_embedding": True})])
 def test_bidirectional_attention_is_refused_with_generation_or_a_window(tmp_path, model_type, flags):
     save_pooling(tmp_path, model_type, "AutoModelForCausalLM", sliding_window=9)
-    with pytest.raises(StartupError, match="both ways"):
+    with pytest.raises(StartupError, match="bidirectional attention"):
         open_engine(tmp_path, json_model_override_args={"is_causal": False}, **flags)
 
 

@@ -39,5 +39,7 @@ def test_only_an_image_beyond_the_ordinary_is_reduced(tiny_qwen, monkeypatch, si
     processor = open_processor(resolve_flags({"model_path": str(tiny_qwen[0])}), tiny_qwen[0])
     process, sizes = processor.process, []
     monkeypatch.setattr(processor, "process", lambda image, upload: sizes.append(image.size) or process(image, upload))
-    processor.inputs(processor.spell(MultiModalData("image", file_of(Image.new("L", size), "JPEG")), 0).upload)
+    processor.inputs(
+        processor.expand_placeholder(MultiModalData("image", file_of(Image.new("L", size), "JPEG")), 0).upload
+    )
     assert sizes == [decoded, decoded]  # a blank to count its tokens, and then the file

@@ -184,7 +184,7 @@ def test_the_switch_for_encoders_is_honoured(tiny_qwen, tiny_llama, engine):
         assert torch.equal(logprobs(without, None, "Text"), logprobs(engine, None, "Text"))
         with pytest.raises(RequestError, match="takes only text"):
             logprobs(without, PICTURE)
-    with pytest.raises(StartupError, match="LlamaForCausalLM has no towers"):
+    with pytest.raises(StartupError, match="LlamaForCausalLM has no supported multimodal encoder"):
         open_engine(tiny_llama, enable_multimodal=True)
 
 

@@ -47,7 +47,7 @@ def test_a_reduced_image_gives_the_tokens_and_nearly_the_tensors_of_the_whole_on
     monkeypatch.setattr("headrace.multimodal.images.ORDINARY_PIXELS", 100_000)
     monkeypatch.setattr("headrace.multimodal.images.LEAST_REDUCED_SIDE", 96)
     processor, image = served[0]._frontend.text.open_processor(), picture(1280, 768)
-    upload, expansion = processor.spell(MultiModalData("image", file_of(image), among_few=True), 0)
+    upload, expansion = processor.expand_placeholder(MultiModalData("image", file_of(image), among_few=True), 0)
     whole, reduced = processor.process(image, upload), processor.inputs(upload)
     assert upload.reduction > 1 and expansion.endswith(whole.expansion)
     for name, expected in whole.inputs.items():

@@ -134,7 +134,7 @@ def launch_compressed_kv(ops):
     ops.store(values(64, 512), window, BATCH)
     ops.recall(window, BATCH)
     ops.compress(recent, compressed, Compression(torch.zeros(4, 1024), norm, rope_cache), BATCH)
-    ops.attend(queries[:, :, :0], 0.1, window, BATCH, latent_queries=queries.flatten(1), history=compressed)
+    ops.attend(queries[:, :, :0], 0.1, window, BATCH, latent_queries=queries.flatten(1), compressed=compressed)
     streams, mixing = values(64, 4 * 4096), Mixing(4, torch.zeros(3), torch.zeros(24), 1e-6, 1e-6, 20)
     ops.hyper_connections_post(
         streams, *ops.hyper_connections_pre(streams, ops.new_matrix(24, 4 * 4096, dtype=torch.float32), mixing)[1:]

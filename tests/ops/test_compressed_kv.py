@@ -55,7 +55,7 @@ def run_steps(ops, put, heads, size, stride, series, budget, scale=None):
         ops.compress(recent, compressed, compression, batch)
         split = queries.unflatten(1, (heads, size))
         ops.rope(split, rope_cache, None, batch, backwards=True)
-        extras = {"latent_queries": queries, "sinks": sinks, "history": compressed if stride > 1 else None}
+        extras = {"latent_queries": queries, "sinks": sinks, "compressed": compressed if stride > 1 else None}
         if budget:
             extras["selected"] = ops.select_keys(split, put(random(tokens, heads)), budget, compressed, batch)
         yield ops.attend(split[:, :, :0], size**-0.5 / 2, window, batch, **extras)

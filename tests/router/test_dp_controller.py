@@ -143,8 +143,8 @@ async def test_replicas_take_consecutive_ranks_in_a_group_and_dp_ranks_pin_to_th
         rig.send([ControlRequest(call, JoinGroup("group", "127.0.0.1", 1, 1, size, "gloo"))])
         for index in range(2):
             rig.receive(index, EngineOutputs(replies=[ControlResponse(call, True, IDLE)]))
-    assert rig.delivered("replies")[0].refusal == "The replicas take the ranks 1 to 8, but world_size is 8."
-    assert [[each.order.rank for each in link if isinstance(each, ControlRequest)] for link in rig.links] == [[1], [5]]
+    assert rig.delivered("replies")[0].error == "The replicas take the ranks 1 to 8, but world_size is 8."
+    assert [[each.call.rank for each in link if isinstance(each, ControlRequest)] for link in rig.links] == [[1], [5]]
     rig.send([request(rank, dp_rank=rank) for rank in range(4)])
     assert [[each.id for each in link if isinstance(each, EngineRequest)] for link in rig.links] == [[0, 1], [2, 3]]
 
@@ -154,10 +154,8 @@ async def test_a_control_request_that_only_some_refuse_says_so():
     rig = Rig()
     rig.send([ControlRequest(0, Pause(False))])
     rig.receive(0, EngineOutputs(replies=[ControlResponse(0, True, IDLE)]))
-    rig.receive(1, EngineOutputs(replies=[ControlResponse(0, False, IDLE, refusal="No.")]))
-    assert (
-        rig.delivered("replies")[0].refusal == "The replicas now differ: [0] have applied this, but 1 has refused. No."
-    )
+    rig.receive(1, EngineOutputs(replies=[ControlResponse(0, False, IDLE, error="No.")]))
+    assert rig.delivered("replies")[0].error == "The replicas now differ: [0] have applied this, but 1 has refused. No."
 
 
 @pytest.mark.parametrize("second", [msgspec.structs.replace(READY, context_length=512), EngineDead("No memory.")])

@@ -127,7 +127,7 @@ def test_shutting_down_ends_the_threads_of_all_replicas(tiny_llama):
 def test_each_replica_is_given_gpus_of_its_own(tiny_llama):
     flags = resolve_flags({"model_path": tiny_llama, "dp": 3, "tp": 2, "base_gpu_id": 1, "gpu_id_step": 2})
     _, replicas = connect(flags, open_text(flags, trusted=True), [None] * 3)
-    assert [(config.flags.base_gpu_id, config.neighbours) for config, _ in replicas] == [(1, 3), (5, 3), (9, 3)]
+    assert [(config.flags.base_gpu_id, config.engines_on_node) for config, _ in replicas] == [(1, 3), (5, 3), (9, 3)]
     with pytest.raises(StartupError, match="Use --base-gpu-id"):
         open_engine(tiny_llama, dp_size=2, device="cuda:1")
 

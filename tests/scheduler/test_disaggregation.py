@@ -58,9 +58,9 @@ class Pair:
             Rig(sizes, host=host, kv_connector=each) for each in (sender, receiver)
         ]
         for rig in self.rigs:
-            rig.runner.ship = self.ship
+            rig.runner.start_transfer = self.start_transfer
 
-    def ship(self, transfer_spec):
+    def start_transfer(self, transfer_spec):
         ends = self.transfers.setdefault(transfer_spec.ticket, {})
         ends[transfer_spec.sends] = (transfer_spec.transfer_pages, Future())
         return ends[transfer_spec.sends][1]
@@ -137,7 +137,7 @@ def test_the_decode_side_computes_only_what_follows_the_last_full_page(monkeypat
     pair = Pair(capacity(windows), monkeypatch)
     pair.ask(submit(0, prompt(1, pages=10)))
 
-    assert [step.counts for step in pair.decode.runner.steps] == [[1]]
+    assert [step.query_lens for step in pair.decode.runner.steps] == [[1]]
     assert (pair.decode.cached(0), pair.moved) == (40, moved)
     assert [rig.scheduler.load().host_cached_tokens for rig in pair.rigs] == [0, 0]
 

@@ -26,7 +26,7 @@ def test_a_prefix_that_has_left_the_device_is_not_computed_again(windows):
     output = run_in_order(rig, 1, 2, 3, 1)
 
     assert (output.cached_tokens, output.host_tokens) == (40, 40)
-    assert rig.runner.steps[-1].counts == [1]
+    assert rig.runner.steps[-1].query_lens == [1]
     assert output.tokens == expected_output(windows, prompt(1, 10), submit(0, []).sampling)
 
 
@@ -44,7 +44,7 @@ def test_the_host_drops_the_end_of_its_oldest_prefix_first():
 def test_a_page_that_has_come_back_is_not_copied_again_when_it_leaves():
     rig, offloaded = tiered(pages=11), []
     move = rig.runner.move
-    rig.runner.move = lambda moves: (offloaded.extend(moves.spills[0]), move(moves))
+    rig.runner.move = lambda moves: (offloaded.extend(moves.offloads[0]), move(moves))
     run_in_order(rig, 1, 2, 1, 2, 1)
     assert len(offloaded) == 20
 

@@ -113,9 +113,11 @@ def test_under_preemption_and_aborts_every_row_finds_its_adapter_in_its_slot(req
         )
     rig.drain()
     assert len(rig.finished) == len(requests)
-    device, joins = {0: None}, {}
+    device, new_requests = {0: None}, {}
     for step in rig.runner.steps:
         device |= {lora_slot: adapter.digest for lora_slot, adapter in step.adapters.items()}
-        joins |= {join.slot: join for join in step.joins}
+        new_requests |= {join.slot: join for join in step.new_requests}
         assert len(device) <= 1 + lora_slots
-        assert all(device[joins[slot].adapter] == requests[joins[slot].tokens[0]][0] for slot in step.slots)
+        assert all(
+            device[new_requests[slot].adapter] == requests[new_requests[slot].tokens[0]][0] for slot in step.slots
+        )

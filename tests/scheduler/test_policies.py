@@ -18,7 +18,7 @@ def test_a_long_prompt_is_chunked_beside_a_running_request():
     rig = Rig(capacity(step_tokens=10))
     rig.step(submit(0, [1, 2], new_tokens=30))
     rig.drain(submit(1, [3] * 20))
-    assert [step.counts for step in rig.runner.steps[:5]] == [[2], [1, 9], [1, 9], [1, 2], [1]]
+    assert [step.query_lens for step in rig.runner.steps[:5]] == [[2], [1, 9], [1, 9], [1, 2], [1]]
 
 
 def test_a_chunk_shrinks_by_its_cost_only_while_others_decode(monkeypatch):
@@ -28,7 +28,7 @@ def test_a_chunk_shrinks_by_its_cost_only_while_others_decode(monkeypatch):
         rig = Rig(capacity(pages=100, step_tokens=128), cost=CostModel(token=0.001, pair=0.00002))
         rig.step(*running)
         rig.drain(submit(1, [3] * 300))
-        return [(step.ends[-1] - step.counts[-1], step.counts[-1]) for step in rig.runner.steps[len(running) :]]
+        return [(step.ends[-1] - step.query_lens[-1], step.query_lens[-1]) for step in rig.runner.steps[len(running) :]]
 
     def seconds(start, count):
         return sum(0.001 + 0.00002 * (position + 0.5) for position in range(start, start + count))
@@ -80,7 +80,7 @@ def test_a_step_survives_serialisation():
 def test_requests_that_arrive_together_compute_their_prefix_once():
     rig = Rig(capacity())
     rig.drain(*(submit(index, [4] * 20 + [index]) for index in range(3)))
-    assert [step.counts for step in rig.runner.steps] == [[21, 1, 1]]
+    assert [step.query_lens for step in rig.runner.steps] == [[21, 1, 1]]
 
 
 def test_a_conversation_hits_its_earlier_output_too():

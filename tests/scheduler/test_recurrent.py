@@ -27,7 +27,7 @@ def test_a_request_holds_three_states_at_most_however_long_it_is_and_two_as_it_d
 def test_the_samples_of_a_prompt_wait_one_step_for_its_state_and_hold_up_nobody():
     rig = Rig(with_states(40))
     rig.drain(*(submit(index, prompt(1 + index // 3, pages=5)) for index in range(6)))
-    assert [step.counts for step in rig.runner.steps] == [[21, 21], [1, 1, 1, 1]]
+    assert [step.query_lens for step in rig.runner.steps] == [[21, 21], [1, 1, 1, 1]]
 
 
 def test_those_who_wait_for_a_state_keep_their_slots():
@@ -39,7 +39,7 @@ def test_those_who_wait_for_a_state_keep_their_slots():
 def test_requests_that_arrive_together_compute_their_prefix_once():
     rig = Rig(with_states(40))
     rig.drain(*(submit(index, [4] * 21 + prompt(index, pages=4)) for index in range(4)))
-    assert [step.counts for step in rig.runner.steps] == [[38], [18, 18, 18]]
+    assert [step.query_lens for step in rig.runner.steps] == [[38], [18, 18, 18]]
 
 
 def test_a_prefix_gets_a_state_once_a_second_request_has_forked_there():

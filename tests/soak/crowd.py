@@ -79,7 +79,7 @@ class Crowd:
         self._usual_seconds += (time.monotonic() - started - self._usual_seconds) / 20
         return "answered in a stream" if body["stream"] else "answered whole"
 
-    async def _dawdle(self, random, path, body, alone):
+    async def _read_slowly(self, random, path, body, alone):
         async with self._session.post(path, json=body | {"stream": True}, read_bufsize=256) as response:
             await expect(response, 200)
             content = b""
@@ -98,7 +98,7 @@ class Crowd:
                 return "answered before leaving"
         return "left a stream" if body["stream"] else "left a whole reply"
 
-    async def _walk_out(self, random, path, body, alone):
+    async def _leave_after_first_event(self, random, path, body, alone):
         async with self._session.post(path, json=body | {"stream": True}) as response:
             await expect(response, 200)
             await response.content.readany()
@@ -121,14 +121,14 @@ class Crowd:
                 assert choice.token_ids == whole.token_ids[: len(choice.token_ids)]
         return "aborted" if choices != alone else "answered before the abort"
 
-    async def _blunder(self, random, *_):
+    async def _send_bad_request(self, random, *_):
         path, content = bad_request(random)
         async with self._session.post(path, data=content) as response:
             await expect(response, 400)
             assert (await response.json())["error"]["message"]
         return "refused"
 
-    async def _break_off(self, random, path, body, alone):
+    async def _leave_while_sending(self, random, path, body, alone):
         async def half():
             content = json.dumps(body).encode()
             yield content[: len(content) // 2]

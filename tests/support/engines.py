@@ -79,9 +79,9 @@ class Script:
         prompt_lengths = {}
         join, adjust = Sampler.join, Sampler.adjust
 
-        def note_prompts(sampler, joins):
-            prompt_lengths.update({(id(sampler), each.slot): each.prompt_length for each in joins})
-            join(sampler, joins)
+        def note_prompts(sampler, new_requests):
+            prompt_lengths.update({(id(sampler), each.slot): each.prompt_length for each in new_requests})
+            join(sampler, new_requests)
 
         def favour(sampler, logits, samples, tokens):
             for row, slot in enumerate(samples.host_slots if self.token_ids else ()):

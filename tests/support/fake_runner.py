@@ -76,8 +76,8 @@ class FakeRunner:
 
     def move(self, moves):
         offsets = range(self.capacity.page_size)
-        for group, spills in enumerate(moves.spills):
-            for copy, page in spills.items():
+        for group, offloads in enumerate(moves.offloads):
+            for copy, page in offloads.items():
                 state = self.states.get(page) if self.windows[group] == RECURRENT else None
                 self.host[group, copy] = [self.memory[group, page, offset] for offset in offsets], state
         for group, loads in enumerate(moves.loads):
@@ -104,7 +104,7 @@ class FakeRunner:
         """As in a real layer, rows run in no order, so none may depend on what another writes."""
         self.outputs, written = {}, []
         states = [self.resume(group, slot) for slot in step.slots]
-        for slot, count, state in zip(step.slots, step.counts, states, strict=True):
+        for slot, count, state in zip(step.slots, step.query_lens, states, strict=True):
             pages = set()
             for position in range(self.computed[slot], self.computed[slot] + count):
                 state = [*state, self.tokens[slot][position]]
@@ -121,21 +121,21 @@ class FakeRunner:
 
     def forward(self, step):
         self.steps.append(step)
-        assert sum(step.counts) <= self.capacity.step_tokens
+        assert sum(step.query_lens) <= self.capacity.step_tokens
         assert len(set(step.slots)) == len(step.slots) and max(step.slots) < self.capacity.slots
-        for new in step.joins:
+        for new in step.new_requests:
             self.tokens[new.slot] = new.tokens.tolist()
             self.computed[new.slot] = new.computed
             self.seeds[new.slot] = new.sampling.seed
             self.rope_lengths[new.slot] = new.rope_length
-        for write in step.page_writes:
+        for write in step.page_table_updates:
             for index, page in enumerate(write.pages, write.first):
                 window = self.windows[write.group]
                 assert (window != RECURRENT) <= page <= self.capacity.pool(window)
                 self.tables[write.group, write.slot, index] = page
         sharing = [row for prefix in step.shared for row in prefix.rows]
         assert len(set(sharing)) == len(sharing)
-        assert sum(step.counts[row] for row in sharing) <= len(step.slots) + self.capacity.step_drafts
+        assert sum(step.query_lens[row] for row in sharing) <= len(step.slots) + self.capacity.step_drafts
         for prefix in step.shared:
             slots = [step.slots[row] for row in prefix.rows]
             assert min(self.computed[slot] for slot in slots) >= prefix.length
@@ -143,7 +143,7 @@ class FakeRunner:
         if RECURRENT in self.windows:
             self.gated_delta_rule(self.windows.index(RECURRENT), step)
         # As in a real layer, all rows write before any reads.
-        for slot, count, end in zip(step.slots, step.counts, step.ends, strict=True):
+        for slot, count, end in zip(step.slots, step.query_lens, step.ends, strict=True):
             for position in range(self.computed[slot], self.computed[slot] + count):
                 assert position < min(len(self.tokens[slot]), end, self.capacity.context)
                 for group in (group for group, window in enumerate(self.windows) if window != RECURRENT):
@@ -155,7 +155,7 @@ class FakeRunner:
         result = StepResult([], {}, {}, {}, {})
         for span in step.prompt_spans:
             slot = step.slots[span.row]
-            first = self.computed[slot] - step.counts[span.row] + span.first
+            first = self.computed[slot] - step.query_lens[span.row] + span.first
             result.prompt_scores[span.row] = [
                 Logprob(self.predict(slot, at), [], []) for at in range(first, first + span.count)
             ]

@@ -52,7 +52,7 @@ def roofline_seconds(workload: Workload, model: LanguageModel, ops: Ops, ceiling
     """
     config = model.config
     head = config.vocab_size * config.hidden_size
-    macs_per_token = model.token_multiplies
+    macs_per_token = model.token_macs
     specs = [layer.spec for layer in model.kv_layers if not layer.spec.state]
     state_bytes = 4 * sum(layer.spec.state for layer in model.kv_layers)
     key_bytes = sum(spec.entry_elements / spec.stride * ops.cache_format(spec).itemsize for spec in specs)
@@ -70,7 +70,7 @@ def roofline_seconds(workload: Workload, model: LanguageModel, ops: Ops, ceiling
         pairs = sum(new * (workload.shared + own - (new - 1) / 2) for own, new in rows)
         weights = sum(size * (1 - (1 - share) ** tokens) for share, size in matrix_bytes.items())
         gemms = bound(weights + model.head.weight.nbytes, 2 * (tokens * macs_per_token + len(rows) * head))
-        return gemms + bound(keys * key_bytes + len(rows) * state_bytes, 2 * pairs * model.pair_multiplies)
+        return gemms + bound(keys * key_bytes + len(rows) * state_bytes, 2 * pairs * model.pair_macs)
 
     lengths = workload.lengths()
     seconds = one_pass([(own, own) for own, _ in lengths])

@@ -19,7 +19,7 @@ class HostCacheConfig(Struct, frozen=True):
 class SwapOps(Struct, frozen=True):
     """Page copies for each group, as {destination: source}. All offloads take effect before any load."""
 
-    spills: list[dict[int, int]]  # {host page: device page}
+    offloads: list[dict[int, int]]  # {host page: device page}
     loads: list[dict[int, int]]  # {device page: host page}
 
 
@@ -39,7 +39,7 @@ class KVOffloader(Protocol):
 
     def move(self, moves: SwapOps) -> None: ...
 
-    def ship(self, transfer_spec: TransferSpec) -> Future[str | None]:
+    def start_transfer(self, transfer_spec: TransferSpec) -> Future[str | None]:
         """The future resolves once the pages are no longer in use: to None, or to the reason for a failure."""
 
 

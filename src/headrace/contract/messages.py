@@ -28,7 +28,7 @@ class EngineConfig(Struct, frozen=True):
     thinking: tuple[list[int], list[int]] | None  # the tokens that open and close the model's reasoning
     pooling: Pooling | None = None
     takes_media: bool = False
-    neighbours: int = 1  # engines on this node, this one included
+    engines_on_node: int = 1  # engines on this node, this one included
 
 
 class EngineRequest(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -64,7 +64,7 @@ class ControlRequest(Struct, frozen=True, tag=True):
     """Runs a control call, and asks for a `ControlResponse` with the same id."""
 
     id: int
-    order: ControlCall
+    call: ControlCall
 
 
 class Stop(Struct, frozen=True, tag=True):
@@ -152,7 +152,7 @@ class ControlResponse(Struct, frozen=True):
     load: SchedulerStats
     expert_load: dict[int, list[int]] = {}  # only for "metrics"
     result: Any = None  # of a control call, as plain data
-    refusal: str | None = None  # why a control call failed
+    error: str | None = None  # why a control call failed
 
 
 class EngineState(Struct, frozen=True):
@@ -165,7 +165,7 @@ class EngineOutputs(Struct, frozen=True, tag=True):
 
     outputs: list[RequestOutput] = []
     replies: list[ControlResponse] = []
-    seats: int | None = None  # the number of running requests, if others are waiting
+    num_running: int | None = None  # the number of running requests, if others are waiting
     engine_state: EngineState | None = None  # set if it has changed; the change came after these outputs
 
 

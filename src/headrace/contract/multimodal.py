@@ -45,13 +45,13 @@ class MultiModalItem(Struct, frozen=True):
 
     key: bytes  # a digest of the upload
     modality: Modality
-    packed_places: bytes  # int32, ascending: the positions of its placeholder tokens
+    packed_positions: bytes  # int32, ascending: the positions of its placeholder tokens
     upload: MultiModalData | None
     features: MultiModalEmbeds | None = None
 
     @property
     def places(self) -> NDArray[np.int32]:
-        return np.frombuffer(self.packed_places, np.int32)
+        return np.frombuffer(self.packed_positions, np.int32)
 
     @property
     def span(self) -> range:
@@ -86,7 +86,7 @@ class PlaceholderExpander(Protocol):
     def prefix_salt(self, media: Sequence[MultiModalItem]) -> str:
         """A cache salt for whatever about the items changes how all tokens are computed, even those before them."""
 
-    def spell(self, upload: MultiModalData, number: int) -> ExpandedPlaceholder:
+    def expand_placeholder(self, upload: MultiModalData, number: int) -> ExpandedPlaceholder:
         """Expands the marker of the prompt's item at index `number`. A bad file header raises `RequestError`."""
 
     def save(self, modality: Modality, given: object) -> bytes:

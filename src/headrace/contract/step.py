@@ -76,17 +76,17 @@ class SharedPrefix(Struct, frozen=True):
 
 
 class Step(Struct, frozen=True):
-    """Row i computes the next `counts[i]` tokens of `slots[i]`, and samples after its last `samples[i]` of them.
+    """Row i computes the next `query_lens[i]` tokens of `slots[i]`, and samples after the last `samples[i]`.
 
     A row with k + 1 samples verifies k drafts. A row's start position is omitted: only the device knows it.
     """
 
     slots: list[int]
-    counts: list[int]
+    query_lens: list[int]
     samples: list[int]
     ends: list[int]  # an upper bound on the row's computed tokens after this step
-    joins: list[NewRequest] = []
-    page_writes: list[PageTableUpdate] = []
+    new_requests: list[NewRequest] = []
+    page_table_updates: list[PageTableUpdate] = []
     prompt_spans: list[PromptSpan] = []
     drafts: dict[int, list[int]] = {}  # by row: jump-forward tokens, to verify in place of the drafter's
     shared: list[SharedPrefix] = []  # only a hint, so that attention can read those keys once
@@ -104,7 +104,7 @@ class Step(Struct, frozen=True):
     @property
     def extent(self) -> tuple[int, int, int, int]:
         """(tokens, rows, longest query, outputs). A forward pass has at least one output."""
-        return self.padded or (sum(self.counts), len(self.counts), max(self.counts), max(self.outputs, 1))
+        return self.padded or (sum(self.query_lens), len(self.query_lens), max(self.query_lens), max(self.outputs, 1))
 
 
 class StepResult(Struct, frozen=True):

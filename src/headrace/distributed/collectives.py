@@ -31,11 +31,11 @@ class Group:
         """This rank's shard of `range(count)`."""
         return share(count, self.rank, self.size)
 
-    def sum(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def all_reduce(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """All-reduce (sum), in place. With `residual`, the result is added to that, which is returned."""
         # A ring's summation order depends on where in the batch a row lies.
         if self._ops.batch_invariant and self.size > 2:
-            x.copy_(self.add_up(self.gather(x)))
+            x.copy_(self.add_up(self.all_gather(x)))
         else:
             self._run(self._backend.allreduce, x)
         return x if residual is None else residual.add_(x)
@@ -46,7 +46,7 @@ class Group:
             return reduce(torch.add, parts[1:], parts[0].float())
         return parts.sum(0, dtype=torch.float32)
 
-    def gather(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         """All-gather, into [ranks, *x.shape]."""
         output = x.new_empty(self.size * len(x), *x.shape[1:])
         self._run(self._backend._allgather_base, output, x)
@@ -57,7 +57,7 @@ class Group:
         self._run(lambda staged: self._backend.broadcast(staged, 0), x)
         return x
 
-    def exchange(self, rows: Tensor, sent: Tensor | None = None, expected: Tensor | None = None) -> Tensor:
+    def all_to_all(self, rows: Tensor, sent: Tensor | None = None, expected: Tensor | None = None) -> Tensor:
         """All-to-all: rank i gets `rows[i]`, of [ranks, T, width], and finds this rank's at its own index.
 
         With two masks of [ranks, T], only those rows need travel, and the others may arrive as zeros. That takes their
@@ -68,13 +68,13 @@ class Group:
             self._run(lambda *staged: self._backend.alltoall_base(*staged, [], []), output, rows)
             return output
 
-        def exchange() -> None:
+        def all_to_all() -> None:
             counts = [mask.sum(1).tolist() for mask in (expected, sent)]
             received = rows.new_empty(sum(counts[0]), rows.shape[2], device=self._comm_device)
             self._backend.alltoall_base(received, rows[sent].to(self._comm_device), *counts).wait()
             output[expected] = received.to(output.device)
 
-        self._launch(exchange)
+        self._launch(all_to_all)
         return output
 
     def _run(self, collective: Callable[..., Any], output: Tensor, *inputs: Tensor) -> None:

@@ -29,7 +29,7 @@ class GlooKVTransport:
         self._store_at = lru_cache(MAX_CACHED_STORES)(SharedStore)
         self._threads: list[threading.Thread] = []
 
-    def carry(
+    def transfer(
         self,
         spec: TransferSpec,
         pages: Sequence[Tensor],

@@ -33,7 +33,7 @@ class Mesh(NamedTuple):
     layout: ParallelConfig = ParallelConfig()
     place: RankCoords = RankCoords(0, 0, 0)
     shards: Group | None = None  # attention TP: this stage's ranks that have the same tokens
-    attn_dp_size: Group | None = None  # DP attention: this stage's ranks with the same attention TP rank
+    attn_dp_group: Group | None = None  # DP attention: this stage's ranks with the same attention TP rank
     inward: Link | None = None  # from the previous pipeline stage; for the first, from the last
     onward: Link | None = None  # to the next stage
     expert_parts: int = 1  # EP size: each run of consecutive ranks in the stage has a run of the experts
@@ -43,7 +43,7 @@ class Mesh(NamedTuple):
     @property
     def spreads_experts(self) -> bool:
         """A token's experts may be on other ranks than its attention."""
-        return self.expert_parts > 1 or self.attn_dp_size is not None
+        return self.expert_parts > 1 or self.attn_dp_group is not None
 
     @property
     def within_attn_dp_group(self) -> "Mesh":
@@ -66,7 +66,7 @@ class Mesh(NamedTuple):
     def _expert_shards(self) -> int:
         return self.layout.attn_dp_size * self.layout.shards // self.expert_parts
 
-    def least(self, values: Sequence[int]) -> list[int]:
+    def all_reduce_min(self, values: Sequence[int]) -> list[int]:
         """All-reduce (min) over all ranks. It blocks, so it is also a barrier."""
         tensor = torch.tensor(values, dtype=torch.int64)
         if self.world:

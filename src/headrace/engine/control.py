@@ -30,9 +30,9 @@ class ControlDispatcher:
     def start(self, request: ControlRequest) -> None:
         outcome: Future[Any] = Future()
         try:
-            if (handler := self.handlers.get(type(request.order))) is None:
-                raise RequestError(f"This engine was not started for {type(request.order).__name__}.")
-            if isinstance(result := handler(request.order), Future):
+            if (handler := self.handlers.get(type(request.call))) is None:
+                raise RequestError(f"This engine was not started for {type(request.call).__name__}.")
+            if isinstance(result := handler(request.call), Future):
                 outcome = result
             else:
                 outcome.set_result(result)

@@ -65,7 +65,7 @@ class EngineLoop:
         encoder: MultiModalEncoderThread | None = None,
         updater: WeightUpdater | None = None,
         kv_connector: KVConnector | None = None,
-        meter: StatsLogger | None = None,
+        stats_logger: StatsLogger | None = None,
     ) -> None:
         self.control_requests = ControlDispatcher()
         self.after_step: Callable[[], None] = lambda: None
@@ -79,7 +79,7 @@ class EngineLoop:
         if kv_connector is not None:
             kv_connector.weights = self._pause_controller.weights
         self._engine_state = EngineState()
-        self._stats_logger = meter or StatsLogger()
+        self._stats_logger = stats_logger or StatsLogger()
         self._send = send
         self._overlap = overlap
         self._heartbeat_seconds = heartbeat_seconds
@@ -256,7 +256,7 @@ class EngineLoop:
         self._grammar_states.forget(outputs)
         self._pending.forget(output.id for output in outputs if output.finish)
         for request_id, result, error in self.control_requests.finished() if self.control_requests else ():
-            self._replies.append(ControlResponse(request_id, error is None, self._load(), result=result, refusal=error))
+            self._replies.append(ControlResponse(request_id, error is None, self._load(), result=result, error=error))
         now = time.monotonic()
         num_running = self._scheduler.running if self._scheduler.waiting else None
         changed = num_running != self._num_running or engine_state != self._engine_state

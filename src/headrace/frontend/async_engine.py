@@ -167,8 +167,8 @@ class AsyncEngine:
         async with self._probe_lock:  # wait out a health probe, which a pause would otherwise block
             pass
         reply = await self._call_engine(ControlRequest(next(self._call_ids), call))
-        if reply.refusal is not None:
-            raise RequestError(reply.refusal)
+        if reply.error is not None:
+            raise RequestError(reply.error)
         if isinstance(call, UpdateWeights):
             self.weights_loaded_at, self.weights_are_updated = time.monotonic(), True
         return reply.result
@@ -227,7 +227,7 @@ class AsyncEngine:
         }
 
     def _process_outputs(self, outputs: EngineOutputs) -> None:
-        self._max_running = self.engine.max_running_requests if outputs.seats is None else outputs.seats
+        self._max_running = self.engine.max_running_requests if outputs.num_running is None else outputs.num_running
         for output in outputs.outputs:
             if (entry := self._active.get(output.id)) is None:
                 continue  # its client has left, or a stop string has ended it
@@ -268,7 +268,7 @@ class AsyncEngine:
         if self.text.pooling:
             children = [self.input_processor.process_pooling_input(request, [0])]
         else:
-            children = self.input_processor.jobs([request])
+            children = self.input_processor.process_inputs([request])
         await self.complete(children)
 
     async def _request_stats(self, method: Method) -> ControlResponse:

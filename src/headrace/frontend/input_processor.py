@@ -57,7 +57,7 @@ class InputProcessor:
         settings = (os.environ.get(name, "").lower() for name in ORIGINAL_LOGPROB_VARIABLES)
         self._original_logprobs = any(setting in ("1", "true", "yes") for setting in settings)
 
-    def jobs(self, requests: Sequence[GenerationRequest], bounded: bool = True) -> list[ChildRequest]:
+    def process_inputs(self, requests: Sequence[GenerationRequest], bounded: bool = True) -> list[ChildRequest]:
         """All the samples of the first request, then those of the second, and so on.
 
         A call from this process need not be `bounded` in size: its caller spends only their own memory.

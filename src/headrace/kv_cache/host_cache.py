@@ -24,7 +24,7 @@ class HostCache:
             pool.share(copy)
         elif pool.available:
             pool.insert(copy := pool.allocate(), node)
-            self._moves.spills[group][copy] = node.pages[group]
+            self._moves.offloads[group][copy] = node.pages[group]
         return copy
 
     def offload(self, group: int, node: Node) -> None:
@@ -45,7 +45,7 @@ class HostCache:
 
     def take_moves(self) -> SwapOps | None:
         """The queued copies. They must reach the device before the step that has just been scheduled."""
-        if not (self._read or any(self._moves.spills)):
+        if not (self._read or any(self._moves.offloads)):
             return None
         while self._read:
             group, copy = self._read.pop()

@@ -58,7 +58,7 @@ class GenerateCall:
         self.streams = body.stream
         self._async_engine = async_engine
         self._output_builder = GenerateOutputBuilder(body, async_engine.flags, async_engine.text)
-        self._requests: list[ChildRequest] = async_engine.input_processor.jobs(body.requests(), bounded=False)
+        self._requests: list[ChildRequest] = async_engine.input_processor.process_inputs(body.requests(), bounded=False)
 
     async def stream(self) -> AsyncGenerator[list[Reply], None]:
         """Yields an empty list as soon as the requests are submitted. If it is dropped, its event loop closes it."""
@@ -91,7 +91,7 @@ class EncodeCall:
         named = {"text": prompt, "image_data": images, "input_ids": _to_lists(input_ids)}
         self._async_engine = async_engine
         self._body = parse_call(EncodeRequest, named, fields)
-        self._requests = self._body.own_jobs(async_engine, bounded=False)
+        self._requests = self._body.child_requests(async_engine, bounded=False)
 
     async def run(self, as_array: bool) -> Any:
         async_engine, body = self._async_engine, self._body

@@ -104,7 +104,7 @@ class Engine:
         named = {"query": query, "items": items, "label_token_ids": label_token_ids, "temperature": temperature}
         named |= {"apply_softmax": apply_softmax, "item_first": item_first, "lora_path": lora_path}
         body = parse_call(ScoreRequest, named, fields)
-        return body.result(self._frontend, self._wait(self._frontend.complete(body.own_jobs(self._frontend))))
+        return body.result(self._frontend, self._wait(self._frontend.complete(body.child_requests(self._frontend))))
 
     def encode(
         self, prompt: Any = None, image_data: Any = None, *, input_ids: Any = None, convert_to_numpy: bool = False,
@@ -126,7 +126,7 @@ class Engine:
     def rerank(self, prompt: Any, **fields: Any) -> list[Reply]:
         """Takes `[[query, document], …]`. As in SGLang, each reply has its score under `embedding`."""
         body = parse_call(_Pairs, {"prompt": prompt}, fields)
-        states = self._wait(self._frontend.complete(body.pair_jobs(self._frontend, body.prompt, bounded=False)))
+        states = self._wait(self._frontend.complete(body.pair_requests(self._frontend, body.prompt, bounded=False)))
         return native_replies(body.scores(self._frontend, states), states)
 
     def abort_request(self, rid: str = "", abort_all: bool = False) -> None:

@@ -148,7 +148,7 @@ def _build_loop(
         encoder=MultiModalEncoderThread(worker.mm_encoder) if worker.mm_encoder else None,
         updater=updater,
         kv_connector=kv_connector,
-        meter=StatsLogger(flags.decode_log_interval),
+        stats_logger=StatsLogger(flags.decode_log_interval),
     )
     loop.control_requests.handlers |= updater.handlers
     if worker.lora_loader and runner.adapters:

@@ -69,7 +69,7 @@ class LoRALoader:
         self, buffers: ModelLoRABuffers, schedulers: Sequence[Scheduler], rpc: RpcClient
     ) -> dict[type, Handler]:
         """On rank 0: loads the initial adapters, and returns the control request handlers."""
-        self._buffers, self._rpc, self._slots = buffers, rpc, LoRASlots(buffers.room.places)
+        self._buffers, self._rpc, self._slots = buffers, rpc, LoRASlots(buffers.capacity.num_slots)
         for scheduler in schedulers:
             scheduler.adapters = self._slots
         while self._initial:
@@ -94,7 +94,7 @@ class LoRALoader:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _load(self, request: LoadLoRA) -> dict[str, str]:
-        self._add(request, self._read(request, RequestError, self._buffers.has_first_tables), RequestError)
+        self._add(request, self._read(request, RequestError, self._buffers.has_original_embeddings), RequestError)
         return self.paths
 
     def _unload(self, request: UnloadLoRA) -> dict[str, str]:
@@ -107,7 +107,7 @@ class LoRALoader:
 
     def _load_on_worker(self, request: WorkerLoadLoRA) -> str:
         update = self._reader.read(locate_lora(request.path, self._flags.download_dir), base_is_current=False)
-        self._worker_loras[request.load_id] = update.digest, self._buffers.lay_out(update.pairs)
+        self._worker_loras[request.load_id] = update.digest, self._buffers.pack(update.pairs)
         return update.digest
 
     def _read(self, request: LoadLoRA, error_type: type[Exception], base_is_current: bool = True) -> Update:
@@ -125,7 +125,7 @@ class LoRALoader:
                 raise StartupError(
                     f"Pinning it would leave others none of the {max_loras} slots of --max-device-loras."
                 )
-            adapter = LoRAAdapter(update.digest, request.pinned, self._buffers.lay_out(update.pairs))
+            adapter = LoRAAdapter(update.digest, request.pinned, self._buffers.pack(update.pairs))
             weakref.finalize(adapter.factors, self._rpc.postpone, WorkerUnloadLoRA(load_id := next(self._load_ids)))
             if set(self._rpc.ask(WorkerLoadLoRA(load_id, request.lora_path), str).result()) - {update.digest}:
                 raise StartupError(f"{request.lora_path} is not the same on all nodes.")

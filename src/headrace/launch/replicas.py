@@ -38,4 +38,4 @@ def connect(flags: Flags, text: ModelText, links: Sequence[ReplicaLink]) -> tupl
 def _replica_config(engine_config: EngineConfig, replica: int) -> EngineConfig:
     flags = engine_config.flags
     first_gpu = flags.base_gpu_id + replica * ParallelConfig.of(flags).ranks * flags.gpu_id_step
-    return replace(engine_config, flags=replace(flags, dp_size=1, base_gpu_id=first_gpu), neighbours=flags.dp_size)
+    return replace(engine_config, flags=replace(flags, dp_size=1, base_gpu_id=first_gpu), engines_on_node=flags.dp_size)

@@ -34,7 +34,7 @@ class Worker:
     ) -> None:
         flags, folder = download_draft_model(engine_config.flags), Path(engine_config.model_folder)
         config = read_config(folder, flags.json_model_override_args)
-        node_share = NodeShare(rank_args.local_rank, rank_args.local_ranks, engine_config.neighbours)
+        node_share = NodeShare(rank_args.local_rank, rank_args.local_ranks, engine_config.engines_on_node)
         self.flags = flags
         self.ops = ops = choose_ops(flags, config, node_share)
         self.mesh = mesh = rendezvous.mesh(flags, ops, world) if rendezvous else ALONE
@@ -72,7 +72,7 @@ class Worker:
             rank_args.rank,
         )
         self._rank = rank_args.rank
-        mesh.least([0])  # a barrier, so that no rank reports ready before all are
+        mesh.all_reduce_min([0])  # a barrier, so that no rank reports ready before all are
 
     def worker_handlers(self) -> dict[type, Callable[[Any], Any]]:
         """The handlers of rank 0's RPCs, by request type."""
@@ -83,7 +83,7 @@ class Worker:
             self.step_runner, self.mesh.place.stage == 0, self.lora_loader.packed_lora if self.lora_loader else None
         )
         if self.offload_runner:
-            handlers |= {SwapOps: self.offload_runner.move, TransferSpec: self.offload_runner.ship}
+            handlers |= {SwapOps: self.offload_runner.move, TransferSpec: self.offload_runner.start_transfer}
         return handlers | worker_runner.handlers
 
     def close(self) -> None:

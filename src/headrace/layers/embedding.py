@@ -32,7 +32,7 @@ class LMHead(Linear):
         logits = super().__call__(x, **options)
         if self._shards is None:
             return logits
-        *others, last = self._shards.gather(logits)
+        *others, last = self._shards.all_gather(logits)
         return torch.cat([*others, last[:, self._shards.size * self.weight.rows - self.size :]], dim=1)
 
 
@@ -53,4 +53,4 @@ class Embedding(LMHead):
             return self.ops.embed(token_ids, self.weight.value)
         rows = self.weight.rows
         found = self.ops.embed((token_ids - self._first).clamp_(0, rows - 1), self.weight.value)
-        return shards.sum(found.masked_fill_((token_ids // rows != shards.rank)[:, None], 0.0))
+        return shards.all_reduce(found.masked_fill_((token_ids // rows != shards.rank)[:, None], 0.0))

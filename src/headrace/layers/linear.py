@@ -39,7 +39,7 @@ class Linear:
     ) -> Tensor:  # fmt: skip
         """The keywords are those of `Ops.linear`."""
         if self.reduce_group:
-            return self.reduce_group.sum(self._forward(x, norm, activation, gated, None), residual)
+            return self.reduce_group.all_reduce(self._forward(x, norm, activation, gated, None), residual)
         return self._forward(x, norm, activation, gated, residual)
 
     def _forward(

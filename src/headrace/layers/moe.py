@@ -120,7 +120,7 @@ class SingleExpert(ExpertStack):
 class MoE(ExpertStack):
     """`names` are the routed experts'. Any more that the router scores are zero experts, which return their input."""
 
-    chosen: Tensor  # the last pass's top-k ids, [tokens, `routes`] int32; the runner provides it
+    topk_ids: Tensor  # the last pass's top-k ids, [tokens, `routes`] int32; the runner provides it
 
     def __init__(
         self,
@@ -136,12 +136,12 @@ class MoE(ExpertStack):
         self.router = router
         hidden = router.gate.weight.inputs
         self.routes = router.rule.top_k  # experts per token, counting a fused shared expert
-        self.beside: MLP | SingleExpert | MoE | None = None
+        self.shared_expert: MLP | SingleExpert | MoE | None = None
         self._dispatch: MoEDispatch | None = None
         self._shards: Group | None = None
         expert_parallel = scope.mesh.spreads_experts  # a shared expert then cannot be fused into the stack
         if not isinstance(shared, SharedExperts):
-            self.beside = shared
+            self.shared_expert = shared
         elif (
             shared.inner == inner
             and not expert_parallel
@@ -149,18 +149,20 @@ class MoE(ExpertStack):
         ):
             names, self.routes = [*names, shared.name], self.routes + 1
         elif gating:
-            self.beside = SingleExpert(scope, [shared.name], hidden, shared.inner, 1, bias, gating)
+            self.shared_expert = SingleExpert(scope, [shared.name], hidden, shared.inner, 1, bias, gating)
         else:
-            self.beside = GatedMLP(scope / shared.name, hidden, shared.inner)
+            self.shared_expert = GatedMLP(scope / shared.name, hidden, shared.inner)
         super().__init__(scope, names, hidden, inner, min(self.routes, len(names)), bias, gating or Gating())
 
     @property
     def shard_constraints(self) -> Sequence[ShardConstraint]:
-        beside = self.beside and (self.beside.down.weight if isinstance(self.beside, MLP) else self.beside.down)
+        shared_expert = self.shared_expert and (
+            self.shared_expert.down.weight if isinstance(self.shared_expert, MLP) else self.shared_expert.down
+        )
         return [
             ShardConstraint(min(self.down.stacked, self.router.experts), "experts", "expert_parts"),
             ShardConstraint(self.down.inputs, "units of an expert", "expert_shards"),
-            *([ShardConstraint(beside.inputs, "units of the shared experts")] if beside else []),
+            *([ShardConstraint(shared_expert.inputs, "units of the shared experts")] if shared_expert else []),
         ]
 
     def shard(self, mesh: Mesh) -> None:
@@ -169,21 +171,21 @@ class MoE(ExpertStack):
         if mesh.spreads_experts or scored > experts:
             self._dispatch = MoEDispatch(mesh, experts, scored, self.ops.device)
         self._shards = mesh.shards
-        if self.beside and mesh.shards:
-            self.beside.shard_intermediate(mesh.shards)
+        if self.shared_expert and mesh.shards:
+            self.shared_expert.shard_intermediate(mesh.shards)
 
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
         x = norm(x) if norm else x
-        routed = (x, self.router(x, batch, self.chosen[: len(x)]), self._lora_slots())
+        routed = (x, self.router(x, batch, self.topk_ids[: len(x)]), self._lora_slots())
         sharded = self._dispatch or self._shards
         if self._dispatch:
             output = self._dispatch(*routed, self.apply)
         else:
             output = self.apply(*routed, None if sharded else residual)
-        if self.beside:
-            self.beside(x, None, output, batch)
+        if self.shared_expert:
+            self.shared_expert(x, None, output, batch)
         if self._shards:
-            self._shards.sum(output)
+            self._shards.all_reduce(output)
         return residual.add_(output) if sharded and residual is not None else output
 
 

@@ -21,7 +21,7 @@ Apply = Callable[[Tensor, Routes, Tensor | None], Tensor]
 class MoEDispatch:
     def __init__(self, mesh: Mesh, experts: int, scored: int, device: torch.device) -> None:
         """The router scores `scored` ids. Those from `experts` on are zero experts, which return their input."""
-        self._dp_group = mesh.attn_dp_size
+        self._dp_group = mesh.attn_dp_group
         self._first_identity = experts if scored > experts and mesh.place.shard == 0 else None
         # [DP-attention rank, expert id] -> the local expert id there. Padding (-1) indexes the last column.
         table = torch.full((mesh.layout.attn_dp_size, scored + 1), NO_EXPERT, dtype=torch.int32)
@@ -46,13 +46,13 @@ class MoEDispatch:
             return apply(x, Routes(ids[0], weights), lora_slots)
         count = ids.shape[2]
         metadata = [weights.view(torch.int32), *([] if lora_slots is None else [lora_slots])]
-        header = group.exchange(torch.cat([ids, *(each.expand(group.size, -1, -1) for each in metadata)], dim=2))
+        header = group.all_to_all(torch.cat([ids, *(each.expand(group.size, -1, -1) for each in metadata)], dim=2))
         sent, expected = (ids >= 0).any(2), (header[:, :, :count] >= 0).any(2)
-        received = group.exchange(x.expand(group.size, -1, -1), sent, expected)
+        received = group.all_to_all(x.expand(group.size, -1, -1), sent, expected)
 
         own_ids, own_weights, own_lora_slots = (
             each.contiguous() for each in header.flatten(0, 1).tensor_split([count, 2 * count], 1)
         )
         routes = Routes(own_ids, own_weights.view(torch.float32))
         outputs = apply(received.flatten(0, 1), routes, None if lora_slots is None else own_lora_slots)
-        return group.add_up(group.exchange(outputs.view(received.shape), expected, sent)).to(x.dtype)
+        return group.add_up(group.all_to_all(outputs.view(received.shape), expected, sent)).to(x.dtype)

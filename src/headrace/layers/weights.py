@@ -77,7 +77,7 @@ class Weight(ABC):
     def write_packed(self, name: str, rows: Quantized) -> None:
         self.write(name, 0, self.slice_to_load(name).of(rows.dequantize()))
 
-    def make_up(self, name: str, generator: torch.Generator) -> Tensor:
+    def random_values(self, name: str, generator: torch.Generator) -> Tensor:
         """Random values for one part, for --load-format dummy."""
         shape = self.shapes[name]
         is_gain = len(shape) == 1 and name.endswith(".weight")
@@ -233,7 +233,7 @@ class IdWeight(VectorWeight):
         self.check(name, rows)
         super().write(name, first, rows)
 
-    def make_up(self, name: str, generator: torch.Generator) -> Tensor:
+    def random_values(self, name: str, generator: torch.Generator) -> Tensor:
         return torch.randint(self._count, self.shapes[name], generator=generator, device=self.ops.device)
 
 

@@ -47,21 +47,21 @@ class Decoder:
             residual = self.layers[depth - 1](residual, batch, unchanged)
             if batch.media and depth < batch.media.features.shape[1]:
                 residual.add_(batch.media.features[:, depth])
-            if batch.taps and depth in batch.taps:
-                batch.taps[depth].copy_(residual)
+            if batch.aux_hidden_states and depth in batch.aux_hidden_states:
+                batch.aux_hidden_states[depth].copy_(residual)
         return residual
 
     def forward(self, residual: Tensor, batch: Batch, outputs: Tensor | None) -> Tensor:
         """The final hidden states of the tokens `outputs`, or of all if it is None. It overwrites `residual`."""
         keep = unchanged if outputs is None else partial(self._keep, batch, outputs)
-        last, aux_hidden = self.layers[-1], (batch.taps or {}).get(len(self.layers))
+        last, aux_hidden = self.layers[-1], (batch.aux_hidden_states or {}).get(len(self.layers))
         if batch.passed is None:
             residual = self.advance(residual, batch, range(len(self.layers) - 1))
             if aux_hidden is None:
                 return self.final_norm(last(residual, batch, keep))
             residual = last(residual, batch, unchanged)
         if last.moe and outputs is not None:  # the last layer's top-k ids are indexed by output, not by token
-            last.moe.chosen[: len(outputs)].copy_(last.moe.chosen[outputs])
+            last.moe.topk_ids[: len(outputs)].copy_(last.moe.topk_ids[outputs])
         return (
             self.final_norm(keep(residual)) if aux_hidden is None else keep(aux_hidden.copy_(self.final_norm(residual)))
         )
@@ -79,8 +79,8 @@ class Decoder:
         """Top-k ids, [rows, layers * top_k], for `rows` of the last pass's `outputs`. Dense layers give zeros."""
         tokens, top_k = outputs[rows], self.top_k
         dense = torch.zeros(len(rows), top_k, dtype=torch.int32, device=rows.device)
-        chosen = [
-            layer.moe.chosen[rows if layer is self.layers[-1] else tokens, :top_k] if layer.moe else dense
+        topk_ids = [
+            layer.moe.topk_ids[rows if layer is self.layers[-1] else tokens, :top_k] if layer.moe else dense
             for layer in self.layers
         ]
-        return torch.cat(chosen, dim=1)
+        return torch.cat(topk_ids, dim=1)

@@ -59,7 +59,7 @@ class Runnable(ABC):
 
     @property
     @abstractmethod
-    def token_multiplies(self) -> int:
+    def token_macs(self) -> int:
         """Multiply-accumulates (MACs) of the layers' GEMMs, for one token."""
 
     @property
@@ -101,9 +101,9 @@ class Runnable(ABC):
         return False
 
     @property
-    def pair_multiplies(self) -> int:
+    def pair_macs(self) -> int:
         """Attention MACs for one query and one key, over this rank's layers."""
-        return sum(layer.pair_multiplies for layer in self.own_kv_layers)
+        return sum(layer.pair_macs for layer in self.own_kv_layers)
 
     @property
     def layer_moes(self) -> dict[int, MoE]:
@@ -114,7 +114,7 @@ class Runnable(ABC):
     def moes(self) -> list[MoE]:
         """The layers' MoE blocks, followed by those that implement a gated shared expert."""
         found = list(self.layer_moes.values())
-        return found + [each.beside for each in found if isinstance(each.beside, MoE)]
+        return found + [each.shared_expert for each in found if isinstance(each.shared_expert, MoE)]
 
     @property
     def layer_matrices(self) -> list[MatrixWeight]:
@@ -124,7 +124,7 @@ class Runnable(ABC):
 
 class Generative(Runnable):
     @property
-    def head_multiplies(self) -> int:
+    def head_macs(self) -> int:
         return self.sizes.vocab * self.sizes.hidden
 
     @abstractmethod
@@ -201,17 +201,14 @@ class Model(Runnable):
         return sum(weight.nbytes for weight in self.weights)
 
     @property
-    def token_multiplies(self) -> int:
+    def token_macs(self) -> int:
         return sum(each.used * each.outputs * each.inputs for each in self.layer_matrices)
 
     @property
     def token_activations(self) -> int:
         widest = max(each.used * (each.outputs + each.inputs) for each in self.layer_matrices)
         hidden_copies = 6 + (2 * self.media.depth if self.media else 0)
-        return (
-            3 * max(widest, *(each.pair_multiplies for each in self.attentions))
-            + hidden_copies * self.config.hidden_size
-        )
+        return 3 * max(widest, *(each.pair_macs for each in self.attentions)) + hidden_copies * self.config.hidden_size
 
     @property
     def context_length(self) -> int:
@@ -240,7 +237,7 @@ class LanguageModel(Model, Generative):
     head: LMHead
 
     @property
-    def head_multiplies(self) -> int:
+    def head_macs(self) -> int:
         return self.head.weight.rows * self.head.weight.inputs
 
     @property

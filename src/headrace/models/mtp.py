@@ -18,14 +18,14 @@ class MTPLayer(NamedTuple):
 
 Compose = TypeVar("Compose", bound=Callable[[Any, Scope], MTPLayer])
 
-NEXT_LAYERS: dict[str, Callable[[Any, Scope], MTPLayer]] = {}  # filled at import, and only then
+MTP_LAYERS: dict[str, Callable[[Any, Scope], MTPLayer]] = {}  # filled at import, and only then
 
 
 def mtp_layer(architecture: str) -> Callable[[Compose], Compose]:
     """Registers a function that builds the MTP layer from the family's config and the root scope."""
 
     def register(compose: Compose) -> Compose:
-        NEXT_LAYERS[architecture] = compose
+        MTP_LAYERS[architecture] = compose
         return compose
 
     return register

@@ -28,7 +28,7 @@ def shard_model(model: Sharded, mesh: Mesh) -> Sharded:
 def shard_blocks(blocks: Iterable[Shardable], mesh: Mesh) -> None:
     """Blocks that do not divide evenly stay replicated."""
     split = _split(mesh)
-    for block in blocks if mesh.shards or mesh.attn_dp_size else ():
+    for block in blocks if mesh.shards or mesh.attn_dp_group else ():
         if all(constraint.fits(split) for constraint in block.shard_constraints):
             block.shard(mesh)
 

@@ -73,7 +73,7 @@ class Processor(ABC):
     def prefix_salt(self, media: Sequence[MultiModalItem]) -> str:
         return ""
 
-    def spell(self, upload: MultiModalData, number: int) -> ExpandedPlaceholder:
+    def expand_placeholder(self, upload: MultiModalData, number: int) -> ExpandedPlaceholder:
         size = self._measure(upload)
         key = (replace(upload, data=b""), size)
         if (known := self._expansions.get(key)) is None:

@@ -207,7 +207,7 @@ class Ops(ABC):
         latent_queries: Tensor | None = None,
         sinks: Tensor | None = None,
         selected: Tensor | None = None,
-        history: PagedCache | None = None,
+        compressed: PagedCache | None = None,
         score_mod: ScoreMod = NO_SCORE_MOD,
     ) -> Tensor:
         """Paged attention -> [T, query heads * value size].

@@ -101,7 +101,7 @@ class DPController:
                         if request_id in replica.requests:
                             replica.requests[request_id] = None
                             self._enqueue(replica, command)
-                case ControlRequest(order=Release() | JoinGroup()):
+                case ControlRequest(call=Release() | JoinGroup()):
                     self._broadcast(StatsRequest(command.id, "load"), next_request=command)
                 case StatsRequest() | ControlRequest():
                     self._broadcast(command)
@@ -143,7 +143,7 @@ class DPController:
         self._pending[call.id] = PendingCall(call, {}, next_request)
         for position, replica in enumerate(self._alive.values()):
             own = call
-            if isinstance(own, ControlRequest) and isinstance(join := own.order, JoinGroup):
+            if isinstance(own, ControlRequest) and isinstance(join := own.call, JoinGroup):
                 own = ControlRequest(own.id, replace(join, rank=join.rank + position * self._parallel.ranks))
             self._enqueue(replica, own)
             replica.pending_calls.add(call.id)
@@ -163,7 +163,7 @@ class DPController:
 
     def _update(self, replica: Replica, event: EngineOutputs) -> None:
         assert replica.info is not None
-        replica.max_running = replica.info.max_running_requests if event.seats is None else event.seats
+        replica.max_running = replica.info.max_running_requests if event.num_running is None else event.num_running
         for output in event.outputs:
             if output.finish is not None:
                 replica.requests.pop(output.id, None)
@@ -191,13 +191,13 @@ class DPController:
         if next_request is None:
             self._responses.append(response)
         elif error := self._precheck(next_request, response):
-            self._responses.append(ControlResponse(call_id, False, response.load, refusal=error))
+            self._responses.append(ControlResponse(call_id, False, response.load, error=error))
         else:
             self._broadcast(next_request)
 
     def _precheck(self, request: ControlRequest, state: ControlResponse) -> str | None:
         """The error that only some replicas would give, after the others had applied the request."""
-        if isinstance(join := request.order, JoinGroup):
+        if isinstance(join := request.call, JoinGroup):
             if (end := join.rank + len(self._alive) * self._parallel.ranks) > join.size:
                 return f"The replicas take the ranks {join.rank} to {end - 1}, but world_size is {join.size}."
         elif state.load.running or (state.load.waiting and not self._state.paused):

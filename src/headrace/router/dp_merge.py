@@ -34,9 +34,9 @@ def merge_responses(
     if isinstance(request, StatsRequest):
         return replace(merged, expert_load=_expert_totals(responses.values()), result=loads)
     if not merged.ok:
-        return replace(merged, refusal=_merge_errors(responses))
+        return replace(merged, error=_merge_errors(responses))
     results = [response.result for response in responses.values()]
-    return replace(merged, result=sum(results) if isinstance(request.order, UpdateWeights) else results[0])
+    return replace(merged, result=sum(results) if isinstance(request.call, UpdateWeights) else results[0])
 
 
 def _expert_totals(responses: Collection[ControlResponse]) -> dict[int, list[int]]:
@@ -45,7 +45,7 @@ def _expert_totals(responses: Collection[ControlResponse]) -> dict[int, list[int
 
 
 def _merge_errors(responses: Mapping[int, ControlResponse]) -> str | None:
-    index, error = next((index, response.refusal) for index, response in responses.items() if not response.ok)
+    index, error = next((index, response.error) for index, response in responses.items() if not response.ok)
     if succeeded := [index for index, response in responses.items() if response.ok]:
         return f"The replicas now differ: {succeeded} have applied this, but {index} has refused. {error}"
     return error

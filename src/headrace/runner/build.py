@@ -80,7 +80,7 @@ def build_runner(
         memory = memory._replace(free=memory.free - min(ENCODER_WORKING_BYTES, memory.total // 16))
     adapters = ModelLoRABuffers(model, lora_capacity) if lora_capacity and isinstance(model, Model) else None
     if adapters:
-        logger.info("Reserving %s for %d LoRA adapters of rank %d.", size(adapters.nbytes), *adapters.room[:2])
+        logger.info("Reserving %s for %d LoRA adapters of rank %d.", size(adapters.nbytes), *adapters.capacity[:2])
     capacity = plan_limits(flags, model, ops, drafts, memory, draft_model, adapters.nbytes if adapters else 0, mesh)
     load()
     if draft_model and mesh.place.stage == 0:
@@ -98,7 +98,7 @@ def build_runner(
     if ops.captures_at_startup:
         shapes = []
         if model.capturable and not flags.disable_decode_cuda_graph:
-            [layer_macs] = mesh.least([model.token_multiplies * mesh.layout.stages // model.sizes.layers])
+            [layer_macs] = mesh.all_reduce_min([model.token_macs * mesh.layout.stages // model.sizes.layers])
             shapes = graph_shapes(capacity, 1 if pooling else flags.cuda_graph_max_bs_decode, layer_macs)
         started = time.perf_counter()
         runner.warm_up(shapes)

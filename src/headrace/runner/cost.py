@@ -15,12 +15,12 @@ def estimate_cost(model: Runnable, ops: Ops, step_tokens: int) -> CostModel:
     tokens = min(step_tokens, 64 if ops.device.type == "cpu" else 8192)
     gemm, macs = model.trial_gemm(tokens)
     seconds = best_time(gemm, ops.device, trials=3, repeats=3) / (tokens * macs)
-    return CostModel(seconds * model.token_multiplies, seconds * model.pair_multiplies / ATTENTION_EFFICIENCY)
+    return CostModel(seconds * model.token_macs, seconds * model.pair_macs / ATTENTION_EFFICIENCY)
 
 
 def add_draft_cost(cost: CostModel, model: Generative, draft_model: DraftModel | None, hidden: Tensor) -> CostModel:
     """Measures memory bandwidth with the LM head on one token's `hidden`, since the head fits in no hardware cache."""
-    head, layers = model.head_multiplies, model.token_multiplies
+    head, layers = model.head_macs, model.token_macs
     seconds = best_time(lambda: model.logits(hidden), model.ops.device, trials=3, repeats=3)
     idle = sum((each.stacked - each.used) * each.outputs * each.inputs for each in model.layer_matrices)
     return replace(
@@ -28,5 +28,5 @@ def add_draft_cost(cost: CostModel, model: Generative, draft_model: DraftModel |
         sample=cost.token * (1 + head / layers),
         reading=seconds * model.weight_bytes / (head * model.ops.weight_dtype.itemsize),
         used_share=(layers + head) / (layers + head + idle),
-        draft_share=draft_model.token_multiplies / (layers + head) if draft_model else 0.0,
+        draft_share=draft_model.token_macs / (layers + head) if draft_model else 0.0,
     )

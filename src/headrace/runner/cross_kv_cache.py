@@ -87,10 +87,10 @@ class CrossKVCache:
     def of(self, step: Step) -> CrossAttnMetadata | None:
         for slot in step.finished_slots:
             del self._media[slot]
-        self._media.update((join.slot, join.media) for join in step.joins if join.media)
+        self._media.update((join.slot, join.media) for join in step.new_requests if join.media)
         found: list[Segment] = []
         first = 0
-        for slot, count, end in zip(step.slots, step.counts, step.ends, strict=True):
+        for slot, count, end in zip(step.slots, step.query_lens, step.ends, strict=True):
             if media := self._media.get(slot):  # once drafts make `end` inexact, the row is past its media anyway
                 found += split_row(media, range(end - count, end), first)
             first += count

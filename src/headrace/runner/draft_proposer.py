@@ -36,7 +36,7 @@ class ModelDrafter:
         self._unshared = ops.zeros((width,), torch.int64)
         self._graphs = GraphRunner(ops, self._draft_step)
         for moe in model.moes:
-            moe.chosen = ops.zeros((capacity.step_tokens, moe.routes), torch.int32)
+            moe.topk_ids = ops.zeros((capacity.step_tokens, moe.routes), torch.int32)
         self._max_rows = min(capacity.slots, capacity.step_tokens)
 
     def warm_up(self, capture: bool) -> None:

@@ -87,10 +87,10 @@ class ExecutorOffloader:
         if self._local:
             self._local.move(moves)
 
-    def ship(self, transfer_spec: TransferSpec) -> Future[str | None]:
+    def start_transfer(self, transfer_spec: TransferSpec) -> Future[str | None]:
         outcome: Future[str | None] = Future()
         others = self._rpc.ask(transfer_spec, str | None, self._others)
-        own = self._local.ship(transfer_spec) if self._local else None
+        own = self._local.start_transfer(transfer_spec) if self._local else None
 
         def end(_: Future[Any]) -> None:
             failures = ["a rank has ended"] if others.exception() else [own.result() if own else None, *others.result()]

@@ -16,7 +16,7 @@ class ExpertLoad:
         self._max_top_k = max((each.routes for each in model.moes), default=0)
         self._ids = ops.zeros((len(model.moes), round_up(step_tokens, 4) * self._max_top_k), torch.int32)
         for memory, moe in zip(self._ids, model.moes, strict=True):
-            moe.chosen = memory[: step_tokens * moe.routes].view(step_tokens, -1)
+            moe.topk_ids = memory[: step_tokens * moe.routes].view(step_tokens, -1)
         # The last column collects the ids that are not routed experts.
         experts = max((each.router.experts for each in self._moes.values()), default=0)
         self._counts = ops.zeros((len(self._moes), experts + 1), torch.int64)

@@ -42,8 +42,8 @@ class GeneratingRunner(ModelRunner):
 
     def forward(self, step: Step) -> None:
         super().forward(step)
-        if step.joins:  # now that the device is busy
-            self._sample_runner.join(step.joins)
+        if step.new_requests:  # now that the device is busy
+            self._sample_runner.join(step.new_requests)
 
     def sample(self, step: Step, masks: Masks | None) -> Pending:
         self._finish(step)

@@ -79,7 +79,7 @@ class StepInputs:
         return self._layout(shape).sections
 
     def write(self, step: Step, shape: Shape, changes: Array = NO_CHANGES) -> None:
-        slots, counts, samples, keys = np.array((step.slots, step.counts, step.samples, step.ends), np.int64)
+        slots, counts, samples, keys = np.array((step.slots, step.query_lens, step.samples, step.ends), np.int64)
         ends = counts.cumsum()
         starts = ends - counts
         lags = samples.cumsum().repeat(samples)
@@ -121,7 +121,7 @@ class StepInputs:
             **dict.fromkeys(("token_slots", "token_offsets", "token_drafts"), tokens),
             **dict.fromkeys(("change_indices", "change_values"), shape.changes),
             "outputs": outputs,
-            **dict.fromkeys(("row_slots", "row_counts", "row_order", "row_lengths", "row_places", "lengths"), rows),
+            **dict.fromkeys(("row_slots", "row_counts", "row_order", "row_lengths", "row_offsets", "lengths"), rows),
             **dict.fromkeys(("row_starts", "starts"), rows + 1),
             **dict.fromkeys(("live_rows", "live_groups"), 1),
             "tokens": min(tokens, rows + self._capacity.step_drafts),  # only decode rows use cascade attention
@@ -151,13 +151,13 @@ def _describe_shared(step: Step, row_starts: Array, row_counts: Array) -> dict[s
     sizes, lengths = np.array([(len(prefix.rows), prefix.length) for prefix in step.shared]).T
     counts = row_counts[rows]
     ends = counts.cumsum()
-    row_lengths, row_places = np.zeros((2, len(row_counts)), np.int64)
-    row_lengths[rows], row_places[rows] = lengths.repeat(sizes), ends - counts
+    row_lengths, row_offsets = np.zeros((2, len(row_counts)), np.int64)
+    row_lengths[rows], row_offsets[rows] = lengths.repeat(sizes), ends - counts
     return {
         "tokens": row_starts[rows].repeat(counts) + _offsets(counts),
         "starts": np.append(0, ends[sizes.cumsum() - 1]),
         "lengths": lengths,
         "live_groups": np.array([len(sizes)]),
         "row_lengths": row_lengths,
-        "row_places": row_places,
+        "row_offsets": row_offsets,
     }

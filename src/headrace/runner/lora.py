@@ -14,14 +14,14 @@ class LoRAManager:
         self.room = buffers
         self._device = model.ops.device
         self._by_slot = model.selection.by_slot = model.ops.zeros((slots + 1,), torch.int32)  # padding has none
-        for layer_buffers in buffers.factors:
+        for layer_buffers in buffers.layers:
             layer_buffers.allocate()
 
     def write(self, step: Step) -> None:
         for lora_slot, adapter in step.adapters.items():
             self.room.write(lora_slot, adapter.factors)
-        if step.joins:
+        if step.new_requests:
             slots, lora_slots = upload(
-                [(join.slot, join.adapter) for join in step.joins], np.int64, self._device
+                [(join.slot, join.adapter) for join in step.new_requests], np.int64, self._device
             ).unbind(1)
             self._by_slot.index_copy_(0, slots, lora_slots.int())

@@ -86,7 +86,7 @@ def plan_limits(
     unchunked = model.disable_chunking
     has_cross_attn = model.media and model.media.attended
     attn_dp_size = mesh.layout.attn_dp_size
-    [smallest] = mesh.least([memory.total])
+    [smallest] = mesh.all_reduce_min([memory.total])
     slots = ceil_div(flags.max_running_requests or 0, attn_dp_size) or (64 if on_cpu else 1024 if unchunked else 256)
     usual = 512 if on_cpu else 8192 if smallest > 40 * GIB else 2048
     step_tokens = _step_tokens(flags, context, default=max(usual // attn_dp_size, FEWEST_DP_RANK_TOKENS))
@@ -120,7 +120,7 @@ def plan_limits(
                 f"but {size(budget)} is left for it. Try {most * page_size} or fewer."
             )
 
-    [pages] = mesh.least([pages])
+    [pages] = mesh.all_reduce_min([pages])
     tokens = pages * page_size
     logger.info(
         "Memory on %s%s: %s free of %s. Weights %s, working set %s, KV cache %s for %s tokens%s.",
@@ -132,7 +132,7 @@ def plan_limits(
         logger.warning(
             "The context is limited to %d tokens, down from %d, by the size of the KV cache.", tokens, context
         )
-    [window_pages] = mesh.least([pools.window_pages(pages, budget)])
+    [window_pages] = mesh.all_reduce_min([pools.window_pages(pages, budget)])
     # Admission leaves a spare page for each request but the last.
     if RECURRENT in pools.windows and (max_running := (window_pages + 1) // (RESUMING_PAGES + 1)) < slots:
         logger.info("The recurrent states have room for about %d requests at once.", max_running)

@@ -84,14 +84,14 @@ class MultiModalInputBuffers:
         for slot in step.finished_slots:
             self._prompts.pop(slot, None)
             self._later[:, slot] = 0
-        for join in step.joins:
+        for join in step.new_requests:
             if join.media:
                 prompt = self._prompts[join.slot] = MarkedPrompt.of(join.media, self._spec)
                 self._later[:, join.slot] = prompt.later
         later = self._later[:, step.slots]
         if later.any():
             marks = np.zeros((MARKS, tokens), np.int64)
-            marks[:, : sum(step.counts)] = later.repeat(step.counts, axis=1)
+            marks[:, : sum(step.query_lens)] = later.repeat(step.query_lens, axis=1)
             if self._prompts:
                 self._write_prompts(step, marks)
             self._copy(marks, self._marks.view(torch.uint8))
@@ -114,7 +114,7 @@ class MultiModalInputBuffers:
     def _write_prompts(self, step: Step, marks: Marks) -> None:
         vectors = []
         first = 0
-        for slot, count, end in zip(step.slots, step.counts, step.ends, strict=True):
+        for slot, count, end in zip(step.slots, step.query_lens, step.ends, strict=True):
             if prompt := self._prompts.get(slot):
                 own = prompt.marks[:, end - count : end]  # no draft is in flight yet, so `end` is exact
                 marks[:, first : first + own.shape[1]] = own

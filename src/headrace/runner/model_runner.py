@@ -105,13 +105,13 @@ class ModelRunner:
         if self._mm_inputs:
             self._mm_inputs.write(step, shape.tokens)
         if self._stage and not self._has_head:
-            self._stage.receive(sum(step.counts), shape.tokens)
+            self._stage.receive(sum(step.query_lens), shape.tokens)
         if self._mm_inputs and self._mm_inputs.cross_attn:
             self._run_model(shape)
         else:
             self._graphs.run(shape)
         if self._stage:
-            self._stage.send(sum(step.counts))
+            self._stage.send(sum(step.query_lens))
 
     def expert_load(self) -> dict[int, list[int]]:
         return self._expert_load.read()
@@ -121,10 +121,10 @@ class ModelRunner:
         if self._stage:
             shape = self._shape = self._graphs.fit(Shape.of(step))
             self._inputs.write(step, shape)
-            self._stage.receive(sum(step.counts), shape.tokens)
+            self._stage.receive(sum(step.query_lens), shape.tokens)
             self._pipeline_end_graphs.run(shape)
         if self._counts_experts:
-            self._expert_load.count(sum(step.counts), step.outputs)
+            self._expert_load.count(sum(step.query_lens), step.outputs)
 
     def _run_model(self, shape: Shape) -> Tensor:
         """Runs under graph capture, so all that changes from step to step must come from device memory."""
@@ -159,7 +159,7 @@ class ModelRunner:
     ) -> Tensor:
         """`batch` is the model's, and `draft_batch` the drafter's."""
         vectors = self.model.run(
-            token_ids, batch.tapping(self._aux_layers, aux_hidden), self._inputs.sections(shape).outputs
+            token_ids, batch.with_aux_hidden_states(self._aux_layers, aux_hidden), self._inputs.sections(shape).outputs
         )
         if self.draft_model:
             self.draft_model.extend(
@@ -168,7 +168,7 @@ class ModelRunner:
         return self._outputs[: shape.outputs].copy_(vectors)
 
     def _pad(self, shape: Shape) -> None:
-        self._inputs.write(Step(slots=[], counts=[], samples=[], ends=[]), shape)
+        self._inputs.write(Step(slots=[], query_lens=[], samples=[], ends=[]), shape)
 
     def _init_kv_caches(self) -> None:
         capacity = self.capacity

@@ -57,7 +57,7 @@ class PipelineStage:
         if self._first:
             self._token_ids[:count, 0].copy_(token_ids)
             self._positions[:count, 0].copy_(batch.positions)
-        batch = batch.tapping(self._aux_layers, self._aux_hidden[:count])
+        batch = batch.with_aux_hidden_states(self._aux_layers, self._aux_hidden[:count])
         with model.selection.of(batch.slots):
             residual = (
                 model.decoder.embed(token_ids, batch) if self._first else _contiguous_copy(self._residual[:count])
@@ -65,14 +65,14 @@ class PipelineStage:
             self._residual[:count].copy_(model.decoder.advance(residual, batch, model.decoder.own))
         for layer, moe in model.layer_moes.items():
             if layer in model.decoder.own:
-                self._topk_ids[layer][:count].copy_(moe.chosen[:count])
+                self._topk_ids[layer][:count].copy_(moe.topk_ids[:count])
         return self._buffer
 
     def returned(self, batch: Batch) -> tuple[Batch, Tensor]:
         """Back on the first stage: the batch as all layers have left it, and EAGLE's hidden states. Capturable."""
         count = len(batch.slots)
         for layer, moe in self._model.layer_moes.items():
-            moe.chosen[:count].copy_(self._topk_ids[layer][:count])
+            moe.topk_ids[:count].copy_(self._topk_ids[layer][:count])
         return batch._replace(passed=_contiguous_copy(self._residual[:count])), _contiguous_copy(
             self._aux_hidden[:count]
         )

@@ -93,9 +93,9 @@ class SampleRunner:
             self.sampler.sample(each, first, first)
             self._ops.log_softmax(each)
 
-    def join(self, joins: Sequence[NewRequest]) -> None:
-        self.sampler.join(joins)
-        self._processors.join(joins)
+    def join(self, new_requests: Sequence[NewRequest]) -> None:
+        self.sampler.join(new_requests)
+        self._processors.join(new_requests)
 
     def __call__(self, step: Step, shape: Shape, masks: Masks | None) -> DeviceResult:
         """`shape` is that of the step's forward pass."""
@@ -157,7 +157,7 @@ class SampleRunner:
         outputs = sum(step.samples)
         for span in step.prompt_spans:
             slot = step.slots[span.row]
-            span_position = step.ends[span.row] - step.counts[span.row] + span.first  # exact, within a prompt
+            span_position = step.ends[span.row] - step.query_lens[span.row] + span.first  # exact, within a prompt
             for first in range(0, span.count, LOGPROB_CHUNK):
                 end = min(first + LOGPROB_CHUNK, span.count)
                 offsets = torch.arange(first, end, device=self.hidden.device)

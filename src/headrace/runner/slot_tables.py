@@ -41,15 +41,15 @@ class SlotTables:
         _, slots, width = self.pages.shape
         indices: list[int] = []
         values: list[int] = []
-        for write in step.page_writes:
+        for write in step.page_table_updates:
             first = self._pages_at + (write.group * slots + write.slot) * width + write.first
             indices += range(first, first + len(write.pages))
             values += write.pages
-        for join in step.joins:
+        for join in step.new_requests:
             indices += (self._computed_at + 2 * join.slot, self._rope_lengths_at + join.slot)  # `computed`: low half
             values += (join.computed, join.rope_length)
         changes = np.array((indices, values), np.int64)
-        prompts = [(join.tokens, self._tokens_at + join.slot * self.tokens.shape[1]) for join in step.joins]
+        prompts = [(join.tokens, self._tokens_at + join.slot * self.tokens.shape[1]) for join in step.new_requests]
         runs = [(np.arange(first, first + len(tokens)), tokens) for tokens, first in prompts]
         return np.concatenate([changes, *runs], axis=1) if runs else changes
 

@@ -64,8 +64,8 @@ class Processors:
     def names(self) -> list[str]:
         return sorted(self._registry)
 
-    def join(self, joins: Sequence[NewRequest]) -> None:
-        for join in joins if self._enabled else ():
+    def join(self, new_requests: Sequence[NewRequest]) -> None:
+        for join in new_requests if self._enabled else ():
             self._sequences.pop(join.slot, None)
             if join.sampling.processors:
                 self._sequences[join.slot] = ProcessorState(

@@ -48,9 +48,9 @@ class Sampler:
         self._vocab_size = vocab_size
         self._table = SamplerTable(ops.zeros((slots, 4), torch.float32), ops.zeros((slots,), torch.int64))
 
-    def join(self, joins: Sequence[NewRequest]) -> None:
+    def join(self, new_requests: Sequence[NewRequest]) -> None:
         settings = []
-        for join in joins:
+        for join in new_requests:
             params = join.sampling
             inverse_temperature = 1 / params.temperature if params.temperature else 0.0
             settings.append((inverse_temperature, params.top_k or self._vocab_size, params.top_p, params.min_p))
@@ -60,7 +60,7 @@ class Sampler:
                 self._adjusted[join.slot] = LogitAdjustments(join)
             if join.logprobs is not None:
                 self.queries[join.slot] = join.logprobs
-        slots, seeds = self._upload([(join.slot, join.sampling.seed) for join in joins]).unbind(1)
+        slots, seeds = self._upload([(join.slot, join.sampling.seed) for join in new_requests]).unbind(1)
         self._table.settings[slots] = upload(settings, np.float32, self._ops.device)
         self._table.seeds[slots] = seeds
 

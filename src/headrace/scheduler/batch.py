@@ -37,11 +37,11 @@ class BatchBuilder:
     closed: bool = False  # no more waiting requests may be admitted
     requests: list[Request] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)
-    counts: list[int] = field(default_factory=list)
+    query_lens: list[int] = field(default_factory=list)
     samples: list[int] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)
-    joins: list[NewRequest] = field(default_factory=list)
-    page_writes: list[PageTableUpdate] = field(default_factory=list)
+    new_requests: list[NewRequest] = field(default_factory=list)
+    page_table_updates: list[PageTableUpdate] = field(default_factory=list)
     prompt_spans: list[PromptSpan] = field(default_factory=list)
     drafts: dict[int, list[int]] = field(default_factory=dict)
     proposing: list[int] = field(default_factory=list)
@@ -58,7 +58,7 @@ class BatchBuilder:
         row, start, end = len(self.requests), request.num_scheduled_tokens, request.num_scheduled_tokens + count
         self.requests.append(request)
         self.slots.append(slot)
-        self.counts.append(count)
+        self.query_lens.append(count)
         self.samples.append(samples)
         self.ends.append(end)
         self.budget -= count
@@ -79,9 +79,9 @@ class BatchBuilder:
     def build(
         self, shared: list[SharedPrefix], finished_slots: list[int], adapters: dict[int, LoRAAdapter]
     ) -> ScheduledBatch:
-        columns = (self.slots, self.counts, self.samples, self.ends)
+        columns = (self.slots, self.query_lens, self.samples, self.ends)
         step = Step(
-            *columns, self.joins, self.page_writes, self.prompt_spans, self.drafts, shared, finished_slots, adapters,
-            self.proposing, self.length.depth,
+            *columns, self.new_requests, self.page_table_updates, self.prompt_spans, self.drafts, shared,
+            finished_slots, adapters, self.proposing, self.length.depth,
         )  # fmt: skip
         return ScheduledBatch(step, self.requests)

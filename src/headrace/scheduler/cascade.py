@@ -36,7 +36,7 @@ class CascadeGroups:
     def groups(self, builder: BatchBuilder, running: Mapping[Request, Allocation]) -> list[SharedPrefix]:
         if self._whole_group is None or len(builder.requests) < 2:
             return []
-        columns = zip(builder.requests, builder.counts, builder.samples, strict=True)
+        columns = zip(builder.requests, builder.query_lens, builder.samples, strict=True)
         allocations = [running[request] if count == samples else None for request, count, samples in columns]
         if allocations != self._allocations:
             members = [

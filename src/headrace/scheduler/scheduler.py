@@ -280,7 +280,7 @@ class Scheduler:
         if not request.preemptions:
             request.admit(sum(index < request_pages.length for index in request.restored) * self.cache.page_size)
             self._recent.append((request.prompt_length, request.cached_tokens))
-        builder.joins.append(
+        builder.new_requests.append(
             NewRequest(
                 slot,
                 request.tokens.tobytes(),
@@ -294,7 +294,7 @@ class Scheduler:
             )
         )
         if request_pages.length:
-            builder.page_writes += (
+            builder.page_table_updates += (
                 PageTableUpdate(group, slot, first, request_pages.held(group))
                 for group, first in enumerate(request_pages.first)
             )
@@ -336,7 +336,7 @@ class Scheduler:
         first = request_pages.length
         if not self.cache.grow(request_pages, tokens, drafts):
             return False
-        builder.page_writes += (
+        builder.page_table_updates += (
             PageTableUpdate(group, slot, first, pages[first:]) for group, pages in enumerate(request_pages.pages)
         )
         return True

@@ -51,7 +51,7 @@ class DraftModel(ABC):
         return sum(weight.nbytes for weight in self.weights)
 
     @property
-    def token_multiplies(self) -> int:
+    def token_macs(self) -> int:
         """MACs for one draft token."""
         matrices = (each for each in self.weights if isinstance(each, MatrixWeight) and each is not self.head)
         gemms = [each for each in matrices if "embed_tokens" not in next(iter(each.shapes))]

@@ -97,7 +97,7 @@ class TargetIds(Weight):
             raise StartupError(f"d2t gives ids from {ids.min()} to {ids.max()}, but there are {self.target_vocab}.")
         self.value[first : first + len(ids)] = ids
 
-    def make_up(self, name: str, generator: torch.Generator) -> Tensor:
+    def random_values(self, name: str, generator: torch.Generator) -> Tensor:
         return torch.zeros(self.rows, dtype=torch.int64)
 
     def to_target_vocab(self, logits: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ class Block(NamedTuple):
 class HiddenStateCache(KVCacheLayer):
     """The hidden state at each position, so that a row can start anywhere: after a hit, a chunk or a wrong draft."""
 
-    pair_multiplies = 0
+    pair_macs = 0
 
     def __init__(self, ops: Ops, size: int, rotary: Rotary) -> None:
         super().__init__(ops, KVCacheSpec(1, 0, latent=size, exact=True), rotary)
@@ -48,13 +48,13 @@ class EagleLayer(DraftModel):
         self._layer = layer
         self._states = HiddenStateCache(scope.ops, embedding.weight.inputs, layer.attention.rotary)
         self.kv_layers = [layer.attention, self._states]
-        moes = (layer.mlp, layer.mlp.beside) if isinstance(layer.mlp, MoE) else ()
+        moes = (layer.mlp, layer.mlp.shared_expert) if isinstance(layer.mlp, MoE) else ()
         self.moes = [each for each in moes if isinstance(each, MoE)]
 
     def extend(self, token_ids: Tensor, aux_hidden: Tensor, batch: Batch) -> None:
         self._states.write(self._combine_hidden_states(aux_hidden), batch)
         x, norm, _ = self._read(token_ids, batch)
-        self._layer.attention.remember(x, norm, batch)
+        self._layer.attention.fill_kv_cache(x, norm, batch)
 
     def predict(self, token_ids: Tensor, batch: Batch) -> Tensor:
         residual = self._layer.attention(*self._read(token_ids, batch), batch)

@@ -11,7 +11,7 @@ from headrace.errors import StartupError
 from headrace.layers import Scope
 from headrace.models import Checkpoint, LanguageModel, Runnable, declare_model
 from headrace.models.loader.weight_mapping import unstack_experts
-from headrace.models.mtp import NEXT_LAYERS
+from headrace.models.mtp import MTP_LAYERS
 from headrace.models.quantization import choose_quant_config
 from headrace.models.registry import convert_config
 from headrace.models.sharding import shard_blocks
@@ -86,15 +86,15 @@ def _mtp(
     target: LanguageModel, config: dict[str, Any], checkpoint: Checkpoint | None, quantization: str | None, mesh: Mesh
 ) -> MTP:
     architecture = str(named_architecture(config))
-    if architecture not in NEXT_LAYERS:
+    if architecture not in MTP_LAYERS:
         raise StartupError(
             f"{architecture} has no MTP layer that is supported, so name a drafter with "
-            f"--speculative-draft-model-path, or try NGRAM. These have one: {', '.join(NEXT_LAYERS)}."
+            f"--speculative-draft-model-path, or try NGRAM. These have one: {', '.join(MTP_LAYERS)}."
         )
     if checkpoint:
         unstack_experts(checkpoint)
     scope = Scope(target.ops, choose_quant_config(config, checkpoint, quantization), mesh=mesh)
-    layer = MTP(NEXT_LAYERS[architecture](target.config, scope), scope, target)
+    layer = MTP(MTP_LAYERS[architecture](target.config, scope), scope, target)
     if checkpoint and not layer.select(checkpoint).tensors:
         raise StartupError(f"The checkpoint was saved without its MTP layer: it has no tensor {layer.prefix}*.")
     return layer

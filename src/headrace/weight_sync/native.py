@@ -12,7 +12,7 @@ from headrace.errors import StartupError
 from headrace.layers import MatrixWeight
 from headrace.models import Checkpoint, Model, PoolingModel
 from headrace.models.loader.checkpoint import HEAD, HeldCheckpoint
-from headrace.models.loader.load import Filling, Weighted
+from headrace.models.loader.load import Weighted, WeightLoader
 from headrace.models.quantization import choose_quant_config
 from headrace.models.quantization.kv_cache import is_for_cache
 from headrace.models.registry import adapt_checkpoint
@@ -88,10 +88,10 @@ class NativeWeights:
         packed = {name for name, packed_weight in packed_weights if packed_weight.tensors[0] in adapted.tensors}
         return Update(plain | packed, write)
 
-    def _filling(self, part: Weighted, checkpoint: Checkpoint, whole: bool) -> Filling:
+    def _filling(self, part: Weighted, checkpoint: Checkpoint, whole: bool) -> WeightLoader:
         self._check_packed_weights(part, checkpoint, whole)
-        filling = Filling(part, checkpoint, whole)
-        filling.rehearse()
+        filling = WeightLoader(part, checkpoint, whole)
+        filling.check_values()
         return filling
 
     def _check_packed_weights(self, part: Weighted, checkpoint: Checkpoint, whole: bool) -> None:

@@ -110,7 +110,7 @@ def test_a_router_takes_no_adapter(tmp_path):
     ("flags", "message"),
     [
         ({"lora_target_modules": ["query"]}, "names query, but this model has only down_proj"),
-        ({"model_impl": "transformers"}, "one of our own families"),
+        ({"model_impl": "transformers"}, "needs a native model family"),
         ({"lora_paths": ["a="]}, "--lora-paths cannot have"),
         ({"lora_paths": ['{"lora_name": "a", "lora_path": "/absent", "pined": true}']}, "pined"),
     ],

@@ -54,7 +54,7 @@ def serve_for_agents(model, folder, **flags):
 def requests_made():
     """Collects the internal requests that the routes make."""
     requests = []
-    original = InputProcessor.jobs
+    original = InputProcessor.process_inputs
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             InputProcessor, original.__name__, lambda self, made: requests.extend(made) or original(self, made)

@@ -121,7 +121,7 @@ class KVConnector(ABC):
 
     def _start_transfer(self, transfer: Transfer, spec: TransferSpec) -> Future[str | None]:
         self._scheduler.move_pages()
-        transfer.in_flight = self._scheduler.offloaders[transfer.attn_dp_rank].ship(spec)
+        transfer.in_flight = self._scheduler.offloaders[transfer.attn_dp_rank].start_transfer(spec)
         return transfer.in_flight
 
     def _warn(self, transfer: Transfer, reason: str) -> None:

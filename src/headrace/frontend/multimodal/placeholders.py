@@ -131,7 +131,7 @@ class Attachments:
         for attachment, upload in zip(attachments, self._uploads(attachments), strict=True):
             group = groups[upload.modality]
             with _naming(upload.modality, len(group)):
-                group.append(self.expander.spell(upload, len(group)))
+                group.append(self.expander.expand_placeholder(upload, len(group)))
             # A request has its uploads until it ends, and the finaliser has the reservation for as long.
             weakref.finalize(group[-1].upload, lambda _: None, attachment.reservation)
         for modality, group in groups.items():

@@ -85,7 +85,7 @@ class PoolingFields(Fields):
         common: dict[str, Any] = self._common() | {"logprobs": Logprobs(token_ids=labels)}
         rows = zip(prompts, self._rids(len(prompts)), self._adapters(len(prompts)), strict=True)
         requests = [GenerationRequest(each, sampling, name, rid=rid, adapter=own, **common) for each, rid, own in rows]
-        children = frontend.input_processor.jobs(requests, bounded)
+        children = frontend.input_processor.process_inputs(requests, bounded)
         refuse_truncation([child.prompt for child in children], self.truncate_prompt_tokens)
         return children
 
@@ -195,7 +195,7 @@ class EncodeRequest(PoolingFields):
     def given(self) -> Any:
         return self.input_ids if self.text is None else self.text
 
-    def own_jobs(self, frontend: AsyncEngine, bounded: bool = True) -> list[ChildRequest]:
+    def child_requests(self, frontend: AsyncEngine, bounded: bool = True) -> list[ChildRequest]:
         inputs = listed(self.given)
         if self.image_data is not None or self.audio_data is not None:
             media = spread_media(self.image_data, self.audio_data, len(inputs) if is_batch(self.given) else None)
@@ -212,7 +212,7 @@ class EncodeRequest(PoolingFields):
 class PairsRequest(PoolingFields):
     """For a cross-encoder."""
 
-    def pair_jobs(
+    def pair_requests(
         self, frontend: AsyncEngine, pairs: Sequence[tuple[str, str]], bounded: bool = True
     ) -> list[ChildRequest]:
         if not frontend.text.pooling or frontend.text.pooling.labels != 1:

@@ -34,7 +34,7 @@ class ScoreRequest(PoolingFields):
     item_first: bool = False
     temperature: Annotated[float, Field(ge=1e-6)] = 1.0
 
-    def own_jobs(self, frontend: AsyncEngine, bounded: bool = False) -> list[ChildRequest]:
+    def child_requests(self, frontend: AsyncEngine, bounded: bool = False) -> list[ChildRequest]:
         if self.use_activation is not None:
             raise RequestError("use_activation is not supported here. Use apply_softmax.")
         items: list[Any] = [self.items] if isinstance(self.items, str) else self.items

@@ -76,7 +76,7 @@ def bootstrap_of(
 ) -> Bootstrap:
     if flags.disaggregation_mode == "null":
         raise RequestError("bootstrap_room needs the server to be started with --disaggregation-mode.")
-    rest = repr((salt, [(mm_item.key, mm_item.packed_places) for mm_item in media]))
+    rest = repr((salt, [(mm_item.key, mm_item.packed_positions) for mm_item in media]))
     return Bootstrap(*bootstrap_info, hashlib.sha256(packed + rest.encode()).hexdigest())
 
 

@@ -55,7 +55,7 @@ class KVCacheLayer(ABC):
 
     @property
     @abstractmethod
-    def pair_multiplies(self) -> int:
+    def pair_macs(self) -> int:
         """Multiply-accumulates (MACs) for one query token and one key."""
 
 
@@ -91,7 +91,7 @@ class CachedAttention(KVCacheLayer):
     @abstractmethod
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor: ...
 
-    def remember(self, x: Tensor, norm: RMSNorm | None, batch: Batch) -> None:
+    def fill_kv_cache(self, x: Tensor, norm: RMSNorm | None, batch: Batch) -> None:
         """Writes the KV cache only, for a pass whose output is not needed."""
         self(x, norm, None, batch)
 
@@ -111,7 +111,7 @@ class Attention(CachedAttention):
         self.score_mod = score_mod
 
     @property
-    def pair_multiplies(self) -> int:
+    def pair_macs(self) -> int:
         return 2 * self.output.weight.inputs
 
     @property
@@ -145,7 +145,7 @@ class Attention(CachedAttention):
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
         return self.output(self.attend(self.qkv(x, norm=norm), batch), residual=residual)
 
-    def remember(self, x: Tensor, norm: RMSNorm | None, batch: Batch) -> None:
+    def fill_kv_cache(self, x: Tensor, norm: RMSNorm | None, batch: Batch) -> None:
         self._store(self.qkv(x, norm=norm), batch)
 
     def attend(self, fused: Tensor, batch: Batch) -> Tensor:

@@ -32,7 +32,7 @@ class HeadShape(NamedTuple):
 class CompressorInputCache(KVCacheLayer):
     """The sliding-window cache of a compressor's inputs. No query attends to it."""
 
-    pair_multiplies = 0
+    pair_macs = 0
 
 
 class Compressor(KVCacheLayer):
@@ -53,7 +53,7 @@ class Compressor(KVCacheLayer):
         )
 
     @property
-    def pair_multiplies(self) -> int:
+    def pair_macs(self) -> int:
         return self._heads * self.spec.latent // self.spec.stride
 
     def __call__(self, x: Tensor, batch: Batch) -> None:
@@ -114,7 +114,7 @@ class CompressedAttention(CachedAttention):
         return [self, *(layer for each in compressors for layer in (each, each.recent))]
 
     @property
-    def pair_multiplies(self) -> int:
+    def pair_macs(self) -> int:
         """Zero, since the window's cost does not grow with the sequence."""
         return 0
 
@@ -147,7 +147,7 @@ class CompressedAttention(CachedAttention):
         attn_output = ops.attend(
             heads[:, :, :0], self.scale, self.cache, batch, latent_queries=queries, sinks=self._sinks.value,
             selected=self._indexer(x, latents, batch) if self._indexer else None,
-            history=self._compressor.cache if self._compressor else None,
+            compressed=self._compressor.cache if self._compressor else None,
         )  # fmt: skip
         # The values are the keys and so carry RoPE. The inverse rotation makes their positions relative.
         ops.rope(attn_output.unflatten(1, (shape.heads, -1)), self.rotation, None, batch, backwards=True)

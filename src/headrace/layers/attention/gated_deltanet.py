@@ -69,7 +69,7 @@ class _ConvWeight(VectorWeight):
 class GatedDeltaNet(CachedAttention):
     """For each key head, `qkv` gives the delta rule's inputs and then the output gates of its value heads."""
 
-    pair_multiplies = 0
+    pair_macs = 0
 
     def __init__(self, scope: Scope, shape: DeltaShape, rotary: Rotary) -> None:
         inputs, width = sum(shape.head_inputs), shape.value_heads * shape.value_size

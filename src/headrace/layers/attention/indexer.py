@@ -30,7 +30,7 @@ class Indexer(KVCacheLayer):
         self._budget = budget
 
     @property
-    def pair_multiplies(self) -> int:
+    def pair_macs(self) -> int:
         return self._queries.weight.outputs
 
     def __call__(self, x: Tensor, query_latents: Tensor, batch: Batch) -> Tensor:

@@ -99,7 +99,7 @@ class MLAAttention(CachedAttention):
         return [self, self._indexer] if self._indexer else [self]
 
     @property
-    def pair_multiplies(self) -> int:
+    def pair_macs(self) -> int:
         return self._shape.heads * (2 * self._shape.rank + self.rotary.size)
 
     @property

@@ -32,7 +32,7 @@ class QKNormAcrossHeads(HeadAdjustment):
             if (shards := self._shards) is None:
                 norm(heads.flatten(1), in_place=True)
                 continue
-            gathered = shards.gather(heads)  # a replicated KV head is taken from the first rank that has it
+            gathered = shards.all_gather(heads)  # a replicated KV head is taken from the first rank that has it
             copies = gathered[:, 0].numel() // norm.weight.rows
             whole = norm(gathered[::copies].transpose(0, 1).flatten(1).contiguous()).unflatten(1, (-1, heads.shape[2]))
             heads.copy_(whole[:, self._own[index].start : self._own[index].stop])

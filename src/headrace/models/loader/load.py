@@ -29,10 +29,10 @@ class Weighted(Protocol):
 
 def load_weights(model: Weighted, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
     """`advance` reports progress, in bytes loaded."""
-    Filling(model, checkpoint).run(advance)
+    WeightLoader(model, checkpoint).run(advance)
 
 
-class Filling:
+class WeightLoader:
     """One load or update. The constructor checks names, shapes and dtypes. Unless `whole`, weights may be left out."""
 
     def __init__(self, model: Weighted, checkpoint: Checkpoint, whole: bool = True) -> None:
@@ -57,7 +57,7 @@ class Filling:
         self._packed = [entry for entry in self._packed if entry[0] in entry[2].held]
         self._packed.sort(key=lambda entry: tensors[entry[1].tensors[0]][:2])
 
-    def rehearse(self) -> None:
+    def check_values(self) -> None:
         """Before an update of live weights: reads the few tensors whose values could make `run` fail halfway."""
         for name, weight in self._plain.items():
             if isinstance(weight, IdWeight):
@@ -118,5 +118,5 @@ def fill_randomly(model: Weighted, seed: int, advance: Callable[[int], None]) ->
     for weight in model.weights:
         for name in weight.held:
             generator.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-            weight.write(name, 0, weight.slice_to_load(name).of(weight.make_up(name, generator)))
+            weight.write(name, 0, weight.slice_to_load(name).of(weight.random_values(name, generator)))
         advance(weight.nbytes)

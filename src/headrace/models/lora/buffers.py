@@ -24,7 +24,7 @@ class PackedLoRA(dict[LoRABuffers, tuple[Tensor, Tensor]]):
 
 
 class LoRACapacity(NamedTuple):
-    places: int  # LoRA slots: adapters on the device at once
+    num_slots: int  # LoRA slots: adapters on the device at once
     rank: int
     modules: Collection[str]  # as --lora-target-modules names them
     weights: Collection[str]  # without `modules`: weights like these; with neither, all but the experts'
@@ -43,13 +43,13 @@ class BufferRegion(NamedTuple):
 class ModelLoRABuffers:
     """Must be created before any CUDA graph is captured. Memory is taken only by `LoRABuffers.allocate`."""
 
-    def __init__(self, model: Model, room: LoRACapacity) -> None:
+    def __init__(self, model: Model, capacity: LoRACapacity) -> None:
         self._model = model
-        self.room = room
-        self._kinds = set(map(_kind, room.weights))
+        self.capacity = capacity
+        self._kinds = set(map(_kind, capacity.weights))
         self._shapes: dict[str, list[int]] = {}  # of the weights that have buffers, on any rank
         self._regions: dict[str, BufferRegion] = {}
-        self.factors: list[LoRABuffers] = []
+        self.layers: list[LoRABuffers] = []
 
         embedding = model.decoder.embedding
         [(table, (vocab, hidden))] = embedding.weight.shapes.items()
@@ -65,20 +65,20 @@ class ModelLoRABuffers:
             if embedding.weight.rows:
                 shape = (1, hidden, vocab)
                 embedding.lookup_lora_buffers = EmbeddingLoRABuffers(
-                    model.ops, model.selection, room.places, shape, room.rank
+                    model.ops, model.selection, capacity.num_slots, shape, capacity.rank
                 )
                 self._add(embedding.lookup_lora_buffers, {table: ShardSlice([range(hidden)])})
 
     @property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in self.factors)
+        return sum(each.nbytes for each in self.layers)
 
     @property
-    def has_first_tables(self) -> bool:
+    def has_original_embeddings(self) -> bool:
         """Whether no weight update has written the embedding or the LM head."""
         return all(each.num_loads <= 1 for each in self._model.weights if each.shapes.keys() & {EMBEDDING, HEAD})
 
-    def lay_out(self, pairs: Mapping[str, Pair]) -> PackedLoRA:
+    def pack(self, pairs: Mapping[str, Pair]) -> PackedLoRA:
         """Packs an adapter on the host. Safe to call from any thread."""
         for name, pair in pairs.items():
             self._check_pair(name, pair)
@@ -94,7 +94,7 @@ class ModelLoRABuffers:
         return packed
 
     def write(self, lora_slot: int, adapter: PackedLoRA) -> None:
-        for buffers in self.factors:
+        for buffers in self.layers:
             buffers.write(lora_slot, adapter.get(buffers))
 
     def _check_pair(self, name: str, pair: Pair) -> None:
@@ -104,7 +104,7 @@ class ModelLoRABuffers:
             raise StartupError(f"It targets {pair.source}, which {reason}.")
         if (expected := self._shapes.get(name)) is None:
             raise StartupError(f"It targets {pair.source}, so --lora-target-modules must include {_module(name)}.")
-        rank, max_rank = len(pair.down), self.room.rank
+        rank, max_rank = len(pair.down), self.capacity.rank
         if rank > max_rank:
             raise StartupError(f"It has the rank {rank} for {pair.source}, but --max-lora-rank is {max_rank}.")
         if (shape := [len(pair.up), pair.down.shape[1]]) != expected:
@@ -117,25 +117,27 @@ class ModelLoRABuffers:
         self._shapes |= {name: list(weight.shapes[part]) for name, part in parts.items()}
         if shards := {name: weight.shard_slice(part) for name, part in parts.items() if part in weight.held}:
             shape = (weight.stacked, weight.outputs, weight.inputs)
-            rank = len(shards) // weight.stacked * self.room.rank
-            weight.lora_buffers = LoRABuffers(self._model.ops, self._model.selection, self.room.places, shape, rank)
+            rank = len(shards) // weight.stacked * self.capacity.rank
+            weight.lora_buffers = LoRABuffers(
+                self._model.ops, self._model.selection, self.capacity.num_slots, shape, rank
+            )
             self._add(weight.lora_buffers, shards)
 
     def _add(self, buffers: LoRABuffers, shards: dict[str, ShardSlice]) -> None:
-        self.factors.append(buffers)
+        self.layers.append(buffers)
         firsts = list(accumulate((shard.height for shard in shards.values()), initial=0))
         for number, (name, shard) in enumerate(shards.items()):
             matrix, index = divmod(number, len(shards) // buffers.stacked)
-            self._regions[name] = BufferRegion(buffers, matrix, index * self.room.rank, firsts[index], shard)
+            self._regions[name] = BufferRegion(buffers, matrix, index * self.capacity.rank, firsts[index], shard)
 
     def _is_targeted(self, name: str, by_default: bool) -> bool:
-        if modules := self.room.modules:
+        if modules := self.capacity.modules:
             return ALL in modules or any(each in modules for each in _aliases(_module(name)))
         return _kind(name) in self._kinds if self._kinds else by_default
 
     def _check_modules(self) -> None:
         present = set(map(_module, self._adaptable))
-        if unknown := set(self.room.modules) - {ALL, *(each for module in present for each in _aliases(module))}:
+        if unknown := set(self.capacity.modules) - {ALL, *(each for module in present for each in _aliases(module))}:
             raise StartupError(
                 f"--lora-target-modules names {min(unknown)}, but this model has only {', '.join(sorted(present))}."
             )

@@ -32,7 +32,7 @@ class PagedAttention(KVCacheLayer):
         self._query_heads = call.queries.shape[1]
 
     @property
-    def pair_multiplies(self) -> int:
+    def pair_macs(self) -> int:
         return 2 * self._query_heads * self.spec.head_size
 
     def __call__(self, call: AttentionCall, batch: Batch) -> Tensor:

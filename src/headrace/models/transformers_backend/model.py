@@ -126,13 +126,13 @@ class TransformersModel(Generative):
         return self._shapes.weight_bytes
 
     @property
-    def token_multiplies(self) -> int:
-        return self._shapes.token_multiplies
+    def token_macs(self) -> int:
+        return self._shapes.token_macs
 
     @property
     def token_activations(self) -> int:
         """Nothing is fused, and norms work in float32."""
-        return 6 * max(self._shapes.widest, *(each.pair_multiplies for each in self.kv_layers)) + 12 * self.sizes.hidden
+        return 6 * max(self._shapes.widest, *(each.pair_macs for each in self.kv_layers)) + 12 * self.sizes.hidden
 
     @property
     def context_length(self) -> int:

@@ -26,7 +26,7 @@ class ShapeProbe(NamedTuple):
     sizes: Sizes
     output_class: Any  # of the backbone
     weight_bytes: int
-    token_multiplies: int
+    token_macs: int
     widest: int  # the most inputs plus outputs of any GEMM in a layer, for one token
     context_length: int
     length_scaling: LengthScaling | None
@@ -76,7 +76,7 @@ def probe_shapes(builder: HFModelBuilder, ops: Ops) -> ShapeProbe:
         Sizes(config.vocab_size, hidden, kv_layers[0].spec.head_size, len(kv_layers)),
         type(output),
         weight_bytes=sum(each.nbytes for each in (*model.parameters(), *model.buffers())),
-        token_multiplies=sum(count * each.shape[-2:].numel() for count, each in zip(used, matrices, strict=True)),
+        token_macs=sum(count * each.shape[-2:].numel() for count, each in zip(used, matrices, strict=True)),
         widest=max(count * sum(each.shape[-2:]) for count, each in zip(used, matrices, strict=True)),
         context_length=_context_length(builder, config),
         length_scaling=length_scaling(builder, config),

@@ -93,8 +93,8 @@ class MiniCPMVProcessor(Processor):
             expansion += "\n".join([(slicing.slice_start + features + slicing.slice_end) * columns] * rows)
         return Prepared(expansion, inputs)
 
-    def spell(self, upload: MultiModalData, number: int) -> ExpandedPlaceholder:
-        slicing, expanded = self._slicing, super().spell(upload, number)
+    def expand_placeholder(self, upload: MultiModalData, number: int) -> ExpandedPlaceholder:
+        slicing, expanded = self._slicing, super().expand_placeholder(upload, number)
         if slicing.use_image_id and upload.modality == "image":
             return expanded._replace(text=f"{slicing.im_id_start}{number}{slicing.im_id_end}{expanded.text}")
         return expanded

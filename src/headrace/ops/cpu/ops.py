@@ -230,7 +230,7 @@ class CpuOps(ReferenceOps):
         latent_queries: Tensor | None = None,
         sinks: Tensor | None = None,
         selected: Tensor | None = None,
-        history: PagedCache | None = None,
+        compressed: PagedCache | None = None,
         score_mod: ScoreMod = NO_SCORE_MOD,
     ) -> Tensor:
         tokens, heads, _ = queries.shape
@@ -240,7 +240,7 @@ class CpuOps(ReferenceOps):
             "attend", *rows_of(output), *heads_of(queries), *latent, sinks,
             selected, 0 if selected is None else selected.shape[1], heads // cache.spec.heads, float(scale),
             float(score_mod.cap), score_mod.slopes, score_mod.sharpens_after, batch.ahead, *paging_of(cache, batch),
-            *(cache_of(history) if history else ()),
+            *(cache_of(compressed) if compressed else ()),
         )  # fmt: skip
         return output
 

@@ -203,14 +203,14 @@ class CudaOps(ReferenceOps):
         latent_queries: Tensor | None = None,
         sinks: Tensor | None = None,
         selected: Tensor | None = None,
-        history: PagedCache | None = None,
+        compressed: PagedCache | None = None,
         score_mod: ScoreMod = NO_SCORE_MOD,
     ) -> Tensor:
         parts: tuple[Tensor, ...] = (queries,)
         if latent_queries is not None:
             parts = (queries if cache.spec.head_size else latent_queries, latent_queries)
-        if selected is not None or history:
-            return self._attention.sparse(parts, sinks, scale, cache, batch, selected, history)
+        if selected is not None or compressed:
+            return self._attention.sparse(parts, sinks, scale, cache, batch, selected, compressed)
         return self._attention(parts, sinks, scale, cache, batch, score_mod, self.short_rows)
 
     def attend_mla(

@@ -231,13 +231,13 @@ class ReferenceOps(Ops):
         latent_queries: Tensor | None = None,
         sinks: Tensor | None = None,
         selected: Tensor | None = None,
-        history: PagedCache | None = None,
+        compressed: PagedCache | None = None,
         score_mod: ScoreMod = NO_SCORE_MOD,
     ) -> Tensor:
         heads = queries.unflatten(1, (-1, cache.spec.head_size)) if queries.ndim == 2 else queries
         if latent_queries is not None:
             heads = torch.cat([heads, latent_queries.unflatten(1, (-1, cache.spec.latent))], dim=2)
-        return attention.attend(heads, scale, cache, history, batch, sinks, selected, score_mod)
+        return attention.attend(heads, scale, cache, compressed, batch, sinks, selected, score_mod)
 
     def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
         return attention.select_keys(queries.reshape(*weights.shape, -1), weights, budget, cache, batch)

@@ -57,14 +57,14 @@ class OffloadRunner:
         self._move(self._pools, moves)
         self._once_sampled(partial(self._move, self._late_pools, moves))
 
-    def ship(self, transfer_spec: TransferSpec) -> Future[str | None]:
+    def start_transfer(self, transfer_spec: TransferSpec) -> Future[str | None]:
         outcome: Future[str | None] = Future()
         pages = [
             host_pool.page(host_page)
             for host_pool in self._pools + self._late_pools
             for host_page in transfer_spec.transfer_pages[host_pool.group]
         ]
-        self._once_sampled(lambda: self._transport.carry(transfer_spec, pages, self._copier.fence(), outcome))
+        self._once_sampled(lambda: self._transport.transfer(transfer_spec, pages, self._copier.fence(), outcome))
         return outcome
 
     def close(self) -> None:
@@ -73,7 +73,7 @@ class OffloadRunner:
 
     def _move(self, host_pools: Sequence[HostKVPool], moves: SwapOps) -> None:
         for host_pool in host_pools:
-            self._copier.move(host_pool, moves.spills[host_pool.group], moves.loads[host_pool.group])
+            self._copier.move(host_pool, moves.offloads[host_pool.group], moves.loads[host_pool.group])
 
     def _once_sampled(self, work: Callable[[], None]) -> None:
         if self._unsampled:
@@ -102,7 +102,7 @@ class OffloadRunner:
                 "Lower --hicache-ratio or --hicache-size, or leave them out."
             )
         wanted = [int(ratio * pool) for pool in pools]
-        step_pages, *pages = mesh.least([max(1, STEP_BYTES * capacity.pages // device_bytes), *wanted])
+        step_pages, *pages = mesh.all_reduce_min([max(1, STEP_BYTES * capacity.pages // device_bytes), *wanted])
         if not all(pages):
             raise StartupError(
                 f"{size(ratio * device_bytes)} of host memory is too little for a page of each kind. Raise "

@@ -34,7 +34,7 @@ class AgentResponse(GenerationResponse):
     def __init__(
         self, frontend: AsyncEngine, body: AgentRequest, request: GenerationRequest, builder: BlockResponseBuilder
     ) -> None:
-        super().__init__(frontend, frontend.input_processor.jobs([request]), builder)
+        super().__init__(frontend, frontend.input_processor.process_inputs([request]), builder)
         self._renaming_fields_in_errors = body.renaming_fields_in_errors
         self._failed = builder.failed
 

@@ -188,5 +188,5 @@ class ChatResponseBuilder(OpenAIResponseBuilder):
 @router.post("/v1/chat/completions")
 @json_route(ChatCompletionRequest)
 def chat(frontend: AsyncEngine, body: ChatCompletionRequest) -> Response:
-    children = frontend.input_processor.jobs([body.chat_request(frontend.text)])
+    children = frontend.input_processor.process_inputs([body.chat_request(frontend.text)])
     return GenerationResponse(frontend, children, ChatResponseBuilder(body, frontend))

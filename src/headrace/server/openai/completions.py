@@ -162,6 +162,6 @@ class CompletionResponseBuilder(OpenAIResponseBuilder):
 @router.post("/v1/completions")
 @json_route(CompletionRequest)
 def complete(frontend: AsyncEngine, body: CompletionRequest) -> Response:
-    children = frontend.input_processor.jobs(body.requests())
+    children = frontend.input_processor.process_inputs(body.requests())
     refuse_truncation([child.prompt for child in children], body.truncate_prompt_tokens)
     return GenerationResponse(frontend, children, CompletionResponseBuilder(body, frontend))

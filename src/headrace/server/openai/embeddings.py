@@ -52,7 +52,7 @@ class EmbeddingRequest(ListRequest):
 
     encoding_format: Literal["float", "base64"] = "float"
 
-    def own_jobs(self, frontend: AsyncEngine) -> list[ChildRequest]:
+    def child_requests(self, frontend: AsyncEngine) -> list[ChildRequest]:
         try:
             return self.pooling_requests(frontend, "input", listed(self.input))
         except RequestError as error:
@@ -67,7 +67,7 @@ class EmbeddingRequest(ListRequest):
 
 
 class ClassifyRequest(ListRequest):
-    def own_jobs(self, frontend: AsyncEngine) -> list[ChildRequest]:
+    def child_requests(self, frontend: AsyncEngine) -> list[ChildRequest]:
         if not pooling_of(frontend).classifies:
             raise RequestError("This model has no head that classifies. Use /v1/embeddings.")
         return self.pooling_requests(frontend, "input", listed(self.input))
@@ -93,12 +93,12 @@ class RerankRequest(PairsRequest):
     top_n: Count = 0  # all
     return_documents: bool = True
 
-    def own_jobs(self, frontend: AsyncEngine) -> list[ChildRequest]:
+    def child_requests(self, frontend: AsyncEngine) -> list[ChildRequest]:
         if not frontend.text.pooling:
             return llm_rerank_requests(frontend, self, self.query, self.documents, self.instruct)
         if self.instruct:
             raise RequestError("instruct is for a model that answers yes or no, launched without --is-embedding.")
-        return self.pair_jobs(frontend, [(self.query, document) for document in self.documents])
+        return self.pair_requests(frontend, [(self.query, document) for document in self.documents])
 
     def reply(self, frontend: AsyncEngine, completions: list[RequestState]) -> list[dict[str, Any]]:
         scores = self.scores(frontend, completions) if frontend.text.pooling else llm_rerank_scores(completions)
@@ -130,7 +130,7 @@ class PoolingResponseBuilder(ResponseBuilder):
 
 
 def pool(frontend: AsyncEngine, body: Body) -> Response:
-    return GenerationResponse(frontend, body.own_jobs(frontend), PoolingResponseBuilder(body, frontend))
+    return GenerationResponse(frontend, body.child_requests(frontend), PoolingResponseBuilder(body, frontend))
 
 
 for _path, _kind, _methods in ROUTES:

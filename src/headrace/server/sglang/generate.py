@@ -26,7 +26,7 @@ class GenerateResponseBuilder(GenerateOutputBuilder, ResponseBuilder):
 @json_route(GenerateRequest)
 def generate(frontend: AsyncEngine, body: GenerateRequest) -> Response:
     builder = GenerateResponseBuilder(body, frontend.flags, frontend.text)
-    return GenerationResponse(frontend, frontend.input_processor.jobs(body.requests()), builder)
+    return GenerationResponse(frontend, frontend.input_processor.process_inputs(body.requests()), builder)
 
 
 class ScoreResponseBuilder(ResponseBuilder):
@@ -44,4 +44,6 @@ class ScoreResponseBuilder(ResponseBuilder):
 @router.post("/v1/score")
 @json_route(ScoreRequest)
 def score(frontend: AsyncEngine, body: ScoreRequest) -> Response:
-    return GenerationResponse(frontend, body.own_jobs(frontend, bounded=True), ScoreResponseBuilder(body, frontend))
+    return GenerationResponse(
+        frontend, body.child_requests(frontend, bounded=True), ScoreResponseBuilder(body, frontend)
+    )

@@ -33,7 +33,7 @@ def row_prefix(shared: tl.tuple, row: tl.tensor, HEADS: tl.constexpr, TILING: tl
     """How many of a row's keys are folded already, in how many parts, and what `resume` needs to find those."""
     splits = _splits(shared, HEADS, TILING)
     length, _, parts = _split_prefix(tl.load(shared.row_lengths + row), splits, TILING.keys)
-    return length, parts, (tl.load(shared.row_places + row).to(tl.int32) * HEADS.group, splits)
+    return length, parts, (tl.load(shared.row_offsets + row).to(tl.int32) * HEADS.group, splits)
 
 
 @triton.jit
