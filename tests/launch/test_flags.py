@@ -135,7 +135,7 @@ def test_a_typo_gets_a_suggestion_in_one_line_that_shows_no_value(capsys, line, 
 def test_help_is_grouped_and_imports_nothing_slow():
     command = [sys.executable, "-X", "importtime", "-m", "headrace", "serve", "--help"]
     finished = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "\nSpeculation:\n  --speculative-algorithm" in finished.stdout
+    assert "\nSpeculative decoding:\n  --speculative-algorithm" in finished.stdout
     imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
     assert "msgspec" in imported and imported.isdisjoint({"torch", "fastapi", "pydantic", "numpy", "tokenizers"})
 

@@ -257,6 +257,17 @@ def test_attention_over_a_float8_cache_equals_the_reference(float8_kernels, case
         kernels.assert_close(own.step(rows, qkv), reference.step(rows, qkv))
 
 
+def test_queries_beyond_the_range_of_float16_meet_a_float8_cache(float8_kernels):
+    kernels, case = float8_kernels, Case(2, 1, 32, rotary_dim=0)
+    if kernels.ops.weight_dtype == torch.float16:
+        pytest.skip("the queries could not be so large")
+    own, reference = Layer(kernels.ops, case, kernels.put, 1), Layer(kernels.reference, case, torch.clone, 1)
+    for tokens in (20, 1):
+        qkv = kernels.random(tokens, case.width)
+        qkv[:, :32] *= 2**17
+        kernels.assert_close(own.step([(0, tokens)], qkv), reference.step([(0, tokens)], qkv))
+
+
 def scaled_layer(ops, case, put, slots):
     layer = Layer(ops, case, put, slots)
     scales = torch.tensor([[0.003, 0.003]] if case.latent else [[0.003, 70.0], [0.4, 0.011]])

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.ops.cuda.attention.layout import find_tile
-from headrace.ops.cuda.gemm.dispatch import tuning_tokens
+from headrace.ops.cuda.gemm.call import tuning_tokens
 from headrace.ops.cuda.gemm.matmul import Epilogue
 from headrace.ops.cuda.gpu import SMALLEST_DOT, Gpu, next_power_of_two
 from headrace.ops.cuda.norm_activation import activate

@@ -2,11 +2,42 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from headrace.ops.activation import Activation
+from headrace.ops.cuda.gpu import Gpu, next_power_of_two
 from headrace.ops.cuda.pdl import pdl_wait
+from headrace.ops.sizes import ceil_div
+from headrace.ops.types import Norm
 
 NONE, SILU, GELU, GELU_TANH, QUICK_GELU, RELU, RELU_SQUARED, TANH = (tl.constexpr(int(each)) for each in Activation)
+
+
+def apply_norm(gpu: Gpu, x: Tensor, norm: Norm, in_place: bool = False, residual: Tensor | None = None) -> Tensor:
+    tokens, width = x.shape
+    output = residual if residual is not None else x if in_place else x.new_empty(tokens, width)
+    block = next_power_of_two(width)
+    norm_kernel[(tokens,)](
+        output, x, *norm, residual is not None, output.stride(0), x.stride(0), width, block,
+        num_warps=min(16, max(1, block // 256)), **gpu.pdl,
+    )  # fmt: skip
+    return output
+
+
+def activate_outputs(gpu: Gpu, x: Tensor, activation: int, gated: bool) -> Tensor:
+    output = x.new_empty(len(x), x.shape[1] // 2) if gated else x
+    tokens, width = output.shape
+    block = min(1024, next_power_of_two(width))
+    activate_kernel[(tokens * ceil_div(width, block),)](output, x, activation, gated, width, block, **gpu.pdl)
+    return output
+
+
+def average_rows(gpu: Gpu, x: Tensor, lasts: Tensor, positions: Tensor) -> Tensor:
+    output, block = x.new_empty(len(lasts), x.shape[1]), 128
+    average_kernel[(len(lasts), ceil_div(x.shape[1], block))](
+        output, x, lasts, positions, x.shape[1], 32, block, **gpu.pdl
+    )
+    return output
 
 
 @triton.jit

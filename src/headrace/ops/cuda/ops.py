@@ -20,14 +20,17 @@ from headrace.ops.cuda.attention.mla import ExpandedMla
 from headrace.ops.cuda.attention.rope_store import BLOCK_HEADS, Shapes, rotate_and_store_kernel
 from headrace.ops.cuda.fp8 import as_bytes
 from headrace.ops.cuda.gdn import gated_delta_rule
-from headrace.ops.cuda.gemm.dispatch import GemmDispatch
-from headrace.ops.cuda.gemm.matmul import Epilogue
+from headrace.ops.cuda.gemm.call import GemmCall
+from headrace.ops.cuda.gemm.dequant import arguments_of
+from headrace.ops.cuda.gemm.dispatch import linear
+from headrace.ops.cuda.gemm.matmul import Epilogue, by_head_kernel
 from headrace.ops.cuda.gpu import Gpu, describe, next_power_of_two
 from headrace.ops.cuda.graphs import Graphs
 from headrace.ops.cuda.hyper_connections import hyper_connections_post_kernel, hyper_connections_pre_kernel
 from headrace.ops.cuda.lora import add_lora
 from headrace.ops.cuda.moe.dispatch import FusedMoE
 from headrace.ops.cuda.ngram import ngram_propose_kernel
+from headrace.ops.cuda.norm_activation import activate_outputs, apply_norm, average_rows
 from headrace.ops.cuda.output_gate import gate
 from headrace.ops.cuda.sampler import filter_kernel, log_softmax_kernel, mask_kernel, sample_blocks_kernel
 from headrace.ops.gated_delta import DeltaRule
@@ -67,16 +70,15 @@ class CudaOps(ReferenceOps):
         super().__init__(device, dtype)
         self.batch_invariant = batch_invariant
         self.gpu = gpu or describe(device)
-        self._gemm = GemmDispatch(self.gpu, batch_invariant)
         self.moe = FusedMoE(self.gpu, batch_invariant)
         self._attention = AttentionDispatch(self.gpu, batch_invariant)
         self._graphs = Graphs(device, dtype)
 
     def average(self, x: Tensor, lasts: Tensor, batch: Batch) -> Tensor:
-        return self._gemm.average(x, lasts, batch.positions)
+        return average_rows(self.gpu, x, lasts, batch.positions)
 
     def norm(self, x: Tensor, norm: Norm, in_place: bool = False, residual: Tensor | None = None) -> Tensor:
-        return self._gemm.norm(x, norm, in_place, residual)
+        return apply_norm(self.gpu, x, norm, in_place, residual)
 
     def linear(
         self,
@@ -89,12 +91,11 @@ class CudaOps(ReferenceOps):
         gated: bool = False,
         residual: Tensor | None = None,
     ) -> Tensor:
-        return self._gemm.linear(
-            x, matrix, bias, norm, Epilogue(int(activation), gated, residual is not None), residual
-        )
+        epilogue = Epilogue(int(activation), gated, residual is not None)
+        return linear(GemmCall(self.gpu, self.batch_invariant, x, matrix, bias, norm, epilogue, residual))
 
     def activate_gated(self, x: Tensor, activation: Activation) -> Tensor:
-        return self._gemm.activate(x, Epilogue(int(activation), True, False))
+        return activate_outputs(self.gpu, x, int(activation), gated=True)
 
     def map_loras(self, ids: Tensor, stacked: int) -> LoRAMapping:
         return LoRAMapping(ids, *self.moe.sort(ids, stacked + 1))
@@ -106,18 +107,23 @@ class CudaOps(ReferenceOps):
         return add_lora(self.gpu, self.batch_invariant, output, x, lora, Epilogue(int(activation), gated))
 
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
-        return self._gemm.by_head(x, stack)
+        output, block = x.new_empty(len(x), stack.stacked * stack.outputs), 64
+        by_head_kernel[(ceil_div(len(x), block), ceil_div(stack.outputs, block), stack.stacked)](
+            output, x, *arguments_of(stack), len(x), *x.stride()[:2], stack.outputs, stack.inputs, block,
+            num_stages=2, **self.gpu.pdl,
+        )  # fmt: skip
+        return output
 
     def route(
         self, x: Tensor, matrix: Matrix, bias: Tensor | None, routing: Routing, batch: Batch, ids: Tensor
     ) -> Routes:
-        return self.moe.route(self._gemm.exact(x, matrix, bias), routing, batch, ids)
+        return self.moe.route(self._float32_gemm(x, matrix, bias), routing, batch, ids)
 
     def experts(self, x: Tensor, routes: Routes, experts: Experts, residual: Tensor) -> None:
         self.moe.experts(x, routes, experts, residual)
 
     def hyper_connections_pre(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
-        logits, tokens, count = self._gemm.exact(streams, matrix, None), len(streams), mixing.streams
+        logits, tokens, count = self._float32_gemm(streams, matrix, None), len(streams), mixing.streams
         width = streams.shape[1] // count
         x, blank = (streams.new_empty(tokens, width) for _ in range(2))
         collapsed = Collapsed(x, blank, logits.new_empty(tokens, count + count * count))
@@ -276,3 +282,6 @@ class CudaOps(ReferenceOps):
 
     def close(self) -> None:
         self._graphs.drop()  # NCCL ends no communicator while a graph refers to it
+
+    def _float32_gemm(self, x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+        return linear(GemmCall(self.gpu, self.batch_invariant, x, matrix, bias, output_dtype=torch.float32))

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from headrace.ops.cuda.gemm.call import tuning_tokens
 from headrace.ops.cuda.gemm.dequant import arguments_of
-from headrace.ops.cuda.gemm.dispatch import tuning_tokens
 from headrace.ops.cuda.gemm.gemv import choose_gemv_config
 from headrace.ops.cuda.gemm.matmul import Epilogue
 from headrace.ops.cuda.gpu import Gpu, next_power_of_two
@@ -139,9 +139,8 @@ class FusedMoE:
 
     def grouped_gemm(self, routes: Routes, pairs: SortedPairs, tile: Tile, gemm: GroupedGemm) -> None:
         (order, starts), (output, x, stack, bias, gating, _), tile = pairs, gemm, tile.within(self._gpu)
-        tiles = len(order) // tile.block_m + min(
-            len(order), stack.stacked
-        )  # each expert adds at most one partly filled
+        # Each expert adds at most one partly filled tile.
+        tiles = len(order) // tile.block_m + min(len(order), stack.stacked)
         expert_matmul_kernel[(tiles * ceil_div(stack.outputs, tile.block_n),)](
             output, x, *arguments_of(stack), bias, self._lora_delta(gemm), routes.weights, order, starts,
             stack.stacked, stack.outputs, stack.inputs, gating, routes.ids.shape[1],

@@ -1,0 +1,1 @@
+"""The ways to run a linear layer. Each module has `supports` and `run`, and a row in `dispatch.BACKENDS`."""

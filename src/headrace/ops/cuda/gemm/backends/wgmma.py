@@ -1,0 +1,28 @@
+"""The CUDA C++ GEMM for sm_90: W8A8, quantised weights, and 16-bit weights in a small batch."""
+
+from torch import Tensor
+
+from headrace.ops.activation import Activation
+from headrace.ops.cuda.gemm.call import GemmCall
+from headrace.ops.cuda.hopper.gemm import gemm_for
+from headrace.ops.cuda.hopper.gemm_config import MOST_PLAIN_TOKENS, GemmProblem, find_problem
+from headrace.ops.moe_types import Gating
+
+
+def supports(call: GemmCall) -> bool:
+    if call.batch_invariant or call.output_dtype or not call.gpu.wgmma:
+        return False
+    return (call.matrix.scheme is not None or len(call.x) <= MOST_PLAIN_TOKENS) and _problem(call) is not None
+
+
+def run(call: GemmCall) -> Tensor:
+    problem, output = _problem(call), call.output()
+    assert problem is not None
+    x, norm = (call.normed_x(), None) if problem.x_dtype == call.x.dtype else (call.x, call.norm)
+    gemm_for(call.gpu, problem).dense(output, x, call.matrix, call.bias, norm)
+    return output
+
+
+def _problem(call: GemmCall) -> GemmProblem | None:
+    activation, gated, adds = call.epilogue
+    return find_problem(call.matrix, call.x.dtype, gated, Gating(activation=Activation(activation)), adds)
