@@ -1,58 +1,57 @@
-"""Draws docs/speed.svg from the tables of docs/performance.md that have a column "Times the peer".
+"""Draws docs/speed.svg from the tables of docs/performance.md that give a multiple of a peer's speed, as (**1.23**).
 
 python benchmarks/chart.py
 """
 
+import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-COLUMN = "Times the peer"
-COLOURS = ("#1f77b4", "#e8871e")
+RATIO = re.compile(r"\(\*\*([\d.]+)\*\*\)")
+AHEAD, BEHIND = "#1f77b4", "#e8871e"
 TEXT = "#768390"  # legible on light and on dark pages
-PANEL, LABELS, UNIT, BAR, TOP = 440, 140, 62, 13, 58  # pixels; a UNIT is the peer's speed
-LONGEST = 4.0  # a longer bar is cut off
+LABELS, COLUMN, ROW = 200, 110, 24  # pixels
+BAR = 66  # the longest, for four times the peer's speed or more
 
-Ratios = dict[str, dict[str, float]]  # by workload, then model
+Table = list[list[str]]
 
 
-def read_tables(page: str) -> Iterator[tuple[str, Ratios]]:
+def read_tables(page: str) -> Iterator[tuple[str, Table]]:
     for section in page.split("\n## "):
         for block in section.split("\n\n"):
-            if block.startswith("|") and COLUMN in block:
-                head, _, *rows = ([cell.strip() for cell in line.split("|")] for line in block.splitlines())
-                ratios: Ratios = {}
-                for row in rows:
-                    ratios.setdefault(row[2], {})[row[1]] = float(row[head.index(COLUMN)])
-                yield section.splitlines()[0], ratios
+            if block.startswith("|") and RATIO.search(block):
+                head, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in block.splitlines())
+                yield section.splitlines()[0], [head, *rows]
 
 
-def draw_panel(title: str, ratios: Ratios) -> Iterator[str]:
-    models = list(next(iter(ratios.values())))
-    yield f'<text y="16" font-weight="bold">{title}</text>'
-    for index, model in enumerate(models):
-        yield f'<text x="{LABELS + 120 * index}" y="40" fill="{COLOURS[index]}">■ {model}</text>'
-    y = TOP
-    for workload, by_model in ratios.items():
-        yield f'<text y="{y + BAR + 4}">{workload}</text>'
-        for model, ratio in by_model.items():
-            width = round(min(ratio, LONGEST) * UNIT)
-            yield f'<rect x="{LABELS}" y="{y}" width="{width}" height="{BAR}" fill="{COLOURS[models.index(model)]}"/>'
-            yield f'<text x="{LABELS + width + 4}" y="{y + BAR - 2}">{"» " * (ratio > LONGEST)}{ratio:#.3g}</text>'
-            y += BAR + 1
-        y += BAR
-    yield f'<path d="M{LABELS + UNIT} {TOP - 6}V{y - 6}" stroke="{TEXT}" stroke-dasharray="3"/>'
-    yield f'<text x="{LABELS + UNIT}" y="{y + 8}" text-anchor="middle">the peer\'s speed</text>'
+def draw_table(title: str, table: Table, top: int) -> Iterator[str]:
+    """A bar's length is the logarithm of its ratio."""
+    head, *rows = table
+    yield f'<text y="{top + ROW}" font-weight="bold">{title}</text>'
+    for column, workload in enumerate(head[1:]):
+        yield f'<text x="{LABELS + COLUMN * column}" y="{top + ROW}">{workload}</text>'
+    for index, (model, *cells) in enumerate(rows):
+        y = top + ROW * (index + 2)
+        yield f'<text y="{y}">{model}</text>'
+        for column, cell in enumerate(cells):
+            if found := RATIO.search(cell):
+                ratio, x = float(found[1]), LABELS + COLUMN * column
+                width, colour = max(1, round(BAR * min(abs(math.log(ratio, 4)), 1))), AHEAD if ratio >= 1 else BEHIND
+                yield f'<text x="{x}" y="{y}" fill="{colour}" font-weight="bold">{found[1]}</text>'
+                yield f'<rect x="{x + 34}" y="{y - 11}" width="{width}" height="13" fill="{colour}"/>'
 
 
 def main() -> None:
-    tables = list(read_tables((DOCS / "performance.md").read_text()))
-    height = TOP + max(len(ratios) for _, ratios in tables) * (3 * BAR + 2) + 16
+    lines: list[str] = []
+    top = 0
+    for title, table in read_tables((DOCS / "performance.md").read_text("utf-8")):
+        lines += draw_table(title, table, top)
+        top += ROW * (len(table) + 1)
     style = f'font-family="sans-serif" font-size="12" fill="{TEXT}"'
-    lines = [f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {(PANEL + 20) * len(tables)} {height}" {style}>']
-    for index, table in enumerate(tables):
-        lines += (f'<g transform="translate({(PANEL + 20) * index})">', *draw_panel(*table), "</g>")
-    (DOCS / "speed.svg").write_text("\n".join([*lines, "</svg>\n"]))
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {LABELS + 6 * COLUMN} {top}" {style}>'
+    (DOCS / "speed.svg").write_text("\n".join([opening, *lines, "</svg>\n"]), "utf-8")
 
 
 if __name__ == "__main__":

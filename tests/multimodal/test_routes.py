@@ -112,7 +112,11 @@ def test_bad_media_are_refused_with_the_cause(server, parts, cause):
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/score", "/v1/chat/completions"])
 def test_a_route_without_image_data_refuses_it(server, path):
-    body = {"prompt": "a", "query": "a", "items": "b", "label_token_ids": [1], "messages": user(text_part("a"))}
+    body = {
+        "/v1/completions": {"prompt": "a"},
+        "/v1/score": {"query": "a", "items": "b", "label_token_ids": [1]},
+        "/v1/chat/completions": {"messages": user(text_part("a"))},
+    }[path]
     assert "image_data is not supported" in server.post(path, json=body | {"image_data": data_uri(ONE)}).text
 
 
