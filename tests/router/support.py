@@ -41,12 +41,17 @@ def assert_pages_move(router, alone):
     assert (reply["text"], reply["meta_info"]["cached_tokens"]) == (expected["text"], 64)
 
 
+def last_event(stream):
+    """The event before [DONE], and when it came."""
+    return json.loads(stream.read().split(b"\n\n")[-3].removeprefix(b"data: ")), time.monotonic()
+
+
 def survive(server, kill):
     """Kills one of two engines, each with a stream under way and whole replies queued. Returns the one error."""
     bodies = [{"input_ids": random_ids(40, seed), "sampling_params": greedy(TOKENS)} for seed in range(WHOLES)]
     expected = [server.ask("/generate", **body)["output_ids"] for body in bodies]
     long = {"sampling_params": greedy(TOKENS, n=8), "stream": True}
-    with ThreadPoolExecutor(WHOLES) as threads, ExitStack() as stack:
+    with ThreadPoolExecutor(WHOLES + 2) as threads, ExitStack() as stack:
         streams = [
             stack.enter_context(server.stream("POST", "/generate", json=long | {"input_ids": random_ids(40, seed)}))
             for seed in (100, 101)
@@ -58,9 +63,9 @@ def survive(server, kill):
         server.ask("/continue_generation")
         kill()
         killed = time.monotonic()
-        endings = [json.loads(stream.read().split(b"\n\n")[-3].removeprefix(b"data: ")) for stream in streams]
+        endings = list(threads.map(last_event, streams))
         assert [whole.result()["output_ids"] for whole in wholes] == expected
-        assert time.monotonic() - killed < PATIENCE
     assert is_idle(server)
-    [error] = [ending["error"] for ending in endings if "error" in ending]
+    [(error, told)] = [(event["error"], when) for event, when in endings if "error" in event]
+    assert told - killed < PATIENCE
     return error
