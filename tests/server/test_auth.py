@@ -15,6 +15,7 @@ from headrace.launch.tls import Tls
 from headrace.server.hosts import Hosts
 from tests.router.mocks import route_in_process
 from tests.server.routes import body_for
+from tests.support.engines import wait_until
 from tests.support.servers import Client, command, route_as_users_do, serve_as_users_do, serve_in_process
 
 KEY, ADMIN_KEY, PASSWORD = "made-up-key", "made-up-admin-key", "made-up-password"
@@ -64,7 +65,8 @@ def test_what_changes_the_server_needs_the_admin_key_and_no_key_is_ever_shown(se
         assert KEY not in reply.text and ADMIN_KEY not in reply.text
     assert server.get("/weights_fingerprint").status_code == 401
     server.ask("/generate", **body_for("/generate"))
-    assert "Finished" in caplog.text and KEY not in caplog.text and ADMIN_KEY not in caplog.text
+    wait_until(lambda: "Finished" in caplog.text)  # logged after the reply is sent
+    assert KEY not in caplog.text and ADMIN_KEY not in caplog.text
 
 
 def test_only_a_page_of_an_allowed_origin_may_call(server):
