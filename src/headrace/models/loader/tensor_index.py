@@ -48,12 +48,12 @@ def find_in_folder(folder: Path) -> dict[str, Stored]:
     """If the weights are in shards, their index alone says which tensors count, and in which file."""
     if (index := read_shard_index(folder)) is not None:
         return _without_derived(_read_shards(folder, index))
-    if weights_file(folder).is_file():
-        return _without_derived(read_header(weights_file(folder)))
+    if (single := weights_file(folder)).is_file():
+        return _without_derived(read_header(single))
     if files := sorted(folder.glob(SLICED)):
         return _without_derived(_read_sliced(files))
     raise StartupError(
-        f"{folder} has no {weights_file(folder).name}, no pytorch_model.bin and no index of either. Other formats "
+        f"{folder} has no {single.name}, no pytorch_model.bin and no index of either. Other formats "
         "are not supported. To run on random weights, pass --load-format dummy."
     )
 
