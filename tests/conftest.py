@@ -9,6 +9,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which transformers may do
 
 from tests.support.engines import DEVICES, Script, Valve
+from tests.support.rotation import mark_slow_cases
 from tests.support.tiny import save_tiny
 
 
@@ -17,7 +18,9 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m and -k deselect
 def pytest_collection_modifyitems(items):
+    mark_slow_cases(items)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
