@@ -12,6 +12,7 @@ from tests.speculative.heads import CASES
 from tests.support.engines import load_of, open_engine, wait_until
 from tests.support.lora import save_full_adapter
 from tests.support.moe import SPARSE
+from tests.support.rotation import rotate, slow_except, slow_when
 from tests.support.tiny import random_ids, save_tiny
 
 pytestmark = pytest.mark.usefixtures("results_arrive_late")
@@ -80,6 +81,7 @@ MODELS = {
     "compressed-hyper": SPARSE["deepseek-v4"],
     "chunked-moe": (SPARSE["llama4"][0], SPARSE["llama4"][1] | {"attention_chunk_size": 100}),
 }
+DRAFTERS = ["standalone", "eagle", "eagle3-window", "deepseek-v3", "qwen3-next"]
 # Rounding to 8 bits would turn a last-bit difference into a large one, so these join only where results are exact.
 SMALLER = {
     "mla-moe": {"kv_cache_dtype": "fp8_e4m3"},
@@ -105,6 +107,10 @@ def setting(request, folder):
 @pytest.fixture(scope="module")
 def alone(folder, setting):
     return run_alone(folder, setting)
+
+
+def quick_on(*models):
+    return slow_when(lambda folder: folder not in models)
 
 
 def options_for(setting):
@@ -166,6 +172,7 @@ def test_drafts_grammars_windows_chunks_cache_hits_preemption_and_overlap_work_t
     assert finished and all(re.fullmatch(REGEX, reply["text"]) for reply in finished)
 
 
+@quick_on("mixed-windows", "compressed-hyper")
 def test_the_hierarchical_cache_works_with_all_other_features(folder, setting, alone):
     flags = {name: value for feature in FEATURES.values() for name, value in feature.items()} | {"hicache_ratio": 20}
     with open_engine(folder, **setting, **PLAIN | flags) as engine:
@@ -176,18 +183,15 @@ def test_the_hierarchical_cache_works_with_all_other_features(folder, setting, a
     assert any(reply["meta_info"]["cached_tokens_details"]["host"] for reply in together)
 
 
-@pytest.mark.parametrize(
-    "pair",
-    [pytest.param(pair, marks=[pytest.mark.slow] * ("host" in pair)) for pair in combinations(FEATURES, 2)],
-    ids="+".join,
-)
+@rotate("pair")
+@pytest.mark.parametrize("pair", list(combinations(FEATURES, 2)), ids="+".join)
 def test_any_two_features_leave_the_answers_unchanged(folder, setting, alone, pair):
     together, _ = run_together(folder, setting, pair)
     assert_same(together, alone, setting)
 
 
 @pytest.mark.parametrize("own_setting", SETTINGS)
-@pytest.mark.parametrize("drafter", ["standalone", "eagle", "eagle3-window", "deepseek-v3", "qwen3-next"])
+@pytest.mark.parametrize("drafter", slow_except(DRAFTERS, "eagle3-window", "qwen3-next"))
 def test_each_draft_model_works_with_all_else_at_once(tmp_path, own_setting, drafter):
     drafting = own_setting | CASES[drafter](tmp_path).flags | {"speculative_num_steps": 3}
     together, load = run_together(tmp_path, drafting, ["chunks", "cache", "preemption", "overlap", "host"])
@@ -196,6 +200,7 @@ def test_each_draft_model_works_with_all_else_at_once(tmp_path, own_setting, dra
     assert 0 < load["accepted_drafts"] < load["drafted_tokens"] and load["preemptions"] > 0
 
 
+@quick_on("window", "mla-moe")
 def test_pauses_releases_and_updates_to_the_same_weights_leave_the_answers_unchanged(folder, setting, alone, valve):
     features = ["drafts", "chunks", "cache", "preemption", "overlap", "host"]
     flags = {name: value for feature in features for name, value in FEATURES[feature].items()}
@@ -221,6 +226,7 @@ def adapted(folder, setting, tmp_path_factory):
     return own_setting, run_alone(folder, own_setting)
 
 
+@quick_on("mla-moe")
 @pytest.mark.parametrize(
     "features",
     [pytest.param(FEATURES, id="all"), *(pytest.param([name], id=name, marks=pytest.mark.slow) for name in FEATURES)],
@@ -236,7 +242,7 @@ def test_adapters_work_with_each_feature_and_with_all_at_once(folder, alone, ada
 
 
 @pytest.mark.parametrize("own_setting", SETTINGS)
-@pytest.mark.parametrize("drafter", ["standalone", "eagle3-window", "qwen3-next"])
+@pytest.mark.parametrize("drafter", slow_except(["standalone", "eagle3-window", "qwen3-next"], "standalone"))
 def test_a_draft_model_leaves_the_answers_of_adapters_unchanged(tmp_path, own_setting, drafter):
     flags = CASES[drafter](tmp_path).flags
     own_setting = with_adapters(tmp_path, own_setting, tmp_path)
@@ -246,6 +252,7 @@ def test_a_draft_model_leaves_the_answers_of_adapters_unchanged(tmp_path, own_se
     assert load["drafted_tokens"] > 0
 
 
+@quick_on("window")
 def test_captured_sampling_gives_the_tokens_of_eager_sampling(folder, setting):
     sampling = [
         {"max_new_tokens": 20 + seed, "temperature": seed % 2, "top_k": 9, "sampling_seed": seed} for seed in range(10)

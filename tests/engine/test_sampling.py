@@ -5,6 +5,7 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tests.support.engines import greedy, open_engine
+from tests.support.rotation import rotate
 from tests.support.tiny import EOS, VOCAB, likeliest_continuation, random_ids, random_model, reference_logprobs
 
 PROMPT = random_ids(40)
@@ -49,6 +50,7 @@ def test_a_seed_fixes_the_output_and_sample_i_has_a_seed_of_its_own(engine):
     assert ids(engine, sampling) != ids(engine, sampling)
 
 
+@rotate()
 @pytest.mark.parametrize(
     ("frequency", "presence", "repetition"), [(0.3, 0, 1), (0, 2, 1), (0, 0, 2), (-0.2, 0.5, 0.8), (0, 0, 1)]
 )

@@ -22,6 +22,7 @@ from tests.support.hub import (
     pinned,
 )
 from tests.support.moe import SPARSE
+from tests.support.rotation import rotate, slow_when
 from tests.support.tiny import SHAPE, VOCAB, edit_json, random_ids, reference_logprobs, save_tiny
 
 VARIANTS = {
@@ -36,6 +37,8 @@ VARIANTS = {
     **DENSE,
     **SPARSE,
 }
+# Between them, they call every reference op that a text model can.
+ON_REFERENCE = ["gemma2", "gpt2", "gpt-oss", "llama4", "deepseek-v3.2", "deepseek-v4", "longcat"]
 TRAINED = {"original_max_position_embeddings": 64}
 SCALINGS = {
     "default": {"rope_type": "default"},
@@ -60,6 +63,7 @@ def assert_equals_transformers(folder, model, prompt_length=90, **flags):
     torch.testing.assert_close(actual, reference_logprobs(model, tokens[:-1]), rtol=0, atol=1e-3)
 
 
+@slow_when(lambda variant, kernels: kernels == "reference" and variant not in ON_REFERENCE)
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -68,6 +72,7 @@ def test_float32_logprobs_are_within_a_thousandth_of_transformers(tmp_path, vari
     assert_equals_transformers(tmp_path, save_tiny(tmp_path, model_type, **config), device=device, kernels=kernels)
 
 
+@rotate()
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "variant", ["llama", "mistral-window", "qwen2", "qwen3", "gemma2", "gemma3", "command-r-plus", "persimmon", "gpt2"]
@@ -97,6 +102,7 @@ def test_with_experts_the_error_in_bfloat16_is_within_the_same_bound(tmp_path, v
     assert (torch.cat([actual for _, actual in runs]) - exact).norm() <= 1.5 * (theirs - exact).norm()
 
 
+@rotate()
 @pytest.mark.parametrize("layout", ["rope_parameters", "rope_scaling", "rope_scaling with type", "by layer type"])
 @pytest.mark.parametrize("scaling", SCALINGS)
 def test_rope_scaling_equals_transformers_in_every_config_layout(tmp_path, scaling, layout):

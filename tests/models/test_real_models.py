@@ -21,7 +21,8 @@ from tests.support.servers import serve_in_process
 from tests.support.tiny import edit_json, reference_logprobs
 from tests.support.vision import data_uri
 
-LARGER = [SMOLLM_360M, GRANITE]
+pytestmark = pytest.mark.slow
+
 QUESTIONS = [
     "What is the capital of France?",
     "Write a haiku about 東京 🙂.",
@@ -38,7 +39,7 @@ def own_logprobs(model, ids):
     return reference_logprobs(model, ids)[range(len(ids) - 1), ids[1:]]
 
 
-@pytest.mark.parametrize("name", [SMOLLM, *(pytest.param(name, marks=pytest.mark.slow) for name in LARGER)])
+@pytest.mark.parametrize("name", [SMOLLM, SMOLLM_360M, GRANITE])
 def test_greedy_text_and_logprobs_equal_transformers(name):
     tokenizer = AutoTokenizer.from_pretrained(pinned(name))
     model = AutoModelForCausalLM.from_pretrained(pinned(name), dtype=torch.float32)
@@ -70,7 +71,6 @@ def test_greedy_text_and_logprobs_equal_transformers(name):
         assert (logprobs - expected).norm() <= 1.5 * (own_logprobs(halved, ids) - expected).norm()
 
 
-@pytest.mark.slow
 def test_granite_calls_a_tool_with_no_parser_flag():
     parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     tool = {"name": "get_weather", "description": "Get the current weather in a city", "parameters": parameters}
@@ -84,7 +84,7 @@ def test_granite_calls_a_tool_with_no_parser_flag():
 
 
 def test_smolvlm_describes_a_picture_as_transformers_does(tmp_path):
-    """Its processor is set to one tile, since the usual seventeen take a CPU a minute. A slow test has those."""
+    """Its processor is set to one tile, since the usual seventeen take a CPU a minute. The next test has those."""
     folder = Path(pinned(SMOLVLM))
     for file in folder.iterdir():
         (tmp_path / file.name).symlink_to(file)
@@ -94,7 +94,6 @@ def test_smolvlm_describes_a_picture_as_transformers_does(tmp_path):
     check_description(tmp_path)
 
 
-@pytest.mark.slow
 def test_smolvlm_describes_a_tiled_picture_as_transformers_does():
     check_description(pinned(SMOLVLM))
 

@@ -12,6 +12,7 @@ from headrace.launch.download import locate
 from headrace.models.loader import checkpoint
 from tests.support import plain
 from tests.support.engines import DEVICES, full_logprobs, open_engine
+from tests.support.rotation import slow_when
 from tests.support.tiny import EOS, VOCAB, byte_tokenizer, random_ids
 
 VARIANTS = {
@@ -47,6 +48,7 @@ VARIANTS = {
 }  # fmt: skip
 
 
+@slow_when(lambda variant, kernels: kernels == "reference" and not variant.startswith(("baichuan", "grok")))
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("variant", VARIANTS)

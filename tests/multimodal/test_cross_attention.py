@@ -7,6 +7,7 @@ from headrace import RequestError
 from headrace.runner.cross_kv_cache import Store
 from tests.multimodal.families import CASES
 from tests.support.engines import greedy, load_of, open_engine
+from tests.support.rotation import slow_when
 from tests.support.vision import ask, picture
 
 IMAGE = "<|image|>"
@@ -44,6 +45,7 @@ def test_each_token_sees_the_images_and_the_tiles_that_it_sees_in_transformers(t
     assert reply["meta_info"]["cached_tokens"] > 0
 
 
+@slow_when(lambda budget: budget == 0)
 @pytest.mark.parametrize("budget", [0, int(1.8 * ONE_IMAGE)])
 def test_answers_survive_chunks_drafts_preemption_and_a_store_too_small(tiny, engine, device, budget, monkeypatch):
     held = []

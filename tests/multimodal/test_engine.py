@@ -17,6 +17,7 @@ from headrace.multimodal import MultiModalEncoder
 from headrace.multimodal.processor import Processor
 from tests.multimodal.families import CASES
 from tests.support.engines import SMALL, greedy, load_of, open_engine, wait_until
+from tests.support.rotation import slow_except
 from tests.support.vision import ask, data_uri, file_of, picture
 
 PICTURE = picture(70, 41)
@@ -134,7 +135,7 @@ def test_an_encoder_that_fails_harms_only_its_request_and_is_tried_again(engine,
     assert logprobs(engine, image).isfinite().all()
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("family", slow_except(["qwen3_vl", "gemma3"], "qwen3_vl"))
 def test_images_work_with_grammars_drafts_and_preemption(family, tmp_path):
     marker = CASES[family](tmp_path).marker
     schema = json.dumps({"type": "array", "items": {"const": "abcdefgh"}, "minItems": 30})
