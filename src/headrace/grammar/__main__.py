@@ -1,14 +1,13 @@
 """The entry point of the grammar sandbox: test-compiles each grammar that `sandbox.try_grammar` sends."""
 
-import sys
 from functools import partial
 
-import msgspec
 from llguidance import LLTokenizer
 
 from headrace.contract.sampling import Constraint
-from headrace.contract.sandbox import serve
 from headrace.grammar.source import GrammarError, Vocabulary, compile_grammar, translate
+from headrace.processes.child import ParentProcess
+from headrace.processes.sandbox import serve
 
 MEMORY_BYTES = 2 << 30
 
@@ -22,5 +21,5 @@ def _try(tokenizer: LLTokenizer, constraint: Constraint) -> tuple[bool, str]:
 
 
 if __name__ == "__main__":
-    vocabulary = msgspec.json.decode(sys.stdin.buffer.readline(), type=Vocabulary)
-    serve(partial(_try, vocabulary.load()), Constraint, MEMORY_BYTES)
+    parent = ParentProcess()
+    serve(parent, partial(_try, parent.receive(Vocabulary).load()), Constraint, MEMORY_BYTES)

@@ -8,10 +8,10 @@ from functools import cached_property
 from llguidance import LLMatcher, LLTokenizer
 
 from headrace.contract.sampling import Constraint
-from headrace.contract.sandbox import SandboxPool
 from headrace.grammar.matcher import Matcher
 from headrace.grammar.sandbox import try_grammar
 from headrace.grammar.source import GrammarError, Vocabulary, compile_grammar
+from headrace.processes.sandbox import SandboxPool
 
 THREADS = 4
 CACHED_GRAMMARS = 64

@@ -1,8 +1,8 @@
 """The grammar sandbox: compiles each new grammar in a subprocess first, since native code cannot be interrupted."""
 
 from headrace.contract.sampling import Constraint
-from headrace.contract.sandbox import OutOfTimeError, SandboxPool, TooLargeError
 from headrace.grammar.source import GrammarError
+from headrace.processes.sandbox import OutOfTimeError, SandboxPool, TooLargeError
 
 DEADLINE_SECONDS = 10.0
 

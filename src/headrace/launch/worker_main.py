@@ -2,10 +2,7 @@
 
 import gc
 import logging
-import os
-import signal
 import sys
-import threading
 from typing import NoReturn
 
 from msgspec import json
@@ -17,6 +14,7 @@ from headrace.errors import StartupError
 from headrace.launch.cluster.node_store import NodeStore
 from headrace.launch.download import locate
 from headrace.launch.logs import start_logging
+from headrace.processes.child import ParentProcess
 from headrace.quoting import first_line
 
 SWITCH_SECONDS = 1e-4  # rank 0 waits until the listening thread has had the GIL
@@ -65,12 +63,6 @@ def _node_local_config(engine_config: EngineConfig, rank_args: RankArgs) -> Engi
     return replace(engine_config, flags=flags, model_folder=str(model), tokenizer_folder=str(tokenizer))
 
 
-def _exit_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager sends it to all, and the server must drain first
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    ParentProcess().watch()
     run_worker(json.decode(sys.argv[1], type=RankArgs))

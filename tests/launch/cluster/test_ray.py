@@ -42,7 +42,7 @@ with contextlib.closing(RayPlacement(flags)) as placement, listen(placement.rese
     listener.accept()
     (rank,) = [each for each in psutil.process_iter() if "{WORKER}" in each.cmdline()]
     print(os.environ["CUDA_VISIBLE_DEVICES"].split(",")[first.local_rank], rank.environ()["CUDA_VISIBLE_DEVICES"])
-    print(rank.cmdline()[-1])
+    print(rank.cmdline()[-2])
 """
 
 

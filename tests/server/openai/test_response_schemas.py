@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from headrace.contract.sandbox import Sandbox
+from headrace.processes.child import ChildProcess
 from tests.server.agents.support import CHAT_WEATHER, call, serve_for_agents
 
 CHAT = "/v1/chat/completions"
@@ -122,15 +122,15 @@ def test_a_schema_that_validates_for_ever_fails_only_its_request(server, script,
 
 @pytest.mark.parametrize(("kills", "status"), [(1, 200), (2, 503)])
 def test_a_killed_sandbox_does_not_mark_a_grammar_invalid(server, script, monkeypatch, kills, status):
-    tell, killed = Sandbox.tell, []
+    send, killed = ChildProcess.send, []
 
-    def kill_and_tell(sandbox, message):
+    def kill_and_send(sandbox, message):
         if type(message) is tuple and len(killed) < kills:  # a question, and not the vocabulary
             killed.append(sandbox)
             sandbox.process.kill()
-        tell(sandbox, message)
+        send(sandbox, message)
 
-    monkeypatch.setattr(Sandbox, "tell", kill_and_tell)
+    monkeypatch.setattr(ChildProcess, "send", kill_and_send)
     script.say(str(kills))
     assert [post(server, {"const": kills}).status_code for _ in range(2)] == [status, 200]
     assert len(killed) == kills

@@ -6,7 +6,8 @@ from typing import Any
 
 import jsonschema_rs
 
-from headrace.contract.sandbox import serve
+from headrace.processes.child import ParentProcess
+from headrace.processes.sandbox import serve
 
 MEMORY_BYTES = 1 << 30
 QUOTED = 300  # characters of a message, which may hold the whole reply
@@ -56,4 +57,4 @@ def _shortened(message: str) -> str:
 
 
 if __name__ == "__main__":
-    serve(_fault, tuple[str, str | None], MEMORY_BYTES)
+    serve(ParentProcess(), _fault, tuple[str, str | None], MEMORY_BYTES)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from pydantic_core import from_json
 
-from headrace.contract.sandbox import OutOfTimeError, SandboxPool, TooLargeError
 from headrace.errors import RequestError
 from headrace.frontend.schemas.translation import NO_VALUE, enforceable
+from headrace.processes.sandbox import OutOfTimeError, SandboxPool, TooLargeError
 
 DEADLINE_SECONDS = 2.0
 THREADS = 8  # a call uses one at a time

@@ -3,7 +3,6 @@
 import logging
 import os
 import socket
-import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -14,10 +13,10 @@ from msgspec.structs import replace
 
 from headrace.config.parallel import LOOPBACK, ParallelConfig, RankArgs
 from headrace.config.server_args import Flags
-from headrace.contract.child_process import python_module
 from headrace.errors import StartupError
 from headrace.launch.args.parallel import host_and_port
 from headrace.launch.cluster.node_store import NodeStore
+from headrace.processes.child import ChildProcess
 
 if TYPE_CHECKING:
     from headrace.distributed import Rendezvous, RpcClient
@@ -38,28 +37,27 @@ class Placement(Protocol):
 
 
 class WorkerProcesses:
-    """Local workers. Each exits when its standard input closes, so it cannot outlive this process."""
+    """Workers that are children of this process."""
 
     def __init__(self, worker_args: Sequence[RankArgs]) -> None:
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
-        for rank_args in worker_args:
-            command, environment = python_module("headrace.launch.worker_main", json.encode(rank_args).decode())
-            # In a session of its own, it does not get the terminal's Ctrl-C.
-            process = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, start_new_session=True)
-            self._processes[rank_args.rank] = process
+        self._children = {
+            rank_args.rank: ChildProcess("headrace.launch.worker_main", json.encode(rank_args).decode())
+            for rank_args in worker_args
+        }
 
     def statuses(self) -> dict[int, int]:
         """The exit status of each worker that has exited, by rank."""
-        return {rank: process.returncode for rank, process in self._processes.items() if process.poll() is not None}
+        polled = {rank: child.process.poll() for rank, child in self._children.items()}
+        return {rank: status for rank, status in polled.items() if status is not None}
 
     def ended(self) -> dict[int, str]:
         return {rank: f"with status {status}" for rank, status in self.statuses().items()}
 
     def close(self) -> None:
-        for process in self._processes.values():
-            process.kill()  # it has nothing to save
-        for process in self._processes.values():
-            process.communicate()
+        for child in self._children.values():
+            child.process.kill()  # all before any is awaited, since freeing their memory takes a while
+        for child in self._children.values():
+            child.close()
 
 
 class Ranks(NamedTuple):

@@ -4,12 +4,10 @@ import logging
 import os
 import signal
 import sys
-import threading
 import time
 from concurrent.futures import Future
-from contextlib import closing, suppress
-from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from contextlib import closing
+from typing import Any
 
 import ray
 from msgspec import json
@@ -26,6 +24,7 @@ from headrace.launch.cluster.ray_placement import (
     ReserveFailed,
     WorkerExited,
 )
+from headrace.processes.child import ParentProcess
 
 POLL_SECONDS = 0.5
 
@@ -89,14 +88,14 @@ def _last_line(error: Exception) -> str:
     return str(error).strip().rpartition("\n")[2]
 
 
-def _drive(pipe: Connection, request: PlacementRequest, packed_assignments: Future[bytes]) -> None:
+def _drive(parent: ParentProcess, request: PlacementRequest, assigned: Future[list[Assignment]]) -> None:
     try:
         actors, bundles = _reserve(request)
     except StartupError as error:
-        pipe.send_bytes(json.encode(ReserveFailed(str(error))))
+        parent.send(ReserveFailed(str(error)))
         return
-    pipe.send_bytes(json.encode(Reserved(bundles)))
-    assignments = json.decode(packed_assignments.result(), type=list[Assignment])
+    parent.send(Reserved(bundles))
+    assignments = assigned.result()
     running = {actors[each.bundle].run.remote(json.encode(each)): each.rank_args.rank for each in assignments}
     while running:
         (outcome,), _ = ray.wait(list(running))
@@ -104,25 +103,16 @@ def _drive(pipe: Connection, request: PlacementRequest, packed_assignments: Futu
             how = ray.get(outcome)
         except ray.exceptions.RayError as error:
             how = f"with its Ray actor ({_last_line(error)})"
-        pipe.send_bytes(json.encode(WorkerExited(running.pop(outcome), how)))
-
-
-def _exit_with_parent(pipe: Connection, packed_assignments: Future[bytes]) -> NoReturn:
-    with suppress(EOFError, ConnectionError):
-        packed_assignments.set_result(pipe.recv_bytes())
-        pipe.recv_bytes()
-    os._exit(0)
+        parent.send(WorkerExited(running.pop(outcome), how))
 
 
 def main() -> None:
-    pipe, packed_assignments = Connection(int(sys.argv[1])), Future[bytes]()
-    listener = threading.Thread(target=_exit_with_parent, args=(pipe, packed_assignments), daemon=True)
-    listener.start()
-    _drive(pipe, json.decode(sys.argv[2], type=PlacementRequest), packed_assignments)
+    parent, assigned = ParentProcess(), Future[list[Assignment]]()
+    listener = parent.watch(lambda: assigned.set_result(parent.receive(list[Assignment])))
+    _drive(parent, json.decode(sys.argv[1], type=PlacementRequest), assigned)
     listener.join()  # rank 0 needs its bundle until then
 
 
 if __name__ == "__main__":
-    # A service manager sends it to all, and the server must drain first. It is blocked, since Ray would set a handler.
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # to ignore it is not enough: Ray sets a handler
     main()

@@ -1,7 +1,7 @@
 """Places ranks on a Ray cluster, through a child process that is Ray's driver.
 
 Ray's connection is global to a process, cannot be interrupted, and ends the process when the cluster is lost. In a
-child, none of that touches the caller, who may use Ray too. The child ends when its pipe closes, and Ray then takes
+child, none of that touches the caller, who may use Ray too. The child ends when its channel closes, and Ray then takes
 back all that its job held.
 """
 
@@ -9,9 +9,9 @@ import importlib.util
 import logging
 import os
 import socket
-import subprocess
+import threading
 from collections.abc import Sequence
-from multiprocessing import Pipe
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,9 @@ from msgspec.structs import replace
 
 from headrace.config.parallel import ParallelConfig, RankArgs
 from headrace.config.server_args import Flags
-from headrace.contract.child_process import python_module
 from headrace.errors import StartupError
 from headrace.launch.args.parallel import host_and_port
+from headrace.processes.child import ChildProcess
 
 PATHS = ("model_path", "tokenizer_path", "download_dir", "speculative_draft_model_path")
 CONNECT_SECONDS = 10.0
@@ -76,25 +76,20 @@ class RayPlacement:
         request = PlacementRequest(str(flags.ray_address), ParallelConfig.of(flags).ranks, resource, flags.dist_timeout)
         self._bundles: list[Bundle] = []
         self._ended: dict[int, str] = {}
-        self._pipe, childs_end = Pipe()
-        with childs_end:
-            arguments = (str(childs_end.fileno()), json.encode(request).decode())
-            command, environment = python_module("headrace.launch.cluster.ray_driver", *arguments)
-            # Ray's workers import from the driver's folder, so that must not be a checkpoint's.
-            self._driver = subprocess.Popen(
-                command, env=environment, cwd="/", pass_fds=[childs_end.fileno()], stdin=subprocess.DEVNULL,
-                start_new_session=True,
-            )  # fmt: skip
+        # Ray's workers import from the driver's folder, so that must not be a checkpoint's.
+        self._driver = ChildProcess("headrace.launch.cluster.ray_driver", json.encode(request).decode(), cwd="/")
 
     def reserve(self) -> str:
         """Returns this node's address in the cluster."""
         cluster, seconds = f"The Ray cluster at {self._flags.ray_address}", self._flags.dist_timeout + DRIVER_SECONDS
-        if not self._pipe.poll(seconds):
-            raise StartupError(f"{cluster} did not answer within {seconds:g} seconds.")
+        self._driver.socket.settimeout(seconds)
         try:
-            answer = json.decode(self._pipe.recv_bytes(), type=Reserved | ReserveFailed)
+            answer: Reserved | ReserveFailed = self._driver.receive(Reserved | ReserveFailed)
+        except TimeoutError:
+            raise StartupError(f"{cluster} did not answer within {seconds:g} seconds.") from None
         except EOFError:
             raise StartupError(f"{cluster} could not be joined. Is this host one of its nodes?") from None
+        self._driver.socket.settimeout(None)
         if isinstance(answer, ReserveFailed):
             raise StartupError(f"{cluster} {answer.reason}")
         self._bundles = answer.bundles
@@ -108,22 +103,23 @@ class RayPlacement:
             logger.info("Ray has placed rank %d on %s.", each.rank_args.rank, self._bundles[each.bundle].address)
         gpu = self._bundles[0].gpu
         local_rank = 0 if gpu is None else _local_gpu_index(gpu)
-        self._pipe.send_bytes(json.encode(others))
+        self._driver.send(others)
+        threading.Thread(target=self._collect_exits, name="headrace-ray", daemon=True).start()
         return replace(first.rank_args, local_rank=local_rank)
 
     def ended(self) -> dict[int, str]:
-        try:
-            while self._pipe.poll():
-                exited = json.decode(self._pipe.recv_bytes(), type=WorkerExited)
-                self._ended[exited.rank] = exited.how
-        except (EOFError, ConnectionError):
-            return dict.fromkeys(range(1, len(self._bundles)), "with the connection to Ray") | self._ended
-        return self._ended
+        return self._ended.copy()
 
     def close(self) -> None:
-        self._driver.kill()
-        self._driver.wait()
-        self._pipe.close()
+        self._driver.close()
+
+    def _collect_exits(self) -> None:
+        with suppress(EOFError):
+            while True:
+                exited = self._driver.receive(WorkerExited)
+                self._ended[exited.rank] = exited.how
+        for rank in range(1, len(self._bundles)):
+            self._ended.setdefault(rank, "with the connection to Ray")
 
 
 def assign(rank_args: RankArgs, bundles: Sequence[Bundle]) -> list[Assignment]:

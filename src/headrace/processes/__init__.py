@@ -1,0 +1,1 @@
+"""Child processes: starting and watching one, the channel to it, and sandboxes."""
