@@ -8,7 +8,6 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from headrace.runner import ModelRunner
-from headrace.runner.generating import GeneratingRunner
 from tests.speculative.heads import CASES
 from tests.support.engines import full_logprobs, greedy, open_engine
 from tests.support.tiny import random_ids, reference_logprobs
@@ -34,8 +33,8 @@ def test_a_step_never_waits_for_the_device(tiny_llama, tmp_path, monkeypatch, dr
 
         return wrapped
 
-    monkeypatch.setattr(GeneratingRunner, "forward", forbidding_syncs(GeneratingRunner.forward))
-    monkeypatch.setattr(GeneratingRunner, "sample", forbidding_syncs(GeneratingRunner.sample))
+    monkeypatch.setattr(ModelRunner, "forward", forbidding_syncs(ModelRunner.forward))
+    monkeypatch.setattr(ModelRunner, "sample", forbidding_syncs(ModelRunner.sample))
     everything = {
         "top_p": 0.9,
         "regex": "[ab]{10}c{10}[ab]{10}",

@@ -19,7 +19,7 @@ def events_in(folder):
 
 
 def forward_passes(folder):
-    return sum("generating.py" in event["name"] and event["name"].endswith("forward") for event in events_in(folder))
+    return sum("model_runner.py" in event["name"] and event["name"].endswith("forward") for event in events_in(folder))
 
 
 def test_a_profile_covers_the_steps_between_its_start_and_its_stop(tiny_llama, tmp_path, device):

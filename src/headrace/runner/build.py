@@ -37,12 +37,11 @@ from headrace.models.transformers_backend import TransformersModel
 from headrace.ops import Ops, prepare_kernels, select_ops
 from headrace.quoting import first_line
 from headrace.runner.cuda_graphs import graph_shapes
-from headrace.runner.generating import GeneratingRunner
 from headrace.runner.lora import LoRAManager
 from headrace.runner.memory import WHOLE_NODE, NodeShare, measure_memory, size
 from headrace.runner.memory_plan import plan_limits
 from headrace.runner.model_runner import ModelRunner
-from headrace.runner.pooling import PoolingRunner
+from headrace.runner.pipeline import PipelineRunner
 from headrace.sampling import Processors
 from headrace.speculative import DraftModel, declare_draft_model
 
@@ -86,13 +85,10 @@ def build_runner(
     if draft_model and mesh.place.stage == 0:
         _load("Loading the drafter", draft_model, draft_checkpoint, flags)
 
-    runner: ModelRunner
-    if mesh.place.stage:
-        runner = ModelRunner(model, capacity, False, mesh, draft_model)
-    elif isinstance(model, PoolingModel):
-        runner = PoolingRunner(model, capacity, flags.enable_metrics, mesh)
-    else:
-        runner = GeneratingRunner(model, capacity, flags.enable_metrics, draft_model, processors, mesh)
+    runner_type = PipelineRunner if mesh.layout.stages > 1 else ModelRunner
+    runner = runner_type(
+        model, capacity, draft_model=draft_model, processors=processors, counts_experts=flags.enable_metrics, mesh=mesh
+    )
     if adapters:
         runner.adapters = LoRAManager(model, adapters, capacity.slots)
     if ops.captures_at_startup:

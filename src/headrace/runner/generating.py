@@ -1,55 +1,58 @@
-"""The model runner for generation: the forward pass, then sampling, then draft proposal."""
+"""The head of a model that generates: sampling, then draft proposal."""
+
+from collections.abc import Callable, Sequence
 
 from headrace.contract.kv_cache import EngineLimits
-from headrace.contract.step import Masks, Step
-from headrace.distributed import Mesh
+from headrace.contract.step import Masks, NewRequest, Step
+from headrace.distributed import Group
 from headrace.models import Generative
-from headrace.runner.cost import add_draft_cost
 from headrace.runner.draft_proposer import ModelDrafter
-from headrace.runner.input_buffers import Shape
-from headrace.runner.model_runner import ModelRunner
+from headrace.runner.input_buffers import Shape, StepInputs
 from headrace.runner.result import Pending
+from headrace.runner.rope import ScaledRope
 from headrace.runner.sample import SampleRunner
+from headrace.runner.slot_tables import SlotTables
 from headrace.sampling import Processors
 from headrace.speculative import Drafter, DraftModel, NgramDrafter
 
 
-class GeneratingRunner(ModelRunner):
+class GeneratingHead:
     def __init__(
-        self, model: Generative, capacity: EngineLimits, counts_experts: bool, draft_model: DraftModel | None,
-        processors: Processors, mesh: Mesh,
-    ) -> None:  # fmt: skip
-        super().__init__(model, capacity, counts_experts, mesh, draft_model)
+        self,
+        model: Generative,
+        capacity: EngineLimits,
+        *,
+        tables: SlotTables,
+        inputs: StepInputs,
+        processors: Processors,
+        shards: Group | None,
+        draft_model: DraftModel | None,
+        draft_rope: ScaledRope | None,
+    ) -> None:
+        self._ops = ops = model.ops
+        self._drafts = capacity.drafts
         self._processors = processors
-        self._sample_runner = SampleRunner(
-            model, self.ops, capacity, self._tables, self._inputs, processors, mesh.shards
-        )
-        self._outputs = self._sample_runner.hidden
+        self._sample_runner = SampleRunner(model, ops, capacity, tables, inputs, processors, shards)
+        self.vectors = self._sample_runner.hidden  # [step tokens, hidden]: where a pass leaves its outputs
         self.mask_space = self._sample_runner.masks.space
         self._drafter: Drafter = (
-            ModelDrafter(draft_model, capacity, self._tables, self._sample_runner.sampler, self._draft_rope)
+            ModelDrafter(draft_model, capacity, tables, self._sample_runner.sampler, draft_rope)
             if draft_model
-            else NgramDrafter(self.ops, self._tables.tokens, self._tables.computed, capacity.drafts)
+            else NgramDrafter(ops, tables.tokens, tables.computed, capacity.drafts)
         )
-        if capacity.drafts:
-            self.cost = add_draft_cost(self.cost, model, draft_model, self._outputs[:1])
 
-    def warm_up(self, shapes: list[Shape]) -> None:
-        super().warm_up(shapes)
-        self._sample_runner.warm_up(shapes, self._pad)
-        if self.capacity.drafts:
+    def warm_up(self, shapes: list[Shape], prepare: Callable[[Shape], None]) -> None:
+        self._sample_runner.warm_up(shapes, prepare)
+        if self._drafts:
             self._drafter.warm_up(capture=bool(shapes))
 
-    def forward(self, step: Step) -> None:
-        super().forward(step)
-        if step.new_requests:  # now that the device is busy
-            self._sample_runner.join(step.new_requests)
+    def join(self, new_requests: Sequence[NewRequest]) -> None:
+        self._sample_runner.join(new_requests)
 
-    def sample(self, step: Step, masks: Masks | None) -> Pending:
-        self._finish(step)
-        result = self._sample_runner(step, self._shape, masks)
+    def sample(self, step: Step, shape: Shape, masks: Masks | None) -> Pending:
+        result = self._sample_runner(step, shape, masks)
         if step.proposing and result.tokens is not None:
             result.tokens = result.tokens.clone()  # it is a graph's output, and the drafter may replay another
             slots = [step.slots[row] for row in step.proposing]
             result.drafts = self._drafter.propose(slots, step.depth)
-        return Pending(step, result, self._processors, self.ops.device)
+        return Pending(step, result, self._processors, self._ops.device)

@@ -9,73 +9,84 @@ from torch import Tensor
 from headrace.contract.kv_cache import CostModel, EngineLimits, KVCacheSpec
 from headrace.contract.step import Masks, PendingResult, Step
 from headrace.distributed import Mesh
-from headrace.models import Model, Runnable
+from headrace.models import Generative, PoolingModel
 from headrace.ops import MANY_TOKENS, Batch, PagedCache
 from headrace.ops.transfer import upload
-from headrace.runner.cost import estimate_cost
+from headrace.runner.cost import add_draft_cost, estimate_cost
 from headrace.runner.cuda_graphs import GraphRunner, decode_shape, mixed_shape, powers_of_two
 from headrace.runner.expert_load import ExpertLoad
-from headrace.runner.input_buffers import Shape, StepInputs
+from headrace.runner.generating import GeneratingHead
+from headrace.runner.input_buffers import Sections, Shape, StepInputs
 from headrace.runner.lora import LoRAManager
 from headrace.runner.mm_inputs import MultiModalInputBuffers
-from headrace.runner.pipeline import PipelineStage
+from headrace.runner.pooling import PoolingHead
 from headrace.runner.rope import ScaledRope
 from headrace.runner.slot_tables import SlotTables
+from headrace.sampling import Processors
 from headrace.speculative import DraftModel
+
+Head = GeneratingHead | PoolingHead
 
 
 class ModelRunner:
-    """The forward pass. What follows it depends on the model's head, which only the first stage of a pipeline has."""
+    """`forward` runs the model's layers, and `sample` runs its head on the vectors that they leave."""
 
     cost: CostModel
     mask_space: NDArray[np.int32] = np.empty((0, 0), np.int32)
-    _outputs: Tensor  # where a pass leaves its vectors
-    _shape: Shape  # of that pass
+    _shape: Shape  # of the pass that is to be sampled
 
     def __init__(
         self,
-        model: Runnable,
+        model: Generative | PoolingModel,
         capacity: EngineLimits,
+        *,
+        draft_model: DraftModel | None,
+        processors: Processors,
         counts_experts: bool,
         mesh: Mesh,
-        draft_model: DraftModel | None = None,
     ) -> None:
         self.model = model
         self.ops = ops = model.ops
         self.capacity = capacity
         self.adapters: LoRAManager | None = None  # set before any pass
-        self._has_head = mesh.place.stage == 0
-        self.draft_model = draft_model if self._has_head else None
-        self.kv_layers = [*model.own_kv_layers, *(self.draft_model.kv_layers if self.draft_model else ())]
+        self.draft_model = draft_model
+        self.kv_layers = [*model.own_kv_layers, *(draft_model.kv_layers if draft_model else ())]
         self._tables = SlotTables(ops, capacity)
         self._inputs = StepInputs(ops, capacity)
         self._mm_inputs = MultiModalInputBuffers(model, capacity, model.media) if model.media else None
         self._rope = self._draft_rope = None
         if model.length_scaling:
             self._rope = ScaledRope(model.own_kv_layers, self._tables.rope_lengths, capacity.context)
-            if self.draft_model:
-                self._draft_rope = ScaledRope(self.draft_model.kv_layers, self._tables.rope_lengths, capacity.context)
+            if draft_model:
+                self._draft_rope = ScaledRope(draft_model.kv_layers, self._tables.rope_lengths, capacity.context)
         self._graphs = GraphRunner(ops, self._run_model, model.capturable)
-        self._pipeline_end_graphs = GraphRunner(ops, self._end_pipeline)
         self._expert_load = ExpertLoad(model, ops, capacity.step_tokens)
         self._counts_experts = counts_experts
         self._aux_layers = draft_model.aux_layers if draft_model else ()
-        self._stage = None
-        if mesh.layout.stages > 1:
-            assert isinstance(model, Model)
-            self._stage = PipelineStage(model, mesh, capacity.step_tokens, self._aux_layers)
         self._init_kv_caches()
         ops.short_rows = 1 + capacity.drafts
-        if self._has_head:
-            self.cost = estimate_cost(model, ops, capacity.step_tokens)
+        self._head = self._build_head(processors, mesh)
+
+    def forward(self, step: Step) -> None:
+        self.ops.adjust_threads()
+        shape = self._shape = self._graphs.fit(Shape.of(step))
+        self._write_inputs(step, shape)
+        self._run_pass(step, shape)
+        if step.new_requests and isinstance(self._head, GeneratingHead):  # now that the device is busy
+            self._head.join(step.new_requests)
 
     def sample(self, step: Step, masks: Masks | None) -> PendingResult:
-        raise NotImplementedError("This rank has no head.")
+        assert self._head is not None
+        if self._counts_experts:
+            self._expert_load.count(sum(step.query_lens), step.outputs)
+        return self._head.sample(step, self._shape, masks)
+
+    def expert_load(self) -> dict[int, list[int]]:
+        return self._expert_load.read()
 
     def warm_up(self, shapes: list[Shape]) -> None:
         """Captures `shapes`, and runs every other kernel that a step could need, all on nothing but padding."""
-        capacity = self.capacity
-        graph_runners = [self._graphs, self._pipeline_end_graphs] if self._stage and self._has_head else [self._graphs]
+        capacity, graph_runners = self.capacity, self._graph_runners()
         for each in graph_runners:
             each.capture_at_startup(shapes, self._pad)
         # Kernels are chosen by powers of two of the tokens, and by whether rows are few.
@@ -84,17 +95,19 @@ class ModelRunner:
         ]
         if capacity.drafts:  # and then by whether any row has several
             warm_up_shapes.append(decode_shape(min(capacity.slots, capacity.step_tokens)))
-        for shape in map(
-            self._graphs.fit, (*warm_up_shapes, mixed_shape(capacity.step_tokens, capacity)._replace(rows=1))
-        ):
+        warm_up_shapes.append(mixed_shape(capacity.step_tokens, capacity)._replace(rows=1))
+        for shape in map(self._graphs.fit, warm_up_shapes):
             if shape not in shapes:
                 self._pad(shape)
                 for each in graph_runners:
                     each.run(shape)
+        if isinstance(self._head, GeneratingHead):
+            self._head.warm_up(shapes, self._pad)
 
-    def forward(self, step: Step) -> None:
-        self.ops.adjust_threads()
-        shape = self._shape = self._graphs.fit(Shape.of(step))
+    def _graph_runners(self) -> list[GraphRunner]:
+        return [self._graphs]
+
+    def _write_inputs(self, step: Step, shape: Shape) -> None:
         changes = self._tables.changes(step)
         if changes.shape[1] > shape.changes:  # a new request has a long prompt
             self._tables.apply(*upload(changes, np.int64, self.ops.device))
@@ -104,60 +117,46 @@ class ModelRunner:
             self.adapters.write(step)
         if self._mm_inputs:
             self._mm_inputs.write(step, shape.tokens)
-        if self._stage and not self._has_head:
-            self._stage.receive(sum(step.query_lens), shape.tokens)
+
+    def _run_pass(self, step: Step, shape: Shape) -> None:
         if self._mm_inputs and self._mm_inputs.cross_attn:
             self._run_model(shape)
         else:
             self._graphs.run(shape)
-        if self._stage:
-            self._stage.send(sum(step.query_lens))
-
-    def expert_load(self) -> dict[int, list[int]]:
-        return self._expert_load.read()
-
-    def _finish(self, step: Step) -> None:
-        """Afterwards the step's vectors are in `_outputs`. In a pipeline, later steps have gone in meanwhile."""
-        if self._stage:
-            shape = self._shape = self._graphs.fit(Shape.of(step))
-            self._inputs.write(step, shape)
-            self._stage.receive(sum(step.query_lens), shape.tokens)
-            self._pipeline_end_graphs.run(shape)
-        if self._counts_experts:
-            self._expert_load.count(sum(step.query_lens), step.outputs)
 
     def _run_model(self, shape: Shape) -> Tensor:
         """Runs under graph capture, so all that changes from step to step must come from device memory."""
-        tables, inputs = self._tables, self._inputs.sections(shape)
-        tables.apply(inputs.change_indices, inputs.change_values)
-        if self._stage and not self._has_head:
-            token_ids, positions = self._stage.tokens(shape.tokens)
-        else:
-            positions = tables.computed.index_select(0, inputs.token_slots).add_(inputs.token_offsets)
-            token_ids = tables.read_tokens(inputs.token_slots, positions, inputs.token_drafts)
-            tables.computed.index_add_(0, inputs.row_slots, inputs.row_counts)
+        assert self._head is not None
+        token_ids, draft_batch, batch = self._read_inputs(shape)
+        vectors, size = self._head.vectors, len(self._aux_layers) * self.model.sizes.hidden
+        aux_hidden = vectors.new_empty(shape.tokens, size) if size else vectors[:0]
+        return self._run_to_outputs(token_ids, draft_batch, batch, aux_hidden, shape)
+
+    def _read_inputs(self, shape: Shape) -> tuple[Tensor, Batch, Batch]:
+        """The step's token ids, the drafter's batch and the model's."""
+        inputs = self._inputs.sections(shape)
+        self._tables.apply(inputs.change_indices, inputs.change_values)
+        token_ids, positions = self._read_tokens(inputs)
         batch = draft_batch = inputs.batch(token_ids, positions, shape)
         if self._mm_inputs:
             batch = self._mm_inputs.add_to(batch)
         if self._rope:
             batch = self._rope.add_to(batch)
-        if self._stage:
-            return self._stage.run(token_ids, batch)
-        size = len(self._aux_layers) * self.model.sizes.hidden
-        aux_hidden = self._outputs.new_empty(shape.tokens, size) if size else self._outputs[:0]
-        return self._run_to_outputs(token_ids, draft_batch, batch, aux_hidden, shape)
+        return token_ids, draft_batch, batch
 
-    def _end_pipeline(self, shape: Shape) -> Tensor:
-        """Runs under graph capture."""
-        assert self._stage is not None
-        token_ids, positions = self._stage.tokens(shape.tokens)
-        batch = self._inputs.sections(shape).batch(token_ids, positions, shape)
-        return self._run_to_outputs(token_ids, batch, *self._stage.returned(batch), shape)
+    def _read_tokens(self, inputs: Sections) -> tuple[Tensor, Tensor]:
+        """The ids and positions of the step's tokens, which count as computed from here on."""
+        tables = self._tables
+        positions = tables.computed.index_select(0, inputs.token_slots).add_(inputs.token_offsets)
+        token_ids = tables.read_tokens(inputs.token_slots, positions, inputs.token_drafts)
+        tables.computed.index_add_(0, inputs.row_slots, inputs.row_counts)
+        return token_ids, positions
 
     def _run_to_outputs(
         self, token_ids: Tensor, draft_batch: Batch, batch: Batch, aux_hidden: Tensor, shape: Shape
     ) -> Tensor:
         """`batch` is the model's, and `draft_batch` the drafter's."""
+        assert self._head is not None
         vectors = self.model.run(
             token_ids, batch.with_aux_hidden_states(self._aux_layers, aux_hidden), self._inputs.sections(shape).outputs
         )
@@ -165,7 +164,28 @@ class ModelRunner:
             self.draft_model.extend(
                 token_ids, aux_hidden, self._draft_rope.add_to(draft_batch) if self._draft_rope else draft_batch
             )
-        return self._outputs[: shape.outputs].copy_(vectors)
+        return self._head.vectors[: shape.outputs].copy_(vectors)
+
+    def _build_head(self, processors: Processors, mesh: Mesh) -> Head | None:
+        """Also measures `cost`, which the head is part of."""
+        model, capacity = self.model, self.capacity
+        self.cost = estimate_cost(model, self.ops, capacity.step_tokens)
+        if isinstance(model, PoolingModel):
+            return PoolingHead(model, capacity)
+        head = GeneratingHead(
+            model,
+            capacity,
+            tables=self._tables,
+            inputs=self._inputs,
+            processors=processors,
+            shards=mesh.shards,
+            draft_model=self.draft_model,
+            draft_rope=self._draft_rope,
+        )
+        self.mask_space = head.mask_space
+        if capacity.drafts:
+            self.cost = add_draft_cost(self.cost, model, self.draft_model, head.vectors[:1])
+        return head
 
     def _pad(self, shape: Shape) -> None:
         self._inputs.write(Step(slots=[], query_lens=[], samples=[], ends=[]), shape)

@@ -1,16 +1,86 @@
-"""A pipeline-parallel stage. The stages form a ring, so a step returns to the first, which has the LM head."""
+"""Pipeline parallelism. The stages form a ring, so a step returns to the first, which has the head and the drafter."""
 
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from headrace.contract.kv_cache import EngineLimits
+from headrace.contract.step import Masks, PendingResult, Step
 from headrace.distributed import Mesh
-from headrace.models import Model
+from headrace.models import Generative, Model, PoolingModel
 from headrace.ops import Batch
 from headrace.ops.sizes import round_up
+from headrace.runner.cuda_graphs import GraphRunner
+from headrace.runner.input_buffers import Sections, Shape
+from headrace.runner.model_runner import Head, ModelRunner
+from headrace.sampling import Processors
+from headrace.speculative import DraftModel
 
 ALIGNMENT = 16  # bytes
+
+
+class PipelineRunner(ModelRunner):
+    """The model runner of one stage. `forward` runs the stage's layers, and sends their output on to the next."""
+
+    def __init__(
+        self,
+        model: Generative | PoolingModel,
+        capacity: EngineLimits,
+        *,
+        draft_model: DraftModel | None,
+        processors: Processors,
+        counts_experts: bool,
+        mesh: Mesh,
+    ) -> None:
+        assert isinstance(model, Model)
+        self._first = mesh.place.stage == 0
+        super().__init__(
+            model,
+            capacity,
+            draft_model=draft_model if self._first else None,
+            processors=processors,
+            counts_experts=counts_experts,
+            mesh=mesh,
+        )
+        self._stage = PipelineStage(model, mesh, capacity.step_tokens, draft_model.aux_layers if draft_model else ())
+        self._return_graphs = GraphRunner(self.ops, self._run_returned)
+
+    def sample(self, step: Step, masks: Masks | None) -> PendingResult:
+        """Only on the first stage. Later steps have gone in meanwhile, so this one's inputs are written again."""
+        shape = self._shape = self._graphs.fit(Shape.of(step))
+        self._inputs.write(step, shape)
+        self._stage.receive(sum(step.query_lens), shape.tokens)
+        self._return_graphs.run(shape)
+        return super().sample(step, masks)
+
+    def _build_head(self, processors: Processors, mesh: Mesh) -> Head | None:
+        return super()._build_head(processors, mesh) if self._first else None
+
+    def _graph_runners(self) -> list[GraphRunner]:
+        return [self._graphs, self._return_graphs] if self._first else [self._graphs]
+
+    def _run_pass(self, step: Step, shape: Shape) -> None:
+        tokens = sum(step.query_lens)
+        if not self._first:
+            self._stage.receive(tokens, shape.tokens)
+        super()._run_pass(step, shape)
+        self._stage.send(tokens)
+
+    def _run_model(self, shape: Shape) -> Tensor:
+        """Runs under graph capture."""
+        token_ids, _, batch = self._read_inputs(shape)
+        return self._stage.run(token_ids, batch)
+
+    def _read_tokens(self, inputs: Sections) -> tuple[Tensor, Tensor]:
+        return super()._read_tokens(inputs) if self._first else self._stage.tokens(len(inputs.token_slots))
+
+    def _run_returned(self, shape: Shape) -> Tensor:
+        """Takes a step that has been through all stages up to the head. Runs under graph capture."""
+        token_ids, positions = self._stage.tokens(shape.tokens)
+        draft_batch = self._inputs.sections(shape).batch(token_ids, positions, shape)
+        batch, aux_hidden = self._stage.returned(draft_batch)
+        return self._run_to_outputs(token_ids, draft_batch, batch, aux_hidden, shape)
 
 
 class PipelineStage:

@@ -1,4 +1,4 @@
-"""The model runner for pooling models, which give one vector for each input."""
+"""The head of a pooling model, which gives one vector for each input."""
 
 import numpy as np
 import torch
@@ -7,10 +7,9 @@ from torch import Tensor
 from headrace.contract.kv_cache import EngineLimits
 from headrace.contract.sampling import Logprob
 from headrace.contract.step import NOT_A_NUMBER, Masks, Step, StepResult
-from headrace.distributed import Mesh
 from headrace.models import PoolingModel
 from headrace.ops.transfer import Download
-from headrace.runner.model_runner import ModelRunner
+from headrace.runner.input_buffers import Shape
 
 
 class PendingVectors:
@@ -33,11 +32,9 @@ class PendingVectors:
         return StepResult(tokens, scores=scores, failures=failures)
 
 
-class PoolingRunner(ModelRunner):
-    def __init__(self, model: PoolingModel, capacity: EngineLimits, counts_experts: bool, mesh: Mesh) -> None:
-        super().__init__(model, capacity, counts_experts, mesh)
-        self._outputs = self.ops.zeros((capacity.step_tokens, model.width), torch.float32)
+class PoolingHead:
+    def __init__(self, model: PoolingModel, capacity: EngineLimits) -> None:
+        self.vectors = model.ops.zeros((capacity.step_tokens, model.width), torch.float32)  # a pass leaves them here
 
-    def sample(self, step: Step, masks: Masks | None) -> PendingVectors:
-        self._finish(step)
-        return PendingVectors(step, self._outputs)
+    def sample(self, step: Step, shape: Shape, masks: Masks | None) -> PendingVectors:
+        return PendingVectors(step, self.vectors)
