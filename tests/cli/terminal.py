@@ -2,12 +2,9 @@
 
 import json
 import socket
-import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
-HEADRACE = [sys.executable, "-m", "headrace"]
 
 
 @contextmanager

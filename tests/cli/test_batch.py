@@ -15,10 +15,10 @@ import pytest
 
 from headrace.cli.main import main
 from headrace.launch.args.resolve import option
-from tests.cli.terminal import HEADRACE, dead_url, mock_server
+from tests.cli.terminal import dead_url, mock_server
 from tests.support.engines import SMALL, wait_until
 from tests.support.pooling import save_pooling
-from tests.support.servers import has_ended, running, serve_in_process, strict_json
+from tests.support.servers import HEADRACE, has_ended, run_to_end, running, serve_in_process, strict_json
 
 SOME_FAILED = 3
 ENGINE_FLAGS = [word for name, value in SMALL.items() for word in (option(name), str(value))]
@@ -188,7 +188,7 @@ def test_a_killed_batch_takes_its_engine_along_and_resumes_with_no_line_lost_or_
     kept = files.output.read_bytes().rpartition(b"\n")[0]
     assert first.returncode == -signal.SIGKILL and 5 <= files.count() < len(lines)
 
-    second = subprocess.run(arguments, capture_output=True, text=True, timeout=300)
+    second = run_to_end(arguments)
     assert second.returncode == 0 and second.stdout == "" and "Resuming" in second.stderr, second.stderr
     assert files.output.read_bytes().startswith(kept) and files.answers() == alone(server, lines)
 
@@ -340,7 +340,8 @@ def test_a_second_run_on_one_output_is_refused_and_ctrl_c_says_how_to_go_on(file
     files.write(lines := [request("a"), request("b")])
     released = threading.Event()
     with mock_server(lambda body: (body["prompt"] == "a and" or released.wait()) and echo(body)) as url:
-        with running([*HEADRACE, *files.arguments, "--url", url], stderr=subprocess.PIPE, text=True) as first:
+        arguments = [*HEADRACE, *files.arguments, "--url", url]
+        with running(arguments, fork=False, stderr=subprocess.PIPE, text=True) as first:
             wait_until(files.count, seconds=120)
             assert "Another batch is writing" in files.run(url)
             first.send_signal(signal.SIGINT)
@@ -424,7 +425,7 @@ def test_so_many_requests_are_in_flight_as_asked_and_no_more(files):
 def test_an_engine_that_dies_ends_the_batch_in_one_line_with_no_error_row(tiny_llama, files):
     files.write(request(index, max_tokens=200) for index in range(500))
     arguments = [*HEADRACE, *files.arguments, "--model", str(tiny_llama), *ENGINE_FLAGS]
-    with running(arguments, stderr=subprocess.PIPE, text=True) as process:
+    with running(arguments, fork=False, stderr=subprocess.PIPE, text=True) as process:
         wait_until(files.count, seconds=300)
         psutil.Process(process.pid).children()[0].kill()
         _, log = process.communicate(timeout=60)
@@ -438,7 +439,7 @@ def test_memory_does_not_grow_with_the_input(files):
         files.write(request(index, prompt="x" * 50_000) for index in range(count))
         files.output.unlink(missing_ok=True)
         arguments = [*HEADRACE, *files.arguments, "--concurrency", "4", "--url"]
-        with mock_server(echo) as url, running([*arguments, url]) as started:
+        with mock_server(echo) as url, running([*arguments, url], fork=False) as started:
             process, most = psutil.Process(started.pid), 0
             while not has_ended(process):
                 most = max(most, process.memory_info().rss)

@@ -1,12 +1,10 @@
 """`headrace chat`, through a pty and through pipes."""
 
-import fcntl
 import json
 import os
 import re
 import select
 import subprocess
-import termios
 import time
 from contextlib import contextmanager
 
@@ -14,10 +12,10 @@ import psutil
 import pytest
 
 from headrace.cli.main import main
-from tests.cli.terminal import HEADRACE, dead_url, mock_server
+from tests.cli.terminal import dead_url, mock_server
 from tests.server.agents.support import requests_made, serve_for_agents
 from tests.support.engines import wait_until
-from tests.support.servers import command, has_ended, running
+from tests.support.servers import HEADRACE, command, has_ended, running
 from tests.support.vision import data_uri, file_of, picture
 
 PROMPT = ">>> "
@@ -58,15 +56,8 @@ class Terminal:
 @contextmanager
 def terminal(arguments):
     ours, theirs = os.openpty()
-    with running(
-        arguments,
-        stdin=theirs,
-        stdout=theirs,
-        stderr=theirs,
-        env={name: value for name, value in os.environ.items() if "COLOR" not in name} | {"TERM": "xterm"},
-        start_new_session=True,
-        preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),  # or Ctrl-C would be no signal
-    ) as process:
+    environment = {name: value for name, value in os.environ.items() if "COLOR" not in name} | {"TERM": "xterm"}
+    with running(arguments, stdin=theirs, stdout=theirs, stderr=theirs, env=environment, is_terminal=True) as process:
         os.close(theirs)
         try:
             screen = Terminal(process, ours)

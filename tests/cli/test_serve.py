@@ -13,11 +13,8 @@ from openai import OpenAI
 
 from tests.server.routes import body_for, whole
 from tests.support.engines import wait_until
-from tests.support.hub import (
-    SMOLLM,
-    SMOLLM_BY_NAME,
-)
-from tests.support.servers import command, has_ended, serve_as_users_do
+from tests.support.hub import SMOLLM, SMOLLM_BY_NAME
+from tests.support.servers import command, has_ended, run_to_end, serve_as_users_do
 
 ROOT = Path(__file__).parents[2]
 
@@ -105,7 +102,7 @@ def test_a_start_that_cannot_succeed_ends_in_one_line(tiny_llama):
             "more than the model's 1024": command("serve", tiny_llama, port=0, context_length=2000),
         }
         for message, arguments in failures.items():
-            finished = subprocess.run(arguments, capture_output=True, text=True, timeout=120)
+            finished = run_to_end(arguments)
             [line] = finished.stderr.splitlines()
             assert finished.returncode == 1 and message in line
 

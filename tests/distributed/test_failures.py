@@ -15,20 +15,21 @@ from tests.support.servers import command, has_ended, serve_as_users_do
 LONG = {"input_ids": [1, 2, 3], "sampling_params": greedy(1000)}
 
 
-def workers_of(process):
-    return [each for each in psutil.Process(process.pid).children(True) if "launch.worker_main" in str(each.cmdline())]
-
-
-@pytest.mark.parametrize("victim", ["a rank", pytest.param("the server", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("victim", ["a rank", "the server"])
 def test_a_kill_under_load_ends_all_requests_and_processes(tiny_llama, tmp_path, victim):
     arguments = command("serve", tiny_llama, "--tp", "2", max_running_requests=2)
-    with serve_as_users_do(arguments, tmp_path / "log") as (process, client), ThreadPoolExecutor(12) as threads:
-        descendants = psutil.Process(process.pid).children(recursive=True)
+    with (
+        serve_as_users_do(arguments, tmp_path / "log", fork=victim != "a rank") as (process, client),
+        ThreadPoolExecutor(12) as threads,
+    ):
+        [engine] = psutil.Process(process.pid).children()
+        [worker] = engine.children()
+        descendants = [engine, worker]
         listening = {each.laddr.ip for one in descendants for each in one.net_connections() if each.status == "LISTEN"}
         assert listening == {"127.0.0.1"}
         replies = [threads.submit(client.post, "/generate", json=LONG) for _ in range(12)]
         wait_until(lambda: client.load()["waiting"] > 5)
-        (workers_of(process)[0] if victim == "a rank" else process).kill()
+        (worker if victim == "a rank" else process).kill()
         deadline = time.monotonic() + 10
         failures = [each.exception(deadline - time.monotonic()) or each.result() for each in replies]
         if victim == "a rank":

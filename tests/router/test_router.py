@@ -124,7 +124,7 @@ def test_a_worker_that_is_killed_under_load_fails_only_its_stream_and_may_come_b
     with (
         serve_as_users_do(arguments, tmp_path / "doomed") as (process, doomed),
         serve_in_process(tiny_llama, max_running_requests=1, allow_admin_without_key=True) as other,
-        route_as_users_do([doomed.url, other.url], tmp_path / "router") as (routing, router),
+        route_as_users_do([doomed.url, other.url], tmp_path / "router", fork=False) as (routing, router),
     ):
         [engine] = psutil.Process(process.pid).children()
         assert not any("torch" in mapping.path for mapping in psutil.Process(routing.pid).memory_maps())

@@ -16,7 +16,7 @@ from headrace.server.hosts import Hosts
 from tests.router.mocks import route_in_process
 from tests.server.routes import body_for
 from tests.support.engines import wait_until
-from tests.support.servers import Client, command, route_as_users_do, serve_as_users_do, serve_in_process
+from tests.support.servers import Client, command, route_as_users_do, run_to_end, serve_as_users_do, serve_in_process
 
 KEY, ADMIN_KEY, PASSWORD = "made-up-key", "made-up-admin-key", "made-up-password"
 FRIEND, STRANGER = "https://friend.example", "https://stranger.example"
@@ -168,5 +168,5 @@ def test_a_certificate_that_cannot_be_used_is_refused_before_the_model_loads(cer
 )
 def test_listening_beyond_loopback_with_no_key_warns(flags, warns):
     """The model is missing, so nothing is ever served."""
-    ended = subprocess.run(command("serve", "/no/such/model", port=0, **flags), capture_output=True, text=True)
+    ended = run_to_end(command("serve", "/no/such/model", port=0, **flags))
     assert "There is no folder" in ended.stderr and ("Set --api-key" in ended.stderr) == warns

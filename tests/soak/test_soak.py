@@ -78,7 +78,7 @@ def test_under_a_crowd_answers_equal_solo_runs_and_no_page_or_memory_is_lost(
     adapter = save_full_adapter(tiny_llama, tmp_path / ADAPTER, seed=0)
     flags = FLAGS | {"device": device, "lora_paths": f"{ADAPTER}={adapter}", "chat_template": tmp_path / "chat.jinja"}
     arguments = command("serve", tiny_llama, *SWITCHES, **flags)
-    with serve_as_users_do(arguments, tmp_path / "log") as (process, server):
+    with serve_as_users_do(arguments, tmp_path / "log", fork=False) as (process, server):
         front = psutil.Process(process.pid)
         [engine] = front.children()
         questions = make_questions(Random(0), distinct)

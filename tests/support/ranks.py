@@ -1,15 +1,12 @@
 """Worker processes for tests, forked from one that has imported torch, so that a test need not wait for that."""
 
-import multiprocessing
 import socket
 
 from torch.distributed import TCPStore
 
 from headrace.launch.worker_main import run_worker
 from tests.support.engines import open_engine
-
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["headrace.launch.worker", "headrace.launch.worker_main"])
+from tests.support.forks import CONTEXT
 
 
 class Forked:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from tempfile import TemporaryFile
 
 import httpx
 import psutil
@@ -15,6 +16,9 @@ from headrace.launch.args.resolve import option, resolve_flags
 from headrace.launch.inproc_client import EngineThreads
 from headrace.launch.serve import HttpServer, listen
 from tests.support.engines import SMALL, wait_until
+from tests.support.forks import ForkedProcess
+
+HEADRACE = [sys.executable, "-m", "headrace"]
 
 
 def strict_json(text):
@@ -27,10 +31,11 @@ def strict_json(text):
 class Client(httpx.Client):
     def __init__(self, port, key=None):
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        super().__init__(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=120, trust_env=False)
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
         self.openai_url = f"{self.url}/v1"
+        # It speaks plain HTTP, and `verify` would spend 20 ms on loading certificates.
+        super().__init__(base_url=self.url, headers=headers, timeout=120, trust_env=False, verify=False)
 
     def ask(self, path, **body):
         response = self.post(path, json=body)
@@ -90,23 +95,38 @@ def has_ended(process):
 
 def command(subcommand, model, *arguments, **flags):
     options = [word for name, value in (SMALL | flags).items() for word in (option(name), str(value))]
-    return [sys.executable, "-m", "headrace", subcommand, str(model), *options, *arguments]
+    return [*HEADRACE, subcommand, str(model), *options, *arguments]
 
 
 @contextmanager
-def running(arguments, **options):
-    """A process that is killed on the way out. Popen alone would wait for it, for ever if the test has failed."""
-    with subprocess.Popen(arguments, **options) as process:
+def running(arguments, fork=True, **options):
+    """A process that is killed on the way out. Popen alone would wait for it, for ever if the test has failed.
+
+    `python -m headrace` is forked, unless `fork` is false.
+    """
+    start = ForkedProcess if fork and arguments[: len(HEADRACE)] == HEADRACE else subprocess.Popen
+    with start(arguments, **options) as process:
         try:
             yield process
         finally:
             process.kill()
 
 
+def run_to_end(arguments):
+    """As `subprocess.run` with its output captured, but forked."""
+    with TemporaryFile("w+") as stdout, TemporaryFile("w+") as stderr:
+        with running(arguments, stdout=stdout, stderr=stderr) as process:
+            status = process.wait(300)
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(arguments, status, stdout.read(), stderr.read())
+
+
 @contextmanager
-def serve_as_users_do(arguments, log, ready="ready to roll"):
+def serve_as_users_do(arguments, log, ready="ready to roll", fork=True):
     """Yields the process and a client, once the log says that the server is ready."""
-    with log.open("w") as file, running([*arguments, "--port", "0", "--log-level", "info"], stderr=file) as process:
+    arguments = [*arguments, "--port", "0", "--log-level", "info"]
+    with log.open("w") as file, running(arguments, fork, stderr=file) as process:
         wait_until(lambda: ready in log.read_text() or process.poll() is not None, seconds=300)
         assert process.poll() is None, log.read_text()
         with Client(int(re.search(r"https?://127.0.0.1:(\d+)", log.read_text())[1])) as client:
@@ -114,10 +134,10 @@ def serve_as_users_do(arguments, log, ready="ready to roll"):
 
 
 @contextmanager
-def route_as_users_do(arguments, log, key=None):
+def route_as_users_do(arguments, log, key=None, fork=True):
     """Yields the process and a client, once all of the workers are up."""
-    route = [sys.executable, "-m", "headrace", "route", *map(str, arguments)]
-    with serve_as_users_do(route, log, ready="Routing at") as (process, client):
+    route = [*HEADRACE, "route", *map(str, arguments)]
+    with serve_as_users_do(route, log, ready="Routing at", fork=fork) as (process, client):
         if key:
             client.headers["Authorization"] = f"Bearer {key}"
         wait_until(lambda: all(client.health()))
