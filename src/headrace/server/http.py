@@ -26,6 +26,7 @@ SHORT_SECONDS = 5  # in place of both, when the server is short of connections o
 MAX_UNSENT_BYTES = 256 << 20
 ACCEPTS_AT_ONCE = 16  # so that running streams flow on through a burst
 SWEEP_SECONDS = 1.0
+DRAIN_POLL_SECONDS = 0.01
 WARNING_SECONDS = 10.0  # between lines on a lasting shortage
 FULL = "The server has too many connections. Try again."
 
@@ -91,14 +92,15 @@ class Server(uvicorn.Server):
             connection.shutdown()
         deadline = self._draining_since + self._grace_seconds
         while (connections or requests) and not self.force_exit and time.monotonic() < deadline:
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(DRAIN_POLL_SECONDS)
         if requests:
             logger.warning("Ending %d requests that have not finished.", len(requests))
             self.end_requests()
             await asyncio.wait(requests, timeout=1)  # they have only their error left to send
         for connection in list(connections):
             connection.transport.abort()
-        await asyncio.sleep(0.05)  # for the requests to hear of that
+        if connections or requests:
+            await asyncio.sleep(0.05)  # for the requests to hear of that
         self._cancelling = True
         for request in requests:
             request.cancel()
