@@ -1,6 +1,7 @@
 """The Gloo KV transport, when the peer fails while the two connect or while pages are sent."""
 
 import os
+import re
 import signal
 from concurrent.futures import Future
 
@@ -10,7 +11,10 @@ import torch
 from headrace.contract.kv_transfer import TransferSpec
 from headrace.distributed import GlooKVTransport
 from tests.support.engines import wait_until
-from tests.support.ranks import CONTEXT, loopback_store
+from tests.support.forks import CONTEXT
+from tests.support.ranks import loopback_store
+
+HUNG_UP = "Connection (was likely closed|closed by peer|reset by peer)|Broken pipe"
 
 
 def carry(port, sends, page, timeout=30):
@@ -39,7 +43,7 @@ def test_a_transfer_leaves_nothing_in_the_store():
 
 def test_a_side_that_nobody_joins_gives_up_at_the_timeout():
     store = loopback_store()
-    assert carry(store.port, False, torch.zeros(5), timeout=0.3).result(10)
+    assert carry(store.port, False, torch.zeros(5), timeout=0.3).result(10) == "the other side did not connect in time"
 
 
 @pytest.mark.parametrize("waits", [False, True])
@@ -51,7 +55,7 @@ def test_a_store_that_goes_is_noticed_long_before_the_timeout(waits):
     outcome = carry(port, False, torch.zeros(5))
     wait_until(lambda: not stores or stores[0].num_keys())
     stores.clear()
-    assert outcome.result(10)
+    assert re.search(f"{HUNG_UP}|Connection refused" if waits else "Connection refused", outcome.result(10))
 
 
 @pytest.mark.parametrize("sends", [False, True])
@@ -61,5 +65,5 @@ def test_a_peer_that_is_killed_halfway_through_a_page_is_noticed_long_before_the
     peer.start()
     wait_until(store.num_keys, seconds=120)
     failure = carry_a_large_page(store.port, sends, peer.pid)
-    assert failure is None or "Timed out" not in failure  # on a busy machine, all may have passed first
+    assert failure is None or re.search(HUNG_UP, failure)  # on a busy machine, all may have passed first
     peer.join()

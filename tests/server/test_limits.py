@@ -18,9 +18,11 @@ from tests.server.routes import body_for
 from tests.server.samples import HELLO, LEAST
 from tests.support.engines import wait_until
 from tests.support.servers import command, route_as_users_do, serve_as_users_do, serve_in_process
+from tests.support.tiny import byte_tokenizer
 
 SPARE_BYTES = 600 << 20
 CHAT = "/v1/chat/completions"
+BRACKETS = '\\"[{,\\'
 BYSTANDER = body_for("/generate", seed=3, max_tokens=60, ignore_eos=True) | {"stream": True}
 STATED = {
     "Bytes in the URL": connection.MAX_HEADER_BYTES,
@@ -203,26 +205,45 @@ def test_a_call_past_a_limit_is_told_which(capped, bystander, case):
     assert re.search(pattern, response.json()["error"]["message"]) and len(response.content) < 1000
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("path", "change"),
+    "padded",
     [
-        ("/generate", lambda: '{"text": "a"}'.ljust(64 << 20)),
-        ("/generate", lambda: sampled(4096) | {"rid": "a" * 4096}),
-        ("/tokenize", lambda: {"prompt": None, "messages": HELLO * 16384}),
-        ("/tokenize", lambda: {"prompt": None, "messages": HELLO, "tools": [*map(tool, range(1024))]}),
-        (CHAT, lambda: {"n": 128, "stop": ["a" * 1024] * 32, "logprobs": True, "top_logprobs": 128}),
+        lambda body: body.rjust(64 << 20),
+        lambda body: f'{{"other": {nested(199)}, {body[1:]}',
+        lambda body: f'{{"other": {json.dumps([BRACKETS * 300_000] * 2)}, {body[1:]}',
     ],
-    ids=["body", "batch", "messages", "tools", "choices"],
+    ids=["the largest", "the deepest", "brackets within strings"],
 )
-def test_a_call_at_a_limit_is_served(capped, bystander, path, change):
-    response = send(capped, path, change())
+def test_a_body_at_a_limit_is_read_to_its_end(capped, bystander, undisturbed, padded):
+    response = send(capped, "/generate", padded(json.dumps(BYSTANDER | {"stream": False})))
     assert response.status_code == 200, response.text[:500]
+    assert response.json()["output_ids"] == undisturbed
 
 
-def test_the_deepest_nesting_and_any_brackets_within_strings_are_served(capped, bystander):
-    assert send(capped, "/generate", f'{{"text": "a", "other": {nested(199)}}}').status_code == 200
-    assert send(capped, "/generate", {"other": ['\\"[{,\\' * 300_000] * 2}).status_code == 200
+@pytest.mark.slow
+def test_each_prompt_of_the_largest_batch_is_answered(capped, bystander):
+    prompts = [[1] * (1 + index % 7) for index in range(4096)]
+    replies = capped.ask("/generate", input_ids=prompts, sampling_params={"max_new_tokens": 1}, rid="a" * 4096)
+    assert [reply["meta_info"]["prompt_tokens"] for reply in replies] == list(map(len, prompts))
+    assert len({reply["meta_info"]["id"] for reply in replies}) == 4096
+
+
+def test_each_of_the_most_messages_reaches_the_prompt(capped, bystander):
+    messages = [{"role": "user", "content": str(index % 10)} for index in range(16384)]
+    expected = byte_tokenizer().apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert capped.ask("/tokenize", messages=messages)["tokens"] == expected
+
+
+def test_each_of_the_most_tools_reaches_the_prompt(capped, bystander):
+    tokens = capped.ask("/tokenize", messages=HELLO, tools=[*map(tool, range(1024))])["tokens"]
+    assert re.findall(r'"f(\d+)"', byte_tokenizer().decode(tokens)) == list(map(str, range(1024)))
+
+
+def test_the_most_choices_each_have_the_most_logprobs_and_heed_the_last_of_the_most_stops(capped, bystander):
+    fields = {"n": 128, "logprobs": True, "top_logprobs": 128, "logit_bias": {ord("b"): 100}, "max_tokens": 4}
+    choices = capped.ask(CHAT, messages=HELLO, stop=[*["a" * 1024] * 31, "bb"], **fields)["choices"]
+    assert [(each["index"], each["finish_reason"]) for each in choices] == [(index, "stop") for index in range(128)]
+    assert {len(entry["top_logprobs"]) for each in choices for entry in each["logprobs"]["content"]} == {128}
 
 
 @pytest.mark.parametrize("door", ["capped", "routed"])
@@ -261,7 +282,7 @@ def test_a_full_queue_says_when_to_try_again_and_keeps_those_who_wait(capped, ro
         capped.ask("/continue_generation")
     first, crowd = (json.load(each.getresponse()) for each in waiting)
     assert (first["output_ids"], len(crowd)) == (undisturbed, 4095)
-    assert capped.post(CHAT, json=body_for(CHAT, max_tokens=1, n=40)).status_code == 200
+    assert len(capped.ask(CHAT, **body_for(CHAT, max_tokens=1, n=40))["choices"]) == 40
 
 
 def test_biases_count_for_each_sample(server, monkeypatch):
