@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from headrace.contract.kv_cache import RECURRENT, KVCacheSpec
-from headrace.ops import Batch, DeltaRule, Norm, Ops, SharedPrefixes, best_time, select_ops
+from headrace.ops import Batch, Norm, Ops, SharedPrefixes, best_time, select_ops
+from headrace.ops.custom.gated_delta import DeltaRule, GatedDeltaOps
 
 PAGE, LAYERS = 16, 8
 SPEC = KVCacheSpec(16, 4, RECURRENT, latent=512, exact=True, state=32 * 128 * 128)
@@ -31,7 +32,7 @@ def layer(ops: Ops, rows: int, count: int) -> Callable[[], Tensor]:
         norm = Norm(torch.ones(128).bfloat16(), 1e-6)
 
     def run() -> Tensor:
-        mixed = ops.gated_delta_rule(projected[..., :512], gates, rule, cache, batch)
+        mixed = ops.custom(GatedDeltaOps).gated_delta_rule(projected[..., :512], gates, rule, cache, batch)
         ops.gate(mixed, projected[..., 512:], norm, swish=True)
         return mixed
 

@@ -16,13 +16,10 @@ from headrace.contract.kv_cache import RECURRENT, KVCacheSpec
 from headrace.ops import (
     Activation,
     Batch,
-    Compression,
-    DeltaRule,
     Experts,
     Gating,
     HeadNorm,
     LoRAWeights,
-    Mixing,
     Norm,
     Qkv,
     QuantDtype,
@@ -38,6 +35,10 @@ from headrace.ops import (
 )
 from headrace.ops.cuda import CudaOps
 from headrace.ops.cuda.gpu import Gpu
+from headrace.ops.custom.compressed_kv import CompressedKVOps, Compression
+from headrace.ops.custom.gated_delta import DeltaRule, GatedDeltaOps
+from headrace.ops.custom.hyper_connections import HyperConnectionOps, Mixing
+from headrace.ops.custom.sparse_attention import SparseAttentionOps
 
 
 class AbsentDriver:
@@ -101,9 +102,11 @@ def launch_moe_mla_quantized(ops):
     index = ops.new_cache(KVCacheSpec(1, 128, keys_only=True), 2, 16, TABLE)
     qkv = Qkv(values(64, 64, 128), values(64, 1, 128), values(64, 1, 128))
     queries = ops.rotate_and_store(qkv, RopeCache(torch.zeros(64, 64)), None, index, BATCH)
-    selected = ops.select_keys(queries, values(64, 64), 2048, index, BATCH)
+    selected = ops.custom(SparseAttentionOps).select_keys(queries, values(64, 64), 2048, index, BATCH)
     cache = ops.new_cache(KVCacheSpec(1, 64, latent=512), 2, 16, TABLE)._replace(scales=torch.ones(1, 2))
-    ops.attend(values(64, 32 * 64), 0.1, cache, BATCH, latent_queries=values(64, 32 * 512), selected=selected)
+    ops.custom(SparseAttentionOps).attend(
+        values(64, 32 * 64), 0.1, cache, BATCH, latent_queries=values(64, 32 * 512), selected=selected
+    )
     ops.linear_by_head(values(64, 4, 192)[:, :, :128], ops.new_matrix(512, 128, 4))
     ops.norm(values(64, 2048)[:, :512], Norm(values(512), 1e-6, centers=True), in_place=True)
 
@@ -130,14 +133,17 @@ def launch_compressed_kv(ops):
     specs = ({"window": 128, "latent": 512}, {"window": 8, "latent": 2048}, {"latent": 512, "stride": 4})
     window, recent, compressed = (ops.new_cache(KVCacheSpec(1, 0, **spec), 2, 16, TABLE) for spec in specs)
     rope_cache, norm, queries = RopeCache(torch.zeros(64, 64)), Norm(values(512), 1e-6), values(64, 32, 512)
-    ops.rope(queries, rope_cache, norm, BATCH)
+    ops.custom(CompressedKVOps).rope(queries, rope_cache, norm, BATCH)
     ops.store(values(64, 512), window, BATCH)
     ops.recall(window, BATCH)
-    ops.compress(recent, compressed, Compression(torch.zeros(4, 1024), norm, rope_cache), BATCH)
-    ops.attend(queries[:, :, :0], 0.1, window, BATCH, latent_queries=queries.flatten(1), compressed=compressed)
+    ops.custom(CompressedKVOps).compress(recent, compressed, Compression(torch.zeros(4, 1024), norm, rope_cache), BATCH)
+    ops.custom(SparseAttentionOps).attend(
+        queries[:, :, :0], 0.1, window, BATCH, latent_queries=queries.flatten(1), compressed=compressed
+    )
     streams, mixing = values(64, 4 * 4096), Mixing(4, torch.zeros(3), torch.zeros(24), 1e-6, 1e-6, 20)
-    ops.hyper_connections_post(
-        streams, *ops.hyper_connections_pre(streams, ops.new_matrix(24, 4 * 4096, dtype=torch.float32), mixing)[1:]
+    ops.custom(HyperConnectionOps).post(
+        streams,
+        *ops.custom(HyperConnectionOps).pre(streams, ops.new_matrix(24, 4 * 4096, dtype=torch.float32), mixing)[1:],
     )
 
 
@@ -146,7 +152,10 @@ def launch_gated_delta(ops):
     rule = DeltaRule(values(4, 16, 512), torch.zeros(32), torch.zeros(32), 128, 128)
     inputs, output_gates = values(64, 16, 768).tensor_split([512], dim=2)
     ops.gate(
-        ops.gated_delta_rule(inputs, values(64, 16, 4), rule, cache, BATCH), output_gates, Norm(values(128), 1e-6), True
+        ops.custom(GatedDeltaOps).gated_delta_rule(inputs, values(64, 16, 4), rule, cache, BATCH),
+        output_gates,
+        Norm(values(128), 1e-6),
+        True,
     )
     ops.gate(values(64, 4096), values(64, 32, 256)[:, 1::2])
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from headrace.contract.kv_cache import EngineLimits, KVCacheSpec
 from headrace.contract.step import SharedPrefix, Step
 from headrace.ops import Batch, HeadNorm, Qkv, RopeCache, ScoreMod
+from headrace.ops.custom.sparse_attention import SparseAttentionOps
 from headrace.runner.input_buffers import Shape, StepInputs
 
 LONGEST = 704
@@ -112,11 +113,15 @@ class Layer:
             latent_queries = self.put(qkv[:, ordinary : -case.latent].contiguous())
         queries = self.ops.rotate_and_store(parts, self.rope_cache, self.norm, self.cache, batch)
         scale, extras = (case.head_size + case.latent) ** -0.5, {"latent_queries": latent_queries, "sinks": self.sinks}
-        extras["score_mod"] = ScoreMod(case.cap, self.slopes, case.sharpens_after)
+        output = None
         if case.budget and attend:  # the queries are the indexer's too, and what would be values are its weights
             weights = self.put(qkv[:, ordinary - case.query_heads : ordinary].contiguous())
-            extras["selected"] = self.ops.select_keys(queries, weights, case.budget, self.cache, batch)
-        output = self.ops.attend(queries, scale, self.cache, batch, **extras) if attend else None
+            sparse = self.ops.custom(SparseAttentionOps)
+            selected = sparse.select_keys(queries, weights, case.budget, self.cache, batch)
+            output = sparse.attend(queries, scale, self.cache, batch, selected=selected, **extras)
+        elif attend:
+            score_mod = ScoreMod(case.cap, self.slopes, case.sharpens_after)
+            output = self.ops.attend(queries, scale, self.cache, batch, score_mod=score_mod, **extras)
         for slot, count in rows:
             self.lengths[slot] += count
             if self.case.window:  # as when the scheduler gives the pages away

@@ -6,7 +6,10 @@ import pytest
 import torch
 
 from headrace.contract.kv_cache import KVCacheSpec
-from headrace.ops import Batch, Compression, Mixing, Norm, RopeCache, SharedPrefixes
+from headrace.ops import Batch, Norm, RopeCache, SharedPrefixes
+from headrace.ops.custom.compressed_kv import CompressedKVOps, Compression
+from headrace.ops.custom.hyper_connections import HyperConnectionOps, Mixing
+from headrace.ops.custom.sparse_attention import SparseAttentionOps
 from tests.ops.conftest import make_matrix
 
 SLOTS, PAGE, LONGEST, WINDOW = 2, 16, 96, 11
@@ -49,16 +52,21 @@ def run_steps(ops, put, heads, size, stride, series, budget, scale=None):
         batch = batch_of(rows, lengths, put)
         tokens = len(batch.slots)
         keys, queries = put(random(tokens, 2 * size))[:, size:], put(random(tokens, heads * size))
-        ops.rope(keys[:, None], rope_cache, norm, batch)
+        ops.custom(CompressedKVOps).rope(keys[:, None], rope_cache, norm, batch)
         ops.store(keys, window, batch)
         ops.store(put(random(tokens, 2 * series * size)), recent, batch)
-        ops.compress(recent, compressed, compression, batch)
+        ops.custom(CompressedKVOps).compress(recent, compressed, compression, batch)
         split = queries.unflatten(1, (heads, size))
-        ops.rope(split, rope_cache, None, batch, backwards=True)
-        extras = {"latent_queries": queries, "sinks": sinks, "compressed": compressed if stride > 1 else None}
+        ops.custom(CompressedKVOps).rope(split, rope_cache, None, batch, backwards=True)
+        extras = {"latent_queries": queries, "sinks": sinks}
+        attend = ops.attend
+        if stride > 1:
+            attend, extras["compressed"] = ops.custom(SparseAttentionOps).attend, compressed
         if budget:
-            extras["selected"] = ops.select_keys(split, put(random(tokens, heads)), budget, compressed, batch)
-        yield ops.attend(split[:, :, :0], size**-0.5 / 2, window, batch, **extras)
+            extras["selected"] = ops.custom(SparseAttentionOps).select_keys(
+                split, put(random(tokens, heads)), budget, compressed, batch
+            )
+        yield attend(split[:, :, :0], size**-0.5 / 2, window, batch, **extras)
         for slot, count in rows:
             lengths[slot] += count
 
@@ -92,12 +100,14 @@ def test_hyper_connections_equal_the_reference(kernels, tokens, count, width, ro
 
     def run(ops, put):
         mixing, mixed = Mixing(count, scales.to(ops.device), bias.to(ops.device), 0.1, 0.01, rounds), put(streams)
-        joined = ops.hyper_connections_pre(
-            mixed, make_matrix(ops, weights[:count]), mixing._replace(bias=mixing.bias[:count])
-        ).x
-        x, blank, shares = ops.hyper_connections_pre(mixed, make_matrix(ops, weights), mixing)
+        joined = (
+            ops.custom(HyperConnectionOps)
+            .pre(mixed, make_matrix(ops, weights[:count]), mixing._replace(bias=mixing.bias[:count]))
+            .x
+        )
+        x, blank, shares = ops.custom(HyperConnectionOps).pre(mixed, make_matrix(ops, weights), mixing)
         assert not blank.any()
-        ops.hyper_connections_post(mixed, put(output), shares)
+        ops.custom(HyperConnectionOps).post(mixed, put(output), shares)
         return joined, x, mixed
 
     for actual, expected in zip(run(kernels.ops, kernels.put), run(kernels.reference, torch.clone), strict=True):

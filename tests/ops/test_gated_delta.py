@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from headrace.contract.kv_cache import NULL_PAGE, RECURRENT, KVCacheSpec
-from headrace.ops import DeltaRule, Norm
+from headrace.ops import Norm
+from headrace.ops.custom.gated_delta import DeltaRule, GatedDeltaOps
 from tests.ops.test_compressed_kv import batch_of
 
 SLOTS, LONGEST = 2, 96
@@ -56,7 +57,9 @@ def run_steps(ops, put, case, steps):
             piece[resumed.get(slot, LONGEST) - start :].neg_()
         batch = batch_of([(slot, count) for slot, _, count in rows], {slot: start for slot, start, _ in rows}, put)
         batch = batch._replace(starts=torch.cat([batch.starts, batch.starts[-1:]]))  # a row of padding
-        output = ops.gated_delta_rule(*put(torch.cat(pieces)).tensor_split([width], dim=2), rule, cache, batch)
+        output = ops.custom(GatedDeltaOps).gated_delta_rule(
+            *put(torch.cat(pieces)).tensor_split([width], dim=2), rule, cache, batch
+        )
         for piece, (slot, start, count) in zip(output.split([len(each) for each in pieces]), rows, strict=True):
             outputs[slot, start : start + count] = piece
     assert cache.states[NULL_PAGE].isnan().all()

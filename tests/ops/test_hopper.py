@@ -163,7 +163,7 @@ class MlaLayer(Layer):
             rotate_and_store = ops.rotate_and_store
 
             def attend(queries, scale, cache, batch, latent_queries, **_):
-                return ops.attend_mla(latent_queries.unflatten(1, (4, -1)), queries, *stacks, scale, cache, batch, None)
+                return ops.attend_mla(latent_queries.unflatten(1, (4, -1)), queries, *stacks, scale, cache, batch)
 
         self.ops = Mla
 

@@ -11,8 +11,9 @@ import torch
 from headrace.ops import Gating, QuantDtype, QuantScheme
 
 pytest.importorskip("triton")
+from headrace.ops.cuda.attention.backends import wgmma_prefill
 from headrace.ops.cuda.attention.layout import Heads
-from headrace.ops.cuda.hopper import attention, gemm, nvrtc
+from headrace.ops.cuda.hopper import gemm, nvrtc
 from headrace.ops.cuda.hopper.gemm_config import GemmProblem, choose_configs, shared_bytes, stages, store_m
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -43,10 +44,10 @@ def assert_compiles_as_planned(source):
     assert source.shared_bytes <= BLOCK_SHARED_BYTES
 
 
-@pytest.mark.parametrize(("key", "value"), attention.CONFIGS)
+@pytest.mark.parametrize(("key", "value"), wgmma_prefill.CONFIGS)
 def test_prefill_attention_compiles(key, value):
     heads = Heads(2, 7, 2, key, key, value, False, 16, 100 * (key == 64), False, 1, False, cap=30.0 * (key == 256))
-    assert_compiles_as_planned(attention.source(heads, torch.float16 if key == 64 else BF16, 16, 14))
+    assert_compiles_as_planned(wgmma_prefill.source(heads, torch.float16 if key == 64 else BF16, 16, 14))
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headrace.layers.weights import Scope
-from headrace.ops import Collapsed, Mixing
+from headrace.ops.custom.hyper_connections import Collapsed, HyperConnectionOps, Mixing
 
 
 class HyperConnectionShape(NamedTuple):
@@ -24,7 +24,7 @@ class HyperHead:
     logit_sets = 1  # of mixing logits: pre, and in a `HyperConnection` also post and residual
 
     def __init__(self, scope: Scope, shape: HyperConnectionShape) -> None:
-        self.ops = scope.ops
+        self._ops = scope.ops.custom(HyperConnectionOps)
         self._shape = shape
         logits = sum((shape.hc_mult, shape.hc_mult, shape.hc_mult**2)[: self.logit_sets])
         self._weight = scope.unrounded.matrix({"fn": logits}, shape.hc_mult * shape.width)
@@ -33,7 +33,7 @@ class HyperHead:
 
     def reduce(self, residual: Tensor) -> Collapsed:
         mixing = Mixing(self._shape.hc_mult, self._scales.value, self._bias.value, *self._shape[2:])
-        return self.ops.hyper_connections_pre(residual, self._weight.value, mixing)
+        return self._ops.pre(residual, self._weight.value, mixing)
 
 
 class HyperConnection(HyperHead):
@@ -43,4 +43,4 @@ class HyperConnection(HyperHead):
         """Runs `block` and updates the `residual` streams in place. `block` takes its input and a tensor to add to."""
         x, output, mix_weights = self.reduce(residual)
         block(x, output)
-        self.ops.hyper_connections_post(residual, output, mix_weights)
+        self._ops.post(residual, output, mix_weights)

@@ -8,7 +8,6 @@ from contextlib import suppress
 import torch
 
 from headrace.ops.activation import Activation
-from headrace.ops.gated_delta import DeltaRule
 from headrace.ops.interface import MANY_TOKENS, NO_TOKEN, Ops
 from headrace.ops.moe_types import Gating, Routes, Routing, RoutingRule, Scoring
 from headrace.ops.quant import QuantDtype, Quantized, QuantScheme, quantize
@@ -18,14 +17,11 @@ from headrace.ops.types import (
     NO_SCORE_MOD,
     RANK_MULTIPLE,
     Batch,
-    Collapsed,
-    Compression,
     Experts,
     HeadNorm,
     LoRAMapping,
     LoRAWeights,
     Matrix,
-    Mixing,
     MultiModalInputs,
     Norm,
     PagedCache,
@@ -43,16 +39,12 @@ __all__ = [
     "RANK_MULTIPLE",
     "Activation",
     "Batch",
-    "Collapsed",
-    "Compression",
-    "DeltaRule",
     "Experts",
     "Gating",
     "HeadNorm",
     "LoRAMapping",
     "LoRAWeights",
     "Matrix",
-    "Mixing",
     "MultiModalInputs",
     "Norm",
     "Ops",

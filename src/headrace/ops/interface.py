@@ -1,11 +1,11 @@
-"""`Ops`, the interface that every kernel backend implements.
+"""`Ops`, the interface that every kernel backend implements, and `CustomOps`, for what few models need.
 
 In shapes, T is the tokens of a batch, R its rows, and S the positions that are sampled.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,20 +13,16 @@ from torch import Tensor
 from headrace.contract.kv_cache import KVCacheSpec
 from headrace.ops.activation import Activation
 from headrace.ops.allocations import AllocationRegistry
-from headrace.ops.gated_delta import DeltaRule
 from headrace.ops.moe_types import Routes, Routing
 from headrace.ops.quant import Quantized, QuantScheme
 from headrace.ops.types import (
     NO_SCORE_MOD,
     Batch,
-    Collapsed,
-    Compression,
     Experts,
     HeadNorm,
     LoRAMapping,
     LoRAWeights,
     Matrix,
-    Mixing,
     Norm,
     PagedCache,
     Qkv,
@@ -42,8 +38,19 @@ MLA_SCRATCH_BYTES = 512 << 20
 """The most that `attend_mla` takes on a GPU, for expanded keys and values."""
 
 
+class CustomOps:
+    """A group of ops in plain torch, from `ops/custom/`. A backend that has kernels for them lists its subclass."""
+
+    def __init__(self, ops: "Ops") -> None:
+        self.ops = ops
+
+
+Custom = TypeVar("Custom", bound=CustomOps)
+
+
 class Ops(ABC):
     name: ClassVar[str]
+    custom_ops: ClassVar[tuple[type[CustomOps], ...]] = ()
     page_multiple: ClassVar[int] = 1  # page sizes must be a multiple of this
     captures_at_startup: ClassVar[bool] = False  # graph capture is slow, so do it at start-up for a few padded shapes
 
@@ -55,6 +62,10 @@ class Ops(ABC):
     cache_dtype: torch.dtype  # it may be set to float8_e4m3fn, which saturates
     held_weights: AllocationRegistry  # what `new_matrix` has made, and whatever else is released with the weights
     held_caches: AllocationRegistry  # what `new_cache` has made
+
+    def custom(self, group: type[Custom]) -> Custom:
+        """This backend's kernels for `group`, or else its plain torch."""
+        return next((each for each in self.custom_ops if issubclass(each, group)), group)(self)
 
     @abstractmethod
     def new_matrix(
@@ -144,41 +155,12 @@ class Ops(ABC):
         """Fused MoE: adds the weighted experts to `residual`, in top-k order. An id past the stack is identity."""
 
     @abstractmethod
-    def hyper_connections_pre(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
-        """Reduces the residual streams, [T, n * width], to a block's input. The GEMM is in float32."""
-
-    @abstractmethod
-    def hyper_connections_post(self, streams: Tensor, output: Tensor, shares: Tensor) -> None:
-        """In place: mixes the residual streams with each other, and adds a block's output to each."""
-
-    @abstractmethod
-    def rope(
-        self, heads: Tensor, rope_cache: RopeCache, norm: Norm | None, batch: Batch, backwards: bool = False
-    ) -> None:
-        """Norms [T, heads, size] in place, and applies interleaved RoPE to the last elements of each head."""
-
-    @abstractmethod
     def store(self, values: Tensor, cache: PagedCache, batch: Batch) -> None:
         """Writes [T, size], which may be some columns of an activation, to a value-only cache."""
 
     @abstractmethod
     def recall(self, cache: PagedCache, batch: Batch) -> Tensor:
         """Reads what `store` wrote at the position before each token's, or at position 0. The cache is exact."""
-
-    @abstractmethod
-    def compress(self, recent: PagedCache, compressed: PagedCache, compression: Compression, batch: Batch) -> None:
-        """Compressed KV: each token that ends a run writes that run's entry. Both caches are value-only."""
-
-    @abstractmethod
-    def gated_delta_rule(
-        self, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch
-    ) -> Tensor:
-        """`inputs` and `gates`, each [T, key heads, n] and maybe strided -> [T, value heads * value size].
-
-        A row takes the state of the page before its first, and recomputes its first page's earlier tokens. It
-        caches its gates as keys, its inputs as values, and the state at each page's end, unless the page is null. No
-        row may read what another writes.
-        """
 
     @abstractmethod
     def gate(self, x: Tensor, gates: Tensor, norm: Norm | None = None, swish: bool = False) -> None:
@@ -206,23 +188,19 @@ class Ops(ABC):
         *,
         latent_queries: Tensor | None = None,
         sinks: Tensor | None = None,
-        selected: Tensor | None = None,
-        compressed: PagedCache | None = None,
         score_mod: ScoreMod = NO_SCORE_MOD,
     ) -> Tensor:
         """Paged attention -> [T, query heads * value size].
 
         With an MLA cache, `latent_queries`, of the output's shape, are scored against the values too. If the cache is
         value-only, `queries` is [T, heads, 0]. `sinks` has for each query head, in float32, the score of one more
-        key, whose value is zero. Beside the cache's window, a token may see the `compressed` entries that end at or
-        before it. With `selected`, from `select_keys`, it sees only those: of `compressed`, or else of the cache.
-        Without either, there may be `score_mod`. Nothing in the cache outside a row's reach may affect the result: such
-        memory can hold anything, NaN included.
+        key, whose value is zero. Nothing in the cache outside a row's reach may affect the result: such memory can
+        hold anything, NaN included.
         """
 
     def attend_mla(
         self, nope_queries: Tensor, rope_queries: Tensor, w_k: Matrix, w_v: Matrix, scale: float, cache: PagedCache,
-        batch: Batch, selected: Tensor | None,
+        batch: Batch,
     ) -> Tensor:  # fmt: skip
         """MLA: a head's key is W_k c beside the RoPE key, and its value W_v c, for each cached latent c.
 
@@ -230,16 +208,8 @@ class Ops(ABC):
         moves to the queries and W_v to the output, so that all heads attend to c itself.
         """
         absorbed = self.linear_by_head(nope_queries, w_k)
-        latents = self.attend(rope_queries, scale, cache, batch, latent_queries=absorbed, selected=selected)
+        latents = self.attend(rope_queries, scale, cache, batch, latent_queries=absorbed)
         return self.linear_by_head(latents.unflatten(1, (w_v.stacked, -1)), w_v)
-
-    @abstractmethod
-    def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
-        """[T, budget] int32: the numbers of each token's best entries up to its own, in order. The rest is undefined.
-
-        This is the sparse attention indexer. The cache has one head, and without keys its values serve. A key's score
-        is the sum, over query heads, of `weights` [T, heads] times relu(q·k). Ties go to the earlier key.
-        """
 
     @abstractmethod
     def mask(self, logits: Tensor, numbers: Tensor, bits: Tensor) -> None:

@@ -165,42 +165,6 @@ class ScoreMod(NamedTuple):
 NO_SCORE_MOD = ScoreMod()
 
 
-class Compression(NamedTuple):
-    """Compressed KV: one entry for each run of `stride` tokens. It pools that run, or the run before it as well.
-
-    A token has a series of values for each such entry, the later entry's first, and then as many gates. Each element
-    is weighted by a softmax of its gates. The sum is normed, and gets the RoPE of the run's start.
-    """
-
-    bias: Tensor  # [stride, series * size] float32, for the gates
-    norm: Norm
-    rope_cache: RopeCache
-
-
-class Mixing(NamedTuple):
-    """Hyper-connections between n residual streams. A GEMM of the normed streams gives three sets of logits.
-
-    Sigmoids of the first n weigh the streams for a block's input, and twice those of the next n its output for each
-    stream. The n x n after them say how much of each stream goes to each, after a softmax over the targets and
-    `rounds` of Sinkhorn normalisation. The GEMM may have only the first set.
-    """
-
-    streams: int
-    scales: Tensor  # float32, one for each set
-    bias: Tensor  # float32, added after them
-    norm_eps: float
-    eps: float  # added to the first weights, to the softmax, and to each sum that divides
-    rounds: int
-
-
-class Collapsed(NamedTuple):
-    """The result of `hyper_connections_pre`: a block's input, and the weights for `hyper_connections_post`."""
-
-    x: Tensor  # [T, width]
-    blank: Tensor  # zeros like it, for the block to add to
-    shares: Tensor  # [T, n + n * n] float32
-
-
 class SamplerTable(NamedTuple):
     """Sampling parameters, indexed by slot."""
 

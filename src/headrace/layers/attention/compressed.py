@@ -18,7 +18,9 @@ from headrace.layers.norm import RMSNorm
 from headrace.layers.rotary import Rotary
 from headrace.layers.sharding import ShardConstraint, stretch
 from headrace.layers.weights import Scope
-from headrace.ops import Batch, Compression, Norm
+from headrace.ops import Batch, Norm
+from headrace.ops.custom.compressed_kv import CompressedKVOps, Compression
+from headrace.ops.custom.sparse_attention import SparseAttentionOps
 
 
 class HeadShape(NamedTuple):
@@ -45,6 +47,7 @@ class Compressor(KVCacheLayer):
         super().__init__(scope.ops, KVCacheSpec(1, 0, latent=shape.size, stride=stride), rotary)
         width = series * shape.size
         self._heads = shape.heads
+        self._kv_ops = self.ops.custom(CompressedKVOps)
         self._states = Linear(scope.unrounded, {"kv_proj": width, "gate_proj": width}, shape.hidden)
         self._bias = scope.table("position_bias", stride, width)
         self._norm = RMSNorm(scope / "kv_norm", shape.size, shape.eps)
@@ -59,7 +62,7 @@ class Compressor(KVCacheLayer):
     def __call__(self, x: Tensor, batch: Batch) -> None:
         self.ops.store(self._states(x), self.recent.cache, batch)
         compression = Compression(self._bias.value, self._norm.value, self.rotation)
-        self.ops.compress(self.recent.cache, self.cache, compression, batch)
+        self._kv_ops.compress(self.recent.cache, self.cache, compression, batch)
 
 
 class CompressedIndexer:
@@ -70,13 +73,14 @@ class CompressedIndexer:
         self._queries = Linear(scope, {"q_b_proj": shape.heads * shape.size}, shape.query_rank)
         self._weights = Linear(scope.unrounded, {"scorer.weights_proj": shape.heads}, shape.hidden)
         self._budget = budget
+        self._kv_ops, self._sparse = scope.ops.custom(CompressedKVOps), scope.ops.custom(SparseAttentionOps)
 
     def __call__(self, x: Tensor, query_latents: Tensor, batch: Batch) -> Tensor:
         keys = self.keys
         keys(x, batch)
         queries = self._queries(query_latents).unflatten(1, (-1, keys.spec.latent))
-        keys.ops.rope(queries, keys.rotation, None, batch)
-        return keys.ops.select_keys(queries, self._weights(x), self._budget, keys.cache, batch)
+        self._kv_ops.rope(queries, keys.rotation, None, batch)
+        return self._sparse.select_keys(queries, self._weights(x), self._budget, keys.cache, batch)
 
 
 class CompressedAttention(CachedAttention):
@@ -95,6 +99,7 @@ class CompressedAttention(CachedAttention):
         )
         width = shape.heads * shape.size
         self._shape = shape
+        self._kv_ops, self._sparse = self.ops.custom(CompressedKVOps), self.ops.custom(SparseAttentionOps)
         self._compressor = compressor
         if compressor:
             compressor.scales = self.scales
@@ -135,21 +140,23 @@ class CompressedAttention(CachedAttention):
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
         ops, shape, x = self.ops, self._shape, norm(x) if norm else x
         latents, keys = self.qkv(x).split_with_sizes([shape.query_rank, shape.size], dim=1)
-        ops.rope(keys[:, None], self.rotation, self._key_norm.value, batch)
+        self._kv_ops.rope(keys[:, None], self.rotation, self._key_norm.value, batch)
         ops.store(keys, self.cache, batch)
         latents = self._query_norm(latents)
         queries = self._query_up(latents)
         heads = queries.unflatten(1, (shape.heads, -1))
-        ops.rope(heads, self.rotation, self._head_norm, batch)
+        self._kv_ops.rope(heads, self.rotation, self._head_norm, batch)
 
+        no_keys, sinks = heads[:, :, :0], self._sinks.value
         if self._compressor:
             self._compressor(x, batch)
-        attn_output = ops.attend(
-            heads[:, :, :0], self.scale, self.cache, batch, latent_queries=queries, sinks=self._sinks.value,
-            selected=self._indexer(x, latents, batch) if self._indexer else None,
-            compressed=self._compressor.cache if self._compressor else None,
-        )  # fmt: skip
+            attn_output = self._sparse.attend(
+                no_keys, self.scale, self.cache, batch, latent_queries=queries, sinks=sinks,
+                selected=self._indexer(x, latents, batch) if self._indexer else None, compressed=self._compressor.cache,
+            )  # fmt: skip
+        else:
+            attn_output = ops.attend(no_keys, self.scale, self.cache, batch, latent_queries=queries, sinks=sinks)
         # The values are the keys and so carry RoPE. The inverse rotation makes their positions relative.
-        ops.rope(attn_output.unflatten(1, (shape.heads, -1)), self.rotation, None, batch, backwards=True)
+        self._kv_ops.rope(attn_output.unflatten(1, (shape.heads, -1)), self.rotation, None, batch, backwards=True)
         stack = self._output_down.value
         return self.output(ops.linear_by_head(attn_output.unflatten(1, (stack.stacked, -1)), stack), residual=residual)

@@ -17,7 +17,8 @@ from headrace.layers.norm import RMSNorm
 from headrace.layers.rotary import Rotary
 from headrace.layers.sharding import ShardConstraint, stretch
 from headrace.layers.weights import Scope, VectorWeight
-from headrace.ops import Batch, DeltaRule
+from headrace.ops import Batch
+from headrace.ops.custom.gated_delta import DeltaRule, GatedDeltaOps
 
 
 class DeltaShape(NamedTuple):
@@ -83,6 +84,7 @@ class GatedDeltaNet(CachedAttention):
             scale=shape.key_size**-0.5,
         )
         self._shape = shape
+        self._delta = self.ops.custom(GatedDeltaOps)
         self._gates = Linear(scope.plain, {"in_proj_ba": 2 * shape.value_heads}, shape.hidden)
         self._conv_weight = scope.declare(_ConvWeight(scope / "conv1d", shape))
         self._log_rates = scope.vector({"A_log": shape.value_heads}, torch.float32)
@@ -111,7 +113,7 @@ class GatedDeltaNet(CachedAttention):
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
         x, by_head = norm(x) if norm else x, (self.spec.heads, -1)
         inputs, output_gates = self.qkv(x).unflatten(1, by_head).tensor_split([self.spec.latent], dim=2)
-        attn_output = self.ops.gated_delta_rule(
+        attn_output = self._delta.gated_delta_rule(
             inputs, self._gates(x).unflatten(1, by_head), self._rule, self.cache, batch
         )
         self.ops.gate(attn_output, output_gates, self._norm.value, swish=True)

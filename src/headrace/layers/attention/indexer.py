@@ -9,6 +9,7 @@ from headrace.layers.norm import BiasedLayerNorm
 from headrace.layers.rotary import Rotary
 from headrace.layers.weights import Scope
 from headrace.ops import Batch, Qkv
+from headrace.ops.custom.sparse_attention import SparseAttentionOps
 
 NORM_EPS = 1e-6
 
@@ -28,6 +29,7 @@ class Indexer(KVCacheLayer):
         self._key_norm = BiasedLayerNorm(scope / "k_norm", size, NORM_EPS)
         self._weights = Linear(scope.unrounded, {"weights_proj": heads}, hidden)
         self._budget = budget
+        self._sparse = self.ops.custom(SparseAttentionOps)
 
     @property
     def pair_macs(self) -> int:
@@ -37,4 +39,4 @@ class Indexer(KVCacheLayer):
         queries = self._queries(query_latents).unflatten(1, (-1, self.spec.head_size))
         keys = self._key_norm(self._key(x))[:, None]
         rotated = self.ops.rotate_and_store(Qkv(queries, keys, keys), self.rotation, None, self.cache, batch)
-        return self.ops.select_keys(rotated, self._weights(x), self._budget, self.cache, batch)
+        return self._sparse.select_keys(rotated, self._weights(x), self._budget, self.cache, batch)

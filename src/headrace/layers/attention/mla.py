@@ -16,6 +16,7 @@ from headrace.layers.rotary import Rotary
 from headrace.layers.sharding import ShardConstraint, stretch
 from headrace.layers.weights import MatrixWeight, Scope
 from headrace.ops import Batch, Matrix, Qkv
+from headrace.ops.custom.sparse_attention import SparseAttentionOps
 
 NORM_EPS = 1e-6  # regardless of the model's rms_norm_eps
 
@@ -87,6 +88,7 @@ class MLAAttention(CachedAttention):
         )
         self._shape = shape
         self._indexer = indexer
+        self._sparse = self.ops.custom(SparseAttentionOps)
         self._query_up: tuple[RMSNorm, Linear] | None = None
         if shape.query_rank:
             norm = RMSNorm(scope / "q_a_layernorm", shape.query_rank, NORM_EPS)
@@ -132,5 +134,15 @@ class MLAAttention(CachedAttention):
 
         qkv = Qkv(q_pe, keys[:, None], self._latent_norm(latents)[:, None])
         rotated = ops.rotate_and_store(qkv, self.rotation, None, self.cache, batch)
-        attn_output = ops.attend_mla(q_nope, rotated, *self._kv_up.stacks, self.scale, self.cache, batch, selected)
+        if selected is None:
+            attn_output = ops.attend_mla(q_nope, rotated, *self._kv_up.stacks, self.scale, self.cache, batch)
+        else:
+            attn_output = self._attend_sparse(q_nope, rotated, selected, batch)
         return self.output(attn_output, residual=residual)
+
+    def _attend_sparse(self, q_nope: Tensor, q_pe: Tensor, selected: Tensor, batch: Batch) -> Tensor:
+        """In the absorbed form, as `Ops.attend_mla` describes it."""
+        ops, (w_k, w_v) = self.ops, self._kv_up.stacks
+        absorbed = ops.linear_by_head(q_nope, w_k)
+        latents = self._sparse.attend(q_pe, self.scale, self.cache, batch, latent_queries=absorbed, selected=selected)
+        return ops.linear_by_head(latents.unflatten(1, (w_v.stacked, -1)), w_v)

@@ -14,15 +14,16 @@ from headrace.ops.cpu.arguments import (
     linear_of,
     matrix_of,
     paging_of,
-    rotary_of,
     rows_of,
-    streams_of,
 )
 from headrace.ops.cpu.build import build
+from headrace.ops.cpu.custom.compressed_kv import CpuCompressedKVOps
+from headrace.ops.cpu.custom.gated_delta import CpuGatedDeltaOps
+from headrace.ops.cpu.custom.hyper_connections import CpuHyperConnectionOps
+from headrace.ops.cpu.custom.sparse_attention import CpuSparseAttentionOps
 from headrace.ops.cpu.graph import Arena, CpuGraph
 from headrace.ops.cpu.library import Argument, Native
 from headrace.ops.cpu.matrices import Matrices
-from headrace.ops.gated_delta import DeltaRule
 from headrace.ops.moe_types import Routes, Routing
 from headrace.ops.quant import Quantized, QuantScheme
 from headrace.ops.reference.ops import ReferenceOps
@@ -30,13 +31,10 @@ from headrace.ops.sizes import round_up
 from headrace.ops.types import (
     NO_SCORE_MOD,
     Batch,
-    Collapsed,
-    Compression,
     Experts,
     HeadNorm,
     LoRAWeights,
     Matrix,
-    Mixing,
     Norm,
     PagedCache,
     Qkv,
@@ -53,6 +51,7 @@ class CpuOps(ReferenceOps):
     name = "cpu"
     page_multiple = KEY_RUN
     batch_invariant = True
+    custom_ops = (CpuCompressedKVOps, CpuGatedDeltaOps, CpuHyperConnectionOps, CpuSparseAttentionOps)
 
     def __init__(self, dtype: torch.dtype, library: Path | None = None, sharers: int = 1) -> None:
         super().__init__(torch.device("cpu"), dtype, sharers)
@@ -87,23 +86,23 @@ class CpuOps(ReferenceOps):
         return (entries // KEY_RUN, spec.head_size, KEY_RUN), (entries, round_up(spec.value_size, KEY_RUN))
 
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
-        output = self._empty(len(token_ids), matrix.inputs)
-        self._call("embed", *rows_of(output), *matrix_of(matrix), token_ids, len(token_ids))
+        output = self.empty(len(token_ids), matrix.inputs)
+        self.call("embed", *rows_of(output), *matrix_of(matrix), token_ids, len(token_ids))
         return output
 
     def gather(self, x: Tensor, tokens: Tensor) -> Tensor:
         rows = super().gather(x, tokens)
-        return self._empty(*rows.shape).copy_(rows) if rows.is_floating_point() else rows
+        return self.empty(*rows.shape).copy_(rows) if rows.is_floating_point() else rows
 
     def average(self, x: Tensor, lasts: Tensor, batch: Batch) -> Tensor:
-        output = self._empty(len(lasts), x.shape[1])
-        self._call("average", *rows_of(output), *output.shape, *rows_of(x), lasts, batch.positions)
+        output = self.empty(len(lasts), x.shape[1])
+        self.call("average", *rows_of(output), *output.shape, *rows_of(x), lasts, batch.positions)
         return output
 
     def norm(self, x: Tensor, norm: Norm, in_place: bool = False, residual: Tensor | None = None) -> Tensor:
         adds = residual is not None
-        output = residual if residual is not None else x if in_place else self._empty(*x.shape)
-        self._call("norm", *rows_of(output), *rows_of(x), *norm._replace(eps=float(norm.eps)), adds, *x.shape)
+        output = residual if residual is not None else x if in_place else self.empty(*x.shape)
+        self.call("norm", *rows_of(output), *rows_of(x), *norm._replace(eps=float(norm.eps)), adds, *x.shape)
         return output
 
     def linear(
@@ -118,8 +117,8 @@ class CpuOps(ReferenceOps):
         residual: Tensor | None = None,
     ) -> Tensor:
         x = self.norm(x, norm) if norm else x
-        output = self._empty(len(x), matrix.outputs) if residual is None else residual
-        self._call("linear", *linear_of(output, x, matrix, bias, adds=residual is not None))
+        output = self.empty(len(x), matrix.outputs) if residual is None else residual
+        self.call("linear", *linear_of(output, x, matrix, bias, adds=residual is not None))
         return self._activate(output, activation, gated)
 
     def add_lora(
@@ -130,13 +129,13 @@ class CpuOps(ReferenceOps):
         return self._activate(output, activation, gated)
 
     def activate_gated(self, x: Tensor, activation: Activation) -> Tensor:
-        output = self._empty(len(x), x.shape[1] // 2)
-        self._call("activate_rows", *rows_of(output), *rows_of(x), *output.shape, activation, True)
+        output = self.empty(len(x), x.shape[1] // 2)
+        self.call("activate_rows", *rows_of(output), *rows_of(x), *output.shape, activation, True)
         return output
 
     def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor:
-        output = self._empty(len(x), stack.stacked * stack.outputs)
-        self._call("linear_by_head", *linear_of(output, x[:, 0], stack), x.stride(1), stack.stacked)
+        output = self.empty(len(x), stack.stacked * stack.outputs)
+        self.call("linear_by_head", *linear_of(output, x[:, 0], stack), x.stride(1), stack.stacked)
         return output
 
     def route(
@@ -144,7 +143,7 @@ class CpuOps(ReferenceOps):
     ) -> Routes:
         logits, rule = self.linear(x, matrix, bias), routing.rule
         routes = Routes(ids, self._allocate(ids.numel()).view(ids.shape))
-        self._call(
+        self.call(
             "route", *routes, *rows_of(logits), *logits.shape, batch.starts[-1:], batch.token_ids,
             routing.correction_bias, routing.table, *rule._replace(scale=float(rule.scale)),
         )  # fmt: skip
@@ -154,66 +153,33 @@ class CpuOps(ReferenceOps):
         count, (hidden, inner), stacked = routes.ids.numel(), experts.down[1:3], experts.down.stacked
         *shape, activation, weighs_inputs = experts.gating
         gating = (*map(float, shape), activation, weighs_inputs)
-        pairs = (*routes, *routes.ids.shape, stacked, *map(self._integers, (stacked + 1, stacked + 1, count)))
-        rows, gate_up, gated = (self._empty(count, width) for width in (hidden, 2 * inner, inner))
-        self._call("sort_pairs", *pairs)
-        self._call("permute_pairs", *pairs, *rows_of(rows), *rows_of(x), hidden)
-        self._call("grouped_linear", *pairs, *linear_of(gate_up, rows, experts.gate_up, experts.gate_up_bias))
+        pairs = (*routes, *routes.ids.shape, stacked, *map(self.integers, (stacked + 1, stacked + 1, count)))
+        rows, gate_up, gated = (self.empty(count, width) for width in (hidden, 2 * inner, inner))
+        self.call("sort_pairs", *pairs)
+        self.call("permute_pairs", *pairs, *rows_of(rows), *rows_of(x), hidden)
+        self.call("grouped_linear", *pairs, *linear_of(gate_up, rows, experts.gate_up, experts.gate_up_bias))
         self._add_lora(gate_up, rows, experts.gate_up_lora, sorted_rows=pairs[-1])
-        self._call("gate_pairs", *pairs, *rows_of(gated), *rows_of(gate_up), inner, *gating)
-        self._call("grouped_linear", *pairs, *linear_of(rows, gated, experts.down, experts.down_bias))
+        self.call("gate_pairs", *pairs, *rows_of(gated), *rows_of(gate_up), inner, *gating)
+        self.call("grouped_linear", *pairs, *linear_of(rows, gated, experts.down, experts.down_bias))
         self._add_lora(rows, gated, experts.down_lora, sorted_rows=pairs[-1])
-        self._call("combine_pairs", *pairs, *rows_of(residual), *rows_of(rows), *rows_of(x), hidden, weighs_inputs)
-
-    def hyper_connections_pre(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
-        logits, (count, scales, bias, norm_eps, eps, rounds) = self.linear(streams, matrix), mixing
-        width = streams.shape[1] // count
-        x, blank, shares = (self._empty(len(streams), each) for each in (width, width, count + count * count))
-        self._call(
-            "hyper_connections_pre", *streams_of(streams, width, shares), *rows_of(x), *rows_of(blank),
-            *rows_of(logits), matrix.outputs, scales, bias, float(norm_eps), float(eps), rounds,
-        )  # fmt: skip
-        return Collapsed(x, blank, shares)
-
-    def hyper_connections_post(self, streams: Tensor, output: Tensor, shares: Tensor) -> None:
-        self._call("hyper_connections_post", *streams_of(streams, output.shape[1], shares), *rows_of(output))
-
-    def rope(
-        self, heads: Tensor, rope_cache: RopeCache, norm: Norm | None, batch: Batch, backwards: bool = False
-    ) -> None:
-        self._call("rope", *heads.shape, *heads_of(heads), *rotary_of(norm, rope_cache), batch.positions, backwards)
+        self.call("combine_pairs", *pairs, *rows_of(residual), *rows_of(rows), *rows_of(x), hidden, weighs_inputs)
 
     def store(self, values: Tensor, cache: PagedCache, batch: Batch) -> None:
-        self._call("store_values", len(values), *rows_of(values), *paging_of(cache, batch))
+        self.call("store_values", len(values), *rows_of(values), *paging_of(cache, batch))
 
     def recall(self, cache: PagedCache, batch: Batch) -> Tensor:
-        output = self._empty(len(batch.slots), cache.spec.latent)
-        self._call("recall_values", len(output), *rows_of(output), *paging_of(cache, batch))
-        return output
-
-    def compress(self, recent: PagedCache, compressed: PagedCache, compression: Compression, batch: Batch) -> None:
-        bias, norm, rope_cache = compression
-        caches = (*cache_of(recent), *paging_of(compressed, batch))
-        self._call("compress_runs", len(batch.positions), bias, *rotary_of(norm, rope_cache), *caches)
-
-    def gated_delta_rule(
-        self, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch
-    ) -> Tensor:
-        output = self._empty(len(inputs), len(rule.bias) * rule.value_size)
-        self._call(
-            "gated_delta_rule", *rows_of(output), *heads_of(inputs), *heads_of(gates), len(rule.conv_weight), *rule,
-            cache.states, *paging_of(cache, batch),
-        )  # fmt: skip
+        output = self.empty(len(batch.slots), cache.spec.latent)
+        self.call("recall_values", len(output), *rows_of(output), *paging_of(cache, batch))
         return output
 
     def gate(self, x: Tensor, gates: Tensor, norm: Norm | None = None, swish: bool = False) -> None:
         norming = (norm.weight, float(norm.eps), len(norm.weight)) if norm else (None, 0.0, 0)
-        self._call("gate_heads", *rows_of(x), *heads_of(gates), *gates.shape, *norming, swish)
+        self.call("gate_heads", *rows_of(x), *heads_of(gates), *gates.shape, *norming, swish)
 
     def rotate_and_store(
         self, qkv: Qkv, rope_cache: RopeCache, norm: HeadNorm | None, cache: PagedCache, batch: Batch
     ) -> Tensor:
-        self._call(
+        self.call(
             "rotate_and_store", *heads_of(qkv.queries), *heads_of(qkv.keys), *heads_of(qkv.values),
             *qkv.queries.shape[:2], rope_cache.angles, batch.angles, rope_cache.angles.shape[1], rope_cache.interleaved,
             *(norm or (None, None, 0.0)), *paging_of(cache, batch),
@@ -229,14 +195,20 @@ class CpuOps(ReferenceOps):
         *,
         latent_queries: Tensor | None = None,
         sinks: Tensor | None = None,
-        selected: Tensor | None = None,
-        compressed: PagedCache | None = None,
         score_mod: ScoreMod = NO_SCORE_MOD,
     ) -> Tensor:
+        return self.call_attend(queries, latent_queries, scale, cache, batch, sinks, score_mod)
+
+    def call_attend(
+        self, queries: Tensor, latent_queries: Tensor | None, scale: float, cache: PagedCache, batch: Batch,
+        sinks: Tensor | None, score_mod: ScoreMod = NO_SCORE_MOD, selected: Tensor | None = None,
+        compressed: PagedCache | None = None,
+    ) -> Tensor:  # fmt: skip
+        """One kernel serves dense and sparse attention."""
         tokens, heads, _ = queries.shape
-        output = self._empty(tokens, heads * cache.spec.value_size)
+        output = self.empty(tokens, heads * cache.spec.value_size)
         latent = (None, 0) if latent_queries is None else rows_of(latent_queries)
-        self._call(
+        self.call(
             "attend", *rows_of(output), *heads_of(queries), *latent, sinks,
             selected, 0 if selected is None else selected.shape[1], heads // cache.spec.heads, float(scale),
             float(score_mod.cap), score_mod.slopes, score_mod.sharpens_after, batch.ahead, *paging_of(cache, batch),
@@ -244,33 +216,20 @@ class CpuOps(ReferenceOps):
         )  # fmt: skip
         return output
 
-    def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
-        selected = self._integers(len(queries) * budget).view(-1, budget)
-        self._call(
-            "select_keys",
-            selected,
-            budget,
-            *heads_of(queries),
-            *rows_of(weights),
-            *weights.shape,
-            *paging_of(cache, batch),
-        )
-        return selected
-
     def mask(self, logits: Tensor, numbers: Tensor, bits: Tensor) -> None:
-        self._call("mask", *rows_of(logits), logits.shape[1], numbers, bits, len(logits), bits.shape[1])
+        self.call("mask", *rows_of(logits), logits.shape[1], numbers, bits, len(logits), bits.shape[1])
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplerTable) -> Tensor:
         output = torch.empty(len(logits), dtype=torch.int32)
-        noisy = self._empty(*logits.shape)
-        self._call("sample", output, *rows_of(logits), *rows_of(noisy), *logits.shape, slots, positions, *table)
+        noisy = self.empty(*logits.shape)
+        self.call("sample", output, *rows_of(logits), *rows_of(noisy), *logits.shape, slots, positions, *table)
         return output
 
     def ngram_propose(
         self, proposals: Tensor, tokens: Tensor, computed: Tensor, slots: Tensor, shortest: int, longest: int
     ) -> None:
         sizes = len(slots), proposals.shape[1] - 1
-        self._call("ngram_propose", proposals, *sizes, tokens, tokens.stride(0), computed, slots, shortest, longest)
+        self.call("ngram_propose", proposals, *sizes, tokens, tokens.stride(0), computed, slots, shortest, longest)
 
     def graph_break(self, work: Callable[[], None]) -> None:
         self._graph.graph_break(work) if self._graph else work()
@@ -297,27 +256,27 @@ class CpuOps(ReferenceOps):
         if gated:
             return self.activate_gated(x, activation)
         if activation:
-            self._call("activate_rows", *rows_of(x), *rows_of(x), *x.shape, activation, False)
+            self.call("activate_rows", *rows_of(x), *rows_of(x), *x.shape, activation, False)
         return x
 
     def _add_lora(self, output: Tensor, x: Tensor, lora: LoRAWeights | None, sorted_rows: Argument = None) -> None:
         if lora:
-            shrunk, ids = self._empty(len(x), lora.down.outputs), lora.mapping.ids
-            self._call("lora_linear", *linear_of(shrunk, x, lora.down), ids, sorted_rows)
-            self._call("lora_linear", *linear_of(output, shrunk, lora.up, adds=True), ids, sorted_rows)
+            shrunk, ids = self.empty(len(x), lora.down.outputs), lora.mapping.ids
+            self.call("lora_linear", *linear_of(shrunk, x, lora.down), ids, sorted_rows)
+            self.call("lora_linear", *linear_of(output, shrunk, lora.up, adds=True), ids, sorted_rows)
 
-    def _empty(self, rows: int, columns: int) -> Tensor:
+    def empty(self, rows: int, columns: int) -> Tensor:
         # Rows have space for whole vectors, and are an odd number of cache lines apart, so they share no cache set.
         stride = round_up(columns, 2 * CACHE_LINE) + CACHE_LINE
         return self._allocate(rows * stride).as_strided((rows, columns), (stride, 1))
 
-    def _integers(self, count: int) -> Tensor:
+    def integers(self, count: int) -> Tensor:
         return self._allocate(count).view(torch.int32)
 
     def _allocate(self, elements: int) -> Tensor:
         return self._graph.allocate(elements) if self._graph else torch.empty(elements, dtype=torch.float32)
 
-    def _call(self, kernel: str, *arguments: Argument) -> None:
+    def call(self, kernel: str, *arguments: Argument) -> None:
         if self._graph:
             self._graph.add(kernel, arguments)
         else:

@@ -1,53 +1,44 @@
 """`CudaOps`: launches the GPU kernels. Storage and the embedding are torch's own."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from headrace.ops.activation import Activation
-from headrace.ops.cuda.attention.compressed import (
-    BLOCK_ROWS,
-    compress_kernel,
-    recall_kernel,
-    rope_kernel,
-    rotary_of,
-    store_kernel,
-    values_of,
-)
-from headrace.ops.cuda.attention.dispatch import AttentionDispatch
+from headrace.ops.cuda import dispatch
+from headrace.ops.cuda.attention.call import Counters, attention_call, query_parts
 from headrace.ops.cuda.attention.mla import ExpandedMla
 from headrace.ops.cuda.attention.rope_store import BLOCK_HEADS, Shapes, rotate_and_store_kernel
+from headrace.ops.cuda.attention.value_cache import recall_kernel, store_kernel, values_of
+from headrace.ops.cuda.custom.compressed_kv import CudaCompressedKVOps
+from headrace.ops.cuda.custom.gated_delta import CudaGatedDeltaOps
+from headrace.ops.cuda.custom.hyper_connections import CudaHyperConnectionOps
+from headrace.ops.cuda.custom.sparse_attention import CudaSparseAttentionOps
 from headrace.ops.cuda.fp8 import as_bytes
-from headrace.ops.cuda.gdn import gated_delta_rule
 from headrace.ops.cuda.gemm.call import GemmCall
 from headrace.ops.cuda.gemm.dequant import arguments_of
-from headrace.ops.cuda.gemm.dispatch import linear
 from headrace.ops.cuda.gemm.matmul import Epilogue, by_head_kernel
 from headrace.ops.cuda.gpu import Gpu, describe, next_power_of_two
 from headrace.ops.cuda.graphs import Graphs
-from headrace.ops.cuda.hyper_connections import hyper_connections_post_kernel, hyper_connections_pre_kernel
 from headrace.ops.cuda.lora import add_lora
 from headrace.ops.cuda.moe.dispatch import FusedMoE
 from headrace.ops.cuda.ngram import ngram_propose_kernel
 from headrace.ops.cuda.norm_activation import activate_outputs, apply_norm, average_rows
 from headrace.ops.cuda.output_gate import gate
 from headrace.ops.cuda.sampler import filter_kernel, log_softmax_kernel, mask_kernel, sample_blocks_kernel
-from headrace.ops.gated_delta import DeltaRule
 from headrace.ops.moe_types import Routes, Routing
 from headrace.ops.reference import ReferenceOps
 from headrace.ops.sizes import ceil_div
 from headrace.ops.types import (
     NO_SCORE_MOD,
     Batch,
-    Collapsed,
-    Compression,
     Experts,
     HeadNorm,
     LoRAMapping,
     LoRAWeights,
     Matrix,
-    Mixing,
     Norm,
     PagedCache,
     Qkv,
@@ -62,6 +53,7 @@ SAMPLER_BLOCK = 4096
 class CudaOps(ReferenceOps):
     name = "cuda"
     captures_at_startup = True
+    custom_ops = (CudaCompressedKVOps, CudaGatedDeltaOps, CudaHyperConnectionOps, CudaSparseAttentionOps)
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, batch_invariant: bool = False, gpu: Gpu | None = None
@@ -71,7 +63,7 @@ class CudaOps(ReferenceOps):
         self.batch_invariant = batch_invariant
         self.gpu = gpu or describe(device)
         self.moe = FusedMoE(self.gpu, batch_invariant)
-        self._attention = AttentionDispatch(self.gpu, batch_invariant)
+        self._attention_call = partial(attention_call, self.gpu, batch_invariant, Counters.on(device))
         self._graphs = Graphs(device, dtype)
 
     def average(self, x: Tensor, lasts: Tensor, batch: Batch) -> Tensor:
@@ -92,7 +84,7 @@ class CudaOps(ReferenceOps):
         residual: Tensor | None = None,
     ) -> Tensor:
         epilogue = Epilogue(int(activation), gated, residual is not None)
-        return linear(GemmCall(self.gpu, self.batch_invariant, x, matrix, bias, norm, epilogue, residual))
+        return dispatch.linear(GemmCall(self.gpu, self.batch_invariant, x, matrix, bias, norm, epilogue, residual))
 
     def activate_gated(self, x: Tensor, activation: Activation) -> Tensor:
         return activate_outputs(self.gpu, x, int(activation), gated=True)
@@ -117,37 +109,10 @@ class CudaOps(ReferenceOps):
     def route(
         self, x: Tensor, matrix: Matrix, bias: Tensor | None, routing: Routing, batch: Batch, ids: Tensor
     ) -> Routes:
-        return self.moe.route(self._float32_gemm(x, matrix, bias), routing, batch, ids)
+        return self.moe.route(self.float32_gemm(x, matrix, bias), routing, batch, ids)
 
     def experts(self, x: Tensor, routes: Routes, experts: Experts, residual: Tensor) -> None:
         self.moe.experts(x, routes, experts, residual)
-
-    def hyper_connections_pre(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
-        logits, tokens, count = self._float32_gemm(streams, matrix, None), len(streams), mixing.streams
-        width = streams.shape[1] // count
-        x, blank = (streams.new_empty(tokens, width) for _ in range(2))
-        collapsed = Collapsed(x, blank, logits.new_empty(tokens, count + count * count))
-        hyper_connections_pre_kernel[(tokens,)](
-            *collapsed, streams, logits, *mixing, matrix.outputs, width, *map(next_power_of_two, (count, width)),
-            num_warps=16 if width > 1024 else 4, **self.gpu.pdl,
-        )  # fmt: skip
-        return collapsed
-
-    def hyper_connections_post(self, streams: Tensor, output: Tensor, shares: Tensor) -> None:
-        (tokens, width), block = output.shape, 1024
-        count = streams.shape[1] // width
-        hyper_connections_post_kernel[(tokens, ceil_div(width, block))](
-            streams, output, shares, count, width, next_power_of_two(count), block, **self.gpu.pdl
-        )
-
-    def rope(
-        self, heads: Tensor, rope_cache: RopeCache, norm: Norm | None, batch: Batch, backwards: bool = False
-    ) -> None:
-        tokens, count, size = heads.shape
-        rope_kernel[(tokens, ceil_div(count, BLOCK_ROWS.value))](
-            heads, batch.positions, *rotary_of(norm, rope_cache), *heads.stride()[:2], count, size,
-            next_power_of_two(size), -1 if backwards else 1, **self.gpu.pdl,
-        )  # fmt: skip
 
     def store(self, values: Tensor, cache: PagedCache, batch: Batch) -> None:
         tokens, size = values.shape
@@ -164,19 +129,6 @@ class CudaOps(ReferenceOps):
             **self.gpu.pdl,
         )  # fmt: skip
         return output
-
-    def compress(self, recent: PagedCache, compressed: PagedCache, compression: Compression, batch: Batch) -> None:
-        (bias, norm, rope_cache), size = compression, compressed.spec.latent
-        compress_kernel[(len(batch.positions),)](
-            values_of(recent), values_of(compressed), compressed.scales, batch.slots, batch.positions, bias,
-            *rotary_of(norm, rope_cache), *bias.shape, compressed.page_size, size, next_power_of_two(size),
-            **self.gpu.pdl,
-        )  # fmt: skip
-
-    def gated_delta_rule(
-        self, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch
-    ) -> Tensor:
-        return gated_delta_rule(self.gpu, inputs, gates, rule, cache, batch)
 
     def gate(self, x: Tensor, gates: Tensor, norm: Norm | None = None, swish: bool = False) -> None:
         gate(self.gpu, x, gates, norm, swish)
@@ -208,35 +160,27 @@ class CudaOps(ReferenceOps):
         *,
         latent_queries: Tensor | None = None,
         sinks: Tensor | None = None,
-        selected: Tensor | None = None,
-        compressed: PagedCache | None = None,
         score_mod: ScoreMod = NO_SCORE_MOD,
     ) -> Tensor:
-        parts: tuple[Tensor, ...] = (queries,)
-        if latent_queries is not None:
-            parts = (queries if cache.spec.head_size else latent_queries, latent_queries)
-        if selected is not None or compressed:
-            return self._attention.sparse(parts, sinks, scale, cache, batch, selected, compressed)
-        return self._attention(parts, sinks, scale, cache, batch, score_mod, self.short_rows)
+        parts = query_parts(queries, latent_queries, cache)
+        call = self._attention_call(self.short_rows, parts, scale, cache, batch, sinks, score_mod)
+        return dispatch.attend(call)
 
     def attend_mla(
         self, nope_queries: Tensor, rope_queries: Tensor, w_k: Matrix, w_v: Matrix, scale: float, cache: PagedCache,
-        batch: Batch, selected: Tensor | None,
+        batch: Batch,
     ) -> Tensor:  # fmt: skip
-        prefill = self._attention.prefill
-        if not (prefill and selected is None and (mla := ExpandedMla(self.gpu, cache, batch, w_k, w_v)).pays):
-            return super().attend_mla(nope_queries, rope_queries, w_k, w_v, scale, cache, batch, selected)
+        if self.batch_invariant or not (self.gpu.wgmma and (mla := ExpandedMla(self.gpu, cache, batch, w_k, w_v)).pays):
+            return super().attend_mla(nope_queries, rope_queries, w_k, w_v, scale, cache, batch)
         by_head, expanded = (w_k.stacked, -1), mla.choose_rows()
-        parts = (rope_queries, self.linear_by_head(nope_queries, w_k))
-        latents = self._attention(parts, None, scale, cache, batch, NO_SCORE_MOD, self.short_rows, expanded)
-        output = self.linear_by_head(latents.unflatten(1, by_head), w_v)
-        del parts, latents  # they are larger than the scratch cache that comes next
+        call = self._attention_call(
+            self.short_rows, (rope_queries, self.linear_by_head(nope_queries, w_k)), scale, cache, batch
+        )
+        output = self.linear_by_head(dispatch.attend(call._replace(expanded=expanded)).unflatten(1, by_head), w_v)
+        call = call._replace(output=output, queries=())  # the latents are larger than the scratch cache that comes next
         queries = torch.cat([nope_queries, rope_queries.unflatten(1, by_head)], dim=2)
-        mla.attend(prefill, output.unflatten(1, by_head), queries, scale)
+        mla.attend(call, output.unflatten(1, by_head), queries)
         return output
-
-    def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
-        return self._attention.select_keys(queries, weights, budget, cache, batch)
 
     def mask(self, logits: Tensor, numbers: Tensor, bits: Tensor) -> None:
         vocab = logits.shape[1]
@@ -283,5 +227,5 @@ class CudaOps(ReferenceOps):
     def close(self) -> None:
         self._graphs.drop()  # NCCL ends no communicator while a graph refers to it
 
-    def _float32_gemm(self, x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
-        return linear(GemmCall(self.gpu, self.batch_invariant, x, matrix, bias, output_dtype=torch.float32))
+    def float32_gemm(self, x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+        return dispatch.linear(GemmCall(self.gpu, self.batch_invariant, x, matrix, bias, output_dtype=torch.float32))

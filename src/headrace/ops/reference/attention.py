@@ -36,11 +36,19 @@ def read(pool: Tensor, cache: PagedCache, slots: Tensor | int, positions: Tensor
     return pool[pages, :, offsets].float() * _scales(pool, cache)
 
 
+def join_queries(queries: Tensor, latent_queries: Tensor | None, cache: PagedCache) -> Tensor:
+    """[T, heads, size]. For an MLA cache, each ends in the part that is scored against the values."""
+    heads = queries.unflatten(1, (-1, cache.spec.head_size)) if queries.ndim == 2 else queries
+    if latent_queries is None:
+        return heads
+    return torch.cat([heads, latent_queries.unflatten(1, (-1, cache.spec.latent))], dim=2)
+
+
 def attend(
     queries: Tensor, scale: float, cache: PagedCache, compressed: PagedCache | None, batch: Batch, sinks: Tensor | None,
     selected: Tensor | None, score_mod: ScoreMod,
 ) -> Tensor:  # fmt: skip
-    """`queries` is [T, heads, size]. For an MLA cache, each ends in the part that is scored against the values."""
+    """`queries` comes from `join_queries`."""
     output = queries.new_zeros(len(queries), queries.shape[1] * cache.spec.value_size)
     for block, slot, positions in _blocks(batch, cache.spec.bidirectional):
         listed = None if selected is None else selected[block]

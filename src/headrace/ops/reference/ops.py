@@ -12,14 +12,10 @@ from torch.nn import functional
 from headrace.contract.kv_cache import KVCacheSpec
 from headrace.ops.activation import Activation
 from headrace.ops.allocations import AllocationRegistry
-from headrace.ops.gated_delta import DeltaRule
 from headrace.ops.interface import NO_TOKEN, Ops
 from headrace.ops.moe_types import Routes, Routing
 from headrace.ops.quant import Quantized, QuantScheme
 from headrace.ops.reference import attention, matrices
-from headrace.ops.reference.compressed_kv import compress, rope
-from headrace.ops.reference.gated_delta import gated_delta_rule
-from headrace.ops.reference.hyper_connections import hyper_connections_post, hyper_connections_pre
 from headrace.ops.reference.moe import choose_experts, run_experts
 from headrace.ops.reference.ngram import ngram_propose
 from headrace.ops.reference.noise import gumbel
@@ -27,14 +23,11 @@ from headrace.ops.threads import Threads
 from headrace.ops.types import (
     NO_SCORE_MOD,
     Batch,
-    Collapsed,
-    Compression,
     Experts,
     HeadNorm,
     LoRAMapping,
     LoRAWeights,
     Matrix,
-    Mixing,
     Norm,
     PagedCache,
     Qkv,
@@ -177,33 +170,12 @@ class ReferenceOps(Ops):
     def experts(self, x: Tensor, routes: Routes, experts: Experts, residual: Tensor) -> None:
         residual += run_experts(x, routes, experts)
 
-    def hyper_connections_pre(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
-        return hyper_connections_pre(streams, matrices.read(matrix, torch.float32), mixing)
-
-    def hyper_connections_post(self, streams: Tensor, output: Tensor, shares: Tensor) -> None:
-        hyper_connections_post(streams, output, shares)
-
-    def rope(
-        self, heads: Tensor, rope_cache: RopeCache, norm: Norm | None, batch: Batch, backwards: bool = False
-    ) -> None:
-        heads.copy_(
-            rope(rms_norm(heads, norm.weight, norm.eps) if norm else heads, rope_cache, batch.positions, backwards)
-        )
-
     def store(self, values: Tensor, cache: PagedCache, batch: Batch) -> None:
         attention.write(cache.values, cache, batch.slots, batch.positions, values[:, None])
 
     def recall(self, cache: PagedCache, batch: Batch) -> Tensor:
         states = attention.read(cache.values, cache, batch.slots, (batch.positions - 1).clamp_(min=0))
         return states[:, 0].to(cache.values.dtype)
-
-    def compress(self, recent: PagedCache, compressed: PagedCache, compression: Compression, batch: Batch) -> None:
-        compress(recent, compressed, compression, batch)
-
-    def gated_delta_rule(
-        self, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch
-    ) -> Tensor:
-        return gated_delta_rule(inputs, gates, rule, cache, batch)
 
     def gate(self, x: Tensor, gates: Tensor, norm: Norm | None = None, swish: bool = False) -> None:
         heads = rms_norm(x.unflatten(1, (-1, len(norm.weight))), norm.weight, norm.eps) if norm else x
@@ -230,17 +202,10 @@ class ReferenceOps(Ops):
         *,
         latent_queries: Tensor | None = None,
         sinks: Tensor | None = None,
-        selected: Tensor | None = None,
-        compressed: PagedCache | None = None,
         score_mod: ScoreMod = NO_SCORE_MOD,
     ) -> Tensor:
-        heads = queries.unflatten(1, (-1, cache.spec.head_size)) if queries.ndim == 2 else queries
-        if latent_queries is not None:
-            heads = torch.cat([heads, latent_queries.unflatten(1, (-1, cache.spec.latent))], dim=2)
-        return attention.attend(heads, scale, cache, compressed, batch, sinks, selected, score_mod)
-
-    def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
-        return attention.select_keys(queries.reshape(*weights.shape, -1), weights, budget, cache, batch)
+        heads = attention.join_queries(queries, latent_queries, cache)
+        return attention.attend(heads, scale, cache, None, batch, sinks, None, score_mod)
 
     def mask(self, logits: Tensor, numbers: Tensor, bits: Tensor) -> None:
         numbers = numbers[: len(logits)]

@@ -10,10 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.contract.kv_cache import KVCacheSpec
+from headrace.ops.cuda.attention.backends import wgmma_prefill
+from headrace.ops.cuda.attention.call import AttentionCall
 from headrace.ops.cuda.attention.layout import SEARCH_BLOCK, Heads, find_tile
 from headrace.ops.cuda.fp8 import as_bytes, from_float8
 from headrace.ops.cuda.gpu import Gpu
-from headrace.ops.cuda.hopper.attention import PrefillAttention, supports
 from headrace.ops.cuda.pdl import pdl_wait
 from headrace.ops.interface import MLA_SCRATCH_BYTES
 from headrace.ops.sizes import round_up
@@ -41,11 +42,12 @@ class ExpandedMla:
 
     @property
     def pays(self) -> bool:
+        """Only with the CUDA C++ prefill kernel, which can leave rows out."""
         spec, dtype = self._cache.spec, self._w_v.data.dtype
         is_plain = not (spec.window or spec.bidirectional or spec.skips_first)
         powers_of_two = self._w_k.inputs.bit_count() == spec.head_size.bit_count() == 1 and spec.latent % 64 == 0
         is_long = self._batch.widest >= FEWEST_TOKENS
-        return is_long and is_plain and powers_of_two and supports(self._heads, dtype, dtype)
+        return is_long and is_plain and powers_of_two and wgmma_prefill.takes(self._heads, dtype, dtype)
 
     def choose_rows(self) -> Tensor:
         """[T]: at each row's first token, its first page in the scratch cache, or -1."""
@@ -57,13 +59,15 @@ class ExpandedMla:
         )  # fmt: skip
         return self._first_pages
 
-    def attend(self, prefill: PrefillAttention, output: Tensor, queries: Tensor, scale: float) -> None:
-        """Overwrites the chosen rows of `output`. Both are [T, heads, size]."""
+    def attend(self, absorbed: AttentionCall, output: Tensor, queries: Tensor) -> None:
+        """Overwrites the chosen rows of `output`, which `absorbed` left out. It and `queries` are [T, heads, size]."""
         cache, batch, count = self._cache, self._batch, self._heads.kv
         pages, sizes = self._capacity // BLOCK_KEYS.value, (self._key_size, self._w_v.outputs)
         keys, values = (output.new_empty(pages, count, BLOCK_KEYS.value, size) for size in sizes)
         table = torch.arange(pages, dtype=torch.int32, device=output.device)[:, None]
         scratch = PagedCache(keys, values, table, KVCacheSpec(count, self._key_size), BLOCK_KEYS.value)
+        own = batch._replace(slots=self._first_pages)
+        call = absorbed._replace(cache=scratch, batch=own, heads=self._heads, short_queries=0)
         for first in range(0, output.shape[1], count):
             expand_kernel[(count, pages)](
                 keys, values, as_bytes(cache.keys), as_bytes(cache.values), cache.scales, cache.table,
@@ -71,8 +75,7 @@ class ExpandedMla:
                 batch.positions, len(batch.order), cache.page_size, cache.spec.latent, self._w_k.inputs,
                 cache.spec.head_size, self._w_v.outputs, num_warps=8, num_stages=3, **self._gpu.pdl,
             )  # fmt: skip
-            own = batch._replace(slots=self._first_pages)
-            prefill(output[:, first:], queries[:, first:], None, scale, scratch, own, self._heads, 0)
+            wgmma_prefill.run(call._replace(output=output[:, first:], queries=(queries[:, first:],)))
 
 
 @triton.jit(do_not_specialize=["rows", "capacity"])

@@ -1,1 +1,1 @@
-"""The ways to run a linear layer. Each module has `supports` and `run`, and a row in `dispatch.BACKENDS`."""
+"""The ways to run a linear layer. Each module has `supports` and `run`, and a row in `ops/cuda/dispatch.py`."""

@@ -3,14 +3,14 @@
 Every batch takes these kernels, with the same tiles, so they are always batch-invariant.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.ops.cuda.gdn_chunk import (
+from headrace.ops.cuda.custom.gated_delta_chunk import (
     CHUNK,
     KEYS,
     NULL_PAGE,
@@ -23,45 +23,66 @@ from headrace.ops.cuda.gdn_chunk import (
     solve_kernel,
     tile_of,
 )
-from headrace.ops.cuda.gpu import SMALLEST_DOT, Gpu, next_power_of_two
+from headrace.ops.cuda.gpu import SMALLEST_DOT, next_power_of_two
 from headrace.ops.cuda.pdl import pdl_wait
-from headrace.ops.gated_delta import DeltaRule
+from headrace.ops.custom.gated_delta import DeltaRule, GatedDeltaOps
 from headrace.ops.types import Batch, PagedCache
+
+if TYPE_CHECKING:
+    from headrace.ops.cuda.ops import CudaOps
 
 BLOCK_V_BYTES = 128  # of a token's values, in a program's part of a state
 SCAN_STAGES = 3
 
 
-def gated_delta_rule(
-    gpu: Gpu, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch
-) -> Tensor:
-    (tokens, key_heads, _), heads, rows, chunk = inputs.shape, len(rule.bias), len(batch.starts) - 1, CHUNK.value
-    padded = next_power_of_two(max(SMALLEST_DOT, rule.key_size, rule.value_size))
-    sizes = Sizes(
-        key_heads, heads // key_heads, rule.key_size, rule.value_size, padded, len(rule.conv_weight), cache.page_size
-    )
-    spare = cache.page_size // chunk + (batch.widest > 1)
-    chunks = tokens // chunk + rows * spare
-    parts = 2 * key_heads + heads
-    block_v = min(BLOCK_V_BYTES // inputs.itemsize, padded)
-    scratch = (
-        inputs.new_empty(chunks, parts, chunk, padded),
-        *(inputs.new_empty(chunks, heads, chunk, chunk) for _ in range(2)),
-        inputs.new_empty(chunks, heads, chunk, dtype=torch.float32),
-    )
-    output = inputs.new_empty(tokens, heads * rule.value_size)
-    paging = (batch.slots, batch.positions, batch.starts, cache.table, cache.table.stride(0))
-    convolve_kernel[(chunks * parts,)](
-        scratch[0], _source(inputs, cache.values), rule.conv_weight, paging, rows, spare, sizes, num_stages=1, **gpu.pdl
-    )
-    solve_kernel[(chunks * heads,)](
-        scratch, _source(gates, cache.keys), rule.log_rates, rule.bias, paging, rows, spare, sizes,
-        "ieee" if inputs.dtype == torch.float32 else "tf32", num_warps=1, num_stages=1, **gpu.pdl,
-    )  # fmt: skip
-    scan_kernel[(rows * heads * (padded // block_v),)](
-        output, scratch, cache.states, paging, spare, sizes, block_v, SCAN_STAGES, **gpu.pdl
-    )
-    return output
+class CudaGatedDeltaOps(GatedDeltaOps):
+    ops: "CudaOps"
+
+    def gated_delta_rule(
+        self, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch
+    ) -> Tensor:
+        gpu = self.ops.gpu
+        (tokens, key_heads, _), heads, rows, chunk = inputs.shape, len(rule.bias), len(batch.starts) - 1, CHUNK.value
+        padded = next_power_of_two(max(SMALLEST_DOT, rule.key_size, rule.value_size))
+        sizes = Sizes(
+            key_heads,
+            heads // key_heads,
+            rule.key_size,
+            rule.value_size,
+            padded,
+            len(rule.conv_weight),
+            cache.page_size,
+        )
+        spare = cache.page_size // chunk + (batch.widest > 1)
+        chunks = tokens // chunk + rows * spare
+        parts = 2 * key_heads + heads
+        block_v = min(BLOCK_V_BYTES // inputs.itemsize, padded)
+        scratch = (
+            inputs.new_empty(chunks, parts, chunk, padded),
+            *(inputs.new_empty(chunks, heads, chunk, chunk) for _ in range(2)),
+            inputs.new_empty(chunks, heads, chunk, dtype=torch.float32),
+        )
+        output = inputs.new_empty(tokens, heads * rule.value_size)
+        paging = (batch.slots, batch.positions, batch.starts, cache.table, cache.table.stride(0))
+        convolve_kernel[(chunks * parts,)](
+            scratch[0],
+            _source(inputs, cache.values),
+            rule.conv_weight,
+            paging,
+            rows,
+            spare,
+            sizes,
+            num_stages=1,
+            **gpu.pdl,
+        )
+        solve_kernel[(chunks * heads,)](
+            scratch, _source(gates, cache.keys), rule.log_rates, rule.bias, paging, rows, spare, sizes,
+            "ieee" if inputs.dtype == torch.float32 else "tf32", num_warps=1, num_stages=1, **gpu.pdl,
+        )  # fmt: skip
+        scan_kernel[(rows * heads * (padded // block_v),)](
+            output, scratch, cache.states, paging, spare, sizes, block_v, SCAN_STAGES, **gpu.pdl
+        )
+        return output
 
 
 def _source(fresh: Tensor, kept: Tensor) -> tuple[Any, ...]:

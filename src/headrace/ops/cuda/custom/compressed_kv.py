@@ -1,21 +1,46 @@
-"""Compressed KV (DeepSeek-V4), whose heads are keys and values at once: RoPE, store and compress kernels."""
+"""Compressed KV (DeepSeek-V4), whose heads are keys and values at once: RoPE and compress kernels."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from headrace.ops.cuda.attention.layout import find_entries
 from headrace.ops.cuda.attention.softmax import LOWEST
-from headrace.ops.cuda.fp8 import as_bytes, divide_by_scale, store_rounded
+from headrace.ops.cuda.attention.value_cache import values_of
+from headrace.ops.cuda.fp8 import divide_by_scale, store_rounded
+from headrace.ops.cuda.gpu import next_power_of_two
 from headrace.ops.cuda.pdl import pdl_wait
-from headrace.ops.types import Norm, PagedCache, RopeCache
+from headrace.ops.custom.compressed_kv import CompressedKVOps, Compression
+from headrace.ops.sizes import ceil_div
+from headrace.ops.types import Batch, Norm, PagedCache, RopeCache
+
+if TYPE_CHECKING:
+    from headrace.ops.cuda.ops import CudaOps
 
 BLOCK_ROWS = tl.constexpr(8)
 
 
-def values_of(cache: PagedCache) -> tuple[Any, ...]:
-    return as_bytes(cache.values), cache.table, cache.table.stride(0)
+class CudaCompressedKVOps(CompressedKVOps):
+    ops: "CudaOps"
+
+    def rope(
+        self, heads: Tensor, rope_cache: RopeCache, norm: Norm | None, batch: Batch, backwards: bool = False
+    ) -> None:
+        tokens, count, size = heads.shape
+        rope_kernel[(tokens, ceil_div(count, BLOCK_ROWS.value))](
+            heads, batch.positions, *rotary_of(norm, rope_cache), *heads.stride()[:2], count, size,
+            next_power_of_two(size), -1 if backwards else 1, **self.ops.gpu.pdl,
+        )  # fmt: skip
+
+    def compress(self, recent: PagedCache, compressed: PagedCache, compression: Compression, batch: Batch) -> None:
+        (bias, norm, rope_cache), size = compression, compressed.spec.latent
+        compress_kernel[(len(batch.positions),)](
+            values_of(recent), values_of(compressed), compressed.scales, batch.slots, batch.positions, bias,
+            *rotary_of(norm, rope_cache), *bias.shape, compressed.page_size, size, next_power_of_two(size),
+            **self.ops.gpu.pdl,
+        )  # fmt: skip
 
 
 def rotary_of(norm: Norm | None, rope_cache: RopeCache) -> tuple[Any, ...]:
@@ -71,51 +96,6 @@ def rope_kernel(
     angles += tl.load(positions + token) * ROTARY_DIM
     pdl_wait(USE_PDL)
     tl.store(x, _rope(tl.load(x, inside, 0.0).to(tl.float32), weight, eps, angles, ROTARY_DIM, SIZE, SIGN), inside)
-
-
-@triton.jit
-def store_kernel(
-    x: tl.tensor,
-    cache: tl.tuple,
-    cache_scales: tl.tensor,
-    slots: tl.tensor,
-    positions: tl.tensor,
-    TOKEN_STRIDE: tl.constexpr,
-    PAGE: tl.constexpr,
-    SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
-    USE_PDL: tl.constexpr,
-) -> None:
-    """One program for each token."""
-    token = tl.program_id(0).to(tl.int64)
-    values, table, table_stride = cache
-    elements = tl.arange(0, PADDED)
-    entry = find_entries(table + tl.load(slots + token) * table_stride, tl.load(positions + token), True, PAGE, 1)
-    pdl_wait(USE_PDL)
-    row = tl.load(x + token * TOKEN_STRIDE + elements, elements < SIZE)
-    store_rounded(values + entry * SIZE + elements, divide_by_scale(row, cache_scales, 1), elements < SIZE)
-
-
-@triton.jit
-def recall_kernel(
-    output: tl.tensor,
-    cache: tl.tuple,
-    slots: tl.tensor,
-    positions: tl.tensor,
-    PAGE: tl.constexpr,
-    SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
-    USE_PDL: tl.constexpr,
-) -> None:
-    """One program for each token."""
-    token = tl.program_id(0).to(tl.int64)
-    values, table, table_stride = cache
-    elements = tl.arange(0, PADDED)
-    pdl_wait(USE_PDL)
-    position = tl.maximum(tl.load(positions + token) - 1, 0)
-    entry = find_entries(table + tl.load(slots + token) * table_stride, position, True, PAGE, 1)
-    row = tl.load(values + entry * SIZE + elements, elements < SIZE)
-    tl.store(output + token * SIZE + elements, row, elements < SIZE)
 
 
 @triton.jit

@@ -1,8 +1,15 @@
 """Sparse attention and its indexer: each token gives all its keys a cheap score, and attends to the top k."""
 
+import math
+from typing import TYPE_CHECKING
+
+import torch
 import triton
 import triton.language as tl
+from msgspec.structs import replace
+from torch import Tensor
 
+from headrace.ops.cuda.attention.call import heads_of, query_parts, storage_of
 from headrace.ops.cuda.attention.layout import find_entries, first_visible, load_queries, locate_heads, query_heads
 from headrace.ops.cuda.attention.softmax import (
     finish_softmax,
@@ -12,7 +19,64 @@ from headrace.ops.cuda.attention.softmax import (
     start_softmax,
     with_key_scale,
 )
+from headrace.ops.cuda.attention.tilings import choose_tilings, padded
 from headrace.ops.cuda.pdl import pdl_wait
+from headrace.ops.custom.sparse_attention import SparseAttentionOps
+from headrace.ops.types import Batch, PagedCache
+
+if TYPE_CHECKING:
+    from headrace.ops.cuda.ops import CudaOps
+
+SELECTING_TOKENS = 128  # at once, since each needs memory for a rank for every key of the longest context
+
+
+class CudaSparseAttentionOps(SparseAttentionOps):
+    ops: "CudaOps"
+
+    def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
+        gpu, (tokens, heads) = self.ops.gpu, weights.shape
+        if not cache.spec.head_size:
+            cache = cache._replace(keys=cache.values, spec=replace(cache.spec, head_size=cache.spec.latent, latent=0))
+        (keys, _, *table), stride = storage_of(cache), cache.spec.stride
+        selected = queries.new_empty(tokens, budget, dtype=torch.int32)
+        ranks = selected.new_empty(
+            min(tokens, SELECTING_TOKENS), cache.table.shape[1] * cache.spec.page_entries(cache.page_size)
+        )
+        for first in range(0, tokens, SELECTING_TOKENS):
+            count = min(SELECTING_TOKENS, tokens - first)
+            score_keys_kernel[(count, max(1, 2 * gpu.num_sms // count))](
+                ranks, ranks.stride(0), queries, weights, keys, *table, batch.slots, batch.positions, first,
+                heads_of(cache, heads), budget, padded(heads), 64, num_stages=2, **gpu.pdl,
+            )  # fmt: skip
+            select_keys_kernel[(count,)](
+                selected, ranks, ranks.stride(0), batch.positions, first, stride, budget, 4096,
+                num_warps=16, **gpu.pdl,
+            )  # fmt: skip
+        return selected
+
+    def attend(
+        self,
+        queries: Tensor,
+        scale: float,
+        cache: PagedCache,
+        batch: Batch,
+        *,
+        latent_queries: Tensor | None = None,
+        sinks: Tensor | None = None,
+        selected: Tensor | None = None,
+        compressed: PagedCache | None = None,
+    ) -> Tensor:
+        gpu, parts = self.ops.gpu, query_parts(queries, latent_queries, cache)
+        count, listed = parts[-1].shape[1] // cache.spec.value_size, compressed or cache
+        heads = heads_of(listed, count)
+        tiling = choose_tilings(gpu, heads, parts[0].itemsize, False).decode
+        output = torch.empty_like(parts[-1])
+        sparse_attention_kernel[(len(output) * heads.kv,)](
+            output, sinks, parts, storage_of(cache) if compressed else None, storage_of(listed), batch.slots,
+            batch.positions, selected, scale * math.log2(math.e), cache.scales, heads_of(cache, count), heads, tiling,
+            0 if selected is None else selected.shape[1], padded(heads.value_size), **tiling.options(gpu),
+        )  # fmt: skip
+        return output
 
 
 @triton.jit

@@ -16,9 +16,9 @@ import triton
 import triton.language as tl
 
 from headrace.contract import kv_cache
-from headrace.ops import gated_delta
 from headrace.ops.cuda.attention.layout import SEARCH_BLOCK
 from headrace.ops.cuda.pdl import pdl_wait
+from headrace.ops.custom import gated_delta
 
 CHUNK = tl.constexpr(kv_cache.RECURRENT_CHUNK)
 HALVINGS = tl.constexpr(kv_cache.RECURRENT_CHUNK.bit_length() - 1)

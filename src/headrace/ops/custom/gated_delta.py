@@ -1,27 +1,57 @@
-"""Reference Gated DeltaNet, one token at a time."""
+"""Gated DeltaNet's gated delta rule (Qwen3-Next), here one token at a time."""
 
 import math
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from headrace.contract.kv_cache import NULL_PAGE
-from headrace.ops.gated_delta import LENGTH_EPS, DeltaRule
+from headrace.ops.interface import CustomOps
 from headrace.ops.reference.attention import read, write
 from headrace.ops.types import Batch, PagedCache
 
+LENGTH_EPS = 1e-6  # the epsilon of the L2 norm of queries and keys, added under the root
 
-def gated_delta_rule(inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch) -> Tensor:
-    output = inputs.new_zeros(len(inputs), len(rule.bias) * rule.value_size)
-    for first, end in pairwise(batch.starts.tolist()):
-        if first < end:
-            slot, start = int(batch.slots[first]), int(batch.positions[first])
-            output[first:end] = _run_row(inputs[first:end], gates[first:end], rule, cache, slot, start)
-    write(cache.values, cache, batch.slots, batch.positions, inputs)
-    write(cache.keys, cache, batch.slots, batch.positions, gates)
-    return output
+
+class DeltaRule(NamedTuple):
+    """Each value head has a state S of [key size, value size], and shares its queries and keys with a group of others.
+
+    A token's inputs for a key head are a query, a key and the group's values. They pass through a causal convolution
+    and a SiLU, and then the query q and the key k are scaled to length 1. Its gates are a b for each head of the group,
+    and then an a for each. The token does this, and its output is Sᵀq / sqrt(key size):
+
+        S *= exp(-exp(log_rates) * softplus(a + bias))
+        S += sigmoid(b) * k (v - Sᵀk)ᵀ
+    """
+
+    conv_weight: Tensor  # [conv width, key heads, inputs]; the last row multiplies the current token
+    log_rates: Tensor  # [value heads] float32: `A_log`
+    bias: Tensor  # [value heads] float32: `dt_bias`
+    key_size: int
+    value_size: int
+
+
+class GatedDeltaOps(CustomOps):
+    def gated_delta_rule(
+        self, inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, batch: Batch
+    ) -> Tensor:
+        """`inputs` and `gates`, each [T, key heads, n] and maybe strided -> [T, value heads * value size].
+
+        A row takes the state of the page before its first, and recomputes its first page's earlier tokens. It
+        caches its gates as keys, its inputs as values, and the state at each page's end, unless the page is null. No
+        row may read what another writes.
+        """
+        output = inputs.new_zeros(len(inputs), len(rule.bias) * rule.value_size)
+        for first, end in pairwise(batch.starts.tolist()):
+            if first < end:
+                slot, start = int(batch.slots[first]), int(batch.positions[first])
+                output[first:end] = _run_row(inputs[first:end], gates[first:end], rule, cache, slot, start)
+        write(cache.values, cache, batch.slots, batch.positions, inputs)
+        write(cache.keys, cache, batch.slots, batch.positions, gates)
+        return output
 
 
 def _run_row(inputs: Tensor, gates: Tensor, rule: DeltaRule, cache: PagedCache, slot: int, start: int) -> Tensor:

@@ -1,9 +1,41 @@
 """Hyper-connections. A token's shares are a row of targets for the block's output, and one for each stream."""
 
+from typing import TYPE_CHECKING
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from headrace.ops.cuda.gpu import next_power_of_two
 from headrace.ops.cuda.pdl import pdl_wait
+from headrace.ops.custom.hyper_connections import Collapsed, HyperConnectionOps, Mixing
+from headrace.ops.sizes import ceil_div
+from headrace.ops.types import Matrix
+
+if TYPE_CHECKING:
+    from headrace.ops.cuda.ops import CudaOps
+
+
+class CudaHyperConnectionOps(HyperConnectionOps):
+    ops: "CudaOps"
+
+    def pre(self, streams: Tensor, matrix: Matrix, mixing: Mixing) -> Collapsed:
+        logits, tokens, count = self.ops.float32_gemm(streams, matrix, None), len(streams), mixing.streams
+        width = streams.shape[1] // count
+        x, blank = (streams.new_empty(tokens, width) for _ in range(2))
+        collapsed = Collapsed(x, blank, logits.new_empty(tokens, count + count * count))
+        hyper_connections_pre_kernel[(tokens,)](
+            *collapsed, streams, logits, *mixing, matrix.outputs, width, *map(next_power_of_two, (count, width)),
+            num_warps=16 if width > 1024 else 4, **self.ops.gpu.pdl,
+        )  # fmt: skip
+        return collapsed
+
+    def post(self, streams: Tensor, output: Tensor, shares: Tensor) -> None:
+        (tokens, width), block = output.shape, 1024
+        count = streams.shape[1] // width
+        hyper_connections_post_kernel[(tokens, ceil_div(width, block))](
+            streams, output, shares, count, width, next_power_of_two(count), block, **self.ops.gpu.pdl
+        )
 
 
 @triton.jit

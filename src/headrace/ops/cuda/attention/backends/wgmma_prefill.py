@@ -1,4 +1,4 @@
-"""Launches `prefill_attention.cu`."""
+"""Prefill attention in CUDA C++ for sm_90: `hopper/kernels/prefill_attention.cu`."""
 
 from functools import cache
 from typing import NamedTuple
@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from headrace.ops.cuda.attention.call import AttentionCall
 from headrace.ops.cuda.attention.layout import Heads
 from headrace.ops.cuda.gpu import Gpu
 from headrace.ops.cuda.hopper.driver import Kernel, TensorMap, tensor_map
 from headrace.ops.cuda.hopper.source import Source, assemble, load, wgmma
-from headrace.ops.types import Batch, PagedCache
 
 BOX = 16  # keys in one TMA copy
 
@@ -31,10 +31,24 @@ CONFIGS = {
 }
 
 
-def supports(heads: Heads, dtype: torch.dtype, cache_dtype: torch.dtype) -> bool:
+def supports(call: AttentionCall) -> bool:
+    return call.gpu.wgmma and not call.batch_invariant and takes(call.heads, call.output.dtype, call.cache.values.dtype)
+
+
+def takes(heads: Heads, dtype: torch.dtype, cache_dtype: torch.dtype) -> bool:
     plain_scores = not (heads.latent or heads.sloped or heads.sharpens_after or heads.skips_first)
     known_shape = (heads.key_size, heads.value_size) in CONFIGS and heads.page_size % BOX == 0
     return plain_scores and known_shape and dtype == cache_dtype and dtype.itemsize == 2
+
+
+def run(call: AttentionCall) -> None:
+    output, cache, batch = call.output, call.cache, call.batch
+    kernel = _kernel(call.gpu, call.heads, output.dtype, call.short_queries, output.stride(0) // call.heads.value_size)
+    kernel(
+        call.gpu.num_sms, _pool_map(cache.keys), _pool_map(cache.values), output, call.queries[0], call.sinks,
+        float(call.scale), cache.table, cache.table.stride(0), batch.slots, batch.starts, batch.positions, batch.ahead,
+        len(batch.order), call.counters.tiles,
+    )  # fmt: skip
 
 
 def source(heads: Heads, dtype: torch.dtype, short_queries: int, all_heads: int) -> Source:
@@ -62,23 +76,6 @@ def source(heads: Heads, dtype: torch.dtype, short_queries: int, all_heads: int)
         wgmma("mma_values", heads.value_size, dtype, a_in_registers=True, b_transposed=True),
     ]
     return assemble("prefill_attention", dtype, constants, functions)
-
-
-class PrefillAttention:
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
-        self._counter = torch.zeros(1, dtype=torch.int32, device=gpu.device)  # zero between launches
-
-    def __call__(
-        self, output: Tensor, queries: Tensor, sinks: Tensor | None, scale: float, cache: PagedCache, batch: Batch,
-        heads: Heads, short_queries: int,
-    ) -> None:  # fmt: skip
-        """Writes the outputs of the rows that have more than `short_queries` queries for a KV head."""
-        _kernel(self._gpu, heads, queries.dtype, short_queries, output.stride(0) // heads.value_size)(
-            self._gpu.num_sms, _pool_map(cache.keys), _pool_map(cache.values), output, queries, sinks, float(scale),
-            cache.table, cache.table.stride(0), batch.slots, batch.starts, batch.positions, batch.ahead,
-            len(batch.order), self._counter,
-        )  # fmt: skip
 
 
 @cache

@@ -1,0 +1,1 @@
+"""The C kernels' subclasses of the groups in `ops/custom/`."""

@@ -1,0 +1,1 @@
+"""The Triton kernels for the groups in `ops/custom/`."""
