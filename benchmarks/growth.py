@@ -22,6 +22,7 @@ import numpy as np
 import torch
 from starlette.types import ASGIApp, Message
 
+from headrace.contract.control import FlushCache
 from headrace.launch.args.resolve import resolve_flags
 from headrace.launch.inproc_client import EngineThreads
 from headrace.server import create_app
@@ -119,7 +120,7 @@ def measure(threads: EngineThreads, app: ASGIApp, dimension: Dimension, size: in
 
     async def run() -> np.ndarray:
         bodies = [json.dumps(body).encode() for body in dimension.bodies(size)]
-        await threads.frontend.flush_cache()
+        await threads.frontend.control.run(FlushCache())
         gc.collect()
         tracemalloc.clear_traces()
         started = clocks()

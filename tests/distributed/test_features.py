@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 
+from headrace.contract.control import GetExpertLoad
 from tests.distributed.test_layouts import EXPERT_LAYOUTS, LAYOUTS, assert_equals_transformers
 from tests.engine.processors import Checksum
 from tests.models.test_quantization import save_quantized
@@ -168,6 +169,6 @@ def test_the_experts_that_are_reported_and_counted_are_those_of_one_process(tmp_
         with open_ranks(tmp_path, enable_metrics=True, disable_radix_cache=True, **layout) as engine:
             prompts = [SHARED, SHARED[3:9], SHARED[1:]]
             replies = engine.generate(None, greedy(5), prompts, return_routed_experts=True)
-            counts = engine._wait(engine._frontend.measure()).expert_load
+            counts = engine._wait(engine._frontend.control.run(GetExpertLoad()))
             results.append(([reply["meta_info"]["routed_experts"] for reply in replies], counts))
     assert results[0] == results[1]

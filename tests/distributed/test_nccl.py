@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from headrace.config.parallel import LOOPBACK, ParallelConfig, RankArgs
-from headrace.contract.control import Broadcasts, JoinGroup, LeaveGroup
+from headrace.contract.control import DestroyGroup, InitGroup, UpdateFromGroup
 from headrace.distributed import Group, Mesh, Rendezvous
 from headrace.weight_sync import WeightUpdateGroups
 from tests.distributed.test_layouts import FAMILIES, assert_equals_transformers
@@ -55,7 +55,7 @@ def test_a_trainers_group_is_joined_broadcast_in_and_left(monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     store = loopback_store()
     groups = WeightUpdateGroups(torch.device("cuda", 0), 60)
-    groups.join(JoinGroup("trainer", LOOPBACK, store.port, 0, 1, "nccl")).result()
-    [tensor] = groups.receive(Broadcasts("trainer", ["a"], ["bfloat16"], [[3, 5]])).result().values()
+    groups.join(InitGroup(master_address=LOOPBACK, master_port=store.port, rank_offset=0, world_size=1)).result()
+    [tensor] = groups.receive(UpdateFromGroup(names=["a"], dtypes=["bfloat16"], shapes=[[3, 5]])).result().values()
     assert (tensor.shape, tensor.dtype, tensor.is_cuda) == ((3, 5), torch.bfloat16, True)
-    groups.leave(LeaveGroup("trainer")).result()
+    groups.leave(DestroyGroup()).result()

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from headrace.config.server_args import Flags
-from headrace.contract.control import JoinGroup, Pause
+from headrace.contract.control import GetExpertLoad, GetLoad, InitGroup, PauseGeneration, ReleaseMemory
 from headrace.contract.kv_transfer import Bootstrap
 from headrace.contract.messages import (
     Abort,
@@ -19,10 +19,9 @@ from headrace.contract.messages import (
     EngineState,
     Finish,
     RequestOutput,
-    SchedulerStats,
-    StatsRequest,
 )
 from headrace.contract.sampling import SamplingParams
+from headrace.contract.stats import SchedulerStats
 from headrace.router.dp_controller import DPController
 
 READY = EngineInfo("cpu", "float32", "cpu", 270, 72, 0, [], 1024, 16, 4096, 32, 256)
@@ -106,18 +105,27 @@ async def test_a_silent_replica_is_given_up_but_an_idle_one_is_not():
 @on_a_loop
 async def test_a_stats_request_is_answered_without_a_replica_that_dies_before_its_reply():
     rig = Rig(replicas=3)
-    rig.send([StatsRequest(5, "metrics")])
-    rig.receive(
-        2, EngineOutputs(replies=[ControlResponse(5, True, SchedulerStats(1, 2, 16, 32, 0.5, 0, 0, 0), {0: [1, 2]})])
-    )
-    rig.receive(
-        0, EngineOutputs(replies=[ControlResponse(5, True, SchedulerStats(3, 0, 48, 0, 0.25, 1, 0, 0), {0: [10, 20]})])
-    )
+    rig.send([ControlRequest(5, GetLoad()), ControlRequest(6, GetExpertLoad())])
+    busy = msgspec.structs.replace(IDLE, running=3)
+    rig.receive(2, EngineOutputs(replies=[ControlResponse(5, {0: busy}), ControlResponse(6, {0: [1, 2]})]))
+    rig.receive(0, EngineOutputs(replies=[ControlResponse(5, {0: IDLE}), ControlResponse(6, {0: [10, 20]})]))
     assert not rig.delivered("replies")
     rig.receive(1, EngineDead(""))
-    [reply] = rig.delivered("replies")
-    assert (reply.load, reply.expert_load) == (SchedulerStats(4, 2, 64, 32, 0.375, 1, 0, 0), {0: [11, 22]})
-    assert list(reply.result) == [0, 2]
+    loads, experts = rig.delivered("replies")
+    assert list(loads.result.items()) == [(0, IDLE), (2, busy)]
+    assert experts == ControlResponse(6, {0: [11, 22]})
+
+
+@on_a_loop
+async def test_no_replica_releases_its_memory_unless_all_are_idle():
+    rig = Rig()
+    for call, running in enumerate((1, 0)):
+        rig.send([ControlRequest(call, ReleaseMemory())])
+        for index, load in enumerate((IDLE, msgspec.structs.replace(IDLE, running=running))):
+            rig.receive(index, EngineOutputs(replies=[ControlResponse(call, {0: msgspec.to_builtins(load)})]))
+    [refusal] = rig.delivered("replies")
+    assert refusal.id == 0 and "cannot be released" in refusal.error
+    assert [[each.id for each in link if each.call == ReleaseMemory()] for link in rig.links] == [[1], [1]]
 
 
 @on_a_loop
@@ -140,11 +148,15 @@ async def test_tokens_arrive_under_the_version_of_their_own_replica():
 async def test_replicas_take_consecutive_ranks_in_a_group_and_dp_ranks_pin_to_their_replica():
     rig = Rig(tp_size=4, attn_dp_size=2)
     for call, size in ((0, 8), (1, 9)):
-        rig.send([ControlRequest(call, JoinGroup("group", "127.0.0.1", 1, 1, size, "gloo"))])
-        for index in range(2):
-            rig.receive(index, EngineOutputs(replies=[ControlResponse(call, True, IDLE)]))
+        rig.send(
+            [ControlRequest(call, InitGroup(master_address="127.0.0.1", master_port=1, rank_offset=1, world_size=size))]
+        )
+    await asyncio.sleep(0)
     assert rig.delivered("replies")[0].error == "The replicas take the ranks 1 to 8, but world_size is 8."
-    assert [[each.call.rank for each in link if isinstance(each, ControlRequest)] for link in rig.links] == [[1], [5]]
+    assert [[each.call.rank_offset for each in link if isinstance(each, ControlRequest)] for link in rig.links] == [
+        [1],
+        [5],
+    ]
     rig.send([request(rank, dp_rank=rank) for rank in range(4)])
     assert [[each.id for each in link if isinstance(each, EngineRequest)] for link in rig.links] == [[0, 1], [2, 3]]
 
@@ -152,9 +164,9 @@ async def test_replicas_take_consecutive_ranks_in_a_group_and_dp_ranks_pin_to_th
 @on_a_loop
 async def test_a_control_request_that_only_some_refuse_says_so():
     rig = Rig()
-    rig.send([ControlRequest(0, Pause(False))])
-    rig.receive(0, EngineOutputs(replies=[ControlResponse(0, True, IDLE)]))
-    rig.receive(1, EngineOutputs(replies=[ControlResponse(0, False, IDLE, error="No.")]))
+    rig.send([ControlRequest(0, PauseGeneration())])
+    rig.receive(0, EngineOutputs(replies=[ControlResponse(0)]))
+    rig.receive(1, EngineOutputs(replies=[ControlResponse(0, error="No.")]))
     assert rig.delivered("replies")[0].error == "The replicas now differ: [0] have applied this, but 1 has refused. No."
 
 

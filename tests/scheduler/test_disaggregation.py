@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from headrace.contract.control import SetVersion
+from headrace.contract.control import FlushCache, UpdateVersion
 from headrace.contract.kv_cache import RECURRENT
 from headrace.contract.kv_transfer import Bootstrap
-from headrace.contract.messages import Abort, ControlRequest, StatsRequest
+from headrace.contract.messages import Abort, ControlRequest
 from headrace.contract.sampling import SamplingParams
 from headrace.engine import KVReceiver, KVSender
 from headrace.engine.disaggregation import base, decode, prefill
@@ -122,7 +122,7 @@ def test_every_request_gets_its_own_tokens_and_both_sides_get_their_pages_back(s
                 rng.choice(queues).append(Abort(victim := rng.choice(submitted).id))
                 aborted.add(victim)
             if rng.random() < 0.02:
-                rng.choice(queues).append(StatsRequest(0, "flush_cache"))
+                rng.choice(queues).append(ControlRequest(0, FlushCache()))
             pair.step(*([queue.popleft()] if queue and rng.random() < 0.7 else [] for queue in queues))
         pair.drain()
 
@@ -183,12 +183,12 @@ def test_a_side_whose_peer_never_comes_goes_on_after_the_timeout(monkeypatch, si
 
 def test_no_page_of_another_weight_version_is_taken(monkeypatch):
     pair = Pair(capacity(), monkeypatch)
-    pair.step([ControlRequest(0, SetVersion("new"))])
+    pair.step([ControlRequest(0, UpdateVersion(new_version="new"))])
     assert pair.ask(submit(0, prompt(1, pages=10))) < 10
     assert pair.decode.cached(0) == 0
     assert "differ in weight version" in pair.prefill.outputs[0][-1].finish.message
 
-    pair.step([], [ControlRequest(0, SetVersion("new"))])
+    pair.step([], [ControlRequest(0, UpdateVersion(new_version="new"))])
     pair.ask(submit(1, prompt(2, pages=10)))
     assert pair.decode.cached(1) == 40
 

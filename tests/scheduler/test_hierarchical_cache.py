@@ -2,8 +2,9 @@
 
 import pytest
 
+from headrace.contract.control import FlushCache
 from headrace.contract.kv_cache import RECURRENT
-from headrace.contract.messages import StatsRequest
+from headrace.contract.messages import ControlRequest
 from tests.scheduler.rig import Rig, capacity, host_config, submit
 from tests.scheduler.test_policies import prompt
 from tests.support.fake_runner import expected_output
@@ -52,7 +53,7 @@ def test_a_page_that_has_come_back_is_not_copied_again_when_it_leaves():
 def test_a_flush_empties_the_host_too():
     rig = tiered()
     run_in_order(rig, 1, 2)
-    rig.step(StatsRequest(0, "flush_cache"))
+    rig.step(ControlRequest(0, FlushCache()))
     assert rig.scheduler.load().host_cached_tokens == 0
     assert run_in_order(rig, 1).cached_tokens == 0
 

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from headrace.contract.control import FlushCache
 from headrace.contract.kv_cache import RECURRENT, CostModel
-from headrace.contract.messages import Abort, EngineRequest, StatsRequest
+from headrace.contract.messages import Abort, ControlRequest, EngineRequest
 from headrace.contract.sampling import LogprobQuery, SamplingParams
 from headrace.contract.step import LengthScaling
 from tests.scheduler.rig import Rig, capacity, host_config
@@ -59,7 +60,7 @@ def check_random_traffic(rig, rng, requests):
             commands.append(Abort(rng.choice(submitted).id))
             aborted.add(commands[-1].id)
         if rng.random() < 0.02:
-            commands.append(StatsRequest(0, "flush_cache"))
+            commands.append(ControlRequest(0, FlushCache()))
         rig.step(*commands)
     rig.drain()
     check_outcomes(rig, submitted, expected, aborted)

@@ -5,11 +5,11 @@ from pydantic import AliasChoices
 from headrace.server import agents
 from headrace.server.openai import chat, completions, embeddings
 from headrace.server.request_body import body_of
-from headrace.server.sglang import generate, lora, management
+from headrace.server.sglang import control, generate, management
 
 BODIES = {
     route.path: body_of(route.endpoint)
-    for module in (lora, agents, chat, completions, management, generate, embeddings)
+    for module in (control, agents, chat, completions, management, generate, embeddings)
     for route in module.router.routes
 }
 

@@ -149,7 +149,7 @@ def test_an_update_waits_for_running_requests_and_later_ones_wait_for_it(engine,
     running = start(engine, threads, valve)
     valve.open.clear()
     update = threads.submit(engine.update_weights_from_disk, new[0], weight_version="1")
-    wait_until(lambda: engine._frontend._calls)
+    wait_until(lambda: engine._frontend.control.pending)
     later = threads.submit(ask, engine)
     wait_until(lambda: len(engine._frontend._active) == 2)
     valve.delay = 0

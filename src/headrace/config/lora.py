@@ -1,4 +1,4 @@
-"""LoRA adapters: their load and unload requests, and the parsing of --lora-paths."""
+"""LoRA adapters: their names and paths, and the parsing of --lora-paths."""
 
 from typing import Annotated, Any
 
@@ -8,19 +8,15 @@ from msgspec import Meta, Struct
 from headrace.config.server_args import Flags
 from headrace.errors import StartupError
 
-Name = Annotated[str, Meta(min_length=1)]
+LoRAName = Annotated[str, Meta(min_length=1, max_length=4096)]
 
 
-class LoadLoRA(Struct, frozen=True, tag=True, forbid_unknown_fields=True):
-    """A control call. Like `UnloadLoRA`, it returns the path of each loaded adapter, by name."""
+class LoRARef(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """An adapter to load."""
 
-    lora_name: Name
-    lora_path: Name
+    lora_name: LoRAName
+    lora_path: LoRAName
     pinned: bool = False  # never evicted from its LoRA slot
-
-
-class UnloadLoRA(Struct, frozen=True, tag=True):
-    lora_name: str
 
 
 class LoRAAdapter(Struct, frozen=True):
@@ -31,17 +27,17 @@ class LoRAAdapter(Struct, frozen=True):
     factors: Any  # the A and B matrices; opaque to all but the runner
 
 
-def initial_loras(flags: Flags) -> list[LoadLoRA]:
+def initial_loras(flags: Flags) -> list[LoRARef]:
     """An entry of --lora-paths is a path, name=path, or an object with the fields of /load_lora_adapter."""
 
-    def read(entry: str | dict[str, Any]) -> LoadLoRA:
+    def read(entry: str | dict[str, Any]) -> LoRARef:
         try:
             if isinstance(entry, str) and entry.startswith("{"):
-                return msgspec.json.decode(entry, type=LoadLoRA)
+                return msgspec.json.decode(entry, type=LoRARef)
             if isinstance(entry, str):
                 name, equals, path = entry.partition("=")
-                return msgspec.convert({"lora_name": name, "lora_path": path if equals else name}, LoadLoRA)
-            return msgspec.convert(entry, LoadLoRA)
+                return msgspec.convert({"lora_name": name, "lora_path": path if equals else name}, LoRARef)
+            return msgspec.convert(entry, LoRARef)
         except msgspec.DecodeError as error:
             raise StartupError(f"--lora-paths cannot have {entry!r}: {error}.") from None
 

@@ -1,15 +1,12 @@
 """Messages between the front end and the engine core, within a process or over a socket."""
 
-from collections.abc import Callable, Collection, Iterable
-from statistics import fmean
 from typing import Any, Literal
 
 from msgspec import Struct
-from msgspec.structs import astuple, replace
 
 from headrace.config.pooling import Pooling
 from headrace.config.server_args import Flags
-from headrace.contract.control import ControlCall
+from headrace.contract.control import AnyControlCall
 from headrace.contract.kv_transfer import Bootstrap
 from headrace.contract.multimodal import MultiModalItem
 from headrace.contract.sampling import Constraint, Logprob, LogprobQuery, SamplingParams
@@ -50,28 +47,18 @@ class Abort(Struct, frozen=True, tag=True):
     id: int
 
 
-Method = Literal["load", "metrics", "flush_cache"]
-
-
-class StatsRequest(Struct, frozen=True, tag=True):
-    """Asks for a `ControlResponse` with the same id."""
-
-    id: int
-    method: Method
-
-
 class ControlRequest(Struct, frozen=True, tag=True):
     """Runs a control call, and asks for a `ControlResponse` with the same id."""
 
     id: int
-    call: ControlCall
+    call: AnyControlCall
 
 
 class Stop(Struct, frozen=True, tag=True):
     """Ends the loop."""
 
 
-Command = EngineRequest | Abort | StatsRequest | ControlRequest | Stop
+Command = EngineRequest | Abort | ControlRequest | Stop
 
 
 class Finish(Struct, frozen=True):
@@ -111,48 +98,12 @@ class RequestOutput(Struct, frozen=True, array_like=True, gc=False):
     ages: RequestTimes | None = None  # sent with the first token
 
 
-class SchedulerStats(Struct, frozen=True):
-    """Token counts are in whole pages, and are those of the fullest of the largest pools."""
-
-    running: int
-    waiting: int
-    used_tokens: int
-    cached_tokens: int  # held only by the radix tree, and so evictable
-    usage: float  # the highest share of any pool that requests hold
-    preemptions: int
-    drafted_tokens: int
-    accepted_drafts: int
-    avg_spec_accept_length: float = 0.0  # tokens per request per step, if there is a drafter
-    host_used_tokens: int = 0  # held for transfers
-    host_cached_tokens: int = 0
-    waiting_tokens: int = 0
-    compiling: int = 0  # waiting requests whose grammar is compiling
-    adapters: int = 0  # LoRAs that running requests use
-    throughput: float = 0.0  # recent tokens per second
-    recent_prompt_tokens: int = 0
-    recent_cached_tokens: int = 0
-
-    @property
-    def cache_hit_rate(self) -> float:
-        return self.recent_cached_tokens / max(1, self.recent_prompt_tokens)
-
-    @classmethod
-    def total(cls, loads: Collection["SchedulerStats"], usage: Callable[[Iterable[float]], float]) -> "SchedulerStats":
-        lengths = [each.avg_spec_accept_length for each in loads if each.avg_spec_accept_length]
-        return replace(
-            cls(*map(sum, zip(*map(astuple, loads), strict=True))),
-            usage=usage(each.usage for each in loads),
-            avg_spec_accept_length=fmean(lengths or [0.0]),
-        )
-
-
 class ControlResponse(Struct, frozen=True):
+    """The call's result, or why it failed."""
+
     id: int
-    ok: bool
-    load: SchedulerStats
-    expert_load: dict[int, list[int]] = {}  # only for "metrics"
-    result: Any = None  # of a control call, as plain data
-    error: str | None = None  # why a control call failed
+    result: Any = None
+    error: str | None = None
 
 
 class EngineState(Struct, frozen=True):

@@ -2,21 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
-from headrace.contract.messages import ControlRequest
+from headrace.contract.messages import ControlRequest, ControlResponse
 from headrace.errors import RequestError
 
 Handler = Callable[[Any], Any]
-"""Runs on the loop's thread, with no step in flight. It returns plain data, or a future if the loop should go on
-meanwhile. A `RequestError` fails the control request; any other error kills the engine.
+"""Runs on the loop's thread, with no step in flight unless the call is `read_only`. It returns the call's result, or a
+future if the loop should go on meanwhile. A `RequestError` fails the call; any other error kills the engine.
 """
-
-
-class Outcome(NamedTuple):
-    id: int
-    result: Any
-    error: str | None
 
 
 class ControlDispatcher:
@@ -40,9 +34,9 @@ class ControlDispatcher:
             outcome.set_exception(error)
         self._started[request.id] = outcome
 
-    def finished(self) -> Iterator[Outcome]:
+    def finished(self) -> Iterator[ControlResponse]:
         for request_id in [key for key, outcome in self._started.items() if outcome.done()]:
             try:
-                yield Outcome(request_id, self._started.pop(request_id).result(), None)
+                yield ControlResponse(request_id, self._started.pop(request_id).result())
             except RequestError as error:
-                yield Outcome(request_id, None, str(error))
+                yield ControlResponse(request_id, error=str(error))

@@ -16,22 +16,20 @@ from weakref import WeakSet
 
 from msgspec.structs import replace
 
-from headrace.contract.control import WeightUpdater
+from headrace.contract.control import FlushCache, GetExpertLoad, GetLoad, WeightUpdater
 from headrace.contract.messages import (
     TOKEN_BYTES,
     Abort,
     Command,
     ControlRequest,
-    ControlResponse,
     EngineOutputs,
     EngineRequest,
     EngineState,
     Finish,
     RequestOutput,
-    SchedulerStats,
-    StatsRequest,
     Stop,
 )
+from headrace.contract.stats import SchedulerStats
 from headrace.contract.step import PendingResult, Runner
 from headrace.engine.control import ControlDispatcher
 from headrace.engine.disaggregation.base import KVConnector
@@ -74,7 +72,12 @@ class EngineLoop:
         self._requests: WeakSet[Request] = WeakSet()
         self._pending = PendingRequests(grammars, encoder, kv_connector, most_encoded=2 * scheduler.slots)
         self._pause_controller = PauseController(scheduler, self._pending, updater, self._requests, self._heartbeat)
-        self.control_requests.handlers |= self._pause_controller.handlers
+        self.control_requests.handlers |= {
+            GetLoad: lambda _: {0: self._load()},
+            GetExpertLoad: self._expert_load,
+            FlushCache: self._flush_cache,
+            **self._pause_controller.handlers,
+        }
         self._kv_connector = kv_connector
         if kv_connector is not None:
             kv_connector.weights = self._pause_controller.weights
@@ -87,7 +90,6 @@ class EngineLoop:
         self._inflight_steps: list[InflightStep] = []
         self._grammar_states = GrammarStates(scheduler, [MaskBuilder(runner.mask_space) for runner in runners])
         self._rejected: list[RequestOutput] = []  # of requests that never reached the scheduler
-        self._replies: list[ControlResponse] = []
         self._last_sent = time.monotonic()
         self._num_running: int | None = None
         self._stopped = False
@@ -154,22 +156,9 @@ class EngineLoop:
                 if self._pause_controller.deferred.pop(request_id, None) or self._pending.drop(request_id):
                     self._rejected.append(RequestOutput(request_id, [], finish=ABORTED))
                 self._scheduler.abort(request_id, ABORTED)
-            case StatsRequest(call_id, "load"):
-                self._replies.append(ControlResponse(call_id, True, self._load()))
-            case StatsRequest(call_id, "metrics"):
-                self._replies.append(ControlResponse(call_id, True, self._load(), self._expert_load()))
-            case StatsRequest(call_id, "flush_cache"):
-                self._drain()  # a step in flight may be the last that a finished request waits for
-                if self._pause_controller.paused:
-                    idle = not self._scheduler.running
-                else:
-                    idle = self._scheduler.idle and not self._pending
-                if idle:
-                    self._scheduler.flush()
-                    self._pending.flush()
-                self._replies.append(ControlResponse(call_id, idle, self._load()))
             case ControlRequest():
-                self._drain()
+                if not command.call.read_only:
+                    self._drain()
                 self.control_requests.start(command)
             case Stop():
                 self._stopped = True
@@ -185,9 +174,18 @@ class EngineLoop:
             throughput=self._stats_logger.throughput,
         )
 
-    def _expert_load(self) -> dict[int, list[int]]:
-        loads = [runner.expert_load() for runner in self._runners]
-        return {layer: list(map(sum, zip(*(load[layer] for load in loads), strict=True))) for layer in loads[0]}
+    def _expert_load(self, call: GetExpertLoad) -> dict[int, list[int]]:
+        return call.merge({rank: runner.expert_load() for rank, runner in enumerate(self._runners)})
+
+    def _flush_cache(self, _: FlushCache) -> bool:
+        if self._pause_controller.paused:
+            idle = not self._scheduler.running
+        else:
+            idle = self._scheduler.idle and not self._pending
+        if idle:
+            self._scheduler.flush()
+            self._pending.flush()
+        return idle
 
     def _admit(self) -> None:
         self._rejected += self._pause_controller.refuse()
@@ -255,15 +253,13 @@ class EngineLoop:
             outputs += [request.report() for request in self._requests if request.unreported]
         self._grammar_states.forget(outputs)
         self._pending.forget(output.id for output in outputs if output.finish)
-        for request_id, result, error in self.control_requests.finished() if self.control_requests else ():
-            self._replies.append(ControlResponse(request_id, error is None, self._load(), result=result, error=error))
+        replies = list(self.control_requests.finished()) if self.control_requests else []
         now = time.monotonic()
         num_running = self._scheduler.running if self._scheduler.waiting else None
         changed = num_running != self._num_running or engine_state != self._engine_state
-        if outputs or self._replies or changed or now - self._last_sent >= self._heartbeat_seconds:
-            self._send(EngineOutputs(outputs, self._replies, num_running, engine_state if changed else None))
+        if outputs or replies or changed or now - self._last_sent >= self._heartbeat_seconds:
+            self._send(EngineOutputs(outputs, replies, num_running, engine_state if changed else None))
             self._engine_state = engine_state
             self._num_running = num_running
             self._rejected = []
-            self._replies = []
             self._last_sent = now

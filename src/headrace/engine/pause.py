@@ -9,15 +9,19 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from headrace.contract.control import (
-    BeginUpdates,
-    Continue,
-    EndUpdates,
-    Pause,
-    Release,
-    Resume,
-    SetVersion,
+    BeginUpdate,
+    ContinueGeneration,
+    EndUpdate,
+    PauseGeneration,
+    ReleaseMemory,
+    ResumeMemory,
+    UpdateFromDisk,
+    UpdateFromGroup,
+    UpdateFromTensors,
+    UpdateVersion,
     UpdateWeights,
     WeightUpdater,
+    tags_of,
 )
 from headrace.contract.messages import EngineRequest, EngineState, Finish, RequestOutput
 from headrace.engine.control import Handler
@@ -64,16 +68,17 @@ class PauseController:
     @property
     def handlers(self) -> dict[type, Handler]:
         handlers: dict[type, Handler] = {
-            Pause: self._pause,
-            Continue: self._continue,
-            SetVersion: self._set_version,
-            BeginUpdates: lambda _: self._queue(partial(self._set_between_updates, True)),
-            EndUpdates: lambda _: self._queue(partial(self._set_between_updates, False)),
+            PauseGeneration: self._pause,
+            ContinueGeneration: self._continue,
+            UpdateVersion: lambda call: self._set_version(call.new_version),
+            BeginUpdate: lambda _: self._queue(partial(self._set_between_updates, True)),
+            EndUpdate: lambda _: self._queue(partial(self._set_between_updates, False)),
         }
         if updater := self._updater:
-            handlers[UpdateWeights] = partial(self._fetch, updater)
-            handlers[Release] = partial(self._ask_to_release, updater)
-            handlers[Resume] = lambda call: self._queue(partial(updater.resume, call.tags))
+            for kind in (UpdateFromDisk, UpdateFromTensors, UpdateFromGroup):
+                handlers[kind] = partial(self._fetch, updater)
+            handlers[ReleaseMemory] = partial(self._ask_to_release, updater)
+            handlers[ResumeMemory] = lambda call: self._queue(partial(updater.resume, tags_of(call)))
         return handlers
 
     @property
@@ -134,22 +139,22 @@ class PauseController:
         self._tasks.append(task := Task(work, needs, Future()))
         return task.outcome
 
-    def _pause(self, call: Pause) -> None:
+    def _pause(self, call: PauseGeneration) -> None:
         self._paused = True
-        if call.retract:
+        if call.mode == "retract":
             self._scheduler.retract()
 
-    def _continue(self, _: Continue) -> None:
+    def _continue(self, _: ContinueGeneration) -> None:
         self._paused = False
 
-    def _set_version(self, call: SetVersion) -> None:
-        self._version, self._unnamed_updates = call.version, 0
+    def _set_version(self, version: str) -> None:
+        self._version, self._unnamed_updates = version, 0
 
     def _set_between_updates(self, opens: bool) -> None:
         self._between_updates = opens
 
     def _fetch(self, updater: WeightUpdater, call: UpdateWeights) -> Future[Any]:
-        fetched = updater.fetch(call.source)
+        fetched = updater.fetch(call)
         return self._queue(lambda: self._update(updater.prepare(fetched.result()), call), fetched)
 
     def _update(self, write: Callable[[Callable[[], None]], bool], call: UpdateWeights) -> int:
@@ -158,18 +163,18 @@ class PauseController:
         if write(self._heartbeat) and call.flush_cache:
             self._reencoder.expire()
         self._unnamed_updates += 1
-        if call.version is not None:
-            self._set_version(SetVersion(call.version))
+        if call.weight_version is not None:
+            self._set_version(call.weight_version)
         return self._scheduler.running + self._scheduler.waiting + len(self._pending)
 
-    def _ask_to_release(self, updater: WeightUpdater, call: Release) -> Future[Any]:
+    def _ask_to_release(self, updater: WeightUpdater, call: ReleaseMemory) -> Future[Any]:
         self._require_no_running()
         return self._queue(partial(self._release, updater, call))
 
-    def _release(self, updater: WeightUpdater, call: Release) -> None:
+    def _release(self, updater: WeightUpdater, call: ReleaseMemory) -> None:
         self._require_no_running()
         self._flush()
-        updater.release(call.tags)
+        updater.release(tags_of(call))
 
     def _require_no_running(self) -> None:
         if self._scheduler.running or (not self.paused and (self._scheduler.waiting or self._pending)):

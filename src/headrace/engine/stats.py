@@ -4,7 +4,7 @@ import logging
 import time
 from collections import deque
 
-from headrace.contract.messages import SchedulerStats
+from headrace.contract.stats import SchedulerStats
 
 WINDOW_SECONDS = 3.0
 MARK_SECONDS = 0.1

@@ -4,27 +4,11 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
-from typing import Any
 
-import msgspec
-
-from headrace.config.server_args import SECRETS, Flags
-from headrace.contract.control import ControlCall, UpdateWeights
-from headrace.contract.messages import (
-    Abort,
-    Command,
-    ControlRequest,
-    ControlResponse,
-    EngineDead,
-    EngineInfo,
-    EngineOutputs,
-    Event,
-    Method,
-    SchedulerStats,
-    StatsRequest,
-)
+from headrace.config.server_args import Flags
+from headrace.contract.messages import Abort, Command, EngineDead, EngineInfo, EngineOutputs, Event
 from headrace.errors import EngineError, RequestError, StartupError
+from headrace.frontend.control import ControlClient
 from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.lora_registry import LoRARegistry
 from headrace.frontend.model_text import ModelText
@@ -34,9 +18,7 @@ from headrace.frontend.protocol.fields import SamplingFields
 from headrace.frontend.request import ChildRequest, GenerationRequest
 from headrace.frontend.request_logger import RequestLogger
 from headrace.frontend.stats import Metrics
-from headrace.version import __version__
-
-FLUSH_RETRY_SECONDS = 0.05
+from headrace.frontend.watchdog import Watchdog
 
 
 class AsyncEngine:
@@ -49,14 +31,13 @@ class AsyncEngine:
         self.flags = flags
         self.text = text
         self.model_name = flags.served_model_name or flags.model_path
-        self.model_path = flags.model_path  # weight updates change these four
         self.weight_version = flags.weight_version
-        self.weights_loaded_at = time.monotonic()
-        self.weights_are_updated = False
+        self.paused = False
         self.ready = False
         self.failure: str | None = None
         self.failed = asyncio.Event()
         self.metrics = Metrics()
+        self.control = ControlClient(flags, self._send_and_watch, abort_all=lambda: self.abort("", abort_all=True))
         self.adapters = LoRARegistry(flags, self.control)
         self._loggers: list[Metrics | RequestLogger] = [self.metrics] if flags.enable_metrics else []
         if flags.log_requests:
@@ -64,14 +45,9 @@ class AsyncEngine:
         self._send = send
         self._startup_done = asyncio.Event()
         self._active: dict[int, tuple[RequestState, OutputCollector]] = {}
-        self._calls: dict[int, asyncio.Future[ControlResponse]] = {}
         self._max_running = 0  # how many requests the engine can run now; any more are queued
-        self.paused = False
         self._drain_message: str | None = None  # set at shutdown, when no trainer can end a pause
-        self._probe_lock = asyncio.Lock()
-        self._call_ids = count()
-        self._last_heard = time.monotonic()
-        self._watchdog: asyncio.TimerHandle | None = None
+        self._watchdog = Watchdog(flags.watchdog_timeout, self.is_busy, self.fail)
 
     async def started(self) -> None:
         if self.text.start.takes_media:  # while the engine loads
@@ -80,12 +56,12 @@ class AsyncEngine:
         if self.failure is not None:
             raise StartupError(self.failure)
         if not self.flags.skip_server_warmup:
-            await self._probe()
+            await self.probe()
         self.ready = True
 
     def deliver(self, event: Event) -> None:
         """Handles one message from the engine."""
-        self._last_heard = time.monotonic()
+        self._watchdog.last_heard = time.monotonic()
         match event:
             case EngineOutputs():
                 self._process_outputs(event)
@@ -106,9 +82,7 @@ class AsyncEngine:
         self.failure = message
         for _, collector in self._active.values():
             collector.fail(EngineError(message))
-        for call in self._calls.values():
-            if not call.done():
-                call.set_exception(EngineError(message))
+        self.control.fail(message)
         self._active.clear()
         if hasattr(self, "input_processor"):
             self.input_processor.schemas.close()
@@ -151,80 +125,20 @@ class AsyncEngine:
             prefix = "" if abort_all else rid_prefix
             self._send([Abort(key) for key, (each, _) in self._active.items() if each.rid.startswith(prefix)])
 
-    async def flush_cache(self, timeout: float = 0.0) -> bool:
-        """Returns False if requests are still running after `timeout` seconds."""
-        deadline = time.monotonic() + timeout
-        async with self._probe_lock:  # wait out a health probe, which would count as a running request
-            pass
-        while not (await self._request_stats("flush_cache")).ok:
-            if time.monotonic() >= deadline:
-                return False
-            await asyncio.sleep(FLUSH_RETRY_SECONDS)
-        return True
+    async def probe(self) -> None:
+        """Runs a request of one token."""
+        # With a seed of its own, the probe does not advance the RNG that seeds other requests.
+        sampling = SamplingFields(max_new_tokens=1, temperature=0, sampling_seed=0)
+        request = GenerationRequest([0], sampling, "probe", measured=False, logged=False)
+        if self.text.pooling:
+            children = [self.input_processor.process_pooling_input(request, [0])]
+        else:
+            children = self.input_processor.process_inputs([request])
+        await self.complete(children)
 
-    async def control(self, call: ControlCall) -> Any:
-        """Runs a control request in the engine, between two steps. Returns its result, or raises `RequestError`."""
-        async with self._probe_lock:  # wait out a health probe, which a pause would otherwise block
-            pass
-        reply = await self._call_engine(ControlRequest(next(self._call_ids), call))
-        if reply.error is not None:
-            raise RequestError(reply.error)
-        if isinstance(call, UpdateWeights):
-            self.weights_loaded_at, self.weights_are_updated = time.monotonic(), True
-        return reply.result
-
-    async def check_health(self) -> None:
-        """Raises unless the engine makes progress. The watchdog covers a busy engine, and an idle one is probed."""
-        async with self._probe_lock:
-            if not (self._active or self._calls):
-                await (self.load() if self.paused else self._probe())
-
-    async def load(self) -> SchedulerStats:
-        return (await self._request_stats("load")).load
-
-    async def loads(self) -> dict[int, SchedulerStats]:
-        """The scheduler stats of each live replica, by its first `dp_rank`."""
-        return self.loads_in(await self._request_stats("load"))
-
-    def loads_in(self, reply: ControlResponse) -> dict[int, SchedulerStats]:
-        by_replica = reply.result or {0: reply.load}  # only `DPController` sets `result`
-        return {replica * self.flags.attn_dp_size: load for replica, load in by_replica.items()}
-
-    async def measure(self) -> ControlResponse:
-        """The scheduler stats, and the token count of each MoE expert."""
-        return await self._request_stats("metrics")
-
-    def model_info(self) -> dict[str, Any]:
-        chat_format = self.text.chat().format if self.text.has_tokenizer and not self.text.pooling else None
-        return {
-            "model_path": self.model_path,
-            "tokenizer_path": self.flags.tokenizer_path or self.flags.model_path,
-            "served_model_name": self.model_name,
-            "is_generation": self.text.pooling is None,
-            "weight_version": self.weight_version,
-            "preferred_sampling_params": self.flags.preferred_sampling_params or None,
-            "model_type": self.text.config.get("model_type"),
-            "architectures": self.text.config.get("architectures"),
-            "has_image_understanding": self.text.takes("image"),
-            "has_audio_understanding": self.text.takes("audio"),
-            "reasoning_parser": chat_format and chat_format.reasoning_parser,
-            "tool_call_parser": chat_format and chat_format.tool_call_parser,
-        }
-
-    async def server_info(self) -> dict[str, Any]:
-        loads = await self.loads()
-        return {
-            **msgspec.structs.asdict(self.flags),
-            **msgspec.structs.asdict(self.engine),
-            **self.model_info(),
-            **{name: getattr(self.flags, name) and "<redacted>" for name in SECRETS},
-            "adapters": self.adapters.paths,
-            "status": "ready",
-            "version": __version__,
-            "max_total_num_tokens": self.engine.max_total_tokens,
-            "max_req_input_len": self.engine.context_length - 1,
-            "internal_states": [{"dp_rank": rank, **msgspec.structs.asdict(load)} for rank, load in loads.items()],
-        }
+    def is_busy(self) -> bool:
+        """Whether the engine owes an output or a response."""
+        return bool(self._active or self.control.pending)
 
     def _process_outputs(self, outputs: EngineOutputs) -> None:
         self._max_running = self.engine.max_running_requests if outputs.num_running is None else outputs.num_running
@@ -247,8 +161,7 @@ class AsyncEngine:
             if engine_state.weight_version is not None:
                 self.weight_version = engine_state.weight_version
         for reply in outputs.replies:
-            if (call := self._calls.get(reply.id)) and not call.done():
-                call.set_result(reply)
+            self.control.deliver(reply)
         self._fail_paused_if_draining()
 
     def _fail_paused_if_draining(self) -> None:
@@ -261,43 +174,9 @@ class AsyncEngine:
         if aborts := [Abort(key) for key in keys if self._active.pop(key, None)]:
             self._send(aborts)
 
-    async def _probe(self) -> None:
-        # With a seed of its own, the probe does not advance the RNG that seeds other requests.
-        sampling = SamplingFields(max_new_tokens=1, temperature=0, sampling_seed=0)
-        request = GenerationRequest([0], sampling, "probe", measured=False, logged=False)
-        if self.text.pooling:
-            children = [self.input_processor.process_pooling_input(request, [0])]
-        else:
-            children = self.input_processor.process_inputs([request])
-        await self.complete(children)
-
-    async def _request_stats(self, method: Method) -> ControlResponse:
-        return await self._call_engine(StatsRequest(next(self._call_ids), method))
-
-    async def _call_engine(self, command: StatsRequest | ControlRequest) -> ControlResponse:
-        self._send_and_watch([command])
-        self._calls[command.id] = asyncio.get_running_loop().create_future()
-        try:
-            return await self._calls[command.id]
-        finally:
-            del self._calls[command.id]
-
     def _send_and_watch(self, commands: Sequence[Command]) -> None:
         """Sends commands that the engine must answer, and arms the watchdog."""
         if self.failure is not None:
             raise EngineError(self.failure)
-        if not (self._active or self._calls):
-            self._last_heard = time.monotonic()  # the engine was idle, so its silence does not count
+        self._watchdog.arm()
         self._send(commands)
-        if self._watchdog is None:
-            self._watchdog = asyncio.get_running_loop().call_later(self.flags.watchdog_timeout, self._check_watchdog)
-
-    def _check_watchdog(self) -> None:
-        self._watchdog = None
-        if not (self._active or self._calls):
-            return
-        timeout = self.flags.watchdog_timeout
-        if (remaining := self._last_heard + timeout - time.monotonic()) > 0:
-            self._watchdog = asyncio.get_running_loop().call_later(remaining, self._check_watchdog)
-        else:
-            self.fail(f"The engine hangs: no step has finished in {timeout:g} seconds (--watchdog-timeout).")

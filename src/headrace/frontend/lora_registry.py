@@ -1,21 +1,16 @@
 """The LoRA registry: which adapters are loaded, and which of them a request asks for."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple
 
-from pydantic import Field
-
-from headrace.config.lora import LoadLoRA, UnloadLoRA
 from headrace.config.server_args import Flags
+from headrace.contract.control import LoadLoRARequest, UnloadLoRARequest
 from headrace.errors import RequestError
-from headrace.frontend.limits import MAX_NAME_LENGTH
-from headrace.frontend.protocol.fields import Fields
+from headrace.frontend.control import ControlClient
 
 NOT_ENABLED = "adapters need an engine that was started with --enable-lora or --lora-paths"
 UNNAMED = ("default", "unknown")  # what SGLang and its router put for a `model` that was left out
-
-Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 
 
 class LoRAChoice(NamedTuple):
@@ -25,23 +20,6 @@ class LoRAChoice(NamedTuple):
     model: str | None = None
 
 
-class UnloadLoRARequest(Fields):
-    lora_name: Name
-
-    def control_call(self) -> LoadLoRA | UnloadLoRA:
-        return UnloadLoRA(self.lora_name)
-
-
-class LoadLoRARequest(UnloadLoRARequest):
-    unsupported = frozenset({"load_inplace"})
-
-    lora_path: Name
-    pinned: bool = False
-
-    def control_call(self) -> LoadLoRA:
-        return LoadLoRA(self.lora_name, self.lora_path, self.pinned)
-
-
 class LoRAResult(NamedTuple):
     success: bool
     error_message: str
@@ -49,17 +27,17 @@ class LoRAResult(NamedTuple):
 
 
 class LoRARegistry:
-    def __init__(self, flags: Flags, send: Callable[[LoadLoRA | UnloadLoRA], Awaitable[Any]]) -> None:
+    def __init__(self, flags: Flags, control: ControlClient) -> None:
         self.paths: dict[str, str] = {}  # by name; it is replaced whole, since other threads read it
         self._former: set[str] = set()  # unloaded; as a `model`, these must not fall back to the base
         self._enabled = flags.enable_lora
         self._base = flags.served_model_name or flags.model_path
         self._base_names = {self._base, flags.model_path, *UNNAMED}
-        self._send = send
+        self._control = control
 
-    async def change(self, body: UnloadLoRARequest) -> LoRAResult:
+    async def change(self, call: LoadLoRARequest | UnloadLoRARequest) -> LoRAResult:
         """Loads or unloads an adapter. Shielded, since the engine goes on even if the caller disconnects."""
-        return await asyncio.shield(self._change(body))
+        return await asyncio.shield(self._change(call))
 
     def resolve(self, choice: LoRAChoice) -> str | None:
         """`model` outranks `lora_path`."""
@@ -89,11 +67,11 @@ class LoRARegistry:
             return model.partition(":")[2]
         return model if loaded else None
 
-    async def _change(self, body: UnloadLoRARequest) -> LoRAResult:
+    async def _change(self, call: LoadLoRARequest | UnloadLoRARequest) -> LoRAResult:
         if not self._enabled:
             return LoRAResult(False, f"{NOT_ENABLED.capitalize()}.", {})
         try:
-            paths = await self._send(body.control_call())
+            paths = await self._control.run(call)
         except RequestError as error:
             return LoRAResult(False, str(error), dict(self.paths))
         self._former |= self.paths.keys() - paths.keys()

@@ -11,12 +11,13 @@ from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
 from pydantic import Field
 
+from headrace.contract import control
 from headrace.errors import EngineError, RequestError
-from headrace.frontend import AsyncEngine
-from headrace.frontend.lora_registry import LoadLoRARequest, LoRAResult, UnloadLoRARequest
+from headrace.frontend import AsyncEngine, status
+from headrace.frontend.lora_registry import LoRAResult
 from headrace.frontend.pooling.embed import PairsRequest, native_replies
 from headrace.frontend.pooling.score import ScoreRequest, ScoreResult
-from headrace.frontend.protocol import profile, weight_sync
+from headrace.frontend.protocol.control import body_for
 from headrace.frontend.protocol.fields import Many, parse
 from headrace.launch.args.resolve import resolve_flags
 from headrace.launch.calls import EncodeCall, GenerateCall, Reply, parse_call
@@ -139,16 +140,17 @@ class Engine:
 
     def flush_cache(self) -> FlushResult:
         """Empties the prefix cache, unless requests are running."""
-        return FlushResult(self._wait(self._frontend.flush_cache()))
+        return FlushResult(self._wait(self._frontend.control.run(control.FlushCache())))
 
     def load_lora_adapter(self, lora_name: str, lora_path: str | os.PathLike[str], pinned: bool = False) -> LoRAResult:
         """From a folder that PEFT saved, or an id on the Hub. An error is in the result, and is not raised."""
-        body = parse(LoadLoRARequest, {"lora_name": lora_name, "lora_path": os.fspath(lora_path), "pinned": pinned})
-        return self._wait(self._frontend.adapters.change(body))
+        named = {"lora_name": lora_name, "lora_path": os.fspath(lora_path), "pinned": pinned}
+        return self._wait(self._frontend.adapters.change(parse(body_for(control.LoadLoRARequest), named).call()))
 
     def unload_lora_adapter(self, lora_name: str) -> LoRAResult:
         """Requests in flight keep the adapter until they finish."""
-        return self._wait(self._frontend.adapters.change(parse(UnloadLoRARequest, {"lora_name": lora_name})))
+        named = {"lora_name": lora_name}
+        return self._wait(self._frontend.adapters.change(parse(body_for(control.UnloadLoRARequest), named).call()))
 
     def update_weights_from_disk(
         self, model_path: Any, load_format: str | None = None, **fields: Any
@@ -156,7 +158,7 @@ class Engine:
         """Whether it succeeded, a message, and how many requests were paused. Running ones finish first."""
         named = {"model_path": os.fspath(model_path), "load_format": load_format}
         try:
-            reply = self._control(weight_sync.UpdateFromDisk, named, fields)
+            reply = self._control(control.UpdateFromDisk, named, fields)
         except RequestError as error:
             return False, str(error), 0
         return True, reply["message"], reply["num_paused_requests"]
@@ -168,66 +170,66 @@ class Engine:
         """Copies any of the model's tensors, named as in its checkpoint or as transformers has them in memory."""
         pairs = list(named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors)
         named = {"named_tensors": pairs, "load_format": load_format, "flush_cache": flush_cache}
-        return self._try_control(weight_sync.UpdateFromTensors, named, fields)
+        return self._try_control(control.UpdateFromTensors, named, fields)
 
     def update_weights_from_distributed(
-        self, names: Any, dtypes: Any, shapes: Any, group_name: str = weight_sync.GROUP, **fields: Any
+        self, names: Any, dtypes: Any, shapes: Any, group_name: str = control.GROUP, **fields: Any
     ) -> tuple[bool, str]:
         """Receives one broadcast from the group's rank 0 for each name, in order."""
         named = {"names": list(names), "dtypes": list(map(str, dtypes)), "shapes": list(map(list, shapes))}
-        return self._try_control(weight_sync.UpdateFromGroup, named | {"group_name": group_name}, fields)
+        return self._try_control(control.UpdateFromGroup, named | {"group_name": group_name}, fields)
 
     def init_weights_update_group(
         self, master_address: str, master_port: int, rank_offset: int, world_size: int,
-        group_name: str = weight_sync.GROUP, backend: str = "nccl",
+        group_name: str = control.GROUP, backend: str = "nccl",
     ) -> tuple[bool, str]:  # fmt: skip
         """Returns once all ranks have joined. The engine's is `rank_offset`."""
         address = {"master_address": master_address, "master_port": master_port, "rank_offset": rank_offset}
         group = {"world_size": world_size, "group_name": group_name, "backend": backend}
-        return self._try_control(weight_sync.InitGroup, address | group)
+        return self._try_control(control.InitGroup, address | group)
 
-    def destroy_weights_update_group(self, group_name: str = weight_sync.GROUP) -> tuple[bool, str]:
-        return self._try_control(weight_sync.DestroyGroup, {"group_name": group_name})
+    def destroy_weights_update_group(self, group_name: str = control.GROUP) -> tuple[bool, str]:
+        return self._try_control(control.DestroyGroup, {"group_name": group_name})
 
     def begin_weight_update(self) -> tuple[bool, str]:
         """Running requests finish, and new ones wait for `end_weight_update`, so none sees half of the new weights."""
-        return self._try_control(weight_sync.BeginUpdate, {})
+        return self._try_control(control.BeginUpdate, {})
 
     def end_weight_update(self) -> tuple[bool, str]:
-        return self._try_control(weight_sync.EndUpdate, {})
+        return self._try_control(control.EndUpdate, {})
 
     def update_weight_version(self, new_version: str, abort_all_requests: bool = True) -> tuple[bool, str]:
         named = {"new_version": new_version, "abort_all_requests": abort_all_requests}
-        return self._try_control(weight_sync.UpdateVersion, named)
+        return self._try_control(control.UpdateVersion, named)
 
     def pause_generation(self, mode: str = "abort") -> None:
         """Requests end with what they have (abort), free their KV pages (retract) or keep them (in_place)."""
-        self._control(weight_sync.PauseGeneration, {"mode": mode})
+        self._control(control.PauseGeneration, {"mode": mode})
 
     def continue_generation(self) -> None:
-        self._control(weight_sync.ContinueGeneration, {})
+        self._control(control.ContinueGeneration, {})
 
     def release_memory_occupation(self, tags: Iterable[str] | None = None) -> None:
         """Of kv_cache, weights and cuda_graph; by default all. Weights are lost without `enable_weights_cpu_backup`."""
-        self._control(weight_sync.ReleaseMemory, {"tags": tags})
+        self._control(control.ReleaseMemory, {"tags": tags})
 
     def resume_memory_occupation(self, tags: Iterable[str] | None = None) -> None:
-        self._control(weight_sync.ResumeMemory, {"tags": tags})
+        self._control(control.ResumeMemory, {"tags": tags})
 
     def start_profile(self, **fields: Any) -> None:
         """Takes the fields of /start_profile."""
         if self._frontend.flags.dp_size > 1:
             raise RequestError("A process has one profiler, so replicas can be profiled only under `headrace serve`.")
-        self._control(profile.StartProfile, {}, fields)
+        self._control(control.StartProfile, {}, fields)
 
     def stop_profile(self) -> None:
-        self._control(profile.StopProfile, {})
+        self._control(control.StopProfile, {})
 
     def get_model_info(self) -> Reply:
-        return self._frontend.model_info()
+        return status.model_info(self._frontend)
 
     def get_server_info(self) -> Reply:
-        return self._wait(self._frontend.server_info())
+        return self._wait(status.server_info(self._frontend))
 
     def shutdown(self) -> None:
         """Ends the threads and frees the weights and the cache. Calls still under way raise `EngineError`."""
@@ -239,11 +241,11 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _control(self, kind: type[weight_sync.AdminRequest], named: Reply, others: Reply | None = None) -> Reply:
-        return self._wait(parse_call(kind, named, others or {}).execute(self._frontend))
+    def _control(self, kind: type[control.ControlCall[Any]], named: Reply, others: Reply | None = None) -> Reply:
+        return self._wait(parse_call(body_for(kind), named, others or {}).run(self._frontend.control))
 
     def _try_control(
-        self, kind: type[weight_sync.AdminRequest], named: Reply, others: Reply | None = None
+        self, kind: type[control.ControlCall[Any]], named: Reply, others: Reply | None = None
     ) -> tuple[bool, str]:
         """SGLang's callers expect an error to be returned, not raised."""
         try:

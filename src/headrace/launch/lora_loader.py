@@ -11,7 +11,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from headrace.config.lora import LoadLoRA, LoRAAdapter, UnloadLoRA, initial_loras
+from headrace.config.lora import LoRAAdapter, LoRARef, initial_loras
+from headrace.contract.control import LoadLoRARequest, UnloadLoRARequest
 from headrace.contract.messages import EngineConfig
 from headrace.distributed import RpcClient
 from headrace.engine.control import Handler
@@ -75,8 +76,8 @@ class LoRALoader:
         while self._initial:
             self._add(*self._initial.pop(0), StartupError)
         return {
-            LoadLoRA: lambda request: self._thread.submit(self._load, request),
-            UnloadLoRA: lambda request: self._thread.submit(self._unload, request),
+            LoadLoRARequest: lambda request: self._thread.submit(self._load, request),
+            UnloadLoRARequest: lambda request: self._thread.submit(self._unload, request),
         }
 
     def worker_handlers(self, buffers: ModelLoRABuffers) -> dict[type, Handler]:
@@ -93,11 +94,11 @@ class LoRALoader:
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def _load(self, request: LoadLoRA) -> dict[str, str]:
+    def _load(self, request: LoRARef) -> dict[str, str]:
         self._add(request, self._read(request, RequestError, self._buffers.has_original_embeddings), RequestError)
         return self.paths
 
-    def _unload(self, request: UnloadLoRA) -> dict[str, str]:
+    def _unload(self, request: UnloadLoRARequest) -> dict[str, str]:
         """Requests that have reached the scheduler keep their adapter until they finish."""
         if request.lora_name not in self.paths:
             raise RequestError(f"No adapter named {request.lora_name} is loaded.")
@@ -110,11 +111,11 @@ class LoRALoader:
         self._worker_loras[request.load_id] = update.digest, self._buffers.pack(update.pairs)
         return update.digest
 
-    def _read(self, request: LoadLoRA, error_type: type[Exception], base_is_current: bool = True) -> Update:
+    def _read(self, request: LoRARef, error_type: type[Exception], base_is_current: bool = True) -> Update:
         with _load_errors(request, error_type):
             return self._reader.read(locate_lora(request.lora_path, self._flags.download_dir), base_is_current)
 
-    def _add(self, request: LoadLoRA, update: Update, error_type: type[Exception]) -> None:
+    def _add(self, request: LoRARef, update: Update, error_type: type[Exception]) -> None:
         named, max_loras = self._slots.named, self._flags.max_device_loras
         with _load_errors(request, error_type):
             if request.lora_name == (self._flags.served_model_name or self._flags.model_path):
@@ -135,7 +136,7 @@ class LoRALoader:
 
 
 @contextmanager
-def _load_errors(request: LoadLoRA, error_type: type[Exception]) -> Iterator[None]:
+def _load_errors(request: LoRARef, error_type: type[Exception]) -> Iterator[None]:
     """Catches everything: neither a malformed file nor a lack of host memory may stop a serving engine."""
     try:
         yield

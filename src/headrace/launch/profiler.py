@@ -34,7 +34,7 @@ class Profiler:
         try:
             if self._profiler is None:
                 self._start_if_due(request)
-            elif self._steps - self._first_step == request.steps:
+            elif self._steps - self._first_step == request.num_steps:
                 self._stop()
                 self._auto_stopped = True
         except RequestError as error:  # nobody waits for an answer
@@ -47,16 +47,17 @@ class Profiler:
     def _start(self, request: StartProfile) -> None:
         if self._request is not None:
             raise RequestError("A profile is under way. Call /stop_profile first.")
+        folder = _output_dir(request)
         try:
-            Path(request.folder).mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=request.folder).close()
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
         except (OSError, ValueError) as error:
             raise RequestError(f"output_dir: nothing can be written there: {error}") from None
         self._request, self._auto_stopped = request, False
         self._start_if_due(request)
 
     def _start_if_due(self, request: StartProfile) -> None:
-        if self._steps < request.first_step:
+        if self._steps < request.start_step:
             return
         if torch.autograd.profiler._is_profiler_enabled:  # a second one would crash the process
             self._request = None
@@ -81,9 +82,14 @@ class Profiler:
         if request is None or profiler is None:
             return
         profiler.stop()
-        path = Path(request.folder, f"{request.name}-{os.getpid()}.trace.json.gz")  # replicas share the folder
+        name = "-".join(filter(None, (request.profile_prefix, request.profile_id)))
+        path = _output_dir(request) / f"{name}-{os.getpid()}.trace.json.gz"  # replicas share the folder
         try:
             profiler.export_chrome_trace(str(path))
         except (OSError, RuntimeError) as error:
             raise RequestError(f"The trace could not be written to {path}: {error}") from None
         logger.info("The trace of %d steps is in %s", self._steps - self._first_step, path)
+
+
+def _output_dir(request: StartProfile) -> Path:
+    return Path(request.output_dir or os.environ.get("SGLANG_TORCH_PROFILER_DIR") or tempfile.gettempdir())

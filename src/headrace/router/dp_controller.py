@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from headrace.config.parallel import ParallelConfig
 from headrace.config.server_args import Flags
-from headrace.contract.control import JoinGroup, Release
+from headrace.contract.control import GetLoad, InitGroup, ReleaseMemory
 from headrace.contract.kv_transfer import Bootstrap
 from headrace.contract.messages import (
     TOKEN_BYTES,
@@ -27,10 +27,11 @@ from headrace.contract.messages import (
     Event,
     Finish,
     RequestOutput,
-    StatsRequest,
 )
 from headrace.router.dp_merge import merge_engine_infos, merge_responses
 from headrace.router.policy import Balance, CacheAware
+
+NOT_IDLE = "Memory cannot be released while a replica has requests. Wait, or pause with abort or retract."
 
 logger = logging.getLogger(__name__)
 
@@ -54,20 +55,15 @@ class Replica:
     last_heard: float = 0.0
     # Its unfinished requests by id, each with its `EngineRequest` for as long as another replica could take it over.
     requests: dict[int, EngineRequest | None] = field(default_factory=dict)
-    pending_calls: set[int] = field(default_factory=set)
     outbox: list[Command] = field(default_factory=list)
-
-    @property
-    def is_busy(self) -> bool:
-        return bool(self.requests or self.pending_calls)
 
 
 class PendingCall(NamedTuple):
     """A request broadcast to all replicas, awaiting their responses."""
 
-    call: StatsRequest | ControlRequest
-    replies: dict[int, ControlResponse]  # by replica
-    next_request: ControlRequest | None  # broadcast next, if `call` only fetched the load for its precheck
+    request: ControlRequest
+    responses: dict[int, ControlResponse]  # by replica
+    release: ControlRequest | None  # broadcast next, if `request` only asks whether all replicas are idle
 
 
 class DPController:
@@ -101,12 +97,10 @@ class DPController:
                         if request_id in replica.requests:
                             replica.requests[request_id] = None
                             self._enqueue(replica, command)
-                case ControlRequest(call=Release() | JoinGroup()):
-                    self._broadcast(StatsRequest(command.id, "load"), next_request=command)
-                case StatsRequest() | ControlRequest():
-                    self._broadcast(command)
+                case ControlRequest():
+                    self._start_call(command)
         self._flush()
-        if self._outputs:  # not at once, since the front end has yet to register these requests
+        if self._outputs or self._responses:  # not at once, since the front end has yet to register these requests
             asyncio.get_running_loop().call_soon(self._send_outputs)
 
     def receive(self, index: int, event: Event) -> None:
@@ -139,17 +133,33 @@ class DPController:
         self._enqueue(replica, request)
         replica.requests[request.id] = request if may_retry and request.dp_rank is None else None
 
-    def _broadcast(self, call: StatsRequest | ControlRequest, next_request: ControlRequest | None = None) -> None:
-        self._pending[call.id] = PendingCall(call, {}, next_request)
+    def _start_call(self, request: ControlRequest) -> None:
+        """Refuses beforehand what only some replicas would refuse, after the others had applied it."""
+        call = request.call
+        if isinstance(call, InitGroup):
+            first, end = call.rank_offset, call.rank_offset + len(self._alive) * self._parallel.ranks
+            if end > call.world_size:
+                error = f"The replicas take the ranks {first} to {end - 1}, but world_size is {call.world_size}."
+                self._responses.append(ControlResponse(request.id, error=error))
+                return
+        if isinstance(call, ReleaseMemory):
+            self._broadcast(ControlRequest(request.id, GetLoad()), release=request)
+        else:
+            self._broadcast(request)
+
+    def _broadcast(self, request: ControlRequest, release: ControlRequest | None = None) -> None:
         for position, replica in enumerate(self._alive.values()):
-            own = call
-            if isinstance(own, ControlRequest) and isinstance(join := own.call, JoinGroup):
-                own = ControlRequest(own.id, replace(join, rank=join.rank + position * self._parallel.ranks))
-            self._enqueue(replica, own)
-            replica.pending_calls.add(call.id)
+            call = request.call
+            if isinstance(call, InitGroup):
+                call = replace(call, rank_offset=call.rank_offset + position * self._parallel.ranks)
+            self._enqueue(replica, ControlRequest(request.id, call))
+        self._pending[request.id] = PendingCall(request, {}, release)
+
+    def _is_busy(self, replica: Replica) -> bool:
+        return bool(replica.requests) or any(replica.index not in each.responses for each in self._pending.values())
 
     def _enqueue(self, replica: Replica, command: Command) -> None:
-        if not replica.is_busy:
+        if not self._is_busy(replica):
             replica.last_heard = time.monotonic()  # an idle replica is silent
         replica.outbox.append(command)
 
@@ -158,7 +168,7 @@ class DPController:
             if replica.outbox:
                 commands, replica.outbox = replica.outbox, []
                 replica.link.send(commands)
-        if self._timer is None and any(each.is_busy for each in self._alive.values()):
+        if self._timer is None and any(self._is_busy(each) for each in self._alive.values()):
             self._timer = asyncio.get_running_loop().call_later(min(1.0, self._timeout / 10), self._watch)
 
     def _update(self, replica: Replica, event: EngineOutputs) -> None:
@@ -178,31 +188,25 @@ class DPController:
             )
         self._outputs += event.outputs
         for response in event.replies:
-            replica.pending_calls.remove(response.id)
-            self._pending[response.id].replies[replica.index] = response
+            self._pending[response.id].responses[replica.index] = response
             self._finish_call(response.id)
         self._send_outputs()
 
     def _finish_call(self, call_id: int) -> None:
-        if any(call_id in each.pending_calls for each in self._alive.values()):
+        """Does nothing until every live replica has responded."""
+        request, responses, release = self._pending[call_id]
+        if self._alive.keys() - responses.keys():
             return
-        call, replies, next_request = self._pending.pop(call_id)
-        response = merge_responses(call, {index: replies[index] for index in self._alive})
-        if next_request is None:
+        del self._pending[call_id]
+        response = merge_responses(request, {index: responses[index] for index in self._alive})
+        if release is None:
             self._responses.append(response)
-        elif error := self._precheck(next_request, response):
-            self._responses.append(ControlResponse(call_id, False, response.load, error=error))
+            return
+        loads = GetLoad().read_result(response.result).values()
+        if any(load.running or (load.waiting and not self._state.paused) for load in loads):
+            self._responses.append(ControlResponse(call_id, error=NOT_IDLE))
         else:
-            self._broadcast(next_request)
-
-    def _precheck(self, request: ControlRequest, state: ControlResponse) -> str | None:
-        """The error that only some replicas would give, after the others had applied the request."""
-        if isinstance(join := request.call, JoinGroup):
-            if (end := join.rank + len(self._alive) * self._parallel.ranks) > join.size:
-                return f"The replicas take the ranks {join.rank} to {end - 1}, but world_size is {join.size}."
-        elif state.load.running or (state.load.waiting and not self._state.paused):
-            return "Memory cannot be released while a replica has requests. Wait, or pause with abort or retract."
-        return None
+            self._broadcast(release)
 
     def _send_outputs(self) -> None:
         if not (alive := self._alive.values()):
@@ -219,7 +223,7 @@ class DPController:
         """The watchdog. Its outputs keep `AsyncEngine`'s own watchdog quiet, which would end all replicas for one."""
         self._timer = None
         for replica in list(self._alive.values()):
-            if replica.is_busy and time.monotonic() - replica.last_heard > self._timeout:
+            if self._is_busy(replica) and time.monotonic() - replica.last_heard > self._timeout:
                 self._remove_replica(
                     replica, f"No step has finished in {self._timeout:g} seconds (--watchdog-timeout)."
                 )
@@ -241,7 +245,7 @@ class DPController:
             else:
                 # Only once, since it may be what ended this replica. A KV transfer in flight is not repeated.
                 self._dispatch(replace(request, bootstrap=None), self._choose(request), may_retry=False)
-        for call_id in replica.pending_calls:
+        for call_id in list(self._pending):
             self._finish_call(call_id)
         self._send_outputs()
 

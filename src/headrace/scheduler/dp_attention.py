@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from headrace.contract.kv_transfer import KVOffloader
-from headrace.contract.messages import Finish, RequestOutput, SchedulerStats
+from headrace.contract.messages import Finish, RequestOutput
+from headrace.contract.stats import SchedulerStats
 from headrace.contract.step import Step, StepResult
 from headrace.scheduler.batch import ScheduledBatch
 from headrace.scheduler.queue import LOOKAHEAD

@@ -10,7 +10,8 @@ from typing import Literal
 
 from headrace.contract.kv_cache import CostModel, EngineLimits
 from headrace.contract.kv_transfer import HostCacheConfig
-from headrace.contract.messages import Finish, RequestOutput, SchedulerStats
+from headrace.contract.messages import Finish, RequestOutput
+from headrace.contract.stats import SchedulerStats
 from headrace.contract.step import NOT_A_NUMBER, LengthScaling, NewRequest, PageTableUpdate, StepResult
 from headrace.kv_cache import KVCacheManager, Node, RequestPages
 from headrace.scheduler.batch import Allocation, BatchBuilder, ScheduledBatch

@@ -19,11 +19,10 @@ from headrace.server.errors import error_response
 from headrace.server.hosts import Hosts
 from headrace.server.openai import chat, completions, embeddings
 from headrace.server.openapi import serve_spec
-from headrace.server.sglang import fingerprint, generate, loads, lora, management, profile, weight_sync
+from headrace.server.sglang import control, fingerprint, generate, loads, management
 from headrace.version import __version__
 
-ADMIN_ROUTERS = (lora.router, weight_sync.router, profile.router)  # they change what is served, or write files
-ADMIN_PATHS = frozenset(each.path for router in ADMIN_ROUTERS for each in router.routes if isinstance(each, APIRoute))
+ADMIN_PATHS = frozenset(each.path for each in control.router.routes if isinstance(each, APIRoute))
 MEDIA_THREADS = 256  # so many, since one may spend its time waiting for a slow URL
 LARGE_BODY_THREADS = min(8, max(2, (os.cpu_count() or 1) // 2))  # few, since parsing takes many times a body's size
 
@@ -76,7 +75,7 @@ def create_app(frontend: AsyncEngine) -> FastAPI:
     for kind in (RequestError, EngineError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _handle)
     modules = (chat, completions, agents, generate, embeddings, management, loads, metrics, fingerprint, playground)
-    for router in (routers := [*(each.router for each in modules), *ADMIN_ROUTERS]):
+    for router in (routers := [*(each.router for each in modules), control.router]):
         app.include_router(router)
     serve_spec(app, routers)
     return app

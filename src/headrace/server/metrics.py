@@ -10,7 +10,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headrace.contract.messages import ControlResponse, SchedulerStats
+from headrace.contract.control import GetExpertLoad
+from headrace.contract.stats import SchedulerStats
 from headrace.errors import RequestError
 from headrace.frontend import AsyncEngine
 from headrace.frontend.stats import BOUNDS, Histogram, Metrics
@@ -32,10 +33,10 @@ class Row(NamedTuple):
 
 
 class Scrape:
-    def __init__(self, frontend: AsyncEngine, reply: ControlResponse) -> None:
+    def __init__(self, frontend: AsyncEngine, loads: dict[int, SchedulerStats], experts: dict[int, list[int]]) -> None:
         self._model = frontend.model_name
-        self._rows = [*_replica_rows(frontend, reply), *_request_rows(frontend.metrics)]
-        self._experts = reply.expert_load
+        self._rows = [*_replica_rows(frontend, loads), *_request_rows(frontend.metrics)]
+        self._experts = experts
 
     def collect(self) -> Iterator[Metric]:
         """A name's ending tells its kind, as is Prometheus's custom."""
@@ -76,11 +77,11 @@ async def metrics(request: Request) -> Response:
     frontend = frontend_of(request)
     if not frontend.flags.enable_metrics:
         raise RequestError("There are no metrics without --enable-metrics.", 404)
-    scrape = Scrape(frontend, await frontend.measure())
+    scrape = Scrape(frontend, await frontend.control.loads(), await frontend.control.run(GetExpertLoad()))
     return Response(await asyncio.to_thread(generate_latest, scrape), media_type=CONTENT_TYPE_LATEST)
 
 
-def _replica_rows(frontend: AsyncEngine, reply: ControlResponse) -> Iterator[Row]:
+def _replica_rows(frontend: AsyncEngine, loads: dict[int, SchedulerStats]) -> Iterator[Row]:
     def figures(load: SchedulerStats) -> tuple[tuple[str, str, float], ...]:
         return (
             ("num_running_reqs", "Running requests.", load.running),
@@ -101,8 +102,8 @@ def _replica_rows(frontend: AsyncEngine, reply: ControlResponse) -> Iterator[Row
 
     lora_slots, mode = frontend.flags.max_device_loras, frontend.flags.disaggregation_mode
     role = "unified" if mode == "null" else mode
-    replicas = {(role, "0", "0", str(rank)): figures(load) for rank, load in frontend.loads_in(reply).items()}
-    for index, (name, about, _) in enumerate(figures(reply.load)):
+    replicas = {(role, "0", "0", str(rank)): figures(load) for rank, load in loads.items()}
+    for index, (name, about, _) in enumerate(next(iter(replicas.values()))):
         yield Row(name, about, REPLICA_LABELS, {labels: each[index][2] for labels, each in replicas.items()})
 
 

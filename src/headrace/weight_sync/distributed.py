@@ -12,7 +12,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
-from headrace.contract.control import Broadcasts, Folder, JoinGroup, LeaveGroup, Release, Resume, Source, Tag, Tensors
+from headrace.contract.control import (
+    DestroyGroup,
+    InitGroup,
+    ReleaseMemory,
+    ResumeMemory,
+    Tag,
+    UpdateFromDisk,
+    UpdateFromGroup,
+    UpdateFromTensors,
+    UpdateWeights,
+    tags_of,
+)
 from headrace.distributed import RpcClient
 from headrace.errors import RequestError
 from headrace.weight_sync.updater import LocalWeightUpdater, Prepared
@@ -25,7 +36,7 @@ Handlers = dict[type, Callable[[Any], Any]]
 
 class Fetch(Struct):
     ticket: int
-    source: Folder | Broadcasts | None  # None if the tensors will follow as `TensorChunk`s
+    call: UpdateFromDisk | UpdateFromGroup | None  # None if the tensors will follow as `TensorChunk`s
 
 
 class TensorChunk(Struct):
@@ -66,15 +77,15 @@ class DistributedWeightUpdater:
 
     @property
     def handlers(self) -> Handlers:
-        return {JoinGroup: self._join, LeaveGroup: self._leave}
+        return {InitGroup: self._join, DestroyGroup: self._leave}
 
     @property
     def released(self) -> Collection[Tag]:
         return self._local.released
 
-    def fetch(self, source: Source) -> Future[Any]:
-        own, ticket = self._local.fetch(source), next(self._tickets)
-        shared = None if isinstance(source, Tensors) else source
+    def fetch(self, call: UpdateWeights) -> Future[Any]:
+        own, ticket = self._local.fetch(call), next(self._tickets)
+        shared = call if isinstance(call, UpdateFromDisk | UpdateFromGroup) else None
         fetched = _after(
             own, self._rpc.ask(Fetch(ticket, shared)), result=lambda: Fetched(ticket, own.result(), not shared)
         )
@@ -96,17 +107,18 @@ class DistributedWeightUpdater:
     def release(self, tags: Collection[Tag]) -> None:
         if "weights" in tags and not self._local.keeps_weights:
             self.undefined |= self._local.names
-        others = self._rpc.ask(Release(frozenset(tags)))
+        others = self._rpc.ask(ReleaseMemory(tags=list(tags)))
         self._local.release(tags)
         others.result()
 
     def resume(self, tags: Collection[Tag]) -> None:
         released = [tag for tag in tags if tag in self.released]
         try:
-            self._rpc.ask(Resume(frozenset(tags))).result()
+            self._rpc.ask(ResumeMemory(tags=list(tags))).result()
             self._local.resume(tags)
         except RequestError:
-            self._rpc.ask(Release(frozenset(released))).result()  # all or none
+            if released:  # all ranks resume, or none
+                self._rpc.ask(ReleaseMemory(tags=released)).result()
             raise
 
     def _hand_over(self, ticket: int, name: str, tensor: Tensor) -> None:
@@ -127,14 +139,14 @@ class DistributedWeightUpdater:
         self.undefined -= prepared.names
         return prepared.changes_encoders
 
-    def _join(self, request: JoinGroup) -> Future[Any]:
-        if (last := request.rank + len(self._rpc.others)) >= request.size:
+    def _join(self, request: InitGroup) -> Future[Any]:
+        if (last := request.rank_offset + len(self._rpc.others)) >= request.world_size:
             raise RequestError(
-                f"This engine takes the ranks {request.rank} to {last}, but world_size is {request.size}."
+                f"This engine takes the ranks {request.rank_offset} to {last}, but world_size is {request.world_size}."
             )
         return _after(self._local.groups.join(request), self._rpc.ask(request))
 
-    def _leave(self, request: LeaveGroup) -> Future[Any]:
+    def _leave(self, request: DestroyGroup) -> Future[Any]:
         return _after(self._local.groups.leave(request), self._rpc.ask(request))
 
 
@@ -156,14 +168,16 @@ class WorkerWeightUpdater:
             Prepare: self._prepare,
             Write: lambda _: self._prepared.popitem()[1].write(lambda: None),
             Discard: self._discard,
-            Release: lambda request: local.release(request.tags),
-            Resume: lambda request: local.resume(request.tags),
-            JoinGroup: lambda request: local.groups.join(replace(request, rank=request.rank + self._rank)),
-            LeaveGroup: local.groups.leave,
+            ReleaseMemory: lambda request: local.release(tags_of(request)),
+            ResumeMemory: lambda request: local.resume(tags_of(request)),
+            InitGroup: lambda request: local.groups.join(
+                replace(request, rank_offset=request.rank_offset + self._rank)
+            ),
+            DestroyGroup: local.groups.leave,
         }
 
     def _fetch(self, request: Fetch) -> Future[Any]:
-        fetch = self._fetches[request.ticket] = self._local.fetch(request.source or Tensors({}))
+        fetch = self._fetches[request.ticket] = self._local.fetch(request.call or UpdateFromTensors(named_tensors=[]))
         return _after(fetch)
 
     def _receive_chunk(self, chunk: TensorChunk) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.contract.control import Broadcasts, JoinGroup, LeaveGroup
+from headrace.contract.control import DestroyGroup, InitGroup, UpdateFromGroup
 from headrace.distributed.mesh import distributed
 from headrace.distributed.stores import CLOSING_SECONDS, PollingStore
 from headrace.errors import RequestError
@@ -25,7 +25,7 @@ SENTINEL = bytes.fromhex("9d3be671c458ffff")  # its end is a NaN in every float 
 class WeightUpdateGroup:
     """Every operation blocks on other ranks, so it has its own thread. After a failure it cannot be used again."""
 
-    def __init__(self, request: JoinGroup, device: torch.device, timeout: timedelta) -> None:
+    def __init__(self, request: InitGroup, device: torch.device, timeout: timedelta) -> None:
         self.failed = False
         self._request = request
         self._device = device if request.backend == "nccl" else torch.device("cpu")
@@ -75,15 +75,17 @@ class WeightUpdateGroup:
         except RequestError as error:  # the group is still in sync
             message = str(error)
         except Exception as error:  # each backend has errors of its own
-            message = f"The group {self._request.name} {failure}: {first_line(error)}"
+            message = f"The group {self._request.group_name} {failure}: {first_line(error)}"
             self.failed = True
         if self.failed:
             self._disconnect()
         raise RequestError(message)
 
     def _connect(self) -> None:
-        name, rank, size = self._request.name, self._request.rank, self._request.size
-        store = distributed.TCPStore(self._request.address, self._request.port, size, False, self._timeout)
+        name, rank, size = self._request.group_name, self._request.rank_offset, self._request.world_size
+        store = distributed.TCPStore(
+            self._request.master_address, self._request.master_port, size, False, self._timeout
+        )
         # Trainers put the name before their keys, and torch puts the other two there when it makes their group.
         for prefix in (name, f"{name}/", f"{self._device.type}/"):
             store = distributed.PrefixStore(prefix, store)
@@ -125,7 +127,7 @@ class WeightUpdateGroup:
         In a larger group there can be no such slack, since a rank passes its whole buffer on.
         """
         size = math.prod(shape) * dtype.itemsize
-        buffer_size = max(size, 4 * math.prod(shape)) + len(SENTINEL) if self._request.size == 2 else size
+        buffer_size = max(size, 4 * math.prod(shape)) + len(SENTINEL) if self._request.world_size == 2 else size
         buffer = torch.empty(buffer_size, dtype=torch.uint8)
         sentinel = torch.tensor(list(SENTINEL), dtype=torch.uint8)
         tail, beyond = buffer[size - min(len(SENTINEL), size // 2) : size], buffer[size : size + len(SENTINEL)]
@@ -150,26 +152,26 @@ class WeightUpdateGroups:
         self._timeout = timedelta(seconds=timeout_seconds)
         self._groups: dict[str, WeightUpdateGroup] = {}
 
-    def join(self, request: JoinGroup) -> Future[None]:
-        if (group := self._groups.get(request.name)) and not group.failed:
-            raise RequestError(f"There is a group {request.name} already. Destroy it first.")
+    def join(self, request: InitGroup) -> Future[None]:
+        if (group := self._groups.get(request.group_name)) and not group.failed:
+            raise RequestError(f"There is a group {request.group_name} already. Destroy it first.")
         if request.backend == "nccl" and not (self._device.type == "cuda" and distributed.is_nccl_available()):
             raise RequestError(f"The backend nccl cannot be used on {self._device}. Pass the backend gloo.")
         if group:
             group.leave()
-        group = self._groups[request.name] = WeightUpdateGroup(request, self._device, self._timeout)
+        group = self._groups[request.group_name] = WeightUpdateGroup(request, self._device, self._timeout)
         return group.join()
 
-    def leave(self, request: LeaveGroup) -> Future[None]:
-        if request.name not in self._groups:
-            raise RequestError(f"There is no group {request.name}.")
-        return self._groups.pop(request.name).leave()
+    def leave(self, request: DestroyGroup) -> Future[None]:
+        if request.group_name not in self._groups:
+            raise RequestError(f"There is no group {request.group_name}.")
+        return self._groups.pop(request.group_name).leave()
 
-    def receive(self, broadcasts: Broadcasts) -> Future[dict[str, Tensor]]:
-        if (group := self._groups.get(broadcasts.group)) is None or group.failed:
-            raise RequestError(f"There is no group {broadcasts.group}. Call init_weights_update_group first.")
-        layouts = zip(broadcasts.shapes, map(_dtype, broadcasts.dtypes), strict=True)
-        return group.receive(dict(zip(broadcasts.names, layouts, strict=True)))
+    def receive(self, request: UpdateFromGroup) -> Future[dict[str, Tensor]]:
+        if (group := self._groups.get(request.group_name)) is None or group.failed:
+            raise RequestError(f"There is no group {request.group_name}. Call init_weights_update_group first.")
+        layouts = zip(request.shapes, map(_dtype, request.dtypes), strict=True)
+        return group.receive(dict(zip(request.names, layouts, strict=True)))
 
     def close(self) -> None:
         while self._groups:

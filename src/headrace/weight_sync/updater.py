@@ -13,7 +13,7 @@ from torch import Tensor
 from headrace.config.hf_config import named_architecture, read_config
 from headrace.config.multimodal import DECODERS
 from headrace.config.server_args import Flags
-from headrace.contract.control import Broadcasts, Folder, Source, Tag, Tensors
+from headrace.contract.control import Tag, UpdateFromDisk, UpdateFromGroup, UpdateFromTensors, UpdateWeights
 from headrace.errors import RequestError, StartupError
 from headrace.models import Checkpoint, Model, Runnable
 from headrace.models.loader.multimodal import language_name
@@ -74,19 +74,18 @@ class LocalWeightUpdater:
         if undefined and isinstance(self._language, ModuleWeights):
             self._language.mark_undefined()
 
-    def fetch(self, source: Source) -> Future[Any]:
-        match source:
-            case Broadcasts():
-                return self.groups.receive(source)
-            case Folder():
-                return self._downloads.submit(self._find, source)
-            case Tensors(named):
-                for name, tensor in named.items():
-                    if not _is_plain(tensor):
-                        raise RequestError(f"{name} is no plain tensor with its data, but a {type(tensor).__name__}.")
-                fetched: Future[Fetched] = Future()
-                fetched.set_result({name: tensor.detach() for name, tensor in named.items()})
-                return fetched
+    def fetch(self, call: UpdateWeights) -> Future[Any]:
+        if isinstance(call, UpdateFromGroup):
+            return self.groups.receive(call)
+        if isinstance(call, UpdateFromDisk):
+            return self._downloads.submit(self._find, call)
+        assert isinstance(call, UpdateFromTensors)
+        for name, tensor in call.named_tensors:
+            if not _is_plain(tensor):
+                raise RequestError(f"{name} is no plain tensor with its data, but a {type(tensor).__name__}.")
+        fetched: Future[Fetched] = Future()
+        fetched.set_result({name: tensor.detach() for name, tensor in call.named_tensors})
+        return fetched
 
     def prepare(self, fetched: Fetched) -> Prepared:
         if "weights" in self.released:
@@ -100,8 +99,8 @@ class LocalWeightUpdater:
         write = partial(self._write, updates, fetched if isinstance(fetched, Path) else self._folder)
         return Prepared(language.names & self.names, any(each.names for each in encoders), write)
 
-    def _find(self, source: Folder) -> Path:
-        flags = replace(self._flags, model_path=source.path, load_format=source.load_format)
+    def _find(self, call: UpdateFromDisk) -> Path:
+        flags = replace(self._flags, model_path=call.model_path, load_format=call.load_format)
         try:
             return self._locate(replace(flags, revision=None, tokenizer_path=None, skip_tokenizer_init=True))
         except Exception as error:  # from the Hub's client, or from a config of any content

@@ -26,10 +26,10 @@ class Fingerprint(Struct):
 async def fingerprint(request: Request) -> Response:
     frontend = frontend_of(request)
     names = {
-        "model_path": frontend.model_path,
+        "model_path": frontend.control.model_path,
         "weight_version": frontend.weight_version,
         "adapters": sorted(frontend.adapters.paths),
         "state": "paused" if frontend.paused else "running",
     }
-    age = time.monotonic() - frontend.weights_loaded_at
-    return json_response(Fingerprint(age, frontend.weights_are_updated, names))
+    age = time.monotonic() - frontend.control.weights_loaded_at
+    return json_response(Fingerprint(age, frontend.control.weights_are_updated, names))

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from headrace.contract.messages import SchedulerStats
+from headrace.contract.stats import SchedulerStats
 from headrace.errors import RequestError
 from headrace.frontend.protocol.fields import Fields, parse
 from headrace.server.errors import frontend_of, json_response
@@ -23,14 +23,14 @@ class LoadsQuery(Fields):
 
 @router.get("/get_load")
 async def get_load(request: Request) -> Response:
-    loads = await frontend_of(request).loads()
+    loads = await frontend_of(request).control.loads()
     return json_response([_short_row(rank, load) for rank, load in loads.items()])
 
 
 @router.get("/v1/loads")
 async def list_loads(request: Request) -> Response:
     frontend, wanted = frontend_of(request), parse(LoadsQuery, dict(request.query_params)).dp_rank
-    loads = await frontend.loads()
+    loads = await frontend.control.loads()
     if wanted is not None and wanted not in loads:
         raise RequestError(f"dp_rank: there is no replica {wanted}, only {list(loads)}")
     max_total_tokens = frontend.engine.max_total_tokens

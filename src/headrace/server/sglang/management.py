@@ -2,27 +2,26 @@
 
 import time
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
-from pydantic import Field
 
+from headrace.contract.control import FlushCache
 from headrace.errors import RequestError
-from headrace.frontend import AsyncEngine
+from headrace.frontend import AsyncEngine, status
 from headrace.frontend.limits import MAX_TOKENIZED, Allowance
 from headrace.frontend.lora_registry import LoRAChoice
+from headrace.frontend.protocol.control import body_for
 from headrace.frontend.protocol.fields import Batch, Fields, Name, TokenIds, parse
 from headrace.server.errors import frontend_of, json_response
 from headrace.server.openai.chat import TemplateFields
 from headrace.server.openapi import query_of
 from headrace.server.request_body import json_route
 
+FLUSH_QUERY = body_for(FlushCache)
+
 router = APIRouter()
-
-
-class FlushQuery(Fields):
-    timeout: Annotated[float, Field(ge=0)] = 0.0
 
 
 class AbortRequest(Fields):
@@ -52,7 +51,7 @@ class DetokenizeRequest(Fields):
 @router.get("/health")
 @router.get("/health_generate")
 async def health(request: Request) -> Response:
-    await frontend_of(request).check_health()
+    await status.check_health(frontend_of(request))
     return Response()
 
 
@@ -64,13 +63,13 @@ async def ready() -> Response:
 @router.get("/model_info")
 @router.get("/get_model_info")
 async def model_info(request: Request) -> Response:
-    return json_response(frontend_of(request).model_info())
+    return json_response(status.model_info(frontend_of(request)))
 
 
 @router.get("/server_info")
 @router.get("/get_server_info")
 async def server_info(request: Request) -> Response:
-    return json_response(await frontend_of(request).server_info())
+    return json_response(await status.server_info(frontend_of(request)))
 
 
 @router.get("/v1/models")
@@ -86,10 +85,10 @@ async def get_model(request: Request, name: str) -> Response:
     return json_response(cards[name])
 
 
-@router.get("/flush_cache", openapi_extra=query_of(FlushQuery))
-@router.post("/flush_cache", openapi_extra=query_of(FlushQuery))
+@router.get("/flush_cache", openapi_extra=query_of(FLUSH_QUERY))
+@router.post("/flush_cache", openapi_extra=query_of(FLUSH_QUERY))
 async def flush_cache(request: Request) -> Response:
-    if not await frontend_of(request).flush_cache(parse(FlushQuery, dict(request.query_params)).timeout):
+    if not await frontend_of(request).control.run(parse(FLUSH_QUERY, dict(request.query_params)).call()):
         raise RequestError("The cache was not flushed, because requests are running. Pass ?timeout= to wait for them.")
     return PlainTextResponse("Cache flushed.\n")
 
