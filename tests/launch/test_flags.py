@@ -34,6 +34,17 @@ def test_sglangs_spellings_prefixes_and_suffixes_are_understood(flags_of):
     assert flags.disable_decode_cuda_graph and flags.speculative_algorithm == "NGRAM"
 
 
+def test_numbers_are_read_as_python_spells_them(flags_of):
+    flags = flags_of("m --mem-fraction-static .5 --max-total-tokens 4_096 --watchdog-timeout 1e3")
+    assert (flags.mem_fraction_static, flags.max_total_tokens, flags.watchdog_timeout) == (0.5, 4096, 1000)
+
+
+@pytest.mark.parametrize("collection", [str, lambda one: (one,), lambda one: {one}])
+def test_each_item_of_a_list_flag_is_checked_however_it_is_given(collection):
+    with pytest.raises(StartupError, match="--allowed-origins cannot be 'nowhere': it is not an origin"):
+        resolve_flags({"model": "m", "allowed_origins": collection("nowhere")})
+
+
 def test_a_list_flag_that_is_repeated_loses_no_value(flags_of):
     assert flags_of("m --lora-paths a=x b=y --lora-paths c=z").lora_paths == ["a=x", "b=y", "c=z"]
 

@@ -1,15 +1,16 @@
 """Mock workers on the loopback interface, and a router in this process."""
 
-import argparse
 import asyncio
 import json
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from headrace.cli.parser import Parser
+from headrace.config.options import options_of
 from headrace.launch.serve import listen
 from headrace.router.app import Router
-from headrace.router.options import add_router_options, resolve_router_options
+from headrace.router.options import RouterOptions, resolve_router_options
 from headrace.router.workers import open_session
 from headrace.server.http import Server
 from tests.support.engines import wait_until
@@ -79,7 +80,8 @@ class MockWorker(ThreadingHTTPServer):
 
 
 def router_options(*arguments):
-    add_router_options(parser := argparse.ArgumentParser())
+    parser = Parser()
+    parser.add_options(options_of(RouterOptions).values())
     return resolve_router_options(vars(parser.parse_args(list(map(str, arguments)))))
 
 

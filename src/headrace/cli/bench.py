@@ -19,8 +19,9 @@ from headrace.bench.sweep import sweep
 from headrace.bench.targets import EngineTarget, PacedEngineTarget, Schema, ServerTarget, Target
 from headrace.bench.workloads import HIGHEST_ID, RECORDS_SCHEMA, WORKLOADS
 from headrace.cli.meta_model import MetaModel
+from headrace.config.options import option
 from headrace.errors import StartupError
-from headrace.launch.args.resolve import META_MODEL_FLAGS, option, resolve_flags
+from headrace.launch.args.resolve import META_MODEL_FLAGS, resolve_flags
 from headrace.launch.engine import Engine
 from headrace.launch.logs import start_logging
 from headrace.launch.lora_loader import DEFAULT_RANK
@@ -33,30 +34,27 @@ logger = logging.getLogger(__name__)
 
 def bench(options: BenchOptions, values: dict[str, Any]) -> None:
     start_logging("info")
-    options.check()
-    if options.urls and (unused := values.keys() - CLIENT_FLAGS):
+    if options.url and (unused := values.keys() - CLIENT_FLAGS):
         raise StartupError(f"{option(min(unused))} has no effect with --url. Give it to the server.")
-    if options.adapters and (options.urls or "lora_paths" in values):
+    if options.adapters and (options.url or "lora_paths" in values):
         raise StartupError(
             "--adapters creates random LoRAs for an engine in this process: drop --url and --lora-paths."
         )
     if options.adapters:
         values = values | {"enable_lora": True}
-    meta_model = MetaModel(resolve_flags(values)) if "model_path" in values or not options.urls else None
+    meta_model = MetaModel(resolve_flags(values)) if "model_path" in values or not options.url else None
     vocab_size = meta_model.config.get("vocab_size", HIGHEST_ID) if meta_model else HIGHEST_ID
-    servers = [
-        ServerTarget(url, values.get("api_key"), schema) for url in options.urls or () for schema in _schemas(options)
-    ]
+    servers = [ServerTarget(url, values.get("api_key"), schema) for url in options.url for schema in _schemas(options)]
     targets = _open_targets(options, servers, meta_model, values)
     setting = {"model": values.get("model_path")}
 
-    if options.rates is not None:
+    if options.sweep is not None:
         seconds = options.seconds or DEFAULT_SECONDS
         curves = []
         with targets as (opened, device), _frozen_heap():
-            for name in options.workloads or ["C3" if device.type == "cpu" else "G1"]:
-                curves += sweep(name, opened, options.rates, seconds, vocab_size)
-        report_sweep(setting | {"seconds": seconds}, curves, options.json_path, options.plot_path)
+            for name in options.workload or ["C3" if device.type == "cpu" else "G1"]:
+                curves += sweep(name, opened, options.sweep, seconds, vocab_size)
+        report_sweep(setting | {"seconds": seconds}, curves, options.json, options.plot)
         return
 
     # The ceilings are this host's. They come first, since a GPU can read slower after heavy work.
@@ -65,10 +63,10 @@ def bench(options: BenchOptions, values: dict[str, Any]) -> None:
         ceilings = _measure_ceilings(meta_model)
     setting["runs"] = runs = options.runs or DEFAULT_RUNS
     with targets as (opened, device), _frozen_heap():
-        results = _measure(options.workloads, opened, runs, vocab_size, device)
+        results = _measure(options.workload, opened, runs, vocab_size, device)
     if meta_model and ceilings:
         setting |= _add_limits(results, meta_model, ceilings)
-    report(setting, results, options.json_path)
+    report(setting, results, options.json)
 
 
 def _schemas(options: BenchOptions) -> list[Schema]:
@@ -86,7 +84,7 @@ def _open_targets(
     assert meta_model is not None
     engine, adapters = _start_engine(meta_model, values | {"incremental_streaming_output": True}, options.adapters)
     with engine:
-        if options.rates is None:
+        if options.sweep is None:
             targets = [EngineTarget(engine.generate, schema, adapters) for schema in _schemas(options)]
         else:
             targets = [PacedEngineTarget(engine.async_generate, schema, adapters) for schema in _schemas(options)]
@@ -115,7 +113,7 @@ def _frozen_heap() -> Iterator[None]:
 
 
 def _measure(
-    names: list[str] | None, targets: Sequence[Target], runs: int, vocab_size: int, device: torch.device
+    names: list[str], targets: Sequence[Target], runs: int, vocab_size: int, device: torch.device
 ) -> list[Result]:
     results = []
     for name in names or [f"{'C' if device.type == 'cpu' else 'G'}{number}" for number in range(1, 5)]:

@@ -3,25 +3,28 @@
 import argparse
 import signal
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
-from headrace.bench.options import BenchOptions, add_bench_options
+from msgspec import Struct
+
+from headrace.bench.options import BenchOptions
 from headrace.cli.parser import Parser
-from headrace.cli.terminal.options import add_batch_options, add_chat_options
+from headrace.cli.terminal.options import BatchOptions, ChatOptions, SamplingOptions
+from headrace.config.options import option, options_of, pop_options
 from headrace.config.server_args import Flags
 from headrace.errors import EngineError, RequestError, StartupError
 from headrace.launch.args.resolve import (
+    ALIASES,
     ALWAYS_ON,
     META_MODEL_FLAGS,
     TUNING,
     UNSUPPORTED,
-    add_flag_options,
     resolve_flags,
     with_config,
 )
-from headrace.router.options import add_router_options, resolve_router_options
+from headrace.router.options import RouterOptions, resolve_router_options
 from headrace.version import __version__
 
 SHOW_CURSOR = "\x1b[?25h"
@@ -29,12 +32,12 @@ SHOW_CURSOR = "\x1b[?25h"
 
 def main(arguments: Sequence[str] | None = None) -> None:
     values = vars(_parser().parse_args(arguments))
-    run = values.pop("run")
+    run, own_options = values.pop("run"), values.pop("own_options")
     try:
         if (model := values.pop("positional_model", None)) and values.setdefault("model_path", model) != model:
             raise StartupError(f"The model is named twice, as {model} and as {values['model_path']}.")
         if (path := values.pop("config", None)) is not None:  # now, since a command looks at what is given
-            values = _read_flags(path, values.keys()) | values
+            values = _read_flags(path, own_options) | values
         run(values)
     except (StartupError, EngineError, RequestError) as error:
         sys.exit(f"headrace: {error}")
@@ -44,50 +47,52 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(128 + signal.SIGINT)
 
 
-def _read_flags(path: str, given: Collection[str]) -> dict[str, Any]:
-    """A command's own options are always among those given, since the parser has their defaults."""
+def _read_flags(path: str, own_options: set[str]) -> dict[str, Any]:
     flags = with_config({"config": path})
-    if own := flags.keys() & set(given).difference(Flags.__struct_fields__, TUNING, ALWAYS_ON, UNSUPPORTED):
+    if own := flags.keys() & own_options:
         raise StartupError(
             f"{path} sets {min(own)}, but may hold only the engine's flags. Give it on the command line."
         )
     return flags
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> Parser:
     parser = Parser("headrace", description="An LLM serving engine that speaks SGLang's APIs.")
     parser.add_argument("--version", action="version", version=f"headrace {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, run, description in (
-        ("serve", _serve, "serve a model over HTTP"),
-        ("chat", _chat, "chat in the terminal, with a model or with a running server"),
-        ("bench", _bench, "measure speed"),
-        ("check", _check, "compare a model's outputs with those of transformers"),
-        ("tune", _tune, "tune a model's MoE GEMM configs on this GPU, and save the best"),
-    ):
-        command = commands.add_parser(
-            name, help=description, description=description, usage=f"headrace {name} MODEL [options]"
-        )
-        command.set_defaults(run=run)
+    parser.commands = commands.choices
+
+    def add(name: str, usage: str, about: str, run: Callable[[dict[str, Any]], None], *structs: type[Struct]) -> Parser:
+        command = commands.add_parser(name, help=about, description=about, usage=f"headrace {name} {usage} [options]")
+        own = [each for struct in structs for each in options_of(struct).values()]
+        command.add_options(own)
+        command.set_defaults(run=run, own_options={each.name for each in own})
+        return command
+
+    serve = add("serve", "MODEL", "serve a model over HTTP", _serve)
+    about = "chat in the terminal, with a model or with a running server"
+    chat = add("chat", "MODEL", about, _chat, ChatOptions, SamplingOptions)
+    bench = add("bench", "MODEL", "measure speed", _bench, BenchOptions)
+    check = add("check", "MODEL", "compare a model's outputs with those of transformers", _check)
+    tune = add("tune", "MODEL", "tune a model's MoE GEMM configs on this GPU, and save the best", _tune)
+    usage = "IN.jsonl -o OUT.jsonl (--model MODEL | --url URL)"
+    batch = add("batch", usage, "answer a file of requests in OpenAI's batch format", _batch, BatchOptions)
+    add("route", "URL ...", "load-balance requests over several servers", _route, RouterOptions)
+
+    for command in (serve, chat, bench, check, tune):
         command.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model-path")
-        if run is _chat:
-            add_chat_options(command)
-        elif run is _bench:
-            add_bench_options(command)
-        add_flag_options(command, META_MODEL_FLAGS if run is _tune else None)
-    description = "answer a file of requests in OpenAI's batch format"
-    usage = "headrace batch IN.jsonl -o OUT.jsonl (--model MODEL | --url URL) [options]"
-    command = commands.add_parser("batch", help=description, description=description, usage=usage)
-    command.set_defaults(run=_batch)
-    add_batch_options(command)
-    add_flag_options(command)
-    description = "load-balance requests over several servers"
-    command = commands.add_parser(
-        "route", help=description, description=description, usage="headrace route URL ... [options]"
-    )
-    command.set_defaults(run=_route)
-    add_router_options(command)
+    for command in (serve, chat, bench, check, batch):
+        _add_flags(command)
+    tune.add_options([each for each in options_of(Flags).values() if each.name in META_MODEL_FLAGS], ALIASES)
     return parser
+
+
+def _add_flags(command: Parser) -> None:
+    command.add_argument("--config", metavar="FILE", help="a YAML file of flags, which the command line overrides")
+    command.add_options(options_of(Flags).values(), ALIASES)
+    for name, default in (TUNING | UNSUPPORTED | dict.fromkeys(ALWAYS_ON, False)).items():
+        action = "store_true" if default is False else "store"
+        command.add_argument(option(name), action=action, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
 
 def _serve(values: dict[str, Any]) -> None:
@@ -118,20 +123,20 @@ def _route(values: dict[str, Any]) -> None:
 def _chat(values: dict[str, Any]) -> None:
     from headrace.cli.terminal.chat import chat
 
-    chat(values)
+    chat(pop_options(ChatOptions, values), pop_options(SamplingOptions, values), values)
 
 
 def _batch(values: dict[str, Any]) -> None:
     from headrace.cli.terminal.batch.run import batch
 
-    if status := batch(values):
+    if status := batch(pop_options(BatchOptions, values), values):
         sys.exit(status)
 
 
 def _bench(values: dict[str, Any]) -> None:
     from headrace.cli.bench import bench
 
-    bench(BenchOptions(**{name: values.pop(name) for name in BenchOptions._fields}), values)
+    bench(pop_options(BenchOptions, values), values)
 
 
 def _check(values: dict[str, Any]) -> None:

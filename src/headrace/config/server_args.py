@@ -1,212 +1,247 @@
 """Server arguments, under SGLang's names. The command line and `Engine(**flags)` are both parsed into `Flags`."""
 
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
-from headrace.errors import StartupError
-
-Positive = Annotated[int, Meta(ge=1)]
-Dtype = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
-ModelImpl = Literal["auto", "native", "sglang", "transformers"]
-LogLevel = Literal["debug", "info", "warning", "error", "critical"]
-LogFormat = Literal["text", "json"]
-Key = Annotated[str, Meta(min_length=1)]  # an empty one is most likely a variable that was not set
+from headrace.config.options import WITH_SUFFIX, About, Count, Parse, Positive, Section
 
 SECRETS = ("api_key", "admin_api_key", "ssl_keyfile_password")
 MAX_BUFFERED_BYTES = 512 << 20
-HOST_NAME = re.compile(r"\*|[\w-][\w.-]*(:\d+)?", re.ASCII)
 
 
-def check_allowed_hosts(names: Iterable[str]) -> None:
-    for name in names:
-        if not HOST_NAME.fullmatch(name):
-            raise StartupError(f"--allowed-hosts {name} is not a host's name, which looks like llm.example.com.")
+def _host_name(text: str) -> str:
+    if not re.fullmatch(r"\*|[\w-][\w.-]*(:\d+)?", text, re.ASCII):
+        raise ValueError("it is not a host's name, which looks like llm.example.com")
+    return text
 
 
-def about(description: str) -> Meta:
-    return Meta(description=description)
+def _origin(text: str) -> str:
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*A-Z]+", text):  # as a browser sends it
+        raise ValueError("it is not an origin, which looks like https://example.com")
+    return text
 
 
-def section(title: str) -> Meta:
-    """Marks the first flag of a group in --help."""
-    return Meta(title=title)
+def _json_object_text(given: str | dict[str, Any]) -> str:
+    text = given if isinstance(given, str) else json.dumps(given)
+    try:
+        msgspec.json.decode(text, type=dict)
+    except msgspec.DecodeError as error:
+        raise ValueError(f"it must be a JSON object: {error}") from None
+    return text
+
+
+def _by_name(given: str | list[Any]) -> dict[str, str]:
+    """From one or more of NAME=VALUE."""
+    entries = [given] if isinstance(given, str) else given
+    return dict(str(entry).partition("=")[::2] for entry in entries)
+
+
+def _lora_entries(given: Any) -> Any:
+    """From Python, --lora-paths may also be a mapping of names to paths, and paths may be `Path` objects."""
+    if isinstance(given, Mapping):
+        given = [{"lora_name": name, "lora_path": path} for name, path in given.items()]
+    return msgspec.to_builtins(given, enc_hook=str)
+
+
+Dtype = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
+ModelImpl = Literal["auto", "native", "sglang", "transformers"]
+LogLevel = Annotated[Literal["debug", "info", "warning", "error", "critical"], Parse(str.lower)]
+LogFormat = Literal["text", "json"]
+Key = Annotated[str, Meta(min_length=1)]  # an empty one is most likely a variable that was not set
+Port = Annotated[int, Meta(ge=0, le=65535)]
+HostName = Annotated[str, Parse(_host_name)]
+Origin = Annotated[str, Parse(_origin)]
+JsonObject = Annotated[dict[str, Any], Parse(json.loads)]
+JsonObjectText = Annotated[str, Parse(_json_object_text, str | dict)]
+LoRAPaths = Annotated[list[str | dict[str, Any]], Parse(_lora_entries, object)]
 
 
 class Flags(Struct, frozen=True, kw_only=True):
-    model_path: Annotated[str, section("The model"), about("a folder, or a model's id on the Hugging Face Hub")]
-    tokenizer_path: Annotated[str | None, about("where the tokenizer is, if not with the model")] = None
-    revision: Annotated[str | None, about("a branch, tag or commit on the Hub")] = None
-    download_dir: Annotated[str | None, about("where downloads are cached")] = None
-    load_format: Annotated[Literal["auto", "safetensors", "dummy"], about("dummy makes random weights")] = "auto"
-    dtype: Annotated[Dtype, about("of the weights; auto follows the config, with float16 for float32")] = "auto"
+    model_path: Annotated[str, Section("The model"), About("a folder, or a model's id on the Hugging Face Hub")]
+    tokenizer_path: Annotated[str | None, About("where the tokenizer is, if not with the model")] = None
+    revision: Annotated[str | None, About("a branch, tag or commit on the Hub")] = None
+    download_dir: Annotated[str | None, About("where downloads are cached")] = None
+    load_format: Annotated[Literal["auto", "safetensors", "dummy"], About("dummy makes random weights")] = "auto"
+    dtype: Annotated[Dtype, About("of the weights; auto follows the config, with float16 for float32")] = "auto"
     quantization: Annotated[
-        str | None, about("fp8, int8, w8a8_int8 or int4 quantises at load; or name the checkpoint's own method")
+        str | None, About("fp8, int8, w8a8_int8 or int4 quantises at load; or name the checkpoint's own method")
     ] = None
-    model_impl: Annotated[ModelImpl, about("native or Transformers backend; auto prefers native")] = "auto"
-    context_length: Annotated[Positive | None, about("the limit on prompt plus output; by default the model's")] = None
-    json_model_override_args: Annotated[str, about("a JSON object to merge into config.json")] = "{}"
-    trust_remote_code: Annotated[bool, about("let transformers run a checkpoint's own code")] = False
-    is_embedding: Annotated[bool, about("serve a decoder as an embedding model, if its files do not say so")] = False
-    skip_tokenizer_init: Annotated[bool, about("accept and return token ids only")] = False
+    model_impl: Annotated[ModelImpl, About("native or Transformers backend; auto prefers native")] = "auto"
+    context_length: Annotated[Count | None, About("the limit on prompt plus output; by default the model's")] = None
+    json_model_override_args: Annotated[JsonObjectText, About("a JSON object to merge into config.json")] = "{}"
+    trust_remote_code: Annotated[bool, About("let transformers run a checkpoint's own code")] = False
+    is_embedding: Annotated[bool, About("serve a decoder as an embedding model, if its files do not say so")] = False
+    skip_tokenizer_init: Annotated[bool, About("accept and return token ids only")] = False
 
     device: Annotated[
-        str | None, section("Device and memory"), about("any torch device; by default a GPU if there is one")
+        str | None, Section("Device and memory"), About("any torch device; by default a GPU if there is one")
     ] = None
-    base_gpu_id: Annotated[int, Meta(ge=0), about("which GPU to use")] = 0
-    kernels: Annotated[Literal["auto", "reference"], about("reference uses plain torch ops, not our kernels")] = "auto"
+    base_gpu_id: Annotated[int, Meta(ge=0), About("which GPU to use")] = 0
+    kernels: Annotated[Literal["auto", "reference"], About("reference uses plain torch ops, not our kernels")] = "auto"
     mem_fraction_static: Annotated[
-        Annotated[float, Meta(gt=0, le=1)] | None, about("the share of the device's memory for weights and KV cache")
+        Annotated[float, Meta(gt=0, le=1)] | None, About("the share of the device's memory for weights and KV cache")
     ] = None
-    kv_cache_dtype: Annotated[Literal["auto", "fp8_e4m3"], about("fp8_e4m3 halves the KV cache")] = "auto"
-    max_total_tokens: Annotated[Positive | None, about("the size of the KV cache, in tokens")] = None
-    page_size: Annotated[Positive, about("tokens in a KV page; the CPU kernels round it up to a multiple of 16")] = 16
-    cuda_graph_max_bs_decode: Annotated[Positive, about("the largest batch that decodes in a CUDA graph")] = 256
-    disable_decode_cuda_graph: Annotated[bool, about("capture no CUDA graphs")] = False
-    enable_weights_cpu_backup: Annotated[bool, about("keep the weights on the host while memory is released")] = False
+    kv_cache_dtype: Annotated[Literal["auto", "fp8_e4m3"], About("fp8_e4m3 halves the KV cache")] = "auto"
+    max_total_tokens: Annotated[Count | None, About("the size of the KV cache, in tokens")] = None
+    page_size: Annotated[Count, About("tokens in a KV page; the CPU kernels round it up to a multiple of 16")] = 16
+    cuda_graph_max_bs_decode: Annotated[Positive, About("the largest batch that decodes in a CUDA graph")] = 256
+    disable_decode_cuda_graph: Annotated[bool, About("capture no CUDA graphs")] = False
+    enable_weights_cpu_backup: Annotated[bool, About("keep the weights on the host while memory is released")] = False
 
-    tp_size: Annotated[Positive, section("Parallelism"), about("tensor-parallel size")] = 1
-    ep_size: Annotated[Positive, about("expert-parallel size: groups of TP ranks that shard the experts")] = 1
-    attn_dp_size: Annotated[Positive, about("DP-attention size: groups of TP ranks, each with its own requests")] = 1
-    enable_dp_attention: Annotated[bool, about("take --dp, or else --tp, as --attn-dp-size")] = False
-    moe_dense_tp_size: Annotated[Positive | None, about("1 replicates dense MLPs on every rank")] = None
-    pp_size: Annotated[Positive, about("pipeline-parallel size: stages, each with --tp ranks")] = 1
-    dp_size: Annotated[Positive, about("data-parallel size: whole replicas behind this port")] = 1
-    gpu_id_step: Annotated[int, Meta(ge=0), about("the stride between ranks' GPU ids; 0 shares one, slowly")] = 1
-    nnodes: Annotated[Positive, about("nodes that the ranks are spread over")] = 1
-    node_rank: Annotated[int, Meta(ge=0), about("this node's index; 0 serves HTTP")] = 0
-    dist_init_addr: Annotated[str | None, about("the rendezvous address: host:port on node 0")] = None
-    dist_timeout: Annotated[float, Meta(gt=0, le=1e6), about("seconds to wait for the other ranks to join")] = 600.0
-    ray_address: Annotated[str | None, about("a Ray cluster to place the ranks on: host:port, or auto")] = None
+    tp_size: Annotated[Positive, Section("Parallelism"), About("tensor-parallel size")] = 1
+    ep_size: Annotated[Positive, About("expert-parallel size: groups of TP ranks that shard the experts")] = 1
+    attn_dp_size: Annotated[Positive, About("DP-attention size: groups of TP ranks, each with its own requests")] = 1
+    enable_dp_attention: Annotated[bool, About("take --dp, or else --tp, as --attn-dp-size")] = False
+    moe_dense_tp_size: Annotated[Positive | None, About("1 replicates dense MLPs on every rank")] = None
+    pp_size: Annotated[Positive, About("pipeline-parallel size: stages, each with --tp ranks")] = 1
+    dp_size: Annotated[Positive, About("data-parallel size: whole replicas behind this port")] = 1
+    gpu_id_step: Annotated[int, Meta(ge=0), About("the stride between ranks' GPU ids; 0 shares one, slowly")] = 1
+    nnodes: Annotated[Positive, About("nodes that the ranks are spread over")] = 1
+    node_rank: Annotated[int, Meta(ge=0), About("this node's index; 0 serves HTTP")] = 0
+    dist_init_addr: Annotated[str | None, About("the rendezvous address: host:port on node 0")] = None
+    dist_timeout: Annotated[float, Meta(gt=0, le=1e6), About("seconds to wait for the other ranks to join")] = 600.0
+    ray_address: Annotated[str | None, About("a Ray cluster to place the ranks on: host:port, or auto")] = None
 
     enable_hierarchical_cache: Annotated[
-        bool, section("Hierarchical cache and PD disaggregation"), about("offload evicted KV pages to host memory")
+        bool, Section("Hierarchical cache and PD disaggregation"), About("offload evicted KV pages to host memory")
     ] = False
     hicache_ratio: Annotated[
-        Annotated[float, Meta(gt=0, le=1e6)] | None, about("host cache size over device cache size; 2 if that fits")
+        Annotated[float, Meta(gt=0, le=1e6)] | None, About("host cache size over device cache size; 2 if that fits")
     ] = None
-    hicache_size: Annotated[Annotated[float, Meta(ge=0, le=1e6)] | None, about("or its size in GB per rank")] = None
+    hicache_size: Annotated[Annotated[float, Meta(ge=0, le=1e6)] | None, About("or its size in GB per rank")] = None
     disaggregation_mode: Annotated[
-        Literal["null", "prefill", "decode"], about("this server's role in prefill-decode disaggregation")
+        Literal["null", "prefill", "decode"], About("this server's role in prefill-decode disaggregation")
     ] = "null"
     disaggregation_bootstrap_port: Annotated[
-        int, Meta(ge=0, le=65535), about("where decode servers find this prefill server; 0 takes a free one")
+        Port, About("where decode servers find this prefill server; 0 takes a free one")
     ] = 8998
     disaggregation_timeout: Annotated[
-        float, Meta(gt=0, le=1e6), about("seconds after which either side gives up on the other")
+        float, Meta(gt=0, le=1e6), About("seconds after which either side gives up on the other")
     ] = 30.0
     disaggregation_prefill_networks: Annotated[
         list[str],
-        about("where bootstrap_host may point; by default loopback, and private networks unless --host is loopback"),
+        About("where bootstrap_host may point; by default loopback, and private networks unless --host is loopback"),
     ] = []
 
     max_running_requests: Annotated[
-        Positive | None, section("Scheduling"), about("the largest batch; 256 on a GPU, 64 on a CPU")
+        Positive | None, Section("Scheduling"), About("the largest batch; 256 on a GPU, 64 on a CPU")
     ] = None
-    max_queued_requests: Annotated[Positive, about("waiting requests beyond which new ones get a 503")] = 65536
+    max_queued_requests: Annotated[Positive, About("waiting requests beyond which new ones get a 503")] = 65536
     chunked_prefill_size: Annotated[
-        Annotated[int, Meta(ge=-1)] | None, about("tokens per step; 8192 on a large GPU, 512 on a CPU; -1 is no limit")
+        Annotated[int, Meta(ge=-1)] | None,
+        WITH_SUFFIX,
+        About("tokens per step; 8192 on a large GPU, 512 on a CPU; -1 is no limit"),
     ] = None
-    max_prefill_tokens: Annotated[Positive, about("an upper bound on the tokens in a step")] = 16384
-    schedule_policy: Annotated[Literal["fcfs", "lpm"], about("lpm admits the longest cached prefix first")] = "fcfs"
-    enable_priority_scheduling: Annotated[bool, about("let requests set a priority; larger runs first")] = False
-    disable_radix_cache: Annotated[bool, about("reuse no prefixes")] = False
-    disable_overlap_schedule: Annotated[bool, about("wait for each step before scheduling the next")] = False
+    max_prefill_tokens: Annotated[Count, About("an upper bound on the tokens in a step")] = 16384
+    schedule_policy: Annotated[Literal["fcfs", "lpm"], About("lpm admits the longest cached prefix first")] = "fcfs"
+    enable_priority_scheduling: Annotated[bool, About("let requests set a priority; larger runs first")] = False
+    disable_radix_cache: Annotated[bool, About("reuse no prefixes")] = False
+    disable_overlap_schedule: Annotated[bool, About("wait for each step before scheduling the next")] = False
     enable_deterministic_inference: Annotated[
-        bool, about("make a request's results independent of its batch; on a CPU they always are")
+        bool, About("make a request's results independent of its batch; on a CPU they always are")
     ] = False
-    random_seed: Annotated[int | None, about("seeds dummy weights and requests that bring no seed")] = None
+    random_seed: Annotated[int | None, About("seeds dummy weights and requests that bring no seed")] = None
 
     speculative_algorithm: Annotated[
-        str | None, section("Speculative decoding"), about("NGRAM, STANDALONE, EAGLE, EAGLE3 or NEXTN")
+        str | None, Section("Speculative decoding"), About("NGRAM, STANDALONE, EAGLE, EAGLE3 or NEXTN")
     ] = None
-    speculative_draft_model_path: Annotated[str | None, about("the draft model or head: a folder, or a Hub id")] = None
-    speculative_draft_model_revision: Annotated[str | None, about("its branch, tag or commit on the Hub")] = None
+    speculative_draft_model_path: Annotated[str | None, About("the draft model or head: a folder, or a Hub id")] = None
+    speculative_draft_model_revision: Annotated[str | None, About("its branch, tag or commit on the Hub")] = None
     speculative_draft_model_quantization: Annotated[
         Literal["fp8", "int8", "int4", "unquant"] | None,
-        about("quantises it at load, which changes only its drafts; by default, int8 for a 16-bit EAGLE head"),
+        About("quantises it at load, which changes only its drafts; by default, int8 for a 16-bit EAGLE head"),
     ] = None
     speculative_num_steps: Annotated[
-        Annotated[int, Meta(ge=1, le=31)] | None, about("draft tokens per step; adaptive by default")
+        Annotated[int, Meta(ge=1, le=31)] | None, About("draft tokens per step; adaptive by default")
     ] = None
     speculative_num_draft_tokens: Annotated[
-        Annotated[int, Meta(ge=2)] | None, about("the most tokens verified in a step: the drafts and one more")
+        Annotated[int, Meta(ge=2)] | None,
+        WITH_SUFFIX,
+        About("the most tokens verified in a step: the drafts and one more"),
     ] = None
-    speculative_eagle_topk: Annotated[Positive, about("above 1 it only warns, since drafts are chains")] = 1
+    speculative_eagle_topk: Annotated[Positive, About("above 1 it only warns, since drafts are chains")] = 1
 
     served_model_name: Annotated[
-        str | None, section("Requests"), about("the name in /v1/models; by default the model path")
+        str | None, Section("Requests"), About("the name in /v1/models; by default the model path")
     ] = None
     chat_template: Annotated[
-        str | None, about("a Jinja file, a JSON file in SGLang's form, or a name, in place of the tokenizer's template")
+        str | None, About("a Jinja file, a JSON file in SGLang's form, or a name, in place of the tokenizer's template")
     ] = None
-    reasoning_parser: Annotated[str, about("the format of the model's reasoning, or none")] = "auto"
-    tool_call_parser: Annotated[str, about("the format of the model's tool calls")] = "auto"
-    logits_processors: Annotated[dict[str, Any], about("processors that requests may name")] = {}
+    reasoning_parser: Annotated[str, About("the format of the model's reasoning, or none")] = "auto"
+    tool_call_parser: Annotated[str, About("the format of the model's tool calls")] = "auto"
+    logits_processors: Annotated[
+        dict[str, Any],
+        Parse(_by_name, str | list),
+        About("processors that requests may name", nargs="+", action="extend", metavar="NAME=MODULE:CLASS"),
+    ] = {}
     sampling_defaults: Annotated[
-        Literal["model", "openai"], about("openai makes chat ignore generation_config.json")
+        Literal["model", "openai"], About("openai makes chat ignore generation_config.json")
     ] = "model"
-    default_chat_template_kwargs: Annotated[dict[str, Any], about("JSON defaults, which a chat may override")] = {}
-    preferred_sampling_params: Annotated[dict[str, Any], about("JSON defaults, which a request may override")] = {}
-    allow_auto_truncate: Annotated[bool, about("truncate a request that is too long, rather than refuse it")] = False
-    stream_interval: Annotated[Positive, about("tokens between streamed events")] = 1
-    incremental_streaming_output: Annotated[bool, about("stream only what is new from /generate and Engine")] = False
-    weight_version: Annotated[str, about("a label that replies carry, until an update gives another")] = "default"
+    default_chat_template_kwargs: Annotated[JsonObject, About("JSON defaults, which a chat may override")] = {}
+    preferred_sampling_params: Annotated[JsonObject, About("JSON defaults, which a request may override")] = {}
+    allow_auto_truncate: Annotated[bool, About("truncate a request that is too long, rather than refuse it")] = False
+    stream_interval: Annotated[Positive, About("tokens between streamed events")] = 1
+    incremental_streaming_output: Annotated[bool, About("stream only what is new from /generate and Engine")] = False
+    weight_version: Annotated[str, About("a label that replies carry, until an update gives another")] = "default"
 
-    enable_lora: Annotated[bool, section("LoRA"), about("reserve LoRA slots; --lora-paths implies it")] = False
-    lora_paths: Annotated[list[str | dict[str, Any]], about("adapters to load at start, each as name=path")] = []
-    max_device_loras: Annotated[Positive, about("LoRA slots on the device: the most adapters in one batch")] = 8
-    max_lora_rank: Annotated[Positive | None, about("by default the largest in --lora-paths, or else 16")] = None
+    enable_lora: Annotated[bool, Section("LoRA"), About("reserve LoRA slots; --lora-paths implies it")] = False
+    lora_paths: Annotated[LoRAPaths, About("adapters to load at start, each as name=path")] = []
+    max_device_loras: Annotated[Positive, About("LoRA slots on the device: the most adapters in one batch")] = 8
+    max_lora_rank: Annotated[Positive | None, About("by default the largest in --lora-paths, or else 16")] = None
     lora_target_modules: Annotated[
-        list[str], about("such as q_proj, or all; by default those of --lora-paths, or else the dense projections")
+        list[str], About("such as q_proj, or all; by default those of --lora-paths, or else the dense projections")
     ] = []
 
     enable_multimodal: Annotated[
-        bool | None, section("Multimodal inputs"), about("load the vision and audio encoders; on if there are any")
+        bool | None, Section("Multimodal inputs"), About("load the vision and audio encoders; on if there are any")
     ] = None
-    allowed_local_media_path: Annotated[str | None, about("a folder whose files requests may name")] = None
+    allowed_local_media_path: Annotated[str | None, About("a folder whose files requests may name")] = None
     allowed_media_domains: Annotated[
-        list[str], about("hosts, or host:port, to fetch from though their addresses are not public")
+        list[str], About("hosts, or host:port, to fetch from though their addresses are not public")
     ] = []
     limit_mm_data_per_request: Annotated[
         dict[Literal["image", "audio", "video"], Annotated[int, Meta(ge=0)]],
-        about('JSON such as {"image": 4}; by default 64 of each'),
+        Parse(json.loads),
+        About('JSON such as {"image": 4}; by default 64 of each'),
     ] = {}
-    max_media_bytes: Annotated[Positive, about("the size of one file")] = 32 << 20
-    max_image_pixels: Annotated[Positive, about("width times height of one image")] = 64 << 20
-    max_audio_seconds: Annotated[Positive, about("the length of one audio clip")] = 600
-    media_fetch_timeout: Annotated[float, Meta(gt=0, le=1e9), about("seconds for a URL, redirects included")] = 10.0
+    max_media_bytes: Annotated[Count, About("the size of one file")] = 32 << 20
+    max_image_pixels: Annotated[Count, About("width times height of one image")] = 64 << 20
+    max_audio_seconds: Annotated[Positive, About("the length of one audio clip")] = 600
+    media_fetch_timeout: Annotated[float, Meta(gt=0, le=1e9), About("seconds for a URL, redirects included")] = 10.0
 
-    host: Annotated[str, section("The server"), about("the address to listen on")] = "127.0.0.1"
-    port: Annotated[int, Meta(ge=0, le=65535), about("the port to listen on; 0 takes a free one")] = 30000
-    api_key: Annotated[Key | None, about("a bearer token that every route but health and metrics demands")] = None
+    host: Annotated[str, Section("The server"), About("the address to listen on")] = "127.0.0.1"
+    port: Annotated[Port, About("the port to listen on; 0 takes a free one")] = 30000
+    api_key: Annotated[Key | None, About("a bearer token that every route but health and metrics demands")] = None
     admin_api_key: Annotated[
-        Key | None, about("a bearer token for weights, adapters, memory and profiles; or $SGLANG_ADMIN_API_KEY")
+        Key | None, About("a bearer token for weights, adapters, memory and profiles; or $SGLANG_ADMIN_API_KEY")
     ] = None
-    allow_admin_without_key: Annotated[bool, about("open those routes to whoever may generate")] = False
-    allowed_origins: Annotated[list[str], about("sites whose pages may call this server, or *")] = []
+    allow_admin_without_key: Annotated[bool, About("open those routes to whoever may generate")] = False
+    allowed_origins: Annotated[list[Origin], About("sites whose pages may call this server, or *")] = []
     allowed_hosts: Annotated[
-        list[str], about("this server's names in the Host header, such as a proxy passes on, or *")
+        list[HostName], About("this server's names in the Host header, such as a proxy passes on, or *")
     ] = []
-    max_buffered_bytes: Annotated[Positive, about("the total size of buffered request bodies; more get a 503")] = (
+    max_buffered_bytes: Annotated[Count, About("the total size of buffered request bodies; more get a 503")] = (
         MAX_BUFFERED_BYTES
     )
-    ssl_certfile: Annotated[str | None, about("a certificate in PEM, to serve HTTPS with")] = None
-    ssl_keyfile: Annotated[str | None, about("its key, if that is in a file of its own")] = None
-    ssl_keyfile_password: Annotated[str | None, about("if the key is encrypted")] = None
-    ssl_ca_certs: Annotated[str | None, about("CA certificates that complete its chain")] = None
-    skip_server_warmup: Annotated[bool, about("generate no token before reporting ready")] = False
-    watchdog_timeout: Annotated[float, Meta(gt=0, le=1e9), about("seconds after which a step counts as hung")] = 300.0
+    ssl_certfile: Annotated[str | None, About("a certificate in PEM, to serve HTTPS with")] = None
+    ssl_keyfile: Annotated[str | None, About("its key, if that is in a file of its own")] = None
+    ssl_keyfile_password: Annotated[str | None, About("if the key is encrypted")] = None
+    ssl_ca_certs: Annotated[str | None, About("CA certificates that complete its chain")] = None
+    skip_server_warmup: Annotated[bool, About("generate no token before reporting ready")] = False
+    watchdog_timeout: Annotated[float, Meta(gt=0, le=1e9), About("seconds after which a step counts as hung")] = 300.0
 
-    enable_metrics: Annotated[bool, section("Metrics and logs"), about("serve Prometheus metrics at /metrics")] = False
-    log_level: Annotated[LogLevel, about("the least severe messages to show")] = "info"
-    log_format: Annotated[LogFormat, about("json writes one object on each line")] = "text"
-    log_requests: Annotated[bool, about("log each request, with its prompt and its answer")] = False
+    enable_metrics: Annotated[bool, Section("Metrics and logs"), About("serve Prometheus metrics at /metrics")] = False
+    log_level: Annotated[LogLevel, About("the least severe messages to show")] = "info"
+    log_format: Annotated[LogFormat, About("json writes one object on each line")] = "text"
+    log_requests: Annotated[bool, About("log each request, with its prompt and its answer")] = False
     log_requests_level: Annotated[
-        int, Meta(ge=0, le=3), about("0 logs counts, 1 sampling too, 2 excerpts of the text too, and 3 all of it")
+        int, Meta(ge=0, le=3), About("0 logs counts, 1 sampling too, 2 excerpts of the text too, and 3 all of it")
     ] = 2
     decode_log_interval: Annotated[
-        Annotated[int, Meta(ge=0)] | None, about("steps between stats log lines; 0 for none; by default 5 seconds")
+        Annotated[int, Meta(ge=0)] | None, About("steps between stats log lines; 0 for none; by default 5 seconds")
     ] = None

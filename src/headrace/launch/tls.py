@@ -4,8 +4,8 @@ import ssl
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from headrace.config.options import option
 from headrace.errors import StartupError
-from headrace.launch.args.resolve import option
 
 
 class Tls(NamedTuple):

@@ -63,7 +63,7 @@ class WorkerCollector(NamedTuple):
 class Router:
     def __init__(self, options: RouterOptions, session: ClientSession) -> None:
         self._options = options
-        self._pool = Pool(options.worker_urls, "decode" if options.prefill_urls else "regular", session, options)
+        self._pool = Pool(options.workers, "decode" if options.prefill_urls else "regular", session, options)
         prefills = Pool(options.prefill_urls, "prefill", session, options)
         self._pd_proxy = PDProxy(prefills, options.prefill_urls)
         self.workers = self._pool.workers + prefills.workers

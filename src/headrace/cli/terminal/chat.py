@@ -13,11 +13,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from rich.console import Console
 
 from headrace.cli.terminal.chat_output import Reply
 from headrace.cli.terminal.client import Endpoint, check_target, open_endpoint
-from headrace.cli.terminal.options import SAMPLING, ChatOptions
+from headrace.cli.terminal.options import ChatOptions, SamplingOptions
 from headrace.cli.terminal.printable import one_line
 from headrace.config.text_file import decode_user_text, whole_text
 from headrace.errors import RequestError, StartupError
@@ -41,12 +42,11 @@ class Sampling(CommonSampling):
     seed: Seed | None = None
 
 
-def chat(values: dict[str, Any]) -> None:
-    options = ChatOptions(*map(values.pop, ChatOptions._fields))
-    fields = {name: value for name in SAMPLING if (value := values.pop(name)) is not None}
+def chat(options: ChatOptions, sampling: SamplingOptions, values: dict[str, Any]) -> None:
+    fields = msgspec.to_builtins(sampling)
     parse(Sampling, fields)
     check_target(options.url, values)
-    images = list(map(_image_part, options.images))
+    images = list(map(_image_part, options.image))
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")

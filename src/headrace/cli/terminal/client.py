@@ -12,8 +12,8 @@ from aiohttp import ClientConnectorError, ClientError, ClientResponse, ClientSes
 from yarl import URL
 
 from headrace.cli.terminal.printable import one_line
+from headrace.config.options import option
 from headrace.errors import EngineError, RequestError, StartupError
-from headrace.launch.args.resolve import option
 
 CONNECT_SECONDS = 10.0
 KEEPALIVE_SECONDS = 2.0  # less than uvicorn's usual 5, so that no request meets a connection as it is being closed

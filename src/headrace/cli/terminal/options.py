@@ -1,60 +1,46 @@
 """The options of `headrace chat` and `headrace batch`. `headrace --help` imports this, so it imports nothing slow."""
 
-import argparse
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated
 
-URL_HELP = "a running server to use instead, with its --api-key or $OPENAI_API_KEY"
-SAMPLING = {
-    "max_tokens": (int, "the longest reply; by default it may fill the context"),
-    "temperature": (float, "0 always takes the likeliest token; these default to the model's own settings"),
-    "top_p": (float, "sample from the likeliest tokens that add up to this"),
-    "top_k": (int, "sample from so many of the likeliest tokens"),
-    "min_p": (float, "leave out tokens less likely than this share of the likeliest"),
-    "repetition_penalty": (float, "above 1, it discourages tokens that have occurred"),
-    "seed": (int, "makes replies repeatable"),
-    "reasoning_effort": (str, "low, medium or high; none turns reasoning off"),
-}
+from msgspec import Meta, Struct
+
+from headrace.config.options import About, Positive
+
+URL = About("a running server to use instead, with its --api-key or $OPENAI_API_KEY", metavar="URL")
+IMAGE_HELP = "a file or URL to send with the first message; it may be given several times"
+OUTPUT_HELP = "gets a row for each request; if it has some already, the batch resumes"
 
 
-class ChatOptions(NamedTuple):
-    url: str | None
-    system: str | None
-    images: list[str]
-    adapter: str | None
+class ChatOptions(Struct, frozen=True, kw_only=True):
+    url: Annotated[str | None, URL] = None
+    system: Annotated[str | None, About("a system prompt", metavar="TEXT")] = None
+    image: Annotated[list[str], About(IMAGE_HELP, nargs=1, metavar="FILE")] = []
+    adapter: Annotated[str | None, About("one of the server's LoRA adapters", metavar="NAME")] = None
 
 
-class BatchOptions(NamedTuple):
-    url: str | None
-    input: Path
-    output: Path
-    concurrency: int | None
-    retry_seconds: float
+class SamplingOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Fields of each request that `headrace chat` sends."""
+
+    max_tokens: Annotated[int | None, About("the longest reply; by default it may fill the context")] = None
+    temperature: Annotated[
+        float | None, About("0 always takes the likeliest token; these default to the model's own settings")
+    ] = None
+    top_p: Annotated[float | None, About("sample from the likeliest tokens that add up to this")] = None
+    top_k: Annotated[int | None, About("sample from so many of the likeliest tokens")] = None
+    min_p: Annotated[float | None, About("leave out tokens less likely than this share of the likeliest")] = None
+    repetition_penalty: Annotated[float | None, About("above 1, it discourages tokens that have occurred")] = None
+    seed: Annotated[int | None, About("makes replies repeatable")] = None
+    reasoning_effort: Annotated[str | None, About("low, medium or high; none turns reasoning off")] = None
 
 
-def add_chat_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--url", help=URL_HELP)
-    parser.add_argument("--system", metavar="TEXT", help="a system prompt")
-    parser.add_argument(
-        "--image", dest="images", action="append", default=[], metavar="FILE",
-        help="a file or URL to send with the first message; it may be given several times",
-    )  # fmt: skip
-    parser.add_argument("--adapter", metavar="NAME", help="one of the server's LoRA adapters")
-    for name, (kind, about) in SAMPLING.items():
-        parser.add_argument("--" + name.replace("_", "-"), type=kind, metavar="VALUE", help=about)
-
-
-def add_batch_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("input", type=Path, metavar="IN.jsonl", help="requests, in OpenAI's batch format")
-    parser.add_argument(
-        "-o", "--output", type=Path, required=True, metavar="OUT.jsonl",
-        help="gets a row for each request; if it has some already, the batch resumes",
-    )  # fmt: skip
-    parser.add_argument("--url", help=URL_HELP)
-    parser.add_argument(
-        "--concurrency", type=int, metavar="N", help="requests in flight; by default twice what the server runs at once"
-    )
-    parser.add_argument(
-        "--retry-seconds", type=float, default=60.0, metavar="SECONDS",
-        help="how long to retry a server that is busy or gone (default: 60)",
-    )  # fmt: skip
+class BatchOptions(Struct, frozen=True, kw_only=True):
+    input: Annotated[Path, About("requests, in OpenAI's batch format", positional=True, metavar="IN.jsonl")]
+    output: Annotated[Path, About(OUTPUT_HELP, short="-o", required=True, metavar="OUT.jsonl")]
+    url: Annotated[str | None, URL] = None
+    concurrency: Annotated[
+        Positive | None, About("requests in flight; by default twice what the server runs at once", metavar="N")
+    ] = None
+    retry_seconds: Annotated[
+        float, Meta(ge=0), About("how long to retry a server that is busy or gone", metavar="SECONDS")
+    ] = 60

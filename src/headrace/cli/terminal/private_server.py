@@ -11,10 +11,11 @@ import msgspec
 import uvloop
 
 from headrace.cli.terminal.client import Endpoint
+from headrace.config.options import option
 from headrace.config.parallel import LOOPBACK
 from headrace.config.server_args import Flags
 from headrace.errors import StartupError
-from headrace.launch.args.resolve import option, resolve_flags
+from headrace.launch.args.resolve import resolve_flags
 from headrace.launch.model_text import open_text
 from headrace.launch.process_client import EngineProcess
 from headrace.launch.replicas import connect

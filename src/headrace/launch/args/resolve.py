@@ -1,25 +1,18 @@
 """Resolves server arguments from keywords or a command line. Each is honoured, ignored with a warning, or rejected."""
 
-import argparse
-import json
 import logging
 import os
-import re
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
-import msgspec
-from msgspec import inspect
-
-from headrace.config.server_args import SECRETS, Flags, check_allowed_hosts
+from headrace.config.options import convert_options, option
+from headrace.config.server_args import SECRETS, Flags
 from headrace.errors import StartupError
 from headrace.launch.args.kv_cache import check_kv_cache_args
 from headrace.launch.args.parallel import resolve_parallel_args
 from headrace.launch.args.speculative import resolve_speculative_args
 from headrace.launch.logs import start_logging
-from headrace.quoting import suggestion
 
 ALIASES = {
     "model": "model_path",
@@ -67,9 +60,6 @@ META_MODEL_FLAGS = frozenset(
     {"model_path", "revision", "download_dir", "load_format", "json_model_override_args"}
     | {"quantization", "dtype", "device", "base_gpu_id", "log_level", "log_format"}
 )
-JSON_FLAGS = frozenset({"limit_mm_data_per_request", "default_chat_template_kwargs", "preferred_sampling_params"})
-ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*A-Z]+")  # as a browser sends it
-SUFFIXES = {"k": 1000, "K": 1000, "M": 1000**2, "Ki": 1024, "Mi": 1024**2}
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +80,7 @@ def resolve_flags(given: Mapping[str, Any]) -> Flags:
         values.setdefault("admin_api_key", admin_key)
     if values.get("lora_paths"):
         values["enable_lora"] = True
-    flags = _convert(values)
+    flags = convert_options(Flags, values, SECRETS)
     if not flags.enable_lora and (
         unused := values.keys() & {"max_device_loras", "max_lora_rank", "lora_target_modules"}
     ):
@@ -100,11 +90,6 @@ def resolve_flags(given: Mapping[str, Any]) -> Flags:
         logger.warning("These flags tune SGLang, and have no effect here: %s.", ", ".join(map(option, ignored)))
     if (folder := flags.allowed_local_media_path) is not None and not (folder and Path(folder).expanduser().is_dir()):
         raise StartupError(f"--allowed-local-media-path {folder} is not a folder.")
-    for origin in flags.allowed_origins:
-        if not ORIGIN.fullmatch(origin):
-            raise StartupError(f"--allowed-origins {origin} is not an origin, which looks like https://example.com.")
-    check_allowed_hosts(flags.allowed_hosts)
-    _check_overrides(flags.json_model_override_args)
     flags = resolve_parallel_args(resolve_speculative_args(flags))
     check_kv_cache_args(flags, values)
     return flags
@@ -124,99 +109,6 @@ def with_config(given: Mapping[str, Any]) -> dict[str, Any]:
     return with_config(read_config(Path(path), _canonical_name)) | values
 
 
-def add_flag_options(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
-    """Options that are not given stay out of the namespace, so that `Flags` alone has the defaults."""
-
-    def add(name: str, is_switch: bool, **details: Any) -> None:
-        if only is not None and name not in only:
-            return
-        spellings = [option(name), *(option(alias) for alias, target in ALIASES.items() if target == name)]
-        details.setdefault("action", "store_true" if is_switch else "store")
-        group.add_argument(*spellings, dest=name, default=argparse.SUPPRESS, **details)
-
-    group: Any = parser
-    add("config", False, help="a YAML file of flags, which the command line overrides", metavar="FILE")
-    struct = inspect.type_info(Flags)
-    assert isinstance(struct, inspect.StructType)
-    for field in struct.fields:
-        assert isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema
-        kind, description = field.type.type, field.type.extra_json_schema["description"]
-        if title := field.type.extra_json_schema.get("title"):
-            group = parser.add_argument_group(title)
-        if isinstance(kind, inspect.BoolType):
-            add(field.name, True, help=description)
-        elif kind == inspect.type_info(bool | None):
-            add(field.name, True, help=description, action=argparse.BooleanOptionalAction)
-        elif isinstance(kind, inspect.ListType):
-            add(field.name, False, help=description, nargs="+", action="extend", metavar="VALUE")
-        elif field.name == "logits_processors":
-            add(field.name, False, help=description, nargs="+", action="extend", metavar="NAME=MODULE:CLASS")
-        else:
-            description += "" if field.default in (None, msgspec.NODEFAULT) else f" (default: {field.default})"
-            metavar = "|".join(map(str, kind.values)) if isinstance(kind, inspect.LiteralType) else "VALUE"
-            add(field.name, False, help=description, metavar=metavar)
-    for name, default in (TUNING | UNSUPPORTED | dict.fromkeys(ALWAYS_ON, False)).items():
-        add(name, default is False, help=argparse.SUPPRESS)
-
-
-def option(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def _canonical_name(key: str) -> str:
     name = key.lstrip("-").replace("-", "_")
     return ALIASES.get(name, name)
-
-
-def _convert(values: dict[str, Any]) -> Flags:
-    converted = {}
-    kinds = {field.name: field.type for field in msgspec.structs.fields(Flags)}
-    for name, value in values.items():
-        if name not in kinds:
-            raise StartupError(f"There is no flag {name}.{suggestion(name, kinds)}")
-        kind = get_args(kinds[name])[0]
-        if (get_origin(kind) is list or name == "logits_processors") and isinstance(value, str):
-            value = [value]
-        if isinstance(value, os.PathLike):
-            value = os.fspath(value)
-        elif name.endswith(("_tokens", "_size", "_length", "_bytes", "_pixels")) and isinstance(value, str):
-            value = _token_count(value)
-        elif name == "json_model_override_args" and isinstance(value, dict):
-            value = json.dumps(value)
-        elif name == "logits_processors" and isinstance(value, list):
-            value = dict(str(entry).partition("=")[::2] for entry in value)
-        elif name in JSON_FLAGS and isinstance(value, str):
-            with suppress(ValueError):
-                value = json.loads(value)
-        elif name == "lora_paths":
-            value = _lora_entries(value)
-        elif name == "log_level" and isinstance(value, str):
-            value = value.lower()
-        try:
-            converted[name] = msgspec.convert(value, kinds[name], strict=False)
-        except msgspec.ValidationError as error:
-            shown = "that" if name in SECRETS else repr(value)
-            reason = f"{error}."
-            if get_origin(kind) is Literal:
-                reason = f"it is one of {', '.join(get_args(kind))}.{suggestion(str(value), get_args(kind))}"
-            raise StartupError(f"{option(name)} cannot be {shown}: {reason}") from None
-    return Flags(**converted)
-
-
-def _lora_entries(given: Any) -> Any:
-    """From Python, --lora-paths may also be a mapping of names to paths, and paths may be `Path` objects."""
-    if isinstance(given, Mapping):
-        given = [{"lora_name": name, "lora_path": path} for name, path in given.items()]
-    return msgspec.to_builtins(given, enc_hook=str)
-
-
-def _token_count(text: str) -> int | str:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kKM]|Ki|Mi)", text)
-    return round(float(match[1]) * SUFFIXES[match[2]]) if match else text
-
-
-def _check_overrides(text: str) -> None:
-    try:
-        msgspec.json.decode(text, type=dict)
-    except msgspec.DecodeError as error:
-        raise StartupError(f"--json-model-override-args must be a JSON object: {error}.") from None

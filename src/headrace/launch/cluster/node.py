@@ -14,10 +14,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from headrace.config.options import option
 from headrace.config.parallel import RankArgs
 from headrace.config.server_args import Flags
 from headrace.errors import EngineError, StartupError
-from headrace.launch.args.resolve import option
 from headrace.launch.cluster.node_store import POLL_SECONDS, ExitStatus, LaunchConfig, NodeStore
 from headrace.launch.cluster.ranks import WorkerProcesses, node_rank_args, rendezvous_address
 from headrace.launch.serve import listen, url_of

@@ -27,14 +27,9 @@ BAR_SECONDS = 0.25
 LOG_SECONDS = 10.0  # between lines of progress, where there is no terminal
 
 
-def batch(values: dict[str, Any]) -> int:
+def batch(options: BatchOptions, values: dict[str, Any]) -> int:
     """Returns the exit status. The files are checked before any model is loaded."""
-    options = BatchOptions(*map(values.pop, BatchOptions._fields))
     check_target(options.url, values)
-    if options.concurrency is not None and options.concurrency < 1:
-        raise StartupError(f"--concurrency is {options.concurrency}, but must be at least 1.")
-    if not options.retry_seconds >= 0:
-        raise StartupError(f"--retry-seconds is {options.retry_seconds:g}, but must be at least 0.")
     with (
         open_user_text(options.input) as source,
         open_results(options.output, options.input) as results,

@@ -11,9 +11,9 @@ from msgspec import Struct
 from headrace.cli.terminal.client import Endpoint
 from headrace.config.hf_config import OLDER_VOCABULARIES, SLICED, read_shard_index, weights_file
 from headrace.config.lora import initial_loras
+from headrace.config.options import option
 from headrace.config.server_args import Flags
 from headrace.errors import RequestError
-from headrace.launch.args.resolve import option
 from headrace.launch.download import locate, locate_lora
 
 # These change what a request is answered, and not only whether or how fast.
