@@ -17,9 +17,9 @@ from headrace.bench.limit import measure_ceilings
 from headrace.contract.kv_cache import KVCacheSpec
 from headrace.ops import Batch, Experts, QuantDtype, QuantScheme, Routes, SharedPrefixes, best_time
 from headrace.ops.cuda import CudaOps
-from headrace.ops.cuda.moe.tune import Layer
+from headrace.ops.cuda.tune import MoELayer
 
-LAYER = Layer(routes=8, experts=128, hidden=2048, inner=768)
+LAYER = MoELayer(top_k=8, experts=128, hidden=2048, inner=768)
 FLOAT8 = QuantScheme(QuantDtype.FP8, 128)
 MLA = KVCacheSpec(1, 64, latent=512)
 HEADS, ROWS, CONTEXT, PAGE = 16, 64, 4096, 16
@@ -51,13 +51,13 @@ def grouped(x: Tensor, routes: Routes, experts: Experts, whole: bool) -> Callabl
 
     def sort() -> tuple[Tensor, Tensor, Tensor]:
         ids, order = routes.ids.flatten().sort()
-        return x[order // LAYER.routes], order, torch.searchsorted(ids, numbers, right=True, out_int32=True)
+        return x[order // LAYER.top_k], order, torch.searchsorted(ids, numbers, right=True, out_int32=True)
 
     def layer() -> Tensor:
         inputs, order, ends = sort()
         gate, up = torch._grouped_mm(inputs, gate_up, ends).chunk(2, dim=1)
         outputs = torch._grouped_mm(functional.silu(gate) * up, down, ends)
-        by_token = torch.empty_like(outputs).index_copy_(0, order, outputs).view(len(x), LAYER.routes, -1)
+        by_token = torch.empty_like(outputs).index_copy_(0, order, outputs).view(len(x), LAYER.top_k, -1)
         return torch.bmm(routes.weights[:, None].to(x.dtype), by_token)[:, 0]
 
     inputs, _, ends = sort()
@@ -71,11 +71,11 @@ def grouped(x: Tensor, routes: Routes, experts: Experts, whole: bool) -> Callabl
 
 
 def time_experts(ops: CudaOps, bandwidth: float) -> None:
-    experts, quantized = LAYER.make_up(ops), LAYER._replace(gate_up=FLOAT8, down=FLOAT8).make_up(ops)
+    experts, quantized = LAYER.random_experts(ops), LAYER._replace(gate_up=FLOAT8, down=FLOAT8).random_experts(ops)
     print("tokens  layer, µs  share of bandwidth  on _grouped_mm  its two GEMMs  in FP8")
     for tokens in (1, 32, 64, 128, 256, 8192):
         x = torch.randn(tokens, LAYER.hidden, dtype=torch.bfloat16, device=ops.device)
-        sampled = [torch.rand(tokens, LAYER.experts, device=ops.device).topk(LAYER.routes) for _ in range(BATCHES)]
+        sampled = [torch.rand(tokens, LAYER.experts, device=ops.device).topk(LAYER.top_k) for _ in range(BATCHES)]
         batches = [Routes(ids.int(), weights) for weights, ids in sampled]
         expected = grouped(x, batches[0], experts, whole=True)().float()
         assert (ours(ops, x, batches[0], experts)() - expected).norm() < 0.02 * expected.norm()

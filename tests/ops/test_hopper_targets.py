@@ -14,7 +14,14 @@ pytest.importorskip("triton")
 from headrace.ops.cuda.attention.backends import wgmma_prefill
 from headrace.ops.cuda.attention.layout import Heads
 from headrace.ops.cuda.hopper import gemm, nvrtc
-from headrace.ops.cuda.hopper.gemm_config import GemmProblem, choose_configs, shared_bytes, stages, store_m
+from headrace.ops.cuda.hopper.gemm_config import (
+    GemmProblem,
+    ranked_configs,
+    shared_bytes,
+    stages,
+    store_m,
+    token_buckets,
+)
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 FORMATS = {
@@ -55,16 +62,17 @@ def test_the_smallest_and_the_largest_gemms_compile(name):
     dense = GemmProblem(4096, 4096, BF16, *FORMATS[name], adds=True)
     grouped = GemmProblem(5760, 2880, BF16, *FORMATS[name], True, Gating(1.702, 7.0, 1.0), experts=32, top_k=4)
     for problem in (dense, grouped) if dense.scheme else (dense,):
-        first, *_, last = choose_configs(problem, 132)
-        for config in (first, last):
-            assert_compiles_as_planned(gemm.source(problem, config))
+        first, *_, last = token_buckets(problem)
+        for tokens in (first, last):
+            assert_compiles_as_planned(gemm.source(problem, ranked_configs(problem, tokens, 132)[0]))
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_config_fits_an_sm(name):
     for n, k, gated, sms in product((16, 1024, 28672), (32, 2880, 14336), (False, True), (78, 132)):
         problem = GemmProblem(n, k, BF16, *FORMATS[name], gated)
-        for config in choose_configs(problem, sms):
+        ranked = (ranked_configs(problem, tokens, sms)[: gemm.MOST_CANDIDATES] for tokens in token_buckets(problem))
+        for config in set().union(*ranked):
             assert stages(problem, config) >= 2
             assert config.blocks_per_sm * (shared_bytes(problem, config) + 1024) <= BLOCK_SHARED_BYTES + 1024
             assert config.block_m % (config.splits * store_m(problem, config)) == store_m(problem, config) % 8 == 0

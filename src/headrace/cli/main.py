@@ -74,7 +74,7 @@ def _parser() -> Parser:
     chat = add("chat", "MODEL", about, _chat, ChatOptions, SamplingOptions)
     bench = add("bench", "MODEL", "measure speed", _bench, BenchOptions)
     check = add("check", "MODEL", "compare a model's outputs with those of transformers", _check)
-    tune = add("tune", "MODEL", "tune a model's MoE GEMM configs on this GPU, and save the best", _tune)
+    tune = add("tune", "MODEL", "tune a model's GEMM configs on this GPU, and save the best", _tune)
     usage = "IN.jsonl -o OUT.jsonl (--model MODEL | --url URL)"
     batch = add("batch", usage, "answer a file of requests in OpenAI's batch format", _batch, BatchOptions)
     add("route", "URL ...", "load-balance requests over several servers", _route, RouterOptions)

@@ -1,7 +1,6 @@
-"""`headrace tune`: benchmarks the MoE grouped GEMM's configs on this GPU, and saves the best."""
+"""`headrace tune`: times the configs of a model's GEMMs on this GPU, and saves the best."""
 
 import logging
-from collections import defaultdict
 from contextlib import closing
 from typing import Any
 
@@ -19,39 +18,31 @@ logger = logging.getLogger(__name__)
 def tune(values: dict[str, Any]) -> None:
     meta_model = MetaModel(resolve_flags(values))
     with closing(meta_model.open_ops()) as ops:
-        model = meta_model.declare(ops)
-        if not model.moes:
-            raise StartupError("Only experts are tuned, and this model has none.")
         if ops.name != "cuda":
-            raise StartupError(
-                f"Only the Triton kernels have configs to tune, and {ops.device} runs the {ops.name} ones."
-            )
-        _tune(model)
+            raise StartupError(f"Only the GPU's Triton and CUDA kernels have configs to tune, not the {ops.name} ones.")
+        _tune(meta_model.declare(ops))
 
 
 def _tune(model: LanguageModel) -> None:
-    from headrace.ops.cuda.moe.tune import Layer, tune
-    from headrace.ops.cuda.tiles import Tiles, save_tiles
+    from headrace.ops.cuda.tune import DenseLayer, MoELayer, tune
+    from headrace.ops.cuda.tuning_table import save_table
 
     ops: Any = model.ops
-    save_tiles(ops.gpu, {})  # a table that cannot be written should fail before the wait
-    tiles: Tiles = defaultdict(dict)
-    table = Table("GEMM", "Tokens", "Config", "Microseconds", "By default", box=None)
-    layers = (
-        Layer(
-            each.routes,
-            each.down.stacked,
-            each.down.outputs,
-            each.down.inputs,
-            each.gate_up.scheme,
-            each.down.scheme,
-        )
-        for each in model.moes
-    )
-    for layer in dict.fromkeys(layers):
-        logger.info("Timing configs for %d of %d experts on the %s.", layer.routes, layer.experts, ops.gpu.name)
-        for name, tokens, tile, *times in sorted(tune(ops, layer)):
-            tiles[name][tokens] = tile
-            table.add_row(name, str(tokens), " ".join(map(str, tile)), *(f"{each * 1e6:.1f}" for each in times))
-    Console().print(table)
-    logger.info("Saved to %s. Launches on this GPU model now use it.", save_tiles(ops.gpu, tiles))
+    path = save_table(ops.gpu, {})  # a table that cannot be written should fail before the wait
+    layers: list[DenseLayer | MoELayer] = [
+        DenseLayer(each.outputs, each.inputs, each.scheme) for each in model.layer_matrices if not each.is_stack
+    ]
+    for moe in model.moes:
+        down = moe.down
+        layers.append(MoELayer(moe.routes, down.stacked, down.outputs, down.inputs, moe.gate_up.scheme, down.scheme))
+
+    report = Table("Kernel", "GEMM", "Tokens", "Config", "Microseconds", "By default", box=None)
+    distinct = list(dict.fromkeys(layers))
+    for number, layer in enumerate(distinct, 1):
+        logger.info("Timing layer %d of %d on the %s.", number, len(distinct), ops.gpu.name)
+        timings = sorted(tune(ops, layer))
+        save_table(ops.gpu, {each.key: each.config for each in timings})
+        for key, config, *times in timings:
+            report.add_row(*map(str, key), " ".join(map(str, config)), *(f"{each * 1e6:.1f}" for each in times))
+    Console().print(report)
+    logger.info("Saved to %s. Launches on this GPU model now use it.", path)

@@ -1,6 +1,7 @@
 """Where GPU kernels are chosen. In each list, the first backend that supports a call runs it.
 
 A new kernel is a module with `supports` and `run`, and a row here. Each list ends in Triton, which takes every call.
+A backend that also has `key` and `candidates` gets its configs from the tuning table (see `tune.py`).
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from headrace.ops.cuda.attention.backends import triton_cascade, triton_decode, 
 from headrace.ops.cuda.attention.call import AttentionCall
 from headrace.ops.cuda.gemm.backends import cublas, gated, gemv, matmul, wgmma
 from headrace.ops.cuda.gemm.call import GemmCall
+from headrace.ops.cuda.moe.backends import triton_gemv, triton_grouped, wgmma_grouped
+from headrace.ops.cuda.moe.call import GroupedGemmCall
 
 Call = TypeVar("Call", contravariant=True)
 Result = TypeVar("Result", covariant=True)
@@ -24,6 +27,7 @@ class Backend(Protocol[Call, Result]):
 
 
 GEMM: Sequence[Backend[GemmCall, Tensor]] = (gemv, wgmma, gated, cublas, matmul)
+MOE: Sequence[Backend[GroupedGemmCall, None]] = (triton_gemv, wgmma_grouped, triton_grouped)
 CASCADE_ATTENTION: Sequence[Backend[AttentionCall, None]] = (triton_cascade,)
 DECODE_ATTENTION: Sequence[Backend[AttentionCall, None]] = (triton_decode,)
 PREFILL_ATTENTION: Sequence[Backend[AttentionCall, None]] = (wgmma_prefill, triton_prefill)
@@ -35,6 +39,10 @@ def choose(backends: Sequence[Backend[Call, Result]], call: Call) -> Backend[Cal
 
 def linear(call: GemmCall) -> Tensor:
     return choose(GEMM, call).run(call)
+
+
+def grouped_gemm(call: GroupedGemmCall) -> None:
+    choose(MOE, call).run(call)
 
 
 def attend(call: AttentionCall) -> Tensor:

@@ -23,7 +23,9 @@ from headrace.ops.cuda.gemm.matmul import Epilogue, by_head_kernel
 from headrace.ops.cuda.gpu import Gpu, describe, next_power_of_two
 from headrace.ops.cuda.graphs import Graphs
 from headrace.ops.cuda.lora import add_lora
-from headrace.ops.cuda.moe.dispatch import FusedMoE
+from headrace.ops.cuda.moe.call import gate_up_and_down
+from headrace.ops.cuda.moe.grouped_gemm import combine_kernel
+from headrace.ops.cuda.moe.topk import SortedPairs, route
 from headrace.ops.cuda.ngram import ngram_propose_kernel
 from headrace.ops.cuda.norm_activation import activate_outputs, apply_norm, average_rows
 from headrace.ops.cuda.output_gate import gate
@@ -62,7 +64,6 @@ class CudaOps(ReferenceOps):
         super().__init__(device, dtype)
         self.batch_invariant = batch_invariant
         self.gpu = gpu or describe(device)
-        self.moe = FusedMoE(self.gpu, batch_invariant)
         self._attention_call = partial(attention_call, self.gpu, batch_invariant, Counters.on(device))
         self._graphs = Graphs(device, dtype)
 
@@ -90,7 +91,7 @@ class CudaOps(ReferenceOps):
         return activate_outputs(self.gpu, x, int(activation), gated=True)
 
     def map_loras(self, ids: Tensor, stacked: int) -> LoRAMapping:
-        return LoRAMapping(ids, *self.moe.sort(ids, stacked + 1))
+        return LoRAMapping(ids, *SortedPairs(self.gpu, ids, stacked + 1).order_and_starts)
 
     def add_lora(
         self, output: Tensor, x: Tensor, lora: LoRAWeights, activation: Activation = Activation.NONE,
@@ -109,10 +110,17 @@ class CudaOps(ReferenceOps):
     def route(
         self, x: Tensor, matrix: Matrix, bias: Tensor | None, routing: Routing, batch: Batch, ids: Tensor
     ) -> Routes:
-        return self.moe.route(self.float32_gemm(x, matrix, bias), routing, batch, ids)
+        return route(self.gpu, self.float32_gemm(x, matrix, bias), routing, batch, ids)
 
     def experts(self, x: Tensor, routes: Routes, experts: Experts, residual: Tensor) -> None:
-        self.moe.experts(x, routes, experts, residual)
+        gate_up, down = gate_up_and_down(self.gpu, self.batch_invariant, x, routes, experts)
+        dispatch.grouped_gemm(gate_up)
+        dispatch.grouped_gemm(down)
+        (tokens, hidden), block = x.shape, 1024
+        combine_kernel[(tokens, ceil_div(hidden, block))](
+            residual, down.output, x, *routes, experts.down.stacked, routes.ids.shape[1], hidden,
+            experts.gating.weighs_inputs, block, **self.gpu.pdl,
+        )  # fmt: skip
 
     def store(self, values: Tensor, cache: PagedCache, batch: Batch) -> None:
         tokens, size = values.shape

@@ -9,6 +9,7 @@ from headrace.ops.cuda.gemm.dequant import arguments_of, dequantize_kernel
 from headrace.ops.cuda.gemm.matmul import Epilogue
 from headrace.ops.cuda.gpu import Gpu, next_power_of_two
 from headrace.ops.cuda.norm_activation import apply_norm
+from headrace.ops.cuda.tuning_table import dense_problem
 from headrace.ops.interface import MANY_TOKENS
 from headrace.ops.sizes import ceil_div
 from headrace.ops.types import Matrix, Norm
@@ -37,6 +38,11 @@ class GemmCall(NamedTuple):
     def bucket(self) -> int:
         """Backends choose by this and not by M, so that start-up can try every choice."""
         return tuning_tokens(self.x)
+
+    @property
+    def problem(self) -> str:
+        """Its name in the tuning table."""
+        return dense_problem(self.matrix.outputs, self.matrix.inputs, self.matrix.scheme, self.x.itemsize)
 
     @property
     def is_mixed(self) -> bool:

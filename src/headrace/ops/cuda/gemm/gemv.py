@@ -24,7 +24,7 @@ class GemvConfig(NamedTuple):
     block_n: int
     block_k: int
     warps: int
-    fixed_point: bool = False
+    fixed_point: int = 0  # 1 for `_gemv_fixed_point`; a tuning table holds integers
 
 
 def choose_gemv_config(x: Tensor, matrix: Matrix) -> GemvConfig:
@@ -33,7 +33,7 @@ def choose_gemv_config(x: Tensor, matrix: Matrix) -> GemvConfig:
     if quant.code == INT4.value and x.itemsize == 2 and k % FIXED_RUN.value == quant.run % FIXED_RUN.value == 0:
         warps = 2 if long else min(4, next_power_of_two(max(1, k // 1024)))
         block_n = 4 if long else 32 if 2048 < k <= 4096 < matrix.outputs else 16
-        return GemvConfig(block_n, 1024 * warps, warps, fixed_point=True)
+        return GemvConfig(block_n, 1024 * warps, warps, fixed_point=1)
     if k <= 1024 and k % 512:
         return GemvConfig(8, min(256, next_power_of_two(max(8, k))), 1)
     if matrix.scheme:

@@ -9,35 +9,54 @@ from torch import Tensor
 
 from headrace.ops.cuda.gpu import Gpu
 from headrace.ops.cuda.hopper.activations import quantize_per_token
-from headrace.ops.cuda.hopper.driver import TensorMap, tensor_map
+from headrace.ops.cuda.hopper.driver import Kernel, TensorMap, tensor_map
 from headrace.ops.cuda.hopper.gemm_config import (
     TOKEN_BUCKETS,
     GemmConfig,
     GemmProblem,
-    choose_configs,
+    ranked_configs,
     shared_bytes,
     stages,
     store_m,
+    token_buckets,
+    with_block_k,
 )
 from headrace.ops.cuda.hopper.source import Source, assemble, load, wgmma
+from headrace.ops.cuda.tuning_table import Key, tuned
 from headrace.ops.sizes import ceil_div
 from headrace.ops.types import Matrix, Norm
+
+MOST_CANDIDATES = 6  # that the tuner times for a number of tokens
 
 
 class Gemm:
     """One problem's kernels. Those for all numbers of tokens are compiled at once, so no request waits for one."""
 
-    def __init__(self, gpu: Gpu, problem: GemmProblem, configs: Sequence[GemmConfig]) -> None:
+    def __init__(self, gpu: Gpu, problem: GemmProblem) -> None:
         self._gpu = gpu
-        self._problem = problem
-        distinct = list(dict.fromkeys(configs))
-        kernels = dict(zip(distinct, load([source(problem, config) for config in distinct]), strict=True))
-        self._choices = [(config, kernels[config]) for config in configs]
+        self.problem = problem
+        self._configs = [self._tuned(tokens) for tokens in token_buckets(problem)]
+        self._kernels: dict[GemmConfig, Kernel] = {}
+        self._load(self._configs)
 
-    def dense(self, output: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None, norm: Norm | None = None) -> None:
+    def key(self, tokens: int) -> Key:
+        problem, bucket = self.problem, TOKEN_BUCKETS[_bucket_index(tokens)]
+        return Key("wgmma moe" if problem.experts else "wgmma gemm", problem.name, bucket)
+
+    def load_candidates(self, tokens: int) -> list[GemmConfig]:
+        """For the tuner. The first is the default."""
+        configs = ranked_configs(self.problem, self.key(tokens).tokens, self._gpu.num_sms)[:MOST_CANDIDATES]
+        self._load(configs)
+        return configs
+
+    def dense(
+        self, output: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None, norm: Norm | None,
+        config: GemmConfig | None = None,
+    ) -> None:  # fmt: skip
         """Only quantising can take a norm."""
-        problem, (tokens, width) = self._problem, output.shape
-        config, kernel = self._choices[bisect_left(TOKEN_BUCKETS, tokens)]
+        problem, (tokens, width) = self.problem, output.shape
+        config = config or self._configs[_bucket_index(tokens)]
+        kernel = self._kernels[config]
         x, x_scales = self._inputs(x, norm)
         output_box = (32 if problem.gated else 64, store_m(problem, config))
         output_map = tensor_map(output.data_ptr(), output.dtype, (width, tokens), (2 * width,), output_box)
@@ -50,21 +69,38 @@ class Gemm:
         kernel(blocks, output_map, x_map, weight_map, matrix.scales, matrix.zeros, bias, x_scales, tokens)
 
     def grouped(
-        self, output: Tensor, x: Tensor, stack: Matrix, bias: Tensor | None, order: Tensor, starts: Tensor
-    ) -> None:
-        config, kernel = self._choices[bisect_left(TOKEN_BUCKETS, len(order) // self._problem.top_k)]
+        self, output: Tensor, x: Tensor, stack: Matrix, bias: Tensor | None, order: Tensor, starts: Tensor,
+        config: GemmConfig | None = None,
+    ) -> None:  # fmt: skip
+        config = config or self._configs[_bucket_index(len(order) // self.problem.top_k)]
+        kernel = self._kernels[config]
         x, x_scales = self._inputs(x, None)
-        blocks, weight_map = self._gpu.num_sms * config.blocks_per_sm, _weight_map(self._problem, config, stack)
+        blocks, weight_map = self._gpu.num_sms * config.blocks_per_sm, _weight_map(self.problem, config, stack)
         kernel(blocks, weight_map, output, x, stack.scales, stack.zeros, bias, x_scales, order, starts)
 
+    def _tuned(self, tokens: int) -> GemmConfig:
+        """A config is tuned without the epilogue, on which its BLOCK_K depends."""
+        configs = ranked_configs(self.problem, tokens, self._gpu.num_sms)
+        shapes = {each._replace(block_k=0) for each in configs}
+        config = tuned(self._gpu, self.key(tokens), configs[0], lambda each: each._replace(block_k=0) in shapes)
+        return with_block_k(self.problem, config)
+
+    def _load(self, configs: Sequence[GemmConfig]) -> None:
+        missing = [config for config in dict.fromkeys(configs) if config not in self._kernels]
+        self._kernels.update(zip(missing, load([source(self.problem, config) for config in missing]), strict=True))
+
     def _inputs(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor | None]:
-        dtype = self._problem.x_dtype
+        dtype = self.problem.x_dtype
         return (x, None) if x.dtype == dtype else quantize_per_token(self._gpu, x, dtype, norm)
 
 
 @cache
 def gemm_for(gpu: Gpu, problem: GemmProblem) -> Gemm:
-    return Gemm(gpu, problem, choose_configs(problem, gpu.num_sms))
+    return Gemm(gpu, problem)
+
+
+def _bucket_index(tokens: int) -> int:
+    return bisect_left(TOKEN_BUCKETS, min(tokens, TOKEN_BUCKETS[-1]))
 
 
 def source(problem: GemmProblem, config: GemmConfig) -> Source:

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
+from math import log2
 from typing import NamedTuple
 
 import torch
 
 from headrace.ops.activation import Activation
+from headrace.ops.cuda.tuning_table import dense_problem, grouped_problem
 from headrace.ops.moe_types import Gating
 from headrace.ops.quant import QuantDtype, QuantScheme
 from headrace.ops.sizes import ceil_div, round_up
@@ -16,7 +18,8 @@ from headrace.ops.types import Matrix
 SM_SHARED_BYTES = 228 << 10
 RESERVED_BYTES = 1024  # by the system, for each block
 FEWEST_STAGES, MOST_STAGES = 3, 16
-TOKEN_BUCKETS = (16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512, 768, 1024)
+TOKEN_BUCKETS = (16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512, 768, 1024, 8192)
+"""Each has a config for up to so many tokens, and the last for any more."""
 MOST_PLAIN_TOKENS = 256  # with more, and 16-bit weights, cuBLAS is as fast
 ACTIVATIONS = (Activation.NONE, Activation.SILU, Activation.GELU_TANH)
 CODE_DTYPES = {QuantDtype.INT8: torch.int8, QuantDtype.FP8: torch.float8_e4m3fn}
@@ -36,6 +39,14 @@ class GemmProblem(NamedTuple):
     adds: bool = False
     experts: int = 0  # in a grouped GEMM
     top_k: int = 0
+
+    @property
+    def name(self) -> str:
+        """In the tuning table."""
+        formats = (self.scheme, self.x_dtype.itemsize)
+        if self.experts:
+            return grouped_problem(self.top_k, self.experts, self.n, self.k, self.gated, *formats)
+        return dense_problem(self.n, self.k, *formats)
 
     @property
     def weight_bits(self) -> int:
@@ -73,6 +84,14 @@ class GemmConfig(NamedTuple):
     splits: int = 1
     multicast: int = 1
     blocks_per_sm: int = 1
+
+
+LARGEST_CONFIG = GemmConfig(256, 2, 0, multicast=2)
+GROUPED_CONFIGS = (
+    *(GemmConfig(block_m, 2, 0, blocks_per_sm=2) for block_m in (16, 32, 64)),
+    *(GemmConfig(block_m, 3, 0) for block_m in (16, 32, 64, 128)),
+    GemmConfig(128, 4, 0),
+)
 
 
 def find_problem(
@@ -128,16 +147,21 @@ def with_block_k(problem: GemmProblem, config: GemmConfig) -> GemmConfig:
     return config
 
 
-def choose_configs(problem: GemmProblem, sms: int) -> list[GemmConfig]:
-    """For up to each of `TOKEN_BUCKETS`, and last for any more. Plain weights stop at `MOST_PLAIN_TOKENS`."""
+def token_buckets(problem: GemmProblem) -> list[int]:
+    return [tokens for tokens in TOKEN_BUCKETS if problem.scheme or tokens <= MOST_PLAIN_TOKENS]
+
+
+def ranked_configs(problem: GemmProblem, tokens: int, sms: int) -> list[GemmConfig]:
+    """Those that can run a bucket of tokens, the likeliest to be fastest first."""
     if problem.experts:
-        return [with_block_k(problem, _grouped_config(problem, tokens)) for tokens in (*TOKEN_BUCKETS, 8192)]
-    configs = [
-        min(candidates(problem, tokens, sms), key=partial(estimate_cycles, problem, tokens, sms))
-        for tokens in TOKEN_BUCKETS
-        if problem.scheme or tokens <= MOST_PLAIN_TOKENS
-    ]
-    return [*configs, with_block_k(problem, GemmConfig(256, 2, 0, multicast=2))] if problem.scheme else configs
+        default = _grouped_config(problem, tokens)
+        others = (each for each in GROUPED_CONFIGS if each.consumers < 4 or not problem.dequantizes)
+        configs = [default, *sorted(others, key=lambda each: abs(log2(each.block_m / default.block_m)))]
+    else:
+        configs = sorted(_dense_configs(problem, tokens, sms), key=partial(estimate_cycles, problem, tokens, sms))
+        if tokens == TOKEN_BUCKETS[-1]:
+            configs.insert(0, LARGEST_CONFIG)
+    return list(dict.fromkeys(with_block_k(problem, config) for config in configs))
 
 
 def _grouped_config(problem: GemmProblem, tokens: int) -> GemmConfig:
@@ -150,7 +174,7 @@ def _grouped_config(problem: GemmProblem, tokens: int) -> GemmConfig:
     return GemmConfig(32 if usual <= 16 else 64, 2, 0, blocks_per_sm=2) if usual <= 48 else GemmConfig(128, 4, 0)
 
 
-def candidates(problem: GemmProblem, tokens: int, sms: int) -> Iterator[GemmConfig]:
+def _dense_configs(problem: GemmProblem, tokens: int, sms: int) -> Iterator[GemmConfig]:
     heights = {round_up(ceil_div(tokens, tiles), 16) for tiles in (1, 2, 3, 4, 6, 8)} | {32}
     for block_m, consumers, splits in product(sorted(heights), (1, 2, 3), (1, 2, 4)):
         if block_m > (128 if consumers == 3 else 256):  # for the registers that the sums take

@@ -5,13 +5,11 @@ import hashlib
 import logging
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Any
 
 import torch
 
-from headrace.config.cache_dir import cache_folder
+from headrace.config.cache_dir import cache_folder, write_atomically
 
 OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++17", b"--device-as-default-execution-space", b"--ftz=true")
 DIGEST_BYTES = 32
@@ -45,10 +43,7 @@ def cached_cubin(source: str) -> bytes:
             return cubin
     cubin, _ = compile_cubin(source)
     with suppress(OSError):  # the next launch then compiles it again
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with NamedTemporaryFile(dir=path.parent, delete=False) as unfinished:
-            unfinished.write(hashlib.sha256(cubin).digest() + cubin)
-        Path(unfinished.name).replace(path)
+        write_atomically(path, hashlib.sha256(cubin).digest() + cubin)
     return cubin
 
 

@@ -1,13 +1,47 @@
 """MoE top-k routing, and the sort of token-expert pairs by expert."""
 
+from functools import cached_property
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from headrace.ops import moe_types
+from headrace.ops.cuda.gemm.call import tuning_tokens
+from headrace.ops.cuda.gpu import Gpu, next_power_of_two
 from headrace.ops.cuda.pdl import pdl_wait
+from headrace.ops.moe_types import Routes, Routing
+from headrace.ops.types import Batch
 
 NO_EXPERT = tl.constexpr(moe_types.NO_EXPERT)
 SOFTMAX, SIGMOID = (tl.constexpr(int(each)) for each in (moe_types.Scoring.SOFTMAX, moe_types.Scoring.SIGMOID))
+
+
+def route(gpu: Gpu, logits: Tensor, routing: Routing, batch: Batch, ids: Tensor) -> Routes:
+    (tokens, experts), rule = logits.shape, routing.rule
+    width = rule.top_k + rule.shared
+    routes = Routes(ids, logits.new_empty(tokens, width))
+    route_kernel[(tokens,)](
+        *routes, logits, routing.correction_bias, routing.table, None if routing.table is None else batch.token_ids,
+        batch.starts, len(batch.starts) - 1, experts, rule._replace(scoring=int(rule.scoring)),  # type: ignore[arg-type]
+        *map(next_power_of_two, (rule.groups, experts // rule.groups, width)), num_warps=1, **gpu.pdl,
+    )  # fmt: skip
+    return routes
+
+
+class SortedPairs:
+    """Token-expert pairs, sorted by expert when a kernel first asks for them."""
+
+    def __init__(self, gpu: Gpu, ids: Tensor, experts: int) -> None:
+        self._gpu, self._ids, self._experts = gpu, ids, experts
+
+    @cached_property
+    def order_and_starts(self) -> tuple[Tensor, Tensor]:
+        ids, count, programs = self._ids, self._ids.numel(), self._experts + 1
+        order, starts = ids.new_empty(count), ids.new_empty(programs)
+        block, warps = (1024, 4) if tuning_tokens(ids) <= 256 else (8192, 32)
+        sort_pairs_kernel[(programs,)](order, starts, ids, count, block, num_warps=warps, **self._gpu.pdl)
+        return order, starts
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from headrace.ops.cuda.gemm.call import GemmCall
 from headrace.ops.cuda.gemm.matmul import gated_kernel
-from headrace.ops.cuda.tiles import Tile
+from headrace.ops.cuda.gemm.tile import Tile
 
 TILE = Tile(128, 256, 128, 8, 3)
 

@@ -7,8 +7,9 @@ from torch import Tensor
 from headrace.ops.cuda.gemm.call import GemmCall
 from headrace.ops.cuda.gemm.dequant import arguments_of
 from headrace.ops.cuda.gemm.matmul import matmul_kernel
+from headrace.ops.cuda.gemm.tile import Tile
 from headrace.ops.cuda.gpu import Gpu
-from headrace.ops.cuda.tiles import Tile
+from headrace.ops.cuda.tuning_table import Key, tuned
 from headrace.ops.sizes import ceil_div
 
 FEWEST_BUSY = 0.7  # of the SMs; a tile that makes fewer programs is too large
@@ -36,11 +37,12 @@ def supports(call: GemmCall) -> bool:
     return True
 
 
-def run(call: GemmCall) -> Tensor:
+def run(call: GemmCall, tile: Tile | None = None) -> Tensor:
     x, matrix, output = call.normed_x(), call.matrix, call.output()
-    tile = (
-        MIXED_TILE if call.is_mixed else choose_tile(call.gpu, call.bucket, matrix.outputs, matrix.scheme is not None)
-    )
+    if call.is_mixed:
+        tile = MIXED_TILE
+    elif tile is None:
+        tile = tuned(call.gpu, key(call), _default(call), Tile.is_valid).within(call.gpu)
     block_k = tile.block_k_bytes // x.itemsize
     matmul_kernel[(ceil_div(len(x), tile.block_m) * ceil_div(matrix.outputs, tile.block_n),)](
         output, x, *arguments_of(matrix), call.bias, len(x), matrix.outputs, matrix.inputs,
@@ -48,6 +50,20 @@ def run(call: GemmCall) -> Tensor:
         num_warps=tile.warps, num_stages=tile.stages, **call.gpu.pdl,
     )  # fmt: skip
     return output
+
+
+def key(call: GemmCall) -> Key:
+    return Key("triton gemm", call.problem, call.bucket)
+
+
+def candidates(call: GemmCall) -> list[Tile]:
+    tiles = DEQUANT_TILES if call.matrix.scheme else TILES
+    fitting = (tile for tile in tiles if tile.block_m <= max(call.bucket, tiles[-1].block_m))
+    return [_default(call), *(tile.within(call.gpu) for tile in fitting)]
+
+
+def _default(call: GemmCall) -> Tile:
+    return choose_tile(call.gpu, call.bucket, call.matrix.outputs, call.matrix.scheme is not None)
 
 
 @cache

@@ -4,8 +4,9 @@ from torch import Tensor
 
 from headrace.ops.activation import Activation
 from headrace.ops.cuda.gemm.call import GemmCall
-from headrace.ops.cuda.hopper.gemm import gemm_for
-from headrace.ops.cuda.hopper.gemm_config import MOST_PLAIN_TOKENS, GemmProblem, find_problem
+from headrace.ops.cuda.hopper.gemm import Gemm, gemm_for
+from headrace.ops.cuda.hopper.gemm_config import MOST_PLAIN_TOKENS, GemmConfig, GemmProblem, find_problem
+from headrace.ops.cuda.tuning_table import Key
 from headrace.ops.moe_types import Gating
 
 
@@ -15,12 +16,23 @@ def supports(call: GemmCall) -> bool:
     return (call.matrix.scheme is not None or len(call.x) <= MOST_PLAIN_TOKENS) and _problem(call) is not None
 
 
-def run(call: GemmCall) -> Tensor:
-    problem, output = _problem(call), call.output()
-    assert problem is not None
-    x, norm = (call.normed_x(), None) if problem.x_dtype == call.x.dtype else (call.x, call.norm)
-    gemm_for(call.gpu, problem).dense(output, x, call.matrix, call.bias, norm)
+def run(call: GemmCall, config: GemmConfig | None = None) -> Tensor:
+    gemm, output = _gemm(call), call.output()
+    x, norm = (call.normed_x(), None) if gemm.problem.x_dtype == call.x.dtype else (call.x, call.norm)
+    gemm.dense(output, x, call.matrix, call.bias, norm, config)
     return output
+
+
+def key(call: GemmCall) -> Key:
+    return _gemm(call).key(len(call.x))
+
+
+def candidates(call: GemmCall) -> list[GemmConfig]:
+    return _gemm(call).load_candidates(len(call.x))
+
+
+def _gemm(call: GemmCall) -> Gemm:
+    return gemm_for(call.gpu, _problem(call))
 
 
 def _problem(call: GemmCall) -> GemmProblem | None:
