@@ -212,3 +212,21 @@ def test_routed_experts_are_refused_where_there_are_none(tmp_path, tiny_llama):
     save(tmp_path, "mixtral")
     with open_engine(tmp_path) as engine, pytest.raises(RequestError, match="routed_experts_start_len is 9"):
         engine.generate("a", return_routed_experts=True, routed_experts_start_len=9)
+
+
+def test_logprobs_hidden_states_and_experts_start_where_each_is_asked_whatever_the_others_ask(tmp_path):
+    save(tmp_path, "deepseek-v3")
+    asked = {
+        "input_token_logprobs": {"return_logprob": True, "logprob_start_len": 30},
+        "hidden_states": {"return_hidden_states": "last"},
+        "routed_experts": {"return_routed_experts": True, "routed_experts_start_len": 5},
+    }
+    together = {name: value for fields in asked.values() for name, value in fields.items()}
+    prompt, sampling = random_ids(50), greedy(9, logit_bias={97: 5})
+    with open_engine(tmp_path, chunked_prefill_size=23, speculative_algorithm="NGRAM") as engine:
+        everything = engine.generate(None, sampling, prompt, **together)["meta_info"]
+        for name, fields in asked.items():
+            assert everything[name] == engine.generate(None, sampling, prompt, **fields)["meta_info"][name]
+        states = engine.generate(None, sampling, prompt, return_hidden_states=True)["meta_info"]["hidden_states"]
+    assert (len(everything["input_token_logprobs"]), len(states[0]), len(states)) == (20, 50, 9)
+    assert everything["hidden_states"] == states[-1]

@@ -26,7 +26,12 @@ def host_config(capacity, pages, step_pages=1000, keeps=True):
 
 
 def submit(request_id, prompt, new_tokens=1, **fields):
-    return EngineRequest(request_id, array("i", prompt).tobytes(), SamplingParams(new_tokens), **fields)
+    return EngineRequest(
+        id=request_id,
+        packed_prompt=array("i", prompt).tobytes(),
+        sampling=SamplingParams(max_new_tokens=new_tokens),
+        **fields,
+    )
 
 
 class Rig:

@@ -102,7 +102,7 @@ def pd_copies(request, room=None):
         "", 0, request.id if room is None else room, repr((request.packed_prompt, request.cache_salt))
     )
     request = replace(request, bootstrap=bootstrap)
-    return replace(request, sampling=SamplingParams(0), logprobs=None), request
+    return replace(request, sampling=SamplingParams(max_new_tokens=0), extras=None), request
 
 
 @settings(max_examples=150, deadline=None)

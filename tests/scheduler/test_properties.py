@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.contract.control import FlushCache
+from headrace.contract.extras import ExtrasQuery
 from headrace.contract.kv_cache import RECURRENT, CostModel
 from headrace.contract.messages import Abort, ControlRequest, EngineRequest
 from headrace.contract.sampling import LogprobQuery, SamplingParams
@@ -33,12 +34,18 @@ def random_request(rng, request_id, context, earlier):
     stem = rng.choice(earlier)[: rng.randint(0, context)] if earlier and rng.random() < 0.8 else []
     prompt = (stem + rng.choices(range(VOCAB), k=length))[:length]
     stop_ids = frozenset({0} if rng.random() < 0.3 else ())
-    sampling = SamplingParams(rng.randint(0, context - length), seed=rng.randrange(3), stop_ids=stop_ids)
-    logprobs = LogprobQuery(prompt_from=rng.randint(1, length)) if rng.random() < 0.3 else None
+    sampling = SamplingParams(max_new_tokens=rng.randint(0, context - length), seed=rng.randrange(3), stop_ids=stop_ids)
+    extras = ExtrasQuery(logprobs=LogprobQuery(prompt_from=rng.randint(1, length))) if rng.random() < 0.3 else None
     priority = rng.choice([0, 0, 0, 1, 2])
     salt = rng.choice(["", "", "salt"])
     return EngineRequest(
-        request_id, array("i", prompt).tobytes(), sampling, logprobs, None, salt, rng.randrange(3), priority
+        id=request_id,
+        packed_prompt=array("i", prompt).tobytes(),
+        sampling=sampling,
+        extras=extras,
+        cache_salt=salt,
+        report_every=rng.randrange(3),
+        priority=priority,
     )
 
 
@@ -76,8 +83,9 @@ def check_outcomes(rig, submitted, expected, aborted):
             continue
         assert tokens == output
         assert finish.reason == ("stop" if output and output[-1] in each.sampling.stop_ids else "length")
-        scored = range(each.logprobs.prompt_from, len(prompt_of(each))) if each.logprobs else ()
-        scores = [score.logprob for each_output in rig.outputs[each.id] for score in each_output.prompt_scores]
+        scored = range(each.extras.logprobs.prompt_from, len(prompt_of(each))) if each.extras else ()
+        extras = [output.extras for output in rig.outputs[each.id] if output.extras]
+        scores = [score.logprob for part in extras for score in part.prompt_logprobs]
         prompt = prompt_of(each)
         rope_length = scaled_length(rig.scaling, prompt, prompt)
         assert scores == [expected_next(windows, prompt[:at], each.sampling.seed, rope_length) for at in scored]

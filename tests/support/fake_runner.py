@@ -6,6 +6,7 @@ changes the tokens. A recurrent state is the tokens that have gone into it.
 
 import zlib
 
+from headrace.contract.extras import Extras
 from headrace.contract.kv_cache import NULL_PAGE, RECURRENT
 from headrace.contract.sampling import Logprob
 from headrace.contract.step import StepResult
@@ -152,13 +153,12 @@ class FakeRunner:
             self.computed[slot] += count
 
     def sample(self, step, masks):
-        result = StepResult([], {}, {}, {}, {})
+        result = StepResult(tokens=[])
         for span in step.prompt_spans:
             slot = step.slots[span.row]
             first = self.computed[slot] - step.query_lens[span.row] + span.first
-            result.prompt_scores[span.row] = [
-                Logprob(self.predict(slot, at), [], []) for at in range(first, first + span.count)
-            ]
+            logprobs = [Logprob(self.predict(slot, at), [], []) for at in range(first, first + span.count)]
+            result.extras[span.row] = Extras(prompt_logprobs=logprobs)
         for row, (slot, samples) in enumerate(zip(step.slots, step.samples, strict=True)):
             result.tokens.append(self.verify(slot, samples) if samples else [])
             if row in step.proposing:

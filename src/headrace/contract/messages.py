@@ -7,9 +7,10 @@ from msgspec import Struct
 from headrace.config.pooling import Pooling
 from headrace.config.server_args import Flags
 from headrace.contract.control import AnyControlCall
+from headrace.contract.extras import Extras, ExtrasQuery
 from headrace.contract.kv_transfer import Bootstrap
 from headrace.contract.multimodal import MultiModalItem
-from headrace.contract.sampling import Constraint, Logprob, LogprobQuery, SamplingParams
+from headrace.contract.sampling import Constraint, SamplingParams
 
 TOKEN_BYTES = 4  # in a packed prompt
 
@@ -32,7 +33,7 @@ class EngineRequest(Struct, frozen=True, tag=True, omit_defaults=True):
     id: int  # made by the front end, and never used twice
     packed_prompt: bytes  # int32, so that the engine spends no time on converting it
     sampling: SamplingParams
-    logprobs: LogprobQuery | None = None
+    extras: ExtrasQuery | None = None
     constraint: Constraint | None = None
     cache_salt: str = ""  # requests share cached pages only if their salts are equal
     report_every: int = 0  # the stream interval, in output tokens; 0 sends output only at the end
@@ -41,6 +42,7 @@ class EngineRequest(Struct, frozen=True, tag=True, omit_defaults=True):
     adapter: str | None = None  # the LoRA's name
     dp_rank: int | None = None  # where it must run: replica * attn_dp_size + attn_dp_rank
     bootstrap: Bootstrap | None = None  # set under PD disaggregation
+    num_type1_tokens: int = 0  # the prompt's last, with BERT's token type 1; an encoder has no prefix cache to salt
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -88,8 +90,7 @@ class RequestOutput(Struct, frozen=True, array_like=True, gc=False):
 
     id: int
     tokens: list[int]
-    scores: list[Logprob] = []
-    prompt_scores: list[Logprob] = []
+    extras: Extras | None = None
     cached_tokens: int = 0
     preemptions: int = 0
     finish: Finish | None = None

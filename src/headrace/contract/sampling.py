@@ -45,8 +45,6 @@ class LogprobQuery(Struct, frozen=True, omit_defaults=True):
     token_ids: tuple[int, ...] = ()
     prompt_from: int | None = None  # at least 1: nothing predicts the first token
     original: bool = False  # output logprobs are taken before the division by temperature
-    hidden: bool = False
-    experts: bool = False
 
 
 class Logprob(Struct, frozen=True, array_like=True):
@@ -55,6 +53,3 @@ class Logprob(Struct, frozen=True, array_like=True):
     logprob: float  # of the token that stands there
     top: list[tuple[int, float]]  # (token id, logprob), best first
     chosen: list[float]  # one for each of the query's `token_ids`
-    hidden: list[float] = []  # the final hidden state that the logits came from, if the query asks for it
-    experts: bytes = b""  # likewise the routed experts: int32, [layers, top k]
-    pooled: bytes = b""  # float32; a pooling model gives this alone

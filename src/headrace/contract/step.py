@@ -7,9 +7,10 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from headrace.config.lora import LoRAAdapter
+from headrace.contract.extras import Extras, ExtrasQuery
 from headrace.contract.messages import Finish
 from headrace.contract.multimodal import MultiModalItem
-from headrace.contract.sampling import Logprob, LogprobQuery, SamplingParams
+from headrace.contract.sampling import SamplingParams
 
 NOT_A_NUMBER = Finish(
     "abort", "The model's output for this request is NaN. If it runs in float16, try --dtype bfloat16.", 500
@@ -41,10 +42,11 @@ class NewRequest(Struct, frozen=True):
     prompt_length: int
     computed: int  # leading tokens whose keys and values its pages already hold
     sampling: SamplingParams
-    logprobs: LogprobQuery | None
+    extras: ExtrasQuery | None
     media: tuple[MultiModalItem, ...] = ()  # with their features
     adapter: int = 0  # its LoRA slot; 0 is none
     rope_length: int = 0  # RoPE is scaled as if its sequence were at least so long
+    num_type1_tokens: int = 0  # the prompt's last, with BERT's token type 1
 
     @property
     def tokens(self) -> NDArray[np.int32]:
@@ -61,7 +63,7 @@ class PageTableUpdate(Struct, frozen=True, array_like=True):
 
 
 class PromptSpan(Struct, frozen=True):
-    """The tokens of a row, counted from its start, that need prompt logprobs."""
+    """The tokens of a row, counted from its start, that are not sampled after but have `Extras`."""
 
     row: int
     first: int
@@ -113,8 +115,7 @@ class StepResult(Struct, frozen=True):
     tokens: list[list[int]]  # the accepted drafts and one token more; empty where nothing was sampled
     drafts: dict[int, list[int]] = {}  # the next `Step.depth` draft tokens, which are already on the device
     num_valid_drafts: dict[int, int] = {}  # how many of the drafts are worth verifying
-    scores: dict[int, list[Logprob]] = {}  # one for each token
-    prompt_scores: dict[int, list[Logprob]] = {}
+    extras: dict[int, Extras] = {}
     failures: dict[int, Finish] = {}  # the row's request ends with this error, after its tokens
 
 

@@ -1,6 +1,7 @@
 """Size limits on one API call, summed over all of its prompts and samples."""
 
 from headrace.config.server_args import Flags
+from headrace.contract.extras import ExtrasQuery
 from headrace.contract.messages import EngineInfo
 from headrace.errors import RequestError
 from headrace.frontend import limits
@@ -30,7 +31,7 @@ class CallSize:
 
     def add(self, child: ChildRequest) -> None:
         """Counts all `n` samples of the child's parent request."""
-        request, engine_request, samples = child.request, child.engine_request, child.request.sampling.n
+        engine_request, samples = child.engine_request, child.request.sampling.n
         prompt, sampling, constraint = len(child.prompt), engine_request.sampling, engine_request.constraint
         grammar = len(constraint.source) + len(constraint.alternative or "") if constraint else 0
         self.inputs.spend(
@@ -38,9 +39,17 @@ class CallSize:
         )
         self._listed.spend(samples * (len(sampling.logit_bias) + len(sampling.stop_ids)))
         self._media_bytes.spend(samples * sum(len(each.upload.data) for each in engine_request.media if each.upload))
-        if query := engine_request.logprobs:
-            # A request for no tokens still gets the logprobs of the first.
-            positions = samples * (max(1, sampling.max_new_tokens) + prompt - (query.prompt_from or prompt))
-            self._logprobs.spend(positions * (1 + query.top + len(query.token_ids)))
-            self._hidden_values.spend(positions * self._engine.hidden_size * (request.hidden_states is True))
-            self._experts.spend(positions * self._engine.routed_experts * query.experts)
+        if engine_request.extras:
+            self._add_extras(child, engine_request.extras)
+
+    def _add_extras(self, child: ChildRequest, query: ExtrasQuery) -> None:
+        prompt, samples = len(child.prompt), child.request.sampling.n
+        # A request for no tokens still samples after the prompt's last position.
+        end = prompt - 1 + max(1, child.engine_request.sampling.max_new_tokens)
+        if logprobs := query.logprobs:
+            positions = end - ((logprobs.prompt_from or prompt) - 1)
+            self._logprobs.spend(samples * positions * (1 + logprobs.top + len(logprobs.token_ids)))
+        if child.request.hidden_states is True:
+            self._hidden_values.spend(samples * end * self._engine.hidden_size)
+        if query.routed_experts_from is not None:
+            self._experts.spend(samples * (end - query.routed_experts_from) * self._engine.routed_experts)

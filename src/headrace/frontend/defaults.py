@@ -9,6 +9,7 @@ from headrace.errors import RequestError, StartupError
 from headrace.frontend.model_text import ModelText
 from headrace.frontend.protocol.fields import CONSTRAINTS, SamplingFields, parse
 from headrace.frontend.request import GenerationRequest
+from headrace.frontend.sampling_params import check_sampling
 from headrace.frontend.stops import compile_stop_regex
 
 # These change the shape of a reply, or make sense only beside another field of the request.
@@ -55,14 +56,10 @@ def check_defaults(flags: Flags, text: ModelText) -> None:
 
 def _check_sampling(given: Mapping[str, Any], text: ModelText) -> None:
     text.check_generates()
-    fields, size = parse(SamplingFields, given), text.start.vocab_size
+    fields = parse(SamplingFields, given)
     if refused := NEVER_PREFERRED & fields.model_fields_set:
         raise RequestError(f"Only a request can set {min(refused)}.")
-    for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
-        if wrong := [token_id for token_id in getattr(fields, name) or () if not 0 <= token_id < size]:
-            raise RequestError(f"{name}: the token id {wrong[0]} is outside the vocabulary, which is 0 to {size - 1}.")
-    if any(fields.stop) or any(fields.stop_regex):
-        text.tokenizer("A stop")
+    check_sampling(fields, text)
     if any(fields.bad_words) or fields.max_thinking_tokens is not None:
         text.tokenizer("bad_words" if any(fields.bad_words) else "max_thinking_tokens")
     for source in filter(None, fields.stop_regex):

@@ -1,24 +1,19 @@
-"""Input processing: validates a request against the model, tokenises it, and builds its `EngineRequest`s."""
+"""Input processing: tokenises a request's prompt, fits it to the context, and builds its `EngineRequest`s."""
 
-import os
 import random
-from array import array
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import count
 
-import numpy as np
 from msgspec.structs import replace
 
 from headrace.config.server_args import Flags
-from headrace.contract.messages import EngineInfo, EngineRequest
+from headrace.contract.messages import TOKEN_BYTES, EngineInfo, EngineRequest
 from headrace.contract.multimodal import MultiModalItem
-from headrace.contract.sampling import Constraint, LogprobQuery, SamplingParams
+from headrace.contract.sampling import SamplingParams
 from headrace.errors import RequestError
 from headrace.frontend.call_size import CallSize
 from headrace.frontend.defaults import preferred_sampling, with_defaults
-from headrace.frontend.logits_processors import choose_processors
 from headrace.frontend.lora_registry import LoRARegistry
 from headrace.frontend.model_text import ModelText
 from headrace.frontend.multimodal.checks import (
@@ -30,16 +25,14 @@ from headrace.frontend.multimodal.checks import (
 )
 from headrace.frontend.multimodal.placeholders import Attachment, Prompt
 from headrace.frontend.protocol.routing import bootstrap_of, dp_rank_of, prefill_only
-from headrace.frontend.protocol.structural_tag import structural_grammar
-from headrace.frontend.request import ChildRequest, GenerationRequest, Logprobs
+from headrace.frontend.request import ChildRequest, GenerationRequest
+from headrace.frontend.sampling_params import ParamsBuilder
 from headrace.frontend.schemas import ResponseSchemas
 from headrace.frontend.stops import StopPattern, compile_stop_regex
+from headrace.frontend.tokenizer.token_ids import check_token_ids
 
-GREEDY_BELOW = 1e-6
 SEED_STRIDE = 0x9E3779B97F4A7C15  # between the samples of one request
-LARGEST = 1e20  # a bias, penalty or temperature beyond this changes nothing more, and could overflow float32
 NO_TOKENS = SamplingParams(max_new_tokens=0)
-ORIGINAL_LOGPROB_VARIABLES = ("SGLANG_RETURN_ORIGINAL_LOGPROB", "RETURN_ORIGINAL_LOGPROB")
 
 
 class InputProcessor:
@@ -54,8 +47,7 @@ class InputProcessor:
         self.schemas = ResponseSchemas()
         self._ids = count()
         self._seeds = random.Random(flags.random_seed)
-        settings = (os.environ.get(name, "").lower() for name in ORIGINAL_LOGPROB_VARIABLES)
-        self._original_logprobs = any(setting in ("1", "true", "yes") for setting in settings)
+        self._params = ParamsBuilder(text, engine)
 
     def process_inputs(self, requests: Sequence[GenerationRequest], bounded: bool = True) -> list[ChildRequest]:
         """All the samples of the first request, then those of the second, and so on.
@@ -83,7 +75,7 @@ class InputProcessor:
     def process_pooling_input(
         self, request: GenerationRequest, token_ids: list[int], num_type1_tokens: int = 0
     ) -> ChildRequest:
-        """The last `num_type1_tokens` tokens have token type 1, which is sent as the id plus the vocabulary size."""
+        """The last `num_type1_tokens` tokens have token type 1."""
         name, limit = request.prompt_field, self._engine.context_length
         if not token_ids:
             raise RequestError(f"{name} is empty, and the model needs at least one token.")
@@ -94,30 +86,23 @@ class InputProcessor:
             )
         self._check_priority(request)
         packed = self._pack(name, token_ids, request.media)
-        if num_type1_tokens:
-            typed = np.frombuffer(packed, np.int32).copy()
-            typed[-num_type1_tokens:] += self._engine.vocab_size
-            packed = typed.tobytes()
         check_fits_one_step(request.media, self._engine)
         salt, media = salted(request.cache_salt, request.media, self._text.open_processor())
-        priority, adapter = request.priority, self._adapters.resolve(request.adapter)
         engine_request = EngineRequest(
-            next(self._ids), packed, NO_TOKENS, cache_salt=salt, priority=priority, media=media, adapter=adapter
+            id=next(self._ids),
+            packed_prompt=packed,
+            sampling=NO_TOKENS,
+            cache_salt=salt,
+            priority=request.priority,
+            media=media,
+            adapter=self._adapters.resolve(request.adapter),
+            num_type1_tokens=num_type1_tokens,
         )
         return ChildRequest(request.rid, request, token_ids, engine_request, [])
 
-    def check_token_ids(self, name: str, token_ids: Collection[int]) -> bytes:
-        """Checks that the ids are in the vocabulary, and returns them packed as 32 bits each."""
-        size = self._engine.vocab_size
-        with suppress(OverflowError):  # an id is negative or huge
-            packed = array("I", token_ids).tobytes()
-            if np.frombuffer(packed, np.uint32).max(initial=0) < size:  # thrice as fast as min and max
-                return packed
-        wrong = next(token_id for token_id in token_ids if not 0 <= token_id < size)
-        raise RequestError(f"{name}: the token id {wrong} is outside the vocabulary, which is 0 to {size - 1}.")
-
     def _pack(self, name: str, prompt: list[int], media: Sequence[MultiModalItem]) -> bytes:
-        return self.check_token_ids(name, with_in_vocab_ids(prompt, media, self._engine.vocab_size))
+        vocab_size = self._engine.vocab_size
+        return check_token_ids(name, with_in_vocab_ids(prompt, media, vocab_size), vocab_size)
 
     def _child_requests(
         self, request: GenerationRequest, attachments: Sequence[Attachment], compile_stop: Callable[[str], StopPattern]
@@ -127,22 +112,20 @@ class InputProcessor:
         prompt, media = self._prompt(request, attachments)
         packed = self._pack(request.prompt_field, prompt, media)
         prompt, budget = self._fit_to_context(prompt, fields.max_new_tokens)
-        packed = packed[: 4 * len(prompt)]
-        self._check_options(request)
-        constraint = self._constraint(request)
-        sampling = self._sampling_params(request, budget, constraint is not None)
-        logprobs = self._logprob_query(request, len(prompt))
+        packed = packed[: TOKEN_BYTES * len(prompt)]
+        self._check_priority(request)
+        constraint = self._params.constraint(request)
+        sampling = self._params.sampling(request, budget, constraint is not None)
+        extras = self._params.extras(request, len(prompt))
         stop_patterns = [compile_stop(source) for source in fields.stop_regex if source]
-        # The front end must see tokens as they come if it streams them, or if it is the one to notice the stop.
-        interval = fields.stream_interval or self._flags.stream_interval
-        report_every = interval if request.stream else int(any(fields.stop) or any(stop_patterns))
+        report_every = self._report_every(request)
         self._check_media(request, prompt, media)
         salt, media = salted(request.cache_salt, media, self._text.open_processor())
         seed = self._seeds.getrandbits(64) if fields.sampling_seed is None else fields.sampling_seed
         dp_rank = dp_rank_of(request, self._flags)
         bootstrap = request.bootstrap_info and bootstrap_of(request.bootstrap_info, self._flags, packed, salt, media)
         if bootstrap and self._flags.disaggregation_mode == "prefill":
-            request, sampling, logprobs, constraint = prefill_only(request), NO_TOKENS, None, None
+            request, sampling, extras, constraint = prefill_only(request), NO_TOKENS, None, None
         check = None
         if constraint and constraint.kind == "json_schema":
             grammar, check = self.schemas.read(constraint.source, request.strict_schema)
@@ -152,21 +135,29 @@ class InputProcessor:
         for index in range(fields.n):
             seeded = replace(sampling, seed=(seed + index * SEED_STRIDE + 2**63) % 2**64 - 2**63)
             engine_request = EngineRequest(
-                next(self._ids), packed, seeded, logprobs, constraint, salt, report_every, request.priority, media,
-                adapter, dp_rank, bootstrap,
-            )  # fmt: skip
+                id=next(self._ids),
+                packed_prompt=packed,
+                sampling=seeded,
+                extras=extras,
+                constraint=constraint,
+                cache_salt=salt,
+                report_every=report_every,
+                priority=request.priority,
+                media=media,
+                adapter=adapter,
+                dp_rank=dp_rank,
+                bootstrap=bootstrap,
+            )
             rid = f"{request.rid}_{index}" if fields.n > 1 else request.rid
             children.append(ChildRequest(rid, request, prompt, engine_request, stop_patterns, check))
         return children
 
-    def _check_options(self, request: GenerationRequest) -> None:
+    def _report_every(self, request: GenerationRequest) -> int:
         fields = request.sampling
-        self.check_token_ids("stop_token_ids", fields.stop_token_ids)
-        self.check_token_ids("logit_bias", fields.logit_bias)
-        self.check_token_ids("allowed_token_ids", fields.allowed_token_ids or ())
-        if any(fields.stop) or any(fields.stop_regex):
-            self._text.tokenizer("stop" if any(fields.stop) else "stop_regex")
-        self._check_priority(request)
+        if request.stream:
+            return fields.stream_interval or self._flags.stream_interval
+        # It is the front end that notices a stop string, and that drops all hidden states but the last.
+        return int(any(fields.stop) or any(fields.stop_regex) or request.hidden_states == "last")
 
     def _check_priority(self, request: GenerationRequest) -> None:
         if request.priority and not self._flags.enable_priority_scheduling:
@@ -205,72 +196,6 @@ class InputProcessor:
             prompt = prompt[: max(1, limit - min(needed, 1))]
         remaining = limit - len(prompt)
         return prompt, remaining if wanted is None else min(wanted, remaining)
-
-    def _constraint(self, request: GenerationRequest) -> Constraint | None:
-        fields, chat = request.sampling, request.chat
-        tool_grammar = chat.tool_grammar if chat else None
-        if not fields.constraints and tool_grammar is None:
-            return None
-        name = next(iter(fields.constraints), "tools")
-        tokenizer = self._text.tokenizer(name)
-        if not self._text.eos_ids:
-            raise RequestError(f"{name} needs an EOS token to end the output with, and this model has none.")
-        preamble = chat.preamble if chat else None
-        match name:
-            case "regex" | "json_schema" | "ebnf" | "lark":
-                return Constraint(name, getattr(fields, name), name, preamble, alternative=tool_grammar)
-            case "structural_tag":
-                source = structural_grammar(fields.structural_tag, tokenizer)
-                return Constraint("lark", source, name, preamble, alternative=tool_grammar)
-        assert tool_grammar is not None
-        return Constraint("lark", tool_grammar, name)
-
-    def _logprob_query(self, request: GenerationRequest, prompt_length: int) -> LogprobQuery | None:
-        if request.logprobs is None and not request.hidden_states and request.experts_from is None:
-            return None
-        top, token_ids, start = request.logprobs or Logprobs()
-        self.check_token_ids("token_ids_logprob", token_ids)
-        if start > prompt_length:
-            raise RequestError(f"logprob_start_len is {start}, but the prompt has {prompt_length} tokens.")
-        if request.hidden_states is True:
-            start = 0
-        if (first := request.experts_from) is not None:
-            if not self._engine.routed_experts:
-                raise RequestError("return_routed_experts needs a model with experts, and this one has none.")
-            if first > prompt_length:
-                raise RequestError(f"routed_experts_start_len is {first}, but the prompt has {prompt_length} tokens.")
-            start = first if start < 0 else min(start, first)
-        original = request.sampling.return_original_logprob
-        return LogprobQuery(
-            top=min(top, self._engine.vocab_size),
-            token_ids=tuple(token_ids),
-            prompt_from=start + 1 if 0 <= start < prompt_length else None,
-            original=self._original_logprobs if original is None else original,
-            hidden=bool(request.hidden_states),
-            experts=request.experts_from is not None,
-        )
-
-    def _sampling_params(self, request: GenerationRequest, budget: int, constrained: bool) -> SamplingParams:
-        fields = request.sampling
-        stop_ids = frozenset() if fields.ignore_eos else self._text.eos_ids.union(fields.stop_token_ids)
-        if constrained:  # a complete grammar allows nothing but EOS, so that ends the output even under ignore_eos
-            stop_ids |= self._text.eos_ids
-        processors = choose_processors(request, self._text, self._engine.logits_processors)
-        return SamplingParams(
-            max_new_tokens=budget,
-            min_new_tokens=fields.min_new_tokens,
-            temperature=0.0 if fields.temperature < GREEDY_BELOW else min(fields.temperature, LARGEST),
-            top_k=fields.top_k if 0 < fields.top_k < self._engine.vocab_size else 0,
-            top_p=fields.top_p,
-            min_p=fields.min_p,
-            frequency_penalty=fields.frequency_penalty,
-            presence_penalty=fields.presence_penalty,
-            repetition_penalty=max(1 / LARGEST, min(fields.repetition_penalty, LARGEST)),
-            logit_bias=tuple((token, max(-LARGEST, min(bias, LARGEST))) for token, bias in fields.logit_bias.items()),
-            stop_ids=stop_ids,
-            processors=processors.names,
-            processor_params=processors.params,
-        )
 
 
 def refuse_truncation(prompts: Sequence[list[int]], most: int | None) -> None:

@@ -9,6 +9,7 @@ import time
 
 from msgspec import Struct
 
+from headrace.contract.extras import Extras
 from headrace.contract.messages import Finish, RequestOutput, SpecStats
 from headrace.contract.sampling import Logprob
 from headrace.errors import RequestError
@@ -27,7 +28,7 @@ class OutputDelta(Struct, frozen=True):
 
     text: str  # outside a chat
     token_ids: list[int]
-    scores: list[Logprob]
+    logprobs: list[Logprob]
     events: list[Event]  # in a chat: the text, parsed into reasoning, content and tool calls
 
 
@@ -45,8 +46,7 @@ class RequestState:
         self.weight_version = ""  # as of its latest token
         self.finish: Finish | None = None
         self.matched: int | str | None = None  # the stop token, string or pattern
-        self.hidden_states: list[list[float]] = []  # from the first position that was asked for
-        self.pooled = b""  # float32
+        self.extras = Extras()  # so far, except for the logprobs that have been taken
         self.reasoning_tokens = 0
         self.called_tools = False  # it has ended by itself, with calls that are complete
         self.started = time.perf_counter()
@@ -59,9 +59,6 @@ class RequestState:
         self._chat = ChatReply(chat.new_parser(), self._stops, keeps_answer=self.check is not None) if chat else None
         self._text: list[str] = []  # since the last `take`
         self._whole_text: list[str] = []  # only for a check
-        self._scores: list[Logprob] = []
-        self._prompt_scores: list[Logprob] = []
-        self._experts: list[bytes] = []
         self._taken = 0
 
     @property
@@ -70,19 +67,12 @@ class RequestState:
         return (self._ended or time.perf_counter()) - self.started
 
     @property
-    def prompt_scores(self) -> list[Logprob]:
-        """The prompt's logprobs, from the token after `logprob_start_len`."""
-        assert self.request.logprobs is not None
-        wanted = len(self.prompt) - self.request.logprobs.start - 1
-        return self._prompt_scores[max(0, len(self._prompt_scores) - wanted) :]  # hidden states can call for more
-
-    @property
     def routed_experts(self) -> str:
         """In base64, from the first position that was asked for, to that of the last token but one."""
-        assert self.engine_request.logprobs is not None and self.request.experts_from is not None
-        first = (self.engine_request.logprobs.prompt_from or len(self.prompt)) - 1
-        end = len(self.prompt) + len(self.token_ids) - 1
-        return base64.b64encode(b"".join(self._experts[self.request.experts_from - first : end - first])).decode()
+        query, wanted = self.engine_request.extras, self.request.experts_from
+        assert query is not None and query.routed_experts_from is not None and wanted is not None
+        first, end = query.routed_experts_from, len(self.prompt) + len(self.token_ids) - 1
+        return base64.b64encode(b"".join(self.extras.routed_experts[wanted - first : end - first])).decode()
 
     @property
     def needs_check(self) -> bool:
@@ -114,30 +104,20 @@ class RequestState:
         self.token_ids += output.tokens[:kept]
         if self.finish is not None:
             self._ended = time.perf_counter()
-        if self.engine_request.logprobs:
-            self._keep_scores(output.prompt_scores, output.scores[:kept] if output.tokens else output.scores)
-        elif output.scores:
-            self.pooled = output.scores[0].pooled
+        if output.extras:
+            output.extras.drop_last(len(output.tokens) - kept)
+            self.extras.extend(output.extras)
+            if self.request.hidden_states == "last":
+                del self.extras.hidden_states[:-1]
 
     def take(self) -> OutputDelta:
         """What is new since the last call."""
         events = self._chat.take() if self._chat else []
-        delta = OutputDelta("".join(self._text), self.token_ids[self._taken :], self._scores, events)
+        delta = OutputDelta("".join(self._text), self.token_ids[self._taken :], self.extras.logprobs, events)
         self._text = []
-        self._scores = []
+        self.extras.logprobs = []
         self._taken = len(self.token_ids)
         return delta
-
-    def _keep_scores(self, prompt_scores: list[Logprob], scores: list[Logprob]) -> None:
-        if self.request.logprobs:
-            self._prompt_scores += prompt_scores
-            self._scores += scores
-        if self.request.experts_from is not None:
-            self._experts += (score.experts for score in (*prompt_scores, *scores))
-        if self.request.hidden_states:
-            self.hidden_states += (score.hidden for score in (*prompt_scores, *scores))
-            if self.request.hidden_states == "last":
-                del self.hidden_states[:-1]
 
     def _decode(self, detokenizer: Detokenizer, tokens: list[int]) -> int:
         """Returns how many of the tokens count: a stop string drops those after it."""

@@ -103,6 +103,7 @@ class Batch(NamedTuple):
     shared: SharedPrefixes
     widest: int  # no row has more tokens
     token_ids: Tensor | None = None  # [T] int32
+    token_types: Tensor | None = None  # [T] int32: BERT's, 1 in the second text of a pair; None is all 0
     media: MultiModalInputs | None = None
     angles: Tensor | None = None  # [T, r]: each token's own RoPE cos and sin, instead of its position's (M-RoPE)
     rope_lengths: Tensor | None = None  # [T]: the length of sequence that dynamic RoPE or LongRoPE scales a token for

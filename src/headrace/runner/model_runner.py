@@ -51,7 +51,7 @@ class ModelRunner:
         self.adapters: LoRAManager | None = None  # set before any pass
         self.draft_model = draft_model
         self.kv_layers = [*model.own_kv_layers, *(draft_model.kv_layers if draft_model else ())]
-        self._tables = SlotTables(ops, capacity)
+        self._tables = SlotTables(ops, capacity, isinstance(model, PoolingModel) and model.pooling.has_types)
         self._inputs = StepInputs(ops, capacity)
         self._mm_inputs = MultiModalInputBuffers(model, capacity, model.media) if model.media else None
         self._rope = self._draft_rope = None
@@ -142,6 +142,8 @@ class ModelRunner:
             batch = self._mm_inputs.add_to(batch)
         if self._rope:
             batch = self._rope.add_to(batch)
+        if self._tables.has_token_types:
+            batch = batch._replace(token_types=self._tables.read_token_types(batch.slots, positions))
         return token_ids, draft_batch, batch
 
     def _read_tokens(self, inputs: Sections) -> tuple[Tensor, Tensor]:

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from headrace.contract.extras import Extras
 from headrace.contract.kv_cache import EngineLimits
-from headrace.contract.sampling import Logprob
 from headrace.contract.step import NOT_A_NUMBER, Masks, Step, StepResult
 from headrace.models import PoolingModel
 from headrace.ops.transfer import Download
@@ -26,10 +26,10 @@ class PendingVectors:
         """Like a request for no tokens, an input ends with one sample, whose token is dropped."""
         self._download.wait()
         ended, vectors = [row for row, samples in enumerate(self._samples) if samples], self._vectors.numpy()
-        scores = {row: [Logprob(0.0, [], [], pooled=each.tobytes())] for row, each in zip(ended, vectors, strict=True)}
+        extras = {row: Extras(embedding=each.tobytes()) for row, each in zip(ended, vectors, strict=True)}
         failures = {ended[index]: NOT_A_NUMBER for index in np.flatnonzero(np.isnan(vectors).any(1))}
         tokens = [[] if row in failures else [0] * samples for row, samples in enumerate(self._samples)]
-        return StepResult(tokens, scores=scores, failures=failures)
+        return StepResult(tokens=tokens, extras=extras, failures=failures)
 
 
 class PoolingHead:

@@ -7,10 +7,11 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from headrace.contract.sampling import Logprob
+from headrace.contract.extras import Extras
 from headrace.contract.step import NOT_A_NUMBER, Step, StepResult
 from headrace.ops import NO_TOKEN
 from headrace.ops.transfer import Download
+from headrace.runner.extras import Gathered
 from headrace.sampling import LogprobTensors, Processors
 
 REJECTED = -1
@@ -21,8 +22,10 @@ REJECTED = -1
 class DeviceResult:
     tokens: Tensor | None = None  # [S]
     drafts: Tensor | None = None  # [rows that propose, 1 + depth]: how many drafts are valid, then the drafts
-    scores: list[tuple[list[int], LogprobTensors]] = field(default_factory=list)  # with the samples that they are of
-    prompt_scores: list[tuple[int, LogprobTensors]] = field(default_factory=list)  # with their row
+    logprobs: list[tuple[list[int], LogprobTensors]] = field(default_factory=list)  # with the samples that they are of
+    prompt_logprobs: list[tuple[int, LogprobTensors]] = field(default_factory=list)  # with their row
+    hidden_states: Gathered | None = None
+    routed_experts: Gathered | None = None
 
 
 class Pending:
@@ -30,11 +33,14 @@ class Pending:
         self._step = step
         self._processors = processors
         download = self._download = Download(device)
+        hidden_states, experts = result.hidden_states, result.routed_experts
         self._result = DeviceResult(
             tokens=None if result.tokens is None else download(result.tokens),
             drafts=None if result.drafts is None else download(result.drafts),
-            scores=[(samples, LogprobTensors(*map(download, tensors))) for samples, tensors in result.scores],
-            prompt_scores=[(row, LogprobTensors(*map(download, tensors))) for row, tensors in result.prompt_scores],
+            logprobs=[(samples, LogprobTensors(*map(download, each))) for samples, each in result.logprobs],
+            prompt_logprobs=[(row, LogprobTensors(*map(download, each))) for row, each in result.prompt_logprobs],
+            hidden_states=hidden_states and hidden_states._replace(values=download(hidden_states.values)),
+            routed_experts=experts and experts._replace(values=download(experts.values)),
         )
         download.seal()
 
@@ -54,7 +60,11 @@ class Pending:
         drafts, num_valid_drafts = self._drafts()
         failures = dict.fromkeys(broken, NOT_A_NUMBER) | self._processors.commit(self._step, tokens, drafts)
         return StepResult(
-            tokens, drafts, num_valid_drafts, self._scores(firsts, tokens), self._prompt_scores(), failures
+            tokens=tokens,
+            drafts=drafts,
+            num_valid_drafts=num_valid_drafts,
+            extras=self._extras(tokens),
+            failures=failures,
         )
 
     def _drafts(self) -> tuple[dict[int, list[int]], dict[int, int]]:
@@ -65,18 +75,22 @@ class Pending:
                 num_valid_drafts[row], drafts[row] = min(proposal[0], self._step.depth), proposal[1:]
         return drafts, num_valid_drafts
 
-    def _scores(self, firsts: list[int], tokens: list[list[int]]) -> dict[int, list[Logprob]]:
-        by_sample: dict[int, Logprob] = {}
-        for samples, tensors in self._result.scores:
-            by_sample.update(zip(samples, tensors.to_scores(), strict=True))
-        return {
-            row: [by_sample[first + index] for index in range(len(tokens[row]))]
-            for row, first in enumerate(firsts[:-1] if by_sample else ())
-            if tokens[row] and first in by_sample
-        }
-
-    def _prompt_scores(self) -> dict[int, list[Logprob]]:
-        by_row: dict[int, list[Logprob]] = defaultdict(list)
-        for row, tensors in self._result.prompt_scores:
-            by_row[row] += tensors.to_scores()
+    def _extras(self, tokens: list[list[int]]) -> dict[int, Extras]:
+        result, samples = self._result, self._step.samples
+        by_row: dict[int, Extras] = defaultdict(Extras)
+        for row, tensors in result.prompt_logprobs:
+            by_row[row].prompt_logprobs += tensors.to_logprobs()
+        if result.logprobs:
+            row_of = [row for row, count in enumerate(samples) for _ in range(count)]
+            for members, tensors in result.logprobs:
+                for sample, logprob in zip(members, tensors.to_logprobs(), strict=True):
+                    by_row[row_of[sample]].logprobs.append(logprob)
+        if gathered := result.hidden_states:
+            for row, vector in zip(gathered.rows, gathered.values.tolist(), strict=True):
+                by_row[row].hidden_states.append(vector)
+        if gathered := result.routed_experts:
+            for row, expert_ids in zip(gathered.rows, gathered.values.numpy(), strict=True):
+                by_row[row].routed_experts.append(expert_ids.tobytes())
+        for row, extras in by_row.items():
+            extras.drop_last(samples[row] - len(tokens[row]))
         return dict(by_row)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from headrace.contract.extras import ExtrasQuery
 from headrace.contract.kv_cache import EngineLimits
 from headrace.contract.step import Masks, NewRequest, Step
 from headrace.distributed import Group
@@ -15,15 +16,17 @@ from headrace.ops import Ops
 from headrace.ops.sizes import ceil_div, round_up
 from headrace.ops.transfer import stage
 from headrace.runner.cuda_graphs import GraphRunner, decode_shape, powers_of_two
+from headrace.runner.extras import OutputGatherer, locate_prompt_spans
 from headrace.runner.input_buffers import Shape, StepInputs
 from headrace.runner.result import REJECTED, DeviceResult
 from headrace.runner.slot_tables import ALIGNMENT, SlotTables
-from headrace.sampling import AuxOutputs, LogprobTensors, Processors, Sampler, Samples, score
+from headrace.sampling import LogprobTensors, Processors, Sampler, Samples, compute_logprobs
 
 LOGPROB_CHUNK = 256
 """A prompt's logits exist for only this many positions at a time."""
 
 UNMASKED = -1
+NO_EXTRAS = ExtrasQuery()
 ANY_SHAPE = decode_shape(1)  # the inputs that describe samples have the same offsets for all shapes
 
 
@@ -68,7 +71,8 @@ class SampleRunner:
         self.hidden = ops.zeros((capacity.step_tokens, sizes.hidden), ops.activation_dtype)  # of the outputs
         self.masks = MaskBuffer(capacity.step_samples, sizes.vocab, ops.device)
         self._model = model
-        self._routed_experts = model.routed_experts
+        self._hidden_states = OutputGatherer(ops.device)
+        self._routed_experts = OutputGatherer(ops.device)
         self._ops = ops
         self._capacity = capacity
         self._tables = tables
@@ -96,11 +100,19 @@ class SampleRunner:
     def join(self, new_requests: Sequence[NewRequest]) -> None:
         self.sampler.join(new_requests)
         self._processors.join(new_requests)
+        for new in new_requests:
+            query = new.extras or NO_EXTRAS
+            self._hidden_states.join(new.slot, query.hidden_states_from)
+            self._routed_experts.join(new.slot, query.routed_experts_from)
 
     def __call__(self, step: Step, shape: Shape, masks: Masks | None) -> DeviceResult:
         """`shape` is that of the step's forward pass."""
-        aux_outputs = AuxOutputs(self.hidden, partial(self._routed_experts, self._inputs.sections(shape).outputs))
-        result = DeviceResult(prompt_scores=list(self._prompt_logprobs(step, aux_outputs)))
+        result = DeviceResult(prompt_logprobs=list(self._prompt_logprobs(step)))
+        if self._hidden_states.first_positions:
+            result.hidden_states = self._hidden_states.gather(step, partial(self.hidden.index_select, 0))
+        if self._routed_experts.first_positions:
+            outputs = self._inputs.sections(shape).outputs
+            result.routed_experts = self._routed_experts.gather(step, partial(self._model.routed_experts, outputs))
         if count := sum(step.samples):
             checked = masks is not None or max(step.samples) > 1
             if checked:
@@ -109,7 +121,7 @@ class SampleRunner:
                 graphs = self._graphs[checked]
                 result.tokens = graphs.run(graphs.fit(decode_shape(count)))[:count]
             else:
-                self._sample_eagerly(step, count, checked, aux_outputs, result)
+                self._sample_eagerly(step, count, checked, result)
         return result
 
     def _head(self, hidden: Tensor, slots: Tensor) -> Tensor:
@@ -120,16 +132,14 @@ class SampleRunner:
         logits, slots, positions = self._compute_logits(shape.outputs, checked)
         return self._verify(self.sampler.sample(logits, slots, positions), slots, positions, checked)
 
-    def _sample_eagerly(
-        self, step: Step, count: int, checked: bool, aux_outputs: AuxOutputs, result: DeviceResult
-    ) -> None:
+    def _sample_eagerly(self, step: Step, count: int, checked: bool, result: DeviceResult) -> None:
         logits, slots, positions = self._compute_logits(count, checked)
         host_slots = [slot for slot, samples in zip(step.slots, step.samples, strict=True) for _ in range(samples)]
         samples = Samples(host_slots, slots, positions, max(step.ends))
         logits = self.sampler.adjust(logits, samples, self._tables.tokens)
         self._processors.apply(step, logits)
         sampled = self.sampler.sample(logits, slots, positions)
-        result.scores = self.sampler.score(logits, aux_outputs, samples, sampled.clamp(min=0))
+        result.logprobs = self.sampler.logprobs(logits, samples, sampled.clamp(min=0))
         result.tokens = self._verify(sampled, slots, positions, checked)
 
     def _compute_logits(self, count: int, checked: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -153,16 +163,15 @@ class SampleRunner:
         tokens[slots, positions] = sampled.clamp(min=0)  # the next step may run before a NO_TOKEN is seen
         return kept
 
-    def _prompt_logprobs(self, step: Step, aux_outputs: AuxOutputs) -> Iterator[tuple[int, LogprobTensors]]:
-        outputs = sum(step.samples)
-        for span in step.prompt_spans:
+    def _prompt_logprobs(self, step: Step) -> Iterator[tuple[int, LogprobTensors]]:
+        for span, position, output in locate_prompt_spans(step):
             slot = step.slots[span.row]
-            span_position = step.ends[span.row] - step.query_lens[span.row] + span.first  # exact, within a prompt
-            for first in range(0, span.count, LOGPROB_CHUNK):
+            query = self.sampler.queries.get(slot)
+            if query is None or query.prompt_from is None:  # the span is there for other extras
+                continue
+            for first in range(max(0, query.prompt_from - 1 - position), span.count, LOGPROB_CHUNK):
                 end = min(first + LOGPROB_CHUNK, span.count)
-                offsets = torch.arange(first, end, device=self.hidden.device)
-                token_ids = self._tables.tokens[slot][span_position + offsets + 1]
-                logits = self._head(self.hidden[outputs + first : outputs + end], torch.full_like(offsets, slot))
-                query = self.sampler.queries[slot]
-                yield span.row, score(self._ops, logits, token_ids, query, aux_outputs, outputs + offsets)
-            outputs += span.count
+                token_ids = self._tables.tokens[slot, position + first + 1 : position + end + 1]
+                slots = torch.full((end - first,), slot, device=self.hidden.device)
+                logits = self._head(self.hidden[output + first : output + end], slots)
+                yield span.row, compute_logprobs(self._ops, logits, token_ids, query)

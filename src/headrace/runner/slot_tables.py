@@ -19,7 +19,8 @@ ALIGNMENT = 4  # in elements; Triton's kernels are compiled for pointers to 16 b
 class SlotTables:
     """There is one slot more than requests use. Padding belongs to it, and its page table names only the null page."""
 
-    def __init__(self, ops: Ops, capacity: EngineLimits) -> None:
+    def __init__(self, ops: Ops, capacity: EngineLimits, has_token_types: bool = False) -> None:
+        self.has_token_types = has_token_types
         slots = capacity.slots + 1
         # After a slot's computed tokens come its last sampled token, and then its drafts.
         tokens_shape = (slots, capacity.context + 1 + capacity.drafts)
@@ -28,13 +29,16 @@ class SlotTables:
             slots,
             round_up(ceil_div(capacity.context, capacity.page_size), ALIGNMENT),
         )
-        sizes = [ALIGNMENT, math.prod(pages_shape), 2 * slots, math.prod(tokens_shape), slots]
+        sizes = [ALIGNMENT, math.prod(pages_shape), 2 * slots, math.prod(tokens_shape), slots, slots]
         self._memory = ops.zeros((sum(sizes),), torch.int32)  # all in one, so that one scatter can write to all
-        _, pages, computed, tokens, self.rope_lengths = self._memory.split(sizes)  # padding writes to index 0
+        # Padding writes to index 0.
+        _, pages, computed, tokens, self.rope_lengths, self._type1_starts = self._memory.split(sizes)
         self.pages = pages.view(pages_shape)
         self.computed = computed.view(torch.int64)
         self.tokens = tokens.view(tokens_shape)
-        self._pages_at, self._computed_at, self._tokens_at, self._rope_lengths_at = accumulate(sizes[:-1])
+        self._pages_at, self._computed_at, self._tokens_at, self._rope_lengths_at, self._type1_starts_at = accumulate(
+            sizes[:-1]
+        )
 
     def changes(self, step: Step) -> NDArray[np.int64]:
         """[2, n]: indices into memory, and new values. Apply them before the step's own tokens count as computed."""
@@ -48,6 +52,9 @@ class SlotTables:
         for join in step.new_requests:
             indices += (self._computed_at + 2 * join.slot, self._rope_lengths_at + join.slot)  # `computed`: low half
             values += (join.computed, join.rope_length)
+            if self.has_token_types:
+                indices.append(self._type1_starts_at + join.slot)
+                values.append(join.prompt_length - join.num_type1_tokens)
         changes = np.array((indices, values), np.int64)
         prompts = [(join.tokens, self._tokens_at + join.slot * self.tokens.shape[1]) for join in step.new_requests]
         runs = [(np.arange(first, first + len(tokens)), tokens) for tokens, first in prompts]
@@ -61,6 +68,9 @@ class SlotTables:
         token_ids = torch.where(drafts < 0, self.tokens[slots, positions], _lower_halves(drafts))
         self.tokens[slots, positions] = token_ids
         return token_ids
+
+    def read_token_types(self, slots: Tensor, positions: Tensor) -> Tensor:
+        return positions.ge(self._type1_starts.index_select(0, slots)).int()
 
 
 def _lower_halves(words: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from headrace.contract.step import NewRequest
 from headrace.distributed import Group
 from headrace.ops import Ops, SamplerTable
 from headrace.ops.transfer import upload
-from headrace.sampling.logprobs import AuxOutputs, LogprobTensors, score
+from headrace.sampling.logprobs import LogprobTensors, compute_logprobs
 from headrace.sampling.penalties import add_biases, penalize, suppress_stops
 
 
@@ -58,14 +58,14 @@ class Sampler:
             self.queries.pop(join.slot, None)
             if _penalizes(params) or params.min_new_tokens or params.logit_bias or params.processors:
                 self._adjusted[join.slot] = LogitAdjustments(join)
-            if join.logprobs is not None:
-                self.queries[join.slot] = join.logprobs
+            if join.extras and join.extras.logprobs:
+                self.queries[join.slot] = join.extras.logprobs
         slots, seeds = self._upload([(join.slot, join.sampling.seed) for join in new_requests]).unbind(1)
         self._table.settings[slots] = upload(settings, np.float32, self._ops.device)
         self._table.seeds[slots] = seeds
 
     def is_plain(self, slots: Sequence[int]) -> bool:
-        """None of them needs `adjust`, a logits processor or `score`."""
+        """None of them needs `adjust`, a logits processor or `logprobs`."""
         return self._adjusted.keys().isdisjoint(slots) and self.queries.keys().isdisjoint(slots)
 
     def adjust(self, logits: Tensor, samples: Samples, tokens: Tensor) -> Tensor:
@@ -94,9 +94,7 @@ class Sampler:
         sampled = self._ops.sample(logits, slots, positions, self._table)
         return self._shards.broadcast(sampled) if self._shards else sampled
 
-    def score(
-        self, logits: Tensor, aux_outputs: AuxOutputs, samples: Samples, sampled: Tensor
-    ) -> list[tuple[list[int], LogprobTensors]]:
+    def logprobs(self, logits: Tensor, samples: Samples, sampled: Tensor) -> list[tuple[list[int], LogprobTensors]]:
         """Logprobs before the filters, for groups of samples that ask the same."""
         groups: dict[LogprobQuery, list[int]] = defaultdict(list)
         for row, slot in enumerate(samples.host_slots):
@@ -109,7 +107,7 @@ class Sampler:
             if not query.original:
                 inverse_temperature = self._table.settings[samples.slots[rows], :1]
                 chosen *= inverse_temperature.masked_fill(inverse_temperature == 0, 1.0)
-            scored.append((members, score(self._ops, chosen, sampled[rows], query, aux_outputs, rows)))
+            scored.append((members, compute_logprobs(self._ops, chosen, sampled[rows], query)))
         return scored
 
     def _upload(self, integers: Sequence[int] | Sequence[tuple[int, int]]) -> Tensor:

@@ -66,9 +66,9 @@ class BatchBuilder:
             self.draft_budget -= samples - 1
             if request.jump_forward_tokens:
                 self.drafts[row] = request.jump_forward_tokens[: samples - 1]
-        if request.logprobs and (scored := min(end, request.prompt_length - 1) - request.score_from) > 0:
-            self.prompt_spans.append(PromptSpan(row, request.score_from - start, scored))
-            request.score_from += scored
+        if request.extras and (spanned := min(end, request.prompt_length - 1) - request.extras_from) > 0:
+            self.prompt_spans.append(PromptSpan(row, request.extras_from - start, spanned))
+            request.extras_from += spanned
         if proposed:
             self.proposing.append(row)
         request.proposed = proposed
@@ -79,9 +79,19 @@ class BatchBuilder:
     def build(
         self, shared: list[SharedPrefix], finished_slots: list[int], adapters: dict[int, LoRAAdapter]
     ) -> ScheduledBatch:
-        columns = (self.slots, self.query_lens, self.samples, self.ends)
         step = Step(
-            *columns, self.new_requests, self.page_table_updates, self.prompt_spans, self.drafts, shared,
-            finished_slots, adapters, self.proposing, self.length.depth,
-        )  # fmt: skip
+            slots=self.slots,
+            query_lens=self.query_lens,
+            samples=self.samples,
+            ends=self.ends,
+            new_requests=self.new_requests,
+            page_table_updates=self.page_table_updates,
+            prompt_spans=self.prompt_spans,
+            drafts=self.drafts,
+            shared=shared,
+            finished_slots=finished_slots,
+            adapters=adapters,
+            proposing=self.proposing,
+            depth=self.length.depth,
+        )
         return ScheduledBatch(step, self.requests)

@@ -15,7 +15,7 @@ from headrace.scheduler.request import Request
 from headrace.scheduler.scheduler import Scheduler
 
 TOLERATED_IMBALANCE = 4  # extra requests that a rank may have over the emptiest, and still win by its prefix hit
-IDLE = ScheduledBatch(Step([], [], [], []), [])
+IDLE = ScheduledBatch(Step(slots=[], query_lens=[], samples=[], ends=[]), [])
 
 
 class DPScheduler:

@@ -5,9 +5,9 @@ from array import array
 from collections.abc import Hashable, Sequence
 
 from headrace.config.lora import LoRAAdapter
+from headrace.contract.extras import Extras
 from headrace.contract.kv_cache import EngineLimits
 from headrace.contract.messages import EngineRequest, Finish, RequestOutput, RequestTimes, SpecStats
-from headrace.contract.sampling import Logprob
 from headrace.contract.step import LengthScaling
 from headrace.scheduler.spec_acceptance import Acceptance
 
@@ -16,7 +16,8 @@ class Request:
     def __init__(self, request: EngineRequest) -> None:
         self.id = request.id
         self.sampling = request.sampling
-        self.logprobs = request.logprobs
+        self.extras = request.extras
+        self.num_type1_tokens = request.num_type1_tokens
         self.media = request.media
         self.adapter_name = request.adapter
         self.adapter: LoRAAdapter | None = None
@@ -46,21 +47,19 @@ class Request:
         self.restored: set[int] = set()  # the indices of the pages that were loaded from the host for it
         self.preemptions = 0
         self.passed_over = 0  # times that a later arrival was admitted first
-        # The first position whose prompt logprob is not yet scheduled.
-        prompt_from = request.logprobs.prompt_from if request.logprobs else None
-        self.score_from = (prompt_from or self.prompt_length) - 1
+        # The first position whose extras are not yet scheduled.
+        self.extras_from = self.extras.first_position(self.prompt_length) if self.extras else self.prompt_length - 1
 
         self._admitted_at = 0.0
         self._first_token_at = 0.0
         self._report_every = request.report_every
         self._reported = self.prompt_length
-        self._scores: list[Logprob] = []
-        self._prompt_scores: list[Logprob] = []
+        self._unreported_extras: Extras | None = None
 
     @property
     def reusable(self) -> int:
-        """How many tokens may come from the cache: not the last, nor any whose logits are still wanted."""
-        return self.score_from if self.score_from < self.prompt_length - 1 else len(self.tokens) - 1
+        """How many tokens may come from the cache: not the last, nor any whose extras are still wanted."""
+        return self.extras_from if self.extras_from < self.prompt_length - 1 else len(self.tokens) - 1
 
     @property
     def decoding(self) -> bool:
@@ -122,38 +121,46 @@ class Request:
         wanted = len(self.jump_forward_tokens) or min(allowed, ready)
         return min(wanted, self.stop_length - len(self.tokens) - self.num_output_placeholders - 1)
 
-    def append_output(
-        self, tokens: Sequence[int], scores: list[Logprob] | None, prompt_scores: list[Logprob] | None
-    ) -> None:
+    def append_output(self, tokens: Sequence[int], extras: Extras | None) -> None:
         """Appends output tokens one at a time, so that accepted drafts never run past a stop."""
-        if prompt_scores:
-            self._prompt_scores += prompt_scores
         if not self._first_token_at and tokens:
             self._first_token_at = time.monotonic()
-        for index, token in enumerate(tokens):
-            if scores:
-                self._scores.append(scores[index])
+        unused = len(tokens)
+        for token in tokens:
+            unused -= 1
             if self.sampling.max_new_tokens == 0:
                 self.finish = Finish("length")
-                return
+                break
             self.tokens.append(token)
             if token in self.sampling.stop_ids:
                 self.finish = Finish("stop")
-                return
+                break
             if len(self.tokens) == self.max_length:
                 self.finish = Finish("length")
-                return
+                break
+        if extras:
+            extras.drop_last(unused)
+            if self._unreported_extras:
+                self._unreported_extras.extend(extras)
+            else:
+                self._unreported_extras = extras
 
     def report(self) -> RequestOutput:
-        tokens = self.tokens[self._reported :].tolist()
-        counts, drafts = (self.cached_tokens, self.preemptions), self.verified if self.verified.steps else None
-        scores = (self._scores, self._prompt_scores)
         ages = None
         if self._reported == self.prompt_length and self._first_token_at:
             now = time.monotonic()
             ages = RequestTimes(now - self._admitted_at, now - self._first_token_at)
-        output = RequestOutput(self.id, tokens, *scores, *counts, self.finish, drafts, self.host_tokens, ages)
+        output = RequestOutput(
+            id=self.id,
+            tokens=self.tokens[self._reported :].tolist(),
+            extras=self._unreported_extras,
+            cached_tokens=self.cached_tokens,
+            preemptions=self.preemptions,
+            finish=self.finish,
+            drafts=self.verified if self.verified.steps else None,
+            host_tokens=self.host_tokens,
+            ages=ages,
+        )
         self._reported = len(self.tokens)
-        if self.logprobs:
-            self._scores, self._prompt_scores = [], []
+        self._unreported_extras = None
         return output

@@ -173,7 +173,7 @@ class Scheduler:
             request.num_scheduled_tokens -= samples - len(tokens) if samples > 1 else 0
             if request.finish is None:  # otherwise its end was seen a step late, and the row is dropped
                 self._speculation.count(request, samples, len(tokens), forced=row in batch.step.drafts)
-                request.append_output(tokens, result.scores.get(row), result.prompt_scores.get(row))
+                request.append_output(tokens, result.extras.get(row))
                 request.drafts, request.num_valid_drafts = result.drafts.get(row, []), result.num_valid_drafts.get(row)
                 if row in result.failures and request.finish is None:
                     request.finish = result.failures[row]
@@ -283,15 +283,16 @@ class Scheduler:
             self._recent.append((request.prompt_length, request.cached_tokens))
         builder.new_requests.append(
             NewRequest(
-                slot,
-                request.tokens.tobytes(),
-                request.prompt_length,
-                request.num_scheduled_tokens,
-                request.sampling,
-                request.logprobs,
-                request.media,
-                self.adapters.claim(request.adapter),
-                request.rope_length,
+                slot=slot,
+                packed_tokens=request.tokens.tobytes(),
+                prompt_length=request.prompt_length,
+                computed=request.num_scheduled_tokens,
+                sampling=request.sampling,
+                extras=request.extras,
+                media=request.media,
+                adapter=self.adapters.claim(request.adapter),
+                rope_length=request.rope_length,
+                num_type1_tokens=request.num_type1_tokens,
             )
         )
         if request_pages.length:

@@ -58,7 +58,7 @@ class GenerationResponse(Response):
                         pass
                     whole = partial(self._builder.whole, collector.completions)
                     # Logprobs or vectors can have millions of entries, and other streams must flow on meanwhile.
-                    large = self._children[0].engine_request.logprobs or len(self._children) > INLINE_CHILDREN
+                    large = self._children[0].engine_request.extras or len(self._children) > INLINE_CHILDREN
                     reply = await asyncio.to_thread(whole) if large else whole()
                     await json_response(reply)(scope, receive, send)
             finally:

@@ -110,9 +110,11 @@ class PoolingFields(Fields):
 
     def vectors(self, frontend: AsyncEngine, completions: Sequence[RequestState]) -> Vector:
         """[inputs, width]"""
-        if not all(each.pooled for each in completions):
+        if not all(each.extras.embedding for each in completions):
             raise RequestError("The request was aborted.", 503)
-        vectors = np.frombuffer(b"".join(each.pooled for each in completions), np.float32).reshape(len(completions), -1)
+        vectors = np.frombuffer(b"".join(each.extras.embedding for each in completions), np.float32).reshape(
+            len(completions), -1
+        )
         if not np.isfinite(vectors).all():
             raise RequestError("The model's output is not finite. Try --dtype bfloat16 or float32.", 500)
         pooling = pooling_of(frontend)

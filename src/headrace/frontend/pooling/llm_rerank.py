@@ -41,7 +41,7 @@ def llm_rerank_requests(
 
 def llm_rerank_scores(completions: Sequence[RequestState]) -> list[float]:
     """The probability of yes, among the two answers."""
-    taken = [completion.take().scores for completion in completions]
+    taken = [completion.take().logprobs for completion in completions]
     if not all(taken):
         raise RequestError("The request was aborted.", 503)
     yes, no = np.array([each[0].chosen for each in taken]).T

@@ -12,6 +12,7 @@ from headrace.frontend.output_processor import RequestState
 from headrace.frontend.pooling.embed import PoolingFields, softmax
 from headrace.frontend.protocol.fields import Batch, ListedTokens, TokenIds
 from headrace.frontend.request import ChildRequest
+from headrace.frontend.tokenizer.token_ids import check_token_ids
 
 NAME = "query with items"
 
@@ -49,7 +50,7 @@ class ScoreRequest(PoolingFields):
             return self.pooling_requests(frontend, NAME, prompts, bounded)
         if not self.label_token_ids:
             raise RequestError("label_token_ids must have at least one entry.")
-        frontend.input_processor.check_token_ids("label_token_ids", self.label_token_ids)
+        check_token_ids("label_token_ids", self.label_token_ids, frontend.engine.vocab_size)
         # Among the labels alone, tempering is left to the host: on the device it could push them all to the floor.
         temperature = 1.0 if self.apply_softmax else self.temperature
         return self.label_requests(frontend, NAME, prompts, self.label_token_ids, temperature, bounded)
@@ -61,7 +62,7 @@ class ScoreRequest(PoolingFields):
             return ScoreResult((softmax(logits) if self.apply_softmax else logits).tolist(), tokens)
         rows = []
         for completion in completions:
-            if not (scores := completion.take().scores):
+            if not (scores := completion.take().logprobs):
                 raise RequestError("The request was aborted.", 503)
             rows.append(self._probabilities(scores[0].chosen))
         return ScoreResult(rows, tokens)

@@ -75,8 +75,10 @@ class GenerateOutputBuilder:
         parts: dict[str, Any] = {"text": delta.text, "output_ids": delta.token_ids}
         if logprobs := completion.request.logprobs:
             listed = completion.prompt[logprobs.start :] if logprobs.start >= 0 and is_first else []
-            parts |= self._logprob_lists("input", logprobs, listed, [None, *completion.prompt_scores] if listed else [])
-            parts |= self._logprob_lists("output", logprobs, delta.token_ids, list(delta.scores))
+            parts |= self._logprob_lists(
+                "input", logprobs, listed, [None, *completion.extras.prompt_logprobs] if listed else []
+            )
+            parts |= self._logprob_lists("output", logprobs, delta.token_ids, list(delta.logprobs))
         so_far = self._so_far.setdefault(completion.index, {})
         if self._cumulative:
             for name, part in parts.items():
@@ -122,7 +124,7 @@ def cached_tokens_details(completion: RequestState) -> dict[str, int]:
 
 def _hidden_states(completion: RequestState) -> list[Any]:
     """The last vector, or else the prompt's vectors as one entry and then one for each token that was fed back."""
-    states, prompt_length = completion.hidden_states, len(completion.prompt)
+    states, prompt_length = completion.extras.hidden_states, len(completion.prompt)
     if completion.request.hidden_states == "last":
         return states[-1] if states else []
     return [states[:prompt_length], *states[prompt_length:]]

@@ -1,8 +1,9 @@
-"""BERT, RoBERTa and XLM-RoBERTa. A token of a pair's second text (token type 1) has vocab_size added to its id."""
+"""BERT, RoBERTa and XLM-RoBERTa."""
 
 from functools import partial
 from typing import Any, ClassVar, Literal
 
+import torch
 from torch import Tensor
 
 from headrace.contract.kv_cache import KVCacheSpec
@@ -53,8 +54,8 @@ class Embeddings:
         self._padding_id = padding_id
 
     def __call__(self, token_ids: Tensor, batch: Batch) -> Tensor:
-        vocabulary, positions = self.words.size, batch.positions
-        types, token_ids = token_ids // vocabulary, token_ids % vocabulary
+        positions = batch.positions
+        types = torch.zeros_like(token_ids) if batch.token_types is None else batch.token_types
         if self._padding_id is not None:  # RoBERTa: positions start after the padding id, and skip padding tokens
             real = (token_ids != self._padding_id).long()
             before = real.cumsum(0) - real

@@ -72,7 +72,7 @@ class BlockResponseBuilder(ABC):
             self._begun = True
             yield from self.begun(completion)
         delta = completion.take()
-        self.scores += delta.scores
+        self.scores += delta.logprobs
         for event in delta.events:
             yield from self._follow(event)
         if completion.finish and self.blocks:

@@ -178,7 +178,7 @@ class ChatResponseBuilder(OpenAIResponseBuilder):
     def _about_tokens(self, output: OutputDelta) -> dict[str, Any]:
         about: dict[str, Any] = {}
         if self._body.logprobs:
-            scored, as_ids = zip(output.token_ids, output.scores, strict=False), self._body.return_tokens_as_token_ids
+            scored, as_ids = zip(output.token_ids, output.logprobs, strict=False), self._body.return_tokens_as_token_ids
             about["logprobs"] = {"content": [logprob_entry(self._tokenizer, *each, as_ids) for each in scored]}
         if self._body.return_token_ids:
             about["response_token_ids"] = output.token_ids

@@ -205,8 +205,8 @@ class OpenAIResponseBuilder(ABC):
         if last and completion.finish:
             choice["finish_reason"] = "tool_calls" if completion.called_tools else completion.finish.reason
             choice["matched_stop"] = completion.matched
-            if completion.hidden_states:
-                choice["hidden_states"] = completion.hidden_states[-1]
+            if completion.extras.hidden_states:
+                choice["hidden_states"] = completion.extras.hidden_states[-1]
             if completion.index:  # SGLang has a place only for the first choice's, in the reply itself
                 choice |= self._extension(completion)
         return choice

@@ -145,8 +145,8 @@ class CompletionResponseBuilder(OpenAIResponseBuilder):
                 self._tables[completion.index] = LogprobTable(tokenizer, self._body.skip_special_tokens, as_ids)
             table = self._tables[completion.index]
             if echoed is not None:
-                table.echo(echoed, prompt_ids, completion.prompt_scores)
-            table.extend(delta.token_ids, delta.scores)
+                table.echo(echoed, prompt_ids, completion.extras.prompt_logprobs)
+            table.extend(delta.token_ids, delta.logprobs)
             choice["logprobs"] = table.take()
         if self._with_ids:
             choice["token_ids"] = delta.token_ids

@@ -14,6 +14,7 @@ from headrace.frontend.limits import MAX_TOKENIZED, Allowance
 from headrace.frontend.lora_registry import LoRAChoice
 from headrace.frontend.protocol.control import body_for
 from headrace.frontend.protocol.fields import Batch, Fields, Name, TokenIds, parse
+from headrace.frontend.tokenizer.token_ids import check_token_ids
 from headrace.server.errors import frontend_of, json_response
 from headrace.server.openai.chat import TemplateFields
 from headrace.server.openapi import query_of
@@ -160,7 +161,7 @@ def _detokenize(frontend: AsyncEngine, body: DetokenizeRequest) -> dict[str, Any
 
     def decode(tokens: Any) -> str:
         allowance.spend(len(tokens))
-        frontend.input_processor.check_token_ids("tokens", tokens)
+        check_token_ids("tokens", tokens, frontend.engine.vocab_size)
         return frontend.text.tokenizer("/detokenize").decode(tokens, body.skip_special_tokens)
 
     is_batch = bool(body.tokens) and isinstance(body.tokens[0], list)
