@@ -10,7 +10,7 @@ import torch
 
 from headrace.contract.multimodal import MultiModalData
 from headrace.errors import RequestError
-from headrace.multimodal.audio import measure_audio, open_audio, save_audio
+from headrace.models.multimodal.audio import measure_audio, open_audio, save_audio
 
 RATE = 16000
 

@@ -8,8 +8,8 @@ from PIL import Image
 
 from headrace.contract.multimodal import MultiModalData
 from headrace.launch.args.resolve import resolve_flags
-from headrace.multimodal import open_processor
-from headrace.multimodal.budget import MemoryBudget
+from headrace.models.multimodal import open_processor
+from headrace.models.multimodal.budget import MemoryBudget
 from tests.support.engines import wait_until
 from tests.support.vision import file_of
 

@@ -13,8 +13,8 @@ from PIL import Image
 from headrace import RequestError, StartupError
 from headrace.cli.check import check
 from headrace.frontend.multimodal.placeholders import Attachment
-from headrace.multimodal import MultiModalEncoder
-from headrace.multimodal.processor import Processor
+from headrace.models.multimodal import MultiModalEncoder
+from headrace.models.multimodal.processor import Processor
 from tests.multimodal.families import CASES
 from tests.support.engines import SMALL, greedy, load_of, open_engine, wait_until
 from tests.support.rotation import slow_except

@@ -44,8 +44,8 @@ def test_logprobs_match_the_reference_with_none_one_and_two_images(served):
 
 def test_a_reduced_image_gives_the_tokens_and_nearly_the_tensors_of_the_whole_one(served, monkeypatch):
     """Huge is scaled down here, as the encoders are, so a side that rounds to another pixel counts for much."""
-    monkeypatch.setattr("headrace.multimodal.images.ORDINARY_PIXELS", 100_000)
-    monkeypatch.setattr("headrace.multimodal.images.LEAST_REDUCED_SIDE", 96)
+    monkeypatch.setattr("headrace.models.multimodal.images.ORDINARY_PIXELS", 100_000)
+    monkeypatch.setattr("headrace.models.multimodal.images.LEAST_REDUCED_SIDE", 96)
     processor, image = served[0]._frontend.text.open_processor(), picture(1280, 768)
     upload, expansion = processor.expand_placeholder(MultiModalData("image", file_of(image), among_few=True), 0)
     whole, reduced = processor.process(image, upload), processor.inputs(upload)

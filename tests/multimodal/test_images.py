@@ -8,7 +8,7 @@ from PIL import Image, ImageFile, ImageOps
 
 from headrace.contract.multimodal import MultiModalData
 from headrace.errors import RequestError
-from headrace.multimodal.images import blank_image, measure_image, open_image, save_image
+from headrace.models.multimodal.images import blank_image, measure_image, open_image, save_image
 from tests.support.vision import file_of, picture
 
 PICTURE = picture(60, 40)

@@ -11,7 +11,7 @@ import torch
 from openai import OpenAI
 
 from headrace import RequestError, StartupError
-from headrace.multimodal.families.phi_crops import Cropping
+from headrace.models.families.phi4_crops_mm import Cropping
 from tests.multimodal.families.phi import CASES, CONFORMER
 from tests.support.engines import greedy, open_engine
 from tests.support.servers import serve_in_process

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from headrace.errors import RequestError
-from headrace.multimodal.families.llama4 import Extent, Square, Tiling
+from headrace.models.families.llama4_mm import Extent, Square, Tiling
 from tests.multimodal.families import CASES
 from tests.support.engines import open_engine
 from tests.support.vision import ask, picture

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from headrace import RequestError
-from headrace.multimodal import MultiModalEncoder
+from headrace.models.multimodal import MultiModalEncoder
 from tests.multimodal.families import CASES
 from tests.support import vision
 from tests.support.engines import greedy, load_of, open_engine, wait_until

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from headrace.config.multimodal import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from headrace.config.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from headrace.layers.weights import DUMMY_DEVIATION
 from headrace.models import Model
 from headrace.models.lora.buffers import adaptable_matrices

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 
 from headrace.cli.check_cases import CheckCase, GenerationCheckCase, PoolingCheckCase, Scores
-from headrace.config.hf_config import OLDER_VOCABULARIES, named_architecture, read_config
-from headrace.config.multimodal import DECODERS
+from headrace.config.hf_config import OLDER_VOCABULARIES, read_config
+from headrace.config.model_info import model_info
 from headrace.config.pooling import read_pooling
 from headrace.errors import StartupError
 from headrace.frontend.multimodal.packages import lacking_packages
@@ -75,7 +75,7 @@ def check(values: dict[str, Any]) -> bool:
 
 
 def _generation_case_class(config: dict[str, Any]) -> type[GenerationCheckCase]:
-    if named_architecture(config) not in DECODERS:
+    if not model_info(config).is_multimodal:
         return GenerationCheckCase
     if lacking := lacking_packages("image"):
         raise StartupError(f"This model is multimodal, but {lacking}.")

@@ -10,8 +10,8 @@ from PIL import Image
 from headrace.cli.check_cases import NEW_TOKENS, GenerationCheckCase, Scores
 from headrace.config.server_args import Flags
 from headrace.launch.engine import Engine
-from headrace.multimodal import open_processor
-from headrace.multimodal.processor import TransformersProcessor, load_without_video
+from headrace.models.multimodal import open_processor
+from headrace.models.multimodal.processor import TransformersProcessor, load_without_video
 
 QUESTION = "What does this picture show?"
 

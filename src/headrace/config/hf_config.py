@@ -5,8 +5,8 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from headrace.config.lora import initial_loras
-from headrace.config.multimodal import ADAPTER_CONFIG, ADAPTER_FOLDERS, ADAPTER_WEIGHTS, PICKLED_ADAPTER
+from headrace.config.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PICKLED_ADAPTER, initial_loras
+from headrace.config.model_info import model_info
 from headrace.config.overrides import override_flat, override_nested
 from headrace.config.server_args import Flags
 from headrace.errors import StartupError
@@ -16,7 +16,6 @@ PICKLED = "pytorch_model.bin"
 INDEX = ".index.json"
 SAFETENSORS_ENDINGS = (".safetensors", f".safetensors{INDEX}")
 SLICED = "pytorch_model-*-TP-*.safetensors"  # one file for each TP rank, or common to all; there is no index
-OWN_CODE = {"modeling_gme_qwen2vl.GmeQwen2VL": "GmeQwen2VL"}  # by `auto_map`; overrides `architectures`
 GROK_VOCABULARY = "tokenizer.tok.json"
 OLDER_VOCABULARIES = (
     "tokenizer.model", "sentencepiece.bpe.model", "tiktoken.model", "vocab.json", "merges.txt", "vocab.txt",
@@ -42,7 +41,7 @@ def read_config(folder: Path, overrides: str = "{}") -> dict[str, Any]:
     saved, changes = _read_saved_config(folder), json.loads(overrides)
     if "padded_vocab_size" in saved:  # ChatGLM's name for it
         saved["vocab_size"] = saved["padded_vocab_size"]
-    for name in ADAPTER_FOLDERS.get(str(named_architecture(saved)), ()):
+    for name in model_info(saved).lora_folders:
         if adapter := read_json(folder / name / ADAPTER_CONFIG):
             saved.setdefault("adapters", {})[name] = adapter
     return override_flat(saved, changes)
@@ -77,12 +76,6 @@ def refuse_adapter(folder: Path, flags: Flags) -> None:
             f"{source} has both a model and an adapter. To serve the adapter, add {option}. If it is merged into the "
             f"weights already, remove {ADAPTER_CONFIG}."
         )
-
-
-def named_architecture(config: dict[str, Any]) -> Any:
-    """The architecture's name, usually the first that the config lists; None if it lists none."""
-    code = str((config.get("auto_map") or {}).get("AutoModel")).rpartition("--")[2]  # a repository may come first
-    return OWN_CODE.get(code) or next(iter(config.get("architectures") or ()), None)
 
 
 def weights_file(folder: Path) -> Path:

@@ -1,4 +1,4 @@
-"""LoRA adapters: their names and paths, and the parsing of --lora-paths."""
+"""LoRA adapters: their names, paths and files, and the parsing of --lora-paths."""
 
 from typing import Annotated, Any
 
@@ -7,6 +7,10 @@ from msgspec import Meta, Struct
 
 from headrace.config.server_args import Flags
 from headrace.errors import StartupError
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+PICKLED_ADAPTER = "adapter_model.bin"
 
 LoRAName = Annotated[str, Meta(min_length=1, max_length=4096)]
 

@@ -8,13 +8,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace.config.hf_config import named_architecture, read_json
+from headrace.config.hf_config import read_json
+from headrace.config.model_info import model_info, named_architecture
 from headrace.errors import StartupError
 
 Mode = Literal["cls", "lasttoken", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"]
-ENCODERS = ("Bert", "Roberta", "XLMRoberta")
 CLASSIFIER_ENDINGS = ("ForSequenceClassification", "ForRewardModel")
-GENERATING_ENDINGS = ("LMHeadModel", "ChatGLMModel")  # generative, though named like a bare backbone
 CLIP_FOLDER = "0_CLIPModel"  # where sentence-transformers keeps that checkpoint, below its own files
 OLDER_CLIP_EOS = 2  # a legacy placeholder, which transformers takes to mean the highest id
 OLDER_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max", "weightedmean_tokens": "weightedmean"}
@@ -64,21 +63,23 @@ def read_pooling(folder: Path, config: dict[str, Any], is_embedding: bool) -> Po
 
 
 def _detect(folder: Path, config: dict[str, Any], is_embedding: bool) -> Pooling | None:
-    architecture = str(named_architecture(config))
-    is_encoder = architecture.startswith(ENCODERS)
+    architecture, info = str(named_architecture(config)), model_info(config)
     if architecture.endswith(CLASSIFIER_ENDINGS):
         labels = len(config.get("id2label") or ()) or config.get("num_labels", 2)
-        has_types = is_encoder and config.get("type_vocab_size", 2) > 1
-        return Pooling("cls" if is_encoder else "lasttoken", 1 if "Reward" in architecture else labels, has_types)
-    if architecture == "CLIPModel":
-        return _clip(folder, config)
-    if architecture == "GmeQwen2VL":
-        plain = Pooling("lasttoken", normalizes=True, longest=config.get("max_length", 1800))
-        return replace(_read_modules(folder, first="MultiModalTransformer") or plain, template="gme-qwen2-vl")
+        has_types = info.encoder_only and config.get("type_vocab_size", 2) > 1
+        return Pooling(
+            "cls" if info.encoder_only else "lasttoken", 1 if "Reward" in architecture else labels, has_types
+        )
+    if info.dual_encoder:
+        return _dual_encoder(folder, config)
+    if embedder := info.embedder:
+        plain = Pooling("lasttoken", normalizes=True, longest=config.get("max_length", embedder.max_length))
+        return replace(_read_modules(folder, first=embedder.module) or plain, template=embedder.chat_template)
     if listed := _read_modules(folder):
         return listed
-    if is_embedding or is_encoder or (architecture.endswith("Model") and not architecture.endswith(GENERATING_ENDINGS)):
-        return Pooling("mean" if is_encoder else "lasttoken", normalizes=True)
+    is_backbone = architecture.endswith("Model") and not architecture.endswith("LMHeadModel") and not info.generates
+    if is_embedding or info.encoder_only or is_backbone:
+        return Pooling("mean" if info.encoder_only else "lasttoken", normalizes=True)
     return None
 
 
@@ -87,7 +88,7 @@ def require_generation(folder: Path, config: dict[str, Any], is_embedding: bool)
         raise StartupError("This command is for models that generate, and this one gives a vector for each input.")
 
 
-def _clip(folder: Path, config: dict[str, Any]) -> Pooling:
+def _dual_encoder(folder: Path, config: dict[str, Any]) -> Pooling:
     kinds = [kind for kind, _ in _list_modules(folder.parent if folder.name == CLIP_FOLDER else folder) or ()]
     if kinds[1:] not in ([], ["Normalize"]):
         raise StartupError(f"modules.json lists {', '.join(kinds)}. After CLIP, only Normalize is supported.")

@@ -5,14 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from headrace.config.hf_config import named_architecture, read_config, read_json
-from headrace.config.multimodal import DECODERS
+from headrace.config.hf_config import read_config, read_json
+from headrace.config.model_info import model_info, named_chat_template
 from headrace.config.pooling import read_pooling
 from headrace.config.server_args import Flags
 from headrace.contract.messages import EngineConfig
 from headrace.contract.multimodal import Modality, PlaceholderExpander
 from headrace.errors import RequestError, StartupError
-from headrace.frontend.chat.named_templates import USUAL_TEMPLATES
 from headrace.frontend.chat.prompt import Chat
 from headrace.frontend.chat.template_files import choose_templates, saved_templates
 from headrace.frontend.multimodal.placeholders import Attachment, Attachments, Prompt
@@ -36,6 +35,7 @@ class ModelText:
         """Without `open_expander`, a caller who sends media is told `why_no_media`."""
         self.text_only = f"This model takes only text: {why_no_media}."
         self.config = read_config(model_folder, flags.json_model_override_args)
+        info = model_info(self.config)
         generation_config = read_json(model_folder / "generation_config.json")
         saved = saved_templates(tokenizer_folder)
         if not flags.skip_tokenizer_init and (converted := with_tokenizer_json(tokenizer_folder)) != tokenizer_folder:
@@ -54,9 +54,9 @@ class ModelText:
             self._attachments = Attachments(flags, self._tokenizer, open_expander, trusted)
         sources = choose_templates(flags.chat_template or (self.pooling.template if self.pooling else None), saved)
         if sources.default is None:
-            sources = sources._replace(default=USUAL_TEMPLATES.get(str(self.config.get("model_type"))))
+            sources = sources._replace(default=named_chat_template(info.chat_template))
         # Multimodal templates are written for transformers' processors, which add the BOS that the template omits.
-        implies_bos = sources.omits_bos or (named_architecture(self.config) in DECODERS and not self.pooling)
+        implies_bos = sources.omits_bos or (info.is_multimodal and not self.pooling)
         bos = special_tokens.get("bos_token") if implies_bos else None
         self._chat = None
         if self._tokenizer:

@@ -10,13 +10,13 @@ from headrace.config.hf_config import (
     PICKLED,
     SLICED,
     has_safetensors,
-    named_architecture,
     read_config,
     read_shard_index,
     refuse_adapter,
     weights_file,
 )
-from headrace.config.multimodal import ADAPTER_CONFIG, ADAPTER_FOLDERS, ADAPTER_WEIGHTS, PICKLED_ADAPTER
+from headrace.config.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PICKLED_ADAPTER
+from headrace.config.model_info import model_info
 from headrace.config.pooling import CLIP_FOLDER, read_pooling
 from headrace.config.server_args import Flags
 from headrace.errors import StartupError
@@ -92,7 +92,7 @@ def _fetch_remaining_weights(flags: Flags, model: Path, fetch: Fetch) -> None:
     config = read_config(model, flags.json_model_override_args)
     if "transformers_weights" in config:
         fetch([weights_file(model).name])
-    if adapters := [f"{name}/{ADAPTER_WEIGHTS}" for name in ADAPTER_FOLDERS.get(str(named_architecture(config)), ())]:
+    if adapters := [f"{name}/{ADAPTER_WEIGHTS}" for name in model_info(config).lora_folders]:
         fetch(adapters)
     pooling = read_pooling(model, config, flags.is_embedding)
     for part in map(Path, ["", *(module.folder for module in (pooling.dense if pooling else ()))]):

@@ -3,18 +3,17 @@
 import logging
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from headrace.config.hf_config import named_architecture, read_config
-from headrace.config.multimodal import DECODERS
+from headrace.config.hf_config import read_config
+from headrace.config.model_info import model_info, named_architecture
 from headrace.config.server_args import Flags
-from headrace.contract.multimodal import Modality, PlaceholderExpander
+from headrace.contract.multimodal import PlaceholderExpander
 from headrace.errors import StartupError
 from headrace.frontend import ModelText
 from headrace.frontend.defaults import check_defaults
 from headrace.frontend.multimodal.packages import lacking_packages
 from headrace.launch.download import locate
-
-WITH_AUDIO = ("MiniCPMO", "Phi4MultimodalForCausalLM", "Phi4MMForCausalLM")
 
 logger = logging.getLogger(__name__)
 
@@ -28,12 +27,12 @@ def open_text(flags: Flags, trusted: bool) -> ModelText:
 
 def _open(flags: Flags, trusted: bool) -> ModelText:
     model, tokenizer = locate(flags)
-    architecture = named_architecture(read_config(model, flags.json_model_override_args))
-    if not (architecture in DECODERS if flags.enable_multimodal is None else flags.enable_multimodal):
+    config = read_config(model, flags.json_model_override_args)
+    modalities = model_info(config).modalities
+    if not (modalities if flags.enable_multimodal is None else flags.enable_multimodal):
         return ModelText(flags, model, tokenizer)
-    modalities: list[Modality] = ["image", "audio"] if architecture in WITH_AUDIO else ["image"]
     missing = {modality: reason for modality in modalities if (reason := lacking_packages(modality))}
-    unsupported = _why_text_only(flags, model, architecture)
+    unsupported = _why_text_only(flags, model, config)
     if not unsupported and len(missing) == len(modalities):
         unsupported = lacking_packages(*modalities)
     if unsupported:
@@ -46,8 +45,9 @@ def _open(flags: Flags, trusted: bool) -> ModelText:
     return ModelText(flags, model, tokenizer, partial(_open_expander, flags, model), trusted)
 
 
-def _why_text_only(flags: Flags, folder: Path, architecture: str) -> str | None:
-    if architecture not in DECODERS:
+def _why_text_only(flags: Flags, folder: Path, config: dict[str, Any]) -> str | None:
+    architecture = named_architecture(config)
+    if not model_info(config).is_multimodal:
         return f"{architecture} has no supported multimodal encoder"
     if architecture.endswith("ForConditionalGeneration") and not any(folder.glob("*processor_config.json")):
         return "it has no preprocessor_config.json"  # as after a fine-tuning on text
@@ -59,6 +59,6 @@ def _why_text_only(flags: Flags, folder: Path, architecture: str) -> str | None:
 
 
 def _open_expander(flags: Flags, folder: Path) -> PlaceholderExpander:
-    from headrace.multimodal import open_processor  # which imports torch and transformers
+    from headrace.models.multimodal import open_processor  # which imports torch and transformers
 
     return open_processor(flags, folder)

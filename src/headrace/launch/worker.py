@@ -44,7 +44,7 @@ class Worker:
         self.mm_encoder = mm_spec = None
         # The encoder loads first, so that the KV cache is sized from the memory that it leaves.
         if engine_config.takes_media and not rank_args.rank:
-            from headrace.multimodal import load_encoder
+            from headrace.models.multimodal import load_encoder
 
             self.mm_encoder = load_encoder(flags, folder, ops, expander)
             mm_spec = self.mm_encoder.spec

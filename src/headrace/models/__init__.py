@@ -11,7 +11,8 @@ from headrace.models.quantization import quantization_settings
 from headrace.models.registry import declare_model, declare_pooling_model, find_family
 
 for _module in pkgutil.iter_modules([f"{__path__[0]}/families"], f"{__name__}.families."):
-    importlib.import_module(_module.name)
+    if not _module.name.endswith("_mm"):  # those import transformers, which takes seconds
+        importlib.import_module(_module.name)
 
 __all__ = [
     "Checkpoint",

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import msgspec
 from msgspec import Meta, Struct, structs
 
+from headrace.config.model_info import info_for
 from headrace.errors import StartupError
 from headrace.layers import Rope, Rotary
 from headrace.ops import Activation
@@ -70,9 +71,9 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def bidirectional(self) -> bool:
-        """Whether attention is non-causal. gte-Qwen2 says so only through its `auto_map`."""
+        """Whether attention is non-causal. Some models say so only through their `auto_map`."""
         if self.is_causal is None:
-            return (self.auto_map or {}).get("AutoModel") == "modeling_qwen.Qwen2Model"
+            return info_for((self.auto_map or {}).get("AutoModel")).bidirectional
         return not self.is_causal
 
     @property

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.config.hf_config import named_architecture
+from headrace.config.model_info import ScoreLayer, model_info
 from headrace.config.pooling import Dense, Pooling
 from headrace.errors import StartupError
 from headrace.layers import Linear, Scope
@@ -102,24 +102,17 @@ def adapt_head(checkpoint: Checkpoint, pooling: Pooling) -> None:
 
 
 def declare_head(scope: Scope, config: dict[str, Any], hidden: int, pooling: Pooling) -> list[HeadLayer]:
-    def layer(name: str, outputs: int, activation: Activation = Activation.NONE, bias: bool = True) -> HeadLayer:
-        return HeadLayer(Linear(scope.plain.fixed, {name: outputs}, hidden, bias), activation)
+    def layer(declared: ScoreLayer, outputs: int) -> HeadLayer:
+        linear = Linear(scope.plain.fixed, {declared.name: outputs}, hidden, declared.bias)
+        return HeadLayer(linear, TORCH_ACTIVATIONS[declared.activation])
 
     if pooling.projection:
-        return [layer("model.text_projection", pooling.projection, bias=False)]
+        return [layer(ScoreLayer("model.text_projection", bias=False), pooling.projection)]
     if not pooling.classifies:
         widths = [hidden, *(module.out_features for module in pooling.dense)]
         return [_dense(scope, module, width) for module, width in zip(pooling.dense, widths, strict=False)]
-    architecture, labels = named_architecture(config), pooling.labels
-    if architecture.startswith("Bert"):
-        return [layer("pooler.dense", hidden, Activation.TANH), layer("classifier", labels)]
-    if "Roberta" in architecture:
-        return [layer("classifier.dense", hidden, Activation.TANH), layer("classifier.out_proj", labels)]
-    if architecture == "Qwen2ForRewardModel":
-        return [layer("score.0", hidden, Activation.RELU), layer("score.2", 1)]
-    if architecture == "InternLM2ForRewardModel":
-        return [layer("v_head", 1, bias=False)]
-    return [layer("score", labels, bias=False)]
+    *inner, last = model_info(config).score_head
+    return [*(layer(each, hidden) for each in inner), layer(last, pooling.labels)]
 
 
 def _dense(scope: Scope, module: Dense, width: int) -> HeadLayer:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 import msgspec
 
-from headrace.config.hf_config import named_architecture
-from headrace.config.multimodal import DECODERS, decoder_architecture
+from headrace.config.model_info import model_info, named_architecture
+from headrace.config.multimodal import language_model_architecture
 from headrace.config.overrides import OVERRIDDEN
 from headrace.config.pooling import Pooling
 from headrace.distributed import ALONE, Mesh
@@ -73,7 +73,7 @@ def declare_model(
         adapt_checkpoint(raw_config, checkpoint)
     tied = config.tie_word_embeddings
     # No warning for a multimodal model, whose text_config often sets tie_word_embeddings by mistake.
-    if checkpoint and tied and not (tied := checkpoint.tie_head()) and named_architecture(raw_config) not in DECODERS:
+    if checkpoint and tied and not (tied := checkpoint.tie_head()) and not model_info(raw_config).is_multimodal:
         logger.warning("The config ties the head to the embedding, but the checkpoint's two differ. Keeping both.")
     quant_config = choose_quant_config(raw_config, checkpoint, quantization)
     scope = Scope(ops, quant_config if checkpoint else quant_config._replace(float32=float32), mesh=mesh)
@@ -103,7 +103,7 @@ def find_family(raw_config: dict[str, Any]) -> Family | None:
     """The family of the config's backbone, whatever head the architecture has."""
     architecture = str(named_architecture(raw_config))
     stem = HEAD_SUFFIX.sub("", architecture)
-    names = (architecture, decoder_architecture(architecture, raw_config) or f"{stem}ForCausalLM", f"{stem}Model")
+    names = (architecture, language_model_architecture(raw_config) or f"{stem}ForCausalLM", f"{stem}Model")
     return next(filter(None, map(_FAMILIES.get, names)), None)
 
 
@@ -115,7 +115,7 @@ def family_config(raw_config: dict[str, Any]) -> DecoderConfig:
 def adapt_checkpoint(raw_config: dict[str, Any], checkpoint: Checkpoint, pooling: Pooling | None = None) -> Checkpoint:
     """Gives its tensors the names that the family declares, in place. It may hold only some of the model's."""
     config = family_config(raw_config)
-    if named_architecture(raw_config) in DECODERS:
+    if model_info(raw_config).is_multimodal:
         keep_language(checkpoint)
     if adapt := _require_family(raw_config).adapt:
         adapt(checkpoint, config)

@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
 from headrace.config.hf_config import has_safetensors, read_config
+from headrace.config.model_info import model_info
 from headrace.config.pooling import Pooling
 from headrace.config.server_args import Flags
 from headrace.contract.multimodal import MultiModalSpec
@@ -185,10 +186,8 @@ def _select_device(flags: Flags, local_rank: int) -> torch.device:
 
 def _select_dtype(flags: Flags, config: dict[str, Any]) -> torch.dtype:
     if flags.dtype == "auto":
-        # gpt-oss names none, and overflows float16.
-        named = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
-        overflows = str(config.get("model_type")).startswith("gemma")  # whatever its config names
-        return torch.bfloat16 if named == "bfloat16" or overflows else torch.float16
+        named = config.get("dtype") or config.get("torch_dtype") or "bfloat16"  # which cannot overflow
+        return torch.bfloat16 if named == "bfloat16" or model_info(config).overflows_float16 else torch.float16
     dtype: torch.dtype = getattr(torch, flags.dtype)
     return dtype
 

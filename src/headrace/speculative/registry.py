@@ -4,7 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from headrace.config.hf_config import named_architecture, read_config
+from headrace.config.hf_config import read_config
+from headrace.config.model_info import named_architecture
 from headrace.config.server_args import Flags
 from headrace.distributed import Mesh
 from headrace.errors import StartupError

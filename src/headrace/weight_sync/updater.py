@@ -10,8 +10,8 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from headrace.config.hf_config import named_architecture, read_config
-from headrace.config.multimodal import DECODERS
+from headrace.config.hf_config import read_config
+from headrace.config.model_info import model_info
 from headrace.config.server_args import Flags
 from headrace.contract.control import Tag, UpdateFromDisk, UpdateFromGroup, UpdateFromTensors, UpdateWeights
 from headrace.errors import RequestError, StartupError
@@ -55,7 +55,7 @@ class LocalWeightUpdater:
         encoders = [ModuleWeights(mm_encoder, flags)] if mm_encoder else []
         self._parts = [language, *encoders]
         # Rank 0 is the one that would have the encoders, and it speaks for all.
-        self._skips_encoders = rank == 0 and not mm_encoder and named_architecture(self._config) in DECODERS
+        self._skips_encoders = rank == 0 and not mm_encoder and model_info(self._config).is_multimodal
         self.names = language.names()  # of the language model's weights, without any of which it gives garbage
         self.keeps_weights = flags.enable_weights_cpu_backup
         others = (tensor for each in encoders for tensor in each.tensors())

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from headrace.config.hf_config import read_json
+from headrace.config.model_info import named_chat_template
 from headrace.errors import StartupError
 from headrace.frontend.chat.json_templates import convert_json_template
-from headrace.frontend.chat.named_templates import NAMED_TEMPLATES
 
 
 class TemplateSources(NamedTuple):
@@ -34,7 +34,7 @@ def choose_templates(given: str | None, saved: Mapping[str, str]) -> TemplateSou
     """`given` is a name or a path, and is used in place of what the checkpoint has `saved`."""
     if not given:
         return TemplateSources(saved.get("default"), saved.get("tool_use"))
-    if source := NAMED_TEMPLATES.get(given) or saved.get(given):
+    if source := named_chat_template(given) or saved.get(given):
         return TemplateSources(source)
     path = Path(given).expanduser()
     if path.suffix.lower() != ".json" or not path.is_file():

@@ -1,1 +1,6 @@
-"""The model families: one file for each, or for a few related ones. Every file here is imported automatically."""
+"""Model families. Each has up to three files:
+
+- `NAME.py` composes the decoder, under `@family`.
+- `NAME.toml` has its `ModelInfo`, which is read without torch.
+- `NAME_mm.py` has its multimodal processor and encoder. It is imported only for a model whose `ModelInfo` names it.
+"""

@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from headrace.config.multimodal import ADAPTER_WEIGHTS, PICKLED_ADAPTER
+from headrace.config.lora import ADAPTER_WEIGHTS, PICKLED_ADAPTER
 from headrace.config.pooling import Pooling
 from headrace.errors import StartupError
 from headrace.models.loader.checkpoint import EMBEDDING, HEAD, Checkpoint

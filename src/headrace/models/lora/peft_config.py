@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from headrace.config.multimodal import ADAPTER_CONFIG
+from headrace.config.lora import ADAPTER_CONFIG
 from headrace.errors import StartupError
 
 Rank = Annotated[int, Meta(ge=1)]

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from headrace.config.hf_config import named_architecture, read_nested_config
+from headrace.config.hf_config import read_nested_config
+from headrace.config.model_info import named_architecture
 from headrace.config.server_args import Flags
 from headrace.errors import StartupError
 from headrace.quoting import first_line, some

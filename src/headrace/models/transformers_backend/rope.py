@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headrace.config.model_info import info_for
 from headrace.contract.step import LengthScaling
 from headrace.models.transformers_backend.builder import HFModelBuilder
-
-RECOMPUTING = ("phi3", "phimoe", "phi4_multimodal")  # their `generate` drops its cache at the original length
 
 
 def length_scaling(builder: HFModelBuilder, config: Any) -> LengthScaling | None:
@@ -20,7 +19,8 @@ def length_scaling(builder: HFModelBuilder, config: Any) -> LengthScaling | None
             found.add(LengthScaling(config.max_position_embeddings, grows=True))
         elif rope["rope_type"] == "longrope":
             original = rope["original_max_position_embeddings"]
-            found.add(LengthScaling(original, grows=False, recomputes=config.model_type in RECOMPUTING))
+            recomputes = info_for(config.model_type).longrope_recomputes
+            found.add(LengthScaling(original, grows=False, recomputes=recomputes))
     if len(found) > 1:
         raise builder.refusal("its layers scale RoPE for the length of a sequence in different ways")
     return next(iter(found), None)

@@ -1,1 +1,0 @@
-"""Multimodal model families: a file for each, with its processor and its encoder."""
