@@ -154,8 +154,10 @@ def assert_same(together, alone, setting):
         assert actual["text"] == expected["text"]
         for name in ("finish_reason", "prompt_tokens", "completion_tokens"):
             assert actual["meta_info"][name] == expected["meta_info"][name]
-        tolerance = 0 if setting.get("enable_deterministic_inference") else 1e-4
-        assert logprobs(actual) == pytest.approx(logprobs(expected), rel=0, abs=tolerance)
+        if setting.get("enable_deterministic_inference"):
+            assert logprobs(actual) == logprobs(expected)
+        else:
+            assert logprobs(actual) == pytest.approx(logprobs(expected), rel=0, abs=1e-4)
 
 
 def test_drafts_grammars_windows_chunks_cache_hits_preemption_and_overlap_work_together(folder, setting, alone):
@@ -184,6 +186,7 @@ def test_the_hierarchical_cache_works_with_all_other_features(folder, setting, a
 
 
 @rotate("pair")
+@slow_when(lambda pair: "host" in pair)
 @pytest.mark.parametrize("pair", list(combinations(FEATURES, 2)), ids="+".join)
 def test_any_two_features_leave_the_answers_unchanged(folder, setting, alone, pair):
     together, _ = run_together(folder, setting, pair)
@@ -191,7 +194,7 @@ def test_any_two_features_leave_the_answers_unchanged(folder, setting, alone, pa
 
 
 @pytest.mark.parametrize("own_setting", SETTINGS)
-@pytest.mark.parametrize("drafter", slow_except(DRAFTERS, "eagle3-window", "qwen3-next"))
+@pytest.mark.parametrize("drafter", slow_except(DRAFTERS, "qwen3-next"))
 def test_each_draft_model_works_with_all_else_at_once(tmp_path, own_setting, drafter):
     drafting = own_setting | CASES[drafter](tmp_path).flags | {"speculative_num_steps": 3}
     together, load = run_together(tmp_path, drafting, ["chunks", "cache", "preemption", "overlap", "host"])
@@ -242,7 +245,7 @@ def test_adapters_work_with_each_feature_and_with_all_at_once(folder, alone, ada
 
 
 @pytest.mark.parametrize("own_setting", SETTINGS)
-@pytest.mark.parametrize("drafter", slow_except(["standalone", "eagle3-window", "qwen3-next"], "standalone"))
+@pytest.mark.parametrize("drafter", slow_except(["standalone", "eagle3-window", "qwen3-next"], "eagle3-window"))
 def test_a_draft_model_leaves_the_answers_of_adapters_unchanged(tmp_path, own_setting, drafter):
     flags = CASES[drafter](tmp_path).flags
     own_setting = with_adapters(tmp_path, own_setting, tmp_path)

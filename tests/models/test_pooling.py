@@ -10,6 +10,7 @@ from headrace import RequestError, StartupError
 from tests.models.test_loading import edit_tensors
 from tests.support.engines import DEVICES, load_of, open_engine
 from tests.support.pooling import TEXTS, pooled, run_alone, save_modules, save_pooling, vectors
+from tests.support.rotation import slow_when
 from tests.support.tiny import EOS, edit_json, random_ids
 
 CLASSIFIER = "AutoModelForSequenceClassification"
@@ -19,6 +20,7 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, torch.stack(expected), rtol=0, atol=1e-3)
 
 
+@slow_when(lambda mode, kernels: kernels == "reference" and mode != "mean")
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(

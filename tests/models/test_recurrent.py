@@ -9,6 +9,7 @@ from tests.models.test_families import assert_equals_transformers
 from tests.models.test_loading import edit_tensors
 from tests.support.engines import DEVICES, full_logprobs, open_engine
 from tests.support.recurrent import save_recurrent
+from tests.support.rotation import slow_when
 from tests.support.tiny import VOCAB, edit_json, random_ids, reference_logprobs
 
 VARIANTS = {
@@ -18,6 +19,7 @@ VARIANTS = {
 }
 
 
+@slow_when(lambda variant, kernels: kernels == "reference" and variant != "hybrid")
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -13,6 +13,7 @@ from tests.support.dense import DENSE, GEMMA3, UNPADDED, longrope
 from tests.support.engines import greedy, load_of, open_engine
 from tests.support.moe import SPARSE
 from tests.support.ranks import open_ranks
+from tests.support.rotation import slow_when
 from tests.support.tiny import VOCAB, random_ids, save_tiny
 
 ORIGINAL, NEW_TOKENS = 48, 36
@@ -65,6 +66,7 @@ def assert_equal(replies, expected):
         torch.testing.assert_close(logprobs(reply), theirs, rtol=0, atol=1e-3)
 
 
+@slow_when(lambda case, model_impl: model_impl == "transformers" and case not in ("dynamic", "phi3"))
 @pytest.mark.usefixtures("results_arrive_late")
 @pytest.mark.parametrize("model_impl", ["native", "transformers"])
 def test_prompts_of_any_length_equal_transformers_through_chunks_hits_and_preemption(case, device, model_impl):

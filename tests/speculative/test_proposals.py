@@ -8,6 +8,7 @@ from headrace.errors import StartupError
 from headrace.ops.reference.noise import gumbel
 from tests.speculative.heads import CASES
 from tests.support.engines import greedy, load_of, open_engine
+from tests.support.rotation import slow_when
 from tests.support.tiny import VOCAB, edit_json, random_ids, save_tiny
 
 DEPTH = 3
@@ -26,6 +27,7 @@ def sampler_for(sampling):
     return sample
 
 
+@slow_when(lambda name: name in ("standalone", "eagle3", "glm-4.5"))  # the other cases run their code too
 @pytest.mark.usefixtures("results_arrive_late")
 @pytest.mark.parametrize("name", CASES)
 def test_drafts_equal_the_references_through_chunks_hits_and_preemption(name, device, tmp_path, proposals):
