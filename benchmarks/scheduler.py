@@ -18,7 +18,7 @@ from headrace.contract.sampling import SamplingParams
 from headrace.contract.step import Masks, Step, StepResult
 from headrace.engine import EngineLoop
 from headrace.grammar import GrammarCompiler, Vocabulary
-from headrace.scheduler import DPScheduler, Scheduler
+from headrace.scheduler import Scheduler
 
 ROWS = 64
 PAGE = 16
@@ -65,10 +65,8 @@ def decoding_loop(load: Load, policy: Literal["fcfs", "lpm"]) -> EngineLoop:
     # With cached tokens, the pool soon has nothing free, so that pages come by eviction.
     pages = max(ROWS * (length + PAGE), load.cached) // PAGE
     capacity = EngineLimits((None,), pages, PAGE, ROWS, 1 << 20, length)
-    scheduler = Scheduler(capacity, policy)
-    loop = EngineLoop(
-        DPScheduler([scheduler]), [IdleRunner()], GrammarCompiler(Vocabulary(b"", 2, [])), lambda outputs: None
-    )
+    scheduler = Scheduler(capacity, policy=policy)
+    loop = EngineLoop(scheduler, IdleRunner(), GrammarCompiler(Vocabulary(b"", 2, [])), lambda outputs: None)
     ids, rng = count(), np.random.default_rng(0)
 
     def submit(requests: int, prompt: int, new_tokens: int) -> None:

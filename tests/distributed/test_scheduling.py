@@ -1,16 +1,20 @@
 """Scheduling under DP attention and PP: the real loop, over a runner whose tokens are hashes of what it reads."""
 
 from collections import defaultdict
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.config.lora import LoRAAdapter
+from headrace.contract.dp_attention import DPStep
 from headrace.contract.messages import Abort
-from headrace.engine import EngineLoop
+from headrace.contract.step import Masks, Step
+from headrace.engine import DPExecutor, EngineLoop
 from headrace.grammar import GrammarCompiler
-from headrace.scheduler import DPScheduler, Scheduler
+from headrace.scheduler import DPScheduler, RequestTable, Scheduler
 from headrace.scheduler.lora_slots import LoRASlots
 from headrace.scheduler.queue import LOOKAHEAD
 from tests.scheduler.rig import capacity, submit
@@ -25,6 +29,7 @@ class StageRunner(FakeRunner):
     def __init__(self, capacity):
         super().__init__(capacity)
         self.passing, self.depths = [], []
+        self.mask_space = np.zeros((4, 1), np.int32)
 
     def forward(self, step):
         if step.slots:
@@ -43,11 +48,14 @@ class StageRunner(FakeRunner):
 
 
 class Rig:
-    def __init__(self, sizes, attn_dp_size, stages):
-        self.scheduler = DPScheduler([Scheduler(sizes, stages=stages) for _ in range(attn_dp_size)])
+    def __init__(self, sizes, attn_dp_size, stages, lora_slots=None):
+        shared = {"requests": RequestTable(), "lora_slots": lora_slots}
+        self.schedulers = [Scheduler(sizes, stages=stages, **shared) for _ in range(attn_dp_size)]
+        self.scheduler = DPScheduler(self.schedulers) if attn_dp_size > 1 else self.schedulers[0]
         self.runners = [StageRunner(sizes) for _ in range(attn_dp_size)]
         self.outputs = defaultdict(list)
-        self.loop = EngineLoop(self.scheduler, self.runners, GrammarCompiler(None), self.receive)
+        runner = DPExecutor(self.runners) if attn_dp_size > 1 else self.runners[0]
+        self.loop = EngineLoop(self.scheduler, runner, GrammarCompiler(None), self.receive)
 
     def receive(self, outputs):
         for output in outputs.outputs:
@@ -55,7 +63,7 @@ class Rig:
 
     def step(self, *commands):
         self.loop.step(commands)
-        for each in self.scheduler.schedulers:
+        for each in self.schedulers:
             each.cache.audit(allocation.request_pages for allocation in each.running.values())
 
     def drain(self, *commands):
@@ -110,15 +118,14 @@ def test_a_request_goes_to_the_dp_rank_with_its_prefix_unless_that_is_much_fulle
     rig.drain(submit(1, [*prefix, 2]))
     assert not rig.runners[0].steps and rig.outputs[1][-1].cached_tokens == 16
     rig.step(*(submit(index, [*prefix, 2], 9) for index in range(2, 10)))
-    assert [len(each.running) for each in rig.scheduler.schedulers] == [2, 6]
+    assert [len(each.running) for each in rig.schedulers] == [2, 6]
 
 
 @pytest.mark.parametrize("waits_in", [0, 1])
 def test_another_dp_rank_cannot_keep_the_only_lora_slot_for_ever(waits_in):
-    rig, lora_slots = Rig(capacity(), attn_dp_size=2, stages=1), LoRASlots(1)
+    lora_slots = LoRASlots(1)
     lora_slots.named = {name: LoRAAdapter(name, False, None) for name in "ab"}
-    for scheduler in rig.scheduler.schedulers:
-        scheduler.adapters = lora_slots
+    rig = Rig(capacity(), attn_dp_size=2, stages=1, lora_slots=lora_slots)
     for number in range(LOOKAHEAD + 20):
         name, dp_rank = ("b", waits_in) if number == 1 else ("a", 1 - waits_in)
         rig.step(submit(number, [1], new_tokens=5, adapter=name, dp_rank=dp_rank))
@@ -126,3 +133,15 @@ def test_another_dp_rank_cannot_keep_the_only_lora_slot_for_ever(waits_in):
     assert len(rig.tokens(1)) == 5
     rig.drain()
     assert all(len(rig.tokens(number)) == 5 for number in range(LOOKAHEAD + 20))
+
+
+def test_each_dp_rank_gets_the_masks_of_its_own_samples_in_its_own_buffer():
+    samples = [[1, 2], [], [1], [0, 1, 1]]
+    steps = [Step(slots=list(range(len(each))), query_lens=each, samples=each, ends=each) for each in samples]
+    runners = [Mock(mask_space=np.zeros((3, 1), np.int32)) for _ in steps]
+    DPExecutor(runners).sample(DPStep.join(steps), Masks([1, 2, 5], np.array([[11], [12], [15]], np.int32)))
+
+    first, unconstrained, last = (runners[rank].sample.call_args.args[1] for rank in (0, 2, 3))
+    assert not runners[1].sample.called and unconstrained is None
+    assert (first.samples, runners[0].mask_space.tolist()) == ([1, 2], [[11], [12], [0]])
+    assert (last.samples, runners[3].mask_space.tolist()) == ([1], [[15], [0], [0]])

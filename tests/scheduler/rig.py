@@ -9,7 +9,7 @@ from headrace.contract.messages import EngineRequest
 from headrace.contract.sampling import SamplingParams
 from headrace.engine import EngineLoop
 from headrace.grammar import GrammarCompiler
-from headrace.scheduler import DPScheduler, Scheduler
+from headrace.scheduler import Scheduler
 from tests.support.fake_runner import FakeRunner
 
 
@@ -39,17 +39,30 @@ class Rig:
 
     def __init__(
         self, capacity, policy="fcfs", reuse_prefixes=True, overlap=True, is_ready=lambda: False, cost=None, host=None,
-        kv_connector=lambda scheduler: None, scaling=None,
+        kv_connector=lambda schedulers: None, scaling=None, lora_slots=None,
     ):  # fmt: skip
-        self.scheduler = Scheduler(capacity, policy, reuse_prefixes, cost, host=host, length_scaling=scaling)
-        self.scaling = scaling
         self.runner = FakeRunner(capacity, is_ready)
+        self.scheduler = Scheduler(
+            capacity,
+            lora_slots=lora_slots,
+            policy=policy,
+            reuse_prefixes=reuse_prefixes,
+            cost=cost,
+            host=host,
+            offloader=self.runner,
+            length_scaling=scaling,
+        )
+        self.scaling = scaling
         self.outputs = defaultdict(list)
         self.finished = []
-        dp_scheduler = DPScheduler([self.scheduler], [self.runner])
-        self.kv_connector = kv_connector(dp_scheduler)
+        self.kv_connector = kv_connector([self.scheduler])
         self.loop = EngineLoop(
-            dp_scheduler, [self.runner], GrammarCompiler(None), self.receive, overlap, kv_connector=self.kv_connector
+            self.scheduler,
+            self.runner,
+            GrammarCompiler(None),
+            self.receive,
+            overlap=overlap,
+            kv_connector=self.kv_connector,
         )
 
     def receive(self, outputs):

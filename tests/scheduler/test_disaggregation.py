@@ -87,7 +87,7 @@ class Pair:
         """Resteps how many steps that took."""
         start = self.now
         self.step(prefill, decode)
-        while any(rig.kv_connector or rig.loop._pending or not rig.scheduler.idle for rig in self.rigs):
+        while any(rig.kv_connector or list(rig.scheduler.requests) or not rig.scheduler.idle for rig in self.rigs):
             assert self.now < start + 20_000
             self.step()
         return self.now - start

@@ -14,10 +14,9 @@ NAMES = "abcd"
 
 
 def rig_with(lora_slots, pinned="", policy="fcfs", **sizes):
-    rig = Rig(capacity(**sizes), policy)
-    rig.scheduler.adapters = LoRASlots(lora_slots)
-    rig.scheduler.adapters.named = {name: LoRAAdapter(name, name in pinned, None) for name in NAMES}
-    return rig
+    slots = LoRASlots(lora_slots)
+    slots.named = {name: LoRAAdapter(name, name in pinned, None) for name in NAMES}
+    return Rig(capacity(**sizes), policy, lora_slots=slots)
 
 
 def paged_in(rig, names):

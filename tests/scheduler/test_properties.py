@@ -119,4 +119,4 @@ def test_nothing_leaks_from_200_mixed_requests_with_aborts_on_a_tiny_pool(window
     check_random_traffic(rig, random.Random(0), requests=200)
     assert rig.scheduler.load().preemptions > 0
     assert any(outputs[-1].host_tokens for outputs in rig.outputs.values()) == bool(host_pages)
-    assert not rig.scheduler._requests
+    assert not list(rig.scheduler.requests)

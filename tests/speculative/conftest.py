@@ -12,7 +12,7 @@ def proposals(monkeypatch):
     def watched(scheduler, batch, result):
         update(scheduler, batch, result)
         requests = (batch.requests[row] for row in result.drafts)
-        seen.extend((each.sampling, list(each.tokens), each.drafts) for each in requests if each.finish is None)
+        seen.extend((each.sampling, list(each.tokens), each.spec.drafts) for each in requests if each.finish is None)
 
     monkeypatch.setattr(Scheduler, "update_from_output", watched)
     return seen

@@ -34,7 +34,7 @@ class LengthScaling(Struct, frozen=True):
         return prompt_length if self.grows else self.original + 1
 
 
-class NewRequest(Struct, frozen=True):
+class NewRequest(Struct, frozen=True, gc=False):
     """A new or resumed request, and its slot. After a preemption, `tokens` includes what it has generated."""
 
     slot: int
@@ -53,7 +53,7 @@ class NewRequest(Struct, frozen=True):
         return np.frombuffer(self.packed_tokens, np.int32)
 
 
-class PageTableUpdate(Struct, frozen=True, array_like=True):
+class PageTableUpdate(Struct, frozen=True, array_like=True, gc=False):
     """Sets a run of entries in one slot's page table."""
 
     group: int
@@ -97,6 +97,7 @@ class Step(Struct, frozen=True):
     proposing: list[int] = []  # rows to draft for after sampling; their pages reach `depth` past their ends
     depth: int = 0  # draft tokens to propose for each of those
     padded: tuple[int, int, int, int] | None = None  # the largest extent over DP-attention ranks; rows may be empty
+    id: int = 0  # the loop numbers its steps from 1
 
     @property
     def outputs(self) -> int:

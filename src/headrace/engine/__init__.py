@@ -3,8 +3,17 @@
 from headrace.engine.disaggregation.base import KVConnector
 from headrace.engine.disaggregation.decode import KVReceiver
 from headrace.engine.disaggregation.prefill import KVSender
+from headrace.engine.dp_attention import DPExecutor
 from headrace.engine.loop import EngineLoop
 from headrace.engine.mm_encoder import MultiModalEncoderThread
 from headrace.engine.stats import StatsLogger
 
-__all__ = ["EngineLoop", "KVConnector", "KVReceiver", "KVSender", "MultiModalEncoderThread", "StatsLogger"]
+__all__ = [
+    "DPExecutor",
+    "EngineLoop",
+    "KVConnector",
+    "KVReceiver",
+    "KVSender",
+    "MultiModalEncoderThread",
+    "StatsLogger",
+]

@@ -1,6 +1,6 @@
 """Dispatches control requests to their handlers, and collects the results."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -14,8 +14,8 @@ future if the loop should go on meanwhile. A `RequestError` fails the call; any 
 
 
 class ControlDispatcher:
-    def __init__(self) -> None:
-        self.handlers: dict[type, Handler] = {}  # by the type of the control call
+    def __init__(self, handlers: Mapping[type, Handler]) -> None:
+        self._handlers = handlers  # by the type of the control call
         self._started: dict[int, Future[Any]] = {}
 
     def __len__(self) -> int:
@@ -24,7 +24,7 @@ class ControlDispatcher:
     def start(self, request: ControlRequest) -> None:
         outcome: Future[Any] = Future()
         try:
-            if (handler := self.handlers.get(type(request.call))) is None:
+            if (handler := self._handlers.get(type(request.call))) is None:
                 raise RequestError(f"This engine was not started for {type(request.call).__name__}.")
             if isinstance(result := handler(request.call), Future):
                 outcome = result

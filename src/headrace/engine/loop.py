@@ -8,17 +8,14 @@ of p stages is filled first, so there the forward pass is that of step n+p.
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import NamedTuple
-from weakref import WeakSet
 
 from msgspec.structs import replace
 
 from headrace.contract.control import FlushCache, GetExpertLoad, GetLoad, WeightUpdater
 from headrace.contract.messages import (
-    TOKEN_BYTES,
     Abort,
     Command,
     ControlRequest,
@@ -26,12 +23,11 @@ from headrace.contract.messages import (
     EngineRequest,
     EngineState,
     Finish,
-    RequestOutput,
     Stop,
 )
 from headrace.contract.stats import SchedulerStats
 from headrace.contract.step import PendingResult, Runner
-from headrace.engine.control import ControlDispatcher
+from headrace.engine.control import ControlDispatcher, Handler
 from headrace.engine.disaggregation.base import KVConnector
 from headrace.engine.grammars import GrammarStates
 from headrace.engine.mm_encoder import MultiModalEncoderThread
@@ -39,59 +35,63 @@ from headrace.engine.pause import PauseController
 from headrace.engine.pending import PendingRequests
 from headrace.engine.stats import StatsLogger
 from headrace.grammar import GrammarCompiler, MaskBuilder
-from headrace.scheduler import DPScheduler, Request, ScheduledBatch
+from headrace.scheduler import Request, RequestStatus, ScheduledBatch, SchedulerInterface
 
 POLL_SECONDS = 0.002
 ABORTED = Finish("abort", "Aborted")
 
 
-class InflightStep(NamedTuple):
-    attn_dp_rank: int
-    batch: ScheduledBatch
-    result: PendingResult
-
-
 class EngineLoop:
     def __init__(
         self,
-        scheduler: DPScheduler,
-        runners: Sequence[Runner],
+        scheduler: SchedulerInterface,
+        runner: Runner,
         grammars: GrammarCompiler,
         send: Callable[[EngineOutputs], None],
+        *,
         overlap: bool = True,
         heartbeat_seconds: float = 1.0,
         encoder: MultiModalEncoderThread | None = None,
         updater: WeightUpdater | None = None,
         kv_connector: KVConnector | None = None,
         stats_logger: StatsLogger | None = None,
+        handlers: Mapping[type, Handler] | None = None,
+        after_step: Callable[[], None] = lambda: None,
     ) -> None:
-        self.control_requests = ControlDispatcher()
-        self.after_step: Callable[[], None] = lambda: None
+        """`handlers` serve the control calls that need nothing of the loop."""
         self._scheduler = scheduler
-        self._runners = runners
-        self._requests: WeakSet[Request] = WeakSet()
-        self._pending = PendingRequests(grammars, encoder, kv_connector, most_encoded=2 * scheduler.slots)
-        self._pause_controller = PauseController(scheduler, self._pending, updater, self._requests, self._heartbeat)
-        self.control_requests.handlers |= {
-            GetLoad: lambda _: {0: self._load()},
-            GetExpertLoad: self._expert_load,
-            FlushCache: self._flush_cache,
-            **self._pause_controller.handlers,
-        }
-        self._kv_connector = kv_connector
-        if kv_connector is not None:
-            kv_connector.weights = self._pause_controller.weights
-        self._engine_state = EngineState()
-        self._stats_logger = stats_logger or StatsLogger()
+        self._runner = runner
         self._send = send
         self._overlap = overlap
         self._heartbeat_seconds = heartbeat_seconds
-        self._unsampled: deque[list[ScheduledBatch]] = deque()  # forwarded, and not yet sampled
-        self._inflight_steps: list[InflightStep] = []
-        self._grammar_states = GrammarStates(scheduler, [MaskBuilder(runner.mask_space) for runner in runners])
-        self._rejected: list[RequestOutput] = []  # of requests that never reached the scheduler
-        self._last_sent = time.monotonic()
-        self._num_running: int | None = None
+        self._kv_connector = kv_connector
+        self._stats_logger = stats_logger or StatsLogger()
+        self._after_step = after_step
+        self._requests = scheduler.requests
+        self._pending = PendingRequests(
+            self._requests, grammars, encoder, kv_connector, most_encoded=2 * scheduler.slots
+        )
+        self._grammar_states = GrammarStates(scheduler, MaskBuilder(runner.mask_space))
+        self._pause_controller = PauseController(scheduler, self._pending, updater, self._heartbeat)
+        if kv_connector is not None:
+            kv_connector.weights = self._pause_controller.weights
+        self._control_requests = ControlDispatcher(
+            {
+                GetLoad: lambda _: {0: self._load()},
+                GetExpertLoad: lambda _: runner.expert_load(),
+                FlushCache: self._flush_cache,
+                **self._pause_controller.handlers,
+                **(handlers or {}),
+            }
+        )
+
+        self._in_flight: deque[ScheduledBatch] = deque()  # from `forward` until their outputs are processed
+        self._result: PendingResult | None = None  # of the oldest, once it is sampled; no other is sampled before then
+        self._last_scheduled = self._last_sampled = 0  # step ids
+
+        self._sent_at = time.monotonic()
+        self._sent_state = EngineState()
+        self._sent_num_running: int | None = None
         self._stopped = False
 
     def run(self, inbox: SimpleQueue[Sequence[Command]]) -> None:
@@ -104,31 +104,63 @@ class EngineLoop:
     def step(self, commands: Sequence[Command] = ()) -> None:
         for command in commands:
             self._handle_input(command)
-        self._pause_controller.run_tasks()
-        self._admit()
+        if self._pause_controller.active:
+            self._pause_controller.run_tasks()
+            self._release_deferred()
         if self._kv_connector:
             self._kv_connector.advance()
-        batches = []
-        if not self._pause_controller.paused:
-            self._admit_pending()
-            batches = self._scheduler.schedule()
-            self._scheduler.move_pages()
-        if batches:
-            self._unsampled.append(batches)
-            # Rank 0 goes last: it runs in this process, and may block on the others.
-            for attn_dp_rank in reversed(range(len(batches))):
-                self._runners[attn_dp_rank].forward(batches[attn_dp_rank].step)
+
+        launched = not self._pause_controller.paused and self._schedule_and_forward()
         self._process_outputs()
         self._send_outputs()  # now, so that a front end in this process works while masks are built, which needs no GIL
-        if self._unsampled and self._scheduler.needs_preemption:  # preempting needs an idle device
+        if not self._in_flight:
+            return
+        if self._scheduler.needs_preemption:  # preempting needs an idle device
             self._drain()
             self._send_outputs()
-        elif self._unsampled and (len(self._unsampled) == self._scheduler.stages or not batches):
-            self._sample()
-            # Running ahead gains nothing if the result is already there.
-            if not self._overlap or all(inflight.result.ready() for inflight in self._inflight_steps):
+        elif len(self._in_flight) == self._scheduler.stages or not launched:
+            result = self._sample()
+            if not self._overlap or result.ready():  # running ahead gains nothing if the result is already there
                 self._process_outputs()
                 self._send_outputs()
+
+    def _schedule_and_forward(self) -> bool:
+        """Returns whether there was a step to run."""
+        if self._pending:
+            self._release_pending()
+        batch = self._scheduler.schedule(self._last_scheduled + 1, self._last_sampled)
+        if batch is None:
+            return False
+        self._last_scheduled = batch.step.id
+        self._in_flight.append(batch)
+        self._runner.forward(batch.step)
+        return True
+
+    def _sample(self) -> PendingResult:
+        """Samples the oldest step in flight."""
+        batch = self._in_flight[0]
+        self._last_sampled = batch.step.id
+        self._result = self._runner.sample(batch.step, self._grammar_states.masks(batch))
+        return self._result
+
+    def _process_outputs(self) -> None:
+        """Waits for the step that has been sampled, if there is one, and applies its result."""
+        if self._result is None:
+            return
+        batch, result = self._in_flight.popleft(), self._result.wait()
+        self._result = None
+        self._scheduler.update_from_output(batch, result)
+        self._grammar_states.advance(batch, result)
+        self._stats_logger.count_step(sum(map(len, result.tokens)))
+        if self._stats_logger.line_due:
+            self._stats_logger.log(self._load())
+        self._after_step()
+
+    def _drain(self) -> None:
+        self._process_outputs()
+        while self._in_flight:
+            self._sample()
+            self._process_outputs()
 
     def _receive(self, inbox: SimpleQueue[Sequence[Command]]) -> list[Command]:
         """Returns all commands that have arrived. Blocks if there is nothing else to do."""
@@ -137,7 +169,7 @@ class EngineLoop:
         if paused or self._scheduler.idle:
             self._stats_logger.mark_idle()
             timeout = None
-            if self.control_requests or self._kv_connector or (self._pending and not paused):
+            if self._control_requests or self._kv_connector or (self._pending and not paused):
                 timeout = POLL_SECONDS
             elif paused:  # the front end's watchdog still expects heartbeats
                 timeout = self._heartbeat_seconds
@@ -150,36 +182,63 @@ class EngineLoop:
     def _handle_input(self, command: Command) -> None:
         match command:
             case EngineRequest():
-                self._pause_controller.deferred[command.id] = command
-                self._admit()
+                self._add_request(Request(command))
             case Abort(request_id):
-                if self._pause_controller.deferred.pop(request_id, None) or self._pending.drop(request_id):
-                    self._rejected.append(RequestOutput(request_id, [], finish=ABORTED))
-                self._scheduler.abort(request_id, ABORTED)
+                if request := self._requests.get(request_id):
+                    self._abort(request)
             case ControlRequest():
                 if not command.call.read_only:
                     self._drain()
-                self.control_requests.start(command)
+                self._control_requests.start(command)
             case Stop():
                 self._stopped = True
 
+    def _add_request(self, request: Request) -> None:
+        self._requests.add(request)
+        if self._pause_controller.active:
+            self._requests.set_status(request, RequestStatus.DEFERRED)
+            self._release_deferred()
+        else:
+            self._accept(request)
+
+    def _accept(self, request: Request) -> None:
+        if request.constraint or request.media or request.bootstrap:
+            self._pending.hold(request)
+        else:
+            self._enqueue(request)
+
+    def _enqueue(self, request: Request) -> None:
+        if error := self._scheduler.prepare(request):
+            self._requests.finish(request, error)
+        else:
+            self._scheduler.add(request)
+
+    def _release_deferred(self) -> None:
+        for request in self._pause_controller.release():
+            self._accept(request)
+
+    def _release_pending(self) -> None:
+        for request, matcher in self._pending.release():
+            if matcher is not None:
+                self._grammar_states.add(request, matcher)
+            self._enqueue(request)
+
+    def _abort(self, request: Request) -> None:
+        match request.status:
+            case RequestStatus.DEFERRED:
+                self._requests.finish(request, ABORTED)
+            case RequestStatus.PENDING:
+                self._pending.abort(request, ABORTED)
+            case _:
+                self._scheduler.abort(request, ABORTED)
+
     def _load(self) -> SchedulerStats:
         load = self._scheduler.load()
-        held = [*(each.request for each in self._pending), *self._pause_controller.deferred.values()]
-        return replace(
-            load,
-            waiting=load.waiting + len(held),
-            waiting_tokens=load.waiting_tokens + sum(len(each.packed_prompt) for each in held) // TOKEN_BYTES,
-            compiling=self._pending.compiling,
-            throughput=self._stats_logger.throughput,
-        )
-
-    def _expert_load(self, call: GetExpertLoad) -> dict[int, list[int]]:
-        return call.merge({rank: runner.expert_load() for rank, runner in enumerate(self._runners)})
+        return replace(load, compiling=self._pending.compiling, throughput=self._stats_logger.throughput)
 
     def _flush_cache(self, _: FlushCache) -> bool:
         if self._pause_controller.paused:
-            idle = not self._scheduler.running
+            idle = not self._scheduler.num_running
         else:
             idle = self._scheduler.idle and not self._pending
         if idle:
@@ -187,79 +246,26 @@ class EngineLoop:
             self._pending.flush()
         return idle
 
-    def _admit(self) -> None:
-        self._rejected += self._pause_controller.refuse()
-        for engine_request in self._pause_controller.admit():
-            if engine_request.constraint is None and engine_request.bootstrap is None and not engine_request.media:
-                self._add_request(engine_request)
-            else:
-                self._pending.hold(engine_request)
-
-    def _admit_pending(self) -> None:
-        for engine_request, outcome in self._pending.release():
-            if isinstance(outcome, Finish):
-                self._rejected.append(RequestOutput(engine_request.id, [], finish=outcome))
-                continue
-            request = self._add_request(engine_request)
-            if outcome is not None:
-                self._grammar_states.add(request, outcome)
-
-    def _add_request(self, engine_request: EngineRequest) -> Request:
-        self._requests.add(request := Request(engine_request))
-        self._scheduler.add(request, engine_request.dp_rank)
-        return request
-
-    def _sample(self) -> None:
-        """Samples the oldest unsampled step. The outputs of the step before it must have been processed."""
-        batches = self._unsampled.popleft()
-        self._scheduler.sampling(batches)
-        for attn_dp_rank in reversed(range(len(batches))):
-            if (batch := batches[attn_dp_rank]).requests:
-                pending = self._runners[attn_dp_rank].sample(
-                    batch.step, self._grammar_states.masks(attn_dp_rank, batch)
-                )
-                self._inflight_steps.append(InflightStep(attn_dp_rank, batch, pending))
-
-    def _process_outputs(self) -> None:
-        if not self._inflight_steps:
-            return
-        tokens = 0
-        while self._inflight_steps:
-            attn_dp_rank, batch, pending = self._inflight_steps.pop()
-            result = pending.wait()
-            self._scheduler.update_from_output(attn_dp_rank, batch, result)
-            self._grammar_states.advance(batch, result)
-            tokens += sum(map(len, result.tokens))
-        self._stats_logger.count_step(tokens)
-        if self._stats_logger.line_due:
-            self._stats_logger.log(self._load())
-        self.after_step()
-
-    def _drain(self) -> None:
-        self._process_outputs()
-        while self._unsampled:
-            self._sample()
-            self._process_outputs()
-
     def _heartbeat(self) -> None:
-        if time.monotonic() - self._last_sent >= self._heartbeat_seconds:
+        if time.monotonic() - self._sent_at >= self._heartbeat_seconds:
             self._send_outputs()
 
     def _send_outputs(self) -> None:
-        outputs = self._rejected + self._scheduler.take_outputs()
-        engine_state = self._pause_controller.engine_state
+        state = self._pause_controller.engine_state
         # The front end labels tokens with the weight version under which they arrive, so send the old ones now.
-        if engine_state.weight_version != self._engine_state.weight_version:
-            outputs += [request.report() for request in self._requests if request.unreported]
-        self._grammar_states.forget(outputs)
-        self._pending.forget(output.id for output in outputs if output.finish)
-        replies = list(self.control_requests.finished()) if self.control_requests else []
+        if state.weight_version != self._sent_state.weight_version:
+            for request in self._requests:
+                if request.unreported:
+                    self._requests.report(request)
+        outputs = self._requests.take_outputs()
+        for output in outputs:
+            if output.finish is not None:
+                self._grammar_states.forget(output.id)
+                self._pending.forget(output.id)
+        replies = list(self._control_requests.finished()) if self._control_requests else []
+        num_running = self._scheduler.num_running if self._requests.num_queued else None
+        changed = num_running != self._sent_num_running or state != self._sent_state
         now = time.monotonic()
-        num_running = self._scheduler.running if self._scheduler.waiting else None
-        changed = num_running != self._num_running or engine_state != self._engine_state
-        if outputs or replies or changed or now - self._last_sent >= self._heartbeat_seconds:
-            self._send(EngineOutputs(outputs, replies, num_running, engine_state if changed else None))
-            self._engine_state = engine_state
-            self._num_running = num_running
-            self._rejected = []
-            self._last_sent = now
+        if outputs or replies or changed or now - self._sent_at >= self._heartbeat_seconds:
+            self._send(EngineOutputs(outputs, replies, num_running, state if changed else None))
+            self._sent_at, self._sent_state, self._sent_num_running = now, state, num_running

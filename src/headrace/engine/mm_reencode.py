@@ -1,21 +1,19 @@
 """Re-encodes the multimodal inputs of paused requests, after a weight update has changed an encoder."""
 
-from collections.abc import Iterable
 from concurrent.futures import Future
 
 from headrace.contract.messages import Finish
 from headrace.contract.multimodal import MultiModalEmbeds
 from headrace.engine.pending import PendingRequests, with_features
-from headrace.scheduler import DPScheduler, Request
+from headrace.scheduler import Request, RequestStatus, SchedulerInterface
 
 
 class MultiModalReencoder:
     """Truthy until re-encoding is done; no step may be scheduled meanwhile. Running requests keep their embeddings."""
 
-    def __init__(self, scheduler: DPScheduler, pending: PendingRequests, requests: Iterable[Request]) -> None:
+    def __init__(self, scheduler: SchedulerInterface, pending: PendingRequests) -> None:
         self._scheduler = scheduler
         self._pending = pending
-        self._requests = requests
         self._expired = False
         self._futures: dict[Request, list[Future[MultiModalEmbeds]]] = {}
 
@@ -29,8 +27,8 @@ class MultiModalReencoder:
         if self._expired:
             self._expired = False
             self._pending.encode_held_again()
-            running = {request for each in self._scheduler.schedulers for request in each.running}
-            self._futures = {each: self._pending.encode(each.id) for each in self._requests if each not in running}
+            queued = self._scheduler.requests.with_status(RequestStatus.WAITING, RequestStatus.PREEMPTED)
+            self._futures = {each: self._pending.encode(each.id) for each in queued}
         for request, features in list(self._futures.items()):
             if any(each.cancelled() for each in features):  # along with a pending request that had the same item
                 self._futures[request] = self._pending.encode(request.id)
@@ -39,6 +37,6 @@ class MultiModalReencoder:
             elif all(each.done() for each in features):
                 del self._futures[request]
                 if isinstance(media := with_features(request.media, features), Finish):
-                    self._scheduler.abort(request.id, media)
+                    self._scheduler.abort(request, media)
                 else:
                     request.media = media

@@ -1,12 +1,10 @@
 """Pause and continue, and the weight updates and memory releases that no step may overlap."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple
-
-from msgspec.structs import replace
 
 from headrace.contract.control import (
     BeginUpdate,
@@ -23,13 +21,13 @@ from headrace.contract.control import (
     WeightUpdater,
     tags_of,
 )
-from headrace.contract.messages import EngineRequest, EngineState, Finish, RequestOutput
+from headrace.contract.messages import EngineState, Finish
 from headrace.engine.control import Handler
 from headrace.engine.mm_reencode import MultiModalReencoder
 from headrace.engine.pending import PendingRequests
 from headrace.errors import RequestError
 from headrace.quoting import some
-from headrace.scheduler import DPScheduler, Request
+from headrace.scheduler import Request, RequestStatus, SchedulerInterface
 
 RELEASED = Finish("abort", "The engine's memory is released. Call resume_memory_occupation first.", 503)
 
@@ -45,25 +43,23 @@ class PauseController:
 
     def __init__(
         self,
-        scheduler: DPScheduler,
+        scheduler: SchedulerInterface,
         pending: PendingRequests,
         updater: WeightUpdater | None,
-        requests: Iterable[Request],
         heartbeat: Callable[[], None],
     ) -> None:
-        """`requests` is a live view of the schedulers' requests. `heartbeat` reassures the watchdog in a long task."""
+        """`heartbeat` reassures the watchdog in a long task."""
         self._scheduler = scheduler
+        self._requests = scheduler.requests
         self._pending = pending
         self._updater = updater
         self._heartbeat = heartbeat
-        self._reencoder = MultiModalReencoder(scheduler, pending, requests)
+        self._reencoder = MultiModalReencoder(scheduler, pending)
         self._paused = False
         self._between_updates = False
         self._version: str | None = None
         self._unnamed_updates = 0
-        self._flushes = 0
         self._tasks: deque[Task] = deque()
-        self.deferred: dict[int, EngineRequest] = {}  # by id: requests that have arrived meanwhile
 
     @property
     def handlers(self) -> dict[type, Handler]:
@@ -80,6 +76,11 @@ class PauseController:
             handlers[ReleaseMemory] = partial(self._ask_to_release, updater)
             handlers[ResumeMemory] = lambda call: self._queue(partial(updater.resume, tags_of(call)))
         return handlers
+
+    @property
+    def active(self) -> bool:
+        """Whether new requests are deferred. While they are not, the loop needs neither `run_tasks` nor `release`."""
+        return bool(self._tasks or self.paused or self._requests.count(RequestStatus.DEFERRED))
 
     @property
     def paused(self) -> bool:
@@ -102,15 +103,6 @@ class PauseController:
     def _cannot_compute(self) -> bool:
         return bool(self._updater and (self._updater.released or self._updater.undefined))
 
-    def refuse(self) -> list[RequestOutput]:
-        """Fails the deferred requests if memory is released or weights are undefined, and no pause or task is open."""
-        if not self.deferred or not self._cannot_compute or self._paused or self._between_updates or self._tasks:
-            return []
-        assert self._updater is not None
-        finish = RELEASED if self._updater.released else _undefined(self._updater.undefined)
-        deferred, self.deferred = self.deferred, {}
-        return [RequestOutput(request_id, [], finish=finish) for request_id in deferred]
-
     def run_tasks(self) -> None:
         """Runs the tasks that are ready. A step is in flight only while unpaused requests run, and then none is."""
         while self._tasks and self._quiet() and ((needs := self._tasks[0].needs) is None or needs.done()):
@@ -122,15 +114,17 @@ class PauseController:
         if self._reencoder and not self._interrupted:
             self._reencoder.advance()
 
-    def admit(self) -> Iterator[EngineRequest]:
-        if not self.deferred or self._tasks or self.paused:
-            return
-        deferred, self.deferred = self.deferred, {}
-        for request in deferred.values():
-            if request.media and self._flushes:  # every cache of an item is keyed by `key`, so this invalidates them
-                stamp = self._flushes.to_bytes(8)
-                request = replace(request, media=tuple(replace(each, key=each.key + stamp) for each in request.media))
-            yield request
+    def release(self) -> list[Request]:
+        """The deferred requests, once no pause or task is open. If the engine then cannot compute, they fail."""
+        if self._paused or self._between_updates or self._tasks:
+            return []
+        if not self._cannot_compute:
+            return [] if self._reencoder else self._requests.with_status(RequestStatus.DEFERRED)
+        assert self._updater is not None
+        finish = RELEASED if self._updater.released else _undefined(self._updater.undefined)
+        for request in self._requests.with_status(RequestStatus.DEFERRED):
+            self._requests.finish(request, finish)
+        return []
 
     def _quiet(self) -> bool:
         return (self.paused or (self._scheduler.idle and not self._pending)) and not self._pending.encoding
@@ -165,7 +159,7 @@ class PauseController:
         self._unnamed_updates += 1
         if call.weight_version is not None:
             self._set_version(call.weight_version)
-        return self._scheduler.running + self._scheduler.waiting + len(self._pending)
+        return self._scheduler.num_running + self._requests.num_queued + len(self._pending)
 
     def _ask_to_release(self, updater: WeightUpdater, call: ReleaseMemory) -> Future[Any]:
         self._require_no_running()
@@ -177,7 +171,7 @@ class PauseController:
         updater.release(tags_of(call))
 
     def _require_no_running(self) -> None:
-        if self._scheduler.running or (not self.paused and (self._scheduler.waiting or self._pending)):
+        if self._scheduler.num_running or (not self.paused and (self._requests.num_queued or self._pending)):
             raise RequestError(
                 "Memory cannot be released while requests run. Wait for them, or pause with the mode abort or retract."
             )
@@ -185,7 +179,7 @@ class PauseController:
     def _flush(self) -> None:
         self._scheduler.flush()
         self._pending.flush()
-        self._flushes += 1
+        self._pending.invalidate_media()
 
 
 def _undefined(names: Collection[str]) -> Finish:

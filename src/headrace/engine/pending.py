@@ -1,57 +1,69 @@
 """Pending requests: not yet schedulable, since they wait for a grammar, the multimodal encoder or remote KV."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from headrace.contract.messages import EngineRequest, Finish
+from headrace.contract.messages import Finish
 from headrace.contract.multimodal import Modality, MultiModalEmbeds, MultiModalItem
 from headrace.engine.disaggregation.base import KVConnector, KVReady
 from headrace.engine.mm_encoder import MultiModalEncoderThread
 from headrace.errors import RequestError
 from headrace.grammar import GrammarCompiler, Matcher
+from headrace.scheduler import Request, RequestStatus, RequestTable
 
 MOST_ENCODED_TOKENS = 1 << 19  # their embeddings take 4 GiB, at a hidden size of 4096 in 16 bits
 
 
-class PendingRequest(NamedTuple):
-    request: EngineRequest
-    kv_ready: KVReady | None
+@dataclass(slots=True)
+class PendingRequest:
+    request: Request
+    kv_ready: KVReady | None = None
     grammar: Future[Any] | None = None
     features: Sequence[Future[MultiModalEmbeds]] = ()
+    blocker: Future[Any] | None = None  # the next of those to wait for; None until the encoder has room for it
 
     @property
-    def waits(self) -> list[Future[Any]]:
+    def futures(self) -> list[Future[Any]]:
         return [each for each in (self.kv_ready, self.grammar, *self.features) if each]
+
+
+class Encoded(NamedTuple):
+    """An unfinished request that the encoder has taken."""
+
+    priority: int
+    media: Sequence[MultiModalItem]  # with their raw data
 
 
 class PendingRequests:
     def __init__(
         self,
+        requests: RequestTable,
         compiler: GrammarCompiler,
         encoder: MultiModalEncoderThread | None,
         kv_connector: KVConnector | None,
         most_encoded: int,
     ) -> None:
         """Embeddings are large, so only `most_encoded` unfinished requests hold any, plus those of higher priority."""
+        self._requests = requests
         self._compiler = compiler
         self._encoder = encoder
         self._kv_connector = kv_connector
         self._most_encoded = most_encoded
-        self._unencoded: dict[int, dict[int, PendingRequest]] = {}  # by priority, then by id
-        self._encoded: dict[int, EngineRequest] = {}  # by id; these still have their raw data
-        # By the next future that they wait for, then by id.
-        self._held: dict[Future[Any], dict[int, PendingRequest]] = {}
+        self._pending: dict[int, PendingRequest] = {}  # by id
+        # Two indices of those, so that a step need not look at each: by priority or by blocker, and then by id.
+        self._unencoded: dict[int, dict[int, PendingRequest]] = {}
+        self._blocked: dict[Future[Any], dict[int, PendingRequest]] = {}
         self._waiters: Counter[Future[Any]] = Counter()
+        self._encoded: dict[int, Encoded] = {}  # by id
+        self._media_version = 0
 
     def __len__(self) -> int:
-        return sum(map(len, self._unencoded.values())) + sum(map(len, self._held.values()))
-
-    def __iter__(self) -> Iterator[PendingRequest]:
-        return (pending for group in (*self._unencoded.values(), *self._held.values()) for pending in group.values())
+        return len(self._pending)
 
     @property
     def encoding(self) -> bool:
@@ -60,63 +72,74 @@ class PendingRequests:
 
     @property
     def compiling(self) -> int:
-        return sum(not pending.grammar.done() for pending in self if pending.grammar)
+        return sum(not pending.grammar.done() for pending in self._pending.values() if pending.grammar)
 
-    def hold(self, request: EngineRequest) -> None:
-        kv_ready = None
+    def hold(self, request: Request) -> None:
+        self._requests.set_status(request, RequestStatus.PENDING)
+        pending = self._pending[request.id] = PendingRequest(request)
+        if self._media_version:
+            suffix = self._media_version.to_bytes(8)
+            request.media = tuple(replace(item, key=item.key + suffix) for item in request.media)
         if self._kv_connector is not None and request.bootstrap:
-            kv_ready = self._kv_connector.enter(request)
-        pending = PendingRequest(request, kv_ready)
+            pending.kv_ready = self._kv_connector.enter(request)
         if request.media:
             self._unencoded.setdefault(request.priority, {})[request.id] = pending
         else:
             self._start(pending)
 
-    def drop(self, request_id: int) -> bool:
-        for group in self._held.values():
-            if pending := group.pop(request_id, None):
-                self._leave(pending)
-                return True
-        for priority, queue in self._unencoded.items():
-            if request_id in queue:
-                self._unqueue(priority, request_id)
-                return True
-        return False
+    def release(self) -> Iterator[tuple[Request, Matcher | None]]:
+        """Yields the requests that are ready, each with its matcher if it has a grammar. Ends those that failed."""
+        self._start_encoding()
+        for done in [future for future in self._blocked if future.done()]:
+            for pending in self._blocked.pop(done).values():
+                if blocker := next((future for future in pending.futures if not future.done()), None):
+                    self._block(pending, blocker)
+                    continue
+                del self._pending[pending.request.id]
+                self._stop_waiting(pending.futures)
+                outcome = self._collect(pending)
+                if isinstance(outcome, Finish):
+                    self._requests.finish(pending.request, outcome)
+                else:
+                    yield pending.request, outcome
 
-    def forget(self, finished: Iterable[int]) -> None:
-        for request_id in finished:
-            self._encoded.pop(request_id, None)
-            if self._kv_connector is not None:
-                self._kv_connector.leave(request_id)
+    def abort(self, request: Request, finish: Finish) -> None:
+        pending = self._pending.pop(request.id)
+        if pending.blocker is None:
+            _remove(self._unencoded, request.priority, request.id)
+        else:
+            _remove(self._blocked, pending.blocker, request.id)
+            self._stop_waiting(pending.futures)
+        self._requests.finish(request, finish)
+
+    def forget(self, request_id: int) -> None:
+        """Call this when any request has ended."""
+        self._encoded.pop(request_id, None)
+        if self._kv_connector is not None:
+            self._kv_connector.leave(request_id)
 
     def flush(self) -> None:
         if self._encoder:
             self._encoder.trim(0)
 
+    def invalidate_media(self) -> None:
+        """Later requests find nothing that was computed from their items so far: every such cache goes by `key`."""
+        self._media_version += 1
+
     def encode(self, request_id: int) -> list[Future[MultiModalEmbeds]]:
         """Encodes again the items of a request that is no longer pending. Returns nothing if it has finished."""
-        request = self._encoded.get(request_id)
-        if request is None or self._encoder is None:
+        encoded = self._encoded.get(request_id)
+        if encoded is None or self._encoder is None:
             return []
-        return [self._encoder.start(item) for item in request.media]
+        return [self._encoder.start(item) for item in encoded.media]
 
     def encode_held_again(self) -> None:
-        for pending in [pending for group in self._held.values() for pending in group.values() if pending.features]:
-            for group in self._held.values():
-                group.pop(pending.request.id, None)
-            self._start(pending)
-            self._leave(pending)  # after `_start`, or futures that both wait for would be cancelled
-
-    def release(self) -> Iterator[tuple[EngineRequest, Matcher | Finish | None]]:
-        """Yields the requests that are ready, each with its matcher if it has a grammar, or with why it failed."""
-        self._start_encoding()
-        for done in [future for future in self._held if future.done()]:
-            for pending in self._held.pop(done).values():
-                if future := next((each for each in pending.waits if not each.done()), None):
-                    self._held.setdefault(future, {})[pending.request.id] = pending
-                else:
-                    self._leave(pending)
-                    yield self._outcome(pending)
+        for pending in self._pending.values():
+            if pending.blocker and pending.features:
+                old_futures = pending.futures
+                _remove(self._blocked, pending.blocker, pending.request.id)
+                self._start(pending)
+                self._stop_waiting(old_futures)  # after `_start`, or those that it still needs would be cancelled
 
     def close(self) -> None:
         self._compiler.close()
@@ -128,58 +151,66 @@ class PendingRequests:
             priority = max(self._unencoded)
             if not self._can_encode(priority):
                 return
-            pending = self._unqueue(priority, next(iter(self._unencoded[priority])))
-            self._encoded[pending.request.id] = pending.request
+            request_id, pending = next(iter(self._unencoded[priority].items()))
+            _remove(self._unencoded, priority, request_id)
+            self._encoded[request_id] = Encoded(priority, pending.request.media)
             self._start(pending)
 
     def _can_encode(self, priority: int) -> bool:
-        rivals = [request for request in self._encoded.values() if request.priority >= priority]
+        rivals = [each for each in self._encoded.values() if each.priority >= priority]
         if len(rivals) >= self._most_encoded:
             return False
-        tokens = {item.key: len(item.places) for request in rivals for item in request.media}
+        tokens = {item.key: len(item.places) for each in rivals for item in each.media}
         return sum(tokens.values()) < MOST_ENCODED_TOKENS
-
-    def _unqueue(self, priority: int, request_id: int) -> PendingRequest:
-        pending = self._unencoded[priority].pop(request_id)
-        if not self._unencoded[priority]:
-            del self._unencoded[priority]
-        return pending
 
     def _start(self, pending: PendingRequest) -> None:
         request = pending.request
-        grammar = self._compiler.start(request.constraint) if request.constraint else None
-        features = []
+        if request.constraint:
+            pending.grammar = self._compiler.start(request.constraint)
         if request.media:
             assert self._encoder is not None
-            features = [self._encoder.start(item) for item in request.media]
+            pending.features = [self._encoder.start(item) for item in request.media]
             self._encoder.trim()
-        pending = pending._replace(grammar=grammar, features=features)
-        self._waiters.update(pending.waits)
-        self._held.setdefault(pending.waits[0], {})[request.id] = pending
+        self._waiters.update(pending.futures)
+        self._block(pending, pending.futures[0])
 
-    def _leave(self, pending: PendingRequest) -> None:
-        for future in pending.waits:
+    def _block(self, pending: PendingRequest, blocker: Future[Any]) -> None:
+        pending.blocker = blocker
+        self._blocked.setdefault(blocker, {})[pending.request.id] = pending
+
+    def _stop_waiting(self, futures: Sequence[Future[Any]]) -> None:
+        """Cancels those that no other request waits for."""
+        for future in futures:
             self._waiters[future] -= 1
             if not self._waiters[future]:
                 del self._waiters[future]
                 future.cancel()
 
-    def _outcome(self, pending: PendingRequest) -> tuple[EngineRequest, Matcher | Finish | None]:
-        request, kv_ready, grammar, features = pending
-        if kv_ready:
-            if isinstance(attn_dp_rank := kv_ready.result(), Finish):
-                return request, attn_dp_rank
-            request = replace(request, dp_rank=attn_dp_rank)
-        if features:
-            if isinstance(media := with_features(request.media, features), Finish):
-                return request, media
-            request = replace(request, media=media)
+    def _collect(self, pending: PendingRequest) -> Matcher | Finish | None:
+        """Gives the request what it has waited for. Returns its matcher, or the first failure."""
+        request, grammar = pending.request, pending.grammar
+        if pending.kv_ready:
+            attn_dp_rank = pending.kv_ready.result()
+            if isinstance(attn_dp_rank, Finish):
+                return attn_dp_rank
+            request.dp_rank = attn_dp_rank
+        if pending.features:
+            media = with_features(request.media, pending.features)
+            if isinstance(media, Finish):
+                return media
+            request.media = media
         if grammar is None or request.constraint is None:
-            return request, None
+            return None
         if error := grammar.exception():
             status = error.status if isinstance(error, RequestError) else 400
-            return request, Finish("abort", f"{request.constraint.field} cannot be used: {error}", status)
-        return request, self._compiler.matcher(grammar.result(), request.sampling.stop_ids)
+            return Finish("abort", f"{request.constraint.field} cannot be used: {error}", status)
+        return self._compiler.matcher(grammar.result(), request.sampling.stop_ids)
+
+
+def _remove(index: dict[Any, dict[int, PendingRequest]], key: object, request_id: int) -> None:
+    del index[key][request_id]
+    if not index[key]:
+        del index[key]
 
 
 def with_features(

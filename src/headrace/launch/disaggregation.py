@@ -5,7 +5,7 @@ import ipaddress
 import json
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from headrace.engine.disaggregation.base import WEIGHT_VERSION
 from headrace.errors import StartupError
 from headrace.launch.args.kv_cache import prefill_networks
 from headrace.launch.worker import Worker
-from headrace.scheduler import DPScheduler
+from headrace.scheduler import Scheduler
 from headrace.version import __version__
 
 SAMPLES = 16  # from each file of weights
@@ -28,7 +28,7 @@ SAMPLE_BYTES = 4096
 
 @contextmanager
 def open_kv_connector(
-    engine_config: EngineConfig, worker: Worker, scheduler: DPScheduler
+    engine_config: EngineConfig, worker: Worker, schedulers: Sequence[Scheduler]
 ) -> Iterator[tuple[KVConnector | None, int]]:
     """Yields the connector, or None without disaggregation, and the bootstrap port."""
     kv_connector: KVConnector
@@ -39,7 +39,7 @@ def open_kv_connector(
         return
     if flags.disaggregation_mode == "decode":
         kv_connector = KVReceiver(
-            scheduler,
+            schedulers,
             _fingerprint(engine_config, worker),
             timeout,
             partial(StoreChannel, allowed=prefill_networks(flags)),
@@ -48,7 +48,7 @@ def open_kv_connector(
         with _listen(flags) as listener:
             local = not ipaddress.ip_address(listener.getsockname()[0]).is_unspecified
             channel = StoreChannel.serve(listener)
-        kv_connector = KVSender(scheduler, _fingerprint(engine_config, worker), timeout, channel, local)
+        kv_connector = KVSender(schedulers, _fingerprint(engine_config, worker), timeout, channel, local)
         port = channel.port
     with closing(kv_connector):
         yield kv_connector, port

@@ -13,16 +13,19 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from headrace.config.server_args import SECRETS
+from headrace.contract.kv_transfer import KVOffloader
 from headrace.contract.messages import Command, EngineConfig, EngineDead, EngineInfo, Event, Stop
 from headrace.contract.multimodal import PlaceholderExpander
-from headrace.engine import EngineLoop, KVConnector, MultiModalEncoderThread, StatsLogger
+from headrace.contract.step import Runner
+from headrace.engine import DPExecutor, EngineLoop, KVConnector, MultiModalEncoderThread, StatsLogger
 from headrace.errors import StartupError
 from headrace.grammar import GrammarCompiler, Vocabulary
 from headrace.launch.cluster.ranks import Ranks, start_ranks
-from headrace.scheduler import DPScheduler, Scheduler
+from headrace.scheduler import DPScheduler, RequestTable, Scheduler
 
 if TYPE_CHECKING:
     from headrace.distributed import RpcClient
+    from headrace.launch.profiler import Profiler
     from headrace.launch.worker import Worker
 
 RANK_FAILURE_SECONDS = 1.0  # after a collective fails, how long to wait to learn which rank died
@@ -84,14 +87,12 @@ def _serve(
 
     ranks.rpc.tell(_for_workers(engine_config))
     with closing(Worker(engine_config, ranks.rank_args, ranks.rendezvous, ranks.world, expander)) as worker:
-        scheduler = _build_scheduler(engine_config, worker, ranks.rpc)
+        schedulers = _build_schedulers(engine_config, worker, ranks.rpc)
         with (
-            open_kv_connector(engine_config, worker, scheduler) as (kv_connector, bootstrap_port),
+            open_kv_connector(engine_config, worker, schedulers) as (kv_connector, bootstrap_port),
             closing(Profiler(worker.ops.device)) as profiler,
         ):
-            loop = _build_loop(engine_config, worker, ranks.rpc, scheduler, kv_connector, send)
-            loop.control_requests.handlers |= profiler.handlers
-            loop.after_step = profiler.count_step
+            loop = _build_loop(engine_config, worker, ranks.rpc, schedulers, kv_connector, profiler, send)
             info = _engine_info(engine_config, worker, bootstrap_port)
             logger.info("Running in %s on %s, with the %s kernels.", info.dtype, info.device, info.kernels)
             send(info)
@@ -107,40 +108,70 @@ def _for_workers(engine_config: EngineConfig) -> EngineConfig:
     return replace(engine_config, flags=replace(flags, **dict.fromkeys(SECRETS), logits_processors=processors))
 
 
-def _build_scheduler(engine_config: EngineConfig, worker: "Worker", rpc: "RpcClient") -> DPScheduler:
+def _build_schedulers(engine_config: EngineConfig, worker: "Worker", rpc: "RpcClient") -> list[Scheduler]:
+    """One for each DP-attention rank."""
+    flags, parallel, runner = engine_config.flags, worker.mesh.layout, worker.runner
+    requests, lora_slots = RequestTable(), None
+    if worker.lora_loader and runner.adapters:
+        lora_slots = worker.lora_loader.load_initial(runner.adapters.room, rpc)
+    return [
+        Scheduler(
+            runner.capacity,
+            requests=requests,
+            lora_slots=lora_slots,
+            policy=flags.schedule_policy,
+            reuse_prefixes=not flags.disable_radix_cache,
+            cost=runner.cost,
+            whole_media=worker.whole_media,
+            fixed_drafts=flags.speculative_num_steps is not None,
+            stages=parallel.stages,
+            host=worker.offload_runner.room if worker.offload_runner else None,
+            offloader=_build_offloader(worker, rpc, attn_dp_rank),
+            length_scaling=runner.model.length_scaling,
+        )
+        for attn_dp_rank in range(parallel.attn_dp_size)
+    ]
+
+
+def _build_offloader(worker: "Worker", rpc: "RpcClient", attn_dp_rank: int) -> KVOffloader | None:
     from headrace.runner import ExecutorOffloader
 
-    flags, parallel = engine_config.flags, worker.mesh.layout
-    runner, offload_runner = worker.runner, worker.offload_runner
-    prefix_caching, fixed_drafts = not flags.disable_radix_cache, flags.speculative_num_steps is not None
-    options = (flags.schedule_policy, prefix_caching, runner.cost, worker.whole_media, fixed_drafts, parallel.stages)
-    host, scaling = offload_runner.room if offload_runner else None, runner.model.length_scaling
-    schedulers = [Scheduler(runner.capacity, *options, host, scaling) for _ in range(parallel.attn_dp_size)]
-    if not offload_runner:
-        return DPScheduler(schedulers, ())
-    offloaders = [ExecutorOffloader(offload_runner, rpc, parallel, dp_rank) for dp_rank in range(parallel.attn_dp_size)]
-    return DPScheduler(schedulers, offloaders)
+    if worker.offload_runner and rpc.others:
+        return ExecutorOffloader(worker.offload_runner, rpc, worker.mesh.layout, attn_dp_rank)
+    return worker.offload_runner
+
+
+def _build_runner(worker: "Worker", rpc: "RpcClient") -> Runner:
+    from headrace.runner import Executor
+
+    if not rpc.others:
+        return worker.step_runner
+    parallel = worker.mesh.layout
+    executors = [Executor(worker.step_runner, rpc, parallel, rank) for rank in range(parallel.attn_dp_size)]
+    return executors[0] if len(executors) == 1 else DPExecutor(executors)
 
 
 def _build_loop(
     engine_config: EngineConfig,
     worker: "Worker",
     rpc: "RpcClient",
-    scheduler: DPScheduler,
+    schedulers: Sequence[Scheduler],
     kv_connector: KVConnector | None,
+    profiler: "Profiler",
     send: Callable[[Event], None],
 ) -> EngineLoop:
-    from headrace.runner import Executor
     from headrace.weight_sync import DistributedWeightUpdater
 
-    flags, runner, parallel = engine_config.flags, worker.runner, worker.mesh.layout
-    executors = [Executor(worker.step_runner, rpc, parallel, dp_rank) for dp_rank in range(parallel.attn_dp_size)]
+    flags = engine_config.flags
     tokenizer_file = Path(engine_config.tokenizer_folder) / "tokenizer.json"
     tokenizer_json = tokenizer_file.read_bytes() if tokenizer_file.is_file() else b""
     updater = DistributedWeightUpdater(worker.updater, rpc)
-    loop = EngineLoop(
-        scheduler,
-        executors if rpc.others else [worker.step_runner],
+    handlers = updater.handlers | profiler.handlers
+    if worker.lora_loader and worker.runner.adapters:
+        handlers |= worker.lora_loader.handlers
+    return EngineLoop(
+        schedulers[0] if len(schedulers) == 1 else DPScheduler(schedulers),
+        _build_runner(worker, rpc),
         GrammarCompiler(Vocabulary(tokenizer_json, engine_config.vocab_size, engine_config.eos_ids)),
         send,
         overlap=not flags.disable_overlap_schedule,
@@ -149,13 +180,9 @@ def _build_loop(
         updater=updater,
         kv_connector=kv_connector,
         stats_logger=StatsLogger(flags.decode_log_interval),
+        handlers=handlers,
+        after_step=profiler.count_step,
     )
-    loop.control_requests.handlers |= updater.handlers
-    if worker.lora_loader and runner.adapters:
-        loop.control_requests.handlers |= worker.lora_loader.bind_scheduler(
-            runner.adapters.room, scheduler.schedulers, rpc
-        )
-    return loop
 
 
 def _engine_info(engine_config: EngineConfig, worker: "Worker", bootstrap_port: int) -> EngineInfo:

@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import count
@@ -21,7 +21,6 @@ from headrace.launch.download import locate_lora
 from headrace.models.lora.buffers import LoRACapacity, ModelLoRABuffers, PackedLoRA
 from headrace.models.lora.peft import PeftReader, Update
 from headrace.runner.build import uses_transformers_backend
-from headrace.scheduler import Scheduler
 from headrace.scheduler.lora_slots import LoRASlots
 
 DEFAULT_RANK = 16
@@ -66,15 +65,15 @@ class LoRALoader:
         rank = flags.max_lora_rank or max((len(pair.down) for _, pair in pairs), default=DEFAULT_RANK)
         return LoRACapacity(flags.max_device_loras, rank, flags.lora_target_modules, {name for name, _ in pairs})
 
-    def bind_scheduler(
-        self, buffers: ModelLoRABuffers, schedulers: Sequence[Scheduler], rpc: RpcClient
-    ) -> dict[type, Handler]:
-        """On rank 0: loads the initial adapters, and returns the control request handlers."""
+    def load_initial(self, buffers: ModelLoRABuffers, rpc: RpcClient) -> LoRASlots:
+        """On rank 0: loads the --lora-paths adapters on every rank. Returns the slots for the scheduler to assign."""
         self._buffers, self._rpc, self._slots = buffers, rpc, LoRASlots(buffers.capacity.num_slots)
-        for scheduler in schedulers:
-            scheduler.adapters = self._slots
         while self._initial:
             self._add(*self._initial.pop(0), StartupError)
+        return self._slots
+
+    @property
+    def handlers(self) -> dict[type, Handler]:
         return {
             LoadLoRARequest: lambda request: self._thread.submit(self._load, request),
             UnloadLoRARequest: lambda request: self._thread.submit(self._unload, request),

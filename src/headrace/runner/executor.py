@@ -1,6 +1,5 @@
 """The executor of one DP-attention rank: sends every step to all of its workers, and the first of them answers."""
 
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -16,8 +15,9 @@ from headrace.distributed import RpcClient
 
 
 class Sample(Struct):
-    """Asks a worker to sample its oldest unsampled step."""
+    """Asks a worker to sample a step that it has run."""
 
+    step_id: int
     masked: list[int] | None = None
     bits: bytes = b""
 
@@ -61,10 +61,11 @@ class Executor:
             self._local.forward(step)
 
     def sample(self, step: Step, masks: Masks | None) -> PendingResult:
-        self._rpc.tell(Sample([] if masks else None), self._tp_peers)  # so that all replay the same graph
+        self._rpc.tell(Sample(step.id, [] if masks else None), self._tp_peers)  # so that all replay the same graph
         if self._local:
             return self._local.sample(step, masks)
-        self._rpc.tell(Sample(masks.samples, masks.bits.tobytes()) if masks else Sample(), [self._leader])
+        request = Sample(step.id, masks.samples, masks.bits.tobytes()) if masks else Sample(step.id)
+        self._rpc.tell(request, [self._leader])
         return RemoteResult(self._rpc, self._leader)
 
     def expert_load(self) -> dict[int, list[int]]:
@@ -109,7 +110,8 @@ class WorkerRunner:
         """`find_lora_weights` looks up a LoRA adapter's weights by its digest."""
         self._runner = runner
         self._find_lora_weights = find_lora_weights
-        self._unsampled: deque[Step] = deque(maxlen=None if samples else 0)
+        self._samples = samples
+        self._steps: dict[int, Step] = {}  # by id, until they are sampled
 
     @property
     def handlers(self) -> dict[type, Callable[[Any], Any]]:
@@ -125,12 +127,12 @@ class WorkerRunner:
             found = {lora_slot: replace(each, factors=find(each.digest)) for lora_slot, each in step.adapters.items()}
             step = replace(step, adapters=found)
         self._runner.forward(step)
-        if step.slots:
-            self._unsampled.append(step)
+        if self._samples and step.slots:
+            self._steps[step.id] = step
 
     def _sample(self, request: Sample) -> None:
         masks = None
         if request.masked is not None:
             masks = Masks(request.masked, self._runner.mask_space[: len(request.masked)])
             masks.bits.reshape(-1)[:] = np.frombuffer(request.bits, np.int32)
-        self._pending = self._runner.sample(self._unsampled.popleft(), masks)
+        self._pending = self._runner.sample(self._steps.pop(request.step_id), masks)

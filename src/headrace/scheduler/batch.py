@@ -22,13 +22,14 @@ class ScheduledBatch(NamedTuple):
 
     def drafts(self, row: int) -> list[int]:
         """The draft tokens that the row verifies. Known once the previous step's outputs have been processed."""
-        return self.step.drafts.get(row) or self.requests[row].drafts[: self.step.samples[row] - 1]
+        return self.step.drafts.get(row) or self.requests[row].spec.drafts[: self.step.samples[row] - 1]
 
 
-@dataclass
+@dataclass(kw_only=True, slots=True)
 class BatchBuilder:
     """A batch under construction."""
 
+    step_id: int
     budget: int  # tokens left in this step
     draft_budget: int
     prefill_budget: PrefillBudget
@@ -48,9 +49,9 @@ class BatchBuilder:
 
     def drafts_for(self, request: Request, budget: int, context_left: int) -> tuple[int, int]:
         """(drafts to verify, drafts to propose) for a row that samples. `context_left` is in tokens."""
-        if not (request.jump_forward_tokens or self.length.depth):
+        if not (request.spec.jump_forward_tokens or self.length.depth):
             return 0, 0
-        allowed, depth = self.length.allowed(request.acceptance), self.length.depth
+        allowed, depth = self.length.allowed(request.spec.acceptance), self.length.depth
         verified = min(request.drafts_wanted(allowed), budget, self.draft_budget)
         return verified, depth if allowed and verified + depth <= context_left else 0
 
@@ -64,22 +65,23 @@ class BatchBuilder:
         self.budget -= count
         if samples > 1:
             self.draft_budget -= samples - 1
-            if request.jump_forward_tokens:
-                self.drafts[row] = request.jump_forward_tokens[: samples - 1]
+            if request.spec.jump_forward_tokens:
+                self.drafts[row] = request.spec.jump_forward_tokens[: samples - 1]
         if request.extras and (spanned := min(end, request.prompt_length - 1) - request.extras_from) > 0:
             self.prompt_spans.append(PromptSpan(row, request.extras_from - start, spanned))
             request.extras_from += spanned
         if proposed:
             self.proposing.append(row)
-        request.proposed = proposed
+        request.spec.proposed = proposed
         request.num_scheduled_tokens = end
         request.num_output_placeholders += samples
-        request.steps_in_flight += 1
+        request.last_step = self.step_id
 
     def build(
-        self, shared: list[SharedPrefix], finished_slots: list[int], adapters: dict[int, LoRAAdapter]
+        self, *, shared: list[SharedPrefix], finished_slots: list[int], adapters: dict[int, LoRAAdapter]
     ) -> ScheduledBatch:
         step = Step(
+            id=self.step_id,
             slots=self.slots,
             query_lens=self.query_lens,
             samples=self.samples,

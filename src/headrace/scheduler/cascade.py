@@ -65,7 +65,8 @@ def _find_shared(members: Sequence[Member], page_size: int) -> list[SharedPrefix
                 common = _common_pages(branch, index + 1)
                 whole = [SharedPrefix([member.row for member in branch], common * page_size)]
                 best = max(whole, below(branch, common, depth + 1) if depth < DEEPEST else [], key=_saving)
-                found += best if _saving(best) >= LEAST_SAVING else ()
+                if _saving(best) >= LEAST_SAVING:
+                    found += best
         return found
 
     return below(members, -(-SHORTEST // page_size) - 1, depth=1)

@@ -1,16 +1,18 @@
-"""DP attention: one scheduler per rank, with its own requests and KV cache, behind one interface for the loop."""
+"""DP attention: one scheduler for each rank, with its own requests and KV cache, which the loop sees as one."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 from msgspec.structs import replace
 
-from headrace.contract.kv_transfer import KVOffloader
-from headrace.contract.messages import Finish, RequestOutput
+from headrace.contract.dp_attention import DPStep, DPStepResult
+from headrace.contract.messages import Finish
 from headrace.contract.stats import SchedulerStats
 from headrace.contract.step import Step, StepResult
 from headrace.scheduler.batch import ScheduledBatch
-from headrace.scheduler.queue import LOOKAHEAD
+from headrace.scheduler.lora_slots import NO_ADAPTER
+from headrace.scheduler.queue import may_be_passed
 from headrace.scheduler.request import Request
 from headrace.scheduler.scheduler import Scheduler
 
@@ -19,47 +21,60 @@ IDLE = ScheduledBatch(Step(slots=[], query_lens=[], samples=[], ends=[]), [])
 
 
 class DPScheduler:
-    def __init__(self, schedulers: Sequence[Scheduler], offloaders: Sequence[KVOffloader] = ()) -> None:
-        """The schedulers share their LoRA slots, since a token may be routed to the experts of any rank."""
+    """`SchedulerInterface` documents its methods."""
+
+    def __init__(self, schedulers: Sequence[Scheduler]) -> None:
+        """They must share a request table, and LoRA slots, since a token may be routed to the experts of any rank."""
         self.schedulers = schedulers
-        self.offloaders = offloaders  # one for each rank, if there is a host cache
+        self.requests = schedulers[0].requests
         self.slots = sum(each.slots for each in schedulers)
         self.stages = schedulers[0].stages
-        self._waiting_for_lora: Request | None = None  # the head of some rank's queue, which found no LoRA slot
-        self._waited = 0  # steps that it has waited
+        self.needs_preemption = False
+        self._lora_slots = schedulers[0].lora_slots
+        self._starved: Request | None = None  # it waits for a LoRA slot, and may be passed no more
 
     @property
-    def running(self) -> int:
-        return sum(len(each.running) for each in self.schedulers)
-
-    @property
-    def waiting(self) -> int:
-        return sum(len(each.waiting) for each in self.schedulers)
+    def num_running(self) -> int:
+        return sum(each.num_running for each in self.schedulers)
 
     @property
     def idle(self) -> bool:
         return all(each.idle for each in self.schedulers)
 
-    @property
-    def needs_preemption(self) -> bool:
-        return any(each.needs_preemption for each in self.schedulers)
+    def schedule(self, step_id: int, last_sampled: int) -> ScheduledBatch | None:
+        self._reserve_lora_slot()
+        batches = [each.schedule(step_id, last_sampled) or IDLE for each in self.schedulers]
+        self.needs_preemption = any(each.needs_preemption for each in self.schedulers)
+        steps = [batch.step for batch in batches if batch.requests]
+        if not steps:
+            return None
+        self._count_lora_passes(batches)
+        # Ranks meet in each MoE layer, so all run a step of one shape, with the same adapters.
+        tokens, rows, widest, outputs = map(max, zip(*(step.extent for step in steps), strict=True))
+        adapters = {slot: adapter for step in steps for slot, adapter in step.adapters.items()}
+        ranks = [
+            replace(batch.step, id=step_id, padded=(tokens, rows, widest, outputs), adapters=adapters)
+            for batch in batches
+        ]
+        return ScheduledBatch(DPStep.join(ranks), [request for batch in batches for request in batch.requests])
 
-    def add(self, request: Request, dp_rank: int | None = None) -> None:
-        attn_dp_rank, refusal = self.place(request, dp_rank)
-        self.schedulers[attn_dp_rank].add(request)
-        if refusal:
-            self.schedulers[attn_dp_rank].abort(request.id, refusal)
+    def update_from_output(self, batch: ScheduledBatch, result: StepResult) -> None:
+        assert isinstance(batch.step, DPStep) and isinstance(result, DPStepResult)
+        requests = iter(batch.requests)
+        for scheduler, step, own_result in zip(self.schedulers, batch.step.ranks, result.ranks, strict=True):
+            if step.slots:
+                scheduler.update_from_output(ScheduledBatch(step, list(islice(requests, len(step.slots)))), own_result)
 
-    def place(self, request: Request, dp_rank: int | None, incoming: Iterable[int] = ()) -> tuple[int, Finish | None]:
-        """Prepares a new request, and picks its rank. `incoming` has the rank of each request that is still pending."""
-        refusal, count = self.schedulers[0].prepare(request), len(self.schedulers)
-        if dp_rank is None and count > 1:
-            return self._choose(request, incoming), refusal
-        return (dp_rank or 0) % count, refusal
+    def prepare(self, request: Request) -> Finish | None:
+        return self.schedulers[0].prepare(request)  # the result is the same on any rank
 
-    def abort(self, request_id: int, finish: Finish) -> None:
-        for each in self.schedulers:
-            each.abort(request_id, finish)
+    def add(self, request: Request) -> None:
+        request.dp_rank = choose_rank(self.schedulers, request)
+        self.schedulers[request.dp_rank].add(request)
+
+    def abort(self, request: Request, finish: Finish) -> None:
+        assert request.dp_rank is not None
+        self.schedulers[request.dp_rank].abort(request, finish)
 
     def retract(self) -> None:
         for each in self.schedulers:
@@ -67,62 +82,49 @@ class DPScheduler:
 
     def flush(self) -> None:
         for each in self.schedulers:
-            each.cache.flush()
-
-    def move_pages(self) -> None:
-        """Launches the offloads and loads that the caches have queued."""
-        for scheduler, offloader in zip(self.schedulers, self.offloaders, strict=False):
-            if scheduler.cache.host and (moves := scheduler.cache.host.take_moves()):
-                offloader.move(moves)
-
-    def take_outputs(self) -> list[RequestOutput]:
-        return [output for each in self.schedulers for output in each.take_outputs()]
+            each.flush()
 
     def load(self) -> SchedulerStats:
-        total = SchedulerStats.total([each.load() for each in self.schedulers], usage=max)
-        return replace(total, adapters=self.schedulers[0].adapters.in_use)
+        return replace(
+            SchedulerStats.total([each.load() for each in self.schedulers], usage=max),
+            waiting=self.requests.num_waiting,  # these three are shared, so they do not add up
+            waiting_tokens=self.requests.waiting_tokens,
+            adapters=self._lora_slots.in_use,
+        )
 
-    def schedule(self) -> list[ScheduledBatch]:
-        """One batch for each rank, or none at all. Ranks synchronise in each MoE layer, so steps are padded alike."""
-        if len(self.schedulers) > 1:
-            self._reserve_lora_slot()
-        batches = [each.schedule() for each in self.schedulers]
-        nonempty = [batch for batch in batches if batch]
-        if len(batches) == 1 or not nonempty:
-            return nonempty
-        tokens, rows, widest, outputs = map(max, zip(*(batch.step.extent for batch in nonempty), strict=True))
-        adapters = {slot: adapter for batch in nonempty for slot, adapter in batch.step.adapters.items()}
-        common = {"padded": (tokens, rows, widest, outputs), "adapters": adapters}
-        return [
-            ScheduledBatch(replace(step, **common), requests) for step, requests in (batch or IDLE for batch in batches)
-        ]
-
-    def sampling(self, batches: Sequence[ScheduledBatch]) -> None:
-        for scheduler, batch in zip(self.schedulers, batches, strict=True):
-            if batch.requests:
-                scheduler.sampling()
-
-    def update_from_output(self, attn_dp_rank: int, batch: ScheduledBatch, result: StepResult) -> None:
-        self.schedulers[attn_dp_rank].update_from_output(batch, result)
+    def _count_lora_passes(self, batches: Sequence[ScheduledBatch]) -> None:
+        """A request that lacks a LoRA slot is also passed over by those that other ranks admit to one."""
+        claims = [sum(new.adapter != NO_ADAPTER for new in batch.step.new_requests) for batch in batches]
+        for scheduler, own_claims in zip(self.schedulers, claims, strict=True):
+            if scheduler.waiting and not self._lora_slots.has_slot(scheduler.waiting.first.adapter):
+                scheduler.waiting.first.passed_over += sum(claims) - own_claims
 
     def _reserve_lora_slot(self) -> None:
-        """Reserves a LoRA slot for a request that has long waited for one, or other ranks could keep them all."""
-        lora_slots = self.schedulers[0].adapters
+        """Once such a request may be passed no more, it holds up the other ranks as well as its own."""
         firsts = [each.waiting.first for each in self.schedulers if each.waiting]
-        firsts = [request for request in firsts if request.priority == max(each.priority for each in firsts)]
-        lora_slots.awaited = None
-        if self._waiting_for_lora not in firsts:
-            self._waiting_for_lora = next(
-                (request for request in firsts if not lora_slots.has_slot(request.adapter)), None
-            )
-            self._waited = 0
-        self._waited += 1
-        if self._waiting_for_lora and self._waited > LOOKAHEAD:
-            lora_slots.awaited = self._waiting_for_lora.adapter
+        top_priority = max((request.priority for request in firsts), default=0)
+        starved = [request for request in firsts if request.priority == top_priority and not may_be_passed(request)]
+        if self._starved not in starved:
+            self._lora_slots.reserved = None
+            self._starved = next((each for each in starved if not self._lora_slots.has_slot(each.adapter)), None)
+            if self._starved:
+                self._lora_slots.reserved = self._starved.adapter
 
-    def _choose(self, request: Request, incoming: Iterable[int]) -> int:
-        """Of the ranks not much fuller than the rest, picks the longest prefix hit, and then the emptiest."""
-        schedulers, coming = self.schedulers, Counter(incoming)
-        counts = [len(each.running) + len(each.waiting) + coming[rank] for rank, each in enumerate(schedulers)]
-        ranks = (rank for rank, count in enumerate(counts) if count <= min(counts) + TOLERATED_IMBALANCE)
-        return max(ranks, key=lambda rank: (schedulers[rank].hit(request), -counts[rank]))
+
+def choose_rank(schedulers: Sequence[Scheduler], request: Request, incoming: Iterable[int] = ()) -> int:
+    """The rank for a prepared request. `incoming` has the rank of each request that is on its way to a queue.
+
+    Of the ranks not much fuller than the rest, it picks the longest prefix hit, and then the emptiest.
+    """
+    if request.dp_rank is not None:
+        return request.dp_rank % len(schedulers)
+    if len(schedulers) == 1:
+        return 0
+    coming = Counter(incoming)
+    counts = [len(each.running) + len(each.waiting) + coming[rank] for rank, each in enumerate(schedulers)]
+
+    def merit(rank: int) -> tuple[int, int]:
+        prefix = schedulers[rank].cache.match(request.tokens, request.salts, request.reusable)
+        return len(prefix), -counts[rank]
+
+    return max((rank for rank, count in enumerate(counts) if count <= min(counts) + TOLERATED_IMBALANCE), key=merit)

@@ -13,7 +13,7 @@ NO_ADAPTER = 0
 class LoRASlots:
     def __init__(self, count: int = 0) -> None:
         self.named: Mapping[str, LoRAAdapter] = {}  # the thread that loads adapters replaces it whole
-        self.awaited: LoRAAdapter | None = None  # if set, no request with another unpinned adapter is admitted
+        self.reserved: LoRAAdapter | None = None  # if set, no request with another unpinned adapter is admitted
         self._empty = list(range(count, NO_ADAPTER, -1))
         self._slots: OrderedDict[str, int] = OrderedDict()  # by digest, least recently used first
         self._users: Counter[str] = Counter()
@@ -35,7 +35,7 @@ class LoRASlots:
     def has_slot(self, adapter: LoRAAdapter | None) -> bool:
         if adapter is None:
             return True
-        if self.awaited and adapter.digest != self.awaited.digest and not adapter.pinned:
+        if self.reserved and adapter.digest != self.reserved.digest and not adapter.pinned:
             return False
         return adapter.digest in self._slots or bool(self._empty or self._evictable())
 

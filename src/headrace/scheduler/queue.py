@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import Literal
 
 from headrace.kv_cache import KVCacheManager, Node
-from headrace.scheduler.request import Request
+from headrace.scheduler.request import Request, RequestStatus
 
 LOOKAHEAD = 128
 """Admission looks at only so many requests, and none is passed over more often, so cost and unfairness are bounded."""
@@ -26,7 +26,6 @@ class WaitingQueue:
         # No queue is empty. Each request maps to the last node of its prefix, as `lpm` last saw it.
         self._queues: dict[int, OrderedDict[Request, Node]] = {}
         self.version = 0  # changes whenever another request may have become the next
-        self.tokens = 0  # summed over the waiting requests
         self._length = 0
 
     def __len__(self) -> int:
@@ -49,15 +48,14 @@ class WaitingQueue:
         queue[request] = self._tree.root
         queue.move_to_end(request, last=not first)
         self._length += 1
-        self.tokens += len(request.tokens)
-        self.version += first or len(queue) <= LOOKAHEAD
+        if first or len(queue) <= LOOKAHEAD:
+            self.version += 1
 
     def discard(self, request: Request) -> None:
         queue = self._queues.get(request.priority)
         if queue and request in queue:
             del queue[request]
             self._length -= 1
-            self.tokens -= len(request.tokens)
             self.version += 1
             if not queue:
                 del self._queues[request.priority]
@@ -79,7 +77,7 @@ class WaitingQueue:
                 yield from sorted(self.front(), key=self._rank)
 
     def _rank(self, request: Request) -> tuple[int, int]:
-        if request.preemptions or not may_be_passed(request):
+        if request.status is RequestStatus.PREEMPTED or not may_be_passed(request):
             return (0, 0)
         queue, pages = self._queues[request.priority], request.reusable // self._page_size
         node = queue[request] = self._tree.follow(queue[request], request.tokens, request.salts, pages)

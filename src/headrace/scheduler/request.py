@@ -1,29 +1,51 @@
-"""The scheduler's state of one request: its tokens, and how many of them are scheduled."""
+"""The scheduler's state of one request: its status, its tokens, and how many of them are scheduled."""
 
 import time
 from array import array
 from collections.abc import Hashable, Sequence
+from copy import copy
+from enum import IntEnum, auto
 
 from headrace.config.lora import LoRAAdapter
 from headrace.contract.extras import Extras
 from headrace.contract.kv_cache import EngineLimits
-from headrace.contract.messages import EngineRequest, Finish, RequestOutput, RequestTimes, SpecStats
+from headrace.contract.messages import EngineRequest, Finish, RequestOutput
 from headrace.contract.step import LengthScaling
-from headrace.scheduler.spec_acceptance import Acceptance
+from headrace.scheduler.output_state import OutputState
+from headrace.scheduler.spec_state import SpecState
+
+
+class RequestStatus(IntEnum):
+    """A plain request goes from `WAITING` to `RUNNING` to `FINISHED`."""
+
+    DEFERRED = auto()  # it arrived during a pause or a weight update
+    PENDING = auto()  # it waits for its grammar, the multimodal encoder or remote KV
+    WAITING = auto()  # in the scheduler's queue
+    RUNNING = auto()  # it has a slot and pages
+    PREEMPTED = auto()  # in the queue again
+    FINISHED = auto()  # its last output is made, though it keeps its slot while a step of its own is in flight
 
 
 class Request:
     def __init__(self, request: EngineRequest) -> None:
+        # As it arrived.
         self.id = request.id
         self.sampling = request.sampling
         self.extras = request.extras
+        self.constraint = request.constraint
+        self.bootstrap = request.bootstrap
+        self.priority = request.priority
         self.num_type1_tokens = request.num_type1_tokens
-        self.media = request.media
         self.adapter_name = request.adapter
+
+        # Settled by the time that it is queued.
+        self.dp_rank = request.dp_rank
+        self.media = request.media
         self.adapter: LoRAAdapter | None = None
         self.salts: dict[int, Hashable] = {0: request.cache_salt}
-        self.unsplittable_spans: list[range] = []  # positions that must be computed in one step
-        self.priority = request.priority
+        self.unsplittable_spans: Sequence[range] = ()  # positions that must be computed in one step
+
+        # Its tokens.
         self.tokens = array("i", request.packed_prompt)  # the prompt and the output so far, without steps in flight
         self.prompt_length = len(self.tokens)
         # Even a request for no tokens samples once, for the logprobs of what would come next.
@@ -31,30 +53,17 @@ class Request:
         self.stop_length = self.max_length  # no step goes further: here it ends, or its RoPE is rescaled
         self.rope_length = 0
 
+        # Its progress.
+        self.status = RequestStatus.WAITING
+        self.finish: Finish | None = None
+        self.passed_over = 0  # times that a later arrival was admitted first
+        self.last_step = 0  # the id of the newest step that has a row for it
         self.num_scheduled_tokens = 0  # an upper bound on the computed tokens, once the steps in flight finish
         self.num_output_placeholders = 0  # an upper bound on the tokens that those steps will add
-        self.steps_in_flight = 0
-        self.drafts: list[int] = []  # what follows `tokens` on the device
-        self.num_valid_drafts: int | None = None  # how many of those are worth verifying, if it has any
-        self.proposed = 0  # how many its newest step was told to draft
-        self.acceptance = Acceptance()
-        self.verified = SpecStats()
-        self.jump_forward_tokens: list[int] = []  # what its grammar forces after the steps in flight
-        self.finish: Finish | None = None
-
-        self.cached_tokens = 0
-        self.host_tokens = 0
-        self.restored: set[int] = set()  # the indices of the pages that were loaded from the host for it
-        self.preemptions = 0
-        self.passed_over = 0  # times that a later arrival was admitted first
         # The first position whose extras are not yet scheduled.
         self.extras_from = self.extras.first_position(self.prompt_length) if self.extras else self.prompt_length - 1
-
-        self._admitted_at = 0.0
-        self._first_token_at = 0.0
-        self._report_every = request.report_every
-        self._reported = self.prompt_length
-        self._unreported_extras: Extras | None = None
+        self.spec = SpecState()
+        self.output = OutputState(report_every=request.report_every, num_reported=self.prompt_length)
 
     @property
     def reusable(self) -> int:
@@ -69,11 +78,17 @@ class Request:
 
     @property
     def unreported(self) -> int:
-        return len(self.tokens) - self._reported
+        return len(self.tokens) - self.output.num_reported
 
     @property
     def report_due(self) -> bool:
-        return self.finish is not None or 0 < self._report_every <= self.unreported
+        return self.finish is not None or 0 < self.output.report_every <= self.unreported
+
+    def clone(self) -> "Request":
+        """A copy of a request that has yet to be prepared, which can be prepared apart from it."""
+        twin = copy(self)
+        twin.tokens, twin.salts = copy(self.tokens), copy(self.salts)
+        return twin
 
     def set_adapter(self, adapter: LoRAAdapter) -> None:
         """Sets its LoRA. The cache salt is the adapter's digest, so the name does not matter."""
@@ -99,11 +114,6 @@ class Request:
         elif scaling.recomputes:
             self.stop_length = min(self.max_length, scaling.original + 1)
 
-    def admit(self, host_tokens: int) -> None:
-        """Records the first admission, when every scheduled token is a cache hit."""
-        self.cached_tokens, self.host_tokens = self.num_scheduled_tokens, host_tokens
-        self._admitted_at = time.monotonic()
-
     def chunk(self, start: int, count: int, budget: int) -> int:
         """Adjusts a chunk of `count` tokens from `start` so that it splits no span: 0 if `budget` is too small."""
         for span in self.unsplittable_spans:
@@ -113,18 +123,19 @@ class Request:
 
     def drafts_wanted(self, allowed: int) -> int:
         """How many drafts to verify after its last token, if `allowed` of the drafter's are worth it."""
+        spec = self.spec
         # The quality of an in-flight step's drafts is not known yet, so go by the last ones.
-        if self.num_output_placeholders and self.num_valid_drafts != 0:
-            ready = self.proposed
+        if self.num_output_placeholders and spec.num_valid_drafts != 0:
+            ready = spec.proposed
         else:
-            ready = self.num_valid_drafts or 0
-        wanted = len(self.jump_forward_tokens) or min(allowed, ready)
+            ready = spec.num_valid_drafts or 0
+        wanted = len(spec.jump_forward_tokens) or min(allowed, ready)
         return min(wanted, self.stop_length - len(self.tokens) - self.num_output_placeholders - 1)
 
     def append_output(self, tokens: Sequence[int], extras: Extras | None) -> None:
         """Appends output tokens one at a time, so that accepted drafts never run past a stop."""
-        if not self._first_token_at and tokens:
-            self._first_token_at = time.monotonic()
+        if not self.output.first_token_at and tokens:
+            self.output.first_token_at = time.monotonic()
         unused = len(tokens)
         for token in tokens:
             unused -= 1
@@ -140,27 +151,22 @@ class Request:
                 break
         if extras:
             extras.drop_last(unused)
-            if self._unreported_extras:
-                self._unreported_extras.extend(extras)
-            else:
-                self._unreported_extras = extras
+            self.output.add_extras(extras)
 
-    def report(self) -> RequestOutput:
-        ages = None
-        if self._reported == self.prompt_length and self._first_token_at:
-            now = time.monotonic()
-            ages = RequestTimes(now - self._admitted_at, now - self._first_token_at)
+    def take_output(self) -> RequestOutput:
+        """What is new since its last output."""
+        state = self.output
+        is_first = state.num_reported == self.prompt_length and state.first_token_at > 0
         output = RequestOutput(
             id=self.id,
-            tokens=self.tokens[self._reported :].tolist(),
-            extras=self._unreported_extras,
-            cached_tokens=self.cached_tokens,
-            preemptions=self.preemptions,
+            tokens=self.tokens[state.num_reported :].tolist(),
+            extras=state.extras,
+            cached_tokens=state.cached_tokens,
+            preemptions=state.preemptions,
             finish=self.finish,
-            drafts=self.verified if self.verified.steps else None,
-            host_tokens=self.host_tokens,
-            ages=ages,
+            drafts=self.spec.verified if self.spec.verified.steps else None,
+            host_tokens=state.host_tokens,
+            ages=state.ages() if is_first else None,
         )
-        self._reported = len(self.tokens)
-        self._unreported_extras = None
+        state.num_reported, state.extras = len(self.tokens), None
         return output

@@ -3,33 +3,36 @@
 With overlap scheduling, a step is scheduled while the one before it is still in flight.
 """
 
-import math
-from collections import deque
-from itertools import chain, compress
 from typing import Literal
 
 from headrace.contract.kv_cache import CostModel, EngineLimits
-from headrace.contract.kv_transfer import HostCacheConfig
-from headrace.contract.messages import Finish, RequestOutput
+from headrace.contract.kv_transfer import HostCacheConfig, KVOffloader
+from headrace.contract.messages import Finish
 from headrace.contract.stats import SchedulerStats
-from headrace.contract.step import NOT_A_NUMBER, LengthScaling, NewRequest, PageTableUpdate, StepResult
-from headrace.kv_cache import KVCacheManager, Node, RequestPages
+from headrace.contract.step import NOT_A_NUMBER, LengthScaling, StepResult
+from headrace.kv_cache import KVCacheManager
+from headrace.scheduler.admission import Admission
+from headrace.scheduler.allocator import Allocator
 from headrace.scheduler.batch import Allocation, BatchBuilder, ScheduledBatch
 from headrace.scheduler.cascade import CascadeGroups
 from headrace.scheduler.lora_slots import LoRASlots
+from headrace.scheduler.pipeline import next_microbatch
 from headrace.scheduler.prefill_budget import PrefillBudget
-from headrace.scheduler.priorities import choose_victims, outranked_users, outranks_last
-from headrace.scheduler.queue import LOOKAHEAD, WaitingQueue, may_be_passed
-from headrace.scheduler.request import Request
+from headrace.scheduler.queue import WaitingQueue
+from headrace.scheduler.request import Request, RequestStatus
+from headrace.scheduler.request_table import RequestTable
 from headrace.scheduler.spec_length import Speculation
-
-RECENT_PROMPTS = 100  # the window of the cache hit rate
 
 
 class Scheduler:
+    """`SchedulerInterface` documents the methods that the loop calls."""
+
     def __init__(
         self,
         capacity: EngineLimits,
+        *,
+        requests: RequestTable | None = None,
+        lora_slots: LoRASlots | None = None,
         policy: Literal["fcfs", "lpm"] = "fcfs",
         reuse_prefixes: bool = True,
         cost: CostModel | None = None,
@@ -37,81 +40,141 @@ class Scheduler:
         fixed_drafts: bool = False,
         stages: int = 1,
         host: HostCacheConfig | None = None,
+        offloader: KVOffloader | None = None,
         length_scaling: LengthScaling | None = None,
     ) -> None:
+        """`requests` and `lora_slots` may be shared with other schedulers. `offloader` copies the pages of `host`."""
+        self.slots = capacity.slots
         self.stages = stages
+        self.needs_preemption = False
+        self.requests = requests or RequestTable()
+        self.lora_slots = lora_slots or LoRASlots()
+        self.offloader = offloader
         self.cache = KVCacheManager(capacity, reuse_prefixes and not capacity.disable_chunking, host)
         self.waiting = WaitingQueue(policy, self.cache)
-        self.adapters = LoRASlots()
-        self.running: dict[Request, Allocation] = {}  # by priority, then oldest first
-        self.needs_preemption = False  # if set, the loop drains the steps in flight before scheduling again
+        self._allocator = Allocator(capacity, self.cache, self.lora_slots)
+        self.running = self._allocator.running
+        self._admission = Admission(
+            capacity,
+            requests=self.requests,
+            waiting=self.waiting,
+            allocator=self._allocator,
+            cache=self.cache,
+            lora_slots=self.lora_slots,
+        )
+        self._cascade = CascadeGroups(capacity)
+        self._speculation = Speculation(capacity.drafts, None if fixed_drafts else cost)
         self._capacity = capacity
         self._cost = cost
         self._whole_media = whole_media
         self._length_scaling = length_scaling
-        self._cascade = CascadeGroups(capacity)
-        self._refused_at: tuple[int, int] | None = None  # (queue version, available pages) when admission last failed
-        self._free_slots = list(reversed(range(capacity.slots)))
-        self._requests: dict[int, Request] = {}  # the unfinished ones
-        self._finished_slots: list[int] = []
-        self._outputs: list[RequestOutput] = []
-        self._steps_in_flight = 0
-        self._unsampled: deque[list[Request]] = deque()  # for each step in the pipeline, the requests it will sample
+        self._last_scheduled = self._last_finished = 0  # step ids; those between are in flight
         self._victims: list[Request] = []  # running requests that block one of higher priority
         self._preemptions = 0
-        self._recent: deque[tuple[int, int]] = deque(maxlen=RECENT_PROMPTS)  # (prompt tokens, cached tokens)
-        self._speculation = Speculation(capacity.drafts, None if fixed_drafts else cost)
 
     @property
-    def slots(self) -> int:
-        return self._capacity.slots
+    def num_running(self) -> int:
+        return len(self.running)
 
     @property
     def idle(self) -> bool:
         return not (self.running or self.waiting)
 
+    def schedule(self, step_id: int, last_sampled: int) -> ScheduledBatch | None:
+        builder = self._new_builder(step_id)
+        self.cache.begin_step()
+        self.needs_preemption = False
+
+        # First, make way for the request of higher priority that the last step could not admit.
+        victims, self._victims = self._victims, []
+        if not self._has_steps_in_flight:
+            for request in victims:
+                self._preempt(request)
+
+        # Next, the running requests.
+        due = self.running.copy() if self.stages == 1 else next_microbatch(self.running, self.stages, last_sampled)
+        had_pages = self._schedule_running(builder, due)
+
+        # What is left of the budget goes to waiting requests.
+        if had_pages and self.waiting:
+            self._victims = self._admission.admit(builder)
+            self.needs_preemption = bool(self._victims)
+
+        self.move_pages()
+        if not builder.requests:
+            return None
+        self._last_scheduled = step_id
+        return builder.build(
+            shared=self._cascade.groups(builder, self.running),
+            finished_slots=self._allocator.take_finished_slots(),
+            adapters=self.lora_slots.take_loads(),
+        )
+
+    def update_from_output(self, batch: ScheduledBatch, result: StepResult) -> None:
+        step, has_drafter = batch.step, self._capacity.drafts > 0
+        self._last_finished = step.id
+        for row, (request, samples, tokens) in enumerate(zip(batch.requests, step.samples, result.tokens, strict=True)):
+            request.num_output_placeholders -= samples
+            if samples > 1:
+                request.num_scheduled_tokens -= samples - len(tokens)  # the rejected drafts
+
+            if request.finish is None:  # otherwise its end was seen a step late, and the row is dropped
+                if has_drafter or samples > 1:
+                    self._speculation.update(request, row, step, result)
+                request.append_output(tokens, result.extras.get(row))
+                if row in result.failures and request.finish is None:
+                    request.finish = result.failures[row]
+                if request.report_due:
+                    self.requests.report(request)
+
+            if request.finish is None:
+                if len(request.tokens) == request.stop_length:
+                    self._recompute(request)
+            elif request.last_step == step.id:  # otherwise a step in flight still uses its slot and pages
+                self._free(request)
+        if NOT_A_NUMBER in result.failures.values():
+            self.cache.flush()  # a NaN can spread to earlier tokens of its tile, whose pages others might share
+
     def prepare(self, request: Request) -> Finish | None:
-        """Sets a new request's cache salts, the same on any DP-attention rank. Returns an error if it cannot run."""
         request.mark_spans(self._capacity, self._whole_media)
-        refusal = self.adapters.provide(request)
+        error = self.lora_slots.provide(request)
         if self._length_scaling:
             request.scale_rope(self._length_scaling)
-        return refusal
-
-    def hit(self, request: Request) -> int:
-        """The length of the request's cached prefix, in pages."""
-        return len(self.cache.match(request.tokens, request.salts, request.reusable))
-
-    def has_begun(self, request_id: int) -> bool:
-        return request_id in self._requests and self._requests[request_id].num_scheduled_tokens > 0
+        return error
 
     def add(self, request: Request) -> None:
-        self._requests[request.id] = request
+        self.requests.set_status(request, RequestStatus.WAITING)
         self.waiting.add(request)
 
-    def abort(self, request_id: int, finish: Finish) -> None:
-        if request := self._requests.get(request_id):
-            request.finish = finish
-            self.waiting.discard(request)
-            self._report(request)
-            if request in self.running and not request.steps_in_flight:
-                self._free(request)
+    def abort(self, request: Request, finish: Finish) -> None:
+        match request.status:
+            case RequestStatus.WAITING | RequestStatus.PREEMPTED:
+                self.waiting.discard(request)
+                self.requests.finish(request, finish)
+            case RequestStatus.RUNNING:
+                self.requests.finish(request, finish)
+                if request.last_step <= self._last_finished:
+                    self._free(request)
 
     def retract(self) -> None:
-        """Preempts every running request. No step may be in flight."""
         for request in list(reversed(self.running)):
             self._preempt(request)
 
-    def take_outputs(self) -> list[RequestOutput]:
-        outputs, self._outputs = self._outputs, []
-        return outputs
+    def flush(self) -> None:
+        self.cache.flush()
+
+    def move_pages(self) -> None:
+        """Launches the offloads and loads that the cache has queued."""
+        if self.cache.host and (moves := self.cache.host.take_moves()):
+            assert self.offloader is not None
+            self.offloader.move(moves)
 
     def load(self) -> SchedulerStats:
         used, cached = self.cache.occupancy(self.cache.pools)
         host_used, host_cached = self.cache.occupancy(self.cache.host.pools) if self.cache.host else (0, 0)
         return SchedulerStats(
             running=len(self.running),
-            waiting=len(self.waiting),
+            waiting=self.requests.num_waiting,
             used_tokens=used,
             cached_tokens=cached,
             usage=max(1 - each.available / each.size for each in self.cache.pools),
@@ -121,258 +184,69 @@ class Scheduler:
             avg_spec_accept_length=self._speculation.accept_length,
             host_used_tokens=host_used,
             host_cached_tokens=host_cached,
-            waiting_tokens=self.waiting.tokens,
-            recent_prompt_tokens=sum(length for length, _ in self._recent),
-            recent_cached_tokens=sum(hit for _, hit in self._recent),
+            waiting_tokens=self.requests.waiting_tokens,
+            adapters=self.lora_slots.in_use,
+            recent_prompt_tokens=sum(length for length, _ in self._admission.recent_hits),
+            recent_cached_tokens=sum(hit for _, hit in self._admission.recent_hits),
         )
 
-    def schedule(self) -> ScheduledBatch | None:
-        """Running requests go first. What is left of the budget admits waiting ones."""
+    @property
+    def _has_steps_in_flight(self) -> bool:
+        return self._last_scheduled > self._last_finished
+
+    def _new_builder(self, step_id: int) -> BatchBuilder:
+        """While any request decodes, the time for prefill and for loading pages from the host is limited."""
         any_decoding, host = any(request.decoding for request in self.running), self.cache.host
-        prefill_budget = PrefillBudget(self._cost if any_decoding else None)
-        restorable = host.config.step_pages if host and any_decoding else None
-        length = self._speculation.length(self.running)
-        builder = BatchBuilder(
-            self._capacity.step_tokens, self._capacity.step_drafts, prefill_budget, length, restorable
+        return BatchBuilder(
+            step_id=step_id,
+            budget=self._capacity.step_tokens,
+            draft_budget=self._capacity.step_drafts,
+            prefill_budget=PrefillBudget(self._cost if any_decoding else None),
+            length=self._speculation.length(self.running),
+            restorable=host.config.step_pages if host and any_decoding else None,
         )
-        self.cache.begin_step()
-        victims, self._victims, self.needs_preemption = self._victims, [], False
-        for request in () if self._steps_in_flight else victims:
-            self._preempt(request)
-        preemptions = self._preemptions
-        due = self._due()
-        later = len(due)
-        for request, allocation in due:
+
+    def _schedule_running(self, builder: BatchBuilder, due: dict[Request, Allocation]) -> bool:
+        """Gives a row to each of `due` that needs one. Returns whether there were pages for all."""
+        add_row, later, had_pages = self._allocator.add_row, len(due), True
+        for request, allocation in due.items():
             later -= 1
-            if self._preemptions > preemptions and request not in self.running:
-                break
+            if not had_pages and request not in self.running:
+                break  # it was preempted for an earlier one, and so were all after it
             if request.finish is None and len(request.tokens) + request.num_output_placeholders < request.stop_length:
                 # One token is kept for each later request, so that none waits for another's prompt or drafts.
-                self._schedule_running(builder, request, allocation, builder.budget - later)
-        if not self.needs_preemption and self._preemptions == preemptions:
-            self._admit(builder)
-        if not builder.requests:
-            return None
-        self._steps_in_flight += 1
-        if self.stages > 1:
-            self._unsampled.append(list(compress(builder.requests, builder.samples)))
-        finished_slots, self._finished_slots = self._finished_slots, []
-        return builder.build(self._cascade.groups(builder, self.running), finished_slots, self.adapters.take_loads())
+                budget = builder.budget - later
+                if not add_row(builder, request, allocation, budget):
+                    had_pages = False
+                    self._preempt_for(builder, request, allocation, budget)
+        return had_pages
 
-    def sampling(self) -> None:
-        """Notes that the oldest step in the pipeline is being sampled, so its requests can be scheduled again."""
-        if self._unsampled:
-            self._unsampled.popleft()
-
-    def update_from_output(self, batch: ScheduledBatch, result: StepResult) -> None:
-        self._steps_in_flight -= 1
-        results = zip(batch.requests, batch.step.samples, result.tokens, strict=True)
-        for row, (request, samples, tokens) in enumerate(results):
-            request.steps_in_flight -= 1
-            request.num_output_placeholders -= samples
-            request.num_scheduled_tokens -= samples - len(tokens) if samples > 1 else 0
-            if request.finish is None:  # otherwise its end was seen a step late, and the row is dropped
-                self._speculation.count(request, samples, len(tokens), forced=row in batch.step.drafts)
-                request.append_output(tokens, result.extras.get(row))
-                request.drafts, request.num_valid_drafts = result.drafts.get(row, []), result.num_valid_drafts.get(row)
-                if row in result.failures and request.finish is None:
-                    request.finish = result.failures[row]
-                if request.report_due:
-                    self._report(request)
-            # A step in flight may still use its slot and pages, so they are freed when that step finishes.
-            if request.finish is not None and not request.steps_in_flight:
-                self._free(request)
-            elif request.finish is None and len(request.tokens) == request.stop_length:
-                self._recompute(request)
-        if NOT_A_NUMBER in result.failures.values():
-            self.cache.flush()  # a NaN can spread to earlier tokens of its tile, whose pages others might share
-
-    def _due(self) -> list[tuple[Request, Allocation]]:
-        """The running requests to schedule. A pipeline splits decodes evenly over its stages; chunks go at once."""
-        if self.stages == 1:
-            return list(self.running.items())
-        under_way = set(chain.from_iterable(self._unsampled))
-        decoding = [request for request in self.running if request.decoding and request not in under_way]
-        share = math.ceil(len(self.running) / self.stages)
-        skipped = under_way.union(decoding[share:])
-        return [(request, allocation) for request, allocation in self.running.items() if request not in skipped]
-
-    def _schedule_running(self, builder: BatchBuilder, request: Request, allocation: Allocation, budget: int) -> None:
-        while not self._schedule_request(builder, request, allocation, budget):
-            if self._steps_in_flight:
-                self.needs_preemption = True
+    def _preempt_for(self, builder: BatchBuilder, request: Request, allocation: Allocation, budget: int) -> None:
+        """Preempts from the end of `running`, until the request has its row or is preempted itself."""
+        if self._has_steps_in_flight:
+            self.needs_preemption = True
+            return
+        while True:
+            last = next(reversed(self.running))
+            self._preempt(last)
+            if last is request or self._allocator.add_row(builder, request, allocation, budget):
                 return
-            self._preempt(last := next(reversed(self.running)))
-            if last is request:
-                return
-
-    def _admit(self, builder: BatchBuilder) -> None:
-        skipped: list[Request] = []  # skipped for a prefix or a LoRA slot; they return to the queue's head
-        self._admit_ready(builder, skipped)
-        for request in reversed(skipped):
-            self.waiting.add(request, first=True)
-
-    def _admit_ready(self, builder: BatchBuilder, skipped: list[Request]) -> None:
-        # Each running request must get a token in each step, so there are never more of them than the budget.
-        most = min(self._capacity.slots, self._capacity.step_tokens)
-        candidates = self.waiting.candidates()
-        waiting_for_lora = 0  # those of `skipped` that wait for a LoRA slot: no slot or page is kept for them
-        while (admitted := len(self.running) + len(skipped) - waiting_for_lora) < most and not self._still_refused():
-            if (
-                builder.budget == 0
-                or builder.closed
-                or builder.prefill_budget.spent
-                or (request := next(candidates, None)) is None
-            ):
-                return
-            if waiting_for_lora == LOOKAHEAD or (skipped and request.priority < skipped[0].priority):
-                return
-            if not (has_lora := self.adapters.has_slot(request.adapter)):
-                # They all have one priority, so if the first cannot preempt for a LoRA slot, none can.
-                can_preempt = not waiting_for_lora and outranked_users(request.priority, self.running, self.adapters)
-                if can_preempt or not may_be_passed(request):
-                    break
-                waiting_for_lora += 1
-            prefix = self.cache.match(request.tokens, request.salts, request.reusable) if has_lora else []
-            if has_lora and not request.chunk(len(prefix) * self.cache.page_size, 1, builder.budget):
-                return
-            if not (has_lora and self.cache.is_ready(prefix)):
-                self.waiting.discard(request)
-                skipped.append(request)
-                continue
-            request_pages = self.cache.acquire(prefix, request.tokens, request.salts)
-            # A spare page for each running request keeps the new one from being preempted straight away.
-            if not self.cache.can_allocate(request_pages, len(request.tokens), self._capacity.step_tokens, admitted):
-                self.cache.release(request_pages)
-                self._refused_at = (self.waiting.version, self.cache.available)
-                break
-            if not self._restore(builder, request, request_pages, prefix):
-                self.cache.release(request_pages)
-                return
-            self.waiting.take(request, skipped)
-            if self.waiting:
-                self.cache.mark_fork(request_pages, request.tokens, self.waiting.first.tokens)
-            self._allocate(builder, request, request_pages)
-        self._victims = choose_victims(self.waiting, self.running, self.adapters)
-        self.needs_preemption = bool(self._victims)
-
-    def _restore(
-        self, builder: BatchBuilder, request: Request, request_pages: RequestPages, prefix: list[Node]
-    ) -> bool:
-        """Loads the prefix from the host, and returns whether that is done. A long one is spread over steps."""
-        indices, whole = self.cache.restore(request_pages, prefix, builder.restorable)
-        request.restored.update(indices)
-        if builder.restorable is not None:
-            builder.restorable -= len(indices)
-        return whole
-
-    def _still_refused(self) -> bool:
-        """Whether nothing has changed since admission last failed. Trying again costs time in the prompt's length."""
-        version, available = self._refused_at or (None, 0)
-        return version == self.waiting.version and self.cache.available <= available
-
-    def _allocate(self, builder: BatchBuilder, request: Request, request_pages: RequestPages) -> None:
-        slot = self._free_slots.pop()
-        jumps_ahead = outranks_last(request.priority, self.running)
-        allocation = self.running[request] = Allocation(slot, request_pages)
-        if jumps_ahead:
-            self.running = dict(sorted(self.running.items(), key=lambda entry: -entry[0].priority))
-        request.num_scheduled_tokens = request_pages.length * self.cache.page_size
-        if not request.preemptions:
-            request.admit(sum(index < request_pages.length for index in request.restored) * self.cache.page_size)
-            self._recent.append((request.prompt_length, request.cached_tokens))
-        builder.new_requests.append(
-            NewRequest(
-                slot=slot,
-                packed_tokens=request.tokens.tobytes(),
-                prompt_length=request.prompt_length,
-                computed=request.num_scheduled_tokens,
-                sampling=request.sampling,
-                extras=request.extras,
-                media=request.media,
-                adapter=self.adapters.claim(request.adapter),
-                rope_length=request.rope_length,
-                num_type1_tokens=request.num_type1_tokens,
-            )
-        )
-        if request_pages.length:
-            builder.page_table_updates += (
-                PageTableUpdate(group, slot, first, request_pages.held(group))
-                for group, first in enumerate(request_pages.first)
-            )
-        scheduled = self._schedule_request(builder, request, allocation, builder.budget)
-        assert scheduled, "admission checked that the pages are available"
-
-    def _schedule_request(self, builder: BatchBuilder, request: Request, allocation: Allocation, budget: int) -> bool:
-        """Adds a row with as many of the request's tokens as the budget allows, unless pages are lacking."""
-        uncomputed = len(request.tokens) + request.num_output_placeholders - request.num_scheduled_tokens
-        count = (
-            1
-            if uncomputed == 1
-            else builder.prefill_budget.grant(request.num_scheduled_tokens, min(uncomputed, budget))
-        )
-        if request.unsplittable_spans and not (count := request.chunk(request.num_scheduled_tokens, count, budget)):
-            builder.closed = True  # or new requests could starve it of budget for ever
-            return True
-        samples, end = int(count == uncomputed), request.num_scheduled_tokens + count
-        drafts, proposed = (
-            builder.drafts_for(request, budget - count, self._capacity.context - end) if samples else (0, 0)
-        )
-        covered, further = allocation.request_pages.length * self.cache.page_size, drafts + proposed
-        if end + further > covered and not self._grow(builder, request, allocation, end + further, further):
-            drafts = proposed = 0  # they are not worth a preemption
-            if end > covered and not self._grow(builder, request, allocation, end, drafts):
-                return False
-        builder.add(request, allocation.slot, count + drafts, samples + drafts, proposed)
-        if count + drafts > 1:  # a lone token can wait until the request next takes a page
-            # Inserted before they are computed: even a later row of this step reads them only once they are written.
-            self._insert(request, allocation.request_pages)
-        return True
-
-    def _grow(self, builder: BatchBuilder, request: Request, allocation: Allocation, tokens: int, drafts: int) -> bool:
-        slot, request_pages = allocation
-        # The device does steps in order, so no later step can write a page that an earlier one has yet to read.
-        self._insert(request, request_pages)
-        next_start = min(request.num_scheduled_tokens, len(request.tokens))  # its next row starts no earlier
-        self.cache.free_out_of_window(request_pages, next_start)
-        first = request_pages.length
-        if not self.cache.grow(request_pages, tokens, drafts):
-            return False
-        builder.page_table_updates += (
-            PageTableUpdate(group, slot, first, pages[first:]) for group, pages in enumerate(request_pages.pages)
-        )
-        return True
-
-    def _insert(self, request: Request, request_pages: RequestPages) -> None:
-        """Inserts in the radix tree the full pages whose tokens are both known and scheduled."""
-        self.cache.insert(request_pages, request.tokens, min(request.num_scheduled_tokens, len(request.tokens)))
 
     def _preempt(self, request: Request) -> None:
         self._free(request)
-        request.num_valid_drafts = None
-        request.preemptions += 1
+        request.spec.num_valid_drafts = None
+        request.output.preemptions += 1
         self._preemptions += 1
+        self.requests.set_status(request, RequestStatus.PREEMPTED)
         self.waiting.add(request, first=True)
 
     def _recompute(self, request: Request) -> None:
         """Requeues a request that has outgrown its RoPE scaling. No step of its own was scheduled past that."""
-        assert self._length_scaling and not request.steps_in_flight
+        assert self._length_scaling and request.last_step == self._last_finished
         self._preempt(request)
         request.scale_rope(self._length_scaling)
 
     def _free(self, request: Request) -> None:
-        """The only function that frees a slot and its pages."""
-        slot, request_pages = self.running.pop(request)
-        self._insert(request, request_pages)
-        self.cache.release(request_pages)
-        self._free_slots.append(slot)
-        self.adapters.release(request.adapter)
-        if request.media:
-            self._finished_slots.append(slot)
-        self._victims = []
-        self._refused_at = None
-
-    def _report(self, request: Request) -> None:
-        self._outputs.append(request.report())
-        if request.finish is not None:
-            del self._requests[request.id]
+        self._allocator.free(request)
+        self._admission.forget_refusal()
+        self._victims = []  # what it held may be enough

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from headrace.contract.kv_cache import CostModel
 from headrace.contract.messages import SpecStats
+from headrace.contract.step import Step, StepResult
 from headrace.scheduler.request import Request
-from headrace.scheduler.spec_acceptance import Acceptance
+from headrace.scheduler.spec_state import Acceptance
 
 STEP_SECONDS = 5e-4  # the fixed cost of a step
 PASS_SECONDS = 2e-5  # the fixed cost of a drafter's forward pass
@@ -54,18 +55,20 @@ class Speculation:
     def length(self, running: Collection[Request]) -> DraftLength:
         if self._cost is None or not self._most:
             return DraftLength(self._most)
-        rates = [request.acceptance.rate for request in running] or [Acceptance().rate]
+        rates = [request.spec.acceptance.rate for request in running] or [Acceptance().rate]
         return DraftLength.choose(self._most, self._cost, rates)
 
-    def count(self, request: Request, samples: int, tokens: int, forced: bool) -> None:
-        """Call this before the row's tokens are appended. Jump-forward (`forced`) drafts leave the rate unchanged."""
-        drafts, accepted = samples - 1, max(0, tokens - 1)
-        if drafts > 0 or (self._most and samples and len(request.tokens) > request.prompt_length):
+    def update(self, request: Request, row: int, step: Step, result: StepResult) -> None:
+        """Counts the row's verified drafts, and keeps its new ones. Call this before its tokens are appended."""
+        spec, samples = request.spec, step.samples[row]
+        drafts, accepted = samples - 1, max(0, len(result.tokens[row]) - 1)
+        if drafts > 0 or (samples and len(request.tokens) > request.prompt_length):
             self.totals = self.totals.plus(drafts, accepted)
             if self._most:
-                request.verified = request.verified.plus(drafts, accepted)
-            if not forced:
-                request.acceptance.observe(drafts, accepted)
+                spec.verified = spec.verified.plus(drafts, accepted)
+            if row not in step.drafts:  # jump-forward tokens say nothing about the drafter
+                spec.acceptance.observe(drafts, accepted)
+        spec.drafts, spec.num_valid_drafts = result.drafts.get(row, []), result.num_valid_drafts.get(row)
 
 
 def _seconds(cost: CostModel, tokens: int) -> float:

@@ -9,14 +9,15 @@ Until the `Accept`, either side may `Quit`, and the other is then free at once.
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from headrace.contract.kv_transfer import TransferPages, TransferSpec
-from headrace.contract.messages import EngineRequest, Finish
-from headrace.kv_cache import KVCacheManager, TransferPageManager
-from headrace.scheduler import DPScheduler, Request
+from headrace.contract.messages import Finish
+from headrace.kv_cache import TransferPageManager
+from headrace.scheduler import Request, Scheduler
+from headrace.scheduler.dp_attention import choose_rank
 
 KVReady = Future[int | Finish]
 """Resolves to the DP-attention rank on which a request is to run, or to the `Finish` that ends it."""
@@ -33,7 +34,7 @@ def resolved(outcome: int | Finish) -> KVReady:
     return kv_ready
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Transfer:
     """One prompt's transfer, which all its samples wait for."""
 
@@ -41,15 +42,16 @@ class Transfer:
     prompt: str  # its digest
     request: Request  # stands in for the samples, and is never scheduled
     attn_dp_rank: int
-    cache: KVCacheManager
+    scheduler: Scheduler  # that rank's
     deadline: float
     kv_ready: KVReady = field(default_factory=Future)
-    members: set[int] = field(default_factory=set)  # the ids of the unfinished requests
+    members: dict[int, Request] = field(default_factory=dict)  # the unfinished samples, by id
     pages: range = range(0)
     host_pages: TransferPages | None = None
     in_flight: Future[str | None] | None = None  # until it is done, the host pages are in use
 
     def __post_init__(self) -> None:
+        self.cache = self.scheduler.cache
         self.page_manager = TransferPageManager(self.cache)
         self.kv_ready.set_running_or_notify_cancel()  # so that a request which leaves cannot cancel it for the others
 
@@ -64,10 +66,10 @@ class Transfer:
 
 
 class KVConnector(ABC):
-    def __init__(self, scheduler: DPScheduler, fingerprint: Mapping[str, str], timeout: float) -> None:
-        """`fingerprint` is what both servers must agree on, as of start-up."""
+    def __init__(self, schedulers: Sequence[Scheduler], fingerprint: Mapping[str, str], timeout: float) -> None:
+        """`schedulers` go by DP-attention rank. `fingerprint` is what both servers must agree on, as of start-up."""
         self.weights: Callable[[], tuple[str | None, int]] = lambda: (None, 0)  # as `PauseController.weights`
-        self._scheduler = scheduler
+        self._schedulers = schedulers
         self._fingerprint = fingerprint
         self._timeout = timeout
         self._joined: dict[int, Transfer] = {}  # by the id of a request
@@ -78,7 +80,7 @@ class KVConnector(ABC):
         """Whether `advance` may have something to do."""
 
     @abstractmethod
-    def enter(self, engine_request: EngineRequest) -> KVReady: ...
+    def enter(self, request: Request) -> KVReady: ...
 
     @abstractmethod
     def advance(self) -> None:
@@ -94,23 +96,29 @@ class KVConnector(ABC):
     def leave(self, request_id: int) -> None:
         """The request has ended, in whatever way."""
         if transfer := self._joined.pop(request_id, None):
-            transfer.members.remove(request_id)
+            del transfer.members[request_id]
 
-    def _open(self, engine_request: EngineRequest) -> Transfer | Finish:
-        assert engine_request.bootstrap is not None
-        request = Request(engine_request)
+    def _open(self, request: Request) -> Transfer | Finish:
+        assert request.bootstrap is not None
+        stand_in = request.clone()
+        if error := self._schedulers[0].prepare(stand_in):
+            return error
         incoming = (transfer.attn_dp_rank for transfer in self._joined.values() if not transfer.kv_ready.done())
-        attn_dp_rank, refusal = self._scheduler.place(request, engine_request.dp_rank, incoming)
-        cache, deadline = self._scheduler.schedulers[attn_dp_rank].cache, time.monotonic() + self._timeout
-        return refusal or Transfer(
-            engine_request.bootstrap.room, engine_request.bootstrap.prompt, request, attn_dp_rank, cache, deadline
+        attn_dp_rank = choose_rank(self._schedulers, stand_in, incoming)
+        return Transfer(
+            room=request.bootstrap.room,
+            prompt=request.bootstrap.prompt,
+            request=stand_in,
+            attn_dp_rank=attn_dp_rank,
+            scheduler=self._schedulers[attn_dp_rank],
+            deadline=time.monotonic() + self._timeout,
         )
 
-    def _join(self, transfer: Transfer, engine_request: EngineRequest) -> KVReady:
-        if engine_request.bootstrap and engine_request.bootstrap.prompt != transfer.prompt:
+    def _join(self, transfer: Transfer, request: Request) -> KVReady:
+        if request.bootstrap and request.bootstrap.prompt != transfer.prompt:
             return resolved(Finish("abort", f"bootstrap_room {transfer.room} is in use for another prompt.", 400))
-        transfer.members.add(engine_request.id)
-        self._joined[engine_request.id] = transfer
+        transfer.members[request.id] = request
+        self._joined[request.id] = transfer
         return transfer.kv_ready
 
     def _fingerprint_of(self, transfer: Transfer) -> dict[str, str]:
@@ -120,8 +128,9 @@ class KVConnector(ABC):
         return {**self._fingerprint, WEIGHT_VERSION: version, "adapter": adapter, "prompt": transfer.prompt}
 
     def _start_transfer(self, transfer: Transfer, spec: TransferSpec) -> Future[str | None]:
-        self._scheduler.move_pages()
-        transfer.in_flight = self._scheduler.offloaders[transfer.attn_dp_rank].start_transfer(spec)
+        assert transfer.scheduler.offloader is not None
+        transfer.scheduler.move_pages()
+        transfer.in_flight = transfer.scheduler.offloader.start_transfer(spec)
         return transfer.in_flight
 
     def _warn(self, transfer: Transfer, reason: str) -> None:

@@ -1,7 +1,7 @@
 """The decode side of PD disaggregation: receives missing pages into the host cache, where they make a prefix hit."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -15,11 +15,11 @@ from headrace.contract.kv_transfer import (
     TransferSpec,
     Want,
 )
-from headrace.contract.messages import EngineRequest, Finish
+from headrace.contract.messages import Finish
 from headrace.engine.disaggregation.base import KVConnector, KVReady, Transfer, resolved
 from headrace.errors import RequestError
 from headrace.kv_cache import Node
-from headrace.scheduler import DPScheduler
+from headrace.scheduler import Request, RequestStatus, Scheduler
 
 MOST_CHANNELS = 256  # these two bound the threads that requests can start
 MOST_TRANSFERS = 32
@@ -39,12 +39,12 @@ class KVReceive:
 class KVReceiver(KVConnector):
     def __init__(
         self,
-        scheduler: DPScheduler,
+        schedulers: Sequence[Scheduler],
         fingerprint: Mapping[str, str],
         timeout: float,
         connect: Callable[[str, int], BootstrapChannel],
     ) -> None:
-        super().__init__(scheduler, fingerprint, timeout)
+        super().__init__(schedulers, fingerprint, timeout)
         self._connect = connect
         self._channels: dict[tuple[str, int], BootstrapChannel] = {}
         self._awaited: dict[tuple[BootstrapChannel, int], KVReceive] = {}  # by channel and bootstrap_room
@@ -54,7 +54,7 @@ class KVReceiver(KVConnector):
     def __bool__(self) -> bool:
         return bool(self._awaited or self._holding)
 
-    def enter(self, request: EngineRequest) -> KVReady:
+    def enter(self, request: Request) -> KVReady:
         assert request.bootstrap is not None
         if (channel := self._channel(request.bootstrap.host, request.bootstrap.port)) is None:
             return resolved(NO_CHANNEL)
@@ -176,10 +176,9 @@ class KVReceiver(KVConnector):
         if transfer.in_flight is not None:
             holds = not transfer.in_flight.done()
         else:
-            scheduler = self._scheduler.schedulers[transfer.attn_dp_rank]
-            holds = bool(transfer.host_pages and transfer.members) and not any(
-                map(scheduler.has_begun, transfer.members)
-            )
+            statuses = {member.status for member in transfer.members.values()}
+            acquired = RequestStatus.RUNNING in statuses or RequestStatus.PREEMPTED in statuses
+            holds = bool(transfer.host_pages and transfer.members) and not acquired
         if not holds:
             transfer.release()
         return holds

@@ -2,13 +2,13 @@
 
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from headrace.contract.kv_transfer import Accept, BootstrapChannel, Offer, Quit, TransferPages, TransferSpec, Want
-from headrace.contract.messages import EngineRequest, Finish
+from headrace.contract.messages import Finish
 from headrace.engine.disaggregation.base import KVConnector, KVReady, Transfer, resolved
-from headrace.scheduler import DPScheduler
+from headrace.scheduler import Request, Scheduler
 
 NOTHING_WANTED = Finish("length")
 
@@ -29,14 +29,14 @@ class KVSend:
 class KVSender(KVConnector):
     def __init__(
         self,
-        scheduler: DPScheduler,
+        schedulers: Sequence[Scheduler],
         fingerprint: Mapping[str, str],
         timeout: float,
         channel: BootstrapChannel,
         local: bool,
     ) -> None:
         """If `local`, it listens only on the channel's own address."""
-        super().__init__(scheduler, fingerprint, timeout)
+        super().__init__(schedulers, fingerprint, timeout)
         self._channel = channel
         self._local = local
         self._sends: dict[int, KVSend] = {}  # by bootstrap_room
@@ -45,7 +45,7 @@ class KVSender(KVConnector):
     def __bool__(self) -> bool:
         return bool(self._sends or self._sending)
 
-    def enter(self, request: EngineRequest) -> KVReady:
+    def enter(self, request: Request) -> KVReady:
         assert request.bootstrap is not None
         entry = self._sends.get(room := request.bootstrap.room)
         if entry is None or entry.transfer is None:
@@ -142,15 +142,15 @@ class KVSender(KVConnector):
             return "the prefill server has too few host pages; raise --hicache-ratio"
         if transfer.page_manager.fits_now(pages):
             transfer.host_pages, entry.ticket = transfer.page_manager.pack(prefix, pages), uuid.uuid4().hex
-            self._scheduler.move_pages()
+            transfer.scheduler.move_pages()
             self._channel.send(entry.peer, Offer(transfer.room, pages.stop, entry.ticket))
         return None
 
     def _end(self, transfer: Transfer, finish: Finish) -> None:
         transfer.resolve(finish)
         transfer.release()
-        for member in transfer.members:
-            self._scheduler.abort(member, finish)
+        for member in transfer.members.values():
+            transfer.scheduler.abort(member, finish)
 
     def _is_sending(self, transfer: Transfer) -> bool:
         assert transfer.in_flight is not None

@@ -1,7 +1,6 @@
 """A model runner with KV offload: adds host pages, for the hierarchical cache and for PD transfers."""
 
 import logging
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -39,17 +38,17 @@ class OffloadRunner:
         late = runner.draft_model.kv_layers if runner.draft_model and mesh.layout.stages > 1 else []
         self._pools = list(self._host_pools([each for each in runner.kv_layers if each not in late]))
         self._late_pools = list(self._host_pools(late))
-        self._unsampled: deque[list[Callable[[], None]]] = deque()  # for each such step, what waits for it
+        self._after_sampling: dict[int, list[Callable[[], None]]] = {}  # by the id of a step in the pipeline
         self.room = self._plan_host_cache(flags, mesh, share)
 
     def forward(self, step: Step) -> None:
         self._runner.forward(step)
         if self._late_pools and step.slots:
-            self._unsampled.append([])
+            self._after_sampling[step.id] = []
 
     def sample(self, step: Step, masks: Masks | None) -> PendingResult:
         result = self._runner.sample(step, masks)
-        for work in self._unsampled.popleft() if self._late_pools else ():
+        for work in self._after_sampling.pop(step.id, ()):
             work()
         return result
 
@@ -76,8 +75,8 @@ class OffloadRunner:
             self._copier.move(host_pool, moves.offloads[host_pool.group], moves.loads[host_pool.group])
 
     def _once_sampled(self, work: Callable[[], None]) -> None:
-        if self._unsampled:
-            self._unsampled[-1].append(work)
+        if self._after_sampling:
+            self._after_sampling[max(self._after_sampling)].append(work)
         else:
             work()
 
