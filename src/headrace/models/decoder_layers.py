@@ -1,4 +1,4 @@
-"""Decoder layers: the pre-norm, sandwich-norm, parallel and post-norm arrangements of attention and MLP."""
+"""Decoder layers: the pre-norm, sandwich-norm, parallel and post-norm arrangements of blocks, and DeepStack."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -84,3 +84,29 @@ class PostNormLayer(DecoderLayer):
     def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
         residual = self.attention_norm(keep(self.attention(residual, None, residual, batch)), in_place=True)
         return self.mlp_norm(self.mlp(residual, None, residual, batch), in_place=True)
+
+
+@dataclass(frozen=True)
+class DeepStackLayer:
+    """Any layer, after which a multimodal token's embedding number `depth` is added, if the encoder gives so many."""
+
+    layer: Layer
+    depth: int
+
+    @property
+    def attentions(self) -> Sequence[CachedAttention]:
+        return self.layer.attentions
+
+    @property
+    def moe(self) -> MoE | None:
+        return self.layer.moe
+
+    @property
+    def blocks(self) -> Sequence[Shardable]:
+        return self.layer.blocks
+
+    def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
+        residual = self.layer(residual, batch, keep)
+        if batch.media and self.depth < batch.media.features.shape[1]:
+            residual.add_(keep(batch.media.features[:, self.depth]))
+        return residual

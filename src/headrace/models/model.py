@@ -150,14 +150,19 @@ class Model(Runnable):
     def selection(self) -> LoRASelection:
         return self.decoder.embedding.selection
 
-    @abstractmethod
-    def forward(self, embeddings: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
-        """A vector for each of the tokens `outputs`."""
-
     def run(self, token_ids: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
         with self.selection.of(batch.slots):
-            residual = self.decoder.embed(token_ids, batch) if batch.passed is None else batch.passed
-            return self.forward(residual, batch, outputs)
+            residual = self.decoder.embed(token_ids, batch)
+            hidden = self.decoder.forward(residual, batch, self.tokens_to_pool(batch, outputs))
+            return self.pool(hidden, batch, outputs)
+
+    def tokens_to_pool(self, batch: Batch, outputs: Tensor) -> Tensor | None:
+        """The tokens whose final hidden states `pool` needs, or None for all."""
+        return outputs
+
+    def pool(self, hidden: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
+        """A vector for each of the tokens `outputs`."""
+        return hidden
 
     def trial_gemm(self, tokens: int) -> tuple[Callable[[], Tensor], int]:
         projection, ops = self.attentions[0].qkv, self.ops
@@ -166,8 +171,9 @@ class Model(Runnable):
 
     @property
     def sizes(self) -> Sizes:
-        config, decoder = self.config, self.decoder
-        return Sizes(config.vocab_size, config.hidden_size, config.head_size, len(decoder.layers), decoder.top_k)
+        config = self.config
+        top_k = max((moe.router.rule.top_k for moe in self.layer_moes.values()), default=0)
+        return Sizes(config.vocab_size, config.hidden_size, config.head_size, len(self.decoder.layers), top_k)
 
     @property
     def attentions(self) -> list[CachedAttention]:
@@ -183,7 +189,7 @@ class Model(Runnable):
 
     @property
     def own_kv_layers(self) -> list[KVCacheLayer]:
-        layers = (self.decoder.layers[index] for index in self.decoder.own)
+        layers = (self.decoder.layers[index] for index in self.decoder.own_layers)
         return [each for layer in layers for attention in layer.attentions for each in attention.kv_layers]
 
     @property
@@ -244,13 +250,17 @@ class LanguageModel(Model, Generative):
     def blocks(self) -> list[Shardable]:
         return super().blocks if self.head is self.decoder.embedding else [*super().blocks, self.head]
 
-    def forward(self, embeddings: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
-        return self.decoder.forward(embeddings, batch, outputs)
-
     def logits(self, hidden: Tensor) -> Tensor:
         scale, cap = self.decoder.logit_scale / (self.decoder.logit_cap or 1), self.decoder.logit_cap
         logits = self.head(hidden if scale == 1 else hidden * scale)
         return logits.tanh_().mul_(cap) if cap else logits
 
     def routed_experts(self, outputs: Tensor, rows: Tensor) -> Tensor:
-        return self.decoder.routed_experts(outputs, rows)
+        """Dense layers give zeros. The last layer ran only for the outputs, so its ids are indexed by output."""
+        tokens, top_k, layers = outputs[rows], self.sizes.top_k, self.decoder.layers
+        dense = torch.zeros(len(rows), top_k, dtype=torch.int32, device=rows.device)
+        topk_ids = [
+            layer.moe.topk_ids[rows if layer is layers[-1] else tokens, :top_k] if layer.moe else dense
+            for layer in layers
+        ]
+        return torch.cat(topk_ids, dim=1)

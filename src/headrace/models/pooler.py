@@ -54,13 +54,14 @@ class PoolingModel(Model):
         present, features = (each.index_select(0, outputs) for each in (batch.media.present, batch.media.features))
         return torch.where(present, features[:, 0], super().run(token_ids, batch._replace(media=None), outputs))
 
-    def forward(self, embeddings: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
+    def tokens_to_pool(self, batch: Batch, outputs: Tensor) -> Tensor | None:
         """`outputs` are the inputs' last tokens."""
-        if self.pooling.mode in ("cls", "lasttoken"):
-            pooled = outputs - batch.positions.index_select(0, outputs) if self.pooling.mode == "cls" else outputs
-            vectors = self.decoder.forward(embeddings, batch, pooled)
-        else:
-            vectors = self._reduce(self.decoder.forward(embeddings, batch, None), outputs, batch)
+        if self.pooling.mode == "cls":
+            return outputs - batch.positions.index_select(0, outputs)
+        return outputs if self.pooling.mode == "lasttoken" else None
+
+    def pool(self, hidden: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
+        vectors = hidden if self.pooling.mode in ("cls", "lasttoken") else self._reduce(hidden, outputs, batch)
         for layer in self.head:
             if self.pooling.classifies and layer is self.head[-1] and vectors.itemsize == 2:
                 return _precise_scores(layer.linear, vectors)

@@ -45,7 +45,7 @@ def _keep_stage(model: Sharded, mesh: Mesh) -> Sharded:
         match = LAYER_NUMBER.match(next(iter(weight.shapes)))
         if (int(match[1]) not in own) if match else stage > 0:
             weight.keep_rows([])
-    return replace(model, decoder=replace(model.decoder, stage=own))
+    return replace(model, decoder=replace(model.decoder, pp_layers=own))
 
 
 def _split(mesh: Mesh) -> Split:

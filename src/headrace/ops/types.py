@@ -108,14 +108,6 @@ class Batch(NamedTuple):
     angles: Tensor | None = None  # [T, r]: each token's own RoPE cos and sin, instead of its position's (M-RoPE)
     rope_lengths: Tensor | None = None  # [T]: the length of sequence that dynamic RoPE or LongRoPE scales a token for
     ahead: Tensor | None = None  # [T]: how many later tokens of its row each also attends to; a span has one end
-    aux_hidden_states: dict[int, Tensor] | None = None  # by depth; after the last layer, they are normed too
-    passed: Tensor | None = None  # the residual stream after all layers, if a pipeline has run them
-
-    def with_aux_hidden_states(self, depths: tuple[int, ...], buffer: Tensor) -> "Batch":
-        """Makes the pass write its hidden states at `depths` into `buffer`, side by side."""
-        if not depths:
-            return self
-        return self._replace(aux_hidden_states=dict(zip(depths, buffer.tensor_split(len(depths), 1), strict=True)))
 
 
 class Norm(NamedTuple):

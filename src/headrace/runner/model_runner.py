@@ -9,7 +9,8 @@ from torch import Tensor
 from headrace.contract.kv_cache import CostModel, EngineLimits, KVCacheSpec
 from headrace.contract.step import Masks, PendingResult, Step
 from headrace.distributed import Mesh
-from headrace.models import Generative, PoolingModel
+from headrace.models import Generative, Model, PoolingModel
+from headrace.models.split_forward import aux_hidden_states, run_with_aux
 from headrace.ops import MANY_TOKENS, Batch, PagedCache
 from headrace.ops.transfer import upload
 from headrace.runner.cost import add_draft_cost, estimate_cost
@@ -128,9 +129,16 @@ class ModelRunner:
         """Runs under graph capture, so all that changes from step to step must come from device memory."""
         assert self._head is not None
         token_ids, draft_batch, batch = self._read_inputs(shape)
-        vectors, size = self._head.vectors, len(self._aux_layers) * self.model.sizes.hidden
-        aux_hidden = vectors.new_empty(shape.tokens, size) if size else vectors[:0]
-        return self._run_to_outputs(token_ids, draft_batch, batch, aux_hidden, shape)
+        outputs = self._inputs.sections(shape).outputs
+        if self._aux_layers:
+            assert isinstance(self.model, Model)
+            aux_hidden = self._head.vectors.new_empty(shape.tokens, len(self._aux_layers) * self.model.sizes.hidden)
+            aux = aux_hidden_states(self._aux_layers, aux_hidden)
+            vectors = run_with_aux(self.model, token_ids, batch, outputs, aux)
+        else:
+            aux_hidden = self._head.vectors[:0]
+            vectors = self.model.run(token_ids, batch, outputs)
+        return self._end_pass(vectors, token_ids, draft_batch, aux_hidden, shape)
 
     def _read_inputs(self, shape: Shape) -> tuple[Tensor, Batch, Batch]:
         """The step's token ids, the drafter's batch and the model's."""
@@ -154,14 +162,11 @@ class ModelRunner:
         tables.computed.index_add_(0, inputs.row_slots, inputs.row_counts)
         return token_ids, positions
 
-    def _run_to_outputs(
-        self, token_ids: Tensor, draft_batch: Batch, batch: Batch, aux_hidden: Tensor, shape: Shape
+    def _end_pass(
+        self, vectors: Tensor, token_ids: Tensor, draft_batch: Batch, aux_hidden: Tensor, shape: Shape
     ) -> Tensor:
-        """`batch` is the model's, and `draft_batch` the drafter's."""
+        """Fills the drafter's KV cache, and leaves the model's `vectors` for the head."""
         assert self._head is not None
-        vectors = self.model.run(
-            token_ids, batch.with_aux_hidden_states(self._aux_layers, aux_hidden), self._inputs.sections(shape).outputs
-        )
         if self.draft_model:
             self.draft_model.extend(
                 token_ids, aux_hidden, self._draft_rope.add_to(draft_batch) if self._draft_rope else draft_batch

@@ -9,6 +9,7 @@ from headrace.contract.kv_cache import EngineLimits
 from headrace.contract.step import Masks, PendingResult, Step
 from headrace.distributed import Mesh
 from headrace.models import Generative, Model, PoolingModel
+from headrace.models.split_forward import aux_hidden_states, finish, run_layers
 from headrace.ops import Batch
 from headrace.ops.sizes import round_up
 from headrace.runner.cuda_graphs import GraphRunner
@@ -78,9 +79,10 @@ class PipelineRunner(ModelRunner):
     def _run_returned(self, shape: Shape) -> Tensor:
         """Takes a step that has been through all stages up to the head. Runs under graph capture."""
         token_ids, positions = self._stage.tokens(shape.tokens)
-        draft_batch = self._inputs.sections(shape).batch(token_ids, positions, shape)
-        batch, aux_hidden = self._stage.returned(draft_batch)
-        return self._run_to_outputs(token_ids, draft_batch, batch, aux_hidden, shape)
+        inputs = self._inputs.sections(shape)
+        batch = inputs.batch(token_ids, positions, shape)
+        vectors, aux_hidden = self._stage.finish(batch, inputs.outputs)
+        return self._end_pass(vectors, token_ids, batch, aux_hidden, shape)
 
 
 class PipelineStage:
@@ -123,29 +125,27 @@ class PipelineStage:
 
     def run(self, token_ids: Tensor, batch: Batch) -> Tensor:
         """Runs under graph capture."""
-        model, count = self._model, len(token_ids)
+        model, decoder, count = self._model, self._model.decoder, len(token_ids)
         if self._first:
             self._token_ids[:count, 0].copy_(token_ids)
             self._positions[:count, 0].copy_(batch.positions)
-        batch = batch.with_aux_hidden_states(self._aux_layers, self._aux_hidden[:count])
+        aux = aux_hidden_states(self._aux_layers, self._aux_hidden[:count])
         with model.selection.of(batch.slots):
-            residual = (
-                model.decoder.embed(token_ids, batch) if self._first else _contiguous_copy(self._residual[:count])
-            )
-            self._residual[:count].copy_(model.decoder.advance(residual, batch, model.decoder.own))
+            residual = decoder.embed(token_ids, batch) if self._first else _contiguous_copy(self._residual[:count])
+            self._residual[:count].copy_(run_layers(decoder, decoder.own_layers, residual, batch, aux))
         for layer, moe in model.layer_moes.items():
-            if layer in model.decoder.own:
+            if layer in decoder.own_layers:
                 self._topk_ids[layer][:count].copy_(moe.topk_ids[:count])
         return self._buffer
 
-    def returned(self, batch: Batch) -> tuple[Batch, Tensor]:
-        """Back on the first stage: the batch as all layers have left it, and EAGLE's hidden states. Capturable."""
+    def finish(self, batch: Batch, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Back on the first stage: the model's vectors, and the drafter's hidden states. Runs under graph capture."""
         count = len(batch.slots)
         for layer, moe in self._model.layer_moes.items():
             moe.topk_ids[:count].copy_(self._topk_ids[layer][:count])
-        return batch._replace(passed=_contiguous_copy(self._residual[:count])), _contiguous_copy(
-            self._aux_hidden[:count]
-        )
+        residual, aux_hidden = _contiguous_copy(self._residual[:count]), _contiguous_copy(self._aux_hidden[:count])
+        aux = aux_hidden_states(self._aux_layers, aux_hidden)
+        return finish(self._model, residual, batch, outputs, aux), aux_hidden
 
 
 def _contiguous_copy(part: Tensor) -> Tensor:

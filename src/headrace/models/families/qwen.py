@@ -1,6 +1,7 @@
 """Qwen2, Qwen2.5 and Qwen3: the dense, MoE and vision-language variants."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from msgspec import structs
@@ -16,6 +17,7 @@ from headrace.models.builders import (
 )
 from headrace.models.config import Count, DecoderConfig, MoEConfig, Size
 from headrace.models.decoder import Decoder
+from headrace.models.decoder_layers import DeepStackLayer
 from headrace.models.families.llama import SIZES
 from headrace.models.loader.checkpoint import Checkpoint
 from headrace.models.loader.weight_mapping import rename, unstack_experts
@@ -99,8 +101,8 @@ def qwen2_vl(config: DecoderConfig, scope: Scope) -> Decoder:
 
 @family("Qwen3VLForConditionalGeneration", **QWEN3_VL, num_key_value_heads=32, head_dim=128)
 def qwen3_vl(config: DecoderConfig, scope: Scope) -> Decoder:
-    """Qwen3 with interleaved M-RoPE."""
-    return qwen3(config.with_mrope(QWEN3_SECTIONS, interleaved=True), scope)
+    """Qwen3 with interleaved M-RoPE and DeepStack."""
+    return _with_deepstack(qwen3(config.with_mrope(QWEN3_SECTIONS, interleaved=True), scope))
 
 
 def _transpose_experts(checkpoint: Checkpoint, config: QwenMoEConfig) -> None:
@@ -116,7 +118,12 @@ def _transpose_experts(checkpoint: Checkpoint, config: QwenMoEConfig) -> None:
 @family("Qwen3VLMoeForConditionalGeneration", adapt=_transpose_experts, **QWEN3_VL, num_key_value_heads=16)
 def qwen3_vl_moe(config: QwenMoEConfig, scope: Scope) -> Decoder:
     """Its routers always normalise their weights."""
-    return qwen3_moe(structs.replace(config, norm_topk_prob=True).with_mrope(QWEN3_SECTIONS, interleaved=True), scope)
+    config = structs.replace(config, norm_topk_prob=True).with_mrope(QWEN3_SECTIONS, interleaved=True)
+    return _with_deepstack(qwen3_moe(config, scope))
+
+
+def _with_deepstack(decoder: Decoder) -> Decoder:
+    return replace(decoder, layers=[DeepStackLayer(layer, depth) for depth, layer in enumerate(decoder.layers, 1)])
 
 
 def _normed_attention(config: DecoderConfig, scope: Scope, index: int, slides: bool) -> Attention:
