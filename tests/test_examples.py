@@ -48,12 +48,14 @@ def test_the_offline_batch_answers_in_order_and_streams():
     ]
 
 
+@pytest.mark.slow
 def test_the_logits_processor_holds_each_request_to_its_own_limit():
     replies = dict(line.split(": ", 1) for line in run("logits_processor", pinned(SMOLLM)))
     uses = {name: len(re.findall(r" no\b", text)) for name, text in replies.items()}
     assert uses == {"no limit": 8, "limit 3": 3, "limit 1": 1}
 
 
+@pytest.mark.slow
 def test_scoring_prints_the_log_likelihoods_of_transformers_and_the_right_labels():
     *sentences, banana, tiger = run("scoring", pinned(SMOLLM))
     reference = Reference(pinned(SMOLLM))
@@ -67,6 +69,7 @@ def test_scoring_prints_the_log_likelihoods_of_transformers_and_the_right_labels
     assert re.fullmatch(r"Tiger: animal=(0\.9\d+|1\.000) fruit=0\.0\d+", tiger)
 
 
+@pytest.mark.slow
 def test_the_policy_gradient_loop_raises_its_reward_on_the_trainers_own_logprobs():
     rounds = [dict(field.split("=") for field in line.split()) for line in run("policy_gradient")]
     assert [each["version"] for each in rounds] == ["default", *map(str, range(1, 30))]
@@ -74,17 +77,20 @@ def test_the_policy_gradient_loop_raises_its_reward_on_the_trainers_own_logprobs
     assert max(float(each["gap"]) for each in rounds) < 1e-3
 
 
+@pytest.mark.slow
 def test_structured_output_follows_the_schema_and_the_pattern(server):
     printed = run("openai_structured_output", OPENAI_BASE_URL=server.openai_url)
     assert printed == ["Person(age=34, city='Lima')", "Year: 1969"]
 
 
+@pytest.mark.slow
 def test_the_tool_loop_calls_the_function_and_answers_with_its_result(server):
     call, *answer = run("openai_tools", OPENAI_BASE_URL=server.openai_url)
     assert call == "Call: get_temperature {'city': 'Cairo'}"
     assert answer[0].startswith("Answer:") and "31 degrees" in " ".join(answer)
 
 
+@pytest.mark.slow
 def test_the_anthropic_client_counts_streams_and_uses_the_tool(server):
     count, answer, use = run("anthropic_messages", ANTHROPIC_BASE_URL=str(server.base_url))
     expected = Reference(pinned(SMOLLM)).chat([{"role": "user", "content": "What is the capital of France?"}])

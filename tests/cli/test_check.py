@@ -9,6 +9,7 @@ from headrace.cli.main import main
 from headrace.models import LanguageModel, PoolingModel
 from tests.support.engines import DEVICES
 from tests.support.pooling import save_modules, save_pooling
+from tests.support.rotation import rotate
 from tests.support.tiny import random_model, save_tiny
 
 CLASSIFIER = "AutoModelForSequenceClassification"
@@ -19,6 +20,7 @@ def check(folder, dtype, *more, device="cpu"):
     main(["check", str(folder), "--dtype", dtype, "--device", device, "--max-total-tokens", "2048", *more])
 
 
+@rotate()
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("model_type", ["llama", "olmo2"])
@@ -73,6 +75,7 @@ POOLING = {
 }
 
 
+@rotate()
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("subject", POOLING)

@@ -16,6 +16,7 @@ from tests.support.engines import greedy, load_of, open_engine, wait_until
 from tests.support.lora import save_full_adapter
 from tests.support.pooling import TEXTS, pooled, save_modules, save_pooling, vectors
 from tests.support.ranks import open_ranks
+from tests.support.rotation import rotate, slow_when
 from tests.support.tiny import random_ids, save_tiny
 from tests.support.vision import ask, picture
 
@@ -47,6 +48,7 @@ def scores(replies):
     return [[entry[:2] for entry in reply["meta_info"]["output_token_logprobs"]] for reply in replies]
 
 
+@slow_when(lambda layout: layout != "dp2-ep2-pp2")
 @pytest.mark.parametrize(
     ("drafter", "layout"),
     [
@@ -86,6 +88,7 @@ def test_a_sharded_drafter_drafts_as_the_reference_does(tmp_path, proposals, dra
         assert drafts == propose(tokens, 3, lambda logits, _: int(logits.argmax()))
 
 
+@slow_when(lambda layout: "ep" in layout)
 @pytest.mark.parametrize("layout", [{"tp": 3}, {"tp": 3, "ep": 3, "enable_dp_attention": True}], ids=str)
 def test_a_request_gives_the_same_bits_alone_and_in_a_batch_on_any_dp_rank(tmp_path, device, layout):
     sizes = {"num_key_value_heads": 3, "num_experts": 6, "moe_intermediate_size": 48, "intermediate_size": 48}
@@ -98,6 +101,7 @@ def test_a_request_gives_the_same_bits_alone_and_in_a_batch_on_any_dp_rank(tmp_p
         assert scores(mixed_batch(engine)) == scores(alone)
 
 
+@rotate("name")
 @pytest.mark.parametrize("name", ["fp8-block", "gptq-8-v2", "awq", "gptq-ordered", "ct-nvfp4", "slim-w4a8-groups"])
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
 def test_quantised_weights_are_sharded_even_within_their_groups(tmp_path, name, model_type):
@@ -137,6 +141,7 @@ def test_a_lora_that_one_rank_cannot_read_harms_no_other_with_its_content(tiny_l
         assert len(engine.generate(None, greedy(2), SHARED, lora_path="a")["output_ids"]) == 2
 
 
+@slow_when(lambda family: family in ("gemma3", "phi4mm"))
 @pytest.mark.parametrize(
     ("family", "layout"),
     [

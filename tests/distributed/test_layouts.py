@@ -12,6 +12,7 @@ from tests.support.engines import full_logprobs, greedy
 from tests.support.moe import EXPERTS, GROUPS, LATENT
 from tests.support.ranks import open_ranks
 from tests.support.recurrent import save_recurrent
+from tests.support.rotation import rotate, slow_when
 from tests.support.tiny import VOCAB, random_ids, reference_logprobs, save_tiny
 
 EIGHT_HEADS = {"hidden_size": 80, "num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers": 4}
@@ -64,6 +65,7 @@ def assert_equals_transformers(folder, model, lengths=(70, 3, 41), **flags):
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3)
 
 
+@rotate("layout")
 @pytest.mark.parametrize(("family", "layout"), CASES)
 def test_a_layout_is_within_a_thousandth_of_transformers(tmp_path, family, layout, device):
     model_type, config = FAMILIES[family]
@@ -78,18 +80,15 @@ def save_even(folder, variant):
     return save_tiny(folder, model_type, **config)
 
 
-@pytest.mark.parametrize(
-    "variant", [each if each in UNUSUAL else pytest.param(each, marks=pytest.mark.slow) for each in VARIANTS]
-)
+@slow_when(lambda variant: variant not in UNUSUAL)
+@pytest.mark.parametrize("variant", VARIANTS)
 def test_every_family_can_be_sharded(tmp_path, variant):
     model = save_even(tmp_path, variant)
     assert_equals_transformers(tmp_path, model, lengths=(45,), tp=2, pp_size=2)
 
 
-@pytest.mark.parametrize(
-    "variant",
-    [each if each in UNUSUAL else pytest.param(each, marks=pytest.mark.slow) for each in REMOTE_CODE_VARIANTS],
-)
+@slow_when(lambda variant: variant not in UNUSUAL)
+@pytest.mark.parametrize("variant", REMOTE_CODE_VARIANTS)
 def test_the_families_that_transformers_lacks_can_be_sharded_too(tmp_path, variant):
     reference = REMOTE_CODE_VARIANTS[variant](tmp_path)
     with open_ranks(tmp_path, tp=2, pp_size=2) as engine:

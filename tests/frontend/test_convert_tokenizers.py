@@ -21,6 +21,7 @@ from headrace.config.server_args import Flags
 from headrace.frontend.model_text import ModelText
 from headrace.frontend.protocol.chat import Conversation
 from tests.support.engines import greedy, open_engine
+from tests.support.rotation import slow_except
 from tests.support.tiny import random_model
 
 CORPUS = [
@@ -209,7 +210,7 @@ def test_a_file_of_groks_that_cannot_be_followed_is_refused(folder, changes, mes
         load(folder)
 
 
-@pytest.mark.parametrize("config", [{}, {"add_bos_token": True, "legacy": False}])
+@pytest.mark.parametrize("config", slow_except([{}, {"add_bos_token": True, "legacy": False}], {}))
 def test_llamas_sentencepiece_model_gives_sentencepieces_ids(folder, config):
     reference = train_pieces(folder / "tokenizer.model")
     configure(folder, "LlamaTokenizer", **config)
@@ -217,6 +218,7 @@ def test_llamas_sentencepiece_model_gives_sentencepieces_ids(folder, config):
     assert_encodes_like(reference, folder, [1], texts=[text for text in TEXTS if not text.startswith(" ")])
 
 
+@pytest.mark.slow
 def test_xlm_robertas_ids_are_sentencepieces_plus_one(folder):
     options = {"normalization_rule_name": "nmt_nfkc", "remove_extra_whitespaces": True, "byte_fallback": False}
     reference = train_pieces(folder / "sentencepiece.bpe.model", model_type="unigram", vocab_size=80, **options)
@@ -226,6 +228,7 @@ def test_xlm_robertas_ids_are_sentencepieces_plus_one(folder):
         assert tokenizer.encode(text) == [0, *(each + 1 for each in reference.encode(text)), 2]
 
 
+@pytest.mark.slow
 def test_a_word_list_is_read_as_berts(folder):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "one", "##s", "two", "!"]
     (folder / "vocab.txt").write_text("\n".join(words))
@@ -258,7 +261,9 @@ def test_changed_files_are_converted_anew(folder):
 
 
 @pytest.mark.parametrize("kind", ["pieces", "ranks"])
-def test_an_engine_follows_a_grammar_with_a_converted_tokenizer(folder, kind):
+def test_an_engine_follows_a_grammar_with_a_converted_tokenizer(folder, kind, monkeypatch):
+    monkeypatch.undo()  # in an empty XDG_CACHE_HOME, the kernels would be built again
+    monkeypatch.setattr("headrace.frontend.tokenizer.convert.cache_folder", lambda: folder.parent / "cache")
     random_model(vocab_size=PIECES + 5, bos_token_id=1, eos_token_id=PIECES).save_pretrained(folder)
     if kind == "pieces":
         train_pieces(folder / "tokenizer.model", user_defined_symbols=["<keep>"])
@@ -277,7 +282,7 @@ def test_an_engine_follows_a_grammar_with_a_converted_tokenizer(folder, kind):
     [
         ("tokenization_own.TikTokenTokenizer", "the checkpoint's own code"),
         ("UnheardOfTokenizer", "transformers has no UnheardOfTokenizer"),
-        ("GPT2Tokenizer", "cannot be converted"),
+        pytest.param("GPT2Tokenizer", "cannot be converted", marks=pytest.mark.slow),
         ("tokenization_kimi.TikTokenTokenizer", "needs tiktoken.model"),
         ("tokenization_chatglm.ChatGLM4Tokenizer", "no file of tiktoken ranks"),
         ("tokenization_chatglm.ChatGLMTokenizer", "no SentencePiece model"),

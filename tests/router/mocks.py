@@ -19,6 +19,7 @@ from tests.support.servers import Client
 
 class Exchange(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True  # or each body would wait 40 ms for the acknowledgement of its headers
 
     def do_GET(self):
         if self.path == "/health":

@@ -9,7 +9,7 @@ from tests.support.engines import greedy, wait_until
 from tests.support.servers import Client
 from tests.support.tiny import random_ids
 
-WHOLES, TOKENS, PATIENCE = 4, 600, 10
+WHOLES, PATIENCE = 4, 10
 ONE_AT_A_TIME = ["--allow-admin-without-key", "--max-running-requests", "1"]  # what `survive` needs of a server
 PREFILL = {"disaggregation_mode": "prefill", "disaggregation_bootstrap_port": 0}
 
@@ -48,9 +48,9 @@ def last_event(stream):
 
 def survive(server, kill):
     """Kills one of two engines, each with a stream under way and whole replies queued. Returns the one error."""
-    bodies = [{"input_ids": random_ids(40, seed), "sampling_params": greedy(TOKENS)} for seed in range(WHOLES)]
+    bodies = [{"input_ids": random_ids(40, seed), "sampling_params": greedy(40)} for seed in range(WHOLES)]
     expected = [server.ask("/generate", **body)["output_ids"] for body in bodies]
-    long = {"sampling_params": greedy(TOKENS, n=8), "stream": True}
+    long = {"sampling_params": greedy(600, n=4), "stream": True}  # it must outlast the wait for the pause
     with ThreadPoolExecutor(WHOLES + 2) as threads, ExitStack() as stack:
         streams = [
             stack.enter_context(server.stream("POST", "/generate", json=long | {"input_ids": random_ids(40, seed)}))

@@ -19,6 +19,7 @@ from headrace.server.errors import error_response
 from headrace.server.request_body import read_bytes
 from tests.router.mocks import MockWorker
 from tests.support.engines import wait_until
+from tests.support.rotation import slow_except
 from tests.support.servers import serve_app, serve_as_users_do
 
 MIB = 1 << 20
@@ -128,7 +129,7 @@ def test_a_full_server_says_503_answers_health_and_takes_back_idle_connections(a
     assert reply_on(held).status == 200
 
 
-@pytest.mark.parametrize("hard_limit", [128, 4096])
+@pytest.mark.parametrize("hard_limit", slow_except([128, 4096], 4096))
 def test_under_a_low_limit_of_files_each_of_a_crowd_is_answered_or_gets_503(tmp_path, hard_limit):
     if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < hard_limit:
         pytest.skip("the hard limit is lower")
@@ -143,6 +144,10 @@ def test_under_a_low_limit_of_files_each_of_a_crowd_is_answered_or_gets_503(tmp_
             statuses.add(reply_on(each).status)
     assert statuses == ({200, 503} if hard_limit == 128 else {200})
     assert ("further ones get 503" in (tmp_path / "log").read_text()) == (hard_limit == 128)
+
+
+def test_an_idle_connection_is_kept_for_longer_than_the_minute_for_which_proxies_reuse_it(server):
+    assert server.config.timeout_keep_alive > 60
 
 
 def test_a_body_that_stops_coming_gets_408(send, monkeypatch):

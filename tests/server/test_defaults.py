@@ -8,6 +8,7 @@ import pytest
 from headrace import StartupError
 from tests.support.engines import open_engine
 from tests.support.pooling import save_pooling
+from tests.support.rotation import slow_when
 from tests.support.servers import serve_in_process
 from tests.support.tiny import VOCAB, byte_tokenizer, edit_json
 
@@ -53,6 +54,7 @@ def text_of(server, path, **body):
     return reply["choices"][0].get("text") or reply["choices"][0]["message"]["content"]
 
 
+@slow_when(lambda path, own: own and path != "/v1/chat/completions")
 @pytest.mark.parametrize("path", PROMPTS)
 @pytest.mark.parametrize("own", [{}, {"temperature": 0}, {"seed": 6, "top_k": -1, "logit_bias": {}}], ids=str)
 def test_a_route_takes_the_preferred_values_where_the_request_is_silent(plain, opinionated, path, own):

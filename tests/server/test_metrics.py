@@ -133,6 +133,14 @@ def test_there_are_no_metrics_without_the_flag(tiny_llama):
     assert reply.status_code == 404 and "--enable-metrics" in reply.text
 
 
+def test_the_server_has_each_metric_that_the_dashboard_queries(server):
+    server.ask("/generate", **BODY)
+    wait_until(lambda: scrape(server)["num_requests_total"])
+    queried = set(re.findall(r"\b[a-z]+:\w+", " ".join(QUERIES)))
+    assert queried and queried - set(re.findall(r"(?m)^[\w:]+", server.get("/metrics").text)) == set()
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Prometheus")
 def test_prometheus_finds_numbers_for_each_query_of_the_dashboard(server, tmp_path):
     job = {"job_name": "headrace", "static_configs": [{"targets": [f"127.0.0.1:{server.port}"]}]}

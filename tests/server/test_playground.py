@@ -123,6 +123,7 @@ def test_markup_stays_text_wherever_it_comes_from(page, script):
     page.browser.get_log("browser")  # which now tells of that attempt
 
 
+@pytest.mark.slow
 def test_typed_results_go_back_under_their_calls_ids(page, script):
     script.say(f"{call(a=1)}\n{call(a=2)}")
     page.set(tools=TOOLS)
@@ -152,6 +153,7 @@ def test_a_call_that_is_cut_off_takes_no_result_and_is_not_sent_back(page, scrip
     assert page.last_body()["messages"][1] == {"role": "assistant", "content": ""}
 
 
+@pytest.mark.slow
 def test_attached_pasted_and_dropped_images_reach_the_model(page, script, tmp_path):
     script.say("Seen")
     images = [picture(40, 30, seed) for seed in range(4)]
@@ -171,6 +173,7 @@ def test_attached_pasted_and_dropped_images_reach_the_model(page, script, tmp_pa
     assert [each.get_property("naturalWidth") for each in page.find_all(".question img")] == [40] * 3
 
 
+@pytest.mark.slow
 def test_a_model_without_eyes_is_offered_no_images(plain_page):
     transfer(plain_page, "paste", picture(40, 30))
     assert plain_page.texts("#problem, #attach, .attachment") == ["This model does not take images."]
@@ -202,6 +205,7 @@ def test_the_server_accepts_each_example(page, box):
     assert page.texts(".error") == [] and len(page.texts(".summary")) == 1
 
 
+@pytest.mark.slow
 def test_tokens_show_transformers_probabilities_on_hover_and_on_focus(plain_page):
     page = plain_page
     page.set(temperature=0, max_tokens=3, top_logprobs=4)
@@ -241,6 +245,7 @@ def test_a_sure_token_has_another_colour_than_a_guess_and_a_split_character_show
     assert page.texts(".alternative span") == ["\\xc3", "100.0%"]
 
 
+@pytest.mark.slow
 def test_stop_keeps_what_has_come_and_frees_the_engine(page, gifted, script, valve):
     script.say("a" * 900)
     valve.delay = 0.2
@@ -254,6 +259,7 @@ def test_stop_keeps_what_has_come_and_frees_the_engine(page, gifted, script, val
     assert re.fullmatch("a+", page.texts(".content")[0]) and page.texts(".summary")[0].startswith("Stopped")
 
 
+@pytest.mark.slow
 def test_a_refused_message_returns_to_the_box_with_the_reason(page, script):
     script.say("Fine")
     page.expected_failures = ["status of 400"]
@@ -268,6 +274,7 @@ def test_a_refused_message_returns_to_the_box_with_the_reason(page, script):
     assert page.texts(".content, .error") == ["Fine"]
 
 
+@pytest.mark.slow
 def test_a_failure_in_the_middle_of_a_reply_is_shown_under_it(page, script, valve, monkeypatch):
     def fail(*_):
         raise RequestError(MARKUP, 500)
@@ -281,6 +288,7 @@ def test_a_failure_in_the_middle_of_a_reply_is_shown_under_it(page, script, valv
     assert page.texts(".reply .error") == [MARKUP] and page.texts(".content")[0].startswith("a")
 
 
+@pytest.mark.slow
 def test_the_plot_follows_the_servers_cache_hit_rate(plain_page, server):
     for _ in range(2):
         server.ask("/generate", text="b" * 300, sampling_params={"max_new_tokens": 1})
@@ -295,6 +303,7 @@ def test_the_plot_follows_the_servers_cache_hit_rate(plain_page, server):
     assert float(plain_page.texts("#hit-rate b")[0][:-1]) == pytest.approx(100 * load["cache_hit_rate"], abs=0.5)
 
 
+@pytest.mark.slow
 def test_the_key_is_asked_for_and_goes_only_into_a_header(browser, tiny_llama, script):
     script.say("Welcome")
     with serve_in_process(tiny_llama, api_key=KEY) as server, visit(browser, server.url, ready="#unlock") as page:

@@ -184,6 +184,7 @@ def test_health_checks_do_not_change_what_a_random_seed_gives(tiny_llama):
     assert texts[0] == texts[1]
 
 
+@pytest.mark.slow
 def test_an_idle_connection_outlasts_the_five_seconds_for_which_openais_client_reuses_it(server):
     with closing(HTTPConnection("127.0.0.1", server.port)) as connection:
         for pause in (0, 6):
