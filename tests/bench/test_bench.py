@@ -78,7 +78,7 @@ def test_a_schema_can_be_measured_beside_none(tiny_llama, tmp_path, monkeypatch)
 def test_servers_are_measured_interleaved_with_the_shared_prefix_cached(tiny_llama, tmp_path):
     with serve_in_process(tiny_llama, api_key="key") as first, serve_in_process(tiny_llama) as second:
         urls = [first.openai_url, str(second.base_url)]
-        with pytest.raises(SystemExit, match="401"):
+        with pytest.raises(SystemExit, match="needs a key"):
             bench(tmp_path, "--url", *urls)
         with pytest.raises(SystemExit, match="outside the vocabulary"):  # without MODEL, ids go up to 10,000
             bench(tmp_path, "--url", urls[1])

@@ -2,20 +2,20 @@
 
 import asyncio
 import json
-import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import cycle, islice
 from typing import Any, Protocol
-from urllib.parse import urlsplit
 
 import aiohttp
-import msgspec
 import psutil
+from yarl import URL
 
 from headrace.bench.workloads import Prompt
+from headrace.client.endpoint import Endpoint
+from headrace.client.stream import Chunk, StatusError, stream_completion
 from headrace.errors import EngineError, RequestError
 
 NUM_STREAMED = 32
@@ -99,26 +99,22 @@ class ServerTarget:
     def __init__(self, url: str, api_key: str | None, schema: Schema) -> None:
         self.name = url + (", schema" if schema else "")
         self._schema = schema
-        url = url if "://" in url else f"http://{url}"
-        self._base = url.rstrip("/").removesuffix("/v1") + "/v1"
-        key = api_key or os.environ.get("OPENAI_API_KEY")
-        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self.process = _server_process(url)
+        self._endpoint = Endpoint.of(url, api_key)
+        self.process = _server_process(URL(self._endpoint.url))
 
     def run(self, prompts: Sequence[Prompt], temperature: float) -> list[Trace]:
         try:
             return asyncio.run(self._run(prompts, temperature))
-        except aiohttp.ClientError as error:
-            raise EngineError(f"{self.name} did not answer: {error}") from None
+        except RequestError as error:
+            raise EngineError(f"{self.name} failed: {error}") from None
 
     async def _run(self, prompts: Sequence[Prompt], temperature: float) -> list[Trace]:
         # Between arrivals, a server may close an idle connection just as it is used again.
         connector = aiohttp.TCPConnector(limit=0, force_close=prompts[0].arrival is not None)
         options: dict[str, Any] = {"connector": connector, "timeout": aiohttp.ClientTimeout()}
-        async with aiohttp.ClientSession(headers=self._headers, **options) as session:
-            async with session.get(f"{self._base}/models", raise_for_status=True) as response:
-                model = (await response.json())["data"][0]["id"]
-            common = {"model": model, "temperature": temperature, "ignore_eos": True, "stream": True}
+        async with aiohttp.ClientSession(headers=self._endpoint.headers, **options) as session:
+            card, *_ = await self._endpoint.model_cards(session)  # which opens the first connection before the clock
+            common = {"model": card["id"], "temperature": temperature, "ignore_eos": True}
             common["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
             if self._schema:
                 common["response_format"] = {
@@ -134,23 +130,21 @@ class ServerTarget:
         await _wait_for_arrival(prompt, start)
         body = {**common, "prompt": prompt.token_ids, "max_tokens": prompt.output_tokens}
         trace: Trace = []
-        tokens = 0
-        async with session.post(f"{self._base}/completions", json=body) as response:
-            if response.status in OVERLOADED and prompt.arrival is not None:
-                return []
-            if response.status != 200:
-                raise EngineError(f"{self.name} answered {response.status}: {await response.text()}")
-            async for line in response.content:
-                if not line.startswith(b"data:") or b"{" not in line:
-                    continue
-                event = msgspec.json.decode(line.removeprefix(b"data:"))
-                if "error" in event:
-                    raise EngineError(f"{self.name} failed: {event['error']}")
-                # Where a server reports no running usage, an event with text counts as one token until the last.
-                has_text = any(choice.get("text") for choice in event["choices"])
-                tokens, before = (event.get("usage") or {}).get("completion_tokens", tokens + has_text), tokens
-                if tokens > before:
-                    trace.append((time.perf_counter() - start, tokens))
+
+        def record(chunk: Chunk) -> None:
+            before = trace[-1][1] if trace else 0
+            if chunk.usage:
+                tokens = chunk.usage.completion_tokens
+            else:  # with no running usage, an event with text counts as one token until the last
+                tokens = before + any(choice.text for choice in chunk.choices)
+            if tokens > before:
+                trace.append((time.perf_counter() - start, tokens))
+
+        try:
+            await stream_completion(self._endpoint, session, "/v1/completions", body, record)
+        except StatusError as error:
+            if error.status not in OVERLOADED or prompt.arrival is None:
+                raise EngineError(f"{self.name} answered {error.status}: {error}") from None
         return trace
 
 
@@ -159,9 +153,8 @@ async def _wait_for_arrival(prompt: Prompt, start: float) -> None:
         await asyncio.sleep(start + prompt.arrival - time.perf_counter())
 
 
-def _server_process(url: str) -> psutil.Process | None:
-    address = urlsplit(url)
-    if address.hostname in ("localhost", "127.0.0.1", "::1"):
+def _server_process(address: URL) -> psutil.Process | None:
+    if address.host in ("localhost", "127.0.0.1", "::1"):
         with suppress(psutil.Error):
             for connection in psutil.net_connections("tcp"):
                 if connection.status == "LISTEN" and connection.laddr[1:2] == (address.port,) and connection.pid:

@@ -17,9 +17,10 @@ import msgspec
 from rich.console import Console
 
 from headrace.cli.terminal.chat_output import Reply
-from headrace.cli.terminal.client import Endpoint, check_target, open_endpoint
 from headrace.cli.terminal.options import ChatOptions, SamplingOptions
-from headrace.cli.terminal.printable import one_line
+from headrace.cli.terminal.target import check_target, open_endpoint
+from headrace.client.endpoint import Endpoint
+from headrace.client.printable import one_line
 from headrace.config.text_file import decode_user_text, whole_text
 from headrace.errors import RequestError, StartupError
 from headrace.frontend.protocol.fields import CommonSampling, Count, Seed, parse

@@ -4,34 +4,12 @@ import sys
 import time
 from typing import Any
 
-import msgspec
-from msgspec import Struct, field
 from rich.console import Console
 
-from headrace.cli.terminal.client import UNAVAILABLE, Endpoint, error_message, read_json
-from headrace.cli.terminal.printable import printable
+from headrace.client.endpoint import UNAVAILABLE, Endpoint
+from headrace.client.printable import printable
+from headrace.client.stream import Chunk, Usage, stream_completion
 from headrace.errors import EngineError, RequestError
-
-
-class Delta(Struct):
-    content: str | None = None
-    reasoning_content: str | None = None
-
-
-class Choice(Struct):
-    delta: Delta = field(default_factory=Delta)
-    finish_reason: str | None = None
-
-
-class Usage(Struct):
-    prompt_tokens: int
-    completion_tokens: int
-
-
-class Chunk(Struct):
-    choices: list[Choice] = []
-    usage: Usage | None = None
-    error: Any = None
 
 
 class Reply:
@@ -47,16 +25,10 @@ class Reply:
         self._first_text: float | None = None
 
     async def stream(self, endpoint: Endpoint, body: dict[str, Any]) -> None:
-        sent = msgspec.json.encode(body | {"stream": True, "stream_options": {"include_usage": True}})
+        body = body | {"stream_options": {"include_usage": True}}
         try:
-            async with endpoint.session() as session, endpoint.request(session, "/v1/chat/completions", sent) as reply:
-                if reply.status != 200:
-                    raise RequestError(error_message(await read_json(reply)), reply.status)
-                async for line in reply.content:
-                    if line.startswith(b"data:") and line.split() != [b"data:", b"[DONE]"]:
-                        self._update(msgspec.json.decode(line.removeprefix(b"data:"), type=Chunk))
-        except msgspec.DecodeError as error:
-            raise RequestError(f"{endpoint.url} sent what is no part of a chat completion: {error}.") from None
+            async with endpoint.session() as session:
+                await stream_completion(endpoint, session, "/v1/chat/completions", body, self._update)
         finally:
             self._end_line()
         if failure := endpoint.failure():
@@ -77,8 +49,6 @@ class Reply:
         return " ".join(sentences)
 
     def _update(self, chunk: Chunk) -> None:
-        if chunk.error:
-            raise RequestError(error_message({"error": chunk.error}), UNAVAILABLE)
         self._usage = chunk.usage or self._usage
         for choice in chunk.choices:
             self._finish_reason = choice.finish_reason or self._finish_reason

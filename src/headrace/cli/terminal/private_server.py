@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import uvloop
 
-from headrace.cli.terminal.client import Endpoint
+from headrace.client.endpoint import Endpoint
 from headrace.config.options import option
 from headrace.config.parallel import LOOPBACK
 from headrace.config.server_args import Flags

@@ -12,7 +12,7 @@ import msgspec
 
 from headrace.cli.terminal.batch.format import ID_PREFIX, Row
 from headrace.cli.terminal.batch.settings import Settings
-from headrace.cli.terminal.printable import one_line
+from headrace.client.printable import one_line
 from headrace.errors import StartupError
 
 ROW_START = b'{"id":"' + ID_PREFIX.encode()

@@ -16,8 +16,9 @@ from headrace.cli.terminal.batch.pending import PendingLines
 from headrace.cli.terminal.batch.results import Results, open_results
 from headrace.cli.terminal.batch.sender import Sender
 from headrace.cli.terminal.batch.settings import Settings, local_settings, served_settings
-from headrace.cli.terminal.client import Endpoint, check_target, open_endpoint
 from headrace.cli.terminal.options import BatchOptions
+from headrace.cli.terminal.target import check_target, open_endpoint
+from headrace.client.endpoint import Endpoint
 from headrace.config.text_file import open_user_text
 from headrace.errors import RequestError, StartupError
 from headrace.launch.args.resolve import resolve_flags

@@ -12,8 +12,8 @@ from aiohttp import ClientSession
 
 from headrace.cli.terminal.batch.format import Fault, Line, Request, Response, Row, make_row
 from headrace.cli.terminal.batch.settings import Settings, served_settings
-from headrace.cli.terminal.client import UNAVAILABLE, Endpoint, error_message, read_json
-from headrace.cli.terminal.printable import one_line
+from headrace.client.endpoint import UNAVAILABLE, Endpoint, error_message, read_json
+from headrace.client.printable import one_line
 from headrace.errors import EngineError, RequestError
 
 RETRYABLE_STATUSES = frozenset({408, 429, 502, UNAVAILABLE, 504})

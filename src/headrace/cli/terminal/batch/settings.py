@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from headrace.cli.terminal.client import Endpoint
+from headrace.client.endpoint import Endpoint
 from headrace.config.hf_config import OLDER_VOCABULARIES, SLICED, read_shard_index, weights_file
 from headrace.config.lora import initial_loras
 from headrace.config.options import option

@@ -1,18 +1,17 @@
-"""The HTTP client of `headrace chat` and `headrace batch`, and its error messages."""
+"""A server's address and key, requests to it, and their error messages."""
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 from aiohttp import ClientConnectorError, ClientError, ClientResponse, ClientSession, ClientTimeout, TCPConnector
 from yarl import URL
 
-from headrace.cli.terminal.printable import one_line
-from headrace.config.options import option
+from headrace.client.printable import one_line
 from headrace.errors import EngineError, RequestError, StartupError
 
 CONNECT_SECONDS = 10.0
@@ -26,13 +25,29 @@ class Endpoint:
     key: str | None = field(repr=False)
     failure: Callable[[], str | None] = lambda: None  # why it will never answer again, where that can be known
 
+    @classmethod
+    def of(cls, url: str, key: str | None) -> Self:
+        """From --url and --api-key, as people type them."""
+        key = key or os.environ.get("OPENAI_API_KEY")
+        if key and not key.isprintable():
+            raise StartupError("The API key has a line break or another control character in it.")
+        with suppress(ValueError):
+            address = URL(url if "://" in url else f"http://{url}")
+            if address.scheme in ("http", "https") and address.host and not (address.user or address.password):
+                path = address.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
+                return cls(f"{address.origin()}{path}", key)
+        raise StartupError("--url must be like http://localhost:30000, with any key in --api-key.")
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
+
     def session(self) -> ClientSession:
         """Only connecting has a time limit, since a reply may take hours."""
         return ClientSession(
             connector=TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_SECONDS),
             timeout=ClientTimeout(sock_connect=CONNECT_SECONDS),
-            headers={"Content-Type": "application/json"}
-            | ({"Authorization": f"Bearer {self.key}"} if self.key else {}),
+            headers=self.headers,
         )
 
     @asynccontextmanager
@@ -57,12 +72,12 @@ class Endpoint:
         except ClientError as error:
             raise RequestError(one_line(f"The connection to {self.url} broke: {error}"), UNAVAILABLE) from None
 
-    async def get(self, path: str) -> Any:
+    async def get(self, path: str, session: ClientSession | None = None) -> Any:
         try:
             async with (
                 asyncio.timeout(CONNECT_SECONDS),
-                self.session() as session,
-                self.request(session, path) as reply,
+                nullcontext(session) if session else self.session() as opened,
+                self.request(opened, path) as reply,
             ):
                 content = await read_json(reply)
         except TimeoutError:
@@ -71,44 +86,12 @@ class Endpoint:
             raise RequestError(f"{self.url}{path} answered {reply.status}: {error_message(content)}", reply.status)
         return content
 
-    async def model_cards(self) -> list[dict[str, Any]]:
+    async def model_cards(self, session: ClientSession | None = None) -> list[dict[str, Any]]:
         """The first has an id. Asking also shows that the URL and the key are right."""
-        match await self.get("/v1/models"):
+        match await self.get("/v1/models", session):
             case {"data": [{"id": str()}, *_] as cards}:
                 return [card for card in cards if isinstance(card, dict)]
         raise StartupError(f"{self.url}/v1/models lists no model. Is --url that of an OpenAI-compatible server?")
-
-
-@contextmanager
-def open_endpoint(url: str | None, values: dict[str, Any]) -> Iterator[Endpoint]:
-    """`values` are the engine's flags, as far as they were given."""
-    if url is not None:
-        yield _running_server(url, values)
-        return
-    from headrace.cli.terminal.private_server import private_server  # slow to import
-
-    with private_server(values) as endpoint:
-        yield endpoint
-
-
-def check_target(url: str | None, values: dict[str, Any]) -> None:
-    if url is None and "model_path" not in values:
-        raise StartupError("Name a model to run, or give the --url of a server that is running.")
-    if url is not None and (unused := values.keys() - {"api_key"}):
-        named = "A model" if "model_path" in unused else option(min(unused))
-        raise StartupError(f"{named} cannot be given with --url, since that server runs with flags of its own.")
-
-
-def _running_server(url: str, values: dict[str, Any]) -> Endpoint:
-    key = values.get("api_key") or os.environ.get("OPENAI_API_KEY")
-    if key and not key.isprintable():
-        raise StartupError("The API key has a line break or another control character in it.")
-    with suppress(ValueError):
-        address = URL(url if "://" in url else f"http://{url}")
-        if address.scheme in ("http", "https") and address.host and not (address.user or address.password):
-            path = address.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
-            return Endpoint(f"{address.origin()}{path}", key)
-    raise StartupError("--url must be like http://localhost:30000, with any key in --api-key.")
 
 
 async def read_json(response: ClientResponse) -> Any:

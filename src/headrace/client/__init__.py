@@ -1,0 +1,1 @@
+"""The client of OpenAI-compatible servers, for `headrace chat`, `batch` and `bench`."""
