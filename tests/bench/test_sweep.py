@@ -1,8 +1,8 @@
 """`headrace bench --sweep`: Poisson arrivals, latencies against queueing theory, and the plot."""
 
 import json
+import sys
 import time
-from itertools import pairwise
 from unittest.mock import patch
 from xml.etree import ElementTree
 
@@ -110,6 +110,15 @@ def test_a_sweep_in_process_gives_a_table_json_and_a_plot(tiny_llama, tmp_path, 
     ]
 
 
+def test_without_matplotlib_a_sweep_warns_and_gives_its_other_results(tiny_llama, tmp_path, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.delitem(sys.modules, "headrace.bench.plot")
+    options = ["--device", "cpu", "--sweep", 40, "--seconds", 0.1, "--plot", tmp_path / "out.svg"]
+    (curve,) = bench(tmp_path, tiny_llama, *options)
+    assert curve["points"][0]["requests"] == 4
+    assert 'pip install ".[bench]"' in caplog.text and not (tmp_path / "out.svg").exists()
+
+
 def test_a_server_gets_each_request_once_and_no_sooner_than_planned(tiny_llama, tmp_path, monkeypatch):
     monkeypatch.setitem(WORKLOADS, "C3", Workload("short", lambda: [(8, 1)] * 4))  # one token is always timed
     with serve_in_process(tiny_llama, enable_metrics=True) as server:
@@ -146,7 +155,7 @@ def test_requests_that_find_the_queue_full_are_counted_and_end_nothing(tiny_llam
         ("--sweep 1 --seconds inf", "inf is not a number above 0"),
         ("--sweep 1 5000", "makes 150,000 requests"),
         ("--sweep 0.01", "makes 0.3 requests"),
-        ("--sweep --plot out.png", "must end in .svg"),
+        ("--sweep --plot out.txt", "must end in .svg, .png or .pdf"),
         ("--sweep --plot missing/out.svg", "a folder that exists"),
         ("--json .", "a folder that exists"),
     ],
@@ -157,24 +166,11 @@ def test_a_mistake_is_refused_before_the_model_is_looked_for(options, message, c
     assert message in f"{refusal.value} {capsys.readouterr().err}"
 
 
-@pytest.mark.parametrize(("tokens", "milliseconds"), [(0.3, 0.07), (10, 1), (7_000, 450)])
-def test_each_point_of_the_plot_lies_where_its_axes_say(tokens, milliseconds):
-    pairs = [(tokens * step, milliseconds * step**4) for step in (1, 2, 5)]
-    points = [Point(1, 1, 0, 1, 1, x, {"p50": y, "p99": 2 * y}, {}) for x, y in pairs]
-    picture = ElementTree.fromstring(plot("a <model> & more", [Curve("C2", "host/?a&b", "prompt", None, points)]))
-    panel, unused = picture.iter(f"{SVG}g")
-    assert len(unused) == 0
-
-    def ticks(anchor, coordinate):
-        labels = [text for text in panel.iter(f"{SVG}text") if text.get("text-anchor") == anchor]
-        marks = [
-            (float(each.text.replace(",", "")), float(each.get(coordinate))) for each in labels if " " not in each.text
-        ]
-        assert all(abs(one - other) >= 12 for (_, one), (_, other) in pairwise(marks))  # no label covers another
-        return np.array(marks).T
-
-    (across, xs), (up, ys) = ticks("middle", "x"), ticks("end", "y")
-    for line, factor in zip(panel.iter(f"{SVG}polyline"), (1, 2), strict=True):
-        plotted = [float(number) for vertex in line.get("points").split() for number in vertex.split(",")]
-        expected = [(np.interp(x, across, xs), np.interp(np.log(factor * y), np.log(up), ys)) for x, y in pairs]
-        assert plotted == pytest.approx(np.ravel(expected), abs=0.2)
+def test_the_plot_has_each_percentile_against_throughput_and_names_the_rates():
+    points = [Point(rate, 1, 0, 1, 1, 10 * rate, {"p50": rate**4, "p99": 2 * rate**4}, {}) for rate in (1, 2, 5)]
+    first_token, per_token = plot("a model", [Curve("C2", "a server", "prompt", None, points)]).axes
+    median, tail = (line.get_xydata().tolist() for line in first_token.lines)
+    assert median == [[10, 1], [20, 16], [50, 625]] and tail == [[10, 2], [20, 32], [50, 1250]]
+    assert [(text.get_text(), list(text.xy)) for text in first_token.texts] == list(zip("125", median, strict=True))
+    assert (first_token.get_xlabel(), first_token.get_yscale()) == ("Prompt tokens a second", "log")
+    assert not per_token.get_visible()  # a prefill has only a first token

@@ -131,6 +131,12 @@ def check_older_tokenizer(environment):
         assert server.ask("/tokenize", prompt="Hello world")["tokens"] == [15496, 995]
 
 
+def check_plot(environment):
+    sweep = ["--workload", "C1", "--sweep", 1, "--seconds", 1, "--plot", "sweep.png"]
+    environment.run("headrace", "bench", pinned(SMOLLM), "--device", "cpu", *sweep)
+    assert Path("sweep.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_every_dependency_is_bounded_at_both_ends():
     extras = [each for name, listed in PROJECT["optional-dependencies"].items() if name != "test" for each in listed]
     for requirement in map(Requirement, PROJECT["dependencies"] + extras):
@@ -150,10 +156,11 @@ def test_the_lowest_versions_serve(wheel, new_environment):
     environment = new_environment()
     environment.install(wheel, *lowest(PROJECT["dependencies"]))
     check_text(environment)
-    for extra in ("media", "older-tokenizers"):  # transformers raises some of the others
+    for extra in ("bench", "media", "older-tokenizers"):  # transformers raises some of the others
         environment.install(f"{wheel}[{extra}]", *lowest(PROJECT["optional-dependencies"][extra]))
     check_images(environment)
     check_older_tokenizer(environment)
+    check_plot(environment)
 
 
 @pytest.mark.slow
@@ -170,3 +177,4 @@ def test_the_git_url_serves_on_the_newest_python(new_environment, tmp_path):
     check_text(environment)
     check_images(environment)
     check_older_tokenizer(environment)
+    check_plot(environment)

@@ -37,8 +37,8 @@ def _output_file(text: str) -> Path:
 
 
 def _plot_file(text: str) -> Path:
-    if not text.lower().endswith(".svg"):
-        raise ValueError("it must end in .svg")
+    if not text.lower().endswith((".svg", ".png", ".pdf")):
+        raise ValueError("it must end in .svg, .png or .pdf")
     return _output_file(text)
 
 
@@ -66,7 +66,7 @@ class BenchOptions(Struct, frozen=True, kw_only=True):
     seconds: Annotated[
         AboveZero | None, About(f"how long requests arrive at each rate (default: {DEFAULT_SECONDS:g})")
     ] = None
-    plot: Annotated[Path | None, Parse(_plot_file), About("plot the sweep there", metavar="FILE")] = None
+    plot: Annotated[Path | None, Parse(_plot_file), About("an SVG, PNG or PDF of the sweep", metavar="FILE")] = None
     json: Annotated[Path | None, Parse(_output_file), About("write the results there too", metavar="FILE")] = None
 
     def __post_init__(self) -> None:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,11 @@ from rich.console import Console
 from rich.table import Table
 
 from headrace.bench.measure import PERCENTILES, Result
-from headrace.bench.plot import LINE_STYLES, plot
 from headrace.bench.sweep import Curve
 from headrace.errors import StartupError
 
 MIN_WIDTH = 170  # so that a pipe's default of 80 columns does not cut the figures short
+IN_SWEEP = ("p50", "p99")  # the percentiles that its table shows
 
 
 def report(setting: dict[str, Any], results: list[Result], json_path: Path | None) -> None:
@@ -41,7 +42,7 @@ def report(setting: dict[str, Any], results: list[Result], json_path: Path | Non
 
 def report_sweep(setting: dict[str, Any], curves: list[Curve], json_path: Path | None, plot_path: Path | None) -> None:
     table = _table(setting)
-    percentiles = " / ".join(LINE_STYLES)
+    percentiles = " / ".join(IN_SWEEP)
     latencies = (f"First token, ms\n{percentiles}", f"Per output token, ms\n{percentiles}")
     for heading in ("Requests", "Refused", "Offered/s", "Served/s", "Tokens/s", *latencies):
         table.add_column(heading, justify="right")
@@ -55,14 +56,16 @@ def report_sweep(setting: dict[str, Any], curves: list[Curve], json_path: Path |
                 f"{point.offered_per_second:,.2f}",
                 f"{point.served_per_second:,.2f}",
                 f"{point.tokens_per_second:,.1f}",
-                " / ".join(f"{ms:,.1f}" for name, ms in point.first_token_ms.items() if name in LINE_STYLES) or "-",
-                " / ".join(f"{ms:,.2f}" for name, ms in point.per_output_token_ms.items() if name in LINE_STYLES)
-                or "-",
+                " / ".join(f"{ms:,.1f}" for name, ms in point.first_token_ms.items() if name in IN_SWEEP) or "-",
+                " / ".join(f"{ms:,.2f}" for name, ms in point.per_output_token_ms.items() if name in IN_SWEEP) or "-",
             )
         table.add_section()
     _publish(table, setting, curves, json_path)
     if plot_path:
-        _write("--plot", plot_path, plot(setting["model"] or "Latency against throughput", curves))
+        from headrace.bench.plot import save_plot  # which needs the bench extra
+
+        with _writing("--plot", plot_path):
+            save_plot(plot_path, setting["model"] or "Latency against throughput", curves)
 
 
 def _table(setting: dict[str, Any]) -> Table:
@@ -74,11 +77,13 @@ def _publish(table: Table, setting: dict[str, Any], results: Sequence[Result | C
     Console(width=max(MIN_WIDTH, Console().width), markup=False).print(table)
     if json_path:
         content = {**setting, "results": [dataclasses.asdict(result) for result in results]}
-        _write("--json", json_path, json.dumps(content, indent=2) + "\n")
+        with _writing("--json", json_path):
+            json_path.write_text(json.dumps(content, indent=2) + "\n", "utf-8")
 
 
-def _write(option: str, path: Path, text: str) -> None:
+@contextmanager
+def _writing(option: str, path: Path) -> Iterator[None]:
     try:
-        path.write_text(text, "utf-8")
+        yield
     except OSError as error:
         raise StartupError(f"{option} {path} cannot be written: {error.strerror}.") from None

@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -28,6 +29,7 @@ from headrace.launch.lora_loader import DEFAULT_RANK
 
 # With --url the server has its own flags. These still say how to reach it, and what to compute its limit for.
 CLIENT_FLAGS = META_MODEL_FLAGS | {"api_key"}
+NO_PLOT = '%s will not be written, since --plot needs matplotlib. In Headrace\'s folder, run: pip install ".[bench]"'
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +42,10 @@ def bench(options: BenchOptions, values: dict[str, Any]) -> None:
         raise StartupError(
             "--adapters creates random LoRAs for an engine in this process: drop --url and --lora-paths."
         )
+    plot_path = options.plot
+    if plot_path and not find_spec("matplotlib"):
+        logger.warning(NO_PLOT, plot_path)
+        plot_path = None
     if options.adapters:
         values = values | {"enable_lora": True}
     meta_model = MetaModel(resolve_flags(values)) if "model_path" in values or not options.url else None
@@ -54,7 +60,7 @@ def bench(options: BenchOptions, values: dict[str, Any]) -> None:
         with targets as (opened, device), _frozen_heap():
             for name in options.workload or ["C3" if device.type == "cpu" else "G1"]:
                 curves += sweep(name, opened, options.sweep, seconds, vocab_size)
-        report_sweep(setting | {"seconds": seconds}, curves, options.json, options.plot)
+        report_sweep(setting | {"seconds": seconds}, curves, options.json, plot_path)
         return
 
     # The ceilings are this host's. They come first, since a GPU can read slower after heavy work.
