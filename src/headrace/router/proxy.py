@@ -1,9 +1,7 @@
 """The reverse proxy: forwards one worker's response. Until its first bytes are sent, another worker may be tried."""
 
 import time
-from typing import Any
 
-import msgspec
 from aiohttp import ClientResponse
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -11,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 from headrace.router.request import ProxyRequest
 from headrace.router.workers import Worker, WorkerLost, headers_of
 from headrace.server.errors import ANTHROPIC_PATH, anthropic_error, describe_error, error_response
+from headrace.server.sse import DONE, data_event, named_event
 
 UNAVAILABLE = frozenset({502, 503})  # it is starting, has lost its engine or has a full queue
 EVENT_END = b"\n\n"
@@ -69,13 +68,9 @@ class Proxy:
 def _error_events(path: str, error: Exception) -> bytes:
     """The SSE events that end a failed stream on that route."""
     if path == ANTHROPIC_PATH:
-        return _named_event(anthropic_error(error))
+        return named_event(anthropic_error(error))
     if path == "/v1/responses":
         details = {"code": "server_error", "message": str(error)}
         failed = {"type": "response.failed", "response": {"object": "response", "status": "failed", "error": details}}
-        return _named_event({"type": "error", **details, "error": describe_error(error)}) + _named_event(failed)
-    return b"data: %b\n\ndata: [DONE]\n\n" % msgspec.json.encode({"error": describe_error(error)})
-
-
-def _named_event(event: dict[str, Any]) -> bytes:
-    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), msgspec.json.encode(event))
+        return named_event({"type": "error", **details, "error": describe_error(error)}) + named_event(failed)
+    return data_event({"error": describe_error(error)}) + DONE

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, ClassVar, Protocol
 
-import msgspec
 from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -17,6 +16,7 @@ from headrace.frontend.output_processor import RequestState
 from headrace.frontend.request import ChildRequest
 from headrace.server.body_budget import reservation_of
 from headrace.server.errors import describe_error, json_response
+from headrace.server.sse import DONE, data_event
 
 INLINE_CHILDREN = 64
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -38,7 +38,8 @@ class ResponseBuilder(Protocol):
 class GenerationResponse(Response):
     """Streams as SGLang and chat completions do. For another framing, override the three public members."""
 
-    terminator: ClassVar[bytes] = b"data: [DONE]\n\n"
+    terminator: ClassVar[bytes] = DONE
+    frame = staticmethod(data_event)
 
     def __init__(self, frontend: AsyncEngine, children: Sequence[ChildRequest], builder: ResponseBuilder) -> None:
         super().__init__()
@@ -63,9 +64,6 @@ class GenerationResponse(Response):
                     await json_response(reply)(scope, receive, send)
             finally:
                 watcher.cancel()
-
-    def frame(self, event: Any) -> bytes:
-        return b"data: %b\n\n" % msgspec.json.encode(event)
 
     def failure_events(self, error: Exception) -> Iterable[Any]:
         """For a failure after the headers have gone."""

@@ -19,6 +19,7 @@ from headrace.server.agents.responses_request import ResponsesRequest
 from headrace.server.agents.responses_response import ResponsesResponseBuilder
 from headrace.server.errors import json_response
 from headrace.server.request_body import json_route
+from headrace.server.sse import named_event
 from headrace.server.streaming import GenerationResponse
 
 TOO_LONG = "prompt is too long"  # on reading this, Claude Code compacts its conversation and tries again
@@ -30,6 +31,7 @@ class AgentResponse(GenerationResponse):
     """In these streams each event is named after its type, and nothing follows the last."""
 
     terminator = b""
+    frame = staticmethod(named_event)
 
     def __init__(
         self, frontend: AsyncEngine, body: AgentRequest, request: GenerationRequest, builder: BlockResponseBuilder
@@ -41,9 +43,6 @@ class AgentResponse(GenerationResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._renaming_fields_in_errors():  # a schema is refused only once the engine has tried to compile it
             await super().__call__(scope, receive, send)
-
-    def frame(self, event: Any) -> bytes:
-        return b"event: %b\n%b" % (event["type"].encode(), super().frame(event))
 
     def failure_events(self, error: Exception) -> Iterable[Any]:
         return self._failed(error)
