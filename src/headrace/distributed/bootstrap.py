@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import DecodeError, msgpack
 
 from headrace.contract.kv_transfer import PREFILL, BootstrapMessage
-from headrace.distributed.mesh import distributed
+from headrace.distributed.process_groups import distributed
 from headrace.distributed.stores import CLOSING_SECONDS, CONNECT_TIMEOUT, POLL_SECONDS, probe_port
 from headrace.errors import RequestError
 from headrace.quoting import first_line

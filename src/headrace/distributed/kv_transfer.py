@@ -13,7 +13,7 @@ from torch import Tensor
 
 from headrace.config.parallel import RankArgs
 from headrace.contract.kv_transfer import TransferSpec
-from headrace.distributed.mesh import distributed, gloo_options
+from headrace.distributed.process_groups import gloo_group
 from headrace.distributed.stores import CLOSING_SECONDS, RendezvousStore, SharedStore, probe_port
 from headrace.quoting import first_line
 
@@ -84,9 +84,8 @@ class GlooKVTransport:
         return None
 
     def _connect(self, spec: TransferSpec, rendezvous: RendezvousStore) -> Any:
-        options = gloo_options(RankArgs(host=spec.toward, port=spec.port).own_address(), self._timeout)
-        options._threads = 1
-        return distributed.ProcessGroupGloo(rendezvous, int(spec.sends), 2, options)
+        address = RankArgs(host=spec.toward, port=spec.port).own_address()
+        return gloo_group(rendezvous, int(spec.sends), 2, self._timeout, address, threads=1)
 
     def _transfer(self, pair: Any, sends: bool, pages: Sequence[Tensor], synchronize: Callable[[], None]) -> str | None:
         """Gloo closes the pair on any failure, so nothing is written after this has returned."""

@@ -1,7 +1,4 @@
-"""The device mesh: a rank's TP, DP-attention and PP process groups, and the rendezvous that creates them.
-
-They are not registered with torch.distributed, since its default group may be a trainer's.
-"""
+"""The device mesh: a rank's TP, DP-attention and PP process groups, and the rendezvous that creates them."""
 
 import math
 import socket
@@ -16,11 +13,10 @@ from msgspec import msgpack
 from headrace.config.parallel import ParallelConfig, RankArgs, RankCoords
 from headrace.config.server_args import Flags
 from headrace.distributed.collectives import Group, Link, share
+from headrace.distributed.process_groups import distributed, gloo_group, nccl_group
 from headrace.distributed.rpc import FOR_EVER
 from headrace.errors import StartupError
 from headrace.ops import Ops
-
-distributed: Any = torch.distributed  # what it has depends on how torch was built
 
 ABORT_SECONDS = 5.0
 
@@ -74,14 +70,6 @@ class Mesh(NamedTuple):
         return tensor.tolist()
 
 
-def gloo_options(address: str, timeout: timedelta) -> Any:
-    """Options for a Gloo group that listens only on that address."""
-    options = distributed.ProcessGroupGloo._Options()
-    options._devices = [distributed.ProcessGroupGloo.create_device(hostname=address)]
-    options._timeout = timeout
-    return options
-
-
 class Rendezvous:
     """The TCPStore where the ranks find each other. Rank 0 hosts it, on a socket that is listening already."""
 
@@ -106,16 +94,15 @@ class Rendezvous:
         return msgpack.decode(self._store.get(kind.__name__), type=kind)
 
     def gloo(self, name: str, ranks: Sequence[int]) -> Any:
-        options = gloo_options(self._rank_args.own_address(), self._timeout)
+        address = self._rank_args.own_address()
         with self._rank_args.keeping_alive():
-            backend = distributed.ProcessGroupGloo(*self._members(name, ranks), options)
+            backend = gloo_group(*self._members(name, ranks), self._timeout, address)
         backend._set_default_timeout(FOR_EVER)  # from here on, the watchdog judges what takes too long
         return backend
 
     def nccl(self, name: str, ranks: Sequence[int], device: torch.device) -> Any:
-        options = distributed.ProcessGroupNCCL.Options()
-        options._timeout = FOR_EVER
-        self._nccl.append(backend := distributed.ProcessGroupNCCL(*self._members(name, ranks), options))
+        backend = nccl_group(*self._members(name, ranks), FOR_EVER)
+        self._nccl.append(backend)
         backend.allreduce(torch.zeros(1, device=device)).wait()  # NCCL connects lazily, which must precede capture
         return backend
 

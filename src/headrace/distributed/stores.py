@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from headrace.distributed.mesh import distributed
+from headrace.distributed.process_groups import distributed
 
 POLL_SECONDS = 0.002
 PROBE_SECONDS = 5.0

@@ -1,4 +1,4 @@
-"""Process groups for weight updates. torch.distributed is not told of them: its default group may be a trainer's."""
+"""Process groups for weight updates: joins a trainer's group, and receives its broadcasts."""
 
 import math
 import threading
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from headrace.contract.control import DestroyGroup, InitGroup, UpdateFromGroup
-from headrace.distributed.mesh import distributed
+from headrace.distributed.process_groups import distributed, gloo_group, nccl_group
 from headrace.distributed.stores import CLOSING_SECONDS, PollingStore
 from headrace.errors import RequestError
 from headrace.quoting import first_line, some
@@ -91,13 +91,11 @@ class WeightUpdateGroup:
             store = distributed.PrefixStore(prefix, store)
         if self._request.backend == "gloo":
             self._store = PollingStore(store, self._closed, self._timeout.total_seconds())
-            self._backend = distributed.ProcessGroupGloo(self._store, rank, size, self._timeout)
+            self._backend = gloo_group(self._store, rank, size, self._timeout, address=None)
             return
         torch.cuda.set_device(self._device)
         self._stream = torch.cuda.Stream(self._device)
-        options = distributed.ProcessGroupNCCL.Options()
-        options._timeout = self._timeout
-        self._backend = distributed.ProcessGroupNCCL(store, rank, size, options)
+        self._backend = nccl_group(store, rank, size, self._timeout)
 
     def _receive(self, layouts: dict[str, tuple[list[int], torch.dtype]]) -> dict[str, Tensor]:
         """All arrive before any is written, so a trainer that dies halfway does no harm."""

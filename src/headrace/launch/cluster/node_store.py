@@ -38,7 +38,7 @@ class NodeStore:
     """Has its own connection, since a rank's may be blocked. Once node 0 is gone, calls raise RuntimeError."""
 
     def __init__(self, rank_args: RankArgs) -> None:
-        from headrace.distributed.mesh import distributed  # which imports torch
+        from headrace.distributed.process_groups import distributed  # which imports torch
 
         with rank_args.keeping_alive():
             timeout = timedelta(seconds=rank_args.timeout)
