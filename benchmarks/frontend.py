@@ -21,7 +21,7 @@ import msgspec
 import uvloop
 
 from headrace.contract.messages import Command, EngineInfo, EngineOutputs, EngineRequest, Event, Finish, RequestOutput
-from headrace.frontend import AsyncEngine, ModelText
+from headrace.frontend import AsyncEngine, TokenizerBundle
 from headrace.launch.args.resolve import resolve_flags
 from headrace.launch.download import locate
 from headrace.launch.serve import HttpServer, listen
@@ -84,7 +84,7 @@ async def main(streams: int) -> None:
         submitted.extend(command.id for command in commands if isinstance(command, EngineRequest))
 
     flags = resolve_flags({"model_path": MODEL, "load_format": "dummy", "skip_server_warmup": True})
-    frontend = AsyncEngine(flags, ModelText(flags, *locate(flags)), receive)
+    frontend = AsyncEngine(flags, TokenizerBundle(flags, *locate(flags)), receive)
     frontend.deliver(EngineInfo("none", "none", "fake", 49_152, 576, 0, [], 8192, 16, 1 << 20, streams, 8192))
     await frontend.started()
     gc.freeze()  # as `headrace serve` does

@@ -18,8 +18,8 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from headrace import StartupError
 from headrace.config.server_args import Flags
-from headrace.frontend.model_text import ModelText
 from headrace.frontend.protocol.chat import Conversation
+from headrace.frontend.tokenizer_bundle import TokenizerBundle
 from tests.support.engines import greedy, open_engine
 from tests.support.rotation import slow_except
 from tests.support.tiny import random_model
@@ -104,7 +104,7 @@ def train_ranks(path, pattern):
 
 
 def load(folder, **flags):
-    return ModelText(Flags(model_path=str(folder), **flags), folder, folder)
+    return TokenizerBundle(Flags(model_path=str(folder), **flags), folder, folder)
 
 
 def assert_encodes_like(reference, folder, before=(), after=(), texts=TEXTS, **flags):
@@ -148,11 +148,11 @@ def test_chatglms_tokens_follow_the_pieces_and_are_not_found_inside_words(folder
 
     template = "[gMASK]sop<|user|>{{ messages[0].content }}<|assistant|>"
     configure(folder, "tokenization_chatglm.ChatGLMTokenizer", {PIECES + 3: "sop"}, chat_template=template)
-    text = load(folder)
-    converted = transformers.AutoTokenizer.from_pretrained(text.start.tokenizer_folder)
+    bundle = load(folder)
+    converted = transformers.AutoTokenizer.from_pretrained(bundle.engine_config.tokenizer_folder)
     prompt = converted.apply_chat_template([{"role": "user", "content": "philosophy"}], tokenize=False)
-    assert text.tokenizer("").encode(prompt, False) == [*prefix, user, *reference.encode("philosophy"), PIECES + 7]
-    assert text.eos_ids == {2, user, observation}
+    assert bundle.tokenizer("").encode(prompt, False) == [*prefix, user, *reference.encode("philosophy"), PIECES + 7]
+    assert bundle.eos_ids == {2, user, observation}
 
 
 def test_glm4s_ranks_give_tiktokens_ids_after_its_prefix(folder):
@@ -189,10 +189,10 @@ def test_a_conversion_that_was_cut_short_is_made_again(folder, tmp_path):
 def test_grok_chats_in_its_publishers_format_and_stops_at_the_end_of_a_turn(folder):
     save_groks(folder)
     turns = [("system", " Be brief. "), ("user", "One?\n"), ("assistant", "Two. "), ("user", "Three?")]
-    text, messages = load(folder), [{"role": role, "content": content} for role, content in turns]
+    bundle, messages = load(folder), [{"role": role, "content": content} for role, content in turns]
     spoken = ["System: Be brief.", "Human: One?", "Assistant: Two. ", "Human: Three?", "Assistant:"]
-    assert text.chat().render(Conversation(messages=messages)) == "<|separator|>\n\n".join(spoken)
-    assert text.eos_ids == {1, 2}
+    assert bundle.chat().render(Conversation(messages=messages)) == "<|separator|>\n\n".join(spoken)
+    assert bundle.eos_ids == {1, 2}
 
 
 @pytest.mark.parametrize(
@@ -248,10 +248,10 @@ def test_merges_are_converted_once_and_the_front_end_imports_no_torch(folder):
     )
     made = subprocess.check_output([sys.executable, "-P", "-c", script], cwd=folder, text=True).strip()
     stamp = Path(made).stat().st_mtime_ns
-    text = load(folder)
-    assert (text.start.tokenizer_folder, Path(made).stat().st_mtime_ns) == (made, stamp)
-    assert text.tokenizer("").encode("one on<|endoftext|>") == [257, 32, 256, 258]
-    assert text.eos_ids == {258}
+    bundle = load(folder)
+    assert (bundle.engine_config.tokenizer_folder, Path(made).stat().st_mtime_ns) == (made, stamp)
+    assert bundle.tokenizer("").encode("one on<|endoftext|>") == [257, 32, 256, 258]
+    assert bundle.eos_ids == {258}
 
 
 def test_changed_files_are_converted_anew(folder):

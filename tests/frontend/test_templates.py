@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from headrace import RequestError
 from headrace.config.server_args import Flags
 from headrace.errors import StartupError
-from headrace.frontend import ModelText
+from headrace.frontend import TokenizerBundle
 from headrace.frontend.protocol.chat import Conversation
 from headrace.frontend.protocol.fields import SamplingFields
 from headrace.launch.download import locate
@@ -36,7 +36,7 @@ FANCY = """{% for message in messages %}
 def encode(model, messages, variables=None, chat_template=None, **fields):
     flags = Flags(model_path=str(model), chat_template=chat_template, tool_call_parser="hermes")
     conversation = Conversation(messages=messages, chat_template_kwargs=variables, **fields)
-    return ModelText(flags, *locate(flags)).chat().prepare(conversation, None, [])[0].token_ids
+    return TokenizerBundle(flags, *locate(flags)).chat().prepare(conversation, None, [])[0].token_ids
 
 
 def reference(model, messages, **options):
@@ -121,7 +121,7 @@ def test_a_token_that_only_the_config_declares_is_one_token_and_can_be_eos(folde
     edit_json(folder / "tokenizer_config.json", added_tokens_decoder=declared, eos_token="<|new|>")
     messages = [{"role": "user", "content": "a<|new|>"}]
     assert encode(folder, messages) == reference(folder, messages)
-    assert 264 in ModelText(Flags(model_path=""), folder, folder).eos_ids
+    assert 264 in TokenizerBundle(Flags(model_path=""), folder, folder).eos_ids
 
 
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
@@ -152,7 +152,7 @@ CHATML = {
 
 def chat_from(model, path, content):
     path.write_text(content if isinstance(content, str) else json.dumps(content), "utf-8-sig")
-    return ModelText(Flags(model_path="", chat_template=str(path)), model, model).chat()
+    return TokenizerBundle(Flags(model_path="", chat_template=str(path)), model, model).chat()
 
 
 def test_a_template_in_sglangs_json_form_gives_its_prompt_and_its_stops(tiny_llama, tmp_path):

@@ -8,9 +8,9 @@ import transformers
 
 from headrace.config.server_args import Flags
 from headrace.errors import RequestError
-from headrace.frontend.model_text import ModelText
 from headrace.frontend.protocol.chat import Conversation
 from headrace.frontend.tokenizer.tokenizer import Tokenizer
+from headrace.frontend.tokenizer_bundle import TokenizerBundle
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 BOS_ID, EOS_ID = 256, 257
@@ -67,7 +67,7 @@ def test_the_file_decides_if_the_config_is_silent_or_its_class_has_no_such_setti
 def test_a_chat_has_one_bos(tmp_path, architecture):
     save_tokenizer(tmp_path, add_bos_token=True, chat_template="{{ bos_token }}{{ messages[0].content }}")
     (tmp_path / "config.json").write_text(json.dumps({"vocab_size": 258, "architectures": [architecture]}))
-    chat = ModelText(Flags(model_path=str(tmp_path)), tmp_path, tmp_path).chat()
+    chat = TokenizerBundle(Flags(model_path=str(tmp_path)), tmp_path, tmp_path).chat()
     prompt, _ = chat.prepare(Conversation(messages=[{"role": "user", "content": "a"}]), None, [])
     assert prompt.token_ids[0] == BOS_ID and len(prompt.token_ids) == 2
 

@@ -233,7 +233,7 @@ def test_headrace_check_compares_the_encoders_too(family, tmp_path, capsys, monk
 def test_requests_wait_unencoded_while_others_hold_many_features_but_one_image_counts_once(
     engine, encoders, monkeypatch
 ):
-    tokens = len(engine._frontend.text.bind("<|image_pad|>", [Attachment("image", PICTURE)]).token_ids)
+    tokens = len(engine._frontend.bundle.bind("<|image_pad|>", [Attachment("image", PICTURE)]).token_ids)
     monkeypatch.setattr("headrace.engine.pending.MOST_ENCODED_TOKENS", tokens * 3 // 2)
     encoders.open.clear()
     images = [picture(*PICTURE.size, seed=seed) for seed in (20, 20, 21, 22)]

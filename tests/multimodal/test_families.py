@@ -46,7 +46,7 @@ def test_a_reduced_image_gives_the_tokens_and_nearly_the_tensors_of_the_whole_on
     """Huge is scaled down here, as the encoders are, so a side that rounds to another pixel counts for much."""
     monkeypatch.setattr("headrace.models.multimodal.images.ORDINARY_PIXELS", 100_000)
     monkeypatch.setattr("headrace.models.multimodal.images.LEAST_REDUCED_SIDE", 96)
-    processor, image = served[0]._frontend.text.open_processor(), picture(1280, 768)
+    processor, image = served[0]._frontend.bundle.open_processor(), picture(1280, 768)
     upload, expansion = processor.expand_placeholder(MultiModalData("image", file_of(image), among_few=True), 0)
     whole, reduced = processor.process(image, upload), processor.inputs(upload)
     assert upload.reduction > 1 and expansion.endswith(whole.expansion)

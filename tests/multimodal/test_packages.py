@@ -11,7 +11,7 @@ from headrace import RequestError, StartupError
 from headrace.frontend.multimodal.packages import NEEDED
 from headrace.frontend.multimodal.placeholders import Attachment
 from headrace.launch.args.resolve import resolve_flags
-from headrace.launch.model_text import open_text
+from headrace.launch.tokenizer_bundle import open_tokenizer_bundle
 from tests.multimodal.families import CASES
 from tests.support.engines import SMALL
 from tests.support.rotation import slow_when
@@ -36,7 +36,7 @@ with headrace.Engine(model_path={folder!r}, **{flags}) as engine:
 
 
 def text_of(folder, **flags):
-    return open_text(resolve_flags({"model_path": str(folder), **flags}), trusted=True)
+    return open_tokenizer_bundle(resolve_flags({"model_path": str(folder), **flags}), trusted=True)
 
 
 def test_the_versions_are_those_of_the_extra():

@@ -12,8 +12,8 @@ from torch.distributed import distributed_c10d as c10d
 
 from headrace.errors import RequestError, StartupError
 from headrace.launch.args.resolve import resolve_flags
-from headrace.launch.model_text import open_text
 from headrace.launch.replicas import connect
+from headrace.launch.tokenizer_bundle import open_tokenizer_bundle
 from tests.router.support import ONE_AT_A_TIME, states, survive
 from tests.support.engines import greedy, open_engine, wait_until
 from tests.support.servers import command, has_ended, serve_as_users_do
@@ -126,7 +126,7 @@ def test_shutting_down_ends_the_threads_of_all_replicas(tiny_llama):
 
 def test_each_replica_is_given_gpus_of_its_own(tiny_llama):
     flags = resolve_flags({"model_path": tiny_llama, "dp": 3, "tp": 2, "base_gpu_id": 1, "gpu_id_step": 2})
-    _, replicas = connect(flags, open_text(flags, trusted=True), [None] * 3)
+    _, replicas = connect(flags, open_tokenizer_bundle(flags, trusted=True), [None] * 3)
     assert [(config.flags.base_gpu_id, config.engines_on_node) for config, _ in replicas] == [(1, 3), (5, 3), (9, 3)]
     with pytest.raises(StartupError, match="Use --base-gpu-id"):
         open_engine(tiny_llama, dp_size=2, device="cuda:1")

@@ -11,13 +11,13 @@ from headrace.errors import EngineError, RequestError, StartupError
 from headrace.frontend.control import ControlClient
 from headrace.frontend.input_processor import InputProcessor
 from headrace.frontend.lora_registry import LoRARegistry
-from headrace.frontend.model_text import ModelText
 from headrace.frontend.output_collector import OutputCollector
 from headrace.frontend.output_processor import RequestState
 from headrace.frontend.protocol.fields import SamplingFields
 from headrace.frontend.request import ChildRequest, GenerationRequest
 from headrace.frontend.request_logger import RequestLogger
 from headrace.frontend.stats import Metrics
+from headrace.frontend.tokenizer_bundle import TokenizerBundle
 from headrace.frontend.watchdog import Watchdog
 
 
@@ -27,9 +27,9 @@ class AsyncEngine:
     engine: EngineInfo  # these two exist once `started` has returned
     input_processor: InputProcessor
 
-    def __init__(self, flags: Flags, text: ModelText, send: Callable[[Sequence[Command]], None]) -> None:
+    def __init__(self, flags: Flags, bundle: TokenizerBundle, send: Callable[[Sequence[Command]], None]) -> None:
         self.flags = flags
-        self.text = text
+        self.bundle = bundle
         self.model_name = flags.served_model_name or flags.model_path
         self.weight_version = flags.weight_version
         self.paused = False
@@ -41,7 +41,7 @@ class AsyncEngine:
         self.adapters = LoRARegistry(flags, self.control)
         self._loggers: list[Metrics | RequestLogger] = [self.metrics] if flags.enable_metrics else []
         if flags.log_requests:
-            self._loggers.append(RequestLogger(text, flags.log_requests_level))
+            self._loggers.append(RequestLogger(bundle, flags.log_requests_level))
         self._send = send
         self._startup_done = asyncio.Event()
         self._active: dict[int, tuple[RequestState, OutputCollector]] = {}
@@ -50,8 +50,8 @@ class AsyncEngine:
         self._watchdog = Watchdog(flags.watchdog_timeout, self.is_busy, self.fail)
 
     async def started(self) -> None:
-        if self.text.start.takes_media:  # while the engine loads
-            await asyncio.to_thread(self.text.open_processor)
+        if self.bundle.engine_config.takes_media:  # while the engine loads
+            await asyncio.to_thread(self.bundle.open_processor)
         await self._startup_done.wait()
         if self.failure is not None:
             raise StartupError(self.failure)
@@ -68,9 +68,9 @@ class AsyncEngine:
             case EngineInfo():
                 self.engine = event
                 self._max_running = event.max_running_requests
-                self.text.bound_by_context(event.context_length)
+                self.bundle.bound_by_context(event.context_length)
                 self.adapters.paths = event.adapters
-                self.input_processor = InputProcessor(self.flags, self.text, event, self.adapters)
+                self.input_processor = InputProcessor(self.flags, self.bundle, event, self.adapters)
                 self._startup_done.set()
             case EngineDead(message):
                 self.fail(message)
@@ -99,7 +99,7 @@ class AsyncEngine:
         """Submits the requests. Leaving the block, for any reason, aborts the unfinished ones and frees their pages."""
         if len(self._active) + len(children) > self._max_running + self.flags.max_queued_requests:
             raise RequestError("The request queue is full.", 503)
-        tokenizer = self.text.tokenizer("text") if self.text.has_tokenizer and not self.text.pooling else None
+        tokenizer = self.bundle.tokenizer("text") if self.bundle.has_tokenizer and not self.bundle.pooling else None
         collector = OutputCollector([RequestState(index, child, tokenizer) for index, child in enumerate(children)])
         self._send_and_watch([child.engine_request for child in children])
         self._active.update((each.engine_request.id, (each, collector)) for each in collector.completions)
@@ -130,7 +130,7 @@ class AsyncEngine:
         # With a seed of its own, the probe does not advance the RNG that seeds other requests.
         sampling = SamplingFields(max_new_tokens=1, temperature=0, sampling_seed=0)
         request = GenerationRequest([0], sampling, "probe", measured=False, logged=False)
-        if self.text.pooling:
+        if self.bundle.pooling:
             children = [self.input_processor.process_pooling_input(request, [0])]
         else:
             children = self.input_processor.process_inputs([request])

@@ -15,7 +15,6 @@ from headrace.errors import RequestError
 from headrace.frontend.call_size import CallSize
 from headrace.frontend.defaults import preferred_sampling, with_defaults
 from headrace.frontend.lora_registry import LoRARegistry
-from headrace.frontend.model_text import ModelText
 from headrace.frontend.multimodal.checks import (
     check_fits_one_step,
     check_not_truncated,
@@ -30,6 +29,7 @@ from headrace.frontend.sampling_params import ParamsBuilder
 from headrace.frontend.schemas import ResponseSchemas
 from headrace.frontend.stops import StopPattern, compile_stop_regex
 from headrace.frontend.tokenizer.token_ids import check_token_ids
+from headrace.frontend.tokenizer_bundle import TokenizerBundle
 
 SEED_STRIDE = 0x9E3779B97F4A7C15  # between the samples of one request
 NO_TOKENS = SamplingParams(max_new_tokens=0)
@@ -38,23 +38,23 @@ NO_TOKENS = SamplingParams(max_new_tokens=0)
 class InputProcessor:
     """Safe to call from any thread."""
 
-    def __init__(self, flags: Flags, text: ModelText, engine: EngineInfo, adapters: LoRARegistry) -> None:
+    def __init__(self, flags: Flags, bundle: TokenizerBundle, engine: EngineInfo, adapters: LoRARegistry) -> None:
         self._flags = flags
-        self._text = text
+        self._bundle = bundle
         self._engine = engine
         self._adapters = adapters
         self._preferred = preferred_sampling(flags)
         self.schemas = ResponseSchemas()
         self._ids = count()
         self._seeds = random.Random(flags.random_seed)
-        self._params = ParamsBuilder(text, engine)
+        self._params = ParamsBuilder(bundle, engine)
 
     def process_inputs(self, requests: Sequence[GenerationRequest], bounded: bool = True) -> list[ChildRequest]:
         """All the samples of the first request, then those of the second, and so on.
 
         A call from this process need not be `bounded` in size: its caller spends only their own memory.
         """
-        self._text.check_generates()
+        self._bundle.check_generates()
         if len({request.sampling.n for request in requests}) > 1:
             raise RequestError("n must be the same for every prompt of a batch.")
         size = self.call_size()
@@ -62,7 +62,7 @@ class InputProcessor:
             size.check_sequences(sum(request.sampling.n for request in requests))
             size.stop_patterns.spend(len({source for each in requests for source in each.sampling.stop_regex}))
         children, compile_once = [], cache(compile_stop_regex)
-        fetched = self._text.fetch([each.attachments for each in requests])
+        fetched = self._bundle.fetch([each.attachments for each in requests])
         for request, attachments in zip(requests, fetched, strict=True):
             children += self._child_requests(with_defaults(request, self._preferred), attachments, compile_once)
             if bounded:
@@ -87,7 +87,7 @@ class InputProcessor:
         self._check_priority(request)
         packed = self._pack(name, token_ids, request.media)
         check_fits_one_step(request.media, self._engine)
-        salt, media = salted(request.cache_salt, request.media, self._text.open_processor())
+        salt, media = salted(request.cache_salt, request.media, self._bundle.open_processor())
         engine_request = EngineRequest(
             id=next(self._ids),
             packed_prompt=packed,
@@ -120,7 +120,7 @@ class InputProcessor:
         stop_patterns = [compile_stop(source) for source in fields.stop_regex if source]
         report_every = self._report_every(request)
         self._check_media(request, prompt, media)
-        salt, media = salted(request.cache_salt, media, self._text.open_processor())
+        salt, media = salted(request.cache_salt, media, self._bundle.open_processor())
         seed = self._seeds.getrandbits(64) if fields.sampling_seed is None else fields.sampling_seed
         dp_rank = dp_rank_of(request, self._flags)
         bootstrap = request.bootstrap_info and bootstrap_of(request.bootstrap_info, self._flags, packed, salt, media)
@@ -174,11 +174,11 @@ class InputProcessor:
         prompt = request.prompt
         if isinstance(prompt, str):
             cut = self._flags.allow_auto_truncate and not attachments
-            prompt = self._text.tokenizer(request.prompt_field).fit(prompt, cut)
+            prompt = self._bundle.tokenizer(request.prompt_field).fit(prompt, cut)
         if attachments:
-            return self._text.bind(prompt, attachments)
+            return self._bundle.bind(prompt, attachments)
         if isinstance(prompt, str):
-            prompt = self._text.tokenizer(request.prompt_field).encode(prompt, request.add_special_tokens)
+            prompt = self._bundle.tokenizer(request.prompt_field).encode(prompt, request.add_special_tokens)
         if not prompt:
             raise RequestError(f"{request.prompt_field} is empty, and the model needs at least one token.")
         return Prompt(prompt, request.media)

@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from headrace.errors import RequestError
-from headrace.frontend.model_text import ModelText
 from headrace.frontend.request import GenerationRequest
 from headrace.frontend.tokenizer.tokenizer import Tokenizer
+from headrace.frontend.tokenizer_bundle import TokenizerBundle
 
 
 class ProcessorChoice(NamedTuple):
@@ -15,7 +15,7 @@ class ProcessorChoice(NamedTuple):
     params: str  # JSON
 
 
-def choose_processors(request: GenerationRequest, text: ModelText, known: Collection[str]) -> ProcessorChoice:
+def choose_processors(request: GenerationRequest, bundle: TokenizerBundle, known: Collection[str]) -> ProcessorChoice:
     fields, named = request.sampling, request.processors
     if any(name not in known for name in named):
         raise RequestError(f"custom_logit_processor must name registered processors: {', '.join(known)}.")
@@ -26,11 +26,11 @@ def choose_processors(request: GenerationRequest, text: ModelText, known: Collec
 
     implied: dict[str, Any] = {}  # each of these processors has one parameter, named like the processor
     if any(fields.bad_words):
-        implied["bad_words_ids"] = _word_token_ids(fields.bad_words, text.tokenizer("bad_words"))
+        implied["bad_words_ids"] = _word_token_ids(fields.bad_words, bundle.tokenizer("bad_words"))
     if fields.allowed_token_ids is not None:
         implied["allowed_token_ids"] = fields.allowed_token_ids
     if fields.max_thinking_tokens is not None:
-        text.tokenizer("max_thinking_tokens")
+        bundle.tokenizer("max_thinking_tokens")
         implied["thinking_budget"] = fields.max_thinking_tokens
     names = [name for name in named if name not in implied]
     return ProcessorChoice((*names, *implied), json.dumps(fields.custom_params | implied))

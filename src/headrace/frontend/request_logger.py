@@ -4,8 +4,8 @@ import json
 import logging
 from typing import Any
 
-from headrace.frontend.model_text import ModelText
 from headrace.frontend.output_processor import RequestState
+from headrace.frontend.tokenizer_bundle import TokenizerBundle
 
 WITH_SAMPLING, WITH_EXCERPTS, WITH_ALL_TEXT = 1, 2, 3  # the values of --log-requests-level
 EXCERPT_TOKENS = 256  # from each end
@@ -14,8 +14,8 @@ logger = logging.getLogger(__name__)
 
 
 class RequestLogger:
-    def __init__(self, text: ModelText, level: int) -> None:
-        self._tokenizer = text.tokenizer("--log-requests") if text.has_tokenizer else None
+    def __init__(self, bundle: TokenizerBundle, level: int) -> None:
+        self._tokenizer = bundle.tokenizer("--log-requests") if bundle.has_tokenizer else None
         self._level = level
 
     def wants(self, completion: RequestState) -> bool:

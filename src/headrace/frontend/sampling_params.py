@@ -9,11 +9,11 @@ from headrace.contract.messages import EngineInfo
 from headrace.contract.sampling import Constraint, LogprobQuery, SamplingParams
 from headrace.errors import RequestError
 from headrace.frontend.logits_processors import choose_processors
-from headrace.frontend.model_text import ModelText
 from headrace.frontend.protocol.fields import SamplingFields
 from headrace.frontend.protocol.structural_tag import structural_grammar
 from headrace.frontend.request import GenerationRequest
 from headrace.frontend.tokenizer.token_ids import check_token_ids
+from headrace.frontend.tokenizer_bundle import TokenizerBundle
 
 GREEDY_BELOW = 1e-6
 LARGEST = 1e20  # a bias, penalty or temperature beyond this changes nothing more, and could overflow float32
@@ -24,8 +24,8 @@ SAME_NAMED = tuple(name for name in SamplingParams.__struct_fields__ if name in 
 class ParamsBuilder:
     """Each method refuses what this model or server cannot do."""
 
-    def __init__(self, text: ModelText, engine: EngineInfo) -> None:
-        self._text = text
+    def __init__(self, bundle: TokenizerBundle, engine: EngineInfo) -> None:
+        self._bundle = bundle
         self._engine = engine
         settings = (os.environ.get(name, "").lower() for name in ORIGINAL_LOGPROB_VARIABLES)
         self._original_logprobs = any(setting in ("1", "true", "yes") for setting in settings)
@@ -33,11 +33,11 @@ class ParamsBuilder:
     def sampling(self, request: GenerationRequest, max_new_tokens: int, constrained: bool) -> SamplingParams:
         """A field that both `SamplingFields` and `SamplingParams` have is copied, unless it is listed here."""
         fields = request.sampling
-        check_sampling(fields, self._text)
-        stop_ids = frozenset() if fields.ignore_eos else self._text.eos_ids.union(fields.stop_token_ids)
+        check_sampling(fields, self._bundle)
+        stop_ids = frozenset() if fields.ignore_eos else self._bundle.eos_ids.union(fields.stop_token_ids)
         if constrained:  # a complete grammar allows nothing but EOS, so that ends the output even under ignore_eos
-            stop_ids |= self._text.eos_ids
-        processors = choose_processors(request, self._text, self._engine.logits_processors)
+            stop_ids |= self._bundle.eos_ids
+        processors = choose_processors(request, self._bundle, self._engine.logits_processors)
         return replace(
             SamplingParams(**{name: getattr(fields, name) for name in SAME_NAMED}),
             max_new_tokens=max_new_tokens,
@@ -56,8 +56,8 @@ class ParamsBuilder:
         if not fields.constraints and tool_grammar is None:
             return None
         name = next(iter(fields.constraints), "tools")
-        tokenizer = self._text.tokenizer(name)
-        if not self._text.eos_ids:
+        tokenizer = self._bundle.tokenizer(name)
+        if not self._bundle.eos_ids:
             raise RequestError(f"{name} needs an EOS token to end the output with, and this model has none.")
         preamble = chat.preamble if chat else None
         match name:
@@ -103,10 +103,10 @@ class ParamsBuilder:
         )
 
 
-def check_sampling(fields: SamplingFields, text: ModelText) -> None:
+def check_sampling(fields: SamplingFields, bundle: TokenizerBundle) -> None:
     """Its token ids must be in the vocabulary, and its stops need the tokenizer."""
     for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
         if token_ids := getattr(fields, name):
-            check_token_ids(name, token_ids, text.start.vocab_size)
+            check_token_ids(name, token_ids, bundle.engine_config.vocab_size)
     if any(fields.stop) or any(fields.stop_regex):
-        text.tokenizer("stop" if any(fields.stop) else "stop_regex")
+        bundle.tokenizer("stop" if any(fields.stop) else "stop_regex")

@@ -57,7 +57,7 @@ class GenerateCall:
         body = parse_call(GenerateRequest, named, fields)
         self.streams = body.stream
         self._async_engine = async_engine
-        self._output_builder = GenerateOutputBuilder(body, async_engine.flags, async_engine.text)
+        self._output_builder = GenerateOutputBuilder(body, async_engine.flags, async_engine.bundle)
         self._requests: list[ChildRequest] = async_engine.input_processor.process_inputs(body.requests(), bounded=False)
 
     async def stream(self) -> AsyncGenerator[list[Reply], None]:

@@ -38,7 +38,7 @@ class TokenizerManager:
 
     def __init__(self, async_engine: AsyncEngine) -> None:
         self.context_len = async_engine.engine.context_length
-        self._folder = async_engine.text.start.tokenizer_folder if async_engine.text.has_tokenizer else None
+        self._folder = async_engine.bundle.engine_config.tokenizer_folder if async_engine.bundle.has_tokenizer else None
 
     @cached_property
     def tokenizer(self) -> Any:

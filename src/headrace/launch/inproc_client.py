@@ -13,8 +13,8 @@ from headrace.config.server_args import Flags
 from headrace.contract.messages import Command, EngineInfo, Event, Stop
 from headrace.errors import EngineError
 from headrace.launch.engine_core import Inbox, run_engine
-from headrace.launch.model_text import open_text
 from headrace.launch.replicas import ReplicaArgs, connect
+from headrace.launch.tokenizer_bundle import open_tokenizer_bundle
 
 SHUT_DOWN = "The engine has been shut down."
 
@@ -34,10 +34,10 @@ class ThreadLink:
 
 class EngineThreads:
     def __init__(self, flags: Flags, trusted: bool = True) -> None:
-        text = open_text(flags, trusted)
-        self._expander = text.open_processor()  # now, since two threads must not import transformers at once
+        bundle = open_tokenizer_bundle(flags, trusted)
+        self._expander = bundle.open_processor()  # now, since two threads must not import transformers at once
         self._links = [ThreadLink() for _ in range(flags.dp_size)]
-        self.frontend, replicas = connect(flags, text, self._links)
+        self.frontend, replicas = connect(flags, bundle, self._links)
         self._unstarted = zip(self._links, replicas, strict=True)
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()

@@ -10,7 +10,7 @@ from headrace.config.parallel import ParallelConfig
 from headrace.config.server_args import Flags
 from headrace.contract.messages import EngineConfig, Event
 from headrace.errors import StartupError
-from headrace.frontend import AsyncEngine, ModelText
+from headrace.frontend import AsyncEngine, TokenizerBundle
 from headrace.router.dp_controller import DPController, ReplicaLink
 
 
@@ -21,16 +21,18 @@ class ReplicaArgs(NamedTuple):
     deliver: Callable[[Event], None]
 
 
-def connect(flags: Flags, text: ModelText, links: Sequence[ReplicaLink]) -> tuple[AsyncEngine, list[ReplicaArgs]]:
+def connect(
+    flags: Flags, bundle: TokenizerBundle, links: Sequence[ReplicaLink]
+) -> tuple[AsyncEngine, list[ReplicaArgs]]:
     if len(links) == 1:
-        async_engine = AsyncEngine(flags, text, links[0].send)
-        return async_engine, [ReplicaArgs(text.start, async_engine.deliver)]
+        async_engine = AsyncEngine(flags, bundle, links[0].send)
+        return async_engine, [ReplicaArgs(bundle.engine_config, async_engine.deliver)]
     if flags.device and ":" in flags.device:
         raise StartupError(f"--device {flags.device} is one device, but --dp needs several. Use --base-gpu-id.")
     controller = DPController(flags, links, lambda event: async_engine.deliver(event))
-    async_engine = AsyncEngine(flags, text, controller.send)
+    async_engine = AsyncEngine(flags, bundle, controller.send)
     return async_engine, [
-        ReplicaArgs(_replica_config(text.start, index), partial(controller.receive, index))
+        ReplicaArgs(_replica_config(bundle.engine_config, index), partial(controller.receive, index))
         for index in range(len(links))
     ]
 

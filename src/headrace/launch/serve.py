@@ -13,10 +13,10 @@ import uvloop
 from headrace.config.server_args import Flags
 from headrace.errors import EngineError, StartupError
 from headrace.frontend import AsyncEngine
-from headrace.launch.model_text import open_text
 from headrace.launch.process_client import EngineProcess
 from headrace.launch.replicas import connect
 from headrace.launch.tls import Tls
+from headrace.launch.tokenizer_bundle import open_tokenizer_bundle
 from headrace.server import create_app
 from headrace.server.http import Server
 
@@ -33,7 +33,7 @@ def serve(flags: Flags, processes: Sequence[EngineProcess]) -> None:
     with listen(flags.host, flags.port) as listener:  # first, so that a busy port is not found after a long load
         if not (flags.api_key or ip_address(listener.getsockname()[0]).is_loopback):
             logger.warning("Anyone who can reach %s can use this server. Set --api-key.", url_of(listener, tls))
-        async_engine, replicas = connect(flags, open_text(flags, trusted=False), processes)
+        async_engine, replicas = connect(flags, open_tokenizer_bundle(flags, trusted=False), processes)
         engines = [process.run(*replica) for process, replica in zip(processes, replicas, strict=True)]
         uvloop.run(_run(async_engine, engines, listener, tls))
 

@@ -99,7 +99,7 @@ async def _read(request: Request, prepare: Callable[[Any], Made]) -> Made:
     """Hands the body's JSON to `prepare`. The content type is not looked at, since `curl -d` gets it wrong."""
     body = await read_bytes(request)
 
-    if not frontend_of(request).text.start.takes_media:
+    if not frontend_of(request).bundle.engine_config.takes_media:
         return await _run(request, body, lambda: prepare(_decode(body)))
     raw, has_media = await _run(request, body, lambda: (raw := _decode(body), _has_media(raw)))
     if has_media:  # these can wait for a URL, so they have threads of their own

@@ -6,7 +6,7 @@ import pytest
 
 from headrace.config.server_args import Flags
 from headrace.errors import RequestError, StartupError
-from headrace.frontend import ModelText
+from headrace.frontend import TokenizerBundle
 from headrace.frontend.chat.template import ChatTemplate
 from headrace.frontend.parsers import ChatFormat
 from headrace.frontend.protocol.chat import Conversation
@@ -109,7 +109,7 @@ def test_a_chat_is_refused_if_its_reasoning_would_be_mixed_into_the_content(name
 
 def test_the_refusal_reaches_a_chat_unless_it_may_call_nothing(tiny_llama):
     flags = Flags(model_path=str(tiny_llama), chat_template=str(FOLDER / "gemma4.jinja"))
-    chat = ModelText(flags, tiny_llama, tiny_llama).chat()
+    chat = TokenizerBundle(flags, tiny_llama, tiny_llama).chat()
     fields = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"function": {"name": "f"}}]}
     with pytest.raises(RequestError, match="tools cannot be used"):
         chat.prepare(Conversation(**fields), None, [])

@@ -16,11 +16,11 @@ from headrace.config.parallel import LOOPBACK
 from headrace.config.server_args import Flags
 from headrace.errors import StartupError
 from headrace.launch.args.resolve import resolve_flags
-from headrace.launch.model_text import open_text
 from headrace.launch.process_client import EngineProcess
 from headrace.launch.replicas import connect
 from headrace.launch.serve import HttpServer, listen, url_of
 from headrace.launch.tls import Tls
+from headrace.launch.tokenizer_bundle import open_tokenizer_bundle
 
 # These concern a server that others reach.
 SERVE_ONLY = frozenset({
@@ -35,7 +35,7 @@ def private_server(values: dict[str, Any]) -> Iterator[Endpoint]:
     with ExitStack() as stack:
         processes = [stack.enter_context(closing(EngineProcess())) for _ in range(flags.dp_size)]
         listener = stack.enter_context(listen(LOOPBACK, 0))
-        async_engine, replicas = connect(flags, open_text(flags, trusted=False), processes)
+        async_engine, replicas = connect(flags, open_tokenizer_bundle(flags, trusted=False), processes)
         runner = stack.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
         loop = runner.get_loop()
         for process, replica in zip(processes, replicas, strict=True):

@@ -98,7 +98,7 @@ class PoolingFields(Fields):
         size = frontend.input_processor.call_size()
         if bounded:
             size.check_sequences(len(inputs))
-        common, encoded = self._common(), InputEncoder(frontend.text, pooling, name, self._limit(frontend))(inputs)
+        common, encoded = self._common(), InputEncoder(frontend.bundle, pooling, name, self._limit(frontend))(inputs)
         children = []
         columns = (self._rids(len(inputs)), self._adapters(len(inputs)), encoded)
         for rid, adapter, (token_ids, num_type1_tokens, media) in zip(*columns, strict=True):
@@ -155,7 +155,7 @@ class PoolingFields(Fields):
     def _check_dimensions(self, frontend: AsyncEngine, pooling: Pooling) -> None:
         if self.dimensions is None:
             return
-        config = frontend.text.config
+        config = frontend.bundle.config
         width = pooling.dense[-1].out_features if pooling.dense else pooling.projection or frontend.engine.hidden_size
         if self.dimensions == width and not pooling.classifies:
             return
@@ -217,17 +217,17 @@ class PairsRequest(PoolingFields):
     def pair_requests(
         self, frontend: AsyncEngine, pairs: Sequence[tuple[str, str]], bounded: bool = True
     ) -> list[ChildRequest]:
-        if not frontend.text.pooling or frontend.text.pooling.labels != 1:
+        if not frontend.bundle.pooling or frontend.bundle.pooling.labels != 1:
             raise RequestError(
                 "This needs a cross-encoder: a classifier with one score. /v1/rerank also takes a model that answers "
                 "yes or no."
             )
-        if (kind := rerank_activation(frontend.text.config)) not in ("Identity", "Sigmoid"):
+        if (kind := rerank_activation(frontend.bundle.config)) not in ("Identity", "Sigmoid"):
             raise RequestError(f"The config names the activation {kind}. Identity and Sigmoid are supported.")
         return self.pooling_requests(frontend, "query with a document", pairs, bounded)
 
     def scores(self, frontend: AsyncEngine, completions: Sequence[RequestState]) -> list[float]:
-        logits, kind = self.vectors(frontend, completions)[:, 0], rerank_activation(frontend.text.config)
+        logits, kind = self.vectors(frontend, completions)[:, 0], rerank_activation(frontend.bundle.config)
         activates = kind == "Sigmoid" if self.use_activation is None else self.use_activation
         scores: list[float] = (sigmoid(logits) if activates else logits).tolist()
         return scores
@@ -240,9 +240,9 @@ def rerank_activation(config: dict[str, Any]) -> str:
 
 
 def pooling_of(frontend: AsyncEngine) -> Pooling:
-    if frontend.text.pooling is None:
+    if frontend.bundle.pooling is None:
         raise RequestError("This model generates text. To use it for embeddings, launch it with --is-embedding.")
-    return frontend.text.pooling
+    return frontend.bundle.pooling
 
 
 def meta_info(completion: RequestState) -> dict[str, Any]:

@@ -11,13 +11,13 @@ from pydantic import ConfigDict, model_validator
 from headrace.config.pooling import Pooling
 from headrace.contract.multimodal import MultiModalItem
 from headrace.errors import RequestError
-from headrace.frontend.model_text import ModelText
 from headrace.frontend.multimodal.checks import check_not_truncated
 from headrace.frontend.multimodal.placeholders import Attachment, Prompt
 from headrace.frontend.protocol.chat import Conversation
 from headrace.frontend.protocol.fields import Fields
 from headrace.frontend.tokenizer.special_tokens import SpecialTokens
 from headrace.frontend.tokenizer.tokenizer import Tokenizer
+from headrace.frontend.tokenizer_bundle import TokenizerBundle
 
 PROBE = "HEADRACE_TEXT"
 
@@ -61,9 +61,9 @@ class Encoded(NamedTuple):
 
 
 class InputEncoder:
-    def __init__(self, text: ModelText, pooling: Pooling, name: str, limit: int | None) -> None:
+    def __init__(self, bundle: TokenizerBundle, pooling: Pooling, name: str, limit: int | None) -> None:
         """`name` is what the caller calls the inputs. If there is a `limit`, they are cut to so many tokens."""
-        self._text = text
+        self._bundle = bundle
         self._pooling = pooling
         self._name = name
         self._limit = limit
@@ -94,35 +94,35 @@ class InputEncoder:
                 yield Encoded(*specials.around((first, second), self._limit))
 
     def _marked(self, inputs: list[Marked]) -> Iterator[Encoded]:
-        for (prompt, _), attachments in zip(inputs, self._text.fetch([own for _, own in inputs]), strict=True):
+        for (prompt, _), attachments in zip(inputs, self._bundle.fetch([own for _, own in inputs]), strict=True):
             if self._pooling.projection:
                 yield self._image_only(prompt, attachments)
             elif isinstance(prompt, str):
-                token_ids, media = self._text.bind(self._preprocess(prompt), attachments)
+                token_ids, media = self._bundle.bind(self._preprocess(prompt), attachments)
                 yield self._truncate(Prompt(self._closed(token_ids), media), len(self._closing))
             else:
-                yield self._truncate(self._text.bind(prompt, attachments), closing=1)
+                yield self._truncate(self._bundle.bind(prompt, attachments), closing=1)
 
     def _items(self, items: list[Item]) -> Iterator[Encoded]:
-        if (chat := self._text.templated) is None or self._pooling.projection:
+        if (chat := self._bundle.templated) is None or self._pooling.projection:
             yield from self([each.untemplated() for each in items])
             return
         after_text = chat.render(Item(text=PROBE).conversation(PROBE)).rpartition(PROBE)[2]
         closing = len(self._closed(self._tokenizer.encode(after_text, add_special_tokens=False)))
         conversations = [item.conversation(self._preprocess(item.text)) for item in items]
-        fetched = self._text.fetch([each.attachments() for each in conversations])
+        fetched = self._bundle.fetch([each.attachments() for each in conversations])
         for conversation, attachments in zip(conversations, fetched, strict=True):
             token_ids, media = chat.encode(chat.render(conversation), attachments)
             yield self._truncate(Prompt(self._closed(token_ids), media), closing)
 
     def _image_only(self, prompt: str | list[int], attachments: Sequence[Attachment]) -> Encoded:
         """In a dual encoder such as CLIP, an image is a prompt of its one placeholder."""
-        if (expander := self._text.open_processor()) is None:
-            raise RequestError(self._text.text_only)
+        if (expander := self._bundle.open_processor()) is None:
+            raise RequestError(self._bundle.text_only)
         if prompt or len(attachments) > 1:
             raise RequestError("This model embeds a text or one image, never more in one input. Send each as its own.")
         placeholder = self._tokenizer.encode(expander.notations["image"].placeholder, add_special_tokens=False)
-        token_ids, media = self._text.bind(placeholder, attachments)
+        token_ids, media = self._bundle.bind(placeholder, attachments)
         return Encoded(token_ids, media=media)
 
     def _truncate(self, prompt: Prompt, closing: int) -> Encoded:
@@ -143,7 +143,7 @@ class InputEncoder:
                 raise RequestError(f"{self._name} lacks the token {wanted}, at which this model's vector is read.")
             return Encoded(token_ids[: token_ids.index(wanted) + 1])
         if pooling.classifies and pooling.mode == "lasttoken":
-            return Encoded(_unpadded(token_ids, self._text.config.get("pad_token_id")))
+            return Encoded(_unpadded(token_ids, self._bundle.config.get("pad_token_id")))
         return encoded
 
     def _preprocess(self, text: str) -> str:
@@ -160,7 +160,7 @@ class InputEncoder:
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        return self._text.tokenizer(self._name)
+        return self._bundle.tokenizer(self._name)
 
     def _special_tokens(self, texts: int) -> SpecialTokens:
         pooling = self._pooling

@@ -20,7 +20,7 @@ PROBES = ("HEADRACE_QUERY", "HEADRACE_DOCUMENT")
 def llm_rerank_requests(
     frontend: AsyncEngine, fields: PoolingFields, query: str, documents: Sequence[str], instruct: str | None
 ) -> list[ChildRequest]:
-    chat, tokenizer, limit = frontend.text.chat(), frontend.text.tokenizer("query"), frontend.engine.context_length
+    chat, tokenizer, limit = frontend.bundle.chat(), frontend.bundle.tokenizer("query"), frontend.engine.context_length
     _check_template(chat, instruct)
     answers = [tokenizer.encode(each, add_special_tokens=False) for each in ANSWERS]
     if any(len(each) != 1 for each in answers):

@@ -44,7 +44,7 @@ class ScoreRequest(PoolingFields):
         if bounded:  # before the query is copied for each item. A character counts as a token
             frontend.input_processor.call_size().inputs.spend(len(items) * len(self.query))
         prompts = [item + self.query if self.item_first else self.query + item for item in items]
-        if frontend.text.pooling and frontend.text.pooling.classifies:
+        if frontend.bundle.pooling and frontend.bundle.pooling.classifies:
             if self.label_token_ids:
                 raise RequestError("label_token_ids has no effect: a classifier's head gives the scores.")
             return self.pooling_requests(frontend, NAME, prompts, bounded)
@@ -57,7 +57,7 @@ class ScoreRequest(PoolingFields):
 
     def result(self, frontend: AsyncEngine, completions: list[RequestState]) -> ScoreResult:
         tokens = sum(len(completion.prompt) for completion in completions)
-        if frontend.text.pooling:
+        if frontend.bundle.pooling:
             logits = self.vectors(frontend, completions) / np.float32(self.temperature)
             return ScoreResult((softmax(logits) if self.apply_softmax else logits).tolist(), tokens)
         rows = []

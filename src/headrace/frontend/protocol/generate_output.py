@@ -4,19 +4,19 @@ from typing import Any
 
 from headrace.config.server_args import Flags
 from headrace.contract.sampling import Logprob
-from headrace.frontend.model_text import ModelText
 from headrace.frontend.output_processor import OutputDelta, RequestState
 from headrace.frontend.protocol.generate import GenerateRequest
 from headrace.frontend.request import Logprobs
+from headrace.frontend.tokenizer_bundle import TokenizerBundle
 
 
 class GenerateOutputBuilder:
     """Makes the reply to each update of a call. Streamed ones are cumulative, unless the flag asks for increments."""
 
-    def __init__(self, body: GenerateRequest, flags: Flags, text: ModelText) -> None:
+    def __init__(self, body: GenerateRequest, flags: Flags, bundle: TokenizerBundle) -> None:
         self._body = body
-        self._model_text = text
-        self._tokenizer = text.tokenizer("return_text_in_logprobs") if body.return_text_in_logprobs else None
+        self._bundle = bundle
+        self._tokenizer = bundle.tokenizer("return_text_in_logprobs") if body.return_text_in_logprobs else None
         self._cumulative = body.stream and not flags.incremental_streaming_output
         self._so_far: dict[int, dict[str, Any]] = {}  # by completion
 
@@ -30,7 +30,7 @@ class GenerateOutputBuilder:
     def reply_with(self, completion: RequestState, delta: OutputDelta) -> dict[str, Any]:
         parts = self._grow(completion, delta)
         reply = {"text": parts.pop("text"), "output_ids": parts.pop("output_ids")}
-        if not self._model_text.has_tokenizer:
+        if not self._bundle.has_tokenizer:
             del reply["text"]
         reply["meta_info"] = meta_info = {
             "id": completion.rid,
@@ -113,7 +113,7 @@ class GenerateOutputBuilder:
             case "abort":
                 return {"type": "abort", "message": completion.finish.message, "status_code": None, "err_type": None}
             case "length":
-                stop_ids = self._model_text.eos_ids.union(completion.request.sampling.stop_token_ids)
+                stop_ids = self._bundle.eos_ids.union(completion.request.sampling.stop_token_ids)
                 passed = ({"position": at} for at, token in enumerate(completion.token_ids) if token in stop_ids)
                 return {"type": "length", "length": len(completion.token_ids), "ignored_stop": next(passed, None)}
 

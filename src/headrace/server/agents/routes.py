@@ -53,8 +53,8 @@ class AgentResponse(GenerationResponse):
 def responses(frontend: AsyncEngine, body: ResponsesRequest) -> Response:
     with body.renaming_fields_in_errors():
         chat = body.as_chat()
-        builder = ResponsesResponseBuilder(body, chat.model or frontend.model_name, frontend.text.tokenizer("input"))
-        return AgentResponse(frontend, body, chat.chat_request(frontend.text), builder)
+        builder = ResponsesResponseBuilder(body, chat.model or frontend.model_name, frontend.bundle.tokenizer("input"))
+        return AgentResponse(frontend, body, chat.chat_request(frontend.bundle), builder)
 
 
 @router.post("/v1/messages")
@@ -63,7 +63,7 @@ def messages(frontend: AsyncEngine, body: MessagesRequest) -> Response:
     with body.renaming_fields_in_errors():
         chat = body.as_chat()
         try:
-            request = chat.chat_request(frontend.text)
+            request = chat.chat_request(frontend.bundle)
         except RequestError as error:
             if "maximum context length" not in str(error):
                 raise
@@ -76,7 +76,7 @@ def messages(frontend: AsyncEngine, body: MessagesRequest) -> Response:
 @json_route(CountTokensRequest)
 def count_tokens(frontend: AsyncEngine, body: CountTokensRequest) -> Response:
     with body.renaming_fields_in_errors():
-        conversation, chat = body.as_chat(), frontend.text.chat()
+        conversation, chat = body.as_chat(), frontend.bundle.chat()
         frontend.adapters.resolve(LoRAChoice(conversation.lora_path, conversation.model))  # or it is not served
         prompt = chat.encode(chat.render(conversation), conversation.attachments())
         return json_response({"input_tokens": len(prompt.token_ids)})

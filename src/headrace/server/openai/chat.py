@@ -9,7 +9,7 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from headrace.errors import RequestError
-from headrace.frontend import AsyncEngine, ModelText
+from headrace.frontend import AsyncEngine, TokenizerBundle
 from headrace.frontend.input_processor import refuse_truncation
 from headrace.frontend.output_processor import OutputDelta, RequestState
 from headrace.frontend.parsers import CallArguments, CallStart, Content, Event, Reasoning
@@ -53,17 +53,17 @@ class ChatCompletionRequest(OpenAIRequest, TemplateFields):
     return_prompt_token_ids: bool = False
     return_meta_info: bool = False
 
-    def chat_request(self, text: ModelText) -> GenerationRequest:
+    def chat_request(self, bundle: TokenizerBundle) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.")
         if self.return_meta_info and self.stream:
             raise RequestError("return_meta_info cannot be streamed.")
         budget = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        sampling = self.sampling(budget, text.chat_defaults | {"max_new_tokens": None})
+        sampling = self.sampling(budget, bundle.chat_defaults | {"max_new_tokens": None})
         if sampling.max_thinking_tokens is None and self.thinking_budget is not None:
             sampling = sampling.model_copy(update={"max_thinking_tokens": self.thinking_budget})
         logprobs = Logprobs(self.top_logprobs) if self.logprobs else None
-        (token_ids, media), output = text.chat().prepare(self, self.input_ids, sampling.constraints)
+        (token_ids, media), output = bundle.chat().prepare(self, self.input_ids, sampling.constraints)
         refuse_truncation([token_ids], self.truncate_prompt_tokens)
         field = "messages" if self.input_ids is None else "input_ids"
         [request] = self.routed([self.request(token_ids, field, sampling, logprobs)])
@@ -137,7 +137,7 @@ class ChatResponseBuilder(OpenAIResponseBuilder):
         super().__init__(body, frontend)
         self._body = body
         self._frontend = frontend
-        self._tokenizer = frontend.text.tokenizer("Chat")
+        self._tokenizer = frontend.bundle.tokenizer("Chat")
         self._deltas: dict[int, Deltas] = {}
 
     def whole_choice(self, completion: RequestState) -> dict[str, Any]:
@@ -148,7 +148,7 @@ class ChatResponseBuilder(OpenAIResponseBuilder):
             **self._about_tokens(output),
         }
         if self._body.return_meta_info:
-            native = GenerateOutputBuilder(GenerateRequest(text=""), self._frontend.flags, self._frontend.text)
+            native = GenerateOutputBuilder(GenerateRequest(text=""), self._frontend.flags, self._frontend.bundle)
             choice["meta_info"] = native.reply_with(completion, output)["meta_info"]
         return choice
 
@@ -188,5 +188,5 @@ class ChatResponseBuilder(OpenAIResponseBuilder):
 @router.post("/v1/chat/completions")
 @json_route(ChatCompletionRequest)
 def chat(frontend: AsyncEngine, body: ChatCompletionRequest) -> Response:
-    children = frontend.input_processor.process_inputs([body.chat_request(frontend.text)])
+    children = frontend.input_processor.process_inputs([body.chat_request(frontend.bundle)])
     return GenerationResponse(frontend, children, ChatResponseBuilder(body, frontend))

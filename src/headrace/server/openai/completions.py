@@ -121,12 +121,12 @@ class CompletionResponseBuilder(OpenAIResponseBuilder):
     def __init__(self, body: CompletionRequest, frontend: AsyncEngine) -> None:
         super().__init__(body, frontend)
         self._body = body
-        self._text = frontend.text
+        self._bundle = frontend.bundle
         self._tables: dict[int, LogprobTable] = {}
         # With no tokenizer there is no text, and the ids are all that there is to give.
-        self._with_ids = body.return_token_ids or not frontend.text.has_tokenizer
+        self._with_ids = body.return_token_ids or not frontend.bundle.has_tokenizer
         if body.echo or body.logprobs is not None:
-            frontend.text.tokenizer("echo" if body.echo else "logprobs")
+            frontend.bundle.tokenizer("echo" if body.echo else "logprobs")
 
     def whole_choice(self, completion: RequestState) -> dict[str, Any]:
         return self._choice(completion, first=True)
@@ -141,7 +141,7 @@ class CompletionResponseBuilder(OpenAIResponseBuilder):
         choice: dict[str, Any] = {"text": (echoed or "") + delta.text}
         if self._body.logprobs is not None:
             if first:
-                tokenizer, as_ids = self._text.tokenizer("logprobs"), self._body.return_tokens_as_token_ids
+                tokenizer, as_ids = self._bundle.tokenizer("logprobs"), self._body.return_tokens_as_token_ids
                 self._tables[completion.index] = LogprobTable(tokenizer, self._body.skip_special_tokens, as_ids)
             table = self._tables[completion.index]
             if echoed is not None:
@@ -156,7 +156,7 @@ class CompletionResponseBuilder(OpenAIResponseBuilder):
 
     def _prompt_text(self, completion: RequestState) -> str:
         prompt = completion.request.prompt
-        return prompt if isinstance(prompt, str) else self._text.tokenizer("echo").decode(completion.prompt)
+        return prompt if isinstance(prompt, str) else self._bundle.tokenizer("echo").decode(completion.prompt)
 
 
 @router.post("/v1/completions")

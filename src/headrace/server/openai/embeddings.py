@@ -73,7 +73,7 @@ class ClassifyRequest(ListRequest):
         return self.pooling_requests(frontend, "input", listed(self.input))
 
     def reply(self, frontend: AsyncEngine, completions: list[RequestState]) -> dict[str, Any]:
-        logits, config = self.vectors(frontend, completions), frontend.text.config
+        logits, config = self.vectors(frontend, completions), frontend.bundle.config
         independent = logits.shape[1] == 1 or config.get("problem_type") == "multi_label_classification"
         names, rows = config.get("id2label") or {}, sigmoid(logits) if independent else softmax(logits)
         if self.use_activation is False:
@@ -94,14 +94,14 @@ class RerankRequest(PairsRequest):
     return_documents: bool = True
 
     def child_requests(self, frontend: AsyncEngine) -> list[ChildRequest]:
-        if not frontend.text.pooling:
+        if not frontend.bundle.pooling:
             return llm_rerank_requests(frontend, self, self.query, self.documents, self.instruct)
         if self.instruct:
             raise RequestError("instruct is for a model that answers yes or no, launched without --is-embedding.")
         return self.pair_requests(frontend, [(self.query, document) for document in self.documents])
 
     def reply(self, frontend: AsyncEngine, completions: list[RequestState]) -> list[dict[str, Any]]:
-        scores = self.scores(frontend, completions) if frontend.text.pooling else llm_rerank_scores(completions)
+        scores = self.scores(frontend, completions) if frontend.bundle.pooling else llm_rerank_scores(completions)
         ranked = sorted(enumerate(scores), key=lambda entry: -entry[1])[: self.top_n or None]
         return [
             {"score": score, "index": index, "meta_info": meta_info(completions[index])}

@@ -25,7 +25,7 @@ class GenerateResponseBuilder(GenerateOutputBuilder, ResponseBuilder):
 @router.put("/generate")
 @json_route(GenerateRequest)
 def generate(frontend: AsyncEngine, body: GenerateRequest) -> Response:
-    builder = GenerateResponseBuilder(body, frontend.flags, frontend.text)
+    builder = GenerateResponseBuilder(body, frontend.flags, frontend.bundle)
     return GenerationResponse(frontend, frontend.input_processor.process_inputs(body.requests()), builder)
 
 

@@ -133,7 +133,7 @@ def _model_cards(frontend: AsyncEngine) -> list[dict[str, Any]]:
 
 
 def _tokenize(frontend: AsyncEngine, body: TokenizeRequest) -> dict[str, Any]:
-    encode = partial(frontend.text.tokenizer("/tokenize").encode, add_special_tokens=body.add_special_tokens)
+    encode = partial(frontend.bundle.tokenizer("/tokenize").encode, add_special_tokens=body.add_special_tokens)
     limit = {"max_model_len": frontend.engine.context_length}
     match body.prompt, body.messages or None:
         case list(prompts), None:
@@ -147,9 +147,9 @@ def _tokenize(frontend: AsyncEngine, body: TokenizeRequest) -> dict[str, Any]:
         case None, list() if body.adds_to_messages:
             if body.attachments():
                 raise RequestError("add_special_tokens is not supported for messages with images or audio.")
-            tokens = encode(frontend.text.chat().render(body))
+            tokens = encode(frontend.bundle.chat().render(body))
         case None, list():
-            chat = frontend.text.chat()
+            chat = frontend.bundle.chat()
             tokens = chat.encode(chat.render(body), body.attachments()).token_ids
         case _:
             raise RequestError("Give either prompt or messages, and not both.")
@@ -162,7 +162,7 @@ def _detokenize(frontend: AsyncEngine, body: DetokenizeRequest) -> dict[str, Any
     def decode(tokens: Any) -> str:
         allowance.spend(len(tokens))
         check_token_ids("tokens", tokens, frontend.engine.vocab_size)
-        return frontend.text.tokenizer("/detokenize").decode(tokens, body.skip_special_tokens)
+        return frontend.bundle.tokenizer("/detokenize").decode(tokens, body.skip_special_tokens)
 
     is_batch = bool(body.tokens) and isinstance(body.tokens[0], list)
     return {"text": [decode(tokens) for tokens in body.tokens] if is_batch else decode(body.tokens)}

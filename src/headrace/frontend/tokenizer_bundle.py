@@ -26,7 +26,7 @@ NO_ENCODERS = "it has no multimodal encoders, or they are not loaded (see --enab
 logger = logging.getLogger(__name__)
 
 
-class ModelText:
+class TokenizerBundle:
     def __init__(
         self, flags: Flags, model_folder: Path, tokenizer_folder: Path,
         open_expander: Callable[[], PlaceholderExpander] | None = None, trusted: bool = False,
@@ -79,9 +79,15 @@ class ModelText:
             raise StartupError(f"{self.config.get('architectures')} is not supported: config.json has no vocab_size.")
         self.eos_ids = frozenset(token for token in listed if isinstance(token, int) and 0 <= token < vocab_size)
         thinking = self._chat.format.thinking_ids if self._chat else None
-        folders = (str(model_folder), str(tokenizer_folder))
-        self.start = EngineConfig(
-            flags, *folders, vocab_size, sorted(self.eos_ids), thinking, self.pooling, bool(open_expander)
+        self.engine_config = EngineConfig(
+            flags=flags,
+            model_folder=str(model_folder),
+            tokenizer_folder=str(tokenizer_folder),
+            vocab_size=vocab_size,
+            eos_ids=sorted(self.eos_ids),
+            thinking=thinking,
+            pooling=self.pooling,
+            takes_media=bool(open_expander),
         )
 
     @property

@@ -10,7 +10,7 @@ from headrace.config.model_info import model_info, named_architecture
 from headrace.config.server_args import Flags
 from headrace.contract.multimodal import PlaceholderExpander
 from headrace.errors import StartupError
-from headrace.frontend import ModelText
+from headrace.frontend import TokenizerBundle
 from headrace.frontend.defaults import check_defaults
 from headrace.frontend.multimodal.packages import lacking_packages
 from headrace.launch.download import locate
@@ -18,19 +18,19 @@ from headrace.launch.download import locate
 logger = logging.getLogger(__name__)
 
 
-def open_text(flags: Flags, trusted: bool) -> ModelText:
+def open_tokenizer_bundle(flags: Flags, trusted: bool) -> TokenizerBundle:
     """`trusted` requests come from this process, and may name any file or address."""
-    text = _open(flags, trusted)
-    check_defaults(flags, text)
-    return text
+    bundle = _open(flags, trusted)
+    check_defaults(flags, bundle)
+    return bundle
 
 
-def _open(flags: Flags, trusted: bool) -> ModelText:
+def _open(flags: Flags, trusted: bool) -> TokenizerBundle:
     model, tokenizer = locate(flags)
     config = read_config(model, flags.json_model_override_args)
     modalities = model_info(config).modalities
     if not (modalities if flags.enable_multimodal is None else flags.enable_multimodal):
-        return ModelText(flags, model, tokenizer)
+        return TokenizerBundle(flags, model, tokenizer)
     missing = {modality: reason for modality in modalities if (reason := lacking_packages(modality))}
     unsupported = _why_text_only(flags, model, config)
     if not unsupported and len(missing) == len(modalities):
@@ -39,10 +39,10 @@ def _open(flags: Flags, trusted: bool) -> ModelText:
         if flags.enable_multimodal:
             raise StartupError(f"--enable-multimodal cannot be used: {unsupported}.")
         logger.warning("This model will take only text: %s.", unsupported)
-        return ModelText(flags, model, tokenizer, why_no_media=unsupported)
+        return TokenizerBundle(flags, model, tokenizer, why_no_media=unsupported)
     for modality, reason in missing.items():
         logger.warning("This model will take no %s input: %s.", modality, reason)
-    return ModelText(flags, model, tokenizer, partial(_open_expander, flags, model), trusted)
+    return TokenizerBundle(flags, model, tokenizer, partial(_open_expander, flags, model), trusted)
 
 
 def _why_text_only(flags: Flags, folder: Path, config: dict[str, Any]) -> str | None:
