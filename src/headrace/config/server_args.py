@@ -26,12 +26,16 @@ def _origin(text: str) -> str:
     return text
 
 
-def _json_object_text(given: str | dict[str, Any]) -> str:
-    text = given if isinstance(given, str) else json.dumps(given)
+def _json_object(text: str) -> dict[str, Any]:
     try:
-        msgspec.json.decode(text, type=dict)
+        return msgspec.json.decode(text, type=dict)
     except msgspec.DecodeError as error:
         raise ValueError(f"it must be a JSON object: {error}") from None
+
+
+def _json_object_text(given: str | dict[str, Any]) -> str:
+    text = given if isinstance(given, str) else json.dumps(given)
+    _json_object(text)
     return text
 
 
@@ -56,7 +60,7 @@ Key = Annotated[str, Meta(min_length=1)]  # an empty one is most likely a variab
 Port = Annotated[int, Meta(ge=0, le=65535)]
 HostName = Annotated[str, Parse(_host_name)]
 Origin = Annotated[str, Parse(_origin)]
-JsonObject = Annotated[dict[str, Any], Parse(json.loads)]
+JsonObject = Annotated[dict[str, Any], Parse(_json_object)]
 JsonObjectText = Annotated[str, Parse(_json_object_text, str | dict)]
 LoRAPaths = Annotated[list[str | dict[str, Any]], Parse(_lora_entries, object)]
 
@@ -206,7 +210,7 @@ class Flags(Struct, frozen=True, kw_only=True):
     ] = []
     limit_mm_data_per_request: Annotated[
         dict[Literal["image", "audio", "video"], Annotated[int, Meta(ge=0)]],
-        Parse(json.loads),
+        Parse(_json_object),
         About('JSON such as {"image": 4}; by default 64 of each'),
     ] = {}
     max_media_bytes: Annotated[Count, About("the size of one file")] = 32 << 20
