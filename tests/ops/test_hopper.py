@@ -6,7 +6,7 @@ import torch
 from headrace.ops import Activation, Gating, Norm, QuantDtype, QuantScheme, ReferenceOps, quantize
 from tests.ops import test_moe
 from tests.ops.conftest import CPU, KernelPair, make_matrix, make_ops
-from tests.ops.test_attention import STEPS, Case, Layer, compare
+from tests.ops.test_attention import STEPS, Case, Layer, compare, scaled_layer, step_with_shared_prefixes
 from tests.ops.test_quantized_gemm import random_rows
 
 pytestmark = pytest.mark.gpu
@@ -150,6 +150,49 @@ def test_prefill_attention_without_a_causal_mask_and_within_an_image(kernels):
 def test_prefill_attention_with_more_tiles_than_sms_twice(kernels):
     rows = [(slot, 1 + slot * 7 % 24) for slot in range(140)]
     compare(kernels, Case(32, 4, 128), [rows, rows[::-1]], slots=140)
+
+
+@pytest.fixture
+def fp8_cache(kernels, monkeypatch):
+    for ops in kernels:
+        monkeypatch.setattr(ops, "cache_dtype", torch.float8_e4m3fn)
+
+
+# Without RoPE, so that both sides round the same keys.
+FP8_CASES = [
+    Case(8, 2, 128, rotary_dim=0),
+    Case(14, 2, 64, rotary_dim=0, window=37, sinks=True),
+    Case(32, 2, 128, rotary_dim=0, window=70, chunked=True, page_size=48),
+    Case(4, 2, 256, rotary_dim=0, cap=0.9, page_size=64),
+]
+
+
+@pytest.mark.parametrize("case", FP8_CASES, ids=str)
+def test_fp8_decode_attention_equals_the_reference_over_a_cache_of_nan(kernels, fp8_cache, case):
+    """Mixed steps, split keys twice over, and more rows than get split."""
+    steps = [*STEPS, [(2, 600)], [(2, 1)], [(2, 2), (0, 1)], [(slot, 1) for slot in range(300)]]
+    own, reference = (
+        scaled_layer(ops, case, put, 300) for ops, put in zip(kernels, (kernels.put, torch.clone), strict=True)
+    )
+    for rows in steps:
+        qkv = kernels.random(sum(count for _, count in rows), case.width)
+        kernels.assert_close(own.step(rows, qkv), reference.step(rows, qkv))
+
+
+@pytest.mark.parametrize("case", [FP8_CASES[0], Case(6, 2, 64, rotary_dim=0, sinks=True)], ids=str)
+def test_fp8_decode_attention_resumes_from_shared_prefixes(kernels, fp8_cache, case):
+    values = kernels.random(1000, case.width)
+    expected = step_with_shared_prefixes(kernels.reference, torch.clone, case, values, hinted=False)
+    kernels.assert_close(step_with_shared_prefixes(kernels.ops, kernels.put, case, values, hinted=True), expected)
+
+
+def test_fp8_decode_attention_takes_queries_beyond_the_range_of_float16(kernels, fp8_cache):
+    case, gain = Case(2, 1, 64, rotary_dim=0), 2**17 if kernels.ops.activation_dtype == torch.bfloat16 else 2**-12
+    own, reference = Layer(kernels.ops, case, kernels.put, 1), Layer(kernels.reference, case, torch.clone, 1)
+    for tokens in (40, 1):
+        qkv = kernels.random(tokens, case.width)
+        qkv[:, :64] *= gain
+        kernels.assert_close(own.step([(0, tokens)], qkv), reference.step([(0, tokens)], qkv))
 
 
 class MlaLayer(Layer):

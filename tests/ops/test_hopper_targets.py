@@ -11,8 +11,10 @@ import torch
 from headrace.ops import Gating, QuantDtype, QuantScheme
 
 pytest.importorskip("triton")
-from headrace.ops.cuda.attention.backends import wgmma_prefill
+from headrace.ops.cuda.attention.backends import fp8_decode, wgmma_prefill
 from headrace.ops.cuda.attention.layout import Heads
+from headrace.ops.cuda.attention.tilings import Tiling
+from headrace.ops.cuda.gpu import Gpu
 from headrace.ops.cuda.hopper import gemm, nvrtc
 from headrace.ops.cuda.hopper.gemm_config import (
     GemmProblem,
@@ -77,6 +79,16 @@ def test_every_config_fits_an_sm(name):
             assert config.blocks_per_sm * (shared_bytes(problem, config) + 1024) <= BLOCK_SHARED_BYTES + 1024
             assert config.block_m % (config.splits * store_m(problem, config)) == store_m(problem, config) % 8 == 0
             assert config.splits <= -(-k // config.block_k)
+
+
+@pytest.mark.parametrize(
+    ("size", "queries"),
+    [(128, 8), *(pytest.param(*each, marks=pytest.mark.slow) for each in ((64, 16), (128, 16), (256, 8)))],
+)
+def test_fp8_decode_attention_compiles(size, queries):
+    heads = Heads(8, 4, 8, size, size, size, False, 16, 100 * (size == 64), False, 1, False, cap=30.0 * (size == 256))
+    gpu = Gpu(torch.device("cpu"), 132, BLOCK_SHARED_BYTES, hopper=True, tma=True)
+    assert_compiles_as_planned(fp8_decode.source(gpu, heads, BF16, Tiling(64, 64, most_splits=16, budget=33), queries))
 
 
 def test_a_damaged_cubin_is_compiled_again(tmp_path, monkeypatch):

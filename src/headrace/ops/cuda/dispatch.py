@@ -9,7 +9,13 @@ from typing import Protocol, TypeVar
 
 from torch import Tensor
 
-from headrace.ops.cuda.attention.backends import triton_cascade, triton_decode, triton_prefill, wgmma_prefill
+from headrace.ops.cuda.attention.backends import (
+    fp8_decode,
+    triton_cascade,
+    triton_decode,
+    triton_prefill,
+    wgmma_prefill,
+)
 from headrace.ops.cuda.attention.call import AttentionCall
 from headrace.ops.cuda.gemm.backends import cublas, gated, gemv, matmul, wgmma
 from headrace.ops.cuda.gemm.call import GemmCall
@@ -29,7 +35,7 @@ class Backend(Protocol[Call, Result]):
 GEMM: Sequence[Backend[GemmCall, Tensor]] = (gemv, wgmma, gated, cublas, matmul)
 MOE: Sequence[Backend[GroupedGemmCall, None]] = (triton_gemv, wgmma_grouped, triton_grouped)
 CASCADE_ATTENTION: Sequence[Backend[AttentionCall, None]] = (triton_cascade,)
-DECODE_ATTENTION: Sequence[Backend[AttentionCall, None]] = (triton_decode,)
+DECODE_ATTENTION: Sequence[Backend[AttentionCall, None]] = (fp8_decode, triton_decode)
 PREFILL_ATTENTION: Sequence[Backend[AttentionCall, None]] = (wgmma_prefill, triton_prefill)
 
 

@@ -9,11 +9,16 @@ from headrace.ops.cuda.hopper.gemm_config import MOST_PLAIN_TOKENS, GemmConfig, 
 from headrace.ops.cuda.tuning_table import Key
 from headrace.ops.moe_types import Gating
 
+MOST_DEQUANTIZING_TOKENS = 4096  # with more, it pays to dequantise the matrix once, and not in each tile
+
 
 def supports(call: GemmCall) -> bool:
     if call.batch_invariant or call.output_dtype or not call.gpu.wgmma:
         return False
-    return (call.matrix.scheme is not None or len(call.x) <= MOST_PLAIN_TOKENS) and _problem(call) is not None
+    if call.matrix.scheme is None and len(call.x) > MOST_PLAIN_TOKENS:
+        return False
+    problem = _problem(call)
+    return problem is not None and not (problem.dequantizes and len(call.x) > MOST_DEQUANTIZING_TOKENS)
 
 
 def run(call: GemmCall, config: GemmConfig | None = None) -> Tensor:
