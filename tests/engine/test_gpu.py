@@ -56,6 +56,16 @@ def test_steps_replay_graphs_and_run_no_python_model_code(tiny_llama, monkeypatc
         assert len(engine.generate(["a" * 300, "b", "c"], greedy(20))[0]["output_ids"]) == 20
 
 
+def test_a_small_models_longest_step_is_a_graph_with_the_tokens_of_eager_steps(tiny_llama, monkeypatch):
+    flags = {"device": "cuda", "chunked_prefill_size": 6144, "max_running_requests": 32, "max_total_tokens": 8192}
+    prompts = [random_ids(200, seed) for seed in range(25)]
+    with open_engine(tiny_llama, disable_cuda_graph=True, **flags) as engine:
+        expected = [reply["output_ids"] for reply in engine.generate(None, greedy(3), prompts)]
+    with open_engine(tiny_llama, **flags) as engine:
+        monkeypatch.setattr("headrace.models.decoder.Decoder.forward", None)
+        assert [reply["output_ids"] for reply in engine.generate(None, greedy(3), prompts)] == expected
+
+
 def test_shutdown_gives_the_gpus_memory_back(tiny_llama):
     before = torch.cuda.memory_reserved()
     with open_engine(tiny_llama, device="cuda", max_total_tokens=4_000_000):

@@ -11,7 +11,7 @@ from headrace.ops import Ops
 from headrace.runner.input_buffers import Shape
 
 KEPT_GRAPHS = 128  # for backends that capture on first use
-LARGEST_MIXED_GRAPH = 2048  # tokens
+LARGE_GRAPH_TOKENS = 2048  # larger graphs come at multiples of this, and hold no prompt logprobs
 HOST_BOUND_MACS = 2e11  # per layer; past this, an H100 is slower than the host that launches its kernels
 
 
@@ -33,16 +33,15 @@ def graph_shapes(capacity: EngineLimits, largest_batch: int, layer_macs: float) 
     max_rows = min(largest_batch, capacity.slots, capacity.step_tokens)
     batches = {1, 2, 4, *range(8, 64, 8), *range(64, max_rows, 16), max_rows}
     host_bound = min(capacity.step_tokens, int(HOST_BOUND_MACS / layer_macs))
-    max_tokens = min(LARGEST_MIXED_GRAPH, host_bound)
-    # An encoder-only model's steps are nearly all large, and it spends no start-up time on decode graphs.
-    large = range(2 * LARGEST_MIXED_GRAPH, host_bound + 1, LARGEST_MIXED_GRAPH) if capacity.disable_chunking else ()
+    max_tokens = min(LARGE_GRAPH_TOKENS, host_bound)
+    large = range(2 * LARGE_GRAPH_TOKENS, host_bound + 1, LARGE_GRAPH_TOKENS)  # only a small model has any
     sizes = {8, 16, *range(32, 256, 32), *range(256, 512, 64), *range(512, max_tokens, 128), max_tokens}
     verified = min(1 + capacity.drafts, capacity.step_tokens)
     return [
         *(decode_shape(rows) for rows in sorted(batches) if rows <= max_rows),
         *([mixed_shape(verified, capacity)._replace(rows=1)] if verified > 1 else []),
         *(mixed_shape(tokens, capacity) for tokens in sorted(sizes) if tokens <= max_tokens),
-        *(mixed_shape(tokens, capacity)._replace(outputs=min(tokens, capacity.slots)) for tokens in large),
+        *(mixed_shape(tokens, capacity)._replace(outputs=min(tokens, capacity.step_samples)) for tokens in large),
     ]
 
 

@@ -23,6 +23,7 @@ class Graphs:
         self._pool: Any = None  # graphs never run at the same time, so they share their scratch memory
         self._newest: torch.cuda.CUDAGraph | None = None  # torch ends a pool with the last graph that uses it
         self._segments: Segments | None = None  # while capturing
+        self._capturing: torch.cuda.CUDAGraph | None = None
 
     def add(self, forward: Callable[[], Tensor]) -> "Graph":
         self._all.add(graph := Graph(self, forward))
@@ -54,17 +55,17 @@ class Graphs:
         self._pool = self._newest = None
 
     def _begin(self, segments: Segments) -> None:
-        graph = torch.cuda.CUDAGraph()
+        graph = self._capturing = torch.cuda.CUDAGraph()
         # Other threads, another engine's among them, may go on using the GPU meanwhile.
         graph.capture_begin(self._pool, capture_error_mode="thread_local")
-        self._newest = graph
         segments.append(graph.replay)
 
     def _end(self) -> None:
-        assert self._newest is not None
+        assert self._capturing is not None
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
-            self._newest.capture_end()
+            self._capturing.capture_end()
+        self._newest, self._capturing = self._capturing, None  # only now, since no graph may be freed during a capture
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream:
