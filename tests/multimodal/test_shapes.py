@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from headrace.errors import RequestError
-from headrace.models.families.llama4_mm import Extent, Square, Tiling
+from headrace.models.families.llama4_mm import Extent, Llama4Tiling, TileSize
 from tests.multimodal.families import CASES
 from tests.support.engines import open_engine
 from tests.support.vision import ask, picture
@@ -33,7 +33,7 @@ def test_mistral3_takes_an_image_of_one_token_and_refuses_one_that_would_shrink_
     ],
 )
 def test_llama4_chooses_the_tiles_that_transformers_does(image, fills, grid, size):
-    tiling = Tiling(Square(24, 24), max_patches=6, resize_to_max_canvas=fills)
+    tiling = Llama4Tiling(TileSize(24, 24), max_patches=6, resize_to_max_canvas=fills)
     canvas = tiling.canvas(Extent(*image))
     assert (canvas.height // 24, canvas.width // 24) == grid
     assert tiling.fit(Extent(*image), canvas) == size

@@ -9,7 +9,7 @@ import torch
 
 from headrace.ops import threads
 from headrace.ops.cpu import CpuOps
-from headrace.ops.threads import Threads, Usage
+from headrace.ops.threads import CpuTimes, Threads
 from tests.ops.conftest import make_matrix
 from tests.support.engines import greedy, open_engine
 
@@ -24,7 +24,7 @@ class FakeHost:
 
     def __init__(self, monkeypatch):
         self.own, self.others = 0.0, 0.0
-        self._usage = Usage(time.monotonic() - 1000, 0.0, 0.0)
+        self._usage = CpuTimes(time.monotonic() - 1000, 0.0, 0.0)
         monkeypatch.setattr(threads, "_allowed_cpus", lambda: {0, 1, 2, 3})
         monkeypatch.setattr(threads, "cpu_quota", lambda: math.inf)
         monkeypatch.setattr(threads, "runnable_threads", lambda: 1 + math.ceil(self.others))
@@ -32,7 +32,7 @@ class FakeHost:
 
     def _measure(self, cpus):
         wall, own, everyone = self._usage
-        self._usage = Usage(wall + 1, own + self.own, everyone + self.own + self.others)
+        self._usage = CpuTimes(wall + 1, own + self.own, everyone + self.own + self.others)
         return self._usage
 
 

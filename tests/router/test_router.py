@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from headrace.router.workers import Worker
+from headrace.router.workers import RemoteWorker
 from tests.router.mocks import route_in_process
 from tests.router.support import ONE_AT_A_TIME, is_idle, states, survive
 from tests.server.routes import bidirectional, body_for, every_route
@@ -156,7 +156,7 @@ def test_a_worker_that_missed_an_update_stays_out_until_it_has_caught_up(tiny_ll
 
 
 def test_a_worker_that_is_still_paused_when_it_comes_back_gets_no_requests(workers, monkeypatch, caplog):
-    away, check = workers[1], Worker._check
+    away, check = workers[1], RemoteWorker._check
 
     async def unreachable(worker):
         return "it is cut off" if worker.url == away.url else await check(worker)
@@ -164,7 +164,7 @@ def test_a_worker_that_is_still_paused_when_it_comes_back_gets_no_requests(worke
     with route_in_process(*(each.url for each in workers), key=USER) as router, Client(router.port, ADMIN) as admin:
         admin.ask("/pause_generation", mode="in_place")
         with monkeypatch.context() as patch:
-            patch.setattr(Worker, "_check", unreachable)
+            patch.setattr(RemoteWorker, "_check", unreachable)
             wait_until(lambda: router.health() == [True, False])
             admin.ask("/continue_generation")
         wait_until(lambda: "its state is 'paused', and not 'running'" in caplog.text)

@@ -28,7 +28,7 @@ REPLY_BYTES = 16 * MIB  # more than the kernel's buffers take
 
 class App:
     def __init__(self):
-        self.budget = body_budget.Budget(4 * MIB)
+        self.budget = body_budget.BodyBudget(4 * MIB)
         self.holds = True
         self.calls = 0
 

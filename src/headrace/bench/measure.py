@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 
 from headrace.bench.targets import Target, Trace
-from headrace.bench.workloads import WORKLOADS, Prompt, Workload
+from headrace.bench.workloads import WORKLOADS, BenchPrompt, Workload
 from headrace.errors import EngineError
 
 PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
@@ -57,9 +57,9 @@ def measure(name: str, targets: Sequence[Target], runs: int, vocab_size: int) ->
     return results
 
 
-def run_once(target: Target, workload: Workload, prompts: list[Prompt]) -> list[Trace]:
+def run_once(target: Target, workload: Workload, prompts: list[BenchPrompt]) -> list[Trace]:
     if workload.shared:
-        target.run([Prompt(prompts[0].token_ids[: workload.shared], 1)] * target.caches, workload.temperature)
+        target.run([BenchPrompt(prompts[0].token_ids[: workload.shared], 1)] * target.caches, workload.temperature)
     traces = target.run(prompts, workload.temperature)
     for prompt, trace in zip(prompts, traces, strict=True):
         was_refused = not trace and prompt.arrival is not None

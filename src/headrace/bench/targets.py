@@ -13,7 +13,7 @@ import aiohttp
 import psutil
 from yarl import URL
 
-from headrace.bench.workloads import Prompt
+from headrace.bench.workloads import BenchPrompt
 from headrace.client.endpoint import Endpoint
 from headrace.client.stream import Chunk, StatusError, stream_completion
 from headrace.errors import EngineError, RequestError
@@ -35,7 +35,7 @@ class Target(Protocol):
     process: psutil.Process | None  # if it runs on this host
     caches: int  # prefixes are not shared between adapters, so each has a cache to be filled
 
-    def run(self, prompts: Sequence[Prompt], temperature: float) -> list[Trace]: ...
+    def run(self, prompts: Sequence[BenchPrompt], temperature: float) -> list[Trace]: ...
 
 
 class EngineTarget:
@@ -49,7 +49,7 @@ class EngineTarget:
         self.process: psutil.Process | None = psutil.Process()
         self._generate = generate
 
-    def run(self, prompts: Sequence[Prompt], temperature: float) -> list[Trace]:
+    def run(self, prompts: Sequence[BenchPrompt], temperature: float) -> list[Trace]:
         sampling = self._sampling(prompts, temperature, NUM_STREAMED)
         traces: list[Trace] = [[] for _ in prompts]
         token_ids, adapters = [each.token_ids for each in prompts], list(islice(cycle(self._adapters), len(prompts)))
@@ -58,7 +58,7 @@ class EngineTarget:
             traces[reply["index"]].append((time.perf_counter() - start, reply["meta_info"]["completion_tokens"]))
         return traces
 
-    def _sampling(self, prompts: Sequence[Prompt], temperature: float, num_streamed: int) -> list[dict[str, Any]]:
+    def _sampling(self, prompts: Sequence[BenchPrompt], temperature: float, num_streamed: int) -> list[dict[str, Any]]:
         sampling = [
             {"max_new_tokens": prompt.output_tokens, "temperature": temperature, **self._common} for prompt in prompts
         ]
@@ -72,15 +72,15 @@ class EngineTarget:
 class PacedEngineTarget(EngineTarget):
     """Makes a call of `async_generate` for each request, at its time. Streams take the GIL from the engine's thread."""
 
-    def run(self, prompts: Sequence[Prompt], temperature: float) -> list[Trace]:
+    def run(self, prompts: Sequence[BenchPrompt], temperature: float) -> list[Trace]:
         return asyncio.run(self._run(prompts, temperature))
 
-    async def _run(self, prompts: Sequence[Prompt], temperature: float) -> list[Trace]:
+    async def _run(self, prompts: Sequence[BenchPrompt], temperature: float) -> list[Trace]:
         sampling = self._sampling(prompts, temperature, NUM_STREAMED_IN_SWEEP)
         stream = partial(self._stream, time.perf_counter())
         return await asyncio.gather(*map(stream, prompts, sampling, cycle(self._adapters or [None])))
 
-    async def _stream(self, start: float, prompt: Prompt, sampling: dict[str, Any], adapter: str | None) -> Trace:
+    async def _stream(self, start: float, prompt: BenchPrompt, sampling: dict[str, Any], adapter: str | None) -> Trace:
         await _wait_for_arrival(prompt, start)
         trace: Trace = []
         try:
@@ -102,13 +102,13 @@ class ServerTarget:
         self._endpoint = Endpoint.of(url, api_key)
         self.process = _server_process(URL(self._endpoint.url))
 
-    def run(self, prompts: Sequence[Prompt], temperature: float) -> list[Trace]:
+    def run(self, prompts: Sequence[BenchPrompt], temperature: float) -> list[Trace]:
         try:
             return asyncio.run(self._run(prompts, temperature))
         except RequestError as error:
             raise EngineError(f"{self.name} failed: {error}") from None
 
-    async def _run(self, prompts: Sequence[Prompt], temperature: float) -> list[Trace]:
+    async def _run(self, prompts: Sequence[BenchPrompt], temperature: float) -> list[Trace]:
         # Between arrivals, a server may close an idle connection just as it is used again.
         connector = aiohttp.TCPConnector(limit=0, force_close=prompts[0].arrival is not None)
         options: dict[str, Any] = {"connector": connector, "timeout": aiohttp.ClientTimeout()}
@@ -125,7 +125,7 @@ class ServerTarget:
             return await asyncio.gather(*(self._stream(session, common, prompt, start) for prompt in prompts))
 
     async def _stream(
-        self, session: aiohttp.ClientSession, common: dict[str, Any], prompt: Prompt, start: float
+        self, session: aiohttp.ClientSession, common: dict[str, Any], prompt: BenchPrompt, start: float
     ) -> Trace:
         await _wait_for_arrival(prompt, start)
         body = {**common, "prompt": prompt.token_ids, "max_tokens": prompt.output_tokens}
@@ -148,7 +148,7 @@ class ServerTarget:
         return trace
 
 
-async def _wait_for_arrival(prompt: Prompt, start: float) -> None:
+async def _wait_for_arrival(prompt: BenchPrompt, start: float) -> None:
     if prompt.arrival:
         await asyncio.sleep(start + prompt.arrival - time.perf_counter())
 

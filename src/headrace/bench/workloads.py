@@ -11,7 +11,7 @@ MAX_ARRIVALS = 50_000  # at one rate of a sweep, whose prompts are all made befo
 Lengths = list[tuple[int, int]]  # for each request, its own prompt tokens and its output tokens
 
 
-class Prompt(NamedTuple):
+class BenchPrompt(NamedTuple):
     token_ids: list[int]
     output_tokens: int
     arrival: float | None = None  # in a sweep, the seconds after the start at which it is sent
@@ -33,10 +33,10 @@ class Workload(NamedTuple):
         of_prompts = self.counts == "prompt"
         return sum(own if of_prompts else outputs for own, outputs in lengths)
 
-    def prompts(self, rng: random.Random, vocab_size: int) -> list[Prompt]:
+    def prompts(self, rng: random.Random, vocab_size: int) -> list[BenchPrompt]:
         ids = range(min(LOWEST_ID, vocab_size // 2), min(HIGHEST_ID, vocab_size))
         prefix = rng.choices(ids, k=self.shared)
-        return [Prompt(prefix + rng.choices(ids, k=own), outputs) for own, outputs in self.lengths()]
+        return [BenchPrompt(prefix + rng.choices(ids, k=own), outputs) for own, outputs in self.lengths()]
 
 
 def _mixed_lengths() -> Lengths:

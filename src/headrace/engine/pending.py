@@ -32,7 +32,7 @@ class PendingRequest:
         return [each for each in (self.kv_ready, self.grammar, *self.features) if each]
 
 
-class Encoded(NamedTuple):
+class EncodedRequest(NamedTuple):
     """An unfinished request that the encoder has taken."""
 
     priority: int
@@ -59,7 +59,7 @@ class PendingRequests:
         self._unencoded: dict[int, dict[int, PendingRequest]] = {}
         self._blocked: dict[Future[Any], dict[int, PendingRequest]] = {}
         self._waiters: Counter[Future[Any]] = Counter()
-        self._encoded: dict[int, Encoded] = {}  # by id
+        self._encoded: dict[int, EncodedRequest] = {}  # by id
         self._media_version = 0
 
     def __len__(self) -> int:
@@ -153,7 +153,7 @@ class PendingRequests:
                 return
             request_id, pending = next(iter(self._unencoded[priority].items()))
             _remove(self._unencoded, priority, request_id)
-            self._encoded[request_id] = Encoded(priority, pending.request.media)
+            self._encoded[request_id] = EncodedRequest(priority, pending.request.media)
             self._start(pending)
 
     def _can_encode(self, priority: int) -> bool:

@@ -28,10 +28,10 @@ class Expression:
 
 def parse_gbnf(source: str) -> Expression:
     """Returns the rule `root`. Raises ValueError."""
-    return Parser(source).grammar()
+    return GbnfParser(source).grammar()
 
 
-class Parser:
+class GbnfParser:
     def __init__(self, source: str) -> None:
         self._source = source
         self._tokens = [match for match in TOKEN.finditer(source) if match["token"]]

@@ -19,7 +19,7 @@ from headrace.engine.control import Handler
 from headrace.errors import RequestError, StartupError
 from headrace.launch.download import locate_lora
 from headrace.models.lora.buffers import LoRACapacity, ModelLoRABuffers, PackedLoRA
-from headrace.models.lora.peft import PeftReader, Update
+from headrace.models.lora.peft import PeftReader, PeftWeights
 from headrace.runner.build import uses_transformers_backend
 from headrace.scheduler.lora_slots import LoRASlots
 
@@ -110,11 +110,11 @@ class LoRALoader:
         self._worker_loras[request.load_id] = update.digest, self._buffers.pack(update.pairs)
         return update.digest
 
-    def _read(self, request: LoRARef, error_type: type[Exception], base_is_current: bool = True) -> Update:
+    def _read(self, request: LoRARef, error_type: type[Exception], base_is_current: bool = True) -> PeftWeights:
         with _load_errors(request, error_type):
             return self._reader.read(locate_lora(request.lora_path, self._flags.download_dir), base_is_current)
 
-    def _add(self, request: LoRARef, update: Update, error_type: type[Exception]) -> None:
+    def _add(self, request: LoRARef, update: PeftWeights, error_type: type[Exception]) -> None:
         named, max_loras = self._slots.named, self._flags.max_device_loras
         with _load_errors(request, error_type):
             if request.lora_name == (self._flags.served_model_name or self._flags.model_path):

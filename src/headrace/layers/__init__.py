@@ -18,7 +18,7 @@ from headrace.layers.hyper_connections import HyperConnection, HyperConnectionSh
 from headrace.layers.linear import Linear
 from headrace.layers.lora import LoRASelection
 from headrace.layers.mlp import MLP, GatedMLP
-from headrace.layers.moe import FeedForward, MoE, Router, SharedExperts
+from headrace.layers.moe import FeedForward, MoE, MoERouter, SharedExperts
 from headrace.layers.norm import BiasedLayerNorm, LayerNorm, OffsetRMSNorm, RMSNorm
 from headrace.layers.rotary import Rope, Rotary
 from headrace.layers.sharding import Shardable
@@ -54,11 +54,11 @@ __all__ = [
     "MLAShape",
     "MatrixWeight",
     "MoE",
+    "MoERouter",
     "OffsetRMSNorm",
     "RMSNorm",
     "Rope",
     "Rotary",
-    "Router",
     "Scope",
     "Shardable",
     "SharedExperts",

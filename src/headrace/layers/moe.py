@@ -22,7 +22,7 @@ class FeedForward(Shardable, Protocol):
         """Applies `norm` to the input. Adds the output to `residual` in place, or without one returns it."""
 
 
-class Router:
+class MoERouter:
     def __init__(
         self, scope: Scope, name: str, experts: int, hidden: int, rule: RoutingRule, *, bias: bool = False,
         correction_bias: str | None = None, table: tuple[str, int] | None = None,
@@ -125,7 +125,7 @@ class MoE(ExpertStack):
     def __init__(
         self,
         scope: Scope,
-        router: Router,
+        router: MoERouter,
         names: list[str],
         inner: int,
         *,

@@ -17,9 +17,9 @@ from headrace.layers import (
     GatedMLP,
     Linear,
     MoE,
+    MoERouter,
     RMSNorm,
     Rotary,
-    Router,
     Scope,
     SharedExperts,
 )
@@ -151,7 +151,7 @@ def ungated_mlp(config: DecoderConfig, scope: Scope, up: str, down: str, bias: b
     return MLP(Linear(scope, {up: inner}, hidden, bias), Linear(scope, {down: hidden}, inner, bias), config.activation)
 
 
-def moe(config: MoEConfig, scope: Scope, router: Router, **options: Any) -> MoE:
+def moe(config: MoEConfig, scope: Scope, router: MoERouter, **options: Any) -> MoE:
     """`options` are passed to `MoE`."""
     names = [f"experts.{index}" for index in range(config.num_experts)]
     return MoE(scope, router, names, config.expert_size, **options)
@@ -161,7 +161,7 @@ def shared_expert_moe(
     config: MoEConfig, scope: Scope, rule: RoutingRule, correction_bias: str | None, shared: int
 ) -> MoE:
     """Every token also goes through `shared` experts, which are stored as one MLP."""
-    router = Router(scope, "gate", config.num_experts, config.hidden_size, rule, correction_bias=correction_bias)
+    router = MoERouter(scope, "gate", config.num_experts, config.hidden_size, rule, correction_bias=correction_bias)
     experts = SharedExperts("shared_experts", shared * config.expert_size) if shared else None
     return moe(config, scope, router, shared=experts)
 
@@ -170,10 +170,10 @@ def gated_shared_expert(config: MoEConfig, scope: Scope, size: int) -> MoE | Non
     """A shared expert that is scaled by its own sigmoid gate, as in Qwen2-MoE. None if `size` is 0."""
     if not size:
         return None
-    gate = Router(scope, "shared_expert_gate", 1, config.hidden_size, RoutingRule(1, Scoring.SIGMOID))
+    gate = MoERouter(scope, "shared_expert_gate", 1, config.hidden_size, RoutingRule(1, Scoring.SIGMOID))
     return MoE(scope, gate, ["shared_expert"], size)
 
 
 def softmax_moe(config: MoEConfig, scope: Scope, normalizes: bool, shared: MoE | None = None) -> MoE:
     rule = RoutingRule(config.num_experts_per_tok, normalizes=normalizes)
-    return moe(config, scope, Router(scope, "gate", config.num_experts, config.hidden_size, rule), shared=shared)
+    return moe(config, scope, MoERouter(scope, "gate", config.num_experts, config.hidden_size, rule), shared=shared)

@@ -20,7 +20,7 @@ from headrace.config.cgroups import cpu_quota
 MEASURED_SECONDS = 0.2  # at least, since the system counts CPU time in hundredths
 
 
-class Usage(NamedTuple):
+class CpuTimes(NamedTuple):
     """In seconds, from some earlier time on."""
 
     wall: float
@@ -59,9 +59,9 @@ class Threads:
         return round(len(self._cpus) - min(others, runnable_threads() - 1))
 
 
-def measure_usage(cpus: set[int]) -> Usage:
+def measure_usage(cpus: set[int]) -> CpuTimes:
     times = (each for number, each in enumerate(psutil.cpu_times(percpu=True)) if number in cpus)
-    return Usage(time.monotonic(), time.process_time(), sum(each.user + each.system for each in times))
+    return CpuTimes(time.monotonic(), time.process_time(), sum(each.user + each.system for each in times))
 
 
 def runnable_threads() -> float:

@@ -27,9 +27,9 @@ from headrace.router.pd import PDProxy
 from headrace.router.proxy import Proxy
 from headrace.router.request import ProxyRequest
 from headrace.router.updates import Updates
-from headrace.router.workers import Pool, Worker
+from headrace.router.workers import Pool, RemoteWorker
 from headrace.server.auth import HEALTH_PATHS
-from headrace.server.body_budget import Budget
+from headrace.server.body_budget import BodyBudget
 from headrace.server.errors import error_response, json_response
 from headrace.server.hosts import Hosts
 from headrace.server.request_body import read_bytes
@@ -48,7 +48,7 @@ logger = logging.getLogger(__name__)
 
 
 class WorkerCollector(NamedTuple):
-    workers: Sequence[Worker]
+    workers: Sequence[RemoteWorker]
     shows_urls: bool  # or else a worker is known by its number
 
     def collect(self) -> Iterator[Metric]:
@@ -70,7 +70,7 @@ class Router:
         self._keys = Keys(self.workers)
         self._updates = Updates(self.workers)
         self._hosts = Hosts(options.host, options.allowed_hosts, (), bool(options.ssl_certfile))
-        self._budget = Budget(options.max_buffered_bytes)
+        self._budget = BodyBudget(options.max_buffered_bytes)
 
     async def watch(self) -> None:
         """Checks the workers' health, until it is cancelled."""
@@ -142,7 +142,7 @@ class Router:
         return None
 
     async def _forward(self, proxy: Proxy, request: ProxyRequest) -> None:
-        tried: list[Worker] = []
+        tried: list[RemoteWorker] = []
         failure: Response | None = error_response(request.path, RequestError(NO_WORKER, 503))
         while failure and len(tried) <= self._options.retry_max_retries and (others := self._pool.healthy(tried)):
             with self._pool.acquire(request, others) as worker:
@@ -160,6 +160,6 @@ async def _cancel_on_disconnect(work: Coroutine[Any, Any, None], receive: Receiv
             task.cancel()
 
 
-def _describe(worker: Worker, shows_url: bool) -> dict[str, Any]:
+def _describe(worker: RemoteWorker, shows_url: bool) -> dict[str, Any]:
     url = worker.url if shows_url else None
     return {"url": url, "worker_type": worker.role, "is_healthy": worker.healthy, "load": worker.load}

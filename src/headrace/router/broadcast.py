@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from headrace.errors import RequestError
 from headrace.router.request import ProxyRequest
-from headrace.router.workers import Worker, WorkerLost
+from headrace.router.workers import RemoteWorker, WorkerLost
 from headrace.server.app import ADMIN_PATHS
 from headrace.server.auth import OPERATOR_PATHS
 from headrace.server.errors import describe_error, error_response, json_response
@@ -22,14 +22,14 @@ CORS_HEADERS = ("access-control-", "vary")
 RANK_FACTORS = ("dp_size", "pp_size", "tp_size")
 
 
-async def broadcast_control(workers: Sequence[Worker], request: ProxyRequest) -> dict[Worker, Response]:
+async def broadcast_control(workers: Sequence[RemoteWorker], request: ProxyRequest) -> dict[RemoteWorker, Response]:
     requests = dict.fromkeys(workers, request)
     if request.path == "/init_weights_update_group":
         requests |= await _with_own_ranks(workers, request)
     return await _send_all(requests)
 
 
-def merge_control_responses(replies: Mapping[Worker, Response]) -> Response:
+def merge_control_responses(replies: Mapping[RemoteWorker, Response]) -> Response:
     """A control request succeeds only if it does on every worker."""
     failed = {worker: reply for worker, reply in replies.items() if reply.status_code != 200}
     if not failed:
@@ -45,7 +45,7 @@ def merge_control_responses(replies: Mapping[Worker, Response]) -> Response:
     )
 
 
-async def gather_stats(workers: Sequence[Worker], request: ProxyRequest) -> Response:
+async def gather_stats(workers: Sequence[RemoteWorker], request: ProxyRequest) -> Response:
     """The first worker's reply, with the rows of all that answer."""
     replies = await _send_all(dict.fromkeys(workers, request))
     answers = {
@@ -60,8 +60,8 @@ async def gather_stats(workers: Sequence[Worker], request: ProxyRequest) -> Resp
     return _with_cors_headers(replies[workers[0]], next(iter(answers.values())) | {key: rows})
 
 
-async def _send_all(requests: Mapping[Worker, ProxyRequest]) -> dict[Worker, Response]:
-    async def ask(worker: Worker, request: ProxyRequest) -> Response:
+async def _send_all(requests: Mapping[RemoteWorker, ProxyRequest]) -> dict[RemoteWorker, Response]:
+    async def ask(worker: RemoteWorker, request: ProxyRequest) -> Response:
         try:
             return await worker.ask(request)
         except WorkerLost as error:
@@ -70,7 +70,7 @@ async def _send_all(requests: Mapping[Worker, ProxyRequest]) -> dict[Worker, Res
     return dict(zip(requests, await asyncio.gather(*map(ask, requests, requests.values())), strict=True))
 
 
-async def _with_own_ranks(workers: Sequence[Worker], request: ProxyRequest) -> dict[Worker, ProxyRequest]:
+async def _with_own_ranks(workers: Sequence[RemoteWorker], request: ProxyRequest) -> dict[RemoteWorker, ProxyRequest]:
     """Each worker's ranks in a trainer's group follow those of the one before."""
     first, size = request.value("rank_offset", int), request.value("world_size", int)
     if first is None or size is None:

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from headrace.router.broadcast import CONTROL_PATHS
 from headrace.router.request import ProxyRequest
-from headrace.router.workers import KEYED_PATH, Worker, WorkerLost
+from headrace.router.workers import KEYED_PATH, RemoteWorker, WorkerLost
 from headrace.server.errors import ANTHROPIC_PATH
 
 ACCEPTED = frozenset({200, 404, 405})  # only these show that the key was looked at, as a 431 does not
@@ -17,7 +17,7 @@ MAX_CACHED_KEYS = 1024
 
 
 class Keys:
-    def __init__(self, workers: Sequence[Worker]) -> None:
+    def __init__(self, workers: Sequence[RemoteWorker]) -> None:
         self._workers = workers
         self._accepted: OrderedDict[bytes, None] = OrderedDict()  # digests, the oldest first
 

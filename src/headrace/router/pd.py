@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from headrace.router.proxy import Proxy
 from headrace.router.request import ProxyRequest
-from headrace.router.workers import Pool, Worker, WorkerLost
+from headrace.router.workers import Pool, RemoteWorker, WorkerLost
 
 PD_PATHS = frozenset({"/generate", "/v1/completions", "/v1/chat/completions"})
 ROOM_BITS = 63
@@ -23,7 +23,7 @@ class PDProxy:
         self._prefills = prefills
         self._given_ports = given_ports
 
-    async def attempt(self, proxy: Proxy, decode: Worker, request: ProxyRequest) -> Response | None:
+    async def attempt(self, proxy: Proxy, decode: RemoteWorker, request: ProxyRequest) -> Response | None:
         """As `Proxy.attempt`. Whatever goes wrong with the prefill server, the decode server then works alone."""
         if request.path in PD_PATHS and request.fields and (candidates := self._prefills.healthy()):
             async with asyncio.TaskGroup() as tasks:
@@ -41,7 +41,7 @@ class PDProxy:
         return await proxy.attempt(decode, request)
 
     async def _prefill(
-        self, candidates: list[Worker], request: ProxyRequest, paired: asyncio.Future[ProxyRequest]
+        self, candidates: list[RemoteWorker], request: ProxyRequest, paired: asyncio.Future[ProxyRequest]
     ) -> bool:
         """Returns whether the prefill succeeded. Its response is otherwise discarded."""
         with self._prefills.acquire(request, candidates) as worker, suppress(WorkerLost):
@@ -50,7 +50,7 @@ class PDProxy:
                 return (await worker.ask(paired.result())).status_code == 200
         return False
 
-    async def _bootstrap_port(self, worker: Worker, request: ProxyRequest) -> int | None:
+    async def _bootstrap_port(self, worker: RemoteWorker, request: ProxyRequest) -> int | None:
         """Queried with the client's API key, since the router has none."""
         if given := self._given_ports[worker.url]:
             return given

@@ -20,7 +20,7 @@ class Balance(NamedTuple):
     factor: float = 1.5
 
 
-class Block(NamedTuple):
+class PrefixBlock(NamedTuple):
     key: int  # of all bytes up to its end
     end: int
 
@@ -63,14 +63,14 @@ class CacheAware(RoundRobin[Worker]):
         self._insert(worker, blocks, depths[worker])
         return worker
 
-    def _match_length(self, worker: Worker, blocks: list[Block]) -> int:
+    def _match_length(self, worker: Worker, blocks: list[PrefixBlock]) -> int:
         sent = self._sent[worker]
         return next((depth for depth, block in enumerate(blocks) if block.key not in sent), len(blocks))
 
-    def _is_hot(self, worker: Worker, block: Block) -> bool:
+    def _is_hot(self, worker: Worker, block: PrefixBlock) -> bool:
         return self._sent[worker][block.key] >= HOT_PREFIX_FACTOR * block.end
 
-    def _insert(self, worker: Worker, blocks: list[Block], depth: int) -> None:
+    def _insert(self, worker: Worker, blocks: list[PrefixBlock], depth: int) -> None:
         sent = self._sent[worker]
         if depth:
             sent[blocks[depth - 1].key] += blocks[-1].end - blocks[depth - 1].end
@@ -81,12 +81,12 @@ class CacheAware(RoundRobin[Worker]):
             sent.popitem(last=False)
 
 
-def _blocks(prompt: bytes) -> list[Block]:
+def _blocks(prompt: bytes) -> list[PrefixBlock]:
     """The prompt's full blocks. A conversation's next turn would fill a partial one differently."""
-    blocks: list[Block] = []
+    blocks: list[PrefixBlock] = []
     key = start = 0
     while (end := start + max(MIN_BLOCK_BYTES, start // BLOCK_GROWTH)) <= len(prompt):
         key = hash((key, prompt[start:end]))
-        blocks.append(Block(key, end))
+        blocks.append(PrefixBlock(key, end))
         start = end
     return blocks

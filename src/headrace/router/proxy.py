@@ -7,7 +7,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from headrace.router.request import ProxyRequest
-from headrace.router.workers import Worker, WorkerLost, headers_of
+from headrace.router.workers import RemoteWorker, WorkerLost, headers_of
 from headrace.server.errors import ANTHROPIC_PATH, anthropic_error, describe_error, error_response
 from headrace.server.sse import DONE, data_event, named_event
 
@@ -22,7 +22,7 @@ class Proxy:
         self._receive = receive
         self._send = send
 
-    async def attempt(self, worker: Worker, request: ProxyRequest) -> Response | None:
+    async def attempt(self, worker: RemoteWorker, request: ProxyRequest) -> Response | None:
         """None once the client has its response. Otherwise the error to send, unless a retry does better."""
         try:
             async with worker.open(request) as response:
@@ -44,7 +44,7 @@ class Proxy:
         self.begun = True
         await reply(self._scope, self._receive, self._send)
 
-    async def _stream(self, worker: Worker, response: ClientResponse) -> None:
+    async def _stream(self, worker: RemoteWorker, response: ClientResponse) -> None:
         """Forwards only complete SSE events, so that an error can follow any of them."""
         partial_event = b""
         async for chunk in response.content.iter_any():

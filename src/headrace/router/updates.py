@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from headrace.router.broadcast import broadcast_control, merge_control_responses
 from headrace.router.request import ProxyRequest
-from headrace.router.workers import Worker, WorkerLost
+from headrace.router.workers import RemoteWorker, WorkerLost
 from headrace.server.sglang.fingerprint import FINGERPRINT_PATH, Fingerprint
 
 FROM_DISK = "/update_weights_from_disk"
@@ -30,7 +30,7 @@ CHANGED_BY = {
 
 
 class Updates:
-    def __init__(self, workers: Sequence[Worker]) -> None:
+    def __init__(self, workers: Sequence[RemoteWorker]) -> None:
         self._workers = workers
         self._fingerprint_request: ProxyRequest | None = None  # with the API key of the last update
         self._changed: set[str] = set()
@@ -55,7 +55,7 @@ class Updates:
             self._record(request, sent_at)
         return merge_control_responses(replies)
 
-    async def lag_of(self, worker: Worker) -> str | None:
+    async def lag_of(self, worker: RemoteWorker) -> str | None:
         """Why it cannot come back yet. If no other is up, or can be asked what it has, it is taken as it is."""
         begun, lag = self._begun, None
         peer = next((each for each in self._workers if each.healthy), None)

@@ -55,7 +55,7 @@ def headers_of(response: ClientResponse) -> Headers:
     return Headers(raw=[(name, value) for name, value in pairs if name.decode("latin-1") not in HOP_BY_HOP_HEADERS])
 
 
-class Worker:
+class RemoteWorker:
     def __init__(self, url: str, role: str, session: ClientSession) -> None:
         self.url = url
         self.role = role
@@ -121,7 +121,7 @@ class Worker:
             return msgspec.json.decode(reply.body, type=Fingerprint)
         return None
 
-    async def watch(self, options: RouterOptions, lag_of: Callable[["Worker"], Awaitable[str | None]]) -> None:
+    async def watch(self, options: RouterOptions, lag_of: Callable[["RemoteWorker"], Awaitable[str | None]]) -> None:
         """One failed check stops new requests. Only silence ends those under way, since a worker may be draining."""
         silences = 0
         while True:
@@ -186,15 +186,17 @@ class Pool:
     """Workers that can stand in for each other."""
 
     def __init__(self, urls: Collection[str], role: str, session: ClientSession, options: RouterOptions) -> None:
-        self.workers = [Worker(url, role, session) for url in urls]
+        self.workers = [RemoteWorker(url, role, session) for url in urls]
         balance = Balance(options.balance_abs_threshold, options.balance_rel_threshold)
-        self._policy: RoundRobin[Worker] = CacheAware(balance) if options.policy == "cache_aware" else RoundRobin()
+        self._policy: RoundRobin[RemoteWorker] = (
+            CacheAware(balance) if options.policy == "cache_aware" else RoundRobin()
+        )
 
-    def healthy(self, tried: Collection[Worker] = ()) -> list[Worker]:
+    def healthy(self, tried: Collection[RemoteWorker] = ()) -> list[RemoteWorker]:
         return [worker for worker in self.workers if worker.healthy and worker not in tried]
 
     @contextmanager
-    def acquire(self, request: ProxyRequest, candidates: Collection[Worker]) -> Iterator[Worker]:
+    def acquire(self, request: ProxyRequest, candidates: Collection[RemoteWorker]) -> Iterator[RemoteWorker]:
         """The load counts from the moment of choice, or a burst would all go to one worker."""
         worker = self._policy.choose(request.prompt, {each: each.load for each in candidates})
         worker.load += (prompts := request.batch_size or 1)

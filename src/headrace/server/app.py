@@ -14,7 +14,7 @@ from headrace.errors import EngineError, RequestError
 from headrace.frontend import AsyncEngine
 from headrace.server import agents, metrics, playground
 from headrace.server.auth import is_page, refuse_access
-from headrace.server.body_budget import Budget
+from headrace.server.body_budget import BodyBudget
 from headrace.server.errors import error_response
 from headrace.server.hosts import Hosts
 from headrace.server.openai import chat, completions, embeddings
@@ -35,7 +35,7 @@ class AuthMiddleware:
         self._frontend = frontend
         flags = frontend.flags
         self._hosts = Hosts(flags.host, flags.allowed_hosts, flags.allowed_origins, bool(flags.ssl_certfile))
-        self._budget = Budget(flags.max_buffered_bytes)
+        self._budget = BodyBudget(flags.max_buffered_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope) if scope["type"] == "http" else None

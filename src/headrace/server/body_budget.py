@@ -16,24 +16,24 @@ SCOPE_KEY = "headrace.reservation"
 EXHAUSTED = "The server holds too many bytes of other calls (--max-buffered-bytes). Try again."
 
 
-class Budget:
+class BodyBudget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.used = 0
-        self.uploads: dict[Reservation, asyncio.Timeout] = {}  # those whose bodies are still coming
+        self.uploads: dict[BodyReservation, asyncio.Timeout] = {}  # those whose bodies are still coming
 
     @contextmanager
     def reserve(self, scope: Scope) -> Iterator[None]:
         """Within the block, `reservation_of` finds the call's share."""
-        reservation = scope[SCOPE_KEY] = Reservation(self)
+        reservation = scope[SCOPE_KEY] = BodyReservation(self)
         try:
             yield
         finally:
             reservation.release()
 
 
-class Reservation:
-    def __init__(self, budget: Budget) -> None:
+class BodyReservation:
+    def __init__(self, budget: BodyBudget) -> None:
         self._budget = budget
         self._size = 0
         self._began = time.monotonic()
@@ -79,6 +79,6 @@ class Reservation:
         self.release()
 
 
-def reservation_of(scope: Scope) -> Reservation:
-    reservation: Reservation = scope[SCOPE_KEY]
+def reservation_of(scope: Scope) -> BodyReservation:
+    reservation: BodyReservation = scope[SCOPE_KEY]
     return reservation

@@ -25,7 +25,7 @@ Series = Mapping[tuple[str, ...], float | Histogram]  # by the values of their l
 router = APIRouter()
 
 
-class Row(NamedTuple):
+class MetricSpec(NamedTuple):
     name: str
     about: str
     labels: tuple[str, ...]
@@ -45,7 +45,9 @@ class Scrape:
             for layer, counts in self._experts.items()
             for expert, count in enumerate(counts)
         }
-        routed = Row("expert_tokens_total", "Tokens that were routed to an expert.", ("layer", "expert"), experts)
+        routed = MetricSpec(
+            "expert_tokens_total", "Tokens that were routed to an expert.", ("layer", "expert"), experts
+        )
         kinds = {"total": CounterMetricFamily, "seconds": HistogramMetricFamily}
         for name, about, labels, series in (*self._rows, routed):
             kind = kinds.get(name.rpartition("_")[2], GaugeMetricFamily)
@@ -81,7 +83,7 @@ async def metrics(request: Request) -> Response:
     return Response(await asyncio.to_thread(generate_latest, scrape), media_type=CONTENT_TYPE_LATEST)
 
 
-def _replica_rows(frontend: AsyncEngine, loads: dict[int, SchedulerStats]) -> Iterator[Row]:
+def _replica_rows(frontend: AsyncEngine, loads: dict[int, SchedulerStats]) -> Iterator[MetricSpec]:
     def figures(load: SchedulerStats) -> tuple[tuple[str, str, float], ...]:
         return (
             ("num_running_reqs", "Running requests.", load.running),
@@ -104,10 +106,10 @@ def _replica_rows(frontend: AsyncEngine, loads: dict[int, SchedulerStats]) -> It
     role = "unified" if mode == "null" else mode
     replicas = {(role, "0", "0", str(rank)): figures(load) for rank, load in loads.items()}
     for index, (name, about, _) in enumerate(next(iter(replicas.values()))):
-        yield Row(name, about, REPLICA_LABELS, {labels: each[index][2] for labels, each in replicas.items()})
+        yield MetricSpec(name, about, REPLICA_LABELS, {labels: each[index][2] for labels, each in replicas.items()})
 
 
-def _request_rows(stats: Metrics) -> Iterator[Row]:
+def _request_rows(stats: Metrics) -> Iterator[MetricSpec]:
     for name, about, field in (
         ("num_requests_total", "Finished requests.", "requests"),
         ("prompt_tokens_total", "Prompt tokens of finished requests.", "prompt_tokens"),
@@ -116,15 +118,21 @@ def _request_rows(stats: Metrics) -> Iterator[Row]:
         ("e2e_request_latency_seconds", "End-to-end latency of requests that were not aborted.", "latency"),
     ):
         series: Series = {(str(key).lower(),): getattr(counters, field) for key, counters in stats.by_streaming.items()}
-        yield Row(name, about, ("is_streaming",), series)
+        yield MetricSpec(name, about, ("is_streaming",), series)
     cached: Series = {(source,): count for source, count in stats.cached_tokens.items()}
-    yield Row("cached_tokens_total", "Prompts' tokens that came from the prefix cache.", ("cache_source",), cached)
-    yield Row("num_aborted_requests_total", "Requests that were aborted, or failed.", (), {(): stats.aborted_requests})
-    yield Row("queue_time_seconds", "From a request's arrival to its first step.", (), {(): stats.queue_time})
-    yield Row("inter_token_latency_seconds", "ITL: from one token to the next.", (), {(): stats.between_tokens})
+    yield MetricSpec(
+        "cached_tokens_total", "Prompts' tokens that came from the prefix cache.", ("cache_source",), cached
+    )
+    yield MetricSpec(
+        "num_aborted_requests_total", "Requests that were aborted, or failed.", (), {(): stats.aborted_requests}
+    )
+    yield MetricSpec("queue_time_seconds", "From a request's arrival to its first step.", (), {(): stats.queue_time})
+    yield MetricSpec("inter_token_latency_seconds", "ITL: from one token to the next.", (), {(): stats.between_tokens})
     http = ("endpoint", "method")
-    yield Row("http_requests_total", "HTTP requests that were answered.", http, dict(stats.http_requests))
-    yield Row("http_responses_total", "HTTP responses, by status.", (*http, "status_code"), dict(stats.http_responses))
+    yield MetricSpec("http_requests_total", "HTTP requests that were answered.", http, dict(stats.http_requests))
+    yield MetricSpec(
+        "http_responses_total", "HTTP responses, by status.", (*http, "status_code"), dict(stats.http_responses)
+    )
 
 
 def _buckets(histogram: Histogram) -> tuple[list[tuple[str, int]], float]:

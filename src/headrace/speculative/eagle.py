@@ -16,7 +16,7 @@ from headrace.models.builders import dense_mlp
 from headrace.models.config import Count, DecoderConfig, Size
 from headrace.models.loader.checkpoint import HEAD
 from headrace.models.loader.weight_mapping import drop, rename
-from headrace.speculative.eagle_layer import Block, EagleLayer
+from headrace.speculative.eagle_layer import EagleBlock, EagleLayer
 
 OLDER_AUX_NORMS = {
     r"^aux_norm_low\.": "fc_norm.0.",
@@ -166,7 +166,7 @@ class Eagle3(EagleLayer):
         return state, self._ids.to_target_vocab(logits) if self._ids else logits
 
 
-def _layer(config: EagleConfig, scope: Scope, inputs: int) -> Block:
+def _layer(config: EagleConfig, scope: Scope, inputs: int) -> EagleBlock:
     """Llama's, with no norm before attention."""
     hidden, size = config.hidden_size, config.head_size
     width, kv_width = config.num_attention_heads * size, config.kv_heads * size
@@ -178,7 +178,7 @@ def _layer(config: EagleConfig, scope: Scope, inputs: int) -> Block:
         config.rotary(),
     )
     norm = RMSNorm(scope / "post_attention_layernorm", hidden, config.rms_norm_eps)
-    return Block(attention, norm, dense_mlp(config, scope / "mlp", config.mlp_bias))
+    return EagleBlock(attention, norm, dense_mlp(config, scope / "mlp", config.mlp_bias))
 
 
 def _aux_layers(config: Eagle3Config, layers: int) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ from headrace.ops import Batch, Ops
 from headrace.speculative.base import DraftModel
 
 
-class Block(NamedTuple):
+class EagleBlock(NamedTuple):
     attention: CachedAttention
     mlp_norm: RMSNorm
     mlp: FeedForward
@@ -38,7 +38,7 @@ class HiddenStateCache(KVCacheLayer):
 
 
 class EagleLayer(DraftModel):
-    def __init__(self, scope: Scope, embedding: Embedding, layer: Block, aux_layers: tuple[int, ...]) -> None:
+    def __init__(self, scope: Scope, embedding: Embedding, layer: EagleBlock, aux_layers: tuple[int, ...]) -> None:
         layer.attention.spec = replace(layer.attention.spec, skips_first=True)
         self.ops = scope.ops
         self.weights = scope.declared

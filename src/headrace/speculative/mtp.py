@@ -9,7 +9,7 @@ from headrace.layers import RMSNorm, Scope
 from headrace.models import Checkpoint, LanguageModel
 from headrace.models.loader.weight_mapping import unstack_experts
 from headrace.models.mtp import MTPLayer
-from headrace.speculative.eagle_layer import Block, EagleLayer
+from headrace.speculative.eagle_layer import EagleBlock, EagleLayer
 
 BORROWED = r".*\.(embed_tokens|shared_head\.head)\."  # its copies of the target's own
 
@@ -21,7 +21,7 @@ class MTP(EagleLayer):
         self.prefix = next(iter(parts.join.weight.shapes)).rsplit(".", 2)[0] + "."  # of its tensors' names
         self._parts = parts
         self._logits, self.head = target.logits, target.head.weight
-        block = Block(parts.layer.attention, parts.layer.mlp_norm, parts.layer.mlp)
+        block = EagleBlock(parts.layer.attention, parts.layer.mlp_norm, parts.layer.mlp)
         super().__init__(scope, target.decoder.embedding, block, (target.sizes.layers,))
 
     def select(self, checkpoint: Checkpoint) -> Checkpoint:

@@ -26,7 +26,7 @@ from headrace.contract.control import (
 )
 from headrace.distributed import RpcClient
 from headrace.errors import RequestError
-from headrace.weight_sync.updater import LocalWeightUpdater, Prepared
+from headrace.weight_sync.updater import LocalWeightUpdater, PreparedUpdate
 
 HEARTBEAT_SECONDS = 0.1
 PIECE_BYTES = 64 << 20
@@ -127,7 +127,7 @@ class DistributedWeightUpdater:
             data = raw[first : first + PIECE_BYTES].cpu().numpy().tobytes()
             self._rpc.tell(TensorChunk(ticket, name, dtype, list(tensor.shape), first, data))
 
-    def _write(self, prepared: Prepared, heartbeat: Callable[[], None]) -> bool:
+    def _write(self, prepared: PreparedUpdate, heartbeat: Callable[[], None]) -> bool:
         self.undefined |= prepared.names  # and they stay so if any rank fails
         others = self._rpc.ask(Write())
         try:
@@ -157,7 +157,7 @@ class WorkerWeightUpdater:
         self._local = local
         self._rank = rank
         self._fetches: dict[int, Future[Any]] = {}
-        self._prepared: dict[int, Prepared] = {}  # at most one
+        self._prepared: dict[int, PreparedUpdate] = {}  # at most one
 
     @property
     def handlers(self) -> Handlers:

@@ -15,7 +15,7 @@ from headrace.models.loader.checkpoint import HeldCheckpoint
 from headrace.models.loader.multimodal import NESTED, language_name
 from headrace.quoting import first_line, some
 from headrace.weight_sync.names import as_saved
-from headrace.weight_sync.update import Update
+from headrace.weight_sync.update import WeightUpdate
 
 
 class Rebuildable(Protocol):
@@ -50,10 +50,10 @@ class ModuleWeights:
             if parameter.is_floating_point():
                 parameter.data.fill_(torch.nan)
 
-    def from_folder(self, folder: Path) -> Update:
+    def from_folder(self, folder: Path) -> WeightUpdate:
         return self._check(self._rebuilt(Checkpoint(folder)))
 
-    def from_tensors(self, tensors: Mapping[str, Tensor], folder: Path) -> Update:
+    def from_tensors(self, tensors: Mapping[str, Tensor], folder: Path) -> WeightUpdate:
         state = self._owner.module.state_dict()
         own, others = {}, {}
         for name, tensor in tensors.items():
@@ -101,14 +101,14 @@ class ModuleWeights:
         except Exception as error:  # not our code, which may raise anything
             raise StartupError(f"The tensors do not fit the model: {first_line(error).rstrip('.')}.") from None
 
-    def _check(self, tensors: dict[str, Tensor], unfinished: Collection[str] = ()) -> Update:
+    def _check(self, tensors: dict[str, Tensor], unfinished: Collection[str] = ()) -> WeightUpdate:
         state = self._owner.module.state_dict()
         for name, tensor in tensors.items():
             if tensor.is_floating_point() != state[name].is_floating_point():
                 raise StartupError(f"{name} is {tensor.dtype}, which cannot stand for {state[name].dtype}.")
         whole = {state[name].data_ptr() for name in tensors if name not in unfinished}
         names = {name for name, each in self._owner.module.named_parameters() if each.data_ptr() in whole}
-        return Update(names, partial(_copy, tensors, state))
+        return WeightUpdate(names, partial(_copy, tensors, state))
 
 
 def _copy(tensors: dict[str, Tensor], state: dict[str, Tensor], advance: Callable[[int], None]) -> None:

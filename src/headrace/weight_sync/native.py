@@ -19,7 +19,7 @@ from headrace.models.registry import adapt_checkpoint
 from headrace.quoting import some
 from headrace.speculative import MTP
 from headrace.weight_sync.names import as_saved
-from headrace.weight_sync.update import Update
+from headrace.weight_sync.update import WeightUpdate
 
 
 class NativeWeights:
@@ -46,10 +46,10 @@ class NativeWeights:
         gains = {name for weight in vectors for name in weight.shapes if name.endswith(".weight")}
         return gains | {name for weight in self._trained_matrices() for name in weight.shapes}
 
-    def from_folder(self, folder: Path) -> Update:
+    def from_folder(self, folder: Path) -> WeightUpdate:
         return self._check(self._adapt(Checkpoint(folder)), Checkpoint(folder), whole=True)
 
-    def from_tensors(self, tensors: Mapping[str, Tensor], folder: Path) -> Update:
+    def from_tensors(self, tensors: Mapping[str, Tensor], folder: Path) -> WeightUpdate:
         """`folder` has the checkpoint that was loaded last."""
         checkpoint = self._adapt(HeldCheckpoint(folder, tensors))
         declared = {name for weight in self._model.weights for name in weight.shapes}
@@ -74,7 +74,7 @@ class NativeWeights:
             raise StartupError(f"This model's {HEAD} is its embedding, but the two that were given differ.")
         return checkpoint
 
-    def _check(self, adapted: Checkpoint, given: Checkpoint, whole: bool) -> Update:
+    def _check(self, adapted: Checkpoint, given: Checkpoint, whole: bool) -> WeightUpdate:
         fillings = [self._filling(self._model, adapted, whole)]
         if self._mtp and self._mtp.select(given).tensors:
             fillings.append(self._filling(self._mtp, given, whole))
@@ -86,7 +86,7 @@ class NativeWeights:
         plain = {name for weight in self._model.weights for name in weight.shapes if name in adapted.tensors}
         packed_weights = (entry for weight in self._model.weights for entry in weight.packed_weights.items())
         packed = {name for name, packed_weight in packed_weights if packed_weight.tensors[0] in adapted.tensors}
-        return Update(plain | packed, write)
+        return WeightUpdate(plain | packed, write)
 
     def _filling(self, part: Weighted, checkpoint: Checkpoint, whole: bool) -> WeightLoader:
         self._check_packed_weights(part, checkpoint, whole)

@@ -4,6 +4,6 @@ from collections.abc import Callable, Set
 from typing import NamedTuple
 
 
-class Update(NamedTuple):
+class WeightUpdate(NamedTuple):
     names: Set[str]  # of the weights that it writes whole, as their model calls them
     write: Callable[[Callable[[int], None]], None]  # it tells its argument the bytes that it has written

@@ -25,14 +25,14 @@ from headrace.weight_sync.memory_saver import MemorySaver
 from headrace.weight_sync.modules import ModuleWeights, Rebuildable
 from headrace.weight_sync.native import NativeWeights
 from headrace.weight_sync.settings import check_same_model
-from headrace.weight_sync.update import Update
+from headrace.weight_sync.update import WeightUpdate
 
 Fetched = Path | Mapping[str, Tensor]
 
 WIDENED_AT_ONCE = 1 << 24  # elements
 
 
-class Prepared(NamedTuple):
+class PreparedUpdate(NamedTuple):
     names: Set[str]  # those of the updater's `names` that it writes
     changes_encoders: bool
     write: Callable[[Callable[[], None]], None]  # it calls its argument as it advances
@@ -87,7 +87,7 @@ class LocalWeightUpdater:
         fetched.set_result({name: tensor.detach() for name, tensor in call.named_tensors})
         return fetched
 
-    def prepare(self, fetched: Fetched) -> Prepared:
+    def prepare(self, fetched: Fetched) -> PreparedUpdate:
         if "weights" in self.released:
             raise RequestError("The weights' memory is released. Resume the tag weights first.")
         try:
@@ -97,7 +97,7 @@ class LocalWeightUpdater:
             raise RequestError(f"{reason} No weight has been changed.") from None
         language, *encoders = updates
         write = partial(self._write, updates, fetched if isinstance(fetched, Path) else self._folder)
-        return Prepared(language.names & self.names, any(each.names for each in encoders), write)
+        return PreparedUpdate(language.names & self.names, any(each.names for each in encoders), write)
 
     def _find(self, call: UpdateFromDisk) -> Path:
         flags = replace(self._flags, model_path=call.model_path, load_format=call.load_format)
@@ -106,11 +106,11 @@ class LocalWeightUpdater:
         except Exception as error:  # from the Hub's client, or from a config of any content
             raise RequestError(str(error)) from None
 
-    def _from_folder(self, folder: Path) -> list[Update]:
+    def _from_folder(self, folder: Path) -> list[WeightUpdate]:
         check_same_model(self._config, read_config(folder, self._flags.json_model_override_args))
         return [part.from_folder(folder) for part in self._parts]
 
-    def _from_tensors(self, tensors: Mapping[str, Tensor]) -> list[Update]:
+    def _from_tensors(self, tensors: Mapping[str, Tensor]) -> list[WeightUpdate]:
         for device in {each.device for each in tensors.values() if each.is_cuda}:
             torch.cuda.synchronize(device)  # they may still be being written, on any stream
         if faulty := [name for name, tensor in tensors.items() if not _is_finite(tensor)]:
@@ -119,7 +119,7 @@ class LocalWeightUpdater:
             _check_skipped(tensors, self._folder)
         return [part.from_tensors(tensors, self._folder) for part in self._parts]
 
-    def _write(self, updates: list[Update], folder: Path, heartbeat: Callable[[], None]) -> None:
+    def _write(self, updates: list[WeightUpdate], folder: Path, heartbeat: Callable[[], None]) -> None:
         try:
             for update in updates:
                 update.write(lambda _: heartbeat())

@@ -10,7 +10,7 @@ from headrace import StartupError
 from headrace.config.parallel import RankArgs
 from headrace.launch.args.resolve import resolve_flags
 from headrace.launch.cluster.node import check_launch_config, node_local_flags
-from headrace.launch.cluster.node_store import LaunchConfig
+from headrace.launch.cluster.node_store import ClusterConfig
 from headrace.launch.cluster.ray_placement import Bundle, assign
 from tests.support.engines import SMALL, open_engine
 
@@ -46,7 +46,7 @@ def test_flags_that_do_not_fit_are_refused(flags, message):
 
 def join(first, second):
     second = TWO | second | {"node_rank": 1}
-    check_launch_config(LaunchConfig.of(resolve_flags(TWO | first)), flags := resolve_flags(second), second.keys())
+    check_launch_config(ClusterConfig.of(resolve_flags(TWO | first)), flags := resolve_flags(second), second.keys())
     return node_local_flags(flags)
 
 
@@ -67,7 +67,7 @@ def test_a_flag_that_contradicts_node_0_is_refused(first, second, message):
 
 def test_another_version_is_refused():
     with pytest.raises(StartupError, match=r"but node 0 has 0\.0\.0"):
-        check_launch_config(LaunchConfig("0.0.0", {}), resolve_flags(TWO), ())
+        check_launch_config(ClusterConfig("0.0.0", {}), resolve_flags(TWO), ())
 
 
 def test_paths_and_devices_are_a_nodes_own_and_the_rest_may_be_left_out():
@@ -79,7 +79,7 @@ def test_paths_and_devices_are_a_nodes_own_and_the_rest_may_be_left_out():
 
 
 def test_keys_are_not_sent_to_other_nodes():
-    assert "secret" not in str(LaunchConfig.of(resolve_flags(TWO | {"api_key": "secret", "admin_api_key": "secret"})))
+    assert "secret" not in str(ClusterConfig.of(resolve_flags(TWO | {"api_key": "secret", "admin_api_key": "secret"})))
 
 
 def test_an_engine_can_only_be_node_0(model, closed_address):

@@ -56,7 +56,7 @@ def chat(options: ChatOptions, sampling: SamplingOptions, values: dict[str, Any]
         fields["model"] = asyncio.run(endpoint.model_cards())[0]["id"]
         if options.adapter:
             fields["lora_path"] = options.adapter
-        conversation = Chat(endpoint, fields, options.system, images)
+        conversation = ChatSession(endpoint, fields, options.system, images)
         try:
             conversation.converse() if piped is None else conversation.say(piped)
         except BrokenPipeError:  # as after `| head`
@@ -64,7 +64,7 @@ def chat(options: ChatOptions, sampling: SamplingOptions, values: dict[str, Any]
             sys.exit(128 + signal.SIGPIPE)
 
 
-class Chat:
+class ChatSession:
     def __init__(self, endpoint: Endpoint, fields: Json, system: str | None, images: list[Json]) -> None:
         self._endpoint = endpoint
         self._fields = fields

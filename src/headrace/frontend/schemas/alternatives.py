@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from headrace.frontend.schemas.budget import Budget
+from headrace.frontend.schemas.budget import StepBudget
 from headrace.frontend.schemas.document import Document, Schema
 from headrace.frontend.schemas.keywords import (
     FORBIDDEN,
@@ -43,9 +43,9 @@ class Expansion:
         self.left_out: dict[str, None] = {}
         self._document = Document(root)
         self.size = self._document.size
-        self.budget = Budget(self.size)
+        self.budget = StepBudget(self.size)
         self._expanded: dict[int, list[Alternative] | None] = {}  # None while it is being expanded
-        self._matcher_budget = Budget(self.size)  # so that patterns cannot use up the others' steps
+        self._matcher_budget = StepBudget(self.size)  # so that patterns cannot use up the others' steps
         self._matchers: dict[str, Callable[[str], bool] | None] = {}
 
     def leave_out(self, keyword: str, node: Any) -> None:

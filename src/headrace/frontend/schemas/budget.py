@@ -10,7 +10,7 @@ NAMING = ("properties", "patternProperties", "required", FORBIDDEN, MENTIONED)
 LISTING = ("enum", "const", "pattern")
 
 
-class Budget:
+class StepBudget:
     def __init__(self, size: int) -> None:
         self.steps = min(500 + 20 * size, 20_000 + 3 * size)  # small schemas reuse their parts the most
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from itertools import chain
 
 from headrace.frontend.schemas.alternatives import Alternative, Expansion
-from headrace.frontend.schemas.budget import Budget
+from headrace.frontend.schemas.budget import StepBudget
 from headrace.frontend.schemas.document import Schema
 from headrace.frontend.schemas.keywords import common_types, common_values, names_in
 
@@ -25,7 +25,7 @@ class Outline:
 class Overlaps:
     def __init__(self, expansion: Expansion) -> None:
         self._expansion = expansion
-        self._budget = Budget(expansion.size)  # of its own, so that a long proof costs the grammar nothing
+        self._budget = StepBudget(expansion.size)  # of its own, so that a long proof costs the grammar nothing
         self._branches: dict[int, list[tuple[int, Outline]]] = {}  # by the id of an object with a `oneOf`
 
     def note(self, alternative: Alternative, types: set[str], written: Schema) -> None:

@@ -14,7 +14,7 @@ MATCHER_BYTES = 1 << 18  # this bounds the time to compile one, too
 
 
 @dataclass
-class Group:
+class RegexGroup:
     at_start: bool  # nothing can be matched before it
     has_start: bool = False
     has_end: bool = False
@@ -22,7 +22,7 @@ class Group:
 
 def is_regular(pattern: str) -> bool:
     """Whether it has no look-around or back-reference, and anchors only at its very ends."""
-    groups = [Group(at_start=True)]
+    groups = [RegexGroup(at_start=True)]
     at_start, at_end, after_anchor = True, False, False
     for token in TOKEN.findall(pattern):
         if LOOKS_AROUND.match(token) or (after_anchor and token in REPEATS):
@@ -44,7 +44,7 @@ def is_regular(pattern: str) -> bool:
         elif not token.startswith("("):
             at_start = False
         elif not token.endswith(")"):  # which would only set flags
-            groups.append(Group(at_start))
+            groups.append(RegexGroup(at_start))
     return True
 
 

@@ -18,7 +18,7 @@ from headrace.config.options import option
 from headrace.config.parallel import RankArgs
 from headrace.config.server_args import Flags
 from headrace.errors import EngineError, StartupError
-from headrace.launch.cluster.node_store import POLL_SECONDS, ExitStatus, LaunchConfig, NodeStore
+from headrace.launch.cluster.node_store import POLL_SECONDS, ClusterConfig, ExitStatus, NodeStore
 from headrace.launch.cluster.ranks import WorkerProcesses, node_rank_args, rendezvous_address
 from headrace.launch.serve import listen, url_of
 from headrace.launch.tls import Tls
@@ -74,11 +74,11 @@ def node_local_flags(flags: Flags) -> dict[str, Any]:
     return {name: getattr(flags, name) for name in names}
 
 
-def check_launch_config(launch_config: LaunchConfig, flags: Flags, given: Collection[str]) -> None:
+def check_launch_config(launch_config: ClusterConfig, flags: Flags, given: Collection[str]) -> None:
     """Flags that are not node-local come from node 0, so here they must be equal or left out."""
     if launch_config.version != __version__:
         raise StartupError(f"This node has Headrace {__version__}, but node 0 has {launch_config.version}.")
-    here, defaults = LaunchConfig.of(flags).flags, LaunchConfig.of(Flags(model_path="")).flags
+    here, defaults = ClusterConfig.of(flags).flags, ClusterConfig.of(Flags(model_path="")).flags
     for name, value in here.items():
         is_stated = name in given or name in TOPOLOGY or value != defaults[name]
         if (

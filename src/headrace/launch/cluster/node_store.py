@@ -18,14 +18,14 @@ POLL_SECONDS = 0.1
 SHUTDOWN_SECONDS = 1.0  # the store ends with rank 0, which waits this long for the others to read why
 
 
-class LaunchConfig(Struct):
+class ClusterConfig(Struct):
     """Node 0's version and flags. The flags are untyped, so that any version can decode this and compare."""
 
     version: str
     flags: dict[str, Any]
 
     @classmethod
-    def of(cls, flags: Flags) -> "LaunchConfig":
+    def of(cls, flags: Flags) -> "ClusterConfig":
         values = msgspec.to_builtins(flags, enc_hook=str)
         return cls(__version__, {name: value for name, value in values.items() if name not in SECRETS})
 
@@ -48,7 +48,7 @@ class NodeStore:
     @contextmanager
     def hosting(self, flags: Flags) -> Iterator[Self]:
         """On node 0: publishes the launch config, and on exit the exit status."""
-        self._store.set("launch_config", msgpack.encode(LaunchConfig.of(flags)))
+        self._store.set("launch_config", msgpack.encode(ClusterConfig.of(flags)))
         try:
             yield self
         except Exception as error:
@@ -64,8 +64,8 @@ class NodeStore:
         """The first status to be set wins."""
         self._store.compare_set("exit_status", "", msgpack.encode(ExitStatus(failure)))
 
-    def launch_config(self) -> LaunchConfig:
-        return msgpack.decode(self._store.get("launch_config"), type=LaunchConfig)
+    def launch_config(self) -> ClusterConfig:
+        return msgpack.decode(self._store.get("launch_config"), type=ClusterConfig)
 
     def join(self, node_rank: int) -> None:
         if self._store.add(f"joined/{node_rank}", 1) > 1:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headrace.contract.multimodal import Modality, MultiModalData, MultiModalSpec, Placeholders
 from headrace.models.multimodal.encoder import MultiModalEncoder, load_module
-from headrace.models.multimodal.processor import Inputs, Origin, Prepared, Processor
+from headrace.models.multimodal.processor import Inputs, Origin, ProcessedItem, Processor
 
 PLACEHOLDER = "<|startoftext|>"  # the vocabulary has no token for an image, and any will do
 MAX_ASPECT_RATIO = 200  # the short side is scaled up before the square is cropped, so a thin strip would become huge
@@ -19,10 +19,10 @@ class ClipProcessor(Processor):
         self._backend = transformers.CLIPImageProcessorPil.from_pretrained(origin.folder)
         self.notations = {"image": Placeholders(PLACEHOLDER, PLACEHOLDER)}
 
-    def process(self, content: Any, upload: MultiModalData) -> Prepared:
+    def process(self, content: Any, upload: MultiModalData) -> ProcessedItem:
         if max(content.size) > MAX_ASPECT_RATIO * min(content.size):
             raise ValueError(f"one side is over {MAX_ASPECT_RATIO} times the other")
-        return Prepared(PLACEHOLDER, dict(self._backend([content], return_tensors="pt")))
+        return ProcessedItem(PLACEHOLDER, dict(self._backend([content], return_tensors="pt")))
 
 
 class Clip(MultiModalEncoder):

@@ -16,7 +16,7 @@ from headrace.models.config import Size
 from headrace.models.loader.weight_mapping import drop, rename
 from headrace.models.multimodal.custom_code import GREY, Colour, cut, filled, from_timm, normalized, read_settings, take
 from headrace.models.multimodal.encoder import MultiModalEncoder, load_module
-from headrace.models.multimodal.processor import Inputs, Origin, Prepared, Processor
+from headrace.models.multimodal.processor import Inputs, Origin, ProcessedItem, Processor
 
 MOST_TILED = 2  # in a prompt with more images, each has only one tile
 FROM_TIMM = {
@@ -56,7 +56,7 @@ class Projector(Struct, frozen=True):
     downsample_ratio: Size = 2
 
 
-class Architecture(Struct, frozen=True):
+class DeepseekVL2Config(Struct, frozen=True):
     vision_config: Vision
     projector_config: Projector
     tile_tag: Literal["2D"]
@@ -69,7 +69,7 @@ class Architecture(Struct, frozen=True):
         return math.ceil(patches / self.projector_config.downsample_ratio)
 
 
-class Tiling(Struct, frozen=True):
+class DeepseekTiling(Struct, frozen=True):
     candidate_resolutions: list[tuple[Size, Size]]  # (width, height)
     image_mean: Colour = GREY
     image_std: Colour = GREY
@@ -89,17 +89,17 @@ class Tiling(Struct, frozen=True):
 class DeepseekVL2Processor(Processor):
     def __init__(self, origin: Origin) -> None:
         super().__init__(origin)
-        self.architecture = read_settings(Architecture, origin)
-        self._tiling = read_settings(Tiling, origin, "processor_config.json")
+        self.architecture = read_settings(DeepseekVL2Config, origin)
+        self._tiling = read_settings(DeepseekTiling, origin, "processor_config.json")
         token = self._tiling.image_token
         self.notations = {"image": Placeholders(token, token, f"{token}\n", few=MOST_TILED)}
 
-    def process(self, content: Image.Image, upload: MultiModalData) -> Prepared:
+    def process(self, content: Image.Image, upload: MultiModalData) -> ProcessedItem:
         tile, side = self.architecture.vision_config.image_size, self.architecture.tile_side
         canvas = self._tiling.canvas(*content.size) if upload.among_few else (tile, tile)
         inputs = {"whole": self._tiles(content, (tile, tile), tile), "tiles": self._tiles(content, canvas, tile)}
         tokens = sum(len(view) * side * (view.shape[1] * side + 1) for view in inputs.values()) + 1
-        return Prepared(self._tiling.image_token * tokens, inputs)
+        return ProcessedItem(self._tiling.image_token * tokens, inputs)
 
     def _tiles(self, image: Image.Image, canvas: tuple[int, int], tile: int) -> Tensor:
         mean, deviation = self._tiling.image_mean, self._tiling.image_std

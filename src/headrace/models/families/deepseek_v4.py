@@ -17,9 +17,9 @@ from headrace.layers import (
     HyperConnectionShape,
     HyperHead,
     MoE,
+    MoERouter,
     RMSNorm,
     Rotary,
-    Router,
     Scope,
     Shardable,
     SharedExperts,
@@ -213,6 +213,6 @@ def _moe(config: V4Config, scope: Scope, is_hash_routed: bool) -> MoE:
     choice: dict[str, Any] = (
         {"table": ("gate.tid2eid", config.vocab_size)} if is_hash_routed else {"correction_bias": CORRECTION_BIAS}
     )
-    router = Router(scope, "gate", config.num_experts, config.hidden_size, rule, **choice)
+    router = MoERouter(scope, "gate", config.num_experts, config.hidden_size, rule, **choice)
     shared = SharedExperts("shared_experts", config.expert_size)
     return moe(config, scope, router, shared=shared, gating=Gating(limit=config.swiglu_limit))

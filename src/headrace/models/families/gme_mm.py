@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headrace.contract.multimodal import MultiModalData
 from headrace.models.multimodal.encoder import MultiModalEncoder
-from headrace.models.multimodal.processor import Origin, Prepared, TransformersProcessor
+from headrace.models.multimodal.processor import Origin, ProcessedItem, TransformersProcessor
 
 FEWEST_CELLS, MOST_CELLS = 4, 16384  # after the first resizing; a cell is the pixels of one token
 
@@ -22,7 +22,7 @@ class GmeProcessor(TransformersProcessor):
         images.size.shortest_edge = config.get("min_image_tokens", 256) * self._cell**2
         images.size.longest_edge = config.get("max_image_tokens", 1280) * self._cell**2
 
-    def process(self, content: Any, upload: MultiModalData) -> Prepared:
+    def process(self, content: Any, upload: MultiModalData) -> ProcessedItem:
         return super().process(content.resize(_whole_cells(content.size, self._cell)), upload)
 
 

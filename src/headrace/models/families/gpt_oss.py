@@ -2,7 +2,7 @@
 
 import torch
 
-from headrace.layers import Attention, MoE, Router, Scope
+from headrace.layers import Attention, MoE, MoERouter, Scope
 from headrace.layers.rotary import Positive
 from headrace.models.builders import grouped_attention, moe, pre_norm_decoder
 from headrace.models.config import MoEConfig
@@ -36,7 +36,7 @@ def gpt_oss(config: GptOssConfig, scope: Scope) -> Decoder:
 
     def mlp(scope: Scope, index: int) -> MoE:
         rule = RoutingRule(config.num_experts_per_tok, normalizes=True)
-        router = Router(scope, "router", config.num_experts, config.hidden_size, rule, bias=True)
+        router = MoERouter(scope, "router", config.num_experts, config.hidden_size, rule, bias=True)
         return moe(config, scope, router, bias=True, gating=Gating(config.swiglu_alpha, config.swiglu_limit, shift=1))
 
     return pre_norm_decoder(config, scope, attention, mlp)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 from torch import Tensor
 
-from headrace.layers import MoE, RMSNorm, Router, Scope, SharedExperts
+from headrace.layers import MoE, MoERouter, RMSNorm, Scope, SharedExperts
 from headrace.models.builders import decoder_of, grouped_attention
 from headrace.models.config import MoEConfig
 from headrace.models.decoder import Decoder
@@ -39,7 +39,7 @@ class GrokConfig(MoEConfig, frozen=True, kw_only=True):
             raise ValueError("attn_temperature_len is the base of a logarithm, and so cannot be 1")
 
 
-class CappedRouter(Router):
+class CappedRouter(MoERouter):
     """A logit z becomes cap * tanh(z / cap). That keeps their order, so it changes the weights and not the choice."""
 
     def __init__(self, scope: Scope, config: GrokConfig) -> None:

@@ -15,7 +15,7 @@ from headrace.models import Checkpoint
 from headrace.models.loader.weight_mapping import drop, rename
 from headrace.models.multimodal.custom_code import from_timm
 from headrace.models.multimodal.encoder import MultiModalEncoder, load_module
-from headrace.models.multimodal.processor import Inputs, Origin, Prepared, Processor
+from headrace.models.multimodal.processor import Inputs, Origin, ProcessedItem, Processor
 
 MARKER = "<image_placeholder>"
 SIGLIP_LAYERS = 24
@@ -53,9 +53,11 @@ class JanusProcessor(Processor):
     def load(self, origin: Origin) -> Any:
         return transformers.JanusImageProcessorPil.from_pretrained(origin.folder)
 
-    def process(self, content: Image.Image, upload: MultiModalData) -> Prepared:
+    def process(self, content: Image.Image, upload: MultiModalData) -> ProcessedItem:
         patches = MARKER * (self.vision.image_size // self.vision.patch_size) ** 2
-        return Prepared(f"<begin_of_image>{patches}<end_of_image>", dict(self.images([content], return_tensors="pt")))
+        return ProcessedItem(
+            f"<begin_of_image>{patches}<end_of_image>", dict(self.images([content], return_tensors="pt"))
+        )
 
 
 class Janus(MultiModalEncoder):
@@ -95,7 +97,7 @@ class AuthorsAligner(msgspec.Struct, frozen=True):
     depth: Literal[1, 2] = 1
 
 
-class AuthorsProcessor(JanusProcessor):
+class AuthorsJanusProcessor(JanusProcessor):
     def describe(self, config: dict[str, Any]) -> Any:
         """What the authors' config leaves to their code are transformers' defaults."""
         if "gen_vision_config" not in config:
@@ -112,7 +114,7 @@ class AuthorsProcessor(JanusProcessor):
             raise StartupError("add_special_token in processor_config.json is not supported")
         return transformers.JanusImageProcessorPil.from_pretrained(origin.folder, do_resize=False)
 
-    def process(self, content: Image.Image, upload: MultiModalData) -> Prepared:
+    def process(self, content: Image.Image, upload: MultiModalData) -> ProcessedItem:
         """The authors round the shorter side down, and transformers to the nearest."""
         shares = (length / max(content.size) for length in content.size)
         width, height = (max(int(share * self.vision.image_size), self.images.min_size) for share in shares)
@@ -120,7 +122,7 @@ class AuthorsProcessor(JanusProcessor):
 
 
 class AuthorsJanus(Janus):
-    processor_class = AuthorsProcessor
+    processor_class = AuthorsJanusProcessor
 
     def read(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
         drop(checkpoint, r"gen_|vision_model\.vision_tower\.attn_pool")

@@ -15,7 +15,7 @@ from headrace.models.config import Size
 from headrace.models.loader.weight_mapping import rename
 from headrace.models.multimodal.custom_code import Colour, cut, normalized, read_settings
 from headrace.models.multimodal.encoder import MultiModalEncoder
-from headrace.models.multimodal.processor import Origin, Prepared, Processor
+from headrace.models.multimodal.processor import Origin, ProcessedItem, Processor
 
 PLACEHOLDER = "<|media_pad|>"
 MOST_PATCHES = 511  # along either side, where the publisher's RoPE table ends
@@ -46,7 +46,7 @@ class KimiProcessor(Processor):
         inline = f"<|media_start|>image<|media_content|>{PLACEHOLDER}<|media_end|>"
         self.notations = {"image": Placeholders(PLACEHOLDER, PLACEHOLDER, inline)}
 
-    def process(self, content: Image.Image, upload: MultiModalData) -> Prepared:
+    def process(self, content: Image.Image, upload: MultiModalData) -> ProcessedItem:
         settings, patch = self._patching, self._patching.patch_size
         if (whole_patches := (content.width // patch) * (content.height // patch)) > settings.in_token_limit:
             scale = math.sqrt(settings.in_token_limit / whole_patches)
@@ -59,7 +59,7 @@ class KimiProcessor(Processor):
         padded = content.crop((0, 0, columns * patch, rows * patch))  # with black
         patches = cut(normalized(padded, settings.image_mean, settings.image_std), patch, patch).flatten(0, 1)
         inputs = {"pixel_values": patches, "image_grid_thw": torch.tensor([[1, rows, columns]])}
-        return Prepared(PLACEHOLDER * (len(patches) // (merged_rows * merged_columns)), inputs)
+        return ProcessedItem(PLACEHOLDER * (len(patches) // (merged_rows * merged_columns)), inputs)
 
 
 class KimiVL(MultiModalEncoder):

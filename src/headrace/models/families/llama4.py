@@ -2,7 +2,7 @@
 
 import torch
 
-from headrace.layers import Attention, FeedForward, GatedMLP, RMSNorm, Router, Scope, SharedExperts
+from headrace.layers import Attention, FeedForward, GatedMLP, MoERouter, RMSNorm, Scope, SharedExperts
 from headrace.models.builders import grouped_attention, moe, pre_norm_decoder
 from headrace.models.config import MoEConfig, Size
 from headrace.models.decoder import Decoder
@@ -87,7 +87,7 @@ def llama4(config: Llama4Config, scope: Scope) -> Decoder:
         if not config.is_sparse(index):
             return GatedMLP(scope, config.hidden_size, config.intermediate_size_mlp)
         rule = RoutingRule(config.num_experts_per_tok, Scoring.SIGMOID)
-        router = Router(scope, "router", config.num_experts, config.hidden_size, rule)
+        router = MoERouter(scope, "router", config.num_experts, config.hidden_size, rule)
         shared = SharedExperts("shared_expert", config.expert_size)
         return moe(config, scope, router, shared=shared, gating=Gating(weighs_inputs=True))
 

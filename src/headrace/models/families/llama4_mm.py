@@ -16,7 +16,7 @@ from headrace.contract.multimodal import MultiModalData, Placeholders
 from headrace.models.config import Size
 from headrace.models.multimodal.custom_code import GREY, Colour, cut
 from headrace.models.multimodal.encoder import MultiModalEncoder, load_module
-from headrace.models.multimodal.processor import Origin, Prepared, Processor
+from headrace.models.multimodal.processor import Origin, ProcessedItem, Processor
 
 MARKER, PATCH = "<|image|>", "<|patch|>"
 RESAMPLINGS = {2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
@@ -27,7 +27,7 @@ class Extent(NamedTuple):
     width: int
 
 
-class Square(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class TileSize(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     height: Size = 336
     width: Size = 336
 
@@ -36,10 +36,10 @@ class Square(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError(f"tiles must be square, and not {self.width} x {self.height}")
 
 
-class Tiling(msgspec.Struct, frozen=True):
+class Llama4Tiling(msgspec.Struct, frozen=True):
     """The image processor's settings, under transformers' names."""
 
-    size: Square = Square()
+    size: TileSize = TileSize()
     max_patches: Size = 16  # tiles, that is
     resize_to_max_canvas: bool = False
     resample: Literal[2, 3] = 2
@@ -99,18 +99,18 @@ class Llama4Processor(Processor):
     def __init__(self, origin: Origin) -> None:
         super().__init__(origin)
         nested = read_json(origin.folder / "processor_config.json").get("image_processor")
-        self._tiling = msgspec.convert(nested or read_json(origin.folder / "preprocessor_config.json"), Tiling)
+        self._tiling = msgspec.convert(nested or read_json(origin.folder / "preprocessor_config.json"), Llama4Tiling)
         vision = transformers.Llama4VisionConfig.from_dict(origin.config()["vision_config"])
         self._tile = PATCH * int(self._tiling.side // vision.patch_size * vision.pixel_shuffle_ratio) ** 2
         self.notations = {"image": Placeholders(MARKER, PATCH)}
 
-    def process(self, content: Image.Image, upload: MultiModalData) -> Prepared:
+    def process(self, content: Image.Image, upload: MultiModalData) -> ProcessedItem:
         canvas = self._tiling.canvas(Extent(content.height, content.width))
         rows, columns = (length // self._tiling.side for length in canvas)
         row = "<|tile_x_separator|>".join([self._tile] * columns) + "<|tile_y_separator|>"
         grid = row * rows if rows * columns > 1 else ""
         expansion = f"<|image_start|>{grid}{MARKER}{self._tile}<|image_end|>"
-        return Prepared(expansion, {"pixel_values": self._tiling.tiles(content, canvas)})
+        return ProcessedItem(expansion, {"pixel_values": self._tiling.tiles(content, canvas)})
 
 
 class Llama4(MultiModalEncoder):

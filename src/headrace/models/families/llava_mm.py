@@ -21,7 +21,7 @@ from headrace.models import Checkpoint
 from headrace.models.loader.weight_mapping import rename
 from headrace.models.multimodal.custom_code import GREY, read_settings
 from headrace.models.multimodal.encoder import MultiModalEncoder
-from headrace.models.multimodal.processor import Origin, Prepared, Processor
+from headrace.models.multimodal.processor import Origin, ProcessedItem, Processor
 
 MARKER = "<image>"
 TOLERATED_EXCESS = 1.1  # of a grid's side over its limit, before OneVision shrinks it
@@ -59,14 +59,16 @@ class LlavaProcessor(Processor):
     def placeholder(self, origin: Origin) -> str:
         return MARKER
 
-    def process(self, content: Image.Image, upload: MultiModalData) -> Prepared:
+    def process(self, content: Image.Image, upload: MultiModalData) -> ProcessedItem:
         tiled = upload.among_few or not self._is_onevision
         # OneVision's processor leaves an image whole when it sees another in the same prompt.
         made = self._images([[content] if tiled else [content, Image.new("RGB", (2, 2))]], return_tensors="pt")
         side = self._settings.vision_config.image_size // self._settings.vision_config.patch_size
         rows, columns = self._grid(content, side) if tiled else (1, 0)
         tokens = side * side + rows * (columns + 1)  # the thumbnail, and then rows that each end in a newline
-        return Prepared(self.notations["image"].placeholder * tokens, {name: each[:1] for name, each in made.items()})
+        return ProcessedItem(
+            self.notations["image"].placeholder * tokens, {name: each[:1] for name, each in made.items()}
+        )
 
     def _grid(self, image: Image.Image, side: int) -> tuple[int, int]:
         """The rows and columns of patches that show the image, and not its padding. A tile has `side` of each."""
@@ -116,7 +118,7 @@ class AuthorsConfig(msgspec.Struct, frozen=True):
         return dict(found)
 
 
-class AuthorsProcessor(LlavaProcessor):
+class AuthorsLlavaProcessor(LlavaProcessor):
     def describe(self, origin: Origin) -> dict[str, Any]:
         config = read_settings(AuthorsConfig, origin)
         encoder = config.encoder(origin.folder)
@@ -154,8 +156,8 @@ class AuthorsProcessor(LlavaProcessor):
 
 
 class AuthorsLlava(MultiModalEncoder):
-    processor_class = AuthorsProcessor
-    processor: AuthorsProcessor
+    processor_class = AuthorsLlavaProcessor
+    processor: AuthorsLlavaProcessor
 
     def read(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
         projector = {

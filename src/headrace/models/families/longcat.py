@@ -6,7 +6,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 from torch import Tensor
 
-from headrace.layers import CachedAttention, Embedding, MoE, RMSNorm, Router, Scope, Shardable
+from headrace.layers import CachedAttention, Embedding, MoE, MoERouter, RMSNorm, Scope, Shardable
 from headrace.models.builders import dense_mlp, moe
 from headrace.models.config import Count, MoEConfig
 from headrace.models.decoder import Decoder
@@ -88,7 +88,7 @@ def longcat_flash(config: LongcatConfig, scope: Scope) -> Decoder:
     def layer(scope: Scope) -> ShortcutLayer:
         scored = config.num_experts + (config.zero_expert_num or 0)
         rule = RoutingRule(config.num_experts_per_tok, scale=config.routed_scaling_factor)
-        router = Router(
+        router = MoERouter(
             scope / "mlp" / "router", "classifier", scored, hidden, rule, correction_bias="e_score_correction_bias"
         )
         return ShortcutLayer(half(scope, 0), half(scope, 1), moe(config, scope / "mlp", router))

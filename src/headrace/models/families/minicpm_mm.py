@@ -12,7 +12,7 @@ from headrace.contract.multimodal import ExpandedPlaceholder, Modality, MultiMod
 from headrace.models.config import Size
 from headrace.models.multimodal.custom_code import GREY, Colour, cut, filled, normalized, read_settings, take
 from headrace.models.multimodal.encoder import MultiModalEncoder, load_module
-from headrace.models.multimodal.processor import Inputs, Origin, Prepared, Processor
+from headrace.models.multimodal.processor import Inputs, Origin, ProcessedItem, Processor
 
 if TYPE_CHECKING:  # audio is served without Pillow
     from PIL.Image import Image
@@ -22,7 +22,7 @@ RESAMPLER_HEAD = 128
 WAVELENGTH_BASE = 10000
 
 
-class Architecture(Struct, frozen=True):
+class MiniCPMVConfig(Struct, frozen=True):
     hidden_size: Size
     vision_config: dict[str, Any]
     version: float = 2.6
@@ -75,11 +75,11 @@ class Slicing(Struct, frozen=True):
 class MiniCPMVProcessor(Processor):
     def __init__(self, origin: Origin) -> None:
         super().__init__(origin)
-        self.architecture = read_settings(Architecture, origin)
+        self.architecture = read_settings(MiniCPMVConfig, origin)
         self._slicing = read_settings(Slicing, origin, "preprocessor_config.json")
         self.notations = {"image": Placeholders(MARKER, self._slicing.unk, f"{MARKER}\n")}
 
-    def process(self, content: Any, upload: MultiModalData) -> Prepared:
+    def process(self, content: Any, upload: MultiModalData) -> ProcessedItem:
         """The whole image is the first view, and a large one's slices follow."""
         slicing = self._slicing
         features = slicing.unk * self.architecture.query_num
@@ -90,7 +90,7 @@ class MiniCPMVProcessor(Processor):
             width, height = slicing.view_size(_parts(content.width, columns), _parts(content.height, rows))
             inputs["slices"] = cut(self._pixels(content, columns * width, rows * height), height, width).flatten(0, 1)
             expansion += "\n".join([(slicing.slice_start + features + slicing.slice_end) * columns] * rows)
-        return Prepared(expansion, inputs)
+        return ProcessedItem(expansion, inputs)
 
     def expand_placeholder(self, upload: MultiModalData, number: int) -> ExpandedPlaceholder:
         slicing, expanded = self._slicing, super().expand_placeholder(upload, number)

@@ -16,7 +16,7 @@ from headrace.models.families.minicpm_mm import MiniCPMV, MiniCPMVProcessor
 from headrace.models.loader.weight_mapping import drop
 from headrace.models.multimodal.custom_code import filled, read_settings, take
 from headrace.models.multimodal.encoder import load_module
-from headrace.models.multimodal.processor import Inputs, Origin, Prepared
+from headrace.models.multimodal.processor import Inputs, Origin, ProcessedItem
 
 MARKER = "(<audio>./</audio>)"
 PLACEHOLDER = "<|audio|>"  # the publisher writes <unk>, as for images, but the model sees neither
@@ -45,13 +45,13 @@ class MiniCPMOProcessor(MiniCPMVProcessor):
         if self.audio.init_audio:
             self.notations = {**self.notations, "audio": Placeholders(MARKER, PLACEHOLDER, f"{MARKER}\n")}
 
-    def process(self, content: Any, upload: MultiModalData) -> Prepared:
+    def process(self, content: Any, upload: MultiModalData) -> ProcessedItem:
         if upload.modality == "image":
             return super().process(content, upload)
         frames, step = self._spectrogram(content), self.audio.audio_pool_step
         tokens, each_second = math.ceil(frames.shape[1] / STRIDE) // step, STATES_A_SECOND // step
         seconds = (PLACEHOLDER * min(each_second, tokens - first) for first in range(0, tokens, each_second))
-        return Prepared("".join(f"<|audio_start|>{second}<|audio_end|>" for second in seconds), {"frames": frames})
+        return ProcessedItem("".join(f"<|audio_start|>{second}<|audio_end|>" for second in seconds), {"frames": frames})
 
     def _spectrogram(self, samples: Samples) -> Tensor:
         """[bands, frames]. Each of Whisper's windows is scaled by its own loudest frame."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headrace.contract.multimodal import Modality, MultiModalData, Placeholders
 from headrace.models.multimodal.encoder import MultiModalEncoder
-from headrace.models.multimodal.processor import Inputs, Origin, Prepared, Processor
+from headrace.models.multimodal.processor import Inputs, Origin, ProcessedItem, Processor
 
 PATCH, ROW_END, IMAGE_END = "[IMG]", "[IMG_BREAK]", "[IMG_END]"
 
@@ -22,12 +22,12 @@ class Mistral3Processor(Processor):
         self._images = transformers.PixtralImageProcessorPil.from_pretrained(origin.folder)
         self.notations = {"image": Placeholders(PATCH, PATCH)}
 
-    def process(self, content: Image.Image, upload: MultiModalData) -> Prepared:
+    def process(self, content: Image.Image, upload: MultiModalData) -> ProcessedItem:
         if max(content.size) > (most := self._images.size.longest_edge) * min(content.size):
             raise ValueError(f"one side is over {most} times the other")
         made = self._images([content], patch_size=self._token_side, return_tensors="pt")
         rows, columns = (length // self._token_side for length in made["pixel_values"].shape[-2:])
-        return Prepared(ROW_END.join([PATCH * columns] * rows) + IMAGE_END, dict(made))
+        return ProcessedItem(ROW_END.join([PATCH * columns] * rows) + IMAGE_END, dict(made))
 
 
 class Mistral3(MultiModalEncoder):

@@ -15,16 +15,16 @@ from headrace.models.families.mllama import EXTRA_EMBEDDINGS
 from headrace.models.loader.checkpoint import EMBEDDING
 from headrace.models.loader.multimodal import language_name
 from headrace.models.multimodal.encoder import Attended, MultiModalEncoder
-from headrace.models.multimodal.processor import Inputs, Prepared, TransformersProcessor
+from headrace.models.multimodal.processor import Inputs, ProcessedItem, TransformersProcessor
 
 KEPT_ROWS = 1 + EXTRA_EMBEDDINGS  # those of a language model whose vocabulary is cut to one token
 
 
 class MllamaProcessor(TransformersProcessor):
-    def process(self, content: Any, upload: MultiModalData) -> Prepared:
+    def process(self, content: Any, upload: MultiModalData) -> ProcessedItem:
         made = self.backend.image_processor([[content]], return_tensors="pt")
         inputs = {name: made[name] for name in ("pixel_values", "aspect_ratio_ids", "aspect_ratio_mask")}
-        return Prepared(self.notations["image"].marker, inputs)
+        return ProcessedItem(self.notations["image"].marker, inputs)
 
     def prefix_salt(self, media: Sequence[MultiModalItem]) -> str:
         """The tokens before the first image attend to all of them."""

@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # audio is served without Pillow
 SHORTEST_SIDE = 10  # pixels, once an image is resized
 
 
-class Square(Struct, frozen=True):
+class CropSize(Struct, frozen=True):
     height: int = 448
     width: int = 448
 
@@ -30,7 +30,7 @@ class Square(Struct, frozen=True):
 class Cropping(Struct, frozen=True):
     """The fields are those of preprocessor_config.json."""
 
-    size: Square = Square()
+    size: CropSize = CropSize()
     patch_size: int = 14
     dynamic_hd: int = 36  # the most crops
     rescale_factor: float = 1 / 255

@@ -17,7 +17,7 @@ from headrace.models import Checkpoint
 from headrace.models.families.phi4_crops_mm import Cropping
 from headrace.models.loader.weight_mapping import rename
 from headrace.models.multimodal.encoder import MultiModalEncoder
-from headrace.models.multimodal.processor import Inputs, Origin, Prepared, Processor
+from headrace.models.multimodal.processor import Inputs, Origin, ProcessedItem, Processor
 
 PLACEHOLDERS: dict[Modality, str] = {"image": "<|endoftext10|>", "audio": "<|endoftext11|>"}
 ENCODER_FIELDS = ("hidden_size", "num_attention_heads", "vision_config", "audio_config")
@@ -67,11 +67,11 @@ class Phi4Processor(Processor):
             for modality, token in tokens.items()
         }
 
-    def process(self, content: Any, upload: MultiModalData) -> Prepared:
+    def process(self, content: Any, upload: MultiModalData) -> ProcessedItem:
         inputs = (
             self._cropping(content) if upload.modality == "image" else self._audio_inputs(content, upload.beside_images)
         )
-        return Prepared(self.notations[upload.modality].placeholder * inputs["tokens"], inputs)
+        return ProcessedItem(self.notations[upload.modality].placeholder * inputs["tokens"], inputs)
 
     def prefix_salt(self, media: Sequence[MultiModalItem]) -> str:
         """The modalities choose the decoder's LoRA."""

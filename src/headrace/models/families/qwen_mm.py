@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headrace.contract.multimodal import Modality, MultiModalData, MultiModalSpec, Placeholders
 from headrace.models.multimodal.encoder import MultiModalEncoder
-from headrace.models.multimodal.processor import Inputs, Origin, Prepared, Processor
+from headrace.models.multimodal.processor import Inputs, Origin, ProcessedItem, Processor
 
 PATCH = "<|image_pad|>"
 
@@ -22,9 +22,9 @@ class QwenProcessor(Processor):
         self._images = transformers.Qwen2VLImageProcessor.from_pretrained(origin.folder)
         self.notations = {"image": Placeholders(PATCH, PATCH)}
 
-    def process(self, content: Image.Image, upload: MultiModalData) -> Prepared:
+    def process(self, content: Image.Image, upload: MultiModalData) -> ProcessedItem:
         made = self._images([content], return_tensors="pt")
-        return Prepared(PATCH * (len(made["pixel_values"]) // self._images.merge_size**2), dict(made))
+        return ProcessedItem(PATCH * (len(made["pixel_values"]) // self._images.merge_size**2), dict(made))
 
 
 class Qwen2VL(MultiModalEncoder):

@@ -40,7 +40,7 @@ class Pair(NamedTuple):
     source: str  # what the adapter calls the weight
 
 
-class Update(NamedTuple):
+class PeftWeights(NamedTuple):
     digest: str
     pairs: dict[str, Pair]  # by the model's name for the weight
 
@@ -53,7 +53,7 @@ class PeftReader:
         self._pooling = pooling
         self._has_weights = has_weights
 
-    def read(self, folder: Path, base_is_current: bool = True) -> Update:
+    def read(self, folder: Path, base_is_current: bool = True) -> PeftWeights:
         """`base_is_current` says that the embedding and the head in use are those of the base model's folder."""
         config, tensors = read_peft_config(folder), _read_tensors(folder)
         copies = {name: tensors.pop(name) for name in list(tensors) if not LORA_WEIGHT.fullmatch(name)}
@@ -71,7 +71,7 @@ class PeftReader:
         for name, (down, up, _) in sorted(pairs.items()):
             for part in (f"{name} {len(down)}".encode(), down.contiguous().numpy().data, up.contiguous().numpy().data):
                 digest.update(part)
-        return Update(digest.hexdigest(), pairs)
+        return PeftWeights(digest.hexdigest(), pairs)
 
     def _map_names(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Stored]:
         """Runs the family's weight mapping on dummy tensors with those names and shapes."""

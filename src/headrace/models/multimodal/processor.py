@@ -37,7 +37,7 @@ class Origin(NamedTuple):
         return read_nested_config(self.folder, self.flags.json_model_override_args)
 
 
-class Prepared(NamedTuple):
+class ProcessedItem(NamedTuple):
     expansion: str  # the placeholder's text; it may depend only on the item's size and on `among_few`
     inputs: Inputs
 
@@ -58,7 +58,7 @@ class Processor(ABC):
         self._expansions: dict[Hashable, tuple[int, str]] = {}  # each with its reduction
 
     @abstractmethod
-    def process(self, content: Any, upload: MultiModalData) -> Prepared:
+    def process(self, content: Any, upload: MultiModalData) -> ProcessedItem:
         """`content` is a Pillow image, or samples."""
 
     def save(self, modality: Modality, given: object) -> bytes:
@@ -142,7 +142,7 @@ class TransformersProcessor(Processor):
     def backend_class(self, origin: Origin) -> Any:
         return transformers.PROCESSOR_MAPPING[transformers.CONFIG_MAPPING[origin.config()["model_type"]]]
 
-    def process(self, content: Any, upload: MultiModalData) -> Prepared:
+    def process(self, content: Any, upload: MultiModalData) -> ProcessedItem:
         made = self.backend(
             images=[content],
             text=[self.notations["image"].marker],
@@ -150,7 +150,9 @@ class TransformersProcessor(Processor):
             return_tensors="pt",
         )
         [[replaced]] = made.pop("text_replacement_offsets")
-        return Prepared(replaced["replacement"], {name: each for name, each in made.items() if name not in TEXT_INPUTS})
+        return ProcessedItem(
+            replaced["replacement"], {name: each for name, each in made.items() if name not in TEXT_INPUTS}
+        )
 
 
 def load_without_video(kind: Any, folder: Path) -> Any:

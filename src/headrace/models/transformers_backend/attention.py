@@ -14,7 +14,7 @@ from headrace.ops import Batch, Ops, Qkv, ScoreMod
 NO_ROPE = Rotary(Rope(rope_theta=1.0, original_max_position_embeddings=0), size=0)  # the model applies RoPE itself
 
 
-class AttentionCall(NamedTuple):
+class HFAttentionCall(NamedTuple):
     """Queries, keys and values are [1, heads, T, size]."""
 
     queries: Tensor
@@ -25,7 +25,7 @@ class AttentionCall(NamedTuple):
 
 
 class PagedAttention(KVCacheLayer):
-    def __init__(self, ops: Ops, call: AttentionCall, window: int | None) -> None:
+    def __init__(self, ops: Ops, call: HFAttentionCall, window: int | None) -> None:
         # The KV cache has one even head size for keys and values. Zero padding changes no score.
         size = max(call.keys.shape[3], call.values.shape[3])
         super().__init__(ops, KVCacheSpec(call.keys.shape[1], size + size % 2, window), NO_ROPE)
@@ -35,7 +35,7 @@ class PagedAttention(KVCacheLayer):
     def pair_macs(self) -> int:
         return 2 * self._query_heads * self.spec.head_size
 
-    def __call__(self, call: AttentionCall, batch: Batch) -> Tensor:
+    def __call__(self, call: HFAttentionCall, batch: Batch) -> Tensor:
         """[1, T, query heads, value size]"""
         ops, size, options = self.ops, self.spec.head_size, call.options
         parts = [part[0].transpose(0, 1) for part in (call.queries, call.keys, call.values)]
@@ -51,7 +51,7 @@ class PagedAttention(KVCacheLayer):
         return heads[None, ..., : call.values.shape[3]].to(call.queries.dtype).contiguous()
 
 
-def divert_attention(transformers: Any, model: Any, name: str, handler: Callable[[AttentionCall], Tensor]) -> None:
+def divert_attention(transformers: Any, model: Any, name: str, handler: Callable[[HFAttentionCall], Tensor]) -> None:
     """transformers' registry is global, so the handler is stored on the modules, and several engines can coexist."""
     transformers.AttentionInterface.register(name, _attend)
     model.set_attn_implementation(name)
@@ -62,4 +62,4 @@ def divert_attention(transformers: Any, model: Any, name: str, handler: Callable
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, None]:
-    return module.headrace_attention(AttentionCall(query, key, value, attention_mask, options)), None
+    return module.headrace_attention(HFAttentionCall(query, key, value, attention_mask, options)), None

@@ -15,7 +15,7 @@ from headrace.models.loader.checkpoint import Checkpoint
 from headrace.models.model import Generative, Sizes
 from headrace.models.quantization import quantization_settings
 from headrace.models.transformers_backend import packing_probe
-from headrace.models.transformers_backend.attention import AttentionCall, PagedAttention, divert_attention
+from headrace.models.transformers_backend.attention import HFAttentionCall, PagedAttention, divert_attention
 from headrace.models.transformers_backend.builder import HFModelBuilder
 from headrace.models.transformers_backend.rope import divert_rope
 from headrace.models.transformers_backend.shape_probe import layer_matrices, probe_shapes
@@ -146,5 +146,5 @@ class TransformersModel(Generative):
         assert self._batch.rope_lengths is not None
         return self._batch.rope_lengths
 
-    def _attend(self, call: AttentionCall) -> Tensor:
+    def _attend(self, call: HFAttentionCall) -> Tensor:
         return next(self._remaining_layers)(call, self._batch)

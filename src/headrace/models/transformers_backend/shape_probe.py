@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from headrace.contract.step import LengthScaling
 from headrace.models.model import Sizes
-from headrace.models.transformers_backend.attention import AttentionCall, PagedAttention, divert_attention
+from headrace.models.transformers_backend.attention import HFAttentionCall, PagedAttention, divert_attention
 from headrace.models.transformers_backend.builder import HFModelBuilder
 from headrace.models.transformers_backend.rope import length_scaling, rope_settings
 from headrace.ops import Ops
@@ -51,9 +51,9 @@ def probe_shapes(builder: HFModelBuilder, ops: Ops) -> ShapeProbe:
         raise builder.refusal("it keeps recurrent state")
     if others:
         raise builder.refusal(f"its {min(others)} layers need more than cached keys and values")
-    calls: list[AttentionCall] = []
+    calls: list[HFAttentionCall] = []
 
-    def record_call(call: AttentionCall) -> Tensor:
+    def record_call(call: HFAttentionCall) -> Tensor:
         calls.append(call)
         return call.queries.new_empty(1, call.queries.shape[2], call.queries.shape[1], call.values.shape[3])
 
@@ -95,7 +95,7 @@ def _mask(*, dtype: torch.dtype, local_size: int | None = None, **_: Any) -> Ten
     return mask  # type: ignore[no-any-return]
 
 
-def _window(builder: HFModelBuilder, call: AttentionCall) -> int | None:
+def _window(builder: HFModelBuilder, call: HFAttentionCall) -> int | None:
     if unknown := {name for name, value in call.options.items() if isinstance(value, Tensor)} - KNOWN_TENSORS:
         raise builder.refusal(f"its attention takes {min(unknown)}, which ours does not")
     if call.mask is None:

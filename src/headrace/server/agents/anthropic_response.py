@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from headrace.frontend.output_processor import RequestState
 from headrace.server.agents import encrypted_content
 from headrace.server.agents.anthropic_request import MessagesRequest
-from headrace.server.agents.blocks import Block, BlockResponseBuilder, Json, arguments_of
+from headrace.server.agents.blocks import BlockResponseBuilder, ContentBlock, Json, arguments_of
 from headrace.server.errors import anthropic_error
 
 DELTAS = {  # the type of a delta, and the key of its text
@@ -30,16 +30,16 @@ class MessagesResponseBuilder(BlockResponseBuilder):
         nothing_yet: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         yield {"type": "message_start", "message": self._message(completion) | nothing_yet}
 
-    def opened(self, block: Block) -> Iterator[Json]:
+    def opened(self, block: ContentBlock) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": self._content(block)}
 
-    def grown(self, block: Block, text: str) -> Iterator[Json]:
+    def grown(self, block: ContentBlock, text: str) -> Iterator[Json]:
         if block.kind == "reasoning" and self._omit_thinking:
             yield {"type": "ping"}  # a client gives up on a stream that is silent for minutes
         else:
             yield _delta(block, *DELTAS[block.kind], text)
 
-    def closed(self, block: Block) -> Iterator[Json]:
+    def closed(self, block: ContentBlock) -> Iterator[Json]:
         if block.kind == "reasoning":
             yield _delta(block, "signature_delta", "signature", self._content(block)["signature"])
         yield {"type": "content_block_stop", "index": block.index}
@@ -55,7 +55,7 @@ class MessagesResponseBuilder(BlockResponseBuilder):
         identity = {"id": completion.rid, "type": "message", "role": "assistant", "model": self._model}
         return identity | {"usage": _usage(completion)}
 
-    def _content(self, block: Block) -> Json:
+    def _content(self, block: ContentBlock) -> Json:
         if block.kind == "text":
             return {"type": "text", "text": block.text}
         if block.kind == "call":
@@ -77,7 +77,7 @@ class MessagesResponseBuilder(BlockResponseBuilder):
         return {"stop_reason": reason, "stop_sequence": completion.matched if reason == "stop_sequence" else None}
 
 
-def _delta(block: Block, delta_type: str, key: str, text: str) -> Json:
+def _delta(block: ContentBlock, delta_type: str, key: str, text: str) -> Json:
     return {"type": "content_block_delta", "index": block.index, "delta": {"type": delta_type, key: text}}
 
 

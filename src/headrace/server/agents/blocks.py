@@ -17,7 +17,7 @@ Json = dict[str, Any]
 
 
 @dataclass
-class Block:
+class ContentBlock:
     index: int
     kind: Kind
     name: str  # of the tool, in a call
@@ -34,7 +34,7 @@ class BlockResponseBuilder(ABC):
     """Follows one completion. A subclass formats the events."""
 
     def __init__(self) -> None:
-        self.blocks: list[Block] = []
+        self.blocks: list[ContentBlock] = []
         self.scores: list[Logprob] = []
         self._begun = False
 
@@ -46,13 +46,13 @@ class BlockResponseBuilder(ABC):
     def begun(self, completion: RequestState) -> Iterable[Json]: ...
 
     @abstractmethod
-    def opened(self, block: Block) -> Iterable[Json]: ...
+    def opened(self, block: ContentBlock) -> Iterable[Json]: ...
 
     @abstractmethod
-    def grown(self, block: Block, text: str) -> Iterable[Json]: ...
+    def grown(self, block: ContentBlock, text: str) -> Iterable[Json]: ...
 
     @abstractmethod
-    def closed(self, block: Block) -> Iterable[Json]: ...
+    def closed(self, block: ContentBlock) -> Iterable[Json]: ...
 
     @abstractmethod
     def ended(self, completion: RequestState) -> Iterable[Json]: ...
@@ -96,7 +96,7 @@ class BlockResponseBuilder(ABC):
     def _open(self, kind: Kind, name: str = "") -> Iterator[Json]:
         if self.blocks:
             yield from self._close(complete=True)
-        self.blocks.append(Block(len(self.blocks), kind, name))
+        self.blocks.append(ContentBlock(len(self.blocks), kind, name))
         yield from self.opened(self.blocks[-1])
 
     def _grow(self, kind: Kind, text: str) -> Iterator[Json]:
@@ -110,7 +110,7 @@ class BlockResponseBuilder(ABC):
         return self.closed(self.blocks[-1])
 
 
-def arguments_of(call: Block) -> Json:
+def arguments_of(call: ContentBlock) -> Json:
     """As much as was written, read the way that clients read a call that is still streaming."""
     try:
         arguments = from_json(call.text, allow_partial=True, allow_inf_nan=False)

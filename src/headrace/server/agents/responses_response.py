@@ -8,7 +8,7 @@ from typing import Any
 from headrace.frontend.output_processor import RequestState
 from headrace.frontend.tokenizer.tokenizer import Tokenizer
 from headrace.server.agents import encrypted_content
-from headrace.server.agents.blocks import Block, BlockResponseBuilder, Json, arguments_of
+from headrace.server.agents.blocks import BlockResponseBuilder, ContentBlock, Json, arguments_of
 from headrace.server.agents.responses_request import ResponsesRequest
 from headrace.server.agents.responses_tools import CUSTOM_INPUT, CustomTool, flatten
 from headrace.server.errors import describe_error
@@ -59,12 +59,12 @@ class ResponsesResponseBuilder(BlockResponseBuilder):
         yield self._event("response.created", response=self._response("in_progress"))
         yield self._event("response.in_progress", response=self._response("in_progress"))
 
-    def opened(self, block: Block) -> Iterator[Json]:
+    def opened(self, block: ContentBlock) -> Iterator[Json]:
         yield self._event("response.output_item.added", output_index=block.index, item=self._item(block))
         if block.kind != "call":
             yield self._about(block, "content_part.added", part=self._part(block))
 
-    def grown(self, block: Block, text: str) -> Iterator[Json]:
+    def grown(self, block: ContentBlock, text: str) -> Iterator[Json]:
         if block.kind == "reasoning":
             yield self._about(block, "reasoning_text.delta", delta=text)
         elif block.kind == "text":
@@ -72,7 +72,7 @@ class ResponsesResponseBuilder(BlockResponseBuilder):
         elif not self._is_custom(block):  # a custom tool's input is still inside a JSON string, so it waits
             yield self._about(block, "function_call_arguments.delta", delta=text)
 
-    def closed(self, block: Block) -> Iterator[Json]:
+    def closed(self, block: ContentBlock) -> Iterator[Json]:
         if block.kind == "reasoning":
             yield self._about(block, "reasoning_text.done", text=block.text)
         elif block.kind == "text":
@@ -100,7 +100,7 @@ class ResponsesResponseBuilder(BlockResponseBuilder):
     def _event(self, event_type: str, **fields: Any) -> Json:
         return {"type": event_type, "sequence_number": next(self._sequence), **fields}
 
-    def _about(self, block: Block, what: str, **fields: Any) -> Json:
+    def _about(self, block: ContentBlock, what: str, **fields: Any) -> Json:
         part = {} if block.kind == "call" else {"content_index": 0}
         return self._event(f"response.{what}", item_id=_item_id(block), output_index=block.index, **part, **fields)
 
@@ -117,7 +117,7 @@ class ResponsesResponseBuilder(BlockResponseBuilder):
             "incomplete_details": None,
         }
 
-    def _item(self, block: Block) -> Json:
+    def _item(self, block: ContentBlock) -> Json:
         item: Json = {"id": _item_id(block), "status": block.state}
         if block.kind == "call":
             return item | self._call(block)
@@ -128,13 +128,13 @@ class ResponsesResponseBuilder(BlockResponseBuilder):
             item["encrypted_content"] = encrypted_content.pack(block.text)
         return item | {"type": "reasoning", "summary": []}
 
-    def _part(self, block: Block) -> Json:
+    def _part(self, block: ContentBlock) -> Json:
         if block.kind == "reasoning":
             return {"type": "reasoning_text", "text": block.text}
         logprobs = self._logprobs.get(block.index, [])
         return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
 
-    def _call(self, block: Block) -> Json:
+    def _call(self, block: ContentBlock) -> Json:
         offer = self._offers.get(block.name)  # a model can call a tool that it was never offered
         call = offer.identity().model_dump(exclude_none=True) if offer else {"name": block.name}
         call["call_id"] = f"call_{block.key}"
@@ -142,10 +142,10 @@ class ResponsesResponseBuilder(BlockResponseBuilder):
             return call | {"type": "custom_tool_call", "input": _custom_input(block)}
         return call | {"type": "function_call", "arguments": block.text}
 
-    def _is_custom(self, call: Block) -> bool:
+    def _is_custom(self, call: ContentBlock) -> bool:
         return call.name in self._offers and isinstance(self._offers[call.name].tool, CustomTool)
 
-    def _new_logprobs(self, block: Block) -> list[Json]:
+    def _new_logprobs(self, block: ContentBlock) -> list[Json]:
         """Gives `block` the logprobs that no block has yet, less those of the reasoning and of the stop token."""
         completion = self._completion
         end = len(self.scores) - isinstance(completion.matched, int)
@@ -158,11 +158,11 @@ class ResponsesResponseBuilder(BlockResponseBuilder):
         return entries
 
 
-def _item_id(block: Block) -> str:
+def _item_id(block: ContentBlock) -> str:
     return f"{ID_PREFIXES[block.kind]}_{block.key}"
 
 
-def _custom_input(call: Block) -> str:
+def _custom_input(call: ContentBlock) -> str:
     """If the model did not write the one string that it was asked for, the tool gets whatever it wrote."""
     text = arguments_of(call).get(CUSTOM_INPUT)
     return text if isinstance(text, str) else call.text

@@ -82,7 +82,7 @@ class ToolName(Fields):
         return f"{self.namespace}__{self.name}" if self.namespace else self.name
 
 
-class Offer(NamedTuple):
+class OfferedTool(NamedTuple):
     """A tool as the model is offered it."""
 
     tool: FunctionTool | CustomTool
@@ -95,10 +95,14 @@ class Offer(NamedTuple):
         return self.tool.as_chat(self.identity().flat_name(), self.namespace.description if self.namespace else None)
 
 
-def flatten(tools: list[AnyTool]) -> list[Offer]:
+def flatten(tools: list[AnyTool]) -> list[OfferedTool]:
     offers = []
     for tool in tools:
-        offers += [Offer(member, tool) for member in tool.tools] if isinstance(tool, Namespace) else [Offer(tool, None)]
+        offers += (
+            [OfferedTool(member, tool) for member in tool.tools]
+            if isinstance(tool, Namespace)
+            else [OfferedTool(tool, None)]
+        )
     if len(offers) > MAX_TOOLS:
         raise RequestError(f"tools has {len(offers)} functions with those in namespaces, and may have {MAX_TOOLS}.")
     if sum(len(each.namespace.description or "") for each in offers if each.namespace) > MAX_GRAMMAR_LENGTH:
@@ -106,7 +110,7 @@ def flatten(tools: list[AnyTool]) -> list[Offer]:
     return offers
 
 
-def enforce_grammars(offers: list[Offer], tools: list[ToolSpec]) -> None:
+def enforce_grammars(offers: list[OfferedTool], tools: list[ToolSpec]) -> None:
     """Makes strict each function that stands for a tool with a grammar. The prompt still shows it as it was given."""
     size = Allowance(MAX_GRAMMAR_LENGTH, "characters of grammars, with their rules written out", "Simplify them")
     offered = {offer.identity().flat_name(): offer.tool for offer in offers}
@@ -131,7 +135,7 @@ Choice = Annotated[
 ToolChoice = Annotated[Choice, or_string(Choice, lambda mode: {"type": "allowed_tools", "mode": mode}, Mode)]
 
 
-def chat_tool_fields(offers: list[Offer], choice: AllowedTools | ToolName) -> dict[str, Any]:
+def chat_tool_fields(offers: list[OfferedTool], choice: AllowedTools | ToolName) -> dict[str, Any]:
     tools = [offer.as_chat() for offer in offers]
     if isinstance(choice, ToolName):
         return {"tools": tools, "tool_choice": {"type": "function", "function": {"name": choice.flat_name()}}}

@@ -13,7 +13,7 @@ ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/resp
 ID_PREFIX = "batch_req_"
 
 
-class Request(Struct, forbid_unknown_fields=True):
+class BatchRequest(Struct, forbid_unknown_fields=True):
     custom_id: str
     url: str
     body: Raw  # the server gets it as it was written
@@ -52,7 +52,7 @@ class Error(Struct):
     line: int
 
 
-class Row(Struct, kw_only=True):
+class BatchResult(Struct, kw_only=True):
     id: str
     custom_id: str | None
     response: Response | None
@@ -60,9 +60,11 @@ class Row(Struct, kw_only=True):
     error: Error | None
 
 
-def make_row(line: Line, response: Response | None, fault: Fault | None, settings: Settings | UnsetType = UNSET) -> Row:
+def make_row(
+    line: Line, response: Response | None, fault: Fault | None, settings: Settings | UnsetType = UNSET
+) -> BatchResult:
     error = Error(fault.code, f"Line {line.number}: {fault.message}", line.number) if fault else None
-    return Row(id=line.id, custom_id=line.custom_id, response=response, settings=settings, error=error)
+    return BatchResult(id=line.id, custom_id=line.custom_id, response=response, settings=settings, error=error)
 
 
 def check_line(text: str) -> tuple[str | None, Fault | None]:
@@ -79,7 +81,7 @@ def _fault(text: str) -> Fault | None:
         return Fault("invalid_encoding", "It has bytes that are not text. Save the file as UTF-8.")
     try:
         msgspec.json.decode(text, type=Raw)
-        request = msgspec.json.decode(text, type=Request)
+        request = msgspec.json.decode(text, type=BatchRequest)
         if memoryview(request.body)[0] != ord("{"):
             return Fault("invalid_request", "body must be an object.")
         streams = msgspec.json.decode(request.body, type=StreamField).stream

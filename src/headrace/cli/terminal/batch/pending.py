@@ -8,7 +8,7 @@ import hashlib
 import sqlite3
 from collections.abc import Iterable, Iterator
 
-from headrace.cli.terminal.batch.format import ID_PREFIX, Fault, Line, Row, check_line, make_row
+from headrace.cli.terminal.batch.format import ID_PREFIX, BatchResult, Fault, Line, check_line, make_row
 
 PADDING = " \t\n\ufeff\x1a"  # files that were joined have a BOM each, and perhaps DOS's end mark
 SCHEMA = """
@@ -38,7 +38,7 @@ class PendingLines:
         """Removes a line that is done. Returns whether there was such a line."""
         return self._database.execute("DELETE FROM lines WHERE id = ?", [row_id]).rowcount > 0
 
-    def invalid_rows(self) -> Iterator[Row]:
+    def invalid_rows(self) -> Iterator[BatchResult]:
         """The rows of the lines that cannot be sent."""
         query = "SELECT id, number, custom_id, code, message FROM lines WHERE code IS NOT NULL"
         for row_id, number, custom_id, code, message in self._database.execute(query):

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from headrace.cli.terminal.batch.format import ID_PREFIX, Row
+from headrace.cli.terminal.batch.format import ID_PREFIX, BatchResult
 from headrace.cli.terminal.batch.settings import Settings
 from headrace.client.printable import one_line
 from headrace.errors import StartupError
@@ -37,7 +37,7 @@ class Results:
             if not (content := text.removeprefix(codecs.BOM_UTF8).strip()):
                 continue
             try:
-                row = msgspec.json.decode(content, type=Row)
+                row = msgspec.json.decode(content, type=BatchResult)
             except (ValueError, RecursionError):
                 if not text.endswith(b"\n") and ROW_START.startswith(text[: len(ROW_START)]):
                     self._file.truncate(self._file.tell() - len(text))  # a kill has torn it
@@ -63,14 +63,14 @@ class Results:
             if difference := next(earlier.differences(now), None):
                 raise StartupError(f"The rows of {self.path} are from {one_line(difference)}. Give -o another file.")
 
-    def add(self, row: Row) -> None:
+    def add(self, row: BatchResult) -> None:
         encoded = msgspec.json.encode(row)
         for character in LINE_BREAKS:
             encoded = encoded.replace(character.encode(), b"\\u%04x" % ord(character))
         self._write(encoded + b"\n")
         self._count(row)
 
-    def _count(self, row: Row) -> None:
+    def _count(self, row: BatchResult) -> None:
         self.rows += 1
         if row.error:
             self.errors += 1

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from headrace.cli.terminal.batch.format import Row
+from headrace.cli.terminal.batch.format import BatchResult
 from headrace.cli.terminal.batch.pending import PendingLines
 from headrace.cli.terminal.batch.results import Results, open_results
 from headrace.cli.terminal.batch.sender import Sender
@@ -116,7 +116,7 @@ class Run:
             if before < self._results.rows < self._total:
                 _log(f"Stopped at {self._results.rows:,} of {self._total:,}. The same command resumes from there.")
 
-    def _add_row(self, row: Row) -> None:
+    def _add_row(self, row: BatchResult) -> None:
         self._results.add(row)
         match row.response and row.response.body:
             case {"usage": {"total_tokens": int(tokens)}}:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from aiohttp import ClientSession
 
-from headrace.cli.terminal.batch.format import Fault, Line, Request, Response, Row, make_row
+from headrace.cli.terminal.batch.format import BatchRequest, BatchResult, Fault, Line, Response, make_row
 from headrace.cli.terminal.batch.settings import Settings, served_settings
 from headrace.client.endpoint import UNAVAILABLE, Endpoint, error_message, read_json
 from headrace.client.printable import one_line
@@ -29,7 +29,7 @@ class Sender:
         endpoint: Endpoint,
         settings: Settings,
         lines: Iterator[Line],
-        add_row: Callable[[Row], None],
+        add_row: Callable[[BatchResult], None],
         retry_seconds: float,
     ) -> None:
         self.last_error: str | None = None  # why a request was last retried, unless one has been answered since
@@ -72,7 +72,7 @@ class Sender:
                 self._given_up.append((line, error))
                 return
 
-    async def _send_with_retries(self, session: ClientSession, line: Line) -> Row:
+    async def _send_with_retries(self, session: ClientSession, line: Line) -> BatchResult:
         first_failure, backoff = None, MIN_BACKOFF_SECONDS
         while True:
             try:
@@ -90,9 +90,9 @@ class Sender:
                 self._last_answer, self.last_error = time.monotonic(), None
                 return row
 
-    async def _send(self, session: ClientSession, line: Line) -> Row:
+    async def _send(self, session: ClientSession, line: Line) -> BatchResult:
         """Raises a `RequestError` for anything that a retry may fix."""
-        request = msgspec.json.decode(line.text, type=Request)
+        request = msgspec.json.decode(line.text, type=BatchRequest)
         async with self._endpoint.request(session, request.url, bytes(request.body)) as reply:
             status, body = reply.status, await read_json(reply)
         if status in RETRYABLE_STATUSES or (status < 400 and not isinstance(body, dict)):

@@ -35,18 +35,20 @@ WHOLE_BYTES = 64 << 20  # of a larger file, only samples are read
 SAMPLES, SAMPLE_BYTES = 1024, 4096
 
 
-class Source(Struct, frozen=True, omit_defaults=True):
+class ModelSource(Struct, frozen=True, omit_defaults=True):
     name: str  # as it was given
     digest: str | None = None  # of its files, if the command has loaded them itself
 
-    def is_same(self, other: "Source") -> bool:
+    def is_same(self, other: "ModelSource") -> bool:
         return self.digest == other.digest if self.digest and other.digest else self.name == other.name
 
 
 class Settings(Struct, frozen=True, omit_defaults=True):
     """What is None is not known, and is not compared."""
 
-    sources: dict[str, Source] = {}  # the model; and the tokenizer, the chat template and adapters, if they are named
+    sources: dict[
+        str, ModelSource
+    ] = {}  # the model; and the tokenizer, the chat template and adapters, if they are named
     dtype: str | None = None
     flags: dict[str, Any] | None = None  # those that differ from their defaults
 
@@ -100,7 +102,7 @@ async def served_settings(endpoint: Endpoint) -> Settings:
             if error.status not in (403, 404):  # as from a gateway that passes on only /v1
                 raise
     names = [str(card.get("root") or card.get("id")) for card in cards if not card.get("parent")]
-    return Settings({"model": Source(names[0])} if len(names) == 1 else {})
+    return Settings({"model": ModelSource(names[0])} if len(names) == 1 else {})
 
 
 def _settings(info: Mapping[str, Any], digests: Mapping[str, str]) -> Settings:
@@ -115,7 +117,7 @@ def _settings(info: Mapping[str, Any], digests: Mapping[str, str]) -> Settings:
     names |= {f"adapter {name}": path for name, path in info["adapters"].items()}
     given = {name: info.get(name) for name in ANSWER_FLAGS + PARSER_FLAGS}
     flags = {name: value for name, value in given.items() if value not in (None, getattr(DEFAULTS, name))}
-    sources = {role: Source(name, digests.get(role)) for role, name in names.items()}
+    sources = {role: ModelSource(name, digests.get(role)) for role, name in names.items()}
     return Settings(sources, DTYPES.get(info["dtype"], info["dtype"]), flags)
 
 

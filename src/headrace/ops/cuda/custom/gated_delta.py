@@ -16,7 +16,7 @@ from headrace.ops.cuda.custom.gated_delta_chunk import (
     NULL_PAGE,
     QUERIES,
     VALUES,
-    Sizes,
+    GatedDeltaSizes,
     convolve_kernel,
     first_chunk,
     open_row,
@@ -44,7 +44,7 @@ class CudaGatedDeltaOps(GatedDeltaOps):
         gpu = self.ops.gpu
         (tokens, key_heads, _), heads, rows, chunk = inputs.shape, len(rule.bias), len(batch.starts) - 1, CHUNK.value
         padded = next_power_of_two(max(SMALLEST_DOT, rule.key_size, rule.value_size))
-        sizes = Sizes(
+        sizes = GatedDeltaSizes(
             key_heads,
             heads // key_heads,
             rule.key_size,

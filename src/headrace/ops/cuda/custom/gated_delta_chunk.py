@@ -28,7 +28,7 @@ LENGTH_EPS = tl.constexpr(gated_delta.LENGTH_EPS)
 QUERIES, KEYS, VALUES = (tl.constexpr(part) for part in range(3))
 
 
-class Sizes(NamedTuple):
+class GatedDeltaSizes(NamedTuple):
     """A layer's constants."""
 
     key_heads: int
