@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from headrace.config.model_info import model_tables
 from headrace.contract.multimodal import MultiModalData
 from tests.multimodal.families import CASES
 from tests.support.engines import open_engine
@@ -40,6 +41,17 @@ def test_logprobs_match_the_reference_with_none_one_and_two_images(served):
         prompt, expected = reference.logprobs(text, images, reply["output_ids"])
         assert reply["prompt_token_ids"] == prompt
         torch.testing.assert_close(logprobs, expected, atol=1e-3, rtol=0)
+
+
+def test_a_family_whose_model_info_names_no_encoder_runs_that_of_transformers(tmp_path, monkeypatch):
+    monkeypatch.delitem(model_tables()["Idefics3ForConditionalGeneration"], "encoder")
+    reference = CASES["idefics3"](tmp_path)
+    text, images = prompts(reference.marker)[1]
+    with open_engine(tmp_path) as engine:
+        reply, logprobs = ask(engine, text, images, reference.vocab)
+    prompt, expected = reference.logprobs(text, images, reply["output_ids"])
+    assert reply["prompt_token_ids"] == prompt
+    torch.testing.assert_close(logprobs, expected, atol=1e-3, rtol=0)
 
 
 def test_a_reduced_image_gives_the_tokens_and_nearly_the_tensors_of_the_whole_one(served, monkeypatch):
