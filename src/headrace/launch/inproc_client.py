@@ -66,7 +66,9 @@ class EngineThreads:
         for link in self._links:
             link.kill()
         self._loop.call_soon_threadsafe(self._closing.set)
-        for thread in self._threads if wait else ():
+        if not wait:
+            return
+        for thread in self._threads:
             if thread is not threading.current_thread():  # a garbage collection can close from any thread
                 thread.join(self.frontend.flags.watchdog_timeout)
 
