@@ -1,11 +1,4 @@
-"""Forks the workers of these tests from a preloaded process."""
-
-import pytest
+"""Fixtures that the tests of ranks borrow from other packages."""
 
 from tests.speculative.conftest import proposals  # noqa: F401
-from tests.support.ranks import Forked
-
-
-@pytest.fixture(autouse=True)
-def ranks_start_quickly(monkeypatch):
-    monkeypatch.setattr("headrace.launch.cluster.ranks.WorkerProcesses", Forked)
+from tests.support.ranks import forked_workers  # noqa: F401

@@ -9,7 +9,7 @@ import pytest
 
 from headrace import EngineError
 from tests.support.engines import greedy, load_of, wait_until
-from tests.support.ranks import Forked, open_ranks
+from tests.support.ranks import open_ranks
 from tests.support.servers import command, has_ended, serve_as_users_do
 
 LONG = {"input_ids": [1, 2, 3], "sampling_params": greedy(1000)}
@@ -44,19 +44,13 @@ def test_a_kill_under_load_ends_all_requests_and_processes(tiny_llama, tmp_path,
 
 @pytest.mark.parametrize("busy", [False, True])
 @pytest.mark.parametrize("layout", [{"pp_size": 3}, {"tp": 2, "enable_dp_attention": True}], ids=str)
-def test_an_engine_that_loses_a_rank_raises_and_ends_the_others(tiny_llama, monkeypatch, layout, busy):
-    placements = []
-    monkeypatch.setattr(
-        "headrace.launch.cluster.ranks.WorkerProcesses",
-        lambda worker_args: placements.append(Forked(worker_args)) or placements[0],
-    )
+def test_an_engine_that_loses_a_rank_raises_and_ends_the_others(tiny_llama, forked_workers, layout, busy):
     with open_ranks(tiny_llama, **layout) as engine, ThreadPoolExecutor() as threads:
-        processes = placements[0].processes
         if busy:
             running = threads.submit(engine.generate, None, greedy(1000), 8 * [[1, 2, 3]])
             wait_until(lambda: load_of(engine)["running"])
-        processes[1].kill()
+        forked_workers[0].kill()
         wait_until(lambda: engine._frontend.failure, seconds=10)
         with pytest.raises(EngineError, match=r"Rank \d has ended"):
             running.result(10) if busy else engine.generate(**LONG)
-    assert not any(each.is_alive() for each in processes.values())
+    assert all(each.poll() is not None for each in forked_workers)

@@ -1,5 +1,5 @@
 """Fixtures that the KV cache tests borrow from other packages."""
 
-from tests.distributed.conftest import ranks_start_quickly  # noqa: F401
 from tests.engine.conftest import results_arrive_late  # noqa: F401
 from tests.speculative.conftest import proposals  # noqa: F401
+from tests.support.ranks import forked_workers  # noqa: F401

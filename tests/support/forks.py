@@ -19,8 +19,9 @@ from pathlib import Path
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.preload"])
+ENGINE_CORE, WORKER = "headrace.launch.process_client", "headrace.launch.worker_main"
 # Sandboxes are not among them: they start quickly, and their memory limit has no room for torch.
-SLOW_TO_START = {"headrace.launch.process_client", "headrace.launch.worker_main"}
+SLOW_TO_START = {ENGINE_CORE, WORKER}
 
 
 def module_of(command):
@@ -33,12 +34,15 @@ def module_of(command):
 
 
 class ForkedProcess:
-    """Stands in for `subprocess.Popen`. Each stream is a file or a descriptor, and by default the test's own."""
+    """Stands in for `subprocess.Popen`. Each stream is a file or a descriptor, and by default the test's own.
 
-    def __init__(self, command, stdin=0, stdout=1, stderr=2, env=None, is_terminal=False):
+    The descriptor that the socket `channel` has in the child becomes the command's last argument.
+    """
+
+    def __init__(self, command, stdin=0, stdout=1, stderr=2, env=None, is_terminal=False, channel=None):
         descriptors = [each if isinstance(each, int) else each.fileno() for each in (stdin, stdout, stderr)]
         streams = [Connection(os.dup(each)) for each in descriptors]  # only so that the descriptors can be sent
-        arguments = (module_of(command), dict(env or os.environ), streams, is_terminal)
+        arguments = (module_of(command), dict(env or os.environ), streams, is_terminal, channel)
         self.args = command
         self._process = CONTEXT.Process(target=_run_command, args=arguments, daemon=True)
         self._process.start()
@@ -87,7 +91,9 @@ class ForkingPopen(subprocess.Popen):
         super().__init__(command, **options)
 
 
-def _run_command(argv, environment, streams, is_terminal):
+def _run_command(argv, environment, streams, is_terminal, channel):
+    if channel:
+        argv.append(str(channel.detach()))
     for number, stream in enumerate(streams):
         os.dup2(stream.fileno(), number)
         stream.close()

@@ -1,29 +1,29 @@
-"""Worker processes for tests, forked from one that has imported torch, so that a test need not wait for that."""
+"""Engines of several ranks. Their workers are forked, so that a test need not wait for each to import torch."""
 
 import socket
+import sys
 
+import pytest
 from torch.distributed import TCPStore
 
-from headrace.launch.worker_main import run_worker
+from headrace.processes import child
 from tests.support.engines import open_engine
-from tests.support.forks import CONTEXT
+from tests.support.forks import WORKER, ForkedProcess
 
 
-class Forked:
-    def __init__(self, worker_args):
-        self.processes = {
-            args.rank: CONTEXT.Process(target=run_worker, args=(args,), daemon=True) for args in worker_args
-        }
-        for process in self.processes.values():
-            process.start()
+@pytest.fixture(autouse=True)
+def forked_workers(monkeypatch):
+    """The workers that engines in the test's own process have started, in order."""
+    started, spawn = [], child.spawn
 
-    def ended(self):
-        return {rank: f"with status {each.exitcode}" for rank, each in self.processes.items() if not each.is_alive()}
+    def spawn_or_fork(module, arguments, channel, *options):
+        if module != WORKER:
+            return spawn(module, arguments, channel, *options)
+        started.append(ForkedProcess([sys.executable, "-m", module, *arguments], channel=channel))
+        return started[-1]
 
-    def close(self):
-        for process in self.processes.values():
-            process.kill()
-            process.join()
+    monkeypatch.setattr(child, "spawn", spawn_or_fork)
+    return started
 
 
 def loopback_store():
