@@ -4,7 +4,6 @@ import hashlib
 import ipaddress
 import json
 import os
-import socket
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
@@ -16,8 +15,8 @@ from headrace.contract.messages import EngineConfig
 from headrace.distributed import StoreChannel
 from headrace.engine import KVConnector, KVReceiver, KVSender
 from headrace.engine.disaggregation.base import WEIGHT_VERSION
-from headrace.errors import StartupError
 from headrace.launch.args.kv_cache import prefill_networks
+from headrace.launch.cluster.ranks import listen
 from headrace.launch.worker import Worker
 from headrace.scheduler import Scheduler
 from headrace.version import __version__
@@ -45,25 +44,13 @@ def open_kv_connector(
             partial(StoreChannel, allowed=prefill_networks(flags)),
         )
     else:
-        with _listen(flags) as listener:
+        with listen(flags.host, port, "bootstrap server", "--disaggregation-bootstrap-port") as listener:
             local = not ipaddress.ip_address(listener.getsockname()[0]).is_unspecified
             channel = StoreChannel.serve(listener)
         kv_connector = KVSender(schedulers, _fingerprint(engine_config, worker), timeout, channel, local)
         port = channel.port
     with closing(kv_connector):
         yield kv_connector, port
-
-
-def _listen(flags: Flags) -> socket.socket:
-    port = flags.disaggregation_bootstrap_port
-    try:
-        family, _, _, _, address = socket.getaddrinfo(flags.host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
-    except OSError as error:
-        raise StartupError(
-            f"The bootstrap server cannot listen on {flags.host}:{port}: {error.strerror}. Try another "
-            "--disaggregation-bootstrap-port."
-        ) from None
 
 
 def _fingerprint(engine_config: EngineConfig, worker: Worker) -> dict[str, str]:

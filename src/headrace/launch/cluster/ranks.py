@@ -78,15 +78,14 @@ def rendezvous_address(flags: Flags) -> tuple[str, int]:
     return (LOOPBACK, 0) if flags.dist_init_addr is None else host_and_port(flags.dist_init_addr, "--dist-init-addr")
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, server: str = "rendezvous", flag: str = "--dist-init-addr") -> socket.socket:
+    """The socket for a TCPStore, which by itself would listen on every interface."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise StartupError(
-            f"The rendezvous cannot listen on {host}:{port}: {reason}. Try another --dist-init-addr."
-        ) from None
+        raise StartupError(f"The {server} cannot listen on {host}:{port}: {reason}. Try another {flag}.") from None
 
 
 @contextmanager
