@@ -9,6 +9,7 @@ os.environ["USE_HUB_KERNELS"] = "0"  # the reference is transformers' own plain 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which transformers may do
 
+from tests.support.c_kernels import build_once
 from tests.support.engines import DEVICES, Script, Valve
 from tests.support.rotation import mark_slow_cases
 from tests.support.tiny import save_tiny
@@ -37,6 +38,11 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def c_kernels():
+    build_once()
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -1,5 +1,6 @@
 """Paged attention, tested together with RoPE and the KV cache write, since each backend has its own cache layout."""
 
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -8,9 +9,11 @@ from msgspec.structs import replace
 
 from headrace.contract.kv_cache import EngineLimits, KVCacheSpec
 from headrace.contract.step import SharedPrefix, Step
-from headrace.ops import Batch, HeadNorm, Qkv, RopeCache, ScoreMod
+from headrace.ops import Batch, HeadNorm, Qkv, ReferenceOps, RopeCache, ScoreMod
 from headrace.ops.custom.sparse_attention import SparseAttentionOps
 from headrace.runner.input_buffers import Shape, StepInputs
+from tests.ops.conftest import interpret_only
+from tests.support.rotation import slow_when
 
 LONGEST = 704
 
@@ -91,6 +94,15 @@ class Layer:
             pool[table[slot, whole].long()] = pool[table[parent, whole].long()]
         self.lengths[slot] = length
 
+    def rope_and_store_op(self, tokens, attend):
+        """Triton's has a program for each token, so in the interpreter a long step takes seconds and shows no more."""
+        interpreted = (self.ops.name, self.ops.device.type) == ("cuda", "cpu")
+        bits_matter = attend and self.ops.batch_invariant
+        same_layout = not self.case.rotary_dim  # they order the dimensions of a partly rotated head differently
+        if interpreted and tokens > 32 and same_layout and not bits_matter:
+            return partial(ReferenceOps.rotate_and_store, self.ops)
+        return self.ops.rotate_and_store
+
     def step(self, rows, qkv, shared=(), attend=True):
         slots, counts = zip(*rows, strict=True)
         ends = [self.lengths[slot] + count for slot, count in rows]
@@ -111,7 +123,7 @@ class Layer:
         if case.latent:
             parts = parts._replace(values=fused[:, None, -case.latent :])
             latent_queries = self.put(qkv[:, ordinary : -case.latent].contiguous())
-        queries = self.ops.rotate_and_store(parts, self.rope_cache, self.norm, self.cache, batch)
+        queries = self.rope_and_store_op(len(qkv), attend)(parts, self.rope_cache, self.norm, self.cache, batch)
         scale, extras = (case.head_size + case.latent) ** -0.5, {"latent_queries": latent_queries, "sinks": self.sinks}
         output = None
         if case.budget and attend:  # the queries are the indexer's too, and what would be values are its weights
@@ -137,12 +149,14 @@ def compare(kernels, case, steps, slots):
         kernels.assert_close(own.step(rows, qkv), reference.step(rows, qkv), kernels.ops.cache_dtype)
 
 
+@interpret_only("short_rows", 13)
 @pytest.mark.parametrize("short_rows", [5, 13])
 def test_attention_equals_the_reference_with_tiles_for_rows_that_verify_drafts(kernels, monkeypatch, short_rows):
     monkeypatch.setattr(kernels.ops, "short_rows", short_rows)
     compare(kernels, Case(4, 1, 24), [[(0, 150), (1, 2)], [(0, short_rows)], [(1, 40), (0, short_rows - 1)]], slots=2)
 
 
+@interpret_only("case", *CASES[4:7], CASES[8])
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_attention_equals_the_reference_through_chunks_and_decoding(kernels, case):
     compare(kernels, case, STEPS, slots=3)
@@ -160,6 +174,7 @@ def test_attention_within_an_image_equals_the_reference(kernels, case):
     compare(kernels, case, [[(0, length + 70), (1, length)], [(1, length + 1), (0, 1)]], slots=2)
 
 
+@slow_when(lambda kernels: "interpreted" in kernels)
 def test_attention_equals_the_reference_with_many_rows(kernels):
     prompts = [(slot, 1 + slot % 11) for slot in range(140)]
     compare(kernels, Case(2, 1, 16), [prompts, [(slot, 1) for slot in range(0, 140, 9)]], slots=140)
@@ -253,6 +268,7 @@ def test_a_float8_cache_rounds_as_torch_does_and_saturates(float8_kernels):
     assert torch.equal(output.float().cpu(), values.clamp(-448, 448).to(torch.float8_e4m3fn).float())
 
 
+@slow_when(lambda kernels, case: "interpreted" in kernels and case.latent)
 @pytest.mark.parametrize("case", [Case(4, 2, 24, rotary_dim=0), Case(2, 1, 12, rotary_dim=0, latent=40)], ids=str)
 def test_attention_over_a_float8_cache_equals_the_reference(float8_kernels, case):
     kernels = float8_kernels  # there is no RoPE, so that both round the same keys
@@ -300,6 +316,7 @@ def test_attention_over_a_float8_cache_with_scales_equals_the_reference(float8_k
         kernels.assert_close(actual, expected)
 
 
+@interpret_only("page_size", 5)
 @pytest.mark.parametrize("page_size", [1, 5])
 def test_attention_takes_any_page_size_that_the_kernels_allow(kernels, page_size):
     compare(kernels, Case(2, 2, 16, 50, page_size * kernels.ops.page_multiple), STEPS[:2], slots=3)
@@ -323,6 +340,7 @@ def step_with_shared_prefixes(ops, put, case, values, hinted):
     return layer.step(rows, values[-sum(count for _, count in rows) :], shared if hinted else ())
 
 
+@slow_when(lambda kernels, case: "interpreted" in kernels and not case.sinks)
 @pytest.mark.parametrize("case", [CASES[0], Case(6, 2, 24, sinks=True), Case(2, 1, 12, latent=24)], ids=str)
 def test_rows_that_share_a_prefix_get_what_they_would_get_apart(kernels, case):
     values = kernels.random(1000, case.width)
@@ -331,20 +349,23 @@ def test_rows_that_share_a_prefix_get_what_they_would_get_apart(kernels, case):
     kernels.assert_close(actual, expected, kernels.ops.cache_dtype)
 
 
+@interpret_only("case", CASES[-1])
 @pytest.mark.parametrize("case", [*CASES[:2], *CASES[-2:]], ids=str)
+@pytest.mark.usefixtures("batch_invariant")
 def test_attention_does_not_depend_on_whether_a_prefix_is_shared(kernels, case):
-    kernels.need_invariance()
     values = kernels.random(1000, case.width)
     assert torch.equal(
         *(step_with_shared_prefixes(kernels.ops, kernels.put, case, values, each) for each in (False, True))
     )
 
 
+@interpret_only("case", CASES[-1])
 @pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.usefixtures("batch_invariant")
 def test_attention_does_not_depend_on_where_a_prompt_is_cut(kernels, case):
-    kernels.need_invariance()
-    qkv = kernels.random(LONGEST, case.width)
-    whole = Layer(kernels.ops, case, kernels.put, 1).step([(0, LONGEST)], qkv)
+    sizes = [1, 126, 1, 1, 7, 14] if kernels.emulated else [1, 126, 1, 1, 300, 7, 267, 1]
+    qkv = kernels.random(sum(sizes), case.width)
+    whole = Layer(kernels.ops, case, kernels.put, 1).step([(0, len(qkv))], qkv)
     layer = Layer(kernels.ops, case, kernels.put, 1)
-    pieces = [layer.step([(0, len(piece))], piece) for piece in qkv.split([1, 126, 1, 1, 300, 7, 267, 1])]
+    pieces = [layer.step([(0, len(piece))], piece) for piece in qkv.split(sizes)]
     assert torch.equal(torch.cat(pieces), whole)

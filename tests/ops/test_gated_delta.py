@@ -8,7 +8,9 @@ import torch
 from headrace.contract.kv_cache import NULL_PAGE, RECURRENT, KVCacheSpec
 from headrace.ops import Norm
 from headrace.ops.custom.gated_delta import DeltaRule, GatedDeltaOps
+from tests.ops.conftest import interpret_only
 from tests.ops.test_compressed_kv import batch_of
+from tests.support.rotation import slow_when
 
 SLOTS, LONGEST = 2, 96
 # Each row is a slot, a start and a count. A start before the last end takes drafts back.
@@ -66,15 +68,17 @@ def run_steps(ops, put, case, steps):
     return outputs[:, :70]
 
 
+@interpret_only("case", CASES[0])
 @pytest.mark.parametrize("case", [*CASES, REAL], ids=lambda case: "-".join(map(str, case)))
 def test_the_delta_rule_equals_the_reference_through_cuts_rewinds_and_missing_pages(kernels, case):
     expected = run_steps(kernels.reference, torch.clone, case, WHOLE)
     kernels.assert_close(run_steps(kernels.ops, kernels.put, case, CUT), expected)
 
 
+@slow_when(lambda kernels: "interpreted" in kernels)
 @pytest.mark.parametrize("case", [*CASES[:2], REAL], ids=lambda case: "-".join(map(str, case)))
+@pytest.mark.usefixtures("batch_invariant")
 def test_the_delta_rule_gives_the_same_bits_wherever_rows_are_cut(kernels, case):
-    kernels.need_invariance()
     assert torch.equal(*(run_steps(kernels.ops, kernels.put, case, steps) for steps in (WHOLE, CUT)))
 
 

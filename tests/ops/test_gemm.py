@@ -6,7 +6,8 @@ from transformers.activations import ACT2FN
 
 from headrace.models import config
 from headrace.ops import Activation, Batch, Norm
-from tests.ops.conftest import make_matrix
+from tests.ops.conftest import interpret_only, make_matrix
+from tests.support.rotation import slow_when
 
 NAMES = ("gelu", "gelu_new", "quick_gelu", "relu", "relu2")
 ACTIVATIONS = {name: config.ACTIVATIONS[name] for name in NAMES} | {"tanh": Activation.TANH}
@@ -55,6 +56,7 @@ def test_each_head_meets_its_own_matrix(kernels, tokens):
     kernels.assert_close(actual, torch.einsum("thi,hoi->tho", x[:, :, :77], weights).flatten(1))
 
 
+@interpret_only("outputs", 200)
 @pytest.mark.parametrize("tokens", [1, 5, 300])
 @pytest.mark.parametrize(("outputs", "inputs", "scale"), [(6, 5, 1), (200, 100, 6), (2060, 256, 0.1)])
 @pytest.mark.parametrize("after", ["gated", "residual"])
@@ -72,6 +74,7 @@ def test_a_gemm_with_a_fused_norm_and_epilogue_equals_the_reference(kernels, tok
     kernels.assert_close(run(kernels.ops, kernels.put), run(kernels.reference, torch.clone))
 
 
+@interpret_only("tokens", 3)
 @pytest.mark.parametrize("name", ACTIVATIONS)
 @pytest.mark.parametrize(("tokens", "gated"), [(1, False), (3, True), (300, False)])
 @pytest.mark.filterwarnings("ignore:overflow encountered")
@@ -111,6 +114,7 @@ def test_each_row_is_averaged_alone(kernels):
     kernels.assert_close(actual, torch.stack([each.mean(0) for each in x.split(lengths)]))
 
 
+@slow_when(lambda tokens, with_bias: tokens == 200 or not with_bias)
 @pytest.mark.parametrize(("tokens", "outputs"), [(200, 24_592), (1100, 3344)])
 @pytest.mark.parametrize("with_bias", [False, True])
 def test_a_gated_gemm_with_tiles_for_all_sms_equals_the_reference(triton_float16, tokens, outputs, with_bias):
@@ -121,13 +125,16 @@ def test_a_gated_gemm_with_tiles_for_all_sms_equals_the_reference(triton_float16
     kernels.assert_close(actual, kernels.reference.linear(x, make_matrix(kernels.reference, weights), bias, **GATED))
 
 
+@slow_when(lambda kernels, outputs, gated: outputs == 2048 and (kernels, gated) != ("cpu-bfloat16", True))
 @pytest.mark.parametrize(("outputs", "inputs"), [(70, 700), (2048, 512)])
 @pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.usefixtures("batch_invariant")
 def test_a_gemm_does_not_depend_on_the_other_rows(kernels, outputs, inputs, gated):
-    kernels.need_invariance()
-    x, matrix = kernels.put(kernels.random(4000, inputs)), make_matrix(kernels.ops, kernels.random(outputs, inputs))
+    sizes = [1, 2, 17, 110] if kernels.emulated else [*range(1, 15), 31, 64, 100, 200, 500, 1000, 2000]
+    x = kernels.put(kernels.random(sum(sizes), inputs))
+    matrix = make_matrix(kernels.ops, kernels.random(outputs, inputs))
     norm = Norm(kernels.put(kernels.random(inputs)), 0.01)
-    pieces = x.split([*range(1, 15), 31, 64, 100, 200, 500, 1000, 2000])
+    pieces = x.split(sizes)
     together, *apart = (
         kernels.ops.linear(each.clone(), matrix, norm=norm, **GATED if gated else {}) for each in (x, *pieces)
     )
@@ -156,8 +163,8 @@ def test_triton_multiplies_16_bit_activations_by_float32_weights(triton_float16,
     kernels.assert_close(kernels.ops.linear(kernels.put(x), matrix), expected, torch.bfloat16)
 
 
+@pytest.mark.usefixtures("batch_invariant")
 def test_a_gemm_by_float32_weights_does_not_depend_on_the_batch(kernels):
-    kernels.need_invariance()
     x, matrix, _ = float32_gemm(kernels, 300)
     pieces = [kernels.ops.linear(kernels.put(piece), matrix) for piece in x.split([1, 7, 70, 222])]
     assert torch.equal(torch.cat(pieces), kernels.ops.linear(kernels.put(x), matrix))

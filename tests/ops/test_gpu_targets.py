@@ -19,14 +19,21 @@ def run_without_interpreter(script, argument):
     return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]).splitlines()[-1])
 
 
-@pytest.mark.parametrize("capability", [90, *(pytest.param(each, marks=pytest.mark.slow) for each in (80, 89))])
+@pytest.mark.parametrize(("beyond_dense", "kernel"), [(False, "gated_kernel"), (True, "expert_matmul_kernel")])
+def test_the_triton_kernels_pass_the_compilers_front_end(beyond_dense, kernel):
+    assert run_without_interpreter("lower_for_gpu", [90, beyond_dense]).keys() > KERNELS | {kernel}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [90, 80, 89])
 def test_the_triton_kernels_compile_and_fit_in_shared_memory(capability):
     needed = run_without_interpreter("compile_for_gpu", [capability, False])
     assert needed.keys() > KERNELS and ("gated_kernel" in needed) == (capability == 90)
     assert max(needed.values()) <= 1
 
 
-@pytest.mark.parametrize("capability", [90, *(pytest.param(each, marks=pytest.mark.slow) for each in (80, 89))])
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [90, 80, 89])
 def test_the_kernels_for_moe_mla_and_quantization_compile_and_fit_too(capability):
     needed = run_without_interpreter("compile_for_gpu", [capability, True])
     assert needed.keys() > KERNELS | {"route_kernel", "expert_gemv_kernel", "expert_matmul_kernel", "by_head_kernel"}
@@ -37,8 +44,8 @@ def test_the_kernels_for_moe_mla_and_quantization_compile_and_fit_too(capability
 @pytest.mark.parametrize(
     "flags",
     [
-        {},
-        {"shape": "deepseek-v2-lite"},
+        pytest.param({}, marks=pytest.mark.slow),
+        pytest.param({"shape": "deepseek-v2-lite"}, marks=pytest.mark.slow),
         {"shape": "deepseek-v2-lite", "enable_lora": True, "lora_target_modules": ["all"]},
         pytest.param({"shape": "qwen3-next-80b-a3b"}, marks=pytest.mark.slow),
         pytest.param({"disable_cuda_graph": True}, marks=pytest.mark.slow),

@@ -24,6 +24,7 @@ from headrace.ops.cuda.hopper.gemm_config import (
     store_m,
     token_buckets,
 )
+from tests.support.rotation import slow_when
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 FORMATS = {
@@ -53,12 +54,14 @@ def assert_compiles_as_planned(source):
     assert source.shared_bytes <= BLOCK_SHARED_BYTES
 
 
+@slow_when(lambda key: key != 64)
 @pytest.mark.parametrize(("key", "value"), wgmma_prefill.CONFIGS)
 def test_prefill_attention_compiles(key, value):
     heads = Heads(2, 7, 2, key, key, value, False, 16, 100 * (key == 64), False, 1, False, cap=30.0 * (key == 256))
     assert_compiles_as_planned(wgmma_prefill.source(heads, torch.float16 if key == 64 else BF16, 16, 14))
 
 
+@slow_when(lambda name: name != "w8a8 fp8 in blocks")
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_smallest_and_the_largest_gemms_compile(name):
     dense = GemmProblem(4096, 4096, BF16, *FORMATS[name], adds=True)

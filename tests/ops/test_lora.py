@@ -5,6 +5,7 @@ import torch
 
 from headrace.ops import Activation, Experts, Gating, LoRAWeights, Routes
 from tests.ops.conftest import KernelPair, make_matrix, make_ops
+from tests.support.rotation import slow_when
 
 EPILOGUES = {"plain": (Activation.NONE, False), "activated": (Activation.GELU, False), "gated": (Activation.SILU, True)}
 
@@ -27,6 +28,7 @@ def linear_with_lora(kernels, x, weights, a_and_b, ids, epilogue):
     return ops.add_lora(ops.linear(x, matrix), x, lora, *epilogue)
 
 
+@slow_when(lambda kernels, tokens, epilogue: "interpreted" in kernels and tokens == 9 and epilogue != "gated")
 @pytest.mark.parametrize("epilogue", EPILOGUES)
 @pytest.mark.parametrize(
     ("tokens", "inputs", "rank", "outputs"), [(1, 72, 16, 50), (9, 1100, 48, 300), (150, 40, 64, 38)]
@@ -62,8 +64,9 @@ def test_lora_of_a_real_models_size_is_right_on_a_gpu(tokens):
     kernels.assert_close(linear_with_lora(kernels, x, weights, a_and_b, ids, EPILOGUES["gated"]), expected)
 
 
+@slow_when(lambda kernels: "interpreted" in kernels)
+@pytest.mark.usefixtures("batch_invariant")
 def test_a_rows_lora_delta_has_the_same_bits_in_any_batch(kernels):
-    kernels.need_invariance()
     x, weights, ids = (
         kernels.random(1100, 700),
         kernels.random(90, 700, scale=0.04),

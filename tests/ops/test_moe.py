@@ -15,7 +15,7 @@ from headrace.ops import (
     RoutingRule,
     Scoring,
 )
-from tests.ops.conftest import make_matrix
+from tests.ops.conftest import interpret_only, make_matrix
 from tests.ops.test_quantized_gemm import random_rows
 
 RULES = {
@@ -107,6 +107,7 @@ def as_it_is(tensor):
     return None if tensor is None else tensor.clone()
 
 
+@interpret_only("tokens", 1, 9)
 @pytest.mark.parametrize(
     ("tokens", "hidden", "inner", "gating", "scheme"),
     [
@@ -124,8 +125,9 @@ def test_experts_equal_the_reference(kernels, tokens, hidden, inner, gating, sch
     kernels.assert_close(layer.run(kernels.ops, kernels.put), layer.run(kernels.reference, as_it_is))
 
 
+@pytest.mark.usefixtures("batch_invariant")
 def test_a_tokens_experts_do_not_depend_on_the_other_tokens(kernels):
-    kernels.need_invariance()
-    layer = Layer(kernels, 600, 130, 70, Gating())
-    apart = [layer.run(kernels.ops, kernels.put, slice(*each)) for each in ((0, 1), (1, 3), (3, 40), (40, 600))]
+    tokens = 60 if kernels.emulated else 600
+    layer = Layer(kernels, tokens, 130, 70, Gating())
+    apart = [layer.run(kernels.ops, kernels.put, slice(*each)) for each in ((0, 1), (1, 3), (3, 40), (40, tokens))]
     assert torch.equal(torch.cat(apart), layer.run(kernels.ops, kernels.put))

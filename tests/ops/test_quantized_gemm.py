@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import rms_norm
 
 from headrace.ops import Norm, QuantDtype, Quantized, QuantScheme, Routes, quantize
-from tests.ops.conftest import make_matrix, make_ops
+from tests.ops.conftest import interpret_only, make_matrix, make_ops
 
 SCHEMES = [
     QuantScheme(QuantDtype.INT8, 32, zeros=True),
@@ -82,9 +82,10 @@ def test_every_tile_of_experts_and_quantized_gemms_gives_the_same_bits(scheme):
     assert all(torch.equal(first_row(1 << power), first_row(1)) for power in range(4, 11))
 
 
+@interpret_only("scheme", SCHEMES[5])
 @pytest.mark.parametrize("scheme", SCHEMES[2:], ids=str)
+@pytest.mark.usefixtures("batch_invariant")
 def test_a_quantized_gemm_does_not_depend_on_the_other_rows(kernels, scheme):
-    kernels.need_invariance()
     x, matrix = kernels.put(kernels.random(300, 200)), make_matrix(kernels.ops, random_rows(scheme, 70, 200)[0])
     norm = Norm(kernels.put(kernels.random(200)), 0.01)
     together, *apart = (

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from headrace.ops import NO_TOKEN, SamplerTable
+from tests.ops.conftest import interpret_only
 
 # temperature, top_k, top_p, min_p
 FILTERS = [
@@ -49,6 +50,7 @@ def test_the_sampler_stays_inside_the_vocabulary_with_infinite_logits(kernels, p
     assert 0 <= tokens.min() <= tokens.max() < 1001
 
 
+@interpret_only("index", 16999)
 @pytest.mark.parametrize("index", [0, 16999, slice(None)])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_row_with_a_nan_samples_no_token_and_leaves_the_others_alone(kernels, index):

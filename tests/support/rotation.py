@@ -18,7 +18,7 @@ def slow_except(values, *quick):
 
 
 def slow_when(condition):
-    """Marks the cases for which `condition` holds. It takes, by name, parameters of the test or of its fixtures."""
+    """Marks the cases for which `condition` holds. It takes, by name, any parameters of the test or its fixtures."""
     return pytest.mark.slow_when.with_args(condition)
 
 
@@ -47,7 +47,8 @@ def mark_slow_cases(items):
 
 
 def _holds(condition, params):
-    return condition(**{name: params[name] for name in inspect.signature(condition).parameters})
+    wanted = inspect.getfullargspec(condition)
+    return condition(**params if wanted.varkw else {name: params[name] for name in wanted.args})
 
 
 def _covering_cases(cases, axes):
