@@ -9,8 +9,11 @@ from headrace.config.model_info import model_tables
 from headrace.contract.multimodal import MultiModalData
 from tests.multimodal.families import CASES
 from tests.support.engines import open_engine
+from tests.support.rotation import slow_when
 from tests.support.vision import ask, file_of, picture
 
+# Batching and caching are the same code for all families. These differ most in how they use it.
+BATCHED = ["qwen3_vl", "gemma3", "mllama", "phi4mm"]
 WIDE, TALL = picture(70, 41), picture(33, 90, seed=1)
 
 
@@ -23,6 +26,12 @@ def served(request, device, tmp_path_factory):
         folder, device=device, chunked_prefill_size=29, max_running_requests=5, speculative_algorithm="NGRAM"
     ) as engine:
         yield engine, reference
+
+
+@pytest.fixture(scope="module")
+def large_image():
+    image = picture(1280, 768)
+    return image, file_of(image)
 
 
 def prompts(marker):
@@ -54,12 +63,12 @@ def test_a_family_whose_model_info_names_no_encoder_runs_that_of_transformers(tm
     torch.testing.assert_close(logprobs, expected, atol=1e-3, rtol=0)
 
 
-def test_a_reduced_image_gives_the_tokens_and_nearly_the_tensors_of_the_whole_one(served, monkeypatch):
+def test_a_reduced_image_gives_the_tokens_and_nearly_the_tensors_of_the_whole_one(served, large_image, monkeypatch):
     """Huge is scaled down here, as the encoders are, so a side that rounds to another pixel counts for much."""
     monkeypatch.setattr("headrace.models.multimodal.images.ORDINARY_PIXELS", 100_000)
     monkeypatch.setattr("headrace.models.multimodal.images.LEAST_REDUCED_SIDE", 96)
-    processor, image = served[0]._frontend.bundle.open_processor(), picture(1280, 768)
-    upload, expansion = processor.expand_placeholder(MultiModalData("image", file_of(image), among_few=True), 0)
+    processor, (image, file) = served[0]._frontend.bundle.open_processor(), large_image
+    upload, expansion = processor.expand_placeholder(MultiModalData("image", file, among_few=True), 0)
     whole, reduced = processor.process(image, upload), processor.inputs(upload)
     assert upload.reduction > 1 and expansion.endswith(whole.expansion)
     for name, expected in whole.inputs.items():
@@ -68,6 +77,7 @@ def test_a_reduced_image_gives_the_tokens_and_nearly_the_tensors_of_the_whole_on
             assert (reduced[name] - expected).abs().mean() < 0.1 * expected.std()
 
 
+@slow_when(lambda served: served not in BATCHED)
 def test_a_request_gets_the_same_answer_alone_in_a_batch_and_from_the_cache(served, device):
     engine, reference = served
 

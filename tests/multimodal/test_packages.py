@@ -14,7 +14,6 @@ from headrace.launch.args.resolve import resolve_flags
 from headrace.launch.tokenizer_bundle import open_tokenizer_bundle
 from tests.multimodal.families import CASES
 from tests.support.engines import SMALL
-from tests.support.rotation import slow_when
 from tests.support.vision import picture
 
 # A module that is None in sys.modules can be neither found nor imported.
@@ -45,7 +44,7 @@ def test_the_versions_are_those_of_the_extra():
     assert named == set(project["optional-dependencies"]["media"])
 
 
-@slow_when(lambda served: served == "audio")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("absent", "served", "command"),
     [(["soundfile", "soxr"], "image", "pip install 'soundfile>="), (["PIL"], "audio", "pip install 'pillow>=")],
