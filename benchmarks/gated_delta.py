@@ -8,12 +8,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from headrace.contract.kv_cache import RECURRENT, KVCacheSpec
+from headrace.contract.kv_cache_spec import StateSpec
 from headrace.ops import Batch, Norm, Ops, SharedPrefixes, best_time, select_ops
 from headrace.ops.custom.gated_delta import DeltaRule, GatedDeltaOps
 
 PAGE, LAYERS = 16, 8
-SPEC = KVCacheSpec(16, 4, RECURRENT, latent=512, exact=True, state=32 * 128 * 128)
+LAYOUT = StateSpec(16, input_size=512, gate_size=4, state_size=2 * 128 * 128).layout
 STEPS = {"prefill of 8,192 tokens": (1, 8192), "decode at batch 1": (1, 1), "decode at batch 256": (256, 1)}
 
 
@@ -24,7 +24,7 @@ def layer(ops: Ops, rows: int, count: int) -> Callable[[], Tensor]:
         positions = (starts[:, None] + torch.arange(count)).flatten()
         table = torch.zeros(rows, 1024, dtype=torch.int32)
         table[:, :2] = 1 + torch.arange(2 * rows).view(rows, 2)
-        cache = ops.new_cache(SPEC, 1 + 2 * rows, PAGE, table)
+        cache = ops.new_cache(LAYOUT, 1 + 2 * rows, PAGE, table)
         bounds, unshared = torch.arange(rows + 1) * count, SharedPrefixes(*[numbers] * 6)
         batch = Batch(numbers.repeat_interleave(count), positions, bounds, numbers, numbers[-1:] + 1, unshared, count)
         rule = DeltaRule(torch.randn(4, 16, 512).bfloat16(), torch.randn(32), torch.randn(32), 128, 128)

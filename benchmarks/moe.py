@@ -14,14 +14,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from headrace.bench.limit import measure_ceilings
-from headrace.contract.kv_cache import KVCacheSpec
+from headrace.contract.kv_cache_spec import MLASpec
 from headrace.ops import Batch, Experts, QuantDtype, QuantScheme, Routes, SharedPrefixes, best_time
 from headrace.ops.cuda import CudaOps
 from headrace.ops.cuda.tune import MoELayer
 
 LAYER = MoELayer(top_k=8, experts=128, hidden=2048, inner=768)
 FLOAT8 = QuantScheme(QuantDtype.FP8, 128)
-MLA = KVCacheSpec(1, 64, latent=512)
+MLA = MLASpec(512, 64).layout
 HEADS, ROWS, CONTEXT, PAGE = 16, 64, 4096, 16
 BATCHES = 4
 

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from headrace.contract.kv_cache import EngineLimits
+from headrace.contract.kv_cache import EngineLimits, FullGroup
 from headrace.contract.messages import EngineRequest
 from headrace.contract.sampling import SamplingParams
 from headrace.contract.step import Masks, Step, StepResult
@@ -64,7 +64,7 @@ def decoding_loop(load: Load, policy: Literal["fcfs", "lpm"]) -> EngineLoop:
     length = load.context + (RUNS + 1) * STEPS
     # With cached tokens, the pool soon has nothing free, so that pages come by eviction.
     pages = max(ROWS * (length + PAGE), load.cached) // PAGE
-    capacity = EngineLimits((None,), pages, PAGE, ROWS, 1 << 20, length)
+    capacity = EngineLimits((FullGroup(),), pages, PAGE, ROWS, 1 << 20, length)
     scheduler = Scheduler(capacity, policy=policy)
     loop = EngineLoop(scheduler, IdleRunner(), GrammarCompiler(Vocabulary(b"", 2, [])), lambda outputs: None)
     ids, rng = count(), np.random.default_rng(0)

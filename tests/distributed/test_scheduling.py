@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from headrace.config.lora import LoRAAdapter
 from headrace.contract.dp_attention import DPStep
+from headrace.contract.kv_cache import SlidingWindowGroup
 from headrace.contract.messages import Abort
 from headrace.contract.step import Masks, Step
 from headrace.engine import DPExecutor, EngineLoop
@@ -18,7 +19,7 @@ from headrace.scheduler import DPScheduler, RequestTable, Scheduler
 from headrace.scheduler.lora_slots import LoRASlots
 from headrace.scheduler.queue import LOOKAHEAD
 from tests.scheduler.rig import capacity, submit
-from tests.support.fake_runner import FakeRunner, expected_output
+from tests.support.fake_runner import FULL, FakeRunner, expected_output
 
 PROMPTS = st.lists(st.integers(0, 1), min_size=1, max_size=24)
 
@@ -80,11 +81,11 @@ class Rig:
 
 @settings(deadline=None, max_examples=120)
 @given(
-    st.integers(1, 3), st.integers(1, 4), st.sampled_from([(None,), (None, 6)]), st.integers(0, 2),
+    st.integers(1, 3), st.integers(1, 4), st.sampled_from([(FULL,), (FULL, SlidingWindowGroup(6))]), st.integers(0, 2),
     st.lists(st.tuples(PROMPTS, st.integers(1, 12), st.integers(0, 9)), max_size=10),
 )  # fmt: skip
-def test_each_request_gets_its_own_tokens_whatever_the_layout(attn_dp_size, stages, windows, drafts, requests):
-    rig = Rig(capacity(windows, pages=12, step_tokens=9, slots=4, drafts=drafts), attn_dp_size, stages)
+def test_each_request_gets_its_own_tokens_whatever_the_layout(attn_dp_size, stages, groups, drafts, requests):
+    rig = Rig(capacity(groups, pages=12, step_tokens=9, slots=4, drafts=drafts), attn_dp_size, stages)
     engine_requests = [submit(index, prompt, new_tokens) for index, (prompt, new_tokens, _) in enumerate(requests)]
     for each, (_, _, steps) in zip(engine_requests, requests, strict=True):
         rig.step(each)
@@ -94,7 +95,7 @@ def test_each_request_gets_its_own_tokens_whatever_the_layout(attn_dp_size, stag
             rig.step(Abort(each.id))
     rig.drain()
     for each, (prompt, _, steps) in zip(engine_requests, requests, strict=True):
-        expected, tokens = expected_output(windows, prompt, each.sampling), rig.tokens(each.id)
+        expected, tokens = expected_output(groups, prompt, each.sampling), rig.tokens(each.id)
         assert tokens == (expected[: len(tokens)] if steps == 2 else expected)
     assert rig.scheduler.load().used_tokens == 0
 

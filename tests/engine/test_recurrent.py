@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from headrace.config.hf_config import read_config
 from headrace.config.server_args import Flags
-from headrace.contract.kv_cache import RECURRENT
+from headrace.contract.kv_cache import StateGroup
 from headrace.models import declare_model
 from headrace.ops import ReferenceOps
 from headrace.runner.memory import GIB, Memory
@@ -82,7 +82,7 @@ def test_the_states_of_the_published_model_take_half_of_the_memory():
     free = model.weight_bytes + 60 * GIB
     capacity = plan_limits(Flags(model_path=""), model, ops, 0, Memory(free, free, False))
     # 36 layers have 32 states of 128 x 128, and for each of a page's tokens 8,192 inputs and 64 gates.
-    states = capacity.pool(RECURRENT) * 36 * (32 * 128 * 128 * 4 + 16 * (8192 + 64) * 2)
+    states = capacity.pool(StateGroup()) * 36 * (32 * 128 * 128 * 4 + 16 * (8192 + 64) * 2)
     keys = capacity.tokens * 12 * 2 * 2 * 256 * 2
     assert states == pytest.approx(keys, rel=0.01) and 50 * GIB < states + keys < 60 * GIB
 

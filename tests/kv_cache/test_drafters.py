@@ -8,7 +8,8 @@ import torch
 
 from headrace.config.parallel import ParallelConfig
 from headrace.config.server_args import Flags
-from headrace.contract.kv_cache import EngineLimits, KVCacheSpec
+from headrace.contract.kv_cache import EngineLimits
+from headrace.contract.kv_cache_spec import FullAttentionSpec
 from headrace.contract.kv_transfer import SwapOps
 from headrace.contract.step import Step
 from headrace.distributed import Mesh
@@ -65,11 +66,11 @@ def test_a_drafters_layers_are_transferred(tmp_path, proposals, drafter, layout)
 
 
 def test_in_a_pipeline_a_page_moves_only_once_the_drafter_has_written_it():
-    ops, spec = select_ops(torch.device("cpu"), torch.float32, reference=True), KVCacheSpec(1, 8)
-    target, drafter = (Mock(spec=[], cache=ops.new_cache(spec, 3, 16, torch.empty(0))) for _ in range(2))
+    ops, spec = select_ops(torch.device("cpu"), torch.float32, reference=True), FullAttentionSpec(1, 8)
+    target, drafter = (Mock(spec=[], cache=ops.new_cache(spec.layout, 3, 16, torch.empty(0))) for _ in range(2))
     target.spec = drafter.spec = spec
     runner = SimpleNamespace(
-        ops=ops, capacity=EngineLimits((None,), 2, 16, 1, 16, 32), mask_space=None, expert_load=None,
+        ops=ops, capacity=EngineLimits((spec.group,), 2, 16, 1, 16, 32), mask_space=None, expert_load=None,
         kv_layers=[target, drafter], draft_model=SimpleNamespace(kv_layers=[drafter]),
         forward=lambda _: target.cache.keys[1].fill_(5), sample=lambda *_: drafter.cache.keys[1].fill_(7),
     )  # fmt: skip

@@ -5,19 +5,19 @@ import random
 import pytest
 import torch
 
-from headrace.contract.kv_cache import KVCacheSpec
+from headrace.contract.kv_cache_spec import FullAttentionSpec, IndexerSpec, MLASpec, StateSpec
 from headrace.ops import select_ops
 from headrace.runner import KVCopier
 from headrace.runner.offload.host_pool import HostKVPool
 
 PAGES, COPIES = 40, 60
-SPECS = [KVCacheSpec(2, 24), KVCacheSpec(1, 8, latent=40), KVCacheSpec(1, 6, keys_only=True, state=35)]
+SPECS = [FullAttentionSpec(2, 24), MLASpec(40, 8), IndexerSpec(6), StateSpec(1, 5, state_size=35), StateSpec(1, 7)]
 
 
 @pytest.mark.parametrize("staging_pages", [0.5, 3, 100])
 def test_any_series_of_moves_has_the_effect_of_all_offloads_and_then_all_loads(device, monkeypatch, staging_pages):
     ops, rng = select_ops(torch.device(device), torch.bfloat16, True, False), random.Random(0)
-    caches = [ops.new_cache(spec, PAGES + 1, 16, torch.empty(0)) for spec in SPECS]
+    caches = [ops.new_cache(spec.layout, PAGES + 1, 16, torch.empty(0)) for spec in SPECS]
     parts = [part for each in caches for part in (each.keys, each.values, each.states) if part.numel()]
     monkeypatch.setattr("headrace.runner.offload.host_pool.SLAB_BYTES", 1)
     host_pool = HostKVPool(0, caches)

@@ -5,7 +5,7 @@ import torch
 from transformers import DynamicCache
 
 from headrace import StartupError
-from headrace.contract.kv_cache import KVCacheSpec
+from headrace.contract.kv_cache_spec import PageLayout
 from headrace.layers.attention.kv_cache_scales import KVCacheScales
 from headrace.models.loader.checkpoint import HeldCheckpoint
 from headrace.models.quantization import choose_quant_config
@@ -135,7 +135,7 @@ def test_an_mla_cache_has_the_scale_of_keys_alone(tmp_path, variant):
 
 
 def test_pages_in_use_keep_their_values_when_the_scales_change():
-    ops, spec, positions = ReferenceOps(CPU, torch.float32), KVCacheSpec(2, 8), torch.arange(20)
+    ops, spec, positions = ReferenceOps(CPU, torch.float32), PageLayout(2, 8, 8), torch.arange(20)
     ops.cache_dtype = torch.float8_e4m3fn
     scales = KVCacheScales("attention", spec, CPU)
     cache = scales.attach(ops.new_cache(spec, 4, 16, torch.tensor([[3, 1]], dtype=torch.int32)))
@@ -152,7 +152,7 @@ def read(tmp_path, stored, whole=True, settings=None):
     tensors = {f"layer.self_attn.{name}": torch.tensor(each) for name, each in stored.items()}
     checkpoint = HeldCheckpoint(tmp_path, tensors)
     choose_quant_config({"quantization_config": settings}, checkpoint, None)
-    [(_, *scales)] = read_cache_scales(checkpoint, [KVCacheScales("layer.self_attn", KVCacheSpec(2, 8), CPU)], whole)
+    [(_, *scales)] = read_cache_scales(checkpoint, [KVCacheScales("layer.self_attn", PageLayout(2, 8, 8), CPU)], whole)
     return [None if each is None else each.item() for each in scales]
 
 

@@ -12,7 +12,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
-from headrace.contract.kv_cache import RECURRENT, KVCacheSpec
+from headrace.contract.kv_cache_spec import (
+    CompressedKVSpec,
+    HiddenStateSpec,
+    IndexerSpec,
+    MLASpec,
+    PageLayout,
+    SlidingWindowMLASpec,
+    SlidingWindowSpec,
+    StateSpec,
+)
 from headrace.ops import (
     Activation,
     Batch,
@@ -71,7 +80,7 @@ def values(*shape):
 
 
 def launch_dense(ops, window):
-    cache = ops.new_cache(KVCacheSpec(8, 128, window), 2, 16 if window else 64, TABLE)
+    cache = ops.new_cache(PageLayout(8, 128, 128, window=window), 2, 16 if window else 64, TABLE)
     norm = HeadNorm(values(128), values(128), 1e-6) if window else None
     for tokens in (1, 16, 200, 4096):
         fused = (
@@ -81,7 +90,7 @@ def launch_dense(ops, window):
         )
         ops.linear(values(tokens, 1024), ops.new_matrix(4096, 1024), values(4096) if window else None, **fused)
     score_mod = ScoreMod(50.0, torch.zeros(32), 1024) if window else ScoreMod()
-    qkv, rope_cache = Qkv.split(values(64, 6144), cache.spec), RopeCache(torch.zeros(64, 128))
+    qkv, rope_cache = Qkv.split(values(64, 6144), cache.layout), RopeCache(torch.zeros(64, 128))
     ops.attend(ops.rotate_and_store(qkv, rope_cache, norm, cache, BATCH), 0.1, cache, BATCH, score_mod=score_mod)
     ops.average(values(64, 1024), INDICES, BATCH)
     ops.mask(values(2, 128256), INDICES.int(), torch.zeros(2, 4008, dtype=torch.int32))
@@ -91,19 +100,19 @@ def launch_dense(ops, window):
 
 
 def launch_moe_mla_quantized(ops):
-    for spec, rotary_dim in ((KVCacheSpec(1, 64, latent=512), 64), (KVCacheSpec(8, 64, 128, chunked=True), 0)):
-        ops.cache_dtype = torch.bfloat16 if spec.latent else torch.float8_e4m3fn
-        cache = ops.new_cache(spec, 2, 16, TABLE)
-        cache = cache if spec.latent else cache._replace(scales=torch.ones(spec.heads, 2))
-        qkv = Qkv(values(64, 32, 64), values(64, spec.heads, 64), values(64, spec.heads, spec.value_size))
+    for layout, rotary_dim in ((MLASpec(512, 64).layout, 64), (SlidingWindowSpec(8, 64, 128, chunked=True).layout, 0)):
+        ops.cache_dtype = torch.bfloat16 if layout.latent else torch.float8_e4m3fn
+        cache = ops.new_cache(layout, 2, 16, TABLE)
+        cache = cache if layout.latent else cache._replace(scales=torch.ones(layout.heads, 2))
+        qkv = Qkv(values(64, 32, 64), values(64, layout.heads, 64), values(64, layout.heads, layout.value_size))
         queries = ops.rotate_and_store(qkv, RopeCache(torch.zeros(64, rotary_dim), True), None, cache, BATCH)
-        extra = {"latent_queries": values(64, 32 * 512)} if spec.latent else {"sinks": torch.zeros(32)}
+        extra = {"latent_queries": values(64, 32 * 512)} if layout.latent else {"sinks": torch.zeros(32)}
         ops.attend(queries, 0.1, cache, BATCH, **extra)
-    index = ops.new_cache(KVCacheSpec(1, 128, keys_only=True), 2, 16, TABLE)
+    index = ops.new_cache(IndexerSpec(128).layout, 2, 16, TABLE)
     qkv = Qkv(values(64, 64, 128), values(64, 1, 128), values(64, 1, 128))
     queries = ops.rotate_and_store(qkv, RopeCache(torch.zeros(64, 64)), None, index, BATCH)
     selected = ops.custom(SparseAttentionOps).select_keys(queries, values(64, 64), 2048, index, BATCH)
-    cache = ops.new_cache(KVCacheSpec(1, 64, latent=512), 2, 16, TABLE)._replace(scales=torch.ones(1, 2))
+    cache = ops.new_cache(MLASpec(512, 64).layout, 2, 16, TABLE)._replace(scales=torch.ones(1, 2))
     ops.custom(SparseAttentionOps).attend(
         values(64, 32 * 64), 0.1, cache, BATCH, latent_queries=values(64, 32 * 512), selected=selected
     )
@@ -130,8 +139,8 @@ def launch_moe_mla_quantized(ops):
 
 def launch_compressed_kv(ops):
     ops.cache_dtype = torch.bfloat16
-    specs = ({"window": 128, "latent": 512}, {"window": 8, "latent": 2048}, {"latent": 512, "stride": 4})
-    window, recent, compressed = (ops.new_cache(KVCacheSpec(1, 0, **spec), 2, 16, TABLE) for spec in specs)
+    specs = (SlidingWindowMLASpec(512, 128), HiddenStateSpec(2048, window=8), CompressedKVSpec(512, 4))
+    window, recent, compressed = (ops.new_cache(spec.layout, 2, 16, TABLE) for spec in specs)
     rope_cache, norm, queries = RopeCache(torch.zeros(64, 64)), Norm(values(512), 1e-6), values(64, 32, 512)
     ops.custom(CompressedKVOps).rope(queries, rope_cache, norm, BATCH)
     ops.store(values(64, 512), window, BATCH)
@@ -148,7 +157,7 @@ def launch_compressed_kv(ops):
 
 
 def launch_gated_delta(ops):
-    cache = ops.new_cache(KVCacheSpec(16, 4, RECURRENT, latent=512, exact=True, state=32 * 128 * 128), 2, 16, TABLE)
+    cache = ops.new_cache(StateSpec(16, 512, 4, 2 * 128 * 128).layout, 2, 16, TABLE)
     rule = DeltaRule(values(4, 16, 512), torch.zeros(32), torch.zeros(32), 128, 128)
     inputs, output_gates = values(64, 16, 768).tensor_split([512], dim=2)
     ops.gate(

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from msgspec.structs import replace
 
-from headrace.contract.kv_cache import EngineLimits, KVCacheSpec
+from headrace.contract.kv_cache import EngineLimits
+from headrace.contract.kv_cache_spec import PageLayout
 from headrace.contract.step import SharedPrefix, Step
 from headrace.ops import Batch, HeadNorm, Qkv, ReferenceOps, RopeCache, ScoreMod
 from headrace.ops.custom.sparse_attention import SparseAttentionOps
@@ -67,9 +67,11 @@ class Layer:
         generator = torch.Generator().manual_seed(1)
         width = -(-longest // case.page_size)
         table = 1 + torch.randperm(slots * width, generator=generator, dtype=torch.int32).view(slots, width)
-        spec = KVCacheSpec(case.kv_heads, case.head_size, case.window, case.chunked, case.latent, case.bidirectional)
-        spec = replace(spec, skips_first=case.skips_first)
-        self.cache = ops.new_cache(spec, 1 + table.numel(), case.page_size, put(table))
+        layout = PageLayout(
+            case.kv_heads, case.head_size, case.latent or case.head_size, values_in_keys=case.latent > 0,
+            window=case.window, chunked=case.chunked, bidirectional=case.bidirectional, skips_first=case.skips_first,
+        )  # fmt: skip
+        self.cache = ops.new_cache(layout, 1 + table.numel(), case.page_size, put(table))
         self.cache.keys.fill_(torch.nan)
         self.cache.values.fill_(torch.nan)
         angles = (
@@ -84,7 +86,7 @@ class Layer:
         self.norm = HeadNorm(put(gains[0]), put(gains[1]), 0.01) if case.head_norm else None
         self.slopes = (0.1 / 3 ** torch.arange(case.query_heads)).to(ops.device) if case.sloped else None
         self.lengths = [0] * slots
-        self.inputs = StepInputs(ops, EngineLimits((case.window,), 0, 0, slots, 2048, longest, step_drafts=2048))
+        self.inputs = StepInputs(ops, EngineLimits((), 0, 0, slots, 2048, longest, step_drafts=2048))
 
     def fork(self, slot, parent, length):
         """As a cache hit does. What is left of the last page is copied, which no scheduler needs."""
@@ -119,7 +121,7 @@ class Layer:
             batch = batch._replace(ahead=self.put(ahead), angles=self.rope_cache.angles[3 * positions % LONGEST])
         case, fused, latent_queries = self.case, self.put(qkv), None
         ordinary = (case.query_heads + 2 * case.kv_heads) * case.head_size
-        parts = Qkv.split(fused[:, :ordinary], self.cache.spec)
+        parts = Qkv.split(fused[:, :ordinary], self.cache.layout)
         if case.latent:
             parts = parts._replace(values=fused[:, None, -case.latent :])
             latent_queries = self.put(qkv[:, ordinary : -case.latent].contiguous())

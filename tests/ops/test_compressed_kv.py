@@ -5,7 +5,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from headrace.contract.kv_cache import KVCacheSpec
+from headrace.contract.kv_cache_spec import CompressedKVSpec, HiddenStateSpec, SlidingWindowMLASpec
 from headrace.ops import Batch, Norm, RopeCache, SharedPrefixes
 from headrace.ops.custom.compressed_kv import CompressedKVOps, Compression
 from headrace.ops.custom.hyper_connections import HyperConnectionOps, Mixing
@@ -31,16 +31,16 @@ def run_steps(ops, put, heads, size, stride, series, budget, scale=None):
     def random(*shape):
         return torch.randn(shape).bfloat16().float()
 
-    def new_cache(**spec):
+    def new_cache(spec):
         table = 1 + torch.randperm(SLOTS * LONGEST // PAGE, dtype=torch.int32).view(SLOTS, -1)
-        cache = ops.new_cache(KVCacheSpec(1, 0, **spec), 1 + table.numel(), PAGE, put(table))
+        cache = ops.new_cache(spec.layout, 1 + table.numel(), PAGE, put(table))
         cache.values.fill_(torch.nan)
-        if scale and not cache.spec.exact:
+        if scale and not cache.layout.exact:
             return cache._replace(scales=torch.full((1, 2), scale, device=ops.device))
         return cache
 
-    window, compressed = new_cache(window=WINDOW, latent=size), new_cache(latent=size, stride=stride)
-    recent = new_cache(window=series * stride, latent=2 * series * size, exact=True)
+    window, compressed = new_cache(SlidingWindowMLASpec(size, WINDOW)), new_cache(CompressedKVSpec(size, stride))
+    recent = new_cache(HiddenStateSpec(2 * series * size, window=series * stride))
     angles = torch.rand(LONGEST, 6) * 7
     rope_cache, norm = (
         RopeCache(torch.cat([angles.cos(), angles.sin()], 1).to(ops.device)),

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from headrace.contract.kv_cache import NULL_PAGE, RECURRENT, KVCacheSpec
+from headrace.contract.kv_cache import NULL_PAGE
+from headrace.contract.kv_cache_spec import StateSpec
 from headrace.ops import Norm
 from headrace.ops.custom.gated_delta import DeltaRule, GatedDeltaOps
 from tests.ops.conftest import interpret_only
@@ -46,8 +47,8 @@ def run_steps(ops, put, case, steps):
     table = 1 + torch.randperm(SLOTS * LONGEST // case.page_size, dtype=torch.int32).view(SLOTS, -1)
     table[0, : 48 // case.page_size - 1] = NULL_PAGE
     state = heads * case.key_size * case.value_size
-    spec = KVCacheSpec(case.key_heads, 2 * case.group, RECURRENT, latent=width, exact=True, state=state)
-    cache = ops.new_cache(spec, 1 + table.numel(), case.page_size, put(table))
+    spec = StateSpec(case.key_heads, width, 2 * case.group, state // case.key_heads)
+    cache = ops.new_cache(spec.layout, 1 + table.numel(), case.page_size, put(table))
     for pool in (cache.keys, cache.values, cache.states):
         pool.fill_(torch.nan)
 

@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from headrace.contract.kv_cache import KVCacheSpec
+from headrace.contract.kv_cache_spec import HiddenStateSpec
 from tests.ops.test_compressed_kv import PAGE, batch_of
 
 DEPTH = 5
@@ -37,7 +37,7 @@ def test_drafts_continue_the_longest_and_latest_match(kernels):
 
 def test_a_token_recalls_what_the_one_before_it_stored(kernels):
     table = kernels.put(torch.tensor([[3, 1, 4], [2, 5, 6]], dtype=torch.int32))
-    cache = kernels.ops.new_cache(KVCacheSpec(1, 0, latent=40, exact=True), 7, PAGE, table)
+    cache = kernels.ops.new_cache(HiddenStateSpec(40).layout, 7, PAGE, table)
     states, batch = kernels.random(38, 40), batch_of([(1, 35), (0, 3)], [0, 0], kernels.put)
     kernels.ops.store(kernels.put(states), cache, batch)
     assert kernels.ops.recall(cache, batch).float().cpu().equal(states[[0, *range(34), 35, 35, 36]])

@@ -10,19 +10,19 @@ from headrace.contract.sampling import SamplingParams
 from headrace.engine import EngineLoop
 from headrace.grammar import GrammarCompiler
 from headrace.scheduler import Scheduler
-from tests.support.fake_runner import FakeRunner
+from tests.support.fake_runner import FULL, FakeRunner
 
 
-def capacity(windows=(None,), pages=64, page_size=4, slots=8, step_tokens=64, drafts=0, scarce_windows=False):
+def capacity(groups=(FULL,), pages=64, page_size=4, slots=8, step_tokens=64, drafts=0, scarce_windows=False):
     sizes = (page_size, slots, step_tokens)
     if not scarce_windows:
-        return EngineLimits(tuple(windows), pages, *sizes, pages * page_size, drafts, step_drafts=8)
-    fewest = fewest_window_pages(windows, page_size, step_tokens)
-    return EngineLimits(tuple(windows), fewest + pages, *sizes, (fewest + pages) * page_size, drafts, 8, fewest)
+        return EngineLimits(tuple(groups), pages, *sizes, pages * page_size, drafts, step_drafts=8)
+    fewest = fewest_window_pages(groups, page_size, step_tokens)
+    return EngineLimits(tuple(groups), fewest + pages, *sizes, (fewest + pages) * page_size, drafts, 8, fewest)
 
 
 def host_config(capacity, pages, step_pages=1000, keeps=True):
-    return HostCacheConfig((pages,) * len(capacity.windows), step_pages, keeps)
+    return HostCacheConfig((pages,) * len(capacity.groups), step_pages, keeps)
 
 
 def submit(request_id, prompt, new_tokens=1, **fields):

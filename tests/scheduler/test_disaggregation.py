@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from headrace.contract.control import FlushCache, UpdateVersion
-from headrace.contract.kv_cache import RECURRENT
+from headrace.contract.kv_cache import SlidingWindowGroup
 from headrace.contract.kv_transfer import Bootstrap
 from headrace.contract.messages import Abort, ControlRequest
 from headrace.contract.sampling import SamplingParams
@@ -21,7 +21,7 @@ from headrace.engine.disaggregation import base, decode, prefill
 from tests.scheduler.rig import Rig, capacity, host_config, submit
 from tests.scheduler.test_policies import prompt
 from tests.scheduler.test_properties import capacities, check_outcomes, prompt_of, random_request
-from tests.support.fake_runner import expected_output
+from tests.support.fake_runner import FULL, STATE, expected_output
 
 TIMEOUT = 300  # steps
 FINGERPRINT = {base.WEIGHT_VERSION: "default"}
@@ -115,7 +115,7 @@ def test_every_request_gets_its_own_tokens_and_both_sides_get_their_pages_back(s
         while len(submitted) < 10 or any(queues):
             if len(submitted) < 10 and rng.random() < 0.4:
                 submitted.append(random_request(rng, len(submitted), sizes.context, list(map(prompt_of, submitted))))
-                expected.append(expected_output(sizes.windows, prompt_of(submitted[-1]), submitted[-1].sampling))
+                expected.append(expected_output(sizes.groups, prompt_of(submitted[-1]), submitted[-1].sampling))
                 for queue, copy in zip(queues, pd_copies(submitted[-1]), strict=True):
                     queue.append(copy)
             if submitted and rng.random() < 0.05:
@@ -132,9 +132,9 @@ def test_every_request_gets_its_own_tokens_and_both_sides_get_their_pages_back(s
     assert load.used_tokens == load.host_used_tokens == 0
 
 
-@pytest.mark.parametrize(("windows", "moved"), [((None,), 10), ((None, 6), 12), ((None, RECURRENT), 11)])
-def test_the_decode_side_computes_only_what_follows_the_last_full_page(monkeypatch, windows, moved):
-    pair = Pair(capacity(windows), monkeypatch)
+@pytest.mark.parametrize(("groups", "moved"), [((FULL,), 10), ((FULL, SlidingWindowGroup(6)), 12), ((FULL, STATE), 11)])
+def test_the_decode_side_computes_only_what_follows_the_last_full_page(monkeypatch, groups, moved):
+    pair = Pair(capacity(groups), monkeypatch)
     pair.ask(submit(0, prompt(1, pages=10)))
 
     assert [step.query_lens for step in pair.decode.runner.steps] == [[1]]

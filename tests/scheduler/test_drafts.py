@@ -18,7 +18,7 @@ class Oracle(FakeRunner):
     def draft(self, slot, depth):
         tokens = self.tokens[slot]
         for _ in range(depth):
-            tokens.append((expected_next(self.windows, tokens, self.seeds[slot]) + self.wrong(slot)) % VOCAB)
+            tokens.append((expected_next(self.groups, tokens, self.seeds[slot]) + self.wrong(slot)) % VOCAB)
         return tokens[-depth:]
 
 

@@ -3,15 +3,15 @@
 import pytest
 
 from headrace.contract.control import FlushCache
-from headrace.contract.kv_cache import RECURRENT
+from headrace.contract.kv_cache import SlidingWindowGroup
 from headrace.contract.messages import ControlRequest
 from tests.scheduler.rig import Rig, capacity, host_config, submit
 from tests.scheduler.test_policies import prompt
-from tests.support.fake_runner import expected_output
+from tests.support.fake_runner import FULL, STATE, expected_output
 
 
-def tiered(windows=(None,), pages=12, host_pages=40, **host_options):
-    sizes = capacity(windows, pages)
+def tiered(groups=(FULL,), pages=12, host_pages=40, **host_options):
+    sizes = capacity(groups, pages)
     return Rig(sizes, host=host_config(sizes, host_pages, **host_options))
 
 
@@ -21,14 +21,14 @@ def run_in_order(rig, *stems, pages=10):
     return rig.outputs[len(rig.finished) - 1][-1]
 
 
-@pytest.mark.parametrize("windows", [(None,), (None, 6), (None, RECURRENT)])
-def test_a_prefix_that_has_left_the_device_is_not_computed_again(windows):
-    rig = tiered(windows)
+@pytest.mark.parametrize("groups", [(FULL,), (FULL, SlidingWindowGroup(6)), (FULL, STATE)])
+def test_a_prefix_that_has_left_the_device_is_not_computed_again(groups):
+    rig = tiered(groups)
     output = run_in_order(rig, 1, 2, 3, 1)
 
     assert (output.cached_tokens, output.host_tokens) == (40, 40)
     assert rig.runner.steps[-1].query_lens == [1]
-    assert output.tokens == expected_output(windows, prompt(1, 10), submit(0, []).sampling)
+    assert output.tokens == expected_output(groups, prompt(1, 10), submit(0, []).sampling)
 
 
 def test_only_the_pages_that_the_device_lacks_count_as_the_hosts():

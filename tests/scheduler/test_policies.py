@@ -3,11 +3,12 @@
 import msgspec
 import pytest
 
-from headrace.contract.kv_cache import CostModel
+from headrace.contract.kv_cache import CostModel, SlidingWindowGroup
 from headrace.contract.messages import Abort
 from headrace.contract.step import Step
 from headrace.scheduler.queue import LOOKAHEAD
 from tests.scheduler.rig import Rig, capacity, submit
+from tests.support.fake_runner import FULL
 
 
 def prompt(token, pages=2):
@@ -121,7 +122,7 @@ def test_lpm_does_not_starve_a_request_with_no_hit():
 
 
 def test_long_prompts_leave_the_last_windows_of_others_in_a_small_pool():
-    rig = Rig(capacity(windows=(None, 8), pages=300, step_tokens=24, scarce_windows=True))
+    rig = Rig(capacity(groups=(FULL, SlidingWindowGroup(8)), pages=300, step_tokens=24, scarce_windows=True))
     system = [5] * 100
     prompts = [prompt(1, 40), prompt(2, 40), system + prompt(3, 9), system + prompt(4, 9), prompt(6, 40)]
     for number, tokens in enumerate([*prompts, prompt(1, 41), system + prompt(7, 1)]):
@@ -130,7 +131,7 @@ def test_long_prompts_leave_the_last_windows_of_others_in_a_small_pool():
 
 
 def test_pages_outside_a_sliding_window_are_freed():
-    rig = Rig(capacity(windows=(8,), pages=30, step_tokens=8))
+    rig = Rig(capacity(groups=(SlidingWindowGroup(8),), pages=30, step_tokens=8))
     rig.step(*(submit(index, [index] * 30, new_tokens=80) for index in range(4)))
     most = 0
     while not rig.scheduler.idle:

@@ -9,16 +9,27 @@ from hypothesis import strategies as st
 
 from headrace.contract.control import FlushCache
 from headrace.contract.extras import ExtrasQuery
-from headrace.contract.kv_cache import RECURRENT, CostModel
+from headrace.contract.kv_cache import CostModel, SlidingWindowGroup
 from headrace.contract.messages import Abort, ControlRequest, EngineRequest
 from headrace.contract.sampling import LogprobQuery, SamplingParams
 from headrace.contract.step import LengthScaling
 from tests.scheduler.rig import Rig, capacity, host_config
-from tests.support.fake_runner import VOCAB, expected_next, expected_output, scaled_length
+from tests.support.fake_runner import FULL, STATE, VOCAB, expected_next, expected_output, scaled_length
 
 capacities = st.builds(
     capacity,
-    windows=st.sampled_from([(None,), (1,), (5,), (None, 6), (3, 9), (RECURRENT,), (RECURRENT, None), (4, RECURRENT)]),
+    groups=st.sampled_from(
+        [
+            (FULL,),
+            (SlidingWindowGroup(1),),
+            (SlidingWindowGroup(5),),
+            (FULL, SlidingWindowGroup(6)),
+            (SlidingWindowGroup(3), SlidingWindowGroup(9)),
+            (STATE,),
+            (STATE, FULL),
+            (SlidingWindowGroup(4), STATE),
+        ]
+    ),
     pages=st.integers(3, 14),
     page_size=st.sampled_from([1, 2, 4]),
     slots=st.integers(1, 6),
@@ -54,14 +65,14 @@ def prompt_of(request):
 
 
 def check_random_traffic(rig, rng, requests):
-    windows, context = rig.runner.windows, rig.runner.capacity.context
+    groups, context = rig.runner.groups, rig.runner.capacity.context
     submitted, expected, aborted = [], [], set()
     while len(submitted) < requests:
         commands = []
         while rng.random() < 0.4:
             conversations = [prompt_of(each) + output for each, output in zip(submitted, expected, strict=True)]
             submitted.append(random_request(rng, len(submitted), context, conversations))
-            expected.append(expected_output(windows, prompt_of(submitted[-1]), submitted[-1].sampling, rig.scaling))
+            expected.append(expected_output(groups, prompt_of(submitted[-1]), submitted[-1].sampling, rig.scaling))
             commands.append(submitted[-1])
         if submitted and rng.random() < 0.08:
             commands.append(Abort(rng.choice(submitted).id))
@@ -74,7 +85,7 @@ def check_random_traffic(rig, rng, requests):
 
 
 def check_outcomes(rig, submitted, expected, aborted):
-    windows = rig.runner.windows
+    groups = rig.runner.groups
     assert sorted(rig.finished) == list(range(len(submitted)))
     for each, output in zip(submitted, expected, strict=True):
         tokens, finish = rig.tokens(each.id), rig.outputs[each.id][-1].finish
@@ -88,7 +99,7 @@ def check_outcomes(rig, submitted, expected, aborted):
         scores = [score.logprob for part in extras for score in part.prompt_logprobs]
         prompt = prompt_of(each)
         rope_length = scaled_length(rig.scaling, prompt, prompt)
-        assert scores == [expected_next(windows, prompt[:at], each.sampling.seed, rope_length) for at in scored]
+        assert scores == [expected_next(groups, prompt[:at], each.sampling.seed, rope_length) for at in scored]
 
     cache = rig.scheduler.cache
     assert all(pool.available == pool.size for pool in cache.pools + (cache.host.pools if cache.host else []))
@@ -111,10 +122,10 @@ def test_every_request_gets_its_own_tokens_and_every_page_comes_back(capacity, p
     check_random_traffic(rig, rng, requests=12)
 
 
-@pytest.mark.parametrize("window", [20, RECURRENT])
+@pytest.mark.parametrize("group", [SlidingWindowGroup(20), STATE])
 @pytest.mark.parametrize("host_pages", [0, 60])
-def test_nothing_leaks_from_200_mixed_requests_with_aborts_on_a_tiny_pool(window, host_pages):
-    tiny = capacity(windows=(None, window), pages=5, page_size=16, step_tokens=24, drafts=2)
+def test_nothing_leaks_from_200_mixed_requests_with_aborts_on_a_tiny_pool(group, host_pages):
+    tiny = capacity(groups=(FULL, group), pages=5, page_size=16, step_tokens=24, drafts=2)
     rig = Rig(tiny, host=host_config(tiny, host_pages, step_pages=2) if host_pages else None)
     check_random_traffic(rig, random.Random(0), requests=200)
     assert rig.scheduler.load().preemptions > 0

@@ -2,12 +2,12 @@
 
 import pytest
 
-from headrace.contract.kv_cache import RECURRENT, EngineLimits
+from headrace.contract.kv_cache import EngineLimits
 from tests.scheduler.rig import Rig, capacity, submit
 from tests.scheduler.test_policies import prompt
-from tests.support.fake_runner import expected_output
+from tests.support.fake_runner import FULL, STATE, expected_output
 
-HYBRID = (None, RECURRENT)
+HYBRID = (FULL, STATE)
 
 
 def with_states(states, drafts=0, slots=8):
@@ -57,10 +57,10 @@ def test_the_ends_of_a_prompt_and_of_its_reply_outlast_the_states_that_others_pa
     assert (rig.cached(2), rig.cached(3)) == (48, 20)
 
 
-@pytest.mark.parametrize("windows", [HYBRID, (RECURRENT,)])
-def test_the_fewest_states_serve_long_prompts_with_more_drafts_than_they_cover(windows):
-    rig = Rig(capacity(windows, pages=200, page_size=1, step_tokens=24, drafts=7, scarce_windows=True))
+@pytest.mark.parametrize("groups", [HYBRID, (STATE,)])
+def test_the_fewest_states_serve_long_prompts_with_more_drafts_than_they_cover(groups):
+    rig = Rig(capacity(groups, pages=200, page_size=1, step_tokens=24, drafts=7, scarce_windows=True))
     submitted = [submit(index, prompt(index, pages=15), new_tokens=30) for index in range(3)]
     rig.drain(*submitted)
     for each in submitted:
-        assert rig.tokens(each.id) == expected_output(windows, prompt(each.id, pages=15), each.sampling)
+        assert rig.tokens(each.id) == expected_output(groups, prompt(each.id, pages=15), each.sampling)

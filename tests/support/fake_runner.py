@@ -7,11 +7,12 @@ changes the tokens. A recurrent state is the tokens that have gone into it.
 import zlib
 
 from headrace.contract.extras import Extras
-from headrace.contract.kv_cache import NULL_PAGE, RECURRENT
+from headrace.contract.kv_cache import NULL_PAGE, FullGroup, SlidingWindowGroup, StateGroup
 from headrace.contract.sampling import Logprob
 from headrace.contract.step import StepResult
 
 VOCAB = 5
+FULL, STATE = FullGroup(), StateGroup()
 
 
 def digest(*values):
@@ -29,22 +30,29 @@ def scaled_length(scaling, prompt, tokens):
     return scaling.rope_length(len(tokens if scaling.recomputes else prompt))
 
 
-def next_token(windows, entries_of, position, seed):
-    reaches = [1 if window == RECURRENT else window or 10**9 for window in windows]
+def reach_of(group):
+    """How many tokens' entries a token reads."""
+    if isinstance(group, SlidingWindowGroup):
+        return group.window
+    return 1 if group == STATE else 10**9
+
+
+def next_token(groups, entries_of, position, seed):
+    reaches = map(reach_of, groups)
     seen = [[entries_of(group, at) for at in range(max(0, position - reach + 1), position + 1)]
             for group, reach in enumerate(reaches)]  # fmt: skip
     return digest(seen, seed) % VOCAB
 
 
-def expected_next(windows, tokens, seed, rope_length=0):
+def expected_next(groups, tokens, seed, rope_length=0):
     """What follows `tokens`, worked out with no cache at all."""
-    return next_token(windows, lambda group, at: entry(group, tokens[: at + 1], rope_length), len(tokens) - 1, seed)
+    return next_token(groups, lambda group, at: entry(group, tokens[: at + 1], rope_length), len(tokens) - 1, seed)
 
 
-def expected_output(windows, prompt, sampling, scaling=None):
+def expected_output(groups, prompt, sampling, scaling=None):
     tokens = list(prompt)
     while len(tokens) - len(prompt) < sampling.max_new_tokens:
-        tokens.append(expected_next(windows, tokens, sampling.seed, scaled_length(scaling, prompt, tokens)))
+        tokens.append(expected_next(groups, tokens, sampling.seed, scaled_length(scaling, prompt, tokens)))
         if tokens[-1] in sampling.stop_ids:
             break
     return tokens[len(prompt) :]
@@ -61,7 +69,7 @@ class FakeRunner:
 
     def __init__(self, capacity, is_ready=lambda: False):
         self.capacity = capacity
-        self.windows = capacity.windows
+        self.groups = capacity.groups
         self.is_ready = is_ready
         self.steps = []
         self.tokens, self.computed, self.seeds, self.rope_lengths = {}, {}, {}, {}
@@ -79,21 +87,21 @@ class FakeRunner:
         offsets = range(self.capacity.page_size)
         for group, offloads in enumerate(moves.offloads):
             for copy, page in offloads.items():
-                state = self.states.get(page) if self.windows[group] == RECURRENT else None
+                state = self.states.get(page) if self.groups[group] == STATE else None
                 self.host[group, copy] = [self.memory[group, page, offset] for offset in offsets], state
         for group, loads in enumerate(moves.loads):
             for page, copy in loads.items():
                 entries, state = self.host[group, copy]
                 self.memory.update(zip([(group, page, offset) for offset in offsets], entries, strict=True))
-                if self.windows[group] == RECURRENT:
+                if self.groups[group] == STATE:
                     self.states[page] = state
 
     def predict(self, slot, position):
         def read(group, at):
-            recurs = self.windows[group] == RECURRENT
+            recurs = self.groups[group] == STATE
             return self.outputs[slot, at] if recurs else self.memory[self.address(group, slot, at)]
 
-        return next_token(self.windows, read, position, self.seeds[slot])
+        return next_token(self.groups, read, position, self.seeds[slot])
 
     def resume(self, group, slot):
         start = self.computed[slot]
@@ -131,8 +139,8 @@ class FakeRunner:
             self.rope_lengths[new.slot] = new.rope_length
         for write in step.page_table_updates:
             for index, page in enumerate(write.pages, write.first):
-                window = self.windows[write.group]
-                assert (window != RECURRENT) <= page <= self.capacity.pool(window)
+                kind = self.groups[write.group]
+                assert (kind != STATE) <= page <= self.capacity.pool(kind)
                 self.tables[write.group, write.slot, index] = page
         sharing = [row for prefix in step.shared for row in prefix.rows]
         assert len(set(sharing)) == len(sharing)
@@ -141,13 +149,13 @@ class FakeRunner:
             slots = [step.slots[row] for row in prefix.rows]
             assert min(self.computed[slot] for slot in slots) >= prefix.length
             assert len({tuple(self.tokens[slot][: prefix.length]) for slot in slots}) == 1
-        if RECURRENT in self.windows:
-            self.gated_delta_rule(self.windows.index(RECURRENT), step)
+        if STATE in self.groups:
+            self.gated_delta_rule(self.groups.index(STATE), step)
         # As in a real layer, all rows write before any reads.
         for slot, count, end in zip(step.slots, step.query_lens, step.ends, strict=True):
             for position in range(self.computed[slot], self.computed[slot] + count):
                 assert position < min(len(self.tokens[slot]), end, self.capacity.context)
-                for group in (group for group, window in enumerate(self.windows) if window != RECURRENT):
+                for group in (group for group, kind in enumerate(self.groups) if kind != STATE):
                     written = entry(group, self.tokens[slot][: position + 1], self.rope_lengths[slot])
                     self.memory[self.address(group, slot, position)] = written
             self.computed[slot] += count
@@ -181,8 +189,8 @@ class FakeRunner:
         """Right about two times in three. Like a draft model, it writes to the cache at each token that it reads."""
         tokens = self.tokens[slot]
         for _ in range(depth):
-            for group in range(len(self.windows)):
+            for group in range(len(self.groups)):
                 self.memory[self.address(group, slot, len(tokens) - 1)] = "a drafter's"
-            right = expected_next(self.windows, tokens, self.seeds[slot], self.rope_lengths[slot])
+            right = expected_next(self.groups, tokens, self.seeds[slot], self.rope_lengths[slot])
             tokens.append(right if digest(tokens) % 3 else 0)
         return tokens[-depth:]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from headrace.bench.workloads import Workload
+from headrace.contract.kv_cache_spec import StateSpec
 from headrace.models import LanguageModel
 from headrace.ops import Ops, best_time
 
@@ -53,9 +54,9 @@ def roofline_seconds(workload: Workload, model: LanguageModel, ops: Ops, ceiling
     config = model.config
     head = config.vocab_size * config.hidden_size
     macs_per_token = model.token_macs
-    specs = [layer.spec for layer in model.kv_layers if not layer.spec.state]
-    state_bytes = 4 * sum(layer.spec.state for layer in model.kv_layers)
-    key_bytes = sum(spec.entry_elements / spec.stride * ops.cache_format(spec).itemsize for spec in specs)
+    layouts = [layer.spec.layout for layer in model.kv_layers if not isinstance(layer.spec, StateSpec)]
+    state_bytes = 4 * sum(layer.spec.layout.state for layer in model.kv_layers)
+    key_bytes = sum(each.entry_elements / each.stride * ops.cache_format(each).itemsize for each in layouts)
     matrix_bytes: Counter[float] = Counter()  # by the fraction of its experts that one token uses
     for matrix in model.layer_matrices:
         matrix_bytes[matrix.used / matrix.stacked] += matrix.nbytes

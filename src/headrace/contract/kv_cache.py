@@ -1,4 +1,7 @@
-"""KV cache specs that layers declare, and the engine limits that the scheduler and the runner agree on."""
+"""KV cache groups, and the engine limits that the scheduler and the runner agree on.
+
+Layers whose specs name equal groups share a page pool, a page table and a retention policy.
+"""
 
 from collections.abc import Iterable
 
@@ -7,40 +10,30 @@ from msgspec import Struct
 NULL_PAGE = 0
 """No request ever holds this page, so the padding in a batch can write to it."""
 
-RECURRENT = -1
-"""The `window` of recurrent layers. Their page holds its tokens' inputs, and the state after the last of them.
-
-So a row needs the page that it starts in and the one before. Most other entries of its page table are the null page.
-"""
-RECURRENT_CHUNK = 16  # with such layers, the page size is a multiple of this
+RECURRENT_CHUNK = 16  # with recurrent layers, the page size is a multiple of this
 RESUMING_PAGES = 2  # the pages that a row needs to resume a state
 
 
-class KVCacheSpec(Struct, frozen=True):
-    """The keys and values that a layer keeps for each token. Layers with equal windows form a group and share pages."""
+class FullGroup(Struct, frozen=True):
+    """The layers that keep every token."""
 
-    heads: int
-    head_size: int
-    window: int | None = None  # a token attends to this many, itself included; None is all
-    chunked: bool = False  # chunked local attention: a token sees back to the last multiple of the window
-    latent: int = 0  # MLA: if set, values have this size and are also part of the keys (all, if `head_size` is 0)
-    bidirectional: bool = False  # a token sees its whole row, so nothing is kept from one layer to the next
-    keys_only: bool = False
-    stride: int = 1  # compressed KV: an entry stands for this many tokens, and lies in the page of the last
-    exact: bool = False  # stored in the activation dtype, whatever --kv-cache-dtype is
-    skips_first: bool = False  # no later token attends to position 0; only without a window
-    state: int = 0  # float32 elements in each page, if the window is RECURRENT
 
-    @property
-    def value_size(self) -> int:
-        return 0 if self.keys_only else self.latent or self.head_size
+class SlidingWindowGroup(Struct, frozen=True):
+    window: int  # a token reads this many, itself included
 
-    @property
-    def entry_elements(self) -> int:
-        return self.heads * (self.head_size + self.value_size)
+    def step_pages(self, page_size: int, step_tokens: int) -> int:
+        """The most pages that one row touches."""
+        return (self.window + step_tokens) // page_size + 2
 
-    def page_entries(self, page_size: int) -> int:
-        return -(-page_size // self.stride)
+
+class StateGroup(Struct, frozen=True):
+    """The recurrent layers. A row needs the page that it starts in and the one before, so most others are null."""
+
+    def step_pages(self, page_size: int, step_tokens: int) -> int:
+        return RESUMING_PAGES
+
+
+KVCacheGroup = FullGroup | SlidingWindowGroup | StateGroup
 
 
 class CostModel(Struct, frozen=True):
@@ -56,20 +49,22 @@ class CostModel(Struct, frozen=True):
 
 
 class EngineLimits(Struct, frozen=True):
-    windows: tuple[int | None, ...]  # one for each group
-    pages: int  # in a group's pool, numbered from 1
+    groups: tuple[KVCacheGroup, ...]  # steps name a group by its index here
+    pages: int  # in the full group's pool, numbered from 1
     page_size: int
     slots: int  # the most running requests
     step_tokens: int  # the token budget of one step
     context: int  # prompt plus output of one request; never more than the pool holds
     drafts: int = 0  # the most draft tokens for one request
     step_drafts: int = 0  # the most draft tokens verified in one step, which bounds its logits
-    window_pages: int | None = None  # the pool size of windowed groups, if smaller than `pages`
+    window_pages: int | None = None  # the pool size of window and state groups, if smaller than `pages`
     disable_chunking: bool = False  # a prompt is computed in one step, with no prefix from the cache
     attended_bytes: int = 0  # the size of the cross-attention KV cache
 
-    def pool(self, window: int | None) -> int:
-        return (window and self.window_pages) or self.pages
+    def pool(self, group: KVCacheGroup) -> int:
+        if isinstance(group, FullGroup):
+            return self.pages
+        return self.window_pages or self.pages
 
     @property
     def tokens(self) -> int:
@@ -80,9 +75,7 @@ class EngineLimits(Struct, frozen=True):
         return self.slots + self.step_drafts
 
 
-def fewest_window_pages(windows: Iterable[int | None], page_size: int, step_tokens: int) -> int:
-    """The smallest pool for each windowed group with which one request can always make progress."""
-    return 2 * max(
-        RESUMING_PAGES if window == RECURRENT else (window + step_tokens) // page_size + 2
-        for window in {each for each in windows if each} or {0}
-    )
+def fewest_window_pages(groups: Iterable[KVCacheGroup], page_size: int, step_tokens: int) -> int:
+    """The smallest pool for each window or state group with which one request can always make progress."""
+    windowed = [group for group in groups if isinstance(group, SlidingWindowGroup | StateGroup)]
+    return 2 * max((group.step_pages(page_size, step_tokens) for group in windowed), default=0)

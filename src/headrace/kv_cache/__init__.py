@@ -1,4 +1,4 @@
-"""KV cache management: page pools, and the radix tree for prefix caching."""
+"""KV cache management: page pools, retention policies, and the radix tree for prefix caching."""
 
 from headrace.kv_cache.manager import KVCacheManager, RequestPages
 from headrace.kv_cache.radix_tree import Node

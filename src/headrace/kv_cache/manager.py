@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headrace.contract.kv_cache import NULL_PAGE, RECURRENT, RESUMING_PAGES, EngineLimits
+from headrace.contract.kv_cache import NULL_PAGE, EngineLimits
 from headrace.contract.kv_transfer import HostCacheConfig, TransferPages
 from headrace.kv_cache.host_cache import HostCache
 from headrace.kv_cache.page_pool import PagePool
 from headrace.kv_cache.radix_tree import Node, RadixTree, Salts, Tokens, prune
+from headrace.kv_cache.retention import retention_policy
 
 
 @dataclass(slots=True, eq=False)
@@ -42,11 +43,11 @@ class KVCacheManager:
         self.page_size = capacity.page_size
         self.host = HostCache(host) if host else None
         offload = self.host.offload if self.host and self.host.config.keeps else None
-        self.pools = [PagePool(group, capacity.pool(window), offload) for group, window in enumerate(capacity.windows)]
+        self.pools = [PagePool(index, capacity.pool(group), offload) for index, group in enumerate(capacity.groups)]
+        self.policies = [retention_policy(group, capacity.page_size) for group in capacity.groups]
         self._all_pools = self.pools + (self.host.pools if self.host else [])
         self.tree = RadixTree(len(self._all_pools), capacity.page_size)
-        self._recurrent = capacity.windows.index(RECURRENT) if RECURRENT in capacity.windows else None
-        self._windows = [self.page_size + 1 if window == RECURRENT else window for window in capacity.windows]
+        self._needs_checkpoints = any(policy.needs_checkpoints for policy in self.policies)
         self._unwritten: set[Node] = set()  # nodes whose recurrent states the step being scheduled may write
         self._reuse_prefixes = reuse_prefixes
 
@@ -70,8 +71,8 @@ class KVCacheManager:
         # A missing page rules out every end that would read it, so the next to try is just before that page.
         for index in reversed(range(usable)):
             if NULL_PAGE in (pages := path[index].pages)[:groups] and any(
-                not any(pages[group::groups]) and index >= self.first_read(group, usable * self.page_size)
-                for group in range(groups)
+                not any(pages[group::groups]) and index >= policy.first_read(usable * self.page_size)
+                for group, policy in enumerate(self.policies)
             ):
                 usable = index
         return path[:usable]
@@ -95,7 +96,7 @@ class KVCacheManager:
         request_pages = RequestPages([], [], salts, last_node, len(prefix), (len(prefix), fork, whole))
         for group, pool in enumerate(self.pools):
             request_pages.pages.append([node.pages[group] for node in prefix])
-            request_pages.first.append(self.first_read(group, len(prefix) * self.page_size))
+            request_pages.first.append(self.policies[group].first_read(len(prefix) * self.page_size))
             for page in request_pages.held(group):
                 pool.share(page)
         return request_pages
@@ -120,19 +121,15 @@ class KVCacheManager:
 
     def mark_fork(self, request_pages: RequestPages, tokens: Tokens, later: Tokens) -> None:
         """Adds a checkpoint where a waiting request will fork, since a recurrent state cannot be recovered later."""
-        if self._recurrent is not None:
+        if self._needs_checkpoints:
             shortest = min(len(tokens), len(later) - 1)
             differs = np.append(np.not_equal(tokens[:shortest], later[:shortest]), True)
             request_pages.checkpoints += (int(differs.argmax()) // self.page_size,)
 
     def can_allocate(self, request_pages: RequestPages, tokens: int, ahead: int, spare: int) -> bool:
         """Whether the request could reach `tokens`, at most `ahead` tokens a step, and leave `spare` pages free."""
-        for group, (pool, window) in enumerate(zip(self.pools, self._windows, strict=True)):
-            needed = self.pages_for(tokens) - request_pages.length
-            if group == self._recurrent:
-                needed = min(needed, RESUMING_PAGES)
-            elif window is not None:
-                needed = min(needed, self.pages_for(window + ahead) + 1)
+        for group, (pool, policy) in enumerate(zip(self.pools, self.policies, strict=True)):
+            needed = policy.peak_pages(self.pages_for(tokens) - request_pages.length, ahead)
             missing = request_pages.pages[group][request_pages.first[group] :].count(NULL_PAGE)
             if missing + needed + spare > pool.available:
                 return False
@@ -141,9 +138,7 @@ class KVCacheManager:
     def grow(self, request_pages: RequestPages, tokens: int, drafts: int) -> bool:
         """Allocates pages to cover `tokens`, in all groups or in none. The last `drafts` tokens may be rejected."""
         length, end = request_pages.length, self.pages_for(tokens)
-        firsts = [length] * len(self.pools)
-        if self._recurrent is not None:
-            firsts[self._recurrent] = max(length, self.first_read(self._recurrent, tokens - drafts))
+        firsts = [policy.first_allocated(length, tokens - drafts) for policy in self.policies]
         if any(pool.available < end - first for pool, first in zip(self.pools, firsts, strict=True)):
             return False
         for pool, pages, first in zip(self.pools, request_pages.pages, firsts, strict=True):
@@ -157,8 +152,8 @@ class KVCacheManager:
         """Inserts the full pages among the first `length` tokens in the radix tree."""
         while self._reuse_prefixes and request_pages.num_inserted < length // self.page_size:
             node = self.tree.child(request_pages.last_node, tokens, request_pages.salts, request_pages.num_inserted)
-            for group, (pool, pages) in enumerate(zip(self.pools, request_pages.pages, strict=True)):
-                if pool.insert(pages[request_pages.num_inserted], node) and group == self._recurrent:
+            for pool, policy, pages in zip(self.pools, self.policies, request_pages.pages, strict=True):
+                if pool.insert(pages[request_pages.num_inserted], node) and not policy.readable_at_once:
                     self._unwritten.add(node)
             request_pages.last_node.lock_ref -= 1
             node.lock_ref += 1
@@ -167,14 +162,15 @@ class KVCacheManager:
 
     def free_out_of_window(self, request_pages: RequestPages, position: int) -> None:
         """Frees the pages that no token from `position` on attends to. `insert` must have seen them first."""
-        for group, window in enumerate(self._windows):
-            if window is not None:
-                first = max(self.first_read(group, position), request_pages.first[group])
-                kept = [range(self.first_read(group, end * self.page_size), end) for end in request_pages.checkpoints]
-                for index in range(request_pages.first[group], first):
-                    if page := request_pages.pages[group][index]:
-                        self.pools[group].release(page, cold=not any(index in each for each in kept))
-                request_pages.first[group] = first
+        for group, policy in enumerate(self.policies):
+            first = policy.first_read(position)
+            if first <= request_pages.first[group]:
+                continue
+            kept = [range(policy.first_read(end * self.page_size), end) for end in request_pages.checkpoints]
+            for index in range(request_pages.first[group], first):
+                if page := request_pages.pages[group][index]:
+                    self.pools[group].release(page, cold=not any(index in each for each in kept))
+            request_pages.first[group] = first
 
     def release(self, request_pages: RequestPages) -> None:
         self.free_out_of_window(request_pages, request_pages.num_inserted * self.page_size)
@@ -197,8 +193,3 @@ class KVCacheManager:
             pool.audit(page for transfer_pages in transfers for page in transfer_pages[group])
         for group, pool in enumerate(self.pools):
             pool.audit(page for request_pages in all_request_pages for page in request_pages.held(group))
-
-    def first_read(self, group: int, position: int) -> int:
-        """The first page that the token at `position` attends to."""
-        window = self._windows[group]
-        return 0 if window is None else max(0, position - window + 1) // self.page_size

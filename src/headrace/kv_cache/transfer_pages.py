@@ -47,5 +47,5 @@ class TransferPageManager:
 
     def _spans(self, pages: range) -> list[range]:
         position = pages.stop * self._cache.page_size
-        firsts = (self._cache.first_read(group, position) for group in range(len(self._host.pools)))
+        firsts = (policy.first_read(position) for policy in self._cache.policies)
         return [range(max(pages.start, first), pages.stop) for first in firsts]

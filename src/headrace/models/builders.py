@@ -7,7 +7,13 @@ from typing import Any
 
 from msgspec import structs
 
-from headrace.contract.kv_cache import KVCacheSpec
+from headrace.contract.kv_cache_spec import (
+    AttentionSpec,
+    EncoderOnlyAttentionSpec,
+    FullAttentionSpec,
+    SlidingWindowSpec,
+)
+from headrace.errors import StartupError
 from headrace.layers import (
     MLP,
     Attention,
@@ -100,7 +106,7 @@ def grouped_attention(
     return Attention(
         Linear(scope, {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}, config.hidden_size, qkv_bias),
         Linear(scope, {"o_proj": config.hidden_size}, query_width, output_bias),
-        KVCacheSpec(config.kv_heads, config.head_size, window, chunked, bidirectional=config.bidirectional),
+        _attention_spec(config, window, chunked, config.bidirectional),
         rotary or config.rotary("sliding_attention" if window else "full_attention"),
         **options,
     )
@@ -119,15 +125,27 @@ def fused_attention(
     **options: Any,
 ) -> Attention:
     """GQA whose checkpoint has one fused QKV matrix, named `qkv`. `options` are passed to `Attention`."""
-    spec = KVCacheSpec(config.kv_heads, config.head_size, window)
+    spec = _attention_spec(config, window)
     hidden, query_width = config.hidden_size, config.num_attention_heads * config.head_size
     return Attention(
-        Linear(scope, {qkv: query_width + spec.entry_elements}, hidden, qkv_bias),
+        Linear(scope, {qkv: query_width + spec.kv_width}, hidden, qkv_bias),
         Linear(scope, {output: hidden}, query_width, output_bias),
         spec,
         rotary or config.rotary(),
         **options,
     )
+
+
+def _attention_spec(
+    config: DecoderConfig, window: int | None, chunked: bool = False, bidirectional: bool = False
+) -> AttentionSpec:
+    if bidirectional and window:
+        raise StartupError("The config asks for bidirectional attention, which needs a pooling model with no window.")
+    if bidirectional:
+        return EncoderOnlyAttentionSpec(config.kv_heads, config.head_size)
+    if window:
+        return SlidingWindowSpec(config.kv_heads, config.head_size, window, chunked)
+    return FullAttentionSpec(config.kv_heads, config.head_size)
 
 
 def head_norms(config: DecoderConfig, scope: Scope, norm: type[RMSNorm] = RMSNorm) -> tuple[RMSNorm, RMSNorm]:

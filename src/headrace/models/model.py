@@ -9,6 +9,8 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from headrace.contract.kv_cache import FullGroup
+from headrace.contract.kv_cache_spec import CompressedKVSpec, EncoderOnlyAttentionSpec
 from headrace.contract.multimodal import MultiModalSpec
 from headrace.contract.step import LengthScaling
 from headrace.errors import StartupError
@@ -95,6 +97,10 @@ class Runnable(ABC):
     @property
     def selection(self) -> LoRASelection:
         return LoRASelection()
+
+    @property
+    def encoder_only(self) -> bool:
+        return any(isinstance(layer.spec, EncoderOnlyAttentionSpec) for layer in self.kv_layers)
 
     @property
     def disable_chunking(self) -> bool:
@@ -218,13 +224,14 @@ class Model(Runnable):
 
     @property
     def context_length(self) -> int:
-        full_attention = [layer for layer in self.kv_layers if not layer.spec.window] or self.kv_layers
-        stretched = min((each.rotary.rope.stretched_length for each in full_attention if each.rotary.size), default=0)
+        full_attention = [layer for layer in self.kv_layers if layer.spec.group == FullGroup()] or self.kv_layers
+        rotaries = [layer.rotary for layer in full_attention if layer.rotary]
+        stretched = min((rotary.rope.stretched_length for rotary in rotaries if rotary.size), default=0)
         return max(self.config.positions, stretched)
 
     @property
     def length_scaling(self) -> LengthScaling | None:
-        scaled = [layer.rotary for layer in self.kv_layers if layer.rotary.depends_on_length]
+        scaled = [layer.rotary for layer in self.kv_layers if layer.rotary and layer.rotary.depends_on_length]
         if not scaled:
             return None
         rope, recomputes = scaled[0].rope, scaled[0].recomputes
@@ -233,7 +240,7 @@ class Model(Runnable):
             raise StartupError(
                 f"{rope.rope_type} RoPE scaling is supported for one type of layer, but not for several."
             )
-        if any(layer.spec.stride > 1 for layer in self.kv_layers):
+        if any(isinstance(layer.spec, CompressedKVSpec) for layer in self.kv_layers):
             raise StartupError(f"{rope.rope_type} RoPE scaling is not supported with compressed attention. Try yarn.")
         return LengthScaling(rope.original_max_position_embeddings, rope.rope_type == "dynamic", recomputes)
 

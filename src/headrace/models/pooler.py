@@ -42,7 +42,7 @@ class PoolingModel(Model):
     @property
     def disable_chunking(self) -> bool:
         """Chunked prefill works only for a causal model's last token, which needs nothing but the KV cache."""
-        return self.pooling.mode != "lasttoken" or any(reader.spec.bidirectional for reader in self.kv_layers)
+        return self.pooling.mode != "lasttoken" or self.encoder_only
 
     @property
     def default_context_length(self) -> int:

@@ -12,6 +12,7 @@ from headrace.config.model_info import model_info, named_architecture
 from headrace.config.multimodal import language_model_architecture
 from headrace.config.overrides import OVERRIDDEN
 from headrace.config.pooling import Pooling
+from headrace.contract.kv_cache_spec import EncoderOnlyAttentionSpec
 from headrace.distributed import ALONE, Mesh
 from headrace.errors import StartupError
 from headrace.layers import LMHead, Scope
@@ -151,7 +152,7 @@ def _require_family(raw_config: dict[str, Any]) -> Family:
 def _compose(raw_config: dict[str, Any], config: DecoderConfig, scope: Scope) -> Decoder:
     decoder = _require_family(raw_config).compose(config, scope / "model")
     if config.bidirectional and not all(
-        each.spec.bidirectional for layer in decoder.layers for each in layer.attentions
+        isinstance(each.spec, EncoderOnlyAttentionSpec) for layer in decoder.layers for each in layer.attentions
     ):
         raise StartupError(f"is_causal is false, but {named_architecture(raw_config)} attends only to earlier tokens.")
     return decoder

@@ -10,7 +10,7 @@ from typing import ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from headrace.contract.kv_cache import KVCacheSpec
+from headrace.contract.kv_cache_spec import PageLayout
 from headrace.ops.activation import Activation
 from headrace.ops.allocations import AllocationRegistry
 from headrace.ops.moe_types import Routes, Routing
@@ -81,11 +81,11 @@ class Ops(ABC):
         `rows` has the matrix's quantisation scheme, or else is [n, inputs] of any dtype. It may be on any device.
         """
 
-    def cache_format(self, spec: KVCacheSpec) -> torch.dtype:
-        return self.activation_dtype if spec.exact else self.cache_dtype
+    def cache_format(self, layout: PageLayout) -> torch.dtype:
+        return self.activation_dtype if layout.exact else self.cache_dtype
 
     @abstractmethod
-    def new_cache(self, spec: KVCacheSpec, pages: int, page_size: int, table: Tensor) -> PagedCache: ...
+    def new_cache(self, layout: PageLayout, pages: int, page_size: int, table: Tensor) -> PagedCache: ...
 
     @abstractmethod
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

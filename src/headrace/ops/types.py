@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from headrace.contract.kv_cache import KVCacheSpec
+from headrace.contract.kv_cache_spec import PageLayout
 from headrace.ops.cross_kv import CrossAttnMetadata
 from headrace.ops.moe_types import Gating
 from headrace.ops.quant import QuantScheme
@@ -62,9 +62,9 @@ class PagedCache(NamedTuple):
     keys: Tensor
     values: Tensor
     table: Tensor  # [slots, pages of a sequence] int32, shared by the layer's group
-    spec: KVCacheSpec
+    layout: PageLayout
     page_size: int
-    states: Tensor | None = None  # [pages, the spec's state] float32, or what else the kernels keep for each page
+    states: Tensor | None = None  # [pages, the layout's state] float32, or what else the kernels keep for each page
     scales: Tensor | None = None
     """[KV heads, 2] float32, for an FP8 cache: it holds keys over the first, and values over the second.
 
@@ -142,9 +142,9 @@ class Qkv(NamedTuple):
     values: Tensor
 
     @classmethod
-    def split(cls, fused: Tensor, spec: KVCacheSpec) -> "Qkv":
-        heads = fused.unflatten(1, (-1, spec.head_size))
-        return cls(*heads.split_with_sizes([heads.shape[1] - 2 * spec.heads, spec.heads, spec.heads], dim=1))
+    def split(cls, fused: Tensor, layout: PageLayout) -> "Qkv":
+        heads = fused.unflatten(1, (-1, layout.head_size))
+        return cls(*heads.split_with_sizes([heads.shape[1] - 2 * layout.heads, layout.heads, layout.heads], dim=1))
 
 
 class ScoreMod(NamedTuple):

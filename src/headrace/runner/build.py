@@ -69,8 +69,8 @@ def build_runner(
         model, load = _declare_transformers(flags, folder, config, ops, pooling)
     else:
         model, load = _declare_native(flags, folder, config, ops, pooling, mm_spec, mesh)
-    if any(layer.spec.bidirectional and (layer.spec.window or not pooling) for layer in model.kv_layers):
-        raise StartupError("The config asks for bidirectional attention, which needs a pooling model with no window.")
+    if model.encoder_only and not pooling:
+        raise StartupError("The config asks for bidirectional attention, which needs a pooling model.")
     draft_model, draft_checkpoint = declare_draft_model(flags, model, folder, config, mesh)
     drafts = (flags.speculative_num_draft_tokens or 1) - 1
     memory = measure_memory(ops.device)

@@ -9,13 +9,15 @@ import torch
 
 from headrace.config.server_args import Flags
 from headrace.contract.kv_cache import (
-    RECURRENT,
     RECURRENT_CHUNK,
     RESUMING_PAGES,
     EngineLimits,
-    KVCacheSpec,
+    FullGroup,
+    KVCacheGroup,
+    StateGroup,
     fewest_window_pages,
 )
+from headrace.contract.kv_cache_spec import EncoderOnlyAttentionSpec, KVCacheSpec, MLASpec, StateSpec
 from headrace.distributed import ALONE, Mesh
 from headrace.errors import StartupError
 from headrace.models import Generative, Runnable
@@ -41,27 +43,24 @@ class Pools(NamedTuple):
     A request needs few windowed pages. The rest only serve prefix hits.
     """
 
-    windows: tuple[int | None, ...]
+    groups: tuple[KVCacheGroup, ...]
     full_bytes: int  # of a page, in all layers that keep every token
     window_bytes: int  # and in the others, recurrent ones too
     fewest_window_pages: int
 
     @classmethod
     def of(
-        cls, specs: list[KVCacheSpec], windows: tuple[int | None, ...], ops: Ops, page_size: int, step_tokens: int
+        cls, specs: list[KVCacheSpec], groups: tuple[KVCacheGroup, ...], ops: Ops, page_size: int, step_tokens: int
     ) -> "Pools":
-        """`specs` are this rank's, and `windows` the whole model's."""
-        page_bytes = [0, 0]
-        for spec in [
-            *(each for each in specs if not each.bidirectional),
-            *{each for each in specs if each.bidirectional},
-        ]:
-            elements = spec.entry_elements * spec.page_entries(page_size)
-            page_bytes[spec.window is not None] += elements * ops.cache_format(spec).itemsize + 4 * spec.state
-        return cls(windows, page_bytes[0], page_bytes[1], fewest_window_pages(windows, page_size, step_tokens))
+        """`specs` are this rank's, and `groups` the whole model's."""
+        scratch = {spec for spec in specs if isinstance(spec, EncoderOnlyAttentionSpec)}  # one cache for equal specs
+        caches = [*scratch, *(spec for spec in specs if spec not in scratch)]
+        full_bytes = sum(_page_bytes(spec, ops, page_size) for spec in caches if spec.group == FullGroup())
+        window_bytes = sum(_page_bytes(spec, ops, page_size) for spec in caches if spec.group != FullGroup())
+        return cls(groups, full_bytes, window_bytes, fewest_window_pages(groups, page_size, step_tokens))
 
     def window_pages(self, pages: int, budget: int) -> int:
-        if not (None in self.windows and self.window_bytes):
+        if not (FullGroup() in self.groups and self.window_bytes):
             return pages
         share = budget // 2 if self.full_bytes else budget  # the other layers may all be in other stages
         return min(pages, max(self.fewest_window_pages, share // self.window_bytes))
@@ -100,7 +99,7 @@ def plan_limits(
     weights = model.weight_bytes + (own_drafter.weight_bytes if own_drafter else 0) + lora_bytes
     page_size = _page_size(flags, every_spec, ops)
 
-    pools = Pools.of(specs, tuple(dict.fromkeys(spec.window for spec in every_spec)), ops, page_size, step_tokens)
+    pools = Pools.of(specs, tuple(dict.fromkeys(spec.group for spec in every_spec)), ops, page_size, step_tokens)
     step_drafts = slots * max(1, drafts) + JUMP_FORWARD_TOKENS
     reachable = min(context, pools.max_pages(max(0, memory.free - weights)) * page_size)
     working = _working_bytes(model, ops, step_tokens, slots, reachable, step_drafts, attn_dp_size)
@@ -134,10 +133,15 @@ def plan_limits(
         )
     [window_pages] = mesh.all_reduce_min([pools.window_pages(pages, budget)])
     # Admission leaves a spare page for each request but the last.
-    if RECURRENT in pools.windows and (max_running := (window_pages + 1) // (RESUMING_PAGES + 1)) < slots:
+    if StateGroup() in pools.groups and (max_running := (window_pages + 1) // (RESUMING_PAGES + 1)) < slots:
         logger.info("The recurrent states have room for about %d requests at once.", max_running)
     sizes = (pages, page_size, slots, step_tokens, min(context, tokens), drafts, step_drafts)
-    return EngineLimits(pools.windows, *sizes, window_pages, unchunked, cross_kv_bytes)
+    return EngineLimits(pools.groups, *sizes, window_pages, unchunked, cross_kv_bytes)
+
+
+def _page_bytes(spec: KVCacheSpec, ops: Ops, page_size: int) -> int:
+    layout = spec.layout
+    return layout.entry_elements * layout.page_entries(page_size) * ops.cache_format(layout).itemsize + 4 * layout.state
 
 
 def _context_length(flags: Flags, model: Runnable) -> int:
@@ -150,7 +154,7 @@ def _context_length(flags: Flags, model: Runnable) -> int:
 
 
 def _page_size(flags: Flags, specs: list[KVCacheSpec], ops: Ops) -> int:
-    multiple = math.lcm(ops.page_multiple, *(RECURRENT_CHUNK for spec in specs if spec.state))
+    multiple = math.lcm(ops.page_multiple, *(RECURRENT_CHUNK for spec in specs if isinstance(spec, StateSpec)))
     page_size = round_up(flags.page_size, multiple)
     if page_size != flags.page_size:
         logger.warning("The %s kernels use pages of %d tokens, not %d.", ops.name, page_size, flags.page_size)
@@ -180,13 +184,13 @@ def _working_bytes(
 
 
 def _gpu_overhead(specs: list[KVCacheSpec]) -> int:
-    has_mla = any(spec.latent and spec.head_size and not spec.state for spec in specs)
+    has_mla = any(isinstance(spec, MLASpec) for spec in specs)
     return GPU_OVERHEAD + (MLA_SCRATCH_BYTES if has_mla else 0)
 
 
 def _replay_bytes(specs: list[KVCacheSpec], ops: Ops, slots: int, page_size: int) -> int:
     """A recurrent layer runs each row from the start of its page to the end of a chunk."""
-    widest = max((spec.entry_elements for spec in specs if spec.state), default=0)
+    widest = max((spec.layout.entry_elements for spec in specs if isinstance(spec, StateSpec)), default=0)
     return 2 * slots * (page_size + RECURRENT_CHUNK) * widest * ops.activation_dtype.itemsize
 
 

@@ -71,11 +71,12 @@ class MultiModalInputBuffers:
         self._embeds = ops.zeros((1 + capacity.step_tokens, spec.depth, width), ops.activation_dtype)
         self._cross_kv_cache = CrossKVCache(ops, model.sizes.hidden, capacity.attended_bytes) if spec.attended else None
         self.cross_attn: CrossAttnMetadata | None = None  # of the last step; it cannot be captured in a graph
-        self._mrope_layer = next((layer for layer in model.own_kv_layers if layer.rotary.axes), None)
-        if self._mrope_layer:
-            self._axes = torch.tensor(
-                2 * self._mrope_layer.rotary.axes, device=ops.device
-            )  # for cosines, and for sines
+        self._mrope_layer = None
+        for layer in model.own_kv_layers:
+            if layer.rotary and layer.rotary.axes:
+                self._mrope_layer = layer
+                self._axes = torch.tensor(2 * layer.rotary.axes, device=ops.device)  # for cosines, and for sines
+                break
 
     def write(self, step: Step, tokens: int) -> None:
         """`tokens` includes the padding."""

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headrace.contract.kv_cache import CostModel, EngineLimits, KVCacheSpec
+from headrace.contract.kv_cache import CostModel, EngineLimits
+from headrace.contract.kv_cache_spec import EncoderOnlyAttentionSpec, KVCacheSpec
 from headrace.contract.step import Masks, PendingResult, Step
 from headrace.distributed import Mesh
 from headrace.models import Generative, Model, PoolingModel
@@ -199,14 +200,16 @@ class ModelRunner:
 
     def _init_kv_caches(self) -> None:
         capacity = self.capacity
-        rotaries = {layer.rotary for layer in self.kv_layers}
+        rotaries = {layer.rotary for layer in self.kv_layers if layer.rotary}
         rope_caches = {rotary: rotary.rotation(capacity.context, self.ops.device) for rotary in rotaries}
 
         def new_cache(spec: KVCacheSpec) -> PagedCache:
-            table = self._tables.pages[capacity.windows.index(spec.window)]
-            return self.ops.new_cache(spec, capacity.pool(spec.window) + 1, capacity.page_size, table)
+            table = self._tables.pages[capacity.groups.index(spec.group)]
+            return self.ops.new_cache(spec.layout, capacity.pool(spec.group) + 1, capacity.page_size, table)
 
         scratch = cache(new_cache)
         for layer in self.kv_layers:
-            layer.cache = (scratch if layer.spec.bidirectional else new_cache)(layer.spec)
-            layer.rotation = rope_caches[layer.rotary]
+            is_scratch = isinstance(layer.spec, EncoderOnlyAttentionSpec)
+            layer.cache = scratch(layer.spec) if is_scratch else new_cache(layer.spec)
+            if layer.rotary:
+                layer.rotation = rope_caches[layer.rotary]

@@ -13,7 +13,7 @@ class ScaledRope:
     def __init__(self, kv_layers: Sequence[KVCacheLayer], min_lengths: Tensor, context: int) -> None:
         """`min_lengths` has each slot's `NewRequest.rope_length`. The Transformers backend applies RoPE itself."""
         self._min_lengths = min_lengths
-        rotaries = (layer.rotary for layer in kv_layers)
+        rotaries = (layer.rotary for layer in kv_layers if layer.rotary)
         self._rotary = next((each for each in rotaries if each.depends_on_length), None)
         if self._rotary:
             frequencies = self._rotary.rope.frequencies(self._rotary.size, torch.arange(context + 1))

@@ -25,7 +25,7 @@ class SlotTables:
         # After a slot's computed tokens come its last sampled token, and then its drafts.
         tokens_shape = (slots, capacity.context + 1 + capacity.drafts)
         pages_shape = (
-            len(capacity.windows),
+            len(capacity.groups),
             slots,
             round_up(ceil_div(capacity.context, capacity.page_size), ALIGNMENT),
         )

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from headrace.contract.kv_cache import EngineLimits
+from headrace.contract.kv_cache import EngineLimits, FullGroup
 from headrace.contract.step import SharedPrefix
 from headrace.scheduler.batch import Allocation, BatchBuilder
 from headrace.scheduler.request import Request
@@ -29,7 +29,7 @@ class CascadeGroups:
 
     def __init__(self, capacity: EngineLimits) -> None:
         self._page_size = capacity.page_size
-        self._whole_group = capacity.windows.index(None) if None in capacity.windows else None
+        self._whole_group = capacity.groups.index(FullGroup()) if FullGroup() in capacity.groups else None
         self._allocations: list[Allocation | None] = []
         self._groups: list[SharedPrefix] = []
 

@@ -8,7 +8,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from headrace.contract.kv_cache import KVCacheSpec
+from headrace.contract.kv_cache_spec import FullAttentionSpec
 from headrace.errors import StartupError
 from headrace.layers import Attention, Embedding, Linear, LMHead, RMSNorm, Scope, Weight
 from headrace.models import Checkpoint, LanguageModel
@@ -174,7 +174,7 @@ def _layer(config: EagleConfig, scope: Scope, inputs: int) -> EagleBlock:
     attention = Attention(
         Linear(scope / "self_attn", parts, inputs, config.qkv_bias or config.attention_bias),
         Linear(scope / "self_attn", {"o_proj": hidden}, width, config.attention_bias),
-        KVCacheSpec(config.kv_heads, size),
+        FullAttentionSpec(config.kv_heads, size),
         config.rotary(),
     )
     norm = RMSNorm(scope / "post_attention_layernorm", hidden, config.rms_norm_eps)

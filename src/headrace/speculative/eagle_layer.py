@@ -10,8 +10,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from torch import Tensor
 
-from headrace.contract.kv_cache import KVCacheSpec
-from headrace.layers import CachedAttention, Embedding, FeedForward, KVCacheLayer, MoE, RMSNorm, Rotary, Scope
+from headrace.contract.kv_cache_spec import FullAttentionSpec, HiddenStateSpec, MLASpec
+from headrace.layers import CachedAttention, Embedding, FeedForward, KVCacheLayer, MoE, RMSNorm, Scope
 from headrace.ops import Batch, Ops
 from headrace.speculative.base import DraftModel
 
@@ -27,8 +27,8 @@ class HiddenStateCache(KVCacheLayer):
 
     pair_macs = 0
 
-    def __init__(self, ops: Ops, size: int, rotary: Rotary) -> None:
-        super().__init__(ops, KVCacheSpec(1, 0, latent=size, exact=True), rotary)
+    def __init__(self, ops: Ops, size: int) -> None:
+        super().__init__(ops, HiddenStateSpec(size))
 
     def write(self, states: Tensor, batch: Batch) -> None:
         self.ops.store(states, self.cache, batch)
@@ -39,6 +39,7 @@ class HiddenStateCache(KVCacheLayer):
 
 class EagleLayer(DraftModel):
     def __init__(self, scope: Scope, embedding: Embedding, layer: EagleBlock, aux_layers: tuple[int, ...]) -> None:
+        assert isinstance(layer.attention.spec, FullAttentionSpec | MLASpec)
         layer.attention.spec = replace(layer.attention.spec, skips_first=True)
         self.ops = scope.ops
         self.weights = scope.declared
@@ -46,7 +47,7 @@ class EagleLayer(DraftModel):
         self.aux_layers = aux_layers
         self._embedding = embedding
         self._layer = layer
-        self._states = HiddenStateCache(scope.ops, embedding.weight.inputs, layer.attention.rotary)
+        self._states = HiddenStateCache(scope.ops, embedding.weight.inputs)
         self.kv_layers = [layer.attention, self._states]
         moes = (layer.mlp, layer.mlp.shared_expert) if isinstance(layer.mlp, MoE) else ()
         self.moes = [each for each in moes if isinstance(each, MoE)]

@@ -78,7 +78,7 @@ def _standalone(
         raise StartupError(
             f"The draft model has {model.sizes.vocab} tokens and the target {vocab}. They must share a tokenizer."
         )
-    if any(layer.spec.bidirectional for layer in model.kv_layers):
+    if model.encoder_only:
         raise StartupError("The draft model has bidirectional attention, so it cannot generate.")
     return Standalone(model, vocab)
 

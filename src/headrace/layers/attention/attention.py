@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.contract.kv_cache import KVCacheSpec
+from headrace.contract.kv_cache_spec import AttentionSpec, KVCacheSpec
 from headrace.distributed import Group, Mesh
 from headrace.layers.attention.kv_cache_scales import KVCacheScales
 from headrace.layers.linear import Linear
@@ -36,14 +36,14 @@ class HeadAdjustment(ABC):
 class KVCacheLayer(ABC):
     """A layer that owns a KV cache and attends to it."""
 
-    _cache: PagedCache  # the runner provides both, once it knows how much memory there is
-    rotation: RopeCache
+    _cache: PagedCache  # the runner provides it, once it knows how much memory there is
+    rotary: Rotary | None = None  # if set, the runner provides `rotation` too
     scales: KVCacheScales | None = None
 
-    def __init__(self, ops: Ops, spec: KVCacheSpec, rotary: Rotary) -> None:
+    def __init__(self, ops: Ops, spec: KVCacheSpec) -> None:
         self.ops = ops
         self.spec = spec
-        self.rotary = rotary
+        self.rotation = RopeCache(torch.empty(0, 0, device=ops.device))  # rotates nothing
 
     @property
     def cache(self) -> PagedCache:
@@ -62,14 +62,13 @@ class KVCacheLayer(ABC):
 class CachedAttention(KVCacheLayer):
     """An attention block with its input and output projections. It is called like a `FeedForward`."""
 
-    def __init__(self, qkv: Linear, output: Linear, spec: KVCacheSpec, rotary: Rotary, scale: float) -> None:
-        super().__init__(qkv.ops, spec, rotary)
+    def __init__(self, qkv: Linear, output: Linear, spec: KVCacheSpec) -> None:
+        super().__init__(qkv.ops, spec)
         self.qkv = qkv
         self.output = output
-        self.scale = scale
-        if self.ops.cache_format(spec) == torch.float8_e4m3fn:
+        if self.ops.cache_format(spec.layout) == torch.float8_e4m3fn:
             module = next(iter(qkv.weight.shapes)).rsplit(".", 2)[0]
-            self.scales = KVCacheScales(module, spec, self.ops.device)
+            self.scales = KVCacheScales(module, spec.layout, self.ops.device)
 
     @property
     def kv_layers(self) -> list[KVCacheLayer]:
@@ -99,12 +98,17 @@ class CachedAttention(KVCacheLayer):
 class Attention(CachedAttention):
     """Grouped-query attention (GQA), with RoPE unless `rotary.size` is 0."""
 
+    spec: AttentionSpec
+    rotary: Rotary
+
     def __init__(
-        self, qkv: Linear, output: Linear, spec: KVCacheSpec, rotary: Rotary, *, scale: float | None = None,
+        self, qkv: Linear, output: Linear, spec: AttentionSpec, rotary: Rotary, *, scale: float | None = None,
         head_norms: tuple[RMSNorm, RMSNorm] | None = None, sinks: VectorWeight | None = None,
         adjustments: Sequence[Adjustment] = (), score_mod: ScoreMod = NO_SCORE_MOD,
     ) -> None:  # fmt: skip
-        super().__init__(qkv, output, spec, rotary, scale or spec.head_size**-0.5)
+        super().__init__(qkv, output, spec)
+        self.rotary = rotary
+        self.scale = scale or spec.head_size**-0.5
         self.head_norms = head_norms
         self.sinks = sinks
         self.adjustments = adjustments
@@ -135,7 +139,7 @@ class Attention(CachedAttention):
 
     def _rows_of(self, own: OwnHeads) -> list[range]:
         """The rows of `qkv` that hold this rank's heads, in the layout that `_split` reads."""
-        size, keys = self.spec.head_size, self.qkv.weight.rows - self.spec.entry_elements
+        size, keys = self.spec.head_size, self.qkv.weight.rows - self.spec.kv_width
         query_rows = size * keys // self.output.weight.inputs
         return [
             stretch(own.queries, query_rows),
@@ -162,7 +166,7 @@ class Attention(CachedAttention):
         return self.ops.rotate_and_store(qkv, self.rotation, self._head_norm(), self.cache, batch)
 
     def _split(self, fused: Tensor) -> Qkv:
-        return Qkv.split(fused, self.spec)
+        return Qkv.split(fused, self.cache.layout)
 
     def _head_norm(self) -> HeadNorm | None:
         if self.head_norms is None:
@@ -176,7 +180,7 @@ class GatedAttention(Attention):
 
     def attend(self, fused: Tensor, batch: Batch) -> Tensor:
         attn_output = super().attend(fused, batch)
-        self.ops.gate(attn_output, Qkv.split(fused, self.spec).queries[:, 1::2])
+        self.ops.gate(attn_output, Qkv.split(fused, self.cache.layout).queries[:, 1::2])
         return attn_output
 
     def _split(self, fused: Tensor) -> Qkv:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.contract.kv_cache import KVCacheSpec
+from headrace.contract.kv_cache_spec import CompressedKVSpec, HiddenStateSpec, SlidingWindowMLASpec
 from headrace.distributed import Group
 from headrace.layers.attention.attention import CachedAttention, KVCacheLayer
 from headrace.layers.linear import Linear
@@ -43,21 +43,22 @@ class Compressor(KVCacheLayer):
     With `series` = 2, an entry also pools the `stride` tokens before its own.
     """
 
+    spec: CompressedKVSpec
+
     def __init__(self, scope: Scope, shape: HeadShape, rotary: Rotary, stride: int, series: int) -> None:
-        super().__init__(scope.ops, KVCacheSpec(1, 0, latent=shape.size, stride=stride), rotary)
+        super().__init__(scope.ops, CompressedKVSpec(shape.size, stride))
+        self.rotary = rotary
         width = series * shape.size
         self._heads = shape.heads
         self._kv_ops = self.ops.custom(CompressedKVOps)
         self._states = Linear(scope.unrounded, {"kv_proj": width, "gate_proj": width}, shape.hidden)
         self._bias = scope.table("position_bias", stride, width)
         self._norm = RMSNorm(scope / "kv_norm", shape.size, shape.eps)
-        self.recent = CompressorInputCache(
-            self.ops, KVCacheSpec(1, 0, series * stride, latent=2 * width, exact=True), rotary
-        )
+        self.recent = CompressorInputCache(self.ops, HiddenStateSpec(2 * width, window=series * stride))
 
     @property
     def pair_macs(self) -> int:
-        return self._heads * self.spec.latent // self.spec.stride
+        return self._heads * self.spec.size // self.spec.stride
 
     def __call__(self, x: Tensor, batch: Batch) -> None:
         self.ops.store(self._states(x), self.recent.cache, batch)
@@ -78,7 +79,7 @@ class CompressedIndexer:
     def __call__(self, x: Tensor, query_latents: Tensor, batch: Batch) -> Tensor:
         keys = self.keys
         keys(x, batch)
-        queries = self._queries(query_latents).unflatten(1, (-1, keys.spec.latent))
+        queries = self._queries(query_latents).unflatten(1, (-1, keys.spec.size))
         self._kv_ops.rope(queries, keys.rotation, None, batch)
         return self._sparse.select_keys(queries, self._weights(x), self._budget, keys.cache, batch)
 
@@ -93,10 +94,10 @@ class CompressedAttention(CachedAttention):
         super().__init__(
             qkv=Linear(scope, {"q_a_proj": shape.query_rank, "kv_proj": shape.size}, shape.hidden),
             output=Linear(scope, {"o_b_proj": shape.hidden}, groups * output_rank),
-            spec=KVCacheSpec(1, 0, window, latent=shape.size),
-            rotary=rotary,
-            scale=shape.size**-0.5,
+            spec=SlidingWindowMLASpec(shape.size, window),
         )
+        self.rotary = rotary
+        self.scale = shape.size**-0.5
         width = shape.heads * shape.size
         self._shape = shape
         self._kv_ops, self._sparse = self.ops.custom(CompressedKVOps), self.ops.custom(SparseAttentionOps)

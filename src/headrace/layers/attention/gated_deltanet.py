@@ -9,12 +9,11 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from headrace.contract.kv_cache import RECURRENT, KVCacheSpec
+from headrace.contract.kv_cache_spec import StateSpec
 from headrace.distributed import Group
 from headrace.layers.attention.attention import CachedAttention
 from headrace.layers.linear import Linear
 from headrace.layers.norm import RMSNorm
-from headrace.layers.rotary import Rotary
 from headrace.layers.sharding import ShardConstraint, stretch
 from headrace.layers.weights import Scope, VectorWeight
 from headrace.ops import Batch
@@ -70,18 +69,20 @@ class _ConvWeight(VectorWeight):
 class GatedDeltaNet(CachedAttention):
     """For each key head, `qkv` gives the delta rule's inputs and then the output gates of its value heads."""
 
+    spec: StateSpec
     pair_macs = 0
 
-    def __init__(self, scope: Scope, shape: DeltaShape, rotary: Rotary) -> None:
+    def __init__(self, scope: Scope, shape: DeltaShape) -> None:
         inputs, width = sum(shape.head_inputs), shape.value_heads * shape.value_size
         super().__init__(
             qkv=Linear(scope, {"in_proj_qkvz": shape.key_heads * inputs + width}, shape.hidden),
             output=Linear(scope, {"out_proj": shape.hidden}, width),
-            spec=KVCacheSpec(
-                shape.key_heads, 2 * shape.group, RECURRENT, latent=inputs, exact=True, state=width * shape.key_size
+            spec=StateSpec(
+                heads=shape.key_heads,
+                input_size=inputs,
+                gate_size=2 * shape.group,
+                state_size=shape.group * shape.key_size * shape.value_size,
             ),
-            rotary=rotary,
-            scale=shape.key_size**-0.5,
         )
         self._shape = shape
         self._delta = self.ops.custom(GatedDeltaOps)
@@ -101,7 +102,7 @@ class GatedDeltaNet(CachedAttention):
         for vector in (self._log_rates, self._bias):
             vector.keep_rows([shards.share(vector.rows)])
         self._conv_weight.keep_heads(shards.share(self.spec.heads))
-        self.spec = replace(self.spec, heads=self.spec.heads // shards.size, state=self.spec.state // shards.size)
+        self.spec = replace(self.spec, heads=self.spec.heads // shards.size)
 
     @cached_property
     def _rule(self) -> DeltaRule:
@@ -112,7 +113,7 @@ class GatedDeltaNet(CachedAttention):
 
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
         x, by_head = norm(x) if norm else x, (self.spec.heads, -1)
-        inputs, output_gates = self.qkv(x).unflatten(1, by_head).tensor_split([self.spec.latent], dim=2)
+        inputs, output_gates = self.qkv(x).unflatten(1, by_head).tensor_split([self.spec.input_size], dim=2)
         attn_output = self._delta.gated_delta_rule(
             inputs, self._gates(x).unflatten(1, by_head), self._rule, self.cache, batch
         )

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from headrace.contract.kv_cache import KVCacheSpec
+from headrace.contract.kv_cache_spec import IndexerSpec
 from headrace.layers.attention.attention import KVCacheLayer
 from headrace.layers.linear import Linear
 from headrace.layers.norm import BiasedLayerNorm
@@ -20,10 +20,13 @@ class Indexer(KVCacheLayer):
     Constant factors of the scores cannot change the ranking, so they are left out.
     """
 
+    spec: IndexerSpec
+
     def __init__(
         self, scope: Scope, hidden: int, query_rank: int, heads: int, size: int, rotary: Rotary, budget: int
     ) -> None:
-        super().__init__(scope.ops, KVCacheSpec(heads=1, head_size=size, keys_only=True), rotary)
+        super().__init__(scope.ops, IndexerSpec(size))
+        self.rotary = rotary
         self._queries = Linear(scope, {"wq_b": heads * size}, query_rank)
         self._key = Linear(scope, {"wk": size}, hidden)
         self._key_norm = BiasedLayerNorm(scope / "k_norm", size, NORM_EPS)

@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from headrace.contract.kv_cache import KVCacheSpec
+from headrace.contract.kv_cache_spec import PageLayout
 from headrace.ops import PagedCache
 
 RESCALED_PAGES = 256  # pages that are converted to float32 at once
@@ -14,11 +14,11 @@ RESCALED_PAGES = 256  # pages that are converted to float32 at once
 class KVCacheScales:
     """The scales default to 1, so they are not a `Weight`, which a checkpoint is required to have."""
 
-    def __init__(self, module: str, spec: KVCacheSpec, device: torch.device) -> None:
+    def __init__(self, module: str, layout: PageLayout, device: torch.device) -> None:
         self.module = module  # the attention's name in the checkpoint
-        self.heads = spec.heads  # KV heads before sharding
-        self.is_mla = bool(spec.latent)  # the values are a slice of the keys, and so share their scale
-        self._own = range(spec.heads)
+        self.heads = layout.heads  # KV heads before sharding
+        self.is_mla = layout.values_in_keys  # the values are a slice of the keys, and so share their scale
+        self._own = range(layout.heads)
         self._device = device
         self._caches: list[PagedCache] = []
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from headrace.contract.kv_cache import KVCacheSpec
+from headrace.contract.kv_cache_spec import MLASpec
 from headrace.distributed import Group
 from headrace.layers.attention.attention import CachedAttention, KVCacheLayer
 from headrace.layers.attention.indexer import Indexer
@@ -67,6 +67,8 @@ class KVUpProjection(MatrixWeight):
 
 
 class MLAAttention(CachedAttention):
+    rotary: Rotary
+
     def __init__(
         self,
         scope: Scope,
@@ -82,10 +84,10 @@ class MLAAttention(CachedAttention):
         super().__init__(
             qkv=Linear(scope, first | {"kv_a_proj_with_mqa": shape.rank + rotary.size}, hidden),
             output=Linear(scope, {"o_proj": hidden}, shape.heads * shape.value_size),
-            spec=KVCacheSpec(heads=1, head_size=rotary.size, latent=shape.rank),
-            rotary=rotary,
-            scale=scale,
+            spec=MLASpec(shape.rank, rotary.size),
         )
+        self.rotary = rotary
+        self.scale = scale
         self._shape = shape
         self._indexer = indexer
         self._sparse = self.ops.custom(SparseAttentionOps)

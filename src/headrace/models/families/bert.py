@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from headrace.contract.kv_cache import KVCacheSpec
+from headrace.contract.kv_cache_spec import EncoderOnlyAttentionSpec
 from headrace.layers import MLP, Attention, BiasedLayerNorm, Embedding, Linear, Scope
 from headrace.models.config import Count, DecoderConfig, Size
 from headrace.models.decoder import Decoder, unchanged
@@ -87,7 +87,7 @@ def roberta(config: RobertaConfig, scope: Scope) -> Decoder:
 def _encoder(config: BertConfig, scope: Scope, padding_id: int | None) -> Decoder:
     hidden, inner = config.hidden_size, config.intermediate_size
     norm, linear = partial(BiasedLayerNorm, size=hidden, eps=config.rms_norm_eps), partial(Linear, bias=True)
-    spec = KVCacheSpec(config.num_attention_heads, config.head_size, bidirectional=True)
+    spec = EncoderOnlyAttentionSpec(config.num_attention_heads, config.head_size)
 
     def layer(scope: Scope) -> PostNormLayer:
         qkv = linear(scope / "attention.self", dict.fromkeys(("query", "key", "value"), hidden), hidden)

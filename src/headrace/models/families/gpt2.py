@@ -7,7 +7,7 @@ from typing import ClassVar
 from msgspec import structs
 from torch import Tensor
 
-from headrace.contract.kv_cache import KVCacheSpec
+from headrace.contract.kv_cache_spec import FullAttentionSpec
 from headrace.layers import MLP, Attention, BiasedLayerNorm, Embedding, Linear, Scope
 from headrace.models.builders import pre_norm_decoder, ungated_mlp
 from headrace.models.config import Count, DecoderConfig, Size
@@ -65,7 +65,7 @@ def _adapt(checkpoint: Checkpoint, config: Gpt2Config) -> None:
 )  # fmt: skip
 def gpt2(config: Gpt2Config, scope: Scope) -> Decoder:
     """Learned positions, LayerNorm, an ungated MLP and biases everywhere."""
-    hidden, spec = config.hidden_size, KVCacheSpec(config.num_attention_heads, config.head_size)
+    hidden, spec = config.hidden_size, FullAttentionSpec(config.num_attention_heads, config.head_size)
     config = structs.replace(config, intermediate_size=config.n_inner or 4 * hidden)
 
     def attention(scope: Scope, index: int) -> Attention:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.contract.kv_cache import KVCacheSpec
+from headrace.contract.kv_cache_spec import FullAttentionSpec
 from headrace.layers import Attention, Linear, Scope
 from headrace.layers.sharding import stretch
 from headrace.models.builders import pre_norm_decoder
@@ -65,7 +65,7 @@ def internlm2(config: InternLmConfig, scope: Scope) -> Decoder:
 
     def attention(scope: Scope, index: int) -> Attention:
         output = Linear(scope, {"wo": config.hidden_size}, config.num_attention_heads * config.head_size, config.bias)
-        spec = KVCacheSpec(config.kv_heads, config.head_size)
+        spec = FullAttentionSpec(config.kv_heads, config.head_size)
         return Attention(GroupedQkv(scope, config), output, spec, config.rotary())
 
     return pre_norm_decoder(config, scope, attention)

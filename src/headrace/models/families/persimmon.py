@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from headrace.contract.kv_cache import KVCacheSpec
+from headrace.contract.kv_cache_spec import FullAttentionSpec
 from headrace.layers import MLP, Attention, BiasedLayerNorm, HeadLayerNorms, Linear, Scope
 from headrace.layers.sharding import OwnHeads, stretch
 from headrace.models.builders import pre_norm_decoder, ungated_mlp
@@ -53,7 +53,7 @@ def persimmon(config: PersimmonConfig, scope: Scope) -> Decoder:
         qkv = Linear(scope, {"query_key_value": 3 * hidden}, hidden, bias=True)
         output = Linear(scope, {"dense": hidden}, hidden, bias=True)
         return HeadByHeadAttention(
-            qkv, output, KVCacheSpec(config.num_attention_heads, size), rotary, adjustments=norms
+            qkv, output, FullAttentionSpec(config.num_attention_heads, size), rotary, adjustments=norms
         )
 
     def mlp(scope: Scope, index: int) -> MLP:

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from headrace.contract.kv_cache import RECURRENT_CHUNK, KVCacheSpec
+from headrace.contract.kv_cache import RECURRENT_CHUNK
+from headrace.contract.kv_cache_spec import FullAttentionSpec
 from headrace.layers import DeltaShape, FeedForward, GatedAttention, GatedDeltaNet, Linear, OffsetRMSNorm, Scope
 from headrace.models.builders import (
     decoder_of,
@@ -76,7 +77,7 @@ def qwen3_next(config: Qwen3NextConfig, scope: Scope) -> Decoder:
     def layer(scope: Scope, index: int) -> DecoderLayer:
         return DecoderLayer(
             OffsetRMSNorm(scope / "input_layernorm", hidden, eps),
-            GatedDeltaNet(scope / "linear_attn", config.delta_shape, config.rotary(size=0))
+            GatedDeltaNet(scope / "linear_attn", config.delta_shape)
             if config.is_linear_attention(index)
             else _attention(config, scope / "self_attn"),
             OffsetRMSNorm(scope / "post_attention_layernorm", hidden, eps),
@@ -105,7 +106,7 @@ def _attention(config: Qwen3NextConfig, scope: Scope) -> GatedAttention:
     return GatedAttention(
         Linear(scope, {"q_proj": 2 * width, "k_proj": kv_width, "v_proj": kv_width}, hidden, bias),
         Linear(scope, {"o_proj": hidden}, width, bias),
-        KVCacheSpec(config.kv_heads, config.head_size),
+        FullAttentionSpec(config.kv_heads, config.head_size),
         config.partial_rotary(),
         head_norms=head_norms(config, scope, OffsetRMSNorm),
     )

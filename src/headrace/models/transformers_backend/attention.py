@@ -7,11 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headrace.contract.kv_cache import KVCacheSpec
-from headrace.layers import KVCacheLayer, Rope, Rotary
+from headrace.contract.kv_cache_spec import AttentionSpec, FullAttentionSpec, SlidingWindowSpec
+from headrace.layers import KVCacheLayer
 from headrace.ops import Batch, Ops, Qkv, ScoreMod
-
-NO_ROPE = Rotary(Rope(rope_theta=1.0, original_max_position_embeddings=0), size=0)  # the model applies RoPE itself
 
 
 class HFAttentionCall(NamedTuple):
@@ -25,10 +23,15 @@ class HFAttentionCall(NamedTuple):
 
 
 class PagedAttention(KVCacheLayer):
+    """The model applies RoPE itself."""
+
+    spec: AttentionSpec
+
     def __init__(self, ops: Ops, call: HFAttentionCall, window: int | None) -> None:
         # The KV cache has one even head size for keys and values. Zero padding changes no score.
         size = max(call.keys.shape[3], call.values.shape[3])
-        super().__init__(ops, KVCacheSpec(call.keys.shape[1], size + size % 2, window), NO_ROPE)
+        heads, size = call.keys.shape[1], size + size % 2
+        super().__init__(ops, SlidingWindowSpec(heads, size, window) if window else FullAttentionSpec(heads, size))
         self._query_heads = call.queries.shape[1]
 
     @property
@@ -41,7 +44,7 @@ class PagedAttention(KVCacheLayer):
         parts = [part[0].transpose(0, 1) for part in (call.queries, call.keys, call.values)]
         # A copy: the kernels may overwrite it, and are compiled for its strides.
         fused = torch.cat([pad(part, (0, size - part.shape[2])) for part in parts], dim=1)
-        qkv = Qkv.split(fused.to(ops.activation_dtype).flatten(1).contiguous(), self.spec)
+        qkv = Qkv.split(fused.to(ops.activation_dtype).flatten(1).contiguous(), self.cache.layout)
         queries = ops.rotate_and_store(qkv, self.rotation, None, self.cache, batch)
         scale = options.get("scaling") or call.queries.shape[3] ** -0.5
         sinks = None if options.get("s_aux") is None else options["s_aux"].float()

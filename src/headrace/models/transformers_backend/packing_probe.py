@@ -27,8 +27,7 @@ def packed_logits(model: Generative, token_ids: list[Tensor]) -> list[Tensor]:
     table = torch.zeros(len(LENGTHS), 4, dtype=torch.int32, device=ops.device)
     table[:, 0] = torch.arange(1, len(LENGTHS) + 1)
     for layer in model.kv_layers:
-        layer.cache = ops.new_cache(replace(layer.spec, exact=True), len(LENGTHS) + 1, PAGE_SIZE, table)
-        layer.rotation = layer.rotary.rotation(PAGE_SIZE, ops.device)
+        layer.cache = ops.new_cache(replace(layer.spec.layout, exact=True), len(LENGTHS) + 1, PAGE_SIZE, table)
     logits = []
     for rows in STEPS:
         ids = torch.cat([token_ids[slot][first:end] for slot, first, end in rows]).int()

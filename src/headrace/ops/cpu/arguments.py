@@ -35,12 +35,12 @@ def linear_of(output: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None = N
 
 
 def cache_of(cache: PagedCache) -> Fields:
-    spec = cache.spec
+    layout = cache.layout
     exponents = cache.states if cache.keys.dtype == torch.float16 else None
     return (
         *(cache.keys, cache.values, FORMATS[cache.keys.dtype], cache.table, cache.table.stride(0), cache.page_size),
-        *(spec.heads, spec.head_size, spec.window or 0, spec.chunked, spec.bidirectional),
-        *(spec.latent, spec.value_size, spec.stride, spec.skips_first, cache.scales, exponents),
+        *(layout.heads, layout.head_size, layout.window or 0, layout.chunked, layout.bidirectional),
+        *(layout.latent, layout.value_size, layout.stride, layout.skips_first, cache.scales, exponents),
     )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from headrace.contract.kv_cache import KVCacheSpec
+from headrace.contract.kv_cache_spec import PageLayout
 from headrace.ops.activation import Activation
 from headrace.ops.cpu.arguments import (
     cache_of,
@@ -74,16 +74,17 @@ class CpuOps(ReferenceOps):
     def write_matrix(self, matrix: Matrix, first: int, rows: Tensor | Quantized) -> None:
         self._matrices.write(matrix, first, rows)
 
-    def new_cache(self, spec: KVCacheSpec, pages: int, page_size: int, table: Tensor) -> PagedCache:
-        cache = super().new_cache(spec, pages, page_size, table)
+    def new_cache(self, layout: PageLayout, pages: int, page_size: int, table: Tensor) -> PagedCache:
+        cache = super().new_cache(layout, pages, page_size, table)
         if cache.keys.dtype != torch.float16:
             return cache
-        exponents = self.zeros((pages, spec.heads, spec.page_entries(page_size), 2), torch.int8)  # see kernels/cache.h
+        entries = layout.page_entries(page_size)
+        exponents = self.zeros((pages, layout.heads, entries, 2), torch.int8)  # see kernels/cache.h
         self.held_caches.add(exponents)
         return cache._replace(states=exponents)
 
-    def _head_shapes(self, spec: KVCacheSpec, entries: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        return (entries // KEY_RUN, spec.head_size, KEY_RUN), (entries, round_up(spec.value_size, KEY_RUN))
+    def _head_shapes(self, layout: PageLayout, entries: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return (entries // KEY_RUN, layout.head_size, KEY_RUN), (entries, round_up(layout.value_size, KEY_RUN))
 
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
         output = self.empty(len(token_ids), matrix.inputs)
@@ -168,7 +169,7 @@ class CpuOps(ReferenceOps):
         self.call("store_values", len(values), *rows_of(values), *paging_of(cache, batch))
 
     def recall(self, cache: PagedCache, batch: Batch) -> Tensor:
-        output = self.empty(len(batch.slots), cache.spec.latent)
+        output = self.empty(len(batch.slots), cache.layout.value_size)
         self.call("recall_values", len(output), *rows_of(output), *paging_of(cache, batch))
         return output
 
@@ -206,11 +207,11 @@ class CpuOps(ReferenceOps):
     ) -> Tensor:  # fmt: skip
         """One kernel serves dense and sparse attention."""
         tokens, heads, _ = queries.shape
-        output = self.empty(tokens, heads * cache.spec.value_size)
+        output = self.empty(tokens, heads * cache.layout.value_size)
         latent = (None, 0) if latent_queries is None else rows_of(latent_queries)
         self.call(
             "attend", *rows_of(output), *heads_of(queries), *latent, sinks,
-            selected, 0 if selected is None else selected.shape[1], heads // cache.spec.heads, float(scale),
+            selected, 0 if selected is None else selected.shape[1], heads // cache.layout.heads, float(scale),
             float(score_mod.cap), score_mod.slopes, score_mod.sharpens_after, batch.ahead, *paging_of(cache, batch),
             *(cache_of(compressed) if compressed else ()),
         )  # fmt: skip

@@ -130,7 +130,7 @@ class CudaOps(ReferenceOps):
         )  # fmt: skip
 
     def recall(self, cache: PagedCache, batch: Batch) -> Tensor:
-        tokens, size = len(batch.slots), cache.spec.latent
+        tokens, size = len(batch.slots), cache.layout.value_size
         output = cache.values.new_empty(tokens, size)
         recall_kernel[(tokens,)](
             output, values_of(cache), batch.slots, batch.positions, cache.page_size, size, next_power_of_two(size),
@@ -144,18 +144,18 @@ class CudaOps(ReferenceOps):
     def rotate_and_store(
         self, qkv: Qkv, rope_cache: RopeCache, norm: HeadNorm | None, cache: PagedCache, batch: Batch
     ) -> Tensor:
-        (tokens, heads, size), spec = qkv.queries.shape, cache.spec
+        (tokens, heads, size), layout = qkv.queries.shape, cache.layout
         queries = qkv.queries.new_empty(tokens, heads * size)
         strides = (*qkv.queries.stride()[:2], *qkv.keys.stride()[:2], *qkv.values.stride()[:2])
         angles = rope_cache.angles if batch.angles is None else batch.angles
         rotary = (angles.shape[1], rope_cache.interleaved, batch.angles is not None)
-        blocks = ceil_div(heads, BLOCK_HEADS.value) + ceil_div(spec.heads, BLOCK_HEADS.value)
+        blocks = ceil_div(heads, BLOCK_HEADS.value) + ceil_div(layout.heads, BLOCK_HEADS.value)
         rotate_and_store_kernel[(tokens * blocks,)](
             queries, tuple(qkv), angles, *(norm or (None, None, 0.0)),
             as_bytes(cache.keys), as_bytes(cache.values),
             cache.table, cache.table.stride(0), cache.scales, batch.slots, batch.positions, strides,
-            Shapes(heads, spec.heads, size, spec.value_size, cache.page_size, *rotary),
-            next_power_of_two(size // 2), next_power_of_two(spec.value_size or 1), num_warps=2, **self.gpu.pdl,
+            Shapes(heads, layout.heads, size, layout.value_size, cache.page_size, *rotary),
+            next_power_of_two(size // 2), next_power_of_two(layout.value_size or 1), num_warps=2, **self.gpu.pdl,
         )  # fmt: skip
         return queries
 

@@ -34,7 +34,7 @@ class CompressedKVOps(CustomOps):
 
     def compress(self, recent: PagedCache, compressed: PagedCache, compression: Compression, batch: Batch) -> None:
         """Each token that ends a run writes that run's entry. Both caches are value-only."""
-        (stride, width), size, norm = compression.bias.shape, compressed.spec.latent, compression.norm
+        (stride, width), size, norm = compression.bias.shape, compressed.layout.latent, compression.norm
         series = width // size
         ends = (batch.positions + 1) % stride == 0
         slots, last = batch.slots[: len(ends)][ends], batch.positions[ends]

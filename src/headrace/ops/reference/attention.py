@@ -14,6 +14,8 @@ QUERY_BLOCK = 512  # bounds the attention scores that exist at once
 
 def rotate(heads: Tensor, rope_cache: RopeCache, positions: Tensor, own_angles: Tensor | None = None) -> Tensor:
     size = rope_cache.angles.shape[1]
+    if not size:
+        return heads.float()
     angles, heads = (rope_cache.angles[positions] if own_angles is None else own_angles)[:, None], heads.float()
     cos, sin = angles[..., : size // 2], angles[..., size // 2 :]
     first, second = heads[..., : size // 2], heads[..., size // 2 : size]
@@ -38,10 +40,10 @@ def read(pool: Tensor, cache: PagedCache, slots: Tensor | int, positions: Tensor
 
 def join_queries(queries: Tensor, latent_queries: Tensor | None, cache: PagedCache) -> Tensor:
     """[T, heads, size]. For an MLA cache, each ends in the part that is scored against the values."""
-    heads = queries.unflatten(1, (-1, cache.spec.head_size)) if queries.ndim == 2 else queries
+    heads = queries.unflatten(1, (-1, cache.layout.head_size)) if queries.ndim == 2 else queries
     if latent_queries is None:
         return heads
-    return torch.cat([heads, latent_queries.unflatten(1, (-1, cache.spec.latent))], dim=2)
+    return torch.cat([heads, latent_queries.unflatten(1, (-1, cache.layout.latent))], dim=2)
 
 
 def attend(
@@ -49,15 +51,15 @@ def attend(
     selected: Tensor | None, score_mod: ScoreMod,
 ) -> Tensor:  # fmt: skip
     """`queries` comes from `join_queries`."""
-    output = queries.new_zeros(len(queries), queries.shape[1] * cache.spec.value_size)
-    for block, slot, positions in _blocks(batch, cache.spec.bidirectional):
+    output = queries.new_zeros(len(queries), queries.shape[1] * cache.layout.value_size)
+    for block, slot, positions in _blocks(batch, cache.layout.bidirectional):
         listed = None if selected is None else selected[block]
         lasts = positions if batch.ahead is None else positions + batch.ahead[block]
         parts = [_visible_kv(cache, slot, positions, None if compressed else listed, lasts)]
         if compressed:
             parts.append(_visible_kv(compressed, slot, positions, listed))
         keys, values, visible = (torch.cat(each) for each in zip(*parts, strict=True))
-        scores = torch.einsum("qhgd,khd->hgqk", queries[block].float().unflatten(1, (cache.spec.heads, -1)), keys)
+        scores = torch.einsum("qhgd,khd->hgqk", queries[block].float().unflatten(1, (cache.layout.heads, -1)), keys)
         scores = _apply_score_mod(scores * scale, positions, score_mod).masked_fill(~visible.T, -math.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks.view(len(scores), -1, 1, 1).expand(-1, -1, len(positions), 1)], dim=3)
@@ -107,7 +109,7 @@ def _scales(pool: Tensor, cache: PagedCache) -> Tensor | float:
 
 
 def _locate(cache: PagedCache, slots: Tensor | int, positions: Tensor) -> tuple[Tensor, Tensor]:
-    return cache.table[slots, positions // cache.page_size].long(), positions % cache.page_size // cache.spec.stride
+    return cache.table[slots, positions // cache.page_size].long(), positions % cache.page_size // cache.layout.stride
 
 
 def _visible_kv(
@@ -115,15 +117,15 @@ def _visible_kv(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The keys and values that any of the positions sees, up to itself or `lasts`, and [keys, positions]: who does."""
     lasts = positions if lasts is None else lasts
-    spec, end = cache.spec, int(lasts[-1]) + 1
-    window = spec.window or end
-    firsts = positions // window * window if spec.chunked else (positions - window + 1).clamp(min=0)
-    if spec.skips_first:
+    layout, end = cache.layout, int(lasts[-1]) + 1
+    window = layout.window or end
+    firsts = positions // window * window if layout.chunked else (positions - window + 1).clamp(min=0)
+    if layout.skips_first:
         firsts = positions.clamp(max=1)
-    numbers = torch.arange(int(firsts[0]) // spec.stride, end // spec.stride, device=positions.device)
-    entry_positions = (numbers + 1) * spec.stride - 1
+    numbers = torch.arange(int(firsts[0]) // layout.stride, end // layout.stride, device=positions.device)
+    entry_positions = (numbers + 1) * layout.stride - 1
     keys, values = (read(pool, cache, slot, entry_positions) for pool in (cache.keys, cache.values))
     visible = (entry_positions[:, None] <= lasts) & (entry_positions[:, None] >= firsts)
     if listed is not None:
         visible &= torch.zeros_like(visible).scatter_(0, listed.T[: len(numbers)].long(), True)
-    return torch.cat([keys, values], dim=2) if spec.latent else keys, values, visible
+    return torch.cat([keys, values], dim=2) if layout.values_in_keys else keys, values, visible

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.contract.kv_cache import KVCacheSpec
+from headrace.contract.kv_cache_spec import PageLayout
 from headrace.ops.activation import Activation
 from headrace.ops.allocations import AllocationRegistry
 from headrace.ops.interface import NO_TOKEN, Ops
@@ -79,21 +79,21 @@ class ReferenceOps(Ops):
     def write_matrix(self, matrix: Matrix, first: int, rows: Tensor | Quantized) -> None:
         matrices.write(matrix, first, rows)
 
-    def new_cache(self, spec: KVCacheSpec, pages: int, page_size: int, table: Tensor) -> PagedCache:
-        shapes = self._head_shapes(spec, spec.page_entries(page_size))
-        keys, values = (self.zeros((pages, spec.heads, *shape), self.cache_format(spec)) for shape in shapes)
-        states = self.zeros((pages, spec.state), torch.float32)
+    def new_cache(self, layout: PageLayout, pages: int, page_size: int, table: Tensor) -> PagedCache:
+        shapes = self._head_shapes(layout, layout.page_entries(page_size))
+        keys, values = (self.zeros((pages, layout.heads, *shape), self.cache_format(layout)) for shape in shapes)
+        states = self.zeros((pages, layout.state), torch.float32)
         self.held_caches.add(keys, values, states)
-        return PagedCache(keys, values, table, spec, page_size, states)
+        return PagedCache(keys, values, table, layout, page_size, states)
 
     def _allocate_matrix(
         self, outputs: int, inputs: int, stacked: int, scheme: QuantScheme | None, dtype: torch.dtype
     ) -> Matrix:
         return matrices.allocate(outputs, inputs, stacked, scheme, dtype, self.device)
 
-    def _head_shapes(self, spec: KVCacheSpec, entries: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _head_shapes(self, layout: PageLayout, entries: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Of one head's keys in a page, and of its values."""
-        return (entries, spec.head_size), (entries, spec.value_size)
+        return (entries, layout.head_size), (entries, layout.value_size)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self.device.type == "cpu" and all(shape):

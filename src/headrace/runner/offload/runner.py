@@ -81,14 +81,14 @@ class OffloadRunner:
             work()
 
     def _host_pools(self, kv_layers: Sequence[KVCacheLayer]) -> Iterator[HostKVPool]:
-        for group, window in enumerate(self._runner.capacity.windows):
-            if caches := [each.cache for each in kv_layers if each.spec.window == window]:
-                yield HostKVPool(group, caches)
+        for index, group in enumerate(self._runner.capacity.groups):
+            if caches := [each.cache for each in kv_layers if each.spec.group == group]:
+                yield HostKVPool(index, caches)
 
     def _plan_host_cache(self, flags: Flags, mesh: Mesh, share: NodeShare) -> HostCacheConfig:
         """Each group has the same ratio of host pages to device pages."""
         capacity, keeps = self._runner.capacity, flags.enable_hierarchical_cache
-        pools = [capacity.pool(window) for window in capacity.windows]
+        pools = [capacity.pool(group) for group in capacity.groups]
         device_bytes = max(1, sum(each.page_bytes * pools[each.group] for each in self._pools + self._late_pools))
         free = measure_memory(torch.device("cpu")).free // (share.ranks * share.engines)
         free = max(0, free - device_bytes) if self._runner.ops.device.type == "cpu" else free  # yet to be touched

@@ -79,7 +79,7 @@ def attention_call(
 ) -> AttentionCall:
     """`queries` comes from `query_parts`."""
     output = torch.empty_like(queries[-1])
-    heads = heads_of(cache, output.shape[1] // cache.spec.value_size)
+    heads = heads_of(cache, output.shape[1] // cache.layout.value_size)
     short_rows = short_rows if batch.widest > 1 else 1
     tilings = choose_tilings(gpu, heads, output.itemsize, batch_invariant, short_rows, cache.values.itemsize == 1)
 
@@ -104,22 +104,23 @@ def query_parts(queries: Tensor, latent_queries: Tensor | None, cache: PagedCach
     """Those for the keys, and under MLA those for the values. The last has the output's shape."""
     if latent_queries is None:
         return (queries,)
-    return queries if cache.spec.head_size else latent_queries, latent_queries
+    return queries if cache.layout.head_size else latent_queries, latent_queries
 
 
 def storage_of(cache: PagedCache) -> tuple[Any, ...]:
     """Where there are no keys, kernels read nothing, but need a pointer."""
-    keys = cache.keys if cache.spec.head_size else cache.values
+    keys = cache.keys if cache.layout.head_size else cache.values
     return as_bytes(keys), as_bytes(cache.values), cache.table, cache.table.stride(0)
 
 
 def heads_of(cache: PagedCache, query_heads: int) -> Heads:
-    spec = cache.spec
-    group = query_heads // spec.heads
-    if spec.latent:
+    layout = cache.layout
+    group = query_heads // layout.heads
+    if layout.values_in_keys:
         group = max(size for size in range(1, SMALLEST_DOT + 1) if group % size == 0)
-    window = spec.window or (ENDLESS_WINDOW if spec.skips_first else 0)
+    window = layout.window or (ENDLESS_WINDOW if layout.skips_first else 0)
     return Heads(
-        query_heads // group, group, spec.heads, spec.head_size, padded(spec.head_size), spec.value_size,
-        bool(spec.latent), cache.page_size, window, spec.chunked, spec.stride, spec.bidirectional, spec.skips_first,
+        query_heads // group, group, layout.heads, layout.head_size, padded(layout.head_size), layout.value_size,
+        layout.values_in_keys, cache.page_size, window, layout.chunked, layout.stride, layout.bidirectional,
+        layout.skips_first,
     )  # fmt: skip

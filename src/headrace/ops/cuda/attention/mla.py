@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.contract.kv_cache import KVCacheSpec
+from headrace.contract.kv_cache_spec import PageLayout
 from headrace.ops.cuda.attention.backends import wgmma_prefill
 from headrace.ops.cuda.attention.call import AttentionCall
 from headrace.ops.cuda.attention.layout import SEARCH_BLOCK, Heads, find_tile
@@ -31,7 +31,7 @@ class ExpandedMla:
 
     def __init__(self, gpu: Gpu, cache: PagedCache, batch: Batch, w_k: Matrix, w_v: Matrix) -> None:
         self._gpu, self._cache, self._batch, self._w_k, self._w_v = gpu, cache, batch, w_k, w_v
-        heads, self._key_size = w_k.stacked, w_k.inputs + cache.spec.head_size
+        heads, self._key_size = w_k.stacked, w_k.inputs + cache.layout.head_size
         entry_bytes = (self._key_size + w_v.outputs) * w_v.data.itemsize
         longest = cache.table.shape[1] * cache.page_size
         self._capacity = round_up(min(longest + SPARE_KEYS, MLA_SCRATCH_BYTES // entry_bytes), BLOCK_KEYS.value)
@@ -43,9 +43,9 @@ class ExpandedMla:
     @property
     def pays(self) -> bool:
         """Only with the CUDA C++ prefill kernel, which can leave rows out."""
-        spec, dtype = self._cache.spec, self._w_v.data.dtype
-        is_plain = not (spec.window or spec.bidirectional or spec.skips_first)
-        powers_of_two = self._w_k.inputs.bit_count() == spec.head_size.bit_count() == 1 and spec.latent % 64 == 0
+        layout, dtype = self._cache.layout, self._w_v.data.dtype
+        is_plain = not (layout.window or layout.bidirectional or layout.skips_first)
+        powers_of_two = self._w_k.inputs.bit_count() == layout.head_size.bit_count() == 1 and layout.latent % 64 == 0
         is_long = self._batch.widest >= FEWEST_TOKENS
         return is_long and is_plain and powers_of_two and wgmma_prefill.takes(self._heads, dtype, dtype)
 
@@ -65,15 +65,15 @@ class ExpandedMla:
         pages, sizes = self._capacity // BLOCK_KEYS.value, (self._key_size, self._w_v.outputs)
         keys, values = (output.new_empty(pages, count, BLOCK_KEYS.value, size) for size in sizes)
         table = torch.arange(pages, dtype=torch.int32, device=output.device)[:, None]
-        scratch = PagedCache(keys, values, table, KVCacheSpec(count, self._key_size), BLOCK_KEYS.value)
+        scratch = PagedCache(keys, values, table, PageLayout(count, self._key_size, self._key_size), BLOCK_KEYS.value)
         own = batch._replace(slots=self._first_pages)
         call = absorbed._replace(cache=scratch, batch=own, heads=self._heads, short_queries=0)
         for first in range(0, output.shape[1], count):
             expand_kernel[(count, pages)](
                 keys, values, as_bytes(cache.keys), as_bytes(cache.values), cache.scales, cache.table,
                 cache.table.stride(0), self._w_k.data, self._w_v.data, first, self._starts, batch.starts, batch.slots,
-                batch.positions, len(batch.order), cache.page_size, cache.spec.latent, self._w_k.inputs,
-                cache.spec.head_size, self._w_v.outputs, num_warps=8, num_stages=3, **self._gpu.pdl,
+                batch.positions, len(batch.order), cache.page_size, cache.layout.latent, self._w_k.inputs,
+                cache.layout.head_size, self._w_v.outputs, num_warps=8, num_stages=3, **self._gpu.pdl,
             )  # fmt: skip
             wgmma_prefill.run(call._replace(output=output[:, first:], queries=(queries[:, first:],)))
 

@@ -35,7 +35,7 @@ class CudaCompressedKVOps(CompressedKVOps):
         )  # fmt: skip
 
     def compress(self, recent: PagedCache, compressed: PagedCache, compression: Compression, batch: Batch) -> None:
-        (bias, norm, rope_cache), size = compression, compressed.spec.latent
+        (bias, norm, rope_cache), size = compression, compressed.layout.latent
         compress_kernel[(len(batch.positions),)](
             values_of(recent), values_of(compressed), compressed.scales, batch.slots, batch.positions, bias,
             *rotary_of(norm, rope_cache), *bias.shape, compressed.page_size, size, next_power_of_two(size),

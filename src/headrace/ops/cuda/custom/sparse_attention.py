@@ -35,12 +35,13 @@ class CudaSparseAttentionOps(SparseAttentionOps):
 
     def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
         gpu, (tokens, heads) = self.ops.gpu, weights.shape
-        if not cache.spec.head_size:
-            cache = cache._replace(keys=cache.values, spec=replace(cache.spec, head_size=cache.spec.latent, latent=0))
-        (keys, _, *table), stride = storage_of(cache), cache.spec.stride
+        if not cache.layout.head_size:
+            as_keys = replace(cache.layout, head_size=cache.layout.value_size, values_in_keys=False)
+            cache = cache._replace(keys=cache.values, layout=as_keys)
+        (keys, _, *table), stride = storage_of(cache), cache.layout.stride
         selected = queries.new_empty(tokens, budget, dtype=torch.int32)
         ranks = selected.new_empty(
-            min(tokens, SELECTING_TOKENS), cache.table.shape[1] * cache.spec.page_entries(cache.page_size)
+            min(tokens, SELECTING_TOKENS), cache.table.shape[1] * cache.layout.page_entries(cache.page_size)
         )
         for first in range(0, tokens, SELECTING_TOKENS):
             count = min(SELECTING_TOKENS, tokens - first)
@@ -67,7 +68,7 @@ class CudaSparseAttentionOps(SparseAttentionOps):
         compressed: PagedCache | None = None,
     ) -> Tensor:
         gpu, parts = self.ops.gpu, query_parts(queries, latent_queries, cache)
-        count, listed = parts[-1].shape[1] // cache.spec.value_size, compressed or cache
+        count, listed = parts[-1].shape[1] // cache.layout.value_size, compressed or cache
         heads = heads_of(listed, count)
         tiling = choose_tilings(gpu, heads, parts[0].itemsize, False).decode
         output = torch.empty_like(parts[-1])
