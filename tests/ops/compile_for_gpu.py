@@ -92,6 +92,7 @@ def launch_dense(ops, window):
     score_mod = ScoreMod(50.0, torch.zeros(32), 1024) if window else ScoreMod()
     qkv, rope_cache = Qkv.split(values(64, 6144), cache.layout), RopeCache(torch.zeros(64, 128))
     ops.attend(ops.rotate_and_store(qkv, rope_cache, norm, cache, BATCH), 0.1, cache, BATCH, score_mod=score_mod)
+    ops.rotate_queries(qkv.queries, rope_cache, Norm(values(128), 1e-6) if window else None, BATCH)
     ops.average(values(64, 1024), INDICES, BATCH)
     ops.mask(values(2, 128256), INDICES.int(), torch.zeros(2, 4008, dtype=torch.int32))
     ops.sample(values(2, 128256), INDICES, INDICES, SamplerTable(torch.zeros(2, 4), INDICES))

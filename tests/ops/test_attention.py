@@ -9,7 +9,7 @@ import torch
 from headrace.contract.kv_cache import EngineLimits
 from headrace.contract.kv_cache_spec import PageLayout
 from headrace.contract.step import SharedPrefix, Step
-from headrace.ops import Batch, HeadNorm, Qkv, ReferenceOps, RopeCache, ScoreMod
+from headrace.ops import Batch, HeadNorm, Norm, Qkv, ReferenceOps, RopeCache, ScoreMod
 from headrace.ops.custom.sparse_attention import SparseAttentionOps
 from headrace.runner.input_buffers import Shape, StepInputs
 from tests.ops.conftest import interpret_only
@@ -162,6 +162,20 @@ def test_attention_equals_the_reference_with_tiles_for_rows_that_verify_drafts(k
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_attention_equals_the_reference_through_chunks_and_decoding(kernels, case):
     compare(kernels, case, STEPS, slots=3)
+
+
+@pytest.mark.parametrize(
+    "case", [Case(10, 2, 20, head_norm=True, rotary_dim=12, interleaved=True), Case(2, 1, 24, image=3)], ids=str
+)
+def test_queries_that_are_rotated_alone_attend_as_those_that_come_with_keys(kernels, monkeypatch, case):
+    rotate_and_store = kernels.ops.rotate_and_store
+
+    def rotate_apart(qkv, rope_cache, norm, cache, batch):
+        rotate_and_store(qkv._replace(queries=qkv.queries[:, :0]), rope_cache, norm, cache, batch)
+        return kernels.ops.rotate_queries(qkv.queries, rope_cache, norm and Norm(norm.query_weight, norm.eps), batch)
+
+    monkeypatch.setattr(kernels.ops, "rotate_and_store", rotate_apart)
+    compare(kernels, case, [[(0, 19), (1, 5)]], slots=2)
 
 
 def test_attention_without_a_causal_mask_equals_the_reference(kernels):

@@ -12,6 +12,7 @@ from headrace.layers.attention.attention import (
 from headrace.layers.attention.compressed import CompressedAttention, CompressedIndexer, Compressor, HeadShape
 from headrace.layers.attention.gated_deltanet import DeltaShape, GatedDeltaNet
 from headrace.layers.attention.indexer import Indexer
+from headrace.layers.attention.kv_sharing import KVSharingAttention
 from headrace.layers.attention.mla import MLAAttention, MLAShape
 from headrace.layers.embedding import Embedding, LMHead
 from headrace.layers.hyper_connections import HyperConnection, HyperConnectionShape, HyperHead
@@ -46,6 +47,7 @@ __all__ = [
     "HyperHead",
     "Indexer",
     "KVCacheLayer",
+    "KVSharingAttention",
     "LMHead",
     "LayerNorm",
     "Linear",

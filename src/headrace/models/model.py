@@ -17,6 +17,7 @@ from headrace.errors import StartupError
 from headrace.layers import (
     CachedAttention,
     KVCacheLayer,
+    KVSharingAttention,
     LMHead,
     LoRASelection,
     MatrixWeight,
@@ -197,6 +198,11 @@ class Model(Runnable):
     def own_kv_layers(self) -> list[KVCacheLayer]:
         layers = (self.decoder.layers[index] for index in self.decoder.own_layers)
         return [each for layer in layers for attention in layer.attentions for each in attention.kv_layers]
+
+    @property
+    def pair_macs(self) -> int:
+        own = (attention for index in self.decoder.own_layers for attention in self.decoder.layers[index].attentions)
+        return super().pair_macs + sum(each.pair_macs for each in own if isinstance(each, KVSharingAttention))
 
     @property
     def blocks(self) -> list[Shardable]:

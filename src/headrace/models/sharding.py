@@ -8,6 +8,7 @@ from typing import TypeVar
 from headrace.distributed import Mesh
 from headrace.distributed.collectives import share
 from headrace.errors import StartupError
+from headrace.layers import KVSharingAttention
 from headrace.layers.sharding import Shardable, ShardConstraint, Split
 from headrace.models.model import Model
 
@@ -40,12 +41,32 @@ def _keep_stage(model: Sharded, mesh: Mesh) -> Sharded:
         raise StartupError(f"The model has {count} layers, so --pp-size may be from 1 to {count}, not {stages}.")
     if model.media and model.media.vector_width:
         raise StartupError("This model's images pass through no layer of a pipeline, so --pp-size must be 1.")
+    _check_kv_sharing(model, stages)
     own = share(count, stage, stages)
     for weight in model.weights:
         match = LAYER_NUMBER.match(next(iter(weight.shapes)))
         if (int(match[1]) not in own) if match else stage > 0:
             weight.keep_rows([])
     return replace(model, decoder=replace(model.decoder, pp_layers=own))
+
+
+def _check_kv_sharing(model: Model, stages: int) -> None:
+    """Layers that share a KV cache must be in one stage. Every rank checks all of them, and so fails alike."""
+    layers = model.decoder.layers
+    indices = {attention: index for index, layer in enumerate(layers) for attention in layer.attentions}
+    pairs = [(indices[each.target], index) for each, index in indices.items() if isinstance(each, KVSharingAttention)]
+
+    def separated(stages: int) -> list[tuple[int, int]]:
+        firsts = [share(len(layers), stage, stages).start for stage in range(stages)]
+        return [(target, reader) for target, reader in pairs if any(target < first <= reader for first in firsts)]
+
+    if apart := separated(stages):
+        target, reader = apart[0]
+        sizes = [size for size in range(1, len(layers) + 1) if not separated(size)]
+        raise StartupError(
+            f"Layer {reader} reads the KV cache of layer {target}, but --pp-size {stages} puts them in different "
+            f"stages. Try --pp-size {_either(sizes)}."
+        )
 
 
 def _split(mesh: Mesh) -> Split:

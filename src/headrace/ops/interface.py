@@ -179,6 +179,10 @@ class Ops(ABC):
         """
 
     @abstractmethod
+    def rotate_queries(self, queries: Tensor, rope_cache: RopeCache, norm: Norm | None, batch: Batch) -> Tensor:
+        """What `rotate_and_store` does to [T, heads, size] queries, for a layer that writes no keys in this pass."""
+
+    @abstractmethod
     def attend(
         self,
         queries: Tensor,

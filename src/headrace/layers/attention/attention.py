@@ -161,9 +161,11 @@ class Attention(CachedAttention):
         qkv = self._split(fused)
         for adjust in self.adjustments:
             adjust(qkv, batch)
-        if batch.angles is not None and not self.rotary.by_token:  # those angles are for the model's other layers
-            batch = batch._replace(angles=None)
-        return self.ops.rotate_and_store(qkv, self.rotation, self._head_norm(), self.cache, batch)
+        return self.ops.rotate_and_store(qkv, self.rotation, self._head_norm(), self.cache, self._own_angles(batch))
+
+    def _own_angles(self, batch: Batch) -> Batch:
+        """Drops per-token angles that are meant for the model's other layers."""
+        return batch if batch.angles is None or self.rotary.by_token else batch._replace(angles=None)
 
     def _split(self, fused: Tensor) -> Qkv:
         return Qkv.split(fused, self.cache.layout)

@@ -14,6 +14,7 @@ from headrace.ops.cpu.arguments import (
     linear_of,
     matrix_of,
     paging_of,
+    rotary_of,
     rows_of,
 )
 from headrace.ops.cpu.build import build
@@ -186,6 +187,13 @@ class CpuOps(ReferenceOps):
             *(norm or (None, None, 0.0)), *paging_of(cache, batch),
         )  # fmt: skip
         return qkv.queries
+
+    def rotate_queries(self, queries: Tensor, rope_cache: RopeCache, norm: Norm | None, batch: Batch) -> Tensor:
+        self.call(
+            "rotate_queries", *heads_of(queries), *queries.shape, *rotary_of(norm, rope_cache), batch.angles,
+            rope_cache.interleaved, batch.positions,
+        )  # fmt: skip
+        return queries
 
     def attend(
         self,

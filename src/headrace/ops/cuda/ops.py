@@ -10,7 +10,7 @@ from headrace.ops.activation import Activation
 from headrace.ops.cuda import dispatch
 from headrace.ops.cuda.attention.call import Counters, attention_call, query_parts
 from headrace.ops.cuda.attention.mla import ExpandedMla
-from headrace.ops.cuda.attention.rope_store import BLOCK_HEADS, Shapes, rotate_and_store_kernel
+from headrace.ops.cuda.attention.rope_store import BLOCK_HEADS, Shapes, rotate_and_store_kernel, rotate_queries_kernel
 from headrace.ops.cuda.attention.value_cache import recall_kernel, store_kernel, values_of
 from headrace.ops.cuda.custom.compressed_kv import CudaCompressedKVOps
 from headrace.ops.cuda.custom.gated_delta import CudaGatedDeltaOps
@@ -158,6 +158,17 @@ class CudaOps(ReferenceOps):
             next_power_of_two(size // 2), next_power_of_two(layout.value_size or 1), num_warps=2, **self.gpu.pdl,
         )  # fmt: skip
         return queries
+
+    def rotate_queries(self, queries: Tensor, rope_cache: RopeCache, norm: Norm | None, batch: Batch) -> Tensor:
+        tokens, heads, size = queries.shape
+        output = queries.new_empty(tokens, heads * size)
+        angles = rope_cache.angles if batch.angles is None else batch.angles
+        shapes = Shapes(heads, 0, size, 0, 0, angles.shape[1], rope_cache.interleaved, batch.angles is not None)
+        rotate_queries_kernel[(tokens * ceil_div(heads, BLOCK_HEADS.value),)](
+            output, queries, angles, *((norm.weight, norm.eps) if norm else (None, 0.0)), batch.positions,
+            queries.stride()[:2], shapes, next_power_of_two(size // 2), num_warps=2, **self.gpu.pdl,
+        )  # fmt: skip
+        return output
 
     def attend(
         self,

@@ -193,6 +193,10 @@ class ReferenceOps(Ops):
             attention.write(pool, cache, batch.slots, batch.positions, new)
         return queries.flatten(1).to(values.dtype)
 
+    def rotate_queries(self, queries: Tensor, rope_cache: RopeCache, norm: Norm | None, batch: Batch) -> Tensor:
+        normed = rms_norm(queries, norm.weight, norm.eps) if norm else queries
+        return attention.rotate(normed, rope_cache, batch.positions, batch.angles).flatten(1).to(queries.dtype)
+
     def attend(
         self,
         queries: Tensor,

@@ -1,4 +1,4 @@
-// QK norm and RoPE in place, fused with the write to the KV cache.
+// QK norm and RoPE in place, fused with the write to the KV cache, or of queries alone.
 #include "cache.h"
 #include "elementwise.h"
 
@@ -19,10 +19,14 @@ typedef struct {
     Batch batch;
 } Rotate;
 
+INLINE void apply_rope(float *head, const float *angles, int64_t rotary_dim, int64_t interleaved) {
+    int64_t pairs = rotary_dim / 2;
+    interleaved ? rope_pairs(head, angles, pairs, 2, 1, 1) : rope_pairs(head, angles, pairs, 1, pairs, 1);
+}
+
 INLINE void rotate_head(const Rotate *rotate, float *head, const float *weight, const float *angles) {
-    int64_t pairs = rotate->rotary_dim / 2;
     if (weight) rms_norm(head, head, weight, rotate->cache.head_size, rotate->eps);
-    rotate->interleaved ? rope_pairs(head, angles, pairs, 2, 1, 1) : rope_pairs(head, angles, pairs, 1, pairs, 1);
+    apply_rope(head, angles, rotate->rotary_dim, rotate->interleaved);
 }
 
 // A task is one KV head, with its queries, for a run of tokens.
@@ -52,3 +56,37 @@ static void rotate_run(const void *arguments, int64_t task, int64_t tasks) {
 }
 
 const Kernel rotate_and_store = {rotate_count, rotate_run};
+
+typedef struct {
+    Heads queries;
+    int64_t tokens;
+    int64_t heads;
+    int64_t head_size;
+    const float *weight;
+    double eps;
+    const float *angles;
+    int64_t rotary_dim;
+    const float *own_angles;
+    int64_t interleaved;
+    const int64_t *positions;
+} RotateQueries;
+
+// A task is one head, for a run of tokens.
+static int64_t rotate_queries_count(const void *arguments, int64_t threads) {
+    const RotateQueries *rotate = arguments;
+    return ceil_div(rotate->tokens, KEY_RUN) * rotate->heads;
+}
+
+static void rotate_queries_run(const void *arguments, int64_t task, int64_t tasks) {
+    const RotateQueries *rotate = arguments;
+    int64_t first = task / rotate->heads * KEY_RUN;
+    for (int64_t token = first; token < smaller(first + KEY_RUN, rotate->tokens); token++) {
+        const float *angles = rotate->own_angles ? rotate->own_angles + token * rotate->rotary_dim
+                                                 : rotate->angles + rotate->positions[token] * rotate->rotary_dim;
+        float *query = head_of(rotate->queries, token, task % rotate->heads);
+        if (rotate->weight) rms_norm(query, query, rotate->weight, rotate->head_size, rotate->eps);
+        apply_rope(query, angles, rotate->rotary_dim, rotate->interleaved);
+    }
+}
+
+const Kernel rotate_queries = {rotate_queries_count, rotate_queries_run};

@@ -1,4 +1,4 @@
-"""QK norm and RoPE, fused with the write to the KV cache.
+"""QK norm and RoPE, fused with the write to the KV cache, or of queries alone.
 
 Pair i of a head is stored as the elements i and i + size / 2, wherever it came from. Scores do not depend on that.
 """
@@ -35,6 +35,18 @@ def _pair_elements(pairs: tl.tensor, SHAPES: tl.constexpr) -> tl.tuple:
         first = tl.where(pairs < ROTARY_PAIRS, first, ROTARY_PAIRS + pairs)
         second = tl.where(pairs < ROTARY_PAIRS, second, SHAPES.head_size // 2 + pairs)
     return first, second
+
+
+@triton.jit
+def _load_angles(
+    angles: tl.tensor, token: tl.tensor, position: tl.tensor, pairs: tl.tensor, SHAPES: tl.constexpr
+) -> tl.tuple:
+    """The cosines and the sines of a token's pairs."""
+    ROTARY_PAIRS: tl.constexpr = SHAPES.rotary_dim // 2
+    angles += (token if SHAPES.own_angles else position) * SHAPES.rotary_dim
+    cos = tl.load(angles + pairs, pairs < ROTARY_PAIRS, 1.0)
+    sin = tl.load(angles + ROTARY_PAIRS + pairs, pairs < ROTARY_PAIRS, 0.0)
+    return cos, sin
 
 
 @triton.jit
@@ -94,15 +106,12 @@ def rotate_and_store_kernel(
     """
     QUERY_BLOCKS: tl.constexpr = (SHAPES.query_heads + BLOCK_HEADS - 1) // BLOCK_HEADS
     BLOCKS: tl.constexpr = QUERY_BLOCKS + (SHAPES.kv_heads + BLOCK_HEADS - 1) // BLOCK_HEADS
-    ROTARY_PAIRS: tl.constexpr = SHAPES.rotary_dim // 2
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     block = tl.program_id(0) % BLOCKS
     pairs = tl.arange(0, BLOCK_PAIRS)[None, :]
     position = tl.load(positions + token)
     page = tl.load(table + tl.load(slots + token) * table_stride + position // SHAPES.page_size).to(tl.int64)
-    angles += (token if SHAPES.own_angles else position) * SHAPES.rotary_dim
-    cos = tl.load(angles + pairs, pairs < ROTARY_PAIRS, 1.0)
-    sin = tl.load(angles + ROTARY_PAIRS + pairs, pairs < ROTARY_PAIRS, 0.0)
+    cos, sin = _load_angles(angles, token, position, pairs, SHAPES)
     pdl_wait(USE_PDL)
 
     if block < QUERY_BLOCKS:
@@ -123,3 +132,29 @@ def rotate_and_store_kernel(
         _rotate_heads(source, key_target, real, pairs, cos, sin, key_weight, eps, cache_scales, scale_offsets, SHAPES)
         value = divide_by_scale(value, cache_scales, scale_offsets + 1)
         store_rounded(values + entries * SHAPES.value_size + elements, value, inside)
+
+
+@triton.jit
+def rotate_queries_kernel(
+    output: tl.tensor,
+    queries: tl.tensor,
+    angles: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    positions: tl.tensor,
+    STRIDES: tl.constexpr,
+    SHAPES: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program for each token and block of heads. STRIDES are from token to token and from head to head."""
+    BLOCKS: tl.constexpr = (SHAPES.query_heads + BLOCK_HEADS - 1) // BLOCK_HEADS
+    token = (tl.program_id(0) // BLOCKS).to(tl.int64)
+    heads = tl.program_id(0) % BLOCKS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    pairs = tl.arange(0, BLOCK_PAIRS)[None, :]
+    cos, sin = _load_angles(angles, token, tl.load(positions + token), pairs, SHAPES)
+    pdl_wait(USE_PDL)
+
+    source = queries + token * STRIDES[0] + heads * STRIDES[1]
+    target = output + (token * SHAPES.query_heads + heads) * SHAPES.head_size
+    _rotate_heads(source, target, heads < SHAPES.query_heads, pairs, cos, sin, weight, eps, None, 0, SHAPES)
