@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from headrace import RequestError
-from headrace.runner.cross_kv_cache import Store
+from headrace.layers import CrossAttention
+from tests.kv_cache.support import TIERED, crowd_out, hand_off, open_pair, outcome, sources
 from tests.multimodal.families import CASES
 from tests.support.engines import greedy, load_of, open_engine
-from tests.support.rotation import slow_when
 from tests.support.vision import ask, picture
 
 IMAGE = "<|image|>"
@@ -20,7 +20,7 @@ PROMPTS = [
     (f"{OPENING}{IMAGE} One.", [LARGE]),
     (f"{IMAGE}{IMAGE} A pair, and then after a while {IMAGE}{IMAGE}{IMAGE} three.", [WIDE, TALL, LARGE, SMALL, WIDE]),
 ]
-ONE_IMAGE = 68 * (72 + 2 * 2 * 24) * 4  # bytes: features, and two layers' keys and values
+IMAGE_ROWS = 68  # 4 tiles of 17, which take 5 pages
 
 
 @pytest.fixture(scope="module")
@@ -45,32 +45,52 @@ def test_each_token_sees_the_images_and_the_tiles_that_it_sees_in_transformers(t
     assert reply["meta_info"]["cached_tokens"] > 0
 
 
-@slow_when(lambda budget: budget == 0)
-@pytest.mark.parametrize("budget", [0, int(1.8 * ONE_IMAGE)])
-def test_answers_survive_chunks_drafts_preemption_and_a_store_too_small(tiny, engine, device, budget, monkeypatch):
-    held = []
-    create, get = Store.__init__, Store._get
-
-    def measured(store, *arguments):
-        tensor = get(store, *arguments)
-        held.append(sum(each.nbytes for kept in store._kept.values() for each in kept.values()))
-        return tensor
-
+def test_answers_survive_chunks_drafts_preemption_and_waiting_for_pages(tiny, engine, device, monkeypatch):
     texts, images = map(list, zip(*PROMPTS, strict=True))
     sampling = greedy(90, repetition_penalty=0.5)  # so that text repeats, and drafts are accepted
     alone = [engine.generate(text, sampling, image_data=own, return_logprob=True) for text, own in PROMPTS]
-    monkeypatch.setattr(Store, "__init__", lambda store, ops, hidden, _: create(store, ops, hidden, budget))
-    monkeypatch.setattr(Store, "_get", measured)
+    monkeypatch.setattr("headrace.runner.memory_plan.MOST_CROSS_KV_ITEMS", 6)  # the last prompt needs all 30 pages
     crowding = {"max_total_tokens": 208, "chunked_prefill_size": 13, "speculative_algorithm": "NGRAM"}
     with open_engine(tiny[0], device=device, **crowding) as crowded:
         together = crowded.generate(texts, sampling, image_data=images, return_logprob=True)
         load = load_of(crowded)
     assert load["preemptions"] > 0 and load["accepted_drafts"] > 0
-    assert budget - ONE_IMAGE < max(held) <= budget
     for one, other in zip(alone, together, strict=True):
         assert one["output_ids"] == other["output_ids"]
         logprobs = ([entry[0] for entry in each["meta_info"]["output_token_logprobs"]] for each in (one, other))
         torch.testing.assert_close(*logprobs, atol=0 if device == "cpu" else 1e-4, rtol=0)
+
+
+def test_an_image_is_projected_once_for_all_prompts_that_have_it(engine, monkeypatch):
+    rows, store = [], CrossAttention.store
+    monkeypatch.setattr(CrossAttention, "store", lambda *given: (rows.append(len(given[1])), store(*given)))
+    image = picture(50, 50, 9)
+    engine.generate([f"One {IMAGE}", f"Another {IMAGE}"], greedy(2), image_data=[image, image])
+    engine.generate(f"A third {IMAGE}", greedy(2), image_data=image)
+    assert rows == [IMAGE_ROWS, IMAGE_ROWS]  # in each of two layers
+
+
+def test_a_prompt_whose_images_could_never_fit_is_refused(tiny, monkeypatch):
+    monkeypatch.setattr("headrace.runner.memory_plan.CROSS_KV_SHARE", 0)
+    with open_engine(tiny[0]) as small:
+        with pytest.raises(RequestError, match="2 images need 9 pages of the cross-attention KV cache, which has 5"):
+            small.generate(f"A pair: {IMAGE}{IMAGE}", greedy(1), image_data=[SMALL, LARGE])
+        assert len(small.generate(f"One: {IMAGE}", greedy(3), image_data=LARGE)["output_ids"]) == 3
+
+
+def test_a_prefix_from_the_host_or_from_a_prefill_server_needs_no_cross_attention_pages_with_it(tiny):
+    def answer(engine, **fields):
+        text, images = PROMPTS[2]
+        return engine.generate(text + OPENING, greedy(5), image_data=images, return_logprob=True, **fields)
+
+    with open_engine(tiny[0], **TIERED) as tiered:
+        first = answer(tiered)
+        crowd_out(tiered)
+        restored = answer(tiered)
+    with open_pair(tiny[0]) as (prefill, decode):
+        _, received = hand_off(prefill, decode, answer)
+    assert sources(restored) == sources(received) == (0, 96)
+    assert outcome(first) == outcome(restored) == outcome(received)
 
 
 def test_a_grammar_works_though_the_tokenizer_has_an_id_past_the_vocabulary(engine):

@@ -14,6 +14,7 @@ from triton.runtime import JITFunction
 
 from headrace.contract.kv_cache_spec import (
     CompressedKVSpec,
+    CrossAttentionSpec,
     HiddenStateSpec,
     IndexerSpec,
     MLASpec,
@@ -93,6 +94,11 @@ def launch_dense(ops, window):
     qkv, rope_cache = Qkv.split(values(64, 6144), cache.layout), RopeCache(torch.zeros(64, 128))
     ops.attend(ops.rotate_and_store(qkv, rope_cache, norm, cache, BATCH), 0.1, cache, BATCH, score_mod=score_mod)
     ops.rotate_queries(qkv.queries, rope_cache, Norm(values(128), 1e-6) if window else None, BATCH)
+    if not window:
+        cross = ops.new_cache(CrossAttentionSpec(8, 128).layout, 2, 16, TABLE.flatten().unfold(0, 2, 1))
+        no_rope = RopeCache(torch.zeros(0, 0))
+        ops.rotate_and_store(Qkv.split(values(64, 2048), cross.layout), no_rope, None, cross, BATCH)
+        ops.attend(ops.rotate_queries(qkv.queries, no_rope, None, BATCH), 0.1, cross, BATCH)
     ops.average(values(64, 1024), INDICES, BATCH)
     ops.mask(values(2, 128256), INDICES.int(), torch.zeros(2, 4008, dtype=torch.int32))
     ops.sample(values(2, 128256), INDICES, INDICES, SamplerTable(torch.zeros(2, 4), INDICES))

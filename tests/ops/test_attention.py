@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from torch.nn import functional
 
 from headrace.contract.kv_cache import EngineLimits
-from headrace.contract.kv_cache_spec import PageLayout
+from headrace.contract.kv_cache_spec import CrossAttentionSpec, PageLayout
 from headrace.contract.step import SharedPrefix, Step
 from headrace.ops import Batch, HeadNorm, Norm, Qkv, ReferenceOps, RopeCache, ScoreMod
 from headrace.ops.custom.sparse_attention import SparseAttentionOps
@@ -176,6 +177,35 @@ def test_queries_that_are_rotated_alone_attend_as_those_that_come_with_keys(kern
 
     monkeypatch.setattr(kernels.ops, "rotate_and_store", rotate_apart)
     compare(kernels, case, [[(0, 19), (1, 5)]], slots=2)
+
+
+def test_cross_attention_reads_from_any_page_on_for_rows_longer_than_their_keys_too(kernels):
+    """Its page table's rows overlap, and a row's positions end at its last key."""
+    ops, put = kernels.ops, kernels.put
+    table = put(1 + torch.randperm(8, dtype=torch.int32)).unfold(0, 4, 1)
+    cache = ops.new_cache(CrossAttentionSpec(2, 24).layout, 9, 16, table)
+    cache.keys.fill_(torch.nan)
+    cache.values.fill_(torch.nan)
+    no_rope = RopeCache(torch.empty(0, 0, device=ops.device))
+
+    def batch(rows):
+        counts = torch.tensor([count for _, count, _ in rows])
+        slots = torch.tensor([slot for slot, _, _ in rows]).repeat_interleave(counts)
+        positions = torch.cat([torch.arange(keys - count, keys) for _, count, keys in rows])
+        indices = (slots, positions, functional.pad(counts.cumsum(0), (1, 0)), torch.arange(len(rows)))
+        return Batch(*map(put, indices), put(torch.tensor([len(rows)])), None, int(counts.max()))
+
+    states = {0: kernels.random(40, 4, 24), 3: kernels.random(21, 4, 24)}  # by first page
+    for slot, each in states.items():
+        qkv = Qkv.split(put(each.flatten(1)), cache.layout)
+        ops.rotate_and_store(qkv, no_rope, None, cache, batch([(slot, len(each), len(each))]))
+    rows = [(0, 3, 40), (0, 30, 17), (3, 1, 21), (3, 2, 1)]  # first page, tokens, keys
+    queries, expected = kernels.random(36, 4, 24), []
+    for own, (slot, _, keys) in zip(queries.split([count for _, count, _ in rows]), rows, strict=True):
+        parts = (each.transpose(0, 1) for each in (own, *states[slot][:keys].chunk(2, dim=1)))
+        expected.append(functional.scaled_dot_product_attention(*parts, enable_gqa=True).transpose(0, 1).flatten(1))
+    rotated = ops.rotate_queries(put(queries), no_rope, None, batch(rows))
+    kernels.assert_close(ops.attend(rotated, 24**-0.5, cache, batch(rows)), torch.cat(expected))
 
 
 def test_attention_without_a_causal_mask_equals_the_reference(kernels):

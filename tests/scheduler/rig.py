@@ -39,7 +39,7 @@ class Rig:
 
     def __init__(
         self, capacity, policy="fcfs", reuse_prefixes=True, overlap=True, is_ready=lambda: False, cost=None, host=None,
-        kv_connector=lambda schedulers: None, scaling=None, lora_slots=None,
+        kv_connector=lambda schedulers: None, scaling=None, lora_slots=None, encoder=None,
     ):  # fmt: skip
         self.runner = FakeRunner(capacity, is_ready)
         self.scheduler = Scheduler(
@@ -62,6 +62,7 @@ class Rig:
             GrammarCompiler(None),
             self.receive,
             overlap=overlap,
+            encoder=encoder,
             kv_connector=self.kv_connector,
         )
 

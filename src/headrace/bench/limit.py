@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from headrace.bench.workloads import Workload
-from headrace.contract.kv_cache_spec import StateSpec
+from headrace.contract.kv_cache_spec import CrossAttentionSpec, StateSpec
 from headrace.models import LanguageModel
 from headrace.ops import Ops, best_time
 
@@ -54,7 +54,9 @@ def roofline_seconds(workload: Workload, model: LanguageModel, ops: Ops, ceiling
     config = model.config
     head = config.vocab_size * config.hidden_size
     macs_per_token = model.token_macs
-    layouts = [layer.spec.layout for layer in model.kv_layers if not isinstance(layer.spec, StateSpec)]
+    layouts = [
+        layer.spec.layout for layer in model.kv_layers if not isinstance(layer.spec, StateSpec | CrossAttentionSpec)
+    ]
     state_bytes = 4 * sum(layer.spec.layout.state for layer in model.kv_layers)
     key_bytes = sum(each.entry_elements / each.stride * ops.cache_format(each).itemsize for each in layouts)
     matrix_bytes: Counter[float] = Counter()  # by the fraction of its experts that one token uses

@@ -33,7 +33,14 @@ class StateGroup(Struct, frozen=True):
         return RESUMING_PAGES
 
 
-KVCacheGroup = FullGroup | SlidingWindowGroup | StateGroup
+class CrossAttentionGroup(Struct, frozen=True):
+    """The cross-attention layers. Their pages hold a request's encoder outputs, as its `EncoderLayout` says."""
+
+
+TokenGroup = FullGroup | SlidingWindowGroup | StateGroup
+"""A group whose page table goes by the positions of a request's tokens, and whose pages are in the radix tree."""
+
+KVCacheGroup = TokenGroup | CrossAttentionGroup
 
 
 class CostModel(Struct, frozen=True):
@@ -49,7 +56,7 @@ class CostModel(Struct, frozen=True):
 
 
 class EngineLimits(Struct, frozen=True):
-    groups: tuple[KVCacheGroup, ...]  # steps name a group by its index here
+    groups: tuple[TokenGroup, ...]
     pages: int  # in the full group's pool, numbered from 1
     page_size: int
     slots: int  # the most running requests
@@ -59,11 +66,17 @@ class EngineLimits(Struct, frozen=True):
     step_drafts: int = 0  # the most draft tokens verified in one step, which bounds its logits
     window_pages: int | None = None  # the pool size of window and state groups, if smaller than `pages`
     disable_chunking: bool = False  # a prompt is computed in one step, with no prefix from the cache
-    attended_bytes: int = 0  # the size of the cross-attention KV cache
+    cross_pages: int = 0  # the pool size of the cross-attention group
+
+    def index(self, group: KVCacheGroup) -> int:
+        """How steps name a group. The cross-attention group comes after the others."""
+        return len(self.groups) if isinstance(group, CrossAttentionGroup) else self.groups.index(group)
 
     def pool(self, group: KVCacheGroup) -> int:
         if isinstance(group, FullGroup):
             return self.pages
+        if isinstance(group, CrossAttentionGroup):
+            return self.cross_pages
         return self.window_pages or self.pages
 
     @property
@@ -75,7 +88,7 @@ class EngineLimits(Struct, frozen=True):
         return self.slots + self.step_drafts
 
 
-def fewest_window_pages(groups: Iterable[KVCacheGroup], page_size: int, step_tokens: int) -> int:
+def fewest_window_pages(groups: Iterable[TokenGroup], page_size: int, step_tokens: int) -> int:
     """The smallest pool for each window or state group with which one request can always make progress."""
     windowed = [group for group in groups if isinstance(group, SlidingWindowGroup | StateGroup)]
     return 2 * max((group.step_pages(page_size, step_tokens) for group in windowed), default=0)

@@ -5,7 +5,7 @@ A spec names its `group`, which is all that the scheduler knows of it, and its `
 
 from msgspec import Struct
 
-from headrace.contract.kv_cache import FullGroup, KVCacheGroup, SlidingWindowGroup, StateGroup
+from headrace.contract.kv_cache import CrossAttentionGroup, FullGroup, KVCacheGroup, SlidingWindowGroup, StateGroup
 
 
 class PageLayout(Struct, frozen=True):
@@ -85,6 +85,18 @@ class EncoderOnlyAttentionSpec(AttentionSpec, frozen=True):
     @property
     def layout(self) -> PageLayout:
         return PageLayout(self.heads, self.head_size, self.head_size, bidirectional=True)
+
+
+class CrossAttentionSpec(AttentionSpec, frozen=True):
+    """The keys and values of encoder outputs, which are written once."""
+
+    @property
+    def group(self) -> KVCacheGroup:
+        return CrossAttentionGroup()
+
+    @property
+    def layout(self) -> PageLayout:
+        return PageLayout(self.heads, self.head_size, self.head_size, exact=True, bidirectional=True)
 
 
 class MLASpec(KVCacheSpec, frozen=True):

@@ -33,6 +33,7 @@ class MultiModalEmbeds(Struct, frozen=True):
     vectors: bytes  # [tokens, depth, hidden size], in the activation dtype
     packed_grid: bytes = b""  # [tokens, 3] int32: time, row and column, for M-RoPE
     attended: bytes = b""  # [n, hidden size], in the activation dtype: the states for cross-attention
+    attended_length: int = 0  # its n
     padding: int = 0  # trailing rows of `attended` that are padding
 
     @property
@@ -64,7 +65,7 @@ class MultiModalSpec(Struct, frozen=True):
     depth: int = 1  # vectors for a token: the first is its embedding, and each other is added after one more layer
     bidirectional: bool = False  # an item's adjacent tokens all see each other, so no chunk may end among them
     vector_width: int | None = None  # set if an item is a whole input, whose one embedding is the pooled output
-    attended: bool = False  # there are cross-attention states too, needed for as long as a request runs
+    attended_length: int = 0  # the most states for cross-attention that an item has; 0 without cross-attention
 
 
 class Placeholders(Struct, frozen=True):

@@ -47,6 +47,7 @@ class NewRequest(Struct, frozen=True, gc=False):
     adapter: int = 0  # its LoRA slot; 0 is none
     rope_length: int = 0  # RoPE is scaled as if its sequence were at least so long
     num_type1_tokens: int = 0  # the prompt's last, with BERT's token type 1
+    encoder_writes: dict[int, int] = {}  # by the first page of an `EncoderSequence`: the first row that is not cached
 
     @property
     def tokens(self) -> NDArray[np.int32]:

@@ -1,13 +1,15 @@
 """The KV cache manager: allocates pages from every group's pool at once, and matches cached prefixes."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from headrace.contract.cross_attention import EncoderSequence
 from headrace.contract.kv_cache import NULL_PAGE, EngineLimits
 from headrace.contract.kv_transfer import HostCacheConfig, TransferPages
+from headrace.kv_cache.cross_attention import CrossAttentionManager, EncoderPages
 from headrace.kv_cache.host_cache import HostCache
 from headrace.kv_cache.page_pool import PagePool
 from headrace.kv_cache.radix_tree import Node, RadixTree, Salts, Tokens, prune
@@ -27,6 +29,7 @@ class RequestPages:
     last_node: Node  # the node of the last page inserted in the radix tree
     num_inserted: int  # pages inserted so far
     checkpoints: tuple[int, ...]  # lengths in pages from which a later request is likely to resume
+    encoder: Sequence[EncoderPages] = ()  # in the cross-attention group
 
     @property
     def length(self) -> int:
@@ -45,6 +48,7 @@ class KVCacheManager:
         offload = self.host.offload if self.host and self.host.config.keeps else None
         self.pools = [PagePool(index, capacity.pool(group), offload) for index, group in enumerate(capacity.groups)]
         self.policies = [retention_policy(group, capacity.page_size) for group in capacity.groups]
+        self.cross_attention = CrossAttentionManager(capacity.cross_pages, reuse_prefixes)
         self._all_pools = self.pools + (self.host.pools if self.host else [])
         self.tree = RadixTree(len(self._all_pools), capacity.page_size)
         self._needs_checkpoints = any(policy.needs_checkpoints for policy in self.policies)
@@ -54,7 +58,7 @@ class KVCacheManager:
     @property
     def available(self) -> int:
         """Pages, over all groups."""
-        return sum(pool.available for pool in self.pools)
+        return sum(pool.available for pool in self.pools) + self.cross_attention.pool.available
 
     def occupancy(self, pools: Iterable[PagePool]) -> tuple[int, int]:
         """(used, evictable) tokens, in the fullest of the largest pools."""
@@ -84,7 +88,9 @@ class KVCacheManager:
         """Whether the prefix is readable. Unlike KV, a recurrent state cannot be read in the step that writes it."""
         return not prefix or prefix[-1] not in self._unwritten
 
-    def acquire(self, prefix: list[Node], tokens: Tokens, salts: Salts) -> RequestPages:
+    def acquire(
+        self, prefix: list[Node], tokens: Tokens, salts: Salts, encoder: Sequence[EncoderSequence] = ()
+    ) -> RequestPages:
         """Locks the prefix that `match` found. Checkpoints are the hit, the fork from the tree, and the end.
 
         Pages that only the host has are missing until `restore`.
@@ -99,6 +105,7 @@ class KVCacheManager:
             request_pages.first.append(self.policies[group].first_read(len(prefix) * self.page_size))
             for page in request_pages.held(group):
                 pool.share(page)
+        request_pages.encoder = self.cross_attention.acquire(encoder, len(prefix) * self.page_size)
         return request_pages
 
     def restore(self, request_pages: RequestPages, prefix: list[Node], most: int | None) -> tuple[list[int], bool]:
@@ -133,7 +140,7 @@ class KVCacheManager:
             missing = request_pages.pages[group][request_pages.first[group] :].count(NULL_PAGE)
             if missing + needed + spare > pool.available:
                 return False
-        return True
+        return self.cross_attention.can_allocate(request_pages.encoder)
 
     def grow(self, request_pages: RequestPages, tokens: int, drafts: int) -> bool:
         """Allocates pages to cover `tokens`, in all groups or in none. The last `drafts` tokens may be rejected."""
@@ -178,6 +185,7 @@ class KVCacheManager:
             # Last page first, so that it is evicted first: a page is of no use without those before it.
             for page in reversed(request_pages.held(group)):
                 pool.release(page)
+        self.cross_attention.release(request_pages.encoder)
         request_pages.last_node.lock_ref -= 1
         prune(request_pages.last_node)
 
@@ -185,6 +193,7 @@ class KVCacheManager:
         """Running requests keep their pages, but under a root that no later request starts from."""
         for pool in self._all_pools:
             pool.evict_all()
+        self.cross_attention.flush()
         self.tree.root = Node(None, None, len(self._all_pools))
 
     def audit(self, all_request_pages: Iterable[RequestPages], transfers: Iterable[TransferPages] = ()) -> None:
@@ -193,3 +202,4 @@ class KVCacheManager:
             pool.audit(page for transfer_pages in transfers for page in transfer_pages[group])
         for group, pool in enumerate(self.pools):
             pool.audit(page for request_pages in all_request_pages for page in request_pages.held(group))
+        self.cross_attention.audit(held for request_pages in all_request_pages for held in request_pages.encoder)

@@ -1,8 +1,11 @@
-"""Retention policies: which of a request's pages each kind of KV cache group needs, and for how long."""
+"""Retention policies: which of a request's pages each kind of KV cache group needs, and for how long.
+
+These are for the groups that follow a request's tokens. That of cross-attention is in `cross_attention.py`.
+"""
 
 from typing import ClassVar, assert_never
 
-from headrace.contract.kv_cache import RESUMING_PAGES, FullGroup, KVCacheGroup, SlidingWindowGroup, StateGroup
+from headrace.contract.kv_cache import RESUMING_PAGES, FullGroup, SlidingWindowGroup, StateGroup, TokenGroup
 
 
 class RetentionPolicy:
@@ -57,7 +60,7 @@ class StateRetention(RetentionPolicy):
         return min(new_pages, RESUMING_PAGES)
 
 
-def retention_policy(group: KVCacheGroup, page_size: int) -> RetentionPolicy:
+def retention_policy(group: TokenGroup, page_size: int) -> RetentionPolicy:
     match group:
         case FullGroup():
             return RetentionPolicy(page_size)

@@ -10,6 +10,7 @@ from headrace.layers.attention.attention import (
     clipping,
 )
 from headrace.layers.attention.compressed import CompressedAttention, CompressedIndexer, Compressor, HeadShape
+from headrace.layers.attention.cross import CrossAttention
 from headrace.layers.attention.gated_deltanet import DeltaShape, GatedDeltaNet
 from headrace.layers.attention.indexer import Indexer
 from headrace.layers.attention.kv_sharing import KVSharingAttention
@@ -33,6 +34,7 @@ __all__ = [
     "CompressedAttention",
     "CompressedIndexer",
     "Compressor",
+    "CrossAttention",
     "DeltaShape",
     "Embedding",
     "FeedForward",

@@ -5,7 +5,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 from headrace.contract.kv_cache_spec import PageLayout
-from headrace.ops.cross_kv import CrossAttnMetadata
 from headrace.ops.moe_types import Gating
 from headrace.ops.quant import QuantScheme
 
@@ -89,7 +88,14 @@ class MultiModalInputs(NamedTuple):
     features: Tensor  # [T, depth, hidden size]; zeros for text
     present: Tensor  # [T, 1] bool
     modality_mask: Tensor  # [T]: a bit for each of `MODALITIES` that the token's prompt has anywhere
-    cross_attn: CrossAttnMetadata | None = None  # a pass that has any is not captured
+
+
+class CrossAttnMetadata(NamedTuple):
+    """For a step in which some prompt has items that its tokens cross-attend to."""
+
+    batch: "Batch"  # the same tokens, with the rows, slots and positions by which they read the cross-attention cache
+    has_items: Tensor  # [T, 1] bool: the token's prompt has any. The others' results mean nothing
+    after_item: Tensor  # [T, 1] bool: the token is at or after its prompt's first item
 
 
 class Batch(NamedTuple):
@@ -105,6 +111,7 @@ class Batch(NamedTuple):
     token_ids: Tensor | None = None  # [T] int32
     token_types: Tensor | None = None  # [T] int32: BERT's, 1 in the second text of a pair; None is all 0
     media: MultiModalInputs | None = None
+    cross_attn: CrossAttnMetadata | None = None
     angles: Tensor | None = None  # [T, r]: each token's own RoPE cos and sin, instead of its position's (M-RoPE)
     rope_lengths: Tensor | None = None  # [T]: the length of sequence that dynamic RoPE or LongRoPE scales a token for
     ahead: Tensor | None = None  # [T]: how many later tokens of its row each also attends to; a span has one end

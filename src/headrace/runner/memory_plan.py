@@ -11,13 +11,20 @@ from headrace.config.server_args import Flags
 from headrace.contract.kv_cache import (
     RECURRENT_CHUNK,
     RESUMING_PAGES,
+    CrossAttentionGroup,
     EngineLimits,
     FullGroup,
-    KVCacheGroup,
     StateGroup,
+    TokenGroup,
     fewest_window_pages,
 )
-from headrace.contract.kv_cache_spec import EncoderOnlyAttentionSpec, KVCacheSpec, MLASpec, StateSpec
+from headrace.contract.kv_cache_spec import (
+    CrossAttentionSpec,
+    EncoderOnlyAttentionSpec,
+    KVCacheSpec,
+    MLASpec,
+    StateSpec,
+)
 from headrace.distributed import ALONE, Mesh
 from headrace.errors import StartupError
 from headrace.models import Generative, Runnable
@@ -31,7 +38,8 @@ from headrace.speculative import DraftModel
 GPU_OVERHEAD = GIB  # graphs, cuBLAS workspaces, kernels and fragmentation
 FEWEST_DP_RANK_TOKENS = 512  # per step; a rank's experts are sized for the tokens of all DP-attention ranks
 JUMP_FORWARD_TOKENS = 64  # per step, for a long run of jump-forward tokens, however few the slots
-CROSS_KV_SHARE = 0.25  # of the cache budget, for the cross-attention KV cache
+CROSS_KV_SHARE = 0.25  # of the cache budget, for the cross-attention group
+MOST_CROSS_KV_ITEMS = 1024  # that it has room for, however small they are
 LOGIT_COPIES = 4  # in float32, when logits are penalised, masked and scored
 
 logger = logging.getLogger(__name__)
@@ -43,14 +51,14 @@ class Pools(NamedTuple):
     A request needs few windowed pages. The rest only serve prefix hits.
     """
 
-    groups: tuple[KVCacheGroup, ...]
+    groups: tuple[TokenGroup, ...]
     full_bytes: int  # of a page, in all layers that keep every token
     window_bytes: int  # and in the others, recurrent ones too
     fewest_window_pages: int
 
     @classmethod
     def of(
-        cls, specs: list[KVCacheSpec], groups: tuple[KVCacheGroup, ...], ops: Ops, page_size: int, step_tokens: int
+        cls, specs: list[KVCacheSpec], groups: tuple[TokenGroup, ...], ops: Ops, page_size: int, step_tokens: int
     ) -> "Pools":
         """`specs` are this rank's, and `groups` the whole model's."""
         scratch = {spec for spec in specs if isinstance(spec, EncoderOnlyAttentionSpec)}  # one cache for equal specs
@@ -83,7 +91,6 @@ def plan_limits(
     on_cpu = ops.device.type == "cpu"
     context = _context_length(flags, model)
     unchunked = model.disable_chunking
-    has_cross_attn = model.media and model.media.attended
     attn_dp_size = mesh.layout.attn_dp_size
     [smallest] = mesh.all_reduce_min([memory.total])
     slots = ceil_div(flags.max_running_requests or 0, attn_dp_size) or (64 if on_cpu else 1024 if unchunked else 256)
@@ -99,13 +106,15 @@ def plan_limits(
     weights = model.weight_bytes + (own_drafter.weight_bytes if own_drafter else 0) + lora_bytes
     page_size = _page_size(flags, every_spec, ops)
 
-    pools = Pools.of(specs, tuple(dict.fromkeys(spec.group for spec in every_spec)), ops, page_size, step_tokens)
+    every_group = dict.fromkeys(spec.group for spec in every_spec)
+    groups = tuple(group for group in every_group if not isinstance(group, CrossAttentionGroup))
+    pools = Pools.of([spec for spec in specs if spec.group in groups], groups, ops, page_size, step_tokens)
     step_drafts = slots * max(1, drafts) + JUMP_FORWARD_TOKENS
     reachable = min(context, pools.max_pages(max(0, memory.free - weights)) * page_size)
     working = _working_bytes(model, ops, step_tokens, slots, reachable, step_drafts, attn_dp_size)
     working += (0 if on_cpu else _gpu_overhead(specs)) + _replay_bytes(specs, ops, slots, page_size)
-    cross_kv_bytes = int(CROSS_KV_SHARE * max(0, memory.free - weights - working)) if has_cross_attn else 0
-    working += cross_kv_bytes
+    cross_pages, cross_bytes = _cross_pool(model, page_size, slots, memory.free - weights - working, mesh)
+    working += cross_bytes
     budget = _cache_budget(flags, memory, weights, working, pools.nbytes(1, 0), ops.device)
     most = pools.max_pages(budget)
     pages = min(most, slots * ceil_div(context, page_size))
@@ -136,12 +145,25 @@ def plan_limits(
     if StateGroup() in pools.groups and (max_running := (window_pages + 1) // (RESUMING_PAGES + 1)) < slots:
         logger.info("The recurrent states have room for about %d requests at once.", max_running)
     sizes = (pages, page_size, slots, step_tokens, min(context, tokens), drafts, step_drafts)
-    return EngineLimits(pools.groups, *sizes, window_pages, unchunked, cross_kv_bytes)
+    return EngineLimits(pools.groups, *sizes, window_pages, unchunked, cross_pages)
 
 
 def _page_bytes(spec: KVCacheSpec, ops: Ops, page_size: int) -> int:
     layout = spec.layout
     return layout.entry_elements * layout.page_entries(page_size) * ops.cache_format(layout).itemsize + 4 * layout.state
+
+
+def _cross_pool(model: Runnable, page_size: int, slots: int, budget: int, mesh: Mesh) -> tuple[int, int]:
+    """The pages of the cross-attention group, which are enough for one item at least, and their bytes on this rank."""
+    if not (model.media and model.media.attended_length):
+        return 0, 0
+    specs = [layer.spec for layer in model.own_kv_layers if isinstance(layer.spec, CrossAttentionSpec)]
+    table_bytes = 4 * (slots + 1)  # any request may hold all the pages
+    page_bytes = table_bytes + sum(_page_bytes(spec, model.ops, page_size) for spec in specs)
+    item_pages = ceil_div(model.media.attended_length, page_size)
+    wanted = min(int(CROSS_KV_SHARE * budget) // page_bytes, MOST_CROSS_KV_ITEMS * item_pages)
+    [pages] = mesh.all_reduce_min([max(wanted, item_pages)])
+    return pages, pages * page_bytes
 
 
 def _context_length(flags: Flags, model: Runnable) -> int:

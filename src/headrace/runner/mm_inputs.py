@@ -12,9 +12,7 @@ from headrace.contract.multimodal import MODALITIES, MultiModalItem, MultiModalS
 from headrace.contract.step import Step
 from headrace.models import Runnable
 from headrace.ops import Batch, MultiModalInputs
-from headrace.ops.cross_kv import CrossAttnMetadata
 from headrace.ops.transfer import stage
-from headrace.runner.cross_kv_cache import CrossKVCache
 
 # The per-token metadata ("marks") that is sent to the device. All are 0 in a text-only prompt.
 AHEAD, SOURCE, MODALITY_MASK, SHIFTS = 0, 1, 2, slice(3, 6)
@@ -69,8 +67,6 @@ class MultiModalInputBuffers:
         width = spec.vector_width or model.sizes.hidden
         # Row 0 stays zero, for text tokens.
         self._embeds = ops.zeros((1 + capacity.step_tokens, spec.depth, width), ops.activation_dtype)
-        self._cross_kv_cache = CrossKVCache(ops, model.sizes.hidden, capacity.attended_bytes) if spec.attended else None
-        self.cross_attn: CrossAttnMetadata | None = None  # of the last step; it cannot be captured in a graph
         self._mrope_layer = None
         for layer in model.own_kv_layers:
             if layer.rotary and layer.rotary.axes:
@@ -80,8 +76,6 @@ class MultiModalInputBuffers:
 
     def write(self, step: Step, tokens: int) -> None:
         """`tokens` includes the padding."""
-        if self._cross_kv_cache:
-            self.cross_attn = self._cross_kv_cache.of(step)
         for slot in step.finished_slots:
             self._prompts.pop(slot, None)
             self._later[:, slot] = 0
@@ -109,7 +103,7 @@ class MultiModalInputBuffers:
             positions = (marks[SHIFTS] + batch.positions).index_select(0, self._axes)
             angles = self._mrope_layer.rotation.angles.gather(0, positions.T).contiguous()
         features = self._embeds.index_select(0, marks[SOURCE])
-        mm_inputs = MultiModalInputs(features, marks[SOURCE, :, None] > 0, marks[MODALITY_MASK], self.cross_attn)
+        mm_inputs = MultiModalInputs(features, marks[SOURCE, :, None] > 0, marks[MODALITY_MASK])
         return batch._replace(media=mm_inputs, angles=angles, ahead=marks[AHEAD] if self._spec.bidirectional else None)
 
     def _write_prompts(self, step: Step, marks: Marks) -> None:

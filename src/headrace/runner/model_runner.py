@@ -1,6 +1,6 @@
 """The model runner: turns each step into a forward pass on the device, without ever waiting for it."""
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from headrace.models.split_forward import aux_hidden_states, run_with_aux
 from headrace.ops import MANY_TOKENS, Batch, PagedCache
 from headrace.ops.transfer import upload
 from headrace.runner.cost import add_draft_cost, estimate_cost
+from headrace.runner.cross_attention import CrossAttentionInputs
 from headrace.runner.cuda_graphs import GraphRunner, decode_shape, mixed_shape, powers_of_two
 from headrace.runner.expert_load import ExpertLoad
 from headrace.runner.generating import GeneratingHead
@@ -56,12 +57,15 @@ class ModelRunner:
         self._tables = SlotTables(ops, capacity, isinstance(model, PoolingModel) and model.pooling.has_types)
         self._inputs = StepInputs(ops, capacity)
         self._mm_inputs = MultiModalInputBuffers(model, capacity, model.media) if model.media else None
+        self._cross_inputs = CrossAttentionInputs(model, capacity, self._tables) if capacity.cross_pages else None
         self._rope = self._draft_rope = None
         if model.length_scaling:
             self._rope = ScaledRope(model.own_kv_layers, self._tables.rope_lengths, capacity.context)
             if draft_model:
                 self._draft_rope = ScaledRope(draft_model.kv_layers, self._tables.rope_lengths, capacity.context)
         self._graphs = GraphRunner(ops, self._run_model, model.capturable)
+        # Steps without items to cross-attend to skip those layers, so the others have graphs of their own.
+        self._cross_graphs = GraphRunner(ops, partial(self._run_model, cross_attends=True))
         self._expert_load = ExpertLoad(model, ops, capacity.step_tokens)
         self._counts_experts = counts_experts
         self._aux_layers = draft_model.aux_layers if draft_model else ()
@@ -103,15 +107,18 @@ class ModelRunner:
                 self._pad(shape)
                 for each in graph_runners:
                     each.run(shape)
+        if self._cross_inputs:
+            self._cross_inputs.warm_up()
         if isinstance(self._head, GeneratingHead):
             self._head.warm_up(shapes, self._pad)
 
     def _graph_runners(self) -> list[GraphRunner]:
-        return [self._graphs]
+        return [self._graphs, self._cross_graphs] if self._cross_inputs else [self._graphs]
 
     def _write_inputs(self, step: Step, shape: Shape) -> None:
         changes = self._tables.changes(step)
-        if changes.shape[1] > shape.changes:  # a new request has a long prompt
+        # Not within the pass, if a new request has a long prompt, or encoder outputs that are stored before it.
+        if changes.shape[1] > shape.changes or (self._cross_inputs and step.new_requests):
             self._tables.apply(*upload(changes, np.int64, self.ops.device))
             changes = changes[:, :0]
         self._inputs.write(step, shape, changes)
@@ -119,17 +126,19 @@ class ModelRunner:
             self.adapters.write(step)
         if self._mm_inputs:
             self._mm_inputs.write(step, shape.tokens)
+        if self._cross_inputs:
+            self._cross_inputs.write(step, shape.tokens)
 
     def _run_pass(self, step: Step, shape: Shape) -> None:
-        if self._mm_inputs and self._mm_inputs.cross_attn:
-            self._run_model(shape)
+        if self._cross_inputs and self._cross_inputs.active:
+            self._cross_graphs.run(shape)
         else:
             self._graphs.run(shape)
 
-    def _run_model(self, shape: Shape) -> Tensor:
+    def _run_model(self, shape: Shape, cross_attends: bool = False) -> Tensor:
         """Runs under graph capture, so all that changes from step to step must come from device memory."""
         assert self._head is not None
-        token_ids, draft_batch, batch = self._read_inputs(shape)
+        token_ids, draft_batch, batch = self._read_inputs(shape, cross_attends)
         outputs = self._inputs.sections(shape).outputs
         if self._aux_layers:
             assert isinstance(self.model, Model)
@@ -141,7 +150,7 @@ class ModelRunner:
             vectors = self.model.run(token_ids, batch, outputs)
         return self._end_pass(vectors, token_ids, draft_batch, aux_hidden, shape)
 
-    def _read_inputs(self, shape: Shape) -> tuple[Tensor, Batch, Batch]:
+    def _read_inputs(self, shape: Shape, cross_attends: bool) -> tuple[Tensor, Batch, Batch]:
         """The step's token ids, the drafter's batch and the model's."""
         inputs = self._inputs.sections(shape)
         self._tables.apply(inputs.change_indices, inputs.change_values)
@@ -149,6 +158,8 @@ class ModelRunner:
         batch = draft_batch = inputs.batch(token_ids, positions, shape)
         if self._mm_inputs:
             batch = self._mm_inputs.add_to(batch)
+        if self._cross_inputs and cross_attends:
+            batch = batch._replace(cross_attn=self._cross_inputs.metadata(batch))
         if self._rope:
             batch = self._rope.add_to(batch)
         if self._tables.has_token_types:
@@ -204,7 +215,7 @@ class ModelRunner:
         rope_caches = {rotary: rotary.rotation(capacity.context, self.ops.device) for rotary in rotaries}
 
         def new_cache(spec: KVCacheSpec) -> PagedCache:
-            table = self._tables.pages[capacity.groups.index(spec.group)]
+            table = self._tables.pages[capacity.index(spec.group)]
             return self.ops.new_cache(spec.layout, capacity.pool(spec.group) + 1, capacity.page_size, table)
 
         scratch = cache(new_cache)

@@ -59,7 +59,7 @@ class PipelineRunner(ModelRunner):
         return super()._build_head(processors, mesh) if self._first else None
 
     def _graph_runners(self) -> list[GraphRunner]:
-        return [self._graphs, self._return_graphs] if self._first else [self._graphs]
+        return [*super()._graph_runners(), self._return_graphs] if self._first else super()._graph_runners()
 
     def _run_pass(self, step: Step, shape: Shape) -> None:
         tokens = sum(step.query_lens)
@@ -68,9 +68,9 @@ class PipelineRunner(ModelRunner):
         super()._run_pass(step, shape)
         self._stage.send(tokens)
 
-    def _run_model(self, shape: Shape) -> Tensor:
+    def _run_model(self, shape: Shape, cross_attends: bool = False) -> Tensor:
         """Runs under graph capture."""
-        token_ids, _, batch = self._read_inputs(shape)
+        token_ids, _, batch = self._read_inputs(shape, cross_attends)
         return self._stage.run(token_ids, batch)
 
     def _read_tokens(self, inputs: Sections) -> tuple[Tensor, Tensor]:

@@ -24,29 +24,33 @@ class SlotTables:
         slots = capacity.slots + 1
         # After a slot's computed tokens come its last sampled token, and then its drafts.
         tokens_shape = (slots, capacity.context + 1 + capacity.drafts)
-        pages_shape = (
-            len(capacity.groups),
-            slots,
-            round_up(ceil_div(capacity.context, capacity.page_size), ALIGNMENT),
-        )
-        sizes = [ALIGNMENT, math.prod(pages_shape), 2 * slots, math.prod(tokens_shape), slots, slots]
+        widths = [ceil_div(capacity.context, capacity.page_size)] * len(capacity.groups) + [capacity.cross_pages]
+        self._widths = [round_up(width, ALIGNMENT) for width in widths]  # of each group's page table
+        table_sizes = [slots * width for width in self._widths]
+        sizes = [ALIGNMENT, sum(table_sizes), 2 * slots, math.prod(tokens_shape), slots, slots]
         self._memory = ops.zeros((sum(sizes),), torch.int32)  # all in one, so that one scatter can write to all
         # Padding writes to index 0.
         _, pages, computed, tokens, self.rope_lengths, self._type1_starts = self._memory.split(sizes)
-        self.pages = pages.view(pages_shape)
+        *tables, cross_table = pages.split(table_sizes)
+        self.pages = [table.view(slots, -1) for table in tables]  # by `EngineLimits.index`
+        self.pages.append(cross_table.unfold(0, self._widths[-1], 1))  # its rows overlap: see `cross_slot`
         self.computed = computed.view(torch.int64)
         self.tokens = tokens.view(tokens_shape)
-        self._pages_at, self._computed_at, self._tokens_at, self._rope_lengths_at, self._type1_starts_at = accumulate(
+        pages_at, self._computed_at, self._tokens_at, self._rope_lengths_at, self._type1_starts_at = accumulate(
             sizes[:-1]
         )
+        self._tables_at = list(accumulate(table_sizes, initial=pages_at))
+
+    def cross_slot(self, slot: int, first_page: int) -> int:
+        """The row of the cross-attention page table that begins at that entry of the slot's."""
+        return slot * self._widths[-1] + first_page
 
     def changes(self, step: Step) -> NDArray[np.int64]:
         """[2, n]: indices into memory, and new values. Apply them before the step's own tokens count as computed."""
-        _, slots, width = self.pages.shape
         indices: list[int] = []
         values: list[int] = []
         for write in step.page_table_updates:
-            first = self._pages_at + (write.group * slots + write.slot) * width + write.first
+            first = self._tables_at[write.group] + write.slot * self._widths[write.group] + write.first
             indices += range(first, first + len(write.pages))
             values += write.pages
         for join in step.new_requests:

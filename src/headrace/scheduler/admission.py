@@ -99,7 +99,7 @@ class Admission:
             return self._skip(request)
 
         # Pages. A spare one for each running request keeps this one from being preempted straight away.
-        request_pages = cache.acquire(prefix, request.tokens, request.salts)
+        request_pages = cache.acquire(prefix, request.tokens, request.salts, request.encoder_sequences)
         if not cache.can_allocate(request_pages, len(request.tokens), self._step_tokens, self._num_admitted):
             cache.release(request_pages)
             self._refused_at = (self._waiting.version, cache.available)

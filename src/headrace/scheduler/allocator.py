@@ -1,6 +1,6 @@
 """Gives each running request a slot, and in each step a row of tokens and the pages for them."""
 
-from headrace.contract.kv_cache import EngineLimits
+from headrace.contract.kv_cache import CrossAttentionGroup, EngineLimits
 from headrace.contract.step import NewRequest, PageTableUpdate
 from headrace.kv_cache import KVCacheManager, RequestPages
 from headrace.scheduler.batch import Allocation, BatchBuilder
@@ -13,6 +13,7 @@ class Allocator:
     def __init__(self, capacity: EngineLimits, cache: KVCacheManager, lora_slots: LoRASlots) -> None:
         self.running: dict[Request, Allocation] = {}  # by priority, then oldest first
         self._context = capacity.context
+        self._cross_group = capacity.index(CrossAttentionGroup())
         self._cache = cache
         self._lora_slots = lora_slots
         self._free_slots = list(reversed(range(capacity.slots)))
@@ -36,6 +37,7 @@ class Allocator:
                 adapter=self._lora_slots.claim(request.adapter),
                 rope_length=request.rope_length,
                 num_type1_tokens=request.num_type1_tokens,
+                encoder_writes=self._allocate_encoder_pages(builder, allocation),
             )
         )
         if request_pages.length:
@@ -94,6 +96,17 @@ class Allocator:
             behind.append(self.running.popitem())
         self.running[request] = allocation
         self.running.update(reversed(behind))
+
+    def _allocate_encoder_pages(self, builder: BatchBuilder, allocation: Allocation) -> dict[int, int]:
+        """Returns `NewRequest.encoder_writes`."""
+        writes = {}
+        for held in allocation.request_pages.encoder:
+            first, cached = held.sequence.pages.start, len(held.pages)
+            if cached < len(held.sequence.pages):
+                writes[first] = cached * self._cache.page_size
+                self._cache.cross_attention.allocate(held)
+            builder.page_table_updates.append(PageTableUpdate(self._cross_group, allocation.slot, first, held.pages))
+        return writes
 
     def _grow(self, builder: BatchBuilder, request: Request, allocation: Allocation, tokens: int, drafts: int) -> bool:
         slot, request_pages = allocation

@@ -7,6 +7,7 @@ from copy import copy
 from enum import IntEnum, auto
 
 from headrace.config.lora import LoRAAdapter
+from headrace.contract.cross_attention import EncoderLayout, EncoderSequence
 from headrace.contract.extras import Extras
 from headrace.contract.kv_cache import EngineLimits
 from headrace.contract.messages import EngineRequest, Finish, RequestOutput
@@ -44,6 +45,7 @@ class Request:
         self.adapter: LoRAAdapter | None = None
         self.salts: dict[int, Hashable] = {0: request.cache_salt}
         self.unsplittable_spans: Sequence[range] = ()  # positions that must be computed in one step
+        self.encoder_sequences: Sequence[EncoderSequence] = ()  # what it cross-attends to
 
         # Its tokens.
         self.tokens = array("i", request.packed_prompt)  # the prompt and the output so far, without steps in flight
@@ -104,6 +106,19 @@ class Request:
             self.unsplittable_spans = [range(self.prompt_length)]
         elif whole_media:
             self.unsplittable_spans = [item.span for item in self.media]
+
+    def lay_out_encoder_outputs(self, capacity: EngineLimits) -> Finish | None:
+        """For a model with cross-attention. Returns an error if they could never fit in the cache."""
+        self.encoder_sequences = EncoderLayout.of(self.media, capacity.page_size).sequences
+        needed = self.encoder_sequences[-1].pages.stop
+        if needed <= capacity.cross_pages:
+            return None
+        return Finish(
+            "abort",
+            f"The prompt's {len(self.media)} {self.media[0].modality}s need {needed} pages of the cross-attention KV "
+            f"cache, which has {capacity.cross_pages}. Send fewer, or give the server more memory.",
+            400,
+        )
 
     def scale_rope(self, scaling: LengthScaling) -> None:
         """Its tokens so far count as the prompt. It must hold no pages, and its other salts must be settled."""

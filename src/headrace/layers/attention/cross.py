@@ -1,94 +1,57 @@
-"""Cross-attention from tokens to encoder outputs that are not part of the sequence. It runs on PyTorch's ops."""
+"""Cross-attention from tokens to encoder outputs that are not part of the sequence, over the paged KV cache."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-import torch
+from msgspec.structs import replace
 from torch import Tensor
-from torch.nn import functional
 
-from headrace.distributed import Mesh
+from headrace.contract.kv_cache_spec import CrossAttentionSpec
+from headrace.distributed import Group
+from headrace.layers.attention.attention import CachedAttention
 from headrace.layers.linear import Linear
 from headrace.layers.norm import RMSNorm
 from headrace.layers.sharding import OwnHeads, ShardConstraint, head_shard_constraints, stretch
-from headrace.ops.cross_kv import CrossKV, CrossKVSource
-
-BLOCK_TOKENS = 64  # query tokens whose scores are materialised at once
+from headrace.ops import Batch, HeadNorm, Qkv
 
 
-class PartialAttention(NamedTuple):
-    """Attention over a subset of the keys, which can be merged with that over the rest."""
+class CrossAttention(CachedAttention):
+    """Grouped-query cross-attention, without RoPE. Its `qkv` gives only the queries."""
 
-    output: Tensor
-    lse: Tensor  # log-sum-exp of the scores
+    spec: CrossAttentionSpec
+    pair_macs = 0  # its cost does not grow with the sequence
 
-    def merge(self, other: "PartialAttention") -> "PartialAttention":
-        lse = torch.logaddexp(self.lse, other.lse)
-        return PartialAttention(self.output * (self.lse - lse).exp() + other.output * (other.lse - lse).exp(), lse)
-
-
-class CrossAttention:
-    """Grouped-query cross-attention, with QK norm and no RoPE."""
-
-    def __init__(self, queries: Linear, keys_values: Linear, output: Linear, norms: tuple[RMSNorm, RMSNorm]) -> None:
-        self._queries = queries
+    def __init__(
+        self, queries: Linear, keys_values: Linear, output: Linear, spec: CrossAttentionSpec, *,
+        head_norms: tuple[RMSNorm, RMSNorm] | None = None,
+    ) -> None:  # fmt: skip
+        super().__init__(queries, output, spec)
         self._keys_values = keys_values
-        self._output = output
-        self._query_norm, self._key_norm = norms
-        self._head_size = self._key_norm.weight.rows
-        self._heads = keys_values.weight.outputs // (2 * self._head_size)
-        # PyTorch's reduction order depends on the number of queries.
-        self._block_tokens = 1 if queries.ops.batch_invariant else BLOCK_TOKENS
+        self._query_norm = head_norms[0] if head_norms else None
+        self._key_norm = head_norms[1] if head_norms else None
 
     @property
     def shard_constraints(self) -> Sequence[ShardConstraint]:
-        return head_shard_constraints(self._queries.weight.rows // self._head_size, self._heads)
+        return head_shard_constraints(self.qkv.weight.rows // self.spec.head_size, self.spec.heads)
 
-    def shard(self, mesh: Mesh) -> None:
-        if shards := mesh.shards:
-            size = self._head_size
-            own = OwnHeads.of(shards, self._queries.weight.rows // size, self._heads)
-            self._queries.shard_columnwise([stretch(own.queries, size)])
-            self._keys_values.shard_columnwise([stretch(own.kv, size, part * self._heads * size) for part in (0, 1)])
-            self._output.shard_rowwise(stretch(own.queries, size), shards)
-            self._heads = len(own.kv)
+    def _shard_heads(self, shards: Group) -> None:
+        heads, size = self.spec.heads, self.spec.head_size
+        own = OwnHeads.of(shards, self.qkv.weight.rows // size, heads)
+        self.qkv.shard_columnwise([stretch(own.queries, size)])
+        self._keys_values.shard_columnwise([stretch(own.kv, size, part * heads * size) for part in (0, 1)])
+        self.spec = replace(self.spec, heads=len(own.kv))
 
-    def __call__(self, x: Tensor, norm: RMSNorm, cross_kvs: Sequence[CrossKV]) -> Tensor:
-        """`x` holds the tokens of each of `cross_kvs`, concatenated in order."""
-        fused = self._queries(x, norm=norm)
-        queries = _normed(fused.unflatten(1, (self._heads, -1, self._head_size)), self._query_norm)
-        outputs = []
-        for own, cross_kv in zip(queries.split([each.tokens for each in cross_kvs]), cross_kvs, strict=True):
-            # [1, KV heads, tokens * their query heads, size]
-            blocks = [block.transpose(0, 1).flatten(1, 2)[None] for block in own.split(self._block_tokens)]
-            outputs += self._attend(blocks, cross_kv.sources)
-        by_token = torch.cat(outputs, dim=2)[0].unflatten(1, (len(x), -1)).transpose(0, 1)
-        return self._output(fused.copy_(by_token.flatten(1)))
+    def store(self, encoder_states: Tensor, batch: Batch) -> None:
+        """Writes the keys and values of [n, hidden size] encoder outputs, at the slots and positions of `batch`."""
+        qkv = Qkv.split(self._keys_values(encoder_states), self.cache.layout)  # with no query heads
+        head_norm = None
+        if self._key_norm:
+            weight = self._key_norm.value.weight
+            head_norm = HeadNorm(weight, weight, self._key_norm.eps)
+        self.ops.rotate_and_store(qkv, self.rotation, head_norm, self.cache, batch)
 
-    def _attend(self, blocks: list[Tensor], sources: Sequence[CrossKVSource]) -> list[Tensor]:
-        """Takes several sources one at a time, since they may not all fit in device memory."""
-        if len(sources) == 1:
-            keys, values = self._keys_and_values(sources[0])
-            return [functional.scaled_dot_product_attention(block, keys, values) for block in blocks]
-        merged: list[PartialAttention] = []
-        for keys, values in map(self._keys_and_values, sources):
-            own = [self._partial(block, keys, values) for block in blocks]
-            merged = list(map(PartialAttention.merge, merged, own)) if merged else own
-        return [each.output.to(blocks[0].dtype) for each in merged]
-
-    def _partial(self, queries: Tensor, keys: Tensor, values: Tensor) -> PartialAttention:
-        scores = (queries * self._head_size**-0.5 @ keys.mT).float()
-        return PartialAttention(scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1, keepdim=True))
-
-    def _keys_and_values(self, source: CrossKVSource) -> tuple[Tensor, Tensor]:
-        both = source.project(self._project)[..., : source.visible, :]
-        return both[:1], both[1:]
-
-    def _project(self, features: Tensor) -> Tensor:
-        """[2, KV heads, features, size]"""
-        keys, values = self._keys_values(features).unflatten(1, (2, self._heads, -1)).permute(1, 2, 0, 3)
-        return torch.stack([_normed(keys, self._key_norm), values])
-
-
-def _normed(heads: Tensor, norm: RMSNorm) -> Tensor:
-    return functional.rms_norm(heads, heads.shape[-1:], norm.weight.value.to(heads.dtype), norm.eps)
+    def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
+        """`batch` is that of the step's `CrossAttnMetadata`."""
+        heads = self.qkv(x, norm=norm).unflatten(1, (-1, self.spec.head_size))
+        query_norm = self._query_norm.value if self._query_norm else None
+        queries = self.ops.rotate_queries(heads, self.rotation, query_norm, batch)
+        return self.output(self.ops.attend(queries, self.spec.head_size**-0.5, self.cache, batch), residual=residual)

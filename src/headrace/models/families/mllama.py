@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Literal
 
+import torch
 from torch import Tensor
 
-from headrace.layers import CachedAttention, Embedding, Linear, RMSNorm, Scope, Shardable
-from headrace.layers.attention.cross import CrossAttention
+from headrace.contract.kv_cache_spec import CrossAttentionSpec
+from headrace.layers import CachedAttention, CrossAttention, Embedding, Linear, RMSNorm, Scope, Shardable
 from headrace.models.builders import dense_mlp, grouped_attention, head_norms, pre_norm_layer
 from headrace.models.config import Count, DecoderConfig
 from headrace.models.decoder import Decoder
@@ -25,32 +26,32 @@ class MllamaConfig(DecoderConfig, frozen=True, kw_only=True):
 class CrossAttentionLayer:
     """Gated cross-attention to images, and a gated MLP. The tokens of a prompt without images skip the layer."""
 
-    attentions: Sequence[CachedAttention] = ()
     moe = None
 
     def __init__(self, config: MllamaConfig, scope: Scope) -> None:
         hidden, eps, inner = config.hidden_size, config.rms_norm_eps, scope / "cross_attn"
         query_width, kv_width = config.num_attention_heads * config.head_size, config.kv_heads * config.head_size
-        self._ops = scope.ops
         self._attention_norm = RMSNorm(scope / "input_layernorm", hidden, eps)
         self._attention = CrossAttention(
             Linear(inner, {"q_proj": query_width}, hidden),
             Linear(inner, {"k_proj": kv_width, "v_proj": kv_width}, hidden),
             Linear(inner, {"o_proj": hidden}, query_width),
-            head_norms(config, inner),
+            CrossAttentionSpec(config.kv_heads, config.head_size),
+            head_norms=head_norms(config, inner),
         )
         self._mlp_norm = RMSNorm(scope / "post_attention_layernorm", hidden, eps)
         self._mlp = dense_mlp(config, scope / "mlp")
         self._gates = scope.vector({"cross_attn_attn_gate": 1, "cross_attn_mlp_gate": 1})
+        self.attentions: Sequence[CachedAttention] = [self._attention]
         self.blocks: Sequence[Shardable] = [self._attention, self._mlp]
 
     def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
-        if batch.media and (cross_attn := batch.media.cross_attn):
+        if cross_attn := batch.cross_attn:
             attention_gate, mlp_gate = self._gates.value.tanh()
-            x = self._ops.gather(residual, cross_attn.tokens)
-            x += self._attention(x, self._attention_norm, cross_attn.views).mul_(attention_gate)
-            x += self._mlp(x, self._mlp_norm, None, batch).mul_(mlp_gate * cross_attn.following)
-            residual.index_copy_(0, cross_attn.tokens, x)
+            attended = self._attention(residual, self._attention_norm, None, cross_attn.batch)
+            residual += torch.where(cross_attn.has_items, attended.mul_(attention_gate), 0)
+            mixed = self._mlp(residual, self._mlp_norm, None, batch)
+            residual += torch.where(cross_attn.after_item, mixed.mul_(mlp_gate), 0)
         return keep(residual)
 
 

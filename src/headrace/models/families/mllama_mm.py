@@ -38,7 +38,8 @@ class Mllama(MultiModalEncoder):
 
     @property
     def spec(self) -> MultiModalSpec:
-        return MultiModalSpec(attended=True)
+        vision = self.module.vision_model
+        return MultiModalSpec(attended_length=vision.max_num_tiles * vision.num_patches)
 
     def uses(self, name: str) -> bool:
         return language_name(name) in (None, EMBEDDING)

@@ -90,7 +90,7 @@ class MultiModalEncoder:
             raise ValueError(f"the encoder gave {len(vectors)} features for the processor's {tokens} tokens.")
         grid = self.grid(inputs)
         packed_grid = b"" if grid is None else grid.int().numpy().tobytes()
-        return MultiModalEmbeds(packed, packed_grid, packed_attended, attended.padding)
+        return MultiModalEmbeds(packed, packed_grid, packed_attended, len(attended.vectors), attended.padding)
 
     def _pack(self, vectors: Tensor) -> bytes:
         if not vectors.isfinite().all():
