@@ -67,10 +67,10 @@ def test_one_token_in_16_bits_meets_4_bit_integers_as_exactly_as_their_weights(t
     "scheme", [None, QuantScheme(QuantDtype.FP8, 128), QuantScheme(QuantDtype.INT4, 64, zeros=True)], ids=str
 )
 def test_every_tile_of_experts_and_quantized_gemms_gives_the_same_bits(scheme):
-    from headrace.ops.cuda.moe.tune import Layer
+    from headrace.ops.cuda.tune import MoELayer
 
     ops = make_ops("cuda_invariant", torch.bfloat16)
-    experts = Layer(2, 8, 256, 2048, scheme, scheme).make_up(ops)
+    experts = MoELayer(2, 8, 256, 2048, scheme, scheme).random_experts(ops)
     x = torch.randn(1024, 256, dtype=torch.bfloat16, device="cuda")
     weights, ids = torch.rand(len(x), 8, device="cuda").topk(2)
 
