@@ -61,6 +61,19 @@ def test_answers_survive_chunks_drafts_preemption_and_waiting_for_pages(tiny, en
         torch.testing.assert_close(*logprobs, atol=0 if device == "cpu" else 1e-4, rtol=0)
 
 
+def test_graphs_that_are_captured_at_start_up_for_padded_shapes_give_the_same_answers(tiny, monkeypatch):
+    """As on a GPU."""
+    texts, images = map(list, zip(*PROMPTS, strict=True))
+
+    def answers():
+        with open_engine(tiny[0], chunked_prefill_size=24, max_running_requests=8) as engine:
+            return list(map(outcome, engine.generate(texts, greedy(5), image_data=images, return_logprob=True)))
+
+    unpadded = answers()
+    monkeypatch.setattr("headrace.ops.cpu.CpuOps.captures_at_startup", True)
+    assert answers() == unpadded
+
+
 def test_an_image_is_projected_once_for_all_prompts_that_have_it(engine, monkeypatch):
     rows, store = [], CrossAttention.store
     monkeypatch.setattr(CrossAttention, "store", lambda *given: (rows.append(len(given[1])), store(*given)))
