@@ -55,9 +55,10 @@ def fake_steps(request_ids: list[int]) -> list[bytes]:
     """Encoded as they come from the engine's process, so that decoding them is part of the cost."""
     endings = [*[None] * (TOKENS - 1), Finish("length")]
     steps = (
-        [RequestOutput(each, [random.randrange(20, 49_000)], finish=end) for each in request_ids] for end in endings
+        [RequestOutput(id=each, tokens=[random.randrange(20, 49_000)], finish=end) for each in request_ids]
+        for end in endings
     )
-    return [msgspec.msgpack.encode(EngineOutputs(outputs)) for outputs in steps]
+    return [msgspec.msgpack.encode(EngineOutputs(outputs=outputs)) for outputs in steps]
 
 
 async def measure(frontend: AsyncEngine, submitted: list[int], url: str, body: Body, streams: int, free: bool) -> float:
@@ -85,7 +86,22 @@ async def main(streams: int) -> None:
 
     flags = resolve_flags({"model_path": MODEL, "load_format": "dummy", "skip_server_warmup": True})
     frontend = AsyncEngine(flags, TokenizerBundle(flags, *locate(flags)), receive)
-    frontend.deliver(EngineInfo("none", "none", "fake", 49_152, 576, 0, [], 8192, 16, 1 << 20, streams, 8192))
+    frontend.deliver(
+        EngineInfo(
+            device="none",
+            dtype="none",
+            kernels="fake",
+            vocab_size=49_152,
+            hidden_size=576,
+            routed_experts=0,
+            logits_processors=[],
+            context_length=8192,
+            page_size=16,
+            max_total_tokens=1 << 20,
+            max_running_requests=streams,
+            chunked_prefill_size=8192,
+        )
+    )
     await frontend.started()
     gc.freeze()  # as `headrace serve` does
     server = HttpServer(frontend)

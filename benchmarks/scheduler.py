@@ -47,7 +47,7 @@ class Sampled(NamedTuple):
         return False
 
     def wait(self) -> StepResult:
-        return StepResult([[1] * samples for samples in self.step.samples])
+        return StepResult(tokens=[[1] * samples for samples in self.step.samples])
 
 
 class IdleRunner:
@@ -71,7 +71,14 @@ def decoding_loop(load: Load, policy: Literal["fcfs", "lpm"]) -> EngineLoop:
 
     def submit(requests: int, prompt: int, new_tokens: int) -> None:
         prompts = rng.integers(10_000, size=(requests, prompt), dtype=np.int32)
-        loop.step([EngineRequest(next(ids), each.tobytes(), SamplingParams(new_tokens)) for each in prompts])
+        loop.step(
+            [
+                EngineRequest(
+                    id=next(ids), packed_prompt=each.tobytes(), sampling=SamplingParams(max_new_tokens=new_tokens)
+                )
+                for each in prompts
+            ]
+        )
 
     submit(load.cached // 1000, 1000, 1)
     while not scheduler.idle:

@@ -76,7 +76,7 @@ def test_in_a_pipeline_a_page_moves_only_once_the_drafter_has_written_it():
     )  # fmt: skip
     tiered = OffloadRunner(runner, KVCopier(ops), Flags(model_path=""), Mesh(ParallelConfig(stages=2)), NodeShare())
 
-    tiered.forward(step := Step([0], [16], [0], [16]))
+    tiered.forward(step := Step(slots=[0], query_lens=[16], samples=[0], ends=[16]))
     tiered.move(SwapOps(offloads=[{1: 1}], loads=[{2: 1}]))
     tiered.sample(step, None)
     assert (target.cache.keys[2] == 5).all() and (drafter.cache.keys[2] == 7).all()

@@ -109,7 +109,7 @@ class Layer:
     def step(self, rows, qkv, shared=(), attend=True):
         slots, counts = zip(*rows, strict=True)
         ends = [self.lengths[slot] + count for slot, count in rows]
-        step = Step(slots, counts, [0] * len(rows), ends, shared=shared)
+        step = Step(slots=slots, query_lens=counts, samples=[0] * len(rows), ends=ends, shared=shared)
         shape = Shape.of(step)
         self.inputs.write(step, shape)
         inputs = self.inputs.sections(shape)

@@ -24,8 +24,23 @@ from headrace.contract.sampling import SamplingParams
 from headrace.contract.stats import SchedulerStats
 from headrace.router.dp_controller import DPController
 
-READY = EngineInfo("cpu", "float32", "cpu", 270, 72, 0, [], 1024, 16, 4096, 32, 256)
-IDLE = SchedulerStats(0, 0, 0, 0, 0.0, 0, 0, 0)
+READY = EngineInfo(
+    device="cpu",
+    dtype="float32",
+    kernels="cpu",
+    vocab_size=270,
+    hidden_size=72,
+    routed_experts=0,
+    logits_processors=[],
+    context_length=1024,
+    page_size=16,
+    max_total_tokens=4096,
+    max_running_requests=32,
+    chunked_prefill_size=256,
+)
+IDLE = SchedulerStats(
+    running=0, waiting=0, used_tokens=0, cached_tokens=0, usage=0.0, preemptions=0, drafted_tokens=0, accepted_drafts=0
+)
 
 
 class Link(list):
@@ -56,7 +71,7 @@ class Rig:
 
 
 def request(number, **fields):
-    return EngineRequest(number, b"\0" * 256, SamplingParams(8), **fields)
+    return EngineRequest(id=number, packed_prompt=b"\0" * 256, sampling=SamplingParams(max_new_tokens=8), **fields)
 
 
 def on_a_loop(test):
@@ -67,7 +82,7 @@ def on_a_loop(test):
 async def test_only_a_request_that_has_produced_nothing_and_is_not_pinned_moves_and_only_once():
     rig = Rig(replicas=3)
     rig.send([request(0), request(1), request(2), request(3, dp_rank=0), Abort(2)])
-    rig.receive(0, EngineOutputs([RequestOutput(1, [7])]))
+    rig.receive(0, EngineOutputs(outputs=[RequestOutput(id=1, tokens=[7])]))
     rig.receive(0, EngineDead("It was killed."))
     assert rig.links[0].killed and rig.links[1:] == [[request(0)], []]
     assert rig.errors() == dict.fromkeys([1, 2, 3], "Replica 0 has failed. It was killed.")
@@ -97,7 +112,7 @@ async def test_a_silent_replica_is_given_up_but_an_idle_one_is_not():
     rig.send([request(0)])
     while not rig.links[1]:
         await asyncio.sleep(0.01)
-    rig.receive(1, EngineOutputs([RequestOutput(0, [7], finish=Finish("length"))]))
+    rig.receive(1, EngineOutputs(outputs=[RequestOutput(id=0, tokens=[7], finish=Finish("length"))]))
     await asyncio.sleep(0.2)
     assert [link.killed for link in rig.links] == [True, False] and not rig.errors()
 
@@ -132,11 +147,11 @@ async def test_no_replica_releases_its_memory_unless_all_are_idle():
 async def test_tokens_arrive_under_the_version_of_their_own_replica():
     rig = Rig(weight_version="old")
     rig.send([request(0, dp_rank=0), request(1, dp_rank=1)])
-    rig.receive(0, EngineOutputs([RequestOutput(0, [1])], engine_state=EngineState("new")))
+    rig.receive(0, EngineOutputs(outputs=[RequestOutput(id=0, tokens=[1])], engine_state=EngineState("new")))
     for replica, token in ((0, 2), (1, 3), (0, 4)):
-        rig.receive(replica, EngineOutputs([RequestOutput(replica, [token])]))
+        rig.receive(replica, EngineOutputs(outputs=[RequestOutput(id=replica, tokens=[token])]))
     assert rig.events[-1].engine_state.weight_version == "old"
-    rig.receive(1, EngineOutputs([RequestOutput(1, [5])], engine_state=EngineState("new")))
+    rig.receive(1, EngineOutputs(outputs=[RequestOutput(id=1, tokens=[5])], engine_state=EngineState("new")))
     versions, current = {}, "old"
     for outputs in rig.events[1:]:  # as the front end reads them
         versions |= {output.tokens[0]: current for output in outputs.outputs}

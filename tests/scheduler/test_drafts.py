@@ -38,7 +38,7 @@ def test_drafts_stop_while_they_are_wrong_and_come_back_when_they_are_right(monk
     rig.drain(submit(0, [1, 2], 500))
     drafts = drafts_by_step(rig)
     assert drafts[1] > 1 and sum(drafts[20:200]) < 0.15 * 180 and drafts[-5] == 5
-    assert rig.tokens(0) == expected_output((None,), [1, 2], SamplingParams(500))
+    assert rig.tokens(0) == expected_output((None,), [1, 2], SamplingParams(max_new_tokens=500))
 
 
 def test_only_the_request_with_bad_drafts_goes_without(monkeypatch):

@@ -15,7 +15,7 @@ from headrace.contract.sampling import Constraint, SamplingParams
 TOKEN_BYTES = 4  # in a packed prompt
 
 
-class EngineConfig(Struct, frozen=True):
+class EngineConfig(Struct, frozen=True, kw_only=True):
     """What an engine is built from."""
 
     flags: Flags
@@ -29,7 +29,7 @@ class EngineConfig(Struct, frozen=True):
     engines_on_node: int = 1  # engines on this node, this one included
 
 
-class EngineRequest(Struct, frozen=True, tag=True, omit_defaults=True):
+class EngineRequest(Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):
     id: int  # made by the front end, and never used twice
     packed_prompt: bytes  # int32, so that the engine spends no time on converting it
     sampling: SamplingParams
@@ -85,7 +85,7 @@ class RequestTimes(Struct, frozen=True, array_like=True, gc=False):
     first_token: float
 
 
-class RequestOutput(Struct, frozen=True, array_like=True, gc=False):
+class RequestOutput(Struct, frozen=True, kw_only=True, array_like=True, gc=False):
     """What is new in one request since its last output."""
 
     id: int
@@ -112,7 +112,7 @@ class EngineState(Struct, frozen=True):
     paused: bool = False  # by a control call
 
 
-class EngineOutputs(Struct, frozen=True, tag=True):
+class EngineOutputs(Struct, frozen=True, kw_only=True, tag=True):
     """Sent at most once a step. An empty one is a heartbeat."""
 
     outputs: list[RequestOutput] = []
@@ -121,7 +121,7 @@ class EngineOutputs(Struct, frozen=True, tag=True):
     engine_state: EngineState | None = None  # set if it has changed; the change came after these outputs
 
 
-class EngineInfo(Struct, frozen=True, tag=True):
+class EngineInfo(Struct, frozen=True, kw_only=True, tag=True):
     """Sent once the engine is ready, with the settings that it resolved."""
 
     device: str

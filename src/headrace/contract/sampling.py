@@ -11,7 +11,7 @@ JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,32}"
 """Between the tokens of constrained JSON. It is bounded, or a model can fill its whole budget with blanks."""
 
 
-class SamplingParams(Struct, frozen=True, omit_defaults=True):
+class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_new_tokens: int
     min_new_tokens: int = 0
     temperature: float = 0.0  # 0 is greedy
@@ -38,7 +38,7 @@ class Constraint(Struct, frozen=True):
     alternative: str | None = None  # a Lark grammar that the whole output may match instead
 
 
-class LogprobQuery(Struct, frozen=True, omit_defaults=True):
+class LogprobQuery(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Asks for a `Logprob` for each output token, and for each prompt token from `prompt_from` on."""
 
     top: int = 0

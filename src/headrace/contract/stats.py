@@ -1,13 +1,12 @@
 """The scheduler's stats, for the log, /metrics and load balancers."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection
 from statistics import fmean
 
 from msgspec import Struct
-from msgspec.structs import astuple, replace
 
 
-class SchedulerStats(Struct, frozen=True):
+class SchedulerStats(Struct, frozen=True, kw_only=True):
     """Token counts are in whole pages, and are those of the fullest of the largest pools."""
 
     running: int
@@ -33,10 +32,10 @@ class SchedulerStats(Struct, frozen=True):
         return self.recent_cached_tokens / max(1, self.recent_prompt_tokens)
 
     @classmethod
-    def total(cls, loads: Collection["SchedulerStats"], usage: Callable[[Iterable[float]], float]) -> "SchedulerStats":
+    def total(cls, loads: Collection["SchedulerStats"]) -> "SchedulerStats":
+        """Of an engine's DP-attention ranks."""
         lengths = [each.avg_spec_accept_length for each in loads if each.avg_spec_accept_length]
-        return replace(
-            cls(*map(sum, zip(*map(astuple, loads), strict=True))),
-            usage=usage(each.usage for each in loads),
-            avg_spec_accept_length=fmean(lengths or [0.0]),
-        )
+        totals = {name: sum(getattr(each, name) for each in loads) for name in cls.__struct_fields__}
+        totals["usage"] = max(each.usage for each in loads)
+        totals["avg_spec_accept_length"] = fmean(lengths or [0.0])
+        return cls(**totals)

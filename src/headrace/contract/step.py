@@ -34,7 +34,7 @@ class LengthScaling(Struct, frozen=True):
         return prompt_length if self.grows else self.original + 1
 
 
-class NewRequest(Struct, frozen=True, gc=False):
+class NewRequest(Struct, frozen=True, kw_only=True, gc=False):
     """A new or resumed request, and its slot. After a preemption, `tokens` includes what it has generated."""
 
     slot: int
@@ -78,7 +78,7 @@ class SharedPrefix(Struct, frozen=True):
     length: int
 
 
-class Step(Struct, frozen=True):
+class Step(Struct, frozen=True, kw_only=True):
     """Row i computes the next `query_lens[i]` tokens of `slots[i]`, and samples after the last `samples[i]`.
 
     A row with k + 1 samples verifies k drafts. A row's start position is omitted: only the device knows it.
@@ -111,7 +111,7 @@ class Step(Struct, frozen=True):
         return self.padded or (sum(self.query_lens), len(self.query_lens), max(self.query_lens), max(self.outputs, 1))
 
 
-class StepResult(Struct, frozen=True):
+class StepResult(Struct, frozen=True, kw_only=True):
     """Lists have an entry for each row, and dictionaries are keyed by row."""
 
     tokens: list[list[int]]  # the accepted drafts and one token more; empty where nothing was sampled

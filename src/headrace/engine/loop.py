@@ -267,5 +267,9 @@ class EngineLoop:
         changed = num_running != self._sent_num_running or state != self._sent_state
         now = time.monotonic()
         if outputs or replies or changed or now - self._sent_at >= self._heartbeat_seconds:
-            self._send(EngineOutputs(outputs, replies, num_running, state if changed else None))
+            self._send(
+                EngineOutputs(
+                    outputs=outputs, replies=replies, num_running=num_running, engine_state=state if changed else None
+                )
+            )
             self._sent_at, self._sent_state, self._sent_num_running = now, state, num_running

@@ -129,7 +129,7 @@ class AsyncEngine:
         """Runs a request of one token."""
         # With a seed of its own, the probe does not advance the RNG that seeds other requests.
         sampling = SamplingFields(max_new_tokens=1, temperature=0, sampling_seed=0)
-        request = GenerationRequest([0], sampling, "probe", measured=False, logged=False)
+        request = GenerationRequest(prompt=[0], sampling=sampling, prompt_field="probe", measured=False, logged=False)
         if self.bundle.pooling:
             children = [self.input_processor.process_pooling_input(request, [0])]
         else:

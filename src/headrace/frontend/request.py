@@ -27,7 +27,7 @@ class BootstrapInfo(NamedTuple):
     room: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GenerationRequest:
     prompt: str | list[int]
     sampling: SamplingFields

@@ -215,7 +215,12 @@ class DPController:
         versions = {each.engine_state.weight_version for each in alive}
         version = versions.pop() if len(versions) == 1 else self._state.weight_version
         self._state = EngineState(version, any(each.engine_state.paused for each in alive))
-        event = EngineOutputs(self._outputs, self._responses, sum(each.max_running for each in alive), self._state)
+        event = EngineOutputs(
+            outputs=self._outputs,
+            replies=self._responses,
+            num_running=sum(each.max_running for each in alive),
+            engine_state=self._state,
+        )
         self._outputs, self._responses = [], []
         self._deliver(event)
 
@@ -250,7 +255,7 @@ class DPController:
         self._send_outputs()
 
     def _abort(self, request_id: int, message: str) -> None:
-        self._outputs.append(RequestOutput(request_id, [], finish=Finish("abort", message, 503)))
+        self._outputs.append(RequestOutput(id=request_id, tokens=[], finish=Finish("abort", message, 503)))
 
 
 def _prompt(request: EngineRequest) -> bytes:

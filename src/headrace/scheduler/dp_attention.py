@@ -86,7 +86,7 @@ class DPScheduler:
 
     def load(self) -> SchedulerStats:
         return replace(
-            SchedulerStats.total([each.load() for each in self.schedulers], usage=max),
+            SchedulerStats.total([each.load() for each in self.schedulers]),
             waiting=self.requests.num_waiting,  # these three are shared, so they do not add up
             waiting_tokens=self.requests.waiting_tokens,
             adapters=self._lora_slots.in_use,

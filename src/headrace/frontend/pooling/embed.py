@@ -84,7 +84,10 @@ class PoolingFields(Fields):
         sampling = SamplingFields(max_new_tokens=0, temperature=temperature, return_original_logprob=False)
         common: dict[str, Any] = self._common() | {"logprobs": Logprobs(token_ids=labels)}
         rows = zip(prompts, self._rids(len(prompts)), self._adapters(len(prompts)), strict=True)
-        requests = [GenerationRequest(each, sampling, name, rid=rid, adapter=own, **common) for each, rid, own in rows]
+        requests = [
+            GenerationRequest(prompt=each, sampling=sampling, prompt_field=name, rid=rid, adapter=own, **common)
+            for each, rid, own in rows
+        ]
         children = frontend.input_processor.process_inputs(requests, bounded)
         refuse_truncation([child.prompt for child in children], self.truncate_prompt_tokens)
         return children
@@ -102,7 +105,15 @@ class PoolingFields(Fields):
         children = []
         columns = (self._rids(len(inputs)), self._adapters(len(inputs)), encoded)
         for rid, adapter, (token_ids, num_type1_tokens, media) in zip(*columns, strict=True):
-            request = GenerationRequest(token_ids, NO_SAMPLING, name, rid=rid, media=media, adapter=adapter, **common)
+            request = GenerationRequest(
+                prompt=token_ids,
+                sampling=NO_SAMPLING,
+                prompt_field=name,
+                rid=rid,
+                media=media,
+                adapter=adapter,
+                **common,
+            )
             children.append(frontend.input_processor.process_pooling_input(request, token_ids, num_type1_tokens))
             if bounded:
                 size.add(children[-1])
