@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from headrace.ops.cpu.library import Argument, Native
+from headrace.ops.cpu.library import Native
+from headrace.ops.cpu.structs import Fields
 from headrace.ops.reference.ops import map_zeros
 
 Arena = dict[int, list[NDArray[np.float32]]]
@@ -47,13 +48,10 @@ class CpuGraph(TorchDispatchMode):
         self._lent.add(tensor.data_ptr())
         return tensor
 
-    def add(self, kernel: str, arguments: tuple[Argument, ...]) -> None:
-        self._calls.append(self._native.encode(kernel, arguments))
-        self._referenced += (
-            argument
-            for argument in arguments
-            if isinstance(argument, Tensor) and argument.untyped_storage().data_ptr() not in self._lent
-        )
+    def add(self, kernel: str, arguments: Fields) -> None:
+        tensors: list[Tensor] = []
+        self._calls.append(self._native.encode(kernel, arguments, tensors))
+        self._referenced += (tensor for tensor in tensors if tensor.untyped_storage().data_ptr() not in self._lent)
 
     def end_segment(self) -> None:
         if self._calls:

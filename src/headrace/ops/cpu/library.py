@@ -8,10 +8,9 @@ from pathlib import Path
 from torch import Tensor
 
 from headrace.ops.cpu.build import BuildError
+from headrace.ops.cpu.structs import Fields, kernel_structs
 
 CALL_BYTES = 64 * 8  # sizeof(Call)
-
-Argument = Tensor | int | float | None
 
 
 class Native:
@@ -26,6 +25,11 @@ class Native:
         library.pool_resize.argtypes = [ctypes.c_void_p, ctypes.c_int64]
         library.pool_destroy.argtypes = [ctypes.c_void_p]
         self.panel_width = ctypes.c_int64.in_dll(library, "panel_width").value
+        self._kernels = {
+            kernel: (struct.pack("P", ctypes.addressof(ctypes.c_char.in_dll(library, kernel))), layout)
+            for structs in kernel_structs().values()
+            for kernel, layout in structs.items()
+        }
         self._pool = library.pool_create(threads)
         self.close = weakref.finalize(self, library.pool_destroy, self._pool)
         self.close.atexit = False  # a daemon thread may still be inside a call then
@@ -34,14 +38,13 @@ class Native:
         """Uses `count` of the pool's threads. The others sleep."""
         self._library.pool_resize(self._pool, count)
 
-    def encode(self, kernel: str, arguments: tuple[Argument, ...]) -> bytes:
-        """A `Call` of kernels/kernel.h: the kernel's address, then each argument as a pointer, an int64 or a double."""
-        address = ctypes.addressof(ctypes.c_char.in_dll(self._library, kernel))
-        layout = "".join("d" if isinstance(argument, float) else "q" for argument in arguments)
-        words = [argument.data_ptr() if isinstance(argument, Tensor) else argument or 0 for argument in arguments]
-        call = bytearray(CALL_BYTES)
-        struct.pack_into("Q" + layout, call, 0, address, *words)
-        return bytes(call)
+    def encode(self, kernel: str, arguments: Fields, tensors: list[Tensor]) -> bytes:
+        """A `Call` of kernels/kernel.h. It holds bare addresses, whose tensors are added to `tensors`."""
+        address, layout = self._kernels[kernel]
+        return (address + layout.pack(arguments, tensors)).ljust(CALL_BYTES, b"\0")
+
+    def call(self, kernel: str, arguments: Fields) -> None:
+        self.run(self.encode(kernel, arguments, []))
 
     def run(self, calls: bytes) -> None:
         """Runs encoded calls in order, with the GIL released."""

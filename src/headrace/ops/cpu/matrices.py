@@ -43,7 +43,7 @@ class Matrices:
 
     def _pack(self, matrix: Matrix, first: int, rows: Tensor) -> None:
         rows = rows.to("cpu", matrix.data.dtype).contiguous()
-        self._native.run(self._native.encode("pack", (*matrix_of(matrix), rows, first, len(rows))))
+        self._native.call("pack", {"matrix": matrix_of(matrix), "rows": rows, "first": first, "count": len(rows)})
 
     def _carve(self, elements: int, dtype: torch.dtype) -> Tensor:
         """From large slabs, so that small matrices sit in huge pages too."""

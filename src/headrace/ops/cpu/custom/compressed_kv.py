@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from headrace.ops.cpu.arguments import cache_of, heads_of, paging_of, rotary_of
+from headrace.ops.cpu.arguments import batch_of, cache_of, heads_of, rotary_of
 from headrace.ops.custom.compressed_kv import CompressedKVOps, Compression
 from headrace.ops.types import Batch, Norm, PagedCache, RopeCache
 
@@ -18,9 +18,26 @@ class CpuCompressedKVOps(CompressedKVOps):
     def rope(
         self, heads: Tensor, rope_cache: RopeCache, norm: Norm | None, batch: Batch, backwards: bool = False
     ) -> None:
-        self.ops.call("rope", *heads.shape, *heads_of(heads), *rotary_of(norm, rope_cache), batch.positions, backwards)
+        tokens, num_heads, size = heads.shape
+        self.ops.call(
+            "rope",
+            tokens=tokens,
+            heads=num_heads,
+            size=size,
+            x=heads_of(heads),
+            rotary=rotary_of(norm, rope_cache),
+            positions=batch.positions,
+            backwards=backwards,
+        )
 
     def compress(self, recent: PagedCache, compressed: PagedCache, compression: Compression, batch: Batch) -> None:
         bias, norm, rope_cache = compression
-        caches = (*cache_of(recent), *paging_of(compressed, batch))
-        self.ops.call("compress_runs", len(batch.positions), bias, *rotary_of(norm, rope_cache), *caches)
+        self.ops.call(
+            "compress_runs",
+            tokens=len(batch.positions),
+            bias=bias,
+            rotary=rotary_of(norm, rope_cache),
+            recent=cache_of(recent),
+            compressed=cache_of(compressed),
+            batch=batch_of(batch),
+        )

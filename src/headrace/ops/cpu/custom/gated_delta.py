@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from headrace.ops.cpu.arguments import heads_of, paging_of, rows_of
+from headrace.ops.cpu.arguments import batch_of, cache_of, heads_of, rows_of
 from headrace.ops.custom.gated_delta import DeltaRule, GatedDeltaOps
 from headrace.ops.types import Batch, PagedCache
 
@@ -20,7 +20,14 @@ class CpuGatedDeltaOps(GatedDeltaOps):
     ) -> Tensor:
         output = self.ops.empty(len(inputs), len(rule.bias) * rule.value_size)
         self.ops.call(
-            "gated_delta_rule", *rows_of(output), *heads_of(inputs), *heads_of(gates), len(rule.conv_weight), *rule,
-            cache.states, *paging_of(cache, batch),
-        )  # fmt: skip
+            "gated_delta_rule",
+            output=rows_of(output),
+            inputs=heads_of(inputs),
+            gates=heads_of(gates),
+            conv_width=len(rule.conv_weight),
+            **rule._asdict(),
+            states=cache.states,
+            cache=cache_of(cache),
+            batch=batch_of(batch),
+        )
         return output

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from headrace.ops.cpu.arguments import heads_of, paging_of, rows_of
+from headrace.ops.cpu.arguments import batch_of, cache_of, heads_of, rows_of
 from headrace.ops.custom.sparse_attention import SparseAttentionOps
 from headrace.ops.types import Batch, PagedCache
 
@@ -17,8 +17,18 @@ class CpuSparseAttentionOps(SparseAttentionOps):
 
     def select_keys(self, queries: Tensor, weights: Tensor, budget: int, cache: PagedCache, batch: Batch) -> Tensor:
         selected = self.ops.integers(len(queries) * budget).view(-1, budget)
-        indexer = (*heads_of(queries), *rows_of(weights), *weights.shape)
-        self.ops.call("select_keys", selected, budget, *indexer, *paging_of(cache, batch))
+        tokens, heads = weights.shape
+        self.ops.call(
+            "select_keys",
+            selected=selected,
+            budget=budget,
+            queries=heads_of(queries),
+            weights=rows_of(weights),
+            tokens=tokens,
+            heads=heads,
+            cache=cache_of(cache),
+            batch=batch_of(batch),
+        )
         return selected
 
     def attend(

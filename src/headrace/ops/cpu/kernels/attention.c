@@ -350,4 +350,4 @@ static void attend_run(const void *arguments, int64_t task, int64_t tasks) {
     }
 }
 
-const Kernel attend = {attend_count, attend_run};
+KERNEL(attend, Attend, attend_count, attend_run);

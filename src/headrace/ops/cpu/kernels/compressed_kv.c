@@ -36,7 +36,7 @@ static void rope_run(const void *arguments, int64_t token, int64_t tasks) {
     }
 }
 
-const Kernel rope = {token_count, rope_run};
+KERNEL(rope, Rope, token_count, rope_run);
 
 typedef struct {
     int64_t tokens;
@@ -52,7 +52,7 @@ static void store_run(const void *arguments, int64_t token, int64_t tasks) {
     store_entry(cache, entry, 0, NULL, row_of(store->values, token));
 }
 
-const Kernel store_values = {token_count, store_run};
+KERNEL(store_values, Store, token_count, store_run);
 
 static void recall_run(const void *arguments, int64_t token, int64_t tasks) {
     const Store *store = arguments;
@@ -61,7 +61,7 @@ static void recall_run(const void *arguments, int64_t token, int64_t tasks) {
     memcpy(row_of(store->values, token), value_at(cache, entry), cache->value_size * sizeof(float));
 }
 
-const Kernel recall_values = {token_count, recall_run};
+KERNEL(recall_values, Store, token_count, recall_run);
 
 typedef struct {
     int64_t tokens;
@@ -98,4 +98,4 @@ static void compress_run(const void *arguments, int64_t token, int64_t tasks) {
     store_entry(compressed, numbered_entry(compressed, slot, end / stride - 1), 0, NULL, pooled);
 }
 
-const Kernel compress_runs = {token_count, compress_run};
+KERNEL(compress_runs, Compress, token_count, compress_run);

@@ -45,7 +45,7 @@ static void norm_run(const void *arguments, int64_t task, int64_t tasks) {
     }
 }
 
-const Kernel norm = {norm_count, norm_run};
+KERNEL(norm, Norm, norm_count, norm_run);
 
 typedef struct {
     Rows output;
@@ -73,7 +73,7 @@ static void activate_run(const void *arguments, int64_t task, int64_t tasks) {
     }
 }
 
-const Kernel activate_rows = {activate_count, activate_run};
+KERNEL(activate_rows, Activate, activate_count, activate_run);
 
 typedef struct {
     Rows output;
@@ -98,4 +98,4 @@ static void average_run(const void *arguments, int64_t row, int64_t tasks) {
     for (int64_t column = 0; column < average->width; column++) output[column] /= length;
 }
 
-const Kernel average = {average_count, average_run};
+KERNEL(average, Average, average_count, average_run);

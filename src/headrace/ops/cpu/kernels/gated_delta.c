@@ -154,4 +154,4 @@ static void gated_delta_run(const void *arguments, int64_t task, int64_t tasks) 
     }
 }
 
-const Kernel gated_delta_rule = {gated_delta_count, gated_delta_run};
+KERNEL(gated_delta_rule, GatedDelta, gated_delta_count, gated_delta_run);

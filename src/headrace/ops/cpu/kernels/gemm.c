@@ -178,7 +178,7 @@ static void linear_run(const void *arguments, int64_t task, int64_t tasks) {
     free(dequantized);
 }
 
-const Kernel linear = {linear_count, linear_run};
+KERNEL(linear, Linear, linear_count, linear_run);
 
 void linear_part(const Linear *linear, int64_t part, int64_t parts) {
     for (int64_t block = 0, blocks = row_blocks(linear); block < blocks; block++) {
@@ -204,4 +204,4 @@ static void by_head_run(const void *arguments, int64_t head, int64_t tasks) {
     linear_part(&own, 0, 1);
 }
 
-const Kernel linear_by_head = {by_head_count, by_head_run};
+KERNEL(linear_by_head, ByHead, by_head_count, by_head_run);

@@ -72,7 +72,7 @@ static void pre_run(const void *arguments, int64_t token, int64_t tasks) {
     sinkhorn(shares + count, logits + 2 * count, count, pre->rounds, pre->eps);
 }
 
-const Kernel hyper_connections_pre = {streams_count, pre_run};
+KERNEL(hyper_connections_pre, Pre, streams_count, pre_run);
 
 typedef struct {
     Streams of;
@@ -99,4 +99,4 @@ static void post_run(const void *arguments, int64_t token, int64_t tasks) {
     }
 }
 
-const Kernel hyper_connections_post = {streams_count, post_run};
+KERNEL(hyper_connections_post, Post, streams_count, post_run);

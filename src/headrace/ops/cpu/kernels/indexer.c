@@ -101,4 +101,4 @@ static void select_run(const void *arguments, int64_t token, int64_t tasks) {
     free(ranks);
 }
 
-const Kernel select_keys = {select_count, select_run};
+KERNEL(select_keys, Select, select_count, select_run);

@@ -1,4 +1,4 @@
-// A kernel is a number of independent tasks. Its arguments are a struct of 8-byte fields, which Python packs in order.
+// A kernel is a number of independent tasks. Its arguments are a struct of 8-byte fields, which Python fills by name.
 #pragma once
 
 #include "vector.h"
@@ -14,6 +14,11 @@ typedef struct {
     const Kernel *kernel;
     int64_t arguments[ARGUMENT_WORDS];
 } Call;
+
+// Exports a kernel. structs.py finds its struct here, whose fields are pointers, int64_t, double or such structs.
+#define KERNEL(name, Arguments, count, run)                                                        \
+    _Static_assert(sizeof(Arguments) <= ARGUMENT_WORDS * sizeof(int64_t), "raise ARGUMENT_WORDS"); \
+    const Kernel name = {count, run}
 
 // A float32 tensor of two axes.
 typedef struct {

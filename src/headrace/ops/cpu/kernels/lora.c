@@ -36,4 +36,4 @@ static void lora_run(const void *arguments, int64_t task, int64_t tasks) {
     }
 }
 
-const Kernel lora_linear = {lora_count, lora_run};
+KERNEL(lora_linear, Lora, lora_count, lora_run);

@@ -52,7 +52,7 @@ static void pack_run(const void *arguments, int64_t task, int64_t tasks) {
     }
 }
 
-const Kernel pack = {pack_count, pack_run};
+KERNEL(pack, Pack, pack_count, pack_run);
 
 // Embedding: reads outputs back as rows, so that a tied head and embedding are stored once. They are never quantised.
 
@@ -76,4 +76,4 @@ static void embed_run(const void *arguments, int64_t token, int64_t tasks) {
     }
 }
 
-const Kernel embed = {embed_count, embed_run};
+KERNEL(embed, Embed, embed_count, embed_run);

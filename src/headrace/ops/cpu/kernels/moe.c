@@ -42,7 +42,7 @@ static void sort_run(const void *arguments, int64_t task, int64_t tasks) {
     }
 }
 
-const Kernel sort_pairs = {one_task, sort_run};
+KERNEL(sort_pairs, Pairs, one_task, sort_run);
 
 typedef struct {
     Pairs pairs;
@@ -60,7 +60,7 @@ static void permute_run(const void *arguments, int64_t token, int64_t tasks) {
     }
 }
 
-const Kernel permute_pairs = {token_count, permute_run};
+KERNEL(permute_pairs, Permute, token_count, permute_run);
 
 // A task is one busy expert and a run of its panels.
 typedef struct {
@@ -87,7 +87,7 @@ static void grouped_run(const void *arguments, int64_t task, int64_t tasks) {
     linear_part(&own, task % parts, parts);
 }
 
-const Kernel grouped_linear = {grouped_count, grouped_run};
+KERNEL(grouped_linear, Grouped, grouped_count, grouped_run);
 
 typedef struct {
     Pairs pairs;
@@ -109,7 +109,7 @@ static void gate_run(const void *arguments, int64_t token, int64_t tasks) {
     }
 }
 
-const Kernel gate_pairs = {token_count, gate_run};
+KERNEL(gate_pairs, Gate, token_count, gate_run);
 
 typedef struct {
     Pairs pairs;
@@ -134,4 +134,4 @@ static void combine_run(const void *arguments, int64_t token, int64_t tasks) {
     }
 }
 
-const Kernel combine_pairs = {token_count, combine_run};
+KERNEL(combine_pairs, Combine, token_count, combine_run);

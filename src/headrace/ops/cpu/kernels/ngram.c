@@ -36,4 +36,4 @@ static void ngram_run(const void *arguments, int64_t row, int64_t tasks) {
     }
 }
 
-const Kernel ngram_propose = {ngram_count, ngram_run};
+KERNEL(ngram_propose, Ngram, ngram_count, ngram_run);

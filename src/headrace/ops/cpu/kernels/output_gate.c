@@ -31,4 +31,4 @@ static void gate_run(const void *arguments, int64_t token, int64_t tasks) {
     }
 }
 
-const Kernel gate_heads = {gate_count, gate_run};
+KERNEL(gate_heads, Gate, gate_count, gate_run);

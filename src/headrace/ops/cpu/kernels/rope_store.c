@@ -55,7 +55,7 @@ static void rotate_run(const void *arguments, int64_t task, int64_t tasks) {
     }
 }
 
-const Kernel rotate_and_store = {rotate_count, rotate_run};
+KERNEL(rotate_and_store, Rotate, rotate_count, rotate_run);
 
 typedef struct {
     Heads queries;
@@ -89,4 +89,4 @@ static void rotate_queries_run(const void *arguments, int64_t task, int64_t task
     }
 }
 
-const Kernel rotate_queries = {rotate_queries_count, rotate_queries_run};
+KERNEL(rotate_queries, RotateQueries, rotate_queries_count, rotate_queries_run);

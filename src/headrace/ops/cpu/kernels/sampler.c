@@ -123,7 +123,7 @@ static void sample_run(const void *arguments, int64_t task, int64_t tasks) {
     sample->output[task] = sample_token(sample, task);
 }
 
-const Kernel sample = {sample_count, sample_run};
+KERNEL(sample, Sample, sample_count, sample_run);
 
 typedef struct {
     Rows logits;
@@ -149,4 +149,4 @@ static void mask_run(const void *arguments, int64_t task, int64_t tasks) {
     }
 }
 
-const Kernel mask = {mask_count, mask_run};
+KERNEL(mask, Mask, mask_count, mask_run);

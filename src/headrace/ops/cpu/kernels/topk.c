@@ -97,4 +97,4 @@ static void route_run(const void *arguments, int64_t token, int64_t tasks) {
     }
 }
 
-const Kernel route = {route_count, route_run};
+KERNEL(route, Route, route_count, route_run);
