@@ -10,7 +10,7 @@ from headrace.ops import Batch, Norm, RopeCache, SharedPrefixes
 from headrace.ops.custom.compressed_kv import CompressedKVOps, Compression
 from headrace.ops.custom.hyper_connections import HyperConnectionOps, Mixing
 from headrace.ops.custom.sparse_attention import SparseAttentionOps
-from tests.ops.conftest import make_matrix
+from tests.ops.conftest import interpret_only, make_matrix
 
 SLOTS, PAGE, LONGEST, WINDOW = 2, 16, 96, 11
 STEPS = [[(0, 37), (1, 3)], [(1, 1), (0, 2)], [(0, 1)], [(1, 21), (0, 9)]]
@@ -71,6 +71,7 @@ def run_steps(ops, put, heads, size, stride, series, budget, scale=None):
             lengths[slot] += count
 
 
+@interpret_only("case", (2, 40, 20, 1, 0))
 @pytest.mark.parametrize("case", [(3, 20, 1, 1, 0), (2, 40, 20, 1, 0), (18, 24, 3, 2, 0), (32, 16, 2, 2, 5)], ids=str)
 def test_attention_to_a_window_and_compressed_kv_equals_the_reference(kernels, case):
     if case[-1] and kernels.ops.cache_dtype != torch.float32:

@@ -15,6 +15,7 @@ from headrace.contract.sampling import LogprobQuery, SamplingParams
 from headrace.contract.step import LengthScaling
 from tests.scheduler.rig import Rig, capacity, host_config
 from tests.support.fake_runner import FULL, STATE, VOCAB, expected_next, expected_output, scaled_length
+from tests.support.rotation import rotate, slow_except
 
 capacities = st.builds(
     capacity,
@@ -107,10 +108,11 @@ def check_outcomes(rig, submitted, expected, aborted):
     assert not cache.tree.root.children and not cache.tree.root.lock_ref
 
 
-@settings(max_examples=600, deadline=None)
+@pytest.mark.parametrize("part", slow_except(range(3), 0))
+@settings(max_examples=200, deadline=None)
 @given(capacities, st.sampled_from(["fcfs", "lpm"]), st.booleans(), st.sampled_from([0, 0, 0.5, 1]), st.integers())
-def test_every_request_gets_its_own_tokens_and_every_page_comes_back(capacity, policy, reuse, readiness, seed):
-    rng = random.Random(seed)
+def test_every_request_gets_its_own_tokens_and_every_page_comes_back(part, capacity, policy, reuse, readiness, seed):
+    rng = random.Random(f"{part} {seed}")
     cost = rng.choice([None, CostModel(token=0.01, pair=0.001)])
     host = (
         host_config(capacity, rng.choice([1, 4, 40]), rng.choice([1, 3, 99])) if reuse and rng.random() < 0.7 else None
@@ -122,6 +124,7 @@ def test_every_request_gets_its_own_tokens_and_every_page_comes_back(capacity, p
     check_random_traffic(rig, rng, requests=12)
 
 
+@rotate()
 @pytest.mark.parametrize("group", [SlidingWindowGroup(20), STATE])
 @pytest.mark.parametrize("host_pages", [0, 60])
 def test_nothing_leaks_from_200_mixed_requests_with_aborts_on_a_tiny_pool(group, host_pages):

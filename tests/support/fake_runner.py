@@ -5,6 +5,7 @@ changes the tokens. A recurrent state is the tokens that have gone into it.
 """
 
 import zlib
+from array import array
 
 from headrace.contract.extras import Extras
 from headrace.contract.kv_cache import NULL_PAGE, FullGroup, SlidingWindowGroup, StateGroup
@@ -20,7 +21,7 @@ def digest(*values):
 
 
 def entry(group, tokens, rope_length):
-    return digest(group, tokens) + rope_length
+    return zlib.crc32(array("i", tokens), group) + rope_length
 
 
 def scaled_length(scaling, prompt, tokens):
