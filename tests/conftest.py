@@ -11,6 +11,7 @@ if not torch.cuda.is_available():
 
 from tests.support.c_kernels import build_once
 from tests.support.engines import DEVICES, Script, Valve
+from tests.support.ranks import forked_workers  # noqa: F401
 from tests.support.rotation import mark_slow_cases
 from tests.support.tiny import save_tiny
 

@@ -1,4 +1,3 @@
 """Fixtures that the tests of ranks borrow from other packages."""
 
 from tests.speculative.conftest import proposals  # noqa: F401
-from tests.support.ranks import forked_workers  # noqa: F401

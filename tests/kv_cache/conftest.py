@@ -2,4 +2,3 @@
 
 from tests.engine.conftest import results_arrive_late  # noqa: F401
 from tests.speculative.conftest import proposals  # noqa: F401
-from tests.support.ranks import forked_workers  # noqa: F401
