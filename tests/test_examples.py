@@ -39,6 +39,7 @@ def test_every_example_is_run_here():
     assert set(names) == {path.stem for path in EXAMPLES.glob("*.py")}
 
 
+@pytest.mark.slow
 def test_the_offline_batch_answers_in_order_and_streams():
     assert run("offline_batch", pinned(SMOLLM)) == [
         "The capital of France is Paris (2 tokens)",

@@ -26,6 +26,12 @@ def bench(tmp_path, *arguments):
     return json.loads((tmp_path / "out.json").read_text())["results"]
 
 
+@pytest.fixture
+def given_ceilings(monkeypatch):
+    """Measuring them takes seconds, so only one test does."""
+    monkeypatch.setattr("headrace.cli.bench.measure_ceilings", lambda ops: Ceilings("any", 1e10, 1e11))
+
+
 def test_the_mixed_workload_has_the_totals_of_the_benchmark_that_it_follows():
     assert [sum(column) for column in zip(*WORKLOADS["G1"].lengths(), strict=True)] == [142_827, 133_966]
 
@@ -69,12 +75,13 @@ def test_latencies_of_a_large_batch_in_process_come_from_the_requests_that_strea
     assert result.first_token_ms["max"] == result.inter_token_ms["max"] == 1000
 
 
-def test_a_schema_can_be_measured_beside_none(tiny_llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("headrace.bench.limit.STREAMED_BYTES", 1 << 24)
+@pytest.mark.usefixtures("given_ceilings")
+def test_a_schema_can_be_measured_beside_none(tiny_llama, tmp_path):
     results = bench(tmp_path, tiny_llama, "--device", "cpu", "--workload", "C1", "--with-schema")
     assert [result["target"] for result in results] == ["in process", "in process, schema"]
 
 
+@pytest.mark.usefixtures("given_ceilings")
 def test_servers_are_measured_interleaved_with_the_shared_prefix_cached(tiny_llama, tmp_path):
     with serve_in_process(tiny_llama, api_key="key") as first, serve_in_process(tiny_llama) as second:
         urls = [first.openai_url, str(second.base_url)]
@@ -87,8 +94,8 @@ def test_servers_are_measured_interleaved_with_the_shared_prefix_cached(tiny_lla
         assert first.load()["cached_tokens"] == second.load()["cached_tokens"] == 2 * (512 + 16 * 48)
 
 
+@pytest.mark.usefixtures("given_ceilings")
 def test_random_loras_are_given_to_the_requests_round_robin(tiny_llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("headrace.bench.limit.STREAMED_BYTES", 1 << 24)
     new_requests, write = [], LoRAManager.write
     monkeypatch.setattr(
         LoRAManager, "write", lambda own, step: (new_requests.extend(step.new_requests), write(own, step))

@@ -33,11 +33,11 @@ REQUESTS = [
 CROWDED = {"chunked_prefill_size": 23, "max_total_tokens": 112, "max_device_loras": 1, "enable_metrics": True}
 
 
-def mixed_batch(engine, only=slice(None)):
+def mixed_batch(engine, only=slice(None), new_tokens=24):
     prompts = [SHARED + random_ids(2 + 5 * index, seed=index) for index in range(len(REQUESTS))]
     fields = {
         "input_ids": prompts,
-        "sampling_params": [greedy(24, **sampling) for sampling, _ in REQUESTS],
+        "sampling_params": [greedy(new_tokens, **sampling) for sampling, _ in REQUESTS],
         "lora_path": [adapter for _, adapter in REQUESTS],
         "custom_logit_processor": [None, None, None, None, "checksum", "checksum"],
     }
@@ -77,6 +77,7 @@ def test_drafts_loras_grammars_processors_and_preemption_give_what_one_process_g
     assert load["drafted_tokens"] and load["running"] == load["used_tokens"] == 0
 
 
+@slow_when(lambda drafter: drafter != "eagle3")
 @pytest.mark.parametrize(("drafter", "layout"), [("eagle3", "tp2-pp2"), ("deepseek-v3", "dp2-ep2-pp2")])
 def test_a_sharded_drafter_drafts_as_the_reference_does(tmp_path, proposals, drafter, layout):
     flags, propose = DRAFTERS[drafter](tmp_path)
@@ -88,17 +89,18 @@ def test_a_sharded_drafter_drafts_as_the_reference_does(tmp_path, proposals, dra
         assert drafts == propose(tokens, 3, lambda logits, _: int(logits.argmax()))
 
 
-@slow_when(lambda layout: "ep" in layout)
+@slow_when(lambda layout, new_tokens: "ep" in layout or new_tokens > 3)
+@pytest.mark.parametrize("new_tokens", [3, 24])
 @pytest.mark.parametrize("layout", [{"tp": 3}, {"tp": 3, "ep": 3, "enable_dp_attention": True}], ids=str)
-def test_a_request_gives_the_same_bits_alone_and_in_a_batch_on_any_dp_rank(tmp_path, device, layout):
+def test_a_request_gives_the_same_bits_alone_and_in_a_batch_on_any_dp_rank(tmp_path, device, layout, new_tokens):
     sizes = {"num_key_value_heads": 3, "num_experts": 6, "moe_intermediate_size": 48, "intermediate_size": 48}
     save_tiny(tmp_path, "qwen2_moe", num_experts_per_tok=3, shared_expert_intermediate_size=30, **sizes)
     paths = {name: save_full_adapter(tmp_path, tmp_path / name, seed) for seed, name in enumerate("ab")}
     flags = CROWDED | {"lora_paths": paths, "logits_processors": {"checksum": Checksum}, "device": device}
     with open_ranks(tmp_path, **flags, **layout, enable_deterministic_inference=True) as engine:
-        alone = [mixed_batch(engine, slice(index, index + 1))[0] for index in range(len(REQUESTS))]
+        alone = [mixed_batch(engine, slice(index, index + 1), new_tokens)[0] for index in range(len(REQUESTS))]
         assert engine.flush_cache().success
-        assert scores(mixed_batch(engine)) == scores(alone)
+        assert scores(mixed_batch(engine, new_tokens=new_tokens)) == scores(alone)
 
 
 @rotate("name")

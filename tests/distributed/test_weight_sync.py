@@ -10,6 +10,7 @@ from torch import distributed
 
 from tests.distributed.test_layouts import EXPERT_LAYOUTS, FAMILIES, LAYOUTS
 from tests.support.ranks import loopback_store, open_ranks
+from tests.support.rotation import slow_when
 from tests.support.tiny import save_tiny
 from tests.weight_sync.support import assert_done, assert_lacks, assert_serves, retrained
 
@@ -19,6 +20,7 @@ def old(tmp_path):
     return save_tiny(tmp_path, FAMILIES["experts"][0], **FAMILIES["experts"][1])
 
 
+@slow_when(lambda layout: "ep" in layout)
 @pytest.mark.parametrize("layout", [LAYOUTS["tp2-pp2"], EXPERT_LAYOUTS["dp2-ep2"]], ids=str)
 def test_weights_come_from_disk_and_from_tensors_and_survive_a_release(tmp_path, old, device, layout, monkeypatch):
     monkeypatch.setattr("headrace.weight_sync.distributed.PIECE_BYTES", 10_000)

@@ -19,7 +19,6 @@ from headrace.server.sglang import generate, management
 from tests.server.agents.support import serve_for_agents
 from tests.server.samples import FULL, LEAST, POOLING
 from tests.support.pooling import save_pooling
-from tests.support.rotation import slow_except
 from tests.support.servers import serve_in_process
 
 KINDS = {
@@ -177,7 +176,8 @@ def operations_of(spec):
     return [each for each in operations if each.path not in ADMIN_PATHS and each.method != "put"]
 
 
-@pytest.mark.parametrize("mode", slow_except(GenerationMode, GenerationMode.POSITIVE))
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", GenerationMode)
 def test_schemathesis_finds_no_500(server_for, spec, mode):
     statuses = set()
     for operation in operations_of(spec):

@@ -179,6 +179,7 @@ def test_a_model_without_eyes_is_offered_no_images(plain_page):
     assert plain_page.texts("#problem, #attach, .attachment") == ["This model does not take images."]
 
 
+@pytest.mark.slow
 def test_every_sampling_control_and_the_schema_are_sent_and_honoured(page, gifted):
     numbers = {"temperature": 0.7, "top_p": 0.9, "top_k": 40, "min_p": 0.01, "max_tokens": 60, "seed": 7}
     numbers |= {"repetition_penalty": 1.1, "presence_penalty": -0.5, "top_logprobs": 2}

@@ -65,7 +65,7 @@ async def soak(server, processes, questions, visits, rounds):
 @pytest.mark.parametrize(
     ("device", "distinct", "visits", "rounds"),
     [
-        pytest.param("cpu", 40, 240, 3, id="short"),
+        pytest.param("cpu", 40, 240, 3, id="short", marks=pytest.mark.slow),
         pytest.param("cpu", 600, 20_000, 20, id="long", marks=[pytest.mark.slow, pytest.mark.timeout(7200)]),
         pytest.param("cuda", 150, 2_000, 6, id="cuda", marks=pytest.mark.gpu),
     ],

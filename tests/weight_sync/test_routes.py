@@ -187,6 +187,7 @@ def test_sigterm_in_a_pause_ends_the_waiting_requests_and_the_server(old, tmp_pa
         assert process.wait(20) in (0, -signal.SIGTERM)
 
 
+@pytest.mark.slow
 def test_a_trainer_that_stops_halfway_leaves_the_old_weights_serving(old, new, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", min(socket.if_nameindex())[1])
     with serve_in_process(old[0], allow_admin_without_key=True, watchdog_timeout=3) as client:

@@ -121,9 +121,9 @@ def gather(parser, pieces, **ending):
     return reply
 
 
-def read(form, text, tools=TOOLS, prompt=PROMPT, **options):
-    """The reply, which has to be the same whole, by character, and cut in two at any place."""
+def read(form, text, tools=TOOLS, prompt=PROMPT, stride=1, **options):
+    """The reply, which has to be the same whole, by character, and cut in two at any multiple of `stride`."""
     whole = gather(form.parser(prompt, tools, **options), [text])
-    for pieces in [text, *([text[:cut], text[cut:]] for cut in range(len(text)))]:
+    for pieces in [text, *([text[:cut], text[cut:]] for cut in range(0, len(text), stride))]:
         assert gather(form.parser(prompt, tools, **options), pieces) == whole, pieces
     return whole.decoded()

@@ -4,6 +4,7 @@ import pytest
 
 from tests.frontend.parsers.samples import CALLS, SAMPLES
 from tests.frontend.parsers.support import PROMPT, TOOLS, Reply, chat_format, gather, read
+from tests.support.rotation import slow_except
 
 OSLO = ("get_weather", {"city": "Oslo", "days": 2})
 TIME = ("get_time", {})
@@ -18,7 +19,11 @@ GLM = (
     "<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call>"
 )
 
+# Trying every cut takes time that is quadratic in the text.
+some_cuts_then_all = pytest.mark.parametrize("stride", slow_except([11, 1], 11))
 
+
+@some_cuts_then_all
 @pytest.mark.parametrize(
     ("right", "wrong"),
     [
@@ -39,13 +44,14 @@ GLM = (
         ("=get_weather>", "=functions.get_weather"),
     ],
 )
-def test_a_qwen_call_may_have_a_tag_wrong(right, wrong):
+def test_a_qwen_call_may_have_a_tag_wrong(right, wrong, stride):
     text = QWEN.replace(right, wrong)
     assert text != QWEN
-    assert read(chat_format("qwen3_coder"), text) == Reply(calls=[OSLO])
-    assert read(chat_format("qwen3_coder"), f"{text}\n{QWEN}") == Reply(calls=[OSLO, OSLO])
+    assert read(chat_format("qwen3_coder"), text, stride=stride) == Reply(calls=[OSLO])
+    assert read(chat_format("qwen3_coder"), f"{text}\n{QWEN}", stride=stride) == Reply(calls=[OSLO, OSLO])
 
 
+@some_cuts_then_all
 @pytest.mark.parametrize("name", ["glm45", "glm47"])
 @pytest.mark.parametrize(
     ("right", "wrong"),
@@ -59,10 +65,10 @@ def test_a_qwen_call_may_have_a_tag_wrong(right, wrong):
         ("<arg_key>", "<arg_key><arg_key>"),
     ],
 )
-def test_a_glm_call_may_have_a_tag_wrong(name, right, wrong):
+def test_a_glm_call_may_have_a_tag_wrong(name, right, wrong, stride):
     text = GLM.replace(right, wrong).replace("\n", "\n" if name == "glm45" else "")
-    assert read(chat_format(name), text) == Reply(calls=[OSLO])
-    assert read(chat_format(name), text + text) == Reply(calls=[OSLO, OSLO])
+    assert read(chat_format(name), text, stride=stride) == Reply(calls=[OSLO])
+    assert read(chat_format(name), text + text, stride=stride) == Reply(calls=[OSLO, OSLO])
 
 
 @pytest.mark.parametrize(
@@ -80,6 +86,7 @@ def test_a_tag_from_which_no_call_goes_on_is_part_of_the_value(text):
     assert reply == Reply(calls=[("get_weather", {"city": text, "days": 2})])
 
 
+@some_cuts_then_all
 @pytest.mark.parametrize(
     ("written", "meant"),
     [
@@ -103,10 +110,11 @@ def test_a_tag_from_which_no_call_goes_on_is_part_of_the_value(text):
     ],
 )
 @pytest.mark.parametrize("sample", ["hermes", "kimi_k2"])
-def test_broken_json_gives_the_arguments_that_were_meant(sample, written, meant):
+def test_broken_json_gives_the_arguments_that_were_meant(sample, written, meant, stride):
     name, text = SAMPLES[sample]
     before, _, after = text.rpartition("{}")
-    assert read(chat_format(name), before + written + after) == Reply(calls=[CALLS[0], ("get_time", meant)])
+    reply = read(chat_format(name), before + written + after, stride=stride)
+    assert reply == Reply(calls=[CALLS[0], ("get_time", meant)])
 
 
 @pytest.mark.parametrize(
@@ -170,13 +178,14 @@ def test_a_python_string_may_hold_line_breaks_and_apostrophes():
     assert reply == Reply(calls=[("get_weather", {"city": "L'Aquila\nItaly"})])
 
 
+@some_cuts_then_all
 @pytest.mark.parametrize("kind", ["added", "special"])
-def test_calls_that_end_the_reply_count_though_the_reasoning_was_not_closed(kind):
+def test_calls_that_end_the_reply_count_though_the_reasoning_was_not_closed(kind, stride):
     form = chat_format("qwen3_coder", "qwen3", kind)
-    assert read(form, f"<think>Hmm\n\n{QWEN}\n{QWEN}\n") == Reply(calls=[OSLO, OSLO], reasoning="Hmm")
+    assert read(form, f"<think>Hmm\n\n{QWEN}\n{QWEN}\n", stride=stride) == Reply(calls=[OSLO, OSLO], reasoning="Hmm")
     for thought in (f"Like {QWEN}, or not", "Use <tool_call> then", QWEN[:60]):
         kept = thought if kind == "added" else thought.replace("<tool_call>", "").replace("</tool_call>", "")
-        assert read(form, f"<think>{thought}</think>No") == Reply("No", reasoning=kept.strip())
+        assert read(form, f"<think>{thought}</think>No", stride=stride) == Reply("No", reasoning=kept.strip())
 
 
 def test_a_call_in_reasoning_that_is_cut_off_stays_reasoning():
