@@ -9,21 +9,38 @@ WORKERS ?= 2
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock
 
-.PHONY: run test test-all test-clients test-install lint lock
+# Each worker takes a run of neighbouring tests, so few fixtures are built twice, and steals more when it has none left.
+PYTEST_ON_WORKERS := $(BIN)/pytest -q -n $(WORKERS) --dist worksteal --ignore tests/clients --ignore tests/install
+# The first target runs throughout, and the others one after another beside it.
+OVERLAP := --no-print-directory --keep-going --jobs 2
+
+.PHONY: run test test-all test-quick test-matrix test-soak test-clients test-install test-install-all lint lock
 
 run: $(VENV)/.runtime
 	$(BIN)/headrace serve $(MODEL) $(addprefix --revision ,$(REVISION)) $(FLAGS)
 
-test: lint
-	$(BIN)/pytest -q -n $(WORKERS) -m "not slow and not install"
+test: $(VENV)/.test
+	@$(MAKE) $(OVERLAP) test-quick lint
 
-test-all: lint test-clients $(VENV)/.ray
-	$(BIN)/pytest -q -n $(WORKERS) --ignore tests/clients -m "not install"
-	$(BIN)/pytest -q -m install
+test-all: $(VENV)/.ray $(VENV)/.clients
+	@$(MAKE) $(OVERLAP) test-matrix lint test-clients test-install-all test-soak
+
+test-quick: $(VENV)/.test
+	$(PYTEST_ON_WORKERS) -m "not slow"
+
+test-matrix: $(VENV)/.ray
+	$(PYTEST_ON_WORKERS) --ignore tests/soak
+
+# Apart from the matrix, where a worker might begin the long soak last.
+test-soak: $(VENV)/.test
+	$(BIN)/pytest -q tests/soak
 
 # The wheel in a new environment, with no lock.
 test-install: $(VENV)/.test
 	$(BIN)/pytest -q tests/install -m "not slow"
+
+test-install-all: $(VENV)/.test
+	$(BIN)/pytest -q tests/install
 
 # In one process of their own, so that they share a server and no other test sees the clients' packages.
 test-clients: $(VENV)/.clients
