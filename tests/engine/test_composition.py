@@ -174,7 +174,7 @@ def test_drafts_grammars_windows_chunks_cache_hits_preemption_and_overlap_work_t
     assert finished and all(re.fullmatch(REGEX, reply["text"]) for reply in finished)
 
 
-@quick_on("mixed-windows", "compressed-hyper")
+@quick_on("mixed-windows")
 def test_the_hierarchical_cache_works_with_all_other_features(folder, setting, alone):
     flags = {name: value for feature in FEATURES.values() for name, value in feature.items()} | {"hicache_ratio": 20}
     with open_engine(folder, **setting, **PLAIN | flags) as engine:
@@ -203,7 +203,7 @@ def test_each_draft_model_works_with_all_else_at_once(tmp_path, own_setting, dra
     assert 0 < load["accepted_drafts"] < load["drafted_tokens"] and load["preemptions"] > 0
 
 
-@quick_on("window", "mla-moe")
+@quick_on("compressed-hyper")
 def test_pauses_releases_and_updates_to_the_same_weights_leave_the_answers_unchanged(folder, setting, alone, valve):
     features = ["drafts", "chunks", "cache", "preemption", "overlap", "host"]
     flags = {name: value for feature in features for name, value in FEATURES[feature].items()}

@@ -66,7 +66,7 @@ def assert_equal(replies, expected):
         torch.testing.assert_close(logprobs(reply), theirs, rtol=0, atol=1e-3)
 
 
-@slow_when(lambda case, model_impl: model_impl == "transformers" and case not in ("dynamic", "phi3"))
+@slow_when(lambda case, model_impl: model_impl == "transformers" and case != "dynamic")
 @pytest.mark.usefixtures("results_arrive_late")
 @pytest.mark.parametrize("model_impl", ["native", "transformers"])
 def test_prompts_of_any_length_equal_transformers_through_chunks_hits_and_preemption(case, device, model_impl):

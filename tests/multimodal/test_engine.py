@@ -220,7 +220,7 @@ def test_an_image_that_could_never_share_a_step_is_refused(tmp_path):
         logprobs(engine, PICTURE, marker)
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl"])
+@pytest.mark.parametrize("family", slow_except(["idefics3", "qwen2_5_vl"], "qwen2_5_vl"))
 def test_headrace_check_compares_the_encoders_too(family, tmp_path, capsys, monkeypatch):
     CASES[family](tmp_path)
     assert check({"model_path": tmp_path, **SMALL})
