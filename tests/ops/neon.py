@@ -4,6 +4,7 @@ import os
 import subprocess
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -43,23 +44,23 @@ class EmulatedNative(Native):
             self._base, self.panel_width = map(int, self._process.stdout.readline().split())
         self.close = self._process.communicate
 
-    def encode(self, kernel, arguments):
-        return kernel, arguments
-
-    def run(self, call):
-        kernel, arguments = call
+    def call(self, kernel, arguments):
         copies, end = {}, CALL_BYTES  # by a storage's address: its bytes, and where they lie in the file
 
-        def relocate(tensor):
+        def relocate(value):
             nonlocal end
-            storage = tensor.untyped_storage()
+            if isinstance(value, dict):
+                return {name: relocate(each) for name, each in value.items()}
+            if not isinstance(value, torch.Tensor):
+                return value
+            storage = value.untyped_storage()
             if storage.data_ptr() not in copies:
                 copies[storage.data_ptr()] = torch.empty(0, dtype=torch.uint8).set_(storage), end
                 end = round_up(end + storage.nbytes(), 64)
-            return self._base + copies[storage.data_ptr()][1] + tensor.data_ptr() - storage.data_ptr()
+            address = self._base + copies[storage.data_ptr()][1] + value.data_ptr() - storage.data_ptr()
+            return SimpleNamespace(data_ptr=lambda: address)
 
-        words = tuple(relocate(each) if isinstance(each, torch.Tensor) else each for each in arguments)
-        self._memory.numpy()[:CALL_BYTES] = bytearray(super().encode(kernel, words))
+        self._memory.numpy()[:CALL_BYTES] = bytearray(self.encode(kernel, relocate(arguments), []))
         for content, start in copies.values():
             self._memory[start : start + len(content)] = content
         print(kernel, file=self._process.stdin, flush=True)

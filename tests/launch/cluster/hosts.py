@@ -78,11 +78,11 @@ class Host:
             output.seek(0)
             return output.read()
 
-    def serve(self, command):
+    def serve(self, command, fork=True):
         log = self._folder / f"{len(list(self._folder.iterdir()))}.log"
         with log.open("w") as file:
             command = [*self._enter, *command, "--port", "0", "--log-level", "info"]
-            process = self._stack.enter_context(running(command, env=os.environ | RAY, stdout=file, stderr=file))
+            process = self._stack.enter_context(running(command, fork, env=os.environ | RAY, stdout=file, stderr=file))
         return Server(self, process, log)
 
     def processes(self, word):

@@ -89,7 +89,8 @@ def test_all_nodes_exit_with_0_when_node_0_is_terminated(model, here, closed_add
 
 @pytest.mark.slow
 def test_a_node_ends_with_an_error_when_node_0_is_killed(model, here, closed_address):
-    first, second = (here.serve(node_command(model, node_rank, closed_address)) for node_rank in range(2))
+    first = here.serve(node_command(model, 0, closed_address))
+    second = here.serve(node_command(model, 1, closed_address), fork=False)  # it quiets torch before importing it
     second.wait_for("ranks are ready")
     (rank,) = psutil.Process(second.process.pid).children()
     first.process.send_signal(signal.SIGKILL)
