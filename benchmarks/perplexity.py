@@ -16,11 +16,13 @@ import headrace
 PASSAGES, TOKENS = 8, 512
 SCHEMES: dict[str, dict[str, Any]] = {
     "int8": {"quantization": "int8"},
+    "int8, weights alone": {"quantization": "int8", "dtype": "float32"},
     "fp8": {"quantization": "fp8"},
-    # The CPU kernels do not quantise activations, so the reference kernels stand in for a GPU's.
+    # The CPU kernels have no scale for each token, so the reference kernels stand in for a GPU's.
     "fp8, W8A8": {"quantization": "fp8", "kernels": "reference"},
     "int8, W8A8": {"quantization": "w8a8_int8", "kernels": "reference"},
     "int4": {"quantization": "int4"},
+    "int4, weights alone": {"quantization": "int4", "dtype": "float32"},
     "8-bit cache": {"kv_cache_dtype": "fp8_e4m3"},
 }
 

@@ -33,7 +33,7 @@ class EmulatedNative(Native):
     def __init__(self, path, threads):
         super().__init__(path, threads=1)  # the host's library only encodes calls
         with patch.dict(os.environ, CC=COMPILER):
-            library = build_once(["-march=armv8-a", "-Wall", "-Werror"])
+            library = build_once(["-march=armv8.2-a+dotprod", "-Wall", "-Werror"])
         libc = subprocess.check_output([COMPILER, "-print-file-name=libc.so.6"], text=True).strip()
         with tempfile.TemporaryDirectory() as folder:
             host, memory = f"{folder}/host", f"{folder}/memory"
@@ -41,7 +41,7 @@ class EmulatedNative(Native):
             self._memory = torch.from_file(memory, shared=True, size=MEMORY_BYTES, dtype=torch.uint8)
             command = [EMULATOR, "-L", Path(libc).resolve().parents[1], host, library, memory]
             self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-            self._base, self.panel_width = map(int, self._process.stdout.readline().split())
+            self._base, self.panel_width, self.input_block = map(int, self._process.stdout.readline().split())
         self.close = self._process.communicate
 
     def call(self, kernel, arguments):

@@ -125,6 +125,15 @@ def test_experts_equal_the_reference(kernels, tokens, hidden, inner, gating, sch
     kernels.assert_close(layer.run(kernels.ops, kernels.put), layer.run(kernels.reference, as_it_is))
 
 
+@pytest.mark.parametrize("scheme", [QuantScheme(QuantDtype.FP4, 32), QuantScheme(QuantDtype.INT8, 64)], ids=str)
+def test_experts_on_integer_dot_products_equal_the_reference(kernels, scheme):
+    block = kernels.ops.new_matrix(1, 32, scheme=scheme).scheme.input_block
+    if not block:
+        pytest.skip("these kernels use no integer dot products")
+    layer = Layer(kernels, 9, 64, 32, Gating(1.702, 0.8, 1.0), scheme._replace(input_block=block))
+    kernels.assert_close(layer.run(kernels.ops, kernels.put), layer.run(kernels.reference, as_it_is))
+
+
 @pytest.mark.usefixtures("batch_invariant")
 def test_a_tokens_experts_do_not_depend_on_the_other_tokens(kernels):
     tokens = 60 if kernels.emulated else 600

@@ -1,5 +1,7 @@
 """Quantised GEMMs, and the quantisation of weights."""
 
+from contextlib import closing
+
 import pytest
 import torch
 from torch.nn.functional import rms_norm
@@ -15,6 +17,13 @@ SCHEMES = [
     QuantScheme(QuantDtype.INT4, 64),
     QuantScheme(QuantDtype.INT4, 24, zeros=True),
     QuantScheme(QuantDtype.FP4, 16),
+]
+INTEGER_SCHEMES = [
+    QuantScheme(QuantDtype.INT8, 160),
+    QuantScheme(QuantDtype.INT8, 64, zeros=True),
+    QuantScheme(QuantDtype.INT4, 128),
+    QuantScheme(QuantDtype.INT4, 32, zeros=True),
+    QuantScheme(QuantDtype.FP4, 32),
 ]
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])  # by the OCP's MX specification
 
@@ -37,6 +46,15 @@ def random_rows(scheme, outputs, inputs):
     return Quantized(scheme, codes, scales, zeros), weights
 
 
+def as_rounded_for(matrix, x):
+    """A CPU's integer GEMM rounds each block of inputs to 127ths of its largest."""
+    if not matrix.scheme.input_block:
+        return x
+    blocks = x.unflatten(1, (-1, 32))
+    steps = (blocks.abs().amax(2, keepdim=True) / 127).clamp(min=1e-30)
+    return ((blocks / steps).round() * steps).flatten(1)
+
+
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 @pytest.mark.parametrize(
     ("tokens", "outputs", "inputs"), [(1, 78, 199), (1, 38, 1224), (2, 14, 128), (15, 78, 200), (520, 18, 200)]
@@ -45,7 +63,49 @@ def test_a_quantized_gemm_equals_that_of_the_weights_that_it_stands_for(kernels,
     rows, weights = random_rows(scheme, outputs, inputs)
     x, bias = kernels.random(tokens, inputs), kernels.random(outputs)
     for ops, put in ((kernels.ops, kernels.put), (kernels.reference, torch.clone)):
-        kernels.assert_close(ops.linear(put(x), make_matrix(ops, rows), put(bias)), x @ weights.T + bias)
+        matrix = make_matrix(ops, rows)
+        kernels.assert_close(ops.linear(put(x), matrix, put(bias)), as_rounded_for(matrix, x) @ weights.T + bias)
+
+
+@pytest.fixture
+def integer_kernels(kernels):
+    if not kernels.ops.new_matrix(1, 32, scheme=INTEGER_SCHEMES[0]).scheme.input_block:
+        pytest.skip("these kernels use no integer dot products")
+    return kernels
+
+
+@pytest.mark.parametrize("scheme", INTEGER_SCHEMES, ids=str)
+def test_an_integer_gemm_takes_inputs_in_blocks_of_int8_whatever_the_other_rows(integer_kernels, scheme):
+    """Up to 13 rows reach every height of tile, and 78 outputs a pair of panels and a lone one."""
+    kernels, (rows, weights) = integer_kernels, random_rows(scheme, 78, 160)
+    if scheme.code == QuantDtype.INT4:
+        rows.codes[0] = 15
+        weights[0] = rows.dequantize()[0]
+    x, bias = kernels.random(91, 160) * torch.logspace(-2, 1, 160), kernels.random(78)
+    x[1, 32:64], x[2] = 0, 5  # a block with no scale, and the largest sums
+    matrix, rounding = make_matrix(kernels.ops, rows), rows._replace(scheme=scheme._replace(input_block=32))
+    together = kernels.ops.linear(kernels.put(x), matrix, kernels.put(bias))
+    expected = as_rounded_for(matrix, x) @ weights.T + bias
+    kernels.assert_close(together, expected)
+    kernels.assert_close(kernels.reference.linear(x, make_matrix(kernels.reference, rounding), bias), expected)
+    apart = [kernels.ops.linear(kernels.put(each), matrix, kernels.put(bias)) for each in x.split([*range(1, 14)])]
+    assert torch.equal(torch.cat(apart), together)
+
+
+def test_an_integer_gemm_keeps_a_nan_to_its_token(integer_kernels):
+    kernels = integer_kernels
+    x = kernels.put(kernels.random(5, 64))
+    x[3, 40] = torch.nan
+    output = kernels.ops.linear(x, make_matrix(kernels.ops, random_rows(INTEGER_SCHEMES[0], 40, 64)[0]))
+    assert output.isnan().all(1).tolist() == output.isnan().any(1).tolist() == [token == 3 for token in range(5)]
+
+
+def test_only_a_model_in_16_bits_has_its_inputs_rounded():
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("needs an x86 CPU with AVX2")
+    for dtype, block in ((torch.float32, 0), (torch.bfloat16, 32)):
+        with closing(make_ops("cpu", dtype)) as ops:
+            assert ops.new_matrix(8, 64, scheme=INTEGER_SCHEMES[0]).scheme.input_block == block
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ class QuantScheme(NamedTuple):
     group: int  # so many neighbouring inputs of one output share a scale and a zero point; the last group may be short
     zeros: bool = False  # zero points are stored
     quantizes_inputs: bool = False  # W8A8: kernels may round 16-bit inputs to the code too, with a scale for each token
+    input_block: int = 0  # set by kernels that round inputs to int8, with a scale for each so many
 
     def groups(self, inputs: int) -> int:
         return ceil_div(inputs, self.group)

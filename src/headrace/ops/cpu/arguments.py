@@ -37,6 +37,7 @@ def matrix_of(matrix: Matrix) -> Fields:
         "zeros": matrix.zeros,
         "scale_format": scale_format,
         "group": group,
+        "integer": bool(matrix.scheme and matrix.scheme.input_block),
     }
 
 

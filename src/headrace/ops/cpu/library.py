@@ -25,6 +25,7 @@ class Native:
         library.pool_resize.argtypes = [ctypes.c_void_p, ctypes.c_int64]
         library.pool_destroy.argtypes = [ctypes.c_void_p]
         self.panel_width = ctypes.c_int64.in_dll(library, "panel_width").value
+        self.input_block = ctypes.c_int64.in_dll(library, "input_block").value  # 0 without integer dot products
         self._kernels = {
             kernel: (struct.pack("P", ctypes.addressof(ctypes.c_char.in_dll(library, kernel))), layout)
             for structs in kernel_structs().values()

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from headrace.ops.cpu.arguments import matrix_of
 from headrace.ops.cpu.library import Native
-from headrace.ops.quant import Quantized, QuantScheme
+from headrace.ops.quant import QuantDtype, Quantized, QuantScheme
 from headrace.ops.reference.ops import map_zeros
 from headrace.ops.sizes import round_up
 from headrace.ops.types import Matrix
@@ -25,6 +25,8 @@ class Matrices:
         rows = stacked * round_up(outputs, self._native.panel_width)
         if scheme is None:
             return Matrix(self._carve(rows * inputs, dtype), outputs, inputs, stacked)
+        if self._suits_integer_dots(inputs, scheme, dtype):
+            scheme = scheme._replace(input_block=self._native.input_block)
         codes = self._carve(rows * inputs * scheme.code.bits // 8, torch.uint8)
         table = (rows * scheme.groups(inputs), scheme.scale_dtype(dtype))
         scales, zeros = self._carve(*table), self._carve(*table) if scheme.zeros else None
@@ -40,6 +42,13 @@ class Matrices:
         for table, values in ((matrix.scales, rows.scales), (matrix.zeros, rows.zeros)):
             if table is not None and values is not None:
                 self._pack(Matrix(table, matrix.outputs, values.shape[1]), first, values)
+
+    def _suits_integer_dots(self, inputs: int, scheme: QuantScheme, dtype: torch.dtype) -> bool:
+        """A model in float32 keeps its inputs exact."""
+        block = self._native.input_block
+        if not block or dtype == torch.float32 or scheme.code == QuantDtype.FP8:
+            return False
+        return inputs % block == 0 and (scheme.group % block == 0 or scheme.group >= inputs)
 
     def _pack(self, matrix: Matrix, first: int, rows: Tensor) -> None:
         rows = rows.to("cpu", matrix.data.dtype).contiguous()

@@ -18,6 +18,7 @@ from headrace.ops.cpu.custom.sparse_attention import CpuSparseAttentionOps
 from headrace.ops.cpu.graph import Arena, CpuGraph
 from headrace.ops.cpu.library import Native
 from headrace.ops.cpu.matrices import Matrices
+from headrace.ops.cpu.structs import Fields
 from headrace.ops.moe_types import Routes, Routing
 from headrace.ops.quant import Quantized, QuantScheme
 from headrace.ops.reference.ops import ReferenceOps
@@ -38,6 +39,7 @@ from headrace.ops.types import (
 )
 
 KEY_RUN = 16
+BLOCK_FLOATS = 11  # the size of integer_gemm.c's InputBlock
 CACHE_LINE = 16  # in float32 elements
 
 
@@ -122,7 +124,7 @@ class CpuOps(ReferenceOps):
     ) -> Tensor:
         x = self.norm(x, norm) if norm else x
         output = self.empty(len(x), matrix.outputs) if residual is None else residual
-        self.call("linear", **linear_of(output, x, matrix, bias, adds=residual is not None))
+        self.call("linear", **self._linear_of(output, x, matrix, bias, adds=residual is not None))
         return self._activate(output, activation, gated)
 
     def add_lora(
@@ -174,7 +176,9 @@ class CpuOps(ReferenceOps):
         rows, gate_up, gated = (self.empty(tokens * width, columns) for columns in (hidden, 2 * inner, inner))
         self.call("sort_pairs", **pairs)
         self.call("permute_pairs", pairs=pairs, sorted=rows_of(rows), x=rows_of(x), size=hidden)
-        self.call("grouped_linear", pairs=pairs, all=linear_of(gate_up, rows, experts.gate_up, experts.gate_up_bias))
+        self.call(
+            "grouped_linear", pairs=pairs, all=self._linear_of(gate_up, rows, experts.gate_up, experts.gate_up_bias)
+        )
         self._add_lora(gate_up, rows, experts.gate_up_lora, sorted_rows)
         self.call(
             "gate_pairs",
@@ -185,7 +189,7 @@ class CpuOps(ReferenceOps):
             gating=gating,
             weighs_inputs=weighs_inputs,
         )
-        self.call("grouped_linear", pairs=pairs, all=linear_of(rows, gated, experts.down, experts.down_bias))
+        self.call("grouped_linear", pairs=pairs, all=self._linear_of(rows, gated, experts.down, experts.down_bias))
         self._add_lora(rows, gated, experts.down_lora, sorted_rows)
         self.call(
             "combine_pairs",
@@ -367,6 +371,15 @@ class CpuOps(ReferenceOps):
 
     def close(self) -> None:
         self._native.close()
+
+    def _linear_of(self, output: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None, adds: bool = False) -> Fields:
+        """For an integer GEMM it first rounds `x`."""
+        if matrix.scheme and (block := matrix.scheme.input_block):
+            tokens, inputs = x.shape
+            blocks = self.empty(tokens, inputs // block * BLOCK_FLOATS)
+            self.call("quantize_inputs", blocks=rows_of(blocks), x=rows_of(x), tokens=tokens, matrix=matrix_of(matrix))
+            x = blocks
+        return linear_of(output, x, matrix, bias, adds)
 
     def _activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         if gated:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.ops.quant import Quantized, QuantScheme, quantize
+from headrace.ops.quant import QuantDtype, Quantized, QuantScheme, quantize
 from headrace.ops.sizes import ceil_div
 from headrace.ops.types import LoRAWeights, Matrix
 
@@ -49,7 +49,9 @@ def read(matrix: Matrix, dtype: torch.dtype, index: int = 0) -> Tensor:
 
 
 def round_inputs(x: Tensor, matrix: Matrix) -> Tensor:
-    """As a W8A8 GEMM takes them."""
+    """As a W8A8 GEMM takes them, or a CPU's integer GEMM."""
+    if matrix.scheme and matrix.scheme.input_block:
+        return quantize(x, QuantScheme(QuantDtype.INT8, matrix.scheme.input_block)).dequantize().to(x.dtype)
     if not (matrix.scheme and matrix.scheme.quantizes_inputs and x.itemsize == 2):
         return x
     return quantize(x, QuantScheme(matrix.scheme.code, matrix.inputs)).dequantize().to(x.dtype)

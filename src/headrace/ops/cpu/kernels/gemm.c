@@ -2,25 +2,15 @@
 // Each output is one chain of multiply-adds in the order of K, whatever tile it is in.
 #include <stdlib.h>
 
-#include "matrix.h"
+#include "gemm.h"
 
 #define TILE_ROWS (REGISTERS == 32 ? 12 : 6)  // two accumulators a row, and some registers to spare
 #define BLOCK_BYTES (256 << 10)               // the rows that meet each panel in turn should stay in L2
 #define MIN_BLOCK_ROWS 48                     // fewer, and reading the weights again costs more than that saves
 #define TASKS_PER_THREAD 2                    // each starts its stream of weights cold
-#define PAIRED_ROWS 2                         // so few rows take two panels at once: two streams get more bandwidth
 #define PREFETCH_BYTES 2048                   // over a tile's streams
 
-typedef struct {
-    int64_t token;
-    int64_t panel;
-    int64_t partner;       // how many panels on the second of a pair lies, or 0
-    const char *prefetch;  // moves on by `prefetch_step` bytes for each input
-    int64_t prefetch_step;
-    const char *weights;  // the panel's, or their dequantised copy
-} Tile;
-
-static void finish_panel(const Linear *linear, int64_t token, int64_t panel, int rows, Floats sums[][2]) {
+void finish_panel(const Linear *linear, int64_t token, int64_t panel, int rows, Floats sums[][2]) {
     Dequant whole = {.scales = {splat(1.0f), splat(1.0f)}};
     if (scales_sums(&linear->matrix)) whole = stored_dequant(&linear->matrix, panel, 0, linear->matrix.format);
     for (int half = 0; half < 2; half++) {
@@ -126,8 +116,16 @@ INLINE void dequantize_panel(const Matrix *matrix, int64_t panel, float *target,
     }
 }
 
+// A tile's stores go to as many pages as it has rows, and would hold up the next tile.
+INLINE void prefetch_outputs(const Linear *linear, Tile tile, int64_t rows) {
+    for (int64_t row = 0; row < rows; row++) {
+        const float *target = row_of(linear->output, tile.token + row) + tile.panel * PANEL;
+        UNROLL for (int line = 0; line < PANEL; line += 16) __builtin_prefetch(target + line, 1, 3);
+    }
+}
+
 static int64_t row_blocks(const Linear *linear) {
-    int64_t rows = larger(MIN_BLOCK_ROWS, BLOCK_BYTES / (4 * linear->matrix.inputs));
+    int64_t rows = larger(MIN_BLOCK_ROWS, BLOCK_BYTES / ((linear->matrix.integer ? 2 : 4) * linear->matrix.inputs));
     return ceil_div(linear->tokens, rows);
 }
 
@@ -148,11 +146,11 @@ static void linear_run(const void *arguments, int64_t task, int64_t tasks) {
     int64_t blocks = row_blocks(linear);
     int64_t runs = tasks / blocks;
     int64_t panels = leading_panels(linear);
-    int64_t all_tiles = ceil_div(linear->tokens, TILE_ROWS);
+    int64_t all_tiles = ceil_div(linear->tokens, matrix->integer ? INTEGER_ROWS : TILE_ROWS);
     int64_t first_tile = part_start(all_tiles, task / runs, blocks);
     int64_t tiles = part_start(all_tiles, task / runs + 1, blocks) - first_tile;
     int64_t step = input_bytes(matrix->format) / tiles;
-    int dequantizes = matrix->format >= INT8 && linear->tokens > PAIRED_ROWS;
+    int dequantizes = matrix->format >= INT8 && !matrix->integer && linear->tokens > PAIRED_ROWS;
     float *dequantized = dequantizes ? aligned_alloc(4 * PANEL, 4 * PANEL * matrix->inputs) : NULL;
 
     int64_t end = part_start(panels, task % runs + 1, runs);
@@ -168,7 +166,10 @@ static void linear_run(const void *arguments, int64_t task, int64_t tasks) {
             int64_t token = part_start(linear->tokens, first_tile + index, all_tiles);
             int64_t rows = part_start(linear->tokens, first_tile + index + 1, all_tiles) - token;
             Tile tile = {token, panel, partner, ahead + index * step * matrix->inputs, step, weights};
-            if (matrix->format >= INT8 && !dequantizes) {
+            if (tiles > 1) prefetch_outputs(linear, tile, rows);
+            if (matrix->integer) {
+                integer_gemm(linear, tile, rows);
+            } else if (matrix->format >= INT8 && !dequantizes) {
                 gemm_quantized(linear, tile, rows);
             } else {
                 gemm(linear, tile, rows, dequantizes ? FLOAT32 : matrix->format);

@@ -24,7 +24,22 @@ static int64_t pack_count(const void *arguments, int64_t threads) {
     return smaller(touched_panels(arguments), threads * TASKS_PER_THREAD);
 }
 
+static void pack_integer_row(const Matrix *matrix, int64_t output, const uint8_t *source) {
+    int64_t column = output % PANEL, shift = column / LANES * 4, step = DOT_INPUTS * input_bytes(matrix->format);
+    char *target = panel_of(matrix, output / PANEL) + DOT_INPUTS * (matrix->format == INT8 ? column : column % LANES);
+    for (int64_t input = 0; input < matrix->inputs; input += DOT_INPUTS, target += step) {
+        uint32_t codes, *word = (uint32_t *)target;
+        memcpy(&codes, source + input, sizeof codes);
+        if (matrix->format == INT8) {
+            *word = codes ^ INT8_BIAS * 0x01010101u;
+        } else {
+            *word = (*word & ~(0x0f0f0f0fu << shift)) | codes << shift;
+        }
+    }
+}
+
 static void pack_row(const Matrix *matrix, int64_t output, const char *source) {
+    if (matrix->integer) return pack_integer_row(matrix, output, (const uint8_t *)source);
     char *panel = panel_of(matrix, output / PANEL);
     int64_t column = output % PANEL, inputs = matrix->inputs;
     if (matrix->format == BFLOAT16) column = column % LANES * 2 + column / LANES;

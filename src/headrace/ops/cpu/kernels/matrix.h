@@ -3,11 +3,27 @@
 // Outputs are cut into panels two vectors wide, and a panel is laid out [input][output], so that a GEMM reads it
 // front to back. In bfloat16 the two vectors share their 32-bit lanes, and in 4 bits their bytes. Scales and zero
 // points are matrices of the same kind, with a group in place of each input.
+//
+// For integer dot products a panel is [input / 4][output][input % 4], so that a lane holds four inputs of one output.
 #pragma once
 
 #include "kernel.h"
 
 #define PANEL (2 * LANES)
+#define DOT_INPUTS 4
+#define INPUT_BLOCK 32  // the inputs that share a scale
+
+#if defined(__AVX512BW__) || LANES == 8 || defined(__ARM_FEATURE_DOTPROD)
+#define INTEGER_DOT 1
+#else
+#define INTEGER_DOT 0
+#endif
+
+#if (LANES == 16 && defined(__AVX512VNNI__)) || (LANES == 8 && defined(__AVXVNNI__))
+#define INT8_BIAS 128  // VNNI takes unsigned weights, so each is stored with this added
+#else
+#define INT8_BIAS 0
+#endif
 
 typedef struct {
     char *data;
@@ -18,6 +34,7 @@ typedef struct {
     char *zeros;   // may be null
     int64_t scale_format;
     int64_t group;
+    int64_t integer;  // it is laid out for integer dot products, and its inputs come from `quantize_inputs`
 } Matrix;
 
 typedef struct {

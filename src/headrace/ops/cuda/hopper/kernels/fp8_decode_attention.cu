@@ -2,7 +2,7 @@
 //
 // A block takes one KV head of one row, or with few rows a split of its keys, and the block's warps take turns at runs
 // of 16 keys. A sum may go in any order, so each thread copies just the bytes that become its own operands: it waits
-// for no other thread, and converts each byte once. Scores are Q Kᵀ and the output is Vᵀ Pᵀ, so that the first product
+// for no other thread, and converts each byte once. Scores are Q Kᵀ and the output is Vᵀ Pᵀ, so that the first GEMM
 // leaves P as the second takes it.
 //
 // queries and output [T, KV_HEADS * GROUP, HEAD]. keys and values [pages, KV_HEADS, PAGE, HEAD].
@@ -104,7 +104,8 @@ u32 pack_float16(float low, float high) {
 
 // d[16, 8] += a[16, 16] b[16, 8], in float16.
 void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
@@ -331,8 +332,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) fp8_decode_
         if (threadIdx.x == 0) *arrival = 0;
     }
     for_each_piece([&](int query, int element) {
-        State state = used_splits > 1 ? State() : of_warps(query, element);
-        if (used_splits > 1) state.merge({split_sums, split_vectors}, first_partial + query, QUERIES, used_splits, element);
+        State state;
+        if (used_splits > 1) {
+            state.merge({split_sums, split_vectors}, first_partial + query, QUERIES, used_splits, element);
+        } else {
+            state = of_warps(query, element);
+        }
         int first_part = (prefix.first_query + query) * prefix.splits * KV_HEADS + row.kv_head;
         state.merge({prefix_sums, prefix_vectors}, first_part, KV_HEADS, prefix.parts, element);
         if (sinks) state.total += fast_exp2(fmaf(sinks[row.kv_head * GROUP + query % GROUP], LOG2_E, -state.best));
