@@ -160,6 +160,7 @@ def assert_same(together, alone, setting):
             assert logprobs(actual) == pytest.approx(logprobs(expected), rel=0, abs=1e-4)
 
 
+@slow_when(lambda folder: folder == "window")
 def test_drafts_grammars_windows_chunks_cache_hits_preemption_and_overlap_work_together(folder, setting, alone):
     together, load = run_together(folder, setting, ["drafts", "chunks", "cache", "preemption", "overlap"])
 
@@ -186,7 +187,7 @@ def test_the_hierarchical_cache_works_with_all_other_features(folder, setting, a
 
 
 @rotate("pair")
-@slow_when(lambda pair: "host" in pair)
+@slow_when(lambda folder, pair: folder in ("window", "compressed-hyper") or "host" in pair)
 @pytest.mark.parametrize("pair", list(combinations(FEATURES, 2)), ids="+".join)
 def test_any_two_features_leave_the_answers_unchanged(folder, setting, alone, pair):
     together, _ = run_together(folder, setting, pair)
@@ -194,7 +195,7 @@ def test_any_two_features_leave_the_answers_unchanged(folder, setting, alone, pa
 
 
 @pytest.mark.parametrize("own_setting", SETTINGS)
-@pytest.mark.parametrize("drafter", slow_except(DRAFTERS, "qwen3-next"))
+@pytest.mark.parametrize("drafter", slow_except(DRAFTERS, "eagle3-window"))
 def test_each_draft_model_works_with_all_else_at_once(tmp_path, own_setting, drafter):
     drafting = own_setting | CASES[drafter](tmp_path).flags | {"speculative_num_steps": 3}
     together, load = run_together(tmp_path, drafting, ["chunks", "cache", "preemption", "overlap", "host"])
@@ -244,8 +245,9 @@ def test_adapters_work_with_each_feature_and_with_all_at_once(folder, alone, ada
     assert own_setting["device"] != "cpu" or changed == [name is not None for name in ADAPTERS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own_setting", SETTINGS)
-@pytest.mark.parametrize("drafter", slow_except(["standalone", "eagle3-window", "qwen3-next"], "eagle3-window"))
+@pytest.mark.parametrize("drafter", ["standalone", "eagle3-window", "qwen3-next"])
 def test_a_draft_model_leaves_the_answers_of_adapters_unchanged(tmp_path, own_setting, drafter):
     flags = CASES[drafter](tmp_path).flags
     own_setting = with_adapters(tmp_path, own_setting, tmp_path)
@@ -255,7 +257,7 @@ def test_a_draft_model_leaves_the_answers_of_adapters_unchanged(tmp_path, own_se
     assert load["drafted_tokens"] > 0
 
 
-@quick_on("window")
+@quick_on("mixed-windows")
 def test_captured_sampling_gives_the_tokens_of_eager_sampling(folder, setting):
     sampling = [
         {"max_new_tokens": 20 + seed, "temperature": seed % 2, "top_k": 9, "sampling_seed": seed} for seed in range(10)

@@ -151,6 +151,7 @@ def test_a_checkpoints_own_code_runs_only_when_trusted(tmp_path):
     assert mark.exists()
 
 
+@pytest.mark.slow
 def test_without_transformers_native_models_run_and_others_say_what_to_install(tiny_llama, olmo):
     script = (
         "import sys; sys.modules['transformers'] = None; import headrace\n"

@@ -214,8 +214,8 @@ def main(capability, beyond_dense):
         launch_lora(CudaOps(cpu, torch.bfloat16, gpu=gpu))
     for window, batch_invariant in () if beyond_dense else ((None, False), (4096, False), (None, True)):
         launch_dense(CudaOps(cpu, torch.bfloat16, batch_invariant, gpu), window)
-    print(json.dumps(shared_memory))
+    return shared_memory
 
 
 if __name__ == "__main__":
-    main(*json.loads(sys.argv[1]))
+    print(json.dumps(main(*json.loads(sys.argv[1]))))

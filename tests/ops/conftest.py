@@ -52,6 +52,9 @@ def interpret_only(axis, *quick):
     return slow_when(lambda kernels, **params: "interpreted" in kernels and params[axis] not in quick)
 
 
+not_interpreted = slow_when(lambda kernels: "interpreted" in kernels)  # in the quick suite
+
+
 def make_matrix(ops, *stack):
     quantized = isinstance(stack[0], Quantized)
     outputs, inputs = (stack[0].codes if quantized else stack[0]).shape

@@ -1,4 +1,4 @@
-"""As compile_for_gpu.py, but it stops after Triton's front end and so knows no shared memory.
+"""As compile_for_gpu.py, but it stops after Triton's front end, and prints only the kernels' names.
 
 That takes a tenth of the time, and still checks what the interpreter never sees: bfloat16, and the branches for Hopper.
 """
@@ -24,4 +24,5 @@ def lower(source, target, options):
 
 if __name__ == "__main__":
     triton.compiler.compile = lower
-    main(*json.loads(sys.argv[1]))
+    capability = int(sys.argv[1])
+    print(json.dumps(list(main(capability, beyond_dense=False) | main(capability, beyond_dense=True))))

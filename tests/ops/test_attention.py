@@ -1,6 +1,5 @@
 """Paged attention, tested together with RoPE and the KV cache write, since each backend has its own cache layout."""
 
-from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -13,7 +12,7 @@ from headrace.contract.step import SharedPrefix, Step
 from headrace.ops import Batch, HeadNorm, Norm, Qkv, ReferenceOps, RopeCache, ScoreMod
 from headrace.ops.custom.sparse_attention import SparseAttentionOps
 from headrace.runner.input_buffers import Shape, StepInputs
-from tests.ops.conftest import interpret_only
+from tests.ops.conftest import interpret_only, not_interpreted
 from tests.support.rotation import slow_when
 
 LONGEST = 704
@@ -97,14 +96,15 @@ class Layer:
             pool[table[slot, whole].long()] = pool[table[parent, whole].long()]
         self.lengths[slot] = length
 
-    def rope_and_store_op(self, tokens, attend):
+    def rotate_and_store(self, qkv, batch, attend):
         """Triton's has a program for each token, so in the interpreter a long step takes seconds and shows no more."""
         interpreted = (self.ops.name, self.ops.device.type) == ("cuda", "cpu")
         bits_matter = attend and self.ops.batch_invariant
         same_layout = not self.case.rotary_dim  # they order the dimensions of a partly rotated head differently
-        if interpreted and tokens > 32 and same_layout and not bits_matter:
-            return partial(ReferenceOps.rotate_and_store, self.ops)
-        return self.ops.rotate_and_store
+        arguments = (qkv, self.rope_cache, self.norm, self.cache, batch)
+        if interpreted and len(qkv.queries) > 32 and same_layout and not bits_matter:
+            return ReferenceOps.rotate_and_store(self.ops, *arguments).contiguous()
+        return self.ops.rotate_and_store(*arguments)
 
     def step(self, rows, qkv, shared=(), attend=True):
         slots, counts = zip(*rows, strict=True)
@@ -126,7 +126,7 @@ class Layer:
         if case.latent:
             parts = parts._replace(values=fused[:, None, -case.latent :])
             latent_queries = self.put(qkv[:, ordinary : -case.latent].contiguous())
-        queries = self.rope_and_store_op(len(qkv), attend)(parts, self.rope_cache, self.norm, self.cache, batch)
+        queries = self.rotate_and_store(parts, batch, attend)
         scale, extras = (case.head_size + case.latent) ** -0.5, {"latent_queries": latent_queries, "sinks": self.sinks}
         output = None
         if case.budget and attend:  # the queries are the indexer's too, and what would be values are its weights
@@ -220,7 +220,7 @@ def test_attention_within_an_image_equals_the_reference(kernels, case):
     compare(kernels, case, [[(0, length + 70), (1, length)], [(1, length + 1), (0, 1)]], slots=2)
 
 
-@slow_when(lambda kernels: "interpreted" in kernels)
+@not_interpreted
 def test_attention_equals_the_reference_with_many_rows(kernels):
     prompts = [(slot, 1 + slot % 11) for slot in range(140)]
     compare(kernels, Case(2, 1, 16), [prompts, [(slot, 1) for slot in range(0, 140, 9)]], slots=140)
@@ -395,7 +395,7 @@ def test_rows_that_share_a_prefix_get_what_they_would_get_apart(kernels, case):
     kernels.assert_close(actual, expected, kernels.ops.cache_dtype)
 
 
-@interpret_only("case", CASES[-1])
+@not_interpreted
 @pytest.mark.parametrize("case", [*CASES[:2], *CASES[-2:]], ids=str)
 @pytest.mark.usefixtures("batch_invariant")
 def test_attention_does_not_depend_on_whether_a_prefix_is_shared(kernels, case):

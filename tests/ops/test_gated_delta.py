@@ -9,9 +9,8 @@ from headrace.contract.kv_cache import NULL_PAGE
 from headrace.contract.kv_cache_spec import StateSpec
 from headrace.ops import Norm
 from headrace.ops.custom.gated_delta import DeltaRule, GatedDeltaOps
-from tests.ops.conftest import interpret_only
+from tests.ops.conftest import interpret_only, not_interpreted
 from tests.ops.test_compressed_kv import batch_of
-from tests.support.rotation import slow_when
 
 SLOTS, LONGEST = 2, 96
 # Each row is a slot, a start and a count. A start before the last end takes drafts back.
@@ -76,7 +75,7 @@ def test_the_delta_rule_equals_the_reference_through_cuts_rewinds_and_missing_pa
     kernels.assert_close(run_steps(kernels.ops, kernels.put, case, CUT), expected)
 
 
-@slow_when(lambda kernels: "interpreted" in kernels)
+@not_interpreted
 @pytest.mark.parametrize("case", [*CASES[:2], REAL], ids=lambda case: "-".join(map(str, case)))
 @pytest.mark.usefixtures("batch_invariant")
 def test_the_delta_rule_gives_the_same_bits_wherever_rows_are_cut(kernels, case):

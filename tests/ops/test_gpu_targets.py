@@ -19,9 +19,8 @@ def run_without_interpreter(script, argument):
     return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]).splitlines()[-1])
 
 
-@pytest.mark.parametrize(("beyond_dense", "kernel"), [(False, "gated_kernel"), (True, "expert_matmul_kernel")])
-def test_the_triton_kernels_pass_the_compilers_front_end(beyond_dense, kernel):
-    assert run_without_interpreter("lower_for_gpu", [90, beyond_dense]).keys() > KERNELS | {kernel}
+def test_the_triton_kernels_pass_the_compilers_front_end():
+    assert set(run_without_interpreter("lower_for_gpu", 90)) > KERNELS | {"gated_kernel", "expert_matmul_kernel"}
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from headrace.ops import Activation, Experts, Gating, LoRAWeights, Routes
-from tests.ops.conftest import KernelPair, make_matrix, make_ops
+from tests.ops.conftest import KernelPair, make_matrix, make_ops, not_interpreted
 from tests.support.rotation import slow_when
 
 EPILOGUES = {"plain": (Activation.NONE, False), "activated": (Activation.GELU, False), "gated": (Activation.SILU, True)}
@@ -64,7 +64,7 @@ def test_lora_of_a_real_models_size_is_right_on_a_gpu(tokens):
     kernels.assert_close(linear_with_lora(kernels, x, weights, a_and_b, ids, EPILOGUES["gated"]), expected)
 
 
-@slow_when(lambda kernels: "interpreted" in kernels)
+@not_interpreted
 @pytest.mark.usefixtures("batch_invariant")
 def test_a_rows_lora_delta_has_the_same_bits_in_any_batch(kernels):
     x, weights, ids = (
