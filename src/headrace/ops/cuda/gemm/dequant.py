@@ -31,7 +31,7 @@ class QuantLayout(NamedTuple):
 def quant_layout_of(matrix: Matrix) -> QuantLayout:
     if matrix.scheme is None:
         return QuantLayout()
-    code, group, zeros, _ = matrix.scheme
+    code, group, zeros = matrix.scheme.code, matrix.scheme.group, matrix.scheme.zeros
     run = LONGEST_RUN if group >= matrix.inputs else math.gcd(group, LONGEST_RUN)
     sizes = matrix.data.shape[1], matrix.scheme.groups(matrix.inputs)
     return QuantLayout(
