@@ -18,10 +18,7 @@ LONG = {"input_ids": [1, 2, 3], "sampling_params": greedy(1000)}
 @pytest.mark.parametrize("victim", ["a rank", "the server"])
 def test_a_kill_under_load_ends_all_requests_and_processes(tiny_llama, tmp_path, victim):
     arguments = command("serve", tiny_llama, "--tp", "2", max_running_requests=2)
-    with (
-        serve_as_users_do(arguments, tmp_path / "log", fork=victim != "a rank") as (process, client),
-        ThreadPoolExecutor(12) as threads,
-    ):
+    with serve_as_users_do(arguments, tmp_path / "log") as (process, client), ThreadPoolExecutor(12) as threads:
         [engine] = psutil.Process(process.pid).children()
         [worker] = engine.children()
         descendants = [engine, worker]

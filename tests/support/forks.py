@@ -1,7 +1,8 @@
 """Starts `python -m headrace...` by forking a process that has imported it, which saves two seconds for each start.
 
 The forked command is a real process, with its own streams, signals, children and exit status. It differs in its
-command line as `ps` shows it, and in having torch loaded. Tests of those, and one for each command, start it for real.
+command line as `ps` shows it, and in having imported torch before it could set torch's environment variables. Tests
+that depend on either, and one for each command, start it for real.
 """
 
 import fcntl

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -78,7 +79,8 @@ class Host:
             output.seek(0)
             return output.read()
 
-    def serve(self, command, fork=True):
+    def serve(self, command):
+        fork = ("--node-rank", "1") not in pairwise(command)  # that node quiets torch before importing it
         log = self._folder / f"{len(list(self._folder.iterdir()))}.log"
         with log.open("w") as file:
             command = [*self._enter, *command, "--port", "0", "--log-level", "info"]

@@ -90,7 +90,7 @@ def test_all_nodes_exit_with_0_when_node_0_is_terminated(model, here, closed_add
 @pytest.mark.slow
 def test_a_node_ends_with_an_error_when_node_0_is_killed(model, here, closed_address):
     first = here.serve(node_command(model, 0, closed_address))
-    second = here.serve(node_command(model, 1, closed_address), fork=False)  # it quiets torch before importing it
+    second = here.serve(node_command(model, 1, closed_address))
     second.wait_for("ranks are ready")
     (rank,) = psutil.Process(second.process.pid).children()
     first.process.send_signal(signal.SIGKILL)
