@@ -14,7 +14,7 @@ from headrace.bench.workloads import WORKLOADS
 from headrace.cli.main import main
 from headrace.config.hf_config import read_config
 from headrace.models import declare_model
-from headrace.ops import ReferenceOps
+from headrace.ops import ReferenceOps, best_time
 from headrace.runner.lora import LoRAManager
 from tests.support.servers import serve_in_process
 
@@ -46,6 +46,7 @@ def test_one_streams_limit_is_the_bandwidth_over_the_bytes_of_a_step():
 
 def test_an_engine_in_process_is_reported_as_a_table_and_as_json(tiny_llama, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("headrace.bench.limit.STREAMED_BYTES", 1 << 24)
+    monkeypatch.setattr("headrace.bench.limit.best_time", lambda work, device, *_: best_time(work, device, 1, 1))
     results = bench(tmp_path, tiny_llama, "--device", "cpu")
     table = capsys.readouterr().out
     assert [(each["workload"], each["counts"], each["tokens"]) for each in results] == [

@@ -89,8 +89,8 @@ def test_a_correct_pooling_model_is_within_bounds(tmp_path, capsys, subject, dty
 @pytest.mark.parametrize("subject", POOLING)
 def test_wrong_vectors_fail_the_command(tmp_path, monkeypatch, capsys, subject):
     POOLING[subject](tmp_path)
-    forward = PoolingModel.forward
-    monkeypatch.setattr(PoolingModel, "forward", lambda *arguments: forward(*arguments).add_(0.01))
+    pool = PoolingModel.pool
+    monkeypatch.setattr(PoolingModel, "pool", lambda *arguments: pool(*arguments).add_(0.01))
     with pytest.raises(SystemExit, match="1"):
         check(tmp_path, "float32")
     assert "Outside bounds" in capsys.readouterr().out

@@ -40,16 +40,8 @@ EXPERT_LAYOUTS = {
     "dp2-ep2-pp2": {"tp": 2, "ep": 2, "attn_dp_size": 2, "pp_size": 2},
 }
 CASES = [(family, name) for family in FAMILIES for name in LAYOUTS | ({} if family == "dense" else EXPERT_LAYOUTS)]
-UNUSUAL = {"llama-tied-biased", "qwen2-mixed-windows", "persimmon", "command-r-plus", "gpt2", "olmoe", "deepseek-v3.2"}
-UNUSUAL |= {
-    "deepseek-v2-lite",
-    "deepseek-v4",
-    "gpt-oss",
-    "longcat",
-    "internlm2-biased",
-    "baichuan2-13b",
-    "stablelm-12b",
-}
+UNUSUAL = {"llama-tied-biased", "persimmon", "command-r-plus", "gpt2", "olmoe", "gpt-oss", "deepseek-v3.2"}
+UNUSUAL |= {"deepseek-v2-lite", "deepseek-v4", "internlm2-biased", "baichuan2-13b"}
 
 
 def assert_equals_transformers(folder, model, lengths=(70, 3, 41), **flags):
@@ -97,6 +89,7 @@ def test_the_families_that_transformers_lacks_can_be_sharded_too(tmp_path, varia
         torch.testing.assert_close(actual, reference(tokens[:-1]).log_softmax(-1)[:, :VOCAB], rtol=0, atol=1e-3)
 
 
+@slow_when(lambda variant: variant in UNUSUAL)
 @pytest.mark.parametrize("variant", ["longcat", "gpt-oss", "llama4", "deepseek-v4", "qwen2-moe"])
 def test_experts_of_every_kind_can_be_spread_over_dp_attention_ranks(tmp_path, variant):
     assert_equals_transformers(tmp_path, save_even(tmp_path, variant), tp=2, ep=2, enable_dp_attention=True)

@@ -15,6 +15,7 @@ from tests.kv_cache.support import (
     sources,
 )
 from tests.support.engines import greedy, open_engine
+from tests.support.rotation import slow_when
 from tests.support.tiny import random_ids
 
 DP_ATTENTION = {"tp": 2, "attn_dp_size": 2}
@@ -33,6 +34,7 @@ def last_dp_rank(layout):
     return {"routed_dp_rank": layout.get("attn_dp_size", 1) - 1}
 
 
+@slow_when(lambda kind: kind == "dense")
 @pytest.mark.parametrize(("kind", "layout"), CASES)
 def test_pages_come_back_from_the_host(tmp_path, kind, layout):
     with open_engine(tmp_path, **KINDS[kind](tmp_path), **layout, **TIERED) as engine:
@@ -42,6 +44,7 @@ def test_pages_come_back_from_the_host(tmp_path, kind, layout):
     assert sources(returned) == (0, 160) and outcome(returned) == outcome(expected)
 
 
+@slow_when(lambda kind: kind == "windows")
 @pytest.mark.parametrize(("kind", "layout"), CASES)
 def test_pages_are_transferred(tmp_path, kind, layout):
     def ask(engine, **fields):
