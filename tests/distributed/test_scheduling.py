@@ -136,6 +136,15 @@ def test_another_dp_rank_cannot_keep_the_only_lora_slot_for_ever(waits_in):
     assert all(len(rig.tokens(number)) == 5 for number in range(LOOKAHEAD + 20))
 
 
+def test_requests_that_wait_together_for_a_lora_slot_are_passed_128_times_in_all_and_not_in_turn():
+    lora_slots = LoRASlots(1)
+    lora_slots.named = {name: LoRAAdapter(name, False, None) for name in "abcd"}
+    rig, waiting = Rig(capacity(), attn_dp_size=2, stages=1, lora_slots=lora_slots), {1: "b", 2: "c", 3: "d"}
+    for number in range(LOOKAHEAD + 50):
+        rig.step(submit(number, [1], new_tokens=5, adapter=waiting.get(number, "a"), dp_rank=int(number in waiting)))
+    assert [len(rig.tokens(number)) for number in waiting] == [5, 5, 5]
+
+
 def test_each_dp_rank_gets_the_masks_of_its_own_samples_in_its_own_buffer():
     samples = [[1, 2], [], [1], [0, 1, 1]]
     steps = [Step(slots=list(range(len(each))), query_lens=each, samples=each, ends=each) for each in samples]

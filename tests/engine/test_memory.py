@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ import torch
 from headrace import StartupError
 from headrace.config.hf_config import read_config
 from headrace.config.server_args import Flags
+from headrace.contract.cross_attention import EncoderLayout
+from headrace.contract.multimodal import MultiModalEmbeds, MultiModalItem, MultiModalSpec
 from headrace.models import declare_model
 from headrace.ops import ReferenceOps
 from headrace.runner import ModelRunner
@@ -45,6 +48,31 @@ def test_windowed_caches_leave_half_of_the_memory_to_the_compressed_kv():
     recent = capacity.window_pages * 16 * (43 * 512 + 21 * 4 * 640 + 20 * 2 * 512) * 2
     assert compressed == pytest.approx(recent, rel=0.001) and 40 * GIB < compressed + recent < 60 * GIB
     assert capacity.context == 1048576
+
+
+def test_a_prompt_with_the_most_images_fits_unless_the_context_needs_their_memory():
+    """Llama 3.2 11B Vision, and a chat in which every turn has an image."""
+    ops, rows = ReferenceOps(torch.device("meta"), torch.bfloat16), 4 * 1601
+    model = declare_model({"architectures": ["MllamaForCausalLM"], "vocab_size": 128256}, ops)
+    model = replace(model, media=MultiModalSpec(attended_length=rows))
+
+    def limits(free, **flags):
+        planned = plan_limits(Flags(model_path="", **flags), model, ops, 0, Memory(free * GIB, free * GIB, False))
+        cross_bytes = planned.cross_pages * 16 * TOKEN // 4  # 8 layers beside the other 32
+        assert model.weight_bytes + planned.tokens * TOKEN + cross_bytes < (free - 1) * GIB
+        return planned
+
+    def pages(images):
+        features = MultiModalEmbeds(vectors=b"", attended_length=rows, padding=0)
+        places = [(5 + 9 * turn).to_bytes(4, "little") for turn in range(images)]
+        media = [MultiModalItem(at, "image", at, None, features=features) for at in places]
+        return EncoderLayout.of(media, 16).sequences[-1].pages.stop
+
+    assert limits(76).cross_pages >= pages(64) and limits(76).context == 131072
+    assert limits(76, limit_mm_data_per_request={"image": 4}).tokens > 1.25 * limits(76).tokens
+    assert limits(76, max_total_tokens=300_000).tokens == 300_000
+    assert limits(48).cross_pages < pages(64) and limits(48).context == 131072
+    assert limits(24).cross_pages < pages(5) <= limits(24, context_length=8192).cross_pages
 
 
 def test_a_context_far_longer_than_the_cache_reserves_no_memory():

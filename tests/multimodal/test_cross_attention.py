@@ -84,7 +84,7 @@ def test_an_image_is_projected_once_for_all_prompts_that_have_it(engine, monkeyp
 
 
 def test_a_prompt_whose_images_could_never_fit_is_refused(tiny, monkeypatch):
-    monkeypatch.setattr("headrace.runner.memory_plan.CROSS_KV_SHARE", 0)
+    monkeypatch.setattr("headrace.runner.memory_plan.MOST_CROSS_KV_ITEMS", 1)
     with open_engine(tiny[0]) as small:
         with pytest.raises(RequestError, match="2 images need 9 pages of the cross-attention KV cache, which has 5"):
             small.generate(f"A pair: {IMAGE}{IMAGE}", greedy(1), image_data=[SMALL, LARGE])

@@ -101,3 +101,11 @@ def test_only_the_evicted_end_of_an_item_is_written_again(new_rig):
     rig.drain(request(3, [1, 2, 3], {1: b"c"}, 1))  # 2 pages, which evict that of d and the last of a
     rig.drain(request(4, [1, 2, 3], {0: b"a"}, 1))
     assert rig.runner.written_rows == 9 + 4 + 5 + 1
+
+
+def test_the_usage_is_that_of_the_cross_attention_pool_when_it_is_the_fullest(new_rig):
+    rig = new_rig(replace(capacity(), cross_pages=4))
+    rig.step(request(0, [1, 2, 3], {0: b"a"}, 5))  # 3 pages
+    assert rig.scheduler.load().usage == 0.75
+    rig.drain()
+    assert rig.scheduler.load().usage == 0

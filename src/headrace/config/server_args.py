@@ -12,6 +12,7 @@ from headrace.config.options import WITH_SUFFIX, About, Count, Parse, Positive, 
 
 SECRETS = ("api_key", "admin_api_key", "ssl_keyfile_password")
 MAX_BUFFERED_BYTES = 512 << 20
+DEFAULT_MM_LIMIT = 64  # of one modality in a prompt, unless --limit-mm-data-per-request says otherwise
 
 
 def _host_name(text: str) -> str:

@@ -60,6 +60,12 @@ class KVCacheManager:
         """Pages, over all groups."""
         return sum(pool.available for pool in self.pools) + self.cross_attention.pool.available
 
+    @property
+    def usage(self) -> float:
+        """The share of the fullest pool that requests hold."""
+        pools = (*self.pools, self.cross_attention.pool)
+        return max(1 - pool.available / pool.size for pool in pools if pool.size)
+
     def occupancy(self, pools: Iterable[PagePool]) -> tuple[int, int]:
         """(used, evictable) tokens, in the fullest of the largest pools."""
         pool = min(pools, key=lambda pool: (-pool.size, pool.available))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from headrace.config.server_args import Flags
+from headrace.config.server_args import DEFAULT_MM_LIMIT, Flags
 from headrace.contract.kv_cache import (
     RECURRENT_CHUNK,
     RESUMING_PAGES,
@@ -38,7 +38,7 @@ from headrace.speculative import DraftModel
 GPU_OVERHEAD = GIB  # graphs, cuBLAS workspaces, kernels and fragmentation
 FEWEST_DP_RANK_TOKENS = 512  # per step; a rank's experts are sized for the tokens of all DP-attention ranks
 JUMP_FORWARD_TOKENS = 64  # per step, for a long run of jump-forward tokens, however few the slots
-CROSS_KV_SHARE = 0.25  # of the cache budget, for the cross-attention group
+CROSS_KV_SHARE = 0.25  # of the cache budget: the least that the cross-attention group gets
 MOST_CROSS_KV_ITEMS = 1024  # that it has room for, however small they are
 LOGIT_COPIES = 4  # in float32, when logits are penalised, masked and scored
 
@@ -80,6 +80,33 @@ class Pools(NamedTuple):
         return bisect_right(range(1, budget + 1), budget, key=lambda pages: self.nbytes(pages, budget))
 
 
+class CrossPool(NamedTuple):
+    """Sizes the pool of the cross-attention group, which has no pages in a model without one."""
+
+    item_pages: int
+    page_bytes: int  # on this rank
+    prompt_pages: int  # for the largest prompt that the flags allow
+
+    @classmethod
+    def of(cls, flags: Flags, model: Runnable, ops: Ops, page_size: int, slots: int) -> "CrossPool":
+        item_pages = ceil_div(model.media.attended_length, page_size) if model.media else 0
+        specs = [layer.spec for layer in model.own_kv_layers if isinstance(layer.spec, CrossAttentionSpec)]
+        table_bytes = 4 * (slots + 1)  # any request may hold all the pages
+        page_bytes = table_bytes + sum(_page_bytes(spec, ops, page_size) for spec in specs)
+        images = flags.limit_mm_data_per_request.get("image", DEFAULT_MM_LIMIT)
+        copies = max(0, 2 * images - 1)  # an `EncoderLayout` may have all but the first twice
+        return cls(item_pages, page_bytes, min(copies, MOST_CROSS_KV_ITEMS) * item_pages)
+
+    def share_pages(self, budget: int) -> int:
+        """Its own share, which holds one item at least."""
+        pages = min(int(CROSS_KV_SHARE * budget) // self.page_bytes, MOST_CROSS_KV_ITEMS * self.item_pages)
+        return max(pages, self.item_pages)
+
+    def further_pages(self, share_pages: int, spare_bytes: int) -> int:
+        """What it takes of the other groups' budget, so that no prompt is refused while there is memory for it."""
+        return max(0, min(self.prompt_pages - share_pages, spare_bytes // self.page_bytes))
+
+
 def plan_limits(
     flags: Flags, model: Runnable, ops: Ops, drafts: int, memory: Memory, draft_model: DraftModel | None = None,
     lora_bytes: int = 0, mesh: Mesh = ALONE,
@@ -113,9 +140,16 @@ def plan_limits(
     reachable = min(context, pools.max_pages(max(0, memory.free - weights)) * page_size)
     working = _working_bytes(model, ops, step_tokens, slots, reachable, step_drafts, attn_dp_size)
     working += (0 if on_cpu else _gpu_overhead(specs)) + _replay_bytes(specs, ops, slots, page_size)
-    cross_pages, cross_bytes = _cross_pool(model, page_size, slots, memory.free - weights - working, mesh)
-    working += cross_bytes
-    budget = _cache_budget(flags, memory, weights, working, pools.nbytes(1, 0), ops.device)
+
+    cross = CrossPool.of(flags, model, ops, page_size, slots)
+    cross_pages = cross.share_pages(memory.free - weights - working)
+    reserved = working + cross_pages * cross.page_bytes
+    budget = _cache_budget(flags, memory, weights, reserved, pools.nbytes(1, 0), ops.device)
+    needed = pools.nbytes(ceil_div(flags.max_total_tokens or context, page_size), budget)
+    further_pages = cross.further_pages(cross_pages, budget - needed)
+    cross_pages += further_pages
+    budget -= further_pages * cross.page_bytes
+
     most = pools.max_pages(budget)
     pages = min(most, slots * ceil_div(context, page_size))
     if unchunked:  # only two steps' inputs ever hold pages, and admission leaves a spare one for each
@@ -128,7 +162,7 @@ def plan_limits(
                 f"but {size(budget)} is left for it. Try {most * page_size} or fewer."
             )
 
-    [pages] = mesh.all_reduce_min([pages])
+    pages, cross_pages = mesh.all_reduce_min([pages, cross_pages])
     tokens = pages * page_size
     logger.info(
         "Memory on %s%s: %s free of %s. Weights %s, working set %s, KV cache %s for %s tokens%s.",
@@ -136,6 +170,9 @@ def plan_limits(
         *(size(memory.free), size(memory.total), size(weights), size(working)),
         *(size(pools.nbytes(pages, budget)), f"{tokens:,}", ", taken only as it is used" if on_cpu else ""),
     )
+    if cross_pages:
+        cross_size, images = size(cross_pages * cross.page_bytes), cross_pages // cross.item_pages
+        logger.info("The cross-attention KV cache has another %s, for %d images.", cross_size, images)
     if tokens < context:
         logger.warning(
             "The context is limited to %d tokens, down from %d, by the size of the KV cache.", tokens, context
@@ -151,19 +188,6 @@ def plan_limits(
 def _page_bytes(spec: KVCacheSpec, ops: Ops, page_size: int) -> int:
     layout = spec.layout
     return layout.entry_elements * layout.page_entries(page_size) * ops.cache_format(layout).itemsize + 4 * layout.state
-
-
-def _cross_pool(model: Runnable, page_size: int, slots: int, budget: int, mesh: Mesh) -> tuple[int, int]:
-    """The pages of the cross-attention group, which are enough for one item at least, and their bytes on this rank."""
-    if not (model.media and model.media.attended_length):
-        return 0, 0
-    specs = [layer.spec for layer in model.own_kv_layers if isinstance(layer.spec, CrossAttentionSpec)]
-    table_bytes = 4 * (slots + 1)  # any request may hold all the pages
-    page_bytes = table_bytes + sum(_page_bytes(spec, model.ops, page_size) for spec in specs)
-    item_pages = ceil_div(model.media.attended_length, page_size)
-    wanted = min(int(CROSS_KV_SHARE * budget) // page_bytes, MOST_CROSS_KV_ITEMS * item_pages)
-    [pages] = mesh.all_reduce_min([max(wanted, item_pages)])
-    return pages, pages * page_bytes
 
 
 def _context_length(flags: Flags, model: Runnable) -> int:

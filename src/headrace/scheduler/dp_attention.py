@@ -96,8 +96,12 @@ class DPScheduler:
         """A request that lacks a LoRA slot is also passed over by those that other ranks admit to one."""
         claims = [sum(new.adapter != NO_ADAPTER for new in batch.step.new_requests) for batch in batches]
         for scheduler, own_claims in zip(self.schedulers, claims, strict=True):
-            if scheduler.waiting and not self._lora_slots.has_slot(scheduler.waiting.first.adapter):
-                scheduler.waiting.first.passed_over += sum(claims) - own_claims
+            passes = sum(claims) - own_claims
+            if not (passes and scheduler.waiting):
+                continue
+            for request in scheduler.waiting.front():
+                if not self._lora_slots.has_slot(request.adapter):
+                    request.passed_over += passes
 
     def _reserve_lora_slot(self) -> None:
         """Once such a request may be passed no more, it holds up the other ranks as well as its own."""

@@ -116,7 +116,7 @@ class Request:
         return Finish(
             "abort",
             f"The prompt's {len(self.media)} {self.media[0].modality}s need {needed} pages of the cross-attention KV "
-            f"cache, which has {capacity.cross_pages}. Send fewer, or give the server more memory.",
+            f"cache, which has {capacity.cross_pages}. Send fewer, or free memory with a lower --context-length.",
             400,
         )
 

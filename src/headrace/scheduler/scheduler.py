@@ -179,7 +179,7 @@ class Scheduler:
             waiting=self.requests.num_waiting,
             used_tokens=used,
             cached_tokens=cached,
-            usage=max(1 - each.available / each.size for each in self.cache.pools),
+            usage=self.cache.usage,
             preemptions=self._preemptions,
             drafted_tokens=self._speculation.totals.proposed,
             accepted_drafts=self._speculation.totals.accepted,

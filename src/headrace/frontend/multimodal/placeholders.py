@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from headrace.config.server_args import Flags
+from headrace.config.server_args import DEFAULT_MM_LIMIT, Flags
 from headrace.contract.multimodal import (
     MODALITIES,
     ExpandedPlaceholder,
@@ -26,8 +26,6 @@ from headrace.contract.multimodal import (
 from headrace.errors import RequestError
 from headrace.frontend.multimodal.packages import lacking_packages
 from headrace.frontend.tokenizer.tokenizer import UNMATCH, Tokenizer
-
-DEFAULT_MM_LIMIT = 64  # of one modality in a prompt, unless --limit-mm-data-per-request says otherwise
 
 
 class Attachment(NamedTuple):
