@@ -7,7 +7,7 @@ from headrace.contract.kv_cache import EngineLimits, fewest_window_pages
 from headrace.contract.kv_transfer import HostCacheConfig
 from headrace.contract.messages import EngineRequest
 from headrace.contract.sampling import SamplingParams
-from headrace.engine import EngineLoop
+from headrace.engine import EngineLoop, WeightVersion
 from headrace.grammar import GrammarCompiler
 from headrace.scheduler import Scheduler
 from tests.support.fake_runner import FULL, FakeRunner
@@ -39,7 +39,7 @@ class Rig:
 
     def __init__(
         self, capacity, policy="fcfs", reuse_prefixes=True, overlap=True, is_ready=lambda: False, cost=None, host=None,
-        kv_connector=lambda schedulers: None, scaling=None, lora_slots=None, encoder=None,
+        kv_connector=lambda *_: None, scaling=None, lora_slots=None, encoder=None,
     ):  # fmt: skip
         self.runner = FakeRunner(capacity, is_ready)
         self.scheduler = Scheduler(
@@ -55,7 +55,8 @@ class Rig:
         self.scaling = scaling
         self.outputs = defaultdict(list)
         self.finished = []
-        self.kv_connector = kv_connector([self.scheduler])
+        weight_version = WeightVersion()
+        self.kv_connector = kv_connector([self.scheduler], weight_version)
         self.loop = EngineLoop(
             self.scheduler,
             self.runner,
@@ -64,6 +65,7 @@ class Rig:
             overlap=overlap,
             encoder=encoder,
             kv_connector=self.kv_connector,
+            weight_version=weight_version,
         )
 
     def receive(self, outputs):

@@ -7,6 +7,7 @@ from headrace.engine.dp_attention import DPExecutor
 from headrace.engine.loop import EngineLoop
 from headrace.engine.mm_encoder import MultiModalEncoderThread
 from headrace.engine.stats import StatsLogger
+from headrace.engine.weight_version import WeightVersion
 
 __all__ = [
     "DPExecutor",
@@ -16,4 +17,5 @@ __all__ = [
     "KVSender",
     "MultiModalEncoderThread",
     "StatsLogger",
+    "WeightVersion",
 ]

@@ -34,6 +34,7 @@ from headrace.engine.mm_encoder import MultiModalEncoderThread
 from headrace.engine.pause import PauseController
 from headrace.engine.pending import PendingRequests
 from headrace.engine.stats import StatsLogger
+from headrace.engine.weight_version import WeightVersion
 from headrace.grammar import GrammarCompiler, MaskBuilder
 from headrace.scheduler import Request, RequestStatus, ScheduledBatch, SchedulerInterface
 
@@ -54,11 +55,12 @@ class EngineLoop:
         encoder: MultiModalEncoderThread | None = None,
         updater: WeightUpdater | None = None,
         kv_connector: KVConnector | None = None,
+        weight_version: WeightVersion | None = None,
         stats_logger: StatsLogger | None = None,
         handlers: Mapping[type, Handler] | None = None,
         after_step: Callable[[], None] = lambda: None,
     ) -> None:
-        """`handlers` serve the control calls that need nothing of the loop."""
+        """`handlers` serve the control calls that need nothing of the loop. `kv_connector` shares `weight_version`."""
         self._scheduler = scheduler
         self._runner = runner
         self._send = send
@@ -72,9 +74,9 @@ class EngineLoop:
             self._requests, grammars, encoder, kv_connector, most_encoded=2 * scheduler.slots
         )
         self._grammar_states = GrammarStates(scheduler, MaskBuilder(runner.mask_space))
-        self._pause_controller = PauseController(scheduler, self._pending, updater, self._heartbeat)
-        if kv_connector is not None:
-            kv_connector.weights = self._pause_controller.weights
+        self._pause_controller = PauseController(
+            scheduler, self._pending, updater, weight_version or WeightVersion(), self._heartbeat
+        )
         self._control_requests = ControlDispatcher(
             {
                 GetLoad: lambda _: {0: self._load()},

@@ -25,6 +25,7 @@ from headrace.contract.messages import EngineState, Finish
 from headrace.engine.control import Handler
 from headrace.engine.mm_reencode import MultiModalReencoder
 from headrace.engine.pending import PendingRequests
+from headrace.engine.weight_version import WeightVersion
 from headrace.errors import RequestError
 from headrace.quoting import some
 from headrace.scheduler import Request, RequestStatus, SchedulerInterface
@@ -46,6 +47,7 @@ class PauseController:
         scheduler: SchedulerInterface,
         pending: PendingRequests,
         updater: WeightUpdater | None,
+        version: WeightVersion,
         heartbeat: Callable[[], None],
     ) -> None:
         """`heartbeat` reassures the watchdog in a long task."""
@@ -53,12 +55,11 @@ class PauseController:
         self._requests = scheduler.requests
         self._pending = pending
         self._updater = updater
+        self._version = version
         self._heartbeat = heartbeat
         self._reencoder = MultiModalReencoder(scheduler, pending)
         self._paused = False
         self._between_updates = False
-        self._version: str | None = None
-        self._unnamed_updates = 0
         self._tasks: deque[Task] = deque()
 
     @property
@@ -66,7 +67,7 @@ class PauseController:
         handlers: dict[type, Handler] = {
             PauseGeneration: self._pause,
             ContinueGeneration: self._continue,
-            UpdateVersion: lambda call: self._set_version(call.new_version),
+            UpdateVersion: lambda call: self._version.set(call.new_version),
             BeginUpdate: lambda _: self._queue(partial(self._set_between_updates, True)),
             EndUpdate: lambda _: self._queue(partial(self._set_between_updates, False)),
         }
@@ -89,11 +90,7 @@ class PauseController:
 
     @property
     def engine_state(self) -> EngineState:
-        return EngineState(self._version, self.paused)
-
-    def weights(self) -> tuple[str | None, int]:
-        """The weight version, and the number of updates since then that named no version."""
-        return self._version, self._unnamed_updates
+        return EngineState(self._version.name, self.paused)
 
     @property
     def _interrupted(self) -> bool:
@@ -141,9 +138,6 @@ class PauseController:
     def _continue(self, _: ContinueGeneration) -> None:
         self._paused = False
 
-    def _set_version(self, version: str) -> None:
-        self._version, self._unnamed_updates = version, 0
-
     def _set_between_updates(self, opens: bool) -> None:
         self._between_updates = opens
 
@@ -156,9 +150,10 @@ class PauseController:
             self._flush()
         if write(self._heartbeat) and call.flush_cache:
             self._reencoder.expire()
-        self._unnamed_updates += 1
-        if call.weight_version is not None:
-            self._set_version(call.weight_version)
+        if call.weight_version is None:
+            self._version.unnamed_updates += 1
+        else:
+            self._version.set(call.weight_version)
         return self._scheduler.num_running + self._requests.num_queued + len(self._pending)
 
     def _ask_to_release(self, updater: WeightUpdater, call: ReleaseMemory) -> Future[Any]:

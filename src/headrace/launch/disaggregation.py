@@ -13,7 +13,7 @@ from headrace.config.hf_config import read_config
 from headrace.config.server_args import Flags
 from headrace.contract.messages import EngineConfig
 from headrace.distributed import StoreChannel
-from headrace.engine import KVConnector, KVReceiver, KVSender
+from headrace.engine import KVConnector, KVReceiver, KVSender, WeightVersion
 from headrace.engine.disaggregation.base import WEIGHT_VERSION
 from headrace.launch.args.kv_cache import prefill_networks
 from headrace.launch.cluster.ranks import listen
@@ -27,7 +27,7 @@ SAMPLE_BYTES = 4096
 
 @contextmanager
 def open_kv_connector(
-    engine_config: EngineConfig, worker: Worker, schedulers: Sequence[Scheduler]
+    engine_config: EngineConfig, worker: Worker, schedulers: Sequence[Scheduler], weight_version: WeightVersion
 ) -> Iterator[tuple[KVConnector | None, int]]:
     """Yields the connector, or None without disaggregation, and the bootstrap port."""
     kv_connector: KVConnector
@@ -36,18 +36,15 @@ def open_kv_connector(
     if flags.disaggregation_mode == "null":
         yield None, port
         return
+    fingerprint = _fingerprint(engine_config, worker)
     if flags.disaggregation_mode == "decode":
-        kv_connector = KVReceiver(
-            schedulers,
-            _fingerprint(engine_config, worker),
-            timeout,
-            partial(StoreChannel, allowed=prefill_networks(flags)),
-        )
+        connect = partial(StoreChannel, allowed=prefill_networks(flags))
+        kv_connector = KVReceiver(schedulers, weight_version, fingerprint, timeout, connect)
     else:
         with listen(flags.host, port, "bootstrap server", "--disaggregation-bootstrap-port") as listener:
             local = not ipaddress.ip_address(listener.getsockname()[0]).is_unspecified
             channel = StoreChannel.serve(listener)
-        kv_connector = KVSender(schedulers, _fingerprint(engine_config, worker), timeout, channel, local)
+        kv_connector = KVSender(schedulers, weight_version, fingerprint, timeout, channel, local)
         port = channel.port
     with closing(kv_connector):
         yield kv_connector, port

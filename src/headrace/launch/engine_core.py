@@ -17,7 +17,7 @@ from headrace.contract.kv_transfer import KVOffloader
 from headrace.contract.messages import Command, EngineConfig, EngineDead, EngineInfo, Event, Stop
 from headrace.contract.multimodal import PlaceholderExpander
 from headrace.contract.step import Runner
-from headrace.engine import DPExecutor, EngineLoop, KVConnector, MultiModalEncoderThread, StatsLogger
+from headrace.engine import DPExecutor, EngineLoop, KVConnector, MultiModalEncoderThread, StatsLogger, WeightVersion
 from headrace.errors import StartupError
 from headrace.grammar import GrammarCompiler, Vocabulary
 from headrace.launch.cluster.ranks import Ranks, start_ranks
@@ -88,11 +88,14 @@ def _serve(
     ranks.rpc.tell(_for_workers(engine_config))
     with closing(Worker(engine_config, ranks.rank_args, ranks.rendezvous, ranks.world, expander)) as worker:
         schedulers = _build_schedulers(engine_config, worker, ranks.rpc)
+        weight_version = WeightVersion()
         with (
-            open_kv_connector(engine_config, worker, schedulers) as (kv_connector, bootstrap_port),
+            open_kv_connector(engine_config, worker, schedulers, weight_version) as (kv_connector, bootstrap_port),
             closing(Profiler(worker.ops.device)) as profiler,
         ):
-            loop = _build_loop(engine_config, worker, ranks.rpc, schedulers, kv_connector, profiler, send)
+            loop = _build_loop(
+                engine_config, worker, ranks.rpc, schedulers, kv_connector, weight_version, profiler, send
+            )
             info = _engine_info(engine_config, worker, bootstrap_port)
             logger.info("Running in %s on %s, with the %s kernels.", info.dtype, info.device, info.kernels)
             send(info)
@@ -157,6 +160,7 @@ def _build_loop(
     rpc: "RpcClient",
     schedulers: Sequence[Scheduler],
     kv_connector: KVConnector | None,
+    weight_version: WeightVersion,
     profiler: "Profiler",
     send: Callable[[Event], None],
 ) -> EngineLoop:
@@ -179,6 +183,7 @@ def _build_loop(
         encoder=MultiModalEncoderThread(worker.mm_encoder) if worker.mm_encoder else None,
         updater=updater,
         kv_connector=kv_connector,
+        weight_version=weight_version,
         stats_logger=StatsLogger(flags.decode_log_interval),
         handlers=handlers,
         after_step=profiler.count_step,

@@ -9,12 +9,13 @@ Until the `Accept`, either side may `Quit`, and the other is then free at once.
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from headrace.contract.kv_transfer import TransferPages, TransferSpec
 from headrace.contract.messages import Finish
+from headrace.engine.weight_version import WeightVersion
 from headrace.kv_cache import TransferPageManager
 from headrace.scheduler import Request, Scheduler
 from headrace.scheduler.dp_attention import choose_rank
@@ -66,10 +67,16 @@ class Transfer:
 
 
 class KVConnector(ABC):
-    def __init__(self, schedulers: Sequence[Scheduler], fingerprint: Mapping[str, str], timeout: float) -> None:
+    def __init__(
+        self,
+        schedulers: Sequence[Scheduler],
+        weight_version: WeightVersion,
+        fingerprint: Mapping[str, str],
+        timeout: float,
+    ) -> None:
         """`schedulers` go by DP-attention rank. `fingerprint` is what both servers must agree on, as of start-up."""
-        self.weights: Callable[[], tuple[str | None, int]] = lambda: (None, 0)  # as `PauseController.weights`
         self._schedulers = schedulers
+        self._weight_version = weight_version
         self._fingerprint = fingerprint
         self._timeout = timeout
         self._joined: dict[int, Transfer] = {}  # by the id of a request
@@ -123,8 +130,10 @@ class KVConnector(ABC):
 
     def _fingerprint_of(self, transfer: Transfer) -> dict[str, str]:
         adapter = transfer.request.adapter.digest if transfer.request.adapter else ""
-        version, unnamed_updates = self.weights()
-        version = f"{self._fingerprint[WEIGHT_VERSION] if version is None else version}+{unnamed_updates}"
+        name = self._weight_version.name
+        if name is None:
+            name = self._fingerprint[WEIGHT_VERSION]
+        version = f"{name}+{self._weight_version.unnamed_updates}"
         return {**self._fingerprint, WEIGHT_VERSION: version, "adapter": adapter, "prompt": transfer.prompt}
 
     def _start_transfer(self, transfer: Transfer, spec: TransferSpec) -> Future[str | None]:

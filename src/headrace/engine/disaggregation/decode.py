@@ -17,6 +17,7 @@ from headrace.contract.kv_transfer import (
 )
 from headrace.contract.messages import Finish
 from headrace.engine.disaggregation.base import KVConnector, KVReady, Transfer, resolved
+from headrace.engine.weight_version import WeightVersion
 from headrace.errors import RequestError
 from headrace.kv_cache import Node
 from headrace.scheduler import Request, RequestStatus, Scheduler
@@ -40,11 +41,12 @@ class KVReceiver(KVConnector):
     def __init__(
         self,
         schedulers: Sequence[Scheduler],
+        weight_version: WeightVersion,
         fingerprint: Mapping[str, str],
         timeout: float,
         connect: Callable[[str, int], BootstrapChannel],
     ) -> None:
-        super().__init__(schedulers, fingerprint, timeout)
+        super().__init__(schedulers, weight_version, fingerprint, timeout)
         self._connect = connect
         self._channels: dict[tuple[str, int], BootstrapChannel] = {}
         self._awaited: dict[tuple[BootstrapChannel, int], KVReceive] = {}  # by channel and bootstrap_room

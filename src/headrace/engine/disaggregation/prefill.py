@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from headrace.contract.kv_transfer import Accept, BootstrapChannel, Offer, Quit, TransferPages, TransferSpec, Want
 from headrace.contract.messages import Finish
 from headrace.engine.disaggregation.base import KVConnector, KVReady, Transfer, resolved
+from headrace.engine.weight_version import WeightVersion
 from headrace.scheduler import Request, Scheduler
 
 NOTHING_WANTED = Finish("length")
@@ -30,13 +31,14 @@ class KVSender(KVConnector):
     def __init__(
         self,
         schedulers: Sequence[Scheduler],
+        weight_version: WeightVersion,
         fingerprint: Mapping[str, str],
         timeout: float,
         channel: BootstrapChannel,
         local: bool,
     ) -> None:
         """If `local`, it listens only on the channel's own address."""
-        super().__init__(schedulers, fingerprint, timeout)
+        super().__init__(schedulers, weight_version, fingerprint, timeout)
         self._channel = channel
         self._local = local
         self._sends: dict[int, KVSend] = {}  # by bootstrap_room
