@@ -65,11 +65,13 @@ def test_a_load_that_has_ended_takes_no_thread(host, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("quota", "sharers", "cores", "each"), [(0.3, 1, 1, 1), (1.2, 1, 1, 1), (2, 2, 2, 1), (9, 2, 4, 2)]
+    ("quota", "colocated_ranks", "cores", "each"), [(0.3, 1, 1, 1), (1.2, 1, 1, 1), (2, 2, 2, 1), (9, 2, 4, 2)]
 )
-def test_a_quota_bounds_all_of_torchs_threads_and_sharers_divide_it(host, monkeypatch, quota, sharers, cores, each):
+def test_a_quota_bounds_all_of_torchs_threads_and_ranks_divide_it(
+    host, monkeypatch, quota, colocated_ranks, cores, each
+):
     monkeypatch.setattr(threads, "cpu_quota", lambda: quota)
-    counted = Threads(sharers)
+    counted = Threads(colocated_ranks)
     counted.adjust()
     assert counted.count == torch.get_num_threads() == each
     assert on_new_thread(torch.get_num_threads) == cores

@@ -84,7 +84,11 @@ def prepare_kernels(device: torch.device) -> None:
 
 
 def select_ops(
-    device: torch.device, dtype: torch.dtype, reference: bool = False, batch_invariant: bool = False, sharers: int = 1
+    device: torch.device,
+    dtype: torch.dtype,
+    reference: bool = False,
+    batch_invariant: bool = False,
+    colocated_ranks: int = 1,
 ) -> Ops:
     """The fastest kernels that can run on `device`. Batch invariance is optional only on a GPU."""
     if device.type == "cuda" and not reference:
@@ -98,7 +102,7 @@ def select_ops(
         from headrace.ops.cpu import BuildError, CpuOps
 
         try:
-            return CpuOps(dtype, sharers=sharers)
+            return CpuOps(dtype, colocated_ranks=colocated_ranks)
         except BuildError as error:
             logger.warning("Running on plain torch, which is several times slower: %s", error)
-    return ReferenceOps(device, dtype, sharers)
+    return ReferenceOps(device, dtype, colocated_ranks)

@@ -29,14 +29,14 @@ class CpuTimes(NamedTuple):
 
 
 class Threads:
-    def __init__(self, sharers: int = 1) -> None:
-        """`sharers` ranks split the cores evenly."""
+    def __init__(self, colocated_ranks: int = 1) -> None:
+        """`colocated_ranks` split the cores evenly."""
         self._cpus = _allowed_cpus()
         # torch counts physical cores, or reads OMP_NUM_THREADS.
         cores = max(1, round(min(torch.get_num_threads(), len(self._cpus), cpu_quota())))
         if cores < torch.get_num_threads():
             torch.set_num_threads(cores)  # for threads that start later too, such as those that run multimodal encoders
-        self.most = self.count = max(1, cores // sharers)
+        self.most = self.count = max(1, cores // colocated_ranks)
         self._last = measure_usage(self._cpus)
         self._free = self.most
 

@@ -75,7 +75,7 @@ def build_runner(
     drafts = (flags.speculative_num_draft_tokens or 1) - 1
     memory = measure_memory(ops.device)
     if memory.shared_with_host or not flags.gpu_id_step:
-        memory = memory._replace(free=memory.free // share.sharers, sharers=share.sharers)
+        memory = memory._replace(free=memory.free // share.colocated_ranks, colocated_ranks=share.colocated_ranks)
     if mm_spec and not any(mesh.place):
         memory = memory._replace(free=memory.free - min(ENCODER_WORKING_BYTES, memory.total // 16))
     adapters = ModelLoRABuffers(model, lora_capacity) if lora_capacity and isinstance(model, Model) else None
@@ -159,7 +159,8 @@ def _load(description: str, model: Model | DraftModel, checkpoint: Checkpoint | 
 def choose_ops(flags: Flags, config: dict[str, Any], share: NodeShare = WHOLE_NODE) -> Ops:
     """Call this on the thread that will run the steps, since it selects that thread's device."""
     device, dtype = _select_device(flags, share.rank), _select_dtype(flags, config)
-    ops = select_ops(device, dtype, flags.kernels == "reference", flags.enable_deterministic_inference, share.sharers)
+    reference = flags.kernels == "reference"
+    ops = select_ops(device, dtype, reference, flags.enable_deterministic_inference, share.colocated_ranks)
     if flags.kv_cache_dtype == "fp8_e4m3":
         ops.cache_dtype = torch.float8_e4m3fn
     return ops

@@ -15,7 +15,7 @@ class Memory(NamedTuple):
     free: int
     total: int
     shared_with_host: bool
-    sharers: int = 1  # ranks on the device; `free` is one's part
+    colocated_ranks: int = 1  # on the device; `free` is one's part
 
 
 class NodeShare(NamedTuple):
@@ -26,7 +26,7 @@ class NodeShare(NamedTuple):
     engines: int = 1
 
     @property
-    def sharers(self) -> int:
+    def colocated_ranks(self) -> int:
         return self.ranks * self.engines
 
 

@@ -249,7 +249,7 @@ def _cache_budget(flags: Flags, memory: Memory, weights: int, working: int, leas
             "--chunked-prefill-size or --max-running-requests."
         )
     if flags.mem_fraction_static is not None:
-        allowed = int(flags.mem_fraction_static * memory.total) // memory.sharers
+        allowed = int(flags.mem_fraction_static * memory.total) // memory.colocated_ranks
         if allowed - weights < least:
             raise StartupError(
                 f"The weights need {size(weights)}, but --mem-fraction-static {flags.mem_fraction_static} allows "

@@ -49,8 +49,8 @@ class CpuOps(ReferenceOps):
     batch_invariant = True
     custom_ops = (CpuCompressedKVOps, CpuGatedDeltaOps, CpuHyperConnectionOps, CpuSparseAttentionOps)
 
-    def __init__(self, dtype: torch.dtype, library: Path | None = None, sharers: int = 1) -> None:
-        super().__init__(torch.device("cpu"), dtype, sharers)
+    def __init__(self, dtype: torch.dtype, library: Path | None = None, colocated_ranks: int = 1) -> None:
+        super().__init__(torch.device("cpu"), dtype, colocated_ranks)
         self.activation_dtype = torch.float32
         self.cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
         self._native = Native(library or build(), self._threads.most)

@@ -53,16 +53,16 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 class ReferenceOps(Ops):
     name = "reference"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, sharers: int = 1) -> None:
-        """On a CPU, `sharers` ranks split the cores evenly."""
+    def __init__(self, device: torch.device, dtype: torch.dtype, colocated_ranks: int = 1) -> None:
+        """On a CPU, `colocated_ranks` split the cores evenly."""
         self.device = device
         self.weight_dtype = self.activation_dtype = self.cache_dtype = dtype
         self.held_weights, self.held_caches = AllocationRegistry(), AllocationRegistry()
-        self._sharers = sharers
+        self._colocated_ranks = colocated_ranks
 
     @cached_property
     def _threads(self) -> Threads:
-        return Threads(self._sharers)
+        return Threads(self._colocated_ranks)
 
     def adjust_threads(self) -> None:
         if self.device.type == "cpu":
