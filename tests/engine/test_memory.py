@@ -54,7 +54,7 @@ def test_a_prompt_with_the_most_images_fits_unless_the_context_needs_their_memor
     """Llama 3.2 11B Vision, and a chat in which every turn has an image."""
     ops, rows = ReferenceOps(torch.device("meta"), torch.bfloat16), 4 * 1601
     model = declare_model({"architectures": ["MllamaForCausalLM"], "vocab_size": 128256}, ops)
-    model = replace(model, media=MultiModalSpec(attended_length=rows))
+    model = replace(model, media=MultiModalSpec(cross_attn_length=rows))
 
     def limits(free, **flags):
         planned = plan_limits(Flags(model_path="", **flags), model, ops, 0, Memory(free * GIB, free * GIB, False))
@@ -63,7 +63,7 @@ def test_a_prompt_with_the_most_images_fits_unless_the_context_needs_their_memor
         return planned
 
     def pages(images):
-        features = MultiModalEmbeds(vectors=b"", attended_length=rows, padding=0)
+        features = MultiModalEmbeds(vectors=b"", cross_attn_length=rows, padding=0)
         places = [(5 + 9 * turn).to_bytes(4, "little") for turn in range(images)]
         media = [MultiModalItem(at, "image", at, None, features=features) for at in places]
         return EncoderLayout.of(media, 16).sequences[-1].pages.stop

@@ -38,8 +38,10 @@ def test_work_waits_for_memory_and_what_exceeds_all_of_it_runs_alone_in_its_turn
 def test_only_an_image_beyond_the_ordinary_is_reduced(tiny_qwen, monkeypatch, size, decoded):
     processor = open_processor(resolve_flags({"model_path": str(tiny_qwen[0])}), tiny_qwen[0])
     process, sizes = processor.process, []
-    monkeypatch.setattr(processor, "process", lambda image, upload: sizes.append(image.size) or process(image, upload))
+    monkeypatch.setattr(
+        processor, "process", lambda image, mm_data: sizes.append(image.size) or process(image, mm_data)
+    )
     processor.inputs(
-        processor.expand_placeholder(MultiModalData("image", file_of(Image.new("L", size), "JPEG")), 0).upload
+        processor.expand_placeholder(MultiModalData("image", file_of(Image.new("L", size), "JPEG")), 0).mm_data
     )
     assert sizes == [decoded, decoded]  # a blank to count its tokens, and then the file

@@ -230,7 +230,7 @@ def test_headrace_check_compares_the_encoders_too(family, tmp_path, capsys, monk
     assert not check({"model_path": tmp_path, **SMALL})
 
 
-def test_requests_wait_unencoded_while_others_hold_many_features_but_one_image_counts_once(
+def test_requests_wait_unencoded_while_others_hold_many_embeddings_but_one_image_counts_once(
     engine, encoders, monkeypatch
 ):
     tokens = len(engine._frontend.bundle.bind("<|image_pad|>", [Attachment("image", PICTURE)]).token_ids)

@@ -68,9 +68,9 @@ def test_a_reduced_image_gives_the_tokens_and_nearly_the_tensors_of_the_whole_on
     monkeypatch.setattr("headrace.models.multimodal.images.ORDINARY_PIXELS", 100_000)
     monkeypatch.setattr("headrace.models.multimodal.images.LEAST_REDUCED_SIDE", 96)
     processor, (image, file) = served[0]._frontend.bundle.open_processor(), large_image
-    upload, expansion = processor.expand_placeholder(MultiModalData("image", file, among_few=True), 0)
-    whole, reduced = processor.process(image, upload), processor.inputs(upload)
-    assert upload.reduction > 1 and expansion.endswith(whole.expansion)
+    mm_data, expansion = processor.expand_placeholder(MultiModalData("image", file, among_few=True), 0)
+    whole, reduced = processor.process(image, mm_data), processor.inputs(mm_data)
+    assert mm_data.reduction > 1 and expansion.endswith(whole.expansion)
     for name, expected in whole.inputs.items():
         if torch.as_tensor(expected).is_floating_point():
             assert reduced[name].shape == expected.shape

@@ -19,9 +19,9 @@ ORIENTATION = 0x0112
 
 def opened(data, max_pixels=10**6, **options):
     """The front end has counted its tokens from the header's size."""
-    upload = MultiModalData("image", data, **options)
-    pixels = open_image(upload, max_pixels)
-    assert pixels.size == blank_image(measure_image(upload, max_pixels), upload).size
+    mm_data = MultiModalData("image", data, **options)
+    pixels = open_image(mm_data, max_pixels)
+    assert pixels.size == blank_image(measure_image(mm_data, max_pixels), mm_data).size
     return np.asarray(pixels).astype(int)
 
 

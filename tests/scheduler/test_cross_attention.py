@@ -58,7 +58,7 @@ class CrossAttendingRunner(FakeRunner):
 def encode(item):
     length, padding = ITEMS[item.key]
     future = Future()
-    future.set_result(MultiModalEmbeds(vectors=b"", attended_length=length, padding=padding))
+    future.set_result(MultiModalEmbeds(vectors=b"", cross_attn_length=length, padding=padding))
     return future
 
 

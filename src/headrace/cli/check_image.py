@@ -53,7 +53,7 @@ class ImageCheckCase(GenerationCheckCase):
         try:
             kind = self.source.transformers.PROCESSOR_MAPPING[type(self.source.config)]
             theirs = own.backend if isinstance(own, TransformersProcessor) else load_without_video(kind, self._folder)
-            return dict(theirs(text=[own.notations["image"].marker + QUESTION], images=[image], return_tensors="pt"))
+            return dict(theirs(text=[own.placeholders["image"].marker + QUESTION], images=[image], return_tensors="pt"))
         except Exception as error:  # such as for want of torchvision
             logger.warning("transformers cannot preprocess an image for this model: %s", str(error).strip())
             return None

@@ -40,7 +40,7 @@ class EncoderLayout(NamedTuple):
 
     @classmethod
     def of(cls, media: Sequence[MultiModalItem], page_size: int) -> "EncoderLayout":
-        """There is a sequence for each run of adjacent items, which must have their features."""
+        """There is a sequence for each run of adjacent items, which must have their embeddings."""
         layout, first_page = cls([], []), 0
         starts = [*(item.span.start for item in media), sys.maxsize]
         real, padding = zip(*map(_slices, media), strict=True)
@@ -60,8 +60,8 @@ class EncoderLayout(NamedTuple):
 
 def _slices(item: MultiModalItem) -> tuple[EncoderSlice, EncoderSlice]:
     """The item's real rows, and its padding."""
-    assert item.features is not None
-    length, real = item.features.attended_length, item.features.attended_length - item.features.padding
+    assert item.embeds is not None
+    length, real = item.embeds.cross_attn_length, item.embeds.cross_attn_length - item.embeds.padding
     return EncoderSlice(item.key, range(real)), EncoderSlice(item.key, range(real, length))
 
 

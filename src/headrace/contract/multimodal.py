@@ -25,38 +25,38 @@ class MultiModalData(Struct, frozen=True, weakref=True):
 
 
 class ExpandedPlaceholder(NamedTuple):
-    upload: MultiModalData  # with `reduction` set
+    mm_data: MultiModalData  # with `reduction` set
     text: str  # replaces its marker
 
 
 class MultiModalEmbeds(Struct, frozen=True):
     vectors: bytes  # [tokens, depth, hidden size], in the activation dtype
     packed_grid: bytes = b""  # [tokens, 3] int32: time, row and column, for M-RoPE
-    attended: bytes = b""  # [n, hidden size], in the activation dtype: the states for cross-attention
-    attended_length: int = 0  # its n
-    padding: int = 0  # trailing rows of `attended` that are padding
+    cross_attn_states: bytes = b""  # [n, hidden size], in the activation dtype
+    cross_attn_length: int = 0  # its n
+    padding: int = 0  # trailing rows of `cross_attn_states` that are padding
 
     @property
     def nbytes(self) -> int:
-        return len(self.vectors) + len(self.attended)
+        return len(self.vectors) + len(self.cross_attn_states)
 
 
 class MultiModalItem(Struct, frozen=True):
-    """One image or audio clip in a prompt. It holds `upload` until it is encoded, and `features` from then on."""
+    """One image or audio clip in a prompt. It holds `mm_data` until it is encoded, and `embeds` from then on."""
 
-    key: bytes  # a digest of the upload
+    key: bytes  # a digest of `mm_data`
     modality: Modality
     packed_positions: bytes  # int32, ascending: the positions of its placeholder tokens
-    upload: MultiModalData | None
-    features: MultiModalEmbeds | None = None
+    mm_data: MultiModalData | None
+    embeds: MultiModalEmbeds | None = None
 
     @property
-    def places(self) -> NDArray[np.int32]:
+    def positions(self) -> NDArray[np.int32]:
         return np.frombuffer(self.packed_positions, np.int32)
 
     @property
     def span(self) -> range:
-        return range(int(self.places[0]), int(self.places[-1]) + 1)
+        return range(int(self.positions[0]), int(self.positions[-1]) + 1)
 
 
 class MultiModalSpec(Struct, frozen=True):
@@ -65,7 +65,7 @@ class MultiModalSpec(Struct, frozen=True):
     depth: int = 1  # vectors for a token: the first is its embedding, and each other is added after one more layer
     bidirectional: bool = False  # an item's adjacent tokens all see each other, so no chunk may end among them
     vector_width: int | None = None  # set if an item is a whole input, whose one embedding is the pooled output
-    attended_length: int = 0  # the most states for cross-attention that an item has; 0 without cross-attention
+    cross_attn_length: int = 0  # the most states for cross-attention that an item has; 0 without cross-attention
 
 
 class Placeholders(Struct, frozen=True):
@@ -82,12 +82,12 @@ class PlaceholderExpander(Protocol):
     """What the front end needs of a family's multimodal processor. It is thread-safe."""
 
     @property
-    def notations(self) -> Mapping[Modality, Placeholders]: ...
+    def placeholders(self) -> Mapping[Modality, Placeholders]: ...
 
     def prefix_salt(self, media: Sequence[MultiModalItem]) -> str:
         """A cache salt for whatever about the items changes how all tokens are computed, even those before them."""
 
-    def expand_placeholder(self, upload: MultiModalData, number: int) -> ExpandedPlaceholder:
+    def expand_placeholder(self, mm_data: MultiModalData, number: int) -> ExpandedPlaceholder:
         """Expands the marker of the prompt's item at index `number`. A bad file header raises `RequestError`."""
 
     def save(self, modality: Modality, given: object) -> bytes:

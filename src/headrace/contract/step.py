@@ -43,7 +43,7 @@ class NewRequest(Struct, frozen=True, kw_only=True, gc=False):
     computed: int  # leading tokens whose keys and values its pages already hold
     sampling: SamplingParams
     extras: ExtrasQuery | None
-    media: tuple[MultiModalItem, ...] = ()  # with their features
+    media: tuple[MultiModalItem, ...] = ()  # with their embeddings
     adapter: int = 0  # its LoRA slot; 0 is none
     rope_length: int = 0  # RoPE is scaled as if its sequence were at least so long
     num_type1_tokens: int = 0  # the prompt's last, with BERT's token type 1

@@ -26,10 +26,10 @@ class MultiModalEncoderThread:
         return not all(future.done() for future in self._cache.values())
 
     def start(self, item: MultiModalItem) -> Future[MultiModalEmbeds]:
-        assert item.upload is not None
+        assert item.mm_data is not None
         future = self._cache.pop(item.key, None)
         if future is None or future.cancelled() or (future.done() and future.exception()):
-            future = self._threads.submit(self._attempt, item.upload, len(item.places))
+            future = self._threads.submit(self._attempt, item.mm_data, len(item.positions))
         self._cache[item.key] = future
         return future
 
@@ -43,10 +43,10 @@ class MultiModalEncoderThread:
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    def _attempt(self, upload: MultiModalData, tokens: int) -> MultiModalEmbeds:
+    def _attempt(self, mm_data: MultiModalData, tokens: int) -> MultiModalEmbeds:
         """A future keeps its exception, so raise a fresh one whose traceback holds none of the encoder's tensors."""
         try:
-            return self._encode(upload, tokens)
+            return self._encode(mm_data, tokens)
         except Exception as error:
             failure = RequestError(str(error), error.status if isinstance(error, RequestError) else 500)
         raise failure

@@ -4,7 +4,7 @@ from concurrent.futures import Future
 
 from headrace.contract.messages import Finish
 from headrace.contract.multimodal import MultiModalEmbeds
-from headrace.engine.pending import PendingRequests, with_features
+from headrace.engine.pending import PendingRequests, with_embeds
 from headrace.scheduler import Request, RequestStatus, SchedulerInterface
 
 
@@ -29,14 +29,14 @@ class MultiModalReencoder:
             self._pending.encode_held_again()
             queued = self._scheduler.requests.with_status(RequestStatus.WAITING, RequestStatus.PREEMPTED)
             self._futures = {each: self._pending.encode(each.id) for each in queued}
-        for request, features in list(self._futures.items()):
-            if any(each.cancelled() for each in features):  # along with a pending request that had the same item
+        for request, embeds in list(self._futures.items()):
+            if any(each.cancelled() for each in embeds):  # along with a pending request that had the same item
                 self._futures[request] = self._pending.encode(request.id)
-            elif not features:  # it has no media, or has finished
+            elif not embeds:  # it has no media, or has finished
                 del self._futures[request]
-            elif all(each.done() for each in features):
+            elif all(each.done() for each in embeds):
                 del self._futures[request]
-                if isinstance(media := with_features(request.media, features), Finish):
+                if isinstance(media := with_embeds(request.media, embeds), Finish):
                     self._scheduler.abort(request, media)
                 else:
                     request.media = media

@@ -24,12 +24,12 @@ class PendingRequest:
     request: Request
     kv_ready: KVReady | None = None
     grammar: Future[Any] | None = None
-    features: Sequence[Future[MultiModalEmbeds]] = ()
+    embeds: Sequence[Future[MultiModalEmbeds]] = ()
     blocker: Future[Any] | None = None  # the next of those to wait for; None until the encoder has room for it
 
     @property
     def futures(self) -> list[Future[Any]]:
-        return [each for each in (self.kv_ready, self.grammar, *self.features) if each]
+        return [each for each in (self.kv_ready, self.grammar, *self.embeds) if each]
 
 
 class EncodedRequest(NamedTuple):
@@ -135,7 +135,7 @@ class PendingRequests:
 
     def encode_held_again(self) -> None:
         for pending in self._pending.values():
-            if pending.blocker and pending.features:
+            if pending.blocker and pending.embeds:
                 old_futures = pending.futures
                 _remove(self._blocked, pending.blocker, pending.request.id)
                 self._start(pending)
@@ -160,7 +160,7 @@ class PendingRequests:
         rivals = [each for each in self._encoded.values() if each.priority >= priority]
         if len(rivals) >= self._most_encoded:
             return False
-        tokens = {item.key: len(item.places) for each in rivals for item in each.media}
+        tokens = {item.key: len(item.positions) for each in rivals for item in each.media}
         return sum(tokens.values()) < MOST_ENCODED_TOKENS
 
     def _start(self, pending: PendingRequest) -> None:
@@ -169,7 +169,7 @@ class PendingRequests:
             pending.grammar = self._compiler.start(request.constraint)
         if request.media:
             assert self._encoder is not None
-            pending.features = [self._encoder.start(item) for item in request.media]
+            pending.embeds = [self._encoder.start(item) for item in request.media]
             self._encoder.trim()
         self._waiters.update(pending.futures)
         self._block(pending, pending.futures[0])
@@ -194,8 +194,8 @@ class PendingRequests:
             if isinstance(attn_dp_rank, Finish):
                 return attn_dp_rank
             request.dp_rank = attn_dp_rank
-        if pending.features:
-            media = with_features(request.media, pending.features)
+        if pending.embeds:
+            media = with_embeds(request.media, pending.embeds)
             if isinstance(media, Finish):
                 return media
             request.media = media
@@ -213,16 +213,16 @@ def _remove(index: dict[Any, dict[int, PendingRequest]], key: object, request_id
         del index[key]
 
 
-def with_features(
-    media: Sequence[MultiModalItem], features: Sequence[Future[MultiModalEmbeds]]
+def with_embeds(
+    media: Sequence[MultiModalItem], embeds: Sequence[Future[MultiModalEmbeds]]
 ) -> tuple[MultiModalItem, ...] | Finish:
     """The items with their embeddings attached, or the first failure. The futures must be done."""
     encoded, numbers = [], Counter[Modality]()
-    for item, future in zip(media, features, strict=True):
+    for item, future in zip(media, embeds, strict=True):
         numbers[item.modality] += 1
         if error := future.exception():
             assert isinstance(error, RequestError)
             name = f"{item.modality.capitalize()} {numbers[item.modality]}"
             return Finish("abort", f"{name} could not be encoded: {str(error).rstrip('.')}.", error.status)
-        encoded.append(replace(item, upload=None, features=future.result()))
+        encoded.append(replace(item, mm_data=None, embeds=future.result()))
     return tuple(encoded)

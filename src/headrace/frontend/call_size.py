@@ -38,7 +38,7 @@ class CallSize:
             samples * (prompt + grammar + len(sampling.processor_params) + len(engine_request.cache_salt))
         )
         self._listed.spend(samples * (len(sampling.logit_bias) + len(sampling.stop_ids)))
-        self._media_bytes.spend(samples * sum(len(each.upload.data) for each in engine_request.media if each.upload))
+        self._media_bytes.spend(samples * sum(len(each.mm_data.data) for each in engine_request.media if each.mm_data))
         if engine_request.extras:
             self._add_extras(child, engine_request.extras)
 

@@ -37,7 +37,7 @@ class Decoder:
         if self.embedding_scale != 1:
             embeddings.mul_(self.embedding_scale)
         if batch.media:
-            torch.where(batch.media.present, batch.media.features[:, 0], embeddings, out=embeddings)
+            torch.where(batch.media.present, batch.media.embeds[:, 0], embeddings, out=embeddings)
         return embeddings if self.streams == 1 else embeddings.repeat(1, self.streams)
 
     def forward(self, residual: Tensor, batch: Batch, outputs: Tensor | None) -> Tensor:

@@ -107,6 +107,6 @@ class DeepStackLayer:
 
     def __call__(self, residual: Tensor, batch: Batch, keep: Keep) -> Tensor:
         residual = self.layer(residual, batch, keep)
-        if batch.media and self.depth < batch.media.features.shape[1]:
-            residual.add_(keep(batch.media.features[:, self.depth]))
+        if batch.media and self.depth < batch.media.embeds.shape[1]:
+            residual.add_(keep(batch.media.embeds[:, self.depth]))
         return residual

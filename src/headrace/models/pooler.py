@@ -51,8 +51,8 @@ class PoolingModel(Model):
     def run(self, token_ids: Tensor, batch: Batch, outputs: Tensor) -> Tensor:
         if not (batch.media and self.media and self.media.vector_width):
             return super().run(token_ids, batch, outputs)
-        present, features = (each.index_select(0, outputs) for each in (batch.media.present, batch.media.features))
-        return torch.where(present, features[:, 0], super().run(token_ids, batch._replace(media=None), outputs))
+        present, embeds = (each.index_select(0, outputs) for each in (batch.media.present, batch.media.embeds))
+        return torch.where(present, embeds[:, 0], super().run(token_ids, batch._replace(media=None), outputs))
 
     def tokens_to_pool(self, batch: Batch, outputs: Tensor) -> Tensor | None:
         """`outputs` are the inputs' last tokens."""

@@ -85,7 +85,7 @@ class SharedPrefixes(NamedTuple):
 class MultiModalInputs(NamedTuple):
     """The encoders' embeddings of the images and audio among a step's tokens."""
 
-    features: Tensor  # [T, depth, hidden size]; zeros for text
+    embeds: Tensor  # [T, depth, hidden size]; zeros for text
     present: Tensor  # [T, 1] bool
     modality_mask: Tensor  # [T]: a bit for each of `MODALITIES` that the token's prompt has anywhere
 

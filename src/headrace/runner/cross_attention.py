@@ -123,6 +123,7 @@ def _encoder_states(media: Sequence[MultiModalItem], sequence: EncoderSequence) 
     """[the sequence's rows, bytes of a row]"""
     outputs = {}
     for item in media:
-        assert item.features is not None
-        outputs[item.key] = np.frombuffer(item.features.attended, np.uint8).reshape(item.features.attended_length, -1)
+        assert item.embeds is not None
+        states = np.frombuffer(item.embeds.cross_attn_states, np.uint8)
+        outputs[item.key] = states.reshape(item.embeds.cross_attn_length, -1)
     return np.concatenate([outputs[key][rows.start : rows.stop] for key, rows in sequence.slices])

@@ -89,7 +89,7 @@ class CrossPool(NamedTuple):
 
     @classmethod
     def of(cls, flags: Flags, model: Runnable, ops: Ops, page_size: int, slots: int) -> "CrossPool":
-        item_pages = ceil_div(model.media.attended_length, page_size) if model.media else 0
+        item_pages = ceil_div(model.media.cross_attn_length, page_size) if model.media else 0
         specs = [layer.spec for layer in model.own_kv_layers if isinstance(layer.spec, CrossAttentionSpec)]
         table_bytes = 4 * (slots + 1)  # any request may hold all the pages
         page_bytes = table_bytes + sum(_page_bytes(spec, ops, page_size) for spec in specs)

@@ -33,15 +33,15 @@ class MarkedPrompt(NamedTuple):
         marks = np.zeros((MARKS, media[-1].span.stop + 1), np.int64)
         marks[MODALITY_MASK] = sum({1 << MODALITIES.index(item.modality) for item in media})
         for item in media:
-            assert item.features is not None
-            indices, span = item.places, item.span
+            assert item.embeds is not None
+            indices, span = item.positions, item.span
             marks[SOURCE, indices] = 1
             if spec.bidirectional:  # within each run of its tokens, since text may stand between an image's crops
                 for run in np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1):
                     marks[AHEAD, run] = run[-1] - run
-            if item.features.packed_grid:
+            if item.embeds.packed_grid:
                 # An item's positions count from where it starts, and text goes on after the largest of them.
-                grid = np.frombuffer(item.features.packed_grid, np.int32).reshape(-1, 3)
+                grid = np.frombuffer(item.embeds.packed_grid, np.int32).reshape(-1, 3)
                 marks[SHIFTS, indices] += grid.T - (indices - span.start)
                 marks[SHIFTS, span.stop :] += grid.max() + 1 - len(span)
         return cls(marks[:, :-1], marks[:, -1].copy(), media)
@@ -50,9 +50,9 @@ class MarkedPrompt(NamedTuple):
         """The embeddings of the placeholder tokens between those positions."""
         found = []
         for item in self.media:
-            assert item.features is not None
-            first, last = item.places.searchsorted((start, end))
-            found.append(np.frombuffer(item.features.vectors, np.uint8).reshape(len(item.places), -1)[first:last])
+            assert item.embeds is not None
+            first, last = item.positions.searchsorted((start, end))
+            found.append(np.frombuffer(item.embeds.vectors, np.uint8).reshape(len(item.positions), -1)[first:last])
         return found
 
 
@@ -102,8 +102,8 @@ class MultiModalInputBuffers:
         if self._mrope_layer:
             positions = (marks[SHIFTS] + batch.positions).index_select(0, self._axes)
             angles = self._mrope_layer.rotation.angles.gather(0, positions.T).contiguous()
-        features = self._embeds.index_select(0, marks[SOURCE])
-        mm_inputs = MultiModalInputs(features, marks[SOURCE, :, None] > 0, marks[MODALITY_MASK])
+        embeds = self._embeds.index_select(0, marks[SOURCE])
+        mm_inputs = MultiModalInputs(embeds, marks[SOURCE, :, None] > 0, marks[MODALITY_MASK])
         return batch._replace(media=mm_inputs, angles=angles, ahead=marks[AHEAD] if self._spec.bidirectional else None)
 
     def _write_prompts(self, step: Step, marks: Marks) -> None:

@@ -140,7 +140,7 @@ class Scheduler:
         error = self.lora_slots.provide(request)
         if self._length_scaling:
             request.scale_rope(self._length_scaling)
-        if self._capacity.cross_pages and request.media and request.media[0].features:  # a KV transfer asks earlier
+        if self._capacity.cross_pages and request.media and request.media[0].embeds:  # a KV transfer asks earlier
             return error or request.lay_out_encoder_outputs(self._capacity)
         return error
 

@@ -91,8 +91,8 @@ class GenerationResponse(Response):
 
 
 def _media_bytes(children: Sequence[ChildRequest]) -> int:
-    uploads = (mm_item.upload for child in children for mm_item in child.engine_request.media)
-    return sum({id(each.data): len(each.data) for each in uploads if each}.values())  # samples share their files
+    mm_data = (mm_item.mm_data for child in children for mm_item in child.engine_request.media)
+    return sum({id(each.data): len(each.data) for each in mm_data if each}.values())  # samples share their files
 
 
 async def client_leaves(receive: Receive) -> None:

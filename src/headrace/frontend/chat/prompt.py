@@ -84,8 +84,10 @@ class Chat:
             self._attachments.check(conversation.attachments())
             entries, tools = _escaped([entries, tools], self._attachments.escape)
             if not template.takes_parts:
-                notations = self._attachments.expander.notations
-                inline = {ord(STAND_INS[modality]): each.inline or each.marker for modality, each in notations.items()}
+                placeholders = self._attachments.expander.placeholders
+                inline = {
+                    ord(STAND_INS[modality]): each.inline or each.marker for modality, each in placeholders.items()
+                }
                 entries = [entry | {"content": entry["content"].translate(inline)} for entry in entries]
         elif conversation.attachments():
             raise RequestError(self._text_only)

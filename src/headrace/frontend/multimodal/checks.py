@@ -40,7 +40,7 @@ def salted(
 
 def out_of_vocab_positions(prompt: list[int], media: Sequence[MultiModalItem], vocab_size: int) -> list[int]:
     """The positions of placeholders whose ids lie past the vocabulary, so that the model never predicts them."""
-    return [position for each in media if prompt[each.span.start] >= vocab_size for position in each.places.tolist()]
+    return [position for each in media if prompt[each.span.start] >= vocab_size for position in each.positions.tolist()]
 
 
 def with_in_vocab_ids(prompt: list[int], media: Sequence[MultiModalItem], vocab_size: int) -> list[int]:

@@ -82,7 +82,7 @@ class Attachments:
         return self._open_expander()
 
     def takes(self, modality: Modality) -> bool:
-        return modality in self.expander.notations and not self._lacking[modality]
+        return modality in self.expander.placeholders and not self._lacking[modality]
 
     def escape(self, text: str) -> str:
         """A marker that someone has typed is then tokenised as the ordinary text that it is."""
@@ -90,7 +90,7 @@ class Attachments:
 
     def check(self, attachments: Sequence[Attachment]) -> None:
         for modality, count in Counter(each.modality for each in attachments).items():
-            if modality not in self.expander.notations:
+            if modality not in self.expander.placeholders:
                 raise RequestError(f"This model takes no {modality} input.")
             if lacking := self._lacking[modality]:
                 raise RequestError(f"This server takes no {modality} input: {lacking}.")
@@ -123,15 +123,15 @@ class Attachments:
         self.check(attachments)
         groups: dict[Modality, list[ExpandedPlaceholder]] = {each.modality: [] for each in attachments}
         if isinstance(prompt, str):  # before anything is fetched
-            for modality in self.expander.notations:
+            for modality in self.expander.placeholders:
                 self._check_markers(modality, len(self._pattern(modality).findall(prompt)), attachments)
         [attachments] = self.fetch([attachments])
-        for attachment, upload in zip(attachments, self._uploads(attachments), strict=True):
-            group = groups[upload.modality]
-            with _naming(upload.modality, len(group)):
-                group.append(self.expander.expand_placeholder(upload, len(group)))
-            # A request has its uploads until it ends, and the finaliser has the reservation for as long.
-            weakref.finalize(group[-1].upload, lambda _: None, attachment.reservation)
+        for attachment, mm_data in zip(attachments, self._mm_data(attachments), strict=True):
+            group = groups[mm_data.modality]
+            with _naming(mm_data.modality, len(group)):
+                group.append(self.expander.expand_placeholder(mm_data, len(group)))
+            # A request has its files until it ends, and the finaliser has the reservation for as long.
+            weakref.finalize(group[-1].mm_data, lambda _: None, attachment.reservation)
         for modality, group in groups.items():
             prompt = self._expand(prompt, modality, group, attachments)
         token_ids = self._tokenizer.encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
@@ -143,29 +143,29 @@ class Attachments:
 
     @cached_property
     def _reserved(self) -> re.Pattern[str]:
-        notations = self.expander.notations
-        placeholders = (re.escape(each.placeholder) for each in notations.values())
-        return re.compile("|".join([*(self._pattern(modality).pattern for modality in notations), *placeholders]))
+        placeholders = self.expander.placeholders
+        tokens = (re.escape(each.placeholder) for each in placeholders.values())
+        return re.compile("|".join([*(self._pattern(modality).pattern for modality in placeholders), *tokens]))
 
     def _pattern(self, modality: Modality) -> re.Pattern[str]:
-        notation = self.expander.notations[modality]
-        return re.compile(notation.pattern or re.escape(notation.marker))
+        spelling = self.expander.placeholders[modality]
+        return re.compile(spelling.pattern or re.escape(spelling.marker))
 
     def _check_markers(self, modality: Modality, markers: int, attachments: Sequence[Attachment]) -> None:
         if markers != (count := sum(each.modality == modality for each in attachments)):
             raise RequestError(
                 f"The request has {count} {modality} inputs, but its prompt has {markers} markers for them. "
-                f"This model's marker is {self.expander.notations[modality].marker}."
+                f"This model's marker is {self.expander.placeholders[modality].marker}."
             )
 
-    def _uploads(self, attachments: Sequence[Attachment]) -> Iterator[MultiModalData]:
+    def _mm_data(self, attachments: Sequence[Attachment]) -> Iterator[MultiModalData]:
         counts, seen = Counter(each.modality for each in attachments), Counter[Modality]()
         for modality, source, low_detail, _ in attachments:
             with _naming(modality, seen[modality]):
                 data = source if isinstance(source, bytes) else self.expander.save(modality, source)
             seen[modality] += 1
             beside_images = modality != "image" and "image" in counts
-            among_few = counts[modality] <= self.expander.notations[modality].few
+            among_few = counts[modality] <= self.expander.placeholders[modality].few
             yield MultiModalData(modality, data, low_detail, among_few, beside_images)
 
     def _expand(
@@ -178,10 +178,10 @@ class Attachments:
         expansions = (each.text for each in group)
         if isinstance(prompt, str):
             return self._pattern(modality).sub(lambda _: next(expansions), prompt)
-        notation = self.expander.notations[modality]
-        if prompt.count(self._id(notation.placeholder)) == sum(each.text.count(notation.placeholder) for each in group):
+        spelling = self.expander.placeholders[modality]
+        if prompt.count(self._id(spelling.placeholder)) == sum(each.text.count(spelling.placeholder) for each in group):
             return prompt
-        marker = self._id(notation.marker)
+        marker = self._id(spelling.marker)
         self._check_markers(modality, prompt.count(marker), attachments)
         runs = (self._tokenizer.encode(next(expansions), False) if each == marker else [each] for each in prompt)
         return [token_id for run in runs for token_id in run]
@@ -189,18 +189,18 @@ class Attachments:
     def _locate(
         self, token_ids: list[int], modality: Modality, group: list[ExpandedPlaceholder]
     ) -> Iterator[MultiModalItem]:
-        placeholder = self.expander.notations[modality].placeholder
+        placeholder = self.expander.placeholders[modality].placeholder
         wanted = self._id(placeholder)
         positions = np.array([index for index, token_id in enumerate(token_ids) if token_id == wanted], np.int32)
         ends = np.cumsum([each.text.count(placeholder) for each in group])
         if len(positions) != ends[-1]:
             raise RequestError(f"The prompt has {placeholder} {len(positions)} times, but its media fill {ends[-1]}.")
-        for number, ((upload, _), own) in enumerate(zip(group, np.split(positions, ends[:-1]), strict=True)):
+        for number, ((mm_data, _), own) in enumerate(zip(group, np.split(positions, ends[:-1]), strict=True)):
             if not len(own):
                 raise RequestError(f"{modality.capitalize()} {number + 1} is too small to make a token.")
-            key = hashlib.sha256(repr(replace(upload, data=b"")).encode())
-            key.update(upload.data)
-            yield MultiModalItem(key.digest(), modality, own.tobytes(), upload)
+            key = hashlib.sha256(repr(replace(mm_data, data=b"")).encode())
+            key.update(mm_data.data)
+            yield MultiModalItem(key.digest(), modality, own.tobytes(), mm_data)
 
     def _id(self, token: str) -> int:
         return -1 if (token_id := self._tokenizer.token_id(token)) is None else token_id

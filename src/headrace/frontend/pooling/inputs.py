@@ -121,7 +121,7 @@ class InputEncoder:
             raise RequestError(self._bundle.text_only)
         if prompt or len(attachments) > 1:
             raise RequestError("This model embeds a text or one image, never more in one input. Send each as its own.")
-        placeholder = self._tokenizer.encode(expander.notations["image"].placeholder, add_special_tokens=False)
+        placeholder = self._tokenizer.encode(expander.placeholders["image"].placeholder, add_special_tokens=False)
         token_ids, media = self._bundle.bind(placeholder, attachments)
         return Encoded(token_ids, media=media)
 

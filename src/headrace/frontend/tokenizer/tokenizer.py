@@ -134,12 +134,12 @@ class Tokenizer:
         """The special tokens around one text, or a pair."""
         probe = self._backend.encode("a", "a" if texts == 2 else None)
         specials: list[list[int]] = [[] for _ in range(texts + 1)]
-        place = 0
+        gap = 0
         for token_id, text in zip(probe.ids, probe.sequence_ids, strict=True):
             if text is None:
-                specials[place].append(token_id)
+                specials[gap].append(token_id)
             else:
-                place = text + 1
+                gap = text + 1
         return SpecialTokens(specials, typed=texts == 2 and probe.type_ids[-1] == 1)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:

@@ -17,9 +17,9 @@ class ClipProcessor(Processor):
     def __init__(self, origin: Origin) -> None:
         super().__init__(origin)
         self._backend = transformers.CLIPImageProcessorPil.from_pretrained(origin.folder)
-        self.notations = {"image": Placeholders(PLACEHOLDER, PLACEHOLDER)}
+        self.placeholders = {"image": Placeholders(PLACEHOLDER, PLACEHOLDER)}
 
-    def process(self, content: Any, upload: MultiModalData) -> ProcessedItem:
+    def process(self, content: Any, mm_data: MultiModalData) -> ProcessedItem:
         if max(content.size) > MAX_ASPECT_RATIO * min(content.size):
             raise ValueError(f"one side is over {MAX_ASPECT_RATIO} times the other")
         return ProcessedItem(PLACEHOLDER, dict(self._backend([content], return_tensors="pt")))

@@ -92,11 +92,11 @@ class DeepseekVL2Processor(Processor):
         self.architecture = read_settings(DeepseekVL2Config, origin)
         self._tiling = read_settings(DeepseekTiling, origin, "processor_config.json")
         token = self._tiling.image_token
-        self.notations = {"image": Placeholders(token, token, f"{token}\n", few=MOST_TILED)}
+        self.placeholders = {"image": Placeholders(token, token, f"{token}\n", few=MOST_TILED)}
 
-    def process(self, content: Image.Image, upload: MultiModalData) -> ProcessedItem:
+    def process(self, content: Image.Image, mm_data: MultiModalData) -> ProcessedItem:
         tile, side = self.architecture.vision_config.image_size, self.architecture.tile_side
-        canvas = self._tiling.canvas(*content.size) if upload.among_few else (tile, tile)
+        canvas = self._tiling.canvas(*content.size) if mm_data.among_few else (tile, tile)
         inputs = {"whole": self._tiles(content, (tile, tile), tile), "tiles": self._tiles(content, canvas, tile)}
         tokens = sum(len(view) * side * (view.shape[1] * side + 1) for view in inputs.values()) + 1
         return ProcessedItem(self._tiling.image_token * tokens, inputs)

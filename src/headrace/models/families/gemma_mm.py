@@ -13,7 +13,7 @@ class Gemma3Processor(TransformersProcessor):
         # The processor's own defaults would hide the checkpoint's settings.
         saved, defaults = self.backend.image_processor.to_dict(), self.backend.images_kwargs
         self.backend.images_kwargs = defaults | {name: saved[name] for name in defaults if saved.get(name) is not None}
-        self.notations = {"image": Placeholders(self.backend.boi_token, self.backend.tokenizer.image_token)}
+        self.placeholders = {"image": Placeholders(self.backend.boi_token, self.backend.tokenizer.image_token)}
 
 
 class Gemma3(MultiModalEncoder):

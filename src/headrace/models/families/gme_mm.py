@@ -22,8 +22,8 @@ class GmeProcessor(TransformersProcessor):
         images.size.shortest_edge = config.get("min_image_tokens", 256) * self._cell**2
         images.size.longest_edge = config.get("max_image_tokens", 1280) * self._cell**2
 
-    def process(self, content: Any, upload: MultiModalData) -> ProcessedItem:
-        return super().process(content.resize(_whole_cells(content.size, self._cell)), upload)
+    def process(self, content: Any, mm_data: MultiModalData) -> ProcessedItem:
+        return super().process(content.resize(_whole_cells(content.size, self._cell)), mm_data)
 
 
 def _whole_cells(size: tuple[int, int], cell: int) -> list[int]:

@@ -45,7 +45,7 @@ class JanusProcessor(Processor):
         super().__init__(origin)
         self.vision = self.describe(origin.config())
         self.images = self.load(origin)
-        self.notations = {"image": Placeholders(MARKER, MARKER, inline=f"{MARKER}\n")}
+        self.placeholders = {"image": Placeholders(MARKER, MARKER, inline=f"{MARKER}\n")}
 
     def describe(self, config: dict[str, Any]) -> Any:
         return transformers.JanusVisionConfig.from_dict(config["vision_config"])
@@ -53,7 +53,7 @@ class JanusProcessor(Processor):
     def load(self, origin: Origin) -> Any:
         return transformers.JanusImageProcessorPil.from_pretrained(origin.folder)
 
-    def process(self, content: Image.Image, upload: MultiModalData) -> ProcessedItem:
+    def process(self, content: Image.Image, mm_data: MultiModalData) -> ProcessedItem:
         patches = MARKER * (self.vision.image_size // self.vision.patch_size) ** 2
         return ProcessedItem(
             f"<begin_of_image>{patches}<end_of_image>", dict(self.images([content], return_tensors="pt"))
@@ -114,11 +114,11 @@ class AuthorsJanusProcessor(JanusProcessor):
             raise StartupError("add_special_token in processor_config.json is not supported")
         return transformers.JanusImageProcessorPil.from_pretrained(origin.folder, do_resize=False)
 
-    def process(self, content: Image.Image, upload: MultiModalData) -> ProcessedItem:
+    def process(self, content: Image.Image, mm_data: MultiModalData) -> ProcessedItem:
         """The authors round the shorter side down, and transformers to the nearest."""
         shares = (length / max(content.size) for length in content.size)
         width, height = (max(int(share * self.vision.image_size), self.images.min_size) for share in shares)
-        return super().process(content.resize((width, height), Image.Resampling.BICUBIC), upload)
+        return super().process(content.resize((width, height), Image.Resampling.BICUBIC), mm_data)
 
 
 class AuthorsJanus(Janus):

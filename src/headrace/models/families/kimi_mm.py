@@ -44,9 +44,9 @@ class KimiProcessor(Processor):
         super().__init__(origin)
         self._patching = read_settings(Patching, origin, "preprocessor_config.json")
         inline = f"<|media_start|>image<|media_content|>{PLACEHOLDER}<|media_end|>"
-        self.notations = {"image": Placeholders(PLACEHOLDER, PLACEHOLDER, inline)}
+        self.placeholders = {"image": Placeholders(PLACEHOLDER, PLACEHOLDER, inline)}
 
-    def process(self, content: Image.Image, upload: MultiModalData) -> ProcessedItem:
+    def process(self, content: Image.Image, mm_data: MultiModalData) -> ProcessedItem:
         settings, patch = self._patching, self._patching.patch_size
         if (whole_patches := (content.width // patch) * (content.height // patch)) > settings.in_token_limit:
             scale = math.sqrt(settings.in_token_limit / whole_patches)

@@ -102,9 +102,9 @@ class Llama4Processor(Processor):
         self._tiling = msgspec.convert(nested or read_json(origin.folder / "preprocessor_config.json"), Llama4Tiling)
         vision = transformers.Llama4VisionConfig.from_dict(origin.config()["vision_config"])
         self._tile = PATCH * int(self._tiling.side // vision.patch_size * vision.pixel_shuffle_ratio) ** 2
-        self.notations = {"image": Placeholders(MARKER, PATCH)}
+        self.placeholders = {"image": Placeholders(MARKER, PATCH)}
 
-    def process(self, content: Image.Image, upload: MultiModalData) -> ProcessedItem:
+    def process(self, content: Image.Image, mm_data: MultiModalData) -> ProcessedItem:
         canvas = self._tiling.canvas(Extent(content.height, content.width))
         rows, columns = (length // self._tiling.side for length in canvas)
         row = "<|tile_x_separator|>".join([self._tile] * columns) + "<|tile_y_separator|>"

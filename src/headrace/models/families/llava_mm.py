@@ -48,7 +48,7 @@ class LlavaProcessor(Processor):
         kinds = (transformers.LlavaNextImageProcessorPil, transformers.LlavaOnevisionImageProcessorPil)
         self._images = self.load(origin, kinds[self._is_onevision])
         few = int(self._is_onevision)
-        self.notations = {"image": Placeholders(MARKER, self.placeholder(origin), inline=f"{MARKER}\n", few=few)}
+        self.placeholders = {"image": Placeholders(MARKER, self.placeholder(origin), inline=f"{MARKER}\n", few=few)}
 
     def describe(self, origin: Origin) -> dict[str, Any]:
         return origin.config()
@@ -59,15 +59,15 @@ class LlavaProcessor(Processor):
     def placeholder(self, origin: Origin) -> str:
         return MARKER
 
-    def process(self, content: Image.Image, upload: MultiModalData) -> ProcessedItem:
-        tiled = upload.among_few or not self._is_onevision
+    def process(self, content: Image.Image, mm_data: MultiModalData) -> ProcessedItem:
+        tiled = mm_data.among_few or not self._is_onevision
         # OneVision's processor leaves an image whole when it sees another in the same prompt.
         made = self._images([[content] if tiled else [content, Image.new("RGB", (2, 2))]], return_tensors="pt")
         side = self._settings.vision_config.image_size // self._settings.vision_config.patch_size
         rows, columns = self._grid(content, side) if tiled else (1, 0)
         tokens = side * side + rows * (columns + 1)  # the thumbnail, and then rows that each end in a newline
         return ProcessedItem(
-            self.notations["image"].placeholder * tokens, {name: each[:1] for name, each in made.items()}
+            self.placeholders["image"].placeholder * tokens, {name: each[:1] for name, each in made.items()}
         )
 
     def _grid(self, image: Image.Image, side: int) -> tuple[int, int]:

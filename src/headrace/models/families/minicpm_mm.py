@@ -77,9 +77,9 @@ class MiniCPMVProcessor(Processor):
         super().__init__(origin)
         self.architecture = read_settings(MiniCPMVConfig, origin)
         self._slicing = read_settings(Slicing, origin, "preprocessor_config.json")
-        self.notations = {"image": Placeholders(MARKER, self._slicing.unk, f"{MARKER}\n")}
+        self.placeholders = {"image": Placeholders(MARKER, self._slicing.unk, f"{MARKER}\n")}
 
-    def process(self, content: Any, upload: MultiModalData) -> ProcessedItem:
+    def process(self, content: Any, mm_data: MultiModalData) -> ProcessedItem:
         """The whole image is the first view, and a large one's slices follow."""
         slicing = self._slicing
         features = slicing.unk * self.architecture.query_num
@@ -92,9 +92,9 @@ class MiniCPMVProcessor(Processor):
             expansion += "\n".join([(slicing.slice_start + features + slicing.slice_end) * columns] * rows)
         return ProcessedItem(expansion, inputs)
 
-    def expand_placeholder(self, upload: MultiModalData, number: int) -> ExpandedPlaceholder:
-        slicing, expanded = self._slicing, super().expand_placeholder(upload, number)
-        if slicing.use_image_id and upload.modality == "image":
+    def expand_placeholder(self, mm_data: MultiModalData, number: int) -> ExpandedPlaceholder:
+        slicing, expanded = self._slicing, super().expand_placeholder(mm_data, number)
+        if slicing.use_image_id and mm_data.modality == "image":
             return expanded._replace(text=f"{slicing.im_id_start}{number}{slicing.im_id_end}{expanded.text}")
         return expanded
 

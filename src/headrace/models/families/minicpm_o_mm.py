@@ -43,11 +43,11 @@ class MiniCPMOProcessor(MiniCPMVProcessor):
         self._extractor = transformers.WhisperFeatureExtractor.from_pretrained(origin.folder)
         self.sampling_rate = self._extractor.sampling_rate
         if self.audio.init_audio:
-            self.notations = {**self.notations, "audio": Placeholders(MARKER, PLACEHOLDER, f"{MARKER}\n")}
+            self.placeholders = {**self.placeholders, "audio": Placeholders(MARKER, PLACEHOLDER, f"{MARKER}\n")}
 
-    def process(self, content: Any, upload: MultiModalData) -> ProcessedItem:
-        if upload.modality == "image":
-            return super().process(content, upload)
+    def process(self, content: Any, mm_data: MultiModalData) -> ProcessedItem:
+        if mm_data.modality == "image":
+            return super().process(content, mm_data)
         frames, step = self._spectrogram(content), self.audio.audio_pool_step
         tokens, each_second = math.ceil(frames.shape[1] / STRIDE) // step, STATES_A_SECOND // step
         seconds = (PLACEHOLDER * min(each_second, tokens - first) for first in range(0, tokens, each_second))

@@ -20,9 +20,9 @@ class Mistral3Processor(Processor):
         settings = transformers.Mistral3Config.from_dict(origin.config())
         self._token_side = settings.vision_config.patch_size * settings.spatial_merge_size  # in pixels
         self._images = transformers.PixtralImageProcessorPil.from_pretrained(origin.folder)
-        self.notations = {"image": Placeholders(PATCH, PATCH)}
+        self.placeholders = {"image": Placeholders(PATCH, PATCH)}
 
-    def process(self, content: Image.Image, upload: MultiModalData) -> ProcessedItem:
+    def process(self, content: Image.Image, mm_data: MultiModalData) -> ProcessedItem:
         if max(content.size) > (most := self._images.size.longest_edge) * min(content.size):
             raise ValueError(f"one side is over {most} times the other")
         made = self._images([content], patch_size=self._token_side, return_tensors="pt")

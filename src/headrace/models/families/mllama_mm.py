@@ -14,17 +14,17 @@ from headrace.models import Checkpoint
 from headrace.models.families.mllama import EXTRA_EMBEDDINGS
 from headrace.models.loader.checkpoint import EMBEDDING
 from headrace.models.loader.multimodal import language_name
-from headrace.models.multimodal.encoder import Attended, MultiModalEncoder
+from headrace.models.multimodal.encoder import CrossAttnStates, MultiModalEncoder
 from headrace.models.multimodal.processor import Inputs, ProcessedItem, TransformersProcessor
 
 KEPT_ROWS = 1 + EXTRA_EMBEDDINGS  # those of a language model whose vocabulary is cut to one token
 
 
 class MllamaProcessor(TransformersProcessor):
-    def process(self, content: Any, upload: MultiModalData) -> ProcessedItem:
+    def process(self, content: Any, mm_data: MultiModalData) -> ProcessedItem:
         made = self.backend.image_processor([[content]], return_tensors="pt")
         inputs = {name: made[name] for name in ("pixel_values", "aspect_ratio_ids", "aspect_ratio_mask")}
-        return ProcessedItem(self.notations["image"].marker, inputs)
+        return ProcessedItem(self.placeholders["image"].marker, inputs)
 
     def prefix_salt(self, media: Sequence[MultiModalItem]) -> str:
         """The tokens before the first image attend to all of them."""
@@ -39,7 +39,7 @@ class Mllama(MultiModalEncoder):
     @property
     def spec(self) -> MultiModalSpec:
         vision = self.module.vision_model
-        return MultiModalSpec(attended_length=vision.max_num_tiles * vision.num_patches)
+        return MultiModalSpec(cross_attn_length=vision.max_num_tiles * vision.num_patches)
 
     def uses(self, name: str) -> bool:
         return language_name(name) in (None, EMBEDDING)
@@ -65,6 +65,6 @@ class Mllama(MultiModalEncoder):
         embedding: Tensor = self.module.language_model.embed_tokens.weight[self._row]
         return embedding[None]
 
-    def attended(self, inputs: Inputs) -> Attended:
+    def cross_attn_states(self, inputs: Inputs) -> CrossAttnStates:
         [[tiles]] = self.module.multi_modal_projector(self.module.vision_model(**inputs).last_hidden_state)
-        return Attended(tiles.flatten(0, 1), tiles.shape[1] * int((inputs["aspect_ratio_mask"] == 0).sum()))
+        return CrossAttnStates(tiles.flatten(0, 1), tiles.shape[1] * int((inputs["aspect_ratio_mask"] == 0).sum()))

@@ -62,16 +62,18 @@ class Phi4Processor(Processor):
         if isinstance(extra := named.get("extra_special_tokens"), dict):
             named |= extra
         tokens = {modality: named.get(f"{modality}_token", usual) for modality, usual in PLACEHOLDERS.items()}
-        self.notations = {
+        self.placeholders = {
             modality: Placeholders(token, token, pattern=rf"<\|{modality}_\d+\|>|{re.escape(token)}")
             for modality, token in tokens.items()
         }
 
-    def process(self, content: Any, upload: MultiModalData) -> ProcessedItem:
+    def process(self, content: Any, mm_data: MultiModalData) -> ProcessedItem:
         inputs = (
-            self._cropping(content) if upload.modality == "image" else self._audio_inputs(content, upload.beside_images)
+            self._cropping(content)
+            if mm_data.modality == "image"
+            else self._audio_inputs(content, mm_data.beside_images)
         )
-        return ProcessedItem(self.notations[upload.modality].placeholder * inputs["tokens"], inputs)
+        return ProcessedItem(self.placeholders[mm_data.modality].placeholder * inputs["tokens"], inputs)
 
     def prefix_salt(self, media: Sequence[MultiModalItem]) -> str:
         """The modalities choose the decoder's LoRA."""

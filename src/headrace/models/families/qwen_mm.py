@@ -20,9 +20,9 @@ class QwenProcessor(Processor):
     def __init__(self, origin: Origin) -> None:
         super().__init__(origin)
         self._images = transformers.Qwen2VLImageProcessor.from_pretrained(origin.folder)
-        self.notations = {"image": Placeholders(PATCH, PATCH)}
+        self.placeholders = {"image": Placeholders(PATCH, PATCH)}
 
-    def process(self, content: Image.Image, upload: MultiModalData) -> ProcessedItem:
+    def process(self, content: Image.Image, mm_data: MultiModalData) -> ProcessedItem:
         made = self._images([content], return_tensors="pt")
         return ProcessedItem(PATCH * (len(made["pixel_values"]) // self._images.merge_size**2), dict(made))
 

@@ -28,9 +28,9 @@ class _Stream(soundfile.SoundFile):  # type: ignore[misc]
         return False
 
 
-def measure_audio(upload: MultiModalData, rate: int, max_seconds: float) -> int:
+def measure_audio(mm_data: MultiModalData, rate: int, max_seconds: float) -> int:
     """How many samples `open_audio` gives. It is decoded only if its header cannot be trusted, and is never held."""
-    with _open(upload, max_seconds) as file:
+    with _open(mm_data, max_seconds) as file:
         frames = file.frames
         if file.format in ESTIMATED or frames == UNKNOWN_LENGTH:
             frames = sum(map(len, _mono_blocks(file, max_seconds)))
@@ -39,9 +39,9 @@ def measure_audio(upload: MultiModalData, rate: int, max_seconds: float) -> int:
     return samples
 
 
-def open_audio(upload: MultiModalData, rate: int, max_seconds: float) -> Samples:
+def open_audio(mm_data: MultiModalData, rate: int, max_seconds: float) -> Samples:
     """The mean of its channels, with 1 as full scale."""
-    with _open(upload, max_seconds) as file:
+    with _open(mm_data, max_seconds) as file:
         resampler = soxr.ResampleStream(file.samplerate, rate, num_channels=1)
         pieces, frames = [], 0
         for block in _mono_blocks(file, max_seconds):
@@ -79,9 +79,9 @@ def _wav(samples: Samples, rate: int) -> bytes:
 
 
 @contextmanager
-def _open(upload: MultiModalData, max_seconds: float) -> Iterator[soundfile.SoundFile]:
+def _open(mm_data: MultiModalData, max_seconds: float) -> Iterator[soundfile.SoundFile]:
     try:
-        file = _Stream(io.BytesIO(upload.data))
+        file = _Stream(io.BytesIO(mm_data.data))
     except soundfile.LibsndfileError as error:
         raise RequestError(f"it is no readable WAV, FLAC, MP3 or Ogg file ({error.error_string.rstrip('.')})") from None
     with file:

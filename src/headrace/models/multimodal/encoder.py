@@ -17,7 +17,7 @@ from headrace.models.transformers_backend.builder import quietly
 from headrace.quoting import some
 
 
-class Attended(NamedTuple):
+class CrossAttnStates(NamedTuple):
     vectors: Tensor  # [n, hidden size]
     padding: int  # how many of the last vectors are padding
 
@@ -71,30 +71,30 @@ class MultiModalEncoder:
         """[tokens, 3], for a decoder whose rotary positions have three axes (M-RoPE)."""
         return None
 
-    def attended(self, inputs: Inputs) -> Attended:
+    def cross_attn_states(self, inputs: Inputs) -> CrossAttnStates:
         """For a decoder with cross-attention."""
-        return Attended(torch.empty(0), 0)
+        return CrossAttnStates(torch.empty(0), 0)
 
-    def __call__(self, upload: MultiModalData, tokens: int) -> MultiModalEmbeds:
-        inputs = self.processor.inputs(upload)
+    def __call__(self, mm_data: MultiModalData, tokens: int) -> MultiModalEmbeds:
+        inputs = self.processor.inputs(mm_data)
         # Left to itself, cuDNN rounds a float32 convolution's inputs to 10 bits.
         exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if self._stream else nullcontext()
         with self._lock, torch.inference_mode(), torch.cuda.stream(self._stream), exact:
             try:
                 on_device = {name: self._to_device(each) for name, each in inputs.items()}
-                vectors, attended = self.vectors(upload.modality, on_device), self.attended(on_device)
+                vectors, states = self.vectors(mm_data.modality, on_device), self.cross_attn_states(on_device)
             except torch.OutOfMemoryError:
                 raise RequestError("the device has no memory left for one of this size.", 413) from None
-            packed, packed_attended = self._pack(vectors), self._pack(attended.vectors)
+            packed, packed_states = self._pack(vectors), self._pack(states.vectors)
         if len(vectors) != tokens:
-            raise ValueError(f"the encoder gave {len(vectors)} features for the processor's {tokens} tokens.")
+            raise ValueError(f"the encoder gave {len(vectors)} embeddings for the processor's {tokens} tokens.")
         grid = self.grid(inputs)
         packed_grid = b"" if grid is None else grid.int().numpy().tobytes()
-        return MultiModalEmbeds(packed, packed_grid, packed_attended, len(attended.vectors), attended.padding)
+        return MultiModalEmbeds(packed, packed_grid, packed_states, len(states.vectors), states.padding)
 
     def _pack(self, vectors: Tensor) -> bytes:
         if not vectors.isfinite().all():
-            raise ValueError("its features are not finite. Try --dtype bfloat16 or float32.")
+            raise ValueError("its embeddings are not finite. Try --dtype bfloat16 or float32.")
         return vectors.to(self.dtype).contiguous().cpu().view(torch.uint8).numpy().tobytes()
 
     def _to_device(self, value: Any) -> Any:

@@ -31,29 +31,29 @@ SIDEWAYS = (5, 6, 7, 8)
 Size = tuple[int, int]  # width, height
 
 
-def measure_image(upload: MultiModalData, max_pixels: int) -> Size:
+def measure_image(mm_data: MultiModalData, max_pixels: int) -> Size:
     """Once it is upright, and before any reduction. Only its header is read."""
-    with _reading(upload, max_pixels) as image:
+    with _reading(mm_data, max_pixels) as image:
         return (image.height, image.width) if _orientation(image) in SIDEWAYS else image.size
 
 
-def open_image(upload: MultiModalData, max_pixels: int) -> Image.Image:
+def open_image(mm_data: MultiModalData, max_pixels: int) -> Image.Image:
     """Of an animation, the first frame."""
-    with _reading(upload, max_pixels) as image:
-        orientation, reduction = _orientation(image), upload.reduction
+    with _reading(mm_data, max_pixels) as image:
+        orientation, reduction = _orientation(image), mm_data.reduction
         if reduction > 1 and image.draft(None, (image.width // reduction, image.height // reduction)):
             reduction = 1  # the decoder sees to it
         pixels = _as_seen(image, orientation, reduction)
-    if upload.low_detail:
+    if mm_data.low_detail:
         pixels.thumbnail(LOW_DETAIL)
     return pixels
 
 
-def blank_image(size: Size, upload: MultiModalData) -> Image.Image:
+def blank_image(size: Size, mm_data: MultiModalData) -> Image.Image:
     """As large as what `open_image` gives for a file of that size."""
-    width, height = (math.ceil(side / upload.reduction) for side in size)
+    width, height = (math.ceil(side / mm_data.reduction) for side in size)
     pixels = Image.new("RGB", (width, height))
-    if upload.low_detail:
+    if mm_data.low_detail:
         pixels.thumbnail(LOW_DETAIL)
     return pixels
 
@@ -80,16 +80,16 @@ def save_image(given: Any) -> bytes:
 
 
 @contextmanager
-def _reading(upload: MultiModalData, max_pixels: int) -> Iterator[Image.Image]:
+def _reading(mm_data: MultiModalData, max_pixels: int) -> Iterator[Image.Image]:
     """Opens it without decoding it, and names whatever then goes wrong."""
     try:
-        image = Image.open(io.BytesIO(upload.data), formats=FORMATS)
+        image = Image.open(io.BytesIO(mm_data.data), formats=FORMATS)
         if image.width * image.height > max_pixels:
             raise RequestError(f"it is {image.width} x {image.height}, and --max-image-pixels is {max_pixels}")
-        if image.format == "PNG" and (start := upload.data.rfind(b"eXIf")) > 0:
+        if image.format == "PNG" and (start := mm_data.data.rfind(b"eXIf")) > 0:
             # This chunk may follow the pixels, where Pillow would find it only by decoding them.
-            length = int.from_bytes(upload.data[start - 4 : start])
-            image.info.setdefault("exif", upload.data[start + 4 : start + 4 + length])
+            length = int.from_bytes(mm_data.data[start - 4 : start])
+            image.info.setdefault("exif", mm_data.data[start + 4 : start + 4 + length])
         yield image
     except RequestError:
         raise

@@ -48,7 +48,7 @@ class Processor(ABC):
     Pillow and the packages for audio are imported on use, since either may be absent.
     """
 
-    notations: Mapping[Modality, Placeholders]
+    placeholders: Mapping[Modality, Placeholders]
     sampling_rate = 16000  # of the audio that `process` is given
 
     def __init__(self, origin: Origin) -> None:
@@ -58,7 +58,7 @@ class Processor(ABC):
         self._expansions: dict[Hashable, tuple[int, str]] = {}  # each with its reduction
 
     @abstractmethod
-    def process(self, content: Any, upload: MultiModalData) -> ProcessedItem:
+    def process(self, content: Any, mm_data: MultiModalData) -> ProcessedItem:
         """`content` is a Pillow image, or samples."""
 
     def save(self, modality: Modality, given: object) -> bytes:
@@ -73,59 +73,59 @@ class Processor(ABC):
     def prefix_salt(self, media: Sequence[MultiModalItem]) -> str:
         return ""
 
-    def expand_placeholder(self, upload: MultiModalData, number: int) -> ExpandedPlaceholder:
-        size = self._measure(upload)
-        key = (replace(upload, data=b""), size)
+    def expand_placeholder(self, mm_data: MultiModalData, number: int) -> ExpandedPlaceholder:
+        size = self._measure(mm_data)
+        key = (replace(mm_data, data=b""), size)
         if (known := self._expansions.get(key)) is None:
-            with self._reserve(upload.modality, math.prod(size)):
-                known = self._expansions.get(key) or self._expand_blank(upload, size)  # another may have come first
+            with self._reserve(mm_data.modality, math.prod(size)):
+                known = self._expansions.get(key) or self._expand_blank(mm_data, size)  # another may have come first
                 if len(self._expansions) >= KEPT_EXPANSIONS:
                     self._expansions.clear()
                 self._expansions[key] = known
         reduction, text = known
-        return ExpandedPlaceholder(replace(upload, reduction=reduction), text)
+        return ExpandedPlaceholder(replace(mm_data, reduction=reduction), text)
 
-    def inputs(self, upload: MultiModalData) -> Inputs:
-        if upload.modality == "audio":
+    def inputs(self, mm_data: MultiModalData) -> Inputs:
+        if mm_data.modality == "audio":
             from headrace.models.multimodal.audio import open_audio
 
-            samples = open_audio(upload, self.sampling_rate, self._max_seconds)  # far smaller than their spectrum
+            samples = open_audio(mm_data, self.sampling_rate, self._max_seconds)  # far smaller than their spectrum
             with self._reserve("audio", len(samples)):
-                return self.process(samples, upload).inputs
+                return self.process(samples, mm_data).inputs
         from headrace.models.multimodal.images import open_image
 
-        with self._reserve("image", math.prod(self._measure(upload))):
-            return self.process(open_image(upload, self._max_pixels), upload).inputs
+        with self._reserve("image", math.prod(self._measure(mm_data))):
+            return self.process(open_image(mm_data, self._max_pixels), mm_data).inputs
 
-    def _measure(self, upload: MultiModalData) -> tuple[int, ...]:
-        if upload.modality == "audio":
+    def _measure(self, mm_data: MultiModalData) -> tuple[int, ...]:
+        if mm_data.modality == "audio":
             from headrace.models.multimodal.audio import measure_audio
 
-            return (measure_audio(upload, self.sampling_rate, self._max_seconds),)
+            return (measure_audio(mm_data, self.sampling_rate, self._max_seconds),)
         from headrace.models.multimodal.images import measure_image
 
-        return measure_image(upload, self._max_pixels)
+        return measure_image(mm_data, self._max_pixels)
 
     def _reserve(self, modality: Modality, values: int) -> AbstractContextManager[None]:
         return self._budget.reserve(max(MIN_BYTES, values * WORKING_BYTES[modality]))
 
-    def _expand_blank(self, upload: MultiModalData, size: tuple[int, ...]) -> tuple[int, str]:
+    def _expand_blank(self, mm_data: MultiModalData, size: tuple[int, ...]) -> tuple[int, str]:
         try:
-            if upload.modality == "audio":
-                return 1, self.process(np.zeros(size, np.float32), upload).expansion
-            return self._expand_blank_image(upload, (size[0], size[1]))
+            if mm_data.modality == "audio":
+                return 1, self.process(np.zeros(size, np.float32), mm_data).expansion
+            return self._expand_blank_image(mm_data, (size[0], size[1]))
         except Exception as error:  # such as for an extreme aspect ratio
             raise RequestError(f"the model's processor refuses it ({error})") from None
 
-    def _expand_blank_image(self, upload: MultiModalData, size: tuple[int, int]) -> tuple[int, str]:
+    def _expand_blank_image(self, mm_data: MultiModalData, size: tuple[int, int]) -> tuple[int, str]:
         """At the strongest reduction after which the family would still shrink it, whatever its settings."""
         from headrace.models.multimodal.images import blank_image, possible_reductions
 
         for reduction in possible_reductions(size):
-            expansion, inputs = self.process(blank_image(size, replace(upload, reduction=reduction)), upload)
-            if upload.low_detail or math.prod(size) / reduction**2 >= SPARE_PIXELS * _count_pixels(inputs):
+            expansion, inputs = self.process(blank_image(size, replace(mm_data, reduction=reduction)), mm_data)
+            if mm_data.low_detail or math.prod(size) / reduction**2 >= SPARE_PIXELS * _count_pixels(inputs):
                 return reduction, expansion
-        return 1, self.process(blank_image(size, upload), upload).expansion
+        return 1, self.process(blank_image(size, mm_data), mm_data).expansion
 
 
 def _count_pixels(inputs: Inputs) -> int:
@@ -137,15 +137,15 @@ class TransformersProcessor(Processor):
     def __init__(self, origin: Origin) -> None:
         super().__init__(origin)
         self.backend = load_without_video(self.backend_class(origin), origin.folder)
-        self.notations = {"image": Placeholders(self.backend.image_token, self.backend.image_token)}
+        self.placeholders = {"image": Placeholders(self.backend.image_token, self.backend.image_token)}
 
     def backend_class(self, origin: Origin) -> Any:
         return transformers.PROCESSOR_MAPPING[transformers.CONFIG_MAPPING[origin.config()["model_type"]]]
 
-    def process(self, content: Any, upload: MultiModalData) -> ProcessedItem:
+    def process(self, content: Any, mm_data: MultiModalData) -> ProcessedItem:
         made = self.backend(
             images=[content],
-            text=[self.notations["image"].marker],
+            text=[self.placeholders["image"].marker],
             return_text_replacement_offsets=True,
             return_tensors="pt",
         )
