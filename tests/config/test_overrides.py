@@ -61,7 +61,7 @@ def test_one_rope_setting_changes_in_either_layout_for_us_and_for_transformers(t
     expected = frequencies(transformers.LlamaConfig(**SHAPE, rope_parameters=dict(meant)))
 
     ours = family_config(read_config(write_config(tmp_path, config), overrides)).rotary()
-    torch.testing.assert_close(ours.rotation(100, torch.device("cpu")).angles, expected, rtol=0, atol=1e-4)
+    torch.testing.assert_close(ours.rope_cache(100, torch.device("cpu")).angles, expected, rtol=0, atol=1e-4)
     nested = read_nested_config(tmp_path, overrides)
     assert frequencies(transformers.LlamaConfig.from_dict(nested.get("text_config", nested))).equal(expected)
 

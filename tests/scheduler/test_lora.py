@@ -115,7 +115,7 @@ def test_under_preemption_and_aborts_every_row_finds_its_adapter_in_its_slot(req
     device, new_requests = {0: None}, {}
     for step in rig.runner.steps:
         device |= {lora_slot: adapter.digest for lora_slot, adapter in step.adapters.items()}
-        new_requests |= {join.slot: join for join in step.new_requests}
+        new_requests |= {new.slot: new for new in step.new_requests}
         assert len(device) <= 1 + lora_slots
         assert all(
             device[new_requests[slot].adapter] == requests[new_requests[slot].tokens[0]][0] for slot in step.slots

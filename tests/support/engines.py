@@ -77,11 +77,11 @@ class Script:
     def __init__(self, monkeypatch):
         self.token_ids = None
         prompt_lengths = {}
-        join, adjust = Sampler.join, Sampler.adjust
+        add_requests, adjust = Sampler.add_requests, Sampler.adjust
 
         def note_prompts(sampler, new_requests):
             prompt_lengths.update({(id(sampler), each.slot): each.prompt_length for each in new_requests})
-            join(sampler, new_requests)
+            add_requests(sampler, new_requests)
 
         def favour(sampler, logits, samples, tokens):
             for row, slot in enumerate(samples.host_slots if self.token_ids else ()):
@@ -90,7 +90,7 @@ class Script:
                 logits[row, self.token_ids[min(written, len(self.token_ids) - 1)]] += 1000
             return adjust(sampler, logits, samples, tokens)
 
-        monkeypatch.setattr(Sampler, "join", note_prompts)
+        monkeypatch.setattr(Sampler, "add_requests", note_prompts)
         monkeypatch.setattr(Sampler, "adjust", favour)
         monkeypatch.setattr(Sampler, "is_plain", lambda sampler, slots: False)
 

@@ -56,7 +56,7 @@ class Want(Struct, frozen=True, tag=True):
     """Decode to prefill: asks for the pages from `first` up to `end`."""
 
     room: int
-    terms: dict[str, str]  # the fingerprint: everything that the two sides must agree on, by name
+    fingerprint: dict[str, str]  # everything that the two sides must agree on, by name
     first: int
     end: int
 

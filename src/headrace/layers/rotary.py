@@ -125,7 +125,7 @@ class Rotary(NamedTuple):
         """Whether a position alone does not determine the angles, which then come from `Batch.angles`."""
         return self.depends_on_length or bool(self.rope.mrope_section)
 
-    def rotation(self, length: int, device: torch.device) -> RopeCache:
+    def rope_cache(self, length: int, device: torch.device) -> RopeCache:
         """The cos/sin cache. A length-dependent scaling treats each position as the last of its sequence."""
         if not self.size:
             return RopeCache(torch.empty(length, 0, device=device), self.interleaved)

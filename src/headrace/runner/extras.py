@@ -25,7 +25,7 @@ class OutputGatherer:
         self.first_positions: dict[int, int] = {}  # by slot, of the requests that want it
         self._device = device
 
-    def join(self, slot: int, first_position: int | None) -> None:
+    def add_request(self, slot: int, first_position: int | None) -> None:
         if first_position is None:
             self.first_positions.pop(slot, None)
         else:

@@ -46,8 +46,8 @@ class GeneratingHead:
         if self._drafts:
             self._drafter.warm_up(capture=bool(shapes))
 
-    def join(self, new_requests: Sequence[NewRequest]) -> None:
-        self._sample_runner.join(new_requests)
+    def add_requests(self, new_requests: Sequence[NewRequest]) -> None:
+        self._sample_runner.add_requests(new_requests)
 
     def sample(self, step: Step, shape: Shape, masks: Masks | None) -> Pending:
         result = self._sample_runner(step, shape, masks)

@@ -22,6 +22,6 @@ class LoRAManager:
             self.room.write(lora_slot, adapter.factors)
         if step.new_requests:
             slots, lora_slots = upload(
-                [(join.slot, join.adapter) for join in step.new_requests], np.int64, self._device
+                [(new.slot, new.adapter) for new in step.new_requests], np.int64, self._device
             ).unbind(1)
             self._by_slot.index_copy_(0, slots, lora_slots.int())

@@ -79,10 +79,10 @@ class MultiModalInputBuffers:
         for slot in step.finished_slots:
             self._prompts.pop(slot, None)
             self._later[:, slot] = 0
-        for join in step.new_requests:
-            if join.media:
-                prompt = self._prompts[join.slot] = MarkedPrompt.of(join.media, self._spec)
-                self._later[:, join.slot] = prompt.later
+        for new in step.new_requests:
+            if new.media:
+                prompt = self._prompts[new.slot] = MarkedPrompt.of(new.media, self._spec)
+                self._later[:, new.slot] = prompt.later
         later = self._later[:, step.slots]
         if later.any():
             marks = np.zeros((MARKS, tokens), np.int64)
@@ -101,7 +101,7 @@ class MultiModalInputBuffers:
         angles = None
         if self._mrope_layer:
             positions = (marks[SHIFTS] + batch.positions).index_select(0, self._axes)
-            angles = self._mrope_layer.rotation.angles.gather(0, positions.T).contiguous()
+            angles = self._mrope_layer.rope_cache.angles.gather(0, positions.T).contiguous()
         embeds = self._embeds.index_select(0, marks[SOURCE])
         mm_inputs = MultiModalInputs(embeds, marks[SOURCE, :, None] > 0, marks[MODALITY_MASK])
         return batch._replace(media=mm_inputs, angles=angles, ahead=marks[AHEAD] if self._spec.bidirectional else None)

@@ -79,7 +79,7 @@ class ModelRunner:
         self._write_inputs(step, shape)
         self._run_pass(step, shape)
         if step.new_requests and isinstance(self._head, GeneratingHead):  # now that the device is busy
-            self._head.join(step.new_requests)
+            self._head.add_requests(step.new_requests)
 
     def sample(self, step: Step, masks: Masks | None) -> PendingResult:
         assert self._head is not None
@@ -212,7 +212,7 @@ class ModelRunner:
     def _init_kv_caches(self) -> None:
         capacity = self.capacity
         rotaries = {layer.rotary for layer in self.kv_layers if layer.rotary}
-        rope_caches = {rotary: rotary.rotation(capacity.context, self.ops.device) for rotary in rotaries}
+        rope_caches = {rotary: rotary.rope_cache(capacity.context, self.ops.device) for rotary in rotaries}
 
         def new_cache(spec: KVCacheSpec) -> PagedCache:
             table = self._tables.pages[capacity.index(spec.group)]
@@ -223,4 +223,4 @@ class ModelRunner:
             is_scratch = isinstance(layer.spec, EncoderOnlyAttentionSpec)
             layer.cache = scratch(layer.spec) if is_scratch else new_cache(layer.spec)
             if layer.rotary:
-                layer.rotation = rope_caches[layer.rotary]
+                layer.rope_cache = rope_caches[layer.rotary]

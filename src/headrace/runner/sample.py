@@ -97,13 +97,13 @@ class SampleRunner:
             self.sampler.sample(each, first, first)
             self._ops.log_softmax(each)
 
-    def join(self, new_requests: Sequence[NewRequest]) -> None:
-        self.sampler.join(new_requests)
-        self._processors.join(new_requests)
+    def add_requests(self, new_requests: Sequence[NewRequest]) -> None:
+        self.sampler.add_requests(new_requests)
+        self._processors.add_requests(new_requests)
         for new in new_requests:
             query = new.extras or NO_EXTRAS
-            self._hidden_states.join(new.slot, query.hidden_states_from)
-            self._routed_experts.join(new.slot, query.routed_experts_from)
+            self._hidden_states.add_request(new.slot, query.hidden_states_from)
+            self._routed_experts.add_request(new.slot, query.routed_experts_from)
 
     def __call__(self, step: Step, shape: Shape, masks: Masks | None) -> DeviceResult:
         """`shape` is that of the step's forward pass."""

@@ -53,14 +53,14 @@ class SlotTables:
             first = self._tables_at[write.group] + write.slot * self._widths[write.group] + write.first
             indices += range(first, first + len(write.pages))
             values += write.pages
-        for join in step.new_requests:
-            indices += (self._computed_at + 2 * join.slot, self._rope_lengths_at + join.slot)  # `computed`: low half
-            values += (join.computed, join.rope_length)
+        for new in step.new_requests:
+            indices += (self._computed_at + 2 * new.slot, self._rope_lengths_at + new.slot)  # `computed`: low half
+            values += (new.computed, new.rope_length)
             if self.has_token_types:
-                indices.append(self._type1_starts_at + join.slot)
-                values.append(join.prompt_length - join.num_type1_tokens)
+                indices.append(self._type1_starts_at + new.slot)
+                values.append(new.prompt_length - new.num_type1_tokens)
         changes = np.array((indices, values), np.int64)
-        prompts = [(join.tokens, self._tokens_at + join.slot * self.tokens.shape[1]) for join in step.new_requests]
+        prompts = [(new.tokens, self._tokens_at + new.slot * self.tokens.shape[1]) for new in step.new_requests]
         runs = [(np.arange(first, first + len(tokens)), tokens) for tokens, first in prompts]
         return np.concatenate([changes, *runs], axis=1) if runs else changes
 

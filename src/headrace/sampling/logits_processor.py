@@ -46,7 +46,7 @@ class ProcessorError(Exception):
 class ProcessorState:
     """The processors of one sequence."""
 
-    join: NewRequest
+    request: NewRequest
     pending_tokens: list[int]  # generated tokens that `states` have yet to advance over
     states: list[Any] | None = None
     drafts: list[int] = field(default_factory=list)  # the drafter's latest
@@ -64,13 +64,11 @@ class Processors:
     def names(self) -> list[str]:
         return sorted(self._registry)
 
-    def join(self, new_requests: Sequence[NewRequest]) -> None:
-        for join in new_requests if self._enabled else ():
-            self._sequences.pop(join.slot, None)
-            if join.sampling.processors:
-                self._sequences[join.slot] = ProcessorState(
-                    join, pending_tokens=join.tokens[join.prompt_length :].tolist()
-                )
+    def add_requests(self, new_requests: Sequence[NewRequest]) -> None:
+        for new in new_requests if self._enabled else ():
+            self._sequences.pop(new.slot, None)
+            if new.sampling.processors:
+                self._sequences[new.slot] = ProcessorState(new, pending_tokens=new.tokens[new.prompt_length :].tolist())
 
     def apply(self, step: Step, logits: Tensor) -> None:
         """The step before must have been committed."""
@@ -96,7 +94,7 @@ class Processors:
         return failures
 
     def _apply(self, sequence: ProcessorState, drafts: list[int], logits: Tensor) -> None:
-        names = sequence.join.sampling.processors
+        names = sequence.request.sampling.processors
         sample = 0
         try:
             states = sequence.states = self._catch_up(sequence)
@@ -118,12 +116,12 @@ class Processors:
             raise ProcessorError(name, "apply", error) from error
 
     def _catch_up(self, sequence: ProcessorState) -> list[Any]:
-        join, states = sequence.join, sequence.states
+        new, states = sequence.request, sequence.states
         if states is None:
-            params, prompt = join.sampling.processor_params, tuple(join.tokens[: join.prompt_length].tolist())
-            states = [self._call(name, "init", json.loads(params), prompt) for name in join.sampling.processors]
+            params, prompt = new.sampling.processor_params, tuple(new.tokens[: new.prompt_length].tolist())
+            states = [self._call(name, "init", json.loads(params), prompt) for name in new.sampling.processors]
         for token_id in sequence.pending_tokens:
-            states = self._advance(join.sampling.processors, states, token_id)
+            states = self._advance(new.sampling.processors, states, token_id)
         sequence.pending_tokens = []
         return states
 

@@ -30,9 +30,9 @@ class Samples(NamedTuple):
 class LogitAdjustments:
     """A slot whose logits are changed before sampling."""
 
-    def __init__(self, join: NewRequest) -> None:
-        params = self.params = join.sampling
-        self.prompt_length = join.prompt_length
+    def __init__(self, new: NewRequest) -> None:
+        params = self.params = new.sampling
+        self.prompt_length = new.prompt_length
         self.stop_ids = np.array(list(params.stop_ids if params.min_new_tokens else ()), np.int64)
         self.bias_ids = np.array([token_id for token_id, _ in params.logit_bias], np.int64)
         self.biases = np.array([bias for _, bias in params.logit_bias], np.float32)
@@ -48,19 +48,19 @@ class Sampler:
         self._vocab_size = vocab_size
         self._table = SamplerTable(ops.zeros((slots, 4), torch.float32), ops.zeros((slots,), torch.int64))
 
-    def join(self, new_requests: Sequence[NewRequest]) -> None:
+    def add_requests(self, new_requests: Sequence[NewRequest]) -> None:
         settings = []
-        for join in new_requests:
-            params = join.sampling
+        for new in new_requests:
+            params = new.sampling
             inverse_temperature = 1 / params.temperature if params.temperature else 0.0
             settings.append((inverse_temperature, params.top_k or self._vocab_size, params.top_p, params.min_p))
-            self._adjusted.pop(join.slot, None)
-            self.queries.pop(join.slot, None)
+            self._adjusted.pop(new.slot, None)
+            self.queries.pop(new.slot, None)
             if _penalizes(params) or params.min_new_tokens or params.logit_bias or params.processors:
-                self._adjusted[join.slot] = LogitAdjustments(join)
-            if join.extras and join.extras.logprobs:
-                self.queries[join.slot] = join.extras.logprobs
-        slots, seeds = self._upload([(join.slot, join.sampling.seed) for join in new_requests]).unbind(1)
+                self._adjusted[new.slot] = LogitAdjustments(new)
+            if new.extras and new.extras.logprobs:
+                self.queries[new.slot] = new.extras.logprobs
+        slots, seeds = self._upload([(new.slot, new.sampling.seed) for new in new_requests]).unbind(1)
         self._table.settings[slots] = upload(settings, np.float32, self._ops.device)
         self._table.seeds[slots] = seeds
 

@@ -126,7 +126,8 @@ class KVSender(KVConnector):
             return None
         if transfer.kv_ready.done() and transfer.members:  # it is being computed
             return None
-        if differing := [name for name, own in self._fingerprint_of(transfer).items() if want.terms.get(name) != own]:
+        fingerprint = self._fingerprint_of(transfer)
+        if differing := [name for name, own in fingerprint.items() if want.fingerprint.get(name) != own]:
             return f"the two servers differ in {', '.join(differing)}"
         if not transfer.kv_ready.done():
             transfer.resolve(transfer.attn_dp_rank)

@@ -37,13 +37,13 @@ class KVCacheLayer(ABC):
     """A layer that owns a KV cache and attends to it."""
 
     _cache: PagedCache  # the runner provides it, once it knows how much memory there is
-    rotary: Rotary | None = None  # if set, the runner provides `rotation` too
+    rotary: Rotary | None = None  # if set, the runner provides `rope_cache` too
     scales: KVCacheScales | None = None
 
     def __init__(self, ops: Ops, spec: KVCacheSpec) -> None:
         self.ops = ops
         self.spec = spec
-        self.rotation = RopeCache(torch.empty(0, 0, device=ops.device))  # rotates nothing
+        self.rope_cache = RopeCache(torch.empty(0, 0, device=ops.device))  # rotates nothing
 
     @property
     def cache(self) -> PagedCache:
@@ -161,7 +161,7 @@ class Attention(CachedAttention):
         qkv = self._split(fused)
         for adjust in self.adjustments:
             adjust(qkv, batch)
-        return self.ops.rotate_and_store(qkv, self.rotation, self._head_norm(), self.cache, self._own_angles(batch))
+        return self.ops.rotate_and_store(qkv, self.rope_cache, self._head_norm(), self.cache, self._own_angles(batch))
 
     def _own_angles(self, batch: Batch) -> Batch:
         """Drops per-token angles that are meant for the model's other layers."""

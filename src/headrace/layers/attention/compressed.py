@@ -62,7 +62,7 @@ class Compressor(KVCacheLayer):
 
     def __call__(self, x: Tensor, batch: Batch) -> None:
         self.ops.store(self._states(x), self.recent.cache, batch)
-        compression = Compression(self._bias.value, self._norm.value, self.rotation)
+        compression = Compression(self._bias.value, self._norm.value, self.rope_cache)
         self._kv_ops.compress(self.recent.cache, self.cache, compression, batch)
 
 
@@ -80,7 +80,7 @@ class CompressedIndexer:
         keys = self.keys
         keys(x, batch)
         queries = self._queries(query_latents).unflatten(1, (-1, keys.spec.size))
-        self._kv_ops.rope(queries, keys.rotation, None, batch)
+        self._kv_ops.rope(queries, keys.rope_cache, None, batch)
         return self._sparse.select_keys(queries, self._weights(x), self._budget, keys.cache, batch)
 
 
@@ -141,12 +141,12 @@ class CompressedAttention(CachedAttention):
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
         ops, shape, x = self.ops, self._shape, norm(x) if norm else x
         latents, keys = self.qkv(x).split_with_sizes([shape.query_rank, shape.size], dim=1)
-        self._kv_ops.rope(keys[:, None], self.rotation, self._key_norm.value, batch)
+        self._kv_ops.rope(keys[:, None], self.rope_cache, self._key_norm.value, batch)
         ops.store(keys, self.cache, batch)
         latents = self._query_norm(latents)
         queries = self._query_up(latents)
         heads = queries.unflatten(1, (shape.heads, -1))
-        self._kv_ops.rope(heads, self.rotation, self._head_norm, batch)
+        self._kv_ops.rope(heads, self.rope_cache, self._head_norm, batch)
 
         no_keys, sinks = heads[:, :, :0], self._sinks.value
         if self._compressor:
@@ -158,6 +158,6 @@ class CompressedAttention(CachedAttention):
         else:
             attn_output = ops.attend(no_keys, self.scale, self.cache, batch, latent_queries=queries, sinks=sinks)
         # The values are the keys and so carry RoPE. The inverse rotation makes their positions relative.
-        self._kv_ops.rope(attn_output.unflatten(1, (shape.heads, -1)), self.rotation, None, batch, backwards=True)
+        self._kv_ops.rope(attn_output.unflatten(1, (shape.heads, -1)), self.rope_cache, None, batch, backwards=True)
         stack = self._output_down.value
         return self.output(ops.linear_by_head(attn_output.unflatten(1, (stack.stacked, -1)), stack), residual=residual)

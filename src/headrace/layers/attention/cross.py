@@ -47,11 +47,11 @@ class CrossAttention(CachedAttention):
         if self._key_norm:
             weight = self._key_norm.value.weight
             head_norm = HeadNorm(weight, weight, self._key_norm.eps)
-        self.ops.rotate_and_store(qkv, self.rotation, head_norm, self.cache, batch)
+        self.ops.rotate_and_store(qkv, self.rope_cache, head_norm, self.cache, batch)
 
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
         """`batch` is that of the step's `CrossAttnMetadata`."""
         heads = self.qkv(x, norm=norm).unflatten(1, (-1, self.spec.head_size))
         query_norm = self._query_norm.value if self._query_norm else None
-        queries = self.ops.rotate_queries(heads, self.rotation, query_norm, batch)
+        queries = self.ops.rotate_queries(heads, self.rope_cache, query_norm, batch)
         return self.output(self.ops.attend(queries, self.spec.head_size**-0.5, self.cache, batch), residual=residual)

@@ -41,5 +41,5 @@ class Indexer(KVCacheLayer):
     def __call__(self, x: Tensor, query_latents: Tensor, batch: Batch) -> Tensor:
         queries = self._queries(query_latents).unflatten(1, (-1, self.spec.head_size))
         keys = self._key_norm(self._key(x))[:, None]
-        rotated = self.ops.rotate_and_store(Qkv(queries, keys, keys), self.rotation, None, self.cache, batch)
+        rotated = self.ops.rotate_and_store(Qkv(queries, keys, keys), self.rope_cache, None, self.cache, batch)
         return self._sparse.select_keys(rotated, self._weights(x), self._budget, self.cache, batch)

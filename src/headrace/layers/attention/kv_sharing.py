@@ -41,5 +41,5 @@ class KVSharingAttention(Attention):
     def attend(self, fused: Tensor, batch: Batch) -> Tensor:
         heads = fused.unflatten(1, (-1, self.spec.head_size))
         norm = self._query_norm.value if self._query_norm else None
-        queries = self.ops.rotate_queries(heads, self.target.rotation, norm, self._own_angles(batch))
+        queries = self.ops.rotate_queries(heads, self.target.rope_cache, norm, self._own_angles(batch))
         return self.ops.attend(queries, self.scale, self.target.cache, batch, score_mod=self.score_mod)

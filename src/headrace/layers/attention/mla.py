@@ -135,7 +135,7 @@ class MLAAttention(CachedAttention):
         q_nope, q_pe = queries.unflatten(1, (shape.heads, -1)).split_with_sizes([shape.nope_size, size], dim=2)
 
         qkv = Qkv(q_pe, keys[:, None], self._latent_norm(latents)[:, None])
-        rotated = ops.rotate_and_store(qkv, self.rotation, None, self.cache, batch)
+        rotated = ops.rotate_and_store(qkv, self.rope_cache, None, self.cache, batch)
         if selected is None:
             attn_output = ops.attend_mla(q_nope, rotated, *self._kv_up.stacks, self.scale, self.cache, batch)
         else:

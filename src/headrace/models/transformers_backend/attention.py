@@ -45,7 +45,7 @@ class PagedAttention(KVCacheLayer):
         # A copy: the kernels may overwrite it, and are compiled for its strides.
         fused = torch.cat([pad(part, (0, size - part.shape[2])) for part in parts], dim=1)
         qkv = Qkv.split(fused.to(ops.activation_dtype).flatten(1).contiguous(), self.cache.layout)
-        queries = ops.rotate_and_store(qkv, self.rotation, None, self.cache, batch)
+        queries = ops.rotate_and_store(qkv, self.rope_cache, None, self.cache, batch)
         scale = options.get("scaling") or call.queries.shape[3] ** -0.5
         sinks = None if options.get("s_aux") is None else options["s_aux"].float()
         score_mod = ScoreMod(cap=float(options.get("softcap") or 0))
