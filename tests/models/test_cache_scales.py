@@ -7,7 +7,7 @@ from transformers import DynamicCache
 from headrace import StartupError
 from headrace.contract.kv_cache_spec import PageLayout
 from headrace.layers.attention.kv_cache_scales import KVCacheScales
-from headrace.models.loader.checkpoint import HeldCheckpoint
+from headrace.models.loader.checkpoint import InMemoryCheckpoint
 from headrace.models.quantization import choose_quant_config
 from headrace.models.quantization.kv_cache import read_cache_scales
 from headrace.ops import ReferenceOps
@@ -150,7 +150,7 @@ def test_pages_in_use_keep_their_values_when_the_scales_change():
 
 def read(tmp_path, stored, whole=True, settings=None):
     tensors = {f"layer.self_attn.{name}": torch.tensor(each) for name, each in stored.items()}
-    checkpoint = HeldCheckpoint(tmp_path, tensors)
+    checkpoint = InMemoryCheckpoint(tmp_path, tensors)
     choose_quant_config({"quantization_config": settings}, checkpoint, None)
     [(_, *scales)] = read_cache_scales(checkpoint, [KVCacheScales("layer.self_attn", PageLayout(2, 8, 8), CPU)], whole)
     return [None if each is None else each.item() for each in scales]

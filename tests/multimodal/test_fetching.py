@@ -156,7 +156,7 @@ def test_addresses_are_judged_as_iana_registers_them():
 def test_files_are_bounded_across_calls_and_count_only_until_their_call_ends(
     allowing, listed, valve, monkeypatch, kind
 ):
-    monkeypatch.setattr("headrace.frontend.multimodal.fetch.MOST_HELD_BYTES", len(file_of(PICTURE)) * 3 // 2)
+    monkeypatch.setattr("headrace.frontend.multimodal.fetch.MAX_BUFFERED_BYTES", len(file_of(PICTURE)) * 3 // 2)
     source = f"http://{listed.name}/picture" if kind == "url" else data_uri(PICTURE)
 
     def status():

@@ -77,7 +77,7 @@ class Rig:
 
     def step(self, *commands):
         self.loop.step(commands)
-        transfers = self.kv_connector.held_pages() if self.kv_connector else ()
+        transfers = self.kv_connector.pages_in_transfer() if self.kv_connector else ()
         self.scheduler.cache.audit(
             (allocation.request_pages for allocation in self.scheduler.running.values()), transfers
         )

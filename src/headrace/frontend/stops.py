@@ -52,7 +52,7 @@ class StopScanner:
         self._patterns = patterns
         self._keep_stop = keep_stop
         self._passed = ""  # only patterns look back at it
-        self._held = ""
+        self._buffer = ""
         self._seconds = FIRST_SECONDS
 
     @property
@@ -60,16 +60,16 @@ class StopScanner:
         return bool(self._stops or self._patterns)
 
     def would_match(self, text: str) -> bool:
-        return bool(self._matches(self._held + text))
+        return bool(self._matches(self._buffer + text))
 
     def push(self, text: str) -> str:
         if not self.has_stops:
             return text
         self._seconds = min(FIRST_SECONDS, self._seconds + SECONDS_PER_TOKEN)
-        self._held = text = self._held + text
+        self._buffer = text = self._buffer + text
         if matches := self._matches(text):
             start, end, self.matched = min(matches)
-            self._held = ""
+            self._buffer = ""
             return text[: end if self._keep_stop else start]
         starts = [start_of_partial_match(text, stop) for stop in self._stops]
         for pattern in self._patterns:
@@ -78,10 +78,10 @@ class StopScanner:
         return self._release(min(starts, default=len(text)))
 
     def flush(self) -> str:
-        return self._release(len(self._held))
+        return self._release(len(self._buffer))
 
     def _release(self, length: int) -> str:
-        released, self._held = self._held[:length], self._held[length:]
+        released, self._buffer = self._buffer[:length], self._buffer[length:]
         if self._patterns:
             self._passed += released
         return released

@@ -25,7 +25,7 @@ class CheckpointLoRA:
 
     def shard(self, mesh: Mesh) -> None:
         """Follows the base projection, which has one part and is already sharded."""
-        rows, columns = self._base.weight.shard_slice(next(iter(self._base.weight.held)))
+        rows, columns = self._base.weight.shard_slice(next(iter(self._base.weight.own_rows)))
         for down, up in self._adapters:
             up.shard_columnwise(rows)
             if columns:

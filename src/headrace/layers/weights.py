@@ -40,18 +40,18 @@ class Weight(ABC):
     def keep_rows(self, runs: Iterable[range]) -> None:
         """Keeps only these rows on this rank. `runs` index the concatenated parts, and are in ascending order."""
         names, firsts = list(self.shapes), list(accumulate((rows for rows, *_ in self.shapes.values()), initial=0))
-        held: dict[str, list[range]] = {}
+        own_rows: dict[str, list[range]] = {}
         for run in runs:
             for index in range(bisect_right(firsts, run.start) - 1, bisect_left(firsts, run.stop)):
                 first, end = firsts[index : index + 2]
-                held.setdefault(names[index], []).append(
+                own_rows.setdefault(names[index], []).append(
                     range(max(run.start, first) - first, min(run.stop, end) - first)
                 )
-        self._hold(held)
+        self._hold(own_rows)
 
     def shard_slice(self, name: str) -> ShardSlice:
         """This rank's slice of a part."""
-        return ShardSlice(self.held[name], self._columns)
+        return ShardSlice(self.own_rows[name], self._columns)
 
     def is_sharded(self, name: str) -> bool:
         """Whether other ranks hold the rest of that part."""
@@ -61,10 +61,10 @@ class Weight(ABC):
         """The slice of a part that `write` must be given."""
         return self.shard_slice(name)
 
-    def _hold(self, held: dict[str, list[range]]) -> None:
-        self.held = held  # this rank's rows of each part; parts with none are absent
-        *firsts, self.rows = accumulate((sum(map(len, runs)) for runs in held.values()), initial=0)
-        self._first_rows = dict(zip(held, firsts, strict=True))
+    def _hold(self, own_rows: dict[str, list[range]]) -> None:
+        self.own_rows = own_rows  # this rank's rows of each part; parts with none are absent
+        *firsts, self.rows = accumulate((sum(map(len, runs)) for runs in own_rows.values()), initial=0)
+        self._first_rows = dict(zip(own_rows, firsts, strict=True))
 
     @property
     @abstractmethod
@@ -130,7 +130,7 @@ class MatrixWeight(Weight):
 
     def slice_to_load(self, name: str) -> ShardSlice:
         """Whole rows are quantised, so that the result does not depend on the sharding."""
-        return ShardSlice(self.held[name]) if self._whole_scheme else self.shard_slice(name)
+        return ShardSlice(self.own_rows[name]) if self._whole_scheme else self.shard_slice(name)
 
     @property
     def outputs(self) -> int:
@@ -169,7 +169,7 @@ class MatrixWeight(Weight):
             self._written = True
             self.check_order(name, rows)
         first = self._first_rows[name]
-        for run in self.held[name]:
+        for run in self.own_rows[name]:
             self.ops.write_matrix(self.value, first, self._slice_columns(rows.rows(run.start, run.stop)))
             first += len(run)
 

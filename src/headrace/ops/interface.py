@@ -60,8 +60,8 @@ class Ops(ABC):
     weight_dtype: torch.dtype
     activation_dtype: torch.dtype  # also of vectors: norm weights and biases
     cache_dtype: torch.dtype  # it may be set to float8_e4m3fn, which saturates
-    held_weights: AllocationRegistry  # what `new_matrix` has made, and whatever else is released with the weights
-    held_caches: AllocationRegistry  # what `new_cache` has made
+    weight_allocations: AllocationRegistry  # what `new_matrix` has made, and whatever else is released with the weights
+    cache_allocations: AllocationRegistry  # what `new_cache` has made
 
     def custom(self, group: type[Custom]) -> Custom:
         """This backend's kernels for `group`, or else its plain torch."""

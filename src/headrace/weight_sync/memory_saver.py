@@ -22,7 +22,7 @@ class MemorySaver:
         self.released: dict[Tag, list[Block]] = {}
         self._ops = ops
         trained = list(trained)
-        ops.held_weights.add(*trained, *others)
+        ops.weight_allocations.add(*trained, *others)
         self._dropped = set() if backs_up else set(map(id, trained))
         self._reserved = self._blocks("weights", {}) if backs_up else {}
         for block in self._reserved.values():
@@ -63,9 +63,9 @@ class MemorySaver:
 
     def _blocks(self, tag: Tag, known: dict[int, Block]) -> dict[int, Block]:
         """By the id of a tensor. Tied tensors and views have one between them."""
-        held = self._ops.held_weights if tag == "weights" else self._ops.held_caches
+        allocations = self._ops.weight_allocations if tag == "weights" else self._ops.cache_allocations
         on_host = self._ops.device.type == "cpu"
-        tensors = {(each if on_host else each.untyped_storage()).data_ptr(): each for each in held}.values()
+        tensors = {(each if on_host else each.untyped_storage()).data_ptr(): each for each in allocations}.values()
         return {id(each): known.get(id(each)) or (HostBlock if on_host else DeviceBlock)(each) for each in tensors}
 
     def _synchronize(self) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from headrace.config.server_args import Flags
 from headrace.errors import StartupError
 from headrace.models import Checkpoint
-from headrace.models.loader.checkpoint import HeldCheckpoint
+from headrace.models.loader.checkpoint import InMemoryCheckpoint
 from headrace.models.loader.multimodal import NESTED, language_name
 from headrace.quoting import first_line, some
 from headrace.weight_sync.names import as_saved
@@ -85,7 +85,7 @@ class ModuleWeights:
             for name, each in stored.items()
             if self._owner.uses(name) and name not in tensors and each.dtype.is_floating_point
         }
-        checkpoint = HeldCheckpoint(folder, blanks | dict(tensors))
+        checkpoint = InMemoryCheckpoint(folder, blanks | dict(tensors))
         checkpoint.tensors = stored | checkpoint.tensors
         state = self._owner.module.state_dict()
         return {

@@ -11,7 +11,7 @@ from headrace.config.server_args import Flags
 from headrace.errors import StartupError
 from headrace.layers import MatrixWeight
 from headrace.models import Checkpoint, Model, PoolingModel
-from headrace.models.loader.checkpoint import HEAD, HeldCheckpoint
+from headrace.models.loader.checkpoint import HEAD, InMemoryCheckpoint
 from headrace.models.loader.load import Weighted, WeightLoader
 from headrace.models.quantization import choose_quant_config
 from headrace.models.quantization.kv_cache import is_for_cache
@@ -51,7 +51,7 @@ class NativeWeights:
 
     def from_tensors(self, tensors: Mapping[str, Tensor], folder: Path) -> WeightUpdate:
         """`folder` has the checkpoint that was loaded last."""
-        checkpoint = self._adapt(HeldCheckpoint(folder, tensors))
+        checkpoint = self._adapt(InMemoryCheckpoint(folder, tensors))
         declared = {name for weight in self._model.weights for name in weight.shapes}
         packed_weights = (each for weight in self._model.weights for each in weight.packed_weights.values())
         declared |= {name for each in packed_weights for name in each.tensors}
@@ -59,8 +59,8 @@ class NativeWeights:
         if unknown := {each.name for name, each in checkpoint.tensors.items() if name not in declared}:
             saved = as_saved({name: tensors[name] for name in unknown & tensors.keys()}, self._flags, folder)
             usual = {name: tensor for name, tensor in tensors.items() if name not in unknown}
-            checkpoint = self._adapt(HeldCheckpoint(folder, usual | saved))
-        return self._check(checkpoint, HeldCheckpoint(folder, tensors), whole=False)
+            checkpoint = self._adapt(InMemoryCheckpoint(folder, usual | saved))
+        return self._check(checkpoint, InMemoryCheckpoint(folder, tensors), whole=False)
 
     def _trained_matrices(self) -> list[MatrixWeight]:
         """Not those of LoRAs that are a part of the model, as Phi-4's are. A trainer may well not have them."""

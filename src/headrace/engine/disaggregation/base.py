@@ -94,7 +94,7 @@ class KVConnector(ABC):
         """Call this before each `schedule`."""
 
     @abstractmethod
-    def held_pages(self) -> list[TransferPages]:
+    def pages_in_transfer(self) -> list[TransferPages]:
         """All the host pages that it holds, for audits."""
 
     @abstractmethod

@@ -81,7 +81,7 @@ class KVReceiver(KVConnector):
             self._poll(entry)
         self._holding = [entry for entry in self._holding if self._still_holds(entry.transfer)]
 
-    def held_pages(self) -> list[TransferPages]:
+    def pages_in_transfer(self) -> list[TransferPages]:
         return [
             entry.transfer.host_pages
             for entry in (*self._awaited.values(), *self._holding)

@@ -80,7 +80,7 @@ class KVSender(KVConnector):
         self._sends = {room: entry for room, entry in self._sends.items() if self._poll(room, entry)}
         self._sending = list(filter(self._is_sending, self._sending))
 
-    def held_pages(self) -> list[TransferPages]:
+    def pages_in_transfer(self) -> list[TransferPages]:
         transfers = [*(entry.transfer for entry in self._sends.values()), *self._sending]
         return [transfer.host_pages for transfer in transfers if transfer and transfer.host_pages]
 

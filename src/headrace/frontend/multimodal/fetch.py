@@ -23,7 +23,7 @@ from headrace.version import __version__
 
 SCHEMES = ("http://", "https://")
 MAX_CONCURRENT_DOWNLOADS = 16  # downloads of one call
-MOST_HELD_BYTES = 4 << 30
+MAX_BUFFERED_BYTES = 4 << 30
 MOST_REDIRECTS = 5
 REDIRECTS = (301, 302, 303, 307, 308)
 LONGEST_PATH = 4096
@@ -56,7 +56,7 @@ class PinnedResolver(AbstractResolver):
         pass
 
 
-class HeldBytes:
+class BufferedBytes:
     """Counts the bytes of the files that all unfinished calls hold."""
 
     def __init__(self) -> None:
@@ -70,23 +70,25 @@ class HeldBytes:
 
 
 class Reservation:
-    """One call's share of `HeldBytes`, released when this object is garbage collected."""
+    """One call's share of `BufferedBytes`, released when this object is garbage collected."""
 
-    def __init__(self, held: HeldBytes, bounded: bool) -> None:
-        self._held = held
+    def __init__(self, buffered: BufferedBytes, bounded: bool) -> None:
+        self._buffered = buffered
         self._bounded = bounded
         self._nbytes = 0
 
     def grow(self, nbytes: int) -> None:
         self._nbytes += nbytes
-        total = self._held.add(nbytes)
+        total = self._buffered.add(nbytes)
         if self._bounded and self._nbytes > MAX_MEDIA_BYTES:
             raise RequestError(f"with it the call's files exceed {MAX_MEDIA_BYTES >> 20} MiB", 413)
-        if self._bounded and total > MOST_HELD_BYTES:
-            raise RequestError(f"the files of unfinished calls fill {MOST_HELD_BYTES >> 20} MiB. Try again later", 503)
+        if self._bounded and total > MAX_BUFFERED_BYTES:
+            raise RequestError(
+                f"the files of unfinished calls fill {MAX_BUFFERED_BYTES >> 20} MiB. Try again later", 503
+            )
 
     def release(self) -> None:
-        self._held.add(-self._nbytes)
+        self._buffered.add(-self._nbytes)
         self._nbytes = 0
 
     __del__ = release
@@ -97,14 +99,14 @@ class Fetcher:
         """A `trusted` caller is this process itself, which can read any file and reach any address anyway."""
         self._flags = flags
         self._trusted = trusted
-        self._held = HeldBytes()
+        self._buffered = BufferedBytes()
         allowed = flags.allowed_local_media_path
         self._folder = None if allowed is None else Path(allowed).expanduser().resolve()
         self._hosts = {host.lower() for host in flags.allowed_media_domains}
 
     def fetch(self, sources: Mapping[Source, str]) -> tuple[dict[Source, bytes], Reservation]:
         """Blocks until all have come, or one has failed. Each has the name by which an error calls it."""
-        reservation = Reservation(self._held, bounded=not self._trusted)
+        reservation = Reservation(self._buffered, bounded=not self._trusted)
         try:
             return self._fetch(sources, reservation), reservation
         except BaseException:

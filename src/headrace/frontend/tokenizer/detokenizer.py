@@ -12,18 +12,18 @@ class Detokenizer:
         """`markers` are special tokens that a parser must see, and so are never skipped."""
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids - markers if skip_special_tokens else frozenset()
-        self._held = b""
+        self._buffer = b""
 
     def push(self, token_id: int) -> str:
         if token_id in self._skipped:
             return ""
-        data = self._held + self._tokenizer.token_bytes(token_id)
+        data = self._buffer + self._tokenizer.token_bytes(token_id)
         text, used = codecs.utf_8_decode(data, "replace", False)
-        self._held = data[used:]
+        self._buffer = data[used:]
         return text
 
     def flush(self) -> str:
-        held, self._held = self._held, b""
+        held, self._buffer = self._buffer, b""
         return held.decode(errors="replace")
 
 

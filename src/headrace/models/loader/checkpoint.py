@@ -136,7 +136,7 @@ class Checkpoint:
         return _piece(plan, raw, stored)
 
 
-class HeldCheckpoint(Checkpoint):
+class InMemoryCheckpoint(Checkpoint):
     """A checkpoint of tensors that are in memory, on any device. They are read in place."""
 
     def __init__(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -150,12 +150,12 @@ class HeldCheckpoint(Checkpoint):
     ) -> Iterator[Piece]:
         for name in names:
             stored = self.tensors[name]
-            if stored.held is None or stored.slices:  # it was added from a file
+            if stored.in_memory is None or stored.slices:  # it was added from a file
                 yield from super().read([name], pinned, shards)
                 continue
             for plan in self._plan_reads(name, shards.get(name)):
                 start = stored.offset + plan.start * math.prod(plan.shape[1:]) * stored.dtype.itemsize
-                yield _piece(plan, stored.held[start:], stored)
+                yield _piece(plan, stored.in_memory[start:], stored)
 
 
 def _piece(plan: ReadPlan, raw: Tensor, stored: Stored) -> Piece:
@@ -185,10 +185,10 @@ def _read_rows(target: NDArray[np.uint8], stored: Stored, first: int) -> None:
     """`target` is [rows, bytes of a row]."""
     if not stored.slices:
         raw, start = target.reshape(-1), stored.offset + first * target.shape[1]
-        if stored.held is None:
+        if stored.in_memory is None:
             _read_into(raw, stored.path, start)
         else:
-            raw[:] = stored.held[start : start + len(raw)].numpy()
+            raw[:] = stored.in_memory[start : start + len(raw)].numpy()
     elif (height := stored.slices[0].shape[0]) < stored.shape[0]:
         for rows in np.split(target, range(height - first % height, len(target), height)):
             _read_rows(rows, stored.slices[first // height], first % height)

@@ -53,8 +53,8 @@ class WeightLoader:
         ]
         self._check()
         self._scales = read_cache_scales(checkpoint, (each.scales for each in model.kv_layers if each.scales), whole)
-        self._plain = {name: weight for name, weight in self._plain.items() if name in weight.held}
-        self._packed = [entry for entry in self._packed if entry[0] in entry[2].held]
+        self._plain = {name: weight for name, weight in self._plain.items() if name in weight.own_rows}
+        self._packed = [entry for entry in self._packed if entry[0] in entry[2].own_rows]
         self._packed.sort(key=lambda entry: tensors[entry[1].tensors[0]][:2])
 
     def check_values(self) -> None:
@@ -116,7 +116,7 @@ def fill_randomly(model: Weighted, seed: int, advance: Callable[[int], None]) ->
     """Dummy weights. A tensor is seeded by its name, so every parallel layout gets the same model."""
     generator = torch.Generator(model.ops.device)
     for weight in model.weights:
-        for name in weight.held:
+        for name in weight.own_rows:
             generator.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
             weight.write(name, 0, weight.slice_to_load(name).of(weight.random_values(name, generator)))
         advance(weight.nbytes)

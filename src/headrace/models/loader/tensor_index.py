@@ -29,13 +29,13 @@ class Stored(NamedTuple):
     number_format: str
     view: tuple[tuple[int, ...], tuple[Callable[[Tensor], Tensor], ...]] | None = None
     """If it is stored in another layout: the shape to read, and the transforms that turn that into this tensor."""
-    held: Tensor | None = None  # if it is in memory: the bytes that `offset` indexes, instead of the file's
+    in_memory: Tensor | None = None  # if it is in memory: the bytes that `offset` indexes, instead of the file's
     slices: tuple["Stored", ...] = ()  # if it was split among files: its equal parts, by rows or else by columns
 
     @property
     def is_plain(self) -> bool:
         """Whether its rows are contiguous and in order, in one file."""
-        return not (self.view or self.slices or self.held is not None)
+        return not (self.view or self.slices or self.in_memory is not None)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -59,14 +59,14 @@ def find_in_folder(folder: Path) -> dict[str, Stored]:
 
 
 def find_in_memory(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, Stored]:
-    return _without_derived({name: _held(folder, name, tensor.contiguous()) for name, tensor in tensors.items()})
+    return _without_derived({name: _in_memory(folder, name, tensor.contiguous()) for name, tensor in tensors.items()})
 
 
 def read_header(path: Path) -> dict[str, Stored]:
     if not path.is_file():
         raise StartupError(f"The index names the shard {path.name}, but {path.parent} does not have it.")
     if path.suffix == ".bin" and not has_safetensors(path.parent):
-        return {name: _held(path, name, tensor) for name, tensor in read_pickled(path).items()}
+        return {name: _in_memory(path, name, tensor) for name, tensor in read_pickled(path).items()}
     try:
         with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -98,10 +98,10 @@ def _read_sliced(files: list[Path]) -> dict[str, Stored]:
     return tensors
 
 
-def _held(path: Path, name: str, tensor: Tensor) -> Stored:
+def _in_memory(path: Path, name: str, tensor: Tensor) -> Stored:
     number_format = next((key for key, dtype in DTYPES.items() if dtype == tensor.dtype), str(tensor.dtype))
     flat = tensor.as_strided((tensor.numel(),), (1,))  # a lone element counts as contiguous whatever its stride
-    return Stored(path, 0, name, tuple(tensor.shape), number_format, held=flat.view(torch.uint8))
+    return Stored(path, 0, name, tuple(tensor.shape), number_format, in_memory=flat.view(torch.uint8))
 
 
 def _without_derived(tensors: dict[str, Stored]) -> dict[str, Stored]:

@@ -115,7 +115,7 @@ class ModelLoRABuffers:
     def _add_buffers(self, weight: MatrixWeight, parts: dict[str, str]) -> None:
         """`parts` maps the names that adapters use to the weight's own parts."""
         self._shapes |= {name: list(weight.shapes[part]) for name, part in parts.items()}
-        if shards := {name: weight.shard_slice(part) for name, part in parts.items() if part in weight.held}:
+        if shards := {name: weight.shard_slice(part) for name, part in parts.items() if part in weight.own_rows}:
             shape = (weight.stacked, weight.outputs, weight.inputs)
             rank = len(shards) // weight.stacked * self.capacity.rank
             weight.lora_buffers = LoRABuffers(

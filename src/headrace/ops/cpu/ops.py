@@ -76,7 +76,7 @@ class CpuOps(ReferenceOps):
             return cache
         entries = layout.page_entries(page_size)
         exponents = self.zeros((pages, layout.heads, entries, 2), torch.int8)  # see kernels/cache.h
-        self.held_caches.add(exponents)
+        self.cache_allocations.add(exponents)
         return cache._replace(states=exponents)
 
     def _head_shapes(self, layout: PageLayout, entries: int) -> tuple[tuple[int, ...], tuple[int, ...]]:

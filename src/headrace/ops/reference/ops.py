@@ -57,7 +57,7 @@ class ReferenceOps(Ops):
         """On a CPU, `colocated_ranks` split the cores evenly."""
         self.device = device
         self.weight_dtype = self.activation_dtype = self.cache_dtype = dtype
-        self.held_weights, self.held_caches = AllocationRegistry(), AllocationRegistry()
+        self.weight_allocations, self.cache_allocations = AllocationRegistry(), AllocationRegistry()
         self._colocated_ranks = colocated_ranks
 
     @cached_property
@@ -73,7 +73,7 @@ class ReferenceOps(Ops):
         dtype: torch.dtype | None = None,
     ) -> Matrix:  # fmt: skip
         matrix = self._allocate_matrix(outputs, inputs, stacked, scheme, dtype or self.weight_dtype)
-        self.held_weights.add(*matrix.tensors)
+        self.weight_allocations.add(*matrix.tensors)
         return matrix
 
     def write_matrix(self, matrix: Matrix, first: int, rows: Tensor | Quantized) -> None:
@@ -83,7 +83,7 @@ class ReferenceOps(Ops):
         shapes = self._head_shapes(layout, layout.page_entries(page_size))
         keys, values = (self.zeros((pages, layout.heads, *shape), self.cache_format(layout)) for shape in shapes)
         states = self.zeros((pages, layout.state), torch.float32)
-        self.held_caches.add(keys, values, states)
+        self.cache_allocations.add(keys, values, states)
         return PagedCache(keys, values, table, layout, page_size, states)
 
     def _allocate_matrix(

@@ -90,5 +90,5 @@ class KVCopier:
 
     def _new_staging(self, size: int) -> Tensor:
         staging = torch.empty(size, dtype=torch.uint8, device=self._ops.device)
-        self._ops.held_caches.add(staging)  # so that it is released with them
+        self._ops.cache_allocations.add(staging)  # so that it is released with them
         return staging

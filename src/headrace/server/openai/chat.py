@@ -75,22 +75,22 @@ class Deltas:
 
     def __init__(self, stream_reasoning: bool) -> None:
         self._stream_reasoning = stream_reasoning
-        self._held_reasoning: list[str] = []
+        self._buffered_reasoning: list[str] = []
         self._calls = 0
 
     def of(self, events: list[Event], finished: bool) -> list[dict[str, Any]]:
         deltas: list[dict[str, Any]] = []
         for event in events:
             if isinstance(event, Reasoning) and not self._stream_reasoning:
-                self._held_reasoning.append(event.text)
+                self._buffered_reasoning.append(event.text)
             else:
-                if self._held_reasoning:
+                if self._buffered_reasoning:
                     deltas += self._release()
                 deltas.append(self._delta(event))
         return [*deltas, *self._release()] if finished else deltas
 
     def _release(self) -> list[dict[str, Any]]:
-        held, self._held_reasoning = self._held_reasoning, []
+        held, self._buffered_reasoning = self._buffered_reasoning, []
         return [self._delta(Reasoning("".join(held)))] if held else []
 
     def _delta(self, event: Event) -> dict[str, Any]:
