@@ -1,5 +1,7 @@
 """The CUDA C++ kernels, at shapes that they take. No interpreter runs them, so without a GPU they are only compiled."""
 
+from copy import copy
+
 import pytest
 import torch
 
@@ -202,13 +204,11 @@ class MlaLayer(Layer):
         super().__init__(ops, Case(4, 1, 64, latent=128), put, slots=4)
         stacks = make_matrix(ops, *w_k), make_matrix(ops, *w_v)
 
-        class Mla:
-            rotate_and_store = ops.rotate_and_store
+        def attend(queries, scale, cache, batch, latent_queries, **_):
+            return ops.attend_mla(latent_queries.unflatten(1, (4, -1)), queries, *stacks, scale, cache, batch)
 
-            def attend(queries, scale, cache, batch, latent_queries, **_):
-                return ops.attend_mla(latent_queries.unflatten(1, (4, -1)), queries, *stacks, scale, cache, batch)
-
-        self.ops = Mla
+        self.ops = copy(ops)
+        self.ops.attend = attend
 
 
 @pytest.mark.parametrize(("scratch", "passes"), [(1 << 29, 1), (1 << 20, 4), (1 << 19, 4)])

@@ -31,10 +31,12 @@ def _epilogue(
 ) -> None:
     """`acc` has a row for each of `pairs`, and a column for each of the stack's `rows`."""
     WIDTH: tl.constexpr = N if GATING is None else N // 2
+    # Where K is one block, Triton would make a plain addend the dot's initial sum, and in some tiles only.
     if bias is not None:
-        acc += tl.load(bias + rows).to(tl.float32)
+        acc = tl.fma(acc, 1.0, tl.load(bias + rows).to(tl.float32)[None, :])
     if lora_delta is not None:
-        acc += tl.load(lora_delta + pairs[:, None].to(tl.int64) * N + rows[None, :] % N, real[:, None], 0.0)
+        delta = tl.load(lora_delta + pairs[:, None].to(tl.int64) * N + rows[None, :] % N, real[:, None], 0.0)
+        acc = tl.fma(acc, 1.0, delta.to(tl.float32))
     if GATING is not None:
         if GATING.weighs_inputs:
             acc *= tl.load(topk_weights + pairs, real, 0.0)[:, None]
