@@ -110,7 +110,7 @@ def time_mla(ops: CudaOps, bandwidth: float) -> None:
 
 def main() -> None:
     ops = CudaOps(torch.device("cuda"), torch.bfloat16)
-    gpu, bandwidth, _ = measure_ceilings(ops)
+    gpu, bandwidth, *_ = measure_ceilings(ops)
     print(f"{gpu}, which reads {bandwidth / 1e9:,.0f} GB/s")
     time_mla(ops, bandwidth)
     time_experts(ops, bandwidth)

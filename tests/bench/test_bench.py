@@ -29,7 +29,7 @@ def bench(tmp_path, *arguments):
 @pytest.fixture
 def given_ceilings(monkeypatch):
     """Measuring them takes seconds, so only one test does."""
-    monkeypatch.setattr("headrace.cli.bench.measure_ceilings", lambda ops: Ceilings("any", 1e10, 1e11))
+    monkeypatch.setattr("headrace.cli.bench.measure_ceilings", lambda *_: Ceilings("any", 1e10, 1e11))
 
 
 def test_the_mixed_workload_has_the_totals_of_the_benchmark_that_it_follows():

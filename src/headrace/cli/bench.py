@@ -133,7 +133,7 @@ def _measure(
 def _measure_ceilings(meta_model: MetaModel) -> Ceilings:
     """Uses its own `Ops`, so that closing them frees the test matrices."""
     with closing(meta_model.open_ops()) as ops:
-        return measure_ceilings(ops)
+        return measure_ceilings(ops, meta_model.declare(ops).layer_matrices)
 
 
 def _add_limits(results: list[Result], meta_model: MetaModel, ceilings: Ceilings) -> dict[str, Any]:
@@ -148,4 +148,5 @@ def _add_limits(results: list[Result], meta_model: MetaModel, ceilings: Ceilings
         "hardware": ceilings.hardware,
         "read_gb_per_second": round(ceilings.bytes_per_second / 1e9, 1),
         "gflop_per_second": round(ceilings.flops_per_second / 1e9),
+        "quantized_gflop_per_second": round(ceilings.quantized_flops_per_second / 1e9) or None,
     }
