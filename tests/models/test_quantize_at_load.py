@@ -1,11 +1,15 @@
 """Quantising at load, and the 8-bit KV cache."""
 
 import re
+from contextlib import closing
+from functools import partial
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache
 
+from headrace.ops import QuantDtype, QuantScheme, select_ops
 from tests.models.test_families import VARIANTS, assert_equals_transformers
 from tests.support.engines import DEVICES, full_logprobs, greedy, open_engine
 from tests.support.tiny import VOCAB, random_ids, reference_logprobs, save_tiny
@@ -45,6 +49,56 @@ def test_weights_that_four_bits_hold_exactly_lose_nothing(tmp_path, device):
             parameter.data = (codes - 7) * (0.5 + torch.rand(len(codes), 1)) / 50
     model.save_pretrained(tmp_path)
     assert_equals_transformers(tmp_path, model, quantization="int4", device=device)
+
+
+def save_exact_in(folder, scheme, model_type):
+    """Neither bfloat16 nor `scheme` changes these weights. Every row of them is whole blocks of 32."""
+    experts = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 64} if "moe" in model_type else {}
+    model = save_tiny(folder, model_type, hidden_size=96, intermediate_size=160, num_hidden_layers=2, **experts)
+    low, high, scale = {"int8": (-127, 127, 2**-9), "int4": (-7, 8, 2**-5)}[scheme]
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.data.bfloat16().float()
+        if parameter.ndim > 1 and not KEPT.search(name):
+            codes = torch.randint(low, high + 1, parameter.shape)
+            codes[..., 0::32], codes[..., 1::32] = low, high  # every group spans all the codes
+            parameter.data = codes * scale
+    model.save_pretrained(folder)
+    return type(model).from_pretrained(folder, experts_implementation="eager")
+
+
+class RoundingInputs(TorchFunctionMode):
+    """Rounds each 32 inputs of a linear layer to int8, but not those of the LM head or of the router."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function is torch.nn.functional.linear and len(arguments[1]) not in (VOCAB, 5):
+            x, *others = arguments
+            arguments = (round_trip(x.reshape(-1, 32), "int8").view_as(x), *others)
+        return function(*arguments, **options or {})
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_a_cpus_integer_gemms_are_batch_invariant_and_cost_what_rounding_inputs_costs_transformers(
+    tmp_path, scheme, model_type
+):
+    with closing(select_ops(torch.device("cpu"), torch.bfloat16)) as ops:
+        if not ops.new_matrix(32, 32, scheme=QuantScheme(QuantDtype.INT8, 32)).scheme.input_block:
+            pytest.skip("this CPU has no integer dot products")
+    model = save_exact_in(tmp_path, scheme, model_type)
+    prompts = [random_ids(length, seed=length) for length in (1, 2, 7, 50, 90)]
+    flags = {"dtype": "bfloat16", "quantization": scheme, "chunked_prefill_size": 37, "disable_radix_cache": True}
+    with open_engine(tmp_path, **flags) as engine:
+        generate = partial(engine.generate, None, greedy(8), return_logprob=True, logprob_start_len=0)
+        for alone, batched in zip(map(generate, prompts), generate(prompts), strict=True):
+            for key in ("input_token_logprobs", "output_token_logprobs"):
+                assert alone["meta_info"][key] == batched["meta_info"][key]
+        tokens, actual = full_logprobs(engine, prompts[-1], 10, VOCAB)
+    exact = reference_logprobs(model, tokens[:-1])
+    with RoundingInputs():
+        theirs = reference_logprobs(model, tokens[:-1])
+    # Both errors are sums of the same roundings, so they differ only by chance. The median leaves out rerouted tokens.
+    own_error, their_error = ((each - exact).norm(dim=1).median() for each in (actual, theirs))
+    assert 0.8 < own_error / their_error < 1.25
 
 
 class RoundingCache(DynamicCache):
