@@ -59,6 +59,9 @@ class IdleRunner:
     def sample(self, step: Step, masks: Masks | None) -> Sampled:
         return Sampled(step)
 
+    def expert_load(self) -> dict[int, list[int]]:
+        return {}
+
 
 def decoding_loop(load: Load, policy: Literal["fcfs", "lpm"]) -> EngineLoop:
     length = load.context + (RUNS + 1) * STEPS

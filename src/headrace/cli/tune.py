@@ -16,7 +16,10 @@ logger = logging.getLogger(__name__)
 
 
 def tune(values: dict[str, Any]) -> None:
-    meta_model = MetaModel(resolve_flags(values))
+    flags = resolve_flags(values)
+    if flags.tp_size > 1:
+        logger.warning("Whole matrices are tuned, so the shards of --tp %d keep their default configs.", flags.tp_size)
+    meta_model = MetaModel(flags)
     with closing(meta_model.open_ops()) as ops:
         if ops.name != "cuda":
             raise StartupError(f"Only the GPU's Triton and CUDA kernels have configs to tune, not the {ops.name} ones.")
