@@ -17,6 +17,12 @@ class Gpu(NamedTuple):
     tma: bool  # it copies whole tiles by descriptor, and has the shared memory for large ones
     name: str = "interpreter"
     wgmma: bool = False  # it is an sm_90, and the kernels in `hopper` can be compiled for it
+    amd: bool = False
+
+    @property
+    def most_warps(self) -> int:
+        """A program has at most 1,024 threads, and AMD's warps may have 64."""
+        return 16 if self.amd else 32
 
     @property
     def pdl(self) -> dict[str, Any]:
@@ -29,10 +35,11 @@ def describe(device: torch.device) -> Gpu:
         return Gpu(device, num_sms=8, shared_bytes=96 << 10, hopper=False, tma=True)
     properties = torch.cuda.get_device_properties(device)
     shared_bytes = getattr(properties, "shared_memory_per_block_optin", properties.shared_memory_per_block)
-    hopper = not torch.version.hip and properties.major >= 9
+    amd = torch.version.hip is not None
+    hopper = not amd and properties.major >= 9
     tma = hopper and shared_bytes >= 227 << 10
     wgmma = hopper and properties.major == 9 and nvrtc.is_available()
-    return Gpu(device, properties.multi_processor_count, shared_bytes, hopper, tma, properties.name, wgmma)
+    return Gpu(device, properties.multi_processor_count, shared_bytes, hopper, tma, properties.name, wgmma, amd)
 
 
 def next_power_of_two(size: int) -> int:

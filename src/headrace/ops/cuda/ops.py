@@ -215,7 +215,9 @@ class CudaOps(ReferenceOps):
         summaries = logits.new_empty(samples, blocks, 3, dtype=torch.float32)
         shared = (winners, summaries, logits, slots, positions, *table, vocab)
         sample_blocks_kernel[(samples, blocks)](*shared, SAMPLER_BLOCK, num_warps=8)
-        filter_kernel[(samples,)](output, *shared, blocks, next_power_of_two(blocks), 4 * SAMPLER_BLOCK, num_warps=32)
+        filter_kernel[(samples,)](
+            output, *shared, blocks, next_power_of_two(blocks), 4 * SAMPLER_BLOCK, num_warps=self.gpu.most_warps
+        )
         return output
 
     def log_softmax(self, logits: Tensor) -> Tensor:

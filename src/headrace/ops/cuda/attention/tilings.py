@@ -21,8 +21,9 @@ class Tiling(NamedTuple):
     merged_queries: int = 4  # queries that they are merged for at once
 
     def options(self, gpu: Gpu) -> dict[str, Any]:
-        """For Triton's launch."""
-        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers, **gpu.pdl}
+        """For Triton's launch. Its AMD backend refuses `maxnreg`, even as None."""
+        registers = {"maxnreg": self.registers} if self.registers else {}
+        return {"num_warps": self.warps, "num_stages": self.stages, **registers, **gpu.pdl}
 
 
 class Tilings(NamedTuple):

@@ -21,8 +21,11 @@ class Tile(NamedTuple):
         return (self.block_m + self.block_n) * self.block_k_bytes
 
     def within(self, gpu: Gpu) -> "Tile":
-        """With no more stages than shared memory holds."""
-        return self._replace(stages=min(self.stages, gpu.shared_bytes // self.stage_bytes))
+        """With no more stages than shared memory holds. On AMD's GPUs all the float32 sums may pass through it too."""
+        tile = self
+        while gpu.amd and 4 * tile.block_m * tile.block_n > gpu.shared_bytes:
+            tile = tile._replace(block_m=tile.block_m // 2)
+        return tile._replace(stages=min(tile.stages, gpu.shared_bytes // tile.stage_bytes))
 
     def is_valid(self) -> bool:
         allowed = all(size in sizes for size, sizes in zip(self, ALLOWED, strict=True))

@@ -39,7 +39,7 @@ class SortedPairs:
     def order_and_starts(self) -> tuple[Tensor, Tensor]:
         ids, count, programs = self._ids, self._ids.numel(), self._experts + 1
         order, starts = ids.new_empty(count), ids.new_empty(programs)
-        block, warps = (1024, 4) if tuning_tokens(ids) <= 256 else (8192, 32)
+        block, warps = (1024, 4) if tuning_tokens(ids) <= 256 else (8192, self._gpu.most_warps)
         sort_pairs_kernel[(programs,)](order, starts, ids, count, block, num_warps=warps, **self._gpu.pdl)
         return order, starts
 
