@@ -97,9 +97,10 @@ class ServerTarget:
     caches = 1
 
     def __init__(self, url: str, api_key: str | None, schema: Schema) -> None:
-        self.name = url + (", schema" if schema else "")
+        self._endpoint = Endpoint.of(url, api_key, follows_redirects=True)
+        shown = self._endpoint.url if self._endpoint.login else url  # a report must not hold the password
+        self.name = shown + (", schema" if schema else "")
         self._schema = schema
-        self._endpoint = Endpoint.of(url, api_key)
         self.process = _server_process(URL(self._endpoint.url))
 
     def run(self, prompts: Sequence[BenchPrompt], temperature: float) -> list[Trace]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from base64 import b64encode
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -24,23 +25,32 @@ class Endpoint:
     url: str  # without /v1
     key: str | None = field(repr=False)
     failure: Callable[[], str | None] = lambda: None  # why it will never answer again, where that can be known
+    login: str | None = field(default=None, repr=False)  # user:password, for a proxy's basic authentication
+    follows_redirects: bool = False  # aiohttp sends neither key nor login on to another origin
 
     @classmethod
-    def of(cls, url: str, key: str | None) -> Self:
+    def of(cls, url: str, key: str | None, follows_redirects: bool = False) -> Self:
         """From --url and --api-key, as people type them."""
-        key = key or os.environ.get("OPENAI_API_KEY")
+        address, login = _parse_url(url), None
+        if address.user or address.password:
+            if key:
+                raise StartupError("--api-key and a user in --url both need the Authorization header. Give one.")
+            login = f"{address.user or ''}:{address.password or ''}"
+        else:
+            key = key or os.environ.get("OPENAI_API_KEY")
         if key and not key.isprintable():
             raise StartupError("The API key has a line break or another control character in it.")
-        with suppress(ValueError):
-            address = URL(url if "://" in url else f"http://{url}")
-            if address.scheme in ("http", "https") and address.host and not (address.user or address.password):
-                path = address.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
-                return cls(f"{address.origin()}{path}", key)
-        raise StartupError("--url must be like http://localhost:30000, with any key in --api-key.")
+        path = address.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
+        return cls(f"{address.origin()}{path}", key, login=login, follows_redirects=follows_redirects)
 
     @property
     def headers(self) -> dict[str, str]:
-        return {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
+        headers = {"Content-Type": "application/json"}
+        if self.key:
+            headers["Authorization"] = f"Bearer {self.key}"
+        elif self.login:
+            headers["Authorization"] = f"Basic {b64encode(self.login.encode()).decode()}"
+        return headers
 
     def session(self) -> ClientSession:
         """Only connecting has a time limit, since a reply may take hours."""
@@ -56,8 +66,10 @@ class Endpoint:
     ) -> AsyncIterator[ClientResponse]:
         """A connection that fails, also within the block, is a 503. What no retry can fix is no `RequestError`."""
         try:
-            method = "GET" if body is None else "POST"
-            async with session.request(method, self.url + path, data=body, allow_redirects=False) as response:
+            method, url = "GET" if body is None else "POST", self.url + path
+            async with session.request(method, url, data=body, allow_redirects=self.follows_redirects) as response:
+                if response.status == 401 and self.login:
+                    raise StartupError(f"The server at {self.url} refused the user and password in --url.")
                 if response.status == 401:
                     advice = "refused the API key. Check --api-key" if self.key else "needs a key. Give --api-key"
                     raise StartupError(f"The server at {self.url} {advice}.")
@@ -92,6 +104,14 @@ class Endpoint:
             case {"data": [{"id": str()}, *_] as cards}:
                 return [card for card in cards if isinstance(card, dict)]
         raise StartupError(f"{self.url}/v1/models lists no model. Is --url that of an OpenAI-compatible server?")
+
+
+def _parse_url(url: str) -> URL:
+    with suppress(ValueError):
+        address = URL(url if "://" in url else f"http://{url}")
+        if address.scheme in ("http", "https") and address.host:
+            return address
+    raise StartupError("--url must be like http://localhost:30000, with any key in --api-key.")
 
 
 async def read_json(response: ClientResponse) -> Any:
