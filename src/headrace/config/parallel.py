@@ -4,13 +4,8 @@ Ranks are numbered by pipeline stage, then by DP-attention rank, then by attenti
 the ranks, in every stage, that serve the same requests. Without DP attention there is only one.
 """
 
-import socket
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-import psutil
 from msgspec import Struct
 
 from headrace.config.server_args import Flags
@@ -62,35 +57,3 @@ class RankArgs(Struct, frozen=True):
     def first(cls, flags: Flags, host: str, port: int) -> "RankArgs":
         silence = min(max(round(flags.watchdog_timeout / 10), 2), 3600)
         return cls(0, ParallelConfig.of(flags).ranks, host, port, flags.dist_timeout, silence=silence)
-
-    def own_address(self) -> str:
-        """This node's address on the route to the rendezvous host. No packet is sent to find it."""
-        family, _, _, _, address = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(address)
-            return str(probe.getsockname()[0])
-
-    @contextmanager
-    def keeping_alive(self) -> Iterator[None]:
-        """Enables TCP keepalive on connections to other nodes opened within it, so they break after `silence` seconds.
-
-        The kernel sends and answers the probes, so a busy rank is not mistaken for a dead one. torch has no option
-        for this, so its sockets are found among those of the process.
-        """
-        if self.host == LOOPBACK or sys.platform != "linux":
-            yield
-            return
-        before = _remote_connections()
-        yield
-        for descriptor, family, *_ in _remote_connections() - before:
-            with suppress(OSError), socket.fromfd(descriptor, family, socket.SOCK_STREAM) as connection:
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, self.silence // 2)
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * self.silence)
-                connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-
-
-def _remote_connections() -> set[tuple[int, int, Any, Any]]:
-    connections = psutil.Process().net_connections("tcp")
-    ends = [(each.fd, each.family, each.laddr, each.raddr) for each in connections]
-    return {(fd, family, own, other) for fd, family, own, other in ends if own and other and own.ip != other.ip}

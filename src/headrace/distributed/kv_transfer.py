@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.config.parallel import RankArgs
 from headrace.contract.kv_transfer import TransferSpec
 from headrace.distributed.process_groups import gloo_group
+from headrace.distributed.sockets import own_address
 from headrace.distributed.stores import CLOSING_SECONDS, RendezvousStore, SharedStore, probe_port
 from headrace.quoting import first_line
 
@@ -84,7 +84,7 @@ class GlooKVTransport:
         return None
 
     def _connect(self, spec: TransferSpec, rendezvous: RendezvousStore) -> Any:
-        address = RankArgs(host=spec.toward, port=spec.port).own_address()
+        address = own_address(spec.toward, spec.port)
         return gloo_group(rendezvous, int(spec.sends), 2, self._timeout, address, threads=1)
 
     def _transfer(self, pair: Any, sends: bool, pages: Sequence[Tensor], synchronize: Callable[[], None]) -> str | None:

@@ -15,6 +15,7 @@ from headrace.config.server_args import Flags
 from headrace.distributed.collectives import Group, Link, share
 from headrace.distributed.process_groups import distributed, gloo_group, nccl_group
 from headrace.distributed.rpc import FOR_EVER
+from headrace.distributed.sockets import keeping_alive, own_address
 from headrace.errors import StartupError
 from headrace.ops import Ops
 
@@ -77,7 +78,7 @@ class Rendezvous:
         self._rank_args = rank_args
         self._timeout = timedelta(seconds=rank_args.timeout)
         self._nccl: list[Any] = []
-        with rank_args.keeping_alive():
+        with keeping_alive(rank_args):
             self._store = distributed.TCPStore(
                 rank_args.host, rank_args.port, is_master=listener is not None, timeout=self._timeout,
                 wait_for_workers=False, master_listen_fd=listener.detach() if listener else None,
@@ -94,8 +95,8 @@ class Rendezvous:
         return msgpack.decode(self._store.get(kind.__name__), type=kind)
 
     def gloo(self, name: str, ranks: Sequence[int]) -> Any:
-        address = self._rank_args.own_address()
-        with self._rank_args.keeping_alive():
+        address = own_address(self._rank_args.host, self._rank_args.port)
+        with keeping_alive(self._rank_args):
             backend = gloo_group(*self._members(name, ranks), self._timeout, address)
         backend._set_default_timeout(FOR_EVER)  # from here on, the watchdog judges what takes too long
         return backend

@@ -38,9 +38,10 @@ class NodeStore:
     """Has its own connection, since a rank's may be blocked. Once node 0 is gone, calls raise RuntimeError."""
 
     def __init__(self, rank_args: RankArgs) -> None:
-        from headrace.distributed.process_groups import distributed  # which imports torch
+        from headrace.distributed.process_groups import distributed  # these import torch
+        from headrace.distributed.sockets import keeping_alive
 
-        with rank_args.keeping_alive():
+        with keeping_alive(rank_args):
             timeout = timedelta(seconds=rank_args.timeout)
             store = distributed.TCPStore(rank_args.host, rank_args.port, timeout=timeout, wait_for_workers=False)
         self._store = distributed.PrefixStore("nodes", store)
