@@ -34,6 +34,18 @@ def test_sglangs_spellings_prefixes_and_suffixes_are_understood(flags_of):
     assert flags.disable_decode_cuda_graph and flags.speculative_algorithm == "NGRAM"
 
 
+@pytest.mark.parametrize("line", ["bench m --runs 0", "chat m --seed x", "batch in -o out --concurrency x"])
+def test_a_bad_value_of_a_commands_own_option_is_a_usage_error(capsys, line):
+    with pytest.raises(SystemExit) as ending:
+        main.main(line.split())
+    assert ending.value.code == 2 and f"{line.split()[-2]} cannot be" in capsys.readouterr().err
+
+
+def test_preferred_sampling_params_can_ban_a_token_as_json_dumps_spells_it():
+    flags = resolve_flags({"model": "m", "preferred_sampling_params": '{"logit_bias": {"1": -Infinity}}'})
+    assert flags.preferred_sampling_params == {"logit_bias": {"1": float("-inf")}}
+
+
 def test_numbers_are_read_as_python_spells_them(flags_of):
     flags = flags_of("m --mem-fraction-static .5 --max-total-tokens 4_096 --watchdog-timeout 1e3")
     assert (flags.mem_fraction_static, flags.max_total_tokens, flags.watchdog_timeout) == (0.5, 4096, 1000)
@@ -133,6 +145,7 @@ def test_a_bad_flag_ends_in_one_line(flags_of, line, message):
         ("serve m --a=SECRET", "ambiguous option: --a could match"),
         ("serve m --api-key half SECRET", "belong to no flag"),
         ("route --polcy round_robin", "Did you mean --policy?"),
+        ("route http://127.0.0.1:1 --policy round_robbin", "Did you mean round_robin?"),
         ("srve m", "Did you mean serve?"),
     ],
 )

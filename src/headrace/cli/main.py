@@ -12,7 +12,7 @@ from msgspec import Struct
 from headrace.bench.options import BenchOptions
 from headrace.cli.parser import Parser
 from headrace.cli.terminal.options import BatchOptions, ChatOptions, SamplingOptions
-from headrace.config.options import option, options_of, pop_options
+from headrace.config.options import OptionError, option, options_of, pop_options
 from headrace.config.server_args import Flags
 from headrace.errors import EngineError, RequestError, StartupError
 from headrace.launch.args.resolve import (
@@ -31,7 +31,8 @@ SHOW_CURSOR = "\x1b[?25h"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    values = vars(_parser().parse_args(arguments))
+    parser = _parser()
+    values = vars(parser.parse_args(arguments))
     run, own_options = values.pop("run"), values.pop("own_options")
     try:
         if (model := values.pop("positional_model", None)) and values.setdefault("model_path", model) != model:
@@ -40,6 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             values = _read_flags(path, own_options) | values
         run(values)
     except (StartupError, EngineError, RequestError) as error:
+        if isinstance(error, OptionError) and error.name in own_options:  # an engine's flag may come from --config
+            parser.error(str(error))
         sys.exit(f"headrace: {error}")
     except KeyboardInterrupt:
         if sys.stderr.isatty():  # an engine that was ended as it loaded has left its progress bar's cursor hidden

@@ -25,6 +25,14 @@ SUFFIXES = {"k": 1000, "K": 1000, "M": 1000**2, "Ki": 1024, "Mi": 1024**2}
 Options = TypeVar("Options", bound=Struct)
 
 
+class OptionError(StartupError):
+    """The value of the option `name` does not fit its declaration."""
+
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
+
+
 class About:
     """An option's entry in --help. `details` are keywords of `add_argument`, beyond what the type implies."""
 
@@ -120,7 +128,8 @@ def _convert(name: str, given: Any, annotation: Any, is_secret: bool) -> Any:
         reason = f"{error}."
         if get_origin(kind) is Literal:
             reason = f"it is one of {', '.join(get_args(kind))}.{suggestion(str(value), get_args(kind))}"
-        raise StartupError(f"{option(name)} cannot be {'that' if is_secret else repr(given)}: {reason}") from None
+        shown = "that" if is_secret else repr(given)
+        raise OptionError(f"{option(name)} cannot be {shown}: {reason}", name) from None
 
 
 def _unwrap(annotation: Any) -> tuple[Any, list[Any]]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -27,16 +27,17 @@ def _origin(text: str) -> str:
     return text
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def _json_object(text: str, decode: Callable[[str], Any] = json.loads) -> dict[str, Any]:
+    """Unlike msgspec, `json.loads` reads a logit bias of -Infinity."""
     try:
-        return msgspec.json.decode(text, type=dict)
-    except msgspec.DecodeError as error:
+        return msgspec.convert(decode(text), dict)
+    except (json.JSONDecodeError, msgspec.DecodeError) as error:
         raise ValueError(f"it must be a JSON object: {error}") from None
 
 
 def _json_object_text(given: str | dict[str, Any]) -> str:
     text = given if isinstance(given, str) else json.dumps(given)
-    _json_object(text)
+    _json_object(text, msgspec.json.decode)
     return text
 
 

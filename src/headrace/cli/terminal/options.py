@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from headrace.config.options import About, Positive
+from headrace.config.options import About
+from headrace.errors import StartupError
 
 URL = About("a running server to use instead, with its --api-key or $OPENAI_API_KEY", metavar="URL")
 IMAGE_HELP = "a file or URL to send with the first message; it may be given several times"
@@ -39,8 +40,12 @@ class BatchOptions(Struct, frozen=True, kw_only=True):
     output: Annotated[Path, About(OUTPUT_HELP, short="-o", required=True, metavar="OUT.jsonl")]
     url: Annotated[str | None, URL] = None
     concurrency: Annotated[
-        Positive | None, About("requests in flight; by default twice what the server runs at once", metavar="N")
+        int | None, About("requests in flight; by default twice what the server runs at once", metavar="N")
     ] = None
-    retry_seconds: Annotated[
-        float, Meta(ge=0), About("how long to retry a server that is busy or gone", metavar="SECONDS")
-    ] = 60
+    retry_seconds: Annotated[float, About("how long to retry a server that is busy or gone", metavar="SECONDS")] = 60
+
+    def __post_init__(self) -> None:
+        if self.concurrency is not None and self.concurrency < 1:
+            raise StartupError(f"--concurrency is {self.concurrency}, but must be at least 1.")
+        if not self.retry_seconds >= 0:
+            raise StartupError(f"--retry-seconds is {self.retry_seconds:g}, but must be at least 0.")

@@ -181,7 +181,7 @@ class Thinking(Fields):
         return {"clear_thinking": bool(self.clear_thinking), "preserve_thinking": not self.clear_thinking}
 
 
-class OpenRouterReasoning(Fields):
+class Reasoning(Fields):
     """As OpenRouter takes it."""
 
     unsupported = frozenset({"exclude"})
@@ -202,7 +202,7 @@ class Conversation(Fields):
     reasoning_effort: Effort | None = None
     enable_thinking: bool | None = None
     thinking: bool | Thinking | None = None
-    reasoning: bool | OpenRouterReasoning | None = None
+    reasoning: bool | Reasoning | None = None
     separate_reasoning: bool = True
     _thinks_unasked: bool = PrivateAttr(True)
 
@@ -294,7 +294,5 @@ class Conversation(Fields):
     def _thinking_options(self) -> Thinking:
         return self.thinking if isinstance(self.thinking, Thinking) else Thinking.model_construct()
 
-    def _reasoning_options(self) -> OpenRouterReasoning:
-        return (
-            self.reasoning if isinstance(self.reasoning, OpenRouterReasoning) else OpenRouterReasoning.model_construct()
-        )
+    def _reasoning_options(self) -> Reasoning:
+        return self.reasoning if isinstance(self.reasoning, Reasoning) else Reasoning.model_construct()
