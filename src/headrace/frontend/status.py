@@ -17,20 +17,19 @@ async def check_health(frontend: AsyncEngine) -> None:
 
 
 def model_info(frontend: AsyncEngine) -> dict[str, Any]:
-    chat_format = (
-        frontend.bundle.chat().format if frontend.bundle.has_tokenizer and not frontend.bundle.pooling else None
-    )
+    bundle = frontend.bundle
+    chat_format = bundle.chat().format if bundle.has_tokenizer and not bundle.pooling else None
     return {
         "model_path": frontend.control.model_path,
         "tokenizer_path": frontend.flags.tokenizer_path or frontend.flags.model_path,
         "served_model_name": frontend.model_name,
-        "is_generation": frontend.bundle.pooling is None,
+        "is_generation": bundle.pooling is None,
         "weight_version": frontend.weight_version,
         "preferred_sampling_params": frontend.flags.preferred_sampling_params or None,
-        "model_type": frontend.bundle.config.get("model_type"),
-        "architectures": frontend.bundle.config.get("architectures"),
-        "has_image_understanding": frontend.bundle.takes("image"),
-        "has_audio_understanding": frontend.bundle.takes("audio"),
+        "model_type": bundle.config.get("model_type"),
+        "architectures": bundle.config.get("architectures"),
+        "has_image_understanding": bundle.takes("image"),
+        "has_audio_understanding": bundle.takes("audio"),
         "reasoning_parser": chat_format and chat_format.reasoning_parser,
         "tool_call_parser": chat_format and chat_format.tool_call_parser,
     }

@@ -79,7 +79,8 @@ async def metrics(request: Request) -> Response:
     frontend = frontend_of(request)
     if not frontend.flags.enable_metrics:
         raise RequestError("There are no metrics without --enable-metrics.", 404)
-    scrape = Scrape(frontend, await frontend.control.loads(), await frontend.control.run(GetExpertLoad()))
+    loads, experts = await asyncio.gather(frontend.control.loads(), frontend.control.run(GetExpertLoad()))
+    scrape = Scrape(frontend, loads, experts)
     return Response(await asyncio.to_thread(generate_latest, scrape), media_type=CONTENT_TYPE_LATEST)
 
 

@@ -123,9 +123,8 @@ class PoolingFields(Fields):
         """[inputs, width]"""
         if not all(each.extras.embedding for each in completions):
             raise RequestError("The request was aborted.", 503)
-        vectors = np.frombuffer(b"".join(each.extras.embedding for each in completions), np.float32).reshape(
-            len(completions), -1
-        )
+        packed = b"".join(each.extras.embedding for each in completions)
+        vectors = np.frombuffer(packed, np.float32).reshape(len(completions), -1)
         if not np.isfinite(vectors).all():
             raise RequestError("The model's output is not finite. Try --dtype bfloat16 or float32.", 500)
         pooling = pooling_of(frontend)

@@ -75,9 +75,8 @@ class GenerateOutputBuilder:
         parts: dict[str, Any] = {"text": delta.text, "output_ids": delta.token_ids}
         if logprobs := completion.request.logprobs:
             listed = completion.prompt[logprobs.start :] if logprobs.start >= 0 and is_first else []
-            parts |= self._logprob_lists(
-                "input", logprobs, listed, [None, *completion.extras.prompt_logprobs] if listed else []
-            )
+            of_prompt = [None, *completion.extras.prompt_logprobs] if listed else []
+            parts |= self._logprob_lists("input", logprobs, listed, of_prompt)
             parts |= self._logprob_lists("output", logprobs, delta.token_ids, list(delta.logprobs))
         so_far = self._so_far.setdefault(completion.index, {})
         if self._cumulative:

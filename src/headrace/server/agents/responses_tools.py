@@ -98,11 +98,10 @@ class OfferedTool(NamedTuple):
 def flatten(tools: list[AnyTool]) -> list[OfferedTool]:
     offers = []
     for tool in tools:
-        offers += (
-            [OfferedTool(member, tool) for member in tool.tools]
-            if isinstance(tool, Namespace)
-            else [OfferedTool(tool, None)]
-        )
+        if isinstance(tool, Namespace):
+            offers += [OfferedTool(member, tool) for member in tool.tools]
+        else:
+            offers.append(OfferedTool(tool, None))
     if len(offers) > MAX_TOOLS:
         raise RequestError(f"tools has {len(offers)} functions with those in namespaces, and may have {MAX_TOOLS}.")
     if sum(len(each.namespace.description or "") for each in offers if each.namespace) > MAX_GRAMMAR_LENGTH:

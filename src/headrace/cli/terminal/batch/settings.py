@@ -46,9 +46,7 @@ class ModelSource(Struct, frozen=True, omit_defaults=True):
 class Settings(Struct, frozen=True, omit_defaults=True):
     """What is None is not known, and is not compared."""
 
-    sources: dict[
-        str, ModelSource
-    ] = {}  # the model; and the tokenizer, the chat template and adapters, if they are named
+    sources: dict[str, ModelSource] = {}  # the model; and the tokenizer, chat template and adapters, if they are named
     dtype: str | None = None
     flags: dict[str, Any] | None = None  # those that differ from their defaults
 
