@@ -135,8 +135,8 @@ def test_an_mla_cache_has_the_scale_of_keys_alone(tmp_path, variant):
 
 
 def test_pages_in_use_keep_their_values_when_the_scales_change():
-    ops, spec, positions = ReferenceOps(CPU, torch.float32), PageLayout(2, 8, 8), torch.arange(20)
-    ops.cache_dtype = torch.float8_e4m3fn
+    ops = ReferenceOps(CPU, torch.float32, cache_dtype=torch.float8_e4m3fn)
+    spec, positions = PageLayout(2, 8, 8), torch.arange(20)
     scales = KVCacheScales("attention", spec, CPU)
     cache = scales.attach(ops.new_cache(spec, 4, 16, torch.tensor([[3, 1]], dtype=torch.int32)))
     written = torch.randint(-8, 8, (20, 2, 8)).float()

@@ -37,8 +37,8 @@ BATCHES = [(1, 1), (1, 5), (1, 40), (1, 3000), (2, 5000), (3, 7), (5, 1), (17, 3
 class AbsentOps(CudaOps):
     capture = Ops.capture
 
-    def __init__(self, device, dtype, reference, batch_invariant, colocated_ranks):
-        super().__init__(device, dtype, batch_invariant, Gpu(device, *GPUS[90], hopper=True, tma=True))
+    def __init__(self, device, dtype, reference, batch_invariant, colocated_ranks, cache_dtype):
+        super().__init__(device, dtype, batch_invariant, Gpu(device, *GPUS[90], hopper=True, tma=True), cache_dtype)
 
     def sample(self, *arguments):
         return super().sample(*arguments).zero_()

@@ -37,6 +37,7 @@ class Case(NamedTuple):
     bidirectional: bool = False
     skips_first: bool = False
     image: int = 0  # each row begins with 2 tokens of text, then so many that see each other, and has its own angles
+    short_rows: int = 1
 
     @property
     def width(self):
@@ -115,7 +116,7 @@ class Layer:
         inputs = self.inputs.sections(shape)
         positions = self.put(torch.tensor(self.lengths))[inputs.token_slots] + inputs.token_offsets
         indices = (inputs.token_slots, positions, inputs.row_starts, inputs.row_order, inputs.live_rows)
-        batch = Batch(*indices, inputs.shared, shape.widest)
+        batch = Batch(*indices, inputs.shared, shape.widest, short_rows=self.case.short_rows)
         if self.case.image:
             ahead = torch.cat([(self.case.image + 1 - torch.arange(count)).clamp(0) for count in counts])
             ahead[torch.cat([torch.arange(count) for count in counts]) < 2] = 0
@@ -154,9 +155,9 @@ def compare(kernels, case, steps, slots):
 
 @interpret_only("short_rows", 13)
 @pytest.mark.parametrize("short_rows", [5, 13])
-def test_attention_equals_the_reference_with_tiles_for_rows_that_verify_drafts(kernels, monkeypatch, short_rows):
-    monkeypatch.setattr(kernels.ops, "short_rows", short_rows)
-    compare(kernels, Case(4, 1, 24), [[(0, 150), (1, 2)], [(0, short_rows)], [(1, 40), (0, short_rows - 1)]], slots=2)
+def test_attention_equals_the_reference_with_tiles_for_rows_that_verify_drafts(kernels, short_rows):
+    steps = [[(0, 150), (1, 2)], [(0, short_rows)], [(1, 40), (0, short_rows - 1)]]
+    compare(kernels, Case(4, 1, 24, short_rows=short_rows), steps, slots=2)
 
 
 @interpret_only("case", *CASES[4:7], CASES[8])
@@ -179,11 +180,15 @@ def test_queries_that_are_rotated_alone_attend_as_those_that_come_with_keys(kern
     compare(kernels, case, [[(0, 19), (1, 5)]], slots=2)
 
 
-def test_cross_attention_reads_from_any_page_on_for_rows_longer_than_their_keys_too(kernels):
-    """Its page table's rows overlap, and a row's positions end at its last key."""
+def compare_cross_attention(kernels, query_heads, size, lengths, rows):
+    """`lengths` has each sequence's keys, by its first page, and `rows` each row's first page, tokens and keys.
+
+    As in the runner, the page table's rows overlap, a row's positions end at its last key, and empty rows follow.
+    """
     ops, put = kernels.ops, kernels.put
-    table = put(1 + torch.randperm(8, dtype=torch.int32)).unfold(0, 4, 1)
-    cache = ops.new_cache(CrossAttentionSpec(2, 24).layout, 9, 16, table)
+    width = max(first + -(-length // 16) for first, length in lengths.items())
+    table = put(1 + torch.randperm(2 * width, dtype=torch.int32)).unfold(0, width, 1)
+    cache = ops.new_cache(CrossAttentionSpec(2, size).layout, 1 + 2 * width, 16, table)
     cache.keys.fill_(torch.nan)
     cache.values.fill_(torch.nan)
     no_rope = RopeCache(torch.empty(0, 0, device=ops.device))
@@ -192,20 +197,25 @@ def test_cross_attention_reads_from_any_page_on_for_rows_longer_than_their_keys_
         counts = torch.tensor([count for _, count, _ in rows])
         slots = torch.tensor([slot for slot, _, _ in rows]).repeat_interleave(counts)
         positions = torch.cat([torch.arange(keys - count, keys) for _, count, keys in rows])
-        indices = (slots, positions, functional.pad(counts.cumsum(0), (1, 0)), torch.arange(len(rows)))
+        starts = functional.pad(counts, (1, 2)).cumsum(0)
+        indices = (slots, positions, starts, functional.pad(torch.arange(len(rows)), (0, 2)))
         return Batch(*map(put, indices), put(torch.tensor([len(rows)])), None, int(counts.max()))
 
-    states = {0: kernels.random(40, 4, 24), 3: kernels.random(21, 4, 24)}  # by first page
+    states = {first: kernels.random(length, 4, size) for first, length in lengths.items()}
     for slot, each in states.items():
         qkv = Qkv.split(put(each.flatten(1)), cache.layout)
         ops.rotate_and_store(qkv, no_rope, None, cache, batch([(slot, len(each), len(each))]))
-    rows = [(0, 3, 40), (0, 30, 17), (3, 1, 21), (3, 2, 1)]  # first page, tokens, keys
-    queries, expected = kernels.random(36, 4, 24), []
-    for own, (slot, _, keys) in zip(queries.split([count for _, count, _ in rows]), rows, strict=True):
+    counts = [count for _, count, _ in rows]
+    queries, expected = kernels.random(sum(counts), query_heads, size), []
+    for own, (slot, _, keys) in zip(queries.split(counts), rows, strict=True):
         parts = (each.transpose(0, 1) for each in (own, *states[slot][:keys].chunk(2, dim=1)))
         expected.append(functional.scaled_dot_product_attention(*parts, enable_gqa=True).transpose(0, 1).flatten(1))
     rotated = ops.rotate_queries(put(queries), no_rope, None, batch(rows))
-    kernels.assert_close(ops.attend(rotated, 24**-0.5, cache, batch(rows)), torch.cat(expected))
+    kernels.assert_close(ops.attend(rotated, size**-0.5, cache, batch(rows)), torch.cat(expected))
+
+
+def test_cross_attention_reads_from_any_page_on_for_rows_longer_than_their_keys_too(kernels):
+    compare_cross_attention(kernels, 4, 24, {0: 40, 3: 21}, [(0, 3, 40), (0, 30, 17), (3, 1, 21), (3, 2, 1)])
 
 
 def test_attention_without_a_causal_mask_equals_the_reference(kernels):

@@ -8,7 +8,15 @@ import torch
 from headrace.ops import Activation, Gating, Norm, QuantDtype, QuantScheme, ReferenceOps, quantize
 from tests.ops import test_moe
 from tests.ops.conftest import CPU, KernelPair, make_matrix, make_ops
-from tests.ops.test_attention import STEPS, Case, Layer, compare, scaled_layer, step_with_shared_prefixes
+from tests.ops.test_attention import (
+    STEPS,
+    Case,
+    Layer,
+    compare,
+    compare_cross_attention,
+    scaled_layer,
+    step_with_shared_prefixes,
+)
 from tests.ops.test_quantized_gemm import random_rows
 
 pytestmark = pytest.mark.gpu
@@ -158,6 +166,18 @@ def test_prefill_attention_with_more_tiles_than_sms_twice(kernels):
 def fp8_cache(kernels, monkeypatch):
     for ops in kernels:
         monkeypatch.setattr(ops, "cache_dtype", torch.float8_e4m3fn)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("fp8", [False, True], ids=["auto", "fp8_e4m3"])
+def test_cross_attention_equals_sdpa_whatever_the_dtype_of_the_other_caches(kernels, launches, request, size, fp8):
+    """Rows that outgrow their keys start at negative positions. The cache has 16 bits, so no FP8 kernel may take it."""
+    if fp8:
+        request.getfixturevalue("fp8_cache")
+    long_rows = [(0, 70, 1601), (0, 300, 17), (101, 200, 1), (101, 5, 130), (110, 33, 21)]
+    short_rows = [(0, 1, 1601), (101, 4, 1), (110, 2, 21)]
+    compare_cross_attention(kernels, 8, size, {0: 1601, 101: 130, 110: 21}, long_rows + short_rows)
+    assert len(launches) == 1  # the prefill kernel
 
 
 # Without RoPE, so that both sides round the same keys.

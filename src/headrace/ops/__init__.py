@@ -89,6 +89,7 @@ def select_ops(
     reference: bool = False,
     batch_invariant: bool = False,
     colocated_ranks: int = 1,
+    cache_dtype: torch.dtype | None = None,
 ) -> Ops:
     """The fastest kernels that can run on `device`. Batch invariance is optional only on a GPU."""
     if device.type == "cuda" and not reference:
@@ -97,12 +98,12 @@ def select_ops(
         except ImportError as error:
             logger.warning("Running on plain torch, which is much slower: Triton is missing (%s).", error)
         else:
-            return CudaOps(device, dtype, batch_invariant)
+            return CudaOps(device, dtype, batch_invariant, cache_dtype=cache_dtype)
     if device.type == "cpu" and not reference:
         from headrace.ops.cpu import BuildError, CpuOps
 
         try:
-            return CpuOps(dtype, colocated_ranks=colocated_ranks)
+            return CpuOps(dtype, colocated_ranks=colocated_ranks, cache_dtype=cache_dtype)
         except BuildError as error:
             logger.warning("Running on plain torch, which is several times slower: %s", error)
-    return ReferenceOps(device, dtype, colocated_ranks)
+    return ReferenceOps(device, dtype, colocated_ranks, cache_dtype)

@@ -55,11 +55,10 @@ class Ops(ABC):
     captures_at_startup: ClassVar[bool] = False  # graph capture is slow, so do it at start-up for a few padded shapes
 
     batch_invariant = False  # a row's results do not depend on the rest of its batch
-    short_rows = 1  # the tokens of a row that verifies drafts; set by the runner, to guide the choice of kernels
     device: torch.device
     weight_dtype: torch.dtype
     activation_dtype: torch.dtype  # also of vectors: norm weights and biases
-    cache_dtype: torch.dtype  # it may be set to float8_e4m3fn, which saturates
+    cache_dtype: torch.dtype  # it may be float8_e4m3fn, which saturates
     weight_allocations: AllocationRegistry  # what `new_matrix` has made, and whatever else is released with the weights
     cache_allocations: AllocationRegistry  # what `new_cache` has made
 

@@ -115,6 +115,7 @@ class Batch(NamedTuple):
     angles: Tensor | None = None  # [T, r]: each token's own RoPE cos and sin, instead of its position's (M-RoPE)
     rope_lengths: Tensor | None = None  # [T]: the length of sequence that dynamic RoPE or LongRoPE scales a token for
     ahead: Tensor | None = None  # [T]: how many later tokens of its row each also attends to; a span has one end
+    short_rows: int = 1  # the tokens of a row that verifies drafts, which guides the choice of kernels
 
 
 class Norm(NamedTuple):

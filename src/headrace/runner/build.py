@@ -159,11 +159,14 @@ def _load(description: str, model: Model | DraftModel, checkpoint: Checkpoint | 
 def choose_ops(flags: Flags, config: dict[str, Any], share: NodeShare = WHOLE_NODE) -> Ops:
     """Call this on the thread that will run the steps, since it selects that thread's device."""
     device, dtype = _select_device(flags, share.rank), _select_dtype(flags, config)
-    reference = flags.kernels == "reference"
-    ops = select_ops(device, dtype, reference, flags.enable_deterministic_inference, share.colocated_ranks)
-    if flags.kv_cache_dtype == "fp8_e4m3":
-        ops.cache_dtype = torch.float8_e4m3fn
-    return ops
+    return select_ops(
+        device,
+        dtype,
+        reference=flags.kernels == "reference",
+        batch_invariant=flags.enable_deterministic_inference,
+        colocated_ranks=share.colocated_ranks,
+        cache_dtype=torch.float8_e4m3fn if flags.kv_cache_dtype == "fp8_e4m3" else None,
+    )
 
 
 def _select_device(flags: Flags, local_rank: int) -> torch.device:

@@ -57,7 +57,9 @@ class CrossAttentionInputs:
         arrays = self._buffer[: ARRAYS * _width(tokens)].view(ARRAYS, -1)
         by_token = arrays[:, :tokens]
         rows = (arrays[STARTS, : tokens + 1], by_token[ORDER], arrays[LIVE_ROWS, :1])
-        own = Batch(by_token[SLOTS], by_token[POSITIONS], *rows, batch.shared, batch.widest)
+        own = Batch(
+            by_token[SLOTS], by_token[POSITIONS], *rows, batch.shared, batch.widest, short_rows=batch.short_rows
+        )
         return CrossAttnMetadata(own, by_token[HAS_ITEMS, :, None] > 0, by_token[AFTER_ITEM, :, None] > 0)
 
     def warm_up(self) -> None:

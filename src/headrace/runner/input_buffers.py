@@ -57,10 +57,6 @@ class Sections(NamedTuple):
     live_rows: Tensor
     shared: SharedPrefixes
 
-    def batch(self, token_ids: Tensor, positions: Tensor, shape: Shape) -> Batch:
-        rows = (self.row_starts, self.row_order, self.live_rows, self.shared)
-        return Batch(self.token_slots, positions, *rows, shape.widest, token_ids)
-
 
 class BufferLayout(NamedTuple):
     firsts: dict[str, int]
@@ -77,6 +73,12 @@ class StepInputs:
 
     def sections(self, shape: Shape) -> Sections:
         return self._layout(shape).sections
+
+    def batch(self, token_ids: Tensor, positions: Tensor, shape: Shape) -> Batch:
+        inputs = self.sections(shape)
+        rows = (inputs.row_starts, inputs.row_order, inputs.live_rows, inputs.shared)
+        short_rows = 1 + self._capacity.drafts
+        return Batch(inputs.token_slots, positions, *rows, shape.widest, token_ids, short_rows=short_rows)
 
     def write(self, step: Step, shape: Shape, changes: Array = NO_CHANGES) -> None:
         slots, counts, samples, keys = np.array((step.slots, step.query_lens, step.samples, step.ends), np.int64)

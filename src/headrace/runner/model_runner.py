@@ -70,7 +70,6 @@ class ModelRunner:
         self._counts_experts = counts_experts
         self._aux_layers = draft_model.aux_layers if draft_model else ()
         self._init_kv_caches()
-        ops.short_rows = 1 + capacity.drafts
         self._head = self._build_head(processors, mesh)
 
     def forward(self, step: Step) -> None:
@@ -155,7 +154,7 @@ class ModelRunner:
         inputs = self._inputs.sections(shape)
         self._tables.apply(inputs.change_indices, inputs.change_values)
         token_ids, positions = self._read_tokens(inputs)
-        batch = draft_batch = inputs.batch(token_ids, positions, shape)
+        batch = draft_batch = self._inputs.batch(token_ids, positions, shape)
         if self._mm_inputs:
             batch = self._mm_inputs.add_to(batch)
         if self._cross_inputs and cross_attends:

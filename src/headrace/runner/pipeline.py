@@ -79,9 +79,8 @@ class PipelineRunner(ModelRunner):
     def _run_returned(self, shape: Shape) -> Tensor:
         """Takes a step that has been through all stages up to the head. Runs under graph capture."""
         token_ids, positions = self._stage.tokens(shape.tokens)
-        inputs = self._inputs.sections(shape)
-        batch = inputs.batch(token_ids, positions, shape)
-        vectors, aux_hidden = self._stage.finish(batch, inputs.outputs)
+        batch = self._inputs.batch(token_ids, positions, shape)
+        vectors, aux_hidden = self._stage.finish(batch, self._inputs.sections(shape).outputs)
         return self._end_pass(vectors, token_ids, batch, aux_hidden, shape)
 
 

@@ -49,10 +49,17 @@ class CpuOps(ReferenceOps):
     batch_invariant = True
     custom_ops = (CpuCompressedKVOps, CpuGatedDeltaOps, CpuHyperConnectionOps, CpuSparseAttentionOps)
 
-    def __init__(self, dtype: torch.dtype, library: Path | None = None, colocated_ranks: int = 1) -> None:
-        super().__init__(torch.device("cpu"), dtype, colocated_ranks)
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        library: Path | None = None,
+        colocated_ranks: int = 1,
+        cache_dtype: torch.dtype | None = None,
+    ) -> None:
+        if cache_dtype is None:
+            cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
+        super().__init__(torch.device("cpu"), dtype, colocated_ranks, cache_dtype)
         self.activation_dtype = torch.float32
-        self.cache_dtype = torch.float32 if dtype == torch.float32 else torch.float16
         self._native = Native(library or build(), self._threads.most)
         self._matrices = Matrices(self._native)
         self._arena: Arena = {}

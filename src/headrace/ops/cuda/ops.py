@@ -58,10 +58,15 @@ class CudaOps(ReferenceOps):
     custom_ops = (CudaCompressedKVOps, CudaGatedDeltaOps, CudaHyperConnectionOps, CudaSparseAttentionOps)
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, batch_invariant: bool = False, gpu: Gpu | None = None
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        batch_invariant: bool = False,
+        gpu: Gpu | None = None,
+        cache_dtype: torch.dtype | None = None,
     ) -> None:
         """`device` is a CPU only in tests, which interpret the kernels or compile them for a `gpu` that is absent."""
-        super().__init__(device, dtype)
+        super().__init__(device, dtype, cache_dtype=cache_dtype)
         self.batch_invariant = batch_invariant
         self.gpu = gpu or describe(device)
         self._attention_call = partial(attention_call, self.gpu, batch_invariant, Counters.on(device))
@@ -182,7 +187,7 @@ class CudaOps(ReferenceOps):
         score_mod: ScoreMod = NO_SCORE_MOD,
     ) -> Tensor:
         parts = query_parts(queries, latent_queries, cache)
-        call = self._attention_call(self.short_rows, parts, scale, cache, batch, sinks, score_mod)
+        call = self._attention_call(parts, scale, cache, batch, sinks, score_mod)
         return dispatch.attend(call)
 
     def attend_mla(
@@ -192,9 +197,7 @@ class CudaOps(ReferenceOps):
         if self.batch_invariant or not (self.gpu.wgmma and (mla := ExpandedMla(self.gpu, cache, batch, w_k, w_v)).pays):
             return super().attend_mla(nope_queries, rope_queries, w_k, w_v, scale, cache, batch)
         by_head, expanded = (w_k.stacked, -1), mla.choose_rows()
-        call = self._attention_call(
-            self.short_rows, (rope_queries, self.linear_by_head(nope_queries, w_k)), scale, cache, batch
-        )
+        call = self._attention_call((rope_queries, self.linear_by_head(nope_queries, w_k)), scale, cache, batch)
         output = self.linear_by_head(dispatch.attend(call._replace(expanded=expanded)).unflatten(1, by_head), w_v)
         call = call._replace(output=output, queries=())  # the latents are larger than the scratch cache that comes next
         queries = torch.cat([nope_queries, rope_queries.unflatten(1, by_head)], dim=2)

@@ -53,10 +53,13 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 class ReferenceOps(Ops):
     name = "reference"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, colocated_ranks: int = 1) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, colocated_ranks: int = 1, cache_dtype: torch.dtype | None = None
+    ) -> None:
         """On a CPU, `colocated_ranks` split the cores evenly."""
         self.device = device
-        self.weight_dtype = self.activation_dtype = self.cache_dtype = dtype
+        self.weight_dtype = self.activation_dtype = dtype
+        self.cache_dtype = cache_dtype or dtype
         self.weight_allocations, self.cache_allocations = AllocationRegistry(), AllocationRegistry()
         self._colocated_ranks = colocated_ranks
 

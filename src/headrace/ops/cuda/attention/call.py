@@ -69,7 +69,6 @@ def attention_call(
     gpu: Gpu,
     batch_invariant: bool,
     counters: Counters,
-    short_rows: int,
     queries: tuple[Tensor, ...],
     scale: float,
     cache: PagedCache,
@@ -80,7 +79,7 @@ def attention_call(
     """`queries` comes from `query_parts`."""
     output = torch.empty_like(queries[-1])
     heads = heads_of(cache, output.shape[1] // cache.layout.value_size)
-    short_rows = short_rows if batch.widest > 1 else 1
+    short_rows = batch.short_rows if batch.widest > 1 else 1
     tilings = choose_tilings(gpu, heads, output.itemsize, batch_invariant, short_rows, cache.values.itemsize == 1)
 
     cap, slopes, sharpens_after = score_mod
