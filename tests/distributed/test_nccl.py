@@ -35,8 +35,12 @@ def test_a_model_whose_collectives_are_captured_equals_transformers(tmp_path, re
 
     def choose_ops_and_mesh(*arguments):
         ops = choose_ops(*arguments)
-        shards, dp_group = (Group(ops, rendezvous.nccl(name, [0], ops.device)) for name in ("shards", "attn_dp"))
-        monkeypatch.setattr(worker, "ALONE", Mesh(ParallelConfig(), shards=shards, attn_dp_group=dp_group))
+        attn_tp_group, dp_group = (
+            Group(ops, rendezvous.nccl(name, [0], ops.device)) for name in ("attn_tp", "attn_dp")
+        )
+        monkeypatch.setattr(
+            worker, "ALONE", Mesh(ParallelConfig(), attn_tp_group=attn_tp_group, attn_dp_group=dp_group)
+        )
         return ops
 
     def watched(group, *arguments):

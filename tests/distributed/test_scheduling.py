@@ -49,9 +49,9 @@ class StageRunner(FakeRunner):
 
 
 class Rig:
-    def __init__(self, sizes, attn_dp_size, stages, lora_slots=None):
+    def __init__(self, sizes, attn_dp_size, pp_size, lora_slots=None):
         shared = {"requests": RequestTable(), "lora_slots": lora_slots}
-        self.schedulers = [Scheduler(sizes, stages=stages, **shared) for _ in range(attn_dp_size)]
+        self.schedulers = [Scheduler(sizes, pp_size=pp_size, **shared) for _ in range(attn_dp_size)]
         self.scheduler = DPScheduler(self.schedulers) if attn_dp_size > 1 else self.schedulers[0]
         self.runners = [StageRunner(sizes) for _ in range(attn_dp_size)]
         self.outputs = defaultdict(list)
@@ -84,8 +84,8 @@ class Rig:
     st.integers(1, 3), st.integers(1, 4), st.sampled_from([(FULL,), (FULL, SlidingWindowGroup(6))]), st.integers(0, 2),
     st.lists(st.tuples(PROMPTS, st.integers(1, 12), st.integers(0, 9)), max_size=10),
 )  # fmt: skip
-def test_each_request_gets_its_own_tokens_whatever_the_layout(attn_dp_size, stages, groups, drafts, requests):
-    rig = Rig(capacity(groups, pages=12, step_tokens=9, slots=4, drafts=drafts), attn_dp_size, stages)
+def test_each_request_gets_its_own_tokens_whatever_the_layout(attn_dp_size, pp_size, groups, drafts, requests):
+    rig = Rig(capacity(groups, pages=12, step_tokens=9, slots=4, drafts=drafts), attn_dp_size, pp_size)
     engine_requests = [submit(index, prompt, new_tokens) for index, (prompt, new_tokens, _) in enumerate(requests)]
     for each, (_, _, steps) in zip(engine_requests, requests, strict=True):
         rig.step(each)
@@ -101,20 +101,20 @@ def test_each_request_gets_its_own_tokens_whatever_the_layout(attn_dp_size, stag
 
 
 def test_decoding_requests_fill_the_pipeline_in_even_shares():
-    rig = Rig(capacity(pages=200), attn_dp_size=1, stages=4)
+    rig = Rig(capacity(pages=200), attn_dp_size=1, pp_size=4)
     rig.drain(*(submit(index, [index], 30) for index in range(8)))
     [runner] = rig.runners
     assert set(runner.depths[8:-8]) == {4} and {len(step.slots) for step in runner.steps[8:-8]} == {2}
 
 
 def test_the_chunks_of_one_prompt_fill_the_pipeline():
-    rig = Rig(capacity(step_tokens=8), attn_dp_size=1, stages=4)
+    rig = Rig(capacity(step_tokens=8), attn_dp_size=1, pp_size=4)
     rig.drain(submit(0, [1] * 64))
     assert rig.runners[0].depths == [1, 2, 3, 4, 4, 4, 4, 4]
 
 
 def test_a_request_goes_to_the_dp_rank_with_its_prefix_unless_that_is_much_fuller():
-    rig, prefix = Rig(capacity(), attn_dp_size=2, stages=1), [1] * 16
+    rig, prefix = Rig(capacity(), attn_dp_size=2, pp_size=1), [1] * 16
     rig.drain(submit(0, prefix, dp_rank=1))
     rig.drain(submit(1, [*prefix, 2]))
     assert not rig.runners[0].steps and rig.outputs[1][-1].cached_tokens == 16
@@ -126,7 +126,7 @@ def test_a_request_goes_to_the_dp_rank_with_its_prefix_unless_that_is_much_fulle
 def test_another_dp_rank_cannot_keep_the_only_lora_slot_for_ever(waits_in):
     lora_slots = LoRASlots(1)
     lora_slots.named = {name: LoRAAdapter(name, False, None) for name in "ab"}
-    rig = Rig(capacity(), attn_dp_size=2, stages=1, lora_slots=lora_slots)
+    rig = Rig(capacity(), attn_dp_size=2, pp_size=1, lora_slots=lora_slots)
     for number in range(LOOKAHEAD + 20):
         name, dp_rank = ("b", waits_in) if number == 1 else ("a", 1 - waits_in)
         rig.step(submit(number, [1], new_tokens=5, adapter=name, dp_rank=dp_rank))
@@ -139,7 +139,7 @@ def test_another_dp_rank_cannot_keep_the_only_lora_slot_for_ever(waits_in):
 def test_requests_that_wait_together_for_a_lora_slot_are_passed_128_times_in_all_and_not_in_turn():
     lora_slots = LoRASlots(1)
     lora_slots.named = {name: LoRAAdapter(name, False, None) for name in "abcd"}
-    rig, waiting = Rig(capacity(), attn_dp_size=2, stages=1, lora_slots=lora_slots), {1: "b", 2: "c", 3: "d"}
+    rig, waiting = Rig(capacity(), attn_dp_size=2, pp_size=1, lora_slots=lora_slots), {1: "b", 2: "c", 3: "d"}
     for number in range(LOOKAHEAD + 50):
         rig.step(submit(number, [1], new_tokens=5, adapter=waiting.get(number, "a"), dp_rank=int(number in waiting)))
     assert [len(rig.tokens(number)) for number in waiting] == [5, 5, 5]

@@ -28,8 +28,8 @@ class LastOfTwo:
         return "gloo"
 
 
-@pytest.mark.parametrize(("stages", "expert_parts", "share"), [(1, 1, 1 / 2), (1, 2, 1 / 2), (2, 1, 1 / 4)])
-def test_a_rank_reads_and_holds_only_its_shard(tmp_path, monkeypatch, stages, expert_parts, share):
+@pytest.mark.parametrize(("pp_size", "ep_size", "share"), [(1, 1, 1 / 2), (1, 2, 1 / 2), (2, 1, 1 / 4)])
+def test_a_rank_reads_and_holds_only_its_shard(tmp_path, monkeypatch, pp_size, ep_size, share):
     whole = 4 * sum(
         map(torch.numel, save_tiny(tmp_path, FAMILIES["experts"][0], **FAMILIES["experts"][1]).parameters())
     )
@@ -40,9 +40,7 @@ def test_a_rank_reads_and_holds_only_its_shard(tmp_path, monkeypatch, stages, ex
             checkpoint, name, lambda target, *rest, reader=reader: (read.append(np.size(target)), reader(target, *rest))
         )
     ops, stored = ReferenceOps(torch.device("cpu"), torch.float32), Checkpoint(tmp_path)
-    mesh = Mesh(
-        ParallelConfig(stages, 1, 2), RankCoords(stages - 1, 0, 1), Group(ops, LastOfTwo()), expert_parts=expert_parts
-    )
+    mesh = Mesh(ParallelConfig(pp_size, 1, 2), RankCoords(pp_size - 1, 0, 1), Group(ops, LastOfTwo()), ep_size=ep_size)
     model = shard_model(declare_model(read_config(tmp_path), ops, stored, mesh=mesh), mesh)
     load_weights(model, stored, lambda _: None)
     assert sum(read) == model.weight_bytes == pytest.approx(share * whole, rel=0.08)

@@ -74,7 +74,7 @@ def test_in_a_pipeline_a_page_moves_only_once_the_drafter_has_written_it():
         kv_layers=[target, drafter], draft_model=SimpleNamespace(kv_layers=[drafter]),
         forward=lambda _: target.cache.keys[1].fill_(5), sample=lambda *_: drafter.cache.keys[1].fill_(7),
     )  # fmt: skip
-    tiered = OffloadRunner(runner, KVCopier(ops), Flags(model_path=""), Mesh(ParallelConfig(stages=2)), NodeShare())
+    tiered = OffloadRunner(runner, KVCopier(ops), Flags(model_path=""), Mesh(ParallelConfig(pp_size=2)), NodeShare())
 
     tiered.forward(step := Step(slots=[0], query_lens=[16], samples=[0], ends=[16]))
     tiered.move(SwapOps(offloads=[{1: 1}], loads=[{2: 1}]))

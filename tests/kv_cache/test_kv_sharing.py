@@ -84,7 +84,7 @@ def test_every_stage_refuses_a_pipeline_that_separates_layers_that_share(tiny, s
         "Layer 7 reads the KV cache of layer 4, but --pp-size 3 puts them in different stages. Try --pp-size 1 or 2"
     )
     with pytest.raises(StartupError, match=message):
-        shard_model(declare(tiny[0]), Mesh(ParallelConfig(stages=3), RankCoords(stage, 0, 0)))
+        shard_model(declare(tiny[0]), Mesh(ParallelConfig(pp_size=3), RankCoords(stage, 0, 0)))
 
 
 def run_worker_with_family(args):

@@ -14,15 +14,15 @@ LOOPBACK = "127.0.0.1"
 
 
 class RankCoords(NamedTuple):
-    stage: int  # pipeline rank
+    pp_rank: int
     attn_dp_rank: int
-    shard: int  # attention TP rank
+    attn_tp_rank: int
 
 
 class ParallelConfig(NamedTuple):
-    stages: int = 1  # pipeline size
+    pp_size: int = 1
     attn_dp_size: int = 1
-    shards: int = 1  # attention TP size: the ranks of one DP-attention group in one stage
+    attn_tp_size: int = 1  # the ranks of one DP-attention group in one stage
 
     @classmethod
     def of(cls, flags: Flags) -> "ParallelConfig":
@@ -30,14 +30,14 @@ class ParallelConfig(NamedTuple):
 
     @property
     def ranks(self) -> int:
-        return self.stages * self.attn_dp_size * self.shards
+        return self.pp_size * self.attn_dp_size * self.attn_tp_size
 
-    def place(self, rank: int) -> RankCoords:
-        return RankCoords(*divmod(rank // self.shards, self.attn_dp_size), rank % self.shards)
+    def coords(self, rank: int) -> RankCoords:
+        return RankCoords(*divmod(rank // self.attn_tp_size, self.attn_dp_size), rank % self.attn_tp_size)
 
     def attn_dp_group_ranks(self, attn_dp_rank: int) -> list[int]:
         """The global ranks of a DP-attention group. The first of them samples."""
-        return [rank for rank in range(self.ranks) if self.place(rank).attn_dp_rank == attn_dp_rank]
+        return [rank for rank in range(self.ranks) if self.coords(rank).attn_dp_rank == attn_dp_rank]
 
 
 class RankArgs(Struct, frozen=True):

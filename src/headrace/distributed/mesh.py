@@ -27,41 +27,42 @@ Value = TypeVar("Value")
 class Mesh(NamedTuple):
     """A group of one rank is None. So the defaults describe a model on one device."""
 
-    layout: ParallelConfig = ParallelConfig()
-    place: RankCoords = RankCoords(0, 0, 0)
-    shards: Group | None = None  # attention TP: this stage's ranks that have the same tokens
-    attn_dp_group: Group | None = None  # DP attention: this stage's ranks with the same attention TP rank
-    inward: Link | None = None  # from the previous pipeline stage; for the first, from the last
-    onward: Link | None = None  # to the next stage
-    expert_parts: int = 1  # EP size: each run of consecutive ranks in the stage has a run of the experts
+    parallel: ParallelConfig = ParallelConfig()
+    coords: RankCoords = RankCoords(0, 0, 0)
+    attn_tp_group: Group | None = None  # this stage's ranks that have the same tokens
+    attn_dp_group: Group | None = None  # this stage's ranks with the same attention TP rank
+    prev_stage: Link | None = None  # of the pipeline; for the first stage, the last
+    next_stage: Link | None = None
+    ep_size: int = 1  # each run of consecutive ranks in the stage has a run of the experts
     whole_mlps: bool = False  # dense MLPs are replicated (--moe-dense-tp-size 1)
     world: Any = None
 
     @property
     def spreads_experts(self) -> bool:
         """A token's experts may be on other ranks than its attention."""
-        return self.expert_parts > 1 or self.attn_dp_group is not None
+        return self.ep_size > 1 or self.attn_dp_group is not None
 
     @property
     def within_attn_dp_group(self) -> "Mesh":
         """The mesh of a module that one DP-attention rank runs by itself, in one stage."""
-        layout, place = ParallelConfig(shards=self.layout.shards), RankCoords(0, 0, self.place.shard)
-        parts = math.gcd(self.expert_parts, layout.shards)
-        return Mesh(layout, place, self.shards, expert_parts=parts, whole_mlps=self.whole_mlps)
+        parallel = ParallelConfig(attn_tp_size=self.parallel.attn_tp_size)
+        coords = RankCoords(0, 0, self.coords.attn_tp_rank)
+        ep_size = math.gcd(self.ep_size, parallel.attn_tp_size)
+        return Mesh(parallel, coords, self.attn_tp_group, ep_size=ep_size, whole_mlps=self.whole_mlps)
 
     def own_experts(self, experts: int, attn_dp_rank: int) -> range:
         """The experts of the rank that has this attention TP rank in the given DP-attention rank."""
-        part = (attn_dp_rank * self.layout.shards + self.place.shard) // self._expert_shards
-        return share(experts, part, self.expert_parts)
+        ep_rank = (attn_dp_rank * self.parallel.attn_tp_size + self.coords.attn_tp_rank) // self._moe_tp_size
+        return share(experts, ep_rank, self.ep_size)
 
     def own_expert_units(self, inner: int) -> range:
         """This rank's shard of an expert's intermediate size. Ranks with the same experts shard each of them."""
-        index = (self.place.attn_dp_rank * self.layout.shards + self.place.shard) % self._expert_shards
-        return share(inner, index, self._expert_shards)
+        index = (self.coords.attn_dp_rank * self.parallel.attn_tp_size + self.coords.attn_tp_rank) % self._moe_tp_size
+        return share(inner, index, self._moe_tp_size)
 
     @property
-    def _expert_shards(self) -> int:
-        return self.layout.attn_dp_size * self.layout.shards // self.expert_parts
+    def _moe_tp_size(self) -> int:
+        return self.parallel.attn_dp_size * self.parallel.attn_tp_size // self.ep_size
 
     def all_reduce_min(self, values: Sequence[int]) -> list[int]:
         """All-reduce (min) over all ranks. It blocks, so it is also a barrier."""
@@ -108,8 +109,8 @@ class Rendezvous:
         return backend
 
     def mesh(self, flags: Flags, ops: Ops, world: Any) -> Mesh:
-        layout, rank = ParallelConfig.of(flags), self._rank_args.rank
-        place, tp_size = layout.place(rank), flags.tp_size
+        parallel, rank = ParallelConfig.of(flags), self._rank_args.rank
+        coords, tp_size = parallel.coords(rank), flags.tp_size
         on_gpu = ops.device.type == "cuda"
         has_own_gpu = on_gpu and flags.gpu_id_step > 0  # NCCL refuses two ranks on one
         # These are also barriers. Unlike a wait at the store, they fail when a rank dies, and outlast any download.
@@ -122,13 +123,15 @@ class Rendezvous:
         def group(name: str, first: int, count: int, step: int) -> Group | None:
             return Group(ops, connect(name, range(first, first + count * step, step))) if count > 1 else None
 
-        shards = group("shards", rank - place.shard, layout.shards, 1)
-        dp_group = group("attn_dp", rank - place.attn_dp_rank * layout.shards, layout.attn_dp_size, layout.shards)
-        previous, links = (rank - tp_size) % layout.ranks, {}
-        for sender in sorted({previous, rank}) if layout.stages > 1 else ():  # in one order, or the ring deadlocks
-            links[sender] = Link(ops, connect("link", [sender, (sender + tp_size) % layout.ranks]), layout.stages + 1)
+        attn_tp_group = group("attn_tp", rank - coords.attn_tp_rank, parallel.attn_tp_size, 1)
+        first = rank - coords.attn_dp_rank * parallel.attn_tp_size
+        dp_group = group("attn_dp", first, parallel.attn_dp_size, parallel.attn_tp_size)
+        previous, links = (rank - tp_size) % parallel.ranks, {}
+        for sender in sorted({previous, rank}) if parallel.pp_size > 1 else ():  # in one order, or the ring deadlocks
+            backend = connect("link", [sender, (sender + tp_size) % parallel.ranks])
+            links[sender] = Link(ops, backend, parallel.pp_size + 1)
         options = (flags.ep_size, flags.moe_dense_tp_size == 1, world)
-        return Mesh(layout, place, shards, dp_group, links.get(previous), links.get(rank), *options)
+        return Mesh(parallel, coords, attn_tp_group, dp_group, links.get(previous), links.get(rank), *options)
 
     def abort(self) -> None:
         """Aborts NCCL kernels that wait for a dead rank. Each abort then blocks until its CUDA graphs are dropped."""

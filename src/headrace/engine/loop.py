@@ -120,7 +120,7 @@ class EngineLoop:
         if self._scheduler.needs_preemption:  # preempting needs an idle device
             self._drain()
             self._send_outputs()
-        elif len(self._in_flight) == self._scheduler.stages or not launched:
+        elif len(self._in_flight) == self._scheduler.pp_size or not launched:
             result = self._sample()
             if not self._overlap or result.ready():  # running ahead gains nothing if the result is already there
                 self._process_outputs()

@@ -52,7 +52,7 @@ def open_kv_connector(
 
 def _fingerprint(engine_config: EngineConfig, worker: Worker) -> dict[str, str]:
     """With equal fingerprints, corresponding ranks have interchangeable KV pages. Paths are not part of it."""
-    flags, ops, parallel = worker.flags, worker.ops, worker.mesh.layout
+    flags, ops, parallel = worker.flags, worker.ops, worker.mesh.parallel
     config = read_config(Path(engine_config.model_folder), flags.json_model_override_args)
     drafter, draft_folder = worker.runner.draft_model, flags.speculative_draft_model_path
     shapes = [(part.shape[1:], part.dtype) for each in worker.runner.kv_layers for part in each.cache[:2]]
@@ -60,7 +60,7 @@ def _fingerprint(engine_config: EngineConfig, worker: Worker) -> dict[str, str]:
         "version of Headrace": __version__,
         "model": (json.dumps(config, sort_keys=True), _sample_weights(flags, engine_config.model_folder)),
         "drafter": drafter and (type(drafter).__name__, draft_folder and _sample_weights(flags, draft_folder)),
-        "layout": (parallel.stages, parallel.shards),
+        "layout": (parallel.pp_size, parallel.attn_tp_size),
         "page size": worker.runner.capacity.page_size,
         "format": (ops.name, ops.weight_dtype, flags.quantization, type(worker.runner.model), shapes),
     }

@@ -113,7 +113,7 @@ def _for_workers(engine_config: EngineConfig) -> EngineConfig:
 
 def _build_schedulers(engine_config: EngineConfig, worker: "Worker", rpc: "RpcClient") -> list[Scheduler]:
     """One for each DP-attention rank."""
-    flags, parallel, runner = engine_config.flags, worker.mesh.layout, worker.runner
+    flags, parallel, runner = engine_config.flags, worker.mesh.parallel, worker.runner
     requests, lora_slots = RequestTable(), None
     if worker.lora_loader and runner.adapters:
         lora_slots = worker.lora_loader.load_initial(runner.adapters.room, rpc)
@@ -127,7 +127,7 @@ def _build_schedulers(engine_config: EngineConfig, worker: "Worker", rpc: "RpcCl
             cost=runner.cost,
             whole_media=worker.whole_media,
             fixed_drafts=flags.speculative_num_steps is not None,
-            stages=parallel.stages,
+            pp_size=parallel.pp_size,
             host=worker.offload_runner.room if worker.offload_runner else None,
             offloader=_build_offloader(worker, rpc, attn_dp_rank),
             length_scaling=runner.model.length_scaling,
@@ -140,7 +140,7 @@ def _build_offloader(worker: "Worker", rpc: "RpcClient", attn_dp_rank: int) -> K
     from headrace.runner import ExecutorOffloader
 
     if worker.offload_runner and rpc.others:
-        return ExecutorOffloader(worker.offload_runner, rpc, worker.mesh.layout, attn_dp_rank)
+        return ExecutorOffloader(worker.offload_runner, rpc, worker.mesh.parallel, attn_dp_rank)
     return worker.offload_runner
 
 
@@ -149,7 +149,7 @@ def _build_runner(worker: "Worker", rpc: "RpcClient") -> Runner:
 
     if not rpc.others:
         return worker.step_runner
-    parallel = worker.mesh.layout
+    parallel = worker.mesh.parallel
     executors = [Executor(worker.step_runner, rpc, parallel, rank) for rank in range(parallel.attn_dp_size)]
     return executors[0] if len(executors) == 1 else DPExecutor(executors)
 
@@ -192,7 +192,7 @@ def _build_loop(
 
 def _engine_info(engine_config: EngineConfig, worker: "Worker", bootstrap_port: int) -> EngineInfo:
     ops, sizes, limits = worker.ops, worker.runner.model.sizes, worker.runner.capacity
-    attn_dp_size = worker.mesh.layout.attn_dp_size
+    attn_dp_size = worker.mesh.parallel.attn_dp_size
     return EngineInfo(
         device=str(ops.device),
         dtype=str(ops.weight_dtype).removeprefix("torch."),

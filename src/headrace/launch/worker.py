@@ -38,7 +38,7 @@ class Worker:
         self.flags = flags
         self.ops = ops = choose_ops(flags, config, node_share)
         self.mesh = mesh = rendezvous.mesh(flags, ops, world) if rendezvous else ALONE
-        samples = mesh.place.stage == mesh.place.shard == 0
+        samples = mesh.coords.pp_rank == mesh.coords.attn_tp_rank == 0
         self.processors = register_processors(engine_config) if samples else Processors(None)
         self.lora_loader = LoRALoader(engine_config, config) if flags.enable_lora else None
         self.mm_encoder = mm_spec = None
@@ -80,7 +80,7 @@ class Worker:
         if self.lora_loader and self.runner.adapters:
             handlers |= self.lora_loader.worker_handlers(self.runner.adapters.room)
         worker_runner = WorkerRunner(
-            self.step_runner, self.mesh.place.stage == 0, self.lora_loader.packed_lora if self.lora_loader else None
+            self.step_runner, self.mesh.coords.pp_rank == 0, self.lora_loader.packed_lora if self.lora_loader else None
         )
         if self.offload_runner:
             handlers |= {SwapOps: self.offload_runner.move, TransferSpec: self.offload_runner.start_transfer}

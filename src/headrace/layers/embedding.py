@@ -20,20 +20,20 @@ class LMHead(Linear):
     def __init__(self, scope: Scope, parts: dict[str, int], inputs: int) -> None:
         super().__init__(scope, parts, inputs)
         self.size = self.weight.rows
-        self._shards: Group | None = None
+        self._tp_group: Group | None = None
 
     def shard(self, mesh: Mesh) -> None:
-        if shards := mesh.shards:
-            self._shards, each = shards, ceil_div(self.size, shards.size)
-            self._first = min(shards.rank * each, self.size - each)
+        if tp_group := mesh.attn_tp_group:
+            self._tp_group, each = tp_group, ceil_div(self.size, tp_group.size)
+            self._first = min(tp_group.rank * each, self.size - each)
             self.shard_columnwise([range(self._first, self._first + each)])
 
     def __call__(self, x: Tensor, **options: Any) -> Tensor:
         logits = super().__call__(x, **options)
-        if self._shards is None:
+        if self._tp_group is None:
             return logits
-        *others, last = self._shards.all_gather(logits)
-        return torch.cat([*others, last[:, self._shards.size * self.weight.rows - self.size :]], dim=1)
+        *others, last = self._tp_group.all_gather(logits)
+        return torch.cat([*others, last[:, self._tp_group.size * self.weight.rows - self.size :]], dim=1)
 
 
 class Embedding(LMHead):
@@ -49,8 +49,8 @@ class Embedding(LMHead):
         return lora.add_lora(embeddings, token_ids) if lora and lora.active else embeddings
 
     def _lookup_base(self, token_ids: Tensor) -> Tensor:
-        if (shards := self._shards) is None:
+        if (tp_group := self._tp_group) is None:
             return self.ops.embed(token_ids, self.weight.value)
         rows = self.weight.rows
         found = self.ops.embed((token_ids - self._first).clamp_(0, rows - 1), self.weight.value)
-        return shards.all_reduce(found.masked_fill_((token_ids // rows != shards.rank)[:, None], 0.0))
+        return tp_group.all_reduce(found.masked_fill_((token_ids // rows != tp_group.rank)[:, None], 0.0))

@@ -23,17 +23,17 @@ class MLP:
 
     @property
     def shard_constraints(self) -> Sequence[ShardConstraint]:
-        return [ShardConstraint(self.down.weight.inputs, "units of an MLP", "dense")]
+        return [ShardConstraint(self.down.weight.inputs, "units of an MLP", "dense_tp_size")]
 
     def shard(self, mesh: Mesh) -> None:
-        if mesh.shards and not mesh.whole_mlps:
-            self.shard_intermediate(mesh.shards)
-            self.down.reduce_group = mesh.shards
+        if mesh.attn_tp_group and not mesh.whole_mlps:
+            self.shard_intermediate(mesh.attn_tp_group)
+            self.down.reduce_group = mesh.attn_tp_group
 
-    def shard_intermediate(self, shards: Group) -> None:
+    def shard_intermediate(self, tp_group: Group) -> None:
         """Shards the intermediate dimension. The output is then a partial sum."""
         inner = self.down.weight.inputs
-        own = shards.share(inner)
+        own = tp_group.share(inner)
         self.up.shard_columnwise([stretch(own, 1, half * inner) for half in range(1 + self._gated)])
         self.down.shard_rowwise(own, None)
 

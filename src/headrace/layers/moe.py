@@ -76,9 +76,9 @@ class ExpertStack:
         self._biases = [scope.vector(parts("bias", each)) for each in (gate_up, down) if bias]
         self._gating = gating
 
-    def shard_intermediate(self, shards: Group) -> None:
+    def shard_intermediate(self, tp_group: Group) -> None:
         """Shards the intermediate dimension. The output is then a partial sum."""
-        self._shard_weights(range(self.down.stacked), shards.share(self.down.inputs))
+        self._shard_weights(range(self.down.stacked), tp_group.share(self.down.inputs))
 
     def apply(self, x: Tensor, routes: Routes, lora_slots: Tensor | None, residual: Tensor | None = None) -> Tensor:
         """`lora_slots` holds each token's LoRA slot."""
@@ -138,7 +138,7 @@ class MoE(ExpertStack):
         self.routes = router.rule.top_k  # experts per token, counting a fused shared expert
         self.shared_expert: MLP | SingleExpert | MoE | None = None
         self._dispatch: MoEDispatch | None = None
-        self._shards: Group | None = None
+        self._tp_group: Group | None = None
         expert_parallel = scope.mesh.spreads_experts  # a shared expert then cannot be fused into the stack
         if not isinstance(shared, SharedExperts):
             self.shared_expert = shared
@@ -160,32 +160,33 @@ class MoE(ExpertStack):
             self.shared_expert.down.weight if isinstance(self.shared_expert, MLP) else self.shared_expert.down
         )
         return [
-            ShardConstraint(min(self.down.stacked, self.router.experts), "experts", "expert_parts"),
-            ShardConstraint(self.down.inputs, "units of an expert", "expert_shards"),
+            ShardConstraint(min(self.down.stacked, self.router.experts), "experts", "ep_size"),
+            ShardConstraint(self.down.inputs, "units of an expert", "moe_tp_size"),
             *([ShardConstraint(shared_expert.inputs, "units of the shared experts")] if shared_expert else []),
         ]
 
     def shard(self, mesh: Mesh) -> None:
         experts, scored = self.down.stacked, self.router.experts
-        self._shard_weights(mesh.own_experts(experts, mesh.place.attn_dp_rank), mesh.own_expert_units(self.down.inputs))
+        own_experts = mesh.own_experts(experts, mesh.coords.attn_dp_rank)
+        self._shard_weights(own_experts, mesh.own_expert_units(self.down.inputs))
         if mesh.spreads_experts or scored > experts:
             self._dispatch = MoEDispatch(mesh, experts, scored, self.ops.device)
-        self._shards = mesh.shards
-        if self.shared_expert and mesh.shards:
-            self.shared_expert.shard_intermediate(mesh.shards)
+        self._tp_group = mesh.attn_tp_group
+        if self.shared_expert and mesh.attn_tp_group:
+            self.shared_expert.shard_intermediate(mesh.attn_tp_group)
 
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:
         x = norm(x) if norm else x
         routed = (x, self.router(x, batch, self.topk_ids[: len(x)]), self._lora_slots())
-        sharded = self._dispatch or self._shards
+        sharded = self._dispatch or self._tp_group
         if self._dispatch:
             output = self._dispatch(*routed, self.apply)
         else:
             output = self.apply(*routed, None if sharded else residual)
         if self.shared_expert:
             self.shared_expert(x, None, output, batch)
-        if self._shards:
-            self._shards.all_reduce(output)
+        if self._tp_group:
+            self._tp_group.all_reduce(output)
         return residual.add_(output) if sharded and residual is not None else output
 
 

@@ -22,9 +22,9 @@ class MoEDispatch:
     def __init__(self, mesh: Mesh, experts: int, scored: int, device: torch.device) -> None:
         """The router scores `scored` ids. Those from `experts` on are zero experts, which return their input."""
         self._dp_group = mesh.attn_dp_group
-        self._first_identity = experts if scored > experts and mesh.place.shard == 0 else None
+        self._first_identity = experts if scored > experts and mesh.coords.attn_tp_rank == 0 else None
         # [DP-attention rank, expert id] -> the local expert id there. Padding (-1) indexes the last column.
-        table = torch.full((mesh.layout.attn_dp_size, scored + 1), NO_EXPERT, dtype=torch.int32)
+        table = torch.full((mesh.parallel.attn_dp_size, scored + 1), NO_EXPERT, dtype=torch.int32)
         for attn_dp_rank, ids in enumerate(table):
             own = mesh.own_experts(experts, attn_dp_rank)
             ids[own.start : own.stop] = torch.arange(len(own))

@@ -12,14 +12,14 @@ from headrace.distributed import Group, Mesh
 class Split(NamedTuple):
     """The number of ranks that each kind of dimension is sharded over."""
 
-    shards: int
-    dense: int
-    expert_parts: int
-    expert_shards: int
+    attn_tp_size: int
+    dense_tp_size: int
+    ep_size: int
+    moe_tp_size: int
 
     @classmethod
-    def of(cls, tp: int, attn_dp_size: int, expert_parts: int, whole_mlps: bool) -> "Split":
-        return cls(tp // attn_dp_size, 1 if whole_mlps else tp // attn_dp_size, expert_parts, tp // expert_parts)
+    def of(cls, tp: int, attn_dp_size: int, ep_size: int, whole_mlps: bool) -> "Split":
+        return cls(tp // attn_dp_size, 1 if whole_mlps else tp // attn_dp_size, ep_size, tp // ep_size)
 
 
 class ShardConstraint(NamedTuple):
@@ -27,7 +27,7 @@ class ShardConstraint(NamedTuple):
 
     number: int
     what: str
-    among: Literal["shards", "dense", "expert_parts", "expert_shards"] = "shards"
+    among: Literal["attn_tp_size", "dense_tp_size", "ep_size", "moe_tp_size"] = "attn_tp_size"
     repeats: bool = False  # it is replicated if there are more ranks than `number`, as KV heads are
 
     def ranks(self, split: Split) -> int:

@@ -64,7 +64,7 @@ def build_runner(
     if pooling and (flags.speculative_algorithm or flags.logits_processors):
         raise StartupError("This model generates nothing, so it takes no drafts and no logits processors.")
     if uses_transformers_backend(flags, config):
-        if mesh.layout.ranks > 1:
+        if mesh.parallel.ranks > 1:
             raise StartupError("This model runs on transformers' code, which cannot be sharded across ranks. Try --dp.")
         model, load = _declare_transformers(flags, folder, config, ops, pooling)
     else:
@@ -76,17 +76,17 @@ def build_runner(
     memory = measure_memory(ops.device)
     if memory.shared_with_host or not flags.gpu_id_step:
         memory = memory._replace(free=memory.free // share.colocated_ranks, colocated_ranks=share.colocated_ranks)
-    if mm_spec and not any(mesh.place):
+    if mm_spec and not any(mesh.coords):
         memory = memory._replace(free=memory.free - min(ENCODER_WORKING_BYTES, memory.total // 16))
     adapters = ModelLoRABuffers(model, lora_capacity) if lora_capacity and isinstance(model, Model) else None
     if adapters:
         logger.info("Reserving %s for %d LoRA adapters of rank %d.", size(adapters.nbytes), *adapters.capacity[:2])
     capacity = plan_limits(flags, model, ops, drafts, memory, draft_model, adapters.nbytes if adapters else 0, mesh)
     load()
-    if draft_model and mesh.place.stage == 0:
+    if draft_model and mesh.coords.pp_rank == 0:
         _load("Loading the drafter", draft_model, draft_checkpoint, flags)
 
-    runner_type = PipelineRunner if mesh.layout.stages > 1 else ModelRunner
+    runner_type = PipelineRunner if mesh.parallel.pp_size > 1 else ModelRunner
     runner = runner_type(
         model, capacity, draft_model=draft_model, processors=processors, counts_experts=flags.enable_metrics, mesh=mesh
     )
@@ -95,7 +95,7 @@ def build_runner(
     if ops.captures_at_startup:
         shapes = []
         if model.capturable and not flags.disable_decode_cuda_graph:
-            [layer_macs] = mesh.all_reduce_min([model.token_macs * mesh.layout.stages // model.sizes.layers])
+            [layer_macs] = mesh.all_reduce_min([model.token_macs * mesh.parallel.pp_size // model.sizes.layers])
             shapes = graph_shapes(capacity, 1 if pooling else flags.cuda_graph_max_bs_decode, layer_macs)
         started = time.perf_counter()
         runner.warm_up(shapes)

@@ -44,15 +44,15 @@ class RemoteResult:
 
 
 class Executor:
-    def __init__(self, local: Runner, rpc: RpcClient, layout: ParallelConfig, attn_dp_rank: int) -> None:
+    def __init__(self, local: Runner, rpc: RpcClient, parallel: ParallelConfig, attn_dp_rank: int) -> None:
         """`local` is rank 0's, which belongs to the first DP-attention rank."""
-        ranks = layout.attn_dp_group_ranks(attn_dp_rank)
+        ranks = parallel.attn_dp_group_ranks(attn_dp_rank)
         self.mask_space = np.empty_like(local.mask_space) if attn_dp_rank else local.mask_space
         self._local = None if attn_dp_rank else local
         self._rpc = rpc
         self._leader = ranks[0]
         self._others = [rank for rank in ranks if rank]
-        self._tp_peers = ranks[1 : layout.shards]  # the other shards of the LM head
+        self._tp_peers = ranks[1 : parallel.attn_tp_size]  # the other shards of the LM head
 
     def forward(self, step: Step) -> None:
         named = {lora_slot: replace(adapter, factors=None) for lora_slot, adapter in step.adapters.items()}
@@ -78,10 +78,10 @@ class Executor:
 class ExecutorOffloader:
     """Offloads on all workers of a DP-attention rank. Each keeps its own shard of every host page."""
 
-    def __init__(self, local: KVOffloader, rpc: RpcClient, layout: ParallelConfig, attn_dp_rank: int) -> None:
+    def __init__(self, local: KVOffloader, rpc: RpcClient, parallel: ParallelConfig, attn_dp_rank: int) -> None:
         self._local = None if attn_dp_rank else local
         self._rpc = rpc
-        self._others = [rank for rank in layout.attn_dp_group_ranks(attn_dp_rank) if rank]
+        self._others = [rank for rank in parallel.attn_dp_group_ranks(attn_dp_rank) if rank]
 
     def move(self, moves: SwapOps) -> None:
         self._rpc.tell(moves, self._others)

@@ -25,14 +25,14 @@ class GeneratingHead:
         tables: SlotTables,
         inputs: StepInputs,
         processors: Processors,
-        shards: Group | None,
+        tp_group: Group | None,
         draft_model: DraftModel | None,
         draft_rope: ScaledRope | None,
     ) -> None:
         self._ops = ops = model.ops
         self._drafts = capacity.drafts
         self._processors = processors
-        self._sample_runner = SampleRunner(model, ops, capacity, tables, inputs, processors, shards)
+        self._sample_runner = SampleRunner(model, ops, capacity, tables, inputs, processors, tp_group)
         self.vectors = self._sample_runner.hidden  # [step tokens, hidden]: where a pass leaves its outputs
         self.mask_space = self._sample_runner.masks.space
         self._drafter: Drafter = (

@@ -118,7 +118,7 @@ def plan_limits(
     on_cpu = ops.device.type == "cpu"
     context = _context_length(flags, model)
     unchunked = model.disable_chunking
-    attn_dp_size = mesh.layout.attn_dp_size
+    attn_dp_size = mesh.parallel.attn_dp_size
     [smallest] = mesh.all_reduce_min([memory.total])
     slots = ceil_div(flags.max_running_requests or 0, attn_dp_size) or (64 if on_cpu else 1024 if unchunked else 256)
     usual = 512 if on_cpu else 8192 if smallest > 40 * GIB else 2048
@@ -128,7 +128,7 @@ def plan_limits(
             raise StartupError(f"This model takes inputs whole, so --chunked-prefill-size must be at least {context}.")
         step_tokens = context
     every_spec = [layer.spec for layer in (*model.kv_layers, *(draft_model.kv_layers if draft_model else ()))]
-    own_drafter = draft_model if mesh.place.stage == 0 else None
+    own_drafter = draft_model if mesh.coords.pp_rank == 0 else None
     specs = [layer.spec for layer in (*model.own_kv_layers, *(own_drafter.kv_layers if own_drafter else ()))]
     weights = model.weight_bytes + (own_drafter.weight_bytes if own_drafter else 0) + lora_bytes
     page_size = _page_size(flags, every_spec, ops)
@@ -166,7 +166,7 @@ def plan_limits(
     tokens = pages * page_size
     logger.info(
         "Memory on %s%s: %s free of %s. Weights %s, working set %s, KV cache %s for %s tokens%s.",
-        *(ops.device, f", for the first of {mesh.layout.ranks} ranks" if mesh.layout.ranks > 1 else ""),
+        *(ops.device, f", for the first of {mesh.parallel.ranks} ranks" if mesh.parallel.ranks > 1 else ""),
         *(size(memory.free), size(memory.total), size(weights), size(working)),
         *(size(pools.nbytes(pages, budget)), f"{tokens:,}", ", taken only as it is used" if on_cpu else ""),
     )

@@ -196,7 +196,7 @@ class ModelRunner:
             tables=self._tables,
             inputs=self._inputs,
             processors=processors,
-            shards=mesh.shards,
+            tp_group=mesh.attn_tp_group,
             draft_model=self.draft_model,
             draft_rope=self._draft_rope,
         )

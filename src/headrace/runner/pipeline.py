@@ -35,7 +35,7 @@ class PipelineRunner(ModelRunner):
         mesh: Mesh,
     ) -> None:
         assert isinstance(model, Model)
-        self._first = mesh.place.stage == 0
+        self._first = mesh.coords.pp_rank == 0
         super().__init__(
             model,
             capacity,
@@ -88,10 +88,10 @@ class PipelineStage:
     """Everything that is sent between stages lies in one buffer, with a row for each token."""
 
     def __init__(self, model: Model, mesh: Mesh, step_tokens: int, aux_layers: tuple[int, ...]) -> None:
-        assert mesh.inward and mesh.onward
-        self._first = mesh.place.stage == 0
+        assert mesh.prev_stage and mesh.next_stage
+        self._first = mesh.coords.pp_rank == 0
         self._model = model
-        self._inward, self._onward = mesh.inward, mesh.onward
+        self._prev_stage, self._next_stage = mesh.prev_stage, mesh.next_stage
         hidden, dtype = model.sizes.hidden, model.ops.activation_dtype
         parts = [
             (torch.int64, 1),
@@ -111,12 +111,12 @@ class PipelineStage:
 
     def receive(self, tokens: int, padded: int) -> None:
         if tokens:
-            self._inward.receive(self._buffer[:tokens])
+            self._prev_stage.receive(self._buffer[:tokens])
         self._buffer[tokens:padded].zero_()
 
     def send(self, tokens: int) -> None:
         if tokens:
-            self._onward.send(self._buffer[:tokens])
+            self._next_stage.send(self._buffer[:tokens])
 
     def tokens(self, count: int) -> tuple[Tensor, Tensor]:
         """The ids and the positions that have arrived. Only the first stage knows which drafts were rejected."""

@@ -65,7 +65,7 @@ class SampleRunner:
         tables: SlotTables,
         inputs: StepInputs,
         processors: Processors,
-        shards: Group | None,
+        tp_group: Group | None,
     ) -> None:
         sizes = model.sizes
         self.hidden = ops.zeros((capacity.step_tokens, sizes.hidden), ops.activation_dtype)  # of the outputs
@@ -78,7 +78,7 @@ class SampleRunner:
         self._tables = tables
         self._inputs = inputs
         self._processors = processors
-        self.sampler = Sampler(ops, capacity.slots + 1, sizes.vocab, shards)
+        self.sampler = Sampler(ops, capacity.slots + 1, sizes.vocab, tp_group)
         self._graphs = {
             checked: GraphRunner(ops, partial(self._sample, checked), model.capturable) for checked in (False, True)
         }

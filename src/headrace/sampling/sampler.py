@@ -39,9 +39,9 @@ class LogitAdjustments:
 
 
 class Sampler:
-    def __init__(self, ops: Ops, slots: int, vocab_size: int, shards: Group | None = None) -> None:
-        """Of several `shards`, only the first has masks and processors, so it broadcasts its tokens to the others."""
-        self._shards = shards
+    def __init__(self, ops: Ops, slots: int, vocab_size: int, tp_group: Group | None = None) -> None:
+        """Of a `tp_group`, only the first rank has masks and processors, so it broadcasts its tokens to the others."""
+        self._tp_group = tp_group
         self.queries: dict[int, LogprobQuery] = {}  # by slot
         self._adjusted: dict[int, LogitAdjustments] = {}
         self._ops = ops
@@ -92,7 +92,7 @@ class Sampler:
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
         sampled = self._ops.sample(logits, slots, positions, self._table)
-        return self._shards.broadcast(sampled) if self._shards else sampled
+        return self._tp_group.broadcast(sampled) if self._tp_group else sampled
 
     def logprobs(self, logits: Tensor, samples: Samples, sampled: Tensor) -> list[tuple[list[int], LogprobTensors]]:
         """Logprobs before the filters, for groups of samples that ask the same."""

@@ -28,7 +28,7 @@ class DPScheduler:
         self.schedulers = schedulers
         self.requests = schedulers[0].requests
         self.slots = sum(each.slots for each in schedulers)
-        self.stages = schedulers[0].stages
+        self.pp_size = schedulers[0].pp_size
         self.needs_preemption = False
         self._lora_slots = schedulers[0].lora_slots
         self._starved: Request | None = None  # it waits for a LoRA slot, and may be passed no more

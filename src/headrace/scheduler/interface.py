@@ -13,7 +13,7 @@ from headrace.scheduler.request_table import RequestTable
 class SchedulerInterface(Protocol):
     requests: RequestTable
     slots: int  # the most requests that can run at once
-    stages: int  # of the pipeline
+    pp_size: int
     needs_preemption: bool  # if set, the steps in flight must finish before the next is scheduled
 
     @property

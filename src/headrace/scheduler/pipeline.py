@@ -6,10 +6,10 @@ from headrace.scheduler.batch import Allocation
 from headrace.scheduler.request import Request
 
 
-def next_microbatch(running: dict[Request, Allocation], stages: int, last_sampled: int) -> dict[Request, Allocation]:
+def next_microbatch(running: dict[Request, Allocation], pp_size: int, last_sampled: int) -> dict[Request, Allocation]:
     """Decoding requests are split evenly over the stages, and the chunks of a prompt follow each other at once."""
     microbatch = {}
-    decodes_left = math.ceil(len(running) / stages)
+    decodes_left = math.ceil(len(running) / pp_size)
     for request, allocation in running.items():
         if request.num_output_placeholders and request.last_step > last_sampled:
             continue  # its next token is still in the pipeline

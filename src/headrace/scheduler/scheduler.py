@@ -38,14 +38,14 @@ class Scheduler:
         cost: CostModel | None = None,
         whole_media: bool = False,
         fixed_drafts: bool = False,
-        stages: int = 1,
+        pp_size: int = 1,
         host: HostCacheConfig | None = None,
         offloader: KVOffloader | None = None,
         length_scaling: LengthScaling | None = None,
     ) -> None:
         """`requests` and `lora_slots` may be shared with other schedulers. `offloader` copies the pages of `host`."""
         self.slots = capacity.slots
-        self.stages = stages
+        self.pp_size = pp_size
         self.needs_preemption = False
         self.requests = requests or RequestTable()
         self.lora_slots = lora_slots or LoRASlots()
@@ -92,7 +92,7 @@ class Scheduler:
                 self._preempt(request)
 
         # Next, the running requests.
-        due = self.running.copy() if self.stages == 1 else next_microbatch(self.running, self.stages, last_sampled)
+        due = self.running.copy() if self.pp_size == 1 else next_microbatch(self.running, self.pp_size, last_sampled)
         had_pages = self._schedule_running(builder, due)
 
         # What is left of the budget goes to waiting requests.

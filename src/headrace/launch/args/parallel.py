@@ -17,9 +17,9 @@ def resolve_parallel_args(flags: Flags) -> Flags:
         if flags.tp_size % size:
             raise StartupError(f"{name} {size} does not divide --tp {flags.tp_size}. {_divisors(flags.tp_size)}")
     parallel = ParallelConfig.of(flags)
-    if flags.moe_dense_tp_size not in (None, 1, parallel.shards):
+    if flags.moe_dense_tp_size not in (None, 1, parallel.attn_tp_size):
         raise StartupError(
-            f"--moe-dense-tp-size must be 1, or the {parallel.shards} ranks of attention TP, not "
+            f"--moe-dense-tp-size must be 1, or the {parallel.attn_tp_size} ranks of attention TP, not "
             f"{flags.moe_dense_tp_size}."
         )
     if flags.ray_address is not None:

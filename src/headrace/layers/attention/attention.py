@@ -30,7 +30,7 @@ class HeadAdjustment(ABC):
     def __call__(self, qkv: Qkv, batch: Batch) -> None: ...
 
     @abstractmethod
-    def shard(self, shards: Group, own: OwnHeads, head_size: int) -> None: ...
+    def shard(self, tp_group: Group, own: OwnHeads, head_size: int) -> None: ...
 
 
 class KVCacheLayer(ABC):
@@ -79,12 +79,12 @@ class CachedAttention(KVCacheLayer):
     def shard_constraints(self) -> Sequence[ShardConstraint]: ...
 
     def shard(self, mesh: Mesh) -> None:
-        if mesh.shards:
-            self._shard_heads(mesh.shards)
-            self.output.shard_rowwise(mesh.shards.share(self.output.weight.inputs), mesh.shards)
+        if mesh.attn_tp_group:
+            self._shard_heads(mesh.attn_tp_group)
+            self.output.shard_rowwise(mesh.attn_tp_group.share(self.output.weight.inputs), mesh.attn_tp_group)
 
     @abstractmethod
-    def _shard_heads(self, shards: Group) -> None:
+    def _shard_heads(self, tp_group: Group) -> None:
         """Shards everything but the output projection by head."""
 
     @abstractmethod
@@ -122,9 +122,9 @@ class Attention(CachedAttention):
     def shard_constraints(self) -> Sequence[ShardConstraint]:
         return head_shard_constraints(self.output.weight.inputs // self.spec.head_size, self.spec.heads)
 
-    def _shard_heads(self, shards: Group) -> None:
+    def _shard_heads(self, tp_group: Group) -> None:
         size = self.spec.head_size
-        own = OwnHeads.of(shards, self.output.weight.inputs // size, self.spec.heads)
+        own = OwnHeads.of(tp_group, self.output.weight.inputs // size, self.spec.heads)
         self.qkv.shard_columnwise(self._rows_of(own))
         self.spec = replace(self.spec, heads=len(own.kv))
         if self.scales:
@@ -135,7 +135,7 @@ class Attention(CachedAttention):
             self.score_mod = self.score_mod._replace(slopes=ShardSlice([own.queries]).of(self.score_mod.slopes).clone())
         for adjustment in self.adjustments:
             if isinstance(adjustment, HeadAdjustment):
-                adjustment.shard(shards, own, size)
+                adjustment.shard(tp_group, own, size)
 
     def _rows_of(self, own: OwnHeads) -> list[range]:
         """The rows of `qkv` that hold this rank's heads, in the layout that `_split` reads."""
@@ -205,7 +205,7 @@ class HeadLayerNorms(HeadAdjustment):
             normed = functional.layer_norm(heads.float(), (size,), eps=eps).mul_(gains[index].value.view(-1, size))
             heads.copy_(normed.add_(biases[index].value.view(-1, size)) if biases else normed)
 
-    def shard(self, shards: Group, own: OwnHeads, head_size: int) -> None:
+    def shard(self, tp_group: Group, own: OwnHeads, head_size: int) -> None:
         for weight, heads in (*zip(self.gains, own, strict=True), *zip(self.biases, own, strict=False)):
             if len(next(iter(weight.shapes.values()))) == 2:  # [heads, head size]
                 weight.keep_rows([heads])

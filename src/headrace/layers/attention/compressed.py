@@ -131,11 +131,11 @@ class CompressedAttention(CachedAttention):
             ShardConstraint(self._output_down.stacked, "groups of heads"),
         ]
 
-    def _shard_heads(self, shards: Group) -> None:
-        own, stack = shards.share(self._shape.heads), self._output_down
+    def _shard_heads(self, tp_group: Group) -> None:
+        own, stack = tp_group.share(self._shape.heads), self._output_down
         self._query_up.shard_columnwise([stretch(own, self._shape.size)])
         self._sinks.keep_rows([own])
-        stack.keep_stack([shards.share(stack.rows)], stack.stacked // shards.size)
+        stack.keep_stack([tp_group.share(stack.rows)], stack.stacked // tp_group.size)
         self._shape = self._shape._replace(heads=len(own))
 
     def __call__(self, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch) -> Tensor:

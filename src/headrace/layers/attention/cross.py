@@ -33,9 +33,9 @@ class CrossAttention(CachedAttention):
     def shard_constraints(self) -> Sequence[ShardConstraint]:
         return head_shard_constraints(self.qkv.weight.rows // self.spec.head_size, self.spec.heads)
 
-    def _shard_heads(self, shards: Group) -> None:
+    def _shard_heads(self, tp_group: Group) -> None:
         heads, size = self.spec.heads, self.spec.head_size
-        own = OwnHeads.of(shards, self.qkv.weight.rows // size, heads)
+        own = OwnHeads.of(tp_group, self.qkv.weight.rows // size, heads)
         self.qkv.shard_columnwise([stretch(own.queries, size)])
         self._keys_values.shard_columnwise([stretch(own.kv, size, part * heads * size) for part in (0, 1)])
         self.spec = replace(self.spec, heads=len(own.kv))

@@ -96,13 +96,13 @@ class GatedDeltaNet(CachedAttention):
     def shard_constraints(self) -> Sequence[ShardConstraint]:
         return [ShardConstraint(self._shape.key_heads, "key heads of linear attention")]
 
-    def _shard_heads(self, shards: Group) -> None:
+    def _shard_heads(self, tp_group: Group) -> None:
         for linear in (self.qkv, self._gates):
-            linear.shard_columnwise([shards.share(linear.weight.rows)])
+            linear.shard_columnwise([tp_group.share(linear.weight.rows)])
         for vector in (self._log_rates, self._bias):
-            vector.keep_rows([shards.share(vector.rows)])
-        self._conv_weight.keep_heads(shards.share(self.spec.heads))
-        self.spec = replace(self.spec, heads=self.spec.heads // shards.size)
+            vector.keep_rows([tp_group.share(vector.rows)])
+        self._conv_weight.keep_heads(tp_group.share(self.spec.heads))
+        self.spec = replace(self.spec, heads=self.spec.heads // tp_group.size)
 
     @cached_property
     def _rule(self) -> DeltaRule:

@@ -110,9 +110,9 @@ class MLAAttention(CachedAttention):
     def shard_constraints(self) -> Sequence[ShardConstraint]:
         return [ShardConstraint(self._shape.heads, "attention heads")]
 
-    def _shard_heads(self, shards: Group) -> None:
+    def _shard_heads(self, tp_group: Group) -> None:
         """Every rank keeps the whole latent, so the KV cache is replicated."""
-        own, size = shards.share(self._shape.heads), self._shape.nope_size + self.rotary.size
+        own, size = tp_group.share(self._shape.heads), self._shape.nope_size + self.rotary.size
         if self._query_up:
             self._query_up[1].shard_columnwise([stretch(own, size)])
         else:

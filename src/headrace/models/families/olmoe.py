@@ -22,17 +22,17 @@ class QKNormAcrossHeads(HeadAdjustment):
         self._norms = [
             RMSNorm(scope / name, count * config.head_size, config.rms_norm_eps) for name, count in heads.items()
         ]
-        self._shards: Group | None = None
+        self._tp_group: Group | None = None
 
-    def shard(self, shards: Group, own: OwnHeads, head_size: int) -> None:
-        self._shards, self._own = shards, own
+    def shard(self, tp_group: Group, own: OwnHeads, head_size: int) -> None:
+        self._tp_group, self._own = tp_group, own
 
     def __call__(self, qkv: Qkv, batch: Batch) -> None:
         for index, (norm, heads) in enumerate(zip(self._norms, qkv, strict=False)):
-            if (shards := self._shards) is None:
+            if (tp_group := self._tp_group) is None:
                 norm(heads.flatten(1), in_place=True)
                 continue
-            gathered = shards.all_gather(heads)  # a replicated KV head is taken from the first rank that has it
+            gathered = tp_group.all_gather(heads)  # a replicated KV head is taken from the first rank that has it
             copies = gathered[:, 0].numel() // norm.weight.rows
             whole = norm(gathered[::copies].transpose(0, 1).flatten(1).contiguous()).unflatten(1, (-1, heads.shape[2]))
             heads.copy_(whole[:, self._own[index].start : self._own[index].stop])

@@ -33,9 +33,10 @@ class OffloadRunner:
         self.expert_load = runner.expert_load
         self._runner = runner
         self._copier = copier
-        self._transport = GlooKVTransport(f"{mesh.place.stage}/{mesh.place.shard}", flags.disaggregation_timeout)
+        name = f"{mesh.coords.pp_rank}/{mesh.coords.attn_tp_rank}"
+        self._transport = GlooKVTransport(name, flags.disaggregation_timeout)
         # In a pipeline, a step gets to the drafter's layers only when it is sampled, so their moves wait for that.
-        late = runner.draft_model.kv_layers if runner.draft_model and mesh.layout.stages > 1 else []
+        late = runner.draft_model.kv_layers if runner.draft_model and mesh.parallel.pp_size > 1 else []
         self._pools = list(self._host_pools([each for each in runner.kv_layers if each not in late]))
         self._late_pools = list(self._host_pools(late))
         self._after_sampling: dict[int, list[Callable[[], None]]] = {}  # by the id of a step in the pipeline
