@@ -10,7 +10,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which transformers may do
 
 from tests.support.c_kernels import build_once
-from tests.support.engines import DEVICES, Script, Valve
+from tests.support.engines import DEVICES, ForwardHook, Script
 from tests.support.ranks import forked_workers  # noqa: F401
 from tests.support.rotation import mark_slow_cases
 from tests.support.tiny import save_tiny
@@ -67,10 +67,10 @@ def tiny_llama(tmp_path_factory):
 
 
 @pytest.fixture
-def valve(monkeypatch):
-    valve = Valve(monkeypatch)
-    yield valve
-    valve.open.set()
+def forward_hook(monkeypatch):
+    forward_hook = ForwardHook(monkeypatch)
+    yield forward_hook
+    forward_hook.open.set()
 
 
 @pytest.fixture

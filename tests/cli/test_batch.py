@@ -272,10 +272,10 @@ def test_a_model_that_is_loaded_here_is_known_by_its_files_and_flags(server, tin
     assert f"the model {tiny_llama}, and not {moved}" in run(moved) and files.output.read_bytes() == before
 
 
-def test_new_weights_on_the_server_stop_a_batch_and_its_resumption(tiny_llama, files, valve):
+def test_new_weights_on_the_server_stop_a_batch_and_its_resumption(tiny_llama, files, forward_hook):
     files.write(request(index) for index in range(9))
     with serve_in_process(tiny_llama, allow_admin_without_key=True) as server, ThreadPoolExecutor() as threads:
-        valve.delay = 0.05
+        forward_hook.delay = 0.05
         outcome = threads.submit(files.run, server.url, "--concurrency", "1")
         wait_until(files.count)
         server.ask("/update_weight_version", new_version="2", abort_all_requests=False)
@@ -375,33 +375,33 @@ def test_a_line_that_is_never_answered_holds_up_no_other_and_is_left_for_the_nex
         assert files.run(url) == 0 and files.answers() == echoes(lines)
 
 
-def test_a_request_that_an_operator_aborts_is_sent_again(server, files, valve):
+def test_a_request_that_an_operator_aborts_is_sent_again(server, files, forward_hook):
     lines = [
         request("text", max_tokens=40),
         request("agent", "/v1/responses", input="x", max_output_tokens=40, top_k=1),
     ]
     files.write(lines)
-    valve.delay = 0.1
+    forward_hook.delay = 0.1
 
     def abort():
         wait_until(lambda: server.load()["running"] == 2)
         server.post("/abort_request", json={"abort_all": True})
-        valve.delay = 0
+        forward_hook.delay = 0
 
     threading.Thread(target=abort).start()
     assert files.run(server.url) == 0 and files.answers() == alone(server, lines)
 
 
-def test_by_default_the_engine_is_full_and_as_many_again_wait(server, files, valve):
+def test_by_default_the_engine_is_full_and_as_many_again_wait(server, files, forward_hook):
     max_running = SMALL["max_running_requests"]
     files.write(request(index, max_tokens=60) for index in range(2 * max_running + 5))
-    valve.delay = 0.2
+    forward_hook.delay = 0.2
     with ThreadPoolExecutor() as threads:
         outcome = threads.submit(files.run, server.url)
         try:
             wait_until(lambda: itemgetter("running", "waiting")(server.load()) == (max_running, max_running))
         finally:
-            valve.delay = 0
+            forward_hook.delay = 0
     assert outcome.result() == 0
 
 

@@ -104,22 +104,22 @@ def test_a_conversation_is_remembered_until_it_is_cleared(server, script):
     assert [requests[index].prompt for index in (0, 1, -1)] == [first, second, last] and len(requests) == 4
 
 
-def test_reasoning_is_dim_ctrl_c_stops_only_the_reply_and_ctrl_d_leaves(server, script, valve):
+def test_reasoning_is_dim_ctrl_c_stops_only_the_reply_and_ctrl_d_leaves(server, script, forward_hook):
     with terminal(chat_with(server)) as screen:
         script.say("<think>hm</think>Yes.")
         thought, answer, _ = screen.enter("Well?").split("\n", 2)
         assert re.fullmatch(r"(\x1b\[2m[hm]+\x1b\[0m)+", thought) and answer == "Yes."
 
         script.say("z" * 900)
-        valve.delay, before = 0.1, valve.steps
+        forward_hook.delay, before = 0.1, forward_hook.steps
         screen.press("Go on\r")
         screen.until("zz")
         screen.press(CTRL_C)
         assert "Traceback" not in screen.until(PROMPT)
         wait_until(lambda: server.load()["running"] == 0)
-        assert valve.steps - before < 900
+        assert forward_hook.steps - before < 900
 
-        valve.delay = 0
+        forward_hook.delay = 0
         script.say("Fine.")
         with requests_made() as requests:
             assert screen.enter("Enough").startswith("Fine.\n")

@@ -30,7 +30,7 @@ REQUESTS = [
     ({}, "a"),
     ({"temperature": 1.0, "sampling_seed": 2}, None),
 ]
-CROWDED = {"chunked_prefill_size": 23, "max_total_tokens": 112, "max_device_loras": 1, "enable_metrics": True}
+SMALL_POOL = {"chunked_prefill_size": 23, "max_total_tokens": 112, "max_device_loras": 1, "enable_metrics": True}
 
 
 def mixed_batch(engine, only=slice(None), new_tokens=24):
@@ -64,7 +64,7 @@ def scores(replies):
 def test_drafts_loras_grammars_processors_and_preemption_give_what_one_process_gives(tmp_path, device, drafter, layout):
     drafting, _ = DRAFTERS[drafter](tmp_path)
     paths = {name: save_full_adapter(tmp_path, tmp_path / name, seed) for seed, name in enumerate("ab")}
-    flags = drafting | CROWDED | {"lora_paths": paths, "logits_processors": {"checksum": Checksum}, "device": device}
+    flags = drafting | SMALL_POOL | {"lora_paths": paths, "logits_processors": {"checksum": Checksum}, "device": device}
     flags |= {"speculative_num_steps": 3, "quantization": "int8"}
     with open_engine(tmp_path, **flags) as engine:
         expected = mixed_batch(engine)
@@ -96,7 +96,7 @@ def test_a_request_gives_the_same_bits_alone_and_in_a_batch_on_any_dp_rank(tmp_p
     sizes = {"num_key_value_heads": 3, "num_experts": 6, "moe_intermediate_size": 48, "intermediate_size": 48}
     save_tiny(tmp_path, "qwen2_moe", num_experts_per_tok=3, shared_expert_intermediate_size=30, **sizes)
     paths = {name: save_full_adapter(tmp_path, tmp_path / name, seed) for seed, name in enumerate("ab")}
-    flags = CROWDED | {"lora_paths": paths, "logits_processors": {"checksum": Checksum}, "device": device}
+    flags = SMALL_POOL | {"lora_paths": paths, "logits_processors": {"checksum": Checksum}, "device": device}
     with open_ranks(tmp_path, **flags, **layout, enable_deterministic_inference=True) as engine:
         alone = [mixed_batch(engine, slice(index, index + 1), new_tokens)[0] for index in range(len(REQUESTS))]
         assert engine.flush_cache().success

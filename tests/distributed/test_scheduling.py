@@ -18,7 +18,7 @@ from headrace.grammar import GrammarCompiler
 from headrace.scheduler import DPScheduler, RequestTable, Scheduler
 from headrace.scheduler.lora_slots import LoRASlots
 from headrace.scheduler.queue import LOOKAHEAD
-from tests.scheduler.rig import capacity, submit
+from tests.scheduler.harness import capacity, submit
 from tests.support.fake_runner import FULL, FakeRunner, expected_output
 
 PROMPTS = st.lists(st.integers(0, 1), min_size=1, max_size=24)
@@ -48,7 +48,7 @@ class StageRunner(FakeRunner):
         return result
 
 
-class Rig:
+class Harness:
     def __init__(self, sizes, attn_dp_size, pp_size, lora_slots=None):
         shared = {"requests": RequestTable(), "lora_slots": lora_slots}
         self.schedulers = [Scheduler(sizes, pp_size=pp_size, **shared) for _ in range(attn_dp_size)]
@@ -85,64 +85,66 @@ class Rig:
     st.lists(st.tuples(PROMPTS, st.integers(1, 12), st.integers(0, 9)), max_size=10),
 )  # fmt: skip
 def test_each_request_gets_its_own_tokens_whatever_the_layout(attn_dp_size, pp_size, groups, drafts, requests):
-    rig = Rig(capacity(groups, pages=12, step_tokens=9, slots=4, drafts=drafts), attn_dp_size, pp_size)
+    harness = Harness(capacity(groups, pages=12, step_tokens=9, slots=4, drafts=drafts), attn_dp_size, pp_size)
     engine_requests = [submit(index, prompt, new_tokens) for index, (prompt, new_tokens, _) in enumerate(requests)]
     for each, (_, _, steps) in zip(engine_requests, requests, strict=True):
-        rig.step(each)
+        harness.step(each)
         for _ in range(steps):
-            rig.step()
+            harness.step()
         if steps == 2:
-            rig.step(Abort(each.id))
-    rig.drain()
+            harness.step(Abort(each.id))
+    harness.drain()
     for each, (prompt, _, steps) in zip(engine_requests, requests, strict=True):
-        expected, tokens = expected_output(groups, prompt, each.sampling), rig.tokens(each.id)
+        expected, tokens = expected_output(groups, prompt, each.sampling), harness.tokens(each.id)
         assert tokens == (expected[: len(tokens)] if steps == 2 else expected)
-    assert rig.scheduler.load().used_tokens == 0
+    assert harness.scheduler.load().used_tokens == 0
 
 
 def test_decoding_requests_fill_the_pipeline_in_even_shares():
-    rig = Rig(capacity(pages=200), attn_dp_size=1, pp_size=4)
-    rig.drain(*(submit(index, [index], 30) for index in range(8)))
-    [runner] = rig.runners
+    harness = Harness(capacity(pages=200), attn_dp_size=1, pp_size=4)
+    harness.drain(*(submit(index, [index], 30) for index in range(8)))
+    [runner] = harness.runners
     assert set(runner.depths[8:-8]) == {4} and {len(step.slots) for step in runner.steps[8:-8]} == {2}
 
 
 def test_the_chunks_of_one_prompt_fill_the_pipeline():
-    rig = Rig(capacity(step_tokens=8), attn_dp_size=1, pp_size=4)
-    rig.drain(submit(0, [1] * 64))
-    assert rig.runners[0].depths == [1, 2, 3, 4, 4, 4, 4, 4]
+    harness = Harness(capacity(step_tokens=8), attn_dp_size=1, pp_size=4)
+    harness.drain(submit(0, [1] * 64))
+    assert harness.runners[0].depths == [1, 2, 3, 4, 4, 4, 4, 4]
 
 
 def test_a_request_goes_to_the_dp_rank_with_its_prefix_unless_that_is_much_fuller():
-    rig, prefix = Rig(capacity(), attn_dp_size=2, pp_size=1), [1] * 16
-    rig.drain(submit(0, prefix, dp_rank=1))
-    rig.drain(submit(1, [*prefix, 2]))
-    assert not rig.runners[0].steps and rig.outputs[1][-1].cached_tokens == 16
-    rig.step(*(submit(index, [*prefix, 2], 9) for index in range(2, 10)))
-    assert [len(each.running) for each in rig.schedulers] == [2, 6]
+    harness, prefix = Harness(capacity(), attn_dp_size=2, pp_size=1), [1] * 16
+    harness.drain(submit(0, prefix, dp_rank=1))
+    harness.drain(submit(1, [*prefix, 2]))
+    assert not harness.runners[0].steps and harness.outputs[1][-1].cached_tokens == 16
+    harness.step(*(submit(index, [*prefix, 2], 9) for index in range(2, 10)))
+    assert [len(each.running) for each in harness.schedulers] == [2, 6]
 
 
 @pytest.mark.parametrize("waits_in", [0, 1])
 def test_another_dp_rank_cannot_keep_the_only_lora_slot_for_ever(waits_in):
     lora_slots = LoRASlots(1)
     lora_slots.named = {name: LoRAAdapter(name, False, None) for name in "ab"}
-    rig = Rig(capacity(), attn_dp_size=2, pp_size=1, lora_slots=lora_slots)
+    harness = Harness(capacity(), attn_dp_size=2, pp_size=1, lora_slots=lora_slots)
     for number in range(LOOKAHEAD + 20):
         name, dp_rank = ("b", waits_in) if number == 1 else ("a", 1 - waits_in)
-        rig.step(submit(number, [1], new_tokens=5, adapter=name, dp_rank=dp_rank))
-        assert number > LOOKAHEAD or not rig.tokens(1)
-    assert len(rig.tokens(1)) == 5
-    rig.drain()
-    assert all(len(rig.tokens(number)) == 5 for number in range(LOOKAHEAD + 20))
+        harness.step(submit(number, [1], new_tokens=5, adapter=name, dp_rank=dp_rank))
+        assert number > LOOKAHEAD or not harness.tokens(1)
+    assert len(harness.tokens(1)) == 5
+    harness.drain()
+    assert all(len(harness.tokens(number)) == 5 for number in range(LOOKAHEAD + 20))
 
 
 def test_requests_that_wait_together_for_a_lora_slot_are_passed_128_times_in_all_and_not_in_turn():
     lora_slots = LoRASlots(1)
     lora_slots.named = {name: LoRAAdapter(name, False, None) for name in "abcd"}
-    rig, waiting = Rig(capacity(), attn_dp_size=2, pp_size=1, lora_slots=lora_slots), {1: "b", 2: "c", 3: "d"}
+    harness, waiting = Harness(capacity(), attn_dp_size=2, pp_size=1, lora_slots=lora_slots), {1: "b", 2: "c", 3: "d"}
     for number in range(LOOKAHEAD + 50):
-        rig.step(submit(number, [1], new_tokens=5, adapter=waiting.get(number, "a"), dp_rank=int(number in waiting)))
-    assert [len(rig.tokens(number)) for number in waiting] == [5, 5, 5]
+        harness.step(
+            submit(number, [1], new_tokens=5, adapter=waiting.get(number, "a"), dp_rank=int(number in waiting))
+        )
+    assert [len(harness.tokens(number)) for number in waiting] == [5, 5, 5]
 
 
 def test_each_dp_rank_gets_the_masks_of_its_own_samples_in_its_own_buffer():

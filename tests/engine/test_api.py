@@ -41,8 +41,8 @@ def test_a_batch_comes_back_prompt_by_prompt_with_ids_derived_from_rid(engine):
     assert len(engine.generate(input_ids=np.ones((3, 2), int), sampling_params=greedy(1))) == 3
 
 
-def test_a_stream_is_cumulative_and_ends_as_the_whole_reply(engine, valve):
-    valve.delay = 0.005
+def test_a_stream_is_cumulative_and_ends_as_the_whole_reply(engine, forward_hook):
+    forward_hook.delay = 0.005
     whole = engine.generate("hello", greedy(20), return_logprob=True)
     events = list(engine.generate("hello", greedy(20), return_logprob=True, stream=True))
     assert len(events) > 1 and all(whole["text"].startswith(event["text"]) for event in events)
@@ -51,8 +51,8 @@ def test_a_stream_is_cumulative_and_ends_as_the_whole_reply(engine, valve):
     assert events[-1]["meta_info"]["output_token_logprobs"] == whole["meta_info"]["output_token_logprobs"]
 
 
-def test_incremental_streams_send_only_what_is_new_at_the_interval(tiny_llama, valve):
-    valve.delay = 0.005
+def test_incremental_streams_send_only_what_is_new_at_the_interval(tiny_llama, forward_hook):
+    forward_hook.delay = 0.005
     with open_engine(tiny_llama, incremental_streaming_output=True, stream_interval=4) as engine:
         events = list(engine.generate("hello", greedy(20), stream=True))
         assert "".join(event["text"] for event in events) == engine.generate("hello", greedy(20))["text"]
@@ -60,7 +60,7 @@ def test_incremental_streams_send_only_what_is_new_at_the_interval(tiny_llama, v
     assert events[-1]["meta_info"]["completion_tokens"] == 20
 
 
-def test_concurrent_async_calls_batch_together(engine, valve):
+def test_concurrent_async_calls_batch_together(engine, forward_hook):
     expected = [engine.generate(prompt, greedy(30))["output_ids"] for prompt in "abcdefgh"]
 
     async def streamed(prompt):
@@ -71,9 +71,9 @@ def test_concurrent_async_calls_batch_together(engine, valve):
             *(engine.async_generate(each, greedy(30)) for each in "abcd"), *map(streamed, "efgh")
         )
 
-    valve.steps, valve.delay = 0, 0.005
+    forward_hook.steps, forward_hook.delay = 0, 0.005
     assert [reply["output_ids"] for reply in asyncio.run(main())] == expected
-    assert valve.steps < 4 * 30
+    assert forward_hook.steps < 4 * 30
 
 
 def test_a_blocking_call_works_inside_a_running_event_loop_as_in_a_notebook(engine):
@@ -83,34 +83,34 @@ def test_a_blocking_call_works_inside_a_running_event_loop_as_in_a_notebook(engi
     assert len(asyncio.run(cell())["output_ids"]) == 3
 
 
-def test_dropping_a_stream_or_cancelling_a_call_frees_its_pages(engine, valve):
-    valve.delay = 0.02
+def test_dropping_a_stream_or_cancelling_a_call_frees_its_pages(engine, forward_hook):
+    forward_hook.delay = 0.02
     next(engine.generate("a", greedy(1000), stream=True))
     with pytest.raises(TimeoutError):
         asyncio.run(asyncio.wait_for(engine.async_generate("a", greedy(1000)), 0.1))
     wait_until(lambda: is_idle(engine))
-    assert valve.steps < 500
+    assert forward_hook.steps < 500
 
 
-def test_a_stream_is_submitted_before_it_is_read_and_aborted_if_it_never_is(engine, valve):
-    valve.delay = 0.02
+def test_a_stream_is_submitted_before_it_is_read_and_aborted_if_it_never_is(engine, forward_hook):
+    forward_hook.delay = 0.02
     stream = engine.generate("a", greedy(1000), stream=True, rid="early")
     engine.abort_request("early")
     assert list(stream)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
     engine.generate("a", greedy(1000), stream=True)
     wait_until(lambda: is_idle(engine))
-    assert valve.steps < 500
+    assert forward_hook.steps < 500
 
 
 def test_an_offline_batch_may_be_larger_than_a_call_over_http(engine):
     assert len(engine.generate(input_ids=[[np.int64(1)]] * 5000, sampling_params=greedy(1))) == 5000
 
 
-def test_an_abort_returns_the_partial_output(engine, valve):
-    valve.delay = 0.005
+def test_an_abort_returns_the_partial_output(engine, forward_hook):
+    forward_hook.delay = 0.005
     with ThreadPoolExecutor() as pool:
         call = pool.submit(engine.generate, "a", greedy(1000, n=2), rid="long", return_logprob=True)
-        wait_until(lambda: valve.steps > 3)
+        wait_until(lambda: forward_hook.steps > 3)
         engine.abort_request("long")
         for reply in call.result():
             assert reply["meta_info"]["finish_reason"]["type"] == "abort"
@@ -190,12 +190,12 @@ def test_shutting_down_or_forgetting_an_engine_frees_everything(tiny_llama, devi
     assert tensors and all(tensor() is None for tensor in tensors)
 
 
-def test_a_call_under_way_at_shutdown_gets_an_error(tiny_llama, valve):
+def test_a_call_under_way_at_shutdown_gets_an_error(tiny_llama, forward_hook):
     engine = open_engine(tiny_llama)
-    valve.steps, valve.delay = 0, 0.01
+    forward_hook.steps, forward_hook.delay = 0, 0.01
     with ThreadPoolExecutor() as pool:
         call = pool.submit(engine.generate, "a", greedy(1000))
-        wait_until(lambda: valve.steps)
+        wait_until(lambda: forward_hook.steps)
         engine.shutdown()
         with pytest.raises(headrace.EngineError, match="shut down"):
             call.result()

@@ -7,7 +7,7 @@ from itertools import combinations
 import pytest
 
 from tests.engine.processors import Checksum
-from tests.kv_cache.support import crowd_out
+from tests.kv_cache.support import evict_device_pages
 from tests.speculative.heads import CASES
 from tests.support.engines import load_of, open_engine, wait_until
 from tests.support.lora import save_full_adapter
@@ -180,7 +180,7 @@ def test_the_hierarchical_cache_works_with_all_other_features(folder, setting, a
     flags = {name: value for feature in FEATURES.values() for name, value in feature.items()} | {"hicache_ratio": 20}
     with open_engine(folder, **setting, **PLAIN | flags) as engine:
         engine.generate(None, {"max_new_tokens": 1}, PROMPTS)
-        crowd_out(engine)
+        evict_device_pages(engine)
         together = engine.generate(None, REQUESTS, PROMPTS, **SCORING, **OPTIONS)
     assert_same(together, alone, setting)
     assert any(reply["meta_info"]["cached_tokens_details"]["host"] for reply in together)
@@ -205,14 +205,16 @@ def test_each_draft_model_works_with_all_else_at_once(tmp_path, own_setting, dra
 
 
 @quick_on("compressed-hyper")
-def test_pauses_releases_and_updates_to_the_same_weights_leave_the_answers_unchanged(folder, setting, alone, valve):
+def test_pauses_releases_and_updates_to_the_same_weights_leave_the_answers_unchanged(
+    folder, setting, alone, forward_hook
+):
     features = ["drafts", "chunks", "cache", "preemption", "overlap", "host"]
     flags = {name: value for feature in features for name, value in FEATURES[feature].items()}
     with open_engine(folder, **setting, **PLAIN | flags) as engine, ThreadPoolExecutor() as threads:
-        valve.delay = 0.001
+        forward_hook.delay = 0.001
         together = threads.submit(engine.generate, input_ids=PROMPTS, sampling_params=REQUESTS, **SCORING, **OPTIONS)
         for mode in ("retract", "in_place", "retract"):
-            wait_until(lambda steps=valve.steps: valve.steps > steps + 5)
+            wait_until(lambda steps=forward_hook.steps: forward_hook.steps > steps + 5)
             engine.pause_generation(mode)
             if mode == "retract":
                 engine.release_memory_occupation()
@@ -220,7 +222,7 @@ def test_pauses_releases_and_updates_to_the_same_weights_leave_the_answers_uncha
             done, _, paused = engine.update_weights_from_disk(folder)
             assert done and paused
             engine.continue_generation()
-        valve.delay = 0
+        forward_hook.delay = 0
         assert_same(together.result(), alone, setting)
 
 

@@ -59,9 +59,9 @@ def test_each_prompt_picks_its_own_processors_and_several_apply_in_order(engine)
         ({"method": "shape"}, 500, f"must return a tensor of {VOCAB} logits"),
     ],
 )
-def test_a_processor_that_raises_fails_only_its_own_request(engine, valve, params, status, message):
+def test_a_processor_that_raises_fails_only_its_own_request(engine, forward_hook, params, status, message):
     expected = run(engine, "checksum", {}, tokens=60)["output_ids"]
-    valve.delay = 0.002
+    forward_hook.delay = 0.002
     with ThreadPoolExecutor() as pool:
         bystander = pool.submit(run, engine, "checksum", {}, tokens=60)
         with pytest.raises(RequestError, match=message) as failure:

@@ -55,7 +55,7 @@ def test_a_structural_tag_leaves_text_free_and_constrains_what_follows_a_trigger
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_forced_tokens_cost_no_steps_of_their_own(engine, valve, request, overlap):
+def test_forced_tokens_cost_no_steps_of_their_own(engine, forward_hook, request, overlap):
     if overlap:
         request.getfixturevalue("results_arrive_late")
     regex = "All is fixed up here: [xy], and again a long way: [xy] END"
@@ -64,7 +64,7 @@ def test_forced_tokens_cost_no_steps_of_their_own(engine, valve, request, overla
 
     assert re.fullmatch(regex, reply["text"]) and len(reply["meta_info"]["output_token_logprobs"]) > 45
     # One step for each choice and one for EOS. Running ahead costs one more each, as a run is seen a step late.
-    assert valve.steps <= (6 if overlap or engine.get_server_info()["device"] != "cpu" else 3)
+    assert forward_hook.steps <= (6 if overlap or engine.get_server_info()["device"] != "cpu" else 3)
     grown = {name: count - before[name] for name, count in load_of(engine).items()}
     assert grown["accepted_drafts"] == grown["drafted_tokens"] > 40
 

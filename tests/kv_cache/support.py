@@ -45,7 +45,7 @@ def sources(reply):
     return details["device"], details["host"]
 
 
-def crowd_out(engine, seed=1, **fields):
+def evict_device_pages(engine, seed=1, **fields):
     """Fills all of a small device pool with other pages."""
     for index in range(2):
         prompt = random_ids(engine.get_server_info()["context_length"] - 3, seed + 100 * index)
@@ -74,7 +74,7 @@ def holds_nothing(load):
     return not (load["running"] or load["waiting"] or load["used_tokens"] or load["host_used_tokens"])
 
 
-TIERED = {"enable_hierarchical_cache": True, "max_total_tokens": 256, "hicache_ratio": 12}
+HICACHE = {"enable_hierarchical_cache": True, "max_total_tokens": 256, "hicache_ratio": 12}
 PREFILL = {"disaggregation_mode": "prefill", "disaggregation_bootstrap_port": 0}
 DECODE = {"disaggregation_mode": "decode"}
 

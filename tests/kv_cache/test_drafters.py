@@ -16,7 +16,7 @@ from headrace.distributed import Mesh
 from headrace.ops import select_ops
 from headrace.runner import KVCopier, OffloadRunner
 from headrace.runner.memory import NodeShare
-from tests.kv_cache.support import TIERED, crowd_out, hand_off, open_pair, sources
+from tests.kv_cache.support import HICACHE, evict_device_pages, hand_off, open_pair, sources
 from tests.speculative.heads import CASES
 from tests.support.engines import greedy, open_engine
 from tests.support.tiny import random_ids
@@ -47,9 +47,9 @@ def assert_drafted_as_the_reference_does(proposals, propose):
 @pytest.mark.parametrize(("drafter", "layout"), SETTINGS)
 def test_a_drafters_layers_come_back_from_the_host(tmp_path, proposals, drafter, layout):
     flags, propose = CASES[drafter](tmp_path)
-    with open_engine(tmp_path, **flags, **layout, **DRAFTING, **TIERED | {"max_total_tokens": 512}) as engine:
+    with open_engine(tmp_path, **flags, **layout, **DRAFTING, **HICACHE | {"max_total_tokens": 512}) as engine:
         ask(engine)
-        crowd_out(engine)
+        evict_device_pages(engine)
         proposals.clear()
         # Behind a new prompt, so that a pipeline has steps underway when the pages move.
         replies = engine.generate(None, greedy(4), [random_ids(131, seed=60), *PROMPTS])
@@ -74,9 +74,11 @@ def test_in_a_pipeline_a_page_moves_only_once_the_drafter_has_written_it():
         kv_layers=[target, drafter], draft_model=SimpleNamespace(kv_layers=[drafter]),
         forward=lambda _: target.cache.keys[1].fill_(5), sample=lambda *_: drafter.cache.keys[1].fill_(7),
     )  # fmt: skip
-    tiered = OffloadRunner(runner, KVCopier(ops), Flags(model_path=""), Mesh(ParallelConfig(pp_size=2)), NodeShare())
+    offload_runner = OffloadRunner(
+        runner, KVCopier(ops), Flags(model_path=""), Mesh(ParallelConfig(pp_size=2)), NodeShare()
+    )
 
-    tiered.forward(step := Step(slots=[0], query_lens=[16], samples=[0], ends=[16]))
-    tiered.move(SwapOps(offloads=[{1: 1}], loads=[{2: 1}]))
-    tiered.sample(step, None)
+    offload_runner.forward(step := Step(slots=[0], query_lens=[16], samples=[0], ends=[16]))
+    offload_runner.move(SwapOps(offloads=[{1: 1}], loads=[{2: 1}]))
+    offload_runner.sample(step, None)
     assert (target.cache.keys[2] == 5).all() and (drafter.cache.keys[2] == 7).all()

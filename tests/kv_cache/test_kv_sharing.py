@@ -15,7 +15,7 @@ from headrace.ops import ReferenceOps
 from headrace.runner.memory import Memory
 from headrace.runner.memory_plan import plan_limits
 from tests.distributed.test_layouts import assert_equals_transformers
-from tests.kv_cache.support import PROMPT, TIERED, answer, crowd_out, hand_off, open_pair, outcome, sources
+from tests.kv_cache.support import HICACHE, PROMPT, answer, evict_device_pages, hand_off, open_pair, outcome, sources
 from tests.support import kv_sharing
 from tests.support.engines import full_logprobs, open_engine
 from tests.support.tiny import VOCAB, reference_logprobs
@@ -48,9 +48,9 @@ def test_logprobs_equal_the_reference_through_chunks_decoding_and_a_prefix_hit(t
 
 
 def test_a_shared_cache_comes_back_from_the_host(tiny):
-    with open_engine(tiny[0], **TIERED) as engine:
+    with open_engine(tiny[0], **HICACHE) as engine:
         answer(engine)
-        crowd_out(engine)
+        evict_device_pages(engine)
         reply = answer(engine)
     assert sources(reply) == (0, 160)
     assert_follows(tiny[1], PROMPT, reply)

@@ -4,11 +4,11 @@ import pytest
 
 from tests.kv_cache.support import (
     DECODE,
+    HICACHE,
     KINDS,
     PREFILL,
-    TIERED,
     answer,
-    crowd_out,
+    evict_device_pages,
     hand_off,
     open_pair,
     outcome,
@@ -37,9 +37,9 @@ def last_dp_rank(layout):
 @slow_when(lambda kind: kind == "dense")
 @pytest.mark.parametrize(("kind", "layout"), CASES)
 def test_pages_come_back_from_the_host(tmp_path, kind, layout):
-    with open_engine(tmp_path, **KINDS[kind](tmp_path), **layout, **TIERED) as engine:
+    with open_engine(tmp_path, **KINDS[kind](tmp_path), **layout, **HICACHE) as engine:
         expected = answer(engine, **last_dp_rank(layout))
-        crowd_out(engine, **last_dp_rank(layout))
+        evict_device_pages(engine, **last_dp_rank(layout))
         returned = answer(engine)  # routed to the DP-attention rank whose host cache has its prefix
     assert sources(returned) == (0, 160) and outcome(returned) == outcome(expected)
 

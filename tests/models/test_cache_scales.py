@@ -12,7 +12,7 @@ from headrace.models.quantization import choose_quant_config
 from headrace.models.quantization.kv_cache import read_cache_scales
 from headrace.ops import ReferenceOps
 from headrace.ops.reference import attention
-from tests.kv_cache.support import TIERED, answer, crowd_out, outcome, sources
+from tests.kv_cache.support import HICACHE, answer, evict_device_pages, outcome, sources
 from tests.models.test_families import assert_equals_transformers
 from tests.models.test_loading import edit_tensors
 from tests.support.engines import DEVICES, full_logprobs, open_engine
@@ -107,12 +107,12 @@ def test_an_update_brings_scales_to_an_engine_that_started_without(tiny_llama, c
 
 
 def test_offloaded_pages_keep_their_scales_and_do_not_outlive_them(calibrated):
-    with open_engine(calibrated[0], **TIERED, **FP8) as engine:
+    with open_engine(calibrated[0], **HICACHE, **FP8) as engine:
         computed = answer(engine)
-        crowd_out(engine)
+        evict_device_pages(engine)
         restored = answer(engine)
         assert sources(restored) == (0, 160) and outcome(restored) == outcome(computed)
-        crowd_out(engine)
+        evict_device_pages(engine)
         doubled = named({kind: 2 * each for kind, each in SCALES.items()})
         assert_done(engine.update_weights_from_tensor(list(doubled.items()), flush_cache=False))
         assert sources(answer(engine)) == (0, 0)

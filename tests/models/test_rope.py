@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from headrace import StartupError
 from tests.engine.conftest import results_arrive_late  # noqa: F401
-from tests.kv_cache.support import crowd_out, hand_off, open_pair
+from tests.kv_cache.support import evict_device_pages, hand_off, open_pair
 from tests.support.dense import DENSE, GEMMA3, UNPADDED, longrope
 from tests.support.engines import greedy, load_of, open_engine
 from tests.support.moe import SPARSE
@@ -30,7 +30,7 @@ MODELS = {
 # All begin alike. They end short of the original length, pass it while decoding, or start past it.
 PROMPTS = [random_ids(length) for length in (ORIGINAL + 1, 55, 55, 33, ORIGINAL, 10)]
 SCORING = {"return_logprob": True, "token_ids_logprob": list(range(VOCAB))}
-CROWDED = {"chunked_prefill_size": 23, "max_total_tokens": 160}
+SMALL_POOL = {"chunked_prefill_size": 23, "max_total_tokens": 160}
 
 
 def save(folder, name):
@@ -71,7 +71,7 @@ def assert_equal(replies, expected):
 @pytest.mark.parametrize("model_impl", ["native", "transformers"])
 def test_prompts_of_any_length_equal_transformers_through_chunks_hits_and_preemption(case, device, model_impl):
     folder, expected = case
-    with open_engine(folder, device=device, model_impl=model_impl, **CROWDED) as engine:
+    with open_engine(folder, device=device, model_impl=model_impl, **SMALL_POOL) as engine:
         replies = generate(engine, PROMPTS)
         assert load_of(engine)["preemptions"] > 0
     assert_equal(replies, expected)
@@ -90,7 +90,7 @@ def test_a_model_that_drafts_for_itself_is_scaled_alike_and_so_always_right(case
 
 @pytest.mark.parametrize("case", ["dynamic", "phi3"], indirect=True)
 def test_a_batch_gives_the_bits_of_each_request_alone(case, device):
-    with open_engine(case[0], device=device, enable_deterministic_inference=True, **CROWDED) as engine:
+    with open_engine(case[0], device=device, enable_deterministic_inference=True, **SMALL_POOL) as engine:
         for prompt, reply in zip(PROMPTS, generate(engine, PROMPTS), strict=True):
             engine.flush_cache()
             assert logprobs(generate(engine, prompt)).equal(logprobs(reply))
@@ -105,7 +105,7 @@ def test_offloaded_pages_serve_only_prompts_that_are_scaled_alike(tmp_path, devi
     ) as engine:
         for prompt in prompts:
             replies.append(generate(engine, prompt))
-            crowd_out(engine)
+            evict_device_pages(engine)
     assert [reply["meta_info"]["cached_tokens"] for reply in replies] == hits
     assert_equal(replies, [generated_by_transformers(tmp_path, prompt) for prompt in prompts])
 
@@ -130,7 +130,7 @@ def test_drafts_are_scaled_up_to_the_end_of_the_context(case):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["dynamic", "phi3"], indirect=True)
 def test_every_stage_of_a_pipeline_scales_alike(case):
-    with open_ranks(case[0], pp_size=2, speculative_algorithm="NGRAM", **CROWDED) as engine:
+    with open_ranks(case[0], pp_size=2, speculative_algorithm="NGRAM", **SMALL_POOL) as engine:
         assert_equal(generate(engine, PROMPTS), case[1])
 
 

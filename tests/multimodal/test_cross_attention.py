@@ -5,7 +5,7 @@ import torch
 
 from headrace import RequestError
 from headrace.layers import CrossAttention
-from tests.kv_cache.support import TIERED, crowd_out, hand_off, open_pair, outcome, sources
+from tests.kv_cache.support import HICACHE, evict_device_pages, hand_off, open_pair, outcome, sources
 from tests.multimodal.families import CASES
 from tests.support.engines import greedy, load_of, open_engine
 from tests.support.vision import ask, picture
@@ -50,10 +50,10 @@ def test_answers_survive_chunks_drafts_preemption_and_waiting_for_pages(tiny, en
     sampling = greedy(90, repetition_penalty=0.5)  # so that text repeats, and drafts are accepted
     alone = [engine.generate(text, sampling, image_data=own, return_logprob=True) for text, own in PROMPTS]
     monkeypatch.setattr("headrace.runner.memory_plan.MOST_CROSS_KV_ITEMS", 6)  # the last prompt needs all 30 pages
-    crowding = {"max_total_tokens": 208, "chunked_prefill_size": 13, "speculative_algorithm": "NGRAM"}
-    with open_engine(tiny[0], device=device, **crowding) as crowded:
-        together = crowded.generate(texts, sampling, image_data=images, return_logprob=True)
-        load = load_of(crowded)
+    limits = {"max_total_tokens": 208, "chunked_prefill_size": 13, "speculative_algorithm": "NGRAM"}
+    with open_engine(tiny[0], device=device, **limits) as small:
+        together = small.generate(texts, sampling, image_data=images, return_logprob=True)
+        load = load_of(small)
     assert load["preemptions"] > 0 and load["accepted_drafts"] > 0
     for one, other in zip(alone, together, strict=True):
         assert one["output_ids"] == other["output_ids"]
@@ -96,9 +96,9 @@ def test_a_prefix_from_the_host_or_from_a_prefill_server_needs_no_cross_attentio
         text, images = PROMPTS[2]
         return engine.generate(text + OPENING, greedy(5), image_data=images, return_logprob=True, **fields)
 
-    with open_engine(tiny[0], **TIERED) as tiered:
+    with open_engine(tiny[0], **HICACHE) as tiered:
         first = answer(tiered)
-        crowd_out(tiered)
+        evict_device_pages(tiered)
         restored = answer(tiered)
     with open_pair(tiny[0]) as (prefill, decode):
         _, received = hand_off(prefill, decode, answer)

@@ -150,8 +150,8 @@ def test_images_work_with_grammars_drafts_and_preemption(family, tmp_path):
     with open_engine(tmp_path, disable_radix_cache=True) as engine:
         calls = zip(texts, sampling, images, strict=True)
         alone = [engine.generate(text, own, image_data=image, return_logprob=True) for text, own, image in calls]
-    crowded = {"max_total_tokens": 320, "chunked_prefill_size": 28, "max_running_requests": 3}
-    with open_engine(tmp_path, **crowded, speculative_algorithm="NGRAM") as engine:
+    small_pool = {"max_total_tokens": 320, "chunked_prefill_size": 28, "max_running_requests": 3}
+    with open_engine(tmp_path, **small_pool, speculative_algorithm="NGRAM") as engine:
         together = engine.generate(texts, sampling, image_data=images, return_logprob=True)
         assert load_of(engine)["preemptions"] > 0
     assert list(map(scores, together)) == list(map(scores, alone))

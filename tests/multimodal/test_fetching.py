@@ -154,7 +154,7 @@ def test_addresses_are_judged_as_iana_registers_them():
 
 @pytest.mark.parametrize("kind", ["url", "data"])
 def test_files_are_bounded_across_calls_and_count_only_until_their_call_ends(
-    allowing, listed, valve, monkeypatch, kind
+    allowing, listed, forward_hook, monkeypatch, kind
 ):
     monkeypatch.setattr("headrace.frontend.multimodal.fetch.MAX_BUFFERED_BYTES", len(file_of(PICTURE)) * 3 // 2)
     source = f"http://{listed.name}/picture" if kind == "url" else data_uri(PICTURE)
@@ -167,10 +167,10 @@ def test_files_are_bounded_across_calls_and_count_only_until_their_call_ends(
     gc.disable()  # an idle server may not collect for long
     try:
         with ThreadPoolExecutor() as threads:
-            valve.open.clear()
+            forward_hook.open.clear()
             calls = [threads.submit(status) for _ in range(2)]
             wait(calls, 60, FIRST_COMPLETED)
-            valve.open.set()
+            forward_hook.open.set()
         assert 503 in [each.result() for each in calls]
         for _ in range(2):
             wait_until(lambda: status() == 200, seconds=30)

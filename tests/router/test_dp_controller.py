@@ -53,7 +53,7 @@ class Link(list):
         self.killed = True
 
 
-class Rig:
+class Harness:
     def __init__(self, replicas=2, ready=True, **flags):
         self.links, self.events = [Link() for _ in range(replicas)], []
         controller = DPController(Flags(model_path="", dp_size=replicas, **flags), self.links, self.events.append)
@@ -80,80 +80,80 @@ def on_a_loop(test):
 
 @on_a_loop
 async def test_only_a_request_that_has_produced_nothing_and_is_not_pinned_moves_and_only_once():
-    rig = Rig(replicas=3)
-    rig.send([request(0), request(1), request(2), request(3, dp_rank=0), Abort(2)])
-    rig.receive(0, EngineOutputs(outputs=[RequestOutput(id=1, tokens=[7])]))
-    rig.receive(0, EngineDead("It was killed."))
-    assert rig.links[0].killed and rig.links[1:] == [[request(0)], []]
-    assert rig.errors() == dict.fromkeys([1, 2, 3], "Replica 0 has failed. It was killed.")
-    rig.receive(1, EngineDead("So was this."))
-    assert rig.links[2] == [] and "Replica 1" in rig.errors()[0]
+    harness = Harness(replicas=3)
+    harness.send([request(0), request(1), request(2), request(3, dp_rank=0), Abort(2)])
+    harness.receive(0, EngineOutputs(outputs=[RequestOutput(id=1, tokens=[7])]))
+    harness.receive(0, EngineDead("It was killed."))
+    assert harness.links[0].killed and harness.links[1:] == [[request(0)], []]
+    assert harness.errors() == dict.fromkeys([1, 2, 3], "Replica 0 has failed. It was killed.")
+    harness.receive(1, EngineDead("So was this."))
+    assert harness.links[2] == [] and "Replica 1" in harness.errors()[0]
 
-    rig.send([request(4, dp_rank=1)])
+    harness.send([request(4, dp_rank=1)])
     await asyncio.sleep(0)
-    assert "routed_dp_rank 1 names a replica that has failed" in rig.errors()[4]
-    assert not any(isinstance(event, EngineDead) for event in rig.events)
-    rig.receive(2, EngineDead("And the last."))
-    assert rig.events[-1] == EngineDead("Replica 2 has failed. And the last.")
+    assert "routed_dp_rank 1 names a replica that has failed" in harness.errors()[4]
+    assert not any(isinstance(event, EngineDead) for event in harness.events)
+    harness.receive(2, EngineDead("And the last."))
+    assert harness.events[-1] == EngineDead("Replica 2 has failed. And the last.")
 
 
 @on_a_loop
 async def test_samples_that_await_the_same_pages_stay_together_and_await_none_after_a_move():
-    rig = Rig()
-    rig.send([request(number, bootstrap=Bootstrap("127.0.0.1", 1, 2, "")) for number in range(20)])
-    assert list(map(len, rig.links)) == [20, 0]
-    rig.receive(0, EngineDead(""))
-    assert rig.links[1] == list(map(request, range(20)))
+    harness = Harness()
+    harness.send([request(number, bootstrap=Bootstrap("127.0.0.1", 1, 2, "")) for number in range(20)])
+    assert list(map(len, harness.links)) == [20, 0]
+    harness.receive(0, EngineDead(""))
+    assert harness.links[1] == list(map(request, range(20)))
 
 
 @on_a_loop
 async def test_a_silent_replica_is_given_up_but_an_idle_one_is_not():
-    rig = Rig(watchdog_timeout=0.1)
-    rig.send([request(0)])
-    while not rig.links[1]:
+    harness = Harness(watchdog_timeout=0.1)
+    harness.send([request(0)])
+    while not harness.links[1]:
         await asyncio.sleep(0.01)
-    rig.receive(1, EngineOutputs(outputs=[RequestOutput(id=0, tokens=[7], finish=Finish("length"))]))
+    harness.receive(1, EngineOutputs(outputs=[RequestOutput(id=0, tokens=[7], finish=Finish("length"))]))
     await asyncio.sleep(0.2)
-    assert [link.killed for link in rig.links] == [True, False] and not rig.errors()
+    assert [link.killed for link in harness.links] == [True, False] and not harness.errors()
 
 
 @on_a_loop
 async def test_a_stats_request_is_answered_without_a_replica_that_dies_before_its_reply():
-    rig = Rig(replicas=3)
-    rig.send([ControlRequest(5, GetLoad()), ControlRequest(6, GetExpertLoad())])
+    harness = Harness(replicas=3)
+    harness.send([ControlRequest(5, GetLoad()), ControlRequest(6, GetExpertLoad())])
     busy = msgspec.structs.replace(IDLE, running=3)
-    rig.receive(2, EngineOutputs(replies=[ControlResponse(5, {0: busy}), ControlResponse(6, {0: [1, 2]})]))
-    rig.receive(0, EngineOutputs(replies=[ControlResponse(5, {0: IDLE}), ControlResponse(6, {0: [10, 20]})]))
-    assert not rig.delivered("replies")
-    rig.receive(1, EngineDead(""))
-    loads, experts = rig.delivered("replies")
+    harness.receive(2, EngineOutputs(replies=[ControlResponse(5, {0: busy}), ControlResponse(6, {0: [1, 2]})]))
+    harness.receive(0, EngineOutputs(replies=[ControlResponse(5, {0: IDLE}), ControlResponse(6, {0: [10, 20]})]))
+    assert not harness.delivered("replies")
+    harness.receive(1, EngineDead(""))
+    loads, experts = harness.delivered("replies")
     assert list(loads.result.items()) == [(0, IDLE), (2, busy)]
     assert experts == ControlResponse(6, {0: [11, 22]})
 
 
 @on_a_loop
 async def test_no_replica_releases_its_memory_unless_all_are_idle():
-    rig = Rig()
+    harness = Harness()
     for call, running in enumerate((1, 0)):
-        rig.send([ControlRequest(call, ReleaseMemory())])
+        harness.send([ControlRequest(call, ReleaseMemory())])
         for index, load in enumerate((IDLE, msgspec.structs.replace(IDLE, running=running))):
-            rig.receive(index, EngineOutputs(replies=[ControlResponse(call, {0: msgspec.to_builtins(load)})]))
-    [refusal] = rig.delivered("replies")
+            harness.receive(index, EngineOutputs(replies=[ControlResponse(call, {0: msgspec.to_builtins(load)})]))
+    [refusal] = harness.delivered("replies")
     assert refusal.id == 0 and "cannot be released" in refusal.error
-    assert [[each.id for each in link if each.call == ReleaseMemory()] for link in rig.links] == [[1], [1]]
+    assert [[each.id for each in link if each.call == ReleaseMemory()] for link in harness.links] == [[1], [1]]
 
 
 @on_a_loop
 async def test_tokens_arrive_under_the_version_of_their_own_replica():
-    rig = Rig(weight_version="old")
-    rig.send([request(0, dp_rank=0), request(1, dp_rank=1)])
-    rig.receive(0, EngineOutputs(outputs=[RequestOutput(id=0, tokens=[1])], engine_state=EngineState("new")))
+    harness = Harness(weight_version="old")
+    harness.send([request(0, dp_rank=0), request(1, dp_rank=1)])
+    harness.receive(0, EngineOutputs(outputs=[RequestOutput(id=0, tokens=[1])], engine_state=EngineState("new")))
     for replica, token in ((0, 2), (1, 3), (0, 4)):
-        rig.receive(replica, EngineOutputs(outputs=[RequestOutput(id=replica, tokens=[token])]))
-    assert rig.events[-1].engine_state.weight_version == "old"
-    rig.receive(1, EngineOutputs(outputs=[RequestOutput(id=1, tokens=[5])], engine_state=EngineState("new")))
+        harness.receive(replica, EngineOutputs(outputs=[RequestOutput(id=replica, tokens=[token])]))
+    assert harness.events[-1].engine_state.weight_version == "old"
+    harness.receive(1, EngineOutputs(outputs=[RequestOutput(id=1, tokens=[5])], engine_state=EngineState("new")))
     versions, current = {}, "old"
-    for outputs in rig.events[1:]:  # as the front end reads them
+    for outputs in harness.events[1:]:  # as the front end reads them
         versions |= {output.tokens[0]: current for output in outputs.outputs}
         current = outputs.engine_state.weight_version
     assert (versions, current) == ({1: "old", 2: "new", 3: "old", 4: "new", 5: "old"}, "new")
@@ -161,36 +161,39 @@ async def test_tokens_arrive_under_the_version_of_their_own_replica():
 
 @on_a_loop
 async def test_replicas_take_consecutive_ranks_in_a_group_and_dp_ranks_pin_to_their_replica():
-    rig = Rig(tp_size=4, attn_dp_size=2)
+    harness = Harness(tp_size=4, attn_dp_size=2)
     for call, size in ((0, 8), (1, 9)):
-        rig.send(
+        harness.send(
             [ControlRequest(call, InitGroup(master_address="127.0.0.1", master_port=1, rank_offset=1, world_size=size))]
         )
     await asyncio.sleep(0)
-    assert rig.delivered("replies")[0].error == "The replicas take the ranks 1 to 8, but world_size is 8."
-    assert [[each.call.rank_offset for each in link if isinstance(each, ControlRequest)] for link in rig.links] == [
+    assert harness.delivered("replies")[0].error == "The replicas take the ranks 1 to 8, but world_size is 8."
+    assert [[each.call.rank_offset for each in link if isinstance(each, ControlRequest)] for link in harness.links] == [
         [1],
         [5],
     ]
-    rig.send([request(rank, dp_rank=rank) for rank in range(4)])
-    assert [[each.id for each in link if isinstance(each, EngineRequest)] for link in rig.links] == [[0, 1], [2, 3]]
+    harness.send([request(rank, dp_rank=rank) for rank in range(4)])
+    assert [[each.id for each in link if isinstance(each, EngineRequest)] for link in harness.links] == [[0, 1], [2, 3]]
 
 
 @on_a_loop
 async def test_a_control_request_that_only_some_refuse_says_so():
-    rig = Rig()
-    rig.send([ControlRequest(0, PauseGeneration())])
-    rig.receive(0, EngineOutputs(replies=[ControlResponse(0)]))
-    rig.receive(1, EngineOutputs(replies=[ControlResponse(0, error="No.")]))
-    assert rig.delivered("replies")[0].error == "The replicas now differ: [0] have applied this, but 1 has refused. No."
+    harness = Harness()
+    harness.send([ControlRequest(0, PauseGeneration())])
+    harness.receive(0, EngineOutputs(replies=[ControlResponse(0)]))
+    harness.receive(1, EngineOutputs(replies=[ControlResponse(0, error="No.")]))
+    assert (
+        harness.delivered("replies")[0].error
+        == "The replicas now differ: [0] have applied this, but 1 has refused. No."
+    )
 
 
 @pytest.mark.parametrize("second", [msgspec.structs.replace(READY, context_length=512), EngineDead("No memory.")])
 def test_it_starts_only_if_all_do_and_with_the_smallest_limits(second):
-    rig = Rig(ready=False)
-    rig.receive(0, READY)
-    assert not rig.events
-    rig.receive(1, second)
-    assert rig.events[0] == (
+    harness = Harness(ready=False)
+    harness.receive(0, READY)
+    assert not harness.events
+    harness.receive(1, second)
+    assert harness.events[0] == (
         second if isinstance(second, EngineInfo) else EngineDead("Replica 1 has failed. No memory.")
     )

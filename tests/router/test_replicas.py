@@ -92,8 +92,8 @@ def test_broadcasts_and_tensors_reach_every_replica(pair, monkeypatch):
     assert_all_serve(pair, old, "2")
 
 
-def test_no_replica_releases_its_memory_while_another_has_a_request(pair, valve):
-    valve.delay = 0.01
+def test_no_replica_releases_its_memory_while_another_has_a_request(pair, forward_hook):
+    forward_hook.delay = 0.01
     stream = pair.generate(input_ids=PROMPTS[0], sampling_params=greedy(900), stream=True)
     next(stream)
     with pytest.raises(RequestError, match="while a replica has requests"):

@@ -109,14 +109,14 @@ def test_a_stranger_learns_no_workers_address_and_sways_no_routing(router, worke
     assert router.get("/v1/models", headers={"Host": "proxy.example"}).status_code == 200
 
 
-def test_a_client_that_leaves_its_stream_frees_the_worker(router, valve):
-    valve.delay = 0.02
+def test_a_client_that_leaves_its_stream_frees_the_worker(router, forward_hook):
+    forward_hook.delay = 0.02
     with router.stream(
         "POST", "/generate", json=body_for("/generate", max_tokens=1000, ignore_eos=True) | {"stream": True}
     ):
         assert not is_idle(router)
     wait_until(lambda: is_idle(router), seconds=10)
-    assert valve.steps < 1000
+    assert forward_hook.steps < 1000
 
 
 def test_a_worker_that_is_killed_under_load_fails_only_its_stream_and_may_come_back(tiny_llama, tmp_path):

@@ -12,7 +12,7 @@ from headrace.contract.control import FlushCache
 from headrace.contract.cross_attention import EncoderLayout
 from headrace.contract.messages import Abort, ControlRequest
 from headrace.contract.multimodal import MultiModalEmbeds, MultiModalItem
-from tests.scheduler.rig import Rig, capacity, host_config, submit
+from tests.scheduler.harness import Harness, capacity, host_config, submit
 from tests.support.fake_runner import VOCAB, FakeRunner
 
 ITEMS = {b"a": (9, 0), b"b": (9, 6), b"c": (5, 2), b"d": (8, 4)}  # rows, and how many of them are padding
@@ -70,14 +70,14 @@ def request(request_id, prompt, items, new_tokens):
 
 @pytest.fixture
 def new_rig(monkeypatch):
-    monkeypatch.setattr("tests.scheduler.rig.FakeRunner", CrossAttendingRunner)
-    return lambda limits, **options: Rig(limits, encoder=Mock(start=encode, busy=False), **options)
+    monkeypatch.setattr("tests.scheduler.harness.FakeRunner", CrossAttendingRunner)
+    return lambda limits, **options: Harness(limits, encoder=Mock(start=encode, busy=False), **options)
 
 
 @pytest.mark.parametrize("reuse", [True, False])
 def test_each_token_reads_its_own_items_and_every_page_comes_back(new_rig, reuse):
     limits, rng = replace(capacity(pages=11, step_tokens=7, drafts=2), cross_pages=12), random.Random(0)
-    rig = new_rig(limits, reuse_prefixes=reuse, host=host_config(limits, 30) if reuse else None)
+    harness = new_rig(limits, reuse_prefixes=reuse, host=host_config(limits, 30) if reuse else None)
     for request_id in range(150):
         items = {at: rng.choice(list(ITEMS)) for at in rng.sample([0, 2, 3, 4, 9], rng.randint(1, 3))}
         commands = [request(request_id, [1] * 10 + rng.choices(range(VOCAB), k=5), items, rng.randint(1, 25))]
@@ -85,27 +85,27 @@ def test_each_token_reads_its_own_items_and_every_page_comes_back(new_rig, reuse
             commands.append(Abort(rng.randrange(request_id + 1)))
         if rng.random() < 0.05:
             commands.append(ControlRequest(0, FlushCache()))
-        rig.step(*commands)
+        harness.step(*commands)
         for _ in range(rng.randrange(9)):
-            rig.step()
-    rig.drain()
-    assert sorted(rig.finished) == list(range(150)) and rig.scheduler.load().preemptions > 0
-    assert rig.scheduler.cache.cross_attention.pool.available == 12
+            harness.step()
+    harness.drain()
+    assert sorted(harness.finished) == list(range(150)) and harness.scheduler.load().preemptions > 0
+    assert harness.scheduler.cache.cross_attention.pool.available == 12
 
 
 def test_only_the_evicted_end_of_an_item_is_written_again(new_rig):
-    rig = new_rig(replace(capacity(), cross_pages=4))
+    harness = new_rig(replace(capacity(), cross_pages=4))
     for request_id, key in enumerate((b"a", b"d", b"a")):  # 3 pages, then 1 for the real rows of d, which evicts none
-        rig.drain(request(request_id, [1, 2, 3], {0: key}, 1))
-    assert rig.runner.written_rows == 9 + 4
-    rig.drain(request(3, [1, 2, 3], {1: b"c"}, 1))  # 2 pages, which evict that of d and the last of a
-    rig.drain(request(4, [1, 2, 3], {0: b"a"}, 1))
-    assert rig.runner.written_rows == 9 + 4 + 5 + 1
+        harness.drain(request(request_id, [1, 2, 3], {0: key}, 1))
+    assert harness.runner.written_rows == 9 + 4
+    harness.drain(request(3, [1, 2, 3], {1: b"c"}, 1))  # 2 pages, which evict that of d and the last of a
+    harness.drain(request(4, [1, 2, 3], {0: b"a"}, 1))
+    assert harness.runner.written_rows == 9 + 4 + 5 + 1
 
 
 def test_the_usage_is_that_of_the_cross_attention_pool_when_it_is_the_fullest(new_rig):
-    rig = new_rig(replace(capacity(), cross_pages=4))
-    rig.step(request(0, [1, 2, 3], {0: b"a"}, 5))  # 3 pages
-    assert rig.scheduler.load().usage == 0.75
-    rig.drain()
-    assert rig.scheduler.load().usage == 0
+    harness = new_rig(replace(capacity(), cross_pages=4))
+    harness.step(request(0, [1, 2, 3], {0: b"a"}, 5))  # 3 pages
+    assert harness.scheduler.load().usage == 0.75
+    harness.drain()
+    assert harness.scheduler.load().usage == 0

@@ -18,7 +18,7 @@ from headrace.contract.messages import Abort, ControlRequest
 from headrace.contract.sampling import SamplingParams
 from headrace.engine import KVReceiver, KVSender
 from headrace.engine.disaggregation import base, decode, prefill
-from tests.scheduler.rig import Rig, capacity, host_config, submit
+from tests.scheduler.harness import Harness, capacity, host_config, submit
 from tests.scheduler.test_policies import prompt
 from tests.scheduler.test_properties import capacities, check_outcomes, prompt_of, random_request
 from tests.support.fake_runner import FULL, STATE, expected_output
@@ -54,11 +54,11 @@ class Pair:
         receiver = partial(
             KVReceiver, fingerprint=FINGERPRINT, timeout=TIMEOUT, connect=lambda *_: FakeChannel(back, there, is_prompt)
         )
-        self.prefill, self.decode = self.rigs = [
-            Rig(sizes, host=host, kv_connector=each) for each in (sender, receiver)
+        self.prefill, self.decode = self.harnesses = [
+            Harness(sizes, host=host, kv_connector=each) for each in (sender, receiver)
         ]
-        for rig in self.rigs:
-            rig.runner.start_transfer = self.start_transfer
+        for harness in self.harnesses:
+            harness.runner.start_transfer = self.start_transfer
 
     def start_transfer(self, transfer_spec):
         ends = self.transfers.setdefault(transfer_spec.ticket, {})
@@ -87,7 +87,10 @@ class Pair:
         """Resteps how many steps that took."""
         start = self.now
         self.step(prefill, decode)
-        while any(rig.kv_connector or list(rig.scheduler.requests) or not rig.scheduler.idle for rig in self.rigs):
+        while any(
+            harness.kv_connector or list(harness.scheduler.requests) or not harness.scheduler.idle
+            for harness in self.harnesses
+        ):
             assert self.now < start + 20_000
             self.step()
         return self.now - start
@@ -139,7 +142,7 @@ def test_the_decode_side_computes_only_what_follows_the_last_full_page(monkeypat
 
     assert [step.query_lens for step in pair.decode.runner.steps] == [[1]]
     assert (pair.decode.cached(0), pair.moved) == (40, moved)
-    assert [rig.scheduler.load().host_cached_tokens for rig in pair.rigs] == [0, 0]
+    assert [harness.scheduler.load().host_cached_tokens for harness in pair.harnesses] == [0, 0]
 
 
 def test_only_the_pages_that_the_decode_side_lacks_move_and_none_is_computed_if_it_lacks_none(monkeypatch):
@@ -175,10 +178,10 @@ def test_an_abort_at_any_moment_frees_both_sides_long_before_the_timeout(monkeyp
 def test_a_side_whose_peer_never_comes_goes_on_after_the_timeout(monkeypatch, side):
     pair = Pair(capacity(), monkeypatch)
     pair.step(*([copy] * (index == side) for index, copy in enumerate(pd_copies(submit(0, prompt(1, pages=10))))))
-    while not pair.rigs[side].finished:
+    while not pair.harnesses[side].finished:
         pair.step()
     assert TIMEOUT < pair.now < TIMEOUT + 10
-    assert pair.rigs[side].outputs[0][-1].finish.reason == ("abort", "length")[side]
+    assert pair.harnesses[side].outputs[0][-1].finish.reason == ("abort", "length")[side]
 
 
 def test_no_page_of_another_weight_version_is_taken(monkeypatch):

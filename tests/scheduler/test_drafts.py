@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from headrace.contract.kv_cache import CostModel
 from headrace.contract.sampling import SamplingParams
 from headrace.scheduler.spec_length import DraftLength
-from tests.scheduler.rig import Rig, capacity, submit
+from tests.scheduler.harness import Harness, capacity, submit
 from tests.support.fake_runner import VOCAB, FakeRunner, expected_next, expected_output
 
 # Eight tokens' arithmetic takes as long as reading the weights.
@@ -22,39 +22,39 @@ class Oracle(FakeRunner):
         return tokens[-depth:]
 
 
-def rig_with(monkeypatch, wrong, slots=8):
-    monkeypatch.setattr("tests.scheduler.rig.FakeRunner", Oracle)
-    rig = Rig(replace(capacity(pages=400, slots=slots, step_tokens=256, drafts=5), step_drafts=256), cost=COST)
-    rig.runner.wrong = wrong
-    return rig
+def harness_with(monkeypatch, wrong, slots=8):
+    monkeypatch.setattr("tests.scheduler.harness.FakeRunner", Oracle)
+    harness = Harness(replace(capacity(pages=400, slots=slots, step_tokens=256, drafts=5), step_drafts=256), cost=COST)
+    harness.runner.wrong = wrong
+    return harness
 
 
-def drafts_by_step(rig):
-    return [sum(step.samples) - len(step.samples) for step in rig.runner.steps]
+def drafts_by_step(harness):
+    return [sum(step.samples) - len(step.samples) for step in harness.runner.steps]
 
 
 def test_drafts_stop_while_they_are_wrong_and_come_back_when_they_are_right(monkeypatch):
-    rig = rig_with(monkeypatch, wrong=lambda slot: len(rig.runner.steps) < 200)
-    rig.drain(submit(0, [1, 2], 500))
-    drafts = drafts_by_step(rig)
+    harness = harness_with(monkeypatch, wrong=lambda slot: len(harness.runner.steps) < 200)
+    harness.drain(submit(0, [1, 2], 500))
+    drafts = drafts_by_step(harness)
     assert drafts[1] > 1 and sum(drafts[20:200]) < 0.15 * 180 and drafts[-5] == 5
-    assert rig.tokens(0) == expected_output((None,), [1, 2], SamplingParams(max_new_tokens=500))
+    assert harness.tokens(0) == expected_output((None,), [1, 2], SamplingParams(max_new_tokens=500))
 
 
 def test_only_the_request_with_bad_drafts_goes_without(monkeypatch):
-    rig = rig_with(monkeypatch, wrong=lambda slot: slot == 1)
-    rig.drain(submit(0, [1, 2], 300), submit(1, [3, 4], 60))
-    good, bad = (rig.outputs[index][-1].drafts for index in range(2))
+    harness = harness_with(monkeypatch, wrong=lambda slot: slot == 1)
+    harness.drain(submit(0, [1, 2], 300), submit(1, [3, 4], 60))
+    good, bad = (harness.outputs[index][-1].drafts for index in range(2))
     assert good.accepted == good.proposed > 2 * good.steps
     assert bad.accepted == 0 and bad.proposed < bad.steps / 2
 
 
 def test_nothing_is_drafted_while_arithmetic_is_the_limit(monkeypatch):
-    rig = rig_with(monkeypatch, wrong=lambda slot: False, slots=40)
-    rig.drain(*(submit(index, [index], 100 if index == 0 else 10) for index in range(40)))
-    drafts = drafts_by_step(rig)
+    harness = harness_with(monkeypatch, wrong=lambda slot: False, slots=40)
+    harness.drain(*(submit(index, [index], 100 if index == 0 else 10) for index in range(40)))
+    drafts = drafts_by_step(harness)
     assert not any(drafts[:10]) and drafts[-3] == 5
-    assert not any(step.proposing for step in rig.runner.steps[1:10])
+    assert not any(step.proposing for step in harness.runner.steps[1:10])
 
 
 def test_a_costly_drafter_and_a_sparse_model_get_shorter_drafts():

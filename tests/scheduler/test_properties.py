@@ -13,7 +13,7 @@ from headrace.contract.kv_cache import CostModel, SlidingWindowGroup
 from headrace.contract.messages import Abort, ControlRequest, EngineRequest
 from headrace.contract.sampling import LogprobQuery, SamplingParams
 from headrace.contract.step import LengthScaling
-from tests.scheduler.rig import Rig, capacity, host_config
+from tests.scheduler.harness import Harness, capacity, host_config
 from tests.support.fake_runner import FULL, STATE, VOCAB, expected_next, expected_output, scaled_length
 from tests.support.rotation import rotate, slow_except
 
@@ -65,44 +65,44 @@ def prompt_of(request):
     return array("i", request.packed_prompt).tolist()
 
 
-def check_random_traffic(rig, rng, requests):
-    groups, context = rig.runner.groups, rig.runner.capacity.context
+def check_random_traffic(harness, rng, requests):
+    groups, context = harness.runner.groups, harness.runner.capacity.context
     submitted, expected, aborted = [], [], set()
     while len(submitted) < requests:
         commands = []
         while rng.random() < 0.4:
             conversations = [prompt_of(each) + output for each, output in zip(submitted, expected, strict=True)]
             submitted.append(random_request(rng, len(submitted), context, conversations))
-            expected.append(expected_output(groups, prompt_of(submitted[-1]), submitted[-1].sampling, rig.scaling))
+            expected.append(expected_output(groups, prompt_of(submitted[-1]), submitted[-1].sampling, harness.scaling))
             commands.append(submitted[-1])
         if submitted and rng.random() < 0.08:
             commands.append(Abort(rng.choice(submitted).id))
             aborted.add(commands[-1].id)
         if rng.random() < 0.02:
             commands.append(ControlRequest(0, FlushCache()))
-        rig.step(*commands)
-    rig.drain()
-    check_outcomes(rig, submitted, expected, aborted)
+        harness.step(*commands)
+    harness.drain()
+    check_outcomes(harness, submitted, expected, aborted)
 
 
-def check_outcomes(rig, submitted, expected, aborted):
-    groups = rig.runner.groups
-    assert sorted(rig.finished) == list(range(len(submitted)))
+def check_outcomes(harness, submitted, expected, aborted):
+    groups = harness.runner.groups
+    assert sorted(harness.finished) == list(range(len(submitted)))
     for each, output in zip(submitted, expected, strict=True):
-        tokens, finish = rig.tokens(each.id), rig.outputs[each.id][-1].finish
+        tokens, finish = harness.tokens(each.id), harness.outputs[each.id][-1].finish
         if finish.reason == "abort":
             assert each.id in aborted and tokens == output[: len(tokens)]
             continue
         assert tokens == output
         assert finish.reason == ("stop" if output and output[-1] in each.sampling.stop_ids else "length")
         scored = range(each.extras.logprobs.prompt_from, len(prompt_of(each))) if each.extras else ()
-        extras = [output.extras for output in rig.outputs[each.id] if output.extras]
+        extras = [output.extras for output in harness.outputs[each.id] if output.extras]
         scores = [score.logprob for part in extras for score in part.prompt_logprobs]
         prompt = prompt_of(each)
-        rope_length = scaled_length(rig.scaling, prompt, prompt)
+        rope_length = scaled_length(harness.scaling, prompt, prompt)
         assert scores == [expected_next(groups, prompt[:at], each.sampling.seed, rope_length) for at in scored]
 
-    cache = rig.scheduler.cache
+    cache = harness.scheduler.cache
     assert all(pool.available == pool.size for pool in cache.pools + (cache.host.pools if cache.host else []))
     cache.flush()
     assert not cache.tree.root.children and not cache.tree.root.lock_ref
@@ -120,8 +120,10 @@ def test_every_request_gets_its_own_tokens_and_every_page_comes_back(part, capac
     original = rng.randint(1, capacity.context)
     scalings = [LengthScaling(original, grows=True), LengthScaling(original, grows=False, recomputes=True)]
     scaling = rng.choice([None, None, *scalings])
-    rig = Rig(capacity, policy, reuse, is_ready=lambda: rng.random() < readiness, cost=cost, host=host, scaling=scaling)
-    check_random_traffic(rig, rng, requests=12)
+    harness = Harness(
+        capacity, policy, reuse, is_ready=lambda: rng.random() < readiness, cost=cost, host=host, scaling=scaling
+    )
+    check_random_traffic(harness, rng, requests=12)
 
 
 @rotate()
@@ -129,8 +131,8 @@ def test_every_request_gets_its_own_tokens_and_every_page_comes_back(part, capac
 @pytest.mark.parametrize("host_pages", [0, 60])
 def test_nothing_leaks_from_200_mixed_requests_with_aborts_on_a_tiny_pool(group, host_pages):
     tiny = capacity(groups=(FULL, group), pages=5, page_size=16, step_tokens=24, drafts=2)
-    rig = Rig(tiny, host=host_config(tiny, host_pages, step_pages=2) if host_pages else None)
-    check_random_traffic(rig, random.Random(0), requests=200)
-    assert rig.scheduler.load().preemptions > 0
-    assert any(outputs[-1].host_tokens for outputs in rig.outputs.values()) == bool(host_pages)
-    assert not list(rig.scheduler.requests)
+    harness = Harness(tiny, host=host_config(tiny, host_pages, step_pages=2) if host_pages else None)
+    check_random_traffic(harness, random.Random(0), requests=200)
+    assert harness.scheduler.load().preemptions > 0
+    assert any(outputs[-1].host_tokens for outputs in harness.outputs.values()) == bool(host_pages)
+    assert not list(harness.scheduler.requests)

@@ -9,7 +9,7 @@ from headrace.contract.messages import Abort, ControlRequest
 from headrace.contract.sampling import Constraint
 from headrace.grammar import GrammarCompiler
 from headrace.scheduler import RequestStatus
-from tests.scheduler.rig import Rig, capacity, submit
+from tests.scheduler.harness import Harness, capacity, submit
 
 STATUSES = {
     0: RequestStatus.PREEMPTED,
@@ -29,30 +29,30 @@ def grammar(monkeypatch):
 
 
 @pytest.fixture
-def rig(grammar):
+def harness(grammar):
     """A paused engine of one slot, with a request in each of `STATUSES`."""
-    rig = Rig(capacity(slots=1), overlap=False)
-    rig.step(submit(0, [1] * 10, new_tokens=9))
-    rig.step(submit(1, [2] * 20, new_tokens=9, priority=1))
-    rig.step(submit(2, [3] * 30), submit(3, [4] * 40, constraint=Constraint("regex", "a", "regex")))
-    rig.step(ControlRequest(0, PauseGeneration(mode="in_place")), submit(4, [0] * 50))
-    assert {request.id: request.status for request in rig.scheduler.requests} == STATUSES
-    return rig
+    harness = Harness(capacity(slots=1), overlap=False)
+    harness.step(submit(0, [1] * 10, new_tokens=9))
+    harness.step(submit(1, [2] * 20, new_tokens=9, priority=1))
+    harness.step(submit(2, [3] * 30), submit(3, [4] * 40, constraint=Constraint("regex", "a", "regex")))
+    harness.step(ControlRequest(0, PauseGeneration(mode="in_place")), submit(4, [0] * 50))
+    assert {request.id: request.status for request in harness.scheduler.requests} == STATUSES
+    return harness
 
 
-def test_the_load_counts_every_request_that_waits(rig):
-    load, generated = rig.scheduler.load(), 2  # by request 0, before it was preempted
+def test_the_load_counts_every_request_that_waits(harness):
+    load, generated = harness.scheduler.load(), 2  # by request 0, before it was preempted
     assert (load.running, load.waiting, load.waiting_tokens) == (1, 4, 10 + generated + 30 + 40 + 50)
 
 
 @pytest.mark.parametrize("aborted", STATUSES, ids=[status.name for status in STATUSES.values()])
-def test_an_abort_ends_a_request_once_and_no_other(rig, grammar, aborted):
-    rig.step(Abort(aborted), Abort(aborted))
-    assert rig.finished == [aborted] and rig.outputs[aborted][-1].finish.reason == "abort"
+def test_an_abort_ends_a_request_once_and_no_other(harness, grammar, aborted):
+    harness.step(Abort(aborted), Abort(aborted))
+    assert harness.finished == [aborted] and harness.outputs[aborted][-1].finish.reason == "abort"
     assert grammar.cancelled() == (STATUSES[aborted] is RequestStatus.PENDING)
 
-    rig.drain(Abort(3), ControlRequest(1, ContinueGeneration()))
-    reasons = {request_id: outputs[-1].finish.reason for request_id, outputs in rig.outputs.items()}
+    harness.drain(Abort(3), ControlRequest(1, ContinueGeneration()))
+    reasons = {request_id: outputs[-1].finish.reason for request_id, outputs in harness.outputs.items()}
     assert reasons == dict.fromkeys(STATUSES, "length") | {3: "abort", aborted: "abort"}
-    load = rig.scheduler.load()
+    load = harness.scheduler.load()
     assert (load.running, load.waiting, load.waiting_tokens, load.used_tokens) == (0, 0, 0, 0)

@@ -48,11 +48,11 @@ def undisturbed(server):
 
 
 @pytest.fixture(autouse=True)
-def bystander(server, undisturbed, valve):
-    valve.delay = 0.0005
+def bystander(server, undisturbed, forward_hook):
+    forward_hook.delay = 0.0005
     with ThreadPoolExecutor() as pool:
         stream = pool.submit(streamed, server, "/generate", **BYSTANDER)
-        wait_until(lambda: valve.steps)
+        wait_until(lambda: forward_hook.steps)
         yield
         assert stream.result() == undisturbed
 

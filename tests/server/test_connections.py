@@ -130,16 +130,16 @@ def test_a_full_server_says_503_answers_health_and_takes_back_idle_connections(a
 
 
 @pytest.mark.parametrize("hard_limit", slow_except([128, 4096], 4096))
-def test_under_a_low_limit_of_files_each_of_a_crowd_is_answered_or_gets_503(tmp_path, hard_limit):
+def test_under_a_low_limit_of_files_each_of_many_clients_is_answered_or_gets_503(tmp_path, hard_limit):
     if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < hard_limit:
         pytest.skip("the hard limit is lower")
     limited = ["sh", "-c", f'ulimit -Sn 128 && ulimit -Hn {hard_limit} && exec "$@"', "sh"]
     with MockWorker() as worker, ExitStack() as stack:
         route = [*limited, sys.executable, "-m", "headrace", "route", worker.url]
         _, router = stack.enter_context(serve_as_users_do(route, tmp_path / "log", ready="is up"))
-        crowd = [stack.enter_context(connect(router.port, b"")) for _ in range(200)]
+        idle = [stack.enter_context(connect(router.port, b"")) for _ in range(200)]
         statuses = set()
-        for each in crowd:
+        for each in idle:
             each.sendall(b"GET /v1/models HTTP/1.1\r\n\r\n")
             statuses.add(reply_on(each).status)
     assert statuses == ({200, 503} if hard_limit == 128 else {200})

@@ -71,29 +71,29 @@ def test_a_request_larger_than_the_pool_is_refused_at_once(tiny_llama):
 @pytest.mark.parametrize("path", ["/generate", "/v1/chat/completions"])
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("when", ["queued", "in prefill", "in decode"])
-def test_a_client_that_leaves_frees_its_slots_and_pages(narrow, valve, path, stream, when):
-    valve.delay = 0.01
+def test_a_client_that_leaves_frees_its_slots_and_pages(narrow, forward_hook, path, stream, when):
+    forward_hook.delay = 0.01
     body = body_for(path, [1] * (500 if when == "in prefill" else 4), n=3, **LONG) | {
         "stream": stream,
         "cache_salt": f"{path}{stream}",
     }
     with send_and_hold(narrow, path, body):
-        wait_until(lambda: valve.steps > 3)
+        wait_until(lambda: forward_hook.steps > 3)
         if when == "queued":
             with send_and_hold(narrow, path, body):
                 wait_until(lambda: narrow.load()["waiting"] == 3)
             wait_until(lambda: narrow.load()["waiting"] == 0)
             assert narrow.load()["running"] == 3
-    left_at = valve.steps
+    left_at = forward_hook.steps
     wait_until(lambda: narrow.load().items() >= {"running": 0, "waiting": 0, "used_tokens": 0}.items())
-    assert valve.steps - left_at < 30
+    assert forward_hook.steps - left_at < 30
 
 
-def test_a_busy_server_refuses_a_flush_and_an_overflow_and_obeys_an_abort(narrow, valve):
-    valve.delay = 0.01
+def test_a_busy_server_refuses_a_flush_and_an_overflow_and_obeys_an_abort(narrow, forward_hook):
+    forward_hook.delay = 0.01
     with ThreadPoolExecutor() as pool:
         call = pool.submit(narrow.ask, "/v1/completions", **body_for("/v1/completions", n=6, rid="mine", **LONG))
-        wait_until(lambda: valve.steps > 3)
+        wait_until(lambda: forward_hook.steps > 3)
         assert narrow.post("/flush_cache").status_code == 400
         overflow = narrow.post("/generate", json=body_for("/generate", n=2))
         assert (overflow.status_code, overflow.json()["error"]["message"]) == (503, "The request queue is full.")
@@ -108,13 +108,13 @@ def test_a_busy_server_refuses_a_flush_and_an_overflow_and_obeys_an_abort(narrow
     assert narrow.load()["cached_tokens"] == 0
 
 
-def test_a_client_that_does_not_read_stalls_nobody_and_its_events_merge(server, valve):
+def test_a_client_that_does_not_read_stalls_nobody_and_its_events_merge(server, forward_hook):
     """Each event of /generate repeats all so far, so these thousand would come to over 100 MB."""
-    valve.delay = 0.001
+    forward_hook.delay = 0.001
     body = body_for("/generate", max_tokens=1000, ignore_eos=True) | {"return_logprob": True, "top_logprobs_num": 10}
     with server.stream("POST", "/generate", json=body | {"stream": True}) as unread:
         assert whole(server, "/generate", max_tokens=5, ignore_eos=True)[2] == 5
-        wait_until(lambda: valve.steps >= 1000 and not server.load()["running"], seconds=120)
+        wait_until(lambda: forward_hook.steps >= 1000 and not server.load()["running"], seconds=120)
         assert server.load()["used_tokens"] == 0
         received = unread.read()
     assert len(received) < 16 << 20  # the kernel's own buffers hold several
@@ -122,40 +122,40 @@ def test_a_client_that_does_not_read_stalls_nobody_and_its_events_merge(server, 
 
 
 @pytest.mark.parametrize(("fault", "message"), [("raises", "the device is on fire"), ("hangs", "hangs")])
-def test_when_a_step_fails_waiting_clients_hear_why_and_health_turns_503(tiny_llama, valve, fault, message):
+def test_when_a_step_fails_waiting_clients_hear_why_and_health_turns_503(tiny_llama, forward_hook, fault, message):
     with serve_in_process(tiny_llama, watchdog_timeout=2) as server, ThreadPoolExecutor() as pool:
-        valve.delay = 0.01
+        forward_hook.delay = 0.01
         plain = pool.submit(server.post, "/generate", json=body_for("/generate", **LONG))
         stream = pool.submit(server.events, "/v1/completions", **body_for("/v1/completions", **LONG))
         wait_until(lambda: server.load()["running"] == 2)
-        steps = valve.steps
-        wait_until(lambda: valve.steps > steps + 3)
+        steps = forward_hook.steps
+        wait_until(lambda: forward_hook.steps > steps + 3)
         if fault == "raises":
-            valve.error = RuntimeError(message)
+            forward_hook.error = RuntimeError(message)
         else:
-            valve.open.clear()
+            forward_hook.open.clear()
 
         assert plain.result().status_code == 503 and message in plain.result().text
         assert message in stream.result()[-1]["error"]["message"]
         assert server.get("/health").status_code == 503
-        valve.open.set()
+        forward_hook.open.set()
 
 
-def test_a_prefill_longer_than_the_watchdogs_patience_stays_healthy(tiny_llama, valve):
+def test_a_prefill_longer_than_the_watchdogs_patience_stays_healthy(tiny_llama, forward_hook):
     with (
         serve_in_process(tiny_llama, watchdog_timeout=2, chunked_prefill_size=16) as server,
         ThreadPoolExecutor() as pool,
     ):
-        valve.delay = 0.1
+        forward_hook.delay = 0.1
         call = pool.submit(whole, server, "/generate", prompt=[1] * 480, max_tokens=1)
-        wait_until(lambda: valve.steps > 25)
+        wait_until(lambda: forward_hook.steps > 25)
         assert server.get("/health").status_code == 200
         assert call.result()[2] == 1
 
 
-def test_the_queue_is_capped_when_pages_and_not_slots_are_what_is_short(tiny_llama, valve):
+def test_the_queue_is_capped_when_pages_and_not_slots_are_what_is_short(tiny_llama, forward_hook):
     with serve_in_process(tiny_llama, max_total_tokens=600, max_queued_requests=1) as server:
-        valve.delay = 0.01
+        forward_hook.delay = 0.01
         first, second = (body_for("/generate", [token] * 300, 280, ignore_eos=True) for token in (1, 2))
         with send_and_hold(server, "/generate", first), send_and_hold(server, "/generate", second):
             wait_until(lambda: server.load().items() >= {"running": 1, "waiting": 1}.items())

@@ -280,8 +280,8 @@ def test_a_full_queue_says_when_to_try_again_and_keeps_those_who_wait(capped, ro
             assert "queue is full" in response.text
     finally:
         capped.ask("/continue_generation")
-    first, crowd = (json.load(each.getresponse()) for each in waiting)
-    assert (first["output_ids"], len(crowd)) == (undisturbed, 4095)
+    first, others = (json.load(each.getresponse()) for each in waiting)
+    assert (first["output_ids"], len(others)) == (undisturbed, 4095)
     assert len(capped.ask(CHAT, **body_for(CHAT, max_tokens=1, n=40))["choices"]) == 40
 
 

@@ -69,19 +69,19 @@ def test_the_counters_follow_the_requests_and_the_gauges_fall_to_zero(server):
     wait_until(lambda: scrape(server)["gen_throughput"] == 0)
 
 
-def test_a_busy_server_tells_its_load_alike_on_all_three_routes(server, valve):
-    valve.delay = 0.02
+def test_a_busy_server_tells_its_load_alike_on_all_three_routes(server, forward_hook):
+    forward_hook.delay = 0.02
     endless = BODY | {"sampling_params": greedy(900), "stream": True}
     with ThreadPoolExecutor() as pool:
         with server.stream("POST", "/generate", json=endless) as stream:
             next(lines := stream.iter_lines())
             pool.submit(server.ask, "/generate", **BODY)
-            wait_until(lambda: scrape(server)["num_queue_reqs"] == 1 and valve.steps > 20)
+            wait_until(lambda: scrape(server)["num_queue_reqs"] == 1 and forward_hook.steps > 20)
             busy, (short,), loads = scrape(server), server.get("/get_load").json(), server.get("/v1/loads").json()
             assert next(lines) == ""
         wait_until(lambda: scrape(server)["num_aborted_requests_total"] == 1)
     assert busy["num_running_reqs"] == 1 and busy["token_usage"] == busy["num_used_tokens"] / 4096 > 0
-    assert 0 < busy["gen_throughput"] <= 1 / valve.delay
+    assert 0 < busy["gen_throughput"] <= 1 / forward_hook.delay
     assert (short["num_reqs"], short["num_waiting_reqs"]) == (2, 1)
     (row,) = loads["loads"]
     assert (row["dp_rank"], row["num_running_reqs"], row["num_waiting_reqs"]) == (0, 1, 1)
@@ -92,25 +92,25 @@ def test_a_busy_server_tells_its_load_alike_on_all_three_routes(server, valve):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_requests_times_add_up_whether_or_not_it_streams(server, valve, stream):
-    valve.delay = 0.05
+def test_a_requests_times_add_up_whether_or_not_it_streams(server, forward_hook, stream):
+    forward_hook.delay = 0.05
     server.post("/generate", json=BODY | {"stream": stream, "sampling_params": greedy(7, n=2)}).raise_for_status()
     wait_until(lambda: scrape(server)["num_requests_total"] == 2)
     queue, first, between, whole = (
         scrape(server)[f"{name}_seconds_sum"]
         for name in ("queue_time", "time_to_first_token", "inter_token_latency", "e2e_request_latency")
     )
-    assert queue >= 7 * valve.delay  # the second sample waits for the only slot
-    assert first >= queue + 2 * valve.delay
-    assert between >= 10 * valve.delay
+    assert queue >= 7 * forward_hook.delay  # the second sample waits for the only slot
+    assert first >= queue + 2 * forward_hook.delay
+    assert between >= 10 * forward_hook.delay
     assert first + between <= whole
 
 
-def test_each_prompt_of_a_batch_is_timed_to_its_own_end(server, valve):
-    valve.delay = 0.02
+def test_each_prompt_of_a_batch_is_timed_to_its_own_end(server, forward_hook):
+    forward_hook.delay = 0.02
     short, long = server.ask("/generate", input_ids=[[1], [2]], sampling_params=[greedy(1), greedy(20)])
     seconds = [each["meta_info"]["e2e_latency"] for each in (short, long)]
-    assert seconds[1] - seconds[0] >= 10 * valve.delay
+    assert seconds[1] - seconds[0] >= 10 * forward_hook.delay
     wait_until(lambda: scrape(server)["e2e_request_latency_seconds_sum"] == pytest.approx(sum(seconds)))
 
 

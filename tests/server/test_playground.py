@@ -81,8 +81,8 @@ def test_only_the_pages_own_files_are_served_and_each_under_a_strict_policy(serv
         assert server.get(f"/playground/{name}").status_code == 404
 
 
-def test_a_reply_streams_in_and_the_next_request_carries_the_conversation(page, script, valve):
-    valve.delay = 0.01
+def test_a_reply_streams_in_and_the_next_request_carries_the_conversation(page, script, forward_hook):
+    forward_hook.delay = 0.01
     script.say("<think>Be brief.</think>Grüße,\n\n世界")
     page.set(system="Be kind.")
     page.ask("Hi" + Keys.SHIFT + Keys.ENTER + Keys.NULL + "there")
@@ -247,16 +247,16 @@ def test_a_sure_token_has_another_colour_than_a_guess_and_a_split_character_show
 
 
 @pytest.mark.slow
-def test_stop_keeps_what_has_come_and_frees_the_engine(page, gifted, script, valve):
+def test_stop_keeps_what_has_come_and_frees_the_engine(page, gifted, script, forward_hook):
     script.say("a" * 900)
-    valve.delay = 0.2
+    forward_hook.delay = 0.2
     page.send("Go")
     page.wait_for(".content", "aa")
     page.wait_for("#load", "1 running")
     wait_until(lambda: page.texts("#throughput b") != ["0"])
     page.press("#stop")
     wait_until(lambda: gifted.load()["running"] == 0)
-    assert valve.steps < 900 and page.texts(".error") == []
+    assert forward_hook.steps < 900 and page.texts(".error") == []
     assert re.fullmatch("a+", page.texts(".content")[0]) and page.texts(".summary")[0].startswith("Stopped")
 
 
@@ -276,12 +276,12 @@ def test_a_refused_message_returns_to_the_box_with_the_reason(page, script):
 
 
 @pytest.mark.slow
-def test_a_failure_in_the_middle_of_a_reply_is_shown_under_it(page, script, valve, monkeypatch):
+def test_a_failure_in_the_middle_of_a_reply_is_shown_under_it(page, script, forward_hook, monkeypatch):
     def fail(*_):
         raise RequestError(MARKUP, 500)
 
     script.say("a" * 900)
-    valve.delay = 0.2
+    forward_hook.delay = 0.2
     page.send("Go")
     page.wait_for(".content", "a")
     monkeypatch.setattr(RequestState, "_decode", fail)

@@ -46,15 +46,15 @@ def answer(server, path, body):
     return read_answer(path, response.content, body.get("stream"))
 
 
-def in_one_batch(server, valve, questions):
+def in_one_batch(server, forward_hook, questions):
     """No step runs until the server has read them all."""
     with ThreadPoolExecutor(len(questions)) as threads, requests_made() as requests:
-        valve.open.clear()
+        forward_hook.open.clear()
         try:
             answers = [threads.submit(answer, server, *question) for question in questions]
             wait_until(lambda: len(requests) == len(questions) or any(each.done() for each in answers))
         finally:
-            valve.open.set()
+            forward_hook.open.set()
         return [each.result() for each in answers]
 
 
@@ -74,7 +74,7 @@ def test_a_field_at_its_extreme_acts_on_every_route_as_it_is_defined(server, dra
         assert choice.text == expected, path
 
 
-def test_equal_seeds_agree_on_every_route_alone_and_under_load(server, valve):
+def test_equal_seeds_agree_on_every_route_alone_and_under_load(server, forward_hook):
     questions = [
         (path, body_for(path, seed=seed, max_tokens=12, temperature=1, logit_bias=LETTERS))
         for path in ROUTES + AGENT_ROUTES
@@ -82,19 +82,19 @@ def test_equal_seeds_agree_on_every_route_alone_and_under_load(server, valve):
     ]
     alone = [answer(server, *question) for question in questions]
     assert all(first == again != other for first, again, other in zip(*[iter(alone)] * 3, strict=True))
-    assert in_one_batch(server, valve, questions) == alone
+    assert in_one_batch(server, forward_hook, questions) == alone
 
 
-def test_a_greedy_request_has_the_same_bits_cold_warm_batched_and_in_chunks(server, drafting, valve):
+def test_a_greedy_request_has_the_same_bits_cold_warm_batched_and_in_chunks(server, drafting, forward_hook):
     own, *others = (
         (COMPLETE, body_for(COMPLETE, random_ids(70 + seed, seed), 16, temperature=0, logprobs=3)) for seed in range(16)
     )
     cold, warm = (answer(server, *own) for _ in range(2))
     assert server.post("/flush_cache?timeout=30").is_success
-    assert cold == warm == in_one_batch(server, valve, [own, *others])[0] == answer(drafting, *own)
+    assert cold == warm == in_one_batch(server, forward_hook, [own, *others])[0] == answer(drafting, *own)
 
 
-def test_requests_with_different_logprob_options_leave_each_other_alone(server, valve):
+def test_requests_with_different_logprob_options_leave_each_other_alone(server, forward_hook):
     plain = {"prompt": "one two", "max_tokens": 12, "seed": 1}
     questions = [
         (COMPLETE, body_for(COMPLETE, **plain)),
@@ -105,7 +105,7 @@ def test_requests_with_different_logprob_options_leave_each_other_alone(server, 
         (COMPLETE, body_for(COMPLETE, **plain, logprobs=2, regex="[ab]{20}")),
     ]
     alone = [answer(server, *question) for question in questions]
-    assert in_one_batch(server, valve, questions) == alone
+    assert in_one_batch(server, forward_hook, questions) == alone
 
 
 @pytest.mark.parametrize("stream", [False, True])

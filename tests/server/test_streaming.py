@@ -7,8 +7,8 @@ from tests.support.tiny import EOS
 
 
 @pytest.fixture(autouse=True)
-def one_token_at_a_time(valve):
-    valve.delay = 0.001
+def one_token_at_a_time(forward_hook):
+    forward_hook.delay = 0.001
 
 
 @every_route

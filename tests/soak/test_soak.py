@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.kv_cache.support import holds_nothing
-from tests.soak.crowd import Crowd, open_session
+from tests.soak.clients import Clients, open_session
 from tests.soak.questions import ADAPTER, GENERATE, POOL, make_questions
 from tests.support.engines import greedy, wait_until
 from tests.support.lora import save_full_adapter
@@ -50,16 +50,16 @@ async def soak(server, processes, questions, visits, rounds):
     """Returns how the visits ended, and each process's MiB after each round."""
     memory = {name: [] for name in processes}
     async with open_session(server.url) as session:
-        crowd = Crowd(session, questions)
-        alone = await crowd.ask_each_alone()
+        clients = Clients(session, questions)
+        alone = await clients.ask_each_alone()
         assert {choice.finish for answer in alone for choice in answer} >= {"stop", "length", "tool_calls"}
         for first in range(rounds):
-            await crowd.visit(range(first, visits, rounds), CLIENTS)
+            await clients.visit(range(first, visits, rounds), CLIENTS)
             wait_until(lambda: holds_nothing(server.load()))
             for name, process in processes.items():
                 memory[name].append(round(process.memory_info().rss / 2**20, 1))
             print(f"Round {first + 1} of {rounds}, in MiB:", {name: sizes[-1] for name, sizes in memory.items()})
-    return crowd.outcomes, memory
+    return clients.outcomes, memory
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ async def soak(server, processes, questions, visits, rounds):
         pytest.param("cuda", 150, 2_000, 6, id="cuda", marks=pytest.mark.gpu),
     ],
 )
-def test_under_a_crowd_answers_equal_solo_runs_and_no_page_or_memory_is_lost(
+def test_under_load_answers_equal_solo_runs_and_no_page_or_memory_is_lost(
     tiny_llama, tmp_path, monkeypatch, device, distinct, visits, rounds
 ):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # the front end and the clients need the other cores

@@ -16,7 +16,7 @@ SHARED = random_ids(32, seed=99)
 # One is so short that a key at position 0 would outweigh the rest. Others resume at the edge of a page.
 PROMPTS = [[5, 6], *(SHARED + random_ids(1 + 7 * index, seed=index) for index in range(4))]
 SAMPLING = [greedy(34, temperature=0.7 * (index % 2), sampling_seed=index) for index in range(len(PROMPTS))]
-CROWDED = {"chunked_prefill_size": 23, "max_total_tokens": 128, "max_running_requests": 5}
+SMALL_POOL = {"chunked_prefill_size": 23, "max_total_tokens": 128, "max_running_requests": 5}
 
 
 def sampler_for(sampling):
@@ -32,9 +32,9 @@ def sampler_for(sampling):
 @pytest.mark.parametrize("name", CASES)
 def test_drafts_equal_the_references_through_chunks_hits_and_preemption(name, device, tmp_path, proposals):
     flags, propose = CASES[name](tmp_path)
-    with open_engine(tmp_path, device=device, skip_server_warmup=True, **CROWDED) as engine:
+    with open_engine(tmp_path, device=device, skip_server_warmup=True, **SMALL_POOL) as engine:
         plain = engine.generate(None, SAMPLING, PROMPTS)
-    with open_engine(tmp_path, device=device, **CROWDED, **flags, speculative_num_steps=DEPTH) as engine:
+    with open_engine(tmp_path, device=device, **SMALL_POOL, **flags, speculative_num_steps=DEPTH) as engine:
         proposals.clear()
         replies = engine.generate(None, SAMPLING, PROMPTS)
         load = load_of(engine)

@@ -49,7 +49,7 @@ def wait_until(condition, seconds=30):
         time.sleep(0.01)
 
 
-class Valve:
+class ForwardHook:
     """Wraps the runner's forward pass, and can slow it, hold it or break it."""
 
     def __init__(self, monkeypatch):

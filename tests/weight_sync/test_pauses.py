@@ -35,11 +35,11 @@ def ask(engine, **fields):
     return engine.generate(None, greedy(TOKENS), PROMPT, return_logprob=True, **fields)
 
 
-def start(engine, threads, valve):
+def start(engine, threads, forward_hook):
     """A request that is well under way, and slow."""
-    valve.delay, steps = 0.01, valve.steps
+    forward_hook.delay, steps = 0.01, forward_hook.steps
     running = threads.submit(ask, engine)
-    wait_until(lambda: valve.steps > steps + 5)
+    wait_until(lambda: forward_hook.steps > steps + 5)
     return running
 
 
@@ -50,43 +50,43 @@ def errors(reply, model):
     return (torch.tensor([entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]) - expected).abs()
 
 
-def test_abort_returns_the_partial_output_with_its_logprobs_and_new_requests_wait(engine, threads, valve, old):
+def test_abort_returns_the_partial_output_with_its_logprobs_and_new_requests_wait(engine, threads, forward_hook, old):
     whole = ask(engine)
-    running = start(engine, threads, valve)
+    running = start(engine, threads, forward_hook)
     engine.pause_generation()
     partial = running.result(10)
     assert partial["meta_info"]["finish_reason"]["type"] == "abort"
     assert 0 < len(ids := partial["output_ids"]) < TOKENS and ids == whole["output_ids"][: len(ids)]
     assert errors(partial, old[1]).max() < 1e-3
 
-    valve.delay, steps = 0, valve.steps
+    forward_hook.delay, steps = 0, forward_hook.steps
     later, dropped = threads.submit(ask, engine), threads.submit(ask, engine, rid="dropped")
     wait_until(lambda: load_of(engine)["waiting"] == 2)
     engine.abort_request("dropped")
-    assert dropped.result(10)["output_ids"] == [] and valve.steps == steps
+    assert dropped.result(10)["output_ids"] == [] and forward_hook.steps == steps
     engine.continue_generation()
     assert later.result(10)["output_ids"] == whole["output_ids"]
 
 
 @pytest.mark.parametrize(("mode", "retractions"), [("retract", 1), ("in_place", 0)])
-def test_a_paused_request_goes_on_as_if_nothing_had_happened(engine, threads, valve, mode, retractions):
+def test_a_paused_request_goes_on_as_if_nothing_had_happened(engine, threads, forward_hook, mode, retractions):
     whole = ask(engine)
-    running = start(engine, threads, valve)
+    running = start(engine, threads, forward_hook)
     engine.pause_generation(mode)
-    valve.delay, steps = 0, valve.steps
+    forward_hook.delay, steps = 0, forward_hook.steps
     assert (load_of(engine)["used_tokens"] == 0) == engine.flush_cache().success == (mode == "retract")
     time.sleep(0.1)
-    assert valve.steps == steps and not running.done()
+    assert forward_hook.steps == steps and not running.done()
     engine.continue_generation()
     meta = running.result(10)["meta_info"]
     assert meta["output_token_logprobs"] == whole["meta_info"]["output_token_logprobs"]
     assert meta["num_retractions"] == retractions
 
 
-def test_a_retracted_request_goes_on_wholly_under_the_new_weights(engine, threads, valve, old, new):
-    running = start(engine, threads, valve)
+def test_a_retracted_request_goes_on_wholly_under_the_new_weights(engine, threads, forward_hook, old, new):
+    running = start(engine, threads, forward_hook)
     engine.pause_generation("retract")
-    valve.delay = 0
+    forward_hook.delay = 0
     engine.release_memory_occupation()
     engine.resume_memory_occupation()
     engine.continue_generation()  # it waits for the weights all the same
@@ -97,15 +97,15 @@ def test_a_retracted_request_goes_on_wholly_under_the_new_weights(engine, thread
     assert reply["meta_info"]["weight_version"] == "1"
 
 
-def test_a_retracted_requests_image_is_encoded_again_by_the_new_encoder(tmp_path, threads, valve):
+def test_a_retracted_requests_image_is_encoded_again_by_the_new_encoder(tmp_path, threads, forward_hook):
     reference = CASES["qwen2_vl"](tmp_path)
     text, images = f"{reference.marker}What is this?", [picture(70, 41)]
     with open_engine(tmp_path) as engine:
-        valve.delay, steps = 0.01, valve.steps
+        forward_hook.delay, steps = 0.01, forward_hook.steps
         running = threads.submit(vision.ask, engine, text, images, reference.vocab, TOKENS)
-        wait_until(lambda: valve.steps > steps + 5)
+        wait_until(lambda: forward_hook.steps > steps + 5)
         engine.pause_generation("retract")
-        valve.delay, reference.model = 0, retrained(reference.model)
+        forward_hook.delay, reference.model = 0, retrained(reference.model)
         assert_done(engine.update_weights_from_tensor(reference.model.state_dict()))
         engine.continue_generation()
         reply, logprobs = running.result(60)
@@ -133,10 +133,10 @@ def test_the_image_of_a_pending_request_is_encoded_again_too(tmp_path, threads, 
     torch.testing.assert_close(logprobs, reference.logprobs(text, images, reply["output_ids"])[1], atol=1e-3, rtol=0)
 
 
-def test_the_old_pages_of_a_request_paused_in_place_serve_no_other(engine, threads, valve, new):
-    running = start(engine, threads, valve)
+def test_the_old_pages_of_a_request_paused_in_place_serve_no_other(engine, threads, forward_hook, new):
+    running = start(engine, threads, forward_hook)
     engine.pause_generation("in_place")
-    valve.delay = 0
+    forward_hook.delay = 0
     with pytest.raises(RequestError, match="while requests run"):
         engine.release_memory_occupation()
     assert_done(engine.update_weights_from_disk(new[0]))
@@ -145,23 +145,23 @@ def test_the_old_pages_of_a_request_paused_in_place_serve_no_other(engine, threa
     assert errors(ask(engine), new[1]).max() < 1e-3
 
 
-def test_an_update_waits_for_running_requests_and_later_ones_wait_for_it(engine, threads, valve, old, new):
-    running = start(engine, threads, valve)
-    valve.open.clear()
+def test_an_update_waits_for_running_requests_and_later_ones_wait_for_it(engine, threads, forward_hook, old, new):
+    running = start(engine, threads, forward_hook)
+    forward_hook.open.clear()
     update = threads.submit(engine.update_weights_from_disk, new[0], weight_version="1")
     wait_until(lambda: engine._frontend.control.pending)
     later = threads.submit(ask, engine)
     wait_until(lambda: len(engine._frontend._active) == 2)
-    valve.delay = 0
-    valve.open.set()
+    forward_hook.delay = 0
+    forward_hook.open.set()
     assert_done(update.result(10))
     for request, model, version in ((running, old[1], "default"), (later, new[1], "1")):
         assert len(errors(reply := request.result(10), model)) == TOKENS and errors(reply, model).max() < 1e-3
         assert reply["meta_info"]["weight_version"] == version
 
 
-def test_an_update_can_abort_all_requests_in_place_of_waiting(engine, threads, valve, new):
-    running = start(engine, threads, valve)
+def test_an_update_can_abort_all_requests_in_place_of_waiting(engine, threads, forward_hook, new):
+    running = start(engine, threads, forward_hook)
     assert_done(engine.update_weights_from_disk(new[0], abort_all_requests=True, weight_version="1"))
     meta = running.result(10)["meta_info"]
     assert (meta["finish_reason"]["type"], meta["weight_version"]) == ("abort", "default")
@@ -179,8 +179,10 @@ def test_no_request_sees_only_some_of_the_updates_between_begin_and_end(engine, 
 
 
 @pytest.mark.parametrize("mode", ["retract", "in_place"])
-def test_a_request_aborted_after_an_update_carries_the_version_of_its_tokens(engine, threads, valve, old, new, mode):
-    running = start(engine, threads, valve)
+def test_a_request_aborted_after_an_update_carries_the_version_of_its_tokens(
+    engine, threads, forward_hook, old, new, mode
+):
+    running = start(engine, threads, forward_hook)
     engine.pause_generation(mode)
     assert_done(engine.update_weights_from_disk(new[0], weight_version="1"))
     engine.abort_request(abort_all=True)

@@ -10,7 +10,7 @@ from headrace.runner import build
 from headrace.runner.memory import GIB, Memory
 from tests.models.lora.test_peft import assert_batch_equals
 from tests.server.samples import LEAST, POOLING
-from tests.support.engines import DEVICES, Valve, greedy, load_of, open_engine, wait_until
+from tests.support.engines import DEVICES, ForwardHook, greedy, load_of, open_engine, wait_until
 from tests.support.lora import save_adapter
 from tests.support.servers import command, serve_as_users_do, serve_in_process
 from tests.support.tiny import random_ids, reference_logprobs, save_tiny
@@ -48,13 +48,13 @@ def test_cached_pages_follow_an_adapters_content_and_not_its_name(loras):
 
 
 def test_a_running_request_keeps_its_adapter_while_the_name_is_given_to_another(loras, monkeypatch):
-    valve = Valve(monkeypatch)
+    forward_hook = ForwardHook(monkeypatch)
     with open_engine(loras.folder, lora_paths=loras.paths("a"), max_device_loras=1) as engine:
-        valve.delay = 0.01
+        forward_hook.delay = 0.01
         stream = engine.generate(None, greedy(400), PROMPT, lora_path="a", return_logprob=True, stream=True)
         assert engine.unload_lora_adapter("a").success and engine.load_lora_adapter("a", loras.folder / "b").success
         assert engine.get_server_info()["internal_states"][0]["running"] == 1
-        valve.delay = 0
+        forward_hook.delay = 0
         assert_follows(
             engine.generate(None, greedy(4), PROMPT, lora_path="a", return_logprob=True), loras.references["b"]
         )

@@ -286,8 +286,8 @@ def test_a_wrong_key_is_an_authentication_error(server):
     assert refusal.value.body["error"]["type"] == "authentication_error"
 
 
-def test_a_failure_in_mid_stream_raises_in_the_client(anthropic, valve, monkeypatch):
-    valve.delay = 0.01
+def test_a_failure_in_mid_stream_raises_in_the_client(anthropic, forward_hook, monkeypatch):
+    forward_hook.delay = 0.01
     stream = anthropic.messages.create(**ASKING, stream=True, extra_body={"ignore_eos": True})
     fail_from_now_on(monkeypatch)
     with pytest.raises(APIStatusError) as failure:

@@ -306,8 +306,8 @@ def test_what_cannot_be_honoured_is_refused_by_name_before_the_stream_begins(ope
     assert named in refusal.value.body["message"]
 
 
-def test_a_failure_in_mid_stream_raises_in_the_client(openai, valve, monkeypatch):
-    valve.delay = 0.01
+def test_a_failure_in_mid_stream_raises_in_the_client(openai, forward_hook, monkeypatch):
+    forward_hook.delay = 0.01
     stream = openai.responses.create(model="m", input="Hi", stream=True, extra_body={"ignore_eos": True})
     fail_from_now_on(monkeypatch)
     with pytest.raises(APIError, match="on fire"):

@@ -50,7 +50,7 @@ def server(tiny_llama, tmp_path_factory):
 
 
 @pytest.fixture
-def ask(openai, valve):
+def ask(openai, forward_hook):
     """Asks whole and streamed, checks that the two agree, and returns (reasoning, content, calls, finish reason)."""
 
     def ask(messages=HI, extra=None, **options):
@@ -62,13 +62,13 @@ def ask(openai, valve):
             "max_tokens": 900,
             **options,
         }
-        valve.delay = 0
+        forward_hook.delay = 0
         [choice] = openai.chat.completions.create(**options).choices
         message = choice.message
         calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
         whole = (message.reasoning_content or "", message.content or "", calls, choice.finish_reason)
 
-        valve.delay = 0.0003
+        forward_hook.delay = 0.0003
         choices = [chunk.choices[0] for chunk in openai.chat.completions.create(**options, stream=True)]
         deltas = [each.delta for each in choices]
         parts = [part for delta in deltas for part in delta.tool_calls or ()]
@@ -127,7 +127,7 @@ def test_the_state_of_reasoning_is_read_from_the_prompt(ask, script, variables, 
     assert (reasoning.strip(), content.strip()) == tuple(text.strip() for text in cut_short)
 
 
-def test_reasoning_is_counted_and_can_be_held_back_left_in_or_limited(openai, ask, script, valve):
+def test_reasoning_is_counted_and_can_be_held_back_left_in_or_limited(openai, ask, script, forward_hook):
     script.say("abcdefghij</think>Yes")
     opened = {"chat_template_kwargs": {"opened": True}}
     reply = openai.chat.completions.create(model="m", messages=HI, extra_body=opened | {"return_meta_info": True})
@@ -136,7 +136,7 @@ def test_reasoning_is_counted_and_can_be_held_back_left_in_or_limited(openai, as
         == reply.choices[0].meta_info["reasoning_tokens"]
         == reply.usage.completion_tokens - 4
     )
-    valve.delay = 0.002
+    forward_hook.delay = 0.002
     chunks = openai.chat.completions.create(
         model="m", messages=HI, stream=True, extra_body=opened | {"stream_reasoning": False}
     )

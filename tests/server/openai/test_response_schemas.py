@@ -37,9 +37,9 @@ def post(server, schema, path=CHAT, strict=False, **fields):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("path", ROUTES)
-def test_an_invalid_reply_is_an_error_and_never_a_success(server, script, valve, path, stream):
+def test_an_invalid_reply_is_an_error_and_never_a_success(server, script, forward_hook, path, stream):
     successes = ['"finish_reason":"stop"', '"type":"stop"', '"status":"completed"', '"stop_reason":"end_turn"']
-    valve.delay = 0.001
+    forward_hook.delay = 0.001
     script.say("[1, 2, 3]")
     valid = post(server, SET, path, stream=stream)
     assert valid.status_code == 200 and any(each in valid.text for each in successes)

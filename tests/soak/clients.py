@@ -19,7 +19,7 @@ class QueueFull(Exception):
     pass
 
 
-class Crowd:
+class Clients:
     """A visit is one request. What it does follows from its number, and only its timing differs between runs."""
 
     def __init__(self, session, questions):

@@ -1,4 +1,4 @@
-"""A test rig: the real engine loop and scheduler over the fake runner."""
+"""A test harness: the real engine loop and scheduler over the fake runner."""
 
 from array import array
 from collections import defaultdict
@@ -34,7 +34,7 @@ def submit(request_id, prompt, new_tokens=1, **fields):
     )
 
 
-class Rig:
+class Harness:
     """The real loop and scheduler over the fake runner. Page ownership is audited after every step."""
 
     def __init__(
