@@ -89,13 +89,16 @@ def _read(
     fresh, token_stride, head_stride, kept, width = source
     origin, start, end, token, offset, page, before = chunk
     fresh += token * token_stride + key_head * head_stride
-    own = kept + ((page * SIZES.key_heads + key_head) * SIZES.page + offset) * width
-    earlier = (
-        kept + ((before * SIZES.key_heads + key_head) * SIZES.page + (offset + SIZES.page - 1) % SIZES.page) * width
-    )
-    cached = tl.where(tokens < 0, earlier + (tokens + 1) * width, own + tokens * width) + columns
+    own = ((page * SIZES.key_heads + key_head) * SIZES.page + offset) * width
+    earlier = ((before * SIZES.key_heads + key_head) * SIZES.page + (offset + SIZES.page - 1) % SIZES.page) * width
+    cached = kept + tl.where(tokens < 0, earlier + (tokens + 1) * width, own + tokens * width) + columns
     inside &= (tokens >= origin) & (tokens < end)
-    found = tl.load(tl.where(tokens < start, cached, fresh + tokens * token_stride + columns), inside, 0.0)
+    is_cached, in_batch = tokens < start, fresh + tokens * token_stride + columns
+    if tl.target_info.is_cuda():
+        found = tl.load(tl.where(is_cached, cached, in_batch), inside, 0.0)
+    else:  # AMD's compiler cannot select between pointers into two tensors
+        found = tl.where(is_cached, tl.load(cached, inside & is_cached), tl.load(in_batch, inside & ~is_cached))
+        found = tl.where(inside, found, 0.0).to(kept.dtype.element_ty)
     return found, cached, inside & (tokens >= start) & (page != NULL_PAGE)
 
 
