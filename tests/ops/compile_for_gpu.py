@@ -50,10 +50,22 @@ from headrace.ops.custom.gated_delta import DeltaRule, GatedDeltaOps
 from headrace.ops.custom.hyper_connections import HyperConnectionOps, Mixing
 from headrace.ops.custom.sparse_attention import SparseAttentionOps
 
+AMD = "gfx942"
+GPUS = {
+    80: (108, 163 << 10),  # A100
+    89: (128, 99 << 10),  # RTX 4090
+    90: (132, 227 << 10),  # H100
+    100: (148, 227 << 10),  # B200
+    120: (170, 99 << 10),  # RTX 5090
+    AMD: (304, 64 << 10),  # MI300X
+}
+"""SMs, and the shared memory that a block may have."""
+MOST_THREADS, TENSOR_MEMORY_COLUMNS = 1024, 512
+
 
 class AbsentDriver:
-    def __init__(self, capability):
-        self.target = GPUTarget("cuda", capability, 32)
+    def __init__(self, arch):
+        self.target = GPUTarget("hip", arch, 64) if arch == AMD else GPUTarget("cuda", arch, 32)
 
     def get_current_target(self):
         return self.target
@@ -63,10 +75,6 @@ class AbsentDriver:
 
     def get_current_stream(self, device):
         return 0
-
-
-GPUS = {80: (108, 163 << 10), 89: (128, 99 << 10), 90: (132, 227 << 10)}
-"""SMs, and the shared memory that a block may have, by NVIDIA's tables: A100, RTX 4090 and H100."""
 
 
 INDICES = torch.zeros(64, dtype=torch.int64)
@@ -191,13 +199,15 @@ def launch_lora(ops):
         ops.experts(values(tokens, 512), routes, experts, values(tokens, 512))
 
 
-def main(capability, beyond_dense):
-    triton.runtime.driver.set_active(AbsentDriver(capability))
+def main(arch, beyond_dense):
+    triton.runtime.driver.set_active(driver := AbsentDriver(arch))
     shared_memory = {}
 
     def compile_only(kernel, grid):
         def launch(*arguments, **options):
             compiled = kernel.warmup(*arguments, grid=grid, **options)
+            assert options.get("num_warps", 4) * driver.target.warp_size <= MOST_THREADS, compiled.name
+            assert (getattr(compiled.metadata, "tmem_size", None) or 0) <= TENSOR_MEMORY_COLUMNS, compiled.name
             shared_memory[compiled.name] = max(
                 compiled.metadata.shared / gpu.shared_bytes, shared_memory.get(compiled.name, 0)
             )
@@ -206,7 +216,7 @@ def main(capability, beyond_dense):
 
     JITFunction.__getitem__ = compile_only
     cpu = torch.device("cpu")
-    gpu = Gpu(cpu, *GPUS[capability], hopper=capability >= 90, tma=capability >= 90)
+    gpu = Gpu(cpu, *GPUS[arch], hopper=arch in (90, 100, 120), tma=arch in (90, 100), amd=arch == AMD)
     if beyond_dense:
         launch_moe_mla_quantized(CudaOps(cpu, torch.bfloat16, gpu=gpu))
         launch_compressed_kv(CudaOps(cpu, torch.bfloat16, gpu=gpu))

@@ -10,6 +10,7 @@ import pytest
 
 pytest.importorskip("triton")
 KERNELS = {"decode_attention_kernel", "prefill_attention_kernel", "cascade_attention_kernel", "matmul_kernel"}
+ARCHS = [80, 89, 90, 100, 120, "gfx942"]
 EAGLE3 = {"speculative_algorithm": "EAGLE3", "speculative_num_steps": 4}
 
 
@@ -24,17 +25,17 @@ def test_the_triton_kernels_pass_the_compilers_front_end():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [90, 80, 89])
-def test_the_triton_kernels_compile_and_fit_in_shared_memory(capability):
-    needed = run_without_interpreter("compile_for_gpu", [capability, False])
-    assert needed.keys() > KERNELS and ("gated_kernel" in needed) == (capability == 90)
+@pytest.mark.parametrize("arch", ARCHS)
+def test_the_triton_kernels_compile_and_fit_in_shared_memory(arch):
+    needed = run_without_interpreter("compile_for_gpu", [arch, False])
+    assert needed.keys() > KERNELS and ("gated_kernel" in needed) == (arch in (90, 100))
     assert max(needed.values()) <= 1
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [90, 80, 89])
-def test_the_kernels_for_moe_mla_and_quantization_compile_and_fit_too(capability):
-    needed = run_without_interpreter("compile_for_gpu", [capability, True])
+@pytest.mark.parametrize("arch", ARCHS)
+def test_the_kernels_for_moe_mla_and_quantization_compile_and_fit_too(arch):
+    needed = run_without_interpreter("compile_for_gpu", [arch, True])
     assert needed.keys() > KERNELS | {"route_kernel", "expert_gemv_kernel", "expert_matmul_kernel", "by_head_kernel"}
     assert needed.keys() > {"lora_shrink_kernel", "lora_expand_kernel"}
     assert max(needed.values()) <= 1
