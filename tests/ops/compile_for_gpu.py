@@ -216,7 +216,8 @@ def main(arch, beyond_dense):
 
     JITFunction.__getitem__ = compile_only
     cpu = torch.device("cpu")
-    gpu = Gpu(cpu, *GPUS[arch], hopper=arch in (90, 100, 120), tma=arch in (90, 100), amd=arch == AMD)
+    features = {"hopper": arch in (90, 100, 120), "tma": arch in (90, 100), "blackwell": arch in (100, 120)}
+    gpu = Gpu(cpu, *GPUS[arch], **features, amd=arch == AMD)
     if beyond_dense:
         launch_moe_mla_quantized(CudaOps(cpu, torch.bfloat16, gpu=gpu))
         launch_compressed_kv(CudaOps(cpu, torch.bfloat16, gpu=gpu))

@@ -18,6 +18,7 @@ class Gpu(NamedTuple):
     name: str = "interpreter"
     wgmma: bool = False  # it is an sm_90, and the kernels in `hopper` can be compiled for it
     amd: bool = False
+    blackwell: bool = False  # or later
 
     @property
     def most_warps(self) -> int:
@@ -39,7 +40,8 @@ def describe(device: torch.device) -> Gpu:
     hopper = not amd and properties.major >= 9
     tma = hopper and shared_bytes >= 227 << 10
     wgmma = hopper and properties.major == 9 and nvrtc.is_available()
-    return Gpu(device, properties.multi_processor_count, shared_bytes, hopper, tma, properties.name, wgmma, amd)
+    num_sms, blackwell = properties.multi_processor_count, hopper and properties.major >= 10
+    return Gpu(device, num_sms, shared_bytes, hopper, tma, properties.name, wgmma, amd, blackwell)
 
 
 def next_power_of_two(size: int) -> int:

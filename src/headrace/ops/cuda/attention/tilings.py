@@ -44,7 +44,9 @@ def choose_tilings(
     if batch_invariant:  # one tile for all, since the order of a row's sums follows from the tile's layout
         tiling = (mla or Tiling(max(side, padded(heads.group)), side, warps))._replace(budget=budget)
         return Tilings(tiling, tiling, tiling)
-    square = Tiling(64, 64, warps) if mla and gpu.tma else Tiling(side, side, warps)
+    square = Tiling(side, side, warps)
+    if mla and gpu.tma:  # on Blackwell, Triton takes more shared memory for the same tile
+        square = Tiling(64, 32 if gpu.blackwell else 64, warps)
     # Two such programs just fit an SM's registers, so one multiplies while the other takes its softmax.
     paired = Tiling(128, 64, warps=8, registers=128) if gpu.hopper and (side, itemsize) == (64, 2) else None
     # Where reading is the cost, small blocks and a deep pipeline keep the most reads in flight.
