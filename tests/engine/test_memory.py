@@ -63,9 +63,9 @@ def test_a_prompt_with_the_most_images_fits_unless_the_context_needs_their_memor
         return planned
 
     def pages(images):
-        features = MultiModalEmbeds(vectors=b"", cross_attn_length=rows, padding=0)
+        embeds = MultiModalEmbeds(vectors=b"", cross_attn_length=rows, padding=0)
         places = [(5 + 9 * turn).to_bytes(4, "little") for turn in range(images)]
-        media = [MultiModalItem(at, "image", at, None, features=features) for at in places]
+        media = [MultiModalItem(at, "image", at, None, embeds=embeds) for at in places]
         return EncoderLayout.of(media, 16).sequences[-1].pages.stop
 
     assert limits(76).cross_pages >= pages(64) and limits(76).context == 131072
