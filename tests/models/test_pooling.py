@@ -198,7 +198,9 @@ def test_a_cross_encoder_scores_pairs_as_transformers_does(tmp_path, model_type,
 
 
 @pytest.mark.parametrize(
-    "said", [{"is_causal": False}, {"auto_map": {"AutoModel": "modeling_qwen.Qwen2Model"}}], ids=str
+    "said",
+    [{"is_causal": False}, *({"auto_map": {"AutoModel": f"{repo}modeling_qwen.Qwen2Model"}} for repo in ("", "a/b--"))],
+    ids=str,
 )
 def test_a_decoder_is_bidirectional_if_its_config_says_so(tmp_path, said):
     model, tokenizer = save_pooling(tmp_path, "qwen2", max_position_embeddings=200)

@@ -82,10 +82,14 @@ def info_for(*names: object) -> ModelInfo:
     return msgspec.convert(fields, ModelInfo)
 
 
+def auto_model_info(auto_map: dict[str, Any] | None) -> ModelInfo:
+    """Of the checkpoint's own `AutoModel` class, whose name may follow a repository's and "--"."""
+    return info_for(str((auto_map or {}).get("AutoModel")).rpartition("--")[2])
+
+
 def named_architecture(config: dict[str, Any]) -> Any:
     """The architecture's name, usually the first that the config lists; None if it lists none."""
-    code = str((config.get("auto_map") or {}).get("AutoModel")).rpartition("--")[2]  # a repository may come first
-    return info_for(code).architecture or next(iter(config.get("architectures") or ()), None)
+    return auto_model_info(config.get("auto_map")).architecture or next(iter(config.get("architectures") or ()), None)
 
 
 def named_chat_template(name: str | None) -> str | None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import msgspec
 from msgspec import Meta, Struct, structs
 
-from headrace.config.model_info import info_for
+from headrace.config.model_info import auto_model_info
 from headrace.errors import StartupError
 from headrace.layers import Rope, Rotary
 from headrace.ops import Activation
@@ -73,7 +73,7 @@ class DecoderConfig(Struct, frozen=True, kw_only=True):
     def bidirectional(self) -> bool:
         """Whether attention is non-causal. Some models say so only through their `auto_map`."""
         if self.is_causal is None:
-            return info_for((self.auto_map or {}).get("AutoModel")).bidirectional
+            return auto_model_info(self.auto_map).bidirectional
         return not self.is_causal
 
     @property
