@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from the tables of docs/performance.md that give a multiple of a peer's speed, as (**1.23**).
+"""Draws docs/images/speed.svg from docs/performance.md's multiples of a peer's speed, written as (**1.23**).
 
 python benchmarks/chart.py
 """
@@ -51,7 +51,7 @@ def main() -> None:
         top += ROW * (len(table) + 1)
     style = f'font-family="sans-serif" font-size="12" fill="{TEXT}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {LABELS + 6 * COLUMN} {top}" {style}>'
-    (DOCS / "speed.svg").write_text("\n".join([opening, *lines, "</svg>\n"]), "utf-8")
+    (DOCS / "images/speed.svg").write_text("\n".join([opening, *lines, "</svg>\n"]), "utf-8")
 
 
 if __name__ == "__main__":

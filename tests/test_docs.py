@@ -14,7 +14,7 @@ from headrace.models import registry
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src/headrace"
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*\*?")
 OTHER_PROGRAMS = {"ray": ["--generate"], "benchmarks/routing.py": ["--workers", "--conversations"]}
 

@@ -9,7 +9,7 @@ import torch
 
 from headrace.ops import Ops, Quantized, ReferenceOps
 from headrace.ops.cpu import CpuOps
-from tests.ops import neon
+from tests.ops.cpu import neon
 from tests.support.c_kernels import build_once
 from tests.support.rotation import slow_when
 
@@ -82,7 +82,7 @@ def make_ops(kind, dtype):
         pytest.skip("the kernels run on the GPU instead")
     pytest.importorskip("triton")
     from headrace.ops.cuda import CudaOps
-    from tests.ops.interpreter import skip_needless_work
+    from tests.ops.cuda.interpreter import skip_needless_work
 
     skip_needless_work()
     return CudaOps(CPU if interpreted else torch.device("cuda"), dtype, batch_invariant=kind.endswith("invariant"))
@@ -121,7 +121,7 @@ def batch_invariant(kernels, monkeypatch):
     if not kernels.ops.batch_invariant:
         pytest.skip("these kernels are not batch-invariant")
     if kernels.interpreted:
-        from tests.ops.interpreter import add_products_in_order
+        from tests.ops.cuda.interpreter import add_products_in_order
 
         add_products_in_order(monkeypatch)
 

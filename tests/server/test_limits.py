@@ -189,7 +189,7 @@ COSTLY = frozenset({"values", "past arguments", "text characters", "detokenize"}
 
 
 def test_the_manual_states_each_limit_as_the_code_has_it():
-    table = re.findall(r"(?m)^\| (.+) \| ([\d,]+) ?(Ki|Mi|Gi)? \| \d{3} \|$", Path("docs/limits.md").read_text())
+    table = re.findall(r"(?m)^\| (.+) \| ([\d,]+) ?(Ki|Mi|Gi)? \| \d{3} \|$", Path("docs/deploy/limits.md").read_text())
     assert len(table) == len(STATED)
     for (row, number, unit), (start, value) in zip(table, STATED.items(), strict=True):
         assert row.startswith(start)

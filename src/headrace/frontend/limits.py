@@ -1,4 +1,4 @@
-"""Request size limits. docs/limits.md lists all of them, and a test keeps the two in agreement."""
+"""Request size limits. docs/deploy/limits.md lists all of them, and a test keeps the two in agreement."""
 
 from headrace.errors import RequestError
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import triton.compiler
 from triton._C.libtriton import ir
 
-from tests.ops.compile_for_gpu import main
+from tests.ops.cuda.compile_for_gpu import main
 
 
 def lower(source, target, options):

@@ -14,11 +14,11 @@ import triton
 from headrace.ops import Ops
 from headrace.ops.cuda import CudaOps
 from headrace.ops.cuda.gpu import Gpu
-from tests.ops.compile_for_gpu import GPUS, AbsentDriver
+from tests.ops.cuda.compile_for_gpu import GPUS, AbsentDriver
 from tests.support.engines import greedy, open_engine
 from tests.support.tiny import random_ids
 
-SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
+SHAPES = Path(__file__).parents[3] / "benchmarks/shapes"
 SMALLER = {"num_hidden_layers": 2, "vocab_size": 16384, "n_routed_experts": 16, "moe_intermediate_size": 128}
 SMALLER |= {"full_attention_interval": 2}
 FLAGS = {

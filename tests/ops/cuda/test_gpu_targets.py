@@ -15,9 +15,9 @@ EAGLE3 = {"speculative_algorithm": "EAGLE3", "speculative_num_steps": 4}
 
 
 def run_without_interpreter(script, argument):
-    command = [sys.executable, "-m", f"tests.ops.{script}", json.dumps(argument)]
+    command = [sys.executable, "-m", f"tests.ops.cuda.{script}", json.dumps(argument)]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-    return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]).splitlines()[-1])
+    return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[3]).splitlines()[-1])
 
 
 def test_the_triton_kernels_pass_the_compilers_front_end():
