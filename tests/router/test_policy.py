@@ -47,3 +47,11 @@ def test_the_least_recently_used_prefix_is_forgotten(monkeypatch):
     for seed in ("kept", "lost", "kept", "new"):
         policy.choose(text(640, seed), {"a": 0})
     assert [policy.choose(text(640, seed), {"a": 1, "b": 0}) for seed in ("kept", "lost")] == ["a", "b"]
+
+
+def test_a_prompt_is_forgotten_from_its_end(monkeypatch):
+    monkeypatch.setattr(policies, "MAX_BLOCKS", 15)
+    policy = CacheAware(Balance())
+    for seed in ("old", "new"):
+        policy.choose(text(640, seed), {"a": 0})  # 10 blocks
+    assert policy.choose(text(640, "old"), {"a": 1, "b": 0}) == "a"

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from headrace import RequestError
-from headrace.ops import ReferenceOps
+from headrace.ops import Ops, ReferenceOps
 from headrace.ops.allocations import DeviceBlock
 from tests.multimodal.families import CASES
 from tests.speculative import heads
@@ -189,6 +189,18 @@ def test_a_release_of_the_cache_alone_asks_for_no_weights(old):
         engine.release_memory_occupation(["kv_cache", "cuda_graph"])
         engine.resume_memory_occupation()
         assert_serves(engine, old[1])
+
+
+def test_a_release_drops_the_graphs_whatever_its_tags(old, monkeypatch):
+    """On a GPU, a graph that was kept would replay on the addresses of freed memory."""
+    drops = []
+    monkeypatch.setattr(Ops, "drop_graphs", lambda ops: drops.append(ops))
+    with open_engine(old[0], enable_weights_cpu_backup=True) as engine:
+        for tag in ("kv_cache", "weights", "cuda_graph"):
+            drops.clear()
+            engine.release_memory_occupation([tag])
+            assert drops, tag
+            engine.resume_memory_occupation([tag])
 
 
 def test_an_mtp_layer_that_the_trainer_leaves_out_is_not_waited_for_and_changes_no_answer(tmp_path):

@@ -133,6 +133,31 @@ def test_the_image_of_a_pending_request_is_encoded_again_too(tmp_path, threads, 
     torch.testing.assert_close(logprobs, reference.logprobs(text, images, reply["output_ids"])[1], atol=1e-3, rtol=0)
 
 
+def test_pages_that_are_recomputed_from_an_old_embedding_serve_no_later_request(tmp_path, threads, forward_hook):
+    """A request that runs through an update keeps its image's embedding, and caches it anew if it is preempted."""
+    reference = CASES["qwen2_vl"](tmp_path)
+    text, images = f"{reference.marker}What does this picture show? Take your time.", [picture(70, 41)]
+
+    def pause_soon(mode):
+        steps = forward_hook.steps
+        wait_until(lambda: forward_hook.steps > steps + 2)
+        engine.pause_generation(mode)
+
+    with open_engine(tmp_path) as engine:
+        forward_hook.delay = 0.01
+        running = threads.submit(vision.ask, engine, text, images, reference.vocab, TOKENS)
+        pause_soon("in_place")
+        reference.model = retrained(reference.model)
+        assert_done(engine.update_weights_from_tensor(reference.model.state_dict()))
+        engine.continue_generation()
+        pause_soon("retract")
+        forward_hook.delay = 0
+        engine.continue_generation()
+        assert running.result(60)[0]["meta_info"]["num_retractions"] == 1
+        reply, logprobs = vision.ask(engine, text, images, reference.vocab)
+    torch.testing.assert_close(logprobs, reference.logprobs(text, images, reply["output_ids"])[1], atol=1e-3, rtol=0)
+
+
 def test_the_old_pages_of_a_request_paused_in_place_serve_no_other(engine, threads, forward_hook, new):
     running = start(engine, threads, forward_hook)
     engine.pause_generation("in_place")
