@@ -1,9 +1,9 @@
 // Attention of short rows over an FP8 paged cache, at the speed of reading it.
 //
 // A block takes one KV head of one row, or with few rows a split of its keys, and the block's warps take turns at runs
-// of 16 keys. A sum may go in any order, so each thread copies just the bytes that become its own operands: it waits
-// for no other thread, and converts each byte once. Scores are Q Kᵀ and the output is Vᵀ Pᵀ, so that the first GEMM
-// leaves P as the second takes it.
+// of 16 keys, each through a pipeline of its own. A sum may go in any order, so a thread takes whole pieces of a key,
+// and converts each byte once. Scores are Q Kᵀ and the output is Vᵀ Pᵀ, so that the first GEMM leaves P as the second
+// takes it.
 //
 // queries and output [T, KV_HEADS * GROUP, HEAD]. keys and values [pages, KV_HEADS, PAGE, HEAD].
 
@@ -20,13 +20,15 @@ constexpr float LOWEST = -1e30f;  // a finite start for the maximum, so that a f
 
 template <int WORDS> struct alignas(4 * WORDS) Piece { u32 words[WORDS]; };
 
-// A lane has the keys lane / 4 + 8 j, and the values 2 (lane % 4) + j % 2 + 8 (j / 2).
+// A lane reads the keys lane / 4 + 8 j, and the values 2 (lane % 4) + j % 2 + 8 (j / 2). Rows are swizzled for that.
 struct Stage {
-    Piece<4> k[2][K_PIECES][32];
-    Piece<V_WORDS> v[4][V_PIECES][32];
+    u8 k[RUN * HEAD], v[RUN * HEAD];
+
+    static int key_at(int key, int byte) { return key * HEAD + (byte ^ (key & 1) * 64 % HEAD); }
+    static int value_at(int key, int byte) { return key * HEAD + (byte ^ (key & 6) * 16 % HEAD); }
 };
 
-union WarpShared {
+union alignas(16) WarpShared {
     Stage stages[STAGES];
     struct {
         float weighted[QUERIES][HEAD + 4];
@@ -109,13 +111,6 @@ void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
-// Zeros unless `real`, since a key out of reach may be NaN.
-template <int WORDS> void copy_piece(Piece<WORDS> &target, const u8 *source, bool real) {
-    if (WORDS == 4) return copy_async(&target, source, real);
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;"
-                 ::"r"(shared_address(&target)), "l"(source), "r"(real ? 8 : 0) : "memory");
-}
-
 float quad_max(float x) {
     x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 1));
     return fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 2));
@@ -156,18 +151,14 @@ struct Warp {
         }
     }
 
-    // The run from key `start` on, which lies `offset` bytes into the pools.
-    void copy(Stage &stage, const u8 *keys, const u8 *values, i64 offset, int start, const Row &row) const {
-        auto is_real = [&](int key) { return u32(start + key - row.first_key) < u32(row.key_end - row.first_key); };
+    // The run from key `start` on. Keys out of reach become zeros, since they may be NaN.
+    void copy(Stage &stage, const u8 *keys, const u8 *values, int start, const Row &row) const {
 #pragma unroll
-        for (int i = 0; i < 2 * K_PIECES; i++) {
-            int j = i / K_PIECES, piece = i % K_PIECES, key = lane / 4 + 8 * j;
-            copy_piece(stage.k[j][piece][lane], keys + offset + key * HEAD + 64 * piece + lane % 4 * 16, is_real(key));
-        }
-#pragma unroll
-        for (int i = 0; i < 4 * V_PIECES; i++) {
-            int j = i / V_PIECES, piece = i % V_PIECES, key = lane % 4 * 2 + j % 2 + j / 2 * 8;
-            copy_piece(stage.v[j][piece][lane], values + offset + key * HEAD + element(piece), is_real(key));
+        for (int first = 0; first < RUN * HEAD; first += 32 * 16) {
+            u32 at = first + 16 * lane, key = at / HEAD, byte = at % HEAD;
+            bool real = start + key - row.first_key < u32(row.key_end - row.first_key);
+            copy_async(stage.k + Stage::key_at(key, byte), keys + at, real);
+            copy_async(stage.v + Stage::value_at(key, byte), values + at, real);
         }
     }
 
@@ -177,7 +168,8 @@ struct Warp {
         float s[2][4] = {};
 #pragma unroll
         for (int piece = 0; piece < K_PIECES; piece++) {
-            Piece<4> k[2] = {stage.k[0][piece][lane], stage.k[1][piece][lane]};
+            const u8 *source = stage.k + Stage::key_at(lane / 4, 64 * piece + lane % 4 * 16);
+            Piece<4> k[2] = {*(const Piece<4> *)source, *(const Piece<4> *)(source + 8 * HEAD)};
 #pragma unroll
             for (int i = 0; i < 8; i++) {
                 int at = 8 * piece + i / 2 * 2;
@@ -191,9 +183,10 @@ struct Warp {
         for (int r = 0; r < Q_TILES; r++) update_softmax(r, s, p[r], start + lane % 4 * 2);
 #pragma unroll
         for (int piece = 0; piece < V_PIECES; piece++) {
+            const u8 *source = stage.v + Stage::value_at(lane % 4 * 2, element(piece));
             Piece<V_WORDS> v[4];
 #pragma unroll
-            for (int j = 0; j < 4; j++) v[j] = stage.v[j][piece][lane];
+            for (int j = 0; j < 4; j++) v[j] = *(const Piece<V_WORDS> *)(source + (j % 2 + j / 2 * 8) * HEAD);
 #pragma unroll
             for (int i = 0; i < 2 * V_WORDS; i++) {  // two elements at a time, each paired over neighbouring keys
                 u32 bytes = i % 2 ? 0x7362 : 0x5140;
@@ -288,7 +281,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) fp8_decode_
     auto copy_next = [&](Stage &stage) {
         i64 offset = ((i64(next_page) * KV_HEADS + row.kv_head) * PAGE + next % PAGE) * HEAD;
         next_page = page_of(next + WARPS * RUN);
-        if (next < end) warp.copy(stage, keys, values, offset, next, row);
+        if (next < end) warp.copy(stage, keys + offset, values + offset, next, row);
         asm volatile("cp.async.commit_group;" ::: "memory");
         next += WARPS * RUN;
     };
@@ -298,10 +291,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) fp8_decode_
     warp.load_queries(queries, row, ahead, scale * LOG2_E * gains.x);
     for (int stage = 0; key < end; key += WARPS * RUN, stage = stage + 1 < STAGES ? stage + 1 : 0) {
         asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
+        __syncwarp();
         warp.fold(own.stages[stage], key);
+        __syncwarp();
         copy_next(own.stages[stage]);
     }
-    __syncwarp();
     warp.store(own, row.queries);
     __syncthreads();
 
