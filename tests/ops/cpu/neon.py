@@ -57,7 +57,7 @@ class EmulatedNative(Native):
             if storage.data_ptr() not in copies:
                 copies[storage.data_ptr()] = torch.empty(0, dtype=torch.uint8).set_(storage), end
                 end = round_up(end + storage.nbytes(), 64)
-            address = self._base + copies[storage.data_ptr()][1] + value.data_ptr() - storage.data_ptr()
+            address = self._base + copies[storage.data_ptr()][1] + value.storage_offset() * value.itemsize
             return SimpleNamespace(data_ptr=lambda: address)
 
         self._memory.numpy()[:CALL_BYTES] = bytearray(self.encode(kernel, relocate(arguments), []))
