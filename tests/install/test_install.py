@@ -106,7 +106,8 @@ def check_text(environment):
         assert "sglang:generation_tokens_total" in server.get("/metrics").text
         assert "/v1/chat/completions" in server.get("/openapi.json").json()["paths"]
         assert "<html" in server.get("/").text
-        assert "Paris" in environment.run("headrace", "chat", "--url", server.url, input=QUESTION[0]["content"])
+        greedy_chat = ("headrace", "chat", "--url", server.url, "--temperature", 0)
+        assert "Paris" in environment.run(*greedy_chat, input=QUESTION[0]["content"])
         with environment.start("route", server.url, ready="Routing at") as router:
             wait_until(lambda: all(router.health()))
             assert router.ask("/v1/chat/completions", **request)["choices"][0]["message"]["content"] == answer
@@ -173,7 +174,7 @@ def test_the_git_url_serves_on_the_newest_python(new_environment, tmp_path):
         python = tmp_path / "python/bin/python"
     environment = new_environment(python)
     head = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
-    environment.install(f"headrace[media,older-tokenizers] @ git+{ROOT.as_uri()}@{head}")
+    environment.install(f"headrace[bench,media,older-tokenizers] @ git+{ROOT.as_uri()}@{head}")
     check_text(environment)
     check_images(environment)
     check_older_tokenizer(environment)
