@@ -10,7 +10,9 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock
 
 # Each worker takes a run of neighbouring tests, so few fixtures are built twice, and steals more when it has none left.
-PYTEST_ON_WORKERS := $(BIN)/pytest -q -n $(WORKERS) --dist worksteal --ignore tests/clients --ignore tests/install
+# It has one thread, since torch's spin while another worker has their core.
+PYTEST_ON_WORKERS := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(WORKERS) --dist worksteal \
+	--ignore tests/clients --ignore tests/install
 # The first target runs throughout, and the others one after another beside it.
 OVERLAP := --no-print-directory --keep-going --jobs 2
 

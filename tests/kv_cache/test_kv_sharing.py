@@ -1,5 +1,7 @@
 """Layers that attend to an earlier layer's KV cache."""
 
+import sys
+
 import pytest
 import torch
 
@@ -8,7 +10,6 @@ from headrace.config.hf_config import read_config
 from headrace.config.parallel import ParallelConfig, RankCoords
 from headrace.config.server_args import Flags
 from headrace.distributed import Mesh
-from headrace.launch.worker_main import run_worker
 from headrace.models import declare_model, registry
 from headrace.models.sharding import shard_model
 from headrace.ops import ReferenceOps
@@ -18,6 +19,7 @@ from tests.distributed.test_layouts import assert_equals_transformers
 from tests.kv_cache.support import HICACHE, PROMPT, answer, evict_device_pages, hand_off, open_pair, outcome, sources
 from tests.support import kv_sharing
 from tests.support.engines import full_logprobs, open_engine
+from tests.support.forks import ForkedProcess
 from tests.support.tiny import VOCAB, reference_logprobs
 
 
@@ -87,13 +89,11 @@ def test_every_stage_refuses_a_pipeline_that_separates_layers_that_share(tiny, s
         shard_model(declare(tiny[0]), Mesh(ParallelConfig(pp_size=3), RankCoords(stage, 0, 0)))
 
 
-def run_worker_with_family(args):
-    kv_sharing.register()
-    run_worker(args)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", [{"tp": 2}, {"tp": 2, "pp_size": 2}], ids=["tp2", "tp2-pp2"])
 def test_sharded_layers_share_too(tiny, monkeypatch, layout):
-    monkeypatch.setattr("tests.support.ranks.run_worker", run_worker_with_family)
+    def fork_with_family(module, arguments, channel, *options):
+        return ForkedProcess([sys.executable, "-m", kv_sharing.__name__, *arguments], channel=channel)
+
+    monkeypatch.setattr("headrace.processes.child.spawn", fork_with_family)
     assert_equals_transformers(*tiny, **layout)

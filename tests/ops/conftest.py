@@ -3,6 +3,7 @@
 import platform
 import shutil
 from typing import NamedTuple
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -68,7 +69,8 @@ def make_matrix(ops, *stack):
 
 def make_ops(kind, dtype):
     if kind == "cpu":
-        return CpuOps(dtype)
+        with patch("torch.get_num_threads", return_value=2):  # for the kernels' own pool, whatever torch is given
+            return CpuOps(dtype)
     if kind in OTHER_TARGETS:
         if platform.machine() != "x86_64" or torch.backends.cpu.get_cpu_capability() == "DEFAULT":
             pytest.skip("needs an x86 CPU with AVX2")

@@ -1,5 +1,7 @@
 """A family whose last layers share the KV caches of earlier ones, as Gemma 3n's do, and its reference."""
 
+import runpy
+
 import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
@@ -8,6 +10,7 @@ from headrace.layers import KVSharingAttention, Linear, RMSNorm, Scope
 from headrace.models.builders import dense_mlp, grouped_attention, head_norms, pre_norm_decoder
 from headrace.models.config import DecoderConfig
 from headrace.models.registry import family
+from tests.support.forks import WORKER
 from tests.support.tiny import byte_tokenizer, edit_json, random_model
 
 ARCHITECTURE = "KVSharingQwen3ForCausalLM"
@@ -53,3 +56,8 @@ def save_kv_sharing(folder):
     AttentionMaskInterface.register("kv_sharing", sdpa_mask)
     model.set_attn_implementation("kv_sharing")
     return model
+
+
+if __name__ == "__main__":  # a worker that knows the family
+    register()
+    runpy.run_module(WORKER, run_name="__main__")
