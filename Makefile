@@ -4,7 +4,8 @@ REVISION ?= $(if $(filter file,$(origin MODEL)),12fd25f77366fa6b3b4b768ec3050bf6
 FLAGS ?=
 PYTHON ?= python3
 VENV ?= .venv
-WORKERS ?= 2
+# For two cores. Some tests mostly wait, for a time-out or a process.
+WORKERS ?= 3
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock

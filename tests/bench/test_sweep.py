@@ -131,6 +131,7 @@ def test_a_server_gets_each_request_once_and_no_sooner_than_planned(tiny_llama, 
 
 
 @pytest.mark.parametrize("over_http", [False, True])
+@pytest.mark.slow
 def test_requests_that_find_the_queue_full_are_counted_and_end_nothing(tiny_llama, tmp_path, forward_hook, over_http):
     forward_hook.delay = 0.05
     options = ["--sweep", 3000, "--seconds", 0.01]

@@ -177,6 +177,7 @@ def test_how_the_input_was_saved_changes_nothing_even_between_two_runs(files, en
         assert files.run(url) == 0 and files.answers() == echoes(lines)
 
 
+@pytest.mark.slow
 def test_a_killed_batch_takes_its_engine_along_and_resumes_with_no_line_lost_or_repeated(server, tiny_llama, files):
     files.write(lines := [request(index, max_tokens=1 + index % 40) for index in range(80)])
     arguments = [*HEADRACE, *files.arguments, "--model", str(tiny_llama), *ENGINE_FLAGS]

@@ -19,6 +19,7 @@ from tests.support.servers import command, has_ended, run_to_end, serve_as_users
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_a_real_model_answers_the_openai_client_and_then_sits_idle(tmp_path):
     arguments = [sys.executable, "-m", "headrace.launch_server", "--model-path", *SMOLLM_BY_NAME, "--device", "cpu"]
     with serve_as_users_do(arguments, tmp_path / "log") as (process, server):

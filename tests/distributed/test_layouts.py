@@ -58,6 +58,7 @@ def assert_equals_transformers(folder, model, lengths=(70, 3, 41), **flags):
 
 
 @rotate("layout")
+@slow_when(lambda layout: layout in ("tp4", "tp4-dp2", "tp4-ep2", "dp4-ep2"))  # tp4-dp2-ep4 has their groups too
 @pytest.mark.parametrize(("family", "layout"), CASES)
 def test_a_layout_is_within_a_thousandth_of_transformers(tmp_path, family, layout, device):
     model_type, config = FAMILIES[family]

@@ -187,7 +187,7 @@ def test_the_hierarchical_cache_works_with_all_other_features(folder, setting, a
 
 
 @rotate("pair")
-@slow_when(lambda folder, pair: folder in ("window", "compressed-hyper") or "host" in pair)
+@slow_when(lambda folder, pair: folder in ("window", "compressed-hyper") or "host" in pair or "drafts" not in pair)
 @pytest.mark.parametrize("pair", list(combinations(FEATURES, 2)), ids="+".join)
 def test_any_two_features_leave_the_answers_unchanged(folder, setting, alone, pair):
     together, _ = run_together(folder, setting, pair)

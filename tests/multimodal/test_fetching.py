@@ -108,6 +108,7 @@ def test_a_batch_fetches_an_image_that_its_prompts_share_once(allowing, listed):
     assert listed.hits == before + 1
 
 
+@pytest.mark.slow
 def test_text_is_served_while_every_thread_for_media_waits(tiny_qwen, listed, monkeypatch):
     monkeypatch.setattr("headrace.server.app.MEDIA_THREADS", 1)
     with serve_in_process(tiny_qwen[0], allowed_media_domains=[listed.name], media_fetch_timeout=3) as client:

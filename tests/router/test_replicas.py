@@ -132,6 +132,7 @@ def test_each_replica_is_given_gpus_of_its_own(tiny_llama):
         open_engine(tiny_llama, dp_size=2, device="cuda:1")
 
 
+@pytest.mark.slow
 def test_a_server_outlives_a_replica_that_is_killed_under_load_but_not_the_last(tiny_llama, tmp_path):
     arguments = command("serve", tiny_llama, "--enable-metrics", *ONE_AT_A_TIME, dp_size=2)
     with serve_as_users_do(arguments, tmp_path / "log") as (process, server):

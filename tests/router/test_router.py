@@ -119,6 +119,7 @@ def test_a_client_that_leaves_its_stream_frees_the_worker(router, forward_hook):
     assert forward_hook.steps < 1000
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_killed_under_load_fails_only_its_stream_and_may_come_back(tiny_llama, tmp_path):
     arguments = command("serve", tiny_llama, *ONE_AT_A_TIME)
     with (

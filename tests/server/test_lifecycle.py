@@ -141,6 +141,7 @@ def test_when_a_step_fails_waiting_clients_hear_why_and_health_turns_503(tiny_ll
         forward_hook.open.set()
 
 
+@pytest.mark.slow
 def test_a_prefill_longer_than_the_watchdogs_patience_stays_healthy(tiny_llama, forward_hook):
     with (
         serve_in_process(tiny_llama, watchdog_timeout=2, chunked_prefill_size=16) as server,

@@ -170,6 +170,7 @@ def test_a_broadcast_of_another_size_than_declared_is_refused(admin, user, old, 
     assert_serves(user, new[1], "7")
 
 
+@pytest.mark.slow
 def test_python_exits_after_a_shutdown_although_a_join_was_pending(old, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", min(socket.if_nameindex())[1])
     script = JOIN_AND_LEAVE.format(folder=str(old[0]), flags=SMALL | {"watchdog_timeout": 600})

@@ -44,18 +44,17 @@ def test_the_kernels_for_moe_mla_and_quantization_compile_and_fit_too(arch):
 @pytest.mark.parametrize(
     "flags",
     [
-        pytest.param({}, marks=pytest.mark.slow),
-        pytest.param({"shape": "deepseek-v2-lite"}, marks=pytest.mark.slow),
+        {},
+        {"shape": "deepseek-v2-lite"},
         {"shape": "deepseek-v2-lite", "enable_lora": True, "lora_target_modules": ["all"]},
-        pytest.param({"shape": "qwen3-next-80b-a3b"}, marks=pytest.mark.slow),
-        pytest.param({"disable_cuda_graph": True}, marks=pytest.mark.slow),
-        *(pytest.param(EAGLE3 | {"disable_cuda_graph": eager}, marks=pytest.mark.slow) for eager in (False, True)),
-        pytest.param(
-            {"enable_deterministic_inference": True, "speculative_algorithm": "NGRAM"}, marks=pytest.mark.slow
-        ),
+        {"shape": "qwen3-next-80b-a3b"},
+        {"disable_cuda_graph": True},
+        *(EAGLE3 | {"disable_cuda_graph": eager} for eager in (False, True)),
+        {"enable_deterministic_inference": True, "speculative_algorithm": "NGRAM"},
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_start_up_asks_for_every_kernel_that_a_batch_of_any_size_needs(flags):
     at_start, later = run_without_interpreter("list_kernel_variants", flags)
     assert set(at_start) > KERNELS
