@@ -53,6 +53,14 @@ def test_threads_give_way_to_other_processes_and_come_back(host):
         assert on_new_thread(torch.get_num_threads) == 4
 
 
+def test_a_process_that_is_about_to_wait_takes_no_thread(host, monkeypatch):
+    counted = Threads()
+    monkeypatch.setattr(threads.time, "sleep", lambda _: setattr(host, "others", 0))
+    for host.others in (3, 3, 3):
+        counted.adjust()
+        assert counted.count == 4
+
+
 def test_a_load_that_has_ended_takes_no_thread(host, monkeypatch):
     counted = Threads()
     for host.others in (3, 0, 3, 0):

@@ -18,6 +18,7 @@ import torch
 from headrace.config.cgroups import cpu_quota
 
 MEASURED_SECONDS = 0.2  # at least, since the system counts CPU time in hundredths
+SETTLING_SECONDS = 0.003  # before threads are given up
 
 
 class CpuTimes(NamedTuple):
@@ -45,7 +46,11 @@ class Threads:
         if self.most > 1 and time.monotonic() - self._last.wall >= MEASURED_SECONDS:
             # A load counts once it is seen twice, since after a pause the first measurement is of the pause.
             earlier, self._free = self._free, self._measure_free_cores()
-            self.count = min(self.most, max(1, earlier, self._free))
+            count = min(self.most, max(1, earlier, self._free))
+            if count < self.count:  # the process that has just sent a request is runnable for a moment longer
+                time.sleep(SETTLING_SECONDS)
+                count = min(self.count, round(max(count, len(self._cpus) + 1 - runnable_threads())))
+            self.count = count
         if torch.get_num_threads() != self.count:
             # `torch.set_num_threads` would also pass a momentary number on to each thread that starts later.
             with suppress(AttributeError):  # torch was built without OpenMP
