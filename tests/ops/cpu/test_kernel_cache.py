@@ -2,7 +2,7 @@
 
 import ctypes
 import errno
-import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -49,11 +49,11 @@ def test_a_library_of_an_older_release_is_neither_loaded_nor_removed(cache):
 
 
 def test_with_a_full_disk_the_kernels_still_run_and_nothing_is_left_in_the_cache(cache, monkeypatch, caplog):
-    def fill_up(source, folder):
-        shutil.copyfile(source, f"{folder}/partial")
+    def fill_up(path, content):
+        path.write_text("partial")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(shutil, "copy", fill_up)
+    monkeypatch.setattr(Path, "write_bytes", fill_up)
     assert answer() == 42
     assert not list(cache.iterdir()) and "No space left on device" in caplog.text
 

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from headrace.config.cache_dir import cache_folder
+from headrace.config.cache_dir import cache_folder, write_atomically
 
 SOURCES = Path(__file__).parent / "kernels"
 # Contraction is off so that the compiler cannot fuse a multiply-add in one tile shape and not in another.
@@ -80,10 +80,8 @@ def _find_intact(stem: str) -> Path | None:
 
 def _keep(library: Path, stem: str) -> Path:
     cached = cache_folder() / _file_name(stem, library)
-    cached.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cached.parent) as scratch:
-        # Atomic, since another process may be loading or building the same.
-        return Path(shutil.copy(library, scratch)).replace(cached)
+    write_atomically(cached, library.read_bytes())
+    return cached
 
 
 def _run(command: list[str]) -> bytes:
